@@ -9,46 +9,27 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from tailrace.kernels.experts import ExpertBank, ExpertShape, Router, Routing
+from tailrace.kernels.state import Cache, Span, State
 
-@dataclass(frozen=True)
-class PagedKV:
-    """The state of an attention layer: a key and a value for every past token, in pages."""
+AXES = 3
+"""A token's place has a time, a row and a column. They differ only inside a picture."""
 
-    heads: int
-    kv_heads: int
-    head_dim: int
-    scale: float
+Activation = Literal["silu", "sigmoid", "gelu"]  # The exact GELU, not its tanh approximation.
 
 
-@dataclass(frozen=True)
-class KVCache:
-    """One layer's pages. Only the back end that allocated them knows their layout.
-
-    Slots past the end of a sequence may hold anything, NaN included.
-    """
-
-    shape: PagedKV
-    data: Tensor
-
-
-class Span(NamedTuple):
-    """One sequence's part in a step: `length` new tokens, after `start` that are in the cache."""
-
-    start: int
-    length: int
-    pages: Sequence[int]  # At least enough for `start + length` tokens.
-
-
-@dataclass(frozen=True)
+@dataclass
 class Step:
-    tokens: list[int]  # The spans' new tokens, end to end.
+    tokens: list[int]  # The spans' new tokens, end to end. `-1 - i` is row `i` of `embeddings`.
     spans: list[Span]
     rows: list[int]  # Indices into `tokens` whose logits are wanted, ascending. May be empty.
+    places: list[int] | None = None  # `AXES` for each token. Unset, each is the token's position.
+    embeddings: Tensor | None = None  # `[rows, hidden]`, float32, on the device: from pictures.
 
 
 class Draw(NamedTuple):
@@ -74,33 +55,68 @@ class Linear(Protocol):
 class Vocabulary(Protocol):
     """A `[tokens, hidden]` table. One copy serves as embedding and as output head if tied."""
 
-    def embed(self, tokens: Tensor) -> Tensor: ...
+    def embed(self, tokens: Tensor, embeddings: Tensor | None = None) -> Tensor:
+        """Token `-1 - i` takes row `i` of `embeddings`."""
 
     def logits(self, x: Tensor) -> Tensor:
         """Returns float32."""
 
 
-class Plan(Protocol):
-    """A step's page tables, prepared once for all layers."""
+class Convolution(NamedTuple):
+    """Causal, over tokens, with zeros before a sequence's first. The tensors are float32."""
 
-    def run(self, q: Tensor, k: Tensor, v: Tensor, cache: KVCache) -> Tensor:
+    weight: Tensor  # `[taps, inputs of a group, channels]`. The last tap takes the current token.
+    bias: Tensor | None = None
+    silu: bool = False
+
+
+class Decay(NamedTuple):
+    """A head keeps `exp(-rate * softplus(a + bias))` of its state. Float32, for each value head."""
+
+    rate: Tensor
+    bias: Tensor
+
+
+class Plan(Protocol):
+    """Where a step's sequences keep their state, prepared once for all layers."""
+
+    def run(
+        self, q: Tensor, k: Tensor, v: Tensor, cache: Cache, sinks: Tensor | None = None
+    ) -> Tensor:
         """Append `k` and `v` to the cache, then attend causally over each span's pages.
 
-        Takes `[tokens, heads, head_dim]` views, and returns `[tokens, heads * head_dim]`.
+        Takes `[tokens, heads, head_dim]` views, and returns `[tokens, heads * head_dim]`. `sinks`
+        is float32, one for each head, and is given if the cache's shape says so.
+        """
+
+    def convolve(self, x: Tensor, convolution: Convolution, cache: Cache) -> Tensor:
+        """Takes and returns `[tokens, channels]`."""
+
+    def delta_rule(
+        self, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, decay: Decay, cache: Cache
+    ) -> Tensor:
+        """Gated DeltaNet. Returns a tensor of `v`'s shape, `[tokens, value_heads, value_dim]`.
+
+        `q` and `k` are `[tokens, key_heads, key_dim]`, each head serving neighbouring value heads,
+        and are first divided by `sqrt(sum of squares + 1e-6)`. `a` and `b` are `[tokens,
+        value_heads]`. For each token, the state `S` decays, gains `sigmoid(b) * outer(k, v - k S)`,
+        and gives `q S / sqrt(key_dim)`.
         """
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """A step, on the device. The tensors are int64."""
+    """A step, on the device. The tensors of indices are int64."""
 
     tokens: Tensor
     positions: Tensor
     rows: Tensor
-    attention: Plan
+    plan: Plan
+    places: Tensor  # `[tokens, AXES]`.
+    embeddings: Tensor | None = None
 
 
-Forward = Callable[[Inputs, Sequence[KVCache]], Tensor]
+Forward = Callable[[Inputs, Sequence[Cache]], Tensor]
 """A model: returns float32 logits, one row for each of `Inputs.rows`."""
 
 Executor = Callable[[Step], Tensor]
@@ -124,30 +140,64 @@ class Backend(Protocol):
     def vocabulary(self, weight: Tensor) -> Vocabulary: ...
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """Normalise the last axis of `[tokens, width]` or of a `[tokens, heads, head_dim]` view."""
+        """Normalise the last axis of `[tokens, width]` or of a `[tokens, heads, head_dim]` view.
+
+        `x` and `weight` may be float32. The result has the dtype of other activations.
+        """
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Add `x` to `residual` in place, and return the normalised sum."""
 
-    def rope(self, q: Tensor, k: Tensor, positions: Tensor, table: Tensor) -> None:
+    def rope(
+        self, q: Tensor, k: Tensor, positions: Tensor, table: Tensor, axes: Tensor | None = None
+    ) -> None:
         """Rotate `[tokens, heads, head_dim]` views in place.
 
         A row of `table` is float32 cosines, then as many sines, for one position. With `half` of
-        each, element `i < half` of a head turns with element `i + half`; the rest stay.
+        each, element `i < half` of a head turns with element `i + half`; the rest stay. With
+        `axes` (int64), `positions` are places, and element `i` follows their axis `axes[i]`.
         """
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        """Of two tensors of one shape, in the wider of their dtypes."""
+
+    def affine(self, x: Tensor, scale: Tensor, shift: Tensor | None = None) -> Tensor:
+        """`x * scale + shift`, in float32. The constants are float32, and shaped as a row."""
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor: ...
+
+    def gate(self, x: Tensor, by: Tensor, activation: Activation) -> Tensor:
+        """`x * activation(by)`. The last axis of `by` may have size one."""
+
+    def mix_heads(self, x: Tensor, matrix: Tensor) -> Tensor:
+        """`matrix @ x[t]` for `[tokens, heads, width]`. The matrix is float32, and square."""
+
+    def route(self, logits: Tensor, router: Router) -> Routing: ...
+
+    def expert_bytes(self, shape: ExpertShape) -> int:
+        """The size of one slot of a bank."""
+
+    def expert_bank(self, shape: ExpertShape, slots: int) -> ExpertBank:
+        """On a CPU a slot takes no memory until it is loaded."""
+
+    def mix_experts(self, outputs: Tensor, routing: Routing) -> Tensor:
+        """The weighted sum over `k`, in order, of `outputs[t, k]`, but for those of `NO_EXPERT`."""
 
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
         """`x[rows]`."""
 
-    def page_bytes(self, shape: PagedKV) -> int:
-        """The size of one page of one layer."""
+    def page_bytes(self, shape: State) -> int:
+        """The size of one page, or one slot, of one layer."""
 
-    def allocate(self, shape: PagedKV, pages: int) -> KVCache:
-        """Reserve pages `0..pages`. On a CPU a page takes no memory until it is written."""
+    def allocate(self, shape: State, pages: int) -> Cache:
+        """Reserve pages or slots `0..pages`. On a CPU one takes no memory until it is written."""
 
-    def plan(self, spans: Sequence[Span], caches: Sequence[KVCache]) -> Plan: ...
+    def plan(self, spans: Sequence[Span], caches: Sequence[Cache]) -> Plan: ...
 
-    def executor(self, forward: Forward, caches: Sequence[KVCache], max_spans: int) -> Executor:
+    def inputs(self, step: Step, caches: Sequence[Cache]) -> Inputs:
+        """For a model that must look at values between calls, and so cannot have an executor."""
+
+    def executor(self, forward: Forward, caches: Sequence[Cache], max_spans: int) -> Executor:
         """Bind a model to its caches, for steps of up to `max_spans` sequences."""
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:

@@ -13,17 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface import (
-    Draw,
-    Executor,
-    Forward,
-    KVCache,
-    Linear,
-    PagedKV,
-    Plan,
-    Span,
-    Vocabulary,
-)
+from tailrace.kernels.interface import Draw, Executor, Forward, Linear, Plan, Vocabulary
 from tailrace.kernels.native_calls import (
     PAGE_SIZE,
     Call,
@@ -35,6 +25,7 @@ from tailrace.kernels.native_calls import (
 )
 from tailrace.kernels.native_memory import Packer, reserve
 from tailrace.kernels.native_replay import SAMPLE_SPAN, Replay
+from tailrace.kernels.state import Cache, PagedKV, Span
 
 _HEAD_MULTIPLE = 16  # The widest vector.
 
@@ -111,20 +102,20 @@ class NativeBackend:
     def page_bytes(self, shape: PagedKV) -> int:
         return shape.kv_heads * _head_elements(shape) * self.dtype.itemsize
 
-    def allocate(self, shape: PagedKV, pages: int) -> KVCache:
+    def allocate(self, shape: PagedKV, pages: int) -> Cache:
         # With huge pages, the first token would cost two megabytes in every layer.
         memory = reserve(pages * self.page_bytes(shape), huge_pages=False)
         size = (pages, shape.kv_heads, _head_elements(shape))
-        return KVCache(shape, memory.view(self.dtype).view(size))
+        return Cache(shape, memory.view(self.dtype).view(size))
 
-    def plan(self, spans: Sequence[Span], caches: Sequence[KVCache]) -> Plan:
+    def plan(self, spans: Sequence[Span], caches: Sequence[Cache]) -> Plan:
         return self._plan(spans)
 
     def _plan(self, spans: Sequence[Span]) -> _Plan:
         table = torch.frombuffer(encode_plan(spans), dtype=torch.int64)
         return _Plan(self._machine, self.dtype, table, sum(span.length for span in spans))
 
-    def executor(self, forward: Forward, caches: Sequence[KVCache], max_spans: int) -> Executor:
+    def executor(self, forward: Forward, caches: Sequence[Cache], max_spans: int) -> Executor:
         plan = self._plan([SAMPLE_SPAN])
         return Replay(self._machine, forward, caches, plan, plan.table, max_spans)
 
@@ -173,7 +164,7 @@ class _Plan:
     table: Tensor
     tokens: int
 
-    def run(self, q: Tensor, k: Tensor, v: Tensor, cache: KVCache) -> Tensor:
+    def run(self, q: Tensor, k: Tensor, v: Tensor, cache: Cache) -> Tensor:
         shape = cache.shape
         _check("q", q, (self.tokens, shape.heads, shape.head_dim))
         _check("k", k, (self.tokens, shape.kv_heads, shape.head_dim))

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 import tailrace.kernels._native as extension
-from tailrace.kernels.interface import Draw, Span
+from tailrace.kernels.interface import Draw
+from tailrace.kernels.state import Span
 
 PAGE_SIZE = 16
 NO_SLOT = -1

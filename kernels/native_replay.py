@@ -15,9 +15,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface import Forward, Inputs, KVCache, Plan, Span, Step
+from tailrace.kernels.interface import Forward, Inputs, Plan, Step
 from tailrace.kernels.native_calls import Machine, Recording, encode_plan
 from tailrace.kernels.native_memory import reserve
+from tailrace.kernels.state import Cache, Span
 
 # The step that is recorded. Its two row counts differ, which tells the two kinds of slot apart.
 SAMPLE_SPAN = Span(start=0, length=3, pages=[0])
@@ -40,7 +41,7 @@ class Replay:
         self,
         machine: Machine,
         forward: Forward,
-        caches: Sequence[KVCache],
+        caches: Sequence[Cache],
         plan: Plan,
         plan_table: Tensor,
         max_spans: int,
@@ -51,7 +52,7 @@ class Replay:
         )
         recording = machine.recording = Recording([], [])
         try:
-            logits = forward(Inputs(tokens, positions, rows, plan), caches)
+            logits = forward(Inputs(tokens, positions, rows, plan, positions), caches)
         finally:
             machine.recording = None
         if logits.dim() != 2 or len(logits) != _SAMPLE_ROWS or not logits.is_contiguous():

@@ -13,8 +13,9 @@ import structlog
 import torch
 
 from tailrace.kernels.cuda.backend import FlashInferBackend, Unsupported
-from tailrace.kernels.interface import Backend, PagedKV
+from tailrace.kernels.interface import Backend
 from tailrace.kernels.reference import ReferenceBackend
+from tailrace.kernels.state import PagedKV
 
 log = structlog.get_logger()
 

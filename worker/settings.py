@@ -14,6 +14,8 @@ class WorkerSettings:
     cell: str = "main"
     revision: str | None = None
     hf_overrides: dict[str, Any] = field(default_factory=dict)
+    trust_remote_code: bool = False
+    language_model_only: bool = False
     served_names: tuple[str, ...] = ()
     chat_template: Path | None = None
     dialect: str | None = None
@@ -27,6 +29,7 @@ class WorkerSettings:
     threads: int | None = None
     max_model_len: int | None = None
     kv_cache_size: int | None = None  # Bytes.
+    expert_cache: int | None = None  # Bytes.
     max_sequences: int | None = None  # Choices that run at once.
     max_step_tokens: int | None = None
     lease: float = 3.0  # Seconds of silence after which this worker's jobs move to another.

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface import KVCache, PagedKV, Span
+from tailrace.kernels.state import Cache, PagedKV, Span
 
 _LAYOUT = "NHD"
 # Stale slots may hold NaN. These kernels load zeros in place of values past a sequence's end, and
@@ -128,7 +128,7 @@ class AttentionPlan:
     wrappers: dict[PagedKV, Any]
     tables: PageTables  # On the device.
 
-    def run(self, q: Tensor, k: Tensor, v: Tensor, cache: KVCache) -> Tensor:
+    def run(self, q: Tensor, k: Tensor, v: Tensor, cache: Cache) -> Tensor:
         self.library.append_paged_kv_cache(
             k,
             v,

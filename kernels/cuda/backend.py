@@ -15,8 +15,9 @@ from torch import Tensor
 
 from tailrace.kernels.cuda.attention import Attention
 from tailrace.kernels.cuda.graphs import DecodeGraphs
-from tailrace.kernels.interface import Executor, Forward, KVCache, PagedKV, Plan, Span, Step
+from tailrace.kernels.interface import Executor, Forward, Plan, Step
 from tailrace.kernels.reference import ReferenceBackend
+from tailrace.kernels.state import Cache, PagedKV, Span
 
 log = structlog.get_logger()
 
@@ -53,14 +54,14 @@ class FlashInferBackend(ReferenceBackend):
                 "use --kernels reference, and report it with the output of `make test-cuda`"
             )
 
-    def allocate(self, shape: PagedKV, pages: int) -> KVCache:
+    def allocate(self, shape: PagedKV, pages: int) -> Cache:
         """The page past those asked for takes the writes of a graph's padding."""
         return super().allocate(shape, pages + 1)
 
-    def plan(self, spans: Sequence[Span], caches: Sequence[KVCache]) -> Plan:
+    def plan(self, spans: Sequence[Span], caches: Sequence[Cache]) -> Plan:
         return self._attention.plan(spans, (cache.shape for cache in caches))
 
-    def executor(self, forward: Forward, caches: Sequence[KVCache], max_spans: int) -> Executor:
+    def executor(self, forward: Forward, caches: Sequence[Cache], max_spans: int) -> Executor:
         graphs = self._capture(forward, caches, max_spans)
 
         def execute(step: Step) -> Tensor:
@@ -72,7 +73,7 @@ class FlashInferBackend(ReferenceBackend):
         return execute
 
     def _capture(
-        self, forward: Forward, caches: Sequence[KVCache], max_spans: int
+        self, forward: Forward, caches: Sequence[Cache], max_spans: int
     ) -> DecodeGraphs | None:
         (pages,) = {len(cache.data) for cache in caches}  # Layers share one page table.
         try:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from tailrace.kernels.cuda.attention import Attention, AttentionPlan, PageTables
-from tailrace.kernels.interface import Forward, Inputs, KVCache, Span, Step
+from tailrace.kernels.interface import Forward, Inputs, Step
+from tailrace.kernels.state import Cache, Span
 
 # Past the largest, a step takes so long that launches no longer matter.
 BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
@@ -32,7 +33,7 @@ class DecodeGraphs:
         self,
         attention: Attention,
         forward: Forward,
-        caches: Sequence[KVCache],
+        caches: Sequence[Cache],
         max_spans: int,
         scratch_page: int,
     ) -> None:
@@ -66,7 +67,7 @@ class DecodeGraphs:
         assert self._logits is not None
         return self._logits[:count] if len(step.rows) == count else self._logits[step.rows]
 
-    def _capture(self, forward: Forward, caches: Sequence[KVCache], size: int) -> _Graph:
+    def _capture(self, forward: Forward, caches: Sequence[Cache], size: int) -> _Graph:
         buffers = PageTables(
             token_offsets=self._counting[: size + 1],
             page_offsets=self._page_offsets[: size + 1],
@@ -82,7 +83,7 @@ class DecodeGraphs:
 
         def logits() -> Tensor:
             positions, rows = buffers.token_positions.long(), buffers.token_spans.long()
-            return forward(Inputs(self._tokens[:size], positions, rows, plan), caches)
+            return forward(Inputs(self._tokens[:size], positions, rows, plan, positions), caches)
 
         warm_up = logits()  # Libraries set themselves up on first use, which capture forbids.
         if self._logits is None:

@@ -12,9 +12,10 @@ from structlog.testing import capture_logs
 from tailrace.kernels.cuda import graphs
 from tailrace.kernels.cuda.attention import PageTables
 from tailrace.kernels.cuda.backend import FlashInferBackend, Unsupported
-from tailrace.kernels.interface import PagedKV, Span, Step
+from tailrace.kernels.interface import Step
 from tailrace.kernels.reference import ReferenceBackend
 from tailrace.kernels.select import select_backend
+from tailrace.kernels.state import PagedKV, Span
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model
 from tests.kernels import flashinfer_stand_in

@@ -12,8 +12,9 @@ import pytest
 import torch
 
 from tailrace.kernels import native_calls
-from tailrace.kernels.interface import Draw, PagedKV, Span
+from tailrace.kernels.interface import Draw
 from tailrace.kernels.native import NativeBackend, instruction_sets
+from tailrace.kernels.state import PagedKV, Span
 from tests.kernels.native_backends import FLAGS, SOURCES, native, noise
 
 MIB = 2**20

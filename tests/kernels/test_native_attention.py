@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tailrace.kernels.interface import PagedKV, Span
+from tailrace.kernels.state import PagedKV, Span
 from tests.kernels.native_backends import (
     REFERENCE,
     every_dtype,

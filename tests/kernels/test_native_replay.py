@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tailrace.kernels.interface import Inputs, PagedKV, Span, Step
+from tailrace.kernels.interface import Inputs, Step
+from tailrace.kernels.state import PagedKV, Span
 from tests.kernels.native_backends import REFERENCE, every_dtype, every_isa, native, noise
 
 SHAPE = PagedKV(heads=4, kv_heads=2, head_dim=10, scale=0.3)
@@ -42,7 +43,7 @@ def small_model(backend, dtype):
             q, k, v = qkv(x).view(-1, 8, 10).split([4, 2, 2], dim=1)
             k = backend.rms_norm(k, head_norm, 1e-5)
             backend.rope(q, k, inputs.positions, table)
-            x = output(inputs.attention.run(q, k, v, cache))
+            x = output(inputs.plan.run(q, k, v, cache))
             x = backend.add_rms_norm(x, residual, norm, 1e-5)
             x = backend.add_rms_norm(down(up(x)), residual, norm, 1e-5)
         return vocabulary.logits(backend.rms_norm(backend.select(x, inputs.rows), norm, 1e-5))

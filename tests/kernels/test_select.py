@@ -5,8 +5,8 @@ import pytest
 import torch
 from structlog.testing import capture_logs
 
-from tailrace.kernels.interface import PagedKV
 from tailrace.kernels.select import BackendError, select_backend, usable_cores
+from tailrace.kernels.state import PagedKV
 
 
 def select(**choices):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from tailrace.kernels.interface import NO_TOKEN, Backend, Executor, Span, Step
+from tailrace.kernels.interface import AXES, NO_TOKEN, Backend, Executor, Step
+from tailrace.kernels.state import Span
 from tailrace.worker.engine.sampler import Sampler
 from tailrace.worker.engine.scheduler import Slice
 from tailrace.worker.engine.scores import score
@@ -32,6 +33,10 @@ class Runner:
             step.rows.extend(len(step.tokens) + position - start for position in wanted)
             step.tokens.extend(sequence.tokens[start:end])
             step.spans.append(Span(start, end - start, sequence.pages))
+            if sequence.media is not None:
+                sequence.media.fill(step, start, end)
+            elif step.places is not None:
+                step.places.extend(place for place in range(start, end) for _ in range(AXES))
         logits = self._execute(step)
 
         outcomes: list[Outcome] = [[] for _ in slices]

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from tailrace.kernels.interface import Step
 from tailrace.protocol.jobs import Priority, Sampling
 
 
@@ -48,12 +49,23 @@ class Guide(Protocol):
         """A bit for each token that may come next, lowest first, or `None` if any may."""
 
 
+class Media(Protocol):
+    """What a prompt holds beside its token ids."""
+
+    def digest(self, start: int, end: int) -> bytes:
+        """Names what lies at these positions. Empty where there is only text."""
+
+    def fill(self, step: Step, start: int, end: int) -> None:
+        """Put embeddings and places into a step whose last tokens are those of these positions."""
+
+
 @dataclass(eq=False, kw_only=True)
 class Sequence:
     tokens: list[int]  # The prompt, then whatever has been generated.
     prompt_length: int
     controller: Controller
     guide: Guide | None = None
+    media: Media | None = None
     sampling: Sampling = field(default_factory=Sampling)  # `None` is neutral here.
     choice: int = 0  # Among those of its prompt. Keys the draws, with the seed and the position.
     logprobs: int | None = None  # Alternatives to list in each score.
@@ -89,5 +101,7 @@ class Sequence:
             start = len(hashes) * page_size
             before = hashes[-1] if hashes else hashlib.blake2b(self.salt.encode()).digest()
             page = array("I", self.tokens[start : start + page_size]).tobytes()
+            if self.media is not None:
+                page += self.media.digest(start, start + page_size)
             hashes.append(hashlib.blake2b(before + page, digest_size=16).digest())
         return hashes[index]

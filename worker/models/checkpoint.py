@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import torch
 from msgspec import Meta, Struct
 
-from tailrace.kernels.interface import PagedKV
+from tailrace.kernels.state import PagedKV
 from tailrace.protocol.errors import SetupError
 from tailrace.protocol.jobs import Sampling
 from tailrace.worker.models import hub

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from msgspec import Struct
 
-from tailrace.kernels.interface import PagedKV
+from tailrace.kernels.state import PagedKV
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.files import convert
 from tailrace.worker.models.rope import ROPE_TYPES, Count, Positive, Rope

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tailrace.kernels.interface import Backend, Inputs, KVCache, Linear, Vocabulary
+from tailrace.kernels.interface import Backend, Inputs, Linear, Vocabulary
+from tailrace.kernels.state import Cache
 from tailrace.worker.models.config import Config
 from tailrace.worker.models.weights import Weights
 
@@ -136,13 +137,13 @@ class Attention:
             builder.norm(f"{name}.{part}_norm", shape.head_dim) for part in "qk" if head_norms
         ]
 
-    def __call__(self, x: Tensor, inputs: Inputs, cache: KVCache) -> Tensor:
+    def __call__(self, x: Tensor, inputs: Inputs, cache: Cache) -> Tensor:
         heads = self._qkv(x).view(-1, sum(self._heads), self._head_dim)
         q, k, v = heads.split_with_sizes(self._heads, dim=1)
         if self._norms:
             q, k = self._norms[0](q), self._norms[1](k)
         self._backend.rope(q, k, inputs.positions, self._table)
-        return self._output(inputs.attention.run(q, k, v, cache))
+        return self._output(inputs.plan.run(q, k, v, cache))
 
 
 class MLP:
@@ -155,7 +156,7 @@ class MLP:
         return self._down(self._up(x))
 
 
-Mixer = Callable[[Tensor, Inputs, KVCache], Tensor]
+Mixer = Callable[[Tensor, Inputs, Cache], Tensor]
 FeedForward = Callable[[Tensor], Tensor]
 
 
@@ -178,7 +179,7 @@ class Decoder:
             builder.norm("model.norm", hidden),
         )
 
-    def __call__(self, inputs: Inputs, caches: Sequence[KVCache]) -> Tensor:
+    def __call__(self, inputs: Inputs, caches: Sequence[Cache]) -> Tensor:
         residual = self._embedding.embed(inputs.tokens)
         x = self._first_norm(residual)
         for (mix, feed_forward), middle_norm, next_norm, cache in zip(

@@ -3,26 +3,58 @@
 from __future__ import annotations
 
 import ctypes
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import structlog
 import torch
 
-from tailrace.kernels.interface import Backend, Forward, PagedKV
+from tailrace.kernels.interface import Backend, Executor, Forward
+from tailrace.kernels.state import PagedKV, Recurrent, State
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.layers import Builder
+from tailrace.worker.models.model import Capacity, Footprint
 
 log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
-class Model:
-    state: list[PagedKV]  # `forward` takes one cache for each.
+class NativeModel:
+    backend: Backend
+    state: Sequence[State]  # `forward` takes one cache for each.
     forward: Forward
+    implementation = "native"
+
+    @property
+    def footprint(self) -> Footprint:
+        sizes = Counter[str]()
+        for shape in self.state:
+            sizes[_unit(shape)] += self.backend.page_bytes(shape)
+        windows = (shape.window or 0 for shape in self.state if isinstance(shape, PagedKV))
+        return Footprint(**sizes, window=max(windows, default=0))
+
+    def executor(self, capacity: Capacity, max_spans: int) -> Executor:
+        counts = {
+            "page": capacity.pages,
+            "window_page": capacity.window_pages,
+            "slot": capacity.slots,
+        }
+        caches = [self.backend.allocate(shape, counts[_unit(shape)]) for shape in self.state]
+        return self.backend.executor(self.forward, caches, max_spans)
+
+    def counters(self) -> dict[str, int]:
+        return {}
 
 
-def load_model(checkpoint: Checkpoint, backend: Backend, max_positions: int) -> Model:
+def _unit(shape: State) -> str:
+    if isinstance(shape, Recurrent):
+        return "slot"
+    return "page" if shape.window is None else "window_page"
+
+
+def load_model(checkpoint: Checkpoint, backend: Backend, max_positions: int) -> NativeModel:
     """The model takes positions below `max_positions`."""
     builder = Builder(checkpoint.config, checkpoint.weights, backend, max_positions)
     try:
@@ -39,7 +71,7 @@ def load_model(checkpoint: Checkpoint, backend: Backend, max_positions: int) -> 
     if unused := sorted(name for name in builder.unread if not name.endswith(".inv_freq")):
         log.warning("The config has no use for some tensors", count=len(unused), first=unused[0])
     _return_free_memory()
-    return Model(checkpoint.shapes, forward)
+    return NativeModel(backend, checkpoint.shapes, forward)
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from tailrace.cli.flags import FLAGS, Flag
+from tailrace.cli.values import SWITCH
 
 Settings = TypeVar("Settings")
 Values = Mapping[str, Any]  # By field name. A flag that was not given is absent.
@@ -44,6 +45,7 @@ class Option(click.Option):
         has_value = field.default not in (dataclasses.MISSING, None, ())
         self.default_text = flag.kind.show(field.default) if has_value else ""
         self.description = flag.help + (" Repeatable." if flag.repeatable else "")
+        alone: dict[str, Any] = {"is_flag": False, "flag_value": "true"}
         super().__init__(
             [f"--{flag.name}", flag.field],
             type=_Value(flag),
@@ -53,6 +55,7 @@ class Option(click.Option):
             envvar=flag.variable,
             show_envvar=True,
             help=self.description + (f" Default: {self.default_text}" if has_value else ""),
+            **(alone if flag.kind is SWITCH else {}),
         )
 
 

@@ -102,6 +102,12 @@ def _parse_sampling(text: str) -> dict[str, Any]:
     return values
 
 
+def _parse_switch(text: str) -> bool:
+    if text.lower() not in ("true", "false", "1", "0"):
+        raise ValueError(text)
+    return text.lower() in ("true", "1")
+
+
 def _parse_path(text: str) -> Path:
     if not text:
         raise ValueError(text)
@@ -134,5 +140,6 @@ SAMPLING = Kind(
     _parse_sampling,
     json.dumps,
 )
+SWITCH = Kind("[true|false]", "true or false", _parse_switch, json.dumps)
 PATH = Kind("PATH", "a path", _parse_path)
 FILE = Kind("FILE", "a file's path", _parse_path)

@@ -6,8 +6,9 @@ import random
 import pytest
 import torch
 
-from tailrace.kernels.interface import Span, Step
+from tailrace.kernels.interface import Step
 from tailrace.kernels.reference import ReferenceBackend
+from tailrace.kernels.state import Span
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model
 

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from structlog.testing import capture_logs
 
-from tailrace.kernels.interface import PagedKV
+from tailrace.kernels.state import PagedKV
 from tailrace.protocol.errors import SetupError
 from tailrace.protocol.jobs import Sampling
 from tailrace.worker.models.checkpoint import Checkpoint

@@ -1,0 +1,152 @@
+"""The reference's operations that have no state."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tailrace.kernels import sampling
+from tailrace.kernels.experts import ExpertBank, ExpertShape, Router, Routing
+from tailrace.kernels.interface import (
+    AXES,
+    Activation,
+    Draw,
+    Executor,
+    Forward,
+    Inputs,
+    Linear,
+    Plan,
+    Step,
+    Vocabulary,
+)
+from tailrace.kernels.reference import experts
+from tailrace.kernels.reference.plan import ReferencePlan
+from tailrace.kernels.state import Cache, Recurrent, Span, State
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "sigmoid": torch.sigmoid,
+    "gelu": functional.gelu,
+}
+
+
+class ReferenceBackend:
+    name = "reference"
+    page_size = 16
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        return lambda x: functional.linear(x, weight, bias)
+
+    def gated_linear(self, gate: Tensor, up: Tensor) -> Linear:
+        both = torch.cat([gate, up])
+
+        def project(x: Tensor) -> Tensor:
+            gated, plain = functional.linear(x, both).chunk(2, dim=-1)
+            return functional.silu(gated) * plain
+
+        return project
+
+    def vocabulary(self, weight: Tensor) -> Vocabulary:
+        return _Vocabulary(weight)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        wide = x.float()
+        unit = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+        return (unit * weight).to(self.dtype)
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return self.rms_norm(residual.add_(x), weight, eps)
+
+    def rope(
+        self, q: Tensor, k: Tensor, positions: Tensor, table: Tensor, axes: Tensor | None = None
+    ) -> None:
+        rows = table[positions] if axes is None else table.gather(0, positions[:, axes.repeat(2)])
+        cos, sin = rows[:, None].chunk(2, dim=-1)
+        for x in (q, k):
+            turning = x[..., : table.shape[-1]]
+            a, b = turning.float().chunk(2, dim=-1)
+            turning.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1))
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y
+
+    def affine(self, x: Tensor, scale: Tensor, shift: Tensor | None = None) -> Tensor:
+        return x * scale if shift is None else x * scale + shift
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        return _ACTIVATIONS[activation](x)
+
+    def gate(self, x: Tensor, by: Tensor, activation: Activation) -> Tensor:
+        return (x * self.activate(by.float(), activation)).to(x.dtype)
+
+    def mix_heads(self, x: Tensor, matrix: Tensor) -> Tensor:
+        return (matrix @ x.float()).to(x.dtype)
+
+    def route(self, logits: Tensor, router: Router) -> Routing:
+        return experts.route(logits, router)
+
+    def expert_bytes(self, shape: ExpertShape) -> int:
+        return sum(map(math.prod, experts.slot_sizes(shape))) * self.dtype.itemsize
+
+    def expert_bank(self, shape: ExpertShape, slots: int) -> ExpertBank:
+        return experts.ReferenceBank(shape, slots, self.device, self.dtype)
+
+    def mix_experts(self, outputs: Tensor, routing: Routing) -> Tensor:
+        return experts.mix(outputs, routing)
+
+    def select(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x[rows]
+
+    def page_bytes(self, shape: State) -> int:
+        if isinstance(shape, Recurrent):
+            return math.prod(shape.size) * torch.float32.itemsize
+        return 2 * self.page_size * shape.kv_heads * shape.head_dim * self.dtype.itemsize
+
+    def allocate(self, shape: State, pages: int) -> Cache:
+        if isinstance(shape, Recurrent):
+            slots = torch.empty(pages, *shape.size, dtype=torch.float32, device=self.device)
+            return Cache(shape, slots)
+        size = (pages, 2, self.page_size, shape.kv_heads, shape.head_dim)
+        return Cache(shape, torch.empty(size, dtype=self.dtype, device=self.device))
+
+    def plan(self, spans: Sequence[Span], caches: Sequence[Cache]) -> Plan:
+        return ReferencePlan(spans, self.page_size, self.device)
+
+    def inputs(self, step: Step, caches: Sequence[Cache]) -> Inputs:
+        flat = [span.start + i for span in step.spans for i in range(span.length)]
+        tokens, positions, rows, places = (
+            torch.tensor(values, dtype=torch.int64, device=self.device)
+            for values in (step.tokens, flat, step.rows, step.places or [])
+        )
+        places = places.view(-1, AXES) if step.places else positions[:, None].repeat(1, AXES)
+        plan = self.plan(step.spans, caches)
+        return Inputs(tokens, positions, rows, plan, places, step.embeddings)
+
+    def executor(self, forward: Forward, caches: Sequence[Cache], max_spans: int) -> Executor:
+        return lambda step: forward(self.inputs(step, caches), caches)
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        return sampling.sample(logits, draws)
+
+
+@dataclass(frozen=True)
+class _Vocabulary:
+    weight: Tensor
+
+    def embed(self, tokens: Tensor, embeddings: Tensor | None = None) -> Tensor:
+        if embeddings is None:
+            return self.weight[tokens]
+        given = embeddings[(-1 - tokens).clamp(min=0)].to(self.weight.dtype)
+        return torch.where(tokens[:, None] < 0, given, self.weight[tokens.clamp(min=0)])
+
+    def logits(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self.weight).float()

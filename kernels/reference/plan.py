@@ -1,0 +1,120 @@
+"""The operations that carry state from one step to the next, a span at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tailrace.kernels.interface import Convolution, Decay
+from tailrace.kernels.state import NOWHERE, Cache, PagedKV, Span
+
+_CHUNK = 64
+
+
+class ReferencePlan:
+    def __init__(self, spans: Sequence[Span], page_size: int, device: torch.device) -> None:
+        self._spans = spans
+        self._page_size = page_size
+        self._device = device
+        self._histories: dict[PagedKV, list[tuple[Tensor, Tensor, Tensor]]] = {}
+
+    def run(
+        self, q: Tensor, k: Tensor, v: Tensor, cache: Cache, sinks: Tensor | None = None
+    ) -> Tensor:
+        shape = cache.shape
+        assert isinstance(shape, PagedKV)
+        if shape not in self._histories:
+            self._histories[shape] = [self._history(span, shape) for span in self._spans]
+        parts = list(zip(self._split(q, k, v), self._histories[shape], strict=True))
+        keys, values = cache.data.unbind(1)
+        # All spans append first, because one may read a page that another fills in the same step.
+        for (span, (_, new_keys, new_values)), (pages, slots, _) in parts:
+            place = pages[-span.length :], slots[-span.length :]
+            keys[place], values[place] = new_keys, new_values
+        outputs = [
+            _attend(queries, keys[pages, slots], values[pages, slots], visible, shape.scale, sinks)
+            for (_, (queries, _, _)), (pages, slots, visible) in parts
+        ]
+        return torch.cat(outputs)
+
+    def convolve(self, x: Tensor, convolution: Convolution, cache: Cache) -> Tensor:
+        weight = convolution.weight.permute(2, 1, 0)
+        groups = len(weight) // weight.shape[1]
+        outputs = []
+        for span, (new,) in self._split(x.float()):
+            inputs = torch.cat([_source(span, cache), new])
+            cache.data[span.target] = inputs[span.length :]
+            outputs.append(functional.conv1d(inputs.T, weight, convolution.bias, groups=groups).T)
+        out = torch.cat(outputs)
+        return (functional.silu(out) if convolution.silu else out).to(x.dtype)
+
+    def delta_rule(
+        self, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, decay: Decay, cache: Cache
+    ) -> Tensor:
+        q, k = (_unit(x.float()).repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q, k))
+        log_decay = -decay.rate * functional.softplus(a.float() + decay.bias)
+        columns = (q * q.shape[-1] ** -0.5, k, v.float(), log_decay, b.float().sigmoid())
+        outputs = []
+        for span, parts in self._split(*columns):
+            state = _source(span, cache)
+            for first in range(0, span.length, _CHUNK):
+                chunk = (x[first : first + _CHUNK].transpose(0, 1) for x in parts)
+                out, state = _delta_chunk(state, *chunk)
+                outputs.append(out.transpose(0, 1))
+            cache.data[span.target] = state
+        return torch.cat(outputs).to(v.dtype)
+
+    def _split(self, *columns: Tensor) -> Iterator[tuple[Span, list[Tensor]]]:
+        first = 0
+        for span in self._spans:
+            yield span, [x[first : first + span.length] for x in columns]
+            first += span.length
+
+    def _history(self, span: Span, shape: PagedKV) -> tuple[Tensor, Tensor, Tensor]:
+        """The page and slot of each position in reach, and which of them each new token sees."""
+        end = span.start + span.length
+        position = torch.arange(span.first_visible(shape), end, device=self._device)
+        pages = torch.tensor(span.table(shape), device=self._device)[position // self._page_size]
+        age = position[-span.length :, None] - position
+        return pages, position % self._page_size, (age >= 0) & (age < (shape.window or end))
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float, sinks: Tensor | None
+) -> Tensor:
+    dtype, mask = q.dtype, visible
+    if sinks is not None:  # One more key and value of zeros, whose logit comes from the mask.
+        q, k, v = q.float(), *(functional.pad(x.float(), (0, 0, 0, 0, 0, 1)) for x in (k, v))
+        hidden = torch.where(visible, 0.0, -torch.inf).expand(len(sinks), -1, -1)
+        mask = torch.cat([hidden, sinks[:, None, None].expand(-1, len(q), 1)], dim=-1)
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    attended = functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
+    return attended[0].transpose(0, 1).flatten(1).to(dtype)
+
+
+def _source(span: Span, cache: Cache) -> Tensor:
+    return torch.zeros_like(cache.data[0]) if span.source == NOWHERE else cache.data[span.source]
+
+
+def _unit(x: Tensor) -> Tensor:
+    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
+
+
+def _delta_chunk(
+    state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Heads come first. Each token's update depends on those before it: a triangular system."""
+    # Sums of what lies between two tokens. A difference of running sums would lose precision.
+    between = log_decay[..., None].expand(-1, -1, q.shape[1]).tril(-1).cumsum(1).exp().tril()
+    since_start = log_decay.cumsum(1).exp()[..., None]
+    updates = torch.linalg.solve_triangular(
+        beta[..., None] * (k @ k.mT) * between,
+        beta[..., None] * (v - since_start * (k @ state)),
+        upper=False,
+        unitriangular=True,
+    )
+    out = since_start * (q @ state) + ((q @ k.mT) * between) @ updates
+    return out, since_start[:, -1:] * state + (k * between[:, -1, :, None]).mT @ updates

@@ -1,0 +1,42 @@
+"""A loaded model, as the engine sees it: how much memory its state takes, and how to run it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from tailrace.kernels.interface import Executor
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes over all layers. Zero means that the model has no state of that kind."""
+
+    page: int = 0
+    window_page: int = 0
+    slot: int = 0
+    window: int = 0  # The widest, in tokens.
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """A step's spans name only pages and slots below these numbers."""
+
+    pages: int
+    window_pages: int = 0
+    slots: int = 0
+
+
+class Model(Protocol):
+    @property
+    def implementation(self) -> str:
+        """`native` or `transformers`."""
+
+    @property
+    def footprint(self) -> Footprint: ...
+
+    def executor(self, capacity: Capacity, max_spans: int) -> Executor:
+        """Allocates the state."""
+
+    def counters(self) -> dict[str, int]:
+        """For the worker's report. Called from another thread."""
