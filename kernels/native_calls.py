@@ -90,7 +90,7 @@ def panel_widths() -> dict[str, int]:
 
 def encode_plan(spans: Sequence[Span]) -> array[int]:
     plan, pages = array("q", [len(spans)]), array("q")
-    for start, length, owned in spans:
+    for start, length, owned, *_ in spans:
         needed = -(-(start + length) // PAGE_SIZE)
         if start < 0 or length < 0 or len(owned) < needed:
             raise ValueError(f"{len(owned)} pages cannot hold {length} tokens after {start}")
