@@ -68,7 +68,7 @@ class Heartbeat:
         slots = worker.engine.scheduler.budget.sequences if worker.open_to_jobs else 0
         queue.heartbeat(slots, self._report(), alive=not self._hung)
         if time.monotonic() > self._announced + _ANNOUNCE_EVERY:
-            queue.announce()
+            queue.announce(worker.engine.model.implementation)
             self._announced = time.monotonic()
         if self._settings.health_file and not self._hung:
             self._settings.health_file.touch()
@@ -86,4 +86,5 @@ class Heartbeat:
             "pages": scheduler.pool.size,
             "free_pages": scheduler.pool.available,
             "preemptions": scheduler.preemptions,
+            **self._worker.engine.model.counters(),
         }

@@ -31,7 +31,7 @@ def new_worker(bench, redis_server, cell):
     def new_worker():
         queue = Hands(redis_server.url, cell, max_model_len=bench.model.max_model_len, lease=60)
         scheduler = Scheduler(PagePool(64, 16), Budget(4, 64, 4))
-        return Worker(queue, Engine(scheduler, BrokenDevice()), bench.model)
+        return Worker(queue, Engine(scheduler, BrokenDevice(), bench.engine.model), bench.model)
 
     return new_worker
 

@@ -7,12 +7,13 @@ import structlog
 from tailrace.kernels.interface import Backend
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.engine.engine import Engine
-from tailrace.worker.engine.memory import free_memory, gib, pool_size
+from tailrace.worker.engine.memory import gib, pool_size
 from tailrace.worker.engine.pages import PagePool
 from tailrace.worker.engine.runner import Runner
 from tailrace.worker.engine.scheduler import Budget, Scheduler
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model
+from tailrace.worker.models.model import Capacity
 
 _DEFAULT_BUDGETS = {
     "cpu": Budget(sequences=128, tokens=512, scored_tokens=64),
@@ -30,6 +31,7 @@ def build_engine(
     kv_cache_size: int | None = None,
     max_sequences: int | None = None,
     max_step_tokens: int | None = None,
+    expert_cache: int | None = None,
 ) -> tuple[Engine, int]:
     """Returns a warm engine, and the most tokens that one of its sequences may hold."""
     budget = _budget(_DEFAULT_BUDGETS[backend.device.type], max_sequences, max_step_tokens)
@@ -39,15 +41,9 @@ def build_engine(
             f"--max-model-len is {length}, but the model has {checkpoint.max_positions} positions; "
             "lower it, or scale RoPE with --hf-overrides"
         )
-    weights, free = checkpoint.parameters * backend.dtype.itemsize, free_memory(backend.device)
-    if weights > free:
-        raise SetupError(
-            f"The weights need {gib(weights)}, but {backend.device} has only {gib(free)} free; "
-            "free some, or use a smaller model"
-        )
     model = load_model(checkpoint, backend, length)
 
-    page_bytes = sum(backend.page_bytes(shape) for shape in model.state)
+    page_bytes = model.footprint.page
     pool = PagePool(pool_size(backend.device, kv_cache_size) // page_bytes, backend.page_size)
     if (room := pool.size * pool.page_size) < length:
         if max_model_len or not room:
@@ -59,11 +55,10 @@ def build_engine(
         log.warning("the KV cache limits the context; raise --kv-cache-size", max_model_len=room)
         length = room
 
-    caches = [backend.allocate(shape, pool.size) for shape in model.state]
-    runner = Runner(backend, backend.executor(model.forward, caches, budget.sequences))
+    runner = Runner(backend, model.executor(Capacity(pool.size), budget.sequences))
     for tokens in (min(length, budget.tokens, pool.page_size), 1):
         runner.exercise(tokens, [0])
-    return Engine(Scheduler(pool, budget), runner), length
+    return Engine(Scheduler(pool, budget), runner, model), length
 
 
 def _budget(default: Budget, sequences: int | None, tokens: int | None) -> Budget:

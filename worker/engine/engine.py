@@ -8,12 +8,14 @@ from tailrace.kernels.interface import NO_TOKEN
 from tailrace.worker.engine.runner import Outcome, Runner
 from tailrace.worker.engine.scheduler import Scheduler, Slice
 from tailrace.worker.engine.sequence import Sequence
+from tailrace.worker.models.model import Model
 
 log = structlog.get_logger()
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
+    def __init__(self, scheduler: Scheduler, runner: Runner, model: Model) -> None:
+        self.model = model
         self.scheduler = scheduler
         self.step_tokens = 0  # The size of the latest step, from before it runs.
         self._runner = runner

@@ -45,7 +45,7 @@ class Bench:
 
     def __init__(self, folder, kernels):
         checkpoint, self.backend = open_model(folder, kernels)
-        model = load_model(checkpoint, self.backend, 256)
+        self.model = model = load_model(checkpoint, self.backend, 256)
         caches = [self.backend.allocate(shape, 32) for shape in model.state]
         self.execute = self.backend.executor(model.forward, caches, 4)
 
@@ -53,7 +53,7 @@ class Bench:
         size = self.backend.page_size
         pool = PagePool(pool_tokens // size if pool_tokens else 32, size)
         runner = Runner(self.backend, execute or self.execute)
-        return Engine(Scheduler(pool, Budget(4, tokens, 8)), runner)
+        return Engine(Scheduler(pool, Budget(4, tokens, 8)), runner, self.model)
 
 
 @functools.cache
