@@ -1,87 +1,15 @@
-"""Builds a checkpoint's model on a back end."""
+"""Builds a checkpoint's model, by whichever implementation can run it."""
 
 from __future__ import annotations
 
-import ctypes
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
-
-import structlog
-import torch
-
-from tailrace.kernels.interface import Backend, Executor, Forward
-from tailrace.kernels.state import PagedKV, Recurrent, State
-from tailrace.protocol.errors import SetupError
+from tailrace.kernels.interface import Backend
 from tailrace.worker.models.checkpoint import Checkpoint
-from tailrace.worker.models.layers import Builder
-from tailrace.worker.models.model import Capacity, Footprint
-
-log = structlog.get_logger()
+from tailrace.worker.models.model import Model
+from tailrace.worker.models.native_model import load_native
 
 
-@dataclass(frozen=True)
-class NativeModel:
-    backend: Backend
-    state: Sequence[State]  # `forward` takes one cache for each.
-    forward: Forward
-    implementation = "native"
-
-    @property
-    def footprint(self) -> Footprint:
-        sizes = Counter[str]()
-        for shape in self.state:
-            sizes[_unit(shape)] += self.backend.page_bytes(shape)
-        windows = (shape.window or 0 for shape in self.state if isinstance(shape, PagedKV))
-        return Footprint(**sizes, window=max(windows, default=0))
-
-    def executor(self, capacity: Capacity, max_spans: int) -> Executor:
-        counts = {
-            "page": capacity.pages,
-            "window_page": capacity.window_pages,
-            "slot": capacity.slots,
-        }
-        caches = [self.backend.allocate(shape, counts[_unit(shape)]) for shape in self.state]
-        return self.backend.executor(self.forward, caches, max_spans)
-
-    def counters(self) -> dict[str, int]:
-        return {}
-
-
-def _unit(shape: State) -> str:
-    if isinstance(shape, Recurrent):
-        return "slot"
-    return "page" if shape.window is None else "window_page"
-
-
-def load_model(checkpoint: Checkpoint, backend: Backend, max_positions: int) -> NativeModel:
-    """The model takes positions below `max_positions`."""
-    builder = Builder(checkpoint.config, checkpoint.weights, backend, max_positions)
-    try:
-        forward = checkpoint.family.build(checkpoint.config, builder)
-    except (MemoryError, OSError, RuntimeError) as error:
-        if not _is_out_of_memory(error):
-            raise
-        size = checkpoint.parameters * backend.dtype.itemsize / 2**30
-        raise SetupError(
-            f"The weights ({size:.1f} GiB) do not fit in the free memory of {backend.device}; "
-            "free some, or use a smaller model"
-        ) from error
-    # Old checkpoints store RoPE's frequencies, which follow from the config.
-    if unused := sorted(name for name in builder.unread if not name.endswith(".inv_freq")):
-        log.warning("The config has no use for some tensors", count=len(unused), first=unused[0])
-    _return_free_memory()
-    return NativeModel(backend, checkpoint.shapes, forward)
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    # torch's CPU allocator raises a plain RuntimeError, and mmap an OSError.
-    typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
-    return typed or "allocate memory" in str(error)
-
-
-def _return_free_memory() -> None:
-    """Allocators hold on to the gaps that each tensor's first copy left between the packed ones."""
-    torch.cuda.empty_cache()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # Only glibc has it.
-        trim(0)
+def load_model(
+    checkpoint: Checkpoint, backend: Backend, max_positions: int, expert_cache: int | None = None
+) -> Model:
+    """The model takes positions below `max_positions`. `expert_cache` is in bytes."""
+    return load_native(checkpoint, backend, max_positions, expert_cache)

@@ -1,0 +1,43 @@
+"""How much memory a device has free."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+import torch
+
+# The folder under /sys/fs/cgroup, and the names of the limit, the usage and the reclaimable part.
+_CGROUP_V2 = ("", "memory.max", "memory.current", "inactive_file")
+_CGROUP_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+
+
+def free_memory(device: torch.device, root: Path = Path("/")) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return max(0, min([psutil.virtual_memory().available, *_room_in_control_groups(root)]))
+
+
+def gib(size: int) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+
+
+def _room_in_control_groups(root: Path) -> Iterator[int]:
+    try:
+        groups = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for _, controllers, path in (line.split(":", 2) for line in groups):
+        if controllers not in ("", "memory"):
+            continue
+        mount, limit, usage, reclaimable = _CGROUP_V1 if controllers else _CGROUP_V2
+        group = Path(path.lstrip("/"))
+        for level in (group, *group.parents):
+            folder = root / "sys/fs/cgroup" / mount / level
+            try:
+                room = int((folder / limit).read_text()) - int((folder / usage).read_text())
+                stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+            except (OSError, ValueError):  # No such level in a container, or its limit is "max".
+                continue
+            yield room + int(stats.get(reclaimable, 0))

@@ -1,0 +1,95 @@
+"""A model of one of our own families, built on a back end."""
+
+from __future__ import annotations
+
+import ctypes
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import structlog
+import torch
+
+from tailrace.kernels.interface import Backend, Executor, Forward
+from tailrace.kernels.state import PagedKV, Recurrent, State
+from tailrace.protocol.errors import SetupError
+from tailrace.worker.models.checkpoint import Checkpoint
+from tailrace.worker.models.layers import Builder
+from tailrace.worker.models.memory import free_memory, gib
+from tailrace.worker.models.model import Capacity, Footprint
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class NativeModel:
+    backend: Backend
+    state: Sequence[State]  # `forward` takes one cache for each.
+    forward: Forward
+    implementation = "native"
+
+    @property
+    def footprint(self) -> Footprint:
+        sizes = Counter[str]()
+        for shape in self.state:
+            sizes[_unit(shape)] += self.backend.page_bytes(shape)
+        windows = (shape.window or 0 for shape in self.state if isinstance(shape, PagedKV))
+        return Footprint(**sizes, window=max(windows, default=0))
+
+    def executor(self, capacity: Capacity, max_spans: int) -> Executor:
+        counts = {
+            "page": capacity.pages,
+            "window_page": capacity.window_pages,
+            "slot": capacity.slots,
+        }
+        caches = [self.backend.allocate(shape, counts[_unit(shape)]) for shape in self.state]
+        return self.backend.executor(self.forward, caches, max_spans)
+
+    def counters(self) -> dict[str, int]:
+        return {}
+
+
+def _unit(shape: State) -> str:
+    if isinstance(shape, Recurrent):
+        return "slot"
+    return "page" if shape.window is None else "window_page"
+
+
+def load_native(
+    checkpoint: Checkpoint, backend: Backend, max_positions: int, expert_cache: int | None
+) -> NativeModel:
+    weights, free = checkpoint.parameters * backend.dtype.itemsize, free_memory(backend.device)
+    if weights > free:
+        raise SetupError(
+            f"The weights need {gib(weights)}, but {backend.device} has only {gib(free)} free; "
+            "free some, or use a smaller model"
+        )
+    builder = Builder(checkpoint.config, checkpoint.weights, backend, max_positions)
+    try:
+        forward = checkpoint.family.build(checkpoint.config, builder)
+    except (MemoryError, OSError, RuntimeError) as error:
+        if not _is_out_of_memory(error):
+            raise
+        size = checkpoint.parameters * backend.dtype.itemsize / 2**30
+        raise SetupError(
+            f"The weights ({size:.1f} GiB) do not fit in the free memory of {backend.device}; "
+            "free some, or use a smaller model"
+        ) from error
+    # Old checkpoints store RoPE's frequencies, which follow from the config.
+    if unused := sorted(name for name in builder.unread if not name.endswith(".inv_freq")):
+        log.warning("The config has no use for some tensors", count=len(unused), first=unused[0])
+    _return_free_memory()
+    return NativeModel(backend, checkpoint.shapes, forward)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    # torch's CPU allocator raises a plain RuntimeError, and mmap an OSError.
+    typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return typed or "allocate memory" in str(error)
+
+
+def _return_free_memory() -> None:
+    """Allocators hold on to the gaps that each tensor's first copy left between the packed ones."""
+    torch.cuda.empty_cache()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # Only glibc has it.
+        trim(0)
