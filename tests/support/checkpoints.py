@@ -1,5 +1,6 @@
 """Tiny random checkpoints, written by transformers."""
 
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -16,40 +17,105 @@ _TINY = {
     "bos_token_id": None,
     "eos_token_id": None,
 }
+_WINDOW = {"sliding_window": 24}
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_DELTA_NET = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+_SHARED_EXPERT = _EXPERTS | {"shared_expert_intermediate_size": 64}
+_AXES = {"rope_parameters": {"mrope_section": [3, 3, 2], "partial_rotary_factor": 0.5}}
+_PRESETS = {
+    "mistral": _WINDOW,
+    "qwen3": {"head_dim": 32},
+    "qwen3_moe": _EXPERTS | {"head_dim": 32, "norm_topk_prob": True},
+    "qwen3_next": _DELTA_NET | _SHARED_EXPERT,
+    "qwen3_5_text": _DELTA_NET | _AXES,
+    "qwen3_5_moe_text": _DELTA_NET | _AXES | _SHARED_EXPERT,
+    "gpt_oss": _WINDOW | {"head_dim": 32, "num_local_experts": 8, "num_experts_per_tok": 2},
+    "zaya": _EXPERTS
+    | _WINDOW
+    | {
+        "head_dim": 32,
+        "num_experts_per_tok": 1,
+        "router_hidden_size": 32,
+        "layer_types": ["hybrid_sliding", "hybrid"],
+        "pad_token_id": None,
+    },
+}
+_QWEN_TOWER = {
+    "depth": 1,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_heads": 2,
+    "num_position_embeddings": 16,
+}
+_WRAPPED = {"qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"}
+_CENTRED_NORMS = ("qwen3_next", "qwen3_5")
 
 
-def tiny_checkpoint(folder, family="llama", seed=0, tokenizer=None, **config):
+def tiny_checkpoint(folder, family="llama", seed=0, tokenizer=None, outer=None, **config):
     """Save a float32 model of a `model_type` in `folder`. `config` replaces fields of its config.
 
     `tokenizer` is a folder whose tokenizer, chat template and end token the model takes over.
-    Without one, the model has no stop id.
+    Without one, the model has no stop id. In a vision model, `config` goes to the language model
+    and `outer` to the whole.
     """
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig
 
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    fields = _TINY | ({"head_dim": 32} if family == "qwen3" else {})
+    fields = _TINY | copy.deepcopy(_PRESETS.get(_WRAPPED.get(family, family), {}))
     if tokenizer is not None:
         fields |= _copy_tokenizer(Path(tokenizer), folder)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **fields | config))
+    fields |= config
+    if family in _WRAPPED:
+        fields = {
+            "text_config": fields,
+            "vision_config": _QWEN_TOWER | {"out_hidden_size": fields["hidden_size"]},
+            "tie_word_embeddings": fields.get("tie_word_embeddings", False),
+        } | (outer or {})
+    settings = AutoConfig.for_model(family, **fields)
+    model = auto_model(settings).from_config(settings)
     generator = torch.Generator().manual_seed(seed)
+    biases = [item for item in model.named_buffers() if item[0].endswith("balancing_biases")]
     with torch.no_grad():
-        for name, weight in model.named_parameters():
-            weight.normal_(*_mean_and_spread(name, weight), generator=generator)
+        for name, weight in [*model.named_parameters(), *biases]:
+            weight.normal_(*_mean_and_spread(family, name, weight), generator=generator)
     model.save_pretrained(folder)
     return folder
 
 
-def _mean_and_spread(name, weight):
+def auto_model(config):
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+    return AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
+
+
+def _mean_and_spread(family, name, weight):
     """transformers' own start has no biases, flat attention and logits that all but tie."""
-    if "norm" in name:
-        return 1.0, 0.2
-    if weight.ndim == 1:
+    if "norm" in name or name.endswith("_scale"):
+        plain = "linear_attn" in name or "visual" in name
+        return float(plain or not family.startswith(_CENTRED_NORMS)), 0.2
+    if name.endswith("A_log"):
+        return -2.5, 1.5  # Some heads forget within a token or two, and some within hundreds.
+    if name.endswith("sinks"):
+        return 2.0, 1.0
+    if name.endswith("balancing_biases"):
+        return 0.0, 0.03
+    if weight.ndim == 1 or name.endswith("_bias"):
         return 0.0, 0.3
     # Layers outweigh the embedding, or a tied head would repeat its input for ever.
     gain = 3.0 if "embed_tokens" in name or "lm_head" in name else 1.5
-    return 0.0, gain / weight.shape[-1] ** 0.5
+    if ".experts." in name:
+        return 0.0, gain / weight.shape[1 if family == "gpt_oss" else 2] ** 0.5
+    return 0.0, gain / weight[0].numel() ** 0.5
 
 
 def _copy_tokenizer(source, folder):

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from msgspec import Struct
 
-from tailrace.kernels.state import PagedKV
+from tailrace.kernels.state import PagedKV, State
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.files import convert
 from tailrace.worker.models.rope import ROPE_TYPES, Count, Positive, Rope
@@ -14,9 +14,25 @@ from tailrace.worker.models.rope import ROPE_TYPES, Count, Positive, Rope
 SOURCE = "The model's config.json"
 REMEDY = "correct the file, or the field with --hf-overrides"
 
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+
+class NotNative(SetupError):
+    """The config is valid, but asks for something that its family's file does not implement."""
+
+
+def invalid(cause: str) -> SetupError:
+    return SetupError(f"{SOURCE} is not valid: {cause}; {REMEDY}")
+
 
 class Config(Struct, frozen=True, kw_only=True):
     """Named as in config.json. A family's subclass adds its own fields and defaults."""
+
+    known_layer_types: ClassVar[tuple[str, ...]] = (FULL, SLIDING)
+    # Only a family that gives `partial_rotary_factor` a default here may rotate part of a head.
+    rope_defaults: ClassVar[dict[str, Any]] = {}
+    centred_norms: ClassVar[bool] = False  # Norms scale by `1 + weight`.
+    sinks: ClassVar[bool] = False
 
     vocab_size: Count
     hidden_size: Count
@@ -32,73 +48,93 @@ class Config(Struct, frozen=True, kw_only=True):
     eos_token_id: int | list[int] | None = None
     rope_parameters: dict[str, Any] = {}
     layer_types: list[str] | None = None
-    use_sliding_window: bool = False
-    sliding_window: int | None = 4096
-    max_window_layers: int = 28
+    sliding_window: int | None = None
 
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> Self:
-        config = convert(fields, cls, SOURCE, REMEDY)
-        config._check()
+        config = convert(_language_fields(fields), cls, SOURCE, REMEDY)
+        config.check()
         return config
 
     @property
-    def attention(self) -> PagedKV:
-        heads = self.num_attention_heads
-        width = self.head_dim or max(self.hidden_size // heads, 1)
-        return PagedKV(heads, self.num_key_value_heads or heads, width, scale=width**-0.5)
-
-    @property
-    def state(self) -> list[PagedKV]:
-        return [self.attention] * self.num_hidden_layers
+    def state(self) -> list[State]:
+        """A forward pass takes one cache for each."""
+        return [part for index in range(self.num_hidden_layers) for part in self.layer_state(index)]
 
     @property
     def rope(self) -> Rope:
-        fields = {"original_max_position_embeddings": self.max_position_embeddings} | {
-            key: value for key, value in self.rope_parameters.items() if value is not None
-        }
-        kind = str(fields.get("rope_type", "default"))
-        if kind not in ROPE_TYPES:
-            raise SetupError(
-                f"RoPE type {kind!r} is not supported; use a model with one of: "
-                f"{', '.join(ROPE_TYPES)}"
-            )
-        return convert(fields, ROPE_TYPES[kind], "The model's RoPE scaling", REMEDY)
+        return self.parse_rope(self.rope_parameters)
 
     @property
     def max_positions(self) -> int:
         return self.rope.reach(self.max_position_embeddings)
 
-    def _check(self) -> None:
-        shape = self.attention
+    def layer_type(self, index: int) -> str:
+        return self.layer_types[index] if self.layer_types else self.default_layer_type(index)
+
+    def default_layer_type(self, index: int) -> str:
+        return FULL
+
+    def layer_window(self, index: int) -> int | None:
+        return self.sliding_window if "sliding" in self.layer_type(index) else None
+
+    def layer_state(self, index: int) -> tuple[State, ...]:
+        return (self.attention(index),)
+
+    def attention(self, index: int) -> PagedKV:
+        heads = self.num_attention_heads
+        width = self.head_dim or max(self.hidden_size // heads, 1)
+        window = self.layer_window(index)
+        if window is not None and window >= self.max_positions:
+            window = None  # It would hide nothing, and plain pages are cheaper to share.
+        kv_heads = self.num_key_value_heads or heads
+        return PagedKV(heads, kv_heads, width, width**-0.5, window, self.sinks)
+
+    def parse_rope(self, parameters: dict[str, Any]) -> Rope:
+        fields = {
+            "original_max_position_embeddings": self.max_position_embeddings,
+            **self.rope_defaults,
+            **{key: value for key, value in parameters.items() if value is not None},
+        }
+        kind = str(fields.get("rope_type", "default"))
+        if kind not in ROPE_TYPES:
+            raise NotNative(
+                f"RoPE type {kind!r} is not supported; use a model with one of: "
+                f"{', '.join(ROPE_TYPES)}"
+            )
+        return convert(fields, ROPE_TYPES[kind], "The model's RoPE scaling", REMEDY)
+
+    def check(self) -> None:
+        self._check_layers()
+        shape, rope = self.attention(0), self.rope
         if shape.heads % shape.kv_heads or shape.head_dim % 2:
-            raise SetupError(
-                f"{SOURCE} is not valid: num_key_value_heads ({shape.kv_heads}) must divide "
-                f"num_attention_heads ({shape.heads}), and head_dim ({shape.head_dim}) must be "
-                f"even; {REMEDY}"
+            raise invalid(
+                f"num_key_value_heads ({shape.kv_heads}) must divide num_attention_heads "
+                f"({shape.heads}), and head_dim ({shape.head_dim}) must be even"
             )
         if self.hidden_act not in ("silu", "swish"):
-            raise SetupError(
+            raise NotNative(
                 f"Activation {self.hidden_act!r} is not supported; use a model with silu"
             )
-        if self.rope_parameters.get("partial_rotary_factor") not in (None, 1):
-            raise SetupError(
-                "partial_rotary_factor is not supported; use a model that rotates whole heads"
+        if rope.partial_rotary_factor != 1 and "partial_rotary_factor" not in self.rope_defaults:
+            raise NotNative(
+                "partial_rotary_factor is not supported in this family; "
+                "use a model that rotates whole heads"
             )
-        longest, window = self.max_positions, self._window()
-        if window is not None and window < longest:
-            raise SetupError(
-                f"Sliding-window attention is not supported; to serve the {window} tokens that "
-                f"""fit the window, pass --hf-overrides '{{"max_position_embeddings": {window}}}'"""
-            )
+        if (turning := rope.width(shape.head_dim)) % 2 or not turning:
+            raise invalid(f"partial_rotary_factor must leave whole pairs to rotate, not {turning}")
 
-    def _window(self) -> int | None:
-        """Many configs name a window that no layer uses."""
-        if self.layer_types is None:
-            in_use = self.max_window_layers < self.num_hidden_layers
-        else:
-            in_use = "sliding_attention" in self.layer_types
-        return self.sliding_window if self.use_sliding_window and in_use else None
+    def _check_layers(self) -> None:
+        if self.layer_types and len(self.layer_types) < self.num_hidden_layers:
+            raise invalid(f"layer_types must name all {self.num_hidden_layers} layers")
+        for index in range(self.num_hidden_layers):
+            if (kind := self.layer_type(index)) not in self.known_layer_types:
+                raise NotNative(
+                    f"Layer type {kind!r} is not supported in this family; use a model with: "
+                    f"{', '.join(self.known_layer_types)}"
+                )
+            if (window := self.layer_window(index)) is not None and window < 1:
+                raise invalid(f"sliding_window ({window}) must be positive")
 
 
 def with_overrides(fields: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
@@ -110,10 +146,22 @@ def refuse_quantised(fields: dict[str, Any]) -> None:
     # MLX writes the second key.
     if scheme := fields.get("quantization_config") or fields.get("quantization"):
         method = scheme.get("quant_method") if isinstance(scheme, dict) else None
+        if (fields.get("model_type"), method) == ("gpt_oss", "mxfp4"):
+            return
         raise SetupError(
             f"Quantised checkpoints ({method or 'unnamed method'}) are not supported; "
             "use the model's bfloat16, float16 or float32 release"
         )
+
+
+def _language_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    """A vision model nests its language model's config, but owns the output head."""
+    if fields.get("text_config") is None:
+        return fields
+    nested = convert(fields["text_config"], dict[str, Any], f"{SOURCE}'s text_config", REMEDY)
+    shared = ("tie_word_embeddings", "eos_token_id", "rope_parameters")
+    outer = {key: fields[key] for key in shared if fields.get(key) is not None}
+    return _merged(_one_rope_spelling(nested), outer)
 
 
 def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

@@ -6,11 +6,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tailrace.kernels.interface import Forward
-from tailrace.protocol.errors import SetupError
 from tailrace.worker.models import llama, qwen2, qwen3
+from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.config import REMEDY, SOURCE, Config
 from tailrace.worker.models.files import convert
-from tailrace.worker.models.layers import Builder
 
 
 class Family(NamedTuple):
@@ -22,12 +21,12 @@ class Family(NamedTuple):
 
 FAMILIES = [
     Family("LlamaForCausalLM", "llama", llama.LlamaConfig, llama.build),
-    Family("Qwen2ForCausalLM", "qwen2", Config, qwen2.build),
+    Family("Qwen2ForCausalLM", "qwen2", qwen2.Qwen2Config, qwen2.build),
     Family("Qwen3ForCausalLM", "qwen3", qwen3.Qwen3Config, qwen3.build),
 ]
 
 
-def find_family(fields: dict[str, Any]) -> Family:
+def find_family(fields: dict[str, Any]) -> Family | None:
     """The architecture decides, because a classifier has the same `model_type` as its base."""
     named = convert(
         fields.get("architectures") or [], list[str], f"{SOURCE}'s architectures", REMEDY
@@ -36,7 +35,4 @@ def find_family(fields: dict[str, Any]) -> Family:
     for family in FAMILIES:
         if family.architecture in named or (not named and family.model_type == model_type):
             return family
-    raise SetupError(
-        f"Architecture {named[0] if named else model_type!r} is not supported; use a model of "
-        f"one of: {', '.join(family.architecture for family in FAMILIES)}"
-    )
+    return None

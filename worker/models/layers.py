@@ -7,148 +7,88 @@ only take views, and never look at a tensor's values or its number of rows.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from tailrace.kernels.interface import Backend, Inputs, Linear, Vocabulary
+from tailrace.kernels.interface import Inputs
 from tailrace.kernels.state import Cache
+from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.config import Config
-from tailrace.worker.models.weights import Weights
 
-EMBEDDING = "model.embed_tokens.weight"
-HEAD = "lm_head.weight"
+Mixer = Callable[[Tensor, Inputs, Sequence[Cache]], Tensor]
+"""Takes its own layer's caches, in the order of `Config.layer_state`."""
 
-_BIAS_COLUMNS = 32  # One would do, but kernels want round widths.
-
-
-class Builder:
-    """Hands a checkpoint's tensors to a back end, one layer's worth at a time."""
-
-    def __init__(
-        self, config: Config, weights: Weights, backend: Backend, max_positions: int
-    ) -> None:
-        self.config = config
-        self.backend = backend
-        self.unread = set(weights.stored)
-        self._weights = weights
-        self._max_positions = max_positions
-
-    def tensor(self, name: str, *shape: int) -> Tensor:
-        self.unread.discard(name)
-        return self._weights.read(name, shape).to(self.backend.device, self.backend.dtype)
-
-    def linear(self, outputs: dict[str, int], inputs: int, *, bias: bool) -> Linear:
-        """One product for all the named projections, whose outputs lie side by side."""
-
-        def joined(part: str, *rest: int) -> Tensor:
-            parts = [self.tensor(f"{name}.{part}", rows, *rest) for name, rows in outputs.items()]
-            return torch.cat(parts) if len(parts) > 1 else parts[0]
-
-        return self.backend.linear(joined("weight", inputs), joined("bias") if bias else None)
-
-    def gated_linear(self, gate: str, up: str, outputs: int, *, bias: bool) -> Linear:
-        def matrix(name: str) -> Tensor:
-            weight = self.tensor(f"{name}.weight", outputs, self.config.hidden_size)
-            if not bias:
-                return weight
-            column = self.tensor(f"{name}.bias", outputs)[:, None]
-            return torch.cat([weight, functional.pad(column, (0, _BIAS_COLUMNS - 1))], dim=1)
-
-        project = self.backend.gated_linear(matrix(gate), matrix(up))
-        if not bias:
-            return project
-        append_ones = self._append_ones
-        return lambda x: project(append_ones(x))
-
-    def norm(self, name: str, width: int) -> Norm:
-        return Norm(self.backend, self.tensor(f"{name}.weight", width), self.config.rms_norm_eps)
-
-    def vocabularies(self) -> tuple[Vocabulary, Vocabulary]:
-        """The embedding and the output head."""
-
-        def table(name: str) -> Vocabulary:
-            config = self.config
-            return self.backend.vocabulary(self.tensor(name, config.vocab_size, config.hidden_size))
-
-        if not self.config.tie_word_embeddings:
-            return table(EMBEDDING), table(HEAD)
-        # Writers keep either name for a shared tensor, or both.
-        shared = table(HEAD if HEAD in self.unread and EMBEDDING not in self.unread else EMBEDDING)
-        self.unread.discard(HEAD)
-        return shared, shared
-
-    @cached_property
-    def rope_table(self) -> Tensor:
-        table = self.config.rope.table(self.config.attention.head_dim, self._max_positions)
-        return table.to(self.backend.device)
-
-    @cached_property
-    def _append_ones(self) -> Linear:
-        """Gated products take no bias. The few models with one get it as a column of weights."""
-        width = self.config.hidden_size
-        identity = torch.eye(
-            width + _BIAS_COLUMNS, width, dtype=self.backend.dtype, device=self.backend.device
-        )
-        return self.backend.linear(identity, 1 - identity.sum(dim=1))
-
-
-@dataclass(frozen=True)
-class Norm:
-    backend: Backend
-    weight: Tensor
-    eps: float
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.backend.rms_norm(x, self.weight, self.eps)
-
-    def of_sum(self, x: Tensor, residual: Tensor) -> Tensor:
-        """Adds `x` to `residual` in place."""
-        return self.backend.add_rms_norm(x, residual, self.weight, self.eps)
+FeedForward = Callable[[Tensor], Tensor]
 
 
 class Attention:
+    """With `gated`, `q_proj` also yields a gate for each head's output.
+
+    `axes` gives, for each pair that RoPE turns, the axis of the token's place that it follows.
+    """
+
     def __init__(
         self,
         builder: Builder,
         name: str,
+        index: int,
         *,
         qkv_bias: bool = False,
         output_bias: bool = False,
         head_norms: bool = False,
+        gated: bool = False,
+        axes: Sequence[int] | None = None,
     ) -> None:
-        hidden, shape = builder.config.hidden_size, builder.config.attention
-        self._backend = builder.backend
-        self._table = builder.rope_table
-        self._head_dim = shape.head_dim
-        self._heads = [shape.heads, shape.kv_heads, shape.kv_heads]
-        widths = {
-            f"{name}.{part}_proj": heads * shape.head_dim
-            for part, heads in zip("qkv", self._heads, strict=True)
-        }
-        self._qkv = builder.linear(widths, hidden, bias=qkv_bias)
-        self._output = builder.linear(
-            {f"{name}.o_proj": hidden}, shape.heads * shape.head_dim, bias=output_bias
-        )
-        self._norms = [
-            builder.norm(f"{name}.{part}_norm", shape.head_dim) for part in "qk" if head_norms
-        ]
+        config, backend = builder.config, builder.backend
+        hidden, shape = config.hidden_size, config.attention(index)
+        self._backend = backend
+        self._table = builder.rope_table(config.rope)
+        self._axes = None if axes is None else torch.tensor(axes, device=backend.device)
+        self._head_dim = width = shape.head_dim
+        self._heads = [shape.heads, shape.kv_heads, shape.kv_heads, *[shape.heads] * gated]
 
-    def __call__(self, x: Tensor, inputs: Inputs, cache: Cache) -> Tensor:
+        def joined(part: str, *rest: int) -> Tensor:
+            q = builder.tensor(f"{name}.q_proj.{part}", (1 + gated) * shape.heads * width, *rest)
+            k, v = (
+                builder.tensor(f"{name}.{kind}_proj.{part}", shape.kv_heads * width, *rest)
+                for kind in "kv"
+            )
+            # Each head's gate is stored after its query.
+            q, *gates = (x.flatten(0, 1) for x in q.view(shape.heads, -1, width, *rest).unbind(1))
+            return torch.cat([q, k, v, *gates])
+
+        self._qkv = backend.linear(joined("weight", hidden), joined("bias") if qkv_bias else None)
+        self._output = builder.linear(
+            {f"{name}.o_proj": hidden}, shape.heads * width, bias=output_bias
+        )
+        self._norms = [builder.norm(f"{name}.{part}_norm", width) for part in "qk" if head_norms]
+        self._sinks = builder.constant(f"{name}.sinks", shape.heads) if shape.sinks else None
+
+    def __call__(self, x: Tensor, inputs: Inputs, caches: Sequence[Cache]) -> Tensor:
         heads = self._qkv(x).view(-1, sum(self._heads), self._head_dim)
-        q, k, v = heads.split_with_sizes(self._heads, dim=1)
+        q, k, v, *gates = heads.split_with_sizes(self._heads, dim=1)
         if self._norms:
             q, k = self._norms[0](q), self._norms[1](k)
-        self._backend.rope(q, k, inputs.positions, self._table)
-        return self._output(inputs.plan.run(q, k, v, cache))
+        if self._axes is None:
+            self._backend.rope(q, k, inputs.positions, self._table)
+        else:
+            self._backend.rope(q, k, inputs.places, self._table, self._axes)
+        if self._sinks is None:
+            attended = inputs.plan.run(q, k, v, caches[0])
+        else:
+            attended = inputs.plan.run(q, k, v, caches[0], self._sinks)
+        if gates:
+            attended = self._backend.gate(attended, gates[0].flatten(1), "sigmoid")
+        return self._output(attended)
 
 
 class MLP:
-    def __init__(self, builder: Builder, name: str, *, bias: bool = False) -> None:
-        hidden, inner = builder.config.hidden_size, builder.config.intermediate_size
+    def __init__(
+        self, builder: Builder, name: str, inner: int | None = None, *, bias: bool = False
+    ) -> None:
+        hidden, inner = builder.config.hidden_size, inner or builder.config.intermediate_size
         self._up = builder.gated_linear(f"{name}.gate_proj", f"{name}.up_proj", inner, bias=bias)
         self._down = builder.linear({f"{name}.down_proj": hidden}, inner, bias=bias)
 
@@ -156,35 +96,44 @@ class MLP:
         return self._down(self._up(x))
 
 
-Mixer = Callable[[Tensor, Inputs, Cache], Tensor]
-FeedForward = Callable[[Tensor], Tensor]
+def cache_slices(config: Config) -> list[slice]:
+    """Which of a forward pass's caches belong to each layer."""
+    counts = (len(config.layer_state(index)) for index in range(config.num_hidden_layers))
+    return [slice(*ends) for ends in pairwise(accumulate(counts, initial=0))]
 
 
 class Decoder:
-    """A pre-norm transformer. `layer` builds both halves of the layer whose name it is given."""
+    """A pre-norm transformer. `layer` builds both halves of a layer, given its name and index."""
 
-    def __init__(self, builder: Builder, layer: Callable[[str], tuple[Mixer, FeedForward]]) -> None:
-        hidden = builder.config.hidden_size
-        names = [f"model.layers.{index}" for index in range(builder.config.num_hidden_layers)]
+    def __init__(
+        self, builder: Builder, layer: Callable[[str, int], tuple[Mixer, FeedForward]]
+    ) -> None:
+        config = builder.config
+        hidden = config.hidden_size
+        names = [f"{builder.root}.layers.{index}" for index in range(config.num_hidden_layers)]
         self._backend = builder.backend
+        self._cache_slices = cache_slices(config)
         # First, so that the copy made while packing the largest tensor is not the memory's peak.
         self._embedding, self._head = builder.vocabularies()
-        self._layers = [layer(name) for name in names]
+        self._layers = [layer(name, index) for index, name in enumerate(names)]
         self._middle_norms = [
             builder.norm(f"{name}.post_attention_layernorm", hidden) for name in names
         ]
         # Each sum is fused with the norm after it, which belongs to the next layer.
         self._first_norm, *self._next_norms = (
             *(builder.norm(f"{name}.input_layernorm", hidden) for name in names),
-            builder.norm("model.norm", hidden),
+            builder.norm(f"{builder.root}.norm", hidden),
         )
 
     def __call__(self, inputs: Inputs, caches: Sequence[Cache]) -> Tensor:
-        residual = self._embedding.embed(inputs.tokens)
+        if inputs.embeddings is None:
+            residual = self._embedding.embed(inputs.tokens)
+        else:
+            residual = self._embedding.embed(inputs.tokens, inputs.embeddings)
         x = self._first_norm(residual)
-        for (mix, feed_forward), middle_norm, next_norm, cache in zip(
-            self._layers, self._middle_norms, self._next_norms, caches, strict=True
+        for (mix, feed_forward), middle_norm, next_norm, own in zip(
+            self._layers, self._middle_norms, self._next_norms, self._cache_slices, strict=True
         ):
-            x = middle_norm.of_sum(mix(x, inputs, cache), residual)
+            x = middle_norm.of_sum(mix(x, inputs, caches[own]), residual)
             x = next_norm.of_sum(feed_forward(x), residual)
         return self._head.logits(self._backend.select(x, inputs.rows))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from tailrace.worker.models.config import Config
-from tailrace.worker.models.layers import MLP, Attention, Builder, Decoder
+from tailrace.worker.models.builder import Builder
+from tailrace.worker.models.config import FULL, Config
+from tailrace.worker.models.layers import MLP, Attention, Decoder
 from tailrace.worker.models.rope import Count
 
 
@@ -12,12 +13,15 @@ class LlamaConfig(Config, frozen=True, kw_only=True):
     attention_bias: bool = False
     mlp_bias: bool = False
 
+    def layer_type(self, index: int) -> str:
+        return FULL
+
 
 def build(config: LlamaConfig, builder: Builder) -> Decoder:
-    def layer(name: str) -> tuple[Attention, MLP]:
+    def layer(name: str, index: int) -> tuple[Attention, MLP]:
         bias = config.attention_bias
         return (
-            Attention(builder, f"{name}.self_attn", qkv_bias=bias, output_bias=bias),
+            Attention(builder, f"{name}.self_attn", index, qkv_bias=bias, output_bias=bias),
             MLP(builder, f"{name}.mlp", bias=config.mlp_bias),
         )
 

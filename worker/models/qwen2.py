@@ -2,12 +2,26 @@
 
 from __future__ import annotations
 
-from tailrace.worker.models.config import Config
-from tailrace.worker.models.layers import MLP, Attention, Builder, Decoder
+from tailrace.worker.models.builder import Builder
+from tailrace.worker.models.config import FULL, SLIDING, Config
+from tailrace.worker.models.layers import MLP, Attention, Decoder
 
 
-def build(config: Config, builder: Builder) -> Decoder:
-    def layer(name: str) -> tuple[Attention, MLP]:
-        return Attention(builder, f"{name}.self_attn", qkv_bias=True), MLP(builder, f"{name}.mlp")
+class Qwen2Config(Config, frozen=True, kw_only=True):
+    use_sliding_window: bool = False
+    sliding_window: int | None = 4096
+    max_window_layers: int = 28
+
+    def default_layer_type(self, index: int) -> str:
+        return FULL if index < self.max_window_layers else SLIDING
+
+    def layer_window(self, index: int) -> int | None:
+        return super().layer_window(index) if self.use_sliding_window else None
+
+
+def build(config: Qwen2Config, builder: Builder) -> Decoder:
+    def layer(name: str, index: int) -> tuple[Attention, MLP]:
+        attention = Attention(builder, f"{name}.self_attn", index, qkv_bias=True)
+        return attention, MLP(builder, f"{name}.mlp")
 
     return Decoder(builder, layer)

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
-from tailrace.worker.models.config import Config
-from tailrace.worker.models.layers import MLP, Attention, Builder, Decoder
+from tailrace.worker.models.builder import Builder
+from tailrace.worker.models.layers import MLP, Attention, Decoder
+from tailrace.worker.models.qwen2 import Qwen2Config
 from tailrace.worker.models.rope import Count
 
 
-class Qwen3Config(Config, frozen=True, kw_only=True):
+class Qwen3Config(Qwen2Config, frozen=True, kw_only=True):
     head_dim: Count | None = 128
     attention_bias: bool = False
 
 
 def build(config: Qwen3Config, builder: Builder) -> Decoder:
-    def layer(name: str) -> tuple[Attention, MLP]:
+    def layer(name: str, index: int) -> tuple[Attention, MLP]:
         bias = config.attention_bias
         return (
             Attention(
-                builder, f"{name}.self_attn", qkv_bias=bias, output_bias=bias, head_norms=True
+                builder,
+                f"{name}.self_attn",
+                index,
+                qkv_bias=bias,
+                output_bias=bias,
+                head_norms=True,
             ),
             MLP(builder, f"{name}.mlp"),
         )

@@ -15,6 +15,11 @@ Count = Annotated[int, Meta(gt=0)]
 
 class Rope(Struct, frozen=True, kw_only=True):
     rope_theta: Annotated[float, Meta(gt=1)] = 10000.0
+    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
+
+    def width(self, head_dim: int) -> int:
+        """How many of a head's elements turn."""
+        return int(head_dim * self.partial_rotary_factor)
 
     def frequencies(self, width: int) -> Tensor:
         """Radians per position, for each pair of a head's elements."""
@@ -27,10 +32,11 @@ class Rope(Struct, frozen=True, kw_only=True):
         """The longest sequence, given the config's `max_position_embeddings`."""
         return declared
 
-    def table(self, width: int, positions: int) -> Tensor:
+    def table(self, head_dim: int, positions: int) -> Tensor:
         """Cosines, then sines, as `Backend.rope` takes them."""
+        frequencies = self.frequencies(self.width(head_dim))
         # In float32, rounding and all, because that is what the models were trained on.
-        angles = torch.outer(torch.arange(positions, dtype=torch.float32), self.frequencies(width))
+        angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies)
         return torch.cat([angles.cos(), angles.sin_()], dim=-1).mul_(self.amplitude())
 
 

@@ -8,9 +8,11 @@ import torch
 
 from tailrace.kernels.interface import Step
 from tailrace.kernels.reference import ReferenceBackend
-from tailrace.kernels.state import Span
+from tailrace.kernels.state import NOWHERE, Span
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model
+from tailrace.worker.models.model import Capacity
+from tests.support.checkpoints import auto_model
 
 
 def cpu_backend(name, dtype=torch.float32):
@@ -26,9 +28,10 @@ def random_tokens(*lengths, vocab_size=256):
 
 
 def expected_logits(folder, sequences, **changes):
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig
 
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **changes)
+    auto = auto_model(AutoConfig.from_pretrained(folder))
+    model = auto.from_pretrained(folder, dtype=torch.float32, **changes)
     with torch.no_grad():
         return [model(torch.tensor([tokens])).logits[0] for tokens in sequences]
 
@@ -37,22 +40,27 @@ def our_logits(folder, backend, sequences, chunks=(19, 1, 1, 7, 1), overrides=No
     """The logits after every token, with the sequences run together on shuffled pages.
 
     Each sequence takes the sizes in `chunks` in turn, from a place of its own, so that steps mix
-    prefill with decode.
+    prefill with decode. Recurrent state stays in its slot for one step, and moves in the next.
     """
     checkpoint = Checkpoint.open(str(folder), overrides=overrides)
     model = load_model(checkpoint, backend, max(map(len, sequences)))
     needs = [-(-len(tokens) // backend.page_size) for tokens in sequences]
     free = random.Random(0).sample(range(sum(needs)), sum(needs))
     pages = [[free.pop() for _ in range(need)] for need in needs]
-    caches = [backend.allocate(shape, sum(needs)) for shape in model.state]
-    execute = backend.executor(model.forward, caches, len(sequences))
+    execute = model.executor(Capacity(sum(needs), sum(needs), 2 * len(sequences)), len(sequences))
+    slots = [NOWHERE] * len(sequences)
     done = [0] * len(sequences)
     logits = [[] for _ in sequences]
     for turn in itertools.count():
         spans, tokens = {}, []
         for index, sequence in enumerate(sequences):
             if new := sequence[done[index] :][: chunks[(turn + index) % len(chunks)]]:
-                spans[index] = Span(done[index], len(new), pages[index])
+                passed = max(0, done[index] + 1 - model.footprint.window) // backend.page_size
+                in_reach = [NOWHERE] * passed + pages[index][passed:]
+                source, slots[index] = slots[index], 2 * index + turn // 2 % 2
+                spans[index] = Span(
+                    done[index], len(new), pages[index], in_reach, source, slots[index]
+                )
                 tokens += new
                 done[index] += len(new)
         if not spans:
