@@ -1,0 +1,115 @@
+"""A client's bytes as upright RGB pixels, or a reason why not."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+MAX_PIXELS = 8192 * 8192
+MAX_ASPECT = 200
+
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # JPEG's reader also opens MPO.
+_TOO_LARGE = f"has more than {MAX_PIXELS:,} pixels; scale it down"
+_TURNS = {  # By EXIF orientation. From 5 on, width and height change places.
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class PictureError(ValueError):
+    """The request is at fault. The message is for its client."""
+
+
+class Size(NamedTuple):
+    width: int
+    height: int
+
+
+@dataclass(frozen=True)
+class Picture:
+    """Holds no pixels, so a request's pictures take only the memory of their files."""
+
+    number: int  # In its request, from 1.
+    data: bytes = field(repr=False)
+    digest: bytes
+    size: Size  # Once upright.
+    orientation: int
+
+    @classmethod
+    def open(cls, number: int, data: bytes) -> Picture:
+        """Reads the header alone."""
+        with _opened(number, data) as image:
+            width, height = image.size
+            orientation = _orientation(image)
+        if width * height > MAX_PIXELS:
+            raise PictureError(f"Picture {number}, of {width}x{height}, {_TOO_LARGE}")
+        if max(width, height) > MAX_ASPECT * min(width, height):
+            raise PictureError(
+                f"Picture {number}, of {width}x{height}, has one side more than {MAX_ASPECT} "
+                "times the other; crop or pad it"
+            )
+        size = Size(height, width) if orientation >= 5 else Size(width, height)
+        return cls(number, data, hashlib.sha256(data).digest(), size, orientation)
+
+    def decode(self) -> Image.Image:
+        """The first frame, on white where it is transparent."""
+        with _opened(self.number, self.data) as image:
+            image.load()
+            flat = _flatten(image)
+        return flat.transpose(_TURNS[self.orientation]) if self.orientation in _TURNS else flat
+
+
+@contextmanager
+def _opened(number: int, data: bytes) -> Iterator[Image.Image]:
+    try:
+        yield Image.open(io.BytesIO(data), formats=_FORMATS)
+    except UnidentifiedImageError as error:
+        raise PictureError(
+            f"Picture {number} is not a PNG, JPEG, WebP or GIF file, or its header is damaged; "
+            "send it in one of those formats"
+        ) from error
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+        raise PictureError(f"Picture {number} {_TOO_LARGE}") from error
+    except MemoryError:
+        raise
+    except Exception as error:  # Pillow's readers raise whatever the damage leads them to.
+        raise PictureError(
+            f"Picture {number} is damaged or cut short ({error}); send the whole file"
+        ) from error
+
+
+def _orientation(image: Image.Image) -> int:
+    with suppress(Exception):  # Viewers show a picture whose metadata is damaged.
+        # PNG's own method would decode the pixels, to look for metadata behind them.
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+        if orientation in _TURNS:
+            return int(orientation)
+    return 1
+
+
+def _flatten(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip and not scale.
+        deep = np.asarray(image)
+        grey = (deep >> 8).astype(np.uint8)
+        if (clear := image.info.get("transparency")) is not None:
+            grey[deep == clear] = 255
+        image = Image.fromarray(grey)
+    if not image.has_transparency_data:
+        return image if image.mode == "RGB" else image.convert("RGB")
+    if image.mode != "RGBA":
+        image = image.convert("RGBA")
+    white = Image.new("RGB", image.size, "white")
+    white.paste(image, mask=image)
+    return white

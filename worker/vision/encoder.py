@@ -1,0 +1,61 @@
+"""Runs a tower in the engine's thread, a short while at a time, and remembers the results."""
+
+from __future__ import annotations
+
+import time
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from tailrace.worker.vision.decoding import Picture
+from tailrace.worker.vision.recent import Recent
+from tailrace.worker.vision.tower import Tower, Work
+
+_EMBEDDING_BYTES = 128 * 2**20
+_SCALED_PICTURES = 2
+_POLL_SECONDS = 0.02
+
+
+class Encoder:
+    def __init__(self, tower: Tower, device: torch.device, threads: int) -> None:
+        self.encoded = 0  # Parts.
+        self._tower = tower
+        self._device = device
+        self._threads = threads
+        self._embeddings = Recent[tuple[bytes, int], Tensor](_EMBEDDING_BYTES)
+        self._scaled = Recent[bytes, Future[list[Image.Image]]](_SCALED_PICTURES)
+        # Pillow cannot pause, but lets other threads run.
+        self._scaler = ThreadPoolExecutor(1, thread_name_prefix="pictures")
+
+    def cached(self, picture: Picture, part: int) -> Tensor | None:
+        return self._embeddings.get((picture.digest, part))
+
+    def begin(self, picture: Picture, part: int) -> Work[Tensor]:
+        scaled = self._scaled.get(picture.digest)
+        if scaled is None or (scaled.done() and scaled.exception()):
+            scaled = self._scaler.submit(lambda: self._tower.scale(picture.decode()))
+            self._scaled.put(picture.digest, scaled)
+        while not wait([scaled], _POLL_SECONDS).done:
+            yield
+        embeddings = (yield from self._tower.encode(scaled.result()[part])).float()
+        self._embeddings.put((picture.digest, part), embeddings, embeddings.nbytes)
+        self.encoded += 1
+        return embeddings
+
+    def advance(self, work: Work[Tensor], deadline: float) -> Tensor | None:
+        """The result, unless the deadline comes first."""
+        before = torch.get_num_threads()
+        torch.set_num_threads(self._threads)  # The native back end leaves torch only one.
+        try:
+            while time.monotonic() < deadline:
+                next(work)
+                if self._device.type == "cuda":  # Or the clock would time only the launches.
+                    torch.cuda.synchronize(self._device)
+        except StopIteration as finished:
+            embeddings: Tensor = finished.value
+            return embeddings
+        finally:
+            torch.set_num_threads(before)
+        return None

@@ -1,0 +1,158 @@
+"""Qwen3.5's tower: the whole picture at about its own size, with places by row and column."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from msgspec import Struct
+from PIL import Image
+from torch import Tensor
+
+from tailrace.worker.vision.decoding import Size
+from tailrace.worker.vision.layers import MLP, Activation, Block, Linear, Norm, map_rows, pieces
+from tailrace.worker.vision.tower import (
+    Count,
+    Layout,
+    Preprocessor,
+    Source,
+    Work,
+    by_squares,
+    cut_patches,
+)
+
+_ROOT = "model.visual"
+_EPS = 1e-6
+
+
+class _Rope(Struct, frozen=True):
+    rope_theta: float = 10_000.0
+
+
+class _Encoder(Struct, frozen=True):
+    depth: Count = 27
+    hidden_size: Count = 1152
+    hidden_act: Activation = "gelu_pytorch_tanh"
+    intermediate_size: Count = 4304
+    num_heads: Count = 16
+    patch_size: Count = 16
+    spatial_merge_size: Count = 2
+    temporal_patch_size: Count = 2
+    out_hidden_size: Count = 3584
+    num_position_embeddings: Count = 2304
+    rope_parameters: _Rope | None = None
+
+
+class _Config(Struct, frozen=True):
+    vision_config: _Encoder
+    image_token_id: int = 248056
+
+
+class _Areas(Struct, frozen=True):
+    """In pixels, whatever the names say."""
+
+    shortest_edge: Count = 56 * 56
+    longest_edge: Count = 28 * 28 * 1280
+
+
+class _Preprocessor(Preprocessor, frozen=True, kw_only=True):
+    resample: Image.Resampling = Image.Resampling.BICUBIC
+    image_mean: float | tuple[float, float, float] = (0.48145466, 0.4578275, 0.40821073)
+    image_std: float | tuple[float, float, float] = (0.26862954, 0.26130258, 0.27577711)
+    size: _Areas = _Areas()
+    min_pixels: Count | None = None
+    max_pixels: Count | None = None
+
+
+class Qwen35:
+    def __init__(self, source: Source) -> None:
+        config = source.parse_config(_Config)
+        encoder = config.vision_config
+        width, patch = encoder.hidden_size, encoder.patch_size
+        self.placeholder_id = config.image_token_id
+        self._source = source
+        self._settings = source.parse_preprocessor(_Preprocessor)
+        self._patch, self._merge = patch, encoder.spatial_merge_size
+
+        name = f"{_ROOT}.patch_embed.proj"
+        kernel = source.read(f"{name}.weight", width, 3, encoder.temporal_patch_size, patch, patch)
+        # A still picture is the same in every frame.
+        self._embed = Linear(kernel.float().sum(2).flatten(1), source.read(f"{name}.bias", width))
+        count = encoder.num_position_embeddings
+        table = source.read(f"{_ROOT}.pos_embed.weight", count, width)
+        self._positions = table.float().unflatten(0, (math.isqrt(count), -1))
+        half = width // encoder.num_heads // 2
+        theta = (encoder.rope_parameters or _Rope()).rope_theta
+        self._frequencies = 1 / theta ** (torch.arange(0, half, 2, device=source.device) / half)
+        self._blocks = [_block(source, encoder, index) for index in range(encoder.depth)]
+        self._norm = Norm(source, f"{_ROOT}.merger.norm", width, _EPS)
+        merged = width * self._merge**2
+        widths = merged, merged, encoder.out_hidden_size
+        self._merger = MLP(source, f"{_ROOT}.merger.linear_fc", widths, "gelu")
+
+    def layout(self, size: Size) -> Layout:
+        columns, rows = self._grid(size)
+        return Layout([self.placeholder_id] * (rows * columns), 1, rows * columns, columns)
+
+    def scale(self, image: Image.Image) -> list[Image.Image]:
+        columns, rows = self._grid(Size(*image.size))
+        unit = self._patch * self._merge
+        return [image.resize((columns * unit, rows * unit), self._settings.resample)]
+
+    def encode(self, part: Image.Image) -> Work[Tensor]:
+        device, dtype = self._source.device, self._source.dtype
+        grid = cut_patches(part, self._patch).to(device)
+        shape = grid.shape[:2]
+        cells = torch.cartesian_prod(*(torch.arange(side, device=device) for side in shape))
+        cells = by_squares(cells.unflatten(0, shape), self._merge)
+        patches = by_squares(grid, self._merge)
+        x = patches.new_empty(len(patches), len(self._embed.weight), dtype=dtype)
+        for rows in pieces(x, self._embed.weight.numel()):
+            x[rows] = self._embed(self._settings.normalise(patches[rows], dtype))
+            x[rows] += self._interpolate(cells[rows], shape)
+            yield
+        angles = (cells[..., None] * self._frequencies).flatten(1)
+        for block in self._blocks:
+            yield from block(x, angles)
+        squares = x.unflatten(0, (-1, self._merge**2))
+        return (yield from map_rows(self._merge_squares, squares, self._merger.cost))
+
+    def _merge_squares(self, squares: Tensor) -> Tensor:
+        return self._merger(self._norm(squares).flatten(1))
+
+    def _interpolate(self, cells: Tensor, shape: torch.Size) -> Tensor:
+        """The learnt positions at these cells, with their table stretched over the whole grid."""
+        table, last = self._positions, len(self._positions) - 1
+        exact = cells * last / (cells.new_tensor(shape) - 1).clamp(min=1)
+        (top, left), (bottom, right) = exact.floor().long().T, exact.ceil().long().T
+        down, across = exact.frac().T[..., None]
+        upper = table[top, left].lerp(table[top, right], across)
+        return upper.lerp(table[bottom, left].lerp(table[bottom, right], across), down)
+
+    def _grid(self, size: Size) -> Size:
+        """In tokens: the nearest to the picture's own size whose area the preprocessor allows."""
+        settings, unit = self._settings, self._patch * self._merge
+        least = settings.min_pixels or settings.size.shortest_edge
+        most = settings.max_pixels or settings.size.longest_edge
+        nearest = Size(*(round(side / unit) for side in size))
+        area = math.prod(nearest) * unit**2
+        if area > most:
+            shrink = math.sqrt(math.prod(size) / most)
+            return Size(*(max(1, math.floor(side / shrink / unit)) for side in size))
+        if area < least:
+            grow = math.sqrt(least / math.prod(size))
+            return Size(*(math.ceil(side * grow / unit) for side in size))
+        return nearest
+
+
+def _block(source: Source, encoder: _Encoder, index: int) -> Block:
+    name, width = f"{_ROOT}.blocks.{index}", encoder.hidden_size
+    widths = width, encoder.intermediate_size, width
+    return Block(
+        heads=encoder.num_heads,
+        attention_norm=Norm(source, f"{name}.norm1", width, _EPS),
+        qkv=Linear.read(source, f"{name}.attn.qkv", width, 3 * width),
+        output=Linear.read(source, f"{name}.attn.proj", width, width),
+        mlp_norm=Norm(source, f"{name}.norm2", width, _EPS),
+        mlp=MLP(source, f"{name}.mlp.linear_fc", widths, encoder.hidden_act),
+    )

@@ -1,0 +1,35 @@
+"""A bounded cache."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from typing import Generic, TypeVar
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+class Recent(Generic[K, V]):
+    """Drops the least recently used past a total cost, but never the newest. Thread-safe."""
+
+    def __init__(self, budget: int) -> None:
+        self._room = budget
+        self._entries: OrderedDict[K, tuple[V, int]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: K) -> V | None:
+        with self._lock:
+            if key not in self._entries:
+                return None
+            self._entries.move_to_end(key)
+            return self._entries[key][0]
+
+    def put(self, key: K, value: V, cost: int = 1) -> None:
+        with self._lock:
+            if key in self._entries:
+                self._room += self._entries.pop(key)[1]
+            self._entries[key] = value, cost
+            self._room -= cost
+            while self._room < 0 and len(self._entries) > 1:
+                self._room += self._entries.popitem(last=False)[1][1]

@@ -1,0 +1,57 @@
+"""The table of vision towers, and their loader."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tailrace.kernels.interface import Backend
+from tailrace.kernels.select import usable_cores
+from tailrace.protocol.errors import SetupError
+from tailrace.worker.models.checkpoint import Checkpoint
+from tailrace.worker.models.files import read_json
+from tailrace.worker.vision.encoder import Encoder
+from tailrace.worker.vision.idefics3 import Idefics3
+from tailrace.worker.vision.qwen3_5 import Qwen35
+from tailrace.worker.vision.tower import Source, Tower
+from tailrace.worker.vision.vision import Vision
+
+TOWERS: dict[str, Callable[[Source], Tower]] = {  # By `model_type`.
+    "idefics3": Idefics3,
+    "smolvlm": Idefics3,
+    "qwen3_5": Qwen35,
+    "qwen3_5_moe": Qwen35,
+}
+
+
+def load_vision(
+    checkpoint: Checkpoint, backend: Backend, threads: int | None = None
+) -> Vision | None:
+    """`None` for a model with no tower of ours."""
+    config = checkpoint.fields
+    build = TOWERS.get(str(config.get("model_type")))
+    if build is None or not config.get("vision_config"):
+        return None
+    folder, device = checkpoint.folder, backend.device
+    # On most CPUs, torch multiplies 16-bit matrices many times more slowly.
+    dtype = torch.float32 if device.type == "cpu" else backend.dtype
+    try:
+        preprocessor = _read_preprocessor(folder)
+        tower = build(Source(folder, config, preprocessor, checkpoint.weights, device, dtype))
+    except SetupError as error:
+        raise SetupError(f"{error}. To serve text alone, give --language-model-only") from error
+    encoder = Encoder(tower, device, threads or usable_cores())
+    fingerprint = hashlib.sha256(json.dumps(preprocessor, sort_keys=True).encode()).hexdigest()
+    return Vision(tower, encoder, checkpoint.max_positions, fingerprint[:32])
+
+
+def _read_preprocessor(folder: Path) -> dict[str, Any]:
+    """transformers 5 saves it inside the processor's config, and looks there first."""
+    processor = folder / "processor_config.json"
+    nested = read_json(processor).get("image_processor") if processor.exists() else None
+    return nested if isinstance(nested, dict) else read_json(folder / "preprocessor_config.json")
