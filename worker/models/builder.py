@@ -9,8 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tailrace.kernels.experts import ExpertShape
 from tailrace.kernels.interface import Backend, Linear, Vocabulary
 from tailrace.worker.models.config import Config
+from tailrace.worker.models.expert_files import StoredExperts
+from tailrace.worker.models.expert_pool import ExpertPool, RunExperts
 from tailrace.worker.models.rope import Rope
 from tailrace.worker.models.weights import Weights
 
@@ -41,6 +44,7 @@ class Builder:
         self.weights = weights
         self.root = language_root(weights)
         self.unread = set(weights.stored)
+        self.pool = ExpertPool(backend)
         self._max_positions = max_positions
         self._rope_tables: dict[Rope, Tensor] = {}
 
@@ -79,6 +83,12 @@ class Builder:
             return project
         append_ones = self._append_ones
         return lambda x: project(append_ones(x))
+
+    def experts(self, name: str, shape: ExpertShape, count: int) -> RunExperts:
+        """Their weights are read by `pool.load`, once the whole model is built."""
+        stored = StoredExperts(self.weights, name, shape, count)
+        self.unread -= stored.tensors
+        return self.pool.add(stored)
 
     def norm(self, name: str, width: int) -> Norm:
         if self.config.centred_norms:

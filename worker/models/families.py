@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tailrace.kernels.interface import Forward
-from tailrace.worker.models import llama, qwen2, qwen3
+from tailrace.worker.models import gpt_oss, llama, qwen2, qwen3, qwen3_moe, zaya
 from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.config import REMEDY, SOURCE, Config
 from tailrace.worker.models.files import convert
@@ -23,6 +23,9 @@ FAMILIES = [
     Family("LlamaForCausalLM", "llama", llama.LlamaConfig, llama.build),
     Family("Qwen2ForCausalLM", "qwen2", qwen2.Qwen2Config, qwen2.build),
     Family("Qwen3ForCausalLM", "qwen3", qwen3.Qwen3Config, qwen3.build),
+    Family("Qwen3MoeForCausalLM", "qwen3_moe", qwen3_moe.Qwen3MoeConfig, qwen3_moe.build),
+    Family("GptOssForCausalLM", "gpt_oss", gpt_oss.GptOssConfig, gpt_oss.build),
+    Family("ZayaForCausalLM", "zaya", zaya.ZayaConfig, zaya.Zaya),
 ]
 
 

@@ -13,8 +13,10 @@ import torch
 from tailrace.kernels.interface import Backend, Executor, Forward
 from tailrace.kernels.state import PagedKV, Recurrent, State
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.models.checkpoint import Checkpoint
-from tailrace.worker.models.layers import Builder
+from tailrace.worker.models.builder import Builder
+from tailrace.worker.models.checkpoint import NativeCheckpoint
+from tailrace.worker.models.expert_cache import ExpertCache
+from tailrace.worker.models.expert_files import expert_parameters
 from tailrace.worker.models.memory import free_memory, gib
 from tailrace.worker.models.model import Capacity, Footprint
 
@@ -26,6 +28,7 @@ class NativeModel:
     backend: Backend
     state: Sequence[State]  # `forward` takes one cache for each.
     forward: Forward
+    expert_cache: ExpertCache | None = None
     implementation = "native"
 
     @property
@@ -43,10 +46,13 @@ class NativeModel:
             "slot": capacity.slots,
         }
         caches = [self.backend.allocate(shape, counts[_unit(shape)]) for shape in self.state]
-        return self.backend.executor(self.forward, caches, max_spans)
+        if self.expert_cache is None:
+            return self.backend.executor(self.forward, caches, max_spans)
+        # The cache looks at each layer's routing, so the calls cannot be recorded.
+        return lambda step: self.forward(self.backend.inputs(step, caches), caches)
 
     def counters(self) -> dict[str, int]:
-        return {}
+        return {} if self.expert_cache is None else self.expert_cache.counters()
 
 
 def _unit(shape: State) -> str:
@@ -56,30 +62,46 @@ def _unit(shape: State) -> str:
 
 
 def load_native(
-    checkpoint: Checkpoint, backend: Backend, max_positions: int, expert_cache: int | None
+    checkpoint: NativeCheckpoint, backend: Backend, max_positions: int, expert_cache: int | None
 ) -> NativeModel:
-    weights, free = checkpoint.parameters * backend.dtype.itemsize, free_memory(backend.device)
+    weights, remedy = _memory_need(checkpoint, backend, expert_cache)
+    free = free_memory(backend.device)
     if weights > free:
         raise SetupError(
             f"The weights need {gib(weights)}, but {backend.device} has only {gib(free)} free; "
-            "free some, or use a smaller model"
+            f"{remedy}"
         )
     builder = Builder(checkpoint.config, checkpoint.weights, backend, max_positions)
     try:
         forward = checkpoint.family.build(checkpoint.config, builder)
+        builder.pool.load(expert_cache)
     except (MemoryError, OSError, RuntimeError) as error:
         if not _is_out_of_memory(error):
             raise
-        size = checkpoint.parameters * backend.dtype.itemsize / 2**30
         raise SetupError(
-            f"The weights ({size:.1f} GiB) do not fit in the free memory of {backend.device}; "
-            "free some, or use a smaller model"
+            f"The weights ({gib(weights)}) do not fit in the free memory of {backend.device}; "
+            f"{remedy}"
         ) from error
     # Old checkpoints store RoPE's frequencies, which follow from the config.
     if unused := sorted(name for name in builder.unread if not name.endswith(".inv_freq")):
         log.warning("The config has no use for some tensors", count=len(unused), first=unused[0])
     _return_free_memory()
-    return NativeModel(backend, checkpoint.shapes, forward)
+    return NativeModel(backend, checkpoint.shapes, forward, builder.pool.cache)
+
+
+def _memory_need(
+    checkpoint: NativeCheckpoint, backend: Backend, expert_cache: int | None
+) -> tuple[int, str]:
+    """The bytes that the weights will take, and what to do if those are too many."""
+    experts = expert_parameters(checkpoint.weights) * backend.dtype.itemsize
+    others = checkpoint.parameters * backend.dtype.itemsize - experts
+    if not experts:
+        return others, "free some, or use a smaller model"
+    remedy = (
+        f"free some, or keep fewer experts in memory with --expert-cache (they take "
+        f"{gib(experts)} in all, and the other weights {gib(others)})"
+    )
+    return others + (experts if expert_cache is None else min(experts, expert_cache)), remedy
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ import torch
 from torch import Tensor
 
 from tailrace.protocol.errors import SetupError
+from tailrace.worker.models import mxfp4
 from tailrace.worker.models.files import RESTORE, convert, read_json, unreadable
 
 SINGLE_FILE = "model.safetensors"
@@ -47,6 +49,7 @@ class Stored:
     size: int
     dtype: str
     shape: tuple[int, ...]
+    modified: int  # The file's time, in nanoseconds, when its header was read.
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -74,13 +77,24 @@ class Weights:
 
     @property
     def dtype(self) -> torch.dtype:
-        """The dtype that takes up the most bytes."""
+        """The dtype that takes up the most bytes, MXFP4 apart."""
         sizes = Counter[str]()
-        for entry in self.stored.values():
-            sizes[entry.dtype] += entry.size
+        for name, entry in self.stored.items():
+            if not mxfp4.is_packed(name, entry.dtype):
+                sizes[entry.dtype] += entry.size
         if not sizes:
             raise SetupError(f"The weights in {self.folder} hold no tensor; {RESTORE}")
         return _torch_dtype(sizes.most_common(1)[0][0])
+
+    @property
+    def parameters(self) -> dict[str, int]:
+        """How many each tensor holds."""
+        return {
+            name: mxfp4.count(name, entry.size)
+            if mxfp4.is_packed(name, entry.dtype)
+            else math.prod(entry.shape)
+            for name, entry in self.stored.items()
+        }
 
     def digest(self) -> str:
         """Hashes both ends and the middle of every tensor, which any training changes."""
@@ -94,7 +108,8 @@ class Weights:
                     digest.update(file.read(length))
         return digest.hexdigest()
 
-    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def check(self, name: str, shape: tuple[int, ...]) -> torch.dtype:
+        """Fails unless the tensor is there, in that shape, and in a dtype that can be read."""
         entry = self.stored.get(name)
         remedy = "check that config.json and any --hf-overrides belong to these weights"
         if entry is None:
@@ -104,11 +119,19 @@ class Weights:
                 f"The tensor {name} has shape {list(entry.shape)}, where the config implies "
                 f"{list(shape)}; {remedy}"
             )
-        tensor = torch.empty(shape, dtype=_torch_dtype(entry.dtype))
+        return torch.uint8 if mxfp4.is_packed(name, entry.dtype) else _torch_dtype(entry.dtype)
+
+    def read(self, name: str, shape: tuple[int, ...], index: int | None = None) -> Tensor:
+        """The tensor of that shape, or only its part `[index]`."""
+        dtype, entry = self.check(name, shape), self.stored[name]
+        tensor = torch.empty(shape if index is None else shape[1:], dtype=dtype)
         with _opened(entry.path) as file:
-            file.seek(entry.offset)
-            if file.readinto(tensor.view(torch.uint8).numpy().data) != entry.size:
+            file.seek(entry.offset + (index or 0) * tensor.nbytes)
+            if file.readinto(tensor.view(torch.uint8).numpy().data) != tensor.nbytes:
                 raise SetupError(f"{entry.path} ends inside the tensor {name}; {RESTORE}")
+            # Cached experts are read for as long as the worker runs.
+            if os.fstat(file.fileno()).st_mtime_ns != entry.modified:
+                raise SetupError(f"{entry.path} changed while in use; start the worker again")
         return tensor
 
 
@@ -144,12 +167,13 @@ def _read_header(path: Path) -> Iterator[tuple[str, Stored]]:
             entries = msgspec.convert(header, dict[str, _HeaderEntry])
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise damaged from error
-        start, room = file.tell(), path.stat().st_size - file.tell()
+        start, status = file.tell(), os.fstat(file.fileno())
     for name, entry in entries.items():
         first, last = entry.data_offsets
-        dtype = _DTYPES.get(entry.dtype)
-        if not 0 <= first <= last <= room:
+        dtype = torch.uint8 if mxfp4.is_packed(name, entry.dtype) else _DTYPES.get(entry.dtype)
+        if not 0 <= first <= last <= status.st_size - start:
             raise damaged
         if dtype and last - first != math.prod(entry.shape) * dtype.itemsize:
             raise damaged
-        yield name, Stored(path, start + first, last - first, entry.dtype, entry.shape)
+        offset, size = start + first, last - first
+        yield name, Stored(path, offset, size, entry.dtype, entry.shape, status.st_mtime_ns)

@@ -1,0 +1,75 @@
+"""Keeps the experts that were used last on the device, and reads the others when they are due."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tailrace.kernels.experts import NO_EXPERT
+from tailrace.kernels.interface import Backend
+from tailrace.worker.models.expert_files import StoredExperts
+
+
+class ExpertCache:
+    """One bank for all layers, which have as many experts as each other, of one shape."""
+
+    def __init__(self, backend: Backend, layers: Sequence[StoredExperts], slots: int) -> None:
+        self._layers = layers
+        self._bank = backend.expert_bank(layers[0].shape, slots)
+        self._slot_bytes = backend.expert_bytes(layers[0].shape)
+        self._capacity = slots
+        self._free = list(reversed(range(slots)))
+        self._slots = OrderedDict[tuple[int, int], int]()  # By layer and expert, stalest first.
+        # Filled now, because the KV cache is sized by the memory that is left.
+        for turn in range(slots):
+            expert, layer = divmod(turn, len(layers))
+            self._load(layer, expert)
+        self._hits = 0
+        self._misses = 0
+
+    def counters(self) -> dict[str, int]:
+        """An expert counts once in a step, however many tokens pick it."""
+        return {
+            "expert_cache_hits": self._hits,
+            "expert_cache_misses": self._misses,
+            "expert_cache_bytes_copied": self._misses * self._slot_bytes,
+        }
+
+    def run(self, layer: int, x: Tensor, picks: Tensor) -> Tensor:
+        """As an `ExpertBank` that holds the whole layer would."""
+        wanted = set(picks.flatten().tolist()) - {NO_EXPERT}
+        # Those that are here go first, so that none is evicted before its turn.
+        order = sorted(wanted, key=lambda expert: ((layer, expert) not in self._slots, expert))
+        out = self._wave(layer, order[: self._capacity], x, picks, None)
+        for first in range(self._capacity, len(order), self._capacity):
+            self._wave(layer, order[first : first + self._capacity], x, picks, out)
+        return out
+
+    def _wave(
+        self, layer: int, experts: list[int], x: Tensor, picks: Tensor, out: Tensor | None
+    ) -> Tensor:
+        slots = [NO_EXPERT] * (self._layers[layer].count + 1)  # `NO_EXPERT` indexes the last.
+        for expert in experts:
+            slots[expert] = self._fetch(layer, expert)
+        table = torch.tensor(slots, dtype=picks.dtype, device=picks.device)
+        return self._bank(x, table[picks], out)
+
+    def _fetch(self, layer: int, expert: int) -> int:
+        key = layer, expert
+        if key in self._slots:
+            self._hits += 1
+            self._slots.move_to_end(key)
+        else:
+            self._load(layer, expert)
+            self._misses += 1
+        return self._slots[key]
+
+    def _load(self, layer: int, expert: int) -> None:
+        if not self._free:
+            self._free.append(self._slots.popitem(last=False)[1])
+        # The slot stays free until it is whole, in case the read or the copy fails.
+        self._bank.load(self._free[-1], self._layers[layer].read(expert))
+        self._slots[layer, expert] = self._free.pop()

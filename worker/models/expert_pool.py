@@ -1,0 +1,71 @@
+"""Where a model's experts live: all on the device, or behind a cache."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import structlog
+from torch import Tensor
+
+from tailrace.kernels.experts import ExpertBank
+from tailrace.kernels.interface import Backend
+from tailrace.protocol.errors import SetupError
+from tailrace.worker.models.expert_cache import ExpertCache
+from tailrace.worker.models.expert_files import StoredExperts
+
+log = structlog.get_logger()
+
+RunExperts = Callable[[Tensor, Tensor], Tensor]
+"""Takes tokens and the experts that each picked, and returns `[tokens, top_k, hidden]`."""
+
+
+class ExpertPool:
+    """Layers are added while the model is built. Only then is it known whether all fit."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.cache: ExpertCache | None = None
+        self._backend = backend
+        self._layers: list[StoredExperts] = []
+        self._runs: list[RunExperts] = []
+
+    def add(self, experts: StoredExperts) -> RunExperts:
+        """The result may be called after `load`."""
+        layer = len(self._layers)
+        self._layers.append(experts)
+        return lambda x, picks: self._runs[layer](x, picks)
+
+    def load(self, cache_size: int | None) -> None:
+        slots = self._cache_slots(cache_size)
+        if slots is None:
+            self._runs = [self._whole(experts) for experts in self._layers]
+        else:
+            self.cache = ExpertCache(self._backend, self._layers, slots)
+            self._runs = [partial(self.cache.run, layer) for layer in range(len(self._layers))]
+
+    def _cache_slots(self, size: int | None) -> int | None:
+        """`None` if no cache is needed."""
+        if size is None:
+            return None
+        if not self._layers:
+            log.warning("--expert-cache has no effect, because the model has no experts")
+            return None
+        (shape,) = {experts.shape for experts in self._layers}
+        each = self._backend.expert_bytes(shape)
+        slots, total = size // each, sum(experts.count for experts in self._layers)
+        if slots < 1:
+            raise SetupError(
+                f"--expert-cache of {size} bytes cannot hold one of this model's experts; give it "
+                f"at least {each} bytes, or leave the flag out to keep all {total} in memory"
+            )
+        if slots >= total:
+            log.info("--expert-cache holds every expert, so all are loaded now", experts=total)
+            return None
+        log.info("Experts are read on demand", cached=slots, experts=total)
+        return slots
+
+    def _whole(self, experts: StoredExperts) -> ExpertBank:
+        bank = self._backend.expert_bank(experts.shape, experts.count)
+        for index in range(experts.count):
+            bank.load(index, experts.read(index))
+        return bank

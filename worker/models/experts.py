@@ -1,0 +1,39 @@
+"""A layer in which each token goes through a few of many experts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from tailrace.kernels.experts import ExpertShape, Router
+from tailrace.worker.models.builder import Builder
+from tailrace.worker.models.config import invalid
+
+
+class Mixture:
+    """Takes tokens, and the logits that a family's own router gave them."""
+
+    def __init__(self, builder: Builder, name: str, shape: ExpertShape, router: Router) -> None:
+        if router.top_k > router.experts:
+            raise invalid(
+                f"num_experts_per_tok ({router.top_k}) exceeds the number of experts "
+                f"({router.experts})"
+            )
+        self._backend = builder.backend
+        self._router = router
+        self._experts = builder.experts(f"{name}.experts", shape, router.experts)
+
+    def __call__(self, x: Tensor, logits: Tensor) -> Tensor:
+        routing = self._backend.route(logits, self._router)
+        return self._backend.mix_experts(self._experts(x, routing.experts), routing)
+
+
+def mixture(
+    builder: Builder, name: str, *, experts: int, top_k: int, inner: int, normalise: bool
+) -> Callable[[Tensor], Tensor]:
+    """The usual kind, whose router is one matrix named `gate`."""
+    hidden = builder.config.hidden_size
+    mix = Mixture(builder, name, ExpertShape(hidden, inner), Router(experts, top_k, normalise))
+    gate = builder.linear({f"{name}.gate": experts}, hidden, bias=False)
+    return lambda x: mix(x, gate(x))

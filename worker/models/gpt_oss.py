@@ -1,0 +1,57 @@
+"""gpt-oss: attention sinks, a window in every other layer, and experts with clamped gates."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+from tailrace.kernels.experts import Clamped, ExpertShape, Router
+from tailrace.worker.models.builder import Builder
+from tailrace.worker.models.config import FULL, SLIDING, Config
+from tailrace.worker.models.experts import Mixture
+from tailrace.worker.models.layers import Attention, Decoder, FeedForward
+from tailrace.worker.models.rope import Count, Positive, Rope
+
+_YARN = {
+    "rope_type": "yarn",
+    "factor": 32.0,
+    "truncate": False,
+    "original_max_position_embeddings": 4096,
+}
+
+
+class GptOssConfig(Config, frozen=True, kw_only=True):
+    rope_defaults: ClassVar[dict[str, Any]] = {"rope_theta": 150000.0}
+    sinks: ClassVar[bool] = True
+
+    head_dim: Count | None = 64
+    max_position_embeddings: Count = 131072
+    rms_norm_eps: Positive = 1e-5
+    sliding_window: int | None = 128
+    attention_bias: bool = True
+    num_local_experts: Count = 128
+    num_experts_per_tok: Count = 4
+    swiglu_limit: Positive = 7.0
+    swiglu_alpha: Positive = 1.702
+
+    @property
+    def rope(self) -> Rope:
+        given = self.rope_parameters
+        return self.parse_rope(given if "rope_type" in given else _YARN | given)
+
+    def default_layer_type(self, index: int) -> str:
+        return FULL if index % 2 else SLIDING
+
+
+def build(config: GptOssConfig, builder: Builder) -> Decoder:
+    hidden, bias = config.hidden_size, config.attention_bias
+    clamped = Clamped(config.swiglu_limit, config.swiglu_alpha)
+    shape = ExpertShape(hidden, config.intermediate_size, bias=True, clamped=clamped)
+    router = Router(config.num_local_experts, config.num_experts_per_tok, normalise=True)
+
+    def layer(name: str, index: int) -> tuple[Attention, FeedForward]:
+        attention = Attention(builder, f"{name}.self_attn", index, qkv_bias=bias, output_bias=bias)
+        mix = Mixture(builder, f"{name}.mlp", shape, router)
+        logits = builder.linear({f"{name}.mlp.router": router.experts}, hidden, bias=True)
+        return attention, lambda x: mix(x, logits(x))
+
+    return Decoder(builder, layer)

@@ -1,0 +1,48 @@
+"""Qwen3-MoE: Qwen3, with a mixture of experts in place of some or all of its MLPs."""
+
+from __future__ import annotations
+
+from tailrace.worker.models.builder import Builder
+from tailrace.worker.models.config import Config
+from tailrace.worker.models.experts import mixture
+from tailrace.worker.models.layers import MLP, Attention, Decoder, FeedForward
+from tailrace.worker.models.rope import Count
+
+
+class Qwen3MoeConfig(Config, frozen=True, kw_only=True):
+    attention_bias: bool = False
+    use_sliding_window: bool = False
+    sliding_window: int | None = 4096
+    num_experts: Count = 128
+    num_local_experts: Count | None = None  # The name under which transformers 5 saves it.
+    num_experts_per_tok: Count = 8
+    moe_intermediate_size: Count = 768
+    norm_topk_prob: bool = False
+    decoder_sparse_step: Count = 1
+    mlp_only_layers: list[int] | None = None
+
+    def layer_window(self, index: int) -> int | None:
+        return self.sliding_window if self.use_sliding_window else None
+
+
+def build(config: Qwen3MoeConfig, builder: Builder) -> Decoder:
+    def feed_forward(name: str, index: int) -> FeedForward:
+        if index in (config.mlp_only_layers or ()) or (index + 1) % config.decoder_sparse_step:
+            return MLP(builder, name)
+        return mixture(
+            builder,
+            name,
+            experts=config.num_local_experts or config.num_experts,
+            top_k=config.num_experts_per_tok,
+            inner=config.moe_intermediate_size,
+            normalise=config.norm_topk_prob,
+        )
+
+    def layer(name: str, index: int) -> tuple[Attention, FeedForward]:
+        bias = config.attention_bias
+        attention = Attention(
+            builder, f"{name}.self_attn", index, qkv_bias=bias, output_bias=bias, head_norms=True
+        )
+        return attention, feed_forward(f"{name}.mlp", index)
+
+    return Decoder(builder, layer)
