@@ -12,9 +12,11 @@ WORKER_ONLY = (
     "jinja2",
     "llguidance",
     "numpy",
+    "pillow",
     "safetensors",
     "tokenizers",
     "torch",
+    "transformers",
 )
 
 pyproject = Path(__file__).parent.parent / "pyproject.toml"

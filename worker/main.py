@@ -19,7 +19,7 @@ from tailrace.worker.engine.grammar import Grammars
 from tailrace.worker.heartbeat import Heartbeat
 from tailrace.worker.intake import Intake
 from tailrace.worker.loop import Worker
-from tailrace.worker.models.checkpoint import Checkpoint
+from tailrace.worker.models.checkpoint import Checkpoint, NativeCheckpoint
 from tailrace.worker.served import ServedModel
 from tailrace.worker.settings import WorkerSettings
 from tailrace.worker.text.template import ChatTemplate
@@ -52,7 +52,9 @@ def run(settings: WorkerSettings) -> None:
 
 
 def load(settings: WorkerSettings) -> tuple[Engine, ServedModel]:
-    checkpoint = Checkpoint.open(settings.model, settings.revision, settings.hf_overrides)
+    checkpoint = Checkpoint.open(
+        settings.model, settings.revision, settings.hf_overrides, settings.trust_remote_code
+    )
     tokenizer = Tokenizer.load(checkpoint.folder)
     template = ChatTemplate.load(
         checkpoint.folder,
@@ -65,7 +67,7 @@ def load(settings: WorkerSettings) -> tuple[Engine, ServedModel]:
         backend = select_backend(
             device=settings.device,
             dtype=settings.dtype,
-            kernels=settings.kernels,
+            kernels=_kernels(checkpoint, settings.kernels),
             threads=settings.threads,
             stored_dtype=checkpoint.dtype,
             shapes=checkpoint.shapes,
@@ -79,16 +81,16 @@ def load(settings: WorkerSettings) -> tuple[Engine, ServedModel]:
         kv_cache_size=settings.kv_cache_size,
         max_sequences=settings.max_sequences,
         max_step_tokens=settings.max_step_tokens,
+        expert_cache=settings.expert_cache,
     )
-    pool = engine.scheduler.pool
     log.info(
         "model loaded",
+        implementation=engine.model.implementation,
         kernels=backend.name,
         device=str(backend.device),
         dtype=str(backend.dtype).removeprefix("torch."),
         dialect=template.dialect.name,
         max_model_len=max_model_len,
-        kv_cache_tokens=pool.size * pool.page_size,
     )
     own_stop_ids = frozenset(i for i in checkpoint.stop_ids | {tokenizer.eos_id} if i is not None)
     stop_ids = frozenset(
@@ -108,6 +110,18 @@ def load(settings: WorkerSettings) -> tuple[Engine, ServedModel]:
         thinking_budget=settings.thinking_budget,
         max_output_tokens=settings.max_output_tokens,
     )
+
+
+def _kernels(checkpoint: Checkpoint, requested: str) -> str:
+    """transformers needs torch's threads, which the native kernels would take for themselves."""
+    if isinstance(checkpoint, NativeCheckpoint):
+        return requested
+    if requested not in ("auto", "reference"):
+        raise SetupError(
+            f"This model runs through transformers, which cannot use the {requested} kernels; "
+            "leave out --kernels"
+        )
+    return "reference"
 
 
 def _clear_health_file(settings: WorkerSettings) -> None:

@@ -4,84 +4,163 @@ from __future__ import annotations
 
 import hashlib
 import json
-import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import torch
 from msgspec import Meta, Struct
 
-from tailrace.kernels.state import PagedKV
+from tailrace.kernels.state import State
 from tailrace.protocol.errors import SetupError
 from tailrace.protocol.jobs import Sampling
 from tailrace.worker.models import hub
-from tailrace.worker.models.config import Config, refuse_quantised, with_overrides
+from tailrace.worker.models.builder import HEAD, embedding_name
+from tailrace.worker.models.config import Config, NotNative, refuse_quantised, with_overrides
 from tailrace.worker.models.families import Family, find_family
 from tailrace.worker.models.files import convert, read_json
-from tailrace.worker.models.layers import EMBEDDING, HEAD
 from tailrace.worker.models.weights import Weights
+
+if TYPE_CHECKING:
+    from tailrace.worker.models.fallback.architecture import Architecture
 
 
 @dataclass(frozen=True, kw_only=True)
-class Checkpoint:
+class Checkpoint(ABC):
     folder: Path
-    family: Family
-    config: Config
+    fields: dict[str, Any]  # Of config.json, with the overrides.
     weights: Weights
     dtype: torch.dtype  # As stored.
+    vocab_size: int
+    max_positions: int
     stop_ids: frozenset[int]
     sampling_defaults: Sampling
     fingerprint: str  # Equal for the same config and weights, wherever they lie.
 
-    @classmethod
+    @staticmethod
     def open(
-        cls, model: str, revision: str | None = None, overrides: dict[str, Any] | None = None
+        model: str,
+        revision: str | None = None,
+        overrides: dict[str, Any] | None = None,
+        trust_remote_code: bool = False,
     ) -> Checkpoint:
         """`model` is a folder or a hub name. `overrides` replace fields of config.json."""
         local = _local_folder(model, revision)
         folder = local or hub.fetch_config(model, revision or None)
-        fields = with_overrides(read_json(folder / "config.json"), overrides or {})
-        family = find_family(fields)
-        refuse_quantised(fields)
-        config = family.config.parse(fields)
-        if local is None:
-            hub.fetch_rest(model, folder)
-        weights = Weights(folder)
-        generation = _Generation.read(folder / "generation_config.json")
-        stop_ids = _listed(config.eos_token_id) + _listed(generation.eos_token_id)
-        identity = json.dumps([fields, weights.digest()], sort_keys=True)
-        return cls(
-            folder=folder,
-            family=family,
-            config=config,
-            weights=weights,
-            dtype=weights.dtype,
-            stop_ids=frozenset(token for token in stop_ids if 0 <= token < config.vocab_size),
-            sampling_defaults=generation.sampling(),
-            fingerprint=hashlib.sha256(identity.encode()).hexdigest()[:32],
-        )
+        source = _Source(None if local else model, folder, overrides or {})
+        family = find_family(source.fields)
+        refuse_quantised(source.fields)
+        if family is None:
+            return _open_fallback(source, "The architecture has no native file", trust_remote_code)
+        try:
+            config = family.config.parse(source.fields)
+        except NotNative as error:
+            cause = str(error).partition("; ")[0]
+            return _open_fallback(source, f"{cause} by the native file", trust_remote_code)
+        described = source.complete(config.vocab_size, config.max_positions, config.eos_token_id)
+        return NativeCheckpoint(family=family, config=config, **described)
 
     @property
-    def vocab_size(self) -> int:
-        return self.config.vocab_size
+    @abstractmethod
+    def shapes(self) -> list[State]:
+        """The state that the back end keeps."""
 
     @property
-    def max_positions(self) -> int:
-        return self.config.max_positions
+    def parameters(self) -> int:
+        return sum(self.weights.parameters.values())
+
+
+@dataclass(frozen=True, kw_only=True)
+class NativeCheckpoint(Checkpoint):
+    family: Family
+    config: Config
 
     @property
-    def shapes(self) -> list[PagedKV]:
-        """The state of each layer."""
+    def shapes(self) -> list[State]:
         return self.config.state
 
     @property
     def parameters(self) -> int:
         """Tied embeddings count once, though some checkpoints store them twice."""
-        counts = {name: math.prod(entry.shape) for name, entry in self.weights.stored.items()}
-        if self.config.tie_word_embeddings and EMBEDDING in counts:
+        counts = self.weights.parameters
+        if self.config.tie_word_embeddings and embedding_name(self.weights) in counts:
             counts.pop(HEAD, None)
         return sum(counts.values())
+
+
+@dataclass(frozen=True, kw_only=True)
+class FallbackCheckpoint(Checkpoint):
+    architecture: Architecture
+    reason: str  # Why it does not run natively.
+
+    @property
+    def shapes(self) -> list[State]:
+        return []
+
+
+class _Source:
+    """A folder, which for a hub model may so far hold config.json alone."""
+
+    def __init__(self, hub_name: str | None, folder: Path, overrides: dict[str, Any]) -> None:
+        self.folder = folder
+        self._hub_name = hub_name
+        self._overrides = overrides
+        self._written = read_json(folder / "config.json")
+        self.fields = with_overrides(self._written, overrides)
+
+    @property
+    def original_spelling(self) -> dict[str, Any]:
+        """`fields`, with RoPE as written unless overridden: some models spell it their own way."""
+        if with_overrides({}, self._overrides)["rope_parameters"]:
+            return self.fields
+        return self._written | {
+            key: self.fields[key] for key in self._overrides.keys() & self.fields
+        }
+
+    def code(self) -> str:
+        """Fetches the checkpoint's Python files, and returns their hash."""
+        if self._hub_name:
+            hub.fetch_code(self._hub_name, self.folder)
+        files = sorted(self.folder.glob("*.py"))
+        return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+    def complete(
+        self, vocab_size: int, max_positions: int, eos: int | list[int] | None, *code: str
+    ) -> dict[str, Any]:
+        """Fetches the rest, and returns the fields that every `Checkpoint` has."""
+        if self._hub_name:
+            hub.fetch_rest(self._hub_name, self.folder)
+        weights = Weights(self.folder)
+        generation = _Generation.read(self.folder / "generation_config.json")
+        stop_ids = _listed(eos) + _listed(generation.eos_token_id)
+        identity = json.dumps([self.fields, weights.digest(), *code], sort_keys=True)
+        return {
+            "folder": self.folder,
+            "fields": self.fields,
+            "weights": weights,
+            "dtype": weights.dtype,
+            "vocab_size": vocab_size,
+            "max_positions": max_positions,
+            "stop_ids": frozenset(token for token in stop_ids if 0 <= token < vocab_size),
+            "sampling_defaults": generation.sampling(),
+            "fingerprint": hashlib.sha256(identity.encode()).hexdigest()[:32],
+        }
+
+
+def _open_fallback(source: _Source, reason: str, trust_remote_code: bool) -> FallbackCheckpoint:
+    from tailrace.worker.models.fallback.architecture import Architecture, has_own_code
+
+    fields, code = source.original_spelling, []
+    if trust_remote_code and has_own_code(fields):
+        code.append(source.code())
+        architecture = Architecture.own(fields, source.folder)
+    else:
+        architecture = Architecture.built_in(fields)
+    configs = (architecture.config, architecture.text)
+    eos = [token for config in configs for token in _listed(getattr(config, "eos_token_id", None))]
+    described = source.complete(architecture.vocab_size, architecture.max_positions, eos, *code)
+    return FallbackCheckpoint(architecture=architecture, reason=reason, **described)
 
 
 class _Generation(Struct):

@@ -39,3 +39,8 @@ def unreadable(path: Path, error: OSError) -> SetupError:
     if isinstance(error, FileNotFoundError):
         return SetupError(f"{path} is missing; {RESTORE}")
     return SetupError(f"Cannot read {path}: {error.strerror}; check the file and its permissions")
+
+
+def summary(error: BaseException) -> str:
+    """The first line of a library's error."""
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

@@ -13,11 +13,14 @@ from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import tqdm
 
 from tailrace.protocol.errors import SetupError
+from tailrace.worker.models.files import summary
 from tailrace.worker.models.weights import INDEX_FILE, weight_files
 
 _SMALL_FILES = [
     INDEX_FILE,
     "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -42,15 +45,20 @@ def fetch_config(name: str, revision: str | None) -> Path:
 
 def fetch_rest(name: str, folder: Path) -> None:
     """Complete a snapshot. Repositories often hold other formats too, so files go by name."""
-    commit = folder.name  # Not the branch, which may have moved since the config was read.
-    with _explained(name, commit):
-        huggingface_hub.snapshot_download(
-            name, revision=commit, allow_patterns=_SMALL_FILES, tqdm_class=_NoProgressBar
-        )
+    _fetch(name, folder, _SMALL_FILES, tqdm_class=_NoProgressBar)
     missing = [glob.escape(file) for file in weight_files(folder) if not (folder / file).exists()]
     if missing:
-        with _explained(name, commit):
-            huggingface_hub.snapshot_download(name, revision=commit, allow_patterns=missing)
+        _fetch(name, folder, missing)
+
+
+def fetch_code(name: str, folder: Path) -> None:
+    _fetch(name, folder, ["*.py"], tqdm_class=_NoProgressBar)
+
+
+def _fetch(name: str, folder: Path, patterns: list[str], **options: Any) -> None:
+    commit = folder.name  # Not the branch, which may have moved since the config was read.
+    with _explained(name, commit):
+        huggingface_hub.snapshot_download(name, revision=commit, allow_patterns=patterns, **options)
 
 
 @contextmanager
@@ -83,15 +91,11 @@ def _explain(error: Exception, name: str, revision: str | None) -> str:
         case errors.LocalEntryNotFoundError():
             return (
                 f"{name} is not in the cache, and the hub did not supply it "
-                f"({_summary(error.__cause__ or error)}); check the name, the network and "
+                f"({summary(error.__cause__ or error)}); check the name, the network and "
                 "HF_HUB_OFFLINE, or give a folder"
             )
         case _:
             return (
-                f"Cannot download {name} ({_summary(error)}); check the network, and that the "
+                f"Cannot download {name} ({summary(error)}); check the network, and that the "
                 "cache (HF_HOME) is writable and has room"
             )
-
-
-def _summary(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

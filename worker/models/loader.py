@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from tailrace.kernels.interface import Backend
-from tailrace.worker.models.checkpoint import Checkpoint
+from tailrace.protocol.errors import SetupError
+from tailrace.worker.models.checkpoint import Checkpoint, FallbackCheckpoint, NativeCheckpoint
 from tailrace.worker.models.model import Model
 from tailrace.worker.models.native_model import load_native
 
@@ -12,4 +13,14 @@ def load_model(
     checkpoint: Checkpoint, backend: Backend, max_positions: int, expert_cache: int | None = None
 ) -> Model:
     """The model takes positions below `max_positions`. `expert_cache` is in bytes."""
-    return load_native(checkpoint, backend, max_positions, expert_cache)
+    if isinstance(checkpoint, NativeCheckpoint):
+        return load_native(checkpoint, backend, max_positions, expert_cache)
+    assert isinstance(checkpoint, FallbackCheckpoint)
+    if expert_cache is not None:
+        raise SetupError(
+            "This model runs through transformers, which keeps every expert in memory; "
+            "leave out --expert-cache"
+        )
+    from tailrace.worker.models.fallback.model import load_fallback
+
+    return load_fallback(checkpoint, backend)

@@ -1,0 +1,182 @@
+"""Finds the transformers classes for a config, and loads weights into them."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import structlog
+import torch
+import transformers
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.models.auto import modeling_auto
+from transformers.utils import logging
+
+from tailrace.protocol.errors import SetupError
+from tailrace.worker.models.config import REMEDY, SOURCE
+from tailrace.worker.models.files import convert, summary
+from tailrace.worker.models.rope import Count
+
+log = structlog.get_logger()
+
+_GENERATORS = (
+    modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
+_OWN_MODEL = "AutoModelForCausalLM"
+# With these a config could have transformers fetch a kernel's code, or read pickled weights.
+_UNSAFE_FIELD = re.compile(r"_?(attn|experts)_implementation.*|transformers_weights")
+_POSITION_FIELDS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+_DEFAULT_POSITIONS = 32768  # For models with no limit of their own, such as Mamba.
+
+
+@dataclass(frozen=True)
+class Architecture:
+    model_class: Any
+    config: Any
+
+    @classmethod
+    def built_in(cls, fields: dict[str, Any]) -> Architecture:
+        name, kind = _class_name(fields), str(fields.get("model_type"))
+        if kind not in transformers.CONFIG_MAPPING or not hasattr(transformers, name):
+            remedy = (
+                "it brings code of its own: read that, then pass --trust-remote-code"
+                if has_own_code(fields)
+                else "upgrade transformers, or use another model"
+            )
+            raise SetupError(
+                f"Architecture {name!r} of model_type {kind!r} is unknown to Tailrace and to "
+                f"transformers {transformers.__version__}; {remedy}"
+            )
+        not_causal = SetupError(
+            f"{name} is not a causal language model; use a decoder that generates text"
+        )
+        if not any(name in table.values() for table in _GENERATORS):
+            raise not_causal
+        with _config_file(fields) as path:
+            config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
+        if config.is_encoder_decoder:
+            raise not_causal
+        with explained(f"import {name}", "install what it needs, or use another model"):
+            model_class = getattr(transformers, name)
+        if model_class.config_class is config.sub_configs.get("text_config"):
+            config = config.get_text_config()
+        return cls(model_class, config)
+
+    @classmethod
+    def own(cls, fields: dict[str, Any], folder: Path) -> Architecture:
+        """Runs the checkpoint's code."""
+        names = fields["auto_map"]
+        with explained("import the model's own code", "check that it suits this transformers"):
+            model_class = get_class_from_dynamic_module(names[_OWN_MODEL], folder)
+            config_class: Any = (
+                get_class_from_dynamic_module(names["AutoConfig"], folder)
+                if "AutoConfig" in names
+                else transformers.CONFIG_MAPPING[fields["model_type"]]
+            )
+        with _config_file(fields) as path:
+            return cls(model_class, config_class.from_pretrained(path))
+
+    @property
+    def text(self) -> Any:
+        """The language model's config, which a multimodal model keeps inside its own."""
+        return self.config.get_text_config(decoder=True)
+
+    @property
+    def vocab_size(self) -> int:
+        return convert(
+            getattr(self.text, "vocab_size", None), Count, f"{SOURCE}'s vocab_size", REMEDY
+        )
+
+    @property
+    def max_positions(self) -> int:
+        limits = (getattr(self.text, field, None) for field in _POSITION_FIELDS)
+        return next((n for n in limits if isinstance(n, int) and n > 0), _DEFAULT_POSITIONS)
+
+    @property
+    def rope_switch(self) -> int | None:
+        """LongRoPE turns every key differently once a sequence is longer than this."""
+        rope = getattr(self.text, "rope_parameters", None) or {}
+        switches = rope.get("rope_type") == "longrope"
+        return rope.get("original_max_position_embeddings") if switches else None
+
+    def load(self, folder: Path, device: torch.device, dtype: torch.dtype) -> Any:
+        logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+        remedy = "check that config.json and any --hf-overrides belong to these weights"
+        with explained(f"load the weights in {folder}", f"{remedy}, and that they fit in memory"):
+            module, report = self.model_class.from_pretrained(
+                folder,
+                config=self.config,
+                generation_config=transformers.GenerationConfig(),
+                dtype=dtype,
+                use_safetensors=True,
+                local_files_only=True,
+                trust_remote_code=False,  # Here it would only admit a custom `generate`.
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
+            module.to(device).requires_grad_(False)
+        # transformers fills these with random numbers, and carries on.
+        if missing := report["missing_keys"]:
+            raise SetupError(f"The weights in {folder} lack the tensor {min(missing)}; {remedy}")
+        if mismatched := report["mismatched_keys"]:
+            name, stored, implied = min(mismatched)
+            raise SetupError(
+                f"The tensor {name} has shape {list(stored)}, where the config implies "
+                f"{list(implied)}; {remedy}"
+            )
+        if unused := report["unexpected_keys"]:
+            log.warning(
+                "The config has no use for some tensors", count=len(unused), first=min(unused)
+            )
+        return module
+
+
+def has_own_code(fields: dict[str, Any]) -> bool:
+    return isinstance(names := fields.get("auto_map"), dict) and _OWN_MODEL in names
+
+
+@contextmanager
+def explained(action: str, remedy: str) -> Iterator[None]:
+    """transformers raises errors of any type, and logs tables that would break a JSON log."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity(logging.CRITICAL)
+    try:
+        yield
+    except Exception as error:
+        cause = summary(error.__cause__ or error)
+        raise SetupError(f"transformers cannot {action} ({cause}); {remedy}") from error
+    finally:
+        logging.set_verbosity(verbosity)
+
+
+def _class_name(fields: dict[str, Any]) -> str:
+    named = convert(
+        fields.get("architectures") or [], list[str], f"{SOURCE}'s architectures", REMEDY
+    )
+    kind = str(fields.get("model_type"))
+    usual = [table[kind] for table in _GENERATORS if kind in table]
+    return str([*named, *usual, kind][0])
+
+
+@contextmanager
+def _config_file(fields: dict[str, Any]) -> Iterator[Path]:
+    """Overrides given as keywords would miss the fields that transformers derives from them."""
+    with TemporaryDirectory() as folder, explained("read the model's config.json", REMEDY):
+        path = Path(folder, "config.json")
+        path.write_text(json.dumps(_safe(fields)))
+        yield path
+
+
+def _safe(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_safe(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _safe(item) for key, item in value.items() if not _UNSAFE_FIELD.fullmatch(key)}
+    return value
