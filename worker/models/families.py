@@ -6,7 +6,18 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tailrace.kernels.interface import Forward
-from tailrace.worker.models import gpt_oss, llama, qwen2, qwen3, qwen3_moe, zaya
+from tailrace.worker.models import (
+    gpt_oss,
+    idefics3,
+    llama,
+    mistral,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_moe,
+    qwen3_next,
+    zaya,
+)
 from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.config import REMEDY, SOURCE, Config
 from tailrace.worker.models.files import convert
@@ -23,9 +34,19 @@ FAMILIES = [
     Family("LlamaForCausalLM", "llama", llama.LlamaConfig, llama.build),
     Family("Qwen2ForCausalLM", "qwen2", qwen2.Qwen2Config, qwen2.build),
     Family("Qwen3ForCausalLM", "qwen3", qwen3.Qwen3Config, qwen3.build),
+    Family("MistralForCausalLM", "mistral", mistral.MistralConfig, mistral.build),
+    Family("Qwen3NextForCausalLM", "qwen3_next", qwen3_next.Qwen3NextConfig, qwen3_next.build),
+    Family("Qwen3_5ForCausalLM", "qwen3_5_text", qwen3_5.Qwen35Config, qwen3_5.build),
+    Family("Qwen3_5ForConditionalGeneration", "qwen3_5", qwen3_5.Qwen35Config, qwen3_5.build),
+    Family("Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", qwen3_5.Qwen35MoeConfig, qwen3_5.build),
+    Family(
+        "Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe", qwen3_5.Qwen35MoeConfig, qwen3_5.build
+    ),
     Family("Qwen3MoeForCausalLM", "qwen3_moe", qwen3_moe.Qwen3MoeConfig, qwen3_moe.build),
     Family("GptOssForCausalLM", "gpt_oss", gpt_oss.GptOssConfig, gpt_oss.build),
     Family("ZayaForCausalLM", "zaya", zaya.ZayaConfig, zaya.Zaya),
+    Family("Idefics3ForConditionalGeneration", "idefics3", idefics3.Idefics3Config, idefics3.build),
+    Family("SmolVLMForConditionalGeneration", "smolvlm", idefics3.Idefics3Config, idefics3.build),
 ]
 
 

@@ -1,0 +1,99 @@
+"""Gated DeltaNet, which keeps a state of fixed size where attention keeps every past token."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Annotated, ClassVar
+
+from msgspec import Meta
+from torch import Tensor
+
+from tailrace.kernels.interface import Convolution, Decay, Inputs
+from tailrace.kernels.state import Cache, Recurrent, State
+from tailrace.worker.models.builder import Builder, Norm
+from tailrace.worker.models.config import FULL, Config, invalid
+from tailrace.worker.models.rope import Count
+
+LINEAR = "linear_attention"
+
+
+class DeltaNetConfig(Config, frozen=True, kw_only=True):
+    """A model in which some layers are DeltaNet, and the rest attention."""
+
+    known_layer_types: ClassVar[tuple[str, ...]] = (FULL, LINEAR)
+
+    full_attention_interval: Count = 4
+    linear_conv_kernel_dim: Annotated[int, Meta(gt=1)] = 4
+    linear_key_head_dim: Count = 128
+    linear_value_head_dim: Count = 128
+    linear_num_key_heads: Count = 16
+    linear_num_value_heads: Count = 32
+
+    @property
+    def key_width(self) -> int:
+        return self.linear_num_key_heads * self.linear_key_head_dim
+
+    @property
+    def value_width(self) -> int:
+        return self.linear_num_value_heads * self.linear_value_head_dim
+
+    @property
+    def channels(self) -> int:
+        """Queries, keys and values, which go through the convolution side by side."""
+        return 2 * self.key_width + self.value_width
+
+    def default_layer_type(self, index: int) -> str:
+        return LINEAR if (index + 1) % self.full_attention_interval else FULL
+
+    def layer_state(self, index: int) -> tuple[State, ...]:
+        if self.layer_type(index) != LINEAR:
+            return super().layer_state(index)
+        return (
+            Recurrent.of_convolution(self.channels, self.linear_conv_kernel_dim),
+            Recurrent.of_delta_rule(
+                self.linear_num_value_heads, self.linear_key_head_dim, self.linear_value_head_dim
+            ),
+        )
+
+    def check(self) -> None:
+        super().check()
+        if self.linear_num_value_heads % self.linear_num_key_heads:
+            raise invalid(
+                f"linear_num_key_heads ({self.linear_num_key_heads}) must divide "
+                f"linear_num_value_heads ({self.linear_num_value_heads})"
+            )
+
+
+class DeltaNet:
+    """The rows of `projection` give queries, keys, values, the output's gate, `b` and `a`."""
+
+    def __init__(
+        self, config: DeltaNetConfig, builder: Builder, name: str, projection: Tensor
+    ) -> None:
+        heads, taps = config.linear_num_value_heads, config.linear_conv_kernel_dim
+        self._config = config
+        self._backend = backend = builder.backend
+        self._project = backend.linear(projection)
+        self._widths = [config.channels, config.value_width, heads, heads]
+        filters = builder.constant(f"{name}.conv1d.weight", config.channels, 1, taps)
+        self._convolution = Convolution(filters.permute(2, 1, 0).contiguous(), silu=True)
+        self._decay = Decay(
+            rate=builder.constant(f"{name}.A_log", heads).exp(),
+            bias=builder.constant(f"{name}.dt_bias", heads),
+        )
+        # Unlike the other norms of these models, this one is not centred.
+        scale = builder.constant(f"{name}.norm.weight", config.linear_value_head_dim)
+        self._norm = Norm(backend, scale, config.rms_norm_eps)
+        self._output = builder.linear(
+            {f"{name}.out_proj": config.hidden_size}, config.value_width, bias=False
+        )
+
+    def __call__(self, x: Tensor, inputs: Inputs, caches: Sequence[Cache]) -> Tensor:
+        config, (recent, memory) = self._config, caches
+        qkv, gate, b, a = self._project(x).split_with_sizes(self._widths, dim=1)
+        qkv = inputs.plan.convolve(qkv, self._convolution, recent)
+        qk, v = qkv.split_with_sizes([2 * config.key_width, config.value_width], dim=1)
+        q, k = qk.unflatten(1, (2, -1, config.linear_key_head_dim)).unbind(1)
+        v = v.unflatten(1, (-1, config.linear_value_head_dim))
+        recalled = inputs.plan.delta_rule(q, k, v, a, b, self._decay, memory)
+        return self._output(self._backend.gate(self._norm(recalled).flatten(1), gate, "silu"))

@@ -1,0 +1,24 @@
+"""Mistral: Llama, whose layers may see only a window of the latest tokens."""
+
+from __future__ import annotations
+
+from tailrace.worker.models.builder import Builder
+from tailrace.worker.models.config import SLIDING, Config
+from tailrace.worker.models.layers import MLP, Attention, Decoder
+from tailrace.worker.models.rope import Count
+
+
+class MistralConfig(Config, frozen=True, kw_only=True):
+    num_key_value_heads: Count | None = 8
+    max_position_embeddings: Count = 131072
+    sliding_window: int | None = 4096
+
+    def default_layer_type(self, index: int) -> str:
+        return SLIDING
+
+
+def build(config: MistralConfig, builder: Builder) -> Decoder:
+    def layer(name: str, index: int) -> tuple[Attention, MLP]:
+        return Attention(builder, f"{name}.self_attn", index), MLP(builder, f"{name}.mlp")
+
+    return Decoder(builder, layer)

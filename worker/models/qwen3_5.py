@@ -1,0 +1,55 @@
+"""Qwen3.5, dense or with experts: Qwen3-Next, whose RoPE also follows rows and columns."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from tailrace.kernels.interface import AXES
+from tailrace.worker.models.builder import Builder
+from tailrace.worker.models.config import REMEDY
+from tailrace.worker.models.files import convert
+from tailrace.worker.models.layers import Decoder
+from tailrace.worker.models.qwen_hybrid import HybridConfig, decoder
+from tailrace.worker.models.rope import Count
+
+
+class Qwen35Config(HybridConfig, frozen=True, kw_only=True):
+    num_key_value_heads: Count | None = 4
+
+    @property
+    def axes(self) -> list[int]:
+        """Pairs take the axes in turn. Those left over when an axis has its share follow time."""
+        shares = self._shares()
+        pairs = self.rope.width(self.attention(0).head_dim) // 2
+        turns = (divmod(pair, AXES) for pair in range(pairs))
+        return [axis if turn < shares[axis] else 0 for turn, axis in turns]
+
+    def check(self) -> None:
+        super().check()
+        self._shares()
+
+    def _shares(self) -> tuple[int, int, int]:
+        section = self.rope_parameters.get("mrope_section") or (11, 11, 10)
+        return convert(section, tuple[int, int, int], "The model's mrope_section", REMEDY)
+
+
+class Qwen35MoeConfig(Qwen35Config, frozen=True, kw_only=True):
+    intermediate_size: Count = 1  # No layer is dense, so the published configs have none.
+    num_key_value_heads: Count | None = 2
+    num_experts: int = 256
+
+
+def build(config: Qwen35Config, builder: Builder) -> Decoder:
+    def projection(name: str) -> Tensor:
+        heads = config.linear_num_value_heads
+        widths = {"qkv": config.channels, "z": config.value_width, "b": heads, "a": heads}
+        return torch.cat(
+            [
+                builder.tensor(f"{name}.in_proj_{part}.weight", rows, config.hidden_size)
+                for part, rows in widths.items()
+            ]
+        )
+
+    builder.skip("model.visual.")
+    return decoder(config, builder, projection, config.axes)

@@ -1,0 +1,40 @@
+"""Qwen3-Next: three DeltaNet layers to each of attention, and many small experts."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from tailrace.worker.models.builder import Builder
+from tailrace.worker.models.layers import Decoder
+from tailrace.worker.models.qwen_hybrid import HybridConfig, decoder
+from tailrace.worker.models.rope import Count
+
+
+class Qwen3NextConfig(HybridConfig, frozen=True, kw_only=True):
+    num_key_value_heads: Count | None = 2
+    num_experts: int = 512
+    num_experts_per_tok: Count = 10
+    decoder_sparse_step: Count = 1
+    mlp_only_layers: list[int] | None = None
+
+    def has_experts(self, index: int) -> bool:
+        dense = index in (self.mlp_only_layers or ()) or (index + 1) % self.decoder_sparse_step
+        return super().has_experts(index) and not dense
+
+
+def build(config: Qwen3NextConfig, builder: Builder) -> Decoder:
+    groups = config.linear_num_key_heads
+
+    def ungrouped(name: str, *widths: int) -> list[Tensor]:
+        """The checkpoint keeps together all the rows that belong to one key head."""
+        rows = builder.tensor(f"{name}.weight", sum(widths), config.hidden_size)
+        parts = rows.unflatten(0, (groups, -1)).split_with_sizes([w // groups for w in widths], 1)
+        return [part.flatten(0, 1) for part in parts]
+
+    def projection(name: str) -> Tensor:
+        keys, values, heads = config.key_width, config.value_width, config.linear_num_value_heads
+        qkvz = ungrouped(f"{name}.in_proj_qkvz", keys, keys, values, values)
+        return torch.cat([*qkvz, *ungrouped(f"{name}.in_proj_ba", heads, heads)])
+
+    return decoder(config, builder, projection)

@@ -1,0 +1,78 @@
+"""What Qwen3-Next and Qwen3.5 share: DeltaNet among gated attention, and a shared expert."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from tailrace.worker.models.builder import Builder
+from tailrace.worker.models.delta_net import LINEAR, DeltaNet, DeltaNetConfig
+from tailrace.worker.models.experts import mixture
+from tailrace.worker.models.layers import MLP, Attention, Decoder, FeedForward, Mixer
+from tailrace.worker.models.rope import Count
+
+
+class HybridConfig(DeltaNetConfig, frozen=True, kw_only=True):
+    rope_defaults: ClassVar[dict[str, Any]] = {"partial_rotary_factor": 0.25}
+    centred_norms: ClassVar[bool] = True
+
+    head_dim: Count | None = 256
+    attention_bias: bool = False
+    num_experts: int = 0
+    num_experts_per_tok: Count = 8
+    moe_intermediate_size: Count = 512
+    shared_expert_intermediate_size: Count = 512
+    norm_topk_prob: bool = True
+
+    def has_experts(self, index: int) -> bool:
+        return self.num_experts > 0
+
+
+def decoder(
+    config: HybridConfig,
+    builder: Builder,
+    projection: Callable[[str], Tensor],
+    axes: Sequence[int] | None = None,
+) -> Decoder:
+    """`projection` reads the input matrix of the `DeltaNet` whose name it is given."""
+
+    def mixer(name: str, index: int) -> Mixer:
+        if config.layer_type(index) == LINEAR:
+            name = f"{name}.linear_attn"
+            return DeltaNet(config, builder, name, projection(name))
+        return Attention(
+            builder,
+            f"{name}.self_attn",
+            index,
+            qkv_bias=config.attention_bias,
+            output_bias=config.attention_bias,
+            head_norms=True,
+            gated=True,
+            axes=axes,
+        )
+
+    def layer(name: str, index: int) -> tuple[Mixer, FeedForward]:
+        if config.has_experts(index):
+            return mixer(name, index), _experts(config, builder, f"{name}.mlp")
+        return mixer(name, index), MLP(builder, f"{name}.mlp")
+
+    builder.skip("mtp.")  # A head that drafts further tokens.
+    return Decoder(builder, layer)
+
+
+def _experts(config: HybridConfig, builder: Builder, name: str) -> FeedForward:
+    """Every token also goes through one shared expert, and sets the weight of that itself."""
+    backend = builder.backend
+    routed = mixture(
+        builder,
+        name,
+        experts=config.num_experts,
+        top_k=config.num_experts_per_tok,
+        inner=config.moe_intermediate_size,
+        normalise=config.norm_topk_prob,
+    )
+    shared = MLP(builder, f"{name}.shared_expert", config.shared_expert_intermediate_size)
+    weight = builder.linear({f"{name}.shared_expert_gate": 1}, config.hidden_size, bias=False)
+    return lambda x: backend.add(routed(x), backend.gate(shared(x), weight(x), "sigmoid"))
