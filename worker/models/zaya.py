@@ -109,10 +109,10 @@ class _Experts:
         self._hidden = [builder.linear({f"{mlp}.fc{n}": width}, width, bias=True) for n in (1, 2)]
         self._logits = builder.linear({f"{mlp}.out_proj": count + 1}, width, bias=False)
         balance = builder.constant(f"{gate}.balancing_biases", count + 1)
+        balance[-1] = -1  # As transformers sets it on loading, whatever was stored.
         router = Router(count, config.num_experts_per_tok, normalise=False, bias=balance)
-        self._mix = Mixture(
-            builder, name, ExpertShape(hidden, config.moe_intermediate_size), router
-        )
+        shape = ExpertShape(hidden, config.moe_intermediate_size)
+        self._mix = Mixture(builder, name, shape, router)
 
     def __call__(self, x: Tensor, before: Tensor) -> tuple[Tensor, Tensor]:
         """Also takes the router's state from the layer before, and returns this one's."""
