@@ -56,6 +56,7 @@ _QWEN_TOWER = {
     "num_position_embeddings": 16,
 }
 _WRAPPED = {"qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"}
+_WRAPPED |= {"idefics3": "llama", "smolvlm": "llama"}  # Their towers come in `outer`.
 _CENTRED_NORMS = ("qwen3_next", "qwen3_5")
 
 
@@ -87,7 +88,7 @@ def tiny_checkpoint(folder, family="llama", seed=0, tokenizer=None, outer=None, 
     biases = [item for item in model.named_buffers() if item[0].endswith("balancing_biases")]
     with torch.no_grad():
         for name, weight in [*model.named_parameters(), *biases]:
-            weight.normal_(*_mean_and_spread(family, name, weight), generator=generator)
+            weight.normal_(*mean_and_spread(family, name, weight), generator=generator)
     model.save_pretrained(folder)
     return folder
 
@@ -98,7 +99,7 @@ def auto_model(config):
     return AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
 
 
-def _mean_and_spread(family, name, weight):
+def mean_and_spread(family, name, weight):
     """transformers' own start has no biases, flat attention and logits that all but tie."""
     if "norm" in name or name.endswith("_scale"):
         plain = "linear_attn" in name or "visual" in name

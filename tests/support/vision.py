@@ -1,0 +1,176 @@
+"""Tiny random vision checkpoints, small pictures, and what transformers makes of both."""
+
+import io
+import json
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from tests.support.checkpoints import tiny_checkpoint
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role + '\\n' }}"
+    "{% if message.content is string %}{{ message.content }}{% else %}"
+    "{% for part in message.content %}"
+    "{% if part.type == 'image' %}PICTURE{% else %}{{ part.text }}{% endif %}"
+    "{% endfor %}{% endif %}{{ '<|im_end|>\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+_TILE_TOKENS = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
+_NORMALISATION = {"image_mean": [0.5, 0.4, 0.3], "image_std": [0.5, 0.3, 0.4]}
+
+
+def picture(seed=0, size=(48, 40), format="PNG"):
+    """Random blots of colour."""
+    blots = np.random.default_rng(seed).integers(256, size=(5, 5, 3), dtype=np.uint8)
+    return saved(Image.fromarray(blots).resize(size), format)
+
+
+def saved(image, format="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, format, **options)
+    return file.getvalue()
+
+
+def tiny_vision_checkpoint(folder, family="idefics3", **preprocessor):
+    """With a tokenizer of bytes and a chat template. Keywords replace preprocessor settings."""
+    folder = Path(folder)
+    (source := folder / "tokenizer").mkdir(parents=True)
+    outer, settings = (_qwen if family.startswith("qwen") else _idefics)(source)
+    tiny_checkpoint(folder, family, tokenizer=source, outer=outer)
+    settings |= _NORMALISATION | preprocessor
+    (folder / "preprocessor_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def _idefics(source):
+    """Up to five tiles, of nine tokens each."""
+    special = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
+    placeholder = _write_tokenizer(source, special + _TILE_TOKENS, "<image>")
+    tower = {
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "image_size": 26,
+        "patch_size": 4,
+    }
+    outer = {"image_token_id": placeholder, "scale_factor": 2, "vision_config": tower}
+    return outer, {"size": {"longest_edge": 52}, "max_image_size": {"longest_edge": 26}}
+
+
+def _qwen(source):
+    """From 4 to 48 tokens, one for each 8x8 pixels."""
+    special = ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>"]
+    placeholder = _write_tokenizer(source, special, "<|vision_start|><|image_pad|><|vision_end|>")
+    tower = {
+        "depth": 2,
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_heads": 2,
+        "patch_size": 4,
+        "num_position_embeddings": 25,
+        "out_hidden_size": 64,
+    }
+    settings = {"patch_size": 4, "size": {"shortest_edge": 4 * 64, "longest_edge": 48 * 64}}
+    return {"image_token_id": placeholder, "vision_config": tower}, settings
+
+
+def _write_tokenizer(folder, special, written):
+    """Returns the id of the first of `special`. The template writes `written` for a picture."""
+    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "ĊĊ"]  # Two newlines merge.
+    tokenizer = Tokenizer(models.BPE({piece: id for id, piece in enumerate(pieces)}, [("Ċ", "Ċ")]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens([*special, "<|im_start|>", "<|im_end|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": "<|im_end|>",
+        "chat_template": _TEMPLATE.replace("PICTURE", written),
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return tokenizer.token_to_id(special[0])
+
+
+class VisionOracle:
+    """transformers in float32. `text` is a rendered prompt, and `pictures` are files' bytes."""
+
+    def __init__(self, folder):
+        import torch
+        from transformers import AutoModelForImageTextToText, PreTrainedTokenizerFast
+
+        self.model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32).eval()
+        self.tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+        self._folder = Path(folder)
+
+    def render(self, *parts):
+        """The prompt for a user's message. Any part that is not a string is a picture."""
+        content = [
+            {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
+            for part in parts
+        ]
+        legacy = self._folder / "chat_template.json"
+        template = json.loads(legacy.read_bytes())["chat_template"] if legacy.exists() else None
+        return self.tokenizer.apply_chat_template(
+            [{"role": "user", "content": content}],
+            chat_template=template,
+            add_generation_prompt=True,
+            tokenize=False,
+        )
+
+    def inputs(self, text, pictures):
+        if not pictures:
+            return self.tokenizer(text, return_tensors="pt")
+        images = [Image.open(io.BytesIO(data)) for data in pictures]
+        is_qwen = self.model.config.model_type.startswith("qwen")
+        return (self._qwen_inputs if is_qwen else self._idefics_inputs)(text, images)
+
+    def greedy(self, text, pictures, count, stop=None):
+        """The prompt's ids, `count` tokens or up to `stop`, and the log-probabilities at each."""
+        import torch
+
+        inputs = self.inputs(text, pictures)
+        self.model.model.rope_deltas = None  # Qwen3.5 keeps the last prompt's.
+        output = self.model.generate(
+            **inputs,
+            max_new_tokens=count,
+            do_sample=False,
+            eos_token_id=[-1 if stop is None else stop],
+            pad_token_id=0,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        prompt = inputs["input_ids"][0].tolist()
+        tokens = output.sequences[0, len(prompt) :].tolist()
+        return prompt, tokens, torch.cat(output.logits).log_softmax(-1)
+
+    def _idefics_inputs(self, text, images):
+        from transformers import Idefics3ImageProcessorPil, Idefics3Processor
+
+        config = self.model.config
+        side = config.vision_config.image_size // config.vision_config.patch_size
+        processor = Idefics3Processor(
+            Idefics3ImageProcessorPil.from_pretrained(self._folder),
+            self.tokenizer,
+            image_seq_len=(side // config.scale_factor) ** 2,
+        )
+        return processor(text=text, images=[images], return_tensors="pt")
+
+    def _qwen_inputs(self, text, images):
+        """By hand, because Qwen's whole processor needs torchvision."""
+        from transformers import Qwen2VLImageProcessorPil
+
+        processor = Qwen2VLImageProcessorPil.from_pretrained(self._folder)
+        pixels = processor(images, return_tensors="pt")
+        counts = (pixels["image_grid_thw"].prod(-1) // processor.merge_size**2).tolist()
+        text, *rest = text.split("<|image_pad|>")
+        for count, after in zip(counts, rest, strict=True):
+            text += "<|image_pad|>" * count + after
+        inputs = self.tokenizer(text, return_tensors="pt")
+        kinds = (inputs["input_ids"] == self.model.config.image_token_id).int()
+        return {**inputs, **pixels, "mm_token_type_ids": kinds}

@@ -1,0 +1,112 @@
+import io
+import random
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import ExifTags, Image, ImageOps
+
+from tailrace.worker.vision.decoding import Picture, PictureError
+from tests.support.vision import picture, saved
+
+FORMATS = ["PNG", "JPEG", "WEBP", "GIF"]
+RED, WHITE = (255, 0, 0), (255, 255, 255)
+
+
+def decode(data):
+    opened = Picture.open(3, data)
+    image = opened.decode()
+    assert (image.mode, image.size) == ("RGB", opened.size)
+    return image
+
+
+def plain(mode, colour):
+    return Image.new(mode, (16, 8), colour)
+
+
+def claiming(width, height):
+    """A PNG whose header claims this size."""
+    data = picture()
+    header = b"IHDR" + struct.pack(">II", width, height) + data[24:29]
+    return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
+
+
+def frames(format, **options):
+    later = [plain("RGB", "blue")]
+    return saved(plain("RGB", RED), format, save_all=True, append_images=later, **options)
+
+
+COLOURS = {
+    "grey": (saved(plain("L", 90), "JPEG"), (90, 90, 90)),
+    "one bit": (saved(plain("1", 1)), WHITE),
+    "16 bits": (saved(plain("I;16", 0x8000)), (128, 128, 128)),
+    "16 bits, clear": (saved(plain("I;16", 0x8000), transparency=0x8000), WHITE),
+    "palette": (saved(plain("P", RED)), RED),
+    "palette, clear": (saved(plain("P", RED), "GIF", transparency=0), WHITE),
+    "clear colour": (saved(plain("RGB", RED), transparency=RED), WHITE),
+    "half clear": (saved(plain("RGBA", (255, 0, 0, 128))), (255, 127, 127)),
+    "grey, clear": (saved(plain("LA", (0, 0))), WHITE),
+    "WebP, clear": (saved(plain("RGBA", (0, 0, 0, 0)), "WEBP"), WHITE),
+    "CMYK": (saved(plain("CMYK", (0, 255, 255, 0)), "JPEG"), RED),
+    "animated GIF": (frames("GIF"), RED),
+    "animated PNG": (frames("PNG"), RED),
+    "animated WebP": (frames("WEBP", lossless=True), RED),
+    "MPO": (frames("MPO"), RED),
+    "damaged EXIF": (saved(plain("RGB", RED), "JPEG", exif=b"Exif\0\0nonsense"), RED),
+}
+
+
+@pytest.mark.parametrize("kind", COLOURS)
+def test_every_kind_becomes_the_colour_that_a_viewer_shows(kind):
+    data, colour = COLOURS[kind]
+    assert decode(data).getpixel((4, 4)) == pytest.approx(colour, abs=2)
+
+
+@pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP"])
+@pytest.mark.parametrize("orientation", range(10))
+def test_picture_is_turned_upright(format, orientation):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    data = saved(decode(picture()), format, exif=exif)
+    assert np.array_equal(decode(data), ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
+
+
+@pytest.mark.parametrize(
+    ("data", "reason"),
+    [
+        (b"", "not a PNG"),
+        (b"<svg xmlns='http://www.w3.org/2000/svg'/>", "not a PNG"),
+        (picture(format="BMP"), "not a PNG"),
+        (picture(format="TIFF"), "not a PNG"),
+        (claiming(8193, 8192), "more than 67,108,864 pixels"),
+        (claiming(100_000, 100_000), "more than 67,108,864 pixels"),
+        (picture(size=(1, 201)), "200 times"),
+    ],
+    ids=range(7),
+)
+def test_header_alone_refuses(data, reason):
+    with pytest.raises(PictureError, match=f"Picture 3.*{reason}"):
+        Picture.open(3, data)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_half_a_file_is_refused(format):
+    data = picture(size=(200, 200), format=format)
+    with pytest.raises(PictureError, match=r"Picture 3 .*damaged"):
+        decode(data[: len(data) // 2])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("format", FORMATS)
+def test_damage_gives_a_picture_or_a_picture_error(format):
+    generator, whole, refused = random.Random(0), picture(format=format), 0
+    for _ in range(100):
+        data = bytearray(whole)
+        for _ in range(3):
+            data[generator.randrange(min(200, len(data)))] = generator.randrange(256)
+        try:
+            decode(bytes(data))
+        except PictureError:
+            refused += 1
+    assert refused

@@ -1,0 +1,82 @@
+"""Each tower's tokens and embeddings are those of transformers."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tailrace.kernels.interface import Step
+from tailrace.kernels.state import Span
+from tailrace.protocol.errors import SetupError
+from tailrace.worker.vision import layers
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.vision import picture, tiny_vision_checkpoint
+from tests.worker.vision.support import Sighted
+
+SIZES = [(1, 1), (48, 40), (7, 90), (301, 149), (20, 12), (200, 1), (100, 103)]
+
+
+def assert_same_as_transformers(model, sizes):
+    oracle, vision = model.oracle, model.vision()
+    pictures = [picture(seed, size) for seed, size in enumerate(sizes)]
+    text = oracle.render("\n", *pictures, "\nWhat?")
+    inputs = oracle.inputs(text, pictures)
+    ids = vision.expand(oracle.tokenizer.encode(text), pictures)
+    assert ids == inputs["input_ids"][0].tolist()
+
+    step = Step(list(ids), [Span(0, len(ids), [])], [])
+    vision.media(ids, pictures).fill(step, 0, len(ids))
+    second = "image_grid_thw" if "image_grid_thw" in inputs else "pixel_attention_mask"
+    with torch.no_grad():
+        features = oracle.model.get_image_features(inputs["pixel_values"], inputs[second])
+    torch.testing.assert_close(
+        step.embeddings, torch.cat(list(features.pooler_output)), atol=1e-4, rtol=1e-4
+    )
+
+
+@pytest.mark.parametrize("family", ["idefics3", "smolvlm", "qwen3_5", "qwen3_5_moe"])
+def test_pictures_of_any_shape(sighted, family):
+    assert_same_as_transformers(sighted(family), SIZES)
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_5"])
+def test_work_cut_into_the_smallest_pieces(sighted, family, monkeypatch):
+    monkeypatch.setattr(layers, "_CPU_PIECE", 1)
+    assert_same_as_transformers(sighted(family), [(90, 70)])
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("idefics3", {"do_image_splitting": False}),
+        ("idefics3", {"do_resize": False, "resample": 2}),
+        ("qwen3_5", {"min_pixels": 1024, "max_pixels": 1500, "do_normalize": False}),
+    ],
+)
+def test_preprocessor_settings_are_followed(sighted, tmp_path, family, settings):
+    model = Sighted(tiny_vision_checkpoint(tmp_path, family, **settings))
+    assert_same_as_transformers(model, [(9, 9), (60, 45)])
+    assert model.vision().fingerprint != sighted(family).vision().fingerprint
+
+
+def test_preprocessor_may_lie_inside_the_processors_config(sighted, tmp_path):
+    folder = shutil.copytree(sighted("idefics3").folder, tmp_path / "model")
+    apart = folder / "preprocessor_config.json"
+    settings = json.loads(apart.read_bytes())
+    apart.unlink()
+    with pytest.raises(SetupError, match=r"preprocessor_config.json is missing.*model-only"):
+        Sighted(folder).vision()
+    (folder / "processor_config.json").write_text(json.dumps({"image_processor": settings}))
+    assert Sighted(folder).vision().fingerprint == sighted("idefics3").vision().fingerprint
+
+
+def test_text_model_has_no_vision(tmp_path):
+    assert Sighted(tiny_checkpoint(tmp_path)).vision() is None
+
+
+def test_towers_need_no_transformers():
+    code = "import sys, tailrace.worker.vision; sys.exit('transformers' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=120)

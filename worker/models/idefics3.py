@@ -1,0 +1,24 @@
+"""The language model of Idefics3 and SmolVLM: a Llama, stored beside a vision tower."""
+
+from __future__ import annotations
+
+from tailrace.worker.models import llama
+from tailrace.worker.models.builder import Builder
+from tailrace.worker.models.config import NotNative
+from tailrace.worker.models.layers import Decoder
+
+
+class Idefics3Config(llama.LlamaConfig, frozen=True, kw_only=True):
+    model_type: str = "llama"  # That of `text_config`.
+
+    def check(self) -> None:
+        if self.model_type != "llama":
+            raise NotNative(
+                f"Language model {self.model_type!r} is not supported; use a model built on llama"
+            )
+        super().check()
+
+
+def build(config: Idefics3Config, builder: Builder) -> Decoder:
+    builder.skip("model.vision_model.", "model.connector.")
+    return llama.build(config, builder)
