@@ -24,6 +24,7 @@ from tailrace.worker.served import ServedModel
 from tailrace.worker.settings import WorkerSettings
 from tailrace.worker.text.template import ChatTemplate
 from tailrace.worker.text.tokenizer import Tokenizer
+from tailrace.worker.vision import load_vision
 
 log = structlog.get_logger()
 
@@ -39,6 +40,7 @@ def run(settings: WorkerSettings) -> None:
         fingerprint=model.fingerprint,
         max_model_len=model.max_model_len,
         lease=settings.lease,
+        has_vision=model.vision is not None,
     )
     worker = Worker(queue, engine, model)
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -74,6 +76,10 @@ def load(settings: WorkerSettings) -> tuple[Engine, ServedModel]:
         )
     except BackendError as error:
         raise SetupError(str(error)) from error
+    vision = None
+    if isinstance(checkpoint, NativeCheckpoint) and not settings.language_model_only:
+        # First, so that the KV cache is sized by the memory that the tower leaves.
+        vision = load_vision(checkpoint, backend, settings.threads)
     engine, max_model_len = build_engine(
         checkpoint,
         backend,
@@ -109,6 +115,7 @@ def load(settings: WorkerSettings) -> tuple[Engine, ServedModel]:
         ),
         thinking_budget=settings.thinking_budget,
         max_output_tokens=settings.max_output_tokens,
+        vision=vision,
     )
 
 
