@@ -17,6 +17,7 @@ from tailrace.gateway.batches.service import install_batches
 from tailrace.gateway.bodies import quote
 from tailrace.gateway.cors import Cors
 from tailrace.gateway.models import Models
+from tailrace.gateway.pictures.gatherer import Gatherer
 from tailrace.gateway.relay import Relay
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.gateway.stalls import StallWatch
@@ -64,7 +65,11 @@ def create_app(settings: GatewaySettings, submitter: Submitter) -> web.Applicati
     if settings.cors_origins:
         Cors(settings.cors_origins).install(app, app.middlewares.index(_admit))
 
-    submissions = Submissions(submitter, models, relay, memories, settings.stream_retention)
+    gatherer = Gatherer(settings)
+    app.cleanup_ctx.append(gatherer.running)
+    submissions = Submissions(
+        submitter, models, relay, memories, gatherer, settings.stream_retention
+    )
     for path in APIS:
         app.router.add_post(path, partial(submissions.handle, path))
     streams = Streams(submitter, relay)
@@ -76,7 +81,7 @@ def create_app(settings: GatewaySettings, submitter: Submitter) -> web.Applicati
     app.router.add_get("/v1/responses/{id}", stored.retrieve)
     app.router.add_delete("/v1/responses/{id}", stored.delete)
     app.router.add_get("/v1/responses/{id}/input_items", stored.input_items)
-    install_batches(app, settings, submitter, models, memories)
+    install_batches(app, settings, submitter, models, memories, gatherer)
     app.router.add_get("/v1/models", models.index)
     app.router.add_get("/v1/models/{name:.+}", models.retrieve)
     app.router.add_get("/health", _health)

@@ -13,4 +13,7 @@ MAX_STOP_TOKENS = 1024
 MAX_BIASES = 16_384
 MAX_NAME_LENGTH = 1024  # Characters in `model`, `cache_salt` and a tool's name.
 MAX_IDEMPOTENCY_KEY = 255  # Characters.
+MAX_PICTURES = 256
+MAX_FETCHED_PICTURES = 32  # Distinct URLs.
+MAX_REDIRECTS = 5  # For each of those.
 MAX_INT = 2**31 - 1  # Token ids and counts.

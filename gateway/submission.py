@@ -8,12 +8,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from aiohttp import web
+from msgspec.structs import replace
 
 from tailrace.gateway.apis.base import Memory, Stamp
 from tailrace.gateway.apis.table import APIS
 from tailrace.gateway.bodies import invalid
 from tailrace.gateway.limits import MAX_IDEMPOTENCY_KEY
 from tailrace.gateway.models import Models
+from tailrace.gateway.pictures.gatherer import Gathered, Gatherer, has_links
 from tailrace.gateway.relay import Relay
 from tailrace.gateway.tickets import Ticket, decode_ticket, encode_ticket
 from tailrace.gateway.wire import (
@@ -25,6 +27,7 @@ from tailrace.gateway.wire import (
     json_response,
     read_body,
 )
+from tailrace.protocol.jobs import Task
 from tailrace.protocol.submitter import Detached, Submitter
 
 _RESUMABLE = "X-Resumable"
@@ -37,12 +40,14 @@ class Submissions:
         models: Models,
         relay: Relay,
         memories: Mapping[str, Memory[Any]],
+        gatherer: Gatherer,
         retention: float,
     ) -> None:
         self._submitter = submitter
         self._models = models
         self._relay = relay
         self._memories = memories
+        self._gatherer = gatherer
         self._retention = retention
 
     async def handle(self, path: str, request: web.Request) -> web.StreamResponse:
@@ -63,6 +68,8 @@ class Submissions:
             await memory.check_id(request[REQUEST_ID], tenant)
         if memory and call.refers_to:
             call = await memory.recall(call, tenant)
+        task, album = await self._gather(call.task, request, may_repeat=bool(digest))
+        call = replace(call, task=task)
         job = call.job(request[REQUEST_ID], tenant)
         stamp = Stamp(job.id, int(time.time()), call.model or card.name)
         ticket = Ticket(path, stamp, call.view, call.stream and generates)
@@ -71,7 +78,8 @@ class Submissions:
             detached = self._detach(ticket, digest)
 
         # A client that disconnects cancels this task, and so a job that is not detached.
-        async with self._submitter.submit(job, card, owner=tenant, detached=detached) as feed:
+        submission = self._submitter.submit(job, card, album=album, owner=tenant, detached=detached)
+        async with submission as feed:
             if detached and feed.view != detached.view:  # An earlier request made the job.
                 ticket = decode_ticket(feed.view)
             if ticket.stream:
@@ -79,6 +87,13 @@ class Submissions:
             if call.background and api.receipt:
                 return json_response(api.receipt(ticket.stamp, ticket.view))
             return await self._relay.whole(request, ticket, feed)
+
+    async def _gather(self, task: Task, request: web.Request, *, may_repeat: bool) -> Gathered:
+        """A repeat only joins its job, which has the pictures even if their links have expired."""
+        job_id, tenant = request[REQUEST_ID], request[TENANT]
+        if may_repeat and has_links(task) and await self._submitter.standing(job_id, owner=tenant):
+            return task, {}
+        return await self._gatherer.gather(task)
 
     def _detach(self, ticket: Ticket, digest: str) -> Detached:
         retention, memory = self._retention, self._memories.get(ticket.path)

@@ -20,9 +20,12 @@ _ANSWER_ALLOWANCE = 64  # Tokens. More would idle the pool; less would preempt a
 class Claim:
     """The right to write one job's log. It keeps all of it, in case Redis loses the end."""
 
-    def __init__(self, job_id: str, token: str, log: bytes = b"", suspect: bool = False) -> None:
+    def __init__(
+        self, job_id: str, token: str, log: bytes = b"", suspect: bool = False, album: bytes = b""
+    ) -> None:
         self.job_id = job_id
         self.token = token
+        self.album = album  # The job's pictures, for `open_album`.
         self.log = bytearray(log)
         self.committed = len(log)
         self.complete = False  # The terminal event has been added.
@@ -74,8 +77,14 @@ def prefix_hashes(job: Accepted) -> str:
     """Sixteen hex digits for each whole block of the first prompt, and all that precedes it."""
     prompt = array("I", job.prompts[0])
     running = hashlib.blake2b(f"{len(job.cache_salt)}:{job.cache_salt}".encode(), digest_size=8)
+    pictures: dict[int, str] = {}
+    for picture in job.pictures:
+        if picture.prompt == 0:
+            block = picture.start // PREFIX_BLOCK
+            pictures[block] = pictures.get(block, "") + picture.hash
     hashes = []
     for end in range(PREFIX_BLOCK, len(prompt) + 1, PREFIX_BLOCK):
         running.update(prompt[end - PREFIX_BLOCK : end])
+        running.update(pictures.get(len(hashes), "").encode())
         hashes.append(running.hexdigest())
     return "".join(hashes)

@@ -21,7 +21,7 @@ from tailrace.protocol.catalog import ModelCard
 from tailrace.protocol.claims import PREFIX_BLOCK, Claim, Demand, Room, prefix_hashes
 from tailrace.protocol.connection import connect
 from tailrace.protocol.events import Accepted
-from tailrace.protocol.jobs import FORMAT
+from tailrace.protocol.jobs import FORMAT, TEXT_FORMAT
 from tailrace.protocol.keys import Keys, escape
 from tailrace.protocol.scripts import milliseconds
 
@@ -43,6 +43,7 @@ class Consumer:
         fingerprint: str,
         max_model_len: int,
         lease: float = 3.0,
+        has_vision: bool = False,
     ) -> None:
         self.id = secrets.token_hex(8)
         self.lease = lease
@@ -50,7 +51,9 @@ class Consumer:
         self.prepared = threading.Event()  # There may be a job to claim.
         self._names = names
         # Workers in one pool can continue each other's logs.
-        self._pool = hashlib.sha256(repr((names[0], fingerprint, FORMAT)).encode()).hexdigest()[:16]
+        pool = repr((names[0], fingerprint, TEXT_FORMAT))
+        self._pool = hashlib.sha256(pool.encode()).hexdigest()[:16]
+        self._has_vision = has_vision
         self._max_model_len = max_model_len
         self._created = int(time.time())
         self._keys = Keys(cell)
@@ -85,11 +88,13 @@ class Consumer:
         """A job to prepare, and its stored form. Then `offer` it, or `commit` its last record."""
         token = secrets.token_hex(8)
         queues = (escape(name) for name in self._names)
-        if not (taken := self._try("take", self.id, token, self._lease_ms, FORMAT, *queues)):
+        terms = self.id, token, self._lease_ms, FORMAT, +self._has_vision
+        if not (taken := self._try("take", *terms, *queues)):
             return None
-        claim = Claim(taken[0].decode(), token)
+        job_id, stored, album = taken
+        claim = Claim(job_id.decode(), token, album=album)
         self._held.add(claim)
-        return claim, taken[1]
+        return claim, stored
 
     def offer(self, claim: Claim, job: Accepted) -> None:
         """Log that a job is accepted, and let any worker of this pool claim it."""
@@ -110,8 +115,8 @@ class Consumer:
         for slots, tokens, overdue in rooms:
             arguments += [slots, tokens, -1 if overdue is None else milliseconds(overdue)]
         claims = [
-            Claim(job_id.decode(), token, records, bool(suspect))
-            for job_id, records, suspect in self._try("claim", *arguments) or ()
+            Claim(job_id.decode(), token, records, bool(suspect), album)
+            for job_id, records, suspect, album in self._try("claim", *arguments) or ()
         ]
         self._held.update(claims)
         return claims

@@ -19,6 +19,14 @@ class _Stored(Struct, frozen=True, array_like=True, omit_defaults=True):
     pass
 
 
+class Shown(_Stored, frozen=True):
+    """A picture in a prompt. Its bytes lie with the job, as no reader of the log needs them."""
+
+    prompt: int
+    start: int  # The position of its first token.
+    hash: str
+
+
 class Accepted(_Stored, frozen=True, tag=0):
     """The request is valid. Holds all that a worker needs to run it, or to take it over."""
 
@@ -36,6 +44,7 @@ class Accepted(_Stored, frozen=True, tag=0):
     parses: bool = False  # The output is a chat turn, with reasoning and calls; else plain text.
     tools: tuple[Tool, ...] = ()
     steering: Steering = Steering()  # With the operator's defaults filled in.
+    pictures: tuple[Shown, ...] = ()  # In order.
 
 
 class Candidate(_Stored, frozen=True):

@@ -13,8 +13,11 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-FORMAT = 1
-"""The version of jobs and their logs."""
+FORMAT = 2
+"""The newest version of jobs and their logs. It adds pictures."""
+
+TEXT_FORMAT = 1
+"""The version of a job with no picture, which older workers can therefore still run."""
 
 
 class Priority(enum.IntEnum):
@@ -36,6 +39,12 @@ class Tool(Struct, frozen=True, omit_defaults=True):
     strict: bool = False  # A call's arguments must be valid against `parameters`.
 
 
+class Picture(Struct, frozen=True):
+    source: str  # The hash of its bytes. Until a gateway has gathered those, a URL.
+    param: str  # The request's field, for errors.
+    at: int = 0  # Characters of its message's content that come before it.
+
+
 class Message(Struct, frozen=True, omit_defaults=True):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str = ""
@@ -43,6 +52,7 @@ class Message(Struct, frozen=True, omit_defaults=True):
     reasoning: str | None = None
     calls: tuple[ToolCall, ...] = ()
     call_id: str | None = None  # The call that a `tool` message answers.
+    pictures: tuple[Picture, ...] = ()  # In order.
 
 
 class Chat(Struct, frozen=True, omit_defaults=True, tag="chat"):

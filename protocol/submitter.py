@@ -21,8 +21,9 @@ from tailrace.protocol.connection import TIMEOUT, check_server, connect_async
 from tailrace.protocol.errors import RequestError, TooManyRequests
 from tailrace.protocol.events import Failed
 from tailrace.protocol.feed import Feed
-from tailrace.protocol.jobs import FORMAT, Job, encode_job
+from tailrace.protocol.jobs import Job
 from tailrace.protocol.keys import Keys, escape
+from tailrace.protocol.pictures import Album, store
 from tailrace.protocol.records import deliveries
 from tailrace.protocol.scripts import milliseconds
 
@@ -138,12 +139,18 @@ class Submitter:
 
     @contextlib.asynccontextmanager
     async def submit(
-        self, job: Job, card: ModelCard, *, owner: str = "", detached: Detached | None = None
+        self,
+        job: Job,
+        card: ModelCard,
+        *,
+        album: Album = {},
+        owner: str = "",
+        detached: Detached | None = None,
     ) -> AsyncIterator[Feed]:
         """Queue a job. Unless it is detached, leaving the block before its end cancels it."""
         with self._follow(job.id) as feed:
             # A task of its own, so that a cancellation can never overtake the submission.
-            submission = asyncio.create_task(self._enqueue(job, card, owner, detached))
+            submission = asyncio.create_task(self._enqueue(job, album, card, owner, detached))
             try:
                 is_new = await asyncio.shield(submission)
                 feed.exists = True
@@ -200,13 +207,13 @@ class Submitter:
         return await self.call(lambda: self._script(name)([self.keys.prefix], arguments))
 
     async def _enqueue(
-        self, job: Job, card: ModelCard, owner: str, detached: Detached | None
+        self, job: Job, album: Album, card: ModelCard, owner: str, detached: Detached | None
     ) -> bool:
         terms = detached or Detached(view=b"", retention=self._retention)
         limits = self._limits
         outcome, wait = await self._run(
             "submit",
-            *(job.id, escape(card.queue), FORMAT, encode_job(job), self.id),
+            *(job.id, escape(card.queue), *store(job, album), self.id),
             *("" if detached else self.id, milliseconds(self._lease)),
             *(owner, terms.digest, terms.view),
             *(milliseconds(self._queue_timeout), milliseconds(terms.retention)),

@@ -61,7 +61,7 @@ class Intake:
         self._preparing.add(claim)
         with structlog.contextvars.bound_contextvars(request_id=claim.job_id):
             try:
-                self._answer(claim, prepare(stored, self._model))
+                self._answer(claim, prepare(stored, self._model, claim.album))
             except BaseException as error:  # A panic in a Rust library is no `Exception`.
                 log.exception("preparing a job failed")
                 message = f"Preparing the request raised {type(error).__name__}."

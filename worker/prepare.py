@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import msgspec
 
 from tailrace.protocol.errors import RequestError
-from tailrace.protocol.events import Accepted, Failed, Rendered, Terminal, Tokenized
+from tailrace.protocol.events import Accepted, Failed, Rendered, Shown, Terminal, Tokenized
 from tailrace.protocol.jobs import (
     ApplyTemplate,
     Chat,
@@ -24,7 +24,9 @@ from tailrace.protocol.jobs import (
     Tokenize,
     decode_job,
 )
+from tailrace.protocol.pictures import Album, open_album, pictures_in
 from tailrace.worker.constraints import check_constraints
+from tailrace.worker.pictures import encode_chat
 from tailrace.worker.served import ServedModel
 from tailrace.worker.storable import storable_constraint, storable_tool
 
@@ -33,9 +35,9 @@ _ALWAYS_TOKENIZED = 2**21  # Characters. Tokenizing takes some hundred bytes of 
 _SAMPLE = 2**16
 
 
-def prepare(stored: bytes, model: ServedModel) -> Accepted | Terminal:
+def prepare(stored: bytes, model: ServedModel, album: bytes = b"") -> Accepted | Terminal:
     try:
-        return _Preparation(model, len(stored)).of(decode_job(stored))
+        return _Preparation(model, len(stored), open_album(album)).of(decode_job(stored))
     except RequestError as error:
         return error.event
     except msgspec.DecodeError as error:
@@ -43,23 +45,26 @@ def prepare(stored: bytes, model: ServedModel) -> Accepted | Terminal:
 
 
 class _Preparation:
-    def __init__(self, model: ServedModel, job_size: int) -> None:
+    def __init__(self, model: ServedModel, job_size: int, album: Album) -> None:
         self._model = model
         self._tokenizer = model.tokenizer
         self._job_size = job_size
+        self._album = album
 
     def of(self, job: Job) -> Accepted | Terminal:
         match job.task:
             case Generate():
                 return self._accept(job, job.task)
             case Tokenize(prompt, with_pieces):
-                ids = self._encode(prompt)
+                ids, _ = self._encode(prompt)
                 pieces = tuple(map(self._tokenizer.piece, ids)) if with_pieces else ()
                 return Tokenized(ids, self._model.max_model_len, pieces)
             case Detokenize(ids):
                 self._check_ids(ids, "tokens")
                 return Rendered(self._tokenizer.decode(ids))
             case ApplyTemplate(chat):
+                if pictures_in(job.task):
+                    self._encode(chat)  # Refuses what a request for an answer would.
                 return Rendered(self._model.template.render(chat))
 
     def _accept(self, job: Job, task: Generate) -> Accepted:
@@ -69,8 +74,11 @@ class _Preparation:
             raise RequestError("The request asks for no choice.", param="prompt")
         longest = self._model.max_model_len - (task.stopping.max_tokens != 0)
         prompts = []
-        for prompt in task.prompts:
-            if not (ids := self._encode(prompt)):
+        pictures: list[Shown] = []
+        for index, prompt in enumerate(task.prompts):
+            ids, starts = self._encode(prompt)
+            pictures += (Shown(index, *start) for start in starts)
+            if not ids:
                 raise RequestError(f"`{_field(prompt)}` holds no token.", param=_field(prompt))
             if len(ids) > longest:
                 raise self._too_long(prompt, len(ids))
@@ -92,6 +100,7 @@ class _Preparation:
             parses=chat is not None,
             tools=tuple(map(storable_tool, chat.tools)) if chat else (),
             steering=self._steer(task.steering, chat),
+            pictures=tuple(pictures),
         )
         check_constraints(accepted, self._model)
         return accepted
@@ -130,15 +139,16 @@ class _Preparation:
         top_k = sampling.top_k if 0 < (sampling.top_k or 0) < self._model.vocab_size else 0
         return msgspec.structs.replace(sampling, seed=seed, top_k=top_k)
 
-    def _encode(self, prompt: Prompt) -> tuple[int, ...]:
+    def _encode(self, prompt: Prompt) -> tuple[tuple[int, ...], list[tuple[int, str]]]:
+        """Its ids, and the start and the hash of each picture."""
         if isinstance(prompt, RawTokens):
-            return prompt.ids
+            return prompt.ids, []
         self._refuse_hopeless(prompt)
         if isinstance(prompt, Chat):
-            return tuple(self._model.template.encode(prompt))
-        return tuple(
-            self._tokenizer.encode(prompt.text, add_special_tokens=prompt.add_special_tokens)
-        )
+            ids, starts = encode_chat(prompt, self._model, self._album)
+            return tuple(ids), starts
+        ids = self._tokenizer.encode(prompt.text, add_special_tokens=prompt.add_special_tokens)
+        return tuple(ids), []
 
     def _refuse_hopeless(self, prompt: Chat | RawText) -> None:
         """Estimate the tokens of a text that cannot fit however it is split."""

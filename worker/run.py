@@ -18,13 +18,14 @@ from tailrace.protocol.events import (
     Scored,
     Tokens,
 )
+from tailrace.protocol.pictures import open_album
 from tailrace.protocol.records import BrokenLog
 from tailrace.worker.choice import Choice
 from tailrace.worker.constraints import is_constrained, start_matchers
 from tailrace.worker.controllers import Generating, Scoring
 from tailrace.worker.engine.engine import Engine
 from tailrace.worker.engine.grammar import GrammarError, Matcher
-from tailrace.worker.engine.sequence import Likelihood, Score, Sequence
+from tailrace.worker.engine.sequence import Likelihood, Media, Score, Sequence
 from tailrace.worker.served import ServedModel
 
 _IDLE_WAIT = 0.005  # Seconds that an engine with nothing else to do waits for a grammar.
@@ -57,6 +58,7 @@ class Run:
         self._scored_prompts: set[int] = set()
         self._compiling: Future[dict[int, Matcher]] | None = None
         self._matchers: dict[int, Matcher] = {}
+        self._media = self._open_pictures()
         self._choices = [
             Choice(index, job, claim.job_id, model, self._events.append)
             for index in range(job.n * len(job.prompts))
@@ -130,6 +132,17 @@ class Run:
         cause = str(error) if isinstance(error, FloatingPointError) else type(error).__name__
         return Failed(500, "generation_failed", f"Generation failed: {cause}.")
 
+    def _open_pictures(self) -> dict[int, Media]:
+        if not self.job.pictures:
+            return {}
+        if (vision := self._model.vision) is None:
+            raise BrokenLog("the job has pictures, and this worker has no vision encoder")
+        album = open_album(self.claim.album)
+        files: dict[int, list[bytes]] = {}
+        for picture in self.job.pictures:
+            files.setdefault(picture.prompt, []).append(album[picture.hash])
+        return {i: vision.media(list(self.job.prompts[i]), own) for i, own in files.items()}
+
     def _enter(self) -> None:
         for index, prompt in enumerate(self.job.prompts):
             if self.job.reporting.prompt_logprobs is None or index in self._scored_prompts:
@@ -137,9 +150,8 @@ class Run:
             elif len(prompt) == 1:
                 self.prompt_scored(index, [])
             else:
-                self._add(
-                    Scoring(self, index, len(prompt)), prompt, self.job.reporting.prompt_logprobs
-                )
+                scoring = Scoring(self, index, len(prompt))
+                self._add(scoring, index, self.job.reporting.prompt_logprobs)
 
     def _log_faults(self) -> None:
         for event in self._events:
@@ -180,7 +192,7 @@ class Run:
         for choice in self._choices_of(prompt):
             if not choice.finished:
                 controller = Generating(self, choice, self._matchers.get(choice.index))
-                sequence = self._add(controller, choice.prompt, self.job.reporting.logprobs)
+                sequence = self._add(controller, prompt, self.job.reporting.logprobs)
                 sequence.tokens += choice.tokens
                 sequence.choice = choice.index % self.job.n
                 sequence.guide = controller if controller.guides else None
@@ -188,12 +200,11 @@ class Run:
                 if prompt not in self._scored_prompts:
                     controller.sequence = sequence
 
-    def _add(
-        self, controller: Generating | Scoring, prompt: tuple[int, ...], logprobs: int | None
-    ) -> Sequence:
+    def _add(self, controller: Generating | Scoring, prompt: int, logprobs: int | None) -> Sequence:
         sequence = Sequence(
-            tokens=list(prompt),
-            prompt_length=len(prompt),
+            tokens=list(self.job.prompts[prompt]),
+            prompt_length=len(self.job.prompts[prompt]),
+            media=self._media.get(prompt),
             controller=controller,
             sampling=self.job.sampling,
             logprobs=logprobs,

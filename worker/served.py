@@ -9,6 +9,7 @@ from tailrace.protocol.jobs import Sampling
 from tailrace.worker.engine.grammar import Grammars
 from tailrace.worker.text.template import ChatTemplate
 from tailrace.worker.text.tokenizer import Tokenizer
+from tailrace.worker.vision import Vision
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,9 +24,13 @@ class ServedModel:
     sampling_defaults: Sampling
     thinking_budget: int | None = None
     max_output_tokens: int | None = None
+    vision: Vision | None = None
 
     @property
     def fingerprint(self) -> str:
         """Equal on workers that can continue each other's logs."""
-        parts = self.weights_fingerprint, self.tokenizer.fingerprint, self.template.fingerprint
-        return hashlib.sha256(repr((parts, sorted(self.stop_ids))).encode()).hexdigest()[:32]
+        parts = [self.weights_fingerprint, self.tokenizer.fingerprint, self.template.fingerprint]
+        if self.vision:
+            parts.append(self.vision.fingerprint)
+        identity = repr((tuple(parts), sorted(self.stop_ids)))
+        return hashlib.sha256(identity.encode()).hexdigest()[:32]

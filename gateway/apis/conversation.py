@@ -14,20 +14,25 @@ from tailrace.gateway.apis.steering import (
     make_tool,
     read_effort,
 )
-from tailrace.gateway.apis.turns import not_text
+from tailrace.gateway.apis.turns import Piece, assemble, only_text, unsupported_part
 from tailrace.gateway.apis.unsupported import (
     NEUTRAL_VALUES_IN_CHAT,
     refuse_unsupported,
     unsupported,
 )
 from tailrace.gateway.bodies import Json, convert, dump, invalid, missing
-from tailrace.protocol.jobs import Chat, Message, Tool, ToolCall
+from tailrace.protocol.jobs import Chat, Message, Picture, Tool, ToolCall
+
+
+class _Link(Struct):
+    url: str
 
 
 class _Part(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: _Link | str | None = None
 
 
 class _Function(Struct):
@@ -82,7 +87,7 @@ def parse_chat(fields: Json) -> Chat:
     if continues and body.add_generation_prompt:
         raise invalid("continue_final_message", "it cannot go with 'add_generation_prompt'")
     messages = [_message(m, f"messages[{i}]") for i, m in enumerate(body.messages)]
-    if messages[0].role == "system":
+    if messages[0].role == "system" and not messages[0].pictures:
         messages[0] = structs.replace(messages[0], content=drop_billing_header(messages[0].content))
     by_effort, effort = read_effort(body.reasoning_effort)
     switches = (
@@ -111,12 +116,15 @@ def _tool(tool: _Tool, path: str) -> Tool:
 
 def _message(message: _Message, path: str) -> Message:
     if message.audio is not None:
-        raise unsupported(f"{path}.audio", "is not supported: the model takes text only")
+        raise unsupported(f"{path}.audio", "is not supported; send text or pictures")
     if message.function_call is not None:
         raise unsupported(f"{path}.function_call", "is not supported; use 'tool_calls'")
-    content = message.content
-    if isinstance(content, list):
-        content = "\n".join(_text(part, f"{path}.content[{i}]") for i, part in enumerate(content))
+    pieces: list[Piece]
+    if isinstance(parts := message.content, list):
+        pieces = [_piece(part, f"{path}.content[{i}]") for i, part in enumerate(parts)]
+    else:
+        pieces = [parts or ""]
+    content, pictures = assemble([only_text(pieces)] if message.role == "assistant" else pieces)
     return Message(
         role=message.role,
         content=content or message.refusal or "",
@@ -124,16 +132,21 @@ def _message(message: _Message, path: str) -> Message:
         reasoning=message.reasoning_content or message.reasoning,
         calls=tuple(map(_call, message.tool_calls or ())),
         call_id=message.tool_call_id,
+        pictures=pictures,
     )
 
 
-def _text(part: _Part, path: str) -> str:
+def _piece(part: _Part, path: str) -> Piece:
+    if part.type in ("image_url", "input_image"):
+        if (link := part.image_url) is None:
+            raise missing(f"{path}.image_url")
+        return Picture(link if isinstance(link, str) else link.url, path)
     if part.type in ("text", "input_text", "output_text"):
         field, text = "text", part.text
     elif part.type == "refusal":
         field, text = "refusal", part.refusal
     else:
-        raise not_text(path, part.type)
+        raise unsupported_part(path, part.type)
     if text is None:
         raise missing(f"{path}.{field}")
     return text

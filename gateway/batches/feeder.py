@@ -13,6 +13,7 @@ import structlog
 
 from tailrace.gateway.apis.base import Memory, Stamp
 from tailrace.gateway.apis.table import APIS
+from tailrace.gateway.batches.downloads import Downloads, Place
 from tailrace.gateway.batches.ledger import Argument, Ledger
 from tailrace.gateway.batches.lines import StoredLine, decode_line
 from tailrace.gateway.batches.pacing import paced
@@ -24,6 +25,7 @@ from tailrace.gateway.wire import explain
 from tailrace.protocol import jobs
 from tailrace.protocol.catalog import ModelCard
 from tailrace.protocol.keys import escape
+from tailrace.protocol.pictures import store
 from tailrace.protocol.scripts import TICK, milliseconds
 from tailrace.protocol.submitter import AWAY, Submitter
 
@@ -47,6 +49,7 @@ class Feeder:
         ledger: Ledger,
         models: Models,
         memories: Mapping[str, Memory[Any]],
+        downloads: Downloads,
     ) -> None:
         self.served: list[str] = []
         self._settings = settings
@@ -54,6 +57,7 @@ class Feeder:
         self._ledger = ledger
         self._models = models
         self._memories = memories
+        self._downloads = downloads
         # The other half of what a queue admits is left to interactive requests.
         self._share = [max(1, n // 2) for n in (settings.max_queued_jobs, settings.max_queued_size)]
         self._slots: collections.Counter[str] = collections.Counter()
@@ -107,38 +111,51 @@ class Feeder:
         # One line for each slot, and one ready to follow it.
         window = max(SMALLEST_WINDOW, 2 * self._slots[card.queue]) if card else SMALLEST_WINDOW
         queue = escape(card.queue) if card else ""
-        rows = await self._ledger.run("pick", name, queue, window, *self._share)
+        busy = (part for place in self._downloads.busy() for part in place)
+        rows = await self._ledger.run("pick", name, queue, window, *self._share, *busy)
         starts: list[Argument] = []
+        places = []
         refusals = []
         async for batch, key, stored, owner in paced(rows):
             line = decode_line(stored)
             try:
-                job = await self._job(line, card, (owner or b"").decode())
+                job = await self._job((batch, key), line, card, (owner or b"").decode())
             except Exception as error:
                 if (failure := explain(error)) == AWAY:
                     raise
                 result = refused(line.id, line.custom_id, line.id, line.path, failure)
                 refusals.append(Settlement(batch, key, b"", "errors", result))
+                self._downloads.forget([(batch, key)])
             else:
                 if not card:  # It has been announced this very moment.
                     break
-                starts += (batch, key, *job, line.custom_id)
+                if job:
+                    starts += (batch, key, *job, line.custom_id)
+                    places.append((batch, key))
         await settle(self._ledger, refusals, milliseconds(self._settings.result_expiry))
         if not starts:
             return len(refusals)
-        terms = (name, queue, jobs.FORMAT, milliseconds(self._settings.queue_timeout))
-        return len(refusals) + int(await self._ledger.run("start", *terms, *self._share, *starts))
+        terms = (name, queue, milliseconds(self._settings.queue_timeout))
+        started = int(await self._ledger.run("start", *terms, *self._share, *starts))
+        self._downloads.forget(places[:started])
+        return len(refusals) + started
 
     async def _job(
-        self, line: StoredLine, card: ModelCard | None, tenant: str
-    ) -> tuple[str, bytes, bytes]:
-        """Its id, its stored form and its ticket. Raises what the online API would."""
+        self, place: Place, line: StoredLine, card: ModelCard | None, tenant: str
+    ) -> tuple[Argument, ...] | None:
+        """Its id, its stored form and its ticket, or `None` while its pictures are fetched.
+
+        Raises what the online API would.
+        """
         call = APIS[line.path].parse(line.body)
         card = card or await self._models.resolve(call.model)
         if call.refers_to and (memory := self._memories.get(line.path)):
             call = await memory.recall(call, tenant)
-        call = msgspec.structs.replace(call, priority=jobs.Priority.BATCH)
+        if (gathered := await self._downloads.gather(place, call.task)) is None:
+            return None
+        task, album = gathered
+        call = msgspec.structs.replace(call, task=task, priority=jobs.Priority.BATCH)
         job = call.job(jobs.new_job_id(), tenant)
         stamp = Stamp(line.id, int(time.time()), call.model or card.name)
         ticket = Ticket(line.path, stamp, call.view, stream=False)
-        return job.id, jobs.encode_job(job), encode_ticket(ticket)
+        return job.id, *store(job, album), encode_ticket(ticket)

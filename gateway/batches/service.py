@@ -10,6 +10,7 @@ from aiohttp import web
 
 from tailrace.gateway.apis.base import Memory
 from tailrace.gateway.batches.agenda import Agenda, stop
+from tailrace.gateway.batches.downloads import Downloads
 from tailrace.gateway.batches.feeder import Feeder
 from tailrace.gateway.batches.files import FileStore
 from tailrace.gateway.batches.ledger import Ledger
@@ -18,6 +19,7 @@ from tailrace.gateway.batches.pump import Pump
 from tailrace.gateway.batches.records import BatchStore
 from tailrace.gateway.batches.routes import Routes
 from tailrace.gateway.models import Models
+from tailrace.gateway.pictures.gatherer import Gatherer
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.submitter import Submitter
 
@@ -28,11 +30,13 @@ def install_batches(
     submitter: Submitter,
     models: Models,
     memories: Mapping[str, Memory[Any]],
+    gatherer: Gatherer,
 ) -> None:
     ledger = Ledger(submitter)
     files = FileStore(ledger, settings)
     agenda = Agenda(settings.redis_url, settings.cell, LifeCycle(ledger, files, settings).tasks)
-    feeder = Feeder(settings, submitter, ledger, models, memories)
+    downloads = Downloads(gatherer)
+    feeder = Feeder(settings, submitter, ledger, models, memories, downloads)
     pump = Pump(settings, ledger, feeder, agenda, memories)
     Routes(settings, files, BatchStore(ledger, settings.file_quota), pump.wake).install(app.router)
 
@@ -41,5 +45,6 @@ def install_batches(
         yield
         for loop in loops:  # In this order, because the pump assigns tasks.
             await stop([loop])
+        await downloads.close()
 
     app.cleanup_ctx.append(running)

@@ -37,7 +37,8 @@ local function take(ready, id, job, alone)
   end
   grant(id, 'running', worker, token, lease)
   slots_taken, tokens_taken = slots_taken + job.choices, tokens_taken + job.tokens
-  table.insert(claimed, { id, call('GET', cell .. 'log:' .. id) or '', alone and 1 or 0 })
+  local album = job.pictures and select(2, stored_job(id)) or ''
+  table.insert(claimed, { id, call('GET', cell .. 'log:' .. id) or '', alone and 1 or 0, album })
 end
 
 for class = 0, (#ARGV - 7) / 3 - 1 do
@@ -46,7 +47,7 @@ for class = 0, (#ARGV - 7) / 3 - 1 do
   local ready = cell .. 'ready:' .. pool .. ':' .. class
   for _, id in ipairs(call('ZRANGE', ready, 0, SCAN - 1)) do
     local job = get(id, 'choices', 'tokens', 'length', 'worker', 'since', 'patience',
-      'passed', 'strikes', 'mark', 'refused:' .. worker)
+      'passed', 'strikes', 'mark', 'pictures', 'refused:' .. worker)
     local waited = job.since and now() - job.since
     if not waited then
       call('ZREM', ready, id)

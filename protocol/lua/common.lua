@@ -87,10 +87,11 @@ local function requeue(id)
   end
 end
 
+-- Returns the job, and the bytes of its pictures.
 local function stored_job(id)
   local job = get(id, 'queue', 'entry')
   local entry = call('XRANGE', cell .. 'queue:' .. job.queue, job.entry, job.entry)[1]
-  return entry and entry[2][6] or ''
+  return entry and entry[2][6] or '', entry and entry[2][8] or ''
 end
 
 local frames = {}

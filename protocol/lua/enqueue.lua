@@ -6,9 +6,14 @@ local function has_room(queue, size, max_jobs, max_bytes)
   return waiting < max_jobs and (waiting == 0 or bytes + size <= max_bytes)
 end
 
-local function enqueue(id, queue, format, body, view, owner, timeout)
-  local stream, size = cell .. 'queue:' .. queue, #body + #view
-  local entry = call('XADD', stream, '*', 'id', id, 'format', format, 'job', body)
+local function enqueue(id, queue, format, body, album, view, owner, timeout)
+  local stream, size = cell .. 'queue:' .. queue, #body + #album + #view
+  local fields = { 'id', id, 'format', format, 'job', body }
+  if album ~= '' then
+    fields[7], fields[8] = 'pictures', album
+    set(id, 'pictures', 1)
+  end
+  local entry = call('XADD', stream, '*', unpack(fields))
   set(id, 'state', 'queued', 'queue', queue, 'entry', entry, 'format', format, 'size', size,
     'arrival', wall_micros(), 'owner', owner, 'view', view, 'timeout', timeout)
   call('ZADD', cell .. 'due', now() + timeout, id)

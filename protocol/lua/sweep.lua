@@ -21,7 +21,7 @@ end
 local function bury(id, job)
   local letters = cell .. 'dead'
   call('XADD', letters, 'MAXLEN', DEAD_LETTERS, '*',
-    'id', id, 'format', job.format, 'job', stored_job(id), 'queue', job.queue)
+    'id', id, 'format', job.format, 'job', (stored_job(id)), 'queue', job.queue)
   call('XTRIM', letters, 'MINID', math.floor(wall_micros() / 1000) - DEAD_LETTER_LIFETIME)
   call('PEXPIRE', letters, DEAD_LETTER_LIFETIME)
   abort(id, poisoned)

@@ -6,12 +6,14 @@ from tailrace.protocol.claims import Room
 from tailrace.protocol.consumer import Consumer
 from tailrace.protocol.events import Accepted
 from tailrace.protocol.jobs import Priority, decode_job
+from tailrace.protocol.pictures import open_album
 from tests.gateway import script
 
 
 class ScriptedWorker:
     def __init__(self, redis_url, cell, *names):
         self.jobs = []
+        self.albums = {}  # By job id.
         self.lost = []  # The ids of jobs that were cancelled under it.
         self.takes_jobs = True
         self.hold_back = 0  # Records at the end of each job that wait until this is 0 again.
@@ -53,6 +55,7 @@ class ScriptedWorker:
 
     def _prepare(self, claim, stored):
         self.jobs.append(job := decode_job(stored))
+        self.albums[job.id] = open_album(claim.album)
         first, *self._remaining[job.id] = self.script(job)
         if isinstance(first[0], Accepted):
             self._queue.offer(claim, first[0])

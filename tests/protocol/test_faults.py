@@ -76,7 +76,7 @@ async def test_job_that_no_worker_can_continue_ends_at_the_queue_timeout(redis_s
 
 
 async def test_job_of_a_newer_format_waits_for_a_newer_worker(submitter, hands, monkeypatch):
-    monkeypatch.setattr("tailrace.protocol.submitter.FORMAT", FORMAT + 1)
+    monkeypatch.setattr("tailrace.protocol.pictures.TEXT_FORMAT", FORMAT + 1)
     async with submitter.submit(job(), CARD) as newer:
         monkeypatch.undo()
         async with submitter.submit(job(), CARD) as current:

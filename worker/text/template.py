@@ -19,6 +19,7 @@ from tailrace.worker.text.escaping import Escaper, new_tag, untag
 from tailrace.worker.text.files import read_text
 from tailrace.worker.text.history import thinking
 from tailrace.worker.text.history.pairing import pair
+from tailrace.worker.text.history.pictures import Marks
 from tailrace.worker.text.history.renderer import Renderer
 from tailrace.worker.text.history.sources import Sources, find_sources
 from tailrace.worker.text.markers import MarkerEncoder, markup_in
@@ -107,11 +108,11 @@ class ChatTemplate:
 
     def _render(self, chat: Chat) -> tuple[str, list[int]]:
         self._check(chat)
-        tag, end_tag = new_tag(), new_tag()
+        tag, end_tag, marks = new_tag(), new_tag(), Marks()
         try:
-            rendered = self._tagged(chat, tag, end_tag)
+            rendered = self._tagged(chat, tag, end_tag, marks)
         except Exception as error:  # A template can raise whatever a Python expression can.
-            cause = well_formed(str(error).replace(tag, "").replace(f"{end_tag} ", ""))
+            cause = well_formed(marks.erase(str(error)).replace(tag, "").replace(f"{end_tag} ", ""))
             field = self._field_at_fault(chat)
             raise RequestError(
                 f"The model's chat template refused `{field}`: {cause[:500]}", param=field
@@ -120,19 +121,19 @@ class ChatTemplate:
             rendered = _leave_open(rendered, end_tag)
         return untag(well_formed(rendered), tag)
 
-    def _tagged(self, chat: Chat, tag: str, end_tag: str) -> str:
+    def _tagged(self, chat: Chat, tag: str, end_tag: str, marks: Marks) -> str:
         renderer = self._with_tools if chat.tools else self._without_tools
         escape = partial(self._client_text.escape, tag=tag)
         expects_reply = chat.add_generation_prompt and not chat.continue_final_message
-        paired = pair(chat.messages, expects_reply=expects_reply)
-        messages = [self._escaped(message, tag) for message in paired]
+        paired = pair(list(map(marks.write, chat.messages)), expects_reply=expects_reply)
+        messages = [self._escaped(message, tag, marks) for message in paired]
         if chat.continue_final_message:
             messages[-1] = replace(messages[-1], content=f"{messages[-1].content}{end_tag} ")
 
         own = {key: escape(value) for key, value in chat.template_kwargs.items()}
         thinks, keywords = thinking.resolve(renderer.switches, self._defaults, chat, own)
         variables = {**keywords, "add_generation_prompt": expects_reply}
-        rendered = renderer.render(messages, chat.tools, variables, escape, tag)
+        rendered = renderer.render(messages, chat.tools, variables, escape, tag, marks)
         return thinking.close_reasoning(rendered) if expects_reply and thinks is False else rendered
 
     def _check(self, chat: Chat) -> None:
@@ -150,7 +151,7 @@ class ChatTemplate:
                     f"`chat_template_kwargs` may not set `{key}`", param="chat_template_kwargs"
                 )
 
-    def _escaped(self, message: Message, tag: str) -> Message:
+    def _escaped(self, message: Message, tag: str, marks: Marks) -> Message:
         """Ids and arguments are escaped later, once it is known what form they take."""
         client = content = self._client_text
         if message.role == "assistant":
@@ -158,7 +159,7 @@ class ChatTemplate:
             content = self._inline_reasoning if inline else self._model_text
         return replace(
             message,
-            content=content.escape(message.content, tag),
+            content=marks.around(message.content, partial(content.escape, tag=tag)),
             name=client.escape(message.name, tag),
             reasoning=self._model_text.escape(message.reasoning, tag),
             calls=tuple(replace(x, name=client.escape(x.name, tag)) for x in message.calls),
@@ -171,7 +172,7 @@ class ChatTemplate:
         }
         for field, without in suspects.items():
             try:
-                self._tagged(replace(chat, **without), new_tag(), new_tag())
+                self._tagged(replace(chat, **without), new_tag(), new_tag(), Marks())
             except Exception:
                 continue
             return field

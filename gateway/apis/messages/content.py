@@ -9,9 +9,9 @@ from msgspec import Struct
 
 from tailrace.gateway.apis.messages.arguments import written
 from tailrace.gateway.apis.steering import drop_billing_header
-from tailrace.gateway.apis.turns import Turns, not_text
+from tailrace.gateway.apis.turns import Piece, Turns, only_text, unsupported_part
 from tailrace.gateway.bodies import Json, convert, invalid
-from tailrace.protocol.jobs import Message, ToolCall
+from tailrace.protocol.jobs import Message, Picture, ToolCall
 
 Content = str | list[Json]
 
@@ -53,6 +53,11 @@ class _Source(Struct):
     type: str
     data: str = ""
     content: Content = ""
+    url: str | None = None
+
+
+class _Image(Struct):
+    source: _Source
 
 
 class _Document(Struct):
@@ -69,8 +74,8 @@ class _SearchResult(Struct):
 
 def read_messages(system: Content, messages: Sequence[Turn]) -> tuple[Message, ...]:
     turns = Turns()
-    if text := drop_billing_header(_join(system, "system")):
-        turns.say("system", text)
+    if text := drop_billing_header(only_text(_read(system, "system"))):
+        turns.say("system", [text])
     for index, message in enumerate(messages):
         path = f"messages[{index}].content"
         if message.role == "assistant":
@@ -78,7 +83,7 @@ def read_messages(system: Content, messages: Sequence[Turn]) -> tuple[Message, .
         elif message.role == "user":
             _read_user(turns, message.content, path)
         else:
-            turns.say("system", _join(message.content, path))
+            turns.say("system", _read(message.content, path))
     return turns.messages()
 
 
@@ -91,7 +96,7 @@ def _read_assistant(turns: Turns, content: Content, path: str) -> None:
             use = convert(block, _ToolUse, at)
             turn.calls.append(ToolCall(use.id, use.name, written(use.input)))
         elif not _is_anthropics_own(kind):
-            turn.texts.append(_text(kind, block, at))
+            turn.texts.append(only_text(_pieces(kind, block, at)))
 
 
 def _is_anthropics_own(kind: str) -> bool:
@@ -101,18 +106,23 @@ def _is_anthropics_own(kind: str) -> bool:
 
 def _read_user(turns: Turns, content: Content, path: str) -> None:
     """Results go first, because templates look for them straight after their calls."""
-    texts = []
+    said: list[Piece] = []
     for kind, block, at in _blocks(content, path):
         if kind == "tool_result":
             result = convert(block, _ToolResult, at)
-            text = _join(result.content or "", f"{at}.content")
-            if result.is_error and not text.startswith("Error"):
-                text = f"Error: {text}"
-            turns.answer(result.tool_use_id, text)
+            pieces = _read(result.content or "", f"{at}.content")
+            turns.answer(result.tool_use_id, _as_error(pieces) if result.is_error else pieces)
         else:
-            texts.append(_text(kind, block, at))
-    if texts or not content:
-        turns.say("user", "\n".join(texts))
+            said += _pieces(kind, block, at)
+    if said or not content:
+        turns.say("user", said)
+
+
+def _as_error(pieces: list[Piece]) -> list[Piece]:
+    first, *rest = pieces
+    if isinstance(first, Picture):
+        return ["Error: ", *pieces]
+    return pieces if first.startswith("Error") else [f"Error: {first}", *rest]
 
 
 def _blocks(content: Content, path: str) -> Iterator[tuple[str, Json, str]]:
@@ -124,25 +134,38 @@ def _blocks(content: Content, path: str) -> Iterator[tuple[str, Json, str]]:
         yield convert(block, _Block, at).type, block, at
 
 
-def _join(content: Content, path: str) -> str:
-    return "\n".join(_text(*block) for block in _blocks(content, path))
+def _read(content: Content, path: str) -> list[Piece]:
+    return [piece for block in _blocks(content, path) for piece in _pieces(*block)]
 
 
-def _text(kind: str, block: Json, at: str) -> str:
+def _pieces(kind: str, block: Json, at: str) -> list[Piece]:
     if kind == "text":
-        return convert(block, _Text, at).text
+        return [convert(block, _Text, at).text]
+    if kind == "image":
+        return [Picture(_link(convert(block, _Image, at).source, f"{at}.source"), at)]
     if kind == "tool_reference":
-        return f"Tool: {convert(block, _ToolReference, at).tool_name}"
+        return [f"Tool: {convert(block, _ToolReference, at).tool_name}"]
     if kind == "search_result":
         result = convert(block, _SearchResult, at)
-        return "\n".join((result.title, result.source, _join(result.content, f"{at}.content")))
+        return [result.title, result.source, *(_read(result.content, f"{at}.content") or [""])]
     if kind == "document":
         document = convert(block, _Document, at)
         source = document.source
         if source.type in ("text", "content"):
-            text = source.data or _join(source.content, f"{at}.source.content")
-            return "\n".join(filter(None, (document.title, document.context, text)))
+            body = _read(source.data or source.content, f"{at}.source.content")
+            heading = filter(None, (document.title, document.context))
+            return [*heading, *([] if body == [""] else body)] or [""]
     if kind in ("thinking", "tool_use", "tool_result"):
         role = "a user" if kind == "tool_result" else "an assistant"
         raise invalid(at, f"a '{kind}' block belongs in {role} message")
-    raise not_text(at, kind)
+    raise unsupported_part(at, kind)
+
+
+def _link(source: _Source, at: str) -> str:
+    if source.type == "base64":
+        return f"data:;base64,{source.data}"
+    if source.type != "url":
+        raise invalid(f"{at}.type", "expected 'base64' or 'url'", code="unsupported_content")
+    if source.url is None:
+        raise missing(f"{at}.url")
+    return source.url

@@ -12,9 +12,9 @@ from msgspec import Struct
 
 from tailrace.gateway.apis.responses.freeform import as_arguments
 from tailrace.gateway.apis.responses.tools import Origin, flat_name
-from tailrace.gateway.apis.turns import Turns, not_text
+from tailrace.gateway.apis.turns import Piece, Turns, only_text, unsupported_part
 from tailrace.gateway.bodies import Json, convert, dump, invalid, missing, quote
-from tailrace.protocol.jobs import Message, ToolCall
+from tailrace.protocol.jobs import Message, Picture, ToolCall
 
 _PREFIXES = {
     "message": "msg",
@@ -49,6 +49,8 @@ class _Part(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: str | None = None
+    file_id: str | None = None
 
 
 class _Message(Struct):
@@ -119,19 +121,19 @@ def read_items(
     """Each item comes with its path. References are left for whoever can look them up."""
     turns = Turns()
     if instructions:
-        turns.say("system", instructions)
+        turns.say("system", [instructions])
     previous = None
     for path, item in items:
         kind = item["type"]
         if kind == "message":
             message = convert(item, _Message, path)
-            text = _join(message.content, f"{path}.content")
+            pieces = _pieces(message.content, f"{path}.content")
             if message.role != "assistant":
-                turns.say(message.role, text)
+                turns.say(message.role, pieces)
             elif previous == "message" and turns.assistant.texts:
-                turns.assistant.texts += ["\n\n", text]
+                turns.assistant.texts += ["\n\n", only_text(pieces)]
             else:
-                turns.assistant.texts.append(text)
+                turns.assistant.texts.append(only_text(pieces))
         elif kind == "reasoning":
             if text := _reasoning(convert(item, _Reasoning, path), path):
                 turns.assistant.reasoning.append(text)
@@ -139,7 +141,7 @@ def read_items(
             turns.assistant.calls.append(_call(kind, convert(item, _Call, path), origins))
         elif kind in ("function_call_output", "custom_tool_call_output"):
             result = convert(item, _Result, path)
-            turns.answer(result.call_id, _join(result.output, f"{path}.output"))
+            turns.answer(result.call_id, _pieces(result.output, f"{path}.output"))
         elif kind != "item_reference" and kind not in _HOSTED:
             reason = f"items of type {quote(kind)} are not supported"
             raise invalid(path, reason, code="unsupported_content")
@@ -156,26 +158,33 @@ def _call(kind: str, call: _Call, origins: Mapping[str, Origin]) -> ToolCall:
 
 def _reasoning(item: _Reasoning, path: str) -> str:
     if item.content:
-        return _join(item.content, f"{path}.content")
+        return only_text(_pieces(item.content, f"{path}.content"))
     if item.encrypted_content and item.encrypted_content.startswith(_SEAL):
         with contextlib.suppress(ValueError):
             encoded = item.encrypted_content.removeprefix(_SEAL)
             return base64.b64decode(encoded, validate=True).decode()
         raise invalid(f"{path}.encrypted_content", "it has been altered")
-    return _join(item.summary, f"{path}.summary")
+    return only_text(_pieces(item.summary, f"{path}.summary"))
 
 
-def _join(content: str | list[_Part] | None, path: str) -> str:
+def _pieces(content: str | list[_Part] | None, path: str) -> list[Piece]:
     if not isinstance(content, list):
-        return content or ""
-    return "\n".join(_text(part, f"{path}[{index}]") for index, part in enumerate(content))
+        return [content or ""]
+    return [_piece(part, f"{path}[{index}]") for index, part in enumerate(content)]
 
 
-def _text(part: _Part, path: str) -> str:
+def _piece(part: _Part, path: str) -> Piece:
+    if part.type == "input_image":
+        if part.image_url is not None:
+            return Picture(part.image_url, path)
+        if part.file_id is None:
+            raise missing(f"{path}.image_url")
+        reason = "a picture cannot come from a file; send it in 'image_url'"
+        raise invalid(f"{path}.file_id", reason, code="unsupported_content")
     if part.type == "refusal":
         return part.refusal or ""
     if not part.type.endswith("text"):
-        raise not_text(path, part.type)
+        raise unsupported_part(path, part.type)
     if part.text is None:
         raise missing(f"{path}.text")
     return part.text

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ipaddress
 import json
 import math
 import re
@@ -108,6 +109,15 @@ def _parse_switch(text: str) -> bool:
     return text.lower() in ("true", "1")
 
 
+def _parse_authority(text: str) -> str:
+    found = re.fullmatch(r"(?:[A-Za-z0-9_.-]+|\[([0-9A-Fa-f:.]+)\])(?::([0-9]+))?", text)
+    if not found or not 0 < int(found[2] or 80) < 2**16:
+        raise ValueError(text)
+    if found[1]:
+        ipaddress.IPv6Address(found[1])
+    return text
+
+
 def _parse_path(text: str) -> Path:
     if not text:
         raise ValueError(text)
@@ -128,6 +138,9 @@ DEVICE = matching("[auto|cpu|cuda|cuda:N]", "auto, cpu, cuda or cuda:N", r"auto|
 # As a browser sends it, which is with no path.
 ORIGIN = matching(
     "ORIGIN", "an origin such as https://app.example, or *", r"\*|[a-z][a-z0-9+.-]*://[\w.:\[\]-]+"
+)
+PICTURE_HOST = Kind(
+    "HOST[:PORT]", "a host such as images.example or 10.0.0.7:8080", _parse_authority
 )
 COUNT = Kind("N", "a whole number, 1 or more", _within(int, 1, math.inf))
 TOKENS = Kind("N", "a number of tokens, 0 or more", _within(int, 0, 2**31 - 1))

@@ -11,7 +11,7 @@ from tests.gateway.apis.test_requests import AGENT_BASES, CHAT, HELLO, TEXT, ass
 
 MESSAGES, RESPONSES = AGENT_BASES
 SCHEMA = {"type": "object", "properties": {"z": {}, "a": {}}}
-PICTURE = {"type": "image", "source": {"type": "base64", "data": ""}}
+PICTURE = {"type": "image", "source": {"type": "file", "file_id": "f"}}
 PDF = {"type": "document", "source": {"type": "base64", "data": ""}}
 
 
@@ -198,21 +198,21 @@ def test_namespaced_name_never_takes_another_tools():
     assert len({kept.name for kept in tools}) == 2
 
 
-RESULT = {"type": "tool_result", "tool_use_id": "a", "content": [PICTURE]}
+RESULT = {"type": "tool_result", "tool_use_id": "a", "content": [PDF]}
 SEALED = {"type": "reasoning", "encrypted_content": "tailrace.1.?"}
 
 
 @pytest.mark.parametrize(
     ("path", "fields", "param", "cause"),
     [
-        (MESSAGES, {"messages": user(PICTURE)}, "messages[0].content[0]", "'image'"),
+        (MESSAGES, {"messages": user(PICTURE)}, "messages[0].content[0].source.type", "'url'"),
         (MESSAGES, {"messages": user(PDF)}, "messages[0].content[0]", "'document'"),
-        (MESSAGES, {"messages": user(RESULT)}, "messages[0].content[0].content[0]", "'image'"),
+        (MESSAGES, {"messages": user(RESULT)}, "messages[0].content[0].content[0]", "'document'"),
         (MESSAGES, {"messages": user({"type": "text"})}, "messages[0].content[0].text", "Missing"),
         (MESSAGES, {"messages": user({"type": "thinking"})}, "messages[0].content[0]", "belongs"),
         (MESSAGES, {"tools": [{}]}, "tools[0].name", "Missing"),
         (MESSAGES, {"tool_choice": {"type": "tool", "name": "f"}}, "tool_choice", "'f'"),
-        (RESPONSES, {"input": user({"type": "input_image"})}, "input[0].content[0]", "input_image"),
+        (RESPONSES, {"input": user({"type": "input_file"})}, "input[0].content[0]", "input_file"),
         (RESPONSES, {"input": [{"type": "compaction"}]}, "input[0]", "'compaction'"),
         (RESPONSES, {"input": [{"type": "function_call"}]}, "input[0].call_id", "Missing"),
         (RESPONSES, {"input": [SEALED]}, "input[0].encrypted_content", "altered"),

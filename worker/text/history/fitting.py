@@ -16,6 +16,7 @@ from tailrace.worker.text.dialects import Dialect
 from tailrace.worker.text.escaping import new_tag
 from tailrace.worker.text.history import arguments
 from tailrace.worker.text.history.pairing import joined, paragraphs
+from tailrace.worker.text.history.pictures import Marks
 
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 _HARMONY_TURN = "<|start|>assistant"
@@ -56,6 +57,7 @@ class Fitting:
     traits: Traits
     dialect: Dialect
     escape: Callable[[Any], Any]
+    marks: Marks = field(default_factory=Marks)
     _commentary: dict[str, str] = field(default_factory=dict)
 
     def messages(self, paired: Sequence[Message], tool_prompt: str = "") -> list[dict[str, Any]]:
@@ -164,7 +166,8 @@ class Fitting:
         """The message as templates expect it, which is nearly OpenAI's shape."""
         traits = self.traits
         text = turn.content or ("" if traits.empty_turns or turn.calls else " ")
-        content = [{"type": "text", "text": text}] if traits.needs_parts else text
+        plain = [{"type": "text", "text": text}] if traits.needs_parts else text
+        content = self.marks.parts(text) or plain
         shaped: dict[str, Any] = {"role": turn.role, "content": content}
         if turn.name is not None:
             shaped["name"] = turn.name

@@ -13,6 +13,7 @@ from tailrace.worker.text import sandbox
 from tailrace.worker.text.dialects import Dialect
 from tailrace.worker.text.history import tools
 from tailrace.worker.text.history.fitting import Fitting, Traits
+from tailrace.worker.text.history.pictures import Marks
 from tailrace.worker.text.history.probe import probe
 from tailrace.worker.text.history.thinking import Switches
 
@@ -37,6 +38,7 @@ class Renderer:
         variables: Mapping[str, Any],
         escape: Callable[[Any], Any],
         tag: str,
+        marks: Marks,
     ) -> str:
         """Raises the template's first complaint if it takes the chat in no form."""
 
@@ -45,7 +47,7 @@ class Renderer:
             prompt = tools.write(declared, self._dialect) if declared and not traits.tools else ""
             if declared and (names := traits.skipped_parameters):
                 declared = [tools.disguise(tool, names, tag) for tool in declared]
-            fitting = Fitting(traits, self._dialect, escape)
+            fitting = Fitting(traits, self._dialect, escape, marks)
             chat = {
                 "messages": fitting.messages(messages, prompt),
                 "tools": declared if traits.tools else None,

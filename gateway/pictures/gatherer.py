@@ -1,0 +1,156 @@
+"""Gets the bytes of a task's pictures, and names each in the task by its hash."""
+
+from __future__ import annotations
+
+import asyncio
+import binascii
+import contextlib
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from urllib.parse import unquote_to_bytes
+
+from aiohttp import web
+from msgspec.structs import replace
+from yarl import URL
+
+from tailrace.gateway.bodies import invalid
+from tailrace.gateway.limits import MAX_FETCHED_PICTURES, MAX_PICTURES
+from tailrace.gateway.pictures.fetcher import Fetcher, FetchError
+from tailrace.gateway.settings import GatewaySettings
+from tailrace.protocol.errors import RequestError
+from tailrace.protocol.jobs import ApplyTemplate, Chat, Generate, Picture, Task, Tokenize
+from tailrace.protocol.pictures import Album, picture_hash, pictures_in
+
+Gathered = tuple[Task, Album]
+
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+
+
+class Gatherer:
+    def __init__(self, settings: GatewaySettings) -> None:
+        self._fetcher = Fetcher(settings.picture_hosts)
+        self._timeout = settings.picture_timeout
+        self._max_size = settings.max_body_size  # Links stand for no more than a body could hold.
+
+    async def running(self, app: web.Application) -> AsyncIterator[None]:
+        async with self._fetcher:
+            yield
+
+    async def gather(self, task: Task) -> Gathered:
+        """Raises `RequestError`, which names the picture at fault."""
+        if not (pictures := pictures_in(task)):
+            return task, {}
+        _limit(pictures, MAX_PICTURES, "pictures")
+        distinct: dict[str, Picture] = {}
+        for picture in pictures:
+            distinct.setdefault(picture.source, picture)
+        links = [picture for picture in distinct.values() if _is_link(picture)]
+        _limit(links, MAX_FETCHED_PICTURES, "pictures by URL")
+        fetched = await self._fetch(links) if links else {}
+        hashes, album = await asyncio.to_thread(_hash, list(distinct.values()), fetched)
+        return _renamed(task, hashes), album
+
+    async def _fetch(self, links: Sequence[Picture]) -> dict[str, bytes]:
+        urls = []
+        for picture in links:  # None is fetched unless all may be.
+            with _blaming(picture):
+                urls.append(self._fetcher.check(picture.source))
+        fetched, room = {}, self._max_size
+
+        async def fetch(picture: Picture, url: URL) -> None:
+            nonlocal room
+            body = bytearray()
+            with _blaming(picture):
+                try:
+                    async with (
+                        asyncio.timeout(self._timeout),
+                        contextlib.aclosing(self._fetcher.chunks(url)) as chunks,
+                    ):
+                        async for chunk in chunks:
+                            if (room := room - len(chunk)) < 0:
+                                raise FetchError(
+                                    f"a request's fetched pictures may take {self._max_size} "
+                                    "bytes together, and these take more"
+                                )
+                            body += chunk
+                except TimeoutError:
+                    raise FetchError(f"it did not arrive within {self._timeout:g} s") from None
+            fetched[picture.source] = bytes(body)
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                for picture, url in zip(links, urls, strict=True):
+                    group.create_task(fetch(picture, url))
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        return fetched
+
+
+def has_links(task: Task) -> bool:
+    """Whether gathering has to wait for another host."""
+    return any(map(_is_link, pictures_in(task)))
+
+
+def _is_link(picture: Picture) -> bool:
+    return picture.source[:5].lower() != "data:"
+
+
+def _limit(pictures: Sequence[Picture], most: int, kind: str) -> None:
+    if len(pictures) > most:
+        reason = f"a request may have {most} {kind} at most"
+        raise invalid(pictures[most].param, reason, code="too_many_images")
+
+
+@contextlib.contextmanager
+def _blaming(picture: Picture) -> Iterator[None]:
+    try:
+        yield
+    except FetchError as error:
+        raise invalid(picture.param, str(error), code="invalid_image_url") from error
+
+
+def _hash(pictures: list[Picture], fetched: Mapping[str, bytes]) -> tuple[dict[str, str], Album]:
+    hashes, album = {}, {}
+    for picture in pictures:
+        data = fetched[picture.source] if _is_link(picture) else _decode(picture)
+        hashes[picture.source] = name = picture_hash(data)
+        album[name] = data
+    return hashes, album
+
+
+def _decode(picture: Picture) -> bytes:
+    """The media type is not read: clients often get it wrong, and the bytes say what they are."""
+    header, _, text = picture.source.partition(",")
+    if not header.lower().endswith(";base64"):
+        raise _unreadable(picture, "expected data:MEDIA_TYPE;base64,DATA")
+    # Encoders differ in line breaks, padding and alphabet. Anything else would be skipped silently.
+    digits = unquote_to_bytes(text).translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
+    try:
+        data = binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
+    except binascii.Error:
+        raise _unreadable(picture, "the picture's data is not valid base64") from None
+    if not data:
+        raise _unreadable(picture, "the picture's data is empty")
+    return data
+
+
+def _unreadable(picture: Picture, reason: str) -> RequestError:
+    return invalid(picture.param, reason, code="invalid_image")
+
+
+def _renamed(task: Task, hashes: Mapping[str, str]) -> Task:
+    def rename(chat: Chat) -> Chat:
+        messages = (
+            replace(m, pictures=tuple(replace(p, source=hashes[p.source]) for p in m.pictures))
+            for m in chat.messages
+        )
+        return replace(chat, messages=tuple(messages))
+
+    match task:
+        case Generate(prompts):
+            renamed = (rename(prompt) if isinstance(prompt, Chat) else prompt for prompt in prompts)
+            return replace(task, prompts=tuple(renamed))
+        case Tokenize(Chat() as chat):
+            return replace(task, prompt=rename(chat))
+        case ApplyTemplate(chat):
+            return ApplyTemplate(rename(chat))
+    return task

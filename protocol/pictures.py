@@ -1,0 +1,62 @@
+"""A job as its queue stores it, beside the bytes of the pictures that it names.
+
+They share the job's entry in the stream, so they last exactly as long as the job is unfinished,
+whichever version of Tailrace ends it.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import msgspec
+
+from tailrace.protocol.jobs import (
+    FORMAT,
+    TEXT_FORMAT,
+    ApplyTemplate,
+    Chat,
+    Generate,
+    Job,
+    Picture,
+    Task,
+    Tokenize,
+    encode_job,
+)
+
+Album = Mapping[str, bytes]
+"""The bytes of pictures, by hash."""
+
+_decode_album = msgspec.msgpack.Decoder(dict[str, bytes]).decode
+
+
+class StoredJob(NamedTuple):
+    format: int
+    body: bytes
+    album: bytes
+
+
+def store(job: Job, album: Album) -> StoredJob:
+    if not pictures_in(job.task):
+        return StoredJob(TEXT_FORMAT, encode_job(job), b"")
+    return StoredJob(FORMAT, encode_job(job), msgspec.msgpack.encode(album))
+
+
+def open_album(stored: bytes) -> Album:
+    return _decode_album(stored) if stored else {}
+
+
+def picture_hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def pictures_in(task: Task) -> list[Picture]:
+    match task:
+        case Generate(prompts):
+            chats = [prompt for prompt in prompts if isinstance(prompt, Chat)]
+        case Tokenize(Chat() as chat) | ApplyTemplate(chat):
+            chats = [chat]
+        case _:
+            chats = []
+    return [picture for chat in chats for turn in chat.messages for picture in turn.pictures]

@@ -1,0 +1,78 @@
+"""A gateway never looks inside a picture, so any bytes stand for one here."""
+
+import base64
+from urllib.parse import quote
+
+import openai
+import pytest
+
+from tailrace.gateway.limits import MAX_PICTURES
+from tests.gateway.conftest import MODEL
+from tests.gateway.pictures.conftest import received, show
+from tests.support.pictures import anthropic_part, asking, chat_part, responses_part, text_part
+
+A, B = b"first", b"second"
+
+
+async def test_chat_keeps_pictures_in_their_places_among_the_text(gateway, worker):
+    parts = [chat_part(A), text_part("é"), text_part("b"), chat_part(B), chat_part(A)]
+    result = {"role": "tool", "tool_call_id": "c", "content": [text_part("got"), chat_part(B)]}
+    await gateway.sdk.chat.completions.create(model=MODEL, messages=[*asking(*parts), result])
+    assert received(worker) == [("user", A, "é\nb", B, A), ("tool", "got", B)]
+
+
+async def test_messages_has_pictures_in_turns_results_and_documents(gateway, worker):
+    result = {"type": "tool_result", "tool_use_id": "c", "content": [anthropic_part(B)]}
+    source = {"type": "content", "content": [anthropic_part(A)]}
+    document = {"type": "document", "title": "T", "source": source}
+    messages = asking(text_part("see"), anthropic_part(A), result | {"is_error": True}, document)
+    await gateway.claude.messages.create(model=MODEL, max_tokens=9, messages=messages)
+    assert received(worker) == [("tool", "Error: ", B), ("user", "see", A, "T", A)]
+
+
+async def test_later_response_still_has_the_pictures_of_earlier_ones(gateway, worker):
+    create = gateway.sdk.responses.create
+    first = await create(model=MODEL, input=asking(responses_part(A), text_part("?", "input_text")))
+    output = {"type": "function_call_output", "call_id": "c", "output": [responses_part(B)]}
+    await create(model=MODEL, previous_response_id=first.id, input=[output])
+    assert received(worker) == [("user", A, "?"), ("assistant", "Olé 0"), ("tool", B)]
+
+
+async def test_base64_is_read_however_an_encoder_spells_it(gateway, worker):
+    data = bytes(range(256))
+    usual = base64.b64encode(data).decode()
+    spellings = [
+        base64.encodebytes(data).decode().replace("\n", "\r\n"),
+        base64.urlsafe_b64encode(data).decode(),
+        usual.rstrip("="),
+        quote(usual),
+    ]
+    links = [f"data:image/jpeg;base64,{text}" for text in spellings]
+    assert await show(gateway, *links, f"DATA:;charset=utf-8;BASE64,{usual}") == (200, None)
+    assert received(worker) == [("user", *[data] * 5)]
+
+
+async def test_data_that_cannot_be_read_is_named(gateway, worker):
+    for link, cause in [
+        ("data:image/png;base64,b'QUJD'", "not valid base64"),
+        ("data:image/png;base64,QUJDé", "not valid base64"),
+        ("data:image/png;base64,", "empty"),
+        ("data:image/png,QUJD", "expected data:"),
+    ]:
+        status, error = await show(gateway, A, link)
+        assert (status, error["code"]) == (400, "invalid_image")
+        assert error["param"] == "messages[0].content[1]"
+        assert cause in error["message"]
+    status, error = await show(gateway, *[A] * (MAX_PICTURES + 1))
+    assert (status, error["code"]) == (400, "too_many_images")
+    assert not worker.jobs
+
+
+async def test_picture_with_no_place_in_a_prompt_is_refused(gateway):
+    said = {"role": "assistant", "content": [chat_part(A)]}
+    with pytest.raises(openai.BadRequestError, match="cannot stand here") as refusal:
+        await gateway.sdk.chat.completions.create(model=MODEL, messages=[said])
+    assert refusal.value.param == "messages[0].content[0]"
+    filed = asking({"type": "input_image", "file_id": "file-1"})
+    with pytest.raises(openai.BadRequestError, match="cannot come from a file"):
+        await gateway.sdk.responses.create(model=MODEL, input=filed)
