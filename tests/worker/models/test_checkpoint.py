@@ -128,6 +128,26 @@ def test_fingerprint_follows_config_and_weights_but_not_the_place(original, fold
     assert fingerprint(folder) != fingerprint(original)
 
 
+def test_fingerprint_is_that_of_the_first_release(tmp_path):
+    sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
+    config = dict.fromkeys(sizes, 8) | {"model_type": "llama", "num_attention_heads": 2}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"rope_theta": 500}))
+    save_file({NORM: torch.arange(8.0)}, tmp_path / "model.safetensors")
+    assert Checkpoint.open(str(tmp_path)).fingerprint == "069d9923a552f2d9e2e2aca9909d4642"
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [{"hidden_act": "gelu"}, {"rope_scaling": {"type": "dynamic", "factor": 2.0}}],
+)
+def test_config_beyond_the_native_file_goes_to_transformers(original, overrides):
+    checkpoint = Checkpoint.open(str(original), overrides=overrides)
+    config = checkpoint.architecture.config
+    assert load_model(checkpoint, cpu_backend("reference"), 16).implementation == "transformers"
+    assert config.hidden_act == checkpoint.fields["hidden_act"]
+    assert config.rope_parameters == checkpoint.fields["rope_parameters"]
+
+
 def test_loaded_model_needs_its_files_no_more(folder):
     model = load_model(Checkpoint.open(str(folder)), cpu_backend("reference"), 16)
     maps = Path("/proc/self/maps")
@@ -152,20 +172,15 @@ def test_tensors_that_the_config_leaves_out_are_reported(folder):
 @pytest.mark.parametrize(
     ("overrides", "cause"),
     [
-        ({"architectures": ["GPT2LMHeadModel"]}, "'GPT2LMHeadModel' is not supported"),
         ({"architectures": ["Qwen2ForSequenceClassification"]}, "Qwen2ForSequenceClassification"),
-        ({"architectures": None, "model_type": "mamba"}, "'mamba' is not supported"),
         ({"architectures": 3}, "architectures"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
-        ({"rope_scaling": {"type": "longrope"}}, "'longrope' is not supported"),
         ({"rope_scaling": {"type": "yarn"}}, "`factor`"),
         ({"rope_scaling": {"type": "linear", "factor": 0}}, "factor"),
         ({"rope_scaling": "yarn"}, "RoPE"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"hidden_act": "gelu"}, "'gelu' is not supported"),
         (
             {"use_sliding_window": True, "sliding_window": 8, "layer_types": ["sliding_attention"]},
-            "Sliding-window",
+            "layer_types must name all",
         ),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_attention_heads": 0}, "num_attention_heads"),

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -106,10 +107,23 @@ def test_only_the_needed_files_are_fetched(hub, files):
     assert hub.fetched == set(files) == {path.name for path in checkpoint.folder.iterdir()}
 
 
-def test_unsupported_model_is_refused_on_its_config_alone(hub):
-    hub.files["config.json"] = b'{"architectures": ["GPT2LMHeadModel"]}'
-    assert "GPT2LMHeadModel" in refusal()
+@pytest.mark.parametrize("architecture", ["BertForMaskedLM", "NextYearForCausalLM"])
+def test_unsupported_model_is_refused_on_its_config_alone(hub, architecture):
+    config = {"architectures": [architecture], "model_type": "bert"}
+    hub.files["config.json"] = json.dumps(config).encode()
+    assert architecture in refusal()
     assert hub.fetched == {"config.json"}
+
+
+def test_own_code_is_fetched_only_when_trusted(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "hf"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    own = {"architectures": ["Own"], "auto_map": {"AutoModelForCausalLM": "own.Own"}}
+    hub.files["config.json"] = json.dumps(json.loads(hub.files["config.json"]) | own).encode()
+    hub.files["own.py"] = b"import transformers\nclass Own(transformers.LlamaForCausalLM): ..."
+    assert "--trust-remote-code" in refusal()
+    assert hub.fetched == {"config.json"}
+    assert Checkpoint.open(NAME, trust_remote_code=True).architecture.model_class.__name__ == "Own"
 
 
 def test_cached_model_opens_quietly_while_the_hub_is_down(hub, capfd):

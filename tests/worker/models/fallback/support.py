@@ -1,0 +1,93 @@
+"""Tiny checkpoints of architectures that have no native file."""
+
+from tailrace.worker.models.checkpoint import Checkpoint
+from tailrace.worker.models.loader import load_model
+from tests.support.checkpoints import tiny_checkpoint
+from tests.worker.models.running import cpu_backend
+
+_GEMMA = {
+    "head_dim": 16,
+    "sliding_window": 12,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "final_logit_softcapping": 5.0,
+    "tie_word_embeddings": False,
+}
+CONFIGS = {
+    "deepseek_v4": {
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "intermediate_size": 32,
+        "moe_intermediate_size": 32,
+        "q_lora_rank": 32,
+        "o_groups": 2,
+        "o_lora_rank": 16,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "hc_mult": 2,
+        "hc_sinkhorn_iters": 2,
+        "sliding_window": 12,
+        "layer_types": ["compressed_sparse_attention", "heavily_compressed_attention"],
+        "mlp_layer_types": ["hash_moe", "moe"],
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 16},
+        # With few heads, the indexer's scores tie at zero, and its choice among ties is arbitrary.
+        "index_n_heads": 32,
+        "index_head_dim": 16,
+        "index_topk": 6,
+    },
+    "gemma4_text": _GEMMA
+    | {
+        "num_hidden_layers": 4,
+        "layer_types": _GEMMA["layer_types"] * 2,
+        "num_kv_shared_layers": 2,
+        "global_head_dim": 32,
+        "vocab_size_per_layer_input": 256,
+        "hidden_size_per_layer_input": 8,
+    },
+    "gemma3_text": _GEMMA,
+    "gpt2": {},
+    "phi3": {
+        "pad_token_id": None,
+        "original_max_position_embeddings": 40,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "short_factor": [1.0] * 8,
+            "long_factor": [4.0] * 8,
+        },
+    },
+    "mamba": {"state_size": 4, "tie_word_embeddings": False},
+    "llama": {"hidden_act": "gelu"},
+}
+
+
+def tiny(folder, family, **config):
+    if family == "gemma4":
+        return _wrapped_gemma(folder)
+    return tiny_checkpoint(folder, family, **CONFIGS.get(family, {}) | config)
+
+
+def _wrapped_gemma(folder):
+    """As Gemma 4 is published: the language model beside a vision tower."""
+    import transformers
+
+    text = transformers.AutoModelForCausalLM.from_pretrained(tiny(folder / "text", "gemma4_text"))
+    tower = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "num_key_value_heads": 1,
+        "head_dim": 16,
+        "position_embedding_size": 16,
+    }
+    config = transformers.Gemma4Config(
+        text_config=text.config, vision_config=tower, tie_word_embeddings=False
+    )
+    model = transformers.Gemma4ForConditionalGeneration(config)
+    model.model.language_model, model.lm_head = text.model, text.lm_head
+    model.save_pretrained(folder)
+    return folder
+
+
+def load(folder, backend=None, **options):
+    checkpoint = Checkpoint.open(str(folder), **options)
+    return load_model(checkpoint, backend or cpu_backend("reference"), checkpoint.max_positions)
