@@ -83,8 +83,8 @@ class Heartbeat:
             "jobs": len(self._worker.runs),
             "sequences": len(scheduler.sequences),
             "max_sequences": scheduler.budget.sequences,
-            "pages": scheduler.pool.size,
-            "free_pages": scheduler.pool.available,
+            "pages": scheduler.store.size,
+            "free_pages": scheduler.store.available,
             "preemptions": scheduler.preemptions,
             **self._worker.engine.model.counters(),
         }

@@ -9,11 +9,12 @@ from tailrace.protocol.events import Rendered
 from tailrace.protocol.jobs import Constraint, Job, new_job_id
 from tailrace.protocol.submitter import Detached, Submitter
 from tailrace.worker.engine.engine import Engine
-from tailrace.worker.engine.pages import PagePool
 from tailrace.worker.engine.scheduler import Budget, Scheduler
+from tailrace.worker.engine.store import Store
 from tailrace.worker.heartbeat import Heartbeat
 from tailrace.worker.intake import Intake
 from tailrace.worker.loop import Worker
+from tailrace.worker.models.model import Capacity
 from tailrace.worker.settings import WorkerSettings
 from tests.protocol.support import CARD, Hands, events_of, eventually
 from tests.worker.support import task
@@ -30,7 +31,7 @@ class BrokenDevice:
 def new_worker(bench, redis_server, cell):
     def new_worker():
         queue = Hands(redis_server.url, cell, max_model_len=bench.model.max_model_len, lease=60)
-        scheduler = Scheduler(PagePool(64, 16), Budget(4, 64, 4))
+        scheduler = Scheduler(Store(Capacity(64), 16), Budget(4, 64, 4))
         return Worker(queue, Engine(scheduler, BrokenDevice(), bench.engine.model), bench.model)
 
     return new_worker
@@ -84,7 +85,7 @@ async def test_job_larger_than_a_worker_does_not_wait_for_it_to_empty(
 async def test_job_that_waits_for_its_grammar_keeps_its_room(leave, new_worker, monkeypatch):
     monkeypatch.setattr("tailrace.worker.run.start_matchers", lambda *_: Future())
     worker = new_worker()
-    worker.engine.scheduler.pool.size = 8
+    worker.engine.scheduler.store.pools[0].size = 8
     for _ in range(2):
         await leave(task("x" * 40, constraint=Constraint("choice", ["a"], "choice")), worker)
         worker._claim()

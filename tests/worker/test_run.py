@@ -89,8 +89,8 @@ def test_grammar_that_outgrows_the_matcher_fails_its_own_request_alone(bench, to
     assert (failed.end.status, failed.end.code) == (400, "constraint_failed")
     assert "items" in failed.end.message
     assert other.text() == PLAIN
-    pool = bench.engine.scheduler.pool
-    assert pool.available == pool.size
+    store = bench.engine.scheduler.store
+    assert store.available == store.size
 
 
 def test_panic_while_compiling_fails_the_job(bench, monkeypatch):

@@ -1,19 +1,23 @@
-"""Loads a checkpoint, sizes the page pool, and puts an engine together."""
+"""Loads a checkpoint, sizes its state, and puts an engine together."""
 
 from __future__ import annotations
+
+from dataclasses import asdict
 
 import structlog
 
 from tailrace.kernels.interface import Backend
+from tailrace.kernels.state import NOWHERE, Span
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.engine.engine import Engine
-from tailrace.worker.engine.memory import gib, pool_size
-from tailrace.worker.engine.pages import PagePool
+from tailrace.worker.engine.memory import pool_size
 from tailrace.worker.engine.runner import Runner
 from tailrace.worker.engine.scheduler import Budget, Scheduler
+from tailrace.worker.engine.sizing import Sizing
+from tailrace.worker.engine.store import Store
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model
-from tailrace.worker.models.model import Capacity
+from tailrace.worker.models.memory import gib
 
 _DEFAULT_BUDGETS = {
     "cpu": Budget(sequences=128, tokens=512, scored_tokens=64),
@@ -41,24 +45,38 @@ def build_engine(
             f"--max-model-len is {length}, but the model has {checkpoint.max_positions} positions; "
             "lower it, or scale RoPE with --hf-overrides"
         )
-    model = load_model(checkpoint, backend, length)
+    model = load_model(checkpoint, backend, length, expert_cache)
 
-    page_bytes = model.footprint.page
-    pool = PagePool(pool_size(backend.device, kv_cache_size) // page_bytes, backend.page_size)
-    if (room := pool.size * pool.page_size) < length:
+    sizing = Sizing(model.footprint, backend.page_size)
+    size = pool_size(backend.device, kv_cache_size)
+    if (room := sizing.longest(size, length)) < length:
         if max_model_len or not room:
             raise SetupError(
                 f"A context of {length} tokens needs a KV cache of "
-                f"{gib(pool.pages_for(length) * page_bytes)}, and this one holds {room} tokens; "
-                "raise --kv-cache-size or lower --max-model-len"
+                f"{gib(sizing.bytes_of(sizing.least(length)))}, and this one holds {room} tokens; "
+                f"raise --kv-cache-size{' or lower --max-model-len' if room else ''}"
             )
         log.warning("the KV cache limits the context; raise --kv-cache-size", max_model_len=room)
         length = room
 
-    runner = Runner(backend, model.executor(Capacity(pool.size), budget.sequences))
-    for tokens in (min(length, budget.tokens, pool.page_size), 1):
-        runner.exercise(tokens, [0])
-    return Engine(Scheduler(pool, budget), runner, model), length
+    capacity = sizing.divide(size, length, budget)
+    store = Store(
+        capacity,
+        backend.page_size,
+        window=model.footprint.window,
+        step_tokens=budget.tokens,
+        max_length=length,
+    )
+    scheduler = Scheduler(store, budget)
+    sequences = scheduler.budget.sequences
+    if sequences < (max_sequences or 0):
+        log.warning("the KV cache limits the batch; raise --kv-cache-size", max_sequences=sequences)
+    log.info("KV cache divided", size=gib(size), **asdict(capacity), max_sequences=sequences)
+
+    runner = Runner(backend, model.executor(capacity, sequences))
+    for tokens in (min(length, budget.tokens, backend.page_size), 1):
+        runner.exercise(Span(0, tokens, [0], [0], NOWHERE, 0))
+    return Engine(scheduler, runner, model), length
 
 
 def _budget(default: Budget, sequences: int | None, tokens: int | None) -> Budget:

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import time
+
 import structlog
 
 from tailrace.kernels.interface import NO_TOKEN
+from tailrace.kernels.state import NOWHERE, Span
 from tailrace.worker.engine.runner import Outcome, Runner
 from tailrace.worker.engine.scheduler import Scheduler, Slice
 from tailrace.worker.engine.sequence import Sequence
 from tailrace.worker.models.model import Model
+
+_ENCODING_TIME = 0.1  # Seconds of each step that may go to pictures.
 
 log = structlog.get_logger()
 
@@ -30,33 +35,61 @@ class Engine:
 
     def step(self) -> None:
         """Tells each sequence's controller what came of it. Raises only if the model is broken."""
-        if not (slices := self.scheduler.schedule()):
-            return
+        slices = self._schedule()
         self.step_tokens = sum(end - start for _, start, end in slices)
+        if together := [part for part in slices if not part.sequence.is_suspect]:
+            slices = [part for part in slices if part.sequence.is_suspect]
+            self._run_together(together)
+        for part in slices:
+            self._run_alone(part)
+
+    def _schedule(self) -> list[Slice]:
+        deadline = time.monotonic() + _ENCODING_TIME
+        failures: dict[Sequence, Exception] = {}
+
+        def ready(sequence: Sequence, end: int) -> int:
+            if sequence.media is None:
+                return end
+            try:
+                return sequence.media.reach(sequence.computed, end, deadline)
+            except Exception as error:
+                failures[sequence] = error
+                return sequence.computed
+
+        slices = self.scheduler.schedule(ready)
+        for sequence, error in failures.items():
+            self._fail(sequence, error)
+        return slices
+
+    def _run_together(self, slices: list[Slice]) -> None:
         try:
             outcomes = self._runner.run(slices)
         except Exception:
             log.exception("a step failed; running its sequences one by one")
-            for part in slices:
-                self._run_alone(part)
+            for sequence, _, end in slices:
+                # The step may have overwritten some of its state, so it restarts from the cache.
+                self.scheduler.store.release(sequence)
+                sequence.suspect_until = end
         else:
             for part, outcome in zip(slices, outcomes, strict=True):
                 self._deliver(part, outcome)
 
     def _run_alone(self, part: Slice) -> None:
+        sequence = part.sequence
         try:
             (outcome,) = self._runner.run([part])
         except Exception as error:
             # If even this raises, as after a CUDA fault, the sequence is not to blame: the worker
-            # stops, and its jobs move on. Nobody shares the last page, which is not yet computed.
-            self._runner.exercise(1, part.sequence.pages[-1:])
-            self._fail(part.sequence, error)
+            # stops, and its jobs move on. Nobody shares the last pages, which are not yet computed.
+            last_pages = sequence.pages[-1:], sequence.window_pages[-1:]
+            self._runner.exercise(Span(0, 1, *last_pages, NOWHERE, sequence.target))
+            self._fail(sequence, error)
         else:
             self._deliver(part, outcome)
 
     def _deliver(self, part: Slice, outcome: Outcome) -> None:
         sequence = part.sequence
-        self.scheduler.advance(part)
+        self.scheduler.store.advance(sequence, part.end)
         try:
             for token, score in outcome:
                 if token == NO_TOKEN:
@@ -72,6 +105,6 @@ class Engine:
             self._fail(sequence, error)
 
     def _fail(self, sequence: Sequence, error: Exception) -> None:
-        self.scheduler.pool.forget(sequence.pages)  # They may hold NaN.
+        self.scheduler.store.forget(sequence)  # Its state may hold NaN.
         self.scheduler.remove(sequence)
         sequence.controller.fail(error)

@@ -1,32 +1,19 @@
-"""How much memory there is, and how much of it the page pool gets."""
+"""How much memory the KV cache gets."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from pathlib import Path
-
-import psutil
 import torch
 
 from tailrace.protocol.errors import SetupError
+from tailrace.worker.models.memory import free_memory, gib
 
 _LARGEST_CPU_POOL = 4 * 2**30
 _GPU_SHARE = 0.9
 _GPU_RESERVE = 2 * 2**30  # For a step's activations, logits and CUDA graphs.
 
-# The folder under /sys/fs/cgroup, and the names of the limit, the usage and the reclaimable part.
-_CGROUP_V2 = ("", "memory.max", "memory.current", "inactive_file")
-_CGROUP_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
-
-
-def free_memory(device: torch.device, root: Path = Path("/")) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    return max(0, min([psutil.virtual_memory().available, *_room_in_control_groups(root)]))
-
 
 def pool_size(device: torch.device, requested: int | None) -> int:
-    """Bytes for the page pool, once the weights are loaded."""
+    """Bytes for state of all kinds, once the weights are loaded."""
     free = free_memory(device)
     if requested is not None:
         if requested > free:
@@ -38,27 +25,3 @@ def pool_size(device: torch.device, requested: int | None) -> int:
     if device.type == "cuda":
         return max(int(min(free * _GPU_SHARE, free - _GPU_RESERVE)), free // 4)
     return min(_LARGEST_CPU_POOL, free // 4)
-
-
-def gib(size: int) -> str:
-    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
-
-
-def _room_in_control_groups(root: Path) -> Iterator[int]:
-    try:
-        groups = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return
-    for _, controllers, path in (line.split(":", 2) for line in groups):
-        if controllers not in ("", "memory"):
-            continue
-        mount, limit, usage, reclaimable = _CGROUP_V1 if controllers else _CGROUP_V2
-        group = Path(path.lstrip("/"))
-        for level in (group, *group.parents):
-            folder = root / "sys/fs/cgroup" / mount / level
-            try:
-                room = int((folder / limit).read_text()) - int((folder / usage).read_text())
-                stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-            except (OSError, ValueError):  # No such level in a container, or its limit is "max".
-                continue
-            yield room + int(stats.get(reclaimable, 0))

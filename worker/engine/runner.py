@@ -22,7 +22,7 @@ class Runner:
 
     @torch.no_grad()
     def run(self, slices: list[Slice]) -> list[Outcome]:
-        """Changes no sequence, so a step that raises can be run again in parts."""
+        """Changes no sequence. If it raises, whatever the step was to write may hold anything."""
         step = Step(tokens=[], spans=[], rows=[])
         row_ranges = []
         for sequence, start, end in slices:
@@ -32,7 +32,7 @@ class Runner:
             row_ranges.append(range(len(step.rows), len(step.rows) + len(wanted)))
             step.rows.extend(len(step.tokens) + position - start for position in wanted)
             step.tokens.extend(sequence.tokens[start:end])
-            step.spans.append(Span(start, end - start, sequence.pages))
+            step.spans.append(sequence.span(start, end))
             if sequence.media is not None:
                 sequence.media.fill(step, start, end)
             elif step.places is not None:
@@ -58,6 +58,6 @@ class Runner:
         return outcomes
 
     @torch.no_grad()
-    def exercise(self, tokens: int, pages: list[int]) -> None:
-        """Run a step of no sequence's, which overwrites `pages`."""
-        self._execute(Step([0] * tokens, [Span(0, tokens, pages)], [tokens - 1])).sum().item()
+    def exercise(self, span: Span) -> None:
+        """Run a step of no sequence's, which overwrites the span's pages and its target."""
+        self._execute(Step([0] * span.length, [span], [span.length - 1])).sum().item()

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from tailrace.kernels.interface import Step
+from tailrace.kernels.state import NOWHERE, Span
 from tailrace.protocol.jobs import Priority, Sampling
 
 
@@ -55,6 +56,12 @@ class Media(Protocol):
     def digest(self, start: int, end: int) -> bytes:
         """Names what lies at these positions. Empty where there is only text."""
 
+    def reach(self, start: int, end: int, deadline: float) -> int:
+        """Encode until `time.monotonic()` passes `deadline`.
+
+        Returns how far, from `start` up to `end`, `fill` can now go without encoding.
+        """
+
     def fill(self, step: Step, start: int, end: int) -> None:
         """Put embeddings and places into a step whose last tokens are those of these positions."""
 
@@ -77,12 +84,19 @@ class Sequence:
     scores_prompt: bool = False
     scored: int = 0
 
-    # The scheduler's.
-    pages: list[int] = field(default_factory=list)  # Empty while the sequence waits.
+    # The store's. A sequence that waits holds nothing.
     computed: int = 0
+    pages: list[int] = field(default_factory=list)
+    window_pages: list[int] = field(default_factory=list)
+    snapshot: int = NOWHERE  # The slot with the state at a page boundary. It is never written.
+    source: int = NOWHERE  # The slot with the state at `computed`.
+    target: int = NOWHERE  # The slot that the next step writes.
+
+    # The scheduler's.
     cached: int | None = None  # Tokens that the prefix cache had when the sequence first ran.
     arrival: int = 0
     last_step: int = 0
+    suspect_until: int = 0  # The end of its part in a step that raised. Up to there it runs alone.
     _hashes: list[bytes] = field(default_factory=list)
 
     @property
@@ -90,9 +104,16 @@ class Sequence:
         return len(self.tokens) - self.prompt_length
 
     @property
+    def is_suspect(self) -> bool:
+        return self.computed < self.suspect_until
+
+    @property
     def first_wanted(self) -> int:
         """The first position whose logits are needed, so that no cache can stand in for it."""
         return self.scored if self.scores_prompt else len(self.tokens) - 1
+
+    def span(self, start: int, end: int) -> Span:
+        return Span(start, end - start, self.pages, self.window_pages, self.source, self.target)
 
     def page_hash(self, index: int, page_size: int) -> bytes:
         """Names a full page by the salt and every token up to the page's end."""

@@ -1,5 +1,16 @@
+from dataclasses import replace
+
+from tailrace.kernels.select import select_backend
 from tailrace.protocol.jobs import Sampling
+from tailrace.worker.engine.engine import Engine
+from tailrace.worker.engine.runner import Runner
+from tailrace.worker.engine.scheduler import Budget, Scheduler
 from tailrace.worker.engine.sequence import Sequence
+from tailrace.worker.engine.sizing import Sizing
+from tailrace.worker.engine.store import Store
+from tailrace.worker.models.checkpoint import Checkpoint
+from tailrace.worker.models.loader import load_model
+from tailrace.worker.models.model import Capacity
 
 
 class Collector:
@@ -38,5 +49,39 @@ def finish(engine, *sequences):
         engine.add(added)
     while engine.scheduler.sequences:
         engine.step()
-    assert engine.scheduler.pool.available == engine.scheduler.pool.size
+    assert engine.scheduler.store.available == engine.scheduler.store.size
     return [added.controller.tokens for added in sequences]
+
+
+def open_model(folder, kernels):
+    checkpoint = Checkpoint.open(str(folder))
+    backend = select_backend(
+        device="cpu",
+        dtype="float32",
+        kernels=kernels,
+        threads=1,
+        stored_dtype=checkpoint.dtype,
+        shapes=checkpoint.shapes,
+    )
+    return checkpoint, backend
+
+
+class Bench:
+    """One loaded model, for many engines. Each finds the state that those before it left."""
+
+    def __init__(self, folder, kernels):
+        checkpoint, self.backend = open_model(folder, kernels)
+        self.model = load_model(checkpoint, self.backend, 256)
+        least = Sizing(self.model.footprint, self.backend.page_size).least(1)
+        self.capacity = Capacity(32 * least.pages, 32 * least.window_pages, 8 * least.slots)
+        self.execute = self.model.executor(self.capacity, 4)
+
+    def engine(self, tokens=256, pool_tokens=None, execute=None):
+        size, capacity = self.backend.page_size, self.capacity
+        if pool_tokens:
+            pages = min(capacity.pages, pool_tokens // size)
+            window_pages = min(capacity.window_pages, pool_tokens // size)
+            capacity = replace(capacity, pages=pages, window_pages=window_pages)
+        store = Store(capacity, size, window=self.model.footprint.window, step_tokens=tokens)
+        runner = Runner(self.backend, execute or self.execute)
+        return Engine(Scheduler(store, Budget(4, tokens, 8)), runner, self.model)

@@ -6,18 +6,11 @@ import random
 import pytest
 import torch
 
-from tailrace.kernels.select import select_backend
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.engine.build import build_engine
-from tailrace.worker.engine.engine import Engine
-from tailrace.worker.engine.pages import PagePool
-from tailrace.worker.engine.runner import Runner
-from tailrace.worker.engine.scheduler import Budget, Scheduler
-from tailrace.worker.models.checkpoint import Checkpoint
-from tailrace.worker.models.loader import load_model
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.oracle import Oracle
-from tests.worker.engine.support import finish, sequence
+from tests.worker.engine.support import Bench, finish, open_model, sequence
 
 ANSWER = 18
 TEXTS = [
@@ -25,35 +18,6 @@ TEXTS = [
     "def fibonacci(n):\n    if n < 2:\n        return n\n    return fibonacci(n - 1) + fibonacci(",
     "Paris is",
 ]
-
-
-def open_model(folder, kernels):
-    checkpoint = Checkpoint.open(str(folder))
-    backend = select_backend(
-        device="cpu",
-        dtype="float32",
-        kernels=kernels,
-        threads=1,
-        stored_dtype=checkpoint.dtype,
-        shapes=checkpoint.shapes,
-    )
-    return checkpoint, backend
-
-
-class Bench:
-    """One loaded model, for many engines."""
-
-    def __init__(self, folder, kernels):
-        checkpoint, self.backend = open_model(folder, kernels)
-        self.model = model = load_model(checkpoint, self.backend, 256)
-        caches = [self.backend.allocate(shape, 32) for shape in model.state]
-        self.execute = self.backend.executor(model.forward, caches, 4)
-
-    def engine(self, tokens=256, pool_tokens=None, execute=None):
-        size = self.backend.page_size
-        pool = PagePool(pool_tokens // size if pool_tokens else 32, size)
-        runner = Runner(self.backend, execute or self.execute)
-        return Engine(Scheduler(pool, Budget(4, tokens, 8)), runner, self.model)
 
 
 @functools.cache

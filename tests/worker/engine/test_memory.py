@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from tailrace.worker.engine import memory
+from tailrace.worker.models.memory import free_memory
 
 CPU = torch.device("cpu")
 MIB = 2**20
@@ -30,7 +31,7 @@ def test_limit_of_a_container_counts(tmp_path, files):
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{content}\n")
-    assert memory.free_memory(CPU, tmp_path) == 40 * MIB
+    assert free_memory(CPU, tmp_path) == 40 * MIB
 
 
 @pytest.mark.parametrize(("free", "pool"), [(2048, 512), (64 * 1024, 4096)])

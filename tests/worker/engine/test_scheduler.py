@@ -1,121 +1,89 @@
-"""The scheduler and the page pool, with no model: a page holds the prefixes that it stands for."""
+"""Scheduling, for every mix of state, with no model."""
 
-from collections import Counter
-
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tailrace.protocol.jobs import Priority
-from tailrace.worker.engine.pages import PagePool
-from tailrace.worker.engine.scheduler import Budget, Scheduler
-from tests.worker.engine.support import sequence
+from tailrace.worker.engine.kinds import pages_in_reach
+from tests.worker.engine.simulation import PAGE, POISONS, RAISES, Simulation
 
-PAGE = 4
-
-
-class Simulation:
-    def __init__(self, pages=16, sequences=4, tokens=16, **budget):
-        self.pool = PagePool(pages, PAGE)
-        self.scheduler = Scheduler(self.pool, Budget(sequences, tokens, 3, **budget))
-        self.memory = {}
-        self.computed = 0
-
-    def add(self, prompt, count=1, **fields):
-        self.scheduler.add(added := sequence(prompt, count, **fields))
-        return added
-
-    def step(self):
-        slices = self.scheduler.schedule()
-        budget = self.scheduler.budget
-        assert len(slices) <= budget.sequences
-        assert sum(end - start for _, start, end in slices) <= budget.tokens
-        written = [self._slot(s, i) for s, start, end in slices for i in range(start, end)]
-        assert len(set(written)) == len(written)
-        for s, start, end in slices:
-            assert start < end <= len(s.tokens)
-            assert start <= s.first_wanted
-            assert all(self.memory[self._slot(s, i)] == self._prefix(s, i) for i in range(start))
-        for part in slices:
-            self._compute(*part)
-            self.scheduler.advance(part)
-            self._yield_tokens(part.sequence, part.end)
-        self.check_pages()
-        return slices
-
-    def run(self, limit=2000):
-        for _ in range(limit):
-            if not self.scheduler.sequences:
-                return
-            assert self.step()
-        raise AssertionError("a sequence starves")
-
-    def check_pages(self):
-        used = Counter(page for s in self.scheduler.sequences for page in s.pages)
-        assert self.pool.available == self.pool.size - len(used)
-        assert all(0 <= page < self.pool.size and self.pool.in_use(page) for page in used)
-
-    def _compute(self, s, start, end):
-        self.memory |= {self._slot(s, i): self._prefix(s, i) for i in range(start, end)}
-        self.computed += end - start
-
-    def _yield_tokens(self, s, end):
-        if s.scores_prompt:
-            s.scored = max(s.scored, end)
-            if s.scored >= len(s.tokens) - 1:
-                self.scheduler.remove(s)
-        elif end == len(s.tokens):
-            s.tokens.append(sum(s.tokens) % 2)
-            if s.controller.accept(s.tokens[-1], None):
-                self.scheduler.remove(s)
-
-    def _slot(self, s, position):
-        return s.pages[position // PAGE], position % PAGE
-
-    def _prefix(self, s, position):
-        return s.salt, tuple(s.tokens[: position + 1])
-
-
+MIXES = [
+    "full",
+    "window",
+    "slots",
+    "full window",
+    "full slots",
+    "window slots",
+    "full window slots",
+]
+TAIL = st.lists(st.sampled_from([0, 1] * 12 + [RAISES, POISONS]), max_size=6)
 ARRIVAL = st.fixed_dictionaries(
     {
-        "prompt": st.builds(
-            lambda a, b: [0] * a + b, st.integers(1, 14), st.lists(st.integers(0, 1), max_size=6)
-        ),
+        "prompt": st.builds(lambda a, b: [0] * a + b, st.integers(2, 14), TAIL),
         "count": st.integers(1, 12),
         "priority": st.sampled_from(Priority),
         "salt": st.sampled_from(["", "", "other"]),
         "scores_prompt": st.sampled_from([False, False, False, True]),
     }
 )
+EVENT = ARRIVAL | ARRIVAL | st.sampled_from(["step", "step", "fault"]) | st.integers(0, 9)
 
 
-@settings(max_examples=300)
+def simulate(mix, pages=32, window_pages=32, window=6, slots=12, **budget):
+    return Simulation(
+        pages * ("full" in mix),
+        window_pages=window_pages * ("window" in mix),
+        window=window,
+        slots=slots * ("slots" in mix),
+        **budget,
+    )
+
+
+@pytest.mark.parametrize("mix", MIXES)
+@settings(max_examples=50)
 @given(
     pages=st.integers(8, 20),
+    window=st.integers(1, 14),
+    spare_window_pages=st.integers(0, 14),
+    slots=st.integers(2, 14),
     sequences=st.integers(1, 5),
     spare=st.integers(0, 12),
-    events=st.lists(ARRIVAL | ARRIVAL | st.none() | st.integers(0, 9), min_size=5, max_size=50),
+    events=st.lists(EVENT, min_size=8, max_size=40),
 )
-def test_no_order_of_events_leaks_a_page_corrupts_one_or_starves_a_sequence(
-    pages, sequences, spare, events
+def test_no_order_of_events_leaks_state_corrupts_it_or_starves_a_sequence(
+    mix, pages, window, spare_window_pages, slots, sequences, spare, events
 ):
-    world = Simulation(pages, sequences, sequences + spare, starvation_steps=4, promoted_tokens=2)
+    window_pages = pages_in_reach(window, PAGE) + spare_window_pages
+    budget = {"sequences": sequences, "tokens": sequences + spare, "starvation_steps": 4}
+    world = simulate(mix, pages, window_pages, window, slots, promoted_tokens=2, **budget)
+    added = []
     for event in events:
         live = world.scheduler.sequences
         if isinstance(event, dict):
-            world.add(**event)
-        elif event is not None and live:
-            world.scheduler.remove(live[event % len(live)])
+            added.append(world.add(**event))
+        elif event == "fault":
+            world.fault = True
+        elif event != "step" and live:
+            added.remove(aborted := live[event % len(live)])
+            world.engine.abort(aborted)
         world.step()
-    world.run()
-    assert world.pool.available == pages
-    assert sorted(world.pool.allocate() for _ in range(pages)) == list(range(pages))
+    world.finish()
+    for s in added:
+        if {RAISES, POISONS}.isdisjoint(s.tokens):
+            assert len(s.controller.tokens) == s.controller.count
+        elif not s.scores_prompt:
+            assert s.controller.error
+    for pool in world.store.pools:
+        assert sorted(pool.allocate() for _ in range(pool.size)) == list(range(pool.size))
 
 
-def test_sequences_that_arrive_together_compute_their_prefix_once():
-    world = Simulation(pages=32, tokens=10)
-    added = [world.add([7] * 24 + [tail]) for tail in range(4)]
-    world.run()
-    assert world.computed == 24 + 4
+@pytest.mark.parametrize("mix", MIXES)
+def test_sequences_that_arrive_together_compute_their_prefix_once(mix):
+    world = simulate(mix, pages=64, tokens=10)
+    added = [world.add([7] * 24 + [tail] * 9) for tail in range(4)]
+    world.finish()
+    assert world.computed == 24 + 4 * 9
     assert [s.cached for s in added] == [0, 24, 24, 24]
 
 
@@ -131,11 +99,11 @@ def test_eviction_takes_the_least_recently_used_prefix():
     world = Simulation(pages=5)
     for token in (1, 2, 1, 3):
         world.add([token] * 9)
-        world.run()
+        world.finish()
     kept = world.add([1] * 9)
-    world.run()
+    world.finish()
     evicted = world.add([2] * 9)
-    world.run()
+    world.finish()
     assert (kept.cached, evicted.cached) == (8, 0)
 
 
@@ -170,3 +138,39 @@ def test_large_sequence_is_not_passed_for_ever_by_small_ones():
         world.add([3], count=3)
         world.step()
     assert large.controller.tokens
+
+
+class SlowMedia:
+    """Takes three steps to encode what lies from position 8 on."""
+
+    def __init__(self, error=None):
+        self.steps, self.error = 0, error
+
+    def digest(self, start, end):
+        return b"picture" * (end > 8)
+
+    def reach(self, start, end, deadline):
+        if self.error:
+            raise self.error
+        self.steps += 1
+        return end if self.steps > 3 else min(end, 8)
+
+
+@pytest.mark.parametrize("mix", ["full", "full window slots"])
+def test_sequence_sits_out_while_its_picture_is_encoded_and_its_twin_waits(mix):
+    world = simulate(mix)
+    _, twin = (world.add([1] * 17, media=SlowMedia()) for _ in range(2))
+    text = world.add([2], count=9)
+    world.step()
+    assert [part.sequence for part in world.step()] == [text]
+    world.finish()
+    assert twin.cached == 16
+
+
+def test_picture_that_cannot_be_encoded_fails_its_sequence_alone():
+    world = Simulation()
+    bad, good = world.add([1] * 9, media=SlowMedia(MemoryError())), world.add([1] * 9)
+    world.engine.step()
+    world.finish()
+    assert isinstance(bad.controller.error, MemoryError)
+    assert good.controller.tokens

@@ -1,0 +1,146 @@
+"""The engine with no model: each piece of state holds the prefix that it stands for."""
+
+from tailrace.kernels.interface import NO_TOKEN
+from tailrace.kernels.state import NOWHERE
+from tailrace.worker.engine.engine import Engine
+from tailrace.worker.engine.scheduler import Budget, Scheduler
+from tailrace.worker.engine.store import Store
+from tailrace.worker.models.model import Capacity
+from tests.worker.engine.support import sequence
+
+PAGE = 4
+RAISES, POISONS = 98, 99  # Tokens: one makes its step raise, the other fills its state with NaN.
+NAN = "NaN"
+
+
+class Broken(BaseException):
+    """Gets past the engine, which takes a failed assertion for a fault of the model."""
+
+
+def require(condition, message):
+    if not condition:
+        raise Broken(message)
+
+
+class Simulation:
+    """Stands in for the runner, and checks that every span reads the state of its own prefix."""
+
+    def __init__(
+        self, pages=16, sequences=4, tokens=16, *, window_pages=0, window=0, slots=0, page=PAGE,
+        **budget,
+    ):  # fmt: skip
+        self.capacity = Capacity(pages, window_pages, slots)
+        self.page, self.window = page, window
+        self.store = Store(self.capacity, page, window=window, step_tokens=tokens)
+        self.scheduler = Scheduler(self.store, Budget(sequences, tokens, 3, **budget))
+        self.engine = Engine(self.scheduler, self, None)
+        self.memory = {}
+        self.computed = 0
+        self.fault = False  # The next step of several sequences raises halfway.
+        self.spans = []
+        self._slices = []
+        self._prefixes = {}
+
+    def add(self, prompt, count=1, **fields):
+        if fields.get("scores_prompt"):
+            count = len(prompt) - 1
+        self.engine.add(added := sequence(prompt, count, **fields))
+        return added
+
+    def ask(self, prompt, count=1, **fields):
+        added = self.add(prompt, count, **fields)
+        self.finish()
+        return added
+
+    def step(self):
+        self._slices = []
+        self.engine.step()
+        budget = self.scheduler.budget
+        assert len(self._slices) <= budget.sequences
+        assert sum(end - start for _, start, end in self._slices) <= budget.tokens
+        self._check_pools()
+        return self._slices
+
+    def finish(self, limit=3000):
+        for _ in range(limit):
+            if not self.scheduler.sequences:
+                assert self.store.available == self.store.size
+                return
+            assert self.step()
+        raise AssertionError("a sequence starves")
+
+    def run(self, slices):
+        self._slices += slices
+        parts = [(s, s.span(start, end)) for s, start, end in slices]
+        written = [cell for _, span in parts for cell in self._writes(span)]
+        require(len(set(written)) == len(written), "two spans write one place")
+        for s, span in parts:
+            require(span.length > 0 and span.start <= s.first_wanted, "a span has no use")
+            require(span.start + span.length <= len(s.tokens), "a span passes its tokens")
+        self.memory |= dict.fromkeys(set(written) - {("slot", span.source) for _, span in parts})
+        outcomes = [self._compute(s, span) for s, span in parts]
+        raises = any(RAISES in s.tokens[start:end] for s, start, end in slices)
+        if raises or (self.fault and len(slices) > 1):
+            self.fault = False
+            self.memory |= dict.fromkeys(written)
+            raise RuntimeError("a step failed")
+        return outcomes
+
+    def exercise(self, span):
+        self.memory |= dict.fromkeys(self._writes(span))
+
+    def _compute(self, s, span):
+        end = span.start + span.length
+        prefixes = self._prefixes_of(s)
+        reads = self._cells(span, 0, span.start)
+        if self.capacity.slots:
+            require((span.source == NOWHERE) == (span.start == 0), "a span has the wrong source")
+            reads |= {("slot", span.source): span.start - 1} if span.start else {}
+        for cell, position in reads.items():
+            require(self.memory.get(cell) == prefixes[position], f"{cell} is not of this prefix")
+        self.memory |= {cell: prefixes[position] for cell, position in self._writes(span).items()}
+        self.computed += span.length
+        self.spans.append(span)
+        wanted = range(max(span.start, s.first_wanted), min(end, len(s.tokens) - s.scores_prompt))
+        if s.scores_prompt:
+            tokens = [s.tokens[position + 1] for position in wanted]
+        else:
+            tokens = [sum(s.tokens) % 2 for _ in wanted]
+        poisoned = [prefixes[position] is NAN for position in wanted]
+        return [
+            (NO_TOKEN if bad else token, None) for token, bad in zip(tokens, poisoned, strict=True)
+        ]
+
+    def _prefixes_of(self, s):
+        prefixes = self._prefixes.setdefault(s, [])
+        for token in s.tokens[len(prefixes) :]:
+            before = prefixes[-1] if prefixes else s.salt
+            prefixes.append(NAN if token == POISONS or before is NAN else hash((before, token)))
+        return prefixes
+
+    def _writes(self, span):
+        end = span.start + span.length
+        cells = self._cells(span, span.start, end)
+        if self.capacity.slots:
+            require(0 <= span.target < self.capacity.slots, "a slot is out of range")
+            cells["slot", span.target] = end - 1
+        return cells
+
+    def _cells(self, span, start, end):
+        """Where these positions lie, of those that the span can see."""
+        cells = {}
+        for kind, first in (("pages", 0), ("window_pages", span.start + 1 - self.window)):
+            if size := getattr(self.capacity, kind):
+                table = getattr(span, kind)
+                for position in range(max(start, first), end):
+                    page = table[position // self.page]
+                    require(0 <= page < size, "a page is out of range")
+                    cells[kind, page, position % self.page] = position
+        return cells
+
+    def _check_pools(self):
+        live = self.scheduler.sequences
+        held = {("window", page) for s in live for page in s.window_pages}
+        held |= {("slot", slot) for s in live for slot in (s.snapshot, s.source, s.target)}
+        held |= {("full", page) for s in live for page in s.pages if self.capacity.pages}
+        assert self.store.size - self.store.available == sum(unit != NOWHERE for _, unit in held)

@@ -1,0 +1,43 @@
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from tailrace.worker.engine.scheduler import Budget
+from tailrace.worker.engine.sizing import Sizing
+from tailrace.worker.models.model import Capacity, Footprint
+
+KIB, MIB, GIB = 2**10, 2**20, 2**30
+BUDGET = Budget(128, 512, 64)
+BYTES = st.just(0) | st.integers(1, 500)
+
+
+@given(BYTES, BYTES, BYTES, st.integers(1, 300), st.integers(0, 50_000), st.integers(1, 2000))
+def test_division_stays_within_the_size_and_holds_the_longest_sequence(
+    page, window_page, slot, window, size, limit
+):
+    sizing = Sizing(Footprint(page, window_page, slot, window), 16)
+    length = sizing.longest(size, limit)
+    assert length == limit or sizing.bytes_of(sizing.least(length + 1)) > size
+    assume(length)
+    capacity, least = sizing.divide(size, length, BUDGET), sizing.least(length)
+    assert sizing.bytes_of(capacity) <= size
+    for kind in ("pages", "window_pages", "slots"):
+        assert getattr(capacity, kind) >= getattr(least, kind)
+        assert bool(getattr(capacity, kind)) == bool(getattr(least, kind))
+
+
+def divide(**footprint):
+    return Sizing(Footprint(**footprint), 16).divide(4 * GIB, 32768, BUDGET)
+
+
+def test_large_slots_take_half_and_small_ones_what_they_need():
+    assert divide(page=512 * KIB, slot=64 * MIB) == Capacity(4096, 0, 32)
+    assert divide(page=512 * KIB, slot=MIB) == Capacity(7168, 0, 512)
+
+
+def test_narrow_windows_leave_most_to_full_pages():
+    capacity = divide(page=256 * KIB, window_page=256 * KIB, window=128)
+    assert capacity == Capacity(16384 - 2336, 2 * 128 * 9 + 32, 0)
+
+
+def test_model_with_only_windows_gives_them_everything():
+    assert divide(window_page=2 * MIB, window=4096) == Capacity(0, 2048, 0)

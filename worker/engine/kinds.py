@@ -1,0 +1,243 @@
+"""How each kind of state is allocated, cached and restored.
+
+Boundary `b` lies after a sequence's first `b` pages. A cached unit goes by the hash of a page: its
+own, or for a snapshot that of the page before it.
+"""
+
+from __future__ import annotations
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Container
+
+from tailrace.kernels.state import NOWHERE
+from tailrace.worker.engine.pool import Pool
+from tailrace.worker.engine.sequence import Sequence
+
+UNLIMITED = sys.maxsize
+SLOTS_PER_SEQUENCE = 2
+
+
+def pages_for(tokens: int, page_size: int) -> int:
+    return -(-tokens // page_size)
+
+
+def pages_in_reach(window: int, page_size: int) -> int:
+    """The most pages that the tokens of one page attend to, that page included."""
+    return pages_for(window - 1, page_size) + 1
+
+
+class Kind(ABC):
+    max_sequences = UNLIMITED
+
+    def __init__(self, pool: Pool, page_size: int) -> None:
+        self.pool = pool
+        self.page_size = page_size
+
+    @abstractmethod
+    def needed(self, boundary: int) -> range:
+        """The pages under whose hashes lies what a sequence needs to start at a boundary."""
+
+    @abstractmethod
+    def quota(self, sequence: Sequence) -> int:
+        """How many units a sequence must hold to compute its next token."""
+
+    @abstractmethod
+    def held(self, sequence: Sequence) -> int: ...
+
+    @abstractmethod
+    def restore(self, sequence: Sequence, units: list[int]) -> None:
+        """Give a sequence the units that it needs to start at `computed`."""
+
+    @abstractmethod
+    def grow(self, sequence: Sequence) -> None:
+        """Allocate up to the quota."""
+
+    @abstractmethod
+    def advance(self, sequence: Sequence, filled: range) -> None:
+        """A step has moved `computed` on, and completed these pages."""
+
+    @abstractmethod
+    def release(self, sequence: Sequence) -> None: ...
+
+    @property
+    def free(self) -> int:
+        return self.pool.available
+
+    def begin_step(self) -> None:  # noqa: B027
+        pass
+
+    def reach(self, sequence: Sequence, end: int) -> int:
+        """How far this step may take a sequence, up to `end`. Allocates nothing."""
+        return end
+
+    def extend(self, sequence: Sequence, end: int) -> None:  # noqa: B027
+        """Allocate what this step needs beyond the quota."""
+
+    def room(self, units: int, sequences: int) -> int:
+        """How many tokens surely fit in these units, in up to so many new sequences."""
+        return units * self.page_size
+
+    def names(self, sequence: Sequence, boundary: int) -> list[bytes]:
+        return [sequence.page_hash(index, self.page_size) for index in self.needed(boundary)]
+
+    def can_restore(self, sequence: Sequence, boundary: int) -> bool:
+        names = (sequence.page_hash(index, self.page_size) for index in self.needed(boundary))
+        return all(self.pool.find(name) is not None for name in names)
+
+    def keep(self, sequence: Sequence, boundary: int) -> None:
+        """Prefer what restores this boundary to what a sequence merely passed."""
+        for name in self.names(sequence, boundary):
+            self.pool.keep(name)
+
+    def _remember(self, sequence: Sequence, table: list[int], filled: range) -> None:
+        for index in filled:
+            name = sequence.page_hash(index, self.page_size)
+            table[index] = self.pool.remember(table[index], name)
+
+
+class FullPages(Kind):
+    """A sequence holds a page for all of its known tokens."""
+
+    def needed(self, boundary: int) -> range:
+        return range(boundary)
+
+    def quota(self, sequence: Sequence) -> int:
+        return pages_for(len(sequence.tokens), self.page_size)
+
+    def held(self, sequence: Sequence) -> int:
+        return len(sequence.pages)
+
+    def restore(self, sequence: Sequence, units: list[int]) -> None:
+        sequence.pages = units
+
+    def grow(self, sequence: Sequence) -> None:
+        for _ in range(len(sequence.pages), self.quota(sequence)):
+            sequence.pages.append(self.pool.allocate())
+
+    def advance(self, sequence: Sequence, filled: range) -> None:
+        self._remember(sequence, sequence.pages, filled)
+
+    def keep(self, sequence: Sequence, boundary: int) -> None:
+        """Every page serves all the boundaries after it, so none is preferred."""
+
+    def release(self, sequence: Sequence) -> None:
+        # A page is of no use without those before it, so the last is to be evicted first.
+        self.pool.release(reversed(sequence.pages))
+        sequence.pages = []
+
+
+class WindowPages(Kind):
+    """A sequence holds one window of pages, and borrows more for the length of a step."""
+
+    def __init__(self, size: int, page_size: int, window: int, step_tokens: int) -> None:
+        super().__init__(Pool(size), page_size)
+        self._width = pages_in_reach(window, page_size)
+        # Set aside, so that one sequence's prefill never costs another its place.
+        self._margin = max(0, min(pages_for(step_tokens, page_size), size - self._width))
+        self._lendable = self._margin
+
+    @property
+    def free(self) -> int:
+        return self.pool.available - self._lendable
+
+    def begin_step(self) -> None:
+        self._lendable = self._margin
+
+    def needed(self, boundary: int) -> range:
+        return range(max(0, boundary + 1 - self._width), boundary)
+
+    def quota(self, sequence: Sequence) -> int:
+        return min(pages_for(len(sequence.tokens), self.page_size), self._width)
+
+    def held(self, sequence: Sequence) -> int:
+        return len(sequence.window_pages) - self._first(sequence)
+
+    def restore(self, sequence: Sequence, units: list[int]) -> None:
+        sequence.window_pages = [NOWHERE] * self._first(sequence) + units
+
+    def grow(self, sequence: Sequence) -> None:
+        for _ in range(self.held(sequence), self.quota(sequence)):
+            sequence.window_pages.append(self.pool.allocate())
+
+    def reach(self, sequence: Sequence, end: int) -> int:
+        pages = len(sequence.window_pages) + min(self._lendable, self.pool.available)
+        return min(end, pages * self.page_size)
+
+    def extend(self, sequence: Sequence, end: int) -> None:
+        for _ in range(len(sequence.window_pages), pages_for(end, self.page_size)):
+            sequence.window_pages.append(self.pool.allocate())
+            self._lendable -= 1
+
+    def advance(self, sequence: Sequence, filled: range) -> None:
+        table = sequence.window_pages
+        self._remember(sequence, table, filled)
+        for index in range(self.needed(filled.start).start, self._first(sequence)):
+            self.pool.release([table[index]])
+            table[index] = NOWHERE
+
+    def release(self, sequence: Sequence) -> None:
+        self.pool.release(reversed(sequence.window_pages[self._first(sequence) :]))
+        sequence.window_pages = []
+
+    def room(self, units: int, sequences: int) -> int:
+        units = min(units, self.pool.size - self._margin)
+        return UNLIMITED if units >= max(sequences, 1) * self._width else units * self.page_size
+
+    def _first(self, sequence: Sequence) -> int:
+        return max(0, sequence.computed // self.page_size + 1 - self._width)
+
+
+class Slots(Kind):
+    """A sequence holds a snapshot of the last boundary that a step ended on, and a working slot.
+
+    A step that ends on a boundary turns the working slot into the snapshot. The next one reads
+    that and writes a new slot, so nothing is copied. The steps in between work in place.
+    """
+
+    def __init__(self, size: int, page_size: int, landmarks: Container[bytes]) -> None:
+        super().__init__(Pool(size, thrifty=True), page_size)
+        self._landmarks = landmarks
+        # So a running sequence never lacks a slot, and a fifth are left to the cache.
+        self.max_sequences = max(1, size * 4 // 5 // SLOTS_PER_SEQUENCE)
+
+    def needed(self, boundary: int) -> range:
+        return range(max(0, boundary - 1), boundary)
+
+    def quota(self, sequence: Sequence) -> int:
+        return 1 + (sequence.snapshot != NOWHERE)
+
+    def held(self, sequence: Sequence) -> int:
+        return (sequence.snapshot != NOWHERE) + (sequence.target != NOWHERE)
+
+    def restore(self, sequence: Sequence, units: list[int]) -> None:
+        sequence.source = sequence.snapshot = units[0] if units else NOWHERE
+
+    def grow(self, sequence: Sequence) -> None:
+        if sequence.target == NOWHERE:
+            sequence.target = self.pool.allocate()
+
+    def reach(self, sequence: Sequence, end: int) -> int:
+        """The state exists only where a step ends, so one must end at each place worth keeping."""
+        size = self.page_size
+        last = (len(sequence.tokens) - 1) // size
+        for boundary in range(sequence.computed // size + 1, pages_for(end, size)):
+            if boundary == last or sequence.page_hash(boundary - 1, size) in self._landmarks:
+                return boundary * size
+        return end
+
+    def advance(self, sequence: Sequence, filled: range) -> None:
+        sequence.source = sequence.target
+        if sequence.computed % self.page_size == 0:
+            name = sequence.page_hash(filled[-1], self.page_size)
+            snapshot = self.pool.remember(sequence.target, name)
+            sequence.target = NOWHERE
+            self.release(sequence)
+            self.restore(sequence, [snapshot])
+
+    def release(self, sequence: Sequence) -> None:
+        self.pool.release(slot for slot in (sequence.snapshot, sequence.target) if slot != NOWHERE)
+        sequence.snapshot = sequence.source = sequence.target = NOWHERE
+
+    def room(self, units: int, sequences: int) -> int:
+        return UNLIMITED

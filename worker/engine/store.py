@@ -1,0 +1,165 @@
+"""Owns the state of all sequences, of whatever kinds the model has, and the prefix cache."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+
+from tailrace.worker.engine.kinds import FullPages, Kind, Slots, WindowPages, pages_for
+from tailrace.worker.engine.landmarks import Landmarks
+from tailrace.worker.engine.pool import Pool
+from tailrace.worker.engine.sequence import Sequence
+from tailrace.worker.models.model import Capacity
+
+_NOMINAL_PAGES = 2**16
+
+
+class Store:
+    def __init__(
+        self,
+        capacity: Capacity,
+        page_size: int,
+        *,
+        window: int = 0,
+        step_tokens: int = 0,
+        max_length: int = 0,
+    ) -> None:
+        self.page_size = page_size
+        self.running: set[Sequence] = set()
+        self._landmarks = Landmarks(page_size)
+        # A model with no full pages gets nominal ones, whose hashes show where prefixes part.
+        nominal = max(_NOMINAL_PAGES, pages_for(max_length, page_size))
+        self._pages = Pool(capacity.pages or nominal)
+        self._kinds: list[Kind] = []
+        if capacity.slots:
+            self._kinds.append(Slots(capacity.slots, page_size, self._landmarks))
+        if capacity.window_pages:
+            self._kinds.append(WindowPages(capacity.window_pages, page_size, window, step_tokens))
+        self._kinds.append(FullPages(self._pages, page_size))  # Last: the slowest to ask.
+        self.pools = [kind.pool for kind in (self._kinds if capacity.pages else self._kinds[:-1])]
+        self.max_sequences = min(kind.max_sequences for kind in self._kinds)
+        self._newcomers: list[Sequence] = []
+
+    @property
+    def size(self) -> int:
+        """Pages and slots together."""
+        return sum(pool.size for pool in self.pools)
+
+    @property
+    def available(self) -> int:
+        return sum(pool.available for pool in self.pools)
+
+    def add(self, sequence: Sequence) -> None:
+        """Its tokens and media may still change before the next step."""
+        self._newcomers.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        self.release(sequence)
+        self._landmarks.remove(sequence)
+        if sequence in self._newcomers:
+            self._newcomers.remove(sequence)
+
+    def begin_step(self) -> None:
+        for sequence in self._newcomers:
+            self._landmarks.add(sequence)
+        self._newcomers.clear()
+        for kind in self._kinds:
+            kind.begin_step()
+
+    def room(self, staying: list[Sequence], leaving: list[Sequence], sequences: int) -> int:
+        """Tokens for up to so many new sequences, once some have grown and others made way."""
+        rooms = []
+        for kind in self._kinds:
+            units = kind.free + sum(map(kind.held, leaving))
+            units -= sum(kind.quota(sequence) - kind.held(sequence) for sequence in staying)
+            rooms.append(kind.room(min(units, kind.pool.size), sequences))
+        return min(rooms)
+
+    def cached_prefix(self, sequence: Sequence, filling: Container[bytes]) -> int | None:
+        """The last boundary that every kind can restore.
+
+        `None` if another sequence is computing one of the pages after it: wait for that.
+        """
+        limit = sequence.first_wanted // self.page_size
+        matched = 0
+        while matched < limit and self._pages.find(self._hash(sequence, matched)) is not None:
+            matched += 1
+        boundary = matched
+        while not all(kind.can_restore(sequence, boundary) for kind in self._kinds):
+            boundary -= 1
+        ahead = range(boundary, min(matched + 1, limit))
+        if any(self._hash(sequence, index) in filling for index in ahead):
+            return None
+        self._landmarks.mark(sequence, matched)  # An earlier request went another way from here.
+        return boundary
+
+    def admit(self, sequence: Sequence, boundary: int) -> bool:
+        """Start a sequence at a boundary from `cached_prefix`, unless there is no room."""
+        needs = [(kind, kind.names(sequence, boundary)) for kind in self._kinds]
+        for kind, names in needs:
+            if kind.quota(sequence) - sum(map(kind.pool.in_use, names)) > kind.free:
+                return False
+        self.running.add(sequence)
+        sequence.computed = boundary * self.page_size
+        for kind, names in needs:
+            kind.restore(sequence, [kind.pool.share(name) for name in names])
+            kind.keep(sequence, boundary)
+            kind.grow(sequence)
+        return True
+
+    def grow(self, sequence: Sequence) -> bool:
+        """Make sure of a running sequence's next token, unless there is no room."""
+        for kind in self._kinds:
+            if (lacking := kind.quota(sequence) - kind.held(sequence)) > 0:
+                if lacking > kind.free:
+                    return False
+                kind.grow(sequence)
+        return True
+
+    def extend(self, sequence: Sequence, end: int) -> int:
+        """Prepare a step up to `end`, or to a nearer position, which is returned."""
+        if end > sequence.computed + 1:
+            for kind in self._kinds:
+                end = kind.reach(sequence, end)
+            for kind in self._kinds:
+                kind.extend(sequence, end)
+        return end
+
+    def coming(self, sequence: Sequence, end: int) -> list[bytes]:
+        """The hashes of the pages that a step up to `end` completes, and of the next if known."""
+        last = min(end + self.page_size, len(sequence.tokens))
+        return [self._hash(sequence, index) for index in self._filled(sequence, last)]
+
+    def advance(self, sequence: Sequence, end: int) -> None:
+        filled = self._filled(sequence, end)
+        sequence.computed = end
+        for kind in self._kinds:
+            kind.advance(sequence, filled)
+        for index in filled:
+            if self._hash(sequence, index) in self._landmarks:
+                self._keep(sequence, index + 1)
+
+    def release(self, sequence: Sequence) -> None:
+        """Leaves in the cache what lets this sequence, or its next turn, go on."""
+        if sequence in self.running:
+            self.running.remove(sequence)
+            for kind in self._kinds:
+                kind.release(sequence)
+            self._keep(sequence, self._landmarks.of_prompt(sequence))
+            self._keep(sequence, sequence.computed // self.page_size)
+            sequence.computed = 0
+
+    def forget(self, sequence: Sequence) -> None:
+        """Take all that a sequence has read or written out of the cache."""
+        for index in range(sequence.computed // self.page_size):
+            for kind in self._kinds:
+                kind.pool.forget(self._hash(sequence, index))
+
+    def _keep(self, sequence: Sequence, boundary: int) -> None:
+        for kind in self._kinds:
+            kind.keep(sequence, boundary)
+
+    def _filled(self, sequence: Sequence, end: int) -> range:
+        return range(sequence.computed // self.page_size, end // self.page_size)
+
+    def _hash(self, sequence: Sequence, index: int) -> bytes:
+        return sequence.page_hash(index, self.page_size)
