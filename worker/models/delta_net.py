@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Annotated, ClassVar
 
+import torch
 from msgspec import Meta
 from torch import Tensor
 
@@ -93,7 +94,7 @@ class DeltaNet:
         qkv, gate, b, a = self._project(x).split_with_sizes(self._widths, dim=1)
         qkv = inputs.plan.convolve(qkv, self._convolution, recent)
         qk, v = qkv.split_with_sizes([2 * config.key_width, config.value_width], dim=1)
-        q, k = qk.unflatten(1, (2, -1, config.linear_key_head_dim)).unbind(1)
-        v = v.unflatten(1, (-1, config.linear_value_head_dim))
+        q, k = torch.unflatten(qk, 1, (2, -1, config.linear_key_head_dim)).unbind(1)
+        v = torch.unflatten(v, 1, (-1, config.linear_value_head_dim))
         recalled = inputs.plan.delta_rule(q, k, v, a, b, self._decay, memory)
         return self._output(self._backend.gate(self._norm(recalled).flatten(1), gate, "silu"))

@@ -29,7 +29,9 @@ def build(config: Qwen3NextConfig, builder: Builder) -> Decoder:
     def ungrouped(name: str, *widths: int) -> list[Tensor]:
         """The checkpoint keeps together all the rows that belong to one key head."""
         rows = builder.tensor(f"{name}.weight", sum(widths), config.hidden_size)
-        parts = rows.unflatten(0, (groups, -1)).split_with_sizes([w // groups for w in widths], 1)
+        parts = rows.view(groups, -1, config.hidden_size).split_with_sizes(
+            [w // groups for w in widths], 1
+        )
         return [part.flatten(0, 1) for part in parts]
 
     def projection(name: str) -> Tensor:
