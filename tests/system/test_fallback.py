@@ -42,6 +42,7 @@ def test_deepseek_v4_serves_sixty_requests_on_shared_prefixes(tmp_path, redis_se
         assert "slower path" in worker.output
         wait_until(deployment.is_idle)
 
+    # Another token, at any place, would have another log-probability.
     for prompt, answer, reply in zip(prompts, answers, replies, strict=True):
         rows = oracle.logprobs(prompt + answer)[len(prompt) - 1 :]
         expected = rows[range(len(answer)), answer].tolist()

@@ -16,6 +16,7 @@ class Footprint:
     window_page: int = 0
     slot: int = 0
     window: int = 0  # The widest, in tokens.
+    private_pages: bool = False  # Sequences with one prefix each hold a copy of its state.
 
 
 @dataclass(frozen=True)

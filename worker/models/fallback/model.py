@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import pairwise
@@ -38,6 +39,7 @@ class FallbackModel:
         self.footprint = Footprint(
             page=page_size * max(traits.token_bytes, _LEAST_TOKEN_BYTES),
             slot=max(traits.fixed_bytes, _LEAST_TOKEN_BYTES),
+            private_pages=True,
         )
         self._network = network
         self._rope_switch = rope_switch
@@ -51,11 +53,12 @@ class FallbackModel:
         return {"recomputed_tokens": self._recomputed}
 
     def _run(self, slots: Slots, step: Step) -> Tensor:
-        busy = {span.target for span in step.spans}
+        busy = Counter(slot for span in step.spans for slot in (span.source, span.target))
         logits = [torch.empty(0, self._network.vocab_size, device=self._network.device)]
         first = 0
         for span in step.spans:
             tokens, past = slots.take(span)
+            busy -= Counter([span.source])
             tokens.extend(step.tokens[first : first + span.length])
             rows = [span.start + row for row in _within(step.rows, first, first + span.length)]
             # A cache that takes no chunks is best built in one pass, once logits are wanted.
