@@ -11,7 +11,7 @@ from tests.support.processes import wait_until
 from tests.support.tokenizers import sentencepiece
 from tests.worker.models.fallback.support import tiny
 
-ANSWER = 5
+ANSWER = 4
 
 
 def test_deepseek_v4_serves_sixty_requests_on_shared_prefixes(tmp_path, redis_server, cell):

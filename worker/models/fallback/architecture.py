@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from logging import CRITICAL
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -113,7 +114,7 @@ class Architecture:
             module, report = self.model_class.from_pretrained(
                 folder,
                 config=self.config,
-                generation_config=transformers.GenerationConfig(),
+                generation_config=transformers.GenerationConfig(),  # type: ignore[no-untyped-call]
                 dtype=dtype,
                 use_safetensors=True,
                 local_files_only=True,
@@ -146,7 +147,7 @@ def has_own_code(fields: dict[str, Any]) -> bool:
 def explained(action: str, remedy: str) -> Iterator[None]:
     """transformers raises errors of any type, and logs tables that would break a JSON log."""
     verbosity = logging.get_verbosity()
-    logging.set_verbosity(logging.CRITICAL)
+    logging.set_verbosity(CRITICAL)
     try:
         yield
     except Exception as error:

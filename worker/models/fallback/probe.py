@@ -61,9 +61,13 @@ def probe(network: Network, dtype: torch.dtype, max_positions: int) -> CacheTrai
         )
 
     def begun() -> Any:
-        cache = network(head, [])[1]
-        network(other, [])  # Shows up a model that keeps state outside its cache.
-        return cache
+        return network(head, [])[1]
+
+    def interrupted() -> Tensor:
+        """Shows up a model that keeps state outside its cache."""
+        cache = begun()
+        network(other, [])
+        return stepped(cache)
 
     def stepped(cache: Any) -> Tensor:
         rows = []
@@ -83,11 +87,11 @@ def probe(network: Network, dtype: torch.dtype, max_positions: int) -> CacheTrai
 
     expected = whole[split:]
     noise = _error(lambda: stepped(begun()), expected)
-    if noise > _ROUNDING[dtype] or (short := begun()) is None:
-        return CacheTraits()
     # One token at a time is the well-trodden way, so its error is that of rounding alone.
     tolerance = max(_EXACT, _NOISE_MARGIN * noise, _NOISE_MARGIN * torch.finfo(dtype).eps)
-    small, large = _bytes(short, set()), _bytes(network(tokens, [])[1], set())
+    if noise > _ROUNDING[dtype] or _error(interrupted, expected) > tolerance or begun() is None:
+        return CacheTraits()
+    small, large = _bytes(begun(), set()), _bytes(network(tokens, [])[1], set())
     token_bytes = max(0, math.ceil((large - small) / _TAIL))
     return CacheTraits(
         continues=True,

@@ -13,6 +13,7 @@ from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model
 from tests.support.checkpoints import tiny_checkpoint
+from tests.support.tokenizers import sentencepiece
 from tests.worker.models.fallback.support import load, tiny
 from tests.worker.models.running import cpu_backend
 
@@ -145,11 +146,11 @@ def test_overrides_reach_a_nested_config(tmp_path):
     assert 7 in checkpoint.stop_ids
 
 
-def test_native_model_never_imports_transformers(tmp_path, smol):
+def test_native_model_never_imports_transformers(tmp_path):
     script = (
         "import sys; from tailrace.worker import main, settings; "
         "main.load(settings.WorkerSettings(model=sys.argv[1], threads=1, kv_cache_size=2**24)); "
         "sys.exit('transformers' in sys.modules)"
     )
-    folder = tiny_checkpoint(tmp_path, tokenizer=smol)
+    folder = tiny_checkpoint(tmp_path / "model", tokenizer=sentencepiece(tmp_path / "words"))
     subprocess.run([sys.executable, "-c", script, folder], check=True, timeout=120)
