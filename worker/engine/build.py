@@ -64,6 +64,7 @@ def build_engine(
         capacity,
         backend.page_size,
         window=model.footprint.window,
+        private_pages=model.footprint.private_pages,
         step_tokens=budget.tokens,
         max_length=length,
     )

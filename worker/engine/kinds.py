@@ -127,6 +127,36 @@ class FullPages(Kind):
         sequence.pages = []
 
 
+class PrivatePages(Kind):
+    """Stand for state that grows with a sequence, and that it shares with no other."""
+
+    def __init__(self, size: int, page_size: int) -> None:
+        super().__init__(Pool(size), page_size)
+        self._pages: dict[Sequence, list[int]] = {}
+
+    def needed(self, boundary: int) -> range:
+        return range(0)
+
+    def quota(self, sequence: Sequence) -> int:
+        return pages_for(len(sequence.tokens), self.page_size)
+
+    def held(self, sequence: Sequence) -> int:
+        return len(self._pages.get(sequence, ()))
+
+    def restore(self, sequence: Sequence, units: list[int]) -> None:
+        self._pages[sequence] = units
+
+    def grow(self, sequence: Sequence) -> None:
+        for _ in range(self.held(sequence), self.quota(sequence)):
+            self._pages[sequence].append(self.pool.allocate())
+
+    def advance(self, sequence: Sequence, filled: range) -> None:
+        """They hold nothing to cache."""
+
+    def release(self, sequence: Sequence) -> None:
+        self.pool.release(self._pages.pop(sequence))
+
+
 class WindowPages(Kind):
     """A sequence holds one window of pages, and borrows more for the length of a step."""
 

@@ -4,7 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Container
 
-from tailrace.worker.engine.kinds import FullPages, Kind, Slots, WindowPages, pages_for
+from tailrace.worker.engine.kinds import (
+    FullPages,
+    Kind,
+    PrivatePages,
+    Slots,
+    WindowPages,
+    pages_for,
+)
 from tailrace.worker.engine.landmarks import Landmarks
 from tailrace.worker.engine.pool import Pool
 from tailrace.worker.engine.sequence import Sequence
@@ -20,22 +27,29 @@ class Store:
         page_size: int,
         *,
         window: int = 0,
+        private_pages: bool = False,
         step_tokens: int = 0,
         max_length: int = 0,
     ) -> None:
         self.page_size = page_size
         self.running: set[Sequence] = set()
         self._landmarks = Landmarks(page_size)
-        # A model with no full pages gets nominal ones, whose hashes show where prefixes part.
-        nominal = max(_NOMINAL_PAGES, pages_for(max_length, page_size))
-        self._pages = Pool(capacity.pages or nominal)
         self._kinds: list[Kind] = []
         if capacity.slots:
             self._kinds.append(Slots(capacity.slots, page_size, self._landmarks))
         if capacity.window_pages:
             self._kinds.append(WindowPages(capacity.window_pages, page_size, window, step_tokens))
+        if private_pages:
+            self._kinds.append(PrivatePages(capacity.pages, page_size))
+        self.pools = [kind.pool for kind in self._kinds]
+        if capacity.pages and not private_pages:
+            self._pages = Pool(capacity.pages)
+            self.pools.append(self._pages)
+        else:  # Nominal pages take no memory. Their hashes show where prefixes part.
+            self._pages = Pool(
+                max(_NOMINAL_PAGES, capacity.pages, pages_for(max_length, page_size))
+            )
         self._kinds.append(FullPages(self._pages, page_size))  # Last: the slowest to ask.
-        self.pools = [kind.pool for kind in (self._kinds if capacity.pages else self._kinds[:-1])]
         self.max_sequences = min(kind.max_sequences for kind in self._kinds)
         self._newcomers: list[Sequence] = []
 

@@ -27,11 +27,16 @@ class Simulation:
 
     def __init__(
         self, pages=16, sequences=4, tokens=16, *, window_pages=0, window=0, slots=0, page=PAGE,
-        **budget,
+        private=False, **budget,
     ):  # fmt: skip
         self.capacity = Capacity(pages, window_pages, slots)
         self.page, self.window = page, window
-        self.store = Store(self.capacity, page, window=window, step_tokens=tokens)
+        self.store = Store(
+            self.capacity, page, window=window, private_pages=private, step_tokens=tokens
+        )
+        self.private = private
+        if private:
+            self.capacity = Capacity(0, window_pages, slots)
         self.scheduler = Scheduler(self.store, Budget(sequences, tokens, 3, **budget))
         self.engine = Engine(self.scheduler, self, None)
         self.memory = {}
@@ -143,4 +148,6 @@ class Simulation:
         held = {("window", page) for s in live for page in s.window_pages}
         held |= {("slot", slot) for s in live for slot in (s.snapshot, s.source, s.target)}
         held |= {("full", page) for s in live for page in s.pages if self.capacity.pages}
-        assert self.store.size - self.store.available == sum(unit != NOWHERE for _, unit in held)
+        private = sum(len(s.pages) for s in live) * self.private
+        in_use = private + sum(unit != NOWHERE for _, unit in held)
+        assert self.store.size - self.store.available == in_use

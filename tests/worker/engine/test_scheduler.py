@@ -16,6 +16,7 @@ MIXES = [
     "full slots",
     "window slots",
     "full window slots",
+    "private slots",
 ]
 TAIL = st.lists(st.sampled_from([0, 1] * 12 + [RAISES, POISONS]), max_size=6)
 ARRIVAL = st.fixed_dictionaries(
@@ -32,7 +33,8 @@ EVENT = ARRIVAL | ARRIVAL | st.sampled_from(["step", "step", "fault"]) | st.inte
 
 def simulate(mix, pages=32, window_pages=32, window=6, slots=12, **budget):
     return Simulation(
-        pages * ("full" in mix),
+        pages * ("full" in mix or "private" in mix),
+        private="private" in mix,
         window_pages=window_pages * ("window" in mix),
         window=window,
         slots=slots * ("slots" in mix),

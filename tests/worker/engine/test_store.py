@@ -74,6 +74,14 @@ def test_slots_bound_the_batch_and_the_free_capacity():
     assert not world.scheduler.preemptions
 
 
+def test_each_sequence_pays_for_a_shared_prefix_in_private_pages():
+    world = Simulation(25, slots=12, private=True)
+    added = [world.add([1] * 40 + [tail], 5) for tail in (2, 3, 4)]
+    assert max(len(world.step()) for _ in range(12)) == 2
+    world.finish()
+    assert [s.cached for s in added] == [0, 40, 40]
+
+
 def test_window_pages_bound_the_free_capacity_only_while_they_can_run_out():
     def room(window_pages):
         world = Simulation(64, 4, 16, window_pages=window_pages, window=8)
@@ -102,7 +110,7 @@ def test_failed_sequence_leaves_nothing_in_any_cache():
 
 
 def reused_by_agents(retokenised, stagger, **state):
-    """Four conversations of six turns, on one prefix. Each starts `stagger` steps after the last."""
+    """Four conversations of six turns on one prefix, which start `stagger` steps apart."""
     world = Simulation(2048, 16, 512, page=16, **state)
     world.run = lambda slices: [[(7, None)] * (end == len(s.tokens)) for s, _, end in slices]
     rng = random.Random(0)
