@@ -18,7 +18,7 @@ class Landmarks:
         self._pages = Counter[bytes]()  # Of all sequences, computed or not.
         self._pages_of: dict[Sequence, list[bytes]] = {}
 
-    def __contains__(self, page_hash: bytes) -> bool:
+    def __contains__(self, page_hash: object) -> bool:
         return page_hash in self._marks
 
     def add(self, sequence: Sequence) -> None:

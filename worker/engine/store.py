@@ -46,9 +46,8 @@ class Store:
             self._pages = Pool(capacity.pages)
             self.pools.append(self._pages)
         else:  # Nominal pages take no memory. Their hashes show where prefixes part.
-            self._pages = Pool(
-                max(_NOMINAL_PAGES, capacity.pages, pages_for(max_length, page_size))
-            )
+            longest = pages_for(max_length, page_size)
+            self._pages = Pool(max(_NOMINAL_PAGES, capacity.pages, longest))
         self._kinds.append(FullPages(self._pages, page_size))  # Last: the slowest to ask.
         self.max_sequences = min(kind.max_sequences for kind in self._kinds)
         self._newcomers: list[Sequence] = []
