@@ -7,10 +7,11 @@ import torch
 
 from tailrace.protocol.errors import SetupError
 from tailrace.worker import main
+from tailrace.worker.engine.build import build_engine
 from tailrace.worker.settings import WorkerSettings
 from tests.support.oracle import Oracle
 from tests.support.tokenizers import sentencepiece
-from tests.worker.engine.support import Bench, finish, sequence
+from tests.worker.engine.support import Bench, finish, open_model, sequence
 from tests.worker.models.fallback.support import tiny
 
 ANSWER = 14
@@ -49,6 +50,14 @@ def test_after_preemption(bench):
     engine = bench.engine(tokens=24, pool_tokens=96)
     assert finish(engine, *requests()) == bench.answers
     assert engine.scheduler.preemptions
+
+
+def test_crowd_on_one_prefix_waits_its_turn_rather_than_recompute(folder, bench):
+    size = 14 * bench.model.footprint.page
+    engine, _ = build_engine(*open_model(folder, "reference"), kv_cache_size=size, max_model_len=64)
+    crowd = [sequence(PROMPTS[0], 6) for _ in range(6)]
+    assert finish(engine, *crowd) == [bench.answers[0][:6]] * 6
+    assert engine.model.counters()["recomputed_tokens"] <= len(SHARED)
 
 
 def test_scored_prompt_has_the_soft_capped_logprobs(bench):
