@@ -71,14 +71,9 @@ class Attention:
         q, k, v, *gates = heads.split_with_sizes(self._heads, dim=1)
         if self._norms:
             q, k = self._norms[0](q), self._norms[1](k)
-        if self._axes is None:
-            self._backend.rope(q, k, inputs.positions, self._table)
-        else:
-            self._backend.rope(q, k, inputs.places, self._table, self._axes)
-        if self._sinks is None:
-            attended = inputs.plan.run(q, k, v, caches[0])
-        else:
-            attended = inputs.plan.run(q, k, v, caches[0], self._sinks)
+        positions = inputs.positions if self._axes is None else inputs.places
+        self._backend.rope(q, k, positions, self._table, self._axes)
+        attended = inputs.plan.run(q, k, v, caches[0], self._sinks)
         if gates:
             attended = self._backend.gate(attended, gates[0].flatten(1), "sigmoid")
         return self._output(attended)
@@ -126,10 +121,7 @@ class Decoder:
         )
 
     def __call__(self, inputs: Inputs, caches: Sequence[Cache]) -> Tensor:
-        if inputs.embeddings is None:
-            residual = self._embedding.embed(inputs.tokens)
-        else:
-            residual = self._embedding.embed(inputs.tokens, inputs.embeddings)
+        residual = self._embedding.embed(inputs.tokens, inputs.embeddings)
         x = self._first_norm(residual)
         for (mix, feed_forward), middle_norm, next_norm, own in zip(
             self._layers, self._middle_norms, self._next_norms, self._cache_slices, strict=True
