@@ -8,7 +8,7 @@ import functools
 import math
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -143,7 +143,7 @@ class Submitter:
         job: Job,
         card: ModelCard,
         *,
-        album: Album = {},
+        album: Mapping[str, bytes] = {},
         owner: str = "",
         detached: Detached | None = None,
     ) -> AsyncIterator[Feed]:

@@ -13,6 +13,7 @@ from tailrace.cli import main
 from tailrace.cli.flags import FLAGS
 from tailrace.cli.options import build, command_line, given
 from tailrace.cli.settings import LogSettings, ServeSettings
+from tailrace.cli.values import PICTURE_HOST
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.worker.settings import WorkerSettings
 from tests.cli.support import tailrace
@@ -166,3 +167,11 @@ def test_the_manual_lists_the_current_flags(tmp_path):
     subprocess.run([sys.executable, ROOT / "scripts/document_flags.py", fresh], check=True)
     assert manual.read_text() == fresh.read_text(), "run `make docs`"
     assert all(f"`--{flag.name} " in manual.read_text() for flag in FLAGS)
+
+
+def test_picture_host_is_a_host_and_perhaps_a_port():
+    for text in ("images.example", "10.0.0.7:8080", "[::1]:81"):
+        assert PICTURE_HOST.parse(text) == text
+    for text in ("", "*", "https://a.example", "a.example/x", "me@a.example", "a:70000", "[:]"):
+        with pytest.raises(ValueError):
+            PICTURE_HOST.parse(text)

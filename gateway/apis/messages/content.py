@@ -10,7 +10,7 @@ from msgspec import Struct
 from tailrace.gateway.apis.messages.arguments import written
 from tailrace.gateway.apis.steering import drop_billing_header
 from tailrace.gateway.apis.turns import Piece, Turns, only_text, unsupported_part
-from tailrace.gateway.bodies import Json, convert, invalid
+from tailrace.gateway.bodies import Json, convert, invalid, missing
 from tailrace.protocol.jobs import Message, Picture, ToolCall
 
 Content = str | list[Json]

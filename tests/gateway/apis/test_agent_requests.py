@@ -199,6 +199,7 @@ def test_namespaced_name_never_takes_another_tools():
 
 
 RESULT = {"type": "tool_result", "tool_use_id": "a", "content": [PDF]}
+LINK = {"type": "image", "source": {"type": "url"}}
 SEALED = {"type": "reasoning", "encrypted_content": "tailrace.1.?"}
 
 
@@ -206,6 +207,7 @@ SEALED = {"type": "reasoning", "encrypted_content": "tailrace.1.?"}
     ("path", "fields", "param", "cause"),
     [
         (MESSAGES, {"messages": user(PICTURE)}, "messages[0].content[0].source.type", "'url'"),
+        (MESSAGES, {"messages": user(LINK)}, "messages[0].content[0].source.url", "Missing"),
         (MESSAGES, {"messages": user(PDF)}, "messages[0].content[0]", "'document'"),
         (MESSAGES, {"messages": user(RESULT)}, "messages[0].content[0].content[0]", "'document'"),
         (MESSAGES, {"messages": user({"type": "text"})}, "messages[0].content[0].text", "Missing"),

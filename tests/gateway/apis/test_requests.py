@@ -173,7 +173,7 @@ def saying(content):
         (CHAT, saying(5), "messages[1].content"),
         (CHAT, saying("a\udc00"), "messages[1].content"),
         (CHAT, saying([{"type": "text"}]), "messages[1].content[0].text"),
-        (CHAT, saying([{"type": "input_audio"}]), "messages[1].content[0]"),
+        (CHAT, saying([{"type": "image_url"}]), "messages[1].content[0].image_url"),
         (CHAT, saying([{"type": "input_audio"}]), "messages[1].content[0]"),
         (CHAT, saying([{"type": "file"}]), "messages[1].content[0]"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),
