@@ -82,7 +82,7 @@ def prefix_hashes(job: Accepted) -> str:
         if picture.prompt == 0:
             block = picture.start // PREFIX_BLOCK
             pictures[block] = pictures.get(block, "") + picture.hash
-    hashes = []
+    hashes: list[str] = []
     for end in range(PREFIX_BLOCK, len(prompt) + 1, PREFIX_BLOCK):
         running.update(prompt[end - PREFIX_BLOCK : end])
         running.update(pictures.get(len(hashes), "").encode())

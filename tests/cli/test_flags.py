@@ -173,5 +173,5 @@ def test_picture_host_is_a_host_and_perhaps_a_port():
     for text in ("images.example", "10.0.0.7:8080", "[::1]:81"):
         assert PICTURE_HOST.parse(text) == text
     for text in ("", "*", "https://a.example", "a.example/x", "me@a.example", "a:70000", "[:]"):
-        with pytest.raises(ValueError):
+        with pytest.raises(ValueError):  # noqa: PT011
             PICTURE_HOST.parse(text)
