@@ -1,4 +1,4 @@
-// What Python asks of the kernels. native_calls.py writes these structures, and native.py checks
+// What Python asks of the kernels. native/calls.py writes these structures, and its callers check
 // every shape beforehand; the kernels check the indices that they read from memory.
 #pragma once
 
@@ -7,7 +7,10 @@
 namespace tailrace {
 
 constexpr int kPageSize = 16;
-constexpr int kMaxOperands = 6;
+constexpr int kMaxOperands = 10;
+constexpr int kMaxParameters = 3;
+constexpr int64_t kNowhere = -1;
+constexpr int32_t kNoExpert = -1;
 
 enum class Op : int64_t {
   kLinear,
@@ -19,9 +22,24 @@ enum class Op : int64_t {
   kSelect,
   kAttention,
   kSample,
+  kPack,
+  kConvolve,
+  kDeltaRule,
+  kRoute,
+  kExperts,
+  kMixExperts,
+  kAdd,
+  kAffine,
+  kActivate,
+  kGate,
+  kMixHeads,
 };
 
-// A `[rows, heads, width]` tensor whose last axis is contiguous. Strides count elements.
+enum class Activation { kSilu, kSigmoid, kGelu };
+enum class Format { kFloat32, kBfloat16, kFloat16 };
+
+// A `[rows, heads, width]` tensor whose last axis is contiguous. Strides count elements. An
+// operand that was left out is all zeros.
 struct View {
   int64_t address, rows, heads, width, row_stride, head_stride;
 
@@ -43,15 +61,22 @@ struct Operand {
 
 struct Call {
   Op op;
-  double parameter;
+  double parameters[kMaxParameters];
   Operand operands[kMaxOperands];
+};
+
+struct PageTable {
+  int64_t offset, size;  // In the plan.
 };
 
 // A plan is the number of spans, the spans, and then their page numbers.
 struct Span {
   int64_t start, length;
-  int64_t pages;  // Where in the plan this span's page numbers begin.
+  PageTable pages, window_pages;
+  int64_t source, target;
 };
+
+inline const Span* spans_of(const int64_t* plan) { return reinterpret_cast<const Span*>(plan + 1); }
 
 struct Draw {
   uint64_t key;

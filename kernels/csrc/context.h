@@ -43,6 +43,7 @@ constexpr int kCacheLine = 64;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 enum class Bf16 : uint16_t {};
+enum class F16 : uint16_t {};
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
@@ -52,6 +53,34 @@ inline void check_index(const char* what, int64_t index, int64_t size) {
   throw std::invalid_argument(std::string(what) + " " + std::to_string(index) +
                               " is out of range; there are " + std::to_string(size));
 }
+
+// While one lasts, its thread takes subnormal numbers for zero. Many processors are slow on them.
+class FlushSubnormals {
+ public:
+  FlushSubnormals() : saved_(mode()) { set_mode(saved_ | kFlush); }
+  ~FlushSubnormals() { set_mode(saved_); }
+
+ private:
+#if defined(__x86_64__)
+  static constexpr uint64_t kFlush = 0x8040;  // Results, and operands.
+  static uint64_t mode() { return __builtin_ia32_stmxcsr(); }
+  static void set_mode(uint64_t bits) { __builtin_ia32_ldmxcsr(static_cast<uint32_t>(bits)); }
+#elif defined(__aarch64__)
+  static constexpr uint64_t kFlush = 1 << 24;
+  static uint64_t mode() {
+    uint64_t bits;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(bits));
+    return bits;
+  }
+  static void set_mode(uint64_t bits) { __asm__ volatile("msr fpcr, %0" : : "r"(bits) : "memory"); }
+#else
+  static constexpr uint64_t kFlush = 0;
+  static uint64_t mode() { return 0; }
+  static void set_mode(uint64_t) {}
+#endif
+
+  const uint64_t saved_;
+};
 
 // Working memory that starts on a cache line. Its contents last until it is next reserved.
 class Scratch {
@@ -97,7 +126,7 @@ struct Context {
 struct InstructionSet {
   const char* name;
   int panel_width;
-  void (*execute)(Context& context, Op op, const View* views, double parameter);
+  void (*execute)(Context& context, Op op, const View* views, const double* parameters);
 };
 
 // Those that this machine runs, best first.

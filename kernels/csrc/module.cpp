@@ -27,7 +27,7 @@ class Machine {
         views[i].address += slots[slot].address;
         views[i].rows = slots[slot].rows;
       }
-      if (views[0].rows > 0) isa_.execute(context_, call.op, views, call.parameter);
+      if (views[0].rows > 0) isa_.execute(context_, call.op, views, call.parameters);
     }
   }
 

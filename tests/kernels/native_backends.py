@@ -13,8 +13,7 @@ from unittest import mock
 import pytest
 import torch
 
-from tailrace.kernels import native_calls
-from tailrace.kernels.native import NativeBackend, instruction_sets
+from tailrace.kernels.native import NativeBackend, calls, instruction_sets
 from tailrace.kernels.reference import ReferenceBackend
 
 SOURCES = Path(__file__).parents[2] / "kernels/csrc"
@@ -30,7 +29,7 @@ every_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], 
 def native(isa, dtype=torch.float32, threads=3):
     if isa != EMULATED:
         return NativeBackend(dtype, threads, isa)
-    with mock.patch.object(native_calls, "extension", _emulation()):
+    with mock.patch.object(calls, "extension", _emulation()):
         return NativeBackend(dtype, threads, isa)
 
 

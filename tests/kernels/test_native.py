@@ -11,9 +11,8 @@ import psutil
 import pytest
 import torch
 
-from tailrace.kernels import native_calls
 from tailrace.kernels.interface import Draw
-from tailrace.kernels.native import NativeBackend, instruction_sets
+from tailrace.kernels.native import NativeBackend, calls, instruction_sets
 from tailrace.kernels.state import PagedKV, Span
 from tests.kernels.native_backends import FLAGS, SOURCES, native, noise
 
@@ -76,8 +75,8 @@ def test_a_wrong_shape_is_named_before_any_kernel_runs(call, message):
 
 def test_importing_without_the_extension_raises_import_error(monkeypatch):
     monkeypatch.setitem(sys.modules, "tailrace.kernels._native", None)
-    for name in ("native", "native_calls"):
-        monkeypatch.delitem(sys.modules, f"tailrace.kernels.{name}")
+    for name in [name for name in sys.modules if name.startswith("tailrace.kernels.native")]:
+        monkeypatch.delitem(sys.modules, name)
     with pytest.raises(ImportError, match="_native"):
         __import__("tailrace.kernels.native")
 
@@ -131,7 +130,7 @@ def test_more_threads_than_cores_and_several_callers_lose_no_piece():
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 has several paths")
 @pytest.mark.skipif(not shutil.which("objdump"), reason="needs objdump")
 def test_wide_instructions_stay_in_their_own_path():
-    command = ["objdump", "-dC", "--no-show-raw-insn", native_calls.extension.__file__]
+    command = ["objdump", "-dC", "--no-show-raw-insn", calls.extension.__file__]
     listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     functions = [text.partition("\n") for text in listing.split("\n\n")]
     avx = [name for name, _, code in functions if re.search(r":\tv[a-z]", code)]

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tailrace.kernels.interface import Inputs, Step
+from tailrace.kernels.interface import Step
 from tailrace.kernels.state import PagedKV, Span
 from tests.kernels.native_backends import REFERENCE, every_dtype, every_isa, native, noise
 
@@ -52,9 +52,7 @@ def small_model(backend, dtype):
 
 
 def eagerly(backend, forward, caches, step):
-    inputs = REFERENCE.inputs(step, caches)
-    plan = backend.plan(step.spans, caches)
-    return forward(Inputs(inputs.tokens, inputs.positions, inputs.rows, plan), caches)
+    return forward(backend.inputs(step, caches), caches)
 
 
 @every_isa

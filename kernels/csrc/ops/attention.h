@@ -23,15 +23,28 @@ template <typename T>
 struct Attention {
   View out, q, cache;
   const int64_t* plan;
+  Reach reach;
+  const float* sinks;  // May be null.
   float scale;
   int64_t group, padded_dim, part_stride;
 
-  int64_t keys_seen(const QueryBlock& block, int64_t query) const {
-    return block.span->start + (block.first + query) / group + 1;
+  int64_t position(const QueryBlock& block, int64_t query) const {
+    return block.span->start + (block.first + query) / group;
+  }
+
+  int64_t first_key_block(const QueryBlock& block) const {
+    return reach.first_key(position(block, 0)) / kKeyBlock;
   }
 
   int64_t key_blocks(const QueryBlock& block) const {
-    return ceil_div(keys_seen(block, block.count - 1), kKeyBlock);
+    return position(block, block.count - 1) / kKeyBlock + 1 - first_key_block(block);
+  }
+
+  // How many queries see any key before a block.
+  int64_t seeing_before(const QueryBlock& block, int64_t key_block) const {
+    if (!reach.window) return block.count;
+    const int64_t tokens = key_block * kKeyBlock + reach.window - 1 - block.span->start;
+    return std::clamp<int64_t>(tokens * group - block.first, 0, block.count);
   }
 
   // The first query that sees any of a block of keys.
@@ -51,34 +64,46 @@ struct Attention {
     }
   }
 
-  void attend(const QueryBlock& block, const Input<T>* queries, int64_t key_block,
-              float* parts) const {
+  // Here and below, `index` counts from the first block of keys that the queries see.
+  void attend(const QueryBlock& block, const Input<T>* queries, int64_t index, float* parts) const {
     const Span& span = *block.span;
-    const KeyBlock<T> keys{history_of<T>(cache, plan + span.pages, block.kv_head),
-                           key_block * kKeyBlock, (span.start + span.length - 1) / kPageSize};
-    const bool sees_all = keys_seen(block, 0) >= keys.first + kKeyBlock;
-    for (int64_t query = first_seeing(block, key_block); query < block.count;) {
-      const int rows = next_tile_rows(block.count - query);
-      int visible[kTileRows];
+    const int64_t key_block = first_key_block(block) + index;
+    const KeyBlock<T> keys{history_of<T>(cache, plan + reach.table(span).offset, block.kv_head),
+                           key_block * kKeyBlock, reach.first_key(span.start) / kPageSize,
+                           (span.start + span.length - 1) / kPageSize};
+    const bool sees_all = position(block, 0) + 1 >= keys.first + kKeyBlock &&
+                          reach.first_key(position(block, block.count - 1)) <= keys.first;
+    const int64_t end = seeing_before(block, key_block + 1);
+    for (int64_t query = first_seeing(block, key_block); query < end;) {
+      const int rows = next_tile_rows(end - query);
+      Keys visible[kTileRows];
       for (int r = 0; r < rows; ++r) {
-        visible[r] = sees_all
-                         ? kKeyBlock
-                         : std::min<int64_t>(kKeyBlock, keys_seen(block, query + r) - keys.first);
+        visible[r] = {0, kKeyBlock};
+        if (sees_all) continue;
+        const int64_t last = position(block, query + r);
+        visible[r].begin = std::max<int64_t>(0, reach.first_key(last) - keys.first);
+        visible[r].end = std::min<int64_t>(kKeyBlock, last + 1 - keys.first);
       }
       attend_tile(keys, queries + query * padded_dim, rows, visible, parts + query * part_stride);
       query += rows;
     }
   }
 
-  void merge(const QueryBlock& block, int64_t key_block, const float* parts, float* totals) const {
-    for (int64_t query = first_seeing(block, key_block); query < block.count; ++query) {
+  void merge(const QueryBlock& block, int64_t index, const float* parts, float* totals) const {
+    const int64_t key_block = first_key_block(block) + index;
+    const int64_t begun = seeing_before(block, key_block),
+                  end = seeing_before(block, key_block + 1);
+    for (int64_t query = first_seeing(block, key_block); query < begun; ++query) {
       merge_part(totals + query * part_stride, parts + query * part_stride, padded_dim);
     }
+    std::copy(parts + begun * part_stride, parts + end * part_stride, totals + begun * part_stride);
   }
 
   void finish(const QueryBlock& block, const float* totals) const {
     for (int64_t query = 0; query < block.count; ++query) {
-      finish_part(head_in(out, block, query), totals + query * part_stride, out.width);
+      const float* sink =
+          sinks ? sinks + block.kv_head * group + (block.first + query) % group : nullptr;
+      finish_part(head_in(out, block, query), totals + query * part_stride, out.width, sink);
     }
   }
 };
@@ -94,9 +119,9 @@ void attend_whole(Context& context, const Attention<T>& attention,
     auto* queries = reinterpret_cast<Input<T>*>(parts + area);
     attention.stage(block, queries);
     attention.attend(block, queries, 0, totals);
-    for (int64_t key_block = 1; key_block < attention.key_blocks(block); ++key_block) {
-      attention.attend(block, queries, key_block, parts);
-      attention.merge(block, key_block, parts, totals);
+    for (int64_t index = 1; index < attention.key_blocks(block); ++index) {
+      attention.attend(block, queries, index, parts);
+      attention.merge(block, index, parts, totals);
     }
     attention.finish(block, totals);
   });
@@ -118,8 +143,8 @@ void attend_split(Context& context, const Attention<T>& attention,
   context.pool.run(blocks.size(), [&](int64_t piece, int) {
     const QueryBlock& block = blocks[piece];
     float* totals = parts + piece * width * area;
-    for (int64_t key_block = 1; key_block < attention.key_blocks(block); ++key_block) {
-      attention.merge(block, key_block, totals + key_block * area, totals);
+    for (int64_t index = 1; index < attention.key_blocks(block); ++index) {
+      attention.merge(block, index, totals + index * area, totals);
     }
     attention.finish(block, totals);
   });
@@ -127,9 +152,10 @@ void attend_split(Context& context, const Attention<T>& attention,
 
 template <typename T>
 void attend(Context& context, const View& out, const View& q, const View& cache,
-            const int64_t* plan, float scale) {
+            const int64_t* plan, Reach reach, const float* sinks, float scale) {
   const int64_t dim = padded_dim_of(cache), group = q.heads / cache.heads;
-  const Attention<T> attention{out, q, cache, plan, scale, group, dim, part_size(dim)};
+  const Attention<T> attention{out,   q,     cache, plan, reach,
+                               sinks, scale, group, dim,  part_size(dim)};
   std::vector<QueryBlock> blocks;
   int64_t longest = 0, tallest = 0;
   for (int64_t index = 0, row = 0; index < plan[0]; ++index) {

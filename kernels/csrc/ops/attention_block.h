@@ -21,26 +21,33 @@ int64_t part_size(int64_t padded_dim) { return kPartValues + round_up(padded_dim
 template <typename T>
 struct KeyBlock {
   History<T> history;
-  int64_t first;      // Token.
-  int64_t last_page;  // Of the sequence: there may be no page number after it.
+  int64_t first;                  // Token.
+  int64_t first_page, last_page;  // That the span sees: there may be no page number beyond them.
+
+  const T* keys(int64_t page) const {
+    return history.keys(std::clamp(page, first_page, last_page));
+  }
 };
 
-// Scores whole panels, so those past `count` are of stale slots and may be anything.
+// Some of a block's keys.
+struct Keys {
+  int begin, end;
+};
+
+// Scores whole panels, so those outside `keys` are of stale slots and may be anything.
 template <typename T, int Rows>
-TAILRACE_OUTLINE void score_keys(const KeyBlock<T>& block, const Input<T>* queries, int count,
+TAILRACE_OUTLINE void score_keys(const KeyBlock<T>& block, const Input<T>* queries, Keys keys,
                                  float* scores) {
   constexpr int kPanelPages = kPanelWidth / kPageSize;
-  const History<T>& history = block.history;
-  const int64_t dim = history.padded_dim;
-  for (int key = 0; key < count; key += kPanelWidth) {
+  const int64_t dim = block.history.padded_dim;
+  for (int key = keys.begin - keys.begin % kPanelWidth; key < keys.end; key += kPanelWidth) {
     const int64_t page = (block.first + key) / kPageSize;
     const T *columns[kTileVectors], *upcoming[kPanelPages];
     for (int v = 0; v < kTileVectors; ++v) {
-      columns[v] = history.keys(std::min(page + v * kLanes / kPageSize, block.last_page)) +
-                   v * kLanes % kPageSize * kPerLane<T>;
+      columns[v] = block.keys(page + v * kLanes / kPageSize) + v * kLanes % kPageSize * kPerLane<T>;
     }
     for (int p = 0; p < kPanelPages; ++p) {
-      upcoming[p] = history.keys(std::min(page + p + kPrefetchPages, block.last_page));
+      upcoming[p] = block.keys(page + p + kPrefetchPages);
     }
     Tile<Rows> tile;
     clear(tile);
@@ -58,13 +65,14 @@ TAILRACE_OUTLINE void score_keys(const KeyBlock<T>& block, const Input<T>* queri
 }
 
 template <typename In>
-void weigh_scores(float* scores, int count, In* weights, float* part) {
-  for (int key = count; key % kLanes != 0; ++key) scores[key] = -kInfinity;
+void weigh_scores(float* scores, Keys keys, In* weights, float* part) {
+  while (keys.begin % kLanes != 0) scores[--keys.begin] = -kInfinity;
+  while (keys.end % kLanes != 0) scores[keys.end++] = -kInfinity;
   Vec tops = splat(-kInfinity);
-  for (int key = 0; key < count; key += kLanes) tops = larger(tops, load(scores + key));
+  for (int key = keys.begin; key < keys.end; key += kLanes) tops = larger(tops, load(scores + key));
   const float top = largest_lane(tops);
   Vec sums{};
-  for (int key = 0; key < count; key += kLanes) {
+  for (int key = keys.begin; key < keys.end; key += kLanes) {
     const Vec weight = exp_nonpositive(load(scores + key) - top);
     sums += weight;
     store(weights + key, weight);
@@ -73,22 +81,23 @@ void weigh_scores(float* scores, int count, In* weights, float* part) {
   part[kPartSum] = sum_lanes(sums);
 }
 
-// `count` is a whole number of steps.
+// `keys` are whole steps. Unless they are the block's first, `parts` hold sums to go on from.
 template <typename T, int Rows>
-TAILRACE_OUTLINE void sum_values(const KeyBlock<T>& block, const Input<T>* weights, int count,
+TAILRACE_OUTLINE void sum_values(const KeyBlock<T>& block, const Input<T>* weights, Keys keys,
                                  float* parts) {
   const int64_t dim = block.history.padded_dim;
   for (int64_t column = 0; column < dim; column += kPanelWidth) {
     Tile<Rows> tile;
     clear(tile);
-    for (int key = 0; key < count; key += kPageSize) {
+    if (keys.begin > 0) load(tile, parts + kPartValues + column, part_size(dim));
+    for (int key = keys.begin - keys.begin % kPageSize; key < keys.end; key += kPageSize) {
       const T* values = block.history.values((block.first + key) / kPageSize);
       const T* columns[kTileVectors];
       for (int v = 0; v < kTileVectors; ++v) {
         columns[v] = values + std::min(column + v * kLanes, dim - kLanes) * kPerLane<T>;
       }
-      const int slots = std::min(count - key, kPageSize);
-      for (int64_t slot = 0; slot < slots; slot += kPerLane<T>) {
+      const int slots = std::min(keys.end - key, kPageSize);
+      for (int64_t slot = std::max(keys.begin - key, 0); slot < slots; slot += kPerLane<T>) {
         add_step(tile, weights + key + slot, kKeyBlock, columns, slot * dim);
       }
     }
@@ -97,17 +106,21 @@ TAILRACE_OUTLINE void sum_values(const KeyBlock<T>& block, const Input<T>* weigh
 }
 
 template <typename T>
-void add_value(const History<T>& history, int64_t token, float weight, float* sums) {
-  const T* lanes = history.value_lanes(token);
-  for (int64_t i = 0; i < history.padded_dim; i += kLanes) {
-    const Vec value = widen(lanes + i * kPerLane<T>, token % kPerLane<T>);
-    store(sums + i, mul_add(splat(weight), value, load(sums + i)));
+void add_values(const KeyBlock<T>& block, const Input<T>* weights, Keys keys, float* part) {
+  float* sums = part + kPartValues;
+  for (int key = keys.begin; key < keys.end; ++key) {
+    const T* lanes = block.history.value_lanes(block.first + key);
+    const Vec weight = splat(to_float(weights[key]));
+    for (int64_t i = 0; i < block.history.padded_dim; i += kLanes) {
+      const Vec value = widen(lanes + i * kPerLane<T>, key % kPerLane<T>);
+      store(sums + i, mul_add(weight, value, load(sums + i)));
+    }
   }
 }
 
-// Query `r` sees the block's first `visible[r]` keys; the counts ascend.
+// Query `r` sees the keys `visible[r]`, which are never none. Both of their ends ascend.
 template <typename T, int Rows = kTileRows>
-void attend_tile(const KeyBlock<T>& block, const Input<T>* queries, int rows, const int* visible,
+void attend_tile(const KeyBlock<T>& block, const Input<T>* queries, int rows, const Keys* visible,
                  float* parts) {
   if constexpr (Rows > 1) {
     if (rows < Rows) return attend_tile<T, Rows - 1>(block, queries, rows, visible, parts);
@@ -115,18 +128,22 @@ void attend_tile(const KeyBlock<T>& block, const Input<T>* queries, int rows, co
   const int64_t stride = part_size(block.history.padded_dim);
   alignas(kCacheLine) float scores[Rows * kKeyBlock];
   alignas(kCacheLine) Input<T> weights[Rows * kKeyBlock];
-  score_keys<T, Rows>(block, queries, visible[Rows - 1], scores);
+  score_keys<T, Rows>(block, queries, {visible[0].begin, visible[Rows - 1].end}, scores);
   for (int r = 0; r < Rows; ++r) {
     weigh_scores(scores + r * kKeyBlock, visible[r], weights + r * kKeyBlock, parts + r * stride);
   }
   // A weight of zero would not hide a NaN, so the tile takes only the values that all rows see.
-  const int common = visible[0] - visible[0] % kPerLane<T>;
-  sum_values<T, Rows>(block, weights, common, parts);
+  const int begin = round_up(visible[Rows - 1].begin, kPerLane<T>);
+  const int end = std::max(begin, visible[0].end - visible[0].end % kPerLane<T>);
+  for (int r = 0; r < Rows && begin > 0; ++r) {
+    std::fill_n(parts + r * stride + kPartValues, stride - kPartValues, 0.0f);
+    add_values(block, weights + r * kKeyBlock, {visible[r].begin, std::min(begin, visible[r].end)},
+               parts + r * stride);
+  }
+  if (begin == 0 || begin < end) sum_values<T, Rows>(block, weights, {begin, end}, parts);
   for (int r = 0; r < Rows; ++r) {
-    for (int key = common; key < visible[r]; ++key) {
-      add_value(block.history, block.first + key, to_float(weights[r * kKeyBlock + key]),
-                parts + r * stride + kPartValues);
-    }
+    if (end >= visible[r].end) continue;
+    add_values(block, weights + r * kKeyBlock, {end, visible[r].end}, parts + r * stride);
   }
 }
 
@@ -142,8 +159,9 @@ void merge_part(float* total, const float* part, int64_t padded_dim) {
   total[kPartTop] = high[kPartTop];
 }
 
-void finish_part(float* out, const float* total, int64_t head_dim) {
-  const float scale = 1 / total[kPartSum];
+// `sink` may be null.
+void finish_part(float* out, const float* total, int64_t head_dim, const float* sink) {
+  const float scale = 1 / (total[kPartSum] + (sink ? std::exp(*sink - total[kPartTop]) : 0));
   for (int64_t i = 0; i < head_dim; i += kLanes) {
     store_first(out + i, load(total + kPartValues + i) * scale, head_dim - i);
   }

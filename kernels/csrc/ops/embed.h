@@ -3,16 +3,26 @@
 
 #include "tile.h"
 
+// `given` is the rows that negative tokens name, end to end.
 template <typename T>
-void embed(Context& context, const View& out, const View& tokens, const View& weights,
-           int64_t vocabulary) {
+void embed(Context& context, const View& out, const View& tokens, const View& given,
+           const View& weights, int64_t vocabulary) {
   for (int64_t row = 0; row < out.rows; ++row) {
-    check_index("token", *tokens.at<int64_t>(row), vocabulary);
+    const int64_t token = *tokens.at<int64_t>(row);
+    if (token < 0 && given.rows > 0) {
+      check_index("embedding", -1 - token, given.rows / out.width);
+    } else {
+      check_index("token", token, vocabulary);
+    }
   }
   context.for_rows(out.rows, out.width, [&](int64_t row) {
     const int64_t token = *tokens.at<int64_t>(row);
-    const T* lane = weights.at<T>(token / kPanelWidth) + token % kPanelWidth * kPerLane<T>;
     float* to = out.at(row);
+    if (token < 0) {
+      std::copy_n(given.at((-1 - token) * out.width), out.width, to);
+      return;
+    }
+    const T* lane = weights.at<T>(token / kPanelWidth) + token % kPanelWidth * kPerLane<T>;
     for (int64_t i = 0; i < out.width; ++i) {
       to[i] = to_float(lane[i / kPerLane<T> * kPanelWidth * kPerLane<T> + i % kPerLane<T>]);
     }

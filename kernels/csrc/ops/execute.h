@@ -3,39 +3,73 @@
 #pragma once
 
 #include "attention.h"
+#include "convolve.h"
+#include "delta_rule.h"
+#include "elementwise.h"
 #include "embed.h"
+#include "experts.h"
 #include "linear.h"
 #include "norm.h"
+#include "pack.h"
 #include "pages.h"
 #include "rope.h"
+#include "route.h"
 #include "sample.h"
 #include "select.h"
 
 template <typename T>
-void execute_as(Context& context, Op op, const View* v, double parameter) {
+void execute_as(Context& context, Op op, const View* v, const double* parameters) {
+  const auto whole = [parameters](int i) { return static_cast<int64_t>(parameters[i]); };
+  const auto real = [parameters](int i) { return static_cast<float>(parameters[i]); };
   switch (op) {
     case Op::kLinear:
+      return linear<T>(context, v[0], v[1], v[2], v[3], {Ending::kPlain});
     case Op::kGatedLinear:
-      return linear<T>(context, v[0], v[1], v[2], v[3], op == Op::kGatedLinear);
+      return linear<T>(context, v[0], v[1], v[2], v[3], {Ending::kGated});
     case Op::kEmbed:
-      return embed<T>(context, v[0], v[1], v[2], static_cast<int64_t>(parameter));
+      return embed<T>(context, v[0], v[1], v[2], v[3], whole(0));
     case Op::kRmsNorm:
-      return rms_norm(context, v[0], v[1], v[2], nullptr, parameter);
+      return rms_norm(context, v[0], v[1], v[2], nullptr, real(0));
     case Op::kAddRmsNorm:
-      return rms_norm(context, v[0], v[1], v[3], &v[2], parameter);
+      return rms_norm(context, v[0], v[1], v[3], &v[2], real(0));
     case Op::kRope:
-      return rope(context, v[0], v[1], v[2], v[3]);
+      return rope(context, v[0], v[1], v[2], v[3], v[4]);
     case Op::kSelect:
       return select_rows(context, v[0], v[1], v[2]);
     case Op::kAttention:
       // All spans append first, because one may read a page that another fills in the same step.
-      append<T>(context, v[2], v[3], v[5], v[4].at<int64_t>());
-      return attend<T>(context, v[0], v[1], v[5], v[4].at<int64_t>(), parameter);
+      append<T>(context, v[2], v[3], v[5], v[4].at<int64_t>(), {whole(1)});
+      return attend<T>(context, v[0], v[1], v[5], v[4].at<int64_t>(), {whole(1)}, v[6].at(),
+                       real(0));
     case Op::kSample:
       return sample(context, v[0], v[1], v[2].at<Draw>());
+    case Op::kPack:
+      return pack<T>(context, v[0], v[1], static_cast<Format>(whole(0)), whole(1), whole(2));
+    case Op::kConvolve:
+      return convolve(context, v[0], v[1], v[2].at<int64_t>(), v[3], v[4].at(), v[5], whole(0));
+    case Op::kDeltaRule:
+      return delta_rule(context, {v[0], v[1], v[2], v[3], v[4], v[5], v[7].at(), v[8].at(), v[9]},
+                        v[6].at<int64_t>());
+    case Op::kRoute:
+      return route(context, v[0], v[1], v[2], v[3].at(), whole(0), whole(1));
+    case Op::kExperts:
+      return experts<T>(context, v[0], v[1], v[2],
+                        {{v[3], v[4]}, {v[5], v[6]}, whole(0), gating(real(1), real(2))});
+    case Op::kMixExperts:
+      return mix_experts(context, v[0], v[1], v[2], v[3]);
+    case Op::kAdd:
+      return add(context, v[0], v[1], v[2]);
+    case Op::kAffine:
+      return affine(context, v[0], v[1], v[2].at(), v[3].at());
+    case Op::kActivate:
+      return activate(context, v[0], v[1], static_cast<Activation>(whole(0)));
+    case Op::kGate:
+      return gate(context, v[0], v[1], v[2], static_cast<Activation>(whole(0)));
+    case Op::kMixHeads:
+      return mix_heads(context, v[0], v[1], v[2]);
   }
 }
 
-void execute(Context& context, Op op, const View* views, double parameter) {
-  (context.bfloat16 ? execute_as<Bf16> : execute_as<float>)(context, op, views, parameter);
+void execute(Context& context, Op op, const View* views, const double* parameters) {
+  (context.bfloat16 ? execute_as<Bf16> : execute_as<float>)(context, op, views, parameters);
 }

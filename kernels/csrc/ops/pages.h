@@ -32,7 +32,29 @@ History<T> history_of(const View& cache, const int64_t* pages, int64_t kv_head) 
   return {cache.at<T>(0, kv_head), pages, cache.row_stride, padded_dim_of(cache)};
 }
 
-const Span* spans_of(const int64_t* plan) { return reinterpret_cast<const Span*>(plan + 1); }
+// How far back a layer's tokens see, and so which of a span's tables and pages it uses.
+struct Reach {
+  int64_t window;  // Zero for none.
+
+  const PageTable& table(const Span& span) const { return window ? span.window_pages : span.pages; }
+
+  int64_t first_key(int64_t position) const {
+    return window ? std::max<int64_t>(0, position + 1 - window) : 0;
+  }
+};
+
+void check_pages(const int64_t* plan, const Span& span, Reach reach, int64_t pages) {
+  const PageTable& table = reach.table(span);
+  const int64_t end = ceil_div(span.start + span.length, kPageSize);
+  if (table.size < end) {
+    throw std::invalid_argument(std::to_string(table.size) + " pages cannot hold " +
+                                std::to_string(span.length) + " tokens after " +
+                                std::to_string(span.start));
+  }
+  for (int64_t page = reach.first_key(span.start) / kPageSize; page < end; ++page) {
+    check_index("page", plan[table.offset + page], pages);
+  }
+}
 
 template <typename T>
 void append_token(const History<T>& history, int64_t token, const float* key, const float* value,
@@ -50,8 +72,8 @@ void append_token(const History<T>& history, int64_t token, const float* key, co
 }
 
 template <typename T>
-void append(Context& context, const View& k, const View& v, const View& cache,
-            const int64_t* plan) {
+void append(Context& context, const View& k, const View& v, const View& cache, const int64_t* plan,
+            Reach reach) {
   struct Place {
     const int64_t* pages;
     int64_t token;
@@ -60,11 +82,10 @@ void append(Context& context, const View& k, const View& v, const View& cache,
   Place* place = places;
   for (int64_t index = 0; index < plan[0]; ++index) {
     const Span& span = spans_of(plan)[index];
-    const int64_t end = span.start + span.length;
-    for (int64_t page = 0; page < ceil_div(end, kPageSize); ++page) {
-      check_index("page", plan[span.pages + page], cache.rows);
+    check_pages(plan, span, reach, cache.rows);
+    for (int64_t token = span.start; token < span.start + span.length; ++token) {
+      *place++ = {plan + reach.table(span).offset, token};
     }
-    for (int64_t token = span.start; token < end; ++token) *place++ = {plan + span.pages, token};
   }
   // A key is scattered over many cache lines, so a row costs far more than its width.
   constexpr int kScatterCost = 8;

@@ -13,14 +13,27 @@ void rotate_heads(const View& x, int64_t row, const float* angles, int64_t half)
   }
 }
 
-void rope(Context& context, const View& q, const View& k, const View& positions,
-          const View& table) {
+// With `axes`, a row of `positions` has several, and each angle follows the one that it names.
+void rope(Context& context, const View& q, const View& k, const View& positions, const View& table,
+          const View& axes) {
+  const int64_t half = table.width / 2;
+  for (int64_t i = 0; i < axes.rows; ++i)
+    check_index("axis", *axes.at<int64_t>(i), positions.width);
   for (int64_t row = 0; row < q.rows; ++row) {
-    check_index("position", *positions.at<int64_t>(row), table.rows);
+    for (int64_t axis = 0; axis < positions.width; ++axis) {
+      check_index("position", positions.at<int64_t>(row)[axis], table.rows);
+    }
   }
+  float* gathered = context.scratch.reserve<float>(q.rows * 2 * axes.rows);
   context.for_rows(q.rows, (q.heads + k.heads) * table.width, [&](int64_t row) {
-    const float* angles = table.at(*positions.at<int64_t>(row));
-    rotate_heads(q, row, angles, table.width / 2);
-    rotate_heads(k, row, angles, table.width / 2);
+    const int64_t* place = positions.at<int64_t>(row);
+    float* angles = axes.rows > 0 ? gathered + row * table.width : table.at(*place);
+    for (int64_t i = 0; i < axes.rows; ++i) {
+      const float* from = table.at(place[*axes.at<int64_t>(i)]);
+      angles[i] = from[i];
+      angles[half + i] = from[half + i];
+    }
+    rotate_heads(q, row, angles, half);
+    rotate_heads(k, row, angles, half);
   });
 }

@@ -55,6 +55,15 @@ TAILRACE_INLINE void clear(Tile<Rows>& tile) {
 }
 
 template <int Rows>
+TAILRACE_INLINE void load(Tile<Rows>& tile, const float* from, int64_t stride) {
+  TAILRACE_UNROLL for (int r = 0; r < Rows; ++r) {
+    TAILRACE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+      tile.sums[r][v] = load(from + r * stride + v * kLanes);
+    }
+  }
+}
+
+template <int Rows>
 TAILRACE_INLINE void store(float* to, int64_t stride, const Tile<Rows>& tile) {
   TAILRACE_UNROLL for (int r = 0; r < Rows; ++r) {
     TAILRACE_UNROLL for (int v = 0; v < kTileVectors; ++v) {

@@ -65,6 +65,15 @@ TAILRACE_INLINE float to_float(Bf16 value) {
   return load<float>(&bits);
 }
 
+TAILRACE_INLINE float to_float(F16 value) {
+  const uint32_t half = static_cast<uint32_t>(value), magnitude = half & 0x7FFFu;
+  constexpr uint32_t kSmallestNormal = 0x0400u, kInfinite = 0x7C00u;
+  if (magnitude < kSmallestNormal) return (half == magnitude ? 0x1p-24f : -0x1p-24f) * magnitude;
+  const uint32_t rebias = magnitude < kInfinite ? 127 - 15 : 255 - 31;
+  const uint32_t bits = (half - magnitude) << 16 | ((magnitude << 13) + (rebias << 23));
+  return load<float>(&bits);
+}
+
 // Rounds float32 bits to the nearest bfloat16, ties to even. Rounding a NaN could carry it to zero.
 template <typename Bits>
 TAILRACE_INLINE Bits round_to_bf16(Bits bits) {

@@ -12,17 +12,21 @@ import torch
 from torch import Tensor
 
 import tailrace.kernels._native as extension
-from tailrace.kernels.interface import Draw
+from tailrace.kernels.interface import Activation, Draw
 from tailrace.kernels.state import Span
 
 PAGE_SIZE = 16
 NO_SLOT = -1
+ACTIVATIONS: tuple[Activation, ...] = ("silu", "sigmoid", "gelu")
+FORMATS = (torch.float32, torch.bfloat16, torch.float16)
 
-_MAX_OPERANDS = 6
-_HEADER = struct.Struct("qd")
+_MAX_OPERANDS = 10
+_MAX_PARAMETERS = 3
+_HEADER = struct.Struct(f"q{_MAX_PARAMETERS}d")
 _OPERAND = struct.Struct("7q")
+_LEFT_OUT = _OPERAND.pack(NO_SLOT, 0, 0, 0, 0, 0, 0)
 _DRAW = struct.Struct("Qdqdd")
-_SPAN_WORDS = 3
+_SPAN_WORDS = 8
 
 
 class Op(enum.IntEnum):
@@ -35,22 +39,34 @@ class Op(enum.IntEnum):
     SELECT = 6
     ATTENTION = 7
     SAMPLE = 8
+    PACK = 9
+    CONVOLVE = 10
+    DELTA_RULE = 11
+    ROUTE = 12
+    EXPERTS = 13
+    MIX_EXPERTS = 14
+    ADD = 15
+    AFFINE = 16
+    ACTIVATE = 17
+    GATE = 18
+    MIX_HEADS = 19
 
 
 class Call(NamedTuple):
     """The kernel's operands are `varying`, which differ from step to step, and then `fixed`."""
 
     op: Op
-    varying: Sequence[Tensor]
-    fixed: Sequence[Tensor] = ()
-    parameter: float = 0.0
+    varying: Sequence[Tensor | None]
+    fixed: Sequence[Tensor | None] = ()
+    parameters: Sequence[float] = ()
 
     def encode(self, locate: Callable[[Tensor], tuple[int, int]]) -> bytes:
         """`locate` gives a varying operand's slot, and its offset there in bytes."""
-        operands = [_operand(x, *locate(x)) for x in self.varying]
-        operands += [_operand(x, *_in_place(x)) for x in self.fixed]
-        operands += [_OPERAND.pack(NO_SLOT, 0, 0, 0, 0, 0, 0)] * (_MAX_OPERANDS - len(operands))
-        return _HEADER.pack(self.op, self.parameter) + b"".join(operands)
+        operands = [_LEFT_OUT if x is None else _operand(x, *locate(x)) for x in self.varying]
+        operands += [_LEFT_OUT if x is None else _operand(x, *_in_place(x)) for x in self.fixed]
+        operands += [_LEFT_OUT] * (_MAX_OPERANDS - len(operands))
+        unused = [0] * (_MAX_PARAMETERS - len(self.parameters))
+        return _HEADER.pack(self.op, *self.parameters, *unused) + b"".join(operands)
 
 
 class Recording(NamedTuple):
@@ -63,22 +79,27 @@ class Machine:
 
     def __init__(self, isa: str, threads: int, dtype: torch.dtype) -> None:
         self.panel_width = panel_widths()[isa]
+        self.dtype = dtype
         self.recording: Recording | None = None
         self._handle = extension.create(isa, threads, dtype == torch.bfloat16)
         self._run = extension.run
 
-    def output(self, *shape: int) -> Tensor:
+    def output(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The executor gives each element four bytes."""
         if self.recording is None:
-            return torch.empty(shape, dtype=torch.float32)
+            return torch.empty(shape, dtype=dtype)
         with torch.inference_mode(False):  # Keeps the count of changes, which the recorder reads.
-            self.recording.outputs.append(torch.empty(shape, dtype=torch.float32))
+            self.recording.outputs.append(torch.empty(shape, dtype=dtype))
         return self.recording.outputs[-1]
 
     def submit(self, call: Call) -> None:
         if self.recording is None:
-            self.run(call.encode(_in_place))
+            self.run_now(call)
         else:
             self.recording.calls.append(call)
+
+    def run_now(self, call: Call) -> None:
+        self.run(call.encode(_in_place))
 
     def run(self, calls: bytes, slots: bytes = b"") -> None:
         self._run(self._handle, calls, slots)
@@ -90,12 +111,17 @@ def panel_widths() -> dict[str, int]:
 
 def encode_plan(spans: Sequence[Span]) -> array[int]:
     plan, pages = array("q", [len(spans)]), array("q")
-    for start, length, owned, *_ in spans:
-        needed = -(-(start + length) // PAGE_SIZE)
-        if start < 0 or length < 0 or len(owned) < needed:
-            raise ValueError(f"{len(owned)} pages cannot hold {length} tokens after {start}")
-        plan.extend((start, length, 1 + _SPAN_WORDS * len(spans) + len(pages)))
-        pages.extend(owned[:needed])
+    base = 1 + _SPAN_WORDS * len(spans)
+    for span in spans:
+        if span.start < 0 or span.length < 0:
+            raise ValueError(f"a span cannot have {span.length} tokens after {span.start}")
+        needed = -(-(span.start + span.length) // PAGE_SIZE)
+        first = len(pages)
+        pages.extend(span.pages[:needed])
+        middle = len(pages)
+        pages.extend(span.window_pages[:needed])
+        tables = (base + first, middle - first, base + middle, len(pages) - middle)
+        plan.extend((span.start, span.length, *tables, span.source, span.target))
     return plan + pages
 
 

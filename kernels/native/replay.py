@@ -9,23 +9,26 @@ from __future__ import annotations
 
 from array import array
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface import Forward, Inputs, Plan, Step
-from tailrace.kernels.native_calls import Machine, Recording, encode_plan
-from tailrace.kernels.native_memory import reserve
+from tailrace.kernels.interface import AXES, Forward, Inputs, Step
+from tailrace.kernels.native.calls import Machine, Op, Recording, encode_plan
+from tailrace.kernels.native.linear import flat_embeddings
+from tailrace.kernels.native.memory import reserve
+from tailrace.kernels.native.plan import NativePlan
 from tailrace.kernels.state import Cache, Span
 
 # The step that is recorded. Its two row counts differ, which tells the two kinds of slot apart.
-SAMPLE_SPAN = Span(start=0, length=3, pages=[0])
+_SAMPLE_SPAN = Span(start=0, length=3, pages=[0])
 _SAMPLE_ROWS = 2
 
 _FLOAT_BYTES = 4
 _CACHE_LINE = 64
+_NO_EMBEDDINGS = torch.empty(0)
 _ONLY_VIEWS = "between kernels, a model may only take views that keep every row"
 
 
@@ -35,33 +38,35 @@ class _Slot(NamedTuple):
 
 
 class Replay:
-    """An `Executor`. The slots are the step's four inputs, the logits, and then the arena."""
+    """An `Executor`. The slots are the step's inputs, the logits, and then the arena."""
 
     def __init__(
         self,
         machine: Machine,
         forward: Forward,
         caches: Sequence[Cache],
-        plan: Plan,
-        plan_table: Tensor,
         max_spans: int,
     ) -> None:
         tokens, positions, rows = (
             torch.zeros(size, dtype=torch.int64)
-            for size in (SAMPLE_SPAN.length, SAMPLE_SPAN.length, _SAMPLE_ROWS)
+            for size in (_SAMPLE_SPAN.length, _SAMPLE_SPAN.length, _SAMPLE_ROWS)
         )
+        places = torch.zeros(_SAMPLE_SPAN.length, AXES, dtype=torch.int64)
+        embeddings = torch.zeros(1, dtype=torch.float32)
+        plan = NativePlan(machine, [_SAMPLE_SPAN])
         recording = machine.recording = Recording([], [])
         try:
-            logits = forward(Inputs(tokens, positions, rows, plan, positions), caches)
+            logits = forward(Inputs(tokens, positions, rows, plan, places, embeddings), caches)
         finally:
             machine.recording = None
         if logits.dim() != 2 or len(logits) != _SAMPLE_ROWS or not logits.is_contiguous():
             raise ValueError("a model must return one whole row of logits for each of `rows`")
 
         self._machine = machine
-        self._calls, self._slots = _compile(
-            recording, [tokens, positions, rows, plan_table], logits
-        )
+        inputs = [tokens, positions, rows, plan.table, places, embeddings]
+        self._calls, self._slots = _compile(recording, inputs, logits)
+        self._reads_places = any(_storage(places) in _storages(c.varying) for c in recording.calls)
+        self._embedding_width = _embedding_width(recording)
         self._fixed = [call.fixed for call in recording.calls]  # The calls hold only addresses.
         self._arena = torch.empty(0, dtype=torch.uint8)
         self._logits = _reserve_logits(max_spans, logits.shape[1])
@@ -78,7 +83,11 @@ class Replay:
             positions,
             array("q", step.rows),
             encode_plan(step.spans),
+            _places(step, positions) if self._reads_places else array("q"),
         ]
+        embeddings = _NO_EMBEDDINGS
+        if step.embeddings is not None:
+            embeddings = flat_embeddings(step.embeddings, self._embedding_width)
         if rows <= len(self._logits):
             logits = self._logits[:rows]
         else:  # A prompt's log-probabilities: too large and too rare to keep the memory for.
@@ -87,7 +96,8 @@ class Replay:
         table = array("q")
         for values in inputs:
             table.extend(values.buffer_info())
-        table.extend((logits.data_ptr(), rows))
+        table[-1] //= AXES
+        table.extend((embeddings.data_ptr(), embeddings.numel(), logits.data_ptr(), rows))
         table.extend(self._lay_out_arena(tokens, rows))
         self._machine.run(self._calls, table.tobytes())
         return logits
@@ -105,6 +115,19 @@ class Replay:
         return [word for offset, count in places for word in (base + offset, count)]
 
 
+def _places(step: Step, positions: array[int]) -> array[int]:
+    if not step.places:
+        return array("q", [position for position in positions for _ in range(AXES)])
+    if len(step.places) != AXES * len(positions):
+        raise ValueError(f"{len(positions)} tokens need {AXES} places each, not {len(step.places)}")
+    return array("q", step.places)
+
+
+def _embedding_width(recording: Recording) -> int:
+    outputs = (call.varying[0] for call in recording.calls if call.op is Op.EMBED)
+    return next((x.shape[1] for x in outputs if x is not None), 0)
+
+
 def _reserve_logits(rows: int, width: int) -> Tensor:
     memory = reserve(rows * width * _FLOAT_BYTES, huge_pages=True)
     return memory.view(torch.float32).view(rows, width)
@@ -118,7 +141,7 @@ def _compile(
     head = owners.get(_storage(logits))
     if head is None or head.shape != logits.shape or any(x._version for x in recording.outputs):
         raise ValueError(_ONLY_VIEWS)
-    last_use = {_storage(x): call for call in recording.calls for x in call.varying}
+    last_use = {storage: call for call in recording.calls for storage in _storages(call.varying)}
     numbers = {_storage(x): number for number, x in enumerate((*inputs, logits))}
     first_in_arena = len(numbers)
     slots: list[_Slot] = []
@@ -130,7 +153,7 @@ def _compile(
         if owner is None or len(x) != len(owner) or x.stride(0) != owner.stride(0):
             raise ValueError(_ONLY_VIEWS)
         if storage not in numbers:
-            slot = _Slot(per_token=len(owner) == SAMPLE_SPAN.length, width=owner.stride(0))
+            slot = _Slot(per_token=len(owner) == _SAMPLE_SPAN.length, width=owner.stride(0))
             if not free[slot]:
                 free[slot].append(first_in_arena + len(slots))
                 slots.append(slot)
@@ -139,13 +162,17 @@ def _compile(
 
     encoded = []
     for call in recording.calls:
-        if any(_storage(x) in owners for x in call.fixed):
+        if any(storage in owners for storage in _storages(call.fixed)):
             raise ValueError("an activation cannot serve as a weight")
         encoded.append(call.encode(locate))
-        for storage in dict.fromkeys(map(_storage, call.varying)):
+        for storage in dict.fromkeys(_storages(call.varying)):
             if last_use[storage] is call and numbers[storage] >= first_in_arena:
                 free[slots[numbers[storage] - first_in_arena]].append(numbers[storage])
     return b"".join(encoded), slots
+
+
+def _storages(operands: Iterable[Tensor | None]) -> list[int]:
+    return [_storage(x) for x in operands if x is not None]
 
 
 def _storage(x: Tensor) -> int:

@@ -1,0 +1,8 @@
+"""The native CPU back end: C++ kernels over packed weights, with float32 activations.
+
+Importing this package raises ImportError if the extension was not built.
+"""
+
+from tailrace.kernels.native.backend import NativeBackend, instruction_sets
+
+__all__ = ["NativeBackend", "instruction_sets"]

@@ -1,0 +1,198 @@
+"""The native back end's operations that have no state."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from tailrace.kernels.experts import ExpertBank, ExpertShape, Router, Routing
+from tailrace.kernels.interface import (
+    Activation,
+    Draw,
+    Executor,
+    Forward,
+    Inputs,
+    Linear,
+    Plan,
+    Step,
+    Vocabulary,
+)
+from tailrace.kernels.native.calls import (
+    ACTIVATIONS,
+    PAGE_SIZE,
+    Call,
+    Machine,
+    Op,
+    encode_draws,
+    panel_widths,
+)
+from tailrace.kernels.native.checks import check, check_rows, constant, optional
+from tailrace.kernels.native.experts import NativeBank, slot_bytes
+from tailrace.kernels.native.linear import NativeLinear, NativeVocabulary
+from tailrace.kernels.native.memory import WeightMemory, reserve
+from tailrace.kernels.native.plan import NativePlan, page_format
+from tailrace.kernels.native.replay import Replay
+from tailrace.kernels.reference import ReferenceBackend
+from tailrace.kernels.state import Cache, Span, State
+
+
+def instruction_sets() -> list[str]:
+    """Those that this machine runs, best first."""
+    return list(panel_widths())
+
+
+class NativeBackend:
+    name = "native"
+    page_size = PAGE_SIZE
+
+    def __init__(self, dtype: torch.dtype, threads: int, isa: str | None = None) -> None:
+        if dtype not in (torch.float32, torch.bfloat16):
+            raise ValueError(f"the native kernels take float32 or bfloat16, not {dtype}")
+        available = instruction_sets()
+        self.isa = isa or os.environ.get("TAILRACE_CPU_ISA") or available[0]
+        if self.isa not in available:
+            raise ValueError(
+                f"this machine does not run the instruction set {self.isa!r}; "
+                f"set TAILRACE_CPU_ISA to one of {', '.join(available)}"
+            )
+        self.device = torch.device("cpu")
+        self.dtype = dtype
+        self._machine = Machine(self.isa, threads, dtype)
+        self._memory = WeightMemory()
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        return NativeLinear(self._machine, self._memory, [weight], bias)
+
+    def gated_linear(self, gate: Tensor, up: Tensor) -> Linear:
+        return NativeLinear(self._machine, self._memory, [gate, up])
+
+    def vocabulary(self, weight: Tensor) -> Vocabulary:
+        return NativeVocabulary(self._machine, self._memory, [weight])
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return self._map(Op.RMS_NORM, [x], [constant("weight", weight, x.shape[-1])], eps)
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        check("residual", residual, x.shape)
+        weight = constant("weight", weight, x.shape[-1])
+        return self._map(Op.ADD_RMS_NORM, [x, residual], [weight], eps)
+
+    def rope(
+        self, q: Tensor, k: Tensor, positions: Tensor, table: Tensor, axes: Tensor | None = None
+    ) -> None:
+        check("q", q, (None, None, None))
+        check("k", k, (len(q), None, q.shape[2]))
+        check("positions", positions, (len(q),) if axes is None else (len(q), None), torch.int64)
+        check("table", table, (None, None))
+        if not 0 < table.shape[1] <= q.shape[2] or table.shape[1] % 2:
+            raise ValueError(f"a table {table.shape[1]} wide cannot turn heads of {q.shape[2]}")
+        if axes is not None:
+            check("axes", axes, (table.shape[1] // 2,), torch.int64)
+        self._machine.submit(Call(Op.ROPE, [q, k, positions], [table, axes]))
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        check("y", y, x.shape)
+        return self._map(Op.ADD, [x, y])
+
+    def affine(self, x: Tensor, scale: Tensor, shift: Tensor | None = None) -> Tensor:
+        shift = None if shift is None else _as_row("shift", shift, x)
+        return self._map(Op.AFFINE, [x], [_as_row("scale", scale, x), shift])
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        return self._map(Op.ACTIVATE, [x], [], ACTIVATIONS.index(activation))
+
+    def gate(self, x: Tensor, by: Tensor, activation: Activation) -> Tensor:
+        check("by", by, (*x.shape[:-1], 1) if by.shape[-1] == 1 else x.shape)
+        return self._map(Op.GATE, [x, by], [], ACTIVATIONS.index(activation))
+
+    def mix_heads(self, x: Tensor, matrix: Tensor) -> Tensor:
+        check("x", x, (None, None, None))
+        return self._map(Op.MIX_HEADS, [x], [constant("matrix", matrix, x.shape[1], x.shape[1])])
+
+    def route(self, logits: Tensor, router: Router) -> Routing:
+        check("logits", logits, (None, None))
+        tokens, width = logits.shape
+        if not 0 < router.top_k <= width:
+            raise ValueError(f"a router cannot pick {router.top_k} of {width} logits")
+        bias = optional("bias", router.bias, width)
+        experts = self._machine.output(tokens, router.top_k, dtype=torch.int32)
+        weights = self._machine.output(tokens, router.top_k)
+        parameters = (router.experts, router.normalise)
+        self._machine.submit(Call(Op.ROUTE, [experts, weights, logits], [bias], parameters))
+        return Routing(experts, weights)
+
+    def expert_bytes(self, shape: ExpertShape) -> int:
+        return slot_bytes(self._machine, shape)
+
+    def expert_bank(self, shape: ExpertShape, slots: int) -> ExpertBank:
+        return NativeBank(self._machine, shape, slots)
+
+    def mix_experts(self, outputs: Tensor, routing: Routing) -> Tensor:
+        check("outputs", outputs, (None, None, None))
+        check("experts", routing.experts, outputs.shape[:2], torch.int32)
+        check("weights", routing.weights, outputs.shape[:2])
+        out = self._machine.output(len(outputs), outputs.shape[2])
+        self._machine.submit(Call(Op.MIX_EXPERTS, [out, outputs, *routing]))
+        return out
+
+    def select(self, x: Tensor, rows: Tensor) -> Tensor:
+        check_rows(x)
+        check("rows", rows, (None,), torch.int64)
+        out = self._machine.output(len(rows), *x.shape[1:])
+        self._machine.submit(Call(Op.SELECT, [out, x, rows]))
+        return out
+
+    def page_bytes(self, shape: State) -> int:
+        size, dtype = page_format(shape, self.dtype)
+        return math.prod(size) * dtype.itemsize
+
+    def allocate(self, shape: State, pages: int) -> Cache:
+        size, dtype = page_format(shape, self.dtype)
+        # With huge pages, the first token would cost two megabytes in every layer.
+        memory = reserve(pages * self.page_bytes(shape), huge_pages=False)
+        return Cache(shape, memory.view(dtype).view(pages, *size))
+
+    def plan(self, spans: Sequence[Span], caches: Sequence[Cache]) -> Plan:
+        return NativePlan(self._machine, spans)
+
+    def inputs(self, step: Step, caches: Sequence[Cache]) -> Inputs:
+        tensors = ReferenceBackend(self.device, self.dtype).inputs(step, caches)
+        return replace(tensors, plan=self.plan(step.spans, caches))
+
+    def executor(self, forward: Forward, caches: Sequence[Cache], max_spans: int) -> Executor:
+        return Replay(self._machine, forward, caches, max_spans)
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        check("logits", logits, (len(draws), None))
+        if not draws:
+            return []
+        tokens = torch.empty(len(draws), dtype=torch.int64)
+        self._machine.submit(Call(Op.SAMPLE, [tokens, logits.contiguous(), encode_draws(draws)]))
+        return tokens.tolist()
+
+    def _map(
+        self,
+        op: Op,
+        inputs: Sequence[Tensor],
+        fixed: Sequence[Tensor | None] = (),
+        *parameters: float,
+    ) -> Tensor:
+        """An operation whose result has the shape of its first input."""
+        check_rows(inputs[0])
+        out = self._machine.output(*inputs[0].shape)
+        self._machine.submit(Call(op, [out, *inputs], fixed, parameters))
+        return out
+
+
+def _as_row(name: str, values: Tensor, x: Tensor) -> Tensor:
+    row = x.shape[1:]
+    try:
+        spread = values.expand(row)
+    except RuntimeError:
+        raise ValueError(f"{name} must be {list(row)}, not {list(values.shape)}") from None
+    return constant(name, spread, *row)

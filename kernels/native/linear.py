@@ -1,0 +1,57 @@
+"""Dense layers, and the vocabulary."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tailrace.kernels.native.calls import Call, Machine, Op
+from tailrace.kernels.native.checks import check
+from tailrace.kernels.native.memory import WeightMemory
+from tailrace.kernels.native.packing import layout_of
+
+
+class NativeLinear:
+    """Of one matrix, or of a gate and the matrix that it gates."""
+
+    def __init__(
+        self,
+        machine: Machine,
+        memory: WeightMemory,
+        matrices: Sequence[Tensor],
+        bias: Tensor | None = None,
+    ) -> None:
+        self._machine = machine
+        self._op = Op.LINEAR if len(matrices) == 1 else Op.GATED_LINEAR
+        self._layout = layout_of(machine, matrices)
+        self._bias = None if bias is None else self._layout.pack_bias([bias])
+        self._weights = self._layout.view(memory.take(self._layout.nbytes))
+        self._layout.pack(self._weights, matrices)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        check("x", x, (None, self._layout.inputs))
+        out = self._machine.output(len(x), self._layout.outputs)
+        self._machine.submit(Call(self._op, [out, x], [self._weights, self._bias]))
+        return out
+
+
+class NativeVocabulary(NativeLinear):
+    def embed(self, tokens: Tensor, embeddings: Tensor | None = None) -> Tensor:
+        size, width = self._layout.outputs, self._layout.inputs
+        check("tokens", tokens, (None,), torch.int64)
+        # A recording has only a stand-in, and the executor flattens each step's own.
+        if embeddings is not None and self._machine.recording is None:
+            embeddings = flat_embeddings(embeddings, width)
+        out = self._machine.output(len(tokens), width)
+        self._machine.submit(Call(Op.EMBED, [out, tokens, embeddings], [self._weights], (size,)))
+        return out
+
+    def logits(self, x: Tensor) -> Tensor:
+        return self(x)
+
+
+def flat_embeddings(embeddings: Tensor, width: int) -> Tensor:
+    check("embeddings", embeddings, (None, width))
+    return embeddings.cpu().contiguous().view(-1)

@@ -1,0 +1,83 @@
+"""The operations that carry state from one step to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tailrace.kernels.interface import Convolution, Decay
+from tailrace.kernels.native.calls import PAGE_SIZE, Call, Machine, Op, encode_plan
+from tailrace.kernels.native.checks import check, constant, optional
+from tailrace.kernels.state import Cache, PagedKV, Recurrent, Span, State
+
+_HEAD_MULTIPLE = 16  # The widest vector.
+_WIDEST_WINDOW = 2**40  # Beyond any position, and far from overflow.
+
+
+def page_format(shape: State, dtype: torch.dtype) -> tuple[tuple[int, ...], torch.dtype]:
+    """The size and dtype of one page or slot. csrc/ops/pages.h has a page's layout."""
+    if isinstance(shape, Recurrent):
+        return shape.size, torch.float32
+    window = 1 if shape.window is None else shape.window
+    if min(shape.heads, shape.kv_heads, shape.head_dim, window) < 1 or shape.heads % shape.kv_heads:
+        raise ValueError(f"the native kernels cannot serve {shape}")
+    padded = shape.head_dim + -shape.head_dim % _HEAD_MULTIPLE
+    return (shape.kv_heads, 2 * PAGE_SIZE * padded), dtype
+
+
+class NativePlan:
+    def __init__(self, machine: Machine, spans: Sequence[Span]) -> None:
+        self.table = torch.frombuffer(encode_plan(spans), dtype=torch.int64)
+        self._machine = machine
+        self._tokens = sum(span.length for span in spans)
+
+    def run(
+        self, q: Tensor, k: Tensor, v: Tensor, cache: Cache, sinks: Tensor | None = None
+    ) -> Tensor:
+        shape = cache.shape
+        if not isinstance(shape, PagedKV):
+            raise ValueError(f"attention needs a cache of pages, not of {shape}")
+        check("q", q, (self._tokens, shape.heads, shape.head_dim))
+        check("k", k, (self._tokens, shape.kv_heads, shape.head_dim))
+        check("v", v, k.shape)
+        fixed = [self._data(cache, shape), optional("sinks", sinks, shape.heads)]
+        out = self._machine.output(*q.shape)
+        parameters = (shape.scale, min(shape.window or 0, _WIDEST_WINDOW))
+        self._machine.submit(Call(Op.ATTENTION, [out, q, k, v, self.table], fixed, parameters))
+        return out.flatten(1)
+
+    def convolve(self, x: Tensor, convolution: Convolution, cache: Cache) -> Tensor:
+        check("x", x, (self._tokens, None))
+        weight = constant("weight", convolution.weight, None, None, x.shape[1])
+        taps, group, channels = weight.shape
+        if 0 in weight.shape or channels % group:
+            raise ValueError(f"the native kernels cannot convolve with {list(weight.shape)}")
+        slots = self._data(cache, Recurrent.of_convolution(channels, taps)).flatten(1)
+        fixed = [weight, optional("bias", convolution.bias, channels), slots]
+        out = self._machine.output(*x.shape)
+        self._machine.submit(Call(Op.CONVOLVE, [out, x, self.table], fixed, (convolution.silu,)))
+        return out
+
+    def delta_rule(
+        self, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, decay: Decay, cache: Cache
+    ) -> Tensor:
+        check("q", q, (self._tokens, None, None))
+        check("k", k, q.shape)
+        check("v", v, (self._tokens, None, None))
+        (_, key_heads, key_dim), (_, heads, value_dim) = k.shape, v.shape
+        if not key_heads or heads % key_heads:
+            raise ValueError(f"{key_heads} key heads cannot serve {heads} value heads")
+        check("a", a, (self._tokens, heads))
+        check("b", b, a.shape)
+        slots = self._data(cache, Recurrent.of_delta_rule(heads, key_dim, value_dim)).flatten(1)
+        fixed = [constant("rate", decay.rate, heads), constant("bias", decay.bias, heads), slots]
+        out = self._machine.output(*v.shape)
+        self._machine.submit(Call(Op.DELTA_RULE, [out, q, k, v, a, b, self.table], fixed))
+        return out
+
+    def _data(self, cache: Cache, shape: State) -> Tensor:
+        size, dtype = page_format(shape, self._machine.dtype)
+        check("the cache", cache.data, (None, *size), dtype)
+        return cache.data
