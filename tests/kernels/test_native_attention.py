@@ -1,10 +1,11 @@
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-from tailrace.kernels.state import PagedKV, Span
+from tailrace.kernels.state import NOWHERE, PagedKV, Span
 from tests.kernels.native_backends import (
     REFERENCE,
     every_dtype,
@@ -38,7 +39,15 @@ def sequences(shape, lengths, dtype):
 def run(backend, cache, spans, fused):
     shape = cache.shape
     q, k, v = fused.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
-    return backend.plan(spans, [cache]).run(q, k, v, cache)
+    sinks = noise(shape.heads) * 2 if shape.sinks else None
+    return backend.plan(spans, [cache]).run(q, k, v, cache, sinks)
+
+
+def span_of(shape, start, length, pages):
+    if shape.window is None:
+        return Span(start, length, pages)
+    freed = Span(start, length, ()).first_visible(shape) // REFERENCE.page_size
+    return Span(start, length, (), [NOWHERE] * freed + pages[freed:])
 
 
 def attend(backend, shape, inputs, steps):
@@ -50,7 +59,9 @@ def attend(backend, shape, inputs, steps):
     cache.data.fill_(torch.nan)
     outputs = [torch.empty(0, shape.heads * shape.head_dim) for _ in inputs]
     for step in steps:
-        spans = {i: Span(len(outputs[i]), new, pages[i]) for i, new in enumerate(step) if new}
+        spans = {
+            i: span_of(shape, len(outputs[i]), new, pages[i]) for i, new in enumerate(step) if new
+        }
         fused = torch.cat([inputs[i][span.start :][: span.length] for i, span in spans.items()])
         attended = run(backend, cache, list(spans.values()), fused)
         for i, part in zip(spans, attended.split([new for new in step if new]), strict=True):
@@ -80,13 +91,15 @@ def test_scores_far_apart_do_not_overflow(isa, dtype):
     assert_matches_reference(native(isa, dtype), PagedKV(2, 1, 1, scale=64.0), [(300,), (1,)])
 
 
-def test_result_does_not_depend_on_chunks_batch_or_threads(isa, dtype):
-    inputs = sequences(SMALL, [400, 30], dtype)
-    [whole] = attend(native(isa, dtype, threads=1), SMALL, inputs[:1], [(400,)])
+@pytest.mark.parametrize("window", [None, 150])
+def test_result_does_not_depend_on_chunks_batch_or_threads(isa, dtype, window):
+    shape = replace(SMALL, window=window)
+    inputs = sequences(shape, [400, 30], dtype)
+    [whole] = attend(native(isa, dtype, threads=1), shape, inputs[:1], [(400,)])
     steps = [(127, 3), (1, 1), (1, 0), (260, 20), (1, 0), (9, 5), (1, 1)]
     backend = native(isa, dtype)
     tolerance = 1e-5 if rounds_activations(backend) else 0  # Pairs are summed odd one first.
-    assert_close(attend(backend, SMALL, inputs, steps)[0], whole, atol=tolerance, rtol=0)
+    assert_close(attend(backend, shape, inputs, steps)[0], whole, atol=tolerance, rtol=0)
 
 
 def test_nan_reaches_neither_other_sequences_nor_earlier_tokens(isa, dtype):
@@ -105,3 +118,19 @@ def test_a_span_reads_a_page_that_a_later_span_fills_in_the_same_step(isa, dtype
     spans = [Span(16, 5, [1, 0]), Span(0, 16, [1])]
     attended = run(backend, backend.allocate(SMALL, 2), spans, fused.roll(5, 0))
     assert_close(attended, expected.roll(5, 0))
+
+
+@pytest.mark.parametrize("window", [None, 1, 2, 7, 16, 129, 260])
+def test_windows_and_sinks_match_the_reference(isa, dtype, window):
+    shape = PagedKV(4, 2, 10, scale=0.3, window=window, sinks=window != 7)
+    steps = [(1, 3), (140, 1), (1, 1), (255, 20), (1, 0), (3, 1), (1, 1)]
+    assert_matches_reference(native(isa, dtype), shape, steps)
+
+
+def test_nan_leaves_with_the_window(isa, dtype):
+    backend, shape, steps = native(isa, dtype), PagedKV(1, 1, 8, 0.3, window=5), [(30,), (1,)]
+    inputs = sequences(shape, [31], dtype)
+    expected = attend(backend, shape, inputs, steps)
+    inputs[0][7, 1:] = torch.nan
+    expected[0][7:12] = torch.nan
+    assert_close(attend(backend, shape, inputs, steps), expected, atol=0, rtol=0, equal_nan=True)

@@ -129,3 +129,29 @@ def test_select_copies_rows(isa, rows):
     rows = torch.tensor(rows, dtype=torch.int64)
     for x in (noise(9, 13)[:, 2:], noise(9, 3, 5)[:, 1:]):
         assert torch.equal(native(isa).select(x, rows), x[rows])
+
+
+def test_rope_follows_each_angles_axis(isa):
+    table, axes = noise(50, 22), torch.arange(11) % 3
+    places = torch.arange(27).view(9, 3) * 7 % 50
+    fused, expected = noise(9, 3, 30, seed=1), noise(9, 3, 30, seed=1)
+    native(isa).rope(fused[:, :2], fused[:, 2:], places, table, axes)
+    REFERENCE.rope(expected[:, :2], expected[:, 2:], places, table, axes)
+    assert_close(fused, expected)
+    with pytest.raises(ValueError, match="axis 3 is out of range"):
+        native(isa).rope(fused[:, :2], fused[:, 2:], places, table, axes + 1)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (0, 8), (70, 67), (5, 3, 21), (2, 4, 32)], ids=str)
+def test_elementwise_operations_match_the_reference(isa, shape):
+    x, y = (noise(2, *shape[:-1], shape[-1] + 2) * 4)[..., 1:-1]
+    scale, shift = noise(2, *shape[1:], seed=1)
+    calls = [("add", x, y), ("affine", x, scale), ("affine", x, scale, shift)]
+    for activation in ("silu", "sigmoid", "gelu"):
+        calls += [("activate", x, activation)]
+        calls += [("gate", x, by, activation) for by in (y, y[..., :1])]
+    if len(shape) == 3:
+        calls += [("mix_heads", x, noise(shape[1], shape[1]).T)]
+    for name, *arguments in calls:
+        expected = getattr(REFERENCE, name)(*arguments)
+        assert_close(getattr(native(isa), name)(*arguments), expected, atol=2e-5, rtol=1e-5)

@@ -2,8 +2,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tailrace.kernels.interface import Step
-from tailrace.kernels.state import PagedKV, Span
+from tailrace.kernels.experts import Expert, ExpertShape, Router
+from tailrace.kernels.interface import Convolution, Decay, Step
+from tailrace.kernels.state import NOWHERE, PagedKV, Recurrent, Span
 from tests.kernels.native_backends import REFERENCE, every_dtype, every_isa, native, noise
 
 SHAPE = PagedKV(heads=4, kv_heads=2, head_dim=10, scale=0.3)
@@ -51,6 +52,37 @@ def small_model(backend, dtype):
     return forward, [backend.allocate(SHAPE, PAGES) for _ in layers]
 
 
+def hybrid_model(backend):
+    """Uses every operation that `small_model` does not."""
+    vocabulary, project = backend.vocabulary(noise(TOKENS, 12)), backend.linear(noise(40, 12) / 3)
+    bank, router = backend.expert_bank(ExpertShape(12, 9), 3), Router(3, 2, normalise=True)
+    for slot in range(3):
+        gate, up, down = noise(3, 9, 12, seed=slot) / 3
+        bank.load(slot, Expert(gate, up, down.T))
+    convolution, decay = Convolution(noise(3, 1, 40) / 2), Decay(torch.ones(2), noise(2))
+    table, axes = noise(80, 6).cos(), torch.tensor([2, 0, 1])
+    states = [
+        Recurrent.of_convolution(40, 3),
+        Recurrent.of_delta_rule(2, 6, 6),
+        PagedKV(2, 2, 6, scale=0.3, window=9, sinks=True),
+    ]
+
+    def forward(inputs, caches):
+        x = vocabulary.embed(inputs.tokens, inputs.embeddings)
+        mixed = inputs.plan.convolve(project(x), convolution, caches[0])
+        q, k, v = mixed[:, :36].view(-1, 6, 6).split(2, dim=1)
+        y = inputs.plan.delta_rule(q, k, v, mixed[:, 36:38], mixed[:, 38:], decay, caches[1])
+        y = backend.mix_heads(backend.gate(y, v, "silu"), noise(2, 2))
+        backend.rope(q, k, inputs.places, table, axes)
+        x = backend.add(x, inputs.plan.run(q, k, y, caches[2], noise(2)))
+        x = backend.activate(backend.affine(x, noise(12), noise(12, seed=1)), "gelu")
+        routing = backend.route(mixed[:, :4], router)
+        x = backend.mix_experts(bank(x, routing.experts), routing)
+        return vocabulary.logits(backend.select(x, inputs.rows))
+
+    return forward, [backend.allocate(state, 4) for state in states]
+
+
 def eagerly(backend, forward, caches, step):
     return forward(backend.inputs(step, caches), caches)
 
@@ -68,6 +100,42 @@ def test_replay_equals_eager_calls_and_matches_the_reference(isa, dtype):
         assert torch.equal(logits, eagerly(backend, *model, step))
         assert_close(logits, reference(step), atol=tolerance, rtol=0)
         logits.fill_(torch.nan)
+
+
+@every_isa
+def test_one_recording_serves_steps_with_and_without_pictures(isa):
+    backend, places = native(isa), [place * 7 % 80 for place in range(90)]
+    replay = backend.executor(*hybrid_model(backend), max_spans=2)
+    reference = REFERENCE.executor(*hybrid_model(REFERENCE), max_spans=2)
+    model = hybrid_model(backend)
+    prompt = Span(0, 30, (), [2, 0], NOWHERE, 1)
+    answer = Span(30, 1, (), [NOWHERE, 0], 1, 1)
+    for step in [
+        Step(list(range(-5, 25)), [prompt], list(range(30)), places, noise(5, 12)),
+        Step([3, 4, 5], [answer, Span(0, 2, (), [1], NOWHERE, 0)], [0, 2]),
+        Step([-2], [Span(2, 1, (), [1], 0, 3)], [0], None, noise(12, 2).T),
+    ]:
+        logits = replay(step)
+        assert torch.equal(logits, eagerly(backend, *model, step))
+        assert_close(logits, reference(step), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("token", "page", "places", "embeddings", "message"),
+    [
+        (-3, 0, None, noise(2, 12), "embedding 2 is out of range"),
+        (-1, 0, None, None, "token -1 is out of range"),
+        (-1, 0, None, noise(2, 6), r"embeddings must be .*\[any, 12\]"),
+        (0, 0, [0, 0], None, "3 places each"),
+        (0, 0, [0, 0, 80], None, "position 80 is out of range"),
+        (0, NOWHERE, None, None, "page -1 is out of range"),
+    ],
+)
+def test_a_bad_picture_or_window_is_named(token, page, places, embeddings, message):
+    backend = native("portable")
+    replay = backend.executor(*hybrid_model(backend), max_spans=1)
+    with pytest.raises(ValueError, match=message):
+        replay(Step([token], [Span(0, 1, (), [page], NOWHERE, 0)], [0], places, embeddings))
 
 
 @pytest.mark.parametrize("mode", [torch.inference_mode, torch.enable_grad])

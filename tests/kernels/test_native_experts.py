@@ -1,0 +1,132 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tailrace.kernels.experts import NO_EXPERT, Clamped, Expert, ExpertShape, Router, Routing
+from tests.kernels.native_backends import (
+    REFERENCE,
+    every_dtype,
+    every_isa,
+    native,
+    noise,
+    rounds_activations,
+)
+
+ODD = ExpertShape(33, 21, bias=True, clamped=Clamped(limit=1.0, alpha=1.702))
+SHAPES = [ExpertShape(1, 1), ExpertShape(64, 32), ExpertShape(7, 50, bias=True), ODD]
+
+
+def expert(shape, seed, dtype=torch.float32):
+    sizes = [(shape.inner, shape.hidden)] * 2 + [(shape.hidden, shape.inner)]
+    matrices = [noise(*size, seed=3 * seed + i, dtype=dtype) / 4 for i, size in enumerate(sizes)]
+    biases = tuple(matrix[:, 0] * 2 for matrix in matrices)
+    return Expert(*matrices, biases if shape.bias else None)
+
+
+def bank_of(backend, shape, experts):
+    bank = backend.expert_bank(shape, len(experts))
+    for slot, weights in enumerate(experts):
+        bank.load(slot, weights)
+    return bank
+
+
+def picks(tokens, top_k, experts):
+    seeded = torch.Generator().manual_seed(0)
+    return torch.randint(NO_EXPERT, experts, (tokens, top_k), generator=seeded).int()
+
+
+@every_isa
+@every_dtype
+@pytest.mark.parametrize("shape", SHAPES, ids=lambda s: f"{s.hidden}-{s.inner}")
+def test_a_bank_matches_the_reference_and_skips_rows_of_no_expert(isa, dtype, shape):
+    backend, experts = native(isa, dtype), [expert(shape, seed, dtype) for seed in range(5)]
+    bank, reference = bank_of(backend, shape, experts), bank_of(REFERENCE, shape, experts)
+    tolerance = 0.1 if rounds_activations(backend) else 1e-4
+    for tokens in (0, 1, 4, 45):
+        x, slots = noise(tokens, shape.hidden + 1, dtype=dtype)[:, 1:], picks(tokens, 3, 5)
+        outs = torch.full((2, tokens, 3, shape.hidden), 7.0)
+        assert_close(bank(x, slots, outs[0]), reference(x, slots, outs[1]), atol=tolerance, rtol=0)
+
+
+@every_isa
+@every_dtype
+def test_a_row_is_the_same_bit_for_bit_in_any_slot_and_company(isa, dtype):
+    experts = [expert(ODD, seed) for seed in range(4)]
+    x, slots = noise(19, ODD.hidden), picks(19, 2, 4).abs()
+    together = bank_of(native(isa, dtype), ODD, experts)(x, slots)
+    small, apart = native(isa, dtype, threads=1).expert_bank(ODD, 1), torch.empty_like(together)
+    for number, weights in enumerate(experts):
+        small.load(0, weights)
+        for t in range(len(x)):
+            small(x[t, None], (slots[t, None] == number).int() - 1, apart[t, None])
+    assert torch.equal(apart, together)
+
+
+def test_a_long_prompt_is_taken_in_waves():
+    shape = ExpertShape(1, 4096)
+    bank = bank_of(native("portable"), shape, [expert(shape, seed) for seed in range(3)])
+    x, slots = noise(600, 1), picks(600, 2, 3).abs()
+    halves = [bank(x[part], slots[part]) for part in (slice(300), slice(300, None))]
+    assert torch.equal(bank(x, slots), torch.cat(halves))
+
+
+@every_dtype
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
+def test_an_expert_loads_from_any_dtype_and_strides(dtype, stored):
+    shape, backend = ExpertShape(33, 21), native("portable", dtype)
+    fused, down = noise(33, 42).to(stored), noise(33, 22, seed=1).to(stored)
+    views = Expert(fused[:, 0::2].T, fused[:, 1::2].T, down[:, 1:])
+    plain = Expert(*(matrix.to(dtype).contiguous() for matrix in views[:3]))
+    out = bank_of(backend, shape, [views, plain])(noise(1, 33), torch.tensor([[0, 1]]).int())
+    assert torch.equal(out[0, 0], out[0, 1])
+
+
+def test_every_float16_is_widened_exactly():
+    weight = torch.arange(-(2**15), 2**15).short().view(torch.float16)[:, None]
+    rows = native("portable").vocabulary(weight).embed(torch.arange(len(weight)))
+    assert_close(rows, weight.float(), atol=0, rtol=0, equal_nan=True)
+
+
+@every_isa
+@pytest.mark.parametrize(
+    ("width", "router"),
+    [
+        (1, Router(1, 1, normalise=False)),
+        (5, Router(5, 5, normalise=True)),
+        (17, Router(16, 1, normalise=False, bias=noise(17, seed=1) / 20)),
+        (131, Router(120, 10, normalise=True)),
+    ],
+)
+def test_routing_matches_the_reference_with_ties_and_nan(isa, width, router):
+    logits = noise(60, width + 1)[:, 1:]
+    logits[:20].round_()
+    logits[20, 0] = torch.nan
+    assert_close(native(isa).route(logits, router), REFERENCE.route(logits, router), equal_nan=True)
+
+
+@every_isa
+def test_mixing_ignores_what_lies_in_rows_of_no_expert(isa):
+    routing, outputs = Routing(picks(30, 3, 2), noise(30, 3)), noise(30, 3, 37, seed=1)
+    outputs[routing.experts == NO_EXPERT] = torch.nan
+    assert_close(native(isa).mix_experts(outputs, routing), REFERENCE.mix_experts(outputs, routing))
+
+
+@every_dtype
+def test_a_slot_is_the_size_of_its_weights(dtype):
+    assert native("portable", dtype).expert_bytes(SHAPES[1]) == 3 * 64 * 32 * dtype.itemsize
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda bank: bank(noise(1, 33), torch.tensor([[2]]).int()), "slot 2 is out of range"),
+        (lambda bank: bank(noise(1, 33), torch.tensor([[-2]]).int()), "slot -2 is out of range"),
+        (lambda bank: bank(noise(1, 33), picks(1, 2, 2), noise(1, 1, 33)), "out must be"),
+        (lambda bank: bank.load(-1, expert(ODD, 0)), "slot -1 is out of range"),
+        (lambda bank: bank.load(0, expert(SHAPES[1], 0)), r"gate must be .*\[21, 33\]"),
+        (lambda bank: bank.load(0, expert(ODD, 0)._replace(biases=None)), "must have biases"),
+    ],
+)
+def test_a_wrong_slot_or_shape_is_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call(native("portable").expert_bank(ODD, 2))
