@@ -1,10 +1,12 @@
 """Runs a model over a back end, and transformers over the same files."""
 
+import contextlib
 import itertools
 import random
 
 import pytest
 import torch
+from safetensors.torch import load, save_file
 
 from tailrace.kernels.interface import Step
 from tailrace.kernels.reference import ReferenceBackend
@@ -27,6 +29,14 @@ def random_tokens(*lengths, vocab_size=256):
     return [[rng.randrange(vocab_size) for _ in range(length)] for length in lengths]
 
 
+@contextlib.contextmanager
+def edit_weights(folder):
+    path = folder / "model.safetensors"
+    tensors = load(path.read_bytes())
+    yield tensors
+    save_file(tensors, path, metadata={"format": "pt"})
+
+
 def expected_logits(folder, sequences, **changes):
     from transformers import AutoConfig
 
@@ -36,14 +46,16 @@ def expected_logits(folder, sequences, **changes):
         return [model(torch.tensor([tokens])).logits[0] for tokens in sequences]
 
 
-def our_logits(folder, backend, sequences, chunks=(19, 1, 1, 7, 1), overrides=None):
+def our_logits(
+    folder, backend, sequences, chunks=(19, 1, 1, 7, 1), overrides=None, expert_cache=None
+):
     """The logits after every token, with the sequences run together on shuffled pages.
 
     Each sequence takes the sizes in `chunks` in turn, from a place of its own, so that steps mix
     prefill with decode. Recurrent state stays in its slot for one step, and moves in the next.
     """
     checkpoint = Checkpoint.open(str(folder), overrides=overrides)
-    model = load_model(checkpoint, backend, max(map(len, sequences)))
+    model = load_model(checkpoint, backend, max(map(len, sequences)), expert_cache)
     needs = [-(-len(tokens) // backend.page_size) for tokens in sequences]
     free = random.Random(0).sample(range(sum(needs)), sum(needs))
     pages = [[free.pop() for _ in range(need)] for need in needs]
