@@ -44,7 +44,6 @@ def smolvlm(tmp_path_factory):
 def fleet(tmp_path_factory, redis_server, tiny):
     with Deployment(tmp_path_factory.mktemp(CELL), redis_server.url, CELL) as fleet:
         options = ["--dtype", "float32", "--lease", 1.5, "--kv-cache-size", "16MiB"]
-        options += ["--kernels", "reference"]
         fleet.front = fleet.gateway()
         fleet.workers = [fleet.worker(tiny, *options) for _ in range(2)]
         blind = fleet.worker(tiny, *options, "--language-model-only", name="blind")
@@ -137,7 +136,7 @@ def test_picture_that_cannot_be_shown_is_refused_by_name(fleet):
 
 def test_stream_keeps_its_picture_when_its_worker_is_killed(fleet):
     def stream(is_fatal):
-        options = {"max_tokens": 200, "logprobs": True, "extra_body": {"ignore_eos": True}}
+        options = {"max_tokens": 400, "logprobs": True, "extra_body": {"ignore_eos": True}}
         chunks = ask(fleet, B, QUESTION, stream=True, **options)
         job_id = chunks.response.headers["X-Request-Id"]
         scores = []
