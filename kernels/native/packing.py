@@ -41,7 +41,7 @@ class Layout(NamedTuple):
 
     def view(self, memory: Tensor) -> Tensor:
         """Turns a last axis of `nbytes` bytes into panels."""
-        return memory.view(self.machine.dtype).unflatten(-1, (self.panels, -1))
+        return torch.unflatten(memory.view(self.machine.dtype), -1, (self.panels, -1))
 
     def pack(self, packed: Tensor, matrices: Sequence[Tensor]) -> None:
         """Takes any strides, device and floating dtype. The padding must be zero already."""
