@@ -140,7 +140,7 @@ class VisionOracle:
             **inputs,
             max_new_tokens=count,
             do_sample=False,
-            eos_token_id=[-1 if stop is None else stop],
+            eos_token_id=self.model.config.text_config.vocab_size if stop is None else stop,
             pad_token_id=0,
             output_logits=True,
             return_dict_in_generate=True,

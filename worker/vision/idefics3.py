@@ -128,7 +128,7 @@ class Idefics3:
         x += self._positions
         for block in self._blocks:
             yield from block(x)
-        grid = self._norm(x).unflatten(0, patches.shape[:2])
+        grid = self._norm(x).view(*patches.shape[:2], -1)
         return self._connect(by_squares(grid, self._merge).reshape(self._tile_tokens, -1))
 
     def _sizes(self, size: Size) -> list[Size]:

@@ -71,7 +71,9 @@ class Block:
         count, width = x.shape
         qkv = x.new_empty(3, 1, self.heads, count, width // self.heads)
         for rows in pieces(x, self.qkv.weight.numel()):
-            fresh = self.qkv(self.attention_norm(x[rows])).unflatten(1, (3, 1, self.heads, -1))
+            fresh = torch.unflatten(
+                self.qkv(self.attention_norm(x[rows])), 1, (3, 1, self.heads, -1)
+            )
             qkv[..., rows, :] = fresh.movedim(0, 3)
             if angles is not None:
                 qkv[:2, ..., rows, :] = _rotate(qkv[:2, ..., rows, :], angles[rows])

@@ -80,7 +80,7 @@ class Qwen35:
         self._embed = Linear(kernel.float().sum(2).flatten(1), source.read(f"{name}.bias", width))
         count = encoder.num_position_embeddings
         table = source.read(f"{_ROOT}.pos_embed.weight", count, width)
-        self._positions = table.float().unflatten(0, (math.isqrt(count), -1))
+        self._positions = table.float().view(math.isqrt(count), -1, width)
         half = width // encoder.num_heads // 2
         theta = (encoder.rope_parameters or _Rope()).rope_theta
         self._frequencies = 1 / theta ** (torch.arange(0, half, 2, device=source.device) / half)
@@ -104,7 +104,7 @@ class Qwen35:
         grid = cut_patches(part, self._patch).to(device)
         shape = grid.shape[:2]
         cells = torch.cartesian_prod(*(torch.arange(side, device=device) for side in shape))
-        cells = by_squares(cells.unflatten(0, shape), self._merge)
+        cells = by_squares(cells.view(*shape, 2), self._merge)
         patches = by_squares(grid, self._merge)
         x = patches.new_empty(len(patches), len(self._embed.weight), dtype=dtype)
         for rows in pieces(x, self._embed.weight.numel()):
@@ -114,7 +114,7 @@ class Qwen35:
         angles = (cells[..., None] * self._frequencies).flatten(1)
         for block in self._blocks:
             yield from block(x, angles)
-        squares = x.unflatten(0, (-1, self._merge**2))
+        squares = x.view(-1, self._merge**2, x.shape[1])
         return (yield from map_rows(self._merge_squares, squares, self._merger.cost))
 
     def _merge_squares(self, squares: Tensor) -> Tensor:

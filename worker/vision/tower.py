@@ -98,5 +98,5 @@ def cut_patches(image: Image.Image, side: int) -> Tensor:
 
 def by_squares(grid: Tensor, side: int) -> Tensor:
     """Lists the cells of `[rows, columns, ...]` so that those of each square lie together."""
-    squares = grid.unflatten(1, (-1, side)).unflatten(0, (-1, side))
+    squares = grid.reshape(len(grid) // side, side, -1, side, *grid.shape[2:])
     return squares.transpose(1, 2).flatten(0, 3)

@@ -1,25 +1,16 @@
 import functools
 
-from tailrace.kernels.select import select_backend
-from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.vision import load_vision
 from tests.support.vision import VisionOracle
+from tests.worker.engine.support import open_model
 
 
 class Sighted:
     """A vision checkpoint, with its oracle."""
 
-    def __init__(self, folder, kernels="reference"):
+    def __init__(self, folder):
         self.folder = folder
-        self.checkpoint = Checkpoint.open(str(folder))
-        self.backend = select_backend(
-            device="cpu",
-            dtype="float32",
-            kernels=kernels,
-            threads=1,
-            stored_dtype=self.checkpoint.dtype,
-            shapes=self.checkpoint.shapes,
-        )
+        self.checkpoint, self.backend = open_model(folder, "reference")
 
     @functools.cached_property
     def oracle(self):

@@ -1,0 +1,139 @@
+"""In float32, answers about pictures are those of transformers, however they are scheduled."""
+
+import functools
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tailrace.worker.vision import encoder
+from tests.support.models import download
+from tests.support.vision import SMOLVLM, picture
+from tests.worker.engine.support import Bench, finish, sequence
+from tests.worker.vision.support import Sighted
+
+ANSWER = 12
+SYSTEM = "Look closely, and answer in a few words. "
+ONE = (SYSTEM, picture(1), "What is in this picture, and where?")
+OTHER = (SYSTEM, picture(2), "What is in this picture, and where?")
+THREE = (picture(3, (20, 60)), picture(1), "and", picture(4, (70, 9), "JPEG"), "?")
+TEXT = ("Paris is",)
+
+
+@functools.cache
+def expectation(oracle, parts):
+    pictures = [part for part in parts if isinstance(part, bytes)]
+    text = oracle.render(*parts)
+    return oracle.tokenizer.encode(text), pictures, oracle.greedy(text, pictures, ANSWER)
+
+
+class Scene:
+    def __init__(self, model, bench):
+        self.engine = bench.engine
+        self.oracle, self.vision = model.oracle, model.vision()
+        self._expected = {}
+
+    def ask(self, parts):
+        ids, pictures, (prompt, *answer) = expectation(self.oracle, parts)
+        assert self.vision.expand(ids, pictures) == prompt
+        media = self.vision.media(prompt, pictures) if pictures else None
+        asked = sequence(prompt, ANSWER, media=media, logprobs=5, sampling={"temperature": 0})
+        self._expected[asked] = answer
+        return asked
+
+    def check(self, *sequences):
+        for asked in sequences:
+            tokens, logprobs = self._expected[asked]
+            assert asked.controller.error is None
+            assert asked.controller.tokens == tokens
+            for score, row in zip(asked.controller.scores, logprobs, strict=True):
+                for token, logprob, _ in score.top:
+                    assert logprob == pytest.approx(row[token].item(), abs=1e-3)
+
+    def run(self, engine, *prompts):
+        sequences = [self.ask(parts) for parts in prompts]
+        finish(engine, *sequences)
+        self.check(*sequences)
+        return sequences
+
+
+@pytest.fixture(
+    scope="module",
+    params=["idefics3-reference", "smolvlm-auto", "qwen3_5-reference", "qwen3_5_moe-auto"],
+)
+def loaded(request, sighted):
+    family, kernels = request.param.split("-")
+    return sighted(family), Bench(sighted(family).folder, kernels)
+
+
+@pytest.fixture
+def scene(loaded):
+    return Scene(*loaded)
+
+
+@pytest.mark.parametrize("step_tokens", [256, 7])
+def test_pictures_among_text_sequences(scene, step_tokens):
+    scene.run(scene.engine(step_tokens), TEXT, THREE, ONE, TEXT)
+
+
+def test_same_text_shares_pages_only_before_another_picture(scene):
+    engine = scene.engine()
+    (first,) = scene.run(engine, ONE)
+    (second,) = scene.run(engine, OTHER)
+    assert first.tokens[: first.prompt_length] == second.tokens[: second.prompt_length]
+    assert first.controller.scores != second.controller.scores
+    assert second.cached <= second.tokens.index(scene.vision.placeholder_id)
+
+
+def test_cached_prefix_is_not_encoded_again(scene, loaded):
+    engine = scene.engine()
+    scene.run(engine, ONE)
+    later = Scene(*loaded)
+    (again,) = later.run(engine, ONE)
+    assert again.cached > 0
+    assert later.vision.encoder.encoded == 0
+
+
+def test_picture_is_encoded_once_for_different_prompts(scene):
+    scene.run(scene.engine(), THREE)
+    encoded = scene.vision.encoder.encoded
+    scene.run(scene.engine(), ONE)
+    assert scene.vision.encoder.encoded == encoded > 0
+
+
+def test_recomputed_from_its_tokens_with_no_room_for_embeddings(loaded, monkeypatch):
+    """Preemption and failover both leave only the tokens and the pictures' files."""
+    monkeypatch.setattr(encoder, "_EMBEDDING_BYTES", 0)
+    scene = Scene(*loaded)
+    first, resumed = scene.engine(), scene.ask(THREE)
+    first.add(resumed)
+    while resumed.generated < ANSWER // 2:
+        first.step()
+    first.abort(resumed)
+    finish(scene.engine(32), resumed)
+    scene.check(resumed)
+
+
+def test_preempted_for_want_of_pages(scene):
+    sequences = [scene.ask(THREE), scene.ask(ONE)]
+    size = scene.engine().scheduler.store.page_size
+    pages = sum(-(-each.prompt_length // size) for each in sequences)
+    engine = scene.engine(pool_tokens=pages * size)
+    finish(engine, *sequences)
+    assert engine.scheduler.preemptions > 0
+    scene.check(*sequences)
+
+
+def test_real_smolvlm(tmp_path):
+    """With one tile for a picture, where the published setting takes up to seventeen."""
+    folder = shutil.copytree(download(SMOLVLM), tmp_path / "model", copy_function=link)
+    settings = folder / "preprocessor_config.json"
+    text = settings.read_text().replace("2048", "512")
+    settings.unlink()
+    settings.write_text(text)
+    scene = Scene(Sighted(folder), Bench(folder, "auto"))
+    scene.run(scene.engine(), ONE)
+
+
+def link(source, target):
+    Path(target).symlink_to(source)

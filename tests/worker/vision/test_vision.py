@@ -1,0 +1,110 @@
+"""What a request's pictures may be, and how their encoding is spread over steps."""
+
+import itertools
+import math
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tailrace.kernels.interface import Step
+from tailrace.kernels.state import Span
+from tailrace.worker.vision import PictureError, encoder, layers
+from tailrace.worker.vision import vision as limits
+from tailrace.worker.vision.recent import Recent
+from tests.support.vision import picture
+
+
+@pytest.fixture
+def vision(sighted):
+    return sighted("idefics3").vision()
+
+
+def prompt(vision):
+    ids = vision.expand([7, 8, vision.placeholder_id, 9], [picture()])
+    return ids, vision.media(ids, [picture()])
+
+
+def filled(ids, media):
+    step = Step(list(ids), [Span(0, len(ids), [])], [])
+    media.fill(step, 0, len(ids))
+    return step
+
+
+@pytest.mark.parametrize("placeholders", [0, 2])
+def test_each_picture_needs_its_placeholder(vision, placeholders):
+    with pytest.raises(PictureError, match=f"{placeholders} picture placeholders for 1"):
+        vision.expand([vision.placeholder_id] * placeholders, [picture()])
+
+
+def test_damaged_picture_is_named_every_time(vision):
+    for _ in range(2):
+        with pytest.raises(PictureError, match="Picture 2 is damaged"):
+            vision.expand([vision.placeholder_id] * 2, [picture(), picture()[:500]])
+
+
+def test_pictures_past_the_context_are_refused_before_any_is_decoded(vision):
+    with pytest.raises(PictureError, match="maximum context length of 2048"):
+        vision.expand([vision.placeholder_id] * 100, [picture()[:500]] * 100)
+
+
+def test_pixels_of_a_request_are_limited(vision, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_REQUEST_PIXELS", 250)
+    with pytest.raises(PictureError, match="Picture 3 takes the request past 250 pixels"):
+        vision.expand([vision.placeholder_id] * 3, [picture(size=(10, 10))] * 3)
+
+
+def test_prompt_must_fit_its_pictures(vision):
+    ids, _ = prompt(vision)
+    with pytest.raises(PictureError, match="room for 45 picture tokens, but its pictures take 27"):
+        vision.media(ids, [picture(size=(40, 10))])
+
+
+def test_digest_begins_at_the_first_placeholder(vision):
+    ids, media = prompt(vision)
+    first = ids.index(vision.placeholder_id)
+    assert media.digest(0, first) == media.digest(len(ids) - 1, len(ids) + 16) == b""
+    assert media.digest(0, first + 1) not in (
+        b"",
+        vision.media(ids, [picture(1)]).digest(0, first + 1),
+    )
+
+
+def test_only_the_tiles_of_a_slice_are_encoded(vision):
+    ids, media = prompt(vision)
+    end = ids.index(vision.placeholder_id) + 1
+    assert media.reach(0, end, math.inf) == end
+    assert vision.encoder.encoded == 1
+
+
+def test_encoding_stops_at_the_deadline_and_goes_on_later(sighted, vision, monkeypatch):
+    expected = filled(*prompt(sighted("idefics3").vision()))
+    clock = itertools.count()
+    monkeypatch.setattr(encoder, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    ids, media = prompt(vision)
+    reached = [media.reach(0, len(ids), next(clock) + 3)]
+    while reached[-1] < len(ids):
+        reached.append(media.reach(0, len(ids), next(clock) + 3))
+    assert reached[:2] == [ids.index(vision.placeholder_id)] * 2
+    assert torch.equal(filled(ids, media).embeddings, expected.embeddings)
+    assert vision.encoder.encoded == 5
+
+
+def test_encoding_that_failed_can_be_tried_again(vision, monkeypatch):
+    ids, media = prompt(vision)
+    with monkeypatch.context() as patch:
+        patch.setattr(layers.MLP, "__call__", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            filled(ids, media)
+    assert len(filled(ids, media).embeddings) == 45
+
+
+def test_cache_drops_the_least_recently_used_but_never_the_newest():
+    recent = Recent(2)
+    recent.put("a", 1)
+    recent.put("b", 2)
+    recent.get("a")
+    recent.put("c", 3)
+    assert [recent.get(key) for key in "abc"] == [1, None, 3]
+    recent.put("d", 4, cost=9)
+    assert [recent.get(key) for key in "acd"] == [None, None, 4]
