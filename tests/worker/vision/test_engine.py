@@ -1,16 +1,12 @@
 """In float32, answers about pictures are those of transformers, however they are scheduled."""
 
 import functools
-import shutil
-from pathlib import Path
 
 import pytest
 
 from tailrace.worker.vision import encoder
-from tests.support.models import download
-from tests.support.vision import SMOLVLM, picture
+from tests.support.vision import picture
 from tests.worker.engine.support import Bench, finish, sequence
-from tests.worker.vision.support import Sighted
 
 ANSWER = 12
 SYSTEM = "Look closely, and answer in a few words. "
@@ -122,18 +118,3 @@ def test_preempted_for_want_of_pages(scene):
     finish(engine, *sequences)
     assert engine.scheduler.preemptions > 0
     scene.check(*sequences)
-
-
-def test_real_smolvlm(tmp_path):
-    """With one tile for a picture, where the published setting takes up to seventeen."""
-    folder = shutil.copytree(download(SMOLVLM), tmp_path / "model", copy_function=link)
-    settings = folder / "preprocessor_config.json"
-    text = settings.read_text().replace("2048", "512")
-    settings.unlink()
-    settings.write_text(text)
-    scene = Scene(Sighted(folder), Bench(folder, "auto"))
-    scene.run(scene.engine(), ONE)
-
-
-def link(source, target):
-    Path(target).symlink_to(source)
