@@ -37,7 +37,8 @@ class NativeModel:
         for shape in self.state:
             sizes[_unit(shape)] += self.backend.page_bytes(shape)
         windows = (shape.window or 0 for shape in self.state if isinstance(shape, PagedKV))
-        return Footprint(**sizes, window=max(windows, default=0))
+        window = max(windows, default=0)
+        return Footprint(sizes["page"], sizes["window_page"], sizes["slot"], window)
 
     def executor(self, capacity: Capacity, max_spans: int) -> Executor:
         counts = {
