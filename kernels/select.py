@@ -12,10 +12,9 @@ import psutil
 import structlog
 import torch
 
-from tailrace.kernels.cuda.backend import FlashInferBackend, Unsupported
 from tailrace.kernels.interface import Backend
 from tailrace.kernels.reference import ReferenceBackend
-from tailrace.kernels.state import PagedKV
+from tailrace.kernels.state import Recurrent, State
 
 log = structlog.get_logger()
 
@@ -34,7 +33,7 @@ def select_backend(
     kernels: str,
     threads: int | None,
     stored_dtype: torch.dtype,
-    shapes: Sequence[PagedKV],
+    shapes: Sequence[State],
 ) -> Backend:
     """With `kernels="auto"`, the reference stands in for a back end that cannot serve."""
     if kernels not in ("auto", "reference", *_TUNED.values()):
@@ -84,9 +83,22 @@ def _native(dtype: torch.dtype, threads: int) -> Backend:
     return backend
 
 
-def _flashinfer(device: torch.device, dtype: torch.dtype, shapes: Sequence[PagedKV]) -> Backend:
+def _flashinfer(device: torch.device, dtype: torch.dtype, shapes: Sequence[State]) -> Backend:
     try:
-        return FlashInferBackend(device, dtype, shapes)
+        from tailrace.kernels.cuda.backend import FlashInferBackend, Unsupported
+        from tailrace.kernels.cuda.fused import FusedBackend
+    except ImportError as error:
+        raise BackendError(
+            f"Triton does not load ({error}); install the version that torch's CUDA build requires"
+        ) from error
+    runs_triton = torch.cuda.get_device_capability(device) >= (8, 0)
+    if not runs_triton and any(isinstance(shape, Recurrent) for shape in shapes):
+        raise BackendError(
+            "The kernels for recurrent layers need a GPU of compute capability 8.0 or later; "
+            "use --kernels reference"
+        )
+    try:
+        return (FusedBackend if runs_triton else FlashInferBackend)(device, dtype, shapes)
     except Unsupported as error:
         raise BackendError(str(error)) from error
 

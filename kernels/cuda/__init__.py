@@ -1,1 +1,1 @@
-"""The FlashInfer back end, for NVIDIA GPUs."""
+"""The back end for NVIDIA GPUs: FlashInfer's kernels, ours in Triton, and CUDA graphs."""

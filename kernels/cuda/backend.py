@@ -13,16 +13,18 @@ import structlog
 import torch
 from torch import Tensor
 
-from tailrace.kernels.cuda.attention import Attention
+from tailrace.kernels.cuda.attention import Attention, attention_shapes
 from tailrace.kernels.cuda.graphs import DecodeGraphs
-from tailrace.kernels.interface import Executor, Forward, Plan, Step
+from tailrace.kernels.cuda.plan import CudaPlan
+from tailrace.kernels.cuda.tables import Slots, slot_columns, token_columns, upload
+from tailrace.kernels.interface import AXES, Executor, Forward, Inputs, Plan, Step
 from tailrace.kernels.reference import ReferenceBackend
-from tailrace.kernels.state import Cache, PagedKV, Span
+from tailrace.kernels.state import Cache, PagedKV, Span, State
 
 log = structlog.get_logger()
 
-_HEAD_DIMS = (64, 128, 256, 512)
-_PROBE_TOLERANCE = 0.05  # Several roundings of bfloat16, on values of about 1.
+HEAD_DIMS = (64, 128, 256, 512)
+PROBE_TOLERANCE = 0.05  # Several roundings of bfloat16, on values of about 1.
 
 
 class Unsupported(Exception):
@@ -32,40 +34,48 @@ class Unsupported(Exception):
 class FlashInferBackend(ReferenceBackend):
     name = "flashinfer"
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, shapes: Sequence[PagedKV]) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, shapes: Sequence[State]) -> None:
         super().__init__(device, dtype)
-        _check_supported(dtype, shapes)
-        library = _import_flashinfer()
+        paged = {shape for shape in shapes if isinstance(shape, PagedKV)}
+        _check_supported(dtype, paged)
+        self._library = _import_flashinfer()
         log.info("Loading FlashInfer's kernels; the first start compiles them, which takes minutes")
         try:
             with torch.cuda.device(device):
-                self._attention = Attention(library, device, dtype, self.page_size)
-                errors = [self._probe(shape) for shape in set(shapes)]
+                self._attention = Attention(self._library, device, dtype, self.page_size)
+                errors = [self._probe(shape) for shape in paged]
         # Compilers, the driver and FlashInfer's own checks each raise types of their own.
         except Exception as error:
             log.debug("FlashInfer failed", exc_info=True)
             raise Unsupported(
-                f"FlashInfer could not compile or run its kernels ({_summary(error)}); it needs "
+                f"FlashInfer could not compile or run its kernels ({summary(error)}); it needs "
                 "nvcc, from the CUDA toolkit of torch's version, on PATH or under CUDA_HOME"
             ) from error
-        if not all(error < _PROBE_TOLERANCE for error in errors):
+        if not all(error < PROBE_TOLERANCE for error in errors):
             raise Unsupported(
                 "FlashInfer's attention differs from the reference's on this GPU; "
                 "use --kernels reference, and report it with the output of `make test-cuda`"
             )
 
-    def allocate(self, shape: PagedKV, pages: int) -> Cache:
-        """The page past those asked for takes the writes of a graph's padding."""
+    def allocate(self, shape: State, pages: int) -> Cache:
+        """The page or slot past those asked for takes the writes of a graph's padding."""
         return super().allocate(shape, pages + 1)
 
     def plan(self, spans: Sequence[Span], caches: Sequence[Cache]) -> Plan:
-        return self._attention.plan(spans, (cache.shape for cache in caches))
+        # Kernels run on the current device, which is set for each thread.
+        torch.cuda.set_device(self.device)
+        attention = self._attention.plan(spans, attention_shapes(caches))
+        return CudaPlan(attention, Slots(*upload(slot_columns(spans), self.device)))
+
+    def inputs(self, step: Step, caches: Sequence[Cache]) -> Inputs:
+        plan = self.plan(step.spans, caches)
+        tokens, positions, rows, places = upload(token_columns(step), self.device)
+        return Inputs(tokens, positions, rows, plan, places.view(-1, AXES), step.embeddings)
 
     def executor(self, forward: Forward, caches: Sequence[Cache], max_spans: int) -> Executor:
         graphs = self._capture(forward, caches, max_spans)
 
         def execute(step: Step) -> Tensor:
-            # The current device is set per thread, and graphs replay on the current one's stream.
             with torch.cuda.device(self.device):
                 logits = graphs.run(step) if graphs else None
                 return forward(self.inputs(step, caches), caches) if logits is None else logits
@@ -75,12 +85,11 @@ class FlashInferBackend(ReferenceBackend):
     def _capture(
         self, forward: Forward, caches: Sequence[Cache], max_spans: int
     ) -> DecodeGraphs | None:
-        (pages,) = {len(cache.data) for cache in caches}  # Layers share one page table.
         try:
             with torch.cuda.device(self.device):
-                return DecodeGraphs(self._attention, forward, caches, max_spans, pages - 1)
+                return DecodeGraphs(self._attention, forward, caches, max_spans)
         except RuntimeError as error:
-            log.warning("Decoding without CUDA graphs, which is slower", reason=_summary(error))
+            log.warning("Decoding without CUDA graphs, which is slower", reason=summary(error))
             return None
 
     def _probe(self, shape: PagedKV) -> float:
@@ -93,27 +102,29 @@ class FlashInferBackend(ReferenceBackend):
         ours.data.fill_(torch.nan)
         heads = [shape.heads, shape.kv_heads, shape.kv_heads]
         generator = torch.Generator().manual_seed(0)
-        prompt = self.page_size + 3
+        sinks = torch.linspace(-2, 4, shape.heads, device=self.device) if shape.sinks else None
+        prompt, pages = self.page_size + 3, [1, 0]
         differences = []
-        for span in (Span(0, prompt, [1, 0]), Span(prompt, 1, [1, 0])):
+        for span in (Span(0, prompt, pages, pages), Span(prompt, 1, pages, pages)):
             qkv = torch.randn(span.length, sum(heads), shape.head_dim, generator=generator)
             q, k, v = qkv.to(self.device, self.dtype).split_with_sizes(heads, dim=1)
-            actual = self.plan([span], [ours]).run(q, k, v, ours)
-            differences.append(actual - reference.plan([span], [theirs]).run(q, k, v, theirs))
+            actual = self.plan([span], [ours]).run(q, k, v, ours, sinks)
+            expected = reference.plan([span], [theirs]).run(q, k, v, theirs, sinks)
+            differences.append(actual - expected)
         return float(torch.cat(differences).abs().max())
 
 
-def _check_supported(dtype: torch.dtype, shapes: Sequence[PagedKV]) -> None:
+def _check_supported(dtype: torch.dtype, shapes: set[PagedKV]) -> None:
     if dtype not in (torch.bfloat16, torch.float16):
         raise Unsupported(
             f"FlashInfer has no kernels for {str(dtype).removeprefix('torch.')}; "
             "use --dtype bfloat16 or float16"
         )
     for shape in shapes:
-        if shape.head_dim not in _HEAD_DIMS:
+        if shape.head_dim not in HEAD_DIMS:
             raise Unsupported(
                 f"FlashInfer has no kernels for heads of size {shape.head_dim}, only for "
-                f"{', '.join(map(str, _HEAD_DIMS))}; use --kernels reference"
+                f"{', '.join(map(str, HEAD_DIMS))}; use --kernels reference"
             )
 
 
@@ -126,9 +137,9 @@ def _import_flashinfer() -> ModuleType:
     # It loads shared libraries, checks versions and makes folders as it is imported.
     except Exception as error:
         raise Unsupported(
-            f"FlashInfer does not load ({_summary(error)}); install Tailrace with its `cuda` extra"
+            f"FlashInfer does not load ({summary(error)}); install Tailrace with its `cuda` extra"
         ) from error
 
 
-def _summary(error: Exception) -> str:
+def summary(error: Exception) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".:") or type(error).__name__

@@ -8,9 +8,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tailrace.kernels.cuda.attention import Attention, AttentionPlan, PageTables
-from tailrace.kernels.interface import Forward, Inputs, Step
-from tailrace.kernels.state import Cache, Span
+from tailrace.kernels.cuda.attention import Attention, attention_shapes
+from tailrace.kernels.cuda.plan import CudaPlan
+from tailrace.kernels.cuda.tables import (
+    Columns,
+    PageTables,
+    Slots,
+    pack,
+    slot_columns,
+    token_columns,
+    unpack,
+)
+from tailrace.kernels.interface import AXES, Forward, Inputs, Step
+from tailrace.kernels.state import Cache, PagedKV, Span
 
 # Past the largest, a step takes so long that launches no longer matter.
 BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
@@ -19,34 +29,28 @@ MAX_TABLE_PAGES = 2**22
 
 
 class _Graph(NamedTuple):
-    plan: AttentionPlan
+    packed: Tensor  # The columns of a step.
+    plan: CudaPlan
     recording: torch.cuda.CUDAGraph
 
 
 class DecodeGraphs:
-    """One graph for each batch size. All of them read and write the same buffers.
+    """One graph for each batch size. All of them share their page tables and their logits.
 
-    A step is padded to the next size with one-token sequences on the scratch page.
+    A step is padded to the next size with one-token sequences on each cache's last page or slot.
     """
 
     def __init__(
-        self,
-        attention: Attention,
-        forward: Forward,
-        caches: Sequence[Cache],
-        max_spans: int,
-        scratch_page: int,
+        self, attention: Attention, forward: Forward, caches: Sequence[Cache], max_spans: int
     ) -> None:
         self._attention = attention
-        self._padding = Span(0, 1, [scratch_page])
+        self._padding = _padding(caches)
         sizes = sorted({min(size, max_spans) for size in BATCH_SIZES})
-        largest, device = sizes[-1], attention.device
-        self._tokens = torch.zeros(largest, dtype=torch.int64, device=device)
-        self._counting = torch.arange(largest + 1, dtype=torch.int32, device=device)
-        self._positions = self._counting.new_zeros(largest)
-        self._page_offsets = self._counting.new_zeros(largest + 1)
-        self._last_page_fill = self._counting.new_zeros(largest)
-        self._pages = self._counting.new_zeros(min(largest * (scratch_page + 1), MAX_TABLE_PAGES))
+        pages = min(sizes[-1] * max(len(cache.data) for cache in caches), MAX_TABLE_PAGES)
+        self._buffers = {
+            shape: _buffers(sizes[-1], pages, attention.device)
+            for shape in attention_shapes(caches)
+        }
         self._logits: Tensor | None = None
         self._pool = torch.cuda.graph_pool_handle()
         # Largest first, so that the others fit into the memory that it leaves in the pool.
@@ -56,50 +60,87 @@ class DecodeGraphs:
         """The step's logits, or `None` if no graph fits it."""
         count = len(step.spans)
         size = min((size for size in self._graphs if size >= count), default=None)
-        if size is None or len(step.tokens) != count:
+        if size is None or len(step.tokens) != count or step.embeddings is not None:
             return None
-        tables = self._padded(step.spans, size)
-        if len(tables.pages) > len(self._pages):
+        columns, tables = self._padded(step, size)
+        if any(len(tables[shape].pages) > len(own.pages) for shape, own in self._buffers.items()):
             return None
         graph = self._graphs[size]
-        self._load(graph.plan, step.tokens, tables)
+        self._load(graph, columns, tables)
         graph.recording.replay()
         assert self._logits is not None
         return self._logits[:count] if len(step.rows) == count else self._logits[step.rows]
 
     def _capture(self, forward: Forward, caches: Sequence[Cache], size: int) -> _Graph:
-        buffers = PageTables(
-            token_offsets=self._counting[: size + 1],
-            page_offsets=self._page_offsets[: size + 1],
-            pages=self._pages,
-            last_page_fill=self._last_page_fill[:size],
-            token_spans=self._counting[:size],
-            token_positions=self._positions[:size],
+        columns, tables = self._padded(Step([], [], []), size)
+        packed = pack(columns).to(self._attention.device)
+        tokens, positions, rows, places, *slots = unpack(packed, columns)
+        plan = CudaPlan(
+            {
+                shape: self._attention.for_graph(_first(buffers, size))
+                for shape, buffers in self._buffers.items()
+            },
+            Slots(*slots),
         )
-        shapes = {cache.shape for cache in caches}
-        wrappers = {shape: self._attention.graph_wrapper(buffers) for shape in shapes}
-        plan = AttentionPlan(self._attention.library, wrappers, buffers)
-        self._load(plan, [], self._padded([], size))
-
-        def logits() -> Tensor:
-            positions, rows = buffers.token_positions.long(), buffers.token_spans.long()
-            return forward(Inputs(self._tokens[:size], positions, rows, plan, positions), caches)
-
-        warm_up = logits()  # Libraries set themselves up on first use, which capture forbids.
+        inputs = Inputs(tokens, positions, rows, plan, places.view(-1, AXES))
+        graph = _Graph(packed, plan, torch.cuda.CUDAGraph())
+        self._load(graph, columns, tables)
+        warm_up = forward(inputs, caches)  # First use compiles and loads, which capture forbids.
         if self._logits is None:
             self._logits = warm_up
-        recording = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(recording, pool=self._pool, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph.recording, pool=self._pool, capture_error_mode="thread_local"):
             # Copied out, or each graph would keep logits of its own for good.
-            self._logits[:size].copy_(logits())
-        return _Graph(plan, recording)
+            self._logits[:size].copy_(forward(inputs, caches))
+        return graph
 
-    def _padded(self, spans: list[Span], size: int) -> PageTables:
-        padding = [self._padding] * (size - len(spans))
-        return PageTables.of(spans + padding, self._attention.page_size)
+    def _padded(self, step: Step, size: int) -> tuple[Columns, dict[PagedKV, PageTables]]:
+        extra = size - len(step.spans)
+        spans = step.spans + [self._padding] * extra
+        places = step.places and step.places + [0] * (extra * AXES)
+        padded = Step(step.tokens + [0] * extra, spans, list(range(size)), places)
+        page_size = self._attention.page_size
+        tables = {shape: PageTables.of(spans, shape, page_size) for shape in self._buffers}
+        return token_columns(padded) + slot_columns(spans), tables
 
-    def _load(self, plan: AttentionPlan, tokens: list[int], tables: PageTables) -> None:
-        size = len(tables.token_positions)
-        self._attention.prepare(plan.wrappers, tables)
-        self._tokens[:size].copy_(torch.tensor(tokens + [0] * (size - len(tokens))))
-        self._positions[:size].copy_(tables.token_positions)
+    def _load(self, graph: _Graph, columns: Columns, tables: dict[PagedKV, PageTables]) -> None:
+        self._attention.prepare(graph.plan.attention, tables)
+        graph.packed.copy_(pack(columns), non_blocking=True)
+        for shape, table in tables.items():
+            positions = graph.plan.attention[shape].tables.token_positions
+            positions.copy_(table.token_positions, non_blocking=True)
+
+
+def _padding(caches: Sequence[Cache]) -> Span:
+    span = Span(0, 1, ())
+    for cache in caches:
+        scratch = len(cache.data) - 1
+        if not isinstance(cache.shape, PagedKV):
+            span = span._replace(target=scratch)
+        elif cache.shape.window is None:
+            span = span._replace(pages=[scratch])
+        else:
+            span = span._replace(window_pages=[scratch])
+    return span
+
+
+def _buffers(spans: int, pages: int, device: torch.device) -> PageTables:
+    counting = torch.arange(spans + 1, dtype=torch.int32, device=device)
+    return PageTables(
+        token_offsets=counting,
+        page_offsets=counting.new_zeros(spans + 1),
+        pages=counting.new_zeros(pages),
+        last_page_fill=counting.new_zeros(spans),
+        token_spans=counting[:spans],
+        token_positions=counting.new_zeros(spans),
+    )
+
+
+def _first(buffers: PageTables, spans: int) -> PageTables:
+    return PageTables(
+        token_offsets=buffers.token_offsets[: spans + 1],
+        page_offsets=buffers.page_offsets[: spans + 1],
+        pages=buffers.pages,
+        last_page_fill=buffers.last_page_fill[:spans],
+        token_spans=buffers.token_spans[:spans],
+        token_positions=buffers.token_positions[:spans],
+    )

@@ -7,12 +7,15 @@ A graph replays the recorded operations on the recorded memory, and runs no Pyth
 import contextlib
 import inspect
 import itertools
+import math
 import sys
 import types
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
+
+from tests.kernels import triton_interpreter
 
 PLAIN_DECODE_GROUPS = (1, 2, 3, 4, 6, 8, 16)
 
@@ -27,6 +30,15 @@ def bind(function, args, kwargs, known):
 
 def assert_int32(*tensors):
     assert all(x.dtype == torch.int32 and x.ndim == 1 and x.is_contiguous() for x in tensors)
+
+
+def assert_vectors(*tensors):
+    """The kernels read 16 bytes of a half-precision type at a time."""
+    for x in tensors:
+        assert x.dtype == tensors[0].dtype != torch.float32
+        assert x.stride(-1) == 1
+        assert x.numel()
+        assert not any(n % 8 for n in (x.storage_offset(), x.shape[-1], *x.stride()[:-1]))
 
 
 class Device:
@@ -86,18 +98,25 @@ class Wrapper:
         self.planned, self.head_dim = call, head_dim
 
     def run(self, *args, **kwargs):
-        call = bind(self.real.run, (self, *args), kwargs, "q paged_kv_cache")
+        call = bind(self.real.run, (self, *args), kwargs, "q paged_kv_cache return_lse")
         q, cache, plan = call.q, call.paged_kv_cache, self.planned
         assert (q.dtype, cache.dtype) == (plan.q_data_type, plan.kv_data_type or plan.q_data_type)
         assert q.shape[1:] == (plan.num_qo_heads, self.head_dim)
-        assert q.stride(-1) == 1
+        assert_vectors(q)
+        assert getattr(call, "lse_base", "log2") == "log2"
         assert cache.shape[1:] == (2, plan.page_size, plan.num_kv_heads, self.head_dim)
         # A launch fixes the addresses of the tables, not their contents.
         tables, causal, scale = self.tables, self.causal, plan.sm_scale or self.head_dim**-0.5
         with _disable_current_modes():
             out = torch.full(q.shape, torch.nan, dtype=q.dtype)
-        self.device.launch(lambda: out.copy_(paged_attention(q, cache, *tables, causal, scale)))
-        return out
+            lse = torch.full(q.shape[:2], torch.nan)
+
+        def kernel():
+            results = paged_attention(q, cache, *tables, causal, scale, plan.window_left)
+            out[:], lse[:] = results
+
+        self.device.launch(kernel)
+        return (out, lse) if call.return_lse else out
 
 
 class Prefill(Wrapper):
@@ -108,7 +127,7 @@ class Prefill(Wrapper):
     def plan(self, *args, **kwargs):
         tables = "qo_indptr paged_kv_indptr paged_kv_indices paged_kv_last_page_len"
         rest = "num_qo_heads num_kv_heads head_dim_qk page_size causal sm_scale"
-        known = f"{tables} {rest} q_data_type kv_data_type"
+        known = f"{tables} {rest} window_left q_data_type kv_data_type"
         call = bind(self.real.plan, (self, *args), kwargs, known)
         self.start_plan(call, call.head_dim_qk)
         self.tables = [getattr(call, name).clone() for name in tables.split()]
@@ -131,7 +150,7 @@ class Decode(Wrapper):
         tables = "indptr indices last_page_len"
         rest = "num_qo_heads num_kv_heads head_dim page_size sm_scale q_data_type kv_data_type"
         # The public method takes any keyword, and passes it on.
-        call = bind(self.real._plan_impl, (self, *args), kwargs, f"{tables} {rest}")
+        call = bind(self.real._plan_impl, (self, *args), kwargs, f"{tables} {rest} window_left")
         self.start_plan(call, call.head_dim)
         group = call.num_qo_heads // call.num_kv_heads
         assert self.options.use_tensor_cores or group in PLAIN_DECODE_GROUPS
@@ -145,11 +164,12 @@ class Decode(Wrapper):
         self.tables = [torch.arange(len(call.indptr), dtype=torch.int32), *pages]
 
 
-def paged_attention(q, cache, qo_indptr, indptr, indices, last_page_len, causal, scale):
+def paged_attention(q, cache, qo_indptr, indptr, indices, last_page_len, causal, scale, left=-1):
+    """The output, and the base-2 logarithm of each softmax's sum."""
     assert_int32(qo_indptr, indptr, indices, last_page_len)
     assert qo_indptr[-1] == len(q)
     page_size, group = cache.shape[2], q.shape[1] // cache.shape[3]
-    outputs = []
+    outputs, sums = [], []
     for (first, last), (begin, end), fill in zip(
         itertools.pairwise(qo_indptr.tolist()),
         itertools.pairwise(indptr.tolist()),
@@ -157,6 +177,7 @@ def paged_attention(q, cache, qo_indptr, indptr, indices, last_page_len, causal,
         strict=True,
     ):
         assert 1 <= fill <= page_size
+        assert (indices[begin:end] >= 0).all()
         length = (end - begin - 1) * page_size + fill
         slots = cache[indices[begin:end]].transpose(0, 1).flatten(1, 2)[:, :length]
         keys, values = slots.float().repeat_interleave(group, dim=2)
@@ -164,8 +185,14 @@ def paged_attention(q, cache, qo_indptr, indptr, indices, last_page_len, causal,
         if causal:  # The last query sees the last key.
             future = torch.ones(last - first, length).triu(length - (last - first) + 1).bool()
             scores = scores.masked_fill(future, -torch.inf)
+        if left >= 0:
+            passed = (
+                torch.ones(last - first, length).tril(length - (last - first) - left - 1).bool()
+            )
+            scores = scores.masked_fill(passed, -torch.inf)
+        sums.append(scores.logsumexp(dim=-1).T / math.log(2))
         outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(dim=-1), values))
-    return torch.cat(outputs)
+    return torch.cat(outputs), torch.cat(sums)
 
 
 def append(call):
@@ -175,12 +202,40 @@ def append(call):
     assert call.kv_layout == "NHD"
     assert len(call.kv_indptr) == len(call.kv_last_page_len) + 1
     assert len(call.append_key) == len(call.batch_indices) == len(call.positions)
-    assert call.append_key.stride(-1) == call.append_value.stride(-1) == 1
+    assert_vectors(call.append_key, call.append_value)
     cache, page_size = call.paged_kv_cache, call.paged_kv_cache.shape[2]
     entries = call.kv_indptr[call.batch_indices] + call.positions // page_size
     assert (entries < call.kv_indptr[call.batch_indices + 1]).all()
     pages, slots = call.kv_indices[entries], call.positions % page_size
     cache[pages, 0, slots], cache[pages, 1, slots] = call.append_key, call.append_value
+
+
+def rmsnorm(call):
+    assert_vectors(call.input, call.weight)
+    assert call.backend == "cuda"
+    x = call.input.float()
+    return (x * (x.square().mean(-1, keepdim=True) + call.eps).rsqrt() * call.weight).to(
+        call.input.dtype
+    )
+
+
+def silu_and_mul(call):
+    assert call.input.is_contiguous()
+    gate, up = call.input.chunk(2, dim=-1)
+    assert_vectors(gate, up)
+    return torch.nn.functional.silu(gate) * up
+
+
+def rope(call):
+    assert_vectors(call.query, call.key)
+    assert call.is_neox
+    assert call.positions.is_contiguous()
+    assert call.cos_sin_cache.dtype == torch.float32
+    turns = torch.complex(*call.cos_sin_cache[call.positions, None].chunk(2, dim=-1))
+    for x in (call.query, call.key):
+        heads = x.view(len(x), -1, call.head_size)
+        turned = torch.complex(*heads.float().chunk(2, dim=-1)) * turns
+        heads.copy_(torch.cat([turned.real, turned.imag], dim=-1))
 
 
 def install(monkeypatch):
@@ -215,6 +270,16 @@ def install(monkeypatch):
 
     library = types.ModuleType("flashinfer")
     library.append_paged_kv_cache = append_paged_kv_cache
+    library.rmsnorm = lambda *args, **kwargs: rmsnorm(
+        bind(real.rmsnorm, args, kwargs, "input weight eps backend")
+    )
+    library.silu_and_mul = lambda *args, **kwargs: silu_and_mul(
+        bind(real.silu_and_mul, args, kwargs, "input")
+    )
+    rope_arguments = "positions query key head_size cos_sin_cache"
+    library.apply_rope_with_cos_sin_cache_inplace = lambda *args, **kwargs: rope(
+        bind(real.apply_rope_with_cos_sin_cache_inplace, args, kwargs, rope_arguments)
+    )
     library.BatchPrefillWithPagedKVCacheWrapper = lambda *args, **kwargs: Prefill(
         device, real.BatchPrefillWithPagedKVCacheWrapper, *args, **kwargs
     )
@@ -223,6 +288,8 @@ def install(monkeypatch):
     )
     monkeypatch.setitem(sys.modules, "flashinfer", library)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    triton_interpreter.install(monkeypatch, device.launch)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
     monkeypatch.setattr(torch.cuda, "synchronize", device.synchronize)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     monkeypatch.setattr(torch.cuda, "graph", capture)

@@ -1,4 +1,7 @@
-"""Tests that take `device` run over the stand-in, and on a real card under `pytest -m cuda`."""
+"""Tests that take `device` run over the stand-in, and on a real card under `pytest -m cuda`.
+
+A card compiles attention for each dtype and head size, with a window and without, so these are few.
+"""
 
 import os
 import shutil
@@ -10,12 +13,13 @@ import torch
 from structlog.testing import capture_logs
 
 from tailrace.kernels.cuda import graphs
-from tailrace.kernels.cuda.attention import PageTables
 from tailrace.kernels.cuda.backend import FlashInferBackend, Unsupported
+from tailrace.kernels.cuda.fused import FusedBackend
+from tailrace.kernels.cuda.tables import PageTables
 from tailrace.kernels.interface import Step
 from tailrace.kernels.reference import ReferenceBackend
 from tailrace.kernels.select import select_backend
-from tailrace.kernels.state import PagedKV, Span
+from tailrace.kernels.state import NOWHERE, PagedKV, Span
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model
 from tests.kernels import flashinfer_stand_in
@@ -75,11 +79,16 @@ class Served:
             )
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize(
-    "shape",
-    [SHAPE, PagedKV(7, 1, 64, 0.2), PagedKV(3, 3, 128, 0.05), PagedKV(10, 2, 256, 0.0625)],
-    ids=lambda shape: f"{shape.heads}-{shape.kv_heads}-{shape.head_dim}",
+    ("dtype", "shape"),
+    [
+        (torch.float16, SHAPE),
+        (torch.float16, PagedKV(7, 1, 64, 0.2, sinks=True)),
+        (torch.float16, PagedKV(4, 2, 64, 0.125, window=5)),
+        (torch.float16, PagedKV(8, 1, 64, 0.125, window=17, sinks=True)),
+        (torch.bfloat16, PagedKV(3, 3, 128, 0.05)),
+        (torch.bfloat16, PagedKV(10, 2, 128, 0.0625, sinks=True)),
+    ],
 )
 def test_attention_equals_the_reference_among_stale_nan(device, dtype, shape):
     backend, reference = (
@@ -89,7 +98,7 @@ def test_attention_equals_the_reference_among_stale_nan(device, dtype, shape):
     ours, theirs = backend.allocate(shape, PAGES), reference.allocate(shape, PAGES)
     ours.data.fill_(torch.nan)
     first, second, fork = [7, 2, 9, 11], [0, 5], [7, 3]  # With pages to spare, and a shared one.
-    heads = [shape.heads, shape.kv_heads, shape.kv_heads]
+    heads = shape.heads + 2 * shape.kv_heads
     generator = torch.Generator().manual_seed(0)
     for spans in (
         [Span(0, 21, first), Span(0, 1, second)],
@@ -98,11 +107,57 @@ def test_attention_equals_the_reference_among_stale_nan(device, dtype, shape):
         [Span(31, 1, first), Span(15, 1, second), Span(21, 1, fork)],
         [Span(32, 1, first), Span(16, 1, second)],
     ):
+        spans = [within_reach(span, shape) for span in spans]
         tokens = sum(span.length for span in spans)
-        qkv = torch.randn(tokens, sum(heads), shape.head_dim, generator=generator).to(dtype)
-        actual = backend.plan(spans, [ours]).run(*qkv.to(device).split(heads, dim=1), ours)
-        expected = reference.plan(spans, [theirs]).run(*qkv.float().split(heads, dim=1), theirs)
-        torch.testing.assert_close(actual.to(CPU, torch.float32), expected, atol=0.03, rtol=0)
+        qkv = torch.randn(tokens, heads, shape.head_dim, generator=generator).to(dtype)
+        actual, expected = (
+            attend(side, spans, qkv, cache)
+            for side, cache in [(backend, ours), (reference, theirs)]
+        )
+        torch.testing.assert_close(actual, expected, atol=0.03, rtol=0)
+
+
+def within_reach(span, shape):
+    if shape.window is None:
+        return span
+    passed = span.first_visible(shape) // 16
+    return span._replace(pages=(), window_pages=[NOWHERE] * passed + span.pages[passed:])
+
+
+def attend(backend, spans, qkv, cache):
+    shape = cache.shape
+    heads = [shape.heads, shape.kv_heads, shape.kv_heads]
+    q, k, v = qkv.to(backend.device, backend.dtype).split(heads, dim=1)
+    sinks = torch.linspace(-1, 5, shape.heads, device=backend.device) if shape.sinks else None
+    return backend.plan(spans, [cache]).run(q, k, v, cache, sinks).to(CPU, torch.float32)
+
+
+def test_long_window_equals_the_reference_where_flashinfer_splits_it(device):
+    shape = PagedKV(4, 2, 64, 0.125, window=600, sinks=True)
+    sides = FlashInferBackend(device, torch.float16, [shape]), ReferenceBackend(CPU, torch.float32)
+    caches = [side.allocate(shape, 64) for side in sides]
+    caches[0].data.fill_(torch.nan)
+    generator = torch.Generator().manual_seed(0)
+    for start, length in [(0, 900), (900, 70), (970, 1)]:
+        spans = [within_reach(Span(start, length, list(range(64))), shape)]
+        qkv = torch.randn(length, 8, 64, generator=generator).half()
+        actual, expected = (attend(s, spans, qkv, c) for s, c in zip(sides, caches, strict=True))
+        torch.testing.assert_close(actual, expected, atol=0.01, rtol=0)
+
+
+def test_flashinfers_other_kernels_pass_their_probes(device):
+    with capture_logs() as logs:
+        backend = FusedBackend(device, torch.float16, [])
+    assert backend.borrowed == {"rmsnorm", "rope", "silu_and_mul"}, logs
+
+
+@pytest.mark.parametrize("fault", [lambda call: call.input * 0, lambda call: 1 / 0])
+def test_our_kernel_replaces_one_that_fails_its_probe(stand_in, monkeypatch, fault):
+    monkeypatch.setattr(flashinfer_stand_in, "rmsnorm", fault)
+    backend = FusedBackend(CPU, torch.float16, [])
+    assert backend.borrowed == {"rope", "silu_and_mul"}
+    x = torch.full((2, 64), 3, dtype=torch.float16)
+    torch.testing.assert_close(backend.rms_norm(x, x[0], 1e-6), x)
 
 
 def test_model_equals_transformers_through_prefill_and_graphs(device, folder):
@@ -142,7 +197,7 @@ def test_flashinfer_is_the_default_on_a_card():
         dtype="auto",
         kernels="auto",
         threads=None,
-        stored_dtype=torch.bfloat16,
+        stored_dtype=torch.float16,
         shapes=[SHAPE],
     )
     assert backend.name == "flashinfer"
@@ -175,7 +230,8 @@ def test_model_that_cannot_be_captured_runs_eagerly(stand_in):
 def test_page_tables_mean_to_flashinfer_what_they_mean_to_us():
     from flashinfer.page import get_seq_lens
 
-    tables = PageTables.of([Span(0, 16, [4, 1]), Span(16, 1, [2, 3]), Span(30, 2, [0, 5, 6])], 16)
+    spans = [Span(0, 16, [4, 1]), Span(16, 1, [2, 3]), Span(30, 2, [0, 5, 6])]
+    tables = PageTables.of(spans, SHAPE, 16)
     assert get_seq_lens(tables.page_offsets, tables.last_page_fill, 16).tolist() == [16, 17, 32]
     assert tables.pages.tolist() == [4, 2, 3, 0, 5]
 
@@ -186,11 +242,13 @@ def test_stand_in_equals_flashinfers_own_reference_at_page_size_one():
     generator = torch.Generator().manual_seed(0)
     q, cache = (torch.randn(size, generator=generator) for size in [(5, 4, 64), (9, 2, 1, 2, 64)])
     spans = [Span(2, 3, [8, 1, 4, 0, 6]), Span(1, 2, [3, 7, 2])]
-    t = PageTables.of(spans, page_size=1)
+    t = PageTables.of(spans, SHAPE, page_size=1)
     tables = (t.token_offsets, t.page_offsets, t.pages)
-    expected, _ = _gqa_paged_prefill_reference(q, *cache.unbind(1), *tables, 0.2)
-    actual = flashinfer_stand_in.paged_attention(q, cache, *tables, t.last_page_fill, True, 0.2)
-    torch.testing.assert_close(actual.bfloat16(), expected)
+    expected, expected_lse = _gqa_paged_prefill_reference(q, *cache.unbind(1), *tables, 0.2)
+    actual, lse = flashinfer_stand_in.paged_attention(
+        q, cache, *tables, t.last_page_fill, True, 0.2
+    )
+    torch.testing.assert_close((actual.bfloat16(), lse), (expected, expected_lse))
 
 
 @pytest.mark.parametrize(
@@ -219,7 +277,7 @@ def test_failed_compilation_is_found_at_start(stand_in, monkeypatch):
 
 @pytest.mark.parametrize("fault", [0.0, torch.nan])
 def test_wrong_attention_is_found_at_start(stand_in, monkeypatch, fault):
-    monkeypatch.setattr(flashinfer_stand_in, "paged_attention", lambda q, *rest: q * fault)
+    monkeypatch.setattr(flashinfer_stand_in, "paged_attention", lambda q, *rest: (q * fault, 0))
     with pytest.raises(Unsupported, match="differs from the reference"):
         FlashInferBackend(CPU, torch.float16, [SHAPE])
 

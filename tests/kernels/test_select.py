@@ -1,4 +1,5 @@
 import os
+import subprocess
 import sys
 
 import pytest
@@ -6,7 +7,7 @@ import torch
 from structlog.testing import capture_logs
 
 from tailrace.kernels.select import BackendError, select_backend, usable_cores
-from tailrace.kernels.state import PagedKV
+from tailrace.kernels.state import PagedKV, Recurrent
 
 
 def select(**choices):
@@ -79,6 +80,23 @@ def test_shape_that_flashinfer_lacks_falls_back_unless_asked_for(two_cards):
     assert "size 80" in logs[0]["reason"]
     with pytest.raises(BackendError, match="size 80"):
         select(device="cuda", kernels="flashinfer")
+
+
+def test_recurrent_layers_fall_back_on_a_card_too_old_for_triton(two_cards):
+    with capture_logs() as logs:
+        assert select(device="cuda:1", shapes=[Recurrent((3, 8))]).name == "reference"
+    assert "capability 8.0" in logs[0]["reason"]
+
+
+def test_missing_triton_is_named(two_cards, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tailrace.kernels.cuda.fused", None)
+    with pytest.raises(BackendError, match="Triton does not load"):
+        select(device="cuda", kernels="flashinfer")
+
+
+def test_triton_is_imported_only_for_a_card():
+    code = "import sys, tailrace.kernels.select; sys.exit('triton' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 @pytest.mark.parametrize(

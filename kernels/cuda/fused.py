@@ -1,0 +1,144 @@
+"""The back end from SM80 up: one kernel for each operation that torch would take several for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import structlog
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tailrace.kernels.cuda.attention import is_aligned
+from tailrace.kernels.cuda.backend import (
+    HEAD_DIMS,
+    PROBE_TOLERANCE,
+    FlashInferBackend,
+    Unsupported,
+    summary,
+)
+from tailrace.kernels.cuda.experts import GroupedBank
+from tailrace.kernels.cuda.gate import gate
+from tailrace.kernels.cuda.mix import mix
+from tailrace.kernels.cuda.norm import rms_norm
+from tailrace.kernels.cuda.rope import rope
+from tailrace.kernels.cuda.route import route
+from tailrace.kernels.cuda.sample import sample
+from tailrace.kernels.experts import ExpertBank, ExpertShape, Router, Routing
+from tailrace.kernels.interface import Activation, Backend, Draw, Linear
+from tailrace.kernels.reference import ReferenceBackend
+from tailrace.kernels.state import State
+
+log = structlog.get_logger()
+
+
+class FusedBackend(FlashInferBackend):
+    """FlashInfer's kernel serves if it takes the operands and passed at start. Else ours does."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, shapes: Sequence[State]) -> None:
+        super().__init__(device, dtype, shapes)
+        self._check_triton()
+        self.borrowed = set(_PROBES)
+        with ThreadPoolExecutor() as pool:  # Each waits for a compiler of its own.
+            faults = dict(zip(_PROBES, pool.map(self._fault, _PROBES.values()), strict=True))
+        for name, fault in faults.items():
+            if fault is not None:
+                log.info("Using our kernel in place of FlashInfer's", kernel=name, reason=fault)
+                self.borrowed.remove(name)
+
+    def gated_linear(self, gate: Tensor, up: Tensor) -> Linear:
+        both = torch.cat([gate, up])
+
+        def project(x: Tensor) -> Tensor:
+            pairs = functional.linear(x, both)
+            gated, plain = pairs.chunk(2, dim=-1)
+            if not self._borrows("silu_and_mul", plain):
+                return self.gate(plain, gated, "silu")
+            out: Tensor = self._library.silu_and_mul(pairs)
+            return out
+
+        return project
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        if x.ndim == 2 and self._borrows("rmsnorm", x, weight):
+            # Its other kernels need compilers that may be missing, and vary with the row count.
+            out: Tensor = self._library.rmsnorm(x, weight, eps, backend="cuda")
+            return out
+        return rms_norm(x, None, weight, eps, self.dtype)
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        # FlashInfer's overwrites `x`, which a model may still need.
+        return rms_norm(x, residual, weight, eps, self.dtype)
+
+    def rope(
+        self, q: Tensor, k: Tensor, positions: Tensor, table: Tensor, axes: Tensor | None = None
+    ) -> None:
+        size = q.shape[-1]
+        plain = axes is None and table.shape[1] == q.stride(1) == k.stride(1) == size
+        if plain and size in HEAD_DIMS and self._borrows("rope", q, k):
+            self._library.apply_rope_with_cos_sin_cache_inplace(
+                positions.contiguous(), q.flatten(1), k.flatten(1), size, table
+            )
+        else:
+            rope(q, k, positions, table, axes)
+
+    def gate(self, x: Tensor, by: Tensor, activation: Activation) -> Tensor:
+        return gate(x, by, activation)
+
+    def route(self, logits: Tensor, router: Router) -> Routing:
+        return route(logits, router)
+
+    def expert_bank(self, shape: ExpertShape, slots: int) -> ExpertBank:
+        return GroupedBank(shape, slots, self.device, self.dtype)
+
+    def mix_experts(self, outputs: Tensor, routing: Routing) -> Tensor:
+        return mix(outputs, routing)
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        with torch.cuda.device(self.device):
+            return sample(logits, draws)
+
+    def _borrows(self, kernel: str, *operands: Tensor) -> bool:
+        return kernel in self.borrowed and all(
+            x.dtype == self.dtype and x.numel() and x.shape[-1] % 8 == 0 and is_aligned(x)
+            for x in operands
+        )
+
+    def _check_triton(self) -> None:
+        try:
+            with torch.cuda.device(self.device):
+                x = torch.ones(1, 16, device=self.device)
+                gate(x, x, "silu")
+        except Exception as error:  # From a compiler, the linker or the driver.
+            log.debug("Triton failed", exc_info=True)
+            raise Unsupported(
+                f"Triton could not compile or run a kernel ({summary(error)}); "
+                "it needs a C compiler and Python's headers"
+            ) from error
+
+    def _fault(self, probe: Callable[[Backend, Tensor], Tensor]) -> str | None:
+        x = torch.rand(3, 256, generator=torch.Generator().manual_seed(0)) - 0.5
+        try:
+            with torch.cuda.device(self.device):
+                actual, expected = (
+                    probe(backend, x.to(self.device, self.dtype))
+                    for backend in (self, ReferenceBackend(self.device, self.dtype))
+                )
+                error = float((actual - expected).abs().max() / expected.abs().max())
+        except Exception as failure:  # As for attention, the types are many.
+            return summary(failure)
+        return None if error < PROBE_TOLERANCE else "it differs from the reference"
+
+
+def _probe_rope(backend: Backend, x: Tensor) -> Tensor:
+    q, k = x.view(3, 4, 64).split_with_sizes([3, 1], dim=1)
+    backend.rope(q, k, torch.tensor([2, 0, 1], device=x.device), x[:, :64].float())
+    return x
+
+
+_PROBES: dict[str, Callable[[Backend, Tensor], Tensor]] = {
+    "rmsnorm": lambda backend, x: backend.rms_norm(x, x[0], 1e-6),
+    "rope": _probe_rope,
+    "silu_and_mul": lambda backend, x: backend.gated_linear(x.repeat(8, 1), -x.repeat(8, 1))(x),
+}

@@ -1,0 +1,98 @@
+"""Whole models on the GPU back end: over the stand-in and the interpreter, and on a real card."""
+
+import pytest
+import torch
+from structlog.testing import capture_logs
+
+from tailrace.kernels.cuda.fused import FusedBackend
+from tailrace.kernels.interface import Step
+from tailrace.kernels.reference import ReferenceBackend
+from tailrace.kernels.state import NOWHERE, PagedKV, Recurrent, Span
+from tailrace.worker.models.checkpoint import Checkpoint
+from tailrace.worker.models.loader import load_model
+from tests.kernels import flashinfer_stand_in
+from tests.support.checkpoints import tiny_checkpoint
+from tests.worker.models.running import our_logits, random_tokens
+
+pytestmark = pytest.mark.timeout(1800)  # On a card, the first use of each kernel compiles it.
+
+CPU = torch.device("cpu")
+# The interpreter is slow, and these use every operation between them.
+INTERPRETED = ["qwen3_5_moe_text", "gpt_oss", "zaya"]
+FAMILIES = ["llama", "qwen2", "qwen3", "mistral", "qwen3_moe", "qwen3_next", "qwen3_5_text"]
+CHANGES = {
+    "qwen3_5_moe_text": {
+        "num_hidden_layers": 2,
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 2,
+        "linear_value_head_dim": 16,
+    }
+}
+
+
+def cases(interpreted):
+    real = [pytest.param("cuda", name, marks=pytest.mark.cuda) for name in INTERPRETED + FAMILIES]
+    return pytest.mark.parametrize(("place", "family"), [*real, *(("cpu", n) for n in interpreted)])
+
+
+@pytest.fixture
+def backend(place, monkeypatch):
+    if place == "cpu":
+        flashinfer_stand_in.install(monkeypatch)
+    return FusedBackend(CPU if place == "cpu" else torch.device("cuda", 0), torch.float16, [])
+
+
+@pytest.fixture
+def folder(tmp_path, family):
+    return tiny_checkpoint(tmp_path, family, head_dim=64, **CHANGES.get(family, {}))
+
+
+@cases(INTERPRETED)
+def test_family_equals_the_reference_and_is_captured(backend, folder):
+    sequences = random_tokens(*((28,) if backend.device == CPU else (70, 21, 45)))
+    chunks = (26, 1, 1) if backend.device == CPU else (19, 1, 1, 1, 1, 1, 1)
+    with capture_logs() as logs:
+        actual = torch.cat(our_logits(folder, backend, sequences, chunks))
+    assert not [entry for entry in logs if "graphs" in entry["event"]]
+    reference = ReferenceBackend(CPU, torch.float32)
+    errors = (
+        (actual - torch.cat(our_logits(folder, reference, sequences, chunks))).abs().amax(dim=1)
+    )
+    # Rounding may turn a close choice of experts, and with it a few rows.
+    assert errors.quantile(0.8) < 0.15
+    assert actual.isfinite().all()
+
+
+@cases(["qwen3_5_moe_text"])
+def test_graph_equals_an_eager_step_and_padding_touches_no_live_state(backend, folder, monkeypatch):
+    monkeypatch.setattr("tailrace.kernels.cuda.graphs.BATCH_SIZES", (3,))
+    model = load_model(Checkpoint.open(str(folder)), backend, 64)
+    counts = [
+        3 if isinstance(shape, Recurrent) else 4 if shape.window is None else 2
+        for shape in model.state
+    ]
+    ours, theirs = (list(map(backend.allocate, model.state, counts)) for _ in range(2))
+    for cache in ours + theirs:
+        cache.data.fill_(torch.nan)
+    execute = backend.executor(model.forward, ours, 3)
+    for step in (
+        Step([5, 6], [Span(0, 1, [3], [1], NOWHERE, 2), Span(0, 1, [0], [0], NOWHERE, 0)], [0, 1]),
+        Step([7, 8], [Span(1, 1, [0], [0], 0, 1), Span(1, 1, [3], [1], 2, 2)], [1], [9, 3, 40] * 2),
+    ):
+        expected = model.forward(backend.inputs(step, theirs), theirs)
+        torch.testing.assert_close(execute(step), expected, atol=0.05, rtol=0)
+        for a, b in zip(ours, theirs, strict=True):
+            torch.testing.assert_close(a.data[:-1], b.data[:-1], atol=0.05, rtol=0, equal_nan=True)
+
+
+def test_step_with_embeddings_is_not_replayed(monkeypatch):
+    flashinfer_stand_in.install(monkeypatch)
+    backend = FusedBackend(CPU, torch.float16, [])
+    table = backend.vocabulary(torch.zeros(4, 8))
+
+    def forward(inputs, caches):
+        return table.embed(inputs.tokens, inputs.embeddings)
+
+    execute = backend.executor(forward, [backend.allocate(PagedKV(1, 1, 64, 1.0), 1)], 1)
+    assert execute(Step([-1], [Span(0, 1, [0])], [0], embeddings=torch.ones(1, 8))).all()

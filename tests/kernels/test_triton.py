@@ -1,0 +1,238 @@
+"""Tests that take `on` run in Triton's interpreter, and on a real card under `pytest -m cuda`."""
+
+import json
+import random
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+
+from tailrace.kernels import sampling
+from tailrace.kernels.cuda import sample as sampler
+from tailrace.kernels.cuda.convolve import convolve
+from tailrace.kernels.cuda.delta_rule import delta_rule
+from tailrace.kernels.cuda.experts import GroupedBank
+from tailrace.kernels.cuda.gate import gate
+from tailrace.kernels.cuda.group import group
+from tailrace.kernels.cuda.mix import mix
+from tailrace.kernels.cuda.norm import rms_norm
+from tailrace.kernels.cuda.rope import rope
+from tailrace.kernels.cuda.route import route
+from tailrace.kernels.cuda.tables import Slots, slot_columns, upload
+from tailrace.kernels.experts import NO_EXPERT, Clamped, Expert, ExpertShape, Router, Routing
+from tailrace.kernels.interface import NO_TOKEN, Convolution, Decay, Draw
+from tailrace.kernels.reference import ReferenceBackend
+from tailrace.kernels.state import NOWHERE, Recurrent, Span
+from tests.kernels import triton_interpreter
+
+SHARED_KIB = {80: 163, 90: 227, 120: 99}
+# A fresh start, a fork from a shared source, a step in place, and spans shorter than the taps.
+STEPS = [
+    [Span(0, 11, [], [], NOWHERE, 2), Span(0, 1, [], [], NOWHERE, 0)],
+    [Span(11, 2, [], [], 2, 1), Span(1, 1, [], [], 0, 0), Span(11, 6, [], [], 2, 3)],
+]
+
+
+class Operands:
+    def __init__(self, device, dtype):
+        self.device, self.dtype = torch.device(device), dtype
+        self.reference = ReferenceBackend(self.device, dtype)
+        self.generator = torch.Generator().manual_seed(0)
+
+    def wide(self, *size):
+        return torch.randn(size, generator=self.generator).to(self.device)
+
+    def view(self, *size):
+        """Of an activation, with gaps between its rows."""
+        return self.wide(*size[:-1], size[-1] + 3).to(self.dtype)[..., 1:-2]
+
+    def integers(self, low, high, *size):
+        return torch.randint(low, high, size, generator=self.generator).to(self.device)
+
+    def assert_close(self, actual, expected):
+        tolerance = {torch.float32: 1e-4, torch.bfloat16: 0.03}[self.dtype]
+        torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance, equal_nan=True)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def on(request, monkeypatch):
+    if request.param == "cuda":
+        return Operands("cuda", torch.bfloat16)
+    triton_interpreter.install(monkeypatch)
+    return Operands("cpu", torch.float32)  # The interpreter cannot multiply in bfloat16.
+
+
+@pytest.mark.parametrize("size", [(19, 70), (5, 3, 24), (1, 2880), (0, 64)])
+def test_norm_equals_the_reference(on, size):
+    x, weight = on.view(*size), on.wide(size[-1])
+    expected = on.reference.rms_norm(x, weight, 1e-3)
+    on.assert_close(rms_norm(x, None, weight, 1e-3, on.dtype), expected)
+
+
+@pytest.mark.parametrize("wide", [False, True])
+def test_norm_adds_to_the_residual_in_place(on, wide):
+    x, weight, ours = on.view(19, 70), on.wide(70), (on.wide if wide else on.view)(19, 70)
+    theirs = ours.clone()
+    expected = on.reference.add_rms_norm(x, theirs, weight, 1e-6)
+    on.assert_close((rms_norm(x, ours, weight, 1e-6, on.dtype), ours), (expected, theirs))
+
+
+@pytest.mark.parametrize(("half", "by_axis"), [(12, False), (5, False), (5, True)])
+def test_rope_equals_the_reference(on, half, by_axis):
+    ours, table = on.view(7, 6, 24), on.wide(50, 2 * half)
+    theirs, places = ours.clone(), on.integers(0, 50, 7, 3)
+    positions, axes = (places, on.integers(0, 3, half)) if by_axis else (places[:, 1], None)
+    rope(ours[:, :3], ours[:, 3:5], positions, table, axes)
+    on.reference.rope(theirs[:, :3], theirs[:, 3:5], positions, table, axes)
+    on.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("activation", ["silu", "sigmoid", "gelu"])
+@pytest.mark.parametrize(("size", "by"), [((19, 70), (19, 1)), ((5, 3, 24), (5, 3, 24))])
+def test_gate_equals_the_reference(on, activation, size, by):
+    x, by = on.view(*size), on.view(*by) * 4
+    on.assert_close(gate(x, by, activation), on.reference.gate(x, by, activation))
+
+
+@pytest.mark.parametrize(
+    ("width", "experts", "top_k", "normalise", "biased"),
+    [(5, 5, 5, False, False), (130, 130, 3, True, False), (9, 8, 1, False, True)],
+)
+def test_routing_equals_the_reference_ties_included(on, width, experts, top_k, normalise, biased):
+    logits = (on.view(37, width) * 2).round()
+    router = Router(experts, top_k, normalise, on.wide(width) / 20 if biased else None)
+    torch.testing.assert_close(route(logits, router), on.reference.route(logits, router))
+
+
+def test_routing_of_nan_stays_in_range(on):
+    routing = route(on.view(2, 5) * torch.nan, Router(5, 2, True))
+    assert routing.experts.tolist() == [[0, 1]] * 2
+    assert routing.weights.isnan().all()
+
+
+def test_mix_leaves_out_skipped_picks(on):
+    outputs = on.view(19, 3, 70)
+    routing = Routing(on.integers(NO_EXPERT, 3, 19, 3).int(), on.wide(19, 3))
+    outputs[routing.experts == NO_EXPERT] = torch.nan
+    on.assert_close(mix(outputs, routing), on.reference.mix_experts(outputs, routing))
+
+
+@pytest.mark.parametrize(("picks", "used"), [(1, 9), (7, 9), (64, 1), (1100, 0), (1100, 9)])
+def test_tiles_hold_each_pick_once_under_its_own_slot(on, picks, used):
+    slots = on.integers(NO_EXPERT, used, picks).int()
+    order, tiles = (x.tolist() for x in group(slots, 9, 16))
+    found = [(pick, slot) for slot, first, end in tiles for pick in order[first:end][:16]]
+    assert sorted(found) == [pair for pair in enumerate(slots.tolist()) if pair[1] != NO_EXPERT]
+
+
+def random_expert(on, shape):
+    sizes = [(shape.inner, shape.hidden)] * 2 + [(shape.hidden, shape.inner)]
+    biases = tuple(on.wide(size[0]) for size in sizes) if shape.bias else None
+    return Expert(*(on.wide(*size).cpu() / size[1] ** 0.5 for size in sizes), biases)
+
+
+@pytest.mark.parametrize("tokens", [1, 29, 131])
+@pytest.mark.parametrize(
+    "shape", [ExpertShape(144, 48), ExpertShape(70, 37, True, Clamped(1.0, 1.702))], ids=str
+)
+def test_experts_equal_the_reference(on, shape, tokens):
+    ours, theirs = GroupedBank(shape, 3, on.device, on.dtype), on.reference.expert_bank(shape, 3)
+    for slot in range(3):
+        expert = random_expert(on, shape)
+        ours.load(slot, expert)
+        theirs.load(slot, expert)
+    x, slots = on.view(tokens, shape.hidden), on.integers(NO_EXPERT, 3, tokens, 2).int()
+    out = x.new_full((tokens, 2, shape.hidden), torch.nan)
+    on.assert_close(ours(x, slots, out.clone()), theirs(x, slots, out))
+
+
+def test_expert_gives_the_same_bits_in_any_slot_and_any_company(on):
+    shape = ExpertShape(144, 48)
+    whole, single = (GroupedBank(shape, slots, on.device, on.dtype) for slots in (3, 1))
+    x, slots = on.view(9, 144), on.integers(0, 3, 9, 2).int()
+    out = None
+    for slot in range(3):
+        expert = random_expert(on, shape)
+        whole.load(slot, expert)
+        single.load(0, expert)
+        out = single(x, torch.where(slots == slot, 0, NO_EXPERT).int(), out)
+    assert torch.equal(out, whole(x, slots))
+
+
+def recurrent_steps(on, shape):
+    ours, theirs = (on.reference.allocate(shape, 5) for _ in range(2))
+    for cache in (ours, theirs):
+        cache.data.fill_(torch.nan)
+    for spans in STEPS:
+        slots = Slots(*upload(slot_columns(spans), on.device))
+        yield len(slots.token_spans), ours.data, slots, on.reference.plan(spans, [theirs]), theirs
+        torch.testing.assert_close(ours.data, theirs.data, atol=1e-4, rtol=1e-4, equal_nan=True)
+
+
+@pytest.mark.parametrize(("taps", "inputs", "channels"), [(4, 1, 150), (2, 12, 36)])
+def test_convolution_equals_the_reference(on, taps, inputs, channels):
+    bias = on.wide(channels) if inputs > 1 else None
+    convolution = Convolution(on.wide(channels, inputs, taps).permute(2, 1, 0), bias, inputs == 1)
+    shape = Recurrent.of_convolution(channels, taps)
+    for tokens, states, slots, plan, cache in recurrent_steps(on, shape):
+        x = on.view(tokens, channels)
+        on.assert_close(
+            convolve(x, convolution, states, slots), plan.convolve(x, convolution, cache)
+        )
+
+
+@pytest.mark.parametrize(("key_heads", "key_dim", "value_dim"), [(2, 12, 21), (1, 128, 16)])
+def test_delta_rule_equals_the_reference(on, key_heads, key_dim, value_dim):
+    heads = 2 * key_heads
+    decay = Decay(on.wide(heads).exp() / 8, on.wide(heads))
+    shape = Recurrent.of_delta_rule(heads, key_dim, value_dim)
+    for tokens, states, slots, plan, cache in recurrent_steps(on, shape):
+        q, k = (on.view(tokens, key_heads, key_dim) for _ in range(2))
+        v, a, b = on.view(tokens, heads, value_dim), on.view(tokens, heads), on.view(tokens, heads)
+        a[3, 0] = 200  # Whose exponential overflows.
+        actual = delta_rule(q, k, v, a, b, decay, states, slots)
+        on.assert_close(actual, plan.delta_rule(q, k, v, a, b, decay, cache))
+
+
+def test_sampling_equals_its_definition(on, monkeypatch):
+    rows, size = (512, 50257) if on.device.type == "cuda" else (48, 300)
+    if size < sampler._BLOCK:
+        monkeypatch.setattr(sampler, "_BLOCK", 256)
+    rng = random.Random(0)
+    draws = [
+        Draw(
+            rng.getrandbits(64),
+            rng.choice([0.0, 1e-30, 0.7, 1.0, 2.0, 5.0]),
+            rng.choice([0, 0, 1, 5, 40, 10**12]),
+            rng.choice([1.0, 1.0, 0.9, 0.3, 0.0]),
+            rng.choice([0.0, 0.0, 0.2]),
+        )
+        for _ in range(rows)
+    ]
+    logits = on.wide(rows, size) * 3
+    logits[::2] = logits[::2].round()
+    logits[::3, 9:] = -torch.inf
+    assert sampler.sample(logits, draws) == sampling.sample(logits.cpu(), draws)
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_row_with_no_valid_token_harms_no_other(on, temperature):
+    logits = on.wide(4, 300)
+    logits[0, 7], logits[1, 299], logits[2], logits[3, 5] = torch.nan, torch.inf, -torch.inf, 99
+    draws = [Draw(1, temperature, 3, 0.5)] * 4
+    assert sampler.sample(logits, draws) == [NO_TOKEN, NO_TOKEN, NO_TOKEN, 5]
+
+
+def test_kernels_compile_once_for_each_card_within_its_shared_memory():
+    command = [sys.executable, "-m", "tests.kernels.triton_compiler", *map(str, SHARED_KIB)]
+    output = subprocess.check_output(command, cwd=Path(__file__).parents[2])
+    once = "rms_norm rope gate route mix group convolve remember delta_rule sample"
+    for capability, limit in SHARED_KIB.items():
+        names, shared = zip(*json.loads(output)[str(capability)], strict=True)
+        assert max(shared) <= limit * 1024
+        # Two projections, on tiles for few tokens and for many.
+        expected = {f"_{name}": 1 for name in once.split()} | {"_grouped_product": 4}
+        assert Counter(names) == expected

@@ -1,0 +1,33 @@
+"""Runs Triton kernels on a CPU for the length of one test.
+
+`TRITON_INTERPRET` would do so for the whole process, and so for the tests meant for a card.
+"""
+
+import functools
+
+import numpy
+
+
+def install(monkeypatch, launch=lambda kernel: kernel()):
+    from triton.language import zeros
+    from triton.runtime.interpreter import InterpretedFunction, _patch_lang
+    from triton.runtime.jit import JITFunction
+
+    interpreted = functools.cache(InterpretedFunction)
+
+    def run(self, *args, **kwargs):
+        @numpy.errstate(all="ignore")
+        def kernel():
+            patches = _patch_lang(zeros.fn)  # Triton's own helpers use a module that ours do not.
+            try:
+                interpreted(self.fn).run(*args, **kwargs)
+            finally:
+                patches.restore()
+
+        launch(kernel)
+
+    def call(self, *args, **kwargs):
+        return interpreted(self.fn).rewrite()(*args, **kwargs)
+
+    monkeypatch.setattr(JITFunction, "run", run)
+    monkeypatch.setattr(JITFunction, "__call__", call)
