@@ -17,9 +17,9 @@ from tests.worker.models.running import our_logits, random_tokens
 pytestmark = pytest.mark.timeout(1800)  # On a card, the first use of each kernel compiles it.
 
 CPU = torch.device("cpu")
-# The interpreter is slow, and these use every operation between them.
-INTERPRETED = ["qwen3_5_moe_text", "gpt_oss", "zaya"]
-FAMILIES = ["llama", "qwen2", "qwen3", "mistral", "qwen3_moe", "qwen3_next", "qwen3_5_text"]
+# The interpreter is slow, and these use every Triton kernel of a forward pass between them.
+INTERPRETED = ["qwen3_5_moe_text", "gpt_oss"]
+FAMILIES = ["llama", "qwen2", "qwen3", "mistral", "qwen3_moe", "qwen3_next", "qwen3_5_text", "zaya"]
 CHANGES = {
     "qwen3_5_moe_text": {
         "num_hidden_layers": 2,

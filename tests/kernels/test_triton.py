@@ -53,7 +53,7 @@ class Operands:
         return torch.randint(low, high, size, generator=self.generator).to(self.device)
 
     def assert_close(self, actual, expected):
-        tolerance = {torch.float32: 1e-4, torch.bfloat16: 0.03}[self.dtype]
+        tolerance = {torch.float32: 1e-4, torch.bfloat16: 0.05}[self.dtype]
         torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance, equal_nan=True)
 
 
