@@ -122,14 +122,14 @@ class PlannedAttention:
             kv_last_page_len=self.tables.last_page_fill,
             kv_layout=_LAYOUT,
         )
-        attended: Tensor
         if sinks is None:
             attended = self.wrapper.run(q, pages)
         else:
             # The tokens keep `mass / (mass + exp(sink))` of the softmax.
             attended, log2_mass = self.wrapper.run(q, pages, return_lse=True)
             attended.mul_(torch.sigmoid(log2_mass * math.log(2) - sinks)[..., None])
-        return attended.flatten(1)
+        out: Tensor = attended.flatten(1)
+        return out
 
 
 def is_aligned(x: Tensor) -> bool:
