@@ -25,6 +25,7 @@ class Shown(_Stored, frozen=True):
     prompt: int
     start: int  # The position of its first token.
     hash: str
+    size: tuple[int, int]  # Width and height, once upright.
 
 
 class Accepted(_Stored, frozen=True, tag=0):

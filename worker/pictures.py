@@ -1,22 +1,25 @@
-"""Encodes a chat that has pictures, or says which of them cannot be shown to the model, and why."""
+"""A job's pictures: from its chat to its prompt, and from its log to the engine."""
 
 from __future__ import annotations
 
 from bisect import bisect_left
 
 from tailrace.protocol.errors import RequestError
+from tailrace.protocol.events import Accepted, Shown
 from tailrace.protocol.jobs import Chat, Picture
-from tailrace.protocol.pictures import Album
+from tailrace.protocol.pictures import Album, open_album
+from tailrace.protocol.records import BrokenLog
+from tailrace.worker.engine.sequence import Media
 from tailrace.worker.served import ServedModel
 from tailrace.worker.text.history.pictures import in_prompt_order, with_first_pictures
 from tailrace.worker.text.template import ChatTemplate
-from tailrace.worker.vision import PictureError, Vision
+from tailrace.worker.vision import PictureError, Vision, decoding
 
 
 def encode_chat(
-    chat: Chat, model: ServedModel, album: Album
-) -> tuple[list[int], list[tuple[int, str]]]:
-    """The prompt's ids, and for each picture in it the position of its first token and its hash."""
+    chat: Chat, model: ServedModel, album: Album, index: int
+) -> tuple[list[int], list[Shown]]:
+    """For the job's prompt at this index. Raises `RequestError`, naming any picture at fault."""
     if not (pictures := in_prompt_order(chat.messages)):
         return model.template.encode(chat), []
     if (vision := model.vision) is None:
@@ -26,39 +29,32 @@ def encode_chat(
         )
         raise _refusal(pictures[0], reason, "unsupported_content")
 
-    placeholder = vision.placeholder_id
-    bare = _with_placeholders(chat, model.template, placeholder)
-    runs = _runs(pictures, vision, album)
-    ids: list[int] = []
-    starts: list[tuple[int, str]] = []
-    for token in bare:
-        if token == placeholder:
-            starts.append((len(ids), name := pictures[len(starts)].source))
-            ids += runs[name]
-        else:
-            ids.append(token)
-    return ids, starts
-
-
-def _runs(pictures: list[Picture], vision: Vision, album: Album) -> dict[str, list[int]]:
-    """The tokens of each picture, by its hash."""
+    bare = _with_placeholders(chat, model.template, vision.placeholder_id)
     for picture in pictures:
         if picture.source not in album:
             raise _refusal(picture, "it was not stored with its job; send the request again")
-    files = [album[picture.source] for picture in pictures]
+    try:
+        checked = vision.check([album[picture.source] for picture in pictures])
+    except PictureError as error:
+        raise _refusal(pictures[error.number - 1], str(error)) from error
+    ids, starts = vision.expand(bare, checked)
+    placed = zip(starts, pictures, checked, strict=True)
+    return ids, [Shown(index, start, named.source, seen.size) for start, named, seen in placed]
 
-    def fault(count: int) -> str:
-        try:  # Together, as some limits are on their sum.
-            vision.expand([vision.placeholder_id] * count, files[:count])
-        except PictureError as error:
-            return str(error)
-        return ""
 
-    if fault(len(files)):
-        count = bisect_left(range(len(files)), True, 1, key=lambda n: bool(fault(n)))
-        raise _refusal(pictures[count - 1], fault(count))
-    names = {picture.source for picture in pictures}
-    return {name: vision.expand([vision.placeholder_id], [album[name]]) for name in names}
+def open_media(job: Accepted, stored_album: bytes, vision: Vision | None) -> dict[int, Media]:
+    """For each prompt that has pictures, by its index."""
+    if not job.pictures:
+        return {}
+    if vision is None:
+        raise BrokenLog("the job has pictures, and this worker has no vision encoder")
+    album = open_album(stored_album)
+    by_prompt: dict[int, list[decoding.Picture]] = {}
+    for shown in job.pictures:
+        own = by_prompt.setdefault(shown.prompt, [])
+        digest, size = bytes.fromhex(shown.hash), decoding.Size(*shown.size)
+        own.append(decoding.Picture(len(own) + 1, album[shown.hash], digest, size))
+    return {index: vision.media(job.prompts[index], own) for index, own in by_prompt.items()}
 
 
 def _with_placeholders(chat: Chat, template: ChatTemplate, placeholder: int) -> list[int]:

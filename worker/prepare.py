@@ -76,8 +76,8 @@ class _Preparation:
         prompts = []
         pictures: list[Shown] = []
         for index, prompt in enumerate(task.prompts):
-            ids, starts = self._encode(prompt)
-            pictures += (Shown(index, *start) for start in starts)
+            ids, shown = self._encode(prompt, index)
+            pictures += shown
             if not ids:
                 raise RequestError(f"`{_field(prompt)}` holds no token.", param=_field(prompt))
             if len(ids) > longest:
@@ -139,14 +139,13 @@ class _Preparation:
         top_k = sampling.top_k if 0 < (sampling.top_k or 0) < self._model.vocab_size else 0
         return msgspec.structs.replace(sampling, seed=seed, top_k=top_k)
 
-    def _encode(self, prompt: Prompt) -> tuple[tuple[int, ...], list[tuple[int, str]]]:
-        """Its ids, and the start and the hash of each picture."""
+    def _encode(self, prompt: Prompt, index: int = 0) -> tuple[tuple[int, ...], list[Shown]]:
         if isinstance(prompt, RawTokens):
             return prompt.ids, []
         self._refuse_hopeless(prompt)
         if isinstance(prompt, Chat):
-            ids, starts = encode_chat(prompt, self._model, self._album)
-            return tuple(ids), starts
+            ids, shown = encode_chat(prompt, self._model, self._album, index)
+            return tuple(ids), shown
         ids = self._tokenizer.encode(prompt.text, add_special_tokens=prompt.add_special_tokens)
         return tuple(ids), []
 

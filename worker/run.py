@@ -18,14 +18,14 @@ from tailrace.protocol.events import (
     Scored,
     Tokens,
 )
-from tailrace.protocol.pictures import open_album
 from tailrace.protocol.records import BrokenLog
 from tailrace.worker.choice import Choice
 from tailrace.worker.constraints import is_constrained, start_matchers
 from tailrace.worker.controllers import Generating, Scoring
 from tailrace.worker.engine.engine import Engine
 from tailrace.worker.engine.grammar import GrammarError, Matcher
-from tailrace.worker.engine.sequence import Likelihood, Media, Score, Sequence
+from tailrace.worker.engine.sequence import Likelihood, Score, Sequence
+from tailrace.worker.pictures import open_media
 from tailrace.worker.served import ServedModel
 
 _IDLE_WAIT = 0.005  # Seconds that an engine with nothing else to do waits for a grammar.
@@ -58,7 +58,7 @@ class Run:
         self._scored_prompts: set[int] = set()
         self._compiling: Future[dict[int, Matcher]] | None = None
         self._matchers: dict[int, Matcher] = {}
-        self._media = self._open_pictures()
+        self._media = open_media(job, claim.album, model.vision)
         self._choices = [
             Choice(index, job, claim.job_id, model, self._events.append)
             for index in range(job.n * len(job.prompts))
@@ -131,17 +131,6 @@ class Run:
         log.error("generation failed", request_id=self.claim.job_id, exc_info=error)
         cause = str(error) if isinstance(error, FloatingPointError) else type(error).__name__
         return Failed(500, "generation_failed", f"Generation failed: {cause}.")
-
-    def _open_pictures(self) -> dict[int, Media]:
-        if not self.job.pictures:
-            return {}
-        if (vision := self._model.vision) is None:
-            raise BrokenLog("the job has pictures, and this worker has no vision encoder")
-        album = open_album(self.claim.album)
-        files: dict[int, list[bytes]] = {}
-        for picture in self.job.pictures:
-            files.setdefault(picture.prompt, []).append(album[picture.hash])
-        return {i: vision.media(list(self.job.prompts[i]), own) for i, own in files.items()}
 
     def _enter(self) -> None:
         for index, prompt in enumerate(self.job.prompts):

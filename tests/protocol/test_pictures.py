@@ -59,7 +59,7 @@ async def test_text_job_stays_in_the_released_pool(submitter, hands, redis_serve
 
 def test_prefixes_differ_from_the_block_in_which_pictures_do():
     text = replace(ACCEPTED, prompts=(tuple(range(130)),))
-    a, b = (prefix_hashes(replace(text, pictures=(Shown(0, 64, name),))) for name in "ab")
+    a, b = (prefix_hashes(replace(text, pictures=(Shown(0, 64, name, (1, 1)),))) for name in "ab")
     assert prefix_hashes(text) == RELEASED_PREFIXES
     assert a[:16] == b[:16] == RELEASED_PREFIXES[:16]
     assert len({a[16:], b[16:], RELEASED_PREFIXES[16:]}) == 3
@@ -73,7 +73,7 @@ async def test_each_holder_gets_the_pictures_and_they_go_with_the_job(
     async with submitter.submit(pictured(), CARD, album=ALBUM):
         claim, _ = first.take()
         assert open_album(claim.album) == ALBUM
-        first.offer(claim, replace(ACCEPTED, pictures=(Shown(0, 1, HASH),)))
+        first.offer(claim, replace(ACCEPTED, pictures=(Shown(0, 1, HASH, (1, 1)),)))
         first.release(first.claim(ROOMY))
         (claim,) = second.claim(ROOMY)
         assert open_album(claim.album) == ALBUM

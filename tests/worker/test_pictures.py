@@ -3,6 +3,7 @@
 import dataclasses
 
 import pytest
+from PIL import Image
 
 from tailrace.protocol.jobs import (
     ApplyTemplate,
@@ -14,6 +15,7 @@ from tailrace.protocol.jobs import (
     Tokenize,
 )
 from tailrace.protocol.pictures import picture_hash, store
+from tailrace.worker.pictures import open_media
 from tailrace.worker.prepare import prepare
 from tailrace.worker.text.template import ChatTemplate
 from tests.support.vision import picture, tiny_vision_checkpoint
@@ -45,10 +47,22 @@ def prepared(task, model):
 def test_accepted_job_says_where_each_picture_starts(model):
     accepted = prepared(Generate((chat(user=[B, A, B]),)), model)
     (ids,), vision = accepted.prompts, model.vision
-    assert list(ids) == vision.expand(model.template.encode(chat(user=[B, A, B])), [B, A, B])
-    for shown, data in zip(accepted.pictures, [B, A, B], strict=True):
-        run = vision.expand([vision.placeholder_id], [data])
-        assert (shown.hash, list(ids[shown.start :][: len(run)])) == (picture_hash(data), run)
+    pictures = vision.check([B, A, B])
+    assert list(ids) == vision.expand(model.template.encode(chat(user=[B, A, B])), pictures)[0]
+    for shown, seen in zip(accepted.pictures, pictures, strict=True):
+        run, _ = vision.expand([vision.placeholder_id], [seen])
+        assert (shown.hash, list(ids[shown.start :][: len(run)])) == (picture_hash(seen.data), run)
+
+
+def test_known_file_is_opened_once_and_never_in_the_engines_thread(model, monkeypatch):
+    task, opened, real = Generate((chat(user=[B, A, B]),)), [], Image.open
+    prepared(task, model)
+    monkeypatch.setattr(Image, "open", lambda file, **how: opened.append(file) or real(file, **how))
+    accepted = prepared(task, model)
+    assert len(opened) == 2
+    media = open_media(accepted, store(Job("j", task), ALBUM).album, model.vision)[0]
+    assert bytes.fromhex(picture_hash(A)) in media.digest(0, len(accepted.prompts[0]))
+    assert len(opened) == 2
 
 
 @pytest.mark.parametrize("kind", [lambda chat: Generate((chat,)), Tokenize, ApplyTemplate])

@@ -14,8 +14,10 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 MAX_PIXELS = 8192 * 8192
 MAX_ASPECT = 200
+MAX_SCANS = 1000  # Of a JPEG. Each is a pass over all the pixels, and may take only ten bytes.
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # JPEG's reader also opens MPO.
+_START_OF_SCAN = b"\xff\xda"  # Compressed pixels never hold it.
 _TOO_LARGE = f"has more than {MAX_PIXELS:,} pixels; scale it down"
 _TURNS = {  # By EXIF orientation. From 5 on, width and height change places.
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -31,6 +33,10 @@ _TURNS = {  # By EXIF orientation. From 5 on, width and height change places.
 class PictureError(ValueError):
     """The request is at fault. The message is for its client."""
 
+    def __init__(self, number: int, complaint: str) -> None:
+        super().__init__(f"Picture {number} {complaint}")
+        self.number = number
+
 
 class Size(NamedTuple):
     width: int
@@ -45,30 +51,34 @@ class Picture:
     data: bytes = field(repr=False)
     digest: bytes
     size: Size  # Once upright.
-    orientation: int
 
     @classmethod
     def open(cls, number: int, data: bytes) -> Picture:
-        """Reads the header alone."""
+        """Reads the header alone, which is as slow as its author wants it to be."""
         with _opened(number, data) as image:
             width, height = image.size
             orientation = _orientation(image)
+            scans = data.count(_START_OF_SCAN) if image.format in ("JPEG", "MPO") else 0
         if width * height > MAX_PIXELS:
-            raise PictureError(f"Picture {number}, of {width}x{height}, {_TOO_LARGE}")
+            raise PictureError(number, f"is {width}x{height}, so it {_TOO_LARGE}")
         if max(width, height) > MAX_ASPECT * min(width, height):
             raise PictureError(
-                f"Picture {number}, of {width}x{height}, has one side more than {MAX_ASPECT} "
-                "times the other; crop or pad it"
+                number,
+                f"is {width}x{height}, with one side more than {MAX_ASPECT} times the other; "
+                "crop or pad it",
             )
+        if scans > MAX_SCANS:
+            raise PictureError(number, f"has more than {MAX_SCANS} scans; save it as a plain JPEG")
         size = Size(height, width) if orientation >= 5 else Size(width, height)
-        return cls(number, data, hashlib.sha256(data).digest(), size, orientation)
+        return cls(number, data, hashlib.sha256(data).digest(), size)
 
     def decode(self) -> Image.Image:
         """The first frame, on white where it is transparent."""
         with _opened(self.number, self.data) as image:
+            orientation = _orientation(image)  # As in `open`, before loading finds more metadata.
             image.load()
             flat = _flatten(image)
-        return flat.transpose(_TURNS[self.orientation]) if self.orientation in _TURNS else flat
+        return flat.transpose(_TURNS[orientation]) if orientation in _TURNS else flat
 
 
 @contextmanager
@@ -77,17 +87,17 @@ def _opened(number: int, data: bytes) -> Iterator[Image.Image]:
         yield Image.open(io.BytesIO(data), formats=_FORMATS)
     except UnidentifiedImageError as error:
         raise PictureError(
-            f"Picture {number} is not a PNG, JPEG, WebP or GIF file, or its header is damaged; "
-            "send it in one of those formats"
+            number,
+            "is not a PNG, JPEG, WebP or GIF file, or its header is damaged; "
+            "send it in one of those formats",
         ) from error
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
-        raise PictureError(f"Picture {number} {_TOO_LARGE}") from error
+        raise PictureError(number, _TOO_LARGE) from error
     except MemoryError:
         raise
     except Exception as error:  # Pillow's readers raise whatever the damage leads them to.
-        raise PictureError(
-            f"Picture {number} is damaged or cut short ({error}); send the whole file"
-        ) from error
+        complaint = f"is damaged or cut short ({error}); send the whole file"
+        raise PictureError(number, complaint) from error
 
 
 def _orientation(image: Image.Image) -> int:

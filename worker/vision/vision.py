@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from tailrace.worker.engine.sequence import Media
 from tailrace.worker.vision.decoding import MAX_PIXELS, Picture, PictureError
 from tailrace.worker.vision.encoder import Encoder
 from tailrace.worker.vision.media import Part, PromptPictures
 from tailrace.worker.vision.recent import Recent
-from tailrace.worker.vision.tower import Layout, Tower
+from tailrace.worker.vision.tower import Tower
 
 MAX_REQUEST_PIXELS = 8 * MAX_PIXELS  # Bounds the time that one request takes from the intake.
 _SOUND_PICTURES = 4096
@@ -24,54 +25,55 @@ class Vision:
         self._max_tokens = max_tokens
         self._sound = Recent[bytes, bool](_SOUND_PICTURES)  # Each turn sends them all again.
 
-    def expand(self, ids: list[int], pictures: list[bytes]) -> list[int]:
-        """Checks each picture, and puts its tokens in place of its placeholder. Thread-safe."""
-        if (count := ids.count(self.placeholder_id)) != len(pictures):
-            raise PictureError(
-                f"The prompt has {count} picture placeholders for {len(pictures)} pictures; put "
-                "pictures only in messages where the model's chat template shows them"
-            )
-        laid_out = self._lay_out(pictures)
-        for picture, _ in laid_out:
+    def check(self, files: Sequence[bytes]) -> list[Picture]:
+        """Raises `PictureError` unless one request may show all of these. Thread-safe."""
+        opened: dict[bytes, Picture] = {}
+        pixels = tokens = 0
+        for number, data in enumerate(files, 1):
+            if data not in opened:
+                opened[data] = Picture.open(number, data)
+            size = opened[data].size
+            if (pixels := pixels + math.prod(size)) > MAX_REQUEST_PIXELS:
+                raise PictureError(
+                    number,
+                    f"takes the request past {MAX_REQUEST_PIXELS:,} pixels in all; "
+                    "send fewer pictures, or scale them down",
+                )
+            if (tokens := tokens + len(self._tower.layout(size).ids)) > self._max_tokens:
+                raise PictureError(
+                    number,
+                    f"takes the pictures to {tokens} tokens, past the model's maximum context "
+                    f"length of {self._max_tokens}; send fewer or smaller pictures",
+                )
+        for picture in opened.values():
             if not self._sound.get(picture.digest):
                 picture.decode()
                 self._sound.put(picture.digest, True)
-        runs = (layout.ids for _, layout in laid_out)
-        return [new for id in ids for new in (next(runs) if id == self.placeholder_id else (id,))]
+        return [opened[data] for data in files]
 
-    def media(self, prompt_ids: list[int], pictures: list[bytes]) -> Media:
-        """For a prompt that `expand` returned. Reads only the pictures' headers."""
-        laid_out = self._lay_out(pictures)
-        wanted = sum(layout.parts * layout.part_length for _, layout in laid_out)
+    def expand(self, ids: list[int], pictures: Sequence[Picture]) -> tuple[list[int], list[int]]:
+        """The ids with each picture's tokens in place of its placeholder, and where those start."""
+        expanded: list[int] = []
+        starts: list[int] = []
+        for token in ids:
+            if token == self.placeholder_id:
+                size = pictures[len(starts)].size
+                starts.append(len(expanded))
+                expanded += self._tower.layout(size).ids
+            else:
+                expanded.append(token)
+        return expanded, starts
+
+    def media(self, prompt_ids: Sequence[int], pictures: Sequence[Picture]) -> Media:
+        """For a prompt from `expand`. Reads no file, as every stream would wait for that."""
+        layouts = [self._tower.layout(picture.size) for picture in pictures]
+        wanted = sum(layout.parts * layout.part_length for layout in layouts)
         if (count := prompt_ids.count(self.placeholder_id)) != wanted:
-            raise PictureError(
-                f"The prompt has room for {count} picture tokens, but its pictures take {wanted}; "
-                "send the request again"
-            )
+            raise ValueError(f"room for {count} picture tokens, but its pictures take {wanted}")
         parts, end = [], 0
-        for picture, layout in laid_out:
+        for picture, layout in zip(pictures, layouts, strict=True):
             for index in range(layout.parts):
                 start = prompt_ids.index(self.placeholder_id, end)
                 end = start + layout.part_length
                 parts.append(Part(picture, index, start, end, layout.columns))
         return PromptPictures(parts, self.encoder)
-
-    def _lay_out(self, pictures: list[bytes]) -> list[tuple[Picture, Layout]]:
-        laid_out, pixels, tokens = [], 0, 0
-        for number, data in enumerate(pictures, 1):
-            picture = Picture.open(number, data)
-            layout = self._tower.layout(picture.size)
-            pixels += math.prod(picture.size)
-            tokens += len(layout.ids)
-            if pixels > MAX_REQUEST_PIXELS:
-                raise PictureError(
-                    f"Picture {number} takes the request past {MAX_REQUEST_PIXELS:,} pixels in "
-                    "all; send fewer pictures, or scale them down"
-                )
-            if tokens > self._max_tokens:
-                raise PictureError(
-                    f"Picture {number} takes the pictures to {tokens} tokens, past the model's "
-                    f"maximum context length of {self._max_tokens}; send fewer or smaller pictures"
-                )
-            laid_out.append((picture, layout))
-        return laid_out

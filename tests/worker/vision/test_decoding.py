@@ -32,6 +32,12 @@ def claiming(width, height):
     return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
 
 
+def with_scans(count):
+    """A progressive JPEG that repeats its last scan."""
+    data = saved(plain("L", 0), "JPEG", progressive=True)
+    return data[:-2] + data[data.rindex(b"\xff\xda") : -2] * count + data[-2:]
+
+
 def frames(format, **options):
     later = [plain("RGB", "blue")]
     return saved(plain("RGB", RED), format, save_all=True, append_images=later, **options)
@@ -72,6 +78,14 @@ def test_picture_is_turned_upright(format, orientation):
     assert np.array_equal(decode(data), ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
 
 
+def test_exif_behind_the_pixels_of_a_png_leaves_its_size_as_announced():
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    data = saved(plain("RGB", RED), exif=exif)
+    start, end = data.index(b"eXIf") - 4, data.index(b"IDAT") - 4
+    assert decode(data[:start] + data[end:-12] + data[start:end] + data[-12:]).size == (16, 8)
+
+
 @pytest.mark.parametrize(
     ("data", "reason"),
     [
@@ -82,8 +96,9 @@ def test_picture_is_turned_upright(format, orientation):
         (claiming(8193, 8192), "more than 67,108,864 pixels"),
         (claiming(100_000, 100_000), "more than 67,108,864 pixels"),
         (picture(size=(1, 201)), "200 times"),
+        (with_scans(1000), "more than 1000 scans"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_header_alone_refuses(data, reason):
     with pytest.raises(PictureError, match=f"Picture 3.*{reason}"):

@@ -30,8 +30,9 @@ class Scene:
         self._expected = {}
 
     def ask(self, parts):
-        ids, pictures, (prompt, *answer) = expectation(self.oracle, parts)
-        assert self.vision.expand(ids, pictures) == prompt
+        ids, files, (prompt, *answer) = expectation(self.oracle, parts)
+        pictures = self.vision.check(files)
+        assert self.vision.expand(ids, pictures)[0] == prompt
         media = self.vision.media(prompt, pictures) if pictures else None
         asked = sequence(prompt, ANSWER, media=media, logprobs=5, sampling={"temperature": 0})
         self._expected[asked] = answer

@@ -24,11 +24,12 @@ def assert_same_as_transformers(model, sizes):
     pictures = [picture(seed, size) for seed, size in enumerate(sizes)]
     text = oracle.render("\n", *pictures, "\nWhat?")
     inputs = oracle.inputs(text, pictures)
-    ids = vision.expand(oracle.tokenizer.encode(text), pictures)
+    checked = vision.check(pictures)
+    ids, _ = vision.expand(oracle.tokenizer.encode(text), checked)
     assert ids == inputs["input_ids"][0].tolist()
 
     step = Step(list(ids), [Span(0, len(ids), [])], [])
-    vision.media(ids, pictures).fill(step, 0, len(ids))
+    vision.media(ids, checked).fill(step, 0, len(ids))
     second = "image_grid_thw" if "image_grid_thw" in inputs else "pixel_attention_mask"
     with torch.no_grad():
         features = oracle.model.get_image_features(inputs["pixel_values"], inputs[second])

@@ -21,8 +21,9 @@ def vision(sighted):
 
 
 def prompt(vision):
-    ids = vision.expand([7, 8, vision.placeholder_id, 9], [picture()])
-    return ids, vision.media(ids, [picture()])
+    pictures = vision.check([picture()])
+    ids, _ = vision.expand([7, 8, vision.placeholder_id, 9], pictures)
+    return ids, vision.media(ids, pictures)
 
 
 def filled(ids, media):
@@ -31,33 +32,27 @@ def filled(ids, media):
     return step
 
 
-@pytest.mark.parametrize("placeholders", [0, 2])
-def test_each_picture_needs_its_placeholder(vision, placeholders):
-    with pytest.raises(PictureError, match=f"{placeholders} picture placeholders for 1"):
-        vision.expand([vision.placeholder_id] * placeholders, [picture()])
-
-
 def test_damaged_picture_is_named_every_time(vision):
     for _ in range(2):
         with pytest.raises(PictureError, match="Picture 2 is damaged"):
-            vision.expand([vision.placeholder_id] * 2, [picture(), picture()[:500]])
+            vision.check([picture(), picture()[:500]])
 
 
 def test_pictures_past_the_context_are_refused_before_any_is_decoded(vision):
     with pytest.raises(PictureError, match="maximum context length of 2048"):
-        vision.expand([vision.placeholder_id] * 100, [picture()[:500]] * 100)
+        vision.check([picture()[:500]] * 100)
 
 
 def test_pixels_of_a_request_are_limited(vision, monkeypatch):
     monkeypatch.setattr(limits, "MAX_REQUEST_PIXELS", 250)
     with pytest.raises(PictureError, match="Picture 3 takes the request past 250 pixels"):
-        vision.expand([vision.placeholder_id] * 3, [picture(size=(10, 10))] * 3)
+        vision.check([picture(size=(10, 10))] * 3)
 
 
 def test_prompt_must_fit_its_pictures(vision):
     ids, _ = prompt(vision)
-    with pytest.raises(PictureError, match="room for 45 picture tokens, but its pictures take 27"):
-        vision.media(ids, [picture(size=(40, 10))])
+    with pytest.raises(ValueError, match="room for 45 picture tokens, but its pictures take 27"):
+        vision.media(ids, vision.check([picture(size=(40, 10))]))
 
 
 def test_digest_begins_at_the_first_placeholder(vision):
@@ -66,7 +61,7 @@ def test_digest_begins_at_the_first_placeholder(vision):
     assert media.digest(0, first) == media.digest(len(ids) - 1, len(ids) + 16) == b""
     assert media.digest(0, first + 1) not in (
         b"",
-        vision.media(ids, [picture(1)]).digest(0, first + 1),
+        vision.media(ids, vision.check([picture(1)])).digest(0, first + 1),
     )
 
 
