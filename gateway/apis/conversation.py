@@ -55,6 +55,7 @@ class _Message(Struct):
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
     audio: Any = None
+    images: Any = None  # Ollama's place for pictures.
     function_call: Any = None
 
 
@@ -117,6 +118,8 @@ def _tool(tool: _Tool, path: str) -> Tool:
 def _message(message: _Message, path: str) -> Message:
     if message.audio is not None:
         raise unsupported(f"{path}.audio", "is not supported; send text or pictures")
+    if message.images:
+        raise unsupported(f"{path}.images", "is not supported; send 'image_url' parts in 'content'")
     if message.function_call is not None:
         raise unsupported(f"{path}.function_call", "is not supported; use 'tool_calls'")
     pieces: list[Piece]

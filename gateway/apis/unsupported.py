@@ -1,4 +1,4 @@
-"""Fields of OpenAI's and vLLM's that would change the answer, and that Tailrace lacks.
+"""Fields of OpenAI's and others' that would change the answer, and that Tailrace lacks.
 
 To ignore one would give a wrong answer in silence. Many clients send every field that they know,
 though, so each is accepted while it is null or holds a value that asks for nothing.
@@ -26,6 +26,7 @@ NEUTRAL_VALUES: Neutrals = {
     "guided_grammar": (),
     "guided_json": (),
     "guided_regex": (),
+    "image_data": ([],),
     "include_reasoning": (True,),
     "length_penalty": (1,),
     "logits_processors": ([],),

@@ -31,6 +31,7 @@ from tailrace.protocol.submitter import AWAY, Submitter
 
 SMALLEST_WINDOW = 64  # Also with no worker, so that an autoscaler sees the demand.
 
+_ROUND_BYTES = 8 * 2**20  # A short line may stand for large pictures, so `pick` cannot bound this.
 _GRUDGE = 10.0  # Seconds after a refusal in which more lines for that name do not wait again.
 
 log = structlog.get_logger()
@@ -116,6 +117,7 @@ class Feeder:
         starts: list[Argument] = []
         places = []
         refusals = []
+        size = 0
         async for batch, key, stored, owner in paced(rows):
             line = decode_line(stored)
             try:
@@ -132,6 +134,9 @@ class Feeder:
                 if job:
                     starts += (batch, key, *job, line.custom_id)
                     places.append((batch, key))
+                    size += sum(len(part) for part in job if isinstance(part, bytes))
+                    if size >= _ROUND_BYTES:
+                        break
         await settle(self._ledger, refusals, milliseconds(self._settings.result_expiry))
         if not starts:
             return len(refusals)

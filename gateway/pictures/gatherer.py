@@ -6,7 +6,6 @@ import asyncio
 import binascii
 import contextlib
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from urllib.parse import unquote_to_bytes
 
 from aiohttp import web
 from msgspec.structs import replace
@@ -23,6 +22,8 @@ from tailrace.protocol.pictures import Album, picture_hash, pictures_in
 Gathered = tuple[Task, Album]
 
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
+# `unquote` would take a Python step and an object for each of millions of percent signs.
+_ESCAPES = {form % byte: bytes([byte]) for byte in b"+/= \t\r\n" for form in (b"%%%02X", b"%%%02x")}
 
 
 class Gatherer:
@@ -41,7 +42,14 @@ class Gatherer:
             return task, {}
         _limit(pictures, MAX_PICTURES, "pictures")
         distinct: dict[str, Picture] = {}
+        room = self._max_size  # Stored responses would otherwise add a body's worth with each turn.
         for picture in pictures:
+            if (room := room - len(picture.source)) < 0:
+                reason = (
+                    f"a conversation's pictures may take {self._max_size} bytes together in "
+                    "base64; send smaller ones, or begin a new conversation"
+                )
+                raise invalid(picture.param, reason, code="too_many_images")
             distinct.setdefault(picture.source, picture)
         links = [picture for picture in distinct.values() if _is_link(picture)]
         _limit(links, MAX_FETCHED_PICTURES, "pictures by URL")
@@ -123,7 +131,11 @@ def _decode(picture: Picture) -> bytes:
     if not header.lower().endswith(";base64"):
         raise _unreadable(picture, "expected data:MEDIA_TYPE;base64,DATA")
     # Encoders differ in line breaks, padding and alphabet. Anything else would be skipped silently.
-    digits = unquote_to_bytes(text).translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
+    digits = text.encode()
+    if b"%" in digits:
+        for escape, byte in _ESCAPES.items():
+            digits = digits.replace(escape, byte)
+    digits = digits.translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
     try:
         data = binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
     except binascii.Error:

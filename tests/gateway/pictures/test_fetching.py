@@ -2,9 +2,11 @@ import asyncio
 
 import pytest
 
+from tailrace.gateway.batches import feeder
+from tailrace.gateway.batches.ledger import Ledger
 from tailrace.gateway.limits import MAX_FETCHED_PICTURES, MAX_REDIRECTS
 from tailrace.protocol.pictures import pictures_in
-from tests.gateway.batches.support import Producer, line, outcomes
+from tests.gateway.batches.support import Producer, line, numbered, outcomes
 from tests.gateway.conftest import MODEL, until
 from tests.gateway.pictures.conftest import received, show
 from tests.support.pictures import anthropic_part, asking, chat_part, responses_part
@@ -130,3 +132,22 @@ async def test_slow_host_holds_up_no_other_request_or_line(
     assert {path.encode() for path in slow} <= set(shown)
     assert len([request for request in host.requests if request.path in slow]) == 70
     assert producer.kinds_of_key() <= {"results", "seen", "job", "log"}
+
+
+async def test_fetched_lines_go_to_redis_a_few_at_a_time(
+    start_gateway, worker, host, redis_server, cell, monkeypatch
+):
+    sizes, run = [], Ledger.run
+
+    def measuring(ledger, script, *arguments):
+        sizes.append(sum(len(argument) for argument in arguments if isinstance(argument, bytes)))
+        return run(ledger, script, *arguments)
+
+    monkeypatch.setattr(Ledger, "run", measuring)
+    monkeypatch.setattr(feeder, "_ROUND_BYTES", 50_000)
+    await start_gateway(picture_hosts=(host.name,))
+    producer = Producer(redis_server.client, cell)
+    messages = asking(chat_part(f"{host.url}/zeros/30000"))
+    producer.send(numbered(8, messages=messages))
+    assert set(outcomes(await producer.results(8)).values()) == {200}
+    assert max(sizes) < 90_000

@@ -1,6 +1,7 @@
 """A gateway never looks inside a picture, so any bytes stand for one here."""
 
 import base64
+import functools
 from urllib.parse import quote
 
 import openai
@@ -46,10 +47,11 @@ async def test_base64_is_read_however_an_encoder_spells_it(gateway, worker):
         base64.urlsafe_b64encode(data).decode(),
         usual.rstrip("="),
         quote(usual),
+        quote(base64.encodebytes(data), safe="").replace("%2F", "%2f"),
     ]
     links = [f"data:image/jpeg;base64,{text}" for text in spellings]
     assert await show(gateway, *links, f"DATA:;charset=utf-8;BASE64,{usual}") == (200, None)
-    assert received(worker) == [("user", *[data] * 5)]
+    assert received(worker) == [("user", *[data] * 6)]
 
 
 async def test_data_that_cannot_be_read_is_named(gateway, worker):
@@ -76,3 +78,24 @@ async def test_picture_with_no_place_in_a_prompt_is_refused(gateway):
     filed = asking({"type": "input_image", "file_id": "file-1"})
     with pytest.raises(openai.BadRequestError, match="cannot come from a file"):
         await gateway.sdk.responses.create(model=MODEL, input=filed)
+
+
+async def test_stored_turns_cannot_pile_up_more_pictures_than_a_body_holds(start_gateway, worker):
+    gateway = await start_gateway(max_body_size=10_000)
+    create = functools.partial(gateway.sdk.responses.create, model=MODEL)
+    turn = asking(responses_part(bytes(3000)))
+    first = await create(input=turn)
+    second = await create(input=turn, previous_response_id=first.id)
+    with pytest.raises(openai.BadRequestError, match="10000 bytes together") as refusal:
+        await create(input=turn, previous_response_id=second.id)
+    assert (refusal.value.code, refusal.value.param) == ("too_many_images", "input[0].content[0]")
+
+
+async def test_picture_in_another_servers_field_is_refused(gateway, worker):
+    create = functools.partial(gateway.sdk.chat.completions.create, model=MODEL)
+    message = {"role": "user", "content": "What is this?"}
+    with pytest.raises(openai.BadRequestError, match=r"messages\[0\].images.*image_url"):
+        await create(messages=[message | {"images": ["QUJD"]}])
+    with pytest.raises(openai.BadRequestError, match="image_data"):
+        await create(messages=[message], extra_body={"image_data": ["QUJD"]})
+    await create(messages=[message | {"images": []}], extra_body={"image_data": []})
