@@ -8,6 +8,7 @@ import structlog
 
 from tailrace.kernels.interface import NO_TOKEN
 from tailrace.kernels.state import NOWHERE, Span
+from tailrace.protocol.errors import SetupError
 from tailrace.worker.engine.runner import Outcome, Runner
 from tailrace.worker.engine.scheduler import Scheduler, Slice
 from tailrace.worker.engine.sequence import Sequence
@@ -78,11 +79,14 @@ class Engine:
         sequence = part.sequence
         try:
             (outcome,) = self._runner.run([part])
+        except SetupError:
+            raise  # The worker's own files are at fault, and another worker's may be sound.
         except Exception as error:
             # If even this raises, as after a CUDA fault, the sequence is not to blame: the worker
             # stops, and its jobs move on. Nobody shares the last pages, which are not yet computed.
             last_pages = sequence.pages[-1:], sequence.window_pages[-1:]
             self._runner.exercise(Span(0, 1, *last_pages, NOWHERE, sequence.target))
+            self.scheduler.store.forget(sequence)  # Its state may be the cause.
             self._fail(sequence, error)
         else:
             self._deliver(part, outcome)
@@ -93,6 +97,7 @@ class Engine:
         try:
             for token, score in outcome:
                 if token == NO_TOKEN:
+                    self.scheduler.store.forget(sequence)  # Its state may hold NaN.
                     raise FloatingPointError("the model's logits hold NaN, or allow no token")
                 if sequence.scores_prompt:
                     sequence.scored += 1
@@ -105,6 +110,5 @@ class Engine:
             self._fail(sequence, error)
 
     def _fail(self, sequence: Sequence, error: Exception) -> None:
-        self.scheduler.store.forget(sequence)  # Its state may hold NaN.
         self.scheduler.remove(sequence)
         sequence.controller.fail(error)

@@ -50,9 +50,9 @@ class Checkpoint(ABC):
         folder = local or hub.fetch_config(model, revision or None)
         source = _Source(None if local else model, folder, overrides or {})
         family = find_family(source.fields)
-        refuse_quantised(source.fields)
         if family is None:
             return _open_fallback(source, "The architecture has no native file", trust_remote_code)
+        refuse_quantised(source.fields, native=True)
         try:
             config = family.config.parse(source.fields)
         except NotNative as error:
@@ -149,6 +149,7 @@ class _Source:
 
 
 def _open_fallback(source: _Source, reason: str, trust_remote_code: bool) -> FallbackCheckpoint:
+    refuse_quantised(source.fields, native=False)
     from tailrace.worker.models.fallback.architecture import Architecture, has_own_code
 
     fields, code = source.original_spelling, []

@@ -142,11 +142,14 @@ def with_overrides(fields: dict[str, Any], overrides: dict[str, Any]) -> dict[st
     return _merged(_one_rope_spelling(fields), _one_rope_spelling(overrides))
 
 
-def refuse_quantised(fields: dict[str, Any]) -> None:
+def refuse_quantised(fields: dict[str, Any], *, native: bool) -> None:
+    """Only our own files read MXFP4. For any scheme, transformers may fetch and run kernels."""
+    if isinstance(nested := fields.get("text_config"), dict):
+        refuse_quantised(nested, native=native)
     # MLX writes the second key.
     if scheme := fields.get("quantization_config") or fields.get("quantization"):
         method = scheme.get("quant_method") if isinstance(scheme, dict) else None
-        if (fields.get("model_type"), method) == ("gpt_oss", "mxfp4"):
+        if native and (fields.get("model_type"), method) == ("gpt_oss", "mxfp4"):
             return
         raise SetupError(
             f"Quantised checkpoints ({method or 'unnamed method'}) are not supported; "

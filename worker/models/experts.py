@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 from torch import Tensor
 
@@ -37,3 +37,8 @@ def mixture(
     mix = Mixture(builder, name, ExpertShape(hidden, inner), Router(experts, top_k, normalise))
     gate = builder.linear({f"{name}.gate": experts}, hidden, bias=False)
     return lambda x: mix(x, gate(x))
+
+
+def is_sparse(index: int, step: int, dense_layers: Container[int] | None) -> bool:
+    """Qwen's rule for which layers have experts: every `step`th, except those listed."""
+    return (index + 1) % step == 0 and index not in (dense_layers or ())

@@ -6,10 +6,17 @@ from tailrace.worker.models import llama
 from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.config import NotNative
 from tailrace.worker.models.layers import Decoder
+from tailrace.worker.models.rope import Count
 
 
 class Idefics3Config(llama.LlamaConfig, frozen=True, kw_only=True):
     model_type: str = "llama"  # That of `text_config`.
+    # A nested config is saved without the fields that equal Llama's defaults.
+    vocab_size: Count = 32000
+    hidden_size: Count = 4096
+    intermediate_size: Count = 11008
+    num_hidden_layers: Count = 32
+    num_attention_heads: Count = 32
 
     def check(self) -> None:
         if self.model_type != "llama":

@@ -10,6 +10,8 @@ import torch
 
 from tailrace.protocol.errors import SetupError
 
+SMALLER_MODEL = "free some, or use a smaller model"
+
 # The folder under /sys/fs/cgroup, and the names of the limit, the usage and the reclaimable part.
 _CGROUP_V2 = ("", "memory.max", "memory.current", "inactive_file")
 _CGROUP_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
@@ -21,11 +23,10 @@ def free_memory(device: torch.device, root: Path = Path("/")) -> int:
     return max(0, min([psutil.virtual_memory().available, *_room_in_control_groups(root)]))
 
 
-def require_room(weights: int, device: torch.device) -> None:
+def require_room(weights: int, device: torch.device, remedy: str = SMALLER_MODEL) -> None:
     if weights > (free := free_memory(device)):
         raise SetupError(
-            f"The weights need {gib(weights)}, but {device} has only {gib(free)} free; "
-            "free some, or use a smaller model"
+            f"The weights need {gib(weights)}, but {device} has only {gib(free)} free; {remedy}"
         )
 
 

@@ -17,7 +17,7 @@ from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.checkpoint import NativeCheckpoint
 from tailrace.worker.models.expert_cache import ExpertCache
 from tailrace.worker.models.expert_files import expert_parameters
-from tailrace.worker.models.memory import free_memory, gib
+from tailrace.worker.models.memory import SMALLER_MODEL, gib, require_room
 from tailrace.worker.models.model import Capacity, Footprint
 
 log = structlog.get_logger()
@@ -66,12 +66,7 @@ def load_native(
     checkpoint: NativeCheckpoint, backend: Backend, max_positions: int, expert_cache: int | None
 ) -> NativeModel:
     weights, remedy = _memory_need(checkpoint, backend, expert_cache)
-    free = free_memory(backend.device)
-    if weights > free:
-        raise SetupError(
-            f"The weights need {gib(weights)}, but {backend.device} has only {gib(free)} free; "
-            f"{remedy}"
-        )
+    require_room(weights, backend.device, remedy)
     builder = Builder(checkpoint.config, checkpoint.weights, backend, max_positions)
     try:
         forward = checkpoint.family.build(checkpoint.config, builder)
@@ -97,7 +92,7 @@ def _memory_need(
     experts = expert_parameters(checkpoint.weights) * backend.dtype.itemsize
     others = checkpoint.parameters * backend.dtype.itemsize - experts
     if not experts:
-        return others, "free some, or use a smaller model"
+        return others, SMALLER_MODEL
     remedy = (
         f"free some, or keep fewer experts in memory with --expert-cache (they take "
         f"{gib(experts)} in all, and the other weights {gib(others)})"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.config import Config
-from tailrace.worker.models.experts import mixture
+from tailrace.worker.models.experts import is_sparse, mixture
 from tailrace.worker.models.layers import MLP, Attention, Decoder, FeedForward
 from tailrace.worker.models.rope import Count
 
@@ -27,7 +27,7 @@ class Qwen3MoeConfig(Config, frozen=True, kw_only=True):
 
 def build(config: Qwen3MoeConfig, builder: Builder) -> Decoder:
     def feed_forward(name: str, index: int) -> FeedForward:
-        if index in (config.mlp_only_layers or ()) or (index + 1) % config.decoder_sparse_step:
+        if not is_sparse(index, config.decoder_sparse_step, config.mlp_only_layers):
             return MLP(builder, name)
         return mixture(
             builder,

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tailrace.worker.models.builder import Builder
+from tailrace.worker.models.experts import is_sparse
 from tailrace.worker.models.layers import Decoder
 from tailrace.worker.models.qwen_hybrid import HybridConfig, decoder
 from tailrace.worker.models.rope import Count
@@ -19,8 +20,8 @@ class Qwen3NextConfig(HybridConfig, frozen=True, kw_only=True):
     mlp_only_layers: list[int] | None = None
 
     def has_experts(self, index: int) -> bool:
-        dense = index in (self.mlp_only_layers or ()) or (index + 1) % self.decoder_sparse_step
-        return super().has_experts(index) and not dense
+        sparse = is_sparse(index, self.decoder_sparse_step, self.mlp_only_layers)
+        return sparse and super().has_experts(index)
 
 
 def build(config: Qwen3NextConfig, builder: Builder) -> Decoder:

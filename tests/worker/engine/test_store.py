@@ -109,6 +109,15 @@ def test_failed_sequence_leaves_nothing_in_any_cache():
     assert all(pool.find(name) is None for pool in world.store.pools for name in names)
 
 
+def test_fault_outside_the_model_leaves_a_shared_prefix_in_the_cache():
+    world = Simulation(**HYBRID)
+    failed = world.add([1] * 18)
+    failed.controller.accept = lambda token, score: 1 / 0
+    world.finish()
+    assert isinstance(failed.controller.error, ZeroDivisionError)
+    assert world.ask([1] * 18).cached == 16
+
+
 def reused_by_agents(retokenised, stagger, **state):
     """Four conversations of six turns on one prefix, which start `stagger` steps apart."""
     world = Simulation(2048, 16, 512, page=16, **state)

@@ -11,6 +11,7 @@ from tailrace.kernels.state import PagedKV
 from tailrace.protocol.errors import SetupError
 from tailrace.protocol.jobs import Sampling
 from tailrace.worker.models.checkpoint import Checkpoint
+from tailrace.worker.models.idefics3 import Idefics3Config
 from tailrace.worker.models.loader import load_model
 from tests.support.checkpoints import tiny_checkpoint
 from tests.worker.models.running import cpu_backend, our_logits, random_tokens
@@ -167,6 +168,15 @@ def test_tensors_that_the_config_leaves_out_are_reported(folder):
     with capture_logs() as logs:
         load_model(checkpoint, cpu_backend("reference"), 16)
     assert logs[0]["first"].startswith("model.layers.1.")
+
+
+def test_smolvlm_takes_llamas_defaults_for_the_sizes_that_it_leaves_out():
+    from transformers import LlamaConfig
+
+    ours, theirs = Idefics3Config.parse({"text_config": {"model_type": "llama"}}), LlamaConfig()
+    sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
+    for name in (*sizes, "num_attention_heads", "max_position_embeddings"):
+        assert getattr(ours, name) == getattr(theirs, name)
 
 
 @pytest.mark.parametrize(

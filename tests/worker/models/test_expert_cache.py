@@ -7,13 +7,15 @@ from structlog.testing import capture_logs
 
 from tailrace.kernels.experts import NO_EXPERT, ExpertShape
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.models import native_model
+from tailrace.worker.engine.build import build_engine
+from tailrace.worker.models import memory
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.expert_cache import ExpertCache
 from tailrace.worker.models.expert_files import StoredExperts
 from tailrace.worker.models.loader import load_model
 from tailrace.worker.models.weights import Weights
 from tests.support.checkpoints import tiny_checkpoint
+from tests.worker.engine.support import finish, sequence
 from tests.worker.models.running import cpu_backend, edit_weights, our_logits, random_tokens
 
 SEQUENCES = random_tokens(40, 3, 25)
@@ -118,6 +120,18 @@ def test_checkpoint_that_changes_is_never_mixed_in(folder):
         cached.run(0, 7)
 
 
+def test_checkpoint_that_changes_stops_the_worker_and_fails_no_request(folder):
+    checkpoint, backend = Checkpoint.open(str(folder)), cpu_backend("reference")
+    engine, _ = build_engine(
+        checkpoint, backend, kv_cache_size=2**20, expert_cache=8 * EXPERT_BYTES
+    )
+    os.utime(folder / "model.safetensors", (1, 1))
+    innocent = sequence(range(100))
+    with pytest.raises(SetupError, match="changed while in use"):
+        finish(engine, innocent)
+    assert innocent.controller.error is None
+
+
 def test_missing_expert_is_found_at_start(folder):
     with edit_weights(folder) as tensors:
         del tensors["model.layers.1.mlp.experts.7.up_proj.weight"]
@@ -143,7 +157,7 @@ def test_dense_model_says_that_the_flag_does_nothing(tmp_path):
 
 def test_only_the_cache_counts_against_free_memory(folder, monkeypatch):
     free = 4 * Checkpoint.open(str(folder)).parameters - 12 * EXPERT_BYTES
-    monkeypatch.setattr(native_model, "free_memory", lambda device: free)
+    monkeypatch.setattr(memory, "free_memory", lambda device: free)
     assert load(folder, 4 * EXPERT_BYTES).counters()
     for size in (None, 5 * EXPERT_BYTES):
         with pytest.raises(SetupError, match="fewer experts in memory with --expert-cache"):

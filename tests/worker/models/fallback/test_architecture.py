@@ -118,6 +118,25 @@ def test_config_that_cannot_be_served_is_named(gpt2, overrides, cause):
     assert cause in refusal(gpt2, overrides=overrides)
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"model_type": "gemma3", "text_config": {"quantization_config": {"quant_method": "fp8"}}},
+        {
+            "model_type": "gpt_oss",
+            "vocab_size": 8,
+            **dict.fromkeys(("hidden_size", "intermediate_size", "num_hidden_layers"), 32),
+            "num_attention_heads": 1,
+            "hidden_act": "gelu",
+            "quantization_config": {"quant_method": "mxfp4"},
+        },
+    ],
+)
+def test_quantised_config_never_reaches_transformers_which_would_fetch_kernels(tmp_path, fields):
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    assert "Quantised" in refusal(tmp_path)
+
+
 def test_encoder_with_a_language_head_is_refused(tmp_path):
     assert "looks at later tokens" in refusal(tiny(tmp_path, "bert"))
 
