@@ -127,7 +127,7 @@ def test_checkpoint_that_changes_stops_the_worker_and_fails_no_request(folder):
     )
     os.utime(folder / "model.safetensors", (1, 1))
     innocent = sequence(range(100))
-    with pytest.raises(SetupError, match="changed while in use"):
+    with capture_logs(), pytest.raises(SetupError, match="changed while in use"):
         finish(engine, innocent)
     assert innocent.controller.error is None
 
