@@ -4,6 +4,8 @@ import pytest
 import torch
 from structlog.testing import capture_logs
 
+pytest.importorskip("triton", reason="Triton is built for Linux only")
+
 from tailrace.kernels.cuda.fused import FusedBackend
 from tailrace.kernels.interface import Step
 from tailrace.kernels.reference import ReferenceBackend
@@ -12,7 +14,7 @@ from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model
 from tests.kernels import flashinfer_stand_in
 from tests.support.checkpoints import tiny_checkpoint
-from tests.worker.models.running import our_logits, random_tokens
+from tests.worker.models.running import expected_logits, our_logits, random_tokens
 
 pytestmark = pytest.mark.timeout(1800)  # On a card, the first use of each kernel compiles it.
 
@@ -84,6 +86,24 @@ def test_graph_equals_an_eager_step_and_padding_touches_no_live_state(backend, f
         torch.testing.assert_close(execute(step), expected, atol=0.05, rtol=0)
         for a, b in zip(ours, theirs, strict=True):
             torch.testing.assert_close(a.data[:-1], b.data[:-1], atol=0.05, rtol=0, equal_nan=True)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("place", "family"), [("cuda", "qwen3_moe")])
+def test_experts_read_on_demand_equal_resident_ones(backend, folder):
+    sequences, expert_bytes = random_tokens(70, 21, 45), 3 * 64 * 32 * 2
+    resident, on_demand = (
+        our_logits(folder, backend, sequences, chunks=(19, 7), expert_cache=size)
+        for size in (None, 4 * expert_bytes)
+    )
+    torch.testing.assert_close(on_demand, resident, atol=0, rtol=0)
+
+
+@pytest.mark.cuda
+def test_family_with_no_native_file_equals_transformers(tmp_path):
+    folder, sequences = tiny_checkpoint(tmp_path, "olmo2"), random_tokens(40, 21)
+    actual = our_logits(folder, ReferenceBackend(torch.device("cuda", 0), torch.float32), sequences)
+    torch.testing.assert_close(actual, expected_logits(folder, sequences), atol=1e-3, rtol=0)
 
 
 def test_step_with_embeddings_is_not_replayed(monkeypatch):

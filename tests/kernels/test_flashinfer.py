@@ -12,6 +12,8 @@ import pytest
 import torch
 from structlog.testing import capture_logs
 
+pytest.importorskip("triton", reason="Triton is built for Linux only")
+
 from tailrace.kernels.cuda import graphs
 from tailrace.kernels.cuda.backend import FlashInferBackend, Unsupported
 from tailrace.kernels.cuda.fused import FusedBackend

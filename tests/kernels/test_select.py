@@ -74,6 +74,7 @@ def test_unbuilt_kernels_are_an_error_if_asked_for(unbuilt):
 
 
 def test_shape_that_flashinfer_lacks_falls_back_unless_asked_for(two_cards):
+    pytest.importorskip("triton")
     with capture_logs() as logs:
         backend = select(device="auto")
     assert (backend.name, str(backend.device)) == ("reference", "cuda:0")
@@ -83,6 +84,7 @@ def test_shape_that_flashinfer_lacks_falls_back_unless_asked_for(two_cards):
 
 
 def test_recurrent_layers_fall_back_on_a_card_too_old_for_triton(two_cards):
+    pytest.importorskip("triton")
     with capture_logs() as logs:
         assert select(device="cuda:1", shapes=[Recurrent((3, 8))]).name == "reference"
     assert "capability 8.0" in logs[0]["reason"]

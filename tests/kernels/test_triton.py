@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
+pytest.importorskip("triton", reason="Triton is built for Linux only")
+
 from tailrace.kernels import sampling
 from tailrace.kernels.cuda import sample as sampler
 from tailrace.kernels.cuda.convolve import convolve
