@@ -7,6 +7,8 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from tailrace.kernels.packed import Matrix, Packing
+
 NO_EXPERT = -1
 
 
@@ -42,14 +44,15 @@ class ExpertShape:
     inner: int
     bias: bool = False
     clamped: Clamped | None = None  # In place of `silu(g) * u`.
+    packing: Packing | None = None  # Of all three matrices.
 
 
 class Expert(NamedTuple):
     """`gate` and `up` are `[inner, hidden]`, and `down` is `[hidden, inner]`."""
 
-    gate: Tensor
-    up: Tensor
-    down: Tensor
+    gate: Matrix
+    up: Matrix
+    down: Matrix
     biases: tuple[Tensor, Tensor, Tensor] | None = None  # In the same order.
 
 
@@ -57,7 +60,7 @@ class ExpertBank(Protocol):
     """Slots on the device, each of which holds one expert in the back end's own format."""
 
     def load(self, slot: int, expert: Expert) -> None:
-        """Copies from any device and any floating dtype."""
+        """Copies from any device and any floating dtype. The packing must be the shape's."""
 
     def __call__(self, x: Tensor, slots: Tensor, out: Tensor | None = None) -> Tensor:
         """Row `[t, k]` of the result is what the expert in `slots[t, k]` makes of `x[t]`.

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from tailrace.kernels.experts import ExpertBank, ExpertShape, Router, Routing
+from tailrace.kernels.packed import Matrix
 from tailrace.kernels.state import Cache, Span, State
 
 AXES = 3
@@ -124,20 +125,20 @@ Executor = Callable[[Step], Tensor]
 
 
 class Backend(Protocol):
-    """Weights are given on the device and in `dtype`; the caller keeps no copy of a matrix."""
+    """Weights are given on the device, in `dtype` or packed. The caller keeps no copy of them."""
 
     name: str
     device: torch.device
     dtype: torch.dtype
     page_size: int
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+    def linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
         """`x @ weight.T + bias`."""
 
-    def gated_linear(self, gate: Tensor, up: Tensor) -> Linear:
-        """`silu(x @ gate.T) * (x @ up.T)`."""
+    def gated_linear(self, gate: Matrix, up: Matrix) -> Linear:
+        """`silu(x @ gate.T) * (x @ up.T)`. Both are packed alike, or neither is."""
 
-    def vocabulary(self, weight: Tensor) -> Vocabulary: ...
+    def vocabulary(self, weight: Matrix) -> Vocabulary: ...
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Normalise the last axis of `[tokens, width]` or of a `[tokens, heads, head_dim]` view.

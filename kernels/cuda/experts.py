@@ -11,6 +11,7 @@ from tailrace.kernels.cuda.group import Groups, group
 from tailrace.kernels.cuda.launch import blocks
 from tailrace.kernels.cuda.product import STAGES, Tile, product
 from tailrace.kernels.experts import Expert, ExpertShape
+from tailrace.kernels.packed import Matrix, require_plain
 
 
 class _Projection(NamedTuple):
@@ -34,9 +35,9 @@ class GroupedBank:
         self._down = projection(shape.hidden, shape.inner, gated=False)
 
     def load(self, slot: int, expert: Expert) -> None:
-        def store(up: Tensor, down: Tensor, parts: tuple[Tensor, Tensor, Tensor]) -> None:
+        def store(up: Tensor, down: Tensor, parts: tuple[Matrix, Matrix, Matrix]) -> None:
             for place, part in zip((up[slot, ::2], up[slot, 1::2], down[slot]), parts, strict=True):
-                place.copy_(part)
+                place.copy_(require_plain(part))
 
         store(self._up.matrices, self._down.matrices, (expert.gate, expert.up, expert.down))
         if self._up.biases is not None and self._down.biases is not None:

@@ -27,6 +27,7 @@ from tailrace.kernels.cuda.route import route
 from tailrace.kernels.cuda.sample import sample
 from tailrace.kernels.experts import ExpertBank, ExpertShape, Router, Routing
 from tailrace.kernels.interface import Activation, Backend, Draw, Linear
+from tailrace.kernels.packed import Matrix, Packed
 from tailrace.kernels.reference import ReferenceBackend
 from tailrace.kernels.state import State
 
@@ -47,7 +48,9 @@ class FusedBackend(FlashInferBackend):
                 log.info("Using our kernel in place of FlashInfer's", kernel=name, reason=fault)
                 self.borrowed.remove(name)
 
-    def gated_linear(self, gate: Tensor, up: Tensor) -> Linear:
+    def gated_linear(self, gate: Matrix, up: Matrix) -> Linear:
+        if isinstance(gate, Packed) or isinstance(up, Packed):
+            return super().gated_linear(gate, up)
         both = torch.cat([gate, up])
 
         def project(x: Tensor) -> Tensor:
@@ -90,6 +93,8 @@ class FusedBackend(FlashInferBackend):
         return route(logits, router)
 
     def expert_bank(self, shape: ExpertShape, slots: int) -> ExpertBank:
+        if shape.packing is not None:
+            return super().expert_bank(shape, slots)
         return GroupedBank(shape, slots, self.device, self.dtype)
 
     def mix_experts(self, outputs: Tensor, routing: Routing) -> Tensor:

@@ -37,6 +37,7 @@ from tailrace.kernels.native.linear import NativeLinear, NativeVocabulary
 from tailrace.kernels.native.memory import WeightMemory, reserve
 from tailrace.kernels.native.plan import NativePlan, page_format
 from tailrace.kernels.native.replay import Replay
+from tailrace.kernels.packed import Matrix
 from tailrace.kernels.reference import ReferenceBackend
 from tailrace.kernels.state import Cache, Span, State
 
@@ -65,13 +66,13 @@ class NativeBackend:
         self._machine = Machine(self.isa, threads, dtype)
         self._memory = WeightMemory()
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+    def linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
         return NativeLinear(self._machine, self._memory, [weight], bias)
 
-    def gated_linear(self, gate: Tensor, up: Tensor) -> Linear:
+    def gated_linear(self, gate: Matrix, up: Matrix) -> Linear:
         return NativeLinear(self._machine, self._memory, [gate, up])
 
-    def vocabulary(self, weight: Tensor) -> Vocabulary:
+    def vocabulary(self, weight: Matrix) -> Vocabulary:
         return NativeVocabulary(self._machine, self._memory, [weight])
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:

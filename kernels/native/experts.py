@@ -12,6 +12,7 @@ from tailrace.kernels.native.calls import Call, Machine, Op
 from tailrace.kernels.native.checks import check
 from tailrace.kernels.native.memory import reserve
 from tailrace.kernels.native.packing import Layout
+from tailrace.kernels.packed import packing_of
 
 _UNCLAMPED = (math.nan, math.nan)
 
@@ -60,9 +61,16 @@ class NativeBank:
         shape = self._shape
         if not 0 <= slot < self._slots:
             raise ValueError(f"expert slot {slot} is out of range; there are {self._slots}")
-        check("gate", expert.gate, (shape.inner, shape.hidden), expert.gate.dtype)
-        check("up", expert.up, (shape.inner, shape.hidden), expert.up.dtype)
-        check("down", expert.down, (shape.hidden, shape.inner), expert.down.dtype)
+        wide = [shape.inner, shape.hidden]
+        for name, matrix, size in (
+            ("gate", expert.gate, wide),
+            ("up", expert.up, wide),
+            ("down", expert.down, wide[::-1]),
+        ):
+            if list(matrix.shape) != size:
+                raise ValueError(f"{name} must be {size}, not {list(matrix.shape)}")
+            if packing_of(matrix) != shape.packing:
+                raise ValueError(f"{name} must have the bank's packing, {shape.packing}")
         if (expert.biases is not None) != shape.bias:
             raise ValueError(
                 f"an expert of this bank must have {'' if shape.bias else 'no '}biases"

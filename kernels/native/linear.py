@@ -11,6 +11,7 @@ from tailrace.kernels.native.calls import Call, Machine, Op
 from tailrace.kernels.native.checks import check
 from tailrace.kernels.native.memory import WeightMemory
 from tailrace.kernels.native.packing import layout_of
+from tailrace.kernels.packed import Matrix
 
 
 class NativeLinear:
@@ -20,7 +21,7 @@ class NativeLinear:
         self,
         machine: Machine,
         memory: WeightMemory,
-        matrices: Sequence[Tensor],
+        matrices: Sequence[Matrix],
         bias: Tensor | None = None,
     ) -> None:
         self._machine = machine

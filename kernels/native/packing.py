@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tailrace.kernels.native.calls import FORMATS, Call, Machine, Op
 from tailrace.kernels.native.checks import constant
+from tailrace.kernels.packed import Matrix, Packed
 
 _LANE_BYTES = 4
 
@@ -43,9 +44,10 @@ class Layout(NamedTuple):
         """Turns a last axis of `nbytes` bytes into panels."""
         return torch.unflatten(memory.view(self.machine.dtype), -1, (self.panels, -1))
 
-    def pack(self, packed: Tensor, matrices: Sequence[Tensor]) -> None:
+    def pack(self, packed: Tensor, matrices: Sequence[Matrix]) -> None:
         """Takes any strides, device and floating dtype. The padding must be zero already."""
         for part, given in enumerate(matrices):
+            given = given.unpack() if isinstance(given, Packed) else given
             matrix = given.cpu() if given.dtype in FORMATS else given.cpu().float()
             parameters = (FORMATS.index(matrix.dtype), part * self.share, self.share)
             self.machine.run_now(Call(Op.PACK, [packed, matrix[..., None]], (), parameters))
@@ -57,7 +59,7 @@ class Layout(NamedTuple):
         return padded.view(self.parts, self.panels, self.share).transpose(0, 1).flatten()
 
 
-def layout_of(machine: Machine, matrices: Sequence[Tensor]) -> Layout:
+def layout_of(machine: Machine, matrices: Sequence[Matrix]) -> Layout:
     shape = matrices[0].shape
     if len(shape) != 2 or 0 in shape or any(matrix.shape != shape for matrix in matrices):
         shapes = " and ".join(str(list(matrix.shape)) for matrix in matrices)

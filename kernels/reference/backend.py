@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -24,7 +23,9 @@ from tailrace.kernels.interface import (
     Step,
     Vocabulary,
 )
+from tailrace.kernels.packed import Matrix, concatenate
 from tailrace.kernels.reference import experts
+from tailrace.kernels.reference.linear import ReferenceVocabulary, project
 from tailrace.kernels.reference.plan import ReferencePlan
 from tailrace.kernels.state import Cache, Recurrent, Span, State
 
@@ -43,20 +44,20 @@ class ReferenceBackend:
         self.device = device
         self.dtype = dtype
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        return lambda x: functional.linear(x, weight, bias)
+    def linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
+        return lambda x: project(x, weight, bias)
 
-    def gated_linear(self, gate: Tensor, up: Tensor) -> Linear:
-        both = torch.cat([gate, up])
+    def gated_linear(self, gate: Matrix, up: Matrix) -> Linear:
+        both = concatenate([gate, up])
 
-        def project(x: Tensor) -> Tensor:
-            gated, plain = functional.linear(x, both).chunk(2, dim=-1)
+        def gated_product(x: Tensor) -> Tensor:
+            gated, plain = project(x, both).chunk(2, dim=-1)
             return functional.silu(gated) * plain
 
-        return project
+        return gated_product
 
-    def vocabulary(self, weight: Tensor) -> Vocabulary:
-        return _Vocabulary(weight)
+    def vocabulary(self, weight: Matrix) -> Vocabulary:
+        return ReferenceVocabulary(weight, self.dtype)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         wide = x.float()
@@ -95,7 +96,7 @@ class ReferenceBackend:
         return experts.route(logits, router)
 
     def expert_bytes(self, shape: ExpertShape) -> int:
-        return sum(map(math.prod, experts.slot_sizes(shape))) * self.dtype.itemsize
+        return experts.slot_bytes(shape, self.dtype)
 
     def expert_bank(self, shape: ExpertShape, slots: int) -> ExpertBank:
         return experts.ReferenceBank(shape, slots, self.device, self.dtype)
@@ -136,17 +137,3 @@ class ReferenceBackend:
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         return sampling.sample(logits, draws)
-
-
-@dataclass(frozen=True)
-class _Vocabulary:
-    weight: Tensor
-
-    def embed(self, tokens: Tensor, embeddings: Tensor | None = None) -> Tensor:
-        if embeddings is None:
-            return self.weight[tokens]
-        given = embeddings[(-1 - tokens).clamp(min=0)].to(self.weight.dtype)
-        return torch.where(tokens[:, None] < 0, given, self.weight[tokens.clamp(min=0)])
-
-    def logits(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self.weight).float()

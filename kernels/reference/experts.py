@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from tailrace.kernels.experts import NO_EXPERT, Expert, ExpertShape, Router, Routing
+from tailrace.kernels.packed import Matrix, Packed, require_plain
+from tailrace.kernels.reference import linear
 
 
 def route(logits: Tensor, router: Router) -> Routing:
@@ -25,10 +29,30 @@ def mix(outputs: Tensor, routing: Routing) -> Tensor:
     return weighted.masked_fill(skipped, 0).sum(dim=1).to(outputs.dtype)
 
 
-def slot_sizes(shape: ExpertShape) -> list[tuple[int, ...]]:
-    """The gate, up and down matrices, then any biases."""
-    matrices = [(shape.inner, shape.hidden)] * 2 + [(shape.hidden, shape.inner)]
-    return [*matrices, *(size[:1] for size in matrices if shape.bias)]
+def slot_bytes(shape: ExpertShape, dtype: torch.dtype) -> int:
+    return sum(part.nbytes for part in _reserve(shape, 1, torch.device("meta"), dtype).parts)
+
+
+class _Stacks(NamedTuple):
+    """For the gate, up and down matrices, the rows of one slot after those of another."""
+
+    matrices: list[Matrix]
+    biases: list[Tensor]
+
+    @property
+    def parts(self) -> list[Matrix]:
+        return [*self.matrices, *self.biases]
+
+
+def _reserve(shape: ExpertShape, slots: int, device: torch.device, dtype: torch.dtype) -> _Stacks:
+    def empty(rows: int, inputs: int) -> Matrix:
+        if shape.packing is None:
+            return torch.empty(rows, inputs, device=device, dtype=dtype)
+        return Packed.empty(shape.packing, rows, inputs, device)
+
+    sizes = [(slots * shape.inner, shape.hidden)] * 2 + [(slots * shape.hidden, shape.inner)]
+    biases = [torch.empty(rows, device=device, dtype=dtype) for rows, _ in sizes if shape.bias]
+    return _Stacks([empty(*size) for size in sizes], biases)
 
 
 class ReferenceBank:
@@ -36,14 +60,16 @@ class ReferenceBank:
         self, shape: ExpertShape, slots: int, device: torch.device, dtype: torch.dtype
     ) -> None:
         self._shape = shape
-        self._tensors = [
-            torch.empty(slots, *size, device=device, dtype=dtype) for size in slot_sizes(shape)
-        ]
+        self._stacks = _reserve(shape, slots, device, dtype)
 
     def load(self, slot: int, expert: Expert) -> None:
         parts = (expert.gate, expert.up, expert.down, *(expert.biases or ()))
-        for stacked, part in zip(self._tensors, parts, strict=True):
-            stacked[slot].copy_(part)
+        for index, (stack, part) in enumerate(zip(self._stacks.parts, parts, strict=True)):
+            place = stack[self._rows(slot, index % 3)]
+            if isinstance(place, Packed):
+                place.copy_(part)
+            else:
+                place.copy_(require_plain(part))
 
     def __call__(self, x: Tensor, slots: Tensor, out: Tensor | None = None) -> Tensor:
         if out is None:
@@ -53,10 +79,15 @@ class ReferenceBank:
             out[tokens, picks] = self._run(slot, x[tokens])
         return out
 
+    def _rows(self, slot: int, part: int) -> slice:
+        outputs = self._shape.hidden if part == 2 else self._shape.inner
+        return slice(slot * outputs, (slot + 1) * outputs)
+
     def _run(self, slot: int, x: Tensor) -> Tensor:
         def project(part: int, x: Tensor) -> Tensor:
-            bias = self._tensors[3 + part][slot] if self._shape.bias else None
-            return functional.linear(x, self._tensors[part][slot], bias)
+            rows = self._rows(slot, part)
+            bias = self._stacks.biases[part][rows] if self._shape.bias else None
+            return linear.project(x, self._stacks.matrices[part][rows], bias)
 
         gate, up = project(0, x), project(1, x)
         if self._shape.clamped is None:

@@ -123,7 +123,7 @@ def test_a_slot_is_the_size_of_its_weights(dtype):
         (lambda bank: bank(noise(1, 33), torch.tensor([[-2]]).int()), "slot -2 is out of range"),
         (lambda bank: bank(noise(1, 33), picks(1, 2, 2), noise(1, 1, 33)), "out must be"),
         (lambda bank: bank.load(-1, expert(ODD, 0)), "slot -1 is out of range"),
-        (lambda bank: bank.load(0, expert(SHAPES[1], 0)), r"gate must be .*\[21, 33\]"),
+        (lambda bank: bank.load(0, expert(SHAPES[1], 0)), r"gate must be \[21, 33\]"),
         (lambda bank: bank.load(0, expert(ODD, 0)._replace(biases=None)), "must have biases"),
     ],
 )

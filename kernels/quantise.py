@@ -1,0 +1,65 @@
+"""Rounds weights to a few bits as they are loaded, with no calibration."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tailrace.kernels.packed import CODINGS, RUN, Packed, Packing
+
+Scheme = Literal["int8", "int4"]
+
+_MAX_NORM = 200
+
+PACKINGS: dict[Scheme, Packing] = {
+    "int8": Packing("int8", 32, torch.bfloat16, rounds_activations=True, max_norm=_MAX_NORM),
+    "int4": Packing("int4", 32, torch.bfloat16, rounds_activations=True),
+}
+
+_CHUNK = 1 << 18  # Weights rounded at a time, so that the passes over them stay in cache.
+_TINY = 2.0**-100  # The least scale. Its reciprocal is finite.
+
+
+def quantise(weight: Tensor, scheme: Scheme) -> Packed:
+    """Of `[outputs, inputs]`, on its device. A group that is not finite unpacks as not finite."""
+    if weight.dim() != 2 or 0 in weight.shape:
+        raise ValueError(f"cannot quantise weights of shape {list(weight.shape)}")
+    packing, (outputs, inputs) = PACKINGS[scheme], weight.shape
+    packed = Packed.empty(packing, outputs, inputs, weight.device)
+    step = max(_CHUNK // inputs, 1)
+    for first in range(0, outputs, step):
+        rows = weight[first : first + step].detach()
+        if inputs % packing.group:
+            rows = functional.pad(rows, (0, -inputs % packing.group))
+        values, scales = _ROUNDINGS[scheme](rows.float().reshape(-1, packing.group))
+        codes = CODINGS[packing.codes].encode(values.view(len(rows), -1))
+        packed.codes[first : first + step] = codes
+        packed.scales[first : first + step] = scales.view(len(rows), -1)
+    return packed
+
+
+def _round_to_int8(groups: Tensor) -> tuple[Tensor, Tensor]:
+    norms = torch.linalg.vector_norm(groups.view(len(groups), -1, RUN), dim=-1)
+    # Rounding moves each code by up to a half, and so a run by up to half the root of its length.
+    by_norm = norms.amax(-1, keepdim=True) / (_MAX_NORM - RUN**0.5 / 2)
+    least = torch.maximum(groups.abs().amax(-1, keepdim=True) / 127, by_norm).clamp_(min=_TINY)
+    scales = (least * (1 + 2**-8)).bfloat16().float()  # Never rounded to less than `least`.
+    return (groups / scales).round_(), scales
+
+
+def _round_to_int4(groups: Tensor) -> tuple[Tensor, Tensor]:
+    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+    extreme = torch.where(high > -low, high, low)
+    extreme = torch.where(extreme.abs() < _TINY, _TINY, extreme)
+    scales = (extreme / -8).bfloat16().float()
+    return (groups / scales).round_().clamp_(-8, 7), scales
+
+
+_ROUNDINGS: dict[Scheme, Callable[[Tensor], tuple[Tensor, Tensor]]] = {
+    "int8": _round_to_int8,
+    "int4": _round_to_int4,
+}
