@@ -23,6 +23,7 @@ from tailrace.protocol.connection import connect
 from tailrace.protocol.events import Accepted
 from tailrace.protocol.jobs import FORMAT, TEXT_FORMAT
 from tailrace.protocol.keys import Keys, escape
+from tailrace.protocol.line import Line
 from tailrace.protocol.scripts import milliseconds
 
 _RETRY = 0.1
@@ -59,6 +60,8 @@ class Consumer:
         self._keys = Keys(cell)
         self._client = connect(redis_url)
         self._script = functools.cache(lambda n: self._client.register_script(scripts.source(n)))
+        self._line = Line(self._client.connection_pool, scripts.source("commit"), self._keys.prefix)
+        self._unsettled: Sequence[Claim] = ()
         self._held: set[Claim] = set()
         self._away = False
         self._given_up = threading.Event()
@@ -124,20 +127,21 @@ class Consumer:
     def commit(self, claims: Sequence[Claim]) -> None:
         """Store and publish what was added to each claim, or mark it lost."""
         while claims:
-            arguments: list[object] = []
-            for claim in claims:
-                fresh = bytes(claim.log[claim.committed :])
-                arguments += (claim.job_id, claim.token, claim.committed, fresh, +claim.complete)
-            lengths = self._insist("commit", *arguments) or [-1] * len(claims)
-            for claim, length in zip(claims, lengths, strict=True):
-                if 0 <= length <= len(claim.log):
-                    claim.committed = length
-                else:
-                    claim.lost = True
-                if claim.lost or (claim.complete and length == len(claim.log)):
-                    self._held.discard(claim)
-            # A log that is shorter than it was has lost its end in a restart or a failover.
-            claims = [c for c in claims if not c.lost and c.committed < len(c.log)]
+            lengths = self._insist("commit", *_additions(claims)) or [-1] * len(claims)
+            claims = self._unwritten(claims, lengths)
+
+    def start_commit(self, claims: Sequence[Claim]) -> None:
+        """Like `commit`, but leaves the reply for `settle`. One thread calls both, in turn."""
+        if claims:
+            self._line.send(_additions(claims))
+            self._unsettled = claims
+
+    def settle(self) -> None:
+        """Finish the commit that is under way, if any. One that got no reply is repeated."""
+        claims, self._unsettled = self._unsettled, ()
+        if claims:
+            lengths = self._line.receive()
+            self.commit(claims if lengths is None else self._unwritten(claims, lengths))
 
     def release(self, claims: Iterable[Claim], *, for_good: bool = False) -> None:
         """Hand jobs over at once. Should Redis be away, they move when their leases end."""
@@ -171,6 +175,20 @@ class Consumer:
     def _lease_ms(self) -> int:
         return milliseconds(self.lease)
 
+    def _unwritten(self, claims: Sequence[Claim], lengths: list[int]) -> list[Claim]:
+        """Take a commit's reply. Returns the claims whose logs Redis still lacks a part of."""
+        unwritten = []
+        for claim, length in zip(claims, lengths, strict=True):
+            if 0 <= length <= len(claim.log):
+                claim.committed = length
+            else:
+                claim.lost = True
+            if claim.lost or (claim.complete and length == len(claim.log)):
+                self._held.discard(claim)
+            elif length < len(claim.log):  # It has lost its end in a restart or a failover.
+                unwritten.append(claim)
+        return unwritten
+
     def _insist(self, name: str, *arguments: object) -> Any:
         while (reply := self._try(name, *arguments)) is None and not self._given_up.wait(_RETRY):
             pass
@@ -190,6 +208,14 @@ class Consumer:
             self._away = False
             log.info("Redis is back")
         return reply
+
+
+def _additions(claims: Sequence[Claim]) -> list[object]:
+    arguments: list[object] = []
+    for claim in claims:
+        fresh = bytes(claim.log[claim.committed :])
+        arguments += (claim.job_id, claim.token, claim.committed, fresh, +claim.complete)
+    return arguments
 
 
 def _fences(claims: Sequence[Claim]) -> list[str]:

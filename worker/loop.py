@@ -1,4 +1,4 @@
-"""The worker's loop: claim, step, commit."""
+"""The worker's loop: claim, step, commit. Redis works on each commit during the next step."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from tailrace.worker.watchdog import Watchdog
 
 _POLL = 0.1  # Seconds between claims that no news prompts: another worker's job may be free by now.
 _STARVATION = 5.0  # Seconds after which a job that does not fit may be taken all the same.
+_LONG_STEP = 0.1  # Seconds. Waiting for Redis is then cheaper than a step for a cancelled job.
 
 log = structlog.get_logger()
 
@@ -47,6 +48,7 @@ class Worker:
                 run.poll()
             with self.watchdog:
                 self.engine.step()
+            self._settle()
             self._commit()
         self._hand_over()
 
@@ -95,7 +97,13 @@ class Worker:
     def _commit(self) -> None:
         for run in self.runs:
             run.record()
-        self.queue.commit([run.claim for run in self.runs])
+        self.queue.start_commit([run.claim for run in self.runs])
+        # A job that has ended makes room for the next claim, and there may be no next step.
+        if any(run.claim.complete for run in self.runs) or self.watchdog.last_step > _LONG_STEP:
+            self._settle()
+
+    def _settle(self) -> None:
+        self.queue.settle()
         for run in [run for run in self.runs if run.claim.complete or run.claim.lost]:
             outcome = "job ended" if run.claim.complete else "job cancelled or moved"
             log.info(outcome, request_id=run.claim.job_id)
@@ -104,6 +112,7 @@ class Worker:
             self._next_poll = 0.0
 
     def _hand_over(self) -> None:
+        self._settle()  # A release that overtook the last commit would fence it out.
         for run in self.runs:
             log.info("job handed over", request_id=run.claim.job_id)
             run.stop()

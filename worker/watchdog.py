@@ -16,6 +16,7 @@ class Watchdog:
     """Wraps each step. `overrun` is read from another thread."""
 
     def __init__(self, engine: Engine) -> None:
+        self.last_step = 0.0  # Seconds.
         self._engine = engine
         self._started: float | None = None
         self._slowest = 1.0  # Seconds per token. Nothing is known before the first step.
@@ -28,8 +29,9 @@ class Watchdog:
 
     def __exit__(self, *exception: object) -> None:
         started, self._started = self._started, None
-        if started is not None and self._engine.step_tokens:
-            pace = (self._now() - started) / (self._engine.step_tokens + _STEP_COST)
+        self.last_step = 0.0 if started is None else self._now() - started
+        if self._engine.step_tokens:
+            pace = self.last_step / (self._engine.step_tokens + _STEP_COST)
             self._slowest = max(pace, self._slowest * _FORGETTING) if self._measured else pace
             self._measured = True
 

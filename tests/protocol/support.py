@@ -49,7 +49,8 @@ class Hands(Consumer):
 
     def say(self, claim, *events):
         claim.add(events)
-        self.commit([claim])
+        self.start_commit([claim])
+        self.settle()
 
 
 async def events_of(feed):

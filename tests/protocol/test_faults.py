@@ -195,6 +195,22 @@ async def test_redis_that_lost_everything_ends_streams_and_serves_new_ones(own_r
             assert len(worker.claim_all()) == 1
 
 
+@pytest.mark.parametrize("arrived", [True, False])
+async def test_commit_that_gets_no_reply_is_logged_once(own_redis, cell, arrived):
+    async with running(own_redis, cell) as (_, feed, worker, claim):
+        if not arrived:
+            own_redis.client.client_kill_filter(_type="normal")
+        claim.add([B])
+        worker.start_commit([claim])
+        if arrived:
+            assert await read(feed, 1) == [B]  # Delivery waits for no `settle`.
+            worker._line._connection._sock.close()
+        worker.settle()
+        worker.say(claim, DONE)
+        assert await events_of(feed) == ([DONE] if arrived else [B, DONE])
+        assert own_redis.client.get(worker._keys.log(claim.job_id)) == claim.log
+
+
 def lose_last_record(server, submitter, claim):
     first = 8 + int.from_bytes(claim.log[:4])
     server.client.set(submitter.keys.log(claim.job_id), bytes(claim.log[:first]))

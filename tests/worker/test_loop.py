@@ -1,12 +1,15 @@
-"""A worker's loop, intake and heartbeat in this process, on a real Redis and with no model."""
+"""A worker's loop, intake and heartbeat in this process, on a real Redis."""
 
+import math
 import threading
 from concurrent.futures import Future
 
 import pytest
 
-from tailrace.protocol.events import Rendered
+from tailrace.protocol.events import Done, Rendered, Tokens
 from tailrace.protocol.jobs import Constraint, Job, new_job_id
+from tailrace.protocol.records import unpack
+from tailrace.protocol.scripts import CANCELLED
 from tailrace.protocol.submitter import Detached, Submitter
 from tailrace.worker.engine.engine import Engine
 from tailrace.worker.engine.scheduler import Budget, Scheduler
@@ -60,6 +63,62 @@ async def end_of(submitter, job_id):
     assert (await submitter.standing(job_id)).state == "ended"
     async with submitter.attach(job_id) as feed:
         return (await events_of(feed))[-1]
+
+
+@pytest.fixture
+def work(bench, redis_server, cell, leave, monkeypatch):
+    """Runs a job of six tokens on the real engine. `during(worker, step)` precedes each step."""
+
+    async def work(during):
+        queue = Hands(redis_server.url, cell, max_model_len=bench.model.max_model_len, lease=60)
+        worker, step, claims = Worker(queue, bench.engine, bench.model), bench.engine.step, []
+
+        def watched_step():
+            claims.append(worker.runs[0].claim)
+            if len(claims) == 1:
+                worker.drain(60)  # So that `run` returns when the job is gone.
+            during(worker, len(claims))
+            step()
+
+        monkeypatch.setattr(bench.engine, "step", watched_step)
+        await leave(task("x", max_tokens=6, ignore_eos=True), worker)
+        worker.run()
+        assert not bench.engine.scheduler.sequences
+        stored = redis_server.client.get(queue._keys.log(claims[0].job_id))
+        return len(claims), [event for record in unpack(stored) for event in record.events]
+
+    monkeypatch.setattr("tailrace.worker.loop._LONG_STEP", math.inf)
+    return work
+
+
+async def test_commit_is_answered_after_the_next_step_and_the_last_at_once(work):
+    unanswered = []
+
+    def during(worker, step):
+        claim = worker.runs[0].claim
+        unanswered.append(len(unpack(bytes(claim.log))) - len(unpack(claim.log[: claim.committed])))
+
+    _, events = await work(during)
+    assert unanswered == [0, 1, 1, 1, 1, 1]
+    assert isinstance(events[-1], Done)
+
+
+async def test_hand_over_keeps_the_tokens_of_the_last_step(work):
+    steps, events = await work(lambda worker, step: step == 3 and worker.drain(0))
+    assert steps == sum(isinstance(event, Tokens) for event in events) == 3
+
+
+@pytest.mark.parametrize(("long_step", "steps"), [(math.inf, 3), (0, 2)])
+async def test_cancelled_job_gets_one_more_step_only_if_steps_are_short(
+    work, monkeypatch, long_step, steps
+):
+    def during(worker, step):
+        if step == 2:
+            worker.queue._try("cancel", worker.runs[0].claim.job_id, "", CANCELLED)
+
+    monkeypatch.setattr("tailrace.worker.loop._LONG_STEP", long_step)
+    taken, events = await work(during)
+    assert (taken, events[-1].code) == (steps, "cancelled")
 
 
 async def test_job_that_breaks_every_device_is_buried(submitter, leave, new_worker):
