@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.cli.bench.support import bench, rows
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.deployment import MODEL, Deployment
 from tests.support.processes import wait_until
@@ -43,3 +44,13 @@ def test_each_model_answers_from_its_own_queue(fleet):
     assert {model.id for model in fleet.front.client.models.list()} == {MODEL, "other"}
     texts = [complete(fleet, "Hello", model).choices[0].text for model in (MODEL, "other")]
     assert texts[0] != texts[1]
+
+
+def test_bench_compares_two_models(fleet):
+    servers = [f"a={fleet.front.url}", f"b={fleet.front.url}/v1", "--model=b=other"]
+    result = bench(*servers, "--workload=single", "--workload=agent", "--requests=2", "--rounds=1")
+    assert result.exit_code == 0, result.stderr
+    shown = rows(result.stdout)
+    assert [float(row["Ratio"]) > 0 for row in shown.values()] == [True] * 4
+    assert shown["single", "b"]["Cached"] == "0%"
+    assert int(shown["agent", "b"]["Cached"].removesuffix("%")) > 80

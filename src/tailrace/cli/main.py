@@ -12,6 +12,7 @@ import click
 from click.core import ParameterSource
 
 from tailrace.cli.batch.choice import one_deployment
+from tailrace.cli.bench.arguments import bench
 from tailrace.cli.options import Values, build, given, options_for
 from tailrace.cli.settings import BatchSettings, LogSettings, ServeSettings
 from tailrace.gateway.settings import GatewaySettings
@@ -23,6 +24,9 @@ from tailrace.worker.settings import WorkerSettings
 @click.version_option(package_name="tailrace", message="tailrace %(version)s")
 def main() -> None:
     """Serve language models from a Redis queue."""
+
+
+main.add_command(bench)
 
 
 @main.group()

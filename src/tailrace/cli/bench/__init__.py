@@ -1,0 +1,1 @@
+"""`tailrace bench`: the same load for any OpenAI-compatible servers, in turns."""
