@@ -8,7 +8,7 @@ namespace tailrace {
 
 constexpr int kPageSize = 16;
 constexpr int kMaxOperands = 10;
-constexpr int kMaxParameters = 3;
+constexpr int kMaxParameters = 4;
 constexpr int64_t kNowhere = -1;
 constexpr int32_t kNoExpert = -1;
 
@@ -33,6 +33,7 @@ enum class Op : int64_t {
   kActivate,
   kGate,
   kMixHeads,
+  kPackCodes,
 };
 
 enum class Activation { kSilu, kSigmoid, kGelu };

@@ -21,7 +21,7 @@ ACTIVATIONS: tuple[Activation, ...] = ("silu", "sigmoid", "gelu")
 FORMATS = (torch.float32, torch.bfloat16, torch.float16)
 
 _MAX_OPERANDS = 10
-_MAX_PARAMETERS = 3
+_MAX_PARAMETERS = 4
 _HEADER = struct.Struct(f"q{_MAX_PARAMETERS}d")
 _OPERAND = struct.Struct("7q")
 _LEFT_OUT = _OPERAND.pack(NO_SLOT, 0, 0, 0, 0, 0, 0)
@@ -50,6 +50,7 @@ class Op(enum.IntEnum):
     ACTIVATE = 17
     GATE = 18
     MIX_HEADS = 19
+    PACK_CODES = 20
 
 
 class Call(NamedTuple):

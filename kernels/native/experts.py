@@ -11,7 +11,7 @@ from tailrace.kernels.experts import Expert, ExpertShape
 from tailrace.kernels.native.calls import Call, Machine, Op
 from tailrace.kernels.native.checks import check
 from tailrace.kernels.native.memory import reserve
-from tailrace.kernels.native.packing import Layout
+from tailrace.kernels.native.packing import Layout, check_packing
 from tailrace.kernels.packed import packing_of
 
 _UNCLAMPED = (math.nan, math.nan)
@@ -53,7 +53,7 @@ class NativeBank:
         check("out", out, (*slots.shape, shape.hidden))
         gated_bias, down_bias = self._biases or (None, None)
         fixed = [self._weights[0], gated_bias, self._weights[1], down_bias]
-        parameters = (shape.inner, *(shape.clamped or _UNCLAMPED))
+        parameters = (self._layouts[0].bits, shape.inner, *(shape.clamped or _UNCLAMPED))
         self._machine.submit(Call(Op.EXPERTS, [out, x, slots], fixed, parameters))
         return out
 
@@ -80,8 +80,9 @@ class NativeBank:
 def _layouts(machine: Machine, shape: ExpertShape) -> tuple[Layout, Layout]:
     if min(shape.hidden, shape.inner) < 1:
         raise ValueError(f"the native kernels cannot serve {shape}")
-    gated = Layout(machine, shape.inner, shape.hidden, parts=2)
-    return gated, Layout(machine, shape.hidden, shape.inner)
+    check_packing(shape.packing)
+    gated = Layout(machine, shape.inner, shape.hidden, shape.packing, parts=2)
+    return gated, Layout(machine, shape.hidden, shape.inner, shape.packing)
 
 
 def _part_bytes(machine: Machine, shape: ExpertShape) -> list[int]:

@@ -34,7 +34,8 @@ class NativeLinear:
     def __call__(self, x: Tensor) -> Tensor:
         check("x", x, (None, self._layout.inputs))
         out = self._machine.output(len(x), self._layout.outputs)
-        self._machine.submit(Call(self._op, [out, x], [self._weights, self._bias]))
+        fixed = [self._weights, self._bias]
+        self._machine.submit(Call(self._op, [out, x], fixed, (self._layout.bits,)))
         return out
 
 
@@ -46,7 +47,8 @@ class NativeVocabulary(NativeLinear):
         if embeddings is not None and self._machine.recording is None:
             embeddings = flat_embeddings(embeddings, width)
         out = self._machine.output(len(tokens), width)
-        self._machine.submit(Call(Op.EMBED, [out, tokens, embeddings], [self._weights], (size,)))
+        parameters = (self._layout.bits, size)
+        self._machine.submit(Call(Op.EMBED, [out, tokens, embeddings], [self._weights], parameters))
         return out
 
     def logits(self, x: Tensor) -> Tensor:

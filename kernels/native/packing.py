@@ -1,4 +1,4 @@
-"""Lays weights out as csrc/ops/product.h reads them."""
+"""Lays weights out as csrc/ops/product.h reads them, or csrc/ops/codes.h if they are packed."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from torch import Tensor
 
 from tailrace.kernels.native.calls import FORMATS, Call, Machine, Op
 from tailrace.kernels.native.checks import constant
-from tailrace.kernels.packed import Matrix, Packed
+from tailrace.kernels.packed import CODINGS, Matrix, Packed, Packing, packing_of
+from tailrace.kernels.quantise import PACKINGS
 
 _LANE_BYTES = 4
 
@@ -21,7 +22,13 @@ class Layout(NamedTuple):
     machine: Machine
     outputs: int
     inputs: int
+    packing: Packing | None = None
     parts: int = 1
+
+    @property
+    def bits(self) -> int:
+        """Of a code, or 0 if the weights are in the machine's dtype."""
+        return 0 if self.packing is None else CODINGS[self.packing.codes].bits
 
     @property
     def share(self) -> int:
@@ -37,20 +44,28 @@ class Layout(NamedTuple):
 
     @property
     def nbytes(self) -> int:
+        if self.packing is not None:
+            return self.packing.nbytes(self.columns, self.inputs)
         steps = -(-self.inputs * self.machine.dtype.itemsize // _LANE_BYTES)
         return self.columns * steps * _LANE_BYTES
 
     def view(self, memory: Tensor) -> Tensor:
         """Turns a last axis of `nbytes` bytes into panels."""
-        return torch.unflatten(memory.view(self.machine.dtype), -1, (self.panels, -1))
+        dtype = self.machine.dtype if self.packing is None else torch.uint8
+        return torch.unflatten(memory.view(dtype), -1, (self.panels, -1))
 
     def pack(self, packed: Tensor, matrices: Sequence[Matrix]) -> None:
         """Takes any strides, device and floating dtype. The padding must be zero already."""
         for part, given in enumerate(matrices):
-            given = given.unpack() if isinstance(given, Packed) else given
-            matrix = given.cpu() if given.dtype in FORMATS else given.cpu().float()
-            parameters = (FORMATS.index(matrix.dtype), part * self.share, self.share)
-            self.machine.run_now(Call(Op.PACK, [packed, matrix[..., None]], (), parameters))
+            place = (part * self.share, self.share)
+            if isinstance(given, Packed):
+                tensors = [x.cpu().contiguous() for x in (given.codes, given.scales)]
+                call = Call(Op.PACK_CODES, [packed, *tensors], (), (self.bits, *place))
+            else:
+                matrix = given.cpu() if given.dtype in FORMATS else given.cpu().float()
+                source = FORMATS.index(matrix.dtype)
+                call = Call(Op.PACK, [packed, matrix[..., None]], (), (source, *place))
+            self.machine.run_now(call)
 
     def pack_bias(self, biases: Sequence[Tensor]) -> Tensor:
         padded = torch.zeros(self.parts, self.panels * self.share, dtype=torch.float32)
@@ -64,4 +79,13 @@ def layout_of(machine: Machine, matrices: Sequence[Matrix]) -> Layout:
     if len(shape) != 2 or 0 in shape or any(matrix.shape != shape for matrix in matrices):
         shapes = " and ".join(str(list(matrix.shape)) for matrix in matrices)
         raise ValueError(f"the native kernels cannot pack weights of shape {shapes}")
-    return Layout(machine, shape[0], shape[1], len(matrices))
+    packing = packing_of(matrices[0])
+    if any(packing_of(matrix) != packing for matrix in matrices):
+        raise ValueError("a gate and the matrix that it gates must be packed alike")
+    check_packing(packing)
+    return Layout(machine, shape[0], shape[1], packing, len(matrices))
+
+
+def check_packing(packing: Packing | None) -> None:
+    if packing not in (None, PACKINGS["int8"], PACKINGS["int4"]):
+        raise ValueError(f"the native kernels cannot serve {packing}; use --kernels reference")

@@ -4,7 +4,7 @@
 
 #include "../context.h"
 
-TAILRACE_BEGIN_TARGET("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")
+TAILRACE_BEGIN_TARGET("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16")
 namespace tailrace::avx512_bf16 {
 namespace {
 #include "../simd/avx512_bf16.h"

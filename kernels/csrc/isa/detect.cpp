@@ -11,7 +11,8 @@ std::vector<const InstructionSet*> instruction_sets() {
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  if (avx2 && avx512 && __builtin_cpu_supports("avx512bf16")) sets.push_back(&kAvx512Bf16);
+  const bool dots = __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni");
+  if (avx2 && avx512 && dots) sets.push_back(&kAvx512Bf16);
   if (avx2) sets.push_back(&kAvx2);
 #endif
   sets.push_back(&kPortable);

@@ -1,10 +1,10 @@
 // Reads tokens' rows out of the packed output head, so that a tied vocabulary is kept once.
 #pragma once
 
-#include "tile.h"
+#include "weights.h"
 
 // `given` is the rows that negative tokens name, end to end.
-template <typename T>
+template <typename Weights>
 void embed(Context& context, const View& out, const View& tokens, const View& given,
            const View& weights, int64_t vocabulary) {
   for (int64_t row = 0; row < out.rows; ++row) {
@@ -22,9 +22,7 @@ void embed(Context& context, const View& out, const View& tokens, const View& gi
       std::copy_n(given.at((-1 - token) * out.width), out.width, to);
       return;
     }
-    const T* lane = weights.at<T>(token / kPanelWidth) + token % kPanelWidth * kPerLane<T>;
-    for (int64_t i = 0; i < out.width; ++i) {
-      to[i] = to_float(lane[i / kPerLane<T> * kPanelWidth * kPerLane<T> + i % kPerLane<T>]);
-    }
+    const auto* panel = weights.at<typename Weights::Stored>(token / kPanelWidth);
+    Weights::read_column(to, out.width, panel, token % kPanelWidth);
   });
 }

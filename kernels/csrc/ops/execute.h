@@ -17,17 +17,33 @@
 #include "sample.h"
 #include "select.h"
 
+// The operations that read a matrix. Their first parameter, the bits of its codes, chose `Weights`.
+template <typename Weights>
+void execute_with(Context& context, Op op, const View* v, const double* parameters) {
+  const auto size = static_cast<int64_t>(parameters[0]);
+  if (op == Op::kEmbed) return embed<Weights>(context, v[0], v[1], v[2], v[3], size);
+  if (op == Op::kExperts) {
+    const Bank bank{{v[3], v[4]}, {v[5], v[6]}, size, gating(parameters[1], parameters[2])};
+    return experts<Weights>(context, v[0], v[1], v[2], bank);
+  }
+  const Ending ending{op == Op::kLinear ? Ending::kPlain : Ending::kGated};
+  linear<Weights>(context, v[0], v[1], v[2], v[3], ending);
+}
+
 template <typename T>
 void execute_as(Context& context, Op op, const View* v, const double* parameters) {
   const auto whole = [parameters](int i) { return static_cast<int64_t>(parameters[i]); };
   const auto real = [parameters](int i) { return static_cast<float>(parameters[i]); };
   switch (op) {
     case Op::kLinear:
-      return linear<T>(context, v[0], v[1], v[2], v[3], {Ending::kPlain});
     case Op::kGatedLinear:
-      return linear<T>(context, v[0], v[1], v[2], v[3], {Ending::kGated});
     case Op::kEmbed:
-      return embed<T>(context, v[0], v[1], v[2], v[3], whole(0));
+    case Op::kExperts: {
+      const auto run = whole(0) == 8   ? execute_with<QuantisedWeights<8>>
+                       : whole(0) == 4 ? execute_with<QuantisedWeights<4>>
+                                       : execute_with<PlainWeights<T>>;
+      return run(context, op, v, parameters + 1);
+    }
     case Op::kRmsNorm:
       return rms_norm(context, v[0], v[1], v[2], nullptr, real(0));
     case Op::kAddRmsNorm:
@@ -45,6 +61,10 @@ void execute_as(Context& context, Op op, const View* v, const double* parameters
       return sample(context, v[0], v[1], v[2].at<Draw>());
     case Op::kPack:
       return pack<T>(context, v[0], v[1], static_cast<Format>(whole(0)), whole(1), whole(2));
+    case Op::kPackCodes: {
+      const auto run = whole(0) == 8 ? pack_codes<8> : pack_codes<4>;
+      return run(context, v[0], v[1], v[2], whole(1), whole(2));
+    }
     case Op::kConvolve:
       return convolve(context, v[0], v[1], v[2].at<int64_t>(), v[3], v[4].at(), v[5], whole(0));
     case Op::kDeltaRule:
@@ -52,9 +72,6 @@ void execute_as(Context& context, Op op, const View* v, const double* parameters
                         v[6].at<int64_t>());
     case Op::kRoute:
       return route(context, v[0], v[1], v[2], v[3].at(), whole(0), whole(1));
-    case Op::kExperts:
-      return experts<T>(context, v[0], v[1], v[2],
-                        {{v[3], v[4]}, {v[5], v[6]}, whole(0), gating(real(1), real(2))});
     case Op::kMixExperts:
       return mix_experts(context, v[0], v[1], v[2], v[3]);
     case Op::kAdd:

@@ -1,7 +1,7 @@
 // Runs the experts that tokens picked. Picks are sorted by slot, so an expert is one product.
 #pragma once
 
-#include "product.h"
+#include "weights.h"
 
 // A long prompt's picks are taken in waves, which bounds the working memory.
 constexpr int64_t kWaveBytes = 16 << 20;
@@ -46,57 +46,60 @@ std::vector<Pick> sorted_picks(const View& slots, int64_t size) {
 }
 
 // `whole` has a row for each pick, and lacks only the weights.
-template <typename T>
-void multiply_by_slot(Context& context, const Product<T>& whole, const Pick* picks,
+template <typename Weights>
+void multiply_by_slot(Context& context, const typename Weights::Job& whole, const Pick* picks,
                       const Stacked& stacked) {
-  std::vector<Product<T>> products;
+  std::vector<typename Weights::Job> products;
   for (int64_t first = 0, end = 0; first < whole.rows; first = end) {
     const int64_t slot = slot_of(picks[first]);
     while (end < whole.rows && slot_of(picks[end]) == slot) ++end;
-    Product<T>& product = products.emplace_back(whole);
-    product.x += first * staged_stride<T>(whole.width);
+    auto& product = products.emplace_back(whole);
+    product.x += first * Weights::stride(whole.width);
     product.rows = end - first;
-    product.weights = stacked.weights.at<T>(slot);
+    product.weights = stacked.weights.at<typename Weights::Stored>(slot);
     product.bias = stacked.bias.at(slot);
     product.out.offsets += first;
   }
   multiply(context, products.data(), products.size(), stacked.weights.heads);
 }
 
-template <typename T>
+template <typename Weights>
 void run_wave(Context& context, const View& out, const View& x, const Bank& bank, const Pick* picks,
               int64_t count) {
   const int64_t top_k = out.heads, inner = bank.inner;
-  const int64_t x_stride = staged_stride<T>(x.width), inner_stride = staged_stride<T>(inner);
-  const int64_t staged_size = count * std::max(x_stride, inner_stride);
-  float* scratch = context.scratch.reserve<float>(staged_size + count * inner_stride);
-  auto* staged = reinterpret_cast<Input<T>*>(scratch);
+  const int64_t x_stride = Weights::stride(x.width), inner_stride = Weights::stride(inner);
+  using Staged = typename Weights::Staged;
+  const int64_t staged_bytes = count * std::max(x_stride, inner_stride) * sizeof(Staged);
+  const int64_t staged_size = round_up(staged_bytes, kCacheLine) / sizeof(float);
+  const int64_t gated_stride = staged_stride<float>(inner);
+  float* scratch = context.scratch.reserve<float>(staged_size + count * gated_stride);
+  auto* staged = reinterpret_cast<Staged*>(scratch);
   std::vector<int64_t> offsets(count);
 
   context.for_rows(count, x.width, [&](int64_t row) {
-    stage_row(staged + row * x_stride, x.at(index_of(picks[row]) / top_k), x.width);
-    offsets[row] = row * inner_stride;
+    Weights::stage(staged + row * x_stride, x.at(index_of(picks[row]) / top_k), x.width);
+    offsets[row] = row * gated_stride;
   });
   const Output gated{scratch + staged_size, inner, 0, offsets.data()};
-  multiply_by_slot<T>(context, {staged, count, x.width, nullptr, nullptr, gated, bank.ending},
-                      picks, bank.gated);
+  multiply_by_slot<Weights>(context, {staged, count, x.width, nullptr, nullptr, gated, bank.ending},
+                            picks, bank.gated);
 
   context.for_rows(count, inner, [&](int64_t row) {
-    stage_row(staged + row * inner_stride, gated.row(row), inner);
+    Weights::stage(staged + row * inner_stride, gated.row(row), inner);
     offsets[row] = out.at(index_of(picks[row]) / top_k, index_of(picks[row]) % top_k) - out.at();
   });
   const Output scattered{out.at(), out.width, 0, offsets.data()};
-  multiply_by_slot<T>(context, {staged, count, inner, nullptr, nullptr, scattered, {}}, picks,
-                      bank.down);
+  multiply_by_slot<Weights>(context, {staged, count, inner, nullptr, nullptr, scattered, {}}, picks,
+                            bank.down);
 }
 
-template <typename T>
+template <typename Weights>
 void experts(Context& context, const View& out, const View& x, const View& slots,
              const Bank& bank) {
   const std::vector<Pick> picks = sorted_picks(slots, bank.gated.weights.rows);
   const int64_t count = picks.size(), row_bytes = (x.width + bank.inner) * sizeof(float);
   const int64_t wave = std::max(kMinWave, kWaveBytes / row_bytes);
   for (int64_t first = 0; first < count; first += wave) {
-    run_wave<T>(context, out, x, bank, picks.data() + first, std::min(wave, count - first));
+    run_wave<Weights>(context, out, x, bank, picks.data() + first, std::min(wave, count - first));
   }
 }

@@ -1,15 +1,16 @@
 #pragma once
 
-#include "product.h"
+#include "weights.h"
 
-template <typename T>
+template <typename Weights>
 void linear(Context& context, const View& out, const View& x, const View& weights, const View& bias,
             Ending ending) {
-  const int64_t stride = staged_stride<T>(x.width);
-  Input<T>* staged = context.scratch.reserve<Input<T>>(x.rows * stride);
+  const int64_t stride = Weights::stride(x.width);
+  auto* staged = context.scratch.reserve<typename Weights::Staged>(x.rows * stride);
   context.for_rows(x.rows, x.width,
-                   [&](int64_t row) { stage_row(staged + row * stride, x.at(row), x.width); });
+                   [&](int64_t row) { Weights::stage(staged + row * stride, x.at(row), x.width); });
   const Output output{out.at(), out.width, out.row_stride};
-  Product<T> product{staged, x.rows, x.width, weights.at<T>(), bias.at(), output, ending};
+  typename Weights::Job product{staged,    x.rows, x.width, weights.at<typename Weights::Stored>(),
+                                bias.at(), output, ending};
   multiply(context, &product, 1, weights.rows);
 }

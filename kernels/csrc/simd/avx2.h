@@ -8,3 +8,18 @@ constexpr int kTileVectors = 2;
 #include "vector.h"
 
 TAILRACE_INLINE Vec mul_add(Vec a, Vec b, Vec sum) { return _mm256_fmadd_ps(a, b, sum); }
+
+constexpr int kByteTileRows = 4;
+constexpr int kByteOffset = 128;
+constexpr bool kSplitSums = true;
+
+TAILRACE_INLINE Words dot_bytes(Words codes, Words inputs, Words sums) {
+  const __m256i products = _mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs);
+  __m256i result = _mm256_add_epi16((__m256i)sums, products);
+  __asm__("" : "+x"(result));  // Or the compiler regroups the additions, and runs out of registers.
+  return (Words)result;
+}
+
+TAILRACE_INLINE Ints whole_sums(Words sums) {
+  return (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1));
+}

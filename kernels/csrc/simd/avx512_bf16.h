@@ -15,3 +15,13 @@ TAILRACE_INLINE Vec mul_add(Vec a, Vec b, Vec sum) { return _mm512_fmadd_ps(a, b
 TAILRACE_INLINE Vec dot_pairs(Words a, Words b, Vec sum) {
   return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
 }
+
+constexpr int kByteTileRows = 6;  // Each sum takes two registers: an integer and a float.
+constexpr int kByteOffset = 128;
+constexpr bool kSplitSums = false;
+
+TAILRACE_INLINE Words dot_bytes(Words codes, Words inputs, Words sums) {
+  return (Words)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes, (__m512i)inputs);
+}
+
+TAILRACE_INLINE Ints whole_sums(Words sums) { return (Ints)sums; }

@@ -18,3 +18,19 @@ TAILRACE_INLINE Vec mul_add(Vec a, Vec b, Vec sum) {
   return a * b + sum;
 #endif
 }
+
+constexpr int kByteTileRows = 2;
+constexpr int kByteOffset = 128;
+constexpr bool kSplitSums = true;
+
+TAILRACE_INLINE Words dot_bytes(Words codes, Words inputs, Words sums) {
+  using Pairs = uint16_t __attribute__((vector_size(4 * kLanes)));
+  using SignedPairs = int16_t __attribute__((vector_size(4 * kLanes)));
+  const Pairs first = (Pairs)((SignedPairs)((Pairs)inputs << 8) >> 8);
+  const Pairs second = (Pairs)((SignedPairs)inputs >> 8);
+  return (Words)((Pairs)sums + ((Pairs)codes & 0xFF) * first + ((Pairs)codes >> 8) * second);
+}
+
+TAILRACE_INLINE Ints whole_sums(Words sums) {
+  return ((Ints)(sums << 16) >> 16) + ((Ints)sums >> 16);
+}

@@ -1,4 +1,4 @@
-// Scalar stand-ins for the two intrinsics that simd/avx512_bf16.h uses, after Intel's description.
+// Scalar stand-ins for the intrinsics that simd/avx512_bf16.h uses, after Intel's description.
 #pragma once
 
 #include <cmath>
@@ -7,6 +7,7 @@
 #include <initializer_list>
 
 using __m512 = float __attribute__((vector_size(64)));
+using __m512i = int32_t __attribute__((vector_size(64)));
 using __m512bh = uint16_t __attribute__((vector_size(64)));
 
 inline float flushed(float value) {
@@ -31,6 +32,16 @@ __attribute__((noinline)) inline __m512 _mm512_dpbf16_ps(__m512 sums, __m512bh a
     for (const int i : {2 * lane + 1, 2 * lane}) {
       sums[lane] =
           flushed(std::fma(flushed(widened(a[i])), flushed(widened(b[i])), flushed(sums[lane])));
+    }
+  }
+  return sums;
+}
+
+// The bytes of `a` are unsigned, and those of `b` signed. Nothing saturates.
+__attribute__((noinline)) inline __m512i _mm512_dpbusd_epi32(__m512i sums, __m512i a, __m512i b) {
+  for (int lane = 0; lane < 16; ++lane) {
+    for (int shift = 0; shift < 32; shift += 8) {
+      sums[lane] += static_cast<uint8_t>(a[lane] >> shift) * static_cast<int8_t>(b[lane] >> shift);
     }
   }
   return sums;

@@ -1,0 +1,147 @@
+// Products of rounded activations with quantised weights. Each group is summed exactly, in
+// integers, and the groups are added up in order in float32.
+//
+// The vector layer gives `dot_bytes(codes, inputs, sums)`, which adds the four products of each
+// lane's bytes to that lane, and `whole_sums`, which reads the result. Inputs are signed, and codes
+// of 8 bits have `kByteOffset` added. With `kSplitSums` a lane is two sums of 16 bits: see round.h.
+#pragma once
+
+#include "product.h"
+#include "round.h"
+
+constexpr int64_t kRoundedBlockBytes = 192 * 1024;
+constexpr int64_t kMinRoundedRows = 48;
+constexpr int kBytesAhead = 2048;
+constexpr int kLoneRowStreams = 2;
+
+template <int Bits>
+struct IntegerProduct {
+  const Rounded* x;
+  int64_t rows, width;
+  const uint8_t* weights;
+  const float* bias;  // May be null.
+  Output out;
+  Ending ending;
+  int64_t first_piece = 0, block_rows = 0;  // Set by `multiply`.
+
+  int64_t groups() const { return ceil_div(width, kGroup); }
+  const CodeBlock<Bits>* panel(int64_t index) const {
+    return reinterpret_cast<const CodeBlock<Bits>*>(weights) + index * groups();
+  }
+};
+
+template <int Bits, int Rows>
+TAILRACE_INLINE void add_group(Vec (&totals)[Rows][kTileVectors], const Rounded* x, int64_t stride,
+                               const CodeBlock<Bits>& block) {
+  Words sums[Rows][kTileVectors];
+  TAILRACE_UNROLL for (int s = 0; s < kGroupSteps; ++s) {
+    Words codes[kTileVectors];
+    TAILRACE_UNROLL for (int v = 0; v < kTileVectors; ++v) codes[v] = block.step(s, v);
+    TAILRACE_UNROLL for (int r = 0; r < Rows; ++r) {
+      const Words inputs = splat_word(x[r * stride].steps[s]);
+      TAILRACE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+        sums[r][v] = dot_bytes(codes[v], inputs, s ? sums[r][v] : splat_word(x[r * stride].start));
+      }
+    }
+  }
+  TAILRACE_UNROLL for (int r = 0; r < Rows; ++r) {
+    TAILRACE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+      const Vec sum = __builtin_convertvector(whole_sums(sums[r][v]), Vec);
+      totals[r][v] = mul_add(sum, block.scale_vector(v) * x[r * stride].scale, totals[r][v]);
+    }
+  }
+}
+
+template <int Bits>
+void finish_tile(const IntegerProduct<Bits>& product, const void* totals, int64_t first_row,
+                 int rows, int64_t panel) {
+  const Ending::Kind kind = product.ending.kind;
+  const auto finish = kind == Ending::kPlain   ? finish_rows<Ending::kPlain>
+                      : kind == Ending::kGated ? finish_rows<Ending::kGated>
+                                               : finish_rows<Ending::kClamped>;
+  finish(static_cast<const float*>(totals), first_row, rows, panel, product.bias, product.out,
+         product.ending);
+}
+
+// With each group, fetches `lines` cache lines more from `ahead`.
+template <int Bits, int Rows>
+TAILRACE_OUTLINE void multiply_rounded_tile(const IntegerProduct<Bits>& product, int64_t first_row,
+                                            int rows, int64_t panel, const char* ahead, int lines) {
+  if constexpr (Rows > 1) {
+    if (rows < Rows) {
+      return multiply_rounded_tile<Bits, Rows - 1>(product, first_row, rows, panel, ahead, lines);
+    }
+  }
+  const int64_t groups = product.groups();
+  const Rounded* x = product.x + first_row * groups;
+  const CodeBlock<Bits>* blocks = product.panel(panel);
+  Vec totals[Rows][kTileVectors] = {};
+  for (int64_t g = 0; g < groups; ++g) {
+    for (int line = 0; line < lines; ++line, ahead += kCacheLine) {
+      __builtin_prefetch(ahead, 0, kIntoSecondLevel);
+    }
+    add_group(totals, x + g, groups, blocks[g]);
+  }
+  finish_tile(product, totals, first_row, Rows, panel);
+}
+
+// One row waits on memory, which serves several streams faster than one.
+template <int Bits>
+void multiply_lone_row(const IntegerProduct<Bits>& product, int64_t panels, int64_t piece) {
+  const int64_t pieces = ceil_div(panels, kLoneRowStreams), groups = product.groups();
+  int64_t taken[kLoneRowStreams];  // A stream that has run out repeats the first one's panel.
+  for (int s = 0; s < kLoneRowStreams; ++s) {
+    taken[s] = piece + s * pieces < panels ? piece + s * pieces : piece;
+  }
+  Vec totals[kLoneRowStreams][1][kTileVectors] = {};
+  for (int64_t g = 0; g < groups; ++g) {
+    TAILRACE_UNROLL for (int s = 0; s < kLoneRowStreams; ++s) {
+      const CodeBlock<Bits>& block = product.panel(taken[s])[g];
+      const char* ahead = reinterpret_cast<const char*>(&block) + kBytesAhead / kLoneRowStreams;
+      TAILRACE_UNROLL for (size_t line = 0; line < sizeof block; line += kCacheLine) {
+        __builtin_prefetch(ahead + line, 0, kIntoFirstLevel);
+      }
+      add_group(totals[s], product.x + g, 0, block);
+    }
+  }
+  for (int s = 0; s < kLoneRowStreams; ++s) finish_tile(product, totals[s], 0, 1, taken[s]);
+}
+
+template <int Bits>
+void multiply_rounded_block(const IntegerProduct<Bits>& product, int64_t panels, int64_t piece) {
+  const int64_t panel = piece % panels, first_row = piece / panels * product.block_rows;
+  const int64_t end_row = std::min(product.rows, first_row + product.block_rows);
+  int64_t tiles = ceil_div(end_row - first_row, kByteTileRows);
+  // The tiles share out the next panel, so that memory is kept busy while they work on this one.
+  const int lines = ceil_div(sizeof(CodeBlock<Bits>), tiles * kCacheLine);
+  const char* ahead = reinterpret_cast<const char*>(product.panel(panel + 1));
+  const char* const last = ahead + product.groups() * sizeof(CodeBlock<Bits>);
+  for (int64_t row = first_row; row < end_row; --tiles) {
+    const int rows = tiles > 3 ? kByteTileRows : ceil_div(end_row - row, tiles);
+    multiply_rounded_tile<Bits, kByteTileRows>(product, row, rows, panel, ahead,
+                                               ahead < last ? lines : 0);
+    ahead += product.groups() * lines * kCacheLine;
+    row += rows;
+  }
+}
+
+// Shares the products out over the threads together. Each has some rows, and `panels` panels.
+template <int Bits>
+void multiply(Context& context, IntegerProduct<Bits>* products, int64_t count, int64_t panels) {
+  int64_t pieces = 0;
+  for (IntegerProduct<Bits>* product = products; product < products + count; ++product) {
+    const int64_t rows = product->rows;
+    const int64_t fitting = kRoundedBlockBytes / (product->groups() * sizeof(Rounded));
+    const int64_t blocks = ceil_div(rows, std::max(fitting, kMinRoundedRows));
+    product->block_rows = round_up(ceil_div(rows, blocks), kByteTileRows);
+    product->first_piece = pieces;
+    pieces += rows == 1 ? ceil_div(panels, kLoneRowStreams)
+                        : ceil_div(rows, product->block_rows) * panels;
+  }
+  context.pool.run(pieces, [&](int64_t piece, int) {
+    const auto begun = [piece](const auto& product) { return product.first_piece <= piece; };
+    const auto& product = std::partition_point(products + 1, products + count, begun)[-1];
+    const auto run = product.rows == 1 ? multiply_lone_row<Bits> : multiply_rounded_block<Bits>;
+    run(product, panels, piece - product.first_piece);
+  });
+}
