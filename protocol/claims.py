@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tailrace.protocol.events import Accepted, Event, Terminal
+from tailrace.protocol.events import Accepted, Event, Terminal, Tokens
 from tailrace.protocol.records import Record, pack, unpack
 from tailrace.protocol.scripts import PROBATION
 
@@ -32,11 +33,17 @@ class Claim:
         self.lost = False  # Cancelled, or given to another worker.
         self._checksum = 0
         self._alone_until = len(log) + PROBATION if suspect else 0
+        self._first_words = math.inf  # Where the first added record that shows something ends.
 
     @property
     def must_run_alone(self) -> bool:
         """Workers have died under this job, and it has yet to show that it was not the cause."""
         return self.committed < self._alone_until
+
+    @property
+    def is_awaited(self) -> bool:
+        """The client lacks the first output under this claim, or the job has ended."""
+        return self.complete or self.committed < self._first_words
 
     def replay(self) -> list[Record]:
         """The records so far. Call it before adding to a log that has any."""
@@ -49,6 +56,8 @@ class Claim:
         record, self._checksum = pack(events, self._checksum)
         self.log += record
         self.complete = isinstance(events[-1], Terminal)
+        if len(self.log) < self._first_words and any(type(e) is not Tokens for e in events):
+            self._first_words = len(self.log)
 
 
 class Room(NamedTuple):

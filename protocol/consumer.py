@@ -50,6 +50,7 @@ class Consumer:
         self.lease = lease
         self.queued = threading.Event()  # There may be a job to take.
         self.prepared = threading.Event()  # There may be a job to claim.
+        self.jobs_wait = False  # The last claim left some behind, or got no reply.
         self._names = names
         # Workers in one pool can continue each other's logs.
         pool = repr((names[0], fingerprint, TEXT_FORMAT))
@@ -117,9 +118,11 @@ class Consumer:
         arguments += [self._max_model_len, scripts.PROBATION]
         for slots, tokens, overdue in rooms:
             arguments += [slots, tokens, -1 if overdue is None else milliseconds(overdue)]
+        claimed, left = self._try("claim", *arguments) or ((), True)
+        self.jobs_wait = bool(left)
         claims = [
             Claim(job_id.decode(), token, records, bool(suspect), album)
-            for job_id, records, suspect, album in self._try("claim", *arguments) or ()
+            for job_id, records, suspect, album in claimed
         ]
         self._held.update(claims)
         return claims

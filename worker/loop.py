@@ -15,7 +15,8 @@ from tailrace.worker.run import Run
 from tailrace.worker.served import ServedModel
 from tailrace.worker.watchdog import Watchdog
 
-_POLL = 0.1  # Seconds between claims that no news prompts: another worker's job may be free by now.
+_POLL = 0.1  # Seconds between claims while jobs wait: another worker's may be free by now.
+_SLOW_POLL = 0.5  # The same while none does, in case news gets lost.
 _STARVATION = 5.0  # Seconds after which a job that does not fit may be taken all the same.
 _LONG_STEP = 0.1  # Seconds. Waiting for Redis is then cheaper than a step for a cancelled job.
 
@@ -23,14 +24,19 @@ log = structlog.get_logger()
 
 
 class Worker:
-    def __init__(self, queue: Consumer, engine: Engine, model: ServedModel) -> None:
+    def __init__(
+        self, queue: Consumer, engine: Engine, model: ServedModel, stream_interval: float = 0.0
+    ) -> None:
         self.queue = queue
         self.engine = engine
         self.watchdog = Watchdog(engine)
         self.runs: list[Run] = []
         self.deadline = math.inf  # When a draining worker hands over what it has not finished.
         self._model = model
+        self._stream_interval = stream_interval
         self._next_poll = 0.0
+        self._last_commit = 0.0
+        self._holds_back = False  # Some records wait for the next commit.
 
     @property
     def draining(self) -> bool:
@@ -48,7 +54,6 @@ class Worker:
                 run.poll()
             with self.watchdog:
                 self.engine.step()
-            self._settle()
             self._commit()
         self._hand_over()
 
@@ -63,8 +68,9 @@ class Worker:
         if not is_due or not self.open_to_jobs:
             return
         self.queue.prepared.clear()
-        self._next_poll = time.monotonic() + _POLL
-        for claim in self.queue.claim([self._room(priority) for priority in Priority]):
+        claims = self.queue.claim([self._room(priority) for priority in Priority])
+        self._next_poll = time.monotonic() + (_POLL if self.queue.jobs_wait else _SLOW_POLL)
+        for claim in claims:
             if claim.must_run_alone:
                 log.warning("running a job alone: workers died under it", request_id=claim.job_id)
                 self._hand_over()
@@ -79,6 +85,8 @@ class Worker:
             log.info("job resumed" if run.resumed else "job started", request_id=claim.job_id)
             run.start()
             self.runs.append(run)
+        if claims and self._holds_back:
+            self._commit()  # Or those records would wait for a prefill.
 
     def _room(self, priority: Priority) -> Room:
         slots, tokens = self.engine.scheduler.free_capacity(priority)
@@ -95,11 +103,21 @@ class Worker:
         return Room(slots, tokens, overdue)
 
     def _commit(self) -> None:
+        """Reads the reply to the commit before, and leaves this one's for after the next step."""
+        self._settle()
         for run in self.runs:
             run.record()
-        self.queue.start_commit([run.claim for run in self.runs])
+        claims = [run.claim for run in self.runs]
+        now, step = time.monotonic(), self.watchdog.last_step
+        # Each commit wakes Redis and a gateway, at a cost that short steps had better share.
+        has_time = now + step < self._last_commit + self._stream_interval
+        self._holds_back = has_time and not any(claim.is_awaited for claim in claims)
+        if self._holds_back:
+            return
+        self._last_commit = now
+        self.queue.start_commit(claims)
         # A job that has ended makes room for the next claim, and there may be no next step.
-        if any(run.claim.complete for run in self.runs) or self.watchdog.last_step > _LONG_STEP:
+        if step > _LONG_STEP or any(claim.complete for claim in claims):
             self._settle()
 
     def _settle(self) -> None:
@@ -113,6 +131,7 @@ class Worker:
 
     def _hand_over(self) -> None:
         self._settle()  # A release that overtook the last commit would fence it out.
+        self.queue.commit([run.claim for run in self.runs] if self._holds_back else [])
         for run in self.runs:
             log.info("job handed over", request_id=run.claim.job_id)
             run.stop()

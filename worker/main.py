@@ -42,7 +42,7 @@ def run(settings: WorkerSettings) -> None:
         lease=settings.lease,
         has_vision=model.vision is not None,
     )
-    worker = Worker(queue, engine, model)
+    worker = Worker(queue, engine, model, settings.stream_interval)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: worker.drain(settings.grace_period))
     sys.setswitchinterval(0.0005)  # Rendering a long chat must not keep the engine from the GIL.

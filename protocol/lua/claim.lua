@@ -1,11 +1,12 @@
 -- Claims prepared jobs, class by class and in order of arrival, while they fit.
 -- Each class has three arguments: free slots, free tokens, and the wait after which its first job
 -- is taken although it does not fit (negative for never).
+-- Returns the claimed jobs, and a count that is 0 if no other waits.
 local worker, token, lease, pool, prefix_lifetime = unpack(ARGV, 1, 5)
 local max_length, probation = tonumber(ARGV[6]), tonumber(ARGV[7])
 local SCAN, STRIKES_TO_RUN_ALONE = 128, 2
 local LONGEST_RESERVATION = 10000
-local claimed, slots_taken, tokens_taken = {}, 0, 0
+local claimed, slots_taken, tokens_taken, left = {}, 0, 0, 0
 
 local function load(member, more)
   local slots = call('HGET', cell .. 'pool:' .. pool, member)
@@ -64,10 +65,11 @@ for class = 0, (#ARGV - 7) / 3 - 1 do
         if #claimed == 0 then
           take(ready, id, job, true)
         end
-        return claimed
+        return { claimed, 1 }
       end
       take(ready, id, job, false)
     end
   end
+  left = left + call('ZCARD', ready)
 end
-return claimed
+return { claimed, left }

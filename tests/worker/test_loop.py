@@ -69,9 +69,10 @@ async def end_of(submitter, job_id):
 def work(bench, redis_server, cell, leave, monkeypatch):
     """Runs a job of six tokens on the real engine. `during(worker, step)` precedes each step."""
 
-    async def work(during):
+    async def work(during, stream_interval=0):
         queue = Hands(redis_server.url, cell, max_model_len=bench.model.max_model_len, lease=60)
-        worker, step, claims = Worker(queue, bench.engine, bench.model), bench.engine.step, []
+        worker = Worker(queue, bench.engine, bench.model, stream_interval)
+        step, claims = bench.engine.step, []
 
         def watched_step():
             claims.append(worker.runs[0].claim)
@@ -81,7 +82,7 @@ def work(bench, redis_server, cell, leave, monkeypatch):
             step()
 
         monkeypatch.setattr(bench.engine, "step", watched_step)
-        await leave(task("x", max_tokens=6, ignore_eos=True), worker)
+        await leave(task("[plain]", max_tokens=6), worker)
         worker.run()
         assert not bench.engine.scheduler.sequences
         stored = redis_server.client.get(queue._keys.log(claims[0].job_id))
@@ -91,20 +92,44 @@ def work(bench, redis_server, cell, leave, monkeypatch):
     return work
 
 
-async def test_commit_is_answered_after_the_next_step_and_the_last_at_once(work):
-    unanswered = []
+def unconfirmed(worker):
+    """How many records of its first job a worker does not know to be in Redis."""
+    claim = worker.runs[0].claim
+    return len(unpack(claim.log)) - len(unpack(claim.log[: claim.committed]))
 
-    def during(worker, step):
-        claim = worker.runs[0].claim
-        unanswered.append(len(unpack(bytes(claim.log))) - len(unpack(claim.log[: claim.committed])))
 
-    _, events = await work(during)
-    assert unanswered == [0, 1, 1, 1, 1, 1]
+@pytest.mark.parametrize(
+    ("stream_interval", "expected"), [(0, [0, 1, 1, 1, 1, 1]), (60, [0, 1, 1, 2, 3, 4])]
+)
+async def test_steps_run_ahead_of_redis_but_the_first_and_last_output_wait_for_none(
+    work, stream_interval, expected
+):
+    seen = []
+    _, events = await work(lambda worker, _: seen.append(unconfirmed(worker)), stream_interval)
+    assert seen == expected
     assert isinstance(events[-1], Done)
 
 
-async def test_hand_over_keeps_the_tokens_of_the_last_step(work):
-    steps, events = await work(lambda worker, step: step == 3 and worker.drain(0))
+async def test_output_that_is_held_back_does_not_wait_for_a_new_jobs_prefill(
+    leave, new_worker, bench
+):
+    worker = Worker(new_worker().queue, bench.engine, bench.model, 60)
+    await leave(task("[plain]"), worker)
+    worker._claim()
+    for _ in range(3):
+        bench.engine.step()
+        worker._commit()
+    assert unconfirmed(worker) == 2
+    await leave(task("y"), worker)
+    worker._claim()
+    worker._settle()
+    assert unconfirmed(worker) == 0
+    worker._hand_over()
+
+
+@pytest.mark.parametrize("stream_interval", [0, 60])
+async def test_hand_over_keeps_the_tokens_of_the_last_step(work, stream_interval):
+    steps, events = await work(lambda worker, step: step == 3 and worker.drain(0), stream_interval)
     assert steps == sum(isinstance(event, Tokens) for event in events) == 3
 
 

@@ -71,6 +71,7 @@ FLAGS = (
     Flag("expert-cache", SIZE, "Memory for experts; others are read on demand. Unset, all stay."),
     Flag("max-sequences", COUNT, "Most choices that run at once. Unset, it follows the device."),
     Flag("max-step-tokens", COUNT, "Most tokens in an engine step. Unset, it follows the device."),
+    Flag("stream-interval", seconds(at_least=0), "Time in which short steps send output as one."),
     Flag("lease", seconds(at_least=0.1), "How long a silent worker keeps its claim on a job."),
     Flag("health-file", PATH, "A file that the worker keeps touching once it is ready."),
     Flag("host", HOST, "The address to listen on."),
