@@ -88,6 +88,7 @@ def load(settings: WorkerSettings) -> tuple[Engine, ServedModel]:
         max_sequences=settings.max_sequences,
         max_step_tokens=settings.max_step_tokens,
         expert_cache=settings.expert_cache,
+        quantize=settings.quantize,
     )
     log.info(
         "model loaded",
@@ -95,6 +96,7 @@ def load(settings: WorkerSettings) -> tuple[Engine, ServedModel]:
         kernels=backend.name,
         device=str(backend.device),
         dtype=str(backend.dtype).removeprefix("torch."),
+        quantize=settings.quantize,
         dialect=template.dialect.name,
         max_model_len=max_model_len,
     )

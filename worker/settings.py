@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +25,7 @@ class WorkerSettings:
     max_output_tokens: int | None = None  # Caps every request's `max_tokens`.
     device: str = "auto"  # auto, cpu, cuda or cuda:N
     dtype: str = "auto"  # auto, bfloat16, float16 or float32
+    quantize: Literal["int8", "int4"] | None = None
     kernels: str = "auto"  # auto, reference, native or flashinfer
     threads: int | None = None
     max_model_len: int | None = None

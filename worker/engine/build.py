@@ -7,6 +7,7 @@ from dataclasses import asdict
 import structlog
 
 from tailrace.kernels.interface import Backend
+from tailrace.kernels.quantise import Scheme
 from tailrace.kernels.state import NOWHERE, Span
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.engine.engine import Engine
@@ -36,6 +37,7 @@ def build_engine(
     max_sequences: int | None = None,
     max_step_tokens: int | None = None,
     expert_cache: int | None = None,
+    quantize: Scheme | None = None,
 ) -> tuple[Engine, int]:
     """Returns a warm engine, and the most tokens that one of its sequences may hold."""
     budget = _budget(_DEFAULT_BUDGETS[backend.device.type], max_sequences, max_step_tokens)
@@ -45,7 +47,7 @@ def build_engine(
             f"--max-model-len is {length}, but the model has {checkpoint.max_positions} positions; "
             "lower it, or scale RoPE with --hf-overrides"
         )
-    model = load_model(checkpoint, backend, length, expert_cache)
+    model = load_model(checkpoint, backend, length, expert_cache, quantize)
 
     sizing = Sizing(model.footprint, backend.page_size)
     size = pool_size(backend.device, kv_cache_size)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,9 +12,12 @@ from torch.nn import functional
 
 from tailrace.kernels.experts import ExpertShape
 from tailrace.kernels.interface import Backend, Linear, Vocabulary
+from tailrace.kernels.packed import Matrix, concatenate, require_plain
 from tailrace.worker.models.config import Config
 from tailrace.worker.models.expert_files import StoredExperts
 from tailrace.worker.models.expert_pool import ExpertPool, RunExperts
+from tailrace.worker.models.matrices import Matrices
+from tailrace.worker.models.projection import Projection
 from tailrace.worker.models.rope import Rope
 from tailrace.worker.models.weights import Weights
 
@@ -34,17 +38,19 @@ def embedding_name(weights: Weights) -> str:
 
 
 class Builder:
-    """Hands a checkpoint's tensors to a back end, one layer's worth at a time."""
+    """Hands a checkpoint's tensors to a back end, one layer's worth at a time.
 
-    def __init__(
-        self, config: Config, weights: Weights, backend: Backend, max_positions: int
-    ) -> None:
+    A family only names its matrices, so it never depends on their format.
+    """
+
+    def __init__(self, config: Config, matrices: Matrices, max_positions: int) -> None:
         self.config = config
-        self.backend = backend
-        self.weights = weights
-        self.root = language_root(weights)
-        self.unread = set(weights.stored)
-        self.pool = ExpertPool(backend)
+        self.backend = matrices.backend
+        self.root = language_root(matrices.weights)
+        self.unread = set(matrices.weights.stored)
+        self.pool = ExpertPool(self.backend)
+        self._matrices = matrices
+        self._weights = matrices.weights
         self._max_positions = max_positions
         self._rope_tables: dict[Rope, Tensor] = {}
 
@@ -52,41 +58,36 @@ class Builder:
         """Tensors that the language model is not meant to read."""
         self.unread = {name for name in self.unread if not name.startswith(prefixes)}
 
-    def tensor(self, name: str, *shape: int) -> Tensor:
-        self.unread.discard(name)
-        return self.weights.read(name, shape).to(self.backend.device, self.backend.dtype)
-
     def constant(self, name: str, *shape: int) -> Tensor:
         """In float32, with all the precision that was stored."""
         self.unread.discard(name)
-        return self.weights.read(name, shape).to(self.backend.device, torch.float32)
+        return self._weights.read(name, shape).to(self.backend.device, torch.float32)
 
-    def linear(self, outputs: dict[str, int], inputs: int, *, bias: bool) -> Linear:
-        """One product for all the named projections, whose outputs lie side by side."""
+    def linear(self, *parts: Projection, exact: bool = False) -> Linear:
+        """One product, in which the parts' outputs lie side by side. All have a bias, or none.
 
-        def joined(part: str, *rest: int) -> Tensor:
-            parts = [self.tensor(f"{name}.{part}", rows, *rest) for name, rows in outputs.items()]
-            return torch.cat(parts) if len(parts) > 1 else parts[0]
+        `--quantize` leaves an `exact` one alone.
+        """
+        weight = self._weight(parts, self._matrices.exact if exact else self._matrices)
+        return self.backend.linear(weight, self._bias(parts) if parts[0].bias else None)
 
-        return self.backend.linear(joined("weight", inputs), joined("bias") if bias else None)
-
-    def gated_linear(self, gate: str, up: str, outputs: int, *, bias: bool) -> Linear:
-        def matrix(name: str) -> Tensor:
-            weight = self.tensor(f"{name}.weight", outputs, self.config.hidden_size)
-            if not bias:
-                return weight
-            column = self.tensor(f"{name}.bias", outputs)[:, None]
-            return torch.cat([weight, functional.pad(column, (0, _BIAS_COLUMNS - 1))], dim=1)
+    def gated_linear(self, gate: Projection, up: Projection) -> Linear:
+        def matrix(part: Projection) -> Matrix:
+            if not part.bias:
+                return self._weight([part], self._matrices)
+            weight = require_plain(self._weight([part], self._matrices.exact))
+            columns = functional.pad(self._bias([part])[:, None], (0, _BIAS_COLUMNS - 1))
+            return self._matrices.round(torch.cat([weight, columns], dim=1))
 
         project = self.backend.gated_linear(matrix(gate), matrix(up))
-        if not bias:
+        if not gate.bias:
             return project
         append_ones = self._append_ones
         return lambda x: project(append_ones(x))
 
     def experts(self, name: str, shape: ExpertShape, count: int) -> RunExperts:
         """Their weights are read by `pool.load`, once the whole model is built."""
-        stored = StoredExperts(self.weights, name, shape, count)
+        stored = StoredExperts(self._matrices, name, shape, count)
         self.unread -= stored.tensors
         return self.pool.add(stored)
 
@@ -94,17 +95,18 @@ class Builder:
         if self.config.centred_norms:
             weight = 1 + self.constant(f"{name}.weight", width)  # 16 bits would round the sum.
         else:
-            weight = self.tensor(f"{name}.weight", width)
+            weight = self._tensor(f"{name}.weight", width)
         return Norm(self.backend, weight, self.config.rms_norm_eps)
 
     def vocabularies(self) -> tuple[Vocabulary, Vocabulary]:
         """The embedding and the output head."""
 
         def table(name: str) -> Vocabulary:
-            config = self.config
-            return self.backend.vocabulary(self.tensor(name, config.vocab_size, config.hidden_size))
+            self.unread.discard(name)
+            shape = self.config.vocab_size, self.config.hidden_size
+            return self.backend.vocabulary(self._matrices.of_vocabulary.read(name, *shape))
 
-        embedding = embedding_name(self.weights)
+        embedding = embedding_name(self._weights)
         if not self.config.tie_word_embeddings:
             return table(embedding), table(HEAD)
         # Writers keep either name for a shared tensor, or both.
@@ -117,6 +119,23 @@ class Builder:
             table = rope.table(self.config.attention(0).head_dim, self._max_positions)
             self._rope_tables[rope] = table.to(self.backend.device)
         return self._rope_tables[rope]
+
+    def _tensor(self, name: str, *shape: int) -> Tensor:
+        self.unread.discard(name)
+        return self._weights.read(name, shape).to(self.backend.device, self.backend.dtype)
+
+    def _weight(self, parts: Sequence[Projection], matrices: Matrices) -> Matrix:
+        stored: dict[str, Matrix] = {}
+        for part in parts:
+            if part.name not in stored:
+                self.unread.discard(name := f"{part.name}.weight")
+                stored[part.name] = matrices.read(name, part.outputs, part.inputs)
+        chosen = [stored[x.name] if x.rows is None else stored[x.name][x.rows] for x in parts]
+        return concatenate(chosen) if len(chosen) > 1 else chosen[0]
+
+    def _bias(self, parts: Sequence[Projection]) -> Tensor:
+        stored = ((self._tensor(f"{x.name}.bias", x.outputs), x.rows) for x in parts)
+        return torch.cat([bias if rows is None else bias[rows] for bias, rows in stored])
 
     @cached_property
     def _append_ones(self) -> Linear:

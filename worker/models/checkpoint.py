@@ -67,8 +67,13 @@ class Checkpoint(ABC):
         """The state that the back end keeps."""
 
     @property
+    def counts(self) -> dict[str, int]:
+        """The parameters in each tensor."""
+        return self.weights.parameters
+
+    @property
     def parameters(self) -> int:
-        return sum(self.weights.parameters.values())
+        return sum(self.counts.values())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,12 +86,12 @@ class NativeCheckpoint(Checkpoint):
         return self.config.state
 
     @property
-    def parameters(self) -> int:
+    def counts(self) -> dict[str, int]:
         """Tied embeddings count once, though some checkpoints store them twice."""
         counts = self.weights.parameters
         if self.config.tie_word_embeddings and embedding_name(self.weights) in counts:
             counts.pop(HEAD, None)
-        return sum(counts.values())
+        return counts
 
 
 @dataclass(frozen=True, kw_only=True)

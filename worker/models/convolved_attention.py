@@ -10,6 +10,7 @@ from torch import Tensor
 from tailrace.kernels.interface import Convolution, Inputs
 from tailrace.kernels.state import Cache, PagedKV, Recurrent, State
 from tailrace.worker.models.builder import Builder
+from tailrace.worker.models.projection import Projection
 from tailrace.worker.models.rope import Rope
 
 _EPS = 1e-16  # Only keeps a head of zeros finite.
@@ -43,18 +44,19 @@ class ConvolvedAttention:
         self._shape = shape
         self._table = builder.rope_table(rope)
         self._qk = builder.linear(
-            {f"{source}.q_proj": queries, f"{source}.k_proj": keys}, hidden, bias=bias
+            Projection(f"{source}.q_proj", queries, hidden, bias=bias),
+            Projection(f"{source}.k_proj", keys, hidden, bias=bias),
         )
         self._convolution = _folded(builder, source, queries + keys, shape.head_dim, taps)
         self._means = _means(shape).to(device)
         self._ones = torch.ones(shape.head_dim, device=device)
         temperatures = builder.constant(f"{name}.qk_norm.temp", shape.kv_heads)
         self._gains = torch.cat([temperatures.new_ones(shape.heads), temperatures]).diag()
-        self._v = builder.linear(halves, hidden, bias=False)
+        self._v = builder.linear(*(Projection(half, size, hidden) for half, size in halves.items()))
         # The bias comes after the delay, because it is what the first token gets.
         biases = [builder.constant(f"{half}.bias", size) for half, size in halves.items() if bias]
         self._delay = Convolution(_delay(keys).to(device), torch.cat(biases) if bias else None)
-        self._output = builder.linear({f"{name}.o_proj": hidden}, queries, bias=bias)
+        self._output = builder.linear(Projection(f"{name}.o_proj", hidden, queries, bias=bias))
 
     def __call__(self, x: Tensor, inputs: Inputs, caches: Sequence[Cache]) -> Tensor:
         backend, plan, shape = self._backend, inputs.plan, self._shape

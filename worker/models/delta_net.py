@@ -13,6 +13,7 @@ from tailrace.kernels.interface import Convolution, Decay, Inputs
 from tailrace.kernels.state import Cache, Recurrent, State
 from tailrace.worker.models.builder import Builder, Norm
 from tailrace.worker.models.config import FULL, Config, invalid
+from tailrace.worker.models.projection import Projection
 from tailrace.worker.models.rope import Count
 
 LINEAR = "linear_attention"
@@ -66,16 +67,17 @@ class DeltaNetConfig(Config, frozen=True, kw_only=True):
 
 
 class DeltaNet:
-    """The rows of `projection` give queries, keys, values, the output's gate, `b` and `a`."""
+    """`projections` give queries, keys, values and the output's gate. The last two: `b`, `a`."""
 
     def __init__(
-        self, config: DeltaNetConfig, builder: Builder, name: str, projection: Tensor
+        self, config: DeltaNetConfig, builder: Builder, name: str, projections: Sequence[Projection]
     ) -> None:
         heads, taps = config.linear_num_value_heads, config.linear_conv_kernel_dim
         self._config = config
         self._backend = backend = builder.backend
-        self._project = backend.linear(projection)
-        self._widths = [config.channels, config.value_width, heads, heads]
+        self._project = builder.linear(*projections[:-2])
+        # They are few rows, and an error in a decay compounds over every later token.
+        self._rates = builder.linear(*projections[-2:], exact=True)
         filters = builder.constant(f"{name}.conv1d.weight", config.channels, 1, taps)
         self._convolution = Convolution(filters.permute(2, 1, 0).contiguous(), silu=True)
         self._decay = Decay(
@@ -86,12 +88,13 @@ class DeltaNet:
         scale = builder.constant(f"{name}.norm.weight", config.linear_value_head_dim)
         self._norm = Norm(backend, scale, config.rms_norm_eps)
         self._output = builder.linear(
-            {f"{name}.out_proj": config.hidden_size}, config.value_width, bias=False
+            Projection(f"{name}.out_proj", config.hidden_size, config.value_width)
         )
 
     def __call__(self, x: Tensor, inputs: Inputs, caches: Sequence[Cache]) -> Tensor:
         config, (recent, memory) = self._config, caches
-        qkv, gate, b, a = self._project(x).split_with_sizes(self._widths, dim=1)
+        qkv, gate = self._project(x).split_with_sizes([config.channels, config.value_width], dim=1)
+        b, a = self._rates(x).chunk(2, dim=1)
         qkv = inputs.plan.convolve(qkv, self._convolution, recent)
         qk, v = qkv.split_with_sizes([2 * config.key_width, config.value_width], dim=1)
         q, k = torch.unflatten(qk, 1, (2, -1, config.linear_key_head_dim)).unbind(1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
@@ -10,29 +11,35 @@ from torch import Tensor
 from tailrace.kernels.experts import Expert, ExpertShape
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models import mxfp4
+from tailrace.worker.models.matrices import Matrices
 from tailrace.worker.models.weights import Weights
 
 _Reader = Callable[[int], Tensor]  # Takes an expert's number.
 
 
+def is_expert(name: str) -> bool:
+    """Whether a tensor belongs to routed experts."""
+    return ".experts." in name
+
+
 def expert_parameters(weights: Weights) -> int:
-    """Those of a checkpoint's routed experts."""
-    return sum(count for name, count in weights.parameters.items() if ".experts." in name)
+    return sum(count for name, count in weights.parameters.items() if is_expert(name))
 
 
 class StoredExperts:
     """One layer's experts. Every tensor is checked at once, though some may be read much later."""
 
-    def __init__(self, weights: Weights, name: str, shape: ExpertShape, count: int) -> None:
-        self.shape = shape
+    def __init__(self, matrices: Matrices, name: str, shape: ExpertShape, count: int) -> None:
+        self.shape = replace(shape, packing=matrices.packing)
         self.count = count
         self.tensors: set[str] = set()
-        self._weights = weights
+        self._weights = matrices.weights
+        self._round = matrices.round
         self._name = name
         self.read: Callable[[int], Expert]
         if shape.clamped:
             self.read = self._interleaved()
-        elif f"{name}.gate_up_proj" in weights.stored:
+        elif f"{name}.gate_up_proj" in self._weights.stored:
             self.read = self._stacked()
         else:
             self.read = self._separate()
@@ -47,7 +54,7 @@ class StoredExperts:
 
         def read(index: int) -> Expert:
             gate, up, down = experts[index]
-            return Expert(gate(), up(), down())
+            return Expert(self._round(gate()), self._round(up()), self._round(down()))
 
         return read
 
@@ -57,8 +64,8 @@ class StoredExperts:
         down = self._stack("down_proj", hidden, inner)
 
         def read(index: int) -> Expert:
-            gate, up = gate_up(index).chunk(2)
-            return Expert(gate, up, down(index))
+            both = self._round(gate_up(index))
+            return Expert(both[:inner], both[inner:], self._round(down(index)))
 
         return read
 
@@ -73,9 +80,9 @@ class StoredExperts:
         down_bias = self._stack("down_proj_bias", hidden)
 
         def read(index: int) -> Expert:
-            both, bias = gate_up(index), gate_up_bias(index)
+            both, bias = self._round(gate_up(index)), gate_up_bias(index)
             biases = bias[0::2], bias[1::2], down_bias(index)
-            return Expert(both[0::2], both[1::2], down(index), biases)
+            return Expert(both[0::2], both[1::2], self._round(down(index)), biases)
 
         return read
 

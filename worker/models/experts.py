@@ -9,6 +9,7 @@ from torch import Tensor
 from tailrace.kernels.experts import ExpertShape, Router
 from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.config import invalid
+from tailrace.worker.models.projection import Projection
 
 
 class Mixture:
@@ -35,7 +36,7 @@ def mixture(
     """The usual kind, whose router is one matrix named `gate`."""
     hidden = builder.config.hidden_size
     mix = Mixture(builder, name, ExpertShape(hidden, inner), Router(experts, top_k, normalise))
-    gate = builder.linear({f"{name}.gate": experts}, hidden, bias=False)
+    gate = builder.linear(Projection(f"{name}.gate", experts, hidden), exact=True)
     return lambda x: mix(x, gate(x))
 
 

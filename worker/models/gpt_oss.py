@@ -9,6 +9,7 @@ from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.config import FULL, SLIDING, Config
 from tailrace.worker.models.experts import Mixture
 from tailrace.worker.models.layers import Attention, Decoder, FeedForward
+from tailrace.worker.models.projection import Projection
 from tailrace.worker.models.rope import Count, Positive, Rope
 
 _YARN = {
@@ -51,7 +52,8 @@ def build(config: GptOssConfig, builder: Builder) -> Decoder:
     def layer(name: str, index: int) -> tuple[Attention, FeedForward]:
         attention = Attention(builder, f"{name}.self_attn", index, qkv_bias=bias, output_bias=bias)
         mix = Mixture(builder, f"{name}.mlp", shape, router)
-        logits = builder.linear({f"{name}.mlp.router": router.experts}, hidden, bias=True)
+        gate = Projection(f"{name}.mlp.router", router.experts, hidden, bias=True)
+        logits = builder.linear(gate, exact=True)
         return attention, lambda x: mix(x, logits(x))
 
     return Decoder(builder, layer)

@@ -16,6 +16,7 @@ from tailrace.kernels.interface import Inputs
 from tailrace.kernels.state import Cache
 from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.config import Config
+from tailrace.worker.models.projection import Projection
 
 Mixer = Callable[[Tensor, Inputs, Sequence[Cache]], Tensor]
 """Takes its own layer's caches, in the order of `Config.layer_state`."""
@@ -48,20 +49,14 @@ class Attention:
         self._axes = None if axes is None else torch.tensor(axes, device=backend.device)
         self._head_dim = width = shape.head_dim
         self._heads = [shape.heads, shape.kv_heads, shape.kv_heads, *[shape.heads] * gated]
-
-        def joined(part: str, *rest: int) -> Tensor:
-            q = builder.tensor(f"{name}.q_proj.{part}", (1 + gated) * shape.heads * width, *rest)
-            k, v = (
-                builder.tensor(f"{name}.{kind}_proj.{part}", shape.kv_heads * width, *rest)
-                for kind in "kv"
-            )
-            # Each head's gate is stored after its query.
-            q, *gates = (x.flatten(0, 1) for x in q.view(shape.heads, -1, width, *rest).unbind(1))
-            return torch.cat([q, k, v, *gates])
-
-        self._qkv = backend.linear(joined("weight", hidden), joined("bias") if qkv_bias else None)
+        queries, keys = shape.heads * width, shape.kv_heads * width
+        q = Projection(f"{name}.q_proj", (1 + gated) * queries, hidden, bias=qkv_bias)
+        k, v = (Projection(f"{name}.{kind}_proj", keys, hidden, bias=qkv_bias) for kind in "kv")
+        # Each head's gate is stored after its query.
+        q, *gates = q.split(queries, queries, groups=shape.heads) if gated else [q]
+        self._qkv = builder.linear(q, k, v, *gates)
         self._output = builder.linear(
-            {f"{name}.o_proj": hidden}, shape.heads * width, bias=output_bias
+            Projection(f"{name}.o_proj", hidden, queries, bias=output_bias)
         )
         self._norms = [builder.norm(f"{name}.{part}_norm", width) for part in "qk" if head_norms]
         self._sinks = builder.constant(f"{name}.sinks", shape.heads) if shape.sinks else None
@@ -84,8 +79,11 @@ class MLP:
         self, builder: Builder, name: str, inner: int | None = None, *, bias: bool = False
     ) -> None:
         hidden, inner = builder.config.hidden_size, inner or builder.config.intermediate_size
-        self._up = builder.gated_linear(f"{name}.gate_proj", f"{name}.up_proj", inner, bias=bias)
-        self._down = builder.linear({f"{name}.down_proj": hidden}, inner, bias=bias)
+        gate, up = (
+            Projection(f"{name}.{x}_proj", inner, hidden, bias=bias) for x in ("gate", "up")
+        )
+        self._up = builder.gated_linear(gate, up)
+        self._down = builder.linear(Projection(f"{name}.down_proj", hidden, inner, bias=bias))
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._down(self._up(x))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tailrace.kernels.interface import Backend
+from tailrace.kernels.quantise import Scheme
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.checkpoint import Checkpoint, FallbackCheckpoint, NativeCheckpoint
 from tailrace.worker.models.model import Model
@@ -10,16 +11,25 @@ from tailrace.worker.models.native_model import load_native
 
 
 def load_model(
-    checkpoint: Checkpoint, backend: Backend, max_positions: int, expert_cache: int | None = None
+    checkpoint: Checkpoint,
+    backend: Backend,
+    max_positions: int,
+    expert_cache: int | None = None,
+    quantize: Scheme | None = None,
 ) -> Model:
     """The model takes positions below `max_positions`. `expert_cache` is in bytes."""
     if isinstance(checkpoint, NativeCheckpoint):
-        return load_native(checkpoint, backend, max_positions, expert_cache)
+        return load_native(checkpoint, backend, max_positions, expert_cache, quantize)
     assert isinstance(checkpoint, FallbackCheckpoint)
     if expert_cache is not None:
         raise SetupError(
             "This model runs through transformers, which keeps every expert in memory; "
             "leave out --expert-cache"
+        )
+    if quantize is not None:
+        raise SetupError(
+            "This model runs through transformers, whose weights Tailrace cannot round; "
+            "leave out --quantize"
         )
     from tailrace.worker.models.fallback.model import load_fallback
 

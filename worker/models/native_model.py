@@ -11,14 +11,16 @@ import structlog
 import torch
 
 from tailrace.kernels.interface import Backend, Executor, Forward
+from tailrace.kernels.quantise import Scheme
 from tailrace.kernels.state import PagedKV, Recurrent, State
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.checkpoint import NativeCheckpoint
 from tailrace.worker.models.expert_cache import ExpertCache
-from tailrace.worker.models.expert_files import expert_parameters
-from tailrace.worker.models.memory import SMALLER_MODEL, gib, require_room
+from tailrace.worker.models.matrices import Matrices
+from tailrace.worker.models.memory import gib, require_room
 from tailrace.worker.models.model import Capacity, Footprint
+from tailrace.worker.models.room import memory_need
 
 log = structlog.get_logger()
 
@@ -63,11 +65,22 @@ def _unit(shape: State) -> str:
 
 
 def load_native(
-    checkpoint: NativeCheckpoint, backend: Backend, max_positions: int, expert_cache: int | None
+    checkpoint: NativeCheckpoint,
+    backend: Backend,
+    max_positions: int,
+    expert_cache: int | None,
+    quantize: Scheme | None,
 ) -> NativeModel:
-    weights, remedy = _memory_need(checkpoint, backend, expert_cache)
+    matrices = Matrices(checkpoint.weights, backend, quantize)
+    weights, remedy = memory_need(checkpoint, matrices, expert_cache)
     require_room(weights, backend.device, remedy)
-    builder = Builder(checkpoint.config, checkpoint.weights, backend, max_positions)
+    if quantize and backend.name != "native":
+        log.warning(
+            "--quantize saves memory but costs speed here: these kernels unpack each matrix at "
+            "every step",
+            kernels=backend.name,
+        )
+    builder = Builder(checkpoint.config, matrices, max_positions)
     try:
         forward = checkpoint.family.build(checkpoint.config, builder)
         builder.pool.load(expert_cache)
@@ -83,21 +96,6 @@ def load_native(
         log.warning("The config has no use for some tensors", count=len(unused), first=unused[0])
     _return_free_memory()
     return NativeModel(backend, checkpoint.shapes, forward, builder.pool.cache)
-
-
-def _memory_need(
-    checkpoint: NativeCheckpoint, backend: Backend, expert_cache: int | None
-) -> tuple[int, str]:
-    """The bytes that the weights will take, and what to do if those are too many."""
-    experts = expert_parameters(checkpoint.weights) * backend.dtype.itemsize
-    others = checkpoint.parameters * backend.dtype.itemsize - experts
-    if not experts:
-        return others, SMALLER_MODEL
-    remedy = (
-        f"free some, or keep fewer experts in memory with --expert-cache (they take "
-        f"{gib(experts)} in all, and the other weights {gib(others)})"
-    )
-    return others + (experts if expert_cache is None else min(experts, expert_cache)), remedy
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import torch
-from torch import Tensor
-
 from tailrace.kernels.interface import AXES
 from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.config import REMEDY
 from tailrace.worker.models.files import convert
 from tailrace.worker.models.layers import Decoder
+from tailrace.worker.models.projection import Projection
 from tailrace.worker.models.qwen_hybrid import HybridConfig, decoder
 from tailrace.worker.models.rope import Count
 
@@ -41,15 +39,13 @@ class Qwen35MoeConfig(Qwen35Config, frozen=True, kw_only=True):
 
 
 def build(config: Qwen35Config, builder: Builder) -> Decoder:
-    def projection(name: str) -> Tensor:
+    def projections(name: str) -> list[Projection]:
         heads = config.linear_num_value_heads
         widths = {"qkv": config.channels, "z": config.value_width, "b": heads, "a": heads}
-        return torch.cat(
-            [
-                builder.tensor(f"{name}.in_proj_{part}.weight", rows, config.hidden_size)
-                for part, rows in widths.items()
-            ]
-        )
+        return [
+            Projection(f"{name}.in_proj_{part}", rows, config.hidden_size)
+            for part, rows in widths.items()
+        ]
 
     builder.skip("model.visual.")
-    return decoder(config, builder, projection, config.axes)
+    return decoder(config, builder, projections, config.axes)

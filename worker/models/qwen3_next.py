@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import torch
-from torch import Tensor
-
 from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.experts import is_sparse
 from tailrace.worker.models.layers import Decoder
+from tailrace.worker.models.projection import Projection
 from tailrace.worker.models.qwen_hybrid import HybridConfig, decoder
 from tailrace.worker.models.rope import Count
 
@@ -25,19 +23,14 @@ class Qwen3NextConfig(HybridConfig, frozen=True, kw_only=True):
 
 
 def build(config: Qwen3NextConfig, builder: Builder) -> Decoder:
-    groups = config.linear_num_key_heads
-
-    def ungrouped(name: str, *widths: int) -> list[Tensor]:
+    def ungrouped(name: str, *widths: int) -> list[Projection]:
         """The checkpoint keeps together all the rows that belong to one key head."""
-        rows = builder.tensor(f"{name}.weight", sum(widths), config.hidden_size)
-        parts = rows.view(groups, -1, config.hidden_size).split_with_sizes(
-            [w // groups for w in widths], 1
-        )
-        return [part.flatten(0, 1) for part in parts]
+        whole = Projection(name, sum(widths), config.hidden_size)
+        return whole.split(*widths, groups=config.linear_num_key_heads)
 
-    def projection(name: str) -> Tensor:
+    def projections(name: str) -> list[Projection]:
         keys, values, heads = config.key_width, config.value_width, config.linear_num_value_heads
         qkvz = ungrouped(f"{name}.in_proj_qkvz", keys, keys, values, values)
-        return torch.cat([*qkvz, *ungrouped(f"{name}.in_proj_ba", heads, heads)])
+        return [*qkvz, *ungrouped(f"{name}.in_proj_ba", heads, heads)]
 
-    return decoder(config, builder, projection)
+    return decoder(config, builder, projections)

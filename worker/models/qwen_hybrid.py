@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from torch import Tensor
-
 from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.delta_net import LINEAR, DeltaNet, DeltaNetConfig
 from tailrace.worker.models.experts import mixture
 from tailrace.worker.models.layers import MLP, Attention, Decoder, FeedForward, Mixer
+from tailrace.worker.models.projection import Projection
 from tailrace.worker.models.rope import Count
 
 
@@ -33,15 +32,15 @@ class HybridConfig(DeltaNetConfig, frozen=True, kw_only=True):
 def decoder(
     config: HybridConfig,
     builder: Builder,
-    projection: Callable[[str], Tensor],
+    projections: Callable[[str], Sequence[Projection]],
     axes: Sequence[int] | None = None,
 ) -> Decoder:
-    """`projection` reads the input matrix of the `DeltaNet` whose name it is given."""
+    """`projections` names the input matrices of the `DeltaNet` whose name it is given."""
 
     def mixer(name: str, index: int) -> Mixer:
         if config.layer_type(index) == LINEAR:
             name = f"{name}.linear_attn"
-            return DeltaNet(config, builder, name, projection(name))
+            return DeltaNet(config, builder, name, projections(name))
         return Attention(
             builder,
             f"{name}.self_attn",
@@ -74,5 +73,7 @@ def _experts(config: HybridConfig, builder: Builder, name: str) -> FeedForward:
         normalise=config.norm_topk_prob,
     )
     shared = MLP(builder, f"{name}.shared_expert", config.shared_expert_intermediate_size)
-    weight = builder.linear({f"{name}.shared_expert_gate": 1}, config.hidden_size, bias=False)
+    weight = builder.linear(
+        Projection(f"{name}.shared_expert_gate", 1, config.hidden_size), exact=True
+    )
     return lambda x: backend.add(routed(x), backend.gate(shared(x), weight(x), "sigmoid"))

@@ -123,10 +123,19 @@ class Weights:
 
     def read(self, name: str, shape: tuple[int, ...], index: int | None = None) -> Tensor:
         """The tensor of that shape, or only its part `[index]`."""
-        dtype, entry = self.check(name, shape), self.stored[name]
-        tensor = torch.empty(shape if index is None else shape[1:], dtype=dtype)
+        if index is None:
+            return self._read(name, self.check(name, shape), shape, 0)
+        return self.read_rows(name, shape, range(index, index + 1))[0]
+
+    def read_rows(self, name: str, shape: tuple[int, ...], rows: range) -> Tensor:
+        """A run of neighbours along the first axis."""
+        skipped = rows.start * math.prod(shape[1:])
+        return self._read(name, self.check(name, shape), (len(rows), *shape[1:]), skipped)
+
+    def _read(self, name: str, dtype: torch.dtype, shape: tuple[int, ...], skipped: int) -> Tensor:
+        entry, tensor = self.stored[name], torch.empty(shape, dtype=dtype)
         with _opened(entry.path) as file:
-            file.seek(entry.offset + (index or 0) * tensor.nbytes)
+            file.seek(entry.offset + skipped * dtype.itemsize)
             if file.readinto(tensor.view(torch.uint8).numpy().data) != tensor.nbytes:
                 raise SetupError(f"{entry.path} ends inside the tensor {name}; {RESTORE}")
             # Cached experts are read for as long as the worker runs.

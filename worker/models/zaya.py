@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 from torch import Tensor
 
 from tailrace.kernels.experts import ExpertShape, Router
-from tailrace.kernels.interface import Inputs
+from tailrace.kernels.interface import Inputs, Linear
 from tailrace.kernels.state import Cache, State
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.builder import Builder
@@ -16,6 +16,7 @@ from tailrace.worker.models.config import Config, NotNative, invalid
 from tailrace.worker.models.convolved_attention import ConvolvedAttention, convolved_state
 from tailrace.worker.models.experts import Mixture
 from tailrace.worker.models.layers import cache_slices
+from tailrace.worker.models.projection import Projection
 from tailrace.worker.models.rope import Count, Positive, Rope
 
 _THETAS = {"hybrid": 5e6, "hybrid_sliding": 1e4}
@@ -102,12 +103,16 @@ class _Experts:
     def __init__(self, config: ZayaConfig, builder: Builder, name: str, index: int) -> None:
         hidden, width, count = config.hidden_size, config.router_hidden_size, config.num_experts
         gate, mlp = f"{name}.gate", f"{name}.gate.router_mlp"
+
+        def exact(name: str, outputs: int, inputs: int, bias: bool = True) -> Linear:
+            return builder.linear(Projection(name, outputs, inputs, bias=bias), exact=True)
+
         self._backend = builder.backend
-        self._down = builder.linear({f"{gate}.down_proj": width}, hidden, bias=True)
+        self._down = exact(f"{gate}.down_proj", width, hidden)
         self._carry = builder.constant(f"{gate}.router_states_scale", width) if index else None
         self._norm = builder.norm(f"{mlp}.norm", width)
-        self._hidden = [builder.linear({f"{mlp}.fc{n}": width}, width, bias=True) for n in (1, 2)]
-        self._logits = builder.linear({f"{mlp}.out_proj": count + 1}, width, bias=False)
+        self._hidden = [exact(f"{mlp}.fc{n}", width, width) for n in (1, 2)]
+        self._logits = exact(f"{mlp}.out_proj", count + 1, width, bias=False)
         balance = builder.constant(f"{gate}.balancing_biases", count + 1)
         balance[-1] = -1  # As transformers sets it on loading, whatever was stored.
         router = Router(count, config.num_experts_per_tok, normalise=False, bias=balance)

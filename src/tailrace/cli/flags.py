@@ -46,6 +46,7 @@ class Flag:
 
 
 DTYPE = one_of("auto", "bfloat16", "float16", "float32")
+QUANTIZE = one_of("int8", "int4")
 KERNELS = one_of("auto", "reference", "native", "flashinfer")
 LEVEL = one_of("debug", "info", "warning", "error")
 
@@ -64,6 +65,7 @@ FLAGS = (
     Flag("max-output-tokens", COUNT, "Most tokens in a choice, whatever a request asks for."),
     Flag("device", DEVICE, "Where the model runs; auto takes a GPU if there is one."),
     Flag("dtype", DTYPE, "The number format of the weights and the KV cache."),
+    Flag("quantize", QUANTIZE, "Round the weights to 8 or 4 bits as they are loaded."),
     Flag("kernels", KERNELS, "The back end; auto is native on a CPU and flashinfer on a GPU."),
     Flag("threads", COUNT, "CPU threads for the model. Unset, it follows the machine."),
     Flag("max-model-len", COUNT, "Most tokens in a prompt and its answer. Unset, the model's."),

@@ -46,16 +46,14 @@ def expected_logits(folder, sequences, **changes):
         return [model(torch.tensor([tokens])).logits[0] for tokens in sequences]
 
 
-def our_logits(
-    folder, backend, sequences, chunks=(19, 1, 1, 7, 1), overrides=None, expert_cache=None
-):
+def our_logits(folder, backend, sequences, chunks=(19, 1, 1, 7, 1), overrides=None, **loading):
     """The logits after every token, with the sequences run together on shuffled pages.
 
     Each sequence takes the sizes in `chunks` in turn, from a place of its own, so that steps mix
     prefill with decode. Recurrent state stays in its slot for one step, and moves in the next.
     """
     checkpoint = Checkpoint.open(str(folder), overrides=overrides)
-    model = load_model(checkpoint, backend, max(map(len, sequences)), expert_cache)
+    model = load_model(checkpoint, backend, max(map(len, sequences)), **loading)
     needs = [-(-len(tokens) // backend.page_size) for tokens in sequences]
     free = random.Random(0).sample(range(sum(needs)), sum(needs))
     pages = [[free.pop() for _ in range(need)] for need in needs]
