@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from array import array
 from collections.abc import Sequence
 from itertools import accumulate
@@ -31,8 +32,8 @@ class PageTables(NamedTuple):
 
     @classmethod
     def of(cls, spans: Sequence[Span], shape: PagedKV, page_size: int) -> PageTables:
-        token_offsets, page_offsets = array("i", [0]), array("i", [0])
-        pages, fills, owners, positions = (array("i") for _ in range(4))
+        columns: Columns = [[0], [0], [], [], [], []]
+        token_offsets, page_offsets, pages, fills, owners, positions = columns
         for index, span in enumerate(spans):
             first_page = span.first_visible(shape) // page_size
             last_page, last_slot = divmod(span.start + span.length - 1, page_size)
@@ -44,8 +45,7 @@ class PageTables(NamedTuple):
             positions.extend(range(start, start + span.length))
             token_offsets.append(len(positions))
             page_offsets.append(len(pages))
-        columns = (token_offsets, page_offsets, pages, fills, owners, positions)
-        return cls(*(torch.frombuffer(column, dtype=torch.int32) for column in columns))
+        return cls(*map(_int32, columns))
 
     @property
     def is_decode(self) -> bool:
@@ -54,6 +54,12 @@ class PageTables(NamedTuple):
     def to(self, device: torch.device) -> PageTables:
         together = torch.cat(self).to(device, non_blocking=True)
         return PageTables(*together.split_with_sizes([len(column) for column in self]))
+
+
+def _int32(values: list[int]) -> Tensor:
+    # A full batch lists tens of thousands of pages, which `struct` converts faster than `array`.
+    packed = bytearray(struct.Struct(f"{len(values)}i").pack(*values))
+    return torch.frombuffer(packed, dtype=torch.int32)
 
 
 class Slots(NamedTuple):
