@@ -11,11 +11,15 @@
 constexpr int64_t kRowBlockBytes = 192 * 1024;
 constexpr int64_t kMinRowBlock = 48;
 constexpr int kStepBytes = 4 * kPanelWidth;
-constexpr int kPrefetchBytes = 32 * kStepBytes;  // In flight, over all streams.
+constexpr int kPrefetchBytes = 32 * kStepBytes;  // For a lone stream.
 
-// A few rows leave registers to spare and wait on memory, which serves two streams faster than one.
-constexpr int kFewRows = kTileRows / 2;
-constexpr int kFewRowStreams = 2;
+// The vector layer's `kPanelsAtOnce` has an entry for each height of tile. A few rows leave
+// registers to spare and wait on memory, which serves several streams faster than one.
+constexpr int kProductRows = std::extent_v<decltype(kPanelsAtOnce)>;
+
+constexpr int panels_at_once(int64_t rows) {
+  return rows <= kProductRows ? kPanelsAtOnce[rows - 1] : 1;
+}
 
 // What becomes of the sums as they are stored.
 struct Ending {
@@ -40,13 +44,14 @@ int64_t staged_stride(int64_t width) {
 
 template <typename T>
 struct Product {
-  const Input<T>* x;  // Staged.
+  const Input<T>* x;
   int64_t rows, width;
   const T* weights;
   const float* bias;  // May be null.
   Output out;
   Ending ending;
-  int64_t first_piece = 0, block_rows = 0;  // Set by `multiply`.
+  int64_t stride = staged_stride<T>(width);  // Of `x`.
+  int64_t first_piece = 0, block_rows = 0;   // Set by `multiply`.
 
   int64_t steps() const { return ceil_div(width, kPerLane<T>); }
 };
@@ -78,54 +83,80 @@ void finish_rows(const float* sums, int64_t first_row, int rows, int64_t panel, 
   }
 }
 
-// Multiplies the same rows with one panel from each of several streams.
-template <typename T, int Streams, int Rows>
-TAILRACE_OUTLINE void multiply_tile(const Product<T>& product, int64_t first_row, int rows,
-                                    const int64_t* panels, Prefetch prefetch) {
-  if constexpr (Rows > 1) {
-    if (rows < Rows) {
-      return multiply_tile<T, Streams, Rows - 1>(product, first_row, rows, panels, prefetch);
-    }
-  }
-  const int64_t stride = staged_stride<T>(product.width), depth = product.steps() * kPerLane<T>;
+// Fills `sums`, which is `[Streams][Rows][kPanelWidth]`, from one panel of each stream.
+template <int Streams, int Rows, typename T>
+TAILRACE_INLINE void sum_tiles(float* sums, const Product<T>& product, int64_t first_row,
+                               const int64_t* panels, Prefetch prefetch) {
+  const int64_t stride = product.stride, depth = product.steps() * kPerLane<T>;
   const Input<T>* x = product.x + first_row * stride;
   const T* columns[Streams][kTileVectors];
-  Tile<Rows> tiles[Streams];
   TAILRACE_UNROLL for (int s = 0; s < Streams; ++s) {
-    clear(tiles[s]);
     TAILRACE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
       columns[s][v] = product.weights + panels[s] * depth * kPanelWidth + v * kLanes * kPerLane<T>;
     }
   }
+#if defined(TAILRACE_HAS_WIDENING_TILE)
+  if constexpr (Streams == 1 && std::is_same_v<T, Bf16>) {
+    const char* ahead = reinterpret_cast<const char*>(columns[0][0]) + prefetch.offset;
+    return sum_widening_tile<Rows>(sums, x, stride, columns[0][0], product.steps(), ahead,
+                                   prefetch.stride);
+  }
+#endif
+  Tile<Rows> tiles[Streams];
+  TAILRACE_UNROLL for (int s = 0; s < Streams; ++s) clear(tiles[s]);
   for (int64_t k = 0; k < depth; k += kPerLane<T>, prefetch.offset += prefetch.stride) {
     TAILRACE_UNROLL for (int s = 0; s < Streams; ++s) {
-      const char* ahead = reinterpret_cast<const char*>(columns[s][0]) + prefetch.offset;
+      // With a constant lead, a stream needs no second pointer.
+      const int64_t offset =
+          Streams > 1 ? k * kPanelWidth * sizeof(T) + kStreamLeadBytes : prefetch.offset;
+      const char* ahead = reinterpret_cast<const char*>(columns[s][0]) + offset;
       TAILRACE_UNROLL for (int line = 0; line < kStepBytes; line += kCacheLine) {
         __builtin_prefetch(ahead + line, 0, Streams > 1 ? kIntoFirstLevel : kIntoSecondLevel);
       }
       add_step(tiles[s], x + k, stride, columns[s], k * kPanelWidth);
     }
   }
-  alignas(kCacheLine) float sums[Streams][Rows * kPanelWidth];
-  TAILRACE_UNROLL for (int s = 0; s < Streams; ++s) store(sums[s], kPanelWidth, tiles[s]);
+  TAILRACE_UNROLL for (int s = 0; s < Streams; ++s) {
+    store(sums + s * Rows * kPanelWidth, kPanelWidth, tiles[s]);
+  }
+}
+
+template <typename T, int Streams, int Rows>
+TAILRACE_OUTLINE void multiply_tile(const Product<T>& product, int64_t first_row,
+                                    const int64_t* panels, Prefetch prefetch) {
+  alignas(kCacheLine) float sums[Streams * Rows * kPanelWidth];
+  sum_tiles<Streams, Rows>(sums, product, first_row, panels, prefetch);
   const Ending::Kind kind = product.ending.kind;
   const auto finish = kind == Ending::kPlain   ? finish_rows<Ending::kPlain>
                       : kind == Ending::kGated ? finish_rows<Ending::kGated>
                                                : finish_rows<Ending::kClamped>;
   for (int s = 0; s < Streams; ++s) {
-    finish(sums[s], first_row, Rows, panels[s], product.bias, product.out, product.ending);
+    finish(sums + s * Rows * kPanelWidth, first_row, Rows, panels[s], product.bias, product.out,
+           product.ending);
   }
 }
 
-template <typename T>
+template <typename T, int Rows = 1>
 void multiply_few_rows(const Product<T>& product, int64_t panels, int64_t piece) {
-  const int64_t pieces = ceil_div(panels, kFewRowStreams);
-  int64_t taken[kFewRowStreams];  // A stream that has run out repeats the first one's panel.
-  for (int s = 0; s < kFewRowStreams; ++s) {
+  if constexpr (panels_at_once(Rows + 1) > 1) {
+    if (product.rows > Rows) return multiply_few_rows<T, Rows + 1>(product, panels, piece);
+  }
+  constexpr int kStreams = panels_at_once(Rows);
+  const int64_t pieces = ceil_div(panels, kStreams);
+  int64_t taken[kStreams];  // A stream that has run out repeats the first one's panel.
+  for (int s = 0; s < kStreams; ++s) {
     taken[s] = piece + s * pieces < panels ? piece + s * pieces : piece;
   }
-  multiply_tile<T, kFewRowStreams, kFewRows>(product, 0, product.rows, taken,
-                                             {kPrefetchBytes / kFewRowStreams, kStepBytes});
+  multiply_tile<T, kStreams, Rows>(product, 0, taken, {});
+}
+
+template <typename T, int Rows = kProductRows>
+void multiply_rows(const Product<T>& product, int64_t first_row, int64_t rows, int64_t panel,
+                   Prefetch prefetch) {
+  if constexpr (Rows > 1) {
+    if (rows < Rows) return multiply_rows<T, Rows - 1>(product, first_row, rows, panel, prefetch);
+  }
+  multiply_tile<T, 1, Rows>(product, first_row, &panel, prefetch);
 }
 
 template <typename T>
@@ -134,12 +165,14 @@ void multiply_block(const Product<T>& product, int64_t panels, int64_t piece) {
   const int64_t end_row = std::min(product.rows, first_row + product.block_rows);
   // A lone tile fetches just ahead of itself. Several share out the next panel, so that memory is
   // kept busy while they work on this one.
-  const int64_t tiles = ceil_div(end_row - first_row, kTileRows);
+  int64_t tiles = ceil_div(end_row - first_row, kProductRows);
   Prefetch prefetch{tiles == 1 ? kPrefetchBytes : product.steps() * kStepBytes,
                     ceil_div(kStepBytes, tiles)};
-  for (int64_t row = first_row; row < end_row;) {
-    const int rows = next_tile_rows(end_row - row);
-    multiply_tile<T, 1, kTileRows>(product, row, rows, &panel, prefetch);
+  for (int64_t row = first_row; row < end_row; --tiles) {
+    // Tiles are of nearly equal height, since a low one is slow.
+    const int64_t left = end_row - row;
+    const int64_t rows = left == tiles * kProductRows ? kProductRows : ceil_div(left, tiles);
+    multiply_rows(product, row, rows, panel, prefetch);
     prefetch.offset += product.steps() * prefetch.stride;
     row += rows;
   }
@@ -153,15 +186,14 @@ void multiply(Context& context, Product<T>* products, int64_t count, int64_t pan
     const int64_t rows = product->rows;
     const int64_t fitting = kRowBlockBytes / (staged_stride<T>(product->width) * sizeof(Input<T>));
     const int64_t blocks = ceil_div(rows, std::max(fitting, kMinRowBlock));
-    product->block_rows = round_up(ceil_div(rows, blocks), kTileRows);
+    product->block_rows = round_up(ceil_div(rows, blocks), kProductRows);
     product->first_piece = pieces;
-    pieces += rows <= kFewRows ? ceil_div(panels, kFewRowStreams)
-                               : ceil_div(rows, product->block_rows) * panels;
+    pieces += ceil_div(rows, product->block_rows) * ceil_div(panels, panels_at_once(rows));
   }
   context.pool.run(pieces, [&](int64_t piece, int) {
     const auto begun = [piece](const Product<T>& product) { return product.first_piece <= piece; };
     const Product<T>& product = std::partition_point(products + 1, products + count, begun)[-1];
-    const auto run = product.rows <= kFewRows ? multiply_few_rows<T> : multiply_block<T>;
+    const auto run = panels_at_once(product.rows) > 1 ? multiply_few_rows<T> : multiply_block<T>;
     run(product, panels, piece - product.first_piece);
   });
 }

@@ -2,9 +2,12 @@
 #pragma once
 
 constexpr int kLanes = 8;
-constexpr int kTileRows = 4;  // With more, widening bfloat16 spills sums to the stack.
+constexpr int kTileRows = 4;  // With more, compilers spill sums while they widen bfloat16.
 constexpr int kTileVectors = 2;
+constexpr int kPanelsAtOnce[] = {4, 3, 1, 1, 1, 1};
+constexpr int kStreamLeadBytes = 512;  // Further ahead, it upsets the processor's own prefetching.
 
+#include "avx2_tile.h"
 #include "vector.h"
 
 TAILRACE_INLINE Vec mul_add(Vec a, Vec b, Vec sum) { return _mm256_fmadd_ps(a, b, sum); }

@@ -4,6 +4,8 @@
 constexpr int kLanes = 16;
 constexpr int kTileRows = 8;
 constexpr int kTileVectors = 2;
+constexpr int kPanelsAtOnce[] = {2, 2, 2, 2, 1, 1, 1, 1};
+constexpr int kStreamLeadBytes = 2048;
 
 #include "vector.h"
 

@@ -4,10 +4,13 @@
 constexpr int kLanes = 4;
 #if defined(__aarch64__)
 constexpr int kTileRows = 5;  // Twice the registers.
+constexpr int kPanelsAtOnce[] = {2, 2, 1, 1, 1};
 #else
 constexpr int kTileRows = 2;
+constexpr int kPanelsAtOnce[] = {2, 1};
 #endif
 constexpr int kTileVectors = 4;
+constexpr int kStreamLeadBytes = 1024;
 
 #include "vector.h"
 
