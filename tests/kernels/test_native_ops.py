@@ -72,12 +72,15 @@ def test_silu_is_accurate_over_the_whole_range(isa):
 
 
 @every_dtype
-def test_a_row_is_the_same_bit_for_bit_in_any_batch(isa, dtype):
+@pytest.mark.parametrize("width", [77, 78, 1024], ids=["padded", "in_place", "spread_out"])
+def test_a_row_is_the_same_bit_for_bit_in_any_batch(isa, dtype, width):
     backend = native(isa, dtype)
-    gate, up = (noise(45, 77, seed=seed).to(dtype) for seed in (0, 1))
-    x = noise(23, 77, seed=2)
+    gate, up = (noise(77, width, seed=seed).to(dtype) for seed in (0, 1))
+    x = noise(23, width, seed=2)
     for project in (backend.linear(gate), backend.gated_linear(gate, up)):
-        assert torch.equal(project(x), torch.cat([project(row[None]) for row in x]))
+        whole = project(x)
+        for rows in range(1, 10):
+            assert torch.equal(whole, torch.cat([project(part) for part in x.split(rows)]))
 
 
 @every_dtype
