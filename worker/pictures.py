@@ -17,11 +17,11 @@ from tailrace.worker.vision import PictureError, Vision, decoding
 
 
 def encode_chat(
-    chat: Chat, model: ServedModel, album: Album, index: int
+    chat: Chat, model: ServedModel, album: Album, index: int, salt: str
 ) -> tuple[list[int], list[Shown]]:
     """For the job's prompt at this index. Raises `RequestError`, naming any picture at fault."""
     if not (pictures := in_prompt_order(chat.messages)):
-        return model.template.encode(chat), []
+        return model.template.encode(chat, salt), []
     if (vision := model.vision) is None:
         reason = (
             "it is a picture, and the model takes text only: it has no vision encoder, "

@@ -37,7 +37,8 @@ _SAMPLE = 2**16
 
 def prepare(stored: bytes, model: ServedModel, album: bytes = b"") -> Accepted | Terminal:
     try:
-        return _Preparation(model, len(stored), open_album(album)).of(decode_job(stored))
+        job = decode_job(stored)
+        return _Preparation(model, len(stored), open_album(album), job.cache_salt).of(job)
     except RequestError as error:
         return error.event
     except msgspec.DecodeError as error:
@@ -45,11 +46,12 @@ def prepare(stored: bytes, model: ServedModel, album: bytes = b"") -> Accepted |
 
 
 class _Preparation:
-    def __init__(self, model: ServedModel, job_size: int, album: Album) -> None:
+    def __init__(self, model: ServedModel, job_size: int, album: Album, salt: str) -> None:
         self._model = model
         self._tokenizer = model.tokenizer
         self._job_size = job_size
         self._album = album
+        self._salt = salt
 
     def of(self, job: Job) -> Accepted | Terminal:
         match job.task:
@@ -144,7 +146,7 @@ class _Preparation:
             return prompt.ids, []
         self._refuse_hopeless(prompt)
         if isinstance(prompt, Chat):
-            ids, shown = encode_chat(prompt, self._model, self._album, index)
+            ids, shown = encode_chat(prompt, self._model, self._album, index, self._salt)
             return tuple(ids), shown
         ids = self._tokenizer.encode(prompt.text, add_special_tokens=prompt.add_special_tokens)
         return tuple(ids), []

@@ -79,11 +79,11 @@ class Kind(ABC):
         return units * self.page_size
 
     def names(self, sequence: Sequence, boundary: int) -> list[bytes]:
-        return [sequence.page_hash(index, self.page_size) for index in self.needed(boundary)]
+        return sequence.page_hashes(self.needed(boundary), self.page_size)
 
     def can_restore(self, sequence: Sequence, boundary: int) -> bool:
-        names = (sequence.page_hash(index, self.page_size) for index in self.needed(boundary))
-        return all(self.pool.find(name) is not None for name in names)
+        names = self.names(sequence, boundary)
+        return self.pool.count_leading(names) == len(names)
 
     def keep(self, sequence: Sequence, boundary: int) -> None:
         """Prefer what restores this boundary to what a sequence merely passed."""

@@ -24,9 +24,9 @@ class Landmarks:
     def add(self, sequence: Sequence) -> None:
         """Mark the end of its prompt, and where it parts from the sequences that are here."""
         count = (len(sequence.tokens) - 1) // self._page_size
-        pages = [sequence.page_hash(index, self._page_size) for index in range(count)]
+        pages = sequence.page_hashes(range(count), self._page_size)
         self._marks_of[sequence] = set()
-        self.mark(sequence, sum(page in self._pages for page in pages))
+        self.mark(sequence, len(self._pages.keys() & pages))
         self.mark(sequence, self.of_prompt(sequence))
         self._pages_of[sequence] = pages
         self._pages.update(pages)
@@ -48,6 +48,5 @@ class Landmarks:
 
 def _subtract(counts: Counter[bytes], names: Iterable[bytes]) -> None:
     for name in names:
-        counts[name] -= 1
-        if not counts[name]:
-            del counts[name]
+        if (count := counts.pop(name)) > 1:
+            counts[name] = count - 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Iterable
+from itertools import takewhile
 
 
 class Pool:
@@ -28,8 +29,9 @@ class Pool:
     def available(self) -> int:
         return self.size - len(self._users)
 
-    def find(self, name: bytes) -> int | None:
-        return self._unit_of.get(name)
+    def count_leading(self, names: Iterable[bytes]) -> int:
+        """How many are cached, up to the first that is not."""
+        return len(list(takewhile(self._unit_of.__contains__, names)))
 
     def in_use(self, name: bytes) -> bool:
         return self._unit_of[name] in self._users

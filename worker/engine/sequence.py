@@ -117,12 +117,22 @@ class Sequence:
 
     def page_hash(self, index: int, page_size: int) -> bytes:
         """Names a full page by the salt and every token up to the page's end."""
-        hashes = self._hashes
-        while len(hashes) <= index:
-            start = len(hashes) * page_size
-            before = hashes[-1] if hashes else hashlib.blake2b(self.salt.encode()).digest()
-            page = array("I", self.tokens[start : start + page_size]).tobytes()
+        if index >= len(self._hashes):
+            self._hash_pages(index + 1, page_size)
+        return self._hashes[index]
+
+    def page_hashes(self, pages: range, page_size: int) -> list[bytes]:
+        if pages:
+            self.page_hash(pages[-1], page_size)
+        return self._hashes[pages.start : pages.stop]
+
+    def _hash_pages(self, count: int, page_size: int) -> None:
+        hashes, first = self._hashes, len(self._hashes) * page_size
+        packed = array("I", self.tokens[first : count * page_size]).tobytes()
+        name = hashes[-1] if hashes else hashlib.blake2b(self.salt.encode()).digest()
+        for start in range(0, count * page_size - first, page_size):
+            page = packed[4 * start : 4 * (start + page_size)]
             if self.media is not None:
-                page += self.media.digest(start, start + page_size)
-            hashes.append(hashlib.blake2b(before + page, digest_size=16).digest())
-        return hashes[index]
+                page += self.media.digest(first + start, first + start + page_size)
+            name = hashlib.blake2b(name + page, digest_size=16).digest()
+            hashes.append(name)

@@ -93,9 +93,7 @@ class Store:
         `None` if another sequence is computing one of the pages after it: wait for that.
         """
         limit = sequence.first_wanted // self.page_size
-        matched = 0
-        while matched < limit and self._pages.find(self._hash(sequence, matched)) is not None:
-            matched += 1
+        matched = self._pages.count_leading(sequence.page_hashes(range(limit), self.page_size))
         boundary = matched
         while not all(kind.can_restore(sequence, boundary) for kind in self._kinds):
             boundary -= 1

@@ -44,9 +44,9 @@ class Escaper:
         self._all = "\0".join(folded)
         self._heads = {marker[:n] for marker in folded for n in range(1, len(marker))}
         self._tails = {marker[n:] for marker in folded for n in range(1, len(marker))}
-        self._marker = re.compile(f"(?={_any_of(folded)})", re.IGNORECASE)
+        self._marker = re.compile(_any_of(folded), re.IGNORECASE)
         self._opener = re.compile(_any_of({marker[0] for marker in folded}), re.IGNORECASE)
-        self._separator = re.compile(f"(?={_any_of(set(separators))})")
+        self._separator = re.compile(_any_of(set(separators)))
 
     def escape(self, value: Any, tag: str) -> Any:
         """Escapes every string in a JSON value, keys included."""
@@ -60,8 +60,7 @@ class Escaper:
         return value
 
     def _suspects(self, text: str) -> Iterator[int]:
-        for match in self._marker.finditer(text):
-            yield match.start()
+        yield from _starts(self._marker, text)
 
         # Templates trim, so the edges are looked for inside any white space.
         core = text.strip()
@@ -75,14 +74,22 @@ class Escaper:
         if len(core) < self._longest and opening in self._all:
             yield end - 1
         yield from self._unfinished(text, end)
-        for match in self._separator.finditer(text):
-            yield from self._unfinished(text, match.start())
+        for cut in _starts(self._separator, text):
+            yield from self._unfinished(text, cut)
 
     def _unfinished(self, text: str, end: int) -> Iterator[int]:
         """Where a marker begins that is cut short at `end`."""
         for match in self._opener.finditer(text, max(0, end - self._longest), end):
             if text[match.start() : end].rstrip().lower() in self._heads:
                 yield match.start()
+
+
+def _starts(pattern: re.Pattern[str], text: str) -> Iterator[int]:
+    """Of all matches, overlapping ones too. A look-ahead would hold the GIL many times as long."""
+    position = 0
+    while position <= len(text) and (match := pattern.search(text, position)):
+        yield match.start()
+        position = match.start() + 1
 
 
 def _any_of(strings: Collection[str]) -> str:

@@ -23,6 +23,7 @@ from tailrace.worker.text.history.pictures import Marks
 from tailrace.worker.text.history.renderer import Renderer
 from tailrace.worker.text.history.sources import Sources, find_sources
 from tailrace.worker.text.markers import MarkerEncoder, markup_in
+from tailrace.worker.text.sections import SectionEncoder
 from tailrace.worker.text.tokenizer import Tokenizer, well_formed
 
 _RESERVED = frozenset(
@@ -59,8 +60,12 @@ class ChatTemplate:
         words = {word for tree in trees for word in sandbox.words(tree)}
         separators = {cut for tree in trees for cut in sandbox.separators(tree)}
         of_dialect = markup_in(self.dialect.markers, tokenizer)
-        self._encoder = MarkerEncoder(tokenizer, of_dialect | markup_in(texts, tokenizer))
-        markers = set(self._encoder.markers.values())
+        used = of_dialect | markup_in(texts, tokenizer)
+        encoder = MarkerEncoder(tokenizer, used)
+        self._encoder = SectionEncoder(
+            encoder, tokenizer, {*used, *tokenizer.named_tokens.values()}
+        )
+        markers = set(encoder.markers.values())
         special = {tokenizer.added_tokens[id] for id in tokenizer.special_ids}
         never_said = special | (markers - of_dialect)
         # Templates cut an answer at `</think>` and the like, and drop what stands before it.
@@ -103,8 +108,9 @@ class ChatTemplate:
         """The prompt's text. Do not tokenize it: only `encode` knows whose each marker is."""
         return self._render(chat)[0]
 
-    def encode(self, chat: Chat) -> list[int]:
-        return self._encoder.encode(*self._render(chat))
+    def encode(self, chat: Chat, salt: str | None = None) -> list[int]:
+        """With a `salt`, most of the work is remembered for later chats that have the same."""
+        return self._encoder.encode(*self._render(chat), salt)
 
     def _render(self, chat: Chat) -> tuple[str, list[int]]:
         self._check(chat)

@@ -106,7 +106,7 @@ def test_failed_sequence_leaves_nothing_in_any_cache():
     failed = world.ask([1] * 5 + [POISONS] + [1] * 25)
     assert failed.controller.error
     names = [failed.page_hash(index, PAGE) for index in range(7)]
-    assert all(pool.find(name) is None for pool in world.store.pools for name in names)
+    assert not any(pool.count_leading([name]) for pool in world.store.pools for name in names)
 
 
 def test_fault_outside_the_model_leaves_a_shared_prefix_in_the_cache():
