@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import argparse
 import http.client
-import itertools
 import json
 import statistics
 import time
@@ -34,7 +33,8 @@ def main() -> None:
         time.sleep(0.2)
         runs.append(arrivals(options.address, options.model))
     first = statistics.median(run[0] for run in runs)
-    step = statistics.median(b - a for run in runs for a, b in itertools.pairwise(run))
+    # Tokens between the first and the last may share a commit.
+    step = statistics.median((run[-1] - run[0]) / (len(run) - 1) for run in runs)
     print(f"first token {first:.1f} ms, decode step {step:.1f} ms, overhead {first - step:.1f} ms")
 
 
