@@ -34,12 +34,16 @@ def select_backend(
     threads: int | None,
     stored_dtype: torch.dtype,
     shapes: Sequence[State],
+    kv_cache_dtype: str = "auto",
 ) -> Backend:
     """With `kernels="auto"`, the reference stands in for a back end that cannot serve."""
     if kernels not in ("auto", "reference", *_TUNED.values()):
         raise BackendError(
             f"Unknown kernels {kernels!r}; use auto, reference, native or flashinfer"
         )
+    if kv_cache_dtype not in ("auto", "int8"):
+        raise BackendError(f"Unknown KV cache dtype {kv_cache_dtype!r}; use auto or int8")
+    int8_cache = kv_cache_dtype == "int8"
     if threads is not None and threads < 1:
         raise BackendError(f"Cannot run on {threads} threads; give --threads 1 or more")
     place = _device("cpu" if (device, kernels) == ("auto", "native") else device)
@@ -47,28 +51,32 @@ def select_backend(
     threads = threads or usable_cores()
     torch.set_num_threads(threads)
     if kernels == "reference":
-        return ReferenceBackend(place, precision)
+        return ReferenceBackend(place, precision, int8_cache=int8_cache)
     tuned = _TUNED[place.type]
     if kernels not in ("auto", tuned):
         raise BackendError(
             f"The {kernels} kernels do not run on {place}; change --device, or use --kernels auto"
         )
+    if int8_cache and tuned != "native":
+        raise BackendError(
+            f"The {tuned} kernels have no 8-bit KV cache; leave out --kv-cache-dtype"
+        )
     try:
         if tuned == "native":
-            return _native(precision, threads)
+            return _native(precision, threads, int8_cache)
         return _flashinfer(place, precision, shapes)
     except BackendError as error:
         if kernels != "auto":
             raise
         log.warning("Using the torch reference kernels, which are slower", reason=str(error))
-        return ReferenceBackend(place, precision)
+        return ReferenceBackend(place, precision, int8_cache=int8_cache)
 
 
-def _native(dtype: torch.dtype, threads: int) -> Backend:
+def _native(dtype: torch.dtype, threads: int, int8_cache: bool) -> Backend:
     try:
         from tailrace.kernels.native import NativeBackend
 
-        backend = NativeBackend(dtype, threads)
+        backend = NativeBackend(dtype, threads, int8_cache=int8_cache)
     except ImportError as error:
         raise BackendError(
             f"The native kernels are not built ({error}), most likely because there was "

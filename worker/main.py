@@ -73,6 +73,7 @@ def load(settings: WorkerSettings) -> tuple[Engine, ServedModel]:
             threads=settings.threads,
             stored_dtype=checkpoint.dtype,
             shapes=checkpoint.shapes,
+            kv_cache_dtype=_kv_cache_dtype(checkpoint, settings.kv_cache_dtype),
         )
     except BackendError as error:
         raise SetupError(str(error)) from error
@@ -131,6 +132,15 @@ def _kernels(checkpoint: Checkpoint, requested: str) -> str:
             "leave out --kernels"
         )
     return "reference"
+
+
+def _kv_cache_dtype(checkpoint: Checkpoint, requested: str) -> str:
+    if requested != "auto" and not isinstance(checkpoint, NativeCheckpoint):
+        raise SetupError(
+            f"This model runs through transformers, which has no {requested} KV cache; "
+            "leave out --kv-cache-dtype"
+        )
+    return requested
 
 
 def _clear_health_file(settings: WorkerSettings) -> None:

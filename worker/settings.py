@@ -30,6 +30,7 @@ class WorkerSettings:
     threads: int | None = None
     max_model_len: int | None = None
     kv_cache_size: int | None = None  # Bytes.
+    kv_cache_dtype: str = "auto"  # auto or int8
     expert_cache: int | None = None  # Bytes.
     max_sequences: int | None = None  # Choices that run at once.
     max_step_tokens: int | None = None

@@ -51,7 +51,9 @@ class NativeBackend:
     name = "native"
     page_size = PAGE_SIZE
 
-    def __init__(self, dtype: torch.dtype, threads: int, isa: str | None = None) -> None:
+    def __init__(
+        self, dtype: torch.dtype, threads: int, isa: str | None = None, *, int8_cache: bool = False
+    ) -> None:
         if dtype not in (torch.float32, torch.bfloat16):
             raise ValueError(f"the native kernels take float32 or bfloat16, not {dtype}")
         available = instruction_sets()
@@ -63,6 +65,7 @@ class NativeBackend:
             )
         self.device = torch.device("cpu")
         self.dtype = dtype
+        self._page_dtype = torch.int8 if int8_cache else dtype
         self._machine = Machine(self.isa, threads, dtype)
         self._memory = WeightMemory()
 
@@ -149,11 +152,11 @@ class NativeBackend:
         return out
 
     def page_bytes(self, shape: State) -> int:
-        size, dtype = page_format(shape, self.dtype)
+        size, dtype = page_format(shape, self._page_dtype)
         return math.prod(size) * dtype.itemsize
 
     def allocate(self, shape: State, pages: int) -> Cache:
-        size, dtype = page_format(shape, self.dtype)
+        size, dtype = page_format(shape, self._page_dtype)
         # With huge pages, the first token would cost two megabytes in every layer.
         memory = reserve(pages * self.page_bytes(shape), huge_pages=False)
         return Cache(shape, memory.view(dtype).view(pages, *size))

@@ -13,6 +13,7 @@ from tailrace.kernels.native.checks import check, constant, optional
 from tailrace.kernels.state import Cache, PagedKV, Recurrent, Span, State
 
 _HEAD_MULTIPLE = 16  # The widest vector.
+_SCALE_BYTES = 4  # For each key and value in 8 bits.
 _WIDEST_WINDOW = 2**40  # Beyond any position, and far from overflow.
 
 
@@ -24,7 +25,8 @@ def page_format(shape: State, dtype: torch.dtype) -> tuple[tuple[int, ...], torc
     if min(shape.heads, shape.kv_heads, shape.head_dim, window) < 1 or shape.heads % shape.kv_heads:
         raise ValueError(f"the native kernels cannot serve {shape}")
     padded = shape.head_dim + -shape.head_dim % _HEAD_MULTIPLE
-    return (shape.kv_heads, 2 * PAGE_SIZE * padded), dtype
+    scale = _SCALE_BYTES if dtype == torch.int8 else 0
+    return (shape.kv_heads, 2 * PAGE_SIZE * (padded + scale)), dtype
 
 
 class NativePlan:
@@ -44,7 +46,7 @@ class NativePlan:
         check("v", v, k.shape)
         fixed = [self._data(cache, shape), optional("sinks", sinks, shape.heads)]
         out = self._machine.output(*q.shape)
-        parameters = (shape.scale, min(shape.window or 0, _WIDEST_WINDOW))
+        parameters = (shape.scale, min(shape.window or 0, _WIDEST_WINDOW), _in_bytes(cache))
         self._machine.submit(Call(Op.ATTENTION, [out, q, k, v, self.table], fixed, parameters))
         return out.flatten(1)
 
@@ -78,6 +80,10 @@ class NativePlan:
         return out
 
     def _data(self, cache: Cache, shape: State) -> Tensor:
-        size, dtype = page_format(shape, self._machine.dtype)
+        size, dtype = page_format(shape, torch.int8 if _in_bytes(cache) else self._machine.dtype)
         check("the cache", cache.data, (None, *size), dtype)
         return cache.data
+
+
+def _in_bytes(cache: Cache) -> bool:
+    return cache.data.dtype == torch.int8

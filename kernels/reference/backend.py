@@ -26,6 +26,7 @@ from tailrace.kernels.interface import (
 from tailrace.kernels.packed import Matrix, concatenate
 from tailrace.kernels.reference import experts
 from tailrace.kernels.reference.linear import ReferenceVocabulary, project
+from tailrace.kernels.reference.pages import page_layout
 from tailrace.kernels.reference.plan import ReferencePlan
 from tailrace.kernels.state import Cache, Recurrent, Span, State
 
@@ -40,9 +41,12 @@ class ReferenceBackend:
     name = "reference"
     page_size = 16
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, *, int8_cache: bool = False
+    ) -> None:
         self.device = device
         self.dtype = dtype
+        self._page_dtype = torch.int8 if int8_cache else dtype
 
     def linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
         return lambda x: project(x, weight, bias)
@@ -110,14 +114,15 @@ class ReferenceBackend:
     def page_bytes(self, shape: State) -> int:
         if isinstance(shape, Recurrent):
             return math.prod(shape.size) * torch.float32.itemsize
-        return 2 * self.page_size * shape.kv_heads * shape.head_dim * self.dtype.itemsize
+        size = page_layout(shape, self.page_size, self._page_dtype)
+        return math.prod(size) * self._page_dtype.itemsize
 
     def allocate(self, shape: State, pages: int) -> Cache:
         if isinstance(shape, Recurrent):
             slots = torch.empty(pages, *shape.size, dtype=torch.float32, device=self.device)
             return Cache(shape, slots)
-        size = (pages, 2, self.page_size, shape.kv_heads, shape.head_dim)
-        return Cache(shape, torch.empty(size, dtype=self.dtype, device=self.device))
+        size = (pages, *page_layout(shape, self.page_size, self._page_dtype))
+        return Cache(shape, torch.empty(size, dtype=self._page_dtype, device=self.device))
 
     def plan(self, spans: Sequence[Span], caches: Sequence[Cache]) -> Plan:
         return ReferencePlan(spans, self.page_size, self.device)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tailrace.kernels.interface import Convolution, Decay
+from tailrace.kernels.reference.pages import from_bytes, to_bytes
 from tailrace.kernels.state import NOWHERE, Cache, PagedKV, Span
 
 _CHUNK = 64
@@ -28,16 +29,19 @@ class ReferencePlan:
         assert isinstance(shape, PagedKV)
         if shape not in self._histories:
             self._histories[shape] = [self._history(span, shape) for span in self._spans]
+        if in_bytes := cache.data.dtype == torch.int8:
+            k, v = to_bytes(k, v)
         parts = list(zip(self._split(q, k, v), self._histories[shape], strict=True))
         keys, values = cache.data.unbind(1)
         # All spans append first, because one may read a page that another fills in the same step.
         for (span, (_, new_keys, new_values)), (pages, slots, _) in parts:
             place = pages[-span.length :], slots[-span.length :]
             keys[place], values[place] = new_keys, new_values
-        outputs = [
-            _attend(queries, keys[pages, slots], values[pages, slots], visible, shape.scale, sinks)
-            for (_, (queries, _, _)), (pages, slots, visible) in parts
-        ]
+        outputs = []
+        for (_, (queries, _, _)), (pages, slots, visible) in parts:
+            past = keys[pages, slots], values[pages, slots]
+            past = from_bytes(*past, like=q) if in_bytes else past
+            outputs.append(_attend(queries, *past, visible, shape.scale, sinks))
         return torch.cat(outputs)
 
     def convolve(self, x: Tensor, convolution: Convolution, cache: Cache) -> Tensor:

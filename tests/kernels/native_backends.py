@@ -26,11 +26,11 @@ every_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], 
 
 
 @functools.cache
-def native(isa, dtype=torch.float32, threads=3):
+def native(isa, dtype=torch.float32, threads=3, int8_cache=False):
     if isa != EMULATED:
-        return NativeBackend(dtype, threads, isa)
+        return NativeBackend(dtype, threads, isa, int8_cache=int8_cache)
     with mock.patch.object(calls, "extension", _emulation()):
-        return NativeBackend(dtype, threads, isa)
+        return NativeBackend(dtype, threads, isa, int8_cache=int8_cache)
 
 
 def rounds_activations(backend):

@@ -56,7 +56,7 @@ def attend(backend, shape, inputs, steps):
     free = random.Random(0).sample(range(sum(needed)), sum(needed))
     pages = [[free.pop() for _ in range(count)] for count in needed]
     cache = backend.allocate(shape, sum(needed))
-    cache.data.fill_(torch.nan)
+    cache.data.view(torch.int8).fill_(-1)  # NaN, in every format.
     outputs = [torch.empty(0, shape.heads * shape.head_dim) for _ in inputs]
     for step in steps:
         spans = {
@@ -74,6 +74,31 @@ def assert_matches_reference(backend, shape, steps):
     tolerance = 2e-2 if rounds_activations(backend) else 1e-5
     expected = attend(REFERENCE, shape, inputs, steps)
     assert_close(attend(backend, shape, inputs, steps), expected, atol=tolerance, rtol=tolerance)
+
+
+def assert_sharing_changes_nothing(backend):
+    """Prefixes nest, end inside a block or beyond a span's past, and one sequence brings NaN."""
+    shape = PagedKV(heads=6, kv_heads=1, head_dim=8, scale=0.3)
+    [trunk] = sequences(shape, [400], backend.dtype)
+    cache, free = backend.allocate(shape, 120), iter(range(25, 120))
+    run(backend, cache, [Span(0, 400, range(25))], trunk)
+    spans = []
+    for shared, start, length in [
+        *[(384, 400, 1), (0, 20, 1), (128, 270, 2), (384, 384, 40), (240, 260, 1)],
+        *[(384, 390, 1), (256, 256, 3), (112, 130, 1), (128, 128, 1)],
+    ]:
+        own = [next(free) for _ in range(shared, start + length, 16)]
+        spans.append(Span(start, length, [*range(shared // 16), *own]))
+        if start > shared:
+            past = spans[-1]._replace(start=shared, length=start - shared)
+            run(backend, cache, [past], trunk.flip(0)[: past.length])
+    inputs = sequences(shape, [span.length for span in spans], backend.dtype)
+    inputs[5][:] = torch.nan
+    alone = [run(backend, cache, [span], new) for span, new in zip(spans, inputs, strict=True)]
+    assert [bool(x.isnan().any()) for x in alone] == [i == 5 for i in range(len(spans))]
+    together = run(backend, cache, spans, torch.cat(inputs))
+    tolerance = 1e-5 if rounds_activations(backend) else 0
+    assert_close(together, torch.cat(alone), atol=tolerance, rtol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=lambda s: f"{s.heads}-{s.kv_heads}-{s.head_dim}")
@@ -118,6 +143,10 @@ def test_a_span_reads_a_page_that_a_later_span_fills_in_the_same_step(isa, dtype
     spans = [Span(16, 5, [1, 0]), Span(0, 16, [1])]
     attended = run(backend, backend.allocate(SMALL, 2), spans, fused.roll(5, 0))
     assert_close(attended, expected.roll(5, 0))
+
+
+def test_sequences_that_share_pages_get_what_each_would_alone(isa, dtype):
+    assert_sharing_changes_nothing(native(isa, dtype))
 
 
 @pytest.mark.parametrize("window", [None, 1, 2, 7, 16, 129, 260])

@@ -173,3 +173,15 @@ def test_cores_count_once_within_affinity_and_quota(
         (tmp_path / name).write_text(f"{content}\n")
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(cpus), raising=False)
     assert usable_cores(tmp_path) == cores
+
+
+@pytest.mark.parametrize("kernels", ["auto", "reference"])
+def test_an_int8_cache_has_smaller_pages(kernels):
+    shape = PagedKV(4, 2, 80, 0.1)
+    small, full = (select(kernels=kernels, kv_cache_dtype=name) for name in ("int8", "auto"))
+    assert small.page_bytes(shape) < 0.55 * full.page_bytes(shape)
+
+
+def test_an_int8_cache_is_refused_on_flashinfer(two_cards):
+    with pytest.raises(BackendError, match="no 8-bit KV cache; leave out --kv-cache-dtype"):
+        select(device="cuda", kv_cache_dtype="int8")

@@ -1,162 +1,155 @@
-// Attention of a few queries over one block of keys, and the merging of such parts.
+// The softmax of a few queries over one block of keys, and the merging of such parts.
 //
 // Blocks start at fixed positions and are merged in order. So in float32 a query's result is the
 // same bit for bit, whether it is decoded or prefilled, and however the work is divided.
 #pragma once
 
-#include "exp.h"
-#include "pages.h"
-#include "tile.h"
-
-constexpr int kKeyBlock = 128;
-constexpr int kPrefetchPages = 2;
-static_assert(kKeyBlock % kPanelWidth == 0 && kPanelWidth % kPageSize == 0);
+#include "attention_tile.h"
 
 // A part is one query's softmax over some of its keys, before the division. It is a row of floats:
-// the highest score, the sum of the weights, and the weighted values in whole panels.
+// the highest score, the sum of the weights, and the weighted values.
 constexpr int kPartTop = 0, kPartSum = 1, kPartValues = kCacheLine / sizeof(float);
 
-int64_t part_size(int64_t padded_dim) { return kPartValues + round_up(padded_dim, kPanelWidth); }
+int64_t part_size(int64_t padded_dim) { return kPartValues + padded_dim; }
 
-template <typename T>
-struct KeyBlock {
-  History<T> history;
-  int64_t first;                  // Token.
-  int64_t first_page, last_page;  // That the span sees: there may be no page number beyond them.
+// e^x for x <= 0, with half the products of `exp_nonpositive`. The error is under 2e-7 of the
+// largest weight, which is all that a softmax can tell. The vectors advance together, because one
+// alone would wait for each of its products.
+template <int Count>
+TAILRACE_INLINE void exponentiate(Vec (&x)[Count]) {
+  // Adding this leaves the nearest integer, with the exponent's bias, in the lowest bits.
+  constexpr float kRounder = 0x1.8p23f + 127, kLog2E = 1.44269504f;
+  constexpr float kPowerOfTwo[] = {0.00132647274f, 0.00967151297f, 0.0555073375f,
+                                   0.240222421f,   0.693146978f,   1};
+  Vec power[Count], series[Count];
+  TAILRACE_UNROLL for (int i = 0; i < Count; ++i) {
+    x[i] = larger(x[i] * kLog2E, splat(-127));  // Which has the exponent of zero.
+    const Vec biased = x[i] + kRounder;
+    x[i] -= biased - kRounder;
+    power[i] = (Vec)((Words)biased << 23);
+    series[i] = splat(kPowerOfTwo[0]);
+  }
+  TAILRACE_UNROLL for (int term = 1; term < 6; ++term) {
+    TAILRACE_UNROLL for (int i = 0; i < Count; ++i) {
+      series[i] = mul_add(series[i], x[i], splat(kPowerOfTwo[term]));
+    }
+  }
+  TAILRACE_UNROLL for (int i = 0; i < Count; ++i) x[i] = series[i] * power[i];
+}
 
-  const T* keys(int64_t page) const {
-    return history.keys(std::clamp(page, first_page, last_page));
+// The scales of an 8-bit block.
+struct Scales {
+  alignas(kCacheLine) float keys[kKeyBlock], values[kKeyBlock];
+
+  void gather(const PagedBlock<Byte>& block) {
+    for (int p = 0; p < kBlockPages; ++p) {
+      const float* scales = block.page(p).scales();
+      __builtin_memcpy(keys + p * kPageSize, scales, kPageSize * sizeof(float));
+      __builtin_memcpy(values + p * kPageSize, scales + kPageSize, kPageSize * sizeof(float));
+    }
   }
 };
 
-// Some of a block's keys.
-struct Keys {
-  int begin, end;
-};
-
-// Scores whole panels, so those outside `keys` are of stale slots and may be anything.
-template <typename T, int Rows>
-TAILRACE_OUTLINE void score_keys(const KeyBlock<T>& block, const Input<T>* queries, Keys keys,
-                                 float* scores) {
-  constexpr int kPanelPages = kPanelWidth / kPageSize;
-  const int64_t dim = block.history.padded_dim;
-  for (int key = keys.begin - keys.begin % kPanelWidth; key < keys.end; key += kPanelWidth) {
-    const int64_t page = (block.first + key) / kPageSize;
-    const T *columns[kTileVectors], *upcoming[kPanelPages];
-    for (int v = 0; v < kTileVectors; ++v) {
-      columns[v] = block.keys(page + v * kLanes / kPageSize) + v * kLanes % kPageSize * kPerLane<T>;
+// Turns `rows` queries' scores into weights, which may take their place. `scales` may be null.
+template <typename Weight>
+TAILRACE_OUTLINE void weigh_scores(float* scores, int rows, const Keys* visible,
+                                   const Scales* scales, Weight* weights, float* parts,
+                                   int64_t stride) {
+  constexpr int kCount = 4, kWidth = kCount * kLanes;
+  const int begin = visible[0].begin / kWidth * kWidth,
+            end = round_up(visible[rows - 1].end, kWidth);
+  for (int r = 0; r < rows; ++r) {
+    float* row = scores + r * kKeyBlock;
+    for (int key = begin; scales && key < end; key += kLanes) {
+      store(row + key, load(row + key) * load(scales->keys + key));
     }
-    for (int p = 0; p < kPanelPages; ++p) {
-      upcoming[p] = block.keys(page + p + kPrefetchPages);
+    std::fill(row + begin, row + visible[r].begin, -kInfinity);
+    std::fill(row + visible[r].end, row + end, -kInfinity);
+    Vec tops = splat(-kInfinity);
+    for (int key = begin; key < end; key += kWidth) {
+      const Vec a = larger(load(row + key), load(row + key + kLanes));
+      const Vec b = larger(load(row + key + 2 * kLanes), load(row + key + 3 * kLanes));
+      tops = larger(tops, larger(a, b));
     }
-    Tile<Rows> tile;
-    clear(tile);
-    for (int64_t k = 0; k < dim; k += kPerLane<T>) {
-      // Pages are scattered, so the processor cannot guess them: fetch later keys, and these
-      // values.
-      TAILRACE_UNROLL for (int p = 0; p < kPanelPages; ++p) {
-        __builtin_prefetch(upcoming[p] + k * kPageSize);
-        __builtin_prefetch(columns[p * kPageSize / kLanes] + (dim + k) * kPageSize);
+    parts[r * stride + kPartTop] = largest_lane(tops);
+  }
+  for (int r = 0; r < rows; ++r) {
+    const Vec top = splat(parts[r * stride + kPartTop]);
+    Vec sums{};
+    for (int key = begin; key < end; key += kWidth) {
+      Vec x[kCount];
+      TAILRACE_UNROLL for (int i = 0; i < kCount; ++i) {
+        x[i] = load(scores + r * kKeyBlock + key + i * kLanes) - top;
       }
-      add_step(tile, queries + k, dim, columns, k * kPageSize);
+      exponentiate(x);
+      TAILRACE_UNROLL for (int i = 0; i < kCount; ++i) {
+        sums += x[i];
+        if (scales) x[i] *= load(scales->values + key + i * kLanes);
+        store(weights + r * kKeyBlock + key + i * kLanes, x[i]);
+      }
     }
-    store(scores + key, kKeyBlock, tile);
+    parts[r * stride + kPartSum] = sum_lanes(sums);
   }
 }
 
-template <typename In>
-void weigh_scores(float* scores, Keys keys, In* weights, float* part) {
-  while (keys.begin % kLanes != 0) scores[--keys.begin] = -kInfinity;
-  while (keys.end % kLanes != 0) scores[keys.end++] = -kInfinity;
-  Vec tops = splat(-kInfinity);
-  for (int key = keys.begin; key < keys.end; key += kLanes) tops = larger(tops, load(scores + key));
-  const float top = largest_lane(tops);
-  Vec sums{};
-  for (int key = keys.begin; key < keys.end; key += kLanes) {
-    const Vec weight = exp_nonpositive(load(scores + key) - top);
-    sums += weight;
-    store(weights + key, weight);
+// Calls `visit` with `rows` as a constant.
+template <int Rows = kQueryRows, typename Visit>
+TAILRACE_INLINE void with_query_rows(int rows, const Visit& visit) {
+  if constexpr (Rows > 1) {
+    if (rows < Rows) return with_query_rows<Rows - 1>(rows, visit);
   }
-  part[kPartTop] = top;
-  part[kPartSum] = sum_lanes(sums);
-}
-
-// `keys` are whole steps. Unless they are the block's first, `parts` hold sums to go on from.
-template <typename T, int Rows>
-TAILRACE_OUTLINE void sum_values(const KeyBlock<T>& block, const Input<T>* weights, Keys keys,
-                                 float* parts) {
-  const int64_t dim = block.history.padded_dim;
-  for (int64_t column = 0; column < dim; column += kPanelWidth) {
-    Tile<Rows> tile;
-    clear(tile);
-    if (keys.begin > 0) load(tile, parts + kPartValues + column, part_size(dim));
-    for (int key = keys.begin - keys.begin % kPageSize; key < keys.end; key += kPageSize) {
-      const T* values = block.history.values((block.first + key) / kPageSize);
-      const T* columns[kTileVectors];
-      for (int v = 0; v < kTileVectors; ++v) {
-        columns[v] = values + std::min(column + v * kLanes, dim - kLanes) * kPerLane<T>;
-      }
-      const int slots = std::min(keys.end - key, kPageSize);
-      for (int64_t slot = std::max(keys.begin - key, 0); slot < slots; slot += kPerLane<T>) {
-        add_step(tile, weights + key + slot, kKeyBlock, columns, slot * dim);
-      }
-    }
-    store(parts + kPartValues + column, part_size(dim), tile);
-  }
-}
-
-template <typename T>
-void add_values(const KeyBlock<T>& block, const Input<T>* weights, Keys keys, float* part) {
-  float* sums = part + kPartValues;
-  for (int key = keys.begin; key < keys.end; ++key) {
-    const T* lanes = block.history.value_lanes(block.first + key);
-    const Vec weight = splat(to_float(weights[key]));
-    for (int64_t i = 0; i < block.history.padded_dim; i += kLanes) {
-      const Vec value = widen(lanes + i * kPerLane<T>, key % kPerLane<T>);
-      store(sums + i, mul_add(weight, value, load(sums + i)));
-    }
-  }
+  visit(std::integral_constant<int, Rows>{});
 }
 
 // Query `r` sees the keys `visible[r]`, which are never none. Both of their ends ascend.
-template <typename T, int Rows = kTileRows>
-void attend_tile(const KeyBlock<T>& block, const Input<T>* queries, int rows, const Keys* visible,
-                 float* parts) {
-  if constexpr (Rows > 1) {
-    if (rows < Rows) return attend_tile<T, Rows - 1>(block, queries, rows, visible, parts);
-  }
-  const int64_t stride = part_size(block.history.padded_dim);
-  alignas(kCacheLine) float scores[Rows * kKeyBlock];
-  alignas(kCacheLine) Input<T> weights[Rows * kKeyBlock];
-  score_keys<T, Rows>(block, queries, {visible[0].begin, visible[Rows - 1].end}, scores);
-  for (int r = 0; r < Rows; ++r) {
-    weigh_scores(scores + r * kKeyBlock, visible[r], weights + r * kKeyBlock, parts + r * stride);
-  }
+template <typename Block, typename T = typename Block::Element>
+void attend_tile(const Block& block, const Scales* scales, const Factor<T>* queries, int rows,
+                 const Keys* visible, float* parts, Lookahead& lookahead) {
+  const int64_t stride = part_size(block.dim);
+  alignas(kCacheLine) float scores[kQueryRows * kKeyBlock];
+  alignas(kCacheLine) Factor<T> weights[kQueryRows * kKeyBlock];
+  with_query_rows(rows, [&](auto height) {
+    score_keys<height>(block, queries, {visible[0].begin, visible[rows - 1].end}, scores,
+                       lookahead);
+  });
+  weigh_scores(scores, rows, visible, scales, weights, parts, stride);
   // A weight of zero would not hide a NaN, so the tile takes only the values that all rows see.
-  const int begin = round_up(visible[Rows - 1].begin, kPerLane<T>);
+  float* sums = parts + kPartValues;
+  const int begin = round_up(visible[rows - 1].begin, kPerLane<T>);
   const int end = std::max(begin, visible[0].end - visible[0].end % kPerLane<T>);
-  for (int r = 0; r < Rows && begin > 0; ++r) {
-    std::fill_n(parts + r * stride + kPartValues, stride - kPartValues, 0.0f);
+  for (int r = 0; r < rows && begin > 0; ++r) {
+    std::fill_n(sums + r * stride, block.dim, 0.0f);
     add_values(block, weights + r * kKeyBlock, {visible[r].begin, std::min(begin, visible[r].end)},
-               parts + r * stride);
+               sums + r * stride);
   }
-  if (begin == 0 || begin < end) sum_values<T, Rows>(block, weights, {begin, end}, parts);
-  for (int r = 0; r < Rows; ++r) {
+  with_query_rows(rows, [&](auto height) {
+    sum_values<height, vectors_for(height)>(block, weights, {begin, end}, sums, stride, lookahead);
+  });
+  for (int r = 0; r < rows; ++r) {
     if (end >= visible[r].end) continue;
-    add_values(block, weights + r * kKeyBlock, {end, visible[r].end}, parts + r * stride);
+    add_values(block, weights + r * kKeyBlock, {end, visible[r].end}, sums + r * stride);
   }
 }
 
-void merge_part(float* total, const float* part, int64_t padded_dim) {
-  const bool higher = part[kPartTop] > total[kPartTop];
-  const float* high = higher ? part : total;
-  const float* low = higher ? total : part;
-  const Vec scale = exp_nonpositive(splat(low[kPartTop] - high[kPartTop]));
-  for (int64_t i = kPartValues; i < kPartValues + padded_dim; i += kLanes) {
-    store(total + i, mul_add(load(low + i), scale, load(high + i)));
+// The parts of no keys.
+void clear_parts(float* parts, int64_t count, int64_t padded_dim) {
+  std::fill_n(parts, count * part_size(padded_dim), 0.0f);
+  for (int64_t i = 0; i < count; ++i) parts[i * part_size(padded_dim) + kPartTop] = -kInfinity;
+}
+
+void merge_parts(float* total, const float* part, int64_t count, int64_t padded_dim) {
+  const int64_t stride = part_size(padded_dim);
+  for (; count > 0; --count, total += stride, part += stride) {
+    const float top = larger(total[kPartTop], part[kPartTop]);
+    Vec scales[] = {Vec{total[kPartTop] - top, part[kPartTop] - top}};
+    exponentiate(scales);
+    const float earlier = scales[0][0], later = scales[0][1];
+    for (int64_t i = kPartValues; i < stride; i += kLanes) {
+      store(total + i, mul_add(load(part + i), splat(later), load(total + i) * earlier));
+    }
+    total[kPartSum] = total[kPartSum] * earlier + part[kPartSum] * later;
+    total[kPartTop] = top;
   }
-  total[kPartSum] = low[kPartSum] * scale[0] + high[kPartSum];
-  total[kPartTop] = high[kPartTop];
 }
 
 // `sink` may be null.

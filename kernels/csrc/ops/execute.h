@@ -11,7 +11,6 @@
 #include "linear.h"
 #include "norm.h"
 #include "pack.h"
-#include "pages.h"
 #include "rope.h"
 #include "route.h"
 #include "sample.h"
@@ -53,10 +52,9 @@ void execute_as(Context& context, Op op, const View* v, const double* parameters
     case Op::kSelect:
       return select_rows(context, v[0], v[1], v[2]);
     case Op::kAttention:
-      // All spans append first, because one may read a page that another fills in the same step.
-      append<T>(context, v[2], v[3], v[5], v[4].at<int64_t>(), {whole(1)});
-      return attend<T>(context, v[0], v[1], v[5], v[4].at<int64_t>(), {whole(1)}, v[6].at(),
-                       real(0));
+      return (whole(2) ? attend<Byte> : attend<T>)(context, v[0], v[1], v[2], v[3], v[5],
+                                                   v[4].at<int64_t>(), {whole(1)}, v[6].at(),
+                                                   real(0));
     case Op::kSample:
       return sample(context, v[0], v[1], v[2].at<Draw>());
     case Op::kPack:

@@ -1,35 +1,77 @@
-// The layout of the KV cache, and appending to it.
+// The layout of the KV cache.
 //
 // A cache is `[pages][kv_heads]` blocks, each of keys and then values. Both are right-hand matrices
 // of a tile: keys have a lane for each token, and values a lane for each element of the head, which
-// is padded to a multiple of 16.
+// is padded to a multiple of 16. An 8-bit block ends with a float32 scale for each key, and then
+// one for each value.
 #pragma once
 
 #include "tile.h"
 
 static_assert(kPageSize % kLanes == 0, "a vector of keys must lie within one page");
 
-// One sequence's pages, for one KV head.
+// An element of an 8-bit cache.
+enum class Byte : int8_t {};
+
 template <typename T>
-struct History {
-  T* base;
-  const int64_t* pages;
-  int64_t page_stride, padded_dim;
+constexpr bool kScaled = std::is_same_v<T, Byte>;
 
-  T* keys(int64_t page) const { return base + pages[page] * page_stride; }
-  T* values(int64_t page) const { return keys(page) + kPageSize * padded_dim; }
+using Integers = int32_t __attribute__((vector_size(4 * kLanes)));
 
-  // The row of lanes that holds a token's value, in place `token % kPerLane<T>`.
-  T* value_lanes(int64_t token) const {
-    return values(token / kPageSize) + token % kPageSize / kPerLane<T> * kPerLane<T> * padded_dim;
-  }
+// Leaves each byte at the top of its lane, which saves a shift. The stored scales make up for it.
+constexpr float kByteUnit = 0x1p24f;
+
+TAILRACE_INLINE Vec widen(const Byte* lanes, int part) {
+  const Words top = (load<Words>(lanes) << (24 - 8 * part)) & 0xFF000000u;
+  return __builtin_convertvector((Integers)top, Vec);
+}
+
+template <typename T>
+int64_t padded_dim_of(const View& cache) {
+  return cache.width / (2 * kPageSize) - (kScaled<T> ? sizeof(float) : 0);
+}
+
+// One page, for one KV head.
+template <typename T>
+struct Page {
+  T* keys;
+  int64_t dim;  // Padded.
+
+  T* values() const { return keys + kPageSize * dim; }
+  float* scales() const { return reinterpret_cast<float*>(keys + 2 * kPageSize * dim); }
+
+  // The row of lanes that holds a slot's value, in place `slot % kPerLane<T>`.
+  T* value_lanes(int slot) const { return values() + (slot - slot % kPerLane<T>)*dim; }
 };
 
-int64_t padded_dim_of(const View& cache) { return cache.width / (2 * kPageSize); }
+// Spreads a key's few large elements over all of them, so that one scale suits them all. This is
+// the Hadamard transform of each run of `rotation_size` elements. Queries are turned alike, which
+// multiplies every score by that size.
+int64_t rotation_size(int64_t padded_dim) { return padded_dim & -padded_dim; }
 
-template <typename T>
-History<T> history_of(const View& cache, const int64_t* pages, int64_t kv_head) {
-  return {cache.at<T>(0, kv_head), pages, cache.row_stride, padded_dim_of(cache)};
+void rotate_head(float* head, int64_t padded_dim) {
+  struct Signs {
+    float of[kLanes][kLanes] = {};
+    constexpr Signs() {
+      for (int i = 0; i < kLanes; ++i) {
+        for (int j = 0; j < kLanes; ++j) of[i][j] = __builtin_parity(i & j) ? -1 : 1;
+      }
+    }
+  };
+  static constexpr Signs kSigns;
+  for (int64_t i = 0; i < padded_dim; i += kLanes) {
+    Vec sum{};
+    for (int j = 0; j < kLanes; ++j) sum = mul_add(splat(head[i + j]), load(kSigns.of[j]), sum);
+    store(head + i, sum);
+  }
+  for (int64_t apart = kLanes; apart < rotation_size(padded_dim); apart *= 2) {
+    for (int64_t i = 0; i < padded_dim; i += kLanes) {
+      if (i & apart) continue;
+      const Vec a = load(head + i), b = load(head + i + apart);
+      store(head + i, a + b);
+      store(head + i + apart, a - b);
+    }
+  }
 }
 
 // How far back a layer's tokens see, and so which of a span's tables and pages it uses.
@@ -54,45 +96,4 @@ void check_pages(const int64_t* plan, const Span& span, Reach reach, int64_t pag
   for (int64_t page = reach.first_key(span.start) / kPageSize; page < end; ++page) {
     check_index("page", plan[table.offset + page], pages);
   }
-}
-
-template <typename T>
-void append_token(const History<T>& history, int64_t token, const float* key, const float* value,
-                  int64_t head_dim) {
-  constexpr int kParts = kPerLane<T>;
-  T* key_lane = history.keys(token / kPageSize) + token % kPageSize * kParts;
-  T* value_part = history.value_lanes(token) + token % kParts;
-  for (int64_t i = 0; i < history.padded_dim; i += kParts) {
-    for (int part = 0; part < kParts; ++part) {
-      const bool padding = i + part >= head_dim;
-      store(key_lane + i * kPageSize + part, padding ? 0.0f : key[i + part]);
-      store(value_part + (i + part) * kParts, padding ? 0.0f : value[i + part]);
-    }
-  }
-}
-
-template <typename T>
-void append(Context& context, const View& k, const View& v, const View& cache, const int64_t* plan,
-            Reach reach) {
-  struct Place {
-    const int64_t* pages;
-    int64_t token;
-  };
-  Place* places = context.scratch.reserve<Place>(k.rows);
-  Place* place = places;
-  for (int64_t index = 0; index < plan[0]; ++index) {
-    const Span& span = spans_of(plan)[index];
-    check_pages(plan, span, reach, cache.rows);
-    for (int64_t token = span.start; token < span.start + span.length; ++token) {
-      *place++ = {plan + reach.table(span).offset, token};
-    }
-  }
-  // A key is scattered over many cache lines, so a row costs far more than its width.
-  constexpr int kScatterCost = 8;
-  context.for_rows(k.rows, kScatterCost * k.heads * k.width, [&](int64_t row) {
-    for (int64_t head = 0; head < k.heads; ++head) {
-      append_token(history_of<T>(cache, places[row].pages, head), places[row].token,
-                   k.at(row, head), v.at(row, head), k.width);
-    }
-  });
 }

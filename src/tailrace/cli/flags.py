@@ -47,6 +47,7 @@ class Flag:
 
 DTYPE = one_of("auto", "bfloat16", "float16", "float32")
 QUANTIZE = one_of("int8", "int4")
+KV_DTYPE = one_of("auto", "int8")
 KERNELS = one_of("auto", "reference", "native", "flashinfer")
 LEVEL = one_of("debug", "info", "warning", "error")
 
@@ -70,6 +71,7 @@ FLAGS = (
     Flag("threads", COUNT, "CPU threads for the model. Unset, it follows the machine."),
     Flag("max-model-len", COUNT, "Most tokens in a prompt and its answer. Unset, the model's."),
     Flag("kv-cache-size", SIZE, "Memory for the KV cache. Unset, it follows the free memory."),
+    Flag("kv-cache-dtype", KV_DTYPE, "The KV cache's number format; auto follows --dtype."),
     Flag("expert-cache", SIZE, "Memory for experts; others are read on demand. Unset, all stay."),
     Flag("max-sequences", COUNT, "Most choices that run at once. Unset, it follows the device."),
     Flag("max-step-tokens", COUNT, "Most tokens in an engine step. Unset, it follows the device."),

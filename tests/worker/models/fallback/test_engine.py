@@ -78,3 +78,5 @@ def test_worker_leaves_torch_its_threads_and_refuses_other_kernels(folder):
         torch.set_num_threads(before)
     with pytest.raises(SetupError, match="leave out --kernels"):
         main.load(WorkerSettings(**options, kernels="native"))
+    with pytest.raises(SetupError, match="leave out --kv-cache-dtype"):
+        main.load(WorkerSettings(**options, kv_cache_dtype="int8"))
