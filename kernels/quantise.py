@@ -13,7 +13,10 @@ from tailrace.kernels.packed import CODINGS, RUN, Packed, Packing
 
 Scheme = Literal["int8", "int4"]
 
+# Lets the native kernels add products up in 16 bits. csrc/ops/round.h says how.
 _MAX_NORM = 200
+# The codes, not yet rounded, that are tried for the weight of a group that is furthest from zero.
+_EXTREMES = (-7.0, -7.5, -8.0, -8.5)
 
 PACKINGS: dict[Scheme, Packing] = {
     "int8": Packing("int8", 32, torch.bfloat16, rounds_activations=True, max_norm=_MAX_NORM),
@@ -52,10 +55,19 @@ def _round_to_int8(groups: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _round_to_int4(groups: Tensor) -> tuple[Tensor, Tensor]:
+    """Fits a scale to each of a few sets of codes by least squares, and keeps the closest fit."""
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     extreme = torch.where(high > -low, high, low)
     extreme = torch.where(extreme.abs() < _TINY, _TINY, extreme)
-    scales = (extreme / -8).bfloat16().float()
+    unit, codes = groups / extreme, torch.empty_like(groups)
+    best, fitted = torch.zeros_like(extreme), torch.ones_like(extreme)
+    for code in _EXTREMES:
+        torch.mul(unit, code, out=codes).round_().clamp_(-8, 7)
+        length = torch.linalg.vector_norm(codes, dim=-1, keepdim=True)
+        along = codes.mul_(unit).sum(-1, keepdim=True).div_(length)
+        closer = along.abs() > best  # Never for a group of zeros, where it is NaN.
+        best, fitted = along.abs().where(closer, best), (along / length).where(closer, fitted)
+    scales = (extreme * fitted).bfloat16().float()
     return (groups / scales).round_().clamp_(-8, 7), scales
 
 

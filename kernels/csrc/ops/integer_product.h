@@ -11,8 +11,7 @@
 
 constexpr int64_t kRoundedBlockBytes = 192 * 1024;
 constexpr int64_t kMinRoundedRows = 48;
-constexpr int kBytesAhead = 2048;
-constexpr int kLoneRowStreams = 2;
+constexpr int kCodeStreams = 4;
 
 template <int Bits>
 struct IntegerProduct {
@@ -29,6 +28,13 @@ struct IntegerProduct {
     return reinterpret_cast<const CodeBlock<Bits>*>(weights) + index * groups();
   }
 };
+
+template <int Rows>
+TAILRACE_INLINE void clear_totals(Vec (&totals)[Rows][kTileVectors]) {
+  TAILRACE_UNROLL for (int r = 0; r < Rows; ++r) {
+    TAILRACE_UNROLL for (int v = 0; v < kTileVectors; ++v) totals[r][v] = Vec{};
+  }
+}
 
 template <int Bits, int Rows>
 TAILRACE_INLINE void add_group(Vec (&totals)[Rows][kTileVectors], const Rounded* x, int64_t stride,
@@ -75,7 +81,8 @@ TAILRACE_OUTLINE void multiply_rounded_tile(const IntegerProduct<Bits>& product,
   const int64_t groups = product.groups();
   const Rounded* x = product.x + first_row * groups;
   const CodeBlock<Bits>* blocks = product.panel(panel);
-  Vec totals[Rows][kTileVectors] = {};
+  Vec totals[Rows][kTileVectors];
+  clear_totals(totals);
   for (int64_t g = 0; g < groups; ++g) {
     for (int line = 0; line < lines; ++line, ahead += kCacheLine) {
       __builtin_prefetch(ahead, 0, kIntoSecondLevel);
@@ -85,26 +92,37 @@ TAILRACE_OUTLINE void multiply_rounded_tile(const IntegerProduct<Bits>& product,
   finish_tile(product, totals, first_row, Rows, panel);
 }
 
-// One row waits on memory, which serves several streams faster than one.
-template <int Bits>
-void multiply_lone_row(const IntegerProduct<Bits>& product, int64_t panels, int64_t piece) {
-  const int64_t pieces = ceil_div(panels, kLoneRowStreams), groups = product.groups();
-  int64_t taken[kLoneRowStreams];  // A stream that has run out repeats the first one's panel.
-  for (int s = 0; s < kLoneRowStreams; ++s) {
-    taken[s] = piece + s * pieces < panels ? piece + s * pieces : piece;
+// A lone tile waits on memory, which serves several streams faster than one. Asking for lines ahead
+// only disturbs the processor's own prefetching. Takes every `apart`th panel from `first` to `end`.
+template <int Bits, int Rows>
+TAILRACE_OUTLINE void multiply_streams(const IntegerProduct<Bits>& product, int64_t first,
+                                       int64_t end, int64_t apart) {
+  if constexpr (Rows > 1) {
+    if (product.rows < Rows) return multiply_streams<Bits, Rows - 1>(product, first, end, apart);
   }
-  Vec totals[kLoneRowStreams][1][kTileVectors] = {};
+  const int64_t groups = product.groups(), streams = ceil_div(end - first, apart);
+  const CodeBlock<Bits>* blocks = product.panel(first);
+  Vec totals[kCodeStreams][Rows][kTileVectors];
+  TAILRACE_UNROLL for (int s = 0; s < kCodeStreams; ++s) clear_totals(totals[s]);
   for (int64_t g = 0; g < groups; ++g) {
-    TAILRACE_UNROLL for (int s = 0; s < kLoneRowStreams; ++s) {
-      const CodeBlock<Bits>& block = product.panel(taken[s])[g];
-      const char* ahead = reinterpret_cast<const char*>(&block) + kBytesAhead / kLoneRowStreams;
-      TAILRACE_UNROLL for (size_t line = 0; line < sizeof block; line += kCacheLine) {
-        __builtin_prefetch(ahead + line, 0, kIntoFirstLevel);
-      }
-      add_group(totals[s], product.x + g, 0, block);
+    for (int s = 0; s < streams; ++s) {
+      add_group(totals[s], product.x + g, groups, blocks[s * apart * groups + g]);
     }
   }
-  for (int s = 0; s < kLoneRowStreams; ++s) finish_tile(product, totals[s], 0, 1, taken[s]);
+  for (int s = 0; s < streams; ++s) finish_tile(product, totals[s], 0, Rows, first + s * apart);
+}
+
+// The panels are cut into equal `parts`, so that threads finish together though pieces are large.
+constexpr int64_t pieces_in_part(int64_t panels, int64_t parts) {
+  return ceil_div(panels, parts * kCodeStreams);
+}
+
+template <int Bits>
+void multiply_lone_tile(const IntegerProduct<Bits>& product, int64_t panels, int64_t parts,
+                        int64_t piece) {
+  const int64_t apart = pieces_in_part(panels, parts), part = piece / apart;
+  const int64_t first = panels * part / parts + piece % apart, end = panels * (part + 1) / parts;
+  multiply_streams<Bits, kByteTileRows>(product, first, end, apart);
 }
 
 template <int Bits>
@@ -128,6 +146,7 @@ void multiply_rounded_block(const IntegerProduct<Bits>& product, int64_t panels,
 // Shares the products out over the threads together. Each has some rows, and `panels` panels.
 template <int Bits>
 void multiply(Context& context, IntegerProduct<Bits>* products, int64_t count, int64_t panels) {
+  const int64_t parts = ceil_div(context.pool.threads(), count);
   int64_t pieces = 0;
   for (IntegerProduct<Bits>* product = products; product < products + count; ++product) {
     const int64_t rows = product->rows;
@@ -135,13 +154,14 @@ void multiply(Context& context, IntegerProduct<Bits>* products, int64_t count, i
     const int64_t blocks = ceil_div(rows, std::max(fitting, kMinRoundedRows));
     product->block_rows = round_up(ceil_div(rows, blocks), kByteTileRows);
     product->first_piece = pieces;
-    pieces += rows == 1 ? ceil_div(panels, kLoneRowStreams)
-                        : ceil_div(rows, product->block_rows) * panels;
+    pieces += rows <= kByteTileRows ? parts * pieces_in_part(panels, parts)
+                                    : ceil_div(rows, product->block_rows) * panels;
   }
   context.pool.run(pieces, [&](int64_t piece, int) {
     const auto begun = [piece](const auto& product) { return product.first_piece <= piece; };
     const auto& product = std::partition_point(products + 1, products + count, begun)[-1];
-    const auto run = product.rows == 1 ? multiply_lone_row<Bits> : multiply_rounded_block<Bits>;
-    run(product, panels, piece - product.first_piece);
+    piece -= product.first_piece;
+    if (product.rows <= kByteTileRows) return multiply_lone_tile(product, panels, parts, piece);
+    multiply_rounded_block(product, panels, piece);
   });
 }
