@@ -1,0 +1,102 @@
+"""How many tokens are worth drafting, by what steps have been costing on this machine."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_right
+from collections import Counter
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from tailrace.worker.engine.sequence import Sequence
+
+_SIZES = (1, 2, 3, *(step << power for power in range(12) for step in (4, 5, 6)))  # In rows.
+_FIRST_GUESS = 16  # Until steps say otherwise, reading the weights costs as much as so many rows.
+_RATE = 0.2
+_LARGEST_SURPRISE = 0.4  # As a logarithm. One step that was interrupted must not teach much.
+_MARGIN = 1.03  # Drafts must promise this much, as neither odds nor costs are exact.
+_PROBE_EVERY = 32
+
+
+class Timing(NamedTuple):
+    sequences: int
+    rows: int
+    seconds: float
+
+
+class Pace:
+    """Costs are in steps of one row, and are learnt from pairs of neighbouring steps.
+
+    The load on the machine and the length of the contexts change far more than one row changes a
+    step, but they are nearly the same for both of a pair.
+    """
+
+    def __init__(self) -> None:
+        # The logarithm of how much the cost grows from each size to the next.
+        self._rises = [
+            math.log((_FIRST_GUESS + more) / (_FIRST_GUESS + fewer))
+            for fewer, more in pairwise(_SIZES)
+        ]
+        self._levels = list(accumulate(self._rises, initial=0.0))
+        self._toll = 0.0  # What the proposer takes to draft one token of one sequence.
+        self._latest: Timing | None = None
+        self._plans = 0
+
+    def cost(self, rows: int) -> float:
+        index, part = _locate(rows)
+        return math.exp(self._levels[index] + part * self._rises[index])
+
+    def plan(self, odds: dict[Sequence, list[float]], rows: int, room: int) -> dict[Sequence, int]:
+        """The drafts, of up to `room` tokens in all, that give a step of `rows` the best yield."""
+        guesses = [
+            (chance, depth, sequence)
+            for sequence, chances in odds.items()
+            for depth, chance in enumerate(chances, 1)
+        ]
+        guesses.sort(key=lambda guess: guess[0], reverse=True)
+        del guesses[room:]
+        toll = self._toll * self.cost(len(odds))
+        best, best_yield = 0, _MARGIN * rows / self.cost(rows)
+        tokens, deepest, size = float(rows), 0, _size_after(rows)
+        for count, (chance, depth, _) in enumerate(guesses, 1):
+            tokens += chance
+            deepest = max(deepest, depth)
+            if rows + count == size or count == len(guesses):
+                size = _size_after(size)
+                if (found := tokens / (self.cost(rows + count) + toll * deepest)) > best_yield:
+                    best, best_yield = count, found
+        self._plans += 1
+        if self._plans % _PROBE_EVERY == 0:  # Or a cost that was once too high would stay so.
+            best = _size_after(rows + best) - rows
+        return Counter(sequence for _, _, sequence in guesses[:best])
+
+    def note_step(self, timing: Timing) -> None:
+        before, self._latest = self._latest, timing
+        if before is None or before.sequences != timing.sequences or before.rows == timing.rows:
+            return
+        small, large = sorted((before, timing))
+        expected = self.cost(large.rows) / self.cost(small.rows)
+        surprise = math.log(large.seconds / small.seconds / expected)
+        surprise = max(-_LARGEST_SURPRISE, min(surprise, _LARGEST_SURPRISE))
+        low, high = sum(_locate(small.rows)), sum(_locate(large.rows))
+        shares = {i: min(high, i + 1) - max(low, i) for i in range(int(low), math.ceil(high))}
+        for index, share in shares.items():
+            change = _RATE * surprise * share / max(high - low, 1)
+            self._rises[index] = max(0.0, self._rises[index] + change)
+        self._levels = list(accumulate(self._rises, initial=0.0))
+
+    def note_drafting(self, sequences: int, depth: int, seconds: float) -> None:
+        if (step := self._latest) is not None:
+            toll = seconds / depth / self.cost(sequences) / (step.seconds / self.cost(step.rows))
+            # Now and then a proposer has a whole prompt to catch up on.
+            self._toll += _RATE * (min(toll, 2 * self._toll + 0.1) - self._toll)
+
+
+def _size_after(rows: int) -> int:
+    return _SIZES[_locate(rows)[0] + 1]
+
+
+def _locate(rows: int) -> tuple[int, float]:
+    """The size at or below, and how far it is from there to the next."""
+    index = min(bisect_right(_SIZES, rows), len(_SIZES) - 1) - 1
+    return index, min(1.0, (rows - _SIZES[index]) / (_SIZES[index + 1] - _SIZES[index]))

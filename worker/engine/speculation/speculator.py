@@ -1,0 +1,106 @@
+"""Adds drafts to a step that is already scheduled, in whatever room it has left."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+import structlog
+
+from tailrace.worker.engine.scheduler import Scheduler, Slice
+from tailrace.worker.engine.sequence import Sequence
+from tailrace.worker.engine.speculation.pace import Pace, Timing
+from tailrace.worker.engine.speculation.proposer import Proposer
+
+# A guide works its whole run out anew after each token, so a step takes less of a longer run.
+_FORCING_WORK = 2**14
+
+log = structlog.get_logger()
+
+
+def forced_run(sequence: Sequence) -> list[int]:
+    """The tokens that a guide is about to force, as far as one step may take them."""
+    run = sequence.guide.forced_run() if sequence.guide else []
+    return run and run[: max(1, _FORCING_WORK // len(run))]
+
+
+class Speculator:
+    """Forced tokens are drafts that need no proposer."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        proposer: Proposer | None = None,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self._store = scheduler.store
+        self._budget = scheduler.budget
+        self._proposer = proposer
+        self._clock = clock
+        self._pace = Pace()
+        self._started = 0.0
+        self._guessed: set[Sequence] = set()  # Those whose draft is the proposer's.
+        self._drafted = self._accepted = 0
+
+    def counters(self) -> dict[str, int]:
+        if self._proposer is None:
+            return {}
+        return {"drafted_tokens": self._drafted, "accepted_tokens": self._accepted}
+
+    def extend(self, slices: list[Slice]) -> list[Slice]:
+        """Each sequence that gets a `draft` must be settled or released before the next step."""
+        candidates = [
+            sequence
+            for sequence, _, end in slices
+            if (self._proposer or sequence.guide)
+            and end == len(sequence.tokens)
+            and not (sequence.scores_prompt or sequence.is_suspect)
+        ]
+        if candidates:
+            self._guessed.clear()
+            try:
+                self._draft(candidates, sum(end - start for _, start, end in slices))
+            except Exception:
+                log.exception("drafting failed; the step goes on without")
+            slices = [Slice(s, start, end + len(s.draft)) for s, start, end in slices]
+        self._started = self._clock()
+        return slices
+
+    def note_run(self, slices: list[Slice]) -> None:
+        """The model has just run what `extend` returned."""
+        if self._proposer is not None:
+            seconds = self._clock() - self._started
+            rows = sum(end - start for _, start, end in slices)
+            known = rows - sum(len(part.sequence.draft) for part in slices)
+            # A prompt's tokens need no logits, so they say little about the cost of a draft's.
+            if known < len(slices) + self._store.page_size:
+                self._pace.note_step(Timing(len(slices), rows, seconds))
+
+    def settle(self, part: Slice, accepted: int) -> None:
+        sequence, _, end = part
+        if sequence in self._guessed:
+            self._drafted += len(sequence.draft)
+            self._accepted += accepted
+        self._store.settle(sequence, end, end - len(sequence.draft) + accepted)
+
+    def forget(self, sequence: Sequence) -> None:
+        self._guessed.discard(sequence)
+        if self._proposer is not None:
+            self._proposer.forget(sequence)
+
+    def _draft(self, sequences: list[Sequence], rows: int) -> None:
+        limit = min(self._budget.tokens, rows + self._budget.scored_tokens)
+        odds = {}
+        for sequence in sequences:
+            if rows == limit:
+                return
+            if run := forced_run(sequence):
+                rows += self._store.lend(sequence, run[: limit - rows])
+            elif self._proposer and (chances := self._proposer.odds(sequence)):
+                odds[sequence] = chances[: self._store.spare(sequence)]
+        if self._proposer and odds and (wanted := self._pace.plan(odds, rows, limit - rows)):
+            started = self._clock()
+            drafts = self._proposer.propose(wanted)
+            if depth := max(map(len, drafts.values()), default=0):
+                self._pace.note_drafting(len(drafts), depth, self._clock() - started)
+            self._guessed.update(s for s, draft in drafts.items() if self._store.lend(s, draft))
