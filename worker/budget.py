@@ -30,13 +30,13 @@ class ThinkingBudget:
         self.note(())
 
     @property
-    def due(self) -> int | None:
-        """The token that should come next. If another does, the closing starts afresh."""
-        return self._closing[0] if self._closing else None
+    def due(self) -> list[int]:
+        """The tokens that should come next. If another does, the closing starts afresh."""
+        return self._closing
 
     def note(self, tokens: Sequence[int]) -> None:
         """Call with all of the choice's tokens, whenever the reader has taken another."""
-        self._closing = self._closing[1:] if tokens and tokens[-1] == self.due else []
+        self._closing = self._closing[1:] if tokens and tokens[-1] in self._closing[:1] else []
         if self._closing or not self._reader.in_reasoning:
             return
         excess = max(self._reader.reasoning_tokens - self._budget, len(tokens) - self._last_chance)

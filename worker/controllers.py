@@ -33,10 +33,13 @@ class Generating:
         return self._matcher is not None or self._choice.budget is not None
 
     def forced(self) -> int | None:
-        if self._matcher and (token := self._matcher.forced()) is not None:
-            return token
-        due = self._choice.budget.due if self._choice.budget else None
-        return due if due is not None and self.allows(due) else None
+        return next(iter(self.forced_run()), None)
+
+    def forced_run(self) -> list[int]:
+        if self._matcher and (run := self._matcher.forced_run()):
+            return run
+        due = self._choice.budget.due if self._choice.budget else []
+        return due if due and self.allows(due[0]) else []
 
     def allows(self, token: int) -> bool:
         return self._matcher is None or self._matcher.allows(token)

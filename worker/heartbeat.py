@@ -86,5 +86,5 @@ class Heartbeat:
             "pages": scheduler.store.size,
             "free_pages": scheduler.store.available,
             "preemptions": scheduler.preemptions,
-            **self._worker.engine.model.counters(),
+            **self._worker.engine.counters(),
         }

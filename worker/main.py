@@ -16,6 +16,7 @@ from tailrace.protocol.errors import SetupError
 from tailrace.worker.engine.build import build_engine
 from tailrace.worker.engine.engine import Engine
 from tailrace.worker.engine.grammar import Grammars
+from tailrace.worker.engine.speculation.choose import choose_drafts
 from tailrace.worker.heartbeat import Heartbeat
 from tailrace.worker.intake import Intake
 from tailrace.worker.loop import Worker
@@ -65,6 +66,7 @@ def load(settings: WorkerSettings) -> tuple[Engine, ServedModel]:
         dialect=settings.dialect,
         defaults=settings.default_template_kwargs,
     )
+    drafts = choose_drafts(settings.speculate, settings.draft_model, checkpoint, tokenizer)
     try:
         backend = select_backend(
             device=settings.device,
@@ -72,7 +74,7 @@ def load(settings: WorkerSettings) -> tuple[Engine, ServedModel]:
             kernels=_kernels(checkpoint, settings.kernels),
             threads=settings.threads,
             stored_dtype=checkpoint.dtype,
-            shapes=checkpoint.shapes,
+            shapes=checkpoint.shapes + (drafts.shapes if isinstance(drafts, Checkpoint) else []),
             kv_cache_dtype=_kv_cache_dtype(checkpoint, settings.kv_cache_dtype),
         )
     except BackendError as error:
@@ -90,6 +92,7 @@ def load(settings: WorkerSettings) -> tuple[Engine, ServedModel]:
         max_step_tokens=settings.max_step_tokens,
         expert_cache=settings.expert_cache,
         quantize=settings.quantize,
+        drafts=drafts,
     )
     log.info(
         "model loaded",

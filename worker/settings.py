@@ -35,6 +35,8 @@ class WorkerSettings:
     max_sequences: int | None = None  # Choices that run at once.
     max_step_tokens: int | None = None
     stream_interval: float = 0.025  # Seconds within which short steps share one commit.
+    speculate: str = "off"  # off or ngram
+    draft_model: str | None = None  # A hub name or a folder.
     lease: float = 3.0  # Seconds of silence after which this worker's jobs move to another.
     grace_period: float = 20.0  # Seconds that running jobs get after SIGTERM.
     health_file: Path | None = None  # Touched at each heartbeat once ready; removed on exit.

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import structlog
 
-from tailrace.kernels.interface import Backend
+from tailrace.kernels.interface import Backend, Executor
 from tailrace.kernels.quantise import Scheme
 from tailrace.kernels.state import NOWHERE, Span
 from tailrace.protocol.errors import SetupError
@@ -15,13 +15,19 @@ from tailrace.worker.engine.memory import pool_size
 from tailrace.worker.engine.runner import Runner
 from tailrace.worker.engine.scheduler import Budget, Scheduler
 from tailrace.worker.engine.sizing import Sizing
+from tailrace.worker.engine.speculation.choose import Drafts
+from tailrace.worker.engine.speculation.draft_model import DraftModel
+from tailrace.worker.engine.speculation.ngram import NgramProposer
+from tailrace.worker.engine.speculation.proposer import Proposer
+from tailrace.worker.engine.speculation.speculator import Speculator
 from tailrace.worker.engine.store import Store
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model
 from tailrace.worker.models.memory import gib
+from tailrace.worker.models.model import Model
 
 _DEFAULT_BUDGETS = {
-    "cpu": Budget(sequences=128, tokens=512, scored_tokens=64),
+    "cpu": Budget(sequences=128, tokens=512, scored_tokens=64, prompt_tokens=192),
     "cuda": Budget(sequences=256, tokens=8192, scored_tokens=256),
 }
 
@@ -38,6 +44,7 @@ def build_engine(
     max_step_tokens: int | None = None,
     expert_cache: int | None = None,
     quantize: Scheme | None = None,
+    drafts: Drafts = None,
 ) -> tuple[Engine, int]:
     """Returns a warm engine, and the most tokens that one of its sequences may hold."""
     budget = _budget(_DEFAULT_BUDGETS[backend.device.type], max_sequences, max_step_tokens)
@@ -48,9 +55,19 @@ def build_engine(
             "lower it, or scale RoPE with --hf-overrides"
         )
     model = load_model(checkpoint, backend, length, expert_cache, quantize)
-
     sizing = Sizing(model.footprint, backend.page_size)
-    size = pool_size(backend.device, kv_cache_size)
+
+    proposer: Proposer | None = NgramProposer() if drafts == "ngram" else None
+    if isinstance(drafts, Checkpoint):
+        reach = min(length, drafts.max_positions)
+        small = load_model(drafts, backend, reach, quantize=quantize)
+        size = pool_size(backend.device, kv_cache_size)
+        share = sizing.share_of(small.footprint, size, length)
+        size -= share
+        state = _allocate_draft(small, backend, share, reach, budget)
+        proposer = DraftModel(*state, backend, drafts.vocab_size, checkpoint.vocab_size)
+    else:
+        size = pool_size(backend.device, kv_cache_size)
     if (room := sizing.longest(size, length)) < length:
         if max_model_len or not room:
             raise SetupError(
@@ -61,7 +78,27 @@ def build_engine(
         log.warning("the KV cache limits the context; raise --kv-cache-size", max_model_len=room)
         length = room
 
-    capacity = sizing.divide(size, length, budget)
+    scheduler, executor = _allocate(model, backend, size, length, budget, "served")
+    if (sequences := scheduler.budget.sequences) < (max_sequences or 0):
+        log.warning("the KV cache limits the batch; raise --kv-cache-size", max_sequences=sequences)
+    speculator = Speculator(scheduler, proposer)
+    return Engine(scheduler, Runner(backend, executor), model, speculator), length
+
+
+def _allocate_draft(
+    model: Model, backend: Backend, size: int, length: int, budget: Budget
+) -> tuple[Scheduler, Executor]:
+    if not (length := Sizing(model.footprint, backend.page_size).longest(size, length)):
+        raise SetupError("The KV cache has no room for the draft model; raise --kv-cache-size")
+    # Its reading of a prompt holds up every stream, as a prefill does.
+    tokens = max(budget.sequences, min(budget.tokens, budget.prompt_tokens))
+    return _allocate(model, backend, size, length, replace(budget, tokens=tokens), "draft")
+
+
+def _allocate(
+    model: Model, backend: Backend, size: int, length: int, budget: Budget, role: str
+) -> tuple[Scheduler, Executor]:
+    capacity = Sizing(model.footprint, backend.page_size).divide(size, length, budget)
     store = Store(
         capacity,
         backend.page_size,
@@ -72,21 +109,23 @@ def build_engine(
     )
     scheduler = Scheduler(store, budget)
     sequences = scheduler.budget.sequences
-    if sequences < (max_sequences or 0):
-        log.warning("the KV cache limits the batch; raise --kv-cache-size", max_sequences=sequences)
-    log.info("KV cache divided", size=gib(size), **asdict(capacity), max_sequences=sequences)
+    log.info(
+        "KV cache divided", model=role, size=gib(size), **asdict(capacity), max_sequences=sequences
+    )
 
-    runner = Runner(backend, model.executor(capacity, sequences))
+    executor = model.executor(capacity, sequences)
     for tokens in (min(length, budget.tokens, backend.page_size), 1):
-        runner.exercise(Span(0, tokens, [0], [0], NOWHERE, 0))
-    return Engine(scheduler, runner, model), length
+        Runner(backend, executor).exercise(Span(0, tokens, [0], [0], NOWHERE, 0))
+    return scheduler, executor
 
 
 def _budget(default: Budget, sequences: int | None, tokens: int | None) -> Budget:
+    if tokens is not None:  # Whoever sets it has chosen how long a step may take.
+        default = replace(default, prompt_tokens=tokens)
     tokens = tokens or max(default.tokens, sequences or 0)
     if sequences is not None and sequences > tokens:
         raise SetupError(
             f"--max-sequences ({sequences}) exceeds --max-step-tokens ({tokens}), but every "
             "running sequence takes a token of each step; raise the second"
         )
-    return Budget(sequences or min(default.sequences, tokens), tokens, default.scored_tokens)
+    return replace(default, sequences=sequences or min(default.sequences, tokens), tokens=tokens)

@@ -11,7 +11,9 @@ from tailrace.kernels.state import NOWHERE, Span
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.engine.runner import Outcome, Runner
 from tailrace.worker.engine.scheduler import Scheduler, Slice
-from tailrace.worker.engine.sequence import Sequence
+from tailrace.worker.engine.sequence import Drawn, Sequence
+from tailrace.worker.engine.speculation.speculator import Speculator, forced_run
+from tailrace.worker.engine.speculation.verifier import verify
 from tailrace.worker.models.model import Model
 
 _ENCODING_TIME = 0.1  # Seconds of each step that may go to pictures.
@@ -20,11 +22,24 @@ log = structlog.get_logger()
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, runner: Runner, model: Model) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        model: Model,
+        speculator: Speculator | None = None,
+    ) -> None:
         self.model = model
         self.scheduler = scheduler
         self.step_tokens = 0  # The size of the latest step, from before it runs.
         self._runner = runner
+        self._speculator = speculator or Speculator(scheduler)
+        # They stay in the store until it knows what of the step to keep.
+        self._ended: dict[Sequence, Exception | None] = {}
+
+    def counters(self) -> dict[str, int]:
+        """For the worker's report. Called from another thread."""
+        return self.model.counters() | self._speculator.counters()
 
     def add(self, sequence: Sequence) -> None:
         self.scheduler.add(sequence)
@@ -33,10 +48,11 @@ class Engine:
         """Does nothing to a sequence that has ended."""
         if sequence in self.scheduler.sequences:
             self.scheduler.remove(sequence)
+            self._speculator.forget(sequence)
 
     def step(self) -> None:
         """Tells each sequence's controller what came of it. Raises only if the model is broken."""
-        slices = self._schedule()
+        slices = self._speculator.extend(self._schedule())
         self.step_tokens = sum(end - start for _, start, end in slices)
         if together := [part for part in slices if not part.sequence.is_suspect]:
             slices = [part for part in slices if part.sequence.is_suspect]
@@ -68,17 +84,15 @@ class Engine:
         except Exception:
             log.exception("a step failed; running its sequences one by one")
             for sequence, _, end in slices:
-                # The step may have overwritten some of its state, so it restarts from the cache.
-                self.scheduler.store.release(sequence)
-                sequence.suspect_until = end
+                self._suspect(sequence, end - len(sequence.draft))
         else:
-            for part, outcome in zip(slices, outcomes, strict=True):
-                self._deliver(part, outcome)
+            self._speculator.note_run(slices)
+            self._deliver(slices, outcomes)
 
     def _run_alone(self, part: Slice) -> None:
         sequence = part.sequence
         try:
-            (outcome,) = self._runner.run([part])
+            outcomes = self._runner.run([part])
         except SetupError:
             raise  # The worker's own files are at fault, and another worker's may be sound.
         except Exception as error:
@@ -89,26 +103,71 @@ class Engine:
             self.scheduler.store.forget(sequence)  # Its state may be the cause.
             self._fail(sequence, error)
         else:
-            self._deliver(part, outcome)
+            self._deliver([part], outcomes)
 
-    def _deliver(self, part: Slice, outcome: Outcome) -> None:
-        sequence = part.sequence
-        self.scheduler.store.advance(sequence, part.end)
+    def _deliver(self, slices: list[Slice], outcomes: list[Outcome]) -> None:
+        drafted = {}
+        for part, outcome in zip(slices, outcomes, strict=True):
+            if part.sequence.draft:
+                drafted[part] = outcome[0]
+            else:
+                self.scheduler.store.advance(part.sequence, part.end)
+                if outcome and all(self._take(part.sequence, drawn) for drawn in outcome):
+                    self._force(part.sequence)
+        if drafted:
+            self._judge(drafted)
+        for sequence, error in self._ended.items():
+            self.abort(sequence)
+            if error is not None:
+                sequence.controller.fail(error)
+        self._ended.clear()
+
+    def _judge(self, drafted: dict[Slice, Drawn]) -> None:
+        first = {part.sequence: drawn for part, drawn in drafted.items()}
+        verdicts = verify(first, self._runner.draw, self._take)
+        for part in drafted:
+            sequence = part.sequence
+            if verdicts[sequence].is_sound:
+                self._speculator.settle(part, verdicts[sequence].accepted)
+                self._force(sequence)
+            else:
+                self._suspect(sequence, len(sequence.tokens))
+
+    def _take(self, sequence: Sequence, drawn: Drawn) -> bool:
+        """Returns whether the sequence goes on."""
+        token, score = drawn
         try:
-            for token, score in outcome:
-                if token == NO_TOKEN:
-                    self.scheduler.store.forget(sequence)  # Its state may hold NaN.
-                    raise FloatingPointError("the model's logits hold NaN, or allow no token")
-                if sequence.scores_prompt:
-                    sequence.scored += 1
-                else:
-                    sequence.tokens.append(token)
-                if sequence.controller.accept(token, score):
-                    self.scheduler.remove(sequence)
+            if token == NO_TOKEN:
+                self.scheduler.store.forget(sequence)  # Its state may hold NaN.
+                raise FloatingPointError("the model's logits hold NaN, or allow no token")
+            if sequence.scores_prompt:
+                sequence.scored += 1
+            else:
+                sequence.tokens.append(token)
+            if not sequence.controller.accept(token, score):
+                return True
+            self._ended[sequence] = None
+        except Exception as error:
+            self._ended[sequence] = error
+        return False
+
+    def _force(self, sequence: Sequence) -> None:
+        """A forced token needs no logits, unless it is to be scored: then it becomes a draft."""
+        guide = sequence.guide
+        if guide is None or sequence.logprobs is not None or sequence in self._ended:
+            return
+        try:
+            for _ in forced_run(sequence):
+                if (token := guide.forced()) is None or not self._take(sequence, (token, None)):
                     return
         except Exception as error:
-            self._fail(sequence, error)
+            self._ended[sequence] = error
+
+    def _suspect(self, sequence: Sequence, end: int) -> None:
+        """A step may have spoilt its state. It restarts from the cache, alone and with no draft."""
+        self.scheduler.store.release(sequence)
+        sequence.suspect_until = end
 
     def _fail(self, sequence: Sequence, error: Exception) -> None:
-        self.scheduler.remove(sequence)
+        self.abort(sequence)
         sequence.controller.fail(error)

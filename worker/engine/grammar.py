@@ -28,13 +28,19 @@ class Matcher:
 
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
+        self._run: list[int] | None = None
 
     @property
     def error(self) -> str:
         return explain(self._matcher.get_error())
 
     def forced(self) -> int | None:
-        return next(iter(self._matcher.compute_ff_tokens()), None)
+        return next(iter(self.forced_run()), None)
+
+    def forced_run(self) -> list[int]:
+        if self._run is None:
+            self._run = self._matcher.compute_ff_tokens()
+        return self._run
 
     def allows(self, token: int) -> bool:
         """Agrees with the mask only where no token is forced: it takes any spelling of a text."""
@@ -45,6 +51,7 @@ class Matcher:
         return bytes(len(mask)) if self._matcher.is_error() else mask
 
     def consume(self, tokens: Iterable[int]) -> None:
+        self._run = None
         for token in tokens:
             if not self._matcher.consume_token(token):
                 raise GrammarError(self.error)

@@ -74,6 +74,20 @@ class Kind(ABC):
     def extend(self, sequence: Sequence, end: int) -> None:  # noqa: B027
         """Allocate what this step needs beyond the quota."""
 
+    def spare(self, sequence: Sequence) -> int:
+        """How many drafted tokens may follow the known ones in this step, in free units."""
+        return 0
+
+    def lend(self, sequence: Sequence, end: int) -> None:  # noqa: B027
+        """Allocate what a draft up to `end` needs, and what undoing it does."""
+
+    def settle(self, sequence: Sequence, end: int, kept: int) -> int:
+        """A step has run up to `end`, on tokens that were right up to `kept`.
+
+        Frees what only the others needed, and returns the position whose state is at hand.
+        """
+        return kept
+
     def room(self, units: int, sequences: int) -> int:
         """How many tokens surely fit in these units, in up to so many new sequences."""
         return units * self.page_size
@@ -89,6 +103,10 @@ class Kind(ABC):
         """Prefer what restores this boundary to what a sequence merely passed."""
         for name in self.names(sequence, boundary):
             self.pool.keep(name)
+
+    def _cut(self, table: list[int], end: int) -> None:
+        while len(table) > pages_for(end, self.page_size):
+            self.pool.release([table.pop()])
 
     def _remember(self, sequence: Sequence, table: list[int], filled: range) -> None:
         for index in filled:
@@ -114,6 +132,17 @@ class FullPages(Kind):
     def grow(self, sequence: Sequence) -> None:
         for _ in range(len(sequence.pages), self.quota(sequence)):
             sequence.pages.append(self.pool.allocate())
+
+    def spare(self, sequence: Sequence) -> int:
+        return (len(sequence.pages) + self.free) * self.page_size - len(sequence.tokens)
+
+    def lend(self, sequence: Sequence, end: int) -> None:
+        for _ in range(len(sequence.pages), pages_for(end, self.page_size)):
+            sequence.pages.append(self.pool.allocate())
+
+    def settle(self, sequence: Sequence, end: int, kept: int) -> int:
+        self._cut(sequence.pages, kept)
+        return kept
 
     def advance(self, sequence: Sequence, filled: range) -> None:
         self._remember(sequence, sequence.pages, filled)
@@ -199,6 +228,16 @@ class WindowPages(Kind):
             sequence.window_pages.append(self.pool.allocate())
             self._lendable -= 1
 
+    def spare(self, sequence: Sequence) -> int:
+        return self.reach(sequence, UNLIMITED) - len(sequence.tokens)
+
+    def lend(self, sequence: Sequence, end: int) -> None:
+        self.extend(sequence, end)
+
+    def settle(self, sequence: Sequence, end: int, kept: int) -> int:
+        self._cut(sequence.window_pages, kept)
+        return kept
+
     def advance(self, sequence: Sequence, filled: range) -> None:
         table = sequence.window_pages
         self._remember(sequence, table, filled)
@@ -256,17 +295,35 @@ class Slots(Kind):
                 return boundary * size
         return end
 
+    def spare(self, sequence: Sequence) -> int:
+        """A draft stops at the next boundary, so that every boundary still gets its snapshot."""
+        if sequence.source == sequence.target and not self.free:
+            return 0
+        return -len(sequence.tokens) % self.page_size
+
+    def lend(self, sequence: Sequence, end: int) -> None:
+        if sequence.source == sequence.target:
+            sequence.target = self.pool.allocate()
+
+    def settle(self, sequence: Sequence, end: int, kept: int) -> int:
+        """One wrong token spoils the whole target. The next step then reads the source again."""
+        source, target = sequence.source, sequence.target
+        if source not in (sequence.snapshot, target):
+            sequence.target, spent = (target, source) if kept == end else (source, target)
+            self.pool.release([spent])
+        return kept if kept == end else sequence.computed
+
     def advance(self, sequence: Sequence, filled: range) -> None:
         sequence.source = sequence.target
         if sequence.computed % self.page_size == 0:
             name = sequence.page_hash(filled[-1], self.page_size)
             snapshot = self.pool.remember(sequence.target, name)
-            sequence.target = NOWHERE
+            sequence.source = sequence.target = NOWHERE
             self.release(sequence)
             self.restore(sequence, [snapshot])
 
     def release(self, sequence: Sequence) -> None:
-        self.pool.release(slot for slot in (sequence.snapshot, sequence.target) if slot != NOWHERE)
+        self.pool.release({sequence.snapshot, sequence.source, sequence.target} - {NOWHERE})
         sequence.snapshot = sequence.source = sequence.target = NOWHERE
 
     def room(self, units: int, sequences: int) -> int:

@@ -3,35 +3,38 @@
 from __future__ import annotations
 
 import torch
+from torch import Tensor
 
 from tailrace.kernels.interface import AXES, NO_TOKEN, Backend, Executor, Step
 from tailrace.kernels.state import Span
 from tailrace.worker.engine.sampler import Sampler
 from tailrace.worker.engine.scheduler import Slice
 from tailrace.worker.engine.scores import score
-from tailrace.worker.engine.sequence import Score
+from tailrace.worker.engine.sequence import Drawn, Sequence
 
-Outcome = list[tuple[int, Score | None]]
-"""The tokens that a slice yields, if any. `NO_TOKEN` stands for logits that are not finite."""
+Outcome = list[Drawn]
+"""The tokens that a slice yields, if any. One with a draft yields only the first here."""
 
 
 class Runner:
     def __init__(self, backend: Backend, executor: Executor) -> None:
         self._execute = executor
         self._sampler = Sampler(backend)
+        self._drafted: dict[Sequence, Tensor] = {}  # Their rows of the latest step's logits.
 
     @torch.no_grad()
     def run(self, slices: list[Slice]) -> list[Outcome]:
         """Changes no sequence. If it raises, whatever the step was to write may hold anything."""
         step = Step(tokens=[], spans=[], rows=[])
         row_ranges = []
+        self._drafted.clear()
         for sequence, start, end in slices:
             # The last token of a scored prompt predicts nothing.
-            last = min(end, len(sequence.tokens) - sequence.scores_prompt)
+            last = min(end, len(sequence.tokens) - 1) if sequence.scores_prompt else end
             wanted = range(max(start, sequence.first_wanted), last)
             row_ranges.append(range(len(step.rows), len(step.rows) + len(wanted)))
             step.rows.extend(len(step.tokens) + position - start for position in wanted)
-            step.tokens.extend(sequence.tokens[start:end])
+            step.tokens.extend(sequence.tokens[start:end] + sequence.draft)
             step.spans.append(sequence.span(start, end))
             if sequence.media is not None:
                 sequence.media.fill(step, start, end)
@@ -49,6 +52,8 @@ class Runner:
                 outcomes[index] = [(s.chosen.token if s else NO_TOKEN, s) for s in scores]
             elif rows:
                 drawing[index] = rows.start
+                if sequence.draft:
+                    self._drafted[sequence] = logits[rows.start : rows.stop]
         if drawing:
             if len(drawing) < len(step.rows):
                 logits = logits[list(drawing.values())]
@@ -56,6 +61,12 @@ class Runner:
             for index, token in zip(drawing, drawn, strict=True):
                 outcomes[index].append(token)
         return outcomes
+
+    @torch.no_grad()
+    def draw(self, sequences: list[Sequence], accepted: int) -> list[Drawn]:
+        """The next token of each, now that it has taken so many of the latest step's draft."""
+        rows = [self._drafted[sequence][accepted : accepted + 1] for sequence in sequences]
+        return self._sampler.sample(torch.cat(rows) if len(rows) > 1 else rows[0], sequences)
 
     @torch.no_grad()
     def exercise(self, span: Span) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from tailrace.kernels.interface import NO_TOKEN, Backend, Draw
 from tailrace.worker.engine.penalties import Penalties, apply_penalties, has_penalties
 from tailrace.worker.engine.scores import score
-from tailrace.worker.engine.sequence import Guide, Score, Sequence
+from tailrace.worker.engine.sequence import Drawn, Guide, Score, Sequence
 
 _GREEDY = Draw(key=0)
 _COLDEST = 1e-5  # Dividing by a lower temperature could overflow.
@@ -24,7 +24,7 @@ class Sampler:
         self._backend = backend
         self._penalties: WeakKeyDictionary[Sequence, Penalties] = WeakKeyDictionary()
 
-    def sample(self, logits: Tensor, sequences: list[Sequence]) -> list[tuple[int, Score | None]]:
+    def sample(self, logits: Tensor, sequences: list[Sequence]) -> list[Drawn]:
         """Overwrites `logits`. A row that is not finite gives `NO_TOKEN`."""
         wanted = {row: s.logprobs for row, s in enumerate(sequences) if s.logprobs is not None}
         raw = logits[list(wanted)] if wanted else logits
@@ -36,6 +36,15 @@ class Sampler:
             chosen = [0 if tokens[row] == NO_TOKEN else tokens[row] for row in wanted]
             scores = dict(zip(wanted, score(raw, chosen, list(wanted.values())), strict=True))
         return [(token, scores.get(row)) for row, token in enumerate(tokens)]
+
+    def guess(self, logits: Tensor, sequences: list[Sequence], ahead: int) -> list[int]:
+        """Draw from another model's logits, with the noise of the token `ahead` of the next one.
+
+        Penalties and bans are those of the next token, and no guide is asked.
+        """
+        self._penalise(logits, sequences)
+        _ban(logits, sequences)
+        return self._backend.sample(logits, [_draw(sequence, ahead) for sequence in sequences])
 
     def _choose(self, logits: Tensor, sequences: list[Sequence]) -> list[int]:
         """Without a filter, a draw is the highest of scores that a mask does not change.
@@ -97,12 +106,12 @@ def _truncates(draw: Draw) -> bool:
     return draw.top_k > 0 or draw.top_p < 1 or draw.min_p > 0
 
 
-def _draw(sequence: Sequence) -> Draw:
+def _draw(sequence: Sequence, ahead: int = 0) -> Draw:
     sampling = sequence.sampling
     if (temperature := sampling.temperature or 0.0) < _COLDEST:
         return _GREEDY
     # Stored jobs continue under this key in later releases: do not change it.
-    place = struct.pack("<QQQ", sampling.seed or 0, sequence.choice, sequence.generated)
+    place = struct.pack("<QQQ", sampling.seed or 0, sequence.choice, sequence.generated + ahead)
     key = int.from_bytes(hashlib.blake2b(place, digest_size=8).digest(), "little")
     top_p = 1.0 if sampling.top_p is None else sampling.top_p
     return Draw(key, temperature, sampling.top_k or 0, top_p, sampling.min_p or 0.0)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -23,6 +24,8 @@ class Budget:
     sequences: int
     tokens: int  # No fewer than `sequences`.
     scored_tokens: int  # Each takes a row of logits, which is as wide as the vocabulary.
+    # While a stream waits for each step to end, prompts get no more than this of one.
+    prompt_tokens: int = sys.maxsize
     # A sequence that higher priorities keep out for this many steps goes first for a few tokens.
     starvation_steps: int = 256
     promoted_tokens: int = 64
@@ -77,6 +80,8 @@ class Scheduler:
         store.begin_step()
         slices = []
         spare = self.budget.tokens - len(store.running)  # Each of those is sure of one token.
+        if spare > self.budget.prompt_tokens and any(map(self._is_decoding, store.running)):
+            spare = self.budget.prompt_tokens
         scored = self.budget.scored_tokens
         filling: set[bytes] = set()
         admitting = True
@@ -107,6 +112,10 @@ class Scheduler:
             if end > start:
                 slices.append(Slice(sequence, start, end))
         return slices
+
+    def _is_decoding(self, sequence: Sequence) -> bool:
+        lag = len(sequence.tokens) - sequence.computed
+        return sequence.generated > 0 and lag <= self.budget.prompt_tokens
 
     def _admit(self, sequence: Sequence, prefix: int) -> bool:
         store = self.store

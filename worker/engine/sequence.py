@@ -24,6 +24,10 @@ class Score(NamedTuple):
     top: list[Likelihood]
 
 
+Drawn = tuple[int, Score | None]
+"""A token, and its score if one is wanted. `NO_TOKEN` stands for logits that are not finite."""
+
+
 class Controller(Protocol):
     """Has the say over one sequence's tokens. An exception in it fails that sequence alone."""
 
@@ -42,6 +46,9 @@ class Guide(Protocol):
 
     def forced(self) -> int | None:
         """The token that must come next, if any. The rest is asked only if there is none."""
+
+    def forced_run(self) -> list[int]:
+        """The token that is `forced`, and those that are expected to be forced after it."""
 
     def allows(self, token: int) -> bool:
         """Cheaper than `mask`, and never true of a token that is not in it."""
@@ -86,6 +93,7 @@ class Sequence:
 
     # The store's. A sequence that waits holds nothing.
     computed: int = 0
+    draft: list[int] = field(default_factory=list)  # Guesses that this step computes as well.
     pages: list[int] = field(default_factory=list)
     window_pages: list[int] = field(default_factory=list)
     snapshot: int = NOWHERE  # The slot with the state at a page boundary. It is never written.

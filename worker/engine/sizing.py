@@ -38,6 +38,11 @@ class Sizing:
         lengths = range(1, limit + 1)
         return bisect.bisect(lengths, size, key=lambda length: self.bytes_of(self.least(length)))
 
+    def share_of(self, other: Footprint, size: int, length: int) -> int:
+        """The bytes of `size` that let another model hold as many sequences of `length`."""
+        ours, theirs = (s.bytes_of(s.least(length)) for s in (self, Sizing(other, self.page_size)))
+        return size * theirs // (ours + theirs)
+
     def divide(self, size: int, length: int, budget: Budget) -> Capacity:
         """One sequence of `length` must fit.
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Container
 
 from tailrace.worker.engine.kinds import (
+    UNLIMITED,
     FullPages,
     Kind,
     PrivatePages,
@@ -32,6 +33,7 @@ class Store:
         max_length: int = 0,
     ) -> None:
         self.page_size = page_size
+        self.max_length = max_length or UNLIMITED
         self.running: set[Sequence] = set()
         self._landmarks = Landmarks(page_size)
         self._kinds: list[Kind] = []
@@ -135,6 +137,26 @@ class Store:
                 kind.extend(sequence, end)
         return end
 
+    def spare(self, sequence: Sequence) -> int:
+        """How long a draft may follow a step's last known token. It takes nothing from others."""
+        room = self.max_length - 1 - len(sequence.tokens)  # A token follows even a whole draft.
+        return max(0, min(room, *(kind.spare(sequence) for kind in self._kinds)))
+
+    def lend(self, sequence: Sequence, draft: list[int]) -> int:
+        """Give a sequence as much of a draft as fits, and return how much that is."""
+        sequence.draft = draft[: self.spare(sequence)]
+        if sequence.draft:
+            for kind in self._kinds:
+                kind.lend(sequence, len(sequence.tokens) + len(sequence.draft))
+        return len(sequence.draft)
+
+    def settle(self, sequence: Sequence, end: int, kept: int) -> None:
+        """`advance`, after a step whose tokens turned out to be right only up to `kept`."""
+        sequence.draft = []
+        reached = min([kind.settle(sequence, end, kept) for kind in self._kinds])
+        if reached > sequence.computed:
+            self.advance(sequence, reached)
+
     def coming(self, sequence: Sequence, end: int) -> list[bytes]:
         """The hashes of the pages that a step up to `end` completes, and of the next if known."""
         last = min(end + self.page_size, len(sequence.tokens))
@@ -157,7 +179,7 @@ class Store:
                 kind.release(sequence)
             self._keep(sequence, self._landmarks.of_prompt(sequence))
             self._keep(sequence, sequence.computed // self.page_size)
-            sequence.computed = 0
+            sequence.computed, sequence.draft = 0, []
 
     def forget(self, sequence: Sequence) -> None:
         """Take all that a sequence has read or written out of the cache."""

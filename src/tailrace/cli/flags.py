@@ -76,6 +76,8 @@ FLAGS = (
     Flag("max-sequences", COUNT, "Most choices that run at once. Unset, it follows the device."),
     Flag("max-step-tokens", COUNT, "Most tokens in an engine step. Unset, it follows the device."),
     Flag("stream-interval", seconds(at_least=0), "Time in which short steps send output as one."),
+    Flag("speculate", one_of("off", "ngram"), "With ngram, draft tokens from the text so far."),
+    Flag("draft-model", NAME, "A smaller model that drafts tokens: its hub name, or its folder."),
     Flag("lease", seconds(at_least=0.1), "How long a silent worker keeps its claim on a job."),
     Flag("health-file", PATH, "A file that the worker keeps touching once it is ready."),
     Flag("host", HOST, "The address to listen on."),

@@ -4,6 +4,7 @@ from tailrace.kernels.interface import NO_TOKEN
 from tailrace.kernels.state import NOWHERE
 from tailrace.worker.engine.engine import Engine
 from tailrace.worker.engine.scheduler import Budget, Scheduler
+from tailrace.worker.engine.speculation.speculator import Speculator
 from tailrace.worker.engine.store import Store
 from tailrace.worker.models.model import Capacity
 from tests.worker.engine.support import sequence
@@ -22,29 +23,38 @@ def require(condition, message):
         raise Broken(message)
 
 
+def successor(tokens):
+    return sum(tokens) % 2
+
+
 class Simulation:
     """Stands in for the runner, and checks that every span reads the state of its own prefix."""
 
     def __init__(
         self, pages=16, sequences=4, tokens=16, *, window_pages=0, window=0, slots=0, page=PAGE,
-        private=False, **budget,
+        private=False, max_length=0, proposer=None, cost=lambda rows: 1.0, **budget,
     ):  # fmt: skip
+        budget = {"scored_tokens": 3} | budget
         self.capacity = Capacity(pages, window_pages, slots)
         self.page, self.window = page, window
         self.store = Store(
-            self.capacity, page, window=window, private_pages=private, step_tokens=tokens
-        )
+            self.capacity, page, window=window, private_pages=private, step_tokens=tokens,
+            max_length=max_length,
+        )  # fmt: skip
         self.private = private
         if private:
             self.capacity = Capacity(0, window_pages, slots)
-        self.scheduler = Scheduler(self.store, Budget(sequences, tokens, 3, **budget))
-        self.engine = Engine(self.scheduler, self, None)
+        self.scheduler = Scheduler(self.store, Budget(sequences, tokens, **budget))
+        self.time, self.cost = 0.0, cost  # Seconds, and those that a step of so many rows takes.
+        self.speculator = Speculator(self.scheduler, proposer, lambda: self.time)
+        self.engine = Engine(self.scheduler, self, None, self.speculator)
         self.memory = {}
         self.computed = 0
         self.fault = False  # The next step of several sequences raises halfway.
         self.spans = []
         self._slices = []
         self._prefixes = {}
+        self._drawn = {}
 
     def add(self, prompt, count=1, **fields):
         if fields.get("scores_prompt"):
@@ -81,15 +91,21 @@ class Simulation:
         require(len(set(written)) == len(written), "two spans write one place")
         for s, span in parts:
             require(span.length > 0 and span.start <= s.first_wanted, "a span has no use")
-            require(span.start + span.length <= len(s.tokens), "a span passes its tokens")
+            end = span.start + span.length
+            require(end <= len(s.tokens) + len(s.draft), "a span passes its tokens")
+            require(end < self.store.max_length, "a span passes the context")
         self.memory |= dict.fromkeys(set(written) - {("slot", span.source) for _, span in parts})
-        outcomes = [self._compute(s, span) for s, span in parts]
-        raises = any(RAISES in s.tokens[start:end] for s, start, end in slices)
+        self._drawn = {s: self._compute(s, span) for s, span in parts}
+        self.time += self.cost(sum(span.length for _, span in parts))
+        raises = any(RAISES in (s.tokens + s.draft)[start:end] for s, start, end in slices)
         if raises or (self.fault and len(slices) > 1):
             self.fault = False
             self.memory |= dict.fromkeys(written)
             raise RuntimeError("a step failed")
-        return outcomes
+        return [drawn[:1] if s.draft else drawn for s, drawn in self._drawn.items()]
+
+    def draw(self, sequences, accepted):
+        return [self._drawn[s][accepted] for s in sequences]
 
     def exercise(self, span):
         self.memory |= dict.fromkeys(self._writes(span))
@@ -106,21 +122,24 @@ class Simulation:
         self.memory |= {cell: prefixes[position] for cell, position in self._writes(span).items()}
         self.computed += span.length
         self.spans.append(span)
-        wanted = range(max(span.start, s.first_wanted), min(end, len(s.tokens) - s.scores_prompt))
+        known = s.tokens + s.draft
+        wanted = range(max(span.start, s.first_wanted), min(end, len(known) - s.scores_prompt))
         if s.scores_prompt:
             tokens = [s.tokens[position + 1] for position in wanted]
         else:
-            tokens = [sum(s.tokens) % 2 for _ in wanted]
-        poisoned = [prefixes[position] is NAN for position in wanted]
+            tokens = [successor(known[: position + 1]) for position in wanted]
+        # A kernel may let a draft's NaN into the rows before it.
+        poisoned = [prefixes[-1 if s.draft else position] is NAN for position in wanted]
         return [
             (NO_TOKEN if bad else token, None) for token, bad in zip(tokens, poisoned, strict=True)
         ]
 
     def _prefixes_of(self, s):
         prefixes = self._prefixes.setdefault(s, [])
-        for token in s.tokens[len(prefixes) :]:
+        for token in (s.tokens + s.draft)[len(prefixes) :]:
             before = prefixes[-1] if prefixes else s.salt
             prefixes.append(NAN if token == POISONS or before is NAN else hash((before, token)))
+        self._prefixes[s] = prefixes[: len(s.tokens)]
         return prefixes
 
     def _writes(self, span):

@@ -154,6 +154,13 @@ def test_settings_that_cannot_work_are_refused_with_a_remedy(tiny, options, mess
         build_engine(*open_model(tiny, "reference"), **options)
 
 
+@pytest.mark.parametrize(("asked", "share"), [(None, 192), (1024, 1024)])
+def test_step_size_that_was_asked_for_holds_beside_a_stream(tiny, asked, share):
+    model = open_model(tiny, "reference")
+    engine, _ = build_engine(*model, kv_cache_size=2**20, max_step_tokens=asked)
+    assert engine.scheduler.budget.prompt_tokens == share
+
+
 def test_context_shrinks_to_a_small_pool_unless_it_was_asked_for(tiny):
     _, length = build_engine(*open_model(tiny, "reference"), kv_cache_size=2**16)
     assert length == 128

@@ -97,6 +97,21 @@ def test_long_prefill_does_not_stall_a_later_decode():
     assert all(decoding in [part.sequence for part in world.step()] for _ in range(5))
 
 
+def test_prompts_get_a_smaller_part_of_a_step_only_while_a_stream_waits_for_it():
+    world = Simulation(pages=64, tokens=32, prompt_tokens=8)
+    world.add([1], count=4)
+    world.step()
+    long = world.add([2] * 100)
+    sizes = [sum(end - start for s, start, end in world.step() if s is long) for _ in range(5)]
+    assert sizes == [8, 8, 8, 32, 32]
+
+
+def test_answer_that_is_recomputed_alone_gets_whole_steps():
+    world = Simulation(pages=64, tokens=32, prompt_tokens=8)
+    world.add([1], count=4).tokens += [2] * 100
+    assert [world.step()[0].end for _ in range(3)] == [32, 64, 96]
+
+
 def test_eviction_takes_the_least_recently_used_prefix():
     world = Simulation(pages=5)
     for token in (1, 2, 1, 3):

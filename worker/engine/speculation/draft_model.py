@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from tailrace.kernels.interface import Backend, Executor, Step
+from tailrace.kernels.interface import NO_TOKEN, Backend, Executor, Step
 from tailrace.worker.engine.sampler import Sampler
 from tailrace.worker.engine.scheduler import Scheduler, Slice
 from tailrace.worker.engine.sequence import Sequence
@@ -29,13 +29,20 @@ class DraftModel:
     """Has a scheduler and a prefix cache of its own, and reads a prompt once it is to draft."""
 
     def __init__(
-        self, scheduler: Scheduler, backend: Backend, executor: Executor, vocab_size: int
+        self,
+        scheduler: Scheduler,
+        executor: Executor,
+        backend: Backend,
+        vocab_size: int,
+        served_vocab_size: int,
     ) -> None:
+        """The two models may pad one vocabulary to different sizes."""
         self.scheduler = scheduler
         self._store = scheduler.store
         self._execute = executor
         self._sampler = Sampler(backend)
-        self._vocab_size = vocab_size  # The ids of both models, whose padding may differ.
+        self._vocab_size = vocab_size
+        self._padding = served_vocab_size - vocab_size
         self._shared = Acceptance([_FIRST_CHANCE])
         self._acceptance: dict[Sequence, Acceptance] = {}
         self._shadows: dict[Sequence, _Shadow] = {}
@@ -94,13 +101,15 @@ class DraftModel:
     @torch.no_grad()
     def _draw(self, step: Step, sequences: list[Sequence], depth: int) -> list[int]:
         logits = self._execute(step)
+        if self._padding:
+            logits = torch.nn.functional.pad(logits, (0, self._padding), value=-torch.inf)
         return self._sampler.guess(logits, sequences, depth) if sequences else []
 
     def _follow(self, tokens: dict[Sequence, int]) -> tuple[Step, list[Sequence]]:
         """Take a guess for each. Returns the step that gives the next, and who is in it."""
         step, guessing = Step([], [], []), []
         for sequence, token in tokens.items():
-            if not 0 <= token < self._vocab_size:
+            if token == NO_TOKEN:
                 continue
             shadow = self._shadows[sequence]
             shadow.guesses.append(token)
@@ -123,12 +132,10 @@ class DraftModel:
             if guess != token:
                 break
             kept += 1
-        if shadow.end and new:
+        if shadow.end:
             # The last token stays to be computed, as its logits give the next guess.
             self._store.settle(twin, shadow.end, min(kept, shadow.end, len(twin.tokens) - 1))
             shadow.guesses, shadow.end = [], 0
-        elif shadow.end:  # The large model's step failed, and is being repeated.
-            self._drop(sequence)
 
     def _add(self, sequence: Sequence) -> None:
         twin = Sequence(

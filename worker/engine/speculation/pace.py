@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tailrace.worker.engine.sequence import Sequence
 
-_SIZES = (1, 2, 3, *(step << power for power in range(12) for step in (4, 5, 6)))  # In rows.
+_SIZES = (1, 2, 3, *(step << power for power in range(20) for step in (4, 5, 6)))  # In rows.
 _FIRST_GUESS = 16  # Until steps say otherwise, reading the weights costs as much as so many rows.
 _RATE = 0.2
 _LARGEST_SURPRISE = 0.4  # As a logarithm. One step that was interrupted must not teach much.

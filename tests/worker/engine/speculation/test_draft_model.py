@@ -1,0 +1,49 @@
+import random
+
+import pytest
+
+from tailrace.worker.engine.speculation.draft_model import DraftModel
+from tests.support.checkpoints import tiny_checkpoint
+from tests.worker.engine.support import Bench, finish, sequence
+
+SAMPLING = {"temperature": 1.0, "top_p": 0.9, "seed": 5}
+
+
+@pytest.fixture(scope="module", params=["llama", "mistral", "zaya"])
+def bench(request, tmp_path_factory):
+    return Bench(tiny_checkpoint(tmp_path_factory.mktemp("draft"), request.param), "native")
+
+
+def drafter(bench, served_vocab_size=256):
+    execute = bench.model.executor(bench.capacity, 4)
+    return DraftModel(bench.engine(32).scheduler, execute, bench.backend, 256, served_vocab_size)
+
+
+def test_guesses_are_the_models_own_draws_whatever_became_of_earlier_ones(bench):
+    proposer, rng, checked = drafter(bench), random.Random(0), 0
+    both = [sequence(rng.choices(range(256), k=k), sampling=SAMPLING) for k in (3, 45)]
+    for _ in range(16):
+        wanted = {asked: 5 for asked in both if proposer.odds(asked) and rng.random() < 0.9}
+        drafts = proposer.propose(wanted)
+        for asked in both:
+            if guesses := drafts.get(asked, []):
+                plain = sequence(asked.tokens, len(guesses), sampling=SAMPLING)
+                plain.prompt_length = asked.prompt_length
+                assert finish(bench.engine(), plain) == [guesses]
+                checked += len(guesses)
+            asked.tokens += [*guesses[: rng.randrange(7)], rng.randrange(256)]
+    assert checked > 60
+    for asked in both:
+        proposer.forget(asked)
+    store = proposer.scheduler.store
+    assert store.available == store.size
+
+
+@pytest.mark.parametrize("served", [100, 300])
+def test_vocabularies_may_be_padded_to_different_sizes(bench, served):
+    proposer = drafter(bench, served)
+    asked = sequence([1, served - 1], sampling=SAMPLING | {"repetition_penalty": 1.1})
+    proposer.odds(asked)
+    guesses = proposer.propose({asked: 12})[asked]
+    assert len(guesses) == 12
+    assert max(guesses) < min(served, 256)

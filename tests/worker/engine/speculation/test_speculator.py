@@ -1,0 +1,200 @@
+"""Drafts, for every mix of state, with no model."""
+
+import random
+from unittest.mock import Mock
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tailrace.worker.engine.kinds import pages_in_reach
+from tests.worker.engine.simulation import PAGE, POISONS, RAISES, Simulation, successor
+from tests.worker.engine.test_scheduler import EVENT, MIXES, simulate
+
+LONGEST = 33  # Of the sequences that `EVENT` adds.
+
+
+class Seer:
+    """Knows the simulation's tokens, and gets a share of them wrong."""
+
+    def __init__(self, errors=0.0, length=8, wrong=(7,), seed=0):
+        self.errors, self.length, self.wrong = errors, length, wrong
+        self.known = set()
+        self._random = random.Random(seed)
+
+    def odds(self, sequence):
+        self.known.add(sequence)
+        return [(1 - self.errors) ** depth for depth in range(1, self.length + 1)]
+
+    def propose(self, wanted):
+        return {sequence: self._draft(sequence.tokens, count) for sequence, count in wanted.items()}
+
+    def forget(self, sequence):
+        self.known.discard(sequence)
+
+    def _draft(self, tokens, count):
+        draft = []
+        for _ in range(count):
+            errs = self._random.random() < self.errors
+            draft.append(self._random.choice(self.wrong) if errs else successor(tokens + draft))
+        return draft
+
+
+class Braggart(Seer):
+    def odds(self, sequence):
+        return [1.0] * len(super().odds(sequence))
+
+
+def steps_to_finish(world):
+    steps = 0
+    while world.scheduler.sequences:
+        world.step()
+        steps += 1
+    return steps
+
+
+@pytest.mark.parametrize("mix", MIXES[:-1])
+@settings(max_examples=30)
+@given(
+    pages=st.integers(9, 20),
+    window=st.integers(1, 14),
+    spare_window_pages=st.integers(0, 14),
+    slots=st.integers(2, 14),
+    sequences=st.integers(1, 5),
+    spare=st.integers(1, 12),
+    errors=st.sampled_from([0.0, 0.2, 0.6]),
+    events=st.lists(EVENT, min_size=8, max_size=30),
+)
+def test_no_draft_changes_an_answer_or_leaves_a_trace_in_the_state(
+    mix, pages, window, spare_window_pages, slots, sequences, spare, errors, events
+):
+    seer = Braggart(errors, wrong=[0, 1, 7, 7, RAISES, POISONS], seed=pages)
+    window_pages = pages_in_reach(window, PAGE) + spare_window_pages
+    options = {"sequences": sequences, "tokens": sequences + spare, "scored_tokens": 9}
+    world = simulate(
+        mix, pages, window_pages, window, slots, proposer=seer, max_length=LONGEST, **options
+    )
+    added = []
+    for event in events:
+        live = world.scheduler.sequences
+        if isinstance(event, dict):
+            added.append(world.add(**event))
+        elif event == "fault":
+            world.fault = True
+        elif event != "step" and live:
+            added.remove(aborted := live[event % len(live)])
+            world.engine.abort(aborted)
+        world.step()
+    world.finish()
+    for s in added:
+        if {RAISES, POISONS}.isdisjoint(s.tokens[: s.prompt_length]):
+            assert len(s.controller.tokens) == s.controller.count
+            answer = range(s.prompt_length, len(s.tokens))
+            assert all(s.tokens[at] == successor(s.tokens[:at]) for at in answer)
+    assert not seer.known
+    for pool in world.store.pools:
+        assert sorted(pool.allocate() for _ in range(pool.size)) == list(range(pool.size))
+
+
+@pytest.mark.parametrize(
+    ("mix", "steps"), [("full", 4), ("window", 4), ("full slots", 8), ("private slots", 32)]
+)
+def test_right_drafts_save_steps_as_far_as_the_state_allows(mix, steps):
+    world = simulate(mix, proposer=Seer(length=7), scored_tokens=64)
+    world.add([1], 32)
+    assert steps_to_finish(world) == steps
+    counters = world.speculator.counters()
+    assert counters["drafted_tokens"] == counters["accepted_tokens"] == 32 - steps
+
+
+@pytest.mark.parametrize("mix", MIXES[:-1])
+def test_next_turn_finds_all_that_it_would_without_drafts(mix):
+    world = simulate(mix, proposer=Braggart(0.3), scored_tokens=64)
+    first = world.ask([1] * 6, 21)
+    assert world.ask([*first.tokens, 5]).cached == 24
+
+
+def test_rejected_tokens_are_not_in_the_prefix_cache():
+    world = Simulation(proposer=Braggart(1.0), scored_tokens=64)
+    world.ask([1] * 4, 2)
+    assert world.speculator.counters() == {"drafted_tokens": 16, "accepted_tokens": 0}
+    assert world.ask([1] * 4 + [7] * 9).cached == 4
+
+
+@pytest.mark.parametrize("mix", ["full", "window", "slots"])
+def test_drafts_preempt_nobody_from_pools_that_just_suffice(mix):
+    world = simulate(mix, 6, 7, 9, 5, tokens=4, proposer=Braggart(0.5))
+    added = [world.add([token], 11) for token in (1, 2)]
+    world.finish()
+    assert [s.generated for s in added] == [11, 11]
+    assert world.speculator.counters()["accepted_tokens"]
+    assert not world.scheduler.preemptions
+
+
+def test_draft_stops_short_of_the_end_of_the_context():
+    world = Simulation(proposer=Seer(), scored_tokens=64, max_length=6)
+    world.ask([1, 2], 4)
+    assert [span.length for span in world.spans] == [5]
+
+
+def test_proposer_that_raises_harms_no_request(monkeypatch):
+    monkeypatch.setattr("tailrace.worker.engine.speculation.speculator.log", Mock())
+    seer = Seer()
+    seer.propose = lambda wanted: 1 / 0
+    assert Simulation(proposer=seer).ask([1], 5).generated == 5
+
+
+def test_sampling_that_raises_halfway_through_a_draft_costs_only_time(monkeypatch):
+    monkeypatch.setattr("tailrace.worker.engine.speculation.verifier.log", Mock())
+    world = Simulation(proposer=Seer())
+    world.draw = lambda sequences, accepted: 1 / 0
+    assert world.ask([1], 5).controller.tokens == [1, 0, 0, 0, 0]
+
+
+def cpu(rows):
+    return max(rows, 4) / 4
+
+
+def gpu(rows):
+    return max(rows, 200) / 200
+
+
+def seconds(cost, streams, proposer, tokens=400):
+    """To write so many tokens in each stream."""
+    world = Simulation(2048, 32, 512, page=16, proposer=proposer, cost=cost, scored_tokens=256)
+    world.run = lambda slices: run_without_state(world, slices)
+    world.draw = lambda sequences, accepted: [(0, None)] * len(sequences)
+    for _ in range(streams):
+        world.add([0], tokens)
+    while world.scheduler.sequences:
+        world.engine.step()
+    return world.time
+
+
+def run_without_state(world, slices):
+    world.time += world.cost(sum(end - start for _, start, end in slices))
+    return [[(0, None)] for _ in slices]
+
+
+@pytest.mark.parametrize(
+    ("cost", "streams", "errors", "least"),
+    [
+        (cpu, 1, 0.1, 3.0),  # The best length gives 3.4.
+        (cpu, 1, 0.6, 1.4),  # 1.6
+        (cpu, 8, 0.3, 0.97),  # No row is free.
+        (gpu, 8, 0.3, 2.5),  # 3.2
+    ],
+)
+def test_length_of_drafts_follows_what_rows_turn_out_to_cost(cost, streams, errors, least):
+    assert seconds(cost, streams, None) / seconds(cost, streams, Seer(errors)) > least
+
+
+def test_proposer_that_takes_as_long_as_the_model_is_soon_left_alone():
+    class Slow(Seer):
+        def propose(self, wanted):
+            world.time += max(wanted.values())
+            return super().propose(wanted)
+
+    world = Simulation(128, proposer=Slow(0.3), scored_tokens=64)
+    world.ask([1], 300)
+    assert world.time < 300 * 1.1

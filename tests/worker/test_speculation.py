@@ -1,0 +1,162 @@
+"""Whatever drafts its tokens, a job logs the events that it would have logged without."""
+
+import functools
+import itertools
+from unittest.mock import Mock
+
+import pytest
+
+from tailrace.protocol.errors import SetupError
+from tailrace.protocol.events import Done, Tokens
+from tailrace.protocol.jobs import Constraint, RawTokens
+from tailrace.worker.engine.speculation.choose import choose_drafts
+from tailrace.worker.models.checkpoint import Checkpoint, FallbackCheckpoint
+from tailrace.worker.text.tokenizer import Tokenizer
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.tokenizers import sentencepiece
+from tests.worker.support import Bench, chat, task
+from tests.worker.test_run import JSON, TASKS, story
+
+PROMPT = RawTokens(tuple(b"the wheel turns and the wheel turns and the mill grinds; " * 2))
+FEW = dict.fromkeys(b"the", 12.0)  # A random model then repeats itself now and again.
+SAMPLED = {"temperature": 1.0, "top_p": 0.9, "logit_bias": FEW, "max_tokens": 40}
+RANDOM_TASKS = [
+    task(PROMPT, max_tokens=40, logit_bias=FEW, logprobs=2),
+    task(PROMPT, n=2, **SAMPLED),
+    task(PROMPT, frequency_penalty=0.3, repetition_penalty=1.2, logprobs=0, **SAMPLED),
+    task(PROMPT, min_tokens=20, token_ids=(ord("h"),), **SAMPLED),
+    task(PROMPT, strings=("hh", "ee"), **SAMPLED),
+    task(PROMPT, temperature=1.0, constraint=JSON),
+    task(PROMPT, temperature=1.0, top_k=9, constraint=JSON, logprobs=1),
+]
+
+
+def drafting(folder, **settings):
+    """On its clock every step takes as long, so that rows are free and every run is the same."""
+    bench = Bench(folder, **settings)
+    bench.engine._speculator._clock = itertools.count().__next__
+    return bench
+
+
+def logprobs(log):
+    scores = (score for event in log.of(Tokens) for score in event.scores)
+    return [one.logprob for score in scores for one in (score.token, *score.top)]
+
+
+def check_same(logs, expected):
+    for log, plain in zip(logs, expected, strict=True):
+        assert isinstance(log.end, Done)
+        assert story(log) == story(plain)
+        assert logprobs(log) == pytest.approx(logprobs(plain), abs=1e-3)
+
+
+def run_all(bench, tasks):
+    return bench.finish(*map(bench.start, tasks))
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory, reciter):
+    @functools.cache
+    def make(family, seed=0):
+        folder = tiny_checkpoint(tmp_path_factory.mktemp(family), family, seed, tokenizer=reciter)
+        return str(folder)
+
+    return make
+
+
+@pytest.fixture(scope="module", params=["llama", "mistral", "qwen3_next"])
+def plain(request, checkpoint):
+    folder = checkpoint(request.param)
+    return folder, run_all(Bench(folder), RANDOM_TASKS)
+
+
+@pytest.mark.parametrize("proposer", ["ngram", "another model"])
+def test_answers_are_the_same_though_some_drafts_are_wrong(plain, checkpoint, proposer):
+    folder, expected = plain
+    source = {"speculate": "ngram"} if proposer == "ngram" else {"draft_model": checkpoint("zaya")}
+    bench = drafting(folder, **source)
+    logs = run_all(bench, RANDOM_TASKS)
+    check_same(logs, expected)
+    counters = bench.engine.counters()
+    assert 10 < counters["accepted_tokens"] < counters["drafted_tokens"]
+
+    heirs = [bench.resume(log.records[: len(log.records) // 2]) for log in logs]
+    check_same(bench.finish(*heirs), expected)
+
+
+def test_model_that_drafts_for_itself_is_right_even_when_sampled(plain):
+    bench = drafting(plain[0], draft_model=plain[0])
+    bench.run(PROMPT, temperature=1.0, top_p=0.9, max_tokens=80, ignore_eos=True)
+    assert bench.engine.counters()["accepted_tokens"] > 60
+
+
+def test_answers_are_the_same_after_preemption(checkpoint):
+    folder = checkpoint("llama")
+    tasks = [task(RawTokens((token,) * 20), **SAMPLED) for token in b"abc"]
+    bench = drafting(folder, speculate="ngram", kv_cache_size=2**16)
+    check_same(run_all(bench, tasks), run_all(Bench(folder), tasks))
+    assert bench.engine.scheduler.preemptions
+    assert bench.engine.counters()["accepted_tokens"]
+
+
+def test_reasoning_budgets_and_calls_are_the_same(bench, reciter):
+    fast = drafting(reciter, draft_model=str(reciter))
+    logs = run_all(fast, TASKS.values())
+    check_same(logs, run_all(bench, TASKS.values()))
+    assert fast.engine.counters()["accepted_tokens"] > 30
+    # A log of this form can be continued by any release.
+    assert all(len(e.ids) == 1 for log in logs for e in log.events if isinstance(e, Tokens))
+
+
+@pytest.mark.parametrize("scored", [None, 1])
+def test_forced_tokens_take_no_step_of_their_own(bench, scored):
+    pattern = Constraint("regex", "one two [a-c] three four [a-c] five", "regex")
+    log = bench.run("x", constraint=pattern, logprobs=scored)
+    assert len(log.tokens()) > 20
+    assert len(log.records[1:]) == 3  # Two free tokens, and the end.
+    assert all(len(event.scores) == (scored or 0) for event in log.of(Tokens))
+
+
+def test_forced_tokens_have_the_logprobs_that_scoring_gives(checkpoint):
+    bench = Bench(checkpoint("qwen3_next"))
+    forced = bench.run(PROMPT, constraint=JSON, logprobs=0)
+    whole = RawTokens((*PROMPT.ids, *forced.tokens()))
+    (scores,) = (
+        e.scores for e in bench.run(whole, prompt_logprobs=0, max_tokens=0).records[-1][:1]
+    )
+    expected = [score.token.logprob for score in scores[len(PROMPT.ids) :]]
+    assert logprobs(forced) == pytest.approx(expected, abs=1e-3)
+
+
+def test_closing_of_the_reasoning_comes_with_the_token_that_spent_the_budget(bench):
+    log = bench.run(chat("[ramble]"), thinking_budget=4)
+    assert len(log.records[1:]) < len(log.tokens())
+
+
+def test_both_models_share_the_kv_cache(checkpoint):
+    folder = checkpoint("llama")
+    alone, both = Bench(folder), Bench(folder, draft_model=folder)
+    stores = both.engine.scheduler.store, both.engine._speculator._proposer.scheduler.store
+    assert [store.size for store in stores] == [alone.engine.scheduler.store.size // 2] * 2
+
+
+def test_draft_model_with_another_vocabulary_is_refused_by_name(reciter, tmp_path):
+    other = tiny_checkpoint(tmp_path / "other", tokenizer=sentencepiece(tmp_path / "words"))
+    with pytest.raises(SetupError, match=r"other has another vocabulary.*its token \d+ is"):
+        Bench(reciter, draft_model=str(other))
+
+
+@pytest.mark.parametrize(
+    ("speculate", "message"),
+    [("ngram", "leave out one of them"), ("off", "Cannot use --draft-model ./absent")],
+)
+def test_flags_that_cannot_work_are_refused_with_a_remedy(reciter, speculate, message):
+    served = Checkpoint.open(str(reciter)), Tokenizer.load(reciter)
+    with pytest.raises(SetupError, match=message):
+        choose_drafts(speculate, "./absent", *served)
+
+
+def test_model_on_the_transformers_path_says_that_it_has_no_drafts(monkeypatch):
+    monkeypatch.setattr("tailrace.worker.engine.speculation.choose.log", log := Mock())
+    assert choose_drafts("ngram", None, Mock(FallbackCheckpoint), None) is None
+    assert "without drafts" in log.warning.call_args.args[0]
