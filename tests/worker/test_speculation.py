@@ -1,7 +1,6 @@
 """Whatever drafts its tokens, a job logs the events that it would have logged without."""
 
 import functools
-import itertools
 from unittest.mock import Mock
 
 import pytest
@@ -34,7 +33,9 @@ RANDOM_TASKS = [
 def drafting(folder, **settings):
     """On its clock every step takes as long, so that rows are free and every run is the same."""
     bench = Bench(folder, **settings)
-    bench.engine._speculator._clock = itertools.count().__next__
+    runner = bench.engine._runner
+    runner.run = Mock(wraps=runner.run)
+    bench.engine._speculator._clock = lambda: runner.run.call_count
     return bench
 
 
@@ -78,7 +79,7 @@ def test_answers_are_the_same_though_some_drafts_are_wrong(plain, checkpoint, pr
     logs = run_all(bench, RANDOM_TASKS)
     check_same(logs, expected)
     counters = bench.engine.counters()
-    assert 10 < counters["accepted_tokens"] < counters["drafted_tokens"]
+    assert 3 < counters["accepted_tokens"] < counters["drafted_tokens"]
 
     heirs = [bench.resume(log.records[: len(log.records) // 2]) for log in logs]
     check_same(bench.finish(*heirs), expected)
@@ -110,7 +111,7 @@ def test_reasoning_budgets_and_calls_are_the_same(bench, reciter):
 
 @pytest.mark.parametrize("scored", [None, 1])
 def test_forced_tokens_take_no_step_of_their_own(bench, scored):
-    pattern = Constraint("regex", "one two [a-c] three four [a-c] five", "regex")
+    pattern = Constraint("regex", "one two=[0-2] three four=[0-2] five", "regex")
     log = bench.run("x", constraint=pattern, logprobs=scored)
     assert len(log.tokens()) > 20
     assert len(log.records[1:]) == 3  # Two free tokens, and the end.

@@ -5,17 +5,18 @@ from __future__ import annotations
 import math
 from bisect import bisect_right
 from collections import Counter
-from itertools import accumulate, pairwise
+from itertools import accumulate, cycle, pairwise
 from typing import NamedTuple
 
 from tailrace.worker.engine.sequence import Sequence
 
 _SIZES = (1, 2, 3, *(step << power for power in range(20) for step in (4, 5, 6)))  # In rows.
 _FIRST_GUESS = 16  # Until steps say otherwise, reading the weights costs as much as so many rows.
-_RATE = 0.2
-_LARGEST_SURPRISE = 0.4  # As a logarithm. One step that was interrupted must not teach much.
+# Variances of logarithms: of one measured pair, and of a rise when it is new, known, and at best.
+_NOISE, _NEW, _KNOWN, _SUREST = 0.15**2, 0.15**2, 0.06**2, 0.03**2
+_TOLL_RATE = 0.2
 _MARGIN = 1.03  # Drafts must promise this much, as neither odds nor costs are exact.
-_PROBE_EVERY = 32
+_PROBE_EVERY, _PROBE_EVERY_AT_FIRST = 32, 4
 
 
 class Timing(NamedTuple):
@@ -38,9 +39,11 @@ class Pace:
             for fewer, more in pairwise(_SIZES)
         ]
         self._levels = list(accumulate(self._rises, initial=0.0))
+        self._doubts = [_NEW] * len(self._rises)
         self._toll = 0.0  # What the proposer takes to draft one token of one sequence.
         self._latest: Timing | None = None
-        self._plans = 0
+        self._since_probe = 0
+        self._probes = cycle(("more", "none", "more", "fewer"))
 
     def cost(self, rows: int) -> float:
         index, part = _locate(rows)
@@ -65,31 +68,43 @@ class Pace:
                 size = _size_after(size)
                 if (found := tokens / (self.cost(rows + count) + toll * deepest)) > best_yield:
                     best, best_yield = count, found
-        self._plans += 1
-        if self._plans % _PROBE_EVERY == 0:  # Or a cost that was once too high would stay so.
-            best = _size_after(rows + best) - rows
-        return Counter(sequence for _, _, sequence in guesses[:best])
+        return Counter(sequence for _, _, sequence in guesses[: self._vary(rows, best)])
+
+    def _vary(self, rows: int, best: int) -> int:
+        """Now and then another length is tried, as steps of one size teach nothing."""
+        self._since_probe += 1
+        is_known = max(self._doubts[_locate(rows)[0] : _locate(rows + best)[0] + 1]) < _KNOWN
+        if self._since_probe < (_PROBE_EVERY if is_known else _PROBE_EVERY_AT_FIRST):
+            return best
+        self._since_probe = 0
+        if (probe := next(self._probes)) == "more" or not best:
+            return _size_after(rows + best) - rows
+        return 0 if probe == "none" else max(0, _SIZES[_locate(rows + best - 1)[0]] - rows)
 
     def note_step(self, timing: Timing) -> None:
+        """A Kalman filter: of the rises between two sizes, the least certain are moved most."""
         before, self._latest = self._latest, timing
         if before is None or before.sequences != timing.sequences or before.rows == timing.rows:
             return
         small, large = sorted((before, timing))
         expected = self.cost(large.rows) / self.cost(small.rows)
         surprise = math.log(large.seconds / small.seconds / expected)
-        surprise = max(-_LARGEST_SURPRISE, min(surprise, _LARGEST_SURPRISE))
         low, high = sum(_locate(small.rows)), sum(_locate(large.rows))
         shares = {i: min(high, i + 1) - max(low, i) for i in range(int(low), math.ceil(high))}
+        variance = _NOISE + sum(self._doubts[i] * share**2 for i, share in shares.items())
+        limit = 2 * math.sqrt(variance)  # One step that was interrupted must not teach much.
         for index, share in shares.items():
-            change = _RATE * surprise * share / max(high - low, 1)
+            gain = self._doubts[index] * share / variance
+            change = gain * max(-limit, min(surprise, limit))
             self._rises[index] = max(0.0, self._rises[index] + change)
+            self._doubts[index] = max(_SUREST, self._doubts[index] * (1 - gain * share))
         self._levels = list(accumulate(self._rises, initial=0.0))
 
     def note_drafting(self, sequences: int, depth: int, seconds: float) -> None:
         if (step := self._latest) is not None:
             toll = seconds / depth / self.cost(sequences) / (step.seconds / self.cost(step.rows))
             # Now and then a proposer has a whole prompt to catch up on.
-            self._toll += _RATE * (min(toll, 2 * self._toll + 0.1) - self._toll)
+            self._toll += _TOLL_RATE * (min(toll, 2 * self._toll + 0.1) - self._toll)
 
 
 def _size_after(rows: int) -> int:
