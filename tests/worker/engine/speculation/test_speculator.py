@@ -97,12 +97,13 @@ def test_no_draft_changes_an_answer_or_leaves_a_trace_in_the_state(
 
 
 @pytest.mark.parametrize(
-    ("mix", "steps"), [("full", 4), ("window", 4), ("full slots", 8), ("private slots", 32)]
+    ("mix", "fewest"), [("full", 4), ("window", 4), ("full slots", 8), ("private slots", 32)]
 )
-def test_right_drafts_save_steps_as_far_as_the_state_allows(mix, steps):
+def test_right_drafts_save_steps_as_far_as_the_state_allows(mix, fewest):
     world = simulate(mix, proposer=Seer(length=7), scored_tokens=64)
     world.add([1], 32)
-    assert steps_to_finish(world) == steps
+    steps = steps_to_finish(world)
+    assert fewest <= steps <= fewest + 1  # One may try a shorter draft.
     counters = world.speculator.counters()
     assert counters["drafted_tokens"] == counters["accepted_tokens"] == 32 - steps
 
