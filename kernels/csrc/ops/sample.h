@@ -44,9 +44,18 @@ int64_t first_highest(const float* logits, int64_t size) {
 float kth_highest(const Distribution& row, int64_t k, float* kept) {
   float floor = -kInfinity;
   int64_t count = 0;
-  for (int64_t i = 0; i < row.size; ++i) {
-    if (row.scaled[i] > floor) kept[count++] = row.scaled[i];
-    if (count == 2 * k || (i == row.size - 1 && count >= k)) {
+  for (int64_t block = 0; block < row.size; block += kScanBlock) {
+    Vec tops = splat(floor);
+    for (int64_t i = block; i < block + kScanBlock; i += kLanes) {
+      tops = larger(tops, load(row.scaled + i));
+    }
+    if (largest_lane(tops) > floor) {
+      for (int64_t i = block; i < block + kScanBlock; ++i) {
+        kept[count] = row.scaled[i];
+        count += row.scaled[i] > floor;
+      }
+    }
+    if (count >= 2 * k || (block + kScanBlock == row.size && count >= k)) {
       std::nth_element(kept, kept + k - 1, kept + count, std::greater<float>());
       floor = kept[k - 1];
       count = k;
