@@ -124,6 +124,8 @@ class Decoder:
         for (mix, feed_forward), middle_norm, next_norm, own in zip(
             self._layers, self._middle_norms, self._next_norms, self._cache_slices, strict=True
         ):
-            x = middle_norm.of_sum(mix(x, inputs, caches[own]), residual)
-            x = next_norm.of_sum(feed_forward(x), residual)
-        return self._head.logits(self._backend.select(x, inputs.rows))
+            x = mix(x, inputs, caches[own])
+            if own is self._cache_slices[-1]:  # No later layer looks at the other tokens.
+                x, residual = (self._backend.select(y, inputs.rows) for y in (x, residual))
+            x = next_norm.of_sum(feed_forward(middle_norm.of_sum(x, residual)), residual)
+        return self._head.logits(x)

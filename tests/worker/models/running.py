@@ -46,8 +46,10 @@ def expected_logits(folder, sequences, **changes):
         return [model(torch.tensor([tokens])).logits[0] for tokens in sequences]
 
 
-def our_logits(folder, backend, sequences, chunks=(19, 1, 1, 7, 1), overrides=None, **loading):
-    """The logits after every token, with the sequences run together on shuffled pages.
+def our_logits(
+    folder, backend, sequences, chunks=(19, 1, 1, 7, 1), overrides=None, every=1, **loading
+):
+    """The logits at `every`th position, with the sequences run together on shuffled pages.
 
     Each sequence takes the sizes in `chunks` in turn, from a place of its own, so that steps mix
     prefill with decode. Recurrent state stays in its slot for one step, and moves in the next.
@@ -75,8 +77,9 @@ def our_logits(folder, backend, sequences, chunks=(19, 1, 1, 7, 1), overrides=No
                 done[index] += len(new)
         if not spans:
             break
-        output = execute(Step(tokens, list(spans.values()), list(range(len(tokens)))))
-        parts = output.split([span.length for span in spans.values()])
+        wanted = [[(s.start + i) % every == 0 for i in range(s.length)] for s in spans.values()]
+        rows = list(itertools.compress(range(len(tokens)), itertools.chain(*wanted)))
+        parts = execute(Step(tokens, list(spans.values()), rows)).split(list(map(sum, wanted)))
         for index, part in zip(spans, parts, strict=True):
             logits[index].append(part.to("cpu", copy=True))
     return [torch.cat(parts) for parts in logits]

@@ -65,6 +65,12 @@ def test_logits_equal_transformers_in_a_mixed_batch(variant, kernels, chunks):
     assert_same(our_logits(folder, cpu_backend(kernels), SEQUENCES, chunks), expected)
 
 
+def test_a_step_may_want_the_logits_of_few_tokens_or_of_none(variant):
+    folder, expected = variant
+    actual = our_logits(folder, cpu_backend("native"), SEQUENCES, chunks=(25,), every=52)
+    assert_same(actual, [logits[::52] for logits in expected])
+
+
 def test_older_rope_spelling_means_the_same(tmp_path):
     tiny_checkpoint(tmp_path, rope_parameters=YARN | {"rope_theta": 500.0})
     expected = expected_logits(tmp_path, SEQUENCES)
