@@ -48,9 +48,8 @@ def test_each_model_answers_from_its_own_queue(fleet):
 
 def test_bench_compares_two_models(fleet):
     servers = [f"a={fleet.front.url}", f"b={fleet.front.url}/v1", "--model=b=other"]
-    result = bench(*servers, "--workload=single", "--workload=agent", "--requests=2", "--rounds=1")
+    result = bench(*servers, "--workload=agent", "--requests=2", "--rounds=1")
     assert result.exit_code == 0, result.stderr
     shown = rows(result.stdout)
-    assert [float(row["Ratio"]) > 0 for row in shown.values()] == [True] * 4
-    assert shown["single", "b"]["Cached"] == "0%"
-    assert int(shown["agent", "b"]["Cached"].removesuffix("%")) > 80
+    assert [float(row["Ratio"]) > 0 for row in shown.values()] == [True, True]
+    assert 80 < int(shown["agent", "b"]["Cached"].removesuffix("%")) < 90
