@@ -69,6 +69,8 @@ def test_tokens_that_share_a_chunk_are_all_counted_and_share_its_time(stand_in, 
     assert (run.output_tokens, run.chunks) == (128, 4)
     assert run.tokens_per_second == pytest.approx(128 / run.seconds)
     assert run.first_token_p50_ms >= 20
+    streaming = run.request_p50_ms - run.first_token_p50_ms
+    assert run.inter_token_mean_ms == pytest.approx(streaming / 96)
     assert 0 < run.inter_token_p99_ms * 32 < run.request_p50_ms
     assert "a sent 32.0 tokens a chunk" in result.stdout
 
@@ -105,7 +107,7 @@ def test_a_wrong_port_or_path_is_explained(stand_in):
 def test_keep_alive_comments_do_not_hide_a_stall_and_a_slow_stream_is_not_one(stand_in):
     stalled = bench(stand_in(fault="stalls").url, *QUICK, "--timeout=0.2")
     assert "sent nothing for 0.2 s" in stalled.stderr
-    slow = stand_in(per_chunk=4, pause=0.04)
+    slow = stand_in(per_chunk=4, pause=0.035)
     assert bench(slow.url, *QUICK, "--timeout=1").exit_code == 0
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+import statistics
 import time
 
 from tailrace.cli.bench.client import Client, Reply, Server
@@ -48,6 +49,7 @@ async def measure(server: Server, workload: Workload, seed: int) -> Run:
         tokens_per_second=output_tokens / seconds,
         first_token_p50_ms=percentile_ms(waits, 50),
         first_token_p99_ms=percentile_ms(waits, 99),
+        inter_token_mean_ms=1000 * statistics.fmean(gaps or [0]),
         inter_token_p50_ms=percentile_ms(gaps, 50),
         inter_token_p99_ms=percentile_ms(gaps, 99),
         request_p50_ms=percentile_ms([reply.arrivals[-1] - reply.sent for reply in replies], 50),

@@ -26,6 +26,7 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     tokens_per_second: float
     first_token_p50_ms: float
     first_token_p99_ms: float
+    inter_token_mean_ms: float
     inter_token_p50_ms: float
     inter_token_p99_ms: float
     request_p50_ms: float

@@ -8,6 +8,7 @@ _FIGURES = {
     "Tokens/s": "tokens_per_second",
     "First p50": "first_token_p50_ms",
     "First p99": "first_token_p99_ms",
+    "Inter mean": "inter_token_mean_ms",
     "Inter p50": "inter_token_p50_ms",
     "Inter p99": "inter_token_p99_ms",
 }
