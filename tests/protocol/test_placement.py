@@ -123,3 +123,12 @@ async def test_repeated_id_attaches_to_the_first_job_unless_the_request_differs(
     assert worker.claim_all() == []
     with pytest.raises(RequestError, match="different request"):
         await leave(submitter, repeated, terms=Detached(view=b"", retention=60, digest="other"))
+
+
+async def test_claim_says_whether_it_left_a_job_to_poll_for(submitter, hands):
+    async with submitter.submit(job(), CARD):
+        worker = hands()
+        assert not worker.claim_all([Room(0, 0)] * 3)
+        assert worker.jobs_wait
+        assert worker.claim_all()
+        assert not worker.jobs_wait
