@@ -38,7 +38,8 @@ ROOM_FOR_TURNS = 512  # Tokens.
 WORDS_PER_MESSAGE = 250
 WORDS = "the river turns a wheel and leaves the mill through a narrow channel of old stone"
 HEADING = """\
-Times are in ms, and medians over the turns. The last is the longest gap in an equal time at rest.
+Times are in ms, and medians over the turns. The usual gap is the mean one while no turn is under
+way, and "at rest" is the longest one then.
  tokens  cached  MiB outside pool  first token  usual gap  longest gap  at rest"""
 Message = dict[str, str]
 
@@ -115,7 +116,7 @@ async def measure(url: str, worker: psutil.Process, longest: int) -> None:
                     await asyncio.sleep(2 * AFTERMATH + wait)
                     over = first + AFTERMATH
                     busy, calm = gaps(arrivals, sent, over), gaps(arrivals, over, math.inf)
-                    rows.append((wait, statistics.median(calm), max(busy), max(calm)))
+                    rows.append((wait, statistics.mean(calm), max(busy), max(calm)))
             length, streamed = usage["prompt_tokens"], streamed + len(arrivals)
             # The pool takes memory only for pages that have been used.
             outside = worker.memory_info().rss - BYTES_PER_TOKEN * (length + streamed)
