@@ -36,22 +36,30 @@ def summarise(orders, threshold):
         print(f"{rank:>3}. {name:<20} {total:>10.2f}")
     return dict(kept)
 '''
-# The smallest model follows no instruction to edit, so each answer is begun with its new name.
+LETTER = """\
+Dear Mrs Alder,
+
+Thank you for your order of 12 March. The oak table and the four chairs will leave our workshop on
+Monday, and the carrier expects to reach you before noon on Wednesday. Someone must be at home to
+sign for them. Please keep the packing until you have looked at every piece, and tell us of any
+damage within seven days. The wood has been oiled twice, and needs no more than a dry cloth during
+its first year. We hope that the table will serve you well, Mrs Alder, and we look forward to
+hearing from you again.
+"""
+CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+# Each answer is begun for the model, or the smallest would only talk about the task.
 EDITS = [
-    f"{CODE}\n\n# The same function, with `{old}` renamed to `{new}`:\n{start}"
-    for old, new, start in (
-        ("orders", "sales", "def summarise(sales, threshold):\n"),
-        ("threshold", "minimum", "def summarise(orders, minimum):\n"),
-        ("order", "item", "def summarise(items, threshold):\n"),
-    )
+    CHAT.format(f"Rename `orders` to `sales`. Change nothing else.\n\n```python\n{CODE}```")
+    + '```python\ndef summarise(sales, threshold):\n    """Group the',
+    CHAT.format(f"Rename `threshold` to `minimum`. Change nothing else.\n\n```python\n{CODE}```")
+    + '```python\ndef summarise(orders, minimum):\n    """Group the',
+    CHAT.format(f"Copy this letter, but address it to Mr Birch.\n\n{LETTER}")
+    + "Dear Mr Birch,\n\nThank you for your",
 ]
 PROSE = [
-    f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
-    for question in (
-        "Explain at length how a water mill works, and why such mills went out of use.",
-        "Write a long story about a lighthouse keeper who receives an unexpected letter.",
-        "Describe in detail what a visitor should know before a first trip to Portugal.",
-    )
+    CHAT.format("Explain at length how a water mill works, and why such mills went out of use."),
+    CHAT.format("Write a long story about a lighthouse keeper who receives an unexpected letter."),
+    CHAT.format("Describe in detail what a visitor should know before a first trip to Portugal."),
 ]
 TASKS = {"edit": (EDITS, 0.0), "prose": (PROSE, 0.0), "sampled prose": (PROSE, 0.8)}
 
@@ -112,7 +120,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--draft-model", help="Unset, drafts come from prompt look-up.")
-    parser.add_argument("--tokens", type=int, default=160)
+    parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--threads", default="2")
     options, flags = parser.parse_known_args()
     flags += ["--threads", options.threads, "--kv-cache-size", "512MiB", "--max-model-len", "1024"]
