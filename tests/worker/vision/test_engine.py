@@ -4,6 +4,7 @@ import functools
 
 import pytest
 
+from tailrace.worker.engine.speculation.speculator import Speculator
 from tailrace.worker.vision import encoder
 from tests.support.vision import picture
 from tests.worker.engine.support import Bench, finish, sequence
@@ -71,6 +72,26 @@ def scene(loaded):
 @pytest.mark.parametrize("step_tokens", [256, 7])
 def test_pictures_among_text_sequences(scene, step_tokens):
     scene.run(scene.engine(step_tokens), TEXT, THREE, ONE, TEXT)
+
+
+def test_drafts_after_pictures_have_the_right_places(scene):
+    class Proposer:
+        """Two right tokens, and then a placeholder."""
+
+        def odds(self, asked):
+            return [1.0] * 3
+
+        def propose(self, wanted):
+            right = {s: scene._expected[s][0][s.generated :][:2] for s in wanted}
+            return {s: [*right[s], scene.vision.placeholder_id][: wanted[s]] for s in wanted}
+
+        def forget(self, asked):
+            pass
+
+    engine = scene.engine()
+    engine._speculator = Speculator(engine.scheduler, Proposer())
+    scene.run(engine, TEXT, THREE, ONE)
+    assert engine.counters()["accepted_tokens"]
 
 
 def test_same_text_shares_pages_only_before_another_picture(scene):
