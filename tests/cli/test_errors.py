@@ -66,7 +66,8 @@ def test_worker_with_an_unsupported_architecture(redis_server, cell, smol, tmp_p
     for file in smol.iterdir():
         if file.name != "config.json":
             (tmp_path / file.name).symlink_to(file)
-    config = {"model_type": "mamba", "architectures": ["MambaForCausalLM"]}
+    config = {"model_type": "waterwheel", "architectures": ["WaterwheelForCausalLM"]}
     (tmp_path / "config.json").write_text(json.dumps(config))
     where = ["--redis-url", redis_server.url, "--cell", cell]
-    assert "mamba" in error_line(tailrace("worker", *where, "--model", tmp_path)).lower()
+    line = error_line(tailrace("worker", *where, "--model", tmp_path))
+    assert "'WaterwheelForCausalLM' of model_type 'waterwheel' is unknown" in line

@@ -12,6 +12,7 @@ from tests.support.processes import Process, clean_env, free_port
 
 SOURCE = ["gateway", "kernels", "protocol", "worker", "src/tailrace/cli"]
 FROM_THE_CUDA_EXTRA = {"flashinfer"}
+FROM_TORCHS_CUDA_BUILD = {"triton"}
 
 
 def imported_packages(folders):
@@ -35,7 +36,7 @@ def test_every_import_of_the_source_is_a_declared_dependency():
     }
     imported = imported_packages(SOURCE)
     assert {"torch", "aiohttp"} <= imported
-    assert imported - provided <= FROM_THE_CUDA_EXTRA
+    assert imported - provided <= FROM_THE_CUDA_EXTRA | FROM_TORCHS_CUDA_BUILD
 
 
 def test_every_declared_dependency_is_pinned():
