@@ -1,4 +1,6 @@
+import gc
 import os
+import sys
 import uuid
 
 import pytest
@@ -8,6 +10,20 @@ from tests.support.models import download
 from tests.support.processes import RedisServer
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# The cores are shared with other tests, and a thread that spins while it waits takes one of them.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+gc.set_threshold(20_000)  # At the default, a sixth of each large import goes on collections.
+
+# These take longest, and start first so that parallel runs end together.
+SLOWEST = [
+    "tests/deploy/test_install.py",
+    "tests/kernels/test_native_ops.py",
+    "tests/system/",
+    "tests/cli/",
+    "tests/kernels/",
+    "tests/worker/models/",
+]
 
 settings.register_profile(
     "seeded",
@@ -19,7 +35,18 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    def rank(item):
+        ranks = (rank for rank, start in enumerate(SLOWEST) if item.nodeid.startswith(start))
+        return next(ranks, len(SLOWEST))
+
+    items.sort(key=rank)
+    gc.freeze()  # Or each full collection would walk all that the tests import.
+
+
 def pytest_runtest_setup(item):
+    if "torch" in sys.modules:  # Selecting a back end leaves it a thread for each core.
+        sys.modules["torch"].set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
     if item.get_closest_marker("cuda"):
         import torch
 

@@ -13,18 +13,25 @@ import psutil
 import redis
 
 from tailrace.protocol.keys import Keys
+from tests.support.forks import Fork
 from tests.support.processes import TAILRACE, Process, clean_env, free_port, wait_until
+from tests.support.restarting import run_for_ever, run_once
 
 MODEL = "m"
 
 
 class Service(Process):
-    """With `restarting`, it comes back by itself after any death, and `pid` follows it."""
+    """With `restarting`, it comes back by itself after any death, and `pid` follows it.
+
+    Under pytest it is a fork, which has torch imported and shares its hash seed with the others.
+    With `fresh`, and in a benchmark, it is a new interpreter, which takes seconds longer.
+    """
 
     READY = ""
 
-    def __init__(self, log, arguments, restarting=False):
+    def __init__(self, log, arguments, restarting=False, fresh=False):
         self._restarting = restarting
+        self._fresh = fresh or "PYTEST_VERSION" not in os.environ
         restarter = [sys.executable, "-m", "tests.support.restarting", log.with_name("hung")]
         super().__init__(
             [*(restarter if restarting else TAILRACE), *arguments],
@@ -33,6 +40,16 @@ class Service(Process):
             cwd=Path(__file__).parents[2],
             process_group=0,
         )
+
+    def start(self):
+        if self._fresh:
+            super().start()
+        else:
+            function = run_for_ever if self._restarting else run_once
+            arguments = self.command[len(TAILRACE) :]
+            self.popen = Fork(
+                function, arguments, self.log, self.options["env"], self.options["cwd"]
+            )
 
     @property
     def starts(self):
@@ -57,7 +74,9 @@ class Service(Process):
 
     def kill(self):
         if self.popen.poll() is None:
-            os.killpg(self.popen.pid, signal.SIGKILL)
+            self.popen.kill()  # A fork may not have made its group yet.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.popen.pid, signal.SIGKILL)
         self.popen.wait()
 
 

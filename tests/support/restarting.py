@@ -31,8 +31,12 @@ def break_engine(latch):
     Runner.run = faulty
 
 
-if __name__ == "__main__":
-    latch, *arguments = sys.argv[1:]
+def run_once(arguments):
+    main(arguments, prog_name="tailrace")
+
+
+def run_for_ever(words):
+    latch, *arguments = words
     if arguments[0] == "worker":
         import tailrace.worker.main
 
@@ -42,5 +46,9 @@ if __name__ == "__main__":
     parent = os.getppid()
     while os.getppid() == parent:
         if not (child := os.fork()):
-            main(arguments)
+            run_once(arguments)
         os.waitpid(child, 0)
+
+
+if __name__ == "__main__":
+    run_for_ever(sys.argv[1:])

@@ -27,7 +27,10 @@ def fleet(tmp_path_factory, redis_server, smol):
     with Deployment(tmp_path_factory.mktemp("takeover"), redis_server.url, "takeover") as fleet:
         options = ["--dtype", "float32", "--lease", 1.5, "--grace-period", 0]
         fleet.front = fleet.gateway()
-        fleet.workers = [fleet.worker(smol, *options, restarting=True) for _ in range(2)]
+        # Two interpreters, so that a takeover cannot rest on a hash seed that they share.
+        fleet.workers = [
+            fleet.worker(smol, *options, restarting=True, fresh=fresh) for fresh in (True, False)
+        ]
         for process in (fleet.front, *fleet.workers):
             process.wait_ready()
         yield fleet
