@@ -1,12 +1,13 @@
 """The native back end on each instruction set here, and on an emulation of AVX-512 BF16."""
 
+import fcntl
 import functools
+import hashlib
 import importlib.util
 import shutil
 import subprocess
 import sys
 import sysconfig
-import tempfile
 from pathlib import Path
 from unittest import mock
 
@@ -17,6 +18,7 @@ from tailrace.kernels.native import NativeBackend, calls, instruction_sets
 from tailrace.kernels.reference import ReferenceBackend
 
 SOURCES = Path(__file__).parents[2] / "kernels/csrc"
+BUILDS = Path(__file__).parents[2] / "build/emulated"
 FLAGS = ["-std=c++17", f"-I{sysconfig.get_path('include')}", "-DPy_LIMITED_API=0x030B0000"]
 EMULATED = "avx512_emulated"
 REFERENCE = ReferenceBackend(torch.device("cpu"), torch.float32)
@@ -54,10 +56,23 @@ def _emulation():
     if sys.platform == "darwin":
         flags += ["-undefined", "dynamic_lookup"]
     layer = Path(__file__).parent / "emulated/avx512_bf16.cpp"
-    with tempfile.TemporaryDirectory() as folder:
-        library = Path(folder) / "_native.abi3.so"
-        sources = [SOURCES / "module.cpp", SOURCES / "pool.cpp", layer]
-        subprocess.run(["c++", *FLAGS, *flags, *sources, "-o", library], check=True)
-        return importlib.util.module_from_spec(
-            importlib.util.spec_from_file_location("emulated._native", library)
-        )
+    sources = [SOURCES / "module.cpp", SOURCES / "pool.cpp", layer]
+    library = _built(["c++", *FLAGS, *flags, *map(str, sources)], [SOURCES, layer.parent])
+    return importlib.util.module_from_spec(
+        importlib.util.spec_from_file_location("emulated._native", library)
+    )
+
+
+def _built(command, folders):
+    """The library that `command` makes of the files in `folders`, built once for all processes."""
+    digest = hashlib.sha256(repr(command).encode())
+    for file in sorted(file for folder in folders for file in folder.rglob("*") if file.is_file()):
+        digest.update(file.read_bytes())
+    BUILDS.mkdir(parents=True, exist_ok=True)
+    library, unfinished = BUILDS / f"{digest.hexdigest()[:16]}.so", BUILDS / "unfinished.so"
+    with (BUILDS / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not library.exists():
+            subprocess.run([*command, "-o", unfinished], check=True)
+            unfinished.rename(library)
+    return library

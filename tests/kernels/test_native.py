@@ -142,6 +142,8 @@ def test_wide_instructions_stay_in_their_own_path():
 
 @pytest.mark.skipif(not shutil.which("clang++"), reason="needs clang")
 def test_clang_compiles_the_sources_without_openmp_or_warnings(tmp_path):
-    command = ["clang++", *FLAGS, "-c", "-Wall", "-Wextra", "-Werror", *SOURCES.rglob("*.cpp")]
+    # As far as LLVM's code, which checks each intrinsic against its target, as parsing does not.
+    flags = ["-c", "-emit-llvm", "-Xclang", "-disable-llvm-passes", "-Wall", "-Wextra", "-Werror"]
+    command = ["clang++", *FLAGS, *flags, *SOURCES.rglob("*.cpp")]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert (result.returncode, result.stderr) == (0, "")

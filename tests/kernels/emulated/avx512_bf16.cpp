@@ -2,6 +2,12 @@
 #include "context.h"
 #include "intrinsics.h"
 
+// Unrolling and inlining change no result, and would take most of the time to compile.
+#undef TAILRACE_INLINE
+#define TAILRACE_INLINE inline
+#undef TAILRACE_UNROLL
+#define TAILRACE_UNROLL
+
 namespace tailrace::emulated {
 namespace {
 #include "simd/avx512_bf16.h"
