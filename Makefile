@@ -16,41 +16,50 @@ PINS := pyproject.toml constraints.txt
 # A stamp in .venv records each step. The package's is named after whether there is a compiler,
 # so the kernels are built once one appears.
 PACKAGE := .venv/.package$(if $(shell command -v $(firstword $(CXX))),-native)
+BASE := .venv/.base
 DEV := .venv/.dev
 CUDA := .venv/.cuda
 
-.PHONY: run test test-cuda chaos lint format docs redis clean
-.NOTPARALLEL:
+.PHONY: run test suite weights test-cuda chaos lint types format docs redis clean
 
-run: redis $(PACKAGE)
+run: redis $(BASE) $(PACKAGE)
 ifneq ($(GPU),)
 	@$(MAKE) -s $(CUDA) || echo 'FlashInfer did not install, so the GPU runs the slower reference.' >&2
 endif
 	@exec $(BIN)/tailrace serve $(ARGS)
 
-test: redis lint
+test: lint suite
+
+suite: redis $(PACKAGE) $(DEV)
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
-test-cuda: redis $(PACKAGE) $(CUDA) $(DEV)
+# The tests fetch these themselves, but idle while they do.
+weights: $(DEV)
+	$(BIN)/python -m tests.support.models
+
+test-cuda: redis $(PACKAGE) $(DEV)
+	@$(MAKE) -s $(CUDA)
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU")'
 	$(BIN)/pytest -m cuda $(ARGS)
 
 chaos: redis $(PACKAGE) $(DEV)
 	$(BIN)/python -m tests.support.chaos $(ARGS)
 
-lint: $(PACKAGE) $(DEV)
+lint: types $(PACKAGE) $(DEV)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/clang-format --dry-run --Werror $(CPP_SOURCES) </dev/null
-	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+types: $(DEV)
+	$(BIN)/mypy
 
 format: $(PACKAGE) $(DEV)
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(CPP_SOURCES)
 
-docs: $(PACKAGE)
+docs: $(BASE) $(PACKAGE)
 	$(BIN)/python scripts/document_flags.py docs/configuration.md
 
 redis:
@@ -62,19 +71,28 @@ clean:
 $(BIN)/pip:
 	$(or $(PYTHON),$(error Tailrace needs Python 3.11 or later; install it, or set PYTHON)) -m venv .venv
 
+$(BASE): $(PINS) | $(BIN)/pip
+	$(BIN)/python scripts/requirements.py base > $@.txt
+	$(INSTALL) -r $@.txt
+	@touch $@
+
+# Apart from its dependencies, so that `make -j` compiles while they download.
 # The extension is optional, so a failed build would leave the last one in place.
 $(PACKAGE): $(PINS) $(KERNEL_SOURCES) | $(BIN)/pip
 	rm -f kernels/*.so
-	$(INSTALL) -e .
+	$(INSTALL) --no-deps -e .
 	@touch $@
 
-$(DEV): $(PINS) tests/requirements-no-deps.txt | $(PACKAGE)
+# A build of torch that brings its own Triton works with that version alone.
+$(DEV): $(PINS) tests/requirements-no-deps.txt | $(BASE)
 	$(BIN)/python scripts/requirements.py dev > $@.txt
 	$(INSTALL) -r $@.txt
-	$(INSTALL) --no-deps -r tests/requirements-no-deps.txt
+	if $(BIN)/python -m pip show torch | grep -q '^Requires:.*triton'; \
+		then grep -v '^triton=='; else cat; fi < tests/requirements-no-deps.txt > $@.txt
+	$(INSTALL) --no-deps -r $@.txt
 	@touch $@
 
-$(CUDA): $(PINS) | $(PACKAGE)
+$(CUDA): $(PINS) | $(BASE)
 	$(BIN)/python scripts/requirements.py cuda > $@.txt
 	$(INSTALL) -r $@.txt
 	@touch $@

@@ -11,3 +11,10 @@ def download(name=SMOL):
     from huggingface_hub import snapshot_download
 
     return Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.jinja"]))
+
+
+if __name__ == "__main__":
+    from tests.support.vision import SMOLVLM
+
+    download()
+    download(SMOLVLM)
