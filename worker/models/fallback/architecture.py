@@ -119,6 +119,7 @@ class Architecture:
                 use_safetensors=True,
                 local_files_only=True,
                 trust_remote_code=False,  # Here it would only admit a custom `generate`.
+                use_kernels=False,  # They are code from the hub.
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
             )
