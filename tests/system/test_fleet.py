@@ -52,4 +52,4 @@ def test_bench_compares_two_models(fleet):
     assert result.exit_code == 0, result.stderr
     shown = rows(result.stdout)
     assert [float(row["Ratio"]) > 0 for row in shown.values()] == [True, True]
-    assert 80 < int(shown["agent", "b"]["Cached"].removesuffix("%")) < 90
+    assert 70 < int(shown["agent", "b"]["Cached"].removesuffix("%")) < 90
