@@ -9,8 +9,6 @@
 #include "product.h"
 #include "round.h"
 
-constexpr int64_t kRoundedBlockBytes = 192 * 1024;
-constexpr int64_t kMinRoundedRows = 48;
 constexpr int kCodeStreams = 4;
 
 template <int Bits>
@@ -150,8 +148,8 @@ void multiply(Context& context, IntegerProduct<Bits>* products, int64_t count, i
   int64_t pieces = 0;
   for (IntegerProduct<Bits>* product = products; product < products + count; ++product) {
     const int64_t rows = product->rows;
-    const int64_t fitting = kRoundedBlockBytes / (product->groups() * sizeof(Rounded));
-    const int64_t blocks = ceil_div(rows, std::max(fitting, kMinRoundedRows));
+    const int64_t fitting = kRowBlockBytes / (product->groups() * sizeof(Rounded));
+    const int64_t blocks = ceil_div(rows, std::max(fitting, kMinRowBlock));
     product->block_rows = round_up(ceil_div(rows, blocks), kByteTileRows);
     product->first_piece = pieces;
     pieces += rows <= kByteTileRows ? parts * pieces_in_part(panels, parts)
