@@ -97,8 +97,7 @@ def assert_sharing_changes_nothing(backend):
     alone = [run(backend, cache, [span], new) for span, new in zip(spans, inputs, strict=True)]
     assert [bool(x.isnan().any()) for x in alone] == [i == 5 for i in range(len(spans))]
     together = run(backend, cache, spans, torch.cat(inputs))
-    tolerance = 1e-5 if rounds_activations(backend) else 0
-    assert_close(together, torch.cat(alone), atol=tolerance, rtol=0, equal_nan=True)
+    assert_close(together, torch.cat(alone), atol=0, rtol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=lambda s: f"{s.heads}-{s.kv_heads}-{s.head_dim}")
@@ -122,9 +121,7 @@ def test_result_does_not_depend_on_chunks_batch_or_threads(isa, dtype, window):
     inputs = sequences(shape, [400, 30], dtype)
     [whole] = attend(native(isa, dtype, threads=1), shape, inputs[:1], [(400,)])
     steps = [(127, 3), (1, 1), (1, 0), (260, 20), (1, 0), (9, 5), (1, 1)]
-    backend = native(isa, dtype)
-    tolerance = 1e-5 if rounds_activations(backend) else 0  # Pairs are summed odd one first.
-    assert_close(attend(backend, shape, inputs, steps)[0], whole, atol=tolerance, rtol=0)
+    assert torch.equal(attend(native(isa, dtype), shape, inputs, steps)[0], whole)
 
 
 def test_nan_reaches_neither_other_sequences_nor_earlier_tokens(isa, dtype):

@@ -197,8 +197,11 @@ class Attention {
     for (int64_t key_block = block.first_apart; key_block < block.key_blocks.end; ++key_block) {
       for (int64_t token = block.tokens.begin; token < block.tokens.end; ++token) {
         if (!sees(token, key_block)) continue;
-        const int64_t offset = (token - block.tokens.begin) * group_ * stride_;
-        merge_parts(totals + offset, kept(block, key_block) + offset, group_, dim_);
+        for (int64_t head = 0; head < group_; head += kQueryRows) {
+          const int64_t offset = ((token - block.tokens.begin) * group_ + head) * stride_;
+          merge_parts(totals + offset, kept(block, key_block) + offset,
+                      std::min<int64_t>(kQueryRows, group_ - head), dim_);
+        }
       }
     }
     finish(block, totals);

@@ -1,6 +1,6 @@
 // The softmax of a few queries over one block of keys, and the merging of such parts.
 //
-// Blocks start at fixed positions and are merged in order. So in float32 a query's result is the
+// Blocks start at fixed positions and are merged in order. So a query's result is the
 // same bit for bit, whether it is decoded or prefilled, and however the work is divided.
 #pragma once
 
@@ -21,11 +21,15 @@ TAILRACE_INLINE void exponentiate(Vec (&x)[Count]) {
   constexpr float kRounder = 0x1.8p23f + 127, kLog2E = 1.44269504f;
   constexpr float kPowerOfTwo[] = {0.00132647274f, 0.00967151297f, 0.0555073375f,
                                    0.240222421f,   0.693146978f,   1};
+  // Below this, the power of two has the exponent of zero. Compilers clamp in one instruction only
+  // if they cannot see the bound.
+  static const volatile float kUnderflow = -88;
+  const Vec lowest = splat(kUnderflow);
   Vec power[Count], series[Count];
   TAILRACE_UNROLL for (int i = 0; i < Count; ++i) {
-    x[i] = larger(x[i] * kLog2E, splat(-127));  // Which has the exponent of zero.
-    const Vec biased = x[i] + kRounder;
-    x[i] -= biased - kRounder;
+    x[i] = larger(x[i], lowest);
+    const Vec biased = mul_add(x[i], splat(kLog2E), splat(kRounder));
+    x[i] = mul_add(x[i], splat(kLog2E), kRounder - biased);
     power[i] = (Vec)((Words)biased << 23);
     series[i] = splat(kPowerOfTwo[0]);
   }
@@ -55,7 +59,7 @@ template <typename Weight>
 TAILRACE_OUTLINE void weigh_scores(float* scores, int rows, const Keys* visible,
                                    const Scales* scales, Weight* weights, float* parts,
                                    int64_t stride) {
-  constexpr int kCount = 4, kWidth = kCount * kLanes;
+  constexpr int kCount = 8, kWidth = kCount * kLanes;
   const int begin = visible[0].begin / kWidth * kWidth,
             end = round_up(visible[rows - 1].end, kWidth);
   for (int r = 0; r < rows; ++r) {
@@ -66,7 +70,7 @@ TAILRACE_OUTLINE void weigh_scores(float* scores, int rows, const Keys* visible,
     std::fill(row + begin, row + visible[r].begin, -kInfinity);
     std::fill(row + visible[r].end, row + end, -kInfinity);
     Vec tops = splat(-kInfinity);
-    for (int key = begin; key < end; key += kWidth) {
+    for (int key = begin; key < end; key += 4 * kLanes) {
       const Vec a = larger(load(row + key), load(row + key + kLanes));
       const Vec b = larger(load(row + key + 2 * kLanes), load(row + key + 3 * kLanes));
       tops = larger(tops, larger(a, b));
@@ -137,18 +141,27 @@ void clear_parts(float* parts, int64_t count, int64_t padded_dim) {
   for (int64_t i = 0; i < count; ++i) parts[i * part_size(padded_dim) + kPartTop] = -kInfinity;
 }
 
-void merge_parts(float* total, const float* part, int64_t count, int64_t padded_dim) {
+// Of at most `kQueryRows` queries.
+void merge_parts(float* totals, const float* parts, int rows, int64_t padded_dim) {
   const int64_t stride = part_size(padded_dim);
-  for (; count > 0; --count, total += stride, part += stride) {
-    const float top = larger(total[kPartTop], part[kPartTop]);
-    Vec scales[] = {Vec{total[kPartTop] - top, part[kPartTop] - top}};
-    exponentiate(scales);
-    const float earlier = scales[0][0], later = scales[0][1];
-    for (int64_t i = kPartValues; i < stride; i += kLanes) {
-      store(total + i, mul_add(load(part + i), splat(later), load(total + i) * earlier));
+  Vec scales[ceil_div(2 * kQueryRows, kLanes)] = {};
+  float* pairs = reinterpret_cast<float*>(scales);
+  for (int r = 0; r < rows; ++r) {
+    const float earlier = totals[r * stride + kPartTop], later = parts[r * stride + kPartTop];
+    const float top = totals[r * stride + kPartTop] = larger(earlier, later);
+    pairs[2 * r] = earlier - top;
+    pairs[2 * r + 1] = later - top;
+  }
+  exponentiate(scales);
+  for (int r = 0; r < rows; ++r, totals += stride, parts += stride) {
+    const float earlier = pairs[2 * r], later = pairs[2 * r + 1];
+    for (int64_t first = kPartValues; first < stride; first += kPageSize) {
+      TAILRACE_UNROLL for (int lane = 0; lane < kPageSize; lane += kLanes) {
+        const int64_t i = first + lane;
+        store(totals + i, mul_add(load(parts + i), splat(later), load(totals + i) * earlier));
+      }
     }
-    total[kPartSum] = total[kPartSum] * earlier + part[kPartSum] * later;
-    total[kPartTop] = top;
+    totals[kPartSum] = totals[kPartSum] * earlier + parts[kPartSum] * later;
   }
 }
 

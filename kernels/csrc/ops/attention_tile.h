@@ -116,15 +116,24 @@ TAILRACE_OUTLINE void sum_values(const Block& block, const Factor<T>* weights, K
   }
 }
 
-// Adds values to one query's sums, a key at a time.
+// Adds values to one query's sums. Whole steps are summed as a tile sums them, which for pairs of
+// bfloat16 is not one key after the other.
 template <typename Block, typename T = typename Block::Element>
-void add_values(const Block& block, const Factor<T>* weights, Keys keys, float* sums) {
-  for (int key = keys.begin; key < keys.end; ++key) {
-    const T* lanes = block.value_lanes(key);
-    const Vec weight = splat(to_float(weights[key]));
+void add_values(const Block& block, const Factor<T>* weights, Keys keys, float* out) {
+  for (int key = keys.begin; key < keys.end;) {
+    const T* row = block.value_lanes(key);
+    const int part = key % kPerLane<T>;
+    const bool whole = part == 0 && key + kPerLane<T> <= keys.end;
     for (int64_t i = 0; i < block.dim; i += kLanes) {
-      const Vec value = widen(lanes + Block::value_offset(i), key % kPerLane<T>);
-      store(sums + i, mul_add(weight, value, load(sums + i)));
+      const T* lanes = row + Block::value_offset(i);
+      Vec sum[1][1] = {{load(out + i)}};
+      if (whole) {
+        add_lanes<T>(sum, weights + key, 0, [lanes](int) { return lanes; });
+      } else {
+        sum[0][0] = mul_add(splat(to_float(weights[key])), widen(lanes, part), sum[0][0]);
+      }
+      store(out + i, sum[0][0]);
     }
+    key += whole ? kPerLane<T> : 1;
   }
 }
