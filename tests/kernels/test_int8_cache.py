@@ -23,7 +23,7 @@ def test_a_large_element_in_every_key_costs_little_precision():
     [fused] = sequences(shape, [60], torch.float32)
     fused[:, 2, 5] += 30
     [exact], [rounded] = (attend(each, shape, [fused], steps) for each in (REFERENCE, IN_BYTES))
-    assert 0 < (rounded - exact).norm() / exact.norm() < 0.02  # Unrotated, it is 0.05.
+    assert 0 < (rounded - exact).norm() / exact.norm() < 0.02
 
 
 def test_a_page_takes_little_over_half_the_memory():
