@@ -4,10 +4,13 @@ import shutil
 import subprocess
 import sys
 
+import openai
 import pytest
 
-from tests.cli.support import Serve, ask_capital
+from tests.cli.support import Serve
 from tests.deploy.environments import ROOT, declared, environment
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.oracle import Oracle
 from tests.support.processes import clean_env
 
 
@@ -15,6 +18,16 @@ def run(*command, **options):
     result = subprocess.run(command, capture_output=True, text=True, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
+
+
+@pytest.fixture(autouse=True)
+def only_what_is_installed(monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+
+
+@pytest.fixture(scope="module")
+def oracle(tmp_path_factory, smol):
+    return Oracle(tiny_checkpoint(tmp_path_factory.mktemp("model"), tokenizer=smol))
 
 
 @pytest.fixture
@@ -38,30 +51,50 @@ def install(folder, what, **variables):
     python = environment(folder, declared("base"))
     offline = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
     pip = [sys.executable, "-m", "pip", "--python", python]
-    run(*pip, "install", *offline, what, env=clean_env(**variables))
+    run(*pip, "install", "--no-compile", *offline, what, env=clean_env(**variables))
     return [python.with_name("tailrace")]
 
 
-def test_a_wheel_built_from_the_sdist_answers_on_the_native_kernels(source, smol, tmp_path):
+def hasty_compiler(folder):
+    """The C++ compiler, without the optimising that takes most of its time."""
+    script = folder / "hasty-c++"
+    script.write_text('#!/bin/sh\nexec c++ "$@" -O0\n')
+    script.chmod(0o755)
+    return str(script)
+
+
+def assert_answers_as_transformers(serve, oracle):
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    prompt = oracle.tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+    answer = oracle.greedy(prompt["input_ids"], 6, stop=oracle.tokenizer.eos_token_id)
+    serve.curl_line()
+    with openai.OpenAI(base_url=f"http://127.0.0.1:{serve.port}/v1", api_key="none") as api:
+        reply = api.chat.completions.create(
+            model=str(oracle.folder), messages=messages, temperature=0, max_tokens=6
+        )
+    expected = oracle.tokenizer.decode(answer, skip_special_tokens=True)
+    assert reply.choices[0].message.content == expected
+
+
+def test_a_wheel_built_from_the_sdist_answers_on_the_native_kernels(source, oracle, tmp_path):
     if not shutil.which("c++"):
         pytest.skip("needs a C++ compiler")
-    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, cwd=source)
+    build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path]
+    run(*build, cwd=source, env=clean_env(CXX=hasty_compiler(tmp_path)))
     shutil.rmtree(source)
     (wheel,) = tmp_path.glob("*.whl")
     program = install(tmp_path / "env", wheel)
-    with Serve(tmp_path, smol, "--kernels", "native", program=program) as serve:
-        serve.curl_line()
-        assert "Paris" in ask_capital(serve.port, str(smol))
+    with Serve(tmp_path, oracle.folder, "--kernels", "native", program=program) as serve:
+        assert_answers_as_transformers(serve, oracle)
 
 
 def test_a_git_url_installs_with_no_compiler_and_says_that_it_runs_the_reference(
-    source, smol, tmp_path
+    source, oracle, tmp_path
 ):
     absent = str(tmp_path / "no-compiler")
     program = install(tmp_path / "env", f"git+{source.as_uri()}", CC=absent, CXX=absent)
     shutil.rmtree(source)
-    with Serve(tmp_path, smol, "--device", "cpu", program=program) as serve:
-        serve.curl_line()
-        assert "Paris" in ask_capital(serve.port, str(smol))
+    with Serve(tmp_path, oracle.folder, "--device", "cpu", program=program) as serve:
+        assert_answers_as_transformers(serve, oracle)
     warnings = [line for line in serve.output.splitlines() if '"level": "warning"' in line]
     assert any("reference" in line and "compiler" in line for line in warnings), serve.output
