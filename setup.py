@@ -1,5 +1,6 @@
 """Builds the native CPU kernels. Everything else is in pyproject.toml."""
 
+import platform
 import sys
 from pathlib import Path
 
@@ -27,6 +28,8 @@ native = Extension(
         "-ffp-contract=off",
         # Python may have been built for a macOS so old that clang would refuse aligned `new`.
         *(["-faligned-allocation"] if sys.platform == "darwin" else []),
+        # On Arm, g++ moves loads ahead before it assigns registers, and then spills a tile's sums.
+        *(["-fno-schedule-insns"] if platform.machine() == "aarch64" else []),
     ],
     extra_link_args=["-pthread"],
     optional=True,  # Without a compiler, the torch reference serves.

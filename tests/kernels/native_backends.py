@@ -1,4 +1,4 @@
-"""The native back end on each instruction set here, and on an emulation of AVX-512 BF16."""
+"""The native back end on each instruction set here, and on emulations of AVX-512 and of Arm."""
 
 import fcntl
 import functools
@@ -16,11 +16,14 @@ import torch
 
 from tailrace.kernels.native import NativeBackend, calls, instruction_sets
 from tailrace.kernels.reference import ReferenceBackend
+from tests.kernels.arm_machine import QEMU, ArmMachine
 
 SOURCES = Path(__file__).parents[2] / "kernels/csrc"
 BUILDS = Path(__file__).parents[2] / "build/emulated"
 FLAGS = ["-std=c++17", f"-I{sysconfig.get_path('include')}", "-DPy_LIMITED_API=0x030B0000"]
 EMULATED = "avx512_emulated"
+ARM = "neon_emulated"  # Too slow for every test: test_native_arm.py picks some.
+CROSS_COMPILER = "aarch64-linux-gnu-g++"
 REFERENCE = ReferenceBackend(torch.device("cpu"), torch.float32)
 
 every_isa = pytest.mark.parametrize("isa", [*instruction_sets(), EMULATED])
@@ -29,6 +32,10 @@ every_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], 
 
 @functools.cache
 def native(isa, dtype=torch.float32, threads=3, int8_cache=False):
+    if isa == ARM:
+        machine = ArmMachine(arm_runner(), threads, dtype)
+        with mock.patch("tailrace.kernels.native.backend.Machine", return_value=machine):
+            return NativeBackend(dtype, threads, "portable", int8_cache=int8_cache)
     if isa != EMULATED:
         return NativeBackend(dtype, threads, isa, int8_cache=int8_cache)
     with mock.patch.object(calls, "extension", _emulation()):
@@ -61,6 +68,16 @@ def _emulation():
     return importlib.util.module_from_spec(
         importlib.util.spec_from_file_location("emulated._native", library)
     )
+
+
+@functools.cache
+def arm_runner():
+    if not (shutil.which(CROSS_COMPILER) and shutil.which(QEMU)):
+        pytest.skip(f"needs {CROSS_COMPILER} and {QEMU}, from g++-aarch64-linux-gnu and qemu-user")
+    flags = ["-std=c++17", "-Og", "-static", "-pthread"]
+    flags += ["-fno-strict-aliasing", "-ffp-contract=off", f"-I{SOURCES}"]
+    source = Path(__file__).parent / "emulated/neon_runner.cpp"
+    return _built([CROSS_COMPILER, *flags, str(source)], [SOURCES, source.parent])
 
 
 def _built(command, folders):

@@ -35,7 +35,8 @@ def test_the_best_instruction_set_is_the_default_and_the_environment_picks_anoth
 @linux
 def test_instruction_sets_follow_the_processor():
     flags = set(Path("/proc/cpuinfo").read_text().split())
-    needs = {"avx512_bf16": {"avx512_bf16"}, "avx2": {"avx2", "fma"}, "portable": set()}
+    needs = {"avx512_bf16": {"avx512_bf16"}, "avx2": {"avx2", "fma"}, "neon": {"asimddp"}}
+    needs["portable"] = set()
     assert instruction_sets() == [name for name, needed in needs.items() if needed <= flags]
 
 
@@ -127,7 +128,7 @@ def test_more_threads_than_cores_and_several_callers_lose_no_piece():
 
 
 @linux
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 has several paths")
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86 code")
 @pytest.mark.skipif(not shutil.which("objdump"), reason="needs objdump")
 def test_wide_instructions_stay_in_their_own_path():
     command = ["objdump", "-dC", "--no-show-raw-insn", calls.extension.__file__]

@@ -1,0 +1,25 @@
+// The vector layer for 64-bit Arm with the dot-product extension.
+#pragma once
+
+constexpr int kLanes = 4;
+constexpr int kTileRows = 5;
+constexpr int kTileVectors = 4;
+constexpr int kPanelsAtOnce[] = {2, 2, 1, 1, 1};
+constexpr int kStreamLeadBytes = 1024;
+
+#include "vector.h"
+
+TAILRACE_INLINE Vec mul_add(Vec a, Vec b, Vec sum) { return vfmaq_f32(sum, a, b); }
+
+constexpr int kByteTileRows = 3;  // Each sum takes two registers: an integer and a float.
+constexpr int kByteOffset = 0;    // Both operands of `sdot` are signed.
+constexpr bool kSplitSums = false;
+
+// Before version 16, clang declares the intrinsic only if the whole file is built for it. Unless
+// these are kept in order, compilers load a whole group of codes at once, and spill the sums.
+TAILRACE_INLINE Words dot_bytes(Words codes, Words inputs, Words sums) {
+  __asm__ volatile("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(codes), "w"(inputs));
+  return sums;
+}
+
+TAILRACE_INLINE Ints whole_sums(Words sums) { return (Ints)sums; }
