@@ -118,6 +118,14 @@ def test_forced_tokens_take_no_step_of_their_own(bench, scored):
     assert all(len(event.scores) == (scored or 0) for event in log.of(Tokens))
 
 
+def test_many_choices_force_no_more_in_one_step_than_one_may(bench, monkeypatch):
+    monkeypatch.setattr("tailrace.worker.engine.speculation.speculator._FORCING_WORK", 24**2)
+    text = "a=1;" * 6
+    log = bench.run("x", n=8, constraint=Constraint("regex", f"[01]{text}", "regex"))
+    assert sum(isinstance(event, Tokens) for event in log.records[1]) <= 8 + 24
+    assert [log.text(choice)[1:] for choice in range(8)] == [text] * 8
+
+
 def test_forced_tokens_have_the_logprobs_that_scoring_gives(checkpoint):
     bench = Bench(checkpoint("qwen3_next"))
     forced = bench.run(PROMPT, constraint=JSON, logprobs=0)

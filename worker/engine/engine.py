@@ -106,32 +106,37 @@ class Engine:
             self._deliver([part], outcomes)
 
     def _deliver(self, slices: list[Slice], outcomes: list[Outcome]) -> None:
-        drafted = {}
+        drafted, grown = {}, []
         for part, outcome in zip(slices, outcomes, strict=True):
             if part.sequence.draft:
                 drafted[part] = outcome[0]
             else:
                 self.scheduler.store.advance(part.sequence, part.end)
                 if outcome and all(self._take(part.sequence, drawn) for drawn in outcome):
-                    self._force(part.sequence)
+                    grown.append(part.sequence)
         if drafted:
-            self._judge(drafted)
+            grown += self._judge(drafted)
+        # A forced token needs no logits, unless it is to be scored: then it becomes a draft.
+        guided = [s for s in grown if s.guide and s.logprobs is None and s not in self._ended]
+        for sequence in guided:
+            self._force(sequence, len(guided))
         for sequence, error in self._ended.items():
             self.abort(sequence)
             if error is not None:
                 sequence.controller.fail(error)
         self._ended.clear()
 
-    def _judge(self, drafted: dict[Slice, Drawn]) -> None:
+    def _judge(self, drafted: dict[Slice, Drawn]) -> list[Sequence]:
+        """Returns those whose step was sound."""
         first = {part.sequence: drawn for part, drawn in drafted.items()}
         verdicts = verify(first, self._runner.draw, self._take)
         for part in drafted:
             sequence = part.sequence
             if verdicts[sequence].is_sound:
                 self._speculator.settle(part, verdicts[sequence].accepted)
-                self._force(sequence)
             else:
                 self._suspect(sequence, len(sequence.tokens))
+        return [sequence for sequence in first if verdicts[sequence].is_sound]
 
     def _take(self, sequence: Sequence, drawn: Drawn) -> bool:
         """Returns whether the sequence goes on."""
@@ -151,13 +156,11 @@ class Engine:
             self._ended[sequence] = error
         return False
 
-    def _force(self, sequence: Sequence) -> None:
-        """A forced token needs no logits, unless it is to be scored: then it becomes a draft."""
+    def _force(self, sequence: Sequence, sharers: int) -> None:
         guide = sequence.guide
-        if guide is None or sequence.logprobs is not None or sequence in self._ended:
-            return
+        assert guide is not None
         try:
-            for _ in forced_run(sequence):
+            for _ in forced_run(sequence, sharers):
                 if (token := guide.forced()) is None or not self._take(sequence, (token, None)):
                     return
         except Exception as error:

@@ -18,10 +18,10 @@ _FORCING_WORK = 2**14
 log = structlog.get_logger()
 
 
-def forced_run(sequence: Sequence) -> list[int]:
-    """The tokens that a guide is about to force, as far as one step may take them."""
+def forced_run(sequence: Sequence, sharers: int = 1) -> list[int]:
+    """The tokens that a guide is about to force, as far as its share of one step takes them."""
     run = sequence.guide.forced_run() if sequence.guide else []
-    return run and run[: max(1, _FORCING_WORK // len(run))]
+    return run and run[: max(1, _FORCING_WORK // sharers // len(run))]
 
 
 class Speculator:
