@@ -149,6 +149,11 @@ def test_both_models_share_the_kv_cache(checkpoint):
     assert [store.size for store in stores] == [alone.engine.scheduler.store.size // 2] * 2
 
 
+def test_draft_model_reads_a_prompt_in_small_parts_however_large_steps_are(checkpoint):
+    bench = Bench(checkpoint("llama"), draft_model=checkpoint("llama"), max_step_tokens=8192)
+    assert bench.engine._speculator._proposer.scheduler.budget.tokens == 192
+
+
 def test_draft_model_with_another_vocabulary_is_refused_by_name(reciter, tmp_path):
     other = tiny_checkpoint(tmp_path / "other", tokenizer=sentencepiece(tmp_path / "words"))
     with pytest.raises(SetupError, match=r"other has another vocabulary.*its token \d+ is"):

@@ -90,8 +90,10 @@ def _allocate_draft(
 ) -> tuple[Scheduler, Executor]:
     if not (length := Sizing(model.footprint, backend.page_size).longest(size, length)):
         raise SetupError("The KV cache has no room for the draft model; raise --kv-cache-size")
-    # Its reading of a prompt holds up every stream, as a prefill does.
-    tokens = max(budget.sequences, min(budget.tokens, budget.prompt_tokens))
+    # Its reading of a prompt holds up every stream, and the watchdog allows no time for it. So a
+    # larger --max-step-tokens does not apply.
+    default = _DEFAULT_BUDGETS[backend.device.type]
+    tokens = max(budget.sequences, min(budget.tokens, default.tokens, default.prompt_tokens))
     return _allocate(model, backend, size, length, replace(budget, tokens=tokens), "draft")
 
 

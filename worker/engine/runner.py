@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface import AXES, NO_TOKEN, Backend, Executor, Step
+from tailrace.kernels.interface import AXES, NO_TOKEN, Backend, Draw, Executor, Step
 from tailrace.kernels.state import Span
 from tailrace.worker.engine.sampler import Sampler
 from tailrace.worker.engine.scheduler import Slice
@@ -18,6 +18,7 @@ Outcome = list[Drawn]
 
 class Runner:
     def __init__(self, backend: Backend, executor: Executor) -> None:
+        self._backend = backend
         self._execute = executor
         self._sampler = Sampler(backend)
         self._drafted: dict[Sequence, Tensor] = {}  # Their rows of the latest step's logits.
@@ -71,4 +72,6 @@ class Runner:
     @torch.no_grad()
     def exercise(self, span: Span) -> None:
         """Run a step of no sequence's, which overwrites the span's pages and its target."""
-        self._execute(Step([0] * span.length, [span], [span.length - 1])).sum().item()
+        logits = self._execute(Step([0] * span.length, [span], [span.length - 1]))
+        # A GPU compiles its sampler at the first draw, and reports a fault only when it is read.
+        self._backend.sample(logits, [Draw(key=0, temperature=1.0)])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import struct
+from array import array
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -86,10 +87,12 @@ class Sampler:
 
 
 def _ban(logits: Tensor, sequences: list[Sequence]) -> None:
-    banned = [(row, token) for row, s in enumerate(sequences) for token in s.controller.banned()]
+    width = logits.shape[1]
+    banned = [row * width + id for row, s in enumerate(sequences) for id in s.controller.banned()]
     if banned:
-        rows, tokens = zip(*banned, strict=True)
-        logits[list(rows), list(tokens)] = -torch.inf
+        # Indexing by lists takes several times as long, and would wait for a GPU to finish.
+        at = torch.frombuffer(array("q", banned), dtype=torch.int64)
+        logits.put_(at.to(logits.device, non_blocking=True), logits.new_full(at.shape, -torch.inf))
 
 
 def _mask(logits: Tensor, sequence: Sequence) -> None:

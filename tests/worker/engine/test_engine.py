@@ -2,6 +2,7 @@
 
 import functools
 import random
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -159,6 +160,13 @@ def test_step_size_that_was_asked_for_holds_beside_a_stream(tiny, asked, share):
     model = open_model(tiny, "reference")
     engine, _ = build_engine(*model, kv_cache_size=2**20, max_step_tokens=asked)
     assert engine.scheduler.budget.prompt_tokens == share
+
+
+def test_sampler_has_run_before_the_first_request(tiny):
+    checkpoint, backend = open_model(tiny, "reference")
+    backend.sample = Mock(wraps=backend.sample)
+    build_engine(checkpoint, backend, kv_cache_size=2**20)
+    assert backend.sample.call_args.args[0].shape == (1, checkpoint.vocab_size)
 
 
 def test_context_shrinks_to_a_small_pool_unless_it_was_asked_for(tiny):

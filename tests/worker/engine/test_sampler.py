@@ -38,6 +38,12 @@ def test_scores_are_those_of_the_model_before_a_ban_or_bias(sampler):
     assert score.top[-1].logprob == -9999
 
 
+def test_ban_holds_only_in_its_own_row_even_of_logits_that_are_a_view(sampler):
+    logits = torch.tensor([[1.0, 2.0, 3.0, 9.0]] * 3)[:, :3]
+    sequences = [sequence([0], banned=banned) for banned in ([2], [], [1, 2])]
+    assert [token for token, _ in sampler.sample(logits, sequences)] == [1, 2, 0]
+
+
 def test_vanishing_temperature_is_greedy(sampler):
     cold = sequence([0], sampling={"temperature": 1e-300})
     assert sampler.sample(torch.tensor([[0.0, 1.0, 0.5]]), [cold]) == [(1, None)]
