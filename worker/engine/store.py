@@ -4,18 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Container
 
-from tailrace.worker.engine.kinds import (
-    UNLIMITED,
-    FullPages,
-    Kind,
-    PrivatePages,
-    Slots,
-    WindowPages,
-    pages_for,
-)
+from tailrace.worker.engine.kinds import UNLIMITED, Kind, pages_for
 from tailrace.worker.engine.landmarks import Landmarks
+from tailrace.worker.engine.pages import FullPages, PrivatePages, WindowPages
 from tailrace.worker.engine.pool import Pool
 from tailrace.worker.engine.sequence import Sequence
+from tailrace.worker.engine.slots import Slots
 from tailrace.worker.models.model import Capacity
 
 _NOMINAL_PAGES = 2**16
