@@ -80,8 +80,10 @@ class Scheduler:
         store.begin_step()
         slices = []
         spare = self.budget.tokens - len(store.running)  # Each of those is sure of one token.
-        if spare > self.budget.prompt_tokens and any(map(self._is_decoding, store.running)):
-            spare = self.budget.prompt_tokens
+        if self.budget.prompt_tokens < self.budget.tokens:
+            prompts = sum(not self._is_decoding(sequence) for sequence in store.running)
+            if prompts < len(store.running):
+                spare = min(spare, max(0, self.budget.prompt_tokens - prompts))
         scored = self.budget.scored_tokens
         filling: set[bytes] = set()
         admitting = True
