@@ -1,10 +1,13 @@
 """Builds the native CPU kernels. Everything else is in pyproject.toml."""
 
+import os
 import platform
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("kernels/csrc")
 
@@ -35,4 +38,24 @@ native = Extension(
     optional=True,  # Without a compiler, the torch reference serves.
 )
 
-setup(ext_modules=[native], options={"bdist_wheel": {"py_limited_api": "cp311"}})
+
+class BuildInParallel(build_ext):
+    """Setuptools compiles one file after another, and each instruction set's takes long."""
+
+    def build_extensions(self):
+        compile_in_turn = self.compiler.compile
+
+        def compile_at_once(sources, **options):
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                built = pool.map(lambda source: compile_in_turn([source], **options), sources)
+                return [path for paths in built for path in paths]
+
+        self.compiler.compile = compile_at_once
+        super().build_extensions()
+
+
+setup(
+    ext_modules=[native],
+    cmdclass={"build_ext": BuildInParallel},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)

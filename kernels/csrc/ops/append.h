@@ -23,7 +23,7 @@ float round_to_bytes(float* head, int64_t dim) {
 // Each element as a `T`, in the low bits of its lane.
 template <typename T>
 TAILRACE_INLINE Words narrowed(Vec x) {
-  if constexpr (kScaled<T>) return (Words) __builtin_convertvector(x, Integers) & 0xFFu;
+  if constexpr (kScaled<T>) return (Words) __builtin_convertvector(x, Ints) & 0xFFu;
   return std::is_same_v<T, Bf16> ? round_to_bf16((Words)x) : (Words)x;
 }
 

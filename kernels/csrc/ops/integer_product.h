@@ -56,17 +56,6 @@ TAILRACE_INLINE void add_group(Vec (&totals)[Rows][kTileVectors], const Rounded*
   }
 }
 
-template <int Bits>
-void finish_tile(const IntegerProduct<Bits>& product, const void* totals, int64_t first_row,
-                 int rows, int64_t panel) {
-  const Ending::Kind kind = product.ending.kind;
-  const auto finish = kind == Ending::kPlain   ? finish_rows<Ending::kPlain>
-                      : kind == Ending::kGated ? finish_rows<Ending::kGated>
-                                               : finish_rows<Ending::kClamped>;
-  finish(static_cast<const float*>(totals), first_row, rows, panel, product.bias, product.out,
-         product.ending);
-}
-
 // With each group, fetches `lines` cache lines more from `ahead`.
 template <int Bits, int Rows>
 TAILRACE_OUTLINE void multiply_rounded_tile(const IntegerProduct<Bits>& product, int64_t first_row,

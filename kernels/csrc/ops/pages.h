@@ -16,14 +16,12 @@ enum class Byte : int8_t {};
 template <typename T>
 constexpr bool kScaled = std::is_same_v<T, Byte>;
 
-using Integers = int32_t __attribute__((vector_size(4 * kLanes)));
-
 // Leaves each byte at the top of its lane, which saves a shift. The stored scales make up for it.
 constexpr float kByteUnit = 0x1p24f;
 
 TAILRACE_INLINE Vec widen(const Byte* lanes, int part) {
   const Words top = (load<Words>(lanes) << (24 - 8 * part)) & 0xFF000000u;
-  return __builtin_convertvector((Integers)top, Vec);
+  return __builtin_convertvector((Ints)top, Vec);
 }
 
 template <typename T>

@@ -1,4 +1,4 @@
-// Products with packed weights, for dense layers and experts alike.
+// Products with float32 or bfloat16 weights, for dense layers and experts alike.
 //
 // A matrix is `[panels][steps][kPanelWidth]` lanes. In a gated product, the first half of each
 // panel is the gate. A bias is float32, with a value for each column of each panel.
@@ -83,6 +83,17 @@ void finish_rows(const float* sums, int64_t first_row, int rows, int64_t panel, 
   }
 }
 
+// Stores `[rows][kPanelWidth]` sums.
+template <typename Job>
+void finish_tile(const Job& product, const void* sums, int64_t first_row, int rows, int64_t panel) {
+  const Ending::Kind kind = product.ending.kind;
+  const auto finish = kind == Ending::kPlain   ? finish_rows<Ending::kPlain>
+                      : kind == Ending::kGated ? finish_rows<Ending::kGated>
+                                               : finish_rows<Ending::kClamped>;
+  finish(static_cast<const float*>(sums), first_row, rows, panel, product.bias, product.out,
+         product.ending);
+}
+
 // Fills `sums`, which is `[Streams][Rows][kPanelWidth]`, from one panel of each stream.
 template <int Streams, int Rows, typename T>
 TAILRACE_INLINE void sum_tiles(float* sums, const Product<T>& product, int64_t first_row,
@@ -126,13 +137,8 @@ TAILRACE_OUTLINE void multiply_tile(const Product<T>& product, int64_t first_row
                                     const int64_t* panels, Prefetch prefetch) {
   alignas(kCacheLine) float sums[Streams * Rows * kPanelWidth];
   sum_tiles<Streams, Rows>(sums, product, first_row, panels, prefetch);
-  const Ending::Kind kind = product.ending.kind;
-  const auto finish = kind == Ending::kPlain   ? finish_rows<Ending::kPlain>
-                      : kind == Ending::kGated ? finish_rows<Ending::kGated>
-                                               : finish_rows<Ending::kClamped>;
   for (int s = 0; s < Streams; ++s) {
-    finish(sums + s * Rows * kPanelWidth, first_row, Rows, panels[s], product.bias, product.out,
-           product.ending);
+    finish_tile(product, sums + s * Rows * kPanelWidth, first_row, Rows, panels[s]);
   }
 }
 

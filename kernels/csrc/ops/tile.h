@@ -1,4 +1,4 @@
-// The one inner loop of every product: with weights, with keys and with values.
+// The inner loop of products with plain weights, and the layout that keys and values share.
 //
 // The right-hand matrix is stored in 32-bit lanes, one for each column. A lane holds one float32,
 // or two bfloat16 that are neighbours along the axis that is summed over. One "step" of that axis
@@ -34,12 +34,6 @@ void stage_row(In* to, const float* from, int64_t width, float scale = 1) {
     store(to + i, load_first(from + i, width - i) * scale);
 }
 
-// Cuts rows into the fewest tiles, of nearly equal height, since a low tile is slow.
-TAILRACE_INLINE int next_tile_rows(int64_t rows_left) {
-  if (rows_left >= 3 * kTileRows) return kTileRows;
-  return static_cast<int>(ceil_div(rows_left, ceil_div(rows_left, kTileRows)));
-}
-
 // A block of the result, in registers. Each sum is taken in order and touches no other row, so a
 // row's result does not depend on the tile that it falls in.
 template <int Rows>
@@ -51,15 +45,6 @@ template <int Rows>
 TAILRACE_INLINE void clear(Tile<Rows>& tile) {
   TAILRACE_UNROLL for (int r = 0; r < Rows; ++r) {
     TAILRACE_UNROLL for (int v = 0; v < kTileVectors; ++v) tile.sums[r][v] = Vec{};
-  }
-}
-
-template <int Rows>
-TAILRACE_INLINE void load(Tile<Rows>& tile, const float* from, int64_t stride) {
-  TAILRACE_UNROLL for (int r = 0; r < Rows; ++r) {
-    TAILRACE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-      tile.sums[r][v] = load(from + r * stride + v * kLanes);
-    }
   }
 }
 
