@@ -82,8 +82,8 @@ class Builder:
         project = self.backend.gated_linear(matrix(gate), matrix(up))
         if not gate.bias:
             return project
-        append_ones = self._append_ones
-        return lambda x: project(append_ones(x))
+        append_one = self._append_one
+        return lambda x: project(append_one(x))
 
     def experts(self, name: str, shape: ExpertShape, count: int) -> RunExperts:
         """Their weights are read by `pool.load`, once the whole model is built."""
@@ -138,13 +138,15 @@ class Builder:
         return torch.cat([bias if rows is None else bias[rows] for bias, rows in stored])
 
     @cached_property
-    def _append_ones(self) -> Linear:
+    def _append_one(self) -> Linear:
         """Gated products take no bias. The few models with one get it as a column of weights."""
         width = self.config.hidden_size
         identity = torch.eye(
             width + _BIAS_COLUMNS, width, dtype=self.backend.dtype, device=self.backend.device
         )
-        return self.backend.linear(identity, 1 - identity.sum(dim=1))
+        one = identity.new_zeros(len(identity))
+        one[width] = 1  # Alone in its group, it loses nothing when activations are rounded.
+        return self.backend.linear(identity, one)
 
 
 @dataclass(frozen=True)

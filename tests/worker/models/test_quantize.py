@@ -9,8 +9,10 @@ from tailrace.kernels.quantise import quantise
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.main import load
 from tailrace.worker.models import matrices, memory
+from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model
+from tailrace.worker.models.projection import Projection
 from tailrace.worker.models.weights import Weights
 from tailrace.worker.settings import WorkerSettings
 from tests.support.checkpoints import tiny_checkpoint
@@ -99,6 +101,18 @@ def test_logits_are_identical_with_an_expert_cache(folders, family, scheme, size
         actual = our_logits(folder, backend, SEQUENCES, quantize=scheme, expert_cache=size)
     assert 0 < logs[-1]["cached"] < logs[-1]["experts"]
     torch.testing.assert_close(actual, expected, atol=0, rtol=0)
+
+
+def test_rounding_activations_does_not_shrink_a_gated_bias(folders):
+    checkpoint, outputs = Checkpoint.open(str(folders["llama"])), []
+    names = ("model.layers.0.mlp.gate_proj", "model.layers.0.mlp.up_proj")
+    gate, up = (Projection(name, 72, 64, bias=True) for name in names)
+    for kernels in ("reference", "native"):
+        source = matrices.Matrices(Weights(folders["llama"]), cpu_backend(kernels), "int8")
+        project = Builder(checkpoint.config, source, 16).gated_linear(gate, up)
+        outputs.append(project(torch.zeros(1, 64)))
+    assert outputs[0].all()
+    torch.testing.assert_close(*outputs, atol=0, rtol=1e-4)
 
 
 def test_large_matrix_is_never_read_whole(folders, monkeypatch):
