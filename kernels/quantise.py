@@ -55,20 +55,24 @@ def _round_to_int8(groups: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _round_to_int4(groups: Tensor) -> tuple[Tensor, Tensor]:
-    """Fits a scale to each of a few sets of codes by least squares, and keeps the closest fit."""
+    """Tries a few sets of codes, and keeps the one that points most nearly along the group."""
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     extreme = torch.where(high > -low, high, low)
     extreme = torch.where(extreme.abs() < _TINY, _TINY, extreme)
     unit, codes = groups / extreme, torch.empty_like(groups)
-    best, fitted = torch.zeros_like(extreme), torch.ones_like(extreme)
+    best, chosen = torch.zeros_like(extreme), torch.full_like(extreme, _EXTREMES[0])
     for code in _EXTREMES:
         torch.mul(unit, code, out=codes).round_().clamp_(-8, 7)
         length = torch.linalg.vector_norm(codes, dim=-1, keepdim=True)
-        along = codes.mul_(unit).sum(-1, keepdim=True).div_(length)
-        closer = along.abs() > best  # Never for a group of zeros, where it is NaN.
-        best, fitted = along.abs().where(closer, best), (along / length).where(closer, fitted)
-    scales = (extreme * fitted).bfloat16().float()
-    return (groups / scales).round_().clamp_(-8, 7), scales
+        along = codes.mul_(unit).sum(-1, keepdim=True).div_(length).abs_()
+        closer = along > best  # Never for a group of zeros, where it is NaN.
+        best, chosen = along.where(closer, best), chosen.masked_fill_(closer, code)
+    torch.mul(unit, chosen, out=codes).round_().clamp_(-8, 7)
+    # This scale leaves an error at right angles to the weights. Least squares would shrink every
+    # matrix a little, and that adds up over the layers.
+    overlap = (codes * unit).sum(-1, keepdim=True)
+    fitted = (unit.square_().sum(-1, keepdim=True) / overlap).masked_fill_(overlap == 0, 1)
+    return codes, (extreme * fitted).bfloat16().float()
 
 
 _ROUNDINGS: dict[Scheme, Callable[[Tensor], tuple[Tensor, Tensor]]] = {
