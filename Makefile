@@ -20,7 +20,7 @@ BASE := .venv/.base
 DEV := .venv/.dev
 CUDA := .venv/.cuda
 
-.PHONY: run test suite weights test-cuda chaos lint types format docs redis clean
+.PHONY: run test weights test-cuda chaos lint types format docs redis clean
 
 run: redis $(BASE) $(PACKAGE)
 ifneq ($(GPU),)
@@ -28,9 +28,7 @@ ifneq ($(GPU),)
 endif
 	@exec $(BIN)/tailrace serve $(ARGS)
 
-test: lint suite
-
-suite: redis $(PACKAGE) $(DEV)
+test: redis lint
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 # The tests fetch these themselves, but idle while they do.
