@@ -1,25 +1,31 @@
-"""Output tokens a second with drafts and without, in turns, through HTTP and Redis.
+"""How much faster one stream decodes with drafts than without. The tokens must be equal.
 
     python -m benchmarks.speculation
     python -m benchmarks.speculation --model HuggingFaceTB/SmolLM2-1.7B-Instruct \
         --draft-model HuggingFaceTB/SmolLM2-135M-Instruct --tokens 64
 
-Other flags, such as `--quantize int8`, go to both workers. Speed is that of one stream, from its
-first token to its last. The texts must be equal.
+Two engines share one copy of the weights, and whichever is behind takes the next step. Two servers
+could not show a cost of a few percent: their speeds differ by more, with the memory that each gets.
 """
 
 from __future__ import annotations
 
 import argparse
-import statistics
-import tempfile
+import functools
+import logging
 import time
-from pathlib import Path
-from typing import NamedTuple
+from unittest import mock
 
-from benchmarks.expert_cache import next_report
-from tests.support.deployment import MODEL, Deployment
-from tests.support.processes import RedisServer
+import structlog
+
+from tailrace.kernels.quantise import PACKINGS
+from tailrace.kernels.select import select_backend, usable_cores
+from tailrace.worker.engine import build
+from tailrace.worker.engine.engine import Engine
+from tailrace.worker.models.checkpoint import Checkpoint
+from tailrace.worker.text.tokenizer import Tokenizer
+from tests.support.models import SMOL
+from tests.worker.engine.support import sequence
 
 CODE = '''\
 def summarise(orders, threshold):
@@ -64,83 +70,80 @@ PROSE = [
 TASKS = {"edit": (EDITS, 0.0), "prose": (PROSE, 0.0), "sampled prose": (PROSE, 0.8)}
 
 
-class Answer(NamedTuple):
-    text: str
-    speed: float
-
-
-class Server:
-    def __init__(self, deployment: Deployment, model: str, flags: list[str]) -> None:
-        self._deployment = deployment
-        self._gateway, worker = deployment.gateway(), deployment.worker(model, *flags)
-        self._gateway.wait_ready()
-        worker.wait_ready()
-
-    def ask(self, prompt: str, temperature: float, tokens: int) -> Answer:
-        *chunks, (ended, last) = (
-            (time.perf_counter(), chunk)
-            for chunk in self._gateway.client.completions.create(
-                model=MODEL,
-                prompt=prompt,
-                temperature=temperature,
-                seed=0,
-                max_tokens=tokens,
-                stream=True,
-                stream_options={"include_usage": True},
-            )
-        )
-        text = "".join(chunk.choices[0].text for _, chunk in chunks)
-        return Answer(text, (last.usage.completion_tokens - 1) / (ended - chunks[0][0]))
-
-    def counts(self) -> tuple[int, int]:
-        report = next_report(self._deployment)
-        return report["accepted_tokens"], report["drafted_tokens"]
-
-
-def compare(plain: Server, drafting: Server, task: str, tokens: int) -> int:
-    """Returns how many of the texts differ."""
-    prompts, temperature = TASKS[task]
-    before, pairs = drafting.counts(), []
-    for turn, prompt in enumerate(prompts):
-        order = (drafting, plain) if turn % 2 else (plain, drafting)
-        answers = {server: server.ask(prompt, temperature, tokens) for server in order}
-        pairs.append((answers[plain], answers[drafting]))
-    accepted, drafted = (now - then for now, then in zip(drafting.counts(), before, strict=True))
-    off, on = (statistics.median(one.speed for one in side) for side in zip(*pairs, strict=True))
-    ratios = [fast.speed / slow.speed for slow, fast in pairs]
-    print(
-        f"  {task}: {off:.1f} tokens/s off, {on:.1f} on; ratio {statistics.median(ratios):.2f} "
-        f"({min(ratios):.2f} to {max(ratios):.2f}); {accepted} of {drafted} drafted were accepted",
-        flush=True,
+def build_pair(checkpoint: Checkpoint, options: argparse.Namespace) -> tuple[Engine, Engine]:
+    backend = select_backend(
+        device="cpu",
+        dtype="bfloat16",
+        kernels="native",
+        threads=options.threads,
+        stored_dtype=checkpoint.dtype,
+        shapes=checkpoint.shapes,
     )
-    return sum(slow.text != fast.text for slow, fast in pairs)
+    engine = functools.partial(
+        build.build_engine,
+        checkpoint,
+        backend,
+        max_model_len=1024,
+        kv_cache_size=2**29,
+        quantize=options.quantize,
+    )
+    drafts = Checkpoint.open(options.draft_model) if options.draft_model else "ngram"
+    drafting, _ = engine(drafts=drafts)
+    with mock.patch.object(build, "load_model", return_value=drafting.model):
+        return engine()[0], drafting
+
+
+def race(
+    engines: tuple[Engine, Engine], prompt: list[int], temperature: float, tokens: int, stops: set
+) -> float:
+    """The ratio of their times from the first token to the last."""
+    sampling = {"temperature": temperature, "seed": 0}
+    answers = {engine: sequence(prompt, tokens, sampling=sampling) for engine in engines}
+    seconds = dict.fromkeys(engines, 0.0)
+    for engine, answer in answers.items():
+        engine.add(answer)
+    # What a model writes past its end token is no ordinary text.
+    while going := [
+        engine
+        for engine, answer in answers.items()
+        if engine.scheduler.sequences and stops.isdisjoint(answer.controller.tokens)
+    ]:
+        engine = min(going, key=lambda engine: answers[engine].generated)
+        is_timed, started = answers[engine].generated > 0, time.perf_counter()
+        engine.step()
+        seconds[engine] += is_timed * (time.perf_counter() - started)
+    for engine, answer in answers.items():
+        engine.abort(answer)
+        if answer.controller.error:
+            raise answer.controller.error
+    plain, drafted = (answer.controller.tokens for answer in answers.values())
+    if plain != drafted[: len(plain)]:
+        raise SystemExit("The drafts changed the answer")
+    return seconds[engines[0]] / seconds[engines[1]]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=SMOL)
     parser.add_argument("--draft-model", help="Unset, drafts come from prompt look-up.")
+    parser.add_argument("--quantize", choices=PACKINGS)
     parser.add_argument("--tokens", type=int, default=128)
-    parser.add_argument("--threads", default="2")
-    options, flags = parser.parse_known_args()
-    flags += ["--threads", options.threads, "--kv-cache-size", "512MiB", "--max-model-len", "1024"]
-    drafts = ["--speculate", "ngram"]
-    if options.draft_model:
-        drafts = ["--draft-model", options.draft_model]
-    with (
-        tempfile.TemporaryDirectory() as name,
-        RedisServer(Path(name)) as redis,
-        Deployment(Path(name), redis.url, "off") as off,
-        Deployment(Path(name), redis.url, "on") as on,
-    ):
-        servers = Server(off, options.model, flags), Server(on, options.model, flags + drafts)
-        for server in servers:
-            server.ask("Once upon a time", 0.0, 16)
-        print(options.model, *drafts)
-        differing = sum(compare(*servers, task, options.tokens) for task in TASKS)
-    if differing:
-        raise SystemExit(f"{differing} of the texts differ")
-    print("Every text is the same")
+    parser.add_argument("--threads", type=int, default=usable_cores())
+    options = parser.parse_args()
+    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.WARNING))
+    checkpoint = Checkpoint.open(options.model)
+    tokenizer, stops = Tokenizer.load(checkpoint.folder), set(checkpoint.stop_ids)
+    engines = build_pair(checkpoint, options)
+    for task, (texts, temperature) in TASKS.items():
+        before = engines[1].counters()
+        prompts = [tokenizer.encode(text, add_special_tokens=False) for text in texts]
+        ratios = sorted(race(engines, x, temperature, options.tokens, stops) for x in prompts)
+        accepted, drafted = (
+            engines[1].counters()[name] - before[name]
+            for name in ("accepted_tokens", "drafted_tokens")
+        )
+        shown = ", ".join(f"{ratio:.3f}" for ratio in ratios)
+        print(f"{task}: {shown} times as fast; {accepted} of {drafted} drafts accepted", flush=True)
 
 
 if __name__ == "__main__":
