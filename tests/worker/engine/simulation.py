@@ -76,6 +76,22 @@ class Simulation:
         self._check_pools()
         return self._slices
 
+    def play(self, events):
+        """Step after each event, and run to the end. Returns the sequences not aborted."""
+        added = []
+        for event in events:
+            live = self.scheduler.sequences
+            if isinstance(event, dict):
+                added.append(self.add(**event))
+            elif event == "fault":
+                self.fault = True
+            elif event != "step" and live:
+                added.remove(aborted := live[event % len(live)])
+                self.engine.abort(aborted)
+            self.step()
+        self.finish()
+        return added
+
     def finish(self, limit=3000):
         for _ in range(limit):
             if not self.scheduler.sequences:

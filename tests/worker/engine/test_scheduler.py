@@ -59,18 +59,7 @@ def test_no_order_of_events_leaks_state_corrupts_it_or_starves_a_sequence(
     window_pages = pages_in_reach(window, PAGE) + spare_window_pages
     budget = {"sequences": sequences, "tokens": sequences + spare, "starvation_steps": 4}
     world = simulate(mix, pages, window_pages, window, slots, promoted_tokens=2, **budget)
-    added = []
-    for event in events:
-        live = world.scheduler.sequences
-        if isinstance(event, dict):
-            added.append(world.add(**event))
-        elif event == "fault":
-            world.fault = True
-        elif event != "step" and live:
-            added.remove(aborted := live[event % len(live)])
-            world.engine.abort(aborted)
-        world.step()
-    world.finish()
+    added = world.play(events)
     for s in added:
         if {RAISES, POISONS}.isdisjoint(s.tokens):
             assert len(s.controller.tokens) == s.controller.count

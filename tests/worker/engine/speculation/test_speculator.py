@@ -74,18 +74,7 @@ def test_no_draft_changes_an_answer_or_leaves_a_trace_in_the_state(
     world = simulate(
         mix, pages, window_pages, window, slots, proposer=seer, max_length=LONGEST, **options
     )
-    added = []
-    for event in events:
-        live = world.scheduler.sequences
-        if isinstance(event, dict):
-            added.append(world.add(**event))
-        elif event == "fault":
-            world.fault = True
-        elif event != "step" and live:
-            added.remove(aborted := live[event % len(live)])
-            world.engine.abort(aborted)
-        world.step()
-    world.finish()
+    added = world.play(events)
     for s in added:
         if {RAISES, POISONS}.isdisjoint(s.tokens[: s.prompt_length]):
             assert len(s.controller.tokens) == s.controller.count
