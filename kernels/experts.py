@@ -18,12 +18,16 @@ class Router:
 
     Of equals, the first wins. A pick's weight is its probability, without the bias. Logits past
     the first `experts` stand for skipping the layer, and give `NO_EXPERT`.
+
+    Where a device has only the experts `held`, they are numbered from the first of these. Any other
+    pick is `NO_EXPERT`, and still counts when the weights are normalised.
     """
 
     experts: int
     top_k: int
     normalise: bool  # Makes the weights of the picks add up to one.
     bias: Tensor | None = None  # Float32.
+    held: range | None = None
 
 
 class Routing(NamedTuple):

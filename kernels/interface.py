@@ -187,6 +187,12 @@ class Backend(Protocol):
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
         """`x[rows]`."""
 
+    def select_columns(self, x: Tensor, columns: Tensor) -> Tensor:
+        """`x[:, columns]`. The indices are int64, and the same at every step."""
+
+    def join_columns(self, parts: Sequence[Tensor]) -> Tensor:
+        """`[tokens, width]` tensors of one dtype, side by side."""
+
     def page_bytes(self, shape: State) -> int:
         """The size of one page, or one slot, of one layer."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
@@ -9,7 +10,10 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-Codes = Literal["int8", "int4"]
+Codes = Literal["int8", "int4", "fp8", "fp4"]  # The floats are E4M3 and E2M1.
+
+GROUPS = (16, 32, 64, 128)
+"""The sizes of group that back ends take. A wider one is kept as several with the same scale."""
 
 RUN = 16
 """The number of neighbouring codes that `Packing.max_norm` speaks of."""
@@ -21,18 +25,33 @@ class Coding(NamedTuple):
     decode: Callable[[Tensor], Tensor]
 
 
-def _to_nibbles(values: Tensor) -> Tensor:
-    """Each is its value plus 8, and the first of a pair is the low half of the byte."""
+_FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+
+def _nibbles(codes: Tensor) -> Tensor:
+    """The first of a pair is the low half of the byte."""
+    return torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2)
+
+
+def _to_int4(values: Tensor) -> Tensor:
+    """Each nibble is its value plus 8."""
     return torch.add(values[..., ::2], values[..., 1::2], alpha=16).add_(8 * 17).to(torch.uint8)
 
 
-def _from_nibbles(codes: Tensor) -> Tensor:
-    return torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2).view(torch.int8) - 8
+def _to_fp4(values: Tensor) -> Tensor:
+    magnitudes = torch.bucketize(values.abs().float(), _FP4[:8].to(values.device))
+    return _to_int4(magnitudes - 8 * (values >= 0))
+
+
+def _byte(dtype: torch.dtype) -> Coding:
+    return Coding(8, lambda x: x.to(dtype).view(torch.uint8), lambda x: x.view(dtype))
 
 
 CODINGS: dict[Codes, Coding] = {
-    "int8": Coding(8, lambda x: x.to(torch.int8).view(torch.uint8), lambda x: x.view(torch.int8)),
-    "int4": Coding(4, _to_nibbles, _from_nibbles),
+    "int8": _byte(torch.int8),
+    "int4": Coding(4, _to_int4, lambda x: _nibbles(x).view(torch.int8) - 8),
+    "fp8": _byte(torch.float8_e4m3fn),
+    "fp4": Coding(4, _to_fp4, lambda x: _FP4.to(x.device)[_nibbles(x).int()]),
 }
 
 
@@ -40,10 +59,12 @@ CODINGS: dict[Codes, Coding] = {
 class Packing:
     codes: Codes
     group: int  # Neighbouring inputs of one output that share a scale.
-    scale_dtype: torch.dtype
-    rounds_activations: bool  # Lets a back end round them to 8 bits, for integer products.
+    scale_dtype: torch.dtype  # Of 16 or 32 bits; for fp4 codes, float8_e4m3fn or float8_e8m0fnu.
+    rounds_activations: bool = False  # Lets a back end round them to 8 bits, for integer products.
     # A promise about the Euclidean length of each `RUN` of codes, which bounds their products.
     max_norm: int | None = None
+    has_zeros: bool = False  # Only integer codes may.
+    has_row_scales: bool = False
 
     def groups(self, inputs: int) -> int:
         return -(-inputs // self.group)
@@ -53,36 +74,56 @@ class Packing:
         return self.groups(inputs) * self.group * CODINGS[self.codes].bits // 8
 
     def nbytes(self, outputs: int, inputs: int) -> int:
-        scale_bytes = self.groups(inputs) * self.scale_dtype.itemsize
-        return outputs * (self.code_bytes(inputs) + scale_bytes)
+        parts = self.parts(inputs).values()
+        return outputs * sum(dtype.itemsize * width for dtype, width in parts)
+
+    def parts(self, inputs: int) -> dict[str, tuple[torch.dtype, int]]:
+        """The dtype and width of each tensor that a `Packed` has."""
+        parts = {
+            "codes": (torch.uint8, self.code_bytes(inputs)),
+            "scales": (self.scale_dtype, self.groups(inputs)),
+        }
+        if self.has_zeros:
+            parts["zeros"] = torch.int8, self.groups(inputs)
+        if self.has_row_scales:
+            parts["row_scales"] = torch.float32, 1
+        return parts
 
 
 @dataclass(frozen=True)
 class Packed:
-    """An `[outputs, inputs]` matrix. Codes for zero fill up each row's last group."""
+    """An `[outputs, inputs]` matrix. Each row's last group is filled up with finite codes."""
 
     packing: Packing
     inputs: int
     codes: Tensor  # `[outputs, bytes]`, uint8.
     scales: Tensor  # `[outputs, groups]`.
+    zeros: Tensor | None = None  # `[outputs, groups]`, int8: the value that stands for zero.
+    row_scales: Tensor | None = None  # `[outputs, 1]`, float32.
 
     def __post_init__(self) -> None:
-        packing, outputs = self.packing, len(self.codes)
-        for name, given, dtype, width in (
-            ("codes", self.codes, torch.uint8, packing.code_bytes(self.inputs)),
-            ("scales", self.scales, packing.scale_dtype, packing.groups(self.inputs)),
-        ):
-            if given.dtype != dtype or given.shape != (outputs, width):
+        wanted = self.packing.parts(self.inputs)
+        if self.parts.keys() != wanted.keys():
+            raise ValueError(f"{self.packing} has {list(wanted)}, not {list(self.parts)}")
+        for name, given in self.parts.items():
+            dtype, width = wanted[name]
+            if given.dtype != dtype or given.shape != (len(self), width):
                 raise ValueError(
                     f"the {name} of a packed {list(self.shape)} matrix must be {dtype} "
-                    f"{[outputs, width]}, not {given.dtype} {list(given.shape)}"
+                    f"{[len(self), width]}, not {given.dtype} {list(given.shape)}"
                 )
 
     @staticmethod
     def empty(packing: Packing, outputs: int, inputs: int, device: torch.device) -> Packed:
-        codes = torch.empty(outputs, packing.code_bytes(inputs), dtype=torch.uint8, device=device)
-        scales = codes.new_empty(outputs, packing.groups(inputs), dtype=packing.scale_dtype)
-        return Packed(packing, inputs, codes, scales)
+        parts = {
+            name: torch.empty(outputs, width, dtype=dtype, device=device)
+            for name, (dtype, width) in packing.parts(inputs).items()
+        }
+        return Packed(packing, inputs, **parts)
+
+    @property
+    def parts(self) -> dict[str, Tensor]:
+        return {name: part for name, part in vars(self).items() if isinstance(part, Tensor)}
 
     @property
     def shape(self) -> torch.Size:
@@ -97,23 +138,42 @@ class Packed:
 
     def __getitem__(self, rows: slice | Tensor) -> Packed:
         """A slice is a view, as of a tensor."""
-        return replace(self, codes=self.codes[rows], scales=self.scales[rows])
+        return self._map(lambda part: part[rows])
 
     def to(self, device: torch.device) -> Packed:
-        return replace(self, codes=self.codes.to(device), scales=self.scales.to(device))
+        return self._map(lambda part: part.to(device))
+
+    def columns(self, start: int, stop: int) -> Packed:
+        """A copy, with the same values. Its groups are smaller if `start` lies inside one."""
+        packing = replace(self.packing, group=math.gcd(self.packing.group, start))
+        if packing.group < min(GROUPS[0], self.packing.group):
+            raise ValueError(f"a packed row can be cut at multiples of {GROUPS[0]}, not at {start}")
+        first, repeats = start // packing.group, self.packing.group // packing.group
+        groups = torch.arange(packing.groups(stop - start), device=self.codes.device) + first
+        codes = self.codes[:, packing.code_bytes(start) : packing.code_bytes(stop)].clone()
+        zeros = None if self.zeros is None else self.zeros[:, groups // repeats]
+        scales = self.scales[:, groups // repeats]
+        return Packed(packing, stop - start, codes, scales, zeros, self.row_scales)
 
     def copy_(self, other: Matrix) -> None:
         source = require_packing(other, self.packing)
         if source.shape != self.shape:
             raise ValueError(f"a matrix must be {list(self.shape)}, not {list(source.shape)}")
-        self.codes.copy_(source.codes)
-        self.scales.copy_(source.scales)
+        for name, part in self.parts.items():
+            part.copy_(source.parts[name])
 
     def unpack(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Each code's value times its group's scale."""
+        """Each code's value, less its group's zero, times its group's scale and its row's."""
         values = CODINGS[self.packing.codes].decode(self.codes).float()
-        groups = values.view(*self.scales.shape, self.packing.group).mul_(self.scales[..., None])
-        return groups.flatten(1)[:, : self.inputs].to(dtype)
+        groups = values.view(*self.scales.shape, self.packing.group)
+        if self.zeros is not None:
+            groups.sub_(self.zeros[..., None])
+        rows = groups.mul_(self.scales.float()[..., None]).flatten(1)[:, : self.inputs]
+        return (rows if self.row_scales is None else rows.mul_(self.row_scales)).to(dtype)
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> Packed:
+        parts = {name: change(part) for name, part in self.parts.items()}
+        return Packed(self.packing, self.inputs, **parts)
 
 
 Matrix = Tensor | Packed
@@ -143,5 +203,5 @@ def concatenate(matrices: Sequence[Matrix]) -> Matrix:
     parts = [require_packing(matrix, first.packing) for matrix in matrices]
     if any(part.inputs != first.inputs for part in parts):
         raise ValueError(f"cannot join rows of {[part.inputs for part in parts]} inputs")
-    codes, scales = torch.cat([x.codes for x in parts]), torch.cat([x.scales for x in parts])
-    return replace(first, codes=codes, scales=scales)
+    joined = {name: torch.cat([x.parts[name] for x in parts]) for name in first.parts}
+    return Packed(first.packing, first.inputs, **joined)

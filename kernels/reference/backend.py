@@ -111,6 +111,12 @@ class ReferenceBackend:
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
         return x[rows]
 
+    def select_columns(self, x: Tensor, columns: Tensor) -> Tensor:
+        return x.index_select(1, columns)
+
+    def join_columns(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(tuple(parts), dim=1)
+
     def page_bytes(self, shape: State) -> int:
         if isinstance(shape, Recurrent):
             return math.prod(shape.size) * torch.float32.itemsize

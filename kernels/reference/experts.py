@@ -20,7 +20,9 @@ def route(logits: Tensor, router: Router) -> Routing:
     weights = probabilities.gather(-1, picks)
     if router.normalise:
         weights = weights / weights.sum(dim=-1, keepdim=True)
-    return Routing(picks.masked_fill(picks >= router.experts, NO_EXPERT).int(), weights)
+    held = range(router.experts) if router.held is None else router.held
+    elsewhere = (picks < held.start) | (picks >= held.stop)
+    return Routing((picks - held.start).masked_fill(elsewhere, NO_EXPERT).int(), weights)
 
 
 def mix(outputs: Tensor, routing: Routing) -> Tensor:

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tailrace.kernels.packed import Packed, Packing, concatenate
+from tailrace.kernels.packed import CODINGS, Packed, Packing, concatenate
 from tailrace.kernels.quantise import PACKINGS, quantise
 from tailrace.kernels.reference import linear
 from tests.kernels.native_backends import REFERENCE, noise
@@ -19,6 +19,33 @@ def test_a_weight_is_its_code_times_its_groups_scale(codes, stored, values):
     packed = Packed(packing, 3, torch.tensor([stored], dtype=torch.uint8), scales)
     assert packed.unpack().tolist() == [[2 * values[0], 2 * values[1], -0.5 * values[2]]]
     assert packed.nbytes == len(stored) + 8
+
+
+def test_a_zero_and_a_rows_scale_apply_too():
+    packing = Packing("int4", 2, torch.float16, has_zeros=True, has_row_scales=True)
+    codes, scales = torch.tensor([[0x79]], dtype=torch.uint8), torch.tensor([[2.0]]).half()
+    zeros, row_scales = torch.tensor([[-3]], dtype=torch.int8), torch.tensor([[0.25]])
+    packed = Packed(packing, 2, codes, scales, zeros, row_scales)
+    assert packed.unpack().tolist() == [[2.0, 1.0]]
+    assert packed.nbytes == 1 + 2 + 1 + 4
+
+
+def test_four_bit_floats_have_their_sign_in_the_highest_bit():
+    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.5, -6])
+    codes = CODINGS["fp4"].encode(values)
+    assert codes.tolist() == [0x10, 0x32, 0x54, 0x76, 0xF9]
+    assert torch.equal(CODINGS["fp4"].decode(codes), values)
+
+
+@every_scheme
+@pytest.mark.parametrize(("start", "stop", "group"), [(0, 48, 32), (32, 90, 32), (48, 90, 16)])
+def test_columns_are_cut_without_rounding(scheme, start, stop, group):
+    packed = quantise(noise(3, 90), scheme)
+    part = packed.columns(start, stop)
+    assert part.packing.group == group
+    assert torch.equal(part.unpack(), packed.unpack()[:, start:stop])
+    with pytest.raises(ValueError, match="multiples of 16, not at 8"):
+        packed.columns(8, stop)
 
 
 @every_scheme
