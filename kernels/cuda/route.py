@@ -16,6 +16,7 @@ def route(logits: Tensor, router: Router) -> Routing:
     experts = logits.new_empty(tokens, router.top_k, dtype=torch.int32)
     weights = logits.new_empty(tokens, router.top_k, dtype=torch.float32)
     rows = rows_at_once(width)
+    held = range(router.experts) if router.held is None else router.held
     _route[(blocks(tokens, rows),)](
         logits,
         logits.stride(),
@@ -24,7 +25,8 @@ def route(logits: Tensor, router: Router) -> Routing:
         weights,
         tokens,
         WIDTH=width,
-        EXPERTS=router.experts,
+        FIRST=held.start,
+        END=held.stop,
         TOP_K=router.top_k,
         NORMALISE=router.normalise,
         ROWS=rows,
@@ -42,7 +44,8 @@ def _route(
     weights,
     tokens,
     WIDTH: tl.constexpr,
-    EXPERTS: tl.constexpr,
+    FIRST: tl.constexpr,
+    END: tl.constexpr,
     TOP_K: tl.constexpr,
     NORMALISE: tl.constexpr,
     ROWS: tl.constexpr,
@@ -68,5 +71,6 @@ def _route(
     picked = rank < TOP_K
     if NORMALISE:
         probability /= tl.sum(tl.where(picked, probability, 0.0), 1)[:, None]
-    tl.store(experts + token * TOP_K + rank, tl.where(column < EXPERTS, column, _NO_EXPERT), picked)
+    expert = tl.where((column >= FIRST) & (column < END), column - FIRST, _NO_EXPERT)
+    tl.store(experts + token * TOP_K + rank, expert, picked)
     tl.store(weights + token * TOP_K + rank, probability, picked)

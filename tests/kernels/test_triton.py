@@ -109,6 +109,12 @@ def test_routing_equals_the_reference_ties_included(on, width, experts, top_k, n
     torch.testing.assert_close(route(logits, router), on.reference.route(logits, router))
 
 
+@pytest.mark.parametrize("held", [range(3), range(3, 5), range(5, 8)], ids=str)
+def test_routing_numbers_the_experts_held_and_skips_the_rest(on, held):
+    logits, router = on.view(19, 9), Router(8, 3, True, held=held)
+    torch.testing.assert_close(route(logits, router), on.reference.route(logits, router))
+
+
 def test_routing_of_nan_stays_in_range(on):
     routing = route(on.view(2, 5) * torch.nan, Router(5, 2, True))
     assert routing.experts.tolist() == [[0, 1]] * 2
