@@ -34,6 +34,8 @@ enum class Op : int64_t {
   kGate,
   kMixHeads,
   kPackCodes,
+  kSelectColumns,
+  kCopy,
 };
 
 enum class Activation { kSilu, kSigmoid, kGelu };

@@ -126,7 +126,8 @@ class NativeBackend:
         bias = optional("bias", router.bias, width)
         experts = self._machine.output(tokens, router.top_k, dtype=torch.int32)
         weights = self._machine.output(tokens, router.top_k)
-        parameters = (router.experts, router.normalise)
+        held = range(router.experts) if router.held is None else router.held
+        parameters = (held.start, held.stop, router.normalise)
         self._machine.submit(Call(Op.ROUTE, [experts, weights, logits], [bias], parameters))
         return Routing(experts, weights)
 
@@ -149,6 +150,23 @@ class NativeBackend:
         check("rows", rows, (None,), torch.int64)
         out = self._machine.output(len(rows), *x.shape[1:])
         self._machine.submit(Call(Op.SELECT, [out, x, rows]))
+        return out
+
+    def select_columns(self, x: Tensor, columns: Tensor) -> Tensor:
+        check("x", x, (None, None))
+        check("columns", columns, (None,), torch.int64)
+        out = self._machine.output(len(x), len(columns))
+        self._machine.submit(Call(Op.SELECT_COLUMNS, [out, x], [columns.contiguous()]))
+        return out
+
+    def join_columns(self, parts: Sequence[Tensor]) -> Tensor:
+        dtype = torch.int32 if parts[0].dtype == torch.int32 else torch.float32
+        for part in parts:
+            check("a part", part, (len(parts[0]), None), dtype)
+        widths = [part.shape[1] for part in parts]
+        out = self._machine.output(len(parts[0]), sum(widths), dtype=dtype)
+        for place, part in zip(out.split_with_sizes(widths, dim=1), parts, strict=True):
+            self._machine.submit(Call(Op.COPY, [place, part]))
         return out
 
     def page_bytes(self, shape: State) -> int:

@@ -51,6 +51,8 @@ class Op(enum.IntEnum):
     GATE = 18
     MIX_HEADS = 19
     PACK_CODES = 20
+    SELECT_COLUMNS = 21
+    COPY = 22
 
 
 class Call(NamedTuple):

@@ -95,6 +95,7 @@ def test_every_float16_is_widened_exactly():
         (5, Router(5, 5, normalise=True)),
         (17, Router(16, 1, normalise=False, bias=noise(17, seed=1) / 20)),
         (131, Router(120, 10, normalise=True)),
+        (9, Router(8, 3, normalise=True, held=range(2, 6))),
     ],
 )
 def test_routing_matches_the_reference_with_ties_and_nan(isa, width, router):

@@ -158,3 +158,14 @@ def test_elementwise_operations_match_the_reference(isa, shape):
     for name, *arguments in calls:
         expected = getattr(REFERENCE, name)(*arguments)
         assert_close(getattr(native(isa), name)(*arguments), expected, atol=2e-5, rtol=1e-5)
+
+
+def test_columns_are_selected_and_joined(isa):
+    backend, x, columns = native(isa), noise(5, 40)[:, 3:], torch.tensor([36, 9, 0, 9, 0, 9])[::2]
+    assert torch.equal(backend.select_columns(x, columns), x[:, columns])
+    with pytest.raises(ValueError, match="column 37 is out of range"):
+        backend.select_columns(x, columns + 1)
+    for parts in ([x, x[:, 4:5], x[:, :20]], [x.int(), x[:, :2].int()]):
+        assert torch.equal(backend.join_columns(parts), torch.cat(parts, dim=1))
+    with pytest.raises(ValueError, match=r"a part must be torch.float32 \[5, any\]"):
+        backend.join_columns([x, x[1:]])

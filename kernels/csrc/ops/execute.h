@@ -51,6 +51,10 @@ void execute_as(Context& context, Op op, const View* v, const double* parameters
       return rope(context, v[0], v[1], v[2], v[3], v[4]);
     case Op::kSelect:
       return select_rows(context, v[0], v[1], v[2]);
+    case Op::kSelectColumns:
+      return select_columns(context, v[0], v[1], v[2].at<int64_t>());
+    case Op::kCopy:
+      return copy_rows(context, v[0], v[1]);
     case Op::kAttention:
       return (whole(2) ? attend<Byte> : attend<T>)(context, v[0], v[1], v[2], v[3], v[5],
                                                    v[4].at<int64_t>(), {whole(1)}, v[6].at(),
@@ -69,7 +73,7 @@ void execute_as(Context& context, Op op, const View* v, const double* parameters
       return delta_rule(context, {v[0], v[1], v[2], v[3], v[4], v[5], v[7].at(), v[8].at(), v[9]},
                         v[6].at<int64_t>());
     case Op::kRoute:
-      return route(context, v[0], v[1], v[2], v[3].at(), whole(0), whole(1));
+      return route(context, v[0], v[1], v[2], v[3].at(), whole(0), whole(1), whole(2));
     case Op::kMixExperts:
       return mix_experts(context, v[0], v[1], v[2], v[3]);
     case Op::kAdd:

@@ -8,3 +8,15 @@ void select_rows(Context& context, const View& out, const View& x, const View& r
     }
   });
 }
+
+void select_columns(Context& context, const View& out, const View& x, const int64_t* columns) {
+  for (int64_t i = 0; i < out.width; ++i) check_index("column", columns[i], x.width);
+  context.for_rows(out.rows, out.width, [&](int64_t row) {
+    for (int64_t i = 0; i < out.width; ++i) out.at(row)[i] = x.at(row)[columns[i]];
+  });
+}
+
+void copy_rows(Context& context, const View& out, const View& x) {
+  context.for_rows(out.rows, out.width,
+                   [&](int64_t row) { std::copy_n(x.at(row), out.width, out.at(row)); });
+}
