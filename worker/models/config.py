@@ -33,6 +33,7 @@ class Config(Struct, frozen=True, kw_only=True):
     rope_defaults: ClassVar[dict[str, Any]] = {}
     centred_norms: ClassVar[bool] = False  # Norms scale by `1 + weight`.
     sinks: ClassVar[bool] = False
+    split_fields: ClassVar[tuple[str, ...]] = ("num_attention_heads",)  # Ranks divide these.
 
     vocab_size: Count
     hidden_size: Count
@@ -68,6 +69,11 @@ class Config(Struct, frozen=True, kw_only=True):
     @property
     def max_positions(self) -> int:
         return self.rope.reach(self.max_position_embeddings)
+
+    @property
+    def mixer_widths(self) -> list[int]:
+        """Of all heads' outputs side by side, for each kind of head."""
+        return [self.num_attention_heads * self.attention(0).head_dim]
 
     def layer_type(self, index: int) -> str:
         return self.layer_types[index] if self.layer_types else self.default_layer_type(index)

@@ -23,6 +23,11 @@ class DeltaNetConfig(Config, frozen=True, kw_only=True):
     """A model in which some layers are DeltaNet, and the rest attention."""
 
     known_layer_types: ClassVar[tuple[str, ...]] = (FULL, LINEAR)
+    split_fields: ClassVar[tuple[str, ...]] = (
+        *Config.split_fields,
+        "linear_num_key_heads",
+        "linear_num_value_heads",
+    )
 
     full_attention_interval: Count = 4
     linear_conv_kernel_dim: Annotated[int, Meta(gt=1)] = 4
@@ -43,6 +48,10 @@ class DeltaNetConfig(Config, frozen=True, kw_only=True):
     def channels(self) -> int:
         """Queries, keys and values, which go through the convolution side by side."""
         return 2 * self.key_width + self.value_width
+
+    @property
+    def mixer_widths(self) -> list[int]:
+        return [*super().mixer_widths, self.value_width]
 
     def default_layer_type(self, index: int) -> str:
         return LINEAR if (index + 1) % self.full_attention_interval else FULL

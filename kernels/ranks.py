@@ -1,0 +1,59 @@
+"""The processes that run one model together, and how they combine their results."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, distributed
+
+# gloo's own sum takes several round trips, which pay only where there is much to send.
+_MOST_BYTES_SENT_WHOLE = 1 << 18
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """One process's place in the default group of `torch.distributed`.
+
+    Every rank must make the same calls in the same order, with contiguous tensors of one shape.
+    """
+
+    rank: int = 0
+    size: int = 1
+
+    def share(self, count: int, unit: int = 1) -> range:
+        """This rank's run of `count` things, which starts at a multiple of `unit`."""
+        units = -(-count // unit)
+        start, stop = (units * rank // self.size * unit for rank in (self.rank, self.rank + 1))
+        return range(start, min(stop, count))
+
+    def sum(self, x: Tensor) -> None:
+        """In place. Every rank gets the same bits, or their routers could pick other experts."""
+        if not x.numel():
+            return
+        if not x.is_cpu or (self.size > 2 and x.nbytes > _MOST_BYTES_SENT_WHOLE):
+            distributed.all_reduce(x)
+            return
+        parts = [x if rank == self.rank else torch.empty_like(x) for rank in range(self.size)]
+        peers = [rank for rank in range(self.size) if rank != self.rank]
+        _wait(
+            *(distributed.irecv(parts[peer], peer) for peer in peers),
+            *(distributed.isend(x, peer) for peer in peers),
+        )
+        torch.add(sum(parts[1:-1], parts[0]), parts[-1], out=x)
+
+    def gather(self, x: Tensor) -> list[Tensor]:
+        """Rank 0 gets every rank's `x`, in order. The others get none."""
+        parts = [torch.empty_like(x) for _ in range(0 if self.rank else self.size)]
+        if x.numel():
+            distributed.gather(x, parts or None, dst=0)
+        return parts
+
+
+ALONE = Ranks()
+
+
+def _wait(*requests: distributed.Work | None) -> None:
+    for request in requests:
+        assert request is not None  # Only a process outside the group gets none.
+        request.wait()
