@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from tailrace.kernels.experts import ExpertShape
 from tailrace.kernels.interface import Backend, Linear, Vocabulary
-from tailrace.kernels.packed import Matrix, concatenate, require_plain
+from tailrace.worker.models import linears
 from tailrace.worker.models.config import Config
 from tailrace.worker.models.expert_files import StoredExperts
 from tailrace.worker.models.expert_pool import ExpertPool, RunExperts
+from tailrace.worker.models.linears import Weight
 from tailrace.worker.models.matrices import Matrices
 from tailrace.worker.models.projection import Projection
 from tailrace.worker.models.rope import Rope
@@ -24,7 +23,6 @@ from tailrace.worker.models.weights import Weights
 HEAD = "lm_head.weight"
 
 _NESTED_ROOTS = ("model.language_model", "model.text_model")
-_BIAS_COLUMNS = 32  # One would do, but kernels want round widths.
 
 
 def language_root(weights: Weights) -> str:
@@ -68,22 +66,13 @@ class Builder:
 
         `--quantize` leaves an `exact` one alone.
         """
-        weight = self._weight(parts, self._matrices.exact if exact else self._matrices)
-        return self.backend.linear(weight, self._bias(parts) if parts[0].bias else None)
+        matrices = self._matrices.exact if exact else self._matrices
+        weights = [self._weight(part, matrices) for part in parts]
+        return linears.linear(self.backend, weights, self._bias(parts))
 
     def gated_linear(self, gate: Projection, up: Projection) -> Linear:
-        def matrix(part: Projection) -> Matrix:
-            if not part.bias:
-                return self._weight([part], self._matrices)
-            weight = require_plain(self._weight([part], self._matrices.exact))
-            columns = functional.pad(self._bias([part])[:, None], (0, _BIAS_COLUMNS - 1))
-            return self._matrices.round(torch.cat([weight, columns], dim=1))
-
-        project = self.backend.gated_linear(matrix(gate), matrix(up))
-        if not gate.bias:
-            return project
-        append_one = self._append_one
-        return lambda x: project(append_one(x))
+        halves = self._weight(gate, self._matrices), self._weight(up, self._matrices)
+        return linears.gated_linear(self.backend, *halves, self._bias([gate, up]))
 
     def experts(self, name: str, shape: ExpertShape, count: int) -> RunExperts:
         """Their weights are read by `pool.load`, once the whole model is built."""
@@ -102,16 +91,16 @@ class Builder:
         """The embedding and the output head."""
 
         def table(name: str) -> Vocabulary:
-            self.unread.discard(name)
+            self.unread -= self._matrices.tensors(name)
             shape = self.config.vocab_size, self.config.hidden_size
-            return self.backend.vocabulary(self._matrices.of_vocabulary.read(name, *shape))
+            return self.backend.vocabulary(self._matrices.table(name, *shape))
 
         embedding = embedding_name(self._weights)
         if not self.config.tie_word_embeddings:
             return table(embedding), table(HEAD)
         # Writers keep either name for a shared tensor, or both.
         shared = table(HEAD if HEAD in self.unread and embedding not in self.unread else embedding)
-        self.unread.discard(HEAD)
+        self.unread -= self._matrices.tensors(HEAD)
         return shared, shared
 
     def rope_table(self, rope: Rope) -> Tensor:
@@ -124,29 +113,15 @@ class Builder:
         self.unread.discard(name)
         return self._weights.read(name, shape).to(self.backend.device, self.backend.dtype)
 
-    def _weight(self, parts: Sequence[Projection], matrices: Matrices) -> Matrix:
-        stored: dict[str, Matrix] = {}
-        for part in parts:
-            if part.name not in stored:
-                self.unread.discard(name := f"{part.name}.weight")
-                stored[part.name] = matrices.read(name, part.outputs, part.inputs)
-        chosen = [stored[x.name] if x.rows is None else stored[x.name][x.rows] for x in parts]
-        return concatenate(chosen) if len(chosen) > 1 else chosen[0]
+    def _weight(self, part: Projection, matrices: Matrices) -> Weight:
+        self.unread -= matrices.tensors(name := f"{part.name}.weight")
+        return matrices.read(name, part.outputs, part.inputs, part.rows)
 
-    def _bias(self, parts: Sequence[Projection]) -> Tensor:
+    def _bias(self, parts: Sequence[Projection]) -> Tensor | None:
+        if not parts[0].bias:
+            return None
         stored = ((self._tensor(f"{x.name}.bias", x.outputs), x.rows) for x in parts)
         return torch.cat([bias if rows is None else bias[rows] for bias, rows in stored])
-
-    @cached_property
-    def _append_one(self) -> Linear:
-        """Gated products take no bias. The few models with one get it as a column of weights."""
-        width = self.config.hidden_size
-        identity = torch.eye(
-            width + _BIAS_COLUMNS, width, dtype=self.backend.dtype, device=self.backend.device
-        )
-        one = identity.new_zeros(len(identity))
-        one[width] = 1  # Alone in its group, it loses nothing when activations are rounded.
-        return self.backend.linear(identity, one)
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from tailrace.kernels.interface import Backend
 from tailrace.kernels.packed import Matrix, Packed, Packing
 from tailrace.kernels.quantise import PACKINGS, Scheme, quantise
+from tailrace.worker.models.linears import Reordered, Weight
 from tailrace.worker.models.weights import Weights
 
 _READ_AT_ONCE = 1 << 22  # Weights. A vocabulary read whole would take gigabytes.
@@ -40,21 +43,53 @@ class Matrices:
             return weights * self.backend.dtype.itemsize
         return packing.nbytes(1, weights)
 
-    def read(self, name: str, outputs: int, inputs: int) -> Matrix:
-        """On the back end's device."""
+    def tensors(self, name: str) -> set[str]:
+        """The stored tensors that make up the matrix `NAME.weight`, or only accompany it."""
+        return {name}
+
+    def read(
+        self,
+        name: str,
+        outputs: int,
+        inputs: int,
+        rows: Tensor | None = None,
+        columns: range | None = None,
+    ) -> Weight:
+        """Of `[outputs, inputs]` as stored, only that part, on the back end's device."""
         shape, backend = (outputs, inputs), self.backend
-        if (packing := self.packing) is None:
-            return self.weights.read(name, shape).to(backend.device, backend.dtype)
         self.weights.check(name, shape)  # Before a wrong config can size the result.
-        packed = Packed.empty(packing, outputs, inputs, backend.device)
-        step = max(_READ_AT_ONCE // inputs, 1)
-        for first in range(0, outputs, step):
-            rows = range(first, min(first + step, outputs))
-            packed[first : rows.stop].copy_(self.round(self.weights.read_rows(name, shape, rows)))
-        return packed
+        rows = torch.arange(outputs) if rows is None else rows
+        columns = range(inputs) if columns is None else columns
+        result: Matrix
+        if (packing := self.packing) is None:
+            result = torch.empty(
+                len(rows), len(columns), dtype=backend.dtype, device=backend.device
+            )
+        else:
+            result = Packed.empty(packing, len(rows), len(columns), backend.device)
+        first = 0
+        for run in _runs(rows, max(_READ_AT_ONCE // inputs, 1)):
+            part = self.weights.read_rows(name, shape, run)[:, columns.start : columns.stop]
+            result[first : first + len(run)].copy_(self.round(part))  # type: ignore[arg-type]
+            first += len(run)
+        return result
+
+    def table(self, name: str, tokens: int, width: int, rows: Tensor | None = None) -> Matrix:
+        """A vocabulary."""
+        weight = self.of_vocabulary.read(name, tokens, width, rows)
+        assert not isinstance(weight, Reordered)
+        return weight
 
     def round(self, weight: Tensor) -> Matrix:
         """For a matrix that is not stored as one. With no scheme, it stays as and where it is."""
         if self.scheme is None:
             return weight
         return quantise(weight.to(self.backend.device), self.scheme)
+
+
+def _runs(rows: Tensor, longest: int) -> Iterator[range]:
+    """The same rows, in the same order."""
+    breaks = (rows.diff() != 1).nonzero().flatten() + 1
+    for run in rows.tensor_split(breaks):
+        for part in run.split(longest) if len(run) else ():
+            yield range(int(part[0]), int(part[-1]) + 1)

@@ -18,9 +18,12 @@ class Need(NamedTuple):
     remedy: str  # If that is too much.
 
 
-def memory_need(checkpoint: NativeCheckpoint, matrices: Matrices, expert_cache: int | None) -> Need:
-    experts, others = _sizes(checkpoint, matrices)
-    totals = {x: sum(_sizes(checkpoint, replace(matrices, scheme=x))) for x in PACKINGS}
+def memory_need(
+    checkpoint: NativeCheckpoint, matrices: Matrices, expert_cache: int | None, ranks: int = 1
+) -> Need:
+    """On each of `ranks` devices."""
+    experts, others = (size // ranks for size in _sizes(checkpoint, matrices))
+    totals = {x: sum(_sizes(checkpoint, replace(matrices, scheme=x))) // ranks for x in PACKINGS}
     smaller = [f"{x} ({gib(size)})" for x, size in totals.items() if size < experts + others]
     ways = [f"round them with --quantize {' or '.join(smaller)}"] if smaller else []
     if experts:

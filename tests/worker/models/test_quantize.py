@@ -53,8 +53,6 @@ def rounded(family, name, tensor, scheme):
     def matrix(weight, scheme=scheme):
         return quantise(weight, scheme).unpack()
 
-    if name.endswith(("gate_proj.bias", "up_proj.bias")):  # These become a column of weights.
-        return matrix(tensor[:, None])[:, 0]
     if tensor.ndim == 1 or name.endswith("_bias") or EXACT.search(name):
         return tensor
     if tensor.ndim == 3:

@@ -1,0 +1,71 @@
+"""Makes one product of several matrices, which a checkpoint may keep in different formats."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tailrace.kernels.interface import Backend, Linear
+from tailrace.kernels.packed import Matrix, Packed, concatenate, packing_of
+
+
+class Reordered(NamedTuple):
+    """Column `i` of the matrix takes input `order[i]`, so that each group's inputs are together."""
+
+    matrix: Packed
+    order: Tensor  # Int64. A column of zeros, which fills up a group, may name any input.
+
+
+Weight = Matrix | Reordered
+
+
+def linear(backend: Backend, weights: Sequence[Weight], bias: Tensor | None = None) -> Linear:
+    """The outputs of each in turn. Neighbours of one format share a product."""
+    runs = [[weights[0]]]
+    for weight in weights[1:]:
+        if _alike(runs[-1][0], weight):
+            runs[-1].append(weight)
+        else:
+            runs.append([weight])
+    products, first = [], 0
+    for run in runs:
+        matrix = concatenate([_matrix(x) for x in run]) if len(run) > 1 else _matrix(run[0])
+        part = None if bias is None else bias[first : first + len(matrix)]
+        products.append(_in_order(backend, run[0], backend.linear(matrix, part)))
+        first += len(matrix)
+    if len(products) == 1:
+        return products[0]
+    return lambda x: backend.join_columns([product(x) for product in products])
+
+
+def gated_linear(backend: Backend, gate: Weight, up: Weight, bias: Tensor | None = None) -> Linear:
+    """`silu(gate(x)) * up(x)`. The bias is the gate's, then the other's."""
+    if bias is None and _alike(gate, up):
+        return _in_order(backend, gate, backend.gated_linear(_matrix(gate), _matrix(up)))
+    by, project = (
+        linear(backend, [weight], None if bias is None else bias.chunk(2)[half])
+        for half, weight in enumerate((gate, up))
+    )
+    return lambda x: backend.gate(project(x), by(x), "silu")
+
+
+def _matrix(weight: Weight) -> Matrix:
+    return weight.matrix if isinstance(weight, Reordered) else weight
+
+
+def _alike(one: Weight, other: Weight) -> bool:
+    if isinstance(one, Reordered) and isinstance(other, Reordered):
+        return torch.equal(one.order, other.order) and _alike(one.matrix, other.matrix)
+    if isinstance(one, Reordered) or isinstance(other, Reordered):
+        return False
+    return packing_of(one) == packing_of(other)
+
+
+def _in_order(backend: Backend, weight: Weight, product: Linear) -> Linear:
+    if not isinstance(weight, Reordered):
+        return product
+    order = weight.order  # The matrix must not outlive the back end's copy.
+    return lambda x: product(backend.select_columns(x, order))
