@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import asdict, replace
 
 import structlog
@@ -25,6 +26,9 @@ from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model
 from tailrace.worker.models.memory import gib
 from tailrace.worker.models.model import Model
+from tailrace.worker.vision.vision import Vision
+
+Loader = Callable[[Checkpoint, Backend, int, int | None, Scheme | None], Model]
 
 _DEFAULT_BUDGETS = {
     "cpu": Budget(sequences=128, tokens=512, scored_tokens=64, prompt_tokens=192),
@@ -45,6 +49,8 @@ def build_engine(
     expert_cache: int | None = None,
     quantize: Scheme | None = None,
     drafts: Drafts = None,
+    vision: Vision | None = None,
+    load: Loader = load_model,
 ) -> tuple[Engine, int]:
     """Returns a warm engine, and the most tokens that one of its sequences may hold."""
     budget = _budget(_DEFAULT_BUDGETS[backend.device.type], max_sequences, max_step_tokens)
@@ -54,20 +60,20 @@ def build_engine(
             f"--max-model-len is {length}, but the model has {checkpoint.max_positions} positions; "
             "lower it, or scale RoPE with --hf-overrides"
         )
-    model = load_model(checkpoint, backend, length, expert_cache, quantize)
+    model = load(checkpoint, backend, length, expert_cache, quantize)
     sizing = Sizing(model.footprint, backend.page_size)
 
     proposer: Proposer | None = NgramProposer() if drafts == "ngram" else None
     if isinstance(drafts, Checkpoint):
         reach = min(length, drafts.max_positions)
         small = load_model(drafts, backend, reach, quantize=quantize)
-        size = pool_size(backend.device, kv_cache_size)
+        size = pool_size(backend.device, model.room(), kv_cache_size)
         share = sizing.share_of(small.footprint, size, length)
         size -= share
         state = _allocate_draft(small, backend, share, reach, budget)
         proposer = DraftModel(*state, backend, drafts.vocab_size, checkpoint.vocab_size)
     else:
-        size = pool_size(backend.device, kv_cache_size)
+        size = pool_size(backend.device, model.room(), kv_cache_size)
     if (room := sizing.longest(size, length)) < length:
         if max_model_len or not room:
             raise SetupError(

@@ -5,16 +5,15 @@ from __future__ import annotations
 import torch
 
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.models.memory import free_memory, gib
+from tailrace.worker.models.memory import gib
 
 _LARGEST_CPU_POOL = 4 * 2**30
 _GPU_SHARE = 0.9
 _GPU_RESERVE = 2 * 2**30  # For a step's activations, logits and CUDA graphs.
 
 
-def pool_size(device: torch.device, requested: int | None) -> int:
+def pool_size(device: torch.device, free: int, requested: int | None) -> int:
     """Bytes for state of all kinds, once the weights are loaded."""
-    free = free_memory(device)
     if requested is not None:
         if requested > free:
             raise SetupError(

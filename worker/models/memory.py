@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,6 +13,9 @@ from tailrace.protocol.errors import SetupError
 
 SMALLER_MODEL = "free some, or use a smaller model"
 
+# torch's CPU allocator, mmap, cuBLAS and the CUDA driver have no type of their own for it.
+_NO_MEMORY = ("allocate memory", "CUBLAS_STATUS_ALLOC_FAILED", "out of memory")
+
 # The folder under /sys/fs/cgroup, and the names of the limit, the usage and the reclaimable part.
 _CGROUP_V2 = ("", "memory.max", "memory.current", "inactive_file")
 _CGROUP_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
@@ -21,6 +25,26 @@ def free_memory(device: torch.device, root: Path = Path("/")) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
     return max(0, min([psutil.virtual_memory().available, *_room_in_control_groups(root)]))
+
+
+def least_free_memory(device: torch.device) -> int:
+    """`Model.room`, for one device."""
+    if device.type != "cuda":
+        return free_memory(device)
+    # What libraries and graphs take outside torch's allocator, they keep.
+    returned = torch.cuda.max_memory_reserved(device) - torch.cuda.memory_reserved(device)
+    least = max(0, free_memory(device) - returned)
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    return least
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    text = str(error)
+    return isinstance(error, RuntimeError | OSError) and any(sign in text for sign in _NO_MEMORY)
 
 
 def require_room(weights: int, device: torch.device, remedy: str = SMALLER_MODEL) -> None:

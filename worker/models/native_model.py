@@ -18,7 +18,7 @@ from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.checkpoint import NativeCheckpoint
 from tailrace.worker.models.expert_cache import ExpertCache
 from tailrace.worker.models.matrices import Matrices
-from tailrace.worker.models.memory import gib, require_room
+from tailrace.worker.models.memory import gib, is_out_of_memory, least_free_memory, require_room
 from tailrace.worker.models.model import Capacity, Footprint
 from tailrace.worker.models.room import memory_need
 
@@ -54,6 +54,9 @@ class NativeModel:
         # The cache looks at each layer's routing, so the calls cannot be recorded.
         return lambda step: self.forward(self.backend.inputs(step, caches), caches)
 
+    def room(self) -> int:
+        return least_free_memory(self.backend.device)
+
     def counters(self) -> dict[str, int]:
         return {} if self.expert_cache is None else self.expert_cache.counters()
 
@@ -85,7 +88,7 @@ def load_native(
         forward = checkpoint.family.build(checkpoint.config, builder)
         builder.pool.load(expert_cache)
     except (MemoryError, OSError, RuntimeError) as error:
-        if not _is_out_of_memory(error):
+        if not is_out_of_memory(error):
             raise
         raise SetupError(
             f"The weights ({gib(weights)}) do not fit in the free memory of {backend.device}; "
@@ -96,12 +99,6 @@ def load_native(
         log.warning("The config has no use for some tensors", count=len(unused), first=unused[0])
     _return_free_memory()
     return NativeModel(backend, checkpoint.shapes, forward, builder.pool.cache)
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    # torch's CPU allocator raises a plain RuntimeError, and mmap an OSError.
-    typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
-    return typed or "allocate memory" in str(error)
 
 
 def _return_free_memory() -> None:

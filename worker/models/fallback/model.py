@@ -17,7 +17,7 @@ from tailrace.worker.models.checkpoint import FallbackCheckpoint
 from tailrace.worker.models.fallback.network import Network
 from tailrace.worker.models.fallback.probe import CacheTraits, probe
 from tailrace.worker.models.fallback.slots import Past, Slots
-from tailrace.worker.models.memory import require_room
+from tailrace.worker.models.memory import least_free_memory, require_room
 from tailrace.worker.models.model import Capacity, Footprint
 
 log = structlog.get_logger()
@@ -48,6 +48,9 @@ class FallbackModel:
     def executor(self, capacity: Capacity, max_spans: int) -> Executor:
         budget = capacity.pages * self.footprint.page + capacity.slots * self.footprint.slot
         return partial(self._run, Slots(self.traits, budget))
+
+    def room(self) -> int:
+        return least_free_memory(self._network.device)
 
     def counters(self) -> dict[str, int]:
         return {"recomputed_tokens": self._recomputed}
