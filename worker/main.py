@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import signal
 import sys
+from functools import partial
 
 import msgspec
 import structlog
@@ -21,6 +22,7 @@ from tailrace.worker.heartbeat import Heartbeat
 from tailrace.worker.intake import Intake
 from tailrace.worker.loop import Worker
 from tailrace.worker.models.checkpoint import Checkpoint, NativeCheckpoint
+from tailrace.worker.options import check_options
 from tailrace.worker.served import ServedModel
 from tailrace.worker.settings import WorkerSettings
 from tailrace.worker.text.template import ChatTemplate
@@ -56,7 +58,11 @@ def run(settings: WorkerSettings) -> None:
 
 def load(settings: WorkerSettings) -> tuple[Engine, ServedModel]:
     checkpoint = Checkpoint.open(
-        settings.model, settings.revision, settings.hf_overrides, settings.trust_remote_code
+        settings.model,
+        settings.revision,
+        settings.hf_overrides,
+        settings.trust_remote_code,
+        vet=partial(check_options, settings),
     )
     tokenizer = Tokenizer.load(checkpoint.folder)
     template = ChatTemplate.load(
@@ -71,11 +77,12 @@ def load(settings: WorkerSettings) -> tuple[Engine, ServedModel]:
         backend = select_backend(
             device=settings.device,
             dtype=settings.dtype,
-            kernels=_kernels(checkpoint, settings.kernels),
+            # transformers needs torch's threads, which the native kernels would take.
+            kernels=settings.kernels if isinstance(checkpoint, NativeCheckpoint) else "reference",
             threads=settings.threads,
             stored_dtype=checkpoint.dtype,
             shapes=checkpoint.shapes + (drafts.shapes if isinstance(drafts, Checkpoint) else []),
-            kv_cache_dtype=_kv_cache_dtype(checkpoint, settings.kv_cache_dtype),
+            kv_cache_dtype=settings.kv_cache_dtype,
         )
     except BackendError as error:
         raise SetupError(str(error)) from error
@@ -123,27 +130,6 @@ def load(settings: WorkerSettings) -> tuple[Engine, ServedModel]:
         max_output_tokens=settings.max_output_tokens,
         vision=vision,
     )
-
-
-def _kernels(checkpoint: Checkpoint, requested: str) -> str:
-    """transformers needs torch's threads, which the native kernels would take for themselves."""
-    if isinstance(checkpoint, NativeCheckpoint):
-        return requested
-    if requested not in ("auto", "reference"):
-        raise SetupError(
-            f"This model runs through transformers, which cannot use the {requested} kernels; "
-            "leave out --kernels"
-        )
-    return "reference"
-
-
-def _kv_cache_dtype(checkpoint: Checkpoint, requested: str) -> str:
-    if requested != "auto" and not isinstance(checkpoint, NativeCheckpoint):
-        raise SetupError(
-            f"This model runs through transformers, which has no {requested} KV cache; "
-            "leave out --kv-cache-dtype"
-        )
-    return requested
 
 
 def _clear_health_file(settings: WorkerSettings) -> None:

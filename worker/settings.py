@@ -24,6 +24,7 @@ class WorkerSettings:
     thinking_budget: int | None = None  # For requests that set none.
     max_output_tokens: int | None = None  # Caps every request's `max_tokens`.
     device: str = "auto"  # auto, cpu, cuda or cuda:N
+    tensor_parallel_size: int = 1  # Processes, each with a share of the model.
     dtype: str = "auto"  # auto, bfloat16, float16 or float32
     quantize: Literal["int8", "int4"] | None = None
     kernels: str = "auto"  # auto, reference, native or flashinfer

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -25,6 +26,9 @@ from tailrace.worker.models.weights import Weights
 if TYPE_CHECKING:
     from tailrace.worker.models.fallback.architecture import Architecture
 
+Vet = Callable[[Config | None, dict[str, Any]], None]
+"""May refuse a model by its native config, if it has one, and the fields of its config.json."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint(ABC):
@@ -44,20 +48,27 @@ class Checkpoint(ABC):
         revision: str | None = None,
         overrides: dict[str, Any] | None = None,
         trust_remote_code: bool = False,
+        vet: Vet = lambda config, fields: None,
     ) -> Checkpoint:
-        """`model` is a folder or a hub name. `overrides` replace fields of config.json."""
+        """`model` is a folder or a hub name. `overrides` replace fields of config.json.
+
+        `vet` is called before any weight is downloaded.
+        """
         local = _local_folder(model, revision)
         folder = local or hub.fetch_config(model, revision or None)
         source = _Source(None if local else model, folder, overrides or {})
         family = find_family(source.fields)
         if family is None:
+            vet(None, source.fields)
             return _open_fallback(source, "The architecture has no native file", trust_remote_code)
         refuse_quantised(source.fields, native=True)
         try:
             config = family.config.parse(source.fields)
         except NotNative as error:
+            vet(None, source.fields)
             cause = str(error).partition("; ")[0]
             return _open_fallback(source, f"{cause} by the native file", trust_remote_code)
+        vet(config, source.fields)
         described = source.complete(config.vocab_size, config.max_positions, config.eos_token_id)
         return NativeCheckpoint(family=family, config=config, **described)
 

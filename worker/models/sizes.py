@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from tailrace.kernels.packed import GROUPS
 from tailrace.kernels.quantise import Scheme
 from tailrace.kernels.state import State
@@ -11,17 +13,13 @@ from tailrace.worker.models.config import Config
 from tailrace.worker.models.shares import config_share
 
 
-def check_size(checkpoint: Checkpoint, size: int, quantize: Scheme | None = None) -> None:
-    """Reads no weight."""
+def check_size(
+    config: Config, fields: dict[str, Any], size: int, quantize: Scheme | None = None
+) -> None:
+    """`fields` are those of config.json, which is all that this needs of a checkpoint."""
     if size == 1:
         return
-    if not isinstance(checkpoint, NativeCheckpoint):
-        raise SetupError(
-            "This model runs through transformers, which Tailrace cannot split over devices; "
-            "leave out --tensor-parallel-size"
-        )
-    config = checkpoint.config
-    packed = quantize is not None or bool(checkpoint.fields.get("quantization_config"))
+    packed = quantize is not None or bool(fields.get("quantization_config"))
     if obstacle := _obstacle(config, size, packed):
         candidates = range(1, config.num_attention_heads + 1)
         *others, last = (str(x) for x in candidates if x == 1 or not _obstacle(config, x, packed))

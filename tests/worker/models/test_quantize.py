@@ -144,11 +144,6 @@ def test_config_that_disagrees_with_the_weights_is_named(folders):
         load_model(checkpoint, cpu_backend("reference"), 16, quantize="int8")
 
 
-def test_transformers_path_refuses_the_flag(tmp_path):
-    with pytest.raises(SetupError, match=r"through transformers.*leave out --quantize"):
-        load_tiny(tiny_checkpoint(tmp_path, hidden_act="gelu"), "int8")
-
-
 @pytest.mark.parametrize(("kernels", "warnings"), [("reference", 1), ("native", 0)])
 def test_kernels_that_unpack_say_that_it_is_slow(folders, kernels, warnings):
     with capture_logs() as logs:

@@ -11,11 +11,9 @@ from structlog.testing import capture_logs
 
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.checkpoint import Checkpoint
-from tailrace.worker.models.loader import load_model
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.tokenizers import sentencepiece
 from tests.worker.models.fallback.support import load, tiny
-from tests.worker.models.running import cpu_backend
 
 CODE = """
 import pathlib
@@ -151,11 +149,6 @@ def test_weights_that_give_nan_are_refused(folder):
     save_file({name: value * float("nan") for name, value in tensors.items()}, folder / "new")
     (folder / "new").replace(folder / "model.safetensors")
     assert "not finite" in refusal(folder)
-
-
-def test_expert_cache_is_refused(gpt2):
-    with pytest.raises(SetupError, match="leave out --expert-cache"):
-        load_model(Checkpoint.open(str(gpt2)), cpu_backend("reference"), 16, expert_cache=0)
 
 
 def test_overrides_reach_a_nested_config(tmp_path):

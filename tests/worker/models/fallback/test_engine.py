@@ -5,7 +5,6 @@ import random
 import pytest
 import torch
 
-from tailrace.protocol.errors import SetupError
 from tailrace.worker import main
 from tailrace.worker.engine.build import build_engine
 from tailrace.worker.settings import WorkerSettings
@@ -68,7 +67,7 @@ def test_scored_prompt_has_the_soft_capped_logprobs(bench):
     assert actual == pytest.approx(expected.tolist(), abs=1e-3)
 
 
-def test_worker_leaves_torch_its_threads_and_refuses_other_kernels(folder):
+def test_worker_leaves_torch_its_threads(folder):
     options = {"model": str(sentencepiece(folder)), "device": "cpu", "kv_cache_size": 2**22}
     before = torch.get_num_threads()
     try:
@@ -76,7 +75,3 @@ def test_worker_leaves_torch_its_threads_and_refuses_other_kernels(folder):
         assert torch.get_num_threads() == 2
     finally:
         torch.set_num_threads(before)
-    with pytest.raises(SetupError, match="leave out --kernels"):
-        main.load(WorkerSettings(**options, kernels="native"))
-    with pytest.raises(SetupError, match="leave out --kv-cache-dtype"):
-        main.load(WorkerSettings(**options, kv_cache_dtype="int8"))
