@@ -147,7 +147,7 @@ class Backend(Protocol):
         """
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """Add `x` to `residual` in place, and return the normalised sum."""
+        """Add `x` to `residual` in place, and return the normalised sum. May overwrite `x`."""
 
     def rope(
         self, q: Tensor, k: Tensor, positions: Tensor, table: Tensor, axes: Tensor | None = None

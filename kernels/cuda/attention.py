@@ -40,6 +40,7 @@ class Attention:
         self._dtype = dtype
         self._workspace = torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
         self._wrappers: dict[tuple[PagedKV, bool], Any] = {}
+        self._plans_uploaded = torch.cuda.Event()
 
     def plan(
         self, spans: Sequence[Span], shapes: Iterable[PagedKV]
@@ -57,9 +58,10 @@ class Attention:
     def prepare(
         self, planned: dict[State, PlannedAttention], tables: dict[PagedKV, PageTables]
     ) -> None:
-        """`tables` are on the host, where FlashInfer divides up the work."""
-        # Planning overwrites a pinned buffer, which the device may not have finished copying.
-        torch.cuda.synchronize(self.device)
+        """`tables` are on the host, where FlashInfer divides up the work. `pages` need not be."""
+        # Planning overwrites a pinned buffer, so the previous plan must have left it. It did so
+        # before its step's first kernel: this never waits for that step.
+        self._plans_uploaded.synchronize()
         for shape, table in tables.items():
             wrapper = planned[shape].wrapper
             pages = (table.page_offsets, table.pages, table.last_page_fill)
@@ -74,6 +76,7 @@ class Attention:
                 wrapper.plan(*pages, *sizes, **options)
             else:
                 wrapper.plan(table.token_offsets, *pages, *sizes, causal=True, **options)
+        self._plans_uploaded.record()
 
     def for_graph(self, buffers: PageTables) -> PlannedAttention:
         """For decode steps of one batch size. `prepare` copies their pages into `buffers`."""
@@ -110,7 +113,7 @@ class PlannedAttention:
     tables: PageTables  # On the device.
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, pages: Tensor, sinks: Tensor | None) -> Tensor:
-        q, k, v = (x if is_aligned(x) else _packed(x) for x in (q, k, v))
+        q, k, v = map(aligned, (q, k, v))
         self.library.append_paged_kv_cache(
             k,
             v,
@@ -138,5 +141,5 @@ def is_aligned(x: Tensor) -> bool:
     return inner == 1 and math.gcd(x.storage_offset(), *outer) * x.itemsize % 16 == 0
 
 
-def _packed(x: Tensor) -> Tensor:
-    return x.clone(memory_format=torch.contiguous_format)
+def aligned(x: Tensor) -> Tensor:
+    return x if is_aligned(x) else x.clone(memory_format=torch.contiguous_format)

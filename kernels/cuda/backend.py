@@ -14,9 +14,11 @@ import torch
 from torch import Tensor
 
 from tailrace.kernels.cuda.attention import Attention, attention_shapes
-from tailrace.kernels.cuda.graphs import DecodeGraphs
+from tailrace.kernels.cuda.delta_choice import DeltaKernels
+from tailrace.kernels.cuda.faults import PROBE_TOLERANCE, summary
+from tailrace.kernels.cuda.graphs import Agree, DecodeGraphs, NotCaptured
 from tailrace.kernels.cuda.plan import CudaPlan
-from tailrace.kernels.cuda.tables import Slots, slot_columns, token_columns, upload
+from tailrace.kernels.cuda.tables import Slots, all_resume, slot_columns, token_columns, upload
 from tailrace.kernels.interface import AXES, Executor, Forward, Inputs, Plan, Step
 from tailrace.kernels.reference import ReferenceBackend
 from tailrace.kernels.state import Cache, PagedKV, Span, State
@@ -24,7 +26,6 @@ from tailrace.kernels.state import Cache, PagedKV, Span, State
 log = structlog.get_logger()
 
 HEAD_DIMS = (64, 128, 256, 512)
-PROBE_TOLERANCE = 0.05  # Several roundings of bfloat16, on values of about 1.
 
 
 class Unsupported(Exception):
@@ -33,12 +34,14 @@ class Unsupported(Exception):
 
 class FlashInferBackend(ReferenceBackend):
     name = "flashinfer"
+    agree: Agree | None = None  # Set while the model to be captured is split over several ranks.
 
     def __init__(self, device: torch.device, dtype: torch.dtype, shapes: Sequence[State]) -> None:
         super().__init__(device, dtype)
         paged = {shape for shape in shapes if isinstance(shape, PagedKV)}
         _check_supported(dtype, paged)
         self._library = _import_flashinfer()
+        self.delta = DeltaKernels()
         log.info("Loading FlashInfer's kernels; the first start compiles them, which takes minutes")
         try:
             with torch.cuda.device(device):
@@ -65,7 +68,8 @@ class FlashInferBackend(ReferenceBackend):
         # Kernels run on the current device, which is set for each thread.
         torch.cuda.set_device(self.device)
         attention = self._attention.plan(spans, attention_shapes(caches))
-        return CudaPlan(attention, Slots(*upload(slot_columns(spans), self.device)))
+        slots = Slots(*upload(slot_columns(spans), self.device))
+        return CudaPlan(attention, slots, self.delta, all_resume(spans))
 
     def inputs(self, step: Step, caches: Sequence[Cache]) -> Inputs:
         plan = self.plan(step.spans, caches)
@@ -87,8 +91,10 @@ class FlashInferBackend(ReferenceBackend):
     ) -> DecodeGraphs | None:
         try:
             with torch.cuda.device(self.device):
-                return DecodeGraphs(self._attention, forward, caches, max_spans)
-        except RuntimeError as error:
+                return DecodeGraphs(
+                    self._attention, self.delta, forward, caches, max_spans, self.agree
+                )
+        except NotCaptured as error:
             log.warning("Decoding without CUDA graphs, which is slower", reason=summary(error))
             return None
 
@@ -132,6 +138,8 @@ def _import_flashinfer() -> ModuleType:
     # FlashInfer runs the ninja that pip put beside us, in an environment that need not be active.
     if shutil.which("ninja") is None:
         os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
+    # Its other norms are compiled for each width, so a probe would not speak for the model's.
+    os.environ.setdefault("FLASHINFER_USE_CUDA_NORM", "1")
     try:
         return importlib.import_module("flashinfer")
     # It loads shared libraries, checks versions and makes folders as it is imported.
@@ -139,7 +147,3 @@ def _import_flashinfer() -> ModuleType:
         raise Unsupported(
             f"FlashInfer does not load ({summary(error)}); install Tailrace with its `cuda` extra"
         ) from error
-
-
-def summary(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".:") or type(error).__name__

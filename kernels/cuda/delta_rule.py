@@ -20,7 +20,9 @@ def delta_rule(
     decay: Decay,
     states: Tensor,
     slots: Slots,
+    key_last: bool = False,
 ) -> Tensor:
+    """A head's state is `[key_dim, value_dim]`, or with `key_last` the transpose of that."""
     (_, key_heads, key_dim), (_, heads, value_dim) = k.shape, v.shape
     out = v.new_empty(v.shape)
     _delta_rule[(blocks(value_dim, _COLUMNS), heads, len(slots.sources))](
@@ -36,6 +38,7 @@ def delta_rule(
         SHARING=heads // key_heads,
         KEY_DIM=key_dim,
         VALUE_DIM=value_dim,
+        KEY_LAST=key_last,
         ROWS=power_of_two(key_dim),
         COLUMNS=_COLUMNS,
         num_warps=1,  # The sums of each token then need no shared memory and no barrier.
@@ -66,6 +69,7 @@ def _delta_rule(
     SHARING: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
+    KEY_LAST: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
@@ -74,7 +78,10 @@ def _delta_rule(
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     in_key, in_value = row < KEY_DIM, column < VALUE_DIM
     inside = in_key[:, None] & in_value[None, :]
-    cells = states + (head * KEY_DIM + row[:, None]) * VALUE_DIM + column[None, :]
+    if KEY_LAST:
+        cells = states + (head * VALUE_DIM + column[None, :]) * KEY_DIM + row[:, None]
+    else:
+        cells = states + (head * KEY_DIM + row[:, None]) * VALUE_DIM + column[None, :]
     source, target = tl.load(sources + span), tl.load(targets + span)
     stored = tl.where(inside, source, -1) >= 0
     state = tl.load(cells + source * (HEADS * KEY_DIM * VALUE_DIM), stored, 0.0)

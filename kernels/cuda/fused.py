@@ -11,17 +11,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from tailrace.kernels.cuda.attention import is_aligned
-from tailrace.kernels.cuda.backend import (
-    HEAD_DIMS,
-    PROBE_TOLERANCE,
-    FlashInferBackend,
-    Unsupported,
-    summary,
-)
+from tailrace.kernels.cuda.backend import HEAD_DIMS, FlashInferBackend, Unsupported
 from tailrace.kernels.cuda.experts import GroupedBank
+from tailrace.kernels.cuda.faults import differs, summary
 from tailrace.kernels.cuda.gate import gate
 from tailrace.kernels.cuda.mix import mix
 from tailrace.kernels.cuda.norm import rms_norm
+from tailrace.kernels.cuda.probes import PROBES
 from tailrace.kernels.cuda.rope import rope
 from tailrace.kernels.cuda.route import route
 from tailrace.kernels.cuda.sample import sample
@@ -40,9 +36,9 @@ class FusedBackend(FlashInferBackend):
     def __init__(self, device: torch.device, dtype: torch.dtype, shapes: Sequence[State]) -> None:
         super().__init__(device, dtype, shapes)
         self._check_triton()
-        self.borrowed = set(_PROBES)
+        self.borrowed = set(PROBES)
         with ThreadPoolExecutor() as pool:  # Each waits for a compiler of its own.
-            faults = dict(zip(_PROBES, pool.map(self._fault, _PROBES.values()), strict=True))
+            faults = dict(zip(PROBES, pool.map(self._fault, PROBES.values()), strict=True))
         for name, fault in faults.items():
             if fault is not None:
                 log.info("Using our kernel in place of FlashInfer's", kernel=name, reason=fault)
@@ -64,21 +60,24 @@ class FusedBackend(FlashInferBackend):
         return project
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        if x.ndim == 2 and self._borrows("rmsnorm", x, weight):
+        if self._borrows("rmsnorm", x, weight):
             # Its other kernels need compilers that may be missing, and vary with the row count.
             out: Tensor = self._library.rmsnorm(x, weight, eps, backend="cuda")
             return out
         return rms_norm(x, None, weight, eps, self.dtype)
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        # FlashInfer's overwrites `x`, which a model may still need.
+        if x.ndim == 2 and self._borrows("rmsnorm", x, residual, weight):
+            self._library.fused_add_rmsnorm(x, residual, weight, eps)
+            return x
         return rms_norm(x, residual, weight, eps, self.dtype)
 
     def rope(
         self, q: Tensor, k: Tensor, positions: Tensor, table: Tensor, axes: Tensor | None = None
     ) -> None:
         size = q.shape[-1]
-        plain = axes is None and table.shape[1] == q.stride(1) == k.stride(1) == size
+        # Each half of what turns must be whole vectors, of up to 16 elements.
+        plain = axes is None and table.shape[1] % 32 == 0 and q.stride(1) == k.stride(1) == size
         if plain and size in HEAD_DIMS and self._borrows("rope", q, k):
             self._library.apply_rope_with_cos_sin_cache_inplace(
                 positions.contiguous(), q.flatten(1), k.flatten(1), size, table
@@ -130,20 +129,6 @@ class FusedBackend(FlashInferBackend):
                     probe(backend, x.to(self.device, self.dtype))
                     for backend in (self, ReferenceBackend(self.device, self.dtype))
                 )
-                error = float((actual - expected).abs().max() / expected.abs().max())
+                return "it differs from the reference" if differs(actual, expected) else None
         except Exception as failure:  # As for attention, the types are many.
             return summary(failure)
-        return None if error < PROBE_TOLERANCE else "it differs from the reference"
-
-
-def _probe_rope(backend: Backend, x: Tensor) -> Tensor:
-    q, k = x.view(3, 4, 64).split_with_sizes([3, 1], dim=1)
-    backend.rope(q, k, torch.tensor([2, 0, 1], device=x.device), x[:, :64].float())
-    return x
-
-
-_PROBES: dict[str, Callable[[Backend, Tensor], Tensor]] = {
-    "rmsnorm": lambda backend, x: backend.rms_norm(x, x[0], 1e-6),
-    "rope": _probe_rope,
-    "silu_and_mul": lambda backend, x: backend.gated_linear(x.repeat(8, 1), -x.repeat(8, 1))(x),
-}

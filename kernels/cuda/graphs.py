@@ -2,30 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tailrace.kernels.cuda.attention import Attention, attention_shapes
+from tailrace.kernels.cuda.delta_choice import DeltaKernels
+from tailrace.kernels.cuda.faults import summary
 from tailrace.kernels.cuda.plan import CudaPlan
 from tailrace.kernels.cuda.tables import (
     Columns,
     PageTables,
     Slots,
+    all_resume,
     pack,
     slot_columns,
     token_columns,
     unpack,
 )
 from tailrace.kernels.interface import AXES, Forward, Inputs, Step
-from tailrace.kernels.state import Cache, PagedKV, Span
+from tailrace.kernels.state import Cache, PagedKV, Recurrent, Span
 
 # Past the largest, a step takes so long that launches no longer matter.
 BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 # Sequences that share a prefix each list its pages, so the pool's size is no bound on a table's.
 MAX_TABLE_PAGES = 2**22
+
+Agree = Callable[[bool], bool]
+"""Every rank calls it, and learns whether all of them passed `True`."""
+
+
+class NotCaptured(Exception):
+    """Raised on every rank or on none, after the same collectives."""
 
 
 class _Graph(NamedTuple):
@@ -38,19 +49,30 @@ class DecodeGraphs:
     """One graph for each batch size. All of them share their page tables and their logits.
 
     A step is padded to the next size with one-token sequences on each cache's last page or slot.
+    That changes the size of its collectives, so all ranks must replay the same steps.
     """
 
     def __init__(
-        self, attention: Attention, forward: Forward, caches: Sequence[Cache], max_spans: int
+        self,
+        attention: Attention,
+        delta: DeltaKernels,
+        forward: Forward,
+        caches: Sequence[Cache],
+        max_spans: int,
+        agree: Agree | None,
     ) -> None:
         self._attention = attention
+        self._delta = delta
+        self._agree = agree
+        self._recurrent = any(isinstance(cache.shape, Recurrent) for cache in caches)
         self._padding = _padding(caches)
         sizes = sorted({min(size, max_spans) for size in BATCH_SIZES})
         pages = min(sizes[-1] * max(len(cache.data) for cache in caches), MAX_TABLE_PAGES)
-        self._buffers = {
-            shape: _buffers(sizes[-1], pages, attention.device)
-            for shape in attention_shapes(caches)
-        }
+        with self._together():
+            self._buffers = {
+                shape: _buffers(sizes[-1], pages, attention.device)
+                for shape in attention_shapes(caches)
+            }
         self._logits: Tensor | None = None
         self._pool = torch.cuda.graph_pool_handle()
         # Largest first, so that the others fit into the memory that it leaves in the pool.
@@ -62,6 +84,10 @@ class DecodeGraphs:
         size = min((size for size in self._graphs if size >= count), default=None)
         if size is None or len(step.tokens) != count or step.embeddings is not None:
             return None
+        # FlashInfer's DeltaNet would take a one-token prompt for padding. This holds whichever
+        # kernel serves, since that may differ from rank to rank.
+        if self._recurrent and not all_resume(step.spans):
+            return None
         columns, tables = self._padded(step, size)
         if any(len(tables[shape].pages) > len(own.pages) for shape, own in self._buffers.items()):
             return None
@@ -69,9 +95,42 @@ class DecodeGraphs:
         self._load(graph, columns, tables)
         graph.recording.replay()
         assert self._logits is not None
-        return self._logits[:count] if len(step.rows) == count else self._logits[step.rows]
+        if len(step.rows) == count:
+            return self._logits[:count]
+        rows = torch.tensor(step.rows, dtype=torch.int64)  # Indexing by a list would synchronise.
+        return self._logits[rows.to(self._attention.device, non_blocking=True)]
+
+    @contextmanager
+    def _together(self) -> Iterator[None]:
+        """Around work that waits for no other rank, and that we can do without if it fails."""
+        try:
+            yield
+        except RuntimeError as error:
+            if self._agree is not None:
+                self._agree(False)
+            raise NotCaptured(summary(error)) from error
+        if self._agree is not None and not self._agree(True):
+            raise NotCaptured("another rank could not capture them")
 
     def _capture(self, forward: Forward, caches: Sequence[Cache], size: int) -> _Graph:
+        with self._together():
+            graph, inputs = self._prepare(size)
+        # First use compiles, loads and connects, which capture forbids. A rank that fails halfway
+        # leaves the others waiting in a collective, so there is then no carrying on.
+        with self._together() if self._agree is None else nullcontext():
+            warm_up = forward(inputs, caches)
+        if self._logits is None:
+            self._logits = warm_up
+        # In the default mode, a query from NCCL's watchdog thread would spoil the capture.
+        with (
+            self._together(),
+            torch.cuda.graph(graph.recording, pool=self._pool, capture_error_mode="thread_local"),
+        ):
+            # Copied out, or each graph would keep logits of its own for good.
+            self._logits[:size].copy_(forward(inputs, caches))
+        return graph
+
+    def _prepare(self, size: int) -> tuple[_Graph, Inputs]:
         columns, tables = self._padded(Step([], [], []), size)
         packed = pack(columns).to(self._attention.device)
         tokens, positions, rows, places, *slots = unpack(packed, columns)
@@ -81,17 +140,12 @@ class DecodeGraphs:
                 for shape, buffers in self._buffers.items()
             },
             Slots(*slots),
+            self._delta,
+            resumes=True,
         )
-        inputs = Inputs(tokens, positions, rows, plan, places.view(-1, AXES))
         graph = _Graph(packed, plan, torch.cuda.CUDAGraph())
         self._load(graph, columns, tables)
-        warm_up = forward(inputs, caches)  # First use compiles and loads, which capture forbids.
-        if self._logits is None:
-            self._logits = warm_up
-        with torch.cuda.graph(graph.recording, pool=self._pool, capture_error_mode="thread_local"):
-            # Copied out, or each graph would keep logits of its own for good.
-            self._logits[:size].copy_(forward(inputs, caches))
-        return graph
+        return graph, Inputs(tokens, positions, rows, plan, places.view(-1, AXES))
 
     def _padded(self, step: Step, size: int) -> tuple[Columns, dict[PagedKV, PageTables]]:
         extra = size - len(step.spans)
@@ -103,6 +157,12 @@ class DecodeGraphs:
         return token_columns(padded) + slot_columns(spans), tables
 
     def _load(self, graph: _Graph, columns: Columns, tables: dict[PagedKV, PageTables]) -> None:
+        # FlashInfer synchronises to copy a graph's pages, unless they are on the device already.
+        device = self._attention.device
+        tables = {
+            shape: table._replace(pages=table.pages.to(device, non_blocking=True))
+            for shape, table in tables.items()
+        }
         self._attention.prepare(graph.plan.attention, tables)
         graph.packed.copy_(pack(columns), non_blocking=True)
         for shape, table in tables.items():

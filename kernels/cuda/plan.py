@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tailrace.kernels.cuda.attention import PlannedAttention
 from tailrace.kernels.cuda.convolve import convolve
-from tailrace.kernels.cuda.delta_rule import delta_rule
+from tailrace.kernels.cuda.delta_choice import DeltaKernels, Operands
 from tailrace.kernels.cuda.tables import Slots
 from tailrace.kernels.interface import Convolution, Decay
 from tailrace.kernels.state import Cache, State
@@ -18,6 +18,8 @@ from tailrace.kernels.state import Cache, State
 class CudaPlan:
     attention: dict[State, PlannedAttention]
     slots: Slots
+    delta: DeltaKernels
+    resumes: bool  # Every span but a graph's padding has a source.
 
     def run(
         self, q: Tensor, k: Tensor, v: Tensor, cache: Cache, sinks: Tensor | None = None
@@ -30,4 +32,4 @@ class CudaPlan:
     def delta_rule(
         self, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, decay: Decay, cache: Cache
     ) -> Tensor:
-        return delta_rule(q, k, v, a, b, decay, cache.data, self.slots)
+        return self.delta.run(Operands(q, k, v, a, b, decay), cache.data, self.slots, self.resumes)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tailrace.kernels.interface import AXES, Step
-from tailrace.kernels.state import PagedKV, Span
+from tailrace.kernels.state import NOWHERE, PagedKV, Span
 
 Columns = list[list[int]]
 
@@ -79,6 +79,10 @@ def slot_columns(spans: Sequence[Span]) -> Columns:
         [span.source for span in spans],
         [span.target for span in spans],
     ]
+
+
+def all_resume(spans: Sequence[Span]) -> bool:
+    return all(span.source != NOWHERE for span in spans)
 
 
 def token_columns(step: Step) -> Columns:

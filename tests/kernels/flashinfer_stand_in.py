@@ -15,7 +15,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from tests.kernels import triton_interpreter
+from tests.kernels import flashinfer_delta_stand_in, triton_interpreter
 
 PLAIN_DECODE_GROUPS = (1, 2, 3, 4, 6, 8, 16)
 
@@ -45,8 +45,11 @@ class Device:
     """The queue of work that a GPU would run."""
 
     def __init__(self):
+        self.capability = (9, 0)
         self.capturing = None
         self.replays = 0
+        self.stalls = 0  # Waits for all of the queue.
+        self.delta_kernels = []  # Those of FlashInfer's that ran.
         self.copying = set()  # Wrappers whose pinned buffer is still being read.
 
     def launch(self, kernel):
@@ -58,7 +61,21 @@ class Device:
 
     def synchronize(self, device=None):
         assert self.capturing is None
+        self.stalls += 1
         self.copying.clear()
+
+
+class Event:
+    def __init__(self, device):
+        self.device, self.after = device, set()
+
+    def record(self):
+        self.after = set(self.device.copying)
+
+    def synchronize(self):
+        assert self.device.capturing is None
+        self.device.copying -= self.after
+        self.after = set()
 
 
 class Recorder(TorchDispatchMode):
@@ -213,7 +230,21 @@ def append(call):
 def rmsnorm(call):
     assert_vectors(call.input, call.weight)
     assert call.backend == "cuda"
-    x = call.input.float()
+    assert call.input.ndim in (2, 3)
+    return normalised(call.input.float(), call)
+
+
+def fused_add_rmsnorm(call):
+    assert_vectors(call.input, call.residual, call.weight)
+    assert call.input.ndim == 2
+    assert call.input.shape == call.residual.shape
+    total = call.input.float() + call.residual
+    call.residual.copy_(total)
+    call.input.copy_(normalised(total, call))
+
+
+def normalised(x, call):
+    assert call.weight.shape == x.shape[-1:]
     return (x * (x.square().mean(-1, keepdim=True) + call.eps).rsqrt() * call.weight).to(
         call.input.dtype
     )
@@ -232,8 +263,10 @@ def rope(call):
     assert call.positions.is_contiguous()
     assert call.cos_sin_cache.dtype == torch.float32
     turns = torch.complex(*call.cos_sin_cache[call.positions, None].chunk(2, dim=-1))
+    width = call.cos_sin_cache.shape[1]
+    assert width // 2 % max(8, call.head_size // 32) == 0, "its halves are whole vectors"
     for x in (call.query, call.key):
-        heads = x.view(len(x), -1, call.head_size)
+        heads = x.view(len(x), -1, call.head_size)[..., :width]
         turned = torch.complex(*heads.float().chunk(2, dim=-1)) * turns
         heads.copy_(torch.cat([turned.real, turned.imag], dim=-1))
 
@@ -273,6 +306,9 @@ def install(monkeypatch):
     library.rmsnorm = lambda *args, **kwargs: rmsnorm(
         bind(real.rmsnorm, args, kwargs, "input weight eps backend")
     )
+    library.fused_add_rmsnorm = lambda *args, **kwargs: fused_add_rmsnorm(
+        bind(real.fused_add_rmsnorm, args, kwargs, "input residual weight eps")
+    )
     library.silu_and_mul = lambda *args, **kwargs: silu_and_mul(
         bind(real.silu_and_mul, args, kwargs, "input")
     )
@@ -286,7 +322,10 @@ def install(monkeypatch):
     library.BatchDecodeWithPagedKVCacheWrapper = lambda *args, **kwargs: Decode(
         device, real.BatchDecodeWithPagedKVCacheWrapper, *args, **kwargs
     )
+    flashinfer_delta_stand_in.install(monkeypatch, real, device, bind)
     monkeypatch.setitem(sys.modules, "flashinfer", library)
+    monkeypatch.setattr(torch.cuda, "Event", lambda: Event(device))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _=None: device.capability)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     triton_interpreter.install(monkeypatch, device.launch)
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)

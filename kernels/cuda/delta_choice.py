@@ -1,0 +1,172 @@
+"""Gated DeltaNet on FlashInfer's kernels where they serve, and on ours elsewhere."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import structlog
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from tailrace.kernels.cuda.attention import aligned
+from tailrace.kernels.cuda.delta_rule import delta_rule
+from tailrace.kernels.cuda.faults import differs, summary
+from tailrace.kernels.cuda.launch import blocks
+from tailrace.kernels.cuda.tables import Slots, slot_columns, upload
+from tailrace.kernels.interface import Decay
+from tailrace.kernels.state import NOWHERE, Span
+
+log = structlog.get_logger()
+
+HEAD_DIM = 128  # Of keys and of values. FlashInfer's prefill has no other.
+PROBE_LENGTHS = (70, 1, 67, 3)  # Its chunks are of 64 tokens.
+PROBE_STATES = (1, 65, 384)  # Its decode is compiled for three ranges of sequences times heads.
+
+
+class Operands(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    a: Tensor
+    b: Tensor
+    decay: Decay
+
+
+Kernel = Callable[[Operands, Tensor, Slots], Tensor]
+
+
+class Borrowed(NamedTuple):
+    """FlashInfer's kernels that serve one shape of layer."""
+
+    prefill: Kernel | None = None
+    decode: Kernel | None = None
+
+
+class DeltaKernels:
+    """Chooses when it first sees a shape of layer, which is in the warm-up before any capture.
+
+    Only then is the number of key heads known, for which FlashInfer compiles. If either of its
+    kernels serves, ours too keeps a head's state as FlashInfer does: a row for each value.
+    """
+
+    def __init__(self) -> None:
+        self.borrowed: dict[tuple[torch.Size, torch.Size], Borrowed] = {}
+        self._log_rates = WeakTensorKeyDictionary()
+
+    def run(self, x: Operands, states: Tensor, slots: Slots, resumes: bool) -> Tensor:
+        """`resumes` says that every span whose result matters has a source."""
+        shape = x.k.shape[1:], x.v.shape[1:]
+        if shape not in self.borrowed:
+            self.borrowed[shape] = self._choose(x)
+        borrowed = self.borrowed[shape]
+        if len(x.v) > len(slots.sources):
+            kernel = borrowed.prefill
+        else:  # FlashInfer's decode takes a span with no source for padding, and skips it.
+            kernel = borrowed.decode if resumes else None
+        if kernel is None:
+            return delta_rule(*x, states, slots, key_last=any(borrowed))
+        return kernel(x, states, slots)
+
+    def _prefill(self, x: Operands, states: Tensor, slots: Slots) -> Tensor:
+        out: Tensor
+        out, _ = importlib.import_module("flashinfer.gdn_prefill").chunk_gated_delta_rule(
+            x.q.contiguous(),
+            x.k.contiguous(),
+            aligned(x.v.contiguous()),
+            g=x.a,
+            beta=x.b.float(),  # Or its sigmoid would be rounded to 16 bits.
+            use_qk_l2norm_in_kernel=True,
+            use_gate_in_kernel=True,
+            A_log=self._log_rate(x.decay),
+            dt_bias=x.decay.bias,
+            beta_is_logit=True,
+            cu_seqlens=slots.token_offsets,
+            initial_state=states,
+            state_indices=slots.sources,
+            output_final_state=True,
+            output_state=states,
+            output_state_indices=slots.targets,
+            backend="flashinfer",
+        )
+        return out
+
+    def _decode(self, x: Operands, states: Tensor, slots: Slots) -> Tensor:
+        out = x.v.new_empty(x.v.shape)
+        importlib.import_module("flashinfer.gdn_decode").gated_delta_rule_decode_pretranspose(
+            *(aligned(part)[:, None] for part in (x.q, x.k, x.v)),
+            state=None,
+            A_log=self._log_rate(x.decay),
+            a=x.a[:, None],
+            dt_bias=x.decay.bias,
+            b=x.b[:, None],
+            output=out[:, None],
+            use_qk_l2norm=True,
+            initial_state=states,
+            initial_state_indices=slots.sources,
+            output_state_indices=slots.targets,
+            backend="flashinfer",
+        )
+        return out
+
+    def _log_rate(self, decay: Decay) -> Tensor:
+        if decay.rate not in self._log_rates:
+            self._log_rates[decay.rate] = decay.rate.log()
+        log_rate: Tensor = self._log_rates[decay.rate]
+        return log_rate
+
+    def _choose(self, x: Operands) -> Borrowed:
+        if not x.k.shape[2] == x.v.shape[2] == HEAD_DIM:
+            return Borrowed()
+        prefill = _checked("delta_prefill", self._prefill, x, [_prefill_spans()])
+        # Its decode rounds float16 to bfloat16, and is not made for cards before Hopper.
+        if x.v.dtype != torch.bfloat16 or torch.cuda.get_device_capability(x.v.device) < (9, 0):
+            return Borrowed(prefill)
+        steps = [_decode_spans(blocks(states, x.v.shape[1])) for states in PROBE_STATES]
+        return Borrowed(prefill, _checked("delta_decode", self._decode, x, steps))
+
+
+def _checked(name: str, kernel: Kernel, like: Operands, steps: list[list[Span]]) -> Kernel | None:
+    """The kernel, if it builds and gives the outputs and the states that ours does."""
+    try:
+        if not any(differs(*pair) for spans in steps for pair in _results(kernel, like, spans)):
+            return kernel
+        reason = "it differs from ours"
+    except Exception as error:  # Compilers, the driver and FlashInfer each raise their own types.
+        log.debug("FlashInfer failed", exc_info=True)
+        reason = summary(error)
+    log.warning("Using our kernel in place of FlashInfer's", kernel=name, reason=reason)
+    return None
+
+
+def _results(kernel: Kernel, like: Operands, spans: list[Span]) -> Iterator[tuple[Tensor, Tensor]]:
+    """The kernel's beside ours, on random operands that are views as a model's are."""
+    device, key_heads, heads = like.v.device, like.k.shape[1], like.v.shape[1]
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*size: int) -> Tensor:
+        return torch.randn(size, generator=generator).to(device)
+
+    tokens, sizes = sum(span.length for span in spans), [key_heads, key_heads, heads]
+    q, k, v = random(tokens, sum(sizes), HEAD_DIM).to(like.v.dtype).split_with_sizes(sizes, dim=1)
+    b, a = random(tokens, 2 * heads).to(like.v.dtype).chunk(2, dim=1)
+    x = Operands(q, k, v, a, b, Decay(random(heads).exp() / 16, random(heads)))
+    slots = Slots(*upload(slot_columns(spans), device))
+    theirs = random(len(spans) + 1, heads, HEAD_DIM, HEAD_DIM) / 4
+    theirs[[span.target for span in spans if span.target != span.source]] = torch.nan
+    ours = theirs.clone()
+    yield kernel(x, theirs, slots), delta_rule(*x, ours, slots, key_last=True)
+    yield theirs, ours
+
+
+def _prefill_spans() -> list[Span]:
+    """A fresh start, a step in place, and two forks of slot 0."""
+    pairs = enumerate(zip(PROBE_LENGTHS, (NOWHERE, 2, 0, 0), strict=True), start=1)
+    return [Span(0, length, (), (), source, slot) for slot, (length, source) in pairs]
+
+
+def _decode_spans(count: int) -> list[Span]:
+    """Steps in place and forks of slot 0, in turn."""
+    return [Span(0, 1, (), (), slot if slot % 2 else 0, slot) for slot in range(1, count + 1)]
