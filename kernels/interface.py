@@ -193,6 +193,16 @@ class Backend(Protocol):
     def join_columns(self, parts: Sequence[Tensor]) -> Tensor:
         """`[tokens, width]` tensors of one dtype, side by side."""
 
+    def blank(self, like: Tensor, width: int | None = None) -> Tensor:
+        """Room for a detour's result. It has the dtype and shape of `like`, or `width` columns."""
+
+    def detour(self, function: Callable[..., None], *operands: Tensor) -> None:
+        """Calls `function(*operands)` at this point of every step, for ranks to exchange results.
+
+        The operands are whole activations, not views. The function may change them in place with
+        torch, but keeps none, and on a GPU does nothing that a graph cannot capture.
+        """
+
     def page_bytes(self, shape: State) -> int:
         """The size of one page, or one slot, of one layer."""
 

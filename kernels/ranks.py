@@ -42,12 +42,22 @@ class Ranks:
         )
         torch.add(sum(parts[1:-1], parts[0]), parts[-1], out=x)
 
-    def gather(self, x: Tensor) -> list[Tensor]:
-        """Rank 0 gets every rank's `x`, in order. The others get none."""
-        parts = [torch.empty_like(x) for _ in range(0 if self.rank else self.size)]
-        if x.numel():
-            distributed.gather(x, parts or None, dst=0)
-        return parts
+    def gather(self, x: Tensor, *others: Tensor) -> None:
+        """Only rank 0 gives `others`, and gets in them the `x` of each other rank in turn."""
+        if not x.numel():
+            return
+        if not x.is_cpu:
+            distributed.gather(x, None if self.rank else [x, *others], dst=0)
+        elif self.rank:  # gloo's own gather copies everything twice, on another thread.
+            _wait(distributed.isend(x, 0))
+        else:
+            _wait(*(distributed.irecv(part, peer) for peer, part in enumerate(others, 1)))
+
+    def agree(self, yes: bool) -> bool:
+        """Whether all ranks say yes. It goes through gloo, so a GPU's state does not matter."""
+        votes = torch.tensor([int(yes)])
+        distributed.all_reduce(votes)
+        return int(votes) == self.size
 
 
 ALONE = Ranks()

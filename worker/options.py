@@ -22,7 +22,7 @@ _NATIVE_ONLY = (
 def check_options(settings: WorkerSettings, config: Config | None, fields: dict[str, Any]) -> None:
     """A model that runs through transformers has no `config`."""
     if config is not None:
-        check_size(config, fields, settings.tensor_parallel_size, settings.quantize)
+        check_size(config, settings.tensor_parallel_size)
         return
     for name, allowed, reason in _NATIVE_ONLY:
         if (value := getattr(settings, name)) not in allowed:

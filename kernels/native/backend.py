@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -26,6 +26,7 @@ from tailrace.kernels.native.calls import (
     ACTIVATIONS,
     PAGE_SIZE,
     Call,
+    Detour,
     Machine,
     Op,
     encode_draws,
@@ -168,6 +169,16 @@ class NativeBackend:
         for place, part in zip(out.split_with_sizes(widths, dim=1), parts, strict=True):
             self._machine.submit(Call(Op.COPY, [place, part]))
         return out
+
+    def blank(self, like: Tensor, width: int | None = None) -> Tensor:
+        shape = like.shape if width is None else (len(like), width)
+        return self._machine.output(*shape, dtype=like.dtype)
+
+    def detour(self, function: Callable[..., None], *operands: Tensor) -> None:
+        if self._machine.recording is None:
+            function(*operands)
+        else:
+            self._machine.recording.calls.append(Detour(function, operands))
 
     def page_bytes(self, shape: State) -> int:
         size, dtype = page_format(shape, self._page_dtype)

@@ -72,8 +72,15 @@ class Call(NamedTuple):
         return _HEADER.pack(self.op, *self.parameters, *unused) + b"".join(operands)
 
 
+class Detour(NamedTuple):
+    """Python that runs between two kernels."""
+
+    function: Callable[..., None]
+    varying: Sequence[Tensor]
+
+
 class Recording(NamedTuple):
-    calls: list[Call]
+    calls: list[Call | Detour]
     outputs: list[Tensor]
 
 
@@ -88,7 +95,7 @@ class Machine:
         self._run = extension.run
 
     def output(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The executor gives each element four bytes."""
+        """The executor gives each element four bytes, or eight."""
         if self.recording is None:
             return torch.empty(shape, dtype=dtype)
         with torch.inference_mode(False):  # Keeps the count of changes, which the recorder reads.

@@ -3,20 +3,24 @@
 The recording names activations by slot, not by address. A slot is a place in a small arena, with a
 row for each of the step's tokens, or for each row whose logits are wanted. Once an activation has
 been read for the last time, the next one of its width takes over the slot.
+
+Only a detour comes back to Python, and the calls between two detours are still made at once.
 """
 
 from __future__ import annotations
 
+import ctypes
+import math
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tailrace.kernels.interface import AXES, Forward, Inputs, Step
-from tailrace.kernels.native.calls import Machine, Op, Recording, encode_plan
+from tailrace.kernels.native.calls import Call, Detour, Machine, Op, Recording, encode_plan
 from tailrace.kernels.native.linear import flat_embeddings
 from tailrace.kernels.native.memory import reserve
 from tailrace.kernels.native.plan import NativePlan
@@ -35,6 +39,24 @@ _ONLY_VIEWS = "between kernels, a model may only take views that keep every row"
 class _Slot(NamedTuple):
     per_token: bool
     width: int
+
+
+class _Operand(NamedTuple):
+    slot: int
+    dtype: torch.dtype
+    row: tuple[int, ...]  # The shape of one.
+
+
+class _Stop(NamedTuple):
+    calls: bytes  # Those since the stop before.
+    function: Callable[..., None]
+    operands: list[_Operand]
+
+
+class _Program(NamedTuple):
+    stops: list[_Stop]
+    last_calls: bytes
+    slots: list[_Slot]  # Of the arena.
 
 
 class Replay:
@@ -64,10 +86,10 @@ class Replay:
 
         self._machine = machine
         inputs = [tokens, positions, rows, plan.table, places, embeddings]
-        self._calls, self._slots = _compile(recording, inputs, logits)
+        self._stops, self._last_calls, self._slots = _compile(recording, inputs, logits)
         self._reads_places = any(_storage(places) in _storages(c.varying) for c in recording.calls)
         self._embedding_width = _embedding_width(recording)
-        self._fixed = [call.fixed for call in recording.calls]  # The calls hold only addresses.
+        self._fixed = [call.fixed for call in _kernels(recording)]  # Calls hold only addresses.
         self._arena = torch.empty(0, dtype=torch.uint8)
         self._logits = _reserve_logits(max_spans, logits.shape[1])
 
@@ -99,8 +121,21 @@ class Replay:
         table[-1] //= AXES
         table.extend((embeddings.data_ptr(), embeddings.numel(), logits.data_ptr(), rows))
         table.extend(self._lay_out_arena(tokens, rows))
-        self._machine.run(self._calls, table.tobytes())
+        if self._stops:
+            self._run_stops(table)
+        self._machine.run(self._last_calls, table.tobytes())
         return logits
+
+    def _run_stops(self, table: array[int]) -> None:
+        slots = table.tobytes()
+        tensors: dict[_Operand, Tensor] = {}  # Most layers use the same few.
+        for calls, function, operands in self._stops:
+            self._machine.run(calls, slots)
+            for operand in operands:
+                if operand not in tensors:
+                    address, rows = table[2 * operand.slot : 2 * operand.slot + 2]
+                    tensors[operand] = _tensor_at(address, (rows, *operand.row), operand.dtype)
+            function(*(tensors[operand] for operand in operands))
 
     def _lay_out_arena(self, tokens: int, rows: int) -> list[int]:
         places, size = [], 0
@@ -115,6 +150,12 @@ class Replay:
         return [word for offset, count in places for word in (base + offset, count)]
 
 
+def _tensor_at(address: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    if not (size := math.prod(shape) * dtype.itemsize):
+        return torch.empty(shape, dtype=dtype)
+    return torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=dtype).view(shape)
+
+
 def _places(step: Step, positions: array[int]) -> array[int]:
     if not step.places:
         return array("q", [position for position in positions for _ in range(AXES)])
@@ -123,8 +164,12 @@ def _places(step: Step, positions: array[int]) -> array[int]:
     return array("q", step.places)
 
 
+def _kernels(recording: Recording) -> list[Call]:
+    return [call for call in recording.calls if isinstance(call, Call)]
+
+
 def _embedding_width(recording: Recording) -> int:
-    outputs = (call.varying[0] for call in recording.calls if call.op is Op.EMBED)
+    outputs = (call.varying[0] for call in _kernels(recording) if call.op is Op.EMBED)
     return next((x.shape[1] for x in outputs if x is not None), 0)
 
 
@@ -133,10 +178,7 @@ def _reserve_logits(rows: int, width: int) -> Tensor:
     return memory.view(torch.float32).view(rows, width)
 
 
-def _compile(
-    recording: Recording, inputs: Sequence[Tensor], logits: Tensor
-) -> tuple[bytes, list[_Slot]]:
-    """The encoded calls, and the arena's slots."""
+def _compile(recording: Recording, inputs: Sequence[Tensor], logits: Tensor) -> _Program:
     owners = {_storage(x): x for x in (*inputs, *recording.outputs)}
     head = owners.get(_storage(logits))
     if head is None or head.shape != logits.shape or any(x._version for x in recording.outputs):
@@ -153,22 +195,34 @@ def _compile(
         if owner is None or len(x) != len(owner) or x.stride(0) != owner.stride(0):
             raise ValueError(_ONLY_VIEWS)
         if storage not in numbers:
-            slot = _Slot(per_token=len(owner) == _SAMPLE_SPAN.length, width=owner.stride(0))
+            width = owner.stride(0) * owner.itemsize // _FLOAT_BYTES
+            slot = _Slot(per_token=len(owner) == _SAMPLE_SPAN.length, width=width)
             if not free[slot]:
                 free[slot].append(first_in_arena + len(slots))
                 slots.append(slot)
             numbers[storage] = free[slot].pop()
         return numbers[storage], x.data_ptr() - storage
 
-    encoded = []
+    def whole(x: Tensor) -> _Operand:
+        number, _ = locate(x)
+        if x.shape != owners[_storage(x)].shape:
+            raise ValueError("a detour takes whole activations, not views")
+        return _Operand(number, x.dtype, tuple(x.shape[1:]))
+
+    stops: list[_Stop] = []
+    encoded: list[bytes] = []
     for call in recording.calls:
-        if any(storage in owners for storage in _storages(call.fixed)):
+        if isinstance(call, Detour):
+            stops.append(_Stop(b"".join(encoded), call.function, [whole(x) for x in call.varying]))
+            encoded.clear()
+        elif any(storage in owners for storage in _storages(call.fixed)):
             raise ValueError("an activation cannot serve as a weight")
-        encoded.append(call.encode(locate))
+        else:
+            encoded.append(call.encode(locate))
         for storage in dict.fromkeys(_storages(call.varying)):
             if last_use[storage] is call and numbers[storage] >= first_in_arena:
                 free[slots[numbers[storage] - first_in_arena]].append(numbers[storage])
-    return b"".join(encoded), slots
+    return _Program(stops, b"".join(encoded), slots)
 
 
 def _storages(operands: Iterable[Tensor | None]) -> list[int]:

@@ -117,6 +117,12 @@ class ReferenceBackend:
     def join_columns(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(tuple(parts), dim=1)
 
+    def blank(self, like: Tensor, width: int | None = None) -> Tensor:
+        return like.new_empty(like.shape if width is None else (len(like), width))
+
+    def detour(self, function: Callable[..., None], *operands: Tensor) -> None:
+        function(*operands)
+
     def page_bytes(self, shape: State) -> int:
         if isinstance(shape, Recurrent):
             return math.prod(shape.size) * torch.float32.itemsize

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tailrace.kernels.experts import ExpertShape
 from tailrace.kernels.interface import Backend, Linear, Vocabulary
+from tailrace.kernels.ranks import ALONE, Ranks
 from tailrace.worker.models import linears
 from tailrace.worker.models.config import Config
 from tailrace.worker.models.expert_files import StoredExperts
@@ -18,6 +19,8 @@ from tailrace.worker.models.linears import Weight
 from tailrace.worker.models.matrices import Matrices
 from tailrace.worker.models.projection import Projection
 from tailrace.worker.models.rope import Rope
+from tailrace.worker.models.shares import head_share
+from tailrace.worker.models.split_vocabulary import SplitVocabulary, held_tokens
 from tailrace.worker.models.weights import Weights
 
 HEAD = "lm_head.weight"
@@ -38,15 +41,20 @@ def embedding_name(weights: Weights) -> str:
 class Builder:
     """Hands a checkpoint's tensors to a back end, one layer's worth at a time.
 
-    A family only names its matrices, so it never depends on their format.
+    A family only names its matrices, so it never depends on their format. Each of several
+    `ranks` builds its share of every layer, whose output is then a part that `total` completes.
     """
 
-    def __init__(self, config: Config, matrices: Matrices, max_positions: int) -> None:
+    def __init__(
+        self, config: Config, matrices: Matrices, max_positions: int, ranks: Ranks = ALONE
+    ) -> None:
         self.config = config
+        self.ranks = ranks
+        self.total = Total(matrices.backend, ranks)
         self.backend = matrices.backend
         self.root = language_root(matrices.weights)
         self.unread = set(matrices.weights.stored)
-        self.pool = ExpertPool(self.backend)
+        self.pool = ExpertPool(self.backend, ranks)
         self._matrices = matrices
         self._weights = matrices.weights
         self._max_positions = max_positions
@@ -60,6 +68,11 @@ class Builder:
         """In float32, with all the precision that was stored."""
         self.unread.discard(name)
         return self._weights.read(name, shape).to(self.backend.device, torch.float32)
+
+    def of_heads(self, name: str, heads: int) -> Tensor:
+        """A `constant` with one value for each head, of which this rank's are returned."""
+        own = head_share(self.ranks, heads)
+        return self.constant(name, heads)[own.start : own.stop].clone()
 
     def linear(self, *parts: Projection, exact: bool = False) -> Linear:
         """One product, in which the parts' outputs lie side by side. All have a bias, or none.
@@ -75,7 +88,7 @@ class Builder:
         return linears.gated_linear(self.backend, *halves, self._bias([gate, up]))
 
     def experts(self, name: str, shape: ExpertShape, count: int) -> RunExperts:
-        """Their weights are read by `pool.load`, once the whole model is built."""
+        """This rank's share of them. Their weights are read by `pool.load`, at the end."""
         stored = StoredExperts(self._matrices, name, shape, count)
         self.unread -= stored.tensors
         return self.pool.add(stored)
@@ -92,8 +105,13 @@ class Builder:
 
         def table(name: str) -> Vocabulary:
             self.unread -= self._matrices.tensors(name)
-            shape = self.config.vocab_size, self.config.hidden_size
-            return self.backend.vocabulary(self._matrices.table(name, *shape))
+            tokens, hidden = self.config.vocab_size, self.config.hidden_size
+            held = held_tokens(self.ranks, tokens)
+            rows = torch.arange(held.start, held.stop)
+            own = self.backend.vocabulary(self._matrices.table(name, tokens, hidden, rows))
+            if self.ranks.size == 1:
+                return own
+            return SplitVocabulary(self.backend, self.ranks, own, tokens)
 
         embedding = embedding_name(self._weights)
         if not self.config.tie_word_embeddings:
@@ -115,13 +133,28 @@ class Builder:
 
     def _weight(self, part: Projection, matrices: Matrices) -> Weight:
         self.unread -= matrices.tensors(name := f"{part.name}.weight")
-        return matrices.read(name, part.outputs, part.inputs, part.rows)
+        return matrices.read(name, part.outputs, part.inputs, part.rows, part.columns)
 
     def _bias(self, parts: Sequence[Projection]) -> Tensor | None:
         if not parts[0].bias:
             return None
         stored = ((self._tensor(f"{x.name}.bias", x.outputs), x.rows) for x in parts)
-        return torch.cat([bias if rows is None else bias[rows] for bias, rows in stored])
+        joined = torch.cat([bias if rows is None else bias[rows] for bias, rows in stored])
+        columns = parts[0].columns
+        return None if columns and columns.start else joined
+
+
+@dataclass(frozen=True)
+class Total:
+    """Adds up the ranks' parts of a layer's output, in place."""
+
+    backend: Backend
+    ranks: Ranks
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.ranks.size > 1:
+            self.backend.detour(self.ranks.sum, x)
+        return x
 
 
 @dataclass(frozen=True)

@@ -70,11 +70,6 @@ class Config(Struct, frozen=True, kw_only=True):
     def max_positions(self) -> int:
         return self.rope.reach(self.max_position_embeddings)
 
-    @property
-    def mixer_widths(self) -> list[int]:
-        """Of all heads' outputs side by side, for each kind of head."""
-        return [self.num_attention_heads * self.attention(0).head_dim]
-
     def layer_type(self, index: int) -> str:
         return self.layer_types[index] if self.layer_types else self.default_layer_type(index)
 

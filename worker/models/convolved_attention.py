@@ -7,11 +7,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface import Convolution, Inputs
+from tailrace.kernels.interface import Convolution, Inputs, Linear
 from tailrace.kernels.state import Cache, PagedKV, Recurrent, State
 from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.projection import Projection
 from tailrace.worker.models.rope import Rope
+from tailrace.worker.models.shares import head_share
 
 _EPS = 1e-16  # Only keeps a head of zeros finite.
 
@@ -36,40 +37,73 @@ class ConvolvedAttention:
         taps: tuple[int, int],
         bias: bool,
     ) -> None:
-        hidden, device = builder.config.hidden_size, builder.backend.device
-        source = f"{name}.qkv_proj"
-        queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-        halves = {f"{source}.v_proj_{half}": keys // 2 for half in ("current", "delayed")}
+        hidden, device, ranks = builder.config.hidden_size, builder.backend.device, builder.ranks
+        source, width = f"{name}.qkv_proj", shape.head_dim
+        queries, keys = shape.heads * width, shape.kv_heads * width
+        own_q, own_k = (head_share(ranks, heads) for heads in (shape.heads, shape.kv_heads))
         self._backend = builder.backend
-        self._shape = shape
+        self._heads, self._head_dim = [len(own_q), len(own_k)], width
         self._table = builder.rope_table(rope)
+        # A key takes in the mean of all its queries, of which another rank may attend with some.
+        group = shape.heads // shape.kv_heads
+        lent = [x for x in range(own_k.start * group, own_k.stop * group) if x not in own_q]
+        own = [*own_q, *(shape.heads + head for head in own_k)]
+        q = Projection(f"{source}.q_proj", queries, hidden, bias=bias)
         self._qk = builder.linear(
-            Projection(f"{source}.q_proj", queries, hidden, bias=bias),
-            Projection(f"{source}.k_proj", keys, hidden, bias=bias),
+            q.share(ranks, shape.heads),
+            Projection(f"{source}.k_proj", keys, hidden, bias=bias).share(ranks, shape.kv_heads),
+            *(q.take(range(head * width, (head + 1) * width)) for head in lent),
         )
-        self._convolution = _folded(builder, source, queries + keys, shape.head_dim, taps)
-        self._means = _means(shape).to(device)
-        self._ones = torch.ones(shape.head_dim, device=device)
-        temperatures = builder.constant(f"{name}.qk_norm.temp", shape.kv_heads)
-        self._gains = torch.cat([temperatures.new_ones(shape.heads), temperatures]).diag()
-        self._v = builder.linear(*(Projection(half, size, hidden) for half, size in halves.items()))
-        # The bias comes after the delay, because it is what the first token gets.
-        biases = [builder.constant(f"{half}.bias", size) for half, size in halves.items() if bias]
-        self._delay = Convolution(_delay(keys).to(device), torch.cat(biases) if bias else None)
-        self._output = builder.linear(Projection(f"{name}.o_proj", hidden, queries, bias=bias))
+        self._convolution = _of_heads(_folded(builder, source, queries + keys, width, taps), own)
+        self._means = _means(shape)[own + lent][:, own + lent].to(device)
+        self._ones = torch.ones(width, device=device)
+        temperatures = builder.of_heads(f"{name}.qk_norm.temp", shape.kv_heads)
+        self._gains = torch.cat([temperatures.new_ones(len(own_q)), temperatures]).diag()
+        channels = head_share(ranks, shape.kv_heads, width)
+        self._v, self._delay = _values(builder, source, keys, channels, bias)
+        columns = head_share(ranks, shape.heads, width)
+        self._output = builder.linear(
+            Projection(f"{name}.o_proj", hidden, queries, bias=bias, columns=columns)
+        )
 
     def __call__(self, x: Tensor, inputs: Inputs, caches: Sequence[Cache]) -> Tensor:
-        backend, plan, shape = self._backend, inputs.plan, self._shape
+        backend, plan, own = self._backend, inputs.plan, sum(self._heads)
         qk_cache, v_cache, pages = caches
-        heads = -1, shape.heads + shape.kv_heads, shape.head_dim
-        plain = self._qk(x)
-        convolved = plan.convolve(plain, self._convolution, qk_cache).view(heads)
-        qk = backend.add(convolved, backend.mix_heads(plain.view(heads), self._means))
+        plain = self._qk(x).view(-1, len(self._means), self._head_dim)
+        convolved = plan.convolve(plain[:, :own].flatten(1), self._convolution, qk_cache)
+        means = backend.mix_heads(plain, self._means)[:, :own]
+        qk = backend.add(convolved.view(-1, own, self._head_dim), means)
         qk = backend.mix_heads(backend.rms_norm(qk, self._ones, _EPS), self._gains)
-        q, k = qk.split_with_sizes([shape.heads, shape.kv_heads], dim=1)
+        q, k = qk.split_with_sizes(self._heads, dim=1)
         v = plan.convolve(self._v(x), self._delay, v_cache).view(-1, *k.shape[1:])
         backend.rope(q, k, inputs.positions, self._table)
         return self._output(plan.run(q, k, v, pages))
+
+
+def _values(
+    builder: Builder, name: str, channels: int, own: range, bias: bool
+) -> tuple[Linear, Convolution]:
+    """Of the channels `own`. The first half of all are this token's, the rest the one's before."""
+    half, hidden = channels // 2, builder.config.hidden_size
+    names = f"{name}.v_proj_current", f"{name}.v_proj_delayed"
+    runs = range(own.start, min(own.stop, half)), range(max(own.start - half, 0), own.stop - half)
+    builder.skip(*names)  # A rank may have nothing of one.
+    parts = zip(names, runs, strict=True)
+    project = builder.linear(*(Projection(x, half, hidden).take(run) for x, run in parts if run))
+    late = torch.arange(own.start, own.stop, device=builder.backend.device) >= half
+    delay = torch.stack([late, ~late]).float()[:, None]
+    if not bias:
+        return project, Convolution(delay)
+    # The bias comes after the delay, because it is what the first token gets.
+    biases = torch.cat([builder.constant(f"{x}.bias", half) for x in names])
+    return project, Convolution(delay, biases[own.start : own.stop].clone())
+
+
+def _of_heads(convolution: Convolution, heads: list[int]) -> Convolution:
+    weight, bias, _ = convolution
+    assert bias is not None
+    channels = torch.arange(len(bias)).view(-1, weight.shape[1])[heads].flatten()
+    return Convolution(weight[..., channels].contiguous(), bias[channels])
 
 
 def _folded(
@@ -96,9 +130,3 @@ def _means(shape: PagedKV) -> Tensor:
     matrix[: shape.heads, shape.heads :] = key_of_query
     matrix[shape.heads :, : shape.heads] = key_of_query.T / group
     return matrix / 2
-
-
-def _delay(channels: int) -> Tensor:
-    """Passes the first half of the channels, and takes the rest from the token before."""
-    late = torch.arange(channels) >= channels // 2
-    return torch.stack([late, ~late]).float()[:, None]

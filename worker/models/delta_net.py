@@ -15,6 +15,7 @@ from tailrace.worker.models.builder import Builder, Norm
 from tailrace.worker.models.config import FULL, Config, invalid
 from tailrace.worker.models.projection import Projection
 from tailrace.worker.models.rope import Count
+from tailrace.worker.models.shares import config_share, head_share
 
 LINEAR = "linear_attention"
 
@@ -49,10 +50,6 @@ class DeltaNetConfig(Config, frozen=True, kw_only=True):
         """Queries, keys and values, which go through the convolution side by side."""
         return 2 * self.key_width + self.value_width
 
-    @property
-    def mixer_widths(self) -> list[int]:
-        return [*super().mixer_widths, self.value_width]
-
     def default_layer_type(self, index: int) -> str:
         return LINEAR if (index + 1) % self.full_attention_interval else FULL
 
@@ -76,28 +73,34 @@ class DeltaNetConfig(Config, frozen=True, kw_only=True):
 
 
 class DeltaNet:
-    """`projections` give queries, keys, values and the output's gate. The last two: `b`, `a`."""
+    """`projections` give, one each: queries, keys, values, the output's gate, `b` and `a`."""
 
     def __init__(
         self, config: DeltaNetConfig, builder: Builder, name: str, projections: Sequence[Projection]
     ) -> None:
         heads, taps = config.linear_num_value_heads, config.linear_conv_kernel_dim
-        self._config = config
+        ranks, keys = builder.ranks, config.key_width
+        self._config = config_share(config, ranks.size)
+        # A key head goes with the value heads that it serves.
+        projections = [part.share(ranks, config.linear_num_key_heads) for part in projections]
         self._backend = backend = builder.backend
         self._project = builder.linear(*projections[:-2])
         # They are few rows, and an error in a decay compounds over every later token.
         self._rates = builder.linear(*projections[-2:], exact=True)
         filters = builder.constant(f"{name}.conv1d.weight", config.channels, 1, taps)
+        parts = filters.split_with_sizes([keys, keys, config.value_width])
+        filters = torch.cat([part.chunk(ranks.size)[ranks.rank] for part in parts])
         self._convolution = Convolution(filters.permute(2, 1, 0).contiguous(), silu=True)
         self._decay = Decay(
-            rate=builder.constant(f"{name}.A_log", heads).exp(),
-            bias=builder.constant(f"{name}.dt_bias", heads),
+            rate=builder.of_heads(f"{name}.A_log", heads).exp(),
+            bias=builder.of_heads(f"{name}.dt_bias", heads),
         )
         # Unlike the other norms of these models, this one is not centred.
         scale = builder.constant(f"{name}.norm.weight", config.linear_value_head_dim)
         self._norm = Norm(backend, scale, config.rms_norm_eps)
+        own = head_share(ranks, heads, config.linear_value_head_dim)
         self._output = builder.linear(
-            Projection(f"{name}.out_proj", config.hidden_size, config.value_width)
+            Projection(f"{name}.out_proj", config.hidden_size, config.value_width, columns=own)
         )
 
     def __call__(self, x: Tensor, inputs: Inputs, caches: Sequence[Cache]) -> Tensor:

@@ -4,19 +4,31 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from tailrace.kernels.experts import NO_EXPERT
+from tailrace.kernels.experts import NO_EXPERT, Expert, ExpertShape
 from tailrace.kernels.interface import Backend
-from tailrace.worker.models.expert_files import StoredExperts
+
+
+class Experts(Protocol):
+    """Those of one layer that a device is to run, numbered from 0."""
+
+    @property
+    def shape(self) -> ExpertShape: ...
+
+    @property
+    def count(self) -> int: ...
+
+    def read(self, index: int, /) -> Expert: ...
 
 
 class ExpertCache:
     """One bank for all layers, which have as many experts as each other, of one shape."""
 
-    def __init__(self, backend: Backend, layers: Sequence[StoredExperts], slots: int) -> None:
+    def __init__(self, backend: Backend, layers: Sequence[Experts], slots: int) -> None:
         self._layers = layers
         self._bank = backend.expert_bank(layers[0].shape, slots)
         self._slot_bytes = backend.expert_bytes(layers[0].shape)

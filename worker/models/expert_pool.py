@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import structlog
 from torch import Tensor
 
-from tailrace.kernels.experts import ExpertBank
+from tailrace.kernels.experts import Expert, ExpertBank, ExpertShape
 from tailrace.kernels.interface import Backend
+from tailrace.kernels.ranks import Ranks
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.expert_cache import ExpertCache
 from tailrace.worker.models.expert_files import StoredExperts
+from tailrace.worker.models.shares import expert_share
 
 log = structlog.get_logger()
 
@@ -20,19 +23,37 @@ RunExperts = Callable[[Tensor, Tensor], Tensor]
 """Takes tokens and the experts that each picked, and returns `[tokens, top_k, hidden]`."""
 
 
+@dataclass(frozen=True)
+class _Held:
+    stored: StoredExperts
+    numbers: range
+
+    @property
+    def shape(self) -> ExpertShape:
+        return self.stored.shape
+
+    @property
+    def count(self) -> int:
+        return len(self.numbers)
+
+    def read(self, index: int) -> Expert:
+        return self.stored.read(self.numbers[index])
+
+
 class ExpertPool:
     """Layers are added while the model is built. Only then is it known whether all fit."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, ranks: Ranks) -> None:
         self.cache: ExpertCache | None = None
         self._backend = backend
-        self._layers: list[StoredExperts] = []
+        self._ranks = ranks
+        self._layers: list[_Held] = []
         self._runs: list[RunExperts] = []
 
     def add(self, experts: StoredExperts) -> RunExperts:
-        """The result may be called after `load`."""
+        """The result may be called after `load`. It numbers this rank's experts from 0."""
         layer = len(self._layers)
-        self._layers.append(experts)
+        self._layers.append(_Held(experts, expert_share(self._ranks, experts.count)))
         return lambda x, picks: self._runs[layer](x, picks)
 
     def load(self, cache_size: int | None) -> None:
@@ -58,13 +79,15 @@ class ExpertPool:
                 f"--expert-cache of {size} bytes cannot hold one of this model's experts; give it "
                 f"at least {each} bytes, or leave the flag out to keep all {total} in memory"
             )
-        if slots >= total:
+        # All ranks have a cache or none has, because with one a rank cannot replay padded steps.
+        if slots >= sum(-(-x.stored.count // self._ranks.size) for x in self._layers):
             log.info("--expert-cache holds every expert, so all are loaded now", experts=total)
             return None
+        slots = min(slots, total)
         log.info("Experts are read on demand", cached=slots, experts=total)
         return slots
 
-    def _whole(self, experts: StoredExperts) -> ExpertBank:
+    def _whole(self, experts: _Held) -> ExpertBank:
         bank = self._backend.expert_bank(experts.shape, experts.count)
         for index in range(experts.count):
             bank.load(index, experts.read(index))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -10,6 +11,7 @@ from tailrace.kernels.experts import ExpertShape, Router
 from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.config import invalid
 from tailrace.worker.models.projection import Projection
+from tailrace.worker.models.shares import expert_share
 
 
 class Mixture:
@@ -23,6 +25,8 @@ class Mixture:
             )
         self._backend = builder.backend
         self._router = router
+        if builder.ranks.size > 1:
+            self._router = replace(router, held=expert_share(builder.ranks, router.experts))
         self._experts = builder.experts(f"{name}.experts", shape, router.experts)
 
     def __call__(self, x: Tensor, logits: Tensor) -> Tensor:

@@ -2,6 +2,9 @@
 
 A back end may record one forward pass and replay it for other steps. So between its calls these
 only take views, and never look at a tensor's values or its number of rows.
+
+A mixer or a feed-forward layer returns its rank's part of the output, which is linear in what the
+rank holds. So parts may be scaled and added, and one `Builder.total` completes them all.
 """
 
 from __future__ import annotations
@@ -17,6 +20,7 @@ from tailrace.kernels.state import Cache
 from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.config import Config
 from tailrace.worker.models.projection import Projection
+from tailrace.worker.models.shares import head_share, inner_share
 
 Mixer = Callable[[Tensor, Inputs, Sequence[Cache]], Tensor]
 """Takes its own layer's caches, in the order of `Config.layer_state`."""
@@ -42,24 +46,27 @@ class Attention:
         gated: bool = False,
         axes: Sequence[int] | None = None,
     ) -> None:
-        config, backend = builder.config, builder.backend
+        config, backend, ranks = builder.config, builder.backend, builder.ranks
         hidden, shape = config.hidden_size, config.attention(index)
         self._backend = backend
         self._table = builder.rope_table(config.rope)
         self._axes = None if axes is None else torch.tensor(axes, device=backend.device)
         self._head_dim = width = shape.head_dim
-        self._heads = [shape.heads, shape.kv_heads, shape.kv_heads, *[shape.heads] * gated]
+        heads = shape.heads, shape.kv_heads, shape.kv_heads, *[shape.heads] * gated
+        self._heads = [len(head_share(ranks, count)) for count in heads]
         queries, keys = shape.heads * width, shape.kv_heads * width
         q = Projection(f"{name}.q_proj", (1 + gated) * queries, hidden, bias=qkv_bias)
         k, v = (Projection(f"{name}.{kind}_proj", keys, hidden, bias=qkv_bias) for kind in "kv")
         # Each head's gate is stored after its query.
         q, *gates = q.split(queries, queries, groups=shape.heads) if gated else [q]
-        self._qkv = builder.linear(q, k, v, *gates)
+        parts = zip((q, k, v, *gates), heads, strict=True)
+        self._qkv = builder.linear(*(part.share(ranks, count) for part, count in parts))
+        own = head_share(ranks, shape.heads, width)
         self._output = builder.linear(
-            Projection(f"{name}.o_proj", hidden, queries, bias=output_bias)
+            Projection(f"{name}.o_proj", hidden, queries, bias=output_bias, columns=own)
         )
         self._norms = [builder.norm(f"{name}.{part}_norm", width) for part in "qk" if head_norms]
-        self._sinks = builder.constant(f"{name}.sinks", shape.heads) if shape.sinks else None
+        self._sinks = builder.of_heads(f"{name}.sinks", shape.heads) if shape.sinks else None
 
     def __call__(self, x: Tensor, inputs: Inputs, caches: Sequence[Cache]) -> Tensor:
         heads = self._qkv(x).view(-1, sum(self._heads), self._head_dim)
@@ -79,11 +86,15 @@ class MLP:
         self, builder: Builder, name: str, inner: int | None = None, *, bias: bool = False
     ) -> None:
         hidden, inner = builder.config.hidden_size, inner or builder.config.intermediate_size
+        own = inner_share(builder.ranks, inner)
         gate, up = (
-            Projection(f"{name}.{x}_proj", inner, hidden, bias=bias) for x in ("gate", "up")
+            Projection(f"{name}.{x}_proj", inner, hidden, bias=bias).take(own)
+            for x in ("gate", "up")
         )
         self._up = builder.gated_linear(gate, up)
-        self._down = builder.linear(Projection(f"{name}.down_proj", hidden, inner, bias=bias))
+        self._down = builder.linear(
+            Projection(f"{name}.down_proj", hidden, inner, bias=bias, columns=own)
+        )
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._down(self._up(x))
@@ -105,6 +116,7 @@ class Decoder:
         hidden = config.hidden_size
         names = [f"{builder.root}.layers.{index}" for index in range(config.num_hidden_layers)]
         self._backend = builder.backend
+        self._total = builder.total
         self._cache_slices = cache_slices(config)
         # First, so that the copy made while packing the largest tensor is not the memory's peak.
         self._embedding, self._head = builder.vocabularies()
@@ -127,5 +139,6 @@ class Decoder:
             x = mix(x, inputs, caches[own])
             if own is self._cache_slices[-1]:  # No later layer looks at the other tokens.
                 x, residual = (self._backend.select(y, inputs.rows) for y in (x, residual))
-            x = next_norm.of_sum(feed_forward(middle_norm.of_sum(x, residual)), residual)
+            x = feed_forward(middle_norm.of_sum(self._total(x), residual))
+            x = next_norm.of_sum(self._total(x), residual)
         return self._head.logits(x)

@@ -8,7 +8,6 @@ from tailrace.kernels.ranks import ALONE, Ranks
 from tailrace.worker.models.checkpoint import Checkpoint, FallbackCheckpoint, NativeCheckpoint
 from tailrace.worker.models.model import Model
 from tailrace.worker.models.native_model import load_native
-from tailrace.worker.models.sizes import check_size
 
 
 def load_model(
@@ -24,8 +23,7 @@ def load_model(
     All ranks must run the same steps. Only rank 0 gets their logits.
     """
     if isinstance(checkpoint, NativeCheckpoint):
-        check_size(checkpoint.config, checkpoint.fields, ranks.size, quantize)
-        return load_native(checkpoint, backend, max_positions, expert_cache, quantize)
+        return load_native(checkpoint, backend, max_positions, expert_cache, quantize, ranks)
     assert isinstance(checkpoint, FallbackCheckpoint)
     assert (expert_cache, quantize, ranks.size) == (None, None, 1), "options of native models"
     from tailrace.worker.models.fallback.model import load_fallback

@@ -12,6 +12,7 @@ import torch
 
 from tailrace.kernels.interface import Backend, Executor, Forward
 from tailrace.kernels.quantise import Scheme
+from tailrace.kernels.ranks import Ranks
 from tailrace.kernels.state import PagedKV, Recurrent, State
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.builder import Builder
@@ -21,6 +22,7 @@ from tailrace.worker.models.matrices import Matrices
 from tailrace.worker.models.memory import gib, is_out_of_memory, least_free_memory, require_room
 from tailrace.worker.models.model import Capacity, Footprint
 from tailrace.worker.models.room import memory_need
+from tailrace.worker.models.sizes import check_size, rank_shapes
 
 log = structlog.get_logger()
 
@@ -73,17 +75,19 @@ def load_native(
     max_positions: int,
     expert_cache: int | None,
     quantize: Scheme | None,
+    ranks: Ranks,
 ) -> NativeModel:
+    check_size(checkpoint.config, ranks.size)
     matrices = Matrices(checkpoint.weights, backend, quantize)
-    weights, remedy = memory_need(checkpoint, matrices, expert_cache)
-    require_room(weights, backend.device, remedy)
+    weights, remedy = memory_need(checkpoint, matrices, expert_cache, ranks.size)
+    _require_room(weights, backend.device, remedy, ranks)
     if quantize and backend.name != "native":
         log.warning(
             "--quantize saves memory but costs speed here: these kernels unpack each matrix at "
             "every step",
             kernels=backend.name,
         )
-    builder = Builder(checkpoint.config, matrices, max_positions)
+    builder = Builder(checkpoint.config, matrices, max_positions, ranks)
     try:
         forward = checkpoint.family.build(checkpoint.config, builder)
         builder.pool.load(expert_cache)
@@ -98,7 +102,18 @@ def load_native(
     if unused := sorted(name for name in builder.unread if not name.endswith(".inv_freq")):
         log.warning("The config has no use for some tensors", count=len(unused), first=unused[0])
     _return_free_memory()
-    return NativeModel(backend, checkpoint.shapes, forward, builder.pool.cache)
+    return NativeModel(backend, rank_shapes(checkpoint, ranks.size), forward, builder.pool.cache)
+
+
+def _require_room(weights: int, device: torch.device, remedy: str, ranks: Ranks) -> None:
+    if ranks.size == 1 or device.type != "cpu":
+        require_room(weights, device, remedy)
+        return
+    # They all draw on one memory, so none may start to fill it before the last has looked.
+    try:
+        require_room(weights * ranks.size, device, remedy)
+    finally:
+        ranks.agree(True)
 
 
 def _return_free_memory() -> None:

@@ -42,10 +42,12 @@ def build(config: Qwen35Config, builder: Builder) -> Decoder:
     def projections(name: str) -> list[Projection]:
         heads = config.linear_num_value_heads
         widths = {"qkv": config.channels, "z": config.value_width, "b": heads, "a": heads}
-        return [
+        qkv, *others = (
             Projection(f"{name}.in_proj_{part}", rows, config.hidden_size)
             for part, rows in widths.items()
-        ]
+        )
+        keys = config.key_width
+        return [*qkv.split(keys, keys, config.value_width, groups=1), *others]
 
     builder.skip("model.visual.")
     return decoder(config, builder, projections, config.axes)

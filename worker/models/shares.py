@@ -6,9 +6,14 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from tailrace.kernels.packed import GROUPS
+from tailrace.kernels.ranks import Ranks
+from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.config import Config
 
 AnyConfig = TypeVar("AnyConfig", bound=Config)
+
+_FAIR_GROUPS = 8  # To a rank that has this many, one more makes little difference.
 
 
 def config_share(config: AnyConfig, size: int) -> AnyConfig:
@@ -20,3 +25,33 @@ def config_share(config: AnyConfig, size: int) -> AnyConfig:
         num_key_value_heads=max(shape.kv_heads // size, 1),
         **{field: getattr(config, field) // size for field in config.split_fields},
     )
+
+
+def head_share(ranks: Ranks, heads: int, width: int = 1) -> range:
+    """The elements of this rank's heads. Where heads are fewer than ranks, neighbours have one."""
+    first = heads * ranks.rank // ranks.size
+    return range(first * width, (first + max(heads // ranks.size, 1)) * width)
+
+
+def inner_share(ranks: Ranks, inner: int) -> range:
+    """Of an MLP. A cut inside a group of packed weights would make for more scales."""
+
+    def is_fair(group: int) -> bool:
+        groups, rest = divmod(inner, group * ranks.size)
+        return not rest or groups >= _FAIR_GROUPS
+
+    unit = max(filter(is_fair, GROUPS), default=1)
+    return _some(ranks, inner, "columns in an MLP", unit)
+
+
+def expert_share(ranks: Ranks, experts: int) -> range:
+    return _some(ranks, experts, "experts in a layer")
+
+
+def _some(ranks: Ranks, count: int, what: str, unit: int = 1) -> range:
+    if count < ranks.size:
+        raise SetupError(
+            f"--tensor-parallel-size {ranks.size} does not divide this model, which has only "
+            f"{count} {what}; use at most {count}"
+        )
+    return ranks.share(count, unit)

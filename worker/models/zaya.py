@@ -151,6 +151,7 @@ class _Layer:
 class Zaya:
     def __init__(self, config: ZayaConfig, builder: Builder) -> None:
         self._backend = builder.backend
+        self._total = builder.total
         self._embedding, self._head = builder.vocabularies()
         self._scale = _Scale(builder, "model.input_hidden_states")
         self._layers = [_Layer(config, builder, index) for index in range(config.num_hidden_layers)]
@@ -162,7 +163,7 @@ class Zaya:
         routed = residual  # The first router does not read it.
         for layer, own in zip(self._layers, self._cache_slices, strict=True):
             x = layer.attention(layer.first_norm(residual), inputs, caches[own])
-            residual = layer.first_sum(x, residual)
+            residual = layer.first_sum(self._total(x), residual)
             x, routed = layer.experts(layer.second_norm(residual), routed)
-            residual = layer.second_sum(x, residual)
+            residual = layer.second_sum(self._total(x), residual)
         return self._head.logits(self._norm(self._backend.select(residual, inputs.rows)))

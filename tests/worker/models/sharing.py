@@ -1,0 +1,70 @@
+"""What a rank does in the tests of split models."""
+
+import torch
+
+from tailrace.kernels.experts import ExpertShape
+from tailrace.kernels.interface import Step
+from tailrace.kernels.reference import ReferenceBackend
+from tailrace.kernels.select import select_backend
+from tailrace.kernels.state import NOWHERE, Span
+from tailrace.worker.models.checkpoint import Checkpoint
+from tailrace.worker.models.loader import load_model
+from tailrace.worker.models.model import Capacity
+from tailrace.worker.models.sizes import rank_shapes
+from tests.worker.models.running import cpu_backend, our_logits, random_tokens
+
+
+def logprobs(ranks, folder, kernels, **options):
+    """Over steps of prefill, of decode, and of both."""
+    sequences = random_tokens(29, 22, vocab_size=Checkpoint.open(str(folder)).vocab_size)
+    backend = _backend(ranks, folder, kernels)
+    logits = our_logits(folder, backend, sequences, (17, 8, 1, 1, 1), ranks=ranks, **options)
+    return torch.cat(logits).log_softmax(-1)
+
+
+def with_picture(ranks, folder, kernels):
+    model = load_model(Checkpoint.open(str(folder)), cpu_backend(kernels), 16, ranks=ranks)
+    picture = torch.randn(2, 64, generator=torch.Generator().manual_seed(0))
+    span = Span(0, 5, [0], [0], NOWHERE, 0)
+    step = Step([3, -1, -2, 255, 128], [span], list(range(5)), embeddings=picture)
+    return model.executor(Capacity(1, 1, 1), 1)(step).clone()
+
+
+def sizes(ranks, folder, **options):
+    """The bytes of the matrices that a rank keeps, and its model's footprint."""
+    backend = _Weighing(torch.device("cpu"), torch.float32)
+    model = load_model(Checkpoint.open(str(folder)), backend, 64, ranks=ranks, **options)
+    return backend.held, model.footprint
+
+
+class _Weighing(ReferenceBackend):
+    held = 0
+
+    def linear(self, weight, bias=None):
+        self.held += weight.nbytes
+        return super().linear(weight, bias)
+
+    def gated_linear(self, gate, up):
+        self.held += gate.nbytes + up.nbytes
+        return super().gated_linear(gate, up)
+
+    def vocabulary(self, weight):
+        self.held += weight.nbytes
+        return super().vocabulary(weight)
+
+    def expert_bank(self, shape: ExpertShape, slots):
+        self.held += slots * self.expert_bytes(shape)
+        return super().expert_bank(shape, slots)
+
+
+def _backend(ranks, folder, kernels):
+    if kernels != "flashinfer":
+        return cpu_backend(kernels)
+    return select_backend(
+        device=f"cuda:{ranks.rank}",
+        dtype="float16",
+        kernels=kernels,
+        threads=1,
+        stored_dtype=torch.float32,
+        shapes=rank_shapes(Checkpoint.open(str(folder)), ranks.size),
+    )

@@ -1,0 +1,162 @@
+"""A model split over real gloo ranks, against the same model on one."""
+
+import functools
+
+import pytest
+import torch
+
+from tailrace.kernels.ranks import ALONE, Ranks
+from tailrace.protocol.errors import SetupError
+from tailrace.worker.models.checkpoint import Checkpoint
+from tailrace.worker.models.families import FAMILIES
+from tailrace.worker.models.shares import expert_share, inner_share
+from tailrace.worker.models.sizes import check_size
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.ranks import Group
+from tests.worker.models import sharing
+from tests.worker.models.running import cpu_backend
+
+TOLERANCE = 1e-3
+MODEL_TYPES = [family.model_type for family in FAMILIES]
+TOWER = {
+    "vision_config": {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "image_size": 32,
+        "patch_size": 16,
+    },
+    "pad_token_id": None,
+}
+# Whatever a family can have that a split must get right.
+EXTRAS = {
+    "llama": {"attention_bias": True, "mlp_bias": True, "vocab_size": 251},
+    "qwen2": {"tie_word_embeddings": True},
+    "qwen3": {"num_key_value_heads": 1},
+    "qwen3_moe": {"num_experts": 7},
+    "qwen3_next": {"attention_bias": True},
+    "zaya": {"attention_bias": True},
+    "idefics3": {"outer": TOWER},
+    "smolvlm": {"outer": TOWER},
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    @functools.cache
+    def folder(family, **changes):
+        path = tmp_path_factory.mktemp(family)
+        return tiny_checkpoint(path, family, **EXTRAS.get(family, {}) | changes)
+
+    return folder
+
+
+def group_fixture(size, device="cpu"):
+    @pytest.fixture(scope="module")
+    def fixture(tmp_path_factory):
+        group = Group(tmp_path_factory.mktemp("ranks"), size, device)
+        yield group
+        group.close()
+
+    return fixture
+
+
+two, four, cards = group_fixture(2), group_fixture(4), group_fixture(2, "cuda")
+
+
+@pytest.fixture(params=["reference", "native"])
+def kernels(request):
+    cpu_backend(request.param)  # Skips here, where the native ones are not built.
+    return request.param
+
+
+def assert_as_on_one_rank(group, function, *arguments, tolerance=TOLERANCE, **options):
+    actual = group.run(function, *arguments, **options)[0]
+    expected = function(ALONE, *arguments, **options)
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("family", MODEL_TYPES)
+def test_two_ranks_match_one(two, folder, family, kernels):
+    assert_as_on_one_rank(two, sharing.logprobs, folder(family), kernels)
+
+
+@pytest.mark.parametrize("family", MODEL_TYPES)
+def test_each_of_two_ranks_holds_about_half_of_the_weights(two, folder, family):
+    whole, _ = sharing.sizes(ALONE, folder(family))
+    shares = [held / whole for held, _ in two.run(sharing.sizes, folder(family))]
+    assert shares == pytest.approx([0.5, 0.5], abs=0.05)
+
+
+def test_each_of_two_ranks_keeps_half_of_the_state(two, folder):
+    _, whole = sharing.sizes(ALONE, folder("qwen3_next"))
+    for _, own in two.run(sharing.sizes, folder("qwen3_next")):
+        assert (2 * own.page, 2 * own.slot) == (whole.page, whole.slot)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_oss", "zaya"])
+def test_four_ranks_repeat_two_kv_heads(four, folder, family, kernels):
+    assert_as_on_one_rank(four, sharing.logprobs, folder(family), kernels)
+
+
+def test_a_lone_zaya_head_keeps_both_halves_of_its_values(two, folder, kernels):
+    assert_as_on_one_rank(two, sharing.logprobs, folder("zaya", num_key_value_heads=1), kernels)
+
+
+def test_steps_that_want_no_logits_keep_the_ranks_in_step(two, folder, kernels):
+    assert_as_on_one_rank(two, sharing.logprobs, folder("qwen3_moe"), kernels, every=20)
+
+
+def test_a_picture_counts_once(two, folder, kernels):
+    assert_as_on_one_rank(two, sharing.with_picture, folder("qwen3_5"), kernels)
+
+
+@pytest.mark.parametrize("slots", [1, 7])
+def test_each_rank_caches_its_own_experts(two, folder, kernels, slots):
+    size = slots * 3 * 64 * 32 * 4  # Seven slots are more than rank 0 has experts.
+    assert_as_on_one_rank(two, sharing.logprobs, folder("qwen3_moe"), kernels, expert_cache=size)
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+@pytest.mark.parametrize("family", ["qwen3_next"])
+def test_quantize_rounds_to_the_same_weights_on_two_ranks(two, folder, family, quantize):
+    assert_as_on_one_rank(two, sharing.logprobs, folder(family), "reference", quantize=quantize)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "size", "message"),
+    [
+        ("llama", {}, 3, "size 3 does not .* num_attention_heads is 4; use 1, 2 or 4$"),
+        ("llama", {}, 8, "use 1, 2 or 4$"),
+        (
+            "llama",
+            {"num_attention_heads": 12, "num_key_value_heads": 3, "head_dim": 16},
+            2,
+            "num_key_value_heads is 3.*use 1, 3, 6 or 12$",
+        ),
+        ("llama", {"num_attention_heads": 1, "num_key_value_heads": 1}, 2, "use 1$"),
+        ("qwen3_next", {}, 4, "linear_num_key_heads is 2; use 1 or 2$"),
+    ],
+)
+def test_a_size_that_does_not_divide_is_refused_with_those_that_do(
+    folder, family, changes, size, message
+):
+    config = Checkpoint.open(str(folder(family)), overrides=changes).config
+    with pytest.raises(SetupError, match=message):
+        check_size(config, size)
+
+
+def test_fewer_experts_than_ranks_are_refused():
+    with pytest.raises(SetupError, match="only 3 experts in a layer; use at most 3"):
+        expert_share(Ranks(0, 4), 3)
+
+
+@pytest.mark.parametrize(
+    ("inner", "size", "widths"),
+    [(29568, 2, [14720, 14848]), (512, 8, [64] * 8), (96, 2, [48, 48]), (7, 3, [2, 2, 3])],
+)
+def test_an_mlp_is_cut_between_groups_where_that_is_fair(inner, size, widths):
+    shares = [inner_share(Ranks(rank, size), inner) for rank in range(size)]
+    assert [len(share) for share in shares] == widths
+    assert [column for share in shares for column in share] == list(range(inner))
