@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from tailrace.kernels.cuda.attention import is_aligned
 from tailrace.kernels.cuda.backend import HEAD_DIMS, FlashInferBackend, Unsupported
+from tailrace.kernels.cuda.centred import CentredWeights
 from tailrace.kernels.cuda.experts import GroupedBank
 from tailrace.kernels.cuda.faults import differs, summary
 from tailrace.kernels.cuda.gate import gate
@@ -36,6 +37,7 @@ class FusedBackend(FlashInferBackend):
     def __init__(self, device: torch.device, dtype: torch.dtype, shapes: Sequence[State]) -> None:
         super().__init__(device, dtype, shapes)
         self._check_triton()
+        self._centred = CentredWeights(dtype)
         self.borrowed = set(PROBES)
         with ThreadPoolExecutor() as pool:  # Each waits for a compiler of its own.
             faults = dict(zip(PROBES, pool.map(self._fault, PROBES.values()), strict=True))
@@ -64,11 +66,17 @@ class FusedBackend(FlashInferBackend):
             # Its other kernels need compilers that may be missing, and vary with the row count.
             out: Tensor = self._library.rmsnorm(x, weight, eps, backend="cuda")
             return out
+        if (stored := self._centred_for(weight, x)) is not None:
+            centred: Tensor = self._library.gemma_rmsnorm(x, stored, eps)
+            return centred
         return rms_norm(x, None, weight, eps, self.dtype)
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         if x.ndim == 2 and self._borrows("rmsnorm", x, residual, weight):
             self._library.fused_add_rmsnorm(x, residual, weight, eps)
+            return x
+        if (stored := self._centred_for(weight, x, residual)) is not None:
+            self._library.gemma_fused_add_rmsnorm(x, residual, stored, eps)
             return x
         return rms_norm(x, residual, weight, eps, self.dtype)
 
@@ -108,6 +116,10 @@ class FusedBackend(FlashInferBackend):
             x.dtype == self.dtype and x.numel() and x.shape[-1] % 8 == 0 and is_aligned(x)
             for x in operands
         )
+
+    def _centred_for(self, weight: Tensor, *operands: Tensor) -> Tensor | None:
+        takes = operands[0].ndim == 2 and self._borrows("rmsnorm", *operands)
+        return self._centred.less_one(weight) if takes else None
 
     def _check_triton(self) -> None:
         try:

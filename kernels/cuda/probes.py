@@ -12,13 +12,12 @@ from tailrace.kernels.interface import Backend
 
 
 def _norms(backend: Backend, x: Tensor) -> Tensor:
-    weight, residual = x[0], x.flip(1)
-    results = [
-        backend.rms_norm(x, weight, 1e-6),
-        backend.rms_norm(x.view(3, 4, 64)[:, 1:], weight[:64], 1e-6).flatten(1),
-        backend.add_rms_norm(x.flip(0), residual, weight, 1e-6),
-    ]
-    return torch.cat([*results, residual], dim=1)
+    results = [backend.rms_norm(x.view(3, 4, 64)[:, 1:], x[0, :64], 1e-6).flatten(1)]
+    for weight in (x[0], 1 + x[0].float()):
+        residual = x.flip(1)
+        summed = backend.add_rms_norm(x.flip(0), residual, weight, 1e-6)
+        results += [backend.rms_norm(x, weight, 1e-6), summed, residual]
+    return torch.cat(results, dim=1)
 
 
 def _rope(backend: Backend, x: Tensor) -> Tensor:

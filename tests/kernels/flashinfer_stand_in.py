@@ -234,20 +234,25 @@ def rmsnorm(call):
     return normalised(call.input.float(), call)
 
 
-def fused_add_rmsnorm(call):
+def gemma_rmsnorm(call):
+    assert_vectors(call.input, call.weight)
+    assert call.input.ndim == 2
+    return normalised(call.input.float(), call, shift=1)
+
+
+def fused_add_rmsnorm(call, shift=0):
     assert_vectors(call.input, call.residual, call.weight)
     assert call.input.ndim == 2
     assert call.input.shape == call.residual.shape
     total = call.input.float() + call.residual
     call.residual.copy_(total)
-    call.input.copy_(normalised(total, call))
+    call.input.copy_(normalised(total, call, shift))
 
 
-def normalised(x, call):
+def normalised(x, call, shift=0):
     assert call.weight.shape == x.shape[-1:]
-    return (x * (x.square().mean(-1, keepdim=True) + call.eps).rsqrt() * call.weight).to(
-        call.input.dtype
-    )
+    unit = x * (x.square().mean(-1, keepdim=True) + call.eps).rsqrt()
+    return (unit * (call.weight.float() + shift)).to(call.input.dtype)
 
 
 def silu_and_mul(call):
@@ -308,6 +313,12 @@ def install(monkeypatch):
     )
     library.fused_add_rmsnorm = lambda *args, **kwargs: fused_add_rmsnorm(
         bind(real.fused_add_rmsnorm, args, kwargs, "input residual weight eps")
+    )
+    library.gemma_rmsnorm = lambda *args, **kwargs: gemma_rmsnorm(
+        bind(real.gemma_rmsnorm, args, kwargs, "input weight eps")
+    )
+    library.gemma_fused_add_rmsnorm = lambda *args, **kwargs: fused_add_rmsnorm(
+        bind(real.gemma_fused_add_rmsnorm, args, kwargs, "input residual weight eps"), shift=1
     )
     library.silu_and_mul = lambda *args, **kwargs: silu_and_mul(
         bind(real.silu_and_mul, args, kwargs, "input")

@@ -102,14 +102,19 @@ class NoCopies(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def launches(device):
+def unrun(device):
     """Kernels are listed and not run: no value that they write may matter to the host."""
-    device.capturing = kernels = []
+    device.capturing = []
     try:
-        with NoCopies(), Operations(operations := []):
-            yield operations
+        yield device.capturing
     finally:
         device.capturing = None
+
+
+@contextlib.contextmanager
+def launches(device):
+    with unrun(device) as kernels, NoCopies(), Operations(operations := []):
+        yield operations
     operations += ["kernel"] * len(kernels)
 
 
@@ -149,6 +154,8 @@ def test_decode_never_reaches_the_host_and_has_no_loop_over_sequences_or_experts
         model = load_model(checkpoint(family, experts), backend, 16, quantize=quantize)
         caches = [backend.allocate(shape, PLACES) for shape in model.state]
         inputs = backend.inputs(step_of(range(sequences), start=5), caches)
+        with unrun(stand_in):
+            model.forward(inputs, caches)  # The warm-up, which may look at weights.
         with launches(stand_in) as found:
             model.forward(inputs, caches)
         counted.append(found)
