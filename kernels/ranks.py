@@ -36,9 +36,10 @@ class Ranks:
             return
         parts = [x if rank == self.rank else torch.empty_like(x) for rank in range(self.size)]
         peers = [rank for rank in range(self.size) if rank != self.rank]
+        # Sends go first: the other way round, many exchanges stall for a whole time slice.
         _wait(
-            *(distributed.irecv(parts[peer], peer) for peer in peers),
             *(distributed.isend(x, peer) for peer in peers),
+            *(distributed.irecv(parts[peer], peer) for peer in peers),
         )
         torch.add(sum(parts[1:-1], parts[0]), parts[-1], out=x)
 
