@@ -123,6 +123,9 @@ Forward = Callable[[Inputs, Sequence[Cache]], Tensor]
 Executor = Callable[[Step], Tensor]
 """Runs one step. The caller may overwrite the logits, which last until the next step."""
 
+Agree = Callable[[bool], bool]
+"""Every rank calls it, and learns whether all of them passed `True`."""
+
 
 class Backend(Protocol):
     """Weights are given on the device, in `dtype` or packed. The caller keeps no copy of them."""
@@ -214,8 +217,13 @@ class Backend(Protocol):
     def inputs(self, step: Step, caches: Sequence[Cache]) -> Inputs:
         """For a model that must look at values between calls, and so cannot have an executor."""
 
-    def executor(self, forward: Forward, caches: Sequence[Cache], max_spans: int) -> Executor:
-        """Bind a model to its caches, for steps of up to `max_spans` sequences."""
+    def executor(
+        self, forward: Forward, caches: Sequence[Cache], max_spans: int, agree: Agree | None = None
+    ) -> Executor:
+        """Bind a model to its caches, for steps of up to `max_spans` sequences.
+
+        A model that is split over ranks gives `agree`, since all must run a step in the same way.
+        """
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         """One token, or `NO_TOKEN`, for each row. Leaves `logits` as they are."""

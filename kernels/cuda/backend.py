@@ -16,10 +16,10 @@ from torch import Tensor
 from tailrace.kernels.cuda.attention import Attention, attention_shapes
 from tailrace.kernels.cuda.delta_choice import DeltaKernels
 from tailrace.kernels.cuda.faults import PROBE_TOLERANCE, summary
-from tailrace.kernels.cuda.graphs import Agree, DecodeGraphs, NotCaptured
+from tailrace.kernels.cuda.graphs import DecodeGraphs, NotCaptured
 from tailrace.kernels.cuda.plan import CudaPlan
 from tailrace.kernels.cuda.tables import Slots, all_resume, slot_columns, token_columns, upload
-from tailrace.kernels.interface import AXES, Executor, Forward, Inputs, Plan, Step
+from tailrace.kernels.interface import AXES, Agree, Executor, Forward, Inputs, Plan, Step
 from tailrace.kernels.reference import ReferenceBackend
 from tailrace.kernels.state import Cache, PagedKV, Span, State
 
@@ -34,7 +34,6 @@ class Unsupported(Exception):
 
 class FlashInferBackend(ReferenceBackend):
     name = "flashinfer"
-    agree: Agree | None = None  # Set while the model to be captured is split over several ranks.
 
     def __init__(self, device: torch.device, dtype: torch.dtype, shapes: Sequence[State]) -> None:
         super().__init__(device, dtype)
@@ -76,8 +75,10 @@ class FlashInferBackend(ReferenceBackend):
         tokens, positions, rows, places = upload(token_columns(step), self.device)
         return Inputs(tokens, positions, rows, plan, places.view(-1, AXES), step.embeddings)
 
-    def executor(self, forward: Forward, caches: Sequence[Cache], max_spans: int) -> Executor:
-        graphs = self._capture(forward, caches, max_spans)
+    def executor(
+        self, forward: Forward, caches: Sequence[Cache], max_spans: int, agree: Agree | None = None
+    ) -> Executor:
+        graphs = self._capture(forward, caches, max_spans, agree)
 
         def execute(step: Step) -> Tensor:
             with torch.cuda.device(self.device):
@@ -87,13 +88,11 @@ class FlashInferBackend(ReferenceBackend):
         return execute
 
     def _capture(
-        self, forward: Forward, caches: Sequence[Cache], max_spans: int
+        self, forward: Forward, caches: Sequence[Cache], max_spans: int, agree: Agree | None
     ) -> DecodeGraphs | None:
         try:
             with torch.cuda.device(self.device):
-                return DecodeGraphs(
-                    self._attention, self.delta, forward, caches, max_spans, self.agree
-                )
+                return DecodeGraphs(self._attention, self.delta, forward, caches, max_spans, agree)
         except NotCaptured as error:
             log.warning("Decoding without CUDA graphs, which is slower", reason=summary(error))
             return None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
@@ -23,16 +23,13 @@ from tailrace.kernels.cuda.tables import (
     token_columns,
     unpack,
 )
-from tailrace.kernels.interface import AXES, Forward, Inputs, Step
+from tailrace.kernels.interface import AXES, Agree, Forward, Inputs, Step
 from tailrace.kernels.state import Cache, PagedKV, Recurrent, Span
 
 # Past the largest, a step takes so long that launches no longer matter.
 BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 # Sequences that share a prefix each list its pages, so the pool's size is no bound on a table's.
 MAX_TABLE_PAGES = 2**22
-
-Agree = Callable[[bool], bool]
-"""Every rank calls it, and learns whether all of them passed `True`."""
 
 
 class NotCaptured(Exception):

@@ -13,6 +13,7 @@ from torch import Tensor
 from tailrace.kernels.experts import ExpertBank, ExpertShape, Router, Routing
 from tailrace.kernels.interface import (
     Activation,
+    Agree,
     Draw,
     Executor,
     Forward,
@@ -197,7 +198,9 @@ class NativeBackend:
         tensors = ReferenceBackend(self.device, self.dtype).inputs(step, caches)
         return replace(tensors, plan=self.plan(step.spans, caches))
 
-    def executor(self, forward: Forward, caches: Sequence[Cache], max_spans: int) -> Executor:
+    def executor(
+        self, forward: Forward, caches: Sequence[Cache], max_spans: int, agree: Agree | None = None
+    ) -> Executor:
         return Replay(self._machine, forward, caches, max_spans)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:

@@ -14,6 +14,7 @@ from tailrace.kernels.experts import ExpertBank, ExpertShape, Router, Routing
 from tailrace.kernels.interface import (
     AXES,
     Activation,
+    Agree,
     Draw,
     Executor,
     Forward,
@@ -149,7 +150,9 @@ class ReferenceBackend:
         plan = self.plan(step.spans, caches)
         return Inputs(tokens, positions, rows, plan, places, step.embeddings)
 
-    def executor(self, forward: Forward, caches: Sequence[Cache], max_spans: int) -> Executor:
+    def executor(
+        self, forward: Forward, caches: Sequence[Cache], max_spans: int, agree: Agree | None = None
+    ) -> Executor:
         return lambda step: forward(self.inputs(step, caches), caches)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:

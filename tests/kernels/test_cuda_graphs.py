@@ -192,8 +192,7 @@ def start_rank(stand_in, others, fail=lambda inputs: False):
             passes.append(len(inputs.tokens))
         return echo(inputs, caches)
 
-    backend.agree = agree
-    backend.executor(forward, [backend.allocate(SHAPE, PLACES)], 4)(step_of([0, 1, 2], 1))
+    backend.executor(forward, [backend.allocate(SHAPE, PLACES)], 4, agree)(step_of([0, 1, 2], 1))
     return votes, passes
 
 

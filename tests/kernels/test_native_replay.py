@@ -187,3 +187,33 @@ def test_a_bad_step_is_named_and_the_next_one_runs(step, message):
     with pytest.raises(ValueError, match=message):
         replay(step)
     assert torch.equal(replay(STEPS[0]), expected)
+
+
+def test_a_detour_sees_each_step_between_the_kernels():
+    backend, table = native("portable"), noise(5, 4)
+    vocabulary = backend.vocabulary(table)
+
+    def forward(inputs, caches):
+        turned = backend.blank(inputs.tokens)
+        backend.detour(lambda out, tokens: out.copy_(4 - tokens), turned, inputs.tokens)
+        x = backend.select(vocabulary.embed(turned), inputs.rows)
+        backend.detour(torch.neg_, x)
+        return vocabulary.logits(x)
+
+    replay = backend.executor(forward, [], 1)
+    for tokens, rows in (([1], [0]), ([0, 3, 2, 4] * 9, [1, 35]), ([2, 2], [])):
+        expected = -table[4 - torch.tensor(tokens)][rows] @ table.T
+        assert_close(replay(Step(tokens, [Span(0, len(tokens), [])], rows)), expected)
+
+
+def test_a_detour_that_takes_a_view_is_refused():
+    backend = native("portable")
+    vocabulary = backend.vocabulary(noise(5, 4))
+
+    def forward(inputs, caches):
+        x = backend.select(vocabulary.embed(inputs.tokens), inputs.rows)
+        backend.detour(torch.neg_, x[:, :2])
+        return vocabulary.logits(x)
+
+    with pytest.raises(ValueError, match="whole activations"):
+        backend.executor(forward, [], 1)

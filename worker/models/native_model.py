@@ -12,7 +12,7 @@ import torch
 
 from tailrace.kernels.interface import Backend, Executor, Forward
 from tailrace.kernels.quantise import Scheme
-from tailrace.kernels.ranks import Ranks
+from tailrace.kernels.ranks import ALONE, Ranks
 from tailrace.kernels.state import PagedKV, Recurrent, State
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.builder import Builder
@@ -33,6 +33,7 @@ class NativeModel:
     state: Sequence[State]  # `forward` takes one cache for each.
     forward: Forward
     expert_cache: ExpertCache | None = None
+    ranks: Ranks = ALONE
     implementation = "native"
 
     @property
@@ -52,7 +53,8 @@ class NativeModel:
         }
         caches = [self.backend.allocate(shape, counts[_unit(shape)]) for shape in self.state]
         if self.expert_cache is None:
-            return self.backend.executor(self.forward, caches, max_spans)
+            agree = self.ranks.agree if self.ranks.size > 1 else None
+            return self.backend.executor(self.forward, caches, max_spans, agree)
         # The cache looks at each layer's routing, so the calls cannot be recorded.
         return lambda step: self.forward(self.backend.inputs(step, caches), caches)
 
@@ -102,7 +104,8 @@ def load_native(
     if unused := sorted(name for name in builder.unread if not name.endswith(".inv_freq")):
         log.warning("The config has no use for some tensors", count=len(unused), first=unused[0])
     _return_free_memory()
-    return NativeModel(backend, rank_shapes(checkpoint, ranks.size), forward, builder.pool.cache)
+    state = rank_shapes(checkpoint, ranks.size)
+    return NativeModel(backend, state, forward, builder.pool.cache, ranks)
 
 
 def _require_room(weights: int, device: torch.device, remedy: str, ranks: Ranks) -> None:

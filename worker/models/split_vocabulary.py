@@ -44,8 +44,9 @@ class SplitVocabulary:
         return whole
 
     def _locate(self, places: Tensor, tokens: Tensor) -> None:
+        """A token that no rank has stays as it is, so that all of them refuse it."""
         nearest = (tokens - self._own.start).clamp_(0, len(self._own) - 1)
-        torch.where(tokens < 0, tokens, nearest, out=places)
+        torch.where((tokens < 0) | (tokens >= self._tokens), tokens, nearest, out=places)
 
     def _combine(self, rows: Tensor, tokens: Tensor) -> None:
         """A picture's rows, whose tokens are negative, count as rank 0's."""

@@ -1,12 +1,15 @@
 """What a rank does in the tests of split models."""
 
+from unittest import mock
+
+import pytest
 import torch
 
-from tailrace.kernels.experts import ExpertShape
 from tailrace.kernels.interface import Step
 from tailrace.kernels.reference import ReferenceBackend
 from tailrace.kernels.select import select_backend
 from tailrace.kernels.state import NOWHERE, Span
+from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model
 from tailrace.worker.models.model import Capacity
@@ -14,10 +17,10 @@ from tailrace.worker.models.sizes import rank_shapes
 from tests.worker.models.running import cpu_backend, our_logits, random_tokens
 
 
-def logprobs(ranks, folder, kernels, **options):
-    """Over steps of prefill, of decode, and of both."""
+def logprobs(ranks, folder, kernels, on_card=None, **options):
+    """Over steps of prefill, of decode, and of both. `on_card` is the dtype to use on one."""
     sequences = random_tokens(29, 22, vocab_size=Checkpoint.open(str(folder)).vocab_size)
-    backend = _backend(ranks, folder, kernels)
+    backend = _backend(ranks, folder, kernels, on_card)
     logits = our_logits(folder, backend, sequences, (17, 8, 1, 1, 1), ranks=ranks, **options)
     return torch.cat(logits).log_softmax(-1)
 
@@ -28,6 +31,33 @@ def with_picture(ranks, folder, kernels):
     span = Span(0, 5, [0], [0], NOWHERE, 0)
     step = Step([3, -1, -2, 255, 128], [span], list(range(5)), embeddings=picture)
     return model.executor(Capacity(1, 1, 1), 1)(step).clone()
+
+
+def complaint(ranks, folder, token):
+    model = load_model(Checkpoint.open(str(folder)), cpu_backend("native"), 16, ranks=ranks)
+    with pytest.raises(ValueError, match="out of range") as caught:
+        model.executor(Capacity(1), 1)(Step([token], [Span(0, 1, [0])], [0]))
+    return str(caught.value)
+
+
+def refusal(ranks, folder, free):
+    """What loading says if there are only `free` bytes."""
+    with mock.patch("tailrace.worker.models.memory.free_memory", return_value=free):
+        try:
+            sizes(ranks, folder)
+        except SetupError as error:
+            return str(error)
+    return None
+
+
+def sum_noise(ranks, tokens):
+    part = torch.randn(tokens, 16, generator=torch.Generator().manual_seed(ranks.rank))
+    ranks.sum(total := part.clone())
+    return part, total
+
+
+def first_says_no(ranks):
+    return ranks.agree(ranks.rank > 0)
 
 
 def sizes(ranks, folder, **options):
@@ -52,17 +82,17 @@ class _Weighing(ReferenceBackend):
         self.held += weight.nbytes
         return super().vocabulary(weight)
 
-    def expert_bank(self, shape: ExpertShape, slots):
+    def expert_bank(self, shape, slots):
         self.held += slots * self.expert_bytes(shape)
         return super().expert_bank(shape, slots)
 
 
-def _backend(ranks, folder, kernels):
-    if kernels != "flashinfer":
+def _backend(ranks, folder, kernels, dtype):
+    if not dtype:
         return cpu_backend(kernels)
     return select_backend(
         device=f"cuda:{ranks.rank}",
-        dtype="float16",
+        dtype=dtype,
         kernels=kernels,
         threads=1,
         stored_dtype=torch.float32,

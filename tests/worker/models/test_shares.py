@@ -63,6 +63,7 @@ def group_fixture(size, device="cpu"):
 
 
 two, four, cards = group_fixture(2), group_fixture(4), group_fixture(2, "cuda")
+needs_two_cards = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 
 
 @pytest.fixture(params=["reference", "native"])
@@ -71,15 +72,34 @@ def kernels(request):
     return request.param
 
 
-def assert_as_on_one_rank(group, function, *arguments, tolerance=TOLERANCE, **options):
+def assert_as_on_one_rank(group, function, *arguments, **options):
     actual = group.run(function, *arguments, **options)[0]
     expected = function(ALONE, *arguments, **options)
-    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
+    torch.testing.assert_close(actual, expected, atol=TOLERANCE, rtol=0)
 
 
 @pytest.mark.parametrize("family", MODEL_TYPES)
 def test_two_ranks_match_one(two, folder, family, kernels):
     assert_as_on_one_rank(two, sharing.logprobs, folder(family), kernels)
+
+
+@pytest.mark.cuda
+@needs_two_cards
+@pytest.mark.parametrize("family", MODEL_TYPES)
+def test_two_cards_match_one(cards, folder, family):
+    assert_as_on_one_rank(cards, sharing.logprobs, folder(family), "reference", "float32")
+
+
+@pytest.mark.cuda
+@needs_two_cards
+@pytest.mark.parametrize("family", MODEL_TYPES)
+def test_two_cards_match_one_in_graphs(cards, folder, family):
+    model = folder(family, head_dim=64)
+    actual, _ = cards.run(sharing.logprobs, model, "flashinfer", "float16")
+    errors = (actual - sharing.logprobs(ALONE, model, "reference")).abs().amax(dim=1)
+    # Rounding may turn a close choice of experts, and with it a few rows.
+    assert errors.quantile(0.8) < 0.15
+    assert actual.isfinite().all()
 
 
 @pytest.mark.parametrize("family", MODEL_TYPES)
@@ -110,6 +130,29 @@ def test_steps_that_want_no_logits_keep_the_ranks_in_step(two, folder, kernels):
 
 def test_a_picture_counts_once(two, folder, kernels):
     assert_as_on_one_rank(two, sharing.with_picture, folder("qwen3_5"), kernels)
+
+
+def test_every_rank_refuses_a_token_that_none_has(two, folder):
+    cpu_backend("native")
+    assert all("token 251" in text for text in two.run(sharing.complaint, folder("llama"), 251))
+
+
+def test_ranks_on_a_cpu_need_room_for_all_their_shares(two, folder):
+    whole, _ = sharing.sizes(ALONE, folder("llama"))
+    assert all("weights need" in x for x in two.run(sharing.refusal, folder("llama"), whole * 0.7))
+    assert two.run(sharing.refusal, folder("llama"), whole * 1.1) == [None, None]
+
+
+@pytest.mark.parametrize("tokens", [0, 3, 5000])
+def test_all_ranks_get_the_same_bits_from_a_sum(four, tokens):
+    parts, sums = zip(*four.run(sharing.sum_noise, tokens), strict=True)
+    torch.testing.assert_close(sums[0], sum(parts))
+    assert all(torch.equal(each, sums[0]) for each in sums)
+
+
+def test_ranks_agree_only_if_all_say_yes(two):
+    assert two.run(Ranks.agree, True) == [True, True]
+    assert two.run(sharing.first_says_no) == [False, False]
 
 
 @pytest.mark.parametrize("slots", [1, 7])

@@ -1,0 +1,50 @@
+"""One rank's share of a model inside a graph. Its peer is a stand-in, as NCCL needs cards."""
+
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+
+from tailrace.kernels.cuda.backend import FlashInferBackend
+from tailrace.kernels.ranks import Ranks
+from tailrace.kernels.reference import ReferenceBackend
+from tests.kernels import flashinfer_stand_in
+from tests.support.checkpoints import tiny_checkpoint
+from tests.worker.models.running import our_logits, random_tokens
+
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Mirrored(Ranks):
+    """Its peer has the same results."""
+
+    votes: list = field(default_factory=list)
+
+    def sum(self, x):
+        x.mul_(2)
+
+    def gather(self, x, *others):
+        for other in others:
+            other.copy_(x)
+
+    def agree(self, yes):
+        self.votes.append(yes)
+        return yes
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_share_is_captured_with_its_collectives(tmp_path, monkeypatch, rank):
+    stand_in = flashinfer_stand_in.install(monkeypatch)
+    folder = tiny_checkpoint(tmp_path, head_dim=64, num_hidden_layers=1)
+    ranks = Mirrored(rank, 2)
+    expected, actual = (
+        our_logits(folder, backend, random_tokens(8), (4, 1, 1, 1, 1), ranks=ranks)
+        for backend in (
+            ReferenceBackend(CPU, torch.float16),
+            FlashInferBackend(CPU, torch.float16, []),
+        )
+    )
+    torch.testing.assert_close(actual, expected, atol=0.05, rtol=0)
+    assert stand_in.replays == 4
+    assert len(ranks.votes) > 2  # One for each load, and the rest for the graphs.
