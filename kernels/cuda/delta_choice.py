@@ -71,8 +71,8 @@ class DeltaKernels:
         return kernel(x, states, slots)
 
     def _prefill(self, x: Operands, states: Tensor, slots: Slots) -> Tensor:
-        out: Tensor
-        out, _ = importlib.import_module("flashinfer.gdn_prefill").chunk_gated_delta_rule(
+        library = importlib.import_module("flashinfer.gdn_prefill")
+        result: tuple[Tensor, Tensor] = library.chunk_gated_delta_rule(
             x.q.contiguous(),
             x.k.contiguous(),
             aligned(x.v.contiguous()),
@@ -91,11 +91,12 @@ class DeltaKernels:
             output_state_indices=slots.targets,
             backend="flashinfer",
         )
-        return out
+        return result[0]
 
     def _decode(self, x: Operands, states: Tensor, slots: Slots) -> Tensor:
+        library = importlib.import_module("flashinfer.gdn_decode")
         out = x.v.new_empty(x.v.shape)
-        importlib.import_module("flashinfer.gdn_decode").gated_delta_rule_decode_pretranspose(
+        library.gated_delta_rule_decode_pretranspose(
             *(aligned(part)[:, None] for part in (x.q, x.k, x.v)),
             state=None,
             A_log=self._log_rate(x.decay),
