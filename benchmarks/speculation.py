@@ -14,7 +14,6 @@ import argparse
 import functools
 import logging
 import time
-from unittest import mock
 
 import structlog
 
@@ -89,8 +88,7 @@ def build_pair(checkpoint: Checkpoint, options: argparse.Namespace) -> tuple[Eng
     )
     drafts = Checkpoint.open(options.draft_model) if options.draft_model else "ngram"
     drafting, _ = engine(drafts=drafts)
-    with mock.patch.object(build, "load_model", return_value=drafting.model):
-        return engine()[0], drafting
+    return engine(load=lambda *_: drafting.model)[0], drafting
 
 
 def race(

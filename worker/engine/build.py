@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 
 import structlog
 
@@ -12,7 +13,7 @@ from tailrace.kernels.quantise import Scheme
 from tailrace.kernels.state import NOWHERE, Span
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.engine.engine import Engine
-from tailrace.worker.engine.memory import pool_size
+from tailrace.worker.engine.memory import gpu_pool, least_pool
 from tailrace.worker.engine.runner import Runner
 from tailrace.worker.engine.scheduler import Budget, Scheduler
 from tailrace.worker.engine.sizing import Sizing
@@ -22,6 +23,7 @@ from tailrace.worker.engine.speculation.ngram import NgramProposer
 from tailrace.worker.engine.speculation.proposer import Proposer
 from tailrace.worker.engine.speculation.speculator import Speculator
 from tailrace.worker.engine.store import Store
+from tailrace.worker.engine.warm_up import Loaded, measure
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model
 from tailrace.worker.models.memory import gib
@@ -53,7 +55,8 @@ def build_engine(
     load: Loader = load_model,
 ) -> tuple[Engine, int]:
     """Returns a warm engine, and the most tokens that one of its sequences may hold."""
-    budget = _budget(_DEFAULT_BUDGETS[backend.device.type], max_sequences, max_step_tokens)
+    default = _DEFAULT_BUDGETS[backend.device.type]
+    budget = _budget(default, max_sequences, max_step_tokens)
     length = max_model_len or checkpoint.max_positions
     if length > checkpoint.max_positions:
         raise SetupError(
@@ -63,44 +66,52 @@ def build_engine(
     model = load(checkpoint, backend, length, expert_cache, quantize)
     sizing = Sizing(model.footprint, backend.page_size)
 
-    proposer: Proposer | None = NgramProposer() if drafts == "ngram" else None
+    trial = [Loaded(model, checkpoint.vocab_size, length, lambda budget: budget)]
     if isinstance(drafts, Checkpoint):
         reach = min(length, drafts.max_positions)
         small = load_model(drafts, backend, reach, quantize=quantize)
-        size = pool_size(backend.device, model.room(), kv_cache_size)
+        trial.append(Loaded(small, drafts.vocab_size, reach, partial(_draft_budget, default)))
+
+    model.room()  # What loading took for a while does not count.
+    size = least_pool(backend.device, model.room(), kv_cache_size)
+    remedy = "raise --kv-cache-size"
+    if backend.device.type == "cuda":
+        log.info("warming up; the first start compiles kernels, which takes minutes")
+        left, budget = gpu_pool(partial(measure, backend, trial, vision), budget, size)
+        model.room()  # Hands back what the warm-up held.
+        if kv_cache_size is None:
+            size, remedy = left, "add GPU memory (see --tensor-parallel-size)"
+
+    proposer: Proposer | None = NgramProposer() if drafts == "ngram" else None
+    if isinstance(drafts, Checkpoint):
         share = sizing.share_of(small.footprint, size, length)
         size -= share
-        state = _allocate_draft(small, backend, share, reach, budget)
+        if not (reach := Sizing(small.footprint, backend.page_size).longest(share, reach)):
+            raise SetupError(f"The KV cache has no room for the draft model; {remedy}")
+        state = _allocate(small, backend, share, reach, _draft_budget(default, budget), "draft")
         proposer = DraftModel(*state, backend, drafts.vocab_size, checkpoint.vocab_size)
-    else:
-        size = pool_size(backend.device, model.room(), kv_cache_size)
     if (room := sizing.longest(size, length)) < length:
         if max_model_len or not room:
             raise SetupError(
                 f"A context of {length} tokens needs a KV cache of "
                 f"{gib(sizing.bytes_of(sizing.least(length)))}, and this one holds {room} tokens; "
-                f"raise --kv-cache-size{' or lower --max-model-len' if room else ''}"
+                f"{remedy}{' or lower --max-model-len' if room else ''}"
             )
-        log.warning("the KV cache limits the context; raise --kv-cache-size", max_model_len=room)
+        log.warning(f"the KV cache limits the context; {remedy}", max_model_len=room)
         length = room
 
     scheduler, executor = _allocate(model, backend, size, length, budget, "served")
-    if (sequences := scheduler.budget.sequences) < (max_sequences or 0):
-        log.warning("the KV cache limits the batch; raise --kv-cache-size", max_sequences=sequences)
+    if (sequences := scheduler.budget.sequences) < budget.sequences and max_sequences:
+        log.warning(f"the KV cache limits the batch; {remedy}", max_sequences=sequences)
     speculator = Speculator(scheduler, proposer)
     return Engine(scheduler, Runner(backend, executor), model, speculator), length
 
 
-def _allocate_draft(
-    model: Model, backend: Backend, size: int, length: int, budget: Budget
-) -> tuple[Scheduler, Executor]:
-    if not (length := Sizing(model.footprint, backend.page_size).longest(size, length)):
-        raise SetupError("The KV cache has no room for the draft model; raise --kv-cache-size")
+def _draft_budget(default: Budget, budget: Budget) -> Budget:
     # Its reading of a prompt holds up every stream, and the watchdog allows no time for it. So a
     # larger --max-step-tokens does not apply.
-    default = _DEFAULT_BUDGETS[backend.device.type]
     tokens = max(budget.sequences, min(budget.tokens, default.tokens, default.prompt_tokens))
-    return _allocate(model, backend, size, length, replace(budget, tokens=tokens), "draft")
+    return replace(budget, tokens=tokens)
 
 
 def _allocate(

@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 import time
+from weakref import WeakKeyDictionary
 
 import structlog
+import torch
 
 from tailrace.kernels.interface import NO_TOKEN
 from tailrace.kernels.state import NOWHERE, Span
 from tailrace.protocol.errors import SetupError
+from tailrace.worker.engine.memory import unless_out_of_memory
 from tailrace.worker.engine.runner import Outcome, Runner
 from tailrace.worker.engine.scheduler import Scheduler, Slice
 from tailrace.worker.engine.sequence import Drawn, Sequence
 from tailrace.worker.engine.speculation.speculator import Speculator, forced_run
 from tailrace.worker.engine.speculation.verifier import verify
+from tailrace.worker.engine.throttle import Throttle
+from tailrace.worker.models.memory import is_out_of_memory
 from tailrace.worker.models.model import Model
 
 _ENCODING_TIME = 0.1  # Seconds of each step that may go to pictures.
+_CHANCES = 4  # For a token or a picture that runs out of memory by itself.
+# While not even an empty step fits. If that lasts, the jobs are better off with another worker.
+_PAUSE, _MOST_PAUSES = 0.25, 240
 
 log = structlog.get_logger()
 
@@ -36,10 +44,14 @@ class Engine:
         self._speculator = speculator or Speculator(scheduler)
         # They stay in the store until it knows what of the step to keep.
         self._ended: dict[Sequence, Exception | None] = {}
+        self._throttle = Throttle(scheduler)
+        self._out_of_memory = self._pauses = 0
+        self._misfits: WeakKeyDictionary[Sequence, int] = WeakKeyDictionary()
 
     def counters(self) -> dict[str, int]:
         """For the worker's report. Called from another thread."""
-        return self.model.counters() | self._speculator.counters()
+        own = {"out_of_memory": self._out_of_memory + self._speculator.out_of_memory}
+        return self.model.counters() | self._speculator.counters() | own
 
     def add(self, sequence: Sequence) -> None:
         self.scheduler.add(sequence)
@@ -52,6 +64,7 @@ class Engine:
 
     def step(self) -> None:
         """Tells each sequence's controller what came of it. Raises only if the model is broken."""
+        self._throttle.note_step()
         slices = self._speculator.extend(self._schedule())
         self.step_tokens = sum(end - start for _, start, end in slices)
         if together := [part for part in slices if not part.sequence.is_suspect]:
@@ -75,16 +88,24 @@ class Engine:
 
         slices = self.scheduler.schedule(ready)
         for sequence, error in failures.items():
-            self._fail(sequence, error)
+            if not is_out_of_memory(error):
+                self._fail(sequence, error)
+                continue
+            # Fewer sequences hold fewer pictures.
+            self._shrink(self.scheduler.budget.tokens, 0)
+            self._note_misfit(sequence, "a picture")
         return slices
 
     def _run_together(self, slices: list[Slice]) -> None:
         try:
-            outcomes = self._runner.run(slices)
+            outcomes = unless_out_of_memory(lambda: self._runner.run(slices))
         except Exception:
             log.exception("a step failed; running its sequences one by one")
             for sequence, _, end in slices:
                 self._suspect(sequence, end - len(sequence.draft))
+            return
+        if outcomes is None:
+            self._back_off(slices)
         else:
             self._speculator.note_run(slices)
             self._deliver(slices, outcomes)
@@ -92,20 +113,64 @@ class Engine:
     def _run_alone(self, part: Slice) -> None:
         sequence = part.sequence
         try:
-            outcomes = self._runner.run([part])
+            outcomes = unless_out_of_memory(lambda: self._runner.run([part]))
         except SetupError:
             raise  # The worker's own files are at fault, and another worker's may be sound.
         except Exception as error:
             # If even this raises, as after a CUDA fault, the sequence is not to blame: the worker
-            # stops, and its jobs move on. Nobody shares the last pages, which are not yet computed.
-            last_pages = sequence.pages[-1:], sequence.window_pages[-1:]
-            self._runner.exercise(Span(0, 1, *last_pages, NOWHERE, sequence.target))
-            self.scheduler.store.forget(sequence)  # Its state may be the cause.
-            self._fail(sequence, error)
+            # stops, and its jobs move on.
+            if self._empty_step_fits(sequence):
+                self.scheduler.store.forget(sequence)  # Its state may be the cause.
+                self._fail(sequence, error)
+                return
+            outcomes = None
+        if outcomes is None:
+            self._back_off([part])
         else:
             self._deliver([part], outcomes)
 
+    def _empty_step_fits(self, sequence: Sequence) -> bool:
+        """Spoils the sequence's last pages. Nobody shares those, as they are not yet computed."""
+        span = Span(0, 1, sequence.pages[-1:], sequence.window_pages[-1:], NOWHERE, sequence.target)
+        try:
+            self._runner.exercise(span)
+        except Exception as error:
+            if not is_out_of_memory(error) or self._pauses >= _MOST_PAUSES:
+                raise
+            return False
+        return True
+
+    def _back_off(self, slices: list[Slice]) -> None:
+        """The step ran out of memory. Its sequences restart from the cache, in smaller steps."""
+        tokens = sum(end - start for _, start, end in slices)
+        self._shrink(tokens, len(slices))
+        if tokens == 1 and self._empty_step_fits(slices[0].sequence):
+            self._note_misfit(slices[0].sequence, "a single token")
+        elif tokens == 1:
+            self._pauses += 1
+            time.sleep(_PAUSE)
+        for sequence, _, _ in slices:
+            self.scheduler.store.release(sequence)
+
+    def _shrink(self, tokens: int, sequences: int) -> None:
+        self._out_of_memory += 1
+        self._throttle.shrink(tokens, sequences)
+        torch.cuda.empty_cache()  # cuBLAS and the driver cannot use what torch keeps in reserve.
+
+    def _note_misfit(self, sequence: Sequence, what: str) -> None:
+        self._misfits[sequence] = self._misfits.get(sequence, 0) + 1
+        if self._misfits[sequence] == _CHANCES:
+            self._fail(sequence, MemoryError(f"no memory for {what}; lower --kv-cache-size"))
+            self._throttle.lift()  # The size of the steps was not the cause.
+
+    def _draw(self, sequences: list[Sequence], accepted: int) -> list[Drawn]:
+        drawn = unless_out_of_memory(lambda: self._runner.draw(sequences, accepted))
+        if drawn is None:
+            self._shrink(self.step_tokens, len(sequences))
+        return drawn or [(NO_TOKEN, None)] * len(sequences)
+
     def _deliver(self, slices: list[Slice], outcomes: list[Outcome]) -> None:
+        self._pauses = 0
         drafted, grown = {}, []
         for part, outcome in zip(slices, outcomes, strict=True):
             if part.sequence.draft:
@@ -129,7 +194,7 @@ class Engine:
     def _judge(self, drafted: dict[Slice, Drawn]) -> list[Sequence]:
         """Returns those whose step was sound."""
         first = {part.sequence: drawn for part, drawn in drafted.items()}
-        verdicts = verify(first, self._runner.draw, self._take)
+        verdicts = verify(first, self._draw, self._take)
         for part in drafted:
             sequence = part.sequence
             if verdicts[sequence].is_sound:

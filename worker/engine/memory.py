@@ -1,26 +1,83 @@
-"""How much memory the KV cache gets."""
+"""How much memory the KV cache gets, and how large a step may be beside it."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+import structlog
 import torch
 
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.models.memory import gib
+from tailrace.worker.engine.scheduler import Budget
+from tailrace.worker.models.memory import gib, is_out_of_memory
+
+T = TypeVar("T")
 
 _LARGEST_CPU_POOL = 4 * 2**30
-_GPU_SHARE = 0.9
-_GPU_RESERVE = 2 * 2**30  # For a step's activations, logits and CUDA graphs.
+# For the allocator's gaps, libraries that load late, and the page tables of a larger pool.
+_GPU_MARGIN = 512 * 2**20
+_SHORT_STEP = 512  # Tokens. Below this, a step's size is worth more than the cache's.
+
+log = structlog.get_logger()
 
 
-def pool_size(device: torch.device, free: int, requested: int | None) -> int:
-    """Bytes for state of all kinds, once the weights are loaded."""
-    if requested is not None:
-        if requested > free:
+def least_pool(device: torch.device, free: int, requested: int | None) -> int:
+    """Bytes for state of all kinds, of those that the weights leave. A GPU's may then grow."""
+    if requested is None:
+        return min(_LARGEST_CPU_POOL, free // 4) if device.type == "cpu" else free // 4
+    if requested > free:
+        raise SetupError(
+            f"--kv-cache-size asks for {gib(requested)}, but {device} has only {gib(free)} "
+            "free beside the weights; lower it"
+        )
+    return requested
+
+
+def gpu_pool(measure: Callable[[Budget], int], budget: Budget, wanted: int) -> tuple[int, Budget]:
+    """The bytes that the largest step leaves for the cache, and the budget of that step.
+
+    `measure` runs a budget's steps, and returns the memory that stayed free. The budget is halved
+    while its steps do not fit, or are long and leave less than `wanted`.
+    """
+    asked = budget
+    while True:
+        if (left := unless_out_of_memory(partial(measure, budget))) is not None:
+            size = max(left - _GPU_MARGIN, left // 2)
+            if size >= wanted or budget.tokens <= _SHORT_STEP:
+                break
+        elif budget.tokens == 1:
             raise SetupError(
-                f"--kv-cache-size asks for {gib(requested)}, but {device} has only {gib(free)} "
-                "free beside the weights; lower it"
+                "The weights leave the GPU no memory for even a step of one token; free some, "
+                "use a smaller model, or spread it over more cards with --tensor-parallel-size"
             )
-        return requested
-    if device.type == "cuda":
-        return max(int(min(free * _GPU_SHARE, free - _GPU_RESERVE)), free // 4)
-    return min(_LARGEST_CPU_POOL, free // 4)
+        budget = _halved(budget)
+    if budget != asked:
+        log.warning(
+            "the GPU has too little memory for the largest step; using a smaller one",
+            max_step_tokens=budget.tokens,
+            max_sequences=budget.sequences,
+        )
+    return size, budget
+
+
+def unless_out_of_memory(work: Callable[[], T]) -> T | None:
+    """The error is dropped, since its frames hold on to their tensors."""
+    try:
+        return work()
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        return None
+
+
+def _halved(budget: Budget) -> Budget:
+    """Rows of logits may take more than the tokens do."""
+    return replace(
+        budget,
+        tokens=budget.tokens // 2,
+        sequences=max(1, budget.sequences // 2),
+        scored_tokens=max(1, budget.scored_tokens // 2),
+    )

@@ -66,7 +66,7 @@ class Scheduler:
         """Slots and tokens for new sequences. Those of lower priority would make way."""
         staying = [sequence for sequence in self.sequences if sequence.priority <= priority]
         leaving = [sequence for sequence in self.sequences if sequence.priority > priority]
-        slots = self.budget.sequences - len(staying)
+        slots = max(0, self.budget.sequences - len(staying))
         return slots, self.store.room(staying, leaving, slots)
 
     def schedule(self, ready: Callable[[Sequence, int], int]) -> list[Slice]:
@@ -77,6 +77,8 @@ class Scheduler:
         store = self.store
         self._steps += 1
         self._take_turns()
+        while len(store.running) > self.budget.sequences:  # The budget has shrunk.
+            self._preempt(max(store.running, key=self._order))
         store.begin_step()
         slices = []
         spare = self.budget.tokens - len(store.running)  # Each of those is sure of one token.

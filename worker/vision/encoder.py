@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
@@ -9,13 +10,14 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from tailrace.worker.vision.decoding import Picture
+from tailrace.worker.vision.decoding import MAX_PIXELS, Picture
 from tailrace.worker.vision.recent import Recent
 from tailrace.worker.vision.tower import Tower, Work
 
 _EMBEDDING_BYTES = 128 * 2**20
 _SCALED_PICTURES = 2
 _POLL_SECONDS = 0.02
+_WARM_UP_SECONDS = 10  # Layers are alike, so the first few show the memory that all take.
 
 
 class Encoder:
@@ -43,6 +45,13 @@ class Encoder:
         self._embeddings.put((picture.digest, part), embeddings, embeddings.nbytes)
         self.encoded += 1
         return embeddings
+
+    def warm_up(self) -> int:
+        """Works on the largest picture. Returns the bytes that remembered results may take."""
+        side = math.isqrt(MAX_PIXELS)
+        part = self._tower.scale(Image.new("RGB", (side, side)))[0]
+        self.advance(self._tower.encode(part), time.monotonic() + _WARM_UP_SECONDS)
+        return _EMBEDDING_BYTES
 
     def advance(self, work: Work[Tensor], deadline: float) -> Tensor | None:
         """The result, unless the deadline comes first."""

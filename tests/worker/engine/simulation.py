@@ -1,5 +1,7 @@
 """The engine with no model: each piece of state holds the prefix that it stands for."""
 
+import torch
+
 from tailrace.kernels.interface import NO_TOKEN
 from tailrace.kernels.state import NOWHERE
 from tailrace.worker.engine.engine import Engine
@@ -45,12 +47,14 @@ class Simulation:
         if private:
             self.capacity = Capacity(0, window_pages, slots)
         self.scheduler = Scheduler(self.store, Budget(sequences, tokens, **budget))
+        self._budget = self.scheduler.budget
         self.time, self.cost = 0.0, cost  # Seconds, and those that a step of so many rows takes.
         self.speculator = Speculator(self.scheduler, proposer, lambda: self.time)
         self.engine = Engine(self.scheduler, self, None, self.speculator)
         self.memory = {}
         self.computed = 0
         self.fault = False  # The next step of several sequences raises halfway.
+        self.fits = lambda slices: True  # Or the step runs out of memory halfway.
         self.spans = []
         self._slices = []
         self._prefixes = {}
@@ -70,7 +74,7 @@ class Simulation:
     def step(self):
         self._slices = []
         self.engine.step()
-        budget = self.scheduler.budget
+        budget = self._budget
         assert len(self._slices) <= budget.sequences
         assert sum(end - start for _, start, end in self._slices) <= budget.tokens
         self._check_pools()
@@ -113,6 +117,9 @@ class Simulation:
         self.memory |= dict.fromkeys(set(written) - {("slot", span.source) for _, span in parts})
         self._drawn = {s: self._compute(s, span) for s, span in parts}
         self.time += self.cost(sum(span.length for _, span in parts))
+        if not self.fits(slices):
+            self.memory |= dict.fromkeys(written)
+            raise torch.OutOfMemoryError
         raises = any(RAISES in (s.tokens + s.draft)[start:end] for s, start, end in slices)
         if raises or (self.fault and len(slices) > 1):
             self.fault = False

@@ -98,11 +98,26 @@ def test_after_a_step_that_wrote_its_state_and_then_raised(bench):
         logits = bench.execute(step)
         steps.append(step)
         if len(steps) == 6:
-            raise MemoryError
+            raise RuntimeError
         return logits
 
     finish(bench.engine(execute=execute), *(both := [request(LONG), request(MEDIUM)]))
     check(bench, *both)
+
+
+def test_when_only_small_steps_fit_in_memory(bench):
+    def execute(step):
+        logits = bench.execute(step)
+        if len(step.tokens) > 9:
+            raise torch.OutOfMemoryError
+        return logits
+
+    engine = bench.engine(execute=execute)
+    engine.add(early := request(SHORT))
+    engine.step()
+    finish(engine, late := request(LONG))
+    check(bench, early, late)
+    assert engine.counters()["out_of_memory"]
 
 
 @pytest.mark.parametrize("family", ["mistral", "qwen3_next", "zaya"])

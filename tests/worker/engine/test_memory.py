@@ -36,4 +36,4 @@ def test_limit_of_a_container_counts(tmp_path, files):
 
 @pytest.mark.parametrize(("free", "pool"), [(2048, 512), (64 * 1024, 4096)])
 def test_cpu_pool_is_a_quarter_of_free_memory_up_to_4_gib(free, pool):
-    assert memory.pool_size(CPU, free * MIB, None) == pool * MIB
+    assert memory.least_pool(CPU, free * MIB, None) == pool * MIB

@@ -175,8 +175,8 @@ def test_sequence_sits_out_while_its_picture_is_encoded_and_its_twin_waits(mix):
 
 def test_picture_that_cannot_be_encoded_fails_its_sequence_alone():
     world = Simulation()
-    bad, good = world.add([1] * 9, media=SlowMedia(MemoryError())), world.add([1] * 9)
+    bad, good = world.add([1] * 9, media=SlowMedia(ValueError())), world.add([1] * 9)
     world.engine.step()
     world.finish()
-    assert isinstance(bad.controller.error, MemoryError)
+    assert isinstance(bad.controller.error, ValueError)
     assert good.controller.tokens

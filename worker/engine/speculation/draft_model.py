@@ -11,6 +11,8 @@ from tailrace.worker.engine.sampler import Sampler
 from tailrace.worker.engine.scheduler import Scheduler, Slice
 from tailrace.worker.engine.sequence import Sequence
 from tailrace.worker.engine.speculation.proposer import LONGEST_DRAFT, Acceptance
+from tailrace.worker.engine.throttle import Throttle
+from tailrace.worker.models.memory import is_out_of_memory
 
 _FIRST_CHANCE = 0.7
 _GRADES = [0] * LONGEST_DRAFT  # Nothing is known of a guess before it has been paid for.
@@ -40,6 +42,7 @@ class DraftModel:
         self.scheduler = scheduler
         self._store = scheduler.store
         self._execute = executor
+        self._throttle = Throttle(scheduler, "draft")
         self._sampler = Sampler(backend)
         self._vocab_size = vocab_size
         self._padding = served_vocab_size - vocab_size
@@ -79,6 +82,7 @@ class DraftModel:
     def _guess(self, wanted: dict[Sequence, int]) -> None:
         owners = {self._shadows[sequence].sequence: sequence for sequence in wanted}
         step, guessing, reading = Step([], [], []), [], list[Slice]()
+        self._throttle.note_step()
         for part in self.scheduler.schedule(lambda _, end: end):
             twin, start, end = part
             step.tokens += twin.tokens[start:end]
@@ -100,10 +104,15 @@ class DraftModel:
 
     @torch.no_grad()
     def _draw(self, step: Step, sequences: list[Sequence], depth: int) -> list[int]:
-        logits = self._execute(step)
-        if self._padding:
-            logits = torch.nn.functional.pad(logits, (0, self._padding), value=-torch.inf)
-        return self._sampler.guess(logits, sequences, depth) if sequences else []
+        try:
+            logits = self._execute(step)
+            if self._padding:
+                logits = torch.nn.functional.pad(logits, (0, self._padding), value=-torch.inf)
+            return self._sampler.guess(logits, sequences, depth) if sequences else []
+        except Exception as error:
+            if is_out_of_memory(error):
+                self._throttle.shrink(len(step.tokens), len(step.spans))
+            raise
 
     def _follow(self, tokens: dict[Sequence, int]) -> tuple[Step, list[Sequence]]:
         """Take a guess for each. Returns the step that gives the next, and who is in it."""

@@ -11,9 +11,12 @@ from tailrace.worker.engine.scheduler import Scheduler, Slice
 from tailrace.worker.engine.sequence import Sequence
 from tailrace.worker.engine.speculation.pace import Pace, Timing
 from tailrace.worker.engine.speculation.proposer import Proposer
+from tailrace.worker.models.memory import is_out_of_memory
 
 # A guide works its whole run out anew after each token, so a step takes less of a longer run.
 _FORCING_WORK = 2**14
+_MOST_FAULTS = 8  # Then the proposer is dropped. Each draft that it delivers makes up for a tenth.
+_LONGEST_REST = 1024  # Steps without drafts, after the proposer has run out of memory.
 
 log = structlog.get_logger()
 
@@ -34,16 +37,21 @@ class Speculator:
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self._store = scheduler.store
-        self._budget = scheduler.budget
+        self._scheduler = scheduler
         self._proposer = proposer
         self._clock = clock
         self._pace = Pace()
         self._started = 0.0
         self._guessed: set[Sequence] = set()  # Those whose draft is the proposer's.
         self._drafted = self._accepted = 0
+        self._has_proposer = proposer is not None
+        self._faults = 0.0
+        self._rest = 0  # Steps in which the proposer is not asked.
+        self._next_rest = 1
+        self.out_of_memory = 0
 
     def counters(self) -> dict[str, int]:
-        if self._proposer is None:
+        if not self._has_proposer:
             return {}
         return {"drafted_tokens": self._drafted, "accepted_tokens": self._accepted}
 
@@ -61,7 +69,7 @@ class Speculator:
             try:
                 self._draft(candidates, sum(end - start for _, start, end in slices))
             except Exception:
-                log.exception("drafting failed; the step goes on without")
+                log.exception("finding forced tokens failed; the step goes on without")
             slices = [Slice(s, start, end + len(s.draft)) for s, start, end in slices]
         self._started = self._clock()
         return slices
@@ -89,18 +97,45 @@ class Speculator:
             self._proposer.forget(sequence)
 
     def _draft(self, sequences: list[Sequence], rows: int) -> None:
-        limit = min(self._budget.tokens, rows + self._budget.scored_tokens)
-        odds = {}
+        budget = self._scheduler.budget
+        limit = min(budget.tokens, rows + budget.scored_tokens)
+        free = []
         for sequence in sequences:
-            if rows == limit:
+            if rows >= limit:
                 return
             if run := forced_run(sequence):
                 rows += self._store.lend(sequence, run[: limit - rows])
-            elif self._proposer and (chances := self._proposer.odds(sequence)):
-                odds[sequence] = chances[: self._store.spare(sequence)]
-        if self._proposer and odds and (wanted := self._pace.plan(odds, rows, limit - rows)):
+            else:
+                free.append(sequence)
+        if self._rest:
+            self._rest -= 1
+        elif self._proposer and rows < limit:
+            try:
+                self._guess(self._proposer, free, rows, limit)
+            except Exception as error:
+                self._note_failure(error)
+
+    def _guess(self, proposer: Proposer, sequences: list[Sequence], rows: int, limit: int) -> None:
+        odds = {
+            sequence: chances[: self._store.spare(sequence)]
+            for sequence in sequences
+            if (chances := proposer.odds(sequence))
+        }
+        if odds and (wanted := self._pace.plan(odds, rows, limit - rows)):
             started = self._clock()
-            drafts = self._proposer.propose(wanted)
+            drafts = proposer.propose(wanted)
             if depth := max(map(len, drafts.values()), default=0):
                 self._pace.note_drafting(len(drafts), depth, self._clock() - started)
+                self._faults, self._next_rest = max(0.0, self._faults - 0.1), 1
             self._guessed.update(s for s, draft in drafts.items() if self._store.lend(s, draft))
+
+    def _note_failure(self, error: Exception) -> None:
+        if is_out_of_memory(error):
+            self.out_of_memory += 1
+            self._rest, self._next_rest = self._next_rest, min(2 * self._next_rest, _LONGEST_REST)
+            return
+        log.error("drafting failed; the step goes on without", exc_info=error)
+        self._faults += 1
+        if self._faults >= _MOST_FAULTS:
+            log.error("drafting keeps failing; it is off until the worker restarts")
+            self._proposer = None

@@ -1,6 +1,7 @@
 import random
 
 import pytest
+import torch
 
 from tailrace.worker.engine.speculation.draft_model import DraftModel
 from tests.support.checkpoints import tiny_checkpoint
@@ -37,6 +38,21 @@ def test_guesses_are_the_models_own_draws_whatever_became_of_earlier_ones(bench)
         proposer.forget(asked)
     store = proposer.scheduler.store
     assert store.available == store.size
+
+
+def test_draft_model_that_runs_out_of_memory_reads_in_smaller_steps(bench):
+    def execute(step):
+        logits = bench.execute(step)
+        if len(step.tokens) > 20:
+            raise torch.OutOfMemoryError
+        return logits
+
+    proposer = DraftModel(bench.engine(32).scheduler, execute, bench.backend, 256, 256)
+    asked = sequence(range(45), sampling=SAMPLING)
+    with pytest.raises(torch.OutOfMemoryError):
+        proposer.propose({asked: 4})
+    *_, guesses = (proposer.propose({asked: 4})[asked] for _ in range(3))
+    assert [guesses] == finish(bench.engine(), sequence(range(45), 4, sampling=SAMPLING))
 
 
 @pytest.mark.parametrize("served", [100, 300])

@@ -127,11 +127,12 @@ def test_draft_stops_short_of_the_end_of_the_context():
     assert [span.length for span in world.spans] == [5]
 
 
-def test_proposer_that_raises_harms_no_request(monkeypatch):
+def test_proposer_that_keeps_raising_harms_no_request_and_is_switched_off(monkeypatch):
     monkeypatch.setattr("tailrace.worker.engine.speculation.speculator.log", Mock())
     seer = Seer()
-    seer.propose = lambda wanted: 1 / 0
-    assert Simulation(proposer=seer).ask([1], 5).generated == 5
+    seer.propose = Mock(side_effect=ZeroDivisionError)
+    assert Simulation(proposer=seer).ask([1], 40).generated == 40
+    assert seer.propose.call_count == 8
 
 
 def test_sampling_that_raises_halfway_through_a_draft_costs_only_time(monkeypatch):

@@ -1,0 +1,122 @@
+"""Steps that belong to no request: they show what memory real ones take, and compile kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import structlog
+
+from tailrace.kernels.interface import Backend
+from tailrace.protocol.jobs import Sampling
+from tailrace.worker.engine.kinds import pages_for
+from tailrace.worker.engine.memory import unless_out_of_memory
+from tailrace.worker.engine.runner import Runner
+from tailrace.worker.engine.scheduler import Budget, Slice
+from tailrace.worker.engine.sequence import Score, Sequence
+from tailrace.worker.engine.sizing import Sizing
+from tailrace.worker.models.model import Model
+from tailrace.worker.vision.vision import Vision
+
+_COSTLIEST = Sampling(temperature=1.0, top_k=50, top_p=0.9, presence_penalty=1.0, logit_bias={0: 1})
+_ALTERNATIVES = 20
+
+log = structlog.get_logger()
+
+
+class Loaded(NamedTuple):
+    model: Model
+    vocab_size: int
+    length: int  # The most tokens that a sequence holds.
+    budget: Callable[[Budget], Budget]  # Its own, given the served model's.
+
+
+def measure(backend: Backend, models: list[Loaded], vision: Vision | None, budget: Budget) -> int:
+    """The memory that stays free through every kind of work. The served model comes first."""
+    room = models[0].model.room
+    room()
+    # All are held to the end, as their graphs will be.
+    runners = []
+    for model, vocab_size, length, own_budget in models:
+        state = Sizing(model.footprint, backend.page_size).least(1)
+        runners.append(Runner(backend, model.executor(state, budget.sequences)))
+        _Steps(runners[-1], backend.page_size, vocab_size, length).run(own_budget(budget))
+    left = room()
+    if vision is None:
+        return left
+    if (kept := unless_out_of_memory(vision.encoder.warm_up)) is None:
+        log.warning("the GPU has too little memory for the largest pictures, which will fail")
+        return left
+    return max(0, min(left, room()) - kept)
+
+
+@dataclass(frozen=True)
+class _Steps:
+    """Every span writes page 0 and slot 0, so its results mean nothing, and its state is tiny."""
+
+    runner: Runner
+    page_size: int
+    vocab_size: int
+    length: int
+
+    def run(self, budget: Budget) -> None:
+        """The largest steps come first, so that the others fit into the memory that they leave."""
+        for tokens in _sizes(min(budget.tokens, budget.sequences * self.length)):
+            # With two tokens or more to a sequence, no graph takes the step.
+            fewest = -(-tokens // self.length)
+            sequences = min(budget.sequences, max(tokens // 2, fewest))
+            self._step(tokens, sequences, budget.scored_tokens, scores=True)
+            if sequences == 1:
+                self._step(tokens, sequences, budget.scored_tokens, scores=False)
+        self._step(budget.sequences, budget.sequences, 0, scores=False)
+
+    def _step(self, tokens: int, sequences: int, rows: int, *, scores: bool) -> None:
+        """A scored prompt and a draft may each want `rows` of logits, beside everyone's own."""
+        slices = []
+        drafted = rows
+        for index, length in enumerate(self._lengths(tokens, sequences, rows + 1)):
+            is_scored = scores and index == 0
+            draft = 0 if is_scored else min(drafted, length - 1)
+            drafted -= draft
+            # Different tokens go to different experts.
+            ids = [(index + position) % self.vocab_size for position in range(length)]
+            pages = [0] * pages_for(length, self.page_size)
+            sequence = Sequence(
+                tokens=ids[: length - draft],
+                prompt_length=length - draft,
+                controller=_Nobody(),
+                sampling=_COSTLIEST,
+                logprobs=_ALTERNATIVES,
+                scores_prompt=is_scored,
+                scored=max(0, length - 1 - rows),
+                draft=ids[length - draft :],
+                pages=pages,
+                window_pages=pages,
+                target=0,
+            )
+            slices.append(Slice(sequence, 0, length))
+        self.runner.run(slices)
+
+    def _lengths(self, tokens: int, sequences: int, first: int) -> list[int]:
+        """Even shares, but that the first has at least so many tokens if the others leave them."""
+        others = sequences - 1
+        first = min(max(first, -(-tokens // sequences)), self.length, tokens - others)
+        return [first, *((tokens - first + index) // others for index in range(others))]
+
+
+def _sizes(largest: int) -> Iterator[int]:
+    """Kernels are chosen by a step's size, and the choice changes at powers of two."""
+    yield largest
+    yield from (2**power for power in reversed(range((largest - 1).bit_length())))
+
+
+class _Nobody:
+    def banned(self) -> Collection[int]:
+        return (0,)
+
+    def accept(self, token: int, score: Score | None) -> bool:
+        return True
+
+    def fail(self, error: Exception) -> None:
+        raise error
