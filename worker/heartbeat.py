@@ -7,6 +7,7 @@ import os
 import socket
 import threading
 import time
+from typing import Self
 
 import structlog
 
@@ -30,11 +31,16 @@ class Heartbeat:
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="heartbeat", daemon=True)
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> Self:
         self._beat()
         self._thread.start()
+        return self
 
     def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def stop(self) -> None:
+        """Ends the leases, so that other workers need not wait for them to run out."""
         self._stopped.set()
         self._thread.join()
         self._worker.queue.heartbeat(0, alive=False)
@@ -79,6 +85,7 @@ class Heartbeat:
             "model": self._settings.names[0],
             "host": socket.gethostname(),
             "pid": os.getpid(),
+            "ranks": self._settings.tensor_parallel_size,
             "draining": self._worker.draining,
             "jobs": len(self._worker.runs),
             "sequences": len(scheduler.sequences),

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.config import Config
 from tailrace.worker.models.sizes import check_size
@@ -19,7 +17,7 @@ _NATIVE_ONLY = (
 )
 
 
-def check_options(settings: WorkerSettings, config: Config | None, fields: dict[str, Any]) -> None:
+def check_options(settings: WorkerSettings, config: Config | None) -> None:
     """A model that runs through transformers has no `config`."""
     if config is not None:
         check_size(config, settings.tensor_parallel_size)

@@ -25,11 +25,13 @@ class Service(Process):
 
     Under pytest it is a fork, which has torch imported and shares its hash seed with the others.
     With `fresh`, and in a benchmark, it is a new interpreter, which takes seconds longer.
+    A fork runs `main(arguments)`.
     """
 
     READY = ""
 
-    def __init__(self, log, arguments, restarting=False, fresh=False):
+    def __init__(self, log, arguments, restarting=False, fresh=False, main=run_once):
+        self._main = main
         self._restarting = restarting
         self._fresh = fresh or "PYTEST_VERSION" not in os.environ
         restarter = [sys.executable, "-m", "tests.support.restarting", log.with_name("hung")]
@@ -45,7 +47,7 @@ class Service(Process):
         if self._fresh:
             super().start()
         else:
-            function = run_for_ever if self._restarting else run_once
+            function = run_for_ever if self._restarting else self._main
             arguments = self.command[len(TAILRACE) :]
             self.popen = Fork(
                 function, arguments, self.log, self.options["env"], self.options["cwd"]

@@ -26,8 +26,8 @@ from tailrace.worker.models.weights import Weights
 if TYPE_CHECKING:
     from tailrace.worker.models.fallback.architecture import Architecture
 
-Vet = Callable[[Config | None, dict[str, Any]], None]
-"""May refuse a model by its native config, if it has one, and the fields of its config.json."""
+Vet = Callable[[Config | None], None]
+"""May refuse a model by its native config, which one that runs through transformers lacks."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +48,7 @@ class Checkpoint(ABC):
         revision: str | None = None,
         overrides: dict[str, Any] | None = None,
         trust_remote_code: bool = False,
-        vet: Vet = lambda config, fields: None,
+        vet: Vet = lambda config: None,
     ) -> Checkpoint:
         """`model` is a folder or a hub name. `overrides` replace fields of config.json.
 
@@ -59,16 +59,16 @@ class Checkpoint(ABC):
         source = _Source(None if local else model, folder, overrides or {})
         family = find_family(source.fields)
         if family is None:
-            vet(None, source.fields)
+            vet(None)
             return _open_fallback(source, "The architecture has no native file", trust_remote_code)
         refuse_quantised(source.fields, native=True)
         try:
             config = family.config.parse(source.fields)
         except NotNative as error:
-            vet(None, source.fields)
+            vet(None)
             cause = str(error).partition("; ")[0]
             return _open_fallback(source, f"{cause} by the native file", trust_remote_code)
-        vet(config, source.fields)
+        vet(config)
         described = source.complete(config.vocab_size, config.max_positions, config.eos_token_id)
         return NativeCheckpoint(family=family, config=config, **described)
 

@@ -65,6 +65,7 @@ FLAGS = (
     Flag("thinking-budget", TOKENS, "Most tokens of reasoning, unless a request sets its own."),
     Flag("max-output-tokens", COUNT, "Most tokens in a choice, whatever a request asks for."),
     Flag("device", DEVICE, "Where the model runs; auto takes a GPU if there is one."),
+    Flag("tensor-parallel-size", COUNT, "How many GPUs, or CPU processes, share the model."),
     Flag("dtype", DTYPE, "The number format of the weights and the KV cache."),
     Flag("quantize", QUANTIZE, "Round the weights to 8 or 4 bits as they are loaded."),
     Flag("kernels", KERNELS, "The back end; auto is native on a CPU and flashinfer on a GPU."),

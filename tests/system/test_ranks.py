@@ -1,0 +1,178 @@
+"""A worker of two ranks answers as one of one does, and lives and dies as one process would."""
+
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import openai
+import psutil
+import pytest
+
+from tailrace.worker.ranks.vigil import FAILURE
+from tests.cli.support import running
+from tests.support import faulty_ranks
+from tests.support.deployment import Deployment
+from tests.support.pictures import asking, chat_part, text_part
+from tests.support.processes import wait_until
+from tests.support.vision import picture, tiny_vision_checkpoint
+
+OPTIONS = ["--dtype", "float32", "--lease", 1, "--kv-cache-size", "8MiB", "--grace-period", 120]
+GREEDY = {"temperature": 0, "extra_body": {"ignore_eos": True}}
+ANSWER, LONG_ANSWER = 200, 800
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory, redis_server):
+    folder = tmp_path_factory.mktemp("ranks")
+    with Deployment(folder, redis_server.url, "ranks") as fleet:
+        fleet.model = tiny_vision_checkpoint(folder / "model", "qwen3_5")
+        fleet.front = fleet.gateway()
+        fleet.worker(fleet.model, *OPTIONS, name="one").wait_ready()
+        fleet.front.wait_ready()
+        yield fleet
+
+
+def start_group(fleet, name, *options, model=None, **how):
+    """Returns as soon as its `ranks` exist."""
+    options = [*OPTIONS, "--tensor-parallel-size", 2, *options]
+    worker = fleet.worker(model or fleet.model, *options, name=name, **how)
+    (started,) = worker.wait_until(lambda: worker.logged("ranks started"))
+    worker.ranks = [psutil.Process(pid) for pid in started["pids"]]
+    worker.store = Path(wait_until(worker.ranks[1].cmdline)[-1])
+    return worker
+
+
+def ended(worker):
+    """Its exit status, once nothing is left of it."""
+    status = worker.popen.wait(60)
+    wait_until(lambda: not running(worker.ranks))
+    assert not worker.store.exists()
+    return status
+
+
+def stream(fleet, name, prompt=(7, 8, 9), length=ANSWER):
+    return fleet.front.client.completions.create(
+        model=name, prompt=list(prompt), max_tokens=length, logprobs=0, stream=True, **GREEDY
+    )
+
+
+def tokens(chunks):
+    scores = (chunk.choices[0].logprobs for chunk in chunks)
+    return [token for score in scores if score for token in score.tokens]
+
+
+def report(fleet, name):
+    (found,) = (each for each in fleet.reports() if each["model"] == name)
+    return found
+
+
+@pytest.fixture(scope="module")
+def uninterrupted(fleet):
+    answer = tokens(stream(fleet, "one", length=LONG_ANSWER))
+    assert len(answer) == LONG_ANSWER
+    return answer
+
+
+@pytest.fixture(scope="module")
+def pair(fleet):
+    return start_group(fleet, "two", "--speculate", "ngram", main=faulty_ranks.lead).wait_ready()
+
+
+def test_two_ranks_with_drafts_give_the_tokens_of_one(fleet, pair, uninterrupted):
+    assert tokens(stream(fleet, "two")) == uninterrupted[:ANSWER]
+    wait_until(lambda: report(fleet, "two")["drafted_tokens"])
+    assert (report(fleet, "one")["ranks"], report(fleet, "two")["ranks"]) == (1, 2)
+
+
+def test_picture_reaches_every_rank(fleet, pair):
+    def scores(name):
+        messages = asking(chat_part(picture()), text_part("What is this?"))
+        reply = fleet.front.client.chat.completions.create(
+            model=name, messages=messages, max_tokens=8, logprobs=True, **GREEDY
+        )
+        return [each.logprob for each in reply.choices[0].logprobs.content]
+
+    assert scores("two") == pytest.approx(scores("one"), abs=1e-3)
+
+
+def test_ranks_listen_on_loopback_alone_and_meet_in_a_private_folder(pair):
+    sockets = [each for rank in pair.ranks for each in rank.net_connections()]
+    assert {each.laddr.ip for each in sockets} <= {"127.0.0.1", "::1"}
+    assert pair.store.stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize("where", faulty_ranks.BAD_FOR, ids=str)
+def test_request_that_raises_in_mid_step_harms_no_other(fleet, pair, uninterrupted, where):
+    mate = stream(fleet, "two")
+    first = next(mate)
+    with pytest.raises(openai.APIError):
+        tokens(stream(fleet, "two", [faulty_ranks.BAD_FOR[where]] * 3))
+    assert tokens([first, *mate]) == uninterrupted[:ANSWER]
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_rank_that_runs_out_of_memory_shrinks_the_step(fleet, rank, pair):
+    prompt = [faulty_ranks.TOO_LARGE[rank]] * 60
+    before = report(fleet, "two")["out_of_memory"]
+    assert tokens(stream(fleet, "two", prompt, 20)) == tokens(stream(fleet, "one", prompt, 20))
+    wait_until(lambda: report(fleet, "two")["out_of_memory"] > before, timeout=10)
+
+
+def test_signal_to_the_process_group_drains_it(fleet, pair, uninterrupted):
+    chunks = stream(fleet, "two")
+    first = next(chunks)
+    os.killpg(pair.pid, signal.SIGTERM)
+    assert tokens([first, *chunks]) == uninterrupted[:ANSWER]
+    assert ended(pair) == 0
+    assert not pair.logged(FAILURE)
+    assert not pair.logged("job handed over")
+
+
+def finished_elsewhere(fleet, name, chunks):
+    """By a worker of one rank."""
+    with fleet.worker(fleet.model, *OPTIONS, name=name) as standby:
+        answer = tokens(chunks)
+        assert standby.logged("job resumed")
+    return answer
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
+@pytest.mark.parametrize("rank", [0, 1])
+def test_fault_of_any_rank_ends_all_and_loses_no_token(fleet, uninterrupted, cell, rank, number):
+    worker = start_group(fleet, cell).wait_ready()
+    chunks = stream(fleet, cell, length=LONG_ANSWER)
+    first = next(chunks)
+    worker.ranks[rank].send_signal(number)
+    assert ended(worker) != 0
+    assert [line["rank"] for line in worker.logged(FAILURE)] == [rank]
+    assert not worker.logged("a step failed; running its sequences one by one")
+    assert tokens([first]) + finished_elsewhere(fleet, cell, chunks) == uninterrupted
+
+
+def test_collective_that_fails_ends_the_group_and_not_the_request(fleet, cell):
+    worker = start_group(fleet, cell, main=faulty_ranks.lead).wait_ready()
+    prompt = [faulty_ranks.BROKEN_LINK] * 3
+    chunks = stream(fleet, cell, prompt, 20)
+    assert ended(worker) == 1
+    (line,) = worker.logged(FAILURE)
+    assert (line["rank"], "the link is down" in line["cause"]) == (1, True)
+    with fleet.worker(fleet.model, *OPTIONS, name=cell):
+        assert tokens(chunks) == tokens(stream(fleet, "one", prompt, 20))
+
+
+def test_follower_that_is_killed_while_it_starts_is_named(fleet, cell):
+    worker = start_group(fleet, cell)
+    worker.ranks[1].kill()
+    assert ended(worker) == 1
+    assert "Error: Could not start rank 1: it was ended by signal 9" in worker.output
+
+
+def test_follower_that_cannot_load_gives_one_clear_message(fleet, cell, tmp_path):
+    model = shutil.copytree(fleet.model, tmp_path / faulty_ranks.UNLOADABLE)
+    worker = start_group(fleet, cell, model=model, main=faulty_ranks.lead)
+    assert ended(worker) == 1
+    assert [line for line in worker.output.splitlines() if not line.startswith("{")] == [
+        "Error: Could not start rank 1: This share does not fit; free some memory"
+    ]
+    assert '"level": "error"' not in worker.output

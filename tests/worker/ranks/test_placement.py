@@ -1,0 +1,40 @@
+import pytest
+import torch
+
+from tailrace.kernels.select import usable_cores
+from tailrace.protocol.errors import SetupError
+from tailrace.worker.ranks.placement import rank_devices, rank_threads
+from tailrace.worker.settings import WorkerSettings
+
+
+def settings(size, **fields):
+    return WorkerSettings(model="m", tensor_parallel_size=size, **fields)
+
+
+@pytest.fixture
+def three_cards(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+
+
+@pytest.mark.parametrize(
+    ("fields", "devices"),
+    [
+        ({}, ["cuda:0", "cuda:1"]),
+        ({"device": "cuda:1"}, ["cuda:1", "cuda:2"]),
+        ({"device": "cpu"}, ["cpu", "cpu"]),
+        ({"kernels": "native"}, ["cpu", "cpu"]),
+    ],
+)
+def test_ranks_take_the_cards_from_the_given_one_on(three_cards, fields, devices):
+    assert rank_devices(settings(2, **fields)) == devices
+
+
+def test_too_few_cards_are_refused(three_cards):
+    with pytest.raises(SetupError, match="needs the GPUs cuda:2 to cuda:3, and torch finds 3"):
+        rank_devices(settings(2, device="cuda:2"))
+
+
+def test_threads_are_divided_and_each_rank_has_one():
+    assert [rank_threads(settings(size, threads=7)) for size in (1, 2, 8)] == [7, 3, 1]
+    assert rank_threads(settings(1)) == usable_cores()

@@ -1,0 +1,45 @@
+"""How ranks watch each other. It needs no torch, so a follower watches from its first moment."""
+
+from __future__ import annotations
+
+import signal
+from pathlib import Path
+
+import psutil
+
+from tailrace.protocol.errors import SetupError
+
+LOOK_EVERY = 0.2  # Seconds.
+# Counted in looks, not seconds, so that a group which is paused as a whole blames nobody.
+_LOOKS_WHILE_STOPPED = 10
+
+DRAIN = signal.SIGUSR1
+"""From a follower that got SIGTERM. Unlike a second SIGTERM, it never ends a grace period."""
+
+FAILURE = "a rank failed; the group exits"
+
+
+class Stillness:
+    """Asks the system, because a rank that is merely busy may send no sign of life for long."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self._looks = 0
+
+    def has_lasted(self) -> bool:
+        """Call once at each look."""
+        try:
+            is_stopped = psutil.Process(self._pid).status() == psutil.STATUS_STOPPED
+        except psutil.Error:
+            is_stopped = False
+        self._looks = self._looks + 1 if is_stopped else 0
+        return self._looks >= _LOOKS_WHILE_STOPPED
+
+
+def cause_of(error: Exception) -> str:
+    return str(error) if isinstance(error, SetupError) else f"{type(error).__name__}: {error}"
+
+
+def last_words(folder: Path, rank: int) -> Path:
+    """Where a follower says why it exits. Rank 0 may be too busy, or stuck, to read an answer."""
+    return folder / f"rank-{rank}"
