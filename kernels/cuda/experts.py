@@ -7,15 +7,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tailrace.kernels.cuda.decode import matrix_arguments
 from tailrace.kernels.cuda.group import Groups, group
 from tailrace.kernels.cuda.launch import blocks
-from tailrace.kernels.cuda.product import STAGES, Tile, product
+from tailrace.kernels.cuda.product import MEDIUM, SMALL, Tile, product, store
 from tailrace.kernels.experts import Expert, ExpertShape
-from tailrace.kernels.packed import Matrix, require_plain
+from tailrace.kernels.packed import Matrix, Packed, require_plain
+
+_FEW_TOKENS = 128  # They are spread over the experts, so each has far fewer.
 
 
 class _Projection(NamedTuple):
-    matrices: Tensor  # `[slots, outputs, inputs]`.
+    outputs: int
+    matrices: Matrix  # The rows of one slot after those of another.
     biases: Tensor | None
     gated: bool  # Rows of the gate and of the up matrix alternate, so that a tile holds pairs.
 
@@ -25,33 +29,51 @@ class GroupedBank:
         self, shape: ExpertShape, slots: int, device: torch.device, dtype: torch.dtype
     ) -> None:
         def projection(outputs: int, inputs: int, gated: bool) -> _Projection:
-            matrices = torch.empty(slots, outputs, inputs, device=device, dtype=dtype)
-            biases = matrices.new_empty(slots, outputs) if shape.bias else None
-            return _Projection(matrices, biases, gated)
+            matrices: Matrix
+            if shape.packing is None:
+                matrices = torch.empty(slots * outputs, inputs, device=device, dtype=dtype)
+            else:
+                matrices = Packed.empty(shape.packing, slots * outputs, inputs, device)
+            biases = torch.empty(len(matrices), device=device, dtype=dtype) if shape.bias else None
+            return _Projection(outputs, matrices, biases, gated)
 
         self._shape = shape
         self._slots = slots
         self._up = projection(2 * shape.inner, shape.hidden, gated=True)
         self._down = projection(shape.hidden, shape.inner, gated=False)
+        self._compiled = False
 
     def load(self, slot: int, expert: Expert) -> None:
-        def store(up: Tensor, down: Tensor, parts: tuple[Matrix, Matrix, Matrix]) -> None:
-            for place, part in zip((up[slot, ::2], up[slot, 1::2], down[slot]), parts, strict=True):
-                place.copy_(require_plain(part))
+        def fill(up: Matrix, down: Matrix, parts: tuple[Matrix, Matrix, Matrix]) -> None:
+            pairs = up[slot * self._up.outputs : (slot + 1) * self._up.outputs]
+            last = down[slot * self._down.outputs : (slot + 1) * self._down.outputs]
+            for place, part in zip((pairs[::2], pairs[1::2], last), parts, strict=True):
+                if isinstance(place, Packed):
+                    place.copy_(part)
+                else:
+                    place.copy_(require_plain(part))
 
-        store(self._up.matrices, self._down.matrices, (expert.gate, expert.up, expert.down))
+        fill(self._up.matrices, self._down.matrices, (expert.gate, expert.up, expert.down))
         if self._up.biases is not None and self._down.biases is not None:
             assert expert.biases is not None
-            store(self._up.biases, self._down.biases, expert.biases)
+            fill(self._up.biases, self._down.biases, expert.biases)
 
     def __call__(self, x: Tensor, slots: Tensor, out: Tensor | None = None) -> Tensor:
         if out is None:
             out = x.new_empty(*slots.shape, self._shape.hidden)
-        tile = Tile.of(len(x), x.itemsize)
+        x, inner = x.contiguous(), x.new_empty(slots.numel(), self._shape.inner)
+        rows = out.view(-1, out.shape[-1])
+
+        def run(groups: Groups, tile: Tile) -> None:
+            self._project(self._up, x, inner, groups, tile, picks_per_row=slots.shape[1])
+            self._project(self._down, inner, rows, groups, tile, picks_per_row=1)
+
+        tile, other = (SMALL, MEDIUM) if len(x) <= _FEW_TOKENS else (MEDIUM, SMALL)
         groups = group(slots, self._slots, tile.rows)
-        inner = x.new_empty(slots.numel(), self._shape.inner)
-        self._project(self._up, x.contiguous(), inner, groups, tile, picks_per_row=slots.shape[1])
-        self._project(self._down, inner, out.view(-1, out.shape[-1]), groups, tile, picks_per_row=1)
+        run(groups, tile)
+        if not self._compiled:  # Or a later step of another size would wait.
+            run(groups._replace(tiles=groups.tiles[:0]), other)
+            self._compiled = True
         return out
 
     def _project(
@@ -63,38 +85,38 @@ class GroupedBank:
         tile: Tile,
         picks_per_row: int,
     ) -> None:
-        _, outputs, inputs = by.matrices.shape
         limit, alpha = self._shape.clamped or (None, None)
-        _grouped_product[(len(groups.tiles) * blocks(outputs, tile.columns),)](
+        _grouped_product[(len(groups.tiles) * blocks(by.outputs, tile.columns),)](
             x,
-            by.matrices,
             by.biases,
             out,
             out.stride(0),
             groups.order,
             groups.tiles,
             PICKS_PER_ROW=picks_per_row,
-            OUTPUTS=outputs,
-            INPUTS=inputs,
+            OUTPUTS=by.outputs,
+            INPUTS=by.matrices.shape[1],
             GATED=by.gated,
             LIMIT=limit,
             ALPHA=alpha,
-            ROWS=tile.rows,
-            COLUMNS=tile.columns,
-            DEPTH=tile.depth,
-            num_stages=STAGES,
+            **matrix_arguments(by.matrices),
+            **tile.arguments(x.itemsize),
         )
 
 
 @triton.jit
 def _grouped_product(
     x,
-    matrices,
     biases,
     out,
     out_stride,
     order,
     tiles,
+    matrix,
+    scales,
+    zeros,
+    row_scales,
+    FORMAT: tl.constexpr,
     PICKS_PER_ROW: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -115,28 +137,21 @@ def _grouped_product(
     live = entry < end
     pick = tl.load(order + entry, live, 0).to(tl.int64)
     column = block * COLUMNS + tl.arange(0, COLUMNS)
-    rows, matrix = x + pick // PICKS_PER_ROW * INPUTS, matrices + slot * OUTPUTS * INPUTS
-    total = product(rows, live, matrix, column, OUTPUTS, INPUTS, DEPTH)
+    total = product(
+        x + pick // PICKS_PER_ROW * INPUTS,
+        live,
+        matrix,
+        scales,
+        zeros,
+        row_scales,
+        slot * OUTPUTS + column,
+        column < OUTPUTS,
+        0,
+        INPUTS,
+        INPUTS,
+        DEPTH,
+        FORMAT,
+    )
     if biases is not None:
-        bias = tl.load(biases + slot * OUTPUTS + column, column < OUTPUTS, 0.0)
-        total += bias.to(tl.float32)[None, :]
-    targets = out + pick[:, None] * out_stride
-    if GATED:
-        gate, up = tl.split(tl.reshape(total, (ROWS, COLUMNS // 2, 2)))
-        pair = block * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
-        inner = _activate(gate, up, LIMIT, ALPHA)
-        tl.store(targets + pair, inner, live[:, None] & (pair < OUTPUTS // 2))
-    else:
-        tl.store(targets + column[None, :], total, live[:, None] & (column[None, :] < OUTPUTS))
-
-
-@triton.jit
-def _activate(gate, up, LIMIT: tl.constexpr, ALPHA: tl.constexpr):
-    if LIMIT is None:
-        inner = gate * tl.sigmoid(gate) * up
-    else:
-        # Comparisons let NaN through, where `tl.minimum` would hide it.
-        gate = tl.where(gate > LIMIT, LIMIT, gate)
-        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
-        inner = gate * tl.sigmoid(ALPHA * gate) * (up + 1)
-    return inner
+        biases += slot * OUTPUTS
+    store(total, out + pick * out_stride, live, biases, block, OUTPUTS, GATED, LIMIT, ALPHA)

@@ -16,6 +16,7 @@ from tailrace.kernels.cuda.centred import CentredWeights
 from tailrace.kernels.cuda.experts import GroupedBank
 from tailrace.kernels.cuda.faults import differs, summary
 from tailrace.kernels.cuda.gate import gate
+from tailrace.kernels.cuda.linear import PackedLinear, PackedVocabulary
 from tailrace.kernels.cuda.mix import mix
 from tailrace.kernels.cuda.norm import rms_norm
 from tailrace.kernels.cuda.probes import PROBES
@@ -23,8 +24,8 @@ from tailrace.kernels.cuda.rope import rope
 from tailrace.kernels.cuda.route import route
 from tailrace.kernels.cuda.sample import sample
 from tailrace.kernels.experts import ExpertBank, ExpertShape, Router, Routing
-from tailrace.kernels.interface import Activation, Backend, Draw, Linear
-from tailrace.kernels.packed import Matrix, Packed
+from tailrace.kernels.interface import Activation, Backend, Draw, Linear, Vocabulary
+from tailrace.kernels.packed import Matrix, Packed, require_plain
 from tailrace.kernels.reference import ReferenceBackend
 from tailrace.kernels.state import State
 
@@ -46,10 +47,15 @@ class FusedBackend(FlashInferBackend):
                 log.info("Using our kernel in place of FlashInfer's", kernel=name, reason=fault)
                 self.borrowed.remove(name)
 
+    def linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
+        if isinstance(weight, Packed):
+            return PackedLinear(weight, bias)
+        return super().linear(weight, bias)
+
     def gated_linear(self, gate: Matrix, up: Matrix) -> Linear:
-        if isinstance(gate, Packed) or isinstance(up, Packed):
-            return super().gated_linear(gate, up)
-        both = torch.cat([gate, up])
+        if isinstance(gate, Packed):
+            return PackedLinear.of_gate(gate, up)
+        both = torch.cat([gate, require_plain(up)])
 
         def project(x: Tensor) -> Tensor:
             pairs = functional.linear(x, both)
@@ -60,6 +66,11 @@ class FusedBackend(FlashInferBackend):
             return out
 
         return project
+
+    def vocabulary(self, weight: Matrix) -> Vocabulary:
+        if isinstance(weight, Packed):
+            return PackedVocabulary(weight, self.dtype)
+        return super().vocabulary(weight)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         if self._borrows("rmsnorm", x, weight):
@@ -100,8 +111,6 @@ class FusedBackend(FlashInferBackend):
         return route(logits, router)
 
     def expert_bank(self, shape: ExpertShape, slots: int) -> ExpertBank:
-        if shape.packing is not None:
-            return super().expert_bank(shape, slots)
         return GroupedBank(shape, slots, self.device, self.dtype)
 
     def mix_experts(self, outputs: Tensor, routing: Routing) -> Tensor:
