@@ -41,9 +41,8 @@ def read_groups(
     group = base // GROUP + tl.arange(0, (DEPTH + GROUP - 1) // GROUP)[None, :]
     place, inside = row[:, None] * GROUPS + group, live[:, None] & (group < GROUPS)
     scale = tl.load(scales + place, inside, 0)
-    if zeros is None:
-        zero = tl.zeros(scale.shape, tl.int8)
-    else:
+    zero = tl.zeros(scale.shape, tl.int8)
+    if zeros is not None:
         zero = tl.load(zeros + place, inside, 0)
     return scale, zero
 

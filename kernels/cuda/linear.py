@@ -222,7 +222,10 @@ def _embed(
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
 ):
-    index, base = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * DEPTH
+    index, base = (
+        tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS),
+        tl.program_id(1) * DEPTH,
+    )
     row = tl.load(tokens + index, index < count, -1).to(tl.int64)
     live = row >= 0
     scale, zero = read_groups(scales, zeros, row, live, base, WIDTH, DEPTH, FORMAT)

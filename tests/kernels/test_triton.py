@@ -1,11 +1,6 @@
-"""Tests that take `on` run in Triton's interpreter, and on a real card under `pytest -m cuda`."""
+"""Each Triton kernel against the reference. Those for packed weights have a file of their own."""
 
-import json
 import random
-import subprocess
-import sys
-from collections import Counter
-from pathlib import Path
 
 import pytest
 import torch
@@ -26,11 +21,9 @@ from tailrace.kernels.cuda.route import route
 from tailrace.kernels.cuda.tables import Slots, slot_columns, upload
 from tailrace.kernels.experts import NO_EXPERT, Clamped, Expert, ExpertShape, Router, Routing
 from tailrace.kernels.interface import NO_TOKEN, Convolution, Decay, Draw
-from tailrace.kernels.reference import ReferenceBackend
 from tailrace.kernels.state import NOWHERE, Recurrent, Span
-from tests.kernels import triton_interpreter
+from tests.kernels.triton_operands import checks
 
-SHARED_KIB = {80: 163, 90: 227, 120: 99}
 # A fresh start, a fork from a shared source, a step in place, and spans shorter than the taps.
 STEPS = [
     [Span(0, 11, [], [], NOWHERE, 2), Span(0, 1, [], [], NOWHERE, 0)],
@@ -38,36 +31,8 @@ STEPS = [
 ]
 
 
-class Operands:
-    def __init__(self, device, dtype):
-        self.device, self.dtype = torch.device(device), dtype
-        self.reference = ReferenceBackend(self.device, dtype)
-        self.generator = torch.Generator().manual_seed(0)
-
-    def wide(self, *size):
-        return torch.randn(size, generator=self.generator).to(self.device)
-
-    def view(self, *size):
-        """Of an activation, with gaps between its rows."""
-        return self.wide(*size[:-1], size[-1] + 3).to(self.dtype)[..., 1:-2]
-
-    def integers(self, low, high, *size):
-        return torch.randint(low, high, size, generator=self.generator).to(self.device)
-
-    def assert_close(self, actual, expected):
-        tolerance = {torch.float32: 1e-4, torch.bfloat16: 0.05}[self.dtype]
-        torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance, equal_nan=True)
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def on(request, monkeypatch):
-    if request.param == "cuda":
-        return Operands("cuda", torch.bfloat16)
-    triton_interpreter.install(monkeypatch)
-    return Operands("cpu", torch.float32)  # The interpreter cannot multiply in bfloat16.
-
-
 @pytest.mark.parametrize("size", [(19, 70), (5, 3, 24), (1, 2880), (0, 64)])
+@checks("_rms_norm")
 def test_norm_equals_the_reference(on, size):
     x, weight = on.view(*size), on.wide(size[-1])
     expected = on.reference.rms_norm(x, weight, 1e-3)
@@ -83,6 +48,7 @@ def test_norm_adds_to_the_residual_in_place(on, wide):
 
 
 @pytest.mark.parametrize(("half", "by_axis"), [(12, False), (5, False), (5, True)])
+@checks("_rope")
 def test_rope_equals_the_reference(on, half, by_axis):
     ours, table = on.view(7, 6, 24), on.wide(50, 2 * half)
     theirs, places = ours.clone(), on.integers(0, 50, 7, 3)
@@ -94,6 +60,7 @@ def test_rope_equals_the_reference(on, half, by_axis):
 
 @pytest.mark.parametrize("activation", ["silu", "sigmoid", "gelu"])
 @pytest.mark.parametrize(("size", "by"), [((19, 70), (19, 1)), ((5, 3, 24), (5, 3, 24))])
+@checks("_gate")
 def test_gate_equals_the_reference(on, activation, size, by):
     x, by = on.view(*size), on.view(*by) * 4
     on.assert_close(gate(x, by, activation), on.reference.gate(x, by, activation))
@@ -103,6 +70,7 @@ def test_gate_equals_the_reference(on, activation, size, by):
     ("width", "experts", "top_k", "normalise", "biased"),
     [(5, 5, 5, False, False), (130, 130, 3, True, False), (9, 8, 1, False, True)],
 )
+@checks("_route")
 def test_routing_equals_the_reference_ties_included(on, width, experts, top_k, normalise, biased):
     logits = (on.view(37, width) * 2).round()
     router = Router(experts, top_k, normalise, on.wide(width) / 20 if biased else None)
@@ -121,6 +89,7 @@ def test_routing_of_nan_stays_in_range(on):
     assert routing.weights.isnan().all()
 
 
+@checks("_mix")
 def test_mix_leaves_out_skipped_picks(on):
     outputs = on.view(19, 3, 70)
     routing = Routing(on.integers(NO_EXPERT, 3, 19, 3).int(), on.wide(19, 3))
@@ -129,11 +98,21 @@ def test_mix_leaves_out_skipped_picks(on):
 
 
 @pytest.mark.parametrize(("picks", "used"), [(1, 9), (7, 9), (64, 1), (1100, 0), (1100, 9)])
+@checks("_group")
 def test_tiles_hold_each_pick_once_under_its_own_slot(on, picks, used):
     slots = on.integers(NO_EXPERT, used, picks).int()
     order, tiles = (x.tolist() for x in group(slots, 9, 16))
     found = [(pick, slot) for slot, first, end in tiles for pick in order[first:end][:16]]
     assert sorted(found) == [pair for pair in enumerate(slots.tolist()) if pair[1] != NO_EXPERT]
+
+
+@pytest.mark.parametrize("picks", [5, 1100])
+def test_tiles_hold_the_few_picks_that_this_card_serves(on, picks):
+    slots = torch.full((picks,), NO_EXPERT, dtype=torch.int32)
+    slots[1], slots[-2], slots[-1] = 7, 2, 7
+    order, tiles = (x.tolist() for x in group(slots.to(on.device), 9, 16))
+    found = [(slot, order[first:end]) for slot, first, end in tiles if first < end]
+    assert found == [(2, [picks - 2]), (7, [1, picks - 1])]
 
 
 def random_expert(on, shape):
@@ -146,6 +125,7 @@ def random_expert(on, shape):
 @pytest.mark.parametrize(
     "shape", [ExpertShape(144, 48), ExpertShape(70, 37, True, Clamped(1.0, 1.702))], ids=str
 )
+@checks("_grouped_product")
 def test_experts_equal_the_reference(on, shape, tokens):
     ours, theirs = GroupedBank(shape, 3, on.device, on.dtype), on.reference.expert_bank(shape, 3)
     for slot in range(3):
@@ -181,6 +161,7 @@ def recurrent_steps(on, shape):
 
 
 @pytest.mark.parametrize(("taps", "inputs", "channels"), [(4, 1, 150), (2, 12, 36)])
+@checks("_convolve", "_remember")
 def test_convolution_equals_the_reference(on, taps, inputs, channels):
     bias = on.wide(channels) if inputs > 1 else None
     convolution = Convolution(on.wide(channels, inputs, taps).permute(2, 1, 0), bias, inputs == 1)
@@ -193,6 +174,7 @@ def test_convolution_equals_the_reference(on, taps, inputs, channels):
 
 
 @pytest.mark.parametrize(("key_heads", "key_dim", "value_dim"), [(2, 12, 21), (1, 128, 16)])
+@checks("_delta_rule")
 def test_delta_rule_equals_the_reference(on, key_heads, key_dim, value_dim):
     heads = 2 * key_heads
     decay = Decay(on.wide(heads).exp() / 8, on.wide(heads))
@@ -205,6 +187,7 @@ def test_delta_rule_equals_the_reference(on, key_heads, key_dim, value_dim):
         on.assert_close(actual, plan.delta_rule(q, k, v, a, b, decay, cache))
 
 
+@checks("_sample")
 def test_sampling_equals_its_definition(on, monkeypatch):
     rows, size = (512, 50257) if on.device.type == "cuda" else (48, 300)
     if size < sampler._BLOCK:
@@ -232,15 +215,3 @@ def test_row_with_no_valid_token_harms_no_other(on, temperature):
     logits[0, 7], logits[1, 299], logits[2], logits[3, 5] = torch.nan, torch.inf, -torch.inf, 99
     draws = [Draw(1, temperature, 3, 0.5)] * 4
     assert sampler.sample(logits, draws) == [NO_TOKEN, NO_TOKEN, NO_TOKEN, 5]
-
-
-def test_kernels_compile_once_for_each_card_within_its_shared_memory():
-    command = [sys.executable, "-m", "tests.kernels.triton_compiler", *map(str, SHARED_KIB)]
-    output = subprocess.check_output(command, cwd=Path(__file__).parents[2])
-    once = "rms_norm rope gate route mix group convolve remember delta_rule sample"
-    for capability, limit in SHARED_KIB.items():
-        names, shared = zip(*json.loads(output)[str(capability)], strict=True)
-        assert max(shared) <= limit * 1024
-        # Two projections, on tiles for few tokens and for many.
-        expected = {f"_{name}": 1 for name in once.split()} | {"_grouped_product": 4}
-        assert Counter(names) == expected

@@ -9,11 +9,13 @@ import numpy
 
 
 def install(monkeypatch, launch=lambda kernel: kernel()):
+    """Returns a set, which gains the name of each kernel that is launched."""
     from triton.language import zeros
     from triton.runtime.interpreter import InterpretedFunction, _patch_lang
     from triton.runtime.jit import JITFunction
 
     interpreted = functools.cache(InterpretedFunction)
+    launched = set()
 
     def run(self, *args, **kwargs):
         @numpy.errstate(all="ignore")
@@ -24,6 +26,7 @@ def install(monkeypatch, launch=lambda kernel: kernel()):
             finally:
                 patches.restore()
 
+        launched.add(self.fn.__name__)
         launch(kernel)
 
     def call(self, *args, **kwargs):
@@ -31,3 +34,4 @@ def install(monkeypatch, launch=lambda kernel: kernel()):
 
     monkeypatch.setattr(JITFunction, "run", run)
     monkeypatch.setattr(JITFunction, "__call__", call)
+    return launched
