@@ -134,6 +134,7 @@ class Backend(Protocol):
     device: torch.device
     dtype: torch.dtype
     page_size: int
+    unpacks: bool  # Whether it unpacks a packed matrix at every step, to multiply by it.
 
     def linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
         """`x @ weight.T + bias`."""

@@ -35,6 +35,8 @@ log = structlog.get_logger()
 class FusedBackend(FlashInferBackend):
     """FlashInfer's kernel serves if it takes the operands and passed at start. Else ours does."""
 
+    unpacks = False
+
     def __init__(self, device: torch.device, dtype: torch.dtype, shapes: Sequence[State]) -> None:
         super().__init__(device, dtype, shapes)
         self._check_triton()

@@ -52,6 +52,7 @@ def instruction_sets() -> list[str]:
 class NativeBackend:
     name = "native"
     page_size = PAGE_SIZE
+    unpacks = False
 
     def __init__(
         self, dtype: torch.dtype, threads: int, isa: str | None = None, *, int8_cache: bool = False

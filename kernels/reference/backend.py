@@ -41,6 +41,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 class ReferenceBackend:
     name = "reference"
     page_size = 16
+    unpacks = True
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, *, int8_cache: bool = False

@@ -35,8 +35,9 @@ FORMATS = {
 }
 
 
-def launches(dtype, wide_codes, narrow_codes, expert_codes):
+def launches(capability):
     """Functions of a number of tokens, each with the numbers to compile it for."""
+    dtype, wide_codes, narrow_codes, expert_codes = FORMATS[capability]
 
     def half(*size):
         return torch.empty(size, dtype=dtype)
@@ -54,7 +55,8 @@ def launches(dtype, wide_codes, narrow_codes, expert_codes):
         convolve.convolve(half(n, 1280), taps, wide(1), slots)
         keys, values, rates = half(n, 16, 128), half(n, 32, 128), half(n, 32)
         decay = Decay(wide(32), wide(32))
-        delta_rule.delta_rule(keys, keys, values, rates, rates, decay, wide(1), slots)
+        operands = keys, keys, values, rates, rates, decay, wide(1), slots
+        delta_rule.delta_rule(*operands, key_last=capability == 90)
         sample.sample(wide(n, 151936), [Draw(0)] * n)
 
     def experts(packing):
@@ -109,7 +111,7 @@ def report(capability):
     )
     driver.set_active(card)
     JITFunction.run = only_compile
-    for launch, counts in launches(*FORMATS[capability]):
+    for launch, counts in launches(capability):
         first = variants(launch, [FEW])
         late += [name for key, name in variants(launch, [16, 37, MANY]).items() if key not in first]
         for tokens in counts:

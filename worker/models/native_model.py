@@ -83,7 +83,7 @@ def load_native(
     matrices = Matrices(checkpoint.weights, backend, quantize)
     weights, remedy = memory_need(checkpoint, matrices, expert_cache, ranks.size)
     _require_room(weights, backend.device, remedy, ranks)
-    if quantize and backend.name != "native":
+    if quantize and backend.unpacks:
         log.warning(
             "--quantize saves memory but costs speed here: these kernels unpack each matrix at "
             "every step",
