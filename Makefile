@@ -20,7 +20,7 @@ BASE := .venv/.base
 DEV := .venv/.dev
 CUDA := .venv/.cuda
 
-.PHONY: run test weights test-cuda chaos lint types format docs redis clean
+.PHONY: run test weights test-cuda test-gpu chaos lint types format docs redis clean
 
 run: redis $(BASE) $(PACKAGE)
 ifneq ($(GPU),)
@@ -39,6 +39,13 @@ test-cuda: redis $(PACKAGE) $(DEV)
 	@$(MAKE) -s $(CUDA)
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU")'
 	$(BIN)/pytest -m cuda $(ARGS)
+
+# It has no prerequisites, so that nothing is installed on a machine with no card.
+test-gpu:
+	$(if $(GPU),,$(error make test-gpu needs an NVIDIA GPU, and `nvidia-smi -L` lists none))
+	@$(MAKE) redis $(PACKAGE) $(DEV)
+	@$(MAKE) -s $(CUDA) || echo 'FlashInfer did not install, so its checks will fail.' >&2
+	$(BIN)/python -m tests.support.card $(ARGS)
 
 chaos: redis $(PACKAGE) $(DEV)
 	$(BIN)/python -m tests.support.chaos $(ARGS)
