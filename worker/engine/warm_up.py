@@ -9,6 +9,7 @@ from typing import NamedTuple
 import structlog
 
 from tailrace.kernels.interface import Backend
+from tailrace.kernels.state import NOWHERE
 from tailrace.protocol.jobs import Sampling
 from tailrace.worker.engine.kinds import pages_for
 from tailrace.worker.engine.memory import unless_out_of_memory
@@ -19,7 +20,7 @@ from tailrace.worker.engine.sizing import Sizing
 from tailrace.worker.models.model import Model
 from tailrace.worker.vision.vision import Vision
 
-_COSTLIEST = Sampling(temperature=1.0, top_k=50, top_p=0.9, presence_penalty=1.0, logit_bias={0: 1})
+_COSTLIEST = Sampling(temperature=1.0, top_k=50, top_p=0.9, logit_bias={0: 1})
 _ALTERNATIVES = 20
 
 log = structlog.get_logger()
@@ -69,34 +70,40 @@ class _Steps:
             self._step(tokens, sequences, budget.scored_tokens, scores=True)
             if sequences == 1:
                 self._step(tokens, sequences, budget.scored_tokens, scores=False)
-        self._step(budget.sequences, budget.sequences, 0, scores=False)
+        # A token that has a past may take other kernels than the first of a prompt.
+        past = min(1, self.length - 1)
+        for sequences in _sizes(budget.sequences):
+            decoding = [self._sequence(index, past + 1, source=0) for index in range(sequences)]
+            self.runner.run([Slice(sequence, past, past + 1) for sequence in decoding])
 
     def _step(self, tokens: int, sequences: int, rows: int, *, scores: bool) -> None:
         """A scored prompt and a draft may each want `rows` of logits, beside everyone's own."""
         slices = []
         drafted = rows
         for index, length in enumerate(self._lengths(tokens, sequences, rows + 1)):
-            is_scored = scores and index == 0
-            draft = 0 if is_scored else min(drafted, length - 1)
-            drafted -= draft
-            # Different tokens go to different experts.
-            ids = [(index + position) % self.vocab_size for position in range(length)]
-            pages = [0] * pages_for(length, self.page_size)
-            sequence = Sequence(
-                tokens=ids[: length - draft],
-                prompt_length=length - draft,
-                controller=_Nobody(),
-                sampling=_COSTLIEST,
-                logprobs=_ALTERNATIVES,
-                scores_prompt=is_scored,
-                scored=max(0, length - 1 - rows),
-                draft=ids[length - draft :],
-                pages=pages,
-                window_pages=pages,
-                target=0,
-            )
+            sequence = self._sequence(index, length, source=NOWHERE)
+            if scores and index == 0:
+                sequence.scores_prompt, sequence.scored = True, max(0, length - 1 - rows)
+            elif draft := min(drafted, length - 1):
+                sequence.tokens, sequence.draft = sequence.tokens[:-draft], sequence.tokens[-draft:]
+                drafted -= draft
             slices.append(Slice(sequence, 0, length))
         self.runner.run(slices)
+
+    def _sequence(self, index: int, length: int, source: int) -> Sequence:
+        pages = [0] * pages_for(length, self.page_size)
+        return Sequence(
+            # Different tokens go to different experts.
+            tokens=[(index + position) % self.vocab_size for position in range(length)],
+            prompt_length=1,
+            controller=_Nobody(),
+            sampling=_COSTLIEST,
+            logprobs=_ALTERNATIVES,
+            pages=pages,
+            window_pages=pages,
+            source=source,
+            target=0,
+        )
 
     def _lengths(self, tokens: int, sequences: int, first: int) -> list[int]:
         """Even shares, but that the first has at least so many tokens if the others leave them."""

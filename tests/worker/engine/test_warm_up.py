@@ -103,11 +103,11 @@ class TestOnAccounts:
         assert [len(tokens) for tokens in finish(engine, *crowd())] == [59] + [5] * 10
         assert engine.scheduler.budget.tokens == 100
 
-    def test_every_power_of_two_has_run_with_and_without_a_graph(self, folder):
+    def test_every_power_of_two_has_run_as_prompts_and_as_decodes(self, folder):
         (card := Card(folder("llama"), 2000 * KIB)).build()
         prompts = {len(step.tokens) for step in card.steps if len(step.tokens) > len(step.spans)}
         assert prompts == {100, 64, 32, 16, 8, 4, 2}
-        assert {len(s.spans) for s in card.steps if len(s.tokens) == len(s.spans)} == {1, 8}
+        assert {len(step.spans) for step in card.steps if step.spans[0].start} == {8, 4, 2, 1}
 
     @pytest.mark.parametrize(
         ("free", "options"),
