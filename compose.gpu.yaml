@@ -1,5 +1,6 @@
 # Swaps in the CUDA worker:
 #   docker compose -f compose.yaml -f compose.gpu.yaml up --build
+# docs/two-cards.md has a recipe for one model on two cards.
 services:
   worker:
     image: tailrace-worker-cuda
@@ -11,10 +12,23 @@ services:
     environment:
       # Under `auto`, a container that lost its GPU would serve from the CPU unnoticed.
       TAILRACE_DEVICE: cuda
+      TAILRACE_TENSOR_PARALLEL_SIZE: ${TAILRACE_TENSOR_PARALLEL_SIZE:-}
+      # Chosen here, since a variable cannot fill a list of `device_ids`.
+      CUDA_VISIBLE_DEVICES: ${GPUS:-0}
+      CUDA_DEVICE_ORDER: PCI_BUS_ID # As nvidia-smi numbers them.
+      NCCL_P2P_DISABLE: ${NCCL_P2P_DISABLE:-0}
+      NCCL_DEBUG: ${NCCL_DEBUG:-WARN}
+    # Cards with no direct link talk through pinned shared memory, of which Docker allows little.
+    shm_size: 2gb
+    ulimits:
+      memlock: -1
+    healthcheck:
+      # The first start downloads tens of gigabytes, and then compiles kernels.
+      start_period: 3h
     deploy:
       resources:
         reservations:
           devices:
             - driver: nvidia
-              device_ids: ["${GPUS:-0}"]
+              count: all
               capabilities: [gpu]

@@ -1,9 +1,10 @@
-# FlashInfer compiles its kernels on first use, so the image that runs keeps nvcc, the CUDA headers
-# and a C++ compiler. The CUDA version must match that of the torch in constraints.txt.
+# Kernels are compiled on first use, so the image that runs keeps nvcc, the CUDA headers and a C++
+# compiler for FlashInfer, and a C compiler and Python's headers for Triton. The CUDA version must
+# match that of the torch in constraints.txt, which brings its own NCCL.
 FROM nvidia/cuda:13.0.2-devel-ubuntu24.04
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-        ca-certificates g++ git python3-dev python3-venv \
+        ca-certificates g++ gcc git python3-dev python3-venv \
     && rm -rf /var/lib/apt/lists/*
 RUN python3 -m venv /opt/tailrace
 ENV PATH=/opt/tailrace/bin:$PATH PIP_NO_CACHE_DIR=1 CUDA_HOME=/usr/local/cuda
@@ -25,7 +26,7 @@ RUN pip install --no-deps .
 
 RUN useradd --uid 10001 --create-home tailrace && install -d -o tailrace -g tailrace /cache
 ENV HF_HOME=/cache/huggingface FLASHINFER_WORKSPACE_BASE=/cache/flashinfer \
-    TRITON_CACHE_DIR=/cache/triton
+    TRITON_CACHE_DIR=/cache/triton CUDA_CACHE_PATH=/cache/cuda
 USER 10001
 WORKDIR /home/tailrace
 CMD ["tailrace", "worker"]

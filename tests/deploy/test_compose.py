@@ -20,6 +20,7 @@ from tests.deploy.environments import ROOT, declared
 from tests.support.processes import Process, clean_env, free_port, wait_until
 
 GPU = ("compose.yaml", "compose.gpu.yaml")
+OTHERS = ("HF_", "CUDA_", "NCCL_")  # Variables that libraries read.
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +57,8 @@ def test_services_are_checked_unprivileged_and_given_time_to_drain(services, fil
         service = found[name]
         assert int(service["stop_grace_period"].removesuffix("s")) > settings.grace_period
         assert (ROOT / service["build"]["dockerfile"]).is_file()
-        assert set(service["environment"]) - {"HF_TOKEN"} <= flags
+        ours = {name for name in service["environment"] if not name.startswith(OTHERS)}
+        assert ours <= flags
 
 
 def test_only_the_gateway_is_published_on_loopback_and_workers_can_scale(services):
@@ -80,9 +82,25 @@ def test_variables_reach_only_the_service_that_needs_them(services):
     worker = found["worker"]
     assert found["gateway"]["environment"]["TAILRACE_EXPECT_MODEL"] == "a/b"
     assert [name for name, service in found.items() if "sesame" in str(service)] == ["worker"]
-    assert worker["deploy"]["resources"]["reservations"]["devices"][0]["device_ids"] == ["2"]
+    assert worker["environment"]["CUDA_VISIBLE_DEVICES"] == "2"
     assert worker["build"]["dockerfile"] == "deploy/cuda.Dockerfile"
     assert worker["build"]["args"]["FLASHINFER_COMMIT"] == "abc123"
+
+
+def test_the_recipe_for_two_cards_needs_only_its_env_file(services, tmp_path):
+    recipe = re.search(r"```ini\n(.*?)```", (ROOT / "docs/two-cards.md").read_text(), re.S)
+    (tmp_path / "env").write_text(recipe[1])
+    found = services((), tmp_path / "env")
+    worker, variables = found["worker"], found["worker"]["environment"]
+    assert variables["TAILRACE_MODEL"] == found["gateway"]["environment"]["TAILRACE_EXPECT_MODEL"]
+    assert variables["TAILRACE_TENSOR_PARALLEL_SIZE"] == "2"
+    assert variables["CUDA_VISIBLE_DEVICES"] == "0,1"
+    assert worker["deploy"]["resources"]["reservations"]["devices"][0]["count"] == -1
+    assert (int(worker["shm_size"]), worker["ulimits"]["memlock"]) == (2**31, -1)
+    assert worker["healthcheck"]["start_period"] == "3h0m0s"
+    image = (ROOT / worker["build"]["dockerfile"]).read_text()
+    for cache in ("HF_HOME", "FLASHINFER_WORKSPACE_BASE", "TRITON_CACHE_DIR"):
+        assert f"{cache}={worker['volumes'][0]['target']}/" in image
 
 
 def test_flashinfer_comes_from_git_when_asked_and_else_from_the_pinned_release():

@@ -1,6 +1,7 @@
 """Sizing on a GPU: with real models on a CPU that keeps a card's accounts, and on a real card."""
 
 import functools
+import gc
 import weakref
 from types import SimpleNamespace
 
@@ -175,6 +176,7 @@ def long_prompts(count):
 def whole_card():
     yield
     torch.cuda.set_per_process_memory_fraction(1.0)
+    gc.collect()
     torch.cuda.empty_cache()
 
 
