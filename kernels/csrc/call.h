@@ -39,7 +39,23 @@ enum class Op : int64_t {
 };
 
 enum class Activation { kSilu, kSigmoid, kGelu };
-enum class Format { kFloat32, kBfloat16, kFloat16 };
+enum class Format : uint8_t {
+  kFloat32,
+  kBfloat16,
+  kFloat16,
+  kE4M3,
+  kE8M0
+};  // The last two: scales.
+enum class CodeKind : uint8_t { kNone, kInt8, kInt4, kFp8, kFp4 };
+
+// The bytes of a whole number that is passed as a parameter. It is zero for plain weights.
+struct Packing {
+  CodeKind codes;
+  uint8_t group;
+  Format scales;
+  bool has_zeros, has_row_scales;
+  bool rounds_activations;
+};
 
 // A `[rows, heads, width]` tensor whose last axis is contiguous. Strides count elements. An
 // operand that was left out is all zeros.

@@ -13,12 +13,15 @@ from torch import Tensor
 
 import tailrace.kernels._native as extension
 from tailrace.kernels.interface import Activation, Draw
+from tailrace.kernels.packed import Codes, Packing
+from tailrace.kernels.quantise import PACKINGS
 from tailrace.kernels.state import Span
 
 PAGE_SIZE = 16
 NO_SLOT = -1
 ACTIVATIONS: tuple[Activation, ...] = ("silu", "sigmoid", "gelu")
 FORMATS = (torch.float32, torch.bfloat16, torch.float16)
+SCALE_FORMATS = (*FORMATS, torch.float8_e4m3fn, torch.float8_e8m0fnu)
 
 _MAX_OPERANDS = 10
 _MAX_PARAMETERS = 4
@@ -27,6 +30,7 @@ _OPERAND = struct.Struct("7q")
 _LEFT_OUT = _OPERAND.pack(NO_SLOT, 0, 0, 0, 0, 0, 0)
 _DRAW = struct.Struct("Qdqdd")
 _SPAN_WORDS = 8
+_CODES: tuple[Codes | None, ...] = (None, "int8", "int4", "fp8", "fp4")
 
 
 class Op(enum.IntEnum):
@@ -117,6 +121,20 @@ class Machine:
 
 def panel_widths() -> dict[str, int]:
     return extension.panel_widths()
+
+
+def encode_packing(packing: Packing | None) -> int:
+    if packing is None:
+        return 0
+    fields = (
+        _CODES.index(packing.codes),
+        packing.group,
+        SCALE_FORMATS.index(packing.scale_dtype),
+        packing.has_zeros,
+        packing.has_row_scales,
+        packing in PACKINGS.values(),  # Integer products are written for these alone.
+    )
+    return int.from_bytes(bytes(fields), "little")
 
 
 def encode_plan(spans: Sequence[Span]) -> array[int]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tailrace.kernels.experts import Expert, ExpertShape
-from tailrace.kernels.native.calls import Call, Machine, Op
+from tailrace.kernels.native.calls import Call, Machine, Op, encode_packing
 from tailrace.kernels.native.checks import check
 from tailrace.kernels.native.memory import reserve
 from tailrace.kernels.native.packing import Layout, check_packing
@@ -27,6 +27,7 @@ class NativeBank:
         self._shape = shape
         self._slots = slots
         self._layouts = _layouts(machine, shape)
+        self._packing = encode_packing(shape.packing)
         sizes = _part_bytes(machine, shape)
         memory = reserve(slots * sum(sizes), huge_pages=True).view(slots, sum(sizes))
         gated, down, *biases = memory.split_with_sizes(sizes, dim=1)
@@ -53,7 +54,7 @@ class NativeBank:
         check("out", out, (*slots.shape, shape.hidden))
         gated_bias, down_bias = self._biases or (None, None)
         fixed = [self._weights[0], gated_bias, self._weights[1], down_bias]
-        parameters = (self._layouts[0].bits, shape.inner, *(shape.clamped or _UNCLAMPED))
+        parameters = (self._packing, shape.inner, *(shape.clamped or _UNCLAMPED))
         self._machine.submit(Call(Op.EXPERTS, [out, x, slots], fixed, parameters))
         return out
 

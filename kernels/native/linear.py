@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tailrace.kernels.native.calls import Call, Machine, Op
+from tailrace.kernels.native.calls import Call, Machine, Op, encode_packing
 from tailrace.kernels.native.checks import check
 from tailrace.kernels.native.memory import WeightMemory
 from tailrace.kernels.native.packing import layout_of
@@ -27,6 +27,7 @@ class NativeLinear:
         self._machine = machine
         self._op = Op.LINEAR if len(matrices) == 1 else Op.GATED_LINEAR
         self._layout = layout_of(machine, matrices)
+        self._packing = encode_packing(self._layout.packing)
         self._bias = None if bias is None else self._layout.pack_bias([bias])
         self._weights = self._layout.view(memory.take(self._layout.nbytes))
         self._layout.pack(self._weights, matrices)
@@ -35,7 +36,7 @@ class NativeLinear:
         check("x", x, (None, self._layout.inputs))
         out = self._machine.output(len(x), self._layout.outputs)
         fixed = [self._weights, self._bias]
-        self._machine.submit(Call(self._op, [out, x], fixed, (self._layout.bits,)))
+        self._machine.submit(Call(self._op, [out, x], fixed, (self._packing,)))
         return out
 
 
@@ -47,7 +48,7 @@ class NativeVocabulary(NativeLinear):
         if embeddings is not None and self._machine.recording is None:
             embeddings = flat_embeddings(embeddings, width)
         out = self._machine.output(len(tokens), width)
-        parameters = (self._layout.bits, size)
+        parameters = (self._packing, size)
         self._machine.submit(Call(Op.EMBED, [out, tokens, embeddings], [self._weights], parameters))
         return out
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 _CHUNK_BYTES = 64 << 20
+_CACHE_LINE = 64
 
 
 def reserve(size: int, *, huge_pages: bool) -> Tensor:
@@ -38,5 +39,5 @@ class WeightMemory:
             return reserve(size, huge_pages=True)
         if size > len(self._free):
             self._free = reserve(_CHUNK_BYTES, huge_pages=True)
-        taken, self._free = self._free[:size], self._free[size:]
+        taken, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
         return taken

@@ -1,4 +1,4 @@
-"""Lays weights out as csrc/ops/product.h reads them, or csrc/ops/codes.h if they are packed."""
+"""Lays weights out as csrc/ops/product.h reads them, or codes.h or groups.h if they are packed."""
 
 from __future__ import annotations
 
@@ -8,10 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tailrace.kernels.native.calls import FORMATS, Call, Machine, Op
+from tailrace.kernels.native.calls import FORMATS, SCALE_FORMATS, Call, Machine, Op, encode_packing
 from tailrace.kernels.native.checks import constant
-from tailrace.kernels.packed import CODINGS, Matrix, Packed, Packing, packing_of
-from tailrace.kernels.quantise import PACKINGS
+from tailrace.kernels.packed import GROUPS, Matrix, Packed, Packing, packing_of
 
 _LANE_BYTES = 4
 
@@ -24,11 +23,6 @@ class Layout(NamedTuple):
     inputs: int
     packing: Packing | None = None
     parts: int = 1
-
-    @property
-    def bits(self) -> int:
-        """Of a code, or 0 if the weights are in the machine's dtype."""
-        return 0 if self.packing is None else CODINGS[self.packing.codes].bits
 
     @property
     def share(self) -> int:
@@ -59,8 +53,9 @@ class Layout(NamedTuple):
         for part, given in enumerate(matrices):
             place = (part * self.share, self.share)
             if isinstance(given, Packed):
-                tensors = [x.cpu().contiguous() for x in (given.codes, given.scales)]
-                call = Call(Op.PACK_CODES, [packed, *tensors], (), (self.bits, *place))
+                parts = (given.codes, given.scales, given.zeros, given.row_scales)
+                operands = [packed, *(None if x is None else _as_bytes(x) for x in parts)]
+                call = Call(Op.PACK_CODES, operands, (), (encode_packing(self.packing), *place))
             else:
                 matrix = given.cpu() if given.dtype in FORMATS else given.cpu().float()
                 source = FORMATS.index(matrix.dtype)
@@ -87,5 +82,15 @@ def layout_of(machine: Machine, matrices: Sequence[Matrix]) -> Layout:
 
 
 def check_packing(packing: Packing | None) -> None:
-    if packing not in (None, PACKINGS["int8"], PACKINGS["int4"]):
+    if packing is not None and (
+        packing.group not in GROUPS
+        or packing.scale_dtype not in SCALE_FORMATS
+        or (packing.has_zeros and packing.codes not in ("int8", "int4"))
+    ):
         raise ValueError(f"the native kernels cannot serve {packing}; use --kernels reference")
+
+
+def _as_bytes(part: Tensor) -> Tensor:
+    # Torch calls a single column contiguous whatever its stride, and then refuses to view it.
+    flat = part.cpu().contiguous().as_strided((part.numel(),), (1,))
+    return flat.view(torch.uint8).view(len(part), -1)

@@ -15,6 +15,7 @@ from tests.kernels import test_native_experts as experts
 from tests.kernels import test_native_ops as ops
 from tests.kernels import test_native_packed as packed
 from tests.kernels import test_native_recurrent as recurrent
+from tests.kernels import test_native_unpacked as unpacked
 from tests.kernels import test_sampling as sampling
 from tests.kernels.arm_machine import panel_widths
 from tests.kernels.native_backends import ARM, arm_runner, every_dtype
@@ -54,6 +55,12 @@ def test_floating_point_weights_and_pages(check, arguments, dtype):
 )
 def test_packed_weights(check, arguments, scheme):
     check(ARM, scheme, *arguments)
+
+
+@unpacked.every_packing
+def test_weights_that_are_unpacked_on_the_way(packing):
+    unpacked.test_every_code_and_scale_has_its_exact_value(ARM, packing)
+    unpacked.test_products_match_the_reference_and_are_the_same_in_any_batch(ARM, packing, 37, 150)
 
 
 @cases(

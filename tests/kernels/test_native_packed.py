@@ -126,11 +126,12 @@ def test_an_expert_takes_its_packed_size(isa, scheme):
 
 def test_packings_that_the_kernels_cannot_serve_are_refused():
     backend, weight = native("portable"), packed("int8", 32, 32)
-    unbounded = Packing("int8", 32, torch.bfloat16, rounds_activations=True)
+    narrow = Packing("int8", 8, torch.bfloat16)
     with pytest.raises(ValueError, match="use --kernels reference"):
-        backend.linear(Packed(unbounded, 32, weight.codes, weight.scales))
-    with pytest.raises(ValueError, match="use --kernels reference"):
-        backend.expert_bank(ExpertShape(32, 32, packing=unbounded), 1)
+        backend.linear(Packed.empty(narrow, 32, 32, backend.device))
+    for packing in (Packing("fp4", 32, torch.half, has_zeros=True), Packing("fp8", 32, torch.int8)):
+        with pytest.raises(ValueError, match="use --kernels reference"):
+            backend.expert_bank(ExpertShape(32, 32, packing=packing), 1)
     with pytest.raises(ValueError, match="packed alike"):
         backend.gated_linear(weight, packed("int4", 32, 32))
     bank = backend.expert_bank(ExpertShape(32, 32, packing=weight.packing), 1)

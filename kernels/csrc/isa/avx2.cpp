@@ -4,7 +4,7 @@
 
 #include "../context.h"
 
-TAILRACE_BEGIN_TARGET("avx2,fma")
+TAILRACE_BEGIN_TARGET("avx2,fma,f16c")
 namespace tailrace::avx2 {
 namespace {
 #include "../simd/avx2.h"

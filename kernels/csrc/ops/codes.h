@@ -54,17 +54,18 @@ struct CodeBlock {
   }
 };
 
-// Fills `share` columns of each panel. The others keep a scale of zero.
+// Fills `share` columns of each panel. The others keep a scale of zero. The operands are bytes.
 template <int Bits>
 void pack_codes(Context& context, const View& packed, const View& codes, const View& scales,
                 int64_t first_column, int64_t share) {
   context.for_rows(packed.rows, share * codes.width, [&](int64_t panel) {
     auto* blocks = reinterpret_cast<CodeBlock<Bits>*>(packed.at<uint8_t>(panel));
     const int64_t first_row = panel * share, columns = std::min(share, codes.rows - first_row);
-    for (int64_t group = 0; group < scales.width; ++group) {
+    for (int64_t group = 0; group < codes.width * 8 / Bits / kGroup; ++group) {
       for (int c = 0; c < columns; ++c) {
         const uint8_t* from = codes.at<uint8_t>(first_row + c) + group * kGroup * Bits / 8;
-        blocks[group].set(first_column + c, from, scales.at<Bf16>(first_row + c)[group]);
+        const uint8_t* scale = scales.at<uint8_t>(first_row + c) + group * sizeof(Bf16);
+        blocks[group].set(first_column + c, from, load<Bf16>(scale));
       }
     }
   });

@@ -5,7 +5,7 @@
 
 // `given` is the rows that negative tokens name, end to end.
 template <typename Weights>
-void embed(Context& context, const View& out, const View& tokens, const View& given,
+void embed(Context& context, Weights kind, const View& out, const View& tokens, const View& given,
            const View& weights, int64_t vocabulary) {
   for (int64_t row = 0; row < out.rows; ++row) {
     const int64_t token = *tokens.at<int64_t>(row);
@@ -23,6 +23,6 @@ void embed(Context& context, const View& out, const View& tokens, const View& gi
       return;
     }
     const auto* panel = weights.at<typename Weights::Stored>(token / kPanelWidth);
-    Weights::read_column(to, out.width, panel, token % kPanelWidth);
+    kind.read_column(to, out.width, panel, token % kPanelWidth);
   });
 }

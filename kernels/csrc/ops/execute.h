@@ -16,17 +16,19 @@
 #include "sample.h"
 #include "select.h"
 
-// The operations that read a matrix. Their first parameter, the bits of its codes, chose `Weights`.
+Packing packing_from(int64_t parameter) { return load<Packing>(&parameter); }
+
+// The operations that read a matrix. Their first parameter, its packing, chose `Weights`.
 template <typename Weights>
-void execute_with(Context& context, Op op, const View* v, const double* parameters) {
+void execute_with(Context& context, Weights kind, Op op, const View* v, const double* parameters) {
   const auto size = static_cast<int64_t>(parameters[0]);
-  if (op == Op::kEmbed) return embed<Weights>(context, v[0], v[1], v[2], v[3], size);
+  if (op == Op::kEmbed) return embed(context, kind, v[0], v[1], v[2], v[3], size);
   if (op == Op::kExperts) {
     const Bank bank{{v[3], v[4]}, {v[5], v[6]}, size, gating(parameters[1], parameters[2])};
-    return experts<Weights>(context, v[0], v[1], v[2], bank);
+    return experts(context, kind, v[0], v[1], v[2], bank);
   }
   const Ending ending{op == Op::kLinear ? Ending::kPlain : Ending::kGated};
-  linear<Weights>(context, v[0], v[1], v[2], v[3], ending);
+  linear(context, kind, v[0], v[1], v[2], v[3], ending);
 }
 
 template <typename T>
@@ -38,10 +40,12 @@ void execute_as(Context& context, Op op, const View* v, const double* parameters
     case Op::kGatedLinear:
     case Op::kEmbed:
     case Op::kExperts: {
-      const auto run = whole(0) == 8   ? execute_with<QuantisedWeights<8>>
-                       : whole(0) == 4 ? execute_with<QuantisedWeights<4>>
-                                       : execute_with<PlainWeights<T>>;
-      return run(context, op, v, parameters + 1);
+      const Packing packing = packing_from(whole(0));
+      const auto run = [&](auto kind) { execute_with(context, kind, op, v, parameters + 1); };
+      if (packing.codes == CodeKind::kNone) return run(PlainWeights<T>{});
+      if (!packing.rounds_activations) return run(UnpackedWeights{packing});
+      return packing.codes == CodeKind::kInt8 ? run(QuantisedWeights<8>{})
+                                              : run(QuantisedWeights<4>{});
     }
     case Op::kRmsNorm:
       return rms_norm(context, v[0], v[1], v[2], nullptr, real(0));
@@ -64,7 +68,11 @@ void execute_as(Context& context, Op op, const View* v, const double* parameters
     case Op::kPack:
       return pack<T>(context, v[0], v[1], static_cast<Format>(whole(0)), whole(1), whole(2));
     case Op::kPackCodes: {
-      const auto run = whole(0) == 8 ? pack_codes<8> : pack_codes<4>;
+      const Packing packing = packing_from(whole(0));
+      if (!packing.rounds_activations) {
+        return pack_groups(context, v[0], {v[1], v[2], v[3], v[4]}, packing, whole(1), whole(2));
+      }
+      const auto run = packing.codes == CodeKind::kInt8 ? pack_codes<8> : pack_codes<4>;
       return run(context, v[0], v[1], v[2], whole(1), whole(2));
     }
     case Op::kConvolve:

@@ -47,8 +47,8 @@ std::vector<Pick> sorted_picks(const View& slots, int64_t size) {
 
 // `whole` has a row for each pick, and lacks only the weights.
 template <typename Weights>
-void multiply_by_slot(Context& context, const typename Weights::Job& whole, const Pick* picks,
-                      const Stacked& stacked) {
+void multiply_by_slot(Context& context, Weights kind, const typename Weights::Job& whole,
+                      const Pick* picks, const Stacked& stacked) {
   std::vector<typename Weights::Job> products;
   for (int64_t first = 0, end = 0; first < whole.rows; first = end) {
     const int64_t slot = slot_of(picks[first]);
@@ -60,12 +60,12 @@ void multiply_by_slot(Context& context, const typename Weights::Job& whole, cons
     product.bias = stacked.bias.at(slot);
     product.out.offsets += first;
   }
-  multiply(context, products.data(), products.size(), stacked.weights.heads);
+  kind.run(context, products.data(), products.size(), stacked.weights.heads);
 }
 
 template <typename Weights>
-void run_wave(Context& context, const View& out, const View& x, const Bank& bank, const Pick* picks,
-              int64_t count) {
+void run_wave(Context& context, Weights kind, const View& out, const View& x, const Bank& bank,
+              const Pick* picks, int64_t count) {
   const int64_t top_k = out.heads, inner = bank.inner;
   const int64_t x_stride = Weights::stride(x.width), inner_stride = Weights::stride(inner);
   using Staged = typename Weights::Staged;
@@ -81,25 +81,25 @@ void run_wave(Context& context, const View& out, const View& x, const Bank& bank
     offsets[row] = row * gated_stride;
   });
   const Output gated{scratch + staged_size, inner, 0, offsets.data()};
-  multiply_by_slot<Weights>(context, {staged, count, x.width, nullptr, nullptr, gated, bank.ending},
-                            picks, bank.gated);
+  multiply_by_slot(context, kind, {staged, count, x.width, nullptr, nullptr, gated, bank.ending},
+                   picks, bank.gated);
 
   context.for_rows(count, inner, [&](int64_t row) {
     Weights::stage(staged + row * inner_stride, gated.row(row), inner);
     offsets[row] = out.at(index_of(picks[row]) / top_k, index_of(picks[row]) % top_k) - out.at();
   });
   const Output scattered{out.at(), out.width, 0, offsets.data()};
-  multiply_by_slot<Weights>(context, {staged, count, inner, nullptr, nullptr, scattered, {}}, picks,
-                            bank.down);
+  multiply_by_slot(context, kind, {staged, count, inner, nullptr, nullptr, scattered, {}}, picks,
+                   bank.down);
 }
 
 template <typename Weights>
-void experts(Context& context, const View& out, const View& x, const View& slots,
+void experts(Context& context, Weights kind, const View& out, const View& x, const View& slots,
              const Bank& bank) {
   const std::vector<Pick> picks = sorted_picks(slots, bank.gated.weights.rows);
   const int64_t count = picks.size(), row_bytes = (x.width + bank.inner) * sizeof(float);
   const int64_t wave = std::max(kMinWave, kWaveBytes / row_bytes);
   for (int64_t first = 0; first < count; first += wave) {
-    run_wave<Weights>(context, out, x, bank, picks.data() + first, std::min(wave, count - first));
+    run_wave(context, kind, out, x, bank, picks.data() + first, std::min(wave, count - first));
   }
 }

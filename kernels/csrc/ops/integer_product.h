@@ -6,10 +6,8 @@
 // of 8 bits have `kByteOffset` added. With `kSplitSums` a lane is two sums of 16 bits: see round.h.
 #pragma once
 
-#include "product.h"
 #include "round.h"
-
-constexpr int kCodeStreams = 4;
+#include "streams.h"
 
 template <int Bits>
 struct IntegerProduct {
@@ -19,7 +17,7 @@ struct IntegerProduct {
   const float* bias;  // May be null.
   Output out;
   Ending ending;
-  int64_t first_piece = 0, block_rows = 0;  // Set by `multiply`.
+  int64_t first_piece = 0, block_rows = 0;  // Set by `share_out`.
 
   int64_t groups() const { return ceil_div(width, kGroup); }
   const CodeBlock<Bits>* panel(int64_t index) const {
@@ -79,8 +77,7 @@ TAILRACE_OUTLINE void multiply_rounded_tile(const IntegerProduct<Bits>& product,
   finish_tile(product, totals, first_row, Rows, panel);
 }
 
-// A lone tile waits on memory, which serves several streams faster than one. Asking for lines ahead
-// only disturbs the processor's own prefetching. Takes every `apart`th panel from `first` to `end`.
+// Asking for lines ahead would only disturb the processor's own prefetching.
 template <int Bits, int Rows>
 TAILRACE_OUTLINE void multiply_streams(const IntegerProduct<Bits>& product, int64_t first,
                                        int64_t end, int64_t apart) {
@@ -99,23 +96,9 @@ TAILRACE_OUTLINE void multiply_streams(const IntegerProduct<Bits>& product, int6
   for (int s = 0; s < streams; ++s) finish_tile(product, totals[s], 0, Rows, first + s * apart);
 }
 
-// The panels are cut into equal `parts`, so that threads finish together though pieces are large.
-constexpr int64_t pieces_in_part(int64_t panels, int64_t parts) {
-  return ceil_div(panels, parts * kCodeStreams);
-}
-
 template <int Bits>
-void multiply_lone_tile(const IntegerProduct<Bits>& product, int64_t panels, int64_t parts,
-                        int64_t piece) {
-  const int64_t apart = pieces_in_part(panels, parts), part = piece / apart;
-  const int64_t first = panels * part / parts + piece % apart, end = panels * (part + 1) / parts;
-  multiply_streams<Bits, kByteTileRows>(product, first, end, apart);
-}
-
-template <int Bits>
-void multiply_rounded_block(const IntegerProduct<Bits>& product, int64_t panels, int64_t piece) {
-  const int64_t panel = piece % panels, first_row = piece / panels * product.block_rows;
-  const int64_t end_row = std::min(product.rows, first_row + product.block_rows);
+void multiply_rounded_block(const IntegerProduct<Bits>& product, int64_t first_row, int64_t end_row,
+                            int64_t panel) {
   int64_t tiles = ceil_div(end_row - first_row, kByteTileRows);
   // The tiles share out the next panel, so that memory is kept busy while they work on this one.
   const int lines = ceil_div(sizeof(CodeBlock<Bits>), tiles * kCacheLine);
@@ -130,25 +113,11 @@ void multiply_rounded_block(const IntegerProduct<Bits>& product, int64_t panels,
   }
 }
 
-// Shares the products out over the threads together. Each has some rows, and `panels` panels.
+// Shares the products, which are of one width, out over the threads together.
 template <int Bits>
 void multiply(Context& context, IntegerProduct<Bits>* products, int64_t count, int64_t panels) {
-  const int64_t parts = ceil_div(context.pool.threads(), count);
-  int64_t pieces = 0;
-  for (IntegerProduct<Bits>* product = products; product < products + count; ++product) {
-    const int64_t rows = product->rows;
-    const int64_t fitting = kRowBlockBytes / (product->groups() * sizeof(Rounded));
-    const int64_t blocks = ceil_div(rows, std::max(fitting, kMinRowBlock));
-    product->block_rows = round_up(ceil_div(rows, blocks), kByteTileRows);
-    product->first_piece = pieces;
-    pieces += rows <= kByteTileRows ? parts * pieces_in_part(panels, parts)
-                                    : ceil_div(rows, product->block_rows) * panels;
-  }
-  context.pool.run(pieces, [&](int64_t piece, int) {
-    const auto begun = [piece](const auto& product) { return product.first_piece <= piece; };
-    const auto& product = std::partition_point(products + 1, products + count, begun)[-1];
-    piece -= product.first_piece;
-    if (product.rows <= kByteTileRows) return multiply_lone_tile(product, panels, parts, piece);
-    multiply_rounded_block(product, panels, piece);
-  });
+  const int64_t fitting = kRowBlockBytes / (products->groups() * sizeof(Rounded));
+  const Tiling tiling{kByteTileRows, kByteTileRows, std::max(fitting, kMinRowBlock)};
+  share_out(context, products, count, panels, tiling, multiply_streams<Bits, kByteTileRows>,
+            multiply_rounded_block<Bits>);
 }

@@ -3,15 +3,21 @@
 
 #include "integer_product.h"
 #include "product.h"
+#include "unpacking_product.h"
 
 template <typename T>
 struct PlainWeights {
   using Stored = T;
   using Staged = Input<T>;
   using Job = Product<T>;
+  static constexpr int kReadAtOnce = 2;  // Inputs.
 
   static int64_t stride(int64_t width) { return staged_stride<T>(width); }
   static void stage(Staged* to, const float* from, int64_t width) { stage_row(to, from, width); }
+
+  static void run(Context& context, Job* products, int64_t count, int64_t panels) {
+    multiply(context, products, count, panels);
+  }
 
   static void read_column(float* to, int64_t width, const T* panel, int column) {
     constexpr int kParts = kPerLane<T>;
@@ -32,8 +38,45 @@ struct QuantisedWeights {
     round_row<Bits>(to, from, width);
   }
 
+  static void run(Context& context, Job* products, int64_t count, int64_t panels) {
+    multiply(context, products, count, panels);
+  }
+
   static void read_column(float* to, int64_t width, const uint8_t* panel, int column) {
     const auto* blocks = reinterpret_cast<const CodeBlock<Bits>*>(panel);
     for (int64_t i = 0; i < width; ++i) to[i] = blocks[i / kGroup].weight(column, i % kGroup);
+  }
+};
+
+struct UnpackedWeights {
+  using Stored = uint8_t;
+  using Staged = float;
+  using Job = UnpackingProduct;
+  static constexpr int kReadAtOnce = kLeastGroup;
+
+  Packing packing;
+
+  static int64_t stride(int64_t width) { return staged_stride<float>(width); }
+  static void stage(float* to, const float* from, int64_t width) {
+    std::fill(std::copy_n(from, width, to), to + round_up(width, kReadAtOnce), 0.0f);
+  }
+
+  void run(Context& context, Job* products, int64_t count, int64_t panels) const {
+    multiply(context, products, count, panels, packing);
+  }
+
+  void read_column(float* to, int64_t width, const uint8_t* panel, int column) const {
+    const GroupLayout layout(packing, width);
+    const float row_scale = packing.has_row_scales
+                                ? load<float>(panel + layout.row_scales + column * sizeof(float))
+                                : 1;
+    Slab slab;
+    for (int64_t first = 0; first < width; first += kSlabSteps) {
+      unpack_slab(slab, layout, panel, first);
+      for (int i = 0; i < std::min(slab.steps, width - first); ++i) {
+        const float scale = slab.groups[i / packing.group].scales[column / kLanes][column % kLanes];
+        to[first + i] = slab.values[i][column] * layout.unit * scale * row_scale;
+      }
+    }
   }
 };

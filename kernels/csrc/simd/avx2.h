@@ -1,4 +1,4 @@
-// The vector layer for AVX2 with FMA.
+// The vector layer for AVX2 with FMA and F16C.
 #pragma once
 
 constexpr int kLanes = 8;
@@ -26,3 +26,11 @@ TAILRACE_INLINE Words dot_bytes(Words codes, Words inputs, Words sums) {
 TAILRACE_INLINE Ints whole_sums(Words sums) {
   return (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1));
 }
+
+#define TAILRACE_HAS_BYTE_SHUFFLE
+
+TAILRACE_INLINE Words shuffle_bytes(Words table, Words places) {
+  return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)places);
+}
+
+TAILRACE_INLINE Vec widen_halves(Halves halves) { return _mm256_cvtph_ps((__m128i)halves); }

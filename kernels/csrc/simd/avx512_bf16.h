@@ -27,3 +27,14 @@ TAILRACE_INLINE Words dot_bytes(Words codes, Words inputs, Words sums) {
 }
 
 TAILRACE_INLINE Ints whole_sums(Words sums) { return (Ints)sums; }
+
+#define TAILRACE_HAS_BYTE_SHUFFLE
+
+TAILRACE_INLINE Words shuffle_bytes(Words table, Words places) {
+  return (Words)_mm512_shuffle_epi8((__m512i)table, (__m512i)places);
+}
+
+// The form without a mask makes g++ warn of an undefined value. The instruction is the same.
+TAILRACE_INLINE Vec widen_halves(Halves halves) {
+  return _mm512_maskz_cvtph_ps(0xFFFF, (__m256i)halves);
+}

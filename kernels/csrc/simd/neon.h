@@ -23,3 +23,11 @@ TAILRACE_INLINE Words dot_bytes(Words codes, Words inputs, Words sums) {
 }
 
 TAILRACE_INLINE Ints whole_sums(Words sums) { return (Ints)sums; }
+
+#define TAILRACE_HAS_BYTE_SHUFFLE
+
+TAILRACE_INLINE Words shuffle_bytes(Words table, Words places) {
+  return (Words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)places);
+}
+
+TAILRACE_INLINE Vec widen_halves(Halves halves) { return vcvt_f32_f16((float16x4_t)halves); }

@@ -37,3 +37,10 @@ TAILRACE_INLINE Words dot_bytes(Words codes, Words inputs, Words sums) {
 TAILRACE_INLINE Ints whole_sums(Words sums) {
   return ((Ints)(sums << 16) >> 16) + ((Ints)sums >> 16);
 }
+
+TAILRACE_INLINE Vec widen_halves(Halves halves) {
+  const Words bits = __builtin_convertvector(halves, Words), size = bits & 0x7FFFu;
+  const Vec normal = (Vec)((size << 13) + ((127 - 15) << 23));
+  const Vec finite = (Ints)size < 0x0400 ? normal + normal - 0x1p-14f : normal;
+  return (Vec)((Words)finite | (bits ^ size) << 16 | ((Words)((Ints)size >= 0x7C00) & 0x7F800000u));
+}

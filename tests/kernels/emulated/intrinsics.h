@@ -8,6 +8,7 @@
 
 using __m512 = float __attribute__((vector_size(64)));
 using __m512i = int32_t __attribute__((vector_size(64)));
+using __m256i = int32_t __attribute__((vector_size(32)));
 using __m512bh = uint16_t __attribute__((vector_size(64)));
 
 inline float flushed(float value) {
@@ -45,4 +46,25 @@ __attribute__((noinline)) inline __m512i _mm512_dpbusd_epi32(__m512i sums, __m51
     }
   }
   return sums;
+}
+
+// Each 16 bytes are a table of their own. A place with its high bit set gives zero.
+__attribute__((noinline)) inline __m512i _mm512_shuffle_epi8(__m512i table, __m512i places) {
+  using Bytes = uint8_t __attribute__((vector_size(64)));
+  const Bytes from = (Bytes)table;
+  Bytes bytes = (Bytes)places;
+  for (int i = 0; i < 64; ++i) bytes[i] = bytes[i] & 0x80 ? 0 : from[i / 16 * 16 + bytes[i] % 16];
+  return (__m512i)bytes;
+}
+
+__attribute__((noinline)) inline __m512 _mm512_maskz_cvtph_ps(uint16_t mask, __m256i halves) {
+  __m512 values{};
+  for (int lane = 0; lane < 16; ++lane) {
+    const int half = halves[lane / 2] >> lane % 2 * 16;
+    const int exponent = half >> 10 & 31, fraction = half & 1023;
+    float size = (exponent ? (1024 + fraction) * 0.5f * (1u << exponent) : fraction) * 0x1p-24f;
+    if (exponent == 31) size = fraction ? NAN : INFINITY;
+    if (mask >> lane & 1) values[lane] = half & 0x8000 ? -size : size;
+  }
+  return values;
 }
