@@ -56,7 +56,7 @@ class FlashInferBackend(ReferenceBackend):
         if not all(error < PROBE_TOLERANCE for error in errors):
             raise Unsupported(
                 "FlashInfer's attention differs from the reference's on this GPU; "
-                "use --kernels reference, and report it with the output of `make test-cuda`"
+                "use --kernels reference, and send us the report of `make test-gpu`"
             )
 
     def allocate(self, shape: State, pages: int) -> Cache:

@@ -335,6 +335,7 @@ def install(monkeypatch):
     )
     flashinfer_delta_stand_in.install(monkeypatch, real, device, bind)
     monkeypatch.setitem(sys.modules, "flashinfer", library)
+    monkeypatch.setattr("tailrace.kernels.cuda.attention._WORKSPACE_BYTES", 16)  # Unused here.
     monkeypatch.setattr(torch.cuda, "Event", lambda: Event(device))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _=None: device.capability)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)

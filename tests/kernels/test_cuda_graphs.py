@@ -31,6 +31,8 @@ PLACES = 8  # Pages or slots.
 TYPES = {family.build: family.model_type for family in reversed(FAMILIES)}.values()
 MODELS = [
     *((name, None) for name in sorted({*TYPES, "qwen3_5_moe_text"})),
+    ("qwen3_moe", "int4"),
+    ("qwen3_5_moe_text", "int8"),
 ]
 MIXTURES = ("qwen3_moe", "qwen3_next", "qwen3_5_moe_text", "gpt_oss", "zaya")
 TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
@@ -155,7 +157,7 @@ def test_decode_never_reaches_the_host_and_has_no_loop_over_sequences_or_experts
         caches = [backend.allocate(shape, PLACES) for shape in model.state]
         inputs = backend.inputs(step_of(range(sequences), start=5), caches)
         with unrun(stand_in):
-            model.forward(inputs, caches)  # The warm-up, which may look at weights.
+            model.forward(inputs, caches)  # The warm-up, which may compile, and look at weights.
         with launches(stand_in) as found:
             model.forward(inputs, caches)
         counted.append(found)
