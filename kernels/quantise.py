@@ -24,6 +24,7 @@ PACKINGS: dict[Scheme, Packing] = {
 }
 
 _CHUNK = 1 << 18  # Weights rounded at a time, so that the passes over them stay in cache.
+_GPU_CHUNK = 1 << 22  # There a pass over fewer would take less time than its launch.
 _TINY = 2.0**-100  # The least scale. Its reciprocal is finite.
 
 
@@ -33,7 +34,7 @@ def quantise(weight: Tensor, scheme: Scheme) -> Packed:
         raise ValueError(f"cannot quantise weights of shape {list(weight.shape)}")
     packing, (outputs, inputs) = PACKINGS[scheme], weight.shape
     packed = Packed.empty(packing, outputs, inputs, weight.device)
-    step = max(_CHUNK // inputs, 1)
+    step = max((_CHUNK if weight.is_cpu else _GPU_CHUNK) // inputs, 1)
     for first in range(0, outputs, step):
         rows = weight[first : first + step].detach()
         if inputs % packing.group:

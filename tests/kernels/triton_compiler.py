@@ -36,7 +36,7 @@ FORMATS = {
 
 
 def launches(capability):
-    """Functions of a number of tokens, each with the numbers to compile it for."""
+    """Functions of a number of tokens, each with the number to compile it for."""
     dtype, wide_codes, narrow_codes, expert_codes = FORMATS[capability]
 
     def half(*size):
@@ -66,12 +66,12 @@ def launches(capability):
     table = PackedVocabulary(Packed.empty(wide_codes, 151936, 2048, CPU), dtype)
     linear = PackedLinear(Packed.empty(narrow_codes, 5120, 2880, CPU), half(5120))
     return [
-        (others, [FEW]),
-        (experts(None), [FEW, MANY]),
-        (experts(expert_codes), [MANY]),
-        (lambda n: table.embed(torch.empty(n, dtype=torch.int64)), [FEW]),
-        (lambda n: table.logits(half(n, 2048)), [MANY]),
-        (lambda n: linear(half(n, 2880)), [FEW]),
+        (others, FEW),
+        (experts(None), FEW if capability == 90 else MANY),
+        (experts(expert_codes), FEW if capability == 120 else MANY),
+        (lambda n: table.embed(torch.empty(n, dtype=torch.int64)), FEW),
+        (lambda n: table.logits(half(n, 2048)), MANY),
+        (lambda n: linear(half(n, 2880)), FEW),
     ]
 
 
@@ -111,11 +111,10 @@ def report(capability):
     )
     driver.set_active(card)
     JITFunction.run = only_compile
-    for launch, counts in launches(capability):
+    for launch, tokens in launches(capability):
         first = variants(launch, [FEW])
         late += [name for key, name in variants(launch, [16, 37, MANY]).items() if key not in first]
-        for tokens in counts:
-            launch(tokens)
+        launch(tokens)
     JITFunction.run = run
     return {"kernels": list(kernels.values()), "late": late}
 
