@@ -17,7 +17,8 @@ import psutil
 from safetensors.torch import load_file, save_file
 
 from tailrace.worker.models.expert_files import expert_parameters
-from tailrace.worker.models.weights import SINGLE_FILE, Weights
+from tailrace.worker.models.tensor_files import SINGLE_FILE
+from tailrace.worker.models.weights import Weights
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.deployment import MODEL, Deployment, Gateway, Worker
 from tests.support.models import download

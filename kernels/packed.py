@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -155,6 +155,22 @@ class Packed:
         scales = self.scales[:, groups // repeats]
         return Packed(packing, stop - start, codes, scales, zeros, self.row_scales)
 
+    def widen(self, packing: Packing) -> Packed:
+        """The same values, in a packing that `common_packing` gave."""
+        if packing == self.packing:
+            return self
+        codes, rows = self.codes, len(self)
+        if packing.codes != self.packing.codes:
+            codes = CODINGS[packing.codes].encode(CODINGS[self.packing.codes].decode(codes))
+        repeats = self.packing.group // packing.group
+        groups = torch.arange(packing.groups(self.inputs), device=codes.device) // repeats
+        zeros = None if self.zeros is None else self.zeros[:, groups]
+        if zeros is None and packing.has_zeros:
+            zeros = codes.new_zeros(rows, len(groups), dtype=torch.int8)
+        codes = codes[:, : packing.code_bytes(self.inputs)].contiguous()
+        scales = self.scales[:, groups].to(packing.scale_dtype)
+        return Packed(packing, self.inputs, codes, scales, zeros, self.row_scales)
+
     def copy_(self, other: Matrix) -> None:
         source = require_packing(other, self.packing)
         if source.shape != self.shape:
@@ -181,6 +197,22 @@ Matrix = Tensor | Packed
 
 def packing_of(matrix: Matrix) -> Packing | None:
     return matrix.packing if isinstance(matrix, Packed) else None
+
+
+def common_packing(packings: Collection[Packing]) -> Packing | None:
+    """The smallest that holds the values of each exactly, if there is one."""
+    codes, dtypes = {x.codes for x in packings}, {x.scale_dtype for x in packings}
+    widened = {
+        replace(
+            packing,
+            codes="int8" if codes == {"int4", "int8"} else packing.codes,
+            group=min(x.group for x in packings),
+            scale_dtype=packing.scale_dtype if len(dtypes) == 1 else torch.float32,
+            has_zeros=packing.codes.startswith("int") and any(x.has_zeros for x in packings),
+        )
+        for packing in packings
+    }
+    return widened.pop() if len(widened) == 1 else None
 
 
 def require_packing(matrix: Matrix, packing: Packing) -> Packed:

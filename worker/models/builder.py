@@ -104,11 +104,12 @@ class Builder:
         """The embedding and the output head."""
 
         def table(name: str) -> Vocabulary:
-            self.unread -= self._matrices.tensors(name)
+            self.unread.discard(name)
             tokens, hidden = self.config.vocab_size, self.config.hidden_size
             held = held_tokens(self.ranks, tokens)
             rows = torch.arange(held.start, held.stop)
-            own = self.backend.vocabulary(self._matrices.table(name, tokens, hidden, rows))
+            weight = self._matrices.of_vocabulary.read(name, tokens, hidden, rows)
+            own = linears.vocabulary(self.backend, weight)
             if self.ranks.size == 1:
                 return own
             return SplitVocabulary(self.backend, self.ranks, own, tokens)
@@ -118,7 +119,7 @@ class Builder:
             return table(embedding), table(HEAD)
         # Writers keep either name for a shared tensor, or both.
         shared = table(HEAD if HEAD in self.unread and embedding not in self.unread else embedding)
-        self.unread -= self._matrices.tensors(HEAD)
+        self.unread.discard(HEAD)
         return shared, shared
 
     def rope_table(self, rope: Rope) -> Tensor:
@@ -132,7 +133,7 @@ class Builder:
         return self._weights.read(name, shape).to(self.backend.device, self.backend.dtype)
 
     def _weight(self, part: Projection, matrices: Matrices) -> Weight:
-        self.unread -= matrices.tensors(name := f"{part.name}.weight")
+        self.unread.discard(name := f"{part.name}.weight")
         return matrices.read(name, part.outputs, part.inputs, part.rows, part.columns)
 
     def _bias(self, parts: Sequence[Projection]) -> Tensor | None:

@@ -18,9 +18,10 @@ from tailrace.protocol.errors import SetupError
 from tailrace.protocol.jobs import Sampling
 from tailrace.worker.models import hub
 from tailrace.worker.models.builder import HEAD, embedding_name
-from tailrace.worker.models.config import Config, NotNative, refuse_quantised, with_overrides
+from tailrace.worker.models.config import Config, NotNative, with_overrides
 from tailrace.worker.models.families import Family, find_family
 from tailrace.worker.models.files import convert, read_json
+from tailrace.worker.models.quantised import methods
 from tailrace.worker.models.weights import Weights
 
 if TYPE_CHECKING:
@@ -61,7 +62,7 @@ class Checkpoint(ABC):
         if family is None:
             vet(None)
             return _open_fallback(source, "The architecture has no native file", trust_remote_code)
-        refuse_quantised(source.fields, native=True)
+        methods.parse(methods.in_config(source.fields))  # Refuses before any download.
         try:
             config = family.config.parse(source.fields)
         except NotNative as error:
@@ -147,10 +148,11 @@ class _Source:
         """Fetches the rest, and returns the fields that every `Checkpoint` has."""
         if self._hub_name:
             hub.fetch_rest(self._hub_name, self.folder)
-        weights = Weights(self.folder)
+        weights = Weights(self.folder, methods.in_config(self.fields))
+        side = [weights.side_scheme] if weights.side_scheme else []
         generation = _Generation.read(self.folder / "generation_config.json")
         stop_ids = _listed(eos) + _listed(generation.eos_token_id)
-        identity = json.dumps([self.fields, weights.digest(), *code], sort_keys=True)
+        identity = json.dumps([self.fields, weights.files.digest(), *code, *side], sort_keys=True)
         return {
             "folder": self.folder,
             "fields": self.fields,
@@ -165,7 +167,8 @@ class _Source:
 
 
 def _open_fallback(source: _Source, reason: str, trust_remote_code: bool) -> FallbackCheckpoint:
-    refuse_quantised(source.fields, native=False)
+    if scheme := methods.in_config(source.fields):
+        raise _not_native(methods.name(scheme), reason)
     from tailrace.worker.models.fallback.architecture import Architecture, has_own_code
 
     fields, code = source.original_spelling, []
@@ -177,7 +180,17 @@ def _open_fallback(source: _Source, reason: str, trust_remote_code: bool) -> Fal
     configs = (architecture.config, architecture.text)
     eos = [token for config in configs for token in _listed(getattr(config, "eos_token_id", None))]
     described = source.complete(architecture.vocab_size, architecture.max_positions, eos, *code)
+    if scheme := described["weights"].side_scheme:
+        raise _not_native(methods.name(scheme), reason)
     return FallbackCheckpoint(architecture=architecture, reason=reason, **described)
+
+
+def _not_native(method: str, reason: str) -> SetupError:
+    """For any scheme, transformers may fetch and run kernels."""
+    return SetupError(
+        f"{reason}. Quantised checkpoints ({method}) cannot run through transformers; "
+        "use the model's bfloat16, float16 or float32 release"
+    )
 
 
 class _Generation(Struct):

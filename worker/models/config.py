@@ -143,21 +143,6 @@ def with_overrides(fields: dict[str, Any], overrides: dict[str, Any]) -> dict[st
     return _merged(_one_rope_spelling(fields), _one_rope_spelling(overrides))
 
 
-def refuse_quantised(fields: dict[str, Any], *, native: bool) -> None:
-    """Only our own files read MXFP4. For any scheme, transformers may fetch and run kernels."""
-    if isinstance(nested := fields.get("text_config"), dict):
-        refuse_quantised(nested, native=native)
-    # MLX writes the second key.
-    if scheme := fields.get("quantization_config") or fields.get("quantization"):
-        method = scheme.get("quant_method") if isinstance(scheme, dict) else None
-        if native and (fields.get("model_type"), method) == ("gpt_oss", "mxfp4"):
-            return
-        raise SetupError(
-            f"Quantised checkpoints ({method or 'unnamed method'}) are not supported; "
-            "use the model's bfloat16, float16 or float32 release"
-        )
-
-
 def _language_fields(fields: dict[str, Any]) -> dict[str, Any]:
     """A vision model nests its language model's config, but owns the output head."""
     if fields.get("text_config") is None:

@@ -26,7 +26,32 @@ class Experts(Protocol):
 
 
 class ExpertCache:
-    """One bank for all layers, which have as many experts as each other, of one shape."""
+    """A bank for each shape of expert: a quantised checkpoint may pack some layers differently.
+
+    Each has a share of the slots for each of its layers, which must come to one or more.
+    """
+
+    def __init__(self, backend: Backend, layers: Sequence[Experts], slots: int) -> None:
+        self._banks: list[_Bank] = []
+        self._places: dict[int, tuple[_Bank, int]] = {}
+        for shape in dict.fromkeys(experts.shape for experts in layers):
+            alike = [index for index, experts in enumerate(layers) if experts.shape == shape]
+            bank = _Bank(backend, [layers[x] for x in alike], slots * len(alike) // len(layers))
+            self._banks.append(bank)
+            self._places |= {index: (bank, place) for place, index in enumerate(alike)}
+
+    def counters(self) -> dict[str, int]:
+        each = [bank.counters() for bank in self._banks]
+        return {name: sum(counters[name] for counters in each) for name in each[0]}
+
+    def run(self, layer: int, x: Tensor, picks: Tensor) -> Tensor:
+        """As an `ExpertBank` that holds the whole layer would."""
+        bank, place = self._places[layer]
+        return bank.run(place, x, picks)
+
+
+class _Bank:
+    """For layers that have as many experts as each other, of one shape."""
 
     def __init__(self, backend: Backend, layers: Sequence[Experts], slots: int) -> None:
         self._layers = layers
@@ -51,7 +76,6 @@ class ExpertCache:
         }
 
     def run(self, layer: int, x: Tensor, picks: Tensor) -> Tensor:
-        """As an `ExpertBank` that holds the whole layer would."""
         wanted = set(picks.flatten().tolist()) - {NO_EXPERT}
         # Those that are here go first, so that none is evicted before its turn.
         order = sorted(wanted, key=lambda expert: ((layer, expert) not in self._slots, expert))

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
 
 from tailrace.kernels.experts import Expert, ExpertShape
+from tailrace.kernels.packed import Matrix, Packed, Packing, common_packing
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.models import mxfp4
 from tailrace.worker.models.matrices import Matrices
+from tailrace.worker.models.quantised.matrix import StoredMatrix, unsupported
 from tailrace.worker.models.weights import Weights
 
-_Reader = Callable[[int], Tensor]  # Takes an expert's number.
+_ACTIVATION_ORDER = "routed experts in activation order (desc_act, or actorder: group)"
 
 
 def is_expert(name: str) -> bool:
@@ -26,16 +27,24 @@ def expert_parameters(weights: Weights) -> int:
     return sum(count for name, count in weights.parameters.items() if is_expert(name))
 
 
+def bank_packing(layer: str, matrices: Iterable[StoredMatrix]) -> Packing:
+    """A bank has one packing, so that of a layer's experts is wide enough for each matrix."""
+    if packing := common_packing({matrix.packing for matrix in matrices}):
+        return packing
+    raise unsupported(f"several kinds of code among the experts {layer}")
+
+
 class StoredExperts:
     """One layer's experts. Every tensor is checked at once, though some may be read much later."""
 
     def __init__(self, matrices: Matrices, name: str, shape: ExpertShape, count: int) -> None:
-        self.shape = replace(shape, packing=matrices.packing)
+        self.shape = shape
         self.count = count
         self.tensors: set[str] = set()
         self._weights = matrices.weights
         self._round = matrices.round
         self._name = name
+        self._packed: list[StoredMatrix | None] = []
         self.read: Callable[[int], Expert]
         if shape.clamped:
             self.read = self._interleaved()
@@ -43,69 +52,96 @@ class StoredExperts:
             self.read = self._stacked()
         else:
             self.read = self._separate()
+        self.shape = replace(shape, packing=self._packing() or matrices.packing)
+
+    def _packing(self) -> Packing | None:
+        if not (packed := [matrix for matrix in self._packed if matrix]):
+            return None
+        if len(packed) < len(self._packed):
+            raise unsupported(f"only some of the experts {self._name} packed")
+        # Each expert would need its own order of the inputs. One shows how all were made.
+        if any(matrix.order() is not None for matrix in packed[:3]):
+            raise unsupported(_ACTIVATION_ORDER)
+        return bank_packing(self._name, packed)
 
     def _separate(self) -> Callable[[int], Expert]:
         hidden, inner = self.shape.hidden, self.shape.inner
         sizes = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
         experts = [
-            [self._tensor(f"{index}.{part}_proj.weight", *size) for part, size in sizes.items()]
+            [self._matrix(f"{index}.{part}_proj.weight", *size) for part, size in sizes.items()]
             for index in range(self.count)
         ]
 
         def read(index: int) -> Expert:
             gate, up, down = experts[index]
-            return Expert(self._round(gate()), self._round(up()), self._round(down()))
+            return Expert(gate(0), up(0), down(0))
 
         return read
 
     def _stacked(self) -> Callable[[int], Expert]:
         hidden, inner = self.shape.hidden, self.shape.inner
-        gate_up = self._stack("gate_up_proj", 2 * inner, hidden)
-        down = self._stack("down_proj", hidden, inner)
+        gate_up = self._matrix("gate_up_proj", self.count, 2 * inner, hidden)
+        down = self._matrix("down_proj", self.count, hidden, inner)
 
         def read(index: int) -> Expert:
-            both = self._round(gate_up(index))
-            return Expert(both[:inner], both[inner:], self._round(down(index)))
+            both = gate_up(index)
+            return Expert(both[:inner], both[inner:], down(index))
 
         return read
 
     def _interleaved(self) -> Callable[[int], Expert]:
         """gpt-oss: the gate has the even outputs of one matrix, and all have biases."""
         hidden, inner = self.shape.hidden, self.shape.inner
-        packed = f"{self._name}.gate_up_proj{mxfp4.BLOCKS}" in self._weights.stored
-        matrix = self._packed if packed else self._transposed
-        gate_up = matrix("gate_up_proj", 2 * inner, hidden)
-        down = matrix("down_proj", hidden, inner)
+        gate_up = self._transposed("gate_up_proj", 2 * inner, hidden)
+        down = self._transposed("down_proj", hidden, inner)
         gate_up_bias = self._stack("gate_up_proj_bias", 2 * inner)
         down_bias = self._stack("down_proj_bias", hidden)
 
         def read(index: int) -> Expert:
-            both, bias = self._round(gate_up(index)), gate_up_bias(index)
+            both, bias = gate_up(index), gate_up_bias(index)
             biases = bias[0::2], bias[1::2], down_bias(index)
-            return Expert(both[0::2], both[1::2], self._round(down(index)), biases)
+            return Expert(both[0::2], both[1::2], down(index), biases)
 
         return read
 
-    def _transposed(self, part: str, outputs: int, inputs: int) -> _Reader:
+    def _transposed(self, part: str, outputs: int, inputs: int) -> Callable[[int], Matrix]:
+        """Unless it is in MXFP4, such a matrix has a row for each input."""
+        if packed := self._weights.packed.get(f"{self._name}.{part}"):
+            if packed.coding != "fp4":
+                raise SetupError(
+                    f"{packed.name} is packed as {packed.coding}; use a release of this model "
+                    "whose experts are plain or in MXFP4"
+                )
+            return self._matrix(part, self.count, outputs, inputs)
+        self._packed.append(None)
         stack = self._stack(part, inputs, outputs)
-        return lambda index: stack(index).T
+        return lambda index: self._round(stack(index).T)
 
-    def _packed(self, part: str, outputs: int, inputs: int) -> _Reader:
-        if inputs % mxfp4.BLOCK:
-            raise SetupError(
-                f"MXFP4 cannot hold rows of {inputs}, which the config implies for "
-                f"{self._name}.{part}; check that config.json belongs to these weights"
-            )
-        size = outputs, inputs // mxfp4.BLOCK
-        blocks = self._stack(part + mxfp4.BLOCKS, *size, mxfp4.BLOCK // 2)
-        scales = self._stack(part + mxfp4.SCALES, *size)
-        return lambda index: mxfp4.unpack(blocks(index), scales(index))
+    def _matrix(self, part: str, *size: int) -> Callable[[int], Matrix]:
+        """The result takes a place in the stack. A lone matrix is a stack of one."""
+        name = self._claim(part, size)
+        self._packed.append(packed := self._weights.packed.get(name))
+        if packed:
+            return partial(self._read_packed, packed)
+        if len(size) == 2:
+            return lambda _: self._round(self._weights.read(name, size))
+        stack = self._stack(part, *size[1:])
+        return lambda index: self._round(stack(index))
 
-    def _stack(self, part: str, *size: int) -> _Reader:
-        return self._tensor(part, self.count, *size)
+    def _read_packed(self, stored: StoredMatrix, index: int) -> Packed:
+        outputs = stored.shape[-2]
+        matrix = stored.read(range(index * outputs, (index + 1) * outputs))
+        if not isinstance(matrix, Packed):
+            raise unsupported(_ACTIVATION_ORDER)
+        assert self.shape.packing
+        return matrix.widen(self.shape.packing)
 
-    def _tensor(self, part: str, *size: int) -> Callable[..., Tensor]:
+    def _stack(self, part: str, *size: int) -> Callable[[int], Tensor]:
+        name = self._claim(part, shape := (self.count, *size))
+        return lambda index: self._weights.read_rows(name, shape, range(index, index + 1))[0]
+
+    def _claim(self, part: str, size: tuple[int, ...]) -> str:
         name = f"{self._name}.{part}"
         self._weights.check(name, size)
         self.tensors.add(name)
-        return partial(self._weights.read, name, size)
+        return name

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -71,13 +72,15 @@ class ExpertPool:
         if not self._layers:
             log.warning("--expert-cache has no effect, because the model has no experts")
             return None
-        (shape,) = {experts.shape for experts in self._layers}
-        each = self._backend.expert_bytes(shape)
+        shapes = Counter(experts.shape for experts in self._layers)
+        each = -(-sum(map(self._backend.expert_bytes, shapes.elements())) // shapes.total())
+        least = -(-shapes.total() // min(shapes.values()))  # Gives the rarest shape a slot.
         slots, total = size // each, sum(experts.count for experts in self._layers)
-        if slots < 1:
+        if slots < least:
             raise SetupError(
                 f"--expert-cache of {size} bytes cannot hold one of this model's experts; give it "
-                f"at least {each} bytes, or leave the flag out to keep all {total} in memory"
+                f"at least {each * least} bytes, or leave the flag out to keep all {total} in "
+                "memory"
             )
         # All ranks have a cache or none has, because with one a rank cannot replay padded steps.
         if slots >= sum(-(-x.stored.count // self._ranks.size) for x in self._layers):

@@ -14,10 +14,12 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.files import summary
-from tailrace.worker.models.weights import INDEX_FILE, weight_files
+from tailrace.worker.models.quantised.methods import SIDE_FILES
+from tailrace.worker.models.tensor_files import INDEX_FILE, weight_files
 
 _SMALL_FILES = [
     INDEX_FILE,
+    *SIDE_FILES,
     "generation_config.json",
     "preprocessor_config.json",
     "processor_config.json",

@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface import Backend, Linear
+from tailrace.kernels.interface import Backend, Linear, Vocabulary
 from tailrace.kernels.packed import Matrix, Packed, concatenate, packing_of
+from tailrace.protocol.errors import SetupError
 
 
-class Reordered(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Reordered:
     """Column `i` of the matrix takes input `order[i]`, so that each group's inputs are together."""
 
     matrix: Packed
     order: Tensor  # Int64. A column of zeros, which fills up a group, may name any input.
+
+    def to(self, device: torch.device) -> Reordered:
+        return Reordered(self.matrix.to(device), self.order.to(device))
+
+    def __getitem__(self, rows: Tensor) -> Reordered:
+        return Reordered(self.matrix[rows], self.order)
 
 
 Weight = Matrix | Reordered
@@ -50,6 +58,26 @@ def gated_linear(backend: Backend, gate: Weight, up: Weight, bias: Tensor | None
         for half, weight in enumerate((gate, up))
     )
     return lambda x: backend.gate(project(x), by(x), "silu")
+
+
+def vocabulary(backend: Backend, weight: Weight) -> Vocabulary:
+    table = backend.vocabulary(_matrix(weight))
+    if isinstance(weight, Reordered):
+        return _Head(_in_order(backend, weight, table.logits))
+    return table
+
+
+@dataclass(frozen=True)
+class _Head:
+    project: Linear
+
+    def embed(self, tokens: Tensor, embeddings: Tensor | None = None) -> Tensor:
+        raise SetupError(
+            "An embedding in activation order is not supported; use a release that leaves it plain"
+        )
+
+    def logits(self, x: Tensor) -> Tensor:
+        return self.project(x)
 
 
 def _matrix(weight: Weight) -> Matrix:

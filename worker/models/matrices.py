@@ -11,7 +11,8 @@ from torch import Tensor
 from tailrace.kernels.interface import Backend
 from tailrace.kernels.packed import Matrix, Packed, Packing
 from tailrace.kernels.quantise import PACKINGS, Scheme, quantise
-from tailrace.worker.models.linears import Reordered, Weight
+from tailrace.worker.models.linears import Weight
+from tailrace.worker.models.quantised.columns import cut
 from tailrace.worker.models.weights import Weights
 
 _READ_AT_ONCE = 1 << 22  # Weights. A vocabulary read whole would take gigabytes.
@@ -21,7 +22,7 @@ _READ_AT_ONCE = 1 << 22  # Weights. A vocabulary read whole would take gigabytes
 class Matrices:
     weights: Weights
     backend: Backend
-    scheme: Scheme | None = None
+    scheme: Scheme | None = None  # For the plain ones. Those that are packed stay as they are.
 
     @property
     def packing(self) -> Packing | None:
@@ -38,14 +39,10 @@ class Matrices:
         return self if self.scheme is None else replace(self, scheme="int8")
 
     def nbytes(self, weights: int) -> int:
-        """Of that many weights, without any padding."""
+        """Of that many plain weights, without any padding."""
         if (packing := self.packing) is None:
             return weights * self.backend.dtype.itemsize
         return packing.nbytes(1, weights)
-
-    def tensors(self, name: str) -> set[str]:
-        """The stored tensors that make up the matrix `NAME.weight`, or only accompany it."""
-        return {name}
 
     def read(
         self,
@@ -60,25 +57,22 @@ class Matrices:
         self.weights.check(name, shape)  # Before a wrong config can size the result.
         rows = torch.arange(outputs) if rows is None else rows
         columns = range(inputs) if columns is None else columns
-        result: Matrix
-        if (packing := self.packing) is None:
-            result = torch.empty(
-                len(rows), len(columns), dtype=backend.dtype, device=backend.device
-            )
-        else:
-            result = Packed.empty(packing, len(rows), len(columns), backend.device)
-        first = 0
-        for run in _runs(rows, max(_READ_AT_ONCE // inputs, 1)):
-            part = self.weights.read_rows(name, shape, run)[:, columns.start : columns.stop]
-            result[first : first + len(run)].copy_(self.round(part))  # type: ignore[arg-type]
-            first += len(run)
-        return result
-
-    def table(self, name: str, tokens: int, width: int, rows: Tensor | None = None) -> Matrix:
-        """A vocabulary."""
-        weight = self.of_vocabulary.read(name, tokens, width, rows)
-        assert not isinstance(weight, Reordered)
-        return weight
+        if stored := self.weights.packed.get(name):
+            span = range(int(rows.min()), int(rows.max()) + 1) if len(rows) else range(1)
+            weight = stored.read(span)
+            if not torch.equal(rows, torch.arange(span.start, span.stop)):
+                weight = weight[rows - span.start]
+            return cut(weight, columns).to(backend.device)
+        if (packing := self.packing) is not None:
+            # Rows are rounded whole, so that the values do not depend on how they are cut.
+            packed = Packed.empty(packing, len(rows), inputs, backend.device)
+            for place, part in self._parts(name, shape, rows):
+                packed[place].copy_(self.round(part))
+            return cut(packed, columns)
+        plain = torch.empty(len(rows), len(columns), dtype=backend.dtype, device=backend.device)
+        for place, part in self._parts(name, shape, rows):
+            plain[place] = part[:, columns.start : columns.stop]
+        return plain
 
     def round(self, weight: Tensor) -> Matrix:
         """For a matrix that is not stored as one. With no scheme, it stays as and where it is."""
@@ -86,10 +80,14 @@ class Matrices:
             return weight
         return quantise(weight.to(self.backend.device), self.scheme)
 
-
-def _runs(rows: Tensor, longest: int) -> Iterator[range]:
-    """The same rows, in the same order."""
-    breaks = (rows.diff() != 1).nonzero().flatten() + 1
-    for run in rows.tensor_split(breaks):
-        for part in run.split(longest) if len(run) else ():
-            yield range(int(part[0]), int(part[-1]) + 1)
+    def _parts(
+        self, name: str, shape: tuple[int, int], rows: Tensor
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """Neighbouring rows of a plain matrix, a few at a time, and their place among `rows`."""
+        first = 0
+        for run in rows.tensor_split((rows.diff() != 1).nonzero().flatten() + 1):
+            for skipped in range(0, len(run), step := max(_READ_AT_ONCE // shape[1], 1)):
+                start, count = int(run[skipped]), min(step, len(run) - skipped)
+                part = self.weights.read_rows(name, shape, range(start, start + count))
+                yield slice(first, first + count), part
+                first += count

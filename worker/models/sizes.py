@@ -11,12 +11,15 @@ from tailrace.worker.models.shares import config_share
 
 def check_size(config: Config, size: int) -> None:
     if obstacle := _obstacle(config, size):
-        candidates = range(1, config.num_attention_heads + 1)
-        *others, last = (str(x) for x in candidates if not _obstacle(config, x))
+        *others, last = map(str, valid_sizes(config))
         raise SetupError(
             f"--tensor-parallel-size {size} does not divide this model: {obstacle}; "
             f"use {', '.join(others)}{' or ' if others else ''}{last}"
         )
+
+
+def valid_sizes(config: Config) -> list[int]:
+    return [x for x in range(1, config.num_attention_heads + 1) if not _obstacle(config, x)]
 
 
 def rank_shapes(checkpoint: Checkpoint, size: int) -> list[State]:

@@ -1,188 +1,91 @@
-"""The tensors in a folder's safetensors files.
-
-They are read, not mapped: a mapped page would count against the worker's memory beside the copy
-that a back end packs from it.
-"""
+"""A checkpoint's tensors by the names that the model gives them, whether plain or packed."""
 
 from __future__ import annotations
 
-import hashlib
 import math
-import os
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from io import BufferedReader
 from pathlib import Path
 
-import msgspec
 import torch
 from torch import Tensor
 
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.models import mxfp4
-from tailrace.worker.models.files import RESTORE, convert, read_json, unreadable
+from tailrace.worker.models.files import RESTORE
+from tailrace.worker.models.linears import Reordered
+from tailrace.worker.models.quantised import methods
+from tailrace.worker.models.quantised.matrix import StoredMatrix
+from tailrace.worker.models.tensor_files import FLOATS, MISMATCH, Stored, TensorFiles
 
-SINGLE_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
-
-_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
-_SAMPLE_BYTES = 1024
-
-
-class _Index(msgspec.Struct):
-    weight_map: dict[str, str]
-
-
-class _HeaderEntry(msgspec.Struct):
-    dtype: str
-    shape: tuple[int, ...]
-    data_offsets: tuple[int, int]
-
-
-@dataclass(frozen=True)
-class Stored:
-    path: Path
-    offset: int
-    size: int
-    dtype: str
-    shape: tuple[int, ...]
-    modified: int  # The file's time, in nanoseconds, when its header was read.
-
-
-def weight_files(folder: Path) -> list[str]:
-    """The files that should hold the weights, whether or not they are there yet."""
-    index = folder / INDEX_FILE
-    if (folder / SINGLE_FILE).exists() or not index.exists():
-        return [SINGLE_FILE]
-    names = set(convert(read_json(index), _Index, str(index), RESTORE).weight_map.values())
-    if not names or any(Path(name).is_absolute() or ".." in Path(name).parts for name in names):
-        raise SetupError(f"{index} must list files inside its own folder; {RESTORE}")
-    return sorted(names)
+_UNDESCRIBED = (
+    "use the model's bfloat16, float16 or float32 release, or one whose config.json describes "
+    "its quantisation"
+)
 
 
 class Weights:
-    def __init__(self, folder: Path) -> None:
-        names = weight_files(folder)
-        if names == [SINGLE_FILE] and not (folder / SINGLE_FILE).exists():
-            raise SetupError(
-                f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}; Tailrace does not read "
-                ".bin or GGUF weights, so use the model's safetensors release, or convert it "
-                "with transformers' save_pretrained"
-            )
-        self.folder = folder
-        self.stored = {key: entry for name in names for key, entry in _read_header(folder / name)}
+    """The several tensors of a packed matrix appear as one, named as if it were plain."""
+
+    def __init__(self, folder: Path, scheme: methods.Scheme | None = None) -> None:
+        """`scheme` is the one in config.json."""
+        self.files = files = TensorFiles(folder)
+        self.side_scheme = None if scheme else methods.in_side_file(files)
+        method = methods.parse(scheme or self.side_scheme)
+        self.packed = {matrix.name: matrix for matrix in methods.matrices(files, method)}
+        parts = {name for matrix in self.packed.values() for name in matrix.tensors}
+        self._plain = {
+            name: entry
+            for name, entry in files.stored.items()
+            if name not in parts and not (method and methods.is_for_activations(name))
+        }
+        self.stored: dict[str, Stored | StoredMatrix] = {**self._plain, **self.packed}
 
     @property
     def dtype(self) -> torch.dtype:
-        """The dtype that takes up the most bytes, MXFP4 apart."""
+        """The dtype that takes up the most bytes, packed matrices apart."""
         sizes = Counter[str]()
-        for name, entry in self.stored.items():
-            if not mxfp4.is_packed(name, entry.dtype):
-                sizes[entry.dtype] += entry.size
+        for entry in self._plain.values():
+            sizes[entry.dtype] += entry.size
         if not sizes:
-            raise SetupError(f"The weights in {self.folder} hold no tensor; {RESTORE}")
-        return _torch_dtype(sizes.most_common(1)[0][0])
+            raise SetupError(f"The weights in {self.files.folder} hold no tensor; {RESTORE}")
+        return _float_dtype(sizes.most_common(1)[0][0])
 
     @property
     def parameters(self) -> dict[str, int]:
         """How many each tensor holds."""
-        return {
-            name: mxfp4.count(name, entry.size)
-            if mxfp4.is_packed(name, entry.dtype)
-            else math.prod(entry.shape)
-            for name, entry in self.stored.items()
-        }
+        return {name: math.prod(entry.shape) for name, entry in self.stored.items()}
 
-    def digest(self) -> str:
-        """Hashes both ends and the middle of every tensor, which any training changes."""
-        digest = hashlib.sha256()
-        for name, entry in sorted(self.stored.items()):
-            digest.update(repr((name, entry.dtype, entry.shape)).encode())
-            length = min(_SAMPLE_BYTES, entry.size)
-            with _opened(entry.path) as file:
-                for half in range(3):
-                    file.seek(entry.offset + (entry.size - length) * half // 2)
-                    digest.update(file.read(length))
-        return digest.hexdigest()
-
-    def check(self, name: str, shape: tuple[int, ...]) -> torch.dtype:
+    def check(self, name: str, shape: tuple[int, ...]) -> None:
         """Fails unless the tensor is there, in that shape, and in a dtype that can be read."""
-        entry = self.stored.get(name)
-        remedy = "check that config.json and any --hf-overrides belong to these weights"
-        if entry is None:
-            raise SetupError(f"The weights in {self.folder} lack the tensor {name}; {remedy}")
+        if name not in self.stored:
+            for end in ("qweight", "weight_packed"):
+                if (other := name.removesuffix("weight") + end) in self.stored:
+                    raise SetupError(f"{other} is packed in an unknown way; {_UNDESCRIBED}")
+        entry = self.stored.get(name) or self.files.entry(name)
+        if isinstance(entry, Stored):
+            _float_dtype(entry.dtype)
         if entry.shape != shape:
             raise SetupError(
                 f"The tensor {name} has shape {list(entry.shape)}, where the config implies "
-                f"{list(shape)}; {remedy}"
+                f"{list(shape)}; {MISMATCH}"
             )
-        return torch.uint8 if mxfp4.is_packed(name, entry.dtype) else _torch_dtype(entry.dtype)
 
-    def read(self, name: str, shape: tuple[int, ...], index: int | None = None) -> Tensor:
-        """The tensor of that shape, or only its part `[index]`."""
-        if index is None:
-            return self._read(name, self.check(name, shape), shape, 0)
-        return self.read_rows(name, shape, range(index, index + 1))[0]
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """A packed matrix comes unpacked, in float32."""
+        self.check(name, shape)
+        if name not in self.packed:
+            return self.files.read(name)
+        weight = self.packed[name].read(range(math.prod(shape[:-1])))
+        if isinstance(weight, Reordered):
+            return weight.matrix.unpack()[:, weight.order.argsort()].view(shape)
+        return weight.unpack().reshape(shape)
 
     def read_rows(self, name: str, shape: tuple[int, ...], rows: range) -> Tensor:
-        """A run of neighbours along the first axis."""
-        skipped = rows.start * math.prod(shape[1:])
-        return self._read(name, self.check(name, shape), (len(rows), *shape[1:]), skipped)
-
-    def _read(self, name: str, dtype: torch.dtype, shape: tuple[int, ...], skipped: int) -> Tensor:
-        entry, tensor = self.stored[name], torch.empty(shape, dtype=dtype)
-        with _opened(entry.path) as file:
-            file.seek(entry.offset + skipped * dtype.itemsize)
-            if file.readinto(tensor.view(torch.uint8).numpy().data) != tensor.nbytes:
-                raise SetupError(f"{entry.path} ends inside the tensor {name}; {RESTORE}")
-            # Cached experts are read for as long as the worker runs.
-            if os.fstat(file.fileno()).st_mtime_ns != entry.modified:
-                raise SetupError(f"{entry.path} changed while in use; start the worker again")
-        return tensor
+        """A run of neighbours along the first axis of a plain tensor."""
+        self.check(name, shape)
+        return self.files.read_rows(name, shape[0], rows).view(len(rows), *shape[1:])
 
 
-def _torch_dtype(name: str) -> torch.dtype:
-    if name not in _DTYPES:
-        raise SetupError(
-            f"Weights stored as {name} are not supported; "
-            "use the model's bfloat16, float16 or float32 release"
-        )
-    return _DTYPES[name]
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[BufferedReader]:
-    try:
-        with path.open("rb") as file:
-            yield file
-    except OSError as error:
-        raise unreadable(path, error) from error
-
-
-def _read_header(path: Path) -> Iterator[tuple[str, Stored]]:
-    damaged = SetupError(f"{path} is cut short or is not a safetensors file; {RESTORE}")
-    with _opened(path) as file:
-        if file.peek().startswith(b"version https://git-lfs"):
-            raise SetupError(f"{path} is a Git LFS pointer; run `git lfs pull` in its folder")
-        length = int.from_bytes(file.read(8), "little")
-        if length > _MAX_HEADER_BYTES:
-            raise damaged
-        try:
-            header = msgspec.json.decode(file.read(length), type=dict[str, object])
-            header.pop("__metadata__", None)
-            entries = msgspec.convert(header, dict[str, _HeaderEntry])
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise damaged from error
-        start, status = file.tell(), os.fstat(file.fileno())
-    for name, entry in entries.items():
-        first, last = entry.data_offsets
-        dtype = torch.uint8 if mxfp4.is_packed(name, entry.dtype) else _DTYPES.get(entry.dtype)
-        if not 0 <= first <= last <= status.st_size - start:
-            raise damaged
-        if dtype and last - first != math.prod(entry.shape) * dtype.itemsize:
-            raise damaged
-        offset, size = start + first, last - first
-        yield name, Stored(path, offset, size, entry.dtype, entry.shape, status.st_mtime_ns)
+def _float_dtype(name: str) -> torch.dtype:
+    if name not in FLOATS:
+        raise SetupError(f"Weights stored as {name} are not supported as they are; {_UNDESCRIBED}")
+    return FLOATS[name]

@@ -184,7 +184,7 @@ def test_smolvlm_takes_llamas_defaults_for_the_sizes_that_it_leaves_out():
     [
         ({"architectures": ["Qwen2ForSequenceClassification"]}, "Qwen2ForSequenceClassification"),
         ({"architectures": 3}, "architectures"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ({"rope_scaling": {"type": "yarn"}}, "`factor`"),
         ({"rope_scaling": {"type": "linear", "factor": 0}}, "factor"),
         ({"rope_scaling": "yarn"}, "RoPE"),

@@ -5,7 +5,6 @@ import torch
 
 from tailrace.kernels.experts import NO_EXPERT
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.models import mxfp4
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model
 from tests.support.checkpoints import tiny_checkpoint
@@ -100,42 +99,6 @@ def test_zaya_takes_the_stray_rope_fields_of_its_published_config(tmp_path):
     rope["rope_type"] = "default"
     edit_config(tmp_path, ["intermediate_size"], partial_rotary_factor=0.5, rope_parameters=rope)
     assert_same(our_logits(tmp_path, cpu_backend("reference"), SEQUENCES), expected)
-
-
-def test_every_mxfp4_byte_and_scale_unpacks_as_in_transformers():
-    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
-
-    blocks = torch.arange(256, dtype=torch.uint8).view(16, 16).repeat(255, 1, 1)
-    scales = torch.arange(255, dtype=torch.uint8)[:, None].repeat(1, 16)  # 255 is not a number.
-    expected = convert_moe_packed_tensors(blocks[None], scales[None])[0].T
-    assert torch.equal(mxfp4.unpack(blocks, scales), expected)
-
-
-@both_kernels
-def test_mxfp4_checkpoint_equals_its_unpacked_twin(tmp_path, kernels):
-    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
-
-    plain, packed = (tiny_checkpoint(tmp_path / name, "gpt_oss") for name in ("plain", "packed"))
-    generator = torch.Generator().manual_seed(0)
-    with edit_weights(plain) as wide, edit_weights(packed) as narrow:
-        for name in [name for name in wide if name.endswith("_proj")]:
-            experts, inputs, outputs = narrow.pop(name).shape
-            size = experts, outputs, inputs // 32
-            blocks = torch.randint(256, (*size, 16), dtype=torch.uint8, generator=generator)
-            scales = torch.randint(121, 124, size, dtype=torch.uint8, generator=generator)
-            narrow |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
-            wide[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
-    edit_config(packed, quantization_config={"quant_method": "mxfp4"})
-    actual = our_logits(packed, cpu_backend(kernels), SEQUENCES)
-    assert_same(actual, expected_logits(plain, SEQUENCES))
-    assert Checkpoint.open(str(packed)).parameters == Checkpoint.open(str(plain)).parameters
-
-
-def test_dtype_is_that_of_the_tensors_beside_mxfp4(tmp_path):
-    with edit_weights(tiny_checkpoint(tmp_path, "gpt_oss")) as tensors:
-        tensors |= {name: tensor.bfloat16() for name, tensor in tensors.items()}
-        tensors["model.layers.0.mlp.experts.down_proj_blocks"] = torch.zeros(2**21).byte()
-    assert Checkpoint.open(str(tmp_path)).dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,159 @@
+"""Each format against transformers, run on the weights that the format's library unpacks."""
+
+import json
+
+import pytest
+import torch
+from structlog.testing import capture_logs
+
+from tailrace.kernels.quantise import quantise
+from tailrace.worker.models.checkpoint import Checkpoint
+from tailrace.worker.models.weights import Weights
+from tests.support.quantised import FORMATS, PLAIN, Gptq
+from tests.worker.models.running import (
+    cpu_backend,
+    edit_weights,
+    expected_logits,
+    our_logits,
+    random_tokens,
+)
+
+SEQUENCES = random_tokens(21)
+EXPERTS_PLAIN = rf"{PLAIN}|\.experts\."
+DOWN = "model.layers.0.mlp.down_proj"
+
+
+def logprobs(folder, kernels="reference", **loading):
+    (logits,) = our_logits(folder, cpu_backend(kernels), SEQUENCES, chunks=(20, 1), **loading)
+    return logits.log_softmax(-1)
+
+
+def assert_equals_twin(folder):
+    twin = folder.parent / "twin"
+    (expected,) = expected_logits(twin, SEQUENCES)
+    for kernels in ("reference", "native"):
+        with capture_logs() as logs:
+            actual = logprobs(folder, kernels)
+        torch.testing.assert_close(actual, expected.log_softmax(-1), atol=5e-4, rtol=0)
+        assert not logs
+    assert Checkpoint.open(str(folder)).parameters == Checkpoint.open(str(twin)).parameters
+
+
+def edit_config(folder, change):
+    config = json.loads((folder / "config.json").read_text())
+    change(config)
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_checkpoint_gives_the_logprobs_of_its_dequantised_weights(write, form):
+    family = "gpt_oss" if form == "gpt-oss" else "qwen3_moe"
+    assert_equals_twin(write(form, family, plain=EXPERTS_PLAIN if "ordered" in form else PLAIN))
+
+
+@pytest.mark.parametrize(
+    ("form", "family", "options"),
+    [
+        ("gptq-ordered", "llama", {"plain": "k_proj"}),  # With biases, and a packed head.
+        ("awq", "llama", {"plain": "gate_proj"}),
+        ("w8a16", "qwen2", {"embeddings": True}),
+        ("w4a16", "qwen3_next", {"plain": "lm_head"}),  # Routers too, and interleaved rows.
+        ("block-fp8", "zaya", {}),  # Stacked experts.
+        ("nvfp4", "qwen3_moe", {"mixed": {"v_proj": "fp8-channel", r"0\.mlp\.up": "w8a8"}}),
+        ("w4a16", "qwen3_moe", {"mixed": {"down_proj": "w8a16", "up_proj": "w4a16-asymmetric"}}),
+        ("gptq", "qwen3_moe", {"mixed": {"q_proj|down_proj": Gptq(8, -1, sym=False)}}),
+    ],
+)
+def test_layers_of_one_product_or_expert_may_differ_in_format(write, form, family, options):
+    assert_equals_twin(write(form, family, **options))
+
+
+def test_vision_model_may_nest_the_scheme_and_pack_its_tower(write, tmp_path):
+    folder = write("w8a8", "qwen3_5_moe", plain=PLAIN.replace("visual", "merger"))
+
+    def nest(config):
+        config["text_config"]["quantization_config"] = config.pop("quantization_config")
+
+    edit_config(folder, nest)
+    assert_equals_twin(folder)
+    weights, twin = Checkpoint.open(str(folder)).weights, Weights(tmp_path / "twin")
+    name, shape = "model.visual.blocks.0.mlp.linear_fc2.weight", (32, 48)
+    assert name in weights.packed
+    assert torch.equal(weights.read(name, shape), twin.read(name, shape))
+
+
+@pytest.mark.parametrize("kernels", ["reference", "native"])
+@pytest.mark.parametrize(
+    ("form", "family", "options", "size"),
+    [
+        ("gpt-oss", "gpt_oss", {}, 50_000),
+        ("w4a16", "qwen3_next", {"mixed": {r"layers\.1\.": "nvfp4"}}, 30_000),
+    ],
+)
+def test_logprobs_are_identical_with_an_expert_cache(write, form, family, options, size, kernels):
+    folder = write(form, family, **options)
+    with capture_logs() as logs:
+        cached = logprobs(folder, kernels, expert_cache=size)
+    assert 0 < logs[-1]["cached"] < logs[-1]["experts"]
+    assert torch.equal(cached, logprobs(folder, kernels))
+
+
+def test_quantize_rounds_only_what_is_plain(write, tmp_path):
+    folder = write("gpt-oss", "gpt_oss")
+    with edit_weights(tmp_path / "twin") as tensors:
+        for name, tensor in tensors.items():
+            if tensor.ndim == 2 and name.endswith(".weight") and "router" not in name:
+                tensors[name] = quantise(tensor, "int4" if "attn" in name else "int8").unpack()
+    expected = logprobs(tmp_path / "twin")
+    torch.testing.assert_close(logprobs(folder, quantize="int4"), expected, atol=5e-4, rtol=0)
+
+
+def test_every_mxfp4_byte_and_scale_unpacks_as_in_transformers(write):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    blocks = torch.arange(256, dtype=torch.uint8).view(16, 16).repeat(1, 255, 1, 1)
+    scales = torch.arange(255, dtype=torch.uint8)[:, None].repeat(1, 1, 16)  # 255 is not a number.
+    with edit_weights(folder := write("gpt-oss", "gpt_oss")) as tensors:
+        tensors |= {"x_proj_blocks": blocks, "x_proj_scales": scales}
+    unpacked = Weights(folder).read("x_proj", (1, 255, 512)).bfloat16()
+    assert torch.equal(unpacked, convert_moe_packed_tensors(blocks, scales).mT)
+
+
+def test_gptq_zero_point_of_zero_wraps_round(write):
+    with edit_weights(folder := write("gptq-asymmetric", "llama")) as tensors:
+        tensors[f"{DOWN}.qzeros"].fill_(-1)  # Every field is 15, which is 0 less one.
+        tensors[f"{DOWN}.qweight"].fill_(0x33333333)
+        tensors[f"{DOWN}.scales"].fill_(0.5)
+    weights = Checkpoint.open(str(folder)).weights
+    assert weights.read(f"{DOWN}.weight", (64, 96)).unique().tolist() == [1.5]
+
+
+@pytest.mark.parametrize(
+    ("form", "file"), [("gptq", "quantize_config.json"), ("modelopt-nvfp4", "hf_quant_config.json")]
+)
+def test_scheme_in_a_file_of_its_own_is_read_and_fingerprinted(write, form, file):
+    expected = logprobs(folder := write(form, "llama"))
+    scheme, fingerprints = {}, set()
+    edit_config(folder, lambda config: scheme.update(config.pop("quantization_config")))
+    del scheme["quant_method"]
+    for change in ({}, {"sym": False}):
+        fields = scheme | change
+        (folder / file).write_text(json.dumps({"quantization": fields} if "hf" in file else fields))
+        torch.testing.assert_close(logprobs(folder), expected)
+        fingerprints.add(Checkpoint.open(str(folder)).fingerprint)
+    assert len(fingerprints) == 2
+
+
+def test_leftover_description_beside_plain_weights_changes_nothing(write, tmp_path):
+    write("gpt-oss", "gpt_oss")
+    before = Checkpoint.open(str(twin := tmp_path / "twin")).fingerprint
+    (twin / "quantize_config.json").write_text('{"bits": 3}')
+    assert Checkpoint.open(str(twin)).fingerprint == before
+    overrides = {"quantization_config": {"quant_method": "mxfp4"}}
+    assert torch.equal(logprobs(twin, overrides=overrides), logprobs(twin))
+
+
+def test_dtype_is_that_of_the_plain_tensors(write):
+    with edit_weights(folder := write("w8a8")) as tensors:
+        tensors |= {k: x.half() for k, x in tensors.items() if x.is_floating_point()}
+    assert Checkpoint.open(str(folder)).dtype == torch.float16

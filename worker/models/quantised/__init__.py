@@ -1,0 +1,1 @@
+"""Reads quantised checkpoints into the packings of `kernels.packed`, and rounds nothing."""

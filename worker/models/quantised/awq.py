@@ -1,0 +1,103 @@
+"""AWQ in its GEMM layout: a row for each input, in which a word holds eight outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from msgspec import Struct
+from torch import Tensor
+
+from tailrace.worker.models.quantised.matrix import (
+    Block,
+    StoredMatrix,
+    ceil,
+    expect,
+    misfit,
+    stems,
+    unsupported,
+    values_of_words,
+)
+from tailrace.worker.models.tensor_files import FLOATS, TensorFiles
+
+_FIELDS = [0, 4, 1, 5, 2, 6, 3, 7]  # Where in its word each of eight outputs lies.
+
+
+class Awq(Struct):
+    bits: int = 4
+    group_size: int = 128
+    zero_point: bool = True
+    version: str | None = None
+    format: str | None = None  # Newer writers' name for the version.
+    backend: str | None = None
+
+    def check(self) -> None:
+        if self.bits != 4:
+            raise unsupported(f"{self.bits}-bit AWQ")
+        for layout in (self.version, self.format):
+            if layout and layout.lower() != "gemm":
+                raise unsupported(f"AWQ in the layout {layout!r}")
+        if self.backend == "llm-awq":
+            raise unsupported("AWQ in the layout of llm-awq")
+        if not self.zero_point:
+            raise unsupported("AWQ without zero points")
+        Block.of_group(self.group_size)
+
+    def matrices(self, files: TensorFiles) -> Iterator[StoredMatrix]:
+        blocks = [Block.of_group(self.group_size)]
+        for layer in stems(files, ".qweight"):
+            codes, scales, zeros = (f"{layer}.{x}" for x in ("qweight", "scales", "qzeros"))
+            inputs, words = expect(files, codes, ("I32",), None, None).shape
+            groups, outputs = expect(files, scales, FLOATS, None, None).shape
+            if words != ceil(outputs, 8) or inputs % 8:
+                raise misfit(files, codes)
+            expect(files, zeros, ("I32",), groups, words)
+            yield _AwqMatrix(
+                files=files,
+                name=f"{layer}.weight",
+                shape=(outputs, inputs),
+                coding="int4",
+                blocks=blocks,
+                codes=codes,
+                scales=scales,
+                zeros=zeros,
+            )
+
+
+class ByInputs(StoredMatrix):
+    """Its scales are `[groups, outputs]`."""
+
+    @property
+    def scales_shape(self) -> tuple[int, ...]:
+        return super().scales_shape[::-1]
+
+    def read_scales(self, grid: range) -> Tensor:
+        return self.files.read(self.scales).T[grid.start : grid.stop]
+
+
+class _AwqMatrix(ByInputs):
+    def read_codes(self, rows: range) -> Tensor:
+        words = self.files.read(self.codes)[:, rows.start // 8 : ceil(rows.stop, 8)]
+        squares = _transpose_fields(words.unflatten(0, (-1, 8)))
+        turned = squares.new_empty(squares.shape[2], 8, len(squares))
+        for output, field in enumerate(_FIELDS):
+            turned[:, output] = squares[:, field].T
+        return turned.flatten(0, 1).view(torch.uint8)[rows.start % 8 :][: len(rows)]
+
+    def read_zeros(self, grid: range) -> Tensor:
+        assert self.zeros
+        zeros = values_of_words(self.files.read(self.zeros), "int4")
+        return zeros.unflatten(1, (-1, 8))[..., _FIELDS].flatten(1).T[grid.start : grid.stop]
+
+
+def _transpose_fields(words: Tensor) -> Tensor:
+    """In `[:, 8, :]`, field `j` of word `i` changes places with field `i` of word `j`, in place.
+
+    Swapping halves, then quarters, then eighths is much quicker than unpacking each field.
+    """
+    for distance, mask in ((4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F)):
+        low, high = words.unflatten(1, (-1, 2, distance)).unbind(2)
+        change = (low >> 4 * distance).bitwise_xor_(high).bitwise_and_(mask)
+        high ^= change
+        low ^= change.bitwise_left_shift_(4 * distance)
+    return words

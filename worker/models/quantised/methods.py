@@ -1,0 +1,101 @@
+"""Finds how a checkpoint says that it is quantised, and the file that reads that method."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from tailrace.protocol.errors import SetupError
+from tailrace.worker.models.files import convert, read_json
+from tailrace.worker.models.quantised.awq import Awq
+from tailrace.worker.models.quantised.compressed import CompressedTensors
+from tailrace.worker.models.quantised.fp8 import Fp8
+from tailrace.worker.models.quantised.gptq import Gptq
+from tailrace.worker.models.quantised.matrix import StoredMatrix, stems, unsupported
+from tailrace.worker.models.quantised.modelopt import ModelOpt
+from tailrace.worker.models.quantised.mxfp4 import Mxfp4
+from tailrace.worker.models.tensor_files import MISMATCH, TensorFiles
+
+Scheme = dict[str, Any]  # A `quantization_config`.
+
+
+class Method(Protocol):
+    def check(self) -> None:
+        """Refuses settings that cannot be read, from the config alone."""
+
+    def matrices(self, files: TensorFiles) -> Iterator[StoredMatrix]: ...
+
+
+METHODS: dict[str, type[Method]] = {
+    "awq": Awq,
+    "compressed-tensors": CompressedTensors,
+    "fp8": Fp8,
+    "gptq": Gptq,
+    "modelopt": ModelOpt,
+    "mxfp4": Mxfp4,
+}
+
+SIDE_FILES = {
+    "quantize_config.json": ("gptq", ".qweight"),
+    "hf_quant_config.json": ("modelopt", ".weight_scale"),
+}
+"""Where older writers keep the scheme. Each has its method, and an end of its tensors' names."""
+
+_ACTIVATIONS = (
+    *(f".{x}_{y}" for x in ("input", "output", "q", "k", "v") for y in ("scale", "zero_point")),
+    ".input_global_scale",
+    ".kv_scale",
+    "activation_scale",
+)
+_SOURCE, _REMEDY = "The model's quantization_config", "correct it, or use --hf-overrides"
+
+
+def in_config(fields: dict[str, Any]) -> Scheme | None:
+    if fields.get("quantization"):
+        return {"quant_method": "MLX"}
+    if scheme := fields.get("quantization_config"):
+        return convert(scheme, Scheme, _SOURCE, _REMEDY)
+    nested = fields.get("text_config")
+    return in_config(nested) if isinstance(nested, dict) else None
+
+
+def in_side_file(files: TensorFiles) -> Scheme | None:
+    """A file that was left beside plain weights means nothing."""
+    for file, (method, end) in SIDE_FILES.items():
+        if (files.folder / file).exists() and any(stems(files, end)):
+            fields = read_json(files.folder / file)
+            scheme = convert(fields.get("quantization", fields), Scheme, file, "correct the file")
+            return {"quant_method": method} | scheme
+    return None
+
+
+def name(scheme: Scheme) -> str:
+    if scheme.get("load_in_4bit") or scheme.get("load_in_8bit"):
+        return "bitsandbytes"
+    return str(scheme.get("quant_method") or ("modelopt" if "quant_algo" in scheme else "unnamed"))
+
+
+def parse(scheme: Scheme | None) -> Method | None:
+    if scheme is None:
+        return None
+    if (kind := METHODS.get(name(scheme).lower())) is None:
+        raise unsupported(f"the method {name(scheme)!r}")
+    method = convert(scheme, kind, f"{_SOURCE} ({name(scheme)})", _REMEDY)
+    method.check()
+    return method
+
+
+def matrices(files: TensorFiles, method: Method | None) -> list[StoredMatrix]:
+    """Copies of gpt-oss often keep its config and unpack its tensors, or do the opposite."""
+    found = list((method or Mxfp4()).matrices(files))
+    if not found and isinstance(method, Awq | Gptq | Fp8 | ModelOpt):
+        raise SetupError(
+            f"The config says that the weights are quantised ({type(method).__name__.lower()}), "
+            f"but no tensor in {files.folder} is; {MISMATCH}"
+        )
+    return found
+
+
+def is_for_activations(tensor: str) -> bool:
+    """Activations, keys and values are not rounded as the checkpoint's maker planned."""
+    return tensor.endswith(_ACTIVATIONS)

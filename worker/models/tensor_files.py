@@ -1,0 +1,157 @@
+"""The tensors in a folder's safetensors files.
+
+They are read, not mapped: a mapped page would count against the worker's memory beside the copy
+that a back end packs from it.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from io import BufferedReader
+from pathlib import Path
+
+import msgspec
+import torch
+from torch import Tensor
+
+from tailrace.protocol.errors import SetupError
+from tailrace.worker.models.files import RESTORE, convert, read_json, unreadable
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+DTYPES = FLOATS | {
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
+MISMATCH = "check that config.json and any --hf-overrides belong to these weights"
+
+_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+_SAMPLE_BYTES = 1024
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+class _HeaderEntry(msgspec.Struct):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Stored:
+    path: Path
+    offset: int
+    size: int
+    dtype: str
+    shape: tuple[int, ...]
+    modified: int  # The file's time, in nanoseconds, when its header was read.
+
+
+def weight_files(folder: Path) -> list[str]:
+    """The files that should hold the weights, whether or not they are there yet."""
+    index = folder / INDEX_FILE
+    if (folder / SINGLE_FILE).exists() or not index.exists():
+        return [SINGLE_FILE]
+    names = set(convert(read_json(index), _Index, str(index), RESTORE).weight_map.values())
+    if not names or any(Path(name).is_absolute() or ".." in Path(name).parts for name in names):
+        raise SetupError(f"{index} must list files inside its own folder; {RESTORE}")
+    return sorted(names)
+
+
+class TensorFiles:
+    def __init__(self, folder: Path) -> None:
+        names = weight_files(folder)
+        if names == [SINGLE_FILE] and not (folder / SINGLE_FILE).exists():
+            raise SetupError(
+                f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}; Tailrace does not read "
+                ".bin or GGUF weights, so use the model's safetensors release, or convert it "
+                "with transformers' save_pretrained"
+            )
+        self.folder = folder
+        self.stored = {key: entry for name in names for key, entry in _read_header(folder / name)}
+
+    def digest(self) -> str:
+        """Hashes both ends and the middle of every tensor, which any training changes."""
+        digest = hashlib.sha256()
+        for name, entry in sorted(self.stored.items()):
+            digest.update(repr((name, entry.dtype, entry.shape)).encode())
+            length = min(_SAMPLE_BYTES, entry.size)
+            with _opened(entry.path) as file:
+                for half in range(3):
+                    file.seek(entry.offset + (entry.size - length) * half // 2)
+                    digest.update(file.read(length))
+        return digest.hexdigest()
+
+    def entry(self, name: str) -> Stored:
+        if (entry := self.stored.get(name)) is None:
+            raise SetupError(f"The weights in {self.folder} lack the tensor {name}; {MISMATCH}")
+        return entry
+
+    def read(self, name: str) -> Tensor:
+        return self._read(name, self.stored[name].shape, 0)
+
+    def read_rows(self, name: str, count: int, rows: range) -> Tensor:
+        """Some neighbours, of the tensor seen as a matrix of `count` rows."""
+        width = math.prod(self.stored[name].shape) // count
+        return self._read(name, (len(rows), width), rows.start * width)
+
+    def _read(self, name: str, shape: tuple[int, ...], skipped: int) -> Tensor:
+        entry = self.stored[name]
+        dtype = DTYPES[entry.dtype]
+        tensor = torch.empty(math.prod(shape), dtype=dtype)
+        with _opened(entry.path) as file:
+            file.seek(entry.offset + skipped * dtype.itemsize)
+            if file.readinto(tensor.view(torch.uint8).numpy().data) != tensor.nbytes:
+                raise SetupError(f"{entry.path} ends inside the tensor {name}; {RESTORE}")
+            # Cached experts are read for as long as the worker runs.
+            if os.fstat(file.fileno()).st_mtime_ns != entry.modified:
+                raise SetupError(f"{entry.path} changed while in use; start the worker again")
+        return tensor.view(shape)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[BufferedReader]:
+    try:
+        with path.open("rb") as file:
+            yield file
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def _read_header(path: Path) -> Iterator[tuple[str, Stored]]:
+    damaged = SetupError(f"{path} is cut short or is not a safetensors file; {RESTORE}")
+    with _opened(path) as file:
+        if file.peek().startswith(b"version https://git-lfs"):
+            raise SetupError(f"{path} is a Git LFS pointer; run `git lfs pull` in its folder")
+        length = int.from_bytes(file.read(8), "little")
+        if length > _MAX_HEADER_BYTES:
+            raise damaged
+        try:
+            header = msgspec.json.decode(file.read(length), type=dict[str, object])
+            header.pop("__metadata__", None)
+            entries = msgspec.convert(header, dict[str, _HeaderEntry])
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise damaged from error
+        start, status = file.tell(), os.fstat(file.fileno())
+    for name, entry in entries.items():
+        first, last = entry.data_offsets
+        dtype = DTYPES.get(entry.dtype)
+        if not 0 <= first <= last <= status.st_size - start:
+            raise damaged
+        if dtype and last - first != math.prod(entry.shape) * dtype.itemsize:
+            raise damaged
+        offset, size = start + first, last - first
+        yield name, Stored(path, offset, size, entry.dtype, entry.shape, status.st_mtime_ns)
