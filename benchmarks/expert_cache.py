@@ -102,10 +102,10 @@ def main() -> None:
         print(f"{sum(weights.parameters.values()) / 1e6:.0f}M parameters")
         print(f"all experts ({size / MIB:.0f} MiB)")
         with Deployment(folder, redis.url, "all") as deployment:
-            expected = measure(deployment, weights.folder)
+            expected = measure(deployment, weights.files.folder)
         print(f"a quarter ({size / 4 / MIB:.0f} MiB)")
         with Deployment(folder, redis.url, "quarter") as deployment:
-            actual = measure(deployment, weights.folder, "--expert-cache", size // 4)
+            actual = measure(deployment, weights.files.folder, "--expert-cache", size // 4)
     if actual != expected:
         raise SystemExit("The output differs")
     print("The text and every log-probability are identical")
