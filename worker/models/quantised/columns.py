@@ -10,14 +10,12 @@ from torch import Tensor
 from tailrace.kernels.packed import CODINGS, RUN, Packed
 from tailrace.worker.models.linears import Reordered
 
-_AT_ONCE = 1 << 20  # Weights, which are decoded to move them.
-
 
 def permute(packed: Packed, order: Tensor) -> Packed:
     """Moves the codes alone: the scales are already those of the new order."""
     spare = packed.packing.groups(packed.inputs) * packed.packing.group - packed.inputs
     sources = torch.cat([order, order.new_zeros(spare)])
-    return replace(packed, codes=_gather(packed, sources))
+    return replace(packed, codes=_join(packed, _fields(packed, sources)))
 
 
 def cut(weight: Packed | Reordered, inputs: range) -> Packed | Reordered:
@@ -50,26 +48,26 @@ def _regroup(packed: Packed, kept: Tensor) -> tuple[Packed, Tensor]:
     place = torch.arange(len(start), device=kept.device) - start
     sources = kept[first + place.minimum(count - 1)]
     groups = sources[::RUN] // old.group
-    matrix = Packed(
-        replace(old, group=RUN),
-        len(sources),
-        _gather(packed, sources, blank=place >= count),
-        packed.scales[:, groups],
-        None if packed.zeros is None else packed.zeros[:, groups],
-        packed.row_scales,
-    )
+    zeros = None if packed.zeros is None else packed.zeros[:, groups]
+    blank = torch.zeros_like(groups)[None] if zeros is None else zeros
+    blank = (blank + 8 if old.codes == "int4" else blank).to(torch.uint8).repeat_interleave(RUN, 1)
+    codes = _join(packed, _fields(packed, sources).where(place < count, blank))
+    scales = packed.scales[:, groups]
+    matrix = Packed(replace(old, group=RUN), len(sources), codes, scales, zeros, packed.row_scales)
     return matrix, sources
 
 
-def _gather(packed: Packed, sources: Tensor, blank: Tensor | None = None) -> Tensor:
-    coding, step = CODINGS[packed.packing.codes], max(_AT_ONCE // packed.inputs, 1)
-    codes = packed.codes.new_empty(len(packed), len(sources) * coding.bits // 8)
-    for first in range(0, len(packed), step):
-        part = packed[first : first + step]
-        values = coding.decode(part.codes).float()
-        values = values.gather(1, sources.expand(len(part), -1))
-        if blank is not None:
-            groups = sources[blank] // packed.packing.group
-            values[:, blank] = 0 if part.zeros is None else part.zeros[:, groups].float()
-        codes[first : first + step] = coding.encode(values)
-    return codes
+def _fields(packed: Packed, columns: Tensor) -> Tensor:
+    """The codes of those columns, a byte for each."""
+    if CODINGS[packed.packing.codes].bits == 8:
+        return packed.codes.gather(1, columns.expand(len(packed), -1))
+    halves = torch.cat([packed.codes & 15, packed.codes >> 4], dim=1)
+    places = columns // 2 + columns % 2 * packed.codes.shape[1]
+    return halves.gather(1, places.expand(len(packed), -1))
+
+
+def _join(packed: Packed, fields: Tensor) -> Tensor:
+    if CODINGS[packed.packing.codes].bits == 8:
+        return fields
+    pairs = fields.contiguous().view(torch.int16)
+    return (pairs >> 4).bitwise_or_(pairs).to(torch.uint8)
