@@ -83,10 +83,10 @@ def load_native(
     matrices = Matrices(checkpoint.weights, backend, quantize)
     weights, remedy = memory_need(checkpoint, matrices, expert_cache, ranks.size)
     _require_room(weights, backend.device, remedy, ranks)
-    if quantize and backend.unpacks:
+    if (quantize or checkpoint.weights.packed) and backend.unpacks:
         log.warning(
-            "--quantize saves memory but costs speed here: these kernels unpack each matrix at "
-            "every step",
+            "Packing saves memory but costs speed here: these kernels unpack each matrix at every "
+            "step",
             kernels=backend.name,
         )
     builder = Builder(checkpoint.config, matrices, max_positions, ranks)
