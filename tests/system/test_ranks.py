@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import openai
@@ -166,6 +167,19 @@ def test_follower_that_is_killed_while_it_starts_is_named(fleet, cell):
     worker.ranks[1].kill()
     assert ended(worker) == 1
     assert "Error: Could not start rank 1: it was ended by signal 9" in worker.output
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux wakes a process as its parent dies")
+def test_stopped_follower_does_not_outlive_a_rank_0_that_is_killed_as_it_starts(fleet, cell):
+    worker = start_group(fleet, cell)
+    leader, follower = worker.ranks
+    wait_until(lambda: follower.num_threads() > 1)
+    follower.suspend()
+    wait_until(lambda: follower.status() == psutil.STATUS_STOPPED)
+    leader.kill()
+    # The kernel may hang up on it too, as a stopped member of an orphaned process group.
+    wait_until(lambda: not running(worker.ranks))
+    shutil.rmtree(worker.store, ignore_errors=True)
 
 
 def test_follower_that_cannot_load_gives_one_clear_message(fleet, cell, tmp_path):

@@ -53,11 +53,12 @@ def rank_threads(settings: WorkerSettings) -> int:
 def join(ranks: Ranks, device: torch.device, folder: Path) -> None:
     """Returns once every rank has joined. `folder` is one that only this user can open."""
     os.environ.update(_PRIVATE)
+    store = distributed.FileStore(str(folder / "store"), ranks.size)  # type: ignore[attr-defined]
     on_gpu = device.type == "cuda"
     with nullcontext() if on_gpu else _polite_threads():
         distributed.init_process_group(
             "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
-            store=distributed.FileStore(str(folder / "store"), ranks.size),
+            store=store,
             rank=ranks.rank,
             world_size=ranks.size,
             timeout=_PATIENCE,
