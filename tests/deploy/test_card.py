@@ -10,7 +10,7 @@ from pathlib import Path
 from tests.deploy.environments import ROOT
 from tests.support.card import checks
 from tests.support.card.__main__ import main
-from tests.support.card.report import redact
+from tests.support.card.report import Report, redact
 from tests.support.scripted import scripted_checkpoint
 from tests.worker.scripts import HERMES
 
@@ -82,6 +82,11 @@ def test_report_says_why_torch_cannot_use_the_card(tmp_path, monkeypatch):
     report = (tmp_path / "report.md").read_text()
     assert "1 failed, on cuda" in report
     assert "The driver is too old" in report
+
+
+def test_file_whose_tests_were_all_skipped_is_not_said_to_have_passed(tmp_path):
+    Report(tmp_path / "report.md").add("test_two_cards.py", "", True, "3 skipped in 1s")
+    assert "- skipped: test_two_cards.py" in (tmp_path / "report.md").read_text()
 
 
 def test_secrets_and_names_are_left_out(monkeypatch):

@@ -115,8 +115,10 @@ def run_server(report, model, flags, bench_flags):
                 ran, table = run([*TAILRACE, "bench", f"tailrace={url}", *bench_flags])
                 findings.append(table)
                 passed = ran and "Paris" in answer
+                if not passed:
+                    findings.insert(0, "The answer is wrong." if ran else "The benchmark failed.")
             except OSError as error:
-                findings.append(f"Error: {error}")
+                findings.insert(0, f"Error: {error}")
             finally:
                 log = abridged(server.output, 60)
                 if "flashinfer" not in re.findall(r"kernels\W+(\w+)", log) and passed:

@@ -55,7 +55,8 @@ class Report:
         """A section with no verdict only describes."""
         if passed is not None:
             self.failures += not passed
-            self._verdicts.append(f"- {'passed' if passed else 'FAILED'}: {title}. {note}".strip())
+            success = "skipped" if re.match(r"\d+ skipped", note) else "passed"
+            self._verdicts.append(f"- {success if passed else 'FAILED'}: {title}. {note}".strip())
             print(self._verdicts[-1], flush=True)
         self._sections.append(f"## {title}\n\n````\n{text.strip()}\n````")
         self.save("unfinished")
