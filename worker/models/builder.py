@@ -106,8 +106,7 @@ class Builder:
         def table(name: str) -> Vocabulary:
             self.unread.discard(name)
             tokens, hidden = self.config.vocab_size, self.config.hidden_size
-            held = held_tokens(self.ranks, tokens)
-            rows = torch.arange(held.start, held.stop)
+            rows = held_tokens(self.ranks, tokens)
             weight = self._matrices.of_vocabulary.read(name, tokens, hidden, rows)
             own = linears.vocabulary(self.backend, weight)
             if self.ranks.size == 1:
@@ -140,7 +139,9 @@ class Builder:
         if not parts[0].bias:
             return None
         stored = ((self._tensor(f"{x.name}.bias", x.outputs), x.rows) for x in parts)
-        joined = torch.cat([bias if rows is None else bias[rows] for bias, rows in stored])
+        joined = torch.cat(
+            [bias if rows is None else bias[torch.as_tensor(rows)] for bias, rows in stored]
+        )
         columns = parts[0].columns
         return None if columns and columns.start else joined
 

@@ -49,13 +49,14 @@ class Matrices:
         name: str,
         outputs: int,
         inputs: int,
-        rows: Tensor | None = None,
+        rows: range | Tensor | None = None,
         columns: range | None = None,
     ) -> Weight:
         """Of `[outputs, inputs]` as stored, only that part, on the back end's device."""
         shape, backend = (outputs, inputs), self.backend
         self.weights.check(name, shape)  # Before a wrong config can size the result.
-        rows = torch.arange(outputs) if rows is None else rows
+        rows = range(outputs) if rows is None else rows
+        rows = torch.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
         columns = range(inputs) if columns is None else columns
         if stored := self.weights.packed.get(name):
             span = range(int(rows.min()), int(rows.max()) + 1) if len(rows) else range(1)

@@ -19,24 +19,23 @@ class Projection:
     outputs: int  # As stored.
     inputs: int
     bias: bool = field(default=False, kw_only=True)
-    rows: Tensor | None = field(default=None, kw_only=True)  # The outputs meant. Unset, all.
+    rows: range | Tensor | None = field(default=None, kw_only=True)  # Those meant. Unset, all.
     # The inputs meant. Products with only some add up to the whole, and the first has the bias.
     columns: range | None = field(default=None, kw_only=True)
 
-    def take(self, *runs: range) -> Projection:
-        """Only those of the outputs meant."""
-        rows = self._rows()
-        return replace(self, rows=torch.cat([rows[run.start : run.stop] for run in runs]))
-
-    def split(self, *widths: int, groups: int) -> list[Projection]:
-        """Parts of these widths, where each of the stored `groups` holds its share of each."""
-        sizes = [width // groups for width in widths]
-        parts = self._rows().view(groups, -1).split_with_sizes(sizes, 1)
-        return [replace(self, rows=part.flatten()) for part in parts]
+    def take(self, run: range) -> Projection:
+        """Only that run of the outputs meant."""
+        return replace(self, rows=self._rows()[run.start : run.stop])
 
     def share(self, ranks: Ranks, heads: int) -> Projection:
         """The outputs of this rank's heads."""
         return self.take(head_share(ranks, heads, len(self._rows()) // heads))
 
-    def _rows(self) -> Tensor:
-        return torch.arange(self.outputs) if self.rows is None else self.rows
+    def split(self, *widths: int, groups: int) -> list[Projection]:
+        """Parts of these widths, where each of the stored `groups` holds its share of each."""
+        rows = torch.as_tensor(self._rows())
+        parts = rows.view(groups, -1).split_with_sizes([width // groups for width in widths], 1)
+        return [replace(self, rows=part.flatten()) for part in parts]
+
+    def _rows(self) -> range | Tensor:
+        return range(self.outputs) if self.rows is None else self.rows

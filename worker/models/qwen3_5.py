@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
+
 from tailrace.kernels.interface import AXES
 from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.config import REMEDY
@@ -46,8 +48,8 @@ def build(config: Qwen35Config, builder: Builder) -> Decoder:
             Projection(f"{name}.in_proj_{part}", rows, config.hidden_size)
             for part, rows in widths.items()
         )
-        keys = config.key_width
-        return [*qkv.split(keys, keys, config.value_width, groups=1), *others]
+        ends = 0, config.key_width, 2 * config.key_width, config.channels
+        return [*(qkv.take(range(*run)) for run in pairwise(ends)), *others]
 
     builder.skip("model.visual.")
     return decoder(config, builder, projections, config.axes)

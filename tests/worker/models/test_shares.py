@@ -12,6 +12,7 @@ from tailrace.worker.models.families import FAMILIES
 from tailrace.worker.models.shares import expert_share, inner_share
 from tailrace.worker.models.sizes import check_size
 from tests.support.checkpoints import tiny_checkpoint
+from tests.support.quantised import quantised_checkpoint
 from tests.support.ranks import Group
 from tests.worker.models import sharing
 from tests.worker.models.running import cpu_backend
@@ -40,16 +41,25 @@ EXTRAS = {
     "idefics3": {"outer": TOWER},
     "smolvlm": {"outer": TOWER},
 }
+PACKED = [
+    ("llama", "w4a16-asymmetric"),  # Its MLP is cut inside a group.
+    ("qwen3_moe", "w4a16"),
+    ("qwen3_5_text", "gptq-ordered"),
+    ("gpt_oss", "gpt-oss"),
+]
+MODELS = [*((family, None) for family in MODEL_TYPES), *PACKED]
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     @functools.cache
-    def folder(family, **changes):
+    def write(family, form, **changes):
         path = tmp_path_factory.mktemp(family)
+        if form is not None:
+            return quantised_checkpoint(write(family, None, **changes), path, form)
         return tiny_checkpoint(path, family, **EXTRAS.get(family, {}) | changes)
 
-    return folder
+    return lambda family, form=None, **changes: write(family, form, **changes)
 
 
 def group_fixture(size, device="cpu"):
@@ -78,23 +88,23 @@ def assert_as_on_one_rank(group, function, *arguments, **options):
     torch.testing.assert_close(actual, expected, atol=TOLERANCE, rtol=0)
 
 
-@pytest.mark.parametrize("family", MODEL_TYPES)
-def test_two_ranks_match_one(two, folder, family, kernels):
-    assert_as_on_one_rank(two, sharing.logprobs, folder(family), kernels)
+@pytest.mark.parametrize(("family", "form"), MODELS)
+def test_two_ranks_match_one(two, folder, family, form, kernels):
+    assert_as_on_one_rank(two, sharing.logprobs, folder(family, form), kernels)
 
 
 @pytest.mark.cuda
 @needs_two_cards
-@pytest.mark.parametrize("family", MODEL_TYPES)
-def test_two_cards_match_one(cards, folder, family):
-    assert_as_on_one_rank(cards, sharing.logprobs, folder(family), "reference", "float32")
+@pytest.mark.parametrize(("family", "form"), MODELS)
+def test_two_cards_match_one(cards, folder, family, form):
+    assert_as_on_one_rank(cards, sharing.logprobs, folder(family, form), "reference", "float32")
 
 
 @pytest.mark.cuda
 @needs_two_cards
-@pytest.mark.parametrize("family", MODEL_TYPES)
-def test_two_cards_match_one_in_graphs(cards, folder, family):
-    model = folder(family, head_dim=64)
+@pytest.mark.parametrize(("family", "form"), MODELS)
+def test_two_cards_match_one_in_graphs(cards, folder, family, form):
+    model = folder(family, form, head_dim=64)
     actual, _ = cards.run(sharing.logprobs, model, "flashinfer", "float16")
     errors = (actual - sharing.logprobs(ALONE, model, "reference")).abs().amax(dim=1)
     # Rounding may turn a close choice of experts, and with it a few rows.
@@ -102,10 +112,10 @@ def test_two_cards_match_one_in_graphs(cards, folder, family):
     assert actual.isfinite().all()
 
 
-@pytest.mark.parametrize("family", MODEL_TYPES)
-def test_each_of_two_ranks_holds_about_half_of_the_weights(two, folder, family):
-    whole, _ = sharing.sizes(ALONE, folder(family))
-    shares = [held / whole for held, _ in two.run(sharing.sizes, folder(family))]
+@pytest.mark.parametrize(("family", "form"), MODELS)
+def test_each_of_two_ranks_holds_about_half_of_the_weights(two, folder, family, form):
+    whole, _ = sharing.sizes(ALONE, folder(family, form))
+    shares = [held / whole for held, _ in two.run(sharing.sizes, folder(family, form))]
     assert shares == pytest.approx([0.5, 0.5], abs=0.05)
 
 
@@ -162,7 +172,7 @@ def test_each_rank_caches_its_own_experts(two, folder, kernels, slots):
 
 
 @pytest.mark.parametrize("quantize", ["int8", "int4"])
-@pytest.mark.parametrize("family", ["qwen3_next"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_next"])
 def test_quantize_rounds_to_the_same_weights_on_two_ranks(two, folder, family, quantize):
     assert_as_on_one_rank(two, sharing.logprobs, folder(family), "reference", quantize=quantize)
 
