@@ -35,8 +35,8 @@ def test_the_best_instruction_set_is_the_default_and_the_environment_picks_anoth
 @linux
 def test_instruction_sets_follow_the_processor():
     flags = set(Path("/proc/cpuinfo").read_text().split())
-    needs = {"avx512_bf16": {"avx512_bf16"}, "avx2": {"avx2", "fma"}, "neon": {"asimddp"}}
-    needs["portable"] = set()
+    needs = {"avx512_bf16": {"avx512_bf16"}, "avx2": {"avx2", "fma", "f16c"}}
+    needs |= {"neon": {"asimddp"}, "portable": set()}
     assert instruction_sets() == [name for name, needed in needs.items() if needed <= flags]
 
 

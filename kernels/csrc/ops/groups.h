@@ -47,32 +47,29 @@ struct GroupLayout {
   int64_t scales, zeros, group_bytes, row_scales, panel_bytes;
 };
 
-// Of `count` groups that lie `apart` bytes apart. Without zeros, the origins are left as they are.
-template <typename Codes>
+// Of `count` groups that lie `apart` bytes apart.
 TAILRACE_OUTLINE void read_scales(GroupScales* to, const GroupLayout& layout, const uint8_t* group,
                                   int64_t count, int64_t apart) {
   const Format format = layout.packing.scales;
-  const int64_t scales = layout.scales, zeros = layout.packing.has_zeros ? layout.zeros : 0;
-  for (; count > 0; --count, ++to, group += apart) {
+  for (const uint8_t* from = group + layout.scales; count > 0; --count, ++to, from += apart) {
     TAILRACE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-      to->scales[v] = widen_scales(group + scales + v * kLanes * size_of(format), format);
-      if constexpr (Codes::kPlaces > 0) {
-        if (!zeros) continue;
-        const Vec zero = __builtin_convertvector(spread<int8_t>(group + zeros + v * kLanes), Vec);
-        TAILRACE_UNROLL for (int place = 0; place < Codes::kPlaces; ++place) {
-          to->origins[place][v] = zero + Codes::origin(place);
-        }
-      }
+      to->scales[v] = widen_scales(from + v * kLanes * size_of(format), format);
     }
   }
 }
 
+// Likewise. Without zeros, every group has the same origins.
 template <typename Codes>
-void clear_zeros(GroupScales* to, int64_t count) {
+TAILRACE_OUTLINE void read_origins(GroupScales* to, const GroupLayout& layout, const uint8_t* group,
+                                   int64_t count, int64_t apart) {
   if constexpr (Codes::kPlaces > 0) {
-    for (; count > 0; --count, ++to) {
-      TAILRACE_UNROLL for (int place = 0; place < Codes::kPlaces; ++place) {
-        TAILRACE_UNROLL for (Vec& origin : to->origins[place]) origin = splat(Codes::origin(place));
+    const bool has_zeros = layout.packing.has_zeros;
+    for (const uint8_t* from = group + layout.zeros; count > 0; --count, ++to, from += apart) {
+      TAILRACE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+        const Ints zeros = has_zeros ? spread<int8_t>(from + v * kLanes) : Ints{};
+        TAILRACE_UNROLL for (int place = 0; place < Codes::kPlaces; ++place) {
+          to->origins[place][v] = __builtin_convertvector(zeros, Vec) + Codes::origin(place);
+        }
       }
     }
   }

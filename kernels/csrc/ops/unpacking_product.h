@@ -44,13 +44,14 @@ TAILRACE_INLINE void add_scaled(float* sums, const Tile<Rows>& tile, const Group
 // Adds the inputs from `x` to `end`, which are one group, for `Streams` panels at once.
 template <typename Codes, int Streams, int Rows>
 TAILRACE_INLINE void add_codes(float* sums, const float* x, const float* end, int64_t stride,
-                               const uint8_t* run, int64_t apart, const GroupScales* groups) {
+                               const uint8_t* run, int64_t apart, int64_t lead,
+                               const GroupScales* groups) {
   Tile<Rows> tiles[Streams];
   TAILRACE_UNROLL for (int s = 0; s < Streams; ++s) clear(tiles[s]);
   do {
     TAILRACE_UNROLL for (int s = 0; s < Streams; ++s) {
       TAILRACE_UNROLL for (int line = 0; line < kRunBytes<Codes>; line += kCacheLine) {
-        __builtin_prefetch(run + s * apart + line + kStreamLeadBytes, 0, kIntoFirstLevel);
+        __builtin_prefetch(run + s * apart + line + lead, 0, kIntoFirstLevel);
       }
     }
     TAILRACE_UNROLL for (int step = 0; step < kRunSteps; ++step) {
@@ -67,6 +68,7 @@ TAILRACE_INLINE void add_codes(float* sums, const float* x, const float* end, in
     leave_in_memory();  // The origins.
   } while ((x += kRunSteps) < end);
   TAILRACE_UNROLL for (int s = 0; s < Streams; ++s) {
+    __builtin_prefetch(run + s * apart + lead, 0, kIntoFirstLevel);  // The runs skip the scales.
     add_scaled(sums + s * Rows * kPanelWidth, tiles[s], groups[s]);
   }
 }
@@ -82,17 +84,22 @@ TAILRACE_OUTLINE void add_streams(float* sums, const UnpackingProduct& product,
       return add_streams<Codes, Rows - 1>(sums, product, layout, group, streams, apart);
     }
   }
-  // Fewer than four sums would wait on each other. A stream without a partner is its own.
+  // Fewer than four sums would wait on each other. A stream without a partner is paired with
+  // itself, and the second result is ignored.
   constexpr int kAtOnce = Rows * kTileVectors < 4 ? 2 : 1;
   GroupScales scales[kCodeStreams] = {};
-  clear_zeros<Codes>(scales, kCodeStreams);
   const int64_t stride = product.stride, size = layout.packing.group, depth = layout.depth;
+  // Streams take turns by the group, so each fetches the one for its next turn.
+  const int64_t lead = layout.group_bytes + kStreamLeadBytes;
   for (int64_t k = 0; k < depth; k += size, group += layout.group_bytes) {
-    read_scales<Codes>(scales, layout, group, streams, apart);
+    read_scales(scales, layout, group, streams, apart);
+    if (k == 0 || layout.packing.has_zeros)
+      read_origins<Codes>(scales, layout, group, streams, apart);
     const float *x = product.x + k, *end = product.x + std::min(k + size, depth);
     for (int64_t s = 0; s < streams; s += kAtOnce) {
       add_codes<Codes, kAtOnce, Rows>(sums + s * Rows * kPanelWidth, x, end, stride,
-                                      group + s * apart, s + 1 < streams ? apart : 0, scales + s);
+                                      group + s * apart, s + 1 < streams ? apart : 0, lead,
+                                      scales + s);
     }
   }
 }
@@ -125,11 +132,10 @@ TAILRACE_OUTLINE void unpack_groups(Slab& slab, const GroupLayout& layout,
                                     const uint8_t* __restrict group) {
   const int64_t size = layout.packing.group, ahead = kSlabSteps / size * layout.group_bytes;
   const int64_t groups = ceil_div(slab.steps, size);
-  if (!layout.packing.has_zeros) clear_zeros<Codes>(slab.groups, groups);
-  read_scales<Codes>(slab.groups, layout, group, groups, layout.group_bytes);
-  float* __restrict to = slab.values[0];
+  read_scales(slab.groups, layout, group, groups, layout.group_bytes);
+  read_origins<Codes>(slab.groups, layout, group, groups, layout.group_bytes);
+  float* to = slab.values[0];
   for (int64_t g = 0; g < groups; ++g, group += layout.group_bytes) {
-    const GroupScales scales = slab.groups[g];
     const uint8_t* end = group + layout.scales;
     __builtin_prefetch(end + ahead, 0, kIntoSecondLevel);
     for (const uint8_t* run = group; run < end; run += kRunBytes<Codes>) {
@@ -138,7 +144,7 @@ TAILRACE_OUTLINE void unpack_groups(Slab& slab, const GroupLayout& layout,
       }
       TAILRACE_UNROLL for (int step = 0; step < kRunSteps; ++step) {
         TAILRACE_UNROLL for (int v = 0; v < kTileVectors; ++v, to += kLanes) {
-          store(to, Codes::values(run, step, v, scales.origins));
+          store(to, Codes::values(run, step, v, slab.groups[g].origins));
         }
       }
     }
