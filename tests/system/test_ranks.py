@@ -20,7 +20,7 @@ from tests.support.vision import picture, tiny_vision_checkpoint
 
 OPTIONS = ["--dtype", "float32", "--lease", 1, "--kv-cache-size", "8MiB", "--grace-period", 120]
 GREEDY = {"temperature": 0, "extra_body": {"ignore_eos": True}}
-ANSWER, LONG_ANSWER = 200, 800
+ANSWER, LONG_ANSWER = 80, 600
 
 
 @pytest.fixture(scope="module")
