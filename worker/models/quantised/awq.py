@@ -78,7 +78,7 @@ class ByInputs(StoredMatrix):
 class _AwqMatrix(ByInputs):
     def read_codes(self, rows: range) -> Tensor:
         words = self.files.read(self.codes)[:, rows.start // 8 : ceil(rows.stop, 8)]
-        squares = _transpose_fields(words.unflatten(0, (-1, 8)))
+        squares = _transpose_fields(torch.unflatten(words, 0, (-1, 8)))
         turned = squares.new_empty(squares.shape[2], 8, len(squares))
         for output, field in enumerate(_FIELDS):
             turned[:, output] = squares[:, field].T
@@ -87,7 +87,7 @@ class _AwqMatrix(ByInputs):
     def read_zeros(self, grid: range) -> Tensor:
         assert self.zeros
         zeros = values_of_words(self.files.read(self.zeros), "int4")
-        return zeros.unflatten(1, (-1, 8))[..., _FIELDS].flatten(1).T[grid.start : grid.stop]
+        return zeros.view(len(zeros), -1, 8)[..., _FIELDS].flatten(1).T[grid.start : grid.stop]
 
 
 def _transpose_fields(words: Tensor) -> Tensor:
@@ -96,7 +96,7 @@ def _transpose_fields(words: Tensor) -> Tensor:
     Swapping halves, then quarters, then eighths is much quicker than unpacking each field.
     """
     for distance, mask in ((4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F)):
-        low, high = words.unflatten(1, (-1, 2, distance)).unbind(2)
+        low, high = torch.unflatten(words, 1, (-1, 2, distance)).unbind(2)
         change = (low >> 4 * distance).bitwise_xor_(high).bitwise_and_(mask)
         high ^= change
         low ^= change.bitwise_left_shift_(4 * distance)

@@ -39,7 +39,7 @@ def _regroup(packed: Packed, kept: Tensor) -> tuple[Packed, Tensor]:
     """
     old = packed.packing
     together = RUN if old.max_norm else old.group  # That promise holds only for the old runs.
-    counts = (kept // together).unique_consecutive(return_counts=True)[1]
+    counts = torch.unique_consecutive(kept // together, return_counts=True)[1]
     widths = -(-counts // RUN) * RUN
     count, first, start = (
         x.repeat_interleave(widths)
