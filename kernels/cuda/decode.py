@@ -2,7 +2,8 @@
 
 Codes are read as 32-bit words, and become floats by moving bits: a card converts integers at a
 fraction of that rate, and SM80 has no 8-bit floats. A weight is worked out in float32 and then
-rounded once, so a scale may lie far outside the range of float16.
+rounded once, so a scale may lie far outside the range of float16. E4M3's NaN, which no sound
+checkpoint holds, reads as 480: looking for it would slow every product.
 """
 
 from typing import Any

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import torch
 import triton
 import triton.language as tl
@@ -57,8 +55,10 @@ class PackedLinear:
             for tile in (SMALL, MEDIUM, LARGE):  # Or a later step of another size would wait.
                 self._run(rows[:0], tile)
             self._compiled = True
-        tile = SMALL if len(rows) <= 2 * SMALL.rows else MEDIUM if len(rows) <= 128 else LARGE
-        return self._run(rows, tile).unflatten(0, x.shape[:-1])
+        tokens = len(rows)
+        tile = SMALL if tokens <= 2 * SMALL.rows else MEDIUM if tokens <= LARGE.rows else LARGE
+        out = self._run(rows, tile)
+        return out.view(*x.shape[:-1], out.shape[1])
 
     def _run(self, x: Tensor, tile: Tile) -> Tensor:
         tokens, outputs = len(x), self._outputs
@@ -136,7 +136,8 @@ class PackedVocabulary:
 
 
 def _contiguous(weight: Packed) -> Packed:
-    return replace(weight, **{name: part.contiguous() for name, part in weight.parts.items()})
+    parts = {name: part.contiguous() for name, part in weight.parts.items()}
+    return Packed(weight.packing, weight.inputs, **parts)
 
 
 @triton.jit(do_not_specialize=["tokens"])
