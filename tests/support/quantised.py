@@ -202,16 +202,17 @@ def _ranges(weight, bits, group, symmetric):
 
 
 class Awq(_Linears):
-    def __init__(self, group=32):
-        self.group = group
+    def __init__(self, group=32, sym=False):
+        self.group, self.sym = group, sym
 
     def config(self, ignored, others):
-        fields = {"bits": 4, "group_size": self.group, "version": "gemm", "zero_point": True}
+        fields = {"bits": 4, "group_size": self.group, "version": "gemm"}
+        fields["zero_point"] = not self.sym
         return {"quant_method": "awq", "modules_to_not_convert": ignored, **fields}
 
     def pack_layer(self, weight):
         awq = _auto_round("auto_round.export.export_to_awq.utils")
-        layer, scales, zeros = _ranges(weight, 4, self.group, symmetric=False)
+        layer, scales, zeros = _ranges(weight, 4, self.group, self.sym)
         packed = awq.WQLinear_GEMM.from_linear(layer, 4, self.group, False, scales.T, zeros.T)
         unpacked = awq.dequantize_gemm(packed.qweight, packed.qzeros, scales.T, 4, self.group)
         return packed.state_dict(), unpacked.T

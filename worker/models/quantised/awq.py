@@ -24,9 +24,10 @@ _FIELDS = [0, 4, 1, 5, 2, 6, 3, 7]  # Where in its word each of eight outputs li
 
 
 class Awq(Struct):
+    """`zero_point` is not read: symmetric weights, for which it is false, have them stored too."""
+
     bits: int = 4
     group_size: int = 128
-    zero_point: bool = True
     version: str | None = None
     format: str | None = None  # Newer writers' name for the version.
     backend: str | None = None
@@ -39,8 +40,6 @@ class Awq(Struct):
                 raise unsupported(f"AWQ in the layout {layout!r}")
         if self.backend == "llm-awq":
             raise unsupported("AWQ in the layout of llm-awq")
-        if not self.zero_point:
-            raise unsupported("AWQ without zero points")
         Block.of_group(self.group_size)
 
     def matrices(self, files: TensorFiles) -> Iterator[StoredMatrix]:

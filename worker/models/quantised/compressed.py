@@ -26,7 +26,7 @@ from tailrace.worker.models.quantised.matrix import (
 )
 from tailrace.worker.models.tensor_files import TensorFiles
 
-_FORMATS = (
+FORMATS = (
     "pack-quantized",
     "int-quantized",
     "float-quantized",
@@ -99,7 +99,7 @@ class CompressedTensors(Struct):
         if self.transform_config and self.transform_config.get("config_groups", True):
             raise unsupported("rotations (transform_config)")
         for group in self.groups:
-            if (layout := group.format or self.format) not in _FORMATS:
+            if (layout := group.format or self.format) not in FORMATS:
                 raise unsupported(f"the compressed-tensors format {layout!r}")
         self._kinds()
 

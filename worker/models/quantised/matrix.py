@@ -178,7 +178,8 @@ class StoredMatrix:
             return None
         groups = self.files.read(self.groups).long()
         even = torch.arange(len(groups)) // self._wide
-        if torch.equal(groups, even) or bool((groups == -1).all()):  # Some writers leave it unset.
+        unset = groups.unique().tolist() in ([-1], [0])  # As older writers leave it.
+        if unset or torch.equal(groups, even):
             return None
         groups, order = groups.sort(stable=True)
         if not torch.equal(groups, even):

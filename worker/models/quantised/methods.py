@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.files import convert, read_json
 from tailrace.worker.models.quantised.awq import Awq
-from tailrace.worker.models.quantised.compressed import CompressedTensors
+from tailrace.worker.models.quantised.compressed import FORMATS, CompressedTensors
 from tailrace.worker.models.quantised.fp8 import Fp8
 from tailrace.worker.models.quantised.gptq import Gptq
 from tailrace.worker.models.quantised.matrix import StoredMatrix, stems, unsupported
@@ -55,6 +55,10 @@ def in_config(fields: dict[str, Any]) -> Scheme | None:
         return {"quant_method": "MLX"}
     if scheme := fields.get("quantization_config"):
         return convert(scheme, Scheme, _SOURCE, _REMEDY)
+    # Where compressed-tensors first kept it. Pruned models with plain weights have that key too.
+    older = fields.get("compression_config")
+    if isinstance(older, dict) and older.get("format") in FORMATS:
+        return {"quant_method": "compressed-tensors"} | older
     nested = fields.get("text_config")
     return in_config(nested) if isinstance(nested, dict) else None
 

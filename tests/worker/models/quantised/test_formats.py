@@ -9,7 +9,7 @@ from structlog.testing import capture_logs
 from tailrace.kernels.quantise import quantise
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.weights import Weights
-from tests.support.quantised import FORMATS, PLAIN, Gptq
+from tests.support.quantised import FORMATS, PLAIN, Awq, Gptq
 from tests.worker.models.running import (
     cpu_backend,
     edit_weights,
@@ -119,6 +119,25 @@ def test_every_mxfp4_byte_and_scale_unpacks_as_in_transformers(write):
     assert torch.equal(unpacked, convert_moe_packed_tensors(blocks, scales).mT)
 
 
+def test_symmetric_awq_has_zero_points_though_its_config_says_not(write):
+    assert_equals_twin(write(Awq(sym=True), "llama"))
+
+
+def test_old_gptq_may_have_blank_group_indices_and_undeclared_biases(write):
+    expected = logprobs(folder := write("gptq"))
+    with edit_weights(folder) as tensors:
+        for layer in [x.removesuffix(".g_idx") for x in tensors if x.endswith(".g_idx")]:
+            tensors[f"{layer}.g_idx"].zero_()
+            tensors[f"{layer}.bias"] = torch.zeros_like(tensors[f"{layer}.scales"][0])
+    assert torch.equal(logprobs(folder), expected)
+
+
+def test_old_compressed_tensors_call_their_scheme_compression_config(write):
+    expected = logprobs(folder := write("w8a8", "llama"))
+    edit_config(folder, lambda x: x.update(compression_config=x.pop("quantization_config")))
+    assert torch.equal(logprobs(folder), expected)
+
+
 def test_gptq_zero_point_of_zero_wraps_round(write):
     with edit_weights(folder := write("gptq-asymmetric", "llama")) as tensors:
         tensors[f"{DOWN}.qzeros"].fill_(-1)  # Every field is 15, which is 0 less one.
@@ -149,8 +168,12 @@ def test_leftover_description_beside_plain_weights_changes_nothing(write, tmp_pa
     before = Checkpoint.open(str(twin := tmp_path / "twin")).fingerprint
     (twin / "quantize_config.json").write_text('{"bits": 3}')
     assert Checkpoint.open(str(twin)).fingerprint == before
-    overrides = {"quantization_config": {"quant_method": "mxfp4"}}
-    assert torch.equal(logprobs(twin, overrides=overrides), logprobs(twin))
+    expected = logprobs(twin)
+    for overrides in (
+        {"quantization_config": {"quant_method": "mxfp4"}},
+        {"compression_config": {"sparsity_config": {"format": "dense"}}},
+    ):
+        assert torch.equal(logprobs(twin, overrides=overrides), expected)
 
 
 def test_dtype_is_that_of_the_plain_tensors(write):

@@ -48,7 +48,6 @@ def config_alone(plain, tmp_path):
         (AWQ | {"version": "gemv"}, "layout 'gemv'"),
         (AWQ | {"backend": "llm-awq"}, "llm-awq"),
         (AWQ | {"bits": 8}, "8-bit AWQ"),
-        (AWQ | {"zero_point": False}, "without zero points"),
         (AWQ | {"group_size": 0}, "1 by 0"),
         (GPTQ | {"bits": 3}, "3-bit GPTQ"),
         (GPTQ | {"bits": "four"}, "$.bits"),
