@@ -83,6 +83,9 @@ class TensorFiles:
         self.folder = folder
         self.stored = {key: entry for name in names for key, entry in _read_header(folder / name)}
 
+    def leave_out(self, prefix: str) -> None:
+        self.stored = {name: x for name, x in self.stored.items() if not name.startswith(prefix)}
+
     def digest(self) -> str:
         """Hashes both ends and the middle of every tensor, which any training changes."""
         digest = hashlib.sha256()

@@ -13,7 +13,7 @@ from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.files import RESTORE
 from tailrace.worker.models.linears import Reordered
 from tailrace.worker.models.quantised import methods
-from tailrace.worker.models.quantised.matrix import StoredMatrix
+from tailrace.worker.models.quantised.matrix import DRAFTING_HEAD, StoredMatrix
 from tailrace.worker.models.tensor_files import FLOATS, MISMATCH, Stored, TensorFiles
 
 _UNDESCRIBED = (
@@ -30,6 +30,8 @@ class Weights:
         self.files = files = TensorFiles(folder)
         self.side_scheme = None if scheme else methods.in_side_file(files)
         method = methods.parse(scheme or self.side_scheme)
+        if method:
+            files.leave_out(DRAFTING_HEAD)
         self.packed = {matrix.name: matrix for matrix in methods.matrices(files, method)}
         parts = {name for matrix in self.packed.values() for name in matrix.tensors}
         self._plain = {

@@ -20,6 +20,7 @@ from tailrace.worker.models.quantised.columns import permute
 from tailrace.worker.models.tensor_files import DTYPES, FLOATS, MISMATCH, Stored, TensorFiles
 
 POWERS = ("U8", "F8_E8M0")  # Either holds the exponent of a scale, plus 127.
+DRAFTING_HEAD = "mtp."  # Never run, so whatever scheme it has must not refuse the model.
 
 
 class Block(NamedTuple):

@@ -9,6 +9,7 @@ from msgspec import Struct
 from tailrace.worker.models.quantised.fp8 import fp8_matrices
 from tailrace.worker.models.quantised.matrix import (
     CHANNEL,
+    DRAFTING_HEAD,
     TENSOR,
     Block,
     StoredMatrix,
@@ -31,9 +32,10 @@ class ModelOpt(Struct):
 
     def check(self) -> None:
         mixed = self.quant_algo == "MIXED_PRECISION"
-        for part in self.quantized_layers.values() if mixed else [_Layer(self.quant_algo)]:
-            if part.quant_algo.upper() not in _ALGORITHMS:
-                raise unsupported(f"ModelOpt's {part.quant_algo!r}")
+        layers = self.quantized_layers if mixed else {"": _Layer(self.quant_algo)}
+        for name, layer in layers.items():
+            if layer.quant_algo.upper() not in _ALGORITHMS and not name.startswith(DRAFTING_HEAD):
+                raise unsupported(f"ModelOpt's {layer.quant_algo!r}")
 
     def matrices(self, files: TensorFiles) -> Iterator[StoredMatrix]:
         if any(stems(files, ".pre_quant_scale")):

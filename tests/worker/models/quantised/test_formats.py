@@ -138,6 +138,16 @@ def test_old_compressed_tensors_call_their_scheme_compression_config(write):
     assert torch.equal(logprobs(folder), expected)
 
 
+def test_drafting_head_may_have_a_scheme_that_is_not_read(write):
+    expected = logprobs(folder := write("modelopt-nvfp4", "llama"))
+    with edit_weights(folder) as tensors:
+        tensors["mtp.fc.weight"] = torch.zeros(1024, 1024).to(torch.float8_e4m3fn)
+        tensors["mtp.fc.weight_scale_inv"] = torch.ones(8, 8)
+    layers = {DOWN: {"quant_algo": "NVFP4"}, "mtp.fc": {"quant_algo": "FP8_BLOCK_SCALES"}}
+    scheme = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    assert torch.equal(logprobs(folder, overrides={"quantization_config": scheme}), expected)
+
+
 def test_gptq_zero_point_of_zero_wraps_round(write):
     with edit_weights(folder := write("gptq-asymmetric", "llama")) as tensors:
         tensors[f"{DOWN}.qzeros"].fill_(-1)  # Every field is 15, which is 0 less one.
