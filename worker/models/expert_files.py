@@ -16,6 +16,7 @@ from tailrace.worker.models.quantised.matrix import StoredMatrix, unsupported
 from tailrace.worker.models.weights import Weights
 
 _ACTIVATION_ORDER = "routed experts in activation order (desc_act, or actorder: group)"
+_PACKED_STACKS = ("_packed", "_weight_scale_2")  # Of compressed-tensors, and of ModelOpt.
 
 
 def is_expert(name: str) -> bool:
@@ -46,6 +47,8 @@ class StoredExperts:
         self._name = name
         self._packed: list[StoredMatrix | None] = []
         self.read: Callable[[int], Expert]
+        if any(f"{name}.gate_up_proj{end}" in self._weights.stored for end in _PACKED_STACKS):
+            raise unsupported("all of a layer's experts packed into one tensor")
         if shape.clamped:
             self.read = self._interleaved()
         elif f"{name}.gate_up_proj" in self._weights.stored:

@@ -123,3 +123,10 @@ def test_tensor_that_makes_no_sense_is_named(write, form, name, tensor, cause):
 def test_experts_that_cannot_share_a_bank_are_refused(write):
     assert "only some of the experts" in refusal(write("awq", plain=r"gate$|experts\.2"))
     assert "several kinds of code" in refusal(write("nvfp4", mixed={"down_proj": "fp8-channel"}))
+
+
+def test_four_bit_experts_in_one_stack_are_refused(write):
+    with edit_weights(folder := write("nvfp4")) as tensors:
+        stack = torch.zeros(4, 64, 32, dtype=torch.uint8)
+        tensors["model.layers.1.mlp.experts.gate_up_proj_packed"] = stack
+    assert "experts packed into one tensor" in refusal(folder)
