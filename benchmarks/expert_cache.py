@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 from safetensors.torch import load_file, save_file
 
-from tailrace.worker.models.expert_files import expert_parameters
+from tailrace.worker.models.expert_files import is_expert
 from tailrace.worker.models.tensor_files import SINGLE_FILE
 from tailrace.worker.models.weights import Weights
 from tests.support.checkpoints import tiny_checkpoint
@@ -98,7 +98,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name, RedisServer(Path(name)) as redis:
         folder = Path(name)
         weights = write_checkpoint(folder / "model")
-        size = 2 * expert_parameters(weights)
+        size = 2 * sum(count for name, count in weights.parameters.items() if is_expert(name))
         print(f"{sum(weights.parameters.values()) / 1e6:.0f}M parameters")
         print(f"all experts ({size / MIB:.0f} MiB)")
         with Deployment(folder, redis.url, "all") as deployment:

@@ -13,7 +13,6 @@ from tailrace.kernels.packed import Matrix, Packed, Packing, common_packing
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.matrices import Matrices
 from tailrace.worker.models.quantised.matrix import StoredMatrix, unsupported
-from tailrace.worker.models.weights import Weights
 
 _ACTIVATION_ORDER = "routed experts in activation order (desc_act, or actorder: group)"
 _PACKED_STACKS = ("_packed", "_weight_scale_2")  # Of compressed-tensors, and of ModelOpt.
@@ -22,10 +21,6 @@ _PACKED_STACKS = ("_packed", "_weight_scale_2")  # Of compressed-tensors, and of
 def is_expert(name: str) -> bool:
     """Whether a tensor belongs to routed experts."""
     return ".experts." in name
-
-
-def expert_parameters(weights: Weights) -> int:
-    return sum(count for name, count in weights.parameters.items() if is_expert(name))
 
 
 def bank_packing(layer: str, matrices: Iterable[StoredMatrix]) -> Packing:

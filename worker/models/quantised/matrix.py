@@ -179,7 +179,7 @@ class StoredMatrix:
             return None
         groups = self.files.read(self.groups).long()
         even = torch.arange(len(groups)) // self._wide
-        unset = groups.unique().tolist() in ([-1], [0])  # As older writers leave it.
+        unset = torch.unique(groups).tolist() in ([-1], [0])  # As older writers leave it.
         if unset or torch.equal(groups, even):
             return None
         groups, order = groups.sort(stable=True)
