@@ -69,7 +69,7 @@ def test_slots_bound_the_batch_and_the_free_capacity():
     for token in range(3):
         world.add([token], 20)
     assert len(world.step()) == 2
-    assert world.scheduler.free_capacity(Priority.NORMAL)[0] == -1
+    assert world.scheduler.free_capacity(Priority.NORMAL)[0] == 0
     world.finish()
     assert not world.scheduler.preemptions
 
