@@ -118,9 +118,11 @@ class DecodeGraphs:
             warm_up = forward(inputs, caches)
         if self._logits is None:
             self._logits = warm_up
-        # In the default mode, a query from NCCL's watchdog thread would spoil the capture.
         with (
             self._together(),
+            # A spoilt capture raises before torch has gone back from the stream that it records on.
+            torch.cuda.stream(torch.cuda.current_stream()),
+            # In the default mode, a query from NCCL's watchdog thread would spoil the capture.
             torch.cuda.graph(graph.recording, pool=self._pool, capture_error_mode="thread_local"),
         ):
             # Copied out, or each graph would keep logits of its own for good.

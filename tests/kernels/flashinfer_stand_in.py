@@ -47,6 +47,7 @@ class Device:
     def __init__(self):
         self.capability = (9, 0)
         self.capturing = None
+        self.stream = "default"
         self.replays = 0
         self.stalls = 0  # Waits for all of the queue.
         self.delta_kernels = []  # Those of FlashInfer's that ran.
@@ -58,6 +59,14 @@ class Device:
                 kernel()
             else:
                 self.capturing.append(kernel)
+
+    @contextlib.contextmanager
+    def on_stream(self, stream):
+        before, self.stream = self.stream, stream
+        try:
+            yield
+        finally:
+            self.stream = before
 
     def synchronize(self, device=None):
         assert self.capturing is None
@@ -300,11 +309,13 @@ def install(monkeypatch):
         real_capture.bind(graph, **options)
         device.synchronize()
         device.capturing = graph.kernels = []
+        before, device.stream = device.stream, "capture"
         try:
             with Recorder(graph.kernels):
                 yield
         finally:
             device.capturing = None
+        device.stream = before  # As in torch, only if the capture ended well.
 
     library = types.ModuleType("flashinfer")
     library.append_paged_kv_cache = append_paged_kv_cache
@@ -342,6 +353,8 @@ def install(monkeypatch):
     triton_interpreter.install(monkeypatch, device.launch)
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
     monkeypatch.setattr(torch.cuda, "synchronize", device.synchronize)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: device.stream)
+    monkeypatch.setattr(torch.cuda, "stream", device.on_stream)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     monkeypatch.setattr(torch.cuda, "graph", capture)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)

@@ -209,6 +209,11 @@ def test_capture_that_fails_on_one_rank_leaves_all_of_them_eager_and_in_step(sta
     assert stand_in.replays == 0
 
 
+def test_failed_capture_leaves_the_worker_on_its_own_stream(stand_in):
+    start_rank(stand_in, iter([]), fail=lambda inputs: stand_in.capturing is not None)
+    assert stand_in.stream == "default"
+
+
 def test_ranks_that_all_capture_replay(stand_in):
     assert start_rank(stand_in, iter([]))[1] == [4, 2, 1]
     assert stand_in.replays == 1
