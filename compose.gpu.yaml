@@ -13,8 +13,6 @@ services:
       # Under `auto`, a container that lost its GPU would serve from the CPU unnoticed.
       TAILRACE_DEVICE: cuda
       TAILRACE_TENSOR_PARALLEL_SIZE: ${TAILRACE_TENSOR_PARALLEL_SIZE:-}
-      # Chosen here, since a variable cannot fill a list of `device_ids`.
-      CUDA_VISIBLE_DEVICES: ${GPUS:-0}
       CUDA_DEVICE_ORDER: PCI_BUS_ID # As nvidia-smi numbers them.
       NCCL_P2P_DISABLE: ${NCCL_P2P_DISABLE:-0}
       NCCL_DEBUG: ${NCCL_DEBUG:-WARN}
@@ -30,5 +28,6 @@ services:
         reservations:
           devices:
             - driver: nvidia
-              count: all
+              # Docker joins these with commas, so one entry may name several cards.
+              device_ids: ["${GPUS:-0}"]
               capabilities: [gpu]

@@ -82,7 +82,7 @@ def test_variables_reach_only_the_service_that_needs_them(services):
     worker = found["worker"]
     assert found["gateway"]["environment"]["TAILRACE_EXPECT_MODEL"] == "a/b"
     assert [name for name, service in found.items() if "sesame" in str(service)] == ["worker"]
-    assert worker["environment"]["CUDA_VISIBLE_DEVICES"] == "2"
+    assert worker["deploy"]["resources"]["reservations"]["devices"][0]["device_ids"] == ["2"]
     assert worker["build"]["dockerfile"] == "deploy/cuda.Dockerfile"
     assert worker["build"]["args"]["FLASHINFER_COMMIT"] == "abc123"
 
@@ -94,8 +94,8 @@ def test_the_recipe_for_two_cards_needs_only_its_env_file(services, tmp_path):
     worker, variables = found["worker"], found["worker"]["environment"]
     assert variables["TAILRACE_MODEL"] == found["gateway"]["environment"]["TAILRACE_EXPECT_MODEL"]
     assert variables["TAILRACE_TENSOR_PARALLEL_SIZE"] == "2"
-    assert variables["CUDA_VISIBLE_DEVICES"] == "0,1"
-    assert worker["deploy"]["resources"]["reservations"]["devices"][0]["count"] == -1
+    assert "CUDA_VISIBLE_DEVICES" not in variables  # The container numbers its cards anew.
+    assert worker["deploy"]["resources"]["reservations"]["devices"][0]["device_ids"] == ["0,1"]
     assert (int(worker["shm_size"]), worker["ulimits"]["memlock"]) == (2**31, -1)
     assert worker["healthcheck"]["start_period"] == "3h0m0s"
     image = (ROOT / worker["build"]["dockerfile"]).read_text()
