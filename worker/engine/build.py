@@ -77,6 +77,8 @@ def build_engine(
     remedy = "raise --kv-cache-size"
     if backend.device.type == "cuda":
         log.info("warming up; the first start compiles kernels, which takes minutes")
+        if max_model_len and kv_cache_size is None:  # It was asked for, so the step gives way.
+            size = max(size, sizing.bytes_of(sizing.least(length)))
         left, budget = gpu_pool(partial(measure, backend, trial, vision), budget, size)
         model.room()  # Hands back what the warm-up held.
         if kv_cache_size is None:

@@ -123,6 +123,12 @@ class TestOnAccounts:
         assert all(finish(engine, *crowd()))
         assert engine.scheduler.budget.tokens == 50
 
+    def test_step_is_halved_to_make_room_for_the_context_that_was_asked_for(self, folder):
+        roomy = Card(folder("llama"), 2000 * KIB)
+        sizing = Sizing(roomy.build().model.footprint, roomy.backend.page_size)
+        free = sizing.bytes_of(sizing.least(2048)) + PEAK + MARGIN
+        assert Card(folder("llama"), free).build(max_model_len=2048).scheduler.budget.tokens == 50
+
     @pytest.mark.parametrize(
         ("free", "message"), [(GRAPHS, "even a step of one token"), (110 * KIB, "add GPU memory")]
     )
