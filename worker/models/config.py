@@ -137,6 +137,11 @@ class Config(Struct, frozen=True, kw_only=True):
             if (window := self.layer_window(index)) is not None and window < 1:
                 raise invalid(f"sliding_window ({window}) must be positive")
 
+    @property
+    def routed_experts(self) -> int:
+        """In each layer that has any."""
+        return 0
+
 
 def with_overrides(fields: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """Nested objects are merged key by key, and either side may spell RoPE either way."""

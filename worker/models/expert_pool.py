@@ -16,7 +16,6 @@ from tailrace.kernels.ranks import Ranks
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.expert_cache import ExpertCache
 from tailrace.worker.models.expert_files import StoredExperts
-from tailrace.worker.models.shares import expert_share
 
 log = structlog.get_logger()
 
@@ -54,7 +53,7 @@ class ExpertPool:
     def add(self, experts: StoredExperts) -> RunExperts:
         """The result may be called after `load`. It numbers this rank's experts from 0."""
         layer = len(self._layers)
-        self._layers.append(_Held(experts, expert_share(self._ranks, experts.count)))
+        self._layers.append(_Held(experts, self._ranks.share(experts.count)))
         return lambda x, picks: self._runs[layer](x, picks)
 
     def load(self, cache_size: int | None) -> None:

@@ -11,7 +11,6 @@ from tailrace.kernels.experts import ExpertShape, Router
 from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.config import invalid
 from tailrace.worker.models.projection import Projection
-from tailrace.worker.models.shares import expert_share
 
 
 class Mixture:
@@ -26,7 +25,7 @@ class Mixture:
         self._backend = builder.backend
         self._router = router
         if builder.ranks.size > 1:
-            self._router = replace(router, held=expert_share(builder.ranks, router.experts))
+            self._router = replace(router, held=builder.ranks.share(router.experts))
         self._experts = builder.experts(f"{name}.experts", shape, router.experts)
 
     def __call__(self, x: Tensor, logits: Tensor) -> Tensor:

@@ -42,6 +42,10 @@ class GptOssConfig(Config, frozen=True, kw_only=True):
     def default_layer_type(self, index: int) -> str:
         return FULL if index % 2 else SLIDING
 
+    @property
+    def routed_experts(self) -> int:
+        return self.num_local_experts
+
 
 def build(config: GptOssConfig, builder: Builder) -> Decoder:
     hidden, bias = config.hidden_size, config.attention_bias

@@ -24,6 +24,10 @@ class Qwen3MoeConfig(Config, frozen=True, kw_only=True):
     def layer_window(self, index: int) -> int | None:
         return self.sliding_window if self.use_sliding_window else None
 
+    @property
+    def routed_experts(self) -> int:
+        return self.num_local_experts or self.num_experts
+
 
 def build(config: Qwen3MoeConfig, builder: Builder) -> Decoder:
     def feed_forward(name: str, index: int) -> FeedForward:
@@ -32,7 +36,7 @@ def build(config: Qwen3MoeConfig, builder: Builder) -> Decoder:
         return mixture(
             builder,
             name,
-            experts=config.num_local_experts or config.num_experts,
+            experts=config.routed_experts,
             top_k=config.num_experts_per_tok,
             inner=config.moe_intermediate_size,
             normalise=config.norm_topk_prob,

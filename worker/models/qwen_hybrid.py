@@ -28,6 +28,10 @@ class HybridConfig(DeltaNetConfig, frozen=True, kw_only=True):
     def has_experts(self, index: int) -> bool:
         return self.num_experts > 0
 
+    @property
+    def routed_experts(self) -> int:
+        return self.num_experts
+
 
 def decoder(
     config: HybridConfig,

@@ -40,18 +40,9 @@ def inner_share(ranks: Ranks, inner: int) -> range:
         groups, rest = divmod(inner, group * ranks.size)
         return not rest or groups >= _FAIR_GROUPS
 
-    unit = max(filter(is_fair, GROUPS), default=1)
-    return _some(ranks, inner, "columns in an MLP", unit)
-
-
-def expert_share(ranks: Ranks, experts: int) -> range:
-    return _some(ranks, experts, "experts in a layer")
-
-
-def _some(ranks: Ranks, count: int, what: str, unit: int = 1) -> range:
-    if count < ranks.size:
+    if inner < ranks.size:
         raise SetupError(
             f"--tensor-parallel-size {ranks.size} does not divide this model, which has only "
-            f"{count} {what}; use at most {count}"
+            f"{inner} columns in an MLP; use at most {inner}"
         )
-    return ranks.share(count, unit)
+    return ranks.share(inner, max(filter(is_fair, GROUPS), default=1))

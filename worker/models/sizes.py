@@ -36,4 +36,6 @@ def _obstacle(config: Config, size: int) -> str | None:
     kv_heads = config.attention(0).kv_heads
     if kv_heads % size and size % kv_heads:
         return f"num_key_value_heads is {kv_heads}, which can be neither split nor repeated evenly"
+    if 0 < config.routed_experts < size:
+        return f"a layer has only {config.routed_experts} experts"
     return None

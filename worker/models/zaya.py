@@ -73,6 +73,10 @@ class ZayaConfig(Config, frozen=True, kw_only=True):
         if self.lm_head_bias:
             raise NotNative("lm_head_bias is not supported; use a model without it")
 
+    @property
+    def routed_experts(self) -> int:
+        return self.num_experts
+
 
 class _Scale:
     """`(x + bias) * scale`, in float32."""

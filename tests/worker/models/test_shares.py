@@ -9,7 +9,7 @@ from tailrace.kernels.ranks import ALONE, Ranks
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.families import FAMILIES
-from tailrace.worker.models.shares import expert_share, inner_share
+from tailrace.worker.models.shares import inner_share
 from tailrace.worker.models.sizes import check_size
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.quantised import quantised_checkpoint
@@ -189,6 +189,10 @@ def test_quantize_rounds_to_the_same_weights_on_two_ranks(two, folder, family, q
             "num_key_value_heads is 3.*use 1, 3, 6 or 12$",
         ),
         ("llama", {"num_attention_heads": 1, "num_key_value_heads": 1}, 2, "use 1$"),
+        ("qwen3_moe", {"num_local_experts": 3}, 4, "only 3 experts; use 1 or 2$"),
+        ("gpt_oss", {"num_local_experts": 3}, 4, "only 3 experts; use 1 or 2$"),
+        ("qwen3_next", {"num_experts": 1}, 2, "only 1 experts; use 1$"),
+        ("zaya", {"num_experts": 1}, 2, "only 1 experts; use 1$"),
         ("qwen3_next", {}, 4, "linear_num_key_heads is 2; use 1 or 2$"),
     ],
 )
@@ -198,11 +202,6 @@ def test_a_size_that_does_not_divide_is_refused_with_those_that_do(
     config = Checkpoint.open(str(folder(family)), overrides=changes).config
     with pytest.raises(SetupError, match=message):
         check_size(config, size)
-
-
-def test_fewer_experts_than_ranks_are_refused():
-    with pytest.raises(SetupError, match="only 3 experts in a layer; use at most 3"):
-        expert_share(Ranks(0, 4), 3)
 
 
 @pytest.mark.parametrize(
