@@ -13,6 +13,7 @@ import structlog
 
 from tailrace.protocol.scripts import TICK
 from tailrace.worker.loop import Worker
+from tailrace.worker.ranks.group import Group
 from tailrace.worker.settings import WorkerSettings
 
 _ANNOUNCE_EVERY = 2.0
@@ -23,7 +24,10 @@ log = structlog.get_logger()
 
 
 class Heartbeat:
-    def __init__(self, worker: Worker, settings: WorkerSettings) -> None:
+    def __init__(
+        self, worker: Worker, settings: WorkerSettings, group: Group | None = None
+    ) -> None:
+        self._group = group or Group()
         self._worker = worker
         self._settings = settings
         self._announced = -math.inf
@@ -63,13 +67,13 @@ class Heartbeat:
         worker, queue = self._worker, self._worker.queue
         overrun = worker.watchdog.overrun
         if overrun and not self._hung:
-            log.error("the engine hangs; giving up its jobs")
+            log.error("the engine hangs; giving up its jobs", rank=self._group.laggard())
         self._hung = bool(overrun)
         if time.monotonic() > worker.deadline:
             queue.give_up()
         if overrun > _EXIT_WHEN_HUNG_FOR or (overrun and time.monotonic() > worker.deadline):
             log.error("the engine still hangs; exiting")
-            os._exit(1)
+            self._group.end_hung()
 
         slots = worker.engine.scheduler.budget.sequences if worker.open_to_jobs else 0
         queue.heartbeat(slots, self._report(), alive=not self._hung)

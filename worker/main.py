@@ -61,7 +61,7 @@ def _serve(settings: WorkerSettings, group: Group) -> None:
     _drain_on_signals(worker, settings.grace_period)
     sys.setswitchinterval(0.0005)  # Rendering a long chat must not keep the engine from the GIL.
     gc.freeze()  # Or each full collection would walk torch's objects, and stall every stream.
-    with Heartbeat(worker, settings) as heartbeat, Intake(worker, model):
+    with Heartbeat(worker, settings, group) as heartbeat, Intake(worker, model):
         group.leave = heartbeat.stop
         log.info("worker ready", worker=queue.id, model=settings.names[0])
         worker.run()

@@ -1,6 +1,9 @@
 """A group of ranks in which some prompts make a step raise, between two of its collectives."""
 
+import signal
 import sys
+import threading
+import time
 
 import torch
 
@@ -16,12 +19,15 @@ TOO_LARGE = {0: 100, 1: 101}  # That rank has no memory for such a step, if it i
 LONG = {0: 48, 1: 8}  # Steps that have shrunk for rank 0 are still too long for rank 1.
 BAD_FOR = {(0,): 110, (1,): 111, (0, 1): 112}  # Those ranks raise.
 BROKEN_LINK = 120  # Rank 1's collective itself fails.
+STALL, GO_ON = 130, signal.SIGUSR2  # Rank 1 hangs until it gets this signal.
 UNLOADABLE = "unloadable"  # Rank 1 cannot load a model whose folder has this name.
 
 
 def install(rank):
     executor, noted_sum, plain_sum = NativeModel.executor, NotingRanks.sum, Ranks.sum
     tokens = []
+    released = threading.Event()
+    signal.signal(GO_ON, lambda *_: released.set())
 
     def has(token):
         return any(tokens[start : start + 3] == [token] * 3 for start in range(len(tokens)))
@@ -41,6 +47,8 @@ def install(rank):
                 raise torch.OutOfMemoryError("no room")
             if any(has(token) for where, token in BAD_FOR.items() if rank in where):
                 raise ValueError("a bad step")
+            while rank == 1 and has(STALL) and not released.is_set():
+                time.sleep(0.02)
         noted_sum(ranks, x)
 
     def failing_link(ranks, x):

@@ -77,7 +77,9 @@ def uninterrupted(fleet):
 
 @pytest.fixture(scope="module")
 def pair(fleet):
-    return start_group(fleet, "two", "--speculate", "ngram", main=faulty_ranks.lead).wait_ready()
+    return start_group(
+        fleet, "two", "--draft-model", fleet.model, main=faulty_ranks.lead
+    ).wait_ready()
 
 
 def test_two_ranks_with_drafts_give_the_tokens_of_one(fleet, pair, uninterrupted):
@@ -118,6 +120,15 @@ def test_rank_that_runs_out_of_memory_shrinks_the_step(fleet, rank, pair):
     before = report(fleet, "two")["out_of_memory"]
     assert tokens(stream(fleet, "two", prompt, 20)) == tokens(stream(fleet, "one", prompt, 20))
     wait_until(lambda: report(fleet, "two")["out_of_memory"] > before, timeout=10)
+
+
+def test_rank_that_hangs_is_named_and_may_still_finish(fleet, pair):
+    prompt = [faulty_ranks.STALL] * 3
+    chunks = stream(fleet, "two", prompt, 20)
+    (line,) = pair.wait_until(lambda: pair.logged("the engine hangs; giving up its jobs"))
+    pair.ranks[1].send_signal(faulty_ranks.GO_ON)
+    assert line["rank"] == 1
+    assert tokens(chunks) == tokens(stream(fleet, "one", prompt, 20))
 
 
 def test_signal_to_the_process_group_drains_it(fleet, pair, uninterrupted):

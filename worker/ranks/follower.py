@@ -20,6 +20,7 @@ from tailrace.worker.models.sizes import rank_shapes
 from tailrace.worker.ranks import orders
 from tailrace.worker.ranks.lockstep import Lockstep, NotingRanks, OutOfStep
 from tailrace.worker.ranks.placement import join
+from tailrace.worker.ranks.progress import Progress
 
 
 @torch.no_grad()
@@ -38,7 +39,7 @@ def follow(rank: int, leader: Connection, folder: Path) -> NoReturn:
 
     load = receive()
     assert isinstance(load, orders.Load)
-    ranks = NotingRanks(rank, opening.size)
+    ranks = NotingRanks(rank, opening.size, progress=Progress(folder, rank, opening.size))
     join(ranks, backend.device, folder)
     model = load_model(
         checkpoint, backend, load.max_positions, load.expert_cache, load.quantize, ranks

@@ -20,6 +20,7 @@ import structlog
 
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.ranks import orders
+from tailrace.worker.ranks.progress import Progress
 from tailrace.worker.ranks.vigil import FAILURE, LOOK_EVERY, Stillness, last_words
 
 # -P keeps the working folder's modules from hiding installed ones.
@@ -63,6 +64,7 @@ class Group:
     """
 
     folder: Path
+    progress: Progress
 
     def __init__(self) -> None:
         self.leave: Callable[[], None] | None = None  # Gives up the worker's jobs, once it serves.
@@ -88,6 +90,7 @@ class Group:
         """One follower for each, from rank 1 on. `answers` tells when they are ready to load."""
         try:
             self.folder = Path(tempfile.mkdtemp(prefix="tailrace-ranks-"))
+            self.progress = Progress(self.folder, 0, len(openings) + 1)
             for rank in range(1, len(openings) + 1):
                 self._followers.append(_Follower(rank, self.folder))
         except OSError as error:
@@ -116,6 +119,16 @@ class Group:
         time.sleep(_TIME_TO_FIND_A_CULPRIT)
         self._fail(0, cause)
 
+    def laggard(self) -> int | None:
+        """The rank that a hung step waits for, if there are several and that shows."""
+        return self.progress.laggard() if self._followers else None
+
+    def end_hung(self) -> NoReturn:
+        """Were this process just to exit, the followers would blame it."""
+        if self._followers:
+            self._fail(self.laggard(), "a step hangs")
+        os._exit(1)
+
     def _send(self, follower: _Follower, data: bytes) -> None:
         try:
             follower.connection.send_bytes(data)
@@ -129,7 +142,7 @@ class Group:
                 if (cause := follower.fault()) is not None:
                     self._fail(follower.rank, cause)
 
-    def _fail(self, rank: int, cause: str) -> NoReturn:
+    def _fail(self, rank: int | None, cause: str) -> NoReturn:
         self._ending.acquire()
         try:
             if self.leave is None:

@@ -21,6 +21,7 @@ from tailrace.kernels.state import NOWHERE, Span
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.memory import is_out_of_memory
 from tailrace.worker.models.model import Capacity, Model
+from tailrace.worker.ranks.progress import Progress
 
 # It has more tokens than rows, which shows what each collective's first axis counts.
 _REHEARSAL = Step([0, 0], [Span(0, 2, [0], [0], NOWHERE, 0)], [1])
@@ -40,6 +41,7 @@ class _Collective(NamedTuple):
 
 @dataclass(frozen=True)
 class NotingRanks(Ranks):
+    progress: Progress = field(kw_only=True, compare=False)
     made: list[_Collective] = field(default_factory=list, compare=False)
 
     def sum(self, x: Tensor) -> None:
@@ -49,6 +51,7 @@ class NotingRanks(Ranks):
         self._make(Ranks.gather, x, *others)
 
     def _make(self, call: Callable[..., None], x: Tensor, *others: Tensor) -> None:
+        self.progress.mark()
         try:
             call(self, x, *others)
         except Exception as error:  # Nobody knows how much of it the others have seen.
@@ -86,6 +89,7 @@ class Lockstep:
 
     def __call__(self, step: Step) -> Tensor:
         self._ranks.made.clear()
+        self._ranks.progress.next_stage()
         try:
             if step.embeddings is not None:
                 step = replace(step, embeddings=step.embeddings.to(self._device))
@@ -101,6 +105,8 @@ class Lockstep:
             except Exception as second:
                 raise OutOfStep(f"a step failed ({error}), and so did its end ({second})") from None
             raise
+        finally:
+            self._ranks.progress.next_stage()
 
     def finish(self) -> None:
         """Returns once the device has made every collective, and so has met every other rank's."""

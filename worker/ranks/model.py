@@ -28,17 +28,19 @@ def start_ranks(
     group: Group, settings: WorkerSettings, checkpoint: Checkpoint, backend: Backend
 ) -> Loader:
     """Returns at once, with what loads the model on every rank."""
-    ranks = NotingRanks(0, settings.tensor_parallel_size)
+    size = settings.tensor_parallel_size
+    # A draft model's shapes, which only rank 0 knows, may have ruled out the faster kernels.
+    kernels = "reference" if backend.name == "reference" else settings.kernels
     group.start(
         [
             orders.Open(
-                size=ranks.size,
+                size=size,
                 folder=str(checkpoint.folder),
                 overrides=settings.hf_overrides,
                 fingerprint=checkpoint.fingerprint,
                 device=device,
                 dtype=str(backend.dtype).removeprefix("torch."),
-                kernels=settings.kernels,
+                kernels=kernels,
                 backend=backend.name,
                 threads=rank_threads(settings),
                 kv_cache_dtype=settings.kv_cache_dtype,
@@ -46,6 +48,7 @@ def start_ranks(
             for device in rank_devices(settings)[1:]
         ]
     )
+    ranks = NotingRanks(0, size, progress=group.progress)
 
     def load(
         checkpoint: Checkpoint,
