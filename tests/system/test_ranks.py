@@ -123,6 +123,7 @@ def test_rank_that_runs_out_of_memory_shrinks_the_step(fleet, rank, pair):
 
 
 def test_rank_that_hangs_is_named_and_may_still_finish(fleet, pair):
+    tokens(stream(fleet, "two", length=8))  # Until it knows the pace, the watchdog allows minutes.
     prompt = [faulty_ranks.STALL] * 3
     chunks = stream(fleet, "two", prompt, 20)
     (line,) = pair.wait_until(lambda: pair.logged("the engine hangs; giving up its jobs"))
