@@ -1,0 +1,106 @@
+"""What the fleet is doing at one moment: `GET /v1/fleet` and `tailrace status --json`.
+
+Times are Unix seconds on Redis's clock, and durations are seconds. `None` is a fact that an older
+process does not report. A new field leaves `FORMAT` as it is; a change of meaning raises it.
+"""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct
+
+FORMAT = 1
+
+
+class Worker(Struct, frozen=True, kw_only=True):
+    id: str
+    model: str
+    host: str
+    pid: int
+    state: Literal["idle", "busy", "draining"]
+    jobs: int
+    sequences: int  # A job has one for each choice.
+    max_sequences: int
+    kv_pages: int
+    kv_pages_used: int  # By running sequences. Cached prefixes give way, so they do not count.
+    ranks: int
+    device: str | None
+    kernels: str | None
+    version: str | None
+    uptime: float | None
+    hears_drain: bool
+
+
+class Gateway(Struct, frozen=True, kw_only=True):
+    id: str
+    host: str | None
+    port: int | None
+    version: str | None
+    uptime: float | None
+
+
+class Waiting(Struct, frozen=True, kw_only=True):
+    """Jobs that no worker is running, by class. Each is counted once."""
+
+    high: int = 0
+    normal: int = 0
+    batch: int = 0
+    unprepared: int = 0  # No worker has read these yet, so their class is not known.
+
+    @property
+    def total(self) -> int:
+        return self.high + self.normal + self.batch + self.unprepared
+
+
+class Queue(Struct, frozen=True, kw_only=True):
+    model: str
+    workers: int  # That take new jobs: a draining one does not count.
+    waiting: Waiting
+    running: int
+    oldest_wait: float | None  # Since the oldest waiting job arrived, if one waits.
+    backlog: int  # Batch lines that are not jobs yet.
+    bytes: int  # Of unfinished jobs.
+
+
+class Memory(Struct, frozen=True, kw_only=True):
+    used: int  # Bytes, as Redis counts them towards `limit`.
+    limit: int | None
+
+
+class Batch(Struct, frozen=True, kw_only=True):
+    id: str  # For an inbox batch, the name that its producer chose.
+    source: Literal["inbox", "file"]
+    status: str  # As in the Batch API.
+    model: str | None  # An inbox batch may mix models.
+    total: int  # An inbox batch grows as its lines arrive.
+    done: int  # Lines with a result, whether they failed or not.
+    failed: int | None  # Not counted for an inbox batch.
+    created: float
+
+
+class DeadLetter(Struct, frozen=True, kw_only=True):
+    id: str  # The request's.
+    model: str
+    time: float
+    cause: str
+
+
+class Problem(Struct, frozen=True, kw_only=True):
+    code: Literal["no_worker", "no_gateway", "slow_queue", "redis_memory", "dead_letters"]
+    message: str  # The cause, then the remedy.
+
+
+class Snapshot(Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    cell: str
+    time: float
+    problems: tuple[Problem, ...]
+    workers: tuple[Worker, ...]
+    gateways: tuple[Gateway, ...]
+    queues: tuple[Queue, ...]
+    memory: Memory | None  # Redis's, unless its user may not run INFO.
+    inbox: int  # Entries that producers have sent and no gateway has read.
+    batches: tuple[Batch, ...]  # Unfinished ones first, then the newest. Not all, if many.
+    dead_letter_count: int
+    dead_letters: tuple[DeadLetter, ...]  # The newest few.
