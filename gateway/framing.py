@@ -11,6 +11,7 @@ from tailrace.gateway.bodies import invalid
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.events import Failed, Terminal
 from tailrace.protocol.records import Record
+from tailrace.protocol.shifts import Shifts
 
 LAST_EVENT_ID = "Last-Event-ID"
 
@@ -44,11 +45,14 @@ class Framer:
         with_ids: bool = False,
         after: Position | None = None,
         skip: int = 0,
+        shifts: Shifts | None = None,
     ) -> None:
         self.stream = stream
         self._tag = job_id[:_TAG_LENGTH].encode() if with_ids else b""
         self._after = after
         self._skip = skip
+        self._shifts = shifts
+        self._worker = b""  # The last that the client was told of.
         self._index = -1
         self._checksum = 0
 
@@ -66,6 +70,9 @@ class Framer:
                 output += frames[first:]
             else:
                 output += [self._label(frames[at], at) for at in range(first, len(frames))]
+        if self._shifts and output and self._shifts.worker != self._worker:
+            self._worker = self._shifts.worker
+            output.insert(0, b": worker %b\n" % self._worker)  # No blank line; see `ping`.
         return b"".join(output)
 
     def ping(self) -> bytes:

@@ -91,7 +91,9 @@ class Relay:
         api, reading = ticket.api, self._read(request, ticket, feed)
         assert api.stream is not None
         stream = api.stream(ticket.stamp, ticket.view)
-        framer = Framer(stream, feed.job_id, with_ids=with_ids, after=after, skip=skip)
+        framer = Framer(
+            stream, feed.job_id, with_ids=with_ids, after=after, skip=skip, shifts=feed.shifts
+        )
 
         # No header goes out before a worker has accepted the job and the client's place in its log
         # is found, so that a refusal has its own status.

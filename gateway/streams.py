@@ -11,7 +11,15 @@ from tailrace.gateway.framing import LAST_EVENT_ID, read_position
 from tailrace.gateway.relay import Relay
 from tailrace.gateway.submission import idempotent_id
 from tailrace.gateway.tickets import decode_ticket
-from tailrace.gateway.wire import API_PATH, IDEMPOTENCY_KEY, TENANT, adopt_id, json_response
+from tailrace.gateway.wire import (
+    API_PATH,
+    IDEMPOTENCY_KEY,
+    SHOW_WORKERS,
+    TENANT,
+    adopt_id,
+    is_set,
+    json_response,
+)
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.submitter import NO_SUCH_STREAM, Submitter
 
@@ -31,6 +39,8 @@ class Streams:
             event_id = request.headers.get(LAST_EVENT_ID)
             after = read_position(event_id, job_id) if event_id else None
             if ticket.stream or after or "text/event-stream" in request.headers.get("Accept", ""):
+                if is_set(request, SHOW_WORKERS):
+                    self._submitter.track_workers(feed)
                 return await self._relay.stream(request, ticket, feed, with_ids=True, after=after)
             return await self._relay.whole(request, ticket, feed)
 

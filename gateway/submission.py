@@ -22,8 +22,10 @@ from tailrace.gateway.wire import (
     IDEMPOTENCY_KEY,
     OUTCOME,
     REQUEST_ID,
+    SHOW_WORKERS,
     TENANT,
     adopt_id,
+    is_set,
     json_response,
     read_body,
 )
@@ -54,7 +56,8 @@ class Submissions:
         api, memory, tenant = APIS[path], self._memories.get(path), request[TENANT]
         body = await read_body(request)
         generates = api.stream is not None
-        is_resumable = generates and _is_resumable(request)
+        is_resumable = generates and is_set(request, _RESUMABLE)
+        shows_workers = generates and is_set(request, SHOW_WORKERS)
         digest = ""
         if generates and (job_id := idempotent_id(request)):
             adopt_id(request, job_id)
@@ -83,6 +86,8 @@ class Submissions:
             if detached and feed.view != detached.view:  # An earlier request made the job.
                 ticket = decode_ticket(feed.view)
             if ticket.stream:
+                if shows_workers:
+                    self._submitter.track_workers(feed)
                 return await self._relay.stream(request, ticket, feed, with_ids=is_resumable)
             if call.background and api.receipt:
                 return json_response(api.receipt(ticket.stamp, ticket.view))
@@ -110,10 +115,3 @@ def idempotent_id(request: web.Request) -> str | None:
         raise invalid(IDEMPOTENCY_KEY, f"expected 1 to {MAX_IDEMPOTENCY_KEY} characters")
     named = f"tailrace idempotency key:{request[TENANT]}:{key}"
     return hashlib.sha256(named.encode(errors="surrogateescape")).hexdigest()[:32]
-
-
-def _is_resumable(request: web.Request) -> bool:
-    value = request.headers.get(_RESUMABLE, "false").lower()
-    if value not in ("true", "false"):
-        raise invalid(_RESUMABLE, "expected true or false")
-    return value == "true"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import structlog
 from aiohttp import web
 
-from tailrace.gateway.bodies import Json, dump
+from tailrace.gateway.bodies import Json, dump, invalid
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.events import Failed
 
@@ -17,12 +17,20 @@ OUTCOME = web.RequestKey("outcome", Json)  # Fields for the request's line in th
 API_PATH = web.RequestKey("api_path", str)  # The API that shapes errors, if the route does not say.
 
 IDEMPOTENCY_KEY = "Idempotency-Key"
+SHOW_WORKERS = "X-Show-Workers"
 
 
 def adopt_id(request: web.Request, job_id: str) -> None:
     """Let a request go by the id of a job that others may share."""
     request[REQUEST_ID] = job_id
     structlog.contextvars.bind_contextvars(request_id=job_id)
+
+
+def is_set(request: web.Request, header: str) -> bool:
+    value = request.headers.get(header, "false").lower()
+    if value not in ("true", "false"):
+        raise invalid(header, "expected true or false")
+    return value == "true"
 
 
 async def read_body(request: web.Request) -> bytes:

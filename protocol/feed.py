@@ -10,6 +10,7 @@ import structlog
 
 from tailrace.protocol.events import Failed, Terminal
 from tailrace.protocol.records import BrokenLog, Record, unpack
+from tailrace.protocol.shifts import Shifts
 
 _BUFFER = 32 * 1024  # Bytes held for a slow reader. The rest stays in the log until it is due.
 _LENGTH, _HEADER = 4, 8  # A record starts with its payload's length, and then its checksum.
@@ -34,6 +35,7 @@ class Feed:
         self.saw_job_end = False  # The terminal record came from the log, not from this reader.
         self.silent = False  # Nothing has arrived since the last look at the log.
         self.behind = False  # The log has records that no frame will bring.
+        self.shifts: Shifts | None = None  # If set, `next` gives one worker's records at a time.
         self._read_log = read_log
         self._buffer = bytearray()
         self._received = 0  # The offset in the log at which the buffer ends.
@@ -63,10 +65,14 @@ class Feed:
                 break
             else:
                 await self._wait(loop, deadline)
+        if self.shifts and size:
+            size = await self.shifts.stretch(self._received - len(self._buffer), size)
         return self._drain(size)
 
     def deliver(self, offset: int, records: bytes) -> None:
         """Take a frame's part. This never waits for the reader."""
+        if not records:
+            self.doubt_worker()
         if offset > self._received or len(self._buffer) > _BUFFER:
             self.fall_behind()
         else:
@@ -82,6 +88,10 @@ class Feed:
     def fall_behind(self) -> None:
         self.behind = True
         self._wake()
+
+    def doubt_worker(self) -> None:
+        if self.shifts:
+            self.shifts.may_have_changed = True
 
     def fail(self, failure: Failed) -> None:
         """End the feed after the records that it has."""
@@ -101,6 +111,7 @@ class Feed:
         if (piece := await self._read_log(offset, _BUFFER)) is not None:
             self._may_be_cut = len(piece) == _BUFFER
             self.behind |= self._may_be_cut
+            self.doubt_worker()
             self._extend(offset, piece)
 
     def _whole_records(self) -> int:

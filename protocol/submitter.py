@@ -26,6 +26,7 @@ from tailrace.protocol.keys import Keys, escape
 from tailrace.protocol.pictures import Album, store
 from tailrace.protocol.records import deliveries
 from tailrace.protocol.scripts import milliseconds
+from tailrace.protocol.shifts import Shifts
 
 _CONNECTIONS = 16
 AWAY = Failed(503, "redis_unavailable", "The server cannot reach Redis. Try again shortly.")
@@ -172,6 +173,17 @@ class Submitter:
             await self._attach(feed, owner)
             yield feed
 
+    def track_workers(self, feed: Feed) -> None:
+        """Let a feed tell which worker wrote its records. Call it before reading any."""
+
+        async def read() -> bytes | None:
+            with contextlib.suppress(RequestError):
+                key = self.job_key(feed.job_id)
+                return await self.call(lambda: self.client.hget(key, "shifts")) or b""
+            return None
+
+        feed.shifts = Shifts(read)
+
     async def cancel(self, job_id: str, *, owner: str = "") -> bool:
         """Returns whether this owner has such a job."""
         return bool(await self._run("cancel", job_id, owner, scripts.CANCELLED))
@@ -282,6 +294,9 @@ class Submitter:
                             for job_id, offset, records in deliveries(message["data"]):
                                 for feed in self._feeds.get(job_id, ()):
                                     feed.deliver(offset, records)
+                        else:  # Hints may have been sent while there was no subscription.
+                            for feed in self._open_feeds():
+                                feed.doubt_worker()
             await asyncio.sleep(0.1)
 
     async def _keep_up(self) -> None:

@@ -31,12 +31,22 @@ local function pass(id, job)
   end
 end
 
+-- Notes where this worker's part of the log begins, for protocol/shifts.py.
+local function note_shift(id)
+  local earlier, start = get(id, 'shifts').shifts, ' ' .. log_length(id) .. ' '
+  set(id, 'shifts', (earlier or ''):gsub(start .. '%S+$', '') .. start .. worker)
+  if earlier then
+    append(id, 0, '')
+  end
+end
+
 local function take(ready, id, job, alone)
   call('ZREM', ready, id)
   if job.worker ~= worker then
     note_prefixes(pool, get(id, 'prefixes').prefixes, worker, prefix_lifetime)
   end
   grant(id, 'running', worker, token, lease)
+  note_shift(id)
   slots_taken, tokens_taken = slots_taken + job.choices, tokens_taken + job.tokens
   local album = job.pictures and select(2, stored_job(id)) or ''
   table.insert(claimed, { id, call('GET', cell .. 'log:' .. id) or '', alone and 1 or 0, album })
@@ -65,6 +75,7 @@ for class = 0, (#ARGV - 7) / 3 - 1 do
         if #claimed == 0 then
           take(ready, id, job, true)
         end
+        publish()
         return { claimed, 1 }
       end
       take(ready, id, job, false)
@@ -72,4 +83,5 @@ for class = 0, (#ARGV - 7) / 3 - 1 do
   end
   left = left + call('ZCARD', ready)
 end
+publish()
 return { claimed, left }
