@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.config import Config
-from tailrace.worker.models.sizes import check_size
+from tailrace.worker.models.shares import check_size
 from tailrace.worker.settings import WorkerSettings
 
 # A setting, the values of it that the transformers path takes, and why it takes no other.

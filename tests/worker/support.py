@@ -17,7 +17,7 @@ from tailrace.protocol.jobs import (
     encode_job,
 )
 from tailrace.protocol.records import unpack
-from tailrace.worker.main import load
+from tailrace.worker.loading import load
 from tailrace.worker.prepare import prepare
 from tailrace.worker.run import Run
 from tailrace.worker.settings import WorkerSettings

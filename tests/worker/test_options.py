@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.main import load
+from tailrace.worker.loading import load
 from tailrace.worker.settings import WorkerSettings
 
 LLAMA = {

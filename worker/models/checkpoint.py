@@ -22,6 +22,7 @@ from tailrace.worker.models.config import Config, NotNative, with_overrides
 from tailrace.worker.models.families import Family, find_family
 from tailrace.worker.models.files import convert, read_json
 from tailrace.worker.models.quantised import methods
+from tailrace.worker.models.shares import config_share
 from tailrace.worker.models.weights import Weights
 
 if TYPE_CHECKING:
@@ -73,10 +74,13 @@ class Checkpoint(ABC):
         described = source.complete(config.vocab_size, config.max_positions, config.eos_token_id)
         return NativeCheckpoint(family=family, config=config, **described)
 
-    @property
     @abstractmethod
+    def rank_shapes(self, ranks: int) -> list[State]:
+        """The state that each rank's back end keeps, for a number that passed `check_size`."""
+
+    @property
     def shapes(self) -> list[State]:
-        """The state that the back end keeps."""
+        return self.rank_shapes(1)
 
     @property
     def counts(self) -> dict[str, int]:
@@ -93,9 +97,8 @@ class NativeCheckpoint(Checkpoint):
     family: Family
     config: Config
 
-    @property
-    def shapes(self) -> list[State]:
-        return self.config.state
+    def rank_shapes(self, ranks: int) -> list[State]:
+        return config_share(self.config, ranks).state
 
     @property
     def counts(self) -> dict[str, int]:
@@ -111,8 +114,7 @@ class FallbackCheckpoint(Checkpoint):
     architecture: Architecture
     reason: str  # Why it does not run natively.
 
-    @property
-    def shapes(self) -> list[State]:
+    def rank_shapes(self, ranks: int) -> list[State]:
         return []
 
 

@@ -22,7 +22,7 @@ from tailrace.worker.models.matrices import Matrices
 from tailrace.worker.models.memory import gib, is_out_of_memory, least_free_memory, require_room
 from tailrace.worker.models.model import Capacity, Footprint
 from tailrace.worker.models.room import memory_need
-from tailrace.worker.models.sizes import check_size, rank_shapes
+from tailrace.worker.models.shares import check_size
 
 log = structlog.get_logger()
 
@@ -104,7 +104,7 @@ def load_native(
     if unused := sorted(name for name in builder.unread if not name.endswith(".inv_freq")):
         log.warning("The config has no use for some tensors", count=len(unused), first=unused[0])
     _return_free_memory()
-    state = rank_shapes(checkpoint, ranks.size)
+    state = checkpoint.rank_shapes(ranks.size)
     return NativeModel(backend, state, forward, builder.pool.cache, ranks)
 
 

@@ -14,7 +14,7 @@ from tailrace.worker.models.checkpoint import NativeCheckpoint
 from tailrace.worker.models.expert_files import bank_packing, is_expert
 from tailrace.worker.models.matrices import Matrices
 from tailrace.worker.models.memory import SMALLER_MODEL, gib
-from tailrace.worker.models.sizes import valid_sizes
+from tailrace.worker.models.shares import valid_sizes
 from tailrace.worker.models.weights import Weights
 
 _WORTH_NAMING = 0.9  # Rounding what a quantised checkpoint left plain seldom saves more.

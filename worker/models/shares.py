@@ -1,4 +1,4 @@
-"""Which part of a model each rank takes."""
+"""Over how many ranks a model can be split, and which part of it each takes."""
 
 from __future__ import annotations
 
@@ -14,6 +14,19 @@ from tailrace.worker.models.config import Config
 AnyConfig = TypeVar("AnyConfig", bound=Config)
 
 _FAIR_GROUPS = 8  # To a rank that has this many, one more makes little difference.
+
+
+def check_size(config: Config, size: int) -> None:
+    if obstacle := _obstacle(config, size):
+        *others, last = map(str, valid_sizes(config))
+        raise SetupError(
+            f"--tensor-parallel-size {size} does not divide this model: {obstacle}; "
+            f"use {', '.join(others)}{' or ' if others else ''}{last}"
+        )
+
+
+def valid_sizes(config: Config) -> list[int]:
+    return [x for x in range(1, config.num_attention_heads + 1) if not _obstacle(config, x)]
 
 
 def config_share(config: AnyConfig, size: int) -> AnyConfig:
@@ -46,3 +59,15 @@ def inner_share(ranks: Ranks, inner: int) -> range:
             f"{inner} columns in an MLP; use at most {inner}"
         )
     return ranks.share(inner, max(filter(is_fair, GROUPS), default=1))
+
+
+def _obstacle(config: Config, size: int) -> str | None:
+    for field in config.split_fields:
+        if (count := getattr(config, field)) % size:
+            return f"{field} is {count}"
+    kv_heads = config.attention(0).kv_heads
+    if kv_heads % size and size % kv_heads:
+        return f"num_key_value_heads is {kv_heads}, which can be neither split nor repeated evenly"
+    if 0 < config.routed_experts < size:
+        return f"a layer has only {config.routed_experts} experts"
+    return None

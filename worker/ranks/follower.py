@@ -16,7 +16,6 @@ from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model
 from tailrace.worker.models.memory import is_out_of_memory
-from tailrace.worker.models.sizes import rank_shapes
 from tailrace.worker.ranks import orders
 from tailrace.worker.ranks.lockstep import Lockstep, NotingRanks, OutOfStep
 from tailrace.worker.ranks.placement import join
@@ -72,7 +71,7 @@ def _open(order: orders.Open) -> tuple[Checkpoint, Backend]:
             kernels=order.kernels,
             threads=order.threads,
             stored_dtype=checkpoint.dtype,
-            shapes=rank_shapes(checkpoint, order.size),
+            shapes=checkpoint.rank_shapes(order.size),
             kv_cache_dtype=order.kv_cache_dtype,
         )
     except BackendError as error:

@@ -13,7 +13,6 @@ from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model
 from tailrace.worker.models.model import Capacity
-from tailrace.worker.models.sizes import rank_shapes
 from tests.worker.models.running import cpu_backend, our_logits, random_tokens
 
 
@@ -96,5 +95,5 @@ def _backend(ranks, folder, kernels, dtype):
         kernels=kernels,
         threads=1,
         stored_dtype=torch.float32,
-        shapes=rank_shapes(Checkpoint.open(str(folder)), ranks.size),
+        shapes=Checkpoint.open(str(folder)).rank_shapes(ranks.size),
     )

@@ -7,7 +7,7 @@ from structlog.testing import capture_logs
 
 from tailrace.kernels.quantise import quantise
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.main import load
+from tailrace.worker.loading import load
 from tailrace.worker.models import matrices, memory
 from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.checkpoint import Checkpoint

@@ -9,8 +9,7 @@ from tailrace.kernels.ranks import ALONE, Ranks
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.families import FAMILIES
-from tailrace.worker.models.shares import inner_share
-from tailrace.worker.models.sizes import check_size
+from tailrace.worker.models.shares import check_size, inner_share
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.quantised import quantised_checkpoint
 from tests.support.ranks import Group

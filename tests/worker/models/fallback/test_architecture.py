@@ -160,8 +160,9 @@ def test_overrides_reach_a_nested_config(tmp_path):
 
 def test_native_model_never_imports_transformers(tmp_path):
     script = (
-        "import sys; from tailrace.worker import main, settings; "
-        "main.load(settings.WorkerSettings(model=sys.argv[1], threads=1, kv_cache_size=2**24)); "
+        "import sys; from tailrace.worker import loading, main, settings; "
+        "options = settings.WorkerSettings(model=sys.argv[1], threads=1, kv_cache_size=2**24); "
+        "loading.load(options); "
         "sys.exit('transformers' in sys.modules)"
     )
     folder = tiny_checkpoint(tmp_path / "model", tokenizer=sentencepiece(tmp_path / "words"))

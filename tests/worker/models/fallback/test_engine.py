@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from tailrace.worker import main
+from tailrace.worker import loading
 from tailrace.worker.engine.build import build_engine
 from tailrace.worker.settings import WorkerSettings
 from tests.support.oracle import Oracle
@@ -71,7 +71,7 @@ def test_worker_leaves_torch_its_threads(folder):
     options = {"model": str(sentencepiece(folder)), "device": "cpu", "kv_cache_size": 2**22}
     before = torch.get_num_threads()
     try:
-        main.load(WorkerSettings(**options, threads=2))
+        loading.load(WorkerSettings(**options, threads=2))
         assert torch.get_num_threads() == 2
     finally:
         torch.set_num_threads(before)
