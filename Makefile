@@ -20,7 +20,7 @@ BASE := .venv/.base
 DEV := .venv/.dev
 CUDA := .venv/.cuda
 
-.PHONY: run test weights test-cuda test-gpu chaos lint types format docs redis clean
+.PHONY: run test weights test-cuda test-gpu chaos soak lint types format docs redis clean
 
 run: redis $(BASE) $(PACKAGE)
 ifneq ($(GPU),)
@@ -49,6 +49,9 @@ test-gpu:
 
 chaos: redis $(PACKAGE) $(DEV)
 	$(BIN)/python -m tests.support.chaos $(ARGS)
+
+soak: redis $(PACKAGE) $(DEV)
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 lint: types $(PACKAGE) $(DEV)
 	$(BIN)/ruff check

@@ -1,0 +1,1 @@
+"""Steady mixed traffic for many minutes, to see whether memory stays flat."""

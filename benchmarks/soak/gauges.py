@@ -1,0 +1,66 @@
+"""What is measured, and how far each may grow."""
+
+from dataclasses import dataclass
+
+import psutil
+from redis import Redis
+
+from tailrace.protocol.keys import Keys
+from tests.support.processes import RedisServer
+
+MIB = 2**20
+PREFIX_MINUTES = 10  # How long Redis remembers the worker of a prefix. No flag shortens it.
+
+
+@dataclass(frozen=True)
+class Gauge:
+    name: str
+    limit: float  # The growth allowed after warm-up.
+    is_relative: bool = False  # Then the limit is a share of the level.
+    fills_for: float = 0  # Minutes in which it must grow.
+
+
+GAUGES = (
+    Gauge("gateway MiB", 2),
+    Gauge("worker MiB", 5),
+    Gauge("Redis MiB", 1, fills_for=PREFIX_MINUTES),
+    # A count of what expires follows the rate of requests, which varies a little.
+    Gauge("prefix keys", 0.1, is_relative=True, fills_for=PREFIX_MINUTES),
+    Gauge("other keys", 0.1, is_relative=True),
+    # Pools of connections grow to the busiest moment so far.
+    Gauge("gateway fds", 16),
+    Gauge("worker fds", 4),
+    Gauge("Redis fds", 16),
+)
+
+
+@dataclass(frozen=True)
+class Sample:
+    minute: float
+    requests: int
+    values: tuple[float, ...]  # One for each of the gauges.
+
+
+class Meter:
+    def __init__(self, gateway: int, worker: int, redis: RedisServer, keys: Keys) -> None:
+        self._processes = [psutil.Process(pid) for pid in (gateway, worker, redis.popen.pid)]
+        self._redis = redis.client
+        self._prefixes = f"{keys.prefix}prefix:*"
+
+    def read(self, minute: float, requests: int) -> Sample:
+        resident = [process.memory_info().rss / MIB for process in self._processes[:2]]
+        # Before KEYS, whose reply takes memory too.
+        used = self._redis.info("memory")["used_memory"] / MIB
+        found, total = self._redis.pipeline().keys(self._prefixes).dbsize().execute()
+        files = [process.num_fds() for process in self._processes]
+        return Sample(minute, requests, (*resident, used, len(found), total - len(found), *files))
+
+
+def leftovers(redis: Redis, keys: Keys) -> dict[str, int]:
+    """The bytes of each key, but for those of prefixes that will expire in time."""
+    left = {}
+    for key in map(bytes.decode, redis.keys()):
+        name, lifetime = key.removeprefix(keys.prefix), redis.ttl(key)
+        if not name.startswith("prefix:") or lifetime == -1 or lifetime > 60 * PREFIX_MINUTES:
+            left[name] = redis.memory_usage(key, samples=0) or 0
+    return left
