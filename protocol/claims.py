@@ -11,6 +11,7 @@ from typing import NamedTuple
 from tailrace.protocol.events import Accepted, Event, Terminal, Tokens
 from tailrace.protocol.records import Record, pack, unpack
 from tailrace.protocol.scripts import PROBATION
+from tailrace.protocol.totals.account import Account
 
 PREFIX_BLOCK = 64
 """Tokens per hash of a prompt, for finding the worker that has its prefix."""
@@ -22,16 +23,25 @@ class Claim:
     """The right to write one job's log. It keeps all of it, in case Redis loses the end."""
 
     def __init__(
-        self, job_id: str, token: str, log: bytes = b"", suspect: bool = False, album: bytes = b""
+        self,
+        job_id: str,
+        token: str,
+        log: bytes = b"",
+        suspect: bool = False,
+        album: bytes = b"",
+        batch: str = "",
     ) -> None:
         self.job_id = job_id
         self.token = token
         self.album = album  # The job's pictures, for `open_album`.
+        self.batch = batch  # The id of the batch that the job is a line of, if any.
+        self.account = Account()
         self.log = bytearray(log)
         self.committed = len(log)
         self.complete = False  # The terminal event has been added.
         self.lost = False  # Cancelled, or given to another worker.
         self._checksum = 0
+        self._entries: list[tuple[int, str]] = []  # Where a record ends, and its account's entry.
         self._alone_until = len(log) + PROBATION if suspect else 0
         self._first_words = math.inf  # Where the first added record that shows something ends.
 
@@ -45,16 +55,35 @@ class Claim:
         """The client lacks the first output under this claim, or the job has ended."""
         return self.complete or self.committed < self._first_words
 
+    @property
+    def log_fields(self) -> dict[str, str]:
+        """What names the job in a diagnostic line."""
+        return {"request_id": self.job_id} | ({"batch": self.batch} if self.batch else {})
+
+    @property
+    def uncounted(self) -> str:
+        """What the records that Redis lacks will add to the totals."""
+        return "".join([entry for _, entry in self._entries])
+
+    def confirm(self, length: int) -> None:
+        """Redis holds this much of the log."""
+        self.committed = length
+        self._entries = [each for each in self._entries if each[0] > length]
+
     def replay(self) -> list[Record]:
         """The records so far. Call it before adding to a log that has any."""
         records = unpack(bytes(self.log))
         self._checksum = records[-1].checksum if records else 0
+        self.account = Account()
+        for record in records:
+            self.account.enter(record.events)
         return records
 
     def add(self, events: Sequence[Event]) -> None:
         """Add one record, for the next commit."""
         record, self._checksum = pack(events, self._checksum)
         self.log += record
+        self._entries.append((len(self.log), self.account.enter(events)))
         self.complete = isinstance(events[-1], Terminal)
         if len(self.log) < self._first_words and any(type(e) is not Tokens for e in events):
             self._first_words = len(self.log)

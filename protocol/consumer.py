@@ -8,7 +8,7 @@ import hashlib
 import secrets
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -52,6 +52,7 @@ class Consumer:
         self.prepared = threading.Event()  # There may be a job to claim.
         self.jobs_wait = False  # The last claim left some behind, or got no reply.
         self._names = names
+        self._model = escape(names[0])
         # Workers in one pool can continue each other's logs.
         pool = repr((names[0], fingerprint, TEXT_FORMAT))
         self._pool = hashlib.sha256(pool.encode()).hexdigest()[:16]
@@ -95,8 +96,8 @@ class Consumer:
         terms = self.id, token, self._lease_ms, FORMAT, +self._has_vision
         if not (taken := self._try("take", *terms, *queues)):
             return None
-        job_id, stored, album = taken
-        claim = Claim(job_id.decode(), token, album=album)
+        job_id, batch, stored, album = taken
+        claim = Claim(job_id.decode(), token, album=album, batch=batch.decode())
         self._held.add(claim)
         return claim, stored
 
@@ -121,8 +122,8 @@ class Consumer:
         claimed, left = self._try("claim", *arguments) or ((), True)
         self.jobs_wait = bool(left)
         claims = [
-            Claim(job_id.decode(), token, records, bool(suspect), album)
-            for job_id, records, suspect, album in claimed
+            Claim(job_id.decode(), token, records, bool(suspect), album, batch.decode())
+            for job_id, records, suspect, album, batch in claimed
         ]
         self._held.update(claims)
         return claims
@@ -130,13 +131,13 @@ class Consumer:
     def commit(self, claims: Sequence[Claim]) -> None:
         """Store and publish what was added to each claim, or mark it lost."""
         while claims:
-            lengths = self._insist("commit", *_additions(claims)) or [-1] * len(claims)
+            lengths = self._insist("commit", *self._additions(claims)) or [-1] * len(claims)
             claims = self._unwritten(claims, lengths)
 
     def start_commit(self, claims: Sequence[Claim]) -> None:
         """Like `commit`, but leaves the reply for `settle`. One thread calls both, in turn."""
         if claims:
-            self._line.send(_additions(claims))
+            self._line.send(self._additions(claims))
             self._unsettled = claims
 
     def settle(self) -> None:
@@ -170,6 +171,11 @@ class Consumer:
         self._try("sweep", *scripts.SWEEP_ARGUMENTS)
         return True
 
+    def count(self, counters: Mapping[str, int]) -> None:
+        """Bring the model's totals up to date with what this worker has counted since its start."""
+        pairs = (part for pair in counters.items() if pair[1] for part in pair)
+        self._try("count", self._model, self.id, *pairs)
+
     def give_up(self) -> None:
         """Stop listening, and stop waiting for a Redis that is away."""
         self._given_up.set()
@@ -178,12 +184,20 @@ class Consumer:
     def _lease_ms(self) -> int:
         return milliseconds(self.lease)
 
+    def _additions(self, claims: Sequence[Claim]) -> list[object]:
+        arguments: list[object] = [self._model]
+        for claim in claims:
+            fresh = bytes(claim.log[claim.committed :])
+            arguments += (claim.job_id, claim.token, claim.committed, fresh)
+            arguments += (claim.uncounted, claim.account.outcome)
+        return arguments
+
     def _unwritten(self, claims: Sequence[Claim], lengths: list[int]) -> list[Claim]:
         """Take a commit's reply. Returns the claims whose logs Redis still lacks a part of."""
         unwritten = []
         for claim, length in zip(claims, lengths, strict=True):
             if 0 <= length <= len(claim.log):
-                claim.committed = length
+                claim.confirm(length)
             else:
                 claim.lost = True
             if claim.lost or (claim.complete and length == len(claim.log)):
@@ -211,14 +225,6 @@ class Consumer:
             self._away = False
             log.info("Redis is back")
         return reply
-
-
-def _additions(claims: Sequence[Claim]) -> list[object]:
-    arguments: list[object] = []
-    for claim in claims:
-        fresh = bytes(claim.log[claim.committed :])
-        arguments += (claim.job_id, claim.token, claim.committed, fresh, +claim.complete)
-    return arguments
 
 
 def _fences(claims: Sequence[Claim]) -> list[str]:

@@ -26,6 +26,10 @@ class Keys:
     def log(self, job_id: str) -> str:
         return f"{self.prefix}log:{job_id}"
 
+    def totals(self, model: str) -> str:
+        """The 1 is the version of its fields."""
+        return f"{self.prefix}totals:1:{escape(model)}"
+
     def worker(self, worker_id: str) -> str:
         return f"{self.prefix}worker:{worker_id}"
 

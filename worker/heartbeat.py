@@ -48,6 +48,7 @@ class Heartbeat:
         self._stopped.set()
         self._thread.join()
         self._worker.queue.heartbeat(0, alive=False)
+        self._worker.queue.count(self._worker.counters())
         if self._settings.health_file:
             self._settings.health_file.unlink(missing_ok=True)
 
@@ -77,6 +78,7 @@ class Heartbeat:
 
         slots = worker.engine.scheduler.budget.sequences if worker.open_to_jobs else 0
         queue.heartbeat(slots, self._report(), alive=not self._hung)
+        queue.count(worker.counters())
         if time.monotonic() > self._announced + _ANNOUNCE_EVERY:
             queue.announce(worker.engine.model.implementation)
             self._announced = time.monotonic()

@@ -59,7 +59,7 @@ class Intake:
             return False
         claim, stored = taken
         self._preparing.add(claim)
-        with structlog.contextvars.bound_contextvars(request_id=claim.job_id):
+        with structlog.contextvars.bound_contextvars(**claim.log_fields):
             try:
                 self._answer(claim, prepare(stored, self._model, claim.album))
             except BaseException as error:  # A panic in a Rust library is no `Exception`.
@@ -75,3 +75,5 @@ class Intake:
         else:
             claim.add([event])
             self._queue.commit([claim])
+            error = event.code if isinstance(event, Failed) else None
+            log.info("job ended", outcome=claim.account.outcome, error=error)

@@ -10,6 +10,7 @@ import structlog
 from tailrace.protocol.claims import Demand, Room
 from tailrace.protocol.consumer import Consumer
 from tailrace.protocol.jobs import Priority
+from tailrace.protocol.totals.gaps import Gaps
 from tailrace.worker.engine.engine import Engine
 from tailrace.worker.run import Run
 from tailrace.worker.served import ServedModel
@@ -33,6 +34,7 @@ class Worker:
         self.runs: list[Run] = []
         self.deadline = math.inf  # When a draining worker hands over what it has not finished.
         self._model = model
+        self._gaps = Gaps()
         self._stream_interval = stream_interval
         self._next_poll = 0.0
         self._last_commit = 0.0
@@ -45,6 +47,11 @@ class Worker:
     @property
     def open_to_jobs(self) -> bool:
         return not self.draining and not any(run.claim.must_run_alone for run in self.runs)
+
+    def counters(self) -> dict[str, int]:
+        """What no job's log shows, since this worker's start. Called from another thread."""
+        preemptions = {"preemptions": self.engine.scheduler.preemptions}
+        return self.engine.counters() | preemptions | self._gaps.fields()
 
     def run(self) -> None:
         """If this raises, a job may be the cause. So none is handed over: that counts no death."""
@@ -72,17 +79,15 @@ class Worker:
         self._next_poll = time.monotonic() + (_POLL if self.queue.jobs_wait else _SLOW_POLL)
         for claim in claims:
             if claim.must_run_alone:
-                log.warning("running a job alone: workers died under it", request_id=claim.job_id)
+                log.warning("running a job alone: workers died under it", **claim.log_fields)
                 self._hand_over()
             try:
-                run = Run(claim, self._model, self.engine)
+                run = Run(claim, self._model, self.engine, self._gaps)
             except Exception:
-                log.exception(
-                    "cannot continue a job; leaving it to others", request_id=claim.job_id
-                )
+                log.exception("cannot continue a job; leaving it to others", **claim.log_fields)
                 self.queue.release([claim], for_good=True)
                 continue
-            log.info("job resumed" if run.resumed else "job started", request_id=claim.job_id)
+            log.info("job resumed" if run.resumed else "job started", **claim.log_fields)
             run.start()
             self.runs.append(run)
         if claims and self._holds_back:
@@ -124,7 +129,7 @@ class Worker:
         self.queue.settle()
         for run in [run for run in self.runs if run.claim.complete or run.claim.lost]:
             outcome = "job ended" if run.claim.complete else "job cancelled or moved"
-            log.info(outcome, request_id=run.claim.job_id)
+            log.info(outcome, **run.summary())
             run.stop()
             self.runs.remove(run)
             self._next_poll = 0.0
@@ -133,7 +138,7 @@ class Worker:
         self._settle()  # A release that overtook the last commit would fence it out.
         self.queue.commit([run.claim for run in self.runs] if self._holds_back else [])
         for run in self.runs:
-            log.info("job handed over", request_id=run.claim.job_id)
+            log.info("job handed over", **run.summary())
             run.stop()
         self.queue.release(run.claim for run in self.runs)
         self.runs = []

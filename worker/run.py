@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from concurrent.futures import Future, wait
 
 import structlog
@@ -19,6 +20,7 @@ from tailrace.protocol.events import (
     Tokens,
 )
 from tailrace.protocol.records import BrokenLog
+from tailrace.protocol.totals.gaps import Gaps
 from tailrace.worker.choice import Choice
 from tailrace.worker.constraints import is_constrained, start_matchers
 from tailrace.worker.controllers import Generating, Scoring
@@ -43,7 +45,7 @@ log = structlog.get_logger()
 class Run:
     """A new job and one that is taken over start alike: from whatever the log holds."""
 
-    def __init__(self, claim: Claim, model: ServedModel, engine: Engine) -> None:
+    def __init__(self, claim: Claim, model: ServedModel, engine: Engine, gaps: Gaps) -> None:
         job, *logged = (event for record in claim.replay() for event in record.events)
         if not isinstance(job, Accepted):
             raise BrokenLog("the log does not begin with the accepted job")
@@ -52,6 +54,9 @@ class Run:
         self.resumed = bool(logged)
         self._model = model
         self._engine = engine
+        self._gaps = gaps
+        self._started = time.monotonic()
+        self._last_token: float | None = None  # When this worker last recorded one.
         self._events: list[Event] = []
         self._failure: Failed | None = None
         self._sequences: list[Sequence] = []
@@ -104,11 +109,24 @@ class Run:
             self._events.append(_TOO_LARGE)
         if self._events:
             self._log_faults()
+            self._time_tokens()
             try:
                 self.claim.add(self._events)
             except Exception as error:
                 self.claim.add([self._failure_from(error)])
             self._events.clear()
+
+    def summary(self) -> dict[str, object]:
+        """For the log. The tokens are the whole job's, and the seconds are this worker's."""
+        account = self.claim.account
+        return {
+            **self.claim.log_fields,
+            "outcome": account.outcome or None,
+            "prompt_tokens": sum(map(len, self.job.prompts)),
+            "cached_tokens": account.cached_tokens,
+            "completion_tokens": account.generated_tokens,
+            "seconds": round(time.monotonic() - self._started, 3),
+        }
 
     def prompt_scored(self, index: int, scores: list[Scored]) -> None:
         first = Score(Likelihood(self.job.prompts[index][0], 0.0, 0), [])
@@ -126,9 +144,9 @@ class Run:
 
     def _failure_from(self, error: BaseException) -> Failed:
         if isinstance(error, GrammarError):
-            log.warning("a constraint failed", request_id=self.claim.job_id)
+            log.warning("a constraint failed", **self.claim.log_fields)
             return Failed(400, "constraint_failed", f"The constraint failed: {error}")
-        log.error("generation failed", request_id=self.claim.job_id, exc_info=error)
+        log.error("generation failed", exc_info=error, **self.claim.log_fields)
         cause = str(error) if isinstance(error, FloatingPointError) else type(error).__name__
         return Failed(500, "generation_failed", f"Generation failed: {cause}.")
 
@@ -142,12 +160,20 @@ class Run:
                 scoring = Scoring(self, index, len(prompt))
                 self._add(scoring, index, self.job.reporting.prompt_logprobs)
 
+    def _time_tokens(self) -> None:
+        """Tokens that one step gives a choice, as with drafts, share that step's time."""
+        if choices := [event.choice for event in self._events if type(event) is Tokens]:
+            before, self._last_token = self._last_token, time.monotonic()
+            if before is not None:
+                gap = (self._last_token - before) * len(set(choices)) / len(choices)
+                self._gaps.observe("batch" if self.claim.batch else "online", gap, len(choices))
+
     def _log_faults(self) -> None:
         for event in self._events:
             if isinstance(event, Finish) and (event.malformed or event.undeclared):
                 log.warning(
                     "the model wrote malformed markup or called an undeclared tool",
-                    request_id=self.claim.job_id,
+                    **self.claim.log_fields,
                     choice=event.choice,
                     malformed=event.malformed,
                     undeclared=event.undeclared,

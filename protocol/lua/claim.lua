@@ -40,6 +40,18 @@ local function note_shift(id)
   end
 end
 
+-- A job's first claim ends its wait, and each later one is a takeover.
+local function count_claim(id)
+  local job = get(id, 'queue', 'deaths', 'deaths_at_claim')
+  local deaths = job.deaths or '0'
+  if job.deaths_at_claim then
+    tally(job.queue, 'takeovers:' .. (deaths == job.deaths_at_claim and 'handover' or 'death'), 1)
+  else
+    observe(id, 'queue')
+  end
+  set(id, 'deaths_at_claim', deaths)
+end
+
 local function take(ready, id, job, alone)
   call('ZREM', ready, id)
   if job.worker ~= worker then
@@ -47,9 +59,11 @@ local function take(ready, id, job, alone)
   end
   grant(id, 'running', worker, token, lease)
   note_shift(id)
+  count_claim(id)
   slots_taken, tokens_taken = slots_taken + job.choices, tokens_taken + job.tokens
   local album = job.pictures and select(2, stored_job(id)) or ''
-  table.insert(claimed, { id, call('GET', cell .. 'log:' .. id) or '', alone and 1 or 0, album })
+  local log = call('GET', cell .. 'log:' .. id) or ''
+  table.insert(claimed, { id, log, alone and 1 or 0, album, job.batch or '' })
 end
 
 for class = 0, (#ARGV - 7) / 3 - 1 do
@@ -58,7 +72,7 @@ for class = 0, (#ARGV - 7) / 3 - 1 do
   local ready = cell .. 'ready:' .. pool .. ':' .. class
   for _, id in ipairs(call('ZRANGE', ready, 0, SCAN - 1)) do
     local job = get(id, 'choices', 'tokens', 'length', 'worker', 'since', 'patience',
-      'passed', 'strikes', 'mark', 'pictures', 'refused:' .. worker)
+      'passed', 'strikes', 'mark', 'pictures', 'batch', 'refused:' .. worker)
     local waited = job.since and now() - job.since
     if not waited then
       call('ZREM', ready, id)

@@ -6,6 +6,7 @@ local cell = KEYS[1] -- The prefix of every key. Its hash tag keeps them all in 
 local GROUP = 'workers'
 local LONGEST_TICK = 750
 local LARGEST_DELIVERY = 2 ^ 20 -- Redis drops a subscriber that has 32 times this pending.
+local TOTALS_LIFETIME = 24 * 3600 -- As long as a model's card outlives its workers.
 
 local function wall_micros()
   local time = call('TIME')
@@ -35,6 +36,38 @@ end
 
 local function set(id, ...)
   call('HSET', cell .. 'job:' .. id, ...)
+end
+
+local renewed = {}
+
+-- Adds to a model's totals (protocol/totals/). They are not worth failing a job for, hence `pcall`.
+local function tally(queue, field, amount)
+  local key = cell .. 'totals:1:' .. queue
+  redis.pcall('HINCRBY', key, field, amount)
+  renewed[key] = renewed[key] or redis.pcall('EXPIRE', key, TOTALS_LIFETIME)
+end
+
+local function kind_of(job)
+  return job.batch and 'batch' or 'online'
+end
+
+local function bound_of(micros)
+  for power = 3, 8 do
+    for _, step in ipairs({ 1, 2, 3, 5, 7 }) do
+      if micros <= step * 10 ^ power then
+        return string.format('%d', step * 10 ^ power)
+      end
+    end
+  end
+  return 'inf'
+end
+
+-- Puts a job's age in a histogram. Both ends are on Redis's clock, so no host's skew enters.
+local function observe(id, timing)
+  local job = get(id, 'queue', 'arrival', 'batch')
+  local age, stem = math.max(0, wall_micros() - job.arrival), timing .. ':' .. kind_of(job) .. ':'
+  tally(job.queue, stem .. bound_of(age), 1)
+  tally(job.queue, stem .. 'sum', age)
 end
 
 local function log_length(id)
@@ -116,8 +149,15 @@ local function publish()
 end
 
 -- Follows a job's last record. Whatever remains of the job expires.
-local function finish(id)
-  local job = get(id, 'queue', 'entry', 'pool', 'class', 'gateway', 'owner', 'size', 'retention')
+local function finish(id, outcome)
+  local job = get(id, 'queue', 'entry', 'pool', 'class', 'gateway', 'owner', 'size', 'retention',
+    'batch')
+  if not (job.batch and outcome == 'queue_timeout') then -- Such a line gets another job.
+    tally(job.queue, 'requests:' .. kind_of(job) .. ':' .. outcome, 1)
+  end
+  if outcome == 'completed' then
+    observe(id, 'request')
+  end
   call('XACK', cell .. 'queue:' .. job.queue, GROUP, job.entry)
   call('XDEL', cell .. 'queue:' .. job.queue, job.entry)
   call('ZREM', cell .. 'returned:' .. job.queue, id)
@@ -141,10 +181,10 @@ local function finish(id)
 end
 
 -- Ends a job from outside, whoever holds it.
-local function abort(id, verdict)
+local function abort(id, verdict, outcome)
   local state = get(id, 'state').state
   if state and state ~= 'ended' then
     append(id, log_length(id), verdict)
-    finish(id)
+    finish(id, outcome or 'cancelled')
   end
 end

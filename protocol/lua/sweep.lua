@@ -24,7 +24,7 @@ local function bury(id, job)
     'id', id, 'format', job.format, 'job', (stored_job(id)), 'queue', job.queue)
   call('XTRIM', letters, 'MINID', math.floor(wall_micros() / 1000) - DEAD_LETTER_LIFETIME)
   call('PEXPIRE', letters, DEAD_LETTER_LIFETIME)
-  abort(id, poisoned)
+  abort(id, poisoned, 'dead_letter')
 end
 
 for _, id in ipairs(overdue('due')) do
@@ -32,9 +32,9 @@ for _, id in ipairs(overdue('due')) do
   if not job.state then
     call('ZREM', cell .. 'due', id)
   elseif job.state == 'queued' then
-    abort(id, timed_out)
+    abort(id, timed_out, 'queue_timeout')
   elseif job.state == 'ready' then
-    abort(id, stranded)
+    abort(id, stranded, 'queue_timeout')
   elseif not is_alive(job.worker) and has_killed_too_many(id) then
     bury(id, job)
   else
@@ -46,7 +46,7 @@ call('ZREMRANGEBYSCORE', cell .. 'workers', '-inf', now())
 for _, gateway in ipairs(overdue('gateways')) do
   local ids = call('SPOP', cell .. 'tied:' .. gateway, BATCH)
   for _, id in ipairs(ids) do
-    abort(id, orphaned)
+    abort(id, orphaned, 'gateway_lost')
   end
   if #ids < BATCH then
     call('ZREM', cell .. 'gateways', gateway)

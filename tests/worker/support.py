@@ -17,6 +17,7 @@ from tailrace.protocol.jobs import (
     encode_job,
 )
 from tailrace.protocol.records import unpack
+from tailrace.protocol.totals.gaps import Gaps
 from tailrace.worker.loading import load
 from tailrace.worker.prepare import prepare
 from tailrace.worker.run import Run
@@ -101,7 +102,7 @@ class Bench:
         written = Claim(JOB_ID, "token")
         for record in records:
             written.add(record)
-        run = Run(Claim(JOB_ID, "token", bytes(written.log)), self.model, self.engine)
+        run = Run(Claim(JOB_ID, "token", bytes(written.log)), self.model, self.engine, Gaps())
         run.start()
         return run
 

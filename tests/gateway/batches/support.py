@@ -90,6 +90,7 @@ class Producer:
             "inbox",
             "models",
             "pool",
+            "totals",
             "prefix",
         }
         return kinds - bookkeeping - {"pump", "queue", "tasks", "worker", "workers"}

@@ -1,0 +1,48 @@
+"""What a job's records add to the totals.
+
+The amounts travel with their records, and count only when Redis appends those. So a commit that is
+repeated, a worker that has lost its claim, and a replay after a takeover all count nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tailrace.protocol.events import Accepted, Done, Event, Failed, Finish, Terminal, Tokens
+
+
+class Account:
+    def __init__(self) -> None:
+        self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
+        self.outcome = ""  # One of `OUTCOMES`, once the job has ended.
+        self._job: Accepted | None = None
+
+    def enter(self, events: Sequence[Event]) -> str:
+        """Returns names and amounts, as lua/commit.lua reads them."""
+        entry, tokens = "", 0
+        for event in events:
+            if type(event) is Tokens:
+                tokens += len(event.ids)
+                # As in `usage`, a prompt counts once, however many choices it has.
+                if event.cached_tokens and self._job and event.choice % self._job.n == 0:
+                    self.cached_tokens += event.cached_tokens
+                    entry += f"cached_tokens {event.cached_tokens} "
+            elif type(event) is Finish and (event.malformed or event.undeclared):
+                entry += f"malformed_calls {event.malformed} undeclared_calls {event.undeclared} "
+            elif type(event) is Accepted:
+                self._job = event
+        if isinstance(last := events[-1], Terminal):
+            self.outcome = _outcome(last)
+        if not self.prompt_tokens and self._job and (tokens or type(last) is Done):
+            self.prompt_tokens = sum(map(len, self._job.prompts))
+            entry += f"prompt_tokens {self.prompt_tokens} "
+        if tokens:
+            entry += f"generated_tokens {tokens} {'' if self.generated_tokens else 'first 1 '}"
+            self.generated_tokens += tokens
+        return entry
+
+
+def _outcome(last: Terminal) -> str:
+    if isinstance(last, Failed):
+        return "rejected" if last.status < 500 else "failed"
+    return "completed" if isinstance(last, Done) else "answered"
