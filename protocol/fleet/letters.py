@@ -1,0 +1,120 @@
+"""Dead letters: listing them, and running one again."""
+
+from __future__ import annotations
+
+import asyncio
+from dataclasses import dataclass
+from urllib.parse import unquote
+
+import msgspec
+
+from tailrace.protocol import scripts
+from tailrace.protocol.events import Event, Failed, Terminal
+from tailrace.protocol.fleet.link import Link
+from tailrace.protocol.fleet.snapshot import DeadLetter
+from tailrace.protocol.jobs import FORMAT, Job, decode_job, encode_job, new_job_id
+from tailrace.protocol.keys import escape
+from tailrace.protocol.pictures import pictures_in
+from tailrace.protocol.records import BrokenLog, unpack
+from tailrace.protocol.scripts import milliseconds
+
+_PAGE = 100
+_POLL = 0.1
+_RESULT_LIFETIME = milliseconds(7 * 86_400)  # As long as any letter lasts.
+_GONE = "it has just been deleted, or has expired"
+_LOST = Failed(503, "job_lost", "Redis has lost the retry, or a part of its log.")
+
+
+class Unusable(Exception):
+    """A letter's job cannot be read or run. The message completes a sentence that says so."""
+
+
+@dataclass(frozen=True)
+class Letter:
+    entry: str  # In the stream. An idempotency key can give two letters one request id.
+    summary: DeadLetter
+
+
+class DeadLetters:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._sweep = link.client.register_script(scripts.source("sweep"))
+
+    async def page(self, count: int, before: Letter | None = None) -> tuple[int, list[Letter]]:
+        """How many letters there are, and at most `count` of them, newest first."""
+        total, rows = await self._link.run("letters", f"({before.entry}" if before else "+", count)
+        return total, [_letter(*row) for row in rows]
+
+    async def every(self) -> list[Letter]:
+        """Oldest first."""
+        letters: list[Letter] = []
+        while page := (await self.page(_PAGE, letters[-1] if letters else None))[1]:
+            letters += page
+        return letters[::-1]
+
+    async def job(self, letter: Letter) -> Job:
+        return (await self._open(letter))[1]
+
+    async def start_retry(self, letter: Letter, queue_timeout: float) -> str:
+        """Queue the letter's job, or find the retry that nobody has settled. Returns its id.
+
+        The retry is tied to no process, so it goes on whatever becomes of this one.
+        """
+        link = self._link
+        version, job = await self._open(letter)
+        album = link.keys.dead_pictures(letter.entry)
+        if pictures_in(job.task) and not await link.reply(link.client.exists(album)):
+            raise Unusable(
+                "an older version of Tailrace stored it without its pictures; "
+                "its client must send it again"
+            )
+        job = msgspec.structs.replace(job, id=new_job_id())
+        stored = job.id, escape(letter.summary.model), version, encode_job(job)
+        terms = milliseconds(queue_timeout), _RESULT_LIFETIME
+        if (retry := await link.run("retry", letter.entry, *stored, *terms)) is None:
+            raise Unusable(_GONE)
+        return str(retry.decode())
+
+    async def outcome(self, retry: str) -> list[Event]:
+        """Wait for a retry's end, and give all its events."""
+        link, keys = self._link, self._link.keys
+        while await link.reply(link.client.hget(keys.job(retry), "state")) not in (b"ended", None):
+            # The retry may have killed the last process that would notice.
+            await link.reply(self._sweep([keys.prefix], scripts.SWEEP_ARGUMENTS))
+            await asyncio.sleep(_POLL)
+        try:
+            records = unpack(await link.reply(link.client.get(keys.log(retry))) or b"")
+        except BrokenLog:
+            return [_LOST]
+        events = [event for record in records for event in record.events]
+        return events if events and isinstance(events[-1], Terminal) else [_LOST]
+
+    async def keep(self, letter: Letter, retry: str) -> None:
+        """Forget a retry that has failed, so that the next one starts afresh."""
+        await self._link.run("settle", letter.entry, retry, 0, scripts.CANCELLED)
+
+    async def delete(self, letter: Letter) -> None:
+        """With its pictures, and any retry of it."""
+        await self._link.run("settle", letter.entry, "", 1, scripts.CANCELLED)
+
+    async def _open(self, letter: Letter) -> tuple[int, Job]:
+        link = self._link
+        stream, entry = link.keys.dead_letters, letter.entry
+        if not (found := await link.reply(link.client.xrange(stream, entry, entry))):
+            raise Unusable(_GONE)
+        fields = found[0][1]
+        if (version := int(fields[b"format"])) > FORMAT:
+            raise Unusable("a newer version of Tailrace stored it; upgrade this one")
+        try:
+            return version, decode_job(fields[b"job"])
+        except msgspec.DecodeError as error:
+            raise Unusable(f"its job is damaged ({error}); delete it") from None
+
+
+def _letter(entry: bytes, job_id: bytes, queue: bytes, state: bytes, deaths: bytes) -> Letter:
+    doing = "preparing" if state == b"preparing" else "running"
+    # Older versions noted neither.
+    cause = f"{int(deaths)} workers died while {doing} it" if state else "workers kept dying with it"
+    time = int(entry.split(b"-")[0]) / 1000
+    summary = DeadLetter(id=job_id.decode(), model=unquote(queue), time=time, cause=cause)
+    return Letter(entry.decode(), summary)

@@ -1,0 +1,94 @@
+-- Measures queues without walking them. Takes a JSON list: each queue, and the names that batch
+-- lines call it by, and its workers.
+local SAMPLE, BATCHES = 128, 256
+local BATCH_CLASS = 2
+local queues = cjson.decode(ARGV[1])
+
+-- Prepared jobs are indexed by pool, which may outlive its workers, so pools are learnt from jobs.
+local pools = {}
+local function learn_pools(ids)
+  for _, id in ipairs(ids) do
+    local job = get(id, 'queue', 'pool')
+    if job.pool then
+      pools[job.pool] = job.queue
+    end
+  end
+end
+
+learn_pools(call('ZRANDMEMBER', cell .. 'due', SAMPLE))
+for _, queue in ipairs(queues) do
+  for _, worker in ipairs(queue.workers) do
+    learn_pools(call('SRANDMEMBER', cell .. 'held:' .. worker, 1))
+  end
+end
+
+-- How many of a stream's entries workers have taken, and the id of the last one.
+local function delivered(stream)
+  for _, fields in ipairs(redis.pcall('XINFO', 'GROUPS', stream)) do
+    if fields[2] == GROUP then
+      return fields[6], fields[8]
+    end
+  end
+  return 0, '0-0'
+end
+
+local function backlog(names)
+  local lines = 0
+  for _, name in ipairs(names) do
+    local tag = redis.sha1hex(name):sub(1, 12)
+    for _, batch in ipairs(call('ZRANGE', cell .. 'turns:' .. tag, 0, BATCHES - 1)) do
+      lines = lines + call('ZLEXCOUNT', cell .. 'waiting:' .. batch, '[' .. tag, '(' .. tag .. 'g')
+    end
+  end
+  return lines
+end
+
+local function measure(queue)
+  local stream = cell .. 'queue:' .. queue.key
+  local oldest, oldest_online = false, false
+  local function note(arrival, is_batch)
+    oldest = math.min(oldest or arrival, arrival)
+    if not is_batch then
+      oldest_online = math.min(oldest_online or arrival, arrival)
+    end
+  end
+  local function count(index, is_batch)
+    local first = call('ZRANGE', cell .. index, 0, 0, 'WITHSCORES')
+    if first[1] then
+      note(tonumber(first[2]), is_batch or get(first[1], 'batch').batch)
+    end
+    return call('ZCARD', cell .. index)
+  end
+
+  local classes = { 0, 0, count('deferred:' .. queue.key, true) }
+  for pool, key in pairs(pools) do
+    for class = 0, key == queue.key and BATCH_CLASS or -1 do
+      local ready = count('ready:' .. pool .. ':' .. class, class == BATCH_CLASS)
+      classes[class + 1] = classes[class + 1] + ready
+    end
+  end
+  local prepared, returned = classes[1] + classes[2] + classes[3], count('returned:' .. queue.key)
+
+  local unfinished, taken, last = call('XLEN', stream), delivered(stream)
+  if unfinished > taken then
+    local entry = call('XRANGE', stream, '(' .. last, '+', 'COUNT', 1)[1]
+    if entry then
+      note(entry[1]:match('%d+') * 1000, get(entry[2][2], 'batch').batch)
+    end
+  end
+
+  -- A job whose worker has died is not running, though its lease has yet to end.
+  local held = 0
+  for _, worker in ipairs(queue.workers) do
+    held = held + call('SCARD', cell .. 'held:' .. worker)
+  end
+  local running = math.max(0, math.min(held, taken - prepared - returned))
+  classes[4] = math.max(0, unfinished - prepared - running)
+  return { classes, running, oldest, oldest_online, backlog(queue.names) }
+end
+
+local rows = {}
+for i, queue in ipairs(queues) do
+  rows[i] = measure(queue)
+end
+return rows
