@@ -16,6 +16,7 @@ from tailrace.gateway.auth import Keyring
 from tailrace.gateway.batches.service import install_batches
 from tailrace.gateway.bodies import quote
 from tailrace.gateway.cors import Cors
+from tailrace.gateway.fleet import Fleet
 from tailrace.gateway.models import Models
 from tailrace.gateway.pictures.gatherer import Gatherer
 from tailrace.gateway.relay import Relay
@@ -82,6 +83,7 @@ def create_app(settings: GatewaySettings, submitter: Submitter) -> web.Applicati
     app.router.add_delete("/v1/responses/{id}", stored.delete)
     app.router.add_get("/v1/responses/{id}/input_items", stored.input_items)
     install_batches(app, settings, submitter, models, memories, gatherer)
+    Fleet(settings, submitter).install(app)
     app.router.add_get("/v1/models", models.index)
     app.router.add_get("/v1/models/{name:.+}", models.retrieve)
     app.router.add_get("/health", _health)

@@ -50,6 +50,7 @@ class Consumer:
         self.lease = lease
         self.queued = threading.Event()  # There may be a job to take.
         self.prepared = threading.Event()  # There may be a job to claim.
+        self.drain_asked = threading.Event()  # By an operator.
         self.jobs_wait = False  # The last claim left some behind, or got no reply.
         self._names = names
         self._model = escape(names[0])
@@ -77,16 +78,20 @@ class Consumer:
             catalog.announce(self._client, self._keys, cards)
 
     def listen(self) -> None:
-        """Set `queued` and `prepared` on news, until `give_up`. Poll too: news can get lost."""
+        """Set the three events on news, until `give_up`. Poll too: news can get lost."""
         signals = {self._keys.queue(name).encode(): self.queued for name in self._names}
         signals[self._keys.ready(self._pool).encode()] = self.prepared
+        signals[self._keys.drain(self.id).encode()] = self.drain_asked
         pool = self._client.connection_pool
         while not self._given_up.is_set():
             with contextlib.suppress(redis.RedisError), PubSub(pool) as channel:
                 channel.subscribe(*signals)  # type: ignore[no-untyped-call]
                 # A dead link raises nothing, so a long silence ends in a new subscription.
                 while not self._given_up.is_set() and (message := channel.get_message(timeout=30)):
-                    signals[message["channel"]].set()
+                    signal = signals[message["channel"]]
+                    # A new subscription stands for the news that was missed, but is no order.
+                    if message["type"] == "message" or signal is not self.drain_asked:
+                        signal.set()
             self._given_up.wait(_RETRY)
 
     def take(self) -> tuple[Claim, bytes] | None:

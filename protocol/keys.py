@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 class Keys:
     def __init__(self, cell: str) -> None:
+        self.cell = cell
         self.prefix = f"tailrace:{{{cell}}}:"
         self.models = f"{self.prefix}models"
         self.workers = f"{self.prefix}workers"
@@ -22,6 +23,16 @@ class Keys:
 
     def frames(self, gateway: str) -> str:
         return f"{self.prefix}frames:{gateway}"
+
+    def drain(self, worker_id: str) -> str:
+        """The channel on which an operator asks a worker to drain."""
+        return f"{self.prefix}drain:{worker_id}"
+
+    def dead_pictures(self, entry: str) -> str:
+        return f"{self.prefix}album:{entry}"
+
+    def job(self, job_id: str) -> str:
+        return f"{self.prefix}job:{job_id}"
 
     def log(self, job_id: str) -> str:
         return f"{self.prefix}log:{job_id}"

@@ -201,7 +201,7 @@ class Submitter:
         await self._run("forget", job_id, owner, scripts.CANCELLED)
 
     def job_key(self, job_id: str) -> str:
-        return f"{self.keys.prefix}job:{job_id}"
+        return self.keys.job(job_id)
 
     async def call(self, command: Callable[[], Awaitable[Any] | Any]) -> Any:
         """Run a command of `client`. Raises `RequestError`, within seconds, if Redis refuses."""

@@ -11,6 +11,7 @@ from typing import Self
 
 import structlog
 
+from tailrace.protocol.fleet.members import version
 from tailrace.protocol.scripts import TICK
 from tailrace.worker.loop import Worker
 from tailrace.worker.ranks.group import Group
@@ -30,6 +31,7 @@ class Heartbeat:
         self._group = group or Group()
         self._worker = worker
         self._settings = settings
+        self._started = time.monotonic()
         self._announced = -math.inf
         self._hung = False
         self._stopped = threading.Event()
@@ -66,6 +68,9 @@ class Heartbeat:
 
     def _beat(self) -> None:
         worker, queue = self._worker, self._worker.queue
+        if queue.drain_asked.is_set() and not worker.draining:
+            log.info("an operator asked this worker to drain")
+            worker.drain(self._settings.grace_period)
         overrun = worker.watchdog.overrun
         if overrun and not self._hung:
             log.error("the engine hangs; giving up its jobs", rank=self._group.laggard())
@@ -86,11 +91,16 @@ class Heartbeat:
             self._settings.health_file.touch()
 
     def _report(self) -> dict[str, object]:
-        scheduler = self._worker.engine.scheduler
+        scheduler, backend = self._worker.engine.scheduler, self._worker.engine.backend
         return {
             "model": self._settings.names[0],
             "host": socket.gethostname(),
             "pid": os.getpid(),
+            "version": version(),
+            "uptime": round(time.monotonic() - self._started, 1),
+            "device": str(backend.device),
+            "kernels": backend.name,
+            "hears_drain": True,
             "ranks": self._settings.tensor_parallel_size,
             "draining": self._worker.draining,
             "jobs": len(self._worker.runs),

@@ -9,18 +9,12 @@ from tailrace.gateway.batches.files import no_such_file, over_quota
 from tailrace.gateway.batches.ledger import FORMAT, Fields, Ledger, as_fields, new_id
 from tailrace.gateway.bodies import Json, decode, dump, quote
 from tailrace.protocol.errors import RequestError
+from tailrace.protocol.fleet.batches import ENDS, batch_status
 from tailrace.protocol.scripts import CANCELLED
 
 _BATCH = "batch_"
 _ID = re.compile(rf"{_BATCH}[0-9a-f]{{32}}")
-_STATUSES = {
-    "validate": "validating",
-    "feed": "in_progress",
-    "run": "in_progress",
-    "finalise": "finalizing",
-}
 _TIMES = ("created_at", "in_progress_at", "expires_at", "cancelling_at", "finalizing_at")
-_ENDS = ("completed", "failed", "expired", "cancelled")
 
 
 class BatchStore:
@@ -66,17 +60,11 @@ def _not_found(batch_id: str) -> RequestError:
     return RequestError(f"The batch {quote(batch_id)} was not found", code="not_found", status=404)
 
 
-def _status(fields: Fields) -> str:
-    if fields["stage"] == "done":
-        return "failed" if "failure" in fields else fields.get("halt", "completed")
-    return "cancelling" if fields.get("halt") == "cancelled" else _STATUSES[fields["stage"]]
-
-
 def _describe(batch_id: str, fields: Fields) -> Json:
     def count(name: str) -> int:
         return int(fields.get(name, 0))
 
-    status, failure = _status(fields), fields.get("failure")
+    status, failure = batch_status(fields), fields.get("failure")
     return {
         "id": batch_id,
         "object": "batch",
@@ -88,7 +76,7 @@ def _describe(batch_id: str, fields: Fields) -> Json:
         "error_file_id": fields.get("errors_file"),
         "errors": {"object": "list", "data": [decode(failure)]} if failure else None,
         **{name: count(name) or None for name in _TIMES},
-        **{f"{end}_at": count("ended_at") if status == end else None for end in _ENDS},
+        **{f"{end}_at": count("ended_at") if status == end else None for end in ENDS},
         "request_counts": {
             "total": count("total"),
             "completed": count("output_lines"),

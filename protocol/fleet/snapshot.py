@@ -40,7 +40,7 @@ class Gateway(Struct, frozen=True, kw_only=True):
     uptime: float | None
 
 
-class Waiting(Struct, frozen=True, kw_only=True):
+class Waiting(Struct, frozen=True):
     """Jobs that no worker is running, by class. Each is counted once."""
 
     high: int = 0
@@ -59,6 +59,7 @@ class Queue(Struct, frozen=True, kw_only=True):
     waiting: Waiting
     running: int
     oldest_wait: float | None  # Since the oldest waiting job arrived, if one waits.
+    oldest_online_wait: float | None  # The same without batch jobs, which wait by design.
     backlog: int  # Batch lines that are not jobs yet.
     bytes: int  # Of unfinished jobs.
 

@@ -20,10 +20,20 @@ end
 
 local function bury(id, job)
   local letters = cell .. 'dead'
-  call('XADD', letters, 'MAXLEN', DEAD_LETTERS, '*',
-    'id', id, 'format', job.format, 'job', (stored_job(id)), 'queue', job.queue)
-  call('XTRIM', letters, 'MINID', math.floor(wall_micros() / 1000) - DEAD_LETTER_LIFETIME)
-  call('PEXPIRE', letters, DEAD_LETTER_LIFETIME)
+  local record = get(id, 'deaths', 'letter')
+  if not record.letter then -- An operator's retry has its letter already.
+    if call('XLEN', letters) >= DEAD_LETTERS then
+      call('UNLINK', cell .. 'album:' .. call('XRANGE', letters, '-', '+', 'COUNT', 1)[1][1])
+    end
+    local body, album = stored_job(id)
+    local entry = call('XADD', letters, 'MAXLEN', DEAD_LETTERS, '*', 'id', id, 'format', job.format,
+      'job', body, 'queue', job.queue, 'state', job.state, 'deaths', record.deaths)
+    if album ~= '' then -- Apart, or each look at the letters would copy the pictures.
+      call('SET', cell .. 'album:' .. entry, album, 'PX', DEAD_LETTER_LIFETIME)
+    end
+    call('XTRIM', letters, 'MINID', math.floor(wall_micros() / 1000) - DEAD_LETTER_LIFETIME)
+    call('PEXPIRE', letters, DEAD_LETTER_LIFETIME)
+  end
   abort(id, poisoned, 'dead_letter')
 end
 

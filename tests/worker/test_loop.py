@@ -24,6 +24,9 @@ from tests.worker.support import task
 
 
 class BrokenDevice:
+    def __init__(self, backend):
+        self.backend = backend
+
     def run(self, *arguments):
         raise RuntimeError("device lost")
 
@@ -35,7 +38,8 @@ def new_worker(bench, redis_server, cell):
     def new_worker():
         queue = Hands(redis_server.url, cell, max_model_len=bench.model.max_model_len, lease=60)
         scheduler = Scheduler(Store(Capacity(64), 16), Budget(4, 64, 4))
-        return Worker(queue, Engine(scheduler, BrokenDevice(), bench.engine.model), bench.model)
+        engine = Engine(scheduler, BrokenDevice(bench.engine.backend), bench.engine.model)
+        return Worker(queue, engine, bench.model)
 
     return new_worker
 

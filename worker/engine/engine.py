@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import structlog
 import torch
 
-from tailrace.kernels.interface import NO_TOKEN
+from tailrace.kernels.interface import NO_TOKEN, Backend
 from tailrace.kernels.state import NOWHERE, Span
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.engine.memory import unless_out_of_memory
@@ -47,6 +47,10 @@ class Engine:
         self._throttle = Throttle(scheduler)
         self._out_of_memory = self._pauses = 0
         self._misfits: WeakKeyDictionary[Sequence, int] = WeakKeyDictionary()
+
+    @property
+    def backend(self) -> Backend:
+        return self._runner.backend
 
     def counters(self) -> dict[str, int]:
         """For the worker's report. Called from another thread."""

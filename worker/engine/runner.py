@@ -18,7 +18,7 @@ Outcome = list[Drawn]
 
 class Runner:
     def __init__(self, backend: Backend, executor: Executor) -> None:
-        self._backend = backend
+        self.backend = backend
         self._execute = executor
         self._sampler = Sampler(backend)
         self._drafted: dict[Sequence, Tensor] = {}  # Their rows of the latest step's logits.
@@ -74,4 +74,4 @@ class Runner:
         """Run a step of no sequence's, which overwrites the span's pages and its target."""
         logits = self._execute(Step([0] * span.length, [span], [span.length - 1]))
         # A GPU compiles its sampler at the first draw, and reports a fault only when it is read.
-        self._backend.sample(logits, [Draw(key=0, temperature=1.0)])
+        self.backend.sample(logits, [Draw(key=0, temperature=1.0)])

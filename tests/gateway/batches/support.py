@@ -86,6 +86,7 @@ class Producer:
             "batching",
             "bytes",
             "clock",
+            "gateway",
             "gateways",
             "inbox",
             "models",

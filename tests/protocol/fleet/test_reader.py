@@ -1,0 +1,149 @@
+import asyncio
+
+import pytest
+from msgspec.structs import replace
+
+from tailrace.protocol.catalog import ModelCard
+from tailrace.protocol.claims import Room
+from tailrace.protocol.connection import connect_async
+from tailrace.protocol.fleet.link import Link
+from tailrace.protocol.fleet.problems import find_problems
+from tailrace.protocol.fleet.reader import read_snapshot
+from tailrace.protocol.fleet.snapshot import Memory, Waiting
+from tailrace.protocol.jobs import Priority
+from tailrace.protocol.submitter import Detached, Submitter
+from tests.protocol.fleet.support import beat, bury_as_released
+from tests.protocol.support import CARD, Hands, eventually, job
+from tests.support.processes import RedisServer
+
+
+async def queue_up(submitter, *priorities, card=CARD):
+    for priority in priorities:
+        detached = Detached(view=b"", retention=60)
+        async with submitter.submit(job(priority=priority), card, detached=detached):
+            pass
+
+
+def codes(fleet):
+    return [problem.code for problem in fleet.problems]
+
+
+@pytest.fixture(scope="module")
+def own_redis(tmp_path_factory):
+    with RedisServer(tmp_path_factory.mktemp("own-redis")) as server:
+        yield server
+
+
+async def test_each_job_is_counted_once_as_waiting_or_running(submitter, hands, link):
+    worker = beat(hands(lease=60))
+    await queue_up(submitter, *[Priority.HIGH] * 2, *[Priority.NORMAL] * 3, *[Priority.BATCH] * 4)
+    assert len(worker.claim_all([Room(1, 10**6)] * 3)) == 1
+    await queue_up(submitter, Priority.NORMAL, Priority.HIGH)
+    fleet = await read_snapshot(link)
+    (queue,) = fleet.queues
+    assert (queue.waiting, queue.running, queue.workers) == (Waiting(1, 3, 4, 2), 1, 1)
+    assert 0 < queue.oldest_wait == queue.oldest_online_wait < 60
+    assert queue.bytes > 0
+    assert not fleet.problems
+
+
+async def test_oldest_wait_is_of_no_running_job_and_tells_batch_jobs_apart(submitter, hands, link):
+    worker = beat(hands(lease=60))
+    await queue_up(submitter, Priority.NORMAL)
+    worker.claim_all()
+    assert (await read_snapshot(link)).queues[0].oldest_wait is None
+    await queue_up(submitter, Priority.BATCH)
+    worker.prepare_all()
+    (queue,) = (await read_snapshot(link)).queues
+    assert queue.oldest_wait is not None
+    assert queue.oldest_online_wait is None
+
+
+async def test_jobs_of_a_worker_that_has_gone_wait_and_that_is_a_problem(submitter, hands, link):
+    worker = beat(hands(lease=60))
+    await queue_up(submitter, Priority.NORMAL, Priority.HIGH)
+    await queue_up(submitter, Priority.NORMAL, card=ModelCard("a b", "a b", 0))
+    worker.claim_all()
+    worker.heartbeat(0, alive=False)
+    fleet = await read_snapshot(link)
+    assert not fleet.workers
+    assert [(each.model, each.waiting, each.running) for each in fleet.queues] == [
+        ("a b", Waiting(unprepared=1), 0),
+        ("m", Waiting(high=1, normal=1), 0),
+    ]
+    assert "No worker serves m, which has 2 requests waiting" in fleet.problems[1].message
+
+
+async def test_released_reports_are_read_and_unreadable_ones_left_out(hands, link):
+    old = beat(hands(lease=60))
+    beat(hands(lease=60), host="beta", draining=True, device="cpu", from_the_future=[1])
+    hands(lease=60).heartbeat(8)
+    fleet = await read_snapshot(link)
+    first, second = fleet.workers
+    assert (first.id, first.state, first.kv_pages_used) == (old.id, "idle", 25)
+    assert (first.version, first.ranks, first.hears_drain) == (None, 1, False)
+    assert (second.state, second.device) == ("draining", "cpu")
+    assert fleet.queues[0].workers == 1
+
+
+async def test_last_gateway_is_missed_although_nobody_winds_the_clock(redis_server, cell):
+    async with Submitter(redis_server.url, cell, lease=0.2) as submitter:
+        await eventually(lambda: redis_server.client.exists(f"{submitter.keys.prefix}gateways"))
+    await asyncio.sleep(0.25)
+    async with connect_async(redis_server.url) as client:
+        assert codes(await read_snapshot(Link(client, submitter.keys))) == ["no_gateway"]
+
+
+async def test_thresholds_of_problems(submitter, hands, link):
+    beat(hands(lease=60))
+    await queue_up(submitter, Priority.NORMAL)
+    fleet = await read_snapshot(link)
+
+    def said(used=0, waited=0):
+        queue = replace(fleet.queues[0], oldest_online_wait=waited)
+        changed = replace(fleet, memory=Memory(used=used, limit=100), queues=(queue,))
+        return " ".join(problem.message for problem in find_problems(changed))
+
+    assert not said(89, 29)
+    assert "nearly full (93%)" in said(used=93)
+    assert "has waited 31 s" in said(waited=31)
+
+
+async def test_work_of_a_reading_does_not_grow_with_the_queue(own_redis, cell):
+    async def commands():
+        own_redis.client.config_resetstat()
+        fleet = await read_snapshot(link)
+        used = own_redis.client.info("commandstats")
+        assert not [name for name in used if "scan" in name or name == "cmdstat_keys"]
+        return fleet.queues[0].waiting.total, sum(each["calls"] for each in used.values())
+
+    async with Submitter(own_redis.url, cell) as submitter:
+        link = Link(submitter.client, submitter.keys)
+        await queue_up(submitter, *[Priority.NORMAL] * 600)
+        beat(Hands(own_redis.url, cell, lease=60)).prepare_all()
+        waiting, calls = await commands()
+    assert waiting == 600
+    assert calls < 250
+
+
+async def test_full_redis_is_read_and_named(own_redis, cell):
+    async with Submitter(own_redis.url, cell) as submitter:
+        await queue_up(submitter, Priority.NORMAL)
+        bury_as_released(own_redis.client, cell, job())
+        own_redis.client.script_flush()
+        own_redis.client.config_set("maxmemory", 1)
+        try:
+            fleet = await read_snapshot(Link(submitter.client, submitter.keys))
+        finally:
+            own_redis.client.config_set("maxmemory", 0)
+    assert codes(fleet) == ["redis_memory", "no_worker", "dead_letters"]
+    assert fleet.problems[0].message.startswith("Redis is full")
+
+
+async def test_user_who_may_not_run_info_sees_all_but_memory(own_redis, cell):
+    rights = "on >secret ~tailrace:* &tailrace:* +@all -@dangerous"
+    own_redis.client.execute_command(f"ACL SETUSER narrow {rights}")
+    async with Submitter(own_redis.url.replace("//", "//narrow:secret@"), cell) as submitter:
+        await queue_up(submitter, Priority.NORMAL)
+        fleet = await read_snapshot(Link(submitter.client, submitter.keys))
+    assert (fleet.memory, fleet.queues[0].waiting.total) == (None, 1)
