@@ -113,10 +113,7 @@ class DeadLetters:
 
 def _letter(entry: bytes, job_id: bytes, queue: bytes, state: bytes, deaths: bytes) -> Letter:
     doing = "preparing" if state == b"preparing" else "running"
-    # Older versions noted neither.
-    cause = (
-        f"{int(deaths)} workers died while {doing} it" if state else "workers kept dying with it"
-    )
+    cause = f"{int(deaths) or 'several'} workers died while {doing} it"  # Older letters lack both.
     time = int(entry.split(b"-")[0]) / 1000
     summary = DeadLetter(id=job_id.decode(), model=unquote(queue), time=time, cause=cause)
     return Letter(entry.decode(), summary)

@@ -14,6 +14,7 @@ from tailrace.protocol.fleet.members import Members, read_members
 from tailrace.protocol.fleet.problems import find_problems
 from tailrace.protocol.fleet.snapshot import Memory, Queue, Snapshot, Waiting
 from tailrace.protocol.keys import escape
+from tailrace.protocol.totals.reading import read_totals
 
 _LETTERS = 10
 
@@ -23,18 +24,21 @@ async def read_snapshot(link: Link, *, owner: str | None = None) -> Snapshot:
     members = await read_members(link)
     inbox, batches = await read_batches(link, owner)
     letter_count, letters = await DeadLetters(link).page(_LETTERS)
+    queues = await _read_queues(link, members, with_unknown=owner is None)
+    totals = await link.reply(read_totals(link.client, link.keys, [each.model for each in queues]))
     fleet = Snapshot(
         cell=link.keys.cell,
         time=members.time,
         problems=(),
         workers=members.workers,
         gateways=members.gateways,
-        queues=await _read_queues(link, members, with_unknown=owner is None),
+        queues=queues,
         memory=await _read_memory(link),
         inbox=inbox,
         batches=batches,
         dead_letter_count=letter_count,
         dead_letters=tuple(letter.summary for letter in letters),
+        totals={model: dict(each.fields) for model, each in totals.items()},
     )
     return msgspec.structs.replace(fleet, problems=tuple(find_problems(fleet)))
 

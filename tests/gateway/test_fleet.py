@@ -54,6 +54,7 @@ async def test_batches_show_their_progress(worker, gateway, redis_server, cell):
     (queue,) = fleet.queues
     assert queue.waiting.total + queue.backlog == 40
     assert queue.oldest_online_wait is None
+    assert fleet.totals[MODEL]["requests:batch:completed"] == 1
 
 
 async def test_gateway_is_listed_until_it_stops(start_gateway):
