@@ -16,11 +16,11 @@ from msgspec import Meta, Struct
 from tailrace.kernels.state import State
 from tailrace.protocol.errors import SetupError
 from tailrace.protocol.jobs import Sampling
+from tailrace.worker.files import convert, read_json, read_settings
 from tailrace.worker.models import hub
 from tailrace.worker.models.builder import HEAD, embedding_name
 from tailrace.worker.models.config import Config, NotNative, with_overrides
 from tailrace.worker.models.families import Family, find_family
-from tailrace.worker.models.files import convert, read_json
 from tailrace.worker.models.quantised import methods
 from tailrace.worker.models.shares import config_share
 from tailrace.worker.models.weights import Weights
@@ -205,9 +205,7 @@ class _Generation(Struct):
 
     @classmethod
     def read(cls, path: Path) -> _Generation:
-        if not path.exists():
-            return cls()
-        return convert(read_json(path), cls, str(path), "correct the file")
+        return convert(read_settings(path), cls, str(path), "correct the file")
 
     def sampling(self) -> Sampling:
         return Sampling(

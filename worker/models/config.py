@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from tailrace.kernels.state import PagedKV, State
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.models.files import convert
-from tailrace.worker.models.rope import ROPE_TYPES, Count, Positive, Rope
+from tailrace.worker.files import Count, Positive, convert
+from tailrace.worker.models.rope import ROPE_TYPES, Rope
 
 SOURCE = "The model's config.json"
 REMEDY = "correct the file, or the field with --hf-overrides"

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from tailrace.kernels.interface import Convolution, Decay, Inputs
 from tailrace.kernels.state import Cache, Recurrent, State
+from tailrace.worker.files import Count
 from tailrace.worker.models.builder import Builder, Norm
 from tailrace.worker.models.config import FULL, Config, invalid
 from tailrace.worker.models.projection import Projection
-from tailrace.worker.models.rope import Count
 from tailrace.worker.models.shares import config_share, head_share
 
 LINEAR = "linear_attention"

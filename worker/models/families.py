@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tailrace.kernels.interface import Forward
+from tailrace.worker.files import convert
 from tailrace.worker.models import (
     gpt_oss,
     idefics3,
@@ -20,7 +21,6 @@ from tailrace.worker.models import (
 )
 from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.config import REMEDY, SOURCE, Config
-from tailrace.worker.models.files import convert
 
 
 class Family(NamedTuple):

@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from tailrace.kernels.experts import Clamped, ExpertShape, Router
+from tailrace.worker.files import Count, Positive
 from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.config import FULL, SLIDING, Config
 from tailrace.worker.models.experts import Mixture
 from tailrace.worker.models.layers import Attention, Decoder, FeedForward
 from tailrace.worker.models.projection import Projection
-from tailrace.worker.models.rope import Count, Positive, Rope
+from tailrace.worker.models.rope import Rope
 
 _YARN = {
     "rope_type": "yarn",

@@ -13,7 +13,7 @@ from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import tqdm
 
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.models.files import summary
+from tailrace.worker.files import summary
 from tailrace.worker.models.quantised.methods import SIDE_FILES
 from tailrace.worker.models.tensor_files import INDEX_FILE, weight_files
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from tailrace.worker.files import Count
 from tailrace.worker.models import llama
 from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.config import NotNative
 from tailrace.worker.models.layers import Decoder
-from tailrace.worker.models.rope import Count
 
 
 class Idefics3Config(llama.LlamaConfig, frozen=True, kw_only=True):

@@ -5,13 +5,12 @@ from __future__ import annotations
 from itertools import pairwise
 
 from tailrace.kernels.interface import AXES
+from tailrace.worker.files import Count, convert
 from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.config import REMEDY
-from tailrace.worker.models.files import convert
 from tailrace.worker.models.layers import Decoder
 from tailrace.worker.models.projection import Projection
 from tailrace.worker.models.qwen_hybrid import HybridConfig, decoder
-from tailrace.worker.models.rope import Count
 
 
 class Qwen35Config(HybridConfig, frozen=True, kw_only=True):

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from tailrace.worker.files import Count
 from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.config import Config
 from tailrace.worker.models.experts import is_sparse, mixture
 from tailrace.worker.models.layers import MLP, Attention, Decoder, FeedForward
-from tailrace.worker.models.rope import Count
 
 
 class Qwen3MoeConfig(Config, frozen=True, kw_only=True):

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+from tailrace.worker.files import Count
 from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.delta_net import LINEAR, DeltaNet, DeltaNetConfig
 from tailrace.worker.models.experts import mixture
 from tailrace.worker.models.layers import MLP, Attention, Decoder, FeedForward, Mixer
 from tailrace.worker.models.projection import Projection
-from tailrace.worker.models.rope import Count
 
 
 class HybridConfig(DeltaNetConfig, frozen=True, kw_only=True):

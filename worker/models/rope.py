@@ -9,8 +9,7 @@ import torch
 from msgspec import Meta, Struct
 from torch import Tensor
 
-Positive = Annotated[float, Meta(gt=0)]
-Count = Annotated[int, Meta(gt=0)]
+from tailrace.worker.files import Count, Positive
 
 
 class Rope(Struct, frozen=True, kw_only=True):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.models.files import RESTORE
+from tailrace.worker.files import RESTORE
 from tailrace.worker.models.linears import Reordered
 from tailrace.worker.models.quantised import methods
 from tailrace.worker.models.quantised.matrix import DRAFTING_HEAD, StoredMatrix

@@ -11,13 +11,14 @@ from tailrace.kernels.experts import ExpertShape, Router
 from tailrace.kernels.interface import Inputs, Linear
 from tailrace.kernels.state import Cache, State
 from tailrace.protocol.errors import SetupError
+from tailrace.worker.files import Count, Positive
 from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.config import Config, NotNative, invalid
 from tailrace.worker.models.convolved_attention import ConvolvedAttention, convolved_state
 from tailrace.worker.models.experts import Mixture
 from tailrace.worker.models.layers import cache_slices
 from tailrace.worker.models.projection import Projection
-from tailrace.worker.models.rope import Count, Positive, Rope
+from tailrace.worker.models.rope import Rope
 
 _THETAS = {"hybrid": 5e6, "hybrid_sliding": 1e4}
 

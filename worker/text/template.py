@@ -14,9 +14,9 @@ from msgspec.structs import replace
 
 from tailrace.protocol.errors import RequestError, SetupError
 from tailrace.protocol.jobs import Chat, Message
+from tailrace.worker.files import read_text
 from tailrace.worker.text import dialects, sandbox
 from tailrace.worker.text.escaping import Escaper, new_tag, untag
-from tailrace.worker.text.files import read_text
 from tailrace.worker.text.history import thinking
 from tailrace.worker.text.history.pairing import pair
 from tailrace.worker.text.history.pictures import Marks

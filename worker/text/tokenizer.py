@@ -13,7 +13,7 @@ from typing import Any
 import tokenizers
 
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.text.files import read_settings, unreadable
+from tailrace.worker.files import malformed, read_settings
 from tailrace.worker.text.spelling import Spelling
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -71,7 +71,7 @@ class Tokenizer:
         try:
             backend = tokenizers.Tokenizer.from_file(str(path))
         except Exception as error:  # The library raises nothing more specific.
-            raise unreadable(path, error) from error
+            raise malformed(path, error) from error
         backend.no_truncation()
         backend.no_padding()
 
@@ -90,7 +90,7 @@ class Tokenizer:
         try:
             named_tokens = _add_configured_tokens(backend, config)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise unreadable(folder / "tokenizer_config.json", f"bad token: {error}") from error
+            raise malformed(folder / "tokenizer_config.json", f"bad token: {error}") from error
 
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256")

@@ -10,18 +10,11 @@ from PIL import Image
 from torch import Tensor
 
 from tailrace.protocol.errors import SetupError
+from tailrace.worker.files import Count
 from tailrace.worker.text.tokenizer import Tokenizer
 from tailrace.worker.vision.decoding import Size
 from tailrace.worker.vision.layers import MLP, Activation, Block, Linear, Norm
-from tailrace.worker.vision.tower import (
-    Count,
-    Layout,
-    Preprocessor,
-    Source,
-    Work,
-    by_squares,
-    cut_patches,
-)
+from tailrace.worker.vision.tower import Layout, Preprocessor, Source, Work, by_squares, cut_patches
 
 _ROOT = "model.vision_model"
 _PLACEHOLDER = "<image>"

@@ -9,17 +9,10 @@ from msgspec import Struct
 from PIL import Image
 from torch import Tensor
 
+from tailrace.worker.files import Count
 from tailrace.worker.vision.decoding import Size
 from tailrace.worker.vision.layers import MLP, Activation, Block, Linear, Norm, map_rows, pieces
-from tailrace.worker.vision.tower import (
-    Count,
-    Layout,
-    Preprocessor,
-    Source,
-    Work,
-    by_squares,
-    cut_patches,
-)
+from tailrace.worker.vision.tower import Layout, Preprocessor, Source, Work, by_squares, cut_patches
 
 _ROOT = "model.visual"
 _EPS = 1e-6

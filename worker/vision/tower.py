@@ -5,21 +5,20 @@ from __future__ import annotations
 from collections.abc import Generator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
-from msgspec import Meta, Struct
+from msgspec import Struct
 from PIL import Image
 from torch import Tensor
 
-from tailrace.worker.models.files import convert
+from tailrace.worker.files import convert
 from tailrace.worker.models.weights import Weights
 from tailrace.worker.vision.decoding import Size
 
 T = TypeVar("T")
 
-Count = Annotated[int, Meta(gt=0)]
 
 Work = Generator[None, None, T]
 """Pauses after each short piece, so that the engine can step in between."""

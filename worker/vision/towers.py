@@ -13,8 +13,8 @@ import torch
 from tailrace.kernels.interface import Backend
 from tailrace.kernels.select import usable_cores
 from tailrace.protocol.errors import SetupError
+from tailrace.worker.files import read_json, read_settings
 from tailrace.worker.models.checkpoint import Checkpoint
-from tailrace.worker.models.files import read_json
 from tailrace.worker.vision.encoder import Encoder
 from tailrace.worker.vision.idefics3 import Idefics3
 from tailrace.worker.vision.qwen3_5 import Qwen35
@@ -52,6 +52,5 @@ def load_vision(
 
 def _read_preprocessor(folder: Path) -> dict[str, Any]:
     """transformers 5 saves it inside the processor's config, and looks there first."""
-    processor = folder / "processor_config.json"
-    nested = read_json(processor).get("image_processor") if processor.exists() else None
+    nested = read_settings(folder / "processor_config.json").get("image_processor")
     return nested if isinstance(nested, dict) else read_json(folder / "preprocessor_config.json")

@@ -20,9 +20,8 @@ from transformers.models.auto import modeling_auto
 from transformers.utils import logging
 
 from tailrace.protocol.errors import SetupError
+from tailrace.worker.files import Count, convert, summary
 from tailrace.worker.models.config import REMEDY, SOURCE
-from tailrace.worker.models.files import convert, summary
-from tailrace.worker.models.rope import Count
 
 log = structlog.get_logger()
 

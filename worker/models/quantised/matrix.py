@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from tailrace.kernels.packed import CODINGS, GROUPS, Codes, Packed, Packing
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.models.files import RESTORE
+from tailrace.worker.files import RESTORE
 from tailrace.worker.models.linears import Reordered
 from tailrace.worker.models.quantised.columns import permute
 from tailrace.worker.models.tensor_files import DTYPES, FLOATS, MISMATCH, Stored, TensorFiles

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.models.files import convert, read_json
+from tailrace.worker.files import convert, read_json
 from tailrace.worker.models.quantised.awq import Awq
 from tailrace.worker.models.quantised.compressed import FORMATS, CompressedTensors
 from tailrace.worker.models.quantised.fp8 import Fp8

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import NamedTuple
 
-from tailrace.worker.text.files import read_settings, read_text, unreadable
+from tailrace.worker.files import malformed, read_settings, read_text
 from tailrace.worker.text.history.tools import own_template
 
 # Models that publish their format, but no template, by the `model_type` in config.json.
@@ -33,7 +33,7 @@ def find_sources(folder: Path) -> Sources:
             case list(entries):
                 named = {str(x.get("name")): x.get("template") for x in entries if type(x) is dict}
             case _:
-                raise unreadable(path, "`chat_template` is neither text nor a list of templates")
+                raise malformed(path, "`chat_template` is neither text nor a list of templates")
         texts = {name: text for name, text in named.items() if isinstance(text, str)}
         return Sources(path, texts.get("default", texts.get("tool_use")), texts.get("tool_use"))
     kind = read_settings(folder / "config.json").get("model_type")

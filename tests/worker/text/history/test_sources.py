@@ -6,6 +6,8 @@ from tailrace.protocol.errors import SetupError
 from tailrace.protocol.jobs import Chat
 from tailrace.worker.text import dialects
 from tailrace.worker.text.template import ChatTemplate
+from tailrace.worker.text.tokenizer import Tokenizer
+from tests.support.tokenizers import sentencepiece
 from tests.worker.text.history.support import (
     SCHEMA,
     TOOLS,
@@ -93,3 +95,15 @@ def test_the_fingerprint_covers_the_dialect_its_version_and_the_defaults(small, 
 def test_a_bad_option_is_named_at_load(tmp_path, small, options, named):
     with pytest.raises(SetupError, match=named):
         ChatTemplate.load(tmp_path, small, **options)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("name", ["config.json", "tokenizer_config.json"])
+def test_settings_may_have_a_byte_order_mark(tmp_path, name, encoding):
+    (sentencepiece(tmp_path) / "chat_template.jinja").unlink(missing_ok=True)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "deepseek_v4"}))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"eos_token": "</s>"}))
+    (tmp_path / name).write_text((tmp_path / name).read_text(), encoding=encoding)
+    tokenizer = Tokenizer.load(tmp_path)
+    assert tokenizer.named_tokens == {"eos_token": "</s>"}
+    assert ChatTemplate.load(tmp_path, tokenizer).dialect.name == "deepseek-v4"

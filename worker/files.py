@@ -1,16 +1,19 @@
-"""A checkpoint's JSON files, read so that any fault in them is one line for the operator."""
+"""A model's small files, read so that any fault in them is one line for the operator."""
 
 from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
 from tailrace.protocol.errors import SetupError
 
 T = TypeVar("T")
+
+Count = Annotated[int, msgspec.Meta(gt=0)]
+Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 RESTORE = "download or copy the file again"
 
@@ -28,6 +31,20 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def read_settings(path: Path) -> dict[str, Any]:
+    """The JSON object in an optional file."""
+    return read_json(path) if path.exists() else {}
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8")
+    except OSError as error:
+        raise unreadable(path, error) from error
+    except ValueError as error:
+        raise malformed(path, error) from error
+
+
 def convert(fields: object, kind: type[T], source: str, remedy: str) -> T:
     try:
         return msgspec.convert(fields, kind, strict=False)
@@ -39,6 +56,11 @@ def unreadable(path: Path, error: OSError) -> SetupError:
     if isinstance(error, FileNotFoundError):
         return SetupError(f"{path} is missing; {RESTORE}")
     return SetupError(f"Cannot read {path}: {error.strerror}; check the file and its permissions")
+
+
+def malformed(path: Path, cause: object) -> SetupError:
+    reason = " ".join(str(cause).split())
+    return SetupError(f"Cannot read {path} ({reason}); check the file, or download it again")
 
 
 def summary(error: BaseException) -> str:
