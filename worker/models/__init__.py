@@ -1,1 +1,1 @@
-"""Model families, written once over the kernel interface, and their loader."""
+"""The loader, and the layers over the kernel interface from which `families` are built."""

@@ -143,6 +143,11 @@ class Config(Struct, frozen=True, kw_only=True):
         return 0
 
 
+def architectures(fields: dict[str, Any]) -> list[str]:
+    named = fields.get("architectures") or []
+    return convert(named, list[str], f"{SOURCE}'s architectures", REMEDY)
+
+
 def with_overrides(fields: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """Nested objects are merged key by key, and either side may spell RoPE either way."""
     return _merged(_one_rope_spelling(fields), _one_rope_spelling(overrides))

@@ -11,7 +11,7 @@ from tailrace.kernels.state import PagedKV
 from tailrace.protocol.errors import SetupError
 from tailrace.protocol.jobs import Sampling
 from tailrace.worker.models.checkpoint import Checkpoint
-from tailrace.worker.models.idefics3 import Idefics3Config
+from tailrace.worker.models.families.idefics3 import Idefics3Config
 from tailrace.worker.models.loader import load_model
 from tests.support.checkpoints import tiny_checkpoint
 from tests.worker.models.running import cpu_backend, our_logits, random_tokens

@@ -21,7 +21,8 @@ from transformers.utils import logging
 
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.files import Count, convert, summary
-from tailrace.worker.models.config import REMEDY, SOURCE
+from tailrace.worker.models.config import REMEDY, SOURCE, architectures
+from tailrace.worker.models.tensor_files import MISMATCH
 
 log = structlog.get_logger()
 
@@ -108,8 +109,8 @@ class Architecture:
 
     def load(self, folder: Path, device: torch.device, dtype: torch.dtype) -> Any:
         logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-        remedy = "check that config.json and any --hf-overrides belong to these weights"
-        with explained(f"load the weights in {folder}", f"{remedy}, and that they fit in memory"):
+        remedy = f"{MISMATCH}, and that they fit in memory"
+        with explained(f"load the weights in {folder}", remedy):
             module, report = self.model_class.from_pretrained(
                 folder,
                 config=self.config,
@@ -125,12 +126,12 @@ class Architecture:
             module.to(device).requires_grad_(False)
         # transformers fills these with random numbers, and carries on.
         if missing := report["missing_keys"]:
-            raise SetupError(f"The weights in {folder} lack the tensor {min(missing)}; {remedy}")
+            raise SetupError(f"The weights in {folder} lack the tensor {min(missing)}; {MISMATCH}")
         if mismatched := report["mismatched_keys"]:
             name, stored, implied = min(mismatched)
             raise SetupError(
                 f"The tensor {name} has shape {list(stored)}, where the config implies "
-                f"{list(implied)}; {remedy}"
+                f"{list(implied)}; {MISMATCH}"
             )
         if unused := report["unexpected_keys"]:
             log.warning(
@@ -158,9 +159,7 @@ def explained(action: str, remedy: str) -> Iterator[None]:
 
 
 def _class_name(fields: dict[str, Any]) -> str:
-    named = convert(
-        fields.get("architectures") or [], list[str], f"{SOURCE}'s architectures", REMEDY
-    )
+    named = architectures(fields)
     kind = str(fields.get("model_type"))
     usual = [table[kind] for table in _GENERATORS if kind in table]
     return str([*named, *usual, kind][0])

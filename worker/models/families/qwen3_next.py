@@ -5,9 +5,9 @@ from __future__ import annotations
 from tailrace.worker.files import Count
 from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.experts import is_sparse
+from tailrace.worker.models.families.qwen_hybrid import HybridConfig, decoder
 from tailrace.worker.models.layers import Decoder
 from tailrace.worker.models.projection import Projection
-from tailrace.worker.models.qwen_hybrid import HybridConfig, decoder
 
 
 class Qwen3NextConfig(HybridConfig, frozen=True, kw_only=True):

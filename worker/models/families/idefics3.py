@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from tailrace.worker.files import Count
-from tailrace.worker.models import llama
 from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.config import NotNative
+from tailrace.worker.models.families import llama
 from tailrace.worker.models.layers import Decoder
 
 

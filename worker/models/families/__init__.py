@@ -1,4 +1,4 @@
-"""The table of model families."""
+"""One file for each family of models, and their table."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tailrace.kernels.interface import Forward
-from tailrace.worker.files import convert
-from tailrace.worker.models import (
+from tailrace.worker.models.builder import Builder
+from tailrace.worker.models.config import Config, architectures
+from tailrace.worker.models.families import (
     gpt_oss,
     idefics3,
     llama,
@@ -19,8 +20,6 @@ from tailrace.worker.models import (
     qwen3_next,
     zaya,
 )
-from tailrace.worker.models.builder import Builder
-from tailrace.worker.models.config import REMEDY, SOURCE, Config
 
 
 class Family(NamedTuple):
@@ -52,9 +51,7 @@ FAMILIES = [
 
 def find_family(fields: dict[str, Any]) -> Family | None:
     """The architecture decides, because a classifier has the same `model_type` as its base."""
-    named = convert(
-        fields.get("architectures") or [], list[str], f"{SOURCE}'s architectures", REMEDY
-    )
+    named = architectures(fields)
     model_type = fields.get("model_type")
     for family in FAMILIES:
         if family.architecture in named or (not named and family.model_type == model_type):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from tailrace.worker.files import Count
 from tailrace.worker.models.builder import Builder
+from tailrace.worker.models.families.qwen2 import Qwen2Config
 from tailrace.worker.models.layers import MLP, Attention, Decoder
-from tailrace.worker.models.qwen2 import Qwen2Config
 
 
 class Qwen3Config(Qwen2Config, frozen=True, kw_only=True):

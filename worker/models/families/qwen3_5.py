@@ -8,9 +8,9 @@ from tailrace.kernels.interface import AXES
 from tailrace.worker.files import Count, convert
 from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.config import REMEDY
+from tailrace.worker.models.families.qwen_hybrid import HybridConfig, decoder
 from tailrace.worker.models.layers import Decoder
 from tailrace.worker.models.projection import Projection
-from tailrace.worker.models.qwen_hybrid import HybridConfig, decoder
 
 
 class Qwen35Config(HybridConfig, frozen=True, kw_only=True):
