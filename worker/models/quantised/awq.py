@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tailrace.worker.models.quantised.matrix import (
     Block,
+    ByInputs,
     StoredMatrix,
     ceil,
     expect,
@@ -61,17 +62,6 @@ class Awq(Struct):
                 scales=scales,
                 zeros=zeros,
             )
-
-
-class ByInputs(StoredMatrix):
-    """Its scales are `[groups, outputs]`."""
-
-    @property
-    def scales_shape(self) -> tuple[int, ...]:
-        return super().scales_shape[::-1]
-
-    def read_scales(self, grid: range) -> Tensor:
-        return self.files.read(self.scales).T[grid.start : grid.stop]
 
 
 class _AwqMatrix(ByInputs):

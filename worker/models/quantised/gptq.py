@@ -12,9 +12,9 @@ from torch import Tensor
 
 from tailrace.kernels.packed import CODINGS, Codes
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.models.quantised.awq import ByInputs
 from tailrace.worker.models.quantised.matrix import (
     Block,
+    ByInputs,
     StoredMatrix,
     ceil,
     expect,

@@ -219,6 +219,17 @@ class StoredMatrix:
         return range(int(down[0]), int(down[-1]) + 1), (down[:, None] - down[0], across)
 
 
+class ByInputs(StoredMatrix):
+    """Its scales are `[groups, outputs]`."""
+
+    @property
+    def scales_shape(self) -> tuple[int, ...]:
+        return super().scales_shape[::-1]
+
+    def read_scales(self, grid: range) -> Tensor:
+        return self.files.read(self.scales).T[grid.start : grid.stop]
+
+
 def from_words(words: Tensor, coding: Codes) -> Tensor:
     """Our codes, from rows of int32 words whose fields are unsigned and start at the low end."""
     codes = words.contiguous().view(torch.uint8)

@@ -90,9 +90,12 @@ def parse(scheme: Scheme | None) -> Method | None:
 
 
 def matrices(files: TensorFiles, method: Method | None) -> list[StoredMatrix]:
-    """Copies of gpt-oss often keep its config and unpack its tensors, or do the opposite."""
+    """Copies of gpt-oss often keep its config and unpack its tensors, or do the opposite.
+
+    compressed-tensors also describes models whose weights are plain.
+    """
     found = list((method or Mxfp4()).matrices(files))
-    if not found and isinstance(method, Awq | Gptq | Fp8 | ModelOpt):
+    if not found and not isinstance(method, Mxfp4 | CompressedTensors | None):
         raise SetupError(
             f"The config says that the weights are quantised ({type(method).__name__.lower()}), "
             f"but no tensor in {files.folder} is; {MISMATCH}"

@@ -101,6 +101,7 @@ class Dialect:
     result: tuple[str, str]  # Before and after a tool's result.
     thinking: Thinking
     reasons: bool = True  # Whether a constraint leaves room for reasoning that the model opens.
+    tool_prompt: str = "tools"  # The file of history/ that lists tools, where a template does not.
     after_results: str = ""  # Follows the results of a turn, where the server writes them.
     channels: Channels | None = None
     stops: tuple[str, ...] = ()  # Tokens that end a turn, whatever the model's files list.

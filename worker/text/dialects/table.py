@@ -39,6 +39,7 @@ _SMOLLM2 = Dialect(
     signs=("named SmolLM, trained by Hugging Face<|im_end|>", "<tool_call>["),
     calls=Calls("<tool_call>", "</tool_call>", listed=True),
     result=_TOOL_RESPONSE,
+    tool_prompt="tools_smollm2",
     # Its tool prompt allows nothing but calls, so without this an agent's loop never ends.
     after_results=(
         "\nIf these results answer the question, reply in plain words, with no tool call."

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import json
 from collections.abc import Collection
+from functools import cache
 from importlib.resources import files
 from typing import Any
+
+import jinja2
 
 from tailrace.protocol.jobs import Tool, ToolCall
 from tailrace.worker.text import sandbox
@@ -19,8 +22,9 @@ def own_template(name: str) -> str:
     return files(__package__).joinpath(f"{name}.jinja").read_text(encoding="utf-8")
 
 
-_USUAL_PROMPT = sandbox.ENVIRONMENT.from_string(own_template("tools"))
-_TRAINED_PROMPTS = {"smollm2": sandbox.ENVIRONMENT.from_string(own_template("tools_smollm2"))}
+@cache
+def _prompt(name: str) -> jinja2.Template:
+    return sandbox.ENVIRONMENT.from_string(own_template(name))
 
 
 def declare(tool: Tool) -> dict[str, Any]:
@@ -31,7 +35,7 @@ def declare(tool: Tool) -> dict[str, Any]:
 
 def write(declared: list[dict[str, Any]], dialect: Dialect) -> str:
     """The part of a system prompt that lists the tools and shows how to call them."""
-    prompt = _TRAINED_PROMPTS.get(dialect.name, _USUAL_PROMPT)
+    prompt = _prompt(dialect.tool_prompt)
     return prompt.render(tools=declared, example=dialect.write_calls([_EXAMPLE]).strip())
 
 
