@@ -8,12 +8,11 @@ from __future__ import annotations
 
 import hashlib
 import re
-import threading
 from array import array
 from bisect import bisect_left
-from collections import OrderedDict
 from collections.abc import Collection, Iterator, Sequence
 
+from tailrace.worker.recent import Recent
 from tailrace.worker.text.markers import MarkerEncoder
 from tailrace.worker.text.tokenizer import Tokenizer
 
@@ -29,9 +28,7 @@ class SectionEncoder:
         self._encoder = encoder
         seams = _seams(tokenizer, set(used) & set(encoder.markers.values()))
         self._seam = re.compile("|".join(map(re.escape, seams)) or "(?!)")
-        self._known: OrderedDict[bytes, array[int]] = OrderedDict()  # Least recently used first.
-        self._tokens = 0
-        self._lock = threading.Lock()
+        self._known: Recent[bytes, array[int]] = Recent(_REMEMBERED)
 
     def encode(self, text: str, tagged: Sequence[int], salt: str | None) -> list[int]:
         """Only texts with the same `salt` share sections, so timing betrays nobody else's text."""
@@ -58,16 +55,9 @@ class SectionEncoder:
 
     def _recall(self, text: str, tagged: list[int], salt: str) -> array[int]:
         name = hashlib.blake2b(f"{salt!r}{tagged}{text}".encode(), digest_size=16).digest()
-        with self._lock:
-            if name in self._known:
-                self._known.move_to_end(name)
-                return self._known[name]
-        ids = array("I", self._encoder.encode(text, tagged))
-        with self._lock:
-            if self._known.setdefault(name, ids) is ids:
-                self._tokens += len(ids)
-            while self._tokens > _REMEMBERED:
-                self._tokens -= len(self._known.popitem(last=False)[1])
+        if (ids := self._known.get(name)) is None:
+            ids = array("I", self._encoder.encode(text, tagged))
+            self._known.put(name, ids, cost=len(ids))
         return ids
 
 

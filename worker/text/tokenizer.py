@@ -111,10 +111,8 @@ class Tokenizer:
         ids: list[int] = encoding.ids
         return ids
 
-    def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
-        skipped = self.special_ids if skip_special_tokens else ()
-        pieces = b"".join(self.piece(id) for id in ids if id not in skipped)
-        text = pieces.decode(errors="replace")
+    def decode(self, ids: Iterable[int]) -> str:
+        text = b"".join(map(self.piece, ids)).decode(errors="replace")
         return text.removeprefix(" ") if self.drops_leading_space else text
 
     def piece(self, id: int) -> bytes:

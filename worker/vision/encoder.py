@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from tailrace.worker.recent import Recent
 from tailrace.worker.vision.decoding import MAX_PIXELS, Picture
-from tailrace.worker.vision.recent import Recent
 from tailrace.worker.vision.tower import Tower, Work
 
 _EMBEDDING_BYTES = 128 * 2**20

@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 
 from tailrace.worker.engine.sequence import Media
+from tailrace.worker.recent import Recent
 from tailrace.worker.vision.decoding import MAX_PIXELS, Picture, PictureError
 from tailrace.worker.vision.encoder import Encoder
 from tailrace.worker.vision.media import Part, PromptPictures
-from tailrace.worker.vision.recent import Recent
 from tailrace.worker.vision.tower import Tower
 
 MAX_REQUEST_PIXELS = 8 * MAX_PIXELS  # Bounds the time that one request takes from the intake.

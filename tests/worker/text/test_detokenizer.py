@@ -29,7 +29,7 @@ def test_streamed_text_equals_what_transformers_decodes(tokenizer, oracle, text)
 
 @given(ids=st.lists(st.integers(0, 350)), skip=st.booleans())
 def test_any_ids_stream_to_what_they_decode_to(tokenizer, ids, skip):
-    expected = tokenizer.decode(ids, skip_special_tokens=skip)
+    expected = tokenizer.decode([id for id in ids if not (skip and id in tokenizer.special_ids)])
     assert "".join(stream(tokenizer, ids, skip=skip)) == expected
 
 

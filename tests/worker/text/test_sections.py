@@ -49,10 +49,11 @@ def test_next_turn_tokenizes_only_its_end_unless_it_has_another_salt(counted):
     assert counted("abcde", salt="other") == 5
 
 
-def test_sections_are_forgotten_beyond_a_bound(counted, small, monkeypatch):
+def test_sections_are_forgotten_beyond_a_bound(request, small, monkeypatch):
     monkeypatch.setattr(
         sections, "_REMEMBERED", 2.5 * len(small.encode(LONG, add_special_tokens=False))
     )
+    counted = request.getfixturevalue("counted")  # An encoder takes the bound when it is made.
     counted("abcd")
     assert counted("bcd") == 1
     assert counted("ad") == 2

@@ -11,7 +11,6 @@ from tailrace.kernels.interface import Step
 from tailrace.kernels.state import Span
 from tailrace.worker.vision import PictureError, encoder, layers
 from tailrace.worker.vision import vision as limits
-from tailrace.worker.vision.recent import Recent
 from tests.support.vision import picture
 
 
@@ -92,14 +91,3 @@ def test_encoding_that_failed_can_be_tried_again(vision, monkeypatch):
         with pytest.raises(ZeroDivisionError):
             filled(ids, media)
     assert len(filled(ids, media).embeddings) == 45
-
-
-def test_cache_drops_the_least_recently_used_but_never_the_newest():
-    recent = Recent(2)
-    recent.put("a", 1)
-    recent.put("b", 2)
-    recent.get("a")
-    recent.put("c", 3)
-    assert [recent.get(key) for key in "abc"] == [1, None, 3]
-    recent.put("d", 4, cost=9)
-    assert [recent.get(key) for key in "acd"] == [None, None, 4]
