@@ -27,8 +27,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tailrace.kernels.host import usable_cores
 from tailrace.kernels.interface import Step
-from tailrace.kernels.select import select_backend, usable_cores
+from tailrace.kernels.select import select_backend
 from tailrace.kernels.state import NOWHERE, Span
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model

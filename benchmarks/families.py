@@ -21,7 +21,8 @@ import torch
 import transformers
 from torch.nn import functional
 
-from tailrace.kernels.select import select_backend, usable_cores
+from tailrace.kernels.host import usable_cores
+from tailrace.kernels.select import select_backend
 from tailrace.worker.engine.build import build_engine
 from tailrace.worker.models.checkpoint import Checkpoint
 from tests.support.checkpoints import mean_and_spread

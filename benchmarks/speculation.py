@@ -17,8 +17,9 @@ import time
 
 import structlog
 
+from tailrace.kernels.host import usable_cores
 from tailrace.kernels.quantise import PACKINGS
-from tailrace.kernels.select import select_backend, usable_cores
+from tailrace.kernels.select import select_backend
 from tailrace.worker.engine import build
 from tailrace.worker.engine.engine import Engine
 from tailrace.worker.models.checkpoint import Checkpoint

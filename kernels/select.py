@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import math
-import os
 import re
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
-import psutil
 import structlog
 import torch
 
+from tailrace.kernels.host import usable_cores
 from tailrace.kernels.interface import Backend
 from tailrace.kernels.reference import ReferenceBackend
 from tailrace.kernels.state import Recurrent, State
@@ -142,43 +139,3 @@ def _dtype(name: str, stored: torch.dtype, device: torch.device) -> torch.dtype:
         raise BackendError("This GPU has no bfloat16; use --dtype float16")
     half = torch.bfloat16 if has_bfloat16 and stored != torch.float16 else torch.float16
     return _DTYPES.get(name, half)
-
-
-def usable_cores(root: Path = Path("/")) -> int:
-    """The physical cores that this process may keep busy.
-
-    Two threads of one core share its vector units, and a thread past a quota stalls the others.
-    """
-    if not hasattr(os, "sched_getaffinity"):
-        return psutil.cpu_count(logical=False) or 1
-    cores = {
-        _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu
-        for cpu in os.sched_getaffinity(0)
-    }
-    return max(1, math.floor(min([len(cores), *_quotas(root)])))
-
-
-def _quotas(root: Path) -> Iterator[float]:
-    """The CPU limits, in cores, of this process's control group and of those above it."""
-    mount = root / "sys/fs/cgroup"
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        group = Path(path.lstrip("/"))
-        for level in (group, *group.parents):
-            if not controllers:
-                limit = _read(mount / level / "cpu.max").split()
-            elif "cpu" in controllers.split(","):
-                limit = [
-                    _read(mount / "cpu" / level / f"cpu.cfs_{x}_us") for x in ("quota", "period")
-                ]
-            else:
-                break
-            if len(limit) == 2 and all(part.isdigit() for part in limit):
-                yield int(limit[0]) / int(limit[1])
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""

@@ -9,16 +9,18 @@ from pathlib import Path
 import psutil
 import torch
 
+from tailrace.kernels.host import control_groups
 from tailrace.protocol.errors import SetupError
 
 SMALLER_MODEL = "free some, or use a smaller model"
 
 # torch's CPU allocator, mmap, cuBLAS and the CUDA driver have no type of their own for it.
 _NO_MEMORY = ("allocate memory", "CUBLAS_STATUS_ALLOC_FAILED", "out of memory")
-
-# The folder under /sys/fs/cgroup, and the names of the limit, the usage and the reclaimable part.
-_CGROUP_V2 = ("", "memory.max", "memory.current", "inactive_file")
-_CGROUP_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+# For each version of control groups, the names of the limit, the usage and the reclaimable part.
+_CGROUP_NAMES = {
+    1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    2: ("memory.max", "memory.current", "inactive_file"),
+}
 
 
 def free_memory(device: torch.device, root: Path = Path("/")) -> int:
@@ -59,20 +61,11 @@ def gib(size: int) -> str:
 
 
 def _room_in_control_groups(root: Path) -> Iterator[int]:
-    try:
-        groups = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return
-    for _, controllers, path in (line.split(":", 2) for line in groups):
-        if controllers not in ("", "memory"):
+    for folder, version in control_groups("memory", root):
+        limit, usage, reclaimable = _CGROUP_NAMES[version]
+        try:
+            room = int((folder / limit).read_text()) - int((folder / usage).read_text())
+            stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+        except (OSError, ValueError):  # No such level in a container, or its limit is "max".
             continue
-        mount, limit, usage, reclaimable = _CGROUP_V1 if controllers else _CGROUP_V2
-        group = Path(path.lstrip("/"))
-        for level in (group, *group.parents):
-            folder = root / "sys/fs/cgroup" / mount / level
-            try:
-                room = int((folder / limit).read_text()) - int((folder / usage).read_text())
-                stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-            except (OSError, ValueError):  # No such level in a container, or its limit is "max".
-                continue
-            yield room + int(stats.get(reclaimable, 0))
+        yield room + int(stats.get(reclaimable, 0))

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from tailrace.kernels.host import usable_cores
 from tailrace.kernels.interface import Backend
-from tailrace.kernels.select import usable_cores
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.files import read_json, read_settings
 from tailrace.worker.models.checkpoint import Checkpoint
