@@ -29,6 +29,10 @@ class Router:
     bias: Tensor | None = None  # Float32.
     held: range | None = None
 
+    @property
+    def local(self) -> range:
+        return range(self.experts) if self.held is None else self.held
+
 
 class Routing(NamedTuple):
     experts: Tensor  # `[tokens, top_k]`, int32, best first. In range even where logits are NaN.

@@ -60,7 +60,9 @@ class Packing:
     codes: Codes
     group: int  # Neighbouring inputs of one output that share a scale.
     scale_dtype: torch.dtype  # Of 16 or 32 bits; for fp4 codes, float8_e4m3fn or float8_e8m0fnu.
-    rounds_activations: bool = False  # Lets a back end round them to 8 bits, for integer products.
+    # Lets a back end round them to 8 bits, for integer products. It is all that tells the int4 of
+    # `quantise` from a checkpoint's.
+    rounds_activations: bool = False
     # A promise about the Euclidean length of each `RUN` of codes, which bounds their products.
     max_norm: int | None = None
     has_zeros: bool = False  # Only integer codes may.
@@ -143,6 +145,9 @@ class Packed:
     def to(self, device: torch.device) -> Packed:
         return self._map(lambda part: part.to(device))
 
+    def contiguous(self) -> Packed:
+        return self._map(Tensor.contiguous)
+
     def columns(self, start: int, stop: int) -> Packed:
         """A copy, with the same values. Its groups are smaller if `start` lies inside one."""
         packing = replace(self.packing, group=math.gcd(self.packing.group, start))
@@ -193,6 +198,22 @@ class Packed:
 
 
 Matrix = Tensor | Packed
+
+
+def empty_matrix(
+    packing: Packing | None, outputs: int, inputs: int, device: torch.device, dtype: torch.dtype
+) -> Matrix:
+    if packing is None:
+        return torch.empty(outputs, inputs, device=device, dtype=dtype)
+    return Packed.empty(packing, outputs, inputs, device)
+
+
+def copy_matrix(place: Matrix, source: Matrix) -> None:
+    """Both must be packed alike, or neither."""
+    if isinstance(place, Packed):
+        place.copy_(source)
+    else:
+        place.copy_(require_plain(source))
 
 
 def packing_of(matrix: Matrix) -> Packing | None:

@@ -12,7 +12,7 @@ from tailrace.kernels.cuda.group import Groups, group
 from tailrace.kernels.cuda.launch import blocks
 from tailrace.kernels.cuda.product import MEDIUM, SMALL, Tile, product, store
 from tailrace.kernels.experts import Expert, ExpertShape
-from tailrace.kernels.packed import Matrix, Packed, require_plain
+from tailrace.kernels.packed import Matrix, copy_matrix, empty_matrix
 
 _FEW_TOKENS = 128  # They are spread over the experts, so each has far fewer.
 
@@ -29,11 +29,7 @@ class GroupedBank:
         self, shape: ExpertShape, slots: int, device: torch.device, dtype: torch.dtype
     ) -> None:
         def projection(outputs: int, inputs: int, gated: bool) -> _Projection:
-            matrices: Matrix
-            if shape.packing is None:
-                matrices = torch.empty(slots * outputs, inputs, device=device, dtype=dtype)
-            else:
-                matrices = Packed.empty(shape.packing, slots * outputs, inputs, device)
+            matrices = empty_matrix(shape.packing, slots * outputs, inputs, device, dtype)
             biases = torch.empty(len(matrices), device=device, dtype=dtype) if shape.bias else None
             return _Projection(outputs, matrices, biases, gated)
 
@@ -48,10 +44,7 @@ class GroupedBank:
             pairs = up[slot * self._up.outputs : (slot + 1) * self._up.outputs]
             last = down[slot * self._down.outputs : (slot + 1) * self._down.outputs]
             for place, part in zip((pairs[::2], pairs[1::2], last), parts, strict=True):
-                if isinstance(place, Packed):
-                    place.copy_(part)
-                else:
-                    place.copy_(require_plain(part))
+                copy_matrix(place, part)
 
         fill(self._up.matrices, self._down.matrices, (expert.gate, expert.up, expert.down))
         if self._up.biases is not None and self._down.biases is not None:

@@ -36,7 +36,7 @@ class PackedLinear:
         out_dtype: torch.dtype | None = None,
     ) -> None:
         self._outputs, self._inputs = weight.shape
-        self._matrix = matrix_arguments(_contiguous(weight))
+        self._matrix = matrix_arguments(weight.contiguous())
         self._bias = None if bias is None else bias.contiguous()
         self._gated = gated
         self._out_dtype = out_dtype
@@ -109,7 +109,7 @@ class PackedLinear:
 
 class PackedVocabulary:
     def __init__(self, weight: Packed, dtype: torch.dtype) -> None:
-        weight = _contiguous(weight)
+        weight = weight.contiguous()
         self._matrix = matrix_arguments(weight)
         self._width = weight.inputs
         self._dtype = dtype
@@ -133,11 +133,6 @@ class PackedVocabulary:
 
     def logits(self, x: Tensor) -> Tensor:
         return self._head(x)
-
-
-def _contiguous(weight: Packed) -> Packed:
-    parts = {name: part.contiguous() for name, part in weight.parts.items()}
-    return Packed(weight.packing, weight.inputs, **parts)
 
 
 @triton.jit(do_not_specialize=["tokens"])

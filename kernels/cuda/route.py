@@ -16,7 +16,7 @@ def route(logits: Tensor, router: Router) -> Routing:
     experts = logits.new_empty(tokens, router.top_k, dtype=torch.int32)
     weights = logits.new_empty(tokens, router.top_k, dtype=torch.float32)
     rows = rows_at_once(width)
-    held = range(router.experts) if router.held is None else router.held
+    held = router.local
     _route[(blocks(tokens, rows),)](
         logits,
         logits.stride(),

@@ -129,7 +129,7 @@ class NativeBackend:
         bias = optional("bias", router.bias, width)
         experts = self._machine.output(tokens, router.top_k, dtype=torch.int32)
         weights = self._machine.output(tokens, router.top_k)
-        held = range(router.experts) if router.held is None else router.held
+        held = router.local
         parameters = (held.start, held.stop, router.normalise)
         self._machine.submit(Call(Op.ROUTE, [experts, weights, logits], [bias], parameters))
         return Routing(experts, weights)

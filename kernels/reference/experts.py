@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tailrace.kernels.experts import NO_EXPERT, Expert, ExpertShape, Router, Routing
-from tailrace.kernels.packed import Matrix, Packed, require_plain
+from tailrace.kernels.packed import Matrix, copy_matrix, empty_matrix
 from tailrace.kernels.reference import linear
 
 
@@ -20,7 +20,7 @@ def route(logits: Tensor, router: Router) -> Routing:
     weights = probabilities.gather(-1, picks)
     if router.normalise:
         weights = weights / weights.sum(dim=-1, keepdim=True)
-    held = range(router.experts) if router.held is None else router.held
+    held = router.local
     elsewhere = (picks < held.start) | (picks >= held.stop)
     return Routing((picks - held.start).masked_fill(elsewhere, NO_EXPERT).int(), weights)
 
@@ -47,14 +47,9 @@ class _Stacks(NamedTuple):
 
 
 def _reserve(shape: ExpertShape, slots: int, device: torch.device, dtype: torch.dtype) -> _Stacks:
-    def empty(rows: int, inputs: int) -> Matrix:
-        if shape.packing is None:
-            return torch.empty(rows, inputs, device=device, dtype=dtype)
-        return Packed.empty(shape.packing, rows, inputs, device)
-
     sizes = [(slots * shape.inner, shape.hidden)] * 2 + [(slots * shape.hidden, shape.inner)]
     biases = [torch.empty(rows, device=device, dtype=dtype) for rows, _ in sizes if shape.bias]
-    return _Stacks([empty(*size) for size in sizes], biases)
+    return _Stacks([empty_matrix(shape.packing, *size, device, dtype) for size in sizes], biases)
 
 
 class ReferenceBank:
@@ -67,11 +62,7 @@ class ReferenceBank:
     def load(self, slot: int, expert: Expert) -> None:
         parts = (expert.gate, expert.up, expert.down, *(expert.biases or ()))
         for index, (stack, part) in enumerate(zip(self._stacks.parts, parts, strict=True)):
-            place = stack[self._rows(slot, index % 3)]
-            if isinstance(place, Packed):
-                place.copy_(part)
-            else:
-                place.copy_(require_plain(part))
+            copy_matrix(stack[self._rows(slot, index % 3)], part)
 
     def __call__(self, x: Tensor, slots: Tensor, out: Tensor | None = None) -> Tensor:
         if out is None:
