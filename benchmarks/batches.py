@@ -10,7 +10,6 @@ from __future__ import annotations
 import argparse
 import asyncio
 import json
-import re
 import statistics
 import tempfile
 import time
@@ -22,6 +21,7 @@ import psutil
 import uvloop
 
 from benchmarks.first_token import arrivals
+from benchmarks.memory import peak_memory
 from tests.gateway.batches.support import ENDED, Producer, line
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.deployment import MODEL, Deployment, Gateway
@@ -133,11 +133,10 @@ def scale(site: Deployment, producer: Producer, options: argparse.Namespace) -> 
                 before = sum(process.cpu_times()[:2])
                 run = (through_redis, producer) if way == "redis" else (through_http, gateway)
                 seconds = timed(*run, count, 1)
-                status = Path(f"/proc/{gateway.pid}/status").read_text()
                 figures = {
                     "ms_a_line": 1000 * seconds / count,
                     "gateway_cpu_ms_a_line": 1000 * (sum(process.cpu_times()[:2]) - before) / count,
-                    "gateway_peak_mb": int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024 / 1e6,
+                    "gateway_peak_mb": peak_memory(gateway.pid) / 1e6,
                 }
                 report(f"{count} lines through {way}", figures)
 

@@ -13,14 +13,14 @@ import tempfile
 import time
 from pathlib import Path
 
-import psutil
 from safetensors.torch import load_file, save_file
 
+from benchmarks.memory import MIB, own_memory
 from tailrace.worker.models.expert_files import is_expert
 from tailrace.worker.models.tensor_files import SINGLE_FILE
 from tailrace.worker.models.weights import Weights
 from tests.support.checkpoints import tiny_checkpoint
-from tests.support.deployment import MODEL, Deployment, Gateway, Worker
+from tests.support.deployment import MODEL, Deployment, Gateway
 from tests.support.models import download
 from tests.support.processes import RedisServer, wait_until
 
@@ -32,17 +32,16 @@ SIZES = {
     "num_experts": 64,
     "num_experts_per_tok": 4,
     "moe_intermediate_size": 352,
-    "tie_word_embeddings": True,
 }
 PROMPTS, PROMPT_TOKENS, NEW_TOKENS = 4, 32, 64
-MIB = 2**20
 
 
-def write_checkpoint(folder: Path) -> Weights:
-
-    path = tiny_checkpoint(folder, "qwen3_moe", tokenizer=download(), **SIZES) / SINGLE_FILE
+def write_checkpoint(folder: Path, **sizes: int) -> Path:
+    """A random Qwen3-MoE in bfloat16."""
+    tiny_checkpoint(folder, "qwen3_moe", tokenizer=download(), tie_word_embeddings=True, **sizes)
+    path = folder / SINGLE_FILE
     save_file({name: tensor.bfloat16() for name, tensor in load_file(path).items()}, path)
-    return Weights(folder)
+    return folder
 
 
 def answers(gateway: Gateway) -> list[tuple[str, list[float]]]:
@@ -62,11 +61,6 @@ def answers(gateway: Gateway) -> list[tuple[str, list[float]]]:
     return results
 
 
-def own_memory(worker: Worker) -> int:
-    memory = psutil.Process(worker.pid).memory_info()
-    return memory.rss - memory.shared
-
-
 def next_report(deployment: Deployment) -> dict:
     """One that was written after this call began."""
     for _ in range(2):
@@ -82,7 +76,7 @@ def measure(deployment: Deployment, model: Path, *flags: object) -> list[tuple[s
     before, started = next_report(deployment), time.perf_counter()
     results = answers(gateway)
     speed = PROMPTS * NEW_TOKENS / (time.perf_counter() - started)
-    print(f"  own memory {own_memory(worker) / MIB:.0f} MiB, {speed:.1f} tokens/s")
+    print(f"  own memory {own_memory(worker.pid) / MIB:.0f} MiB, {speed:.1f} tokens/s")
     if flags:
         after = next_report(deployment)
         hits, misses, copied = (
@@ -97,7 +91,7 @@ def measure(deployment: Deployment, model: Path, *flags: object) -> list[tuple[s
 def main() -> None:
     with tempfile.TemporaryDirectory() as name, RedisServer(Path(name)) as redis:
         folder = Path(name)
-        weights = write_checkpoint(folder / "model")
+        weights = Weights(write_checkpoint(folder / "model", **SIZES))
         size = 2 * sum(count for name, count in weights.parameters.items() if is_expert(name))
         print(f"{sum(weights.parameters.values()) / 1e6:.0f}M parameters")
         print(f"all experts ({size / MIB:.0f} MiB)")

@@ -8,7 +8,6 @@ from __future__ import annotations
 import asyncio
 import json
 import multiprocessing
-import re
 import resource
 import tempfile
 import time
@@ -19,6 +18,7 @@ from pathlib import Path
 import uvloop
 from aiohttp import web
 
+from benchmarks.memory import peak_memory
 from benchmarks.producer import CELL, MODEL, produce
 from tests.support.deployment import Deployment
 from tests.support.processes import RedisServer, free_port
@@ -121,10 +121,10 @@ def main() -> None:
         gateway = deployment.gateway("--expect-model", MODEL).wait_ready()
         for _ in range(ROUNDS):
             bare, ours = measure_bare(), measure_gateway(server.url, gateway.port)
-            status = Path(f"/proc/{gateway.pid}/status").read_text()
-            (peak,) = re.findall(r"VmHWM:\s*(\d+)", status)
             figures = {"bare": round(bare), "gateway": round(ours), "ratio": round(ours / bare, 2)}
-            print(json.dumps(figures | {"peak_mb": round(int(peak) * 1024 / 1e6)}), flush=True)
+            print(
+                json.dumps(figures | {"peak_mb": round(peak_memory(gateway.pid) / 1e6)}), flush=True
+            )
 
 
 if __name__ == "__main__":

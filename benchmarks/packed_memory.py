@@ -12,13 +12,10 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from safetensors.torch import load_file, save_file
-
-from benchmarks.expert_cache import MIB, own_memory
+from benchmarks.expert_cache import write_checkpoint
+from benchmarks.memory import MIB, own_memory
 from tailrace.worker.models.tensor_files import SINGLE_FILE
-from tests.support.checkpoints import tiny_checkpoint
 from tests.support.deployment import MODEL, Deployment
-from tests.support.models import download
 from tests.support.processes import RedisServer
 from tests.support.quantised import FORMATS, Awq, Compressed, Fp8, Gptq, quantised_checkpoint
 
@@ -42,13 +39,6 @@ WRITERS = {
 }
 
 
-def write_checkpoint(folder: Path, **sizes: int) -> Path:
-    tiny_checkpoint(folder, "qwen3_moe", tokenizer=download(), tie_word_embeddings=True, **sizes)
-    path = folder / SINGLE_FILE
-    save_file({name: tensor.bfloat16() for name, tensor in load_file(path).items()}, path)
-    return folder
-
-
 def measure(folder: Path, redis: RedisServer, model: Path) -> tuple[int, int]:
     """The size of the file, and the worker's own memory."""
     with Deployment(folder, redis.url, model.name) as deployment:
@@ -56,7 +46,7 @@ def measure(folder: Path, redis: RedisServer, model: Path) -> tuple[int, int]:
         gateway.wait_ready()
         worker.wait_ready()
         gateway.client.completions.create(model=MODEL, prompt="Hello", max_tokens=4)
-        return (model / SINGLE_FILE).stat().st_size, own_memory(worker)
+        return (model / SINGLE_FILE).stat().st_size, own_memory(worker.pid)
 
 
 def main() -> None:

@@ -12,7 +12,6 @@ import asyncio
 import contextlib
 import dataclasses
 import itertools
-import re
 import statistics
 import tempfile
 from collections.abc import Iterator
@@ -21,6 +20,7 @@ from pathlib import Path
 import psutil
 import uvloop
 
+from benchmarks.memory import peak_memory
 from tailrace.cli.bench.client import Client, Server
 from tailrace.cli.bench.measure import measure, prepare
 from tailrace.cli.bench.workloads import WORKLOADS, sweep_point, words
@@ -104,11 +104,6 @@ async def scaling(server: Server, rounds: int, streams: list[int]) -> None:
     print(f"scaling: {medians}\n  the worst fall below the peak so far is {fall:.1%}, at {where}")
 
 
-def peak_memory(process: psutil.Process) -> int:
-    status = Path(f"/proc/{process.pid}/status").read_text()
-    return 1024 * int(re.findall(r"VmHWM:\s+(\d+)", status)[0])
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--model", required=True, help="a folder, or a name on the hub")
@@ -128,7 +123,7 @@ def main() -> None:
             uvloop.run(stall(server, options.rounds))
         if "scaling" in options.only:
             uvloop.run(scaling(server, options.rounds, options.streams))
-        peak = peak_memory(worker)
+        peak = peak_memory(worker.pid)
     weights = sum(file.stat().st_size for file in model.glob("*.safetensors"))
     print(
         f"memory: the worker held {at_rest / 1e6:.0f} MB when ready, and {peak / 1e6:.0f} at its "
