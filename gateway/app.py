@@ -10,6 +10,7 @@ import structlog
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from tailrace.gateway import openapi
 from tailrace.gateway.apis.errors import anthropic_error, openai_error
 from tailrace.gateway.apis.table import APIS
 from tailrace.gateway.auth import Keyring
@@ -47,6 +48,7 @@ _SUBMITTER = web.AppKey("submitter", Submitter)
 _KEYRING = web.AppKey("keyring", Keyring)
 
 _PROBES = frozenset({"/health", "/ready"})
+_KEYLESS = _PROBES | {openapi.PATH}
 _CLIENT_LEFT = 499  # As nginx logs it.
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
@@ -86,6 +88,7 @@ def create_app(settings: GatewaySettings, submitter: Submitter) -> web.Applicati
     Fleet(settings, submitter).install(app)
     app.router.add_get("/v1/models", models.index)
     app.router.add_get("/v1/models/{name:.+}", models.retrieve)
+    app.router.add_get(openapi.PATH, openapi.serve)
     app.router.add_get("/health", _health)
     app.router.add_get("/ready", _ready)
     return app
@@ -157,7 +160,7 @@ async def _shape_errors(request: web.Request, handler: Handler) -> web.StreamRes
 
 @web.middleware
 async def _admit(request: web.Request, handler: Handler) -> web.StreamResponse:
-    if request.path not in _PROBES:
+    if request.path not in _KEYLESS:
         request[TENANT] = request.app[_KEYRING].tenant(request.headers)
     return await handler(request)
 

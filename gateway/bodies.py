@@ -16,6 +16,8 @@ from tailrace.gateway.limits import MAX_CONTAINERS, MAX_DEPTH, MAX_TOOLS_DEPTH, 
 from tailrace.protocol.errors import RequestError
 
 Json = dict[str, Any]
+Kinds = dict[str | None, type]
+"""What reads an object, by a pattern for its `type`. `None` stands for an object without one."""
 T = TypeVar("T")
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -33,6 +35,11 @@ def _finite(number: str) -> float:
 # Schemas and arguments hold integers past 64 bits, which orjson would round or refuse.
 decode = msgspec.json.Decoder(float_hook=_finite).decode
 dump = msgspec.json.Encoder().encode
+
+
+def described_as(name: str) -> msgspec.Meta:
+    """Marks an object that is read later, by its `type`, with its name in the OpenAPI document."""
+    return msgspec.Meta(extra_json_schema={"$ref": f"#/components/schemas/{name}"})
 
 
 def invalid(param: str, reason: str, *, code: str = "invalid_value") -> RequestError:

@@ -15,13 +15,13 @@ from tailrace.gateway.wire import TENANT, json_response
 _LIMITS = {str(count): count for count in range(1, 101)}
 
 
-class _Paging(Struct):
+class Paging(Struct):
     after: str | None = None
     limit: str = "20"
     order: Literal["asc", "desc"] = "desc"
 
 
-class _Retrieval(Struct):
+class Retrieval(Struct):
     stream: Literal["true", "false"] = "false"
     starting_after: Annotated[str, Meta(pattern=r"^(-1|[0-9]{1,18})$")] = "-1"
 
@@ -32,7 +32,7 @@ class StoredResponses:
         self._relay = relay
 
     async def retrieve(self, request: web.Request) -> web.StreamResponse:
-        query = convert(dict(request.query), _Retrieval)
+        query = convert(dict(request.query), Retrieval)
         response_id, tenant = request.match_info["id"], request[TENANT]
         if query.stream == "false":
             return json_response(await self._store.response(response_id, tenant))
@@ -49,7 +49,7 @@ class StoredResponses:
         return json_response({"id": response_id, "object": "response", "deleted": True})
 
     async def input_items(self, request: web.Request) -> web.Response:
-        paging = convert(dict(request.query), _Paging)
+        paging = convert(dict(request.query), Paging)
         if (limit := _LIMITS.get(paging.limit)) is None:
             raise invalid("limit", "expected an integer from 1 to 100")
         items = await self._store.input_items(request.match_info["id"], request[TENANT])

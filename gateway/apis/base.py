@@ -83,6 +83,7 @@ class Memory(Protocol[V]):
 @dataclass(frozen=True, kw_only=True)
 class Api(Generic[V]):
     parse: Callable[[bytes], Call[V]]  # Raises `RequestError`.
+    reads: tuple[type, ...]  # The structs that `parse` checks a body against.
     whole: Callable[[Stamp, V, Sequence[Event]], Json]  # From all events of a job that succeeded.
     error: Callable[[Failed], Json]
     stream: Callable[[Stamp, V], Stream] | None = None

@@ -8,8 +8,8 @@ from msgspec import Meta, Struct
 
 from tailrace.gateway.apis.base import Api, Call
 from tailrace.gateway.apis.choices import CallDraft, ChoicesReply, Draft, View, make_choice
-from tailrace.gateway.apis.constraints import parse_constraint
-from tailrace.gateway.apis.conversation import parse_chat
+from tailrace.gateway.apis.constraints import Constrained, parse_constraint
+from tailrace.gateway.apis.conversation import Conversation, parse_chat
 from tailrace.gateway.apis.errors import openai_error
 from tailrace.gateway.apis.logprobs import chat_logprobs
 from tailrace.gateway.apis.options import Alternatives, Options
@@ -134,4 +134,11 @@ def _call(call: CallDraft) -> Json:
     return {"id": call.start.id, "type": "function", "function": function}
 
 
-API = Api(parse=parse, whole=ChatReply.fold, stream=ChatReply, error=openai_error, view_type=View)
+API = Api(
+    parse=parse,
+    reads=(_Body, Conversation, Constrained),
+    whole=ChatReply.fold,
+    stream=ChatReply,
+    error=openai_error,
+    view_type=View,
+)

@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from tailrace.gateway.apis.base import Api, Call, Stamp
 from tailrace.gateway.apis.choices import ChoicesReply, Draft, View, make_choice
-from tailrace.gateway.apis.constraints import parse_constraint
+from tailrace.gateway.apis.constraints import Constrained, parse_constraint
 from tailrace.gateway.apis.errors import openai_error
 from tailrace.gateway.apis.logprobs import Offsets, completion_logprobs, prompt_offsets
 from tailrace.gateway.apis.options import Alternatives, Options, TokenId
@@ -96,6 +96,7 @@ class CompletionReply(ChoicesReply):
 
 API = Api(
     parse=parse,
+    reads=(_Body, Constrained),
     whole=CompletionReply.fold,
     stream=CompletionReply,
     error=openai_error,

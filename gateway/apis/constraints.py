@@ -36,13 +36,13 @@ class _StructuredOutputs(Struct, frozen=True):
     grammar: str | None = None
 
 
-class _Body(Struct):
+class Constrained(Struct):
     response_format: _ResponseFormat = _ResponseFormat()
     structured_outputs: _StructuredOutputs = _StructuredOutputs()
 
 
 def parse_constraint(fields: Json) -> Constraint | None:
-    body = convert(fields, _Body)
+    body = convert(fields, Constrained)
     given = fields.get("structured_outputs", {}).items()
     refuse_unsupported({f"structured_outputs.{k}": v for k, v in given if v}, _UNSUPPORTED)
     found = [c for c in (_format(body.response_format), *_vllm(body.structured_outputs)) if c]

@@ -71,7 +71,7 @@ class _Tool(Struct):
     function: _Declaration | None = None
 
 
-class _Conversation(Struct):
+class Conversation(Struct):
     messages: Annotated[list[_Message], Meta(min_length=1)]
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
@@ -83,7 +83,7 @@ class _Conversation(Struct):
 
 def parse_chat(fields: Json) -> Chat:
     refuse_unsupported(fields, NEUTRAL_VALUES_IN_CHAT)
-    body = convert(fields, _Conversation)
+    body = convert(fields, Conversation)
     continues = body.continue_final_message
     if continues and body.add_generation_prompt:
         raise invalid("continue_final_message", "it cannot go with 'add_generation_prompt'")

@@ -28,6 +28,7 @@ _Fraction = Annotated[float, Meta(ge=0, le=1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Bias = Annotated[float, Meta(ge=-100, le=100)]
 _Stop = Annotated[str, Meta(min_length=1, max_length=limits.MAX_STOP_LENGTH)]
+_BY_ID = Meta(extra_json_schema={"propertyNames": {"pattern": "^(0|[1-9][0-9]{0,9})$"}})
 Stops = Annotated[tuple[_Stop, ...], Meta(max_length=limits.MAX_STOP_STRINGS)]
 
 
@@ -50,7 +51,7 @@ class Generation(Struct, kw_only=True):
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
     presence_penalty: _Penalty | None = None
     frequency_penalty: _Penalty | None = None
-    logit_bias: Annotated[dict[TokenId, _Bias], Meta(max_length=limits.MAX_BIASES)] = {}
+    logit_bias: Annotated[dict[TokenId, _Bias], Meta(max_length=limits.MAX_BIASES), _BY_ID] = {}
     seed: int | None = None
 
     min_tokens: Annotated[int, Meta(ge=0, le=limits.MAX_INT)] = 0

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from msgspec import Struct, structs
 
 from tailrace.gateway.apis.base import Api, Call, Stamp
-from tailrace.gateway.apis.conversation import parse_chat
+from tailrace.gateway.apis.conversation import Conversation, parse_chat
 from tailrace.gateway.apis.errors import openai_error
 from tailrace.gateway.apis.logprobs import spell
 from tailrace.gateway.apis.options import Name, TokenId
@@ -112,6 +112,12 @@ def _rendered(stamp: Stamp, view: None, events: Sequence[Event]) -> Json:
     return {"prompt": answer.text}
 
 
-TOKENIZE = Api(parse=_parse_tokenize, whole=_tokenized, error=openai_error)
-DETOKENIZE = Api(parse=_parse_detokenize, whole=_detokenized, error=_detokenize_error)
-APPLY_TEMPLATE = Api(parse=_parse_apply_template, whole=_rendered, error=openai_error)
+TOKENIZE = Api(
+    parse=_parse_tokenize, reads=(_TokenizeBody, Conversation), whole=_tokenized, error=openai_error
+)
+DETOKENIZE = Api(
+    parse=_parse_detokenize, reads=(_DetokenizeBody,), whole=_detokenized, error=_detokenize_error
+)
+APPLY_TEMPLATE = Api(
+    parse=_parse_apply_template, reads=(_Body, Conversation), whole=_rendered, error=openai_error
+)

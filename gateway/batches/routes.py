@@ -20,6 +20,7 @@ from tailrace.gateway.wire import TENANT, json_response, read_body
 from tailrace.protocol.errors import RequestError
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+_WINDOW = "^([0-9]{1,7})([smhd])$"
 _Metadata = dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]]
 
 
@@ -28,15 +29,15 @@ class _Expiry(Struct):
     anchor: Literal["created_at"] = "created_at"
 
 
-class _Creation(Struct):
+class Creation(Struct):
     input_file_id: str
-    endpoint: str
-    completion_window: str = "24h"
+    endpoint: Annotated[str, Meta(extra_json_schema={"enum": list(ENDPOINTS)})]
+    completion_window: Annotated[str, Meta(extra_json_schema={"pattern": _WINDOW})] = "24h"
     metadata: Annotated[_Metadata, Meta(max_length=16)] | None = None
     output_expires_after: _Expiry | None = None
 
 
-class _Paging(Struct):
+class Paging(Struct):
     after: Annotated[str, Meta(pattern=r"^(file-|batch_)[0-9a-f]{32}$")] | None = None
     limit: str | None = None
     order: Literal["asc", "desc"] = "desc"
@@ -73,7 +74,7 @@ class Routes:
         return json_response(await receive(request, upload, self._lifetime, self._patience))
 
     async def _list_files(self, request: web.Request) -> web.Response:
-        paging = convert(dict(request.query), _Paging)
+        paging = convert(dict(request.query), Paging)
         files = self._files.listing(
             request[TENANT], paging.after, descending=paging.order == "desc"
         )
@@ -104,7 +105,7 @@ class Routes:
         return response
 
     async def _create(self, request: web.Request) -> web.Response:
-        body, tenant = convert(load(await read_body(request)), _Creation), request[TENANT]
+        body, tenant = convert(load(await read_body(request)), Creation), request[TENANT]
         if body.endpoint not in ENDPOINTS:
             raise invalid("endpoint", f"expected one of {', '.join(ENDPOINTS)}")
         window = _seconds(body.completion_window)
@@ -123,7 +124,7 @@ class Routes:
         return json_response(batch)
 
     async def _list_batches(self, request: web.Request) -> web.Response:
-        paging = convert(dict(request.query), _Paging)
+        paging = convert(dict(request.query), Paging)
         batches = self._batches.listing(request[TENANT], paging.after)
         return await _page(batches, _limit(paging.limit, 20, 100))
 
@@ -139,7 +140,7 @@ class Routes:
 
 
 def _seconds(window: str) -> int:
-    found = re.fullmatch(r"([0-9]{1,7})([smhd])", window)
+    found = re.fullmatch(_WINDOW, window)
     if not found or not 1 <= (seconds := int(found[1]) * _UNITS[found[2]]) <= LONGEST_LIFETIME:
         raise invalid("completion_window", "expected a time such as 24h, 90m or 7d, up to 30d")
     return seconds

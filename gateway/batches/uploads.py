@@ -17,7 +17,7 @@ from tailrace.protocol.errors import RequestError
 
 LONGEST_LIFETIME = 30 * 86_400
 
-_PURPOSES = ("batch", "assistants", "evals", "fine-tune", "user_data", "vision")
+PURPOSES = ("batch", "assistants", "evals", "fine-tune", "user_data", "vision")
 _MOST_FIELDS, _LONGEST_FIELD = 16, 1024
 _FORM = 2**16  # Bytes that a form may take besides its file.
 _SECONDS, _ANCHOR = "expires_after[seconds]", "expires_after[anchor]"
@@ -89,8 +89,8 @@ def _names(part: BodyPartReader) -> tuple[str, str]:
 
 
 def _checked(name: str, value: str) -> str:
-    if name == "purpose" and value not in _PURPOSES:
-        raise invalid(name, f"expected one of {', '.join(_PURPOSES)}")
+    if name == "purpose" and value not in PURPOSES:
+        raise invalid(name, f"expected one of {', '.join(PURPOSES)}")
     if name == _ANCHOR and value != "created_at":
         raise invalid("expires_after.anchor", "expected created_at")
     is_seconds = re.fullmatch(r"[0-9]{1,7}", value) and 1 <= int(value) <= LONGEST_LIFETIME

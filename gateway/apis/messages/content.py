@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Struct
 
 from tailrace.gateway.apis.messages.arguments import written
 from tailrace.gateway.apis.steering import drop_billing_header
 from tailrace.gateway.apis.turns import Piece, Turns, only_text, unsupported_part
-from tailrace.gateway.bodies import Json, convert, invalid, missing
+from tailrace.gateway.bodies import Json, Kinds, convert, described_as, invalid, missing
 from tailrace.protocol.jobs import Message, Picture, ToolCall
 
-Content = str | list[Json]
+Content = str | list[Annotated[Json, described_as("ContentBlock")]]
 
 
 class Turn(Struct):
@@ -70,6 +70,19 @@ class _SearchResult(Struct):
     source: str
     title: str
     content: Content
+
+
+BLOCKS: Kinds = {
+    "text": _Text,
+    "image": _Image,
+    "thinking": _Thinking,
+    "tool_use": _ToolUse,
+    "tool_result": _ToolResult,
+    "tool_reference": _ToolReference,
+    "document": _Document,
+    "search_result": _SearchResult,
+    "redacted_thinking|[a-z_]+_tool_(use|result)": _Block,
+}
 
 
 def read_messages(system: Content, messages: Sequence[Turn]) -> tuple[Message, ...]:

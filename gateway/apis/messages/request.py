@@ -43,7 +43,7 @@ class _OutputConfig(Struct, frozen=True):
     format: Format | None = None
 
 
-class _Prompt(Struct):
+class Prompt(Struct):
     model: Name
     messages: Annotated[list[Turn], Meta(min_length=1)]
     system: Content = ""
@@ -53,7 +53,7 @@ class _Prompt(Struct):
     chat_template_kwargs: Json = {}
 
 
-class _Body(Generation, kw_only=True):
+class Body(Generation, kw_only=True):
     max_tokens: Annotated[int, Meta(ge=1)]
     stop_sequences: Stops = ()
     tool_choice: _ToolChoice = _ToolChoice("auto")
@@ -62,7 +62,7 @@ class _Body(Generation, kw_only=True):
 
 def parse(data: bytes) -> Call[None]:
     fields = load(data)
-    body, prompt = convert(fields, _Body), convert(fields, _Prompt)
+    body, prompt = convert(fields, Body), convert(fields, Prompt)
     chat = _chat(prompt)
     choice = body.tool_choice
     if choice.type == "tool" and choice.name is None:
@@ -85,11 +85,11 @@ def parse(data: bytes) -> Call[None]:
 
 
 def parse_count(data: bytes) -> Call[None]:
-    prompt = convert(load(data), _Prompt)
+    prompt = convert(load(data), Prompt)
     return Call(model=prompt.model, task=Tokenize(_chat(prompt)), view=None)
 
 
-def _chat(prompt: _Prompt) -> Chat:
+def _chat(prompt: Prompt) -> Chat:
     messages = read_messages(prompt.system, prompt.messages)
     if messages[-1] == Message("assistant"):  # An empty prefill.
         messages = messages[:-1]

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from tailrace.gateway.apis.base import Api
 from tailrace.gateway.apis.responses.reply import ResponseReply, error, unfinished, whole
-from tailrace.gateway.apis.responses.request import View, parse
+from tailrace.gateway.apis.responses.request import Body, View, parse
 
 API = Api(
     parse=parse,
+    reads=(Body,),
     whole=whole,
     stream=ResponseReply,
     error=error,

@@ -13,7 +13,7 @@ from msgspec import Struct
 from tailrace.gateway.apis.responses.freeform import as_arguments
 from tailrace.gateway.apis.responses.tools import Origin, flat_name
 from tailrace.gateway.apis.turns import Piece, Turns, only_text, unsupported_part
-from tailrace.gateway.bodies import Json, convert, dump, invalid, missing, quote
+from tailrace.gateway.bodies import Json, Kinds, convert, dump, invalid, missing, quote
 from tailrace.protocol.jobs import Message, Picture, ToolCall
 
 _PREFIXES = {
@@ -75,6 +75,16 @@ class _Call(Struct):
 class _Result(Struct):
     call_id: str
     output: str | list[_Part] | None = None
+
+
+ITEMS: Kinds = {
+    None: _Message,
+    "message": _Message,
+    "reasoning": _Reasoning,
+    "function_call|custom_tool_call": _Call,
+    "function_call_output|custom_tool_call_output": _Result,
+    "|".join(["item_reference", *sorted(_HOSTED)]): _Head,
+}
 
 
 def item_id(kind: str, job_id: str, side: Literal["i", "o"], index: int) -> str:

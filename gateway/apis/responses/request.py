@@ -13,7 +13,7 @@ from tailrace.gateway.apis.responses.items import read_items, typed
 from tailrace.gateway.apis.responses.tools import Origin, Toolbox
 from tailrace.gateway.apis.steering import Budget, Effort, Format, Mode, read_effort, steer
 from tailrace.gateway.apis.unsupported import Neutrals, refuse_unsupported, unsupported
-from tailrace.gateway.bodies import Json, convert, invalid, load
+from tailrace.gateway.bodies import Json, convert, described_as, invalid, load
 from tailrace.protocol.jobs import Chat, Generate, Message
 
 _UNSUPPORTED: Neutrals = {
@@ -32,7 +32,7 @@ class View(Struct, frozen=True, omit_defaults=True):
     ancestors: tuple[str, ...] = ()  # The jobs whose responses come before them.
 
 
-class _Reasoning(Struct, frozen=True):
+class _ReasoningOptions(Struct, frozen=True):
     effort: Effort | None = None
 
 
@@ -40,14 +40,14 @@ class _Text(Struct, frozen=True):
     format: Format | None = None
 
 
-class _Body(Generation, kw_only=True):
-    input: str | tuple[Json, ...] = ()
+class Body(Generation, kw_only=True):
+    input: str | tuple[Annotated[Json, described_as("InputItem")], ...] = ()
     instructions: str | None = None
     max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
-    tools: tuple[Json, ...] = ()
-    tool_choice: Mode | Json = "auto"
+    tools: tuple[Annotated[Json, described_as("ResponsesTool")], ...] = ()
+    tool_choice: Mode | Annotated[Json, described_as("ResponsesChoice")] = "auto"
     parallel_tool_calls: bool = True
-    reasoning: _Reasoning = _Reasoning()
+    reasoning: _ReasoningOptions = _ReasoningOptions()
     thinking_token_budget: Budget | None = None
     chat_template_kwargs: Json = field(default_factory=dict)
     text: _Text = _Text()
@@ -60,7 +60,7 @@ class _Body(Generation, kw_only=True):
 
 def parse(data: bytes) -> Call[View]:
     fields = load(data)
-    body = convert(fields, _Body)
+    body = convert(fields, Body)
     refuse_unsupported(fields, _UNSUPPORTED)
     if "message.output_text.logprobs" in body.include:
         raise unsupported("include", "cannot ask for log-probabilities; chat completions have them")
@@ -114,7 +114,7 @@ def _messages(
     return read_items(instructions, before + own, origins)
 
 
-def _task(body: _Body, messages: tuple[Message, ...], toolbox: Toolbox) -> Generate:
+def _task(body: Body, messages: tuple[Message, ...], toolbox: Toolbox) -> Generate:
     thinking, effort = read_effort(body.reasoning.effort)
     if isinstance(switch := body.chat_template_kwargs.get("enable_thinking"), bool):
         thinking = switch
@@ -138,7 +138,7 @@ def _task(body: _Body, messages: tuple[Message, ...], toolbox: Toolbox) -> Gener
     return Generate((chat,), sampling=body.sampling(), stopping=stopping, steering=steering)
 
 
-def _echo(fields: Json, body: _Body, toolbox: Toolbox) -> Json:
+def _echo(fields: Json, body: Body, toolbox: Toolbox) -> Json:
     return {
         "background": body.background,
         "instructions": body.instructions,

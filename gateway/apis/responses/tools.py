@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Struct
 
 from tailrace.gateway.apis.responses.freeform import SCHEMA
 from tailrace.gateway.apis.steering import Mode, ToolName, make_tool
-from tailrace.gateway.bodies import Json, convert, invalid, missing, quote
+from tailrace.gateway.bodies import Json, Kinds, convert, described_as, invalid, missing, quote
 from tailrace.protocol.jobs import Tool
 
 _KINDS = ("function", "custom")
@@ -38,7 +38,7 @@ class _Declaration(Struct):
     parameters: Any = None
     strict: bool | None = None
     format: _Grammar | None = None
-    tools: list[Json] = []
+    tools: list[Annotated[Json, described_as("ResponsesTool")]] = []
 
 
 class _Named(Struct):
@@ -50,6 +50,10 @@ class _Named(Struct):
 class _ToolChoice(_Named):
     mode: Literal["auto", "required"] = "auto"
     tools: list[_Named] = []
+
+
+TOOLS: Kinds = {None: _Declaration, "function|custom|namespace": _Declaration, ".*": _Kind}
+CHOICES: Kinds = {"function|custom|allowed_tools": _ToolChoice}
 
 
 class Toolbox:

@@ -1,0 +1,97 @@
+"""Errors, parts that several APIs share, and the replies of the small routes."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Problem(Struct):
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class OpenAIError(Struct):
+    error: Problem
+
+
+class AnthropicError(Struct, tag="error"):
+    """For the Messages API, and for other routes if the request has `anthropic-version`."""
+
+    error: Problem
+
+
+class CachedTokens(Struct):
+    cached_tokens: int
+
+
+class ReasoningTokens(Struct):
+    reasoning_tokens: int
+
+
+class Page(Struct):
+    first_id: str | None
+    last_id: str | None
+    has_more: bool
+
+
+class Deleted(Struct):
+    id: str
+    object: Literal["file", "response"]
+    deleted: bool
+
+
+class EndedStream(Struct, tag_field="object", tag="stream"):
+    id: str
+    ended: bool
+
+
+class Health(Struct):
+    status: Literal["ok"]
+
+
+class Model(Struct, tag_field="object", tag="model"):
+    id: str
+    created: int
+    owned_by: str
+    max_model_len: int | None
+    implementation: str | None
+
+
+class AnthropicModel(Model, tag="model"):
+    type: Literal["model"]
+    display_name: str
+    created_at: str
+    lifecycle: Literal["active"]
+    max_input_tokens: int | None
+
+
+class ModelList(Struct, tag_field="object", tag="list"):
+    data: list[Model]
+
+
+class AnthropicModelList(Page):
+    data: list[AnthropicModel]
+
+
+class TokenPiece(Struct):
+    id: int
+    piece: str | list[int]
+
+
+class Tokenized(Struct):
+    count: int
+    max_model_len: int
+    tokens: list[int | TokenPiece]
+    token_strs: list[str] | None
+
+
+class Rendered(Struct):
+    prompt: str
+
+
+class Detokenized(Rendered):
+    content: str
