@@ -13,7 +13,8 @@ RUN pip install -c constraints.txt --no-deps --index-url "$TORCH_INDEX_URL" torc
     && pip install -c constraints.txt -r requirements.txt
 
 COPY . .
-RUN pip install --no-deps .
+# The kernels are optional, so the install would succeed without them.
+RUN pip install --no-deps . && python -I -c 'import tailrace.kernels._native'
 
 FROM python:3.11-slim-bookworm
 RUN useradd --uid 10001 --create-home tailrace && install -d -o tailrace -g tailrace /cache

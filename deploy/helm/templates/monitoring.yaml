@@ -1,0 +1,21 @@
+{{- $monitoring := .Values.monitoring }}
+{{- $metadata := include "tailrace.metadata" (list . "monitoring") | fromYaml }}
+{{- $_ := mergeOverwrite $metadata.labels $monitoring.labels }}
+{{- with (include "tailrace.secrets" . | fromJson).metricsKey }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  {{- toYaml $metadata | nindent 2 }}
+spec:
+  jobLabel: app.kubernetes.io/name
+  selector:
+    matchLabels:
+      {{- include "tailrace.selector" (list $ "gateway") | nindent 6 }}
+  endpoints:
+    - port: http
+      path: /metrics
+      interval: {{ $monitoring.interval }}
+      authorization:
+        credentials: {name: {{ quote .name }}, key: {{ quote .key }}}
+{{- end }}
