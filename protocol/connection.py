@@ -31,8 +31,8 @@ def connect_async(url: str) -> redis.asyncio.Redis:
     return cast(redis.asyncio.Redis, _client(redis.asyncio, url))
 
 
-def check_server(url: str) -> None:
-    """Raise `SetupError` unless Redis answers and is fit to hold the queue."""
+def check_server(url: str) -> dict[str, Any]:
+    """Raise `SetupError` unless Redis answers and is fit to hold the queue. Returns its INFO."""
     info = _info(url)
     version = str(info.get("redis_version", "7"))
     if int(version.split(".")[0]) < 7:
@@ -43,7 +43,11 @@ def check_server(url: str) -> None:
             "set it to noeviction"
         )
     if info.get("aof_enabled") == 0:
-        log.warning("Redis has no append-only file, so its restart would end every open request")
+        log.warning(
+            "Redis has no append-only file, so its restart would end every open request; "
+            "set appendonly to yes"
+        )
+    return info
 
 
 def address(url: str) -> str:
@@ -64,7 +68,9 @@ def _info(url: str) -> dict[str, Any]:
                     f"Redis at {address(url)} refused the user or password; check --redis-url"
                 ) from None
             except redis.exceptions.NoPermissionError:
-                log.warning("this Redis user may not run INFO, so the server goes unchecked")
+                log.warning(
+                    "this Redis user may not run INFO, so the server goes unchecked; grant it +info"
+                )
                 return {}
             except redis.RedisError as error:
                 loading = isinstance(error, redis.BusyLoadingError)

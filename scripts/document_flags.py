@@ -1,44 +1,67 @@
-"""Rewrite the table of flags at the end of a Markdown page, from the commands themselves."""
+"""Rewrite the tables of flags at the end of a Markdown page, from the commands themselves."""
 
 import sys
 from pathlib import Path
 
+import click
+
 from tailrace.cli.flags import FLAGS, Flag
 from tailrace.cli.main import main
-from tailrace.cli.options import Option
+from tailrace.cli.options import Option, commands, long_name
 
 MARK = "<!-- `make docs` writes all that follows. -->\n"
+COMMANDS = dict(commands(main))
 
 
-def row(flag: Flag) -> str:
+def table(head: list[str], rows: list[list[str]]) -> str:
+    lines = [head, ["---"] * len(head), *rows]
+    return "".join("| " + " | ".join(x.replace("|", r"\|") for x in row) + " |\n" for row in lines)
+
+
+def shared_row(flag: Flag) -> list[str]:
+    """A flag of the settings, which several commands may take."""
     options = {
         name: option
-        for name, command in main.commands.items()
+        for name, command in COMMANDS.items()
         for option in command.params
         if isinstance(option, Option) and option.flag is flag
     }
-    defaults = {name: default(option) for name, option in options.items()}
-    if len(set(defaults.values())) > 1:
-        shown = "; ".join(f"{name}: {text}" for name, text in defaults.items() if text)
+    takers = {}
+    for name, option in options.items():
+        takers.setdefault(shared_default(option), []).append(name)
+    if len(takers) > 1:
+        shown = "; ".join(f"{', '.join(names)}: {text}" for text, names in takers.items() if text)
     else:
-        shown = defaults.popitem()[1]
-    cells = [
-        f"`--{flag.name} {flag.kind.metavar}`",
-        f"`{flag.variable}`",
-        ", ".join(options),
-        shown,
-        options.popitem()[1].description,
-    ]
-    return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |\n"
+        (shown,) = takers
+    usage = f"`--{flag.name} {flag.kind.metavar}`"
+    return [usage, f"`{flag.variable}`", ", ".join(options), shown, option.description]
 
 
-def default(option: Option) -> str:
+def shared_default(option: Option) -> str:
     if option.required:
         return "required"
     return f"`{option.default_text}`" if option.default_text else ""
 
 
+def own_row(option: click.Option, context: click.Context) -> list[str]:
+    usage = long_name(option) + ("" if option.is_flag else f" {option.make_metavar(context)}")
+    default = f"`{option.default}`" if isinstance(option.default, str | int | float) else ""
+    shown = "required" if option.required else "" if option.is_flag else default
+    return [f"`{usage}`", f"`{option.envvar}`", shown, option.help or ""]
+
+
+def own_section(name: str, command: click.Command) -> str:
+    rows = [
+        own_row(option, click.Context(command))
+        for option in command.params
+        if isinstance(option, click.Option) and not isinstance(option, Option)
+    ]
+    head = ["Flag", "Variable", "Default", "Meaning"]
+    return f"\n### Only for `{name}`\n\n{table(head, rows)}" if rows else ""
+
+
 page = Path(sys.argv[1])
 introduction = page.read_text().partition(MARK)[0]
-head = "| Flag | Variable | Commands | Default | Meaning |\n| --- | --- | --- | --- | --- |\n"
-page.write_text(f"{introduction}{MARK}\n{head}{''.join(map(row, FLAGS))}")
+shared = table(["Flag", "Variable", "Commands", "Default", "Meaning"], [*map(shared_row, FLAGS)])
+own = "".join(own_section(name, COMMANDS[name]) for name in sorted(COMMANDS))
+page.write_text(f"{introduction}{MARK}\n{shared}{own}")

@@ -39,7 +39,7 @@ class FlashInferBackend(ReferenceBackend):
         super().__init__(device, dtype)
         paged = {shape for shape in shapes if isinstance(shape, PagedKV)}
         _check_supported(dtype, paged)
-        self._library = _import_flashinfer()
+        self._library = import_flashinfer()
         self.delta = DeltaKernels()
         log.info("Loading FlashInfer's kernels; the first start compiles them, which takes minutes")
         try:
@@ -133,7 +133,7 @@ def _check_supported(dtype: torch.dtype, shapes: set[PagedKV]) -> None:
             )
 
 
-def _import_flashinfer() -> ModuleType:
+def import_flashinfer() -> ModuleType:
     # FlashInfer runs the ninja that pip put beside us, in an environment that need not be active.
     if shutil.which("ninja") is None:
         os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])

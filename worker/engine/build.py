@@ -56,13 +56,8 @@ def build_engine(
 ) -> tuple[Engine, int]:
     """Returns a warm engine, and the most tokens that one of its sequences may hold."""
     default = _DEFAULT_BUDGETS[backend.device.type]
-    budget = _budget(default, max_sequences, max_step_tokens)
-    length = max_model_len or checkpoint.max_positions
-    if length > checkpoint.max_positions:
-        raise SetupError(
-            f"--max-model-len is {length}, but the model has {checkpoint.max_positions} positions; "
-            "lower it, or scale RoPE with --hf-overrides"
-        )
+    budget = step_budget(backend, max_sequences, max_step_tokens)
+    length = wanted_context(checkpoint.max_positions, max_model_len)
     model = load(checkpoint, backend, length, expert_cache, quantize)
     sizing = Sizing(model.footprint, backend.page_size)
 
@@ -92,21 +87,35 @@ def build_engine(
             raise SetupError(f"The KV cache has no room for the draft model; {remedy}")
         state = _allocate(small, backend, share, reach, _draft_budget(default, budget), "draft")
         proposer = DraftModel(*state, backend, drafts.vocab_size, checkpoint.vocab_size)
-    if (room := sizing.longest(size, length)) < length:
-        if max_model_len or not room:
-            raise SetupError(
-                f"A context of {length} tokens needs a KV cache of "
-                f"{gib(sizing.bytes_of(sizing.least(length)))}, and this one holds {room} tokens; "
-                f"{remedy}{' or lower --max-model-len' if room else ''}"
-            )
-        log.warning(f"the KV cache limits the context; {remedy}", max_model_len=room)
-        length = room
+    length = fit_context(sizing, size, length, remedy, required=max_model_len is not None)
 
     scheduler, executor = _allocate(model, backend, size, length, budget, "served")
     if (sequences := scheduler.budget.sequences) < budget.sequences and max_sequences:
         log.warning(f"the KV cache limits the batch; {remedy}", max_sequences=sequences)
     speculator = Speculator(scheduler, proposer)
     return Engine(scheduler, Runner(backend, executor), model, speculator), length
+
+
+def wanted_context(max_positions: int, max_model_len: int | None) -> int:
+    if max_model_len and max_model_len > max_positions:
+        raise SetupError(
+            f"--max-model-len is {max_model_len}, but the model has {max_positions} positions; "
+            "lower it, or scale RoPE with --hf-overrides"
+        )
+    return max_model_len or max_positions
+
+
+def fit_context(sizing: Sizing, size: int, length: int, remedy: str, *, required: bool) -> int:
+    """As much of `length` as a KV cache of `size` bytes holds."""
+    if (room := sizing.longest(size, length)) < length:
+        if required or not room:
+            raise SetupError(
+                f"A context of {length} tokens needs a KV cache of "
+                f"{gib(sizing.bytes_of(sizing.least(length)))}, and this one holds {room} tokens; "
+                f"{remedy}{' or lower --max-model-len' if room else ''}"
+            )
+        log.warning(f"the KV cache limits the context; {remedy}", max_model_len=room)
+    return room
 
 
 def _draft_budget(default: Budget, budget: Budget) -> Budget:
@@ -140,7 +149,8 @@ def _allocate(
     return scheduler, executor
 
 
-def _budget(default: Budget, sequences: int | None, tokens: int | None) -> Budget:
+def step_budget(backend: Backend, sequences: int | None, tokens: int | None) -> Budget:
+    default = _DEFAULT_BUDGETS[backend.device.type]
     if tokens is not None:  # Whoever sets it has chosen how long a step may take.
         default = replace(default, prompt_tokens=tokens)
     tokens = tokens or max(default.tokens, sequences or 0)

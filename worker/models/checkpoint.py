@@ -56,7 +56,7 @@ class Checkpoint(ABC):
 
         `vet` is called before any weight is downloaded.
         """
-        local = _local_folder(model, revision)
+        local = local_folder(model, revision)
         folder = local or hub.fetch_config(model, revision or None)
         source = _Source(None if local else model, folder, overrides or {})
         family = find_family(source.fields)
@@ -221,7 +221,7 @@ def _listed(ids: int | list[int] | None) -> list[int]:
     return [ids] if isinstance(ids, int) else ids or []
 
 
-def _local_folder(model: str, revision: str | None) -> Path | None:
+def local_folder(model: str, revision: str | None) -> Path | None:
     """`None` if `model` can only be a hub name."""
     try:
         path = Path(model).expanduser()

@@ -38,12 +38,7 @@ class NativeModel:
 
     @property
     def footprint(self) -> Footprint:
-        sizes = Counter[str]()
-        for shape in self.state:
-            sizes[_unit(shape)] += self.backend.page_bytes(shape)
-        windows = (shape.window or 0 for shape in self.state if isinstance(shape, PagedKV))
-        window = max(windows, default=0)
-        return Footprint(sizes["page"], sizes["window_page"], sizes["slot"], window)
+        return footprint_of(self.state, self.backend)
 
     def executor(self, capacity: Capacity, max_spans: int) -> Executor:
         counts = {
@@ -63,6 +58,14 @@ class NativeModel:
 
     def counters(self) -> dict[str, int]:
         return {} if self.expert_cache is None else self.expert_cache.counters()
+
+
+def footprint_of(state: Sequence[State], backend: Backend) -> Footprint:
+    sizes = Counter[str]()
+    for shape in state:
+        sizes[_unit(shape)] += backend.page_bytes(shape)
+    window = max((shape.window or 0 for shape in state if isinstance(shape, PagedKV)), default=0)
+    return Footprint(sizes["page"], sizes["window_page"], sizes["slot"], window)
 
 
 def _unit(shape: State) -> str:

@@ -40,6 +40,10 @@ _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _SAMPLE_BYTES = 1024
 
 
+class NoWeights(SetupError):
+    """All that the config decides has passed by the time this is raised."""
+
+
 class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
@@ -75,7 +79,7 @@ class TensorFiles:
     def __init__(self, folder: Path) -> None:
         names = weight_files(folder)
         if names == [SINGLE_FILE] and not (folder / SINGLE_FILE).exists():
-            raise SetupError(
+            raise NoWeights(
                 f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}; Tailrace does not read "
                 ".bin or GGUF weights, so use the model's safetensors release, or convert it "
                 "with transformers' save_pretrained"

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 from click.core import ParameterSource
+from click.shell_completion import BashComplete, FishComplete, ZshComplete
 
 from tailrace.cli.batch.choice import one_deployment
 from tailrace.cli.bench.arguments import bench
-from tailrace.cli.options import Values, build, given, options_for
+from tailrace.cli.chat.arguments import chat
+from tailrace.cli.options import Values, build, commands, given, options_for, read_variables
+from tailrace.cli.requirements import require_torch
 from tailrace.cli.settings import BatchSettings, LogSettings, ServeSettings
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.settings import WorkerSettings
+
+SHELLS = {"bash": BashComplete, "zsh": ZshComplete, "fish": FishComplete}
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -27,6 +31,7 @@ def main() -> None:
 
 
 main.add_command(bench)
+main.add_command(chat)
 
 
 @main.group()
@@ -70,8 +75,7 @@ def gateway(values: Values) -> None:
 @command(WorkerSettings)
 def worker(values: Values) -> None:
     """Load a model, and answer the requests queued for it."""
-    if importlib.util.find_spec("torch") is None:
-        raise SetupError("A worker needs PyTorch, which is missing; run `pip install torch`")
+    require_torch()
     from tailrace.worker.main import run
 
     run(build(WorkerSettings, values))
@@ -93,8 +97,6 @@ def serve(values: Values) -> None:
     metavar="OUT",
     required=True,
     type=click.Path(path_type=Path),
-    envvar="TAILRACE_OUTPUT",
-    show_envvar=True,
     help="The file for the answers. Failures go beside it, as out.errors.jsonl for out.jsonl.",
 )
 def batch_run(values: Values, source: Path, output: Path) -> None:
@@ -113,3 +115,43 @@ def batch_run(values: Values, source: Path, output: Path) -> None:
     }
     values = one_deployment(values, typed)
     context.exit(run(values, source, output, gateway=gateway, worker=worker))
+
+
+@command(ServeSettings, GatewaySettings, WorkerSettings)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of text.")
+@click.option(
+    "--check-timeout",
+    type=click.IntRange(1, 10**6),
+    metavar="SECONDS",
+    default=120,
+    show_default=True,
+    help="How long a check may take. One that compiles GPU kernels gets half an hour more.",
+)
+def doctor(values: Values, as_json: bool, check_timeout: int) -> None:
+    """Check this machine, and give a remedy for each problem.
+
+    It takes the flags of `tailrace serve`. The exit status is 1 only if it finds what would stop
+    that command.
+    """
+    from tailrace.cli.doctor.command import run
+
+    click.get_current_context().exit(run(values, as_json, check_timeout))
+
+
+@main.command()
+@click.argument("shell", type=click.Choice(list(SHELLS)))
+def completion(shell: str) -> None:
+    """Print a script that completes commands and flags.
+
+    \b
+    bash, in ~/.bashrc:  eval "$(tailrace completion bash)"
+    zsh, in ~/.zshrc:    eval "$(tailrace completion zsh)"
+    fish, in its config: tailrace completion fish | source
+    """
+    click.echo(SHELLS[shell](main, {}, "tailrace", "_TAILRACE_COMPLETE").source())
+
+
+# It measures other programs too, so it must not pick up a deployment's key or model.
+read_variables(bench, prefix="TAILRACE_BENCH_")
+for _, each in commands(main):
+    read_variables(each)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import click
+from click.shell_completion import CompletionItem
 
 from tailrace.cli.flags import FLAGS, Flag
-from tailrace.cli.values import SWITCH
+from tailrace.cli.values import FILE, PATH, SWITCH
 
 Settings = TypeVar("Settings")
 Values = Mapping[str, Any]  # By field name. A flag that was not given is absent.
@@ -35,6 +36,13 @@ class _Value(click.ParamType[Any, str]):
         except ValueError:
             given = "" if self.flag.secret else f", not {value!r}"
             self.fail(f"expected {self.flag.kind.expected}{given}", param, ctx)
+
+    def shell_complete(
+        self, ctx: click.Context, param: click.Parameter, incomplete: str
+    ) -> list[CompletionItem]:
+        if self.flag.kind in (FILE, PATH):
+            return [CompletionItem(incomplete, type="file")]
+        return [CompletionItem(x) for x in self.flag.kind.choices if x.startswith(incomplete)]
 
 
 class Option(click.Option):
@@ -63,6 +71,27 @@ def options_for(*classes: type[Any]) -> list[click.Parameter]:
     """The options that fill these settings. The first class with a field describes its default."""
     fields = {name: field for cls in reversed(classes) for name, field in _fields(cls).items()}
     return [Option(flag, fields[flag.field]) for flag in FLAGS if flag.field in fields]
+
+
+def commands(group: click.Group) -> Iterator[tuple[str, click.Command]]:
+    """Each command that is no group, under the words that run it."""
+    for name, command in group.commands.items():
+        if isinstance(command, click.Group):
+            yield from ((f"{name} {words}", inner) for words, inner in commands(command))
+        else:
+            yield name, command
+
+
+def long_name(option: click.Option) -> str:
+    return max(option.opts, key=len)
+
+
+def read_variables(command: click.Command, prefix: str = "TAILRACE_") -> None:
+    """Give a variable to each of the command's own options that has none."""
+    for option in command.params:
+        if isinstance(option, click.Option) and option.envvar is None:
+            option.envvar = prefix + long_name(option).removeprefix("--").replace("-", "_").upper()
+            option.show_envvar = True
 
 
 def given(parameters: Mapping[str, Any]) -> Values:

@@ -14,6 +14,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import quote
 
 import redis
@@ -27,14 +28,19 @@ LOCK_WAIT = 1.0  # Seconds for the Redis of a `serve` that was just killed to fo
 STOP_TIMEOUT = 30.0
 
 
-def find_server() -> str:
+class Server(NamedTuple):
+    program: str
+    version: str
+
+
+def find_server() -> Server:
     found = "Redis is not installed"
     for name in ("redis-server", "valkey-server"):
         if program := shutil.which(name):
             banner = subprocess.run([program, "--version"], capture_output=True, text=True).stdout
             if version := re.search(r"v=((\d+)\.\d+)", banner):
                 if int(version[2]) >= 7:
-                    return program
+                    return Server(program, version[1])
                 found = f"Redis {version[1]} is too old"
     if sys.platform == "darwin":
         example = "brew install redis"
@@ -94,7 +100,7 @@ class PrivateRedis:
 @contextlib.contextmanager
 def private_redis(folder: Path) -> Iterator[PrivateRedis]:
     """Reserve `folder` for one Redis, which the caller runs as a service."""
-    program = find_server()
+    program = find_server().program
     with _locked(folder) as lock, _socket_path(folder) as socket:
         yield PrivateRedis(program, folder, socket, lock)
 
@@ -103,7 +109,7 @@ def private_redis(folder: Path) -> Iterator[PrivateRedis]:
 def running_redis(folder: Path) -> Iterator[str]:
     """The URL of the Redis that a `serve` runs in `folder`."""
     with _socket_path(folder) as socket:
-        if not socket.is_socket() or not _is_held(folder):
+        if not socket.is_socket() or not is_held(folder):
             raise SetupError(
                 f"No `tailrace serve` is running in {folder}; "
                 "start one, or pass --model, --redis-url or its --data-dir"
@@ -115,10 +121,14 @@ def _url(socket: Path) -> str:
     return f"unix://{quote(str(socket))}"
 
 
-def _is_held(folder: Path) -> bool:
+def is_held(folder: Path) -> bool:
     """A Redis that was killed leaves its socket behind."""
     with (folder / "lock").open("a") as lock:
         return not _try_lock(lock.fileno())
+
+
+def unusable(folder: Path, error: OSError) -> SetupError:
+    return SetupError(f"Cannot keep data in {folder}: {error.strerror}; choose another --data-dir")
 
 
 @contextlib.contextmanager
@@ -127,9 +137,7 @@ def _locked(folder: Path) -> Iterator[int]:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # It will hold prompts and answers.
         lock = (folder / "lock").open("a")
     except OSError as error:
-        raise SetupError(
-            f"Cannot keep data in {folder}: {error.strerror}; choose another --data-dir"
-        ) from error
+        raise unusable(folder, error) from error
     with lock:
         deadline = time.monotonic() + LOCK_WAIT
         while not _try_lock(lock.fileno()):

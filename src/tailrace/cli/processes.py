@@ -36,6 +36,9 @@ class Child:
         """None while it runs, then its exit status, or minus the signal that killed it."""
         return self._process.poll()
 
+    def wait(self) -> int:
+        return self._process.wait()
+
     def terminate(self) -> None:
         self._process.terminate()
 

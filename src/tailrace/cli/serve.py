@@ -33,7 +33,7 @@ def run(given: Values, *, gateway: click.Command, worker: click.Command) -> None
     names = build(WorkerSettings, values).names
     values["expect_models"] = tuple(dict.fromkeys(names + given.get("expect_models", ())))
     front = build(GatewaySettings, values)
-    _check_port(front)
+    check_port(front)
 
     with contextlib.ExitStack() as resources, Supervisor() as supervisor:
         if own.redis_url is None:
@@ -52,7 +52,7 @@ def run(given: Values, *, gateway: click.Command, worker: click.Command) -> None
 
 
 def invitation(gateway: GatewaySettings, model: str) -> str:
-    host = _local_host(gateway)
+    host = local_host(gateway)
     url = f"http://{f'[{host}]' if ':' in host else host}:{gateway.port}/v1"
     question = {"role": "user", "content": "In one sentence, what is a river?"}
     body = {"model": model, "messages": [question], "max_tokens": 50}
@@ -67,7 +67,7 @@ def gateway_service(command: click.Command, values: Values) -> Service:
 
     def listens() -> bool:
         try:
-            with socket.create_connection((_local_host(settings), settings.port), timeout=1):
+            with socket.create_connection((local_host(settings), settings.port), timeout=1):
                 return True
         except OSError:
             return False
@@ -114,11 +114,11 @@ def _failure(name: str, status: int) -> Exception:
     return SetupError(f"The {name} {describe_exit(status)} before it was ready{hint}")
 
 
-def _local_host(gateway: GatewaySettings) -> str:
+def local_host(gateway: GatewaySettings) -> str:
     return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(gateway.host, gateway.host)
 
 
-def _check_port(gateway: GatewaySettings) -> None:
+def check_port(gateway: GatewaySettings) -> None:
     """Fail now, or another program on this port would pass for our gateway."""
     try:
         addresses = socket.getaddrinfo(gateway.host, gateway.port, type=socket.SOCK_STREAM)

@@ -37,6 +37,12 @@ class Kind:
     parse: Callable[[str], Any]
     show: Callable[[Any], str] = str
 
+    @property
+    def choices(self) -> list[str]:
+        """The words that a metavar such as `[auto|cpu|cuda:N]` offers, without its patterns."""
+        listed = self.metavar[1:-1].split("|") if self.metavar.startswith("[") else []
+        return [word for word in listed if word.islower()]
+
 
 def matching(metavar: str, expected: str, pattern: str) -> Kind:
     def parse(text: str) -> str:

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
-from yarl import URL
 
 from tailrace.cli.bench.workloads import SWEEP, WORKLOADS, Workload, sweep_point
 from tailrace.cli.values import KEY
@@ -44,8 +43,6 @@ class _Number(click.FloatRange):
     "keys",
     metavar="[LABEL=]KEY",
     multiple=True,
-    envvar="TAILRACE_BENCH_API_KEY",
-    show_envvar=True,
     help="The key of one server, or of all. Repeatable.",
 )
 @click.option(
@@ -66,7 +63,7 @@ class _Number(click.FloatRange):
 @click.option("--rounds", type=COUNT, metavar="N", default=3, help="Runs of each workload.")
 @click.option("--requests", type=COUNT, metavar="N", help="Most requests from a client in a run.")
 @click.option("--temperature", type=_Number(0, 2), metavar="T", default=0.0, help="0 is greedy.")
-@click.option("--top-p", type=_Number(0, 1, min_open=True), metavar="P", default=1.0)
+@click.option("--top-p", type=_Number(0, 1, min_open=True), metavar="P", default=1.0, help="1 keeps every token.")
 @click.option(
     "--seed",
     type=click.IntRange(0, 2**32),
@@ -145,6 +142,8 @@ def _servers(
 
 
 def _labelled(argument: str) -> tuple[str, str]:
+    from yarl import URL
+
     label, address = argument.split("=", 1) if "=" in argument.split("://")[0] else ("", argument)
     try:
         url = URL(address)

@@ -1,0 +1,188 @@
+"""A small use of each kind of kernel. A case yields the same results on every back end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tailrace.kernels.experts import Expert, ExpertShape, Router
+from tailrace.kernels.interface import Backend, Convolution, Decay, Draw, Inputs, Step
+from tailrace.kernels.quantise import PACKINGS, quantise
+from tailrace.kernels.state import NOWHERE, Cache, PagedKV, Recurrent, Span, State
+
+_HEAD = 64
+_WIDTH = 128
+_EPS = 1e-6
+_FULL = PagedKV(heads=4, kv_heads=2, head_dim=_HEAD, scale=0.125)
+_WINDOWED = PagedKV(heads=4, kv_heads=2, head_dim=_HEAD, scale=0.125, window=5, sinks=True)
+_HEADS = [4, 2, 2]  # Of queries, keys and values.
+_DELTA_HEAD = 128  # The one size that FlashInfer's kernels take.
+
+
+class Operands:
+    """Random values, which are the same for every back end because `rounding` holds them."""
+
+    def __init__(self, backend: Backend, rounding: torch.dtype) -> None:
+        self.backend = backend
+        self._rounding = rounding
+        self._generator = torch.Generator().manual_seed(0)
+
+    def random(self, *size: int, scale: float = 1.0) -> Tensor:
+        """In float32, on the CPU."""
+        return (scale * torch.randn(size, generator=self._generator)).to(self._rounding).float()
+
+    def constant(self, *size: int, scale: float = 1.0) -> Tensor:
+        return self.random(*size, scale=scale).to(self.backend.device)
+
+    def weight(self, *size: int) -> Tensor:
+        scale = size[-1] ** -0.5 if len(size) > 1 else 1.0
+        return self.constant(*size, scale=scale).to(self.backend.dtype)
+
+    def activations(self, tokens: int, width: int) -> Tensor:
+        """Looked up as embeddings, which gives them the dtype that the back end picks."""
+        table = self.backend.vocabulary(self.constant(tokens, width).to(self.backend.dtype))
+        return table.embed(torch.arange(tokens, device=self.backend.device))
+
+    def cache(self, shape: State) -> Cache:
+        cache = self.backend.allocate(shape, 3)
+        if cache.data.is_floating_point():
+            cache.data.fill_(torch.nan)  # What was never written must not be read.
+        return cache
+
+    def steps(self) -> list[list[Span]]:
+        """Two prompts, of which one crosses a page, and then a token for each."""
+        long, pages = self.backend.page_size + 2, [2, 0]
+        return [
+            [Span(0, long, pages, pages, NOWHERE, 0), Span(0, 3, [1], [1], NOWHERE, 1)],
+            [Span(3, 1, [1], [1], 1, 2), Span(long, 1, pages, pages, 0, 0)],
+        ]
+
+    def rope_table(self, width: int) -> Tensor:
+        angles = self.constant(2 * self.backend.page_size, width // 2, scale=2.0)
+        return torch.cat([angles.cos(), angles.sin()], dim=1)
+
+
+def _tokens(spans: Sequence[Span]) -> int:
+    return sum(span.length for span in spans)
+
+
+def _split_heads(x: Tensor, heads: list[int]) -> Sequence[Tensor]:
+    return x.view(len(x), sum(heads), -1).split_with_sizes(heads, dim=1)
+
+
+def _products(given: Operands) -> Iterator[Tensor]:
+    backend, x = given.backend, given.activations(5, _WIDTH)
+    yield backend.linear(given.weight(48, _WIDTH), given.weight(48))(x)
+    yield backend.gated_linear(given.weight(64, _WIDTH), given.weight(64, _WIDTH))(x)
+    yield backend.vocabulary(given.weight(40, _WIDTH)).logits(x)
+
+
+def _packed_products(given: Operands) -> Iterator[Tensor]:
+    backend = given.backend
+    for scheme in PACKINGS:
+        gate, up = (
+            quantise(given.random(32, _WIDTH, scale=0.125), scheme).to(backend.device)
+            for _ in range(2)
+        )
+        yield backend.gated_linear(gate, up)(given.activations(1, _WIDTH))
+        yield backend.linear(up)(given.activations(19, _WIDTH))
+
+
+def _norms(given: Operands) -> Iterator[Tensor]:
+    backend, (x, residual) = given.backend, (given.activations(3, _WIDTH) for _ in range(2))
+    yield backend.rms_norm(x, given.weight(_WIDTH), _EPS)
+    yield backend.rms_norm(x.view(3, -1, _HEAD), given.constant(_HEAD), _EPS)
+    yield backend.add_rms_norm(x, residual, given.weight(_WIDTH), _EPS)
+    yield residual
+
+
+def _rope(given: Operands) -> Iterator[Tensor]:
+    positions = torch.tensor([7, 0, 20], device=given.backend.device)
+    for turning in (_HEAD, _HEAD // 4):
+        q, k = _split_heads(given.activations(3, 3 * _HEAD), [2, 1])
+        given.backend.rope(q, k, positions, given.rope_table(turning))
+        yield from (q, k)
+
+
+def _attention(given: Operands) -> Iterator[Tensor]:
+    for shape in (_FULL, _WINDOWED):
+        cache, sinks = given.cache(shape), given.constant(shape.heads) if shape.sinks else None
+        for spans in given.steps():
+            q, k, v = _split_heads(given.activations(_tokens(spans), sum(_HEADS) * _HEAD), _HEADS)
+            yield given.backend.plan(spans, [cache]).run(q, k, v, cache, sinks)
+
+
+def _experts(given: Operands) -> Iterator[Tensor]:
+    backend, count, inner = given.backend, 4, 32
+    bank = backend.expert_bank(ExpertShape(_HEAD, inner), count)
+    for slot in range(count):
+        gate, up = given.weight(inner, _HEAD), given.weight(inner, _HEAD)
+        bank.load(slot, Expert(gate, up, given.weight(_HEAD, inner)))
+    routing = backend.route(given.activations(3, count), Router(count, top_k=2, normalise=True))
+    yield from routing
+    yield backend.mix_experts(bank(given.activations(3, _HEAD), routing.experts), routing)
+
+
+def _delta_net(given: Operands) -> Iterator[Tensor]:
+    taps, heads = 4, 2
+    window = given.cache(Recurrent.of_convolution(_HEAD, taps))
+    state = given.cache(Recurrent.of_delta_rule(heads, _DELTA_HEAD, _DELTA_HEAD))
+    convolution = Convolution(given.constant(taps, 1, _HEAD), silu=True)
+    decay = Decay(given.constant(heads).exp() / 16, given.constant(heads))
+    for spans in given.steps():
+        plan, tokens = given.backend.plan(spans, [window, state]), _tokens(spans)
+        yield plan.convolve(given.activations(tokens, _HEAD), convolution, window)
+        q, k, v = _split_heads(given.activations(tokens, (2 + heads) * _DELTA_HEAD), [1, 1, heads])
+        a, b = given.activations(tokens, 2 * heads).chunk(2, dim=1)
+        yield plan.delta_rule(q, k, v, a, b, decay, state)
+
+
+def _sampling(given: Operands) -> Iterator[Tensor]:
+    draws = [
+        Draw(1),
+        Draw(2**63 + 2, temperature=1.5),
+        Draw(3, temperature=2.0, top_k=3),
+        Draw(4, temperature=2.0, top_p=0.02),
+        Draw(5, temperature=2.0, min_p=0.7),
+    ]
+    logits = given.constant(len(draws), 300)
+    tokens = torch.tensor(given.backend.sample(logits, draws))
+    yield functional.one_hot(tokens + 1, 301)  # So that a neighbour is as wrong as any other.
+
+
+def _replay(given: Operands) -> Iterator[Tensor]:
+    """A one-layer model through an executor, which on a GPU decodes by a CUDA graph."""
+    backend, size = given.backend, 40
+    vocabulary = backend.vocabulary(given.weight(size, _WIDTH))
+    norm, table = given.weight(_WIDTH), given.rope_table(_HEAD)
+    qkv = backend.linear(given.weight(sum(_HEADS) * _HEAD, _WIDTH))
+    out = backend.linear(given.weight(_WIDTH, _FULL.heads * _HEAD))
+
+    def forward(inputs: Inputs, caches: Sequence[Cache]) -> Tensor:
+        x = backend.rms_norm(vocabulary.embed(inputs.tokens), norm, _EPS)
+        q, k, v = _split_heads(qkv(x), _HEADS)
+        backend.rope(q, k, inputs.positions, table)
+        x = out(inputs.plan.run(q, k, v, caches[0]))
+        return vocabulary.logits(backend.select(x, inputs.rows))
+
+    execute = backend.executor(forward, [given.cache(_FULL)], max_spans=2)
+    for number, spans in enumerate(given.steps()):
+        count = _tokens(spans)
+        tokens = [(7 * index + number) % size for index in range(count)]
+        yield execute(Step(tokens, spans, [count - 2, count - 1]))
+
+
+CASES: dict[str, Callable[[Operands], Iterator[Tensor]]] = {
+    "products": _products,
+    "packed products": _packed_products,
+    "norms": _norms,
+    "RoPE": _rope,
+    "attention": _attention,
+    "experts": _experts,
+    "DeltaNet": _delta_net,
+    "sampling": _sampling,
+    "replay": _replay,
+}

@@ -1,0 +1,1 @@
+"""`tailrace chat`: a conversation with a running server."""

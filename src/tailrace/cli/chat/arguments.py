@@ -1,0 +1,91 @@
+"""The command line of `tailrace chat`."""
+
+from __future__ import annotations
+
+from typing import Any
+from urllib.parse import urlsplit
+
+import click
+from click.core import ParameterSource
+
+from tailrace.cli.values import KEY
+
+
+def _root(context: click.Context, _: click.Parameter, url: str) -> str:
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or any(mark in url for mark in "@?#"):  # Not repeated: it may hold a password.
+        raise click.BadParameter("expected a URL such as http://127.0.0.1:8000, with no password")
+    return url.rstrip("/").removesuffix("/v1")
+
+
+def _first_key(context: click.Context, _: click.Parameter, keys: str | None) -> str | None:
+    """The variable may list all the keys of a gateway."""
+    try:
+        return KEY.parse(keys.partition(",")[0].strip()) if keys else None
+    except ValueError:
+        raise click.BadParameter(f"expected {KEY.expected}") from None
+
+
+@click.command()
+@click.argument("words", metavar="[PROMPT]...", nargs=-1)
+@click.option(
+    "--url",
+    metavar="URL",
+    default="http://127.0.0.1:8000",
+    show_default=True,
+    callback=_root,
+    help="The gateway to talk to.",
+)
+@click.option("--api-key", metavar="KEY", callback=_first_key, help="The key to present.")
+@click.option("--model", metavar="NAME", help="A served name. Unset, the first that is listed.")
+@click.option("--system", metavar="TEXT", help="The system prompt.")
+@click.option("--max-tokens", type=click.IntRange(1), metavar="N", help="Most tokens in an answer.")
+@click.option("--temperature", type=click.FloatRange(0, 2), metavar="T", help="0 is greedy.")
+@click.option(
+    "--top-k", type=click.IntRange(0), metavar="K", help="Sample from the K likeliest tokens."
+)
+@click.option(
+    "--top-p",
+    type=click.FloatRange(0, 1, min_open=True),
+    metavar="P",
+    help="Sample from the likeliest tokens that together hold this share.",
+)
+@click.option(
+    "--min-p",
+    type=click.FloatRange(0, 1),
+    metavar="P",
+    help="Leave out tokens under this share of the likeliest's probability.",
+)
+@click.option("--seed", type=int, metavar="N", help="Makes the answers repeatable.")
+@click.option(
+    "--reasoning-effort", metavar="LEVEL", help="Such as none, low or high. Unset, the model's."
+)
+@click.pass_context
+def chat(
+    context: click.Context,
+    /,
+    words: tuple[str, ...],
+    url: str,
+    api_key: str | None,
+    model: str | None,
+    system: str | None,
+    **sampling: Any,
+) -> None:
+    """Talk to a running server.
+
+    With a PROMPT, or with piped input, it prints one answer and nothing else. In a PROMPT, `-`
+    stands for the piped input.
+    """
+    from tailrace.cli.chat.command import run
+    from tailrace.cli.chat.conversation import Conversation, Gateway
+
+    gateway = Gateway(url, api_key)
+    # The variable may be meant for `serve`, whose --served-name then replaces it.
+    inherited = context.get_parameter_source("model") is ParameterSource.ENVIRONMENT
+    name = gateway.choose_model(model, or_first=inherited)
+    given = {field: value for field, value in sampling.items() if value is not None}
+    run(Conversation(gateway, name, system, given), words)

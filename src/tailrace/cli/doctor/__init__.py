@@ -1,0 +1,1 @@
+"""`tailrace doctor`: what would stop or slow `tailrace serve` on this machine."""

@@ -1,0 +1,88 @@
+"""The checks, in order, and their report."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import textwrap
+from collections import Counter
+from dataclasses import asdict
+from importlib.metadata import version
+
+import click
+
+from tailrace.cli.doctor.examiner import Check, Examiner
+from tailrace.cli.doctor.findings import Finding, Status
+from tailrace.cli.options import Values
+from tailrace.cli.terminal import harmless
+
+_HERE = "tailrace.cli.doctor"
+_TORCH = "install PyTorch again, with `pip install --force-reinstall torch`"
+_KERNELS = "reinstall Tailrace to build its kernels again, or use --kernels reference"
+
+CHECKS = (
+    Check("redis", f"{_HERE}.host:redis", "check Redis, and --redis-url", crash="failure"),
+    Check("data", f"{_HERE}.host:data", "choose another --data-dir"),
+    Check("port", f"{_HERE}.host:port", "choose another --port or --host"),
+    Check("torch", f"{_HERE}.machine:pytorch", _TORCH, crash="failure"),
+    Check("machine", f"{_HERE}.machine:resources", _TORCH, needs="torch"),
+    Check("cuda", f"{_HERE}.gpu:cuda", "check the driver, or use --device cpu", needs="torch"),
+    Check("kernels", f"{_HERE}.kernels:load", _KERNELS, needs="torch", crash="failure"),
+    Check("parity", f"{_HERE}.kernels:parity", _KERNELS, needs="kernels"),
+    Check("model", f"{_HERE}.model:model", "check --model and its flags", needs="kernels"),
+)
+
+_COLOURS: dict[Status, str | None] = {
+    "ok": "green",
+    "skipped": None,
+    "warning": "yellow",
+    "failure": "red",
+}
+_MARGIN = " " * 18
+
+
+def run(values: Values, as_json: bool, timeout: float) -> int:
+    """Returns the exit status."""
+    found = []
+    with Examiner(values, timeout) as examiner:
+        for check in CHECKS:
+            for finding in examiner.examine(check):
+                found.append({"check": check.name, **asdict(finding)})
+                if not as_json:
+                    _show(check, finding)
+    counts = Counter(entry["status"] for entry in found)
+    if as_json:
+        report = {"version": version("tailrace"), "ok": not counts["failure"], "findings": found}
+        click.echo(json.dumps(report, indent=2))
+    else:
+        click.echo(f"\n{_verdict(counts['failure'], counts['warning'])}")
+    return 1 if counts["failure"] else 0
+
+
+def _show(check: Check, finding: Finding) -> None:
+    status = click.style(f"{finding.status:<9}", fg=_COLOURS[finding.status])
+    click.echo(f"{status}{check.name:<9}{_wrapped(finding.message).lstrip()}")
+    if finding.remedy:
+        click.echo(_wrapped(f"Remedy: {finding.remedy}"))
+
+
+def _wrapped(text: str) -> str:
+    return textwrap.fill(
+        harmless(text),
+        width=max(shutil.get_terminal_size((10_000, 0)).columns, 50),
+        initial_indent=_MARGIN,
+        subsequent_indent=_MARGIN,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def _verdict(failures: int, warnings: int) -> str:
+    aside = f" ({_counted(warnings, 'warning')})" if warnings else ""
+    if failures:
+        return f"{_counted(failures, 'problem')} would stop `tailrace serve`{aside}."
+    return f"No check failed{aside}."
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,101 @@
+"""Redis, its folder and the port. None of these checks needs torch, or leaves anything behind."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import http.client
+import json
+import os
+import shutil
+import tempfile
+
+from tailrace.cli.doctor.findings import Finding, Findings
+from tailrace.cli.options import Values, build
+from tailrace.cli.private_redis import find_server, is_held, unusable
+from tailrace.cli.serve import check_port, local_host
+from tailrace.cli.settings import ServeSettings
+from tailrace.gateway.settings import GatewaySettings
+from tailrace.protocol.connection import address, check_server
+from tailrace.protocol.errors import SetupError
+
+_NEARLY_FULL = 0.8
+_LITTLE_DISK = 2**30
+
+
+def redis(values: Values) -> Findings:
+    url = build(ServeSettings, values).redis_url
+    if url is None:
+        program, version = find_server()
+        yield Finding("ok", f"{program} {version}, to run with an append-only file and no eviction")
+        return
+    if not (info := check_server(url)):
+        return
+    server = f"Valkey {info['valkey_version']}" if "valkey_version" in info else None
+    server = server or f"Redis {info.get('redis_version', 'of an unknown version')}"
+    used, limit = info.get("used_memory", 0), info.get("maxmemory", 0)
+    memory = f"{used / 2**20:,.0f} MiB" + (f" of {limit / 2**20:,.0f}" if limit else ", no limit")
+    yield Finding("ok", f"{server} at {address(url)} evicts nothing, and uses {memory}")
+    if limit and used > _NEARLY_FULL * limit:
+        yield Finding(
+            "warning",
+            "Redis is nearly full, and new requests are refused when it is",
+            "raise its maxmemory, or delete files and batches",
+        )
+    if info.get("role") == "slave":
+        yield Finding("warning", "This Redis is a replica", "point --redis-url at its primary")
+    if "err" in (info.get("aof_last_write_status"), info.get("rdb_last_bgsave_status")):
+        yield Finding(
+            "warning",
+            "Redis could not write to its disk, and may refuse new requests",
+            "make room in its folder, and read its log",
+        )
+
+
+def data(values: Values) -> Findings:
+    settings = build(ServeSettings, values)
+    if settings.redis_url is not None:
+        yield Finding("skipped", "No folder is needed with --redis-url")
+        return
+    folder = settings.data_dir.expanduser()
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+        in_use = (folder / "lock").exists() and is_held(folder)
+    except OSError as error:
+        raise unusable(folder, error) from error
+    free = shutil.disk_usage(nearest).free
+    yield Finding("ok", f"{folder} can be written, and has {free / 2**30:.1f} GiB free")
+    if in_use:
+        remedy = "to start a second, give it another --data-dir"
+        yield Finding("warning", "A `tailrace serve` is already running in it", remedy)
+    if free < _LITTLE_DISK:
+        remedy = "make room, or choose another --data-dir"
+        yield Finding("warning", "Redis refuses new requests once its disk is full", remedy)
+
+
+def port(values: Values) -> Findings:
+    gateway = build(GatewaySettings, values)
+    place = f"{gateway.host}:{gateway.port}"
+    try:
+        check_port(gateway)
+    except SetupError as error:
+        # Whoever checks a machine that is serving has not found a fault.
+        if getattr(error.__cause__, "errno", None) != errno.EADDRINUSE or not _is_ours(gateway):
+            raise
+        remedy = "to start a second, give it another --port"
+        yield Finding("warning", f"Tailrace is already serving at {place}", remedy)
+    else:
+        yield Finding("ok", f"{place} is free")
+
+
+def _is_ours(gateway: GatewaySettings) -> bool:
+    link = http.client.HTTPConnection(local_host(gateway), gateway.port, timeout=2)
+    with contextlib.closing(link):
+        try:
+            link.request("GET", "/health")
+            reply = link.getresponse()
+            healthy = json.loads(reply.read(100)) == {"status": "ok"}
+        except (OSError, ValueError, http.client.HTTPException):
+            return False
+    return healthy and "X-Request-Id" in reply.headers

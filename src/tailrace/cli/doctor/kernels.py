@@ -1,0 +1,113 @@
+"""The back end that a worker would choose: whether it loads, and agrees with the reference."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from tailrace.cli.doctor.findings import COMPILING, Finding, Findings, MoreTime
+from tailrace.cli.doctor.gpu import uses_gpu
+from tailrace.cli.doctor.machine import worker_settings
+from tailrace.cli.options import Values
+from tailrace.kernels.compare import CASES, TOLERANCE, difference
+from tailrace.kernels.interface import Backend
+from tailrace.kernels.select import BackendError, select_backend
+from tailrace.kernels.state import PagedKV, State
+from tailrace.protocol.errors import SetupError
+from tailrace.worker.ranks.placement import rank_devices, rank_threads
+
+# With a shape to try, a GPU's back end finds a missing compiler, as it does for any model.
+_USUAL = (PagedKV(heads=4, kv_heads=2, head_dim=64, scale=0.125),)
+
+
+def backend_for(
+    values: Values, stored: torch.dtype = torch.bfloat16, shapes: Sequence[State] = _USUAL
+) -> Backend:
+    settings = worker_settings(values)
+    try:
+        return _select(
+            device=rank_devices(settings)[0],
+            dtype=settings.dtype,
+            kernels=settings.kernels,
+            threads=rank_threads(settings),
+            stored_dtype=stored,
+            shapes=tuple(shapes),
+            kv_cache_dtype=settings.kv_cache_dtype,
+        )
+    except BackendError as error:
+        raise SetupError(str(error)) from error
+
+
+_select = functools.cache(select_backend)
+
+
+def time_to_compile(values: Values) -> MoreTime:
+    return MoreTime(COMPILING if uses_gpu(values) else 0)
+
+
+def load(values: Values) -> Findings:
+    yield time_to_compile(values)
+    backend = backend_for(values)
+    chosen = f"{backend.name} on {backend.device}, in {str(backend.dtype).removeprefix('torch.')}"
+    if backend.name == "native":
+        import tailrace.kernels._native as extension
+        from tailrace.kernels.native import NativeBackend, instruction_sets
+
+        assert isinstance(backend, NativeBackend)
+        yield from staleness(Path(str(extension.__file__)).resolve())
+        offered = instruction_sets()
+        chosen += f", with the instruction set {backend.isa} (of {', '.join(offered)})"
+        if backend.isa != offered[0]:
+            slower = f"TAILRACE_CPU_ISA picks {backend.isa}, but this machine runs {offered[0]}"
+            yield Finding("warning", slower, "unset it")
+        elif backend.isa == "portable":
+            slower = "This CPU shows neither AVX2 nor NEON, so the kernels are slow"
+            yield Finding("warning", slower, "in a virtual machine, pass the host's CPU through")
+    difference(backend, "replay")  # What cannot run one step cannot warm a worker up.
+    yield Finding("ok", f"The back end is {chosen}")
+
+
+def staleness(extension: Path) -> Findings:
+    """Only in a clone: the times of a wheel's files tell the order in which they were unpacked."""
+    if not (extension.parents[1] / "setup.py").exists():
+        return
+    built, sources = extension.stat().st_mtime, extension.with_name("csrc").rglob("*.*")
+    if newer := sorted(path.name for path in sources if path.stat().st_mtime > built):
+        yield Finding(
+            "warning",
+            f"The native kernels were built before {newer[0]} last changed",
+            f"run `pip install -e .` in {extension.parents[1]}",
+        )
+
+
+def parity(values: Values) -> Findings:
+    yield time_to_compile(values)
+    if (backend := backend_for(values)).name == "reference":
+        yield Finding("skipped", "The reference has nothing to be compared with")
+    else:
+        yield from compare(backend)
+
+
+def compare(backend: Backend) -> Findings:
+    """A worker would start with a wrong kernel, so that is no failure, however grave."""
+    remedy = "use --kernels reference, and send us the output of `tailrace doctor --json`"
+    agreed = {}
+    for case in CASES:
+        try:
+            error = difference(backend, case)
+        except Exception as failure:  # Compilers, drivers and libraries each have their own types.
+            cause = f"{type(failure).__name__}: {failure}".strip().partition("\n")[0]
+            yield Finding("warning", f"Cannot run {case} ({cause})", remedy)
+            continue
+        if error <= TOLERANCE:
+            agreed[case] = error
+        else:
+            how = f"off by {error:.0%}" if math.isfinite(error) else "not finite"
+            yield Finding("warning", f"Wrong results from {case}: {how}", remedy)
+    if agreed:
+        worst = max(agreed.values())
+        yield Finding("ok", f"Within {worst:.2%} of the reference: {', '.join(agreed)}")

@@ -1,0 +1,104 @@
+import pytest
+import torch
+
+from tailrace.kernels.compare import CASES, TOLERANCE, difference
+from tailrace.kernels.reference import ReferenceBackend
+from tailrace.kernels.reference.experts import ReferenceBank
+from tailrace.kernels.reference.plan import ReferencePlan
+from tests.kernels import flashinfer_stand_in
+
+CPU = torch.device("cpu")
+
+
+def wrong_cases(backend):
+    return [case for case in CASES if difference(backend, case) > TOLERANCE]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "int8_cache"),
+    [(torch.float32, False), (torch.bfloat16, False), (torch.bfloat16, True)],
+)
+def test_native_kernels_agree_on_every_instruction_set(dtype, int8_cache):
+    native = pytest.importorskip("tailrace.kernels.native")
+    for isa in native.instruction_sets():
+        assert not wrong_cases(native.NativeBackend(dtype, 1, isa, int8_cache=int8_cache))
+
+
+def test_rounding_to_bfloat16_is_within_the_tolerance():
+    assert not wrong_cases(ReferenceBackend(CPU, torch.bfloat16))
+
+
+def test_gpu_kernels_agree_over_the_stand_in_and_replay_a_graph(monkeypatch):
+    pytest.importorskip("triton", reason="Triton is built for Linux only")
+    from tailrace.kernels.cuda.fused import FusedBackend
+
+    device = flashinfer_stand_in.install(monkeypatch)
+    # The probe of FlashInfer's DeltaNet is slow in the interpreter, and has tests of its own.
+    monkeypatch.setattr("tailrace.kernels.cuda.delta_choice._checked", lambda _, kernel, *a: kernel)
+    assert not wrong_cases(FusedBackend(CPU, torch.float16, []))
+    assert device.replays == 1
+
+
+@pytest.mark.cuda
+@pytest.mark.timeout(1800)  # The first use of each kernel compiles it.
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_gpu_kernels_agree_on_a_card(dtype):
+    from tailrace.kernels.cuda.fused import FusedBackend
+
+    assert not wrong_cases(FusedBackend(torch.device("cuda", 0), dtype, []))
+
+
+def stale_tokens(real, forward, caches, max_spans):
+    """As a graph would whose inputs are not copied in."""
+    execute = real(forward, caches, max_spans)
+
+    def replay(step):
+        if len(step.tokens) == len(step.spans):
+            step.tokens = [0] * len(step.tokens)
+        return execute(step)
+
+    return replay
+
+
+def forgetful(real, spans, caches):
+    return real([span._replace(source=-1) for span in spans], caches)
+
+
+def swapped_slots(real, shape, slots):
+    bank = real(shape, slots)
+    bank.load = lambda slot, expert: ReferenceBank.load(bank, slot ^ 1, expert)
+    return bank
+
+
+def without_sinks(real, spans, caches):
+    plan = real(spans, caches)
+    plan.run = lambda q, k, v, cache, sinks=None: ReferencePlan.run(plan, q, k, v, cache)
+    return plan
+
+
+def without(**filters):
+    return lambda real, logits, draws: real(logits, [x._replace(**filters) for x in draws])
+
+
+@pytest.mark.parametrize(
+    ("method", "fault", "cases"),
+    [
+        ("gated_linear", lambda real, gate, up: real(up, gate), ["products", "packed products"]),
+        ("add_rms_norm", lambda real, x, sum, *rest: real(x, sum.clone(), *rest), ["norms"]),
+        ("rms_norm", lambda real, *operands: real(*operands) * torch.nan, ["norms", "replay"]),
+        ("rope", lambda real, q, k, at, table: real(q, k.clone(), at, table), ["RoPE", "replay"]),
+        ("plan", without_sinks, ["attention"]),
+        ("plan", forgetful, ["DeltaNet"]),
+        ("expert_bank", swapped_slots, ["experts"]),
+        ("sample", without(key=0), ["sampling"]),
+        ("sample", without(top_k=0), ["sampling"]),
+        ("sample", without(top_p=1), ["sampling"]),
+        ("sample", without(min_p=0), ["sampling"]),
+        ("executor", stale_tokens, ["replay"]),
+    ],
+)
+def test_a_wrong_kernel_fails_the_cases_that_use_it(method, fault, cases):
+    backend = ReferenceBackend(CPU, torch.float32)
+    real = getattr(backend, method)
+    setattr(backend, method, lambda *args, **kwargs: fault(real, *args, **kwargs))
+    assert wrong_cases(backend) == cases
