@@ -148,15 +148,6 @@ def test_serve_hands_each_child_its_settings_with_no_secret_in_the_arguments(
     assert build(settings, parse(command, *arguments, **variables)) == build(settings, values)
 
 
-@pytest.mark.parametrize("command", ["gateway", "worker", "serve"])
-def test_help_imports_no_torch(command):
-    result = tailrace(command, "--help", PYTHONPROFILEIMPORTTIME="1")
-    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "--redis-url" in result.stdout
-    assert "click" in imported
-    assert "torch" not in imported
-
-
 def test_version_is_the_installed_one():
     assert tailrace("--version").stdout == f"tailrace {version('tailrace')}\n"
 

@@ -54,14 +54,14 @@ def worker(redis_server, cell):
 async def start_gateway(redis_server, cell):
     """Starts a gateway in this process, and returns a raw client and the two SDKs'."""
 
-    async def start(redis_url=redis_server.url, queue=None, **settings):
+    async def start(redis_url=redis_server.url, queue=None, port=0, **settings):
         settings = GatewaySettings(redis_url=redis_url, cell=cell, grace_period=0, **settings)
         submitter = Submitter(redis_url, cell, **queue) if queue else create_submitter(settings)
         runner = create_runner(settings, await stack.enter_async_context(submitter))
         await runner.setup()
         serving = await stack.enter_async_context(contextlib.AsyncExitStack())
         serving.push_async_callback(runner.cleanup)
-        await web.TCPSite(runner, "127.0.0.1", 0).start()
+        await web.TCPSite(runner, "127.0.0.1", port).start()
         url = f"http://127.0.0.1:{runner.addresses[0][1]}"
         options = {"api_key": "unused", "max_retries": 0}
         sdk = openai.AsyncOpenAI(

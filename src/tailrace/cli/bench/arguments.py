@@ -63,7 +63,13 @@ class _Number(click.FloatRange):
 @click.option("--rounds", type=COUNT, metavar="N", default=3, help="Runs of each workload.")
 @click.option("--requests", type=COUNT, metavar="N", help="Most requests from a client in a run.")
 @click.option("--temperature", type=_Number(0, 2), metavar="T", default=0.0, help="0 is greedy.")
-@click.option("--top-p", type=_Number(0, 1, min_open=True), metavar="P", default=1.0, help="1 keeps every token.")
+@click.option(
+    "--top-p",
+    type=_Number(0, 1, min_open=True),
+    metavar="P",
+    default=1.0,
+    help="1 keeps every token.",
+)
 @click.option(
     "--seed",
     type=click.IntRange(0, 2**32),

@@ -1,0 +1,199 @@
+"""Each check, in this process. A `SetupError` is what the command reports as a failure."""
+
+import asyncio
+import json
+import os
+import shutil
+import socket
+import sys
+import threading
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tailrace.cli.doctor import gpu, host, kernels, machine, model
+from tailrace.cli.doctor.findings import Finding
+from tailrace.cli.private_redis import private_redis
+from tailrace.kernels.reference import ReferenceBackend
+from tailrace.protocol.errors import SetupError
+from tests.gateway.conftest import start_gateway  # noqa: F401
+from tests.support.processes import RedisServer
+
+
+def found(check, **values):
+    findings = check({"threads": 1, "device": "cpu"} | values)
+    return [finding for finding in findings if isinstance(finding, Finding)]
+
+
+def problems(check, **values):
+    return [(x.status, x.message) for x in found(check, **values) if x.status != "ok"]
+
+
+def program(path, output):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(f"#!/bin/sh\necho '{output}'\n")
+    path.chmod(0o755)
+
+
+def test_an_old_redis_program_fails_unless_another_redis_is_named(
+    tmp_path, monkeypatch, redis_server
+):
+    program(tmp_path / "redis-server", "Redis server v=6.2.1")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(SetupError, match=r"Redis 6\.2 is too old"):
+        found(host.redis)
+    assert not problems(host.redis, redis_url=redis_server.url)
+
+
+def test_a_redis_server_is_judged_and_its_password_is_not_shown(tmp_path):
+    with RedisServer(tmp_path) as server:
+        server.client.config_set("maxmemory", server.client.info()["used_memory"] * 11 // 10)
+        server.client.config_set("requirepass", "sesame")
+        url = f"redis://:sesame@127.0.0.1:{server.port}"
+        findings = found(host.redis, redis_url=url)
+        assert [x.status for x in findings] == ["ok", "warning"]
+        assert "nearly full" in findings[1].message
+        server.client.config_set("maxmemory-policy", "allkeys-lru")
+        with pytest.raises(SetupError, match="allkeys-lru"):
+            found(host.redis, redis_url=url)
+        with pytest.raises(SetupError, match="refused the user or password") as refusal:
+            found(host.redis, redis_url=url.replace("sesame", "sesame2"))
+    assert "sesame" not in f"{findings} {refusal.value}"
+
+
+def test_a_folder_in_use_is_a_warning_and_an_impossible_one_fails(tmp_path):
+    with private_redis(tmp_path):
+        assert ("warning", "A `tailrace serve` is already running in it") in problems(
+            host.data, data_dir=tmp_path
+        )
+    with pytest.raises(SetupError, match="Not a directory; choose another --data-dir"):
+        found(host.data, data_dir=tmp_path / "lock" / "inner")
+
+
+async def test_a_port_that_tailrace_holds_is_a_warning(start_gateway):  # noqa: F811
+    port = (await start_gateway(api_keys=("key",))).port
+    assert await asyncio.to_thread(problems, host.port, port=port) == [
+        ("warning", f"Tailrace is already serving at 127.0.0.1:{port}")
+    ]
+
+
+def test_a_port_that_another_program_holds_fails():
+    def answer():
+        with server.accept()[0] as client:
+            client.recv(1000)
+            client.sendall(b'HTTP/1.0 200 OK\r\n\r\n{"status": "ok"}')
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        threading.Thread(target=answer, daemon=True).start()
+        with pytest.raises(SetupError, match="Address already in use"):
+            found(host.port, port=server.getsockname()[1])
+
+
+def test_a_missing_torch_fails(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(SetupError, match="pip install torch"):
+        found(machine.pytorch)
+
+
+def test_more_threads_than_cores_is_a_warning():
+    assert "--threads 9999" in problems(machine.resources, threads=9999)[0][1]
+
+
+def test_kernels_that_are_not_built_fail_only_if_they_were_asked_for(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tailrace.kernels.native", None)
+    monkeypatch.setattr(kernels, "_select", kernels.select_backend)
+    assert "reference on cpu" in found(kernels.load)[0].message
+    with pytest.raises(SetupError, match="not built"):
+        found(kernels.load, kernels="native")
+
+
+def test_an_extension_older_than_its_source_is_stale_in_a_clone_only(tmp_path):
+    extension, source = tmp_path / "kernels/_native.so", tmp_path / "kernels/csrc/ops/rope.h"
+    source.parent.mkdir(parents=True)
+    source.touch()
+    extension.touch()
+    os.utime(extension, (1, 1))
+    assert not list(kernels.staleness(extension))
+    (tmp_path / "setup.py").touch()
+    assert "before rope.h" in next(kernels.staleness(extension)).message
+    os.utime(source, (0, 0))
+    assert not list(kernels.staleness(extension))
+
+
+def test_a_wrong_kernel_and_one_that_raises_are_named():
+    backend = ReferenceBackend(torch.device("cpu"), torch.float32)
+    backend.sample = lambda logits, draws: [0] * len(draws)
+    backend.route = lambda *_: 1 / 0
+    raised, wrong, rest = kernels.compare(backend)
+    assert raised.message == "Cannot run experts (ZeroDivisionError: division by zero)"
+    assert wrong.message == "Wrong results from sampling: off by 100%"
+    assert rest.message.endswith("attention, DeltaNet, replay")
+
+
+def test_a_card_is_listed_with_what_builds_its_kernels(tmp_path, monkeypatch):
+    pytest.importorskip("triton", reason="Triton is built for Linux only")
+    card = SimpleNamespace(name="A card", major=9, minor=0, total_memory=2**36)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setitem(sys.modules, "flashinfer", None)
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    monkeypatch.setenv("PATH", os.environ["PATH"])  # Loading FlashInfer changes it.
+    listed, flashinfer, nvcc, triton = found(gpu.cuda, device="auto")
+    assert listed.message == "cuda:0 is A card, compute capability 9.0, 64.0 GiB"
+    assert flashinfer.remedy == "install Tailrace with its `cuda` extra"
+    assert (nvcc.status, triton.status) == ("warning", "ok")
+    program(tmp_path / "bin/nvcc", "Cuda compilation tools, release 12.8, V12.8.93")
+    assert (gpu.nvcc("12.6").status, gpu.nvcc("13.0").status) == ("ok", "warning")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"max_model_len": 10**6}, "has 8192 positions"),
+        ({"max_model_len": 4096, "kv_cache_size": 2**20}, "this one holds 32 tokens"),
+        ({"kv_cache_size": 2**50}, "--kv-cache-size asks for"),
+        ({"tensor_parallel_size": 2}, "does not divide this model"),
+        ({"dialect": "none-such"}, "none-such"),
+        (
+            {"hf_overrides": {"architectures": ["Wheel"]}},
+            "'Wheel' of model_type 'llama' is unknown",
+        ),
+    ],
+)
+def test_a_model_fails_as_a_worker_would_with_these_flags(smol, flags, message):
+    with pytest.raises(SetupError, match=message):
+        found(model.model, model=str(smol), **flags)
+
+
+def test_a_model_that_is_too_large_is_told_how_to_fit(smol, monkeypatch):
+    monkeypatch.setattr("tailrace.worker.models.memory.free_memory", lambda _: 200 * 2**20)
+    with pytest.raises(SetupError, match=r"need 256\.6 MiB.*--quantize int8"):
+        found(model.model, model=str(smol))
+    assert not problems(model.model, model=str(smol), quantize="int8")
+
+
+def test_a_hub_model_is_sized_from_its_config_alone(smol, tmp_path, monkeypatch):
+    config = shutil.copy(smol / "config.json", tmp_path)
+    asked = []
+
+    def download(name, file, revision):
+        asked.append(file)
+        return config
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    monkeypatch.setattr("huggingface_hub.is_offline_mode", lambda: False)
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_, revision: None)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", None)
+    assert (found(model.model)[0].status, asked) == ("skipped", [])
+    supported, fits = found(model.model, model="org/name")
+    assert (supported.message, asked) == ("org/name runs natively", ["config.json"])
+    assert "about 256.6 MiB" in fits.message
+
+    assert problems(model.model, model=str(tmp_path))[0][0] == "failure"  # A folder needs weights.
+    huge = json.loads((smol / "config.json").read_text()) | {"intermediate_size": 2**30}
+    (tmp_path / "config.json").write_text(json.dumps(huge))
+    with pytest.raises(SetupError, match="The weights need"):
+        found(model.model, model="org/name")
