@@ -145,7 +145,7 @@ def _sampling(given: Operands) -> Iterator[Tensor]:
         Draw(1),
         Draw(2**63 + 2, temperature=1.5),
         Draw(3, temperature=2.0, top_k=3),
-        Draw(4, temperature=2.0, top_p=0.02),
+        Draw(6, temperature=2.0, top_p=0.1),
         Draw(5, temperature=2.0, min_p=0.7),
     ]
     logits = given.constant(len(draws), 300)

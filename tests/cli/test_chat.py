@@ -9,6 +9,7 @@ import termios
 
 import pytest
 from click.testing import CliRunner
+from structlog.testing import capture_logs
 
 from tailrace.cli.main import main
 from tailrace.protocol import events as ev
@@ -23,7 +24,8 @@ HOSTILE = " [bold]\x1b]0;title\x07\x9b2J\u202e\r\n"
 
 async def chat(url, *arguments, **options):
     arguments = ["chat", "--url", url, *arguments]
-    return await asyncio.to_thread(CliRunner().invoke, main, arguments, **options)
+    with capture_logs():  # The gateway shares this process, and so its output.
+        return await asyncio.to_thread(CliRunner().invoke, main, arguments, **options)
 
 
 def history(job):

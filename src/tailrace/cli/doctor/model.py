@@ -22,10 +22,10 @@ from tailrace.worker.engine.build import fit_context, step_budget, wanted_contex
 from tailrace.worker.engine.memory import least_pool
 from tailrace.worker.engine.sizing import Sizing
 from tailrace.worker.engine.speculation.choose import choose_drafts
+from tailrace.worker.files import read_json
 from tailrace.worker.models import hub
 from tailrace.worker.models.checkpoint import Checkpoint, NativeCheckpoint, local_folder
 from tailrace.worker.models.config import Config, with_overrides
-from tailrace.worker.models.files import read_json
 from tailrace.worker.models.matrices import Matrices
 from tailrace.worker.models.memory import SMALLER_MODEL, free_memory, gib, require_room
 from tailrace.worker.models.native_model import footprint_of
@@ -97,14 +97,12 @@ def _examine(values: Values, folder: Path, downloads: bool) -> Findings:
     if described := checkpoint or config:
         wanted_context(described.max_positions, settings.max_model_len)
     if checkpoint:
+        yield _fit(settings, config, backend, _measured(settings, checkpoint, backend))
         yield from _text(settings, checkpoint)
-        need = _measured(settings, checkpoint, backend)
-    elif (estimate := _estimated(settings, fields, backend)) is None:
-        yield Finding("skipped", "Its size cannot be told until its weights are downloaded")
-        return
+    elif estimate := _estimated(settings, fields, backend):
+        yield _fit(settings, config, backend, estimate, "about ")
     else:
-        need = estimate
-    yield _fit(settings, config, backend, need, "" if checkpoint else "about ")
+        yield Finding("skipped", "Its size cannot be told until its weights are downloaded")
 
 
 def _text(settings: WorkerSettings, checkpoint: Checkpoint) -> Findings:
@@ -158,7 +156,7 @@ def _estimated(settings: WorkerSettings, fields: dict[str, Any], backend: Backen
 
 
 def _fit(
-    settings: WorkerSettings, config: Config | None, backend: Backend, need: Need, about: str
+    settings: WorkerSettings, config: Config | None, backend: Backend, need: Need, about: str = ""
 ) -> Finding:
     device, ranks = backend.device, settings.tensor_parallel_size
     sharing = ranks if device.type == "cpu" else 1
