@@ -7,6 +7,7 @@ import time
 from tailrace.worker.engine.engine import Engine
 
 _LEAST_PATIENCE = 3.0  # Seconds.
+_MOST_FIRST_PATIENCE = 900.0  # The guess at a first step's pace would allow a long prompt hours.
 _MARGIN = 10
 _STEP_COST = 16  # Reading the weights costs a step about as much as this many tokens.
 _FORGETTING = 0.995
@@ -48,4 +49,7 @@ class Watchdog:
         if (started := self._started) is None:
             return 0.0
         expected = self._slowest * (self._engine.step_tokens + _STEP_COST)
-        return max(0.0, self._now() - started - max(_LEAST_PATIENCE, _MARGIN * expected))
+        patience = max(_LEAST_PATIENCE, _MARGIN * expected)
+        if not self._measured:
+            patience = min(patience, _MOST_FIRST_PATIENCE)
+        return max(0.0, self._now() - started - patience)
