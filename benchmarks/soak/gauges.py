@@ -27,8 +27,8 @@ GAUGES = (
     # A count of what expires follows the rate of requests, which varies a little.
     Gauge("prefix keys", 0.1, is_relative=True, fills_for=PREFIX_MINUTES),
     Gauge("other keys", 0.1, is_relative=True),
-    # Pools of connections grow to the busiest moment so far.
-    Gauge("gateway fds", 16),
+    # Pools of connections grow to the busiest moment so far, and up to 32 exchanges are open.
+    Gauge("gateway fds", 48),
     Gauge("worker fds", 4),
     Gauge("Redis fds", 16),
 )
@@ -45,15 +45,16 @@ class Meter:
     def __init__(self, gateway: int, worker: int, redis: RedisServer, keys: Keys) -> None:
         self._processes = [psutil.Process(pid) for pid in (gateway, worker, redis.popen.pid)]
         self._redis = redis.client
-        self._prefixes = f"{keys.prefix}prefix:*"
+        self._prefixes = f"{keys.prefix}prefix:".encode()
 
     def read(self, minute: float, requests: int) -> Sample:
         resident = [process.memory_info().rss / MIB for process in self._processes[:2]]
         # Before KEYS, whose reply takes memory too.
         used = self._redis.info("memory")["used_memory"] / MIB
-        found, total = self._redis.pipeline().keys(self._prefixes).dbsize().execute()
+        keys = self._redis.keys()  # DBSIZE counts expired keys until Redis comes across them.
+        prefixes = sum(key.startswith(self._prefixes) for key in keys)
         files = [process.num_fds() for process in self._processes]
-        return Sample(minute, requests, (*resident, used, len(found), total - len(found), *files))
+        return Sample(minute, requests, (*resident, used, prefixes, len(keys) - prefixes, *files))
 
 
 def leftovers(redis: Redis, keys: Keys) -> dict[str, int]:
