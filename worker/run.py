@@ -95,9 +95,15 @@ class Run:
                 self._enter()
 
     def stop(self) -> None:
+        """Also unties the run's cycles: the collector cannot see how much a matcher or a picture
+        weighs, and would leave hundreds of them lying.
+        """
         self._compiling = None
         for sequence in self._sequences:
             self._engine.abort(sequence)
+            if isinstance(sequence.controller, Generating):
+                sequence.controller.sequence = None
+        self._sequences.clear()
 
     def record(self) -> None:
         """Add what has happened since the last call to the claim, as one record."""

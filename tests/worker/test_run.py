@@ -1,3 +1,4 @@
+import gc
 import threading
 
 import msgspec
@@ -129,3 +130,26 @@ def test_scores_of_a_long_prompt_are_spelled_over_many_steps(bench, monkeypatch)
         steps.append(len(spelled))
     assert sum(steps) >= 200
     assert max(steps) <= bench.engine.scheduler.budget.scored_tokens + 1
+
+
+@pytest.mark.parametrize("ends", [False, True])
+def test_stopped_runs_are_freed_without_the_collector(bench, ends):
+    def work():
+        runs = [bench.start(job) for job in TASKS.values()]
+        if ends:
+            bench.finish(*runs)
+        for _ in range(2):
+            bench.engine.step()
+        for run in runs:
+            run.stop()
+
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        work()
+        gc.collect()
+        left = {type(item) for item in gc.garbage}
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+    assert not {kind for kind in left if kind.__module__.startswith("tailrace")}
