@@ -33,7 +33,8 @@ def leaks(values):
 
 def logs(values):
     structlog.get_logger().warning("slow", reason="a cause (x; y); a remedy")
-    structlog.get_logger().warning("odd", count=2)
+    for _ in range(2):
+        structlog.get_logger().warning("odd", count=2)
     return []
 """
 

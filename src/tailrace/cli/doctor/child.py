@@ -18,10 +18,12 @@ from tailrace.protocol.errors import SetupError
 def main(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)  # Or a compiler that we started would hide our death.
     link: Connection = Connection(descriptor)
+    reported: list[EventDict] = []  # Two checks may run the same code.
 
     def report(_: object, level: str, entry: EventDict) -> NoReturn:
         """What a server would warn of in its log is a finding here."""
-        if level == "warning":
+        if level == "warning" and entry not in reported:
+            reported.append(dict(entry))
             event, reason = entry.pop("event"), entry.pop("reason", None)
             details = ", ".join(f"{name}={value}" for name, value in entry.items())
             found = Finding.of("warning", f"{event}: {reason}" if reason else event)

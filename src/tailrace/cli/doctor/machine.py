@@ -39,7 +39,7 @@ def pytorch(values: Values) -> Findings:
 def resources(values: Values) -> Findings:
     import torch
 
-    from tailrace.kernels.select import usable_cores
+    from tailrace.kernels.host import usable_cores
     from tailrace.worker.models.memory import free_memory, gib
 
     cores, threads = usable_cores(), worker_settings(values).threads
