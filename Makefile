@@ -20,7 +20,7 @@ BASE := .venv/.base
 DEV := .venv/.dev
 CUDA := .venv/.cuda
 
-.PHONY: run test weights test-cuda test-gpu chaos soak lint types format docs redis clean
+.PHONY: run install test pytest weights test-cuda test-gpu chaos soak lint types format docs redis clean
 
 run: redis $(BASE) $(PACKAGE)
 ifneq ($(GPU),)
@@ -28,14 +28,18 @@ ifneq ($(GPU),)
 endif
 	@exec $(BIN)/tailrace serve $(ARGS)
 
-test: redis lint
+install: $(PACKAGE) $(DEV)
+
+test: lint pytest
+
+pytest: redis install
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 # The tests fetch these themselves, but idle while they do.
-weights: $(DEV)
+weights: $(BASE)
 	$(BIN)/python -m tests.support.models
 
-test-cuda: redis $(PACKAGE) $(DEV)
+test-cuda: redis install
 	@$(MAKE) -s $(CUDA)
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU")'
 	$(BIN)/pytest -m cuda $(ARGS)
@@ -43,17 +47,17 @@ test-cuda: redis $(PACKAGE) $(DEV)
 # It has no prerequisites, so that nothing is installed on a machine with no card.
 test-gpu:
 	$(if $(GPU),,$(error make test-gpu needs an NVIDIA GPU, and `nvidia-smi -L` lists none))
-	@$(MAKE) redis $(PACKAGE) $(DEV)
+	@$(MAKE) redis install
 	@$(MAKE) -s $(CUDA) || echo 'FlashInfer did not install, so its checks will fail.' >&2
 	$(BIN)/python -m tests.support.card $(ARGS)
 
-chaos: redis $(PACKAGE) $(DEV)
+chaos: redis install
 	$(BIN)/python -m tests.support.chaos $(ARGS)
 
-soak: redis $(PACKAGE) $(DEV)
+soak: redis install
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
-lint: types $(PACKAGE) $(DEV)
+lint: types install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/clang-format --dry-run --Werror $(CPP_SOURCES) </dev/null
@@ -62,7 +66,7 @@ lint: types $(PACKAGE) $(DEV)
 types: $(DEV)
 	$(BIN)/mypy
 
-format: $(PACKAGE) $(DEV)
+format: install
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(CPP_SOURCES)

@@ -9,6 +9,8 @@ from hypothesis import HealthCheck, settings
 from tests.support.models import download
 from tests.support.processes import RedisServer
 
+pytest_plugins = ["tests.support.skips"]
+
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # The cores are shared with other tests, and a thread that spins while it waits takes one of them.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -23,6 +25,7 @@ SLOWEST = [
     "tests/cli/",
     "tests/kernels/",
     "tests/worker/models/",
+    "tests/worker/text/",
 ]
 
 settings.register_profile(

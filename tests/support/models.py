@@ -4,6 +4,7 @@ import functools
 from pathlib import Path
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 @functools.cache
@@ -14,7 +15,5 @@ def download(name=SMOL):
 
 
 if __name__ == "__main__":
-    from tests.support.vision import SMOLVLM
-
     download()
     download(SMOLVLM)

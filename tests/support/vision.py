@@ -10,8 +10,6 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tests.support.checkpoints import tiny_checkpoint
 
-SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-
 _TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role + '\\n' }}"
     "{% if message.content is string %}{{ message.content }}{% else %}"

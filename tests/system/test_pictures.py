@@ -10,10 +10,10 @@ from PIL import Image, ImageDraw
 
 from tests.gateway.batches.support import Producer
 from tests.support.deployment import MODEL, Deployment
-from tests.support.models import download
+from tests.support.models import SMOLVLM, download
 from tests.support.pictures import anthropic_part, asking, chat_part, responses_part, text_part
 from tests.support.processes import wait_until
-from tests.support.vision import SMOLVLM, VisionOracle, picture, saved, tiny_vision_checkpoint
+from tests.support.vision import VisionOracle, picture, saved, tiny_vision_checkpoint
 
 CELL = "pictures"
 A, B = picture(1), picture(2)

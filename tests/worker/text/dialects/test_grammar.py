@@ -44,6 +44,7 @@ SCHEMAS = {
     "counts": {"type": "object", "additionalProperties": INTEGER},
     "ping": record(),
 }
+VALIDATORS = {name: jsonschema.Draft202012Validator(schema) for name, schema in SCHEMAS.items()}
 STRICT = tuple(Tool(name, parameters=schema, strict=True) for name, schema in SCHEMAS.items())
 ANSWER = record(name=STRING)
 JSON = Constraint("json", ANSWER, "response_format")
@@ -113,7 +114,7 @@ def walks(name, kind, count, answer=None, **options):
         result = read(name, ids, kind, **options)
         assert not result.open
         for tool, arguments in result.decoded:
-            jsonschema.validate(arguments, SCHEMAS[tool])
+            VALIDATORS[tool].validate(arguments)
         yield result
 
 
@@ -153,7 +154,7 @@ def test_with_tools_and_a_constraint_output_is_a_call_or_a_valid_answer(name, ki
         if result.calls:
             assert result.content == ""
         else:
-            jsonschema.validate(json.loads(result.content), ANSWER)
+            jsonschema.Draft202012Validator(ANSWER).validate(json.loads(result.content))
 
 
 @every_dialect

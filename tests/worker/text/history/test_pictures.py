@@ -6,8 +6,7 @@ from tailrace.protocol.jobs import Chat, Message, Picture
 from tailrace.worker.text.history.pictures import in_prompt_order
 from tailrace.worker.text.template import ChatTemplate
 from tailrace.worker.text.tokenizer import Tokenizer
-from tests.support.models import download
-from tests.support.vision import SMOLVLM
+from tests.support.models import SMOLVLM, download
 from tests.worker.text.history.support import TOOLS, assistant, call, real, source, user
 
 QWEN = "<|vision_start|><|image_pad|><|vision_end|>"

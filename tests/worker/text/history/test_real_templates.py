@@ -5,7 +5,6 @@ import re
 import pytest
 
 from tailrace.protocol.jobs import Chat, Tool
-from tailrace.worker.text import sandbox
 from tailrace.worker.text.history import renderer
 from tests.worker.text.history.support import (
     NAMES,
@@ -150,6 +149,5 @@ def test_each_step_of_an_agent_extends_the_prompt_before(name, small):
 
 def test_reasoning_reaches_every_template_that_reads_it(name, small):
     prompt = real(name, small).render(agent(len(AGENT)))
-    keys = sandbox.words(sandbox.ENVIRONMENT.parse(source(name)))
-    reads = "reasoning_content" in keys or re.search(r"\w\.thinking\b", source(name))
+    reads = re.search(r"""["'.]reasoning_content\b|\w\.thinking\b""", source(name))
     assert [thought in prompt for thought in ("Both.", "One more.", "Oh.")] == [bool(reads)] * 3
