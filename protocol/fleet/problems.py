@@ -43,7 +43,8 @@ def _of_memory(memory: Memory) -> Iterator[Problem]:
 
 
 def _of_queue(queue: Queue) -> Iterator[Problem]:
-    amounts = {"request": queue.waiting.total, "batch line": queue.backlog}
+    lines = queue.waiting.batch
+    amounts = {"request": queue.waiting.total - lines, "batch line": lines + queue.backlog}
     work = " and ".join(counted(number, noun) for noun, number in amounts.items() if number)
     if work and not queue.workers:
         message = f"No worker serves {queue.model}, which has {work} waiting; start one."

@@ -14,6 +14,7 @@ from click.shell_completion import BashComplete, FishComplete, ZshComplete
 from tailrace.cli.batch.choice import one_deployment
 from tailrace.cli.bench.arguments import bench
 from tailrace.cli.chat.arguments import chat
+from tailrace.cli.fleet.arguments import dead, drain, status
 from tailrace.cli.options import Values, build, commands, given, options_for, read_variables
 from tailrace.cli.requirements import require_torch
 from tailrace.cli.settings import BatchSettings, LogSettings, ServeSettings
@@ -31,6 +32,9 @@ def main() -> None:
 
 
 main.add_command(bench)
+main.add_command(status)
+main.add_command(drain)
+main.add_command(dead)
 main.add_command(chat)
 
 

@@ -106,13 +106,13 @@ def private_redis(folder: Path) -> Iterator[PrivateRedis]:
 
 
 @contextlib.contextmanager
-def running_redis(folder: Path) -> Iterator[str]:
+def running_redis(folder: Path, other_flags: str) -> Iterator[str]:
     """The URL of the Redis that a `serve` runs in `folder`."""
     with _socket_path(folder) as socket:
         if not socket.is_socket() or not is_held(folder):
             raise SetupError(
                 f"No `tailrace serve` is running in {folder}; "
-                "start one, or pass --model, --redis-url or its --data-dir"
+                f"start one, or pass {other_flags} or its --data-dir"
             )
         yield _url(socket)
 

@@ -29,3 +29,17 @@ class BatchSettings:
     redis_url: str | None = field(default=None, repr=False)
     cell: str = "main"
     data_dir: Path = ServeSettings.data_dir
+
+
+@dataclass(frozen=True, kw_only=True)
+class FleetSettings:
+    """Which deployment an operator's command is about."""
+
+    redis_url: str | None = field(default=None, repr=False)
+    cell: str = "main"
+    data_dir: Path = ServeSettings.data_dir
+
+
+@dataclass(frozen=True, kw_only=True)
+class RetrySettings:
+    queue_timeout: float = 300.0

@@ -1,5 +1,9 @@
+import asyncio
+
 from tailrace.protocol.jobs import encode_job
 from tailrace.protocol.keys import Keys
+from tailrace.protocol.submitter import Detached, Submitter
+from tests.protocol.support import CARD
 
 RELEASED_REPORT = {
     "model": "m",
@@ -22,15 +26,17 @@ def beat(worker, **report):
     return worker
 
 
-def kill_workers(hands, **options):
-    """Until no job is left. Returns how many died."""
-    deaths = 0
-    while (worker := hands(**options)).claim_all():
-        worker.heartbeat(0, alive=False)
-        deaths += 1
-    return deaths
-
-
 def bury_as_released(client, cell, dead, queue="m", **fields):
     letter = {"id": dead.id, "format": 1, "job": encode_job(dead), "queue": queue}
     client.xadd(Keys(cell).dead_letters, letter | fields)
+
+
+def leave(url, cell, waiting, card=CARD, album=None):
+    """Queue a job whose client and gateway then go away."""
+
+    async def submit():
+        terms = {"album": album or {}, "detached": Detached(view=b"", retention=60)}
+        async with Submitter(url, cell) as submitter, submitter.submit(waiting, card, **terms):
+            pass
+
+    asyncio.run(submit())

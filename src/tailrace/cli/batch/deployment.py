@@ -22,7 +22,7 @@ from tailrace.worker.settings import WorkerSettings
 def find(settings: BatchSettings, resources: contextlib.ExitStack) -> str:
     """The URL of a running deployment's Redis."""
     url = settings.redis_url or resources.enter_context(
-        running_redis(settings.data_dir.expanduser())
+        running_redis(settings.data_dir.expanduser(), "--model, --redis-url")
     )
     check_server(url)
     return url

@@ -1,0 +1,100 @@
+"""The commands and their flags. What they run is imported only when they do."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from tailrace.cli.options import options_for
+from tailrace.cli.settings import FleetSettings, RetrySettings
+
+_as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON in place of text.")
+_ids = click.argument("ids", metavar="[ID]...", nargs=-1)
+_every = click.option("--all", "every", is_flag=True, help="Take every dead letter.")
+
+
+@click.command(params=options_for(FleetSettings))
+@click.option("--watch", is_flag=True, help="Look again every second, until Ctrl-C.")
+@_as_json
+def status(watch: bool, as_json: bool, **where: Any) -> None:
+    """Show workers, queues and batches, and what is wrong.
+
+    It looks at the deployment at --redis-url, or else at the `tailrace serve` in --data-dir.
+    """
+    from tailrace.cli.fleet import site, status
+
+    site.run(where, status.watch if watch else status.show, as_json)
+
+
+@click.command(params=options_for(FleetSettings))
+@click.argument("worker")
+@click.option("--wait", is_flag=True, help="Return only once the worker has gone.")
+def drain(worker: str, wait: bool, **where: Any) -> None:
+    """Let a worker finish or hand over its jobs, and exit.
+
+    WORKER is an id from `tailrace status`, the start of one, or a host, which stands for all its
+    workers. This acts as SIGTERM does, so whatever supervises the worker may start it again.
+    """
+    from tailrace.cli.fleet import drain, site
+
+    site.run(where, drain.drain, worker, wait)
+
+
+@click.group()
+def dead() -> None:
+    """List, retry or delete requests that kept killing workers."""
+
+
+@dead.command("list", params=options_for(FleetSettings))
+@_as_json
+def list_letters(as_json: bool, **where: Any) -> None:
+    """List the dead letters, without their prompts."""
+    from tailrace.cli.fleet import dead, site
+
+    site.run(where, dead.list_letters, as_json)
+
+
+@dead.command(params=options_for(FleetSettings))
+@click.argument("wanted", metavar="ID")
+def show(wanted: str, **where: Any) -> None:
+    """Print a dead letter as JSON, with its prompt. ID may be the start of one."""
+    from tailrace.cli.fleet import dead, site
+
+    site.run(where, dead.show, wanted)
+
+
+@dead.command(params=options_for(FleetSettings, RetrySettings))
+@_ids
+@_every
+@_as_json
+def retry(
+    ids: tuple[str, ...], every: bool, as_json: bool, queue_timeout: float | None, **where: Any
+) -> None:
+    """Run dead letters again, one by one, and print their answers.
+
+    A letter is deleted once its answer is printed. One that fails stays, and may have killed one
+    more worker. If interrupted, run it again: it picks up the same retry.
+
+    The exit status is 3 if any letter stays.
+    """
+    from tailrace.cli.fleet import dead, site
+
+    _require_choice(ids, every)
+    site.run(where, dead.retry, ids, as_json, queue_timeout or RetrySettings.queue_timeout)
+
+
+@dead.command(params=options_for(FleetSettings))
+@_ids
+@_every
+def delete(ids: tuple[str, ...], every: bool, **where: Any) -> None:
+    """Delete dead letters for good."""
+    from tailrace.cli.fleet import dead, site
+
+    _require_choice(ids, every)
+    site.run(where, dead.delete, ids)
+
+
+def _require_choice(ids: tuple[str, ...], every: bool) -> None:
+    if bool(ids) == every:
+        raise click.UsageError("Give either ids from `tailrace dead list`, or --all")

@@ -1,0 +1,131 @@
+"""`tailrace dead`. Where a command takes ids, none stands for all."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+
+import click
+import msgspec
+from rich.console import Console
+
+from tailrace.cli.fleet import wording
+from tailrace.cli.fleet.answers import choices_of, paragraphs
+from tailrace.cli.fleet.site import TROUBLE, Site
+from tailrace.cli.terminal import harmless
+from tailrace.protocol.errors import SetupError
+from tailrace.protocol.events import Event, Failed
+from tailrace.protocol.fleet.letters import DeadLetters, Letter, Unusable
+from tailrace.protocol.fleet.members import read_members
+from tailrace.protocol.fleet.problems import counted
+
+FORMAT = 1
+"""The version of the JSON that these commands print."""
+
+SOME_STAY = 3
+_SHORT_ID = 12
+_RESUME = "The letter is kept; the same command picks its retry up again."
+
+
+async def list_letters(site: Site, as_json: bool) -> int:
+    letters = [letter.summary for letter in await DeadLetters(site.link).every()]
+    if as_json:
+        click.echo(wording.as_json({"format": FORMAT, "dead_letters": letters}, indent=2))
+    elif letters:
+        now = (await read_members(site.link)).time
+        rows = (
+            (each.id[:_SHORT_ID], each.model, wording.duration(now - each.time), each.cause)
+            for each in letters
+        )
+        columns = {"Id": "word", "Model": "name", "Age": "figure", "Cause": "name"}
+        Console().print(wording.table(columns, rows))
+    else:
+        click.echo("There are no dead letters.")
+    return 0
+
+
+async def show(site: Site, wanted: str) -> int:
+    store = DeadLetters(site.link)
+    letter = _choose(await store.every(), [wanted])[-1]
+    try:
+        job = await store.job(letter)
+    except Unusable as error:
+        raise SetupError(f"Cannot show {letter.summary.id}: {error}") from None
+    click.echo(wording.as_json(_document(letter, task=job.task), indent=2))
+    return 0
+
+
+async def delete(site: Site, ids: Sequence[str]) -> int:
+    store = DeadLetters(site.link)
+    letters = _choose(await store.every(), ids)
+    for letter in letters:
+        await store.delete(letter)
+    click.echo(f"Deleted {counted(len(letters), 'dead letter')}.")
+    return 0
+
+
+async def retry(site: Site, ids: Sequence[str], as_json: bool, queue_timeout: float) -> int:
+    store, answered = DeadLetters(site.link), 0
+    letters = _choose(await store.every(), ids)
+    for letter in letters:
+        try:
+            answered += await _retry(site, store, letter, as_json, queue_timeout)
+        except Unusable as error:
+            _print(letter, [Failed(400, "cannot_retry", f"It cannot run: {error}.")], as_json)
+        except (asyncio.CancelledError, *TROUBLE):
+            _say(_RESUME)
+            raise
+    _say(f"Answered and deleted {answered:,} of {counted(len(letters), 'dead letter')}.")
+    return 0 if answered == len(letters) else SOME_STAY
+
+
+async def _retry(
+    site: Site, store: DeadLetters, letter: Letter, as_json: bool, queue_timeout: float
+) -> bool:
+    job_id, model = await store.start_retry(letter, queue_timeout), letter.summary.model
+    _say(f"Retrying {letter.summary.id} as request {job_id}.")
+    members = await read_members(site.link)
+    if not any(each.model == members.queues.get(model) for each in members.workers):
+        _say(f"No worker serves {model}; start one, or the retry ends at --queue-timeout.")
+    log = await store.outcome(job_id)
+    _print(letter, log, as_json)  # First, so that no interruption loses both letter and answer.
+    if isinstance(log[-1], Failed):
+        await store.keep(letter, job_id)
+        return False
+    await store.delete(letter)
+    return True
+
+
+def _print(letter: Letter, log: Sequence[Event], as_json: bool) -> None:
+    failure = log[-1] if isinstance(log[-1], Failed) else None
+    if failure and failure.code == "dead_letter":
+        failure = Failed(failure.status, failure.code, "A worker died with it again.")
+    choices = [] if failure else choices_of(log)
+    if as_json:
+        error = failure and {"code": failure.code, "message": failure.message}
+        click.echo(wording.as_json(_document(letter, choices=choices, error=error)))
+    elif failure:
+        _say(f"{letter.summary.id} stays ({failure.code}). {failure.message}")
+    else:
+        click.echo(harmless("\n".join(paragraphs(choices))))
+
+
+def _document(letter: Letter, **more: object) -> dict[str, object]:
+    return {"format": FORMAT} | msgspec.structs.asdict(letter.summary) | more
+
+
+def _choose(letters: Sequence[Letter], ids: Sequence[str]) -> list[Letter]:
+    """Every id is looked up before any is acted on."""
+    chosen = set()
+    for wanted in ids:
+        found = {each.summary.id for each in letters if each.summary.id.startswith(wanted)}
+        if not found or not wanted:
+            raise SetupError(f"No dead letter has the id {wanted!r}; see `tailrace dead list`")
+        if len(found) > 1:
+            raise SetupError(f"Several dead letters' ids start with {wanted!r}; give more of one")
+        chosen |= found
+    return [each for each in letters if each.summary.id in chosen or not ids]
+
+
+def _say(message: str) -> None:
+    click.echo(wording.name(message), err=True)

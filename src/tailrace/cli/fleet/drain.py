@@ -1,0 +1,103 @@
+"""`tailrace drain`."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Sequence
+
+import click
+
+from tailrace.cli.fleet.site import Site
+from tailrace.cli.fleet.wording import SHORT_ID, name
+from tailrace.protocol.errors import SetupError
+from tailrace.protocol.fleet.link import Link
+from tailrace.protocol.fleet.members import read_members
+from tailrace.protocol.fleet.snapshot import Worker
+
+_POLL = 0.1
+_PATIENCE = 10.0  # Seconds. A worker acts on the order at its next heartbeat.
+_ABSENCE = 1.0  # Seconds. A Redis that has stalled lacks every report until the next heartbeat.
+
+
+async def drain(site: Site, wanted: str, wait: bool) -> int:
+    workers = (await read_members(site.link)).workers
+    chosen = _choose(workers, wanted)
+    deaf = [each for each in chosen if not each.hears_drain and each.state != "draining"]
+    if reachable := [each for each in chosen if each not in deaf]:
+        await _order(site.link, reachable)
+        for worker in reachable:
+            _say(f"{_label(worker)} is draining: it takes no new job, and then exits.")
+        staying = {w.model for w in workers if w not in reachable and w.state != "draining"}
+        for model in sorted({each.model for each in reachable} - staying):
+            _say(f"No other worker serves {model}, so its requests will wait for one.")
+        if site.is_serve:
+            _say("`tailrace serve` will start a new worker. To stop for good, interrupt `serve`.")
+        else:
+            _say("A supervisor, such as Kubernetes, Docker or `tailrace serve`, may start another.")
+        if wait:
+            await _wait_until_gone(site.link, reachable)
+    if deaf:
+        raise SetupError(
+            ". ".join(
+                f"{_label(each)} is of an older version, which cannot hear this command; "
+                f"run `kill -TERM {each.pid}` there, which drains it too"
+                for each in deaf
+            )
+        )
+    return 0
+
+
+def _choose(workers: Sequence[Worker], wanted: str) -> list[Worker]:
+    if on_host := [each for each in workers if each.host == wanted]:
+        return on_host
+    found = [each for each in workers if wanted and each.id.startswith(wanted)]
+    if not found:
+        raise SetupError(f"No live worker has the id or host {wanted!r}; see `tailrace status`")
+    if len(found) > 1:
+        ids = ", ".join(each.id for each in found)
+        raise SetupError(f"Several workers' ids start with {wanted!r} ({ids}); give more of one")
+    return found
+
+
+async def _order(link: Link, workers: Sequence[Worker]) -> None:
+    """A message can get lost, so it is repeated until the worker's report shows that it came."""
+    deadline, absent_since = time.monotonic() + _PATIENCE, time.monotonic()
+    while True:
+        for worker in workers:
+            await link.reply(link.client.publish(link.keys.drain(worker.id), b""))
+        await asyncio.sleep(_POLL)
+        states = await _states(link)
+        if not (workers := [each for each in workers if states.get(each.id) != "draining"]):
+            return
+        if present := [each for each in workers if each.id in states]:
+            absent_since = time.monotonic()
+        elif time.monotonic() > absent_since + _ABSENCE:  # An idle worker exits at once.
+            return
+        if present and time.monotonic() > deadline:
+            raise SetupError(
+                f"{_label(present[0])} has not answered in {_PATIENCE:.0f} s; "
+                f"see its log, or run `kill -TERM {present[0].pid}` there"
+            )
+
+
+async def _wait_until_gone(link: Link, workers: Sequence[Worker]) -> None:
+    for worker in workers:
+        last_seen = time.monotonic()
+        while time.monotonic() < last_seen + _ABSENCE:
+            await asyncio.sleep(_POLL)
+            if worker.id in await _states(link):
+                last_seen = time.monotonic()
+        _say(f"{_label(worker)} has gone.")
+
+
+async def _states(link: Link) -> dict[str, str]:
+    return {each.id: each.state for each in (await read_members(link)).workers}
+
+
+def _label(worker: Worker) -> str:
+    return f"Worker {worker.id[:SHORT_ID]} on {worker.host}"
+
+
+def _say(message: str) -> None:
+    click.echo(name(message))

@@ -1,0 +1,152 @@
+"""A snapshot as a page of text, laid out for 80 columns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import groupby
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from tailrace.cli.fleet.wording import NOTHING, SHORT_ID, duration, name, share, size, table
+from tailrace.protocol.fleet.batches import ENDS
+from tailrace.protocol.fleet.problems import counted
+from tailrace.protocol.fleet.snapshot import Batch, Snapshot, Worker
+from tailrace.protocol.totals.reading import Totals
+
+_MOST_BATCHES, _MOST_ENDED = 10, 3
+
+
+def screen(fleet: Snapshot, earlier: Snapshot | None = None) -> Group:
+    """With an earlier snapshot it shows the traffic since then, in place of all so far."""
+    parts: list[RenderableType] = [_summary(fleet)]
+    sections = [_problems(fleet), _queues(fleet), _traffic(fleet, earlier), _workers(fleet)]
+    for section in (*sections, _gateways(fleet), _batches(fleet)):
+        for part in section:
+            parts += [Text(), part]
+    return Group(*parts)
+
+
+def _titled(title: str, *body: RenderableType) -> Group:
+    return Group(Text(name(title), style="bold"), *body)
+
+
+def _summary(fleet: Snapshot) -> Text:
+    facts = [counted(len(fleet.workers), "worker"), counted(len(fleet.gateways), "gateway")]
+    if memory := fleet.memory:
+        limit = f" of {size(memory.limit)}" if memory.limit else ""
+        facts.append(f"Redis uses {size(memory.used)}{limit}")
+    line = f"Cell {fleet.cell}: {', '.join(facts)}."
+    if not (fleet.gateways or fleet.queues):
+        line += " If a fleet runs on this Redis, check --cell."
+    return Text(line if fleet.problems else f"{line} All is well.")
+
+
+def _problems(fleet: Snapshot) -> Iterator[RenderableType]:
+    if fleet.problems:
+        grid = Table.grid(padding=(0, 1))
+        grid.add_column(style="bold red")
+        grid.add_column(overflow="fold")
+        for problem in fleet.problems:
+            grid.add_row("!", Text(name(problem.message)))
+        yield grid
+
+
+def _queues(fleet: Snapshot) -> Iterator[RenderableType]:
+    figures = ("Workers", "Running", "Waiting", "Oldest", "Batch lines")
+    rows = [
+        (
+            each.model,
+            f"{each.workers:,}",
+            f"{each.running:,}",
+            f"{each.waiting.total - each.waiting.batch:,}",
+            duration(each.oldest_online_wait),
+            f"{each.waiting.batch + each.backlog:,}",
+        )
+        for each in fleet.queues
+    ]
+    if rows:
+        yield _titled("Queues", table({"Model": "name"} | dict.fromkeys(figures, "figure"), rows))
+
+
+def _traffic(fleet: Snapshot, earlier: Snapshot | None) -> Iterator[RenderableType]:
+    span = fleet.time - earlier.time if earlier else 0
+    rows = []
+    for model, fields in fleet.totals.items():
+        if not fields:
+            continue
+        totals = Totals(fields)
+        if earlier and span > 0:
+            totals = totals.since(Totals(earlier.totals.get(model, fields)))
+        tokens = totals.count("generated_tokens")
+        rows.append(
+            (
+                model,
+                f"{totals.requests:,}",
+                f"{tokens / span if span > 0 else tokens:,.0f}",
+                duration(totals.histogram("first_token").quantile(0.5)),
+                share(totals.count("cached_tokens"), totals.count("prompt_tokens")),
+            )
+        )
+    if rows:
+        title = f"Traffic in the last {span:.0f} s" if span > 0 else "Traffic so far"
+        figures = ("Requests", "Tokens/s" if span > 0 else "Tokens", "First token", "Cached")
+        yield _titled(title, table({"Model": "name"} | dict.fromkeys(figures, "figure"), rows))
+
+
+def _workers(fleet: Snapshot) -> Iterator[RenderableType]:
+    columns = {"Id": "word", "Host": "name", "Device": "name", "State": "word"}
+    columns |= dict.fromkeys(("Jobs", "KV", "Up"), "figure") | {"Version": "name"}
+    for model, workers in groupby(fleet.workers, lambda each: each.model):
+        yield _titled(f"Workers of {model}", table(columns, map(_worker, workers)))
+
+
+def _worker(worker: Worker) -> tuple[str, ...]:
+    device = worker.device, f"x{worker.ranks}" if worker.ranks > 1 else None, worker.kernels
+    return (
+        worker.id[:SHORT_ID],
+        worker.host,
+        " ".join(filter(None, device)) or NOTHING,
+        worker.state,
+        f"{worker.jobs:,}",
+        share(worker.kv_pages_used, worker.kv_pages),
+        duration(worker.uptime),
+        worker.version or "older",
+    )
+
+
+def _gateways(fleet: Snapshot) -> Iterator[RenderableType]:
+    rows = [
+        (
+            each.id[:SHORT_ID],
+            f"{each.host}:{each.port}" if each.host else NOTHING,
+            duration(each.uptime),
+            each.version or "older",
+        )
+        for each in fleet.gateways
+    ]
+    if rows:
+        columns = {"Id": "word", "Host": "name", "Up": "figure", "Version": "name"}
+        yield _titled("Gateways", table(columns, rows))
+
+
+def _batches(fleet: Snapshot) -> Iterator[RenderableType]:
+    running = [each for each in fleet.batches if each.status not in ENDS]
+    shown = fleet.batches[: min(len(running) + _MOST_ENDED, _MOST_BATCHES)]
+    body: list[RenderableType] = []
+    if shown:
+        columns = {"Batch": "name", "Status": "word"}
+        columns |= dict.fromkeys(("Done", "Lines", "Failed"), "figure")
+        body.append(table(columns, map(_batch, shown)))
+    if len(running) > len(shown):
+        body.append(Text(f"At least {len(running) - len(shown)} more are unfinished; see --json."))
+    if fleet.inbox:
+        body.append(Text(f"Not yet read from the inbox: {counted(fleet.inbox, 'line')}."))
+    if body:
+        yield _titled("Batches", *body)
+
+
+def _batch(batch: Batch) -> tuple[str, ...]:
+    failed = NOTHING if batch.failed is None else f"{batch.failed:,}"
+    return batch.id, batch.status, share(batch.done, batch.total), f"{batch.total:,}", failed

@@ -1,0 +1,76 @@
+"""Finds the deployment that a command is about, and runs the command against its Redis."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import click
+import redis
+from click.core import ParameterSource
+
+from tailrace.cli.fleet.wording import name
+from tailrace.cli.options import build, given
+from tailrace.cli.private_redis import running_redis
+from tailrace.cli.settings import FleetSettings
+from tailrace.protocol.connection import address, connect_async
+from tailrace.protocol.errors import SetupError
+from tailrace.protocol.fleet.link import Link
+from tailrace.protocol.keys import Keys
+
+TROUBLE = (redis.RedisError, TimeoutError)
+_INTERRUPTED = 130
+
+
+@dataclass(frozen=True)
+class Site:
+    link: Link
+    address: str
+    is_serve: bool  # It was found as the private Redis of a `tailrace serve`.
+
+    def explain(self, error: Exception) -> str:
+        """One of `TROUBLE`, with its remedy."""
+        where, cause = f"Redis at {self.address}", str(error).rstrip(".") or "no answer"
+        if isinstance(error, redis.AuthenticationError):
+            return f"{where} refused the user or password; check --redis-url"
+        if isinstance(error, redis.OutOfMemoryError):
+            return f"{where} is full, and takes no new job; raise its maxmemory, or wait"
+        if isinstance(error, redis.ResponseError):
+            return f"{where} refused ({cause}); use the --redis-url that the workers have"
+        return f"Cannot reach {where} ({cause}); start it, or check --redis-url"
+
+
+def run(where: Mapping[str, Any], command: Callable[..., Awaitable[int]], *arguments: Any) -> None:
+    """Call `command(site, *arguments)`, and exit with the status that it returns."""
+    context = click.get_current_context()
+    values = dict(given(where))
+    typed = {n for n in values if context.get_parameter_source(n) is ParameterSource.COMMANDLINE}
+    if {"data_dir", "redis_url"} <= typed:
+        raise click.UsageError("--data-dir and --redis-url each name a deployment; give only one")
+    if "data_dir" in typed:  # It overrules a variable.
+        values.pop("redis_url", None)
+    try:
+        context.exit(asyncio.run(_connected(build(FleetSettings, values), command, arguments)))
+    except SetupError as error:
+        raise click.ClickException(name(str(error))) from None
+    except KeyboardInterrupt:
+        context.exit(_INTERRUPTED)
+
+
+async def _connected(
+    settings: FleetSettings, command: Callable[..., Awaitable[int]], arguments: tuple[Any, ...]
+) -> int:
+    async with contextlib.AsyncExitStack() as resources:
+        url = settings.redis_url or resources.enter_context(
+            running_redis(settings.data_dir.expanduser(), "--redis-url")
+        )
+        client = connect_async(url)
+        resources.push_async_callback(client.aclose)
+        site = Site(Link(client, Keys(settings.cell)), address(url), not settings.redis_url)
+        try:
+            return await command(site, *arguments)
+        except TROUBLE as error:
+            raise SetupError(site.explain(error)) from None

@@ -1,0 +1,51 @@
+import pytest
+
+from tests.protocol.fleet.support import beat
+
+
+@pytest.fixture
+def orders(redis_server, cell):
+    """The ids of the workers that have been told to drain."""
+
+    def heard():
+        messages = iter(lambda: channel.get_message(timeout=0.02), None)
+        return {m["channel"].decode().rpartition(":")[2] for m in messages if m["pattern"]}
+
+    with redis_server.client.pubsub() as channel:
+        channel.psubscribe(f"tailrace:{{{cell}}}:drain:*")
+        yield heard
+
+
+def named(worker, worker_id):
+    worker.id = worker_id
+    return worker
+
+
+@pytest.mark.parametrize(
+    ("wanted", "error"), [("", "No live worker"), ("zz", "No live worker"), ("a", "Several")]
+)
+def test_unclear_name_drains_nobody(operate, hands, orders, wanted, error):
+    for worker_id in ("a1", "a2"):
+        beat(named(hands(), worker_id), hears_drain=True)
+    result = operate("drain", wanted)
+    assert (result.exit_code, orders()) == (1, set())
+    assert error in result.stderr
+
+
+def test_host_stands_for_its_workers_and_a_released_one_gets_a_remedy(operate, hands, orders):
+    beat(named(hands(), "new"), hears_drain=True, draining=True)
+    beat(named(hands(), "old"))
+    beat(named(hands(), "elsewhere"), hears_drain=True, host="beta")
+    result = operate("drain", "alpha")
+    assert (result.exit_code, orders()) == (1, {"new"})
+    assert "Worker new on alpha is draining" in result.stdout
+    assert "No other worker" not in result.stdout
+    assert "Worker old on alpha is of an older version" in result.stderr
+    assert "kill -TERM 7" in result.stderr
+
+
+def test_worker_that_does_not_answer_is_not_called_draining(operate, hands, monkeypatch):
+    monkeypatch.setattr("tailrace.cli.fleet.drain._PATIENCE", 0)
+    result = operate("drain", beat(hands(), hears_drain=True).id)
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert "has not answered" in result.stderr
