@@ -26,6 +26,7 @@ class GatewaySettings:
     stream_retention: float = 600.0  # The same for a detached job.
     gateway_lease: float = 10.0
     send_timeout: float = 60.0  # Seconds that a client may take none of what waits for it.
+    log_prompts: bool = False
     cors_origins: tuple[str, ...] = ()
     picture_hosts: tuple[str, ...] = ()  # With none, no picture is fetched.
     picture_timeout: float = 10.0  # Seconds for all of a request's pictures to arrive.

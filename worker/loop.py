@@ -26,7 +26,12 @@ log = structlog.get_logger()
 
 class Worker:
     def __init__(
-        self, queue: Consumer, engine: Engine, model: ServedModel, stream_interval: float = 0.0
+        self,
+        queue: Consumer,
+        engine: Engine,
+        model: ServedModel,
+        stream_interval: float = 0.0,
+        log_prompts: bool = False,
     ) -> None:
         self.queue = queue
         self.engine = engine
@@ -36,6 +41,7 @@ class Worker:
         self._model = model
         self._gaps = Gaps()
         self._stream_interval = stream_interval
+        self._log_prompts = log_prompts
         self._next_poll = 0.0
         self._last_commit = 0.0
         self._holds_back = False  # Some records wait for the next commit.
@@ -129,7 +135,7 @@ class Worker:
         self.queue.settle()
         for run in [run for run in self.runs if run.claim.complete or run.claim.lost]:
             outcome = "job ended" if run.claim.complete else "job cancelled or moved"
-            log.info(outcome, **run.summary())
+            log.info(outcome, **run.summary(), **run.texts() if self._log_prompts else {})
             run.stop()
             self.runs.remove(run)
             self._next_poll = 0.0

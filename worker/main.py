@@ -41,7 +41,7 @@ def _serve(settings: WorkerSettings, group: Group) -> None:
         lease=settings.lease,
         has_vision=model.vision is not None,
     )
-    worker = Worker(queue, engine, model, settings.stream_interval)
+    worker = Worker(queue, engine, model, settings.stream_interval, settings.log_prompts)
     _drain_on_signals(worker, settings.grace_period)
     sys.setswitchinterval(0.0005)  # Rendering a long chat must not keep the engine from the GIL.
     gc.freeze()  # Or each full collection would walk torch's objects, and stall every stream.

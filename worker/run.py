@@ -134,6 +134,14 @@ class Run:
             "seconds": round(time.monotonic() - self._started, 3),
         }
 
+    def texts(self) -> dict[str, list[str]]:
+        """What the model read and wrote, markers and all."""
+        decode = self._model.tokenizer.decode
+        return {
+            "prompts": [decode(prompt) for prompt in self.job.prompts],
+            "outputs": [decode(choice.tokens) for choice in self._choices],
+        }
+
     def prompt_scored(self, index: int, scores: list[Scored]) -> None:
         first = Score(Likelihood(self.job.prompts[index][0], 0.0, 0), [])
         self._events.append(PromptScores(index, (self.describe(first), *scores)))

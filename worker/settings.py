@@ -40,6 +40,7 @@ class WorkerSettings:
     draft_model: str | None = None  # A hub name or a folder.
     lease: float = 3.0  # Seconds of silence after which this worker's jobs move to another.
     grace_period: float = 20.0  # Seconds that running jobs get after SIGTERM.
+    log_prompts: bool = False
     health_file: Path | None = None  # Touched at each heartbeat once ready; removed on exit.
 
     @property

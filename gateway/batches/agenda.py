@@ -48,7 +48,7 @@ class Agenda:
         self._is_up: bool | None = None
         self._here: set[asyncio.Task[None]] = set()
         self._room = asyncio.Semaphore(_AT_ONCE)
-        logging.getLogger("arq").setLevel(logging.CRITICAL)  # Its lines would not be JSON.
+        logging.getLogger("arq").setLevel(logging.CRITICAL)  # `_perform` logs what matters.
 
     async def assign(self, subject: str, stage: str, attempt: int) -> None:
         name = stage if stage in self._tasks else "expire"

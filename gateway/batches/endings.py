@@ -6,6 +6,8 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import structlog
+
 from tailrace.gateway.apis.base import Memory
 from tailrace.gateway.batches.results import Settlement, answered, halted, never_ran, refused
 from tailrace.gateway.tickets import decode_ticket
@@ -14,6 +16,8 @@ from tailrace.protocol.errors import TooManyRequests
 from tailrace.protocol.events import Done, Failed
 from tailrace.protocol.records import unpack
 from tailrace.protocol.submitter import AWAY
+
+log = structlog.get_logger()
 
 
 class Ending(NamedTuple):
@@ -31,13 +35,15 @@ class Ending(NamedTuple):
 
 async def conclude(ending: Ending, memories: Mapping[str, Memory[Any]]) -> Settlement:
     """A fault of ours costs this line alone. Raises only if Redis is away."""
-    try:
-        return await _conclude(ending, memories)
-    except Exception as error:
-        if (failure := explain(error)) == AWAY:
-            raise
-        result = never_ran(ending.custom_id.decode(), failure.code, failure.message)
-        return Settlement(ending.batch, ending.key, ending.job_id, "errors", result)
+    names = {"request_id": ending.job_id.decode(), "batch": ending.batch.decode()}
+    with structlog.contextvars.bound_contextvars(**names):
+        try:
+            return await _conclude(ending, memories)
+        except Exception as error:
+            if (failure := explain(error)) == AWAY:
+                raise
+            result = never_ran(ending.custom_id.decode(), failure.code, failure.message)
+            return Settlement(ending.batch, ending.key, ending.job_id, "errors", result)
 
 
 async def _conclude(ending: Ending, memories: Mapping[str, Memory[Any]]) -> Settlement:
@@ -45,7 +51,9 @@ async def _conclude(ending: Ending, memories: Mapping[str, Memory[Any]]) -> Sett
     stamp, place = ticket.stamp, (ending.batch, ending.key, ending.job_id)
     ids = (stamp.id, custom_id, ending.job_id.decode())
     events = [event for record in unpack(ending.log) for event in record.events]
-    if isinstance(last := events[-1], Failed):
+    last = events[-1]
+    log.info("batch line", route=ticket.path, error=last.code if isinstance(last, Failed) else None)
+    if isinstance(last, Failed):
         if last.code == "queue_timeout":  # A line waits for as long as its batch does.
             return Settlement(*place, "again")
         if last.code == "cancelled" and ending.halt:

@@ -18,6 +18,7 @@ import structlog
 
 from tailrace.protocol.diagnostics import configure_logging
 from tailrace.protocol.errors import SetupError
+from tailrace.protocol.strays import strays_logged
 from tailrace.worker.ranks.vigil import DRAIN, FAILURE, LOOK_EVERY, Stillness, cause_of, last_words
 
 _PR_SET_PDEATHSIG = 1
@@ -31,6 +32,11 @@ def main(arguments: list[str]) -> NoReturn:
     configure_logging("error")  # All else would repeat what rank 0 says.
     _leave_signals_to(leader)
     threading.Thread(target=_watch, args=(leader, folder), name="vigil", daemon=True).start()
+    with strays_logged():
+        _follow(rank, descriptor, folder)
+
+
+def _follow(rank: int, descriptor: int, folder: Path) -> NoReturn:
     try:
         from tailrace.worker.ranks.follower import follow
 

@@ -169,4 +169,4 @@ class Group:
 
 def _refuse(message: str) -> None:
     """As the command line reports a `SetupError`."""
-    print("Error:", *message.splitlines(), file=sys.stderr, flush=True)
+    print("Error:", *message.splitlines(), file=sys.__stderr__, flush=True)

@@ -111,4 +111,5 @@ FLAGS = (
     Flag("data-dir", PATH, "The folder of the private Redis, which runs if --redis-url is unset."),
     Flag("grace-period", seconds(at_least=0), "How long running requests get after SIGTERM."),
     Flag("log-level", LEVEL, "The least severe log lines to write."),
+    Flag("log-prompts", SWITCH, "Let logs hold prompts, outputs and every exception's message."),
 )

@@ -56,7 +56,8 @@ def command(
             from tailrace.protocol.diagnostics import configure_logging
 
             values = given({option.name: parameters.pop(option.name) for option in options})
-            configure_logging(build(LogSettings, values).log_level)
+            level = build(LogSettings, values).log_level
+            configure_logging(level, log_prompts=values.get("log_prompts", False))
             try:
                 run(values, **parameters)
             except SetupError as error:
@@ -71,18 +72,24 @@ def command(
 @command(GatewaySettings)
 def gateway(values: Values) -> None:
     """Serve the HTTP APIs, and queue their requests in Redis."""
-    from tailrace.gateway.server import run
+    from tailrace.protocol.strays import strays_logged
 
-    run(build(GatewaySettings, values))
+    with strays_logged():
+        from tailrace.gateway.server import run
+
+        run(build(GatewaySettings, values))
 
 
 @command(WorkerSettings)
 def worker(values: Values) -> None:
     """Load a model, and answer the requests queued for it."""
-    require_torch()
-    from tailrace.worker.main import run
+    from tailrace.protocol.strays import strays_logged
 
-    run(build(WorkerSettings, values))
+    require_torch()
+    with strays_logged():
+        from tailrace.worker.main import run
+
+        run(build(WorkerSettings, values))
 
 
 @command(ServeSettings, GatewaySettings, WorkerSettings)

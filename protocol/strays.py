@@ -1,0 +1,107 @@
+"""Brings into the log all else that a long-running process would write to its output."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import logging
+import re
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import TextIO
+
+import structlog
+
+from tailrace.protocol.errors import SetupError
+
+_CURSOR_MOVES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+
+log = structlog.get_logger()
+
+
+@contextlib.contextmanager
+def strays_logged() -> Iterator[None]:
+    """Enter it after `configure_logging`, and before importing a library that may talk."""
+    _adopt_loggers()
+    warnings.showwarning = _log_warning
+    threading.excepthook = lambda args: log.error("a thread failed", exc_info=args.exc_value)
+    sys.unraisablehook = lambda args: log.warning("a clean-up failed", exc_info=args.exc_value)
+    with contextlib.ExitStack() as stack:
+        if not sys.stderr.isatty():
+            stack.enter_context(contextlib.redirect_stdout(_Lines(sys.stdout)))
+            stack.enter_context(contextlib.redirect_stderr(_Lines(sys.stderr)))
+        try:
+            yield
+        except (SetupError, SystemExit, KeyboardInterrupt):
+            raise
+        except BaseException as error:  # A panic in a Rust library is no `Exception`.
+            log.critical("the process cannot go on", exc_info=error)
+            raise SystemExit(1) from None
+
+
+class _Forwarder(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            message = record.getMessage()
+        except (TypeError, ValueError):  # Its arguments do not fit its format.
+            message = str(record.msg)
+        if record.name == "asyncio":  # It goes on to quote a callback's arguments or a result.
+            message = re.split(r"[(<\n]", message, maxsplit=1)[0].strip()
+        level = min(max(record.levelno // 10 * 10, logging.DEBUG), logging.CRITICAL)
+        error = record.exc_info[1] if record.exc_info else None
+        log.log(level, message, logger=record.name, exc_info=error)
+
+
+_FORWARDER = _Forwarder()
+
+
+class _Adopted(logging.Logger):
+    """torch and transformers give their loggers handlers of their own, as they are imported."""
+
+    def callHandlers(self, record: logging.LogRecord) -> None:
+        _FORWARDER.handle(record)
+
+
+def _adopt_loggers() -> None:
+    logging.setLoggerClass(_Adopted)
+    logging.root.handlers = [_FORWARDER]
+    for logger in logging.root.manager.loggerDict.values():
+        if isinstance(logger, logging.Logger):
+            logger.handlers, logger.propagate = [], True
+
+
+def _log_warning(
+    message: Warning | str,
+    category: type[Warning],
+    filename: str,
+    lineno: int,
+    file: TextIO | None = None,
+    line: str | None = None,
+) -> None:
+    log.warning(str(message), logger=category.__name__, source=f"{filename}:{lineno}")
+
+
+class _Lines(io.StringIO):
+    """Logs each finished line. Of a progress bar that leaves only its last state."""
+
+    def __init__(self, replaced: TextIO) -> None:
+        super().__init__()
+        self._replaced = replaced
+        self._rest = ""
+
+    def fileno(self) -> int:
+        return self._replaced.fileno()
+
+    def write(self, text: str) -> int:
+        *lines, rest = (self._rest + text).split("\n")
+        self._rest = _last_state(rest) + ("\r" if rest.endswith("\r") else "")
+        for line in lines:
+            if shown := _CURSOR_MOVES.sub("", _last_state(line)).strip():
+                log.info(shown, logger="output")
+        return len(text)
+
+
+def _last_state(line: str) -> str:
+    return line.rstrip("\r").rpartition("\r")[2]
