@@ -18,6 +18,7 @@ from tailrace.gateway.batches.service import install_batches
 from tailrace.gateway.bodies import quote
 from tailrace.gateway.cors import Cors
 from tailrace.gateway.fleet import Fleet
+from tailrace.gateway.metrics.service import METRICS, Metrics
 from tailrace.gateway.models import Models
 from tailrace.gateway.pictures.gatherer import Gatherer
 from tailrace.gateway.relay import Relay
@@ -49,6 +50,7 @@ _KEYRING = web.AppKey("keyring", Keyring)
 
 _PROBES = frozenset({"/health", "/ready"})
 _KEYLESS = _PROBES | {openapi.PATH}
+_POLLED = frozenset({"/metrics", "/v1/fleet"})
 _CLIENT_LEFT = 499  # As nginx logs it.
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
@@ -86,6 +88,7 @@ def create_app(settings: GatewaySettings, submitter: Submitter) -> web.Applicati
     app.router.add_get("/v1/responses/{id}/input_items", stored.input_items)
     install_batches(app, settings, submitter, models, memories, gatherer)
     Fleet(settings, submitter).install(app)
+    Metrics(settings.cell).install(app)
     app.router.add_get("/v1/models", models.index)
     app.router.add_get("/v1/models/{name:.+}", models.retrieve)
     app.router.add_get(openapi.PATH, openapi.serve)
@@ -124,10 +127,13 @@ async def _record(request: web.Request, handler: Handler) -> web.StreamResponse:
             status = response.status
             return response
         finally:
-            (log.debug if request.path in _PROBES else log.info)(
+            route = resource.canonical if resource else None
+            request.app[METRICS].count_request(route, status)
+            is_routine = request.path in _PROBES or (request.path in _POLLED and status == 200)
+            (log.debug if is_routine else log.info)(
                 "request",
                 method=request.method,
-                route=resource.canonical if resource else None,
+                route=route,
                 status=status,
                 seconds=round(time.monotonic() - start, 3),
                 **request[OUTCOME],

@@ -1,0 +1,93 @@
+"""`GET /metrics`, on a gateway in this process."""
+
+import re
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from tailrace.protocol.submitter import Submitter
+from tests.gateway.conftest import CHAT, CHAT_PATH, MODEL
+from tests.gateway.worker import ScriptedWorker
+from tests.protocol.support import CARD, Hands, job
+from tests.support.processes import RedisServer
+
+MANUAL = Path(__file__).parents[2] / "docs/monitoring.md"
+
+
+async def scrape(gateway, **options):
+    async with gateway.http.get("/metrics", **options) as response:
+        assert response.status == 200
+        families = text_string_to_metric_families(await response.text())
+    return [family for family in families if family.name.startswith("tailrace_")]
+
+
+def total(families, name, **labels):
+    samples = [s for family in families for s in family.samples if s.name == f"tailrace_{name}"]
+    return sum(s.value for s in samples if labels.items() <= s.labels.items())
+
+
+async def test_metrics_need_the_key(worker, start_gateway):
+    gateway = await start_gateway(api_keys=("sesame",))
+    assert (await gateway.http.get("/metrics")).status == 401
+    families = await scrape(gateway, headers={"Authorization": "Bearer sesame"})
+    assert total(families, "gateway_http_requests_total", route="/metrics", status="401") == 1
+
+
+async def test_every_gateway_has_the_fleets_figures_and_only_its_own_http(gateway, start_gateway):
+    reply = await gateway.sdk.chat.completions.create(**CHAT)
+    here, there = await scrape(gateway), await scrape(await start_gateway())
+    for families in (here, there):
+        assert total(families, "generated_tokens_total") == reply.usage.completion_tokens
+        assert total(families, "requests_total", model=MODEL, outcome="completed") == 1
+        assert total(families, "time_to_first_token_seconds_bucket", le="+Inf") == 1
+    assert [total(each, "gateway_http_requests_total") for each in (here, there)] == [1, 0]
+
+
+async def test_gauges_show_what_waits_and_what_runs(start_gateway, redis_server, cell):
+    gateway, worker = await start_gateway(), Hands(redis_server.url, cell, lease=60)
+    worker.announce()
+    report = {"model": "m", "host": "h", "pid": 1, "ranks": 1, "draining": False, "jobs": 1}
+    worker.heartbeat(8, report | {"sequences": 2, "max_sequences": 8, "pages": 9, "free_pages": 5})
+    async with Submitter(redis_server.url, cell) as queue, queue.submit(job(), CARD):
+        worker.claim_all()
+        async with queue.submit(job(), CARD), queue.submit(job(), CARD):
+            families = await scrape(gateway)
+    assert total(families, "workers", model="m", state="busy") == 1
+    assert total(families, "waiting_jobs", priority="unprepared") == 2
+    names = ["running_jobs", "sequences", "max_sequences", "kv_cache_pages", "kv_cache_used_pages"]
+    assert [total(families, name) for name in names] == [1, 2, 8, 9, 4]
+    assert total(families, "queue_bytes") > 0
+    assert total(families, "redis_memory_used_bytes") > 0
+
+
+async def test_no_label_holds_a_clients_text(gateway):
+    await gateway.http.get("/xyzzy")
+    await gateway.http.get("/v1/models/xyzzy")
+    await gateway.http.post(CHAT_PATH, json=CHAT | {"model": "xyzzy"})
+    families = await scrape(gateway)
+    assert total(families, "gateway_http_requests_total", status="404") == 3
+    assert "xyzzy" not in repr(families)
+
+
+async def test_with_redis_away_the_fleets_figures_are_absent_not_zero(
+    start_gateway, tmp_path, cell
+):
+    with RedisServer(tmp_path) as server, ScriptedWorker(server.url, cell, MODEL):
+        gateway = await start_gateway(server.url)
+        assert total(await scrape(gateway), "gateway_redis_up") == 1
+    families = await scrape(gateway)
+    assert total(families, "gateway_redis_up") == 0
+    assert all(family.name.startswith("tailrace_gateway_") for family in families)
+
+
+async def test_manual_lists_each_metric_with_its_labels(gateway):
+    await scrape(gateway)
+    exposed = {}
+    for family in await scrape(gateway):
+        labels = {name for sample in family.samples for name in sample.labels}
+        name = family.name + ("_total" if family.type == "counter" else "")
+        exposed[name] = labels - {"cell", "le"}
+    manual = MANUAL.read_text()
+    rows = re.findall(r"^\| `(tailrace_\w+)` \|([^|]*)\|", manual, re.MULTILINE)
+    assert {name: set(re.findall(r"`(\w+)`", labels)) for name, labels in rows} == exposed
+    assert set(re.findall(r"(?<![\w:])tailrace_\w+", manual)) <= set(exposed)
