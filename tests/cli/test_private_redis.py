@@ -65,4 +65,4 @@ def test_an_old_redis_is_refused_and_valkey_serves_instead(tmp_path, monkeypatch
     with pytest.raises(SetupError, match=r"Redis 6\.2 is too old"):
         find_server()
     valkey = fake_server(tmp_path, "valkey-server", "10.0.1")
-    assert find_server() == valkey
+    assert find_server().program == valkey

@@ -1,6 +1,7 @@
 """The command itself, and what it does with a check that goes wrong."""
 
 import json
+from unittest.mock import Mock
 
 import pytest
 from click.testing import CliRunner
@@ -43,7 +44,7 @@ def logs(values):
 def doctor(tmp_path, monkeypatch):
     (tmp_path / "checks.py").write_text(CHECKS)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-    monkeypatch.setattr("tailrace.protocol.diagnostics.configure_logging", lambda *_: None)
+    monkeypatch.setattr("tailrace.protocol.diagnostics.configure_logging", Mock())
 
     def run(checks, *arguments):
         monkeypatch.setattr(command, "CHECKS", checks)
