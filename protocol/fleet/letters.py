@@ -112,8 +112,9 @@ class DeadLetters:
 
 
 def _letter(entry: bytes, job_id: bytes, queue: bytes, state: bytes, deaths: bytes) -> Letter:
-    doing = "preparing" if state == b"preparing" else "running"
-    cause = f"{int(deaths) or 'several'} workers died while {doing} it"  # Older letters lack both.
+    cause = "workers kept dying with it"  # Older letters say no more.
+    if state:
+        cause = f"{int(deaths)} workers died while {state.decode()} it"
     time = int(entry.split(b"-")[0]) / 1000
     summary = DeadLetter(id=job_id.decode(), model=unquote(queue), time=time, cause=cause)
     return Letter(entry.decode(), summary)

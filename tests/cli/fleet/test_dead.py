@@ -110,6 +110,22 @@ def test_pictures_are_retried_and_a_new_death_makes_no_second_letter(
     assert not redis_server.client.keys(Keys(cell).dead_pictures("*"))
 
 
+def test_letter_that_makes_way_for_a_newer_one_takes_its_pictures_along(hands, redis_server, cell):
+    def kill_workers():
+        leave(redis_server.url, cell, pictured(), album=ALBUM)
+        while (victim := hands(has_vision=True)).take():
+            victim.heartbeat(0, alive=False)
+        return redis_server.client.keys(Keys(cell).dead_pictures("*"))
+
+    (first,) = kill_workers()
+    with redis_server.client.pipeline() as pipeline:
+        for _ in range(999):
+            bury_as_released(pipeline, cell, job())
+        pipeline.execute()
+    (second,) = kill_workers()
+    assert second != first
+
+
 @pytest.mark.parametrize("step", ["outcome", "delete"])
 def test_interrupted_retry_is_picked_up_and_runs_once(operate, bury, retry, hands, step):
     dead, worker = bury(), hands()

@@ -54,6 +54,15 @@ def test_long_names_fold_and_cost_no_figure_at_80_columns(operate, hands):
     assert "At least 2 more are unfinished" in page
 
 
+def test_model_with_no_worker_and_no_work_is_neither_a_problem_nor_well(operate, hands):
+    beat(hands())
+    assert "All is well" in drawn(replace(snapshot(operate), problems=()))
+    hands(names=["asleep"]).announce()
+    fleet = snapshot(operate)
+    assert [each.code for each in fleet.problems] == ["no_gateway"]
+    assert "All is well" not in drawn(replace(fleet, problems=()))
+
+
 def test_two_snapshots_give_rates(operate):
     empty = snapshot(operate)
     before = replace(empty, time=0, totals={"m": {"generated_tokens": 100, "prompt_tokens": 900}})

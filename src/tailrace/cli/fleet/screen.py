@@ -40,7 +40,11 @@ def _summary(fleet: Snapshot) -> Text:
     line = f"Cell {fleet.cell}: {', '.join(facts)}."
     if not (fleet.gateways or fleet.queues):
         line += " If a fleet runs on this Redis, check --cell."
-    return Text(line if fleet.problems else f"{line} All is well.")
+    if fleet.problems:
+        return Text(line)
+    if all(each.workers for each in fleet.queues) and fleet.workers:
+        return Text(f"{line} All is well.")
+    return Text(f"{line} Nothing waits for a missing worker.")
 
 
 def _problems(fleet: Snapshot) -> Iterator[RenderableType]:
@@ -54,7 +58,7 @@ def _problems(fleet: Snapshot) -> Iterator[RenderableType]:
 
 
 def _queues(fleet: Snapshot) -> Iterator[RenderableType]:
-    figures = ("Workers", "Running", "Waiting", "Oldest", "Batch lines")
+    figures = ("Workers", "Running", "Waiting", "Oldest", "Batch")
     rows = [
         (
             each.model,
