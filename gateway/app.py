@@ -16,6 +16,7 @@ from tailrace.gateway.apis.table import APIS
 from tailrace.gateway.auth import Keyring
 from tailrace.gateway.batches.service import install_batches
 from tailrace.gateway.bodies import quote
+from tailrace.gateway.console import page
 from tailrace.gateway.cors import Cors
 from tailrace.gateway.fleet import Fleet
 from tailrace.gateway.metrics.service import METRICS, Metrics
@@ -49,8 +50,8 @@ _SUBMITTER = web.AppKey("submitter", Submitter)
 _KEYRING = web.AppKey("keyring", Keyring)
 
 _PROBES = frozenset({"/health", "/ready"})
-_KEYLESS = _PROBES | {openapi.PATH}
-_POLLED = frozenset({"/metrics", "/v1/fleet"})
+_KEYLESS = _PROBES | {openapi.PATH} | page.PATHS
+_POLLED = frozenset({"/metrics", "/v1/fleet", "/v1/models"})
 _CLIENT_LEFT = 499  # As nginx logs it.
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
@@ -92,6 +93,7 @@ def create_app(settings: GatewaySettings, submitter: Submitter) -> web.Applicati
     app.router.add_get("/v1/models", models.index)
     app.router.add_get("/v1/models/{name:.+}", models.retrieve)
     app.router.add_get(openapi.PATH, openapi.serve)
+    page.install(app)
     app.router.add_get("/health", _health)
     app.router.add_get("/ready", _ready)
     return app
@@ -129,7 +131,7 @@ async def _record(request: web.Request, handler: Handler) -> web.StreamResponse:
         finally:
             route = resource.canonical if resource else None
             request.app[METRICS].count_request(route, status)
-            is_routine = request.path in _PROBES or (request.path in _POLLED and status == 200)
+            is_routine = request.path in _KEYLESS or (request.path in _POLLED and status == 200)
             (log.debug if is_routine else log.info)(
                 "request",
                 method=request.method,

@@ -176,6 +176,7 @@ _MODELS = {
 _OPERATING = {
     "GET /v1/fleet": Operation("getFleet", "Describe workers, queues and batches", (Snapshot,)),
     "GET /metrics": Operation("getMetrics", "Metrics for Prometheus", media_types=("text/plain",)),
+    "GET /": Operation("getConsole", "The console", media_types=("text/html",), needs_key=False),
     "GET /health": Operation(
         "getHealth", "Whether the process is alive", (common.Health,), needs_key=False
     ),

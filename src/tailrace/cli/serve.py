@@ -53,13 +53,13 @@ def run(given: Values, *, gateway: click.Command, worker: click.Command) -> None
 
 def invitation(gateway: GatewaySettings, model: str) -> str:
     host = local_host(gateway)
-    url = f"http://{f'[{host}]' if ':' in host else host}:{gateway.port}/v1"
+    url = f"http://{f'[{host}]' if ':' in host else host}:{gateway.port}"
     question = {"role": "user", "content": "In one sentence, what is a river?"}
     body = {"model": model, "messages": [question], "max_tokens": 50}
-    curl = ["curl", f"{url}/chat/completions", "-H", "Content-Type: application/json"]
+    curl = ["curl", f"{url}/v1/chat/completions", "-H", "Content-Type: application/json"]
     key = ' -H "Authorization: Bearer $API_KEY"' if gateway.api_keys else ""
     line = f"{shlex.join(curl)}{key} -d {shlex.quote(json.dumps(body))}"
-    return f"\nServing {model} at {url}. Try:\n\n{line}\n"
+    return f"\nServing {model} at {url}/v1\nThe console is at {url}/\nTry:\n\n{line}\n"
 
 
 def gateway_service(command: click.Command, values: Values) -> Service:

@@ -1,0 +1,153 @@
+// The assistant's turn: its reasoning, text and calls as they stream, and where workers changed.
+
+import { el, facts } from "./dom.js";
+import { count, duration, plural, rate, shortId } from "./format.js";
+
+const ENDINGS = { length: "Cut off at the token limit.", stopped: "Stopped." };
+
+export class Reply {
+  #blocks = el("div.blocks", {});
+  #state = el("p.state", {}, "Waiting for a worker…");
+  #open = null; // The block that the last piece went to.
+  #marks = []; // They wait for the next piece, which may open another block.
+  #text = { content: "", reasoning_content: "" };
+  #calls = [];
+  #workers = [];
+  #times = { sent: performance.now() };
+  #usage = null;
+  #finish = null;
+
+  constructor(model) {
+    const speaker = el("h3", {}, "Assistant ", el("span.model", {}, model));
+    this.element = el("li.turn.assistant", { "aria-busy": true }, speaker, this.#blocks, this.#state);
+  }
+
+  /** The turn as the next request repeats it, or null if nothing was said. */
+  get message() {
+    if (!this.#open) return null;
+    const tool_calls = this.#calls.map(({ id, name, text }) => ({
+      id,
+      type: "function",
+      function: { name, arguments: text },
+    }));
+    return { role: "assistant", ...this.#text, ...(tool_calls.length && { tool_calls }) };
+  }
+
+  /** What the user has typed under each call, as messages. */
+  get results() {
+    return this.#calls.map(({ id, result }) => ({
+      role: "tool",
+      tool_call_id: id,
+      content: result.value,
+    }));
+  }
+
+  /** Returns whether another worker has taken the stream over. */
+  noteWorker(worker) {
+    const last = this.#workers.at(-1);
+    if (worker === last) return false;
+    this.#workers.push(worker);
+    if (!last) return false;
+    const title = `Worker ${worker} took over from ${last} here`;
+    this.#marks.push(el("span.mark.takeover", { title }, `worker ${shortId(worker)} took over`));
+    return true;
+  }
+
+  noteOutage(isOut) {
+    this.#state.textContent = isOut ? "The connection was lost. Reconnecting…" : "Reconnected…";
+    if (!isOut && this.#open) this.#marks.push(el("span.mark.resumed", {}, "reconnected"));
+  }
+
+  add({ choices: [choice], usage }) {
+    const { reasoning_content, content, tool_calls = [] } = choice?.delta ?? {};
+    this.#usage = usage ?? this.#usage;
+    this.#finish = choice?.finish_reason ?? this.#finish;
+    if (reasoning_content) this.#say("reasoning_content", reasoning_content);
+    if (content) this.#say("content", content);
+    tool_calls.forEach((piece) => this.#call(piece));
+  }
+
+  /** Returns a sentence about how it ended. */
+  end({ id, isStopped, problem }) {
+    this.#open?.body.append(...this.#marks.splice(0));
+    this.element.removeAttribute("aria-busy");
+    const ending = ENDINGS[isStopped ? "stopped" : this.#finish];
+    this.#state.className = problem ? "problem" : "ending";
+    this.#state.textContent = problem ?? ending ?? (this.#open ? "" : "The model said nothing.");
+    this.element.append(this.#facts(id));
+    for (const { card, name, result } of this.#calls) {
+      card.append(el("label.result", {}, el("span", {}, `Result of ${name}`), result));
+    }
+    if (this.#calls.length) {
+      this.#blocks.append(el("button.primary.go-on", { form: "composer" }, "Send results"));
+    }
+    const asks = this.#calls.length && `The model made ${plural(this.#calls.length, "tool call")}.`;
+    return this.#state.textContent || asks || "The reply is complete.";
+  }
+
+  /** The results have become part of the conversation. */
+  seal() {
+    for (const { result } of this.#calls) result.readOnly = true;
+    this.element.querySelector(".go-on")?.remove();
+  }
+
+  #say(field, text) {
+    this.#text[field] += text;
+    if (this.#open?.holds !== field) {
+      const body = el("div.text", { dir: "auto" });
+      const summary = el("summary", {}, "Reasoning");
+      const isAnswer = field === "content";
+      this.#blocks.append(isAnswer ? body : el("details.reasoning", { open: "" }, summary, body));
+      this.#open = { holds: field, body };
+    }
+    this.#write(text);
+  }
+
+  #call({ index, id, function: { name, arguments: text = "" } }) {
+    if (!this.#calls[index]) {
+      const body = el("pre.arguments", {});
+      const card = el("div.call", {}, el("p", {}, "Tool call ", el("code", {}, name)), body);
+      this.#calls[index] = { id, name, text: "", card, result: el("textarea.code", { rows: 1 }) };
+      this.#blocks.append(card);
+      this.#open = { holds: "call", body };
+    }
+    this.#calls[index].text += text;
+    this.#write(text);
+  }
+
+  #write(text) {
+    const { body } = this.#open;
+    body.append(...this.#marks.splice(0));
+    if (body.lastChild instanceof Text) body.lastChild.appendData(text);
+    else body.append(text);
+    this.#times.last = performance.now();
+    this.#times.first ??= this.#times.last;
+    this.#state.textContent = "Writing…";
+  }
+
+  #facts(id) {
+    const { sent, first, last } = this.#times;
+    const usage = this.#usage;
+    const part = (tokens, what) => (tokens ? ` (${count(tokens)} ${what})` : "");
+    const values = {
+      Prompt:
+        usage &&
+        plural(usage.prompt_tokens, "token") +
+          part(usage.prompt_tokens_details?.cached_tokens, "cached"),
+      Output:
+        usage &&
+        plural(usage.completion_tokens, "token") +
+          part(usage.completion_tokens_details?.reasoning_tokens, "reasoning"),
+      "First token": first && duration((first - sent) / 1000),
+      // A reply that came in one piece says nothing about speed.
+      Speed:
+        usage &&
+        last - first > 100 &&
+        `${rate((1000 * (usage.completion_tokens - 1)) / (last - first))} tokens/s`,
+      Total: duration((performance.now() - sent) / 1000),
+      Worker: this.#workers.map(shortId).join(" → "),
+      Request: id,
+    };
+    return el("dl.facts", {}, ...facts(values));
+  }
+}

@@ -1,0 +1,95 @@
+// The overview's tables. Each is a list of columns: a heading, a cell for a row, and a class.
+
+import { el } from "./dom.js";
+import { UNKNOWN, age, count, percent, plural } from "./format.js";
+
+const TONES = {
+  busy: "active",
+  draining: "warn",
+  validating: "active",
+  in_progress: "active",
+  finalizing: "active",
+  completed: "good",
+  cancelling: "warn",
+  expired: "warn",
+  failed: "bad",
+};
+
+const badge = (state) => el(`span.badge.${TONES[state] ?? "plain"}`, {}, state.replace("_", " "));
+const aside = (text) => el("span.note", {}, text);
+const flagged = (isBad, text) => el(isBad ? "strong.bad" : "span", {}, text);
+
+function gauge(label, value, max, text) {
+  const bar = el("progress", { value, max: max || 1, "aria-label": label });
+  return el("span.gauge", {}, bar, el("span", {}, text));
+}
+
+export function workers({ workers }) {
+  const sequences = ({ sequences: running, max_sequences: most }) =>
+    gauge("Sequences", running, most, `${count(running)} / ${count(most)}`);
+  const cache = ({ kv_pages_used: used, kv_pages: all }) =>
+    gauge("KV cache in use", used, all, percent(used / all));
+  const device = ({ device, kernels, ranks }) =>
+    [device, kernels, ranks > 1 && `${ranks} ranks`].filter(Boolean).join(" · ") || UNKNOWN;
+  return table(workers, "No worker is running. Start one with tailrace worker.", [
+    ["Worker", ({ id }) => el("code", {}, id), "id"],
+    ["State", ({ state }) => badge(state)],
+    ["Model", ({ model }) => model, "name"],
+    ["Host", ({ host, pid }) => [host, " ", aside(`pid ${pid}`)], "name"],
+    ["Device", device],
+    ["Sequences", sequences],
+    ["KV cache", cache],
+    ["Uptime", ({ uptime }) => age(uptime), "number"],
+  ]);
+}
+
+export function queues({ queues }, hitRate) {
+  const waiting = (kind) => (queue) => count(queue.waiting[kind]);
+  const isStuck = (queue) => !queue.workers && (queue.oldest_wait != null || queue.backlog > 0);
+  return table(queues, "No model is served yet. A worker announces its model when it is ready.", [
+    ["Model", ({ model }) => model, "name"],
+    ["Workers", (queue) => flagged(isStuck(queue), count(queue.workers)), "number"],
+    ["Running", ({ running }) => count(running), "number"],
+    ["Unread", waiting("unprepared"), "number"],
+    ["High", waiting("high"), "number"],
+    ["Normal", waiting("normal"), "number"],
+    ["Batch", waiting("batch"), "number"],
+    ["Oldest wait", ({ oldest_wait }) => age(oldest_wait), "number"],
+    ["Backlog", ({ backlog }) => count(backlog), "number"],
+    ["Cache hits", ({ model }) => percent(hitRate(model)), "number"],
+  ]);
+}
+
+export function batches({ batches, time }) {
+  const progress = ({ done, total }) =>
+    gauge("Lines done", done, total, `${count(done)} / ${count(total)}`);
+  return table(batches, "No batches. They come through /v1/batches or Redis.", [
+    ["Batch", ({ id }) => el("code", {}, id), "name"],
+    ["Status", ({ status }) => badge(status)],
+    ["Lines", progress, "wide"],
+    ["Failed", ({ failed }) => flagged(failed, count(failed)), "number"],
+    ["Age", ({ created }) => age(time - created), "number"],
+  ]);
+}
+
+export function deadLetters({ dead_letters: letters, dead_letter_count: all, time }) {
+  const listed = table(letters, "None. A request comes here if workers keep dying under it.", [
+    ["Request", ({ id, model }) => [el("code", {}, id), el("p.note", {}, model)], "name"],
+    ["Cause", ({ cause }) => cause, "name"],
+    ["Age", (letter) => age(time - letter.time), "number"],
+  ]);
+  const more = `The newest of ${plural(all, "dead letter")}. tailrace dead lists and retries them.`;
+  return all > letters.length ? [...listed, el("p.empty", {}, more)] : listed;
+}
+
+/** The roles are spelled out, because on a phone the style sheet stops treating it as a table. */
+function table(rows, whenEmpty, columns) {
+  if (!rows.length) return [el("p.empty", {}, whenEmpty)];
+  const line = (cells) => el("tr", { role: "row" }, ...cells);
+  const heading = ([name, , kind = "plain"]) => el(`th.${kind}`, { role: "columnheader" }, name);
+  const cell = (row, [name, read, kind = "plain"]) =>
+    el(`td.${kind}`, { role: "cell", "data-label": name }, ...[read(row)].flat());
+  const body = rows.map((row) => line(columns.map((column) => cell(row, column))));
+  const head = el("thead", {}, line(columns.map(heading)));
+  return [el("table", { role: "table" }, head, el("tbody", {}, ...body))];
+}

@@ -1,0 +1,350 @@
+"""The console in headless Chromium, against real processes and a scripted model."""
+
+import contextlib
+import json
+import re
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from playwright.sync_api import expect
+
+from tailrace.protocol.events import Text
+from tailrace.protocol.records import unpack
+from tailrace.protocol.totals.fields import bucket_fields
+from tailrace.protocol.totals.reading import Totals
+from tests.gateway.batches.support import Producer, line
+from tests.support.browser import CHROMIUM, chromium
+from tests.support.deployment import Deployment
+from tests.support.processes import wait_until
+from tests.support.scripted import scripted_checkpoint
+from tests.support.vision import picture, tiny_vision_checkpoint
+from tests.worker.scripts import ANSWER, CITIES, HERMES, PLAIN, SCRIPTS, THOUGHT, hermes_call
+
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
+expect.set_options(timeout=30_000)
+
+CELL, KEY = "console", "open-sesame"
+MODEL = "<u>model</u>&amp;" + "wide" * 10
+BATCH = "<s>batch</s>"
+MUSING = "<marquee>Hmm</marquee>"
+SAYING = "<script>alert(1)</script><img src=//x.invalid onerror=alert(2)> &lt;"
+TOOL, ARGUMENTS = "<i>tool</i>", {"html": "<iframe src=javascript:alert(3)>"}
+INJECTED = "u, s, marquee, i, iframe, body script, [onerror]"
+LONG = " ".join(map(str, range(1000, 1900)))
+RECITALS = SCRIPTS | {
+    "[markup]": f"<think>\n{MUSING}\n</think>\n\n{SAYING}{hermes_call(TOOL, ARGUMENTS)}",
+    "[count]": LONG,
+}
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory, redis_server):
+    folder = tmp_path_factory.mktemp(CELL)
+    reciter = scripted_checkpoint(folder / "reciter", RECITALS, **HERMES)
+    with Deployment(folder, redis_server.url, CELL) as fleet:
+        options = ["--dtype", "float32", "--lease", 1.5, "--kv-cache-size", "16MiB"]
+        fleet.front = fleet.gateway("--api-key", KEY)
+        fleet.workers = [fleet.worker(reciter, *options, name=MODEL) for _ in range(2)]
+        seer = fleet.worker(tiny_vision_checkpoint(folder / "seer"), *options, name="seer")
+        for process in (fleet.front, *fleet.workers, seer):
+            process.wait_ready()
+        yield fleet
+
+
+@pytest.fixture(scope="module")
+def tab(fleet):
+    with chromium() as browser:
+        yield browser.new_page()
+
+
+@pytest.fixture
+def page(fleet, tab):
+    """The playground, unlocked. No test may reach another origin, or leave an error behind."""
+    urls, errors = [], []
+    listeners = {
+        "request": lambda request: urls.append(request.url),
+        "console": lambda message: errors.append(message.text),
+        "pageerror": lambda error: errors.append(error.message),
+        "dialog": lambda dialog: (errors.append(dialog.message), dialog.dismiss()),
+    }
+    for event, listener in listeners.items():
+        tab.on(event, listener)
+    tab.tolerated = "status of 401"
+    if tab.url == "about:blank":
+        tab.goto(f"{fleet.front.url}/#/playground")
+        unlock(tab)
+    else:
+        tab.evaluate("history.replaceState(null, '', '#/playground')")
+        tab.reload()
+    expect(tab.get_by_label("Model")).to_have_value(MODEL)
+    yield tab
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
+    assert [url for url in urls if not url.startswith((f"{fleet.front.url}/", "data:"))] == []
+    assert [url for url in urls if KEY in url] == []
+    assert [error for error in errors if not re.search(tab.tolerated, error)] == []
+
+
+def unlock(page, key=KEY):
+    expect(page.get_by_label("API key")).to_be_focused()
+    page.keyboard.insert_text(key)
+    page.keyboard.press("Enter")
+
+
+def say(page, text):
+    page.get_by_label("Message", exact=True).fill(text)
+    page.keyboard.press("Enter")
+
+
+def finished(page, number=0):
+    reply = page.locator(".assistant").nth(number)
+    reply.locator(".facts").wait_for()
+    return reply
+
+
+def tab_to(page, target, key="Tab"):
+    target = target.element_handle()
+    for _ in range(30):
+        page.keyboard.press(key)
+        if target.evaluate("element => element === document.activeElement"):
+            assert target.evaluate("element => getComputedStyle(element).outlineStyle") == "solid"
+            return
+    pytest.fail(f"{key} never reaches {target}")
+
+
+@contextlib.contextmanager
+def frozen_in_mid_reply(fleet, page):
+    """Asks for the long text, and stops the workers soon after it begins. Yields the job's id."""
+
+    def running():
+        for worker in fleet.redis.zrange(fleet.keys.workers, 0, -1):
+            for job in fleet.redis.smembers(f"{fleet.keys.prefix}held:{worker.decode()}"):
+                if written(fleet, job.decode()):
+                    return job.decode()
+        return None
+
+    def freeze():
+        job = wait_until(running, interval=0.002)
+        for worker in fleet.workers:
+            worker.signal(signal.SIGSTOP)
+        return job
+
+    try:
+        with ThreadPoolExecutor() as pool:
+            job = pool.submit(freeze)
+            say(page, "[count]")
+        expect(page.locator(".assistant .text")).to_contain_text(LONG[0])
+        yield job.result()
+    finally:
+        for worker in fleet.workers:
+            worker.signal(signal.SIGCONT)
+
+
+def written(fleet, job):
+    records = unpack(fleet.redis.get(fleet.keys.log(job)) or b"")
+    return "".join(e.text for record in records for e in record.events if isinstance(e, Text))
+
+
+def pieces(reply):
+    """The answer's stretches of text, and the marks between them."""
+    return reply.locator(".text").evaluate("text => [...text.childNodes].map(x => x.textContent)")
+
+
+def test_the_page_needs_no_key_but_shows_nothing_until_it_has_the_right_one(page):
+    page.get_by_role("button", name="Forget key").click()
+    unlock(page, "wrong")
+    expect(page.get_by_role("alert")).to_have_text("The gateway refused that key.")
+    assert "wide" not in page.content()
+    unlock(page)
+    expect(page.get_by_label("Model")).to_have_value(MODEL)
+    assert page.evaluate("localStorage.length + document.cookie.length") == 0
+
+
+def test_markup_stays_text_and_nothing_scrolls_sideways_on_a_phone(fleet, page):
+    producer = Producer(fleet.redis, CELL)
+    producer.send([line(str(n), model=MODEL, max_tokens=2) for n in range(3)], BATCH)
+    letter = {"id": "<u>dead</u>", "format": 1, "job": "{}", "queue": "seer"}
+    fleet.redis.xadd(fleet.keys.dead_letters, letter)
+    page.set_viewport_size({"width": 360, "height": 740})
+    page.get_by_role("button", name="Use an example").click()
+    page.get_by_role("button", name="Show prompt").click()
+    say(page, "<u>[markup]</u>")
+
+    reply = finished(page)
+    assert reply.locator(".text").all_text_contents() == [MUSING, SAYING]
+    assert reply.locator(".call code").text_content() == TOOL
+    assert json.loads(reply.locator(".arguments").text_content()) == ARGUMENTS
+    expect(page.get_by_label("Rendered prompt")).to_contain_text(SAYING)
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    assert page.locator("#transcript").evaluate("x => x.scrollWidth === x.clientWidth")
+
+    page.get_by_role("link", name="Overview").click()
+    expect(page.locator("#batches tr", has_text=BATCH)).to_contain_text("3 / 3")
+    expect(page.locator("#workers tr", has_text=MODEL)).to_have_count(2)
+    expect(page.locator("#dead")).to_contain_text(letter["id"])
+    assert page.locator(INJECTED).count() == 0
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    page.set_viewport_size({"width": 1280, "height": 720})
+
+
+def test_the_policy_lets_no_string_become_markup(page):
+    page.tolerated = "TrustedHTML"
+    with pytest.raises(Exception, match="TrustedHTML"):
+        page.evaluate("document.body.innerHTML = '<u>'")
+    page.evaluate("null")  # By now the complaint has arrived.
+
+
+def test_a_tool_is_called_and_answered_by_keyboard_alone(page):
+    keyboard = page.keyboard
+    tab_to(page, page.get_by_role("button", name="Use an example"), "Shift+Tab")
+    keyboard.press("Enter")
+    tab_to(page, page.get_by_label("Message", exact=True), "Shift+Tab")
+    keyboard.insert_text("[calls]")
+    keyboard.press("Enter")
+    reply = finished(page)
+    assert reply.locator(".reasoning .text").text_content() == THOUGHT
+    assert list(map(json.loads, reply.locator(".arguments").all_text_contents())) == CITIES
+
+    expect(page.get_by_label("Result of weather").first).to_be_focused()
+    keyboard.insert_text("rain")
+    keyboard.press("Tab")
+    keyboard.insert_text("sun [result]")
+    with page.expect_request("**/completions") as sent:
+        keyboard.press("Enter")
+    _, asking, *results = sent.value.post_data_json["messages"]
+    ids = [call["id"] for call in asking["tool_calls"]]
+    answers = {result["tool_call_id"]: result["content"] for result in results}
+    assert answers == dict(zip(ids, ["rain", "sun [result]"], strict=True))
+    assert pieces(finished(page, 1)) == [ANSWER]
+    expect(finished(page, 1)).to_contain_text(re.compile(r"Prompt\d+ tokens \(\d+ cached\)"))
+    expect(page.get_by_label("Message", exact=True)).to_be_focused()
+
+
+def test_the_rendered_prompt_follows_the_settings_and_the_draft(page):
+    page.get_by_label("System prompt").fill("Be brief.")
+    page.get_by_label("Message", exact=True).fill("Hello")
+    page.get_by_role("button", name="Show prompt").click()
+    turns = "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nHello<|im_end|>\n"
+    expect(page.get_by_label("Rendered prompt")).to_contain_text("Hello")
+    assert page.get_by_label("Rendered prompt").text_content() == f"{turns}<|im_start|>assistant\n"
+
+
+def test_a_picture_that_one_model_refuses_is_kept_for_one_that_can_see(page):
+    page.tolerated = "status of 400"
+    file = {"name": "<u>.png", "mimeType": "image/png", "buffer": picture()}
+    with page.expect_file_chooser() as chooser:
+        page.get_by_role("button", name="Attach picture").click()
+    chooser.value.set_files(file)
+    page.get_by_role("button", name="Remove <u>.png").wait_for()
+    page.get_by_label("Max tokens").fill("3")
+    say(page, "What?")
+    expect(page.locator("#problem")).to_contain_text(re.compile("picture|image"))
+    expect(page.get_by_label("Message", exact=True)).to_have_value("What?")
+
+    page.get_by_label("Model").select_option("seer")
+    page.get_by_role("button", name="Send").click()
+    prompt = re.search(r"Prompt(\d+) tokens", finished(page).text_content())
+    assert int(prompt[1]) > 5 * 9  # The picture's tiles; the words alone are 24 tokens.
+    assert page.locator(".user img").evaluate("img => img.naturalWidth") == 48
+
+
+def test_a_setting_that_cannot_be_sent_is_named(page):
+    page.get_by_label("Temperature").fill("3")
+    say(page, "Hi")
+    expect(page.locator("#problem")).to_contain_text("Temperature: ")
+    page.get_by_label("Tools, as JSON").fill("[{")
+    say(page, "Hi")
+    expect(page.locator("#problem")).to_contain_text("The tools are not valid JSON")
+
+
+def test_the_console_works_under_a_proxys_prefix(fleet, page):
+    root, strays = f"{fleet.front.url}/llm/", []
+
+    def proxy(route):
+        if not (url := route.request.url).startswith(root):
+            strays.append(url)
+        route.continue_(url=url.replace("/llm/", "/"))
+
+    page.goto("about:blank")
+    with page.route("**", proxy):
+        page.goto(f"{root}#/playground")
+        unlock(page)  # Another prefix may be another deployment.
+        expect(page.get_by_label("Model")).to_have_value(MODEL)
+        say(page, "[plain]")
+        assert pieces(finished(page)) == [PLAIN]
+        assert strays == []
+        page.goto(fleet.front.url)
+
+
+def test_polling_keeps_focus_and_selection_and_rests_in_a_hidden_tab(page):
+    page.get_by_role("link", name="Overview").click()
+    chart, worker = page.get_by_role("slider").first, page.locator("#workers code").first
+    worker.select_text()
+    with page.expect_response("**/v1/fleet"):
+        tab_to(page, chart)
+    worker.select_text()
+    expect(page.locator(".readout dd").first).to_have_text(re.compile(r"\d"))
+    page.keyboard.press("Home")
+    expect(chart).to_have_attribute("aria-valuetext", re.compile(r"\d s ago: Generated"))
+    page.wait_for_event("requestfinished", lambda request: request.url.endswith("/v1/fleet"))
+    page.evaluate("Object.defineProperty(document, 'hidden', {value: true, configurable: true})")
+    with pytest.raises(Exception, match="Timeout"):
+        page.wait_for_event("request", timeout=1300)
+    expect(chart).to_be_focused()
+    assert page.evaluate("String(getSelection())") == worker.text_content()
+    with page.expect_request("**/v1/fleet"):
+        page.evaluate(
+            "delete document.hidden; document.dispatchEvent(new Event('visibilitychange'))"
+        )
+
+
+def test_charts_break_at_resets_and_gaps_and_agree_with_the_metrics(page):
+    generated = {0: 100, 1: 110, 2: 140, 3: 5, 4: 12, 60: 900, 62: 906}
+    fields = {name: 1 + n % 7 for n, name in enumerate(bucket_fields("first_token", "online"))}
+    rates, quantiles = page.evaluate(
+        """async ([generated, fields]) => {
+          const { History, quantile } = await import("./console/history.js");
+          const history = new History();
+          for (const [time, generated_tokens] of generated) {
+            const late = time > 0 && { late: { generated_tokens: 1e6 } };
+            history.add({ time, totals: { m: { generated_tokens }, ...late } });
+          }
+          const shares = Array.from({ length: 100 }, (_, n) => (n + 1) / 100);
+          return [
+            history.points.map(({ recent }) => recent?.generated),
+            shares.map((share) => quantile(fields, "first_token", share)),
+          ];
+        }""",
+        [[list(pair) for pair in generated.items()], fields],
+    )
+    assert rates == [None, 10, 20, None, 7, None, 3]
+    histogram = Totals(fields).histogram("first_token")
+    assert quantiles == pytest.approx([histogram.quantile((n + 1) / 100) for n in range(100)])
+
+
+def test_stop_cancels_the_job_and_keeps_what_was_said(fleet, page):
+    with frozen_in_mid_reply(fleet, page) as job:
+        with page.expect_response("**/v1/streams"):
+            page.keyboard.press("Escape")
+        assert unpack(fleet.redis.get(fleet.keys.log(job)))[-1].events[-1].code == "cancelled"
+    expect(finished(page)).to_contain_text("Stopped.")
+    assert LONG.startswith(*pieces(finished(page)))
+
+
+def test_a_reply_outlives_its_worker_and_its_gateway_and_marks_the_very_place(fleet, page):
+    page.tolerated = "net::ERR_"
+    with frozen_in_mid_reply(fleet, page) as job:
+        holder = fleet.holder(job, fleet.workers)
+        holder.kill()
+        fleet.workers.remove(holder)
+        before = written(fleet, job)
+        expect(page.locator(".assistant .text")).to_have_text(before)
+        fleet.front.kill()
+        expect(page.locator(".state")).to_contain_text("Reconnecting")
+        expect(page.locator("#link")).to_have_text("Offline")
+        fleet.front.start()
+    start, resumed, takeover, rest = pieces(finished(page))
+    assert (start, resumed, start + rest) == (before, "reconnected", LONG)
+    assert re.fullmatch(r"worker (\w{8}) took over", takeover)[1] in fleet.workers[0].output
+    expect(page.locator("#link")).to_have_text("Live")
