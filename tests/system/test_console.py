@@ -22,7 +22,7 @@ from tests.support.vision import picture, tiny_vision_checkpoint
 from tests.worker.scripts import ANSWER, CITIES, HERMES, PLAIN, SCRIPTS, THOUGHT, hermes_call
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
-expect.set_options(timeout=30_000)
+expect.set_options(timeout=15_000)
 
 CELL, KEY = "console", "open-sesame"
 MODEL = "<u>model</u>&amp;" + "wide" * 10
@@ -44,7 +44,7 @@ def fleet(tmp_path_factory, redis_server):
     reciter = scripted_checkpoint(folder / "reciter", RECITALS, **HERMES)
     with Deployment(folder, redis_server.url, CELL) as fleet:
         options = ["--dtype", "float32", "--lease", 1.5, "--kv-cache-size", "16MiB"]
-        fleet.front = fleet.gateway("--api-key", KEY)
+        fleet.front = fleet.gateway("--api-key", KEY, "--expect-model", "unserved")
         fleet.workers = [fleet.worker(reciter, *options, name=MODEL) for _ in range(2)]
         seer = fleet.worker(tiny_vision_checkpoint(folder / "seer"), *options, name="seer")
         for process in (fleet.front, *fleet.workers, seer):
@@ -163,7 +163,8 @@ def test_the_page_needs_no_key_but_shows_nothing_until_it_has_the_right_one(page
 
 def test_markup_stays_text_and_nothing_scrolls_sideways_on_a_phone(fleet, page):
     producer = Producer(fleet.redis, CELL)
-    producer.send([line(str(n), model=MODEL, max_tokens=2) for n in range(3)], BATCH)
+    models = [MODEL, MODEL, MODEL, "unserved"]
+    producer.send([line(str(n), model=m, max_tokens=2) for n, m in enumerate(models)], BATCH)
     letter = {"id": "<u>dead</u>", "format": 1, "job": "{}", "queue": "seer"}
     fleet.redis.xadd(fleet.keys.dead_letters, letter)
     page.set_viewport_size({"width": 360, "height": 740})
@@ -180,8 +181,9 @@ def test_markup_stays_text_and_nothing_scrolls_sideways_on_a_phone(fleet, page):
     assert page.locator("#transcript").evaluate("x => x.scrollWidth === x.clientWidth")
 
     page.get_by_role("link", name="Overview").click()
-    expect(page.locator("#batches tr", has_text=BATCH)).to_contain_text("3 / 3")
+    expect(page.locator("#batches tr", has_text=BATCH)).to_contain_text("3 / 4")
     expect(page.locator("#workers tr", has_text=MODEL)).to_have_count(2)
+    expect(page.locator("#problems")).to_contain_text("unserved")
     expect(page.locator("#dead")).to_contain_text(letter["id"])
     assert page.locator(INJECTED).count() == 0
     assert page.evaluate("document.documentElement.scrollWidth") == 360
