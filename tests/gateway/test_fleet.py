@@ -58,8 +58,10 @@ async def test_batches_show_their_progress(worker, gateway, redis_server, cell):
 
 
 async def test_gateway_is_listed_until_it_stops(start_gateway):
-    first, second = await start_gateway(port=1), await start_gateway(port=2)
-    fleet = await fleet_of(first, once=lambda fleet: len(fleet.gateways) == 2)
-    assert all(each.version and each.host for each in fleet.gateways)
+    first = await start_gateway()
+    (staying,) = (await fleet_of(first, once=lambda fleet: fleet.gateways)).gateways
+    assert None not in (staying.host, staying.port, staying.version, staying.uptime)
+    second = await start_gateway()
+    await fleet_of(first, once=lambda fleet: len(fleet.gateways) == 2)
     await second.stop()
-    assert [each.port for each in (await fleet_of(first)).gateways] == [1]
+    assert [each.id for each in (await fleet_of(first)).gateways] == [staying.id]
