@@ -125,4 +125,4 @@ monitoring:
   serviceMonitor: false
   rules: false
   labels: {} # Those by which your Prometheus selects them.
-  interval: 15s
+  interval: 15s # The rules need 30s or less.

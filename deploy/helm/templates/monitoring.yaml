@@ -19,3 +19,15 @@ spec:
       authorization:
         credentials: {name: {{ quote .name }}, key: {{ quote .key }}}
 {{- end }}
+{{- if $monitoring.rules }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  {{- toYaml $metadata | nindent 2 }}
+spec:
+  groups:
+    {{- range list "files/rules.yml" "files/alerts.yml" }}
+    {{- toYaml ($.Files.Get . | fromYaml).groups | nindent 4 }}
+    {{- end }}
+{{- end }}

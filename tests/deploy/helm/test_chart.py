@@ -273,6 +273,12 @@ def test_service_monitor_scrapes_the_gateways_with_a_key_that_they_accept(full):
     assert full.settings("gateway").api_keys == ("sesame-1", "sesame-2", key)
 
 
+def test_prometheus_rule_holds_the_recording_and_alert_rules_unchanged(full):
+    files = [ROOT / "deploy/prometheus" / name for name in ("rules.yml", "alerts.yml")]
+    groups = [group for file in files for group in yaml.safe_load(file.read_text())["groups"]]
+    assert full.get("PrometheusRule", "monitoring")["spec"] == {"groups": groups}
+
+
 def test_longest_names_fit_kubernetes_and_keda():
     pools = [{"name": "p" * 16, "model": "m"}]
     assert Scaler(Release(SCALING | {"pools": pools}, name="r" * 53), "p" * 16)

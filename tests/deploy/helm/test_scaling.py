@@ -5,6 +5,7 @@ import contextlib
 import shlex
 import shutil
 import subprocess
+import urllib.request
 
 import openai
 import pytest
@@ -32,7 +33,8 @@ class Installation:
     """The chart's Redis and gateway, with this machine's addresses and paths."""
 
     def __init__(self, stack, folder):
-        release = Release(VALUES | {"secrets": {"redisPassword": {"value": PASSWORD}}})
+        secrets = {"redisPassword": {"value": PASSWORD}}
+        release = Release(VALUES | {"secrets": secrets, "monitoring": {"serviceMonitor": True}})
         self.release, self.scaler = release, Scaler(release, "pool")
         redis_port, port = str(free_port()), free_port()
         address = f"127.0.0.1:{redis_port}"
@@ -85,6 +87,15 @@ def fresh(installation):
 async def sdk(fresh):
     async with openai.AsyncOpenAI(**fresh.api, max_retries=0) as sdk:
         yield sdk
+
+
+def test_service_monitors_key_opens_the_metrics(installation):
+    (endpoint,) = installation.release.get("ServiceMonitor", "monitoring")["spec"]["endpoints"]
+    key = installation.release.secret(endpoint["authorization"]["credentials"])
+    url = installation.api["base_url"].removesuffix("/v1") + endpoint["path"]
+    request = urllib.request.Request(url, headers={"Authorization": f"Bearer {key}"})
+    with urllib.request.urlopen(request, timeout=30) as reply:
+        assert b"tailrace_gateway_redis_up" in reply.read()
 
 
 def test_charts_redis_is_persistent_evicts_nothing_and_asks_for_its_password(installation):
