@@ -56,9 +56,10 @@ def install(folder, what, **variables):
 
 
 def hasty_compiler(folder):
-    """The C++ compiler, without the optimising that takes most of its time."""
+    """A C++ compiler, without the optimising that takes most of its time."""
+    compiler = shutil.which("clang++") or "c++"  # It gets through the templates sooner than g++.
     script = folder / "hasty-c++"
-    script.write_text('#!/bin/sh\nexec c++ "$@" -O0\n')
+    script.write_text(f'#!/bin/sh\nexec {compiler} "$@" -O0\n')
     script.chmod(0o755)
     return str(script)
 
