@@ -18,7 +18,7 @@ from tests.support.deployment import Deployment
 from tests.support.models import SMOL, download
 from tests.support.processes import RedisServer
 
-SECONDS = 54  # Nearly fills the charts' first minute.
+SECONDS = 56  # Nearly fills the charts' first minute.
 SYSTEM = (
     "You are a patient geography teacher who writes for readers of about twelve. Use plain words "
     "and short sentences, give one example that they could see for themselves, and say so when "
@@ -60,11 +60,9 @@ def photograph(gateway, browser):
     try:
         start_batch(gateway.client, range(8))
         page.wait_for_timeout(1000 * SECONDS / 4)
-        start_batch(gateway.client, range(8, 400))
+        start_batch(gateway.client, range(8, 508))
         page.wait_for_timeout(1000 * SECONDS * 3 / 4)
-        # The name of whichever machine this runs on is nobody's business.
-        hosts = page.locator("td[data-label=Host]")
-        return page.screenshot(full_page=True, mask=[hosts], mask_color="#f1f4f5")
+        return page.screenshot(full_page=True)
     finally:
         done.set()
         for person in people:

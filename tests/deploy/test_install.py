@@ -3,10 +3,12 @@
 import shutil
 import subprocess
 import sys
+import urllib.request
 
 import openai
 import pytest
 
+from tailrace.gateway.console import page
 from tests.cli.support import Serve
 from tests.deploy.environments import ROOT, declared, environment
 from tests.support.checkpoints import tiny_checkpoint
@@ -87,6 +89,11 @@ def test_a_wheel_built_from_the_sdist_answers_on_the_native_kernels(source, orac
     program = install(tmp_path / "env", wheel)
     with Serve(tmp_path, oracle.folder, "--kernels", "native", program=program) as serve:
         assert_answers_as_transformers(serve, oracle)
+        console = f"http://127.0.0.1:{serve.port}"
+        assert f"The console is at {console}/\n" in serve.output
+        for path in page.PATHS:
+            with urllib.request.urlopen(console + path) as file:
+                assert file.read()
 
 
 def test_a_git_url_installs_with_no_compiler_and_says_that_it_runs_the_reference(

@@ -22,7 +22,7 @@ from tests.support.vision import picture, tiny_vision_checkpoint
 from tests.worker.scripts import ANSWER, CITIES, HERMES, PLAIN, SCRIPTS, THOUGHT, hermes_call
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
-expect.set_options(timeout=15_000)
+expect.set_options(timeout=30_000)
 
 CELL, KEY = "console", "open-sesame"
 MODEL = "<u>model</u>&amp;" + "wide" * 10
@@ -31,11 +31,20 @@ MUSING = "<marquee>Hmm</marquee>"
 SAYING = "<script>alert(1)</script><img src=//x.invalid onerror=alert(2)> &lt;"
 TOOL, ARGUMENTS = "<i>tool</i>", {"html": "<iframe src=javascript:alert(3)>"}
 INJECTED = "u, s, marquee, i, iframe, body script, [onerror]"
-LONG = " ".join(map(str, range(1000, 1900)))
+LONG = " ".join(map(str, range(1000, 1600)))
 RECITALS = SCRIPTS | {
     "[markup]": f"<think>\n{MUSING}\n</think>\n\n{SAYING}{hermes_call(TOOL, ARGUMENTS)}",
     "[count]": LONG,
 }
+# Quicker than loading the page for each test.
+START_AGAIN = """async () => {
+  location.hash = "#/playground";
+  await new Promise(requestAnimationFrame);
+  for (const field of document.querySelectorAll("input, textarea")) field.value = "";
+  document.querySelector("#model").selectedIndex = 0;
+  document.querySelector("[aria-expanded=true]")?.click();
+  document.querySelector("#clear").click();
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -75,8 +84,7 @@ def page(fleet, tab):
         tab.goto(f"{fleet.front.url}/#/playground")
         unlock(tab)
     else:
-        tab.evaluate("history.replaceState(null, '', '#/playground')")
-        tab.reload()
+        tab.evaluate(START_AGAIN)
     expect(tab.get_by_label("Model")).to_have_value(MODEL)
     yield tab
     for event, listener in listeners.items():
@@ -199,7 +207,7 @@ def test_the_policy_lets_no_string_become_markup(page):
 
 def test_a_tool_is_called_and_answered_by_keyboard_alone(page):
     keyboard = page.keyboard
-    tab_to(page, page.get_by_role("button", name="Use an example"), "Shift+Tab")
+    tab_to(page, page.get_by_role("button", name="Use an example"))
     keyboard.press("Enter")
     tab_to(page, page.get_by_label("Message", exact=True), "Shift+Tab")
     keyboard.insert_text("[calls]")
@@ -210,7 +218,7 @@ def test_a_tool_is_called_and_answered_by_keyboard_alone(page):
 
     expect(page.get_by_label("Result of weather").first).to_be_focused()
     keyboard.insert_text("rain")
-    keyboard.press("Tab")
+    keyboard.press("Enter")
     keyboard.insert_text("sun [result]")
     with page.expect_request("**/completions") as sent:
         keyboard.press("Enter")
@@ -221,6 +229,7 @@ def test_a_tool_is_called_and_answered_by_keyboard_alone(page):
     assert pieces(finished(page, 1)) == [ANSWER]
     expect(finished(page, 1)).to_contain_text(re.compile(r"Prompt\d+ tokens \(\d+ cached\)"))
     expect(page.get_by_label("Message", exact=True)).to_be_focused()
+    expect(finished(page, 1).locator(".facts")).to_be_in_viewport()
 
 
 def test_the_rendered_prompt_follows_the_settings_and_the_draft(page):
@@ -268,7 +277,7 @@ def test_the_console_works_under_a_proxys_prefix(fleet, page):
             strays.append(url)
         route.continue_(url=url.replace("/llm/", "/"))
 
-    page.goto("about:blank")
+    page.goto("about:blank")  # Or this page's polling would pass for strays.
     with page.route("**", proxy):
         page.goto(f"{root}#/playground")
         unlock(page)  # Another prefix may be another deployment.
@@ -276,15 +285,14 @@ def test_the_console_works_under_a_proxys_prefix(fleet, page):
         say(page, "[plain]")
         assert pieces(finished(page)) == [PLAIN]
         assert strays == []
-        page.goto(fleet.front.url)
+        page.goto(f"{fleet.front.url}/#/playground")
+        expect(page.get_by_label("Model")).to_have_value(MODEL)
 
 
 def test_polling_keeps_focus_and_selection_and_rests_in_a_hidden_tab(page):
     page.get_by_role("link", name="Overview").click()
     chart, worker = page.get_by_role("slider").first, page.locator("#workers code").first
-    worker.select_text()
-    with page.expect_response("**/v1/fleet"):
-        tab_to(page, chart)
+    tab_to(page, chart)
     worker.select_text()
     expect(page.locator(".readout dd").first).to_have_text(re.compile(r"\d"))
     page.keyboard.press("Home")

@@ -41,5 +41,8 @@ async function refusal(response) {
   const { status, headers } = response;
   const body = await response.json().catch(() => null);
   const isPassing = status >= 502 && status <= 504 && headers.get("X-Should-Retry") !== "false";
-  return new Refusal(body?.error?.message ?? `The server answered ${status}.`, { status, isPassing });
+  return new Refusal(body?.error?.message ?? `The server answered ${status}.`, {
+    status,
+    isPassing,
+  });
 }

@@ -1,7 +1,7 @@
 // A line chart of the last minutes. A pointer or the arrow keys pick the moment that it reads out.
 
 import { el, patch, svg } from "./dom.js";
-import { age, compact } from "./format.js";
+import { age } from "./format.js";
 
 const SPANS = [60, 120, 300]; // Seconds. The axis grows with the history.
 const MOVES = { ArrowLeft: -1, ArrowRight: 1, PageDown: -10, PageUp: 10, Home: -1e9, End: 1e9 };
@@ -15,11 +15,15 @@ export class Chart {
   #options;
   #plot;
 
-  /** `series` maps names to functions of a point, and `format` spells a value. */
+  /** `series` maps names to functions of a point, `format` spells a value, and `tick` a level. */
   constructor(options) {
-    const { title, unit } = (this.#options = options);
-    const label = `${title}, in ${unit}, over time`;
-    this.#plot = el("div.plot", { role: "slider", tabindex: 0, "aria-label": label }, this.#drawing);
+    const { title, note } = (this.#options = options);
+    const label = `${title} (${note}) over time`;
+    this.#plot = el(
+      "div.plot",
+      { role: "slider", tabindex: 0, "aria-label": label },
+      this.#drawing,
+    );
     const heading = el("header", {}, el("h2", {}, title), this.#when);
     this.element = el("div.card.chart", {}, heading, this.#readout, this.#plot);
 
@@ -36,23 +40,32 @@ export class Chart {
   show(points) {
     this.#points = points;
     if (!points.length) return;
-    const { series, format, unit, idle } = this.#options;
+    const { series, format, tick, note, idle } = this.#options;
     const { now, span, index } = this.#frame();
     const lines = Object.values(series).map((read) => points.map(read));
     const numbers = lines.flat().filter(Number.isFinite);
     const top = roundUp(Math.max(0, ...numbers) || 10);
+    const label = (value) => (value ? (numbers.length ? tick(value) : "") : "0");
     const x = ({ time }) => 100 - (100 * (now - time)) / span;
     const y = (value) => 100 - (100 * value) / top;
-    const paths = lines.map((values, number) =>
-      svg(`path.series-${number}`, { d: trace(points.map((point, at) => [x(point), y(values[at])])) }),
+    const runs = lines.map((values) =>
+      unbroken(points.map((at, n) => [x(at), y(values[n] ?? NaN)])),
     );
+    const paths = [
+      svg("path.area", { d: runs[0].map(area).join("") }),
+      ...runs.map((each, number) => svg(`path.series-${number}`, { d: each.map(line).join("") })),
+    ];
     const cursor = `${x(points[index])}%`;
     patch(
       this.#drawing,
-      svg("g", {}, ...[0, top / 2, top].flatMap((value) => level(y(value), value, numbers))),
+      svg("g", {}, ...[0, top / 2, top].flatMap((value) => level(y(value), label(value)))),
       svg("g", {}, ...[span, span / 2, 0].map((ago) => moment(ago, span))),
-      svg("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none" }, ...paths.reverse()),
-      svg("text.idle", { x: "50%", y: "30%" }, numbers.length ? "" : points[1] ? idle : "Measuring…"),
+      svg("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none" }, ...paths),
+      svg(
+        "text.idle",
+        { x: "50%", y: "30%" },
+        numbers.length ? "" : points[1] ? idle : "Measuring…",
+      ),
       ...(this.#picked ? [svg("line.cursor", { x1: cursor, x2: cursor, y2: "100%" })] : []),
     );
 
@@ -61,7 +74,7 @@ export class Chart {
     const entry = ([name, value], number) =>
       el(`div.series-${number}`, {}, el("dt", {}, name), el("dd", {}, format(value)));
     patch(this.#readout, ...values.map(entry));
-    patch(this.#when, this.#picked ? `${unit} · ${when}` : unit);
+    patch(this.#when, this.#picked ? when : note);
     // A screen reader would speak each refresh of the control that it rests on.
     if (document.activeElement !== this.#plot) this.#speak(index, when);
   }
@@ -111,19 +124,21 @@ function roundUp(value) {
   return power * [1, 2, 3, 4, 6, 8, 10].find((step) => step * power >= value);
 }
 
-/** A point with no neighbour is a line of no length, which round caps make a dot. */
-function trace(places) {
-  const step = ([x, y], at) => {
-    if (Number.isNaN(y)) return "";
-    const place = `${x.toFixed(2)} ${y.toFixed(2)}`;
-    return Number.isFinite(places[at - 1]?.[1]) ? `L${place}` : `M${place}h0`;
-  };
-  return places.map(step).join("");
+/** The stretches of `places` that lie between its gaps. */
+function unbroken(places) {
+  const runs = [[]];
+  for (const [x, y] of places) {
+    if (Number.isFinite(y)) runs.at(-1).push([x.toFixed(2), y.toFixed(2)]);
+    else runs.push([]);
+  }
+  return runs.filter((run) => run.length);
 }
 
-function level(height, value, numbers) {
+const line = (run) => `M${run.join("L")}h0`; // With round caps, even one point shows.
+const area = (run) => `${line(run)}V100H${run[0][0]}Z`;
+
+function level(height, label) {
   const y = `${height}%`;
-  const label = numbers.length || !value ? compact(value) : "";
   return [svg("line", { x2: "100%", y1: y, y2: y }), svg("text.level", { x: -8, y }, label)];
 }
 

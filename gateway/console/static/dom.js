@@ -14,10 +14,18 @@ export function svg(kind, attributes, ...children) {
   return fill(element, classes, attributes, children);
 }
 
+/** A sentence's parts, with each of our commands and flags that it has in backticks as code. */
+export function prose(sentence) {
+  const parts = sentence.split(/`((?:tailrace |--)[^`]*)`/);
+  return parts.map((part, index) => (index % 2 ? el("code", {}, part) : part));
+}
+
 /** The entries of a `<dl>`, for each name that has a value. */
 export function facts(values) {
   const entry = ([name, value]) => el("div", {}, el("dt", {}, name), el("dd", {}, value));
-  return Object.entries(values).filter(([, value]) => value).map(entry);
+  return Object.entries(values)
+    .filter(([, value]) => value)
+    .map(entry);
 }
 
 function fill(element, classes, attributes, children) {

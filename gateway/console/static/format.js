@@ -25,5 +25,7 @@ export const age = known((seconds) => {
 });
 
 export function bytes(size) {
-  return size < 2 ** 30 ? `${(size / 2 ** 20).toFixed(1)} MiB` : `${(size / 2 ** 30).toFixed(1)} GiB`;
+  return size < 2 ** 30
+    ? `${(size / 2 ** 20).toFixed(1)} MiB`
+    : `${(size / 2 ** 30).toFixed(1)} GiB`;
 }

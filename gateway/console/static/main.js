@@ -40,7 +40,9 @@ function showLink(word, tone) {
 async function poll(read, interval) {
   for (;;) {
     while (document.hidden) {
-      await new Promise((wake) => document.addEventListener("visibilitychange", wake, { once: true }));
+      await new Promise((wake) =>
+        document.addEventListener("visibilitychange", wake, { once: true }),
+      );
     }
     await read().catch(reportError);
     await new Promise((wake) => setTimeout(wake, interval));

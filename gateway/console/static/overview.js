@@ -1,8 +1,8 @@
 // The overview: one snapshot of the fleet as figures and tables, and the last minutes as charts.
 
 import { Chart } from "./chart.js";
-import { byId, el, facts, patch } from "./dom.js";
-import { age, bytes, count, duration, percent, plural, rate } from "./format.js";
+import { byId, el, facts, patch, prose } from "./dom.js";
+import { age, bytes, compact, count, duration, percent, plural, rate } from "./format.js";
 import { History, hitRate, sum } from "./history.js";
 import * as tables from "./tables.js";
 
@@ -10,18 +10,25 @@ const history = new History();
 
 const throughput = (title, fields) => {
   const series = Object.entries(fields).map(([name, field]) => [name, (at) => at.recent?.[field]]);
-  return new Chart({ title, unit: "tokens/s", format: rate, series: Object.fromEntries(series) });
+  return new Chart({
+    title,
+    note: "tokens/s",
+    format: rate,
+    tick: compact,
+    series: Object.fromEntries(series),
+  });
 };
 
 const latency = (title, field) =>
   new Chart({
     title,
-    unit: "ms",
-    format: (milliseconds) => duration(milliseconds / 1000),
+    note: "online",
+    format: duration,
+    tick: duration,
     idle: "No online requests",
     series: {
-      Median: (at) => 1000 * at.recent?.[field][0],
-      p95: (at) => 1000 * at.recent?.[field][1],
+      Median: (at) => at.recent?.[field][0],
+      p95: (at) => at.recent?.[field][1],
     },
   });
 
@@ -37,7 +44,7 @@ export function showSnapshot(snapshot) {
   history.add(snapshot);
   showOutage("");
   byId("fleet").hidden = false;
-  const problem = ({ message }) => el("p.problem.warn", {}, message);
+  const problem = ({ message }) => el("p.problem.warn", {}, ...prose(message));
   patch(byId("problems"), ...snapshot.problems.map(problem));
   patch(byId("figures"), ...figures(snapshot).map(figure));
   charts.forEach((chart) => chart.show(history.points));
@@ -76,13 +83,17 @@ function figures({ workers, queues, totals }) {
     [
       "Waiting",
       count(waiting),
-      backlog ? `and ${plural(backlog, "batch line")}` : waiting ? `oldest ${age(oldest)}` : "requests",
+      backlog
+        ? `and ${plural(backlog, "batch line")}`
+        : waiting
+          ? `oldest ${age(oldest)}`
+          : "requests",
     ],
     ["Output", rate(history.points.at(-1).recent?.generated), "tokens a second"],
     Number.isFinite(lately)
       ? ["Cache hit rate", percent(lately), "in the last minute"]
       : ["Cache hit rate", percent(hitRate(ever)), "of all prompt tokens"],
-    ["Takeovers", count(takeovers[0] + takeovers[1]), `${count(takeovers[0])} from dead workers`],
+    ["Takeovers", count(takeovers[0] + takeovers[1]), `${count(takeovers[0])} after a death`],
   ];
 }
 
@@ -92,7 +103,8 @@ function about({ cell, gateways, memory, inbox }) {
     Cell: cell,
     Gateways: count(gateways.length),
     Version: [...versions].sort().join(", "),
-    "Redis memory": memory && bytes(memory.used) + (memory.limit ? ` of ${bytes(memory.limit)}` : ""),
+    "Redis memory":
+      memory && bytes(memory.used) + (memory.limit ? ` of ${bytes(memory.limit)}` : ""),
     Inbox: inbox && plural(inbox, "unread line"),
   };
 }

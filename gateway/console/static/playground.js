@@ -6,9 +6,8 @@ import { byId, el } from "./dom.js";
 import { Generation } from "./generation.js";
 import { watchPrompt } from "./prompt.js";
 import { Reply } from "./reply.js";
+import { followEnd } from "./scrolling.js";
 import { requestFor } from "./settings.js";
-
-const NEAR_THE_END = 48; // Pixels. A reader further up is not scrolled away from their place.
 
 let history = [];
 let previous = null; // The last reply, whose calls may await their results.
@@ -17,6 +16,7 @@ let running = null;
 const additions = () => [...(previous?.results ?? []), ...asMessages(draft())];
 const nextRequest = () => requestFor([...history, ...additions()]);
 const refreshPrompt = watchPrompt(nextRequest);
+const scrollToEnd = followEnd(byId("transcript"), byId("turns"));
 const announce = (text) => (byId("progress").textContent = text);
 
 async function send() {
@@ -35,24 +35,24 @@ async function send() {
   [history, previous] = [[...history, ...additions()], null];
   setDraft({});
   byId("turns").append(...turns);
-  reply.element.scrollIntoView({ block: "nearest" });
+  scrollToEnd();
 
   const generation = new Generation(body);
   setRunning(generation);
   const problem = await follow(generation, reply).catch(explain);
   setRunning(null);
 
-  if (generation.id) {
+  const { id, isStopped } = generation;
+  if (reply.hasBegun || !(isStopped || problem)) {
     before.previous?.seal();
-    const { id, isStopped } = generation;
-    keepingUp(() => announce(reply.end({ id, isStopped, problem })));
-    if (reply.message) [history, previous] = [[...history, reply.message], reply];
+    announce(reply.end({ id, isStopped, problem }));
+    [history, previous] = [[...history, reply.message], reply];
     // Unless the user has moved on, what comes next is the first call's result.
     if (document.activeElement === byId("message") && !draft().text) {
       reply.element.querySelector("textarea")?.focus();
     }
   } else {
-    // No worker accepted it, so the user gets back what they wrote, to mend and send again.
+    // Nothing came of it, so the user gets back what they wrote, to mend and send again.
     ({ history, previous } = before);
     turns.forEach((turn) => turn.remove());
     const text = [before.draft.text, draft().text].filter(Boolean).join("\n");
@@ -67,7 +67,7 @@ async function follow(generation, reply) {
   announce("Waiting for the reply.");
   for await (const { chunk, worker, outage } of generation.updates()) {
     if (worker && reply.noteWorker(worker)) announce("Another worker took the reply over.");
-    if (chunk) keepingUp(() => reply.add(chunk));
+    if (chunk) reply.add(chunk);
     else {
       reply.noteOutage(outage);
       announce(outage ? "The connection was lost. Reconnecting." : "Reconnected.");
@@ -79,13 +79,6 @@ function userTurn({ text, pictures }) {
   const album = pictures.length > 0 && el("div.album", {}, ...pictures.map(thumbnail));
   const said = text.trim() && el("div.text", { dir: "auto" }, text);
   return el("li.turn.user", {}, el("h3", {}, "You"), el("div.blocks", {}, album, said));
-}
-
-function keepingUp(change) {
-  const pane = byId("transcript");
-  const isAtEnd = pane.scrollHeight - pane.scrollTop - pane.clientHeight < NEAR_THE_END;
-  change();
-  if (isAtEnd) pane.scrollTop = pane.scrollHeight;
 }
 
 function setRunning(generation) {
@@ -114,9 +107,15 @@ byId("playground").addEventListener("input", refreshPrompt);
 byId("playground").addEventListener("keydown", (event) => {
   if (event.isComposing) return;
   if (event.key === "Escape") running?.stop();
-  if (event.key === "Enter" && !event.shiftKey && event.target.matches("#message, .result *")) {
+  if (
+    event.key === "Enter" &&
+    !event.shiftKey &&
+    event.target.matches("#message, .result :read-write")
+  ) {
     event.preventDefault();
-    send();
+    const nextResult = event.target.closest(".call")?.nextElementSibling?.querySelector("textarea");
+    if (nextResult) nextResult.focus();
+    else send();
   }
 });
 addEventListener("pagehide", () => running?.stop());

@@ -19,12 +19,21 @@ export class Reply {
 
   constructor(model) {
     const speaker = el("h3", {}, "Assistant ", el("span.model", {}, model));
-    this.element = el("li.turn.assistant", { "aria-busy": true }, speaker, this.#blocks, this.#state);
+    this.element = el(
+      "li.turn.assistant",
+      { "aria-busy": true },
+      speaker,
+      this.#blocks,
+      this.#state,
+    );
   }
 
-  /** The turn as the next request repeats it, or null if nothing was said. */
+  get hasBegun() {
+    return Boolean(this.#open);
+  }
+
+  /** The turn as the next request repeats it. */
   get message() {
-    if (!this.#open) return null;
     const tool_calls = this.#calls.map(({ id, name, text }) => ({
       id,
       type: "function",

@@ -41,9 +41,10 @@ export async function loadModels() {
     if (!models.length) patch(byId("model-note"), explain(error));
     return;
   }
-  const chosen = picker.value;
+  const chosen =
+    models.find(({ id }) => id === picker.value) ?? models.find((model) => model.max_model_len);
   patch(picker, ...models.map(({ id }) => el("option", { value: id }, id)));
-  if (picker.value !== chosen && models.some(({ id }) => id === chosen)) picker.value = chosen;
+  if (chosen && picker.value !== chosen.id) picker.value = chosen.id;
   describeModel();
 }
 

@@ -1,6 +1,6 @@
 // The overview's tables. Each is a list of columns: a heading, a cell for a row, and a class.
 
-import { el } from "./dom.js";
+import { el, prose } from "./dom.js";
 import { UNKNOWN, age, count, percent, plural } from "./format.js";
 
 const TONES = {
@@ -31,11 +31,11 @@ export function workers({ workers }) {
     gauge("KV cache in use", used, all, percent(used / all));
   const device = ({ device, kernels, ranks }) =>
     [device, kernels, ranks > 1 && `${ranks} ranks`].filter(Boolean).join(" · ") || UNKNOWN;
-  return table(workers, "No worker is running. Start one with tailrace worker.", [
-    ["Worker", ({ id }) => el("code", {}, id), "id"],
+  return table(workers, "No worker is running. Start one with `tailrace worker`.", [
+    ["Worker", ({ id }) => el("code", {}, id), "half"],
     ["State", ({ state }) => badge(state)],
     ["Model", ({ model }) => model, "name"],
-    ["Host", ({ host, pid }) => [host, " ", aside(`pid ${pid}`)], "name"],
+    ["Host", ({ host, pid }) => [host, " ", aside(`pid ${pid}`)], "name.half"],
     ["Device", device],
     ["Sequences", sequences],
     ["KV cache", cache],
@@ -44,18 +44,16 @@ export function workers({ workers }) {
 }
 
 export function queues({ queues }, hitRate) {
-  const waiting = (kind) => (queue) => count(queue.waiting[kind]);
+  const classes = ({ waiting }) => Object.entries(waiting).filter(([, jobs]) => jobs);
+  const spelled = (queue) => classes(queue).map(([name, jobs]) => `${count(jobs)} ${name}`);
   const isStuck = (queue) => !queue.workers && (queue.oldest_wait != null || queue.backlog > 0);
   return table(queues, "No model is served yet. A worker announces its model when it is ready.", [
     ["Model", ({ model }) => model, "name"],
     ["Workers", (queue) => flagged(isStuck(queue), count(queue.workers)), "number"],
     ["Running", ({ running }) => count(running), "number"],
-    ["Unread", waiting("unprepared"), "number"],
-    ["High", waiting("high"), "number"],
-    ["Normal", waiting("normal"), "number"],
-    ["Batch", waiting("batch"), "number"],
+    ["Waiting", (queue) => spelled(queue).join(", ") || "0", "number"],
     ["Oldest wait", ({ oldest_wait }) => age(oldest_wait), "number"],
-    ["Backlog", ({ backlog }) => count(backlog), "number"],
+    ["Batch backlog", ({ backlog }) => count(backlog), "number"],
     ["Cache hits", ({ model }) => percent(hitRate(model)), "number"],
   ]);
 }
@@ -74,17 +72,17 @@ export function batches({ batches, time }) {
 
 export function deadLetters({ dead_letters: letters, dead_letter_count: all, time }) {
   const listed = table(letters, "None. A request comes here if workers keep dying under it.", [
-    ["Request", ({ id, model }) => [el("code", {}, id), el("p.note", {}, model)], "name"],
-    ["Cause", ({ cause }) => cause, "name"],
+    ["Request", ({ id, model }) => [el("code", {}, id), el("p.note", {}, model)], "name.request"],
+    ["Cause", ({ cause }) => cause, "name.half"],
     ["Age", (letter) => age(time - letter.time), "number"],
   ]);
-  const more = `The newest of ${plural(all, "dead letter")}. tailrace dead lists and retries them.`;
+  const more = `These are the newest of ${plural(all, "dead letter")}.`;
   return all > letters.length ? [...listed, el("p.empty", {}, more)] : listed;
 }
 
 /** The roles are spelled out, because on a phone the style sheet stops treating it as a table. */
 function table(rows, whenEmpty, columns) {
-  if (!rows.length) return [el("p.empty", {}, whenEmpty)];
+  if (!rows.length) return [el("p.empty", {}, ...prose(whenEmpty))];
   const line = (cells) => el("tr", { role: "row" }, ...cells);
   const heading = ([name, , kind = "plain"]) => el(`th.${kind}`, { role: "columnheader" }, name);
   const cell = (row, [name, read, kind = "plain"]) =>
