@@ -123,7 +123,7 @@ def tab_to(page, target, key="Tab"):
 
 @contextlib.contextmanager
 def frozen_in_mid_reply(fleet, page):
-    """Asks for the long text, and stops the workers soon after it begins. Yields the job's id."""
+    """Asks for the long text, and stops the workers early in it. Yields the job and its worker."""
 
     def running():
         for worker in fleet.redis.zrange(fleet.keys.workers, 0, -1):
@@ -136,14 +136,14 @@ def frozen_in_mid_reply(fleet, page):
         job = wait_until(running, interval=0.002)
         for worker in fleet.workers:
             worker.signal(signal.SIGSTOP)
-        return job
+        return job, fleet.holder(job, fleet.workers)
 
     try:
         with ThreadPoolExecutor() as pool:
-            job = pool.submit(freeze)
+            frozen = pool.submit(freeze)
             say(page, "[count]")
         expect(page.locator(".assistant .text")).to_contain_text(LONG[0])
-        yield job.result()
+        yield frozen.result()
     finally:
         for worker in fleet.workers:
             worker.signal(signal.SIGCONT)
@@ -334,7 +334,7 @@ def test_charts_break_at_resets_and_gaps_and_agree_with_the_metrics(page):
 
 
 def test_stop_cancels_the_job_and_keeps_what_was_said(fleet, page):
-    with frozen_in_mid_reply(fleet, page) as job:
+    with frozen_in_mid_reply(fleet, page) as (job, _):
         with page.expect_response("**/v1/streams"):
             page.keyboard.press("Escape")
         assert unpack(fleet.redis.get(fleet.keys.log(job)))[-1].events[-1].code == "cancelled"
@@ -344,8 +344,7 @@ def test_stop_cancels_the_job_and_keeps_what_was_said(fleet, page):
 
 def test_a_reply_outlives_its_worker_and_its_gateway_and_marks_the_very_place(fleet, page):
     page.tolerated = "net::ERR_"
-    with frozen_in_mid_reply(fleet, page) as job:
-        holder = fleet.holder(job, fleet.workers)
+    with frozen_in_mid_reply(fleet, page) as (job, holder):
         holder.kill()
         fleet.workers.remove(holder)
         before = written(fleet, job)
