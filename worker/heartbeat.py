@@ -49,8 +49,8 @@ class Heartbeat:
         """Ends the leases, so that other workers need not wait for them to run out."""
         self._stopped.set()
         self._thread.join()
-        self._worker.queue.heartbeat(0, alive=False)
-        self._worker.queue.count(self._worker.counters())
+        if self._worker.queue.heartbeat(0, alive=False):
+            self._worker.queue.count(self._worker.counters())
         if self._settings.health_file:
             self._settings.health_file.unlink(missing_ok=True)
 
@@ -82,8 +82,8 @@ class Heartbeat:
             self._group.end_hung()
 
         slots = worker.engine.scheduler.budget.sequences if worker.open_to_jobs else 0
-        queue.heartbeat(slots, self._report(), alive=not self._hung)
-        queue.count(worker.counters())
+        if queue.heartbeat(slots, self._report(), alive=not self._hung):
+            queue.count(worker.counters())
         if time.monotonic() > self._announced + _ANNOUNCE_EVERY:
             queue.announce(worker.engine.model.implementation)
             self._announced = time.monotonic()

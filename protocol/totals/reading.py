@@ -19,7 +19,7 @@ from tailrace.protocol.totals.fields import (
     sum_field,
 )
 
-SECONDS = tuple(bound / MICROSECONDS for bound in BOUNDS)
+SECONDS: tuple[float, ...] = tuple(bound / MICROSECONDS for bound in BOUNDS)
 
 
 @dataclass(frozen=True)

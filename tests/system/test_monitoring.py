@@ -177,6 +177,11 @@ def test_takeover_counts_once(prometheus):
     assert prometheus.values(f'sum(fleet:tailrace_workers:now{{model="{MODEL}"}})') == [1]
 
 
+def test_workers_own_counts_arrive_with_their_heartbeats(prometheus):
+    query = 'tailrace_inter_token_latency_seconds_count{kind="online"} >= 25'
+    assert wait_until(lambda: prometheus.values(query), interval=0.2)
+
+
 def test_every_query_runs_and_names_only_metrics_that_exist(prometheus):
     rules = prometheus.rules()
     assert {rule["health"] for rule in rules} == {"ok"}
