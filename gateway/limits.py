@@ -15,5 +15,6 @@ MAX_NAME_LENGTH = 1024  # Characters in `model`, `cache_salt` and a tool's name.
 MAX_IDEMPOTENCY_KEY = 255  # Characters.
 MAX_PICTURES = 256
 MAX_FETCHED_PICTURES = 32  # Distinct URLs.
-MAX_REDIRECTS = 5  # For each of those.
+MAX_FETCHING_BYTES = 256 * 2**20  # Held by all of a gateway's fetches, which precede admission.
+MAX_REDIRECTS = 5  # For each URL.
 MAX_INT = 2**31 - 1  # Token ids and counts.

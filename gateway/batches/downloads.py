@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import random
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from tailrace.gateway.batches.agenda import stop
 from tailrace.gateway.pictures.gatherer import Gathered, Gatherer, has_links
+from tailrace.protocol.errors import TooManyRequests
 from tailrace.protocol.jobs import Task
 
 Place = tuple[bytes, bytes]  # A batch, and a line's key in it.
@@ -47,7 +49,7 @@ class Downloads:
         name, key = place
         batch = self._batches.setdefault(name, _Batch())
         if len(batch.running) < _AT_ONCE:
-            batch.running[key] = asyncio.create_task(self._gatherer.gather(task))
+            batch.running[key] = asyncio.create_task(self._fetch(task))
             batch.running[key].add_done_callback(functools.partial(self._end, place))
         elif len(batch.postponed) < _MOST_POSTPONED:
             batch.postponed.append(key)
@@ -59,6 +61,15 @@ class Downloads:
 
     async def close(self) -> None:
         await stop([task for batch in self._batches.values() for task in batch.running.values()])
+
+    async def _fetch(self, task: Task) -> Gathered:
+        """A line does not fail because the gateway is busy."""
+        while True:
+            try:
+                return await self._gatherer.gather(task)
+            except TooManyRequests as busy:
+                pause = random.uniform(0, 2 * busy.retry_after)  # Or lines would collide again.
+            await asyncio.sleep(pause)
 
     def _end(self, place: Place, task: asyncio.Task[Gathered]) -> None:
         name, key = place

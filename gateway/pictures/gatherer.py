@@ -5,22 +5,23 @@ from __future__ import annotations
 import asyncio
 import binascii
 import contextlib
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 
 from aiohttp import web
 from msgspec.structs import replace
 from yarl import URL
 
 from tailrace.gateway.bodies import invalid
-from tailrace.gateway.limits import MAX_FETCHED_PICTURES, MAX_PICTURES
+from tailrace.gateway.limits import MAX_FETCHED_PICTURES, MAX_FETCHING_BYTES, MAX_PICTURES
 from tailrace.gateway.pictures.fetcher import Fetcher, FetchError
 from tailrace.gateway.settings import GatewaySettings
-from tailrace.protocol.errors import RequestError
+from tailrace.protocol.errors import RequestError, TooManyRequests
 from tailrace.protocol.jobs import ApplyTemplate, Chat, Generate, Picture, Task, Tokenize
 from tailrace.protocol.pictures import Album, picture_hash, pictures_in
 
 Gathered = tuple[Task, Album]
 
+_CONNECTION = 2**17  # Bytes that a fetch holds in buffers.
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 # `unquote` would take a Python step and an object for each of millions of percent signs.
 _ESCAPES = {form % byte: bytes([byte]) for byte in b"+/= \t\r\n" for form in (b"%%%02X", b"%%%02x")}
@@ -31,13 +32,14 @@ class Gatherer:
         self._fetcher = Fetcher(settings.picture_hosts)
         self._timeout = settings.picture_timeout
         self._max_size = settings.max_body_size  # Links stand for no more than a body could hold.
+        self._free = max(MAX_FETCHING_BYTES, 2 * self._max_size)  # For all requests' fetches.
 
     async def running(self, app: web.Application) -> AsyncIterator[None]:
         async with self._fetcher:
             yield
 
     async def gather(self, task: Task) -> Gathered:
-        """Raises `RequestError`, which names the picture at fault."""
+        """Raises `RequestError`, which names the picture at fault, or `TooManyRequests`."""
         if not (pictures := pictures_in(task)):
             return task, {}
         _limit(pictures, MAX_PICTURES, "pictures")
@@ -53,15 +55,37 @@ class Gatherer:
             distinct.setdefault(picture.source, picture)
         links = [picture for picture in distinct.values() if _is_link(picture)]
         _limit(links, MAX_FETCHED_PICTURES, "pictures by URL")
-        fetched = await self._fetch(links) if links else {}
-        hashes, album = await asyncio.to_thread(_hash, list(distinct.values()), fetched)
+        with self._holding() as hold:
+            fetched = await self._fetch(links, hold) if links else {}
+            hashes, album = await asyncio.to_thread(_hash, list(distinct.values()), fetched)
         return _renamed(task, hashes), album
 
-    async def _fetch(self, links: Sequence[Picture]) -> dict[str, bytes]:
+    @contextlib.contextmanager
+    def _holding(self) -> Iterator[Callable[[int], None]]:
+        """Refuses rather than waits: fetches that each held a part would wait for each other."""
+        held = 0
+
+        def hold(size: int) -> None:
+            nonlocal held
+            if size > self._free:
+                message = "The gateway is fetching as many pictures as it has room for."
+                raise TooManyRequests(message, "too_many_fetches", 1)
+            self._free -= size
+            held += size
+
+        try:
+            yield hold
+        finally:
+            self._free += held
+
+    async def _fetch(
+        self, links: Sequence[Picture], hold: Callable[[int], None]
+    ) -> dict[str, bytes]:
         urls = []
         for picture in links:  # None is fetched unless all may be.
             with _blaming(picture):
                 urls.append(self._fetcher.check(picture.source))
+        hold(len(urls) * _CONNECTION)
         fetched, room = {}, self._max_size
 
         async def fetch(picture: Picture, url: URL) -> None:
@@ -79,6 +103,7 @@ class Gatherer:
                                     f"a request's fetched pictures may take {self._max_size} "
                                     "bytes together, and these take more"
                                 )
+                            hold(len(chunk))
                             body += chunk
                 except TimeoutError:
                     raise FetchError(f"it did not arrive within {self._timeout:g} s") from None

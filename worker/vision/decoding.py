@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import io
+import math
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -15,7 +17,9 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 MAX_PIXELS = 8192 * 8192
 MAX_ASPECT = 200
 MAX_SCANS = 1000  # Of a JPEG. Each is a pass over all the pixels, and may take only ten bytes.
+SECONDS = 2.0  # Of processor time for a request's files, apart from their pixels.
 
+_SECONDS_PER_PIXEL = 250e-9  # Several times what the slowest format takes.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # JPEG's reader also opens MPO.
 _START_OF_SCAN = b"\xff\xda"  # Compressed pixels never hold it.
 _TOO_LARGE = f"has more than {MAX_PIXELS:,} pixels; scale it down"
@@ -43,6 +47,25 @@ class Size(NamedTuple):
     height: int
 
 
+class Allowance:
+    """A thread's time for reading files: Pillow walks any amount of metadata, in Python."""
+
+    def __init__(self) -> None:
+        self.ends = time.thread_time() + SECONDS
+
+
+class _Metered(io.BytesIO):
+    def __init__(self, number: int, data: bytes, allowance: Allowance) -> None:
+        super().__init__(data)
+        self._number = number
+        self._allowance = allowance
+
+    def read(self, size: int | None = -1) -> bytes:
+        if time.thread_time() > self._allowance.ends:
+            raise PictureError(self._number, "takes too long to read; save it without metadata")
+        return super().read(size)
+
+
 @dataclass(frozen=True)
 class Picture:
     """Holds no pixels, so a request's pictures take only the memory of their files."""
@@ -53,9 +76,9 @@ class Picture:
     size: Size  # Once upright.
 
     @classmethod
-    def open(cls, number: int, data: bytes) -> Picture:
+    def open(cls, number: int, data: bytes, allowance: Allowance | None = None) -> Picture:
         """Reads the header alone, which is as slow as its author wants it to be."""
-        with _opened(number, data) as image:
+        with _opened(number, data, allowance) as image:
             width, height = image.size
             orientation = _orientation(image)
             scans = data.count(_START_OF_SCAN) if image.format in ("JPEG", "MPO") else 0
@@ -72,9 +95,11 @@ class Picture:
         size = Size(height, width) if orientation >= 5 else Size(width, height)
         return cls(number, data, hashlib.sha256(data).digest(), size)
 
-    def decode(self) -> Image.Image:
+    def decode(self, allowance: Allowance | None = None) -> Image.Image:
         """The first frame, on white where it is transparent."""
-        with _opened(self.number, self.data) as image:
+        if allowance:
+            allowance.ends += math.prod(self.size) * _SECONDS_PER_PIXEL
+        with _opened(self.number, self.data, allowance) as image:
             orientation = _orientation(image)  # As in `open`, before loading finds more metadata.
             image.load()
             flat = _flatten(image)
@@ -82,9 +107,10 @@ class Picture:
 
 
 @contextmanager
-def _opened(number: int, data: bytes) -> Iterator[Image.Image]:
+def _opened(number: int, data: bytes, allowance: Allowance | None) -> Iterator[Image.Image]:
+    file = _Metered(number, data, allowance) if allowance else io.BytesIO(data)
     try:
-        yield Image.open(io.BytesIO(data), formats=_FORMATS)
+        yield Image.open(file, formats=_FORMATS)
     except UnidentifiedImageError as error:
         raise PictureError(
             number,
@@ -93,7 +119,7 @@ def _opened(number: int, data: bytes) -> Iterator[Image.Image]:
         ) from error
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise PictureError(number, _TOO_LARGE) from error
-    except MemoryError:
+    except (MemoryError, PictureError):
         raise
     except Exception as error:  # Pillow's readers raise whatever the damage leads them to.
         complaint = f"is damaged or cut short ({error}); send the whole file"

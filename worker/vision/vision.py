@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from tailrace.worker.engine.sequence import Media
 from tailrace.worker.recent import Recent
-from tailrace.worker.vision.decoding import MAX_PIXELS, Picture, PictureError
+from tailrace.worker.vision.decoding import MAX_PIXELS, Allowance, Picture, PictureError
 from tailrace.worker.vision.encoder import Encoder
 from tailrace.worker.vision.media import Part, PromptPictures
 from tailrace.worker.vision.tower import Tower
@@ -28,10 +28,10 @@ class Vision:
     def check(self, files: Sequence[bytes]) -> list[Picture]:
         """Raises `PictureError` unless one request may show all of these. Thread-safe."""
         opened: dict[bytes, Picture] = {}
-        pixels = tokens = 0
+        allowance, pixels, tokens = Allowance(), 0, 0
         for number, data in enumerate(files, 1):
             if data not in opened:
-                opened[data] = Picture.open(number, data)
+                opened[data] = Picture.open(number, data, allowance)
             size = opened[data].size
             if (pixels := pixels + math.prod(size)) > MAX_REQUEST_PIXELS:
                 raise PictureError(
@@ -47,7 +47,7 @@ class Vision:
                 )
         for picture in opened.values():
             if not self._sound.get(picture.digest):
-                picture.decode()
+                picture.decode(allowance)
                 self._sound.put(picture.digest, True)
         return [opened[data] for data in files]
 

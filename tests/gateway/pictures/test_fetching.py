@@ -5,6 +5,7 @@ import pytest
 from tailrace.gateway.batches import feeder
 from tailrace.gateway.batches.ledger import Ledger
 from tailrace.gateway.limits import MAX_FETCHED_PICTURES, MAX_REDIRECTS
+from tailrace.gateway.pictures import gatherer
 from tailrace.protocol.pictures import pictures_in
 from tests.gateway.batches.support import Producer, line, numbered, outcomes
 from tests.gateway.conftest import MODEL, until
@@ -151,3 +152,24 @@ async def test_fetched_lines_go_to_redis_a_few_at_a_time(
     producer.send(numbered(8, messages=messages))
     assert set(outcomes(await producer.results(8)).values()) == {200}
     assert max(sizes) < 90_000
+
+
+async def test_all_requests_fetches_are_bounded_together_and_a_batch_waits_its_turn(
+    start_gateway, worker, host, redis_server, cell, monkeypatch
+):
+    monkeypatch.setattr(gatherer, "MAX_FETCHING_BYTES", 2 * gatherer._CONNECTION + 1000)
+    monkeypatch.setattr("random.uniform", lambda *bounds: 0.01)
+    gateway = await start_gateway(picture_hosts=(host.name,), max_body_size=50_000)
+    first = asyncio.create_task(show(gateway, f"{host.url}/slow/1"))
+    await until(lambda: host.requests)
+    for links in (["/a", "/b"], ["/zeros/2000"]):  # Too many connections, and too many bytes.
+        status, error = await show(gateway, *(host.url + link for link in links))
+        assert (status, error["code"]) == (429, "too_many_fetches")
+
+    producer = Producer(redis_server.client, cell)
+    producer.send([line("a", messages=asking(chat_part(f"{host.url}/zeros/2000")))])
+    await until(lambda: len(host.requests) > 3)
+    host.release.set()
+    assert await first == (200, None)
+    assert outcomes(await producer.results(1)) == {"a": 200}
+    assert await show(gateway, f"{host.url}/a", f"{host.url}/b") == (200, None)

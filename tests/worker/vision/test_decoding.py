@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageOps
 
-from tailrace.worker.vision.decoding import Picture, PictureError
+from tailrace.worker.vision import decoding
+from tailrace.worker.vision.decoding import Allowance, Picture, PictureError
 from tests.support.vision import picture, saved
 
 FORMATS = ["PNG", "JPEG", "WEBP", "GIF"]
@@ -125,3 +126,30 @@ def test_damage_gives_a_picture_or_a_picture_error(format):
         except PictureError:
             refused += 1
     assert refused
+
+
+def _chunk(kind, content):
+    body = kind + content
+    return struct.pack(">I", len(content)) + body + struct.pack(">I", zlib.crc32(body))
+
+
+@pytest.mark.parametrize(
+    ("format", "at", "filling"),
+    [
+        ("JPEG", 2, b"\xff"),
+        ("JPEG", 2, b"\xff\xe1\x00\x48Exif\0\0" + bytes(64)),
+        ("PNG", 33, _chunk(b"iCCP", b"p\0\0" + zlib.compress(bytes(10**6)))),
+        ("PNG", -12, _chunk(b"iCCP", b"p\0\0" + zlib.compress(bytes(10**6)))),
+    ],
+    ids=["padding", "segments", "profiles", "profiles behind the pixels"],
+)
+def test_endless_metadata_is_refused_when_its_time_is_up(monkeypatch, format, at, filling):
+    def check(data):
+        allowance = Allowance()
+        return Picture.open(3, data, allowance).decode(allowance)
+
+    data = saved(plain("RGB", RED), format)
+    assert check(data[:at] + filling + data[at:]).size == (16, 8)
+    monkeypatch.setattr(decoding, "SECONDS", 0.02)
+    with pytest.raises(PictureError, match=r"^Picture 3 takes too long"):
+        check(data[:at] + filling * (2**24 // len(filling)) + data[at:])
