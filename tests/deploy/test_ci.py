@@ -14,7 +14,7 @@ from tests.support.processes import clean_env
 def ci(tmp_path):
     def ci(**programs):
         (folder := tmp_path / "bin").mkdir()
-        for name in ("bash", "dirname", "env", "ln", "mkdir", "nice", "rm"):
+        for name in ("bash", "dirname", "env", "ln", "mkdir", "rm"):
             (folder / name).symlink_to(shutil.which(name))
         # grep finds no Ubuntu, unless a test says so.
         usual = {"make": "", "apt_get": "", "micromamba": "", "sudo": '"$@"', "grep": "false"}
@@ -35,7 +35,7 @@ def test_tools_from_an_earlier_run_get_what_they_lack(ci, tmp_path):
     (tmp_path / ".tools/bin").mkdir()
     for name in ("aichat", "docker-compose", "valkey-server", "redis-server"):
         (tmp_path / ".tools/bin" / name).touch(0o755)
-    result, calls = ci(make='[ "$1" != pytest ] || [ "$TEST_NO_SKIPS" ]')
+    result, calls = ci(make='[ "$2" != test ] || [ "$TEST_NO_SKIPS" ]')
     assert (result.returncode, result.stderr) == (0, "")
     assert "micromamba install" in calls
     assert "-c conda-forge actionlint kubernetes-helm prometheus\n" in calls
@@ -55,8 +55,8 @@ def test_ubuntu_uses_chrome_and_never_the_snap(ci, tmp_path):
     [
         ({"micromamba": None}, "need micromamba"),
         ({"grep": "true"}, "need Google Chrome"),
-        ({"make": '[ "$1" != lint ]'}, "`make lint` did not"),
-        ({"make": '[ "$1" != pytest ]'}, ""),
+        ({"make": '[ "$2" != install ]'}, ""),
+        ({"make": '[ "$2" != test ]'}, ""),
         ({"micromamba": "false"}, ""),
     ],
 )
