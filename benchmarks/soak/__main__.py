@@ -8,6 +8,7 @@ docs/reliability.md has the method. The exit status is 1 if anything grew or an 
 
 import argparse
 import asyncio
+import signal
 import sys
 import tempfile
 import time
@@ -75,6 +76,8 @@ def soak(folder: Path, options: argparse.Namespace) -> bool:
         errors = [p.output.count('"level": "error"') for p in (gateway, worker)]
 
     print("\nDone:", ", ".join(f"{count} {kind}" for kind, count in traffic.done.most_common()))
+    if (rate := traffic.done.total() / 60 / options.minutes) < 0.95 * options.rate:
+        print(f"The rate was only {rate:.1f} a second, so levels moved with it; lower --rate.")
     findings = judge(samples, left)
     findings.append((not traffic.wrong, f"wrong answers: {len(traffic.wrong)}"))
     findings.append((not any(errors), f"errors in the logs: {sum(errors)}"))
@@ -97,6 +100,8 @@ if __name__ == "__main__":
     options = parser.parse_args()
     if options.minutes < 3 or not options.rate > 0:
         parser.error("a verdict needs --minutes of 3 or more, and a --rate above 0")
+    # What it starts is in other process groups, and is ended only by unwinding.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     folder = Path(tempfile.mkdtemp(prefix="tailrace-soak-"))
     print(f"The processes log to {folder}", flush=True)
     sys.exit(0 if soak(folder, options) else 1)

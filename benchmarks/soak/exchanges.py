@@ -168,8 +168,9 @@ def _check_results(lines: list[dict], results: list[tuple[str, dict]]) -> None:
 
 
 async def watched(caller: Caller) -> None:
-    models = await caller.ask("GET", "/v1/models")
-    assert [model["id"] for model in models["data"]] == [MODEL], models
+    """What the console and Prometheus read."""
+    fleet = await caller.ask("GET", "/v1/fleet")
+    assert (len(fleet["workers"]), fleet["dead_letter_count"]) == (1, 0), fleet
 
 
 # Of every hundred exchanges.

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import psutil
 from redis import Redis
 
+from benchmarks.memory import MIB, own_memory
 from tailrace.protocol.keys import Keys
 from tests.support.processes import RedisServer
 
-MIB = 2**20
 PREFIX_MINUTES = 10  # How long Redis remembers the worker of a prefix. No flag shortens it.
 
 
@@ -48,13 +48,13 @@ class Meter:
         self._prefixes = f"{keys.prefix}prefix:".encode()
 
     def read(self, minute: float, requests: int) -> Sample:
-        resident = [process.memory_info().rss / MIB for process in self._processes[:2]]
+        own = [own_memory(process.pid) / MIB for process in self._processes[:2]]
         # Before KEYS, whose reply takes memory too.
         used = self._redis.info("memory")["used_memory"] / MIB
         keys = self._redis.keys()  # DBSIZE counts expired keys until Redis comes across them.
         prefixes = sum(key.startswith(self._prefixes) for key in keys)
         files = [process.num_fds() for process in self._processes]
-        return Sample(minute, requests, (*resident, used, prefixes, len(keys) - prefixes, *files))
+        return Sample(minute, requests, (*own, used, prefixes, len(keys) - prefixes, *files))
 
 
 def leftovers(redis: Redis, keys: Keys) -> dict[str, int]:
