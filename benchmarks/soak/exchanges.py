@@ -15,6 +15,7 @@ Exchange = Callable[[Caller], Awaitable[object]]
 RESUMABLE = {"X-Resumable": "true"}
 LONG = {"max_tokens": 1500, "ignore_eos": True, "stream": True}
 LINES = 20  # In a batch.
+MOST_METRIC_LINES = 1000  # A label that took a name from a request would soon pass this.
 
 
 async def chat(caller: Caller) -> None:
@@ -171,6 +172,10 @@ async def watched(caller: Caller) -> None:
     """What the console and Prometheus read."""
     fleet = await caller.ask("GET", "/v1/fleet")
     assert (len(fleet["workers"]), fleet["dead_letter_count"]) == (1, 0), fleet
+    async with await caller.open("GET", "/metrics") as reply:
+        lines = (await reply.text()).splitlines()
+    assert any(line.startswith("tailrace_gateway_redis_up{") for line in lines), lines[:20]
+    assert len(lines) < MOST_METRIC_LINES, len(lines)
 
 
 # Of every hundred exchanges.

@@ -31,9 +31,12 @@ RUN = {
     "python examples/batch.py": r"holds the 4 lines(?=.*\nFrance: Paris)(?=.*\nJapan: Tokyo)",
     "python examples/failover.py": r"to worker.*to gateway 1.*through gateway 2.*are identical",
     "tailrace bench http://127.0.0.1:8000 --workload single --rounds 1 --requests 1": "Tokens/s",
+    "tailrace status": "SmolLM2-360M-Instruct",
+    'tailrace chat "What is a river?"': "water",
 }
 NOT_RUN = {
     "make run": "it installs packages; the `shell` fixture runs the command that it ends with",
+    "tailrace doctor": "it takes seconds, and tests/cli/doctor/test_command.py runs it",
     ACTIVATE: "every other command runs after it",
     "pip install openai": "it needs the network, and the tests have the package already",
 }
@@ -84,7 +87,7 @@ def shell(smol):
         command = [shell.home / ".venv/bin/tailrace", "serve", "--port", shell.port]
         command += ["--model", smol, "--served-name", ServeSettings.model]
         command += ["--threads", 1, "--kv-cache-size", "64MiB", "--max-model-len", 1024]
-        command += ["--default-sampling", '{"temperature": 0}']
+        command += ["--max-output-tokens", 128, "--default-sampling", '{"temperature": 0}']
         with Process(command, shell.home / "serve.log", env=shell.env) as serve:
             serve.wait_until(lambda: "\ncurl " in serve.output)
             yield shell
