@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import threading
+import time
 
 import structlog
 
 from tailrace.protocol.claims import Claim
 from tailrace.protocol.consumer import Consumer
 from tailrace.protocol.events import Accepted, Failed, Terminal
+from tailrace.worker.heap import trim_heap
 from tailrace.worker.loop import Worker
 from tailrace.worker.prepare import prepare
 from tailrace.worker.served import ServedModel
 
 _THREADS = 2  # So that one long prompt holds up no other.
 _POLL = 0.5
+_TRIM_EVERY = 20.0  # Seconds.
 
 log = structlog.get_logger()
 
@@ -25,6 +28,7 @@ class Intake:
         self._queue: Consumer = worker.queue
         self._model = model
         self._stopped = False
+        self._trimmed = time.monotonic()
         self._preparing: set[Claim] = set()
         self._threads = [
             threading.Thread(target=self._run, name="intake", daemon=True) for _ in range(_THREADS)
@@ -48,10 +52,17 @@ class Intake:
             self._queue.queued.clear()
             try:
                 if self._prepare_one():
+                    self._trim()
                     continue
             except Exception:
                 log.exception("taking a job failed")
             self._queue.queued.wait(_POLL)
+
+    def _trim(self) -> None:
+        """Grammars and sections that come and go leave gaps in the heap, which would add up."""
+        if time.monotonic() > self._trimmed + _TRIM_EVERY:
+            self._trimmed = time.monotonic()
+            trim_heap()
 
     def _prepare_one(self) -> bool:
         # A worker whose engine hangs ends its leases, and each of its jobs counts that as a death.

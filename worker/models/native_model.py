@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from tailrace.kernels.quantise import Scheme
 from tailrace.kernels.ranks import ALONE, Ranks
 from tailrace.kernels.state import PagedKV, Recurrent, State
 from tailrace.protocol.errors import SetupError
+from tailrace.worker.heap import trim_heap
 from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.checkpoint import NativeCheckpoint
 from tailrace.worker.models.expert_cache import ExpertCache
@@ -125,5 +125,4 @@ def _require_room(weights: int, device: torch.device, remedy: str, ranks: Ranks)
 def _return_free_memory() -> None:
     """Allocators hold on to the gaps that each tensor's first copy left between the packed ones."""
     torch.cuda.empty_cache()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # Only glibc has it.
-        trim(0)
+    trim_heap()
