@@ -1,0 +1,1 @@
+"""Seeded fuzzers. The tests run each briefly, and `make fuzz` for longer."""
