@@ -20,7 +20,7 @@ BASE := .venv/.base
 DEV := .venv/.dev
 CUDA := .venv/.cuda
 
-.PHONY: run install test pytest weights test-cuda test-gpu chaos soak lint types format docs redis clean
+.PHONY: run install test pytest weights test-cuda test-gpu chaos fuzz soak lint types format docs redis clean
 
 run: redis $(BASE) $(PACKAGE)
 ifneq ($(GPU),)
@@ -53,6 +53,9 @@ test-gpu:
 
 chaos: redis install
 	$(BIN)/python -m tests.support.chaos $(ARGS)
+
+fuzz: redis install
+	$(BIN)/python -m tests.fuzz $(ARGS)
 
 soak: redis install
 	$(BIN)/python -m benchmarks.soak $(ARGS)
