@@ -30,7 +30,7 @@ class Campaign:
         self.succeeded = set()  # Routes.
         self._deployment = deployment
         self._steering = Steering(random.Random(0))
-        self._worker = deployment.worker(model, "--kv-cache-size", "32MiB")
+        self._worker = deployment.worker(model, "--kv-cache-size", "32MiB", "--max-model-len", 512)
         self._gateway = deployment.gateway("--api-key", _KEY).wait_ready()
         self._worker.wait_ready()
 

@@ -38,6 +38,7 @@ class Steering:
                     self._mend(case.path, body)
                 if rng.random() < 0.25:
                     spoil(body, rng)
+                    self._shorten(body)
                 if "Idempotency-Key" in (case.headers or {}) and rng.random() < 0.8:
                     case.headers["Idempotency-Key"] = rng.randbytes(8).hex()
 
@@ -55,6 +56,7 @@ class Steering:
         self._mend(path, body)
         for _ in range(rng.randrange(3)):
             spoil(body, rng)
+        self._shorten(body)
         return path, body
 
     def learn(self, case, response, values):
