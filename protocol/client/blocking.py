@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
-import functools
-import os
-import threading
-from collections.abc import Coroutine, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 from tailrace.protocol.client.asynchronous import PATIENCE, SILENCE, AsyncClient, AsyncStream
+from tailrace.protocol.client.background import wait_for
 from tailrace.protocol.client.exchange import Event
-
-T = TypeVar("T")
 
 
 class Stream:
@@ -20,7 +15,6 @@ class Stream:
 
     def __init__(self, stream: AsyncStream) -> None:
         self._stream = stream
-        self._loop = background_loop(os.getpid())
 
     @property
     def id(self) -> str | None:
@@ -36,25 +30,18 @@ class Stream:
 
     def __next__(self) -> Event:
         try:
-            return self._run(self._stream.__anext__())
+            return wait_for(self._stream.__anext__())
         except StopAsyncIteration:
             raise StopIteration from None
 
     def close(self) -> None:
-        self._run(self._stream.aclose())
+        wait_for(self._stream.aclose())
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _run(self, work: Coroutine[Any, Any, T]) -> T:
-        future = asyncio.run_coroutine_threadsafe(work, self._loop)
-        try:
-            return future.result()
-        finally:
-            future.cancel()  # After Ctrl-C, it would go on.
 
 
 class Client:
@@ -75,11 +62,3 @@ class Client:
     ) -> Stream:
         """The request is sent when the first event is asked for."""
         return Stream(self._client.stream(path, body, idempotency_key=idempotency_key))
-
-
-@functools.cache
-def background_loop(process: int) -> asyncio.AbstractEventLoop:
-    """A forked process has none of its parent's threads."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="tailrace-client", daemon=True).start()
-    return loop

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
-import sys
-from collections.abc import Coroutine, Generator, Iterable
-from typing import Any, Self, TypeVar
+from collections.abc import Generator, Iterable
+from typing import Self
 
 from tailrace.protocol.client.asynchronous import PATIENCE
+from tailrace.protocol.client.background import wait_for
 from tailrace.protocol.client.batches.link import Link
 from tailrace.protocol.client.batches.pages import Pages
 from tailrace.protocol.client.batches.values import (
@@ -20,9 +19,6 @@ from tailrace.protocol.client.batches.values import (
     groups,
 )
 from tailrace.protocol.client.batches.window import LINES, SIZE, Window
-from tailrace.protocol.client.blocking import background_loop
-
-T = TypeVar("T")
 
 
 class BatchClient:
@@ -36,7 +32,7 @@ class BatchClient:
         """Add each request to the inbox once, and return their number."""
         count = 0
         for group in groups(requests):
-            _wait(self._link.add(batch, group))
+            wait_for(self._link.add(batch, group))
             count += len(group)
         return count
 
@@ -49,20 +45,20 @@ class BatchClient:
         """
         pages = Pages(self._link, batch, count, delete)
         while not pages.is_over:
-            page, used = _wait(pages.turn()), 0
+            page, used = wait_for(pages.turn()), 0
             try:
                 for result in page:
                     yield result
                     used += 1
             finally:
-                _wait(pages.release(used))
+                wait_for(pages.release(used))
 
     def backlog(self, batch: str) -> Backlog:
-        return _wait(self._link.look(batch)).backlog
+        return wait_for(self._link.look(batch)).backlog
 
     def cancel(self, batch: str) -> None:
         """Each unfinished line that was submitted so far gets a `batch_cancelled` result."""
-        _wait(self._link.cancel(batch))
+        wait_for(self._link.cancel(batch))
 
     def run(
         self, requests: Iterable[Request], *, max_lines: int = LINES, max_bytes: int = SIZE
@@ -70,19 +66,19 @@ class BatchClient:
         """One result for each request, as they finish. Closing it cancels those in flight."""
         check_many(requests)
         window, source = Window(self._link, max_lines, max_bytes), map(encode, requests)
-        _wait(window.open())
+        wait_for(window.open())
         try:
             while True:
                 while window.has_room and (line := next(source, None)) is not None:
                     window.add(line)
                 if not window:
                     return
-                yield from _wait(window.exchange())
+                yield from wait_for(window.exchange())
         finally:
-            _wait(window.close())
+            wait_for(window.close())
 
     def close(self) -> None:
-        _wait(self._link.close())
+        wait_for(self._link.close())
 
     def __enter__(self) -> Self:
         return self
@@ -96,14 +92,3 @@ class BatchClient:
         if os.getpid() not in self._links:
             self._links[os.getpid()] = Link(*self._arguments)
         return self._links[os.getpid()]
-
-
-def _wait(work: Coroutine[Any, Any, T]) -> T:
-    if sys.is_finalizing():  # A generator that was left open ends now, after the loop's thread.
-        work.close()
-        raise GeneratorExit
-    future = asyncio.run_coroutine_threadsafe(work, background_loop(os.getpid()))
-    try:
-        return future.result()
-    finally:
-        future.cancel()  # After Ctrl-C, it would go on.

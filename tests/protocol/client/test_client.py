@@ -186,9 +186,12 @@ def test_parser_gives_only_whole_frames_however_they_are_split():
         assert frames == [Frame(None, b""), Frame("x", b"1"), Frame(None, b"2\n3")]
 
 
-def test_client_loads_late_and_brings_no_server_with_it():
+def test_client_loads_late_brings_no_server_with_it_and_lets_the_program_end():
     program = (
         "import sys, tailrace; assert 'aiohttp' not in sys.modules; tailrace.Client;"
-        "assert not {'torch', 'redis', 'tailrace.gateway'} & set(sys.modules)"
+        "assert not {'torch', 'redis', 'tailrace.gateway'} & set(sys.modules)\n"
+        "def relay():\n"
+        "    with tailrace.Client('http://127.0.0.1:1').stream('/never-sent', {}): yield\n"
+        "left_open = relay(); next(left_open)"
     )
-    subprocess.run([sys.executable, "-c", program], check=True)
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
