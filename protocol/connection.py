@@ -89,7 +89,14 @@ def _client(library: Any, url: str, **options: Any) -> Any:
     try:
         if url.startswith(("redis+sentinel://", "rediss+sentinel://")):
             return _through_sentinel(library, url, options)
-        return library.Redis.from_url(url, **options)
+        client = library.Redis.from_url(url, **options)
+        pool = client.connection_pool
+        pool.connection_class(**pool.connection_kwargs)  # Or only the first call checks them.
+        return client
+    except TypeError:
+        raise SetupError(
+            "--redis-url has an option that its scheme does not take; check what follows the `?`"
+        ) from None
     except ValueError:
         # The library's message may quote the password.
         raise SetupError(
