@@ -47,7 +47,8 @@ def own_row(option: click.Option, context: click.Context) -> list[str]:
     usage = long_name(option) + ("" if option.is_flag else f" {option.make_metavar(context)}")
     default = f"`{option.default}`" if isinstance(option.default, str | int | float) else ""
     shown = "required" if option.required else "" if option.is_flag else default
-    return [f"`{usage}`", f"`{option.envvar}`", shown, option.help or ""]
+    variable = f"`{option.envvar}`" if option.envvar else ""
+    return [f"`{usage}`", variable, shown, option.help or ""]
 
 
 def own_section(name: str, command: click.Command) -> str:

@@ -144,6 +144,7 @@ async def test_errors_name_their_remedy(start_gateway, worker):
         ([url, "--api-key=key", "--model=other", "Hi"], 1, f"choose from {MODEL}"),
         ([url, "--api-key=key", "x" * 600], 1, "prompt is too long"),
         ([url, "--api-key=key"], 2, "The prompt is empty"),
+        ([url, "--temperature=nan", "Hi"], 2, "expected a number"),
         ([f"{url}/else", "--api-key=key", "Hi"], 1, "check --url"),
         ([url.replace("//", "//me:sesame@"), "Hi"], 2, "with no password"),
     ]:

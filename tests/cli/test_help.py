@@ -12,7 +12,7 @@ import pytest
 from click.shell_completion import ShellComplete
 
 from tailrace.cli.main import main
-from tailrace.cli.options import Option, commands, long_name
+from tailrace.cli.options import Option, TypedOnly, commands, long_name
 from tests.support.processes import clean_env
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -42,11 +42,14 @@ def test_no_help_imports_a_heavy_library():
 
 def test_every_flag_has_help_and_a_variable_that_is_in_the_manual():
     manual = (DOCS / "configuration.md").read_text()
+    assert {long_name(option) for _, option in OPTIONS if not option.envvar} == {"--all"}
     for name, option in OPTIONS:
+        assert option.help
+        if isinstance(option, TypedOnly):
+            continue
         prefix = "TAILRACE_BENCH_" if name == "bench" else "TAILRACE_"
         assert option.envvar == prefix + long_name(option)[2:].upper().replace("-", "_")
         assert f"`{option.envvar}`" in manual
-        assert option.help
 
 
 def test_a_variable_takes_one_kind_of_value_in_all_commands():

@@ -8,27 +8,41 @@ from pathlib import Path
 from typing import Any
 
 import click
-from click.core import ParameterSource
 from click.shell_completion import BashComplete, FishComplete, ZshComplete
 
 from tailrace.cli.batch.choice import one_deployment
 from tailrace.cli.bench.arguments import bench
 from tailrace.cli.chat.arguments import chat
+from tailrace.cli.exits import Commands
 from tailrace.cli.fleet.arguments import dead, drain, status
-from tailrace.cli.options import Values, build, commands, given, options_for, read_variables
+from tailrace.cli.options import (
+    Values,
+    build,
+    commands,
+    given,
+    json_option,
+    options_for,
+    read_variables,
+    typed,
+)
 from tailrace.cli.requirements import require_torch
 from tailrace.cli.settings import BatchSettings, LogSettings, ServeSettings
 from tailrace.gateway.settings import GatewaySettings
-from tailrace.protocol.errors import SetupError
 from tailrace.worker.settings import WorkerSettings
 
 SHELLS = {"bash": BashComplete, "zsh": ZshComplete, "fish": FishComplete}
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.group(
+    cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
 @click.version_option(package_name="tailrace", message="tailrace %(version)s")
 def main() -> None:
-    """Serve language models from a Redis queue."""
+    """Serve language models from a Redis queue.
+
+    Start with `tailrace serve`, and then `tailrace chat`. If something is wrong, `tailrace doctor`
+    and `tailrace status` say what.
+    """
 
 
 main.add_command(bench)
@@ -58,11 +72,7 @@ def command(
             values = given({option.name: parameters.pop(option.name) for option in options})
             level = build(LogSettings, values).log_level
             configure_logging(level, log_prompts=values.get("log_prompts", False))
-            try:
-                run(values, **parameters)
-            except SetupError as error:
-                # A message may quote a library's, and those can run over several lines.
-                raise click.ClickException(" ".join(str(error).splitlines())) from None
+            run(values, **parameters)
 
         return invoke
 
@@ -120,16 +130,12 @@ def batch_run(values: Values, source: Path, output: Path) -> None:
     """
     from tailrace.cli.batch.command import run
 
-    context = click.get_current_context()
-    typed = {
-        name for name in values if context.get_parameter_source(name) is ParameterSource.COMMANDLINE
-    }
-    values = one_deployment(values, typed)
-    context.exit(run(values, source, output, gateway=gateway, worker=worker))
+    values = one_deployment(values, typed(values))
+    click.get_current_context().exit(run(values, source, output, gateway=gateway, worker=worker))
 
 
 @command(ServeSettings, GatewaySettings, WorkerSettings)
-@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of text.")
+@json_option
 @click.option(
     "--check-timeout",
     type=click.IntRange(1, 10**6),

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import click
+from click.core import ParameterSource
 from click.shell_completion import CompletionItem
 
 from tailrace.cli.flags import FLAGS, Flag
@@ -14,6 +16,20 @@ from tailrace.cli.values import FILE, PATH, SWITCH
 
 Settings = TypeVar("Settings")
 Values = Mapping[str, Any]  # By field name. A flag that was not given is absent.
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON in place of text.")
+
+
+class Number(click.FloatRange):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        number = super().convert(value, param, ctx)
+        if math.isnan(number):  # It passes any test of a range.
+            self.fail("expected a number", param, ctx)
+        return number
+
+
+class TypedOnly(click.Option):
+    """An option with no variable, since one that was left exported would do damage."""
 
 
 def _fields(settings: type[Any]) -> dict[str, dataclasses.Field[Any]]:
@@ -87,15 +103,21 @@ def long_name(option: click.Option) -> str:
 
 
 def read_variables(command: click.Command, prefix: str = "TAILRACE_") -> None:
-    """Give a variable to each of the command's own options that has none."""
+    """Give a variable to each of the command's plain options that has none."""
     for option in command.params:
-        if isinstance(option, click.Option) and option.envvar is None:
+        if type(option) is click.Option and option.envvar is None:
             option.envvar = prefix + long_name(option).removeprefix("--").replace("-", "_").upper()
             option.show_envvar = True
 
 
 def given(parameters: Mapping[str, Any]) -> Values:
     return {name: value for name, value in parameters.items() if value not in (None, ())}
+
+
+def typed(values: Values) -> set[str]:
+    """The names of those that came from the command line, and not from a variable."""
+    source = click.get_current_context().get_parameter_source
+    return {name for name in values if source(name) is ParameterSource.COMMANDLINE}
 
 
 def build(settings: type[Settings], values: Values) -> Settings:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tailrace.gateway.settings import GatewaySettings
+
 
 @dataclass(frozen=True, kw_only=True)
 class LogSettings:
@@ -22,24 +24,19 @@ class ServeSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class BatchSettings:
-    """Which deployment `batch run` uses."""
+class FleetSettings:
+    """Which running deployment a command is about."""
 
-    model: str | None = None
     redis_url: str | None = field(default=None, repr=False)
-    cell: str = "main"
+    cell: str = GatewaySettings.cell
     data_dir: Path = ServeSettings.data_dir
 
 
 @dataclass(frozen=True, kw_only=True)
-class FleetSettings:
-    """Which deployment an operator's command is about."""
-
-    redis_url: str | None = field(default=None, repr=False)
-    cell: str = "main"
-    data_dir: Path = ServeSettings.data_dir
+class BatchSettings(FleetSettings):
+    model: str | None = None  # With one, `batch run` starts a deployment of its own.
 
 
 @dataclass(frozen=True, kw_only=True)
 class RetrySettings:
-    queue_timeout: float = 300.0
+    queue_timeout: float = GatewaySettings.queue_timeout

@@ -7,7 +7,8 @@ import pytest
 from click.testing import CliRunner
 
 from tailrace.cli.doctor import command
-from tailrace.cli.doctor.examiner import Check
+from tailrace.cli.doctor.examiner import Check, Examiner
+from tailrace.cli.doctor.findings import Finding
 from tailrace.cli.main import main
 from tests.cli.support import tailrace
 from tests.support.processes import free_port
@@ -102,6 +103,23 @@ def test_checks_go_on_after_one_that_dies_or_hangs_and_warnings_do_not_fail(doct
         ("hangs", "warning", "The check gave no answer in 0.1 s", found[3][3]),
         ("logs", "warning", "Slow: a cause (x; y)", "a remedy"),
         ("logs", "warning", "Odd (count=2)", "mend logs"),
+    ]
+
+
+def test_a_narrow_terminal_loses_no_word_and_ctrl_c_is_no_failure(doctor, monkeypatch):
+    def examine(*_):
+        yield Finding("warning", "Only the smallest models fit in this memory", "free some")
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Examiner, "examine", examine)
+    monkeypatch.setenv("COLUMNS", "30")
+    result = doctor([check("fine")])
+    assert result.exit_code == 130
+    assert result.output.splitlines() == [
+        "warning  fine",
+        "  Only the smallest models fit",
+        "  in this memory",
+        "  Remedy: free some",
     ]
 
 

@@ -162,6 +162,14 @@ def test_unclear_choice_deletes_nothing(operate, bury, words):
     assert len(listed(operate)) == 2
 
 
+def test_no_variable_stands_for_all(operate, bury, monkeypatch):
+    monkeypatch.setenv("TAILRACE_ALL", "1")
+    first, second = bury(), bury()
+    assert operate("dead", "delete").exit_code == 2
+    assert operate("dead", "delete", first.id).exit_code == 0
+    assert [each["id"] for each in listed(operate)] == [second.id]
+
+
 def test_large_letters_are_all_listed_but_a_snapshot_reads_few(operate, bury):
     ids = [bury(job=b"x" * 600_000).id for _ in range(5)]
     assert [each["id"] for each in listed(operate)] == ids

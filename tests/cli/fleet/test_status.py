@@ -24,8 +24,8 @@ def snapshot(operate):
     return msgspec.json.decode(operate("status", "--json").stdout, type=Snapshot)
 
 
-def drawn(*snapshots):
-    console = Console(width=80, color_system=None)
+def drawn(*snapshots, width=80):
+    console = Console(width=width, color_system=None)
     with console.capture() as page:
         console.print(screen(*snapshots))
     return page.get()
@@ -52,6 +52,15 @@ def test_long_names_fold_and_cost_no_figure_at_80_columns(operate, hands):
     assert row.split()[-6:] == ["busy", "123", "25%", "2", "h", "0.1.0"]
     assert "99%  1,000" in page
     assert "At least 2 more are unfinished" in page
+
+
+@pytest.mark.parametrize("width", [30, 45])
+def test_narrow_terminal_gets_a_block_for_each_row(operate, hands, width):
+    model = "org/a-long-model-name"
+    beat(hands(names=[model]), model=model, host="gpu-node-7", jobs=123, device="cuda:0")
+    lines = [line.rstrip() for line in drawn(snapshot(operate), width=width).splitlines()]
+    assert max(map(len, lines)) <= width
+    assert {f"Model: {model}", "  Batch: 0", "  Device: cuda:0", "  Jobs: 123"} <= set(lines)
 
 
 def test_model_with_no_worker_and_no_work_is_neither_a_problem_nor_well(operate, hands):
@@ -98,5 +107,6 @@ def test_deployment_that_is_not_there_is_explained(tmp_path):
     url = f"redis://:sesame@127.0.0.1:{free_port()}"
     assert "Cannot reach Redis" in error("--redis-url", url)
     assert "sesame" not in error("--redis-url", url)
+    assert "check what follows the `?`" in error("--redis-url", f"{url}?ssl=true")
     assert "No `tailrace serve`" in error("--data-dir", str(tmp_path), TAILRACE_REDIS_URL=url)
     assert "give only one" in error("--data-dir", str(tmp_path), "--redis-url", url)

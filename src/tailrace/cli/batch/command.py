@@ -14,13 +14,12 @@ from tailrace.cli.batch.ledger import Ledger
 from tailrace.cli.batch.progress import Display
 from tailrace.cli.batch.source import open_source
 from tailrace.cli.batch.transfer import Transfer
+from tailrace.cli.exits import INTERRUPTED, PARTLY_FAILED
 from tailrace.cli.options import Values, build
 from tailrace.cli.settings import BatchSettings
 from tailrace.cli.supervisor import Supervisor
 from tailrace.protocol.client.errors import TailraceError
 from tailrace.protocol.errors import SetupError
-
-SOME_FAILED, INTERRUPTED = 3, 130
 
 
 def run(
@@ -33,8 +32,6 @@ def run(
                 _say(f"{ledger.missing:,} of {ledger.total:,} lines to run.")
                 _complete(ledger, given, gateway, worker)
             return _conclude(ledger)
-    except KeyboardInterrupt:
-        return INTERRUPTED
     except TailraceError as error:
         raise SetupError(str(error)) from None
     except sqlite3.OperationalError as error:
@@ -63,7 +60,7 @@ def _conclude(ledger: Ledger) -> int:
         _say(f"Interrupted. The same command runs the {ledger.missing:,} that are missing.")
         return INTERRUPTED
     ledger.finish()
-    return SOME_FAILED if ledger.failed else 0
+    return PARTLY_FAILED if ledger.failed else 0
 
 
 def _say(message: str) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 import secrets
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tailrace.cli.bench.workloads import SWEEP, WORKLOADS, Workload, sweep_point
+from tailrace.cli.options import Number
 from tailrace.cli.values import KEY
 
 if TYPE_CHECKING:
@@ -19,14 +19,6 @@ if TYPE_CHECKING:
 CONCURRENCIES = (1, 2, 4, 8, 16, 32)
 COUNT = click.IntRange(min=1)
 FILE = click.Path(dir_okay=False, writable=True, resolve_path=True, path_type=Path)
-
-
-class _Number(click.FloatRange):
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        number = super().convert(value, param, ctx)
-        if math.isnan(number):  # It passes any test of a range.
-            self.fail("expected a number", param, ctx)
-        return number
 
 
 @click.command(context_settings={"show_default": True})
@@ -62,10 +54,10 @@ class _Number(click.FloatRange):
 )
 @click.option("--rounds", type=COUNT, metavar="N", default=3, help="Runs of each workload.")
 @click.option("--requests", type=COUNT, metavar="N", help="Most requests from a client in a run.")
-@click.option("--temperature", type=_Number(0, 2), metavar="T", default=0.0, help="0 is greedy.")
+@click.option("--temperature", type=Number(0, 2), metavar="T", default=0.0, help="0 is greedy.")
 @click.option(
     "--top-p",
-    type=_Number(0, 1, min_open=True),
+    type=Number(0, 1, min_open=True),
     metavar="P",
     default=1.0,
     help="1 keeps every token.",
@@ -78,7 +70,7 @@ class _Number(click.FloatRange):
 )
 @click.option(
     "--timeout",
-    type=_Number(0, 10**6, min_open=True),
+    type=Number(0, 10**6, min_open=True),
     metavar="SECONDS",
     default=120.0,
     help="How long a server may send nothing.",
@@ -98,7 +90,7 @@ def bench(
     plot_file: Path | None,
     **shared: Any,
 ) -> None:
-    """Measure OpenAI-compatible servers, which take turns under the same load."""
+    """Compare OpenAI-compatible servers under the same load."""
     from tailrace.cli.bench.command import Outputs, run
 
     if json_file and json_file == plot_file:

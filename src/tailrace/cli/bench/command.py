@@ -16,8 +16,7 @@ from tailrace.cli.bench.plot import plot
 from tailrace.cli.bench.results import Failure, Results
 from tailrace.cli.bench.table import table
 from tailrace.cli.bench.workloads import Workload
-
-FAILED, INTERRUPTED = 1, 130
+from tailrace.cli.exits import FAILED
 
 
 @dataclass(frozen=True)
@@ -56,9 +55,7 @@ def run(
             for server, workload in turns(servers, workloads, number):
                 take_turn(results, server, workload, seed)
                 outputs.save(results)
-    except KeyboardInterrupt:
-        return INTERRUPTED
-    finally:
+    finally:  # Ctrl-C loses no finished run.
         if results.runs:
             click.echo(table(results))
         for failure in results.failures:

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 import click
 from click.core import ParameterSource
 
+from tailrace.cli.options import Number, given
 from tailrace.cli.values import KEY
 
 
@@ -44,19 +45,19 @@ def _first_key(context: click.Context, _: click.Parameter, keys: str | None) -> 
 @click.option("--model", metavar="NAME", help="A served name. Unset, the first that is listed.")
 @click.option("--system", metavar="TEXT", help="The system prompt.")
 @click.option("--max-tokens", type=click.IntRange(1), metavar="N", help="Most tokens in an answer.")
-@click.option("--temperature", type=click.FloatRange(0, 2), metavar="T", help="0 is greedy.")
+@click.option("--temperature", type=Number(0, 2), metavar="T", help="0 is greedy.")
 @click.option(
     "--top-k", type=click.IntRange(0), metavar="K", help="Sample from the K likeliest tokens."
 )
 @click.option(
     "--top-p",
-    type=click.FloatRange(0, 1, min_open=True),
+    type=Number(0, 1, min_open=True),
     metavar="P",
     help="Sample from the likeliest tokens that together hold this share.",
 )
 @click.option(
     "--min-p",
-    type=click.FloatRange(0, 1),
+    type=Number(0, 1),
     metavar="P",
     help="Leave out tokens under this share of the likeliest's probability.",
 )
@@ -87,5 +88,4 @@ def chat(
     # The variable may be meant for `serve`, whose --served-name then replaces it.
     inherited = context.get_parameter_source("model") is ParameterSource.ENVIRONMENT
     name = gateway.choose_model(model, or_first=inherited)
-    given = {field: value for field, value in sampling.items() if value is not None}
-    run(Conversation(gateway, name, system, given), words)
+    run(Conversation(gateway, name, system, given(sampling)), words)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -85,7 +85,7 @@ class Conversation:
     gateway: Gateway
     model: str
     system: str | None
-    sampling: dict[str, Any]
+    sampling: Mapping[str, Any]
     turns: list[tuple[str, Message]] = field(default_factory=list)  # Each question and its answer.
 
     def ask(self, question: str, show: Callable[[str, str], None]) -> str | None:

@@ -13,8 +13,10 @@ import click
 
 from tailrace.cli.doctor.examiner import Check, Examiner
 from tailrace.cli.doctor.findings import Finding, Status
+from tailrace.cli.exits import FAILED
 from tailrace.cli.options import Values
 from tailrace.cli.terminal import harmless
+from tailrace.protocol.fleet.problems import counted
 
 _HERE = "tailrace.cli.doctor"
 _TORCH = "install PyTorch again, with `pip install --force-reinstall torch`"
@@ -38,7 +40,8 @@ _COLOURS: dict[Status, str | None] = {
     "warning": "yellow",
     "failure": "red",
 }
-_MARGIN = " " * 18
+_COLUMN = 9
+_NARROW = 60  # On a terminal with fewer columns, a message goes under its heading.
 
 
 def run(values: Values, as_json: bool, timeout: float) -> int:
@@ -56,33 +59,27 @@ def run(values: Values, as_json: bool, timeout: float) -> int:
         click.echo(json.dumps(report, indent=2))
     else:
         click.echo(f"\n{_verdict(counts['failure'], counts['warning'])}")
-    return 1 if counts["failure"] else 0
+    return FAILED if counts["failure"] else 0
 
 
 def _show(check: Check, finding: Finding) -> None:
-    status = click.style(f"{finding.status:<9}", fg=_COLOURS[finding.status])
-    click.echo(f"{status}{check.name:<9}{_wrapped(finding.message).lstrip()}")
-    if finding.remedy:
-        click.echo(_wrapped(f"Remedy: {finding.remedy}"))
-
-
-def _wrapped(text: str) -> str:
-    return textwrap.fill(
-        harmless(text),
-        width=max(shutil.get_terminal_size((10_000, 0)).columns, 50),
-        initial_indent=_MARGIN,
-        subsequent_indent=_MARGIN,
-        break_long_words=False,
-        break_on_hyphens=False,
+    width = shutil.get_terminal_size((10_000, 0)).columns
+    margin = " " * (2 if width < _NARROW else 2 * _COLUMN)
+    wrapper = textwrap.TextWrapper(
+        width, margin, margin, break_long_words=False, break_on_hyphens=False
     )
+    status = click.style(finding.status.ljust(_COLUMN), fg=_COLOURS[finding.status])
+    message = wrapper.fill(harmless(finding.message))
+    if width < _NARROW:
+        click.echo(f"{status}{check.name}\n{message}")
+    else:
+        click.echo(f"{status}{check.name.ljust(_COLUMN)}{message.lstrip()}")
+    if finding.remedy:
+        click.echo(wrapper.fill(harmless(f"Remedy: {finding.remedy}")))
 
 
 def _verdict(failures: int, warnings: int) -> str:
-    aside = f" ({_counted(warnings, 'warning')})" if warnings else ""
+    aside = f" ({counted(warnings, 'warning')})" if warnings else ""
     if failures:
-        return f"{_counted(failures, 'problem')} would stop `tailrace serve`{aside}."
+        return f"{counted(failures, 'problem')} would stop `tailrace serve`{aside}."
     return f"No check failed{aside}."
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"

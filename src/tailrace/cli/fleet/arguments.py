@@ -6,17 +6,16 @@ from typing import Any
 
 import click
 
-from tailrace.cli.options import options_for
+from tailrace.cli.options import TypedOnly, json_option, options_for
 from tailrace.cli.settings import FleetSettings, RetrySettings
 
-_as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON in place of text.")
 _ids = click.argument("ids", metavar="[ID]...", nargs=-1)
-_every = click.option("--all", "every", is_flag=True, help="Take every dead letter.")
+_every = click.option("--all", "every", cls=TypedOnly, is_flag=True, help="Take every dead letter.")
 
 
 @click.command(params=options_for(FleetSettings))
 @click.option("--watch", is_flag=True, help="Look again every second, until Ctrl-C.")
-@_as_json
+@json_option
 def status(watch: bool, as_json: bool, **where: Any) -> None:
     """Show workers, queues and batches, and what is wrong.
 
@@ -47,7 +46,7 @@ def dead() -> None:
 
 
 @dead.command("list", params=options_for(FleetSettings))
-@_as_json
+@json_option
 def list_letters(as_json: bool, **where: Any) -> None:
     """List the dead letters, without their prompts."""
     from tailrace.cli.fleet import dead, site
@@ -67,7 +66,7 @@ def show(wanted: str, **where: Any) -> None:
 @dead.command(params=options_for(FleetSettings, RetrySettings))
 @_ids
 @_every
-@_as_json
+@json_option
 def retry(
     ids: tuple[str, ...], every: bool, as_json: bool, queue_timeout: float | None, **where: Any
 ) -> None:

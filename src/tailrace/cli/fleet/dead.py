@@ -9,6 +9,7 @@ import click
 import msgspec
 from rich.console import Console
 
+from tailrace.cli.exits import PARTLY_FAILED
 from tailrace.cli.fleet import wording
 from tailrace.cli.fleet.answers import choices_of, paragraphs
 from tailrace.cli.fleet.site import TROUBLE, Site
@@ -22,7 +23,6 @@ from tailrace.protocol.fleet.problems import counted
 FORMAT = 1
 """The version of the JSON that these commands print."""
 
-SOME_STAY = 3
 _SHORT_ID = 12
 _RESUME = "The letter is kept; the same command picks its retry up again."
 
@@ -38,7 +38,7 @@ async def list_letters(site: Site, as_json: bool) -> int:
             for each in letters
         )
         columns = {"Id": "word", "Model": "name", "Age": "figure", "Cause": "name"}
-        Console().print(wording.table(columns, rows))
+        Console().print(wording.Listing(columns, rows))
     else:
         click.echo("There are no dead letters.")
     return 0
@@ -76,7 +76,7 @@ async def retry(site: Site, ids: Sequence[str], as_json: bool, queue_timeout: fl
             _say(_RESUME)
             raise
     _say(f"Answered and deleted {answered:,} of {counted(len(letters), 'dead letter')}.")
-    return 0 if answered == len(letters) else SOME_STAY
+    return 0 if answered == len(letters) else PARTLY_FAILED
 
 
 async def _retry(

@@ -10,10 +10,8 @@ from typing import Any
 
 import click
 import redis
-from click.core import ParameterSource
 
-from tailrace.cli.fleet.wording import name
-from tailrace.cli.options import build, given
+from tailrace.cli.options import build, given, typed
 from tailrace.cli.private_redis import running_redis
 from tailrace.cli.settings import FleetSettings
 from tailrace.protocol.connection import address, connect_async
@@ -22,7 +20,6 @@ from tailrace.protocol.fleet.link import Link
 from tailrace.protocol.keys import Keys
 
 TROUBLE = (redis.RedisError, TimeoutError)
-_INTERRUPTED = 130
 
 
 @dataclass(frozen=True)
@@ -45,19 +42,13 @@ class Site:
 
 def run(where: Mapping[str, Any], command: Callable[..., Awaitable[int]], *arguments: Any) -> None:
     """Call `command(site, *arguments)`, and exit with the status that it returns."""
-    context = click.get_current_context()
     values = dict(given(where))
-    typed = {n for n in values if context.get_parameter_source(n) is ParameterSource.COMMANDLINE}
-    if {"data_dir", "redis_url"} <= typed:
+    if {"data_dir", "redis_url"} <= typed(values):
         raise click.UsageError("--data-dir and --redis-url each name a deployment; give only one")
-    if "data_dir" in typed:  # It overrules a variable.
+    if "data_dir" in typed(values):  # It overrules a variable.
         values.pop("redis_url", None)
-    try:
-        context.exit(asyncio.run(_connected(build(FleetSettings, values), command, arguments)))
-    except SetupError as error:
-        raise click.ClickException(name(str(error))) from None
-    except KeyboardInterrupt:
-        context.exit(_INTERRUPTED)
+    status = asyncio.run(_connected(build(FleetSettings, values), command, arguments))
+    click.get_current_context().exit(status)
 
 
 async def _connected(

@@ -6,7 +6,9 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
-from rich.console import JustifyMethod
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions, Group, JustifyMethod, RenderResult
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
@@ -14,6 +16,8 @@ from tailrace.cli.terminal import harmless
 
 NOTHING = "-"
 SHORT_ID = 8  # Enough to name a worker to `drain`.
+_LEAST_NAME = 12  # A name that is folded into fewer columns cannot be read.
+_GAP = 2
 
 
 def name(text: str) -> str:
@@ -44,12 +48,38 @@ def share(part: int, whole: int) -> str:
     return f"{100 * part // whole}%" if whole else NOTHING
 
 
-def table(columns: Mapping[str, str], rows: Iterable[Sequence[str]]) -> Table:
-    """Each column's kind is `name`, which folds if it must, `word` or `figure`."""
-    result = Table(box=None, pad_edge=False, header_style="dim")
-    for heading, kind in columns.items():
-        justify: JustifyMethod = "right" if kind == "figure" else "left"
-        result.add_column(heading, justify=justify, no_wrap=kind != "name", overflow="fold")
-    for row in rows:
-        result.add_row(*(Text(name(cell)) for cell in row))
-    return result
+class Listing:
+    """A table, or a block for each row where the terminal is too narrow for one.
+
+    Each column's kind is `name`, which folds if it must, `word` or `figure`.
+    """
+
+    def __init__(self, columns: Mapping[str, str], rows: Iterable[Sequence[str]]) -> None:
+        self._columns = columns
+        self._rows = [[name(cell) for cell in row] for row in rows]
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        if self._least_width() <= options.max_width:
+            yield self._table()
+            return
+        for row in self._rows:
+            first, *rest = (Text(f"{x}: {y}") for x, y in zip(self._columns, row, strict=True))
+            yield first
+            yield Padding.indent(Group(*rest), _GAP)
+
+    def _least_width(self) -> int:
+        widths = (max(map(cell_len, x)) for x in zip(self._columns, *self._rows, strict=True))
+        least = [
+            min(width, _LEAST_NAME) if kind == "name" else width
+            for width, kind in zip(widths, self._columns.values(), strict=True)
+        ]
+        return sum(least) + _GAP * (len(least) - 1)
+
+    def _table(self) -> Table:
+        table = Table(box=None, pad_edge=False, header_style="dim")
+        for heading, kind in self._columns.items():
+            justify: JustifyMethod = "right" if kind == "figure" else "left"
+            table.add_column(heading, justify=justify, no_wrap=kind != "name", overflow="fold")
+        for row in self._rows:
+            table.add_row(*map(Text, row))
+        return table

@@ -1,0 +1,27 @@
+"""How a command ends. Click itself gives 2 for a wrong flag."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from tailrace.cli.terminal import harmless
+from tailrace.protocol.errors import SetupError
+
+FAILED = 1
+PARTLY_FAILED = 3
+INTERRUPTED = 130  # As a shell reports SIGINT.
+
+
+class Commands(click.Group):
+    """Every command in it ends alike when it cannot start, or on Ctrl-C."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except SetupError as error:
+            # A message may quote a library's, and those can run over several lines.
+            raise click.ClickException(harmless(" ".join(str(error).splitlines()))) from None
+        except KeyboardInterrupt:
+            ctx.exit(INTERRUPTED)  # Click's own status would be that of a failure.
