@@ -25,8 +25,15 @@ function gauge(label, value, max, text) {
 }
 
 export function workers({ workers }) {
-  const sequences = ({ sequences: running, max_sequences: most }) =>
-    gauge("Sequences", running, most, `${count(running)} / ${count(most)}`);
+  const sequences = ({ sequences: held, max_sequences: most }) => {
+    const paused = held > most ? ` + ${count(held - most)} paused` : "";
+    return gauge(
+      "Sequences",
+      held,
+      most,
+      `${count(Math.min(held, most))} / ${count(most)}${paused}`,
+    );
+  };
   const cache = ({ kv_pages_used: used, kv_pages: all }) =>
     gauge("KV cache in use", used, all, percent(used / all));
   const device = ({ device, kernels, ranks }) =>
