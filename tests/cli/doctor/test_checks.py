@@ -1,6 +1,7 @@
 """Each check, in this process. A `SetupError` is what the command reports as a failure."""
 
 import asyncio
+import functools
 import json
 import os
 import shutil
@@ -19,6 +20,14 @@ from tailrace.kernels.reference import ReferenceBackend
 from tailrace.protocol.errors import SetupError
 from tests.gateway.conftest import start_gateway  # noqa: F401
 from tests.support.processes import RedisServer
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _one_tokenizer():
+    """Loading it is most of what the check of a model costs."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(model.Tokenizer, "load", functools.cache(model.Tokenizer.load))
+        yield
 
 
 def found(check, **values):

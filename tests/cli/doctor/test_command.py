@@ -47,9 +47,10 @@ def doctor(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     monkeypatch.setattr("tailrace.protocol.diagnostics.configure_logging", Mock())
 
-    def run(checks, *arguments):
+    def run(checks, *arguments, columns=1000):
         monkeypatch.setattr(command, "CHECKS", checks)
-        return CliRunner().invoke(main, ["doctor", "--check-timeout=60", *arguments])
+        words = ["doctor", "--check-timeout=60", *arguments]
+        return CliRunner().invoke(main, words, env={"COLUMNS": str(columns)})
 
     return run
 
@@ -79,11 +80,10 @@ def test_a_sound_machine_passes_and_is_left_as_it_was(tmp_path, smol):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_broken_torch_fails_and_the_other_checks_still_run(tmp_path, monkeypatch):
+def test_a_broken_torch_fails_and_the_other_checks_still_run(doctor, tmp_path):
     (tmp_path / "torch.py").write_text("raise OSError('libtorch.so: cannot open')")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-    result = tailrace("doctor", "--port", free_port(), "--data-dir", tmp_path)
-    assert (result.returncode, result.stderr) == (1, "")
+    result = doctor(command.CHECKS, f"--port={free_port()}", f"--data-dir={tmp_path}")
+    assert (result.exit_code, result.stderr) == (1, "")
     assert "ok       redis" in result.stdout
     assert "libtorch.so: cannot open\n                  Remedy: install PyTorch" in result.stdout
     assert "skipped  kernels" in result.stdout
@@ -112,8 +112,7 @@ def test_a_narrow_terminal_loses_no_word_and_ctrl_c_is_no_failure(doctor, monkey
         raise KeyboardInterrupt
 
     monkeypatch.setattr(Examiner, "examine", examine)
-    monkeypatch.setenv("COLUMNS", "30")
-    result = doctor([check("fine")])
+    result = doctor([check("fine")], columns=30)
     assert result.exit_code == 130
     assert result.output.splitlines() == [
         "warning  fine",

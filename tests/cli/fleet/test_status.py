@@ -69,7 +69,9 @@ def test_model_with_no_worker_and_no_work_is_neither_a_problem_nor_well(operate,
     hands(names=["asleep"]).announce()
     fleet = snapshot(operate)
     assert [each.code for each in fleet.problems] == ["no_gateway"]
-    assert "All is well" not in drawn(replace(fleet, problems=()))
+    page = drawn(replace(fleet, problems=()))
+    assert "All is well" not in page
+    assert "A model has no worker, but no request waits" in " ".join(page.split())
 
 
 def test_two_snapshots_give_rates(operate):

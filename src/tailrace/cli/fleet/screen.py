@@ -44,7 +44,8 @@ def _summary(fleet: Snapshot) -> Text:
         return Text(line)
     if all(each.workers for each in fleet.queues) and fleet.workers:
         return Text(f"{line} All is well.")
-    return Text(f"{line} Nothing waits for a missing worker.")
+    lack = "A model has no worker" if fleet.workers else "No worker is ready"
+    return Text(f"{line} {lack}, but no request waits for one.")
 
 
 def _problems(fleet: Snapshot) -> Iterator[RenderableType]:
