@@ -39,14 +39,7 @@ def load(settings: WorkerSettings, group: Group | None = None) -> tuple[Engine, 
         settings.trust_remote_code,
         vet=partial(check_options, settings),
     )
-    tokenizer = Tokenizer.load(checkpoint.folder)
-    template = ChatTemplate.load(
-        checkpoint.folder,
-        tokenizer,
-        settings.chat_template,
-        dialect=settings.dialect,
-        defaults=settings.default_template_kwargs,
-    )
+    tokenizer, template = load_text(settings, checkpoint)
     drafts = choose_drafts(settings.speculate, settings.draft_model, checkpoint, tokenizer)
     backend = _backend(settings, device, checkpoint, drafts)
     loader: Loader = load_model
@@ -82,6 +75,18 @@ def load(settings: WorkerSettings, group: Group | None = None) -> tuple[Engine, 
         max_model_len=max_model_len,
     )
     return engine, _served(settings, checkpoint, tokenizer, template, vision, max_model_len)
+
+
+def load_text(settings: WorkerSettings, checkpoint: Checkpoint) -> tuple[Tokenizer, ChatTemplate]:
+    tokenizer = Tokenizer.load(checkpoint.folder)
+    template = ChatTemplate.load(
+        checkpoint.folder,
+        tokenizer,
+        settings.chat_template,
+        dialect=settings.dialect,
+        defaults=settings.default_template_kwargs,
+    )
+    return tokenizer, template
 
 
 def _backend(

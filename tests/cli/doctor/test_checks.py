@@ -18,6 +18,7 @@ from tailrace.cli.doctor.findings import Finding
 from tailrace.cli.private_redis import private_redis
 from tailrace.kernels.reference import ReferenceBackend
 from tailrace.protocol.errors import SetupError
+from tailrace.worker.text.tokenizer import Tokenizer
 from tests.gateway.conftest import start_gateway  # noqa: F401
 from tests.support.processes import RedisServer
 
@@ -26,7 +27,7 @@ from tests.support.processes import RedisServer
 def _one_tokenizer():
     """Loading it is most of what the check of a model costs."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(model.Tokenizer, "load", functools.cache(model.Tokenizer.load))
+        patch.setattr(Tokenizer, "load", functools.cache(Tokenizer.load))
         yield
 
 

@@ -23,6 +23,7 @@ from tailrace.worker.engine.memory import least_pool
 from tailrace.worker.engine.sizing import Sizing
 from tailrace.worker.engine.speculation.choose import choose_drafts
 from tailrace.worker.files import read_json
+from tailrace.worker.loading import load_text
 from tailrace.worker.models import hub
 from tailrace.worker.models.checkpoint import Checkpoint, NativeCheckpoint, local_folder
 from tailrace.worker.models.config import Config, with_overrides
@@ -35,8 +36,6 @@ from tailrace.worker.models.shares import config_share
 from tailrace.worker.models.tensor_files import NoWeights, weight_files
 from tailrace.worker.options import check_options
 from tailrace.worker.settings import WorkerSettings
-from tailrace.worker.text.template import ChatTemplate
-from tailrace.worker.text.tokenizer import Tokenizer
 
 
 def model(values: Values) -> Findings:
@@ -106,14 +105,7 @@ def _examine(values: Values, folder: Path, downloads: bool) -> Findings:
 
 
 def _text(settings: WorkerSettings, checkpoint: Checkpoint) -> Findings:
-    tokenizer = Tokenizer.load(checkpoint.folder)
-    template = ChatTemplate.load(
-        checkpoint.folder,
-        tokenizer,
-        settings.chat_template,
-        dialect=settings.dialect,
-        defaults=settings.default_template_kwargs,
-    )
+    tokenizer, template = load_text(settings, checkpoint)
     yield Finding("ok", f"Its tokenizer loads, and its dialect is {template.dialect.name}")
     draft = settings.draft_model
     if draft and settings.speculate == "off" and not local_folder(draft, None):
