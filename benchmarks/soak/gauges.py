@@ -16,17 +16,19 @@ PREFIX_MINUTES = 10  # How long Redis remembers the worker of a prefix. No flag 
 class Gauge:
     name: str
     limit: float  # The growth allowed after warm-up.
-    is_relative: bool = False  # Then the limit is a share of the level.
+    share: float = 0  # Of the level, which is allowed as well.
     fills_for: float = 0  # Minutes in which it must grow.
+    by_floor: bool = False  # Its lowest sample is judged, in place of the median.
 
 
 GAUGES = (
     Gauge("gateway MiB", 2),
-    Gauge("worker MiB", 5),
+    # Between two trims of its heap it rises with the largest step. A leak would lift the floor.
+    Gauge("worker MiB", 5, by_floor=True),
     Gauge("Redis MiB", 1, fills_for=PREFIX_MINUTES),
-    # A count of what expires follows the rate of requests, which varies a little.
-    Gauge("prefix keys", 0.1, is_relative=True, fills_for=PREFIX_MINUTES),
-    Gauge("other keys", 0.1, is_relative=True),
+    # A count of what expires follows the rate of requests, and one batch adds some 40.
+    Gauge("prefix keys", 100, share=0.1, fills_for=PREFIX_MINUTES),
+    Gauge("other keys", 100, share=0.1),
     # Pools of connections grow to the busiest moment so far, and up to 32 exchanges are open.
     Gauge("gateway fds", 48),
     Gauge("worker fds", 4),

@@ -51,10 +51,14 @@ def _growth(samples: list[Sample], index: int) -> Finding:
     width = round(len(judged) * WINDOW)
     first, last = judged[:width], judged[-width:]
     before, after = _level(first, index), _level(last, index)
+    name = gauge.name
+    if gauge.by_floor:
+        name += f" (median {before:.1f} to {after:.1f}), floor"
+        before, after = (min(sample.values[index] for sample in part) for part in (first, last))
     requests = last[width // 2].requests - first[width // 2].requests
-    allowed = gauge.limit * (before if gauge.is_relative else 1)
+    allowed = gauge.limit + gauge.share * before
     return after - before <= allowed, (
-        f"{gauge.name}: {before:.1f} to {after:.1f} ({after - before:+.1f}, limit {_limit(gauge)}) "
+        f"{name}: {before:.1f} to {after:.1f} ({after - before:+.1f}, limit {_limit(gauge)}) "
         f"over {requests} requests, after minute {start:g}"
     )
 
@@ -64,4 +68,4 @@ def _level(samples: list[Sample], index: int) -> float:
 
 
 def _limit(gauge: Gauge) -> str:
-    return f"+{gauge.limit:.0%}" if gauge.is_relative else f"+{gauge.limit:g}"
+    return f"+{gauge.limit:g}" + (f" and {gauge.share:.0%}" if gauge.share else "")
