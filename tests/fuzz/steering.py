@@ -39,6 +39,10 @@ class Steering:
                 if rng.random() < 0.25:
                     spoil(body, rng)
                     self._shorten(body)
+                for container, key in places(body):
+                    # Schemathesis fails on a lone surrogate, so only offspring hold them.
+                    if isinstance(text := container[key], str):
+                        container[key] = text.encode(errors="replace").decode()
                 if "Idempotency-Key" in (case.headers or {}) and rng.random() < 0.8:
                     case.headers["Idempotency-Key"] = rng.randbytes(8).hex()
 
