@@ -18,13 +18,14 @@ class Gauge:
     limit: float  # The growth allowed after warm-up.
     share: float = 0  # Of the level, which is allowed as well.
     fills_for: float = 0  # Minutes in which it must grow.
+    fills_by: int = 0  # The same, in requests.
     by_floor: bool = False  # Its lowest sample is judged, in place of the median.
 
 
 GAUGES = (
     Gauge("gateway MiB", 2),
     # Between two trims of its heap it rises with the largest step. A leak would lift the floor.
-    Gauge("worker MiB", 5, by_floor=True),
+    Gauge("worker MiB", 5, fills_by=750, by_floor=True),
     Gauge("Redis MiB", 1, fills_for=PREFIX_MINUTES),
     # A count of what expires follows the rate of requests, and one batch adds some 40.
     Gauge("prefix keys", 100, share=0.1, fills_for=PREFIX_MINUTES),

@@ -44,9 +44,10 @@ def judge(samples: list[Sample], left: dict[str, int]) -> list[Finding]:
 
 def _growth(samples: list[Sample], index: int) -> Finding:
     gauge = GAUGES[index]
-    start = max(samples[-1].minute * WARM_UP, gauge.fills_for + 1)
+    filling = [sample.minute for sample in samples if sample.requests < gauge.fills_by]
+    start = max(samples[-1].minute * WARM_UP, gauge.fills_for + 1, *filling)
     if samples[-1].minute - start < LEAST_MINUTES:
-        return None, f"{gauge.name}: not judged, as it may fill until minute {start:g}"
+        return None, f"{gauge.name}: not judged, as it may still be filling at minute {start:g}"
     judged = [sample for sample in samples if sample.minute > start]
     width = round(len(judged) * WINDOW)
     first, last = judged[:width], judged[-width:]
