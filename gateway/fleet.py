@@ -15,9 +15,10 @@ from tailrace.gateway.settings import GatewaySettings
 from tailrace.gateway.wire import TENANT
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.fleet.link import Link
-from tailrace.protocol.fleet.members import GatewayReport, version
+from tailrace.protocol.fleet.members import GatewayReport
 from tailrace.protocol.fleet.reader import read_snapshot
 from tailrace.protocol.fleet.snapshot import Snapshot
+from tailrace.protocol.release import version
 from tailrace.protocol.scripts import milliseconds
 from tailrace.protocol.submitter import Submitter
 

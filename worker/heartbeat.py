@@ -11,7 +11,7 @@ from typing import Self
 
 import structlog
 
-from tailrace.protocol.fleet.members import version
+from tailrace.protocol.release import version
 from tailrace.protocol.scripts import TICK
 from tailrace.worker.loop import Worker
 from tailrace.worker.ranks.group import Group

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from importlib.metadata import version
 
 from tailrace.gateway.apis.messages.content import BLOCKS
 from tailrace.gateway.apis.responses.items import ITEMS
@@ -16,6 +15,7 @@ from tailrace.gateway.openapi.operation import Operation, Parameter
 from tailrace.gateway.openapi.replies.common import AnthropicError, OpenAIError
 from tailrace.gateway.openapi.routes import SECTIONS
 from tailrace.gateway.openapi.schemas import Schemas, any_of
+from tailrace.protocol.release import version
 
 _JSON = "application/json"
 _TEXT = {"type": "string"}
@@ -56,7 +56,7 @@ def build() -> Json:
     }
     return {
         "openapi": "3.1.0",
-        "info": {"title": "Tailrace", "version": version("tailrace"), "description": _DESCRIPTION},
+        "info": {"title": "Tailrace", "version": version(), "description": _DESCRIPTION},
         "tags": [{"name": section} for section in SECTIONS],
         "security": [*({name: []} for name in _KEYS), {}],  # The last is without `--api-key`.
         "paths": paths,

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from importlib import metadata
 from typing import TypeVar
 from urllib.parse import unquote
 
@@ -61,11 +59,6 @@ class Members:
     default_queue: str | None  # For any other name.
     queued_bytes: dict[str, int]  # By queue.
     wanted: tuple[str, ...]  # Names that waiting batch lines use, right or wrong.
-
-
-@functools.cache
-def version() -> str:
-    return metadata.version("tailrace")
 
 
 async def read_members(link: Link) -> Members:

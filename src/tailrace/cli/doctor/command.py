@@ -7,7 +7,6 @@ import shutil
 import textwrap
 from collections import Counter
 from dataclasses import asdict
-from importlib.metadata import version
 
 import click
 
@@ -17,6 +16,7 @@ from tailrace.cli.exits import FAILED
 from tailrace.cli.options import Values
 from tailrace.cli.terminal import harmless
 from tailrace.protocol.fleet.problems import counted
+from tailrace.protocol.release import version
 
 _HERE = "tailrace.cli.doctor"
 _TORCH = "install PyTorch again, with `pip install --force-reinstall torch`"
@@ -55,7 +55,7 @@ def run(values: Values, as_json: bool, timeout: float) -> int:
                     _show(check, finding)
     counts = Counter(entry["status"] for entry in found)
     if as_json:
-        report = {"version": version("tailrace"), "ok": not counts["failure"], "findings": found}
+        report = {"version": version(), "ok": not counts["failure"], "findings": found}
         click.echo(json.dumps(report, indent=2))
     else:
         click.echo(f"\n{_verdict(counts['failure'], counts['warning'])}")
