@@ -18,6 +18,7 @@ from tailrace.protocol.pictures import pictures_in
 from tailrace.protocol.records import BrokenLog, unpack
 from tailrace.protocol.scripts import milliseconds
 
+_NEWEST = 10
 _PAGE = 100
 _POLL = 0.1
 _RESULT_LIFETIME = milliseconds(7 * 86_400)  # As long as any letter lasts.
@@ -40,16 +41,21 @@ class DeadLetters:
         self._link = link
         self._sweep = link.client.register_script(scripts.source("sweep"))
 
-    async def page(self, count: int, before: Letter | None = None) -> tuple[int, list[Letter]]:
-        """How many letters there are, and at most `count` of them, newest first."""
-        total, rows = await self._link.run("letters", f"({before.entry}" if before else "+", count)
+    async def newest(self) -> tuple[int, list[Letter]]:
+        """How many letters there are, and a few of them, newest first."""
+        known, kept = self._link.newest_letters
+        total, stamp, rows = await self._link.run("letters", "+", _NEWEST, known)
+        rows = kept if stamp == known else rows
+        self._link.newest_letters = stamp, rows
         return total, [_letter(*row) for row in rows]
 
     async def every(self) -> list[Letter]:
         """Oldest first."""
         letters: list[Letter] = []
-        while page := (await self.page(_PAGE, letters[-1] if letters else None))[1]:
-            letters += page
+        before = "+"
+        while rows := (await self._link.run("letters", before, _PAGE))[2]:
+            letters += (_letter(*row) for row in rows)
+            before = f"({letters[-1].entry}"
         return letters[::-1]
 
     async def job(self, letter: Letter) -> Job:

@@ -30,6 +30,10 @@ class Link:
     def __init__(self, client: redis.asyncio.Redis, keys: Keys) -> None:
         self.client = client
         self.keys = keys
+        # A script sees a stream's entry only as a copy, and a large job's stalls Redis. So each
+        # reading tells the scripts what the last one found, and they look again only on a change.
+        self.first_waiting: dict[str, str] = {}  # By model.
+        self.newest_letters: tuple[bytes, list[Any]] = b"", []  # The stream's stamp, and rows.
         self._script = functools.cache(lambda name: client.register_script(_source(name)))
 
     async def run(self, name: str, *arguments: str | bytes | int) -> Any:

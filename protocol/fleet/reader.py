@@ -9,21 +9,19 @@ import redis
 
 from tailrace.protocol.fleet.batches import read_batches
 from tailrace.protocol.fleet.letters import DeadLetters
-from tailrace.protocol.fleet.link import Link
+from tailrace.protocol.fleet.link import Link, text
 from tailrace.protocol.fleet.members import Members, read_members
 from tailrace.protocol.fleet.problems import find_problems
 from tailrace.protocol.fleet.snapshot import Memory, Queue, Snapshot, Waiting
 from tailrace.protocol.keys import escape
 from tailrace.protocol.totals.reading import read_totals
 
-_LETTERS = 10
-
 
 async def read_snapshot(link: Link, *, owner: str | None = None) -> Snapshot:
     """With an `owner`, it holds nothing that another API key has written."""
     members = await read_members(link)
     inbox, batches = await read_batches(link, owner)
-    letter_count, letters = await DeadLetters(link).page(_LETTERS)
+    letter_count, letters = await DeadLetters(link).newest()
     queues = await _read_queues(link, members, with_unknown=owner is None)
     totals = await link.reply(read_totals(link.client, link.keys, [each.model for each in queues]))
     fleet = Snapshot(
@@ -51,10 +49,16 @@ async def _read_queues(link: Link, members: Members, *, with_unknown: bool) -> t
             names[model or name].append(name)
     staff = {model: [w for w in members.workers if w.model == model] for model in sorted(names)}
     wanted = [
-        {"key": escape(model), "names": names[model], "workers": [each.id for each in workers]}
+        {
+            "key": escape(model),
+            "names": names[model],
+            "workers": [each.id for each in workers],
+            "first": link.first_waiting.get(model, ""),
+        }
         for model, workers in staff.items()
     ]
     rows = await link.run("queues", msgspec.json.encode(wanted))
+    link.first_waiting = {model: text(row.pop()) for model, row in zip(staff, rows, strict=True)}
 
     def since(micros: int | None) -> float | None:
         return None if micros is None else round(max(0, members.time - micros / 1e6), 3)

@@ -1,5 +1,5 @@
--- Measures queues without walking them. Takes a JSON list: each queue, and the names that batch
--- lines call it by, and its workers.
+-- Measures queues without walking them. Takes a JSON list: each queue, the names that batch lines
+-- call it by, its workers, and the `first` that the last reading returned.
 local SAMPLE, BATCHES = 128, 256
 local BATCH_CLASS = 2
 local queues = cjson.decode(ARGV[1])
@@ -30,6 +30,19 @@ local function delivered(stream)
     end
   end
   return 0, '0-0'
+end
+
+-- The entry and the id of the first job after `last`. Reading an entry copies its job.
+local function first_after(stream, last, known)
+  local after, entry, id = known:match('^(%S+) (%S+) (.+)$')
+  local job = after == last and get(id, 'entry', 'state')
+  if job and job.entry == entry and job.state == 'queued' then
+    return entry, id
+  end
+  local found = call('XRANGE', stream, '(' .. last, '+', 'COUNT', 1)[1]
+  if found then
+    return found[1], found[2][2]
+  end
 end
 
 local function backlog(names)
@@ -70,10 +83,12 @@ local function measure(queue)
   local prepared, returned = classes[1] + classes[2] + classes[3], count('returned:' .. queue.key)
 
   local unfinished, taken, last = call('XLEN', stream), delivered(stream)
+  local first = ''
   if unfinished > taken then
-    local entry = call('XRANGE', stream, '(' .. last, '+', 'COUNT', 1)[1]
+    local entry, id = first_after(stream, last, queue.first)
     if entry then
-      note(entry[1]:match('%d+') * 1000, get(entry[2][2], 'batch').batch)
+      note(entry:match('%d+') * 1000, get(id, 'batch').batch)
+      first = last .. ' ' .. entry .. ' ' .. id
     end
   end
 
@@ -84,7 +99,7 @@ local function measure(queue)
   end
   local running = math.max(0, math.min(held, taken - prepared - returned))
   classes[4] = math.max(0, unfinished - prepared - running)
-  return { classes, running, oldest, oldest_online, backlog(queue.names) }
+  return { classes, running, oldest, oldest_online, backlog(queue.names), first }
 end
 
 local rows = {}

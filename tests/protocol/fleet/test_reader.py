@@ -126,6 +126,42 @@ async def test_work_of_a_reading_does_not_grow_with_the_queue(own_redis, cell):
     assert calls < 250
 
 
+async def test_reader_makes_redis_copy_a_job_once_yet_misses_no_change(own_redis, cell):
+    async def reading():
+        own_redis.client.config_resetstat()
+        fleet = await read_snapshot(link)
+        copies = {"cmdstat_xrange", "cmdstat_xrevrange"} & own_redis.client.info(
+            "commandstats"
+        ).keys()
+        arrival = fleet.time - fleet.queues[0].oldest_wait
+        return bool(copies), round(arrival, 3), [letter.id for letter in fleet.dead_letters]
+
+    def bury(dead, lifetime):
+        bury_as_released(own_redis.client, cell, dead)
+        own_redis.client.xtrim(link.keys.dead_letters, 1, approximate=False)
+        own_redis.client.expire(link.keys.dead_letters, lifetime)
+
+    async with Submitter(own_redis.url, cell) as submitter:
+        link, jobs = Link(submitter.client, submitter.keys), [job() for _ in range(3)]
+        for each in jobs:
+            async with submitter.submit(each, CARD, detached=Detached(view=b"", retention=60)):
+                await asyncio.sleep(0.01)
+        entries = own_redis.client.xrange(link.keys.queue("m"))
+        first, second, third = (
+            pytest.approx(int(entry.split(b"-")[0]) / 1000, rel=0, abs=0.002)
+            for entry, _ in entries
+        )
+        bury(jobs[0], 100)
+        assert await reading() == (True, first, [jobs[0].id])
+        assert await reading() == (False, first, [jobs[0].id])
+        await submitter.cancel(jobs[0].id)
+        bury(jobs[1], 200)
+        assert await reading() == (True, second, [jobs[1].id])
+        Hands(own_redis.url, cell, lease=60).take()
+        own_redis.client.delete(link.keys.dead_letters)
+        assert await reading() == (True, third, [])
+
+
 async def test_full_redis_is_read_and_named(own_redis, cell):
     async with Submitter(own_redis.url, cell) as submitter:
         await queue_up(submitter, Priority.NORMAL)
