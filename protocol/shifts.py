@@ -27,8 +27,8 @@ class Shifts:
             if (noted := await self._read()) is not None:
                 words = noted.split()
                 self._starts = list(zip(map(int, words[::2]), words[1::2], strict=True))
-            # The first record precedes the first claim, which sends no hint.
-            self.may_have_changed |= noted is None or offset == 0
+            # The first claim that is noted sends no hint, and older workers note none.
+            self.may_have_changed |= not noted
         for start, worker in self._starts:
             if start > offset:
                 return min(size, start - offset)

@@ -6,6 +6,7 @@ local worker, token, lease, pool, prefix_lifetime = unpack(ARGV, 1, 5)
 local max_length, probation = tonumber(ARGV[6]), tonumber(ARGV[7])
 local SCAN, STRIKES_TO_RUN_ALONE = 128, 2
 local LONGEST_RESERVATION = 10000
+local RECORD_HEADER = 8
 local claimed, slots_taken, tokens_taken, left = {}, 0, 0, 0
 
 local function load(member, more)
@@ -40,12 +41,18 @@ local function note_shift(id)
   end
 end
 
+-- Whether a log goes on after its first record, which starts with its length: see records.py.
+local function has_begun(log)
+  return #log > RECORD_HEADER and #log > RECORD_HEADER + struct.unpack('>I4', log)
+end
+
 -- A job's first claim ends its wait, and each later one is a takeover.
-local function count_claim(id)
+local function count_claim(id, log)
   local job = get(id, 'queue', 'deaths', 'deaths_at_claim')
   local deaths = job.deaths or '0'
-  if job.deaths_at_claim then
-    tally(job.queue, 'takeovers:' .. (deaths == job.deaths_at_claim and 'handover' or 'death'), 1)
+  local before = job.deaths_at_claim or has_begun(log) and '0' -- Older workers note no claim.
+  if before then
+    tally(job.queue, 'takeovers:' .. (deaths == before and 'handover' or 'death'), 1)
   else
     observe(id, 'queue')
   end
@@ -58,11 +65,11 @@ local function take(ready, id, job, alone)
     note_prefixes(pool, get(id, 'prefixes').prefixes, worker, prefix_lifetime)
   end
   grant(id, 'running', worker, token, lease)
+  local log = call('GET', cell .. 'log:' .. id) or ''
   note_shift(id)
-  count_claim(id)
+  count_claim(id, log)
   slots_taken, tokens_taken = slots_taken + job.choices, tokens_taken + job.tokens
   local album = job.pictures and select(2, stored_job(id)) or ''
-  local log = call('GET', cell .. 'log:' .. id) or ''
   table.insert(claimed, { id, log, alone and 1 or 0, album, job.batch or '' })
 end
 

@@ -9,6 +9,7 @@ from tailrace.protocol import events as ev
 from tailrace.protocol.claims import Room
 from tailrace.protocol.consumer import Consumer
 from tailrace.protocol.jobs import Priority, decode_job
+from tailrace.protocol.keys import Keys
 from tests.gateway import script
 from tests.gateway.conftest import CHAT, CHAT_PATH, MODEL, until
 
@@ -68,6 +69,19 @@ async def test_each_worker_is_named_before_its_first_event(start_gateway, worker
     after = re.search(rb'"a".*\nid: (.*)\n', live)[1].decode()
     rest = await gateway.http.get(address, headers=SHOWN | {"Last-Event-ID": after})
     assert story(await rest.read()) == [first.id, "b", "c", second.id, "d", "e"]
+
+
+async def test_heir_of_an_older_worker_is_named(start_gateway, workers, redis_server, cell):
+    response = await start(await start_gateway(), workers[0], SHOWN)
+    (claim,) = workers[0].claim([Room(1, 1000)] * len(Priority))
+    redis_server.client.hdel(Keys(cell).job(claim.job_id), "shifts")  # Such a worker notes none.
+    claim.replay()
+    claim.add([ev.Text(0, "a")])
+    workers[0].commit([claim])
+    await response.content.readuntil(b'"a"')
+    workers[0].release([claim])
+    shift(workers[1], "b", ends=True)
+    assert story(await response.read()) == [workers[1].id, "b"]
 
 
 async def test_a_client_that_does_not_ask_sees_no_sign_of_a_takeover(start_gateway, workers):

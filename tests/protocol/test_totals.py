@@ -68,6 +68,20 @@ async def test_takeover_counts_neither_its_replay_nor_the_old_worker(
     assert {k: n for k, n in totals.fields.items() if "takeovers" in k} == {f"takeovers:{cause}": 1}
 
 
+async def test_job_that_an_older_worker_began_counts_as_taken_over_and_not_as_queued(
+    submit, submitter, hands, redis_server
+):
+    old, _ = hands(), await submit()
+    (claim,) = old.claim_all()
+    old.say(claim, FIRST)
+    old.release([claim])
+    # Such a worker notes nothing, and counts nothing.
+    redis_server.client.hdel(submitter.keys.job(claim.job_id), "deaths_at_claim", "shifts")
+    redis_server.client.delete(submitter.keys.totals("m"))
+    hands().claim_all()
+    assert (await totals_of(submitter)).fields == {"takeovers:handover": 1}
+
+
 async def test_rewriting_a_lost_tail_counts_only_what_is_new(
     submit, submitter, hands, redis_server
 ):
