@@ -33,10 +33,11 @@ RUN = {
     "tailrace bench http://127.0.0.1:8000 --workload single --rounds 1 --requests 1": "Tokens/s",
     "tailrace status": "SmolLM2-360M-Instruct",
     'tailrace chat "What is a river?"': "water",
+    "tailrace doctor": r"ok +redis .*ok +parity .*ok +model ",
 }
 NOT_RUN = {
     "make run": "it installs packages; the `shell` fixture runs the command that it ends with",
-    "tailrace doctor": "it takes seconds, and tests/cli/doctor/test_command.py runs it",
+    "make test": "it is what runs these tests",
     ACTIVATE: "every other command runs after it",
     "pip install openai": "it needs the network, and the tests have the package already",
 }
@@ -103,8 +104,10 @@ def test_every_command_is_run_or_accounted_for():
 
 
 @pytest.mark.parametrize("command", RUN)
-def test_command_does_what_the_page_says(shell, command):
-    output = shell.run(command)
+def test_command_does_what_the_page_says(shell, smol, command):
+    # It checks what `serve` would use, and so needs to know what is different here.
+    differences = f"TAILRACE_MODEL={smol} TAILRACE_PORT={shell.port} " * ("doctor" in command)
+    output = shell.run(differences + command)
     assert re.search(RUN[command], output, re.DOTALL), output
 
 
@@ -128,7 +131,16 @@ def test_commands_in_running_text_exist_with_their_flags():
         assert {word for word in words if word.startswith("-")} <= flags, mention
 
 
-def test_links_lead_to_files():
-    for page in PAGES:
-        paths = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-        assert not [path for path in paths if not (page.parent / path).exists()]
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_in_the_manual_lead_to_files_and_headings():
+    broken = []
+    for page in [*PAGES, *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append((page.name, path, anchor))
+    assert not broken
