@@ -3,8 +3,9 @@ groups:
   - name: tailrace-alerts
     rules:
       - alert: TailraceNoGateway
+        # A cell that stays silent for a day counts as removed.
         expr: |
-          max by (namespace, cell) (max_over_time(tailrace_gateway_redis_up[1h]))
+          max by (namespace, cell) (max_over_time(tailrace_gateway_redis_up[1d]))
           unless max by (namespace, cell) (tailrace_gateway_redis_up)
         for: 2m
         labels: {severity: critical}
@@ -90,8 +91,8 @@ groups:
           description: "`tailrace dead` lists them, and retries or deletes them."
 
       - alert: TailraceWorkersDying
-        expr: fleet:tailrace_takeovers:rate2m{cause="death"} > 0
-        for: 5m
+        # A death shows for two minutes, and a worker may take longer than that to start again.
+        expr: count_over_time((fleet:tailrace_takeovers:rate2m{cause="death"} > 0)[30m:1m]) >= 5
         labels: {severity: warning}
         annotations:
           summary: Workers of {{ $labels.model }} keep dying under their jobs.
