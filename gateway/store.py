@@ -112,7 +112,7 @@ class ResponseStore:
 
     async def _write(self, stamp: Stamp, view: View, fields: Json, tenant: str) -> None:
         submitter = self._submitter
-        keys = [submitter.job_key(stamp.id), submitter.keys.log(stamp.id)]
+        keys = [submitter.keys.job(stamp.id), submitter.keys.log(stamp.id)]
         keys += [self._key(job_id, tenant) for job_id in (stamp.id, *view.ancestors)]
         pairs = [part for name, value in fields.items() for part in (name, dump(value))]
         try:

@@ -8,7 +8,7 @@ import functools
 import math
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -23,8 +23,8 @@ from tailrace.protocol.events import Failed
 from tailrace.protocol.feed import Feed
 from tailrace.protocol.jobs import Job
 from tailrace.protocol.keys import Keys, escape
+from tailrace.protocol.listener import Listener
 from tailrace.protocol.pictures import Album, store
-from tailrace.protocol.records import deliveries
 from tailrace.protocol.scripts import milliseconds
 from tailrace.protocol.shifts import Shifts
 
@@ -93,18 +93,17 @@ class Submitter:
         self._outage_timeout = min(outage_timeout, queue_timeout)
         self._expected = {name: ModelCard(name, name, int(time.time())) for name in expect_models}
         self._cards: dict[str, ModelCard] = {}
-        self._feeds: dict[bytes, list[Feed]] = {}
+        self._listener = Listener(self.client, self.keys.frames(self.id))
         self._script = functools.cache(lambda n: self.client.register_script(scripts.source(n)))
         self._connections = asyncio.Semaphore(_CONNECTIONS)
-        self._subscribed = asyncio.Event()
         self._loops: list[asyncio.Task[None]] = []
         self._cancelling: set[asyncio.Task[None]] = set()
 
     async def __aenter__(self) -> Self:
         await asyncio.to_thread(check_server, self._url)
-        self._loops = [asyncio.create_task(loop()) for loop in (self._listen, self._keep_up)]
+        self._loops = [asyncio.create_task(loop()) for loop in (self._listener.run, self._keep_up)]
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._subscribed.wait(), TIMEOUT)
+            await asyncio.wait_for(self._listener.subscribed.wait(), TIMEOUT)
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -178,7 +177,7 @@ class Submitter:
 
         async def read() -> bytes | None:
             with contextlib.suppress(RequestError):
-                key = self.job_key(feed.job_id)
+                key = self.keys.job(feed.job_id)
                 return await self.call(lambda: self.client.hget(key, "shifts")) or b""
             return None
 
@@ -190,7 +189,7 @@ class Submitter:
 
     async def standing(self, job_id: str, *, owner: str = "") -> Standing | None:
         """`None` unless this owner has such a job, and it is detached."""
-        key, fields = self.job_key(job_id), ["owner", "view", "state", "settled"]
+        key, fields = self.keys.job(job_id), ["owner", "view", "state", "settled"]
         holder, view, state, settled = await self.call(lambda: self.client.hmget(key, fields))
         if holder != owner.encode() or not view:
             return None
@@ -199,9 +198,6 @@ class Submitter:
     async def forget(self, job_id: str, *, owner: str = "") -> None:
         """Cancel a detached job, and let nobody attach to it again."""
         await self._run("forget", job_id, owner, scripts.CANCELLED)
-
-    def job_key(self, job_id: str) -> str:
-        return self.keys.job(job_id)
 
     async def call(self, command: Callable[[], Awaitable[Any] | Any]) -> Any:
         """Run a command of `client`. Raises `RequestError`, within seconds, if Redis refuses."""
@@ -262,42 +258,14 @@ class Submitter:
                 return
             await asyncio.sleep(scripts.TICK)
 
-    @contextlib.contextmanager
-    def _follow(self, job_id: str) -> Iterator[Feed]:
+    def _follow(self, job_id: str) -> contextlib.AbstractContextManager[Feed]:
         async def read_log(offset: int, size: int) -> bytes | None:
             with contextlib.suppress(RequestError):  # The next look at the log tries again.
                 key, last = self.keys.log(job_id), offset + size - 1
                 return bytes(await self.call(lambda: self.client.getrange(key, offset, last)))
             return None
 
-        feed = Feed(job_id, read_log)
-        readers = self._feeds.setdefault(job_id.encode(), [])
-        readers.append(feed)
-        try:
-            yield feed
-        finally:
-            readers.remove(feed)
-            if not readers:
-                del self._feeds[job_id.encode()]
-
-    async def _listen(self) -> None:
-        """Hand each frame's records to their feeds. One subscription serves every stream."""
-        while True:
-            with contextlib.suppress(redis.RedisError, OSError):
-                async with self.client.pubsub() as channel:
-                    async with asyncio.timeout(TIMEOUT):
-                        await channel.subscribe(self.keys.frames(self.id))
-                    # `watch` sends an empty frame at every tick, so silence is a dead link.
-                    while message := await channel.get_message(timeout=TIMEOUT):
-                        self._subscribed.set()
-                        if message["type"] == "message":
-                            for job_id, offset, records in deliveries(message["data"]):
-                                for feed in self._feeds.get(job_id, ()):
-                                    feed.deliver(offset, records)
-                        else:  # Hints may have been sent while there was no subscription.
-                            for feed in self._open_feeds():
-                                feed.doubt_worker()
-            await asyncio.sleep(0.1)
+        return self._listener.feeding(Feed(job_id, read_log))
 
     async def _keep_up(self) -> None:
         away_since = None
@@ -314,12 +282,12 @@ class Submitter:
                     away_since = time.monotonic()
                     log.warning("Redis is away", cause=repr(error.__cause__))
                 if time.monotonic() - away_since > self._outage_timeout:
-                    for feed in self._open_feeds():
+                    for feed in self._listener.open_feeds():
                         feed.fail(AWAY)
             await asyncio.sleep(scripts.TICK)
 
     async def _look_at_silent_logs(self) -> None:
-        feeds = self._open_feeds()
+        feeds = self._listener.open_feeds()
         # The look also keeps a finished log from expiring under a reader that is behind.
         silent = [feed for feed in feeds if feed.silent or feed.behind]
         for feed in feeds:
@@ -328,6 +296,3 @@ class Submitter:
         found = await self._run("watch", self.id, milliseconds(self._lease), *ids)
         for feed, length, goes_on in zip(silent, found[::2], found[1::2], strict=True):
             feed.compare(length, bool(goes_on))
-
-    def _open_feeds(self) -> list[Feed]:
-        return [feed for feeds in self._feeds.values() for feed in feeds if feed.exists]

@@ -7,7 +7,7 @@ import time
 
 import structlog
 
-from tailrace.protocol.claims import Demand, Room
+from tailrace.protocol.claims import Claim, Demand, Room
 from tailrace.protocol.consumer import Consumer
 from tailrace.protocol.jobs import Priority
 from tailrace.protocol.totals.gaps import Gaps
@@ -84,20 +84,23 @@ class Worker:
         claims = self.queue.claim([self._room(priority) for priority in Priority])
         self._next_poll = time.monotonic() + (_POLL if self.queue.jobs_wait else _SLOW_POLL)
         for claim in claims:
-            if claim.must_run_alone:
-                log.warning("running a job alone: workers died under it", **claim.log_fields)
-                self._hand_over()
-            try:
-                run = Run(claim, self._model, self.engine, self._gaps)
-            except Exception:
-                log.exception("cannot continue a job; leaving it to others", **claim.log_fields)
-                self.queue.release([claim], for_good=True)
-                continue
-            log.info("job resumed" if run.resumed else "job started", **claim.log_fields)
-            run.start()
-            self.runs.append(run)
+            self._start(claim)
         if claims and self._holds_back:
             self._commit()  # Or those records would wait for a prefill.
+
+    def _start(self, claim: Claim) -> None:
+        if claim.must_run_alone:
+            log.warning("running a job alone: workers died under it", **claim.log_fields)
+            self._hand_over()
+        try:
+            run = Run(claim, self._model, self.engine, self._gaps)
+        except Exception:
+            log.exception("cannot continue a job; leaving it to others", **claim.log_fields)
+            self.queue.release([claim], for_good=True)
+            return
+        log.info("job resumed" if run.resumed else "job started", **claim.log_fields)
+        run.start()
+        self.runs.append(run)
 
     def _room(self, priority: Priority) -> Room:
         slots, tokens = self.engine.scheduler.free_capacity(priority)
@@ -135,7 +138,8 @@ class Worker:
         self.queue.settle()
         for run in [run for run in self.runs if run.claim.complete or run.claim.lost]:
             outcome = "job ended" if run.claim.complete else "job cancelled or moved"
-            log.info(outcome, **run.summary(), **run.texts() if self._log_prompts else {})
+            texts = run.texts() if self._log_prompts else {}
+            log.info(outcome, **run.summary(), **texts)
             run.stop()
             self.runs.remove(run)
             self._next_poll = 0.0

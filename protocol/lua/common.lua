@@ -38,11 +38,15 @@ local function set(id, ...)
   call('HSET', cell .. 'job:' .. id, ...)
 end
 
+local function totals_key(queue)
+  return cell .. 'totals:1:' .. queue
+end
+
 local renewed = {}
 
 -- Adds to a model's totals (protocol/totals/). They are not worth failing a job for, hence `pcall`.
 local function tally(queue, field, amount)
-  local key = cell .. 'totals:1:' .. queue
+  local key = totals_key(queue)
   redis.pcall('HINCRBY', key, field, amount)
   renewed[key] = renewed[key] or redis.pcall('EXPIRE', key, TOTALS_LIFETIME)
 end

@@ -13,5 +13,5 @@ for i = 3, #ARGV, 2 do
   end
 end
 call('EXPIRE', counted, TOTALS_LIFETIME)
-call('EXPIRE', cell .. 'totals:1:' .. queue, TOTALS_LIFETIME)
+call('EXPIRE', totals_key(queue), TOTALS_LIFETIME)
 return 1

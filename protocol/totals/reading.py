@@ -60,10 +60,6 @@ class Totals:
         """Never negative, although a Redis that has lost data starts lower."""
         return Totals({name: max(0, n - earlier.count(name)) for name, n in self.fields.items()})
 
-    def __add__(self, other: Totals) -> Totals:
-        names = self.fields.keys() | other.fields.keys()
-        return Totals({name: self.count(name) + other.count(name) for name in names})
-
 
 async def read_totals(
     client: redis.asyncio.Redis, keys: Keys, models: Iterable[str]

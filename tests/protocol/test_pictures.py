@@ -53,7 +53,7 @@ def test_released_job_and_log_open_and_a_text_job_is_stored_as_it_was():
 async def test_text_job_stays_in_the_released_pool(submitter, hands, redis_server):
     async with submitter.submit(job(), CARD) as feed:
         hands().prepare_all()
-        pool = redis_server.client.hget(submitter.job_key(feed.job_id), "pool")
+        pool = redis_server.client.hget(submitter.keys.job(feed.job_id), "pool")
         assert pool.decode() == RELEASED_POOL
 
 

@@ -203,7 +203,7 @@ async def test_drain_hands_over_a_job_that_is_still_being_prepared(
     worker, gone = new_worker(), threading.Event()
     monkeypatch.setattr("tailrace.worker.intake._POLL", 0.01)
     monkeypatch.setattr("tailrace.worker.intake.prepare", lambda *_: gone.wait(20) and Rendered(""))
-    key = submitter.job_key(await leave(task("x")))
+    key = submitter.keys.job(await leave(task("x")))
     with Heartbeat(worker, WorkerSettings(model="m")), Intake(worker, bench.model):
         await eventually(lambda: worker.queue._held)
         worker.drain(0)
