@@ -152,6 +152,20 @@ def test_pattern_that_takes_too_long_to_compile_is_refused(bench, monkeypatch):
     assert (failed.status, "too large" in failed.message) == (400, True)
 
 
+def test_short_schema_whose_divisor_takes_too_long_to_compile_holds_no_thread(bench, monkeypatch):
+    monkeypatch.setattr(trial, "_SECONDS", 0.3)
+    schema = holding({"type": "number", "multipleOf": 2**31})
+    failed = bench.prepare(task("hi", constraint=Constraint("json", schema, "response_format")))
+    assert (failed.status, "`multipleOf`" in failed.message) == (400, True)
+    lenient = chat("hi", [Tool("weather", parameters=schema)])
+    assert isinstance(bench.prepare(task(lenient, tool_choice="required")), Accepted)
+
+
+def test_large_divisor_that_compiles_in_time_is_accepted(bench):
+    constraint = Constraint("json", {"type": "integer", "multipleOf": 10**6}, "response_format")
+    assert isinstance(bench.prepare(task("hi", constraint=constraint)), Accepted)
+
+
 def test_operator_defaults_fill_only_what_a_request_leaves_out(operated):
     default = operated.prepare(task(chat("hi"), temperature=None))
     assert (default.sampling.temperature, default.sampling.top_k) == (0.25, 7)

@@ -29,8 +29,9 @@ def json_rule(schema: Any, param: str = "tools") -> str:
     if cause := _fault(schema):
         keyword = None if cause == TOO_COMPLEX else _culprit(schema, cause)
         subject = f"The keyword `{keyword}` of the" if keyword else "The"
+        hint = ". One large `multipleOf` can be enough." if cause == TOO_COMPLEX else ""
         raise RequestError(
-            f"{subject} JSON Schema in `{param}` cannot be enforced: {cause}",
+            f"{subject} JSON Schema in `{param}` cannot be enforced: {cause}{hint}",
             param=param,
             code="invalid_schema",
         )

@@ -1,8 +1,8 @@
 """Tries a client's grammar before a worker relies on it.
 
 llguidance recurses along a chain of rules or references, and a long one overflows the stack, which
-would end the worker. A large pattern can also take minutes. So a grammar that is large enough for
-either is first compiled by a child process, which is this module run as a program.
+would end the worker. A large pattern or `multipleOf` can also take minutes. So a grammar that could
+do either is first compiled by a child process, which is this module run as a program.
 """
 
 from __future__ import annotations
@@ -19,6 +19,8 @@ from concurrent.futures import ThreadPoolExecutor
 TOO_COMPLEX = "it is too large, or nested too deeply, to compile"
 
 _HARMLESS = 4096  # Characters.
+_HARMLESS_DIGITS = 4  # Of all divisors together, as `allOf` multiplies them.
+_DIVISOR = re.compile(r'"multipleOf"\s*:\s*([\d.eE+-]+)')
 _LARGEST = 2**20
 _SECONDS = 10.0
 _MEMORY = 2 * 2**30
@@ -36,7 +38,8 @@ def fault_of(lark: str) -> str:
 
 
 def is_harmless(lark: str) -> bool:
-    return len(lark) <= _HARMLESS
+    # llguidance may visit every remainder of a divisor, and its own limits come too late.
+    return len(lark) <= _HARMLESS and sum(map(len, _DIVISOR.findall(lark))) <= _HARMLESS_DIGITS
 
 
 def explain(error: str) -> str:
