@@ -74,7 +74,7 @@ def main():
         counts, findings = TARGETS[name](arguments.seed, arguments.seconds)
         print(f"{name}, from seed {arguments.seed}: {len(findings)} findings in {counts}")
         for finding in findings:
-            print(" ", finding[:3000])
+            print(" ", finding[:20_000])
         failed |= bool(findings)
     sys.exit(failed)
 

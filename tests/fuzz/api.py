@@ -3,6 +3,7 @@
 The gateway has no `--picture-host`, so it fetches none of the URLs that requests may hold.
 """
 
+import contextlib
 import json
 import random
 from collections import Counter
@@ -69,7 +70,7 @@ class Campaign:
         try:
             for event in from_schema(schema).execute():
                 if isinstance(event, events.NonFatalError):  # Among them, a timeout.
-                    self.findings.append(f"{event.label}: {event.value!r}")
+                    self._report(event.label, event.value)
                 elif isinstance(event, events.FatalError):
                     raise event.exception
         finally:
@@ -79,8 +80,12 @@ class Campaign:
         """Sends bodies that are crossed and spoilt from those that were answered."""
         for number in range(count):
             path, body = self._steering.offspring(ENDPOINTS[number % len(ENDPOINTS)])
-            reply = self._request("POST", path, json=body)
             self.counts["bred"] += 1
+            try:
+                reply = self._request("POST", path, json=body)
+            except requests.RequestException as error:
+                self._report(f"POST {path}", error, body)
+                return  # If the server is stuck, each of the rest would wait as long.
             self.counts["bred, answered by the worker"] += reply.ok
             self._judge(
                 f"POST {path}",
@@ -93,13 +98,28 @@ class Campaign:
     def conclude(self):
         """Every batch and job ends, and no process has logged a fault. Returns all findings."""
         for batch_id in self._steering.ids["batches"]:
-            self._check_batch(batch_id)
-        wait_until(self._deployment.is_idle, HUNG_AFTER)
+            with self._reporting(f"Waiting for {batch_id}"):
+                self._check_batch(batch_id)
+        with self._reporting("Waiting for all jobs to end"):
+            wait_until(self._deployment.is_idle, HUNG_AFTER)
         for process in (self._gateway, self._worker):
-            assert process.popen.poll() is None, process.output
+            if process.popen.poll() is not None:
+                self.findings.append(f"A process ended after {process.output[-2000:]}")
             lines = process.output.splitlines()
             self.findings += [x for x in lines if "Traceback" in x or '"level": "error"' in x]
         return self.findings
+
+    @contextlib.contextmanager
+    def _reporting(self, activity):
+        try:
+            yield
+        except (AssertionError, requests.RequestException) as error:
+            self._report(activity, error)
+
+    def _report(self, activity, error, body=None):
+        if body is None and (request := getattr(error, "request", None)) is not None:
+            body = request.url, request.body
+        self.findings.append(f"{activity} failed, {error!r}" + (f", for {body!a}" if body else ""))
 
     def _after(self, case, response):
         route, status = f"{case.method.upper()} {case.path}", response.status_code
