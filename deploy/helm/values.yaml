@@ -28,7 +28,7 @@ poolDefaults:
   gpus: 0 # For each worker. Several share the model by tensor parallelism.
   gpuResource: nvidia.com/gpu
   sharedMemory: 2Gi # /dev/shm, through which cards with no direct link talk.
-  flags: {} # Of `tailrace worker`, such as {max-model-len: 8192}.
+  flags: {} # Of `tailrace worker`, such as {max-model-len: 8192}. Null unsets one.
   gracePeriod: 20 # Seconds that jobs run on after SIGTERM, before they are handed over.
   startupSeconds: 10800 # For the download, the compiler and the warm-up.
   # A new worker may need the GPU or the volume that an old one holds.

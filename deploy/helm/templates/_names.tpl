@@ -1,6 +1,10 @@
 {{/* Short enough that the name of a pool's autoscaler, with KEDA's prefix, has 63 characters. */}}
 {{- define "tailrace.name" -}}
 {{- $name := ternary .Release.Name (print .Release.Name "-tailrace") (contains "tailrace" .Release.Name) -}}
+{{- /* A release's name may begin with a digit, and a Service's may not. */ -}}
+{{- if regexMatch "^[0-9]" $name -}}
+{{- $name = print "tailrace-" .Release.Name -}}
+{{- end -}}
 {{- if gt (len $name) 30 -}}
 {{- $name = print (trunc 23 $name) "-" (sha256sum $name | trunc 6) -}}
 {{- end -}}

@@ -1,10 +1,12 @@
-{{/* Takes a map of flags. A list repeats its flag, and a map is written as JSON. */}}
+{{/* Takes a map of flags. A list repeats its flag, a map is written as JSON, and null is left out. */}}
 {{- define "tailrace.arguments" -}}
 {{- range $flag, $given := . -}}
 {{- range ternary $given (list $given) (kindIs "slice" $given) -}}
+{{- if not (kindIs "invalid" .) -}}
 {{- $text := ternary (toString .) (toJson .) (kindIs "string" .) }}
 {{- /* The kubelet would expand $(NAME). */}}
 - {{ printf "--%s=%s" $flag $text | replace "$" "$$" | quote }}
+{{- end -}}
 {{- end -}}
 {{- end -}}
 {{- end -}}

@@ -2,13 +2,12 @@
 {{- range $pool := include "tailrace.pools" . | fromJsonArray }}
 {{- $component := list $ (print "worker-" .name) }}
 {{- $flags := dict "device" "cpu" }}
-{{- /* As process 1, a worker that is still loading would ignore SIGTERM. */}}
-{{- $pod := dict "shareProcessNamespace" true }}
 {{- $resources := .resources }}
 {{- if .gpus }}
 {{- /* Under `auto`, a pod that lost its GPU would serve from the CPU unnoticed. */}}
 {{- $flags = dict "device" "cuda" "tensor-parallel-size" .gpus }}
-{{- $_ := set $pod "tolerations" (list (dict "key" .gpuResource "operator" "Exists" "effect" "NoSchedule")) }}
+{{- $toleration := dict "key" .gpuResource "operator" "Exists" "effect" "NoSchedule" }}
+{{- $_ := set .podSpec "tolerations" (append (.podSpec.tolerations | default list) $toleration) }}
 {{- $resources = mergeOverwrite $resources (dict "limits" (dict .gpuResource .gpus)) }}
 {{- end }}
 ---
@@ -37,7 +36,8 @@ spec:
         {{- toYaml . | nindent 8 }}
         {{- end }}
     spec:
-      {{- include "tailrace.podSpec" (list $ 10001 $pod .podSpec) | nindent 6 }}
+      {{- /* As process 1, a worker that is still loading would ignore SIGTERM. */}}
+      {{- include "tailrace.podSpec" (list $ 10001 (dict "shareProcessNamespace" true) .podSpec) | nindent 6 }}
       terminationGracePeriodSeconds: {{ add .gracePeriod 15 }}
       containers:
         - name: worker

@@ -38,7 +38,11 @@ FULL = SCALING | {
             },
             "cache": {"accessMode": "ReadWriteMany", "storageClass": "shared"},
             "autoscaling": {"minReplicas": 2},
-            "podSpec": {"runtimeClassName": "nvidia", "securityContext": {"fsGroup": 7}},
+            "podSpec": {
+                "runtimeClassName": "nvidia",
+                "securityContext": {"fsGroup": 7},
+                "tolerations": [{"key": "spot", "operator": "Exists"}],
+            },
         },
         {"name": "odd", "model": "/models/odd", "servedName": ODD_NAME},
         {
@@ -180,6 +184,18 @@ def test_values_of_any_type_reach_the_settings_as_written(full):
     assert gateway.cors_origins == ("https://a.example", "https://b.example")
 
 
+def test_flag_that_is_null_is_left_out():
+    release = Release(
+        {
+            "poolDefaults": {"flags": {"max-model-len": 8192}},
+            "pools": [{"name": "a", "model": "m", "flags": {"max-model-len": None}}],
+            "gateway": {"flags": {"cors-origin": None}},
+        }
+    )
+    assert release.settings("worker-a").max_model_len is None
+    assert release.settings("gateway").cors_origins == ()
+
+
 def test_pool_with_gpus_gets_them_with_the_cuda_image_and_shared_memory(full):
     pod, container = full.pod("worker-large"), full.container("worker-large")
     settings = full.settings("worker-large")
@@ -191,6 +207,12 @@ def test_pool_with_gpus_gets_them_with_the_cuda_image_and_shared_memory(full):
     assert (pod["runtimeClassName"], pod["securityContext"]["fsGroup"]) == ("nvidia", 7)
     assert full.settings("worker-odd").device == "cpu"
     assert not full.container("worker-odd")["resources"]
+
+
+def test_pools_own_tolerations_do_not_keep_it_off_the_nodes_with_gpus(full):
+    tolerations = full.pod("worker-large")["tolerations"]
+    assert [toleration["key"] for toleration in tolerations] == ["spot", "nvidia.com/gpu"]
+    assert "tolerations" not in full.pod("worker-odd")
 
 
 def test_workers_share_a_claim_only_if_all_can_mount_it(full):
@@ -282,6 +304,11 @@ def test_prometheus_rule_holds_the_recording_and_alert_rules_unchanged(full):
 def test_longest_names_fit_kubernetes_and_keda():
     pools = [{"name": "p" * 16, "model": "m"}]
     assert Scaler(Release(SCALING | {"pools": pools}, name="r" * 53), "p" * 16)
+
+
+def test_services_have_valid_names_though_the_releases_begins_with_a_digit():
+    names = {service["metadata"]["name"] for service in Release({}, name="7b").all("Service")}
+    assert names == {"tailrace-7b-gateway", "tailrace-7b-redis"}
 
 
 def test_charts_version_is_the_packages():
