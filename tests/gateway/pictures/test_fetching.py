@@ -173,3 +173,16 @@ async def test_all_requests_fetches_are_bounded_together_and_a_batch_waits_its_t
     assert await first == (200, None)
     assert outcomes(await producer.results(1)) == {"a": 200}
     assert await show(gateway, f"{host.url}/a", f"{host.url}/b") == (200, None)
+
+
+async def test_a_client_that_leaves_gives_back_the_room_that_its_fetches_held(
+    start_gateway, worker, host, monkeypatch
+):
+    monkeypatch.setattr(gatherer, "MAX_FETCHING_BYTES", 2 * gatherer._CONNECTION + 1000)
+    gateway = await start_gateway(picture_hosts=(host.name,), max_body_size=50_000)
+    leaving = asyncio.create_task(show(gateway, f"{host.url}/zeros/600", f"{host.url}/slow/1"))
+    await until(lambda: len(host.requests) == 2)
+    (slow,) = (request for request in host.requests if request.path == "/slow/1")
+    leaving.cancel()
+    await until(lambda: slow.transport is None)
+    assert await show(gateway, f"{host.url}/zeros/600", f"{host.url}/zeros/400") == (200, None)
