@@ -12,7 +12,7 @@ from aiohttp.typedefs import Handler
 
 from tailrace.gateway import openapi
 from tailrace.gateway.apis.errors import anthropic_error, openai_error
-from tailrace.gateway.apis.table import APIS
+from tailrace.gateway.apis.table import APIS, RESPONSES
 from tailrace.gateway.auth import Keyring
 from tailrace.gateway.batches.service import install_batches
 from tailrace.gateway.bodies import quote
@@ -25,7 +25,7 @@ from tailrace.gateway.pictures.gatherer import Gatherer
 from tailrace.gateway.relay import Relay
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.gateway.stalls import StallWatch
-from tailrace.gateway.store import RESPONSES, ResponseStore
+from tailrace.gateway.store import ResponseStore
 from tailrace.gateway.stored import StoredResponses
 from tailrace.gateway.streams import Streams
 from tailrace.gateway.submission import Submissions
@@ -49,8 +49,7 @@ RELAY = web.AppKey("relay", Relay)
 _SUBMITTER = web.AppKey("submitter", Submitter)
 _KEYRING = web.AppKey("keyring", Keyring)
 
-_PROBES = frozenset({"/health", "/ready"})
-_KEYLESS = _PROBES | {openapi.PATH} | page.PATHS
+_KEYLESS = page.PATHS | {"/health", "/ready", openapi.PATH}
 _POLLED = frozenset({"/metrics", "/v1/fleet", "/v1/models"})
 _CLIENT_LEFT = 499  # As nginx logs it.
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}

@@ -5,12 +5,12 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from typing import Any
 
 from aiohttp import web
 
-from tailrace.gateway.apis.base import Memory
+from tailrace.gateway.apis.base import Memories, Memory
 from tailrace.gateway.framing import Framer, Position
 from tailrace.gateway.tickets import Ticket
 from tailrace.gateway.wire import IDEMPOTENCY_KEY, OUTCOME, TENANT, explain, json_response
@@ -63,7 +63,7 @@ class _Reading:
 
 
 class Relay:
-    def __init__(self, memories: Mapping[str, Memory[Any]]) -> None:
+    def __init__(self, memories: Memories) -> None:
         self._memories = memories
         self._deadline: float | None = None
         self._timers: set[asyncio.Timeout] = set()

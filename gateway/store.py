@@ -18,6 +18,7 @@ from tailrace.gateway.apis.base import Call, Stamp
 from tailrace.gateway.apis.responses.items import home_of, listed
 from tailrace.gateway.apis.responses.reply import ID_PREFIX, unfinished, whole
 from tailrace.gateway.apis.responses.request import View, with_history
+from tailrace.gateway.apis.table import RESPONSES
 from tailrace.gateway.bodies import Json, decode, dump, invalid, quote
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.gateway.tickets import Ticket, decode_ticket
@@ -28,7 +29,6 @@ from tailrace.protocol.scripts import milliseconds
 from tailrace.protocol.submitter import Submitter
 
 FORMAT = b"1"
-RESPONSES = "/v1/responses"
 
 _RESPONSE_ID = re.compile(rf"{ID_PREFIX}([0-9a-f]{{32}})")
 _GONE = "it has expired, was deleted, or was never stored"

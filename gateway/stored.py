@@ -8,16 +8,17 @@ from aiohttp import web
 from msgspec import Meta, Struct
 
 from tailrace.gateway.bodies import convert, invalid, quote
+from tailrace.gateway.paging import PageSize, first_page
 from tailrace.gateway.relay import Relay
 from tailrace.gateway.store import ResponseStore
 from tailrace.gateway.wire import TENANT, json_response
 
-_LIMITS = {str(count): count for count in range(1, 101)}
+ITEMS_PAGE = PageSize(default=20, most=100)
 
 
 class Paging(Struct):
     after: str | None = None
-    limit: str = "20"
+    limit: str | None = None
     order: Literal["asc", "desc"] = "desc"
 
 
@@ -50,8 +51,7 @@ class StoredResponses:
 
     async def input_items(self, request: web.Request) -> web.Response:
         paging = convert(dict(request.query), Paging)
-        if (limit := _LIMITS.get(paging.limit)) is None:
-            raise invalid("limit", "expected an integer from 1 to 100")
+        size = ITEMS_PAGE.read(paging.limit)
         items = await self._store.input_items(request.match_info["id"], request[TENANT])
         if paging.order == "desc":
             items.reverse()
@@ -61,7 +61,4 @@ class StoredResponses:
             if paging.after not in ends:
                 raise invalid("after", f"the response has no input item {quote(paging.after)}")
             items = items[ends[paging.after] :]
-        page = items[:limit]
-        first, last = (page[0]["id"], page[-1]["id"]) if page else (None, None)
-        listing = {"object": "list", "data": page, "first_id": first, "last_id": last}
-        return json_response(listing | {"has_more": len(items) > limit})
+        return first_page(items, size)

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import time
-from collections.abc import Mapping
-from typing import Any
 
 from aiohttp import web
 from msgspec.structs import replace
 
-from tailrace.gateway.apis.base import Memory, Stamp
+from tailrace.gateway.apis.base import Memories, Stamp
 from tailrace.gateway.apis.table import APIS
 from tailrace.gateway.bodies import invalid
 from tailrace.gateway.limits import MAX_IDEMPOTENCY_KEY
@@ -22,6 +20,7 @@ from tailrace.gateway.wire import (
     IDEMPOTENCY_KEY,
     OUTCOME,
     REQUEST_ID,
+    RESUMABLE,
     SHOW_WORKERS,
     TENANT,
     adopt_id,
@@ -32,8 +31,6 @@ from tailrace.gateway.wire import (
 from tailrace.protocol.jobs import Task
 from tailrace.protocol.submitter import Detached, Submitter
 
-_RESUMABLE = "X-Resumable"
-
 
 class Submissions:
     def __init__(
@@ -41,7 +38,7 @@ class Submissions:
         submitter: Submitter,
         models: Models,
         relay: Relay,
-        memories: Mapping[str, Memory[Any]],
+        memories: Memories,
         gatherer: Gatherer,
         retention: float,
     ) -> None:
@@ -55,11 +52,10 @@ class Submissions:
     async def handle(self, path: str, request: web.Request) -> web.StreamResponse:
         api, memory, tenant = APIS[path], self._memories.get(path), request[TENANT]
         body = await read_body(request)
-        generates = api.stream is not None
-        is_resumable = generates and is_set(request, _RESUMABLE)
-        shows_workers = generates and is_set(request, SHOW_WORKERS)
+        is_resumable = api.generates and is_set(request, RESUMABLE)
+        shows_workers = api.generates and is_set(request, SHOW_WORKERS)
         digest = ""
-        if generates and (job_id := idempotent_id(request)):
+        if api.generates and (job_id := idempotent_id(request)):
             adopt_id(request, job_id)
             digest = hashlib.sha256(b"%b %b" % (path.encode(), body)).hexdigest()
         call = api.parse(body)
@@ -75,7 +71,7 @@ class Submissions:
         call = replace(call, task=task)
         job = call.job(request[REQUEST_ID], tenant)
         stamp = Stamp(job.id, int(time.time()), call.model or card.name)
-        ticket = Ticket(path, stamp, call.view, call.stream and generates)
+        ticket = Ticket(path, stamp, call.view, call.stream and api.generates)
         detached = None
         if is_resumable or digest or call.background:
             detached = self._detach(ticket, digest)

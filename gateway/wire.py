@@ -17,6 +17,7 @@ OUTCOME = web.RequestKey("outcome", Json)  # Fields for the request's line in th
 API_PATH = web.RequestKey("api_path", str)  # The API that shapes errors, if the route does not say.
 
 IDEMPOTENCY_KEY = "Idempotency-Key"
+RESUMABLE = "X-Resumable"
 SHOW_WORKERS = "X-Show-Workers"
 
 

@@ -7,7 +7,7 @@ three can rebuild it byte for byte, with neither the request nor its connection.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -80,6 +80,9 @@ class Memory(Protocol[V]):
         """Store the reply of a job that succeeded. Doing so twice is harmless."""
 
 
+Memories = Mapping[str, Memory[Any]]  # By the path of their API.
+
+
 @dataclass(frozen=True, kw_only=True)
 class Api(Generic[V]):
     parse: Callable[[bytes], Call[V]]  # Raises `RequestError`.
@@ -90,3 +93,8 @@ class Api(Generic[V]):
     view_type: Any = None  # `V`, to read a stored view by. Every API that streams needs it.
     receipt: Callable[[Stamp, V], Json] | None = None  # The reply to a call in the background.
     streamed_refusals: frozenset[str] = frozenset()  # Codes that a stream gets as its last event.
+
+    @property
+    def generates(self) -> bool:
+        """The others only ask the tokenizer."""
+        return self.stream is not None

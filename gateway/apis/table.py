@@ -7,12 +7,14 @@ from typing import Any
 from tailrace.gateway.apis import chat, completions, messages, responses, tokenizer
 from tailrace.gateway.apis.base import Api
 
+RESPONSES = "/v1/responses"
+
 APIS: dict[str, Api[Any]] = {
     "/v1/chat/completions": chat.API,
     "/v1/completions": completions.API,
     "/v1/messages": messages.API,
     "/v1/messages/count_tokens": messages.COUNT_TOKENS,
-    "/v1/responses": responses.API,
+    RESPONSES: responses.API,
     "/tokenize": tokenizer.TOKENIZE,
     "/detokenize": tokenizer.DETOKENIZE,
     "/apply-template": tokenizer.APPLY_TEMPLATE,

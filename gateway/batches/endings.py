@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import structlog
 
-from tailrace.gateway.apis.base import Memory
+from tailrace.gateway.apis.base import Memories
 from tailrace.gateway.batches.results import Settlement, answered, halted, never_ran, refused
 from tailrace.gateway.tickets import decode_ticket
 from tailrace.gateway.wire import explain
@@ -33,7 +32,7 @@ class Ending(NamedTuple):
     halt: bytes | None
 
 
-async def conclude(ending: Ending, memories: Mapping[str, Memory[Any]]) -> Settlement:
+async def conclude(ending: Ending, memories: Memories) -> Settlement:
     """A fault of ours costs this line alone. Raises only if Redis is away."""
     names = {"request_id": ending.job_id.decode(), "batch": ending.batch.decode()}
     with structlog.contextvars.bound_contextvars(**names):
@@ -46,7 +45,7 @@ async def conclude(ending: Ending, memories: Mapping[str, Memory[Any]]) -> Settl
             return Settlement(ending.batch, ending.key, ending.job_id, "errors", result)
 
 
-async def _conclude(ending: Ending, memories: Mapping[str, Memory[Any]]) -> Settlement:
+async def _conclude(ending: Ending, memories: Memories) -> Settlement:
     ticket, custom_id = decode_ticket(ending.ticket), ending.custom_id.decode()
     stamp, place = ticket.stamp, (ending.batch, ending.key, ending.job_id)
     ids = (stamp.id, custom_id, ending.job_id.decode())

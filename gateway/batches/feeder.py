@@ -5,13 +5,12 @@ from __future__ import annotations
 import collections
 import random
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import msgspec
 import structlog
 
-from tailrace.gateway.apis.base import Memory, Stamp
+from tailrace.gateway.apis.base import Memories, Stamp
 from tailrace.gateway.apis.table import APIS
 from tailrace.gateway.batches.downloads import Downloads, Place
 from tailrace.gateway.batches.ledger import Argument, Ledger
@@ -49,7 +48,7 @@ class Feeder:
         submitter: Submitter,
         ledger: Ledger,
         models: Models,
-        memories: Mapping[str, Memory[Any]],
+        memories: Memories,
         downloads: Downloads,
     ) -> None:
         self.served: list[str] = []

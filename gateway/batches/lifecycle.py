@@ -141,10 +141,7 @@ class LifeCycle:
     def _read(self, line: Line, endpoint: str) -> Arrival:
         if line.error:
             return broken(line.data, line.number, "invalid_line", line.error)
-        if len(line.data) > (limit := self._settings.max_body_size):
-            reason = f"the line is longer than the limit of {limit} bytes"
-            return broken(line.data, line.number, "line_too_long", reason)
-        return read_line(line.data, line.number, endpoint)
+        return read_line(line.data, self._settings.max_body_size, line.number, endpoint)
 
 
 def _endpoint(terms: str) -> str:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Raw, Struct
 
+from tailrace.gateway.apis.table import APIS, RESPONSES
 from tailrace.gateway.batches.results import never_ran
 from tailrace.gateway.bodies import quote
 from tailrace.gateway.limits import MAX_NAME_LENGTH
@@ -17,8 +18,7 @@ from tailrace.protocol import batchfile
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.jobs import new_job_id
 
-RESPONSES = "/v1/responses"
-ENDPOINTS = ("/v1/chat/completions", "/v1/completions", RESPONSES, "/v1/messages")
+ENDPOINTS = tuple(path for path, api in APIS.items() if api.generates)
 
 _PROMPT = ("cache_salt", "tools", "instructions", "system", "messages", "input", "prompt")
 _PREFIXES = tuple(round(96 * 1.25**step) for step in range(32))  # Bytes, up to some 100,000.
@@ -47,8 +47,13 @@ class Arrival(NamedTuple):
     refusal: bytes = b""
 
 
-def read_line(data: bytes, number: int | None = None, endpoint: str | None = None) -> Arrival:
+def read_line(
+    data: bytes, limit: int, number: int | None = None, endpoint: str | None = None
+) -> Arrival:
     """`number` and `endpoint` are those of a line in a file."""
+    if len(data) > limit:
+        reason = f"the line is longer than the limit of {limit} bytes"
+        return broken(data, number, "line_too_long", reason)
     data = data.removeprefix(codecs.BOM_UTF8)
     try:
         fields = _object(data, "the line")

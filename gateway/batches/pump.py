@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import structlog
 
-from tailrace.gateway.apis.base import Memory
+from tailrace.gateway.apis.base import Memories
 from tailrace.gateway.batches.agenda import Agenda
 from tailrace.gateway.batches.endings import Ending, conclude
 from tailrace.gateway.batches.feeder import Feeder
@@ -40,7 +40,7 @@ class Pump:
         ledger: Ledger,
         feeder: Feeder,
         agenda: Agenda,
-        memories: Mapping[str, Memory[Any]],
+        memories: Memories,
     ) -> None:
         self._ledger = ledger
         self._feeder = feeder
@@ -75,9 +75,8 @@ class Pump:
     async def _round(self) -> int:
         """Returns how many lines it has moved."""
         served = self._feeder.served
-        if not (
-            work := await self._ledger.run("survey", *self._terms, self._longest_line, *served)
-        ):
+        work = await self._ledger.run("survey", *self._terms, self._longest_line, *served)
+        if not work:
             return 0
         entries, endings, leftovers, demand, tasks = work
         for subject, stage, attempt in tasks:
@@ -110,7 +109,4 @@ class Pump:
     def _read(self, line: bytes | None) -> Arrival:
         if line is None:
             return broken(b"", None, "invalid_line", "the entry has no field 'line'")
-        if len(line) > self._longest_line:
-            reason = f"the line is longer than the limit of {self._longest_line} bytes"
-            return broken(line, None, "line_too_long", reason)
-        return read_line(line)
+        return read_line(line, self._longest_line)

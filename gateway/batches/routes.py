@@ -15,9 +15,13 @@ from tailrace.gateway.batches.lines import ENDPOINTS
 from tailrace.gateway.batches.records import BatchStore
 from tailrace.gateway.batches.uploads import LONGEST_LIFETIME, receive
 from tailrace.gateway.bodies import Json, convert, invalid, load
+from tailrace.gateway.paging import PageSize, first_page
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.gateway.wire import TENANT, json_response, read_body
 from tailrace.protocol.errors import RequestError
+
+FILES_PAGE = PageSize(default=10_000, most=10_000)
+BATCHES_PAGE = PageSize(default=20, most=100)
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 _WINDOW = "^([0-9]{1,7})([smhd])$"
@@ -79,7 +83,7 @@ class Routes:
             request[TENANT], paging.after, descending=paging.order == "desc"
         )
         wanted = (file async for file in files if paging.purpose in (None, file["purpose"]))
-        return await _page(wanted, _limit(paging.limit, 10_000, 10_000))
+        return await _page(wanted, FILES_PAGE.read(paging.limit))
 
     async def _file(self, request: web.Request) -> web.Response:
         return json_response(await self._files.describe(request.match_info["id"], request[TENANT]))
@@ -126,7 +130,7 @@ class Routes:
     async def _list_batches(self, request: web.Request) -> web.Response:
         paging = convert(dict(request.query), Paging)
         batches = self._batches.listing(request[TENANT], paging.after)
-        return await _page(batches, _limit(paging.limit, 20, 100))
+        return await _page(batches, BATCHES_PAGE.read(paging.limit))
 
     async def _batch(self, request: web.Request) -> web.Response:
         return json_response(
@@ -146,21 +150,10 @@ def _seconds(window: str) -> int:
     return seconds
 
 
-def _limit(given: str | None, default: int, most: int) -> int:
-    if given is None:
-        return default
-    if not re.fullmatch(r"[0-9]{1,5}", given) or not 1 <= int(given) <= most:
-        raise invalid("limit", f"expected an integer from 1 to {most}")
-    return int(given)
-
-
-async def _page(items: AsyncIterator[Json], limit: int) -> web.Response:
-    page: list[Json] = []
-    has_more = False
+async def _page(items: AsyncIterator[Json], size: int) -> web.Response:
+    read: list[Json] = []
     async for item in items:
-        if has_more := len(page) == limit:
+        read.append(item)
+        if len(read) > size:  # One more tells that there is another page.
             break
-        page.append(item)
-    first, last = (page[0]["id"], page[-1]["id"]) if page else (None, None)
-    listing = {"object": "list", "data": page, "first_id": first, "last_id": last}
-    return json_response(listing | {"has_more": has_more})
+    return first_page(read, size)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
-from typing import Any
+from collections.abc import AsyncIterator
 
 from aiohttp import web
 
-from tailrace.gateway.apis.base import Memory
+from tailrace.gateway.apis.base import Memories
 from tailrace.gateway.batches.agenda import Agenda, stop
 from tailrace.gateway.batches.downloads import Downloads
 from tailrace.gateway.batches.feeder import Feeder
@@ -29,7 +28,7 @@ def install_batches(
     settings: GatewaySettings,
     submitter: Submitter,
     models: Models,
-    memories: Mapping[str, Memory[Any]],
+    memories: Memories,
     gatherer: Gatherer,
 ) -> None:
     ledger = Ledger(submitter)

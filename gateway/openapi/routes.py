@@ -10,7 +10,8 @@ from tailrace.gateway.framing import LAST_EVENT_ID
 from tailrace.gateway.limits import MAX_IDEMPOTENCY_KEY
 from tailrace.gateway.openapi.operation import Operation, Parameter
 from tailrace.gateway.openapi.replies import batches, choices, common, messages, responses
-from tailrace.gateway.wire import IDEMPOTENCY_KEY, SHOW_WORKERS
+from tailrace.gateway.paging import PageSize
+from tailrace.gateway.wire import IDEMPOTENCY_KEY, RESUMABLE, SHOW_WORKERS
 from tailrace.protocol.fleet.snapshot import Snapshot
 
 _KEY = Parameter(
@@ -19,7 +20,7 @@ _KEY = Parameter(
     "A repeat with the same key joins the first request's job.",
 )
 _SWITCH = {"type": "string", "enum": ["true", "false"]}
-_RESUMABLE = Parameter("X-Resumable", _SWITCH, "The job outlives its client, and events have ids.")
+_RESUMABLE = Parameter(RESUMABLE, _SWITCH, "The job outlives its client, and events have ids.")
 _WORKERS = Parameter(SHOW_WORKERS, _SWITCH, "Comments in a stream name the workers that wrote it.")
 _LAST_EVENT = Parameter(LAST_EVENT_ID, {"type": "string"}, "The id of the last event received.")
 _ANTHROPIC = Parameter(
@@ -37,8 +38,8 @@ _UPLOAD: Json = {
 }
 
 
-def _limit(default: int, most: int) -> Parameter:
-    schema = {"type": "integer", "minimum": 1, "maximum": most, "default": default}
+def _limit(size: PageSize) -> Parameter:
+    schema = {"type": "integer", "minimum": 1, "maximum": size.most, "default": size.default}
     return Parameter("limit", schema, "The size of a page.")
 
 
@@ -110,7 +111,7 @@ _STORED = {
         "List a response's input",
         (responses.InputItemList,),
         query=stored.Paging,
-        in_query=(_limit(20, 100),),
+        in_query=(_limit(stored.ITEMS_PAGE),),
     ),
     "POST /v1/responses/{id}/cancel": Operation(
         "cancelResponse", "Cancel a background response", (responses.Response,)
@@ -127,7 +128,7 @@ _BATCHES = {
         "List files",
         (batches.FileList,),
         query=batch_routes.Paging,
-        in_query=(_limit(10_000, 10_000),),
+        in_query=(_limit(batch_routes.FILES_PAGE),),
     ),
     "GET /v1/files/{id}": Operation("getFile", "Describe a file", (batches.File,)),
     "GET /v1/files/{id}/content": Operation(
@@ -142,7 +143,7 @@ _BATCHES = {
         "List batches, newest first; `order` and `purpose` have no effect",
         (batches.BatchList,),
         query=batch_routes.Paging,
-        in_query=(_limit(20, 100),),
+        in_query=(_limit(batch_routes.BATCHES_PAGE),),
     ),
     "GET /v1/batches/{id}": Operation("getBatch", "Describe a batch", (batches.Batch,)),
     "POST /v1/batches/{id}/cancel": Operation("cancelBatch", "Cancel a batch", (batches.Batch,)),

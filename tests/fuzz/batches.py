@@ -77,7 +77,7 @@ def check_file(data, rng):
 
 def _check_line(data):
     """It becomes a job that a worker can read, or a refusal that a client can."""
-    arrival = read_line(data)
+    arrival = read_line(data, limit=len(data))
     assert json.loads(arrival.refusal)["error"]["message"]
     if arrival.line:
         line = decode_line(arrival.line)

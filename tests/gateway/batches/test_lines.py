@@ -18,7 +18,7 @@ VALUES = st.recursive(
 
 
 def has_one_way_to_a_result(data):
-    arrival = read_line(data)
+    arrival = read_line(data, limit=len(data))
     assert arrival.model.encode().decode() == arrival.model
     assert not arrival.line or decode_line(arrival.line).path in ENDPOINTS
     return json.loads(arrival.refusal)["error"]["code"]
