@@ -104,9 +104,9 @@ class Steering:
         if isinstance(body.get("model", ""), str):
             body["model"] = MODEL
         for name in _LENGTHS:
-            if type(length := body.get(name) or _LONGEST) is int and length >= _LONGEST:
+            if _is_whole(length := body.get(name) or _LONGEST) and length >= _LONGEST:
                 body[name] = _LONGEST
-        if type(body.get("n")) is int and 3 < body["n"] <= 128:
+        if _is_whole(body.get("n")) and 3 < body["n"] <= 128:
             body["n"] = 3
 
     def _enrich(self, path, body):
@@ -148,3 +148,8 @@ class Steering:
                     body[name] = _LONGEST
                 else:
                     body.pop(name, None)
+
+
+def _is_whole(value):
+    """The gateway takes 383.0 for 383."""
+    return type(value) is int or (type(value) is float and value.is_integer() and value < 2**53)
