@@ -51,7 +51,7 @@ async def load(
 ) -> tuple[Traffic, list[Sample]]:
     async with aiohttp.ClientSession(url) as http, AsyncBatchClient(redis_url, CELL) as inbox:
         traffic = Traffic(http, inbox, options.seed)
-        await traffic.fill_sections()
+        await traffic.fill_caches()
         _, samples = await asyncio.gather(
             traffic.run(60 * options.minutes, options.rate), watch(meter, traffic, options.minutes)
         )

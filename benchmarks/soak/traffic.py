@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import string
 import time
 import traceback
 from collections import Counter
@@ -15,6 +16,7 @@ from tailrace import AsyncBatchClient
 MOST_OPEN = 32
 HUNG_AFTER = 120  # Seconds.
 SECTION_TOKENS = 2**22  # What a worker remembers of the chats that it has tokenized.
+CACHED_WORDS = 10_000  # By the `tokenizers` library, in each thread: over 4 MiB.
 
 
 class Traffic:
@@ -28,8 +30,10 @@ class Traffic:
     def requests(self) -> int:
         return self._caller.requests
 
-    async def fill_sections(self) -> None:
-        """No flag shrinks this cache, and the steady traffic would take hours to fill it."""
+    async def fill_caches(self) -> None:
+        """No flag shrinks these, and the steady traffic would take too long to fill them."""
+        for _ in range(4):  # In pairs, so that each of the worker's two intake threads gets some.
+            await asyncio.gather(self._tokenize_new_words(), self._tokenize_new_words())
         tokens = 0
         while tokens < SECTION_TOKENS * 1.1:
             tokens += await long_chat(self._caller, turns=12)
@@ -49,6 +53,11 @@ class Traffic:
                 task = tasks.create_task(self._try(waiting.pop()))
                 task.add_done_callback(lambda _: room.release())
                 due = max(due + 1 / rate, time.monotonic())
+
+    async def _tokenize_new_words(self) -> None:
+        letters = self._caller.rng.choices
+        words = ("".join(letters(string.ascii_lowercase, k=8)) for _ in range(CACHED_WORDS))
+        await self._caller.ask("POST", "/tokenize", json={"prompt": " ".join(words)})
 
     async def _try(self, exchange: Exchange) -> None:
         try:
