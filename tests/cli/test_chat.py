@@ -4,6 +4,7 @@ import asyncio
 import fcntl
 import os
 import pty
+import signal
 import subprocess
 import termios
 
@@ -32,6 +33,11 @@ def history(job):
     return [(x.role, x.content, x.reasoning) for x in job.task.prompts[0].messages]
 
 
+def take_terminal():
+    fcntl.ioctl(0, termios.TIOCSCTTY)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A test run in the background ignores it.
+
+
 class Terminal:
     def __init__(self, *arguments):
         self._keys, theirs = pty.openpty()
@@ -40,7 +46,7 @@ class Terminal:
             **dict.fromkeys(["stdin", "stdout", "stderr"], theirs),
             env=clean_env(TERM="xterm", NO_COLOR="", LC_ALL="C.UTF-8"),
             start_new_session=True,
-            preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY),
+            preexec_fn=take_terminal,
         )
         self._theirs = theirs
         self._unread = b""

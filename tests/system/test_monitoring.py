@@ -51,6 +51,13 @@ class Prometheus(Process):
     def values(self, query):
         return [float(series["value"][1]) for series in self.get("query", query=query)["result"]]
 
+    def wait_for(self, query, values):
+        def has_them():
+            with contextlib.suppress(OSError):
+                return self.values(query) == values
+
+        self.wait_until(has_them)
+
     def rules(self):
         return [rule for group in self.get("rules")["groups"] for rule in group["rules"]]
 
@@ -92,6 +99,8 @@ def fleet(tmp_path_factory, redis_server):
             fleet.prometheus = fleet.enter_context(Prometheus(folder / "watch", fleet.gateways))
         for process in (*fleet.gateways, *fleet.workers):
             process.wait_ready()
+        if fleet.prometheus:  # Without a scrape before the traffic, every rate would be zero.
+            fleet.prometheus.wait_for("sum by (instance) (tailrace_requests_total)", [0, 0])
         yield fleet
 
 
@@ -126,12 +135,8 @@ def prometheus(fleet, traffic):
     if not (prometheus := fleet.prometheus):
         pytest.skip("needs prometheus")
 
-    def has_caught_up():
-        with contextlib.suppress(OSError):
-            ended = prometheus.values("sum by (instance) (tailrace_request_duration_seconds_count)")
-            return ended == [len(traffic.usages)] * 2
-
-    prometheus.wait_until(has_caught_up)
+    ended = "sum by (instance) (tailrace_request_duration_seconds_count)"
+    prometheus.wait_for(ended, [len(traffic.usages)] * 2)
     for _ in range(2):  # A group of rules may read what another has recorded.
         last = max(rule["lastEvaluation"] for rule in prometheus.rules())
         wait_until(
