@@ -20,7 +20,7 @@ def declared(group):
 def closure(requirements):
     """The installed distributions that pip would fetch for these requirements."""
     found, seen = {}, set()
-    waiting = [Requirement(line) for line in requirements]
+    waiting = [r for r in map(Requirement, requirements) if not r.marker or r.marker.evaluate()]
     while waiting:
         requirement = waiting.pop()
         package = distribution(requirement.name)
