@@ -14,13 +14,14 @@ import orjson
 
 from tailrace.gateway.limits import MAX_CONTAINERS, MAX_DEPTH, MAX_TOOLS_DEPTH, MAX_VALUES
 from tailrace.protocol.errors import RequestError
+from tailrace.protocol.json_text import replace_lone_surrogates
 
 Json = dict[str, Any]
 Kinds = dict[str | None, type]
 """What reads an object, by a pattern for its `type`. `None` stands for an object without one."""
 T = TypeVar("T")
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
+_BAD_BYTE = re.compile("[\udc80-\udcff]")  # As `surrogateescape` reads one.
 _MISSING = re.compile(r"Object missing required field `(\w+)`")
 _MAX_SEARCHED = 2**20  # Bytes of a broken body that are worth a second, slower parse.
 _TOO_DEEP = (
@@ -59,7 +60,7 @@ def quote(text: str) -> str:
 
 def load(body: bytes) -> Json:
     """Parse a JSON object. A field that is null counts as left out."""
-    body = body.removeprefix(codecs.BOM_UTF8)
+    body = replace_lone_surrogates(body.removeprefix(codecs.BOM_UTF8))
     containers = body.count(b"[") + body.count(b"{")
     if containers > MAX_CONTAINERS or body.count(b",") > MAX_VALUES:
         raise RequestError(
@@ -84,7 +85,7 @@ def load(body: bytes) -> Json:
 def parse_object(text: str) -> Json | None:
     """The JSON object inside a string, if it holds one."""
     try:
-        value = decode(text)
+        value = decode(replace_lone_surrogates(text.encode()))
     except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) and not is_deeper(value, MAX_DEPTH) else None
@@ -140,19 +141,19 @@ def _explain(body: bytes, error: Exception) -> RequestError:
     if "depth limit" in reason or "recursion" in reason:
         reason = _TOO_DEEP
     elif "surrogate" in reason or "UTF-8" in reason:
-        reason = "text must be valid UTF-8, with no lone surrogate"
+        reason = "text must be valid UTF-8"
         if path := _find_broken_text(body):
             return invalid(path, reason, code="invalid_json")
     return RequestError(f"The request body is not valid JSON: {reason}", code="invalid_json")
 
 
 def _find_broken_text(body: bytes) -> str | None:
-    """The standard parser lets surrogates through, so it can tell which field holds one."""
+    """Read as surrogates, bad bytes pass the standard parser, which shows the field with them."""
     if len(body) > _MAX_SEARCHED:
         return None
     try:
         strings = _strings(json.loads(body.decode(errors="surrogateescape")), "")
-        path = next(path for path, text in strings if _SURROGATE.search(text))
+        path = next(path for path, text in strings if _BAD_BYTE.search(text))
     except (ValueError, RecursionError, StopIteration):
         return None
     return path.lstrip(".").encode(errors="replace").decode()

@@ -10,6 +10,7 @@ from tailrace.gateway.apis.base import Stream
 from tailrace.gateway.bodies import invalid
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.events import Failed, Terminal
+from tailrace.protocol.json_text import escape_line_breaks
 from tailrace.protocol.records import Record
 from tailrace.protocol.shifts import Shifts
 
@@ -73,7 +74,7 @@ class Framer:
         if self._shifts and output and self._shifts.worker != self._worker:
             self._worker = self._shifts.worker
             output.insert(0, b": worker %b\n" % self._worker)  # No blank line; see `ping`.
-        return b"".join(output)
+        return escape_line_breaks(b"".join(output))
 
     def ping(self) -> bytes:
         ping = self.stream.ping()

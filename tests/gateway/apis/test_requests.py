@@ -153,7 +153,6 @@ def test_continuing_a_message_opens_no_new_turn():
         ({"structured_outputs": {"json": {}, "regex": "a"}}, "structured_outputs.regex"),
         ({"structured_outputs": {"structural_tag": "a"}}, "structured_outputs.structural_tag"),
         ({"deep": json.loads("[" * limits.MAX_DEPTH + "]" * limits.MAX_DEPTH)}, "deep"),
-        ({"user": "\ud800"}, "user"),
     ],
 )
 def test_bad_shared_field_is_named(path, fields, param):
@@ -171,7 +170,6 @@ def saying(content):
         (CHAT, {"messages": [{"content": "a"}]}, "messages[0].role"),
         (CHAT, {"messages": [{"role": "x" * 9999}]}, "messages[0].role"),
         (CHAT, saying(5), "messages[1].content"),
-        (CHAT, saying("a\udc00"), "messages[1].content"),
         (CHAT, saying([{"type": "text"}]), "messages[1].content[0].text"),
         (CHAT, saying([{"type": "image_url"}]), "messages[1].content[0].image_url"),
         (CHAT, saying([{"type": "input_audio"}]), "messages[1].content[0]"),
