@@ -115,6 +115,11 @@ class Tokenizer:
         text = b"".join(map(self.piece, ids)).decode(errors="replace")
         return text.removeprefix(" ") if self.drops_leading_space else text
 
+    def specials_in(self, texts: Iterable[str]) -> tuple[int, ...]:
+        """The special tokens that any of the texts spells."""
+        whole = "\0".join(texts)
+        return tuple(sorted(id for id in self.special_ids if self.added_tokens[id] in whole))
+
     def piece(self, id: int) -> bytes:
         """The token's exact bytes, or none for an id that the vocabulary lacks."""
         if (token := self.added_tokens.get(id)) is not None:

@@ -79,6 +79,11 @@ class Calls:
     unmarked: bool = False  # An envelope that starts the answer needs no opener.
     single: bool = False  # A turn has one call at most.
 
+    @property
+    def written(self) -> Named | None:
+        """How the model writes a call, or `None` for an envelope."""
+        return None if self.listed else self.named
+
 
 @dataclass(frozen=True)
 class Channels:

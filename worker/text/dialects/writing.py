@@ -32,8 +32,8 @@ def to_json(value: Any) -> str:
 def _call(syntax: Calls, call: ToolCall) -> str:
     """Arguments that are no JSON object go back as the model wrote them."""
     arguments = call.arguments if call.arguments.strip() else "{}"
-    named = syntax.named
-    if named is None or syntax.listed:
+    named = syntax.written
+    if named is None:
         return f"{envelope_head(syntax, call.name)}{arguments}}}"
     try:
         values = json.loads(arguments)
