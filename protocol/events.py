@@ -46,6 +46,7 @@ class Accepted(_Stored, frozen=True, tag=0):
     tools: tuple[Tool, ...] = ()
     steering: Steering = Steering()  # With the operator's defaults filled in.
     pictures: tuple[Shown, ...] = ()  # In order.
+    unenforced: tuple[str, ...] = ()  # Keywords that were left out of schemas, as URI references.
 
 
 class Candidate(_Stored, frozen=True):

@@ -32,11 +32,20 @@ class ToolCall(Struct, frozen=True):
     arguments: str  # As the model wrote them, which need not be valid JSON.
 
 
+class InputGrammar(Struct, frozen=True):
+    """What the free-form input of a custom tool must match."""
+
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
 class Tool(Struct, frozen=True, omit_defaults=True):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None  # A JSON Schema, in the client's order of keys.
     strict: bool = False  # A call's arguments must be valid against `parameters`.
+    deferred: bool = False  # A message defines it, so it is left out of the prompt's list of tools.
+    grammar: InputGrammar | None = None  # For the tool's only argument, a string named `input`.
 
 
 class Picture(Struct, frozen=True):
@@ -115,12 +124,15 @@ class Reporting(Struct, frozen=True, omit_defaults=True, kw_only=True):
     include_stop_string: bool = False
 
 
-class Constraint(Struct, frozen=True):
+class Constraint(Struct, frozen=True, omit_defaults=True):
     """What the answer, after any reasoning, must match."""
 
     kind: Literal["json", "regex", "choice", "grammar"]
     value: Any  # A JSON Schema, a pattern, a list of strings, or a grammar in Lark or GBNF.
     param: str  # The request's field, for errors.
+    strict: bool = True  # Otherwise, what cannot be enforced of a schema is left out and reported.
+    whitespace: str | None = None  # A pattern for what may stand between the tokens of JSON.
+    closed: bool = False  # An object that lists its properties takes no others, unless it says so.
 
 
 class Steering(Struct, frozen=True, omit_defaults=True, kw_only=True):
