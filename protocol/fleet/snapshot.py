@@ -55,6 +55,7 @@ class Waiting(Struct, frozen=True):
 
 class Queue(Struct, frozen=True, kw_only=True):
     model: str
+    aliases: tuple[str, ...] = ()  # The other names under which it is served.
     workers: int  # That take new jobs: a draining one does not count.
     waiting: Waiting
     running: int
@@ -74,10 +75,12 @@ class Batch(Struct, frozen=True, kw_only=True):
     source: Literal["inbox", "file"]
     status: str  # As in the Batch API.
     model: str | None  # An inbox batch may mix models.
-    total: int  # An inbox batch grows as its lines arrive.
+    total: int
+    may_grow: bool = False  # `total` counts only the lines that have been sent or read so far.
     done: int  # Lines with a result, whether they failed or not.
-    failed: int | None  # Not counted for an inbox batch.
+    failed: int | None
     created: float
+    reason: str | None = None  # Why it failed, or why a run was cancelled.
 
 
 class DeadLetter(Struct, frozen=True, kw_only=True):

@@ -47,7 +47,7 @@ async def test_batches_show_their_progress(worker, gateway, redis_server, cell):
     Producer(redis_server.client, cell).send([*numbered(40), b"broken"], "nightly")
     fleet = await fleet_of(gateway, once=lambda fleet: fleet.queues[0].waiting.total)
     assert [(each.source, each.total, each.done, each.failed) for each in fleet.batches] == [
-        ("inbox", 41, 1, None),
+        ("inbox", 41, 1, 1),
         ("file", 2, 2, 1),
     ]
     assert (fleet.batches[0].id, fleet.batches[1].status) == ("nightly", "completed")
@@ -55,6 +55,15 @@ async def test_batches_show_their_progress(worker, gateway, redis_server, cell):
     assert queue.waiting.total + queue.backlog == 40
     assert queue.oldest_online_wait is None
     assert fleet.totals[MODEL]["requests:batch:completed"] == 1
+
+
+async def test_a_failed_batch_says_why_to_its_own_key(start_gateway):
+    gateway = await start_gateway(api_keys=("a", "b"))
+    sdk = gateway.sdk.with_options(api_key="a")
+    batch = await reaching(sdk, await start_batch(sdk, b"id,prompt\n1,Hi\n2,Ho\n"))
+    (own,) = (await fleet_of(gateway, "a")).batches
+    assert (own.status, own.reason) == ("failed", batch.errors.data[0].message)
+    assert not (await fleet_of(gateway, "b")).batches
 
 
 async def test_gateway_is_listed_until_it_stops(start_gateway):

@@ -7,7 +7,7 @@ local function open(name, entry)
   if not id then
     id = 'inbox-' .. entry
     call('HSET', cell .. 'named', name, id)
-    call('HSET', batch_key(id), 'format', format, 'name', name)
+    call('HSET', batch_key(id), 'format', format, 'name', name, 'errors_lines', 0)
     note_format(format)
     if call('EXISTS', cell .. 'results:' .. name) == 0 then -- The name starts afresh.
       call('UNLINK', seen_key(id, name))

@@ -39,6 +39,9 @@ end
 local function write_result(id, name, side, result)
   if name then -- A producer that has put something else under this key must not stop the others.
     redis.pcall('XADD', cell .. 'results:' .. name, '*', 'line', result)
+    if side == 'errors' and call('HEXISTS', batch_key(id), 'errors_lines') == 1 then
+      call('HINCRBY', batch_key(id), 'errors_lines', 1) -- Only if counted from its first line.
+    end
   else
     call('XADD', cell .. side .. ':' .. id, '*', 'line', result)
     call('HINCRBY', batch_key(id), side .. '_lines', 1)

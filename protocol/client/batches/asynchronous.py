@@ -8,6 +8,7 @@ from typing import Self
 from tailrace.protocol.client.asynchronous import PATIENCE
 from tailrace.protocol.client.batches.link import Link
 from tailrace.protocol.client.batches.pages import Pages
+from tailrace.protocol.client.batches.reporter import Reporter
 from tailrace.protocol.client.batches.values import (
     Backlog,
     BatchResult,
@@ -69,13 +70,15 @@ class AsyncBatchClient:
         window, source = Window(self._link, max_lines, max_bytes), _encoded(requests)
         await window.open()
         try:
-            while True:
-                while window.has_room and (line := await anext(source, None)) is not None:
-                    window.add(line)
-                if not window:
-                    return
-                for result in await window.exchange():
-                    yield result
+            async with Reporter(self._link, window.name, lambda: window.progress(requests)):
+                while True:
+                    while window.has_room and (line := await anext(source, None)) is not None:
+                        window.add(line)
+                    window.has_all |= window.has_room
+                    if not window:
+                        return
+                    for result in await window.exchange():
+                        yield result
         finally:
             await window.close()
 

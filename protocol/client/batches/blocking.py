@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Generator, Iterable
 from typing import Self
@@ -10,6 +11,7 @@ from tailrace.protocol.client.asynchronous import PATIENCE
 from tailrace.protocol.client.background import wait_for
 from tailrace.protocol.client.batches.link import Link
 from tailrace.protocol.client.batches.pages import Pages
+from tailrace.protocol.client.batches.reporter import Reporter
 from tailrace.protocol.client.batches.values import (
     Backlog,
     BatchResult,
@@ -67,15 +69,18 @@ class BatchClient:
         check_many(requests)
         window, source = Window(self._link, max_lines, max_bytes), map(encode, requests)
         wait_for(window.open())
-        try:
+        reporter = Reporter(self._link, window.name, lambda: window.progress(requests))
+        with contextlib.ExitStack() as ending:
+            ending.callback(lambda: wait_for(window.close()))
+            wait_for(reporter.__aenter__())
+            ending.push(lambda *exception: wait_for(reporter.__aexit__(*exception)))
             while True:
                 while window.has_room and (line := next(source, None)) is not None:
                     window.add(line)
+                window.has_all |= window.has_room
                 if not window:
                     return
                 yield from wait_for(window.exchange())
-        finally:
-            wait_for(window.close())
 
     def close(self) -> None:
         wait_for(self._link.close())

@@ -37,6 +37,20 @@ return {
   id(redis.call('XREVRANGE', KEYS[3], '+', '-', 'COUNT', 1)),
 }
 """
+# It keeps the reports of the 50 runs that were heard from last, and so may write to a full Redis.
+# A report that was held up on another connection does not replace the run's last.
+_REPORT = """#!lua flags=allow-oom
+local stored = redis.call('HGET', KEYS[1], ARGV[1])
+if stored and cjson.decode(stored).status ~= 'in_progress' then return end
+local time = redis.call('TIME')
+redis.call('HSET', KEYS[1], ARGV[1], ARGV[2])
+redis.call('ZADD', KEYS[2], time[1] * 1000 + math.floor(time[2] / 1000), ARGV[1])
+for _, name in ipairs(redis.call('ZRANGE', KEYS[2], 0, -51)) do
+  redis.call('HDEL', KEYS[1], name)
+  redis.call('ZREM', KEYS[2], name)
+end
+for _, key in ipairs(KEYS) do redis.call('EXPIRE', key, 86400) end
+"""
 _PAGE = 256
 _SILENCE = 10.0  # Seconds. It doubles at each timeout, in case the link is only slow.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
@@ -96,6 +110,13 @@ class Link:
         with contextlib.suppress(TailraceError, TimeoutError):
             async with asyncio.timeout(TIMEOUT):
                 await self.cancel(name)
+
+    async def try_to_report(self, name: str, report: bytes) -> None:
+        """One attempt, which neither holds a run up nor changes `trouble`."""
+        keys = (f"{self._keys.prefix}runs", f"{self._keys.prefix}runs:reported")
+        with contextlib.suppress(exceptions.RedisError, OSError):
+            async with asyncio.timeout(TIMEOUT):
+                await self._redis.execute_command("EVAL", _REPORT, len(keys), *keys, name, report)  # type: ignore[no-untyped-call]
 
     async def read(self, name: str, after: EntryId, wait: float) -> list[Entry]:
         streams = ("STREAMS", self._results(name), _show(after))

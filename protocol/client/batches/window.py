@@ -5,6 +5,7 @@ from __future__ import annotations
 import secrets
 import time
 from collections import deque
+from collections.abc import Sized
 from dataclasses import dataclass
 
 from tailrace.protocol.batchfile import custom_id
@@ -16,6 +17,7 @@ from tailrace.protocol.client.batches.values import (
     never_ran,
 )
 from tailrace.protocol.client.errors import Unreachable
+from tailrace.protocol.fleet.runs import Progress
 
 LINES, SIZE = 4096, 32 * 2**20
 
@@ -43,6 +45,8 @@ class Window:
             raise ValueError("A window needs room for at least one line and one byte")
         self.name = f"run-{secrets.token_hex(16)}"
         self.is_blocked = False  # Redis is too full for the next lines.
+        self.has_all = False  # Its owner has no more lines to add.
+        self._added = self._done = self._failed = 0
         self._link = link
         self._max_lines, self._max_size = lines, size
         self._memory: int | None = None
@@ -60,12 +64,20 @@ class Window:
     def has_room(self) -> bool:
         return len(self) < self._max_lines and self._size < self._max_size
 
+    def progress(self, source: object) -> Progress:
+        """`source` is where the lines come from, which may know their number."""
+        total, may_grow = self._added, not self.has_all
+        if may_grow and isinstance(source, Sized):
+            total, may_grow = len(source), False
+        return Progress(total=total, done=self._done, failed=self._failed, may_grow=may_grow)
+
     async def open(self) -> None:
         self._memory = await self._link.memory_limit()
         if self._memory:
             self._max_size = min(self._max_size, self._memory // _SHARE_OF_MEMORY)
 
     def add(self, data: bytes) -> None:
+        self._added += 1
         name = custom_id(data)
         if name is None:
             self._refuse(None, "missing_custom_id", "The line is not JSON, or has no custom_id")
@@ -90,6 +102,8 @@ class Window:
             if result.custom_id in self._sent:  # Or it repeats one, from before a restart.
                 self._size -= len(self._sent.pop(result.custom_id).data) + _OVERHEAD
                 results.append(result)
+        self._done += len(results)
+        self._failed += sum(not result.ok for result in results)
         return results
 
     async def close(self) -> None:

@@ -11,8 +11,11 @@ from tailrace.cli.batch.progress import Display
 from tailrace.cli.supervisor import Supervisor
 from tailrace.protocol.client.batches.link import Link
 from tailrace.protocol.client.batches.pages import Pages
+from tailrace.protocol.client.batches.reporter import Reporter
 from tailrace.protocol.client.batches.values import BatchResult
 from tailrace.protocol.client.batches.window import Window
+from tailrace.protocol.errors import SetupError
+from tailrace.protocol.fleet.runs import Progress
 
 _TICK = 0.1  # Seconds, as are the rest.
 _LOOK_INTERVAL = 1.0
@@ -34,7 +37,7 @@ class Transfer:
         self._told_at: dict[str, float] = {}
 
     async def run(self, supervisor: Supervisor) -> None:
-        moving = asyncio.create_task(self._move())
+        moving = asyncio.create_task(self._move_and_report())
         try:
             while not (await asyncio.wait([moving], timeout=_TICK))[0]:
                 supervisor.check()
@@ -46,6 +49,22 @@ class Transfer:
             await asyncio.wait([moving])
             await self._link.try_to_cancel(self._batch)
             await self._link.close()
+
+    async def _move_and_report(self) -> None:
+        reporter = Reporter(self._link, self._window.name, self._progress)
+        async with reporter:
+            try:
+                await self._move()
+            except SetupError:
+                reporter.failure = "Its input changed while it was read"
+                raise
+
+    def _progress(self) -> Progress:
+        """Of the whole file, with what earlier runs have done."""
+        ledger = self._ledger
+        return Progress(
+            total=ledger.total, done=ledger.total - ledger.missing, failed=ledger.failed
+        )
 
     async def _move(self) -> None:
         ledger, window = self._ledger, self._window
