@@ -13,7 +13,8 @@ from tailrace.gateway.apis.conversation import Conversation, parse_chat
 from tailrace.gateway.apis.errors import openai_error
 from tailrace.gateway.apis.logprobs import chat_logprobs
 from tailrace.gateway.apis.options import Alternatives, Options
-from tailrace.gateway.apis.steering import Budget, Mode, Thinking, steer
+from tailrace.gateway.apis.prompting import Prompting
+from tailrace.gateway.apis.steering import Mode, steer
 from tailrace.gateway.apis.unsupported import refuse_unsupported
 from tailrace.gateway.bodies import Json, convert, invalid, load, missing
 
@@ -39,13 +40,10 @@ class _ToolChoice(Struct):
 
 class _Body(Options, kw_only=True):
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
-    max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     tool_choice: Mode | _ToolChoice = "auto"
     parallel_tool_calls: bool = True
-    thinking: Thinking | bool = False
-    thinking_token_budget: Budget | None = None
 
 
 def parse(data: bytes) -> Call[View]:
@@ -55,21 +53,18 @@ def parse(data: bytes) -> Call[View]:
     if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs", "it needs 'logprobs' to be true")
     chat = parse_chat(fields)
-    budget = body.thinking_token_budget
-    if budget is None and isinstance(body.thinking, Thinking):
-        budget = body.thinking.budget_tokens
     is_named = isinstance(body.tool_choice, _ToolChoice) and body.tool_choice.type == "function"
     steering = steer(
         chat.tools,
         *_choose(body.tool_choice),
         parallel=body.parallel_tool_calls and not is_named,
         constraint=parse_constraint(fields),
-        budget=budget,
+        budget=convert(fields, Prompting).budget,
     )
     return body.call(
         (chat,),
         steering,
-        max_tokens=body.max_completion_tokens or body.max_tokens,
+        max_tokens=body.max_tokens,
         logprobs=body.top_logprobs if body.logprobs else None,
     )
 

@@ -6,14 +6,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, structs
 
-from tailrace.gateway.apis.steering import (
-    Effort,
-    Thinking,
-    ToolName,
-    drop_billing_header,
-    make_tool,
-    read_effort,
-)
+from tailrace.gateway.apis.prompting import Prompting
+from tailrace.gateway.apis.steering import ToolName, drop_billing_header, make_tool
 from tailrace.gateway.apis.turns import Piece, assemble, only_text, unsupported_part
 from tailrace.gateway.apis.unsupported import (
     NEUTRAL_VALUES_IN_CHAT,
@@ -54,6 +48,9 @@ class _Message(Struct):
     reasoning: str | None = None
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
+    prefix: bool | None = None  # DeepSeek's and Mistral's way to continue the final message.
+    partial: bool | None = None  # Moonshot's.
+    tools: Any = None  # SGLang's.
     audio: Any = None
     images: Any = None  # Ollama's place for pictures.
     function_call: Any = None
@@ -71,40 +68,30 @@ class _Tool(Struct):
     function: _Declaration | None = None
 
 
-class Conversation(Struct):
+class Conversation(Prompting, kw_only=True):
     messages: Annotated[list[_Message], Meta(min_length=1)]
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
-    tools: list[_Tool] = []
-    thinking: Thinking | bool = Thinking()
-    reasoning_effort: Effort | None = None
+    tools: tuple[_Tool, ...] = ()
 
 
 def parse_chat(fields: Json) -> Chat:
     refuse_unsupported(fields, NEUTRAL_VALUES_IN_CHAT)
     body = convert(fields, Conversation)
-    continues = body.continue_final_message
+    last = body.messages[-1]
+    continues = body.continue_final_message or bool(last.prefix or last.partial)
     if continues and body.add_generation_prompt:
         raise invalid("continue_final_message", "it cannot go with 'add_generation_prompt'")
     messages = [_message(m, f"messages[{i}]") for i, m in enumerate(body.messages)]
     if messages[0].role == "system" and not messages[0].pictures:
         messages[0] = structs.replace(messages[0], content=drop_billing_header(messages[0].content))
-    by_effort, effort = read_effort(body.reasoning_effort)
-    switches = (
-        body.chat_template_kwargs.get("enable_thinking"),
-        body.thinking.switch if isinstance(body.thinking, Thinking) else body.thinking,
-        by_effort,
-    )
-    return Chat(
+    chat = Chat(
         messages=tuple(messages),
         add_generation_prompt=not continues and body.add_generation_prompt is not False,
         continue_final_message=continues,
-        template_kwargs=body.chat_template_kwargs,
         tools=tuple(_tool(tool, f"tools[{i}]") for i, tool in enumerate(body.tools)),
-        thinking=next((switch for switch in switches if isinstance(switch, bool)), None),
-        reasoning_effort=effort,
     )
+    return body.apply(chat)
 
 
 def _tool(tool: _Tool, path: str) -> Tool:
@@ -122,6 +109,10 @@ def _message(message: _Message, path: str) -> Message:
         raise unsupported(f"{path}.images", "is not supported; send 'image_url' parts in 'content'")
     if message.function_call is not None:
         raise unsupported(f"{path}.function_call", "is not supported; use 'tool_calls'")
+    if message.tools:
+        raise unsupported(f"{path}.tools", "is not supported; declare them in the top-level 'tools'")
+    if message.content is None and message.role not in ("assistant", "tool"):
+        raise missing(f"{path}.content")
     pieces: list[Piece]
     if isinstance(parts := message.content, list):
         pieces = [_piece(part, f"{path}.content[{i}]") for i, part in enumerate(parts)]

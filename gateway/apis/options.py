@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from tailrace.gateway import limits
 from tailrace.gateway.apis.base import Call, V
@@ -27,6 +27,7 @@ Alternatives = Annotated[int, Meta(ge=0, le=limits.MAX_LOGPROBS)]
 _Fraction = Annotated[float, Meta(ge=0, le=1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Bias = Annotated[float, Meta(ge=-100, le=100)]
+_Repetition = Annotated[float, Meta(ge=0.01, le=100)]
 _Stop = Annotated[str, Meta(min_length=1, max_length=limits.MAX_STOP_LENGTH)]
 _BY_ID = Meta(extra_json_schema={"propertyNames": {"pattern": "^(0|[1-9][0-9]{0,9})$"}})
 Stops = Annotated[tuple[_Stop, ...], Meta(max_length=limits.MAX_STOP_STRINGS)]
@@ -48,7 +49,8 @@ class Generation(Struct, kw_only=True):
     top_k: Annotated[int, Meta(ge=-1)] | None = None
     top_p: _Fraction | None = None
     min_p: _Fraction | None = None
-    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    repetition_penalty: _Repetition | None = None
+    repeat_penalty: _Repetition | None = None  # llama.cpp's name.
     presence_penalty: _Penalty | None = None
     frequency_penalty: _Penalty | None = None
     logit_bias: Annotated[dict[TokenId, _Bias], Meta(max_length=limits.MAX_BIASES), _BY_ID] = {}
@@ -84,7 +86,7 @@ class Generation(Struct, kw_only=True):
             top_k=None if top_k is None else min(max(top_k, 0), limits.MAX_INT),
             top_p=top_p,
             min_p=self.min_p,
-            repetition_penalty=self.repetition_penalty,
+            repetition_penalty=self.repetition_penalty or self.repeat_penalty,
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             logit_bias=self.logit_bias,
@@ -103,15 +105,33 @@ class Generation(Struct, kw_only=True):
         )
 
 
-class Options(Generation, kw_only=True):
+class TextOptions(Generation, kw_only=True):
+    """Where the text ends and what it shows, in all of OpenAI's APIs."""
+
+    stop: _Stop | Stops = ()
+    include_stop_str_in_output: bool = False
+    no_stop_trim: bool = False  # SGLang's name.
+    skip_special_tokens: bool = True
+
+    @property
+    def stops(self) -> tuple[str, ...]:
+        return (self.stop,) if isinstance(self.stop, str) else self.stop
+
+    def reporting(self) -> Reporting:
+        return Reporting(
+            skip_special_tokens=self.skip_special_tokens,
+            include_stop_string=self.include_stop_str_in_output or self.no_stop_trim,
+        )
+
+
+class Options(TextOptions, kw_only=True):
     """What chat and plain completions share."""
 
     n: Annotated[int, Meta(ge=1, le=limits.MAX_N)] = 1
     stream_options: StreamOptions = StreamOptions()
-    stop: _Stop | Stops = ()
+    max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
+    n_predict: Annotated[int, Meta(ge=-1)] | None = None  # llama.cpp's name; -1 is no limit.
     prompt_logprobs: Alternatives | None = None
-    include_stop_str_in_output: bool = False
-    skip_special_tokens: bool = True
 
     def call(
         self,
@@ -124,13 +144,15 @@ class Options(Generation, kw_only=True):
     ) -> Call[View]:
         if self.stream and self.prompt_logprobs is not None:
             raise unsupported("prompt_logprobs", "is not supported with 'stream'")
+        if self.max_completion_tokens:
+            max_tokens = self.max_completion_tokens
+        elif self.n_predict is not None:
+            max_tokens = None if self.n_predict < 0 else self.n_predict
         task = Generate(
             prompts=prompts,
             n=self.n,
             sampling=self.sampling(),
-            stopping=self.stopping(
-                max_tokens, (self.stop,) if isinstance(self.stop, str) else self.stop
-            ),
+            stopping=self.stopping(max_tokens, self.stops),
             reporting=self._reporting(logprobs, echo),
             steering=steering,
         )
@@ -141,10 +163,6 @@ class Options(Generation, kw_only=True):
         prompt_logprobs = self.prompt_logprobs
         if echo and logprobs is not None:
             prompt_logprobs = max(logprobs, prompt_logprobs or 0)
-        return Reporting(
-            logprobs=logprobs,
-            prompt_logprobs=prompt_logprobs,
-            echo=echo,
-            skip_special_tokens=self.skip_special_tokens,
-            include_stop_string=self.include_stop_str_in_output,
+        return structs.replace(
+            self.reporting(), logprobs=logprobs, prompt_logprobs=prompt_logprobs, echo=echo
         )
