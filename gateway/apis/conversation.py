@@ -110,7 +110,9 @@ def _message(message: _Message, path: str) -> Message:
     if message.function_call is not None:
         raise unsupported(f"{path}.function_call", "is not supported; use 'tool_calls'")
     if message.tools:
-        raise unsupported(f"{path}.tools", "is not supported; declare them in the top-level 'tools'")
+        raise unsupported(
+            f"{path}.tools", "is not supported; declare them in the top-level 'tools'"
+        )
     if message.content is None and message.role not in ("assistant", "tool"):
         raise missing(f"{path}.content")
     pieces: list[Piece]

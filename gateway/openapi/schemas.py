@@ -14,7 +14,13 @@ from tailrace.gateway.bodies import Json, Kinds, decode, dump
 
 _REF = "#/components/schemas/"
 _REFERENCE = re.compile(f'"{_REF}([^"]+)"')
-_SPOKEN = {"conversation": "Chat", "steering": "", "options": "", "constraints": "", "prompting": ""}
+_SPOKEN = {
+    "conversation": "Chat",
+    "steering": "",
+    "options": "",
+    "constraints": "",
+    "prompting": "",
+}
 
 
 def reference(name: str) -> Json:
