@@ -51,12 +51,15 @@ def picture_hash(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def pictures_in(task: Task) -> list[Picture]:
+def chats_in(task: Task) -> list[Chat]:
     match task:
         case Generate(prompts):
-            chats = [prompt for prompt in prompts if isinstance(prompt, Chat)]
+            return [prompt for prompt in prompts if isinstance(prompt, Chat)]
         case Tokenize(Chat() as chat) | ApplyTemplate(chat):
-            chats = [chat]
-        case _:
-            chats = []
+            return [chat]
+    return []
+
+
+def pictures_in(task: Task) -> list[Picture]:
+    chats = chats_in(task)
     return [picture for chat in chats for turn in chat.messages for picture in turn.pictures]

@@ -1,4 +1,4 @@
-"""A conversation that arrives in pieces, as Messages and Responses send it."""
+"""A conversation that arrives in pieces: texts, images, and parts that no model here can read."""
 
 from __future__ import annotations
 
@@ -7,11 +7,20 @@ from typing import Literal
 
 from msgspec import Struct, structs
 
-from tailrace.gateway.bodies import invalid, quote
+from tailrace.gateway.bodies import dump, invalid, quote
 from tailrace.protocol.errors import RequestError
-from tailrace.protocol.jobs import Message, Picture, ToolCall
+from tailrace.protocol.jobs import Message, Picture, Tool, ToolCall
+from tailrace.protocol.omissions import essential, note
 
-Piece = str | Picture
+
+class Unreadable(Struct, frozen=True):
+    """A part such as audio or a PDF. In the history it becomes a note, and elsewhere an error."""
+
+    what: str  # As the note names it, such as "A PDF".
+    error: RequestError
+
+
+Piece = str | Picture | Unreadable
 
 
 class _Turn(Struct):
@@ -25,10 +34,14 @@ class _Turn(Struct):
 
 
 class Turns:
-    """The assistant's pieces make one message for as long as nobody else speaks."""
+    """Builds a job's messages.
+
+    The assistant's pieces make one message for as long as nobody else speaks.
+    """
 
     def __init__(self) -> None:
         self._turns: list[Message | _Turn] = []
+        self._errors: dict[int, RequestError] = {}  # Of each turn's first unreadable part.
 
     @property
     def assistant(self) -> _Turn:
@@ -37,16 +50,26 @@ class Turns:
             self._turns.append(turn := _Turn())
         return turn
 
-    def say(self, role: Literal["system", "developer", "user"], pieces: Iterable[Piece]) -> None:
+    def add(self, message: Message, pieces: Iterable[Piece]) -> None:
+        """Adds a whole message, with the pieces as its content."""
+        pieces = [as_text(pieces)] if message.role == "assistant" else list(pieces)
+        if error := next((p.error for p in pieces if isinstance(p, Unreadable)), None):
+            self._errors[len(self._turns)] = error
         text, pictures = assemble(pieces)
-        self._turns.append(Message(role, text, pictures=pictures))
+        self._turns.append(structs.replace(message, content=text, pictures=pictures))
+
+    def say(self, role: Literal["system", "developer", "user"], pieces: Iterable[Piece]) -> None:
+        self.add(Message(role), pieces)
 
     def answer(self, call_id: str, result: Iterable[Piece]) -> None:
-        text, pictures = assemble(result)
-        self._turns.append(Message("tool", text, call_id=call_id, pictures=pictures))
+        self.add(Message("tool", call_id=call_id), result)
 
     def messages(self) -> tuple[Message, ...]:
-        return tuple(turn.message() if isinstance(turn, _Turn) else turn for turn in self._turns)
+        """Raises `RequestError` for an unreadable part that no note can stand for."""
+        messages = tuple(t.message() if isinstance(t, _Turn) else t for t in self._turns)
+        if self._errors and (refused := essential(messages) & self._errors.keys()):
+            raise self._errors[min(refused)]
+        return messages
 
 
 def assemble(pieces: Iterable[Piece]) -> tuple[str, tuple[Picture, ...]]:
@@ -57,20 +80,42 @@ def assemble(pieces: Iterable[Piece]) -> tuple[str, tuple[Picture, ...]]:
             pictures.append(structs.replace(piece, at=length))
             gap = ""
         else:
-            texts.append(gap + piece)
+            text = piece if isinstance(piece, str) else note(piece.what, "it cannot be read")
+            texts.append(gap + text)
             length, gap = length + len(texts[-1]), "\n"
     return "".join(texts), tuple(pictures)
 
 
+def as_text(pieces: Iterable[Piece]) -> str:
+    """For what the model said in the past, where a note stands for all that is not text."""
+    omitted = note("An image", "your own turns hold only text")
+    return assemble(omitted if isinstance(piece, Picture) else piece for piece in pieces)[0]
+
+
 def only_text(pieces: Iterable[Piece]) -> str:
-    """For the places that hold no picture, such as what the model said."""
-    text, pictures = assemble(pieces)
-    if pictures:
-        reason = "a picture cannot stand here; send it in a user's message or a tool's result"
-        raise invalid(pictures[0].param, reason, code="unsupported_content")
-    return text
+    """For the places that refuse all but text, such as Anthropic's `system`."""
+    texts = []
+    for piece in pieces:
+        if isinstance(piece, Unreadable):
+            raise piece.error
+        if isinstance(piece, Picture):
+            reason = "a picture cannot stand here; send it in a user's message or a tool's result"
+            raise invalid(piece.param, reason, code="unsupported_content")
+        texts.append(piece)
+    return "\n".join(texts)
+
+
+def unreadable(path: str, kind: str) -> Unreadable:
+    return Unreadable(f"A part of type {quote(kind)}", unsupported_part(path, kind))
 
 
 def unsupported_part(path: str, kind: str) -> RequestError:
     reason = f"only text and pictures are supported, and this part is of type {quote(kind)}"
     return invalid(path, reason, code="unsupported_content")
+
+
+def define_tool(tool: Tool) -> str:
+    """The text that shows a deferred tool to the model, at the place where it is loaded."""
+    fields = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    signature = dump({key: value for key, value in fields.items() if value is not None}).decode()
+    return f"You can now call this tool, like the others: {signature}"

@@ -6,6 +6,7 @@ import asyncio
 import binascii
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 
 from aiohttp import web
 from msgspec.structs import replace
@@ -15,16 +16,22 @@ from tailrace.gateway.bodies import invalid
 from tailrace.gateway.limits import MAX_FETCHED_PICTURES, MAX_FETCHING_BYTES, MAX_PICTURES
 from tailrace.gateway.pictures.fetcher import Fetcher, FetchError
 from tailrace.gateway.settings import GatewaySettings
-from tailrace.protocol.errors import RequestError, TooManyRequests
+from tailrace.protocol.errors import TooManyRequests
 from tailrace.protocol.jobs import ApplyTemplate, Chat, Generate, Picture, Task, Tokenize
-from tailrace.protocol.pictures import Album, picture_hash, pictures_in
+from tailrace.protocol.omissions import essential_images, omit_images
+from tailrace.protocol.pictures import Album, chats_in, picture_hash, pictures_in
 
 Gathered = tuple[Task, Album]
+_Trying = Callable[[Picture], AbstractContextManager[None]]
 
 _CONNECTION = 2**17  # Bytes that a fetch holds in buffers.
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 # `unquote` would take a Python step and an object for each of millions of percent signs.
 _ESCAPES = {form % byte: bytes([byte]) for byte in b"+/= \t\r\n" for form in (b"%%%02X", b"%%%02x")}
+
+
+class _DataError(Exception):
+    """A data URL cannot be read. The message is for the client."""
 
 
 class Gatherer:
@@ -39,7 +46,10 @@ class Gatherer:
             yield
 
     async def gather(self, task: Task) -> Gathered:
-        """Raises `RequestError`, which names the picture at fault, or `TooManyRequests`."""
+        """Raises `RequestError`, which names the picture at fault, or `TooManyRequests`.
+
+        A picture in the history that cannot be had becomes a note.
+        """
         if not (pictures := pictures_in(task)):
             return task, {}
         _limit(pictures, MAX_PICTURES, "pictures")
@@ -55,9 +65,16 @@ class Gatherer:
             distinct.setdefault(picture.source, picture)
         links = [picture for picture in distinct.values() if _is_link(picture)]
         _limit(links, MAX_FETCHED_PICTURES, "pictures by URL")
+        needed = {p.source: p for chat in chats_in(task) for p in essential_images(chat)[::-1]}
+
+        def trying(picture: Picture) -> AbstractContextManager[None]:
+            if picture.source in needed:
+                return _blaming(needed[picture.source])
+            return contextlib.suppress(FetchError, _DataError)
+
         with self._holding() as hold:
-            fetched = await self._fetch(links, hold) if links else {}
-            hashes, album = await asyncio.to_thread(_hash, list(distinct.values()), fetched)
+            fetched = await self._fetch(links, hold, trying) if links else {}
+            hashes, album = await asyncio.to_thread(_hash, list(distinct.values()), fetched, trying)
         return _renamed(task, hashes), album
 
     @contextlib.contextmanager
@@ -79,19 +96,19 @@ class Gatherer:
             self._free += held
 
     async def _fetch(
-        self, links: Sequence[Picture], hold: Callable[[int], None]
+        self, links: Sequence[Picture], hold: Callable[[int], None], trying: _Trying
     ) -> dict[str, bytes]:
         urls = []
-        for picture in links:  # None is fetched unless all may be.
-            with _blaming(picture):
-                urls.append(self._fetcher.check(picture.source))
+        for picture in links:  # Nothing is fetched for a request that one of them fails.
+            with trying(picture):
+                urls.append((picture, self._fetcher.check(picture.source)))
         hold(len(urls) * _CONNECTION)
         fetched, room = {}, self._max_size
 
         async def fetch(picture: Picture, url: URL) -> None:
             nonlocal room
             body = bytearray()
-            with _blaming(picture):
+            with trying(picture):
                 try:
                     async with (
                         asyncio.timeout(self._timeout),
@@ -107,11 +124,11 @@ class Gatherer:
                             body += chunk
                 except TimeoutError:
                     raise FetchError(f"it did not arrive within {self._timeout:g} s") from None
-            fetched[picture.source] = bytes(body)
+                fetched[picture.source] = bytes(body)
 
         try:
             async with asyncio.TaskGroup() as group:
-                for picture, url in zip(links, urls, strict=True):
+                for picture, url in urls:
                     group.create_task(fetch(picture, url))
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
@@ -139,22 +156,27 @@ def _blaming(picture: Picture) -> Iterator[None]:
         yield
     except FetchError as error:
         raise invalid(picture.param, str(error), code="invalid_image_url") from error
+    except _DataError as error:
+        raise invalid(picture.param, str(error), code="invalid_image") from error
 
 
-def _hash(pictures: list[Picture], fetched: Mapping[str, bytes]) -> tuple[dict[str, str], Album]:
-    hashes, album = {}, {}
+def _hash(
+    pictures: list[Picture], fetched: Mapping[str, bytes], trying: _Trying
+) -> tuple[dict[str, str], Album]:
+    files = dict(fetched)
     for picture in pictures:
-        data = fetched[picture.source] if _is_link(picture) else _decode(picture)
-        hashes[picture.source] = name = picture_hash(data)
-        album[name] = data
-    return hashes, album
+        if not _is_link(picture):
+            with trying(picture):
+                files[picture.source] = _decode(picture)
+    hashes = {source: picture_hash(data) for source, data in files.items()}
+    return hashes, {hashes[source]: data for source, data in files.items()}
 
 
 def _decode(picture: Picture) -> bytes:
     """The media type is not read: clients often get it wrong, and the bytes say what they are."""
     header, _, text = picture.source.partition(",")
     if not header.lower().endswith(";base64"):
-        raise _unreadable(picture, "expected data:MEDIA_TYPE;base64,DATA")
+        raise _DataError("expected data:MEDIA_TYPE;base64,DATA")
     # Encoders differ in line breaks, padding and alphabet. Anything else would be skipped silently.
     digits = text.encode()
     if b"%" in digits:
@@ -164,21 +186,20 @@ def _decode(picture: Picture) -> bytes:
     try:
         data = binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
     except binascii.Error:
-        raise _unreadable(picture, "the picture's data is not valid base64") from None
+        raise _DataError("the picture's data is not valid base64") from None
     if not data:
-        raise _unreadable(picture, "the picture's data is empty")
+        raise _DataError("the picture's data is empty")
     return data
 
 
-def _unreadable(picture: Picture, reason: str) -> RequestError:
-    return invalid(picture.param, reason, code="invalid_image")
-
-
 def _renamed(task: Task, hashes: Mapping[str, str]) -> Task:
+    lost = (picture for picture in pictures_in(task) if picture.source not in hashes)
+    causes = dict.fromkeys(lost, "it could not be loaded")
+
     def rename(chat: Chat) -> Chat:
         messages = (
             replace(m, pictures=tuple(replace(p, source=hashes[p.source]) for p in m.pictures))
-            for m in chat.messages
+            for m in omit_images(chat, causes).messages
         )
         return replace(chat, messages=tuple(messages))
 

@@ -70,6 +70,15 @@ async def test_data_that_cannot_be_read_is_named(gateway, worker):
     assert not worker.jobs
 
 
+async def test_past_picture_that_cannot_be_had_becomes_a_note(gateway, worker):
+    links = ["data:image/png;base64,é", "http://127.0.0.1:9/not-listed.png"]
+    lost = [{"type": "image_url", "image_url": {"url": link}} for link in links]
+    result = {"role": "tool", "tool_call_id": "c", "content": [lost[0], chat_part(A), lost[1]]}
+    await gateway.sdk.chat.completions.create(model=MODEL, messages=[result])
+    note = "[An image is left out here, because it could not be loaded. You cannot see it.]"
+    assert received(worker) == [("tool", note, A, note)]
+
+
 async def test_picture_with_no_place_in_a_prompt_is_refused(gateway):
     said = {"role": "assistant", "content": [chat_part(A)]}
     with pytest.raises(openai.BadRequestError, match="cannot stand here") as refusal:
