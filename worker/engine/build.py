@@ -13,7 +13,7 @@ from tailrace.kernels.quantise import Scheme
 from tailrace.kernels.state import NOWHERE, Span
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.engine.engine import Engine
-from tailrace.worker.engine.memory import gpu_pool, least_pool
+from tailrace.worker.engine.memory import cpu_pool, gpu_pool, least_pool
 from tailrace.worker.engine.runner import Runner
 from tailrace.worker.engine.scheduler import Budget, Scheduler
 from tailrace.worker.engine.sizing import Sizing
@@ -68,7 +68,8 @@ def build_engine(
         trial.append(Loaded(small, drafts.vocab_size, reach, partial(_draft_budget, default)))
 
     model.room()  # What loading took for a while does not count.
-    size = least_pool(backend.device, model.room(), kv_cache_size)
+    free = model.room()
+    size = least_pool(backend.device, free, kv_cache_size)
     remedy = "raise --kv-cache-size"
     if backend.device.type == "cuda":
         log.info("warming up; the first start compiles kernels, which takes minutes")
@@ -78,6 +79,10 @@ def build_engine(
         model.room()  # Hands back what the warm-up held.
         if kv_cache_size is None:
             size, remedy = left, "add GPU memory (see --tensor-parallel-size)"
+    elif kv_cache_size is None:
+        models = [Sizing(each.model.footprint, backend.page_size) for each in trial]
+        free -= expert_cache or 0  # It fills later, and looks free until then.
+        size = max(size, cpu_pool(free, models, length, required=max_model_len is not None))
 
     proposer: Proposer | None = NgramProposer() if drafts == "ngram" else None
     if isinstance(drafts, Checkpoint):

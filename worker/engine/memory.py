@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
@@ -12,11 +12,14 @@ import torch
 
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.engine.scheduler import Budget
+from tailrace.worker.engine.sizing import Sizing
 from tailrace.worker.models.memory import gib, is_out_of_memory
 
 T = TypeVar("T")
 
-_LARGEST_CPU_POOL = 4 * 2**30
+_SMALL_CPU_POOL = 4 * 2**30  # Worth having for the prefix cache, however short the context.
+_CACHED_CONTEXTS = 16
+_AGENT_CONTEXT = 131072  # Tokens.
 # For the allocator's gaps, libraries that load late, and the page tables of a larger pool.
 _GPU_MARGIN = 512 * 2**20
 _SHORT_STEP = 512  # Tokens. Below this, a step's size is worth more than the cache's.
@@ -25,15 +28,30 @@ log = structlog.get_logger()
 
 
 def least_pool(device: torch.device, free: int, requested: int | None) -> int:
-    """Bytes for state of all kinds, of those that the weights leave. A GPU's may then grow."""
+    """Bytes for state of all kinds, of those that the weights leave. A default may then grow."""
     if requested is None:
-        return min(_LARGEST_CPU_POOL, free // 4) if device.type == "cpu" else free // 4
+        return min(_SMALL_CPU_POOL, free // 4) if device.type == "cpu" else free // 4
     if requested > free:
         raise SetupError(
             f"--kv-cache-size asks for {gib(requested)}, but {device} has only {gib(free)} "
             "free beside the weights; lower it"
         )
     return requested
+
+
+def cpu_pool(free: int, models: Sequence[Sizing], length: int, *, required: bool) -> int:
+    """The bytes that the `models` share by default, for a context of `length` tokens.
+
+    A page takes no memory until it is written, so other workers on the host count the same bytes
+    as free. Hence the cache takes a quarter of them, and up to half only to hold one context.
+    """
+
+    def context(tokens: int) -> int:
+        return sum(sizing.bytes_of(sizing.least(tokens)) for sizing in models)
+
+    needed = context(length if required else min(length, _AGENT_CONTEXT))
+    useful = max(_SMALL_CPU_POOL, _CACHED_CONTEXTS * context(length))
+    return max(min(useful, free // 4), min(needed, free // 2))
 
 
 def gpu_pool(measure: Callable[[Budget], int], budget: Budget, wanted: int) -> tuple[int, Budget]:

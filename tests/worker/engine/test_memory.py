@@ -2,10 +2,16 @@ import pytest
 import torch
 
 from tailrace.worker.engine import memory
+from tailrace.worker.engine.build import build_engine
+from tailrace.worker.engine.sizing import Sizing
+from tailrace.worker.models import native_model
 from tailrace.worker.models.memory import free_memory
+from tailrace.worker.models.model import Footprint
+from tests.support.checkpoints import tiny_checkpoint
+from tests.worker.engine.support import open_model
 
 CPU = torch.device("cpu")
-MIB = 2**20
+MIB, GIB = 2**20, 2**30
 
 
 @pytest.mark.parametrize(
@@ -34,6 +40,37 @@ def test_limit_of_a_container_counts(tmp_path, files):
     assert free_memory(CPU, tmp_path) == 40 * MIB
 
 
-@pytest.mark.parametrize(("free", "pool"), [(2048, 512), (64 * 1024, 4096)])
-def test_cpu_pool_is_a_quarter_of_free_memory_up_to_4_gib(free, pool):
-    assert memory.least_pool(CPU, free * MIB, None) == pool * MIB
+@pytest.mark.parametrize(
+    ("free", "length", "required", "pool"),
+    [
+        pytest.param(256, 1024, False, 4, id="short context"),
+        pytest.param(8, 1024, False, 2, id="short context, small host"),
+        pytest.param(256, 8192, False, 16, id="sixteen contexts"),
+        pytest.param(64, 40960, False, 16, id="a quarter"),
+        pytest.param(14, 40960, False, 5, id="one context"),
+        pytest.param(6, 40960, False, 3, id="never more than half"),
+        pytest.param(48, 262144, False, 16, id="enough for an agent"),
+        pytest.param(80, 262144, True, 32, id="the context asked for"),
+    ],
+)
+def test_cpu_pool_follows_the_free_memory_and_the_context(free, length, required, pool):
+    sizing = Sizing(Footprint(page=2 * MIB), 16)  # 8,192 tokens in each GiB.
+    assert memory.cpu_pool(free * GIB, [sizing], length, required=required) == pool * GIB
+
+
+@pytest.mark.parametrize(
+    ("free", "options", "length"),
+    [
+        (3 * MIB, {}, 2048),
+        (MIB, {}, 1024),
+        (3 * MIB, {"expert_cache": 2 * MIB}, 1536),
+        (5 * MIB, {"drafts": True}, 2048),
+    ],
+)
+def test_default_cache_grows_to_hold_the_context(tmp_path, monkeypatch, free, options, length):
+    """The model's 2,048 tokens take 1 MiB."""
+    monkeypatch.setattr(native_model, "least_free_memory", lambda device: free)
+    checkpoint, backend = open_model(tiny_checkpoint(tmp_path), "reference")
+    if "drafts" in options:
+        options = {"drafts": checkpoint}
+    assert build_engine(checkpoint, backend, **options)[1] == length
