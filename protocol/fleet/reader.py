@@ -66,6 +66,7 @@ async def _read_queues(link: Link, members: Members, *, with_unknown: bool) -> t
     return tuple(
         Queue(
             model=model,
+            aliases=tuple(sorted(n for n, queue in members.queues.items() if queue == model != n)),
             workers=sum(each.state != "draining" for each in staff[model]),
             waiting=Waiting(*waiting),
             running=running,

@@ -144,6 +144,7 @@ def _batches(fleet: Snapshot) -> Iterator[RenderableType]:
         columns = {"Batch": "name", "Status": "word"}
         columns |= dict.fromkeys(("Done", "Lines", "Failed"), "figure")
         body.append(Listing(columns, map(_batch, shown)))
+        body += [Text(name(f"{each.id}: {each.reason}.")) for each in shown if each.reason]
     if len(running) > len(shown):
         body.append(Text(f"At least {len(running) - len(shown)} more are unfinished; see --json."))
     if fleet.inbox:
@@ -154,4 +155,5 @@ def _batches(fleet: Snapshot) -> Iterator[RenderableType]:
 
 def _batch(batch: Batch) -> tuple[str, ...]:
     failed = NOTHING if batch.failed is None else f"{batch.failed:,}"
-    return batch.id, batch.status, share(batch.done, batch.total), f"{batch.total:,}", failed
+    total = f"{batch.total:,}{'+' * batch.may_grow}"
+    return batch.id, batch.status, share(batch.done, batch.total), total, failed
