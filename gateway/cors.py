@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-_EXPOSED = "X-Request-Id, Request-Id, Retry-After, X-Should-Retry"
+_EXPOSED = "X-Request-Id, Request-Id, Retry-After, X-Should-Retry, X-Unenforced"
 _HEADER_NAMES = re.compile(r"[A-Za-z0-9_, -]+")
 
 
