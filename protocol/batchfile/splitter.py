@@ -14,6 +14,7 @@ import msgspec
 
 from tailrace.protocol.batchfile.cursor import Cursor, Waits
 from tailrace.protocol.batchfile.lines import EXCERPT, Line, custom_id, fault
+from tailrace.protocol.json_text import replace_lone_surrogates
 
 _BLANKS = re.compile(rb"[ \t]*")
 _PADDING = re.compile(rb"[\0\x1a]*")  # What a crash or an old editor leaves at a file's end.
@@ -170,6 +171,7 @@ class Splitter:
                 self._found(self._judge(number, data, len(data)))
 
     def _judge(self, number: int, data: bytes, size: int) -> Line:
+        data = replace_lone_surrogates(data)
         line = Line(number, data.rstrip())
         if size > self._limit:
             return _broken(line, f"longer than the limit of {self._limit:,} bytes")

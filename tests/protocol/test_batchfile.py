@@ -138,6 +138,16 @@ def test_half_a_character_of_utf_16_costs_only_its_line():
     assert outline(read(data, [3])) == [(1, None), (2, "b")]
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_an_escape_for_half_an_emoji_is_read_as_the_replacement_character(layout):
+    text = LAYOUTS[layout]([request("a\ufffd", "b\ufffd"), request("c")])
+    lines = read(text.replace("\ufffd", "\\ud83d").encode())
+    assert [json.loads(line.data) for line in lines] == [
+        request("a\ufffd", "b\ufffd"),
+        request("c"),
+    ]
+
+
 def zipped():
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
         archive.writestr("batch.jsonl", LAYOUTS["lines"](THREE))
