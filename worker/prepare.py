@@ -26,9 +26,10 @@ from tailrace.protocol.jobs import (
 )
 from tailrace.protocol.pictures import Album, open_album, pictures_in
 from tailrace.worker.constraints import check_constraints
-from tailrace.worker.pictures import encode_chat
+from tailrace.worker.pictures import encode_chat, render_chat
 from tailrace.worker.served import ServedModel
 from tailrace.worker.storable import storable_constraint, storable_tool
+from tailrace.worker.text.history.pictures import with_first_pictures
 
 _LAST_RESORT = Sampling(temperature=1.0)
 _ALWAYS_TOKENIZED = 2**21  # Characters. Tokenizing takes some hundred bytes of memory for each.
@@ -66,8 +67,8 @@ class _Preparation:
                 return Rendered(self._tokenizer.decode(ids))
             case ApplyTemplate(chat):
                 if pictures_in(job.task):
-                    self._encode(chat)  # Refuses what a request for an answer would.
-                return Rendered(self._model.template.render(chat))
+                    self._refuse_hopeless(chat)  # Placing them takes tokenizing.
+                return Rendered(render_chat(chat, self._model, self._album))
 
     def _accept(self, job: Job, task: Generate) -> Accepted:
         self._check_ids(task.sampling.logit_bias, "logit_bias")
@@ -173,7 +174,7 @@ class _Preparation:
     def _text(self, prompt: Prompt) -> str:
         match prompt:
             case Chat():
-                return self._model.template.render(prompt)
+                return self._model.template.render(with_first_pictures(prompt, 0))
             case RawText():
                 return prompt.text
             case RawTokens():

@@ -1,6 +1,7 @@
 """What a worker makes of a job's pictures before its engine sees them."""
 
 import dataclasses
+import re
 
 import pytest
 from PIL import Image
@@ -13,9 +14,10 @@ from tailrace.protocol.jobs import (
     Message,
     Picture,
     Tokenize,
+    ToolCall,
 )
 from tailrace.protocol.pictures import picture_hash, store
-from tailrace.worker.pictures import open_media
+from tailrace.worker.pictures import open_media, render_chat
 from tailrace.worker.prepare import prepare
 from tailrace.worker.text.template import ChatTemplate
 from tests.support.vision import picture, tiny_vision_checkpoint
@@ -87,6 +89,50 @@ def test_picture_that_the_template_mistreats_is_refused(model, otherwise, cause)
     failed = prepared(Generate((chat(user=[A, B], developer=[A]),)), picky)
     assert (failed.status, failed.param) == (400, "developer[0]")
     assert cause in failed.message
+
+
+def history(*files):
+    """A question with a picture, and a call whose result has these."""
+    asked = Message("user", "Look", pictures=(Picture(picture_hash(A), "asked", 4),))
+    read = tuple(Picture(picture_hash(x), f"read[{n}]", n) for n, x in enumerate(files))
+    call = Message("assistant", calls=(ToolCall("c", "read", "{}"),))
+    return Chat((asked, call, Message("tool", "123", call_id="c", pictures=read)))
+
+
+def shown(chat, model):
+    """The prompt's text, and its pictures."""
+    accepted = prepared(Generate((chat,)), model)
+    return model.tokenizer.decode(accepted.prompts[0]), [ALBUM[x.hash] for x in accepted.pictures]
+
+
+def test_model_that_reads_only_text_gets_a_note_for_each_past_picture(model):
+    blind, chat = dataclasses.replace(model, vision=None), history(A, B)
+    text, pictures = shown(chat, blind)
+    note = "[An image is left out here, because you read only text. You cannot see it.]"
+    assert (f"Look{note}" in text, f"{note}1{note}23" in text, pictures) == (True, True, [])
+    assert render_chat(chat, blind, ALBUM) == text
+
+    asked, *past = chat.messages
+    for messages in [(asked, *past, asked), (asked, Message("user", "Never mind"))]:
+        assert note in shown(Chat(messages), blind)[0]
+    answered = (*chat.messages, Message("assistant", "Done"), asked)
+    assert prepared(Generate((Chat(answered),)), blind).message.startswith(
+        "Could not process image: `asked`"
+    )
+
+
+def test_damaged_picture_in_the_history_becomes_a_note_and_the_others_stay(model):
+    text, pictures = shown(history(B, A[:-200], A), model)
+    assert pictures == [A, B, A]
+    assert re.search(r">1\[An image [^]]* damaged[^]]*\]2<", text)
+
+
+def test_past_picture_that_the_template_drops_becomes_a_note(model):
+    written = "{% if message is eq messages[0] %}<image>{% endif %}"
+    source = model.template.source.replace("<image>", written)
+    picky = dataclasses.replace(model, template=ChatTemplate(source, model.tokenizer))
+    text, pictures = shown(history(B), picky)
+    assert (pictures, text.count("has no place for it")) == ([A], 1)
 
 
 def test_worker_without_the_encoder_is_of_another_pool(model):

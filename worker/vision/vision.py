@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 
 from tailrace.worker.engine.sequence import Media
 from tailrace.worker.recent import Recent
-from tailrace.worker.vision.decoding import MAX_PIXELS, Allowance, Picture, PictureError
+from tailrace.worker.vision.decoding import MAX_PIXELS, Allowance, Picture, PictureError, Size
 from tailrace.worker.vision.encoder import Encoder
 from tailrace.worker.vision.media import Part, PromptPictures
 from tailrace.worker.vision.tower import Tower
@@ -25,31 +26,53 @@ class Vision:
         self._max_tokens = max_tokens
         self._sound = Recent[bytes, bool](_SOUND_PICTURES)  # Each turn sends them all again.
 
-    def check(self, files: Sequence[bytes]) -> list[Picture]:
-        """Raises `PictureError` unless one request may show all of these. Thread-safe."""
+    def check(self, files: Sequence[bytes], optional: Collection[int] = ()) -> list[Picture | None]:
+        """Raises `PictureError` unless one request may show all of these. Thread-safe.
+
+        A file whose number, from 1, is in `optional` gives `None` in place of an error.
+        """
+
+        @contextmanager
+        def trying(number: int) -> Iterator[None]:
+            try:
+                yield
+            except PictureError:
+                if number not in optional:
+                    raise
+
         opened: dict[bytes, Picture] = {}
-        allowance, pixels, tokens = Allowance(), 0, 0
+        admitted: dict[int, Picture] = {}
+        allowance, used = Allowance(), (0, 0)
         for number, data in enumerate(files, 1):
-            if data not in opened:
-                opened[data] = Picture.open(number, data, allowance)
-            size = opened[data].size
-            if (pixels := pixels + math.prod(size)) > MAX_REQUEST_PIXELS:
-                raise PictureError(
-                    number,
-                    f"takes the request past {MAX_REQUEST_PIXELS:,} pixels in all; "
-                    "send fewer pictures, or scale them down",
-                )
-            if (tokens := tokens + len(self._tower.layout(size).ids)) > self._max_tokens:
-                raise PictureError(
-                    number,
-                    f"takes the pictures to {tokens} tokens, past the model's maximum context "
-                    f"length of {self._max_tokens}; send fewer or smaller pictures",
-                )
-        for picture in opened.values():
-            if not self._sound.get(picture.digest):
-                picture.decode(allowance)
-                self._sound.put(picture.digest, True)
-        return [opened[data] for data in files]
+            with trying(number):
+                if data not in opened:
+                    opened[data] = Picture.open(number, data, allowance)
+                used = self._add(number, opened[data].size, *used)
+                admitted[number] = opened[data]
+        checked: list[Picture | None] = [None] * len(files)
+        for number, picture in admitted.items():
+            with trying(number):
+                if not self._sound.get(picture.digest):
+                    picture.decode(allowance)
+                    self._sound.put(picture.digest, True)
+                checked[number - 1] = picture
+        return checked
+
+    def _add(self, number: int, size: Size, pixels: int, tokens: int) -> tuple[int, int]:
+        """A request's pixels and tokens, with those of one more picture."""
+        if (pixels := pixels + math.prod(size)) > MAX_REQUEST_PIXELS:
+            raise PictureError(
+                number,
+                f"takes the request past {MAX_REQUEST_PIXELS:,} pixels in all; "
+                "send fewer pictures, or scale them down",
+            )
+        if (tokens := tokens + len(self._tower.layout(size).ids)) > self._max_tokens:
+            raise PictureError(
+                number,
+                f"takes the pictures to {tokens} tokens, past the model's maximum context "
+                f"length of {self._max_tokens}; send fewer or smaller pictures",
+            )
+        return pixels, tokens
 
     def expand(self, ids: list[int], pictures: Sequence[Picture]) -> tuple[list[int], list[int]]:
         """The ids with each picture's tokens in place of its placeholder, and where those start."""
