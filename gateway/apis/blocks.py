@@ -59,17 +59,17 @@ class BlocksReply(ABC):
     def fail(self, failure: Failed) -> list[Json]: ...
 
     def frames(self, event: Event) -> Sequence[bytes]:
-        return [self.encode(step) for step in self._steps(event)]
+        return [self.encode(step) for step in self.steps(event)]
 
     def encode(self, step: Json) -> bytes:
         return frame(step)
 
     def fold(self, events: Sequence[Event]) -> Json:
         for event in events:
-            self._steps(event)
+            self.steps(event)
         return self.body
 
-    def _steps(self, event: Event) -> list[Json]:
+    def steps(self, event: Event) -> list[Json]:
         if isinstance(event, Text | Reasoning | Arguments):
             steps = []
             if not isinstance(event, Arguments) and type(event) is not self._opened_by:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import base64
+import contextlib
 from collections.abc import Iterable
 from typing import Literal
 
@@ -11,6 +13,8 @@ from tailrace.gateway.bodies import dump, invalid, quote
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.jobs import Message, Picture, Tool, ToolCall
 from tailrace.protocol.omissions import essential, note
+
+_SEAL = "tailrace.1."
 
 
 class Unreadable(Struct, frozen=True):
@@ -112,6 +116,20 @@ def unreadable(path: str, kind: str) -> Unreadable:
 def unsupported_part(path: str, kind: str) -> RequestError:
     reason = f"only text and pictures are supported, and this part is of type {quote(kind)}"
     return invalid(path, reason, code="unsupported_content")
+
+
+def seal(reasoning: str) -> str:
+    """Reasoning in a field that a client only sends back. It is encoded, and not encrypted."""
+    return _SEAL + base64.b64encode(reasoning.encode()).decode()
+
+
+def unseal(sealed: str | None, path: str) -> str | None:
+    """The reasoning, unless another server wrote the field."""
+    if not sealed or not sealed.startswith(_SEAL):
+        return None
+    with contextlib.suppress(ValueError):
+        return base64.b64decode(sealed.removeprefix(_SEAL), validate=True).decode()
+    raise invalid(path, "it has been altered")
 
 
 def define_tool(tool: Tool) -> str:

@@ -139,7 +139,9 @@ class ChatTemplate:
         own = {key: escape(value) for key, value in chat.template_kwargs.items()}
         thinks, keywords = thinking.resolve(renderer.switches, self._defaults, chat, own)
         variables = {**keywords, "add_generation_prompt": expects_reply}
-        rendered = renderer.render(messages, chat.tools, variables, escape, tag, marks)
+        # Without a list of tools, a template would not say how to call one.
+        listed = [tool for tool in chat.tools if not tool.deferred] or chat.tools
+        rendered = renderer.render(messages, listed, variables, escape, tag, marks)
         return thinking.close_reasoning(rendered) if expects_reply and thinks is False else rendered
 
     def _check(self, chat: Chat) -> None:

@@ -4,10 +4,15 @@ from __future__ import annotations
 
 from tailrace.gateway.apis.base import Api
 from tailrace.gateway.apis.errors import anthropic_error
-from tailrace.gateway.apis.messages.reply import MessageReply, counted, whole
+from tailrace.gateway.apis.messages.reply import MessageReply, View, counted, whole
 from tailrace.gateway.apis.messages.request import Body, Prompt, parse, parse_count
 
 API = Api(
-    parse=parse, reads=(Prompt, Body), whole=whole, stream=MessageReply, error=anthropic_error
+    parse=parse,
+    reads=(Prompt, Body),
+    whole=whole,
+    stream=MessageReply,
+    view_type=View | None,
+    error=anthropic_error,
 )
 COUNT_TOKENS = Api(parse=parse_count, reads=(Prompt,), whole=counted, error=anthropic_error)

@@ -8,17 +8,40 @@ from typing import Annotated, Any, Literal
 from msgspec import Struct
 
 from tailrace.gateway.apis.messages.arguments import written
-from tailrace.gateway.apis.steering import drop_billing_header
-from tailrace.gateway.apis.turns import Piece, Turns, only_text, unsupported_part
+from tailrace.gateway.apis.messages.tools import Declaration, Toolbox
+from tailrace.gateway.apis.steering import Effort, drop_billing_header
+from tailrace.gateway.apis.turns import (
+    Piece,
+    Turns,
+    Unreadable,
+    as_text,
+    only_text,
+    unreadable,
+    unseal,
+)
+from tailrace.gateway.apis.unsupported import unsupported
 from tailrace.gateway.bodies import Json, Kinds, convert, described_as, invalid, missing
+from tailrace.protocol.errors import RequestError
 from tailrace.protocol.jobs import Message, Picture, ToolCall
 
 Content = str | list[Annotated[Json, described_as("ContentBlock")]]
 
+_SKIPPED = ("redacted_thinking", "fallback", "mcp_tool_listing")
+
+
+class _TurnConfig(Struct, frozen=True):
+    effort: Effort | None = None
+
 
 class Turn(Struct):
     role: Literal["user", "assistant", "system"]
-    content: Content
+    content: Content | None = None  # Only a system message that sets the effort may lack it.
+    clear_at: Literal["next_user_message", "never"] | None = None
+    output_config: _TurnConfig | None = None
+
+    @property
+    def effort(self) -> str | None:
+        return self.output_config.effort if self.output_config and self.role == "system" else None
 
 
 class _Block(Struct):
@@ -31,6 +54,7 @@ class _Text(Struct):
 
 class _Thinking(Struct):
     thinking: str
+    signature: str | None = None
 
 
 class _ToolUse(Struct):
@@ -43,10 +67,39 @@ class _ToolResult(Struct):
     tool_use_id: str
     content: Content | None = None
     is_error: bool | None = None
+    status: Literal["running", "completed", "failed"] | None = None
 
 
 class _ToolReference(Struct):
     tool_name: str
+
+
+class _ChangedTool(Struct):
+    type: Literal["tool_reference", "tool_definition"]
+    name: str | None = None
+    definition: Declaration | None = None
+
+
+class _ToolChange(Struct):
+    tool: _ChangedTool
+
+
+class _Compaction(Struct):
+    content: str | None = None
+    tool_changes: Content | None = None
+
+
+class _Citations(Struct):
+    enabled: bool | None = None
+
+
+class _Transformations(Struct):
+    oversized_image: str | None = None
+
+
+class _Demands(Struct):
+    citations: _Citations | None = None
+    transformations: _Transformations | None = None
 
 
 class _Source(Struct):
@@ -81,61 +134,165 @@ BLOCKS: Kinds = {
     "tool_reference": _ToolReference,
     "document": _Document,
     "search_result": _SearchResult,
-    "redacted_thinking|[a-z_]+_tool_(use|result)": _Block,
+    "tool_addition|tool_removal": _ToolChange,
+    "compaction": _Compaction,
+    "|".join([*_SKIPPED, "[a-z_]+_tool_(use|result)"]): _Block,
 }
 
 
-def read_messages(system: Content, messages: Sequence[Turn]) -> tuple[Message, ...]:
-    turns = Turns()
-    if text := drop_billing_header(only_text(_read(system, "system"))):
-        turns.say("system", [text])
-    for index, message in enumerate(messages):
-        path = f"messages[{index}].content"
-        if message.role == "assistant":
-            _read_assistant(turns, message.content, path)
-        elif message.role == "user":
-            _read_user(turns, message.content, path)
-        else:
-            turns.say("system", _read(message.content, path))
-    return turns.messages()
+def read_messages(system: Content, messages: Sequence[Turn], tools: Toolbox) -> tuple[Message, ...]:
+    """Also tells `tools` which of them the conversation loads and removes."""
+    return _Reader(tools).read(system, messages)
 
 
-def _read_assistant(turns: Turns, content: Content, path: str) -> None:
-    turn = turns.assistant
-    for kind, block, at in _blocks(content, path):
-        if kind == "thinking":
-            turn.reasoning.append(convert(block, _Thinking, at).thinking)
-        elif kind == "tool_use":
-            use = convert(block, _ToolUse, at)
-            turn.calls.append(ToolCall(use.id, use.name, written(use.input)))
-        elif not _is_anthropics_own(kind):
-            turn.texts.append(only_text(_pieces(kind, block, at)))
+class _Reader:
+    """Reads one conversation, in order."""
+
+    def __init__(self, tools: Toolbox) -> None:
+        self._tools = tools
+        self._turns = Turns()
+
+    def read(self, system: Content, messages: Sequence[Turn]) -> tuple[Message, ...]:
+        instructions = drop_billing_header(only_text(self._read(system, "system")))
+        last_user = max((i for i, turn in enumerate(messages) if turn.role == "user"), default=-1)
+        for index, message in enumerate(messages):
+            path, content = f"messages[{index}].content", message.content
+            if content is None:
+                if not message.effort:
+                    raise missing(path)
+            elif message.role == "assistant":
+                self._read_assistant(content, path)
+            elif message.role == "user":
+                self._read_user(content, path)
+                if index == last_user:
+                    _refuse_demands(content, path)
+            else:
+                is_cleared = message.clear_at == "next_user_message" and index < last_user
+                self._read_system(content, path, is_cleared)
+        opening = [Message("system", instructions)] if instructions else []
+        return (*opening, *self._turns.messages())
+
+    def _read_system(self, content: Content, path: str, is_cleared: bool) -> None:
+        said = [
+            piece
+            for kind, block, at in _blocks(content, path)
+            if not (is_cleared and kind == "text")
+            for piece in self._pieces(kind, block, at)
+        ]
+        if any(said):
+            self._turns.say("system", said)
+
+    def _read_assistant(self, content: Content, path: str) -> None:
+        turn = self._turns.assistant
+        for kind, block, at in _blocks(content, path):
+            if kind == "thinking":
+                thought = convert(block, _Thinking, at)
+                sealed = unseal(thought.signature, f"{at}.signature")
+                turn.reasoning.append(sealed or thought.thinking)
+            elif kind == "tool_use":
+                use = convert(block, _ToolUse, at)
+                turn.calls.append(ToolCall(use.id, use.name, written(use.input)))
+            elif kind == "compaction":
+                self._compact(convert(block, _Compaction, at), at)
+                turn = self._turns.assistant
+            elif not _is_anthropics_own(kind):
+                turn.texts.append(as_text(self._pieces(kind, block, at)))
+
+    def _compact(self, compaction: _Compaction, at: str) -> None:
+        """A summary that Anthropic wrote replaces all that came before it."""
+        if compaction.content:
+            self._turns = Turns()
+            changes = self._read(compaction.tool_changes or [], f"{at}.tool_changes")
+            self._turns.say("user", [compaction.content, *changes])
+
+    def _read_user(self, content: Content, path: str) -> None:
+        """Results go first, because templates look for them straight after their calls."""
+        said: list[Piece] = []
+        for kind, block, at in _blocks(content, path):
+            if kind == "tool_result":
+                result = convert(block, _ToolResult, at)
+                pieces = self._read(result.content or "", f"{at}.content")
+                if result.is_error or result.status == "failed":
+                    pieces = _labelled("Error", pieces)
+                elif result.status == "running":
+                    pieces = _labelled("Still running", pieces)
+                self._turns.answer(result.tool_use_id, pieces)
+            elif kind == "compaction":
+                self._compact(convert(block, _Compaction, at), at)
+            else:
+                said += self._pieces(kind, block, at)
+        if said or not content:
+            self._turns.say("user", said)
+
+    def _read(self, content: Content, path: str) -> list[Piece]:
+        return [piece for block in _blocks(content, path) for piece in self._pieces(*block)]
+
+    def _pieces(self, kind: str, block: Json, at: str) -> list[Piece]:
+        if kind == "text":
+            return [convert(block, _Text, at).text]
+        if kind == "image":
+            return [_image(convert(block, _Image, at).source, at)]
+        if kind == "document":
+            return self._document(convert(block, _Document, at), at)
+        if kind == "search_result":
+            result = convert(block, _SearchResult, at)
+            body = self._read(result.content, f"{at}.content")
+            return [result.title, result.source, *(body or [""])]
+        if kind == "tool_reference":
+            return [self._tools.load(convert(block, _ToolReference, at).tool_name)]
+        if kind in ("tool_addition", "tool_removal"):
+            return [self._change(kind, convert(block, _ToolChange, at).tool, f"{at}.tool")]
+        if kind in ("thinking", "tool_use", "tool_result"):
+            role = "a user" if kind == "tool_result" else "an assistant"
+            raise invalid(at, f"a '{kind}' block belongs in {role} message")
+        return [unreadable(at, kind)]
+
+    def _document(self, document: _Document, at: str) -> list[Piece]:
+        source = document.source
+        heading = filter(None, (document.title, document.context))
+        if source.type not in ("text", "content"):
+            # Claude Code takes the PDF out of its history when an error begins in this way.
+            message = (
+                f"The PDF specified was not valid. This server reads no PDF or uploaded file, and "
+                f"'{at}' is such a 'document'; send its text, or its pages as images"
+            )
+            error = RequestError(message, param=at, code="unsupported_content")
+            return [*heading, Unreadable("A document", error)]
+        body = self._read(source.data or source.content, f"{at}.source.content")
+        return [*heading, *([] if body == [""] else body)] or [""]
+
+    def _change(self, kind: str, tool: _ChangedTool, at: str) -> str:
+        if kind == "tool_addition" and tool.definition is not None:
+            return self._tools.add(tool.definition, f"{at}.definition")
+        if tool.name is None:
+            raise missing(f"{at}.name")
+        change = self._tools.load if kind == "tool_addition" else self._tools.remove
+        return change(tool.name)
 
 
 def _is_anthropics_own(kind: str) -> bool:
     """Encrypted reasoning and the work of hosted tools, from turns that Anthropic served."""
-    return kind == "redacted_thinking" or kind.endswith(("_tool_use", "_tool_result"))
+    return kind in _SKIPPED or kind.endswith(("_tool_use", "_tool_result"))
 
 
-def _read_user(turns: Turns, content: Content, path: str) -> None:
-    """Results go first, because templates look for them straight after their calls."""
-    said: list[Piece] = []
+def _refuse_demands(content: Content, path: str) -> None:
+    """What the latest message's blocks ask of the answer. Earlier ones have had theirs."""
     for kind, block, at in _blocks(content, path):
-        if kind == "tool_result":
-            result = convert(block, _ToolResult, at)
-            pieces = _read(result.content or "", f"{at}.content")
-            turns.answer(result.tool_use_id, _as_error(pieces) if result.is_error else pieces)
-        else:
-            said += _pieces(kind, block, at)
-    if said or not content:
-        turns.say("user", said)
+        if kind not in ("document", "search_result", "image"):
+            continue
+        demands = convert(block, _Demands, at)
+        if demands.citations and demands.citations.enabled:
+            raise unsupported(f"{at}.citations")
+        if demands.transformations and demands.transformations.oversized_image == "error":
+            reason = "is not supported, as the model's preprocessor scales every image"
+            raise unsupported(f"{at}.transformations", reason)
 
 
-def _as_error(pieces: list[Piece]) -> list[Piece]:
+def _labelled(label: str, pieces: list[Piece]) -> list[Piece]:
     first, *rest = pieces
-    if isinstance(first, Picture):
-        return ["Error: ", *pieces]
-    return pieces if first.startswith("Error") else [f"Error: {first}", *rest]
+    if not isinstance(first, str):
+        return [f"{label}: ", *pieces]
+    return pieces if first.startswith(label) else [f"{label}: {first}", *rest]
 
 
 def _blocks(content: Content, path: str) -> Iterator[tuple[str, Json, str]]:
@@ -147,38 +304,13 @@ def _blocks(content: Content, path: str) -> Iterator[tuple[str, Json, str]]:
         yield convert(block, _Block, at).type, block, at
 
 
-def _read(content: Content, path: str) -> list[Piece]:
-    return [piece for block in _blocks(content, path) for piece in _pieces(*block)]
-
-
-def _pieces(kind: str, block: Json, at: str) -> list[Piece]:
-    if kind == "text":
-        return [convert(block, _Text, at).text]
-    if kind == "image":
-        return [Picture(_link(convert(block, _Image, at).source, f"{at}.source"), at)]
-    if kind == "tool_reference":
-        return [f"Tool: {convert(block, _ToolReference, at).tool_name}"]
-    if kind == "search_result":
-        result = convert(block, _SearchResult, at)
-        return [result.title, result.source, *(_read(result.content, f"{at}.content") or [""])]
-    if kind == "document":
-        document = convert(block, _Document, at)
-        source = document.source
-        if source.type in ("text", "content"):
-            body = _read(source.data or source.content, f"{at}.source.content")
-            heading = filter(None, (document.title, document.context))
-            return [*heading, *([] if body == [""] else body)] or [""]
-    if kind in ("thinking", "tool_use", "tool_result"):
-        role = "a user" if kind == "tool_result" else "an assistant"
-        raise invalid(at, f"a '{kind}' block belongs in {role} message")
-    raise unsupported_part(at, kind)
-
-
-def _link(source: _Source, at: str) -> str:
+def _image(source: _Source, at: str) -> Picture | Unreadable:
     if source.type == "base64":
-        return f"data:;base64,{source.data}"
+        return Picture(f"data:;base64,{source.data}", at)
     if source.type != "url":
-        raise invalid(f"{at}.type", "expected 'base64' or 'url'", code="unsupported_content")
+        reason = "expected 'base64' or 'url'"
+        error = invalid(f"{at}.source.type", reason, code="unsupported_content")
+        return Unreadable("An image", error)
     if source.url is None:
-        raise missing(f"{at}.url")
-    return source.url
+        raise missing(f"{at}.source.url")
+    return Picture(source.url, at)

@@ -7,14 +7,35 @@ import hashlib
 from abc import abstractmethod
 from collections.abc import Sequence
 
+from msgspec import Struct, structs
+
 from tailrace.gateway.apis.base import Stamp
 from tailrace.gateway.apis.blocks import Block, BlocksReply, Opener, frame
 from tailrace.gateway.apis.errors import anthropic_error
 from tailrace.gateway.apis.messages.arguments import InputStream
+from tailrace.gateway.apis.turns import seal
 from tailrace.gateway.bodies import Json
-from tailrace.protocol.events import Accepted, CallStart, Done, Event, Failed, Text, Tokenized
+from tailrace.protocol.events import (
+    Accepted,
+    CallStart,
+    Done,
+    Event,
+    Failed,
+    Finish,
+    Output,
+    Reasoning,
+    Text,
+    Tokenized,
+)
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+
+
+class View(Struct, frozen=True, omit_defaults=True):
+    """The options that shape a reply. A ticket holds `None` if neither is set."""
+
+    only_caches: bool = False  # `max_tokens` is 0, so the job's one token is left out.
+    omits_thinking: bool = False
 
 
 class _Content(Block):
@@ -62,6 +83,21 @@ class _Prose(_Content):
         return self._delta("signature", "signature", signature)
 
 
+class _OmittedThinking(_Prose):
+    """Thinking that shows no text. The signature carries it to the next turn."""
+
+    def __init__(self, index: int) -> None:
+        super().__init__(index, "thinking")
+
+    def add(self, text: str) -> list[Json]:
+        super().add(text)
+        return []
+
+    def _complete(self, complete: bool) -> list[Json]:
+        self.whole["signature"] = signature = seal("".join(self._texts))
+        return self._delta("signature", "signature", signature)
+
+
 class _ToolUse(_Content):
     def __init__(self, index: int, call: CallStart) -> None:
         super().__init__(index, {"type": "tool_use", "id": call.id, "name": call.name, "input": {}})
@@ -76,7 +112,8 @@ class _ToolUse(_Content):
 
 
 class MessageReply(BlocksReply):
-    def __init__(self, stamp: Stamp, view: None) -> None:
+    def __init__(self, stamp: Stamp, view: View | None) -> None:
+        self._view = view or View()
         self._content: list[Json] = []
         self._empty: Json = {
             "id": f"msg_{stamp.id}",
@@ -89,6 +126,7 @@ class MessageReply(BlocksReply):
         }
 
     def begin(self, accepted: Accepted) -> list[Json]:
+        self._accepted = accepted
         # How much of the prompt is cached shows only once the job runs.
         usage = _usage(Done(len(accepted.prompts[0]), 0, 0))
         return [{"type": "message_start", "message": self._empty | {"usage": usage}}]
@@ -98,6 +136,8 @@ class MessageReply(BlocksReply):
         block: _Content
         if isinstance(opener, CallStart):
             block = _ToolUse(index, opener)
+        elif isinstance(opener, Reasoning) and self._view.omits_thinking:
+            block = _OmittedThinking(index)
         else:
             block = _Prose(index, "text" if isinstance(opener, Text) else "thinking")
         self._content.append(block.whole)
@@ -107,6 +147,8 @@ class MessageReply(BlocksReply):
         stop: Json = {"stop_reason": _STOP_REASONS[self.finish.reason], "stop_sequence": None}
         if self.finish.reason == "stop" and isinstance(self.finish.stop, str):
             stop = {"stop_reason": "stop_sequence", "stop_sequence": self.finish.stop}
+        elif self.finish.reason == "length" and self._filled_the_context(done):
+            stop["stop_reason"] = "model_context_window_exceeded"
         usage = _usage(done)
         self.body = self._empty | stop | {"content": self._content, "usage": usage}
         return [{"type": "message_delta", "delta": stop, "usage": usage}, {"type": "message_stop"}]
@@ -120,8 +162,24 @@ class MessageReply(BlocksReply):
     def ping(self) -> bytes:
         return frame({"type": "ping"})
 
+    def steps(self, event: Event) -> list[Json]:
+        if self._view.only_caches:
+            if isinstance(event, Output):
+                return []
+            if isinstance(event, Finish):
+                event = Finish(event.choice, "length")
+            elif isinstance(event, Done):
+                event = structs.replace(event, completion_tokens=0, reasoning_tokens=0)
+        return super().steps(event)
 
-def whole(stamp: Stamp, view: None, events: Sequence[Event]) -> Json:
+    def _filled_the_context(self, done: Done) -> bool:
+        """Whether the room ran out before `max_tokens` did."""
+        job, written = self._accepted, done.completion_tokens
+        is_full = done.prompt_tokens + written >= job.max_model_len
+        return is_full and written != job.stopping.max_tokens
+
+
+def whole(stamp: Stamp, view: View | None, events: Sequence[Event]) -> Json:
     return MessageReply(stamp, view).fold(events)
 
 

@@ -2,34 +2,47 @@
 
 from __future__ import annotations
 
+from itertools import accumulate
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from tailrace.gateway.apis.base import Call
 from tailrace.gateway.apis.messages.content import Content, Turn, read_messages
+from tailrace.gateway.apis.messages.reply import View
+from tailrace.gateway.apis.messages.tools import Declaration, Toolbox
 from tailrace.gateway.apis.options import Generation, Name, Stops
-from tailrace.gateway.apis.steering import (
-    Effort,
-    Format,
-    Mode,
-    Thinking,
-    ToolName,
-    make_tool,
-    steer,
-)
-from tailrace.gateway.bodies import Json, convert, invalid, load, missing
+from tailrace.gateway.apis.steering import Effort, Format, Mode, Thinking, steer
+from tailrace.gateway.apis.unsupported import Neutrals, refuse_unsupported, unsupported
+from tailrace.gateway.bodies import Json, convert, invalid, load, missing, quote
 from tailrace.protocol.jobs import Chat, Generate, Message, Tokenize
 
 _MODES: dict[str, Mode] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
+_NEUTRAL_VALUES: Neutrals = {
+    "container": ({},),
+    "mcp_servers": ([],),
+    "output_config.task_budget": (),
+    "resumption.type": ("disabled",),
+    "thread": (),
+}
 
 
-class _Tool(Struct):
-    type: str | None = None
-    name: ToolName | None = None
-    description: Any = None
-    input_schema: Any = None
-    strict: bool | None = None
+class _ThinkingConfig(Thinking, frozen=True):
+    display: str | None = None
+
+
+class _Kept(Struct, frozen=True):
+    type: Literal["thinking_turns", "all"]
+    value: Annotated[int, Meta(ge=0)] = 1
+
+
+class _Edit(Struct):
+    type: str
+    keep: Any = None
+
+
+class _ContextManagement(Struct, frozen=True):
+    edits: tuple[_Edit, ...] = ()
 
 
 class _ToolChoice(Struct, frozen=True):
@@ -47,70 +60,102 @@ class Prompt(Struct):
     model: Name
     messages: Annotated[list[Turn], Meta(min_length=1)]
     system: Content = ""
-    tools: list[_Tool] = []
-    thinking: Thinking = Thinking()
+    tools: list[Declaration] = []
+    tool_choice: _ToolChoice = _ToolChoice("auto")
+    thinking: _ThinkingConfig = _ThinkingConfig()
+    context_management: _ContextManagement = _ContextManagement()
     output_config: _OutputConfig = _OutputConfig()
     chat_template_kwargs: Json = {}
 
 
 class Body(Generation, kw_only=True):
-    max_tokens: Annotated[int, Meta(ge=1)]
+    max_tokens: Annotated[int, Meta(ge=0)]
     stop_sequences: Stops = ()
-    tool_choice: _ToolChoice = _ToolChoice("auto")
     output_format: Format = Format()  # The earlier name of `output_config.format`.
 
 
-def parse(data: bytes) -> Call[None]:
+def parse(data: bytes) -> Call[View | None]:
     fields = load(data)
+    refuse_unsupported(fields, {**_NEUTRAL_VALUES, "compaction": ()})
     body, prompt = convert(fields, Body), convert(fields, Prompt)
-    chat = _chat(prompt)
-    choice = body.tool_choice
-    if choice.type == "tool" and choice.name is None:
-        raise missing("tool_choice.name")
+    toolbox, choice = Toolbox(prompt.tools), prompt.tool_choice
+    chat = _chat(prompt, toolbox)
+    mode, allowed = _choose(choice, toolbox)
     if wanted := prompt.output_config.format:
         constraint = wanted.constraint("output_config.format")
     else:
         constraint = body.output_format.constraint("output_format")
     steering = steer(
         chat.tools,
-        _MODES[choice.type],
-        [choice.name or ""] if choice.type == "tool" else [],
+        mode,
+        allowed,
         parallel=not choice.disable_parallel_tool_use,
         constraint=constraint,
         budget=prompt.thinking.budget_tokens,
     )
     stopping = body.stopping(body.max_tokens, body.stop_sequences)
+    view = View(body.max_tokens == 0, prompt.thinking.display == "omitted")
+    if view.only_caches:  # A job that draws no token would not compute its prompt either.
+        stopping = structs.replace(stopping, max_tokens=1)
     task = Generate((chat,), sampling=body.sampling(), stopping=stopping, steering=steering)
-    return body.wrap(task, None)
+    return body.wrap(task, None if view == View() else view)
 
 
 def parse_count(data: bytes) -> Call[None]:
-    prompt = convert(load(data), Prompt)
-    return Call(model=prompt.model, task=Tokenize(_chat(prompt)), view=None)
+    fields = load(data)
+    refuse_unsupported(fields, _NEUTRAL_VALUES)
+    prompt = convert(fields, Prompt)
+    return Call(model=prompt.model, task=Tokenize(_chat(prompt, Toolbox(prompt.tools))), view=None)
 
 
-def _chat(prompt: Prompt) -> Chat:
-    messages = read_messages(prompt.system, prompt.messages)
-    if messages[-1] == Message("assistant"):  # An empty prefill.
+def _choose(choice: _ToolChoice, toolbox: Toolbox) -> tuple[Mode, list[str]]:
+    if choice.type != "none":
+        toolbox.refuse_if_only_hosted()
+    if choice.type == "tool":
+        if choice.name is None:
+            raise missing("tool_choice.name")
+        return "required", [choice.name]
+    remaining = toolbox.remaining()
+    if remaining == [] and choice.type == "any":
+        raise invalid("tool_choice", "it requires a call, but the messages remove every tool")
+    return "none" if remaining == [] else _MODES[choice.type], remaining or []
+
+
+def _chat(prompt: Prompt, toolbox: Toolbox) -> Chat:
+    messages = read_messages(prompt.system, prompt.messages, toolbox)
+    if messages[-1:] == (Message("assistant"),):  # An empty prefill.
         messages = messages[:-1]
     if not messages:
         raise invalid("messages", "they hold nothing to answer")
-    last = messages[-1]
+    for index, edit in enumerate(prompt.context_management.edits):
+        messages = _edited(messages, edit, f"context_management.edits[{index}]")
+    last, choice = messages[-1], prompt.tool_choice
     continues = last.role == "assistant" and bool(last.content) and not last.calls
-    tools = []
-    for index, tool in enumerate(prompt.tools):
-        if tool.type not in (None, "custom"):
-            continue  # Anthropic hosts it, or trained its schema into the model.
-        if tool.name is None:
-            raise missing(f"tools[{index}].name")
-        path = f"tools[{index}].input_schema"
-        tools.append(make_tool(tool.name, tool.description, tool.input_schema, tool.strict, path))
+    efforts = (turn.effort for turn in reversed(prompt.messages) if turn.effort)
     return Chat(
         messages=messages,
         add_generation_prompt=not continues,
         continue_final_message=continues,
         template_kwargs=prompt.chat_template_kwargs,
-        tools=tuple(tools),
+        tools=toolbox.tools(choice.name if choice.type == "tool" else None),
         thinking=prompt.thinking.switch,
-        reasoning_effort=prompt.output_config.effort,
+        reasoning_effort=next(efforts, prompt.output_config.effort),
+    )
+
+
+def _edited(messages: tuple[Message, ...], edit: _Edit, path: str) -> tuple[Message, ...]:
+    """Clears the reasoning of all but the latest turns. A turn lasts until the user speaks."""
+    if not edit.type.startswith("clear_thinking_"):
+        reason = f"is {quote(edit.type)}, which is not supported; shorten the history in the client"
+        raise unsupported(f"{path}.type", reason)
+    given = {"type": "all"} if edit.keep == "all" else edit.keep or {"type": "thinking_turns"}
+    keep = convert(given, _Kept, f"{path}.keep")
+    if keep.type == "all":
+        return messages
+    turns = list(accumulate(int(message.role == "user") for message in messages))
+    thoughtful = {turn for turn, message in zip(turns, messages, strict=True) if message.reasoning}
+    kept = set(sorted(thoughtful, reverse=True)[: keep.value])
+    return tuple(
+        message if turn in kept else structs.replace(message, reasoning=None)
+        for turn, message in zip(turns, messages, strict=True)
     )

@@ -40,7 +40,12 @@ class MessageUsage(Struct):
 
 
 class MessageEnd(Struct):
-    stop_reason: Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"] | None
+    stop_reason: (
+        Literal[
+            "end_turn", "max_tokens", "stop_sequence", "tool_use", "model_context_window_exceeded"
+        ]
+        | None
+    )
     stop_sequence: str | None
 
 

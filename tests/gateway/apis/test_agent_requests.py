@@ -198,7 +198,6 @@ def test_namespaced_name_never_takes_another_tools():
     assert len({kept.name for kept in tools}) == 2
 
 
-RESULT = {"type": "tool_result", "tool_use_id": "a", "content": [PDF]}
 LINK = {"type": "image", "source": {"type": "url"}}
 SEALED = {"type": "reasoning", "encrypted_content": "tailrace.1.?"}
 
@@ -209,7 +208,6 @@ SEALED = {"type": "reasoning", "encrypted_content": "tailrace.1.?"}
         (MESSAGES, {"messages": user(PICTURE)}, "messages[0].content[0].source.type", "'url'"),
         (MESSAGES, {"messages": user(LINK)}, "messages[0].content[0].source.url", "Missing"),
         (MESSAGES, {"messages": user(PDF)}, "messages[0].content[0]", "'document'"),
-        (MESSAGES, {"messages": user(RESULT)}, "messages[0].content[0].content[0]", "'document'"),
         (MESSAGES, {"messages": user({"type": "text"})}, "messages[0].content[0].text", "Missing"),
         (MESSAGES, {"messages": user({"type": "thinking"})}, "messages[0].content[0]", "belongs"),
         (MESSAGES, {"tools": [{}]}, "tools[0].name", "Missing"),

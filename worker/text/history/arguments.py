@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from tailrace.protocol.json_text import replace_lone_surrogates
 from tailrace.worker.text.sandbox import Verbatim
 
 _DEEPEST = 32  # Templates walk values by recursion.
@@ -55,7 +56,8 @@ def _ending(text: str) -> str | None:
 
 def _decode(text: str) -> dict[str, Any] | None:
     try:
-        value = json.loads(text, object_pairs_hook=_without_repeats, strict=False)
+        whole = replace_lone_surrogates(text.encode())
+        value = json.loads(whole.decode(), object_pairs_hook=_without_repeats, strict=False)
     except ValueError:
         return None
     return value if isinstance(value, dict) else None

@@ -1,0 +1,165 @@
+"""The tools that Anthropic defines and a client runs.
+
+A request names only their type, since Anthropic's models know them by training. Any other model
+needs a description and the published schema.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from msgspec import Struct
+
+from tailrace.gateway.bodies import Json
+
+Definition = tuple[str, Json]
+"""A description, and the schema of the input."""
+
+
+class ToolSettings(Struct):
+    """What an entry of `tools` may say about one of these."""
+
+    display_width_px: int | None = None
+    display_height_px: int | None = None
+    enable_zoom: bool | None = None
+    max_characters: int | None = None
+    max_wait_seconds: int | None = None
+
+
+def _field(kind: str, description: str) -> Json:
+    return {"type": kind, "description": description}
+
+
+def _integers(count: int, description: str) -> Json:
+    items = {"items": {"type": "integer"}, "minItems": count, "maxItems": count}
+    return _field("array", description) | items
+
+
+def _one_of(meanings: Mapping[str, str]) -> Json:
+    description = " ".join(f"{name}: {meaning}." for name, meaning in meanings.items())
+    return _field("string", description) | {"enum": list(meanings)}
+
+
+def _object(properties: Json, *required: str) -> Json:
+    return {"type": "object", "properties": properties, "required": list(required)}
+
+
+_FILE_COMMANDS = {
+    "view": "show a file with line numbers, or list a directory",
+    "create": "write file_text to a file",
+    "str_replace": "replace old_str with new_str",
+    "insert": "add text after insert_line",
+}
+_FILE_FIELDS = {
+    "path": _field("string", "The file or directory to act on."),
+    "view_range": _integers(2, "For view: the first and last line, from 1. -1 is the file's end."),
+    "file_text": _field("string", "For create: the whole content."),
+    "old_str": _field("string", "For str_replace: text that occurs exactly once, space for space."),
+    "new_str": _field("string", "For str_replace: the text to put in its place."),
+    "insert_line": _field("integer", "For insert: the line to insert after. 0 is the top."),
+}
+_INSERT_TEXT = {"insert_text": _field("string", "For insert: the text to add.")}
+_INSERT_NEW_STR = {"new_str": _field("string", "For str_replace and insert: the new text.")}
+
+_ACTIONS = {
+    "screenshot": "capture the screen",
+    "cursor_position": "report where the pointer is",
+    "key": "press the keys in text, named as for xdotool, such as Return or ctrl+s",
+    "type": "type text",
+    "mouse_move": "move the pointer to coordinate",
+    "left_click": "click the left button",
+    "right_click": "click the right button",
+    "middle_click": "click the middle button",
+    "double_click": "click twice",
+    "left_click_drag": "drag to coordinate",
+}
+_LATER_ACTIONS = {
+    "triple_click": "click three times",
+    "left_mouse_down": "press the left button and keep it down",
+    "left_mouse_up": "release the left button",
+    "scroll": "turn the wheel by scroll_amount in scroll_direction",
+    "hold_key": "hold the keys in text for duration",
+    "wait": "do nothing for duration",
+}
+_LATER_FIELDS = {
+    "coordinate": _integers(2, "The x and y to move to, drag to, click at or scroll at."),
+    "start_coordinate": _integers(2, "For left_click_drag: the x and y to start from."),
+    "scroll_direction": {"type": "string", "enum": ["up", "down", "left", "right"]},
+    "scroll_amount": _field("integer", "For scroll: steps of the wheel."),
+    "duration": _field("number", "For hold_key and wait: seconds."),
+}
+
+
+def _bash(tool: ToolSettings) -> Definition:
+    description = (
+        "Runs a command in a bash shell and returns its output. The working directory and the "
+        "variables last from one call to the next. Avoid commands that wait for input."
+    )
+    command = _field("string", "The command. Needed unless restart is true.")
+    restart = _field("boolean", "True starts a fresh shell.")
+    return description, _object({"command": command, "restart": restart})
+
+
+def _editor(tool: ToolSettings, *, insertion: Json, undoes: bool = False) -> Definition:
+    description = "Views, creates and edits text files."
+    if most := tool.max_characters:
+        description += f" A view shows at most {most} characters."
+    undo = {"undo_edit": "take back the file's last edit"} if undoes else {}
+    properties = {"command": _one_of(_FILE_COMMANDS | undo)} | _FILE_FIELDS | insertion
+    return description, _object(properties, "command", "path")
+
+
+def _memory(tool: ToolSettings) -> Definition:
+    description = (
+        "Keeps your notes as files under /memories, which outlast this conversation. View that "
+        "directory before you begin a task, and record there what you will need later."
+    )
+    more = {"delete": "remove a file or directory", "rename": "move old_path to new_path"}
+    properties = {"command": _one_of(_FILE_COMMANDS | more)} | _FILE_FIELDS | _INSERT_TEXT
+    properties["old_path"] = _field("string", "For rename: the present path.")
+    properties["new_path"] = _field("string", "For rename: the new path.")
+    return description, _object(properties, "command")
+
+
+def _computer(tool: ToolSettings, *, is_first: bool = False) -> Definition:
+    description = (
+        "Works a computer's mouse and keyboard. Take a screenshot to see where things are. "
+        "The top left pixel is 0, 0."
+    )
+    if tool.display_width_px and tool.display_height_px:
+        description += f" The screen is {tool.display_width_px} by {tool.display_height_px} pixels."
+    actions = _ACTIONS
+    properties = {
+        "coordinate": _integers(2, "For mouse_move and left_click_drag: the x and y to go to."),
+        "text": _field("string", "The text to type, or the keys to press."),
+    }
+    if not is_first:
+        actions, properties = actions | _LATER_ACTIONS, properties | _LATER_FIELDS
+    if tool.enable_zoom:
+        actions = actions | {"zoom": "capture region, enlarged"}
+        properties["region"] = _integers(4, "For zoom: the left, top, right and bottom edges.")
+    return description, _object({"action": _one_of(actions)} | properties, "action")
+
+
+def _wait(tool: ToolSettings) -> Definition:
+    description = "Waits until a call that is still running has a result."
+    if most := tool.max_wait_seconds:
+        description += f" One wait lasts at most {most} seconds."
+    return description, _object({"timeout_seconds": _field("integer", "When to stop waiting.")})
+
+
+CLIENT_TOOLS: Mapping[str, Callable[[ToolSettings], Definition]] = {
+    "bash_20241022": _bash,
+    "bash_20250124": _bash,
+    "text_editor_20241022": partial(_editor, insertion=_INSERT_NEW_STR, undoes=True),
+    "text_editor_20250124": partial(_editor, insertion=_INSERT_NEW_STR, undoes=True),
+    "text_editor_20250429": partial(_editor, insertion=_INSERT_NEW_STR),
+    "text_editor_20250728": partial(_editor, insertion=_INSERT_TEXT),
+    "memory_20250818": _memory,
+    "computer_20241022": partial(_computer, is_first=True),
+    "computer_20250124": _computer,
+    "computer_20251124": _computer,
+    "wait_20261101": _wait,
+}
+"""By `type`."""
