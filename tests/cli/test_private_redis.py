@@ -1,5 +1,7 @@
 import contextlib
+import os
 import stat
+import sys
 
 import psutil
 import pytest
@@ -35,6 +37,29 @@ def test_it_is_persistent_never_evicts_and_is_closed_to_others(tmp_path):
         assert client.get("kept") == "yes"
 
 
+def test_its_files_are_private_in_a_folder_that_is_not_even_if_they_once_were(tmp_path):
+    def open_to_others():
+        return {
+            path.name for path in (tmp_path, *tmp_path.rglob("*")) if path.stat().st_mode & 0o77
+        }
+
+    tmp_path.chmod(0o755)
+    (tmp_path / "notes").touch()
+    (tmp_path / "notes").chmod(0o644)
+    usual = os.umask(0)
+    try:
+        with started(tmp_path) as client:
+            client.save()
+        assert {"appendonlydir", "dump.rdb"} <= {path.name for path in tmp_path.iterdir()}
+        assert open_to_others() == {tmp_path.name, "notes"}
+        for path in tmp_path.rglob("*"):
+            path.chmod(0o755)
+        with started(tmp_path):
+            assert open_to_others() == {tmp_path.name, "notes"}
+    finally:
+        os.umask(usual)
+
+
 @pytest.mark.parametrize("name", ["a b#?%é", "long" * 40], ids=["odd", "long"])
 def test_any_folder_holds_its_socket(tmp_path, name):
     with started(tmp_path / name) as client:
@@ -60,9 +85,15 @@ def fake_server(folder, name, version):
 
 
 def test_an_old_redis_is_refused_and_valkey_serves_instead(tmp_path, monkeypatch):
+    (environment := tmp_path / "bin").mkdir()
     monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(sys, "executable", str(environment / "python"))
+    with pytest.raises(SetupError, match="Redis is not installed"):
+        find_server()
     fake_server(tmp_path, "redis-server", "6.2.14")
     with pytest.raises(SetupError, match=r"Redis 6\.2 is too old"):
         find_server()
     valkey = fake_server(tmp_path, "valkey-server", "10.0.1")
     assert find_server().program == valkey
+    fetched = fake_server(environment, "redis-server", "7.0.15")
+    assert find_server().program == fetched

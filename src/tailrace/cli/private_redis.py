@@ -27,6 +27,8 @@ MAX_SOCKET_PATH = 103  # Bytes, on macOS. Linux allows four more.
 LOCK_WAIT = 1.0  # Seconds for the Redis of a `serve` that was just killed to follow it.
 STOP_TIMEOUT = 30.0
 
+_FILES = ("lock", "redis.log", "appendonlydir", "appendonlydir/*", "dump.rdb", "temp-*.aof")
+
 
 class Server(NamedTuple):
     program: str
@@ -35,19 +37,18 @@ class Server(NamedTuple):
 
 def find_server() -> Server:
     found = "Redis is not installed"
+    # `make redis` puts one in the virtual environment, which need not be active.
+    path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
     for name in ("redis-server", "valkey-server"):
-        if program := shutil.which(name):
+        if program := shutil.which(name, path=path):
             banner = subprocess.run([program, "--version"], capture_output=True, text=True).stdout
             if version := re.search(r"v=((\d+)\.\d+)", banner):
                 if int(version[2]) >= 7:
                     return Server(program, version[1])
                 found = f"Redis {version[1]} is too old"
-    if sys.platform == "darwin":
-        example = "brew install redis"
-    else:
-        example = "sudo apt-get install redis-server"
     raise SetupError(
-        f"{found}; install Redis or Valkey 7.0 or later (`{example}`), or pass --redis-url"
+        f"{found}; put Redis or Valkey 7.0 or later on PATH, run `make redis` in a clone, "
+        "or pass --redis-url"
     )
 
 
@@ -82,7 +83,9 @@ class PrivateRedis:
         command = [self.program, *listen, *keep, "--loglevel", "warning"]
         with self._log.open("ab") as log:
             # Redis shares the lock, so the folder stays taken for as long as it can be written.
-            return Child(command, cwd=self.folder, stdout=log, stderr=log, pass_fds=[self.lock])
+            return Child(
+                command, cwd=self.folder, stdout=log, stderr=log, pass_fds=[self.lock], umask=0o077
+            )
 
     def _answers(self) -> bool:
         try:
@@ -134,7 +137,7 @@ def unusable(folder: Path, error: OSError) -> SetupError:
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[int]:
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # It will hold prompts and answers.
+        _make_private(folder)
         lock = (folder / "lock").open("a")
     except OSError as error:
         raise unusable(folder, error) from error
@@ -148,6 +151,17 @@ def _locked(folder: Path) -> Iterator[int]:
                 )
             time.sleep(0.05)
         yield lock.fileno()
+
+
+def _make_private(folder: Path) -> None:
+    """Redis's files hold prompts and answers. A folder that exists may hold a user's too."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    for name in ("lock", "redis.log"):
+        (folder / name).touch()
+    for pattern in _FILES:
+        for path in folder.glob(pattern):
+            with contextlib.suppress(FileNotFoundError):  # Another `serve` may be running here.
+                path.chmod(0o700 if path.is_dir() else 0o600)
 
 
 def _try_lock(descriptor: int) -> bool:

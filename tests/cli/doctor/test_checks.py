@@ -51,6 +51,7 @@ def test_an_old_redis_program_fails_unless_another_redis_is_named(
 ):
     program(tmp_path / "redis-server", "Redis server v=6.2.1")
     monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr("sys.executable", str(tmp_path / "python"))
     with pytest.raises(SetupError, match=r"Redis 6\.2 is too old"):
         found(host.redis)
     assert not problems(host.redis, redis_url=redis_server.url)
