@@ -22,6 +22,9 @@ CUDA := .venv/.cuda
 
 .PHONY: run install test pytest weights test-cuda test-gpu chaos fuzz soak lint types format docs redis clean
 
+# They start the Redis that `make redis` may have put there.
+pytest test-cuda test-gpu chaos fuzz soak: export PATH := $(CURDIR)/$(BIN):$(PATH)
+
 run: redis $(BASE) $(PACKAGE)
 ifneq ($(GPU),)
 	@$(MAKE) -s $(CUDA) || echo 'FlashInfer did not install, so the GPU runs the slower reference.' >&2
@@ -78,7 +81,7 @@ docs: $(BASE) $(PACKAGE)
 	$(BIN)/python scripts/document_flags.py docs/configuration.md
 
 redis:
-	@sh scripts/ensure-redis.sh
+	@sh scripts/ensure-redis.sh .venv
 
 clean:
 	rm -rf .venv build src/*.egg-info kernels/*.so
@@ -92,7 +95,7 @@ $(BASE): $(PINS) | $(BIN)/pip
 	@touch $@
 
 # Apart from its dependencies, so that `make -j` compiles while they download.
-# The extension is optional, so a failed build would leave the last one in place.
+# With no compiler nothing is built, which would leave the last build in place.
 $(PACKAGE): $(PINS) $(KERNEL_SOURCES) | $(BIN)/pip
 	rm -f kernels/*.so
 	$(INSTALL) --no-deps -e .
