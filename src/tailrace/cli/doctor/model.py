@@ -19,7 +19,7 @@ from tailrace.kernels.interface import Backend
 from tailrace.kernels.quantise import PACKINGS
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.engine.build import fit_context, step_budget, wanted_context
-from tailrace.worker.engine.memory import least_pool
+from tailrace.worker.engine.memory import cpu_pool, least_pool
 from tailrace.worker.engine.sizing import Sizing
 from tailrace.worker.engine.speculation.choose import choose_drafts
 from tailrace.worker.files import read_json
@@ -164,5 +164,8 @@ def _fit(
         size, remedy = left, "add GPU memory"  # A bound: the warm-up decides how much is less.
     sizing = Sizing(footprint_of(config_share(config, ranks).state, backend), backend.page_size)
     wanted = wanted_context(config.max_positions, settings.max_model_len)
-    length = fit_context(sizing, size, wanted, remedy, required=settings.max_model_len is not None)
+    required = settings.max_model_len is not None
+    if device.type == "cpu" and settings.kv_cache_size is None:
+        size = max(size, cpu_pool(left, [sizing], wanted, required=required))
+    length = fit_context(sizing, size, wanted, remedy, required=required)
     return Finding("ok", f"{fits}, which leaves room for a context of up to {length:,} tokens")
