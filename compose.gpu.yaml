@@ -11,8 +11,7 @@ services:
         FLASHINFER_COMMIT: ${FLASHINFER_COMMIT:-}
     environment:
       # Under `auto`, a container that lost its GPU would serve from the CPU unnoticed.
-      TAILRACE_DEVICE: cuda
-      TAILRACE_TENSOR_PARALLEL_SIZE: ${TAILRACE_TENSOR_PARALLEL_SIZE:-}
+      TAILRACE_DEVICE: ${TAILRACE_DEVICE:-cuda}
       CUDA_DEVICE_ORDER: PCI_BUS_ID # As nvidia-smi numbers them.
       NCCL_P2P_DISABLE: ${NCCL_P2P_DISABLE:-0}
       NCCL_DEBUG: ${NCCL_DEBUG:-WARN}

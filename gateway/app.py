@@ -21,6 +21,7 @@ from tailrace.gateway.cors import Cors
 from tailrace.gateway.fleet import Fleet
 from tailrace.gateway.metrics.service import METRICS, Metrics
 from tailrace.gateway.models import Models
+from tailrace.gateway.origins import OriginGuard
 from tailrace.gateway.pictures.gatherer import Gatherer
 from tailrace.gateway.relay import Relay
 from tailrace.gateway.settings import GatewaySettings
@@ -31,9 +32,11 @@ from tailrace.gateway.streams import Streams
 from tailrace.gateway.submission import Submissions
 from tailrace.gateway.wire import (
     API_PATH,
+    ENCODINGS,
     OUTCOME,
     REQUEST_ID,
     TENANT,
+    check_encoding,
     explain,
     json_response,
     speaks_anthropic,
@@ -48,11 +51,17 @@ log = structlog.get_logger()
 RELAY = web.AppKey("relay", Relay)
 _SUBMITTER = web.AppKey("submitter", Submitter)
 _KEYRING = web.AppKey("keyring", Keyring)
+_GUARD = web.AppKey("guard", OriginGuard)
 
-_KEYLESS = page.PATHS | {"/health", "/ready", openapi.PATH}
+_PROBES = frozenset({"/health", "/ready"})  # Load balancers ask for these under any name.
+_KEYLESS = page.PATHS | _PROBES | {openapi.PATH}
 _POLLED = frozenset({"/metrics", "/v1/fleet", "/v1/models"})
 _CLIENT_LEFT = 499  # As nginx logs it.
-_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
+_ERROR_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    415: {"Accept-Encoding": ", ".join(ENCODINGS)},
+    503: {"Retry-After": "1"},
+}
 
 
 def create_app(settings: GatewaySettings, submitter: Submitter) -> web.Application:
@@ -61,10 +70,12 @@ def create_app(settings: GatewaySettings, submitter: Submitter) -> web.Applicati
     )
     models = Models(submitter, settings.default_model)
     store = ResponseStore(submitter, settings)
-    memories = {RESPONSES: store}
+    memories = {path: store for path in APIS if path.startswith(RESPONSES)}
     app[RELAY] = relay = Relay(memories)
     app[_SUBMITTER] = submitter
     app[_KEYRING] = Keyring(settings.api_keys)
+    if not settings.api_keys:
+        app[_GUARD] = OriginGuard(settings)
     app.on_response_prepare.append(_send_request_id)
     StallWatch(settings.send_timeout).install(app)
     if settings.cors_origins:
@@ -103,8 +114,8 @@ async def _health(request: web.Request) -> web.Response:
 
 
 async def _ready(request: web.Request) -> web.Response:
-    if not await request.app[_SUBMITTER].is_ready():
-        raise RequestError("Redis cannot be reached", code="not_ready", status=503)
+    if cause := await request.app[_SUBMITTER].why_not_ready():
+        raise RequestError(cause, code="not_ready", status=503)
     return json_response({"status": "ok"})
 
 
@@ -167,8 +178,11 @@ async def _shape_errors(request: web.Request, handler: Handler) -> web.StreamRes
 
 @web.middleware
 async def _admit(request: web.Request, handler: Handler) -> web.StreamResponse:
+    if _GUARD in request.app and request.path not in _PROBES:
+        request.app[_GUARD].check(request)
     if request.path not in _KEYLESS:
         request[TENANT] = request.app[_KEYRING].tenant(request.headers)
+    check_encoding(request)
     return await handler(request)
 
 

@@ -5,8 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import errno
-import ipaddress
-import logging
 import resource
 import signal
 import warnings
@@ -16,7 +14,9 @@ import uvloop
 from aiohttp import web
 
 from tailrace.gateway.app import RELAY, create_app
+from tailrace.gateway.origins import check_exposure
 from tailrace.gateway.relay import FAREWELL_TIMEOUT
+from tailrace.gateway.runner import Runner
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.errors import SetupError
 from tailrace.protocol.submitter import Limits, Submitter
@@ -29,6 +29,7 @@ _OPEN_FILES = 65_536
 
 def run(settings: GatewaySettings) -> None:
     """Serve until SIGTERM or SIGINT. A second signal cuts the grace period short."""
+    check_exposure(settings)
     _raise_file_limit()
     warnings.filterwarnings("ignore", module="aiohttp.multipart")  # They quote a client's headers.
     uvloop.run(_serve(settings))
@@ -82,16 +83,8 @@ def create_submitter(settings: GatewaySettings) -> Submitter:
 
 
 def create_runner(settings: GatewaySettings, submitter: Submitter) -> web.AppRunner:
-    """aiohttp sets TCP_NODELAY on each connection by itself."""
-    logger = logging.Logger("tailrace.http", logging.WARNING)
-    logger.addHandler(_TypeOnlyHandler())
-    return web.AppRunner(
-        create_app(settings, submitter),
-        handler_cancellation=True,  # Or a disconnect would go unnoticed until the next write.
-        access_log=None,
-        logger=logger,
-        shutdown_timeout=settings.grace_period + 2 * FAREWELL_TIMEOUT,
-    )
+    timeout = settings.grace_period + 2 * FAREWELL_TIMEOUT
+    return Runner(create_app(settings, submitter), shutdown_timeout=timeout)
 
 
 async def _listen(runner: web.AppRunner, settings: GatewaySettings) -> None:
@@ -104,17 +97,3 @@ async def _listen(runner: web.AppRunner, settings: GatewaySettings) -> None:
             reason = f"{error}; check --host and --port"
         raise SetupError(f"Cannot listen on {settings.host}:{settings.port}: {reason}") from None
     log.info("gateway listening", host=settings.host, port=runner.addresses[0][1])
-    if not settings.api_keys and is_exposed([address[0] for address in runner.addresses]):
-        log.warning("listening beyond loopback with no API key; set one with --api-key")
-
-
-def is_exposed(addresses: list[str]) -> bool:
-    return not all(ipaddress.ip_address(address).is_loopback for address in addresses)
-
-
-class _TypeOnlyHandler(logging.Handler):
-    """aiohttp's errors quote the line of HTTP that they are about, and it may hold a key."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        error = record.exc_info[1] if record.exc_info else None
-        log.warning("bad HTTP exchange", error=type(error).__name__)

@@ -12,6 +12,9 @@ class GatewaySettings:
     host: str = "127.0.0.1"
     port: int = 8000
     api_keys: tuple[str, ...] = field(default=(), repr=False)
+    no_auth: bool = False  # With no key, it may still listen anywhere, and answers to any name.
+    allowed_hosts: tuple[str, ...] = ()
+    published_host: str | None = None  # Where a container's port is reached from outside.
     expect_models: tuple[str, ...] = ()
     queue_timeout: float = 300.0  # Seconds that a job may wait for a worker.
     max_body_size: int = 64 * 2**20

@@ -5,7 +5,7 @@ from __future__ import annotations
 import structlog
 from aiohttp import web
 
-from tailrace.gateway.bodies import Json, dump, invalid
+from tailrace.gateway.bodies import Json, dump, invalid, quote
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.events import Failed
 
@@ -20,6 +20,9 @@ IDEMPOTENCY_KEY = "Idempotency-Key"
 RESUMABLE = "X-Resumable"
 SHOW_WORKERS = "X-Show-Workers"
 
+ENCODINGS = ("gzip", "deflate", "br", "zstd")  # aiohttp decodes these, and passes any other on.
+_UNENCODED = ("", "identity", "utf-8")  # Some clients put the charset in this header.
+
 
 def adopt_id(request: web.Request, job_id: str) -> None:
     """Let a request go by the id of a job that others may share."""
@@ -32,6 +35,16 @@ def is_set(request: web.Request, header: str) -> bool:
     if value not in ("true", "false"):
         raise invalid(header, "expected true or false")
     return value == "true"
+
+
+def check_encoding(request: web.Request) -> None:
+    encoding = ", ".join(request.headers.getall("Content-Encoding", ()))
+    if encoding.lower() not in ENCODINGS + _UNENCODED:
+        raise RequestError(
+            f"Cannot decode Content-Encoding {quote(encoding)}; use one of {', '.join(ENCODINGS)}",
+            code="unsupported_encoding",
+            status=415,
+        )
 
 
 async def read_body(request: web.Request) -> bytes:

@@ -18,6 +18,10 @@ TIMEOUT = 3.0
 _STARTUP_WAIT = 5.0
 _LOADING_WAIT = 600.0
 _SENTINEL_TIMEOUTS = {"socket_timeout": 0.5, "socket_connect_timeout": 0.5}  # There are others.
+_WRITE_REFUSALS = {
+    "MISCONF": "Redis cannot write to its disk, which may be full; make room, and read its log",
+    "NOREPLICAS": "Redis has fewer replicas than its min-replicas-to-write; bring them back",
+}
 
 log = structlog.get_logger()
 
@@ -48,6 +52,22 @@ def check_server(url: str) -> dict[str, Any]:
             "set appendonly to yes"
         )
     return info
+
+
+async def why_read_only(client: redis.asyncio.Redis) -> str | None:
+    """Why Redis refuses writes, with the remedy, if it does. Running out of memory is no such case.
+
+    Redis refuses a script that may write before it runs it, so an empty one is enough to ask.
+    """
+    try:
+        await client.register_script("#!lua flags=allow-oom\nreturn")()
+    except redis.ReadOnlyError:
+        return "Redis is a read-only replica; point --redis-url at its primary"
+    except redis.ResponseError as error:
+        if cause := _WRITE_REFUSALS.get(str(error).partition(" ")[0]):
+            return cause
+        raise
+    return None
 
 
 def address(url: str) -> str:

@@ -17,7 +17,7 @@ import structlog
 
 from tailrace.protocol import scripts
 from tailrace.protocol.catalog import ModelCard, read_cards
-from tailrace.protocol.connection import TIMEOUT, check_server, connect_async
+from tailrace.protocol.connection import TIMEOUT, check_server, connect_async, why_read_only
 from tailrace.protocol.errors import RequestError, TooManyRequests
 from tailrace.protocol.events import Failed
 from tailrace.protocol.feed import Feed
@@ -29,7 +29,9 @@ from tailrace.protocol.scripts import milliseconds
 from tailrace.protocol.shifts import Shifts
 
 _CONNECTIONS = 16
-AWAY = Failed(503, "redis_unavailable", "The server cannot reach Redis. Try again shortly.")
+AWAY = Failed(
+    503, "redis_unavailable", "Redis is unreachable or takes no writes. Try again shortly."
+)
 NO_SUCH_STREAM = Failed(404, "not_found", "No resumable stream has this id; it may have expired.")
 _REFUSALS = {
     "queue_full": "The model's queue is full.",
@@ -115,11 +117,13 @@ class Submitter:
         await asyncio.gather(*tasks, return_exceptions=True)
         await self.client.aclose()
 
-    async def is_ready(self) -> bool:
+    async def why_not_ready(self) -> str | None:
+        """What keeps every job from being queued, if anything does."""
         try:
-            return bool(await self.call(self.client.ping))
+            cause: str | None = await self.call(lambda: why_read_only(self.client))
         except RequestError:
-            return False
+            return "Redis cannot be reached"
+        return cause
 
     async def models(self) -> list[ModelCard]:
         stored = await self.call(lambda: self.client.hvals(self.keys.models))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tailrace.gateway.bodies import Json
 from tailrace.protocol.events import Failed
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _TYPES | {
     404: "not_found_error",
     413: "request_too_large",

@@ -44,8 +44,11 @@ def test_gateway_on_a_busy_port(redis_server, cell, busy_port):
     assert str(busy_port) in error_line(tailrace("gateway", *where, "--port", busy_port))
 
 
-def test_serve_without_redis_installed(serve, tmp_path):
-    assert "Redis is not installed" in error_line(serve(PATH=str(tmp_path)))
+def test_beyond_loopback_with_no_key_nothing_starts(serve, tmp_path):
+    for result in (serve("--host", "0.0.0.0"), tailrace("gateway", "--host", "0.0.0.0")):
+        assert "--api-key" in (line := error_line(result))
+        assert "--no-auth" in line
+    assert not (tmp_path / "data").exists()
 
 
 def test_serve_on_a_folder_that_another_serve_holds(serve, tmp_path):

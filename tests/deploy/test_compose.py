@@ -7,17 +7,20 @@ import re
 import shutil
 import subprocess
 import sys
+import urllib.error
+import urllib.request
 from pathlib import Path
 
 import pytest
 
 from tailrace.cli.flags import FLAGS
+from tailrace.cli.main import main
 from tailrace.cli.settings import ServeSettings
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.worker.settings import WorkerSettings
 from tests.cli.support import ask_capital
 from tests.deploy.environments import ROOT, declared
-from tests.support.processes import Process, clean_env, free_port, wait_until
+from tests.support.processes import TAILRACE, Process, clean_env, free_port, wait_until
 
 GPU = ("compose.yaml", "compose.gpu.yaml")
 OTHERS = ("HF_", "CUDA_", "NCCL_")  # Variables that libraries read.
@@ -69,10 +72,26 @@ def test_only_the_gateway_is_published_on_loopback_and_workers_can_scale(service
     assert found["worker"]["environment"]["TAILRACE_MODEL"] == ServeSettings.model
 
 
-def test_the_example_file_names_every_variable_with_its_default(services):
+def test_the_example_file_names_every_variable_that_is_no_flag_with_its_default(services):
     used = {name for f in GPU for name in re.findall(r"\$\{(\w+)", (ROOT / f).read_text())}
-    assert set(re.findall(r"^(\w+)=", (ROOT / ".env.example").read_text(), re.M)) == used
+    named = set(re.findall(r"^(\w+)=", (ROOT / ".env.example").read_text(), re.M))
+    assert used - {flag.variable for flag in FLAGS} - {"COMPOSE_PROJECT_NAME"} <= named <= used
     assert services(GPU, env_file=".env.example") == services(GPU)
+
+
+@pytest.mark.parametrize("files", [GPU[:1], GPU], ids=["cpu", "gpu"])
+def test_every_flag_in_the_env_file_reaches_the_services_that_take_it(services, tmp_path, files):
+    values = {flag.variable: str(1000 + number) for number, flag in enumerate(FLAGS)}
+    (tmp_path / "env").write_text("".join(f"{name}={text}\r\n" for name, text in values.items()))
+    found = services(files, tmp_path / "env")
+    fixed = {f"TAILRACE_{name}" for name in ("HOST", "PUBLISHED_HOST", "PORT", "HEALTH_FILE")}
+    for name in ("gateway", "worker"):
+        given = found[name]["environment"]
+        passed = {key for key, text in values.items() if text in given.get(key, "").split(",")}
+        assert passed == {option.envvar for option in main.commands[name].params} - fixed
+        minutes, seconds = re.findall(r"\d+", found[name]["stop_grace_period"])
+        assert 60 * int(minutes) + int(seconds) == int(values["TAILRACE_GRACE_PERIOD"]) + 15
+    assert found["gateway"]["ports"][0]["published"] == values["TAILRACE_PORT"]
 
 
 def test_variables_reach_only_the_service_that_needs_them(services):
@@ -159,6 +178,41 @@ class Stack(contextlib.ExitStack):
         wait_until(lambda: self.healthy(name) or process.popen.poll() is not None, 120, 0.5)
         assert process.popen.poll() is None, process.output
         return process
+
+
+def test_with_no_key_the_gateway_answers_to_composes_names_and_no_other(services, tmp_path):
+    def status(host):
+        url = f"http://127.0.0.1:{stack.port}/metrics"
+        try:
+            with urllib.request.urlopen(urllib.request.Request(url, headers={"Host": host})):
+                return 200
+        except urllib.error.HTTPError as error:
+            return error.code
+
+    with Stack(services(TAILRACE_ALLOWED_HOST="llm.example"), tmp_path) as stack:
+        stack.up("redis")
+        stack.up("gateway")
+        names = ["gateway:8000", "tailrace-gateway-1:8000", "llm.example", "other.example"]
+        assert [*map(status, names)] == [200, 200, 200, 403]
+
+
+@pytest.mark.parametrize(
+    ("variables", "starts"),
+    [
+        ({}, True),
+        ({"PUBLISH_HOST": "[::1]"}, True),
+        ({"PUBLISH_HOST": "0.0.0.0"}, False),
+        ({"PUBLISH_HOST": "192.0.2.1"}, False),
+        ({"PUBLISH_HOST": "0.0.0.0", "TAILRACE_API_KEY": "sesame"}, True),
+        ({"PUBLISH_HOST": "0.0.0.0", "TAILRACE_NO_AUTH": "true"}, True),
+    ],
+)
+def test_the_gateway_is_published_beyond_loopback_only_with_a_key(services, variables, starts):
+    service = services(**variables)["gateway"]
+    # A gateway that gets past the check stops at this URL, and so never listens.
+    env = clean_env(**service["environment"] | {"TAILRACE_REDIS_URL": "no://redis"})
+    result = subprocess.run([*TAILRACE, *service["command"][1:]], env=env, capture_output=True)
+    assert (b"--redis-url is not valid" if starts else b"With no API key") in result.stderr
 
 
 def test_the_services_own_commands_answer_and_their_health_checks_tell_the_truth(

@@ -56,7 +56,9 @@ async def test_client_that_never_reads_is_dropped_and_its_job_cancelled(worker, 
     worker.script = lambda job: [script.records(job)[0], *[[Text(0, "a" * 2**20)]] * 12]
     body = json.dumps(CHAT | {"stream": True})
     with socket.create_connection(("127.0.0.1", gateway.port)) as unread:
-        head = f"POST {CHAT_PATH} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n"
+        head = (
+            f"POST {CHAT_PATH} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
+        )
         unread.sendall((head + body).encode())
         await until(lambda: worker.lost)
 
@@ -71,7 +73,7 @@ async def test_idle_stream_is_not_taken_for_a_stalled_one(worker, start_gateway)
 
 async def test_cors_is_off_until_configured(gateway):
     response = await gateway.http.options(CHAT_PATH, headers=PREFLIGHT | {"Origin": ORIGIN})
-    assert (response.status, response.headers.get("Access-Control-Allow-Origin")) == (405, None)
+    assert (response.status, response.headers.get("Access-Control-Allow-Origin")) == (403, None)
 
 
 @pytest.mark.parametrize("allowed", [ORIGIN, "*"])

@@ -7,7 +7,7 @@ import sys
 import aiohttp
 import pytest
 
-from tailrace.gateway.server import is_exposed, run
+from tailrace.gateway.server import run
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.errors import SetupError
 from tailrace.protocol.events import Text
@@ -107,8 +107,3 @@ def test_busy_port_is_one_clear_line(redis_server, cell):
         settings = GatewaySettings(redis_url=redis_server.url, cell=cell, port=port)
         with pytest.raises(SetupError, match=f"^Cannot listen on 127.0.0.1:{port}: .* in use.*$"):
             run(settings)
-
-
-def test_only_loopback_counts_as_private():
-    assert not is_exposed(["127.0.0.1", "::1"])
-    assert is_exposed(["127.0.0.1", "0.0.0.0"])

@@ -166,7 +166,7 @@ async def test_restart_pauses_a_stream_and_refuses_new_jobs_meanwhile(own_redis,
     async with running(own_redis, cell) as (submitter, feed, worker, claim):
         own_redis.kill()
         saying = asyncio.create_task(asyncio.to_thread(worker.say, claim, B, DONE))
-        assert not await submitter.is_ready()
+        assert await submitter.why_not_ready()
         with pytest.raises(RequestError) as refusal:
             async with submitter.submit(job(), CARD):
                 pass
@@ -175,7 +175,7 @@ async def test_restart_pauses_a_stream_and_refuses_new_jobs_meanwhile(own_redis,
         own_redis.start()
         assert await events_of(feed) == [B, DONE]
         await saying
-        assert await submitter.is_ready()
+        assert not await submitter.why_not_ready()
 
 
 async def test_redis_that_stays_away_ends_streams_with_an_error(own_redis, cell):

@@ -19,6 +19,7 @@ from tailrace.cli.private_redis import private_redis
 from tailrace.cli.processes import Child, describe_exit
 from tailrace.cli.settings import ServeSettings
 from tailrace.cli.supervisor import Role, Service, Supervisor
+from tailrace.gateway.origins import check_exposure
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.catalog import forget_models
 from tailrace.protocol.errors import SetupError
@@ -33,6 +34,7 @@ def run(given: Values, *, gateway: click.Command, worker: click.Command) -> None
     names = build(WorkerSettings, values).names
     values["expect_models"] = tuple(dict.fromkeys(names + given.get("expect_models", ())))
     front = build(GatewaySettings, values)
+    check_exposure(front)
     check_port(front)
 
     with contextlib.ExitStack() as resources, Supervisor() as supervisor:

@@ -135,6 +135,11 @@ def _parse_path(text: str) -> Path:
 
 NAME = matching("NAME", "a name", r"\S.*")
 HOST = matching("HOST", "an address or a host name", r"\S+")
+HOST_NAME = matching(
+    "HOST",
+    "a name such as llm.example, with no scheme or port",
+    r"[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\]",
+)
 URL = matching("URL", "a URL such as redis://HOST:6379 or unix:///PATH", r"[a-z+]+://.+")
 # A key travels in an HTTP header, and in a comma-separated variable.
 KEY = matching("KEY", "printable ASCII with no space or comma", r"[!-+\--~]+")

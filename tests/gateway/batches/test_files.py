@@ -20,7 +20,7 @@ def upload(sdk, content=b"{}", name="in.jsonl", purpose="batch", **options):
 async def begin_upload(gateway, length, sent):
     """Sends the start of a form, and no more."""
     reader, writer = await asyncio.open_connection("127.0.0.1", gateway.port)
-    head = f"POST /v1/files HTTP/1.1\r\nHost: h\r\nContent-Type: {FORM['Content-Type']}\r\n"
+    head = f"POST /v1/files HTTP/1.1\r\nHost: localhost\r\nContent-Type: {FORM['Content-Type']}\r\n"
     writer.write(f"{head}Content-Length: {length}\r\n\r\n".encode() + FILE_PART + b"x" * sent)
     return reader, writer
 

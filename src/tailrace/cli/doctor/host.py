@@ -15,6 +15,7 @@ from tailrace.cli.options import Values, build
 from tailrace.cli.private_redis import find_server, is_held, unusable
 from tailrace.cli.serve import check_port, local_host
 from tailrace.cli.settings import ServeSettings
+from tailrace.gateway.origins import check_exposure
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.connection import address, check_server
 from tailrace.protocol.errors import SetupError
@@ -77,6 +78,7 @@ def data(values: Values) -> Findings:
 def port(values: Values) -> Findings:
     gateway = build(GatewaySettings, values)
     place = f"{gateway.host}:{gateway.port}"
+    check_exposure(gateway)
     try:
         check_port(gateway)
     except SetupError as error:
