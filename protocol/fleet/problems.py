@@ -10,15 +10,15 @@ _SLOW = 30.0  # Seconds that a request has waited.
 _NEARLY_FULL = 0.9
 
 
-def find_problems(fleet: Snapshot) -> Iterator[Problem]:
+def find_problems(fleet: Snapshot, why_read_only: str | None = None) -> Iterator[Problem]:
     """The gravest first."""
+    if why_read_only:
+        effect = "Until then requests get 503, and running workers and gateways may not be listed"
+        yield Problem(code="redis_read_only", message=f"{why_read_only}. {effect}.")
     if fleet.memory:
         yield from _of_memory(fleet.memory)
-    if not fleet.gateways:
-        message = "No gateway is running, so no request or batch gets in; start `tailrace gateway`."
-        yield Problem(code="no_gateway", message=message)
-    for queue in fleet.queues:
-        yield from _of_queue(queue)
+    if not why_read_only:  # Or nobody can renew a lease, and so everyone seems to be gone.
+        yield from _of_members(fleet)
     if count := fleet.dead_letter_count:
         message = (
             f"{counted(count, 'request')} kept killing workers and got no answer; "
@@ -40,6 +40,14 @@ def _of_memory(memory: Memory) -> Iterator[Problem]:
         cause = f"Redis is nearly full ({int(100 * share)}%), and will then refuse new requests"
     remedy = "raise its maxmemory, or delete files and results of batches"
     yield Problem(code="redis_memory", message=f"{cause}; {remedy}.")
+
+
+def _of_members(fleet: Snapshot) -> Iterator[Problem]:
+    if not fleet.gateways:
+        message = "No gateway is running, so no request or batch gets in; start `tailrace gateway`."
+        yield Problem(code="no_gateway", message=message)
+    for queue in fleet.queues:
+        yield from _of_queue(queue)
 
 
 def _of_queue(queue: Queue) -> Iterator[Problem]:

@@ -7,6 +7,7 @@ from collections import defaultdict
 import msgspec
 import redis
 
+from tailrace.protocol.connection import why_read_only
 from tailrace.protocol.fleet.batches import read_batches
 from tailrace.protocol.fleet.letters import DeadLetters
 from tailrace.protocol.fleet.link import Link, text
@@ -38,7 +39,8 @@ async def read_snapshot(link: Link, *, owner: str | None = None) -> Snapshot:
         dead_letters=tuple(letter.summary for letter in letters),
         totals={model: dict(each.fields) for model, each in totals.items()},
     )
-    return msgspec.structs.replace(fleet, problems=tuple(find_problems(fleet)))
+    problems = find_problems(fleet, await link.reply(why_read_only(link.client)))
+    return msgspec.structs.replace(fleet, problems=tuple(problems))
 
 
 async def _read_queues(link: Link, members: Members, *, with_unknown: bool) -> tuple[Queue, ...]:

@@ -38,7 +38,7 @@ def _summary(fleet: Snapshot) -> Text:
         limit = f" of {size(memory.limit)}" if memory.limit else ""
         facts.append(f"Redis uses {size(memory.used)}{limit}")
     line = f"Cell {fleet.cell}: {', '.join(facts)}."
-    if not (fleet.gateways or fleet.queues):
+    if not fleet.queues and any(each.code == "no_gateway" for each in fleet.problems):
         line += " If a fleet runs on this Redis, check --cell."
     if fleet.problems:
         return Text(line)
