@@ -12,28 +12,35 @@ from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
-_BITS = 12  # A token is known by the bits of its id, each 1 or -1.
+_BITS = 15  # A token is known by the bits of its id, each 1 or -1.
 _WIDTH = 64
 _HEAD = 32
 _THETA = 1e20
+_WAVES = 5  # RoPE's frequencies that tell positions apart, over some 100,000 tokens.
 # The parts of the hidden state. The first is so large that every norm is nearly the identity.
 _ONE, _RANK, _LARGE = 0, 1, 1000.0
 _CURRENT, _PREVIOUS, _LATEST, _NEXT = (slice(2 + _BITS * i, 2 + _BITS * (i + 1)) for i in range(4))
+_INVISIBLE = bytes([*range(0x21), *range(0x7F, 0xA1), 0xAD])
 _PIECE = 3  # Bytes, so that pieces split markers and characters.
 
 
-def scripted_checkpoint(folder, scripts, *, template, eos="<|im_end|>", special=(), added=()):
+def scripted_checkpoint(
+    folder, scripts, *, template, eos="<|im_end|>", special=(), added=(), merges=(), context=8192
+):
     """Save a Llama that recites `scripts[cue]` to a prompt that holds `cue`. Run it in float32.
 
     Of several cues in a prompt, the last in `scripts` counts. A script ends with `eos`, and may be
     a list of parts: if another token is forced on the model, it skips to the next part.
-    `special` and `added` are tokens of the vocabulary, with and without that flag.
+    `special` and `added` are tokens of the vocabulary, with and without that flag. Other text
+    takes a token for each byte, unless there are `merges`: pairs from a byte-level BPE tokenizer.
     """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     special = list(dict.fromkeys([eos, *special]))
     markers = [*special, *added]
     taken = {bytes([byte]): None for byte in range(256)}
+    bytes_by_letter = {_spell(byte): byte for byte in taken}
+    taken |= {b"".join(map(bytes_by_letter.get, left + right)): None for left, right in merges}
     cut = {
         cue: [_cut(part, markers, taken) for part in ([text] if isinstance(text, str) else text)]
         for cue, text in scripts.items()
@@ -42,7 +49,7 @@ def scripted_checkpoint(folder, scripts, *, template, eos="<|im_end|>", special=
     assert len(ids) <= 2**_BITS
 
     vocabulary = {_spell(piece): ids[piece] for piece in taken}
-    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer = Tokenizer(models.BPE(vocabulary, list(merges)))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(special)
@@ -50,7 +57,7 @@ def scripted_checkpoint(folder, scripts, *, template, eos="<|im_end|>", special=
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"eos_token": eos, "chat_template": template}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    _save_model(folder, ids, eos, *_transitions(cut, eos))
+    _save_model(folder, ids, eos, context, *_transitions(cut, eos))
     return folder
 
 
@@ -105,11 +112,10 @@ def _transitions(scripts, eos):
 
 
 def _spell(piece):
-    invisible = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-    return "".join(chr(0x100 + invisible.index(b) if b in invisible else b) for b in piece)
+    return "".join(chr(0x100 + _INVISIBLE.index(b) if b in _INVISIBLE else b) for b in piece)
 
 
-def _save_model(folder, ids, eos, ranked, steps):
+def _save_model(folder, ids, eos, context, ranked, steps):
     import torch
     from safetensors.torch import save_file
 
@@ -125,10 +131,10 @@ def _save_model(folder, ids, eos, ranked, steps):
     # The first head seeks the highest rank, in a channel that RoPE all but leaves alone.
     query[0, -1, _ONE], key[0, -1, _RANK] = 32 * _HEAD**0.5 / _LARGE, 256
     # In the second, a key is one position's turn ahead, so it meets the next token's query.
-    turn = _THETA ** (-2 * torch.arange(4) / _HEAD)
-    query[1, :4, _ONE] = 400 * _HEAD**0.5 / _LARGE
-    key[1, :4, _ONE] = turn.cos() / _LARGE
-    key[1, _HEAD // 2 : _HEAD // 2 + 4, _ONE] = turn.sin() / _LARGE
+    turn = _THETA ** (-2 * torch.arange(_WAVES) / _HEAD)
+    query[1, :_WAVES, _ONE] = 400 * _HEAD**0.5 / _LARGE
+    key[1, :_WAVES, _ONE] = turn.cos() / _LARGE
+    key[1, _HEAD // 2 : _HEAD // 2 + _WAVES, _ONE] = turn.sin() / _LARGE
     value[:, :_BITS, _CURRENT] = torch.eye(_BITS)
     output = torch.zeros(_WIDTH, 2, _HEAD)
     output[_LATEST, 0, :_BITS] = output[_PREVIOUS, 1, :_BITS] = torch.eye(_BITS)
@@ -170,7 +176,7 @@ def _save_model(folder, ids, eos, ranked, steps):
         "num_attention_heads": 2,
         "num_key_value_heads": 2,
         "head_dim": _HEAD,
-        "max_position_embeddings": 8192,
+        "max_position_embeddings": context,
         "rope_theta": _THETA,
         "rms_norm_eps": 1e-6,
         "tie_word_embeddings": False,
