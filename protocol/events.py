@@ -47,6 +47,7 @@ class Accepted(_Stored, frozen=True, tag=0):
     steering: Steering = Steering()  # With the operator's defaults filled in.
     pictures: tuple[Shown, ...] = ()  # In order.
     unenforced: tuple[str, ...] = ()  # Keywords that were left out of schemas, as URI references.
+    stop_specials: tuple[int, ...] = ()  # The special tokens that the stop strings spell.
 
 
 class Candidate(_Stored, frozen=True):
@@ -83,6 +84,8 @@ class Tokens(_Stored, frozen=True, tag=2):
 class Text(_Stored, frozen=True, tag=3):
     choice: int
     text: str  # Whole characters, and never empty.
+    # With log-probabilities: the ranges of bytes that spell it, in its choice's pieces end to end.
+    source: tuple[tuple[int, int], ...] | None = None
 
 
 class Reasoning(_Stored, frozen=True, tag=9):

@@ -40,7 +40,6 @@ class Choice:
         self.finished = False
         self._emit = emit
         self._stopping = stopping = job.stopping
-        self._reporting = job.reporting
         room = job.max_model_len - len(self.prompt)
         self.max_tokens = room if stopping.max_tokens is None else min(room, stopping.max_tokens)
 
@@ -74,8 +73,8 @@ class Choice:
     def push(self, token: int, scores: tuple[Scored, ...] = ()) -> None:
         self._emit(Tokens(self.index, (token,), scores, 0 if self.tokens else self.cached_tokens))
         self.tokens.append(token)
-        if not self.is_stop(token) or self._reporting.include_stop_string:
-            self._say(self._reader.push(token, len(self.tokens) >= self._stopping.min_tokens))
+        armed = len(self.tokens) >= self._stopping.min_tokens
+        self._say(self._reader.push(token, armed, last=self.is_stop(token)))
         if self.is_stop(token):
             self.finish("stop", token if token in self._stopping.token_ids else None)
         elif self._reader.stop_matched is not None:

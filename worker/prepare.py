@@ -104,6 +104,7 @@ class _Preparation:
             tools=tuple(map(storable_tool, chat.tools)) if chat else (),
             steering=self._steer(task.steering, chat),
             pictures=tuple(pictures),
+            stop_specials=self._tokenizer.specials_in(task.stopping.strings),
         )
         check_constraints(accepted, self._model)
         return accepted

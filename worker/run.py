@@ -17,6 +17,7 @@ from tailrace.protocol.events import (
     Finish,
     PromptScores,
     Scored,
+    Text,
     Tokens,
 )
 from tailrace.protocol.records import BrokenLog
@@ -204,7 +205,7 @@ class Run:
                 self._events.append(event)
                 self._scored_prompts.add(event.prompt)
                 self._finish_empty(event.prompt)
-        if self._events != logged:
+        if list(map(_essence, self._events)) != list(map(_essence, logged)):
             raise BrokenLog("this worker would have logged other events for the same tokens")
         self._events.clear()
 
@@ -252,3 +253,8 @@ class Run:
             completion_tokens=sum(len(choice.tokens) for choice in self._choices),
             reasoning_tokens=sum(choice.reasoning_tokens for choice in self._choices),
         )
+
+
+def _essence(event: Event) -> Event:
+    """What two workers must agree on. The first logs did not give a text's source."""
+    return Text(event.choice, event.text) if isinstance(event, Text) else event

@@ -11,11 +11,11 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 import orjson
-from msgspec import Struct
+from msgspec import Struct, field
 
 from tailrace.gateway.apis.base import Stamp
 from tailrace.gateway.apis.errors import openai_error
-from tailrace.gateway.apis.logprobs import prompt_logprobs
+from tailrace.gateway.apis.logprobs import Entry, TextScores, prompt_logprobs
 from tailrace.gateway.bodies import Json
 from tailrace.protocol.events import (
     Accepted,
@@ -55,7 +55,7 @@ class Draft(Struct):
     reasoning: list[str] = []
     calls: list[CallDraft] = []
     awaits_arguments: bool = False
-    scores: list[Scored] = []
+    scores: TextScores = field(default_factory=TextScores)
     finish: Finish | None = None
 
     def take_text(self) -> str:
@@ -83,9 +83,8 @@ class Draft(Struct):
         calls, self.calls = self.calls, []
         return calls
 
-    def take_scores(self) -> list[Scored]:
-        scores, self.scores = self.scores, []
-        return scores
+    def take_scores(self) -> list[Entry]:
+        return self.scores.take()
 
 
 class ChoicesReply(ABC):
@@ -154,10 +153,11 @@ class ChoicesReply(ABC):
         """Returns a draft that is worth sending. Scores wait for the text that they belong to."""
         if type(event) is Tokens:
             if event.scores:
-                self.drafts[event.choice].scores += event.scores
+                self.drafts[event.choice].scores.add(event.scores)
         elif type(event) is Text:
             draft = self.drafts[event.choice]
             draft.texts.append(event.text)
+            draft.scores.show(event)
             return draft
         elif isinstance(event, Reasoning | CallStart | Arguments):
             draft = self.drafts[event.choice]
@@ -169,6 +169,7 @@ class ChoicesReply(ABC):
         elif type(event) is Finish:
             draft = self.drafts[event.choice]
             draft.finish = event
+            draft.scores.close()
             return draft
         elif type(event) is Accepted:
             self.accepted = event
@@ -188,8 +189,8 @@ class ChoicesReply(ABC):
         }
 
 
-def make_choice(draft: Draft, field: str, content: object, logprobs: Json | None) -> Json:
-    choice = {"index": draft.index, field: content, "logprobs": logprobs, "finish_reason": None}
+def make_choice(draft: Draft, key: str, content: object, logprobs: Json | None) -> Json:
+    choice = {"index": draft.index, key: content, "logprobs": logprobs, "finish_reason": None}
     if draft.finish is not None:
         choice["finish_reason"] = draft.finish.reason
         choice["stop_reason"] = draft.finish.stop

@@ -86,8 +86,10 @@ class CompletionReply(ChoicesReply):
         return echo
 
     def _logprobs(self, draft: Draft, echo: str | None, top: int) -> Json:
-        scores = draft.take_scores()
-        offsets = list(map(self._offsets[draft.index].advance, scores))
+        # Harnesses drop the generated tokens by their number, so even an end token is listed.
+        entries = draft.take_scores()
+        scores = [entry.scored for entry in entries]
+        offsets = [self._offsets[draft.index].advance(entry.shown) for entry in entries]
         if echo is not None:
             before = self.prompt_scores[draft.index // self.accepted.n]
             scores, offsets = [*before, *scores], prompt_offsets(before, echo) + offsets

@@ -125,6 +125,29 @@ def test_stop_string_across_tokens_ends_the_text_before_it(client):
     assert chunks[-1].choices[0].finish_reason == "stop"
 
 
+@pytest.mark.parametrize(
+    ("stop", "tokens"), [("<|im_start|>", 1), ("<|im_start|>assistant\n", 4)], ids=["is", "holds"]
+)
+@pytest.mark.parametrize("include", [False, True])
+def test_stop_string_may_be_a_special_token(client, stop, tokens, include):
+    prompt = "<|im_start|>user\nHi<|im_end|>\n"
+    options = {"stop": [stop], "include_stop_str_in_output": include}
+    whole = complete(client, prompt, **options)
+    chunks = [chunk.choices[0] for chunk in complete(client, prompt, stream=True, **options)]
+    assert whole.choices[0].text == "".join(chunk.text for chunk in chunks) == stop * include
+    assert whole.choices[0].finish_reason == chunks[-1].finish_reason == "stop"
+    assert whole.usage.completion_tokens == tokens
+
+
+def test_logprobs_spell_the_content_without_the_end_token(client):
+    reply = client.chat.completions.create(
+        model=MODEL, messages=QUESTION, temperature=0, max_tokens=60, logprobs=True
+    )
+    (choice,) = reply.choices
+    assert "".join(entry.token for entry in choice.logprobs.content) == choice.message.content
+    assert len(choice.logprobs.content) == reply.usage.completion_tokens - 1
+
+
 def test_each_prompt_of_a_list_gets_its_own_choices(client):
     prompts = ["1, 2, 3,", "a, b, c,"]
     reply = complete(client, prompts, n=2, max_tokens=2)

@@ -17,6 +17,7 @@ TASKS = {
     "prompt scores": task("a [plain]", n=2, prompt_logprobs=1, logprobs=1, max_tokens=3),
     "only prompt scores": task("a [plain]", prompt_logprobs=1, max_tokens=0),
     "stop string": task("[plain]", strings=("three; f",)),
+    "special stop string": task("[turns]", strings=("<|im_start|>user",), logprobs=0),
     "characters and calls": task(chat("[calls]", [WEATHER])),
     "grammar": task("noise", n=2, temperature=1.0, top_p=0.9, constraint=JSON),
     "budget": task(chat("[ramble]"), thinking_budget=4),
@@ -54,6 +55,20 @@ def test_takeover_at_any_record_gives_the_same_events(bench, name):
     for count, resumed in enumerate(bench.finish(*runs), 1):
         assert resumed.records[:count] == records[:count]
         assert story(resumed) == story(whole)
+
+
+def test_log_of_the_first_release_is_continued_as_it_began(bench):
+    """That release saw no special token in a stop string, and logged no text's source."""
+    accepted = bench.prepare(TASKS["special stop string"])
+    (stopped,) = bench.finish(bench.resume([[accepted]]))
+    (whole,) = bench.finish(bench.resume([[msgspec.structs.replace(accepted, stop_specials=())]]))
+    records = [
+        [Text(x.choice, x.text) if isinstance(x, Text) else x for x in record]
+        for record in whole.records[:-1]
+    ]
+    (resumed,) = bench.finish(bench.resume(records))
+    assert (stopped.text(), resumed.text()) == ("Bye.", "Bye.user, are you there?")
+    assert isinstance(resumed.end, Done)
 
 
 def test_log_that_this_worker_would_not_have_written_is_refused(bench):

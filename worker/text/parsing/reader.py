@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tailrace.protocol.events import Accepted, Output
-from tailrace.worker.text.detokenizer import Detokenizer
+from tailrace.worker.text.detokenizer import Alignment, Detokenizer
 from tailrace.worker.text.dialects import Dialect
 from tailrace.worker.text.dialects.turn import Turn
 from tailrace.worker.text.parsing.cursor import Cursor
@@ -24,14 +24,20 @@ class OutputReader:
         self._dialect = dialect
         self._tokenizer = tokenizer
         self._job = job
+        alignment = None if job.reporting.logprobs is None else Alignment()
         self._detokenizer = Detokenizer(
             tokenizer,
             starts_text=job.is_chat,
             skip_special_tokens=job.reporting.skip_special_tokens,
+            alignment=alignment,
         )
-        self._stops = StopMatcher(job.stopping.strings, include=job.reporting.include_stop_string)
+        self._stops = StopMatcher(
+            job.stopping.strings,
+            include=job.reporting.include_stop_string,
+            specials=[tokenizer.added_tokens[id] for id in job.stop_specials],
+        )
         self._turn = turn = Turn.of(dialect, tokenizer, job, choice) if job.parses else None
-        self._events = Events(job_id, choice, turn.tools if turn else (), self._stops)
+        self._events = Events(job_id, choice, turn.tools if turn else (), self._stops, alignment)
         self._thoughts_ended = 0
         if turn:
             self._symbols = symbols = symbols_of(dialect, tokenizer)
@@ -60,28 +66,25 @@ class OutputReader:
     def undeclared(self) -> int:
         return self._events.undeclared
 
-    def push(self, token_id: int, armed: bool = True) -> list[Output]:
-        """Stop strings count only in text that is released while `armed`."""
+    def push(self, token_id: int, armed: bool = True, *, last: bool = False) -> list[Output]:
+        """Stop strings count only in text that is released while `armed`.
+
+        `last` says that the token ends the choice, as an end token does.
+        """
         self._events.armed = armed
-        if self._turn is None:
-            self._events.text(self._detokenizer.push(token_id))
-            return self._events.drain()
-        was_reasoning = self.in_reasoning
-        self._cursor.feed(self._spell(token_id))
-        next(self._steps, None)
-        self.reasoning_tokens += was_reasoning or self.in_reasoning
-        self._thoughts_ended += was_reasoning and not self.in_reasoning
+        left_out = last and not self._job.reporting.include_stop_string
+        if self._is_hidden_stop(token_id, last, left_out):
+            self._hide(token_id, armed, last)
+        elif not left_out:
+            was_reasoning = self.in_reasoning
+            self._read(self._spell(token_id) if self._turn else self._detokenizer.push(token_id))
+            self.reasoning_tokens += was_reasoning or self.in_reasoning
+            self._thoughts_ended += was_reasoning and not self.in_reasoning
         return self._events.drain()
 
     def close(self, cut_off: bool) -> list[Output]:
         """`cut_off` says that the model had not finished."""
-        text = self._detokenizer.flush()
-        if self._turn is None:
-            self._events.text(text)
-        else:
-            self._cursor.feed(text)
-            self._cursor.end(cut_off=cut_off)
-            next(self._steps, None)
+        self._read_rest(cut_off=cut_off)
         self._events.close()
         return self._events.drain()
 
@@ -95,10 +98,39 @@ class OutputReader:
             text += f"{channels.channel}final{channels.message}"
         return _continuation(self._tokenizer, text)
 
+    def _read(self, text: str) -> None:
+        if self._turn is None:
+            self._events.text(text)
+        else:
+            self._cursor.feed(text)
+            next(self._steps, None)
+
+    def _read_rest(self, *, cut_off: bool) -> None:
+        if self._turn:
+            self._cursor.end(cut_off=cut_off)
+        self._read(self._detokenizer.flush())
+
+    def _is_hidden_stop(self, id: int, last: bool, left_out: bool) -> bool:
+        """Whether a stop string spells the token, and would not meet it in the text."""
+        if id not in self._job.stop_specials or not self._events.in_answer:
+            return False
+        is_marker = not last and self._turn is not None and id in self._symbols.by_id
+        return left_out or (self._job.reporting.skip_special_tokens and not is_marker)
+
+    def _hide(self, id: int, armed: bool, last: bool) -> None:
+        # Where nothing will follow, the parser must give up what it holds before the token.
+        if last or (armed and self._tokenizer.added_tokens[id] in self._job.stopping.strings):
+            self._read_rest(cut_off=False)
+        else:
+            self._read(self._detokenizer.flush())
+        self._events.hide(self._detokenizer.spell(id))
+
     def _spell(self, id: int) -> str:
         tokenizer = self._tokenizer
         if symbol := self._symbols.by_id.get(id):
-            return self._detokenizer.flush() + symbol
+            unfinished = self._detokenizer.flush()
+            self._detokenizer.spell(id)
+            return unfinished + symbol
         text = self._detokenizer.push(id)
         is_stop = (
             id == tokenizer.eos_id

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Collection
+from collections import deque
+from collections.abc import Collection, Iterator
 from typing import Protocol
 
 import structlog
 
 from tailrace.protocol.events import Arguments, CallEnd, CallStart, Output, Reasoning, Text
+from tailrace.worker.text.detokenizer import Alignment
 from tailrace.worker.text.parsing.json_text import is_object
-from tailrace.worker.text.stops import StopMatcher
+from tailrace.worker.text.stops import Span, StopMatcher
 
 log = structlog.get_logger()
 
@@ -34,7 +36,12 @@ class Events:
     """Gathers one choice's events. Nothing that follows a stop string counts."""
 
     def __init__(
-        self, job_id: str, choice: int, tools: Collection[str], stops: StopMatcher
+        self,
+        job_id: str,
+        choice: int,
+        tools: Collection[str],
+        stops: StopMatcher,
+        alignment: Alignment | None = None,
     ) -> None:
         self.armed = True
         self.in_reasoning = False
@@ -43,32 +50,47 @@ class Events:
         self._choice = choice
         self._tools = tools
         self._stops = stops
+        self._alignment = alignment
         self._events: list[Output] = []
         self._index = -1
         self._arguments: list[str] = []
-        self._space: list[str] = []  # It is only framing if a call comes next.
+        self._space: list[Span] = []  # It is only framing if a call comes next.
         self._after_call = False
+        self._offset = 0  # Characters that the parser has handed on, and hidden ones among them.
+        self._hidden: deque[Span] = deque()  # They wait for what the parser still holds.
+
+    @property
+    def in_answer(self) -> bool:
+        """Neither in reasoning nor in a call."""
+        return not self.in_reasoning and self.calls > self._index
 
     def drain(self) -> list[Output]:
         events, self._events = self._events, []
         return events
 
     def reasoning(self, text: str) -> None:
+        self._pass_over(text)
         if text:
             self._add(Reasoning(self._choice, text))
 
     def text(self, text: str) -> None:
-        if not self._tools:
-            self._say(text)
-        elif words := text.rstrip():
-            self._say("".join(self._space) + words)
-            self._space = [text[len(words) :]]
-            self._after_call = False
-        else:
-            self._space.append(text)
+        for span in self._spans(text):
+            if not self._tools:
+                self._say([span])
+            elif words := span.text.rstrip():
+                self._say([*self._space, Span(span.start, words)])
+                self._space = [Span(span.start + len(words), span.text[len(words) :])]
+                self._after_call = False
+            else:
+                self._space.append(span)
 
     def markup(self, text: str) -> None:
-        pass
+        self._pass_over(text)
+
+    def hide(self, token: Span) -> None:
+        """Takes a special token that the parser does not get, for the stop strings to see."""
+        self._hidden.append(token._replace(hidden=True))
+        self._pass_over("")
 
     def begin(self, name: str) -> None:
         if self._stops.matched is not None:
@@ -104,22 +126,39 @@ class Events:
 
     def close(self) -> None:
         if not self._after_call:
-            self._say("".join(self._space))
+            self._say(self._space)
         self._release()
 
-    def _say(self, text: str) -> None:
-        if text := self._stops.push(text, armed=self.armed):
-            self._append(Text(self._choice, text))
+    def _pass_over(self, text: str) -> None:
+        for _ in self._spans(text):
+            pass
+
+    def _spans(self, text: str) -> Iterator[Span]:
+        """Cuts the parser's text at hidden tokens, and deals with each of those in its turn."""
+        while self._hidden and (before := self._hidden[0].start - self._offset) <= len(text):
+            yield Span(self._offset, text[:before])
+            token, text = self._hidden.popleft(), text[before:]
+            self._offset = token.start + len(token.text)
+            if self.in_answer:
+                self._say([*(x._replace(hidden=self._after_call) for x in self._space), token])
+                self._space = []
+        yield Span(self._offset, text)
+        self._offset += len(text)
+
+    def _say(self, spans: list[Span]) -> None:
+        self._add_text([part for span in spans for part in self._stops.push(span, self.armed)])
 
     def _release(self) -> None:
-        if held := self._stops.flush():
-            self._events.append(Text(self._choice, held))
+        self._add_text(self._stops.flush())
+
+    def _add_text(self, spans: list[Span]) -> None:
+        if text := "".join([span.text for span in spans]):
+            source = self._alignment.source(spans) if self._alignment else None
+            self._events.append(Text(self._choice, text, source))
 
     def _add(self, event: Output) -> None:
-        if self._stops.matched is None:
-            self._append(event)
-
-    def _append(self, event: Output) -> None:
+        if self._stops.matched is not None:
+            return
         last = self._events[-1] if self._events else None
         if isinstance(event, Arguments) and isinstance(last, Arguments):
             self._events[-1] = Arguments(event.choice, event.index, last.text + event.text)
