@@ -13,11 +13,12 @@ import contextlib
 import re
 from collections.abc import AsyncIterator, Sequence
 from importlib import resources
+from typing import Any
 
-from tailrace.gateway.apis.base import Call, Stamp
+from tailrace.gateway.apis.base import Call, Recalled, Stamp
 from tailrace.gateway.apis.responses.items import home_of, listed
-from tailrace.gateway.apis.responses.reply import ID_PREFIX, unfinished, whole
-from tailrace.gateway.apis.responses.request import View, with_history
+from tailrace.gateway.apis.responses.reply import ID_PREFIX, complete, unfinished, whole
+from tailrace.gateway.apis.responses.request import View
 from tailrace.gateway.apis.table import RESPONSES
 from tailrace.gateway.bodies import Json, decode, dump, invalid, quote
 from tailrace.gateway.settings import GatewaySettings
@@ -43,12 +44,14 @@ class ResponseStore:
         source = (resources.files(__package__) / "keep.lua").read_text()
         self._keep = submitter.client.register_script(source)
 
-    async def recall(self, call: Call[View], tenant: str) -> Call[View]:
-        ancestors, earlier = await self._chain(call.view.echo["previous_response_id"], tenant)
-        items = await self._resolve(call.view.input, tenant)
+    async def recall(self, call: Call[Any], tenant: str) -> Call[Any]:
+        assert call.refers_to is not None
+        ancestors, earlier = await self._chain(call.refers_to.previous, tenant)
+        items = await self._resolve(call.refers_to.items, tenant)
+        call = call.refers_to.resolve(Recalled(items, earlier, tuple(ancestors)))
         if ancestors and self.keeps(call.view):  # A detached response may be stored much later.
             await self._submitter.call(lambda: self._renew(ancestors, tenant))
-        return with_history(call, ancestors, earlier, items)
+        return call
 
     async def check_id(self, job_id: str, tenant: str) -> None:
         submitter, key = self._submitter, self._key(job_id, tenant)
@@ -60,8 +63,9 @@ class ResponseStore:
             )
             raise RequestError(message, code="idempotency_key_reused", status=422)
 
-    def keeps(self, view: View) -> bool:
-        return bool(view.echo["store"])
+    def keeps(self, view: object) -> bool:
+        """A count or a compaction has a view of another kind, and is never stored."""
+        return isinstance(view, View) and bool(view.echo["store"])
 
     async def keep(self, stamp: Stamp, view: View, events: Sequence[Event], tenant: str) -> None:
         await self._write(stamp, view, _fields(stamp, view, whole(stamp, view, events)), tenant)
@@ -70,7 +74,7 @@ class ResponseStore:
         stored = await self._read(_job_of(response_id), tenant, "response", "output", as_is=True)
         if stored is None:
             raise _not_found(response_id)
-        return dict(stored["response"], output=stored["output"])
+        return complete(dict(stored["response"], output=stored["output"]))
 
     async def input_items(self, response_id: str, tenant: str) -> list[Json]:
         stored = await self._read(_job_of(response_id), tenant, "input", as_is=True)

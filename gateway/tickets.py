@@ -12,8 +12,11 @@ from tailrace.gateway.apis.table import APIS
 from tailrace.gateway.bodies import decode, dump
 from tailrace.protocol.errors import RequestError
 
-FORMAT = 1
-"""The version of tickets, and of the frames that each API makes of a record, which ids count."""
+FORMAT = 2
+"""The version of tickets, and of the frames that each API makes of a record, which ids count.
+
+A ticket has 1, so that older gateways can resume it, unless its view's `format` asks for more.
+"""
 
 
 class Ticket(Struct, frozen=True):
@@ -28,12 +31,12 @@ class Ticket(Struct, frozen=True):
 
 
 def encode_ticket(ticket: Ticket) -> bytes:
-    return dump({"format": FORMAT} | msgspec.structs.asdict(ticket))
+    return dump({"format": getattr(ticket.view, "format", 1)} | msgspec.structs.asdict(ticket))
 
 
 def decode_ticket(stored: bytes) -> Ticket:
     fields = decode(stored)
-    if fields["format"] != FORMAT or fields["path"] not in APIS:
+    if fields["format"] not in range(1, FORMAT + 1) or fields["path"] not in APIS:
         message = "A gateway of another version took this request; upgrade this one"
         raise RequestError(message, code="unknown_format", status=503)
     view = msgspec.convert(fields["view"], APIS[fields["path"]].view_type)

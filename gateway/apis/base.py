@@ -28,6 +28,22 @@ class Stamp(Struct, frozen=True):
     model: str
 
 
+class Recalled(Struct, frozen=True):
+    """A request's items, with none left that is a reference, and those of the turns before it."""
+
+    items: list[Json]
+    earlier: Sequence[Json] = ()
+    ancestors: tuple[str, ...] = ()  # The jobs of those turns.
+
+
+class Reference(Struct, frozen=True):
+    """What `Memory.recall` has to fetch for a call, and how to make the call from that."""
+
+    previous: str | None  # The reply that it continues.
+    items: list[Json]
+    resolve: Callable[[Recalled], Call[Any]]
+
+
 class Call(Struct, Generic[V], frozen=True, kw_only=True):
     """A valid request."""
 
@@ -38,12 +54,13 @@ class Call(Struct, Generic[V], frozen=True, kw_only=True):
     background: bool = False  # The job is detached, and the client does not wait for its end.
     priority: Priority = Priority.NORMAL
     cache_salt: str = ""
-    refers_to: str | None = None  # A field that points at what `Memory.recall` has yet to fetch.
+    refers_to: Reference | None = None  # If so, only `model` is known yet.
 
     def job(self, job_id: str, tenant: str = "") -> Job:
         """A client's own salt divides its tenant's prefix cache, and never reaches another's."""
         if self.refers_to:
-            raise invalid(self.refers_to, "stored responses cannot be used here")
+            param = "previous_response_id" if self.refers_to.previous else "input"
+            raise invalid(param, "stored responses cannot be used here")
         salt = tenant
         if self.cache_salt:
             salt = hashlib.sha256(f"{tenant}:{self.cache_salt}".encode()).hexdigest()
@@ -96,5 +113,5 @@ class Api(Generic[V]):
 
     @property
     def generates(self) -> bool:
-        """The others only ask the tokenizer."""
+        """Only these can be streamed, resumed and batched."""
         return self.stream is not None

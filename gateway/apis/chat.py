@@ -52,11 +52,13 @@ def parse(data: bytes) -> Call[View]:
     refuse_unsupported(fields)
     if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs", "it needs 'logprobs' to be true")
-    chat = parse_chat(fields)
+    mode, chosen = _choose(body.tool_choice)
+    chat = parse_chat(fields, chosen)
     is_named = isinstance(body.tool_choice, _ToolChoice) and body.tool_choice.type == "function"
     steering = steer(
         chat.tools,
-        *_choose(body.tool_choice),
+        mode,
+        chosen,
         parallel=body.parallel_tool_calls and not is_named,
         constraint=parse_constraint(fields),
         budget=convert(fields, Prompting).budget,

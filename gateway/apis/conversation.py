@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Sequence
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, structs
 
 from tailrace.gateway.apis.prompting import Prompting
 from tailrace.gateway.apis.steering import ToolName, drop_billing_header, make_tool
-from tailrace.gateway.apis.turns import Piece, assemble, only_text, unsupported_part
+from tailrace.gateway.apis.turns import Piece, Turns, define_tool, unreadable
 from tailrace.gateway.apis.unsupported import (
     NEUTRAL_VALUES_IN_CHAT,
     refuse_unsupported,
     unsupported,
 )
-from tailrace.gateway.bodies import Json, convert, dump, invalid, missing
+from tailrace.gateway.bodies import Json, convert, dump, invalid, missing, quote
 from tailrace.protocol.jobs import Chat, Message, Picture, Tool, ToolCall
 
 
@@ -27,6 +28,7 @@ class _Part(Struct):
     text: str | None = None
     refusal: str | None = None
     image_url: _Link | str | None = None
+    name: str | None = None  # Of the tool that a `tool_reference` loads.
 
 
 class _Function(Struct):
@@ -61,11 +63,13 @@ class _Declaration(Struct):
     description: Any = None
     parameters: Any = None
     strict: bool | None = None
+    defer_loading: bool | None = None
 
 
 class _Tool(Struct):
     type: str = "function"
     function: _Declaration | None = None
+    defer_loading: bool | None = None
 
 
 class Conversation(Prompting, kw_only=True):
@@ -75,21 +79,43 @@ class Conversation(Prompting, kw_only=True):
     tools: tuple[_Tool, ...] = ()
 
 
-def parse_chat(fields: Json) -> Chat:
+class _Tools:
+    """A chat's tools. As in SGLang, a deferred one is hidden until a `tool_reference` loads it."""
+
+    def __init__(self, declared: Sequence[_Tool], chosen: Collection[str]) -> None:
+        tools = [_tool(tool, f"tools[{index}]") for index, tool in enumerate(declared)]
+        self._hidden = {t.name: t for t in tools if t.deferred and t.name not in chosen}
+        self.shown = [
+            structs.replace(t, deferred=False) for t in tools if t.name not in self._hidden
+        ]
+        self._names = {tool.name for tool in tools}
+
+    def load(self, name: str) -> str:
+        if tool := self._hidden.pop(name, None):
+            self.shown.append(tool)
+            return define_tool(tool)
+        return f"The tool {quote(name)} is {'' if name in self._names else 'not '}available."
+
+
+def parse_chat(fields: Json, chosen: Collection[str] = ()) -> Chat:
+    """`chosen` are the tools that `tool_choice` names."""
     refuse_unsupported(fields, NEUTRAL_VALUES_IN_CHAT)
     body = convert(fields, Conversation)
     last = body.messages[-1]
     continues = body.continue_final_message or bool(last.prefix or last.partial)
     if continues and body.add_generation_prompt:
         raise invalid("continue_final_message", "it cannot go with 'add_generation_prompt'")
-    messages = [_message(m, f"messages[{i}]") for i, m in enumerate(body.messages)]
+    tools, turns = _Tools(body.tools, set(chosen)), Turns()
+    for index, message in enumerate(body.messages):
+        turns.add(*_message(message, f"messages[{index}]", tools))
+    messages = list(turns.messages())
     if messages[0].role == "system" and not messages[0].pictures:
         messages[0] = structs.replace(messages[0], content=drop_billing_header(messages[0].content))
     chat = Chat(
         messages=tuple(messages),
         add_generation_prompt=not continues and body.add_generation_prompt is not False,
         continue_final_message=continues,
-        tools=tuple(_tool(tool, f"tools[{i}]") for i, tool in enumerate(body.tools)),
+        tools=tuple(tools.shown),
     )
     return body.apply(chat)
 
@@ -99,10 +125,12 @@ def _tool(tool: _Tool, path: str) -> Tool:
         raise unsupported(f"{path}.type", "must be 'function'; /v1/responses has other kinds")
     if (f := tool.function) is None:
         raise missing(f"{path}.function")
-    return make_tool(f.name, f.description, f.parameters, f.strict, f"{path}.function.parameters")
+    made = make_tool(f.name, f.description, f.parameters, f.strict, f"{path}.function.parameters")
+    return structs.replace(made, deferred=bool(tool.defer_loading or f.defer_loading))
 
 
-def _message(message: _Message, path: str) -> Message:
+def _message(message: _Message, path: str, tools: _Tools) -> tuple[Message, list[Piece]]:
+    """The message without its content, and the pieces of that."""
     if message.audio is not None:
         raise unsupported(f"{path}.audio", "is not supported; send text or pictures")
     if message.images:
@@ -116,23 +144,25 @@ def _message(message: _Message, path: str) -> Message:
     if message.content is None and message.role not in ("assistant", "tool"):
         raise missing(f"{path}.content")
     pieces: list[Piece]
-    if isinstance(parts := message.content, list):
-        pieces = [_piece(part, f"{path}.content[{i}]") for i, part in enumerate(parts)]
+    if isinstance(content := message.content or message.refusal or "", list):
+        pieces = [_piece(part, f"{path}.content[{i}]", tools) for i, part in enumerate(content)]
     else:
-        pieces = [parts or ""]
-    content, pictures = assemble([only_text(pieces)] if message.role == "assistant" else pieces)
-    return Message(
+        pieces = [content]
+    bare = Message(
         role=message.role,
-        content=content or message.refusal or "",
         name=message.name,
         reasoning=message.reasoning_content or message.reasoning,
         calls=tuple(map(_call, message.tool_calls or ())),
         call_id=message.tool_call_id,
-        pictures=pictures,
     )
+    return bare, pieces
 
 
-def _piece(part: _Part, path: str) -> Piece:
+def _piece(part: _Part, path: str, tools: _Tools) -> Piece:
+    if part.type == "tool_reference":
+        if part.name is None:
+            raise missing(f"{path}.name")
+        return tools.load(part.name)
     if part.type in ("image_url", "input_image"):
         if (link := part.image_url) is None:
             raise missing(f"{path}.image_url")
@@ -142,7 +172,7 @@ def _piece(part: _Part, path: str) -> Piece:
     elif part.type == "refusal":
         field, text = "refusal", part.refusal
     else:
-        raise unsupported_part(path, part.type)
+        return unreadable(path, part.type)
     if text is None:
         raise missing(f"{path}.{field}")
     return text

@@ -15,6 +15,8 @@ APIS: dict[str, Api[Any]] = {
     "/v1/messages": messages.API,
     "/v1/messages/count_tokens": messages.COUNT_TOKENS,
     RESPONSES: responses.API,
+    f"{RESPONSES}/input_tokens": responses.INPUT_TOKENS,
+    f"{RESPONSES}/compact": responses.COMPACT,
     "/tokenize": tokenizer.TOKENIZE,
     "/detokenize": tokenizer.DETOKENIZE,
     "/apply-template": tokenizer.APPLY_TEMPLATE,

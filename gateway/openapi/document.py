@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tailrace.gateway.apis.messages.content import BLOCKS
-from tailrace.gateway.apis.responses.items import ITEMS
+from tailrace.gateway.apis.responses.history import ITEMS
 from tailrace.gateway.apis.responses.tools import CHOICES, TOOLS
 from tailrace.gateway.apis.table import APIS
 from tailrace.gateway.bodies import Json
@@ -35,6 +35,7 @@ _KEYS = {
     "apiKey": {"type": "apiKey", "in": "header", "name": "x-api-key"},
 }
 _HEADERS = {"X-Request-Id": {"description": "The id of the request and its job.", "schema": _TEXT}}
+_UNENFORCED = {"description": "The keywords of schemas that were not enforced.", "schema": _TEXT}
 _ERROR_HEADERS = _HEADERS | {
     "Retry-After": {"description": "Seconds, with 429 and 503.", "schema": {"type": "integer"}},
     "X-Should-Retry": {"description": "`false` if a repeat would fail alike.", "schema": _TEXT},
@@ -90,7 +91,8 @@ def _describe(path: str, operation: Operation, schemas: Schemas) -> Json:
         name = f"{operation.name[0].upper()}{operation.name[1:]}Request"
         body = schemas.define(name, schemas.merged(operation.body, operation.optional))
         described["requestBody"] = {"required": True, "content": {_JSON: {"schema": body}}}
-    success = {"description": "Success.", "headers": _HEADERS}
+    headers = _HEADERS | {"X-Unenforced": _UNENFORCED} if operation.events else _HEADERS
+    success = {"description": "Success.", "headers": headers}
     replies: Json = {"200": success | {"content": _content(operation, schemas)}}
     if operation.resumes:
         replies["204"] = {"description": "The client already has the last event."}

@@ -121,6 +121,15 @@ _STORED = {
     ),
 }
 
+_CONTEXT = {
+    "POST /v1/responses/input_tokens": Operation(
+        "countInputTokens", "Count the tokens of a Responses request", (responses.InputTokenCount,)
+    ),
+    "POST /v1/responses/compact": Operation(
+        "compactResponse", "Replace a conversation with a summary", (responses.CompactedResponse,)
+    ),
+}
+
 _BATCHES = {
     "POST /v1/files": Operation("createFile", "Upload a file", (batches.File,), form=_UPLOAD),
     "GET /v1/files": Operation(
@@ -182,7 +191,7 @@ _OPERATING = {
         "getHealth", "Whether the process is alive", (common.Health,), needs_key=False
     ),
     "GET /ready": Operation(
-        "getReadiness", "Whether Redis can be reached", (common.Health,), needs_key=False
+        "getReadiness", "Whether Redis takes writes", (common.Health,), needs_key=False
     ),
     "GET /openapi.json": Operation("getOpenApi", "This document", (Json,), needs_key=False),
 }
@@ -191,6 +200,7 @@ SECTIONS = {
     "Generation": _GENERATION,
     "Resumable streams": _STREAMS,
     "Stored responses": _STORED,
+    "The size of a conversation": _CONTEXT,
     "Files and batches": _BATCHES,
     "Models and tokenizers": _MODELS,
     "Operating": _OPERATING,

@@ -159,6 +159,7 @@ async def test_codex(gateway, worker):
     assert chat.messages == (
         Message("system", "Rules"),
         Message("developer", "Sandbox"),
+        Message("system", "Keep your answers brief, and leave out what was not asked for."),
         Message("user", "Fix it"),
         Message("assistant", reasoning="Plan", calls=(patch,)),
         Message("tool", "Done", call_id="c1"),

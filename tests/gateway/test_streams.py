@@ -168,7 +168,7 @@ async def test_long_log_is_read_in_pieces_that_may_cut_its_records(gateway, work
 
 async def test_ticket_of_an_unknown_format_is_not_guessed_at(gateway, worker, redis_server, cell):
     _, address = await start(gateway)
-    redis_server.client.hset(f"{Keys(cell).prefix}job:{worker.jobs[0].id}", "view", '{"format":2}')
+    redis_server.client.hset(f"{Keys(cell).prefix}job:{worker.jobs[0].id}", "view", '{"format":3}')
     assert await problem(await gateway.http.get(address)) == (503, "unknown_format")
 
 

@@ -1,19 +1,26 @@
-"""OpenAI's `POST /v1/responses`."""
+"""OpenAI's `POST /v1/responses`, `/v1/responses/input_tokens` and `/v1/responses/compact`."""
 
 from __future__ import annotations
 
 from tailrace.gateway.apis.base import Api
-from tailrace.gateway.apis.responses.reply import ResponseReply, error, unfinished, whole
-from tailrace.gateway.apis.responses.request import Body, View, parse
+from tailrace.gateway.apis.constraints import Constrained
+from tailrace.gateway.apis.responses import reply, request
+from tailrace.gateway.apis.responses.request import Body, Context, View
 
 API = Api(
-    parse=parse,
-    reads=(Body,),
-    whole=whole,
-    stream=ResponseReply,
-    error=error,
+    parse=request.parse,
+    reads=(Context, Body, Constrained),
+    whole=reply.whole,
+    stream=reply.ResponseReply,
+    error=reply.error,
     view_type=View,
-    receipt=unfinished,
+    receipt=reply.unfinished,
     # Codex compacts its history on this event, and ignores the status.
     streamed_refusals=frozenset({"context_length_exceeded"}),
+)
+INPUT_TOKENS = Api(
+    parse=request.parse_count, reads=(Context,), whole=reply.counted, error=reply.error
+)
+COMPACT = Api(
+    parse=request.parse_compact, reads=(Context, Body), whole=reply.compacted, error=reply.error
 )

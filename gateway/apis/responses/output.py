@@ -6,9 +6,11 @@ from abc import abstractmethod
 from typing import ClassVar
 
 from tailrace.gateway.apis.blocks import Block
+from tailrace.gateway.apis.responses.builtin_tools import BUILTINS
 from tailrace.gateway.apis.responses.freeform import Unwrapper
-from tailrace.gateway.apis.responses.items import item_id, seal
+from tailrace.gateway.apis.responses.items import item_id
 from tailrace.gateway.apis.responses.tools import Origin
+from tailrace.gateway.apis.turns import seal
 from tailrace.gateway.bodies import Json
 
 
@@ -34,7 +36,7 @@ class Item(Block):
 
     def open(self) -> list[Json]:
         item = {"id": self._id, "type": self.TYPE, "status": "in_progress"} | self._fields(None)
-        return [{"type": "response.output_item.added", "output_index": self._index, "item": item}]
+        return [self._item_step("added", item)]
 
     def add(self, text: str) -> list[Json]:
         self._texts.append(text)
@@ -42,11 +44,13 @@ class Item(Block):
 
     def close(self, complete: bool) -> list[Json]:
         self._status = "completed" if complete else "incomplete"
-        done = {"type": "response.output_item.done", "output_index": self._index}
-        return [*self._conclude("".join(self._texts)), done | {"item": self.whole()}]
+        return [*self._conclude("".join(self._texts)), self._item_step("done", self.whole())]
 
     def _conclude(self, text: str) -> list[Json]:
         return [self._step(f"{self.EVENT}.done", {self.FIELD: text} | self.EXTRA)]
+
+    def _item_step(self, stage: str, item: Json) -> Json:
+        return {"type": f"response.output_item.{stage}", "output_index": self._index, "item": item}
 
     def _step(self, name: str, fields: Json) -> Json:
         head = {"type": f"response.{name}", "item_id": self._id, "output_index": self._index}
@@ -95,8 +99,24 @@ class ReasoningItem(_Prose):
         self._seals = seals
 
     def _fields(self, text: str | None) -> Json:
-        sealed = seal(text) if text and self._seals else None
-        return {"summary": [], "encrypted_content": sealed} | super()._fields(text)
+        sealed = {"encrypted_content": seal(text)} if text and self._seals else {}
+        return {"summary": []} | sealed | super()._fields(text)
+
+
+class CompactionItem(Item):
+    """The model's summary, which is sealed and so has no deltas."""
+
+    TYPE = "compaction"
+
+    def add(self, text: str) -> list[Json]:
+        self._texts.append(text)
+        return []
+
+    def _conclude(self, text: str) -> list[Json]:
+        return []
+
+    def _fields(self, text: str | None) -> Json:
+        return {"encrypted_content": seal(text or "")}
 
 
 class FunctionCall(Item):
@@ -134,3 +154,36 @@ class CustomCall(FunctionCall):
 
     def _last_delta(self, complete: bool) -> list[Json]:
         return super().add(self._unwrapper.close())
+
+
+class BuiltinCall(FunctionCall):
+    """A call to a built-in tool. Its arguments are an object, so nothing is sent until it ends.
+
+    One that is cut off, or whose arguments do not fit, is delivered as written, as a function's.
+    """
+
+    def __init__(self, job_id: str, index: int, call_id: str, origin: Origin) -> None:
+        super().__init__(job_id, index, call_id, origin)
+        self._builtin = BUILTINS[origin.name]
+        kind = f"{origin.name}_call"
+        self._head = {"id": item_id(kind, job_id, "o", index), "type": kind, "call_id": call_id}
+        self._item: Json | None = None
+
+    def whole(self) -> Json:
+        return self._item or super().whole()
+
+    def open(self) -> list[Json]:
+        return []
+
+    def add(self, text: str) -> list[Json]:
+        self._texts.append(text)
+        return []
+
+    def close(self, complete: bool) -> list[Json]:
+        written = "".join(self._texts)
+        if not complete or (fields := self._builtin.read(written)) is None:
+            self._texts.clear()
+            return [*super().open(), *super().add(written), *Item.close(self, complete)]
+        self._item = self._head | {"status": "completed"} | fields
+        opening = self._item | {"status": "in_progress"}
+        return [self._item_step("added", opening), self._item_step("done", self._item)]

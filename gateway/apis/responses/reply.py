@@ -10,12 +10,25 @@ from tailrace.gateway.apis.base import Stamp
 from tailrace.gateway.apis.blocks import Block, BlocksReply, Opener, frame
 from tailrace.gateway.apis.errors import openai_error
 from tailrace.gateway.apis.responses import output
+from tailrace.gateway.apis.responses.items import listed
 from tailrace.gateway.apis.responses.request import View
 from tailrace.gateway.apis.responses.tools import Origin
 from tailrace.gateway.bodies import Json
-from tailrace.protocol.events import Accepted, Done, Event, Failed, Reasoning, Text
+from tailrace.protocol.errors import RequestError
+from tailrace.protocol.events import Accepted, Done, Event, Failed, Reasoning, Text, Tokenized
 
 ID_PREFIX = "resp_"
+
+# The Open Responses specification wants these as numbers, even before a worker has chosen them.
+_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+_REQUIRED: Json = {
+    "completed_at": None,  # No event tells the time, and a reply depends on nothing else.
+    "max_tool_calls": None,
+    "prompt_cache_key": None,
+    "safety_identifier": None,
+    "service_tier": "default",
+    "top_logprobs": 0,
+}
 
 
 class ResponseReply(BlocksReply):
@@ -50,9 +63,12 @@ class ResponseReply(BlocksReply):
         return [frame(step | openai_error(failure) | {"sequence_number": self._sent - 1})]
 
     def unfinished(self, status: str) -> Json:
-        return self._empty | {"status": status}
+        return complete(self._empty | {"status": status})
 
     def begin(self, accepted: Accepted) -> list[Json]:
+        for name in _SAMPLING:
+            if self._empty.get(name) is None:
+                self._empty[name] = getattr(accepted.sampling, name)
         if self._view.echo["background"]:
             queued = [self._progress(name, "queued") for name in ("created", "queued")]
             return [*queued, self._progress("in_progress")]
@@ -61,12 +77,14 @@ class ResponseReply(BlocksReply):
     def new_block(self, opener: Opener) -> Block:
         place = (self._job_id, len(self._items))
         if isinstance(opener, Text):
-            self._items.append(output.MessageItem(*place))
+            prose = output.CompactionItem if self._view.compacts else output.MessageItem
+            self._items.append(prose(*place))
         elif isinstance(opener, Reasoning):
             self._items.append(output.ReasoningItem(*place, self._view.seals_reasoning))
         else:
             origin = self._view.origins.get(opener.name) or Origin(opener.name)
             kind = output.CustomCall if origin.is_custom else output.FunctionCall
+            kind = output.BuiltinCall if origin.is_builtin else kind
             self._items.append(kind(*place, opener.id, origin))
         return self._items[-1]
 
@@ -90,7 +108,7 @@ class ResponseReply(BlocksReply):
 
     def _conclude(self, status: str, **fields: Json) -> Json:
         items = [item.whole() for item in self._items]
-        self.body = self._empty | {"status": status, "output": items} | fields
+        self.body = self.unfinished(status) | {"output": items} | fields
         return {"type": f"response.{status}", "response": self.body}
 
 
@@ -100,6 +118,34 @@ def whole(stamp: Stamp, view: View, events: Sequence[Event]) -> Json:
 
 def unfinished(stamp: Stamp, view: View, status: str = "queued") -> Json:
     return ResponseReply(stamp, view).unfinished(status)
+
+
+def complete(response: Json) -> Json:
+    """The response with every required field, which one that an older release stored lacks."""
+    unknown = {name: usual for name, usual in _SAMPLING.items() if response.get(name) is None}
+    absent = {name: value for name, value in _REQUIRED.items() if name not in response}
+    return response | unknown | absent
+
+
+def counted(stamp: Stamp, view: None, events: Sequence[Event]) -> Json:
+    answer = events[-1]
+    assert isinstance(answer, Tokenized)
+    return {"object": "response.input_tokens", "input_tokens": len(answer.ids)}
+
+
+def compacted(stamp: Stamp, retained: list[Json], events: Sequence[Event]) -> Json:
+    """The client puts this in place of its history, so no summary is better than half of one."""
+    response = whole(stamp, View({"background": False}, compacts=True), events)
+    if response["status"] != "completed":
+        message = "The summary was cut off for lack of room; compact fewer items at a time"
+        raise RequestError(message, param="input", code="context_length_exceeded")
+    if not (summary := [item for item in response["output"] if item["type"] == "compaction"]):
+        raise RequestError(
+            "The model wrote no summary; try again", code="empty_summary", status=500
+        )
+    items = [listed(item, stamp.id, index) for index, item in enumerate(retained)]
+    kept = {name: response[name] for name in ("id", "created_at", "usage")}
+    return kept | {"object": "response.compaction", "output": items + summary}
 
 
 def error(failure: Failed) -> Json:

@@ -1,27 +1,30 @@
-"""From the body of a Responses request to a job."""
+"""From the body of a request for a response, a count of its tokens or a compaction, to a job."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field, structs
 
-from tailrace.gateway.apis.base import Call
-from tailrace.gateway.apis.options import Generation, Name
-from tailrace.gateway.apis.responses.items import read_items, typed
-from tailrace.gateway.apis.responses.tools import Origin, Toolbox
-from tailrace.gateway.apis.steering import Budget, Effort, Format, Mode, read_effort, steer
-from tailrace.gateway.apis.unsupported import Neutrals, refuse_unsupported, unsupported
+from tailrace.gateway.apis.base import Call, Recalled, Reference
+from tailrace.gateway.apis.constraints import parse_constraint
+from tailrace.gateway.apis.options import Name, TextOptions
+from tailrace.gateway.apis.prompting import Prompting, Verbosity
+from tailrace.gateway.apis.responses import compaction
+from tailrace.gateway.apis.responses.history import History
+from tailrace.gateway.apis.responses.items import typed
+from tailrace.gateway.apis.responses.tools import Declared, Origin, Toolbox
+from tailrace.gateway.apis.steering import Format, Mode, steer
+from tailrace.gateway.apis.unsupported import (
+    NEUTRAL_VALUES_IN_RESPONSES,
+    refuse_unsupported,
+    unsupported,
+)
 from tailrace.gateway.bodies import Json, convert, described_as, invalid, load
-from tailrace.protocol.jobs import Chat, Generate, Message
+from tailrace.protocol.jobs import Chat, Constraint, Generate, Steering, Tokenize
 
-_UNSUPPORTED: Neutrals = {
-    "conversation": (),
-    "prompt": (),
-    "structured_outputs": ({},),
-    "top_logprobs": (0,),
-}
+_NAMED_FORMAT: Json = {"name": "response", "description": None, "strict": False}
 
 
 class View(Struct, frozen=True, omit_defaults=True):
@@ -30,128 +33,193 @@ class View(Struct, frozen=True, omit_defaults=True):
     seals_reasoning: bool = False
     input: list[Json] = []  # The request's own items, for the store.
     ancestors: tuple[str, ...] = ()  # The jobs whose responses come before them.
+    compacts: bool = False  # The model's text is a summary of the conversation.
 
-
-class _ReasoningOptions(Struct, frozen=True):
-    effort: Effort | None = None
+    @property
+    def format(self) -> int:
+        """Of its ticket. A gateway that knows only 1 would make other items of the same events."""
+        return 2 if self.compacts or any(o.is_builtin for o in self.origins.values()) else 1
 
 
 class _Text(Struct, frozen=True):
     format: Format | None = None
+    verbosity: Verbosity | None = None
 
 
-class Body(Generation, kw_only=True):
+class Context(Prompting, kw_only=True):
+    """The fields that make the prompt."""
+
+    model: Name | None = None
     input: str | tuple[Annotated[Json, described_as("InputItem")], ...] = ()
     instructions: str | None = None
-    max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
-    tools: tuple[Annotated[Json, described_as("ResponsesTool")], ...] = ()
+    previous_response_id: Name | None = None
+    tools: tuple[Declared, ...] = ()
     tool_choice: Mode | Annotated[Json, described_as("ResponsesChoice")] = "auto"
     parallel_tool_calls: bool = True
-    reasoning: _ReasoningOptions = _ReasoningOptions()
-    thinking_token_budget: Budget | None = None
-    chat_template_kwargs: Json = field(default_factory=dict)
     text: _Text = _Text()
+
+
+class Body(TextOptions, kw_only=True):
+    max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
     include: tuple[str, ...] = ()
-    metadata: dict[str, str] = field(default_factory=dict)
     store: bool = True
     background: bool = False
-    previous_response_id: Name | None = None
+    # These are only repeated.
+    metadata: dict[str, str] = field(default_factory=dict)
+    max_tool_calls: int | None = None
+    prompt_cache_key: str | None = None
+    safety_identifier: str | None = None
+
+
+class _Prompt:
+    """A request's conversation, with the responses that it continues."""
+
+    def __init__(self, context: Context, recalled: Recalled, *, compacts: bool = False) -> None:
+        before = [("previous_response_id", item) for item in recalled.earlier]
+        own = [(f"input[{index}]", item) for index, item in enumerate(recalled.items)]
+        self.items = compaction.compacted(before + own)
+        self.compacts = compacts or any(item["type"] == compaction.TRIGGER for _, item in own[-1:])
+        self.toolbox = Toolbox(context.tools)
+        history = History(context.instructions, self.toolbox)
+        history.read(self.items)
+        if self.compacts:
+            history.turns.say("user", [compaction.REQUEST])
+        messages = history.turns.messages()
+        if len(messages) <= self.compacts:
+            raise invalid("input", "it holds nothing to answer")
+
+        self.context = context = structs.replace(
+            context,
+            reasoning_effort=history.effort or context.reasoning_effort,
+            verbosity=context.text.verbosity or context.verbosity,
+            text=structs.replace(context.text, format=history.format or context.text.format),
+        )
+        self._mode, self._chosen = self.toolbox.choose(context.tool_choice)
+        self.chat = context.apply(Chat(messages, tools=self.toolbox.tools(self._chosen)))
+
+    def task(self, body: Body, constraint: Constraint | None = None) -> Generate:
+        chat = self.chat
+        if self.compacts:  # Room is short, and the tools stay only so that the prefix does.
+            chat, steering = structs.replace(chat, thinking=False), steer(chat.tools, "none")
+        else:
+            steering = self._steering(constraint)
+        return Generate(
+            (chat,),
+            sampling=body.sampling(),
+            stopping=body.stopping(body.max_output_tokens, body.stops),
+            reporting=body.reporting(),
+            steering=steering,
+        )
+
+    def _steering(self, other: Constraint | None) -> Steering:
+        context, choice = self.context, self.context.tool_choice
+        own = context.text.format.constraint("text.format") if context.text.format else None
+        if own and other:
+            raise invalid(other.param, "it cannot go with 'text.format'")
+        is_named = isinstance(choice, dict) and choice.get("type") != "allowed_tools"
+        return steer(
+            self.chat.tools,
+            self._mode,
+            self._chosen,
+            parallel=context.parallel_tool_calls and not is_named,
+            constraint=own or other,
+            budget=context.budget,
+        )
 
 
 def parse(data: bytes) -> Call[View]:
-    fields = load(data)
-    body = convert(fields, Body)
-    refuse_unsupported(fields, _UNSUPPORTED)
+    fields, context = _read(data)
+    body, constraint = convert(fields, Body), parse_constraint(fields)
     if "message.output_text.logprobs" in body.include:
         raise unsupported("include", "cannot ask for log-probabilities; chat completions have them")
     if body.background and not body.store:
         raise invalid("background", "it needs 'store' to be true")
-    given = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
+
+    def resolve(recalled: Recalled) -> Call[View]:
+        prompt = _Prompt(context, recalled)
+        view = View(
+            echo=_echo(fields, body, prompt),
+            origins=prompt.toolbox.origins,
+            seals_reasoning="reasoning.encrypted_content" in body.include,
+            input=recalled.items if body.store else [],
+            ancestors=recalled.ancestors,
+            compacts=prompt.compacts,
+        )
+        call = body.wrap(prompt.task(body, constraint), view)
+        return structs.replace(call, background=body.background)
+
+    return _call(context, resolve)
+
+
+def parse_count(data: bytes) -> Call[None]:
+    _, context = _read(data)
+
+    def resolve(recalled: Recalled) -> Call[None]:
+        return Call(model=context.model, task=Tokenize(_Prompt(context, recalled).chat), view=None)
+
+    return _call(context, resolve)
+
+
+def parse_compact(data: bytes) -> Call[list[Json]]:
+    """Its view is the items that are to come before the summary."""
+    fields, context = _read(data)
+    body = convert(fields, Body)
+    if body.stream or body.background:
+        reason = f"is not supported here; end a response's input with a '{compaction.TRIGGER}' item"
+        raise unsupported("stream" if body.stream else "background", reason)
+
+    def resolve(recalled: Recalled) -> Call[list[Json]]:
+        prompt = _Prompt(context, recalled, compacts=True)
+        return body.wrap(prompt.task(body), [item for _, item in compaction.retained(prompt.items)])
+
+    return _call(context, resolve)
+
+
+def _read(data: bytes) -> tuple[Json, Context]:
+    fields = load(data)
+    refuse_unsupported(fields, NEUTRAL_VALUES_IN_RESPONSES)
+    return fields, convert(fields, Context)
+
+
+def _call(context: Context, resolve: Callable[[Recalled], Call[Any]]) -> Call[Any]:
+    """A request that refers to stored items has no task until those are fetched."""
+    given = context.input
+    if isinstance(given, str):
+        given = ({"role": "user", "content": given},)
     items = [typed(item, f"input[{index}]") for index, item in enumerate(given)]
-    refers_to = None
-    if body.previous_response_id:
-        refers_to = "previous_response_id"
-    elif any(item["type"] == "item_reference" for item in items):
-        refers_to = "input"
-
-    toolbox = Toolbox(body.tools)
-    messages = _messages(body.instructions, (), items, toolbox.origins)
-    if not messages and not refers_to:
-        raise invalid("input", "it holds nothing to answer")
-    view = View(
-        echo=_echo(fields, body, toolbox),
-        origins=toolbox.origins,
-        seals_reasoning="reasoning.encrypted_content" in body.include,
-        input=items if body.store or refers_to else [],
-    )
-    call = body.wrap(_task(body, messages, toolbox), view)
-    return structs.replace(call, refers_to=refers_to, background=body.background)
+    previous = context.previous_response_id
+    if not previous and not any(item["type"] == "item_reference" for item in items):
+        return resolve(Recalled(items))
+    reference = Reference(previous, items, resolve)
+    return Call(model=context.model, task=Generate(()), view=None, refers_to=reference)
 
 
-def with_history(
-    call: Call[View], ancestors: Sequence[str], earlier: Sequence[Json], items: list[Json]
-) -> Call[View]:
-    """Complete a call with its ancestors' items, and with its own once references are resolved."""
-    task, view = call.task, call.view
-    assert isinstance(task, Generate)
-    (chat,) = task.prompts
-    assert isinstance(chat, Chat)
-    messages = _messages(view.echo["instructions"], earlier, items, view.origins)
-    task = structs.replace(task, prompts=(structs.replace(chat, messages=messages),))
-    kept = items if view.echo["store"] else []
-    view = structs.replace(view, input=kept, ancestors=tuple(ancestors))
-    return structs.replace(call, task=task, view=view, refers_to=None)
-
-
-def _messages(
-    instructions: str | None,
-    earlier: Sequence[Json],
-    items: Sequence[Json],
-    origins: dict[str, Origin],
-) -> tuple[Message, ...]:
-    before = [("previous_response_id", item) for item in earlier]
-    own = [(f"input[{index}]", item) for index, item in enumerate(items)]
-    return read_items(instructions, before + own, origins)
-
-
-def _task(body: Body, messages: tuple[Message, ...], toolbox: Toolbox) -> Generate:
-    thinking, effort = read_effort(body.reasoning.effort)
-    if isinstance(switch := body.chat_template_kwargs.get("enable_thinking"), bool):
-        thinking = switch
-    chat = Chat(
-        messages=messages,
-        template_kwargs=body.chat_template_kwargs,
-        tools=tuple(toolbox.tools),
-        thinking=thinking,
-        reasoning_effort=effort,
-    )
-    choice = body.tool_choice
-    is_named = isinstance(choice, dict) and choice.get("type") != "allowed_tools"
-    steering = steer(
-        chat.tools,
-        *toolbox.choose(choice),
-        parallel=body.parallel_tool_calls and not is_named,
-        constraint=body.text.format.constraint("text.format") if body.text.format else None,
-        budget=body.thinking_token_budget,
-    )
-    stopping = body.stopping(body.max_output_tokens)
-    return Generate((chat,), sampling=body.sampling(), stopping=stopping, steering=steering)
-
-
-def _echo(fields: Json, body: Body, toolbox: Toolbox) -> Json:
+def _echo(fields: Json, body: Body, prompt: _Prompt) -> Json:
+    context = prompt.context
+    form = fields.get("text", {}).get("format") or {}
+    if form.get("type") == "json_schema":
+        form = _NAMED_FORMAT | {name: value for name, value in form.items() if value is not None}
+    choice = context.tool_choice
+    if isinstance(choice, dict) and choice["type"] == "allowed_tools":
+        choice = {"mode": "auto", "tools": []} | choice
     return {
         "background": body.background,
-        "instructions": body.instructions,
+        "frequency_penalty": body.frequency_penalty,
+        "instructions": context.instructions,
         "max_output_tokens": body.max_output_tokens,
+        "max_tool_calls": body.max_tool_calls,
         "metadata": body.metadata,
-        "parallel_tool_calls": body.parallel_tool_calls,
-        "previous_response_id": body.previous_response_id or None,
-        "reasoning": {"effort": body.reasoning.effort, "summary": None},
+        "parallel_tool_calls": context.parallel_tool_calls,
+        "presence_penalty": body.presence_penalty,
+        "previous_response_id": context.previous_response_id or None,
+        "prompt_cache_key": body.prompt_cache_key,
+        "reasoning": {"effort": context.effort, "summary": None},
+        "safety_identifier": body.safety_identifier,
         "store": body.store,
         "temperature": body.temperature,
-        "text": {"format": fields["text"]["format"] if body.text.format else {"type": "text"}},
-        "tool_choice": body.tool_choice,
-        "tools": toolbox.kept,
+        "text": {"format": {"type": "text"} | form, "verbosity": context.verbosity or "medium"},
+        "tool_choice": choice,
+        "tools": prompt.toolbox.kept,
         "top_p": body.top_p,
         "truncation": "disabled",
     }

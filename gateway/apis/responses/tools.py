@@ -1,18 +1,23 @@
-"""Function, custom and namespace tools, as the flat list of functions that a model knows."""
+"""The tools of a Responses request, as the flat list of functions that a model knows."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
+from tailrace.gateway.apis.responses.builtin_tools import BUILTINS, SEARCH
 from tailrace.gateway.apis.responses.freeform import SCHEMA
 from tailrace.gateway.apis.steering import Mode, ToolName, make_tool
+from tailrace.gateway.apis.unsupported import unsupported
 from tailrace.gateway.bodies import Json, Kinds, convert, described_as, invalid, missing, quote
-from tailrace.protocol.jobs import Tool
+from tailrace.protocol.jobs import InputGrammar, Tool
+
+Declared = Annotated[Json, described_as("ResponsesTool")]
 
 _KINDS = ("function", "custom")
+_DEFAULT_NAMESPACE = "functions"
 
 
 class Origin(Struct, frozen=True, omit_defaults=True):
@@ -21,6 +26,12 @@ class Origin(Struct, frozen=True, omit_defaults=True):
     name: str
     namespace: str | None = None
     is_custom: bool = False
+    is_builtin: bool = False
+
+    @property
+    def identity(self) -> tuple[str, str | None, bool]:
+        namespace = None if self.namespace == _DEFAULT_NAMESPACE else self.namespace
+        return self.name, namespace or None, self.is_builtin
 
 
 class _Kind(Struct):
@@ -28,7 +39,8 @@ class _Kind(Struct):
 
 
 class _Grammar(Struct, frozen=True):
-    syntax: str = "lark"
+    type: Literal["text", "grammar"] | None = None
+    syntax: Literal["lark", "regex"] = "lark"
     definition: str | None = None
 
 
@@ -38,7 +50,26 @@ class _Declaration(Struct):
     parameters: Any = None
     strict: bool | None = None
     format: _Grammar | None = None
-    tools: list[Annotated[Json, described_as("ResponsesTool")]] = []
+    defer_loading: bool | None = None
+    tools: list[Declared] = []
+
+
+class _Skill(Struct):
+    name: str
+    description: str
+    path: str
+
+
+class _Environment(Struct):
+    type: str
+    skills: list[_Skill] | None = None
+
+
+class _BuiltinDeclaration(Struct):
+    description: Any = None
+    parameters: Any = None
+    execution: Literal["server", "client"] | None = None
+    environment: _Environment | None = None
 
 
 class _Named(Struct):
@@ -48,74 +79,158 @@ class _Named(Struct):
 
 
 class _ToolChoice(_Named):
-    mode: Literal["auto", "required"] = "auto"
+    mode: Mode = "auto"
     tools: list[_Named] = []
 
 
-TOOLS: Kinds = {None: _Declaration, "function|custom|namespace": _Declaration, ".*": _Kind}
-CHOICES: Kinds = {"function|custom|allowed_tools": _ToolChoice}
+TOOLS: Kinds = {
+    None: _Declaration,
+    "function|custom|namespace": _Declaration,
+    "|".join(BUILTINS): _BuiltinDeclaration,
+    ".*": _Kind,
+}
+CHOICES: Kinds = {"|".join([*_KINDS, *BUILTINS, "allowed_tools"]): _ToolChoice}
 
 
 class Toolbox:
-    """Tools of other kinds are hosted by OpenAI or trained into its models, and are skipped."""
+    """The tools that a request and its items declare. Those that a server would run are left out.
+
+    A tool is listed at the top of the prompt, or defined by the message that loads it, or hidden
+    until the client's `tool_search` finds it.
+    """
 
     def __init__(self, declared: Sequence[Json]) -> None:
-        self.tools: list[Tool] = []
         self.origins: dict[str, Origin] = {}  # By the name that the model sees.
-        self.kept: list[Json] = []
+        self.kept: list[Json] = []  # Of the request's own, as its response repeats them.
+        self._shown: dict[str, Tool] = {}
+        self._hidden: dict[str, Tool] = {}
+        self._hosted: tuple[str, str] | None = None  # The path and type of the first.
         for index, fields in enumerate(declared):
-            path = f"tools[{index}]"
-            kind = convert(fields, _Kind, path).type
-            if kind == "namespace":
-                self._add_namespace(convert(fields, _Declaration, path), path)
-            elif kind in _KINDS:
-                self._add(kind, convert(fields, _Declaration, path), path)
-            else:
-                continue
-            self.kept.append({"type": kind} | fields)
+            if self._declare(fields, f"tools[{index}]", deferred=False, found=False) is not None:
+                is_function = fields.get("type", "function") == "function"
+                self.kept.append(_FUNCTION | fields if is_function else fields)
+
+    def add(
+        self, declared: Sequence[Json], path: str, *, deferred: bool, found: bool = False
+    ) -> list[Tool]:
+        """Take an item's tools, and return those that it shows. A search has `found` them."""
+        added = (self._declare(f, f"{path}[{i}]", deferred, found) for i, f in enumerate(declared))
+        return [tool for tools in added for tool in tools or ()]
+
+    def name_of(self, origin: Origin) -> str:
+        name, namespace, _ = identity = origin.identity
+        flat = f"{namespace.removesuffix('__')}__{name}" if namespace else name
+        while (taken := self.origins.get(flat)) and taken.identity != identity:
+            flat += "_"
+        return flat
 
     def choose(self, choice: Mode | Json) -> tuple[Mode, list[str]]:
+        """Refuses a request that counts on a hosted tool, as the model would invent its results."""
+        if choice != "none" and self._hosted and not self.origins:
+            path, kind = self._hosted
+            raise unsupported(f"{path}.type", f"is {_cannot_run(kind)}, and there is no other")
         if isinstance(choice, str):
             return choice, []
         wanted = convert(choice, _ToolChoice, "tool_choice")
-        if wanted.type in _KINDS:
-            return "required", [self._chosen(wanted)]
-        if wanted.type != "allowed_tools":
-            raise invalid("tool_choice", f"tools of type {quote(wanted.type)} are not supported")
-        names = [self._chosen(tool) for tool in wanted.tools if tool.type in _KINDS]
-        return wanted.mode if names else "none", names
+        is_list = wanted.type == "allowed_tools"
+        listed = wanted.tools if is_list else [wanted]
+        if wanted.mode == "none" or not listed:
+            return "none", []
+        if not (names := [name for tool in listed if (name := self._chosen(tool))]):
+            raise invalid("tool_choice", f"it asks for {_cannot_run(listed[0].type)}")
+        return wanted.mode if is_list else "required", names
 
-    def _chosen(self, tool: _Named) -> str:
+    def tools(self, chosen: Collection[str]) -> tuple[Tool, ...]:
+        """Without a search that could load them, hidden tools are listed like any other."""
+        can_search = self.name_of(Origin("tool_search", is_builtin=True)) in self.origins
+        wanted = set(chosen) - self._shown.keys() if can_search else self._hidden.keys()
+        listed = {name: tool for name, tool in self._hidden.items() if name in wanted}
+        return tuple((self._shown | listed).values())
+
+    def _chosen(self, tool: _Named) -> str | None:
+        if tool.type not in _KINDS:
+            name = self.name_of(Origin(tool.type, is_builtin=True))
+            return name if name in self.origins else None
         if tool.name is None:
             raise missing("tool_choice.name")
-        return flat_name(self.origins, tool.name, tool.namespace)
+        return self.name_of(Origin(tool.name, tool.namespace))
 
-    def _add_namespace(self, namespace: _Declaration, path: str) -> None:
-        preface = namespace.description if isinstance(namespace.description, str) else ""
-        for index, fields in enumerate(namespace.tools):
-            at = f"{path}.tools[{index}]"
-            if (kind := convert(fields, _Kind, at).type) in _KINDS:
-                self._add(kind, convert(fields, _Declaration, at), at, namespace.name, preface)
-                preface = ""  # The model needs to read it only once.
+    def _declare(self, fields: Json, path: str, deferred: bool, found: bool) -> list[Tool] | None:
+        """Returns the tools that are shown, or `None` for a hosted one."""
+        kind = convert(fields, _Kind, path).type
+        if kind in BUILTINS and (tool := _builtin(kind, fields, path)):
+            members = [(Origin(kind, is_builtin=True), tool, False)]
+        elif kind == "namespace":
+            members = list(_members(convert(fields, _Declaration, path), path))
+        elif kind in _KINDS:
+            members = [_function(kind, convert(fields, _Declaration, path), path)]
+        else:
+            self._hosted = self._hosted or (path, kind)
+            return None
+        shown = []
+        for origin, tool, is_hidden in members:
+            name = self.name_of(origin)
+            self.origins[name] = origin
+            if is_hidden and not found:
+                self._hidden[name] = structs.replace(tool, name=name)
+                continue
+            # One that is declared again keeps its place.
+            place = self._shown[name].deferred if name in self._shown else deferred
+            self._shown[name] = structs.replace(tool, name=name, deferred=place)
+            shown.append(self._shown[name])
+        return shown
 
-    def _add(
-        self, kind: str, tool: _Declaration, path: str, space: str | None = None, preface: str = ""
-    ) -> None:
-        name = flat_name(self.origins, tool.name, space)
-        self.origins[name] = Origin(tool.name, space, kind == "custom")
-        grammar = None
-        if tool.format and tool.format.definition:
-            grammar = f"The input must match this {tool.format.syntax} grammar:\n"
-            grammar += tool.format.definition
-        description = tool.description
-        if preface or grammar:
-            description = "\n\n".join(str(p) for p in (preface, description, grammar) if p)
-        schema = SCHEMA if kind == "custom" else tool.parameters
-        self.tools.append(make_tool(name, description, schema, tool.strict, f"{path}.parameters"))
+
+_FUNCTION: Json = {"type": "function", "description": None, "parameters": None, "strict": False}
+_Member = tuple[Origin, Tool, bool]  # The last says that it is hidden until it is found.
 
 
-def flat_name(origins: Mapping[str, Origin], name: str, namespace: str | None) -> str:
-    flat = f"{namespace.removesuffix('__')}__{name}" if namespace else name
-    while (taken := origins.get(flat)) and (taken.name, taken.namespace) != (name, namespace):
-        flat += "_"
-    return flat
+def _cannot_run(kind: str) -> str:
+    return f"{quote(kind)}, a tool that Tailrace cannot run"
+
+
+def _members(namespace: _Declaration, path: str) -> Iterator[_Member]:
+    preface = namespace.description if isinstance(namespace.description, str) else ""
+    for index, fields in enumerate(namespace.tools):
+        at = f"{path}.tools[{index}]"
+        if (kind := convert(fields, _Kind, at).type) in _KINDS:
+            yield _function(kind, convert(fields, _Declaration, at), at, namespace.name, preface)
+            preface = ""  # The model needs to read it only once.
+
+
+def _function(
+    kind: str, given: _Declaration, path: str, namespace: str | None = None, preface: str = ""
+) -> _Member:
+    grammar, rule, is_custom = None, None, kind == "custom"
+    if is_custom and (form := given.format):
+        if form.definition:
+            grammar = InputGrammar(form.syntax, form.definition)
+            rule = f"The input must match this {form.syntax} grammar:\n{form.definition}"
+        elif form.type == "grammar":
+            raise missing(f"{path}.format.definition")
+    description = given.description
+    if preface or rule:
+        description = "\n\n".join(str(part) for part in (preface, description, rule) if part)
+    schema = SCHEMA if is_custom else given.parameters
+    tool = make_tool(given.name, description, schema, given.strict, f"{path}.parameters")
+    origin = Origin(given.name, namespace, is_custom)
+    return origin, structs.replace(tool, grammar=grammar), bool(given.defer_loading)
+
+
+def _builtin(kind: str, fields: Json, path: str) -> Tool | None:
+    """`None` if the request wants a server to run it."""
+    given, builtin = convert(fields, _BuiltinDeclaration, path), BUILTINS[kind]
+    if builtin is SEARCH:
+        if given.execution != "client":
+            return None
+        description = given.description or builtin.description
+        schema = given.parameters or builtin.schema
+        return make_tool(kind, description, schema, False, f"{path}.parameters")
+    environment = given.environment or _Environment("local")
+    if environment.type != "local":
+        return None
+    skills = (
+        f"\nThe skill '{skill.name}' is explained in {skill.path}/SKILL.md: {skill.description}"
+        for skill in environment.skills or ()
+    )
+    return Tool(kind, builtin.description + "".join(skills), builtin.schema, strict=True)

@@ -33,7 +33,11 @@ class MessageItem(_Item, tag="message"):
 class ReasoningItem(_Item, tag="reasoning"):
     content: list[ReasoningText]
     summary: list[Any]
-    encrypted_content: str | None
+    encrypted_content: str | UnsetType = UNSET
+
+
+class CompactionItem(_Item, tag="compaction"):
+    encrypted_content: str
 
 
 class _CallItem(_Item, kw_only=True):
@@ -50,7 +54,29 @@ class CustomCallItem(_CallItem, tag="custom_tool_call"):
     input: str
 
 
-_Output = MessageItem | ReasoningItem | FunctionCallItem | CustomCallItem
+class ShellCallItem(_Item, tag="shell_call"):
+    call_id: str
+    action: Json
+
+
+class LocalShellCallItem(ShellCallItem, tag="local_shell_call"):
+    pass
+
+
+class ApplyPatchCallItem(_Item, tag="apply_patch_call"):
+    call_id: str
+    operation: Json
+
+
+class ToolSearchCallItem(_Item, tag="tool_search_call"):
+    call_id: str
+    arguments: Json
+    execution: Literal["client"]
+
+
+_BuiltinCall = ShellCallItem | LocalShellCallItem | ApplyPatchCallItem | ToolSearchCallItem
+_Call = FunctionCallItem | CustomCallItem | _BuiltinCall
+_Output = MessageItem | ReasoningItem | CompactionItem | _Call
 
 
 class InputTokens(CachedTokens):
@@ -81,26 +107,47 @@ class Response(Struct, tag_field="object", tag="response"):
 
     id: str
     created_at: int
+    completed_at: None
     model: str
     status: Literal["queued", "in_progress", "completed", "incomplete", "failed", "cancelled"]
     error: ResponseFailure | None
     incomplete_details: IncompleteDetails | None
     output: list[_Output]
     usage: ResponseUsage | None
+    service_tier: Literal["default"]
     background: bool
+    frequency_penalty: float
     instructions: str | None
     max_output_tokens: int | None
+    max_tool_calls: int | None
     metadata: dict[str, str]
     parallel_tool_calls: bool
+    presence_penalty: float
     previous_response_id: str | None
+    prompt_cache_key: str | None
     reasoning: Json
+    safety_identifier: str | None
     store: bool
-    temperature: float | None
+    temperature: float
     text: Json
     tool_choice: str | Json
     tools: list[Json]
-    top_p: float | None
+    top_logprobs: int
+    top_p: float
     truncation: Literal["disabled"]
+
+
+class InputTokenCount(Struct, tag_field="object", tag="response.input_tokens"):
+    input_tokens: int
+
+
+class CompactedResponse(Struct, tag_field="object", tag="response.compaction"):
+    """`output` has the items that are kept, and then one of the type `compaction`."""
+
+    id: str
+    created_at: int
+    output: list[Json]
+    usage: ResponseUsage
 
 
 class InputItemList(Page, tag_field="object", tag="list"):

@@ -79,11 +79,10 @@ async def test_past_picture_that_cannot_be_had_becomes_a_note(gateway, worker):
     assert received(worker) == [("tool", note, A, note)]
 
 
-async def test_picture_with_no_place_in_a_prompt_is_refused(gateway):
+async def test_picture_with_no_place_in_a_prompt_is_noted_or_refused(gateway, worker):
     said = {"role": "assistant", "content": [chat_part(A)]}
-    with pytest.raises(openai.BadRequestError, match="cannot stand here") as refusal:
-        await gateway.sdk.chat.completions.create(model=MODEL, messages=[said])
-    assert refusal.value.param == "messages[0].content[0]"
+    await gateway.sdk.chat.completions.create(model=MODEL, messages=[said])
+    assert "An image is left out" in worker.jobs[0].task.prompts[0].messages[0].content
     filed = asking({"type": "input_image", "file_id": "file-1"})
     with pytest.raises(openai.BadRequestError, match="cannot come from a file"):
         await gateway.sdk.responses.create(model=MODEL, input=filed)

@@ -1,0 +1,308 @@
+"""The items of `input`, as a job's messages, tools and settings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
+
+from msgspec import Struct, structs
+
+from tailrace.gateway.apis.prompting import ReasoningOptions
+from tailrace.gateway.apis.responses import compaction
+from tailrace.gateway.apis.responses.builtin_tools import BUILTINS
+from tailrace.gateway.apis.responses.freeform import as_arguments
+from tailrace.gateway.apis.responses.items import Head
+from tailrace.gateway.apis.responses.tools import Declared, Origin, Toolbox
+from tailrace.gateway.apis.steering import Format
+from tailrace.gateway.apis.turns import (
+    Piece,
+    Turns,
+    Unreadable,
+    as_text,
+    define_tool,
+    unreadable,
+    unseal,
+)
+from tailrace.gateway.apis.unsupported import unsupported
+from tailrace.gateway.bodies import Json, Kinds, convert, dump, invalid, missing, quote
+from tailrace.protocol.jobs import Message, Picture, ToolCall
+from tailrace.protocol.omissions import note
+
+# What hosted tools did in turns that OpenAI served.
+_HOSTED = (
+    "clock_call",
+    "clock_call_output",
+    "code_interpreter_call",
+    "current_time_reminder",
+    "file_search_call",
+    "image_generation_call",
+    "mcp_approval_request",
+    "mcp_approval_response",
+    "mcp_call",
+    "mcp_list_tools",
+    "program",
+    "program_output",
+    "reasoning_deadline",
+    "web_search_call",
+)
+
+
+class _Part(Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+    image_url: str | None = None
+    file_id: str | None = None
+    encrypted_content: str | None = None
+
+
+class _Message(Struct):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[_Part] | None = None
+
+
+class _AgentMessage(Struct):
+    content: str | list[_Part]
+
+
+class _Reasoning(Struct):
+    content: list[_Part] | None = None
+    summary: list[_Part] | None = None
+    encrypted_content: str | None = None
+
+
+class _Call(Struct):
+    type: str
+    call_id: str
+    name: str
+    namespace: str | None = None
+    arguments: str | Json = "{}"
+    input: str = ""
+
+
+class _Answerable(Struct, kw_only=True):
+    id: str | None = None  # `local_shell` goes by it.
+    call_id: str | None = None
+    execution: str | None = None
+
+
+class _BuiltinCall(_Answerable, kw_only=True):
+    type: str
+    action: Json | None = None
+    operation: Json | None = None
+    arguments: Json | str | None = None
+
+
+class _Result(_Answerable, kw_only=True):
+    type: str
+    name: str | None = None
+    status: str | None = None
+    output: str | list[_Part] | None = None
+
+
+class _Outcome(Struct):
+    type: Literal["exit", "timeout"]
+    exit_code: int | None = None
+
+
+class _CommandResult(Struct):
+    outcome: _Outcome
+    stdout: str = ""
+    stderr: str = ""
+
+
+class _ShellResult(Struct):
+    call_id: str
+    output: list[_CommandResult]
+
+
+class _ToolList(_Answerable, kw_only=True):
+    tools: list[Declared]
+
+
+class _Compaction(Struct):
+    type: str
+    encrypted_content: str | None = None
+
+
+class _TextUpdate(Struct):
+    format: Format
+
+
+class _Update(Struct):
+    reasoning: ReasoningOptions | None = None
+    text: _TextUpdate | None = None
+    tools: Any = None
+
+
+class History:
+    """Reads a conversation's items in order."""
+
+    def __init__(self, instructions: str | None, toolbox: Toolbox) -> None:
+        self.turns = Turns()
+        self.effort: str | None = None  # These two are the latest that an item has set.
+        self.format: Format | None = None
+        self._toolbox = toolbox
+        self._previous = ""
+        self._is_at_top = True  # Only instructions have come so far.
+        if instructions:
+            self.turns.say("system", [instructions])
+
+    def read(self, items: Iterable[compaction.Placed]) -> None:
+        for path, item in items:
+            if (kind := item["type"]) not in _READERS:
+                reason = f"items of type {quote(kind)} are not supported"
+                raise invalid(path, reason, code="unsupported_content")
+            shape, reader = _READERS[kind]
+            reader(self, convert(item, shape, path), path)
+            self._previous = kind
+            self._is_at_top &= compaction.is_standing(item)
+
+    def _message(self, item: _Message, path: str) -> None:
+        if item.content is None and item.role != "assistant":
+            raise missing(f"{path}.content")
+        pieces = _pieces(item.content, f"{path}.content")
+        if item.role != "assistant":
+            self.turns.say(item.role, pieces)
+            return
+        texts = self.turns.assistant.texts
+        if self._previous == "message" and texts:
+            texts.append("\n\n")
+        texts.append(as_text(pieces))
+
+    def _agent_message(self, item: _AgentMessage, path: str) -> None:
+        """What one of Codex's agents tells another."""
+        self.turns.say("user", _pieces(item.content, f"{path}.content"))
+
+    def _reasoning(self, item: _Reasoning, path: str) -> None:
+        text = (
+            as_text(_pieces(item.content, f"{path}.content"))
+            or unseal(item.encrypted_content, f"{path}.encrypted_content")
+            or as_text(_pieces(item.summary, f"{path}.summary"))
+        )
+        if text:
+            self.turns.assistant.reasoning.append(text)
+
+    def _call(self, item: _Call, path: str) -> None:
+        arguments = as_arguments(item.input) if item.type == "custom_tool_call" else item.arguments
+        self._add_call(item.call_id, Origin(item.name, item.namespace), arguments)
+
+    def _builtin_call(self, item: _BuiltinCall, path: str) -> None:
+        if item.execution == "server":
+            return
+        builtin = BUILTINS[name := item.type.removesuffix("_call")]
+        if (given := getattr(item, builtin.field)) is None:
+            raise missing(f"{path}.{builtin.field}")
+        if (call_id := item.call_id or item.id) is None:
+            raise missing(f"{path}.call_id")
+        arguments = given if isinstance(given, str) else builtin.written(given)
+        self._add_call(call_id, Origin(name, is_builtin=True), arguments)
+
+    def _add_call(self, call_id: str, origin: Origin, arguments: str | Json) -> None:
+        text = arguments if isinstance(arguments, str) else dump(arguments).decode()
+        self.turns.assistant.calls.append(ToolCall(call_id, self._toolbox.name_of(origin), text))
+
+    def _result(self, item: _Result, path: str) -> None:
+        """A tool may report without having been called, and then only its name is given."""
+        call_id = item.call_id or (item.id if item.type == "local_shell_call_output" else None)
+        if call_id is None and item.name is None:
+            raise missing(f"{path}.call_id")
+        message = Message("tool", name=None if call_id else item.name, call_id=call_id)
+        self.turns.add(message, _pieces(item.output, f"{path}.output"))
+
+    def _patch_result(self, item: _Result, path: str) -> None:
+        verdict = "The patch failed." if item.status == "failed" else "The patch was applied."
+        detail = as_text(_pieces(item.output, f"{path}.output"))
+        self._result(structs.replace(item, output=f"{verdict}\n{detail}".strip()), path)
+
+    def _shell_result(self, item: _ShellResult, path: str) -> None:
+        self.turns.answer(item.call_id, map(_report, item.output))
+
+    def _search_result(self, item: _ToolList, path: str) -> None:
+        found = self._toolbox.add(item.tools, f"{path}.tools", deferred=True, found=True)
+        definitions = [define_tool(tool) for tool in found]
+        if item.call_id and item.execution != "server":
+            self.turns.answer(item.call_id, definitions or ["No tool was found."])
+        elif definitions:
+            self.turns.say("developer", definitions)
+
+    def _more_tools(self, item: _ToolList, path: str) -> None:
+        """Later ones are defined where they arrive, so the prompt before them stays cached."""
+        added = self._toolbox.add(item.tools, f"{path}.tools", deferred=not self._is_at_top)
+        if added and not self._is_at_top:
+            self.turns.say("developer", map(define_tool, added))
+
+    def _compaction(self, item: _Compaction, path: str) -> None:
+        at = f"{path}.encrypted_content"
+        if (summary := unseal(item.encrypted_content, at)) is not None:
+            self.turns.say("user", [compaction.PREFACE, summary])
+        elif item.encrypted_content:
+            self.turns.say("user", [note("A summary of the past", "another server encrypted it")])
+        elif item.type != "context_compaction":  # Codex's may only mark the place.
+            raise missing(at)
+
+    def _update(self, item: _Update, path: str) -> None:
+        if item.tools:
+            raise unsupported(f"{path}.tools", "is not supported; send an 'additional_tools' item")
+        if item.reasoning:
+            self.effort = item.reasoning.effort or self.effort
+        if item.text:
+            self.format = item.text.format
+
+    def _skip(self, item: Head, path: str) -> None:
+        pass
+
+
+_Reader = tuple[type, Callable[[History, Any, str], None]]
+_BY_PATTERN: dict[str, _Reader] = {
+    "message": (_Message, History._message),
+    "agent_message": (_AgentMessage, History._agent_message),
+    "reasoning": (_Reasoning, History._reasoning),
+    "function_call|custom_tool_call": (_Call, History._call),
+    "|".join(f"{name}_call" for name in BUILTINS): (_BuiltinCall, History._builtin_call),
+    "function_call_output|custom_tool_call_output": (_Result, History._result),
+    "local_shell_call_output": (_Result, History._result),
+    "apply_patch_call_output": (_Result, History._patch_result),
+    "shell_call_output": (_ShellResult, History._shell_result),
+    "tool_search_output": (_ToolList, History._search_result),
+    "additional_tools": (_ToolList, History._more_tools),
+    "compaction|compaction_summary|context_compaction": (_Compaction, History._compaction),
+    "configuration_update": (_Update, History._update),
+    "|".join(["item_reference", compaction.TRIGGER, *_HOSTED]): (Head, History._skip),
+}
+_READERS = {kind: reader for kinds, reader in _BY_PATTERN.items() for kind in kinds.split("|")}
+ITEMS: Kinds = {None: _Message, **{kinds: shape for kinds, (shape, _) in _BY_PATTERN.items()}}
+
+
+def _report(result: _CommandResult) -> str:
+    outcome = result.outcome
+    ending = "Timed out." if outcome.type == "timeout" else f"Exit code: {outcome.exit_code}"
+    streams = {"stdout": result.stdout, "stderr": result.stderr}
+    return "\n".join([ending, *(f"{name}:\n{text}" for name, text in streams.items() if text)])
+
+
+def _pieces(content: str | list[_Part] | None, path: str) -> list[Piece]:
+    if not isinstance(content, list):
+        return [content or ""]
+    return [_piece(part, f"{path}[{index}]") for index, part in enumerate(content)]
+
+
+def _piece(part: _Part, path: str) -> Piece:
+    if part.type == "input_image":
+        if part.image_url is not None:
+            return Picture(part.image_url, path)
+        if part.file_id is None:
+            raise missing(f"{path}.image_url")
+        reason = "a picture cannot come from a file; send it in 'image_url'"
+        return Unreadable(
+            "An image", invalid(f"{path}.file_id", reason, code="unsupported_content")
+        )
+    if part.type == "refusal":
+        return part.refusal or ""
+    if part.type == "encrypted_content":  # Codex passes on an argument that OpenAI would encrypt.
+        return part.encrypted_content or ""
+    if not part.type.endswith("text"):
+        return unreadable(path, part.type)
+    if part.text is None:
+        raise missing(f"{path}.text")
+    return part.text
