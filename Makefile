@@ -26,6 +26,7 @@ CUDA := .venv/.cuda
 pytest test-cuda test-gpu chaos fuzz soak: export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 run: redis $(BASE) $(PACKAGE)
+	@ls kernels/*.so >/dev/null 2>&1 || echo 'With no C++ compiler, a CPU runs the slower reference.' >&2
 ifneq ($(GPU),)
 	@$(MAKE) -s $(CUDA) || echo 'FlashInfer did not install, so the GPU runs the slower reference.' >&2
 endif
@@ -97,7 +98,7 @@ $(BASE): $(PINS) | $(BIN)/pip
 # Apart from its dependencies, so that `make -j` compiles while they download.
 # With no compiler nothing is built, which would leave the last build in place.
 $(PACKAGE): $(PINS) $(KERNEL_SOURCES) | $(BIN)/pip
-	rm -f kernels/*.so
+	rm -f kernels/*.so .venv/.package*
 	$(INSTALL) --no-deps -e .
 	@touch $@
 

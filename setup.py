@@ -2,12 +2,16 @@
 
 import os
 import platform
+import shlex
+import shutil
 import sys
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CCompilerError, CompileError
 
 SOURCES = Path("kernels/csrc")
 
@@ -35,14 +39,31 @@ native = Extension(
         *(["-fno-schedule-insns"] if platform.machine() == "aarch64" else []),
     ],
     extra_link_args=["-pthread"],
-    optional=True,  # Without a compiler, the torch reference serves.
 )
+
+
+def find_compiler():
+    """The one that Python was built with may not be the one that this machine has."""
+    usual = [sysconfig.get_config_var("CXX"), "c++", "g++", "clang++"]
+    commands = [os.environ["CXX"]] if os.environ.get("CXX") else filter(None, usual)
+    return next((command for command in commands if shutil.which(shlex.split(command)[0])), None)
+
+
+def failure(cause):
+    """pip shows nothing of a build that succeeds, so a warning would not be seen."""
+    return CompileError(
+        f"The fast CPU kernels did not build: {cause}. "
+        "To go without them, and run slower on a CPU, set CXX=none."
+    )
 
 
 class BuildInParallel(build_ext):
     """Setuptools compiles one file after another, and each instruction set's takes long."""
 
     def build_extensions(self):
+        if not any(Path(folder, "Python.h").exists() for folder in self.include_dirs):
+            package = f"python{sysconfig.get_python_version()}"
+            raise failure(f"Python's headers are missing; install {package}-dev or {package}-devel")
         compile_in_turn = self.compiler.compile
 
         def compile_at_once(sources, **options):
@@ -51,11 +72,17 @@ class BuildInParallel(build_ext):
                 return [path for paths in built for path in paths]
 
         self.compiler.compile = compile_at_once
-        super().build_extensions()
+        try:
+            super().build_extensions()
+        except CCompilerError as error:
+            raise failure("see the compiler's errors above, or set CXX to another") from error
 
+
+if compiler := find_compiler():  # Without one, the torch reference serves.
+    os.environ["CXX"] = compiler
 
 setup(
-    ext_modules=[native],
+    ext_modules=[native] if compiler else [],
     cmdclass={"build_ext": BuildInParallel},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

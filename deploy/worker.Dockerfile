@@ -13,7 +13,7 @@ RUN pip install -c constraints.txt --no-deps --index-url "$TORCH_INDEX_URL" torc
     && pip install -c constraints.txt -r requirements.txt
 
 COPY . .
-# The kernels are optional, so the install would succeed without them.
+# With no compiler, the install would succeed without the kernels.
 RUN pip install --no-deps . && python -I -c 'import tailrace.kernels._native'
 
 FROM python:3.11-slim-bookworm

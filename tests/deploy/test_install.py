@@ -96,6 +96,31 @@ def test_a_wheel_built_from_the_sdist_answers_on_the_native_kernels(source, orac
                 assert file.read()
 
 
+def failed_build(source, preamble="", **variables):
+    code = f"import runpy, setuptools\n{preamble}\nrunpy.run_path('setup.py')"
+    command = [sys.executable, "-c", code, "build_ext"]
+    env = clean_env(CXX="") | variables
+    result = subprocess.run(command, cwd=source, env=env, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert "CXX=none" in result.stderr
+    return result.stderr
+
+
+def test_without_pythons_headers_the_build_fails_and_names_their_package(source, tmp_path):
+    hidden = f"import distutils.sysconfig as s; s.get_python_inc = lambda **_: {str(tmp_path)!r}"
+    assert "Python's headers are missing; install python3." in failed_build(
+        source, hidden, CXX="sh"
+    )
+
+
+def test_any_compiler_on_the_path_is_tried_and_its_errors_fail_the_build(source, tmp_path):
+    (tmp_path / "clang++").write_text("#!/bin/sh\necho 'error: no such header' >&2; exit 1")
+    (tmp_path / "clang++").chmod(0o755)
+    errors = failed_build(source, PATH=str(tmp_path))
+    assert "no such header" in errors
+    assert "The fast CPU kernels did not build" in errors
+
+
 def test_a_git_url_installs_with_no_compiler_and_says_that_it_runs_the_reference(
     source, oracle, tmp_path
 ):
