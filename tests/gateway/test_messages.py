@@ -133,3 +133,16 @@ async def test_anthropics_sdk_lists_models(gateway):
     types.ModelInfo.model_validate(model.to_dict())
     assert (model.id, model.max_input_tokens) == (MODEL, script.MAX_MODEL_LEN)
     assert await gateway.claude.models.retrieve(MODEL) == model
+
+
+async def test_omitted_thinking_shows_no_text_and_still_reaches_the_next_turn(gateway, worker):
+    worker.script = script.AGENT_TURN
+    omitted = {"type": "adaptive", "display": "omitted"}
+    headers = {"Idempotency-Key": "again"}  # A repeat is answered from the stored ticket.
+    await gateway.claude.messages.create(**ASK, thinking=omitted, extra_headers=headers)
+    repeat = await gateway.claude.messages.create(**ASK, thinking=omitted, extra_headers=headers)
+    for message in (repeat, *await both_forms(gateway, thinking=omitted)):
+        assert message.content[0].thinking == ""
+        past = [{"role": "assistant", "content": message.content}, *CHAT["messages"]]
+        await gateway.claude.messages.create(**ASK | {"messages": past})
+        assert worker.jobs[-1].task.prompts[0].messages[0].reasoning == "Two cities."

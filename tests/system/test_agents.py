@@ -209,3 +209,30 @@ def test_strict_call_by_name_is_parsed_by_the_sdk(gateway):
     (call,) = reply.choices[0].message.tool_calls
     assert isinstance(call.function.parsed_arguments, Switch)
     assert not reply.choices[0].message.content
+
+
+def claude(gateway, stream, content, **fields):
+    api = Messages(gateway).api
+    request = {"model": MODEL, "messages": user(content)} | fields
+    if not stream:
+        return api.create(**request)
+    with api.stream(**request) as events:
+        return events.get_final_message()
+
+
+def test_messages_without_tokens_only_fills_the_prefix_cache(gateway, stream):
+    question = f"{stream}, and long enough to fill a few of the cache's pages. [plain]"
+    warming = claude(gateway, stream, question, max_tokens=0)
+    usage = warming.usage
+    assert (warming.content, warming.stop_reason, usage.output_tokens) == ([], "max_tokens", 0)
+    assert usage.input_tokens > 48
+    assert claude(gateway, stream, question, max_tokens=5).usage.input_tokens <= 16
+
+
+def test_messages_tells_a_full_context_from_max_tokens(gateway, stream):
+    api, context = Messages(gateway).api, gateway.client.models.retrieve(MODEL).max_model_len
+    bare = api.count_tokens(model=MODEL, messages=user("[plain]")).input_tokens
+    question = "a" * (context - bare - 3) + "[plain]"
+    for limit, reason in [(3, "max_tokens"), (4, "model_context_window_exceeded")]:
+        reply = claude(gateway, stream, question, max_tokens=limit)
+        assert (reply.stop_reason, reply.usage.output_tokens) == (reason, 3)
