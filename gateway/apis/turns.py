@@ -59,7 +59,7 @@ class Turns:
         pieces = [as_text(pieces)] if message.role == "assistant" else list(pieces)
         if error := next((p.error for p in pieces if isinstance(p, Unreadable)), None):
             self._errors[len(self._turns)] = error
-        text, pictures = assemble(pieces)
+        text, pictures = _assemble(pieces)
         self._turns.append(structs.replace(message, content=text, pictures=pictures))
 
     def say(self, role: Literal["system", "developer", "user"], pieces: Iterable[Piece]) -> None:
@@ -76,7 +76,7 @@ class Turns:
         return messages
 
 
-def assemble(pieces: Iterable[Piece]) -> tuple[str, tuple[Picture, ...]]:
+def _assemble(pieces: Iterable[Piece]) -> tuple[str, tuple[Picture, ...]]:
     """A newline parts neighbouring texts. Nothing is put around a picture."""
     texts, pictures, length, gap = [], [], 0, ""
     for piece in pieces:
@@ -93,7 +93,7 @@ def assemble(pieces: Iterable[Piece]) -> tuple[str, tuple[Picture, ...]]:
 def as_text(pieces: Iterable[Piece]) -> str:
     """For what the model said in the past, where a note stands for all that is not text."""
     omitted = note("An image", "your own turns hold only text")
-    return assemble(omitted if isinstance(piece, Picture) else piece for piece in pieces)[0]
+    return _assemble(omitted if isinstance(piece, Picture) else piece for piece in pieces)[0]
 
 
 def only_text(pieces: Iterable[Piece]) -> str:
@@ -110,12 +110,9 @@ def only_text(pieces: Iterable[Piece]) -> str:
 
 
 def unreadable(path: str, kind: str) -> Unreadable:
-    return Unreadable(f"A part of type {quote(kind)}", unsupported_part(path, kind))
-
-
-def unsupported_part(path: str, kind: str) -> RequestError:
     reason = f"only text and pictures are supported, and this part is of type {quote(kind)}"
-    return invalid(path, reason, code="unsupported_content")
+    error = invalid(path, reason, code="unsupported_content")
+    return Unreadable(f"A part of type {quote(kind)}", error)
 
 
 def seal(reasoning: str) -> str:

@@ -13,7 +13,7 @@ from pathlib import Path
 from tests.support.models import download
 from tests.support.processes import TAILRACE, Process, clean_env, free_port
 from tests.support.scripted import scripted_checkpoint
-from tests.worker.scripts import HERMES
+from tests.worker.scripts import HERMES, hermes_call
 
 _PAGE = Path(__file__).parents[2] / "docs/clients.md"
 _MERGES = 24_000  # Of SmolLM2's, so that a prompt has about as many tokens as for a real model.
@@ -27,8 +27,7 @@ def documented(heading, language):
 
 def calls(*named):
     """What the model writes to call each `(name, arguments)`."""
-    written = (json.dumps({"name": name, "arguments": arguments}) for name, arguments in named)
-    return "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in written)
+    return "\n".join(hermes_call(name, arguments) for name, arguments in named)
 
 
 class AgentServer(Process):
@@ -67,10 +66,7 @@ class AgentServer(Process):
 
     def documented(self, heading, language):
         """As on the page, but for this server's port."""
-        return self.local(documented(heading, language))
-
-    def local(self, text):
-        return text.replace("127.0.0.1:8000", f"127.0.0.1:{self.port}")
+        return documented(heading, language).replace("127.0.0.1:8000", f"127.0.0.1:{self.port}")
 
     def run(self, program, script, *arguments, **variables):
         """Run a shell script, with `arguments` added to its last command and `program` on its PATH.

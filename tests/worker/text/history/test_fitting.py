@@ -265,3 +265,17 @@ def test_markers_that_the_server_writes_are_markers(marked):
     added = [marked.added_tokens[id] for id in ids if id in marked.added_tokens]
     written = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
     assert [token for token in added if "tool" in token] == written
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gptoss", "llama3_1", "gemma"])
+def test_loading_a_deferred_tool_leaves_the_prompt_as_it_was(small, name):
+    template, rare = real(name, small), Tool("rare_tool", deferred=True)
+    before = template.render(Chat(ROUND, tools=TOOLS))
+    assert template.render(Chat(ROUND, tools=(*TOOLS, rare))) == before
+    assert "rare_tool" in template.render(Chat(ROUND, tools=(rare,)))
+
+
+def test_half_an_emoji_in_past_arguments_is_replaced(small):
+    turn = assistant("", call("a", raw=r'{"path": "x\ud83dy"}'))
+    prompt = real("glm4moe", small).render(Chat((user("Hi"), turn, result("a", "")), tools=TOOLS))
+    assert "x\ufffdy" in prompt
