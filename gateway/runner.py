@@ -36,7 +36,12 @@ class Runner(web.AppRunner):
 
 class _Server(web.Server):
     def __call__(self) -> web.RequestHandler:
-        return _Connection(self, loop=asyncio.get_running_loop(), access_log=None, logger=_LOGGER)
+        return _Connection(
+            self,
+            loop=asyncio.get_running_loop(),
+            access_log=None,  # type: ignore[arg-type]  # aiohttp documents None for no log.
+            logger=_LOGGER,
+        )
 
 
 class _Connection(web.RequestHandler):

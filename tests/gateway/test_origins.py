@@ -1,9 +1,13 @@
+import asyncio
+import json
+
 import pytest
 
 from tailrace.gateway.origins import check_exposure
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.errors import SetupError
-from tests.gateway.conftest import BODIES
+from tests.gateway.conftest import BODIES, CHAT, CHAT_PATH
+from tests.support.browser import CHROMIUM, chromium
 
 HOST, ORIGIN = "host_not_allowed", "origin_not_allowed"
 
@@ -69,6 +73,26 @@ async def test_post_that_needs_no_preflight_starts_no_job(gateway, worker):
         assert (response.status, reply["error"]["type"]) == (403, "permission_error")
         assert ("type" in reply) == (path == "/v1/messages")
     assert not worker.jobs
+
+
+@pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
+async def test_in_a_browser_the_console_starts_a_job_and_another_ports_page_does_not(
+    gateway, start_gateway, worker
+):
+    other = await start_gateway()
+    post = (
+        "([url, body]) => fetch(url, {method: 'POST', mode: 'no-cors', body}).then(r => r.text())"
+    )
+
+    def browse():
+        with chromium() as browser:
+            page = browser.new_page()
+            for url in (f"{other.url}/health", gateway.url):
+                page.goto(url)
+                page.evaluate(post, [gateway.url + CHAT_PATH, json.dumps(CHAT)])
+                yield len(worker.jobs)
+
+    assert await asyncio.to_thread(list, browse()) == [0, 1]
 
 
 async def test_no_auth_lifts_the_check_of_the_host_alone_and_a_key_lifts_both(start_gateway):
