@@ -78,6 +78,7 @@ def load(settings: WorkerSettings, group: Group | None = None) -> tuple[Engine, 
 
 
 def load_text(settings: WorkerSettings, checkpoint: Checkpoint) -> tuple[Tokenizer, ChatTemplate]:
+    checkpoint.generation.check()
     tokenizer = Tokenizer.load(checkpoint.folder)
     template = ChatTemplate.load(
         checkpoint.folder,
@@ -127,9 +128,10 @@ def _served(
         vocab_size=checkpoint.vocab_size,
         max_model_len=max_model_len,
         stop_ids=stop_ids,
+        stop_strings=checkpoint.generation.stop_strings,
         grammars=Grammars(tokenizer, checkpoint.vocab_size, stop_ids),
         sampling_defaults=msgspec.structs.replace(
-            checkpoint.sampling_defaults, **settings.default_sampling
+            checkpoint.generation.sampling, **settings.default_sampling
         ),
         thinking_budget=settings.thinking_budget,
         max_output_tokens=settings.max_output_tokens,

@@ -20,6 +20,7 @@ class ServedModel:
     vocab_size: int
     max_model_len: int
     stop_ids: frozenset[int]
+    stop_strings: tuple[str, ...] = ()  # Of its generation config.
     grammars: Grammars
     sampling_defaults: Sampling
     thinking_budget: int | None = None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -46,8 +45,14 @@ class Builder:
     """
 
     def __init__(
-        self, config: Config, matrices: Matrices, max_positions: int, ranks: Ranks = ALONE
+        self,
+        config: Config,
+        matrices: Matrices,
+        max_positions: int,
+        ranks: Ranks = ALONE,
+        shared_table: str | None = None,
     ) -> None:
+        """`shared_table` names the one tensor that is both embedding and head, if any is."""
         self.config = config
         self.ranks = ranks
         self.total = Total(matrices.backend, ranks)
@@ -58,11 +63,12 @@ class Builder:
         self._matrices = matrices
         self._weights = matrices.weights
         self._max_positions = max_positions
+        self._shared_table = shared_table
         self._rope_tables: dict[Rope, Tensor] = {}
 
-    def skip(self, *prefixes: str) -> None:
-        """Tensors that the language model is not meant to read."""
-        self.unread = {name for name in self.unread if not name.startswith(prefixes)}
+    def skip(self, *names: str) -> None:
+        """Tensors that are accounted for, though this rank may not read them."""
+        self.unread.difference_update(names)
 
     def constant(self, name: str, *shape: int) -> Tensor:
         """In float32, with all the precision that was stored."""
@@ -74,18 +80,38 @@ class Builder:
         own = head_share(self.ranks, heads)
         return self.constant(name, heads)[own.start : own.stop].clone()
 
-    def linear(self, *parts: Projection, exact: bool = False) -> Linear:
-        """One product, in which the parts' outputs lie side by side. All have a bias, or none.
+    def linear(self, *parts: Projection, exact: bool = False, biased: bool = True) -> Linear:
+        """One product, in which the parts' outputs lie side by side.
 
-        `--quantize` leaves an `exact` one alone.
+        `--quantize` leaves an `exact` one alone. Unless it is `biased`, the caller adds `bias`.
         """
         matrices = self._matrices.exact if exact else self._matrices
         weights = [self._weight(part, matrices) for part in parts]
-        return linears.linear(self.backend, weights, self._bias(parts))
+        return linears.linear(self.backend, weights, self.bias(*parts) if biased else None)
 
     def gated_linear(self, gate: Projection, up: Projection) -> Linear:
         halves = self._weight(gate, self._matrices), self._weight(up, self._matrices)
-        return linears.gated_linear(self.backend, *halves, self._bias([gate, up]))
+        return linears.gated_linear(self.backend, *halves, self.bias(gate, up))
+
+    def bias(self, *parts: Projection) -> Tensor | None:
+        """Of the parts side by side. One that is stored counts, though the config omits it."""
+
+        def read(part: Projection) -> Tensor:
+            name = f"{part.name}.bias"
+            if part.bias or name in self._weights.stored:
+                whole = self._tensor(name, part.outputs)
+            else:
+                whole = torch.zeros(
+                    part.outputs, dtype=self.backend.dtype, device=self.backend.device
+                )
+            return whole if part.rows is None else whole[torch.as_tensor(part.rows)]
+
+        # Quantisers store zeros for a layer that has none, which would cost it the fused kernels.
+        stored = (name for x in parts if (name := f"{x.name}.bias") in self._weights.stored)
+        if not any(x.bias for x in parts) and all(map(self._weights.is_zero, stored)):
+            return None
+        joined, columns = torch.cat([read(part) for part in parts]), parts[0].columns
+        return None if columns and columns.start else joined
 
     def experts(self, name: str, shape: ExpertShape, count: int) -> RunExperts:
         """This rank's share of them. Their weights are read by `pool.load`, at the end."""
@@ -114,11 +140,10 @@ class Builder:
             return SplitVocabulary(self.backend, self.ranks, own, tokens)
 
         embedding = embedding_name(self._weights)
-        if not self.config.tie_word_embeddings:
+        if self._shared_table is None:
             return table(embedding), table(HEAD)
-        # Writers keep either name for a shared tensor, or both.
-        shared = table(HEAD if HEAD in self.unread and embedding not in self.unread else embedding)
-        self.unread.discard(HEAD)
+        shared = table(self._shared_table)
+        self.skip(HEAD)
         return shared, shared
 
     def rope_table(self, rope: Rope) -> Tensor:
@@ -134,16 +159,6 @@ class Builder:
     def _weight(self, part: Projection, matrices: Matrices) -> Weight:
         self.unread.discard(name := f"{part.name}.weight")
         return matrices.read(name, part.outputs, part.inputs, part.rows, part.columns)
-
-    def _bias(self, parts: Sequence[Projection]) -> Tensor | None:
-        if not parts[0].bias:
-            return None
-        stored = ((self._tensor(f"{x.name}.bias", x.outputs), x.rows) for x in parts)
-        joined = torch.cat(
-            [bias if rows is None else bias[torch.as_tensor(rows)] for bias, rows in stored]
-        )
-        columns = parts[0].columns
-        return None if columns and columns.start else joined
 
 
 @dataclass(frozen=True)

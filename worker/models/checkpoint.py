@@ -7,22 +7,31 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from msgspec import Meta, Struct
 
 from tailrace.kernels.state import State
 from tailrace.protocol.errors import SetupError
-from tailrace.protocol.jobs import Sampling
-from tailrace.worker.files import convert, read_json, read_settings
+from tailrace.worker.files import read_json
 from tailrace.worker.models import hub
 from tailrace.worker.models.builder import HEAD, embedding_name
-from tailrace.worker.models.config import Config, NotNative, with_overrides
+from tailrace.worker.models.config import (
+    Config,
+    NotNative,
+    language_fields,
+    native_config,
+    unsupported_field,
+    with_overrides,
+)
 from tailrace.worker.models.families import Family, find_family
+from tailrace.worker.models.generation import Generation, listed
 from tailrace.worker.models.quantised import methods
 from tailrace.worker.models.shares import config_share
+from tailrace.worker.models.tensor_files import INDEX_FILE, SINGLE_FILE
+from tailrace.worker.models.unread import SpareTensors
 from tailrace.worker.models.weights import Weights
 
 if TYPE_CHECKING:
@@ -37,11 +46,11 @@ class Checkpoint(ABC):
     folder: Path
     fields: dict[str, Any]  # Of config.json, with the overrides.
     weights: Weights
+    spare: SpareTensors
     dtype: torch.dtype  # As stored.
     vocab_size: int
     max_positions: int
-    stop_ids: frozenset[int]
-    sampling_defaults: Sampling
+    generation: Generation
     fingerprint: str  # Equal for the same config and weights, wherever they lie.
 
     @staticmethod
@@ -65,7 +74,7 @@ class Checkpoint(ABC):
             return _open_fallback(source, "The architecture has no native file", trust_remote_code)
         methods.parse(methods.in_config(source.fields))  # Refuses before any download.
         try:
-            config = family.config.parse(source.fields)
+            config = native_config(family.config, source.written, overrides or {})
         except NotNative as error:
             vet(None)
             cause = str(error).partition("; ")[0]
@@ -77,6 +86,10 @@ class Checkpoint(ABC):
     @abstractmethod
     def rank_shapes(self, ranks: int) -> list[State]:
         """The state that each rank's back end keeps, for a number that passed `check_size`."""
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        return self.generation.stop_ids
 
     @property
     def shapes(self) -> list[State]:
@@ -100,11 +113,26 @@ class NativeCheckpoint(Checkpoint):
     def rank_shapes(self, ranks: int) -> list[State]:
         return config_share(self.config, ranks).state
 
+    @cached_property
+    def shared_table(self) -> str | None:
+        """The tensor that is both embedding and head. Writers keep either name for it, or both.
+
+        A head that training has changed is a table of its own, whatever the config says.
+        """
+        weights, embedding = self.weights, embedding_name(self.weights)
+        if not self.config.tie_word_embeddings:
+            return None
+        if HEAD not in weights.stored:
+            return embedding
+        if embedding not in weights.stored:
+            return HEAD
+        return embedding if weights.are_equal(embedding, HEAD) else None
+
     @property
     def counts(self) -> dict[str, int]:
         """Tied embeddings count once, though some checkpoints store them twice."""
         counts = self.weights.parameters
-        if self.config.tie_word_embeddings and embedding_name(self.weights) in counts:
+        if self.shared_table not in (None, HEAD):
             counts.pop(HEAD, None)
         return counts
 
@@ -125,15 +153,22 @@ class _Source:
         self.folder = folder
         self._hub_name = hub_name
         self._overrides = overrides
-        self._written = read_json(folder / "config.json")
-        self.fields = with_overrides(self._written, overrides)
+        self.written = read_json(folder / "config.json")
+        self.fields = with_overrides(self.written, overrides)
+        if (named := self.fields.get("transformers_weights")) not in (
+            None,
+            SINGLE_FILE,
+            INDEX_FILE,
+        ):
+            remedy = f"name the weights {SINGLE_FILE} or {INDEX_FILE}, and remove the field"
+            raise unsupported_field("transformers_weights", named, remedy)
 
     @property
     def original_spelling(self) -> dict[str, Any]:
         """`fields`, with RoPE as written unless overridden: some models spell it their own way."""
         if with_overrides({}, self._overrides)["rope_parameters"]:
             return self.fields
-        return self._written | {
+        return self.written | {
             key: self.fields[key] for key in self._overrides.keys() & self.fields
         }
 
@@ -152,18 +187,18 @@ class _Source:
             hub.fetch_rest(self._hub_name, self.folder)
         weights = Weights(self.folder, methods.in_config(self.fields))
         side = [weights.side_scheme] if weights.side_scheme else []
-        generation = _Generation.read(self.folder / "generation_config.json")
-        stop_ids = _listed(eos) + _listed(generation.eos_token_id)
+        flat = language_fields(self.fields) | self.fields
+        generation = Generation.read(self.folder, flat, self._overrides, listed(eos), vocab_size)
         identity = json.dumps([self.fields, weights.files.digest(), *code, *side], sort_keys=True)
         return {
             "folder": self.folder,
             "fields": self.fields,
             "weights": weights,
+            "spare": SpareTensors(weights, self.written, self.fields),
             "dtype": weights.dtype,
             "vocab_size": vocab_size,
             "max_positions": max_positions,
-            "stop_ids": frozenset(token for token in stop_ids if 0 <= token < vocab_size),
-            "sampling_defaults": generation.sampling(),
+            "generation": generation,
             "fingerprint": hashlib.sha256(identity.encode()).hexdigest()[:32],
         }
 
@@ -180,7 +215,7 @@ def _open_fallback(source: _Source, reason: str, trust_remote_code: bool) -> Fal
     else:
         architecture = Architecture.built_in(fields)
     configs = (architecture.config, architecture.text)
-    eos = [token for config in configs for token in _listed(getattr(config, "eos_token_id", None))]
+    eos = [token for config in configs for token in listed(getattr(config, "eos_token_id", None))]
     described = source.complete(architecture.vocab_size, architecture.max_positions, eos, *code)
     if scheme := described["weights"].side_scheme:
         raise _not_native(methods.name(scheme), reason)
@@ -193,32 +228,6 @@ def _not_native(method: str, reason: str) -> SetupError:
         f"{reason}. Quantised checkpoints ({method}) cannot run through transformers; "
         "use the model's bfloat16, float16 or float32 release"
     )
-
-
-class _Generation(Struct):
-    eos_token_id: int | list[int] | None = None
-    temperature: Annotated[float, Meta(ge=0)] | None = None
-    top_k: int | None = None
-    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
-    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
-    repetition_penalty: Annotated[float, Meta(gt=0)] | None = None
-
-    @classmethod
-    def read(cls, path: Path) -> _Generation:
-        return convert(read_settings(path), cls, str(path), "correct the file")
-
-    def sampling(self) -> Sampling:
-        return Sampling(
-            temperature=self.temperature,
-            top_k=None if self.top_k is None else max(self.top_k, 0),  # Some write -1 for none.
-            top_p=self.top_p,
-            min_p=self.min_p,
-            repetition_penalty=self.repetition_penalty,
-        )
-
-
-def _listed(ids: int | list[int] | None) -> list[int]:
-    return [ids] if isinstance(ids, int) else ids or []
 
 
 def local_folder(model: str, revision: str | None) -> Path | None:

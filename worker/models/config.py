@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any, ClassVar, Self
 
 from msgspec import Struct
@@ -16,6 +17,14 @@ REMEDY = "correct the file, or the field with --hf-overrides"
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 
+_ROPE_SPELLINGS = ("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor")
+_ROPE_FIELDS = {"rope_type", *(x for kind in ROPE_TYPES.values() for x in kind.__struct_fields__)}
+_OUTER_FIELDS = ("tie_word_embeddings", "eos_token_id", "rope_parameters")
+
+
+class _DualChunks(Struct, frozen=True):
+    original_max_position_embeddings: Count  # How far plain attention reaches.
+
 
 class NotNative(SetupError):
     """The config is valid, but asks for something that its family's file does not implement."""
@@ -23,6 +32,15 @@ class NotNative(SetupError):
 
 def invalid(cause: str) -> SetupError:
     return SetupError(f"{SOURCE} is not valid: {cause}; {REMEDY}")
+
+
+def unsupported_field(name: str, value: object, remedy: str = "") -> SetupError:
+    """For a field that transformers' code for the model would not follow either."""
+    remedy = remedy or "if the model was trained without it, set it to null with --hf-overrides"
+    return SetupError(
+        f"{SOURCE} sets {name} to {json.dumps(value)[:80]}, which this architecture does not "
+        f"support; {remedy}"
+    )
 
 
 class Config(Struct, frozen=True, kw_only=True):
@@ -34,6 +52,38 @@ class Config(Struct, frozen=True, kw_only=True):
     centred_norms: ClassVar[bool] = False  # Norms scale by `1 + weight`.
     sinks: ClassVar[bool] = False
     split_fields: ClassVar[tuple[str, ...]] = ("num_attention_heads",)  # Ranks divide these.
+    aliases: ClassVar[dict[str, str]] = {}  # Other names of fields, for where their own is absent.
+    # Fields that change other architectures' arithmetic with no tensor to show it, and the values,
+    # beside null, with which they change nothing.
+    fixed_fields: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "alibi": (False,),
+        "attention_chunk_size": (),
+        "attention_multiplier": (),
+        "attn_logit_softcapping": (0,),
+        "clip_qkv": (),
+        "embedding_multiplier": (1,),
+        "final_logit_softcapping": (0,),
+        "is_causal": (True,),
+        "logit_scale": (1,),
+        "logits_scaling": (1,),
+        "no_rope_layer_interval": (),
+        "no_rope_layers": ([],),
+        "per_layer_config": ({},),
+        "query_pre_attn_scalar": (),
+        "residual_multiplier": (1,),
+        "rope_ratio": (1,),
+        "rotary_pct": (1,),
+        "routed_scaling_factor": (1,),
+        "scale_depth": (),
+        "scale_emb": (1,),
+        "scoring_func": ("softmax",),
+    }
+    # The same for RoPE, where any other field that no `Rope` has is refused. `None` is any value.
+    rope_extras: ClassVar[dict[str, tuple[Any, ...] | None]] = {
+        "apply_yarn_scaling": (True,),
+        "extrapolation_factor": (1,),
+        "finetuned": None,
+    }
 
     vocab_size: Count
     hidden_size: Count
@@ -48,12 +98,19 @@ class Config(Struct, frozen=True, kw_only=True):
     tie_word_embeddings: bool = False
     eos_token_id: int | list[int] | None = None
     rope_parameters: dict[str, Any] = {}
+    original_max_position_embeddings: Count | None = None  # Outranks that of `rope_parameters`.
+    dual_chunk_attention_config: _DualChunks | None = None
     layer_types: list[str] | None = None
     sliding_window: int | None = None
 
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> Self:
-        config = convert(_language_fields(fields), cls, SOURCE, REMEDY)
+        fields = language_fields(fields)
+        for name, allowed in cls.fixed_fields.items():
+            if fields.get(name) not in (None, *allowed):
+                raise unsupported_field(name, fields[name])
+        renamed = {name: fields[alias] for alias, name in cls.aliases.items() if fields.get(alias)}
+        config = convert(renamed | fields, cls, SOURCE, REMEDY)
         config.check()
         return config
 
@@ -68,7 +125,11 @@ class Config(Struct, frozen=True, kw_only=True):
 
     @property
     def max_positions(self) -> int:
-        return self.rope.reach(self.max_position_embeddings)
+        reach, chunks = (
+            self.rope.reach(self.max_position_embeddings),
+            self.dual_chunk_attention_config,
+        )
+        return min(reach, chunks.original_max_position_embeddings) if chunks else reach
 
     def layer_type(self, index: int) -> str:
         return self.layer_types[index] if self.layer_types else self.default_layer_type(index)
@@ -92,17 +153,24 @@ class Config(Struct, frozen=True, kw_only=True):
         return PagedKV(heads, kv_heads, width, width**-0.5, window, self.sinks)
 
     def parse_rope(self, parameters: dict[str, Any]) -> Rope:
-        fields = {
-            "original_max_position_embeddings": self.max_position_embeddings,
-            **self.rope_defaults,
-            **{key: value for key, value in parameters.items() if value is not None},
-        }
+        given = {key: value for key, value in parameters.items() if value is not None}
+        original = "original_max_position_embeddings"
+        fields = {original: self.max_position_embeddings, **self.rope_defaults, **given}
+        fields[original] = self.original_max_position_embeddings or fields[original]
         kind = str(fields.get("rope_type", "default"))
         if kind not in ROPE_TYPES:
             raise NotNative(
                 f"RoPE type {kind!r} is not supported; use a model with one of: "
                 f"{', '.join(ROPE_TYPES)}"
             )
+        if "rope_type" not in given and given.get("factor", 1) != 1:
+            raise invalid("RoPE has a factor but no rope_type")
+        # Those of another type may stay behind when an override changes the type.
+        for name in sorted(given.keys() - _ROPE_FIELDS):
+            if (allowed := self.rope_extras.get(name, ())) is not None and given[
+                name
+            ] not in allowed:
+                raise unsupported_field(f"RoPE's {name}", given[name])
         return convert(fields, ROPE_TYPES[kind], "The model's RoPE scaling", REMEDY)
 
     def check(self) -> None:
@@ -150,17 +218,31 @@ def architectures(fields: dict[str, Any]) -> list[str]:
 
 def with_overrides(fields: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """Nested objects are merged key by key, and either side may spell RoPE either way."""
-    return _merged(_one_rope_spelling(fields), _one_rope_spelling(overrides))
+    merged = _merged(one_rope_spelling(fields), one_rope_spelling(overrides))
+    text, changes = fields.get("text_config"), overrides.get("text_config")
+    if isinstance(text, dict) and isinstance(changes, dict) and changes.keys() & _ROPE_SPELLINGS:
+        merged["text_config"] = with_overrides(text, changes)
+    return merged
 
 
-def _language_fields(fields: dict[str, Any]) -> dict[str, Any]:
+def native_config(kind: type[Config], written: dict[str, Any], overrides: dict[str, Any]) -> Config:
+    """`written` is config.json."""
+    if written.get("text_config") is not None:
+        inner = (overrides.keys() & kind.__struct_fields__) - {*_OUTER_FIELDS, "model_type"}
+        if inner:
+            raise SetupError(f"This model keeps {min(inner)} in its text_config; override it there")
+        # Unlike an override, a null beside text_config does not switch off the scaling inside it.
+        written = {key: value for key, value in written.items() if value is not None}
+    return kind.parse(with_overrides(written, overrides))
+
+
+def language_fields(fields: dict[str, Any]) -> dict[str, Any]:
     """A vision model nests its language model's config, but owns the output head."""
     if fields.get("text_config") is None:
         return fields
     nested = convert(fields["text_config"], dict[str, Any], f"{SOURCE}'s text_config", REMEDY)
-    shared = ("tie_word_embeddings", "eos_token_id", "rope_parameters")
-    outer = {key: fields[key] for key in shared if fields.get(key) is not None}
-    return _merged(_one_rope_spelling(nested), outer)
+    outer = {key: fields[key] for key in _OUTER_FIELDS if fields.get(key) is not None}
+    return _merged(one_rope_spelling(nested), outer)
 
 
 def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
@@ -171,7 +253,7 @@ def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
-def _one_rope_spelling(fields: dict[str, Any]) -> dict[str, Any]:
+def one_rope_spelling(fields: dict[str, Any]) -> dict[str, Any]:
     fields = dict(fields)
     rope: dict[str, Any] = {
         key: fields.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in fields

@@ -87,16 +87,16 @@ def _values(
     half, hidden = channels // 2, builder.config.hidden_size
     names = f"{name}.v_proj_current", f"{name}.v_proj_delayed"
     runs = range(own.start, min(own.stop, half)), range(max(own.start - half, 0), own.stop - half)
-    builder.skip(*names)  # A rank may have nothing of one.
-    parts = zip(names, runs, strict=True)
-    project = builder.linear(*(Projection(x, half, hidden).take(run) for x, run in parts if run))
+    builder.skip(*(f"{x}.weight" for x in names))  # A rank may have nothing of one.
+    halves = [Projection(x, half, hidden, bias=bias) for x in names]
+    parts = (x.take(run) for x, run in zip(halves, runs, strict=True) if run)
+    project = builder.linear(*parts, biased=False)
     late = torch.arange(own.start, own.stop, device=builder.backend.device) >= half
     delay = torch.stack([late, ~late]).float()[:, None]
-    if not bias:
+    if (biases := builder.bias(*halves)) is None:
         return project, Convolution(delay)
     # The bias comes after the delay, because it is what the first token gets.
-    biases = torch.cat([builder.constant(f"{x}.bias", half) for x in names])
-    return project, Convolution(delay, biases[own.start : own.stop].clone())
+    return project, Convolution(delay, biases[own.start : own.stop].float().clone())
 
 
 def _of_heads(convolution: Convolution, heads: list[int]) -> Convolution:

@@ -15,7 +15,7 @@ from huggingface_hub.utils.tqdm import tqdm
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.files import summary
 from tailrace.worker.models.quantised.methods import SIDE_FILES
-from tailrace.worker.models.tensor_files import INDEX_FILE, weight_files
+from tailrace.worker.models.tensor_files import INDEX_FILE, SINGLE_FILE, weight_files
 
 _SMALL_FILES = [
     INDEX_FILE,
@@ -48,13 +48,19 @@ def fetch_config(name: str, revision: str | None) -> Path:
 def fetch_rest(name: str, folder: Path) -> None:
     """Complete a snapshot. Repositories often hold other formats too, so files go by name."""
     _fetch(name, folder, _SMALL_FILES, tqdm_class=_NoProgressBar)
-    missing = [glob.escape(file) for file in weight_files(folder) if not (folder / file).exists()]
-    if missing:
-        _fetch(name, folder, missing)
+    _fetch_missing(name, folder, weight_files(folder))
+    # With no numbered shards, the index is stale or names only what goes with the single file.
+    if not any(folder.glob("*-of-*.safetensors")):
+        _fetch_missing(name, folder, [SINGLE_FILE])
 
 
 def fetch_code(name: str, folder: Path) -> None:
     _fetch(name, folder, ["*.py"], tqdm_class=_NoProgressBar)
+
+
+def _fetch_missing(name: str, folder: Path, files: list[str]) -> None:
+    if missing := [glob.escape(file) for file in files if not (folder / file).exists()]:
+        _fetch(name, folder, missing)
 
 
 def _fetch(name: str, folder: Path, patterns: list[str], **options: Any) -> None:

@@ -92,9 +92,10 @@ def load_native(
             "step",
             kernels=backend.name,
         )
-    builder = Builder(checkpoint.config, matrices, max_positions, ranks)
+    builder = Builder(checkpoint.config, matrices, max_positions, ranks, checkpoint.shared_table)
     try:
         forward = checkpoint.family.build(checkpoint.config, builder)
+        checkpoint.spare.check_text(builder.unread)
         builder.pool.load(expert_cache)
     except (MemoryError, OSError, RuntimeError) as error:
         if not is_out_of_memory(error):
@@ -103,9 +104,6 @@ def load_native(
             f"The weights ({gib(weights)}) do not fit in the free memory of {backend.device}; "
             f"{remedy}"
         ) from error
-    # Old checkpoints store RoPE's frequencies, which follow from the config.
-    if unused := sorted(name for name in builder.unread if not name.endswith(".inv_freq")):
-        log.warning("The config has no use for some tensors", count=len(unused), first=unused[0])
     _return_free_memory()
     state = checkpoint.rank_shapes(ranks.size)
     return NativeModel(backend, state, forward, builder.pool.cache, ranks)

@@ -18,7 +18,7 @@ class Projection:
     name: str
     outputs: int  # As stored.
     inputs: int
-    bias: bool = field(default=False, kw_only=True)
+    bias: bool = field(default=False, kw_only=True)  # Whether one must be stored.
     rows: range | Tensor | None = field(default=None, kw_only=True)  # Those meant. Unset, all.
     # The inputs meant. Products with only some add up to the whole, and the first has the bias.
     columns: range | None = field(default=None, kw_only=True)

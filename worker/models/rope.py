@@ -68,6 +68,7 @@ class _Yarn(_Scaled, frozen=True, kw_only=True):
     beta_slow: Positive = 1.0
     truncate: bool = True
     attention_factor: Positive | None = None
+    attn_factor: Positive = 1.0  # Unlike the last, it multiplies what `factor` implies.
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
 
@@ -87,8 +88,8 @@ class _Yarn(_Scaled, frozen=True, kw_only=True):
             return self.attention_factor
         gain = 0.1 * math.log(max(self.factor, 1))
         if self.mscale and self.mscale_all_dim:
-            return (1 + gain * self.mscale) / (1 + gain * self.mscale_all_dim)
-        return 1 + gain
+            return self.attn_factor * (1 + gain * self.mscale) / (1 + gain * self.mscale_all_dim)
+        return self.attn_factor * (1 + gain)
 
     def reach(self, declared: int) -> int:
         # Model cards tell users to switch YaRN on and leave the declared length as it is.

@@ -36,8 +36,10 @@ DTYPES = FLOATS | {
 }
 MISMATCH = "check that config.json and any --hf-overrides belong to these weights"
 
+_ADAPTER_FILE = "adapter_model.safetensors"
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _SAMPLE_BYTES = 1024
+_COMPARED_AT_ONCE = 1 << 22  # Elements.
 
 
 class NoWeights(SetupError):
@@ -66,13 +68,26 @@ class Stored:
 
 def weight_files(folder: Path) -> list[str]:
     """The files that should hold the weights, whether or not they are there yet."""
-    index = folder / INDEX_FILE
-    if (folder / SINGLE_FILE).exists() or not index.exists():
+    places = _read_index(folder)
+    names = set(places.values())
+    if not (folder / SINGLE_FILE).exists():
+        return sorted(names) or [SINGLE_FILE]
+    # Saving a model as one file over its shards may remove them and leave their index.
+    are_gone = not any((folder / name).exists() for name in names)
+    if are_gone and any(tensor in places for tensor, _ in _read_header(folder / SINGLE_FILE)):
         return [SINGLE_FILE]
-    names = set(convert(read_json(index), _Index, str(index), RESTORE).weight_map.values())
-    if not names or any(Path(name).is_absolute() or ".." in Path(name).parts for name in names):
+    return sorted(names | {SINGLE_FILE})
+
+
+def _read_index(folder: Path) -> dict[str, str]:
+    """The file of each tensor."""
+    if not (index := folder / INDEX_FILE).exists():
+        return {}
+    places = convert(read_json(index), _Index, str(index), RESTORE).weight_map
+    paths = [Path(name) for name in set(places.values())]
+    if not paths or any(path.is_absolute() or ".." in path.parts for path in paths):
         raise SetupError(f"{index} must list files inside its own folder; {RESTORE}")
-    return sorted(names)
+    return places
 
 
 class TensorFiles:
@@ -84,8 +99,30 @@ class TensorFiles:
                 ".bin or GGUF weights, so use the model's safetensors release, or convert it "
                 "with transformers' save_pretrained"
             )
+        if (folder / _ADAPTER_FILE).exists():
+            raise SetupError(
+                f"{folder} holds {_ADAPTER_FILE}, which Tailrace does not apply; merge the adapter "
+                "into the weights with PEFT if they lack it, and move it out of the folder"
+            )
         self.folder = folder
-        self.stored = {key: entry for name in names for key, entry in _read_header(folder / name)}
+        self.stored: dict[str, Stored] = {}
+        # transformers reads the single file alone, and of two shards' copies the later one.
+        self.suits_transformers = SINGLE_FILE not in names or len(names) == 1
+        places = _read_index(folder)
+        indexed = {folder / name for name in set(places.values())}
+        for name in names:
+            for key, entry in _read_header(folder / name):
+                if (other := self.stored.setdefault(key, entry)) is entry:
+                    continue
+                self.suits_transformers = False
+                is_settled = key in places and {entry.path, other.path} <= indexed
+                if not is_settled and not _are_equal(key, entry, other):
+                    raise SetupError(
+                        f"{other.path} and {entry.path} hold different values of {key}; remove "
+                        "the files of the older save"
+                    )
+                if places.get(key) == name:
+                    self.stored[key] = entry
 
     def leave_out(self, prefix: str) -> None:
         self.stored = {name: x for name, x in self.stored.items() if not name.startswith(prefix)}
@@ -107,26 +144,44 @@ class TensorFiles:
             raise SetupError(f"The weights in {self.folder} lack the tensor {name}; {MISMATCH}")
         return entry
 
+    def are_equal(self, one: str, other: str) -> bool:
+        return _are_equal(one, self.stored[one], self.stored[other])
+
     def read(self, name: str) -> Tensor:
-        return self._read(name, self.stored[name].shape, 0)
+        return _read(name, self.stored[name], self.stored[name].shape, 0)
 
     def read_rows(self, name: str, count: int, rows: range) -> Tensor:
         """Some neighbours, of the tensor seen as a matrix of `count` rows."""
         width = math.prod(self.stored[name].shape) // count
-        return self._read(name, (len(rows), width), rows.start * width)
+        return _read(name, self.stored[name], (len(rows), width), rows.start * width)
 
-    def _read(self, name: str, shape: tuple[int, ...], skipped: int) -> Tensor:
-        entry = self.stored[name]
-        dtype = DTYPES[entry.dtype]
-        tensor = torch.empty(math.prod(shape), dtype=dtype)
-        with _opened(entry.path) as file:
-            file.seek(entry.offset + skipped * dtype.itemsize)
-            if file.readinto(tensor.view(torch.uint8).numpy().data) != tensor.nbytes:
-                raise SetupError(f"{entry.path} ends inside the tensor {name}; {RESTORE}")
-            # Cached experts are read for as long as the worker runs.
-            if os.fstat(file.fileno()).st_mtime_ns != entry.modified:
-                raise SetupError(f"{entry.path} changed while in use; start the worker again")
-        return tensor.view(shape)
+
+def _read(name: str, entry: Stored, shape: tuple[int, ...], skipped: int) -> Tensor:
+    dtype = DTYPES[entry.dtype]
+    tensor = torch.empty(math.prod(shape), dtype=dtype)
+    with _opened(entry.path) as file:
+        file.seek(entry.offset + skipped * dtype.itemsize)
+        if file.readinto(tensor.view(torch.uint8).numpy().data) != tensor.nbytes:
+            raise SetupError(f"{entry.path} ends inside the tensor {name}; {RESTORE}")
+        # Cached experts are read for as long as the worker runs.
+        if os.fstat(file.fileno()).st_mtime_ns != entry.modified:
+            raise SetupError(f"{entry.path} changed while in use; start the worker again")
+    return tensor.view(shape)
+
+
+def _are_equal(name: str, one: Stored, other: Stored) -> bool:
+    """By value, so a copy in a wider dtype counts. Neither is ever in memory whole."""
+    if one.shape != other.shape or not {one.dtype, other.dtype} <= DTYPES.keys():
+        return False
+    count = math.prod(one.shape)
+    for start in range(0, count, _COMPARED_AT_ONCE):
+        size = (min(_COMPARED_AT_ONCE, count - start),)
+        parts = (_read(name, entry, size, start) for entry in (one, other))
+        if not torch.equal(
+            *(x.view(torch.uint8) if one.dtype == other.dtype else x.float() for x in parts)
+        ):
+            return False
+    return True
 
 
 @contextmanager

@@ -56,6 +56,20 @@ class Weights:
         """How many each tensor holds."""
         return {name: math.prod(entry.shape) for name, entry in self.stored.items()}
 
+    def are_equal(self, one: str, other: str) -> bool:
+        """A packed matrix equals only one that is packed in the same way."""
+        ones, others = (
+            [x for x in self.packed[name].tensors if x in self.files.stored]
+            if name in self.packed
+            else [name]
+            for name in (one, other)
+        )
+        return len(ones) == len(others) and all(map(self.files.are_equal, ones, others))
+
+    def is_zero(self, name: str) -> bool:
+        entry = self._plain.get(name)
+        return entry is not None and entry.dtype in FLOATS and not self.files.read(name).any()
+
     def check(self, name: str, shape: tuple[int, ...]) -> None:
         """Fails unless the tensor is there, in that shape, and in a dtype that can be read."""
         if name not in self.stored:

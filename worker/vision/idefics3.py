@@ -17,6 +17,7 @@ from tailrace.worker.vision.layers import MLP, Activation, Block, Linear, Norm
 from tailrace.worker.vision.tower import Layout, Preprocessor, Source, Work, by_squares, cut_patches
 
 _ROOT = "model.vision_model"
+_CONNECTOR = "model.connector"
 _PLACEHOLDER = "<image>"
 _FENCE = "<fake_token_around_image>"
 _LONGEST_SIDE = 4096
@@ -57,6 +58,8 @@ class _Preprocessor(Preprocessor, frozen=True, kw_only=True):
 
 
 class Idefics3:
+    roots: tuple[str, ...] = (_ROOT, _CONNECTOR)
+
     def __init__(self, source: Source) -> None:
         config = source.parse_config(_Config)
         encoder = config.vision_config
@@ -83,9 +86,7 @@ class Idefics3:
         self._blocks = [_block(source, encoder, i) for i in range(encoder.num_hidden_layers)]
         self._norm = Norm(source, f"{_ROOT}.post_layernorm", width, encoder.layer_norm_eps)
         shape = config.text_config.hidden_size, width * self._merge**2
-        self._connect = Linear(
-            source.read("model.connector.modality_projection.proj.weight", *shape)
-        )
+        self._connect = Linear(source.read(f"{_CONNECTOR}.modality_projection.proj.weight", *shape))
 
     def layout(self, size: Size) -> Layout:
         columns, rows = (side // self._tile for side in self._sizes(size)[-1])

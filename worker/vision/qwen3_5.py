@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from typing import Literal
 
 import torch
 from msgspec import Struct
 from PIL import Image
 from torch import Tensor
 
+from tailrace.protocol.errors import SetupError
 from tailrace.worker.files import Count
 from tailrace.worker.vision.decoding import Size
 from tailrace.worker.vision.layers import MLP, Activation, Block, Linear, Norm, map_rows, pieces
@@ -18,8 +20,9 @@ _ROOT = "model.visual"
 _EPS = 1e-6
 
 
-class _Rope(Struct, frozen=True):
-    rope_theta: float = 10_000.0
+class _Rope(Struct, frozen=True, forbid_unknown_fields=True):
+    rope_type: Literal["default", "axial"] = "axial"
+    rope_theta: float | None = None
 
 
 class _Encoder(Struct, frozen=True):
@@ -34,6 +37,15 @@ class _Encoder(Struct, frozen=True):
     out_hidden_size: Count = 3584
     num_position_embeddings: Count = 2304
     rope_parameters: _Rope | None = None
+    rope_scaling: _Rope | None = None
+    rope_theta: float = 10_000.0
+    # transformers' other names for `depth` and `num_heads`, which outrank those.
+    num_hidden_layers: Count | None = None
+    num_attention_heads: Count | None = None
+
+    @property
+    def heads(self) -> int:
+        return self.num_attention_heads or self.num_heads
 
 
 class _Config(Struct, frozen=True):
@@ -55,9 +67,14 @@ class _Preprocessor(Preprocessor, frozen=True, kw_only=True):
     size: _Areas = _Areas()
     min_pixels: Count | None = None
     max_pixels: Count | None = None
+    do_resize: bool = True
+    patch_size: Count | None = None
+    merge_size: Count | None = None
 
 
 class Qwen35:
+    roots: tuple[str, ...] = (_ROOT,)
+
     def __init__(self, source: Source) -> None:
         config = source.parse_config(_Config)
         encoder = config.vision_config
@@ -66,6 +83,17 @@ class Qwen35:
         self._source = source
         self._settings = source.parse_preprocessor(_Preprocessor)
         self._patch, self._merge = patch, encoder.spatial_merge_size
+        if not self._settings.do_resize:
+            raise SetupError(
+                "The picture preprocessor's do_resize is false, which suits only images that are "
+                "cut to whole patches; set it to true"
+            )
+        for name, size in (("patch_size", self._patch), ("merge_size", self._merge)):
+            if getattr(self._settings, name) not in (None, size):
+                raise SetupError(
+                    f"The picture preprocessor's {name} is not config.json's {size}; "
+                    "use the preprocessor that was published with the model"
+                )
 
         name = f"{_ROOT}.patch_embed.proj"
         kernel = source.read(f"{name}.weight", width, 3, encoder.temporal_patch_size, patch, patch)
@@ -74,10 +102,12 @@ class Qwen35:
         count = encoder.num_position_embeddings
         table = source.read(f"{_ROOT}.pos_embed.weight", count, width)
         self._positions = table.float().view(math.isqrt(count), -1, width)
-        half = width // encoder.num_heads // 2
-        theta = (encoder.rope_parameters or _Rope()).rope_theta
+        half = width // encoder.heads // 2
+        theta = (encoder.rope_scaling or encoder.rope_parameters or _Rope()).rope_theta
+        theta = theta or encoder.rope_theta
         self._frequencies = 1 / theta ** (torch.arange(0, half, 2, device=source.device) / half)
-        self._blocks = [_block(source, encoder, index) for index in range(encoder.depth)]
+        depth = encoder.num_hidden_layers or encoder.depth
+        self._blocks = [_block(source, encoder, index) for index in range(depth)]
         self._norm = Norm(source, f"{_ROOT}.merger.norm", width, _EPS)
         merged = width * self._merge**2
         widths = merged, merged, encoder.out_hidden_size
@@ -142,7 +172,7 @@ def _block(source: Source, encoder: _Encoder, index: int) -> Block:
     name, width = f"{_ROOT}.blocks.{index}", encoder.hidden_size
     widths = width, encoder.intermediate_size, width
     return Block(
-        heads=encoder.num_heads,
+        heads=encoder.heads,
         attention_norm=Norm(source, f"{name}.norm1", width, _EPS),
         qkv=Linear.read(source, f"{name}.attn.qkv", width, 3 * width),
         output=Linear.read(source, f"{name}.attn.proj", width, width),

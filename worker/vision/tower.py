@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -35,6 +35,7 @@ class Layout(NamedTuple):
 
 class Tower(Protocol):
     placeholder_id: int
+    roots: tuple[str, ...]  # What the names of its tensors start with.
 
     def layout(self, size: Size) -> Layout:
         """Called from any thread."""
@@ -54,6 +55,7 @@ class Source:
     weights: Weights
     device: torch.device
     dtype: torch.dtype  # Of activations.
+    names_read: set[str] = field(default_factory=set)
 
     def parse_config(self, kind: type[T]) -> T:
         return convert(self.config, kind, "config.json", "correct it")
@@ -63,6 +65,7 @@ class Source:
 
     def read(self, name: str, *shape: int) -> Tensor:
         """In the narrower of its own dtype and the activations', to be widened on each use."""
+        self.names_read.add(name)
         tensor = self.weights.read(name, shape)
         narrower = tensor.dtype.itemsize < self.dtype.itemsize
         return tensor.to(self.device, tensor.dtype if narrower else self.dtype)

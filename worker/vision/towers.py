@@ -42,7 +42,10 @@ def load_vision(
     dtype = torch.float32 if device.type == "cpu" else backend.dtype
     try:
         preprocessor = _read_preprocessor(folder)
-        tower = build(Source(folder, config, preprocessor, checkpoint.weights, device, dtype))
+        source = Source(folder, config, preprocessor, checkpoint.weights, device, dtype)
+        tower = build(source)
+        unread = checkpoint.weights.stored.keys() - source.names_read
+        checkpoint.spare.check(name for name in unread if name.startswith(tower.roots))
     except SetupError as error:
         raise SetupError(f"{error}. To serve text alone, give --language-model-only") from error
     encoder = Encoder(tower, device, threads or usable_cores())

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import random
 
 import pytest
@@ -35,6 +36,14 @@ def edit_weights(folder):
     tensors = load(path.read_bytes())
     yield tensors
     save_file(tensors, path, metadata={"format": "pt"})
+
+
+@contextlib.contextmanager
+def edit_config(folder):
+    path = folder / "config.json"
+    fields = json.loads(path.read_text())
+    yield fields
+    path.write_text(json.dumps(fields))
 
 
 def expected_logits(folder, sequences, **changes):

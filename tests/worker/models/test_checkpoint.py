@@ -5,11 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from structlog.testing import capture_logs
 
 from tailrace.kernels.state import PagedKV
 from tailrace.protocol.errors import SetupError
-from tailrace.protocol.jobs import Sampling
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.families.idefics3 import Idefics3Config
 from tailrace.worker.models.loader import load_model
@@ -63,19 +61,6 @@ def test_real_checkpoint_is_described(smol):
     assert (checkpoint.dtype, checkpoint.parameters) == (torch.bfloat16, 134_515_008)
     assert checkpoint.shapes == [PagedKV(9, 3, 64, 0.125)] * 30
     assert checkpoint.stop_ids == {2}
-
-
-def test_generation_config_adds_stop_ids_and_defaults(folder):
-    fields = {"eos_token_id": [5, 6, 999], "temperature": 0.6, "top_k": -1, "top_p": 0.9}
-    (folder / "generation_config.json").write_text(json.dumps(fields))
-    checkpoint = Checkpoint.open(str(folder), overrides={"eos_token_id": 0})
-    assert checkpoint.stop_ids == {0, 5, 6}
-    assert checkpoint.sampling_defaults == Sampling(temperature=0.6, top_k=0, top_p=0.9)
-
-
-def test_generation_config_is_optional(folder):
-    (folder / "generation_config.json").unlink()
-    assert Checkpoint.open(str(folder)).sampling_defaults == Sampling()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -161,13 +146,6 @@ def test_weights_that_do_not_fit_are_explained(original):
     backend.vocabulary = lambda weight: torch.empty(2**60, dtype=torch.uint8)
     with pytest.raises(SetupError, match="do not fit in the free memory of cpu"):
         load_model(Checkpoint.open(str(original)), backend, 16)
-
-
-def test_tensors_that_the_config_leaves_out_are_reported(folder):
-    checkpoint = Checkpoint.open(str(folder), overrides={"num_hidden_layers": 1})
-    with capture_logs() as logs:
-        load_model(checkpoint, cpu_backend("reference"), 16)
-    assert logs[0]["first"].startswith("model.layers.1.")
 
 
 def test_smolvlm_takes_llamas_defaults_for_the_sizes_that_it_leaves_out():

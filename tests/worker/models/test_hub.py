@@ -7,7 +7,9 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import torch
 from huggingface_hub import constants, hf_api
+from safetensors.torch import save
 
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.checkpoint import Checkpoint
@@ -167,3 +169,11 @@ def test_wrong_name_is_explained(hub, name, revision, cause):
 def test_repository_without_a_needed_file_is_explained(hub, absent, cause):
     del hub.files[absent]
     assert cause in refusal()
+
+
+@pytest.mark.parametrize("places", [{"model.norm.weight": SHARD}, {"mtp.x": "more.safetensors"}])
+def test_single_file_is_fetched_beside_an_index_that_omits_it(hub, places):
+    hub.files["model.safetensors"] = hub.files.pop(SHARD)
+    hub.files["more.safetensors"] = save({"mtp.x": torch.ones(1)})
+    hub.files["model.safetensors.index.json"] = json.dumps({"weight_map": places}).encode()
+    assert Checkpoint.open(NAME).weights.stored.keys() >= {"lm_head.weight", *places}

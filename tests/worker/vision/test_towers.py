@@ -14,6 +14,7 @@ from tailrace.protocol.errors import SetupError
 from tailrace.worker.vision import layers
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.vision import picture, tiny_vision_checkpoint
+from tests.worker.models.running import edit_config, edit_weights
 from tests.worker.vision.support import Sighted
 
 SIZES = [(1, 1), (48, 40), (7, 90), (301, 149), (20, 12), (200, 1), (100, 103)]
@@ -72,6 +73,35 @@ def test_preprocessor_may_lie_inside_the_processors_config(sighted, tmp_path):
         Sighted(folder).vision()
     (folder / "processor_config.json").write_text(json.dumps({"image_processor": settings}))
     assert Sighted(folder).vision().fingerprint == sighted("idefics3").vision().fingerprint
+
+
+@pytest.mark.parametrize("fields", [{"rope_theta": 7.0}, {"num_attention_heads": 4}])
+def test_qwens_tower_takes_transformers_other_spellings(tmp_path, fields):
+    with edit_config(tiny_vision_checkpoint(tmp_path, "qwen3_5")) as config:
+        del config["vision_config"]["rope_parameters"]
+        config["vision_config"] |= fields
+    assert_same_as_transformers(Sighted(tmp_path), [(60, 45)])
+
+
+@pytest.mark.parametrize("setting", [{"do_resize": False}, {"merge_size": 4}, {"patch_size": 8}])
+def test_preprocessor_setting_that_cannot_be_followed_is_refused(tmp_path, setting):
+    with pytest.raises(SetupError, match=f"preprocessor's {min(setting)} is"):
+        Sighted(tiny_vision_checkpoint(tmp_path, "qwen3_5", **setting)).vision()
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("idefics3", "model.connector.modality_projection.proj.bias"),
+        ("qwen3_5", "model.visual.deepstack_merger_list.0.norm.weight"),
+    ],
+)
+def test_tensor_with_no_place_in_the_tower_is_refused(sighted, tmp_path, family, name):
+    folder = shutil.copytree(sighted(family).folder, tmp_path / "model")
+    with edit_weights(folder) as tensors:
+        tensors[name] = torch.ones(64)
+    with pytest.raises(SetupError, match=f"hold the tensor {name}.*--language-model-only"):
+        Sighted(folder).vision()
 
 
 def test_text_model_has_no_vision(tmp_path):

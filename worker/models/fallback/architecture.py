@@ -12,9 +12,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import structlog
 import torch
 import transformers
+from safetensors import safe_open
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto import modeling_auto
 from transformers.utils import logging
@@ -22,9 +22,11 @@ from transformers.utils import logging
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.files import Count, convert, summary
 from tailrace.worker.models.config import REMEDY, SOURCE, architectures
-from tailrace.worker.models.tensor_files import MISMATCH
-
-log = structlog.get_logger()
+from tailrace.worker.models.families import FAMILIES
+from tailrace.worker.models.generation import OVERRIDE
+from tailrace.worker.models.rope import ROPE_TYPES
+from tailrace.worker.models.tensor_files import MISMATCH, TensorFiles
+from tailrace.worker.models.unread import SpareTensors
 
 _GENERATORS = (
     modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -107,12 +109,16 @@ class Architecture:
         switches = rope.get("rope_type") == "longrope"
         return rope.get("original_max_position_embeddings") if switches else None
 
-    def load(self, folder: Path, device: torch.device, dtype: torch.dtype) -> Any:
+    def load(
+        self, files: TensorFiles, spare: SpareTensors, device: torch.device, dtype: torch.dtype
+    ) -> Any:
+        folder = files.folder
         logging.disable_progress_bar()  # type: ignore[no-untyped-call]
         remedy = f"{MISMATCH}, and that they fit in memory"
         with explained(f"load the weights in {folder}", remedy):
             module, report = self.model_class.from_pretrained(
-                folder,
+                folder if files.suits_transformers else None,
+                state_dict=None if files.suits_transformers else _mapped(files),
                 config=self.config,
                 generation_config=transformers.GenerationConfig(),  # type: ignore[no-untyped-call]
                 dtype=dtype,
@@ -133,11 +139,15 @@ class Architecture:
                 f"The tensor {name} has shape {list(stored)}, where the config implies "
                 f"{list(implied)}; {MISMATCH}"
             )
-        if unused := report["unexpected_keys"]:
-            log.warning(
-                "The config has no use for some tensors", count=len(unused), first=min(unused)
-            )
+        spare.check_text(report["unexpected_keys"])
         return module
+
+
+def _mapped(files: TensorFiles) -> dict[str, torch.Tensor]:
+    opened: dict[Path, Any] = {
+        path: safe_open(path, "pt") for path in {x.path for x in files.stored.values()}
+    }
+    return {name: opened[entry.path].get_tensor(name) for name, entry in files.stored.items()}
 
 
 def has_own_code(fields: dict[str, Any]) -> bool:
@@ -162,21 +172,34 @@ def _class_name(fields: dict[str, Any]) -> str:
     named = architectures(fields)
     kind = str(fields.get("model_type"))
     usual = [table[kind] for table in _GENERATORS if kind in table]
+    if usual and any(
+        family.architecture in named for family in FAMILIES if family.model_type != kind
+    ):
+        named = [name for name in named if name in usual]  # As in `find_family`, the type decides.
     return str([*named, *usual, kind][0])
 
 
 @contextmanager
 def _config_file(fields: dict[str, Any]) -> Iterator[Path]:
     """Overrides given as keywords would miss the fields that transformers derives from them."""
+    fields = _translated({key: value for key, value in fields.items() if key != OVERRIDE})
     with TemporaryDirectory() as folder, explained("read the model's config.json", REMEDY):
         path = Path(folder, "config.json")
-        path.write_text(json.dumps(_safe(fields)))
+        path.write_text(json.dumps(fields))
         yield path
 
 
-def _safe(value: Any) -> Any:
+def _translated(value: Any) -> Any:
+    """Drops the unsafe fields, and folds in YaRN's `attn_factor`, which transformers lacks."""
     if isinstance(value, list):
-        return [_safe(item) for item in value]
-    if isinstance(value, dict):
-        return {key: _safe(item) for key, item in value.items() if not _UNSAFE_FIELD.fullmatch(key)}
-    return value
+        return [_translated(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    fields = {k: _translated(v) for k, v in value.items() if not _UNSAFE_FIELD.fullmatch(k)}
+    if fields.get("rope_type", fields.get("type")) == "yarn" and fields.get("attn_factor"):
+        # The length has no part in the amplitude, and may be given elsewhere.
+        given = {k: v for k, v in fields.items() if v is not None}
+        given["original_max_position_embeddings"] = 1
+        yarn = convert(given, ROPE_TYPES["yarn"], "The model's RoPE scaling", REMEDY)
+        fields["attention_factor"] = yarn.amplitude()
+    return fields

@@ -108,7 +108,9 @@ def load_fallback(checkpoint: FallbackCheckpoint, backend: Backend) -> FallbackM
     )
     require_room(checkpoint.parameters * backend.dtype.itemsize, backend.device)
     architecture = checkpoint.architecture
-    module = architecture.load(checkpoint.folder, backend.device, backend.dtype)
+    module = architecture.load(
+        checkpoint.weights.files, checkpoint.spare, backend.device, backend.dtype
+    )
     network = Network(module, backend.device, checkpoint.vocab_size)
     traits = probe(network, backend.dtype, checkpoint.max_positions)
     if not (traits.takes_chunks and traits.copies):

@@ -44,16 +44,20 @@ FAMILIES = [
     Family("Qwen3MoeForCausalLM", "qwen3_moe", qwen3_moe.Qwen3MoeConfig, qwen3_moe.build),
     Family("GptOssForCausalLM", "gpt_oss", gpt_oss.GptOssConfig, gpt_oss.build),
     Family("ZayaForCausalLM", "zaya", zaya.ZayaConfig, zaya.Zaya),
-    Family("Idefics3ForConditionalGeneration", "idefics3", idefics3.Idefics3Config, idefics3.build),
-    Family("SmolVLMForConditionalGeneration", "smolvlm", idefics3.Idefics3Config, idefics3.build),
+    Family("Idefics3ForConditionalGeneration", "idefics3", idefics3.Idefics3Config, llama.build),
+    Family("SmolVLMForConditionalGeneration", "smolvlm", idefics3.Idefics3Config, llama.build),
 ]
 
 
 def find_family(fields: dict[str, Any]) -> Family | None:
-    """The architecture decides, because a classifier has the same `model_type` as its base."""
-    named = architectures(fields)
-    model_type = fields.get("model_type")
-    for family in FAMILIES:
-        if family.architecture in named or (not named and family.model_type == model_type):
-            return family
-    return None
+    """The `model_type` decides, as in transformers. But a classifier has that of its base."""
+    named, model_type = architectures(fields), fields.get("model_type")
+    by_name = next((x for x in FAMILIES if x.architecture in named), None)
+    by_type = next((x for x in FAMILIES if x.model_type == model_type), None)
+    if named and by_name is None:
+        return None
+    if by_type is None and by_name and isinstance(model_type, str):
+        from transformers import CONFIG_MAPPING
+
+        return None if model_type in CONFIG_MAPPING else by_name
+    return by_type or by_name

@@ -24,7 +24,12 @@ _YARN = {
 class GptOssConfig(Config, frozen=True, kw_only=True):
     rope_defaults: ClassVar[dict[str, Any]] = {"rope_theta": 150000.0}
     sinks: ClassVar[bool] = True
+    aliases: ClassVar[dict[str, str]] = {
+        "num_experts": "num_local_experts",
+        "experts_per_token": "num_experts_per_tok",
+    }
 
+    num_key_value_heads: Count | None = 8
     head_dim: Count | None = 64
     max_position_embeddings: Count = 131072
     rms_norm_eps: Positive = 1e-5

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from tailrace.worker.files import Count
-from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.config import NotNative
 from tailrace.worker.models.families import llama
-from tailrace.worker.models.layers import Decoder
 
 
 class Idefics3Config(llama.LlamaConfig, frozen=True, kw_only=True):
@@ -24,8 +22,3 @@ class Idefics3Config(llama.LlamaConfig, frozen=True, kw_only=True):
                 f"Language model {self.model_type!r} is not supported; use a model built on llama"
             )
         super().check()
-
-
-def build(config: Idefics3Config, builder: Builder) -> Decoder:
-    builder.skip("model.vision_model.", "model.connector.")
-    return llama.build(config, builder)

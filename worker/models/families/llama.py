@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tailrace.worker.files import Count
 from tailrace.worker.models.builder import Builder
-from tailrace.worker.models.config import FULL, Config
+from tailrace.worker.models.config import FULL, Config, unsupported_field
 from tailrace.worker.models.layers import MLP, Attention, Decoder
 
 
@@ -12,9 +12,16 @@ class LlamaConfig(Config, frozen=True, kw_only=True):
     max_position_embeddings: Count = 2048
     attention_bias: bool = False
     mlp_bias: bool = False
+    use_sliding_window: bool = True  # A Qwen that was converted keeps its own.
 
     def layer_type(self, index: int) -> str:
         return FULL
+
+    def check(self) -> None:
+        super().check()
+        # transformers applies it to the tokens that it generates, and not to a prompt's.
+        if self.use_sliding_window and 0 < (self.sliding_window or 0) < self.max_positions:
+            raise unsupported_field("sliding_window", self.sliding_window)
 
 
 def build(config: LlamaConfig, builder: Builder) -> Decoder:

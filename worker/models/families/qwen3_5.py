@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from itertools import pairwise
+from typing import Any, ClassVar
 
 from tailrace.kernels.interface import AXES
 from tailrace.worker.files import Count, convert
@@ -14,6 +15,11 @@ from tailrace.worker.models.projection import Projection
 
 
 class Qwen35Config(HybridConfig, frozen=True, kw_only=True):
+    rope_extras: ClassVar[dict[str, tuple[Any, ...] | None]] = HybridConfig.rope_extras | {
+        "mrope_section": None,
+        "mrope_interleaved": (True,),
+    }
+
     num_key_value_heads: Count | None = 4
 
     @property
@@ -50,5 +56,4 @@ def build(config: Qwen35Config, builder: Builder) -> Decoder:
         ends = 0, config.key_width, 2 * config.key_width, config.channels
         return [*(qkv.take(range(*run)) for run in pairwise(ends)), *others]
 
-    builder.skip("model.visual.")
     return decoder(config, builder, projections, config.axes)

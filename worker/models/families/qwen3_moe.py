@@ -10,6 +10,7 @@ from tailrace.worker.models.layers import MLP, Attention, Decoder, FeedForward
 
 
 class Qwen3MoeConfig(Config, frozen=True, kw_only=True):
+    num_key_value_heads: Count | None = 4
     attention_bias: bool = False
     use_sliding_window: bool = False
     sliding_window: int | None = 4096

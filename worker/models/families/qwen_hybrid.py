@@ -16,6 +16,10 @@ from tailrace.worker.models.projection import Projection
 class HybridConfig(DeltaNetConfig, frozen=True, kw_only=True):
     rope_defaults: ClassVar[dict[str, Any]] = {"partial_rotary_factor": 0.25}
     centred_norms: ClassVar[bool] = True
+    fixed_fields: ClassVar[dict[str, tuple[Any, ...]]] = DeltaNetConfig.fixed_fields | {
+        "attn_output_gate": (True,),
+        "output_gate_type": ("silu", "swish"),
+    }
 
     head_dim: Count | None = 256
     attention_bias: bool = False
@@ -61,7 +65,6 @@ def decoder(
             return mixer(name, index), _experts(config, builder, f"{name}.mlp")
         return mixer(name, index), MLP(builder, f"{name}.mlp")
 
-    builder.skip("mtp.")  # A head that drafts further tokens.
     return Decoder(builder, layer)
 
 

@@ -13,7 +13,13 @@ from tailrace.kernels.state import Cache, State
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.files import Count, Positive
 from tailrace.worker.models.builder import Builder
-from tailrace.worker.models.config import Config, NotNative, invalid
+from tailrace.worker.models.config import (
+    Config,
+    NotNative,
+    invalid,
+    one_rope_spelling,
+    unsupported_field,
+)
 from tailrace.worker.models.convolved_attention import ConvolvedAttention, convolved_state
 from tailrace.worker.models.experts import Mixture
 from tailrace.worker.models.layers import cache_slices
@@ -61,7 +67,11 @@ class ZayaConfig(Config, frozen=True, kw_only=True):
         parameters = self.rope_parameters.get(kind, default)
         if not isinstance(parameters, dict):
             raise invalid(f"rope_parameters.{kind} must be an object")
-        return self.parse_rope(parameters)
+        shared = {k: v for k, v in self.rope_parameters.items() if k not in _THETAS}
+        if (scaling := shared.get("rope_type")) not in (None, "default"):
+            raise unsupported_field("rope_type", scaling, f"give it under rope_parameters.{kind}")
+        own = one_rope_spelling({"rope_parameters": parameters})["rope_parameters"]
+        return self.parse_rope(shared | own if kind in self.rope_parameters else own | shared)
 
     def default_layer_type(self, index: int) -> str:
         return "hybrid"
@@ -71,6 +81,8 @@ class ZayaConfig(Config, frozen=True, kw_only=True):
 
     def check(self) -> None:
         super().check()
+        for index in range(self.num_hidden_layers):
+            self.layer_rope(index)
         if self.lm_head_bias:
             raise NotNative("lm_head_bias is not supported; use a model without it")
 

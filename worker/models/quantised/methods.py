@@ -45,6 +45,10 @@ _ACTIVATIONS = (
     *(f".{x}_{y}" for x in ("input", "output", "q", "k", "v") for y in ("scale", "zero_point")),
     ".input_global_scale",
     ".kv_scale",
+    ".input_scale_ub",
+    ".prob_output_scale",
+    *(f".{x}_proj.{x}_bias" for x in "kv"),
+    *(f".{x}_quantizer._amax" for x in ("input", "output", "q_bmm", "k_bmm", "v_bmm")),
     "activation_scale",
 )
 _SOURCE, _REMEDY = "The model's quantization_config", "correct it, or use --hf-overrides"

@@ -92,8 +92,8 @@ def test_own_code_runs_with_the_flag_and_counts_in_the_fingerprint(folder, marke
     assert Checkpoint.open(str(folder), **options).fingerprint != before
 
 
-def test_config_names_neither_kernels_nor_weight_files(gpt2):
-    fields = ("attn_implementation", "_attn_implementation_internal", "transformers_weights")
+def test_config_names_no_kernels(gpt2):
+    fields = ("attn_implementation", "_attn_implementation_internal")
     assert load(gpt2, overrides=dict.fromkeys(fields, "absent")).traits.continues
 
 
@@ -108,6 +108,8 @@ def test_config_names_neither_kernels_nor_weight_files(gpt2):
         ({"n_embd": "wide"}, "cannot read the model's config.json"),
         ({"n_head": 5}, "divisible"),
         ({"n_layer": 3}, "lack the tensor transformer.h.2"),
+        ({"n_layer": 1}, "hold the tensor transformer.h.1"),
+        ({"transformers_weights": "adapter_model.bin"}, "sets transformers_weights"),
         ({"n_inner": 8}, "shape [256], where the config implies [8]"),
         ({"quantization_config": {"quant_method": "fp8"}}, "fp8"),
     ],
@@ -124,7 +126,7 @@ def test_config_that_cannot_be_served_is_named(gpt2, overrides, cause):
             "model_type": "gpt_oss",
             "vocab_size": 8,
             **dict.fromkeys(("hidden_size", "intermediate_size", "num_hidden_layers"), 32),
-            "num_attention_heads": 1,
+            "num_attention_heads": 8,
             "hidden_act": "gelu",
             "quantization_config": {"quant_method": "mxfp4"},
         },

@@ -160,7 +160,9 @@ def test_caches_stay_within_the_budget_and_idle_ones_go_first():
 
 def test_only_the_rows_asked_for_reach_the_output_head(folder_of):
     checkpoint = Checkpoint.open(str(folder_of("gemma4")))
-    module = checkpoint.architecture.load(checkpoint.folder, CPU, torch.float32)
+    module = checkpoint.architecture.load(
+        checkpoint.weights.files, checkpoint.spare, CPU, torch.float32
+    )
     rows = []
     module.lm_head.register_forward_hook(lambda _, inputs, output: rows.append(output.shape[1]))
     Network(module, CPU, 256)(TOKENS, [3, 69])
