@@ -1,4 +1,4 @@
-"""The console in headless Chromium, against real processes and a scripted model."""
+"""The console in headless Chromium, against real processes, a scripted model and a real one."""
 
 import contextlib
 import json
@@ -9,10 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from playwright.sync_api import expect
 
+from tailrace.protocol.catalog import ModelCard, announce
 from tailrace.protocol.events import Text
 from tailrace.protocol.records import unpack
 from tailrace.protocol.totals.fields import bucket_fields
 from tailrace.protocol.totals.reading import Totals
+from tests.cli.batch.support import Files
 from tests.gateway.batches.support import Producer, line
 from tests.support.browser import CHROMIUM, chromium
 from tests.support.deployment import Deployment
@@ -35,13 +37,14 @@ LONG = " ".join(map(str, range(1000, 1600)))
 RECITALS = SCRIPTS | {
     "[markup]": f"<think>\n{MUSING}\n</think>\n\n{SAYING}{hermes_call(TOOL, ARGUMENTS)}",
     "[count]": LONG,
+    "[endless]": hermes_call("weather", {"city": " ".join(map(str, range(2000, 2600)))}),
 }
 # Quicker than loading the page for each test.
 START_AGAIN = """async () => {
   location.hash = "#/playground";
   await new Promise(requestAnimationFrame);
   for (const field of document.querySelectorAll("input, textarea")) field.value = "";
-  document.querySelector("#model").selectedIndex = 0;
+  for (const picker of document.querySelectorAll("select")) picker.selectedIndex = 0;
   document.querySelector("[aria-expanded=true]")?.click();
   document.querySelector("#clear").click();
 }"""
@@ -53,6 +56,7 @@ def fleet(tmp_path_factory, redis_server):
     reciter = scripted_checkpoint(folder / "reciter", RECITALS, **HERMES)
     with Deployment(folder, redis_server.url, CELL) as fleet:
         options = ["--dtype", "float32", "--lease", 1.5, "--kv-cache-size", "16MiB"]
+        fleet.reciter, fleet.options = reciter, options
         fleet.front = fleet.gateway("--api-key", KEY, "--expect-model", "unserved")
         fleet.workers = [fleet.worker(reciter, *options, name=MODEL) for _ in range(2)]
         seer = fleet.worker(tiny_vision_checkpoint(folder / "seer"), *options, name="seer")
@@ -105,6 +109,22 @@ def say(page, text):
     page.keyboard.press("Enter")
 
 
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def offer_the_example(page):
+    """A required call would force tokens that are not in the script."""
+    button(page, "Use an example").click()
+    page.get_by_label("Tool choice").select_option("auto")
+
+
+def reload(page):
+    """Forgets the model that an earlier test has picked."""
+    page.reload()
+    expect(page.locator("#link")).to_have_text("Live")
+
+
 def finished(page, number=0):
     reply = page.locator(".assistant").nth(number)
     reply.locator(".facts").wait_for()
@@ -122,13 +142,13 @@ def tab_to(page, target, key="Tab"):
 
 
 @contextlib.contextmanager
-def frozen_in_mid_reply(fleet, page):
-    """Asks for the long text, and stops the workers early in it. Yields the job and its worker."""
+def frozen_in_mid_reply(fleet, page, cue="[count]", shown=".assistant .text"):
+    """Asks for a long text, and stops the workers early in it. Yields the job and its worker."""
 
     def running():
         for worker in fleet.redis.zrange(fleet.keys.workers, 0, -1):
             for job in fleet.redis.smembers(f"{fleet.keys.prefix}held:{worker.decode()}"):
-                if written(fleet, job.decode()):
+                if sum(len(record.events) for record in logged(fleet, job.decode())) > 40:
                     return job.decode()
         return None
 
@@ -141,16 +161,24 @@ def frozen_in_mid_reply(fleet, page):
     try:
         with ThreadPoolExecutor() as pool:
             frozen = pool.submit(freeze)
-            say(page, "[count]")
-        expect(page.locator(".assistant .text")).to_contain_text(LONG[0])
+            say(page, cue)
+        expect(page.locator(shown)).to_contain_text("000")
         yield frozen.result()
     finally:
         for worker in fleet.workers:
             worker.signal(signal.SIGCONT)
 
 
+def logged(fleet, job):
+    return unpack(fleet.redis.get(fleet.keys.log(job)) or b"")
+
+
+def is_cancelled(fleet, job):
+    return getattr(logged(fleet, job)[-1].events[-1], "code", None) == "cancelled"
+
+
 def written(fleet, job):
-    records = unpack(fleet.redis.get(fleet.keys.log(job)) or b"")
+    records = logged(fleet, job)
     return "".join(e.text for record in records for e in record.events if isinstance(e, Text))
 
 
@@ -162,7 +190,7 @@ def pieces(reply):
 def test_the_page_needs_no_key_but_shows_nothing_until_it_has_the_right_one(page):
     page.get_by_role("button", name="Forget key").click()
     unlock(page, "wrong")
-    expect(page.get_by_role("alert")).to_have_text("The gateway refused that key.")
+    expect(page.locator("#gate").get_by_role("alert")).to_have_text("The gateway refused that key.")
     assert "wide" not in page.content()
     unlock(page)
     expect(page.get_by_label("Model")).to_have_value(MODEL)
@@ -176,7 +204,7 @@ def test_markup_stays_text_and_nothing_scrolls_sideways_on_a_phone(fleet, page):
     letter = {"id": "<u>dead</u>", "format": 1, "job": "{}", "queue": "seer"}
     fleet.redis.xadd(fleet.keys.dead_letters, letter)
     page.set_viewport_size({"width": 360, "height": 740})
-    page.get_by_role("button", name="Use an example").click()
+    offer_the_example(page)
     page.get_by_role("button", name="Show prompt").click()
     say(page, "<u>[markup]</u>")
 
@@ -189,7 +217,7 @@ def test_markup_stays_text_and_nothing_scrolls_sideways_on_a_phone(fleet, page):
     assert page.locator("#transcript").evaluate("x => x.scrollWidth === x.clientWidth")
 
     page.get_by_role("link", name="Overview").click()
-    expect(page.locator("#batches tr", has_text=BATCH)).to_contain_text("3 / 4")
+    expect(page.locator("#batches tr", has_text=BATCH)).to_contain_text("3 / 4 or more")
     expect(page.locator("#workers tr", has_text=MODEL)).to_have_count(2)
     expect(page.locator("#problems")).to_contain_text("unserved")
     expect(page.locator("#dead")).to_contain_text(letter["id"])
@@ -209,6 +237,8 @@ def test_a_tool_is_called_and_answered_by_keyboard_alone(page):
     keyboard = page.keyboard
     tab_to(page, page.get_by_role("button", name="Use an example"))
     keyboard.press("Enter")
+    tab_to(page, page.get_by_label("Tool choice"))
+    keyboard.press("Home")
     tab_to(page, page.get_by_label("Message", exact=True), "Shift+Tab")
     keyboard.insert_text("[calls]")
     keyboard.press("Enter")
@@ -267,6 +297,194 @@ def test_a_setting_that_cannot_be_sent_is_named(page):
     page.get_by_label("Tools, as JSON").fill("[{")
     say(page, "Hi")
     expect(page.locator("#problem")).to_contain_text("The tools are not valid JSON")
+    page.get_by_label("Tools, as JSON").fill("")
+    expect(page.locator("#problem")).to_be_empty()
+    page.get_by_label("Temperature").fill("")
+    page.get_by_label("Seed").fill(str(2**53 + 1))  # JavaScript would round it.
+    say(page, "Hi")
+    expect(page.locator("#problem")).to_contain_text("Seed: ")
+
+
+def test_the_example_is_added_once_and_costs_nothing_that_was_typed(page):
+    tools, own = page.get_by_label("Tools, as JSON"), {"function": {"name": "mine"}}
+    tools.fill("[{")
+    button(page, "Use an example").click()
+    expect(page.locator("#tools-problem")).to_contain_text("not valid JSON")
+    expect(tools).to_have_value("[{")
+    tools.fill(json.dumps(own))
+    button(page, "Use an example").dblclick()
+    first, example = json.loads(tools.input_value())
+    assert (first, example["function"]["name"]) == (own, "weather")
+    expect(page.locator("#tools-problem")).to_be_empty()
+
+
+def test_a_real_model_calls_the_example_and_then_answers(fleet, page, smol):
+    with fleet.worker(smol, "--kv-cache-size", "64MiB", name="smol") as worker:
+        worker.wait_ready()
+        page.get_by_label("Model").select_option("smol")
+        page.get_by_label("Temperature").fill("0")
+        page.get_by_label("Max tokens").fill("60")
+        button(page, "Use an example").click()
+        say(page, "What's the weather in Paris?")
+        assert json.loads(finished(page).locator(".arguments").text_content()) == {"city": "Paris"}
+        page.get_by_label("Result of weather").fill("Sunny, 21 degrees")
+        with page.expect_request("**/completions") as sent:
+            button(page, "Send results").click()
+        assert sent.value.post_data_json["tool_choice"] == "auto"
+        expect(finished(page, 1).locator(".text")).not_to_be_empty()
+
+
+def test_a_call_cut_by_the_token_limit_is_not_offered_but_the_one_before_is(page):
+    offer_the_example(page)
+    say(page, "[calls]")
+    whole = int(re.search(r"Output(\d+) tokens", finished(page).text_content())[1])
+    button(page, "Clear").click()
+    page.get_by_label("Max tokens").fill(str(whole - 7))
+    say(page, "[calls]")
+    expect(finished(page).locator(".call").last).to_contain_text("unfinished")
+    expect(page.get_by_label("Result of weather")).to_have_count(1)
+    with page.expect_request("**/completions") as sent:
+        button(page, "Send results").click()
+    _, asking, _ = sent.value.post_data_json["messages"]
+    assert [json.loads(call["function"]["arguments"]) for call in asking["tool_calls"]] == CITIES[
+        :1
+    ]
+    finished(page, 1)
+
+
+def test_a_call_stopped_midway_is_not_offered_and_the_conversation_goes_on(fleet, page):
+    offer_the_example(page)
+    with frozen_in_mid_reply(fleet, page, "[endless]", ".arguments"):
+        button(page, "Stop").click()
+        expect(finished(page)).to_contain_text("Stopped.")
+    expect(page.locator(".call")).to_contain_text("unfinished")
+    assert page.locator(".result, .go-on").count() == 0
+    page.get_by_label("Max tokens").fill("1")
+    with page.expect_response("**/completions") as answer:
+        say(page, "Never mind.")
+    assert answer.value.ok
+    assert "tool_calls" not in answer.value.request.post_data
+    finished(page, 1)
+
+
+def test_a_double_click_sends_once_or_stops_once(fleet, page):
+    message = page.get_by_label("Message", exact=True)
+    message.fill("[plain]")
+    button(page, "Send").dblclick()
+    assert pieces(finished(page)) == [PLAIN]
+    button(page, "Clear").click()
+    with frozen_in_mid_reply(fleet, page):
+        message.fill("A draft")
+        button(page, "Stop").dblclick(delay=50)
+        expect(finished(page)).to_contain_text("Stopped.")
+    expect(message).to_have_value("A draft")
+    assert page.locator(".user").count() == 1
+
+
+def test_a_key_that_is_held_sends_no_empty_results(page):
+    offer_the_example(page)
+    page.get_by_label("Message", exact=True).fill("[calls]")
+    page.keyboard.down("Enter")
+    expect(page.get_by_label("Result of weather").first).to_be_focused()
+    for _ in CITIES:
+        page.keyboard.down("Enter")
+    page.keyboard.up("Enter")
+    assert page.locator(".assistant").count() == 1
+
+
+def test_images_are_dropped_anywhere_and_removed_singly_and_never_replace_pasted_text(page):
+    is_taken = """(target, [kind, types, bytes]) => {
+      const data = new DataTransfer();
+      data.items.add(new File([new Uint8Array(bytes)], "a.png", { type: "image/png" }));
+      for (const type of types) data.setData(type, "cells");
+      const options = { bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data };
+      const event = new (kind === "drop" ? DragEvent : ClipboardEvent)(kind, options);
+      return !target.dispatchEvent(event);
+    }"""
+    box, image = page.get_by_label("Message", exact=True), list(picture())
+    assert not box.evaluate(is_taken, ["paste", ["text/html", "text/plain"], image])
+    assert box.evaluate(is_taken, ["paste", ["text/html"], image])
+    assert page.locator("#transcript").evaluate(is_taken, ["drop", [], image])
+    expect(page.locator("#pictures img")).to_have_count(2)
+    button(page, "Remove a.png").first.dblclick()
+    button(page, "Remove a.png").click()
+
+
+@pytest.mark.parametrize(("width", "height"), [(320, 568), (900, 400)])
+def test_a_full_composer_covers_nothing_on_a_small_screen(page, width, height):
+    page.set_viewport_size({"width": width, "height": height})
+    file = {"name": "a.png", "mimeType": "image/png", "buffer": picture()}
+    page.locator("#files").set_input_files([file] * 4)
+    expect(page.locator("#pictures img")).to_have_count(4)
+    page.get_by_label("Temperature").fill("3")
+    button(page, "Show prompt").click()
+    say(page, "line\n" * 30)
+    expect(page.locator("#problem")).to_contain_text("Temperature")
+    card, send, transcript = (
+        page.locator(s).bounding_box() for s in (".chat", "#send", "#transcript")
+    )
+    assert send["y"] + send["height"] < card["y"] + card["height"]
+    assert send["x"] + send["width"] < card["x"] + card["width"]
+    assert transcript["height"] >= 100
+    assert page.evaluate("document.documentElement.scrollWidth") == width
+    page.set_viewport_size({"width": 1280, "height": 720})
+    reload(page)
+
+
+def test_the_overview_shows_a_runs_whole_total_and_why_batches_ended(
+    fleet, page, redis_server, tmp_path
+):
+    client = fleet.front.client.with_options(api_key=KEY)
+    table = client.files.create(file=("in.csv", b"id,prompt\n1,Hi\n2,Ho\n"), purpose="batch")
+    failed = client.batches.create(
+        input_file_id=table.id, endpoint="/v1/completions", completion_window="24h"
+    )
+    page.get_by_role("link", name="Overview").click()
+    expect(page.locator("#batches tr", has_text=failed.id)).to_contain_text("looks like a table")
+
+    files = Files(tmp_path, "--redis-url", redis_server.url, "--cell", CELL)
+    waiting = (line(str(number), model="unserved").decode() for number in range(4999))
+    files.write(["broken", *waiting])
+    row = page.locator("#batches tr", has_text="run-")
+    with files.start() as run:
+        expect(row.locator("[data-label=Lines]")).to_have_text("1 / 5,000")
+        expect(row.locator("[data-label=Failed]")).to_have_text("1")
+        run.popen.send_signal(signal.SIGINT)
+        expect(row).to_contain_text("It was interrupted.cancelled")
+    assert "in.jsonl" not in page.content()
+
+
+def test_a_live_model_is_chosen_over_one_with_no_worker_unless_the_user_picks(fleet, page):
+    cards = [ModelCard("!gone", "!gone", 0, 4096), ModelCard("!other-name", MODEL, 0, 4096)]
+    announce(fleet.redis, fleet.keys, cards)
+    reload(page)
+    picker = page.get_by_label("Model")
+    expect(picker.locator("option").first).to_have_text("!gone (no worker)")
+    expect(picker).to_have_value("!other-name")
+    picker.select_option("!gone")
+    page.wait_for_event("requestfinished", lambda request: request.url.endswith("/v1/fleet"))
+    expect(page.locator("#model-note")).to_contain_text("No worker serves")
+    expect(picker).to_have_value("!gone")
+    fleet.redis.hdel(fleet.keys.models, *(card.name for card in cards))
+    reload(page)
+
+
+def test_messages_about_an_outage_end_with_it(page):
+    page.tolerated = "net::ERR_|status of 404"
+    page.get_by_label("Message", exact=True).fill("Hello")
+    with page.route("**", lambda route: route.abort()):
+        button(page, "Show prompt").click()
+        expect(page.get_by_label("Rendered prompt")).to_contain_text("cannot be reached")
+        button(page, "Send").click()
+        expect(page.locator(".state")).to_contain_text("Reconnecting")
+        expect(page.locator("#link")).to_have_text("Offline")
+        page.evaluate("() => { const now = Date.now; Date.now = () => now() + 121_000; }")
+        expect(page.locator("#problem")).to_contain_text("gave up")
+        expect(page.locator("#cancelling")).not_to_be_empty()
+    expect(page.get_by_label("Rendered prompt")).to_contain_text("Hello")
+    for notice in ("#problem", "#cancelling", "#outage"):
+        expect(page.locator(notice)).to_be_empty()
+    page.wait_for_function("() => sessionStorage.length === 1")  # Only the key is left.
 
 
 def test_the_console_works_under_a_proxys_prefix(fleet, page):
@@ -335,11 +553,37 @@ def test_charts_break_at_resets_and_gaps_and_agree_with_the_metrics(page):
 
 def test_stop_cancels_the_job_and_keeps_what_was_said(fleet, page):
     with frozen_in_mid_reply(fleet, page) as (job, _):
-        with page.expect_response("**/v1/streams"):
-            page.keyboard.press("Escape")
-        assert unpack(fleet.redis.get(fleet.keys.log(job)))[-1].events[-1].code == "cancelled"
-    expect(finished(page)).to_contain_text("Stopped.")
+        page.get_by_role("heading", name="Tailrace").click()  # The focus leaves the playground.
+        page.keyboard.press("Escape")
+        expect(finished(page)).to_contain_text("Stopped.")
+        assert is_cancelled(fleet, job)
     assert LONG.startswith(*pieces(finished(page)))
+
+
+@pytest.mark.parametrize("reloads", [False, True])
+def test_a_stop_during_an_outage_cancels_the_job_once_it_is_over(fleet, page, reloads):
+    page.tolerated = "net::ERR_|status of 404"
+    with frozen_in_mid_reply(fleet, page) as (job, _):
+        with page.route("**/v1/**", lambda route: route.fulfill(status=404, body="No back end")):
+            button(page, "Stop").click()
+            for _ in range(5):
+                page.wait_for_event("request", lambda request: request.method == "DELETE")
+            expect(page.locator(".ending")).to_have_text("Stopping…")
+            if reloads:
+                page.reload()
+            expect(page.locator("#cancelling")).to_contain_text("may still be running")
+            assert not is_cancelled(fleet, job)
+        expect(page.locator("#cancelling")).to_be_empty()
+        assert is_cancelled(fleet, job)
+    expect(page.locator(".ending")).to_have_text([] if reloads else ["Stopped."])
+
+
+def test_forgetting_the_key_cancels_the_running_job(fleet, page):
+    with frozen_in_mid_reply(fleet, page) as (job, _):
+        button(page, "Forget key").click()
+        expect(page.get_by_label("API key")).to_be_focused()
+        wait_until(lambda: is_cancelled(fleet, job))
+    unlock(page)
 
 
 def test_a_reply_outlives_its_worker_and_its_gateway_and_marks_the_very_place(fleet, page):
@@ -357,3 +601,15 @@ def test_a_reply_outlives_its_worker_and_its_gateway_and_marks_the_very_place(fl
     assert (start, resumed, start + rest) == (before, "reconnected", LONG)
     assert re.fullmatch(r"worker (\w{8}) took over", takeover)[1] in fleet.workers[0].output
     expect(page.locator("#link")).to_have_text("Live")
+
+
+def test_a_reply_says_when_no_worker_is_left_and_goes_on_with_a_new_one(fleet, page):
+    with frozen_in_mid_reply(fleet, page):
+        while fleet.workers:
+            fleet.workers.pop().kill()
+    expect(page.locator(".state")).to_contain_text("No worker serves this model")
+    expect(page.get_by_label("Model")).to_have_value(MODEL)
+    fleet.workers.append(fleet.worker(fleet.reciter, *fleet.options, name=MODEL))
+    start, _, rest = pieces(finished(page))
+    assert start + rest == LONG
+    expect(page.locator("#model-note")).to_contain_text("Context of")

@@ -6,9 +6,10 @@ const ROOT = new URL("..", import.meta.url);
 
 /** An error that the gateway, or a proxy before it, has answered with. */
 export class Refusal extends Error {
-  constructor(message, { status = 0, isPassing = false } = {}) {
+  constructor(message, { status = 0, code = null, isPassing = false } = {}) {
     super(message);
     this.status = status;
+    this.code = code;
     this.isPassing = isPassing;
   }
 }
@@ -34,6 +35,9 @@ export async function request(path, { body, headers, patience, ...options } = {}
 
 export const fetchJson = async (path, options) => (await request(path, options)).json();
 
+/** Between two attempts at a request. */
+export const pause = () => new Promise((resolve) => setTimeout(resolve, 500));
+
 export const explain = (error) =>
   error instanceof Refusal ? error.message : "The gateway cannot be reached.";
 
@@ -43,6 +47,7 @@ async function refusal(response) {
   const isPassing = status >= 502 && status <= 504 && headers.get("X-Should-Retry") !== "false";
   return new Refusal(body?.error?.message ?? `The server answered ${status}.`, {
     status,
+    code: body?.error?.code,
     isPassing,
   });
 }

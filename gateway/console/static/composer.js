@@ -30,8 +30,9 @@ function showPictures(attached) {
 
 function removable(picture) {
   const remove = el("button", { type: "button", "aria-label": `Remove ${picture.name}` }, "×");
-  remove.addEventListener("click", () => {
-    showPictures(pictures.filter((other) => other !== picture));
+  remove.addEventListener("click", ({ detail: clicks }) => {
+    // By the second click of a double one, the next picture has moved under the pointer.
+    if (clicks < 2) showPictures(pictures.filter((other) => other !== picture));
     box.focus();
   });
   return el("li", {}, thumbnail(picture), remove);
@@ -55,14 +56,20 @@ function dataUrl(file) {
 }
 
 function takeFiles(event) {
-  const files = [...(event.clipboardData ?? event.dataTransfer).files];
-  if (!files.length) return;
+  const { files, types } = event.clipboardData ?? event.dataTransfer;
+  // Spreadsheets and word processors copy an image of the text along with it.
+  const isText = event.type === "paste" && types.includes("text/html") && types.includes("text/plain");
+  if (!files.length || isText) return;
   event.preventDefault();
-  attach(files);
+  attach([...files]);
 }
 
 box.addEventListener("paste", takeFiles);
-box.addEventListener("drop", takeFiles);
+// The browser would open a file that misses the box.
+byId("playground").addEventListener("drop", takeFiles);
+byId("playground").addEventListener("dragover", (event) => {
+  if (event.dataTransfer.types.includes("Files")) event.preventDefault();
+});
 byId("attach").addEventListener("click", () => byId("files").click());
 byId("files").addEventListener("change", ({ target }) => {
   attach([...target.files]);

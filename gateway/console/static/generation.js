@@ -1,20 +1,19 @@
 // One chat completion, followed to its end through lost connections and lost gateways.
 
-import { Refusal, request } from "./api.js";
+import { Refusal, pause, request } from "./api.js";
+import { cancel } from "./cancellations.js";
 import { readEvents } from "./sse.js";
 
-const PAUSE = 500;
 const LONGEST_OUTAGE = 120_000;
-const CANCEL_ATTEMPTS = 4;
-
-const pause = () => new Promise((resolve) => setTimeout(resolve, PAUSE));
+const GAVE_UP = "The connection was lost for over two minutes, so the page gave up.";
 
 export class Generation {
   #body;
-  #name = { "Idempotency-Key": crypto.getRandomValues(new Uint32Array(4)).join("-") };
+  #key = crypto.getRandomValues(new Uint32Array(4)).join("-");
   #stopping = new AbortController();
   #lastEvent = null;
   id = null; // Known once a worker has accepted the request.
+  cancelled = null; // After `stop`, a promise that the job has ended.
 
   constructor(body) {
     this.#body = { ...body, stream: true, stream_options: { include_usage: true } };
@@ -44,23 +43,20 @@ export class Generation {
       } catch (error) {
         if (this.isStopped) return;
         const isFinal = error instanceof Refusal && !error.isPassing;
-        if (isFinal || (lostAt && Date.now() - lostAt > LONGEST_OUTAGE)) throw error;
+        if (isFinal || (lostAt && Date.now() - lostAt > LONGEST_OUTAGE)) {
+          if (this.id || lostAt) cancel(this.#key); // The job may run on, with nobody to read it.
+          throw isFinal ? error : new Refusal(GAVE_UP, { isPassing: true });
+        }
       }
-      if (!lostAt) yield { outage: true };
+      yield { outage: true };
       lostAt ??= Date.now();
       await pause();
     }
   }
 
-  /** A resumable job outlives its connection, so hanging up is not enough. */
-  async stop() {
+  stop() {
     this.#stopping.abort();
-    // The cancellation may overtake the request itself, or find the gateway away.
-    for (let attempt = 0; attempt < CANCEL_ATTEMPTS; attempt++) {
-      const options = { method: "DELETE", headers: this.#name, keepalive: true };
-      if (await request("v1/streams", options).catch(() => null)) return;
-      await pause();
-    }
+    this.cancelled ??= cancel(this.#key);
   }
 
   async #connect() {
@@ -70,7 +66,7 @@ export class Generation {
       if (this.#lastEvent) headers["Last-Event-ID"] = this.#lastEvent;
       return request(`v1/streams/${this.id}`, { headers, signal });
     }
-    Object.assign(headers, this.#name, { "X-Resumable": "true" });
+    Object.assign(headers, { "Idempotency-Key": this.#key, "X-Resumable": "true" });
     const response = await request("v1/chat/completions", { body: this.#body, headers, signal });
     this.id = response.headers.get("X-Request-Id");
     return response;

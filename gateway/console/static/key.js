@@ -1,11 +1,9 @@
 // The API key: asking for it, and keeping it for as long as the tab is open.
 
 import { byId } from "./dom.js";
+import { recall, remember } from "./storage.js";
 
-// Deployments behind different prefixes of one host must not be sent each other's keys.
-const SLOT = `tailrace key ${location.pathname}`;
-
-let key = stored((storage) => storage.getItem(SLOT)) ?? "";
+let key = recall("key");
 let asking = null;
 let returnTo = null;
 
@@ -26,16 +24,8 @@ export function askForKey(refused) {
 
 function keep(value) {
   key = value;
-  stored((storage) => (key ? storage.setItem(SLOT, key) : storage.removeItem(SLOT)));
+  remember("key", key);
   byId("forget").hidden = !key;
-}
-
-function stored(use) {
-  try {
-    return use(sessionStorage);
-  } catch {
-    return null; // Storage is blocked, so the key lasts until the next reload.
-  }
 }
 
 function showGate(shown) {
@@ -61,6 +51,6 @@ byId("gate").addEventListener("submit", (event) => {
 
 byId("forget").hidden = !key;
 byId("forget").addEventListener("click", () => {
-  keep("");
+  remember("key", ""); // The page still needs it on its way out, to cancel a running job.
   location.reload(); // What the key has shown goes with it.
 });

@@ -2,9 +2,9 @@
 
 import { explain, fetchJson } from "./api.js";
 import { byId, patch } from "./dom.js";
+import { loadModels } from "./models.js";
 import { showOutage, showSnapshot } from "./overview.js";
-import "./playground.js";
-import { loadModels } from "./settings.js";
+import { noteFleet } from "./playground.js";
 
 const FLEET_INTERVAL = 1000;
 const MODELS_INTERVAL = 5000;
@@ -25,10 +25,12 @@ async function readFleet() {
     snapshot = await fetchJson("v1/fleet", { patience: 10 });
   } catch (error) {
     showLink(error.status === 503 ? "Unavailable" : "Offline", "bad");
-    return showOutage(explain(error));
+    showOutage(explain(error));
+    return noteFleet(null);
   }
   showLink("Live", "good");
   showSnapshot(snapshot);
+  await noteFleet(snapshot);
 }
 
 function showLink(word, tone) {

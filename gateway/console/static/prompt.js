@@ -2,7 +2,9 @@
 
 import { explain, fetchJson } from "./api.js";
 import { byId, patch } from "./dom.js";
+import { hasWorker } from "./models.js";
 
+const WAITING = "Waiting for a worker to render it…";
 const SETTLING = 300; // Each rendering is a job for a worker, so typing must pause first.
 
 /** Returns a function that renders `nextRequest()` again, if the panel is open. */
@@ -21,6 +23,7 @@ export function watchPrompt(nextRequest) {
     try {
       const body = nextRequest();
       if (!body.messages.length) return show("Write a message to see its prompt.", true);
+      if (!hasWorker(body.model)) return show(WAITING, true);
       show((await fetchJson("apply-template", { body, signal })).prompt, false);
     } catch (error) {
       if (!signal.aborted) show(explain(error), true);
@@ -31,7 +34,7 @@ export function watchPrompt(nextRequest) {
     panel.hidden = !panel.hidden;
     toggle.setAttribute("aria-expanded", !panel.hidden);
     if (panel.hidden) return;
-    show("Waiting for a worker to render it…", true);
+    show(WAITING, true);
     render();
   });
 

@@ -1,13 +1,17 @@
 // The assistant's turn: its reasoning, text and calls as they stream, and where workers changed.
 
-import { el, facts } from "./dom.js";
+import { el, facts, patch } from "./dom.js";
 import { count, duration, plural, rate, shortId } from "./format.js";
+import { hasWorker } from "./models.js";
 
-const ENDINGS = { length: "Cut off at the token limit.", stopped: "Stopped." };
+const ENDINGS = { length: "Cut off at the token limit.", stopped: "Stopping…" };
 
 export class Reply {
   #blocks = el("div.blocks", {});
-  #state = el("p.state", {}, "Waiting for a worker…");
+  #state = el("p.state", {});
+  #model;
+  #isCutOff = false; // From the gateway.
+  #isOrphaned = false; // The worker that wrote the last piece has gone.
   #open = null; // The block that the last piece went to.
   #marks = []; // They wait for the next piece, which may open another block.
   #text = { content: "", reasoning_content: "" };
@@ -18,6 +22,7 @@ export class Reply {
   #finish = null;
 
   constructor(model) {
+    this.#model = model;
     const speaker = el("h3", {}, "Assistant ", el("span.model", {}, model));
     this.element = el(
       "li.turn.assistant",
@@ -26,6 +31,7 @@ export class Reply {
       this.#blocks,
       this.#state,
     );
+    this.#showState();
   }
 
   get hasBegun() {
@@ -63,8 +69,17 @@ export class Reply {
   }
 
   noteOutage(isOut) {
-    this.#state.textContent = isOut ? "The connection was lost. Reconnecting…" : "Reconnected…";
+    this.#isCutOff = isOut;
     if (!isOut && this.#open) this.#marks.push(el("span.mark.resumed", {}, "reconnected"));
+    this.#showState();
+  }
+
+  noteFleet({ workers }) {
+    const last = this.#workers.at(-1);
+    this.#isOrphaned = Boolean(last) && !workers.some(({ id }) => id === last);
+    // A repeated request gets no headers until a worker has read it, so only this ends its outage.
+    if (!this.#open) this.#isCutOff = false;
+    this.#showState();
   }
 
   add({ choices: [choice], usage }) {
@@ -77,8 +92,10 @@ export class Reply {
   }
 
   /** Returns a sentence about how it ended. */
-  end({ id, isStopped, problem }) {
+  end({ id, isStopped, cancelled, problem }) {
     this.#open?.body.append(...this.#marks.splice(0));
+    this.#withdrawUnfinishedCall();
+    cancelled?.then(() => (this.#state.textContent = "Stopped."));
     this.element.removeAttribute("aria-busy");
     const ending = ENDINGS[isStopped ? "stopped" : this.#finish];
     this.#state.className = problem ? "problem" : "ending";
@@ -94,10 +111,28 @@ export class Reply {
     return this.#state.textContent || asks || "The reply is complete.";
   }
 
-  /** The results have become part of the conversation. */
-  seal() {
-    for (const { result } of this.#calls) result.readOnly = true;
-    this.element.querySelector(".go-on")?.remove();
+  /** Once the results have been sent, they are part of the conversation. */
+  seal(isSealed) {
+    for (const { result } of this.#calls) result.readOnly = isSealed;
+    this.element.querySelector(".go-on")?.toggleAttribute("hidden", isSealed);
+  }
+
+  #showState() {
+    let state = this.#open ? "Writing…" : "Waiting for a worker…";
+    if (this.#isOrphaned) state = "Its worker has gone. Waiting for another…";
+    if ((this.#isOrphaned || !this.#open) && !hasWorker(this.#model)) {
+      state = "No worker serves this model. Waiting for one to start…";
+    }
+    patch(this.#state, this.#isCutOff ? "The connection was lost. Reconnecting…" : state);
+  }
+
+  /** A call whose arguments were cut short takes no result, and is left out of later requests. */
+  #withdrawUnfinishedCall() {
+    const hasEndedEarly = !this.#finish || this.#finish === "length";
+    if (!hasEndedEarly || this.#open?.holds !== "call" || isJson(this.#calls.at(-1).text)) return;
+    const { card } = this.#calls.pop();
+    card.classList.add("unfinished");
+    card.append(el("p", {}, "This call is unfinished, so it is left out of the conversation."));
   }
 
   #say(field, text) {
@@ -131,7 +166,8 @@ export class Reply {
     else body.append(text);
     this.#times.last = performance.now();
     this.#times.first ??= this.#times.last;
-    this.#state.textContent = "Writing…";
+    this.#isOrphaned = false;
+    this.#showState();
   }
 
   #facts(id) {
@@ -158,5 +194,14 @@ export class Reply {
       Request: id,
     };
     return el("dl.facts", {}, ...facts(values));
+  }
+}
+
+function isJson(text) {
+  try {
+    JSON.parse(text);
+    return true;
+  } catch {
+    return false;
   }
 }

@@ -66,10 +66,13 @@ export function queues({ queues }, hitRate) {
 }
 
 export function batches({ batches, time }) {
-  const progress = ({ done, total }) =>
-    gauge("Lines done", done, total, `${count(done)} / ${count(total)}`);
+  const name = ({ id, reason }) => [el("code", {}, id), reason && el("p.note", {}, `${reason}.`)];
+  const progress = ({ done, total, may_grow }) => {
+    const text = `${count(done)} / ${count(total)}${may_grow ? " or more" : ""}`;
+    return total ? gauge("Lines done", done, total, text) : UNKNOWN;
+  };
   return table(batches, "No batches. They come through /v1/batches or Redis.", [
-    ["Batch", ({ id }) => el("code", {}, id), "name"],
+    ["Batch", name, "name"],
     ["Status", ({ status }) => badge(status)],
     ["Lines", progress, "wide"],
     ["Failed", ({ failed }) => flagged(failed, count(failed)), "number"],
