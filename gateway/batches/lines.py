@@ -17,6 +17,7 @@ from tailrace.gateway.limits import MAX_NAME_LENGTH
 from tailrace.protocol import batchfile
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.jobs import new_job_id
+from tailrace.protocol.json_text import replace_lone_surrogates
 
 ENDPOINTS = tuple(path for path, api in APIS.items() if api.generates)
 
@@ -54,7 +55,7 @@ def read_line(
     if len(data) > limit:
         reason = f"the line is longer than the limit of {limit} bytes"
         return broken(data, number, "line_too_long", reason)
-    data = data.removeprefix(codecs.BOM_UTF8)
+    data = replace_lone_surrogates(data.removeprefix(codecs.BOM_UTF8))
     try:
         fields = _object(data, "the line")
         if (custom_id := batchfile.custom_id(data)) is None:

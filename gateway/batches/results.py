@@ -10,12 +10,12 @@ from tailrace.gateway.batches.ledger import Ledger
 from tailrace.gateway.bodies import Json, dump
 from tailrace.protocol import batchfile
 from tailrace.protocol.events import Failed
+from tailrace.protocol.json_text import escape_line_breaks
 
 _HALTS = {
     b"cancelled": ("batch_cancelled", "The batch was cancelled before this request finished."),
     b"expired": ("batch_expired", "The batch expired before this request finished."),
 }
-_LINE_BREAKS = {mark.encode(): b"\\u%04x" % ord(mark) for mark in "\x85\u2028\u2029"}
 
 
 class Settlement(NamedTuple):
@@ -40,7 +40,7 @@ async def settle(ledger: Ledger, settlements: Sequence[Settlement], expiry_ms: i
 def answered(line_id: str, custom_id: str, request_id: str, status: int, body: Json) -> bytes:
     response = {"status_code": status, "request_id": request_id, "body": body}
     line = {"id": f"batch_req_{line_id}", "custom_id": custom_id, "response": response}
-    return _on_one_line(dump(line | {"error": None}))
+    return escape_line_breaks(dump(line | {"error": None}))
 
 
 def refused(line_id: str, custom_id: str, request_id: str, path: str, failure: Failed) -> bytes:
@@ -48,16 +48,8 @@ def refused(line_id: str, custom_id: str, request_id: str, path: str, failure: F
 
 
 def never_ran(custom_id: str | None, code: str, message: str) -> bytes:
-    return _on_one_line(batchfile.error_line(custom_id, code, message))
+    return escape_line_breaks(batchfile.error_line(custom_id, code, message))
 
 
 def halted(custom_id: str, halt: bytes) -> bytes:
     return never_ran(custom_id, *_HALTS[halt])
-
-
-def _on_one_line(data: bytes) -> bytes:
-    """JSON allows these raw, but readers such as Python's `splitlines` break lines at them."""
-    if not data.isascii():
-        for mark, escaped in _LINE_BREAKS.items():
-            data = data.replace(mark, escaped)
-    return data

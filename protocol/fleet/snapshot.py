@@ -91,7 +91,9 @@ class DeadLetter(Struct, frozen=True, kw_only=True):
 
 
 class Problem(Struct, frozen=True, kw_only=True):
-    code: Literal["no_worker", "no_gateway", "slow_queue", "redis_memory", "dead_letters"]
+    code: Literal[
+        "no_worker", "no_gateway", "slow_queue", "redis_memory", "redis_read_only", "dead_letters"
+    ]
     message: str  # The cause, then the remedy.
 
 

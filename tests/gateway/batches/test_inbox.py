@@ -36,6 +36,7 @@ async def test_a_bad_line_costs_only_itself(start_gateway, worker, producer):
     await start_gateway(max_body_size=5000)
     cases = [
         (codecs.BOM_UTF8 + line("marked") + b"\r\n", "marked", 200),
+        (line("half", "/v1/completions", prompt="?").replace(b"?", rb"\ud83d"), "half", 200),
         (line(17), "17", 200),
         (line("17"), "17", "duplicate_custom_id"),
         (line("cut")[:-9], "cut", "invalid_line"),

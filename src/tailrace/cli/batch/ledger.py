@@ -17,6 +17,7 @@ from tailrace.cli.batch.source import Source
 from tailrace.protocol.batchfile import Line, custom_id, error_line
 from tailrace.protocol.client.batches.values import BatchResult, decode_result
 from tailrace.protocol.errors import SetupError
+from tailrace.protocol.json_text import escape_line_breaks
 
 _LINE_START = b'{"id":"%s' % ID_PREFIX.encode()
 
@@ -176,10 +177,7 @@ class Ledger(contextlib.ExitStack):
 
 
 def _as_line(data: bytes) -> bytes:
-    """JSON allows these marks raw, but Python's `splitlines` would cut a result at them."""
-    for mark in "\x85\u2028\u2029":
-        data = data.replace(mark.encode(), b"\\u%04x" % ord(mark))
-    return data + b"\n"
+    return escape_line_breaks(data) + b"\n"
 
 
 def _errors_path(output: Path) -> Path:
