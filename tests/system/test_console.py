@@ -89,7 +89,7 @@ def page(fleet, tab):
         unlock(tab)
     else:
         tab.evaluate(START_AGAIN)
-    expect(tab.get_by_label("Model")).to_have_value(MODEL)
+    tab.get_by_label("Model").select_option(MODEL)
     yield tab
     for event, listener in listeners.items():
         tab.remove_listener(event, listener)
@@ -167,6 +167,8 @@ def frozen_in_mid_reply(fleet, page, cue="[count]", shown=".assistant .text"):
     finally:
         for worker in fleet.workers:
             worker.signal(signal.SIGCONT)
+        # Their leases may have ended meanwhile, and then the page would choose another model.
+        wait_until(lambda: [r["model"] for r in fleet.reports()].count(MODEL) >= len(fleet.workers))
 
 
 def logged(fleet, job):
@@ -604,6 +606,7 @@ def test_a_reply_outlives_its_worker_and_its_gateway_and_marks_the_very_place(fl
 
 
 def test_a_reply_says_when_no_worker_is_left_and_goes_on_with_a_new_one(fleet, page):
+    reload(page)
     with frozen_in_mid_reply(fleet, page):
         while fleet.workers:
             fleet.workers.pop().kill()
