@@ -202,6 +202,7 @@ class _Reader:
         """A summary that Anthropic wrote replaces all that came before it."""
         if compaction.content:
             self._turns = Turns()
+            self._tools.unload()
             changes = self._read(compaction.tool_changes or [], f"{at}.tool_changes")
             self._turns.say("user", [compaction.content, *changes])
 

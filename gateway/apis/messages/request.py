@@ -42,7 +42,7 @@ class _Edit(Struct):
 
 
 class _ContextManagement(Struct, frozen=True):
-    edits: tuple[_Edit, ...] = ()
+    edits: Annotated[tuple[_Edit, ...], Meta(max_length=8)] = ()  # Each walks every message.
 
 
 class _ToolChoice(Struct, frozen=True):

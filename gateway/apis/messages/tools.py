@@ -42,6 +42,7 @@ class Toolbox:
     def __init__(self, declared: Sequence[Declaration]) -> None:
         self._offered: dict[str, Tool] = {}
         self._deferred: dict[str, Tool] = {}  # Those that nothing has loaded yet.
+        self._loaded: set[str] = set()
         self._removed: set[str] = set()
         self._hosted: list[RequestError] = []  # What to say of each tool that Anthropic would run.
         self._has_search = False
@@ -60,6 +61,7 @@ class Toolbox:
         if (tool := self._deferred.pop(name, None)) is None:
             return f"Tool: {name}"
         self._offered[name] = tool
+        self._loaded.add(name)
         return define_tool(tool)
 
     def add(self, entry: Declaration, path: str) -> str:
@@ -71,6 +73,12 @@ class Toolbox:
         else:
             self._deferred[tool.name] = structs.replace(tool, deferred=True)
         return self.load(tool.name)
+
+    def unload(self) -> None:
+        """The messages that defined the deferred tools are gone from the prompt."""
+        while self._loaded:
+            name = self._loaded.pop()
+            self._deferred[name] = self._offered.pop(name)
 
     def remove(self, name: str) -> str:
         self._removed.add(name)

@@ -206,6 +206,8 @@ def test_summary_of_a_compaction_replaces_what_came_before():
         *(Message("system", "S"), Message("user", "So far")),
         *(Message("assistant", "Yes"), Message("user", "Hi")),
     )
+    loading = turn("user", result(reference("rare")))
+    assert "Seldom used" in chat(loading, summary, loading, tools=[RARE, FIND]).messages[-1].content
 
 
 @pytest.mark.parametrize(
