@@ -121,7 +121,7 @@ class Consumer:
         """Claim prepared jobs. `rooms` has one entry per priority class, highest first."""
         token = secrets.token_hex(8)
         arguments = [self.id, token, self._lease_ms, self._pool, _PREFIX_LIFETIME]
-        arguments += [self._max_model_len, scripts.PROBATION]
+        arguments += [self._max_model_len, scripts.PROBATION, FORMAT]
         for slots, tokens, overdue in rooms:
             arguments += [slots, tokens, -1 if overdue is None else milliseconds(overdue)]
         claimed, left = self._try("claim", *arguments) or ((), True)

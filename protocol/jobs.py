@@ -13,11 +13,14 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-FORMAT = 2
-"""The newest version of jobs and their logs. It adds pictures."""
+FORMAT = 3
+"""The newest version of jobs and their logs. It adds tools' grammars and the options of JSON.
 
+A job is stored under the oldest version that can say it, so that older workers can still run it.
+"""
+
+IMAGE_FORMAT = 2
 TEXT_FORMAT = 1
-"""The version of a job with no picture, which older workers can therefore still run."""
 
 
 class Priority(enum.IntEnum):
@@ -177,6 +180,15 @@ class Job(Struct, frozen=True, omit_defaults=True):
     task: Task
     priority: Priority = Priority.NORMAL
     cache_salt: str = ""  # Jobs share cached prefixes only if their salts are equal.
+
+
+def needs_newest_format(task: Task) -> bool:
+    if not isinstance(task, Generate):
+        return False
+    constraint = task.steering.constraint
+    if constraint and (constraint.whitespace is not None or constraint.closed):
+        return True
+    return any(tool.grammar for x in task.prompts if isinstance(x, Chat) for tool in x.tools)
 
 
 def new_job_id() -> str:

@@ -14,6 +14,7 @@ import msgspec
 
 from tailrace.protocol.jobs import (
     FORMAT,
+    IMAGE_FORMAT,
     TEXT_FORMAT,
     ApplyTemplate,
     Chat,
@@ -23,6 +24,7 @@ from tailrace.protocol.jobs import (
     Task,
     Tokenize,
     encode_job,
+    needs_newest_format,
 )
 
 Album = Mapping[str, bytes]
@@ -38,9 +40,9 @@ class StoredJob(NamedTuple):
 
 
 def store(job: Job, album: Album) -> StoredJob:
-    if not pictures_in(job.task):
-        return StoredJob(TEXT_FORMAT, encode_job(job), b"")
-    return StoredJob(FORMAT, encode_job(job), msgspec.msgpack.encode(album))
+    images = msgspec.msgpack.encode(album) if pictures_in(job.task) else b""
+    oldest = IMAGE_FORMAT if images else TEXT_FORMAT
+    return StoredJob(FORMAT if needs_newest_format(job.task) else oldest, encode_job(job), images)
 
 
 def open_album(stored: bytes) -> Album:

@@ -4,6 +4,7 @@
 -- Returns the claimed jobs, and a count that is 0 if no other waits.
 local worker, token, lease, pool, prefix_lifetime = unpack(ARGV, 1, 5)
 local max_length, probation = tonumber(ARGV[6]), tonumber(ARGV[7])
+local newest_format = tonumber(ARGV[8])
 local SCAN, STRIKES_TO_RUN_ALONE = 128, 2
 local LONGEST_RESERVATION = 10000
 local RECORD_HEADER = 8
@@ -73,17 +74,18 @@ local function take(ready, id, job, alone)
   table.insert(claimed, { id, log, alone and 1 or 0, album, job.batch or '' })
 end
 
-for class = 0, (#ARGV - 7) / 3 - 1 do
-  local slots, tokens = tonumber(ARGV[8 + 3 * class]), tonumber(ARGV[9 + 3 * class])
-  local overdue = tonumber(ARGV[10 + 3 * class])
+for class = 0, (#ARGV - 8) / 3 - 1 do
+  local slots, tokens = tonumber(ARGV[9 + 3 * class]), tonumber(ARGV[10 + 3 * class])
+  local overdue = tonumber(ARGV[11 + 3 * class])
   local ready = cell .. 'ready:' .. pool .. ':' .. class
   for _, id in ipairs(call('ZRANGE', ready, 0, SCAN - 1)) do
-    local job = get(id, 'choices', 'tokens', 'length', 'worker', 'since', 'patience',
-      'passed', 'strikes', 'mark', 'pictures', 'batch', 'refused:' .. worker)
+    local job = get(id, 'choices', 'tokens', 'length', 'true_length', 'format', 'worker', 'since',
+      'patience', 'passed', 'strikes', 'mark', 'pictures', 'batch', 'refused:' .. worker)
     local waited = job.since and now() - job.since
     if not waited then
       call('ZREM', ready, id)
-    elseif tonumber(job.length) > max_length or job['refused:' .. worker] then
+    elseif tonumber(job.true_length or job.length) > max_length
+      or tonumber(job.format) > newest_format or job['refused:' .. worker] then
       pass(id, job)
     elseif may_take(job, waited) then
       local fits = slots_taken + job.choices <= slots and tokens_taken + job.tokens <= tokens

@@ -10,6 +10,10 @@ end
 append(id, 0, record)
 set(id, 'pool', pool, 'class', class, 'choices', choices, 'tokens', tokens, 'length', length,
   'prefixes', prefixes)
+-- Workers from before format 3 claim without a look at the format, but pass what is too long.
+if tonumber(get(id, 'format').format) >= 3 then
+  set(id, 'true_length', length, 'length', '1e18')
+end
 requeue(id)
 
 local holder, cached = prefix_holder(pool, prefixes)

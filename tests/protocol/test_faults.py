@@ -6,11 +6,14 @@ import signal
 import time
 
 import pytest
+from msgspec.structs import replace
 
 from tailrace.protocol import scripts
+from tailrace.protocol.connection import connect
 from tailrace.protocol.errors import RequestError, TooManyRequests
 from tailrace.protocol.events import Done, Text
-from tailrace.protocol.jobs import FORMAT, decode_job
+from tailrace.protocol.jobs import FORMAT, Constraint, Steering, decode_job
+from tailrace.protocol.keys import Keys
 from tailrace.protocol.submitter import Detached, Submitter
 from tests.protocol.support import CARD, ROOMY, Hands, events_of, eventually, job
 from tests.support.processes import RedisServer
@@ -83,6 +86,22 @@ async def test_job_of_a_newer_format_waits_for_a_newer_worker(submitter, hands, 
             assert [claim.job_id for claim in hands().claim_all()] == [current.job_id]
         monkeypatch.setattr("tailrace.protocol.consumer.FORMAT", FORMAT + 1)
         assert [claim.job_id for claim in hands().claim_all()] == [newer.job_id]
+
+
+async def test_job_that_a_newer_worker_prepared_is_not_claimed_by_an_older(
+    submitter, hands, monkeypatch, redis_server, cell
+):
+    compact = Steering(constraint=Constraint("json", {}, "field", whitespace=""))
+    newer = replace(job(), task=replace(job().task, steering=compact))
+    async with submitter.submit(newer, CARD), submitter.submit(job(), CARD) as plain:
+        hands().prepare_all()
+        monkeypatch.setattr("tailrace.protocol.consumer.FORMAT", FORMAT - 1)
+        assert [claim.job_id for claim in hands().claim_all()] == [plain.job_id]
+        with connect(redis_server.url) as client:  # All that a released worker looks at.
+            assert float(client.hget(f"{Keys(cell).prefix}job:{newer.id}", "length")) > 2**40
+        monkeypatch.undo()
+        assert not hands(max_model_len=2).claim_all()
+        assert [claim.job_id for claim in hands().claim_all()] == [newer.id]
 
 
 async def test_job_that_kills_workers_runs_alone_and_is_buried_but_its_mate_finishes(
