@@ -15,7 +15,7 @@ from tailrace.gateway.framing import Framer, Position
 from tailrace.gateway.tickets import Ticket
 from tailrace.gateway.wire import IDEMPOTENCY_KEY, OUTCOME, TENANT, explain, json_response
 from tailrace.protocol.errors import RequestError
-from tailrace.protocol.events import Done, Event, Failed
+from tailrace.protocol.events import Accepted, Done, Event, Failed
 from tailrace.protocol.feed import Feed
 from tailrace.protocol.records import Record
 
@@ -76,7 +76,9 @@ class Relay:
         if isinstance(reading.last, Failed):
             return _refusal(request, ticket, reading.last)
         _note(request, reading.last)
-        return json_response(ticket.api.whole(ticket.stamp, ticket.view, reading.events))
+        response = json_response(ticket.api.whole(ticket.stamp, ticket.view, reading.events))
+        response.headers.update(_caveats(reading.events[0]))
+        return response
 
     async def stream(
         self,
@@ -108,7 +110,7 @@ class Relay:
         if feed.ended and not data:
             return web.Response(status=204)  # This also stops an EventSource from reconnecting.
 
-        response = web.StreamResponse(headers=_SSE_HEADERS)
+        response = web.StreamResponse(headers=_SSE_HEADERS | _caveats(first))
         await response.prepare(request)
         try:
             async with self._until_shutdown():
@@ -173,6 +175,13 @@ async def _write_or_hang_up(request: web.Request, response: web.StreamResponse, 
         if request.transport:
             request.transport.abort()
         raise ConnectionResetError from None
+
+
+def _caveats(first: Event) -> dict[str, str]:
+    """The worker has already escaped these names, and bounded their length."""
+    if isinstance(first, Accepted) and first.unenforced:
+        return {"X-Unenforced": ", ".join(first.unenforced)}
+    return {}
 
 
 def _refusal(request: web.Request, ticket: Ticket, failure: Failed) -> web.Response:

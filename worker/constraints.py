@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import itertools
 import json
-import re
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
+from urllib.parse import quote
+
+from msgspec.structs import replace
 
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.events import Accepted
-from tailrace.protocol.jobs import Constraint
+from tailrace.protocol.jobs import Constraint, Tool
 from tailrace.worker.engine.grammar import GrammarError, Matcher
 from tailrace.worker.served import ServedModel
 from tailrace.worker.text.dialects.grammar import output_grammar
-from tailrace.worker.text.schemas import json_rule
+from tailrace.worker.text.dialects.inputs import input_fault
+from tailrace.worker.text.schemas import Omission, json_rule, make_enforceable
 from tailrace.worker.text.trial import TOO_COMPLEX, fault_of, is_harmless
 
 _HARMLESS_RULES = 2000
+_SEARCH_TIME = 10.0  # Seconds for finding what cannot be enforced, in all of a job's schemas.
+_REPORT_LENGTH = 1000  # Characters. A proxy may take no more than 4 KiB of headers in all.
 
 
 def is_constrained(job: Accepted) -> bool:
@@ -27,12 +34,69 @@ def is_constrained(job: Accepted) -> bool:
         steering.tool_choice != "auto"
         or steering.allowed_tools
         or not steering.parallel_calls
-        or any(tool.strict for tool in job.tools)
+        or any(tool.strict or tool.grammar for tool in job.tools)
     )
     return bool(steering.constraint or (job.parses and job.tools and steers_calls))
 
 
-def check_constraints(job: Accepted, model: ServedModel) -> None:
+def settle_constraints(job: Accepted, model: ServedModel) -> Accepted:
+    """The job with only what can be enforced, so that no later worker has to decide that again.
+
+    Its schemas are rewritten in place. Raises `RequestError` for what may not be left out.
+    """
+    deadline = time.monotonic() + _SEARCH_TIME
+    steering, constraint = job.steering, job.steering.constraint
+    unenforced = []
+    if constraint and constraint.kind == "json" and isinstance(constraint.value, dict):
+        strict, closed = constraint.strict, constraint.closed
+        for omission in make_enforceable(constraint.value, deadline, strict=strict, closed=closed):
+            if strict:
+                raise omission.refusal(constraint.param)
+            unenforced.append(constraint.param + omission.fragment)
+    tools, allowed = [], set(steering.allowed_tools)
+    for tool in job.tools:
+        if steering.tool_choice != "none" and (not allowed or tool.name in allowed):
+            tool, fragments = _settle_tool(
+                tool, steering.tool_choice == "required", model, deadline
+            )
+            unenforced += [f"tools/{quote(tool.name, safe='')}{x}" for x in fragments]
+        tools.append(tool)
+    job = replace(job, tools=tuple(tools), unenforced=_shorten(unenforced))
+    _check(job, model)
+    return job
+
+
+def _settle_tool(
+    tool: Tool, forced: bool, model: ServedModel, deadline: float
+) -> tuple[Tool, list[str]]:
+    if tool.grammar:
+        named = model.template.dialect.calls.written
+        if not (cause := input_fault(model.tokenizer, named, tool.grammar)):
+            return tool, []
+        if tool.strict or forced:
+            message = f"The grammar of the tool `{tool.name}` cannot be enforced: {cause}"
+            raise RequestError(message, param="tools", code="invalid_constraint")
+        return replace(tool, grammar=None), ["#grammar"]  # An agent sends it on every turn.
+    if (schema := tool.parameters) is None or not (tool.strict or forced):
+        return tool, []
+    stated, schema["type"] = schema.get("type", "object"), "object"
+    omissions = make_enforceable(schema, deadline, strict=tool.strict)
+    if "object" not in (stated if isinstance(stated, list) else [stated]):
+        omissions.insert(0, Omission(("type",), "it must be `object`"))
+    if omissions and tool.strict:
+        raise omissions[0].refusal("tools", f"The tool `{tool.name}` cannot be strict. ")
+    return tool, [omission.fragment for omission in omissions]
+
+
+def _shorten(names: Sequence[str]) -> tuple[str, ...]:
+    """As many as fit in a header, and then `...`."""
+    names = list(dict.fromkeys(names))
+    ends = itertools.accumulate(len(name) + len(", ") for name in names)
+    fitting = [name for name, end in zip(names, ends, strict=True) if end <= _REPORT_LENGTH]
+    return tuple(fitting if fitting == names else [*fitting, "..."])
+
+
+def _check(job: Accepted, model: ServedModel) -> None:
     """Raises `RequestError` unless the job's grammar compiles, and leaves it in the cache."""
     constraint = job.steering.constraint
     if constraint and constraint.kind != "json":  # `json_rule` tries a schema itself.
@@ -77,9 +141,8 @@ def _source(job: Accepted, model: ServedModel) -> str | None:
     output = output_grammar(model.template.dialect, model.tokenizer, job, answer)
     if output is None:
         return None
-    # A tool with thousands of parameters makes as many rules. The trial knows no model's tokens.
-    is_long = output.count("\n") > _HARMLESS_RULES
-    if is_long and fault_of(re.sub(r"<\[\d+\]>", "<[0]>", output)) == TOO_COMPLEX:
+    # A tool with thousands of parameters makes as many rules.
+    if output.count("\n") > _HARMLESS_RULES and fault_of(output) == TOO_COMPLEX:
         raise _refusal("tools", TOO_COMPLEX)
     grammars = [{"lark_grammar": output}]
     if constraint and constraint.kind == "grammar":
@@ -93,11 +156,11 @@ def _answer(constraint: Constraint) -> str:
 
     match constraint.kind, constraint.value:
         case "json", schema:
-            return json_rule(schema, constraint.param)
+            return json_rule(schema, constraint.param, constraint.whitespace)
         case "regex", str(pattern):
             if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it.
                 raise _refusal(constraint.param, "it ends in a lone backslash")
-            return f"/{regex_to_lark(pattern)}/" if pattern else '""'
+            return f"/{regex_to_lark(pattern, 'd')}/" if pattern else '""'
         case "choice", [*texts] if texts and all(isinstance(text, str) for text in texts):
             return f"({' | '.join(map(json.dumps, texts))})"
         case "grammar", str():

@@ -25,7 +25,7 @@ from tailrace.protocol.jobs import (
     decode_job,
 )
 from tailrace.protocol.pictures import Album, open_album, pictures_in
-from tailrace.worker.constraints import check_constraints
+from tailrace.worker.constraints import settle_constraints
 from tailrace.worker.pictures import encode_chat, render_chat
 from tailrace.worker.served import ServedModel
 from tailrace.worker.storable import storable_constraint, storable_tool
@@ -106,8 +106,7 @@ class _Preparation:
             pictures=tuple(pictures),
             stop_specials=self._tokenizer.specials_in(task.stopping.strings),
         )
-        check_constraints(accepted, self._model)
-        return accepted
+        return settle_constraints(accepted, self._model)
 
     def _cap(self, stopping: Stopping) -> Stopping:
         if (cap := self._model.max_output_tokens) is None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+import msgspec
+
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.jobs import Constraint, Tool
 
@@ -15,12 +17,12 @@ _LARGEST = int(sys.float_info.max)
 def storable_tool(tool: Tool) -> Tool:
     """Without its description, which only the prompt needed. Fails only for a strict tool."""
     parameters = _storable(tool.parameters, "tools" if tool.strict else None)
-    return Tool(tool.name, parameters=parameters, strict=tool.strict)
+    return Tool(tool.name, parameters=parameters, strict=tool.strict, grammar=tool.grammar)
 
 
 def storable_constraint(constraint: Constraint) -> Constraint:
     value = _storable(constraint.value, constraint.param)
-    return Constraint(constraint.kind, value, constraint.param)
+    return msgspec.structs.replace(constraint, value=value)
 
 
 def _storable(value: Any, enforced_as: str | None, depth: int = 0) -> Any:

@@ -31,16 +31,17 @@ class Thinking(Struct, frozen=True):
 
 class Format(Struct, frozen=True):
     type: Literal["text", "json_object", "json_schema"] = "text"
-    schema: dict[str, Any] | None = None
+    schema: dict[str, Any] | None = None  # llama.cpp takes one with `json_object` too.
+    strict: bool | None = None
 
-    def constraint(self, param: str) -> Constraint | None:
+    def constraint(self, param: str, *, always_strict: bool = False) -> Constraint | None:
         if self.type == "text":
             return None
-        if self.type == "json_object":
+        if self.type == "json_object" and not self.schema:
             return Constraint("json", {"type": "object"}, param)
         if self.schema is None:
             raise missing(f"{param}.schema")
-        return Constraint("json", self.schema, param)
+        return Constraint("json", self.schema, param, strict=always_strict or bool(self.strict))
 
 
 def make_tool(

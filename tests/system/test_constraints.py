@@ -2,9 +2,13 @@
 
 import json
 import re
+from pathlib import Path
+from typing import Literal
+from urllib.request import Request, urlopen
 
 import jsonschema
 import openai
+import pydantic
 import pytest
 
 from tests.support.deployment import MODEL, Deployment
@@ -39,8 +43,8 @@ def ask(client, **fields):
     return client.chat.completions.create(**request | fields)
 
 
-def schema_format(schema):
-    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+def schema_format(schema, **fields):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema} | fields}
 
 
 @pytest.mark.parametrize("top_p", [1, 0.9])
@@ -87,5 +91,70 @@ def test_completion_matches_its_structured_output(client, constraint, pattern):
 def test_bad_schema_gets_a_400_before_its_stream_opens(client):
     schema = {"type": "array", "uniqueItems": True}
     with pytest.raises(openai.BadRequestError, match="uniqueItems"):
-        ask(client, response_format=schema_format(schema), stream=True)
+        ask(client, response_format=schema_format(schema, strict=True), stream=True)
     assert ask(client, max_tokens=1).choices[0].message.content
+
+
+class Note(pydantic.BaseModel, extra="forbid"):
+    tags: set[Literal[1, 2]]
+    days: pydantic.conset(pydantic.conint(ge=1, le=7), max_length=2)
+    folder: Path
+
+
+NOTE = Note.model_json_schema()
+CHAT = {"messages": QUESTION, "max_tokens": 1}
+FUNCTION = {"name": "note", "parameters": NOTE}
+BEST_EFFORT = {
+    "chat/completions response_format": CHAT | {"response_format": schema_format(NOTE)},
+    "completions response_format": {
+        "prompt": "Note:",
+        "max_tokens": 1,
+        "response_format": schema_format(NOTE),
+    },
+    "responses text.format": {
+        "input": "Note:",
+        "max_output_tokens": 1,
+        "text": {"format": {"type": "json_schema", "name": "note", "schema": NOTE}},
+    },
+    "messages tools/note": CHAT
+    | {"tools": [{"name": "note", "input_schema": NOTE}], "tool_choice": {"type": "any"}},
+}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("case", BEST_EFFORT)
+def test_what_is_not_enforced_is_named_in_a_header(client, case, stream):
+    path, field = case.split()
+    body = {"model": MODEL, "stream": stream} | BEST_EFFORT[case]
+    request = Request(f"{client.base_url}{path}", json.dumps(body).encode())
+    request.add_header("Content-Type", "application/json")
+    with urlopen(request, timeout=60) as reply:
+        assert reply.read()
+    assert reply.headers["X-Unenforced"] == f"{field}#/properties/days/uniqueItems"
+
+
+def test_forced_tool_that_is_not_strict_is_held_to_the_rest_of_its_schema(client):
+    tools = [{"type": "function", "function": FUNCTION}]
+    (choice,) = ask(client, tools=tools, tool_choice="required", parallel_tool_calls=False).choices
+    Note.model_validate_json(choice.message.tool_calls[0].function.arguments)
+
+
+def test_empty_whitespace_pattern_gives_compact_json_and_no_header(client):
+    body = {"structured_outputs": {"json": PERSON, "whitespace_pattern": ""}}
+    reply = ask(client.with_raw_response, extra_body=body)
+    text = reply.parse().choices[0].message.content
+    assert text == json.dumps(json.loads(text), separators=(",", ":"), ensure_ascii=False)
+    assert "X-Unenforced" not in reply.headers
+
+
+@pytest.mark.parametrize(
+    ("syntax", "definition"),
+    [("regex", r'"[a-c]\\\d"\n'), ("lark", r'start: "\"" "a".."c" /\\[0-9]/ "\"\n"')],
+)
+def test_input_of_a_custom_tool_matches_its_grammar(client, syntax, definition):
+    format = {"type": "grammar", "syntax": syntax, "definition": definition}
+    tool = {"type": "custom", "name": "label"}
+    (call,) = client.responses.create(
+        model=MODEL, input="Label Ada.", tools=[tool | {"format": format}], tool_choice=tool
+    ).output
+    assert re.fullmatch(r'"[a-c]\\[0-9]"\n', call.input)

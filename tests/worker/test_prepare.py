@@ -1,13 +1,15 @@
+import json
 import re
 
+import jsonschema
 import pytest
 
 from tailrace.cli.values import SAMPLING
 from tailrace.protocol.events import Accepted, Failed
-from tailrace.protocol.jobs import Constraint, RawTokens, Tool
+from tailrace.protocol.jobs import Constraint, InputGrammar, RawTokens, Tool
 from tailrace.worker.prepare import prepare
 from tailrace.worker.text import trial
-from tests.worker.scripts import CITY, WEATHER
+from tests.worker.scripts import CITY, SWITCH, WEATHER
 from tests.worker.support import CHATML, Bench, chat, task
 
 LAST = 'r30000: "b"\nstart: r0'
@@ -85,7 +87,7 @@ def test_unreadable_job_fails(bench):
         ({"not": {"type": "string"}}, "not"),
         ({"oneOf": [{"type": "string"}, {"minLength": 2}]}, "oneOf"),
         ({"type": "string", "minLength": 1, "pattern": "(?=a)b"}, "pattern"),
-        ({"type": "string", "format": "colour"}, "format"),
+        ({"type": "string", "format": "regex"}, "format"),
         ({"type": "colour"}, "type"),
         ({"$ref": "#/$defs/missing"}, "$ref"),
         ({"type": "string", "minLength": -1}, "minLength"),
@@ -100,7 +102,70 @@ def test_schema_that_cannot_compile_is_refused_by_its_keyword(bench, schema, key
         failed = bench.prepare(bad)
         assert failed.status == 400
         assert failed.param.startswith(param)
-        assert f"`{keyword}`" in failed.message
+        assert f"`{keyword}` at `#/properties/second/{keyword}`" in failed.message
+
+
+TAGS = {"type": "array", "uniqueItems": True}
+LAMPS = SWITCH.parameters | {"properties": SWITCH.parameters["properties"] | {"tags": TAGS}}
+
+
+def test_without_strict_the_rest_of_a_schema_is_enforced(bench):
+    hasty = {"logit_bias": {ord("}"): 100.0}, "thinking_budget": 0, "max_tokens": 999}
+    answer = bench.run("x", constraint=Constraint("json", LAMPS, "field", strict=False), **hasty)
+    assert answer.events[0].unenforced == ("field#/properties/tags/uniqueItems",)
+    tools = [Tool("my lamp", parameters=LAMPS), Tool("other", parameters=holding(TAGS))]
+    steering = {"tool_choice": "required", "allowed_tools": ("my lamp",), "parallel_calls": False}
+    call = bench.run(chat("[plain]", tools), **hasty, **steering)
+    assert call.events[0].unenforced == ("tools/my%20lamp#/properties/tags/uniqueItems",)
+    for text in answer.text(), call.calls()[0][1]:
+        jsonschema.validate(json.loads(text), SWITCH.parameters)
+
+
+def test_tool_under_auto_is_logged_as_it_came(bench):
+    tool = Tool("lamp", parameters=LAMPS | {"title": "Lamp"})
+    accepted = bench.prepare(task(chat("hi", [tool])))
+    assert (accepted.tools, accepted.unenforced) == ((tool,), ())
+
+
+def test_parameters_that_are_no_object_fail_only_a_strict_tool(bench):
+    loose, strict = (Tool("f", parameters={"type": "array"}, strict=x) for x in (False, True))
+    accepted = bench.prepare(task(chat("hi", [loose]), tool_choice="required"))
+    assert accepted.unenforced == ("tools/f#/type",)
+    assert (
+        "`f` cannot be strict. The keyword `type`"
+        in bench.prepare(task(chat("hi", [strict]))).message
+    )
+
+
+def test_report_of_what_is_unenforced_is_short_and_printable(bench):
+    schema = {"properties": {f"é\r\n, {n}": TAGS for n in range(100)}}
+    accepted = bench.prepare(task("hi", constraint=Constraint("json", schema, "f", strict=False)))
+    assert re.fullmatch(r"([\w#/%]+, )+\.\.\.", report := ", ".join(accepted.unenforced))
+    assert report.isascii()
+    assert 900 < len(report) <= 1003
+
+
+def test_input_grammar_that_does_not_compile_fails_only_a_forced_call(bench):
+    tools = [Tool("patch", parameters=CITY, grammar=InputGrammar("lark", "start: missing"))]
+    log = bench.run(chat("[plain]", tools))
+    assert (log.events[0].unenforced, log.finish().reason) == (("tools/patch#grammar",), "stop")
+    failed = bench.prepare(task(chat("[plain]", tools), tool_choice="required"))
+    assert (failed.status, "`patch`" in failed.message, "missing" in failed.message) == (400, 1, 1)
+
+
+@pytest.mark.parametrize(("whitespace", "gap"), [("", ""), (r"\t{2}", "(\t\t)?")])
+def test_json_has_only_the_white_space_that_was_asked_for(bench, whitespace, gap):
+    constraint = Constraint("json", {"const": [1, {"a": 2}]}, "field", whitespace=whitespace)
+    bias = dict.fromkeys(b" \t\n", 100.0)
+    text = bench.run("[plain]", constraint=constraint, logit_bias=bias).text()
+    assert re.fullmatch(gap.join(map(re.escape, ["", *"[1,{", '"a"', *":2}]", ""])), text)
+    assert ("\t" in text) == bool(whitespace)
+
+
+def test_digits_of_a_pattern_are_ascii(bench):
+    bias = dict.fromkeys("٣".encode(), 100.0)
+    text = bench.run("x", constraint=Constraint("regex", r"\d", "regex"), logit_bias=bias).text()
+    assert re.fullmatch("[0-9]", text)
 
 
 @pytest.mark.parametrize(

@@ -1,94 +1,184 @@
-"""JSON Schemas as expressions of llguidance's Lark."""
+"""JSON Schemas as expressions of llguidance's Lark, and as much of a schema as can be one."""
 
 from __future__ import annotations
 
 import json
-import re
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Set
+from typing import Any, NamedTuple
+from urllib.parse import quote
 
 from tailrace.protocol.errors import RequestError
+from tailrace.worker.text.simplify import UNIMPLEMENTED, Path, Schema, parts, simplify
 from tailrace.worker.text.trial import TOO_COMPLEX, fault_of
 
-# These replace any options of the schema's own, which could lift the bounds or loosen the check.
-_OPTIONS = {
-    # Room for pretty-printing. Given endless white space, a small model gets lost in it.
-    "whitespace_pattern": r" |\n[ \t]{0,32}",
-    "json_allow_general_unicode_escapes": True,
-}
-_NAMED_SCHEMAS = frozenset({"properties", "patternProperties", "$defs", "definitions"})
-_SCHEMAS = frozenset({"items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf"})
-_SEARCH_TIME = 2.0  # Seconds spent on finding the keyword at fault.
+# Room for pretty-printing. Given endless white space, a small model gets lost in it.
+_WHITESPACE = r" |\n[ \t]{0,32}"
+_SELF_CONTAINED = ("pattern", "format", "multipleOf")  # Whether these compile needs no context.
+# Of two keywords that cannot go together, the earlier is kept. `oneOf` needs its branches whole.
+_RANKS = {"$ref": -3, "type": -2, "required": -1, "oneOf": 1}
+
+_Keyword = tuple[int, str]  # A subschema's number, and one of its keywords.
 
 
-def json_rule(schema: Any, param: str = "tools") -> str:
-    """A `%json` expression. Raises `RequestError` for a schema that cannot be enforced."""
-    if not isinstance(schema, dict | bool):
-        raise RequestError(f"The JSON Schema in `{param}` must be an object.", param=param)
-    if cause := _fault(schema):
-        keyword = None if cause == TOO_COMPLEX else _culprit(schema, cause)
-        subject = f"The keyword `{keyword}` of the" if keyword else "The"
-        hint = ". One large `multipleOf` can be enough." if cause == TOO_COMPLEX else ""
-        raise RequestError(
-            f"{subject} JSON Schema in `{param}` cannot be enforced: {cause}{hint}",
+class Omission(NamedTuple):
+    """A keyword that cannot be enforced."""
+
+    path: Path  # Ends in the keyword. Empty if no one keyword is at fault.
+    cause: str
+
+    @property
+    def fragment(self) -> str:
+        """As in a `$ref`, and so in ASCII with no space, comma or control character."""
+        steps = (step.replace("~", "~0").replace("/", "~1") for step in self.path)
+        return "/".join(["#", *(quote(step, safe="$") for step in steps)])
+
+    def refusal(self, param: str, preface: str = "") -> RequestError:
+        subject = f"The JSON Schema in `{param}`"
+        if self.path:
+            subject = f"The keyword `{self.path[-1]}` at `{self.fragment[:200]}` of t{subject[1:]}"
+        hint = ". One large `multipleOf` can be enough." if self.cause == TOO_COMPLEX else ""
+        return RequestError(
+            f"{preface}{subject} cannot be enforced: {self.cause}{hint}",
             param=param,
             code="invalid_schema",
         )
-    return _expression(schema)
 
 
-def _expression(schema: dict[str, Any] | bool) -> str:
+def json_rule(schema: Any, param: str = "tools", whitespace: str | None = None) -> str:
+    """A `%json` expression. Raises `RequestError` for a schema that does not compile as it is."""
+    if not isinstance(schema, dict | bool):
+        raise RequestError(f"The JSON Schema in `{param}` must be an object.", param=param)
+    if cause := _fault(schema, whitespace):
+        raise Omission((), cause).refusal(param)
+    return _expression(schema, whitespace)
+
+
+def make_enforceable(
+    schema: Schema, deadline: float, *, strict: bool, closed: bool = False
+) -> list[Omission]:
+    """Rewrites a schema in place so that it compiles, and returns what that took out of it.
+
+    If it is `strict`, the first omission is all that is sought, and the schema is then of no use.
+    The search for omissions ends at the `deadline`, which makes all that is in doubt one of them.
+    """
+    places = simplify(schema, deadline, closed=closed)
+    if not (cause := _fault(schema)):
+        return []
+    if strict and cause == TOO_COMPLEX:
+        return [Omission((), cause)]
+    omissions = _Search(schema, places, deadline).omissions()
+    return [next(omissions, Omission((), cause))] if strict else list(omissions)
+
+
+class _Search:
+    """Finds keywords without which a schema compiles, each of which would stop it again."""
+
+    def __init__(self, schema: Schema, places: dict[int, Path], deadline: float) -> None:
+        self._schema = schema
+        self._deadline = deadline
+        self._parts: list[Schema] = []
+        self._paths: list[Path] = []
+        origins: dict[Path, Path] = {}
+        for path, part in parts(schema):
+            # What a rewrite has added is reported as part of the schema that holds it.
+            origins[path] = places.get(id(part), origins.get(path[:-2], path))
+            self._parts.append(part)
+            self._paths.append(origins[path])
+        self._whole = [dict(part) for part in self._parts]
+
+    def omissions(self) -> Iterator[Omission]:
+        """Leaves the schema without them, once all are taken."""
+        suspects, omitted = [], set()
+        for number, part in enumerate(self._whole):
+            for keyword, value in part.items():
+                if cause := self._own_fault(keyword, value):
+                    omitted.add((number, keyword))
+                    yield Omission((*self._paths[number], keyword), cause)
+                elif not _is_structure(keyword, value):
+                    suspects.append((number, keyword))
+        if not self._fault_without(omitted):
+            return
+        omitted.update(suspects)
+        if cause := self._fault_without(omitted):
+            self._schema.clear()
+            if (kind := self._whole[0].get("type")) in ("object", "array"):
+                self._schema["type"] = kind
+            yield Omission((), cause)
+            return
+        groups = [sorted(suspects, key=lambda suspect: _RANKS.get(suspect[1], 0))]
+        while groups:
+            group, is_late = groups.pop(), time.monotonic() > self._deadline
+            if not (cause := TOO_COMPLEX if is_late else self._fault_without(omitted - {*group})):
+                omitted -= {*group}
+            elif is_late or len(group) == 1:
+                yield from (Omission((*self._paths[x], keyword), cause) for x, keyword in group)
+            else:
+                groups += [group[len(group) // 2 :], group[: len(group) // 2]]
+        self._omit(omitted)
+
+    def _own_fault(self, keyword: str, value: Any) -> str:
+        if keyword in UNIMPLEMENTED:
+            return "no grammar can express it here"
+        is_tried = keyword in _SELF_CONTAINED and time.monotonic() < self._deadline
+        return _fault({keyword: value}) if is_tried else ""
+
+    def _fault_without(self, omitted: Set[_Keyword]) -> str:
+        self._omit(omitted)
+        return _fault(self._schema)
+
+    def _omit(self, omitted: Set[_Keyword]) -> None:
+        for number, (part, whole) in enumerate(zip(self._parts, self._whole, strict=True)):
+            part.clear()
+            part.update(whole)
+            for keyword in whole:
+                if (number, keyword) in omitted:
+                    _loosen(part, keyword)
+
+
+def _is_structure(keyword: str, value: Any) -> bool:
+    """Whether a keyword only holds subschemas, and so compiles if those do."""
+    if keyword == "properties" and isinstance(value, dict):
+        held = list(value.values())
+    elif keyword in ("allOf", "anyOf", "prefixItems", "items") and isinstance(value, list):
+        held = value or [None]
+    elif keyword in ("items", "additionalItems", "additionalProperties"):
+        held = [value]
+    else:
+        return keyword in ("$defs", "definitions")
+    return all(isinstance(schema, dict | bool) for schema in held)
+
+
+def _loosen(part: Schema, keyword: str) -> None:
+    """Takes a keyword out, but keeps what it says of its subschemas where that can be done."""
+    value = part.pop(keyword)
+    if keyword == "oneOf" and _is_structure("anyOf", value):
+        part.setdefault("anyOf", value)
+    elif keyword == "properties" and isinstance(value, dict):
+        part[keyword] = {key: x if isinstance(x, dict | bool) else {} for key, x in value.items()}
+    elif keyword == "patternProperties" and "additionalProperties" in part:
+        options = [*(value.values() if isinstance(value, dict) else [{}])]
+        options.append(part["additionalProperties"])
+        part["additionalProperties"] = {"anyOf": options} if _is_structure("anyOf", options) else {}
+
+
+def _expression(schema: Schema | bool, whitespace: str | None = None) -> str:
     if schema is False:
         return "%json false"
     keywords = {} if schema is True else json.loads(json.dumps(schema))
-    for part in _parts(keywords):  # Prose is most of a tool's schema, and a small one is cheaper.
+    for _, part in parts(keywords):  # Prose is most of a schema, and a small one is cheaper.
         part.pop("description", None)
         part.pop("title", None)
-    return "%json " + json.dumps({**keywords, "x-guidance": _OPTIONS})
+    # These replace any options of the schema's own, which could lift bounds or loosen the check.
+    options = {
+        "whitespace_pattern": _WHITESPACE if whitespace is None else whitespace,
+        "json_allow_general_unicode_escapes": True,
+    }
+    return "%json " + json.dumps({**keywords, "x-guidance": options})
 
 
-def _fault(schema: dict[str, Any] | bool) -> str:
+def _fault(schema: Schema | bool, whitespace: str | None = None) -> str:
     try:
-        return fault_of(f"start: {_expression(schema)}")
+        return fault_of(f"start: {_expression(schema, whitespace)}")
     except RecursionError:
         return TOO_COMPLEX
-
-
-def _culprit(schema: dict[str, Any] | bool, cause: str) -> str | None:
-    """llguidance names only some keywords, so find the one without which its complaint changes."""
-    deadline = time.monotonic() + _SEARCH_TIME
-    try:
-        trial = json.loads(json.dumps(schema))
-        suspects = [(part, keyword) for part in _parts(trial) for keyword in part]
-    except RecursionError:
-        return None
-    if match := re.match(r'Unimplemented keys: \["(.*?)"|(oneOf) constraints', cause):
-        return match[1] or match[2]
-    if cause.startswith("Invalid type"):
-        return "type"
-    # Removing `type`, or what leads to the culprit, would also silence it: try those last.
-    vague = {"type", "required", "$ref", *_NAMED_SCHEMAS, *_SCHEMAS}
-    for part, keyword in sorted(suspects, key=lambda suspect: suspect[1] in vague):
-        if time.monotonic() > deadline:
-            break
-        if keyword in ("description", "title"):
-            continue
-        del part[keyword]  # For good, as the same fault may stand in two places.
-        if _fault(trial) != cause:
-            return keyword
-    return None
-
-
-def _parts(schema: Any) -> Iterator[dict[str, Any]]:
-    """A schema's objects that are schemas, each after those inside it."""
-    if isinstance(schema, list):
-        for item in schema:
-            yield from _parts(item)
-    elif isinstance(schema, dict):
-        for keyword, value in schema.items():
-            if keyword in _NAMED_SCHEMAS and isinstance(value, dict):
-                yield from _parts(list(value.values()))
-            elif keyword in _SCHEMAS:
-                yield from _parts(value)
-        yield schema

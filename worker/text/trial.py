@@ -21,6 +21,7 @@ TOO_COMPLEX = "it is too large, or nested too deeply, to compile"
 _HARMLESS = 4096  # Characters.
 _HARMLESS_DIGITS = 4  # Of all divisors together, as `allOf` multiplies them.
 _DIVISOR = re.compile(r'"multipleOf"\s*:\s*([\d.eE+-]+)')
+_TOKEN_ID = re.compile(r"(?<= )<\[\d+\]>(?=\s)")
 _LARGEST = 2**20
 _SECONDS = 10.0
 _MEMORY = 2 * 2**30
@@ -30,6 +31,7 @@ _LONGEST_CAUSE = 400
 
 def fault_of(lark: str) -> str:
     """Why a grammar does not compile, or nothing if it does."""
+    lark = _TOKEN_ID.sub("<[0]>", lark)  # A trial knows no model's tokens.
     if is_harmless(lark):
         from llguidance import LLMatcher  # A worker that sees no constraint never loads it.
 

@@ -82,9 +82,9 @@ def parse(data: bytes) -> Call[View | None]:
     chat = _chat(prompt, toolbox)
     mode, allowed = _choose(choice, toolbox)
     if wanted := prompt.output_config.format:
-        constraint = wanted.constraint("output_config.format")
+        constraint = wanted.constraint("output_config.format", always_strict=True)
     else:
-        constraint = body.output_format.constraint("output_format")
+        constraint = body.output_format.constraint("output_format", always_strict=True)
     steering = steer(
         chat.tools,
         mode,

@@ -137,7 +137,7 @@ def test_thinking_is_switched_and_budgeted(path, fields, expected):
     assert (prompt.thinking, prompt.reasoning_effort, generate.steering.thinking_budget) == expected
 
 
-FORMAT = {"type": "json_schema", "name": "n", "schema": SCHEMA}
+FORMAT = {"type": "json_schema", "name": "n", "schema": SCHEMA, "strict": True}
 
 
 @pytest.mark.parametrize(

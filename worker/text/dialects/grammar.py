@@ -6,6 +6,7 @@ from tailrace.protocol.errors import RequestError
 from tailrace.protocol.events import Accepted
 from tailrace.protocol.jobs import Tool
 from tailrace.worker.text.dialects.argument_rules import arguments_rule
+from tailrace.worker.text.dialects.inputs import input_rule
 from tailrace.worker.text.dialects.lark import Lark, quote
 from tailrace.worker.text.dialects.syntax import Channels, Dialect
 from tailrace.worker.text.dialects.turn import Turn
@@ -28,7 +29,8 @@ def output_grammar(
     if turn.tools and not tools:
         raise RequestError("`tool_choice` names no tool that is in `tools`.", param="tool_choice")
     single = not steering.parallel_calls
-    limited = len(tools) < len(turn.tools) or single or any(map(turn.enforces, tools))
+    enforced = any(tool.grammar or turn.enforces(tool) for tool in tools)
+    limited = len(tools) < len(turn.tools) or single or enforced
     if answer is None and not (tools and limited):
         return None
     return _Output(Lark(tokenizer), dialect, turn, tools, answer, single).source()
@@ -52,7 +54,9 @@ class _Output:
         self._answer = answer and lark.rule(answer)
         self._single = single or syntax.single
         self._arguments = {
-            tool.name: arguments_rule(lark, self._named, tool, enforced=turn.enforces(tool))
+            tool.name: input_rule(lark, self._named, tool.grammar)
+            if tool.grammar
+            else arguments_rule(lark, self._named, tool, enforced=turn.enforces(tool))
             for tool in tools
         }
 

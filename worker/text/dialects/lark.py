@@ -29,6 +29,10 @@ class Lark:
         """A name for an expression, which then binds as one item."""
         return self._name("r", options, body or '""')
 
+    def terminal(self, body: str) -> str:
+        """A name for an expression that the lexer matches as a whole."""
+        return self._name("T", "", body)
+
     def new_name(self) -> str:
         """For a rule that is defined later."""
         name = f"r{len(self._names)}"
@@ -46,35 +50,41 @@ class Lark:
         parts = enumerate(self._token.split(markup))
         return " ".join(f"<[{self._ids[x]}]>" if at % 2 else quote(x) for at, x in parts if x)
 
+    def split(self, markup: str) -> tuple[str, str]:
+        """The text before the first marker that is a token, and all the rest."""
+        lead = self._token.split(markup)[0]
+        return lead, markup.removeprefix(lead)
+
     def text(self, avoid: Iterable[str] = (), not_start: str = "") -> str:
         """Any text that spells nothing of `avoid`, and whose start does not match `not_start`."""
-        return self._text(avoid, not_start) + "?"
+        return self.avoiding(avoid, not_start) + "?"
 
     def until(self, marker: str, avoid: Iterable[str] = (), not_start: str = "") -> str:
         """The same, and then the marker."""
-        lead, *tokens = self._token.split(marker)
-        if not tokens:
+        lead, rest = self.split(marker)
+        if not rest:
             return self._lazy(f"{_ANY} {quote(marker)}", avoid, not_start)
-        text = self._text([marker, *avoid], not_start)
-        head = self._name("T", "", f"{text} {quote(lead)}") if lead else f"{text}?"
-        return f"{head} {self.literal(marker.removeprefix(lead))}"
+        text = self.avoiding([marker, *avoid], not_start)
+        head = self.terminal(f"{text} {quote(lead)}") if lead else f"{text}?"
+        return f"{head} {self.literal(rest)}"
 
     def until_line(self, marker: str, avoid: Iterable[str], not_start: str) -> str:
         """The same, for a marker that is only text and must start a line."""
-        text = self._text([marker, *avoid], not_start)
-        return self.rule(self._name("T", "", f'({text} "\\n")? {quote(marker)}'), "[lazy]")
+        text = self.avoiding([marker, *avoid], not_start)
+        return self.rule(self.terminal(f'({text} "\\n")? {quote(marker)}'), "[lazy]")
 
     def _lazy(self, pattern: str, avoid: Iterable[str], not_start: str) -> str:
         """Ends where the pattern first matches."""
-        body = f"({pattern}) & {self._text(avoid, not_start)}"
-        return self.rule(self._name("T", "", body), "[lazy]")
+        body = f"({pattern}) & {self.avoiding(avoid, not_start)}"
+        return self.rule(self.terminal(body), "[lazy]")
 
-    def _text(self, avoid: Iterable[str], not_start: str) -> str:
+    def avoiding(self, avoid: Iterable[str], not_start: str = "") -> str:
+        """The terminal behind `text`."""
         banned = [not_start] if not_start else []
         if spellings := " | ".join(map(quote, sorted(set(filter(None, avoid))))):
             banned.append(f"{_ANY} ({spellings})")
         body = f"{_ANY} & ~(({' | '.join(banned)}) {_ANY})" if banned else _ANY
-        return self._name("T", "", body)
+        return self.terminal(body)
 
     def _name(self, prefix: str, options: str, body: str) -> str:
         key = f"{prefix}{options}: {body}"

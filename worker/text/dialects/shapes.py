@@ -36,7 +36,7 @@ ANY = Shape(_TYPES, any_string=False, free=True, choices=())
 
 
 def shape_of_argument(root: Any, key: str) -> Shape:
-    objects = [branch for branch, _ in _branches(root, root)]
+    objects = [branch for branch, _ in branches(root, root)]
     found = [x["properties"][key] for x in objects if key in _mapping(x.get("properties"))]
     found = found or [x["additionalProperties"] for x in objects if "additionalProperties" in x]
     return shape_of({"anyOf": found}, root) if found else ANY
@@ -46,7 +46,7 @@ def shape_of(schema: Any, root: Any) -> Shape:
     types: set[str] = set()
     choices: list[Any] = []
     any_string, free, finite = False, True, True
-    for branch, whole in _branches(schema, root):
+    for branch, whole in branches(schema, root):
         keywords = branch.keys() - ANNOTATIONS
         if whole and not keywords:
             return ANY
@@ -58,7 +58,7 @@ def shape_of(schema: Any, root: Any) -> Shape:
         if plain and own == {"null"}:
             choices.append(None)
         elif whole and keywords - {"type"} in ({"enum"}, {"const"}):
-            choices += [value for value in _listed(branch) if _type_of(value) in own]
+            choices += [value for value in listed(branch) if _type_of(value) in own]
         else:
             finite = False
     finite &= all(x is None or (isinstance(x, str) and _reads_back(x, types)) for x in choices)
@@ -71,14 +71,19 @@ def resolve(reference: Any, root: Any) -> Any:
     """The schema that a local `$ref` names, or `None`."""
     if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
         return None
-    for step in unquote(reference).split("/")[1:]:
+    for step in steps(reference):
         if isinstance(root, list):
             root = {str(index): item for index, item in enumerate(root)}
-        root = _mapping(root).get(step.replace("~1", "/").replace("~0", "~"))
+        root = _mapping(root).get(step)
     return root
 
 
-def _branches(schema: Any, root: Any) -> Iterator[tuple[dict[str, Any], bool]]:
+def steps(reference: str) -> tuple[str, ...]:
+    """The keys and indices that a local `$ref` follows."""
+    return tuple(x.replace("~1", "/").replace("~0", "~") for x in unquote(reference).split("/")[1:])
+
+
+def branches(schema: Any, root: Any) -> Iterator[tuple[dict[str, Any], bool]]:
     """The schemas that a value may match, each with whether matching it is enough."""
     pending = [(schema, True)]
     for _ in range(_MAX_BRANCHES):  # References can form a loop.
@@ -103,12 +108,12 @@ def _types(branch: dict[str, Any]) -> frozenset[str]:
     names = [str(name) for name in (stated if isinstance(stated, list) else [stated])]
     if known := _TYPES & {"number" if name == "integer" else name for name in names}:
         return known
-    if values := _listed(branch):
+    if values := listed(branch):
         return frozenset(map(_type_of, values))
     return frozenset({"object"}) if "properties" in branch else _TYPES
 
 
-def _listed(branch: dict[str, Any]) -> list[Any]:
+def listed(branch: dict[str, Any]) -> list[Any]:
     values = [branch["const"]] if "const" in branch else branch.get("enum")
     return values if isinstance(values, list) else []
 

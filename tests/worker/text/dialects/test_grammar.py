@@ -1,16 +1,17 @@
 import functools
 import json
+import mmap
 import random
 import re
 
 import jsonschema
 import pytest
 
-from tailrace.protocol.errors import RequestError
-from tailrace.protocol.jobs import Constraint, Tool, ToolCall
+from tailrace.protocol.jobs import Constraint, InputGrammar, Tool, ToolCall
 from tailrace.worker.engine.grammar import GrammarError, Grammars
 from tailrace.worker.text.dialects import DIALECTS
 from tailrace.worker.text.dialects.grammar import output_grammar
+from tailrace.worker.text.dialects.inputs import input_fault
 from tailrace.worker.text.schemas import json_rule
 from tests.worker.text.dialects.support import KINDS, encode, job_for, read, start, tokenizer_for
 
@@ -83,6 +84,7 @@ def walk(name, kind, source, seed):
     dialect, tokenizer = DIALECTS[name], tokenizer_for(name, kind)
     matcher = grammars_for(name, kind).matcher(source)
     phrases = [*dialect.markers, dialect.thinking.opener, *'""""""}],:\n', "null", "12", "é"]
+    phrases += ["\\n", "\\nEND"]
     if pairs := dialect.calls.named and dialect.calls.named.pairs:
         phrases += [pairs.end, dialect.calls.closer] * 4
     phrases = [encode(tokenizer, phrase) for phrase in phrases]
@@ -210,17 +212,10 @@ def test_non_strict_tools_under_auto_are_not_constrained(name):
 
 @every_dialect
 @pytest.mark.parametrize("steering", [{"tool_choice": "required"}, {"parallel_calls": False}])
-def test_a_non_strict_schema_that_cannot_compile_allows_any_object(name, steering):
+def test_a_logged_schema_that_cannot_compile_allows_any_object(name, steering):
     source = grammar(name, tools=(Tool("odd", parameters=ODD),), **steering)
     call = ToolCall("abcdefghi", "odd", '{"a": [1, 1], "b": "x"}')
     assert allows(name, "special", source, calls(name, call))
-
-
-@every_dialect
-def test_a_strict_schema_that_cannot_compile_is_refused_by_keyword(name):
-    with pytest.raises(RequestError, match=r"`odd`.*`uniqueItems`") as raised:
-        grammar(name, tools=(Tool("odd", parameters=ODD, strict=True),))
-    assert raised.value.event.param == "tools"
 
 
 def test_white_space_is_bounded():
@@ -240,3 +235,111 @@ def test_a_bare_function_is_held_to_its_schema():
 
 def test_llama_may_answer_in_json_beside_strict_tools():
     assert allows("llama3", "special", grammar("llama3", tools=STRICT), '{"city": "Oslo"}')
+
+
+INPUT = record(input=STRING)
+# A syntax, a definition, a pattern for all that it allows, and some of that.
+INPUTS = {
+    "lines": (
+        "lark",
+        r"""start: "BEGIN" LF entry+ "END" LF?  // The lexer must not take LF for part of a line.
+        entry: "+" /(.*)/ LF -> line
+             | ("@@" | "@@ " /.+/) LF
+        %import common.LF""",
+        r"BEGIN\n(\+.*\n|@@( .+)?\n)+END\n?",
+        ['BEGIN\n@@\n+\n+\tsay("é\\n") </b> \x1b\n@@ f\nEND\n', "BEGIN\n+\nEND"],
+    ),
+    "anything": ("lark", "start: CODE\nCODE: /[\\s\\S]+/", r"(?s).+", ['a\n<b c="\\">\n', "\n"]),
+    "nested": (
+        "lark",
+        r"""?start: "(" start ("," start)~0..2 ")" | ESCAPED_STRING | note | "nil"i | "0".."9"
+        note: /#[^\n]*/ NL
+        %import common (ESCAPED_STRING, WS_INLINE)
+        %import common.LF -> NL
+        %ignore WS_INLINE""",
+        r'(?i)([ \t(),0-9]|nil|#.*\n|"(\\.|[^"\\\n])*")+',
+        ['( "a\\"b" ,\t(NiL), #x"\n ) ', "7"],
+    ),
+    "regex": (
+        "regex",
+        r'^(?P<n>\d{2})/(?i:[x"\\]+?|)[\t\n]$',
+        r'[0-9]{2}/[xX"\\]*[\t\n]',
+        ['12/X"\\\n', "00/\t"],
+    ),
+    "optional": ("regex", "a*", "a*", ["", "aa"]),
+}
+
+
+def custom(syntax, definition):
+    return Tool("custom", parameters=INPUT, grammar=InputGrammar(syntax, definition))
+
+
+def custom_call(name, text):
+    arguments = json.dumps({"input": text}, ensure_ascii=False)
+    return calls(name, ToolCall("abcdefghi", "custom", arguments))
+
+
+@every_dialect
+@pytest.mark.parametrize("kind", ["special", "text"])
+@pytest.mark.parametrize("case", INPUTS)
+def test_a_custom_tools_input_is_held_to_its_grammar_and_read_back(name, kind, case):
+    syntax, definition, pattern, examples = INPUTS[case]
+    tools = (custom(syntax, definition), Tool("odd", parameters=ODD))
+    source = grammar(name, kind, tools=tools)
+    for text in examples:
+        assert allows(name, kind, source, custom_call(name, text))
+        result = read(name, custom_call(name, text), kind, tools=tools)
+        assert result.decoded == [("custom", {"input": text})]
+    assert allows(name, kind, source, custom_call(name, "END")) == (case == "anything")
+    assert allows(name, kind, source, final(name, "No call."))
+    assert allows(name, kind, source, calls(name, ToolCall("abcdefghi", "odd", '{"b": 1}')))
+
+    options = {"tools": tools[:1], "tool_choice": "required", "parallel_calls": False}
+    ids = walk(name, kind, grammar(name, kind, **options), name + kind)
+    ((_, arguments),) = read(name, ids, kind, **options).decoded
+    assert re.fullmatch(pattern, arguments["input"])
+
+
+@pytest.mark.parametrize(
+    ("syntax", "definition", "cause"),
+    [
+        ("lark", "start: missing", "missing"),
+        ("lark", 'start: %json {"type": "string"}', "%json"),
+        ("lark", 'start: T\nT: /a+/ & ~"aa"', "&"),
+        ("lark", "start: /a b/x", "(?x)"),
+        ("lark", 'start: "a"' + " " * 2**16, "too large"),
+        ("regex", "(?=a)b", "look-around"),
+        ("regex", "a\\", "unclosed"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_an_input_grammar_that_cannot_be_enforced_has_a_cause(syntax, definition, cause):
+    assert cause in input_fault(tokenizer_for("hermes"), None, InputGrammar(syntax, definition))
+
+
+@functools.cache
+def codex_grammar(start, end):
+    """As the real program has it."""
+    from codex_cli_bin import bundled_codex_path
+
+    with bundled_codex_path().open("rb") as file:
+        program = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+    at = program.find(start)
+    return program[at : program.find(end, at) + len(end)].decode()
+
+
+@every_dialect
+def test_codex_can_write_a_patch_and_a_script_but_no_broken_patch(name):
+    patcher = codex_grammar(b"start: begin_patch hunk+ end_patch\n", b"common.LF")
+    source = grammar(name, tools=(custom("lark", patcher),))
+    patch = (
+        '*** Begin Patch\n*** Add File: é.py\n+print("a\\n")\n+\n*** Delete File: b\n'
+        "*** Update File: c\n*** Move to: d\n@@ def f():\n \n-\tx\n+<p>\n@@\n+y\n*** End Patch"
+    )
+    for ending in ("", "\n"):
+        assert allows(name, "special", source, custom_call(name, patch + ending))
+    assert not allows(name, "special", source, custom_call(name, patch.replace("+y", "y")))
+    assert not allows(name, "special", source, custom_call(name, patch.removesuffix("Patch")))
+
+    source = grammar(name, tools=(custom("lark", codex_grammar(b"start: pragma", b"]+/")),))
+    assert allows(name, "special", source, custom_call(name, '// @exec: {}\ntext("a");\n'))
