@@ -88,11 +88,12 @@ class _Preparation:
             self._check_ids(ids, _field(prompt))
             prompts.append(ids)
         chat = task.prompts[0] if isinstance(task.prompts[0], Chat) else None
+        stopping = self._stopping(task.stopping)
         accepted = Accepted(
             prompts=tuple(prompts),
             n=task.n,
             sampling=self._resolve(task.sampling),
-            stopping=self._cap(task.stopping),
+            stopping=stopping,
             reporting=task.reporting,
             fingerprint=self._model.fingerprint,
             max_model_len=self._model.max_model_len,
@@ -104,11 +105,14 @@ class _Preparation:
             tools=tuple(map(storable_tool, chat.tools)) if chat else (),
             steering=self._steer(task.steering, chat),
             pictures=tuple(pictures),
-            stop_specials=self._tokenizer.specials_in(task.stopping.strings),
+            stop_specials=self._tokenizer.specials_in(stopping.strings),
         )
         return settle_constraints(accepted, self._model)
 
-    def _cap(self, stopping: Stopping) -> Stopping:
+    def _stopping(self, stopping: Stopping) -> Stopping:
+        if not stopping.ignore_eos:
+            strings = tuple(dict.fromkeys(stopping.strings + self._model.stop_strings))
+            stopping = msgspec.structs.replace(stopping, strings=strings)
         if (cap := self._model.max_output_tokens) is None:
             return stopping
         asked = cap if stopping.max_tokens is None else stopping.max_tokens
@@ -140,7 +144,8 @@ class _Preparation:
             sampling = msgspec.structs.replace(sampling, **unset)
         seed = secrets.randbits(64) if sampling.seed is None else sampling.seed % 2**64
         top_k = sampling.top_k if 0 < (sampling.top_k or 0) < self._model.vocab_size else 0
-        return msgspec.structs.replace(sampling, seed=seed, top_k=top_k)
+        biases = self._model.sampling_defaults.logit_bias | sampling.logit_bias
+        return msgspec.structs.replace(sampling, seed=seed, top_k=top_k, logit_bias=biases)
 
     def _encode(self, prompt: Prompt, index: int = 0) -> tuple[tuple[int, ...], list[Shown]]:
         if isinstance(prompt, RawTokens):
