@@ -155,11 +155,8 @@ class _Source:
         self._overrides = overrides
         self.written = read_json(folder / "config.json")
         self.fields = with_overrides(self.written, overrides)
-        if (named := self.fields.get("transformers_weights")) not in (
-            None,
-            SINGLE_FILE,
-            INDEX_FILE,
-        ):
+        named = self.fields.get("transformers_weights")
+        if named not in (None, SINGLE_FILE, INDEX_FILE):
             remedy = f"name the weights {SINGLE_FILE} or {INDEX_FILE}, and remove the field"
             raise unsupported_field("transformers_weights", named, remedy)
 

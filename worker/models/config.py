@@ -83,6 +83,9 @@ class Config(Struct, frozen=True, kw_only=True):
         "apply_yarn_scaling": (True,),
         "extrapolation_factor": (1,),
         "finetuned": None,
+        # Left by a vision model. In text, all axes are the same.
+        "mrope_interleaved": None,
+        "mrope_section": None,
     }
 
     vocab_size: Count
@@ -125,10 +128,8 @@ class Config(Struct, frozen=True, kw_only=True):
 
     @property
     def max_positions(self) -> int:
-        reach, chunks = (
-            self.rope.reach(self.max_position_embeddings),
-            self.dual_chunk_attention_config,
-        )
+        reach = self.rope.reach(self.max_position_embeddings)
+        chunks = self.dual_chunk_attention_config
         return min(reach, chunks.original_max_position_embeddings) if chunks else reach
 
     def layer_type(self, index: int) -> str:
@@ -167,9 +168,8 @@ class Config(Struct, frozen=True, kw_only=True):
             raise invalid("RoPE has a factor but no rope_type")
         # Those of another type may stay behind when an override changes the type.
         for name in sorted(given.keys() - _ROPE_FIELDS):
-            if (allowed := self.rope_extras.get(name, ())) is not None and given[
-                name
-            ] not in allowed:
+            allowed = self.rope_extras.get(name, ())
+            if allowed is not None and given[name] not in allowed:
                 raise unsupported_field(f"RoPE's {name}", given[name])
         return convert(fields, ROPE_TYPES[kind], "The model's RoPE scaling", REMEDY)
 

@@ -177,9 +177,10 @@ def _are_equal(name: str, one: Stored, other: Stored) -> bool:
     for start in range(0, count, _COMPARED_AT_ONCE):
         size = (min(_COMPARED_AT_ONCE, count - start),)
         parts = (_read(name, entry, size, start) for entry in (one, other))
-        if not torch.equal(
-            *(x.view(torch.uint8) if one.dtype == other.dtype else x.float() for x in parts)
-        ):
+        ours, theirs = (
+            x.view(torch.uint8) if one.dtype == other.dtype else x.float() for x in parts
+        )
+        if not torch.equal(ours, theirs):
             return False
     return True
 

@@ -118,6 +118,7 @@ def test_attn_factor_multiplies_yarns_amplitude(tmp_path, activation):
         ("mistral", {}, {"architectures": ["LlamaForCausalLM"]}),
         ("llama", {}, {"model_type": "granite", "residual_multiplier": 0.5}),
         ("llama", {}, {"sliding_window": 2048, "rope_interleaved": False, "logit_scale": 1.0}),
+        ("qwen2", {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 3, 3]}}, {}),
         ("qwen3_5", {"rope_parameters": YARN}, {"rope_scaling": None}),
         (
             "zaya",

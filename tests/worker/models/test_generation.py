@@ -9,6 +9,7 @@ from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.settings import WorkerSettings
 from tests.support.checkpoints import tiny_checkpoint
 from tests.worker.models.running import edit_config
+from tests.worker.support import Bench
 
 
 @pytest.fixture
@@ -63,3 +64,18 @@ def test_setting_that_the_sampler_lacks_is_refused_with_the_override_that_drops_
         load(WorkerSettings(model=str(folder), device="cpu"))
     overrides = json.loads(str(caught.value).split("'")[-2])
     assert generation(folder, fields, **overrides).unsupported == ()
+
+
+def test_requests_get_the_stop_strings_and_the_bans(tmp_path, smol):
+    folder = tiny_checkpoint(tmp_path, tokenizer=smol)
+    generation(folder, {})
+    free = Bench(folder).run("Hello", max_tokens=4)
+    first, text = free.tokens()[0], free.text()
+
+    generation(folder, {"stop_strings": [text[2:]]})
+    assert Bench(folder).run("Hello", max_tokens=8).text() == text[:2]
+
+    generation(folder, {"suppress_tokens": [first]})
+    bench = Bench(folder)
+    assert bench.run("Hello", max_tokens=1).tokens() != [first]
+    assert bench.run("Hello", max_tokens=1, logit_bias={first: 0}).tokens() == [first]

@@ -186,3 +186,22 @@ def test_two_saves_in_one_folder_must_agree(original, folder):
 def test_adapter_beside_the_weights_is_refused(folder):
     save_file({"lora_A.weight": torch.ones(4)}, folder / "adapter_model.safetensors")
     assert "holds adapter_model.safetensors" in refusal(folder)
+
+
+def test_packed_head_is_tied_only_if_all_its_tensors_are_the_embeddings(tmp_path):
+    def shared_table():
+        return Checkpoint.open(str(tmp_path)).shared_table
+
+    tiny_checkpoint(tmp_path, tie_word_embeddings=True)
+    with edit_weights(tmp_path) as tensors, edit_config(tmp_path) as config:
+        config["quantization_config"] = {"quant_method": "fp8"}
+        tensors[HEAD] = tensors[EMBEDDING].to(torch.float8_e4m3fn)
+        tensors[f"{HEAD}_scale"] = torch.ones(1)
+    assert shared_table() is None
+    for scale, expected in [(2.0, None), (1.0, EMBEDDING)]:
+        with edit_weights(tmp_path) as tensors:
+            tensors |= {
+                EMBEDDING: tensors[HEAD].clone(),
+                f"{EMBEDDING}_scale": torch.full([1], scale),
+            }
+        assert shared_table() == expected

@@ -172,9 +172,7 @@ def _class_name(fields: dict[str, Any]) -> str:
     named = architectures(fields)
     kind = str(fields.get("model_type"))
     usual = [table[kind] for table in _GENERATORS if kind in table]
-    if usual and any(
-        family.architecture in named for family in FAMILIES if family.model_type != kind
-    ):
+    if usual and any(x.architecture in named and x.model_type != kind for x in FAMILIES):
         named = [name for name in named if name in usual]  # As in `find_family`, the type decides.
     return str([*named, *usual, kind][0])
 

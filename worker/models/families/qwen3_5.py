@@ -16,7 +16,6 @@ from tailrace.worker.models.projection import Projection
 
 class Qwen35Config(HybridConfig, frozen=True, kw_only=True):
     rope_extras: ClassVar[dict[str, tuple[Any, ...] | None]] = HybridConfig.rope_extras | {
-        "mrope_section": None,
         "mrope_interleaved": (True,),
     }
 
