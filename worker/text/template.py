@@ -16,6 +16,7 @@ from tailrace.protocol.errors import RequestError, SetupError
 from tailrace.protocol.jobs import Chat, Message
 from tailrace.worker.files import read_text
 from tailrace.worker.text import dialects, sandbox
+from tailrace.worker.text.detection import UNKNOWN, detect
 from tailrace.worker.text.escaping import Escaper, new_tag, untag
 from tailrace.worker.text.history import thinking
 from tailrace.worker.text.history.pairing import pair
@@ -47,18 +48,21 @@ class ChatTemplate:
         defaults: Mapping[str, Any] = {},
     ) -> None:
         self.source = source
-        self.dialect = _choose(dialect, tool_use or source or "", tokenizer)
+        texts = [source or "", *([tool_use] if tool_use else [])]
+        trees = [sandbox.ENVIRONMENT.parse(text) for text in texts]
+        words_of = [sandbox.words(tree) for tree in trees]
+        separators = {cut for tree in trees for cut in sandbox.separators(tree)}
+        templates = [sandbox.ENVIRONMENT.from_string(tree) for tree in trees]
+        self.dialect = _named(dialect) if dialect else detect(texts[-1], templates[-1], tokenizer)
         self._defaults = dict(defaults)
         self._reserved = {*_RESERVED, *tokenizer.named_tokens, *sandbox.ENVIRONMENT.globals}
         if taken := sorted(self._reserved & self._defaults.keys()):
             raise SetupError(f"The server sets the template keyword `{taken[0]}`; leave it out")
-        identity = [source, tool_use, self.dialect.name, dialects.VERSION, self._defaults]
+        read_as = "hermes" if self.dialect.name == UNKNOWN else self.dialect.name
+        identity = [source, tool_use, read_as, dialects.VERSION, self._defaults]
         self.fingerprint = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
 
-        texts = [source or "", *([tool_use] if tool_use else [])]
-        trees = [sandbox.ENVIRONMENT.parse(text) for text in texts]
-        words = {word for tree in trees for word in sandbox.words(tree)}
-        separators = {cut for tree in trees for cut in sandbox.separators(tree)}
+        words = words_of[0] | words_of[-1]
         of_dialect = markup_in(self.dialect.markers, tokenizer)
         used = of_dialect | markup_in(texts, tokenizer)
         encoder = MarkerEncoder(tokenizer, used)
@@ -74,7 +78,10 @@ class ChatTemplate:
         self._model_text = Escaper(never_said | cuts, words, separators)
         self._inline_reasoning = Escaper(never_said, words, separators)
 
-        renderers = [Renderer(tree, self.dialect, tokenizer.named_tokens) for tree in trees]
+        renderers = [
+            Renderer(template, own_words, self.dialect, tokenizer.named_tokens)
+            for template, own_words in zip(templates, words_of, strict=True)
+        ]
         self._without_tools, self._with_tools = renderers[0], renderers[-1]
 
     @classmethod
@@ -151,6 +158,12 @@ class ChatTemplate:
                 "or start its worker with --chat-template",
                 param="messages",
             )
+        if chat.tools and self.dialect.name == UNKNOWN:
+            raise RequestError(
+                "This model's chat template has a syntax for tool calls that the server cannot "
+                "read; leave out `tools`, or start its worker with --dialect or --chat-template",
+                param="tools",
+            )
         if not chat.messages:
             raise RequestError("`messages` must hold at least one message", param="messages")
         for key in chat.template_kwargs:
@@ -187,9 +200,7 @@ class ChatTemplate:
         return "messages"
 
 
-def _choose(name: str | None, source: str, tokenizer: Tokenizer) -> dialects.Dialect:
-    if name is None:
-        return dialects.detect(source, tokenizer)
+def _named(name: str) -> dialects.Dialect:
     if name not in dialects.DIALECTS:
         known = ", ".join(dialects.DIALECTS)
         raise SetupError(f"There is no dialect `{name}`; choose one of {known}")

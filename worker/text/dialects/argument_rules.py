@@ -15,7 +15,7 @@ from tailrace.protocol.jobs import Tool
 from tailrace.worker.text.dialects.lark import Lark, quote
 from tailrace.worker.text.dialects.shapes import ANNOTATIONS, resolve, shape_of, shape_of_argument
 from tailrace.worker.text.dialects.syntax import Named, Pairs
-from tailrace.worker.text.dialects.writing import to_json
+from tailrace.worker.text.dialects.writing import to_json, to_python
 from tailrace.worker.text.schemas import json_rule
 
 _ANY_OBJECT = {"type": "object"}
@@ -25,6 +25,11 @@ _ARRAY_KEYWORDS = frozenset({"type", "items", "minItems", "maxItems"})
 _BARE_KEY = re.compile(r"[\w$.@-]+")
 _FREE_KEY = r"/[\w$.@-]{1,128}/"
 _MAX_REPEATS = 64
+_PYTHON_LITERALS = {
+    "string": r"""/'([^'\\\x00-\x1f]|\\['"\\nrt])*'/""",
+    "boolean": '"True" | "False"',
+    "null": '"None"',
+}
 
 
 class _Inexpressible(Exception):
@@ -38,6 +43,8 @@ def arguments_rule(lark: Lark, named: Named | None, tool: Tool, *, enforced: boo
             return _pairs(lark, named.pairs, schema)
         if named and named.braces:
             return _Braces(lark, named.braces.quote, schema).value(schema)
+        if named and named.keywords:
+            return _keyword_arguments(lark, schema, python=named.keywords.python)
     return lark.rule(as_json)
 
 
@@ -57,9 +64,7 @@ def _enforceable(tool: Tool) -> tuple[dict[str, Any], str]:
 
 
 def _pairs(lark: Lark, pairs: Pairs, root: dict[str, Any]) -> str:
-    schema = root
-    if _keywords(root) == {"type", "$ref"}:
-        schema = resolve(root["$ref"], root)
+    schema = _referred(root)
     members = _members(schema)
     if members is None:
         tail = _pair_value(lark, pairs, root, "", schema.get("additionalProperties", True))
@@ -88,6 +93,35 @@ def _pair_value(lark: Lark, pairs: Pairs, root: dict[str, Any], key: str, schema
     if shape.needs_json or (shape.free and pairs.json_value and shape.types != {"string"}):
         options.append(f"{typed} {_json(lark, schema, root)} {lark.literal(end)}")
     return f"{lark.either(options)} {lark.literal(pairs.gap)}"
+
+
+def _keyword_arguments(lark: Lark, root: dict[str, Any], *, python: bool) -> str:
+    def value(part: Any) -> str:
+        return lark.either([_json(lark, part, root), *(_in_python(part, root) if python else [])])
+
+    schema = _referred(root)
+    members = _members(schema)
+    if members is None:
+        pair = f'{_FREE_KEY} "=" {value(schema.get("additionalProperties", True))}'
+        return lark.rule(f'({pair} (", " {pair})*)?')
+    if not all(_BARE_KEY.fullmatch(key) for key, _, _ in members):
+        raise _Inexpressible
+    pairs = [(f"{quote(key + '=')} {value(part)}", required) for key, part, required in members]
+    return _joined(lark, pairs, ", ")
+
+
+def _in_python(schema: Any, root: dict[str, Any]) -> list[str]:
+    """Valid values that Python spells otherwise than JSON, where it is plain which those are."""
+    if choices := shape_of(schema, root).choices:
+        return [quote(to_python(choice)) for choice in choices]
+    if schema is True or (isinstance(schema, dict) and not _keywords(schema)):
+        return list(_PYTHON_LITERALS.values())
+    keywords = _keywords(schema) if isinstance(schema, dict) else None
+    if keywords == {"anyOf"}:
+        return [literal for part in schema["anyOf"] for literal in _in_python(part, root)]
+    kinds = schema["type"] if keywords == {"type"} else []
+    kinds = kinds if isinstance(kinds, list) else [kinds]
+    return [literal for kind, literal in _PYTHON_LITERALS.items() if kind in kinds]
 
 
 class _Braces:
@@ -145,14 +179,12 @@ class _Braces:
         if members is None:
             pair = f'{_FREE_KEY} ":" {self.value(schema.get("additionalProperties", True))}'
             return lark.rule(f'"{{" ({pair} ("," {pair})*)? "}}"')
-        starts, rest = [""], ""
+        pairs = []
         # The template sorts keys, so the model expects to.
-        for key, part, required in sorted(members, key=lambda x: x[0].lower(), reverse=True):
+        for key, part, required in sorted(members, key=lambda x: x[0].lower()):
             spelt = key if _BARE_KEY.fullmatch(key) else to_json(key)
-            pair = lark.rule(f"{quote(spelt + ':')} {self.value(part)}")
-            starts = [f"{pair} {rest}", *([] if required else starts)]
-            rest = lark.rule(f'("," {pair}){"" if required else "?"} {rest}')
-        return lark.rule(f'"{{" {lark.either(starts)} "}}"')
+            pairs.append((f"{quote(spelt + ':')} {self.value(part)}", required))
+        return lark.rule(f'"{{" {_joined(lark, pairs, ",")} "}}"')
 
     def _array(self, schema: dict[str, Any]) -> str:
         least, most = schema.get("minItems", 0), schema.get("maxItems")
@@ -162,6 +194,20 @@ class _Braces:
         more = f"{{{max(int(least) - 1, 0)},{'' if most is None else int(most) - 1}}}"
         items = item if most == 1 else f'{item} ("," {item}){more}'
         return self._lark.rule(f'"[" ({items}){"" if least else "?"} "]"')
+
+
+def _joined(lark: Lark, items: list[tuple[str, bool]], comma: str) -> str:
+    """The items in order, with commas between. Each comes with whether it is required."""
+    starts, rest = [""], ""
+    for body, required in reversed(items):
+        item = lark.rule(body)
+        starts = [f"{item} {rest}", *([] if required else starts)]
+        rest = lark.rule(f"({quote(comma)} {item}){'' if required else '?'} {rest}")
+    return lark.either(starts)
+
+
+def _referred(root: dict[str, Any]) -> Any:
+    return resolve(root["$ref"], root) if _keywords(root) == {"type", "$ref"} else root
 
 
 def _members(schema: Any) -> list[tuple[str, Any, bool]] | None:

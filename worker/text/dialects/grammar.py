@@ -49,7 +49,7 @@ class _Output:
         self._lark = lark
         self._dialect = dialect
         self._syntax = syntax = dialect.calls
-        self._named = None if syntax.listed else syntax.named
+        self._named = syntax.written
         self._turn = turn
         self._answer = answer and lark.rule(answer)
         self._single = single or syntax.single

@@ -49,14 +49,24 @@ class Braces:
 
 
 @dataclass(frozen=True)
+class Keywords:
+    """Arguments as in a Python call: K `=` V, with commas between."""
+
+    python: bool = (
+        False  # V is written as Python does, where it is no list or object; else as JSON.
+    )
+
+
+@dataclass(frozen=True)
 class Named:
     """A call as `before` F `after` arguments `end`."""
 
     before: str = ""
     after: str = ""
     end: str = ""
-    pairs: Pairs | None = None  # With neither this nor `braces`, the arguments are JSON.
+    pairs: Pairs | None = None  # With none of these three, the arguments are JSON.
     braces: Braces | None = None
+    keywords: Keywords | None = None
     id_marker: str = ""  # May follow F, with an id of the model's own.
     writes_id: bool = False
     stands_alone: bool = False  # At the start of a line, it is a call even without the opener.
@@ -74,7 +84,7 @@ class Calls:
     named: Named | None = None  # Without it, the model writes envelopes.
     between: str = ""
     grouped: bool = False  # A turn's calls share one opener and closer.
-    listed: bool = False  # They do so as a JSON list.
+    listed: bool = False  # They do so as a list: of envelopes, unless the arguments are keywords.
     arguments_key: str = "arguments"
     unmarked: bool = False  # An envelope that starts the answer needs no opener.
     single: bool = False  # A turn has one call at most.
@@ -82,7 +92,7 @@ class Calls:
     @property
     def written(self) -> Named | None:
         """How the model writes a call, or `None` for an envelope."""
-        return None if self.listed else self.named
+        return None if self.listed and not (self.named and self.named.keywords) else self.named
 
 
 @dataclass(frozen=True)
@@ -101,7 +111,7 @@ class Channels:
 @dataclass(frozen=True)
 class Dialect:
     name: str
-    signs: tuple[str, ...]  # A template that holds any of these is in this dialect.
+    signs: tuple[str, ...]  # A template that holds any of these is likely in this dialect.
     calls: Calls
     result: tuple[str, str]  # Before and after a tool's result.
     thinking: Thinking

@@ -1,22 +1,19 @@
-"""The dialects, and how to tell which one a model speaks."""
+"""The dialects."""
 
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from tailrace.worker.text.dialects.syntax import (
     Braces,
     Calls,
     Channels,
     Dialect,
+    Keywords,
     Named,
     Pairs,
     Thinking,
 )
-
-if TYPE_CHECKING:
-    from tailrace.worker.text.tokenizer import Tokenizer
 
 VERSION = 1
 """Raise it whenever the same tokens would give other events: a job's log is checked by replay."""
@@ -93,6 +90,33 @@ _GEMMA4 = Dialect(
     stops=("<|tool_response>", "<turn|>"),
 )
 
+_LFM2 = Dialect(
+    "lfm2",
+    signs=("<|tool_call_start|>", "<|tool_list_start|>", "List of tools: ["),
+    calls=Calls(
+        "<|tool_call_start|>",
+        "<|tool_call_end|>",
+        Named(after="(", end=")", keywords=Keywords(python=True)),
+        listed=True,
+    ),
+    result=("<|tool_response_start|>", "<|tool_response_end|>"),
+    thinking=_THINK,
+)
+
+_OLMO3 = Dialect(
+    "olmo3",
+    signs=("<function_calls>",),
+    calls=Calls(
+        "<function_calls>",
+        "</function_calls>",
+        Named(after="(", end=")", keywords=Keywords()),
+        between="\n",
+        grouped=True,
+    ),
+    result=_TOOL_RESPONSE,
+    thinking=_SPACED_THINK,
+)
+
 
 def _xml(name: str, sign: str, prefix: str = "") -> Dialect:
     pairs = Pairs("<parameter=", ">", "</parameter>", frame="\n", gap="\n")
@@ -159,7 +183,7 @@ def _mistral(name: str, sign: str, *, writes_id: bool = False, listed: bool = Fa
     )
 
 
-# The first dialect whose sign a template holds is taken, so the more particular come first.
+# Those whose signs a template holds are tried in this order, so the more particular come first.
 _TABLE = (
     _HARMONY,
     _GEMMA4,
@@ -188,16 +212,7 @@ _TABLE = (
     _SMOLLM2,
     _HERMES,
     _LLAMA3,
+    _LFM2,
+    _OLMO3,
 )
 DIALECTS = {dialect.name: dialect for dialect in _TABLE}
-
-
-def detect(template_source: str | None, tokenizer: Tokenizer) -> Dialect:
-    """Hermes, where the template has no syntax for calls."""
-    source = template_source or ""
-    dialect = next((x for x in _TABLE if any(sign in source for sign in x.signs)), _HERMES)
-    opener = dialect.thinking.opener
-    known = opener in source or any(
-        len(token) > 2 and opener.startswith(token) for token in tokenizer.added_tokens.values()
-    )
-    return dialect if known == dialect.reasons else replace(dialect, reasons=known)

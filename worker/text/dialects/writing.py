@@ -29,6 +29,13 @@ def to_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
+def to_python(value: Any) -> str:
+    if isinstance(value, str):
+        escaped = to_json(value)[1:-1].replace('\\"', '"').replace("'", "\\'")
+        return f"'{escaped}'"
+    return repr(value) if value is None or isinstance(value, bool) else to_json(value)
+
+
 def _call(syntax: Calls, call: ToolCall) -> str:
     """Arguments that are no JSON object go back as the model wrote them."""
     arguments = call.arguments if call.arguments.strip() else "{}"
@@ -41,6 +48,9 @@ def _call(syntax: Calls, call: ToolCall) -> str:
             arguments = "".join(_pair(named.pairs, key, value) for key, value in values.items())
         elif isinstance(values, dict) and named.braces:
             arguments = _braced(named.braces.quote, values)
+        elif isinstance(values, dict) and named.keywords:
+            write = to_python if named.keywords.python else to_json
+            arguments = ", ".join(f"{key}={write(value)}" for key, value in values.items())
     except (ValueError, RecursionError):
         pass
     id = named.id_marker + call.id[-9:] if named.writes_id else ""

@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from jinja2 import nodes
+from jinja2 import Template
 
 from tailrace.protocol.jobs import Message, Tool
-from tailrace.worker.text import sandbox
 from tailrace.worker.text.dialects import Dialect
 from tailrace.worker.text.history import tools
 from tailrace.worker.text.history.fitting import Fitting, Traits
@@ -21,10 +20,11 @@ _GREETING = (Message("user", "Hello"),)
 
 
 class Renderer:
-    def __init__(self, tree: nodes.Template, dialect: Dialect, fixed: Mapping[str, Any]) -> None:
+    def __init__(
+        self, template: Template, words: set[str], dialect: Dialect, fixed: Mapping[str, Any]
+    ) -> None:
         """`fixed` holds the variables that never change, such as `bos_token`."""
-        words = sandbox.words(tree)
-        self._template = sandbox.ENVIRONMENT.from_string(tree)
+        self._template = template
         self._dialect = dialect
         self._fixed = {"tools": None, "documents": None, "add_generation_prompt": True, **fixed}
         greeting = {"messages": [{"role": "user", "content": "Hello"}]}

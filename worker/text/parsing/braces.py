@@ -47,10 +47,10 @@ def copy_braces(cursor: Cursor, emit: Emit, quote: str, stops: tuple[str, ...]) 
             if not (yield from cursor.scan((*ends, quote, *stops), parts.append)):
                 emit('"' * is_key + escape("".join(parts)))
                 return False
-            _emit_word("".join(parts).strip(), emit, is_key=is_key)
+            emit_word("".join(parts).strip(), emit, is_key=is_key)
 
 
-def _emit_word(word: str, emit: Emit, *, is_key: bool) -> None:
+def emit_word(word: str, emit: Emit, *, is_key: bool) -> None:
     if is_key:
         emit(f'"{escape(word)}"')
     else:

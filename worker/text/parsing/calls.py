@@ -9,10 +9,12 @@ from tailrace.worker.text.dialects.turn import Turn
 from tailrace.worker.text.parsing.braces import copy_braces
 from tailrace.worker.text.parsing.cursor import Cursor, Steps
 from tailrace.worker.text.parsing.json_text import copy_arguments, copy_value, read_string
+from tailrace.worker.text.parsing.keywords import KeywordReader
 from tailrace.worker.text.parsing.pairs import PairReader
 from tailrace.worker.text.parsing.sink import Sink
 
 _NAME = re.compile('[^\\s<>"{}\\[\\]\ud800-\udfff]*')
+_CALLED_NAME = re.compile('[^\\s<>"(){}\\[\\]\ud800-\udfff]*')  # A parenthesis ends it.
 _SEPARATORS = re.compile(r"[ \t\r\n;]*")
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _IDLE_KEYS = ("id", "type")
@@ -28,7 +30,8 @@ class AnswerReader:
         self._turn = turn
         self._opener = syntax.opener.strip()
         self._closer = syntax.closer.strip()
-        self._odd_names = sorted((x for x in turn.tools if not _NAME.fullmatch(x)), reverse=True)
+        self._name = name = _CALLED_NAME if syntax.named and syntax.named.keywords else _NAME
+        self._odd_names = sorted((x for x in turn.tools if not name.fullmatch(x)), reverse=True)
 
     def read(self, *, at_start: bool = True) -> Steps[None]:
         cursor, turn, named = self._cursor, self._turn, self._syntax.named
@@ -89,7 +92,7 @@ class AnswerReader:
             yield from cursor.space()
             if (yield from cursor.sees("{")):
                 read = yield from self._envelope(marked=True)
-            elif named and not listed and (not found or (yield from cursor.sees(named.before))):
+            elif named and (yield from self._may_be_named(named, bool(listed), found)):
                 read = yield from self._named(named, marked=True)
             else:
                 break
@@ -117,11 +120,20 @@ class AnswerReader:
             return self._accept()
         return self._give_up()
 
+    def _may_be_named(self, named: Named, listed: bool, found: bool) -> Steps[bool]:
+        """Whether to read what comes next in a block as a call by name."""
+        cursor = self._cursor
+        if named.keywords:  # Nothing but its name begins one.
+            odd = yield from cursor.sees(*self._odd_names)
+            first = yield from cursor.peek()
+            return bool(odd or (first and self._name.fullmatch(first)))
+        return not listed and (not found or bool((yield from cursor.sees(named.before))))
+
     def _named(self, named: Named, *, marked: bool) -> Steps[bool]:
         cursor = self._cursor
         if named.before and not (yield from cursor.take(named.before)):
             return False
-        name = (yield from cursor.take(*self._odd_names)) or (yield from cursor.span(_NAME))
+        name = (yield from cursor.take(*self._odd_names)) or (yield from cursor.span(self._name))
         if (yield from cursor.take(named.id_marker)):
             yield from cursor.span(_NAME)
         if not name or not (marked or name in self._turn.tools):
@@ -147,6 +159,10 @@ class AnswerReader:
         if named.braces:
             return (yield from copy_braces(cursor, emit, named.braces.quote, stops))
         yield from cursor.space()
+        if named.keywords and not (yield from cursor.sees("{")):
+            if (yield from KeywordReader(cursor, emit, self._syntax.between, self._closer).read()):
+                return True
+            return bool((yield from cursor.scan((self._closer,), emit, stumps=False)))
         if named.pairs is None or (yield from cursor.sees("{")):
             return (yield from copy_arguments(cursor, emit, (*stops, self._opener)))
         tool = self._turn.tools.get(name)

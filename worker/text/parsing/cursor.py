@@ -80,6 +80,15 @@ class Cursor:
                 return literal
         return ""
 
+    def ahead(self, run: re.Pattern[str]) -> Steps[tuple[str, bool]]:
+        """A run of bounded length and the character after it, unread; and whether the text ends."""
+        while True:
+            match = run.match(self._text, self._at)
+            end = match.end() if match else self._at
+            if end < len(self._text) or self._ended:
+                return self._text[self._at : end + 1], end == len(self._text)
+            yield
+
     def take(self, *literals: str) -> Steps[str]:
         seen = yield from self.sees(*literals)
         self.skip(seen)

@@ -343,3 +343,22 @@ def test_codex_can_write_a_patch_and_a_script_but_no_broken_patch(name):
 
     source = grammar(name, tools=(custom("lark", codex_grammar(b"start: pragma", b"]+/")),))
     assert allows(name, "special", source, custom_call(name, '// @exec: {}\ntext("a");\n'))
+
+
+@pytest.mark.parametrize(
+    ("call", "valid"),
+    [
+        ("edit(path='a \\'b\\'', all=True, x=None)", True),
+        ('edit(path="a", all=true, x=null)', True),
+        ("edit_more(unit='cm', note=None, zip=\"10115\", size=None)", True),
+        ("edit(path=None)", False),
+        ("edit(path='a', line=True)", False),
+        ("edit_more(unit='km', note=None, zip=\"10115\", size=None)", False),
+        ("edit_more(unit='cm', note=None, zip='x', size=None)", False),
+    ],
+)
+def test_lfm2_may_write_a_valid_value_as_python_or_as_json(call, valid):
+    source = grammar("lfm2", tools=STRICT, tool_choice="required")
+    assert (
+        allows("lfm2", "special", source, f"<|tool_call_start|>[{call}]<|tool_call_end|>") == valid
+    )
