@@ -175,7 +175,7 @@ def test_entries_spell_the_content_of_any_output(name):
     rng, dialect = random.Random(name), DIALECTS[name]
     call = dialect.write_calls([ToolCall("abcdefghi", "f", '{"s": "é"}')])
     bits = [call, call[:20], dialect.thinking.opener, dialect.thinking.closer, *dialect.markers]
-    bits += ["<|channel|>final<|message|>", *["a", "\n", " ", "😀", "\ufffd", TURN] * 2]
+    bits += [dialect.answer_header, *["a", "\n", " ", "😀", "\ufffd", TURN] * 2]
     for _ in range(40):
         tokenizer = tokenizer_for(name, rng.choice(["special", "text"]))
         ids = encode(tokenizer, "".join(rng.choices(bits, k=8)) + rng.choice(["", EOS]))

@@ -28,11 +28,11 @@ def speaker(dialect, cities, tmp_path_factory):
     """A model whose vocabulary has the dialect's markers as special tokens."""
     thinking = dialect.thinking
     calls = [ToolCall(f"call0000{i}", "weather", json.dumps(x)) for i, x in enumerate(cities)]
-    answer = ("<|channel|>final<|message|>" if dialect.channels else "") + ANSWER
+    rambling = f"{thinking.opener}{RAMBLING}{thinking.closer}{thinking.gap}"
     scripts = {
         "[calls]": f"{thinking.opener}{THOUGHT}{thinking.closer}{thinking.gap}"
         + dialect.write_calls(calls),
-        "[ramble]": [f"{thinking.opener}{RAMBLING}{thinking.closer}{thinking.gap}", answer],
+        "[ramble]": [rambling + dialect.answer_header, ANSWER],
     }
     tags = [marker for marker in dialect.markers if re.fullmatch(r'<[^"]*>|<\|"\|>|\[.*]', marker)]
     folder = tmp_path_factory.mktemp("speaker")

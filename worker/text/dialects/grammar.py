@@ -8,7 +8,7 @@ from tailrace.protocol.jobs import Tool
 from tailrace.worker.text.dialects.argument_rules import arguments_rule
 from tailrace.worker.text.dialects.inputs import input_rule
 from tailrace.worker.text.dialects.lark import Lark, quote
-from tailrace.worker.text.dialects.syntax import Channels, Dialect
+from tailrace.worker.text.dialects.syntax import Channels, Dialect, Headers
 from tailrace.worker.text.dialects.turn import Turn
 from tailrace.worker.text.dialects.writing import envelope_head
 from tailrace.worker.text.tokenizer import Tokenizer
@@ -64,6 +64,8 @@ class _Output:
         lark, thinking, stage = self._lark, self._dialect.thinking, self._turn.stage
         if channels := self._dialect.channels:
             return lark.source(self._messages(channels))
+        if headers := self._dialect.headers:
+            return lark.source(self._headed_messages(headers))
         if self._turn.forced:
             gap = r"/\n{1,2}/?"
         else:
@@ -165,3 +167,31 @@ class _Output:
         if turn.stage == "reasoning":
             return f"{ended} {last}"
         return f"{lark.literal(channels.end + thinking.gap)} {last}"
+
+    def _headed_messages(self, headers: Headers) -> str:
+        """The same, where headers are fixed. A model may end its last message before it stops."""
+        lark, syntax, thinking, turn = self._lark, self._syntax, self._dialect.thinking, self._turn
+        end, start = lark.rule(lark.literal(thinking.closer)), lark.literal(thinking.gap)
+        ended = lark.until(thinking.closer, [thinking.gap])
+        options, calls = [], ""
+        if self._arguments:
+            opener, closer = syntax.opener + self._before(), lark.literal(syntax.closer)
+            call = lark.either(
+                f"{lark.literal(headers.of_call(name) + opener)} {self._call(name)} {closer}"
+                for name in self._arguments
+            )
+            more = "" if self._single else f"({end} {start} {call})*"
+            options.append(calls := lark.rule(f"{call} {more} {end}?"))
+        then_calls = f"({start} {calls})?" if calls else ""
+        text = self._answer or lark.either(
+            [lark.text([thinking.closer, thinking.gap]), f"{ended} {then_calls}"]
+        )
+        if turn.stage == "answering":
+            return f"{end} {start} {calls}" if turn.forced else text
+        if not turn.forced:
+            says = [headers.answer] if self._answer else {headers.answer, headers.commentary}
+            options.append(f"{lark.either(map(lark.literal, sorted(says)))} {text}")
+        last = lark.either(options)
+        if turn.stage == "reasoning":
+            return f"{ended} {start} {last}"
+        return f"({lark.literal(thinking.opener)} {ended} {start})? {last}"

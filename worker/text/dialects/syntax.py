@@ -86,6 +86,7 @@ class Calls:
     grouped: bool = False  # A turn's calls share one opener and closer.
     listed: bool = False  # They do so as a list: of envelopes, unless the arguments are keywords.
     arguments_key: str = "arguments"
+    compact: bool = False  # An envelope has no spaces.
     unmarked: bool = False  # An envelope that starts the answer needs no opener.
     single: bool = False  # A turn has one call at most.
 
@@ -109,6 +110,23 @@ class Channels:
 
 
 @dataclass(frozen=True)
+class Headers:
+    """A turn as a series of messages, each with a header that is fixed but for a tool's name.
+
+    `Thinking.opener` is the header of reasoning. Its `closer` ends any message, and its `gap`
+    starts the next.
+    """
+
+    answer: str
+    commentary: str  # Of text that calls follow.
+    before_name: str = ""  # With F and `after_name`, the header of a call.
+    after_name: str = ""
+
+    def of_call(self, name: str) -> str:
+        return self.before_name + name + self.after_name
+
+
+@dataclass(frozen=True)
 class Dialect:
     name: str
     signs: tuple[str, ...]  # A template that holds any of these is likely in this dialect.
@@ -119,24 +137,37 @@ class Dialect:
     tool_prompt: str = "tools"  # The file of history/ that lists tools, where a template does not.
     after_results: str = ""  # Follows the results of a turn, where the server writes them.
     channels: Channels | None = None
+    headers: Headers | None = None
     stops: tuple[str, ...] = ()  # Tokens that end a turn, whatever the model's files list.
     other_markers: tuple[str, ...] = ()
 
     @cached_property
     def markers(self) -> tuple[str, ...]:
-        parts = self.calls, self.thinking, self.channels
+        parts = self.calls, self.thinking, self.channels, self.headers
         spelt = [*_strings(astuple(part) for part in parts if part), *self.result]
         found = [marker for text in spelt for marker in _MARKER.findall(text)]
         return tuple(dict.fromkeys([*found, *self.stops, *self.other_markers]))
 
+    @property
+    def answer_header(self) -> str:
+        """What opens the answer, where a turn is a series of messages."""
+        if self.channels:
+            return f"{self.channels.channel}final{self.channels.message}"
+        return self.headers.answer if self.headers else ""
+
     def stop_ids(self, tokenizer: Tokenizer, model_stop_ids: Iterable[int]) -> frozenset[int]:
         added = tokenizer.added_tokens
         ids = {*model_stop_ids, *(id for id, token in added.items() if token in self.stops)}
-        if self.channels:
-            return frozenset(id for id in ids if added.get(id) != self.channels.end)
+        if self.channels or self.headers:  # The end of a message is not that of the turn.
+            return frozenset(id for id in ids if added.get(id) != self.thinking.closer)
         return frozenset(ids)
 
     def write_calls(self, calls: Sequence[ToolCall]) -> str:
+        if headers := self.headers:
+            return self.calls.between.join(
+                headers.of_call(call.name) + writing.write_calls(self.calls, [call])
+                for call in calls
+            )
         return writing.write_calls(self.calls, calls)
 
     def write_result(self, text: str) -> str:

@@ -9,6 +9,7 @@ from tailrace.worker.text.dialects.syntax import (
     Calls,
     Channels,
     Dialect,
+    Headers,
     Keywords,
     Named,
     Pairs,
@@ -117,6 +118,41 @@ _OLMO3 = Dialect(
     thinking=_SPACED_THINK,
 )
 
+_MUSE = Dialect(
+    "muse",
+    signs=("<atem:function_calls>",),
+    calls=Calls(
+        "<atem:function_calls>\n",
+        "\n</atem:function_calls>",
+        Named(
+            '<atem:invoke name="',
+            '">\n',
+            "</atem:invoke>",
+            Pairs('<atem:parameter name="', '">', "</atem:parameter>", gap="\n"),
+        ),
+        between="<|eom|><|start|>assistant",
+    ),
+    result=("<tool_output>\n", "\n</tool_output>"),
+    thinking=Thinking(" to=self<|message|>", "<|eom|>", gap="<|start|>assistant"),
+    headers=Headers(" to=user<|message|>", " to=commentary<|message|>", " to=", "<|message|>"),
+    stops=("<|eot|>",),
+)
+
+_INKLING = Dialect(
+    "inkling",
+    signs=("<|content_invoke_tool_json|>",),
+    calls=Calls(
+        "<|content_invoke_tool_json|>",
+        between="<|end_message|><|message_model|>",
+        arguments_key="args",
+        compact=True,
+    ),
+    result=_TOOL_RESPONSE,
+    thinking=Thinking("<|content_thinking|>", "<|end_message|>", gap="<|message_model|>"),
+    headers=Headers("<|content_text|>", "<|content_text|>"),
+    stops=("<|content_model_end_sampling|>",),
+)
+
 
 def _xml(name: str, sign: str, prefix: str = "") -> Dialect:
     pairs = Pairs("<parameter=", ">", "</parameter>", frame="\n", gap="\n")
@@ -214,5 +250,7 @@ _TABLE = (
     _LLAMA3,
     _LFM2,
     _OLMO3,
+    _MUSE,
+    _INKLING,
 )
 DIALECTS = {dialect.name: dialect for dialect in _TABLE}

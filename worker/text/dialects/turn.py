@@ -43,7 +43,7 @@ class Turn:
 def _last_turn(dialect: Dialect, tokenizer: Tokenizer, prompt: Sequence[int]) -> str:
     """The prompt's text after the last token that could begin a turn."""
     thinking = dialect.thinking
-    inner = thinking.opener + thinking.closer
+    inner = thinking.opener + thinking.closer + dialect.answer_header
     start = len(prompt)
     while start:
         id = prompt[start - 1]
@@ -64,6 +64,12 @@ def _stage(dialect: Dialect, written: str) -> tuple[Stage, str]:
         return "reasoning" if "analysis" in header else "answering", text
 
     opener, closer = dialect.thinking.opener, dialect.thinking.closer.strip()
+    if dialect.headers:
+        message = written.rpartition(closer)[2]
+        if opener in message:
+            return "reasoning", message.partition(opener)[2]
+        _, begun, text = message.partition(dialect.answer_header)
+        return "answering" if begun else "fresh", text
     if written.rstrip().endswith(opener):
         return "reasoning", ""
     if written.rstrip().endswith(closer):

@@ -22,7 +22,8 @@ def write_calls(syntax: Calls, calls: Sequence[ToolCall]) -> str:
 
 
 def envelope_head(syntax: Calls, name: str) -> str:
-    return f'{{"name": {to_json(name)}, "{syntax.arguments_key}": '
+    space = "" if syntax.compact else " "
+    return f'{{"name":{space}{to_json(name)},{space}"{syntax.arguments_key}":{space}'
 
 
 def to_json(value: Any) -> str:
@@ -36,6 +37,13 @@ def to_python(value: Any) -> str:
     return repr(value) if value is None or isinstance(value, bool) else to_json(value)
 
 
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    value = dict(pairs)
+    if len(value) < len(pairs):
+        raise ValueError("a repeated key would lose a value")
+    return value
+
+
 def _call(syntax: Calls, call: ToolCall) -> str:
     """Arguments that are no JSON object go back as the model wrote them."""
     arguments = call.arguments if call.arguments.strip() else "{}"
@@ -43,7 +51,7 @@ def _call(syntax: Calls, call: ToolCall) -> str:
     if named is None:
         return f"{envelope_head(syntax, call.name)}{arguments}}}"
     try:
-        values = json.loads(arguments)
+        values = json.loads(arguments, object_pairs_hook=without_repeats)
         if isinstance(values, dict) and named.pairs:
             arguments = "".join(_pair(named.pairs, key, value) for key, value in values.items())
         elif isinstance(values, dict) and named.braces:

@@ -45,7 +45,7 @@ class AnswerReader:
         while marker := (yield from cursor.scan((self._opener, alone, *strays), self._say)):
             if marker == self._opener:
                 cursor.skip(marker)
-                yield from self._block()
+                yield from self.block()
             elif named and marker == alone and cursor.at_line_start:
                 yield from self._alone(named)
             else:
@@ -82,7 +82,7 @@ class AnswerReader:
                 self._accept()
         self._say()
 
-    def _block(self) -> Steps[None]:
+    def block(self) -> Steps[None]:
         """Reads from after the opener to after the closer."""
         cursor, named = self._cursor, self._syntax.named
         yield from cursor.space()
@@ -120,6 +120,10 @@ class AnswerReader:
             return self._accept()
         return self._give_up()
 
+    def name(self) -> Steps[str]:
+        cursor = self._cursor
+        return (yield from cursor.take(*self._odd_names)) or (yield from cursor.span(self._name))
+
     def _may_be_named(self, named: Named, listed: bool, found: bool) -> Steps[bool]:
         """Whether to read what comes next in a block as a call by name."""
         cursor = self._cursor
@@ -133,7 +137,7 @@ class AnswerReader:
         cursor = self._cursor
         if named.before and not (yield from cursor.take(named.before)):
             return False
-        name = (yield from cursor.take(*self._odd_names)) or (yield from cursor.span(self._name))
+        name = yield from self.name()
         if (yield from cursor.take(named.id_marker)):
             yield from cursor.span(_NAME)
         if not name or not (marked or name in self._turn.tools):
@@ -192,7 +196,9 @@ class AnswerReader:
             if key == "name" and name is None:
                 if not (name := (yield from read_string(cursor))):
                     return False
-            elif key in _ARGUMENT_KEYS and not delivered and not early:
+            elif (
+                key in (*_ARGUMENT_KEYS, self._syntax.arguments_key) and not delivered and not early
+            ):
                 if name is None:
                     yield from copy_arguments(cursor, early.append, stops)
                 else:

@@ -9,6 +9,7 @@ from tailrace.worker.text.dialects.turn import Turn
 from tailrace.worker.text.parsing.calls import AnswerReader
 from tailrace.worker.text.parsing.channels import ChannelReader
 from tailrace.worker.text.parsing.cursor import Cursor, Steps
+from tailrace.worker.text.parsing.headers import HeaderReader
 from tailrace.worker.text.parsing.reasoning import read_reasoning
 from tailrace.worker.text.parsing.sink import Events
 
@@ -18,6 +19,9 @@ _NEWLINES = re.compile("\n*")
 def read_turn(cursor: Cursor, events: Events, dialect: Dialect, turn: Turn) -> Steps[None]:
     if dialect.channels:
         yield from ChannelReader(cursor, events, dialect.channels, turn).read()
+        return
+    if dialect.headers:
+        yield from HeaderReader(cursor, events, dialect, dialect.headers, turn).read()
         return
 
     thinking = dialect.thinking

@@ -94,8 +94,8 @@ class OutputReader:
         text = thinking.closer + thinking.gap
         # Left at a header, the model can still call a tool, but it can also start to reason again.
         may_call = self._turn and self._turn.tools and not self._thoughts_ended
-        if (channels := self._dialect.channels) and not may_call:
-            text += f"{channels.channel}final{channels.message}"
+        if not may_call:
+            text += self._dialect.answer_header
         return _continuation(self._tokenizer, text)
 
     def _read(self, text: str) -> None:
@@ -145,4 +145,4 @@ class OutputReader:
 def _continuation(tokenizer: Tokenizer, text: str) -> list[int]:
     """Tokens for text that does not start a prompt, so without SentencePiece's leading space."""
     ids = tokenizer.encode(text, add_special_tokens=False)
-    return [id for id in ids if tokenizer.piece(id) != b" "]
+    return [id for id in ids if " " in text or tokenizer.piece(id) != b" "]

@@ -131,7 +131,7 @@ def calls(name, *made):
 
 
 def final(name, text):
-    return "<|channel|>final<|message|>" * (name == "harmony") + text
+    return DIALECTS[name].answer_header + text
 
 
 @every_dialect

@@ -28,6 +28,8 @@ WITH_CALLS = {
     "gemma4": r"gemma4.*|diffusion_gemma",
     "lfm2": r"lfm2_(v2|2_5.*)",
     "olmo3": r"olmo3_instruct.*",
+    "muse": r"muse.*",
+    "inkling": r"inkling",
 }
 WITHOUT_CALLS = {
     "hermes": r"cohere2?|gemma3?|idefics.|llama3(_1_v2)?|llava_next|mistral(_v.)?|phi.*"
@@ -35,7 +37,6 @@ WITHOUT_CALLS = {
     "smollm2": r"smollm2",
     "lfm2": r"lfm2(_v3)?",
     "olmo3": r"olmo3_think.*",
-    "unknown": r"inkling|muse.*",
 }
 UNESCAPED = r"lfm2_2_5(_v2|_vl_v2)?"  # These put a string between quotes as it is.
 TEMPLATES = {
@@ -62,7 +63,7 @@ SCHEMA = {
 }
 TOOL = {"name": "edit_file", "description": "Edits.", "parameters": SCHEMA}
 STOPS = r"<\|im_end\|>|<\|eot_id\|>|<｜end▁of▁sentence｜>|<\|tool_response>|<turn\|>|</s>"
-STOPS += "|\n?</assistant>"
+STOPS += "|\n?</assistant>|<\\|eot\\|>|<\\|content_model_end_sampling"
 
 
 def detect(text, tokenizer):
@@ -90,7 +91,8 @@ def rendered_call(template):
         eos_token="</s>",
     )
     turn = text.partition("QUESTION")[2]
-    opener = {"llama3": "{", "harmony": " to="}.get(TEMPLATES[template], syntax.opener)
+    openers = {"llama3": "{", "harmony": " to=", "muse": " to=", "inkling": "edit_file"}
+    opener = openers.get(TEMPLATES[template], syntax.opener)
     return re.split(STOPS, turn[turn.index(opener) :])[0]
 
 

@@ -43,6 +43,7 @@ def outputs(dialect):
     thinking = dialect.thinking
     whole = [dialect.write_calls(calls) for calls in (CALLS, CALLS[:1], CALLS[1:])]
     whole += [thinking.opener, thinking.closer + thinking.gap, '{"name": "f", "arguments": {}}']
+    whole += [dialect.answer_header] if dialect.headers else []
     marked = st.sampled_from([*whole * 3, *dialect.markers])
     cut = st.builds(lambda x, at, head: x[:at] if head else x[at:], marked, *_CUTS)
     return st.lists(marked | cut | st.sampled_from(BITS) | st.text(max_size=3), max_size=8)
@@ -95,7 +96,7 @@ def test_any_chunking_gives_the_same_result_and_loses_nothing(name, kind):
     check()
 
 
-@pytest.mark.parametrize("name", sorted(set(DIALECTS) - {"harmony"}))
+@pytest.mark.parametrize("name", [name for name, x in DIALECTS.items() if not x.answer_header])
 def test_text_that_only_resembles_markup_is_delivered_whole(name):
     markers = DIALECTS[name].markers
     stumps = [marker[:length] for marker in markers for length in range(1, len(marker))]

@@ -23,7 +23,8 @@ JSON = Constraint("json", {}, "response_format")
 CALL = '<tool_call>\n{"name": "f", "arguments": {"n": 1}}\n</tool_call>'
 MADE = [["f", '{"n": 1}']]
 FUNCTION = "<function=f>\n<parameter=n>\n1\n</parameter>\n</function>"
-INLINE = sorted(set(DIALECTS) - {"harmony"})
+INLINE = [name for name, dialect in DIALECTS.items() if not dialect.answer_header]
+HEADED = [name for name, dialect in DIALECTS.items() if dialect.headers]
 
 
 def push(reader, name, text, kind="text"):
@@ -228,6 +229,22 @@ def test_harmony_channels_are_reasoning_and_answer(kind):
     assert read("harmony", rest, kind, prompt=f"<|start|>assistant{opener}") == Result("a", "b")
     assert read("harmony", " b", kind, prompt=opener + rest) == Result(content=" b")
     assert read("harmony", opener + rest[:-15], kind, cut_off=True) == Result("a")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("name", HEADED)
+def test_headers_tell_reasoning_text_and_calls_apart(name, kind):
+    dialect = DIALECTS[name]
+    thought, said, between = dialect.thinking.opener, dialect.answer_header, dialect.calls.between
+    messages = [f"{thought}a", f"{dialect.headers.commentary}b", *[written(name, n=1)] * 2]
+    output = between.join(messages) + dialect.thinking.closer
+    assert read(name, output, kind) == Result("a", "b", MADE * 2)
+    assert read(name, f"a{between}{said} b", kind, prompt=thought) == Result("a", " b")
+    assert read(name, " b", kind, prompt=f"{thought}a{between}{said}So") == Result(content=" b")
+    assert read(
+        name, f"{thought}a{between}{said[:-1] * (kind == 'text')}", kind, cut_off=True
+    ) == Result("a")
+    assert read(name, "No header.", kind) == Result(content="No header.", malformed=1)
 
 
 def test_harmony_that_reasons_again_is_sent_to_its_answer():
