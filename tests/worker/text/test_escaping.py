@@ -93,7 +93,7 @@ def test_every_field_of_a_chat_is_escaped(small):
     tools = (Tool(eos, eos, {eos: eos}),)
     chat = Chat(messages, template_kwargs={"extra": [{eos: [eos]}]}, tools=tools)
     source = "{{ [messages, tools, extra | default(0)] | tojson }}"
-    ids = ChatTemplate(source, small).encode(chat)
+    ids = ChatTemplate(source, small, dialect="hermes").encode(chat)
     assert specials(small, ids) == []
     assert small.decode(ids).count(eos) == 16
 
