@@ -15,7 +15,7 @@ from tailrace.protocol.jobs import Tool
 from tailrace.worker.text.dialects.lark import Lark, quote
 from tailrace.worker.text.dialects.shapes import ANNOTATIONS, resolve, shape_of, shape_of_argument
 from tailrace.worker.text.dialects.syntax import Named, Pairs
-from tailrace.worker.text.dialects.writing import to_json, to_python
+from tailrace.worker.text.dialects.writing import to_json
 from tailrace.worker.text.schemas import json_rule
 
 _ANY_OBJECT = {"type": "object"}
@@ -113,7 +113,7 @@ def _keyword_arguments(lark: Lark, root: dict[str, Any], *, python: bool) -> str
 def _in_python(schema: Any, root: dict[str, Any]) -> list[str]:
     """Valid values that Python spells otherwise than JSON, where it is plain which those are."""
     if choices := shape_of(schema, root).choices:
-        return [quote(to_python(choice)) for choice in choices]
+        return [quote(repr(choice)) for choice in choices]
     if schema is True or (isinstance(schema, dict) and not _keywords(schema)):
         return list(_PYTHON_LITERALS.values())
     keywords = _keywords(schema) if isinstance(schema, dict) else None

@@ -83,6 +83,8 @@ def input_rule(lark: Lark, named: Named | None, grammar: InputGrammar) -> str:
     if named and (braces := named.braces):
         text = _Input(lark, grammar, in_json=False).until("", braces.quote)
         return lark.rule(f'{lark.literal("{input:" + braces.quote)} {text} "}}"')
+    if named and named.keywords:
+        return _Input(lark, grammar, in_json=True).between(quote('input="'), quote('"'))
     return _Input(lark, grammar, in_json=True).between(_JSON_OPENING, _JSON_CLOSING)
 
 

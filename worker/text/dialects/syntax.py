@@ -50,11 +50,9 @@ class Braces:
 
 @dataclass(frozen=True)
 class Keywords:
-    """Arguments as in a Python call: K `=` V, with commas between."""
+    """Arguments as in a Python call: K `=` V, with commas between, where V is JSON."""
 
-    python: bool = (
-        False  # V is written as Python does, where it is no list or object; else as JSON.
-    )
+    python: bool = False  # V may also be `True`, `False`, `None` or a string in single quotes.
 
 
 @dataclass(frozen=True)

@@ -30,13 +30,6 @@ def to_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def to_python(value: Any) -> str:
-    if isinstance(value, str):
-        escaped = to_json(value)[1:-1].replace('\\"', '"').replace("'", "\\'")
-        return f"'{escaped}'"
-    return repr(value) if value is None or isinstance(value, bool) else to_json(value)
-
-
 def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     value = dict(pairs)
     if len(value) < len(pairs):
@@ -57,7 +50,7 @@ def _call(syntax: Calls, call: ToolCall) -> str:
         elif isinstance(values, dict) and named.braces:
             arguments = _braced(named.braces.quote, values)
         elif isinstance(values, dict) and named.keywords:
-            write = to_python if named.keywords.python else to_json
+            write = _python if named.keywords.python else to_json
             arguments = ", ".join(f"{key}={write(value)}" for key, value in values.items())
     except (ValueError, RecursionError):
         pass
@@ -81,3 +74,7 @@ def _braced(quote: str, value: Any) -> str:
     if isinstance(value, list):
         return "[" + ",".join(_braced(quote, item) for item in value) + "]"
     return to_json(value)
+
+
+def _python(value: Any) -> str:
+    return repr(value) if value is None or isinstance(value, bool) else to_json(value)
