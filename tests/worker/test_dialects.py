@@ -11,6 +11,7 @@ from tailrace.worker.text.dialects import DIALECTS
 from tests.support.scripted import scripted_checkpoint
 from tests.worker.scripts import ANSWER, CITIES, RAMBLING, SWITCH, THOUGHT, WEATHER
 from tests.worker.support import CHATML, Bench, chat
+from tests.worker.text.history.support import source
 
 
 @pytest.fixture(scope="module", params=DIALECTS)
@@ -75,3 +76,20 @@ def test_constrained_answer_is_delivered_as_it_is(speaker):
     constraint = Constraint("grammar", 'root ::= "yes" | "no"', "grammar")
     log = speaker.run(chat("[ramble]"), constraint=constraint, thinking_budget=8, max_tokens=300)
     assert (log.text() in ("yes", "no"), log.finish().reason) == (True, "stop")
+
+
+@pytest.mark.parametrize(
+    ("template", "opener", "calls", "closer"),
+    [
+        ("lfm2_2_5", "<|tool_call_start|>", "[weather(city='Zürich')]", "<|tool_call_end|>"),
+        ("olmo3_instruct", "<function_calls>", 'weather(city="Zürich")', "</function_calls>"),
+    ],
+)
+def test_model_with_a_real_template_needs_no_flag(template, opener, calls, closer, tmp_path):
+    scripts = {"[calls]": opener + calls + closer}
+    markers = {"special": ["<|im_start|>"], "added": [opener, closer]}
+    bench = Bench(scripted_checkpoint(tmp_path, scripts, template=source(template), **markers))
+    for choice in ("auto", "required"):
+        log = bench.run(chat("[calls]", [WEATHER]), tool_choice=choice, max_tokens=100)
+        assert log.calls() == [("weather", '{"city": "Zürich"}')]
+        assert (log.text(), log.finish().reason) == ("", "tool_calls")

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tailrace.protocol.json_text import replace_lone_surrogates
+from tailrace.worker.text.dialects.writing import without_repeats
 from tailrace.worker.text.sandbox import Verbatim
 
 _DEEPEST = 32  # Templates walk values by recursion.
@@ -57,14 +58,7 @@ def _ending(text: str) -> str | None:
 def _decode(text: str) -> dict[str, Any] | None:
     try:
         whole = replace_lone_surrogates(text.encode())
-        value = json.loads(whole.decode(), object_pairs_hook=_without_repeats, strict=False)
+        value = json.loads(whole.decode(), object_pairs_hook=without_repeats, strict=False)
     except ValueError:
         return None
     return value if isinstance(value, dict) else None
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    value = dict(pairs)
-    if len(value) < len(pairs):
-        raise ValueError("a repeated key would lose a value")
-    return value
