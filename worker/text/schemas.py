@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from tailrace.protocol.errors import RequestError
 from tailrace.worker.text.simplify import UNIMPLEMENTED, Path, Schema, parts, simplify
-from tailrace.worker.text.trial import TOO_COMPLEX, fault_of
+from tailrace.worker.text.trial import LARGEST, TOO_COMPLEX, fault_of
 
 # Room for pretty-printing. Given endless white space, a small model gets lost in it.
 _WHITESPACE = r" |\n[ \t]{0,32}"
@@ -62,12 +62,14 @@ def make_enforceable(
     If it is `strict`, the first omission is all that is sought, and the schema is then of no use.
     The search for omissions ends at the `deadline`, which makes all that is in doubt one of them.
     """
-    places = simplify(schema, deadline, closed=closed)
+    written = list(parts(schema))  # Kept, so that no other object takes the `id` of one.
+    if len(_expression(schema)) <= LARGEST:  # Rewrites can make it many times longer.
+        simplify(schema, deadline, closed=closed)
     if not (cause := _fault(schema)):
         return []
     if strict and cause == TOO_COMPLEX:
         return [Omission((), cause)]
-    omissions = _Search(schema, places, deadline).omissions()
+    omissions = _Search(schema, {id(x): path for path, x in written}, deadline).omissions()
     return [next(omissions, Omission((), cause))] if strict else list(omissions)
 
 

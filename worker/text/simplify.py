@@ -97,26 +97,25 @@ def parts(root: Schema) -> Iterator[tuple[Path, Schema]]:
                 definitions = []
 
 
-def simplify(root: Schema, deadline: float, *, closed: bool = False) -> dict[int, Path]:
-    """Returns where each subschema stood, by its `id`. `closed` is as in `Constraint`."""
-    found = list(parts(root))
+def simplify(root: Schema, deadline: float, *, closed: bool = False) -> None:
+    """`closed` is as in `Constraint`."""
+    found = [part for _, part in parts(root)]
     rewriter = _Rewriter(root)
-    references = [(part, resolve(part["$ref"], root)) for _, part in found if "$ref" in part]
+    references = [(part, resolve(part["$ref"], root)) for part in found if "$ref" in part]
     is_local = all(target is not None for _, target in references) and not (
-        references and any("$id" in part for _, part in found[1:])
+        references and any("$id" in part for part in found[1:])
     )
-    for _, part in found:
+    for part in found:
         if closed and part.keys() & _NAMED_SCHEMAS:
             part.setdefault("additionalProperties", False)
         if time.monotonic() < deadline:
             rewriter.rewrite(part)
     # Beside a recursive `$ref`, even an annotation that it does not know stops llguidance.
-    for _, part in found:
+    for part in found:
         for keyword in part.keys() - _RESTRICTIONS - (set() if is_local else _NAMES):
             del part[keyword]
     if is_local:
         _gather(root, references)
-    return {id(part): path for path, part in found}
 
 
 def _gather(root: Schema, references: list[tuple[Schema, Any]]) -> None:

@@ -17,12 +17,12 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 TOO_COMPLEX = "it is too large, or nested too deeply, to compile"
+LARGEST = 2**20  # Characters.
 
 _HARMLESS = 4096  # Characters.
 _HARMLESS_DIGITS = 4  # Of all divisors together, as `allOf` multiplies them.
 _DIVISOR = re.compile(r'"multipleOf"\s*:\s*([\d.eE+-]+)')
 _TOKEN_ID = re.compile(r"(?<= )<\[\d+\]>(?=\s)")
-_LARGEST = 2**20
 _SECONDS = 10.0
 _MEMORY = 2 * 2**30
 _STACK = 4 * 2**20  # Half of what the worker's threads have.
@@ -36,7 +36,7 @@ def fault_of(lark: str) -> str:
         from llguidance import LLMatcher  # A worker that sees no constraint never loads it.
 
         return explain(LLMatcher.validate_grammar(lark))
-    return _try_apart(lark) if len(lark) <= _LARGEST else TOO_COMPLEX
+    return _try_apart(lark) if len(lark) <= LARGEST else TOO_COMPLEX
 
 
 def is_harmless(lark: str) -> bool:

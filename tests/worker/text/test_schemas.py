@@ -18,6 +18,8 @@ from typing import Annotated, Any, Literal
 import jsonschema_rs
 import pydantic
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
 from tailrace.worker.text.schemas import json_rule, make_enforceable
@@ -385,3 +387,30 @@ def test_closed_object_takes_only_its_properties_unless_it_says_otherwise():
     matcher, _ = settle(schema, strict=True, closed=True)
     assert allows(matcher, {"a": {"x": 1}, "b": {"x": 1}})
     assert not allows(matcher, {"a": {}, "b": {}, "x": 1})
+
+
+def test_schema_that_is_too_large_loses_only_what_makes_it_so():
+    schema = shape(a={"type": "string", "enum": ["x" * 2**20]}, b=NUMBER)
+    matcher, unenforced = settle(schema, strict=False)
+    assert unenforced == ["#/properties/a/enum"]
+    assert (allows(matcher, {"a": "", "b": 1}), allows(matcher, {"a": ""})) == (True, False)
+
+
+KEYWORDS = """type properties patternProperties additionalProperties required propertyNames items
+prefixItems uniqueItems minItems maxItems maxLength pattern format enum const anyOf oneOf allOf not
+$ref $defs $id minimum multipleOf minProperties unevaluatedProperties dependentRequired a"""
+LEAVES = [None, True, False, 0, 2, -1.5, 1e300, "", "a", "(", "#", "#/$defs/a", "#/items", "uuid"]
+JUNK = st.recursive(
+    st.sampled_from([*LEAVES, "object", "array", "string", "integer"]),
+    lambda inner: (
+        st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(KEYWORDS.split()), inner)
+    ),
+    max_leaves=12,
+)
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(st.dictionaries(st.sampled_from(KEYWORDS.split()), JUNK, max_size=5))
+def test_any_object_is_made_into_a_schema_that_compiles(schema):
+    matcher, _ = settle(schema, strict=False)
+    assert not matcher.is_error()
