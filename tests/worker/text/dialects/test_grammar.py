@@ -1,10 +1,14 @@
 import functools
 import json
+import math
 import mmap
 import random
 import re
+from pathlib import Path
+from typing import Annotated, Literal
 
 import jsonschema
+import pydantic
 import pytest
 
 from tailrace.protocol.jobs import Constraint, InputGrammar, Tool, ToolCall
@@ -12,7 +16,7 @@ from tailrace.worker.engine.grammar import GrammarError, Grammars
 from tailrace.worker.text.dialects import DIALECTS
 from tailrace.worker.text.dialects.grammar import output_grammar
 from tailrace.worker.text.dialects.inputs import input_fault
-from tailrace.worker.text.schemas import json_rule
+from tailrace.worker.text.schemas import json_rule, make_enforceable
 from tests.worker.text.dialects.support import KINDS, encode, job_for, read, start, tokenizer_for
 
 
@@ -362,3 +366,26 @@ def test_lfm2_may_write_a_valid_value_as_python_or_as_json(call, valid):
     assert (
         allows("lfm2", "special", source, f"<|tool_call_start|>[{call}]<|tool_call_end|>") == valid
     )
+class Branch(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["branch"]
+    path: Path
+    flags: set[bool]
+    sizes: dict[Literal["s", "m"], pydantic.conint(ge=0, le=9)]
+    next: "Annotated[Branch | Leaf, pydantic.Field(discriminator='kind')]"
+
+
+class Leaf(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["leaf"]
+    id: pydantic.UUID4
+
+
+@every_dialect
+def test_a_call_under_a_rewritten_schema_is_read_back_valid(name):
+    Branch.model_rebuild()
+    schema = Branch.model_json_schema() | {"type": "object"}
+    assert not make_enforceable(schema, math.inf, strict=True)
+    tools = (Tool("tree", parameters=schema),)
+    options = {"tools": tools, "tool_choice": "required", "parallel_calls": False}
+    ids = walk(name, "special", grammar(name, **options), name)
+    ((_, arguments),) = read(name, ids, "special", **options).calls
+    Branch.model_validate_json(arguments)
