@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import json
 import threading
-import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from urllib.parse import quote
@@ -23,7 +22,6 @@ from tailrace.worker.text.schemas import Omission, json_rule, make_enforceable
 from tailrace.worker.text.trial import TOO_COMPLEX, fault_of, is_harmless
 
 _HARMLESS_RULES = 2000
-_SEARCH_TIME = 10.0  # Seconds for finding what cannot be enforced, in all of a job's schemas.
 _REPORT_LENGTH = 1000  # Characters. A proxy may take no more than 4 KiB of headers in all.
 
 
@@ -44,21 +42,18 @@ def settle_constraints(job: Accepted, model: ServedModel) -> Accepted:
 
     Its schemas are rewritten in place. Raises `RequestError` for what may not be left out.
     """
-    deadline = time.monotonic() + _SEARCH_TIME
     steering, constraint = job.steering, job.steering.constraint
     unenforced = []
     if constraint and constraint.kind == "json" and isinstance(constraint.value, dict):
         strict, closed = constraint.strict, constraint.closed
-        for omission in make_enforceable(constraint.value, deadline, strict=strict, closed=closed):
+        for omission in make_enforceable(constraint.value, strict=strict, closed=closed):
             if strict:
                 raise omission.refusal(constraint.param)
             unenforced.append(constraint.param + omission.fragment)
     tools, allowed = [], set(steering.allowed_tools)
     for tool in job.tools:
         if steering.tool_choice != "none" and (not allowed or tool.name in allowed):
-            tool, fragments = _settle_tool(
-                tool, steering.tool_choice == "required", model, deadline
-            )
+            tool, fragments = _settle_tool(tool, steering.tool_choice == "required", model)
             unenforced += [f"tools/{quote(tool.name, safe='')}{x}" for x in fragments]
         tools.append(tool)
     job = replace(job, tools=tuple(tools), unenforced=_shorten(unenforced))
@@ -66,9 +61,7 @@ def settle_constraints(job: Accepted, model: ServedModel) -> Accepted:
     return job
 
 
-def _settle_tool(
-    tool: Tool, forced: bool, model: ServedModel, deadline: float
-) -> tuple[Tool, list[str]]:
+def _settle_tool(tool: Tool, forced: bool, model: ServedModel) -> tuple[Tool, list[str]]:
     if tool.grammar:
         named = model.template.dialect.calls.written
         if not (cause := input_fault(model.tokenizer, named, tool.grammar)):
@@ -80,7 +73,7 @@ def _settle_tool(
     if (schema := tool.parameters) is None or not (tool.strict or forced):
         return tool, []
     stated, schema["type"] = schema.get("type", "object"), "object"
-    omissions = make_enforceable(schema, deadline, strict=tool.strict)
+    omissions = make_enforceable(schema, strict=tool.strict)
     if "object" not in (stated if isinstance(stated, list) else [stated]):
         omissions.insert(0, Omission(("type",), "it must be `object`"))
     if omissions and tool.strict:

@@ -55,21 +55,22 @@ def json_rule(schema: Any, param: str = "tools", whitespace: str | None = None) 
 
 
 def make_enforceable(
-    schema: Schema, deadline: float, *, strict: bool, closed: bool = False
+    schema: Schema, *, strict: bool, closed: bool = False, seconds: float = 10.0
 ) -> list[Omission]:
     """Rewrites a schema in place so that it compiles, and returns what that took out of it.
 
     If it is `strict`, the first omission is all that is sought, and the schema is then of no use.
-    The search for omissions ends at the `deadline`, which makes all that is in doubt one of them.
+    The search for omissions takes `seconds` at most, after which all that is in doubt is one.
     """
     written = list(parts(schema))  # Kept, so that no other object takes the `id` of one.
     if len(_expression(schema)) <= LARGEST:  # Rewrites can make it many times longer.
-        simplify(schema, deadline, closed=closed)
+        simplify(schema, closed=closed)
     if not (cause := _fault(schema)):
         return []
     if strict and cause == TOO_COMPLEX:
         return [Omission((), cause)]
-    omissions = _Search(schema, {id(x): path for path, x in written}, deadline).omissions()
+    places = {id(part): path for path, part in written}
+    omissions = _Search(schema, places, time.monotonic() + seconds).omissions()
     return [next(omissions, Omission((), cause))] if strict else list(omissions)
 
 

@@ -11,7 +11,6 @@ import json
 import math
 import re
 import sys
-import time
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -34,7 +33,7 @@ _OF_OBJECTS = _DEPENDENCIES | {"propertyNames", "unevaluatedProperties"}
 UNIMPLEMENTED = _OF_ARRAYS | _OF_OBJECTS | {"not", "if", "$dynamicRef", "$recursiveRef"}
 
 _APPLICATORS = frozenset({"anyOf", "oneOf", "$ref", "$dynamicRef", "if", "dependentSchemas"})
-_OF_OTHER_KEYS = frozenset({"patternProperties", "additionalProperties", "unevaluatedProperties"})
+_INTRICATE = _APPLICATORS | {"patternProperties", "additionalProperties", "unevaluatedProperties"}
 _BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
 _COUNTS = frozenset(
     end + kind for end in ("min", "max") for kind in ("Length", "Items", "Properties")
@@ -48,6 +47,8 @@ _RESTRICTIONS = (
 )
 _LARGEST_BOUND = 9 * 10**18  # llguidance's ranges are of 64-bit integers.
 _FINITE_TYPES: dict[str, list[Any]] = {"boolean": [False, True], "null": [None]}
+_READ_CHARACTERS = 2**22  # Or many references to one large schema would multiply time and memory.
+_BRANCH_COST = 64  # Characters.
 _MAX_OPTIONS = 256
 _ARRANGED_CHARACTERS = 2**16  # For all sets of a schema: three of five members, but none of six.
 _ARRANGEMENT_COST = 64  # Characters, at least.
@@ -97,7 +98,7 @@ def parts(root: Schema) -> Iterator[tuple[Path, Schema]]:
                 definitions = []
 
 
-def simplify(root: Schema, deadline: float, *, closed: bool = False) -> None:
+def simplify(root: Schema, *, closed: bool = False) -> None:
     """`closed` is as in `Constraint`."""
     found = [part for _, part in parts(root)]
     rewriter = _Rewriter(root)
@@ -108,8 +109,7 @@ def simplify(root: Schema, deadline: float, *, closed: bool = False) -> None:
     for part in found:
         if closed and part.keys() & _NAMED_SCHEMAS:
             part.setdefault("additionalProperties", False)
-        if time.monotonic() < deadline:
-            rewriter.rewrite(part)
+        rewriter.rewrite(part)
     # Beside a recursive `$ref`, even an annotation that it does not know stops llguidance.
     for part in found:
         for keyword in part.keys() - _RESTRICTIONS - (set() if is_local else _NAMES):
@@ -134,6 +134,7 @@ class _Rewriter:
     def __init__(self, root: Schema) -> None:
         self._root = json.loads(json.dumps(root))  # As it was, so that references still lead there.
         self._room = _ARRANGED_CHARACTERS
+        self._unread = _READ_CHARACTERS
 
     def rewrite(self, part: Schema) -> None:
         for keyword in part.keys() & UNIMPLEMENTED:
@@ -152,10 +153,20 @@ class _Rewriter:
         if "uniqueItems" in part and not part.keys() & {"prefixItems", "enum"}:
             self._rewrite_set(part)
 
+    def _branches(self, schema: Any) -> Iterator[tuple[Schema, bool]]:
+        """As `branches`, until so much has been read that a schema counts as unknown."""
+        for branch, whole in branches(schema, self._root) if self._unread > 0 else ():
+            self._unread -= len(json.dumps(branch)) + _BRANCH_COST
+            if self._unread <= 0:
+                break
+            yield branch, whole
+        if self._unread <= 0:
+            yield {}, False
+
     def _values(self, schema: Any) -> dict[str, Any] | None:
         """By their JSON, a few values among which are all the valid ones."""
         values = []
-        for branch, _ in branches(schema, self._root):
+        for branch, _ in self._branches(schema):
             if not (own := listed(branch) or _FINITE_TYPES.get(str(branch.get("type")))):
                 return None
             values += [int(x) if isinstance(x, float) and x.is_integer() else x for x in own]
@@ -165,7 +176,7 @@ class _Rewriter:
         """llguidance looks for a discriminator too, but not behind references."""
         kinds: list[tuple[int, str, dict[str | None, set[str]]]] = []
         for index, option in enumerate(options):
-            for branch, _ in branches(option, self._root):
+            for branch, _ in self._branches(option):
                 if not isinstance(kind := branch.get("type"), str) or len(kinds) == _MAX_OPTIONS:
                     return False
                 kinds.append((index, "number" if kind == "integer" else kind, self._tags(branch)))
@@ -201,7 +212,7 @@ class _Rewriter:
     def _names_pattern(self, schema: Any) -> str | None:
         """Empty if any name is valid, and `None` if no one pattern says which are."""
         patterns = []
-        for branch, whole in branches(schema, self._root):
+        for branch, whole in self._branches(schema):
             if not whole or branch.get("type", "string") != "string":
                 return None
             part = {keyword: x for keyword, x in branch.items() if keyword in _RESTRICTIONS}
@@ -231,8 +242,8 @@ class _Rewriter:
             return
         names: dict[str, Any] = {}
         for schema in merged:
-            found = list(branches(schema, self._root))
-            if len(found) != 1 or found[0][0].keys() & (_APPLICATORS | _OF_OTHER_KEYS):
+            found = list(self._branches(schema))
+            if len(found) != 1 or not found[0][1] or found[0][0].keys() & _INTRICATE:
                 return
             names |= dict.fromkeys(_mapping(found[0][0].get("properties")), True)
         part["properties"] = names | _mapping(part.pop("properties", None))

@@ -8,7 +8,6 @@ import enum
 import fractions
 import ipaddress
 import json
-import math
 import pathlib
 import random
 import re
@@ -23,6 +22,7 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
 from tailrace.worker.text.schemas import json_rule, make_enforceable
+from tailrace.worker.text.simplify import simplify
 
 BYTES = LLTokenizer("byte")
 
@@ -222,10 +222,10 @@ ZOD = {
 }
 
 
-def settle(schema, *, strict, deadline=math.inf, **options):
+def settle(schema, *, strict, **options):
     """A matcher for all that can be enforced, and the names of the rest."""
     schema = json.loads(json.dumps(schema))
-    omissions = make_enforceable(schema, deadline, strict=strict, **options)
+    omissions = make_enforceable(schema, strict=strict, **options)
     names = [omission.fragment for omission in omissions]
     return None if strict and names else LLMatcher(BYTES, f"start: {json_rule(schema)}"), names
 
@@ -377,7 +377,7 @@ def test_omission_is_named_where_the_client_wrote_it():
 
 
 def test_past_the_deadline_all_that_is_in_doubt_is_left_out_and_named():
-    matcher, unenforced = settle(shape(a=string(r"\b")), strict=False, deadline=0)
+    matcher, unenforced = settle(shape(a=string(r"\b")), strict=False, seconds=0)
     assert {"#/required", "#/properties/a/pattern"} <= set(unenforced)
     assert allows(matcher, {})
 
@@ -414,3 +414,11 @@ JUNK = st.recursive(
 def test_any_object_is_made_into_a_schema_that_compiles(schema):
     matcher, _ = settle(schema, strict=False)
     assert not matcher.is_error()
+
+
+def test_references_to_one_large_schema_do_not_multiply_it():
+    names = {"$ref": "#/$defs/names"}
+    schema = shape(**{str(n): record(names) for n in range(300)})
+    schema = json.loads(json.dumps(schema | {"$defs": {"names": {"enum": ["x" * 2**18]}}}))
+    simplify(schema)
+    assert len(json.dumps(schema)) < 2**23

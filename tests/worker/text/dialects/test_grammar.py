@@ -1,6 +1,5 @@
 import functools
 import json
-import math
 import mmap
 import random
 import re
@@ -366,6 +365,8 @@ def test_lfm2_may_write_a_valid_value_as_python_or_as_json(call, valid):
     assert (
         allows("lfm2", "special", source, f"<|tool_call_start|>[{call}]<|tool_call_end|>") == valid
     )
+
+
 class Branch(pydantic.BaseModel, extra="forbid"):
     kind: Literal["branch"]
     path: Path
@@ -383,7 +384,7 @@ class Leaf(pydantic.BaseModel, extra="forbid"):
 def test_a_call_under_a_rewritten_schema_is_read_back_valid(name):
     Branch.model_rebuild()
     schema = Branch.model_json_schema() | {"type": "object"}
-    assert not make_enforceable(schema, math.inf, strict=True)
+    assert not make_enforceable(schema, strict=True)
     tools = (Tool("tree", parameters=schema),)
     options = {"tools": tools, "tool_choice": "required", "parallel_calls": False}
     ids = walk(name, "special", grammar(name, **options), name)
