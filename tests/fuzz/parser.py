@@ -19,14 +19,14 @@ from tests.worker.text.parsing.test_chunking import BITS, CALLS, REQUESTS, parse
 _BITS = [*BITS, "\\ud800", "\\u00", "1e999", "NaN", "9" * 4400, "[" * 1100, '{"a":' * 400, "😀"]
 _BITS += ["\0", "\r\n", "'", "True", "None", "analysis", "commentary", "assistant", "```json\n"]
 _VALUES = ["1", "-1e999", "true", '"\\ud83d"', "[1,", "{}", "", "9" * 4400, "[" * 600 + "]" * 600]
-_BODY = {"model": "m", "max_tokens": 9, "input": "", "messages": [{"role": "user", "content": ""}]}
+_CHAT = {"max_tokens": 9, "messages": [{"role": "user", "content": "a"}]}
 _VIEWS = [
-    (path, APIS[path].parse(dump(_BODY | extra)).view)
-    for path, extra in [
-        ("/v1/chat/completions", {}),
-        ("/v1/messages", {}),
-        ("/v1/responses", {}),
-        ("/v1/responses", {"tools": [{"type": "custom", "name": "f"}]}),
+    (path, APIS[path].parse(dump({"model": "m"} | fields)).view)
+    for path, fields in [
+        ("/v1/chat/completions", _CHAT),
+        ("/v1/messages", _CHAT),
+        ("/v1/responses", {"input": ""}),
+        ("/v1/responses", {"input": "", "tools": [{"type": "custom", "name": "f"}]}),
     ]
 ]
 

@@ -20,7 +20,7 @@ from tests.worker.text.dialects.support import EOS, TOOLS, TURN, encode, job_for
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 CALL = '<tool_call>\n{"name": "f", "arguments": {"s": "%s"}}\n</tool_call>'
-BODY = {"model": "m", "max_tokens": 9, "prompt": "", "messages": [{"role": "user", "content": "a"}]}
+BODY = {"max_tokens": 9, "messages": [{"role": "user", "content": "a"}]}
 
 
 def events_of(ids, tokenizer, name="hermes", *, stop=(), tools=(), parses=True, **fields):
@@ -48,7 +48,7 @@ def events_of(ids, tokenizer, name="hermes", *, stop=(), tools=(), parses=True, 
 def reply(path, events):
     """The whole reply, and the choices of the stream's chunks."""
     api, stamp = APIS[path], Stamp("id", 0, "m")
-    view = api.parse(dump(BODY)).view
+    view = api.parse(dump({"model": "m"} | ({"prompt": ""} if path == TEXT else BODY))).view
     stream = api.stream(stamp, view)
     frames = [frame for event in events for frame in stream.frames(event)]
     chunks = [json.loads(x[6:])["choices"][0] for x in frames if x.startswith(b"data: {")]
