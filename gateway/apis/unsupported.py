@@ -135,8 +135,6 @@ NEUTRAL_VALUES_IN_RESPONSES: Neutrals = {
     "conversation": (),
     "enable_response_messages": (False,),
     "logprobs": (False,),
-    "max_completion_tokens": (),
-    "max_tokens": (),
     "n": (1,),
     "personality": (),
     "previous_input_messages": ([],),
@@ -157,8 +155,6 @@ _INSTEAD = {
     "guided_json": "'structured_outputs.json'",
     "guided_regex": "'structured_outputs.regex'",
     "json_schema": "'structured_outputs.json'",
-    "max_completion_tokens": "'max_output_tokens'",
-    "max_tokens": "'max_output_tokens'",
     "n_cmpl": "'n'",
     "n_probs": "'logprobs'",
     "regex": "'structured_outputs.regex'",
@@ -185,6 +181,6 @@ def _given(fields: Json, names: Neutrals) -> Iterator[tuple[str, object]]:
         outer, _, inner = name.partition(".")
         value = fields.get(outer)
         if inner:
-            value = value.get(inner) if isinstance(value, dict) else fields.get(name)
+            value = value.get(inner) if isinstance(value, dict) else None
         if value is not None:
             yield name, value

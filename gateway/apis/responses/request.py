@@ -24,6 +24,7 @@ from tailrace.gateway.apis.unsupported import (
 from tailrace.gateway.bodies import Json, convert, described_as, invalid, load
 from tailrace.protocol.jobs import Chat, Constraint, Generate, Steering, Tokenize
 
+_Limit = Annotated[int, Meta(ge=1)]
 _NAMED_FORMAT: Json = {"name": "response", "description": None, "strict": False}
 
 
@@ -60,7 +61,9 @@ class Context(Prompting, kw_only=True):
 
 
 class Body(TextOptions, kw_only=True):
-    max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
+    max_output_tokens: _Limit | None = None
+    max_completion_tokens: _Limit | None = None  # Chat's two names.
+    max_tokens: _Limit | None = None
     include: tuple[str, ...] = ()
     store: bool = True
     background: bool = False
@@ -69,6 +72,10 @@ class Body(TextOptions, kw_only=True):
     max_tool_calls: int | None = None
     prompt_cache_key: str | None = None
     safety_identifier: str | None = None
+
+    @property
+    def limit(self) -> int | None:
+        return self.max_output_tokens or self.max_completion_tokens or self.max_tokens
 
 
 class _Prompt:
@@ -106,7 +113,7 @@ class _Prompt:
         return Generate(
             (chat,),
             sampling=body.sampling(),
-            stopping=body.stopping(body.max_output_tokens, body.stops),
+            stopping=body.stopping(body.limit, body.stops),
             reporting=body.reporting(),
             steering=steering,
         )
@@ -206,7 +213,7 @@ def _echo(fields: Json, body: Body, prompt: _Prompt) -> Json:
         "background": body.background,
         "frequency_penalty": body.frequency_penalty,
         "instructions": context.instructions,
-        "max_output_tokens": body.max_output_tokens,
+        "max_output_tokens": body.limit,
         "max_tool_calls": body.max_tool_calls,
         "metadata": body.metadata,
         "parallel_tool_calls": context.parallel_tool_calls,

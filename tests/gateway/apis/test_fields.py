@@ -109,7 +109,6 @@ def test_defaults_that_front_ends_send_change_nothing(path):
 @pytest.mark.parametrize(
     ("path", "fields", "remedy"),
     [
-        (RESPONSES, {"max_tokens": 5}, "max_output_tokens"),
         (RESPONSES, {"context_management": [{"type": "compaction"}]}, "/compact"),
         (RESPONSES, {"n": 2}, "leave it out"),
         (TEXT, {"enable_thinking": False}, "leave it out"),
@@ -129,14 +128,12 @@ def test_other_servers_names_and_stop_strings_reach_the_job(path):
     assert constraint == Constraint("regex", "a+", "structured_outputs.regex")
 
 
-@pytest.mark.parametrize("path", [CHAT, TEXT])
+@pytest.mark.parametrize("path", BASES)
 def test_limit_on_output_goes_by_each_of_its_names(path):
-    for fields, limit in (
-        ({"n_predict": 7}, 7),
-        ({"n_predict": -1}, None),
-        ({"max_completion_tokens": 30}, 30),
-    ):
-        assert task(path, **fields).stopping.max_tokens == limit
+    own = "max_output_tokens" if path == RESPONSES else "n_predict"
+    for name in (own, "max_tokens", "max_completion_tokens"):
+        assert task(path, **{name: 30}).stopping.max_tokens == 30
+    assert task(TEXT, n_predict=-1).stopping.max_tokens is None
 
 
 @pytest.mark.parametrize("path", HISTORY)
