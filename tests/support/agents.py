@@ -33,18 +33,20 @@ def calls(*named):
 class AgentServer(Process):
     """The page's `tailrace serve`, with a text-only model that recites `scripts`, on a free port.
 
-    The agent works in `project`, and its home is `home`.
+    The agent works in `project`, and its home is `home`. Each of `whole` is one token: a grammar
+    forces text in the tokenizer's spelling, and the model goes on only if that is its own.
     """
 
-    def __init__(self, folder, scripts):
+    def __init__(self, folder, scripts, whole=()):
         self.port = free_port()
         self.home, self.project, self._programs = (folder / x for x in ("home", "project", "bin"))
         for made in (self.home, self.project, self._programs):
             made.mkdir(exist_ok=True)
         merges = json.loads((download() / "tokenizer.json").read_text())["model"]["merges"]
         merges = [tuple(pair.split(" ")) for pair in merges[:_MERGES]]
+        dialect = HERMES | {"added": [*HERMES["added"], *whole]}
         model = scripted_checkpoint(
-            folder / "model", scripts, **HERMES, merges=merges, context=2**18
+            folder / "model", scripts, **dialect, merges=merges, context=2**18
         )
         _, *arguments = shlex.split(documented("Connecting clients", "sh"))
         arguments[arguments.index("--model") + 1] = model
@@ -52,6 +54,7 @@ class AgentServer(Process):
             TAILRACE_PORT=str(self.port),
             TAILRACE_DATA_DIR=str(folder / "data"),
             TAILRACE_THREADS="1",
+            TAILRACE_MAX_OUTPUT_TOKENS="8192",  # In case the model loses its place in a script.
             TAILRACE_LOG_PROMPTS="true",
         )
         super().__init__([*TAILRACE, *arguments], folder / "serve.log", cwd=folder, env=settings)
