@@ -179,6 +179,12 @@ def test_a_model_fails_as_a_worker_would_with_these_flags(smol, flags, message):
         found(model.model, model=str(smol), **flags)
 
 
+def test_a_template_whose_calls_no_dialect_reads_is_a_warning(smol, tmp_path):
+    (template := tmp_path / "odd.jinja").write_text("{{ [tools, messages] }}")
+    findings = found(model.model, model=str(smol), chat_template=template)
+    assert [x.status for x in findings if "--dialect" in (x.remedy or "")] == ["warning"]
+
+
 def test_a_model_that_is_too_large_is_told_how_to_fit(smol, monkeypatch):
     monkeypatch.setattr("tailrace.worker.models.memory.free_memory", lambda _: 200 * 2**20)
     with pytest.raises(SetupError, match=r"need 256\.6 MiB.*--quantize int8"):

@@ -8,6 +8,7 @@ from tailrace.worker.text.dialects.syntax import Channels
 from tailrace.worker.text.dialects.turn import Turn
 from tailrace.worker.text.parsing.cursor import Cursor, Steps
 from tailrace.worker.text.parsing.json_text import copy_arguments
+from tailrace.worker.text.parsing.reasoning import read_reasoning_message
 from tailrace.worker.text.parsing.sink import Events
 
 _WORD = re.compile("[^ \t\r\n<{\ud800-\udfff]*")
@@ -79,10 +80,7 @@ class ChannelReader:
         return words
 
     def _reasoning(self) -> Steps[None]:
-        cursor, events = self._cursor, self._events
-        events.in_reasoning = True
-        yield from cursor.scan(self._breaks, lambda _: events.reasoning(cursor.claim()))
-        events.in_reasoning = False
+        return read_reasoning_message(self._cursor, self._events, self._breaks)
 
     def _answer(self) -> Steps[None]:
         cursor = self._cursor

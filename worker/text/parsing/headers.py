@@ -6,6 +6,7 @@ from tailrace.worker.text.dialects.syntax import Dialect, Headers
 from tailrace.worker.text.dialects.turn import Turn
 from tailrace.worker.text.parsing.calls import AnswerReader
 from tailrace.worker.text.parsing.cursor import Cursor, Steps
+from tailrace.worker.text.parsing.reasoning import read_reasoning_message
 from tailrace.worker.text.parsing.sink import Events
 
 
@@ -60,10 +61,7 @@ class HeaderReader:
         yield from self._answer()
 
     def _reasoning(self) -> Steps[None]:
-        cursor, events = self._cursor, self._events
-        events.in_reasoning = True
-        yield from cursor.scan(self._breaks, lambda _: events.reasoning(cursor.claim()))
-        events.in_reasoning = False
+        return read_reasoning_message(self._cursor, self._events, self._breaks)
 
     def _answer(self) -> Steps[None]:
         cursor = self._cursor

@@ -37,6 +37,13 @@ def read_reasoning(cursor: Cursor, events: Events, dialect: Dialect, turn: Turn)
     events.markup(cursor.claim())
 
 
+def read_reasoning_message(cursor: Cursor, events: Events, ends: tuple[str, ...]) -> Steps[None]:
+    """Reads up to any of `ends`, in a dialect whose calls are messages of their own."""
+    events.in_reasoning = True
+    yield from cursor.scan(ends, lambda _: events.reasoning(cursor.claim()))
+    events.in_reasoning = False
+
+
 @dataclass
 class _Stretch:
     name: str | None = None  # Of the tool, if it is a call.

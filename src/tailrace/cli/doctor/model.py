@@ -36,6 +36,7 @@ from tailrace.worker.models.shares import config_share
 from tailrace.worker.models.tensor_files import NoWeights, weight_files
 from tailrace.worker.options import check_options
 from tailrace.worker.settings import WorkerSettings
+from tailrace.worker.text.detection import UNKNOWN
 
 
 def model(values: Values) -> Findings:
@@ -106,7 +107,11 @@ def _examine(values: Values, folder: Path, downloads: bool) -> Findings:
 
 def _text(settings: WorkerSettings, checkpoint: Checkpoint) -> Findings:
     tokenizer, template = load_text(settings, checkpoint)
-    yield Finding("ok", f"Its tokenizer loads, and its dialect is {template.dialect.name}")
+    if template.dialect.name == UNKNOWN:
+        cause = "No dialect reads its template's tool calls, so requests with tools are refused"
+        yield Finding("warning", cause, "pass --dialect or --chat-template")
+    else:
+        yield Finding("ok", f"Its tokenizer loads, and its dialect is {template.dialect.name}")
     draft = settings.draft_model
     if draft and settings.speculate == "off" and not local_folder(draft, None):
         yield Finding("skipped", f"The draft model {draft} is checked only if it is a folder")
