@@ -203,9 +203,13 @@ def test_bad_field_of_one_api_is_named_in_a_short_message(path, fields, param):
 
 
 def test_unsupported_field_passes_only_with_a_neutral_value():
+    def field(name, value):
+        outer, _, inner = name.partition(".")
+        return {outer: {inner: value} if inner else value}
+
     for name, neutrals in NEUTRAL_VALUES.items():
-        assert_names(refusal(CHAT, **{name: "something"}), name)
-        assert all(parse(CHAT, **{name: value}) == parse(CHAT) for value in neutrals)
+        assert_names(refusal(CHAT, **field(name, "something")), name)
+        assert all(parse(CHAT, **field(name, value)) == parse(CHAT) for value in neutrals)
     assert parse(TEXT, n=3, best_of=3).task.n == 3
 
 
