@@ -239,7 +239,7 @@ def test_a_tool_is_called_and_answered_by_keyboard_alone(page):
     keyboard = page.keyboard
     tab_to(page, page.get_by_role("button", name="Use an example"))
     keyboard.press("Enter")
-    tab_to(page, page.get_by_label("Tool choice"))
+    tab_to(page, page.get_by_label("Tool choice"), "Shift+Tab")
     keyboard.press("Home")
     tab_to(page, page.get_by_label("Message", exact=True), "Shift+Tab")
     keyboard.insert_text("[calls]")
@@ -578,6 +578,16 @@ def test_a_stop_during_an_outage_cancels_the_job_once_it_is_over(fleet, page, re
         expect(page.locator("#cancelling")).to_be_empty()
         assert is_cancelled(fleet, job)
     expect(page.locator(".ending")).to_have_text([] if reloads else ["Stopped."])
+
+
+def test_a_stalled_reply_is_not_said_to_be_written_during_an_outage(fleet, page):
+    page.tolerated = "status of 503"
+    with frozen_in_mid_reply(fleet, page):
+        with page.route("**/v1/fleet", lambda route: route.fulfill(status=503)):
+            expect(page.locator(".state")).to_contain_text("does not answer")
+        expect(page.locator(".state")).not_to_contain_text("does not answer")
+        button(page, "Stop").click()
+        expect(finished(page)).to_contain_text("Stopped.")
 
 
 def test_forgetting_the_key_cancels_the_running_job(fleet, page):

@@ -58,8 +58,8 @@ function dataUrl(file) {
 function takeFiles(event) {
   const { files, types } = event.clipboardData ?? event.dataTransfer;
   // Spreadsheets and word processors copy an image of the text along with it.
-  const isText = event.type === "paste" && types.includes("text/html") && types.includes("text/plain");
-  if (!files.length || isText) return;
+  const hasText = types.includes("text/html") && types.includes("text/plain");
+  if (!files.length || (hasText && event.type === "paste")) return;
   event.preventDefault();
   attach([...files]);
 }

@@ -28,7 +28,7 @@ export async function noteFleet(snapshot) {
     if (isProblemPassing) showProblem(null);
     refreshPrompt();
   }
-  if (snapshot) running?.reply.noteFleet(snapshot);
+  running?.reply.noteFleet(snapshot);
 }
 
 function showProblem(error) {

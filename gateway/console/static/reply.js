@@ -11,6 +11,7 @@ export class Reply {
   #state = el("p.state", {});
   #model;
   #isCutOff = false; // From the gateway.
+  #isStalled = false; // The gateway or Redis has failed to answer since the last piece.
   #isOrphaned = false; // The worker that wrote the last piece has gone.
   #open = null; // The block that the last piece went to.
   #marks = []; // They wait for the next piece, which may open another block.
@@ -74,9 +75,12 @@ export class Reply {
     this.#showState();
   }
 
-  noteFleet({ workers }) {
+  /** `snapshot` is null during an outage, which a stream that has only stalled does not show. */
+  noteFleet(snapshot) {
+    this.#isStalled = !snapshot;
+    if (!snapshot) return this.#showState();
     const last = this.#workers.at(-1);
-    this.#isOrphaned = Boolean(last) && !workers.some(({ id }) => id === last);
+    this.#isOrphaned = Boolean(last) && !snapshot.workers.some(({ id }) => id === last);
     // A repeated request gets no headers until a worker has read it, so only this ends its outage.
     if (!this.#open) this.#isCutOff = false;
     this.#showState();
@@ -123,6 +127,7 @@ export class Reply {
     if ((this.#isOrphaned || !this.#open) && !hasWorker(this.#model)) {
       state = "No worker serves this model. Waiting for one to start…";
     }
+    if (this.#isStalled) state = "The server does not answer. Waiting for it…";
     patch(this.#state, this.#isCutOff ? "The connection was lost. Reconnecting…" : state);
   }
 
@@ -166,7 +171,7 @@ export class Reply {
     else body.append(text);
     this.#times.last = performance.now();
     this.#times.first ??= this.#times.last;
-    this.#isOrphaned = false;
+    this.#isOrphaned = this.#isStalled = false;
     this.#showState();
   }
 
