@@ -90,6 +90,13 @@ def test_a_command_that_cannot_write_says_so_and_names_no_file(files, shown, mon
     assert batch.reason == "It could not read or write: No space left on device"
 
 
+def test_a_command_whose_input_changes_says_so(files, shown, monkeypatch):
+    monkeypatch.setattr(Ledger, "begin", lambda *_: files.write(LINES[:1]))
+    assert files.run().exit_code == 1
+    (batch,) = shown()
+    assert (batch.status, batch.reason) == ("failed", "Its input changed while it was read")
+
+
 @pytest.mark.parametrize(("source", "total", "may_grow"), [(list, 10, False), (iter, 4, True)])
 def test_a_clients_total_is_known_if_its_requests_have_a_length(
     client, shown, source, total, may_grow
