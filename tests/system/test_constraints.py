@@ -158,3 +158,18 @@ def test_input_of_a_custom_tool_matches_its_grammar(client, syntax, definition):
         model=MODEL, input="Label Ada.", tools=[tool | {"format": format}], tool_choice=tool
     ).output
     assert re.fullmatch(r'"[a-c]\\[0-9]"\n', call.input)
+
+
+@pytest.mark.parametrize("name", ["shell", "local_shell", "apply_patch"])
+def test_call_of_a_built_in_tool_fits_its_item(client, name):
+    tool = {"type": name}
+    (call,) = client.responses.create(
+        model=MODEL,
+        input="Delete the file a.txt.",
+        tools=[tool],
+        tool_choice=tool,
+        temperature=0,
+        max_output_tokens=200,
+    ).output
+    assert call.type == f"{name}_call", call
+    type(call).model_validate(call.to_dict(), strict=True)
