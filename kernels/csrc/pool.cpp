@@ -1,5 +1,6 @@
 #include "pool.h"
 
+#include <algorithm>
 #include <chrono>
 #include <stdexcept>
 
@@ -18,8 +19,8 @@ void relax() {
 #endif
 }
 
-uint32_t next_of(uint64_t range) { return static_cast<uint32_t>(range); }
-bool has_pieces(uint64_t range) { return next_of(range) < range >> 32; }
+int64_t next_of(uint64_t range) { return static_cast<uint32_t>(range); }
+int64_t pieces_in(uint64_t range) { return static_cast<int64_t>(range >> 32) - next_of(range); }
 
 }  // namespace
 
@@ -69,10 +70,11 @@ void Pool::stop() {
   for (std::thread& worker : workers_) worker.join();
 }
 
-void Pool::share_out(int64_t pieces, const void* work, Invoke invoke) {
+void Pool::share_out(int64_t pieces, int at_once, const void* work, Invoke invoke) {
   if (pieces > INT32_MAX) throw std::invalid_argument("the operation is too large");
   work_ = work;
   invoke_ = invoke;
+  at_once_.store(at_once, std::memory_order_relaxed);
   unfinished_.store(pieces, std::memory_order_relaxed);
   for (int thread = 0; thread < threads(); ++thread) {
     const uint64_t first = pieces * thread / threads(), end = pieces * (thread + 1) / threads();
@@ -89,12 +91,14 @@ void Pool::take_pieces(int thread) {
   int64_t done = 0;
   for (int step = 0; step < threads(); ++step) {
     std::atomic<uint64_t>& range = shares_[(thread + step) % threads()].range;
-    while (has_pieces(range.load(std::memory_order_relaxed))) {
-      const uint64_t claim = range.fetch_add(1, std::memory_order_acquire);
-      if (!has_pieces(claim)) break;
+    for (int64_t left; (left = pieces_in(range.load(std::memory_order_relaxed))) > 0;) {
+      const int64_t wanted =
+          std::clamp<int64_t>(left / 2, 1, at_once_.load(std::memory_order_relaxed));
+      const uint64_t claim = range.fetch_add(wanted, std::memory_order_acquire);
       // Only a claim makes `work_` safe to read: the job cannot end before it is counted.
-      invoke_(work_, next_of(claim), thread);
-      ++done;
+      for (int64_t i = 0; i < std::min(wanted, pieces_in(claim)); ++i, ++done) {
+        invoke_(work_, next_of(claim) + i, thread);
+      }
     }
   }
   if (done > 0 && (unfinished_ -= done) == 0) finished_.notify();

@@ -25,15 +25,8 @@ struct IntegerProduct {
   }
 };
 
-template <int Rows>
-TAILRACE_INLINE void clear_totals(Vec (&totals)[Rows][kTileVectors]) {
-  TAILRACE_UNROLL for (int r = 0; r < Rows; ++r) {
-    TAILRACE_UNROLL for (int v = 0; v < kTileVectors; ++v) totals[r][v] = Vec{};
-  }
-}
-
 template <int Bits, int Rows>
-TAILRACE_INLINE void add_group(Vec (&totals)[Rows][kTileVectors], const Rounded* x, int64_t stride,
+TAILRACE_INLINE void add_group(Tile<Rows>& totals, const Rounded* x, int64_t stride,
                                const CodeBlock<Bits>& block) {
   Words sums[Rows][kTileVectors];
   TAILRACE_UNROLL for (int s = 0; s < kGroupSteps; ++s) {
@@ -49,7 +42,8 @@ TAILRACE_INLINE void add_group(Vec (&totals)[Rows][kTileVectors], const Rounded*
   TAILRACE_UNROLL for (int r = 0; r < Rows; ++r) {
     TAILRACE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
       const Vec sum = __builtin_convertvector(whole_sums(sums[r][v]), Vec);
-      totals[r][v] = mul_add(sum, block.scale_vector(v) * x[r * stride].scale, totals[r][v]);
+      Vec& total = totals.sums[r][v];
+      total = mul_add(sum, block.scale_vector(v) * x[r * stride].scale, total);
     }
   }
 }
@@ -66,15 +60,17 @@ TAILRACE_OUTLINE void multiply_rounded_tile(const IntegerProduct<Bits>& product,
   const int64_t groups = product.groups();
   const Rounded* x = product.x + first_row * groups;
   const CodeBlock<Bits>* blocks = product.panel(panel);
-  Vec totals[Rows][kTileVectors];
-  clear_totals(totals);
+  Tile<Rows> totals;
+  clear(totals);
   for (int64_t g = 0; g < groups; ++g) {
     for (int line = 0; line < lines; ++line, ahead += kCacheLine) {
-      __builtin_prefetch(ahead, 0, kIntoSecondLevel);
+      __builtin_prefetch(ahead, 0, kByteStreams ? kIntoSecondLevel : kIntoFirstLevel);
     }
     add_group(totals, x + g, groups, blocks[g]);
   }
-  finish_tile(product, totals, first_row, Rows, panel);
+  alignas(kCacheLine) float sums[Rows * kPanelWidth];  // Or the loop would keep storing the totals.
+  store(sums, kPanelWidth, totals);
+  finish_tile(product, sums, first_row, Rows, panel);
 }
 
 // Asking for lines ahead would only disturb the processor's own prefetching.
@@ -86,23 +82,26 @@ TAILRACE_OUTLINE void multiply_streams(const IntegerProduct<Bits>& product, int6
   }
   const int64_t groups = product.groups(), streams = ceil_div(end - first, apart);
   const CodeBlock<Bits>* blocks = product.panel(first);
-  Vec totals[kCodeStreams][Rows][kTileVectors];
-  TAILRACE_UNROLL for (int s = 0; s < kCodeStreams; ++s) clear_totals(totals[s]);
+  Tile<Rows> totals[kCodeStreams];
+  TAILRACE_UNROLL for (int s = 0; s < kCodeStreams; ++s) clear(totals[s]);
   for (int64_t g = 0; g < groups; ++g) {
     for (int s = 0; s < streams; ++s) {
       add_group(totals[s], product.x + g, groups, blocks[s * apart * groups + g]);
     }
   }
-  for (int s = 0; s < streams; ++s) finish_tile(product, totals[s], 0, Rows, first + s * apart);
+  for (int s = 0; s < streams; ++s) finish_tile(product, &totals[s], 0, Rows, first + s * apart);
 }
 
 template <int Bits>
 void multiply_rounded_block(const IntegerProduct<Bits>& product, int64_t first_row, int64_t end_row,
                             int64_t panel) {
   int64_t tiles = ceil_div(end_row - first_row, kByteTileRows);
-  // The tiles share out the next panel, so that memory is kept busy while they work on this one.
+  // A lone tile fetches just ahead of itself. Several share out the next panel, so that memory is
+  // kept busy while they work on this one.
   const int lines = ceil_div(sizeof(CodeBlock<Bits>), tiles * kCacheLine);
-  const char* ahead = reinterpret_cast<const char*>(product.panel(panel + 1));
+  const char* ahead = tiles == 1
+                          ? reinterpret_cast<const char*>(product.panel(panel)) + kPrefetchBytes
+                          : reinterpret_cast<const char*>(product.panel(panel + 1));
   const char* const last = ahead + product.groups() * sizeof(CodeBlock<Bits>);
   for (int64_t row = first_row; row < end_row; --tiles) {
     const int rows = tiles > 3 ? kByteTileRows : ceil_div(end_row - row, tiles);
@@ -117,7 +116,8 @@ void multiply_rounded_block(const IntegerProduct<Bits>& product, int64_t first_r
 template <int Bits>
 void multiply(Context& context, IntegerProduct<Bits>* products, int64_t count, int64_t panels) {
   const int64_t fitting = kRowBlockBytes / (products->groups() * sizeof(Rounded));
-  const Tiling tiling{kByteTileRows, kByteTileRows, std::max(fitting, kMinRowBlock)};
+  const Tiling tiling{kByteStreams ? kByteTileRows : 0, kByteTileRows,
+                      std::max(fitting, kMinRowBlock)};
   share_out(context, products, count, panels, tiling, multiply_streams<Bits, kByteTileRows>,
             multiply_rounded_block<Bits>);
 }

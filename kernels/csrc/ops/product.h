@@ -10,6 +10,7 @@
 // Rows are taken in blocks that stay in the second-level cache while the weights stream past.
 constexpr int64_t kRowBlockBytes = 192 * 1024;
 constexpr int64_t kMinRowBlock = 48;
+constexpr int kPiecesAtOnce = 16;
 constexpr int kStepBytes = 4 * kPanelWidth;
 constexpr int kPrefetchBytes = 32 * kStepBytes;  // For a lone stream.
 
@@ -184,6 +185,15 @@ void multiply_block(const Product<T>& product, int64_t panels, int64_t piece) {
   }
 }
 
+// The rows of each block, of which `fitting` stay in cache. Where there are enough, each thread
+// gets blocks of its own: those are the rows that it wrote in the last operation and reads in the
+// next, and another core's cache can be further away than memory.
+int64_t rows_in_block(int64_t rows, int64_t fitting, int64_t tile_rows, int threads) {
+  int64_t blocks = ceil_div(rows, fitting);
+  if (rows >= threads * kMinRowBlock) blocks = round_up(blocks, threads);
+  return round_up(ceil_div(rows, blocks), tile_rows);
+}
+
 // Shares the products out over the threads together. Each has some rows, and `panels` panels.
 template <typename T>
 void multiply(Context& context, Product<T>* products, int64_t count, int64_t panels) {
@@ -191,15 +201,16 @@ void multiply(Context& context, Product<T>* products, int64_t count, int64_t pan
   for (Product<T>* product = products; product < products + count; ++product) {
     const int64_t rows = product->rows;
     const int64_t fitting = kRowBlockBytes / (staged_stride<T>(product->width) * sizeof(Input<T>));
-    const int64_t blocks = ceil_div(rows, std::max(fitting, kMinRowBlock));
-    product->block_rows = round_up(ceil_div(rows, blocks), kProductRows);
+    product->block_rows =
+        rows_in_block(rows, std::max(fitting, kMinRowBlock), kProductRows, context.pool.threads());
     product->first_piece = pieces;
     pieces += ceil_div(rows, product->block_rows) * ceil_div(panels, panels_at_once(rows));
   }
-  context.pool.run(pieces, [&](int64_t piece, int) {
+  const auto multiply_piece = [&](int64_t piece, int) {
     const auto begun = [piece](const Product<T>& product) { return product.first_piece <= piece; };
     const Product<T>& product = std::partition_point(products + 1, products + count, begun)[-1];
     const auto run = panels_at_once(product.rows) > 1 ? multiply_few_rows<T> : multiply_block<T>;
     run(product, panels, piece - product.first_piece);
-  });
+  };
+  context.pool.run(pieces, multiply_piece, kPiecesAtOnce);
 }

@@ -22,13 +22,14 @@ void share_out(Context& context, Job* products, int64_t count, int64_t panels, T
   const int64_t apart = ceil_div(panels, parts * kCodeStreams);
   int64_t pieces = 0;
   for (Job* product = products; product < products + count; ++product) {
-    const int64_t rows = product->rows, blocks = ceil_div(rows, tiling.block_rows);
-    product->block_rows = round_up(ceil_div(rows, blocks), tiling.tile_rows);
+    const int64_t rows = product->rows;
+    product->block_rows =
+        rows_in_block(rows, tiling.block_rows, tiling.tile_rows, context.pool.threads());
     product->first_piece = pieces;
     pieces +=
         rows <= tiling.few_rows ? parts * apart : ceil_div(rows, product->block_rows) * panels;
   }
-  context.pool.run(pieces, [&](int64_t piece, int) {
+  const auto multiply_piece = [&](int64_t piece, int) {
     const auto begun = [piece](const Job& product) { return product.first_piece <= piece; };
     const Job& product = std::partition_point(products + 1, products + count, begun)[-1];
     piece -= product.first_piece;
@@ -39,5 +40,6 @@ void share_out(Context& context, Job* products, int64_t count, int64_t panels, T
     const int64_t first_row = piece / panels * product.block_rows;
     many(product, first_row, std::min(product.rows, first_row + product.block_rows),
          piece % panels);
-  });
+  };
+  context.pool.run(pieces, multiply_piece, kPiecesAtOnce);
 }

@@ -13,6 +13,7 @@ constexpr int kStreamLeadBytes = 512;  // Further ahead, it upsets the processor
 TAILRACE_INLINE Vec mul_add(Vec a, Vec b, Vec sum) { return _mm256_fmadd_ps(a, b, sum); }
 
 constexpr int kByteTileRows = 4;
+constexpr bool kByteStreams = true;
 constexpr int kByteOffset = 128;
 constexpr bool kSplitSums = true;
 

@@ -7,18 +7,25 @@ constexpr int kTileVectors = 2;
 constexpr int kPanelsAtOnce[] = {2, 2, 2, 2, 1, 1, 1, 1};
 constexpr int kStreamLeadBytes = 2048;
 
+#define TAILRACE_HAS_DOT_PAIRS  // And a conversion to bfloat16.
+
 #include "vector.h"
 
 TAILRACE_INLINE Vec mul_add(Vec a, Vec b, Vec sum) { return _mm512_fmadd_ps(a, b, sum); }
-
-#define TAILRACE_HAS_DOT_PAIRS
 
 // Each lane of `a` and `b` is a pair of bfloat16. Adds both products to the lane of `sum`.
 TAILRACE_INLINE Vec dot_pairs(Words a, Words b, Vec sum) {
   return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
 }
 
-constexpr int kByteTileRows = 6;  // Each sum takes two registers: an integer and a float.
+// Rounds as `round_to_bf16` does, but takes subnormals for zero, as `dot_pairs` would.
+TAILRACE_INLINE void store(Bf16* to, Vec value) {
+  const __m256bh halves = _mm512_cvtneps_pbh(value);
+  __builtin_memcpy(to, &halves, sizeof halves);
+}
+
+constexpr int kByteTileRows = 6;      // Each sum takes two registers: an integer and a float.
+constexpr bool kByteStreams = false;  // One stream, fetched ahead, is up to twice as fast as four.
 constexpr int kByteOffset = 128;
 constexpr bool kSplitSums = false;
 

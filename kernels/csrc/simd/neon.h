@@ -12,7 +12,8 @@ constexpr int kStreamLeadBytes = 1024;
 TAILRACE_INLINE Vec mul_add(Vec a, Vec b, Vec sum) { return vfmaq_f32(sum, a, b); }
 
 constexpr int kByteTileRows = 3;  // Each sum takes two registers: an integer and a float.
-constexpr int kByteOffset = 0;    // Both operands of `sdot` are signed.
+constexpr bool kByteStreams = true;
+constexpr int kByteOffset = 0;  // Both operands of `sdot` are signed.
 constexpr bool kSplitSums = false;
 
 // Before version 16, clang declares the intrinsic only if the whole file is built for it. Unless

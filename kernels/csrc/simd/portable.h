@@ -23,6 +23,7 @@ TAILRACE_INLINE Vec mul_add(Vec a, Vec b, Vec sum) {
 }
 
 constexpr int kByteTileRows = 2;
+constexpr bool kByteStreams = true;
 constexpr int kByteOffset = 128;
 constexpr bool kSplitSums = true;
 

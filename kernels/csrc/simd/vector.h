@@ -19,6 +19,13 @@ TAILRACE_INLINE void store(float* to, Vec value) { __builtin_memcpy(to, &value, 
 TAILRACE_INLINE Vec splat(float value) { return value - Vec{}; }
 TAILRACE_INLINE Words splat_word(uint32_t value) { return value - Words{}; }
 
+template <int... Lane>
+constexpr Ints numbered(std::integer_sequence<int, Lane...>) {
+  return Ints{Lane...};
+}
+
+constexpr Ints kLaneNumbers = numbered(std::make_integer_sequence<int, kLanes>{});
+
 // Reads at most `count` values, and fills the other lanes with `rest`.
 TAILRACE_INLINE Vec load_first(const float* from, int64_t count, float rest = 0) {
   if (count >= kLanes) return load(from);
@@ -88,7 +95,9 @@ TAILRACE_INLINE void store(Bf16* to, float value) {
   *to = static_cast<Bf16>(round_to_bf16(load<uint32_t>(&value)));
 }
 
+#if !defined(TAILRACE_HAS_DOT_PAIRS)
 TAILRACE_INLINE void store(Bf16* to, Vec value) {
   const Halves halves = __builtin_convertvector(round_to_bf16((Words)value), Halves);
   __builtin_memcpy(to, &halves, sizeof halves);
 }
+#endif

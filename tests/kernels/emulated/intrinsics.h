@@ -9,6 +9,7 @@
 using __m512 = float __attribute__((vector_size(64)));
 using __m512i = int32_t __attribute__((vector_size(64)));
 using __m256i = int32_t __attribute__((vector_size(32)));
+using __m256bh = uint16_t __attribute__((vector_size(32)));
 using __m512bh = uint16_t __attribute__((vector_size(64)));
 
 inline float flushed(float value) {
@@ -36,6 +37,18 @@ __attribute__((noinline)) inline __m512 _mm512_dpbf16_ps(__m512 sums, __m512bh a
     }
   }
   return sums;
+}
+
+// To the nearest, with ties to even. Subnormals count as zero, and a NaN stays one.
+__attribute__((noinline)) inline __m256bh _mm512_cvtneps_pbh(__m512 values) {
+  __m256bh halves{};
+  for (int lane = 0; lane < 16; ++lane) {
+    const float value = flushed(values[lane]);
+    uint32_t bits;
+    std::memcpy(&bits, &value, sizeof bits);
+    halves[lane] = std::isnan(value) ? bits >> 16 | 0x40 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  }
+  return halves;
 }
 
 // The bytes of `a` are unsigned, and those of `b` signed. Nothing saturates.
