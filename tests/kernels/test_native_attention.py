@@ -79,13 +79,13 @@ def assert_matches_reference(backend, shape, steps):
 def assert_sharing_changes_nothing(backend):
     """Prefixes nest, end inside a block or beyond a span's past, and one sequence brings NaN."""
     shape = PagedKV(heads=6, kv_heads=1, head_dim=8, scale=0.3)
-    [trunk] = sequences(shape, [400], backend.dtype)
-    cache, free = backend.allocate(shape, 120), iter(range(25, 120))
-    run(backend, cache, [Span(0, 400, range(25))], trunk)
+    [trunk] = sequences(shape, [800], backend.dtype)
+    cache, free = backend.allocate(shape, 120), iter(range(50, 120))
+    run(backend, cache, [Span(0, 800, range(50))], trunk)
     spans = []
     for shared, start, length in [
-        *[(384, 400, 1), (0, 20, 1), (128, 270, 2), (384, 384, 40), (240, 260, 1)],
-        *[(384, 390, 1), (256, 256, 3), (112, 130, 1), (128, 128, 1)],
+        *[(768, 800, 1), (0, 20, 1), (256, 530, 2), (768, 768, 40), (496, 520, 1)],
+        *[(768, 780, 1), (512, 512, 3), (240, 260, 1), (256, 256, 1), (128, 128, 1)],
     ]:
         own = [next(free) for _ in range(shared, start + length, 16)]
         spans.append(Span(start, length, [*range(shared // 16), *own]))
@@ -107,7 +107,7 @@ def test_mixed_steps_match_the_reference(isa, dtype, shape):
 
 
 def test_a_long_context_split_over_threads_matches_the_reference(isa, dtype):
-    steps = [(383, 5), (1, 0), (1, 1), (120, 0), (11, 1), (1, 1)]
+    steps = [(767, 5), (1, 0), (1, 1), (248, 0), (11, 1), (1, 1)]
     assert_matches_reference(native(isa, dtype), SMALL, steps)
 
 
@@ -115,12 +115,12 @@ def test_scores_far_apart_do_not_overflow(isa, dtype):
     assert_matches_reference(native(isa, dtype), PagedKV(2, 1, 1, scale=64.0), [(300,), (1,)])
 
 
-@pytest.mark.parametrize("window", [None, 150])
+@pytest.mark.parametrize("window", [None, 150, 550])
 def test_result_does_not_depend_on_chunks_batch_or_threads(isa, dtype, window):
     shape = replace(SMALL, window=window)
-    inputs = sequences(shape, [400, 30], dtype)
-    [whole] = attend(native(isa, dtype, threads=1), shape, inputs[:1], [(400,)])
-    steps = [(127, 3), (1, 1), (1, 0), (260, 20), (1, 0), (9, 5), (1, 1)]
+    inputs = sequences(shape, [800, 30], dtype)
+    [whole] = attend(native(isa, dtype, threads=1), shape, inputs[:1], [(800,)])
+    steps = [(255, 3), (1, 1), (1, 0), (532, 20), (1, 0), (9, 5), (1, 1)]
     assert torch.equal(attend(native(isa, dtype), shape, inputs, steps)[0], whole)
 
 

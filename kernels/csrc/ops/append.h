@@ -3,6 +3,9 @@
 
 #include "pages.h"
 
+// A head's rows lie too far apart for the processor to guess, and often in another core's cache.
+constexpr int64_t kRowsAhead = 8;
+
 // Rounds a head to whole numbers from -127 to 127, in place, and returns its scale. That is NaN
 // unless every element is finite.
 float round_to_bytes(float* head, int64_t dim) {
@@ -20,6 +23,12 @@ float round_to_bytes(float* head, int64_t dim) {
   return scale / kByteUnit;
 }
 
+TAILRACE_INLINE void store(Byte* to, Vec whole) {
+  using Bytes = int8_t __attribute__((vector_size(kLanes)));
+  const Bytes bytes = __builtin_convertvector(__builtin_convertvector(whole, Ints), Bytes);
+  __builtin_memcpy(to, &bytes, sizeof bytes);
+}
+
 // Each element as a `T`, in the low bits of its lane.
 template <typename T>
 TAILRACE_INLINE Words narrowed(Vec x) {
@@ -35,14 +44,12 @@ void append_key(const Page<T>& page, int slot, const float* key, int64_t width, 
     rotate_head(head, page.dim);
     page.scales()[slot] = round_to_bytes(head, page.dim);
   }
+  T* const lanes = page.keys + slot * kPerLane<T>;
   for (int64_t i = 0; i < page.dim; i += kLanes) {
-    const Words bits = narrowed<T>(load(head + i));
+    T elements[kLanes];
+    store(elements, load(head + i));
     TAILRACE_UNROLL for (int j = 0; j < kLanes; j += kPerLane<T>) {
-      uint32_t lane = 0;
-      TAILRACE_UNROLL for (int part = 0; part < kPerLane<T>; ++part) {
-        lane |= bits[j + part] << (8 * sizeof(T) * part);
-      }
-      __builtin_memcpy(page.keys + (i + j) * kPageSize + slot * kPerLane<T>, &lane, sizeof lane);
+      __builtin_memcpy(lanes + (i + j) * kPageSize, elements + j, sizeof(uint32_t));
     }
   }
 }
@@ -91,6 +98,10 @@ void append(Context& context, const View& k, const View& v, const View& cache, c
       if ((number ^ piece) & (shares - 1)) continue;
       for (int64_t head = first; head < first + grain; ++head) {
         const Page<T> page{cache.at<T>(number, head), dim};
+        for (int64_t i = 0; i < k.width; i += kLanes) {
+          __builtin_prefetch(k.at(row + kRowsAhead, head) + i);
+          __builtin_prefetch(v.at(row + kRowsAhead, head) + i);
+        }
         append_key(page, slot, k.at(row, head), k.width, heads + thread * dim);
         append_value(page, slot, v.at(row, head), v.width, heads + thread * dim);
       }

@@ -109,6 +109,7 @@ class Attention {
   void stage(const QueryBlock& block, Factor<T>* query) const {
     for_queries(block, [&](int64_t row, int64_t head) {
       for (int64_t i = 0; i < dim_; i += kLanes) {
+        __builtin_prefetch(q_.at(row + kRowsAhead, head) + i);
         store(query + i, load_first(q_.at(row, head) + i, q_.width - i) * scale_);
       }
       if constexpr (kScaled<T>) rotate_head(query, dim_);
@@ -118,6 +119,9 @@ class Attention {
 
   void finish(const QueryBlock& block, const float* total) const {
     for_queries(block, [&](int64_t row, int64_t head) {
+      for (int64_t i = 0; i < out_.width; i += kLanes) {
+        __builtin_prefetch(out_.at(row + kRowsAhead, head) + i, 1);
+      }
       finish_part(out_.at(row, head), total, out_.width, sinks_ ? sinks_ + head : nullptr);
       total += stride_;
     });
@@ -177,8 +181,8 @@ class Attention {
           if (++head == group_) head = 0, ++token;
         }
         float* own = parts + query * stride_;
-        attend_tile(source, scales, queries + query * dim_, rows, seen, merges ? spare : own,
-                    lookahead);
+        attend_tile<T>(source, scales, queries + query * dim_, rows, seen, merges ? spare : own,
+                       lookahead);
         if (merges) merge_parts(own, spare, rows, dim_);
         query += rows;
       }

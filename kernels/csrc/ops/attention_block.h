@@ -5,6 +5,7 @@
 #pragma once
 
 #include "attention_tile.h"
+#include "reduce.h"
 
 // A part is one query's softmax over some of its keys, before the division. It is a row of floats:
 // the highest score, the sum of the weights, and the weighted values.
@@ -12,15 +13,23 @@ constexpr int kPartTop = 0, kPartSum = 1, kPartValues = kCacheLine / sizeof(floa
 
 int64_t part_size(int64_t padded_dim) { return kPartValues + padded_dim; }
 
-// e^x for x <= 0, with half the products of `exp_nonpositive`. The error is under 2e-7 of the
-// largest weight, which is all that a softmax can tell. The vectors advance together, because one
-// alone would wait for each of its products.
-template <int Count>
+// 2^x from -1/2 to 1/2, highest power first. The error is under 2e-7, or 1e-4 for a result that is
+// going to be rounded to bfloat16, which can move it by 4e-3.
+template <typename Result>
+constexpr float kPowerSeries[] = {0.00132647274f, 0.00967151297f, 0.0555073375f,
+                                  0.240222421f,   0.693146978f,   1};
+template <>
+constexpr float kPowerSeries<Bf16>[] = {0.0550089512f, 0.24221101f, 0.69328293f, 1};
+
+// e^x for x <= 0, with at most half the products of `exp_nonpositive`. The error is small beside
+// the largest weight, which is all that a softmax can tell. The vectors advance together, because
+// one alone would wait for each of its products.
+template <typename Result = float, int Count>
 TAILRACE_INLINE void exponentiate(Vec (&x)[Count]) {
   // Adding this leaves the nearest integer, with the exponent's bias, in the lowest bits.
   constexpr float kRounder = 0x1.8p23f + 127, kLog2E = 1.44269504f;
-  constexpr float kPowerOfTwo[] = {0.00132647274f, 0.00967151297f, 0.0555073375f,
-                                   0.240222421f,   0.693146978f,   1};
+  constexpr auto& kPowerOfTwo = kPowerSeries<Result>;
+  constexpr int kTerms = sizeof kPowerOfTwo / sizeof(float);
   // Below this, the power of two has the exponent of zero. Compilers clamp in one instruction only
   // if they cannot see the bound.
   static const volatile float kUnderflow = -88;
@@ -33,7 +42,7 @@ TAILRACE_INLINE void exponentiate(Vec (&x)[Count]) {
     power[i] = (Vec)((Words)biased << 23);
     series[i] = splat(kPowerOfTwo[0]);
   }
-  TAILRACE_UNROLL for (int term = 1; term < 6; ++term) {
+  TAILRACE_UNROLL for (int term = 1; term < kTerms; ++term) {
     TAILRACE_UNROLL for (int i = 0; i < Count; ++i) {
       series[i] = mul_add(series[i], x[i], splat(kPowerOfTwo[term]));
     }
@@ -54,46 +63,59 @@ struct Scales {
   }
 };
 
-// Turns `rows` queries' scores into weights, which may take their place. `scales` may be null.
-template <typename Weight>
-TAILRACE_OUTLINE void weigh_scores(float* scores, int rows, const Keys* visible,
-                                   const Scales* scales, Weight* weights, float* parts,
-                                   int64_t stride) {
+// Sets the scores outside `visible` to minus infinity, in the vectors from `begin` to `end`.
+TAILRACE_INLINE void hide_scores(float* row, Keys visible, int begin, int end) {
+  for (int key = begin; key < end; key += kLanes) {
+    const Ints keys = kLaneNumbers + key;
+    const Vec shown = keys >= visible.begin ? load(row + key) : splat(-kInfinity);
+    store(row + key, keys < visible.end ? shown : splat(-kInfinity));
+  }
+}
+
+// Turns the queries' scores into weights. `scales` is read only if the keys are `kScaled`.
+template <int Rows, typename T>
+TAILRACE_OUTLINE void weigh_scores(float* scores, const Keys* visible, const Scales* scales,
+                                   Factor<T>* weights, float* parts, int64_t stride) {
   constexpr int kCount = 8, kWidth = kCount * kLanes;
   const int begin = visible[0].begin / kWidth * kWidth,
-            end = round_up(visible[rows - 1].end, kWidth);
-  for (int r = 0; r < rows; ++r) {
+            end = round_up(visible[Rows - 1].end, kWidth);
+  const bool hides = visible[Rows - 1].begin > begin || visible[0].end < end;
+  Vec tops[Rows], sums[Rows];
+  for (int r = 0; r < Rows; ++r) {
     float* row = scores + r * kKeyBlock;
-    for (int key = begin; scales && key < end; key += kLanes) {
+    for (int key = begin; kScaled<T> && key < end; key += kLanes) {
       store(row + key, load(row + key) * load(scales->keys + key));
     }
-    std::fill(row + begin, row + visible[r].begin, -kInfinity);
-    std::fill(row + visible[r].end, row + end, -kInfinity);
-    Vec tops = splat(-kInfinity);
-    for (int key = begin; key < end; key += 4 * kLanes) {
-      const Vec a = larger(load(row + key), load(row + key + kLanes));
-      const Vec b = larger(load(row + key + 2 * kLanes), load(row + key + 3 * kLanes));
-      tops = larger(tops, larger(a, b));
+    if (hides) hide_scores(row, visible[r], begin, end);
+    Vec top = splat(-kInfinity);
+    for (int key = begin; key < end; key += kWidth) {
+      Vec x[kCount / 2];
+      TAILRACE_UNROLL for (int i = 0; i < kCount / 2; ++i) {
+        x[i] = larger(load(row + key + 2 * i * kLanes), load(row + key + (2 * i + 1) * kLanes));
+      }
+      top = larger(top, larger(larger(x[0], x[1]), larger(x[2], x[3])));
     }
-    parts[r * stride + kPartTop] = largest_lane(tops);
+    tops[r] = top;
   }
-  for (int r = 0; r < rows; ++r) {
+  reduce_each(tops, parts + kPartTop, stride, Largest{});
+  for (int r = 0; r < Rows; ++r) {
     const Vec top = splat(parts[r * stride + kPartTop]);
-    Vec sums{};
+    Vec sum{};
     for (int key = begin; key < end; key += kWidth) {
       Vec x[kCount];
       TAILRACE_UNROLL for (int i = 0; i < kCount; ++i) {
         x[i] = load(scores + r * kKeyBlock + key + i * kLanes) - top;
       }
-      exponentiate(x);
+      exponentiate<Factor<T>>(x);
+      sum += ((x[0] + x[1]) + (x[2] + x[3])) + ((x[4] + x[5]) + (x[6] + x[7]));
       TAILRACE_UNROLL for (int i = 0; i < kCount; ++i) {
-        sums += x[i];
-        if (scales) x[i] *= load(scales->values + key + i * kLanes);
+        if constexpr (kScaled<T>) x[i] *= load(scales->values + key + i * kLanes);
         store(weights + r * kKeyBlock + key + i * kLanes, x[i]);
       }
     }
-    parts[r * stride + kPartSum] = sum_lanes(sums);
+    sums[r] = sum;
   }
+  reduce_each(sums, parts + kPartSum, stride, Sum{});
 }
 
 // Calls `visit` with `rows` as a constant.
@@ -106,7 +128,7 @@ TAILRACE_INLINE void with_query_rows(int rows, const Visit& visit) {
 }
 
 // Query `r` sees the keys `visible[r]`, which are never none. Both of their ends ascend.
-template <typename Block, typename T = typename Block::Element>
+template <typename Stored, typename Block, typename T = typename Block::Element>
 void attend_tile(const Block& block, const Scales* scales, const Factor<T>* queries, int rows,
                  const Keys* visible, float* parts, Lookahead& lookahead) {
   const int64_t stride = part_size(block.dim);
@@ -115,8 +137,8 @@ void attend_tile(const Block& block, const Scales* scales, const Factor<T>* quer
   with_query_rows(rows, [&](auto height) {
     score_keys<height>(block, queries, {visible[0].begin, visible[rows - 1].end}, scores,
                        lookahead);
+    weigh_scores<height, Stored>(scores, visible, scales, weights, parts, stride);
   });
-  weigh_scores(scores, rows, visible, scales, weights, parts, stride);
   // A weight of zero would not hide a NaN, so the tile takes only the values that all rows see.
   float* sums = parts + kPartValues;
   const int begin = round_up(visible[rows - 1].begin, kPerLane<T>);

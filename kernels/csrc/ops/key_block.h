@@ -3,7 +3,8 @@
 
 #include "pages.h"
 
-constexpr int kKeyBlock = 128, kBlockPages = kKeyBlock / kPageSize;
+// The wider the vectors, the more keys it takes to repay what a tile spends once for each block.
+constexpr int kKeyBlock = std::max(128, 16 * kLanes), kBlockPages = kKeyBlock / kPageSize;
 
 // Some of a block's keys.
 struct Keys {

@@ -10,6 +10,7 @@
 #pragma once
 
 #include "codes.h"
+#include "reduce.h"
 
 struct Rounded {
   uint32_t steps[kGroupSteps];
@@ -31,14 +32,6 @@ TAILRACE_INLINE float over_steps(const StepVec* values, const Combine& combine) 
   x = combine(x, Quad{x[2], x[3], x[2], x[3]});
   return combine(x, Quad{x[1], x[1], x[3], x[3]})[0];
 }
-
-struct Sum {
-  TAILRACE_INLINE Quad operator()(Quad a, Quad b) const { return a + b; }
-};
-
-struct Largest {
-  TAILRACE_INLINE Quad operator()(Quad a, Quad b) const { return larger(a, b); }
-};
 
 constexpr int kStepVectors = kGroupSteps / kStepLanes;
 
