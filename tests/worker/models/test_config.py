@@ -151,6 +151,19 @@ def test_override_of_a_nested_rope_may_use_the_older_spelling(saved):
     assert Checkpoint.open(str(saved("qwen3_5")), overrides=overrides).config.rope.rope_theta == 77
 
 
+@pytest.mark.parametrize(
+    ("overrides", "length"),
+    [
+        ({"sliding_window": 40}, 40),
+        ({"sliding_window": 40, "use_sliding_window": False}, 2048),
+        ({"sliding_window": 4096}, 2048),
+        ({"sliding_window": -1}, 2048),
+    ],
+)
+def test_context_of_a_llama_ends_with_its_window(saved, overrides, length):
+    assert Checkpoint.open(str(saved("llama")), overrides=overrides).max_positions == length
+
+
 def test_context_ends_where_dual_chunk_attention_would_begin(saved):
     chunks = {"chunk_size": 512, "local_size": 32, "original_max_position_embeddings": 512}
     overrides = {"dual_chunk_attention_config": chunks}
@@ -161,7 +174,6 @@ def test_context_ends_where_dual_chunk_attention_would_begin(saved):
     ("family", "overrides", "cause"),
     [
         ("llama", {"is_causal": False}, "sets is_causal to false"),
-        ("llama", {"sliding_window": 8}, "sets sliding_window to 8"),
         ("llama", {"final_logit_softcapping": 30, "hidden_act": "gelu"}, "final_logit_softcapping"),
         ("llama", {"transformers_weights": "tuned.safetensors"}, "transformers_weights"),
         ("llama", {"rope_scaling": YARN | {"extrapolation_factor": 0.5}}, "extrapolation_factor"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tailrace.worker.files import Count
 from tailrace.worker.models.builder import Builder
-from tailrace.worker.models.config import FULL, Config, unsupported_field
+from tailrace.worker.models.config import FULL, Config
 from tailrace.worker.models.layers import MLP, Attention, Decoder
 
 
@@ -17,11 +17,11 @@ class LlamaConfig(Config, frozen=True, kw_only=True):
     def layer_type(self, index: int) -> str:
         return FULL
 
-    def check(self) -> None:
-        super().check()
-        # transformers applies it to the tokens that it generates, and not to a prompt's.
-        if self.use_sliding_window and 0 < (self.sliding_window or 0) < self.max_positions:
-            raise unsupported_field("sliding_window", self.sliding_window)
+    @property
+    def max_positions(self) -> int:
+        """Past a window, transformers treats a prompt's tokens and generated ones differently."""
+        reach, window = super().max_positions, self.sliding_window or 0
+        return min(reach, window) if self.use_sliding_window and window > 0 else reach
 
 
 def build(config: LlamaConfig, builder: Builder) -> Decoder:
