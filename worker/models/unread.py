@@ -21,9 +21,10 @@ _DERIVED = re.compile(
     r"(^|[._])(inv_freq|cos_cached|sin_cached|position_ids|extra_state)$"
     r"|\.(attn|attention)\.(bias|masked_bias|causal_mask)$"
 )
-# Modules that text does not pass through: towers, their projectors, and further heads.
+# Modules that text does not pass through: towers, their projectors, and further heads. Some
+# versions of transformers save them inside the language model.
 _BESIDE_TEXT = re.compile(
-    r"(model\.)?("
+    r"((language_)?model\.)*("
     r"visual|(vision|audio)_\w+|embed_(vision|audio)|connector|(multi_modal|mm)_projector"
     r"|mtp\w*|medusa_head|v_head|value_head|score"
     r")\."

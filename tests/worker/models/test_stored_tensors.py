@@ -104,11 +104,14 @@ def test_extras_that_change_nothing_are_passed_over(original, folder):
         f"{LAYER}.self_attn.rotary_emb.inv_freq",
         f"{LAYER}.self_attn.rotary_emb.cos_cached",
         f"{LAYER}.self_attn.k_scale",
+        f"{LAYER}.self_attn.v_global_scale",
         "mtp.fc.weight",
         "model.mtp_layers.0.input_proj.weight",
         "model.layers.2.eh_proj.weight",
         "vision_tower.embeddings.weight",
         "model.visual.merger.weight",
+        "model.language_model.visual.merger.weight",
+        "language_model.mtp.fc.weight",
         "v_head.summary.weight",
         "probe.weight",
     ]
@@ -205,3 +208,11 @@ def test_packed_head_is_tied_only_if_all_its_tensors_are_the_embeddings(tmp_path
                 f"{EMBEDDING}_scale": torch.full([1], scale),
             }
         assert shared_table() == expected
+
+
+def test_buffer_that_transformers_no_longer_saves_is_passed_over(tmp_path):
+    tiny_checkpoint(tmp_path, "xglm", ffn_dim=96)
+    expected = expected_logits(tmp_path, SEQUENCES)
+    with edit_weights(tmp_path) as tensors:
+        tensors["model.embed_positions.weights"] = torch.ones(2050, 64)
+    assert_gives(tmp_path, expected)

@@ -139,7 +139,8 @@ class Architecture:
                 f"The tensor {name} has shape {list(stored)}, where the config implies "
                 f"{list(implied)}; {MISMATCH}"
             )
-        spare.check_text(report["unexpected_keys"])
+        # Older versions saved buffers that the model now computes.
+        spare.check_text({*report["unexpected_keys"]} - dict(module.named_buffers()).keys())
         return module
 
 

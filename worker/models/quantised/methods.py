@@ -42,8 +42,11 @@ SIDE_FILES = {
 """Where older writers keep the scheme. Each has its method, and an end of its tensors' names."""
 
 _ACTIVATIONS = (
-    *(f".{x}_{y}" for x in ("input", "output", "q", "k", "v") for y in ("scale", "zero_point")),
-    ".input_global_scale",
+    *(
+        f".{x}_{y}"
+        for x in ("input", "output", "q", "k", "v")
+        for y in ("scale", "global_scale", "zero_point")
+    ),
     ".kv_scale",
     ".input_scale_ub",
     ".prob_output_scale",
