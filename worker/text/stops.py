@@ -38,10 +38,10 @@ class StopMatcher:
 
         A stop string counts if its last character arrives armed, wherever it began.
         """
-        if not self._in_shown.strings:
-            return [] if span.hidden else [span]
         if self.matched is not None:
             return []
+        if self._in_shown.passes(span.text) and self._in_all.passes(span.text):
+            return [] if span.hidden else [span]
         searches = [self._in_all] if span.hidden else [self._in_shown, self._in_all]
         for offset, character in enumerate(span.text, span.start):
             self._held.append(Span(offset, character, span.hidden))
@@ -78,7 +78,8 @@ class _Search:
     """Looks for some strings in a text that it gets one character at a time."""
 
     def __init__(self, strings: Iterable[str]) -> None:
-        self.strings = tuple(sorted(set(strings) - {""}))
+        self._strings = tuple(sorted(set(strings) - {""}))
+        self._initials = frozenset(string[0] for string in self._strings)
         self._partial = ""  # The longest end of the text that may yet grow into one of them.
         self._offsets: deque[int] = deque()  # Of its characters.
 
@@ -87,12 +88,16 @@ class _Search:
         """No match can begin before this offset."""
         return self._offsets[0] if self._offsets else math.inf
 
+    def passes(self, text: str) -> bool:
+        """Whether no string is under way, and none can begin in the text."""
+        return not self._partial and self._initials.isdisjoint(text)
+
     def add(self, offset: int, character: str, armed: bool) -> Span | None:
         """Returns the longest string that the character completes."""
         self._partial += character
         self._offsets.append(offset)
-        if armed and self._partial.endswith(self.strings):
-            string = max(filter(self._partial.endswith, self.strings), key=len)
+        if armed and self._partial.endswith(self._strings):
+            string = max(filter(self._partial.endswith, self._strings), key=len)
             return Span(self._offsets[-len(string)], string)
         while self._partial and not self._may_grow():
             self._partial = self._partial[1:]
@@ -105,5 +110,5 @@ class _Search:
 
     def _may_grow(self) -> bool:
         # In sorted order, a string's extensions come straight after it.
-        index = bisect_right(self.strings, self._partial)
-        return index < len(self.strings) and self.strings[index].startswith(self._partial)
+        index = bisect_right(self._strings, self._partial)
+        return index < len(self._strings) and self._strings[index].startswith(self._partial)
