@@ -42,7 +42,7 @@ _HERMES = DIALECTS["hermes"]
 
 
 def detect(source: str, template: jinja2.Template, tokenizer: Tokenizer) -> Dialect:
-    """A template that knows nothing of tools gets Hermes, which the server then teaches."""
+    """A template that lists no tools and has no known syntax gets Hermes, which is then taught."""
     dialect = _by_calls(source, template, tokenizer) or replace(_HERMES, name=UNKNOWN)
     opener = dialect.thinking.opener
     reasons = opener in source or any(
@@ -58,9 +58,13 @@ def _by_calls(source: str, template: jinja2.Template, tokenizer: Tokenizer) -> D
         # A parser takes more than its own syntax, so one that also writes the same goes first.
         exact = [x for x in DIALECTS.values() if any(x.write_calls([_CALL]) in t for t in turns)]
         candidates = [*signed, *exact, _HERMES, *DIALECTS.values()]
-        return next((x for x in candidates if any(_reads_back(x, t) for t in turns)), None)
-    if signed or not samples.list_tools():
+        if read := next((x for x in candidates if any(_reads_back(x, t) for t in turns)), None):
+            return read
+    # Where the server lists the tools, it also says how to call them, and writes past calls so.
+    if not samples.list_tools() or (signed and not turns):
         return next(iter(signed), _HERMES)
+    if turns:
+        return None
     # It lists tools and drops calls, so only the vocabulary can tell how the model makes them.
     tokens = set(tokenizer.added_tokens.values())
     return next(

@@ -8,7 +8,7 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from tailrace.protocol.errors import RequestError
-from tailrace.protocol.jobs import Chat, Message, Tool
+from tailrace.protocol.jobs import Chat, Message, Tool, ToolCall
 from tailrace.worker.text.dialects import DIALECTS
 from tailrace.worker.text.template import ChatTemplate
 from tests.worker.text.dialects.support import KINDS, TOOLS, read, tokenizer_for
@@ -166,6 +166,19 @@ def test_the_call_that_a_template_renders_decides_over_its_markers(markup, name)
 def test_the_vocabulary_decides_for_a_template_that_lists_tools_and_drops_calls(name):
     assert detect(calling(""), tokenizer_for(name, "added")).name == name
     assert detect(calling(""), tokenizer_for(name, "text")).name == "unknown"
+
+
+def test_hermes_is_taught_where_a_template_prints_calls_but_lists_no_tools(small):
+    printing = calling("action: F, with A").replace("{{ tools | tojson }}", "")
+    call = ToolCall("call_1", "f.g", '{"a": 1}')
+    turns = (
+        Message("user", "Hi"),
+        Message("assistant", "", calls=(call,)),
+        Message("tool", "4", call_id=call.id),
+    )
+    prompt = ChatTemplate(printing, small).render(Chat(turns, tools=TOOLS))
+    assert DIALECTS["hermes"].write_calls([call]) in prompt
+    assert "action:" not in prompt
 
 
 def test_an_unknown_syntax_refuses_tools_alone_unless_a_dialect_is_named(small):
