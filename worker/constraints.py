@@ -50,13 +50,16 @@ def settle_constraints(job: Accepted, model: ServedModel) -> Accepted:
             if strict:
                 raise omission.refusal(constraint.param)
             unenforced.append(constraint.param + omission.fragment)
+    elif constraint and constraint.kind == "regex" and isinstance(constraint.value, str):
+        pattern = _respell(constraint.value, constraint.param, ascii_digits=True)
+        steering = replace(steering, constraint=replace(constraint, value=pattern))
     tools, allowed = [], set(steering.allowed_tools)
     for tool in job.tools:
         if steering.tool_choice != "none" and (not allowed or tool.name in allowed):
             tool, fragments = _settle_tool(tool, steering.tool_choice == "required", model)
             unenforced += [f"tools/{quote(tool.name, safe='')}{x}" for x in fragments]
         tools.append(tool)
-    job = replace(job, tools=tuple(tools), unenforced=_shorten(unenforced))
+    job = replace(job, steering=steering, tools=tuple(tools), unenforced=_shorten(unenforced))
     _check(job, model)
     return job
 
@@ -145,21 +148,26 @@ def _source(job: Accepted, model: ServedModel) -> str | None:
 
 def _answer(constraint: Constraint) -> str:
     """The right-hand side of a Lark rule."""
-    from llguidance import regex_to_lark
-
     match constraint.kind, constraint.value:
         case "json", schema:
             return json_rule(schema, constraint.param, constraint.whitespace)
         case "regex", str(pattern):
-            if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it.
-                raise _refusal(constraint.param, "it ends in a lone backslash")
-            return f"/{regex_to_lark(pattern, 'd')}/" if pattern else '""'
+            return f"/{_respell(pattern, constraint.param)}/" if pattern else '""'
         case "choice", [*texts] if texts and all(isinstance(text, str) for text in texts):
             return f"({' | '.join(map(json.dumps, texts))})"
         case "grammar", str():
             return "@answer"
     expected = "a list of one or more strings" if constraint.kind == "choice" else "a string"
     raise _refusal(constraint.param, f"it must be {expected}")
+
+
+def _respell(pattern: str, param: str, *, ascii_digits: bool = False) -> str:
+    """The same pattern, fit to stand between slashes. Doing it twice changes nothing more."""
+    from llguidance import regex_to_lark
+
+    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it.
+        raise _refusal(param, "it ends in a lone backslash")
+    return regex_to_lark(pattern, "d" if ascii_digits else "")
 
 
 def _lark(constraint: Constraint) -> str:

@@ -3,6 +3,7 @@ import re
 
 import jsonschema
 import pytest
+from msgspec.structs import replace
 
 from tailrace.cli.values import SAMPLING
 from tailrace.protocol.events import Accepted, Failed
@@ -168,11 +169,22 @@ def test_digits_of_a_pattern_are_ascii(bench):
     assert re.fullmatch("[0-9]", text)
 
 
+def test_pattern_of_a_released_log_still_takes_the_digits_of_any_script(bench):
+    bias, constraint = dict.fromkeys("٣".encode(), 100.0), Constraint("regex", r"\d/\d", "regex")
+    job = bench.prepare(task("x", constraint=constraint, logit_bias=bias))
+    released = replace(job, steering=replace(job.steering, constraint=constraint))
+    (log,) = bench.finish(bench.resume([[released]]))
+    assert re.fullmatch(r"[^0-9]/\d", log.text())
+
+
 @pytest.mark.parametrize(
     ("kind", "value", "cause"),
     [
         ("json", [], "must be an object"),
         ("json", False, "Unsatisfiable"),
+        ("json", {"$ref": "#"}, "leads back to itself"),
+        ("json", {"anyOf": [{"$ref": "#"}]}, "leads back to itself"),
+        ("json", {"allOf": [{"$ref": "#"}]}, "leads back to itself"),
         ("json", nested(200), "nested"),
         ("json", chained(20000), "too deeply"),
         ("json", chained(200) | {"uniqueItems": True}, "`uniqueItems`"),

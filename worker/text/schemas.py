@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from tailrace.protocol.errors import RequestError
+from tailrace.worker.text.dialects.shapes import resolve
 from tailrace.worker.text.simplify import UNIMPLEMENTED, Path, Schema, parts, simplify
 from tailrace.worker.text.trial import LARGEST, TOO_COMPLEX, fault_of
 
@@ -17,6 +18,7 @@ _WHITESPACE = r" |\n[ \t]{0,32}"
 _SELF_CONTAINED = ("pattern", "format", "multipleOf")  # Whether these compile needs no context.
 # Of two keywords that cannot go together, the earlier is kept. `oneOf` needs its branches whole.
 _RANKS = {"$ref": -3, "type": -2, "required": -1, "oneOf": 1}
+_LOOP = "it leads back to itself, and so describes no value"
 
 _Keyword = tuple[int, str]  # A subschema's number, and one of its keywords.
 
@@ -63,15 +65,41 @@ def make_enforceable(
     The search for omissions takes `seconds` at most, after which all that is in doubt is one.
     """
     written = list(parts(schema))  # Kept, so that no other object takes the `id` of one.
+    places = {id(part): path for path, part in written}
+    loops = [Omission((*places[id(x)], "$ref"), _LOOP) for x in _cut_loops(schema)]
+    if strict and loops:
+        return loops[:1]
     if len(_expression(schema)) <= LARGEST:  # Rewrites can make it many times longer.
         simplify(schema, closed=closed)
     if not (cause := _fault(schema)):
-        return []
+        return loops
     if strict and cause == TOO_COMPLEX:
         return [Omission((), cause)]
-    places = {id(part): path for path, part in written}
     omissions = _Search(schema, places, time.monotonic() + seconds).omissions()
-    return [next(omissions, Omission((), cause))] if strict else list(omissions)
+    return [next(omissions, Omission((), cause))] if strict else [*loops, *omissions]
+
+
+def _cut_loops(root: Schema) -> Iterator[Schema]:
+    """Takes a `$ref` out of each ring of them, which llguidance compiles but nothing matches."""
+    reached_from: dict[int, Schema] = {}
+    for _, start in list(parts(root)):
+        part = start
+        while isinstance(part, dict) and "$ref" in part and id(part) not in reached_from:
+            reached_from[id(part)] = start
+            part = _unwrap(resolve(part["$ref"], root))
+        if reached_from.get(id(part)) is start:
+            del part["$ref"]
+            yield part
+
+
+def _unwrap(schema: Any) -> Any:
+    """What is inside any lists of one option."""
+    match schema:
+        case {"$ref": _}:
+            return schema
+        case {"allOf": [only]} | {"anyOf": [only]} | {"oneOf": [only]}:
+            return _unwrap(only)
+    return schema
 
 
 class _Search:

@@ -169,7 +169,7 @@ class _Rewriter:
         for branch, _ in self._branches(schema):
             if not (own := listed(branch) or _FINITE_TYPES.get(str(branch.get("type")))):
                 return None
-            values += [int(x) if isinstance(x, float) and x.is_integer() else x for x in own]
+            values += json.loads(json.dumps(own), parse_float=_number)
         return {json.dumps(value, sort_keys=True): value for value in values}
 
     def _are_disjoint(self, options: list[Any]) -> bool:
@@ -213,7 +213,9 @@ class _Rewriter:
         """Empty if any name is valid, and `None` if no one pattern says which are."""
         patterns = []
         for branch, whole in self._branches(schema):
-            if not whole or branch.get("type", "string") != "string":
+            # pydantic lists an `IntEnum`'s numbers, and reads them from keys that spell them.
+            is_numbered = branch.get("type") == "integer" and "enum" in branch
+            if not whole or not (is_numbered or branch.get("type", "string") == "string"):
                 return None
             part = {keyword: x for keyword, x in branch.items() if keyword in _RESTRICTIONS}
             part.pop("type", None)
@@ -228,8 +230,9 @@ class _Rewriter:
                 least, most = part.get("minLength", 0), part.get("maxLength", "")
                 patterns.append(rf"^[\s\S]{{{least},{most}}}$")
             elif part.keys() in ({"enum"}, {"const"}):
-                # pydantic lists an `IntEnum`'s numbers, and reads them from keys that spell them.
-                names = [x if isinstance(x, str) else json.dumps(x) for x in listed(part)]
+                names = [json.dumps(x) if is_numbered else x for x in listed(part)]
+                if not names or not all(isinstance(name, str) for name in names):
+                    return None
                 patterns.append(f"^(?:{'|'.join(map(re.escape, names))})$")
             else:
                 return None
@@ -251,7 +254,8 @@ class _Rewriter:
 
     def _rewrite_set(self, part: Schema) -> None:
         """A grammar has no memory, but it can list every arrangement of a few members."""
-        if not (members := self._values(part.get("items"))):
+        others = [kind for kind in _types(part) if kind != "array"]
+        if others not in ([], ["null"]) or not (members := self._values(part.get("items"))):
             return
         most = part.get("maxItems")
         sizes = range(min(len(members), most if isinstance(most, int) else len(members)) + 1)
@@ -260,13 +264,12 @@ class _Rewriter:
             self._room -= cost
             del part["uniqueItems"]
             arrangements = (itertools.permutations(members.values(), size) for size in sizes)
-            part["enum"] = list(map(list, itertools.chain(*arrangements)))
+            part["enum"] = [*map(list, itertools.chain(*arrangements)), *[None] * len(others)]
 
 
 def _is_idle(part: Schema, keyword: str) -> bool:
     """Whether a keyword that llguidance lacks holds for every value that the others allow."""
-    value, stated = part[keyword], part.get("type", ["array", "object"])
-    types = stated if isinstance(stated, list) else [stated]
+    value, types = part[keyword], _types(part) or ["array", "object"]
     if keyword in _OF_ARRAYS and "array" not in types:
         return True
     if keyword in _OF_OBJECTS and "object" not in types:
@@ -342,6 +345,16 @@ def _rewrite_never(part: Schema) -> None:
 def _is_never(schema: Any) -> bool:
     negated = _mapping(schema).get("not")
     return negated in (True, {}) or str(_mapping(negated).get("$ref")).endswith("/OpenAiAnyType")
+
+
+def _number(text: str) -> float:
+    """To a schema, 1.0 is 1."""
+    return int(value) if (value := float(text)).is_integer() else value
+
+
+def _types(part: Schema) -> list[Any]:
+    stated = part.get("type", [])
+    return stated if isinstance(stated, list) else [stated]
 
 
 def _required(part: Schema) -> set[str]:

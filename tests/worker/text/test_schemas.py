@@ -21,6 +21,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
+from tailrace.worker.text.dialects.shapes import resolve
 from tailrace.worker.text.schemas import json_rule, make_enforceable
 from tailrace.worker.text.simplify import simplify
 
@@ -30,6 +31,11 @@ BYTES = LLTokenizer("byte")
 class Colour(enum.Enum):
     RED = "red"
     BLUE = "blue (dark)"
+
+
+class Level(enum.IntEnum):
+    LOW = -1
+    HIGH = 2
 
 
 class Cat(pydantic.BaseModel):
@@ -291,6 +297,8 @@ def test_what_zod_writes_is_enforced_whole(name):
         (STRING | {"format": "time"}, ["23:59:59Z"], ["23:59:60Z"]),
         (STRING | {"format": "colour"}, ["anything"], [1]),
         (ZOD["3 set"][0], [[], ["a"]], [["a", "a"]]),
+        (ZOD["3 set"][0] | {"type": ["array", "null"]}, [None, ["a"]], [["a", "a"]]),
+        (pydantic.TypeAdapter(dict[Level, int]).json_schema(), [{"-1": 0}], [{"1": 0}]),
         (ZOD["3 intersection"][0], [], [{"b": "x", "a": 1, "c": 1}]),
         (string(ZOD["4.1 email"][0]["pattern"]), ["a.b@c.de"], [".a@c.de", "a..b@c.de"]),
         (string(ZOD["4 duration"][0]["pattern"]), ["P2W", "PT0,5S"], ["P", "PT", "P1DT"]),
@@ -346,6 +354,11 @@ def test_keyword_that_restricts_nothing_is_no_obstacle(idle):
         (string(r"^(?=.*\ba)[a-c]+$"), "pattern", "b", "d"),
         ({"oneOf": [NUMBER, {"type": "integer"}]}, "oneOf", 1, "a"),
         ({"oneOf": [shape(k={"const": 1}), shape(k={"enum": [1.0, 2]})]}, "oneOf", {"k": 2}, {}),
+        ({"oneOf": [{"type": "array", "const": [x]} for x in (1, 1.0)]}, "oneOf", [1], [2]),
+        (ZOD["3 set"][0] | {"type": ["array", "string"]}, "uniqueItems", "c", ["c"]),
+        (record({"enum": []}), "propertyNames", {}, {"a": "b"}),
+        (record(STRING | {"enum": ["a", 1]}), "propertyNames", {"a": 1}, {"a": "b"}),
+        ({"type": "array", "$ref": "#/properties/odd"}, "$ref", [], 1),
         (record({"format": "email"}), "propertyNames", {"a": 1}, {"a": "b"}),
         (record(string(r"\ba")), "patternProperties", {"b": 1}, {"b": "c"}),
         (STRING | {"not": {"const": "a"}}, "not", "a", 1),
@@ -422,3 +435,27 @@ def test_references_to_one_large_schema_do_not_multiply_it():
     schema = json.loads(json.dumps(schema | {"$defs": {"names": {"enum": ["x" * 2**18]}}}))
     simplify(schema)
     assert len(json.dumps(schema)) < 2**23
+
+
+@pytest.mark.parametrize(
+    ("schema", "place"),
+    [
+        ({"$ref": "#"}, "#/$ref"),
+        ({"$ref": "#/a", "a": {"$ref": "#/b"}, "b": {"$ref": "#/a"}}, "#/a/$ref"),
+    ],
+)
+def test_ring_of_references_is_named_as_one(schema, place):
+    (omission,) = make_enforceable(copy.deepcopy(schema), strict=True)
+    assert omission.fragment == place
+    assert "leads back to itself" in omission.cause
+    matcher, unenforced = settle(schema, strict=False)
+    assert (unenforced, allows(matcher, {})) == ([place], True)
+
+
+def test_reference_into_a_list_reads_only_the_item_that_it_names():
+    class Unread(list):
+        __iter__ = None
+
+    root = {"x": Unread([STRING, NUMBER])}
+    found = [resolve(f"#/x/{step}", root) for step in ("1", "2", "-1", "01", "9" * 5000)]
+    assert found == [NUMBER, None, None, None, None]

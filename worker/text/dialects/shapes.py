@@ -5,6 +5,7 @@ Schemas come from clients and need not be valid, so nothing here raises.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ ANNOTATIONS = frozenset(
     | {"$schema", "$comment", "$defs", "definitions", "strict"}
 )
 _TYPES = frozenset({"string", "number", "boolean", "null", "array", "object"})
+_INDEX = re.compile("0|[1-9][0-9]{0,8}")
 _MAX_BRANCHES = 256
 _WORDS = frozenset({"null", "none", "true", "false"})
 
@@ -72,9 +74,10 @@ def resolve(reference: Any, root: Any) -> Any:
     if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
         return None
     for step in steps(reference):
-        if isinstance(root, list):
-            root = {str(index): item for index, item in enumerate(root)}
-        root = _mapping(root).get(step)
+        if isinstance(root, list) and _INDEX.fullmatch(step) and int(step) < len(root):
+            root = root[int(step)]
+        else:
+            root = _mapping(root).get(step)
     return root
 
 
