@@ -24,6 +24,7 @@ Path = tuple[str, ...]
 _NAMED_SCHEMAS = frozenset({"properties", "patternProperties"})
 _SCHEMAS = frozenset(
     {"items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf"}
+    | {"unevaluatedProperties"}  # It may become `additionalProperties`.
 )
 _NAMES = frozenset({"$schema", "$id", "id", "$anchor", "$defs", "definitions"})
 
@@ -254,8 +255,10 @@ class _Rewriter:
 
     def _rewrite_set(self, part: Schema) -> None:
         """A grammar has no memory, but it can list every arrangement of a few members."""
-        others = [kind for kind in _types(part) if kind != "array"]
-        if others not in ([], ["null"]) or not (members := self._values(part.get("items"))):
+        types = sorted(map(str, _types(part)))
+        if types not in (["array"], ["array", "null"]):
+            return
+        if not (members := self._values(part.get("items"))):
             return
         most = part.get("maxItems")
         sizes = range(min(len(members), most if isinstance(most, int) else len(members)) + 1)
@@ -264,7 +267,7 @@ class _Rewriter:
             self._room -= cost
             del part["uniqueItems"]
             arrangements = (itertools.permutations(members.values(), size) for size in sizes)
-            part["enum"] = [*map(list, itertools.chain(*arrangements)), *[None] * len(others)]
+            part["enum"] = [*map(list, itertools.chain(*arrangements)), *[None] * ("null" in types)]
 
 
 def _is_idle(part: Schema, keyword: str) -> bool:
