@@ -8,6 +8,7 @@ from pydantic import TypeAdapter
 from tailrace.gateway import relay
 from tailrace.protocol import jobs
 from tailrace.protocol.events import Failed, Text
+from tailrace.protocol.keys import Keys
 from tests.gateway import script
 from tests.gateway.conftest import CHAT, MODEL, read_frames
 
@@ -146,3 +147,14 @@ async def test_omitted_thinking_shows_no_text_and_still_reaches_the_next_turn(ga
         past = [{"role": "assistant", "content": message.content}, *CHAT["messages"]]
         await gateway.claude.messages.create(**ASK | {"messages": past})
         assert worker.jobs[-1].task.prompts[0].messages[0].reasoning == "Two cities."
+
+
+@pytest.mark.parametrize(("max_tokens", "version"), [(9, 1), (0, 2)])
+async def test_ticket_that_an_older_gateway_cannot_read_says_so(
+    gateway, worker, redis_server, cell, max_tokens, version
+):
+    ask = ASK | {"max_tokens": max_tokens, "extra_headers": {"Idempotency-Key": "again"}}
+    first = await gateway.claude.messages.create(**ask)
+    ticket = redis_server.client.hget(Keys(cell).job(worker.jobs[-1].id), "view")
+    assert json.loads(ticket)["format"] == version
+    assert await gateway.claude.messages.create(**ask) == first

@@ -6,6 +6,7 @@ import base64
 import hashlib
 from abc import abstractmethod
 from collections.abc import Sequence
+from typing import ClassVar
 
 from msgspec import Struct, structs
 
@@ -33,6 +34,8 @@ _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool
 
 class View(Struct, frozen=True, omit_defaults=True):
     """The options that shape a reply. A ticket holds `None` if neither is set."""
+
+    format: ClassVar[int] = 2  # Of its ticket. A gateway that knows only 1 expects `None`.
 
     only_caches: bool = False  # `max_tokens` is 0, so the job's one token is left out.
     omits_thinking: bool = False
