@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import binascii
 import contextlib
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 
 from aiohttp import web
@@ -18,13 +18,14 @@ from tailrace.gateway.pictures.fetcher import Fetcher, FetchError
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.errors import TooManyRequests
 from tailrace.protocol.jobs import ApplyTemplate, Chat, Generate, Picture, Task, Tokenize
-from tailrace.protocol.omissions import essential_images, omit_images
+from tailrace.protocol.omissions import essential, essential_images, omit_images
 from tailrace.protocol.pictures import Album, chats_in, picture_hash, pictures_in
 
 Gathered = tuple[Task, Album]
 _Trying = Callable[[Picture], AbstractContextManager[None]]
 
 _CONNECTION = 2**17  # Bytes that a fetch holds in buffers.
+_NOTES_AT_ONCE = 16
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 # `unquote` would take a Python step and an object for each of millions of percent signs.
 _ESCAPES = {form % byte: bytes([byte]) for byte in b"+/= \t\r\n" for form in (b"%%%02X", b"%%%02x")}
@@ -48,23 +49,13 @@ class Gatherer:
     async def gather(self, task: Task) -> Gathered:
         """Raises `RequestError`, which names the picture at fault, or `TooManyRequests`.
 
-        A picture in the history that cannot be had becomes a note.
+        A picture in the history that cannot be had, or that there is no room for, becomes a note.
         """
-        if not (pictures := pictures_in(task)):
+        if not pictures_in(task):
             return task, {}
-        _limit(pictures, MAX_PICTURES, "pictures")
-        distinct: dict[str, Picture] = {}
-        room = self._max_size  # Stored responses would otherwise add a body's worth with each turn.
-        for picture in pictures:
-            if (room := room - len(picture.source)) < 0:
-                reason = (
-                    f"a conversation's pictures may take {self._max_size} bytes together in "
-                    "base64; send smaller ones, or begin a new conversation"
-                )
-                raise invalid(picture.param, reason, code="too_many_images")
-            distinct.setdefault(picture.source, picture)
+        task = _with_chats(task, self._within_limits)
+        distinct = {picture.source: picture for picture in pictures_in(task)}
         links = [picture for picture in distinct.values() if _is_link(picture)]
-        _limit(links, MAX_FETCHED_PICTURES, "pictures by URL")
         needed = {p.source: p for chat in chats_in(task) for p in essential_images(chat)[::-1]}
 
         def trying(picture: Picture) -> AbstractContextManager[None]:
@@ -73,9 +64,36 @@ class Gatherer:
             return contextlib.suppress(FetchError, _DataError)
 
         with self._holding() as hold:
-            fetched = await self._fetch(links, hold, trying) if links else {}
+            fetched = await self._fetch(links, needed, hold, trying) if links else {}
             hashes, album = await asyncio.to_thread(_hash, list(distinct.values()), fetched, trying)
-        return _renamed(task, hashes), album
+        return _with_chats(task, lambda chat: _renamed(chat, hashes)), album
+
+    def _within_limits(self, chat: Chat) -> Chat:
+        """The chat with notes for its oldest images, if it has more than a request may."""
+        needed = essential_images(chat)
+        whole = essential(chat.messages)
+        past = [p for i, turn in enumerate(chat.messages) if i not in whole for p in turn.pictures]
+        fitting, limit = self._count_fitting([*needed, *reversed(past)])
+        if fitting < len(needed):
+            raise invalid(needed[fitting].param, limit, code="too_many_images")
+        excess = len(needed) + len(past) - fitting
+        # Each new note costs the cached prompt after it, so several are made at once.
+        omitted = min(excess + -excess % _NOTES_AT_ONCE, (excess + len(past)) // 2)
+        return omit_images(chat, dict.fromkeys(past[:omitted], "there are too many images"))
+
+    def _count_fitting(self, images: Sequence[Picture]) -> tuple[int, str]:
+        """How many of these a request may have, from the first on, and the limit that says so."""
+        links, room = set(), self._max_size  # Each stored response may add a body's worth.
+        for count, image in enumerate(images):
+            if _is_link(image):
+                links.add(image.source)
+            if count == MAX_PICTURES:
+                return count, f"a request may have {MAX_PICTURES} pictures at most"
+            if len(links) > MAX_FETCHED_PICTURES:
+                return count, f"a request may have {MAX_FETCHED_PICTURES} pictures by URL at most"
+            if (room := room - len(image.source)) < 0:
+                return count, f"pictures may take {self._max_size} bytes together in base64"
+        return len(images), ""
 
     @contextlib.contextmanager
     def _holding(self) -> Iterator[Callable[[int], None]]:
@@ -96,7 +114,11 @@ class Gatherer:
             self._free += held
 
     async def _fetch(
-        self, links: Sequence[Picture], hold: Callable[[int], None], trying: _Trying
+        self,
+        links: Sequence[Picture],
+        needed: Container[str],
+        hold: Callable[[int], None],
+        trying: _Trying,
     ) -> dict[str, bytes]:
         urls = []
         for picture in links:  # Nothing is fetched for a request that one of them fails.
@@ -127,9 +149,11 @@ class Gatherer:
                 fetched[picture.source] = bytes(body)
 
         try:
-            async with asyncio.TaskGroup() as group:
-                for picture, url in urls:
-                    group.create_task(fetch(picture, url))
+            for is_needed in (True, False):  # The history gets only the room that is left.
+                async with asyncio.TaskGroup() as group:
+                    for picture, url in urls:
+                        if (picture.source in needed) == is_needed:
+                            group.create_task(fetch(picture, url))
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         return fetched
@@ -142,12 +166,6 @@ def has_links(task: Task) -> bool:
 
 def _is_link(picture: Picture) -> bool:
     return picture.source[:5].lower() != "data:"
-
-
-def _limit(pictures: Sequence[Picture], most: int, kind: str) -> None:
-    if len(pictures) > most:
-        reason = f"a request may have {most} {kind} at most"
-        raise invalid(pictures[most].param, reason, code="too_many_images")
 
 
 @contextlib.contextmanager
@@ -192,23 +210,22 @@ def _decode(picture: Picture) -> bytes:
     return data
 
 
-def _renamed(task: Task, hashes: Mapping[str, str]) -> Task:
-    lost = (picture for picture in pictures_in(task) if picture.source not in hashes)
-    causes = dict.fromkeys(lost, "it could not be loaded")
+def _renamed(chat: Chat, hashes: Mapping[str, str]) -> Chat:
+    lost = (p for message in chat.messages for p in message.pictures if p.source not in hashes)
+    messages = (
+        replace(m, pictures=tuple(replace(p, source=hashes[p.source]) for p in m.pictures))
+        for m in omit_images(chat, dict.fromkeys(lost, "it could not be loaded")).messages
+    )
+    return replace(chat, messages=tuple(messages))
 
-    def rename(chat: Chat) -> Chat:
-        messages = (
-            replace(m, pictures=tuple(replace(p, source=hashes[p.source]) for p in m.pictures))
-            for m in omit_images(chat, causes).messages
-        )
-        return replace(chat, messages=tuple(messages))
 
+def _with_chats(task: Task, change: Callable[[Chat], Chat]) -> Task:
     match task:
         case Generate(prompts):
-            renamed = (rename(prompt) if isinstance(prompt, Chat) else prompt for prompt in prompts)
-            return replace(task, prompts=tuple(renamed))
+            changed = (change(prompt) if isinstance(prompt, Chat) else prompt for prompt in prompts)
+            return replace(task, prompts=tuple(changed))
         case Tokenize(Chat() as chat):
-            return replace(task, prompt=rename(chat))
+            return replace(task, prompt=change(chat))
         case ApplyTemplate(chat):
-            return ApplyTemplate(rename(chat))
+            return ApplyTemplate(change(chat))
     return task

@@ -43,9 +43,11 @@ class Vision:
         opened: dict[bytes, Picture] = {}
         admitted: dict[int, Picture] = {}
         allowance, used = Allowance(), (0, 0)
-        for number, data in enumerate(files, 1):
+        # If room runs out, the oldest of the optional files go without.
+        required = [number for number in range(1, len(files) + 1) if number not in optional]
+        for number in [*required, *sorted(optional, reverse=True)]:
             with trying(number):
-                if data not in opened:
+                if (data := files[number - 1]) not in opened:
                     opened[data] = Picture.open(number, data, allowance)
                 used = self._add(number, opened[data].size, *used)
                 admitted[number] = opened[data]

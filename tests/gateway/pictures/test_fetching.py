@@ -7,6 +7,7 @@ from tailrace.gateway.batches.ledger import Ledger
 from tailrace.gateway.limits import MAX_FETCHED_PICTURES, MAX_REDIRECTS
 from tailrace.gateway.pictures import gatherer
 from tailrace.protocol.pictures import pictures_in
+from tests.gateway import script
 from tests.gateway.batches.support import Producer, line, numbered, outcomes
 from tests.gateway.conftest import MODEL, until
 from tests.gateway.pictures.conftest import received, show
@@ -74,6 +75,24 @@ async def test_redirects_count_and_size_are_capped(listing, host):
     assert "together" in await refusal(listing, *(f"{host.url}/zeros/3000{n}" for n in range(2)))
     _, error = await show(listing, *(f"{host.url}/{n}" for n in range(MAX_FETCHED_PICTURES + 1)))
     assert error["code"] == "too_many_images"
+
+
+async def test_links_of_the_history_make_way_for_the_question(listing, worker, host):
+    worker.script = script.saying()  # To a prompt of any length.
+
+    async def ask(past, question):
+        said = {"role": "assistant", "content": "I see."}
+        messages = [*asking(*map(chat_part, past)), said, *asking(chat_part(question))]
+        await listing.sdk.chat.completions.create(model=MODEL, messages=messages)
+        return received(worker)
+
+    past, _, question = await ask([f"{host.url}/{n}" for n in range(40)], f"{host.url}/new")
+    assert past[1].count("too many images") == 16
+    assert past[2:] == tuple(b"/%d" % n for n in range(16, 40))
+    assert question == ("user", b"/new")
+    past, _, question = await ask([f"{host.url}/zeros/30000"], f"{host.url}/zeros/30001")
+    assert "could not be loaded" in past[1]
+    assert question == ("user", bytes(30001))
 
 
 async def test_host_that_never_answers_is_given_up(start_gateway, worker, host):

@@ -8,11 +8,13 @@ import openai
 import pytest
 
 from tailrace.gateway.limits import MAX_PICTURES
+from tests.gateway import script
 from tests.gateway.conftest import MODEL
 from tests.gateway.pictures.conftest import received, show
 from tests.support.pictures import anthropic_part, asking, chat_part, responses_part, text_part
 
 A, B = b"first", b"second"
+TOO_MANY = "[An image is left out here, because there are too many images. You cannot see it.]"
 
 
 async def test_chat_keeps_pictures_in_their_places_among_the_text(gateway, worker):
@@ -91,12 +93,21 @@ async def test_picture_with_no_place_in_a_prompt_is_noted_or_refused(gateway, wo
 async def test_stored_turns_cannot_pile_up_more_pictures_than_a_body_holds(start_gateway, worker):
     gateway = await start_gateway(max_body_size=10_000)
     create = functools.partial(gateway.sdk.responses.create, model=MODEL)
-    turn = asking(responses_part(bytes(3000)))
-    first = await create(input=turn)
-    second = await create(input=turn, previous_response_id=first.id)
-    with pytest.raises(openai.BadRequestError, match="10000 bytes together") as refusal:
-        await create(input=turn, previous_response_id=second.id)
-    assert (refusal.value.code, refusal.value.param) == ("too_many_images", "input[0].content[0]")
+    previous = None
+    for data in (b"a" * 3000, b"b" * 3000, b"c" * 3000):
+        turn = asking(responses_part(data))
+        previous = (await create(input=turn, previous_response_id=previous)).id
+    asked = [message[1] for message in received(worker) if message[0] == "user"]
+    assert asked == [TOO_MANY, b"b" * 3000, b"c" * 3000]
+
+
+@pytest.mark.parametrize(("excess", "notes"), [(0, 0), (1, 16), (16, 16), (17, 32)])
+async def test_oldest_of_too_many_images_become_notes_in_steps(gateway, worker, excess, notes):
+    worker.script = script.saying()  # To a prompt of any length.
+    images = [b"%d" % number for number in range(MAX_PICTURES + excess)]
+    results = [{"role": "tool", "tool_call_id": "c", "content": [chat_part(i)]} for i in images]
+    await gateway.sdk.chat.completions.create(model=MODEL, messages=results)
+    assert [shown for _, shown in received(worker)] == [TOO_MANY] * notes + images[notes:]
 
 
 async def test_picture_in_another_servers_field_is_refused(gateway, worker):

@@ -48,6 +48,12 @@ def test_pixels_of_a_request_are_limited(vision, monkeypatch):
         vision.check([picture(size=(10, 10))] * 3)
 
 
+def test_oldest_optional_pictures_make_way_for_the_others(vision, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_REQUEST_PIXELS", 250)
+    checked = vision.check([picture(size=(10, 10))] * 4, optional={1, 2, 3})
+    assert [each is not None for each in checked] == [False, False, True, True]
+
+
 def test_prompt_must_fit_its_pictures(vision):
     ids, _ = prompt(vision)
     with pytest.raises(ValueError, match="room for 45 picture tokens, but its pictures take 27"):
