@@ -28,9 +28,9 @@ import torch
 from torch import Tensor
 
 from tailrace.kernels.host import usable_cores
-from tailrace.kernels.interface import Step
+from tailrace.kernels.interface import ForwardBatch
 from tailrace.kernels.select import select_backend
-from tailrace.kernels.state import NOWHERE, Span
+from tailrace.kernels.state import NOWHERE, SequenceMetadata
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model
 from tailrace.worker.models.model import Capacity
@@ -83,7 +83,9 @@ def predict(
     pages = list(range(CONTEXT // backend.page_size))
     execute = model.executor(Capacity(len(pages), len(pages), 1), 1)
     for chunk in chunks.tolist():
-        step = Step(chunk, [Span(0, CONTEXT, pages, pages, NOWHERE, 0)], list(SCORED))
+        step = ForwardBatch(
+            chunk, [SequenceMetadata(0, CONTEXT, pages, pages, NOWHERE, 0)], list(SCORED)
+        )
         yield execute(step).log_softmax(-1)
 
 

@@ -22,7 +22,7 @@ import uvloop
 
 from benchmarks.first_token import arrivals
 from benchmarks.memory import peak_memory
-from tests.gateway.batches.support import ENDED, Producer, line
+from tests.gateway.batches.support import ENDED, InboxProducer, line
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.deployment import MODEL, Deployment, Gateway
 from tests.support.models import download
@@ -58,7 +58,7 @@ def online(gateway: Gateway, count: int, tokens: int, clients: int) -> None:
     uvloop.run(ask())
 
 
-def through_redis(producer: Producer, count: int, tokens: int) -> None:
+def through_redis(producer: InboxProducer, count: int, tokens: int) -> None:
     producer.send(lines(count, tokens))
     wait_until(lambda: producer.count() >= count, 3600, 0.05)
     if any(
@@ -86,7 +86,7 @@ def timed(run, *arguments) -> float:
     return time.perf_counter() - started
 
 
-def throughput(site: Deployment, producer: Producer, options: argparse.Namespace) -> None:
+def throughput(site: Deployment, producer: InboxProducer, options: argparse.Namespace) -> None:
     count, tokens = options.lines, options.tokens
     clients = 2 * site.reports()[0]["max_sequences"]
     with site.gateway().wait_ready() as gateway:
@@ -101,7 +101,7 @@ def throughput(site: Deployment, producer: Producer, options: argparse.Namespace
             report("lines a second", rates | ratios)
 
 
-def first_token(site: Deployment, producer: Producer, options: argparse.Namespace) -> None:
+def first_token(site: Deployment, producer: InboxProducer, options: argparse.Namespace) -> None:
     def measure(load: str) -> None:
         runs = []
         for _ in range(10 * options.rounds):
@@ -124,7 +124,7 @@ def first_token(site: Deployment, producer: Producer, options: argparse.Namespac
         producer.redis.delete(producer.key())
 
 
-def scale(site: Deployment, producer: Producer, options: argparse.Namespace) -> None:
+def scale(site: Deployment, producer: InboxProducer, options: argparse.Namespace) -> None:
     for way in ("redis", "http"):
         for count in options.sizes:
             with site.gateway().wait_ready() as gateway:  # A new one, for its own peak.
@@ -166,7 +166,7 @@ def main() -> None:
         wait_until(site.reports)
         for name, part in parts.items():
             if options.only in (None, name):
-                part(site, Producer(server.client, CELL), options)
+                part(site, InboxProducer(server.client, CELL), options)
                 time.sleep(2)  # Its gateway's lease.
 
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from tailrace.cli.bench.results import Results
+from tailrace.cli.bench.results import BenchResults
 from tailrace.cli.bench.svg import Drawing, colour, legend_width, ticks
 from tailrace.cli.bench.workloads import WORKLOADS
 
@@ -24,7 +24,7 @@ MEANINGS = {
 }
 
 
-def chart(results: Results, names: dict[str, str], peers: list[str], title: str) -> str:
+def chart(results: BenchResults, names: dict[str, str], peers: list[str], title: str) -> str:
     ratios = {
         (workload, server): ratio
         for workload in WORKLOADS
@@ -73,7 +73,7 @@ def main() -> None:
     parser.add_argument("--peers", nargs="+", required=True)
     parser.add_argument("--title", default="Tailrace and its peers")
     options = parser.parse_args()
-    results, peers = Results.load(options.results), named(options.peers)
+    results, peers = BenchResults.load(options.results), named(options.peers)
     names = named(options.ours) | peers
     if unknown := names.keys() - results.models.keys():
         parser.error(f"the results have {', '.join(results.models)}, and no {', '.join(unknown)}")

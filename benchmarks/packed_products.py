@@ -10,7 +10,7 @@ import time
 import torch
 
 from tailrace.kernels.interface import Linear
-from tailrace.kernels.native import NativeBackend
+from tailrace.kernels.native import CpuBackend
 from tailrace.kernels.packed import Packed, Packing
 from tailrace.kernels.quantise import PACKINGS
 
@@ -30,7 +30,7 @@ MODEL_BYTES = 128 << 20  # Of each kind, so that weights come from memory as a m
 REPEATS = 9
 
 
-def layers(backend: NativeBackend, packing: Packing | None) -> list[Linear]:
+def layers(backend: CpuBackend, packing: Packing | None) -> list[Linear]:
     if packing is None:
         weight: torch.Tensor | Packed = torch.ones(WIDTH, WIDTH, dtype=backend.dtype)
     else:
@@ -51,7 +51,7 @@ def seconds_each(model: list[Linear], x: torch.Tensor) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    backend = NativeBackend(torch.bfloat16, parser.parse_args().threads)
+    backend = CpuBackend(torch.bfloat16, parser.parse_args().threads)
     models = {name: layers(backend, packing) for name, packing in KINDS.items()}
     best = {(name, rows): math.inf for rows in ROWS for name in KINDS}
     inputs = {rows: torch.randn(rows, WIDTH) for rows in ROWS}

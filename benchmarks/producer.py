@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from multiprocessing.synchronize import Event
 
-from tailrace.protocol.claims import Claim, Room
+from tailrace.protocol.claims import Capacity, Claim
 from tailrace.protocol.consumer import Consumer
 from tailrace.protocol.events import Accepted, Done, Text, Tokens
 from tailrace.protocol.jobs import Priority, Reporting, Sampling, Stopping
@@ -25,7 +25,7 @@ def produce(redis_url: str, jobs: int, steps: int, full: Event, go: Event) -> No
             queue.offer(taken[0], ACCEPTED)
         else:
             time.sleep(0.01)
-        claims += queue.claim([Room(jobs - len(claims), 2**30)] * len(Priority))
+        claims += queue.claim([Capacity(jobs - len(claims), 2**30)] * len(Priority))
     for claim in claims:
         claim.replay()
     full.set()

@@ -17,7 +17,7 @@ import psutil
 from benchmarks.producer import CELL, MODEL, produce
 from tailrace.protocol.catalog import ModelCard
 from tailrace.protocol.jobs import Generate, Job, RawTokens, new_job_id
-from tailrace.protocol.submitter import Detached, Submitter
+from tailrace.protocol.submitter import DetachOptions, Producer
 from tests.support.processes import RedisServer
 
 SEQUENCES = 16
@@ -33,11 +33,11 @@ async def measure(server: RedisServer, workers: int) -> dict[str, int]:
         for event in full
     ]
     # The submitter stays subscribed, so Redis sends it every frame.
-    async with Submitter(server.url, CELL) as submitter:
+    async with Producer(server.url, CELL) as producer:
         for _ in range(workers * SEQUENCES):
             job = Job(new_job_id(), Generate((RawTokens((1,)),)))
-            terms = Detached(view=b"", retention=1)
-            async with submitter.submit(job, ModelCard(MODEL, MODEL, 0), detached=terms):
+            terms = DetachOptions(view=b"", retention=1)
+            async with producer.submit(job, ModelCard(MODEL, MODEL, 0), detached=terms):
                 pass
         for producer in producers:
             producer.start()
@@ -46,7 +46,7 @@ async def measure(server: RedisServer, workers: int) -> dict[str, int]:
         redis = psutil.Process(server.popen.pid)
         started, busy = time.perf_counter(), sum(redis.cpu_times()[:2])
         go.set()
-        while server.client.xlen(submitter.keys.queue(MODEL)):
+        while server.client.xlen(producer.keys.queue(MODEL)):
             await asyncio.sleep(0.02)
         seconds, busy = time.perf_counter() - started, sum(redis.cpu_times()[:2]) - busy
     return {

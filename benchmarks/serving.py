@@ -21,7 +21,7 @@ import psutil
 import uvloop
 
 from benchmarks.memory import peak_memory
-from tailrace.cli.bench.client import Client, Server
+from tailrace.cli.bench.client import BenchClient, BenchTarget
 from tailrace.cli.bench.measure import measure, prepare
 from tailrace.cli.bench.workloads import WORKLOADS, sweep_point, words
 from tailrace.cli.values import SIZE
@@ -34,7 +34,7 @@ PARTS = ["sampling", "stall", "scaling"]
 
 
 @contextlib.contextmanager
-def serve(model: Path, flags: list[str]) -> Iterator[tuple[Server, psutil.Process]]:
+def serve(model: Path, flags: list[str]) -> Iterator[tuple[BenchTarget, psutil.Process]]:
     port = free_port()
     with tempfile.TemporaryDirectory() as scratch:
         command = [*TAILRACE, "serve", "--model", model, "--served-name", "m", "--port", port]
@@ -43,13 +43,13 @@ def serve(model: Path, flags: list[str]) -> Iterator[tuple[Server, psutil.Proces
             children = psutil.Process(process.popen.pid).children()
             (worker,) = (child for child in children if "worker" in child.cmdline())
             try:
-                yield Server("tailrace", f"http://127.0.0.1:{port}/v1", timeout=600), worker
+                yield BenchTarget("tailrace", f"http://127.0.0.1:{port}/v1", timeout=600), worker
             finally:
                 process.popen.terminate()
                 process.popen.wait()
 
 
-async def sampling(greedy: Server, rounds: int) -> None:
+async def sampling(greedy: BenchTarget, rounds: int) -> None:
     sampled = dataclasses.replace(greedy, temperature=0.8, top_p=0.95)
     ratios = []
     for seed in range(0, 2 * rounds, 2):
@@ -60,9 +60,9 @@ async def sampling(greedy: Server, rounds: int) -> None:
     print(f"sampling: {statistics.median(ratios):.1%} of greedy")
 
 
-async def stall(server: Server, rounds: int) -> None:
+async def stall(server: BenchTarget, rounds: int) -> None:
     shares = []
-    async with Client(server) as client:
+    async with BenchClient(server) as client:
         for seed in range(rounds):
             ((pause, prefill),) = await client.watch(prefill_beside_a_stream(client, seed))
             (idle,) = await client.watch(client.complete(words(LONG_PROMPT, "alone", seed), 1))
@@ -72,7 +72,7 @@ async def stall(server: Server, rounds: int) -> None:
     print(f"stall: {statistics.median(shares):.1%} of the prefill, and {max(shares):.1%} at worst")
 
 
-async def prefill_beside_a_stream(client: Client, seed: int) -> tuple[float, float]:
+async def prefill_beside_a_stream(client: BenchClient, seed: int) -> tuple[float, float]:
     """The stream's longest pause, and the long prompt's time to its first token."""
     arrivals: list[float] = []
     stream = asyncio.create_task(client.complete(words(32, "stream", seed), LONG_PROMPT, arrivals))
@@ -93,7 +93,7 @@ async def prefill_beside_a_stream(client: Client, seed: int) -> tuple[float, flo
     return max(pauses), first - long.sent
 
 
-async def scaling(server: Server, rounds: int, streams: list[int]) -> None:
+async def scaling(server: BenchTarget, rounds: int, streams: list[int]) -> None:
     speeds: dict[int, list[float]] = {count: [] for count in sorted(streams)}
     for seed, count in itertools.product(range(rounds), speeds):
         speeds[count].append((await measure(server, sweep_point(count), seed)).tokens_per_second)

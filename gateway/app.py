@@ -13,23 +13,23 @@ from aiohttp.typedefs import Handler
 from tailrace.gateway import openapi
 from tailrace.gateway.apis.errors import anthropic_error, openai_error
 from tailrace.gateway.apis.table import APIS, RESPONSES
-from tailrace.gateway.auth import Keyring
+from tailrace.gateway.auth import ApiKeys
 from tailrace.gateway.batches.service import install_batches
 from tailrace.gateway.bodies import quote
 from tailrace.gateway.console import page
 from tailrace.gateway.cors import Cors
-from tailrace.gateway.fleet import Fleet
-from tailrace.gateway.metrics.service import METRICS, Metrics
-from tailrace.gateway.models import Models
+from tailrace.gateway.fleet import FleetRoutes
+from tailrace.gateway.metrics.service import METRICS, MetricsRoute
+from tailrace.gateway.models import ModelResolver
 from tailrace.gateway.origins import OriginGuard
-from tailrace.gateway.pictures.gatherer import Gatherer
+from tailrace.gateway.pictures.gatherer import ImageResolver
 from tailrace.gateway.relay import Relay
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.gateway.stalls import StallWatch
 from tailrace.gateway.store import ResponseStore
-from tailrace.gateway.stored import StoredResponses
-from tailrace.gateway.streams import Streams
-from tailrace.gateway.submission import Submissions
+from tailrace.gateway.stored import ResponseRoutes
+from tailrace.gateway.streams import StreamRoutes
+from tailrace.gateway.submission import RequestSubmitter
 from tailrace.gateway.wire import (
     API_PATH,
     ENCODINGS,
@@ -44,13 +44,13 @@ from tailrace.gateway.wire import (
 from tailrace.protocol.errors import RequestError, TooManyRequests
 from tailrace.protocol.events import Failed
 from tailrace.protocol.jobs import new_job_id
-from tailrace.protocol.submitter import Submitter
+from tailrace.protocol.submitter import Producer
 
 log = structlog.get_logger()
 
 RELAY = web.AppKey("relay", Relay)
-_SUBMITTER = web.AppKey("submitter", Submitter)
-_KEYRING = web.AppKey("keyring", Keyring)
+_SUBMITTER = web.AppKey("submitter", Producer)
+_KEYRING = web.AppKey("keyring", ApiKeys)
 _GUARD = web.AppKey("guard", OriginGuard)
 
 _PROBES = frozenset({"/health", "/ready"})  # Load balancers ask for these under any name.
@@ -64,16 +64,16 @@ _ERROR_HEADERS = {
 }
 
 
-def create_app(settings: GatewaySettings, submitter: Submitter) -> web.Application:
+def create_app(settings: GatewaySettings, producer: Producer) -> web.Application:
     app = web.Application(
         middlewares=[_record, _shape_errors, _admit], client_max_size=settings.max_body_size
     )
-    models = Models(submitter, settings.default_model)
-    store = ResponseStore(submitter, settings)
+    models = ModelResolver(producer, settings.default_model)
+    store = ResponseStore(producer, settings)
     memories = {path: store for path in APIS if path.startswith(RESPONSES)}
     app[RELAY] = relay = Relay(memories)
-    app[_SUBMITTER] = submitter
-    app[_KEYRING] = Keyring(settings.api_keys)
+    app[_SUBMITTER] = producer
+    app[_KEYRING] = ApiKeys(settings.api_keys)
     if not settings.api_keys:
         app[_GUARD] = OriginGuard(settings)
     app.on_response_prepare.append(_send_request_id)
@@ -81,25 +81,25 @@ def create_app(settings: GatewaySettings, submitter: Submitter) -> web.Applicati
     if settings.cors_origins:
         Cors(settings.cors_origins).install(app, app.middlewares.index(_admit))
 
-    gatherer = Gatherer(settings)
+    gatherer = ImageResolver(settings)
     app.cleanup_ctx.append(gatherer.running)
-    submissions = Submissions(
-        submitter, models, relay, memories, gatherer, settings.stream_retention
+    submissions = RequestSubmitter(
+        producer, models, relay, memories, gatherer, settings.stream_retention
     )
     for path in APIS:
         app.router.add_post(path, partial(submissions.handle, path))
-    streams = Streams(submitter, relay)
+    streams = StreamRoutes(producer, relay)
     app.router.add_get("/v1/streams/{id}", streams.resume, allow_head=False)
     app.router.add_delete("/v1/streams/{id}", streams.cancel)
     app.router.add_delete("/v1/streams", streams.cancel)
-    stored = StoredResponses(store, relay)
+    stored = ResponseRoutes(store, relay)
     app.router.add_post("/v1/responses/{id}/cancel", stored.cancel)
     app.router.add_get("/v1/responses/{id}", stored.retrieve)
     app.router.add_delete("/v1/responses/{id}", stored.delete)
     app.router.add_get("/v1/responses/{id}/input_items", stored.input_items)
-    install_batches(app, settings, submitter, models, memories, gatherer)
-    Fleet(settings, submitter).install(app)
-    Metrics(settings.cell).install(app)
+    install_batches(app, settings, producer, models, memories, gatherer)
+    FleetRoutes(settings, producer).install(app)
+    MetricsRoute(settings.cell).install(app)
     app.router.add_get("/v1/models", models.index)
     app.router.add_get("/v1/models/{name:.+}", models.retrieve)
     app.router.add_get(openapi.PATH, openapi.serve)

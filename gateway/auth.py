@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from tailrace.protocol.errors import RequestError, SetupError
 
 
-class Keyring:
+class ApiKeys:
     def __init__(self, keys: Iterable[str]) -> None:
         self._digests = []
         for key in keys:

@@ -14,22 +14,22 @@ from aiohttp import web
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.gateway.wire import TENANT
 from tailrace.protocol.errors import RequestError
-from tailrace.protocol.fleet.link import Link
+from tailrace.protocol.fleet.link import AdminClient
 from tailrace.protocol.fleet.members import GatewayReport
 from tailrace.protocol.fleet.reader import read_snapshot
 from tailrace.protocol.fleet.snapshot import Snapshot
 from tailrace.protocol.release import version
 from tailrace.protocol.scripts import milliseconds
-from tailrace.protocol.submitter import Submitter
+from tailrace.protocol.submitter import Producer
 
 _REPORT_EVERY = 2.0
 
 
-class Fleet:
-    def __init__(self, settings: GatewaySettings, submitter: Submitter) -> None:
+class FleetRoutes:
+    def __init__(self, settings: GatewaySettings, producer: Producer) -> None:
         self._settings = settings
-        self._submitter = submitter
-        self._link = Link(submitter.client, submitter.keys)
+        self._producer = producer
+        self._link = AdminClient(producer.client, producer.keys)
         self._started = time.monotonic()
 
     def install(self, app: web.Application) -> None:
@@ -39,7 +39,7 @@ class Fleet:
 
     async def snapshot(self, owner: str) -> Snapshot:
         """As this API key may see it. Raises `RequestError` if Redis is away."""
-        fleet: Snapshot = await self._submitter.call(lambda: read_snapshot(self._link, owner=owner))
+        fleet: Snapshot = await self._producer.call(lambda: read_snapshot(self._link, owner=owner))
         return fleet
 
     async def _get(self, request: web.Request) -> web.Response:
@@ -63,7 +63,7 @@ class Fleet:
         await self._report(has_stopped=True)
 
     async def _report(self, *, has_stopped: bool = False) -> None:
-        settings, submitter = self._settings, self._submitter
+        settings, producer = self._settings, self._producer
         report = GatewayReport(
             host=socket.gethostname(),
             port=settings.port,
@@ -74,9 +74,9 @@ class Fleet:
             has_stopped=has_stopped,
         )
         lifetime = milliseconds(settings.gateway_lease + 2 * _REPORT_EVERY)
-        arguments = submitter.id, msgspec.json.encode(report), lifetime
+        arguments = producer.id, msgspec.json.encode(report), lifetime
         with contextlib.suppress(RequestError):  # The submitter logs that Redis is away.
-            await submitter.call(lambda: self._link.run("report", *arguments))
+            await producer.call(lambda: self._link.run("report", *arguments))
 
 
-FLEET = web.AppKey("fleet", Fleet)
+FLEET = web.AppKey("fleet", FleetRoutes)

@@ -6,13 +6,13 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tailrace.gateway.apis.base import Stream
+from tailrace.gateway.apis.base import ReplyStream
 from tailrace.gateway.bodies import invalid
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.events import Failed, Terminal
 from tailrace.protocol.json_text import escape_line_breaks
 from tailrace.protocol.records import Record
-from tailrace.protocol.shifts import Shifts
+from tailrace.protocol.shifts import WorkerTracker
 
 LAST_EVENT_ID = "Last-Event-ID"
 
@@ -20,7 +20,7 @@ _TAG_LENGTH = 8  # Of the job's id, to tell another stream's event from a log th
 _EVENT_ID = re.compile(r"([0-9a-f]{8})-([0-9]{1,10})-([0-9]{1,10})-([0-9a-f]{8})")
 
 
-class Position(NamedTuple):
+class EventPosition(NamedTuple):
     """What an event's id names."""
 
     record: int
@@ -28,11 +28,11 @@ class Position(NamedTuple):
     checksum: int  # Of the log up to and including that record.
 
 
-def read_position(event_id: str, job_id: str) -> Position:
+def read_position(event_id: str, job_id: str) -> EventPosition:
     found = _EVENT_ID.fullmatch(event_id)
     if not found or found[1] != job_id[:_TAG_LENGTH]:
         raise _foreign()
-    return Position(int(found[2]), int(found[3]), int(found[4], 16))
+    return EventPosition(int(found[2]), int(found[3]), int(found[4], 16))
 
 
 class Framer:
@@ -40,13 +40,13 @@ class Framer:
 
     def __init__(
         self,
-        stream: Stream,
+        stream: ReplyStream,
         job_id: str,
         *,
         with_ids: bool = False,
-        after: Position | None = None,
+        after: EventPosition | None = None,
         skip: int = 0,
-        shifts: Shifts | None = None,
+        shifts: WorkerTracker | None = None,
     ) -> None:
         self.stream = stream
         self._tag = job_id[:_TAG_LENGTH].encode() if with_ids else b""

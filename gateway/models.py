@@ -10,24 +10,24 @@ from tailrace.gateway.bodies import Json, invalid, quote
 from tailrace.gateway.wire import json_response, speaks_anthropic
 from tailrace.protocol.catalog import ModelCard
 from tailrace.protocol.errors import RequestError
-from tailrace.protocol.submitter import Submitter
+from tailrace.protocol.submitter import Producer
 
 
-class Models:
-    def __init__(self, submitter: Submitter, default: str | None = None) -> None:
-        self._submitter = submitter
+class ModelResolver:
+    def __init__(self, producer: Producer, default: str | None = None) -> None:
+        self._producer = producer
         self._default = default
 
     async def resolve(self, name: str | None) -> ModelCard:
         """The model of that name, or else the default. Failing that, `None` is the only model."""
         for wanted in (name, self._default):
-            if wanted and (card := await self._submitter.find_model(wanted)):
+            if wanted and (card := await self._producer.find_model(wanted)):
                 return card
         if self._default:
             raise _not_found(f"The default model {quote(self._default)} is not served yet")
         if name is not None:
             raise _not_found(f"The model {quote(name)} does not exist; see /v1/models")
-        cards = await self._submitter.models()
+        cards = await self._producer.models()
         if not cards:
             raise _not_found("No model is served yet; start a worker")
         if len({card.queue for card in cards}) > 1:
@@ -36,7 +36,7 @@ class Models:
         return cards[0]
 
     async def index(self, request: web.Request) -> web.Response:
-        cards = sorted(await self._submitter.models(), key=lambda card: card.name)
+        cards = sorted(await self._producer.models(), key=lambda card: card.name)
         if not speaks_anthropic(request):
             return json_response({"object": "list", "data": [_describe(card) for card in cards]})
         first, last = (cards[0].name, cards[-1].name) if cards else (None, None)

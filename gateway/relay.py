@@ -10,17 +10,17 @@ from typing import Any
 
 from aiohttp import web
 
-from tailrace.gateway.apis.base import Memories, Memory
-from tailrace.gateway.framing import Framer, Position
-from tailrace.gateway.tickets import Ticket
+from tailrace.gateway.apis.base import ReplyStore, ReplyStores
+from tailrace.gateway.framing import EventPosition, Framer
+from tailrace.gateway.tickets import ReplySpec
 from tailrace.gateway.wire import IDEMPOTENCY_KEY, OUTCOME, TENANT, explain, json_response
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.events import Accepted, Done, Event, Failed
-from tailrace.protocol.feed import Feed
+from tailrace.protocol.feed import LogReader
 from tailrace.protocol.records import Record
 
 PING_INTERVAL = 10.0  # Seconds; well within the idle limits of common proxies.
-FAREWELL_TIMEOUT = 1.0  # Seconds that a client gets to take the error that ends its stream.
+LAST_WRITE_TIMEOUT = 1.0  # Seconds that a client gets to take the error that ends its stream.
 
 _SSE_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
@@ -29,10 +29,12 @@ _SSE_HEADERS = {
 }
 
 
-class _Reading:
+class _ReplyReader:
     """A feed that gives only logged records, and stores the reply before it gives the last."""
 
-    def __init__(self, feed: Feed, ticket: Ticket, memory: Memory[Any] | None, tenant: str) -> None:
+    def __init__(
+        self, feed: LogReader, ticket: ReplySpec, memory: ReplyStore[Any] | None, tenant: str
+    ) -> None:
         self.feed = feed
         self.is_detached = bool(feed.view)
         self.events: list[Event] = []  # All so far, if they are needed again.
@@ -63,12 +65,12 @@ class _Reading:
 
 
 class Relay:
-    def __init__(self, memories: Memories) -> None:
+    def __init__(self, memories: ReplyStores) -> None:
         self._memories = memories
         self._deadline: float | None = None
         self._timers: set[asyncio.Timeout] = set()
 
-    async def whole(self, request: web.Request, ticket: Ticket, feed: Feed) -> web.Response:
+    async def whole(self, request: web.Request, ticket: ReplySpec, feed: LogReader) -> web.Response:
         reading = self._read(request, ticket, feed)
         async with self._until_shutdown():
             while not feed.ended:
@@ -83,11 +85,11 @@ class Relay:
     async def stream(
         self,
         request: web.Request,
-        ticket: Ticket,
-        feed: Feed,
+        ticket: ReplySpec,
+        feed: LogReader,
         *,
         with_ids: bool = False,
-        after: Position | None = None,
+        after: EventPosition | None = None,
         skip: int = 0,
     ) -> web.StreamResponse:
         api, reading = ticket.api, self._read(request, ticket, feed)
@@ -133,8 +135,8 @@ class Relay:
             if not timer.expired():
                 timer.reschedule(self._deadline)
 
-    def _read(self, request: web.Request, ticket: Ticket, feed: Feed) -> _Reading:
-        return _Reading(feed, ticket, self._memories.get(ticket.path), request[TENANT])
+    def _read(self, request: web.Request, ticket: ReplySpec, feed: LogReader) -> _ReplyReader:
+        return _ReplyReader(feed, ticket, self._memories.get(ticket.path), request[TENANT])
 
     @contextlib.asynccontextmanager
     async def _until_shutdown(self) -> AsyncIterator[None]:
@@ -153,7 +155,7 @@ class Relay:
 
 
 async def _forward(
-    data: bytes, reading: _Reading, framer: Framer, response: web.StreamResponse
+    data: bytes, reading: _ReplyReader, framer: Framer, response: web.StreamResponse
 ) -> bytes:
     """Send `data` and what follows. Returns the last part unsent, to go with the EOF."""
     ping_at = time.monotonic() + PING_INTERVAL
@@ -169,7 +171,7 @@ async def _forward(
 
 async def _write_or_hang_up(request: web.Request, response: web.StreamResponse, end: bytes) -> None:
     try:
-        async with asyncio.timeout(FAREWELL_TIMEOUT):
+        async with asyncio.timeout(LAST_WRITE_TIMEOUT):
             await response.write_eof(end)
     except TimeoutError:
         if request.transport:
@@ -184,7 +186,7 @@ def _caveats(first: Event) -> dict[str, str]:
     return {}
 
 
-def _refusal(request: web.Request, ticket: Ticket, failure: Failed) -> web.Response:
+def _refusal(request: web.Request, ticket: ReplySpec, failure: Failed) -> web.Response:
     """The reply for a job whose own log says that it failed."""
     _note(request, failure)
     response = json_response(ticket.api.error(failure), failure.status)

@@ -24,19 +24,19 @@ _EXPECTS = Failed(417, "invalid_http", "The header 'Expect' may only be 100-cont
 _FAULT = Failed(500, "internal_error", "The gateway failed; see its log")
 
 
-class Runner(web.AppRunner):
+class HttpRunner(web.AppRunner):
     async def _make_server(self) -> web.Server:
         usual = await super()._make_server()
-        return _Server(
+        return _HttpServer(
             usual.request_handler,
             request_factory=usual.request_factory,
             handler_cancellation=True,  # Or a disconnect would go unnoticed until the next write.
         )
 
 
-class _Server(web.Server):
+class _HttpServer(web.Server):
     def __call__(self) -> web.RequestHandler:
-        return _Connection(
+        return _HttpConnection(
             self,
             loop=asyncio.get_running_loop(),
             access_log=None,  # type: ignore[arg-type]  # aiohttp documents None for no log.
@@ -44,7 +44,7 @@ class _Server(web.Server):
         )
 
 
-class _Connection(web.RequestHandler):
+class _HttpConnection(web.RequestHandler):
     """One client's connection. aiohttp sets TCP_NODELAY on it by itself."""
 
     def handle_error(

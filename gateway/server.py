@@ -15,11 +15,11 @@ from aiohttp import web
 
 from tailrace.gateway.app import RELAY, create_app
 from tailrace.gateway.origins import check_exposure
-from tailrace.gateway.relay import FAREWELL_TIMEOUT
-from tailrace.gateway.runner import Runner
+from tailrace.gateway.relay import LAST_WRITE_TIMEOUT
+from tailrace.gateway.runner import HttpRunner
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.errors import SetupError
-from tailrace.protocol.submitter import Limits, Submitter
+from tailrace.protocol.submitter import AdmissionLimits, Producer
 
 log = structlog.get_logger()
 
@@ -45,8 +45,8 @@ def _raise_file_limit() -> None:
 
 
 async def _serve(settings: GatewaySettings) -> None:
-    async with create_submitter(settings) as submitter:
-        runner = create_runner(settings, submitter)
+    async with create_submitter(settings) as producer:
+        runner = create_runner(settings, producer)
         stopping = asyncio.Event()
 
         def stop() -> None:
@@ -65,13 +65,13 @@ async def _serve(settings: GatewaySettings) -> None:
             await runner.cleanup()
 
 
-def create_submitter(settings: GatewaySettings) -> Submitter:
-    return Submitter(
+def create_submitter(settings: GatewaySettings) -> Producer:
+    return Producer(
         settings.redis_url,
         settings.cell,
         queue_timeout=settings.queue_timeout,
         expect_models=settings.expect_models,
-        limits=Limits(
+        limits=AdmissionLimits(
             queue_jobs=settings.max_queued_jobs,
             queue_bytes=settings.max_queued_size,
             key_concurrency=settings.key_concurrency or 0,
@@ -82,9 +82,9 @@ def create_submitter(settings: GatewaySettings) -> Submitter:
     )
 
 
-def create_runner(settings: GatewaySettings, submitter: Submitter) -> web.AppRunner:
-    timeout = settings.grace_period + 2 * FAREWELL_TIMEOUT
-    return Runner(create_app(settings, submitter), shutdown_timeout=timeout)
+def create_runner(settings: GatewaySettings, producer: Producer) -> web.AppRunner:
+    timeout = settings.grace_period + 2 * LAST_WRITE_TIMEOUT
+    return HttpRunner(create_app(settings, producer), shutdown_timeout=timeout)
 
 
 async def _listen(runner: web.AppRunner, settings: GatewaySettings) -> None:

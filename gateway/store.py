@@ -15,19 +15,19 @@ from collections.abc import AsyncIterator, Sequence
 from importlib import resources
 from typing import Any
 
-from tailrace.gateway.apis.base import Call, Recalled, Stamp
+from tailrace.gateway.apis.base import ParsedRequest, ReplyMeta, ResolvedInput
 from tailrace.gateway.apis.responses.items import home_of, listed
 from tailrace.gateway.apis.responses.reply import ID_PREFIX, complete, unfinished, whole
-from tailrace.gateway.apis.responses.request import View
+from tailrace.gateway.apis.responses.request import ResponseView
 from tailrace.gateway.apis.table import RESPONSES
 from tailrace.gateway.bodies import Json, decode, dump, invalid, quote
 from tailrace.gateway.settings import GatewaySettings
-from tailrace.gateway.tickets import Ticket, decode_ticket
+from tailrace.gateway.tickets import ReplySpec, decode_spec
 from tailrace.protocol.errors import RequestError, TooManyRequests
 from tailrace.protocol.events import Done, Event, Failed
-from tailrace.protocol.feed import Feed
+from tailrace.protocol.feed import LogReader
 from tailrace.protocol.scripts import milliseconds
-from tailrace.protocol.submitter import Submitter
+from tailrace.protocol.submitter import Producer
 
 FORMAT = b"1"
 
@@ -36,27 +36,27 @@ _GONE = "it has expired, was deleted, or was never stored"
 
 
 class ResponseStore:
-    def __init__(self, submitter: Submitter, settings: GatewaySettings) -> None:
+    def __init__(self, producer: Producer, settings: GatewaySettings) -> None:
         self.expiry = settings.store_expiry
-        self._submitter = submitter
+        self._producer = producer
         self._lifetimes = [milliseconds(self.expiry), milliseconds(settings.stream_retention)]
         self._max_size = settings.max_body_size  # Bytes that a request's references may stand for.
         source = (resources.files(__package__) / "keep.lua").read_text()
-        self._keep = submitter.client.register_script(source)
+        self._keep = producer.client.register_script(source)
 
-    async def recall(self, call: Call[Any], tenant: str) -> Call[Any]:
+    async def recall(self, call: ParsedRequest[Any], tenant: str) -> ParsedRequest[Any]:
         assert call.refers_to is not None
         ancestors, earlier = await self._chain(call.refers_to.previous, tenant)
         items = await self._resolve(call.refers_to.items, tenant)
-        call = call.refers_to.resolve(Recalled(items, earlier, tuple(ancestors)))
+        call = call.refers_to.resolve(ResolvedInput(items, earlier, tuple(ancestors)))
         if ancestors and self.keeps(call.view):  # A detached response may be stored much later.
-            await self._submitter.call(lambda: self._renew(ancestors, tenant))
+            await self._producer.call(lambda: self._renew(ancestors, tenant))
         return call
 
     async def check_id(self, job_id: str, tenant: str) -> None:
-        submitter, key = self._submitter, self._key(job_id, tenant)
-        is_stored = await submitter.call(lambda: submitter.client.exists(key))
-        if is_stored and not await submitter.standing(job_id, owner=tenant):
+        producer, key = self._producer, self._key(job_id, tenant)
+        is_stored = await producer.call(lambda: producer.client.exists(key))
+        if is_stored and not await producer.standing(job_id, owner=tenant):
             message = (
                 f"This idempotency key made the stored response {ID_PREFIX}{job_id}. "
                 "Retrieve that, or use a new key."
@@ -65,9 +65,11 @@ class ResponseStore:
 
     def keeps(self, view: object) -> bool:
         """A count or a compaction has a view of another kind, and is never stored."""
-        return isinstance(view, View) and bool(view.echo["store"])
+        return isinstance(view, ResponseView) and bool(view.echo["store"])
 
-    async def keep(self, stamp: Stamp, view: View, events: Sequence[Event], tenant: str) -> None:
+    async def keep(
+        self, stamp: ReplyMeta, view: ResponseView, events: Sequence[Event], tenant: str
+    ) -> None:
         await self._write(stamp, view, _fields(stamp, view, whole(stamp, view, events)), tenant)
 
     async def response(self, response_id: str, tenant: str) -> Json:
@@ -83,44 +85,44 @@ class ResponseStore:
         return list(stored["input"])
 
     @contextlib.asynccontextmanager
-    async def follow(self, response_id: str, tenant: str) -> AsyncIterator[tuple[Ticket, Feed]]:
+    async def follow(
+        self, response_id: str, tenant: str
+    ) -> AsyncIterator[tuple[ReplySpec, LogReader]]:
         job_id = _job_of(response_id)
-        standing = job_id and await self._submitter.standing(job_id, owner=tenant)
+        standing = job_id and await self._producer.standing(job_id, owner=tenant)
         if not job_id or not standing or not (ticket := self._ticket(standing.view)):
             await self.response(response_id, tenant)
             raise invalid(
                 "stream", "only a background or resumable response has one, until it expires"
             )
-        async with self._submitter.attach(job_id, owner=tenant) as feed:
+        async with self._producer.attach(job_id, owner=tenant) as feed:
             yield ticket, feed
 
     async def cancel(self, response_id: str, tenant: str) -> Json:
         if not (await self.response(response_id, tenant))["background"]:
             raise RequestError("Only a response made with 'background' can be cancelled")
-        await self._submitter.cancel(response_id.removeprefix(ID_PREFIX), owner=tenant)
+        await self._producer.cancel(response_id.removeprefix(ID_PREFIX), owner=tenant)
         return await self.response(response_id, tenant)
 
     async def delete(self, response_id: str, tenant: str) -> None:
         if (job_id := _job_of(response_id)) is None:
             raise _not_found(response_id)
-        submitter, was_in_log = self._submitter, False
-        standing = await submitter.standing(job_id, owner=tenant)
+        producer, was_in_log = self._producer, False
+        standing = await producer.standing(job_id, owner=tenant)
         if standing and self._ticket(standing.view):  # First, so that nobody stores it afresh.
-            await submitter.forget(job_id, owner=tenant)
+            await producer.forget(job_id, owner=tenant)
             was_in_log = not standing.is_settled
-        was_stored = await submitter.call(
-            lambda: submitter.client.unlink(self._key(job_id, tenant))
-        )
+        was_stored = await producer.call(lambda: producer.client.unlink(self._key(job_id, tenant)))
         if not (was_stored or was_in_log):
             raise _not_found(response_id)
 
-    async def _write(self, stamp: Stamp, view: View, fields: Json, tenant: str) -> None:
-        submitter = self._submitter
-        keys = [submitter.keys.job(stamp.id), submitter.keys.log(stamp.id)]
+    async def _write(self, stamp: ReplyMeta, view: ResponseView, fields: Json, tenant: str) -> None:
+        producer = self._producer
+        keys = [producer.keys.job(stamp.id), producer.keys.log(stamp.id)]
         keys += [self._key(job_id, tenant) for job_id in (stamp.id, *view.ancestors)]
         pairs = [part for name, value in fields.items() for part in (name, dump(value))]
         try:
-            await submitter.call(
+            await producer.call(
                 lambda: self._keep(keys, [*self._lifetimes, "format", FORMAT, *pairs])
             )
         except TooManyRequests as error:
@@ -128,7 +130,7 @@ class ResponseStore:
             raise TooManyRequests(message, error.event.code, error.retry_after) from error
 
     async def _renew(self, job_ids: Sequence[str], tenant: str) -> None:
-        async with self._submitter.client.pipeline(transaction=False) as pipeline:
+        async with self._producer.client.pipeline(transaction=False) as pipeline:
             for job_id in job_ids:
                 pipeline.pexpire(self._key(job_id, tenant), milliseconds(self.expiry), gt=True)
             await pipeline.execute()
@@ -181,7 +183,7 @@ class ResponseStore:
         if job_id is None:
             return None
         # The job comes first: the other way round, one that settled in between would be missed.
-        standing = await self._submitter.standing(job_id, owner=tenant)
+        standing = await self._producer.standing(job_id, owner=tenant)
         if not standing or standing.is_settled or not (ticket := self._ticket(standing.view)):
             return await self._read_stored(job_id, tenant, names)
         stamp, view = ticket.stamp, ticket.view
@@ -192,10 +194,10 @@ class ResponseStore:
             fields, succeeded = _fields(stamp, view, unfinished(stamp, view, status)), False
         return {name: fields[name] for name in names} if succeeded or as_is else None
 
-    async def _settle(self, ticket: Ticket, tenant: str) -> tuple[Json, bool]:
+    async def _settle(self, ticket: ReplySpec, tenant: str) -> tuple[Json, bool]:
         """Read an ended job's response from its log, and store it if the job succeeded."""
         stamp, view = ticket.stamp, ticket.view
-        async with self._submitter.attach(stamp.id, owner=tenant) as feed:
+        async with self._producer.attach(stamp.id, owner=tenant) as feed:
             events = [e async for records in feed for record in records for e in record.events]
         if isinstance(events[-1], Failed) and not feed.saw_job_end:
             raise RequestError.from_event(events[-1])
@@ -205,14 +207,14 @@ class ResponseStore:
                 await self._write(stamp, view, fields, tenant)
         return fields, succeeded
 
-    def _ticket(self, stored: bytes) -> Ticket | None:
+    def _ticket(self, stored: bytes) -> ReplySpec | None:
         """A detached job's ticket, if its reply is one to store."""
-        ticket = decode_ticket(stored)
+        ticket = decode_spec(stored)
         return ticket if ticket.path == RESPONSES and self.keeps(ticket.view) else None
 
     async def _read_stored(self, job_id: str, tenant: str, names: Sequence[str]) -> Json | None:
-        key, client = self._key(job_id, tenant), self._submitter.client
-        version, *values = await self._submitter.call(lambda: client.hmget(key, ["format", *names]))
+        key, client = self._key(job_id, tenant), self._producer.client
+        version, *values = await self._producer.call(lambda: client.hmget(key, ["format", *names]))
         if version is None:
             return None
         if version != FORMAT:
@@ -221,10 +223,10 @@ class ResponseStore:
         return dict(zip(names, map(decode, values), strict=True))
 
     def _key(self, job_id: str, tenant: str) -> str:
-        return f"{self._submitter.keys.prefix}response:{tenant}:{job_id}"
+        return f"{self._producer.keys.prefix}response:{tenant}:{job_id}"
 
 
-def _fields(stamp: Stamp, view: View, response: Json) -> Json:
+def _fields(stamp: ReplyMeta, view: ResponseView, response: Json) -> Json:
     return {
         "previous": response["previous_response_id"],
         "input": [listed(item, stamp.id, index) for index, item in enumerate(view.input)],

@@ -16,24 +16,24 @@ from tailrace.gateway.wire import TENANT, json_response
 ITEMS_PAGE = PageSize(default=20, most=100)
 
 
-class Paging(Struct):
+class ItemsQuery(Struct):
     after: str | None = None
     limit: str | None = None
     order: Literal["asc", "desc"] = "desc"
 
 
-class Retrieval(Struct):
+class RetrieveQuery(Struct):
     stream: Literal["true", "false"] = "false"
     starting_after: Annotated[str, Meta(pattern=r"^(-1|[0-9]{1,18})$")] = "-1"
 
 
-class StoredResponses:
+class ResponseRoutes:
     def __init__(self, store: ResponseStore, relay: Relay) -> None:
         self._store = store
         self._relay = relay
 
     async def retrieve(self, request: web.Request) -> web.StreamResponse:
-        query = convert(dict(request.query), Retrieval)
+        query = convert(dict(request.query), RetrieveQuery)
         response_id, tenant = request.match_info["id"], request[TENANT]
         if query.stream == "false":
             return json_response(await self._store.response(response_id, tenant))
@@ -50,7 +50,7 @@ class StoredResponses:
         return json_response({"id": response_id, "object": "response", "deleted": True})
 
     async def input_items(self, request: web.Request) -> web.Response:
-        paging = convert(dict(request.query), Paging)
+        paging = convert(dict(request.query), ItemsQuery)
         size = ITEMS_PAGE.read(paging.limit)
         items = await self._store.input_items(request.match_info["id"], request[TENANT])
         if paging.order == "desc":

@@ -10,7 +10,7 @@ from tailrace.gateway.bodies import missing
 from tailrace.gateway.framing import LAST_EVENT_ID, read_position
 from tailrace.gateway.relay import Relay
 from tailrace.gateway.submission import idempotent_id
-from tailrace.gateway.tickets import decode_ticket
+from tailrace.gateway.tickets import decode_spec
 from tailrace.gateway.wire import (
     API_PATH,
     IDEMPOTENCY_KEY,
@@ -21,32 +21,32 @@ from tailrace.gateway.wire import (
     json_response,
 )
 from tailrace.protocol.errors import RequestError
-from tailrace.protocol.submitter import NO_SUCH_STREAM, Submitter
+from tailrace.protocol.submitter import NO_SUCH_STREAM, Producer
 
 _JOB_ID = re.compile("[0-9a-f]{32}")
 
 
-class Streams:
-    def __init__(self, submitter: Submitter, relay: Relay) -> None:
-        self._submitter = submitter
+class StreamRoutes:
+    def __init__(self, producer: Producer, relay: Relay) -> None:
+        self._producer = producer
         self._relay = relay
 
     async def resume(self, request: web.Request) -> web.StreamResponse:
         job_id = _job_id(request)
-        async with self._submitter.attach(job_id, owner=request[TENANT]) as feed:
-            ticket = decode_ticket(feed.view)
+        async with self._producer.attach(job_id, owner=request[TENANT]) as feed:
+            ticket = decode_spec(feed.view)
             request[API_PATH] = ticket.path
             event_id = request.headers.get(LAST_EVENT_ID)
             after = read_position(event_id, job_id) if event_id else None
             if ticket.stream or after or "text/event-stream" in request.headers.get("Accept", ""):
                 if is_set(request, SHOW_WORKERS):
-                    self._submitter.track_workers(feed)
+                    self._producer.track_workers(feed)
                 return await self._relay.stream(request, ticket, feed, with_ids=True, after=after)
             return await self._relay.whole(request, ticket, feed)
 
     async def cancel(self, request: web.Request) -> web.Response:
         job_id = _job_id(request)
-        if not await self._submitter.cancel(job_id, owner=request[TENANT]):
+        if not await self._producer.cancel(job_id, owner=request[TENANT]):
             raise RequestError.from_event(NO_SUCH_STREAM)
         return json_response({"id": job_id, "object": "stream", "ended": True})
 

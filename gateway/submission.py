@@ -8,14 +8,14 @@ import time
 from aiohttp import web
 from msgspec.structs import replace
 
-from tailrace.gateway.apis.base import Memories, Stamp
+from tailrace.gateway.apis.base import ReplyMeta, ReplyStores
 from tailrace.gateway.apis.table import APIS
 from tailrace.gateway.bodies import invalid
 from tailrace.gateway.limits import MAX_IDEMPOTENCY_KEY
-from tailrace.gateway.models import Models
-from tailrace.gateway.pictures.gatherer import Gathered, Gatherer, has_links
+from tailrace.gateway.models import ModelResolver
+from tailrace.gateway.pictures.gatherer import ImageResolver, ResolvedTask, has_links
 from tailrace.gateway.relay import Relay
-from tailrace.gateway.tickets import Ticket, decode_ticket, encode_ticket
+from tailrace.gateway.tickets import ReplySpec, decode_spec, encode_spec
 from tailrace.gateway.wire import (
     IDEMPOTENCY_KEY,
     OUTCOME,
@@ -29,20 +29,20 @@ from tailrace.gateway.wire import (
     read_body,
 )
 from tailrace.protocol.jobs import Task
-from tailrace.protocol.submitter import Detached, Submitter
+from tailrace.protocol.submitter import DetachOptions, Producer
 
 
-class Submissions:
+class RequestSubmitter:
     def __init__(
         self,
-        submitter: Submitter,
-        models: Models,
+        producer: Producer,
+        models: ModelResolver,
         relay: Relay,
-        memories: Memories,
-        gatherer: Gatherer,
+        memories: ReplyStores,
+        gatherer: ImageResolver,
         retention: float,
     ) -> None:
-        self._submitter = submitter
+        self._producer = producer
         self._models = models
         self._relay = relay
         self._memories = memories
@@ -67,40 +67,42 @@ class Submissions:
             await memory.check_id(request[REQUEST_ID], tenant)
         if memory and call.refers_to:
             call = await memory.recall(call, tenant)
-        task, album = await self._gather(call.task, request, may_repeat=bool(digest))
+        task, image_data = await self._gather(call.task, request, may_repeat=bool(digest))
         call = replace(call, task=task)
         job = call.job(request[REQUEST_ID], tenant)
-        stamp = Stamp(job.id, int(time.time()), call.model or card.name)
-        ticket = Ticket(path, stamp, call.view, call.stream and api.generates)
+        stamp = ReplyMeta(job.id, int(time.time()), call.model or card.name)
+        ticket = ReplySpec(path, stamp, call.view, call.stream and api.generates)
         detached = None
         if is_resumable or digest or call.background:
             detached = self._detach(ticket, digest)
 
         # A client that disconnects cancels this task, and so a job that is not detached.
-        submission = self._submitter.submit(job, card, album=album, owner=tenant, detached=detached)
+        submission = self._producer.submit(
+            job, card, image_data=image_data, owner=tenant, detached=detached
+        )
         async with submission as feed:
             if detached and feed.view != detached.view:  # An earlier request made the job.
-                ticket = decode_ticket(feed.view)
+                ticket = decode_spec(feed.view)
             if ticket.stream:
                 if shows_workers:
-                    self._submitter.track_workers(feed)
+                    self._producer.track_workers(feed)
                 return await self._relay.stream(request, ticket, feed, with_ids=is_resumable)
             if call.background and api.receipt:
                 return json_response(api.receipt(ticket.stamp, ticket.view))
             return await self._relay.whole(request, ticket, feed)
 
-    async def _gather(self, task: Task, request: web.Request, *, may_repeat: bool) -> Gathered:
+    async def _gather(self, task: Task, request: web.Request, *, may_repeat: bool) -> ResolvedTask:
         """A repeat only joins its job, which has the pictures even if their links have expired."""
         job_id, tenant = request[REQUEST_ID], request[TENANT]
-        if may_repeat and has_links(task) and await self._submitter.standing(job_id, owner=tenant):
+        if may_repeat and has_links(task) and await self._producer.standing(job_id, owner=tenant):
             return task, {}
         return await self._gatherer.gather(task)
 
-    def _detach(self, ticket: Ticket, digest: str) -> Detached:
+    def _detach(self, ticket: ReplySpec, digest: str) -> DetachOptions:
         retention, memory = self._retention, self._memories.get(ticket.path)
         if memory and memory.keeps(ticket.view):  # No gateway may be there to store the reply.
             retention = max(retention, memory.expiry)
-        return Detached(view=encode_ticket(ticket), retention=retention, digest=digest)
+        return DetachOptions(view=encode_spec(ticket), retention=retention, digest=digest)
 
 
 def idempotent_id(request: web.Request) -> str | None:

@@ -25,7 +25,7 @@ class Router:
 
     experts: int
     top_k: int
-    normalise: bool  # Makes the weights of the picks add up to one.
+    normalize: bool  # Makes the weights of the picks add up to one.
     bias: Tensor | None = None  # Float32.
     held: range | None = None
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from tailrace.kernels.experts import ExpertBank, ExpertShape, Router, Routing
 from tailrace.kernels.packed import Matrix
-from tailrace.kernels.state import Cache, Span, State
+from tailrace.kernels.state import Cache, SequenceMetadata, State
 
 AXES = 3
 """A token's place has a time, a row and a column. They differ only inside a picture."""
@@ -25,9 +25,9 @@ Activation = Literal["silu", "sigmoid", "gelu"]  # The exact GELU, not its tanh 
 
 
 @dataclass
-class Step:
+class ForwardBatch:
     tokens: list[int]  # The spans' new tokens, end to end. `-1 - i` is row `i` of `embeddings`.
-    spans: list[Span]
+    spans: list[SequenceMetadata]
     rows: list[int]  # Indices into `tokens` whose logits are wanted, ascending. May be empty.
     places: list[int] | None = None  # `AXES` for each token. Unset, each is the token's position.
     embeddings: Tensor | None = None  # `[rows, hidden]`, float32, on the device: from pictures.
@@ -53,7 +53,7 @@ class Linear(Protocol):
     def __call__(self, x: Tensor) -> Tensor: ...
 
 
-class Vocabulary(Protocol):
+class EmbeddingTable(Protocol):
     """A `[tokens, hidden]` table. One copy serves as embedding and as output head if tied."""
 
     def embed(self, tokens: Tensor, embeddings: Tensor | None = None) -> Tensor:
@@ -78,7 +78,7 @@ class Decay(NamedTuple):
     bias: Tensor
 
 
-class Plan(Protocol):
+class AttentionMetadata(Protocol):
     """Where a step's sequences keep their state, prepared once for all layers."""
 
     def run(
@@ -106,21 +106,21 @@ class Plan(Protocol):
 
 
 @dataclass(frozen=True)
-class Inputs:
+class ModelInputs:
     """A step, on the device. The tensors of indices are int64."""
 
     tokens: Tensor
     positions: Tensor
     rows: Tensor
-    plan: Plan
+    plan: AttentionMetadata
     places: Tensor  # `[tokens, AXES]`.
     embeddings: Tensor | None = None
 
 
-Forward = Callable[[Inputs, Sequence[Cache]], Tensor]
-"""A model: returns float32 logits, one row for each of `Inputs.rows`."""
+Forward = Callable[[ModelInputs, Sequence[Cache]], Tensor]
+"""A model: returns float32 logits, one row for each of `ModelInputs.rows`."""
 
-Executor = Callable[[Step], Tensor]
+Executor = Callable[[ForwardBatch], Tensor]
 """Runs one step. The caller may overwrite the logits, which last until the next step."""
 
 Agree = Callable[[bool], bool]
@@ -142,7 +142,7 @@ class Backend(Protocol):
     def gated_linear(self, gate: Matrix, up: Matrix) -> Linear:
         """`silu(x @ gate.T) * (x @ up.T)`. Both are packed alike, or neither is."""
 
-    def vocabulary(self, weight: Matrix) -> Vocabulary: ...
+    def vocabulary(self, weight: Matrix) -> EmbeddingTable: ...
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Normalise the last axis of `[tokens, width]` or of a `[tokens, heads, head_dim]` view.
@@ -200,7 +200,7 @@ class Backend(Protocol):
     def blank(self, like: Tensor, width: int | None = None) -> Tensor:
         """Room for a detour's result. It has the dtype and shape of `like`, or `width` columns."""
 
-    def detour(self, function: Callable[..., None], *operands: Tensor) -> None:
+    def collective(self, function: Callable[..., None], *operands: Tensor) -> None:
         """Calls `function(*operands)` at this point of every step, for ranks to exchange results.
 
         The operands are whole activations, not views. The function may change them in place with
@@ -213,9 +213,11 @@ class Backend(Protocol):
     def allocate(self, shape: State, pages: int) -> Cache:
         """Reserve pages or slots `0..pages`. On a CPU one takes no memory until it is written."""
 
-    def plan(self, spans: Sequence[Span], caches: Sequence[Cache]) -> Plan: ...
+    def plan(
+        self, spans: Sequence[SequenceMetadata], caches: Sequence[Cache]
+    ) -> AttentionMetadata: ...
 
-    def inputs(self, step: Step, caches: Sequence[Cache]) -> Inputs:
+    def inputs(self, step: ForwardBatch, caches: Sequence[Cache]) -> ModelInputs:
         """For a model that must look at values between calls, and so cannot have an executor."""
 
     def executor(

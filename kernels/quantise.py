@@ -28,7 +28,7 @@ _GPU_CHUNK = 1 << 22  # There a pass over fewer would take less time than its la
 _TINY = 2.0**-100  # The least scale. Its reciprocal is finite.
 
 
-def quantise(weight: Tensor, scheme: Scheme) -> Packed:
+def quantize_matrix(weight: Tensor, scheme: Scheme) -> Packed:
     """Of `[outputs, inputs]`, on its device. A group that is not finite unpacks as not finite."""
     if weight.dim() != 2 or 0 in weight.shape:
         raise ValueError(f"cannot quantise weights of shape {list(weight.shape)}")

@@ -71,9 +71,9 @@ def select_backend(
 
 def _native(dtype: torch.dtype, threads: int, int8_cache: bool) -> Backend:
     try:
-        from tailrace.kernels.native import NativeBackend
+        from tailrace.kernels.native import CpuBackend
 
-        backend = NativeBackend(dtype, threads, int8_cache=int8_cache)
+        backend = CpuBackend(dtype, threads, int8_cache=int8_cache)
     except ImportError as error:
         raise BackendError(
             f"The native kernels are not built ({error}), most likely because there was "
@@ -90,7 +90,7 @@ def _native(dtype: torch.dtype, threads: int, int8_cache: bool) -> Backend:
 
 def _flashinfer(device: torch.device, dtype: torch.dtype, shapes: Sequence[State]) -> Backend:
     try:
-        from tailrace.kernels.cuda.backend import FlashInferBackend, Unsupported
+        from tailrace.kernels.cuda.backend import FlashInferBackend, FlashInferUnavailable
         from tailrace.kernels.cuda.fused import FusedBackend
     except ImportError as error:
         raise BackendError(
@@ -104,7 +104,7 @@ def _flashinfer(device: torch.device, dtype: torch.dtype, shapes: Sequence[State
         )
     try:
         return (FusedBackend if runs_triton else FlashInferBackend)(device, dtype, shapes)
-    except Unsupported as error:
+    except FlashInferUnavailable as error:
         raise BackendError(str(error)) from error
 
 

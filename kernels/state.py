@@ -55,7 +55,7 @@ NOWHERE = -1
 """A page that is out of every window's reach, or the source of a sequence that has no past."""
 
 
-class Span(NamedTuple):
+class SequenceMetadata(NamedTuple):
     """One sequence's part in a step: `length` new tokens, after `start` that are in the cache.
 
     Position `p` lies in page `p // page_size` of a table, which reaches at least to the span's end.

@@ -16,7 +16,7 @@ from tailrace.protocol import scripts
 from tailrace.protocol.connection import connect
 from tailrace.protocol.keys import Keys
 
-_LIFETIME = 24 * 3600
+CARD_LIFETIME = 24 * 3600
 
 
 class ModelCard(Struct, frozen=True):
@@ -27,21 +27,21 @@ class ModelCard(Struct, frozen=True):
     implementation: str | None = None
 
 
-class _Entry(Struct, frozen=True):
+class _StoredCard(Struct, frozen=True):
     card: ModelCard
     expires: int
 
 
 def announce(client: redis.Redis, keys: Keys, cards: Sequence[ModelCard]) -> None:
-    expires = int(time.time()) + _LIFETIME
-    pairs = ((card.name, msgspec.json.encode(_Entry(card, expires))) for card in cards)
+    expires = int(time.time()) + CARD_LIFETIME
+    pairs = ((card.name, msgspec.json.encode(_StoredCard(card, expires))) for card in cards)
     script = client.register_script(scripts.source("announce"))
-    script([keys.prefix], [_LIFETIME, *(part for pair in pairs for part in pair)])
+    script([keys.prefix], [CARD_LIFETIME, *(part for pair in pairs for part in pair)])
 
 
 def read_cards(stored: Iterable[bytes]) -> dict[str, ModelCard]:
     """The cards that still hold, from the values of `Keys.models`."""
-    entries = (msgspec.json.decode(value, type=_Entry) for value in stored)
+    entries = (msgspec.json.decode(value, type=_StoredCard) for value in stored)
     return {entry.card.name: entry.card for entry in entries if entry.expires > time.time()}
 
 

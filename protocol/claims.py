@@ -11,7 +11,7 @@ from typing import NamedTuple
 from tailrace.protocol.events import Accepted, Event, Terminal, Tokens
 from tailrace.protocol.records import Record, pack, unpack
 from tailrace.protocol.scripts import PROBATION
-from tailrace.protocol.totals.account import Account
+from tailrace.protocol.totals.account import JobUsage
 
 PREFIX_BLOCK = 64
 """Tokens per hash of a prompt, for finding the worker that has its prefix."""
@@ -28,14 +28,14 @@ class Claim:
         token: str,
         log: bytes = b"",
         suspect: bool = False,
-        album: bytes = b"",
+        image_data: bytes = b"",
         batch: str = "",
     ) -> None:
         self.job_id = job_id
         self.token = token
-        self.album = album  # The job's pictures, for `open_album`.
+        self.image_data = image_data  # The job's pictures, for `open_album`.
         self.batch = batch  # The id of the batch that the job is a line of, if any.
-        self.account = Account()
+        self.account = JobUsage()
         self.log = bytearray(log)
         self.committed = len(log)
         self.complete = False  # The terminal event has been added.
@@ -74,7 +74,7 @@ class Claim:
         """The records so far. Call it before adding to a log that has any."""
         records = unpack(bytes(self.log))
         self._checksum = records[-1].checksum if records else 0
-        self.account = Account()
+        self.account = JobUsage()
         for record in records:
             self.account.enter(record.events)
         return records
@@ -89,7 +89,7 @@ class Claim:
             self._first_words = len(self.log)
 
 
-class Room(NamedTuple):
+class Capacity(NamedTuple):
     """What a worker can take of one priority class. Work that it could preempt counts as free."""
 
     slots: int

@@ -18,12 +18,12 @@ from redis.client import PubSub
 
 from tailrace.protocol import catalog, scripts
 from tailrace.protocol.catalog import ModelCard
-from tailrace.protocol.claims import PREFIX_BLOCK, Claim, Demand, Room, prefix_hashes
+from tailrace.protocol.claims import PREFIX_BLOCK, Capacity, Claim, Demand, prefix_hashes
 from tailrace.protocol.connection import connect
 from tailrace.protocol.events import Accepted
 from tailrace.protocol.jobs import FORMAT, TEXT_FORMAT
 from tailrace.protocol.keys import Keys, escape
-from tailrace.protocol.line import Line
+from tailrace.protocol.line import _PipelinedScript
 from tailrace.protocol.scripts import milliseconds
 
 _RETRY = 0.1
@@ -63,7 +63,9 @@ class Consumer:
         self._keys = Keys(cell)
         self._client = connect(redis_url)
         self._script = functools.cache(lambda n: self._client.register_script(scripts.source(n)))
-        self._line = Line(self._client.connection_pool, scripts.source("commit"), self._keys.prefix)
+        self._line = _PipelinedScript(
+            self._client.connection_pool, scripts.source("commit"), self._keys.prefix
+        )
         self._unsettled: Sequence[Claim] = ()
         self._held: set[Claim] = set()
         self._away = False
@@ -101,8 +103,8 @@ class Consumer:
         terms = self.id, token, self._lease_ms, FORMAT, +self._has_vision
         if not (taken := self._try("take", *terms, *queues)):
             return None
-        job_id, batch, stored, album = taken
-        claim = Claim(job_id.decode(), token, album=album, batch=batch.decode())
+        job_id, batch, stored, image_data = taken
+        claim = Claim(job_id.decode(), token, image_data=image_data, batch=batch.decode())
         self._held.add(claim)
         return claim, stored
 
@@ -117,7 +119,7 @@ class Consumer:
         self._held.discard(claim)
         self.prepared.set()
 
-    def claim(self, rooms: Sequence[Room]) -> list[Claim]:
+    def claim(self, rooms: Sequence[Capacity]) -> list[Claim]:
         """Claim prepared jobs. `rooms` has one entry per priority class, highest first."""
         token = secrets.token_hex(8)
         arguments = [self.id, token, self._lease_ms, self._pool, _PREFIX_LIFETIME]
@@ -127,8 +129,8 @@ class Consumer:
         claimed, left = self._try("claim", *arguments) or ((), True)
         self.jobs_wait = bool(left)
         claims = [
-            Claim(job_id.decode(), token, records, bool(suspect), album, batch.decode())
-            for job_id, records, suspect, album, batch in claimed
+            Claim(job_id.decode(), token, records, bool(suspect), image_data, batch.decode())
+            for job_id, records, suspect, image_data, batch in claimed
         ]
         self._held.update(claims)
         return claims

@@ -10,7 +10,7 @@ import structlog
 
 from tailrace.protocol.events import Failed, Terminal
 from tailrace.protocol.records import BrokenLog, Record, unpack
-from tailrace.protocol.shifts import Shifts
+from tailrace.protocol.shifts import WorkerTracker
 
 _BUFFER = 32 * 1024  # Bytes held for a slow reader. The rest stays in the log until it is due.
 _LENGTH, _HEADER = 4, 8  # A record starts with its payload's length, and then its checksum.
@@ -21,7 +21,7 @@ log = structlog.get_logger()
 ReadLog = Callable[[int, int], Awaitable[bytes | None]]  # From an offset, at most so many bytes.
 
 
-class Feed:
+class LogReader:
     """Yields each record once and in order, up to the terminal one, which always comes.
 
     Frames only deliver records sooner. Whenever one is missing, the feed reads the log.
@@ -35,7 +35,9 @@ class Feed:
         self.saw_job_end = False  # The terminal record came from the log, not from this reader.
         self.silent = False  # Nothing has arrived since the last look at the log.
         self.behind = False  # The log has records that no frame will bring.
-        self.shifts: Shifts | None = None  # If set, `next` gives one worker's records at a time.
+        self.shifts: WorkerTracker | None = (
+            None  # If set, `next` gives one worker's records at a time.
+        )
         self._read_log = read_log
         self._buffer = bytearray()
         self._received = 0  # The offset in the log at which the buffer ends.

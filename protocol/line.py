@@ -12,7 +12,7 @@ import redis
 _LOAN = 0.5  # Seconds. Only the pool notices that a connection was closed, or that a master moved.
 
 
-class Line:
+class _PipelinedScript:
     """For one thread, which calls `send` and `receive` in turn."""
 
     def __init__(self, pool: redis.ConnectionPool, source: str, key: str) -> None:

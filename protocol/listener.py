@@ -9,21 +9,21 @@ from collections.abc import Iterator
 import redis.asyncio
 
 from tailrace.protocol.connection import TIMEOUT
-from tailrace.protocol.feed import Feed
+from tailrace.protocol.feed import LogReader
 from tailrace.protocol.records import deliveries
 
 _RETRY = 0.1
 
 
-class Listener:
+class Subscriber:
     def __init__(self, client: redis.asyncio.Redis, channel: str) -> None:
         self.subscribed = asyncio.Event()
         self._client = client
         self._channel = channel
-        self._feeds: dict[bytes, list[Feed]] = {}
+        self._feeds: dict[bytes, list[LogReader]] = {}
 
     @contextlib.contextmanager
-    def feeding(self, feed: Feed) -> Iterator[Feed]:
+    def feeding(self, feed: LogReader) -> Iterator[LogReader]:
         job_id = feed.job_id.encode()
         readers = self._feeds.setdefault(job_id, [])
         readers.append(feed)
@@ -34,7 +34,7 @@ class Listener:
             if not readers:
                 del self._feeds[job_id]
 
-    def open_feeds(self) -> list[Feed]:
+    def open_feeds(self) -> list[LogReader]:
         return [feed for feeds in self._feeds.values() for feed in feeds if feed.exists]
 
     async def run(self) -> None:

@@ -13,11 +13,11 @@ from msgspec.structs import replace
 from tailrace.protocol.jobs import Chat, Message, Picture
 
 
-def note(what: str, cause: str) -> str:
+def omission_note(what: str, cause: str) -> str:
     return f"[{what} is left out here, because {cause}. You cannot see it.]"
 
 
-def essential(messages: Sequence[Message]) -> set[int]:
+def essential_messages(messages: Sequence[Message]) -> set[int]:
     """The indices of the messages that must be shown whole: instructions, and the question.
 
     The question is the last user message, if nothing has answered it. One that follows a tool's
@@ -34,7 +34,7 @@ def essential(messages: Sequence[Message]) -> set[int]:
 
 
 def essential_images(chat: Chat) -> list[Picture]:
-    indices = sorted(essential(chat.messages))
+    indices = sorted(essential_messages(chat.messages))
     return [image for index in indices for image in chat.messages[index].pictures]
 
 
@@ -42,7 +42,7 @@ def omit_images(chat: Chat, causes: Mapping[Picture, str]) -> Chat:
     """The chat with a note in place of each of these images, unless it is essential."""
     if not causes:
         return chat
-    kept = essential(chat.messages)
+    kept = essential_messages(chat.messages)
     messages = (m if index in kept else _omit(m, causes) for index, m in enumerate(chat.messages))
     return replace(chat, messages=tuple(messages))
 
@@ -51,7 +51,7 @@ def _omit(message: Message, causes: Mapping[Picture, str]) -> Message:
     texts, images, start, added = [], [], 0, 0
     for image in message.pictures:
         if image in causes:
-            texts += [message.content[start : image.at], note("An image", causes[image])]
+            texts += [message.content[start : image.at], omission_note("An image", causes[image])]
             start, added = image.at, added + len(texts[-1])
         else:
             images.append(replace(image, at=image.at + added))

@@ -27,26 +27,26 @@ from tailrace.protocol.jobs import (
     needs_newest_format,
 )
 
-Album = Mapping[str, bytes]
+ImageData = Mapping[str, bytes]
 """The bytes of pictures, by hash."""
 
-_decode_album = msgspec.msgpack.Decoder(dict[str, bytes]).decode
+_decode_image_data = msgspec.msgpack.Decoder(dict[str, bytes]).decode
 
 
 class StoredJob(NamedTuple):
     format: int
     body: bytes
-    album: bytes
+    image_data: bytes
 
 
-def store(job: Job, album: Album) -> StoredJob:
-    images = msgspec.msgpack.encode(album) if pictures_in(job.task) else b""
+def to_stored(job: Job, image_data: ImageData) -> StoredJob:
+    images = msgspec.msgpack.encode(image_data) if pictures_in(job.task) else b""
     oldest = IMAGE_FORMAT if images else TEXT_FORMAT
     return StoredJob(FORMAT if needs_newest_format(job.task) else oldest, encode_job(job), images)
 
 
-def open_album(stored: bytes) -> Album:
-    return _decode_album(stored) if stored else {}
+def decode_image_data(stored: bytes) -> ImageData:
+    return _decode_image_data(stored) if stored else {}
 
 
 def picture_hash(data: bytes) -> str:

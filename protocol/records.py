@@ -38,7 +38,7 @@ def pack(events: Sequence[Event], previous: int) -> tuple[bytes, int]:
     return _HEADER.pack(len(payload), checksum) + payload, checksum
 
 
-def verdict(failure: Failed) -> bytes:
+def final_record(failure: Failed) -> bytes:
     """A last record that can follow any log, for scripts, which cannot compute a checksum."""
     return pack([failure], 0)[0]
 
@@ -55,7 +55,7 @@ def unpack(data: bytes, previous: int = 0) -> list[Record]:
             events = _decode(payload)
         except (struct.error, msgspec.DecodeError, UnicodeDecodeError) as error:
             raise BrokenLog(str(error)) from error
-        if checksum != zlib.crc32(payload, previous) and not _is_verdict(events):
+        if checksum != zlib.crc32(payload, previous) and not _is_final_record(events):
             raise BrokenLog("a record's checksum does not follow from the one before")
         records.append(Record(events, checksum))
         previous = checksum
@@ -72,5 +72,5 @@ def deliveries(frame: bytes) -> Iterator[tuple[bytes, int, bytes]]:
         yield frame[start - id_length : start], offset, frame[start:position]
 
 
-def _is_verdict(events: tuple[Event, ...]) -> bool:
+def _is_final_record(events: tuple[Event, ...]) -> bool:
     return len(events) == 1 and isinstance(events[0], Failed)

@@ -6,7 +6,7 @@ import functools
 from importlib import resources
 
 from tailrace.protocol.events import Failed
-from tailrace.protocol.records import verdict
+from tailrace.protocol.records import final_record
 
 TICK = 0.5
 """Seconds between heartbeats, at most. The scripts' clock stands still in much longer gaps."""
@@ -14,11 +14,13 @@ TICK = 0.5
 PROBATION = 512
 """Bytes of log, some twenty tokens, by which a job shows that it does not kill its workers."""
 
-CANCELLED = verdict(Failed(499, "cancelled", "The request was cancelled."))
+CANCELLED = final_record(Failed(499, "cancelled", "The request was cancelled."))
 
 SWEEP_ARGUMENTS = (
-    verdict(Failed(503, "queue_timeout", "No worker took the request within the queue timeout.")),
-    verdict(
+    final_record(
+        Failed(503, "queue_timeout", "No worker took the request within the queue timeout.")
+    ),
+    final_record(
         Failed(
             503,
             "queue_timeout",
@@ -26,14 +28,14 @@ SWEEP_ARGUMENTS = (
             "within the queue timeout.",
         )
     ),
-    verdict(
+    final_record(
         Failed(
             500,
             "dead_letter",
             "Workers kept dying while they ran this request, so it was moved to the dead letters.",
         )
     ),
-    verdict(Failed(503, "gateway_lost", "The request's gateway lost its lease in Redis.")),
+    final_record(Failed(503, "gateway_lost", "The request's gateway lost its lease in Redis.")),
     PROBATION,
 )
 

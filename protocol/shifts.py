@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 ReadShifts = Callable[[], Awaitable[bytes | None]]  # `None` while Redis is away.
 
 
-class Shifts:
+class WorkerTracker:
     """Looks at the job's hash only after a hint that it has changed, so not for every token."""
 
     def __init__(self, read: ReadShifts) -> None:

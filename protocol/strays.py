@@ -22,7 +22,7 @@ log = structlog.get_logger()
 
 
 @contextlib.contextmanager
-def strays_logged() -> Iterator[None]:
+def capture_output() -> Iterator[None]:
     """Enter it after `configure_logging`, and before importing a library that may talk."""
     _adopt_loggers()
     warnings.showwarning = _log_warning
@@ -30,8 +30,8 @@ def strays_logged() -> Iterator[None]:
     sys.unraisablehook = lambda args: log.warning("a clean-up failed", exc_info=args.exc_value)
     with contextlib.ExitStack() as stack:
         if not sys.stderr.isatty():
-            stack.enter_context(contextlib.redirect_stdout(_Lines(sys.stdout)))
-            stack.enter_context(contextlib.redirect_stderr(_Lines(sys.stderr)))
+            stack.enter_context(contextlib.redirect_stdout(_LineLogger(sys.stdout)))
+            stack.enter_context(contextlib.redirect_stderr(_LineLogger(sys.stderr)))
         try:
             yield
         except (SetupError, SystemExit, KeyboardInterrupt):
@@ -41,7 +41,7 @@ def strays_logged() -> Iterator[None]:
             raise SystemExit(1) from None
 
 
-class _Forwarder(logging.Handler):
+class _ForwardingHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
             message = record.getMessage()
@@ -54,10 +54,10 @@ class _Forwarder(logging.Handler):
         log.log(level, message, logger=record.name, exc_info=error)
 
 
-_FORWARDER = _Forwarder()
+_FORWARDER = _ForwardingHandler()
 
 
-class _Adopted(logging.Logger):
+class _ForwardingLogger(logging.Logger):
     """torch and transformers give their loggers handlers of their own, as they are imported."""
 
     def callHandlers(self, record: logging.LogRecord) -> None:
@@ -65,7 +65,7 @@ class _Adopted(logging.Logger):
 
 
 def _adopt_loggers() -> None:
-    logging.setLoggerClass(_Adopted)
+    logging.setLoggerClass(_ForwardingLogger)
     logging.root.handlers = [_FORWARDER]
     for logger in logging.root.manager.loggerDict.values():
         if isinstance(logger, logging.Logger):
@@ -83,7 +83,7 @@ def _log_warning(
     log.warning(str(message), logger=category.__name__, source=f"{filename}:{lineno}")
 
 
-class _Lines(io.StringIO):
+class _LineLogger(io.StringIO):
     """Logs each finished line. Of a progress bar that leaves only its last state."""
 
     def __init__(self, replaced: TextIO) -> None:

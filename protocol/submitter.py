@@ -20,16 +20,16 @@ from tailrace.protocol.catalog import ModelCard, read_cards
 from tailrace.protocol.connection import TIMEOUT, check_server, connect_async, why_read_only
 from tailrace.protocol.errors import RequestError, TooManyRequests
 from tailrace.protocol.events import Failed
-from tailrace.protocol.feed import Feed
+from tailrace.protocol.feed import LogReader
 from tailrace.protocol.jobs import Job
 from tailrace.protocol.keys import Keys, escape
-from tailrace.protocol.listener import Listener
-from tailrace.protocol.pictures import Album, store
+from tailrace.protocol.listener import Subscriber
+from tailrace.protocol.pictures import ImageData, to_stored
 from tailrace.protocol.scripts import milliseconds
-from tailrace.protocol.shifts import Shifts
+from tailrace.protocol.shifts import WorkerTracker
 
 _CONNECTIONS = 16
-AWAY = Failed(
+REDIS_UNAVAILABLE = Failed(
     503, "redis_unavailable", "Redis is unreachable or takes no writes. Try again shortly."
 )
 NO_SUCH_STREAM = Failed(404, "not_found", "No resumable stream has this id; it may have expired.")
@@ -44,7 +44,7 @@ log = structlog.get_logger()
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limits:
+class AdmissionLimits:
     """What all gateways admit, together. A key's limits are off at 0."""
 
     queue_jobs: int = 10_000  # Unfinished, per model.
@@ -54,7 +54,7 @@ class Limits:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Detached:
+class DetachOptions:
     """The terms of a job that outlives its reader and its gateway."""
 
     view: bytes  # For whoever attaches later: how to present the events.
@@ -63,7 +63,7 @@ class Detached:
 
 
 @dataclass(frozen=True)
-class Standing:
+class JobStatus:
     """Where a detached job stands."""
 
     view: bytes
@@ -71,7 +71,7 @@ class Standing:
     is_settled: bool  # Its reply has been stored, so the log no longer stands in for it.
 
 
-class Submitter:
+class Producer:
     def __init__(
         self,
         redis_url: str,
@@ -79,7 +79,7 @@ class Submitter:
         *,
         queue_timeout: float = 300.0,
         expect_models: Sequence[str] = (),
-        limits: Limits | None = None,
+        limits: AdmissionLimits | None = None,
         lease: float = 10.0,
         retention: float = 60.0,
         outage_timeout: float = 60.0,
@@ -89,13 +89,13 @@ class Submitter:
         self.client = connect_async(redis_url)
         self._url = redis_url
         self._queue_timeout = queue_timeout
-        self._limits = limits or Limits()
+        self._limits = limits or AdmissionLimits()
         self._lease = lease
         self._retention = retention
         self._outage_timeout = min(outage_timeout, queue_timeout)
         self._expected = {name: ModelCard(name, name, int(time.time())) for name in expect_models}
         self._cards: dict[str, ModelCard] = {}
-        self._listener = Listener(self.client, self.keys.frames(self.id))
+        self._listener = Subscriber(self.client, self.keys.frames(self.id))
         self._script = functools.cache(lambda n: self.client.register_script(scripts.source(n)))
         self._connections = asyncio.Semaphore(_CONNECTIONS)
         self._loops: list[asyncio.Task[None]] = []
@@ -147,14 +147,14 @@ class Submitter:
         job: Job,
         card: ModelCard,
         *,
-        album: Mapping[str, bytes] = {},
+        image_data: Mapping[str, bytes] = {},
         owner: str = "",
-        detached: Detached | None = None,
-    ) -> AsyncIterator[Feed]:
+        detached: DetachOptions | None = None,
+    ) -> AsyncIterator[LogReader]:
         """Queue a job. Unless it is detached, leaving the block before its end cancels it."""
         with self._follow(job.id) as feed:
             # A task of its own, so that a cancellation can never overtake the submission.
-            submission = asyncio.create_task(self._enqueue(job, album, card, owner, detached))
+            submission = asyncio.create_task(self._enqueue(job, image_data, card, owner, detached))
             try:
                 is_new = await asyncio.shield(submission)
                 feed.exists = True
@@ -170,13 +170,13 @@ class Submitter:
                     task.add_done_callback(self._cancelling.discard)
 
     @contextlib.asynccontextmanager
-    async def attach(self, job_id: str, *, owner: str = "") -> AsyncIterator[Feed]:
+    async def attach(self, job_id: str, *, owner: str = "") -> AsyncIterator[LogReader]:
         """Follow a detached job from its first record."""
         with self._follow(job_id) as feed:
             await self._attach(feed, owner)
             yield feed
 
-    def track_workers(self, feed: Feed) -> None:
+    def track_workers(self, feed: LogReader) -> None:
         """Let a feed tell which worker wrote its records. Call it before reading any."""
 
         async def read() -> bytes | None:
@@ -185,19 +185,19 @@ class Submitter:
                 return await self.call(lambda: self.client.hget(key, "shifts")) or b""
             return None
 
-        feed.shifts = Shifts(read)
+        feed.shifts = WorkerTracker(read)
 
     async def cancel(self, job_id: str, *, owner: str = "") -> bool:
         """Returns whether this owner has such a job."""
         return bool(await self._run("cancel", job_id, owner, scripts.CANCELLED))
 
-    async def standing(self, job_id: str, *, owner: str = "") -> Standing | None:
+    async def standing(self, job_id: str, *, owner: str = "") -> JobStatus | None:
         """`None` unless this owner has such a job, and it is detached."""
         key, fields = self.keys.job(job_id), ["owner", "view", "state", "settled"]
         holder, view, state, settled = await self.call(lambda: self.client.hmget(key, fields))
         if holder != owner.encode() or not view:
             return None
-        return Standing(view, state.decode(), bool(settled))
+        return JobStatus(view, state.decode(), bool(settled))
 
     async def forget(self, job_id: str, *, owner: str = "") -> None:
         """Cancel a detached job, and let nobody attach to it again."""
@@ -213,19 +213,24 @@ class Submitter:
         except (redis.RedisError, OSError) as error:
             if isinstance(error, redis.ReadOnlyError):  # The address may lead to a new master.
                 await self.client.connection_pool.disconnect(inuse_connections=False)
-            raise RequestError.from_event(AWAY) from error
+            raise RequestError.from_event(REDIS_UNAVAILABLE) from error
 
     async def _run(self, name: str, *arguments: str | bytes | int) -> Any:
         return await self.call(lambda: self._script(name)([self.keys.prefix], arguments))
 
     async def _enqueue(
-        self, job: Job, album: Album, card: ModelCard, owner: str, detached: Detached | None
+        self,
+        job: Job,
+        image_data: ImageData,
+        card: ModelCard,
+        owner: str,
+        detached: DetachOptions | None,
     ) -> bool:
-        terms = detached or Detached(view=b"", retention=self._retention)
+        terms = detached or DetachOptions(view=b"", retention=self._retention)
         limits = self._limits
         outcome, wait = await self._run(
             "submit",
-            *(job.id, escape(card.queue), *store(job, album), self.id),
+            *(job.id, escape(card.queue), *to_stored(job, image_data), self.id),
             *("" if detached else self.id, milliseconds(self._lease)),
             *(owner, terms.digest, terms.view),
             *(milliseconds(self._queue_timeout), milliseconds(terms.retention)),
@@ -241,7 +246,7 @@ class Submitter:
             raise TooManyRequests(_REFUSALS[code], code, math.ceil(wait / 1000))
         return bool(outcome == b"queued")
 
-    async def _attach(self, feed: Feed, owner: str) -> None:
+    async def _attach(self, feed: LogReader, owner: str) -> None:
         view = await self._run("attach", feed.job_id, owner, self.id)
         if view is None:
             raise RequestError.from_event(NO_SUCH_STREAM)
@@ -253,7 +258,9 @@ class Submitter:
         try:
             await submission
         except RequestError as error:
-            if error.event != AWAY:  # Without a reply, the job may have been queued all the same.
+            if (
+                error.event != REDIS_UNAVAILABLE
+            ):  # Without a reply, the job may have been queued all the same.
                 return
         deadline = time.monotonic() + self._outage_timeout
         while time.monotonic() < deadline:
@@ -262,14 +269,14 @@ class Submitter:
                 return
             await asyncio.sleep(scripts.TICK)
 
-    def _follow(self, job_id: str) -> contextlib.AbstractContextManager[Feed]:
+    def _follow(self, job_id: str) -> contextlib.AbstractContextManager[LogReader]:
         async def read_log(offset: int, size: int) -> bytes | None:
             with contextlib.suppress(RequestError):  # The next look at the log tries again.
                 key, last = self.keys.log(job_id), offset + size - 1
                 return bytes(await self.call(lambda: self.client.getrange(key, offset, last)))
             return None
 
-        return self._listener.feeding(Feed(job_id, read_log))
+        return self._listener.feeding(LogReader(job_id, read_log))
 
     async def _keep_up(self) -> None:
         away_since = None
@@ -287,7 +294,7 @@ class Submitter:
                     log.warning("Redis is away", cause=repr(error.__cause__))
                 if time.monotonic() - away_since > self._outage_timeout:
                     for feed in self._listener.open_feeds():
-                        feed.fail(AWAY)
+                        feed.fail(REDIS_UNAVAILABLE)
             await asyncio.sleep(scripts.TICK)
 
     async def _look_at_silent_logs(self) -> None:

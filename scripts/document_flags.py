@@ -7,7 +7,7 @@ import click
 
 from tailrace.cli.flags import FLAGS, Flag
 from tailrace.cli.main import main
-from tailrace.cli.options import Option, commands, long_name
+from tailrace.cli.options import FlagOption, commands, long_name
 
 MARK = "<!-- `make docs` writes all that follows. -->\n"
 COMMANDS = dict(commands(main))
@@ -24,7 +24,7 @@ def shared_row(flag: Flag) -> list[str]:
         name: option
         for name, command in COMMANDS.items()
         for option in command.params
-        if isinstance(option, Option) and option.flag is flag
+        if isinstance(option, FlagOption) and option.flag is flag
     }
     takers = {}
     for name, option in options.items():
@@ -37,7 +37,7 @@ def shared_row(flag: Flag) -> list[str]:
     return [usage, f"`{flag.variable}`", ", ".join(options), shown, option.description]
 
 
-def shared_default(option: Option) -> str:
+def shared_default(option: FlagOption) -> str:
     if option.required:
         return "required"
     return f"`{option.default_text}`" if option.default_text else ""
@@ -55,7 +55,7 @@ def own_section(name: str, command: click.Command) -> str:
     rows = [
         own_row(option, click.Context(command))
         for option in command.params
-        if isinstance(option, click.Option) and not isinstance(option, Option)
+        if isinstance(option, click.Option) and not isinstance(option, FlagOption)
     ]
     head = ["Flag", "Variable", "Default", "Meaning"]
     return f"\n### Only for `{name}`\n\n{table(head, rows)}" if rows else ""

@@ -24,7 +24,7 @@ from tailrace.worker.served import ServedModel
 from tailrace.worker.text.parsing import OutputReader
 
 
-class Choice:
+class ChoiceState:
     def __init__(
         self,
         index: int,

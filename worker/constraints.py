@@ -17,9 +17,9 @@ from tailrace.protocol.jobs import Constraint, Tool
 from tailrace.worker.engine.grammar import GrammarError, Matcher
 from tailrace.worker.served import ServedModel
 from tailrace.worker.text.dialects.grammar import output_grammar
-from tailrace.worker.text.dialects.inputs import input_fault
+from tailrace.worker.text.dialects.inputs import input_error
 from tailrace.worker.text.schemas import Omission, json_rule, make_enforceable
-from tailrace.worker.text.trial import TOO_COMPLEX, fault_of, is_harmless
+from tailrace.worker.text.trial import TOO_COMPLEX, compile_error, is_harmless
 
 _HARMLESS_RULES = 2000
 _REPORT_LENGTH = 1000  # Characters. A proxy may take no more than 4 KiB of headers in all.
@@ -67,7 +67,7 @@ def settle_constraints(job: Accepted, model: ServedModel) -> Accepted:
 def _settle_tool(tool: Tool, forced: bool, model: ServedModel) -> tuple[Tool, list[str]]:
     if tool.grammar:
         named = model.template.dialect.calls.written
-        if not (cause := input_fault(model.tokenizer, named, tool.grammar)):
+        if not (cause := input_error(model.tokenizer, named, tool.grammar)):
             return tool, []
         if tool.strict or forced:
             message = f"The grammar of the tool `{tool.name}` cannot be enforced: {cause}"
@@ -98,7 +98,7 @@ def _check(job: Accepted, model: ServedModel) -> None:
     if constraint and constraint.kind != "json":  # `json_rule` tries a schema itself.
         answer = _answer(constraint)
         own = _lark(constraint) if constraint.kind == "grammar" else f"start: {answer}"
-        if not is_harmless(own) and (cause := fault_of(own)):
+        if not is_harmless(own) and (cause := compile_error(own)):
             raise _refusal(constraint.param, cause)
     if is_constrained(job) and (source := _source(job, model)) is not None:
         try:
@@ -138,7 +138,7 @@ def _source(job: Accepted, model: ServedModel) -> str | None:
     if output is None:
         return None
     # A tool with thousands of parameters makes as many rules.
-    if output.count("\n") > _HARMLESS_RULES and fault_of(output) == TOO_COMPLEX:
+    if output.count("\n") > _HARMLESS_RULES and compile_error(output) == TOO_COMPLEX:
         raise _refusal("tools", TOO_COMPLEX)
     grammars = [{"lark_grammar": output}]
     if constraint and constraint.kind == "grammar":

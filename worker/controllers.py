@@ -6,23 +6,23 @@ from collections.abc import Collection
 from typing import Protocol
 
 from tailrace.protocol.events import Scored
-from tailrace.worker.choice import Choice
+from tailrace.worker.choice import ChoiceState
 from tailrace.worker.engine.grammar import GrammarError, Matcher
-from tailrace.worker.engine.sequence import Score, Sequence
+from tailrace.worker.engine.sequence import Logprobs, Sequence
 
 
 class Owner(Protocol):
-    def describe(self, score: Score) -> Scored: ...
+    def describe(self, score: Logprobs) -> Scored: ...
 
     def prompt_scored(self, index: int, scores: list[Scored]) -> None: ...
 
     def fail(self, error: BaseException) -> None: ...
 
 
-class Generating:
+class GenerationController:
     """A choice's controller, and its guide if it has a grammar or a thinking budget."""
 
-    def __init__(self, owner: Owner, choice: Choice, matcher: Matcher | None) -> None:
+    def __init__(self, owner: Owner, choice: ChoiceState, matcher: Matcher | None) -> None:
         self.sequence: Sequence | None = None  # Set if its cached tokens count as the choice's.
         self._owner = owner
         self._choice = choice
@@ -50,7 +50,7 @@ class Generating:
     def banned(self) -> Collection[int]:
         return self._choice.banned()
 
-    def accept(self, token: int, score: Score | None) -> bool:
+    def accept(self, token: int, score: Logprobs | None) -> bool:
         if self._matcher and not self._choice.is_stop(token):
             self._matcher.consume([token])
         if self.sequence and not self._choice.tokens:
@@ -64,7 +64,7 @@ class Generating:
         self._owner.fail(GrammarError(cause) if cause else error)
 
 
-class Scoring:
+class ScoringController:
     def __init__(self, owner: Owner, prompt: int, length: int) -> None:
         self._owner = owner
         self._prompt = prompt
@@ -74,7 +74,7 @@ class Scoring:
     def banned(self) -> Collection[int]:
         return ()
 
-    def accept(self, token: int, score: Score | None) -> bool:
+    def accept(self, token: int, score: Logprobs | None) -> bool:
         assert score is not None
         self._scores.append(self._owner.describe(score))  # All at the end would stall that step.
         if finished := len(self._scores) == self._length - 1:

@@ -13,8 +13,8 @@ import structlog
 
 from tailrace.protocol.release import version
 from tailrace.protocol.scripts import TICK
-from tailrace.worker.loop import Worker
-from tailrace.worker.ranks.group import Group
+from tailrace.worker.loop import WorkerLoop
+from tailrace.worker.ranks.group import RankGroup
 from tailrace.worker.settings import WorkerSettings
 
 _ANNOUNCE_EVERY = 2.0
@@ -26,9 +26,9 @@ log = structlog.get_logger()
 
 class Heartbeat:
     def __init__(
-        self, worker: Worker, settings: WorkerSettings, group: Group | None = None
+        self, worker: WorkerLoop, settings: WorkerSettings, group: RankGroup | None = None
     ) -> None:
-        self._group = group or Group()
+        self._group = group or RankGroup()
         self._worker = worker
         self._settings = settings
         self._started = time.monotonic()

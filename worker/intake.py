@@ -11,7 +11,7 @@ from tailrace.protocol.claims import Claim
 from tailrace.protocol.consumer import Consumer
 from tailrace.protocol.events import Accepted, Failed, Terminal
 from tailrace.worker.heap import trim_heap
-from tailrace.worker.loop import Worker
+from tailrace.worker.loop import WorkerLoop
 from tailrace.worker.prepare import prepare
 from tailrace.worker.served import ServedModel
 
@@ -22,8 +22,8 @@ _TRIM_EVERY = 20.0  # Seconds.
 log = structlog.get_logger()
 
 
-class Intake:
-    def __init__(self, worker: Worker, model: ServedModel) -> None:
+class PreprocessPool:
+    def __init__(self, worker: WorkerLoop, model: ServedModel) -> None:
         self._worker = worker
         self._queue: Consumer = worker.queue
         self._model = model
@@ -72,7 +72,7 @@ class Intake:
         self._preparing.add(claim)
         with structlog.contextvars.bound_contextvars(**claim.log_fields):
             try:
-                self._answer(claim, prepare(stored, self._model, claim.album))
+                self._answer(claim, prepare(stored, self._model, claim.image_data))
             except BaseException as error:  # A panic in a Rust library is no `Exception`.
                 log.exception("preparing a job failed")
                 message = f"Preparing the request raised {type(error).__name__}."

@@ -17,7 +17,7 @@ from tailrace.worker.engine.speculation.choose import Drafts, choose_drafts
 from tailrace.worker.models.checkpoint import Checkpoint, NativeCheckpoint
 from tailrace.worker.models.loader import load_model
 from tailrace.worker.options import check_options
-from tailrace.worker.ranks.group import Group
+from tailrace.worker.ranks.group import RankGroup
 from tailrace.worker.ranks.model import start_ranks
 from tailrace.worker.ranks.placement import rank_devices, rank_threads
 from tailrace.worker.served import ServedModel
@@ -29,7 +29,7 @@ from tailrace.worker.vision import Vision, load_vision
 log = structlog.get_logger()
 
 
-def load(settings: WorkerSettings, group: Group | None = None) -> tuple[Engine, ServedModel]:
+def load(settings: WorkerSettings, group: RankGroup | None = None) -> tuple[Engine, ServedModel]:
     """Several ranks need a `group`."""
     device, *others = rank_devices(settings)
     checkpoint = Checkpoint.open(

@@ -7,12 +7,12 @@ import time
 
 import structlog
 
-from tailrace.protocol.claims import Claim, Demand, Room
+from tailrace.protocol.claims import Capacity, Claim, Demand
 from tailrace.protocol.consumer import Consumer
 from tailrace.protocol.jobs import Priority
-from tailrace.protocol.totals.gaps import Gaps
+from tailrace.protocol.totals.gaps import InterTokenLatency
 from tailrace.worker.engine.engine import Engine
-from tailrace.worker.run import Run
+from tailrace.worker.run import RunningJob
 from tailrace.worker.served import ServedModel
 from tailrace.worker.watchdog import Watchdog
 
@@ -24,7 +24,7 @@ _LONG_STEP = 0.1  # Seconds. Waiting for Redis is then cheaper than a step for a
 log = structlog.get_logger()
 
 
-class Worker:
+class WorkerLoop:
     def __init__(
         self,
         queue: Consumer,
@@ -36,10 +36,10 @@ class Worker:
         self.queue = queue
         self.engine = engine
         self.watchdog = Watchdog(engine)
-        self.runs: list[Run] = []
+        self.runs: list[RunningJob] = []
         self.deadline = math.inf  # When a draining worker hands over what it has not finished.
         self._model = model
-        self._gaps = Gaps()
+        self._gaps = InterTokenLatency()
         self._stream_interval = stream_interval
         self._log_prompts = log_prompts
         self._next_poll = 0.0
@@ -93,7 +93,7 @@ class Worker:
             log.warning("running a job alone: workers died under it", **claim.log_fields)
             self._hand_over()
         try:
-            run = Run(claim, self._model, self.engine, self._gaps)
+            run = RunningJob(claim, self._model, self.engine, self._gaps)
         except Exception:
             log.exception("cannot continue a job; leaving it to others", **claim.log_fields)
             self.queue.release([claim], for_good=True)
@@ -102,7 +102,7 @@ class Worker:
         run.start()
         self.runs.append(run)
 
-    def _room(self, priority: Priority) -> Room:
+    def _room(self, priority: Priority) -> Capacity:
         slots, tokens = self.engine.scheduler.free_capacity(priority)
         slots -= sum(run.waiting for run in self.runs)
         tokens -= sum(Demand.of(run.job).tokens for run in self.runs if run.waiting)
@@ -114,7 +114,7 @@ class Worker:
         elif slots > 0 and tokens > 0:
             # Nothing passes a job in the queue, so a large one would idle every worker's room.
             overdue = _STARVATION
-        return Room(slots, tokens, overdue)
+        return Capacity(slots, tokens, overdue)
 
     def _commit(self) -> None:
         """Reads the reply to the commit before, and leaves this one's for after the next step."""

@@ -13,10 +13,10 @@ from tailrace.protocol.connection import check_server
 from tailrace.protocol.consumer import Consumer
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.heartbeat import Heartbeat
-from tailrace.worker.intake import Intake
+from tailrace.worker.intake import PreprocessPool
 from tailrace.worker.loading import load
-from tailrace.worker.loop import Worker
-from tailrace.worker.ranks.group import Group
+from tailrace.worker.loop import WorkerLoop
+from tailrace.worker.ranks.group import RankGroup
 from tailrace.worker.ranks.vigil import DRAIN
 from tailrace.worker.settings import WorkerSettings
 
@@ -26,11 +26,11 @@ log = structlog.get_logger()
 def run(settings: WorkerSettings) -> None:
     check_server(settings.redis_url)
     _clear_health_file(settings)
-    with Group() as group:
+    with RankGroup() as group:
         _serve(settings, group)
 
 
-def _serve(settings: WorkerSettings, group: Group) -> None:
+def _serve(settings: WorkerSettings, group: RankGroup) -> None:
     engine, model = load(settings, group)
     queue = Consumer(
         settings.redis_url,
@@ -41,18 +41,18 @@ def _serve(settings: WorkerSettings, group: Group) -> None:
         lease=settings.lease,
         has_vision=model.vision is not None,
     )
-    worker = Worker(queue, engine, model, settings.stream_interval, settings.log_prompts)
+    worker = WorkerLoop(queue, engine, model, settings.stream_interval, settings.log_prompts)
     _drain_on_signals(worker, settings.grace_period)
     sys.setswitchinterval(0.0005)  # Rendering a long chat must not keep the engine from the GIL.
     gc.freeze()  # Or each full collection would walk torch's objects, and stall every stream.
-    with Heartbeat(worker, settings, group) as heartbeat, Intake(worker, model):
+    with Heartbeat(worker, settings, group) as heartbeat, PreprocessPool(worker, model):
         group.leave = heartbeat.stop
         log.info("worker ready", worker=queue.id, model=settings.names[0])
         worker.run()
     log.info("worker stopped", worker=queue.id)
 
 
-def _drain_on_signals(worker: Worker, grace_period: float) -> None:
+def _drain_on_signals(worker: WorkerLoop, grace_period: float) -> None:
     received = itertools.count()
 
     def drain(number: int, _: object) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.models.config import Config
+from tailrace.worker.models.config import ModelConfig
 from tailrace.worker.models.shares import check_size
 from tailrace.worker.settings import WorkerSettings
 
@@ -17,7 +17,7 @@ _NATIVE_ONLY = (
 )
 
 
-def check_options(settings: WorkerSettings, config: Config | None) -> None:
+def check_options(settings: WorkerSettings, config: ModelConfig | None) -> None:
     """A model that runs through transformers has no `config`."""
     if config is not None:
         check_size(config, settings.tensor_parallel_size)

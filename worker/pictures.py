@@ -5,10 +5,10 @@ from __future__ import annotations
 from bisect import bisect_left
 
 from tailrace.protocol.errors import RequestError
-from tailrace.protocol.events import Accepted, Shown
+from tailrace.protocol.events import Accepted, PromptImage
 from tailrace.protocol.jobs import Chat, Picture
 from tailrace.protocol.omissions import essential_images, omit_images
-from tailrace.protocol.pictures import Album, open_album
+from tailrace.protocol.pictures import ImageData, decode_image_data
 from tailrace.protocol.records import BrokenLog
 from tailrace.worker.engine.sequence import Media
 from tailrace.worker.served import ServedModel
@@ -27,42 +27,44 @@ _NOT_SHOWN = (
 
 
 def encode_chat(
-    chat: Chat, model: ServedModel, album: Album, index: int, salt: str
-) -> tuple[list[int], list[Shown]]:
+    chat: Chat, model: ServedModel, image_data: ImageData, index: int, salt: str
+) -> tuple[list[int], list[PromptImage]]:
     """For the job's prompt at this index. Raises `RequestError`, naming any picture at fault."""
-    chat, checked = _showable(chat, model, album, salt)
+    chat, checked = _showable(chat, model, image_data, salt)
     if not (pictures := in_prompt_order(chat.messages)):
         return model.template.encode(chat, salt), []
     assert model.vision is not None
     seen = [checked[picture.source] for picture in pictures]
     ids, starts = model.vision.expand(model.template.encode(chat, salt), seen)
     placed = zip(starts, pictures, seen, strict=True)
-    return ids, [Shown(index, start, named.source, file.size) for start, named, file in placed]
+    return ids, [
+        PromptImage(index, start, named.source, file.size) for start, named, file in placed
+    ]
 
 
-def render_chat(chat: Chat, model: ServedModel, album: Album) -> str:
+def render_chat(chat: Chat, model: ServedModel, image_data: ImageData) -> str:
     """The text of the prompt that `encode_chat` makes, with one placeholder for each picture."""
-    return model.template.render(_showable(chat, model, album, None)[0])
+    return model.template.render(_showable(chat, model, image_data, None)[0])
 
 
-def open_media(job: Accepted, stored_album: bytes, vision: Vision | None) -> dict[int, Media]:
+def open_media(job: Accepted, stored_image_data: bytes, vision: Vision | None) -> dict[int, Media]:
     """For each prompt that has pictures, by its index."""
     if not job.pictures:
         return {}
     if vision is None:
         raise BrokenLog("the job has pictures, and this worker has no vision encoder")
-    album = open_album(stored_album)
-    by_prompt: dict[int, list[decoding.Picture]] = {}
+    image_data = decode_image_data(stored_image_data)
+    by_prompt: dict[int, list[decoding.CheckedImage]] = {}
     for shown in job.pictures:
         own = by_prompt.setdefault(shown.prompt, [])
-        digest, size = bytes.fromhex(shown.hash), decoding.Size(*shown.size)
-        own.append(decoding.Picture(len(own) + 1, album[shown.hash], digest, size))
+        digest, size = bytes.fromhex(shown.hash), decoding.ImageSize(*shown.size)
+        own.append(decoding.CheckedImage(len(own) + 1, image_data[shown.hash], digest, size))
     return {index: vision.media(job.prompts[index], own) for index, own in by_prompt.items()}
 
 
 def _showable(
-    chat: Chat, model: ServedModel, album: Album, salt: str | None
-) -> tuple[Chat, dict[str, decoding.Picture]]:
+    chat: Chat, model: ServedModel, image_data: ImageData, salt: str | None
+) -> tuple[Chat, dict[str, decoding.CheckedImage]]:
     """The chat with notes for the pictures that the model cannot see, and the others by hash."""
     if not (pictures := in_prompt_order(chat.messages)):
         return chat, {}
@@ -74,12 +76,12 @@ def _showable(
     chat = _fit_to_template(chat, model.template, vision.placeholder_id, salt)
     pictures, needed = in_prompt_order(chat.messages), essential_images(chat)
     for picture in pictures:
-        if picture.source not in album:
+        if picture.source not in image_data:
             raise _refusal(picture, "it was not stored with its job; send the request again")
     sources = {picture.source for picture in needed}
     optional = {n for n, picture in enumerate(pictures, 1) if picture.source not in sources}
     try:
-        verdicts = vision.check([album[picture.source] for picture in pictures], optional)
+        verdicts = vision.check([image_data[picture.source] for picture in pictures], optional)
     except PictureError as error:
         raise _refusal(pictures[error.number - 1], str(error)) from error
     checked, causes = {}, {}

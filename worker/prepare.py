@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import msgspec
 
 from tailrace.protocol.errors import RequestError
-from tailrace.protocol.events import Accepted, Failed, Rendered, Shown, Terminal, Tokenized
+from tailrace.protocol.events import Accepted, Failed, PromptImage, Rendered, Terminal, Tokenized
 from tailrace.protocol.jobs import (
     ApplyTemplate,
     Chat,
@@ -24,7 +24,7 @@ from tailrace.protocol.jobs import (
     Tokenize,
     decode_job,
 )
-from tailrace.protocol.pictures import Album, open_album, pictures_in
+from tailrace.protocol.pictures import ImageData, decode_image_data, pictures_in
 from tailrace.worker.constraints import settle_constraints
 from tailrace.worker.pictures import encode_chat, render_chat
 from tailrace.worker.served import ServedModel
@@ -36,22 +36,24 @@ _ALWAYS_TOKENIZED = 2**21  # Characters. Tokenizing takes some hundred bytes of 
 _SAMPLE = 2**16
 
 
-def prepare(stored: bytes, model: ServedModel, album: bytes = b"") -> Accepted | Terminal:
+def prepare(stored: bytes, model: ServedModel, image_data: bytes = b"") -> Accepted | Terminal:
     try:
         job = decode_job(stored)
-        return _Preparation(model, len(stored), open_album(album), job.cache_salt).of(job)
+        return _JobPreparer(model, len(stored), decode_image_data(image_data), job.cache_salt).of(
+            job
+        )
     except RequestError as error:
         return error.event
     except msgspec.DecodeError as error:
         return Failed(400, "invalid_job", f"The stored job cannot be read: {error}")
 
 
-class _Preparation:
-    def __init__(self, model: ServedModel, job_size: int, album: Album, salt: str) -> None:
+class _JobPreparer:
+    def __init__(self, model: ServedModel, job_size: int, image_data: ImageData, salt: str) -> None:
         self._model = model
         self._tokenizer = model.tokenizer
         self._job_size = job_size
-        self._album = album
+        self._image_data = image_data
         self._salt = salt
 
     def of(self, job: Job) -> Accepted | Terminal:
@@ -68,7 +70,7 @@ class _Preparation:
             case ApplyTemplate(chat):
                 if pictures_in(job.task):
                     self._refuse_hopeless(chat)  # Placing them takes tokenizing.
-                return Rendered(render_chat(chat, self._model, self._album))
+                return Rendered(render_chat(chat, self._model, self._image_data))
 
     def _accept(self, job: Job, task: Generate) -> Accepted:
         self._check_ids(task.sampling.logit_bias, "logit_bias")
@@ -77,7 +79,7 @@ class _Preparation:
             raise RequestError("The request asks for no choice.", param="prompt")
         longest = self._model.max_model_len - (task.stopping.max_tokens != 0)
         prompts = []
-        pictures: list[Shown] = []
+        pictures: list[PromptImage] = []
         for index, prompt in enumerate(task.prompts):
             ids, shown = self._encode(prompt, index)
             pictures += shown
@@ -147,12 +149,12 @@ class _Preparation:
         biases = self._model.sampling_defaults.logit_bias | sampling.logit_bias
         return msgspec.structs.replace(sampling, seed=seed, top_k=top_k, logit_bias=biases)
 
-    def _encode(self, prompt: Prompt, index: int = 0) -> tuple[tuple[int, ...], list[Shown]]:
+    def _encode(self, prompt: Prompt, index: int = 0) -> tuple[tuple[int, ...], list[PromptImage]]:
         if isinstance(prompt, RawTokens):
             return prompt.ids, []
         self._refuse_hopeless(prompt)
         if isinstance(prompt, Chat):
-            ids, shown = encode_chat(prompt, self._model, self._album, index, self._salt)
+            ids, shown = encode_chat(prompt, self._model, self._image_data, index, self._salt)
             return tuple(ids), shown
         ids = self._tokenizer.encode(prompt.text, add_special_tokens=prompt.add_special_tokens)
         return tuple(ids), []

@@ -10,7 +10,7 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 
-class Recent(Generic[K, V]):
+class LRUCache(Generic[K, V]):
     """Drops the least recently used past a total cost, but never the newest. Thread-safe."""
 
     def __init__(self, budget: int) -> None:

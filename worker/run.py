@@ -21,13 +21,13 @@ from tailrace.protocol.events import (
     Tokens,
 )
 from tailrace.protocol.records import BrokenLog
-from tailrace.protocol.totals.gaps import Gaps
-from tailrace.worker.choice import Choice
+from tailrace.protocol.totals.gaps import InterTokenLatency
+from tailrace.worker.choice import ChoiceState
 from tailrace.worker.constraints import is_constrained, start_matchers
-from tailrace.worker.controllers import Generating, Scoring
+from tailrace.worker.controllers import GenerationController, ScoringController
 from tailrace.worker.engine.engine import Engine
 from tailrace.worker.engine.grammar import GrammarError, Matcher
-from tailrace.worker.engine.sequence import Likelihood, Score, Sequence
+from tailrace.worker.engine.sequence import Logprobs, Sequence, TokenLogprob
 from tailrace.worker.pictures import open_media
 from tailrace.worker.served import ServedModel
 
@@ -43,10 +43,12 @@ _TOO_LARGE = Failed(
 log = structlog.get_logger()
 
 
-class Run:
+class RunningJob:
     """A new job and one that is taken over start alike: from whatever the log holds."""
 
-    def __init__(self, claim: Claim, model: ServedModel, engine: Engine, gaps: Gaps) -> None:
+    def __init__(
+        self, claim: Claim, model: ServedModel, engine: Engine, gaps: InterTokenLatency
+    ) -> None:
         job, *logged = (event for record in claim.replay() for event in record.events)
         if not isinstance(job, Accepted):
             raise BrokenLog("the log does not begin with the accepted job")
@@ -64,9 +66,9 @@ class Run:
         self._scored_prompts: set[int] = set()
         self._compiling: Future[dict[int, Matcher]] | None = None
         self._matchers: dict[int, Matcher] = {}
-        self._media = open_media(job, claim.album, model.vision)
+        self._media = open_media(job, claim.image_data, model.vision)
         self._choices = [
-            Choice(index, job, claim.job_id, model, self._events.append)
+            ChoiceState(index, job, claim.job_id, model, self._events.append)
             for index in range(job.n * len(job.prompts))
         ]
         self._replay(logged)
@@ -102,7 +104,7 @@ class Run:
         self._compiling = None
         for sequence in self._sequences:
             self._engine.abort(sequence)
-            if isinstance(sequence.controller, Generating):
+            if isinstance(sequence.controller, GenerationController):
                 sequence.controller.sequence = None
         self._sequences.clear()
 
@@ -144,12 +146,12 @@ class Run:
         }
 
     def prompt_scored(self, index: int, scores: list[Scored]) -> None:
-        first = Score(Likelihood(self.job.prompts[index][0], 0.0, 0), [])
+        first = Logprobs(TokenLogprob(self.job.prompts[index][0], 0.0, 0), [])
         self._events.append(PromptScores(index, (self.describe(first), *scores)))
         self._scored_prompts.add(index)
         self._generate(index)
 
-    def describe(self, score: Score) -> Scored:
+    def describe(self, score: Logprobs) -> Scored:
         piece = self._model.tokenizer.piece
         own, *top = (Candidate(i, piece(i), p, rank) for i, p, rank in [score.chosen, *score.top])
         return Scored(own, tuple(top))
@@ -172,7 +174,7 @@ class Run:
             elif len(prompt) == 1:
                 self.prompt_scored(index, [])
             else:
-                scoring = Scoring(self, index, len(prompt))
+                scoring = ScoringController(self, index, len(prompt))
                 self._add(scoring, index, self.job.reporting.prompt_logprobs)
 
     def _time_tokens(self) -> None:
@@ -209,7 +211,7 @@ class Run:
             raise BrokenLog("this worker would have logged other events for the same tokens")
         self._events.clear()
 
-    def _choices_of(self, prompt: int) -> list[Choice]:
+    def _choices_of(self, prompt: int) -> list[ChoiceState]:
         return self._choices[prompt * self.job.n : (prompt + 1) * self.job.n]
 
     def _finish_empty(self, prompt: int) -> None:
@@ -221,7 +223,7 @@ class Run:
         self._finish_empty(prompt)
         for choice in self._choices_of(prompt):
             if not choice.finished:
-                controller = Generating(self, choice, self._matchers.get(choice.index))
+                controller = GenerationController(self, choice, self._matchers.get(choice.index))
                 sequence = self._add(controller, prompt, self.job.reporting.logprobs)
                 sequence.tokens += choice.tokens
                 sequence.choice = choice.index % self.job.n
@@ -230,7 +232,12 @@ class Run:
                 if prompt not in self._scored_prompts:
                     controller.sequence = sequence
 
-    def _add(self, controller: Generating | Scoring, prompt: int, logprobs: int | None) -> Sequence:
+    def _add(
+        self,
+        controller: GenerationController | ScoringController,
+        prompt: int,
+        logprobs: int | None,
+    ) -> Sequence:
         sequence = Sequence(
             tokens=list(self.job.prompts[prompt]),
             prompt_length=len(self.job.prompts[prompt]),
@@ -240,7 +247,7 @@ class Run:
             logprobs=logprobs,
             priority=self.job.priority,
             salt=self.job.cache_salt,
-            scores_prompt=isinstance(controller, Scoring),
+            scores_prompt=isinstance(controller, ScoringController),
         )
         self._sequences.append(sequence)
         self._engine.add(sequence)

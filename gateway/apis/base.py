@@ -20,7 +20,7 @@ from tailrace.protocol.jobs import Job, Priority, Task
 V = TypeVar("V")
 
 
-class Stamp(Struct, frozen=True):
+class ReplyMeta(Struct, frozen=True):
     """Which reply this is."""
 
     id: str  # Of the job.
@@ -28,7 +28,7 @@ class Stamp(Struct, frozen=True):
     model: str
 
 
-class Recalled(Struct, frozen=True):
+class ResolvedInput(Struct, frozen=True):
     """A request's items, with none left that is a reference, and those of the turns before it."""
 
     items: list[Json]
@@ -36,15 +36,15 @@ class Recalled(Struct, frozen=True):
     ancestors: tuple[str, ...] = ()  # The jobs of those turns.
 
 
-class Reference(Struct, frozen=True):
-    """What `Memory.recall` has to fetch for a call, and how to make the call from that."""
+class StoredReferences(Struct, frozen=True):
+    """What `ReplyStore.recall` has to fetch for a call, and how to make the call from that."""
 
     previous: str | None  # The reply that it continues.
     items: list[Json]
-    resolve: Callable[[Recalled], Call[Any]]
+    resolve: Callable[[ResolvedInput], ParsedRequest[Any]]
 
 
-class Call(Struct, Generic[V], frozen=True, kw_only=True):
+class ParsedRequest(Struct, Generic[V], frozen=True, kw_only=True):
     """A valid request."""
 
     model: str | None  # None stands for the only model that is served.
@@ -54,7 +54,7 @@ class Call(Struct, Generic[V], frozen=True, kw_only=True):
     background: bool = False  # The job is detached, and the client does not wait for its end.
     priority: Priority = Priority.NORMAL
     cache_salt: str = ""
-    refers_to: Reference | None = None  # If so, only `model` is known yet.
+    refers_to: StoredReferences | None = None  # If so, only `model` is known yet.
 
     def job(self, job_id: str, tenant: str = "") -> Job:
         """A client's own salt divides its tenant's prefix cache, and never reaches another's."""
@@ -67,7 +67,7 @@ class Call(Struct, Generic[V], frozen=True, kw_only=True):
         return Job(id=job_id, task=self.task, priority=self.priority, cache_salt=salt)
 
 
-class Stream(Protocol):
+class ReplyStream(Protocol):
     """A state machine from events to server-sent events."""
 
     def frames(self, event: Event) -> Sequence[bytes]:
@@ -80,12 +80,12 @@ class Stream(Protocol):
         """A frame that keeps the connection alive and changes no state."""
 
 
-class Memory(Protocol[V]):
+class ReplyStore(Protocol[V]):
     """What an API keeps from one request to the next. Its coroutines raise `RequestError`."""
 
     expiry: float  # Seconds that a reply is kept.
 
-    async def recall(self, call: Call[V], tenant: str) -> Call[V]:
+    async def recall(self, call: ParsedRequest[V], tenant: str) -> ParsedRequest[V]:
         """Complete a call that refers to earlier ones."""
 
     async def check_id(self, job_id: str, tenant: str) -> None:
@@ -93,22 +93,24 @@ class Memory(Protocol[V]):
 
     def keeps(self, view: V) -> bool: ...
 
-    async def keep(self, stamp: Stamp, view: V, events: Sequence[Event], tenant: str) -> None:
+    async def keep(self, stamp: ReplyMeta, view: V, events: Sequence[Event], tenant: str) -> None:
         """Store the reply of a job that succeeded. Doing so twice is harmless."""
 
 
-Memories = Mapping[str, Memory[Any]]  # By the path of their API.
+ReplyStores = Mapping[str, ReplyStore[Any]]  # By the path of their API.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Api(Generic[V]):
-    parse: Callable[[bytes], Call[V]]  # Raises `RequestError`.
+    parse: Callable[[bytes], ParsedRequest[V]]  # Raises `RequestError`.
     reads: tuple[type, ...]  # The structs that `parse` checks a body against.
-    whole: Callable[[Stamp, V, Sequence[Event]], Json]  # From all events of a job that succeeded.
+    whole: Callable[
+        [ReplyMeta, V, Sequence[Event]], Json
+    ]  # From all events of a job that succeeded.
     error: Callable[[Failed], Json]
-    stream: Callable[[Stamp, V], Stream] | None = None
+    stream: Callable[[ReplyMeta, V], ReplyStream] | None = None
     view_type: Any = None  # `V`, to read a stored view by. Every API that streams needs it.
-    receipt: Callable[[Stamp, V], Json] | None = None  # The reply to a call in the background.
+    receipt: Callable[[ReplyMeta, V], Json] | None = None  # The reply to a call in the background.
     streamed_refusals: frozenset[str] = frozenset()  # Codes that a stream gets as its last event.
 
     @property

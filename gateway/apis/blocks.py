@@ -26,7 +26,7 @@ from tailrace.protocol.events import (
 Opener = Text | Reasoning | CallStart
 
 
-class Block(ABC):
+class ReplyBlock(ABC):
     """Each method returns the server-sent events that it causes."""
 
     @abstractmethod
@@ -43,14 +43,14 @@ class BlocksReply(ABC):
     finish: Finish
     body: Json  # The whole reply, once `end` has run.
 
-    _block: Block | None = None
+    _block: ReplyBlock | None = None
     _opened_by: type[Opener] | None = None
 
     @abstractmethod
     def begin(self, accepted: Accepted) -> list[Json]: ...
 
     @abstractmethod
-    def new_block(self, opener: Opener) -> Block: ...
+    def new_block(self, opener: Opener) -> ReplyBlock: ...
 
     @abstractmethod
     def end(self, done: Done) -> list[Json]: ...

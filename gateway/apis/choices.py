@@ -13,9 +13,9 @@ from typing import ClassVar
 import orjson
 from msgspec import Struct, field
 
-from tailrace.gateway.apis.base import Stamp
+from tailrace.gateway.apis.base import ReplyMeta
 from tailrace.gateway.apis.errors import openai_error
-from tailrace.gateway.apis.logprobs import Entry, TextScores, prompt_logprobs
+from tailrace.gateway.apis.logprobs import ShownToken, TextScores, prompt_logprobs
 from tailrace.gateway.bodies import Json
 from tailrace.protocol.events import (
     Accepted,
@@ -36,24 +36,24 @@ from tailrace.protocol.events import (
 _END = b"data: [DONE]\n\n"
 
 
-class View(Struct, frozen=True, omit_defaults=True):
+class ChoicesView(Struct, frozen=True, omit_defaults=True):
     include_usage: bool = False
     prompt_logprobs: int | None = None
 
 
-class CallDraft(Struct):
+class CallBuffer(Struct):
     index: int
     start: CallStart | None = None  # None once it has been sent.
     arguments: list[str] = []
 
 
-class Draft(Struct):
+class ChoiceBuffer(Struct):
     """What a choice has gained since it was last sent."""
 
     index: int
     texts: list[str] = []
     reasoning: list[str] = []
-    calls: list[CallDraft] = []
+    calls: list[CallBuffer] = []
     awaits_arguments: bool = False
     scores: TextScores = field(default_factory=TextScores)
     finish: Finish | None = None
@@ -68,22 +68,22 @@ class Draft(Struct):
         if isinstance(event, Reasoning):
             self.reasoning.append(event.text)
         elif isinstance(event, CallStart):
-            self.calls.append(CallDraft(event.index, event))
+            self.calls.append(CallBuffer(event.index, event))
         elif self.calls:
             self.calls[-1].arguments.append(event.text)
         else:
-            self.calls.append(CallDraft(event.index, arguments=[event.text]))
+            self.calls.append(CallBuffer(event.index, arguments=[event.text]))
 
     def take_reasoning(self) -> str:
         text = "".join(self.reasoning)
         self.reasoning.clear()
         return text
 
-    def take_calls(self) -> list[CallDraft]:
+    def take_calls(self) -> list[CallBuffer]:
         calls, self.calls = self.calls, []
         return calls
 
-    def take_scores(self) -> list[Entry]:
+    def take_scores(self) -> list[ShownToken]:
         return self.scores.take()
 
 
@@ -95,10 +95,10 @@ class ChoicesReply(ABC):
     accepted: Accepted
     _done: Done
 
-    def __init__(self, stamp: Stamp, view: View) -> None:
+    def __init__(self, stamp: ReplyMeta, view: ChoicesView) -> None:
         self.stamp = stamp
         self.view = view
-        self.drafts: list[Draft] = []
+        self.drafts: list[ChoiceBuffer] = []
         self.prompt_scores: dict[int, tuple[Scored, ...]] = {}
         # Chunks differ only in their choice, so the rest is encoded once.
         envelope = orjson.dumps(self._envelope(self.CHUNK_OBJECT))
@@ -106,11 +106,11 @@ class ChoicesReply(ABC):
         self._after = b'],"usage":null}\n\n' if view.include_usage else b"]}\n\n"
 
     @abstractmethod
-    def deltas(self, draft: Draft) -> list[Json]:
+    def deltas(self, draft: ChoiceBuffer) -> list[Json]:
         """Empty a draft into choices for a stream, each to be a chunk."""
 
     @abstractmethod
-    def choice(self, draft: Draft) -> Json:
+    def choice(self, draft: ChoiceBuffer) -> Json:
         """Empty a finished draft into a choice of the whole reply."""
 
     def frames(self, event: Event) -> Sequence[bytes]:
@@ -131,7 +131,7 @@ class ChoicesReply(ABC):
         return b": ping\n\n"
 
     @classmethod
-    def fold(cls, stamp: Stamp, view: View, events: Sequence[Event]) -> Json:
+    def fold(cls, stamp: ReplyMeta, view: ChoicesView, events: Sequence[Event]) -> Json:
         reply = cls(stamp, view)
         for event in events:
             reply._add(event)
@@ -149,7 +149,7 @@ class ChoicesReply(ABC):
             return {}
         return {"prompt_logprobs": prompt_logprobs(self.prompt_scores[prompt], top)}
 
-    def _add(self, event: Event) -> Draft | None:
+    def _add(self, event: Event) -> ChoiceBuffer | None:
         """Returns a draft that is worth sending. Scores wait for the text that they belong to."""
         if type(event) is Tokens:
             if event.scores:
@@ -173,7 +173,7 @@ class ChoicesReply(ABC):
             return draft
         elif type(event) is Accepted:
             self.accepted = event
-            self.drafts = [Draft(index) for index in range(len(event.prompts) * event.n)]
+            self.drafts = [ChoiceBuffer(index) for index in range(len(event.prompts) * event.n)]
         elif type(event) is PromptScores:
             self.prompt_scores[event.prompt] = event.scores
         elif type(event) is Done:
@@ -189,7 +189,7 @@ class ChoicesReply(ABC):
         }
 
 
-def make_choice(draft: Draft, key: str, content: object, logprobs: Json | None) -> Json:
+def make_choice(draft: ChoiceBuffer, key: str, content: object, logprobs: Json | None) -> Json:
     choice = {"index": draft.index, key: content, "logprobs": logprobs, "finish_reason": None}
     if draft.finish is not None:
         choice["finish_reason"] = draft.finish.reason

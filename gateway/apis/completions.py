@@ -6,12 +6,12 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from tailrace.gateway.apis.base import Api, Call, Stamp
-from tailrace.gateway.apis.choices import ChoicesReply, Draft, View, make_choice
-from tailrace.gateway.apis.constraints import Constrained, parse_constraint
+from tailrace.gateway.apis.base import Api, ParsedRequest, ReplyMeta
+from tailrace.gateway.apis.choices import ChoiceBuffer, ChoicesReply, ChoicesView, make_choice
+from tailrace.gateway.apis.constraints import ConstraintFields, parse_constraint
 from tailrace.gateway.apis.errors import openai_error
-from tailrace.gateway.apis.logprobs import Offsets, completion_logprobs, prompt_offsets
-from tailrace.gateway.apis.options import Alternatives, Options, TokenId
+from tailrace.gateway.apis.logprobs import TextOffsets, completion_logprobs, prompt_offsets
+from tailrace.gateway.apis.options import Alternatives, ChoicesOptions, TokenId
 from tailrace.gateway.apis.unsupported import NEUTRAL_VALUES_IN_COMPLETIONS, refuse_unsupported
 from tailrace.gateway.bodies import Json, convert, invalid, load
 from tailrace.gateway.limits import MAX_CHOICES
@@ -20,7 +20,7 @@ from tailrace.protocol.jobs import Prompt, RawText, RawTokens, Steering
 _Tokens = Annotated[tuple[TokenId, ...], Meta(min_length=1)]
 
 
-class _Body(Options, kw_only=True):
+class _CompletionBody(ChoicesOptions, kw_only=True):
     prompt: str | Annotated[list[TokenId | str | _Tokens], Meta(min_length=1)]
     max_tokens: Annotated[int, Meta(ge=0)] = 16
     logprobs: Alternatives | None = None
@@ -28,9 +28,9 @@ class _Body(Options, kw_only=True):
     add_special_tokens: bool = True
 
 
-def parse(data: bytes) -> Call[View]:
+def parse(data: bytes) -> ParsedRequest[ChoicesView]:
     fields = load(data)
-    body = convert(fields, _Body)
+    body = convert(fields, _CompletionBody)
     refuse_unsupported(fields)
     refuse_unsupported(fields, NEUTRAL_VALUES_IN_COMPLETIONS)
     return body.call(
@@ -42,7 +42,7 @@ def parse(data: bytes) -> Call[View]:
     )
 
 
-def _prompts(body: _Body) -> tuple[Prompt, ...]:
+def _prompts(body: _CompletionBody) -> tuple[Prompt, ...]:
     items = [body.prompt] if isinstance(body.prompt, str) else body.prompt
     if ids := [item for item in items if isinstance(item, int)]:
         if len(ids) < len(items):
@@ -62,17 +62,17 @@ class CompletionReply(ChoicesReply):
     ID_PREFIX = "cmpl-"
     WHOLE_OBJECT = CHUNK_OBJECT = "text_completion"
 
-    def __init__(self, stamp: Stamp, view: View) -> None:
+    def __init__(self, stamp: ReplyMeta, view: ChoicesView) -> None:
         super().__init__(stamp, view)
-        self._offsets: dict[int, Offsets] = {}  # Of the choices that have begun.
+        self._offsets: dict[int, TextOffsets] = {}  # Of the choices that have begun.
 
-    def deltas(self, draft: Draft) -> list[Json]:
+    def deltas(self, draft: ChoiceBuffer) -> list[Json]:
         return [self._take(draft)]
 
-    def choice(self, draft: Draft) -> Json:
+    def choice(self, draft: ChoiceBuffer) -> Json:
         return self._take(draft) | self.prompt_logprobs(draft.index // self.accepted.n)
 
-    def _take(self, draft: Draft) -> Json:
+    def _take(self, draft: ChoiceBuffer) -> Json:
         echo = None if draft.index in self._offsets else self._begin(draft.index)
         top = self.accepted.reporting.logprobs
         logprobs = None if top is None else self._logprobs(draft, echo, top)
@@ -82,10 +82,10 @@ class CompletionReply(ChoicesReply):
         """Returns the prompt, if it is to be echoed."""
         accepted = self.accepted
         echo = accepted.echoes[choice // accepted.n] if accepted.reporting.echo else None
-        self._offsets[choice] = Offsets(len(echo or ""))
+        self._offsets[choice] = TextOffsets(len(echo or ""))
         return echo
 
-    def _logprobs(self, draft: Draft, echo: str | None, top: int) -> Json:
+    def _logprobs(self, draft: ChoiceBuffer, echo: str | None, top: int) -> Json:
         # Harnesses drop the generated tokens by their number, so even an end token is listed.
         entries = draft.take_scores()
         scores = [entry.scored for entry in entries]
@@ -98,9 +98,9 @@ class CompletionReply(ChoicesReply):
 
 API = Api(
     parse=parse,
-    reads=(_Body, Constrained),
+    reads=(_CompletionBody, ConstraintFields),
     whole=CompletionReply.fold,
     stream=CompletionReply,
     error=openai_error,
-    view_type=View,
+    view_type=ChoicesView,
 )

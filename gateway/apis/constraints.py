@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from tailrace.gateway.apis.steering import Format
+from tailrace.gateway.apis.steering import OutputFormat
 from tailrace.gateway.apis.unsupported import refuse_unsupported
 from tailrace.gateway.bodies import Json, convert, invalid, missing, parse_object
 from tailrace.protocol.jobs import Constraint
@@ -20,13 +20,13 @@ _SPACE = r"(?:[ \t\r\n]|\\[ stnr]|\\x(?:20|0[9aAdD]))"
 _ONLY_SPACE = re.compile(rf"(?:{_SPACE}|\[{_SPACE}+\]|\(\?:|[()|*+?]|\{{\d+,?\d*\}})*+")
 
 
-class _Schema(Struct):
+class _JsonSchemaFormat(Struct):
     schema: dict[str, Any] = {}
     strict: bool | None = None
 
 
-class _ResponseFormat(Format, frozen=True):
-    json_schema: _Schema | None = None
+class _ResponseFormat(OutputFormat, frozen=True):
+    json_schema: _JsonSchemaFormat | None = None
 
 
 class _StructuredOutputs(Struct, frozen=True):
@@ -40,13 +40,13 @@ class _StructuredOutputs(Struct, frozen=True):
     disable_additional_properties: bool | None = None
 
 
-class Constrained(Struct):
+class ConstraintFields(Struct):
     response_format: _ResponseFormat = _ResponseFormat()
     structured_outputs: _StructuredOutputs = _StructuredOutputs()
 
 
 def parse_constraint(fields: Json) -> Constraint | None:
-    body = convert(fields, Constrained)
+    body = convert(fields, ConstraintFields)
     refuse_unsupported(fields, _UNSUPPORTED)
     found = [c for c in (_format(body.response_format), *_vllm(body.structured_outputs)) if c]
     if len(found) > 1:

@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, structs
 
-from tailrace.gateway.apis.prompting import Prompting
+from tailrace.gateway.apis.prompting import PromptOptions
 from tailrace.gateway.apis.steering import ToolName, drop_billing_header, make_tool
-from tailrace.gateway.apis.turns import Piece, Turns, define_tool, unreadable
+from tailrace.gateway.apis.turns import MessageBuilder, Piece, define_tool, unreadable
 from tailrace.gateway.apis.unsupported import (
     NEUTRAL_VALUES_IN_CHAT,
     refuse_unsupported,
@@ -19,36 +19,36 @@ from tailrace.gateway.bodies import Json, convert, dump, invalid, missing, quote
 from tailrace.protocol.jobs import Chat, Message, Picture, Tool, ToolCall
 
 
-class _Link(Struct):
+class _ImageUrl(Struct):
     url: str
 
 
-class _Part(Struct):
+class _ChatPart(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
-    image_url: _Link | str | None = None
+    image_url: _ImageUrl | str | None = None
     name: str | None = None  # Of the tool that a `tool_reference` loads.
 
 
-class _Function(Struct):
+class _ChatFunction(Struct):
     name: str
     arguments: str | dict[str, Any] | None = None
 
 
-class _ToolCall(Struct):
-    function: _Function
+class _ChatToolCall(Struct):
+    function: _ChatFunction
     id: str | None = None
 
 
-class _Message(Struct):
+class _ChatMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_Part] | None = None
+    content: str | list[_ChatPart] | None = None
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: list[_ToolCall] | None = None
+    tool_calls: list[_ChatToolCall] | None = None
     tool_call_id: str | None = None
     prefix: bool | None = None  # DeepSeek's and Mistral's way to continue the final message.
     partial: bool | None = None  # Moonshot's.
@@ -58,7 +58,7 @@ class _Message(Struct):
     function_call: Any = None
 
 
-class _Declaration(Struct):
+class _ChatDeclaration(Struct):
     name: ToolName
     description: Any = None
     parameters: Any = None
@@ -66,23 +66,23 @@ class _Declaration(Struct):
     defer_loading: bool | None = None
 
 
-class _Tool(Struct):
+class _ChatTool(Struct):
     type: str = "function"
-    function: _Declaration | None = None
+    function: _ChatDeclaration | None = None
     defer_loading: bool | None = None
 
 
-class Conversation(Prompting, kw_only=True):
-    messages: Annotated[list[_Message], Meta(min_length=1)]
+class ChatPrompt(PromptOptions, kw_only=True):
+    messages: Annotated[list[_ChatMessage], Meta(min_length=1)]
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
-    tools: tuple[_Tool, ...] = ()
+    tools: tuple[_ChatTool, ...] = ()
 
 
-class _Tools:
+class _ChatToolSet:
     """A chat's tools. As in SGLang, a deferred one is hidden until a `tool_reference` loads it."""
 
-    def __init__(self, declared: Sequence[_Tool], chosen: Collection[str]) -> None:
+    def __init__(self, declared: Sequence[_ChatTool], chosen: Collection[str]) -> None:
         tools = [_tool(tool, f"tools[{index}]") for index, tool in enumerate(declared)]
         self._hidden = {t.name: t for t in tools if t.deferred and t.name not in chosen}
         self.shown = [
@@ -100,12 +100,12 @@ class _Tools:
 def parse_chat(fields: Json, chosen: Collection[str] = ()) -> Chat:
     """`chosen` are the tools that `tool_choice` names."""
     refuse_unsupported(fields, NEUTRAL_VALUES_IN_CHAT)
-    body = convert(fields, Conversation)
+    body = convert(fields, ChatPrompt)
     last = body.messages[-1]
     continues = body.continue_final_message or bool(last.prefix or last.partial)
     if continues and body.add_generation_prompt:
         raise invalid("continue_final_message", "it cannot go with 'add_generation_prompt'")
-    tools, turns = _Tools(body.tools, set(chosen)), Turns()
+    tools, turns = _ChatToolSet(body.tools, set(chosen)), MessageBuilder()
     for index, message in enumerate(body.messages):
         turns.add(*_message(message, f"messages[{index}]", tools))
     messages = list(turns.messages())
@@ -120,7 +120,7 @@ def parse_chat(fields: Json, chosen: Collection[str] = ()) -> Chat:
     return body.apply(chat)
 
 
-def _tool(tool: _Tool, path: str) -> Tool:
+def _tool(tool: _ChatTool, path: str) -> Tool:
     if tool.type != "function":
         raise unsupported(f"{path}.type", "must be 'function'; /v1/responses has other kinds")
     if (f := tool.function) is None:
@@ -129,7 +129,7 @@ def _tool(tool: _Tool, path: str) -> Tool:
     return structs.replace(made, deferred=bool(tool.defer_loading or f.defer_loading))
 
 
-def _message(message: _Message, path: str, tools: _Tools) -> tuple[Message, list[Piece]]:
+def _message(message: _ChatMessage, path: str, tools: _ChatToolSet) -> tuple[Message, list[Piece]]:
     """The message without its content, and the pieces of that."""
     if message.audio is not None:
         raise unsupported(f"{path}.audio", "is not supported; send text or pictures")
@@ -158,7 +158,7 @@ def _message(message: _Message, path: str, tools: _Tools) -> tuple[Message, list
     return bare, pieces
 
 
-def _piece(part: _Part, path: str, tools: _Tools) -> Piece:
+def _piece(part: _ChatPart, path: str, tools: _ChatToolSet) -> Piece:
     if part.type == "tool_reference":
         if part.name is None:
             raise missing(f"{path}.name")
@@ -178,7 +178,7 @@ def _piece(part: _Part, path: str, tools: _Tools) -> Piece:
     return text
 
 
-def _call(call: _ToolCall) -> ToolCall:
+def _call(call: _ChatToolCall) -> ToolCall:
     arguments = call.function.arguments
     if not isinstance(arguments, str):
         arguments = dump(arguments or {}).decode()

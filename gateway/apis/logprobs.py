@@ -22,7 +22,7 @@ def spell(piece: bytes) -> str:
 
 
 @dataclass
-class Entry:
+class ShownToken:
     """A generated token, and the part of it that is in the answer's text."""
 
     scored: Scored
@@ -37,8 +37,8 @@ class TextScores:
     """
 
     def __init__(self) -> None:
-        self._settled: list[Entry] = []
-        self._waiting: deque[Entry] = deque()
+        self._settled: list[ShownToken] = []
+        self._waiting: deque[ShownToken] = deque()
         self._start = 0  # Of the first that waits, in the bytes of all the tokens.
 
     def __bool__(self) -> bool:
@@ -46,7 +46,7 @@ class TextScores:
         return any(entry.shown for entry in reversed(self._settled))
 
     def add(self, scores: Sequence[Scored]) -> None:
-        self._waiting.extend(map(Entry, scores))
+        self._waiting.extend(map(ShownToken, scores))
 
     def show(self, text: Text) -> None:
         if not self._waiting:
@@ -69,12 +69,12 @@ class TextScores:
         self._settled += self._waiting
         self._waiting.clear()
 
-    def take(self) -> list[Entry]:
+    def take(self) -> list[ShownToken]:
         entries, self._settled = self._settled, []
         return entries
 
 
-def chat_logprobs(entries: Sequence[Entry]) -> Json:
+def chat_logprobs(entries: Sequence[ShownToken]) -> Json:
     """End to end, the bytes in `content` are the text."""
     content = [
         _candidate(entry.shown, entry.scored.token.logprob)
@@ -118,7 +118,7 @@ def _alternatives(scored: Scored, top: int) -> dict[str, float]:
     return alternatives
 
 
-class Offsets:
+class TextOffsets:
     """Counts characters through a run of tokens. The parts of one character share its offset."""
 
     def __init__(self, start: int = 0) -> None:
@@ -133,7 +133,7 @@ class Offsets:
 
 
 def prompt_offsets(scores: Sequence[Scored], text: str) -> list[int]:
-    counter = Offsets()
+    counter = TextOffsets()
     offsets = []
     for scored in scores:
         offsets.append(min(start := counter.advance(scored.token.piece), len(text)))

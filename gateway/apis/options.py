@@ -7,8 +7,8 @@ from typing import Annotated
 from msgspec import Meta, Struct, structs
 
 from tailrace.gateway import limits
-from tailrace.gateway.apis.base import Call, V
-from tailrace.gateway.apis.choices import View
+from tailrace.gateway.apis.base import ParsedRequest, V
+from tailrace.gateway.apis.choices import ChoicesView
 from tailrace.gateway.apis.unsupported import unsupported
 from tailrace.gateway.bodies import invalid
 from tailrace.protocol.jobs import (
@@ -37,7 +37,7 @@ class StreamOptions(Struct, frozen=True):
     include_usage: bool | None = None
 
 
-class Generation(Struct, kw_only=True):
+class GenerationOptions(Struct, kw_only=True):
     """What every API that generates takes."""
 
     model: Name
@@ -60,8 +60,8 @@ class Generation(Struct, kw_only=True):
     stop_token_ids: Annotated[tuple[TokenId, ...], Meta(max_length=limits.MAX_STOP_TOKENS)] = ()
     ignore_eos: bool = False
 
-    def wrap(self, task: Generate, view: V) -> Call[V]:
-        return Call(
+    def wrap(self, task: Generate, view: V) -> ParsedRequest[V]:
+        return ParsedRequest(
             model=self.model,
             task=task,
             view=view,
@@ -105,7 +105,7 @@ class Generation(Struct, kw_only=True):
         )
 
 
-class TextOptions(Generation, kw_only=True):
+class TextOptions(GenerationOptions, kw_only=True):
     """Where the text ends and what it shows, in all of OpenAI's APIs."""
 
     stop: _Stop | Stops = ()
@@ -124,7 +124,7 @@ class TextOptions(Generation, kw_only=True):
         )
 
 
-class Options(TextOptions, kw_only=True):
+class ChoicesOptions(TextOptions, kw_only=True):
     """What chat and plain completions share."""
 
     n: Annotated[int, Meta(ge=1, le=limits.MAX_N)] = 1
@@ -141,7 +141,7 @@ class Options(TextOptions, kw_only=True):
         max_tokens: int | None,
         logprobs: int | None,
         echo: bool = False,
-    ) -> Call[View]:
+    ) -> ParsedRequest[ChoicesView]:
         if self.stream and self.prompt_logprobs is not None:
             raise unsupported("prompt_logprobs", "is not supported with 'stream'")
         if self.max_completion_tokens:
@@ -156,7 +156,7 @@ class Options(TextOptions, kw_only=True):
             reporting=self._reporting(logprobs, echo),
             steering=steering,
         )
-        view = View(bool(self.stream_options.include_usage), self.prompt_logprobs)
+        view = ChoicesView(bool(self.stream_options.include_usage), self.prompt_logprobs)
         return self.wrap(task, view)
 
     def _reporting(self, logprobs: int | None, echo: bool) -> Reporting:

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 
 from msgspec import Struct, field, structs
 
-from tailrace.gateway.apis.steering import Budget, Effort, Thinking, read_effort
+from tailrace.gateway.apis.steering import Budget, Effort, ThinkingOptions, read_effort
 from tailrace.protocol.jobs import Chat, Message
 
 T = TypeVar("T")
@@ -29,12 +29,12 @@ class ReasoningOptions(Struct, frozen=True):
     context: Literal["auto", "current_turn", "all_turns"] | None = None
 
 
-class Prompting(Struct, kw_only=True):
+class PromptOptions(Struct, kw_only=True):
     """Each server's names for the switch, the effort and the budget of thinking."""
 
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     enable_thinking: bool | None = None
-    thinking: Thinking | bool = Thinking()
+    thinking: ThinkingOptions | bool = ThinkingOptions()
     reasoning: ReasoningOptions | bool = ReasoningOptions()
     reasoning_effort: Effort | None = None
     thinking_token_budget: Budget | None = None
@@ -84,9 +84,9 @@ class Prompting(Struct, kw_only=True):
         )
 
     @property
-    def _thinking(self) -> Thinking:
+    def _thinking(self) -> ThinkingOptions:
         given = self.thinking
-        return Thinking(enable=given) if isinstance(given, bool) else given
+        return ThinkingOptions(enable=given) if isinstance(given, bool) else given
 
     @property
     def _reasoning(self) -> ReasoningOptions:

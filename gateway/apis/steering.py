@@ -19,7 +19,7 @@ Budget = Annotated[int, Meta(ge=-1)]
 _BILLING_HEADER = "x-anthropic-billing-header:"
 
 
-class Thinking(Struct, frozen=True):
+class ThinkingOptions(Struct, frozen=True):
     type: Literal["enabled", "adaptive", "auto", "between_tools", "disabled"] | None = None
     enable: bool | None = None
     budget_tokens: Budget | None = None
@@ -29,7 +29,7 @@ class Thinking(Struct, frozen=True):
         return self.enable if self.type is None else self.type != "disabled"
 
 
-class Format(Struct, frozen=True):
+class OutputFormat(Struct, frozen=True):
     type: Literal["text", "json_object", "json_schema"] = "text"
     schema: dict[str, Any] | None = None  # llama.cpp takes one with `json_object` too.
     strict: bool | None = None

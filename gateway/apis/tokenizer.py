@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from msgspec import Struct, structs
 
-from tailrace.gateway.apis.base import Api, Call, Stamp
-from tailrace.gateway.apis.conversation import Conversation, parse_chat
+from tailrace.gateway.apis.base import Api, ParsedRequest, ReplyMeta
+from tailrace.gateway.apis.conversation import ChatPrompt, parse_chat
 from tailrace.gateway.apis.errors import openai_error
 from tailrace.gateway.apis.logprobs import spell
 from tailrace.gateway.apis.options import Name, TokenId
@@ -17,11 +17,11 @@ from tailrace.protocol.events import Event, Failed, Rendered, Tokenized
 from tailrace.protocol.jobs import ApplyTemplate, Detokenize, Prompt, RawText, Tokenize
 
 
-class _Body(Struct, kw_only=True):
+class _ModelField(Struct, kw_only=True):
     model: Name | None = None
 
 
-class _TokenizeBody(_Body, kw_only=True):
+class _TokenizeBody(_ModelField, kw_only=True):
     prompt: str | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
@@ -31,7 +31,7 @@ class _TokenizeBody(_Body, kw_only=True):
     with_pieces: bool = False
 
 
-class _DetokenizeBody(_Body, kw_only=True):
+class _DetokenizeBody(_ModelField, kw_only=True):
     tokens: tuple[TokenId, ...]
 
 
@@ -40,7 +40,7 @@ class TokenizeView(Struct, frozen=True):
     pieces: bool
 
 
-def _parse_tokenize(data: bytes) -> Call[TokenizeView]:
+def _parse_tokenize(data: bytes) -> ParsedRequest[TokenizeView]:
     fields = load(data)
     body = convert(fields, _TokenizeBody)
     refuse_unsupported(fields)
@@ -57,10 +57,12 @@ def _parse_tokenize(data: bytes) -> Call[TokenizeView]:
     else:
         raise missing("prompt")
     view = TokenizeView(body.return_token_strs, body.with_pieces)
-    return Call(model=body.model, task=Tokenize(prompt, view.token_strs or view.pieces), view=view)
+    return ParsedRequest(
+        model=body.model, task=Tokenize(prompt, view.token_strs or view.pieces), view=view
+    )
 
 
-def _tokenized(stamp: Stamp, view: TokenizeView, events: Sequence[Event]) -> Json:
+def _tokenized(stamp: ReplyMeta, view: TokenizeView, events: Sequence[Event]) -> Json:
     answer = events[-1]
     assert isinstance(answer, Tokenized)
     tokens: Sequence[object] = answer.ids
@@ -82,12 +84,12 @@ def _text_or_bytes(piece: bytes) -> str | list[int]:
         return list(piece)
 
 
-def _parse_detokenize(data: bytes) -> Call[None]:
+def _parse_detokenize(data: bytes) -> ParsedRequest[None]:
     body = convert(load(data), _DetokenizeBody)
-    return Call(model=body.model, task=Detokenize(body.tokens), view=None)
+    return ParsedRequest(model=body.model, task=Detokenize(body.tokens), view=None)
 
 
-def _detokenized(stamp: Stamp, view: None, events: Sequence[Event]) -> Json:
+def _detokenized(stamp: ReplyMeta, view: None, events: Sequence[Event]) -> Json:
     reply = _rendered(stamp, view, events)
     return reply | {"content": reply["prompt"]}
 
@@ -99,25 +101,28 @@ def _detokenize_error(failure: Failed) -> Json:
     return openai_error(failure)
 
 
-def _parse_apply_template(data: bytes) -> Call[None]:
+def _parse_apply_template(data: bytes) -> ParsedRequest[None]:
     fields = load(data)
-    model = convert(fields, _Body).model
+    model = convert(fields, _ModelField).model
     refuse_unsupported(fields)
-    return Call(model=model, task=ApplyTemplate(parse_chat(fields)), view=None)
+    return ParsedRequest(model=model, task=ApplyTemplate(parse_chat(fields)), view=None)
 
 
-def _rendered(stamp: Stamp, view: None, events: Sequence[Event]) -> Json:
+def _rendered(stamp: ReplyMeta, view: None, events: Sequence[Event]) -> Json:
     answer = events[-1]
     assert isinstance(answer, Rendered)
     return {"prompt": answer.text}
 
 
 TOKENIZE = Api(
-    parse=_parse_tokenize, reads=(_TokenizeBody, Conversation), whole=_tokenized, error=openai_error
+    parse=_parse_tokenize, reads=(_TokenizeBody, ChatPrompt), whole=_tokenized, error=openai_error
 )
 DETOKENIZE = Api(
     parse=_parse_detokenize, reads=(_DetokenizeBody,), whole=_detokenized, error=_detokenize_error
 )
 APPLY_TEMPLATE = Api(
-    parse=_parse_apply_template, reads=(_Body, Conversation), whole=_rendered, error=openai_error
+    parse=_parse_apply_template,
+    reads=(_ModelField, ChatPrompt),
+    whole=_rendered,
+    error=openai_error,
 )

@@ -12,22 +12,22 @@ from msgspec import Struct, structs
 from tailrace.gateway.bodies import dump, invalid, quote
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.jobs import Message, Picture, Tool, ToolCall
-from tailrace.protocol.omissions import essential, note
+from tailrace.protocol.omissions import essential_messages, omission_note
 
 _SEAL = "tailrace.1."
 
 
-class Unreadable(Struct, frozen=True):
+class UnreadablePart(Struct, frozen=True):
     """A part such as audio or a PDF. In the history it becomes a note, and elsewhere an error."""
 
     what: str  # As the note names it, such as "A PDF".
     error: RequestError
 
 
-Piece = str | Picture | Unreadable
+Piece = str | Picture | UnreadablePart
 
 
-class _Turn(Struct):
+class _AssistantTurn(Struct):
     texts: list[str] = []
     reasoning: list[str] = []
     calls: list[ToolCall] = []
@@ -37,27 +37,27 @@ class _Turn(Struct):
         return Message("assistant", "".join(self.texts), None, reasoning, tuple(self.calls))
 
 
-class Turns:
+class MessageBuilder:
     """Builds a job's messages.
 
     The assistant's pieces make one message for as long as nobody else speaks.
     """
 
     def __init__(self) -> None:
-        self._turns: list[Message | _Turn] = []
+        self._turns: list[Message | _AssistantTurn] = []
         self._errors: dict[int, RequestError] = {}  # Of each turn's first unreadable part.
 
     @property
-    def assistant(self) -> _Turn:
+    def assistant(self) -> _AssistantTurn:
         turn = self._turns[-1] if self._turns else None
-        if not isinstance(turn, _Turn):
-            self._turns.append(turn := _Turn())
+        if not isinstance(turn, _AssistantTurn):
+            self._turns.append(turn := _AssistantTurn())
         return turn
 
     def add(self, message: Message, pieces: Iterable[Piece]) -> None:
         """Adds a whole message, with the pieces as its content."""
         pieces = [as_text(pieces)] if message.role == "assistant" else list(pieces)
-        if error := next((p.error for p in pieces if isinstance(p, Unreadable)), None):
+        if error := next((p.error for p in pieces if isinstance(p, UnreadablePart)), None):
             self._errors[len(self._turns)] = error
         text, pictures = _assemble(pieces)
         self._turns.append(structs.replace(message, content=text, pictures=pictures))
@@ -70,8 +70,8 @@ class Turns:
 
     def messages(self) -> tuple[Message, ...]:
         """Raises `RequestError` for an unreadable part that no note can stand for."""
-        messages = tuple(t.message() if isinstance(t, _Turn) else t for t in self._turns)
-        if self._errors and (refused := essential(messages) & self._errors.keys()):
+        messages = tuple(t.message() if isinstance(t, _AssistantTurn) else t for t in self._turns)
+        if self._errors and (refused := essential_messages(messages) & self._errors.keys()):
             raise self._errors[min(refused)]
         return messages
 
@@ -84,7 +84,9 @@ def _assemble(pieces: Iterable[Piece]) -> tuple[str, tuple[Picture, ...]]:
             pictures.append(structs.replace(piece, at=length))
             gap = ""
         else:
-            text = piece if isinstance(piece, str) else note(piece.what, "it cannot be read")
+            text = (
+                piece if isinstance(piece, str) else omission_note(piece.what, "it cannot be read")
+            )
             texts.append(gap + text)
             length, gap = length + len(texts[-1]), "\n"
     return "".join(texts), tuple(pictures)
@@ -92,7 +94,7 @@ def _assemble(pieces: Iterable[Piece]) -> tuple[str, tuple[Picture, ...]]:
 
 def as_text(pieces: Iterable[Piece]) -> str:
     """For what the model said in the past, where a note stands for all that is not text."""
-    omitted = note("An image", "your own turns hold only text")
+    omitted = omission_note("An image", "your own turns hold only text")
     return _assemble(omitted if isinstance(piece, Picture) else piece for piece in pieces)[0]
 
 
@@ -100,7 +102,7 @@ def only_text(pieces: Iterable[Piece]) -> str:
     """For the places that refuse all but text, such as Anthropic's `system`."""
     texts = []
     for piece in pieces:
-        if isinstance(piece, Unreadable):
+        if isinstance(piece, UnreadablePart):
             raise piece.error
         if isinstance(piece, Picture):
             reason = "a picture cannot stand here; send it in a user's message or a tool's result"
@@ -109,10 +111,10 @@ def only_text(pieces: Iterable[Piece]) -> str:
     return "\n".join(texts)
 
 
-def unreadable(path: str, kind: str) -> Unreadable:
+def unreadable(path: str, kind: str) -> UnreadablePart:
     reason = f"only text and pictures are supported, and this part is of type {quote(kind)}"
     error = invalid(path, reason, code="unsupported_content")
-    return Unreadable(f"A part of type {quote(kind)}", error)
+    return UnreadablePart(f"A part of type {quote(kind)}", error)
 
 
 def seal(reasoning: str) -> str:

@@ -22,7 +22,9 @@ from tailrace.protocol.connection import TIMEOUT, connect_async
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.keys import Keys
 
-Task = Callable[[str, int], Awaitable[None]]  # Takes a batch's or a file's id, and the attempt.
+BatchTask = Callable[
+    [str, int], Awaitable[None]
+]  # Takes a batch's or a file's id, and the attempt.
 
 _AT_ONCE = 4
 _POLL = 0.1
@@ -36,8 +38,8 @@ _CODEC: dict[str, Any] = {
 log = structlog.get_logger()
 
 
-class Agenda:
-    def __init__(self, redis_url: str, cell: str, tasks: Mapping[str, Task]) -> None:
+class TaskRunner:
+    def __init__(self, redis_url: str, cell: str, tasks: Mapping[str, BatchTask]) -> None:
         """`tasks` has one for each stage of a batch that has work to do, and `expire`."""
         self._cell = cell
         self._tasks = tasks
@@ -69,7 +71,7 @@ class Agenda:
                 await self._work()
                 await asyncio.sleep(_RESTART)
         finally:
-            await stop(self._here)
+            await cancel_all(self._here)
             await self._connections.disconnect()
 
     async def _work(self) -> None:
@@ -98,7 +100,7 @@ class Agenda:
             if worker.tasks:  # They may well succeed: a full Redis refuses only arq's own writes.
                 await asyncio.wait(worker.tasks.values())
         finally:
-            await stop(worker.tasks.values())
+            await cancel_all(worker.tasks.values())
 
     async def _note_start(self, ctx: dict[Any, Any]) -> None:
         self._is_up = True
@@ -115,7 +117,7 @@ class Agenda:
             log.exception("a batch task failed", task=name, subject=subject)
 
 
-async def stop(tasks: Collection[asyncio.Task[Any]]) -> None:
+async def cancel_all(tasks: Collection[asyncio.Task[Any]]) -> None:
     """Cancel until they end: the Redis library's timeouts can swallow a cancellation."""
     stopping = list(tasks)
     while running := [task for task in stopping if not task.done()]:

@@ -7,19 +7,19 @@ from typing import NamedTuple
 
 import structlog
 
-from tailrace.gateway.apis.base import Memories
-from tailrace.gateway.batches.results import Settlement, answered, halted, never_ran, refused
-from tailrace.gateway.tickets import decode_ticket
+from tailrace.gateway.apis.base import ReplyStores
+from tailrace.gateway.batches.results import LineResult, answered, halted, never_ran, refused
+from tailrace.gateway.tickets import decode_spec
 from tailrace.gateway.wire import explain
 from tailrace.protocol.errors import TooManyRequests
 from tailrace.protocol.events import Done, Failed
 from tailrace.protocol.records import unpack
-from tailrace.protocol.submitter import AWAY
+from tailrace.protocol.submitter import REDIS_UNAVAILABLE
 
 log = structlog.get_logger()
 
 
-class Ending(NamedTuple):
+class EndedJob(NamedTuple):
     """A job that has ended, as lua/survey.lua lists it."""
 
     job_id: bytes
@@ -32,21 +32,21 @@ class Ending(NamedTuple):
     halt: bytes | None
 
 
-async def conclude(ending: Ending, memories: Memories) -> Settlement:
+async def conclude(ending: EndedJob, memories: ReplyStores) -> LineResult:
     """A fault of ours costs this line alone. Raises only if Redis is away."""
     names = {"request_id": ending.job_id.decode(), "batch": ending.batch.decode()}
     with structlog.contextvars.bound_contextvars(**names):
         try:
             return await _conclude(ending, memories)
         except Exception as error:
-            if (failure := explain(error)) == AWAY:
+            if (failure := explain(error)) == REDIS_UNAVAILABLE:
                 raise
             result = never_ran(ending.custom_id.decode(), failure.code, failure.message)
-            return Settlement(ending.batch, ending.key, ending.job_id, "errors", result)
+            return LineResult(ending.batch, ending.key, ending.job_id, "errors", result)
 
 
-async def _conclude(ending: Ending, memories: Memories) -> Settlement:
-    ticket, custom_id = decode_ticket(ending.ticket), ending.custom_id.decode()
+async def _conclude(ending: EndedJob, memories: ReplyStores) -> LineResult:
+    ticket, custom_id = decode_spec(ending.ticket), ending.custom_id.decode()
     stamp, place = ticket.stamp, (ending.batch, ending.key, ending.job_id)
     ids = (stamp.id, custom_id, ending.job_id.decode())
     events = [event for record in unpack(ending.log) for event in record.events]
@@ -54,10 +54,10 @@ async def _conclude(ending: Ending, memories: Memories) -> Settlement:
     log.info("batch line", route=ticket.path, error=last.code if isinstance(last, Failed) else None)
     if isinstance(last, Failed):
         if last.code == "queue_timeout":  # A line waits for as long as its batch does.
-            return Settlement(*place, "again")
+            return LineResult(*place, "again")
         if last.code == "cancelled" and ending.halt:
-            return Settlement(*place, "errors", halted(custom_id, ending.halt))
-        return Settlement(*place, "errors", refused(*ids, ticket.path, last))
+            return LineResult(*place, "errors", halted(custom_id, ending.halt))
+        return LineResult(*place, "errors", refused(*ids, ticket.path, last))
 
     assert isinstance(last, Done)
     if (memory := memories.get(ticket.path)) and memory.keeps(ticket.view):
@@ -66,4 +66,4 @@ async def _conclude(ending: Ending, memories: Memories) -> Settlement:
     result = answered(*ids, 200, ticket.api.whole(stamp, ticket.view, events))
     prompt = (last.prompt_tokens, last.cached_tokens)
     output = (last.completion_tokens, last.reasoning_tokens)
-    return Settlement(*place, "output", result, *prompt, *output)
+    return LineResult(*place, "output", result, *prompt, *output)

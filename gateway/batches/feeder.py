@@ -10,28 +10,30 @@ from collections.abc import Sequence
 import msgspec
 import structlog
 
-from tailrace.gateway.apis.base import Memories, Stamp
+from tailrace.gateway.apis.base import ReplyMeta, ReplyStores
 from tailrace.gateway.apis.table import APIS
-from tailrace.gateway.batches.downloads import Downloads, Place
-from tailrace.gateway.batches.ledger import Argument, Ledger
+from tailrace.gateway.batches.downloads import ImagePrefetcher, LineKey
+from tailrace.gateway.batches.ledger import Argument, BatchStore
 from tailrace.gateway.batches.lines import StoredLine, decode_line
 from tailrace.gateway.batches.pacing import paced
-from tailrace.gateway.batches.results import Settlement, refused, settle
-from tailrace.gateway.models import Models
+from tailrace.gateway.batches.results import LineResult, refused, settle
+from tailrace.gateway.models import ModelResolver
 from tailrace.gateway.settings import GatewaySettings
-from tailrace.gateway.tickets import Ticket, encode_ticket
+from tailrace.gateway.tickets import ReplySpec, encode_spec
 from tailrace.gateway.wire import explain
 from tailrace.protocol import jobs
 from tailrace.protocol.catalog import ModelCard
 from tailrace.protocol.keys import escape
-from tailrace.protocol.pictures import store
+from tailrace.protocol.pictures import to_stored
 from tailrace.protocol.scripts import TICK, milliseconds
-from tailrace.protocol.submitter import AWAY, Submitter
+from tailrace.protocol.submitter import REDIS_UNAVAILABLE, Producer
 
 SMALLEST_WINDOW = 64  # Also with no worker, so that an autoscaler sees the demand.
 
 _ROUND_BYTES = 8 * 2**20  # A short line may stand for large pictures, so `pick` cannot bound this.
-_GRUDGE = 10.0  # Seconds after a refusal in which more lines for that name do not wait again.
+_REFUSAL_MEMORY = (
+    10.0  # Seconds after a refusal in which more lines for that name do not wait again.
+)
 
 log = structlog.get_logger()
 
@@ -41,19 +43,19 @@ class _Report(msgspec.Struct):
     max_sequences: int
 
 
-class Feeder:
+class LineFeeder:
     def __init__(
         self,
         settings: GatewaySettings,
-        submitter: Submitter,
-        ledger: Ledger,
-        models: Models,
-        memories: Memories,
-        downloads: Downloads,
+        producer: Producer,
+        ledger: BatchStore,
+        models: ModelResolver,
+        memories: ReplyStores,
+        downloads: ImagePrefetcher,
     ) -> None:
         self.served: list[str] = []
         self._settings = settings
-        self._submitter = submitter
+        self._producer = producer
         self._ledger = ledger
         self._models = models
         self._memories = memories
@@ -78,22 +80,24 @@ class Feeder:
         return moved
 
     async def _look_at_workers(self) -> None:
-        submitter, now = self._submitter, time.monotonic()
-        reports = await submitter.reports()
-        self.served = [card.name for card in await submitter.models()]
+        producer, now = self._producer, time.monotonic()
+        reports = await producer.reports()
+        self.served = [card.name for card in await producer.models()]
         self._slots.clear()
         for stored in reports:
             if report := msgspec.json.decode(stored, type=_Report | None):
                 self._slots[report.model] += report.max_sequences
         self._staffed_since = (self._staffed_since or now) if reports else None
-        self._refused = {name: at for name, at in self._refused.items() if at > now - _GRUDGE}
+        self._refused = {
+            name: at for name, at in self._refused.items() if at > now - _REFUSAL_MEMORY
+        }
         self._next_look = now + TICK
 
     async def _card(self, name: str) -> ModelCard | None:
         if name in self.served:
-            return await self._submitter.find_model(name)
+            return await self._producer.find_model(name)
         default = self._settings.default_model
-        return await self._submitter.find_model(default) if default in self.served else None
+        return await self._producer.find_model(default) if default in self.served else None
 
     def _gives_up_on(self, name: str, waited: float) -> bool:
         """While no worker is up, nobody can tell a wrong name from one that is yet to come."""
@@ -122,10 +126,10 @@ class Feeder:
             try:
                 job = await self._job((batch, key), line, card, (owner or b"").decode())
             except Exception as error:
-                if (failure := explain(error)) == AWAY:
+                if (failure := explain(error)) == REDIS_UNAVAILABLE:
                     raise
                 result = refused(line.id, line.custom_id, line.id, line.path, failure)
-                refusals.append(Settlement(batch, key, b"", "errors", result))
+                refusals.append(LineResult(batch, key, b"", "errors", result))
                 self._downloads.forget([(batch, key)])
             else:
                 if not card:  # It has been announced this very moment.
@@ -145,7 +149,7 @@ class Feeder:
         return len(refusals) + started
 
     async def _job(
-        self, place: Place, line: StoredLine, card: ModelCard | None, tenant: str
+        self, place: LineKey, line: StoredLine, card: ModelCard | None, tenant: str
     ) -> tuple[Argument, ...] | None:
         """Its id, its stored form and its ticket, or `None` while its pictures are fetched.
 
@@ -157,9 +161,9 @@ class Feeder:
             call = await memory.recall(call, tenant)
         if (gathered := await self._downloads.gather(place, call.task)) is None:
             return None
-        task, album = gathered
+        task, image_data = gathered
         call = msgspec.structs.replace(call, task=task, priority=jobs.Priority.BATCH)
         job = call.job(jobs.new_job_id(), tenant)
-        stamp = Stamp(line.id, int(time.time()), call.model or card.name)
-        ticket = Ticket(line.path, stamp, call.view, stream=False)
-        return job.id, *store(job, album), encode_ticket(ticket)
+        stamp = ReplyMeta(line.id, int(time.time()), call.model or card.name)
+        ticket = ReplySpec(line.path, stamp, call.view, stream=False)
+        return job.id, *to_stored(job, image_data), encode_spec(ticket)

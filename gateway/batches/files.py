@@ -7,7 +7,7 @@ import re
 import time
 from collections.abc import AsyncIterator
 
-from tailrace.gateway.batches.ledger import FORMAT, Argument, Fields, Ledger, as_fields, new_id
+from tailrace.gateway.batches.ledger import FORMAT, Argument, BatchStore, Fields, as_fields, new_id
 from tailrace.gateway.bodies import Json, quote
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.errors import RequestError
@@ -15,14 +15,14 @@ from tailrace.protocol.scripts import milliseconds
 
 FILE = "file-"
 CHUNK = 2**16 - 256  # With its header, it still fits one of the allocator's sizes.
-PATIENCE = 120.0  # Seconds after which an upload that has stopped growing is dropped.
+UPLOAD_TIMEOUT = 120.0  # Seconds after which an upload that has stopped growing is dropped.
 
-_ID = re.compile(rf"{FILE}[0-9a-f]{{32}}")
+_FILE_ID = re.compile(rf"{FILE}[0-9a-f]{{32}}")
 _READ = 2**18  # Bytes that one read aims at.
 
 
 class Upload:
-    def __init__(self, ledger: Ledger, settings: GatewaySettings, tenant: str) -> None:
+    def __init__(self, ledger: BatchStore, settings: GatewaySettings, tenant: str) -> None:
         self.id = new_id(FILE)
         self._ledger = ledger
         self._settings = settings
@@ -44,7 +44,7 @@ class Upload:
 
     async def complete(self, name: str, purpose: str, lifetime: int) -> Json:
         stored = await self._store(bytes(self._pending), 0, name, purpose, lifetime)
-        return _describe(self.id, stored)
+        return _describe_file(self.id, stored)
 
     async def abandon(self) -> None:
         with contextlib.suppress(RequestError):  # Then it expires.
@@ -57,7 +57,7 @@ class Upload:
 
     async def _store(self, chunk: bytes, expected: int, *listing: Argument) -> Fields:
         quota = self._settings.file_quota
-        terms = (self.id, self._tenant, FORMAT, quota, milliseconds(PATIENCE))
+        terms = (self.id, self._tenant, FORMAT, quota, milliseconds(UPLOAD_TIMEOUT))
         outcome = await self._ledger.run("upload", *terms, self._stored, expected, chunk, *listing)
         if outcome == b"quota":
             raise over_quota(quota)
@@ -69,7 +69,7 @@ class Upload:
 
 
 class FileStore:
-    def __init__(self, ledger: Ledger, settings: GatewaySettings) -> None:
+    def __init__(self, ledger: BatchStore, settings: GatewaySettings) -> None:
         self._ledger = ledger
         self._settings = settings
 
@@ -77,10 +77,10 @@ class FileStore:
         return Upload(self._ledger, self._settings, tenant)
 
     async def describe(self, file_id: str, tenant: str) -> Json:
-        fields = await self._ledger.record("file", file_id) if _ID.fullmatch(file_id) else {}
+        fields = await self._ledger.record("file", file_id) if _FILE_ID.fullmatch(file_id) else {}
         if fields.get("owner") != tenant or not _is_listed(fields):
             raise no_such_file(file_id)
-        return _describe(file_id, fields)
+        return _describe_file(file_id, fields)
 
     async def listing(
         self, tenant: str, after: str | None, *, descending: bool
@@ -88,7 +88,7 @@ class FileStore:
         records = self._ledger.listing("file", f"files:{tenant}", after, descending=descending)
         async for file_id, fields in records:
             if _is_listed(fields):
-                yield _describe(file_id, fields)
+                yield _describe_file(file_id, fields)
 
     async def delete(self, file_id: str, tenant: str) -> None:
         await self.describe(file_id, tenant)
@@ -124,7 +124,7 @@ def _is_listed(fields: Fields) -> bool:
     return "deleted" not in fields and int(fields.get("expires_at", 0)) > time.time()
 
 
-def _describe(file_id: str, fields: Fields) -> Json:
+def _describe_file(file_id: str, fields: Fields) -> Json:
     return {
         "id": file_id,
         "object": "file",

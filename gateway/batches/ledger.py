@@ -11,7 +11,7 @@ from typing import Any
 
 from tailrace.protocol import scripts
 from tailrace.protocol.errors import RequestError
-from tailrace.protocol.submitter import Submitter
+from tailrace.protocol.submitter import Producer
 
 FORMAT = 1
 """The version of stored files, batches and lines. A new format of tickets needs a new one too."""
@@ -50,13 +50,13 @@ def as_fields(stored: dict[bytes, bytes] | list[bytes]) -> Fields:
     return fields
 
 
-class Ledger:
+class BatchStore:
     """Its coroutines raise `RequestError` if Redis is away or full."""
 
-    def __init__(self, submitter: Submitter) -> None:
-        self.client = submitter.client
-        self.call = submitter.call
-        self.prefix = submitter.keys.prefix
+    def __init__(self, producer: Producer) -> None:
+        self.client = producer.client
+        self.call = producer.call
+        self.prefix = producer.keys.prefix
         self._script = functools.cache(lambda name: self.client.register_script(_source(name)))
 
     async def run(self, name: str, *arguments: Argument) -> Any:

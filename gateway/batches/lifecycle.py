@@ -8,17 +8,17 @@ from collections.abc import AsyncIterator
 
 import structlog
 
-from tailrace.gateway.batches.agenda import Task
+from tailrace.gateway.batches.agenda import BatchTask
 from tailrace.gateway.batches.files import CHUNK, FILE, FileStore
-from tailrace.gateway.batches.ledger import TASK_LEASE, Argument, Ledger, new_id
-from tailrace.gateway.batches.lines import Arrival, broken, read_line
+from tailrace.gateway.batches.ledger import TASK_LEASE, Argument, BatchStore, new_id
+from tailrace.gateway.batches.lines import ParsedLine, broken, read_line
 from tailrace.gateway.batches.pacing import paced
 from tailrace.gateway.bodies import decode, dump
 from tailrace.gateway.settings import GatewaySettings
-from tailrace.protocol.batchfile import Line, LineReader
+from tailrace.protocol.batchfile import BatchFileReader, InputLine
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.scripts import CANCELLED, milliseconds
-from tailrace.protocol.submitter import AWAY
+from tailrace.protocol.submitter import REDIS_UNAVAILABLE
 
 _LINES, _BYTES = 256, 2**20  # In one call to Redis, which serves nobody else meanwhile.
 _PIECE = CHUNK // 4  # Bytes that are split into lines without a pause.
@@ -31,7 +31,7 @@ class _Superseded(Exception):
 
 
 class _Attempt:
-    def __init__(self, ledger: Ledger, batch_id: str, stage: str, number: int) -> None:
+    def __init__(self, ledger: BatchStore, batch_id: str, stage: str, number: int) -> None:
         self._ledger = ledger
         self._terms = (batch_id, stage, number, milliseconds(TASK_LEASE))
         self._renew_at = 0.0
@@ -42,7 +42,7 @@ class _Attempt:
             raise _Superseded
         self._renew_at = time.monotonic() + TASK_LEASE / 5
 
-    async def add(self, first: int, arrivals: list[Arrival]) -> None:
+    async def add(self, first: int, arrivals: list[ParsedLine]) -> None:
         parts: list[Argument] = []
         for arrival in arrivals:
             parts += arrival
@@ -53,13 +53,13 @@ class _Attempt:
             await self.step("renew")
 
 
-class LifeCycle:
-    def __init__(self, ledger: Ledger, files: FileStore, settings: GatewaySettings) -> None:
+class BatchTasks:
+    def __init__(self, ledger: BatchStore, files: FileStore, settings: GatewaySettings) -> None:
         self._ledger = ledger
         self._files = files
         self._settings = settings
         self._record_lifetime = milliseconds(settings.file_expiry)
-        self.tasks: dict[str, Task] = {
+        self.tasks: dict[str, BatchTask] = {
             "validate": self.validate,
             "feed": self.feed,
             "finalise": self.finalise,
@@ -75,7 +75,7 @@ class LifeCycle:
             try:
                 total, model = await self._count(batch["file"], _endpoint(batch["terms"]), attempt)
             except RequestError as error:
-                if (failure := error.event) == AWAY:
+                if (failure := error.event) == REDIS_UNAVAILABLE:
                     raise
                 about = {"code": failure.code, "message": failure.message}
                 reason = dump(about | {"param": "input_file_id", "line": None})
@@ -93,7 +93,7 @@ class LifeCycle:
             await attempt.keep_alive()
             batch = await self._ledger.record("batch", batch_id)
             added, endpoint = int(batch.get("added", 0)), _endpoint(batch["terms"])
-            arrivals: list[Arrival] = []
+            arrivals: list[ParsedLine] = []
             read = size = 0
             async for line in self._lines(batch["file"], attempt):
                 if (read := read + 1) <= added:
@@ -128,8 +128,8 @@ class LifeCycle:
             raise RequestError("The file holds no request", code="empty_file")
         return total, model
 
-    async def _lines(self, file_id: str, attempt: _Attempt) -> AsyncIterator[Line]:
-        reader = LineReader()
+    async def _lines(self, file_id: str, attempt: _Attempt) -> AsyncIterator[InputLine]:
+        reader = BatchFileReader()
         async for data in self._files.content(file_id):
             await attempt.keep_alive()
             pieces = (data[start : start + _PIECE] for start in range(0, len(data), _PIECE))
@@ -138,7 +138,7 @@ class LifeCycle:
         async for line in paced(reader.close()):
             yield line
 
-    def _read(self, line: Line, endpoint: str) -> Arrival:
+    def _read(self, line: InputLine, endpoint: str) -> ParsedLine:
         if line.error:
             return broken(line.data, line.number, "invalid_line", line.error)
         return read_line(line.data, self._settings.max_body_size, line.number, endpoint)

@@ -38,7 +38,7 @@ class StoredLine(Struct, frozen=True, array_like=True):
 decode_line = msgspec.msgpack.Decoder(StoredLine).decode
 
 
-class Arrival(NamedTuple):
+class ParsedLine(NamedTuple):
     """The last arguments of `add_line` in lua/lines.lua."""
 
     model: str = ""  # Empty if the body names none, which its API will refuse.
@@ -50,7 +50,7 @@ class Arrival(NamedTuple):
 
 def read_line(
     data: bytes, limit: int, number: int | None = None, endpoint: str | None = None
-) -> Arrival:
+) -> ParsedLine:
     """`number` and `endpoint` are those of a line in a file."""
     if len(data) > limit:
         reason = f"the line is longer than the limit of {limit} bytes"
@@ -72,7 +72,7 @@ def read_line(
     line = StoredLine(new_job_id(), custom_id, path, body)
     model = _value(parts, "model")
     repeated = _at(number, f"an earlier line has the custom_id {quote(custom_id)}")
-    return Arrival(
+    return ParsedLine(
         model if isinstance(model, str) and len(model) <= MAX_NAME_LENGTH else "",
         _order(parts),
         hashlib.blake2b(custom_id.encode(), digest_size=10).digest(),
@@ -81,8 +81,8 @@ def read_line(
     )
 
 
-def broken(data: bytes, number: int | None, code: str, reason: str) -> Arrival:
-    return Arrival(refusal=never_ran(batchfile.custom_id(data), code, _at(number, reason)))
+def broken(data: bytes, number: int | None, code: str, reason: str) -> ParsedLine:
+    return ParsedLine(refusal=never_ran(batchfile.custom_id(data), code, _at(number, reason)))
 
 
 def _at(number: int | None, reason: str) -> str:

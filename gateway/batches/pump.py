@@ -13,14 +13,14 @@ from typing import Any
 
 import structlog
 
-from tailrace.gateway.apis.base import Memories
-from tailrace.gateway.batches.agenda import Agenda
-from tailrace.gateway.batches.endings import Ending, conclude
-from tailrace.gateway.batches.feeder import Feeder
-from tailrace.gateway.batches.ledger import FORMAT, TASK_LEASE, Argument, Ledger
-from tailrace.gateway.batches.lines import Arrival, broken, decode_line, read_line
+from tailrace.gateway.apis.base import ReplyStores
+from tailrace.gateway.batches.agenda import TaskRunner
+from tailrace.gateway.batches.endings import EndedJob, conclude
+from tailrace.gateway.batches.feeder import LineFeeder
+from tailrace.gateway.batches.ledger import FORMAT, TASK_LEASE, Argument, BatchStore
+from tailrace.gateway.batches.lines import ParsedLine, broken, decode_line, read_line
 from tailrace.gateway.batches.pacing import paced
-from tailrace.gateway.batches.results import Settlement, halted, settle
+from tailrace.gateway.batches.results import LineResult, halted, settle
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.jobs import new_job_id
@@ -33,14 +33,14 @@ _BUSY = 128  # Lines in one round that suggest more are there already.
 log = structlog.get_logger()
 
 
-class Pump:
+class Dispatcher:
     def __init__(
         self,
         settings: GatewaySettings,
-        ledger: Ledger,
-        feeder: Feeder,
-        agenda: Agenda,
-        memories: Memories,
+        ledger: BatchStore,
+        feeder: LineFeeder,
+        agenda: TaskRunner,
+        memories: ReplyStores,
     ) -> None:
         self._ledger = ledger
         self._feeder = feeder
@@ -83,9 +83,11 @@ class Pump:
             await self._agenda.assign(subject.decode(), (stage or b"").decode(), attempt)
         await self._admit(entries)
         fed = await self._feeder.feed(demand)
-        settlements = [await conclude(Ending(*row), self._memories) async for row in paced(endings)]
+        settlements = [
+            await conclude(EndedJob(*row), self._memories) async for row in paced(endings)
+        ]
         settlements += [
-            Settlement(batch, key, b"", "errors", halted(decode_line(line).custom_id, halt))
+            LineResult(batch, key, b"", "errors", halted(decode_line(line).custom_id, halt))
             async for batch, key, line, halt in paced(leftovers)
         ]
         await settle(self._ledger, settlements, self._expiry)
@@ -98,15 +100,15 @@ class Pump:
                 log.warning(
                     "dropped an entry of the inbox that names no batch", entry=entry.decode()
                 )
-                arguments += (entry, "drop", "", *Arrival())
+                arguments += (entry, "drop", "", *ParsedLine())
             elif line is None and cancel == b"1":
-                arguments += (entry, "cancel", name, *Arrival())
+                arguments += (entry, "cancel", name, *ParsedLine())
             else:
                 arguments += (entry, "line", name, *self._read(line))
         if arguments:
             await self._ledger.run("admit", FORMAT, self._expiry, CANCELLED, *arguments)
 
-    def _read(self, line: bytes | None) -> Arrival:
+    def _read(self, line: bytes | None) -> ParsedLine:
         if line is None:
             return broken(b"", None, "invalid_line", "the entry has no field 'line'")
         return read_line(line, self._longest_line)

@@ -6,19 +6,19 @@ import re
 from collections.abc import AsyncIterator
 
 from tailrace.gateway.batches.files import no_such_file, over_quota
-from tailrace.gateway.batches.ledger import FORMAT, Fields, Ledger, as_fields, new_id
+from tailrace.gateway.batches.ledger import FORMAT, BatchStore, Fields, as_fields, new_id
 from tailrace.gateway.bodies import Json, decode, dump, quote
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.fleet.batches import ENDS, batch_status
 from tailrace.protocol.scripts import CANCELLED
 
 _BATCH = "batch_"
-_ID = re.compile(rf"{_BATCH}[0-9a-f]{{32}}")
+_BATCH_ID = re.compile(rf"{_BATCH}[0-9a-f]{{32}}")
 _TIMES = ("created_at", "in_progress_at", "expires_at", "cancelling_at", "finalizing_at")
 
 
-class BatchStore:
-    def __init__(self, ledger: Ledger, quota: int) -> None:
+class FileBatches:
+    def __init__(self, ledger: BatchStore, quota: int) -> None:
         self._ledger = ledger
         self._quota = quota
 
@@ -33,18 +33,20 @@ class BatchStore:
             raise no_such_file(file_id)
         if outcome == b"quota":
             raise over_quota(self._quota)
-        return _describe(batch_id, as_fields(outcome))
+        return _describe_batch(batch_id, as_fields(outcome))
 
     async def describe(self, batch_id: str, tenant: str) -> Json:
-        fields = await self._ledger.record("batch", batch_id) if _ID.fullmatch(batch_id) else {}
+        fields = (
+            await self._ledger.record("batch", batch_id) if _BATCH_ID.fullmatch(batch_id) else {}
+        )
         if fields.get("owner") != tenant:
             raise _not_found(batch_id)
-        return _describe(batch_id, fields)
+        return _describe_batch(batch_id, fields)
 
     async def listing(self, tenant: str, after: str | None) -> AsyncIterator[Json]:
         records = self._ledger.listing("batch", f"batches:{tenant}", after, descending=True)
         async for batch_id, fields in records:
-            yield _describe(batch_id, fields)
+            yield _describe_batch(batch_id, fields)
 
     async def cancel(self, batch_id: str, tenant: str) -> Json:
         await self.describe(batch_id, tenant)
@@ -53,14 +55,14 @@ class BatchStore:
         if fields.get("halt") != "cancelled":
             message = "The batch has ended, so it cannot be cancelled"
             raise RequestError(message, code="batch_not_cancellable")
-        return _describe(batch_id, fields)
+        return _describe_batch(batch_id, fields)
 
 
 def _not_found(batch_id: str) -> RequestError:
     return RequestError(f"The batch {quote(batch_id)} was not found", code="not_found", status=404)
 
 
-def _describe(batch_id: str, fields: Fields) -> Json:
+def _describe_batch(batch_id: str, fields: Fields) -> Json:
     def count(name: str) -> int:
         return int(fields.get(name, 0))
 

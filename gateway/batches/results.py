@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from tailrace.gateway.apis.table import APIS
-from tailrace.gateway.batches.ledger import Ledger
+from tailrace.gateway.batches.ledger import BatchStore
 from tailrace.gateway.bodies import Json, dump
 from tailrace.protocol import batchfile
 from tailrace.protocol.events import Failed
@@ -18,7 +18,7 @@ _HALTS = {
 }
 
 
-class Settlement(NamedTuple):
+class LineResult(NamedTuple):
     """One line's arguments to lua/settle.lua."""
 
     batch: bytes
@@ -32,7 +32,7 @@ class Settlement(NamedTuple):
     reasoning_tokens: int = 0
 
 
-async def settle(ledger: Ledger, settlements: Sequence[Settlement], expiry_ms: int) -> None:
+async def settle(ledger: BatchStore, settlements: Sequence[LineResult], expiry_ms: int) -> None:
     if settlements:
         await ledger.run("settle", expiry_ms, *(part for one in settlements for part in one))
 

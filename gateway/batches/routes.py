@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 
 from tailrace.gateway.batches.files import FileStore
 from tailrace.gateway.batches.lines import ENDPOINTS
-from tailrace.gateway.batches.records import BatchStore
+from tailrace.gateway.batches.records import FileBatches
 from tailrace.gateway.batches.uploads import LONGEST_LIFETIME, receive
 from tailrace.gateway.bodies import Json, convert, invalid, load
 from tailrace.gateway.paging import PageSize, first_page
@@ -28,32 +28,32 @@ _WINDOW = "^([0-9]{1,7})([smhd])$"
 _Metadata = dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]]
 
 
-class _Expiry(Struct):
+class _OutputExpiry(Struct):
     seconds: Annotated[int, Meta(ge=1, le=LONGEST_LIFETIME)]
     anchor: Literal["created_at"] = "created_at"
 
 
-class Creation(Struct):
+class BatchRequest(Struct):
     input_file_id: str
     endpoint: Annotated[str, Meta(extra_json_schema={"enum": list(ENDPOINTS)})]
     completion_window: Annotated[str, Meta(extra_json_schema={"pattern": _WINDOW})] = "24h"
     metadata: Annotated[_Metadata, Meta(max_length=16)] | None = None
-    output_expires_after: _Expiry | None = None
+    output_expires_after: _OutputExpiry | None = None
 
 
-class Paging(Struct):
+class ListQuery(Struct):
     after: Annotated[str, Meta(pattern=r"^(file-|batch_)[0-9a-f]{32}$")] | None = None
     limit: str | None = None
     order: Literal["asc", "desc"] = "desc"
     purpose: str | None = None
 
 
-class Routes:
+class BatchRoutes:
     def __init__(
         self,
         settings: GatewaySettings,
         files: FileStore,
-        batches: BatchStore,
+        batches: FileBatches,
         wake: Callable[[], None],
     ) -> None:
         self._files = files
@@ -78,7 +78,7 @@ class Routes:
         return json_response(await receive(request, upload, self._lifetime, self._patience))
 
     async def _list_files(self, request: web.Request) -> web.Response:
-        paging = convert(dict(request.query), Paging)
+        paging = convert(dict(request.query), ListQuery)
         files = self._files.listing(
             request[TENANT], paging.after, descending=paging.order == "desc"
         )
@@ -109,7 +109,7 @@ class Routes:
         return response
 
     async def _create(self, request: web.Request) -> web.Response:
-        body, tenant = convert(load(await read_body(request)), Creation), request[TENANT]
+        body, tenant = convert(load(await read_body(request)), BatchRequest), request[TENANT]
         if body.endpoint not in ENDPOINTS:
             raise invalid("endpoint", f"expected one of {', '.join(ENDPOINTS)}")
         window = _seconds(body.completion_window)
@@ -128,7 +128,7 @@ class Routes:
         return json_response(batch)
 
     async def _list_batches(self, request: web.Request) -> web.Response:
-        paging = convert(dict(request.query), Paging)
+        paging = convert(dict(request.query), ListQuery)
         batches = self._batches.listing(request[TENANT], paging.after)
         return await _page(batches, BATCHES_PAGE.read(paging.limit))
 

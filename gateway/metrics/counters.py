@@ -13,7 +13,7 @@ from tailrace.protocol.totals.fields import KINDS, OUTCOMES, TAKEOVER_CAUSES, Ti
 from tailrace.protocol.totals.reading import SECONDS, Totals
 
 
-class _Counter(NamedTuple):
+class _CounterSpec(NamedTuple):
     field: str
     name: str
     help: str
@@ -21,21 +21,33 @@ class _Counter(NamedTuple):
 
 
 _COUNTERS = (
-    _Counter("requests", "requests", "Jobs that have ended.", {"kind": KINDS, "outcome": OUTCOMES}),
-    _Counter("prompt_tokens", "prompt_tokens", "Prompt tokens, cached or not."),
-    _Counter("cached_tokens", "cached_tokens", "Prompt tokens found in the prefix cache."),
-    _Counter("generated_tokens", "generated_tokens", "Generated tokens."),
-    _Counter("takeovers", "takeovers", "Jobs that changed workers.", {"cause": TAKEOVER_CAUSES}),
-    _Counter("preemptions", "preemptions", "Sequences that gave up their place in the KV cache."),
-    _Counter("malformed_calls", "malformed_calls", "Stretches of markup that could not be read."),
-    _Counter("undeclared_calls", "undeclared_calls", "Calls to tools that the request lacked."),
-    _Counter("drafted_tokens", "drafted_tokens", "Tokens that speculation guessed."),
-    _Counter("accepted_tokens", "accepted_tokens", "Guessed tokens that were right."),
-    _Counter("expert_cache_hits", "expert_cache_hits", "Experts that a step found in the cache."),
-    _Counter("expert_cache_misses", "expert_cache_misses", "Experts that a step had to read."),
-    _Counter("expert_cache_bytes_copied", "expert_cache_copied_bytes", "Bytes read for those."),
-    _Counter("out_of_memory", "out_of_memory_steps", "Steps that ran out of memory."),
-    _Counter("recomputed_tokens", "recomputed_tokens", "Tokens that transformers computed again."),
+    _CounterSpec(
+        "requests", "requests", "Jobs that have ended.", {"kind": KINDS, "outcome": OUTCOMES}
+    ),
+    _CounterSpec("prompt_tokens", "prompt_tokens", "Prompt tokens, cached or not."),
+    _CounterSpec("cached_tokens", "cached_tokens", "Prompt tokens found in the prefix cache."),
+    _CounterSpec("generated_tokens", "generated_tokens", "Generated tokens."),
+    _CounterSpec(
+        "takeovers", "takeovers", "Jobs that changed workers.", {"cause": TAKEOVER_CAUSES}
+    ),
+    _CounterSpec(
+        "preemptions", "preemptions", "Sequences that gave up their place in the KV cache."
+    ),
+    _CounterSpec(
+        "malformed_calls", "malformed_calls", "Stretches of markup that could not be read."
+    ),
+    _CounterSpec("undeclared_calls", "undeclared_calls", "Calls to tools that the request lacked."),
+    _CounterSpec("drafted_tokens", "drafted_tokens", "Tokens that speculation guessed."),
+    _CounterSpec("accepted_tokens", "accepted_tokens", "Guessed tokens that were right."),
+    _CounterSpec(
+        "expert_cache_hits", "expert_cache_hits", "Experts that a step found in the cache."
+    ),
+    _CounterSpec("expert_cache_misses", "expert_cache_misses", "Experts that a step had to read."),
+    _CounterSpec("expert_cache_bytes_copied", "expert_cache_copied_bytes", "Bytes read for those."),
+    _CounterSpec("out_of_memory", "out_of_memory_steps", "Steps that ran out of memory."),
+    _CounterSpec(
+        "recomputed_tokens", "recomputed_tokens", "Tokens that transformers computed again."
+    ),
 )
 _HISTOGRAMS: dict[Timing, tuple[str, str]] = {
     "queue": ("queue_time", "From a job's arrival until a worker first claims it."),

@@ -28,7 +28,7 @@ class _Scrape:
         return self.families
 
 
-class Metrics:
+class MetricsRoute:
     def __init__(self, cell: str) -> None:
         self._cell = cell
         self._answers: collections.Counter[tuple[str, int]] = collections.Counter()
@@ -74,4 +74,4 @@ class Metrics:
         yield from self._process.collect()
 
 
-METRICS = web.AppKey("metrics", Metrics)
+METRICS = web.AppKey("metrics", MetricsRoute)

@@ -103,14 +103,14 @@ _STORED = {
         "Retrieve a stored response, or stream a background one",
         (responses.Response,),
         responses.EVENTS,
-        query=stored.Retrieval,
+        query=stored.RetrieveQuery,
         resumes=True,
     ),
     "GET /v1/responses/{id}/input_items": Operation(
         "listInputItems",
         "List a response's input",
         (responses.InputItemList,),
-        query=stored.Paging,
+        query=stored.ItemsQuery,
         in_query=(_limit(stored.ITEMS_PAGE),),
     ),
     "POST /v1/responses/{id}/cancel": Operation(
@@ -136,7 +136,7 @@ _BATCHES = {
         "listFiles",
         "List files",
         (batches.FileList,),
-        query=batch_routes.Paging,
+        query=batch_routes.ListQuery,
         in_query=(_limit(batch_routes.FILES_PAGE),),
     ),
     "GET /v1/files/{id}": Operation("getFile", "Describe a file", (batches.File,)),
@@ -145,13 +145,13 @@ _BATCHES = {
     ),
     "DELETE /v1/files/{id}": Operation("deleteFile", "Delete a file", (common.Deleted,)),
     "POST /v1/batches": Operation(
-        "createBatch", "Run a file's requests", (batches.Batch,), body=(batch_routes.Creation,)
+        "createBatch", "Run a file's requests", (batches.Batch,), body=(batch_routes.BatchRequest,)
     ),
     "GET /v1/batches": Operation(
         "listBatches",
         "List batches, newest first; `order` and `purpose` have no effect",
         (batches.BatchList,),
-        query=batch_routes.Paging,
+        query=batch_routes.ListQuery,
         in_query=(_limit(batch_routes.BATCHES_PAGE),),
     ),
     "GET /v1/batches/{id}": Operation("getBatch", "Describe a batch", (batches.Batch,)),

@@ -20,7 +20,7 @@ class FetchError(Exception):
     """Its message is for the client."""
 
 
-class Fetcher:
+class ImageFetcher:
     """A host that is listed without a port stands for the usual one of each scheme."""
 
     def __init__(self, hosts: Sequence[str]) -> None:

@@ -14,14 +14,14 @@ from yarl import URL
 
 from tailrace.gateway.bodies import invalid
 from tailrace.gateway.limits import MAX_FETCHED_PICTURES, MAX_FETCHING_BYTES, MAX_PICTURES
-from tailrace.gateway.pictures.fetcher import Fetcher, FetchError
+from tailrace.gateway.pictures.fetcher import FetchError, ImageFetcher
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.errors import TooManyRequests
 from tailrace.protocol.jobs import ApplyTemplate, Chat, Generate, Picture, Task, Tokenize
-from tailrace.protocol.omissions import essential, essential_images, omit_images
-from tailrace.protocol.pictures import Album, chats_in, picture_hash, pictures_in
+from tailrace.protocol.omissions import essential_images, essential_messages, omit_images
+from tailrace.protocol.pictures import ImageData, chats_in, picture_hash, pictures_in
 
-Gathered = tuple[Task, Album]
+ResolvedTask = tuple[Task, ImageData]
 _Trying = Callable[[Picture], AbstractContextManager[None]]
 
 _CONNECTION = 2**17  # Bytes that a fetch holds in buffers.
@@ -35,9 +35,9 @@ class _DataError(Exception):
     """A data URL cannot be read. The message is for the client."""
 
 
-class Gatherer:
+class ImageResolver:
     def __init__(self, settings: GatewaySettings) -> None:
-        self._fetcher = Fetcher(settings.picture_hosts)
+        self._fetcher = ImageFetcher(settings.picture_hosts)
         self._timeout = settings.picture_timeout
         self._max_size = settings.max_body_size  # Links stand for no more than a body could hold.
         self._free = max(MAX_FETCHING_BYTES, 2 * self._max_size)  # For all requests' fetches.
@@ -46,7 +46,7 @@ class Gatherer:
         async with self._fetcher:
             yield
 
-    async def gather(self, task: Task) -> Gathered:
+    async def gather(self, task: Task) -> ResolvedTask:
         """Raises `RequestError`, which names the picture at fault, or `TooManyRequests`.
 
         A picture in the history that cannot be had, or that there is no room for, becomes a note.
@@ -65,13 +65,15 @@ class Gatherer:
 
         with self._holding() as hold:
             fetched = await self._fetch(links, needed, hold, trying) if links else {}
-            hashes, album = await asyncio.to_thread(_hash, list(distinct.values()), fetched, trying)
-        return _with_chats(task, lambda chat: _renamed(chat, hashes)), album
+            hashes, image_data = await asyncio.to_thread(
+                _hash, list(distinct.values()), fetched, trying
+            )
+        return _with_chats(task, lambda chat: _renamed(chat, hashes)), image_data
 
     def _within_limits(self, chat: Chat) -> Chat:
         """The chat with notes for its oldest images, if it has more than a request may."""
         needed = essential_images(chat)
-        whole = essential(chat.messages)
+        whole = essential_messages(chat.messages)
         past = [p for i, turn in enumerate(chat.messages) if i not in whole for p in turn.pictures]
         fitting, limit = self._count_fitting([*needed, *reversed(past)])
         if fitting < len(needed):
@@ -180,7 +182,7 @@ def _blaming(picture: Picture) -> Iterator[None]:
 
 def _hash(
     pictures: list[Picture], fetched: Mapping[str, bytes], trying: _Trying
-) -> tuple[dict[str, str], Album]:
+) -> tuple[dict[str, str], ImageData]:
     files = dict(fetched)
     for picture in pictures:
         if not _is_link(picture):

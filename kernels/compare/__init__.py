@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from tailrace.kernels.compare.cases import CASES, Operands
+from tailrace.kernels.compare.cases import CASES, RandomOperands
 from tailrace.kernels.interface import Backend
 from tailrace.kernels.reference import ReferenceBackend
 
@@ -20,7 +20,10 @@ def difference(backend: Backend, case: str) -> float:
     reference = ReferenceBackend(torch.device("cpu"), torch.float32)
     actual, expected = (
         # Copied at once, since a result lasts only until the next call.
-        [x.to("cpu", torch.float32, copy=True) for x in CASES[case](Operands(each, backend.dtype))]
+        [
+            x.to("cpu", torch.float32, copy=True)
+            for x in CASES[case](RandomOperands(each, backend.dtype))
+        ]
         for each in (backend, reference)
     )
     return max(_error(*pair) for pair in zip(actual, expected, strict=True))

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from tailrace.kernels.experts import Expert, ExpertShape, Router
-from tailrace.kernels.interface import Backend, Convolution, Decay, Draw, Inputs, Step
-from tailrace.kernels.quantise import PACKINGS, quantise
-from tailrace.kernels.state import NOWHERE, Cache, PagedKV, Recurrent, Span, State
+from tailrace.kernels.interface import Backend, Convolution, Decay, Draw, ForwardBatch, ModelInputs
+from tailrace.kernels.quantise import PACKINGS, quantize_matrix
+from tailrace.kernels.state import NOWHERE, Cache, PagedKV, Recurrent, SequenceMetadata, State
 
 _HEAD = 64
 _WIDTH = 128
@@ -22,7 +22,7 @@ _HEADS = [4, 2, 2]  # Of queries, keys and values.
 _DELTA_HEAD = 128  # The one size that FlashInfer's kernels take.
 
 
-class Operands:
+class RandomOperands:
     """Random values, which are the same for every back end because `rounding` holds them."""
 
     def __init__(self, backend: Backend, rounding: torch.dtype) -> None:
@@ -52,12 +52,15 @@ class Operands:
             cache.data.fill_(torch.nan)  # What was never written must not be read.
         return cache
 
-    def steps(self) -> list[list[Span]]:
+    def steps(self) -> list[list[SequenceMetadata]]:
         """Two prompts, of which one crosses a page, and then a token for each."""
         long, pages = self.backend.page_size + 2, [2, 0]
         return [
-            [Span(0, long, pages, pages, NOWHERE, 0), Span(0, 3, [1], [1], NOWHERE, 1)],
-            [Span(3, 1, [1], [1], 1, 2), Span(long, 1, pages, pages, 0, 0)],
+            [
+                SequenceMetadata(0, long, pages, pages, NOWHERE, 0),
+                SequenceMetadata(0, 3, [1], [1], NOWHERE, 1),
+            ],
+            [SequenceMetadata(3, 1, [1], [1], 1, 2), SequenceMetadata(long, 1, pages, pages, 0, 0)],
         ]
 
     def rope_table(self, width: int) -> Tensor:
@@ -65,7 +68,7 @@ class Operands:
         return torch.cat([angles.cos(), angles.sin()], dim=1)
 
 
-def _tokens(spans: Sequence[Span]) -> int:
+def _tokens(spans: Sequence[SequenceMetadata]) -> int:
     return sum(span.length for span in spans)
 
 
@@ -73,25 +76,25 @@ def _split_heads(x: Tensor, heads: list[int]) -> Sequence[Tensor]:
     return x.view(len(x), sum(heads), -1).split_with_sizes(heads, dim=1)
 
 
-def _products(given: Operands) -> Iterator[Tensor]:
+def _products(given: RandomOperands) -> Iterator[Tensor]:
     backend, x = given.backend, given.activations(5, _WIDTH)
     yield backend.linear(given.weight(48, _WIDTH), given.weight(48))(x)
     yield backend.gated_linear(given.weight(64, _WIDTH), given.weight(64, _WIDTH))(x)
     yield backend.vocabulary(given.weight(40, _WIDTH)).logits(x)
 
 
-def _packed_products(given: Operands) -> Iterator[Tensor]:
+def _packed_products(given: RandomOperands) -> Iterator[Tensor]:
     backend = given.backend
     for scheme in PACKINGS:
         gate, up = (
-            quantise(given.random(32, _WIDTH, scale=0.125), scheme).to(backend.device)
+            quantize_matrix(given.random(32, _WIDTH, scale=0.125), scheme).to(backend.device)
             for _ in range(2)
         )
         yield backend.gated_linear(gate, up)(given.activations(1, _WIDTH))
         yield backend.linear(up)(given.activations(19, _WIDTH))
 
 
-def _norms(given: Operands) -> Iterator[Tensor]:
+def _norms(given: RandomOperands) -> Iterator[Tensor]:
     backend, (x, residual) = given.backend, (given.activations(3, _WIDTH) for _ in range(2))
     yield backend.rms_norm(x, given.weight(_WIDTH), _EPS)
     yield backend.rms_norm(x.view(3, -1, _HEAD), given.constant(_HEAD), _EPS)
@@ -99,7 +102,7 @@ def _norms(given: Operands) -> Iterator[Tensor]:
     yield residual
 
 
-def _rope(given: Operands) -> Iterator[Tensor]:
+def _rope(given: RandomOperands) -> Iterator[Tensor]:
     positions = torch.tensor([7, 0, 20], device=given.backend.device)
     for turning in (_HEAD, _HEAD // 4):
         q, k = _split_heads(given.activations(3, 3 * _HEAD), [2, 1])
@@ -107,7 +110,7 @@ def _rope(given: Operands) -> Iterator[Tensor]:
         yield from (q, k)
 
 
-def _attention(given: Operands) -> Iterator[Tensor]:
+def _attention(given: RandomOperands) -> Iterator[Tensor]:
     for shape in (_FULL, _WINDOWED):
         cache, sinks = given.cache(shape), given.constant(shape.heads) if shape.sinks else None
         for spans in given.steps():
@@ -115,18 +118,18 @@ def _attention(given: Operands) -> Iterator[Tensor]:
             yield given.backend.plan(spans, [cache]).run(q, k, v, cache, sinks)
 
 
-def _experts(given: Operands) -> Iterator[Tensor]:
+def _experts(given: RandomOperands) -> Iterator[Tensor]:
     backend, count, inner = given.backend, 4, 32
     bank = backend.expert_bank(ExpertShape(_HEAD, inner), count)
     for slot in range(count):
         gate, up = given.weight(inner, _HEAD), given.weight(inner, _HEAD)
         bank.load(slot, Expert(gate, up, given.weight(_HEAD, inner)))
-    routing = backend.route(given.activations(3, count), Router(count, top_k=2, normalise=True))
+    routing = backend.route(given.activations(3, count), Router(count, top_k=2, normalize=True))
     yield from routing
     yield backend.mix_experts(bank(given.activations(3, _HEAD), routing.experts), routing)
 
 
-def _delta_net(given: Operands) -> Iterator[Tensor]:
+def _delta_net(given: RandomOperands) -> Iterator[Tensor]:
     taps, heads = 4, 2
     window = given.cache(Recurrent.of_convolution(_HEAD, taps))
     state = given.cache(Recurrent.of_delta_rule(heads, _DELTA_HEAD, _DELTA_HEAD))
@@ -140,7 +143,7 @@ def _delta_net(given: Operands) -> Iterator[Tensor]:
         yield plan.delta_rule(q, k, v, a, b, decay, state)
 
 
-def _sampling(given: Operands) -> Iterator[Tensor]:
+def _sampling(given: RandomOperands) -> Iterator[Tensor]:
     draws = [
         Draw(1),
         Draw(2**63 + 2, temperature=1.5),
@@ -153,7 +156,7 @@ def _sampling(given: Operands) -> Iterator[Tensor]:
     yield functional.one_hot(tokens + 1, 301)  # So that a neighbour is as wrong as any other.
 
 
-def _replay(given: Operands) -> Iterator[Tensor]:
+def _replay(given: RandomOperands) -> Iterator[Tensor]:
     """A one-layer model through an executor, which on a GPU decodes by a CUDA graph."""
     backend, size = given.backend, 40
     vocabulary = backend.vocabulary(given.weight(size, _WIDTH))
@@ -161,7 +164,7 @@ def _replay(given: Operands) -> Iterator[Tensor]:
     qkv = backend.linear(given.weight(sum(_HEADS) * _HEAD, _WIDTH))
     out = backend.linear(given.weight(_WIDTH, _FULL.heads * _HEAD))
 
-    def forward(inputs: Inputs, caches: Sequence[Cache]) -> Tensor:
+    def forward(inputs: ModelInputs, caches: Sequence[Cache]) -> Tensor:
         x = backend.rms_norm(vocabulary.embed(inputs.tokens), norm, _EPS)
         q, k, v = _split_heads(qkv(x), _HEADS)
         backend.rope(q, k, inputs.positions, table)
@@ -172,10 +175,10 @@ def _replay(given: Operands) -> Iterator[Tensor]:
     for number, spans in enumerate(given.steps()):
         count = _tokens(spans)
         tokens = [(7 * index + number) % size for index in range(count)]
-        yield execute(Step(tokens, spans, [count - 2, count - 1]))
+        yield execute(ForwardBatch(tokens, spans, [count - 2, count - 1]))
 
 
-CASES: dict[str, Callable[[Operands], Iterator[Tensor]]] = {
+CASES: dict[str, Callable[[RandomOperands], Iterator[Tensor]]] = {
     "products": _products,
     "packed products": _packed_products,
     "norms": _norms,

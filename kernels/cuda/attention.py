@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tailrace.kernels.cuda.tables import PageTables
-from tailrace.kernels.state import Cache, PagedKV, Span, State
+from tailrace.kernels.state import Cache, PagedKV, SequenceMetadata, State
 
 _LAYOUT = "NHD"
 # Stale slots may hold NaN. These kernels load zeros in place of values past a sequence's end, and
@@ -25,7 +25,7 @@ def attention_shapes(caches: Iterable[Cache]) -> set[PagedKV]:
     return {cache.shape for cache in caches if isinstance(cache.shape, PagedKV)}
 
 
-class Attention:
+class AttentionPlanner:
     """Makes FlashInfer's wrappers, and plans steps on them.
 
     A wrapper holds one plan, for one shape, so a plan lasts only until the next on its wrapper.
@@ -43,7 +43,7 @@ class Attention:
         self._plans_uploaded = torch.cuda.Event()
 
     def plan(
-        self, spans: Sequence[Span], shapes: Iterable[PagedKV]
+        self, spans: Sequence[SequenceMetadata], shapes: Iterable[PagedKV]
     ) -> dict[State, PlannedAttention]:
         tables = {shape: PageTables.of(spans, shape, self.page_size) for shape in shapes}
         planned: dict[State, PlannedAttention] = {

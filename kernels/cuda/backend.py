@@ -13,22 +13,30 @@ import structlog
 import torch
 from torch import Tensor
 
-from tailrace.kernels.cuda.attention import Attention, attention_shapes
+from tailrace.kernels.cuda.attention import AttentionPlanner, attention_shapes
 from tailrace.kernels.cuda.delta_choice import DeltaKernels
 from tailrace.kernels.cuda.faults import PROBE_TOLERANCE, summary
 from tailrace.kernels.cuda.graphs import DecodeGraphs, NotCaptured
-from tailrace.kernels.cuda.plan import CudaPlan
-from tailrace.kernels.cuda.tables import Slots, all_resume, slot_columns, token_columns, upload
-from tailrace.kernels.interface import AXES, Agree, Executor, Forward, Inputs, Plan, Step
+from tailrace.kernels.cuda.plan import CudaMetadata
+from tailrace.kernels.cuda.tables import SlotTables, all_resume, slot_columns, token_columns, upload
+from tailrace.kernels.interface import (
+    AXES,
+    Agree,
+    AttentionMetadata,
+    Executor,
+    Forward,
+    ForwardBatch,
+    ModelInputs,
+)
 from tailrace.kernels.reference import ReferenceBackend
-from tailrace.kernels.state import Cache, PagedKV, Span, State
+from tailrace.kernels.state import Cache, PagedKV, SequenceMetadata, State
 
 log = structlog.get_logger()
 
 HEAD_DIMS = (64, 128, 256, 512)
 
 
-class Unsupported(Exception):
+class FlashInferUnavailable(Exception):
     """FlashInfer cannot serve here. The message is one line: the cause, then the remedy."""
 
 
@@ -44,17 +52,17 @@ class FlashInferBackend(ReferenceBackend):
         log.info("Loading FlashInfer's kernels; the first start compiles them, which takes minutes")
         try:
             with torch.cuda.device(device):
-                self._attention = Attention(self._library, device, dtype, self.page_size)
+                self._attention = AttentionPlanner(self._library, device, dtype, self.page_size)
                 errors = [self._probe(shape) for shape in paged]
         # Compilers, the driver and FlashInfer's own checks each raise types of their own.
         except Exception as error:
             log.debug("FlashInfer failed", exc_info=True)
-            raise Unsupported(
+            raise FlashInferUnavailable(
                 f"FlashInfer could not compile or run its kernels ({summary(error)}); it needs "
                 "nvcc, from the CUDA toolkit of torch's version, on PATH or under CUDA_HOME"
             ) from error
         if not all(error < PROBE_TOLERANCE for error in errors):
-            raise Unsupported(
+            raise FlashInferUnavailable(
                 "FlashInfer's attention differs from the reference's on this GPU; "
                 "use --kernels reference, and send us the report of `make test-gpu`"
             )
@@ -63,24 +71,24 @@ class FlashInferBackend(ReferenceBackend):
         """The page or slot past those asked for takes the writes of a graph's padding."""
         return super().allocate(shape, pages + 1)
 
-    def plan(self, spans: Sequence[Span], caches: Sequence[Cache]) -> Plan:
+    def plan(self, spans: Sequence[SequenceMetadata], caches: Sequence[Cache]) -> AttentionMetadata:
         # Kernels run on the current device, which is set for each thread.
         torch.cuda.set_device(self.device)
         attention = self._attention.plan(spans, attention_shapes(caches))
-        slots = Slots(*upload(slot_columns(spans), self.device))
-        return CudaPlan(attention, slots, self.delta, all_resume(spans))
+        slots = SlotTables(*upload(slot_columns(spans), self.device))
+        return CudaMetadata(attention, slots, self.delta, all_resume(spans))
 
-    def inputs(self, step: Step, caches: Sequence[Cache]) -> Inputs:
+    def inputs(self, step: ForwardBatch, caches: Sequence[Cache]) -> ModelInputs:
         plan = self.plan(step.spans, caches)
         tokens, positions, rows, places = upload(token_columns(step), self.device)
-        return Inputs(tokens, positions, rows, plan, places.view(-1, AXES), step.embeddings)
+        return ModelInputs(tokens, positions, rows, plan, places.view(-1, AXES), step.embeddings)
 
     def executor(
         self, forward: Forward, caches: Sequence[Cache], max_spans: int, agree: Agree | None = None
     ) -> Executor:
         graphs = self._capture(forward, caches, max_spans, agree)
 
-        def execute(step: Step) -> Tensor:
+        def execute(step: ForwardBatch) -> Tensor:
             with torch.cuda.device(self.device):
                 logits = graphs.run(step) if graphs else None
                 return forward(self.inputs(step, caches), caches) if logits is None else logits
@@ -110,7 +118,10 @@ class FlashInferBackend(ReferenceBackend):
         sinks = torch.linspace(-2, 4, shape.heads, device=self.device) if shape.sinks else None
         prompt, pages = self.page_size + 3, [1, 0]
         differences = []
-        for span in (Span(0, prompt, pages, pages), Span(prompt, 1, pages, pages)):
+        for span in (
+            SequenceMetadata(0, prompt, pages, pages),
+            SequenceMetadata(prompt, 1, pages, pages),
+        ):
             qkv = torch.randn(span.length, sum(heads), shape.head_dim, generator=generator)
             q, k, v = qkv.to(self.device, self.dtype).split_with_sizes(heads, dim=1)
             actual = self.plan([span], [ours]).run(q, k, v, ours, sinks)
@@ -121,13 +132,13 @@ class FlashInferBackend(ReferenceBackend):
 
 def _check_supported(dtype: torch.dtype, shapes: set[PagedKV]) -> None:
     if dtype not in (torch.bfloat16, torch.float16):
-        raise Unsupported(
+        raise FlashInferUnavailable(
             f"FlashInfer has no kernels for {str(dtype).removeprefix('torch.')}; "
             "use --dtype bfloat16 or float16"
         )
     for shape in shapes:
         if shape.head_dim not in HEAD_DIMS:
-            raise Unsupported(
+            raise FlashInferUnavailable(
                 f"FlashInfer has no kernels for heads of size {shape.head_dim}, only for "
                 f"{', '.join(map(str, HEAD_DIMS))}; use --kernels reference"
             )
@@ -143,6 +154,6 @@ def import_flashinfer() -> ModuleType:
         return importlib.import_module("flashinfer")
     # It loads shared libraries, checks versions and makes folders as it is imported.
     except Exception as error:
-        raise Unsupported(
+        raise FlashInferUnavailable(
             f"FlashInfer does not load ({summary(error)}); install Tailrace with its `cuda` extra"
         ) from error

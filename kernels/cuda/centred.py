@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 
-class CentredWeights:
+class CenteredWeights:
     """Those kernels take 16-bit weights and add one, which is how Qwen's hybrids store theirs."""
 
     def __init__(self, dtype: torch.dtype) -> None:

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tailrace.kernels.cuda.launch import blocks, power_of_two
-from tailrace.kernels.cuda.tables import Slots
+from tailrace.kernels.cuda.tables import SlotTables
 from tailrace.kernels.interface import Convolution
 
 _TOKENS = 8
@@ -13,7 +13,7 @@ _CHANNELS = 128
 _GROUP_INPUTS = 8
 
 
-def convolve(x: Tensor, convolution: Convolution, states: Tensor, slots: Slots) -> Tensor:
+def convolve(x: Tensor, convolution: Convolution, states: Tensor, slots: SlotTables) -> Tensor:
     taps, group, channels = convolution.weight.shape
     out = x.new_empty(x.shape)
     inputs = min(power_of_two(group), _GROUP_INPUTS)

@@ -15,9 +15,9 @@ from tailrace.kernels.cuda.attention import aligned
 from tailrace.kernels.cuda.delta_rule import delta_rule
 from tailrace.kernels.cuda.faults import differs, summary
 from tailrace.kernels.cuda.launch import blocks
-from tailrace.kernels.cuda.tables import Slots, slot_columns, upload
+from tailrace.kernels.cuda.tables import SlotTables, slot_columns, upload
 from tailrace.kernels.interface import Decay
-from tailrace.kernels.state import NOWHERE, Span
+from tailrace.kernels.state import NOWHERE, SequenceMetadata
 
 log = structlog.get_logger()
 
@@ -26,7 +26,7 @@ PROBE_LENGTHS = (70, 1, 67, 3)  # Its chunks are of 64 tokens.
 PROBE_STATES = (1, 65, 384)  # Its decode is compiled for three ranges of sequences times heads.
 
 
-class Operands(NamedTuple):
+class DeltaOperands(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
@@ -35,10 +35,10 @@ class Operands(NamedTuple):
     decay: Decay
 
 
-Kernel = Callable[[Operands, Tensor, Slots], Tensor]
+Kernel = Callable[[DeltaOperands, Tensor, SlotTables], Tensor]
 
 
-class Borrowed(NamedTuple):
+class FlashInferDeltaKernels(NamedTuple):
     """FlashInfer's kernels that serve one shape of layer."""
 
     prefill: Kernel | None = None
@@ -53,10 +53,10 @@ class DeltaKernels:
     """
 
     def __init__(self) -> None:
-        self.borrowed: dict[tuple[torch.Size, torch.Size], Borrowed] = {}
+        self.borrowed: dict[tuple[torch.Size, torch.Size], FlashInferDeltaKernels] = {}
         self._log_rates = WeakTensorKeyDictionary()
 
-    def run(self, x: Operands, states: Tensor, slots: Slots, resumes: bool) -> Tensor:
+    def run(self, x: DeltaOperands, states: Tensor, slots: SlotTables, resumes: bool) -> Tensor:
         """`resumes` says that every span whose result matters has a source."""
         shape = x.k.shape[1:], x.v.shape[1:]
         if shape not in self.borrowed:
@@ -70,7 +70,7 @@ class DeltaKernels:
             return delta_rule(*x, states, slots, key_last=any(borrowed))
         return kernel(x, states, slots)
 
-    def _prefill(self, x: Operands, states: Tensor, slots: Slots) -> Tensor:
+    def _prefill(self, x: DeltaOperands, states: Tensor, slots: SlotTables) -> Tensor:
         library = importlib.import_module("flashinfer.gdn_prefill")
         result: tuple[Tensor, Tensor] = library.chunk_gated_delta_rule(
             x.q.contiguous(),
@@ -93,7 +93,7 @@ class DeltaKernels:
         )
         return result[0]
 
-    def _decode(self, x: Operands, states: Tensor, slots: Slots) -> Tensor:
+    def _decode(self, x: DeltaOperands, states: Tensor, slots: SlotTables) -> Tensor:
         library = importlib.import_module("flashinfer.gdn_decode")
         out = x.v.new_empty(x.v.shape)
         library.gated_delta_rule_decode_pretranspose(
@@ -118,18 +118,20 @@ class DeltaKernels:
         log_rate: Tensor = self._log_rates[decay.rate]
         return log_rate
 
-    def _choose(self, x: Operands) -> Borrowed:
+    def _choose(self, x: DeltaOperands) -> FlashInferDeltaKernels:
         if not x.k.shape[2] == x.v.shape[2] == HEAD_DIM:
-            return Borrowed()
+            return FlashInferDeltaKernels()
         prefill = _checked("delta_prefill", self._prefill, x, [_prefill_spans()])
         # Its decode rounds float16 to bfloat16, and is not made for cards before Hopper.
         if x.v.dtype != torch.bfloat16 or torch.cuda.get_device_capability(x.v.device) < (9, 0):
-            return Borrowed(prefill)
+            return FlashInferDeltaKernels(prefill)
         steps = [_decode_spans(blocks(states, x.v.shape[1])) for states in PROBE_STATES]
-        return Borrowed(prefill, _checked("delta_decode", self._decode, x, steps))
+        return FlashInferDeltaKernels(prefill, _checked("delta_decode", self._decode, x, steps))
 
 
-def _checked(name: str, kernel: Kernel, like: Operands, steps: list[list[Span]]) -> Kernel | None:
+def _checked(
+    name: str, kernel: Kernel, like: DeltaOperands, steps: list[list[SequenceMetadata]]
+) -> Kernel | None:
     """The kernel, if it builds and gives the outputs and the states that ours does."""
     try:
         if not any(differs(*pair) for spans in steps for pair in _results(kernel, like, spans)):
@@ -142,7 +144,9 @@ def _checked(name: str, kernel: Kernel, like: Operands, steps: list[list[Span]])
     return None
 
 
-def _results(kernel: Kernel, like: Operands, spans: list[Span]) -> Iterator[tuple[Tensor, Tensor]]:
+def _results(
+    kernel: Kernel, like: DeltaOperands, spans: list[SequenceMetadata]
+) -> Iterator[tuple[Tensor, Tensor]]:
     """The kernel's beside ours, on random operands that are views as a model's are."""
     device, key_heads, heads = like.v.device, like.k.shape[1], like.v.shape[1]
     generator = torch.Generator().manual_seed(0)
@@ -153,8 +157,8 @@ def _results(kernel: Kernel, like: Operands, spans: list[Span]) -> Iterator[tupl
     tokens, sizes = sum(span.length for span in spans), [key_heads, key_heads, heads]
     q, k, v = random(tokens, sum(sizes), HEAD_DIM).to(like.v.dtype).split_with_sizes(sizes, dim=1)
     b, a = random(tokens, 2 * heads).to(like.v.dtype).chunk(2, dim=1)
-    x = Operands(q, k, v, a, b, Decay(random(heads).exp() / 16, random(heads)))
-    slots = Slots(*upload(slot_columns(spans), device))
+    x = DeltaOperands(q, k, v, a, b, Decay(random(heads).exp() / 16, random(heads)))
+    slots = SlotTables(*upload(slot_columns(spans), device))
     theirs = random(len(spans) + 1, heads, HEAD_DIM, HEAD_DIM) / 4
     theirs[[span.target for span in spans if span.target != span.source]] = torch.nan
     ours = theirs.clone()
@@ -162,12 +166,15 @@ def _results(kernel: Kernel, like: Operands, spans: list[Span]) -> Iterator[tupl
     yield theirs, ours
 
 
-def _prefill_spans() -> list[Span]:
+def _prefill_spans() -> list[SequenceMetadata]:
     """A fresh start, a step in place, and two forks of slot 0."""
     pairs = enumerate(zip(PROBE_LENGTHS, (NOWHERE, 2, 0, 0), strict=True), start=1)
-    return [Span(0, length, (), (), source, slot) for slot, (length, source) in pairs]
+    return [SequenceMetadata(0, length, (), (), source, slot) for slot, (length, source) in pairs]
 
 
-def _decode_spans(count: int) -> list[Span]:
+def _decode_spans(count: int) -> list[SequenceMetadata]:
     """Steps in place and forks of slot 0, in turn."""
-    return [Span(0, 1, (), (), slot if slot % 2 else 0, slot) for slot in range(1, count + 1)]
+    return [
+        SequenceMetadata(0, 1, (), (), slot if slot % 2 else 0, slot)
+        for slot in range(1, count + 1)
+    ]

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tailrace.kernels.cuda.launch import blocks, offset, power_of_two
-from tailrace.kernels.cuda.tables import Slots
+from tailrace.kernels.cuda.tables import SlotTables
 from tailrace.kernels.interface import Decay
 
 _COLUMNS = 16
@@ -19,7 +19,7 @@ def delta_rule(
     b: Tensor,
     decay: Decay,
     states: Tensor,
-    slots: Slots,
+    slots: SlotTables,
     key_last: bool = False,
 ) -> Tensor:
     """A head's state is `[key_dim, value_dim]`, or with `key_last` the transpose of that."""

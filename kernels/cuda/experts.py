@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tailrace.kernels.cuda.decode import matrix_arguments
-from tailrace.kernels.cuda.group import Groups, group
+from tailrace.kernels.cuda.group import ExpertGroups, group
 from tailrace.kernels.cuda.launch import blocks
 from tailrace.kernels.cuda.product import MEDIUM, SMALL, Tile, product, store
 from tailrace.kernels.experts import Expert, ExpertShape
@@ -17,21 +17,21 @@ from tailrace.kernels.packed import Matrix, copy_matrix, empty_matrix
 _FEW_TOKENS = 128  # They are spread over the experts, so each has far fewer.
 
 
-class _Projection(NamedTuple):
+class _ExpertProjection(NamedTuple):
     outputs: int
     matrices: Matrix  # The rows of one slot after those of another.
     biases: Tensor | None
     gated: bool  # Rows of the gate and of the up matrix alternate, so that a tile holds pairs.
 
 
-class GroupedBank:
+class GroupedExpertBank:
     def __init__(
         self, shape: ExpertShape, slots: int, device: torch.device, dtype: torch.dtype
     ) -> None:
-        def projection(outputs: int, inputs: int, gated: bool) -> _Projection:
+        def projection(outputs: int, inputs: int, gated: bool) -> _ExpertProjection:
             matrices = empty_matrix(shape.packing, slots * outputs, inputs, device, dtype)
             biases = torch.empty(len(matrices), device=device, dtype=dtype) if shape.bias else None
-            return _Projection(outputs, matrices, biases, gated)
+            return _ExpertProjection(outputs, matrices, biases, gated)
 
         self._shape = shape
         self._slots = slots
@@ -57,7 +57,7 @@ class GroupedBank:
         x, inner = x.contiguous(), x.new_empty(slots.numel(), self._shape.inner)
         rows = out.view(-1, out.shape[-1])
 
-        def run(groups: Groups, tile: Tile) -> None:
+        def run(groups: ExpertGroups, tile: Tile) -> None:
             self._project(self._up, x, inner, groups, tile, picks_per_row=slots.shape[1])
             self._project(self._down, inner, rows, groups, tile, picks_per_row=1)
 
@@ -71,10 +71,10 @@ class GroupedBank:
 
     def _project(
         self,
-        by: _Projection,
+        by: _ExpertProjection,
         x: Tensor,
         out: Tensor,
-        groups: Groups,
+        groups: ExpertGroups,
         tile: Tile,
         picks_per_row: int,
     ) -> None:

@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from tailrace.kernels.cuda.attention import is_aligned
-from tailrace.kernels.cuda.backend import HEAD_DIMS, FlashInferBackend, Unsupported
-from tailrace.kernels.cuda.centred import CentredWeights
-from tailrace.kernels.cuda.experts import GroupedBank
+from tailrace.kernels.cuda.backend import HEAD_DIMS, FlashInferBackend, FlashInferUnavailable
+from tailrace.kernels.cuda.centred import CenteredWeights
+from tailrace.kernels.cuda.experts import GroupedExpertBank
 from tailrace.kernels.cuda.faults import differs, summary
 from tailrace.kernels.cuda.gate import gate
-from tailrace.kernels.cuda.linear import PackedLinear, PackedVocabulary
+from tailrace.kernels.cuda.linear import PackedEmbedding, PackedLinear
 from tailrace.kernels.cuda.mix import mix
 from tailrace.kernels.cuda.norm import rms_norm
 from tailrace.kernels.cuda.probes import PROBES
@@ -24,7 +24,7 @@ from tailrace.kernels.cuda.rope import rope
 from tailrace.kernels.cuda.route import route
 from tailrace.kernels.cuda.sample import sample
 from tailrace.kernels.experts import ExpertBank, ExpertShape, Router, Routing
-from tailrace.kernels.interface import Activation, Backend, Draw, Linear, Vocabulary
+from tailrace.kernels.interface import Activation, Backend, Draw, EmbeddingTable, Linear
 from tailrace.kernels.packed import Matrix, Packed, require_plain
 from tailrace.kernels.reference import ReferenceBackend
 from tailrace.kernels.state import State
@@ -40,7 +40,7 @@ class FusedBackend(FlashInferBackend):
     def __init__(self, device: torch.device, dtype: torch.dtype, shapes: Sequence[State]) -> None:
         super().__init__(device, dtype, shapes)
         self._check_triton()
-        self._centred = CentredWeights(dtype)
+        self._centred = CenteredWeights(dtype)
         self.borrowed = set(PROBES)
         with ThreadPoolExecutor() as pool:  # Each waits for a compiler of its own.
             faults = dict(zip(PROBES, pool.map(self._fault, PROBES.values()), strict=True))
@@ -69,9 +69,9 @@ class FusedBackend(FlashInferBackend):
 
         return project
 
-    def vocabulary(self, weight: Matrix) -> Vocabulary:
+    def vocabulary(self, weight: Matrix) -> EmbeddingTable:
         if isinstance(weight, Packed):
-            return PackedVocabulary(weight, self.dtype)
+            return PackedEmbedding(weight, self.dtype)
         return super().vocabulary(weight)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -113,7 +113,7 @@ class FusedBackend(FlashInferBackend):
         return route(logits, router)
 
     def expert_bank(self, shape: ExpertShape, slots: int) -> ExpertBank:
-        return GroupedBank(shape, slots, self.device, self.dtype)
+        return GroupedExpertBank(shape, slots, self.device, self.dtype)
 
     def mix_experts(self, outputs: Tensor, routing: Routing) -> Tensor:
         return mix(outputs, routing)
@@ -139,7 +139,7 @@ class FusedBackend(FlashInferBackend):
                 gate(x, x, "silu")
         except Exception as error:  # From a compiler, the linker or the driver.
             log.debug("Triton failed", exc_info=True)
-            raise Unsupported(
+            raise FlashInferUnavailable(
                 f"Triton could not compile or run a kernel ({summary(error)}); "
                 "it needs a C compiler and Python's headers"
             ) from error

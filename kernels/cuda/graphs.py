@@ -9,22 +9,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tailrace.kernels.cuda.attention import Attention, attention_shapes
+from tailrace.kernels.cuda.attention import AttentionPlanner, attention_shapes
 from tailrace.kernels.cuda.delta_choice import DeltaKernels
 from tailrace.kernels.cuda.faults import summary
-from tailrace.kernels.cuda.plan import CudaPlan
+from tailrace.kernels.cuda.plan import CudaMetadata
 from tailrace.kernels.cuda.tables import (
     Columns,
     PageTables,
-    Slots,
+    SlotTables,
     all_resume,
     pack,
     slot_columns,
     token_columns,
     unpack,
 )
-from tailrace.kernels.interface import AXES, Agree, Forward, Inputs, Step
-from tailrace.kernels.state import Cache, PagedKV, Recurrent, Span
+from tailrace.kernels.interface import AXES, Agree, Forward, ForwardBatch, ModelInputs
+from tailrace.kernels.state import Cache, PagedKV, Recurrent, SequenceMetadata
 
 # Past the largest, a step takes so long that launches no longer matter.
 BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
@@ -38,7 +38,7 @@ class NotCaptured(Exception):
 
 class _Graph(NamedTuple):
     packed: Tensor  # The columns of a step.
-    plan: CudaPlan
+    plan: CudaMetadata
     recording: torch.cuda.CUDAGraph
 
 
@@ -51,7 +51,7 @@ class DecodeGraphs:
 
     def __init__(
         self,
-        attention: Attention,
+        attention: AttentionPlanner,
         delta: DeltaKernels,
         forward: Forward,
         caches: Sequence[Cache],
@@ -75,7 +75,7 @@ class DecodeGraphs:
         # Largest first, so that the others fit into the memory that it leaves in the pool.
         self._graphs = {size: self._capture(forward, caches, size) for size in reversed(sizes)}
 
-    def run(self, step: Step) -> Tensor | None:
+    def run(self, step: ForwardBatch) -> Tensor | None:
         """The step's logits, or `None` if no graph fits it."""
         count = len(step.spans)
         size = min((size for size in self._graphs if size >= count), default=None)
@@ -129,28 +129,28 @@ class DecodeGraphs:
             self._logits[:size].copy_(forward(inputs, caches))
         return graph
 
-    def _prepare(self, size: int) -> tuple[_Graph, Inputs]:
-        columns, tables = self._padded(Step([], [], []), size)
+    def _prepare(self, size: int) -> tuple[_Graph, ModelInputs]:
+        columns, tables = self._padded(ForwardBatch([], [], []), size)
         packed = pack(columns).to(self._attention.device)
         tokens, positions, rows, places, *slots = unpack(packed, columns)
-        plan = CudaPlan(
+        plan = CudaMetadata(
             {
                 shape: self._attention.for_graph(_first(buffers, size))
                 for shape, buffers in self._buffers.items()
             },
-            Slots(*slots),
+            SlotTables(*slots),
             self._delta,
             resumes=True,
         )
         graph = _Graph(packed, plan, torch.cuda.CUDAGraph())
         self._load(graph, columns, tables)
-        return graph, Inputs(tokens, positions, rows, plan, places.view(-1, AXES))
+        return graph, ModelInputs(tokens, positions, rows, plan, places.view(-1, AXES))
 
-    def _padded(self, step: Step, size: int) -> tuple[Columns, dict[PagedKV, PageTables]]:
+    def _padded(self, step: ForwardBatch, size: int) -> tuple[Columns, dict[PagedKV, PageTables]]:
         extra = size - len(step.spans)
         spans = step.spans + [self._padding] * extra
         places = step.places and step.places + [0] * (extra * AXES)
-        padded = Step(step.tokens + [0] * extra, spans, list(range(size)), places)
+        padded = ForwardBatch(step.tokens + [0] * extra, spans, list(range(size)), places)
         page_size = self._attention.page_size
         tables = {shape: PageTables.of(spans, shape, page_size) for shape in self._buffers}
         return token_columns(padded) + slot_columns(spans), tables
@@ -169,8 +169,8 @@ class DecodeGraphs:
             positions.copy_(table.token_positions, non_blocking=True)
 
 
-def _padding(caches: Sequence[Cache]) -> Span:
-    span = Span(0, 1, ())
+def _padding(caches: Sequence[Cache]) -> SequenceMetadata:
+    span = SequenceMetadata(0, 1, ())
     for cache in caches:
         scratch = len(cache.data) - 1
         if not isinstance(cache.shape, PagedKV):

@@ -10,18 +10,18 @@ from torch import Tensor
 _BLOCK = 1024
 
 
-class Groups(NamedTuple):
+class ExpertGroups(NamedTuple):
     order: Tensor  # Indices into the flattened picks, by slot. Those of `NO_EXPERT` are left out.
     tiles: Tensor  # Rows of a slot, and a range of `order` of which a tile takes the first `rows`.
 
 
-def group(slots: Tensor, bank_size: int, rows: int) -> Groups:
+def group(slots: Tensor, bank_size: int, rows: int) -> ExpertGroups:
     """Some tiles have an empty range."""
     picks = slots.numel()
     order = slots.new_empty(picks, dtype=torch.int32)
     tiles = order.new_empty(min(picks, picks // rows + bank_size), 3)
     _group[(bank_size,)](slots.contiguous(), order, tiles, picks, len(tiles), rows, BLOCK=_BLOCK)
-    return Groups(order, tiles)
+    return ExpertGroups(order, tiles)
 
 
 @triton.jit(do_not_specialize=["picks", "tile_count", "rows"])

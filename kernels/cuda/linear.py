@@ -107,7 +107,7 @@ class PackedLinear:
         return blocks(self._inputs, parts * depth) * depth
 
 
-class PackedVocabulary:
+class PackedEmbedding:
     def __init__(self, weight: Packed, dtype: torch.dtype) -> None:
         weight = weight.contiguous()
         self._matrix = matrix_arguments(weight)

@@ -8,16 +8,16 @@ from torch import Tensor
 
 from tailrace.kernels.cuda.attention import PlannedAttention
 from tailrace.kernels.cuda.convolve import convolve
-from tailrace.kernels.cuda.delta_choice import DeltaKernels, Operands
-from tailrace.kernels.cuda.tables import Slots
+from tailrace.kernels.cuda.delta_choice import DeltaKernels, DeltaOperands
+from tailrace.kernels.cuda.tables import SlotTables
 from tailrace.kernels.interface import Convolution, Decay
 from tailrace.kernels.state import Cache, State
 
 
 @dataclass(frozen=True)
-class CudaPlan:
+class CudaMetadata:
     attention: dict[State, PlannedAttention]
-    slots: Slots
+    slots: SlotTables
     delta: DeltaKernels
     resumes: bool  # Every span but a graph's padding has a source.
 
@@ -32,4 +32,6 @@ class CudaPlan:
     def delta_rule(
         self, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, decay: Decay, cache: Cache
     ) -> Tensor:
-        return self.delta.run(Operands(q, k, v, a, b, decay), cache.data, self.slots, self.resumes)
+        return self.delta.run(
+            DeltaOperands(q, k, v, a, b, decay), cache.data, self.slots, self.resumes
+        )

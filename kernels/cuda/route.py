@@ -28,7 +28,7 @@ def route(logits: Tensor, router: Router) -> Routing:
         FIRST=held.start,
         END=held.stop,
         TOP_K=router.top_k,
-        NORMALISE=router.normalise,
+        NORMALIZE=router.normalize,
         ROWS=rows,
         BLOCK=power_of_two(width),
     )
@@ -47,7 +47,7 @@ def _route(
     FIRST: tl.constexpr,
     END: tl.constexpr,
     TOP_K: tl.constexpr,
-    NORMALISE: tl.constexpr,
+    NORMALIZE: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
@@ -69,7 +69,7 @@ def _route(
         pick = tl.min(tl.where(free & (score == best), column, BLOCK), 1)[:, None]
         rank = tl.where(column == pick, turn, rank)
     picked = rank < TOP_K
-    if NORMALISE:
+    if NORMALIZE:
         probability /= tl.sum(tl.where(picked, probability, 0.0), 1)[:, None]
     expert = tl.where((column >= FIRST) & (column < END), column - FIRST, _NO_EXPERT)
     tl.store(experts + token * TOP_K + rank, expert, picked)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface import AXES, Step
-from tailrace.kernels.state import NOWHERE, PagedKV, Span
+from tailrace.kernels.interface import AXES, ForwardBatch
+from tailrace.kernels.state import NOWHERE, PagedKV, SequenceMetadata
 
 Columns = list[list[int]]
 
@@ -31,7 +31,7 @@ class PageTables(NamedTuple):
     token_positions: Tensor
 
     @classmethod
-    def of(cls, spans: Sequence[Span], shape: PagedKV, page_size: int) -> PageTables:
+    def of(cls, spans: Sequence[SequenceMetadata], shape: PagedKV, page_size: int) -> PageTables:
         columns: Columns = [[0], [0], [], [], [], []]
         token_offsets, page_offsets, pages, fills, owners, positions = columns
         for index, span in enumerate(spans):
@@ -62,7 +62,7 @@ def _int32(values: list[int]) -> Tensor:
     return torch.frombuffer(packed, dtype=torch.int32)
 
 
-class Slots(NamedTuple):
+class SlotTables(NamedTuple):
     """A step's spans, as the int64 arrays that the recurrent kernels read."""
 
     token_offsets: Tensor
@@ -71,8 +71,8 @@ class Slots(NamedTuple):
     targets: Tensor
 
 
-def slot_columns(spans: Sequence[Span]) -> Columns:
-    """In the order of `Slots`."""
+def slot_columns(spans: Sequence[SequenceMetadata]) -> Columns:
+    """In the order of `SlotTables`."""
     return [
         list(accumulate((span.length for span in spans), initial=0)),
         [index for index, span in enumerate(spans) for _ in range(span.length)],
@@ -81,11 +81,11 @@ def slot_columns(spans: Sequence[Span]) -> Columns:
     ]
 
 
-def all_resume(spans: Sequence[Span]) -> bool:
+def all_resume(spans: Sequence[SequenceMetadata]) -> bool:
     return all(span.source != NOWHERE for span in spans)
 
 
-def token_columns(step: Step) -> Columns:
+def token_columns(step: ForwardBatch) -> Columns:
     """Tokens, positions, rows and places."""
     positions = [p for span in step.spans for p in range(span.start, span.start + span.length)]
     places = step.places or [position for position in positions for _ in range(AXES)]

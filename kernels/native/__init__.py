@@ -3,6 +3,6 @@
 Importing this package raises ImportError if the extension was not built.
 """
 
-from tailrace.kernels.native.backend import NativeBackend, instruction_sets
+from tailrace.kernels.native.backend import CpuBackend, instruction_sets
 
-__all__ = ["NativeBackend", "instruction_sets"]
+__all__ = ["CpuBackend", "instruction_sets"]

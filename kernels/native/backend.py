@@ -14,34 +14,34 @@ from tailrace.kernels.experts import ExpertBank, ExpertShape, Router, Routing
 from tailrace.kernels.interface import (
     Activation,
     Agree,
+    AttentionMetadata,
     Draw,
+    EmbeddingTable,
     Executor,
     Forward,
-    Inputs,
+    ForwardBatch,
     Linear,
-    Plan,
-    Step,
-    Vocabulary,
+    ModelInputs,
 )
 from tailrace.kernels.native.calls import (
     ACTIVATIONS,
     PAGE_SIZE,
-    Call,
-    Detour,
-    Machine,
+    CollectiveCall,
+    KernelCall,
+    KernelRunner,
     Op,
     encode_draws,
     panel_widths,
 )
 from tailrace.kernels.native.checks import check, check_rows, constant, optional
-from tailrace.kernels.native.experts import NativeBank, slot_bytes
-from tailrace.kernels.native.linear import NativeLinear, NativeVocabulary
+from tailrace.kernels.native.experts import CpuExpertBank, slot_bytes
+from tailrace.kernels.native.linear import CpuEmbedding, CpuLinear
 from tailrace.kernels.native.memory import WeightMemory, reserve
-from tailrace.kernels.native.plan import NativePlan, page_format
-from tailrace.kernels.native.replay import Replay
+from tailrace.kernels.native.plan import CpuMetadata, page_format
+from tailrace.kernels.native.replay import RecordedExecutor
 from tailrace.kernels.packed import Matrix
 from tailrace.kernels.reference import ReferenceBackend
-from tailrace.kernels.state import Cache, Span, State
+from tailrace.kernels.state import Cache, SequenceMetadata, State
 
 
 def instruction_sets() -> list[str]:
@@ -49,7 +49,7 @@ def instruction_sets() -> list[str]:
     return list(panel_widths())
 
 
-class NativeBackend:
+class CpuBackend:
     name = "native"
     page_size = PAGE_SIZE
     unpacks = False
@@ -69,17 +69,17 @@ class NativeBackend:
         self.device = torch.device("cpu")
         self.dtype = dtype
         self._page_dtype = torch.int8 if int8_cache else dtype
-        self._machine = Machine(self.isa, threads, dtype)
+        self._machine = KernelRunner(self.isa, threads, dtype)
         self._memory = WeightMemory()
 
     def linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
-        return NativeLinear(self._machine, self._memory, [weight], bias)
+        return CpuLinear(self._machine, self._memory, [weight], bias)
 
     def gated_linear(self, gate: Matrix, up: Matrix) -> Linear:
-        return NativeLinear(self._machine, self._memory, [gate, up])
+        return CpuLinear(self._machine, self._memory, [gate, up])
 
-    def vocabulary(self, weight: Matrix) -> Vocabulary:
-        return NativeVocabulary(self._machine, self._memory, [weight])
+    def vocabulary(self, weight: Matrix) -> EmbeddingTable:
+        return CpuEmbedding(self._machine, self._memory, [weight])
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self._map(Op.RMS_NORM, [x], [constant("weight", weight, x.shape[-1])], eps)
@@ -100,7 +100,7 @@ class NativeBackend:
             raise ValueError(f"a table {table.shape[1]} wide cannot turn heads of {q.shape[2]}")
         if axes is not None:
             check("axes", axes, (table.shape[1] // 2,), torch.int64)
-        self._machine.submit(Call(Op.ROPE, [q, k, positions], [table, axes]))
+        self._machine.submit(KernelCall(Op.ROPE, [q, k, positions], [table, axes]))
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         check("y", y, x.shape)
@@ -130,36 +130,36 @@ class NativeBackend:
         experts = self._machine.output(tokens, router.top_k, dtype=torch.int32)
         weights = self._machine.output(tokens, router.top_k)
         held = router.local
-        parameters = (held.start, held.stop, router.normalise)
-        self._machine.submit(Call(Op.ROUTE, [experts, weights, logits], [bias], parameters))
+        parameters = (held.start, held.stop, router.normalize)
+        self._machine.submit(KernelCall(Op.ROUTE, [experts, weights, logits], [bias], parameters))
         return Routing(experts, weights)
 
     def expert_bytes(self, shape: ExpertShape) -> int:
         return slot_bytes(self._machine, shape)
 
     def expert_bank(self, shape: ExpertShape, slots: int) -> ExpertBank:
-        return NativeBank(self._machine, shape, slots)
+        return CpuExpertBank(self._machine, shape, slots)
 
     def mix_experts(self, outputs: Tensor, routing: Routing) -> Tensor:
         check("outputs", outputs, (None, None, None))
         check("experts", routing.experts, outputs.shape[:2], torch.int32)
         check("weights", routing.weights, outputs.shape[:2])
         out = self._machine.output(len(outputs), outputs.shape[2])
-        self._machine.submit(Call(Op.MIX_EXPERTS, [out, outputs, *routing]))
+        self._machine.submit(KernelCall(Op.MIX_EXPERTS, [out, outputs, *routing]))
         return out
 
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
         check_rows(x)
         check("rows", rows, (None,), torch.int64)
         out = self._machine.output(len(rows), *x.shape[1:])
-        self._machine.submit(Call(Op.SELECT, [out, x, rows]))
+        self._machine.submit(KernelCall(Op.SELECT, [out, x, rows]))
         return out
 
     def select_columns(self, x: Tensor, columns: Tensor) -> Tensor:
         check("x", x, (None, None))
         check("columns", columns, (None,), torch.int64)
         out = self._machine.output(len(x), len(columns))
-        self._machine.submit(Call(Op.SELECT_COLUMNS, [out, x], [columns.contiguous()]))
+        self._machine.submit(KernelCall(Op.SELECT_COLUMNS, [out, x], [columns.contiguous()]))
         return out
 
     def join_columns(self, parts: Sequence[Tensor]) -> Tensor:
@@ -169,18 +169,18 @@ class NativeBackend:
         widths = [part.shape[1] for part in parts]
         out = self._machine.output(len(parts[0]), sum(widths), dtype=dtype)
         for place, part in zip(out.split_with_sizes(widths, dim=1), parts, strict=True):
-            self._machine.submit(Call(Op.COPY, [place, part]))
+            self._machine.submit(KernelCall(Op.COPY, [place, part]))
         return out
 
     def blank(self, like: Tensor, width: int | None = None) -> Tensor:
         shape = like.shape if width is None else (len(like), width)
         return self._machine.output(*shape, dtype=like.dtype)
 
-    def detour(self, function: Callable[..., None], *operands: Tensor) -> None:
+    def collective(self, function: Callable[..., None], *operands: Tensor) -> None:
         if self._machine.recording is None:
             function(*operands)
         else:
-            self._machine.recording.calls.append(Detour(function, operands))
+            self._machine.recording.calls.append(CollectiveCall(function, operands))
 
     def page_bytes(self, shape: State) -> int:
         size, dtype = page_format(shape, self._page_dtype)
@@ -192,24 +192,26 @@ class NativeBackend:
         memory = reserve(pages * self.page_bytes(shape), huge_pages=False)
         return Cache(shape, memory.view(dtype).view(pages, *size))
 
-    def plan(self, spans: Sequence[Span], caches: Sequence[Cache]) -> Plan:
-        return NativePlan(self._machine, spans)
+    def plan(self, spans: Sequence[SequenceMetadata], caches: Sequence[Cache]) -> AttentionMetadata:
+        return CpuMetadata(self._machine, spans)
 
-    def inputs(self, step: Step, caches: Sequence[Cache]) -> Inputs:
+    def inputs(self, step: ForwardBatch, caches: Sequence[Cache]) -> ModelInputs:
         tensors = ReferenceBackend(self.device, self.dtype).inputs(step, caches)
         return replace(tensors, plan=self.plan(step.spans, caches))
 
     def executor(
         self, forward: Forward, caches: Sequence[Cache], max_spans: int, agree: Agree | None = None
     ) -> Executor:
-        return Replay(self._machine, forward, caches, max_spans)
+        return RecordedExecutor(self._machine, forward, caches, max_spans)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         check("logits", logits, (len(draws), None))
         if not draws:
             return []
         tokens = torch.empty(len(draws), dtype=torch.int64)
-        self._machine.submit(Call(Op.SAMPLE, [tokens, logits.contiguous(), encode_draws(draws)]))
+        self._machine.submit(
+            KernelCall(Op.SAMPLE, [tokens, logits.contiguous(), encode_draws(draws)])
+        )
         return tokens.tolist()
 
     def _map(
@@ -222,7 +224,7 @@ class NativeBackend:
         """An operation whose result has the shape of its first input."""
         check_rows(inputs[0])
         out = self._machine.output(*inputs[0].shape)
-        self._machine.submit(Call(op, [out, *inputs], fixed, parameters))
+        self._machine.submit(KernelCall(op, [out, *inputs], fixed, parameters))
         return out
 
 

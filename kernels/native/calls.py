@@ -15,7 +15,7 @@ import tailrace.kernels._native as extension
 from tailrace.kernels.interface import Activation, Draw
 from tailrace.kernels.packed import Codes, Packing
 from tailrace.kernels.quantise import PACKINGS
-from tailrace.kernels.state import Span
+from tailrace.kernels.state import SequenceMetadata
 
 PAGE_SIZE = 16
 NO_SLOT = -1
@@ -59,7 +59,7 @@ class Op(enum.IntEnum):
     COPY = 22
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
     """The kernel's operands are `varying`, which differ from step to step, and then `fixed`."""
 
     op: Op
@@ -76,7 +76,7 @@ class Call(NamedTuple):
         return _HEADER.pack(self.op, *self.parameters, *unused) + b"".join(operands)
 
 
-class Detour(NamedTuple):
+class CollectiveCall(NamedTuple):
     """Python that runs between two kernels."""
 
     function: Callable[..., None]
@@ -84,11 +84,11 @@ class Detour(NamedTuple):
 
 
 class Recording(NamedTuple):
-    calls: list[Call | Detour]
+    calls: list[KernelCall | CollectiveCall]
     outputs: list[Tensor]
 
 
-class Machine:
+class KernelRunner:
     """The extension's threads on one instruction set. Runs each call at once, or records it."""
 
     def __init__(self, isa: str, threads: int, dtype: torch.dtype) -> None:
@@ -106,13 +106,13 @@ class Machine:
             self.recording.outputs.append(torch.empty(shape, dtype=dtype))
         return self.recording.outputs[-1]
 
-    def submit(self, call: Call) -> None:
+    def submit(self, call: KernelCall) -> None:
         if self.recording is None:
             self.run_now(call)
         else:
             self.recording.calls.append(call)
 
-    def run_now(self, call: Call) -> None:
+    def run_now(self, call: KernelCall) -> None:
         self.run(call.encode(_in_place))
 
     def run(self, calls: bytes, slots: bytes = b"") -> None:
@@ -137,7 +137,7 @@ def encode_packing(packing: Packing | None) -> int:
     return int.from_bytes(bytes(fields), "little")
 
 
-def encode_plan(spans: Sequence[Span]) -> array[int]:
+def encode_plan(spans: Sequence[SequenceMetadata]) -> array[int]:
     plan, pages = array("q", [len(spans)]), array("q")
     base = 1 + _SPAN_WORDS * len(spans)
     for span in spans:

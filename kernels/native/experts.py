@@ -8,21 +8,21 @@ import torch
 from torch import Tensor
 
 from tailrace.kernels.experts import Expert, ExpertShape
-from tailrace.kernels.native.calls import Call, Machine, Op, encode_packing
+from tailrace.kernels.native.calls import KernelCall, KernelRunner, Op, encode_packing
 from tailrace.kernels.native.checks import check
 from tailrace.kernels.native.memory import reserve
-from tailrace.kernels.native.packing import Layout, check_packing
+from tailrace.kernels.native.packing import PanelLayout, check_packing
 from tailrace.kernels.packed import packing_of
 
 _UNCLAMPED = (math.nan, math.nan)
 
 
-def slot_bytes(machine: Machine, shape: ExpertShape) -> int:
+def slot_bytes(machine: KernelRunner, shape: ExpertShape) -> int:
     return sum(_part_bytes(machine, shape))
 
 
-class NativeBank:
-    def __init__(self, machine: Machine, shape: ExpertShape, slots: int) -> None:
+class CpuExpertBank:
+    def __init__(self, machine: KernelRunner, shape: ExpertShape, slots: int) -> None:
         self._machine = machine
         self._shape = shape
         self._slots = slots
@@ -55,7 +55,7 @@ class NativeBank:
         gated_bias, down_bias = self._biases or (None, None)
         fixed = [self._weights[0], gated_bias, self._weights[1], down_bias]
         parameters = (self._packing, shape.inner, *(shape.clamped or _UNCLAMPED))
-        self._machine.submit(Call(Op.EXPERTS, [out, x, slots], fixed, parameters))
+        self._machine.submit(KernelCall(Op.EXPERTS, [out, x, slots], fixed, parameters))
         return out
 
     def _check(self, slot: int, expert: Expert) -> None:
@@ -78,15 +78,15 @@ class NativeBank:
             )
 
 
-def _layouts(machine: Machine, shape: ExpertShape) -> tuple[Layout, Layout]:
+def _layouts(machine: KernelRunner, shape: ExpertShape) -> tuple[PanelLayout, PanelLayout]:
     if min(shape.hidden, shape.inner) < 1:
         raise ValueError(f"the native kernels cannot serve {shape}")
     check_packing(shape.packing)
-    gated = Layout(machine, shape.inner, shape.hidden, shape.packing, parts=2)
-    return gated, Layout(machine, shape.hidden, shape.inner, shape.packing)
+    gated = PanelLayout(machine, shape.inner, shape.hidden, shape.packing, parts=2)
+    return gated, PanelLayout(machine, shape.hidden, shape.inner, shape.packing)
 
 
-def _part_bytes(machine: Machine, shape: ExpertShape) -> list[int]:
+def _part_bytes(machine: KernelRunner, shape: ExpertShape) -> list[int]:
     layouts = _layouts(machine, shape)
     biases = [layout.columns * torch.float32.itemsize for layout in layouts if shape.bias]
     return [layout.nbytes for layout in layouts] + biases

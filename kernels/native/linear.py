@@ -7,19 +7,19 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tailrace.kernels.native.calls import Call, Machine, Op, encode_packing
+from tailrace.kernels.native.calls import KernelCall, KernelRunner, Op, encode_packing
 from tailrace.kernels.native.checks import check
 from tailrace.kernels.native.memory import WeightMemory
 from tailrace.kernels.native.packing import layout_of
 from tailrace.kernels.packed import Matrix
 
 
-class NativeLinear:
+class CpuLinear:
     """Of one matrix, or of a gate and the matrix that it gates."""
 
     def __init__(
         self,
-        machine: Machine,
+        machine: KernelRunner,
         memory: WeightMemory,
         matrices: Sequence[Matrix],
         bias: Tensor | None = None,
@@ -36,11 +36,11 @@ class NativeLinear:
         check("x", x, (None, self._layout.inputs))
         out = self._machine.output(len(x), self._layout.outputs)
         fixed = [self._weights, self._bias]
-        self._machine.submit(Call(self._op, [out, x], fixed, (self._packing,)))
+        self._machine.submit(KernelCall(self._op, [out, x], fixed, (self._packing,)))
         return out
 
 
-class NativeVocabulary(NativeLinear):
+class CpuEmbedding(CpuLinear):
     def embed(self, tokens: Tensor, embeddings: Tensor | None = None) -> Tensor:
         size, width = self._layout.outputs, self._layout.inputs
         check("tokens", tokens, (None,), torch.int64)
@@ -49,7 +49,9 @@ class NativeVocabulary(NativeLinear):
             embeddings = flat_embeddings(embeddings, width)
         out = self._machine.output(len(tokens), width)
         parameters = (self._packing, size)
-        self._machine.submit(Call(Op.EMBED, [out, tokens, embeddings], [self._weights], parameters))
+        self._machine.submit(
+            KernelCall(Op.EMBED, [out, tokens, embeddings], [self._weights], parameters)
+        )
         return out
 
     def logits(self, x: Tensor) -> Tensor:

@@ -8,17 +8,24 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tailrace.kernels.native.calls import FORMATS, SCALE_FORMATS, Call, Machine, Op, encode_packing
+from tailrace.kernels.native.calls import (
+    FORMATS,
+    SCALE_FORMATS,
+    KernelCall,
+    KernelRunner,
+    Op,
+    encode_packing,
+)
 from tailrace.kernels.native.checks import constant
 from tailrace.kernels.packed import GROUPS, Matrix, Packed, Packing, packing_of
 
 _LANE_BYTES = 4
 
 
-class Layout(NamedTuple):
+class PanelLayout(NamedTuple):
     """Of `parts` matrices, each `[outputs, inputs]`, that take equal shares of every panel."""
 
-    machine: Machine
+    machine: KernelRunner
     outputs: int
     inputs: int
     packing: Packing | None = None
@@ -55,11 +62,13 @@ class Layout(NamedTuple):
             if isinstance(given, Packed):
                 parts = (given.codes, given.scales, given.zeros, given.row_scales)
                 operands = [packed, *(None if x is None else _as_bytes(x) for x in parts)]
-                call = Call(Op.PACK_CODES, operands, (), (encode_packing(self.packing), *place))
+                call = KernelCall(
+                    Op.PACK_CODES, operands, (), (encode_packing(self.packing), *place)
+                )
             else:
                 matrix = given.cpu() if given.dtype in FORMATS else given.cpu().float()
                 source = FORMATS.index(matrix.dtype)
-                call = Call(Op.PACK, [packed, matrix[..., None]], (), (source, *place))
+                call = KernelCall(Op.PACK, [packed, matrix[..., None]], (), (source, *place))
             self.machine.run_now(call)
 
     def pack_bias(self, biases: Sequence[Tensor]) -> Tensor:
@@ -69,7 +78,7 @@ class Layout(NamedTuple):
         return padded.view(self.parts, self.panels, self.share).transpose(0, 1).flatten()
 
 
-def layout_of(machine: Machine, matrices: Sequence[Matrix]) -> Layout:
+def layout_of(machine: KernelRunner, matrices: Sequence[Matrix]) -> PanelLayout:
     shape = matrices[0].shape
     if len(shape) != 2 or 0 in shape or any(matrix.shape != shape for matrix in matrices):
         shapes = " and ".join(str(list(matrix.shape)) for matrix in matrices)
@@ -78,7 +87,7 @@ def layout_of(machine: Machine, matrices: Sequence[Matrix]) -> Layout:
     if any(packing_of(matrix) != packing for matrix in matrices):
         raise ValueError("a gate and the matrix that it gates must be packed alike")
     check_packing(packing)
-    return Layout(machine, shape[0], shape[1], packing, len(matrices))
+    return PanelLayout(machine, shape[0], shape[1], packing, len(matrices))
 
 
 def check_packing(packing: Packing | None) -> None:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from tailrace.kernels.interface import Convolution, Decay
-from tailrace.kernels.native.calls import PAGE_SIZE, Call, Machine, Op, encode_plan
+from tailrace.kernels.native.calls import PAGE_SIZE, KernelCall, KernelRunner, Op, encode_plan
 from tailrace.kernels.native.checks import check, constant, optional
-from tailrace.kernels.state import Cache, PagedKV, Recurrent, Span, State
+from tailrace.kernels.state import Cache, PagedKV, Recurrent, SequenceMetadata, State
 
 _HEAD_MULTIPLE = 16  # The widest vector.
 _SCALE_BYTES = 4  # For each key and value in 8 bits.
@@ -29,8 +29,8 @@ def page_format(shape: State, dtype: torch.dtype) -> tuple[tuple[int, ...], torc
     return (shape.kv_heads, 2 * PAGE_SIZE * (padded + scale)), dtype
 
 
-class NativePlan:
-    def __init__(self, machine: Machine, spans: Sequence[Span]) -> None:
+class CpuMetadata:
+    def __init__(self, machine: KernelRunner, spans: Sequence[SequenceMetadata]) -> None:
         self.table = torch.frombuffer(encode_plan(spans), dtype=torch.int64)
         self._machine = machine
         self._tokens = sum(span.length for span in spans)
@@ -47,7 +47,9 @@ class NativePlan:
         fixed = [self._data(cache, shape), optional("sinks", sinks, shape.heads)]
         out = self._machine.output(*q.shape)
         parameters = (shape.scale, min(shape.window or 0, _WIDEST_WINDOW), _in_bytes(cache))
-        self._machine.submit(Call(Op.ATTENTION, [out, q, k, v, self.table], fixed, parameters))
+        self._machine.submit(
+            KernelCall(Op.ATTENTION, [out, q, k, v, self.table], fixed, parameters)
+        )
         return out.flatten(1)
 
     def convolve(self, x: Tensor, convolution: Convolution, cache: Cache) -> Tensor:
@@ -59,7 +61,9 @@ class NativePlan:
         slots = self._data(cache, Recurrent.of_convolution(channels, taps)).flatten(1)
         fixed = [weight, optional("bias", convolution.bias, channels), slots]
         out = self._machine.output(*x.shape)
-        self._machine.submit(Call(Op.CONVOLVE, [out, x, self.table], fixed, (convolution.silu,)))
+        self._machine.submit(
+            KernelCall(Op.CONVOLVE, [out, x, self.table], fixed, (convolution.silu,))
+        )
         return out
 
     def delta_rule(
@@ -76,7 +80,7 @@ class NativePlan:
         slots = self._data(cache, Recurrent.of_delta_rule(heads, key_dim, value_dim)).flatten(1)
         fixed = [constant("rate", decay.rate, heads), constant("bias", decay.bias, heads), slots]
         out = self._machine.output(*v.shape)
-        self._machine.submit(Call(Op.DELTA_RULE, [out, q, k, v, a, b, self.table], fixed))
+        self._machine.submit(KernelCall(Op.DELTA_RULE, [out, q, k, v, a, b, self.table], fixed))
         return out
 
     def _data(self, cache: Cache, shape: State) -> Tensor:

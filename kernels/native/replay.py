@@ -19,15 +19,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface import AXES, Forward, Inputs, Step
-from tailrace.kernels.native.calls import Call, Detour, Machine, Op, Recording, encode_plan
+from tailrace.kernels.interface import AXES, Forward, ForwardBatch, ModelInputs
+from tailrace.kernels.native.calls import (
+    CollectiveCall,
+    KernelCall,
+    KernelRunner,
+    Op,
+    Recording,
+    encode_plan,
+)
 from tailrace.kernels.native.linear import flat_embeddings
 from tailrace.kernels.native.memory import reserve
-from tailrace.kernels.native.plan import NativePlan
-from tailrace.kernels.state import Cache, Span
+from tailrace.kernels.native.plan import CpuMetadata
+from tailrace.kernels.state import Cache, SequenceMetadata
 
 # The step that is recorded. Its two row counts differ, which tells the two kinds of slot apart.
-_SAMPLE_SPAN = Span(start=0, length=3, pages=[0])
+_SAMPLE_SPAN = SequenceMetadata(start=0, length=3, pages=[0])
 _SAMPLE_ROWS = 2
 
 _FLOAT_BYTES = 4
@@ -36,7 +43,7 @@ _NO_EMBEDDINGS = torch.empty(0)
 _ONLY_VIEWS = "between kernels, a model may only take views that keep every row"
 
 
-class _Slot(NamedTuple):
+class _ArenaSlot(NamedTuple):
     per_token: bool
     width: int
 
@@ -47,24 +54,24 @@ class _Operand(NamedTuple):
     row: tuple[int, ...]  # The shape of one.
 
 
-class _Stop(NamedTuple):
+class _Segment(NamedTuple):
     calls: bytes  # Those since the stop before.
     function: Callable[..., None]
     operands: list[_Operand]
 
 
 class _Program(NamedTuple):
-    stops: list[_Stop]
+    stops: list[_Segment]
     last_calls: bytes
-    slots: list[_Slot]  # Of the arena.
+    slots: list[_ArenaSlot]  # Of the arena.
 
 
-class Replay:
+class RecordedExecutor:
     """An `Executor`. The slots are the step's inputs, the logits, and then the arena."""
 
     def __init__(
         self,
-        machine: Machine,
+        machine: KernelRunner,
         forward: Forward,
         caches: Sequence[Cache],
         max_spans: int,
@@ -75,10 +82,10 @@ class Replay:
         )
         places = torch.zeros(_SAMPLE_SPAN.length, AXES, dtype=torch.int64)
         embeddings = torch.zeros(1, dtype=torch.float32)
-        plan = NativePlan(machine, [_SAMPLE_SPAN])
+        plan = CpuMetadata(machine, [_SAMPLE_SPAN])
         recording = machine.recording = Recording([], [])
         try:
-            logits = forward(Inputs(tokens, positions, rows, plan, places, embeddings), caches)
+            logits = forward(ModelInputs(tokens, positions, rows, plan, places, embeddings), caches)
         finally:
             machine.recording = None
         if logits.dim() != 2 or len(logits) != _SAMPLE_ROWS or not logits.is_contiguous():
@@ -93,7 +100,7 @@ class Replay:
         self._arena = torch.empty(0, dtype=torch.uint8)
         self._logits = _reserve_logits(max_spans, logits.shape[1])
 
-    def __call__(self, step: Step) -> Tensor:
+    def __call__(self, step: ForwardBatch) -> Tensor:
         positions = array("q")
         for span in step.spans:
             positions.extend(range(span.start, span.start + span.length))
@@ -156,7 +163,7 @@ def _tensor_at(address: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tens
     return torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=dtype).view(shape)
 
 
-def _places(step: Step, positions: array[int]) -> array[int]:
+def _places(step: ForwardBatch, positions: array[int]) -> array[int]:
     if not step.places:
         return array("q", [position for position in positions for _ in range(AXES)])
     if len(step.places) != AXES * len(positions):
@@ -164,8 +171,8 @@ def _places(step: Step, positions: array[int]) -> array[int]:
     return array("q", step.places)
 
 
-def _kernels(recording: Recording) -> list[Call]:
-    return [call for call in recording.calls if isinstance(call, Call)]
+def _kernels(recording: Recording) -> list[KernelCall]:
+    return [call for call in recording.calls if isinstance(call, KernelCall)]
 
 
 def _embedding_width(recording: Recording) -> int:
@@ -186,8 +193,8 @@ def _compile(recording: Recording, inputs: Sequence[Tensor], logits: Tensor) -> 
     last_use = {storage: call for call in recording.calls for storage in _storages(call.varying)}
     numbers = {_storage(x): number for number, x in enumerate((*inputs, logits))}
     first_in_arena = len(numbers)
-    slots: list[_Slot] = []
-    free: defaultdict[_Slot, list[int]] = defaultdict(list)
+    slots: list[_ArenaSlot] = []
+    free: defaultdict[_ArenaSlot, list[int]] = defaultdict(list)
 
     def locate(x: Tensor) -> tuple[int, int]:
         storage = _storage(x)
@@ -196,7 +203,7 @@ def _compile(recording: Recording, inputs: Sequence[Tensor], logits: Tensor) -> 
             raise ValueError(_ONLY_VIEWS)
         if storage not in numbers:
             width = owner.stride(0) * owner.itemsize // _FLOAT_BYTES
-            slot = _Slot(per_token=len(owner) == _SAMPLE_SPAN.length, width=width)
+            slot = _ArenaSlot(per_token=len(owner) == _SAMPLE_SPAN.length, width=width)
             if not free[slot]:
                 free[slot].append(first_in_arena + len(slots))
                 slots.append(slot)
@@ -209,11 +216,13 @@ def _compile(recording: Recording, inputs: Sequence[Tensor], logits: Tensor) -> 
             raise ValueError("a detour takes whole activations, not views")
         return _Operand(number, x.dtype, tuple(x.shape[1:]))
 
-    stops: list[_Stop] = []
+    stops: list[_Segment] = []
     encoded: list[bytes] = []
     for call in recording.calls:
-        if isinstance(call, Detour):
-            stops.append(_Stop(b"".join(encoded), call.function, [whole(x) for x in call.varying]))
+        if isinstance(call, CollectiveCall):
+            stops.append(
+                _Segment(b"".join(encoded), call.function, [whole(x) for x in call.varying])
+            )
             encoded.clear()
         elif any(storage in owners for storage in _storages(call.fixed)):
             raise ValueError("an activation cannot serve as a weight")

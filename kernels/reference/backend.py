@@ -15,21 +15,21 @@ from tailrace.kernels.interface import (
     AXES,
     Activation,
     Agree,
+    AttentionMetadata,
     Draw,
+    EmbeddingTable,
     Executor,
     Forward,
-    Inputs,
+    ForwardBatch,
     Linear,
-    Plan,
-    Step,
-    Vocabulary,
+    ModelInputs,
 )
 from tailrace.kernels.packed import Matrix, concatenate
 from tailrace.kernels.reference import experts
-from tailrace.kernels.reference.linear import ReferenceVocabulary, project
+from tailrace.kernels.reference.linear import ReferenceEmbedding, project
 from tailrace.kernels.reference.pages import page_layout
-from tailrace.kernels.reference.plan import ReferencePlan
-from tailrace.kernels.state import Cache, Recurrent, Span, State
+from tailrace.kernels.reference.plan import ReferenceMetadata
+from tailrace.kernels.state import Cache, Recurrent, SequenceMetadata, State
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -62,8 +62,8 @@ class ReferenceBackend:
 
         return gated_product
 
-    def vocabulary(self, weight: Matrix) -> Vocabulary:
-        return ReferenceVocabulary(weight, self.dtype)
+    def vocabulary(self, weight: Matrix) -> EmbeddingTable:
+        return ReferenceEmbedding(weight, self.dtype)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         wide = x.float()
@@ -105,7 +105,7 @@ class ReferenceBackend:
         return experts.slot_bytes(shape, self.dtype)
 
     def expert_bank(self, shape: ExpertShape, slots: int) -> ExpertBank:
-        return experts.ReferenceBank(shape, slots, self.device, self.dtype)
+        return experts.ReferenceExpertBank(shape, slots, self.device, self.dtype)
 
     def mix_experts(self, outputs: Tensor, routing: Routing) -> Tensor:
         return experts.mix(outputs, routing)
@@ -122,7 +122,7 @@ class ReferenceBackend:
     def blank(self, like: Tensor, width: int | None = None) -> Tensor:
         return like.new_empty(like.shape if width is None else (len(like), width))
 
-    def detour(self, function: Callable[..., None], *operands: Tensor) -> None:
+    def collective(self, function: Callable[..., None], *operands: Tensor) -> None:
         function(*operands)
 
     def page_bytes(self, shape: State) -> int:
@@ -138,10 +138,10 @@ class ReferenceBackend:
         size = (pages, *page_layout(shape, self.page_size, self._page_dtype))
         return Cache(shape, torch.empty(size, dtype=self._page_dtype, device=self.device))
 
-    def plan(self, spans: Sequence[Span], caches: Sequence[Cache]) -> Plan:
-        return ReferencePlan(spans, self.page_size, self.device)
+    def plan(self, spans: Sequence[SequenceMetadata], caches: Sequence[Cache]) -> AttentionMetadata:
+        return ReferenceMetadata(spans, self.page_size, self.device)
 
-    def inputs(self, step: Step, caches: Sequence[Cache]) -> Inputs:
+    def inputs(self, step: ForwardBatch, caches: Sequence[Cache]) -> ModelInputs:
         flat = [span.start + i for span in step.spans for i in range(span.length)]
         tokens, positions, rows, places = (
             torch.tensor(values, dtype=torch.int64, device=self.device)
@@ -149,7 +149,7 @@ class ReferenceBackend:
         )
         places = places.view(-1, AXES) if step.places else positions[:, None].repeat(1, AXES)
         plan = self.plan(step.spans, caches)
-        return Inputs(tokens, positions, rows, plan, places, step.embeddings)
+        return ModelInputs(tokens, positions, rows, plan, places, step.embeddings)
 
     def executor(
         self, forward: Forward, caches: Sequence[Cache], max_spans: int, agree: Agree | None = None

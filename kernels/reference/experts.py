@@ -18,7 +18,7 @@ def route(logits: Tensor, router: Router) -> Routing:
     scores = probabilities if router.bias is None else probabilities + router.bias
     picks = scores.argsort(dim=-1, descending=True, stable=True)[:, : router.top_k]
     weights = probabilities.gather(-1, picks)
-    if router.normalise:
+    if router.normalize:
         weights = weights / weights.sum(dim=-1, keepdim=True)
     held = router.local
     elsewhere = (picks < held.start) | (picks >= held.stop)
@@ -52,7 +52,7 @@ def _reserve(shape: ExpertShape, slots: int, device: torch.device, dtype: torch.
     return _Stacks([empty_matrix(shape.packing, *size, device, dtype) for size in sizes], biases)
 
 
-class ReferenceBank:
+class ReferenceExpertBank:
     def __init__(
         self, shape: ExpertShape, slots: int, device: torch.device, dtype: torch.dtype
     ) -> None:

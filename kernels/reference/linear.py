@@ -26,7 +26,7 @@ def project(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
 
 
 @dataclass(frozen=True)
-class ReferenceVocabulary:
+class ReferenceEmbedding:
     weight: Matrix
     dtype: torch.dtype
 

@@ -10,13 +10,15 @@ from torch.nn import functional
 
 from tailrace.kernels.interface import Convolution, Decay
 from tailrace.kernels.reference.pages import from_bytes, to_bytes
-from tailrace.kernels.state import NOWHERE, Cache, PagedKV, Span
+from tailrace.kernels.state import NOWHERE, Cache, PagedKV, SequenceMetadata
 
 _CHUNK = 64
 
 
-class ReferencePlan:
-    def __init__(self, spans: Sequence[Span], page_size: int, device: torch.device) -> None:
+class ReferenceMetadata:
+    def __init__(
+        self, spans: Sequence[SequenceMetadata], page_size: int, device: torch.device
+    ) -> None:
         self._spans = spans
         self._page_size = page_size
         self._device = device
@@ -71,13 +73,13 @@ class ReferencePlan:
             cache.data[span.target] = state
         return torch.cat(outputs).to(v.dtype)
 
-    def _split(self, *columns: Tensor) -> Iterator[tuple[Span, list[Tensor]]]:
+    def _split(self, *columns: Tensor) -> Iterator[tuple[SequenceMetadata, list[Tensor]]]:
         first = 0
         for span in self._spans:
             yield span, [x[first : first + span.length] for x in columns]
             first += span.length
 
-    def _history(self, span: Span, shape: PagedKV) -> tuple[Tensor, Tensor, Tensor]:
+    def _history(self, span: SequenceMetadata, shape: PagedKV) -> tuple[Tensor, Tensor, Tensor]:
         """The page and slot of each position in reach, and which of them each new token sees."""
         end = span.start + span.length
         position = torch.arange(span.first_visible(shape), end, device=self._device)
@@ -99,7 +101,7 @@ def _attend(
     return attended[0].transpose(0, 1).flatten(1).to(dtype)
 
 
-def _source(span: Span, cache: Cache) -> Tensor:
+def _source(span: SequenceMetadata, cache: Cache) -> Tensor:
     return torch.zeros_like(cache.data[0]) if span.source == NOWHERE else cache.data[span.source]
 
 

@@ -13,7 +13,7 @@ Waits = Generator[None, None, T]
 _SPACE = re.compile(rb"[ \t\n]*")
 
 
-class Cursor:
+class _TextCursor:
     def __init__(self, limit: int) -> None:
         self.ended = False
         self.line = 1

@@ -36,7 +36,7 @@ _KEEP_FAULT = "tailrace-keep-fault"
 codecs.register_error(_KEEP_FAULT, lambda error: ("\ud800", getattr(error, "end", 0)))
 
 
-class Decoder:
+class _TextDecoder:
     def __init__(self) -> None:
         self._head: bytes | None = b""  # `None` once the encoding is known.
         self._wide: codecs.IncrementalDecoder | None = None

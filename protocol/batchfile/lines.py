@@ -14,7 +14,7 @@ _ID_IN_BROKEN_LINE = re.compile(
 EXCERPT = 1024  # Bytes that are kept of a broken line.
 
 
-class Line(NamedTuple):
+class InputLine(NamedTuple):
     number: int  # Where it starts in the file, from 1. An array on one line gives many the same.
     data: bytes  # One JSON object, as UTF-8 on one line. Of a broken line, only its first bytes.
     error: str | None = None  # Why it is broken, to follow "Line 7: ".

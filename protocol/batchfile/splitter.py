@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 import msgspec
 
-from tailrace.protocol.batchfile.cursor import Cursor, Waits
-from tailrace.protocol.batchfile.lines import EXCERPT, Line, custom_id, fault
+from tailrace.protocol.batchfile.cursor import Waits, _TextCursor
+from tailrace.protocol.batchfile.lines import EXCERPT, InputLine, custom_id, fault
 from tailrace.protocol.json_text import replace_lone_surrogates
 
 _BLANKS = re.compile(rb"[ \t]*")
@@ -35,7 +35,7 @@ class _Layout:
 
 
 class Splitter:
-    def __init__(self, cursor: Cursor, limit: int, found: Callable[[Line], None]) -> None:
+    def __init__(self, cursor: _TextCursor, limit: int, found: Callable[[InputLine], None]) -> None:
         self._cursor = cursor
         self._limit = limit
         self._found = found
@@ -58,7 +58,7 @@ class Splitter:
         if data is None or len(data) > self._limit or fault(data):
             return False
         self._cursor.advance(len(data))
-        self._found(Line(self._cursor.line, data.rstrip()))
+        self._found(InputLine(self._cursor.line, data.rstrip()))
         return True
 
     def _skip_punctuation(self, head: bytes) -> Waits[bool]:
@@ -170,15 +170,15 @@ class Splitter:
             if number == layout.line or not is_inner or custom_id(data) is not None:
                 self._found(self._judge(number, data, len(data)))
 
-    def _judge(self, number: int, data: bytes, size: int) -> Line:
+    def _judge(self, number: int, data: bytes, size: int) -> InputLine:
         data = replace_lone_surrogates(data)
-        line = Line(number, data.rstrip())
+        line = InputLine(number, data.rstrip())
         if size > self._limit:
             return _broken(line, f"longer than the limit of {self._limit:,} bytes")
         if cause := fault(line.data):
             return _broken(line, cause)
-        return Line(number, msgspec.json.format(data, indent=-1)) if b"\n" in data else line
+        return InputLine(number, msgspec.json.format(data, indent=-1)) if b"\n" in data else line
 
 
-def _broken(line: Line, cause: str) -> Line:
-    return Line(line.number, line.data[:EXCERPT], cause)
+def _broken(line: InputLine, cause: str) -> InputLine:
+    return InputLine(line.number, line.data[:EXCERPT], cause)

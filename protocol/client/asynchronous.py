@@ -9,8 +9,8 @@ from typing import Any, Self
 
 import msgspec
 
-from tailrace.protocol.client.exchange import Event, Exchange
-from tailrace.protocol.client.gateways import Gateways
+from tailrace.protocol.client.exchange import Event, _ResumableRequest
+from tailrace.protocol.client.gateways import _Gateways
 
 PATIENCE = 60.0
 SILENCE = 25.0  # A gateway pings after 10 s.
@@ -19,7 +19,7 @@ SILENCE = 25.0  # A gateway pings after 10 s.
 class AsyncStream:
     """The API's own events, each once and in order. Closing it before its end cancels the job."""
 
-    def __init__(self, exchange: Exchange) -> None:
+    def __init__(self, exchange: _ResumableRequest) -> None:
         self._exchange = exchange
         self._events = exchange.events()
         self._turn = asyncio.Lock()  # A generator cannot be closed while it runs.
@@ -64,7 +64,7 @@ class AsyncClient:
         patience: float = PATIENCE,
         silence: float = SILENCE,
     ) -> None:
-        self._gateways = Gateways(urls, api_key, patience, silence)
+        self._gateways = _Gateways(urls, api_key, patience, silence)
 
     def stream(
         self, path: str, body: Mapping[str, Any], *, idempotency_key: str | None = None
@@ -72,4 +72,4 @@ class AsyncClient:
         """The request is sent when the first event is asked for."""
         data = msgspec.json.encode({**body, "stream": True})
         key = idempotency_key or secrets.token_hex(16)
-        return AsyncStream(Exchange(self._gateways, f"/{path.lstrip('/')}", data, key))
+        return AsyncStream(_ResumableRequest(self._gateways, f"/{path.lstrip('/')}", data, key))

@@ -12,8 +12,8 @@ import aiohttp
 import msgspec
 
 from tailrace.protocol.client.errors import ApiError, Unreachable
-from tailrace.protocol.client.gateways import Gateways, Rotation
-from tailrace.protocol.client.sse import Frame, Parser
+from tailrace.protocol.client.gateways import _Failover, _Gateways
+from tailrace.protocol.client.sse import _SseFrame, _SseParser
 
 Event = dict[str, Any]
 
@@ -25,7 +25,7 @@ _ENDINGS = frozenset({"message_stop", "response.completed", "response.incomplete
 _LINK_ERRORS = (aiohttp.ClientError, OSError)
 
 
-class _Setback(Exception):
+class _Reconnect(Exception):
     """This connection is over, but another may do."""
 
     def __init__(self, cause: Exception, wait: float = 0) -> None:
@@ -33,12 +33,12 @@ class _Setback(Exception):
         self.wait = wait
 
 
-class Exchange:
-    def __init__(self, gateways: Gateways, path: str, body: bytes, idempotency_key: str) -> None:
+class _ResumableRequest:
+    def __init__(self, gateways: _Gateways, path: str, body: bytes, idempotency_key: str) -> None:
         self.job_id: str | None = None
         self.reconnections = 0
         self._gateways = gateways
-        self._rotation = Rotation(gateways)
+        self._rotation = _Failover(gateways)
         self._path = path
         self._body = body
         self._key = {"Idempotency-Key": idempotency_key}
@@ -52,12 +52,12 @@ class Exchange:
                 while not self._has_ended:
                     try:
                         async with await self._connect(http) as response:
-                            parser = Parser()
+                            parser = _SseParser()
                             while not self._has_ended:
                                 for frame in parser.feed(await self._read(response)):
                                     if (event := self._accept(frame)) is not None:
                                         yield event
-                    except _Setback as setback:
+                    except _Reconnect as setback:
                         await self._rotation.move_on(setback.cause, setback.wait)
                         self.reconnections += 1
             except (ApiError, Unreachable):  # The job is over, out of reach, or somebody else's.
@@ -78,16 +78,16 @@ class Exchange:
                     error = _api_error(await response.read(), response.status)
         except _LINK_ERRORS as failure:
             if type(failure) is not TimeoutError:
-                raise _Setback(failure) from None
+                raise _Reconnect(failure) from None
             # No headers come while a job waits for a worker, which the queue timeout bounds.
             if await self._ask(http, "GET", f"{self._rotation.url}/ready") == 200:
                 self._rotation.succeeded()
-            raise _Setback(TimeoutError("it did not answer")) from None
+            raise _Reconnect(TimeoutError("it did not answer")) from None
         if response.status not in _TRANSIENT or response.headers.get("X-Should-Retry") == "false":
             raise error
         # Limits are shared, so they hold at the next gateway too. Other troubles may be local.
         wait = response.headers.get("Retry-After", "") if response.status == 429 else ""
-        raise _Setback(error, int(wait) if wait.isdecimal() else 0)
+        raise _Reconnect(error, int(wait) if wait.isdecimal() else 0)
 
     async def _send(self, http: aiohttp.ClientSession) -> aiohttp.ClientResponse:
         root = self._rotation.url
@@ -103,19 +103,19 @@ class Exchange:
             async with asyncio.timeout(self._gateways.silence):
                 chunk = await response.content.readany()
         except TimeoutError:
-            raise _Setback(TimeoutError("it fell silent")) from None
+            raise _Reconnect(TimeoutError("it fell silent")) from None
         except _LINK_ERRORS as failure:
-            raise _Setback(failure) from None
+            raise _Reconnect(failure) from None
         if not chunk:
-            raise _Setback(ConnectionError("it closed the stream before its end"))
+            raise _Reconnect(ConnectionError("it closed the stream before its end"))
         return chunk
 
-    def _accept(self, frame: Frame) -> Event | None:
+    def _accept(self, frame: _SseFrame) -> Event | None:
         """Only events from the job's log have an id. The others speak of one connection."""
         event: Event = {} if frame.data in (b"", _DONE) else msgspec.json.decode(frame.data)
         kind = event.get("type")
         if frame.id is None and frame.data and kind not in _PINGS:
-            raise _Setback(ApiError(event))
+            raise _Reconnect(ApiError(event))
         self._rotation.succeeded()
         if frame.id is None:
             return None

@@ -13,7 +13,7 @@ from tailrace.protocol.client.errors import Unreachable
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 
 
-class Gateways:
+class _Gateways:
     def __init__(
         self, urls: str | Sequence[str], api_key: str | None, patience: float, silence: float
     ) -> None:
@@ -26,10 +26,10 @@ class Gateways:
         self.preferred = 0  # The last that worked.
 
 
-class Rotation:
+class _Failover:
     """One request's way round the gateways. It pauses after each round in which all failed."""
 
-    def __init__(self, gateways: Gateways) -> None:
+    def __init__(self, gateways: _Gateways) -> None:
         self._gateways = gateways
         self._index = gateways.preferred
         self._failures = 0

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 
 import msgspec
 
-from tailrace.protocol.fleet.link import Link, text
-from tailrace.protocol.fleet.runs import FORMAT, RunReport
+from tailrace.protocol.fleet.link import AdminClient, text
+from tailrace.protocol.fleet.runs import RUN_FORMAT, RunReport
 from tailrace.protocol.fleet.snapshot import Batch
 
 ENDS = ("completed", "failed", "expired", "cancelled")
@@ -33,14 +33,14 @@ def batch_status(fields: Mapping[str, str]) -> str:
     return _STATUSES.get(fields["stage"], "in_progress")
 
 
-async def read_batches(link: Link, owner: str | None) -> tuple[int, tuple[Batch, ...]]:
+async def read_batches(link: AdminClient, owner: str | None) -> tuple[int, tuple[Batch, ...]]:
     """The inbox's length, and the batches."""
     owners = [] if owner is None else [owner]
     inbox, micros, runs, named, filed = await link.run("batches", _MOST, *owners)
     by_name = {row[0]: _of_inbox(*row) for row in named}
     for name, millis, stored in runs:
         with contextlib.suppress(msgspec.DecodeError):
-            if (report := msgspec.json.decode(stored, type=RunReport)).format <= FORMAT:
+            if (report := msgspec.json.decode(stored, type=RunReport)).format <= RUN_FORMAT:
                 by_name[name] = _of_run(name, report, float(millis) / 1000, micros / 1e6)
     batches = [*by_name.values(), *(_of_file(*row) for row in filed)]
     return inbox, tuple(sorted(batches, key=lambda each: (each.status in ENDS, -each.created)))

@@ -10,7 +10,7 @@ import msgspec
 
 from tailrace.protocol import scripts
 from tailrace.protocol.events import Event, Failed, Terminal
-from tailrace.protocol.fleet.link import Link
+from tailrace.protocol.fleet.link import AdminClient
 from tailrace.protocol.fleet.snapshot import DeadLetter
 from tailrace.protocol.jobs import FORMAT, Job, decode_job, encode_job, new_job_id
 from tailrace.protocol.keys import escape
@@ -26,22 +26,22 @@ _GONE = "it has just been deleted, or has expired"
 _LOST = Failed(503, "job_lost", "Redis has lost the retry, or a part of its log.")
 
 
-class Unusable(Exception):
+class UnusableDeadLetter(Exception):
     """A letter's job cannot be read or run. The message completes a sentence that says so."""
 
 
 @dataclass(frozen=True)
-class Letter:
+class DeadLetterEntry:
     entry: str  # In the stream. An idempotency key can give two letters one request id.
     summary: DeadLetter
 
 
 class DeadLetters:
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: AdminClient) -> None:
         self._link = link
         self._sweep = link.client.register_script(scripts.source("sweep"))
 
-    async def newest(self) -> tuple[int, list[Letter]]:
+    async def newest(self) -> tuple[int, list[DeadLetterEntry]]:
         """How many letters there are, and a few of them, newest first."""
         known, kept = self._link.newest_letters
         total, stamp, rows = await self._link.run("letters", "+", _NEWEST, known)
@@ -49,28 +49,28 @@ class DeadLetters:
         self._link.newest_letters = stamp, rows
         return total, [_letter(*row) for row in rows]
 
-    async def every(self) -> list[Letter]:
+    async def every(self) -> list[DeadLetterEntry]:
         """Oldest first."""
-        letters: list[Letter] = []
+        letters: list[DeadLetterEntry] = []
         before = "+"
         while rows := (await self._link.run("letters", before, _PAGE))[2]:
             letters += (_letter(*row) for row in rows)
             before = f"({letters[-1].entry}"
         return letters[::-1]
 
-    async def job(self, letter: Letter) -> Job:
+    async def job(self, letter: DeadLetterEntry) -> Job:
         return (await self._open(letter))[1]
 
-    async def start_retry(self, letter: Letter, queue_timeout: float) -> str:
+    async def start_retry(self, letter: DeadLetterEntry, queue_timeout: float) -> str:
         """Queue the letter's job, or find the retry that nobody has settled. Returns its id.
 
         The retry is tied to no process, so it goes on whatever becomes of this one.
         """
         link = self._link
         version, job = await self._open(letter)
-        album = link.keys.dead_pictures(letter.entry)
-        if pictures_in(job.task) and not await link.reply(link.client.exists(album)):
-            raise Unusable(
+        image_data = link.keys.dead_pictures(letter.entry)
+        if pictures_in(job.task) and not await link.reply(link.client.exists(image_data)):
+            raise UnusableDeadLetter(
                 "an older version of Tailrace stored it without its pictures; "
                 "its client must send it again"
             )
@@ -78,7 +78,7 @@ class DeadLetters:
         stored = job.id, escape(letter.summary.model), version, encode_job(job)
         terms = milliseconds(queue_timeout), _RESULT_LIFETIME
         if (retry := await link.run("retry", letter.entry, *stored, *terms)) is None:
-            raise Unusable(_GONE)
+            raise UnusableDeadLetter(_GONE)
         return str(retry.decode())
 
     async def outcome(self, retry: str) -> list[Event]:
@@ -95,32 +95,34 @@ class DeadLetters:
         events = [event for record in records for event in record.events]
         return events if events and isinstance(events[-1], Terminal) else [_LOST]
 
-    async def keep(self, letter: Letter, retry: str) -> None:
+    async def keep(self, letter: DeadLetterEntry, retry: str) -> None:
         """Forget a retry that has failed, so that the next one starts afresh."""
         await self._link.run("settle", letter.entry, retry, 0, scripts.CANCELLED)
 
-    async def delete(self, letter: Letter) -> None:
+    async def delete(self, letter: DeadLetterEntry) -> None:
         """With its pictures, and any retry of it."""
         await self._link.run("settle", letter.entry, "", 1, scripts.CANCELLED)
 
-    async def _open(self, letter: Letter) -> tuple[int, Job]:
+    async def _open(self, letter: DeadLetterEntry) -> tuple[int, Job]:
         link = self._link
         stream, entry = link.keys.dead_letters, letter.entry
         if not (found := await link.reply(link.client.xrange(stream, entry, entry))):
-            raise Unusable(_GONE)
+            raise UnusableDeadLetter(_GONE)
         fields = found[0][1]
         if (version := int(fields[b"format"])) > FORMAT:
-            raise Unusable("a newer version of Tailrace stored it; upgrade this one")
+            raise UnusableDeadLetter("a newer version of Tailrace stored it; upgrade this one")
         try:
             return version, decode_job(fields[b"job"])
         except msgspec.DecodeError as error:
-            raise Unusable(f"its job is damaged ({error}); delete it") from None
+            raise UnusableDeadLetter(f"its job is damaged ({error}); delete it") from None
 
 
-def _letter(entry: bytes, job_id: bytes, queue: bytes, state: bytes, deaths: bytes) -> Letter:
+def _letter(
+    entry: bytes, job_id: bytes, queue: bytes, state: bytes, deaths: bytes
+) -> DeadLetterEntry:
     cause = "workers kept dying with it"  # Older letters say no more.
     if state:
         cause = f"{int(deaths)} workers died while {state.decode()} it"
     time = int(entry.split(b"-")[0]) / 1000
     summary = DeadLetter(id=job_id.decode(), model=unquote(queue), time=time, cause=cause)
-    return Letter(entry.decode(), summary)
+    return DeadLetterEntry(entry.decode(), summary)

@@ -24,7 +24,7 @@ def _source(name: str) -> str:
     return "\n".join([shebang, scripts.text("common"), scripts.text("enqueue"), own])
 
 
-class Link:
+class AdminClient:
     """Its coroutines raise the library's errors, or `TimeoutError` if Redis is silent."""
 
     def __init__(self, client: redis.asyncio.Redis, keys: Keys) -> None:

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from tailrace.protocol.catalog import read_cards
-from tailrace.protocol.fleet.link import Link
+from tailrace.protocol.fleet.link import AdminClient
 from tailrace.protocol.fleet.snapshot import Gateway, Worker
 
 _Report = TypeVar("_Report")
@@ -61,7 +61,7 @@ class Members:
     wanted: tuple[str, ...]  # Names that waiting batch lines use, right or wrong.
 
 
-async def read_members(link: Link) -> Members:
+async def read_members(link: AdminClient) -> Members:
     micros, of_workers, of_gateways, cards, sizes, wanted = await link.run("members")
     workers = [_worker(*found) for found in _reports(of_workers, _WorkerReport)]
     fronts = {id: each for id, each in _reports(of_gateways, GatewayReport) if not each.has_stopped}

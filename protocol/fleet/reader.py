@@ -10,7 +10,7 @@ import redis
 from tailrace.protocol.connection import why_read_only
 from tailrace.protocol.fleet.batches import read_batches
 from tailrace.protocol.fleet.letters import DeadLetters
-from tailrace.protocol.fleet.link import Link, text
+from tailrace.protocol.fleet.link import AdminClient, text
 from tailrace.protocol.fleet.members import Members, read_members
 from tailrace.protocol.fleet.problems import find_problems
 from tailrace.protocol.fleet.snapshot import Memory, Queue, Snapshot, Waiting
@@ -18,7 +18,7 @@ from tailrace.protocol.keys import escape
 from tailrace.protocol.totals.reading import read_totals
 
 
-async def read_snapshot(link: Link, *, owner: str | None = None) -> Snapshot:
+async def read_snapshot(link: AdminClient, *, owner: str | None = None) -> Snapshot:
     """With an `owner`, it holds nothing that another API key has written."""
     members = await read_members(link)
     inbox, batches = await read_batches(link, owner)
@@ -43,7 +43,9 @@ async def read_snapshot(link: Link, *, owner: str | None = None) -> Snapshot:
     return msgspec.structs.replace(fleet, problems=tuple(problems))
 
 
-async def _read_queues(link: Link, members: Members, *, with_unknown: bool) -> tuple[Queue, ...]:
+async def _read_queues(
+    link: AdminClient, members: Members, *, with_unknown: bool
+) -> tuple[Queue, ...]:
     names: dict[str, list[str]] = defaultdict(list, {model: [] for model in members.queued_bytes})
     for name in dict.fromkeys([*members.queues, *members.wanted]):
         model = members.queues.get(name, members.default_queue)
@@ -81,7 +83,7 @@ async def _read_queues(link: Link, members: Members, *, with_unknown: bool) -> t
     )
 
 
-async def _read_memory(link: Link) -> Memory | None:
+async def _read_memory(link: AdminClient) -> Memory | None:
     try:
         info = await link.reply(link.client.info("memory"))
     except redis.ResponseError:  # An ACL, or a managed Redis, may forbid the command.

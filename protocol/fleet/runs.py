@@ -11,12 +11,12 @@ from typing import Literal
 
 from msgspec import Struct
 
-FORMAT = 1
+RUN_FORMAT = 1
 
 RunStatus = Literal["in_progress", "completed", "cancelled", "failed"]
 
 
-class Progress(Struct, frozen=True, kw_only=True):
+class RunProgress(Struct, frozen=True, kw_only=True):
     total: int
     done: int  # Failed lines included.
     failed: int
@@ -24,8 +24,8 @@ class Progress(Struct, frozen=True, kw_only=True):
 
 
 class RunReport(Struct, frozen=True, kw_only=True):
-    format: int = FORMAT
+    format: int = RUN_FORMAT
     status: RunStatus
     reason: str | None
-    progress: Progress
+    progress: RunProgress
     age: float  # Seconds since the run began. Its own clock need not agree with Redis's.

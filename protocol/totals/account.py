@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from tailrace.protocol.events import Accepted, Done, Event, Failed, Finish, Terminal, Tokens
 
 
-class Account:
+class JobUsage:
     def __init__(self) -> None:
         self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
         self.outcome = ""  # One of `OUTCOMES`, once the job has ended.

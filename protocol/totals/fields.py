@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from typing import Literal
 
-Kind = Literal["online", "batch"]
+RequestKind = Literal["online", "batch"]
 Timing = Literal["queue", "first_token", "inter_token", "request"]
 
-KINDS: tuple[Kind, ...] = ("online", "batch")
+KINDS: tuple[RequestKind, ...] = ("online", "batch")
 OUTCOMES = (
     "completed",
     "answered",  # A request to the tokenizer or the template.
@@ -29,9 +29,9 @@ BOUNDS = tuple(step * 10**power for power in range(3, 9) for step in (1, 2, 3, 5
 """From 1 ms to 700 s. `observe` in lua/common.lua walks the same ladder."""
 
 
-def bucket_fields(timing: Timing, kind: Kind) -> list[str]:
+def bucket_fields(timing: Timing, kind: RequestKind) -> list[str]:
     return [f"{timing}:{kind}:{bound}" for bound in (*BOUNDS, "inf")]
 
 
-def sum_field(timing: Timing, kind: Kind) -> str:
+def sum_field(timing: Timing, kind: RequestKind) -> str:
     return f"{timing}:{kind}:sum"

@@ -8,20 +8,20 @@ from tailrace.protocol.totals.fields import (
     BOUNDS,
     KINDS,
     MICROSECONDS,
-    Kind,
+    RequestKind,
     bucket_fields,
     sum_field,
 )
 
 
-class Gaps:
+class InterTokenLatency:
     """One thread observes, and another may read."""
 
     def __init__(self) -> None:
         self._counts = {kind: [0] * (len(BOUNDS) + 1) for kind in KINDS}
         self._sums = dict.fromkeys(KINDS, 0)
 
-    def observe(self, kind: Kind, seconds: float, tokens: int) -> None:
+    def observe(self, kind: RequestKind, seconds: float, tokens: int) -> None:
         """Each of `tokens` took this long."""
         gap = int(seconds * MICROSECONDS)
         self._counts[kind][bisect_left(BOUNDS, gap)] += tokens

@@ -13,7 +13,7 @@ from tailrace.protocol.totals.fields import (
     KINDS,
     MICROSECONDS,
     OUTCOMES,
-    Kind,
+    RequestKind,
     Timing,
     bucket_fields,
     sum_field,
@@ -52,7 +52,7 @@ class Totals:
         """All that have ended, whatever their outcome."""
         return sum(self.count("requests", kind, outcome) for kind in KINDS for outcome in OUTCOMES)
 
-    def histogram(self, timing: Timing, kind: Kind = "online") -> Histogram:
+    def histogram(self, timing: Timing, kind: RequestKind = "online") -> Histogram:
         counts = tuple(map(self.count, bucket_fields(timing, kind)))
         return Histogram(counts, self.count(sum_field(timing, kind)) / MICROSECONDS)
 

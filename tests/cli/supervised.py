@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from tailrace.cli.processes import Child
-from tailrace.cli.supervisor import Role, Service, Supervisor
+from tailrace.cli.processes import ChildProcess
+from tailrace.cli.supervisor import Service, ServiceRole, Supervisor
 from tailrace.protocol.diagnostics import configure_logging
 
 LOOP = """
@@ -22,7 +22,7 @@ def service(role):
 
     def spawn():
         ready.unlink(missing_ok=True)
-        return Child(["sh", "-c", LOOP, name])
+        return ChildProcess(["sh", "-c", LOOP, name])
 
     return Service(
         role=role, spawn=spawn, is_ready=ready.exists, failure=SystemExit, stop_timeout=600
@@ -31,7 +31,7 @@ def service(role):
 
 configure_logging()
 with Supervisor() as supervisor:
-    for role in (Role.REDIS, Role.GATEWAY, Role.WORKER):
+    for role in (ServiceRole.REDIS, ServiceRole.GATEWAY, ServiceRole.WORKER):
         supervisor.start(service(role))
     print("all ready", flush=True)
     supervisor.watch()

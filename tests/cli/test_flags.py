@@ -11,9 +11,9 @@ import pytest
 
 from tailrace.cli import main
 from tailrace.cli.flags import FLAGS
-from tailrace.cli.options import build, command_line, given
+from tailrace.cli.options import build_settings, command_line, given
 from tailrace.cli.settings import LogSettings, ServeSettings
-from tailrace.cli.values import PICTURE_HOST
+from tailrace.cli.values import IMAGE_HOST
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.worker.settings import WorkerSettings
 from tests.cli.support import tailrace
@@ -41,8 +41,10 @@ def test_every_setting_has_one_flag():
 
 
 def test_without_flags_the_settings_keep_their_defaults(parse):
-    assert build(GatewaySettings, parse(main.gateway)) == GatewaySettings()
-    assert build(WorkerSettings, parse(main.worker, "--model=m")) == WorkerSettings(model="m")
+    assert build_settings(GatewaySettings, parse(main.gateway)) == GatewaySettings()
+    assert build_settings(WorkerSettings, parse(main.worker, "--model=m")) == WorkerSettings(
+        model="m"
+    )
 
 
 def test_flags_fill_the_settings(parse):
@@ -52,7 +54,7 @@ def test_flags_fill_the_settings(parse):
         *["--hf-overrides", '{"rope_scaling": {"factor": 4.0}}', "--device", "cuda:1"],
         *["--kv-cache-size", "4GiB", "--threads", "3", "--lease", "1.5", "--grace-period", "0"],
     )
-    assert build(WorkerSettings, values) == WorkerSettings(
+    assert build_settings(WorkerSettings, values) == WorkerSettings(
         model="org/name",
         served_names=("a", "b,c"),
         hf_overrides={"rope_scaling": {"factor": 4.0}},
@@ -72,7 +74,7 @@ def test_variables_fill_the_settings_and_flags_win(parse):
         TAILRACE_API_KEY="one, two",
         TAILRACE_EXPECT_MODEL="/my models/a",
     )
-    assert build(GatewaySettings, values) == GatewaySettings(
+    assert build_settings(GatewaySettings, values) == GatewaySettings(
         port=2, api_keys=("one", "two"), expect_models=("/my models/a",)
     )
 
@@ -145,7 +147,9 @@ def test_serve_hands_each_child_its_settings_with_no_secret_in_the_arguments(
     )
     arguments, variables = command_line(command, values)
     assert "sesame" not in " ".join(arguments)
-    assert build(settings, parse(command, *arguments, **variables)) == build(settings, values)
+    assert build_settings(settings, parse(command, *arguments, **variables)) == build_settings(
+        settings, values
+    )
 
 
 def test_version_is_the_installed_one():
@@ -162,7 +166,7 @@ def test_the_manual_lists_the_current_flags(tmp_path):
 
 def test_picture_host_is_a_host_and_perhaps_a_port():
     for text in ("images.example", "10.0.0.7:8080", "[::1]:81"):
-        assert PICTURE_HOST.parse(text) == text
+        assert IMAGE_HOST.parse(text) == text
     for text in ("", "*", "https://a.example", "a.example/x", "me@a.example", "a:70000", "[:]"):
         with pytest.raises(ValueError):  # noqa: PT011
-            PICTURE_HOST.parse(text)
+            IMAGE_HOST.parse(text)

@@ -12,7 +12,7 @@ import pytest
 from click.shell_completion import ShellComplete
 
 from tailrace.cli.main import main
-from tailrace.cli.options import Option, TypedOnly, commands, long_name
+from tailrace.cli.options import CommandLineOnly, FlagOption, commands, long_name
 from tests.support.processes import clean_env
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -45,7 +45,7 @@ def test_every_flag_has_help_and_a_variable_that_is_in_the_manual():
     assert {long_name(option) for _, option in OPTIONS if not option.envvar} == {"--all"}
     for name, option in OPTIONS:
         assert option.help
-        if isinstance(option, TypedOnly):
+        if isinstance(option, CommandLineOnly):
             continue
         prefix = "TAILRACE_BENCH_" if name == "bench" else "TAILRACE_"
         assert option.envvar == prefix + long_name(option)[2:].upper().replace("-", "_")
@@ -55,7 +55,7 @@ def test_every_flag_has_help_and_a_variable_that_is_in_the_manual():
 def test_a_variable_takes_one_kind_of_value_in_all_commands():
     kinds = defaultdict(set)
     for name, option in OPTIONS:
-        switch = option.is_flag and not isinstance(option, Option)
+        switch = option.is_flag and not isinstance(option, FlagOption)
         kinds[option.envvar].add("switch" if switch else option.make_metavar(click.Context(main)))
         assert option.envvar != "TAILRACE_CPU_ISA", name
     assert not {variable: kind for variable, kind in kinds.items() if len(kind) > 1}

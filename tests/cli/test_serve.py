@@ -5,7 +5,7 @@ import openai
 import psutil
 import pytest
 
-from tailrace.cli.serve import invitation
+from tailrace.cli.serve import ready_message
 from tailrace.gateway.settings import GatewaySettings
 from tests.cli.support import Serve, ask_capital, running
 from tests.support.processes import clean_env, wait_until
@@ -67,7 +67,7 @@ def offered(serve, key="none"):
 
 def test_the_curl_line_keeps_a_models_name_as_text_and_shows_no_key():
     name = 'it\'s "$(echo odd)"'
-    text = invitation(GatewaySettings(host="::", port=81, api_keys=("sesame",)), name)
+    text = ready_message(GatewaySettings(host="::", port=81, api_keys=("sesame",)), name)
     line = text.strip().splitlines()[-1].replace("curl", r"printf '%s\n'", 1)
     words = subprocess.check_output(line, shell=True, text=True, env=clean_env(API_KEY="mine"))
     url, *_, authorization, _, body = words.splitlines()

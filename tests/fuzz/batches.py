@@ -5,7 +5,7 @@ import json
 
 from tailrace.gateway.apis.table import APIS
 from tailrace.gateway.batches.lines import broken, decode_line, read_line
-from tailrace.protocol.batchfile import LineReader
+from tailrace.protocol.batchfile import BatchFileReader
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.jobs import decode_job, encode_job
 from tests.fuzz.mutations import batch_file, cut
@@ -47,7 +47,7 @@ REQUESTS = [(path, _COMMON | body) for path, body in _BODIES.items()]
 
 
 def _read(chunks, limit):
-    reader = LineReader(limit)
+    reader = BatchFileReader(limit)
     try:
         return [line for chunk in chunks for line in reader.feed(chunk)] + reader.close()
     except RequestError as refusal:

@@ -2,13 +2,13 @@
 
 import json
 
-from tailrace.gateway.apis.base import Stamp
+from tailrace.gateway.apis.base import ReplyMeta
 from tailrace.gateway.apis.table import APIS
 from tailrace.gateway.bodies import dump
 from tailrace.protocol.events import Done, Finish
 from tailrace.protocol.jobs import Tool, ToolCall
 from tailrace.worker.text.dialects import DIALECTS
-from tailrace.worker.text.dialects.turn import Turn
+from tailrace.worker.text.dialects.turn import TurnState
 from tailrace.worker.text.parsing import OutputReader
 from tailrace.worker.text.parsing.symbols import symbols_of
 from tests.fuzz.mutations import cut, json_schema
@@ -59,7 +59,7 @@ def check(rng):
     spelt = (symbols.by_id.get(id, "").encode("utf-8", "surrogatepass") for id in ids)
     pieces = (symbol or tokenizer.piece(id) for id, symbol in zip(ids, spelt, strict=True))
     text = b"".join(pieces).decode("utf-8", "surrogatepass")
-    turn = Turn.of(dialect, tokenizer, job)
+    turn = TurnState.of(dialect, tokenizer, job)
     whole, seen = parse(symbols, turn, [text], cut_off)
     # Newlines before a call in unclosed reasoning are accounted for after the call.
     assert len(seen) == len(written := tokenizer.decode(ids))
@@ -79,7 +79,7 @@ def check(rng):
 
 
 def _check_replies(path, view, events):
-    api, stamp = APIS[path], Stamp("0" * 32, 0, "m")
+    api, stamp = APIS[path], ReplyMeta("0" * 32, 0, "m")
     stream = api.stream(stamp, view)
     frames = b"".join(frame for event in events for frame in stream.frames(event))
     check_reply(f"POST {path}", 200, "text/event-stream", frames)

@@ -13,7 +13,7 @@ from aiohttp import web
 from tailrace.gateway.app import RELAY
 from tailrace.gateway.server import create_runner, create_submitter
 from tailrace.gateway.settings import GatewaySettings
-from tailrace.protocol.submitter import Submitter
+from tailrace.protocol.submitter import Producer
 from tests.gateway.worker import ScriptedWorker
 
 MODEL = "org/model"
@@ -56,8 +56,8 @@ async def start_gateway(redis_server, cell):
 
     async def start(redis_url=redis_server.url, queue=None, port=0, **settings):
         settings = GatewaySettings(redis_url=redis_url, cell=cell, grace_period=0, **settings)
-        submitter = Submitter(redis_url, cell, **queue) if queue else create_submitter(settings)
-        runner = create_runner(settings, await stack.enter_async_context(submitter))
+        producer = Producer(redis_url, cell, **queue) if queue else create_submitter(settings)
+        runner = create_runner(settings, await stack.enter_async_context(producer))
         await runner.setup()
         serving = await stack.enter_async_context(contextlib.AsyncExitStack())
         serving.push_async_callback(runner.cleanup)

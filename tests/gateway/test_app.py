@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from tailrace.gateway.auth import Keyring
+from tailrace.gateway.auth import ApiKeys
 from tailrace.protocol.errors import SetupError
 from tests.gateway.conftest import CHAT, CHAT_PATH, MODEL
 from tests.gateway.script import MAX_MODEL_LEN
@@ -101,7 +101,7 @@ async def test_each_key_has_a_salt_of_its_own(worker, start_gateway):
 
 def test_empty_key_is_refused_because_it_would_admit_anyone():
     with pytest.raises(SetupError, match="empty"):
-        Keyring([" "])
+        ApiKeys([" "])
 
 
 async def test_without_redis_the_gateway_is_alive_but_not_ready(start_gateway, tmp_path):

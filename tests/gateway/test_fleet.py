@@ -3,11 +3,11 @@ import asyncio
 import msgspec
 
 from tailrace.protocol.connection import connect_async
-from tailrace.protocol.fleet.link import Link
+from tailrace.protocol.fleet.link import AdminClient
 from tailrace.protocol.fleet.reader import read_snapshot
 from tailrace.protocol.fleet.snapshot import Snapshot
 from tailrace.protocol.keys import Keys
-from tests.gateway.batches.support import Producer, line, numbered, reaching, start_batch
+from tests.gateway.batches.support import InboxProducer, line, numbered, reaching, start_batch
 from tests.gateway.conftest import MODEL
 
 
@@ -32,7 +32,7 @@ async def test_key_sees_its_own_batches_and_the_operator_sees_all(
     (own,) = (await fleet_of(gateway, "a")).batches
     assert (own.id, own.status, own.total, own.done) == (batch.id, "in_progress", 3, 0)
     async with connect_async(redis_server.url) as client, asyncio.timeout(20):
-        while len((whole := await read_snapshot(Link(client, Keys(cell)))).queues) < 2:
+        while len((whole := await read_snapshot(AdminClient(client, Keys(cell)))).queues) < 2:
             await asyncio.sleep(0.02)
     assert whole.batches == (own,)
     assert {each.model: each.backlog for each in whole.queues} == {MODEL: 0, "private-name": 3}
@@ -44,7 +44,7 @@ async def test_key_sees_its_own_batches_and_the_operator_sees_all(
 async def test_batches_show_their_progress(worker, gateway, redis_server, cell):
     await reaching(gateway.sdk, await start_batch(gateway.sdk, [line("a"), line("b", n=-1)]))
     worker.takes_jobs = False
-    Producer(redis_server.client, cell).send([*numbered(40), b"broken"], "nightly")
+    InboxProducer(redis_server.client, cell).send([*numbered(40), b"broken"], "nightly")
     fleet = await fleet_of(gateway, once=lambda fleet: fleet.queues[0].waiting.total)
     assert [(each.source, each.total, each.done, each.failed) for each in fleet.batches] == [
         ("inbox", 41, 1, 1),

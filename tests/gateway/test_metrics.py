@@ -5,7 +5,7 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tailrace.protocol.submitter import Submitter
+from tailrace.protocol.submitter import Producer
 from tests.gateway.conftest import CHAT, CHAT_PATH, MODEL
 from tests.gateway.worker import ScriptedWorker
 from tests.protocol.support import CARD, Hands, job
@@ -48,7 +48,7 @@ async def test_gauges_show_what_waits_and_what_runs(start_gateway, redis_server,
     worker.announce()
     report = {"model": "m", "host": "h", "pid": 1, "ranks": 1, "draining": False, "jobs": 1}
     worker.heartbeat(8, report | {"sequences": 2, "max_sequences": 8, "pages": 9, "free_pages": 5})
-    async with Submitter(redis_server.url, cell) as queue, queue.submit(job(), CARD):
+    async with Producer(redis_server.url, cell) as queue, queue.submit(job(), CARD):
         worker.claim_all()
         async with queue.submit(job(), CARD), queue.submit(job(), CARD):
             families = await scrape(gateway)

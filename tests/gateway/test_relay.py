@@ -6,7 +6,7 @@ import pytest
 from tailrace.gateway import relay
 from tailrace.protocol.events import Failed, Text
 from tailrace.protocol.keys import Keys
-from tailrace.protocol.submitter import Limits
+from tailrace.protocol.submitter import AdmissionLimits
 from tests.gateway import script
 from tests.gateway.conftest import CHAT, CHAT_PATH, MODEL, until
 
@@ -78,7 +78,7 @@ async def test_stream_that_no_worker_takes_gets_a_503(start_gateway):
 
 
 async def test_full_queue_says_when_to_try_again(worker, start_gateway):
-    gateway = await start_gateway(queue={"limits": Limits(queue_jobs=1)})
+    gateway = await start_gateway(queue={"limits": AdmissionLimits(queue_jobs=1)})
     worker.hold_back = 1
     async with gateway.http.post(CHAT_PATH, json=CHAT | {"stream": True}):
         response = await gateway.http.post(CHAT_PATH, json=CHAT)

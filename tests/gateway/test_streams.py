@@ -156,8 +156,10 @@ async def test_long_log_is_read_in_pieces_that_may_cut_its_records(gateway, work
     texts = [str(i) * size for i, size in enumerate([5, 100_000, 3, 30_000, 30_000, 7])]
     worker.script = script.saying(*(Text(0, text) for text in texts))
     response, address = await start(gateway)
-    whole, batches, drain = await response.read(), [], feed.Feed._drain
-    monkeypatch.setattr(feed.Feed, "_drain", lambda f, size: batches.append(size) or drain(f, size))
+    whole, batches, drain = await response.read(), [], feed.LogReader._drain
+    monkeypatch.setattr(
+        feed.LogReader, "_drain", lambda f, size: batches.append(size) or drain(f, size)
+    )
     for piece in (32_768, 1001):
         monkeypatch.setattr(feed, "_BUFFER", piece)
         assert await (await gateway.http.get(address)).read() == whole

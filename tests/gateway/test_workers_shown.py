@@ -6,7 +6,7 @@ import re
 import pytest
 
 from tailrace.protocol import events as ev
-from tailrace.protocol.claims import Room
+from tailrace.protocol.claims import Capacity
 from tailrace.protocol.consumer import Consumer
 from tailrace.protocol.jobs import Priority, decode_job
 from tailrace.protocol.keys import Keys
@@ -35,7 +35,7 @@ async def start(gateway, worker, headers):
 
 
 def shift(worker, *texts, ends=False):
-    (claim,) = worker.claim([Room(1, 1000)] * len(Priority))
+    (claim,) = worker.claim([Capacity(1, 1000)] * len(Priority))
     claim.replay()
     for text in texts:
         claim.add([ev.Text(0, text)])
@@ -73,7 +73,7 @@ async def test_each_worker_is_named_before_its_first_event(start_gateway, worker
 
 async def test_heir_of_an_older_worker_is_named(start_gateway, workers, redis_server, cell):
     response = await start(await start_gateway(), workers[0], SHOWN)
-    (claim,) = workers[0].claim([Room(1, 1000)] * len(Priority))
+    (claim,) = workers[0].claim([Capacity(1, 1000)] * len(Priority))
     redis_server.client.hdel(Keys(cell).job(claim.job_id), "shifts")  # Such a worker notes none.
     claim.replay()
     claim.add([ev.Text(0, "a")])

@@ -2,18 +2,18 @@
 
 import threading
 
-from tailrace.protocol.claims import Room
+from tailrace.protocol.claims import Capacity
 from tailrace.protocol.consumer import Consumer
 from tailrace.protocol.events import Accepted
 from tailrace.protocol.jobs import Priority, decode_job
-from tailrace.protocol.pictures import open_album
+from tailrace.protocol.pictures import decode_image_data
 from tests.gateway import script
 
 
 class ScriptedWorker:
     def __init__(self, redis_url, cell, *names):
         self.jobs = []
-        self.albums = {}  # By job id.
+        self.image_data_by_job = {}  # By job id.
         self.lost = []  # The ids of jobs that were cancelled under it.
         self.takes_jobs = True
         self.hold_back = 0  # Records at the end of each job that wait until this is 0 again.
@@ -50,12 +50,12 @@ class ScriptedWorker:
             self._queue.heartbeat(64)
             if self.takes_jobs and (taken := self._queue.take()):
                 self._prepare(*taken)
-            self._claims += self._queue.claim([Room(64, 10**6)] * len(Priority))
+            self._claims += self._queue.claim([Capacity(64, 10**6)] * len(Priority))
             self._step()
 
     def _prepare(self, claim, stored):
         self.jobs.append(job := decode_job(stored))
-        self.albums[job.id] = open_album(claim.album)
+        self.image_data_by_job[job.id] = decode_image_data(claim.image_data)
         first, *self._remaining[job.id] = self.script(job)
         if isinstance(first[0], Accepted):
             self._queue.offer(claim, first[0])

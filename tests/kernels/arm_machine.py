@@ -7,7 +7,7 @@ import weakref
 
 import torch
 
-from tailrace.kernels.native.calls import Call, Machine
+from tailrace.kernels.native.calls import KernelCall, KernelRunner
 
 QEMU = "qemu-aarch64"
 PROCESSOR = "cortex-a76"  # Among the first with dot products, so a later instruction would trap.
@@ -19,7 +19,7 @@ def panel_widths(runner, processor=PROCESSOR):
     return {name: int(width) for name, width in map(str.split, listing.splitlines())}
 
 
-class ArmMachine(Machine):
+class ArmMachine(KernelRunner):
     """Copies a call's operands there and back. It cannot replay a recording."""
 
     def __init__(self, runner, threads, dtype):
@@ -42,7 +42,7 @@ class ArmMachine(Machine):
             address = x.data_ptr()
             return next((0, at + address - a) for (a, b), at in places.items() if a <= address <= b)
 
-        encoded = Call(call.op, operands, (), call.parameters).encode(locate)
+        encoded = KernelCall(call.op, operands, (), call.parameters).encode(locate)
         self._process.stdin.write(struct.pack("q", len(memory)) + encoded + memory)
         self._process.stdin.flush()
         result, error = self._process.stdout.read(len(memory)), self._process.stdout.readline()

@@ -14,7 +14,7 @@ from unittest import mock
 import pytest
 import torch
 
-from tailrace.kernels.native import NativeBackend, calls, instruction_sets
+from tailrace.kernels.native import CpuBackend, calls, instruction_sets
 from tailrace.kernels.reference import ReferenceBackend
 from tests.kernels.arm_machine import QEMU, ArmMachine
 
@@ -34,12 +34,12 @@ every_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], 
 def native(isa, dtype=torch.float32, threads=3, int8_cache=False):
     if isa == ARM:
         machine = ArmMachine(arm_runner(), threads, dtype)
-        with mock.patch("tailrace.kernels.native.backend.Machine", return_value=machine):
-            return NativeBackend(dtype, threads, "portable", int8_cache=int8_cache)
+        with mock.patch("tailrace.kernels.native.backend.KernelRunner", return_value=machine):
+            return CpuBackend(dtype, threads, "portable", int8_cache=int8_cache)
     if isa != EMULATED:
-        return NativeBackend(dtype, threads, isa, int8_cache=int8_cache)
+        return CpuBackend(dtype, threads, isa, int8_cache=int8_cache)
     with mock.patch.object(calls, "extension", _emulation()):
-        return NativeBackend(dtype, threads, isa, int8_cache=int8_cache)
+        return CpuBackend(dtype, threads, isa, int8_cache=int8_cache)
 
 
 def rounds_activations(backend):

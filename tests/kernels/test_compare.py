@@ -3,8 +3,8 @@ import torch
 
 from tailrace.kernels.compare import CASES, TOLERANCE, difference
 from tailrace.kernels.reference import ReferenceBackend
-from tailrace.kernels.reference.experts import ReferenceBank
-from tailrace.kernels.reference.plan import ReferencePlan
+from tailrace.kernels.reference.experts import ReferenceExpertBank
+from tailrace.kernels.reference.plan import ReferenceMetadata
 from tests.kernels import flashinfer_stand_in
 
 CPU = torch.device("cpu")
@@ -66,13 +66,13 @@ def forgetful(real, spans, caches):
 
 def swapped_slots(real, shape, slots):
     bank = real(shape, slots)
-    bank.load = lambda slot, expert: ReferenceBank.load(bank, slot ^ 1, expert)
+    bank.load = lambda slot, expert: ReferenceExpertBank.load(bank, slot ^ 1, expert)
     return bank
 
 
 def without_sinks(real, spans, caches):
     plan = real(spans, caches)
-    plan.run = lambda q, k, v, cache, sinks=None: ReferencePlan.run(plan, q, k, v, cache)
+    plan.run = lambda q, k, v, cache, sinks=None: ReferenceMetadata.run(plan, q, k, v, cache)
     return plan
 
 

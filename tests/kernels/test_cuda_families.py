@@ -7,9 +7,9 @@ from structlog.testing import capture_logs
 pytest.importorskip("triton", reason="Triton is built for Linux only")
 
 from tailrace.kernels.cuda.fused import FusedBackend
-from tailrace.kernels.interface import Step
+from tailrace.kernels.interface import ForwardBatch
 from tailrace.kernels.reference import ReferenceBackend
-from tailrace.kernels.state import NOWHERE, PagedKV, Recurrent, Span
+from tailrace.kernels.state import NOWHERE, PagedKV, Recurrent, SequenceMetadata
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model
 from tests.kernels import flashinfer_stand_in
@@ -79,8 +79,20 @@ def test_graph_equals_an_eager_step_and_padding_touches_no_live_state(backend, f
         cache.data.fill_(torch.nan)
     execute = backend.executor(model.forward, ours, 3)
     for step in (
-        Step([5, 6], [Span(0, 1, [3], [1], NOWHERE, 2), Span(0, 1, [0], [0], NOWHERE, 0)], [0, 1]),
-        Step([7, 8], [Span(1, 1, [0], [0], 0, 1), Span(1, 1, [3], [1], 2, 2)], [1], [9, 3, 40] * 2),
+        ForwardBatch(
+            [5, 6],
+            [
+                SequenceMetadata(0, 1, [3], [1], NOWHERE, 2),
+                SequenceMetadata(0, 1, [0], [0], NOWHERE, 0),
+            ],
+            [0, 1],
+        ),
+        ForwardBatch(
+            [7, 8],
+            [SequenceMetadata(1, 1, [0], [0], 0, 1), SequenceMetadata(1, 1, [3], [1], 2, 2)],
+            [1],
+            [9, 3, 40] * 2,
+        ),
     ):
         expected = model.forward(backend.inputs(step, theirs), theirs)
         torch.testing.assert_close(execute(step), expected, atol=0.05, rtol=0)
@@ -115,4 +127,6 @@ def test_step_with_embeddings_is_not_replayed(monkeypatch):
         return table.embed(inputs.tokens, inputs.embeddings)
 
     execute = backend.executor(forward, [backend.allocate(PagedKV(1, 1, 64, 1.0), 1)], 1)
-    assert execute(Step([-1], [Span(0, 1, [0])], [0], embeddings=torch.ones(1, 8))).all()
+    assert execute(
+        ForwardBatch([-1], [SequenceMetadata(0, 1, [0])], [0], embeddings=torch.ones(1, 8))
+    ).all()

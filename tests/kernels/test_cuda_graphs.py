@@ -14,8 +14,8 @@ pytest.importorskip("triton", reason="Triton is built for Linux only")
 from tailrace.kernels.cuda import graphs
 from tailrace.kernels.cuda.backend import FlashInferBackend
 from tailrace.kernels.cuda.fused import FusedBackend
-from tailrace.kernels.interface import Step
-from tailrace.kernels.state import NOWHERE, Cache, PagedKV, Span
+from tailrace.kernels.interface import ForwardBatch
+from tailrace.kernels.state import NOWHERE, Cache, PagedKV, SequenceMetadata
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.families import FAMILIES
 from tailrace.worker.models.loader import load_model
@@ -62,9 +62,11 @@ def checkpoint(tmp_path_factory):
 
 def step_of(sequences, start, length=1):
     """Each sequence keeps to the page and the slot of its number."""
-    spans = [Span(start, length, [i], [i], i if start else NOWHERE, i) for i in sequences]
+    spans = [
+        SequenceMetadata(start, length, [i], [i], i if start else NOWHERE, i) for i in sequences
+    ]
     tokens = [(31 * i + start + n) % 256 for i in sequences for n in range(length)]
-    return Step(tokens, spans, list(range(len(tokens))))
+    return ForwardBatch(tokens, spans, list(range(len(tokens))))
 
 
 class HostAccess(AssertionError):

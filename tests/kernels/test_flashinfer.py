@@ -16,13 +16,13 @@ from structlog.testing import capture_logs
 pytest.importorskip("triton", reason="Triton is built for Linux only")
 
 from tailrace.kernels.cuda import fused, graphs
-from tailrace.kernels.cuda.backend import FlashInferBackend, Unsupported
+from tailrace.kernels.cuda.backend import FlashInferBackend, FlashInferUnavailable
 from tailrace.kernels.cuda.fused import FusedBackend
 from tailrace.kernels.cuda.tables import PageTables
-from tailrace.kernels.interface import Step
+from tailrace.kernels.interface import ForwardBatch
 from tailrace.kernels.reference import ReferenceBackend
 from tailrace.kernels.select import select_backend
-from tailrace.kernels.state import NOWHERE, PagedKV, Span
+from tailrace.kernels.state import NOWHERE, PagedKV, SequenceMetadata
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model
 from tests.kernels import flashinfer_stand_in
@@ -71,7 +71,7 @@ class Served:
 
     def check(self, spans, rows=None):
         (tokens,) = random_tokens(sum(span.length for span in spans))
-        step = Step(tokens, spans, list(range(len(tokens))) if rows is None else rows)
+        step = ForwardBatch(tokens, spans, list(range(len(tokens))) if rows is None else rows)
         actual = self.execute(step)
         inputs = self.backend.inputs(step, self.eager_caches)
         expected = self.model.forward(inputs, self.eager_caches)
@@ -104,11 +104,19 @@ def test_attention_equals_the_reference_among_stale_nan(device, dtype, shape):
     heads = shape.heads + 2 * shape.kv_heads
     generator = torch.Generator().manual_seed(0)
     for spans in (
-        [Span(0, 21, first), Span(0, 1, second)],
-        [Span(1, 14, second), Span(21, 1, first), Span(16, 5, fork)],
-        [Span(22, 9, first)],
-        [Span(31, 1, first), Span(15, 1, second), Span(21, 1, fork)],
-        [Span(32, 1, first), Span(16, 1, second)],
+        [SequenceMetadata(0, 21, first), SequenceMetadata(0, 1, second)],
+        [
+            SequenceMetadata(1, 14, second),
+            SequenceMetadata(21, 1, first),
+            SequenceMetadata(16, 5, fork),
+        ],
+        [SequenceMetadata(22, 9, first)],
+        [
+            SequenceMetadata(31, 1, first),
+            SequenceMetadata(15, 1, second),
+            SequenceMetadata(21, 1, fork),
+        ],
+        [SequenceMetadata(32, 1, first), SequenceMetadata(16, 1, second)],
     ):
         spans = [within_reach(span, shape) for span in spans]
         tokens = sum(span.length for span in spans)
@@ -142,7 +150,7 @@ def test_long_window_equals_the_reference_where_flashinfer_splits_it(device):
     caches[0].data.fill_(torch.nan)
     generator = torch.Generator().manual_seed(0)
     for start, length in [(0, 900), (900, 70), (970, 1)]:
-        spans = [within_reach(Span(start, length, list(range(64))), shape)]
+        spans = [within_reach(SequenceMetadata(start, length, list(range(64))), shape)]
         qkv = torch.randn(length, 8, 64, generator=generator).half()
         actual, expected = (attend(s, spans, qkv, c) for s, c in zip(sides, caches, strict=True))
         torch.testing.assert_close(actual, expected, atol=0.01, rtol=0)
@@ -214,23 +222,27 @@ def test_graphs_equal_eager_steps_and_padding_touches_no_live_page(device, folde
     served = Served(folder, device, max_spans=6)
     pages = [[index, PAGES - 1 - index] for index in range(6)]
     lengths = [14, 3, 15, 16, 1, 9]
-    served.check([Span(0, length, own) for length, own in zip(lengths, pages, strict=True)])
+    served.check(
+        [SequenceMetadata(0, length, own) for length, own in zip(lengths, pages, strict=True)]
+    )
     for running in ([0, 1, 2, 3, 4, 5], [5, 0, 2], [3], [4, 3, 2, 1, 0], [2, 0], [1, 2, 3]):
-        served.check([Span(lengths[index], 1, pages[index]) for index in running])
+        served.check([SequenceMetadata(lengths[index], 1, pages[index]) for index in running])
         for index in running:
             lengths[index] += 1
 
 
 @pytest.mark.parametrize("rows", [[], [0, 2]])
 def test_graph_returns_only_the_rows_asked_for(device, folder, rows):
-    Served(folder, device, max_spans=4).check([Span(0, 1, [page]) for page in range(3)], rows)
+    Served(folder, device, max_spans=4).check(
+        [SequenceMetadata(0, 1, [page]) for page in range(3)], rows
+    )
 
 
 def test_graph_takes_more_shared_pages_than_the_pool_holds(device, folder):
     served = Served(folder, device, max_spans=4)
     prefix = list(range(7))
-    served.check([Span(0, 112, prefix)])
-    served.check([Span(112, 1, [*prefix, own]) for own in range(7, 11)])
+    served.check([SequenceMetadata(0, 112, prefix)])
+    served.check([SequenceMetadata(112, 1, [*prefix, own]) for own in range(7, 11)])
 
 
 @pytest.mark.cuda
@@ -250,11 +262,11 @@ def test_only_decode_steps_that_fit_are_replayed(stand_in, folder, monkeypatch):
     monkeypatch.setattr(graphs, "BATCH_SIZES", (1, 2))
     monkeypatch.setattr(graphs, "MAX_TABLE_PAGES", 3)
     served = Served(folder, CPU, max_spans=8)
-    served.check([Span(0, 17, [0, 1]), Span(0, 17, [2, 3])])
-    served.check([Span(0, 1, [page]) for page in (4, 5, 6)])
-    served.check([Span(17, 1, [0, 1]), Span(17, 1, [2, 3])])
+    served.check([SequenceMetadata(0, 17, [0, 1]), SequenceMetadata(0, 17, [2, 3])])
+    served.check([SequenceMetadata(0, 1, [page]) for page in (4, 5, 6)])
+    served.check([SequenceMetadata(17, 1, [0, 1]), SequenceMetadata(17, 1, [2, 3])])
     assert stand_in.replays == 0
-    served.check([Span(18, 1, [0, 1]), Span(1, 1, [4])])
+    served.check([SequenceMetadata(18, 1, [0, 1]), SequenceMetadata(1, 1, [4])])
     assert stand_in.replays == 1
 
 
@@ -267,13 +279,17 @@ def test_model_that_cannot_be_captured_runs_eagerly(stand_in):
     with capture_logs() as logs:
         execute = backend.executor(forward, [backend.allocate(SHAPE, 1)], 1)
     assert "capturing" in logs[0]["reason"]
-    assert execute(Step([7], [Span(0, 1, [0])], [0])) == 7
+    assert execute(ForwardBatch([7], [SequenceMetadata(0, 1, [0])], [0])) == 7
 
 
 def test_page_tables_mean_to_flashinfer_what_they_mean_to_us():
     from flashinfer.page import get_seq_lens
 
-    spans = [Span(0, 16, [4, 1]), Span(16, 1, [2, 3]), Span(30, 2, [0, 5, 6])]
+    spans = [
+        SequenceMetadata(0, 16, [4, 1]),
+        SequenceMetadata(16, 1, [2, 3]),
+        SequenceMetadata(30, 2, [0, 5, 6]),
+    ]
     tables = PageTables.of(spans, SHAPE, 16)
     assert get_seq_lens(tables.page_offsets, tables.last_page_fill, 16).tolist() == [16, 17, 32]
     assert tables.pages.tolist() == [4, 2, 3, 0, 5]
@@ -284,7 +300,7 @@ def test_stand_in_equals_flashinfers_own_reference_at_page_size_one():
 
     generator = torch.Generator().manual_seed(0)
     q, cache = (torch.randn(size, generator=generator) for size in [(5, 4, 64), (9, 2, 1, 2, 64)])
-    spans = [Span(2, 3, [8, 1, 4, 0, 6]), Span(1, 2, [3, 7, 2])]
+    spans = [SequenceMetadata(2, 3, [8, 1, 4, 0, 6]), SequenceMetadata(1, 2, [3, 7, 2])]
     t = PageTables.of(spans, SHAPE, page_size=1)
     tables = (t.token_offsets, t.page_offsets, t.pages)
     expected, expected_lse = _gqa_paged_prefill_reference(q, *cache.unbind(1), *tables, 0.2)
@@ -299,13 +315,13 @@ def test_stand_in_equals_flashinfers_own_reference_at_page_size_one():
     [(torch.float32, SHAPE, "float32"), (torch.float16, PagedKV(4, 2, 80, 0.1), "size 80")],
 )
 def test_missing_kernel_is_named(dtype, shape, reason):
-    with pytest.raises(Unsupported, match=reason):
+    with pytest.raises(FlashInferUnavailable, match=reason):
         FlashInferBackend(CPU, dtype, [SHAPE, shape])
 
 
 def test_missing_package_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "flashinfer", None)
-    with pytest.raises(Unsupported, match="`cuda` extra"):
+    with pytest.raises(FlashInferUnavailable, match="`cuda` extra"):
         FlashInferBackend(CPU, torch.float16, [SHAPE])
 
 
@@ -314,14 +330,14 @@ def test_failed_compilation_is_found_at_start(stand_in, monkeypatch):
         raise RuntimeError("Ninja build failed. Ninja output:\nnvcc: not found")
 
     monkeypatch.setattr(flashinfer_stand_in, "append", fail)
-    with pytest.raises(Unsupported, match=r"^[^\n]*Ninja build failed[^\n]*CUDA_HOME$"):
+    with pytest.raises(FlashInferUnavailable, match=r"^[^\n]*Ninja build failed[^\n]*CUDA_HOME$"):
         FlashInferBackend(CPU, torch.float16, [SHAPE])
 
 
 @pytest.mark.parametrize("fault", [0.0, torch.nan])
 def test_wrong_attention_is_found_at_start(stand_in, monkeypatch, fault):
     monkeypatch.setattr(flashinfer_stand_in, "paged_attention", lambda q, *rest: (q * fault, 0))
-    with pytest.raises(Unsupported, match="differs from the reference"):
+    with pytest.raises(FlashInferUnavailable, match="differs from the reference"):
         FlashInferBackend(CPU, torch.float16, [SHAPE])
 
 

@@ -10,9 +10,9 @@ pytest.importorskip("triton", reason="Triton is built for Linux only")
 
 from tailrace.kernels.cuda import delta_choice, delta_rule, graphs
 from tailrace.kernels.cuda.backend import FlashInferBackend
-from tailrace.kernels.interface import Decay, Step
+from tailrace.kernels.interface import Decay, ForwardBatch
 from tailrace.kernels.reference import ReferenceBackend
-from tailrace.kernels.state import NOWHERE, Recurrent, Span
+from tailrace.kernels.state import NOWHERE, Recurrent, SequenceMetadata
 from tests.kernels import flashinfer_delta_stand_in, flashinfer_stand_in
 
 pytestmark = pytest.mark.timeout(1800)  # On a card, the first use of each kernel compiles it.
@@ -68,9 +68,12 @@ def check(monkeypatch, device, dtype, key_heads=1, dim=128, stretch=1, ready=lam
     theirs = Layer(ReferenceBackend(CPU, torch.float32), key_heads, dim)
     ready()
     for turn, parts in enumerate(STEPS):
-        spans = [Span(0, 1 + (length - 1) * stretch, (), (), *slots) for length, *slots in parts]
+        spans = [
+            SequenceMetadata(0, 1 + (length - 1) * stretch, (), (), *slots)
+            for length, *slots in parts
+        ]
         rows = list(range(sum(span.length for span in spans)))
-        step = Step([(7 * turn + row) % 256 for row in rows], spans, rows)
+        step = ForwardBatch([(7 * turn + row) % 256 for row in rows], spans, rows)
         expected = theirs.execute(step)
         tolerance = 0.03 * float(expected.abs().max())
         torch.testing.assert_close(ours.execute(step).cpu(), expected, atol=tolerance, rtol=0)

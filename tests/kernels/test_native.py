@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from tailrace.kernels.interface import Draw
-from tailrace.kernels.native import NativeBackend, calls, instruction_sets
-from tailrace.kernels.state import PagedKV, Span
+from tailrace.kernels.native import CpuBackend, calls, instruction_sets
+from tailrace.kernels.state import PagedKV, SequenceMetadata
 from tests.kernels.native_backends import FLAGS, SOURCES, native, noise
 
 MIB = 2**20
@@ -27,9 +27,9 @@ def resident():
 
 def test_the_best_instruction_set_is_the_default_and_the_environment_picks_another(monkeypatch):
     monkeypatch.delenv("TAILRACE_CPU_ISA", raising=False)
-    assert NativeBackend(torch.float32, 1).isa == instruction_sets()[0]
+    assert CpuBackend(torch.float32, 1).isa == instruction_sets()[0]
     monkeypatch.setenv("TAILRACE_CPU_ISA", "portable")
-    assert NativeBackend(torch.float32, 1).isa == instruction_sets()[-1] == "portable"
+    assert CpuBackend(torch.float32, 1).isa == instruction_sets()[-1] == "portable"
 
 
 @linux
@@ -50,7 +50,7 @@ def test_instruction_sets_follow_the_processor():
 )
 def test_what_cannot_be_served_is_named(arguments, message):
     with pytest.raises(ValueError, match=message):
-        NativeBackend(*arguments)
+        CpuBackend(*arguments)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_a_page_takes_memory_only_once_written():
     pages = 256 * MIB // backend.page_bytes(shape)
     before = resident()
     cache = backend.allocate(shape, pages)
-    spans = [Span(0, 1, [page]) for page in range(0, pages, pages // 64)]
+    spans = [SequenceMetadata(0, 1, [page]) for page in range(0, pages, pages // 64)]
     backend.plan(spans, [cache]).run(*noise(3, len(spans), 2, 64), cache)
     assert cache.data.nbytes == 256 * MIB
     assert resident() - before < 16 * MIB
@@ -96,7 +96,7 @@ def test_a_page_takes_memory_only_once_written():
 
 @linux
 def test_packed_weights_are_one_copy_and_are_given_back():
-    backend, weight = NativeBackend(torch.bfloat16, 1), torch.ones(8192, 4096, dtype=torch.bfloat16)
+    backend, weight = CpuBackend(torch.bfloat16, 1), torch.ones(8192, 4096, dtype=torch.bfloat16)
     before = resident()
     vocabulary = backend.vocabulary(weight)
     assert vocabulary.logits(vocabulary.embed(torch.tensor([7]))).eq(4096).all()
@@ -111,7 +111,7 @@ def test_threads_end_with_their_back_end():
         return {thread.id for thread in psutil.Process().threads()}
 
     before = threads()
-    backend = NativeBackend(torch.float32, 4)
+    backend = CpuBackend(torch.float32, 4)
     started = threads() - before
     assert len(started) == 3
     del backend
@@ -120,8 +120,8 @@ def test_threads_end_with_their_back_end():
 
 def test_more_threads_than_cores_and_several_callers_lose_no_piece():
     weight, inputs = noise(200, 24), noise(4, 150, 3, 24, seed=1)
-    alone = NativeBackend(torch.float32, 1).linear(weight)
-    crowded = NativeBackend(torch.float32, 9).linear(weight)
+    alone = CpuBackend(torch.float32, 1).linear(weight)
+    crowded = CpuBackend(torch.float32, 9).linear(weight)
     with ThreadPoolExecutor(len(inputs)) as callers:
         results = list(callers.map(lambda batch: torch.cat([crowded(x) for x in batch]), inputs))
     assert torch.equal(torch.cat(results), alone(inputs.view(-1, 24)))

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tailrace.kernels.state import NOWHERE, PagedKV, Span
+from tailrace.kernels.state import NOWHERE, PagedKV, SequenceMetadata
 from tests.kernels.native_backends import (
     REFERENCE,
     every_dtype,
@@ -45,9 +45,9 @@ def run(backend, cache, spans, fused):
 
 def span_of(shape, start, length, pages):
     if shape.window is None:
-        return Span(start, length, pages)
-    freed = Span(start, length, ()).first_visible(shape) // REFERENCE.page_size
-    return Span(start, length, (), [NOWHERE] * freed + pages[freed:])
+        return SequenceMetadata(start, length, pages)
+    freed = SequenceMetadata(start, length, ()).first_visible(shape) // REFERENCE.page_size
+    return SequenceMetadata(start, length, (), [NOWHERE] * freed + pages[freed:])
 
 
 def attend(backend, shape, inputs, steps):
@@ -81,14 +81,14 @@ def assert_sharing_changes_nothing(backend):
     shape = PagedKV(heads=6, kv_heads=1, head_dim=8, scale=0.3)
     [trunk] = sequences(shape, [800], backend.dtype)
     cache, free = backend.allocate(shape, 120), iter(range(50, 120))
-    run(backend, cache, [Span(0, 800, range(50))], trunk)
+    run(backend, cache, [SequenceMetadata(0, 800, range(50))], trunk)
     spans = []
     for shared, start, length in [
         *[(768, 800, 1), (0, 20, 1), (256, 530, 2), (768, 768, 40), (496, 520, 1)],
         *[(768, 780, 1), (512, 512, 3), (240, 260, 1), (256, 256, 1), (128, 128, 1)],
     ]:
         own = [next(free) for _ in range(shared, start + length, 16)]
-        spans.append(Span(start, length, [*range(shared // 16), *own]))
+        spans.append(SequenceMetadata(start, length, [*range(shared // 16), *own]))
         if start > shared:
             past = spans[-1]._replace(start=shared, length=start - shared)
             run(backend, cache, [past], trunk.flip(0)[: past.length])
@@ -137,7 +137,7 @@ def test_a_span_reads_a_page_that_a_later_span_fills_in_the_same_step(isa, dtype
     backend = native(isa, dtype)
     [fused] = sequences(SMALL, [21], dtype)
     [expected] = attend(backend, SMALL, [fused], [(21,)])
-    spans = [Span(16, 5, [1, 0]), Span(0, 16, [1])]
+    spans = [SequenceMetadata(16, 5, [1, 0]), SequenceMetadata(0, 16, [1])]
     attended = run(backend, backend.allocate(SMALL, 2), spans, fused.roll(5, 0))
     assert_close(attended, expected.roll(5, 0))
 

@@ -91,11 +91,11 @@ def test_every_float16_is_widened_exactly():
 @pytest.mark.parametrize(
     ("width", "router"),
     [
-        (1, Router(1, 1, normalise=False)),
-        (5, Router(5, 5, normalise=True)),
-        (17, Router(16, 1, normalise=False, bias=noise(17, seed=1) / 20)),
-        (131, Router(120, 10, normalise=True)),
-        (9, Router(8, 3, normalise=True, held=range(2, 6))),
+        (1, Router(1, 1, normalize=False)),
+        (5, Router(5, 5, normalize=True)),
+        (17, Router(16, 1, normalize=False, bias=noise(17, seed=1) / 20)),
+        (131, Router(120, 10, normalize=True)),
+        (9, Router(8, 3, normalize=True, held=range(2, 6))),
     ],
 )
 def test_routing_matches_the_reference_with_ties_and_nan(isa, width, router):

@@ -5,14 +5,14 @@ import torch
 
 from tailrace.kernels.experts import NO_EXPERT, Clamped, Expert, ExpertShape
 from tailrace.kernels.packed import CODINGS, Packed, Packing
-from tailrace.kernels.quantise import PACKINGS, quantise
+from tailrace.kernels.quantise import PACKINGS, quantize_matrix
 from tests.kernels.native_backends import REFERENCE, every_isa, native, noise
 
 every_scheme = pytest.mark.parametrize("scheme", PACKINGS)
 
 
 def packed(scheme, outputs, inputs, seed=1):
-    return quantise(noise(outputs, inputs, seed=seed) / inputs**0.5, scheme)
+    return quantize_matrix(noise(outputs, inputs, seed=seed) / inputs**0.5, scheme)
 
 
 def assert_near(actual, expected, share=0.02):
@@ -49,7 +49,7 @@ def test_no_sum_overflows_when_activations_line_up_with_the_weights(isa, scheme)
     strided = (torch.arange(32) % 8 == 0) & (torch.arange(32) < 16 * torch.arange(1, 3)[:, None])
     rows = torch.cat([runs, runs.flip(1), strided.float(), noise(60, 32), noise(60, 32).sign()])
     rows = torch.cat([rows, -rows])
-    weight = quantise(rows, scheme)
+    weight = quantize_matrix(rows, scheme)
     errors = native(isa).linear(weight)(rows) - rows @ weight.unpack().T
     assert (errors.abs() <= 0.02 * torch.outer(rows.norm(dim=1), rows.norm(dim=1))).all()
 
@@ -60,7 +60,7 @@ def test_no_sum_overflows_when_activations_line_up_with_the_weights(isa, scheme)
 def test_an_outlier_coarsens_only_its_own_group(isa, scheme, size):
     weight, x = noise(40, 96, seed=1), noise(3, 96) * size
     weight[:, 32:64], x[:, 40] = 0, 1e4 * size
-    weight = quantise(weight, scheme)
+    weight = quantize_matrix(weight, scheme)
     assert_near(native(isa).linear(weight)(x) / size, REFERENCE.linear(weight)(x) / size)
 
 

@@ -3,7 +3,7 @@ import torch
 from torch.testing import assert_close
 
 from tailrace.kernels.interface import Convolution, Decay
-from tailrace.kernels.state import NOWHERE, Recurrent, Span
+from tailrace.kernels.state import NOWHERE, Recurrent, SequenceMetadata
 from tests.kernels.native_backends import REFERENCE, every_isa, native, noise
 
 SLOTS = 5
@@ -22,7 +22,9 @@ def through(backend, state, steps, operation, x):
     cache.data.fill_(torch.nan)
     outputs = []
     for step in steps:
-        spans = [Span(0, length, (), (), source, target) for length, source, target in step]
+        spans = [
+            SequenceMetadata(0, length, (), (), source, target) for length, source, target in step
+        ]
         count = sum(span.length for span in spans)
         outputs.append(operation(backend.plan(spans, [cache]), x[:count], cache))
         x = x[count:]
@@ -93,7 +95,10 @@ def test_delta_rule_stays_accurate_over_32k_tokens():
 
 def test_a_fading_state_skips_subnormals_but_the_caller_keeps_them():
     backend, (state, operation, width) = native("portable", threads=1), delta_rule(1, 1, 4, 4)
-    cache, plan = backend.allocate(state, 1), backend.plan([Span(0, 1, (), (), 0, 0)], [])
+    cache, plan = (
+        backend.allocate(state, 1),
+        backend.plan([SequenceMetadata(0, 1, (), (), 0, 0)], []),
+    )
     cache.data.fill_(2e-38)
     x = torch.zeros(1, width)
     x[0, -2] = 2000

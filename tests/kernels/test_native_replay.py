@@ -3,19 +3,21 @@ import torch
 from torch.testing import assert_close
 
 from tailrace.kernels.experts import Expert, ExpertShape, Router
-from tailrace.kernels.interface import Convolution, Decay, Step
-from tailrace.kernels.state import NOWHERE, PagedKV, Recurrent, Span
+from tailrace.kernels.interface import Convolution, Decay, ForwardBatch
+from tailrace.kernels.state import NOWHERE, PagedKV, Recurrent, SequenceMetadata
 from tests.kernels.native_backends import REFERENCE, every_dtype, every_isa, native, noise
 
 SHAPE = PagedKV(heads=4, kv_heads=2, head_dim=10, scale=0.3)
 TOKENS, HIDDEN, INNER, LAYERS, PAGES = 71, 40, 53, 3, 12
 
 STEPS = [
-    Step([5], [Span(0, 1, [3])], [0]),
-    Step(list(range(40)), [Span(0, 40, [7, 1, 4])], []),
-    Step([9, 8, 7, 6], [Span(1, 1, [3]), Span(40, 3, [7, 1, 4])], [0, 3]),
-    Step(list(range(70)), [Span(0, 70, [0, 2, 5, 6, 8, 9])], list(range(70))),
-    Step([1, 2], [Span(43, 1, [7, 1, 4]), Span(2, 1, [3])], [0, 1]),
+    ForwardBatch([5], [SequenceMetadata(0, 1, [3])], [0]),
+    ForwardBatch(list(range(40)), [SequenceMetadata(0, 40, [7, 1, 4])], []),
+    ForwardBatch(
+        [9, 8, 7, 6], [SequenceMetadata(1, 1, [3]), SequenceMetadata(40, 3, [7, 1, 4])], [0, 3]
+    ),
+    ForwardBatch(list(range(70)), [SequenceMetadata(0, 70, [0, 2, 5, 6, 8, 9])], list(range(70))),
+    ForwardBatch([1, 2], [SequenceMetadata(43, 1, [7, 1, 4]), SequenceMetadata(2, 1, [3])], [0, 1]),
 ]
 
 
@@ -55,7 +57,7 @@ def small_model(backend, dtype):
 def hybrid_model(backend):
     """Uses every operation that `small_model` does not."""
     vocabulary, project = backend.vocabulary(noise(TOKENS, 12)), backend.linear(noise(40, 12) / 3)
-    bank, router = backend.expert_bank(ExpertShape(12, 9), 3), Router(3, 2, normalise=True)
+    bank, router = backend.expert_bank(ExpertShape(12, 9), 3), Router(3, 2, normalize=True)
     for slot in range(3):
         gate, up, down = noise(3, 9, 12, seed=slot) / 3
         bank.load(slot, Expert(gate, up, down.T))
@@ -108,12 +110,12 @@ def test_one_recording_serves_steps_with_and_without_pictures(isa):
     replay = backend.executor(*hybrid_model(backend), max_spans=2)
     reference = REFERENCE.executor(*hybrid_model(REFERENCE), max_spans=2)
     model = hybrid_model(backend)
-    prompt = Span(0, 30, (), [2, 0], NOWHERE, 1)
-    answer = Span(30, 1, (), [NOWHERE, 0], 1, 1)
+    prompt = SequenceMetadata(0, 30, (), [2, 0], NOWHERE, 1)
+    answer = SequenceMetadata(30, 1, (), [NOWHERE, 0], 1, 1)
     for step in [
-        Step(list(range(-5, 25)), [prompt], list(range(30)), places, noise(5, 12)),
-        Step([3, 4, 5], [answer, Span(0, 2, (), [1], NOWHERE, 0)], [0, 2]),
-        Step([-2], [Span(2, 1, (), [1], 0, 3)], [0], None, noise(12, 2).T),
+        ForwardBatch(list(range(-5, 25)), [prompt], list(range(30)), places, noise(5, 12)),
+        ForwardBatch([3, 4, 5], [answer, SequenceMetadata(0, 2, (), [1], NOWHERE, 0)], [0, 2]),
+        ForwardBatch([-2], [SequenceMetadata(2, 1, (), [1], 0, 3)], [0], None, noise(12, 2).T),
     ]:
         logits = replay(step)
         assert torch.equal(logits, eagerly(backend, *model, step))
@@ -135,7 +137,11 @@ def test_a_bad_picture_or_window_is_named(token, page, places, embeddings, messa
     backend = native("portable")
     replay = backend.executor(*hybrid_model(backend), max_spans=1)
     with pytest.raises(ValueError, match=message):
-        replay(Step([token], [Span(0, 1, (), [page], NOWHERE, 0)], [0], places, embeddings))
+        replay(
+            ForwardBatch(
+                [token], [SequenceMetadata(0, 1, (), [page], NOWHERE, 0)], [0], places, embeddings
+            )
+        )
 
 
 @pytest.mark.parametrize("mode", [torch.inference_mode, torch.enable_grad])
@@ -171,13 +177,19 @@ def test_a_model_that_does_more_than_take_views_is_refused(meddle):
 @pytest.mark.parametrize(
     ("step", "message"),
     [
-        (Step([TOKENS], [Span(0, 1, [0])], [0]), "token 71 is out of range"),
-        (Step([-1], [Span(0, 1, [0])], [0]), "token -1 is out of range"),
-        (Step([0], [Span(0, 1, [PAGES])], [0]), "page 12 is out of range"),
-        (Step([0], [Span(80, 1, [0] * 6)], [0]), "position 80 is out of range"),
-        (Step([0], [Span(0, 1, [0])], [1]), "row 1 is out of range"),
-        (Step([0], [Span(16, 1, [0])], [0]), "1 pages cannot hold 1 tokens after 16"),
-        (Step([0, 0], [Span(0, 1, [0])], [0]), "has 2 tokens, but its spans have 1"),
+        (ForwardBatch([TOKENS], [SequenceMetadata(0, 1, [0])], [0]), "token 71 is out of range"),
+        (ForwardBatch([-1], [SequenceMetadata(0, 1, [0])], [0]), "token -1 is out of range"),
+        (ForwardBatch([0], [SequenceMetadata(0, 1, [PAGES])], [0]), "page 12 is out of range"),
+        (ForwardBatch([0], [SequenceMetadata(80, 1, [0] * 6)], [0]), "position 80 is out of range"),
+        (ForwardBatch([0], [SequenceMetadata(0, 1, [0])], [1]), "row 1 is out of range"),
+        (
+            ForwardBatch([0], [SequenceMetadata(16, 1, [0])], [0]),
+            "1 pages cannot hold 1 tokens after 16",
+        ),
+        (
+            ForwardBatch([0, 0], [SequenceMetadata(0, 1, [0])], [0]),
+            "has 2 tokens, but its spans have 1",
+        ),
     ],
 )
 def test_a_bad_step_is_named_and_the_next_one_runs(step, message):
@@ -195,15 +207,17 @@ def test_a_detour_sees_each_step_between_the_kernels():
 
     def forward(inputs, caches):
         turned = backend.blank(inputs.tokens)
-        backend.detour(lambda out, tokens: out.copy_(4 - tokens), turned, inputs.tokens)
+        backend.collective(lambda out, tokens: out.copy_(4 - tokens), turned, inputs.tokens)
         x = backend.select(vocabulary.embed(turned), inputs.rows)
-        backend.detour(torch.neg_, x)
+        backend.collective(torch.neg_, x)
         return vocabulary.logits(x)
 
     replay = backend.executor(forward, [], 1)
     for tokens, rows in (([1], [0]), ([0, 3, 2, 4] * 9, [1, 35]), ([2, 2], [])):
         expected = -table[4 - torch.tensor(tokens)][rows] @ table.T
-        assert_close(replay(Step(tokens, [Span(0, len(tokens), [])], rows)), expected)
+        assert_close(
+            replay(ForwardBatch(tokens, [SequenceMetadata(0, len(tokens), [])], rows)), expected
+        )
 
 
 def test_a_detour_that_takes_a_view_is_refused():
@@ -212,7 +226,7 @@ def test_a_detour_that_takes_a_view_is_refused():
 
     def forward(inputs, caches):
         x = backend.select(vocabulary.embed(inputs.tokens), inputs.rows)
-        backend.detour(torch.neg_, x[:, :2])
+        backend.collective(torch.neg_, x[:, :2])
         return vocabulary.logits(x)
 
     with pytest.raises(ValueError, match="whole activations"):

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from tailrace.kernels.experts import NO_EXPERT, Clamped, Expert, ExpertShape
 from tailrace.kernels.packed import Packed, Packing
-from tailrace.kernels.quantise import quantise
+from tailrace.kernels.quantise import quantize_matrix
 from tests.kernels.native_backends import REFERENCE, every_isa, native, noise
 
 PACKINGS = {
@@ -135,7 +135,7 @@ def test_an_expert_takes_its_packed_size(isa, packing):
 @every_isa
 @pytest.mark.parametrize("scheme", ["int8", "int4"])
 def test_quantised_weights_that_were_cut_inside_a_group_are_multiplied_exactly(isa, scheme):
-    weight, x = quantise(noise(20, 96) / 8, scheme).columns(48, 90), noise(3, 42, seed=1)
+    weight, x = quantize_matrix(noise(20, 96) / 8, scheme).columns(48, 90), noise(3, 42, seed=1)
     assert_near(native(isa).linear(weight)(x), x @ weight.unpack().T)
 
 

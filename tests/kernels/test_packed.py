@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tailrace.kernels.packed import CODINGS, Packed, Packing, concatenate
-from tailrace.kernels.quantise import PACKINGS, quantise
+from tailrace.kernels.quantise import PACKINGS, quantize_matrix
 from tailrace.kernels.reference import linear
 from tests.kernels.native_backends import REFERENCE, noise
 
@@ -40,7 +40,7 @@ def test_four_bit_floats_have_their_sign_in_the_highest_bit():
 @every_scheme
 @pytest.mark.parametrize(("start", "stop", "group"), [(0, 48, 32), (32, 90, 32), (48, 90, 16)])
 def test_columns_are_cut_without_rounding(scheme, start, stop, group):
-    packed = quantise(noise(3, 90), scheme)
+    packed = quantize_matrix(noise(3, 90), scheme)
     part = packed.columns(start, stop)
     assert part.packing.group == group
     assert torch.equal(part.unpack(), packed.unpack()[:, start:stop])
@@ -50,7 +50,7 @@ def test_columns_are_cut_without_rounding(scheme, start, stop, group):
 
 @every_scheme
 def test_rows_are_chosen_and_joined_without_unpacking(scheme):
-    packed = quantise(noise(9, 40), scheme)
+    packed = quantize_matrix(noise(9, 40), scheme)
     joined = concatenate([packed[5:], packed[torch.tensor([3, 0])]])
     assert joined.shape == (6, 40)
     assert torch.equal(joined.unpack(), packed.unpack()[[5, 6, 7, 8, 3, 0]])
@@ -58,16 +58,16 @@ def test_rows_are_chosen_and_joined_without_unpacking(scheme):
 
 def test_matrices_that_differ_are_not_joined():
     weight = noise(2, 40)
-    packed = quantise(weight, "int8")
-    for pair in ([packed, weight], [weight, packed], [packed, quantise(weight, "int4")]):
+    packed = quantize_matrix(weight, "int8")
+    for pair in ([packed, weight], [weight, packed], [packed, quantize_matrix(weight, "int4")]):
         with pytest.raises(ValueError, match="a matrix must have"):
             concatenate(pair)
     with pytest.raises(ValueError, match=r"rows of \[40, 39\] inputs"):
-        concatenate([packed, quantise(weight[:, 1:], "int8")])
+        concatenate([packed, quantize_matrix(weight[:, 1:], "int8")])
 
 
 def test_codes_and_scales_must_fit_the_packing():
-    packed = quantise(noise(2, 40), "int8")
+    packed = quantize_matrix(noise(2, 40), "int8")
     with pytest.raises(ValueError, match=r"codes .* \[2, 96\], not torch.uint8 \[2, 64\]"):
         Packed(packed.packing, 65, packed.codes, packed.scales)
     with pytest.raises(ValueError, match=r"scales .* must be torch.bfloat16"):
@@ -77,5 +77,5 @@ def test_codes_and_scales_must_fit_the_packing():
 @every_scheme
 def test_the_reference_multiplies_by_the_unpacked_weights_a_part_at_a_time(scheme, monkeypatch):
     monkeypatch.setattr(linear, "_UNPACKED_AT_ONCE", 4 * 40)
-    packed, bias, x = quantise(noise(9, 40), scheme), noise(9, seed=1), noise(3, 40, seed=2)
+    packed, bias, x = quantize_matrix(noise(9, 40), scheme), noise(9, seed=1), noise(3, 40, seed=2)
     torch.testing.assert_close(REFERENCE.linear(packed, bias)(x), x @ packed.unpack().T + bias)

@@ -11,23 +11,27 @@ from tailrace.kernels import sampling
 from tailrace.kernels.cuda import sample as sampler
 from tailrace.kernels.cuda.convolve import convolve
 from tailrace.kernels.cuda.delta_rule import delta_rule
-from tailrace.kernels.cuda.experts import GroupedBank
+from tailrace.kernels.cuda.experts import GroupedExpertBank
 from tailrace.kernels.cuda.gate import gate
 from tailrace.kernels.cuda.group import group
 from tailrace.kernels.cuda.mix import mix
 from tailrace.kernels.cuda.norm import rms_norm
 from tailrace.kernels.cuda.rope import rope
 from tailrace.kernels.cuda.route import route
-from tailrace.kernels.cuda.tables import Slots, slot_columns, upload
+from tailrace.kernels.cuda.tables import SlotTables, slot_columns, upload
 from tailrace.kernels.experts import NO_EXPERT, Clamped, Expert, ExpertShape, Router, Routing
 from tailrace.kernels.interface import NO_TOKEN, Convolution, Decay, Draw
-from tailrace.kernels.state import NOWHERE, Recurrent, Span
+from tailrace.kernels.state import NOWHERE, Recurrent, SequenceMetadata
 from tests.kernels.triton_operands import checks
 
 # A fresh start, a fork from a shared source, a step in place, and spans shorter than the taps.
 STEPS = [
-    [Span(0, 11, [], [], NOWHERE, 2), Span(0, 1, [], [], NOWHERE, 0)],
-    [Span(11, 2, [], [], 2, 1), Span(1, 1, [], [], 0, 0), Span(11, 6, [], [], 2, 3)],
+    [SequenceMetadata(0, 11, [], [], NOWHERE, 2), SequenceMetadata(0, 1, [], [], NOWHERE, 0)],
+    [
+        SequenceMetadata(11, 2, [], [], 2, 1),
+        SequenceMetadata(1, 1, [], [], 0, 0),
+        SequenceMetadata(11, 6, [], [], 2, 3),
+    ],
 ]
 
 
@@ -71,9 +75,9 @@ def test_gate_equals_the_reference(on, activation, size, by):
     [(5, 5, 5, False, False), (130, 130, 3, True, False), (9, 8, 1, False, True)],
 )
 @checks("_route")
-def test_routing_equals_the_reference_ties_included(on, width, experts, top_k, normalise, biased):
+def test_routing_equals_the_reference_ties_included(on, width, experts, top_k, normalize, biased):
     logits = (on.view(37, width) * 2).round()
-    router = Router(experts, top_k, normalise, on.wide(width) / 20 if biased else None)
+    router = Router(experts, top_k, normalize, on.wide(width) / 20 if biased else None)
     torch.testing.assert_close(route(logits, router), on.reference.route(logits, router))
 
 
@@ -127,7 +131,10 @@ def random_expert(on, shape):
 )
 @checks("_grouped_product")
 def test_experts_equal_the_reference(on, shape, tokens):
-    ours, theirs = GroupedBank(shape, 3, on.device, on.dtype), on.reference.expert_bank(shape, 3)
+    ours, theirs = (
+        GroupedExpertBank(shape, 3, on.device, on.dtype),
+        on.reference.expert_bank(shape, 3),
+    )
     for slot in range(3):
         expert = random_expert(on, shape)
         ours.load(slot, expert)
@@ -139,7 +146,7 @@ def test_experts_equal_the_reference(on, shape, tokens):
 
 def test_expert_gives_the_same_bits_in_any_slot_and_any_company(on):
     shape = ExpertShape(144, 48)
-    whole, single = (GroupedBank(shape, slots, on.device, on.dtype) for slots in (3, 1))
+    whole, single = (GroupedExpertBank(shape, slots, on.device, on.dtype) for slots in (3, 1))
     x, slots = on.view(9, 144), on.integers(0, 3, 9, 2).int()
     out = None
     for slot in range(3):
@@ -155,7 +162,7 @@ def recurrent_steps(on, shape):
     for cache in (ours, theirs):
         cache.data.fill_(torch.nan)
     for spans in STEPS:
-        slots = Slots(*upload(slot_columns(spans), on.device))
+        slots = SlotTables(*upload(slot_columns(spans), on.device))
         yield len(slots.token_spans), ours.data, slots, on.reference.plan(spans, [theirs]), theirs
         torch.testing.assert_close(ours.data, theirs.data, atol=1e-4, rtol=1e-4, equal_nan=True)
 

@@ -9,11 +9,11 @@ import torch
 pytest.importorskip("triton", reason="Triton is built for Linux only")
 
 from tailrace.kernels.cuda import linear
-from tailrace.kernels.cuda.experts import GroupedBank
-from tailrace.kernels.cuda.linear import PackedLinear, PackedVocabulary
+from tailrace.kernels.cuda.experts import GroupedExpertBank
+from tailrace.kernels.cuda.linear import PackedEmbedding, PackedLinear
 from tailrace.kernels.experts import NO_EXPERT, Clamped, Expert, ExpertShape
 from tailrace.kernels.packed import CODINGS, GROUPS, Packed, Packing
-from tailrace.kernels.quantise import PACKINGS, quantise
+from tailrace.kernels.quantise import PACKINGS, quantize_matrix
 from tests.kernels.triton_operands import Operands, checks
 
 E4M3, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
@@ -63,7 +63,7 @@ def at(on, dtype):
 @pytest.mark.parametrize("packing", EVERY, ids=name)
 def test_rows_are_the_unpacked_weights(on, packing):
     weight, tokens = random_packed(on, packing, 9, 275), on.integers(0, 9, 7)
-    actual = PackedVocabulary(weight, torch.float32).embed(tokens)
+    actual = PackedEmbedding(weight, torch.float32).embed(tokens)
     torch.testing.assert_close(actual, weight.unpack()[tokens], atol=0, rtol=1e-6)
 
 
@@ -72,14 +72,14 @@ def test_scales_of_one_byte_are_read_exactly(on, dtype, stored):
     scales = torch.tensor([stored], dtype=torch.uint8).view(dtype)
     codes = torch.full((1, 8 * len(stored)), 0xF4, dtype=torch.uint8)
     weight = Packed(Packing("fp4", 16, dtype), 16 * len(stored), codes, scales)
-    table = PackedVocabulary(weight.to(on.device), torch.float32)
+    table = PackedEmbedding(weight.to(on.device), torch.float32)
     assert torch.equal(table.embed(on.integers(0, 1, 1)).cpu(), weight.unpack())
 
 
 def test_zeros_may_lie_at_either_end_of_the_codes(on):
     weight = random_packed(on, Packing("int8", 16, torch.float32, has_zeros=True), 1, 32)
     weight.zeros.copy_(torch.tensor([-128, 127]))
-    actual = PackedVocabulary(weight, torch.float32).embed(on.integers(0, 1, 1))
+    actual = PackedEmbedding(weight, torch.float32).embed(on.integers(0, 1, 1))
     assert torch.equal(actual, weight.unpack())
 
 
@@ -141,15 +141,19 @@ def test_a_token_that_is_not_finite_harms_no_other(on):
 @pytest.mark.parametrize("rows", [0, 3])
 def test_vocabulary_takes_pictures_and_gives_float32_logits(on, rows):
     on = at(on, torch.float16) if on.dtype == torch.float32 else on
-    weight, pictures, x = quantise(on.wide(131, 70) / 8, "int8"), on.wide(2, 70), on.view(rows, 70)
-    ours, theirs = PackedVocabulary(weight, on.dtype), on.reference.vocabulary(weight)
+    weight, pictures, x = (
+        quantize_matrix(on.wide(131, 70) / 8, "int8"),
+        on.wide(2, 70),
+        on.view(rows, 70),
+    )
+    ours, theirs = PackedEmbedding(weight, on.dtype), on.reference.vocabulary(weight)
     tokens = torch.tensor([130, -2, 0, -1] * 3, device=on.device)
     assert torch.equal(ours.embed(tokens, pictures), theirs.embed(tokens, pictures))
     on.assert_close(ours.logits(x), theirs.logits(x))
 
 
 def banks(on, shape, slots, filled):
-    ours = GroupedBank(shape, slots, on.device, on.dtype)
+    ours = GroupedExpertBank(shape, slots, on.device, on.dtype)
     theirs = on.reference.expert_bank(shape, len(filled))
     sizes = [(shape.inner, shape.hidden)] * 2 + [(shape.hidden, shape.inner)]
     for index, slot in enumerate(filled):

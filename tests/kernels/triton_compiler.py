@@ -14,13 +14,13 @@ from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
 from tailrace.kernels.cuda import convolve, delta_rule, gate, mix, norm, rope, route, sample
-from tailrace.kernels.cuda.experts import GroupedBank
-from tailrace.kernels.cuda.linear import PackedLinear, PackedVocabulary
-from tailrace.kernels.cuda.tables import Slots, slot_columns, upload
+from tailrace.kernels.cuda.experts import GroupedExpertBank
+from tailrace.kernels.cuda.linear import PackedEmbedding, PackedLinear
+from tailrace.kernels.cuda.tables import SlotTables, slot_columns, upload
 from tailrace.kernels.experts import Clamped, ExpertShape, Router
 from tailrace.kernels.interface import Convolution, Decay, Draw
 from tailrace.kernels.packed import Packed, Packing
-from tailrace.kernels.state import Span
+from tailrace.kernels.state import SequenceMetadata
 
 CPU = torch.device("cpu")
 FEW, MANY = 1, 200  # Tokens, for the smallest tiles and for the largest.
@@ -44,7 +44,7 @@ def launches(capability):
 
     def others(n):
         wide = torch.empty
-        slots = Slots(*upload(slot_columns([Span(0, n, [])]), CPU))
+        slots = SlotTables(*upload(slot_columns([SequenceMetadata(0, n, [])]), CPU))
         places, axes = wide(n, 3, dtype=torch.int64), wide(32, dtype=torch.int64)
         norm.rms_norm(half(n, 2880), half(n, 2880), wide(2880), 1e-6, dtype)
         rope.rope(half(n, 2, 256), half(n, 2, 256), places, wide(8, 64), axes)
@@ -60,10 +60,12 @@ def launches(capability):
         sample.sample(wide(n, 151936), [Draw(0)] * n)
 
     def experts(packing):
-        bank = GroupedBank(ExpertShape(2880, 2880, True, Clamped(7.0, 1.7), packing), 2, CPU, dtype)
+        bank = GroupedExpertBank(
+            ExpertShape(2880, 2880, True, Clamped(7.0, 1.7), packing), 2, CPU, dtype
+        )
         return lambda n: bank(half(n, 2880), torch.empty(n, 4, dtype=torch.int32))
 
-    table = PackedVocabulary(Packed.empty(wide_codes, 151936, 2048, CPU), dtype)
+    table = PackedEmbedding(Packed.empty(wide_codes, 151936, 2048, CPU), dtype)
     linear = PackedLinear(Packed.empty(narrow_codes, 5120, 2880, CPU), half(5120))
     return [
         (others, FEW),

@@ -1,13 +1,13 @@
 import pytest
 
-from tailrace.protocol.submitter import Submitter
+from tailrace.protocol.submitter import Producer
 from tests.protocol.support import Hands
 
 
 @pytest.fixture
-async def submitter(redis_server, cell):
-    async with Submitter(redis_server.url, cell) as submitter:
-        yield submitter
+async def producer(redis_server, cell):
+    async with Producer(redis_server.url, cell) as producer:
+        yield producer
 
 
 @pytest.fixture

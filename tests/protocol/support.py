@@ -1,7 +1,7 @@
 import asyncio
 
 from tailrace.protocol.catalog import ModelCard
-from tailrace.protocol.claims import Room
+from tailrace.protocol.claims import Capacity
 from tailrace.protocol.consumer import Consumer
 from tailrace.protocol.events import Accepted
 from tailrace.protocol.jobs import (
@@ -17,7 +17,7 @@ from tailrace.protocol.jobs import (
 )
 
 CARD = ModelCard("m", "m", 0)
-ROOMY = [Room(100, 10**6)] * 3
+ROOMY = [Capacity(100, 10**6)] * 3
 
 
 def job(ids=(1, 2, 3), priority=Priority.NORMAL, **fields):

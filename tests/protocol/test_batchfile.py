@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tailrace.protocol.batchfile import LineReader, custom_id, error_line
+from tailrace.protocol.batchfile import BatchFileReader, custom_id, error_line
 from tailrace.protocol.errors import RequestError
 
 TEXT = st.text('{}[]",:\\\n\r\t a\u2028\x85\ufeffé😀', max_size=8)
@@ -43,7 +43,7 @@ LAYOUTS = {
 
 
 def read(data, cuts=(2**20,), **options):
-    reader, file, lines = LineReader(**options), io.BytesIO(data), []
+    reader, file, lines = BatchFileReader(**options), io.BytesIO(data), []
     while file.tell() < len(data):
         for size in cuts:
             lines += reader.feed(file.read(size))
@@ -173,7 +173,7 @@ def zipped():
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_another_format_is_refused_once_by_name(data, finding):
-    reader, refusals, lines = LineReader(), [], []
+    reader, refusals, lines = BatchFileReader(), [], []
     for step in (lambda: reader.feed(data), lambda: reader.feed(b""), reader.close, reader.close):
         try:
             lines += step()
@@ -190,7 +190,7 @@ def test_another_format_is_refused_once_by_name(data, finding):
     ids=["string", "space", "array", "blank"],
 )
 def test_memory_does_not_grow_with_the_file(start, filling):
-    reader, chunk = LineReader(max_line=10_000), filling * (50_000 // len(filling))
+    reader, chunk = BatchFileReader(max_line=10_000), filling * (50_000 // len(filling))
     reader.feed(start)
     tracemalloc.start()
     for _ in range(100):

@@ -10,7 +10,7 @@ import redis
 from tailrace.protocol import connection
 from tailrace.protocol.errors import SetupError
 from tailrace.protocol.events import Done, Text
-from tailrace.protocol.submitter import Submitter
+from tailrace.protocol.submitter import Producer
 from tests.protocol.support import CARD, Hands, events_of, eventually, job
 from tests.support.processes import Process, RedisServer, free_port
 
@@ -18,10 +18,10 @@ SAID = [Text(0, "a"), Text(0, "b"), Done(3, 0, 2)]
 
 
 async def carries_a_stream(url, midway=None):
-    async with Submitter(url, "main") as submitter, submitter.submit(job(), CARD) as feed:
+    async with Producer(url, "main") as producer, producer.submit(job(), CARD) as feed:
         worker = Hands(url, "main", lease=30)
         worker.announce()
-        assert await submitter.find_model("m")
+        assert await producer.find_model("m")
         (claim,) = worker.claim_all()
         worker.say(claim, SAID[0])
         assert worker.heartbeat(1)

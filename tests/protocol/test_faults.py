@@ -14,13 +14,13 @@ from tailrace.protocol.errors import RequestError, TooManyRequests
 from tailrace.protocol.events import Done, Text
 from tailrace.protocol.jobs import FORMAT, Constraint, Steering, decode_job
 from tailrace.protocol.keys import Keys
-from tailrace.protocol.submitter import Detached, Submitter
+from tailrace.protocol.submitter import DetachOptions, Producer
 from tests.protocol.support import CARD, ROOMY, Hands, events_of, eventually, job
 from tests.support.processes import RedisServer
 
 DONE = Done(3, 0, 2)
 A, B, C = (Text(0, letter) for letter in "abc")
-RESUMABLE = Detached(view=b"view", retention=60)
+RESUMABLE = DetachOptions(view=b"view", retention=60)
 
 
 def die(worker):
@@ -39,14 +39,14 @@ async def read(feed, count):
 async def running(server, cell, **options):
     """A job that has said `A`, and whose reader has seen it."""
     async with (
-        Submitter(server.url, cell, **options) as submitter,
-        submitter.submit(job(), CARD) as feed,
+        Producer(server.url, cell, **options) as producer,
+        producer.submit(job(), CARD) as feed,
     ):
         worker = Hands(server.url, cell)
         (claim,) = worker.claim_all()
         worker.say(claim, A)
         await read(feed, 2)
-        yield submitter, feed, worker, claim
+        yield producer, feed, worker, claim
 
 
 @pytest.fixture
@@ -64,8 +64,8 @@ async def test_heir_gets_the_whole_log_and_the_reader_goes_on(redis_server, cell
         assert await events_of(feed) == [B, DONE]
 
 
-async def test_job_whose_preparer_died_is_prepared_again(submitter, hands):
-    async with submitter.submit(job(), CARD) as feed:
+async def test_job_whose_preparer_died_is_prepared_again(producer, hands):
+    async with producer.submit(job(), CARD) as feed:
         (preparer := hands()).take()
         die(preparer)
         assert [claim.job_id for claim in hands().claim_all()] == [feed.job_id]
@@ -78,22 +78,22 @@ async def test_job_that_no_worker_can_continue_ends_at_the_queue_timeout(redis_s
     assert (failure.code, "same weights" in failure.message) == ("queue_timeout", True)
 
 
-async def test_job_of_a_newer_format_waits_for_a_newer_worker(submitter, hands, monkeypatch):
+async def test_job_of_a_newer_format_waits_for_a_newer_worker(producer, hands, monkeypatch):
     monkeypatch.setattr("tailrace.protocol.pictures.TEXT_FORMAT", FORMAT + 1)
-    async with submitter.submit(job(), CARD) as newer:
+    async with producer.submit(job(), CARD) as newer:
         monkeypatch.undo()
-        async with submitter.submit(job(), CARD) as current:
+        async with producer.submit(job(), CARD) as current:
             assert [claim.job_id for claim in hands().claim_all()] == [current.job_id]
         monkeypatch.setattr("tailrace.protocol.consumer.FORMAT", FORMAT + 1)
         assert [claim.job_id for claim in hands().claim_all()] == [newer.job_id]
 
 
 async def test_job_that_a_newer_worker_prepared_is_not_claimed_by_an_older(
-    submitter, hands, monkeypatch, redis_server, cell
+    producer, hands, monkeypatch, redis_server, cell
 ):
     compact = Steering(constraint=Constraint("json", {}, "field", whitespace=""))
     newer = replace(job(), task=replace(job().task, steering=compact))
-    async with submitter.submit(newer, CARD), submitter.submit(job(), CARD) as plain:
+    async with producer.submit(newer, CARD), producer.submit(job(), CARD) as plain:
         hands().prepare_all()
         monkeypatch.setattr("tailrace.protocol.consumer.FORMAT", FORMAT - 1)
         assert [claim.job_id for claim in hands().claim_all()] == [plain.job_id]
@@ -105,10 +105,10 @@ async def test_job_that_a_newer_worker_prepared_is_not_claimed_by_an_older(
 
 
 async def test_job_that_kills_workers_runs_alone_and_is_buried_but_its_mate_finishes(
-    submitter, hands, redis_server
+    producer, hands, redis_server
 ):
     poison = job()
-    async with submitter.submit(poison, CARD) as doomed, submitter.submit(job(), CARD) as mate:
+    async with producer.submit(poison, CARD) as doomed, producer.submit(job(), CARD) as mate:
         batches = []
         while claims := (worker := hands()).claim_all():
             batches.append([(claim.job_id == poison.id, claim.must_run_alone) for claim in claims])
@@ -120,14 +120,14 @@ async def test_job_that_kills_workers_runs_alone_and_is_buried_but_its_mate_fini
         assert batches == [together, together, [(True, True)], [(True, True)], [(False, True)]]
         assert (await events_of(doomed))[-1].code == "dead_letter"
         assert (await events_of(mate))[-1] == DONE
-    ((_, letter),) = redis_server.client.xrange(submitter.keys.dead_letters)
+    ((_, letter),) = redis_server.client.xrange(producer.keys.dead_letters)
     assert decode_job(letter[b"job"]) == poison
 
 
-async def test_job_that_kills_its_preparers_takes_no_running_job_with_it(submitter, hands):
-    async with submitter.submit(job(), CARD) as mate:
+async def test_job_that_kills_its_preparers_takes_no_running_job_with_it(producer, hands):
+    async with producer.submit(job(), CARD) as mate:
         hands().prepare_all()
-        async with submitter.submit(job(), CARD) as doomed:
+        async with producer.submit(job(), CARD) as doomed:
             while (worker := hands()).take():
                 worker.claim(ROOMY)
                 die(worker)
@@ -135,8 +135,8 @@ async def test_job_that_kills_its_preparers_takes_no_running_job_with_it(submitt
         assert [claim.job_id for claim in worker.claim_all()] == [mate.job_id]
 
 
-async def test_neither_handovers_nor_deaths_far_apart_make_a_job_suspect(submitter, hands):
-    async with submitter.submit(job(), CARD):
+async def test_neither_handovers_nor_deaths_far_apart_make_a_job_suspect(producer, hands):
+    async with producer.submit(job(), CARD):
         for _ in range(5):
             (worker := hands()).release(worker.claim_all())
             (claim,) = worker.claim_all()
@@ -146,9 +146,9 @@ async def test_neither_handovers_nor_deaths_far_apart_make_a_job_suspect(submitt
 
 
 async def test_dead_gateway_loses_its_jobs_but_a_resumable_one_moves(
-    redis_server, cell, hands, submitter
+    redis_server, cell, hands, producer
 ):
-    dying, worker = Submitter(redis_server.url, cell, lease=0.2), hands()  # It never renews.
+    dying, worker = Producer(redis_server.url, cell, lease=0.2), hands()  # It never renews.
     async with (
         dying.submit(job(), CARD) as tied,
         dying.submit(job(), CARD, owner="me", detached=RESUMABLE) as detached,
@@ -157,14 +157,14 @@ async def test_dead_gateway_loses_its_jobs_but_a_resumable_one_moves(
         worker.say(claims[detached.job_id], A)
         await eventually(lambda: worker.heartbeat(1) and claims[tied.job_id].lost)
 
-        async with submitter.attach(detached.job_id, owner="me") as feed:
+        async with producer.attach(detached.job_id, owner="me") as feed:
             worker.say(claims[detached.job_id], B, DONE)
             assert (feed.view, (await events_of(feed))[1:]) == (b"view", [A, B, DONE])
         for job_id, owner in [(detached.job_id, "you"), (tied.job_id, ""), ("nothing", "me")]:
             with pytest.raises(RequestError, match="No resumable stream"):
-                async with submitter.attach(job_id, owner=owner):
+                async with producer.attach(job_id, owner=owner):
                     pass
-        assert not await submitter.cancel(detached.job_id, owner="you")
+        assert not await producer.cancel(detached.job_id, owner="you")
     await dying.__aexit__()
 
 
@@ -182,19 +182,19 @@ async def test_stall_longer_than_the_lease_takes_no_job_from_its_worker(own_redi
 
 
 async def test_restart_pauses_a_stream_and_refuses_new_jobs_meanwhile(own_redis, cell):
-    async with running(own_redis, cell) as (submitter, feed, worker, claim):
+    async with running(own_redis, cell) as (producer, feed, worker, claim):
         own_redis.kill()
         saying = asyncio.create_task(asyncio.to_thread(worker.say, claim, B, DONE))
-        assert await submitter.why_not_ready()
+        assert await producer.why_not_ready()
         with pytest.raises(RequestError) as refusal:
-            async with submitter.submit(job(), CARD):
+            async with producer.submit(job(), CARD):
                 pass
         assert refusal.value.event.status == 503
 
         own_redis.start()
         assert await events_of(feed) == [B, DONE]
         await saying
-        assert not await submitter.why_not_ready()
+        assert not await producer.why_not_ready()
 
 
 async def test_redis_that_stays_away_ends_streams_with_an_error(own_redis, cell):
@@ -204,13 +204,13 @@ async def test_redis_that_stays_away_ends_streams_with_an_error(own_redis, cell)
 
 
 async def test_redis_that_lost_everything_ends_streams_and_serves_new_ones(own_redis, cell):
-    async with running(own_redis, cell) as (submitter, feed, worker, claim):
+    async with running(own_redis, cell) as (producer, feed, worker, claim):
         own_redis.client.flushall()
         own_redis.client.script_flush()
         worker.say(claim, B)
         assert claim.lost
         assert [event.code for event in await events_of(feed)] == ["stream_lost"]
-        async with submitter.submit(job(), CARD):
+        async with producer.submit(job(), CARD):
             assert len(worker.claim_all()) == 1
 
 
@@ -230,17 +230,17 @@ async def test_commit_that_gets_no_reply_is_logged_once(own_redis, cell, arrived
         assert own_redis.client.get(worker._keys.log(claim.job_id)) == claim.log
 
 
-def lose_last_record(server, submitter, claim):
+def lose_last_record(server, producer, claim):
     first = 8 + int.from_bytes(claim.log[:4])
-    server.client.set(submitter.keys.log(claim.job_id), bytes(claim.log[:first]))
+    server.client.set(producer.keys.log(claim.job_id), bytes(claim.log[:first]))
 
 
 async def test_live_worker_rewrites_the_tail_that_redis_lost(redis_server, cell):
-    async with running(redis_server, cell) as (submitter, feed, worker, claim):
-        lose_last_record(redis_server, submitter, claim)
+    async with running(redis_server, cell) as (producer, feed, worker, claim):
+        lose_last_record(redis_server, producer, claim)
         worker.say(claim, B, DONE)
         assert await events_of(feed) == [B, DONE]
-        assert redis_server.client.get(submitter.keys.log(claim.job_id)) == claim.log
+        assert redis_server.client.get(producer.keys.log(claim.job_id)) == claim.log
 
 
 @pytest.mark.parametrize(
@@ -249,8 +249,8 @@ async def test_live_worker_rewrites_the_tail_that_redis_lost(redis_server, cell)
 async def test_lost_tail_that_an_heir_writes_differently_is_an_explicit_error(
     redis_server, cell, hands, again, continues
 ):
-    async with running(redis_server, cell) as (submitter, feed, worker, claim):
-        lose_last_record(redis_server, submitter, claim)
+    async with running(redis_server, cell) as (producer, feed, worker, claim):
+        lose_last_record(redis_server, producer, claim)
         die(worker)
         (inherited,) = (heir := hands()).claim_all()
         for event in [*again, DONE]:
@@ -260,13 +260,13 @@ async def test_lost_tail_that_an_heir_writes_differently_is_an_explicit_error(
 
 
 async def test_full_redis_refuses_new_jobs_but_finishes_and_cancels_its_own(own_redis, cell):
-    async with running(own_redis, cell) as (submitter, feed, worker, claim):
-        async with submitter.submit(job(), CARD):
+    async with running(own_redis, cell) as (producer, feed, worker, claim):
+        async with producer.submit(job(), CARD):
             own_redis.client.config_set("maxmemory", 1)
             with pytest.raises(TooManyRequests, match="out of memory"):
-                async with submitter.submit(job(), CARD):
+                async with producer.submit(job(), CARD):
                     pass
             assert len(worker.claim_all()) == 1
         worker.say(claim, B, DONE)
         assert await events_of(feed) == [B, DONE]
-        await eventually(lambda: not own_redis.client.xlen(submitter.keys.queue("m")))
+        await eventually(lambda: not own_redis.client.xlen(producer.keys.queue("m")))

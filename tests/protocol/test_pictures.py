@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from tailrace.protocol.claims import prefix_hashes
 from tailrace.protocol.errors import TooManyRequests
-from tailrace.protocol.events import Accepted, Done, Shown
+from tailrace.protocol.events import Accepted, Done, PromptImage
 from tailrace.protocol.jobs import (
     Chat,
     Generate,
@@ -18,9 +18,9 @@ from tailrace.protocol.jobs import (
     decode_job,
     new_job_id,
 )
-from tailrace.protocol.pictures import open_album, picture_hash, store
+from tailrace.protocol.pictures import decode_image_data, picture_hash, to_stored
 from tailrace.protocol.records import unpack
-from tailrace.protocol.submitter import Limits, Submitter
+from tailrace.protocol.submitter import AdmissionLimits, Producer
 from tests.protocol.support import CARD, ROOMY, job
 
 DATA = bytes(range(256)) * 40
@@ -46,37 +46,39 @@ def pictured():
 def test_released_job_and_log_open_and_a_text_job_is_stored_as_it_was():
     text = Job("j", Generate((Chat((Message("user", "Hi"),)),)))
     assert decode_job(RELEASED_JOB) == text
-    assert store(text, {}) == (1, RELEASED_JOB, b"")
+    assert to_stored(text, {}) == (1, RELEASED_JOB, b"")
     assert [record.events for record in unpack(bytes.fromhex(RELEASED_LOG))] == [(ACCEPTED,)]
 
 
-async def test_text_job_stays_in_the_released_pool(submitter, hands, redis_server):
-    async with submitter.submit(job(), CARD) as feed:
+async def test_text_job_stays_in_the_released_pool(producer, hands, redis_server):
+    async with producer.submit(job(), CARD) as feed:
         hands().prepare_all()
-        pool = redis_server.client.hget(submitter.keys.job(feed.job_id), "pool")
+        pool = redis_server.client.hget(producer.keys.job(feed.job_id), "pool")
         assert pool.decode() == RELEASED_POOL
 
 
 def test_prefixes_differ_from_the_block_in_which_pictures_do():
     text = replace(ACCEPTED, prompts=(tuple(range(130)),))
-    a, b = (prefix_hashes(replace(text, pictures=(Shown(0, 64, name, (1, 1)),))) for name in "ab")
+    a, b = (
+        prefix_hashes(replace(text, pictures=(PromptImage(0, 64, name, (1, 1)),))) for name in "ab"
+    )
     assert prefix_hashes(text) == RELEASED_PREFIXES
     assert a[:16] == b[:16] == RELEASED_PREFIXES[:16]
     assert len({a[16:], b[16:], RELEASED_PREFIXES[16:]}) == 3
 
 
 async def test_each_holder_gets_the_pictures_and_they_go_with_the_job(
-    submitter, hands, redis_server
+    producer, hands, redis_server
 ):
-    redis, keys = redis_server.client, submitter.keys
+    redis, keys = redis_server.client, producer.keys
     first, second = hands(has_vision=True), hands(has_vision=True)
-    async with submitter.submit(pictured(), CARD, album=ALBUM):
+    async with producer.submit(pictured(), CARD, image_data=ALBUM):
         claim, _ = first.take()
-        assert open_album(claim.album) == ALBUM
-        first.offer(claim, replace(ACCEPTED, pictures=(Shown(0, 1, HASH, (1, 1)),)))
+        assert decode_image_data(claim.image_data) == ALBUM
+        first.offer(claim, replace(ACCEPTED, pictures=(PromptImage(0, 1, HASH, (1, 1)),)))
         first.release(first.claim(ROOMY))
         (claim,) = second.claim(ROOMY)
-        assert open_album(claim.album) == ALBUM
+        assert decode_image_data(claim.image_data) == ALBUM
         assert len(claim.log) < 200
         claim.replay()
         second.say(claim, Done(3, 0, 0))
@@ -86,31 +88,31 @@ async def test_each_holder_gets_the_pictures_and_they_go_with_the_job(
 
 
 async def test_pictures_count_towards_admission(redis_server, cell):
-    limits = Limits(queue_bytes=3 * len(DATA) // 2)
+    limits = AdmissionLimits(queue_bytes=3 * len(DATA) // 2)
     async with (
-        Submitter(redis_server.url, cell, limits=limits) as submitter,
-        submitter.submit(pictured(), CARD, album=ALBUM),
-        submitter.submit(job(), CARD),
+        Producer(redis_server.url, cell, limits=limits) as producer,
+        producer.submit(pictured(), CARD, image_data=ALBUM),
+        producer.submit(job(), CARD),
     ):
         with pytest.raises(TooManyRequests, match="queue is full"):
-            async with submitter.submit(pictured(), CARD, album=ALBUM):
+            async with producer.submit(pictured(), CARD, image_data=ALBUM):
                 pass
 
 
-async def test_worker_of_the_first_format_leaves_pictures_alone(submitter, hands, monkeypatch):
-    async with submitter.submit(pictured(), CARD, album=ALBUM) as feed:
+async def test_worker_of_the_first_format_leaves_pictures_alone(producer, hands, monkeypatch):
+    async with producer.submit(pictured(), CARD, image_data=ALBUM) as feed:
         monkeypatch.setattr("tailrace.protocol.consumer.FORMAT", 1)
         assert hands().take() is None
         monkeypatch.undo()
         assert hands().take()[0].job_id == feed.job_id
 
 
-async def test_worker_without_vision_leaves_pictures_to_one_that_has_it(submitter, hands):
+async def test_worker_without_vision_leaves_pictures_to_one_that_has_it(producer, hands):
     blind, seeing = hands(), hands(has_vision=True)
     assert seeing.take() is None
     async with (
-        submitter.submit(pictured(), CARD, album=ALBUM) as picture,
-        submitter.submit(job(), CARD) as text,
+        producer.submit(pictured(), CARD, image_data=ALBUM) as picture,
+        producer.submit(job(), CARD) as text,
     ):
         assert blind.take()[0].job_id == text.job_id
         assert blind.take() is None

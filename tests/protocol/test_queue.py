@@ -7,33 +7,33 @@ import pytest
 
 from tailrace.protocol import catalog
 from tailrace.protocol.catalog import ModelCard
-from tailrace.protocol.claims import Claim, Room
+from tailrace.protocol.claims import Capacity, Claim
 from tailrace.protocol.events import Done, Text
 from tailrace.protocol.jobs import Priority
-from tailrace.protocol.submitter import Submitter
+from tailrace.protocol.submitter import Producer
 from tests.protocol.support import CARD, events_of, eventually, job
 
 DONE = Done(3, 0, 2)
 
 
 @pytest.fixture
-async def submit(submitter):
+async def submit(producer):
     async with contextlib.AsyncExitStack() as stack:
-        yield lambda job, card=CARD: stack.enter_async_context(submitter.submit(job, card))
+        yield lambda job, card=CARD: stack.enter_async_context(producer.submit(job, card))
 
 
 async def test_events_arrive_in_order_and_the_finished_job_expires(
-    submit, submitter, hands, redis_server
+    submit, producer, hands, redis_server
 ):
     worker, feed = hands(), await submit(job())
     (claim,) = worker.claim_all()
     worker.say(claim, Text(0, "a"))
-    assert redis_server.client.xlen(submitter.keys.queue("m")) == 1
+    assert redis_server.client.xlen(producer.keys.queue("m")) == 1
     worker.say(claim, Text(0, "b"), DONE)
 
     assert (await events_of(feed))[1:] == [Text(0, "a"), Text(0, "b"), DONE]
-    assert redis_server.client.xlen(submitter.keys.queue("m")) == 0
-    left = redis_server.client.keys(f"{submitter.keys.prefix}*{claim.job_id}")
+    assert redis_server.client.xlen(producer.keys.queue("m")) == 0
+    left = redis_server.client.keys(f"{producer.keys.prefix}*{claim.job_id}")
     assert [redis_server.client.ttl(key) > 0 for key in left] == [True, True]
 
 
@@ -49,12 +49,12 @@ async def test_commit_repeated_after_a_lost_reply_appends_once(submit, hands):
 
 
 async def test_stale_claim_can_neither_commit_finish_ack_renew_nor_release(
-    submit, submitter, hands, redis_server
+    submit, producer, hands, redis_server
 ):
     frozen, heir, feed = hands(lease=0.1), hands(lease=60), await submit(job())
     (stale,) = frozen.claim_all()
     (claim,) = await eventually(heir.claim_all)
-    client, keys = redis_server.client, submitter.keys
+    client, keys = redis_server.client, producer.keys
 
     def state():
         names = [keys.log(claim.job_id), f"{keys.prefix}job:{claim.job_id}", f"{keys.prefix}due"]
@@ -75,45 +75,45 @@ async def test_stale_claim_can_neither_commit_finish_ack_renew_nor_release(
 
 
 @pytest.mark.parametrize("stage", ["queued", "preparing", "ready", "running"])
-async def test_leaving_early_cancels_at_every_stage(submitter, hands, redis_server, stage):
+async def test_leaving_early_cancels_at_every_stage(producer, hands, redis_server, stage):
     worker, claims = hands(), []
-    async with submitter.submit(job(), CARD):
+    async with producer.submit(job(), CARD):
         if stage == "preparing":
             claims = [worker.take()[0]]
         elif stage == "ready":
             worker.prepare_all()
         elif stage == "running":
             claims = worker.claim_all()
-    await eventually(lambda: not redis_server.client.xlen(submitter.keys.queue("m")))
+    await eventually(lambda: not redis_server.client.xlen(producer.keys.queue("m")))
     worker.commit(claims)
     assert all(claim.lost for claim in claims)
     assert worker.claim_all() == []
 
 
-async def test_cancelled_submission_leaves_no_job(submitter, redis_server):
+async def test_cancelled_submission_leaves_no_job(producer, redis_server):
     async def request():
-        async with submitter.submit(job(), CARD) as feed:
+        async with producer.submit(job(), CARD) as feed:
             await events_of(feed)
 
     task = asyncio.create_task(request())
     await asyncio.sleep(0)
     task.cancel()
-    client, stream = redis_server.client, submitter.keys.queue("m")
+    client, stream = redis_server.client, producer.keys.queue("m")
     await eventually(lambda: client.exists(stream) and not client.xlen(stream))
 
 
 async def test_claims_follow_priority_then_arrival_within_the_room(submit, hands):
     order = [Priority.BATCH, Priority.NORMAL, Priority.HIGH, Priority.NORMAL]
     ids = [(await submit(job(priority=priority))).job_id for priority in order]
-    claims = hands().claim_all([Room(2, 1000)] * 3)
+    claims = hands().claim_all([Capacity(2, 1000)] * 3)
     assert [claim.job_id for claim in claims] == [ids[2], ids[1]]
 
 
 async def test_job_too_large_for_the_room_is_not_passed_but_taken_when_overdue(submit, hands):
     large, _ = await submit(job(range(500))), await submit(job())
     worker = hands()
-    assert worker.claim_all([Room(9, 400)] * 3) == []
-    assert [c.job_id for c in worker.claim_all([Room(9, 400, overdue=0)] * 3)] == [large.job_id]
+    assert worker.claim_all([Capacity(9, 400)] * 3) == []
+    assert [c.job_id for c in worker.claim_all([Capacity(9, 400, overdue=0)] * 3)] == [large.job_id]
 
 
 async def test_job_goes_only_to_a_worker_that_can_continue_it(submit, hands):
@@ -137,8 +137,8 @@ async def test_models_have_queues_of_their_own_whatever_their_names(submit, hand
 
 async def test_job_that_no_worker_takes_ends_with_503(redis_server, cell):
     async with (
-        Submitter(redis_server.url, cell, queue_timeout=0.1) as submitter,
-        submitter.submit(job(), CARD) as feed,
+        Producer(redis_server.url, cell, queue_timeout=0.1) as producer,
+        producer.submit(job(), CARD) as feed,
     ):
         (failure,) = await events_of(feed)
     assert (failure.status, failure.code) == (503, "queue_timeout")
@@ -157,12 +157,12 @@ async def test_slow_reader_catches_up_from_the_log(submit, hands):
 
 
 async def test_very_large_record_comes_from_the_log_and_not_in_a_frame(
-    submit, submitter, hands, redis_server
+    submit, producer, hands, redis_server
 ):
     worker, feed = hands(), await submit(job())
     (claim,) = worker.claim_all()
     with redis_server.client.pubsub() as channel:
-        channel.subscribe(submitter.keys.frames(submitter.id))
+        channel.subscribe(producer.keys.frames(producer.id))
         channel.get_message(timeout=20)
         worker.say(claim, large := Text(0, "x" * 2**21), DONE)
         while not (frame := channel.get_message(timeout=20)["data"]):
@@ -180,11 +180,11 @@ async def test_last_frames_that_pubsub_lost_come_from_the_log(submit, hands, red
 
 
 async def test_worker_announces_every_name_until_the_cards_are_withdrawn(
-    submitter, hands, redis_server, cell
+    producer, hands, redis_server, cell
 ):
-    assert await submitter.find_model("alias") is None
+    assert await producer.find_model("alias") is None
     hands(names=["m", "alias"]).announce()
-    card = await submitter.find_model("alias")
+    card = await producer.find_model("alias")
     assert (card.queue, card.max_model_len) == ("m", 4096)
     catalog.forget_models(redis_server.url, cell)
-    assert await submitter.models() == []
+    assert await producer.models() == []

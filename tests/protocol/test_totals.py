@@ -6,9 +6,9 @@ import pytest
 
 from tailrace.protocol import scripts
 from tailrace.protocol.events import Done, Failed, Finish, Tokens
-from tailrace.protocol.submitter import Submitter
+from tailrace.protocol.submitter import Producer
 from tailrace.protocol.totals.fields import BOUNDS
-from tailrace.protocol.totals.gaps import Gaps
+from tailrace.protocol.totals.gaps import InterTokenLatency
 from tailrace.protocol.totals.reading import Totals, read_totals
 from tests.protocol.support import CARD, Hands, events_of, eventually, job
 from tests.support.processes import RedisServer
@@ -17,13 +17,13 @@ FIRST, NEXT, DONE = Tokens(0, (7,), (), 2), Tokens(0, (8,)), Done(3, 2, 2)
 
 
 @pytest.fixture
-async def submit(submitter):
+async def submit(producer):
     async with contextlib.AsyncExitStack() as stack:
-        yield lambda: stack.enter_async_context(submitter.submit(job(), CARD))
+        yield lambda: stack.enter_async_context(producer.submit(job(), CARD))
 
 
-async def totals_of(submitter):
-    return (await read_totals(submitter.client, submitter.keys, ["m"]))["m"]
+async def totals_of(producer):
+    return (await read_totals(producer.client, producer.keys, ["m"]))["m"]
 
 
 def usage(totals):
@@ -34,7 +34,7 @@ def observations(totals):
     return [sum(totals.histogram(each).counts) for each in ("queue", "first_token", "request")]
 
 
-async def test_commit_whose_reply_was_lost_counts_once(submit, submitter, hands, monkeypatch):
+async def test_commit_whose_reply_was_lost_counts_once(submit, producer, hands, monkeypatch):
     worker, _ = hands(), await submit()
     (claim,) = worker.claim_all()
     receive = worker._line.receive
@@ -42,7 +42,7 @@ async def test_commit_whose_reply_was_lost_counts_once(submit, submitter, hands,
     worker.say(claim, FIRST)
     worker.say(claim, NEXT, Finish(0, "stop", None, 2, 1), DONE)
 
-    totals = await totals_of(submitter)
+    totals = await totals_of(producer)
     assert usage(totals) == DONE
     assert observations(totals) == [1, 1, 1]
     assert totals.requests == totals.count("requests", "online", "completed") == 1
@@ -51,7 +51,7 @@ async def test_commit_whose_reply_was_lost_counts_once(submit, submitter, hands,
 
 @pytest.mark.parametrize("cause", ["death", "handover"])
 async def test_takeover_counts_neither_its_replay_nor_the_old_worker(
-    submit, submitter, hands, cause
+    submit, producer, hands, cause
 ):
     old, heir, _ = hands(lease=0.1 if cause == "death" else 60), hands(lease=60), await submit()
     (stale,) = old.claim_all()
@@ -62,50 +62,48 @@ async def test_takeover_counts_neither_its_replay_nor_the_old_worker(
     old.say(stale, NEXT, DONE)
     heir.say(claim, NEXT, DONE)
 
-    totals = await totals_of(submitter)
+    totals = await totals_of(producer)
     assert usage(totals) == DONE
     assert observations(totals) == [1, 1, 1]
     assert {k: n for k, n in totals.fields.items() if "takeovers" in k} == {f"takeovers:{cause}": 1}
 
 
 async def test_job_that_an_older_worker_began_counts_as_taken_over_and_not_as_queued(
-    submit, submitter, hands, redis_server
+    submit, producer, hands, redis_server
 ):
     old, _ = hands(), await submit()
     (claim,) = old.claim_all()
     old.say(claim, FIRST)
     old.release([claim])
     # Such a worker notes nothing, and counts nothing.
-    redis_server.client.hdel(submitter.keys.job(claim.job_id), "deaths_at_claim", "shifts")
-    redis_server.client.delete(submitter.keys.totals("m"))
+    redis_server.client.hdel(producer.keys.job(claim.job_id), "deaths_at_claim", "shifts")
+    redis_server.client.delete(producer.keys.totals("m"))
     hands().claim_all()
-    assert (await totals_of(submitter)).fields == {"takeovers:handover": 1}
+    assert (await totals_of(producer)).fields == {"takeovers:handover": 1}
 
 
-async def test_rewriting_a_lost_tail_counts_only_what_is_new(
-    submit, submitter, hands, redis_server
-):
+async def test_rewriting_a_lost_tail_counts_only_what_is_new(submit, producer, hands, redis_server):
     worker, _ = hands(), await submit()
     (claim,) = worker.claim_all()
     accepted = bytes(claim.log)
     worker.say(claim, FIRST)
-    redis_server.client.set(submitter.keys.log(claim.job_id), accepted)
+    redis_server.client.set(producer.keys.log(claim.job_id), accepted)
     worker.say(claim, NEXT, DONE)
-    assert usage(await totals_of(submitter)) == DONE
+    assert usage(await totals_of(producer)) == DONE
 
 
 async def test_jobs_that_do_not_complete_count_by_outcome_with_their_tokens(
-    submit, submitter, hands
+    submit, producer, hands
 ):
     worker, feeds = hands(), [await submit() for _ in range(3)]
     cancelled, rejected, failed = worker.claim_all()
     worker.say(cancelled, FIRST)
     for _ in range(2):
-        await submitter.cancel(feeds[0].job_id)
+        await producer.cancel(feeds[0].job_id)
     worker.say(rejected, Failed(400, "bad", ""))
     worker.say(failed, Failed(500, "worse", ""))
 
-    totals = await totals_of(submitter)
+    totals = await totals_of(producer)
     outcomes = [totals.count("requests", "online", o) for o in ("cancelled", "rejected", "failed")]
     assert (outcomes, totals.requests) == ([1, 1, 1], 3)
     assert usage(totals) == Done(3, 2, 1)
@@ -114,36 +112,36 @@ async def test_jobs_that_do_not_complete_count_by_outcome_with_their_tokens(
 
 async def test_job_that_nobody_takes_counts_as_timed_out(redis_server, cell):
     async with (
-        Submitter(redis_server.url, cell, queue_timeout=0.01) as submitter,
-        submitter.submit(job(), CARD) as feed,
+        Producer(redis_server.url, cell, queue_timeout=0.01) as producer,
+        producer.submit(job(), CARD) as feed,
     ):
         await events_of(feed)
-        assert (await totals_of(submitter)).fields == {"requests:online:queue_timeout": 1}
+        assert (await totals_of(producer)).fields == {"requests:online:queue_timeout": 1}
 
 
-async def test_workers_counters_add_up_through_repeats_and_restarts(submitter, hands, redis_server):
+async def test_workers_counters_add_up_through_repeats_and_restarts(producer, hands, redis_server):
     first, restarted = hands(), hands()
     for worker, value in [(first, 3), (first, 3), (first, 5), (first, 4), (restarted, 1)]:
         worker.count({"preemptions": value, "expert_cache_bytes_copied": value * 10**15})
-    fields = (await totals_of(submitter)).fields
+    fields = (await totals_of(producer)).fields
     assert fields == {"preemptions": 6, "expert_cache_bytes_copied": 6 * 10**15}
-    kept = redis_server.client.keys(f"{submitter.keys.prefix}[tc]o*")
+    kept = redis_server.client.keys(f"{producer.keys.prefix}[tc]o*")
     assert [redis_server.client.ttl(key) > 0 for key in kept] == [True] * 3
 
 
 async def test_full_redis_goes_on_counting(tmp_path, cell):
     with RedisServer(tmp_path) as server:
-        async with Submitter(server.url, cell) as submitter, submitter.submit(job(), CARD):
+        async with Producer(server.url, cell) as producer, producer.submit(job(), CARD):
             server.client.config_set("maxmemory", 1)
             (claim,) = (worker := Hands(server.url, cell)).claim_all()
             worker.say(claim, FIRST, NEXT, DONE)
             worker.count({"preemptions": 1})
-            totals = await totals_of(submitter)
+            totals = await totals_of(producer)
     assert (usage(totals), totals.count("preemptions")) == (DONE, 1)
 
 
-async def test_totals_that_cannot_be_written_cost_no_job(submit, submitter, hands, redis_server):
-    redis_server.client.set(submitter.keys.totals("m"), "not a hash")
+async def test_totals_that_cannot_be_written_cost_no_job(submit, producer, hands, redis_server):
+    redis_server.client.set(producer.keys.totals("m"), "not a hash")
     worker, feed = hands(), await submit()
     (claim,) = worker.claim_all()
     worker.say(claim, FIRST, NEXT, DONE)
@@ -160,7 +158,7 @@ def test_scripts_and_python_have_the_same_buckets(redis_server):
 
 
 def test_percentiles_are_of_what_happened_between_two_readings():
-    gaps = Gaps()
+    gaps = InterTokenLatency()
     gaps.observe("online", 5000.0, 100)
     before = Totals(gaps.fields())
     gaps.observe("online", 0.025, 8)

@@ -15,9 +15,9 @@ HANG = 4343  # One that starts with this hangs the first worker to reach its ten
 
 
 def break_engine(latch):
-    from tailrace.worker.engine.runner import Runner
+    from tailrace.worker.engine.runner import ModelRunner
 
-    run = Runner.run
+    run = ModelRunner.run
 
     def faulty(runner, slices):
         for sequence, _, _ in slices:
@@ -28,7 +28,7 @@ def break_engine(latch):
                 threading.Event().wait()
         return run(runner, slices)
 
-    Runner.run = faulty
+    ModelRunner.run = faulty
 
 
 def run_once(arguments):

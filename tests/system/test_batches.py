@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import redis
 
-from tests.gateway.batches.support import ENDED, Producer, line, outcomes
+from tests.gateway.batches.support import ENDED, InboxProducer, line, outcomes
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.deployment import MODEL, Deployment
 from tests.support.processes import RedisServer, wait_until
@@ -42,7 +42,7 @@ def site(tmp_path_factory, smol):
             model, *names, "--dtype", "float32", "--lease", 1.5, restarting=True
         )
         site.front = site.gateway(restarting=True)
-        site.server, site.producer = server, Producer(server.client, "main")
+        site.server, site.producer = server, InboxProducer(server.client, "main")
         for process in (site.engine, site.front):
             process.wait_ready()
         yield site

@@ -15,7 +15,7 @@ from tailrace.protocol.records import unpack
 from tailrace.protocol.totals.fields import bucket_fields
 from tailrace.protocol.totals.reading import Totals
 from tests.cli.batch.support import Files
-from tests.gateway.batches.support import Producer, line
+from tests.gateway.batches.support import InboxProducer, line
 from tests.support.browser import CHROMIUM, chromium
 from tests.support.deployment import Deployment
 from tests.support.processes import wait_until
@@ -200,7 +200,7 @@ def test_the_page_needs_no_key_but_shows_nothing_until_it_has_the_right_one(page
 
 
 def test_markup_stays_text_and_nothing_scrolls_sideways_on_a_phone(fleet, page):
-    producer = Producer(fleet.redis, CELL)
+    producer = InboxProducer(fleet.redis, CELL)
     models = [MODEL, MODEL, MODEL, "unserved"]
     producer.send([line(str(n), model=m, max_tokens=2) for n, m in enumerate(models)], BATCH)
     letter = {"id": "<u>dead</u>", "format": 1, "job": "{}", "queue": "seer"}

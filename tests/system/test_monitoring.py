@@ -65,9 +65,9 @@ class Prometheus(Process):
 def run_with_bugs(arguments):
     """It raises, quoting the job, if a job says `crash`, and dies at a new job's 30th token."""
     from tailrace.worker import intake
-    from tailrace.worker.run import Run
+    from tailrace.worker.run import RunningJob
 
-    def record(run, sound=Run.record):
+    def record(run, sound=RunningJob.record):
         if not run.resumed and run.claim.account.generated_tokens >= 30:
             os._exit(9)
         sound(run)
@@ -75,7 +75,7 @@ def run_with_bugs(arguments):
     def prepare(stored, *rest, sound=intake.prepare):
         return {}[stored] if b"crash" in stored else sound(stored, *rest)
 
-    intake.prepare, Run.record = prepare, record
+    intake.prepare, RunningJob.record = prepare, record
     run_once(arguments)
 
 

@@ -8,7 +8,7 @@ import openai
 import pytest
 from PIL import Image, ImageDraw
 
-from tests.gateway.batches.support import Producer
+from tests.gateway.batches.support import InboxProducer
 from tests.support.deployment import MODEL, Deployment
 from tests.support.models import SMOLVLM, download
 from tests.support.pictures import anthropic_part, asking, chat_part, responses_part, text_part
@@ -102,7 +102,7 @@ def test_every_api_gives_transformers_answer(fleet, oracle):
     rendered = fleet.sdk.post(f"{fleet.front.url}/apply-template", body=body, cast_to=object)
     assert rendered == {"prompt": oracle.render(*parts)}
 
-    producer = Producer(fleet.redis, CELL)
+    producer = InboxProducer(fleet.redis, CELL)
     producer.send([json.dumps({"custom_id": "a", "url": "/v1/chat/completions", "body": body})])
     (result,) = wait_until(producer.read)
     assert result["response"]["body"]["choices"][0]["message"]["content"] == answer

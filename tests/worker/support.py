@@ -1,4 +1,4 @@
-"""A worker without Redis: jobs go through `prepare`, a `Run` and the real engine."""
+"""A worker without Redis: jobs go through `prepare`, a `RunningJob` and the real engine."""
 
 from dataclasses import dataclass
 
@@ -17,10 +17,10 @@ from tailrace.protocol.jobs import (
     encode_job,
 )
 from tailrace.protocol.records import unpack
-from tailrace.protocol.totals.gaps import Gaps
+from tailrace.protocol.totals.gaps import InterTokenLatency
 from tailrace.worker.loading import load
 from tailrace.worker.prepare import prepare
-from tailrace.worker.run import Run
+from tailrace.worker.run import RunningJob
 from tailrace.worker.settings import WorkerSettings
 
 JOB_ID = "0123456789abcdef" * 2
@@ -102,7 +102,9 @@ class Bench:
         written = Claim(JOB_ID, "token")
         for record in records:
             written.add(record)
-        run = Run(Claim(JOB_ID, "token", bytes(written.log)), self.model, self.engine, Gaps())
+        run = RunningJob(
+            Claim(JOB_ID, "token", bytes(written.log)), self.model, self.engine, InterTokenLatency()
+        )
         run.start()
         return run
 

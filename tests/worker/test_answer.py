@@ -7,12 +7,12 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from tailrace.gateway.apis.base import Stamp
+from tailrace.gateway.apis.base import ReplyMeta
 from tailrace.gateway.apis.table import APIS
 from tailrace.gateway.bodies import dump
 from tailrace.protocol.events import Candidate, Done, Scored
 from tailrace.protocol.jobs import Reporting, Stopping, ToolCall
-from tailrace.worker.choice import Choice
+from tailrace.worker.choice import ChoiceState
 from tailrace.worker.text.dialects import DIALECTS
 from tailrace.worker.text.tokenizer import Tokenizer
 from tests.support.tokenizers import sentencepiece
@@ -37,7 +37,7 @@ def events_of(ids, tokenizer, name="hermes", *, stop=(), tools=(), parses=True, 
     template = SimpleNamespace(dialect=DIALECTS[name])
     model = SimpleNamespace(tokenizer=tokenizer, template=template, stop_ids={tokenizer.eos_id})
     events = [job]
-    choice = Choice(0, job, "job", model, events.append)
+    choice = ChoiceState(0, job, "job", model, events.append)
     for position, id in enumerate(ids):
         if not choice.finished:
             token = Candidate(id, tokenizer.piece(id), -position, 1)
@@ -47,7 +47,7 @@ def events_of(ids, tokenizer, name="hermes", *, stop=(), tools=(), parses=True, 
 
 def reply(path, events):
     """The whole reply, and the choices of the stream's chunks."""
-    api, stamp = APIS[path], Stamp("id", 0, "m")
+    api, stamp = APIS[path], ReplyMeta("id", 0, "m")
     view = api.parse(dump({"model": "m"} | ({"prompt": ""} if path == TEXT else BODY))).view
     stream = api.stream(stamp, view)
     frames = [frame for event in events for frame in stream.frames(event)]

@@ -10,13 +10,13 @@ from tailrace.protocol.events import Done, Rendered, Tokens
 from tailrace.protocol.jobs import Constraint, Job, new_job_id
 from tailrace.protocol.records import unpack
 from tailrace.protocol.scripts import CANCELLED
-from tailrace.protocol.submitter import Detached, Submitter
+from tailrace.protocol.submitter import DetachOptions, Producer
 from tailrace.worker.engine.engine import Engine
-from tailrace.worker.engine.scheduler import Budget, Scheduler
-from tailrace.worker.engine.store import Store
+from tailrace.worker.engine.scheduler import Scheduler, StepBudget
+from tailrace.worker.engine.store import KVCacheManager
 from tailrace.worker.heartbeat import Heartbeat
-from tailrace.worker.intake import Intake
-from tailrace.worker.loop import Worker
+from tailrace.worker.intake import PreprocessPool
+from tailrace.worker.loop import WorkerLoop
 from tailrace.worker.models.model import Capacity
 from tailrace.worker.settings import WorkerSettings
 from tests.protocol.support import CARD, Hands, events_of, eventually
@@ -37,35 +37,35 @@ class BrokenDevice:
 def new_worker(bench, redis_server, cell):
     def new_worker():
         queue = Hands(redis_server.url, cell, max_model_len=bench.model.max_model_len, lease=60)
-        scheduler = Scheduler(Store(Capacity(64), 16), Budget(4, 64, 4))
+        scheduler = Scheduler(KVCacheManager(Capacity(64), 16), StepBudget(4, 64, 4))
         engine = Engine(scheduler, BrokenDevice(bench.engine.backend), bench.engine.model)
-        return Worker(queue, engine, bench.model)
+        return WorkerLoop(queue, engine, bench.model)
 
     return new_worker
 
 
 @pytest.fixture
-async def submitter(redis_server, cell):
-    async with Submitter(redis_server.url, cell) as submitter:
-        yield submitter
+async def producer(redis_server, cell):
+    async with Producer(redis_server.url, cell) as producer:
+        yield producer
 
 
 @pytest.fixture
-def leave(submitter, bench):
+def leave(producer, bench):
     """Queues a job, has `preparer` prepare it, and returns its id."""
 
     async def leave(task, preparer=None):
         job = Job(new_job_id(), task)
-        async with submitter.submit(job, CARD, detached=Detached(view=b"view", retention=60)):
-            assert not preparer or Intake(preparer, bench.model)._prepare_one()
+        async with producer.submit(job, CARD, detached=DetachOptions(view=b"view", retention=60)):
+            assert not preparer or PreprocessPool(preparer, bench.model)._prepare_one()
         return job.id
 
     return leave
 
 
-async def end_of(submitter, job_id):
-    assert (await submitter.standing(job_id)).state == "ended"
-    async with submitter.attach(job_id) as feed:
+async def end_of(producer, job_id):
+    assert (await producer.standing(job_id)).state == "ended"
+    async with producer.attach(job_id) as feed:
         return (await events_of(feed))[-1]
 
 
@@ -75,7 +75,7 @@ def work(bench, redis_server, cell, leave, monkeypatch):
 
     async def work(during, stream_interval=0):
         queue = Hands(redis_server.url, cell, max_model_len=bench.model.max_model_len, lease=60)
-        worker = Worker(queue, bench.engine, bench.model, stream_interval)
+        worker = WorkerLoop(queue, bench.engine, bench.model, stream_interval)
         step, claims = bench.engine.step, []
 
         def watched_step():
@@ -117,7 +117,7 @@ async def test_steps_run_ahead_of_redis_but_the_first_and_last_output_wait_for_n
 async def test_output_that_is_held_back_does_not_wait_for_a_new_jobs_prefill(
     leave, new_worker, bench
 ):
-    worker = Worker(new_worker().queue, bench.engine, bench.model, 60)
+    worker = WorkerLoop(new_worker().queue, bench.engine, bench.model, 60)
     await leave(task("[plain]"), worker)
     worker._claim()
     for _ in range(3):
@@ -150,13 +150,13 @@ async def test_cancelled_job_gets_one_more_step_only_if_steps_are_short(
     assert (taken, events[-1].code) == (steps, "cancelled")
 
 
-async def test_job_that_breaks_every_device_is_buried(submitter, leave, new_worker):
+async def test_job_that_breaks_every_device_is_buried(producer, leave, new_worker):
     job_id = await leave(task("x"), new_worker())
     for _ in range(4):
         worker = new_worker()
         with pytest.raises(RuntimeError), Heartbeat(worker, WorkerSettings(model="m")):
             worker.run()
-    assert (await end_of(submitter, job_id)).code == "dead_letter"
+    assert (await end_of(producer, job_id)).code == "dead_letter"
 
 
 async def test_job_larger_than_a_worker_does_not_wait_for_it_to_empty(
@@ -190,21 +190,21 @@ def panic(*arguments):
 
 @pytest.mark.parametrize("prepare", [panic, lambda *_: Rendered("\ud800")])
 async def test_preparation_that_goes_wrong_ends_its_job(
-    submitter, leave, new_worker, monkeypatch, prepare
+    producer, leave, new_worker, monkeypatch, prepare
 ):
     monkeypatch.setattr("tailrace.worker.intake.prepare", prepare)
     job_id = await leave(task("x"), new_worker())
-    assert (await end_of(submitter, job_id)).status == 500
+    assert (await end_of(producer, job_id)).status == 500
 
 
 async def test_drain_hands_over_a_job_that_is_still_being_prepared(
-    submitter, leave, new_worker, bench, redis_server, monkeypatch
+    producer, leave, new_worker, bench, redis_server, monkeypatch
 ):
     worker, gone = new_worker(), threading.Event()
     monkeypatch.setattr("tailrace.worker.intake._POLL", 0.01)
     monkeypatch.setattr("tailrace.worker.intake.prepare", lambda *_: gone.wait(20) and Rendered(""))
-    key = submitter.keys.job(await leave(task("x")))
-    with Heartbeat(worker, WorkerSettings(model="m")), Intake(worker, bench.model):
+    key = producer.keys.job(await leave(task("x")))
+    with Heartbeat(worker, WorkerSettings(model="m")), PreprocessPool(worker, bench.model):
         await eventually(lambda: worker.queue._held)
         worker.drain(0)
     gone.set()
@@ -214,4 +214,4 @@ async def test_drain_hands_over_a_job_that_is_still_being_prepared(
 async def test_worker_whose_engine_hangs_prepares_nothing(leave, new_worker, bench, monkeypatch):
     monkeypatch.setattr("tailrace.worker.watchdog.Watchdog.overrun", 1.0)
     await leave(task("x"))
-    assert not Intake(new_worker(), bench.model)._prepare_one()
+    assert not PreprocessPool(new_worker(), bench.model)._prepare_one()

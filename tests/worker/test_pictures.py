@@ -16,7 +16,7 @@ from tailrace.protocol.jobs import (
     Tokenize,
     ToolCall,
 )
-from tailrace.protocol.pictures import picture_hash, store
+from tailrace.protocol.pictures import picture_hash, to_stored
 from tailrace.worker.pictures import open_media, render_chat
 from tailrace.worker.prepare import prepare
 from tailrace.worker.text.template import ChatTemplate
@@ -42,8 +42,8 @@ def chat(**turns):
 
 
 def prepared(task, model):
-    stored = store(Job("j", task), ALBUM)
-    return prepare(stored.body, model, stored.album)
+    stored = to_stored(Job("j", task), ALBUM)
+    return prepare(stored.body, model, stored.image_data)
 
 
 def test_accepted_job_says_where_each_picture_starts(model):
@@ -62,7 +62,7 @@ def test_known_file_is_opened_once_and_never_in_the_engines_thread(model, monkey
     monkeypatch.setattr(Image, "open", lambda file, **how: opened.append(file) or real(file, **how))
     accepted = prepared(task, model)
     assert len(opened) == 2
-    media = open_media(accepted, store(Job("j", task), ALBUM).album, model.vision)[0]
+    media = open_media(accepted, to_stored(Job("j", task), ALBUM).image_data, model.vision)[0]
     assert bytes.fromhex(picture_hash(A)) in media.digest(0, len(accepted.prompts[0]))
     assert len(opened) == 2
 

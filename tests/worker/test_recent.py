@@ -1,8 +1,8 @@
-from tailrace.worker.recent import Recent
+from tailrace.worker.recent import LRUCache
 
 
 def test_cache_drops_the_least_recently_used_but_never_the_newest():
-    recent = Recent(2)
+    recent = LRUCache(2)
     recent.put("a", 1)
     recent.put("b", 2)
     recent.get("a")

@@ -8,7 +8,7 @@ import pytest
 
 from tailrace.protocol.events import Done
 from tailrace.protocol.jobs import TEXT_FORMAT, decode_job
-from tailrace.protocol.pictures import store
+from tailrace.protocol.pictures import to_stored
 from tailrace.protocol.records import unpack
 from tests.worker.support import Bench
 
@@ -23,7 +23,7 @@ def real(smol):
 @pytest.mark.parametrize("name", RELEASED)
 def test_released_job_is_stored_again_as_it_was(name):
     stored = RELEASED[name]["job"].encode()
-    assert store(decode_job(stored), {}) == (TEXT_FORMAT, stored, b"")
+    assert to_stored(decode_job(stored), {}) == (TEXT_FORMAT, stored, b"")
 
 
 @pytest.mark.parametrize("name", RELEASED)

@@ -9,7 +9,7 @@ from tailrace.protocol.errors import SetupError
 from tailrace.protocol.events import Done, Tokens
 from tailrace.protocol.jobs import Constraint, RawTokens
 from tailrace.worker.engine.speculation.choose import choose_drafts
-from tailrace.worker.models.checkpoint import Checkpoint, FallbackCheckpoint
+from tailrace.worker.models.checkpoint import Checkpoint, TransformersCheckpoint
 from tailrace.worker.text.tokenizer import Tokenizer
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.tokenizers import sentencepiece
@@ -172,5 +172,5 @@ def test_flags_that_cannot_work_are_refused_with_a_remedy(reciter, speculate, me
 
 def test_model_on_the_transformers_path_says_that_it_has_no_drafts(monkeypatch):
     monkeypatch.setattr("tailrace.worker.engine.speculation.choose.log", log := Mock())
-    assert choose_drafts("ngram", None, Mock(FallbackCheckpoint), None) is None
+    assert choose_drafts("ngram", None, Mock(TransformersCheckpoint), None) is None
     assert "without drafts" in log.warning.call_args.args[0]

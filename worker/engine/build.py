@@ -10,31 +10,31 @@ import structlog
 
 from tailrace.kernels.interface import Backend, Executor
 from tailrace.kernels.quantise import Scheme
-from tailrace.kernels.state import NOWHERE, Span
+from tailrace.kernels.state import NOWHERE, SequenceMetadata
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.engine.engine import Engine
-from tailrace.worker.engine.memory import cpu_pool, gpu_pool, least_pool
-from tailrace.worker.engine.runner import Runner
-from tailrace.worker.engine.scheduler import Budget, Scheduler
-from tailrace.worker.engine.sizing import Sizing
+from tailrace.worker.engine.memory import cpu_cache_size, gpu_cache_size, min_cache_size
+from tailrace.worker.engine.runner import ModelRunner
+from tailrace.worker.engine.scheduler import Scheduler, StepBudget
+from tailrace.worker.engine.sizing import CacheSizing
 from tailrace.worker.engine.speculation.choose import Drafts
-from tailrace.worker.engine.speculation.draft_model import DraftModel
+from tailrace.worker.engine.speculation.draft_model import DraftModelProposer
 from tailrace.worker.engine.speculation.ngram import NgramProposer
 from tailrace.worker.engine.speculation.proposer import Proposer
 from tailrace.worker.engine.speculation.speculator import Speculator
-from tailrace.worker.engine.store import Store
-from tailrace.worker.engine.warm_up import Loaded, measure
+from tailrace.worker.engine.store import KVCacheManager
+from tailrace.worker.engine.warm_up import ProfiledModel, profile_memory
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model
 from tailrace.worker.models.memory import gib
-from tailrace.worker.models.model import Model
+from tailrace.worker.models.model import LanguageModel
 from tailrace.worker.vision.vision import Vision
 
-Loader = Callable[[Checkpoint, Backend, int, int | None, Scheme | None], Model]
+Loader = Callable[[Checkpoint, Backend, int, int | None, Scheme | None], LanguageModel]
 
 _DEFAULT_BUDGETS = {
-    "cpu": Budget(sequences=128, tokens=512, scored_tokens=64, prompt_tokens=192),
-    "cuda": Budget(sequences=256, tokens=8192, scored_tokens=256),
+    "cpu": StepBudget(sequences=128, tokens=512, scored_tokens=64, prompt_tokens=192),
+    "cuda": StepBudget(sequences=256, tokens=8192, scored_tokens=256),
 }
 
 log = structlog.get_logger()
@@ -59,46 +59,48 @@ def build_engine(
     budget = step_budget(backend, max_sequences, max_step_tokens)
     length = wanted_context(checkpoint.max_positions, max_model_len)
     model = load(checkpoint, backend, length, expert_cache, quantize)
-    sizing = Sizing(model.footprint, backend.page_size)
+    sizing = CacheSizing(model.footprint, backend.page_size)
 
-    trial = [Loaded(model, checkpoint.vocab_size, length, lambda budget: budget)]
+    trial = [ProfiledModel(model, checkpoint.vocab_size, length, lambda budget: budget)]
     if isinstance(drafts, Checkpoint):
         reach = min(length, drafts.max_positions)
         small = load_model(drafts, backend, reach, quantize=quantize)
-        trial.append(Loaded(small, drafts.vocab_size, reach, partial(_draft_budget, default)))
+        trial.append(
+            ProfiledModel(small, drafts.vocab_size, reach, partial(_draft_budget, default))
+        )
 
     model.room()  # What loading took for a while does not count.
     free = model.room()
-    size = least_pool(backend.device, free, kv_cache_size)
+    size = min_cache_size(backend.device, free, kv_cache_size)
     remedy = "raise --kv-cache-size"
     if backend.device.type == "cuda":
         log.info("warming up; the first start compiles kernels, which takes minutes")
         if max_model_len and kv_cache_size is None:  # It was asked for, so the step gives way.
             size = max(size, sizing.bytes_of(sizing.least(length)))
-        left, budget = gpu_pool(partial(measure, backend, trial, vision), budget, size)
+        left, budget = gpu_cache_size(partial(profile_memory, backend, trial, vision), budget, size)
         model.room()  # Hands back what the warm-up held.
         if kv_cache_size is None:
             size, remedy = left, "add GPU memory (see --tensor-parallel-size)"
     elif kv_cache_size is None:
-        models = [Sizing(each.model.footprint, backend.page_size) for each in trial]
+        models = [CacheSizing(each.model.footprint, backend.page_size) for each in trial]
         free -= expert_cache or 0  # It fills later, and looks free until then.
-        size = max(size, cpu_pool(free, models, length, required=max_model_len is not None))
+        size = max(size, cpu_cache_size(free, models, length, required=max_model_len is not None))
 
     proposer: Proposer | None = NgramProposer() if drafts == "ngram" else None
     if isinstance(drafts, Checkpoint):
         share = sizing.share_of(small.footprint, size, length)
         size -= share
-        if not (reach := Sizing(small.footprint, backend.page_size).longest(share, reach)):
+        if not (reach := CacheSizing(small.footprint, backend.page_size).longest(share, reach)):
             raise SetupError(f"The KV cache has no room for the draft model; {remedy}")
         state = _allocate(small, backend, share, reach, _draft_budget(default, budget), "draft")
-        proposer = DraftModel(*state, backend, drafts.vocab_size, checkpoint.vocab_size)
+        proposer = DraftModelProposer(*state, backend, drafts.vocab_size, checkpoint.vocab_size)
     length = fit_context(sizing, size, length, remedy, required=max_model_len is not None)
 
     scheduler, executor = _allocate(model, backend, size, length, budget, "served")
     if (sequences := scheduler.budget.sequences) < budget.sequences and max_sequences:
         log.warning(f"the KV cache limits the batch; {remedy}", max_sequences=sequences)
     speculator = Speculator(scheduler, proposer)
-    return Engine(scheduler, Runner(backend, executor), model, speculator), length
+    return Engine(scheduler, ModelRunner(backend, executor), model, speculator), length
 
 
 def wanted_context(max_positions: int, max_model_len: int | None) -> int:
@@ -110,7 +112,7 @@ def wanted_context(max_positions: int, max_model_len: int | None) -> int:
     return max_model_len or max_positions
 
 
-def fit_context(sizing: Sizing, size: int, length: int, remedy: str, *, required: bool) -> int:
+def fit_context(sizing: CacheSizing, size: int, length: int, remedy: str, *, required: bool) -> int:
     """As much of `length` as a KV cache of `size` bytes holds."""
     if (room := sizing.longest(size, length)) < length:
         if required or not room:
@@ -123,7 +125,7 @@ def fit_context(sizing: Sizing, size: int, length: int, remedy: str, *, required
     return room
 
 
-def _draft_budget(default: Budget, budget: Budget) -> Budget:
+def _draft_budget(default: StepBudget, budget: StepBudget) -> StepBudget:
     # Its reading of a prompt holds up every stream, and the watchdog allows no time for it. So a
     # larger --max-step-tokens does not apply.
     tokens = max(budget.sequences, min(budget.tokens, default.tokens, default.prompt_tokens))
@@ -131,10 +133,10 @@ def _draft_budget(default: Budget, budget: Budget) -> Budget:
 
 
 def _allocate(
-    model: Model, backend: Backend, size: int, length: int, budget: Budget, role: str
+    model: LanguageModel, backend: Backend, size: int, length: int, budget: StepBudget, role: str
 ) -> tuple[Scheduler, Executor]:
-    capacity = Sizing(model.footprint, backend.page_size).divide(size, length, budget)
-    store = Store(
+    capacity = CacheSizing(model.footprint, backend.page_size).divide(size, length, budget)
+    store = KVCacheManager(
         capacity,
         backend.page_size,
         window=model.footprint.window,
@@ -150,11 +152,11 @@ def _allocate(
 
     executor = model.executor(capacity, sequences)
     for tokens in (min(length, budget.tokens, backend.page_size), 1):
-        Runner(backend, executor).exercise(Span(0, tokens, [0], [0], NOWHERE, 0))
+        ModelRunner(backend, executor).exercise(SequenceMetadata(0, tokens, [0], [0], NOWHERE, 0))
     return scheduler, executor
 
 
-def step_budget(backend: Backend, sequences: int | None, tokens: int | None) -> Budget:
+def step_budget(backend: Backend, sequences: int | None, tokens: int | None) -> StepBudget:
     default = _DEFAULT_BUDGETS[backend.device.type]
     if tokens is not None:  # Whoever sets it has chosen how long a step may take.
         default = replace(default, prompt_tokens=tokens)

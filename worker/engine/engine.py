@@ -9,17 +9,17 @@ import structlog
 import torch
 
 from tailrace.kernels.interface import NO_TOKEN, Backend
-from tailrace.kernels.state import NOWHERE, Span
+from tailrace.kernels.state import NOWHERE, SequenceMetadata
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.engine.memory import unless_out_of_memory
-from tailrace.worker.engine.runner import Outcome, Runner
-from tailrace.worker.engine.scheduler import Scheduler, Slice
-from tailrace.worker.engine.sequence import Drawn, Sequence
+from tailrace.worker.engine.runner import ModelRunner, Outcome
+from tailrace.worker.engine.scheduler import ScheduledSequence, Scheduler
+from tailrace.worker.engine.sequence import Sampled, Sequence
 from tailrace.worker.engine.speculation.speculator import Speculator, forced_run
 from tailrace.worker.engine.speculation.verifier import verify
-from tailrace.worker.engine.throttle import Throttle
+from tailrace.worker.engine.throttle import OomBackoff
 from tailrace.worker.models.memory import is_out_of_memory
-from tailrace.worker.models.model import Model
+from tailrace.worker.models.model import LanguageModel
 
 _ENCODING_TIME = 0.1  # Seconds of each step that may go to pictures.
 _CHANCES = 4  # For a token or a picture that runs out of memory by itself.
@@ -33,8 +33,8 @@ class Engine:
     def __init__(
         self,
         scheduler: Scheduler,
-        runner: Runner,
-        model: Model,
+        runner: ModelRunner,
+        model: LanguageModel,
         speculator: Speculator | None = None,
     ) -> None:
         self.model = model
@@ -44,7 +44,7 @@ class Engine:
         self._speculator = speculator or Speculator(scheduler)
         # They stay in the store until it knows what of the step to keep.
         self._ended: dict[Sequence, Exception | None] = {}
-        self._throttle = Throttle(scheduler)
+        self._throttle = OomBackoff(scheduler)
         self._out_of_memory = self._pauses = 0
         self._misfits: WeakKeyDictionary[Sequence, int] = WeakKeyDictionary()
 
@@ -71,13 +71,13 @@ class Engine:
         self._throttle.note_step()
         slices = self._speculator.extend(self._schedule())
         self.step_tokens = sum(end - start for _, start, end in slices)
-        if together := [part for part in slices if not part.sequence.is_suspect]:
-            slices = [part for part in slices if part.sequence.is_suspect]
+        if together := [part for part in slices if not part.sequence.is_isolated]:
+            slices = [part for part in slices if part.sequence.is_isolated]
             self._run_together(together)
         for part in slices:
             self._run_alone(part)
 
-    def _schedule(self) -> list[Slice]:
+    def _schedule(self) -> list[ScheduledSequence]:
         deadline = time.monotonic() + _ENCODING_TIME
         failures: dict[Sequence, Exception] = {}
 
@@ -100,7 +100,7 @@ class Engine:
             self._note_misfit(sequence, "a picture")
         return slices
 
-    def _run_together(self, slices: list[Slice]) -> None:
+    def _run_together(self, slices: list[ScheduledSequence]) -> None:
         try:
             outcomes = unless_out_of_memory(lambda: self._runner.run(slices))
         except Exception:
@@ -114,7 +114,7 @@ class Engine:
             self._speculator.note_run(slices)
             self._deliver(slices, outcomes)
 
-    def _run_alone(self, part: Slice) -> None:
+    def _run_alone(self, part: ScheduledSequence) -> None:
         sequence = part.sequence
         try:
             outcomes = unless_out_of_memory(lambda: self._runner.run([part]))
@@ -135,7 +135,9 @@ class Engine:
 
     def _empty_step_fits(self, sequence: Sequence) -> bool:
         """Spoils the sequence's last pages. Nobody shares those, as they are not yet computed."""
-        span = Span(0, 1, sequence.pages[-1:], sequence.window_pages[-1:], NOWHERE, sequence.target)
+        span = SequenceMetadata(
+            0, 1, sequence.pages[-1:], sequence.window_pages[-1:], NOWHERE, sequence.target
+        )
         try:
             self._runner.exercise(span)
         except Exception as error:
@@ -144,7 +146,7 @@ class Engine:
             return False
         return True
 
-    def _back_off(self, slices: list[Slice]) -> None:
+    def _back_off(self, slices: list[ScheduledSequence]) -> None:
         """The step ran out of memory. Its sequences restart from the cache, in smaller steps."""
         tokens = sum(end - start for _, start, end in slices)
         self._shrink(tokens, len(slices))
@@ -167,13 +169,13 @@ class Engine:
             self._fail(sequence, MemoryError(f"no memory for {what}; lower --kv-cache-size"))
             self._throttle.lift()  # The size of the steps was not the cause.
 
-    def _draw(self, sequences: list[Sequence], accepted: int) -> list[Drawn]:
+    def _draw(self, sequences: list[Sequence], accepted: int) -> list[Sampled]:
         drawn = unless_out_of_memory(lambda: self._runner.draw(sequences, accepted))
         if drawn is None:
             self._shrink(self.step_tokens, len(sequences))
         return drawn or [(NO_TOKEN, None)] * len(sequences)
 
-    def _deliver(self, slices: list[Slice], outcomes: list[Outcome]) -> None:
+    def _deliver(self, slices: list[ScheduledSequence], outcomes: list[Outcome]) -> None:
         self._pauses = 0
         drafted, grown = {}, []
         for part, outcome in zip(slices, outcomes, strict=True):
@@ -195,7 +197,7 @@ class Engine:
                 sequence.controller.fail(error)
         self._ended.clear()
 
-    def _judge(self, drafted: dict[Slice, Drawn]) -> list[Sequence]:
+    def _judge(self, drafted: dict[ScheduledSequence, Sampled]) -> list[Sequence]:
         """Returns those whose step was sound."""
         first = {part.sequence: drawn for part, drawn in drafted.items()}
         verdicts = verify(first, self._draw, self._take)
@@ -207,7 +209,7 @@ class Engine:
                 self._suspect(sequence, len(sequence.tokens))
         return [sequence for sequence in first if verdicts[sequence].is_sound]
 
-    def _take(self, sequence: Sequence, drawn: Drawn) -> bool:
+    def _take(self, sequence: Sequence, drawn: Sampled) -> bool:
         """Returns whether the sequence goes on."""
         token, score = drawn
         try:
@@ -238,7 +240,7 @@ class Engine:
     def _suspect(self, sequence: Sequence, end: int) -> None:
         """A step may have spoilt its state. It restarts from the cache, alone and with no draft."""
         self.scheduler.store.release(sequence)
-        sequence.suspect_until = end
+        sequence.isolate_until = end
 
     def _fail(self, sequence: Sequence, error: Exception) -> None:
         self.abort(sequence)

@@ -64,7 +64,7 @@ class Grammars:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._stop_ids = stop_ids
-        self._vocabulary: _Vocabulary | None = None  # Most workers never need it.
+        self._vocabulary: _MatcherVocabulary | None = None  # Most workers never need it.
         self._loading = threading.Lock()
         self._cache: OrderedDict[bytes, tuple[Future[LLMatcher], int]] = OrderedDict()
         self._lock = threading.Lock()
@@ -93,7 +93,9 @@ class Grammars:
             raise GrammarError("the model has no end token, so an answer could never end")
         with self._loading:
             if self._vocabulary is None:
-                self._vocabulary = _Vocabulary(self._tokenizer, self._vocab_size, self._stop_ids)
+                self._vocabulary = _MatcherVocabulary(
+                    self._tokenizer, self._vocab_size, self._stop_ids
+                )
         limits = LLParserLimits(verbose_errors=False)  # Or they would quote a client's grammar.
         matcher = LLMatcher(self._vocabulary.loaded, source, log_level=0, limits=limits)
         matcher.compute_bitmask()  # Some faults show only now.
@@ -109,7 +111,7 @@ class Grammars:
             self._cache.popitem(last=False)
 
 
-class _Vocabulary:
+class _MatcherVocabulary:
     """Our own pieces, as `TokenizerWrapper` reads them, so that llguidance spells as we do."""
 
     bos_token_id = None

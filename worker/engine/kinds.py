@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 from abc import ABC, abstractmethod
 
-from tailrace.worker.engine.pool import Pool
+from tailrace.worker.engine.pool import BlockPool
 from tailrace.worker.engine.sequence import Sequence
 
 UNLIMITED = sys.maxsize
@@ -24,10 +24,10 @@ def pages_in_reach(window: int, page_size: int) -> int:
     return pages_for(window - 1, page_size) + 1
 
 
-class Kind(ABC):
+class CacheGroup(ABC):
     max_sequences = UNLIMITED
 
-    def __init__(self, pool: Pool, page_size: int) -> None:
+    def __init__(self, pool: BlockPool, page_size: int) -> None:
         self.pool = pool
         self.page_size = page_size
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from tailrace.worker.engine.sequence import Sequence
 
 
-class Landmarks:
+class CheckpointBoundaries:
     """Holds the hash of the page before each. One lasts as long as the sequence that set it."""
 
     def __init__(self, page_size: int) -> None:

@@ -11,13 +11,13 @@ import structlog
 import torch
 
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.engine.scheduler import Budget
-from tailrace.worker.engine.sizing import Sizing
+from tailrace.worker.engine.scheduler import StepBudget
+from tailrace.worker.engine.sizing import CacheSizing
 from tailrace.worker.models.memory import gib, is_out_of_memory
 
 T = TypeVar("T")
 
-_SMALL_CPU_POOL = 4 * 2**30  # Worth having for the prefix cache, however short the context.
+_SMALL_CPU_CACHE = 4 * 2**30  # Worth having for the prefix cache, however short the context.
 _CACHED_CONTEXTS = 16
 _AGENT_CONTEXT = 131072  # Tokens.
 # For the allocator's gaps, libraries that load late, and the page tables of a larger pool.
@@ -27,10 +27,10 @@ _SHORT_STEP = 512  # Tokens. Below this, a step's size is worth more than the ca
 log = structlog.get_logger()
 
 
-def least_pool(device: torch.device, free: int, requested: int | None) -> int:
+def min_cache_size(device: torch.device, free: int, requested: int | None) -> int:
     """Bytes for state of all kinds, of those that the weights leave. A default may then grow."""
     if requested is None:
-        return min(_SMALL_CPU_POOL, free // 4) if device.type == "cpu" else free // 4
+        return min(_SMALL_CPU_CACHE, free // 4) if device.type == "cpu" else free // 4
     if requested > free:
         raise SetupError(
             f"--kv-cache-size asks for {gib(requested)}, but {device} has only {gib(free)} "
@@ -39,7 +39,7 @@ def least_pool(device: torch.device, free: int, requested: int | None) -> int:
     return requested
 
 
-def cpu_pool(free: int, models: Sequence[Sizing], length: int, *, required: bool) -> int:
+def cpu_cache_size(free: int, models: Sequence[CacheSizing], length: int, *, required: bool) -> int:
     """The bytes that the `models` share by default, for a context of `length` tokens.
 
     A page takes no memory until it is written, so other workers on the host count the same bytes
@@ -50,11 +50,13 @@ def cpu_pool(free: int, models: Sequence[Sizing], length: int, *, required: bool
         return sum(sizing.bytes_of(sizing.least(tokens)) for sizing in models)
 
     needed = context(length if required else min(length, _AGENT_CONTEXT))
-    useful = max(_SMALL_CPU_POOL, _CACHED_CONTEXTS * context(length))
+    useful = max(_SMALL_CPU_CACHE, _CACHED_CONTEXTS * context(length))
     return max(min(useful, free // 4), min(needed, free // 2))
 
 
-def gpu_pool(measure: Callable[[Budget], int], budget: Budget, wanted: int) -> tuple[int, Budget]:
+def gpu_cache_size(
+    measure: Callable[[StepBudget], int], budget: StepBudget, wanted: int
+) -> tuple[int, StepBudget]:
     """The bytes that the largest step leaves for the cache, and the budget of that step.
 
     `measure` runs a budget's steps, and returns the memory that stayed free. The budget is halved
@@ -91,7 +93,7 @@ def unless_out_of_memory(work: Callable[[], T]) -> T | None:
         return None
 
 
-def _halved(budget: Budget) -> Budget:
+def _halved(budget: StepBudget) -> StepBudget:
     """Rows of logits may take more than the tokens do."""
     return replace(
         budget,

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from tailrace.kernels.state import NOWHERE
-from tailrace.worker.engine.kinds import UNLIMITED, Kind, pages_for, pages_in_reach
-from tailrace.worker.engine.pool import Pool
+from tailrace.worker.engine.kinds import UNLIMITED, CacheGroup, pages_for, pages_in_reach
+from tailrace.worker.engine.pool import BlockPool
 from tailrace.worker.engine.sequence import Sequence
 
 
-class _SharedPages(Kind):
+class _SharedPages(CacheGroup):
     """A sequence lists them in a table, and full ones are cached."""
 
     def _cut(self, table: list[int], end: int) -> None:
@@ -63,11 +63,11 @@ class FullPages(_SharedPages):
         sequence.pages = []
 
 
-class PrivatePages(Kind):
+class PrivatePages(CacheGroup):
     """Stand for state that grows with a sequence, and that it shares with no other."""
 
     def __init__(self, size: int, page_size: int) -> None:
-        super().__init__(Pool(size), page_size)
+        super().__init__(BlockPool(size), page_size)
         self._pages: dict[Sequence, list[int]] = {}
 
     def needed(self, boundary: int) -> range:
@@ -97,7 +97,7 @@ class WindowPages(_SharedPages):
     """A sequence holds one window of pages, and borrows more for the length of a step."""
 
     def __init__(self, size: int, page_size: int, window: int, step_tokens: int) -> None:
-        super().__init__(Pool(size), page_size)
+        super().__init__(BlockPool(size), page_size)
         self._width = pages_in_reach(window, page_size)
         # Set aside, so that one sequence's prefill never costs another its place.
         self._margin = max(0, min(pages_for(step_tokens, page_size), size - self._width))

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from itertools import takewhile
 
 
-class Pool:
+class BlockPool:
     """A cached unit is passing until it is kept. Passing ones are evicted first, then by age.
 
     A thrifty pool reuses a passing unit rather than touch new memory.

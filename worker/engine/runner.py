@@ -5,18 +5,18 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface import AXES, NO_TOKEN, Backend, Draw, Executor, Step
-from tailrace.kernels.state import Span
+from tailrace.kernels.interface import AXES, NO_TOKEN, Backend, Draw, Executor, ForwardBatch
+from tailrace.kernels.state import SequenceMetadata
 from tailrace.worker.engine.sampler import Sampler
-from tailrace.worker.engine.scheduler import Slice
-from tailrace.worker.engine.scores import score
-from tailrace.worker.engine.sequence import Drawn, Sequence
+from tailrace.worker.engine.scheduler import ScheduledSequence
+from tailrace.worker.engine.scores import compute_logprobs
+from tailrace.worker.engine.sequence import Sampled, Sequence
 
-Outcome = list[Drawn]
+Outcome = list[Sampled]
 """The tokens that a slice yields, if any. One with a draft yields only the first here."""
 
 
-class Runner:
+class ModelRunner:
     def __init__(self, backend: Backend, executor: Executor) -> None:
         self.backend = backend
         self._execute = executor
@@ -24,9 +24,9 @@ class Runner:
         self._drafted: dict[Sequence, Tensor] = {}  # Their rows of the latest step's logits.
 
     @torch.no_grad()
-    def run(self, slices: list[Slice]) -> list[Outcome]:
+    def run(self, slices: list[ScheduledSequence]) -> list[Outcome]:
         """Changes no sequence. If it raises, whatever the step was to write may hold anything."""
-        step = Step(tokens=[], spans=[], rows=[])
+        step = ForwardBatch(tokens=[], spans=[], rows=[])
         row_ranges = []
         self._drafted.clear()
         for sequence, start, end in slices:
@@ -49,7 +49,7 @@ class Runner:
             if rows and sequence.scores_prompt:
                 tokens = sequence.tokens[sequence.scored + 1 :][: len(rows)]
                 alternatives = [sequence.logprobs or 0] * len(rows)
-                scores = score(logits[rows.start : rows.stop], tokens, alternatives)
+                scores = compute_logprobs(logits[rows.start : rows.stop], tokens, alternatives)
                 outcomes[index] = [(s.chosen.token if s else NO_TOKEN, s) for s in scores]
             elif rows:
                 drawing[index] = rows.start
@@ -64,14 +64,14 @@ class Runner:
         return outcomes
 
     @torch.no_grad()
-    def draw(self, sequences: list[Sequence], accepted: int) -> list[Drawn]:
+    def draw(self, sequences: list[Sequence], accepted: int) -> list[Sampled]:
         """The next token of each, now that it has taken so many of the latest step's draft."""
         rows = [self._drafted[sequence][accepted : accepted + 1] for sequence in sequences]
         return self._sampler.sample(torch.cat(rows) if len(rows) > 1 else rows[0], sequences)
 
     @torch.no_grad()
-    def exercise(self, span: Span) -> None:
+    def exercise(self, span: SequenceMetadata) -> None:
         """Run a step of no sequence's, which overwrites the span's pages and its target."""
-        logits = self._execute(Step([0] * span.length, [span], [span.length - 1]))
+        logits = self._execute(ForwardBatch([0] * span.length, [span], [span.length - 1]))
         # A GPU compiles its sampler at the first draw, and reports a fault only when it is read.
         self.backend.sample(logits, [Draw(key=0, temperature=1.0)])

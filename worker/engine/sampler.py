@@ -13,8 +13,8 @@ from torch import Tensor
 
 from tailrace.kernels.interface import NO_TOKEN, Backend, Draw
 from tailrace.worker.engine.penalties import Penalties, apply_penalties, has_penalties
-from tailrace.worker.engine.scores import score
-from tailrace.worker.engine.sequence import Drawn, Guide, Score, Sequence
+from tailrace.worker.engine.scores import compute_logprobs
+from tailrace.worker.engine.sequence import Guide, Logprobs, Sampled, Sequence
 
 _GREEDY = Draw(key=0)
 _COLDEST = 1e-5  # Dividing by a lower temperature could overflow.
@@ -25,17 +25,19 @@ class Sampler:
         self._backend = backend
         self._penalties: WeakKeyDictionary[Sequence, Penalties] = WeakKeyDictionary()
 
-    def sample(self, logits: Tensor, sequences: list[Sequence]) -> list[Drawn]:
+    def sample(self, logits: Tensor, sequences: list[Sequence]) -> list[Sampled]:
         """Overwrites `logits`. A row that is not finite gives `NO_TOKEN`."""
         wanted = {row: s.logprobs for row, s in enumerate(sequences) if s.logprobs is not None}
         raw = logits[list(wanted)] if wanted else logits
         self._penalise(logits, sequences)
         _ban(logits, sequences)
         tokens = self._choose(logits, sequences)
-        scores: dict[int, Score | None] = {}
+        scores: dict[int, Logprobs | None] = {}
         if wanted:
             chosen = [0 if tokens[row] == NO_TOKEN else tokens[row] for row in wanted]
-            scores = dict(zip(wanted, score(raw, chosen, list(wanted.values())), strict=True))
+            scores = dict(
+                zip(wanted, compute_logprobs(raw, chosen, list(wanted.values())), strict=True)
+            )
         return [(token, scores.get(row)) for row, token in enumerate(tokens)]
 
     def guess(self, logits: Tensor, sequences: list[Sequence], ahead: int) -> list[int]:

@@ -16,11 +16,11 @@ from typing import NamedTuple
 
 from tailrace.protocol.jobs import Priority
 from tailrace.worker.engine.sequence import Sequence
-from tailrace.worker.engine.store import Store
+from tailrace.worker.engine.store import KVCacheManager
 
 
 @dataclass(frozen=True)
-class Budget:
+class StepBudget:
     sequences: int
     tokens: int  # No fewer than `sequences`.
     scored_tokens: int  # Each takes a row of logits, which is as wide as the vocabulary.
@@ -31,7 +31,7 @@ class Budget:
     promoted_tokens: int = 64
 
 
-class Slice(NamedTuple):
+class ScheduledSequence(NamedTuple):
     """The tokens of one sequence that a step computes."""
 
     sequence: Sequence
@@ -40,7 +40,7 @@ class Slice(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, store: Store, budget: Budget) -> None:
+    def __init__(self, store: KVCacheManager, budget: StepBudget) -> None:
         self.store = store
         self.budget = replace(budget, sequences=min(budget.sequences, store.max_sequences))
         self.sequences: list[Sequence] = []
@@ -69,7 +69,7 @@ class Scheduler:
         slots = max(0, self.budget.sequences - len(staying))
         return slots, self.store.room(staying, leaving, slots)
 
-    def schedule(self, ready: Callable[[Sequence, int], int]) -> list[Slice]:
+    def schedule(self, ready: Callable[[Sequence, int], int]) -> list[ScheduledSequence]:
         """`ready` says how far, up to a position, a sequence's inputs are at hand.
 
         Before the next call, each slice must be advanced in the store, or its sequence released.
@@ -114,7 +114,7 @@ class Scheduler:
             sequence.last_step = self._steps
             filling.update(store.coming(sequence, end))
             if end > start:
-                slices.append(Slice(sequence, start, end))
+                slices.append(ScheduledSequence(sequence, start, end))
         return slices
 
     def _is_decoding(self, sequence: Sequence) -> bool:

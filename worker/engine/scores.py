@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from tailrace.worker.engine.sequence import Likelihood, Score
+from tailrace.worker.engine.sequence import Logprobs, TokenLogprob
 
 _LOWEST = -9999.0  # JSON has no -inf, and this is what OpenAI sends for it.
 
 
-def score(logits: Tensor, tokens: list[int], alternatives: list[int]) -> list[Score | None]:
+def compute_logprobs(
+    logits: Tensor, tokens: list[int], alternatives: list[int]
+) -> list[Logprobs | None]:
     """Score one token in each row. A row that is not finite gives `None`."""
     logprobs = logits.log_softmax(dim=-1)
     chosen = logprobs[range(len(tokens)), tokens]
     ranks = (logprobs > chosen[:, None]).sum(dim=-1) + 1
     top = logprobs.topk(min(max(alternatives), logprobs.shape[-1]), dim=-1)
     rows = zip(
-        map(Likelihood, tokens, chosen.clamp(min=_LOWEST).tolist(), ranks.tolist()),
+        map(TokenLogprob, tokens, chosen.clamp(min=_LOWEST).tolist(), ranks.tolist()),
         top.indices.tolist(),
         top.values.clamp(min=_LOWEST).tolist(),
         alternatives,
@@ -24,6 +26,6 @@ def score(logits: Tensor, tokens: list[int], alternatives: list[int]) -> list[Sc
         strict=True,
     )
     return [
-        None if broken else Score(own, list(map(Likelihood, ids, values, range(1, count + 1))))
+        None if broken else Logprobs(own, list(map(TokenLogprob, ids, values, range(1, count + 1))))
         for own, ids, values, count, broken in rows
     ]

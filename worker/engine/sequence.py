@@ -8,23 +8,23 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from tailrace.kernels.interface import Step
-from tailrace.kernels.state import NOWHERE, Span
+from tailrace.kernels.interface import ForwardBatch
+from tailrace.kernels.state import NOWHERE, SequenceMetadata
 from tailrace.protocol.jobs import Priority, Sampling
 
 
-class Likelihood(NamedTuple):
+class TokenLogprob(NamedTuple):
     token: int
     logprob: float
     rank: int
 
 
-class Score(NamedTuple):
-    chosen: Likelihood
-    top: list[Likelihood]
+class Logprobs(NamedTuple):
+    chosen: TokenLogprob
+    top: list[TokenLogprob]
 
 
-Drawn = tuple[int, Score | None]
+Sampled = tuple[int, Logprobs | None]
 """A token, and its score if one is wanted. `NO_TOKEN` stands for logits that are not finite."""
 
 
@@ -34,7 +34,7 @@ class Controller(Protocol):
     def banned(self) -> Collection[int]:
         """Tokens that must not come next."""
 
-    def accept(self, token: int, score: Score | None) -> bool:
+    def accept(self, token: int, score: Logprobs | None) -> bool:
         """Take the next token. Returns whether it is the last."""
 
     def fail(self, error: Exception) -> None:
@@ -69,7 +69,7 @@ class Media(Protocol):
         Returns how far, from `start` up to `end`, `fill` can now go without encoding.
         """
 
-    def fill(self, step: Step, start: int, end: int) -> None:
+    def fill(self, step: ForwardBatch, start: int, end: int) -> None:
         """Put embeddings and places into a step whose last tokens are those of these positions."""
 
 
@@ -104,7 +104,7 @@ class Sequence:
     cached: int | None = None  # Tokens that the prefix cache had when the sequence first ran.
     arrival: int = 0
     last_step: int = 0
-    suspect_until: int = 0  # The end of its part in a step that raised. Up to there it runs alone.
+    isolate_until: int = 0  # The end of its part in a step that raised. Up to there it runs alone.
     _hashes: list[bytes] = field(default_factory=list)
 
     @property
@@ -112,16 +112,18 @@ class Sequence:
         return len(self.tokens) - self.prompt_length
 
     @property
-    def is_suspect(self) -> bool:
-        return self.computed < self.suspect_until
+    def is_isolated(self) -> bool:
+        return self.computed < self.isolate_until
 
     @property
     def first_wanted(self) -> int:
         """The first position whose logits are needed, so that no cache can stand in for it."""
         return self.scored if self.scores_prompt else len(self.tokens) - 1
 
-    def span(self, start: int, end: int) -> Span:
-        return Span(start, end - start, self.pages, self.window_pages, self.source, self.target)
+    def span(self, start: int, end: int) -> SequenceMetadata:
+        return SequenceMetadata(
+            start, end - start, self.pages, self.window_pages, self.source, self.target
+        )
 
     def page_hash(self, index: int, page_size: int) -> bytes:
         """Names a full page by the salt and every token up to the page's end."""

@@ -6,7 +6,7 @@ import bisect
 from dataclasses import dataclass
 
 from tailrace.worker.engine.kinds import pages_for, pages_in_reach
-from tailrace.worker.engine.scheduler import Budget
+from tailrace.worker.engine.scheduler import StepBudget
 from tailrace.worker.engine.slots import SLOTS_PER_SEQUENCE
 from tailrace.worker.models.model import Capacity, Footprint
 
@@ -14,7 +14,7 @@ _FEWEST_CONVERSATIONS = 16  # To leave cache for, however few sequences may run 
 
 
 @dataclass(frozen=True)
-class Sizing:
+class CacheSizing:
     footprint: Footprint
     page_size: int
 
@@ -41,10 +41,12 @@ class Sizing:
 
     def share_of(self, other: Footprint, size: int, length: int) -> int:
         """The bytes of `size` that let another model hold as many sequences of `length`."""
-        ours, theirs = (s.bytes_of(s.least(length)) for s in (self, Sizing(other, self.page_size)))
+        ours, theirs = (
+            s.bytes_of(s.least(length)) for s in (self, CacheSizing(other, self.page_size))
+        )
         return size * theirs // (ours + theirs)
 
-    def divide(self, size: int, length: int, budget: Budget) -> Capacity:
+    def divide(self, size: int, length: int, budget: StepBudget) -> Capacity:
         """One sequence of `length` must fit.
 
         Slots and window pages get what a full batch holds, and as much again for the cache. But

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Container
 
 from tailrace.kernels.state import NOWHERE
-from tailrace.worker.engine.kinds import UNLIMITED, Kind, pages_for
-from tailrace.worker.engine.pool import Pool
+from tailrace.worker.engine.kinds import UNLIMITED, CacheGroup, pages_for
+from tailrace.worker.engine.pool import BlockPool
 from tailrace.worker.engine.sequence import Sequence
 
 SLOTS_PER_SEQUENCE = 2
 
 
-class Slots(Kind):
+class RecurrentSlots(CacheGroup):
     """A sequence holds a snapshot of the last boundary that a step ended on, and a working slot.
 
     A step that ends on a boundary turns the working slot into the snapshot. The next one reads
@@ -20,7 +20,7 @@ class Slots(Kind):
     """
 
     def __init__(self, size: int, page_size: int, landmarks: Container[bytes]) -> None:
-        super().__init__(Pool(size, thrifty=True), page_size)
+        super().__init__(BlockPool(size, thrifty=True), page_size)
         self._landmarks = landmarks
         # So a running sequence never lacks a slot, and a fifth are left to the cache.
         self.max_sequences = max(1, size * 4 // 5 // SLOTS_PER_SEQUENCE)

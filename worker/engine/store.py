@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Container
 
-from tailrace.worker.engine.kinds import UNLIMITED, Kind, pages_for
-from tailrace.worker.engine.landmarks import Landmarks
+from tailrace.worker.engine.kinds import UNLIMITED, CacheGroup, pages_for
+from tailrace.worker.engine.landmarks import CheckpointBoundaries
 from tailrace.worker.engine.pages import FullPages, PrivatePages, WindowPages
-from tailrace.worker.engine.pool import Pool
+from tailrace.worker.engine.pool import BlockPool
 from tailrace.worker.engine.sequence import Sequence
-from tailrace.worker.engine.slots import Slots
+from tailrace.worker.engine.slots import RecurrentSlots
 from tailrace.worker.models.model import Capacity
 
 _NOMINAL_PAGES = 2**16
 
 
-class Store:
+class KVCacheManager:
     def __init__(
         self,
         capacity: Capacity,
@@ -29,21 +29,21 @@ class Store:
         self.page_size = page_size
         self.max_length = max_length or UNLIMITED
         self.running: set[Sequence] = set()
-        self._landmarks = Landmarks(page_size)
-        self._kinds: list[Kind] = []
+        self._landmarks = CheckpointBoundaries(page_size)
+        self._kinds: list[CacheGroup] = []
         if capacity.slots:
-            self._kinds.append(Slots(capacity.slots, page_size, self._landmarks))
+            self._kinds.append(RecurrentSlots(capacity.slots, page_size, self._landmarks))
         if capacity.window_pages:
             self._kinds.append(WindowPages(capacity.window_pages, page_size, window, step_tokens))
         if private_pages:
             self._kinds.append(PrivatePages(capacity.pages, page_size))
         self.pools = [kind.pool for kind in self._kinds]
         if capacity.pages and not private_pages:
-            self._pages = Pool(capacity.pages)
+            self._pages = BlockPool(capacity.pages)
             self.pools.append(self._pages)
         else:  # Nominal pages take no memory. Their hashes show where prefixes part.
             longest = pages_for(max_length, page_size)
-            self._pages = Pool(max(_NOMINAL_PAGES, capacity.pages, longest))
+            self._pages = BlockPool(max(_NOMINAL_PAGES, capacity.pages, longest))
         self._kinds.append(FullPages(self._pages, page_size))  # Last: the slowest to ask.
         self.max_sequences = min(kind.max_sequences for kind in self._kinds)
         self._newcomers: list[Sequence] = []

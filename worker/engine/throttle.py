@@ -14,7 +14,7 @@ _LEAST_PATIENCE, _MOST_PATIENCE = 32, 4096
 log = structlog.get_logger()
 
 
-class Throttle:
+class OomBackoff:
     """Sets a scheduler's budget, and so also how many jobs its worker claims."""
 
     def __init__(self, scheduler: Scheduler, role: str = "served") -> None:

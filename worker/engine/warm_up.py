@@ -13,11 +13,11 @@ from tailrace.kernels.state import NOWHERE
 from tailrace.protocol.jobs import Sampling
 from tailrace.worker.engine.kinds import pages_for
 from tailrace.worker.engine.memory import unless_out_of_memory
-from tailrace.worker.engine.runner import Runner
-from tailrace.worker.engine.scheduler import Budget, Slice
-from tailrace.worker.engine.sequence import Score, Sequence
-from tailrace.worker.engine.sizing import Sizing
-from tailrace.worker.models.model import Model
+from tailrace.worker.engine.runner import ModelRunner
+from tailrace.worker.engine.scheduler import ScheduledSequence, StepBudget
+from tailrace.worker.engine.sequence import Logprobs, Sequence
+from tailrace.worker.engine.sizing import CacheSizing
+from tailrace.worker.models.model import LanguageModel
 from tailrace.worker.vision.vision import Vision
 
 _COSTLIEST = Sampling(temperature=1.0, top_k=50, top_p=0.9, logit_bias={0: 1})
@@ -26,23 +26,25 @@ _ALTERNATIVES = 20
 log = structlog.get_logger()
 
 
-class Loaded(NamedTuple):
-    model: Model
+class ProfiledModel(NamedTuple):
+    model: LanguageModel
     vocab_size: int
     length: int  # The most tokens that a sequence holds.
-    budget: Callable[[Budget], Budget]  # Its own, given the served model's.
+    budget: Callable[[StepBudget], StepBudget]  # Its own, given the served model's.
 
 
-def measure(backend: Backend, models: list[Loaded], vision: Vision | None, budget: Budget) -> int:
+def profile_memory(
+    backend: Backend, models: list[ProfiledModel], vision: Vision | None, budget: StepBudget
+) -> int:
     """The memory that stays free through every kind of work. The served model comes first."""
     room = models[0].model.room
     room()
     # All are held to the end, as their graphs will be.
     runners = []
     for model, vocab_size, length, own_budget in models:
-        state = Sizing(model.footprint, backend.page_size).least(1)
-        runners.append(Runner(backend, model.executor(state, budget.sequences)))
-        _Steps(runners[-1], backend.page_size, vocab_size, length).run(own_budget(budget))
+        state = CacheSizing(model.footprint, backend.page_size).least(1)
+        runners.append(ModelRunner(backend, model.executor(state, budget.sequences)))
+        _DummySteps(runners[-1], backend.page_size, vocab_size, length).run(own_budget(budget))
     left = room()
     if vision is None:
         return left
@@ -53,15 +55,15 @@ def measure(backend: Backend, models: list[Loaded], vision: Vision | None, budge
 
 
 @dataclass(frozen=True)
-class _Steps:
+class _DummySteps:
     """Every span writes page 0 and slot 0, so its results mean nothing, and its state is tiny."""
 
-    runner: Runner
+    runner: ModelRunner
     page_size: int
     vocab_size: int
     length: int
 
-    def run(self, budget: Budget) -> None:
+    def run(self, budget: StepBudget) -> None:
         """The largest steps come first, so that the others fit into the memory that they leave."""
         for tokens in _sizes(min(budget.tokens, budget.sequences * self.length)):
             # With two tokens or more to a sequence, no graph takes the step.
@@ -74,7 +76,7 @@ class _Steps:
         past = min(1, self.length - 1)
         for sequences in _sizes(budget.sequences):
             decoding = [self._sequence(index, past + 1, source=0) for index in range(sequences)]
-            self.runner.run([Slice(sequence, past, past + 1) for sequence in decoding])
+            self.runner.run([ScheduledSequence(sequence, past, past + 1) for sequence in decoding])
 
     def _step(self, tokens: int, sequences: int, rows: int, *, scores: bool) -> None:
         """A scored prompt and a draft may each want `rows` of logits, beside everyone's own."""
@@ -87,7 +89,7 @@ class _Steps:
             elif draft := min(drafted, length - 1):
                 sequence.tokens, sequence.draft = sequence.tokens[:-draft], sequence.tokens[-draft:]
                 drafted -= draft
-            slices.append(Slice(sequence, 0, length))
+            slices.append(ScheduledSequence(sequence, 0, length))
         self.runner.run(slices)
 
     def _sequence(self, index: int, length: int, source: int) -> Sequence:
@@ -96,7 +98,7 @@ class _Steps:
             # Different tokens go to different experts.
             tokens=[(index + position) % self.vocab_size for position in range(length)],
             prompt_length=1,
-            controller=_Nobody(),
+            controller=_DummyController(),
             sampling=_COSTLIEST,
             logprobs=_ALTERNATIVES,
             pages=pages,
@@ -118,11 +120,11 @@ def _sizes(largest: int) -> Iterator[int]:
     yield from (2**power for power in reversed(range((largest - 1).bit_length())))
 
 
-class _Nobody:
+class _DummyController:
     def banned(self) -> Collection[int]:
         return (0,)
 
-    def accept(self, token: int, score: Score | None) -> bool:
+    def accept(self, token: int, score: Logprobs | None) -> bool:
         return True
 
     def fail(self, error: Exception) -> None:

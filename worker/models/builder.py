@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 
 from tailrace.kernels.experts import ExpertShape
-from tailrace.kernels.interface import Backend, Linear, Vocabulary
+from tailrace.kernels.interface import Backend, EmbeddingTable, Linear
 from tailrace.kernels.ranks import ALONE, Ranks
 from tailrace.worker.models import linears
-from tailrace.worker.models.config import Config
+from tailrace.worker.models.config import ModelConfig
 from tailrace.worker.models.expert_files import StoredExperts
-from tailrace.worker.models.expert_pool import ExpertPool, RunExperts
+from tailrace.worker.models.expert_pool import ExpertLoader, RunExperts
 from tailrace.worker.models.linears import Weight
-from tailrace.worker.models.matrices import Matrices
+from tailrace.worker.models.matrices import MatrixReader
 from tailrace.worker.models.projection import Projection
 from tailrace.worker.models.rope import Rope
 from tailrace.worker.models.shares import head_share
-from tailrace.worker.models.split_vocabulary import SplitVocabulary, held_tokens
+from tailrace.worker.models.split_vocabulary import VocabParallelEmbedding, held_tokens
 from tailrace.worker.models.weights import Weights
 
 HEAD = "lm_head.weight"
@@ -46,8 +46,8 @@ class Builder:
 
     def __init__(
         self,
-        config: Config,
-        matrices: Matrices,
+        config: ModelConfig,
+        matrices: MatrixReader,
         max_positions: int,
         ranks: Ranks = ALONE,
         shared_table: str | None = None,
@@ -55,11 +55,11 @@ class Builder:
         """`shared_table` names the one tensor that is both embedding and head, if any is."""
         self.config = config
         self.ranks = ranks
-        self.total = Total(matrices.backend, ranks)
+        self.total = AllReduce(matrices.backend, ranks)
         self.backend = matrices.backend
         self.root = language_root(matrices.weights)
         self.unread = set(matrices.weights.stored)
-        self.pool = ExpertPool(self.backend, ranks)
+        self.pool = ExpertLoader(self.backend, ranks)
         self._matrices = matrices
         self._weights = matrices.weights
         self._max_positions = max_positions
@@ -119,17 +119,17 @@ class Builder:
         self.unread -= stored.tensors
         return self.pool.add(stored)
 
-    def norm(self, name: str, width: int) -> Norm:
-        if self.config.centred_norms:
+    def norm(self, name: str, width: int) -> RMSNorm:
+        if self.config.centered_norms:
             weight = 1 + self.constant(f"{name}.weight", width)  # 16 bits would round the sum.
         else:
             weight = self._tensor(f"{name}.weight", width)
-        return Norm(self.backend, weight, self.config.rms_norm_eps)
+        return RMSNorm(self.backend, weight, self.config.rms_norm_eps)
 
-    def vocabularies(self) -> tuple[Vocabulary, Vocabulary]:
+    def vocabularies(self) -> tuple[EmbeddingTable, EmbeddingTable]:
         """The embedding and the output head."""
 
-        def table(name: str) -> Vocabulary:
+        def table(name: str) -> EmbeddingTable:
             self.unread.discard(name)
             tokens, hidden = self.config.vocab_size, self.config.hidden_size
             rows = held_tokens(self.ranks, tokens)
@@ -137,7 +137,7 @@ class Builder:
             own = linears.vocabulary(self.backend, weight)
             if self.ranks.size == 1:
                 return own
-            return SplitVocabulary(self.backend, self.ranks, own, tokens)
+            return VocabParallelEmbedding(self.backend, self.ranks, own, tokens)
 
         embedding = embedding_name(self._weights)
         if self._shared_table is None:
@@ -156,13 +156,13 @@ class Builder:
         self.unread.discard(name)
         return self._weights.read(name, shape).to(self.backend.device, self.backend.dtype)
 
-    def _weight(self, part: Projection, matrices: Matrices) -> Weight:
+    def _weight(self, part: Projection, matrices: MatrixReader) -> Weight:
         self.unread.discard(name := f"{part.name}.weight")
         return matrices.read(name, part.outputs, part.inputs, part.rows, part.columns)
 
 
 @dataclass(frozen=True)
-class Total:
+class AllReduce:
     """Adds up the ranks' parts of a layer's output, in place."""
 
     backend: Backend
@@ -170,12 +170,12 @@ class Total:
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.ranks.size > 1:
-            self.backend.detour(self.ranks.sum, x)
+            self.backend.collective(self.ranks.sum, x)
         return x
 
 
 @dataclass(frozen=True)
-class Norm:
+class RMSNorm:
     backend: Backend
     weight: Tensor
     eps: float

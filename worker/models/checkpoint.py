@@ -19,7 +19,7 @@ from tailrace.worker.files import read_json
 from tailrace.worker.models import hub
 from tailrace.worker.models.builder import HEAD, embedding_name
 from tailrace.worker.models.config import (
-    Config,
+    ModelConfig,
     NotNative,
     language_fields,
     native_config,
@@ -27,17 +27,17 @@ from tailrace.worker.models.config import (
     with_overrides,
 )
 from tailrace.worker.models.families import Family, find_family
-from tailrace.worker.models.generation import Generation, listed
+from tailrace.worker.models.generation import GenerationConfig, listed
 from tailrace.worker.models.quantised import methods
 from tailrace.worker.models.shares import config_share
 from tailrace.worker.models.tensor_files import INDEX_FILE, SINGLE_FILE
-from tailrace.worker.models.unread import SpareTensors
+from tailrace.worker.models.unread import UnusedTensors
 from tailrace.worker.models.weights import Weights
 
 if TYPE_CHECKING:
     from tailrace.worker.models.fallback.architecture import Architecture
 
-Vet = Callable[[Config | None], None]
+Vet = Callable[[ModelConfig | None], None]
 """May refuse a model by its native config, which one that runs through transformers lacks."""
 
 
@@ -46,11 +46,11 @@ class Checkpoint(ABC):
     folder: Path
     fields: dict[str, Any]  # Of config.json, with the overrides.
     weights: Weights
-    spare: SpareTensors
+    spare: UnusedTensors
     dtype: torch.dtype  # As stored.
     vocab_size: int
     max_positions: int
-    generation: Generation
+    generation: GenerationConfig
     fingerprint: str  # Equal for the same config and weights, wherever they lie.
 
     @staticmethod
@@ -67,7 +67,7 @@ class Checkpoint(ABC):
         """
         local = local_folder(model, revision)
         folder = local or hub.fetch_config(model, revision or None)
-        source = _Source(None if local else model, folder, overrides or {})
+        source = _CheckpointFolder(None if local else model, folder, overrides or {})
         family = find_family(source.fields)
         if family is None:
             vet(None)
@@ -108,7 +108,7 @@ class Checkpoint(ABC):
 @dataclass(frozen=True, kw_only=True)
 class NativeCheckpoint(Checkpoint):
     family: Family
-    config: Config
+    config: ModelConfig
 
     def rank_shapes(self, ranks: int) -> list[State]:
         return config_share(self.config, ranks).state
@@ -138,7 +138,7 @@ class NativeCheckpoint(Checkpoint):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FallbackCheckpoint(Checkpoint):
+class TransformersCheckpoint(Checkpoint):
     architecture: Architecture
     reason: str  # Why it does not run natively.
 
@@ -146,7 +146,7 @@ class FallbackCheckpoint(Checkpoint):
         return []
 
 
-class _Source:
+class _CheckpointFolder:
     """A folder, which for a hub model may so far hold config.json alone."""
 
     def __init__(self, hub_name: str | None, folder: Path, overrides: dict[str, Any]) -> None:
@@ -185,13 +185,15 @@ class _Source:
         weights = Weights(self.folder, methods.in_config(self.fields))
         side = [weights.side_scheme] if weights.side_scheme else []
         flat = language_fields(self.fields) | self.fields
-        generation = Generation.read(self.folder, flat, self._overrides, listed(eos), vocab_size)
+        generation = GenerationConfig.read(
+            self.folder, flat, self._overrides, listed(eos), vocab_size
+        )
         identity = json.dumps([self.fields, weights.files.digest(), *code, *side], sort_keys=True)
         return {
             "folder": self.folder,
             "fields": self.fields,
             "weights": weights,
-            "spare": SpareTensors(weights, self.written, self.fields),
+            "spare": UnusedTensors(weights, self.written, self.fields),
             "dtype": weights.dtype,
             "vocab_size": vocab_size,
             "max_positions": max_positions,
@@ -200,7 +202,9 @@ class _Source:
         }
 
 
-def _open_fallback(source: _Source, reason: str, trust_remote_code: bool) -> FallbackCheckpoint:
+def _open_fallback(
+    source: _CheckpointFolder, reason: str, trust_remote_code: bool
+) -> TransformersCheckpoint:
     if scheme := methods.in_config(source.fields):
         raise _not_native(methods.name(scheme), reason)
     from tailrace.worker.models.fallback.architecture import Architecture, has_own_code
@@ -216,7 +220,7 @@ def _open_fallback(source: _Source, reason: str, trust_remote_code: bool) -> Fal
     described = source.complete(architecture.vocab_size, architecture.max_positions, eos, *code)
     if scheme := described["weights"].side_scheme:
         raise _not_native(methods.name(scheme), reason)
-    return FallbackCheckpoint(architecture=architecture, reason=reason, **described)
+    return TransformersCheckpoint(architecture=architecture, reason=reason, **described)
 
 
 def _not_native(method: str, reason: str) -> SetupError:

@@ -43,13 +43,13 @@ def unsupported_field(name: str, value: object, remedy: str = "") -> SetupError:
     )
 
 
-class Config(Struct, frozen=True, kw_only=True):
+class ModelConfig(Struct, frozen=True, kw_only=True):
     """Named as in config.json. A family's subclass adds its own fields and defaults."""
 
     known_layer_types: ClassVar[tuple[str, ...]] = (FULL, SLIDING)
     # Only a family that gives `partial_rotary_factor` a default here may rotate part of a head.
     rope_defaults: ClassVar[dict[str, Any]] = {}
-    centred_norms: ClassVar[bool] = False  # Norms scale by `1 + weight`.
+    centered_norms: ClassVar[bool] = False  # Norms scale by `1 + weight`.
     sinks: ClassVar[bool] = False
     split_fields: ClassVar[tuple[str, ...]] = ("num_attention_heads",)  # Ranks divide these.
     aliases: ClassVar[dict[str, str]] = {}  # Other names of fields, for where their own is absent.
@@ -225,7 +225,9 @@ def with_overrides(fields: dict[str, Any], overrides: dict[str, Any]) -> dict[st
     return merged
 
 
-def native_config(kind: type[Config], written: dict[str, Any], overrides: dict[str, Any]) -> Config:
+def native_config(
+    kind: type[ModelConfig], written: dict[str, Any], overrides: dict[str, Any]
+) -> ModelConfig:
     """`written` is config.json."""
     if written.get("text_config") is not None:
         inner = (overrides.keys() & kind.__struct_fields__) - {*_OUTER_FIELDS, "model_type"}

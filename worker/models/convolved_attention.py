@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface import Convolution, Inputs, Linear
+from tailrace.kernels.interface import Convolution, Linear, ModelInputs
 from tailrace.kernels.state import Cache, PagedKV, Recurrent, State
 from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.projection import Projection
@@ -66,7 +66,7 @@ class ConvolvedAttention:
             Projection(f"{name}.o_proj", hidden, queries, bias=bias, columns=columns)
         )
 
-    def __call__(self, x: Tensor, inputs: Inputs, caches: Sequence[Cache]) -> Tensor:
+    def __call__(self, x: Tensor, inputs: ModelInputs, caches: Sequence[Cache]) -> Tensor:
         backend, plan, own = self._backend, inputs.plan, sum(self._heads)
         qk_cache, v_cache, pages = caches
         plain = self._qk(x).view(-1, len(self._means), self._head_dim)

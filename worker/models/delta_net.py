@@ -9,23 +9,23 @@ import torch
 from msgspec import Meta
 from torch import Tensor
 
-from tailrace.kernels.interface import Convolution, Decay, Inputs
+from tailrace.kernels.interface import Convolution, Decay, ModelInputs
 from tailrace.kernels.state import Cache, Recurrent, State
 from tailrace.worker.files import Count
-from tailrace.worker.models.builder import Builder, Norm
-from tailrace.worker.models.config import FULL, Config, invalid
+from tailrace.worker.models.builder import Builder, RMSNorm
+from tailrace.worker.models.config import FULL, ModelConfig, invalid
 from tailrace.worker.models.projection import Projection
 from tailrace.worker.models.shares import config_share, head_share
 
 LINEAR = "linear_attention"
 
 
-class DeltaNetConfig(Config, frozen=True, kw_only=True):
+class DeltaNetConfig(ModelConfig, frozen=True, kw_only=True):
     """A model in which some layers are DeltaNet, and the rest attention."""
 
     known_layer_types: ClassVar[tuple[str, ...]] = (FULL, LINEAR)
     split_fields: ClassVar[tuple[str, ...]] = (
-        *Config.split_fields,
+        *ModelConfig.split_fields,
         "linear_num_key_heads",
         "linear_num_value_heads",
     )
@@ -97,13 +97,13 @@ class DeltaNet:
         )
         # Unlike the other norms of these models, this one is not centred.
         scale = builder.constant(f"{name}.norm.weight", config.linear_value_head_dim)
-        self._norm = Norm(backend, scale, config.rms_norm_eps)
+        self._norm = RMSNorm(backend, scale, config.rms_norm_eps)
         own = head_share(ranks, heads, config.linear_value_head_dim)
         self._output = builder.linear(
             Projection(f"{name}.out_proj", config.hidden_size, config.value_width, columns=own)
         )
 
-    def __call__(self, x: Tensor, inputs: Inputs, caches: Sequence[Cache]) -> Tensor:
+    def __call__(self, x: Tensor, inputs: ModelInputs, caches: Sequence[Cache]) -> Tensor:
         config, (recent, memory) = self._config, caches
         qkv, gate = self._project(x).split_with_sizes([config.channels, config.value_width], dim=1)
         b, a = self._rates(x).chunk(2, dim=1)

@@ -13,7 +13,7 @@ from tailrace.kernels.experts import NO_EXPERT, Expert, ExpertShape
 from tailrace.kernels.interface import Backend
 
 
-class Experts(Protocol):
+class LayerExperts(Protocol):
     """Those of one layer that a device is to run, numbered from 0."""
 
     @property
@@ -31,12 +31,14 @@ class ExpertCache:
     Each has a share of the slots for each of its layers, which must come to one or more.
     """
 
-    def __init__(self, backend: Backend, layers: Sequence[Experts], slots: int) -> None:
-        self._banks: list[_Bank] = []
-        self._places: dict[int, tuple[_Bank, int]] = {}
+    def __init__(self, backend: Backend, layers: Sequence[LayerExperts], slots: int) -> None:
+        self._banks: list[_CachedBank] = []
+        self._places: dict[int, tuple[_CachedBank, int]] = {}
         for shape in dict.fromkeys(experts.shape for experts in layers):
             alike = [index for index, experts in enumerate(layers) if experts.shape == shape]
-            bank = _Bank(backend, [layers[x] for x in alike], slots * len(alike) // len(layers))
+            bank = _CachedBank(
+                backend, [layers[x] for x in alike], slots * len(alike) // len(layers)
+            )
             self._banks.append(bank)
             self._places |= {index: (bank, place) for place, index in enumerate(alike)}
 
@@ -50,10 +52,10 @@ class ExpertCache:
         return bank.run(place, x, picks)
 
 
-class _Bank:
+class _CachedBank:
     """For layers that have as many experts as each other, of one shape."""
 
-    def __init__(self, backend: Backend, layers: Sequence[Experts], slots: int) -> None:
+    def __init__(self, backend: Backend, layers: Sequence[LayerExperts], slots: int) -> None:
         self._layers = layers
         self._bank = backend.expert_bank(layers[0].shape, slots)
         self._slot_bytes = backend.expert_bytes(layers[0].shape)

@@ -11,7 +11,7 @@ from torch import Tensor
 from tailrace.kernels.experts import Expert, ExpertShape
 from tailrace.kernels.packed import Matrix, Packed, Packing, common_packing
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.models.matrices import Matrices
+from tailrace.worker.models.matrices import MatrixReader
 from tailrace.worker.models.quantised.matrix import StoredMatrix, unsupported
 
 _ACTIVATION_ORDER = "routed experts in activation order (desc_act, or actorder: group)"
@@ -33,7 +33,7 @@ def bank_packing(layer: str, matrices: Iterable[StoredMatrix]) -> Packing:
 class StoredExperts:
     """One layer's experts. Every tensor is checked at once, though some may be read much later."""
 
-    def __init__(self, matrices: Matrices, name: str, shape: ExpertShape, count: int) -> None:
+    def __init__(self, matrices: MatrixReader, name: str, shape: ExpertShape, count: int) -> None:
         self.shape = shape
         self.count = count
         self.tensors: set[str] = set()

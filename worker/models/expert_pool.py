@@ -24,7 +24,7 @@ RunExperts = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
-class _Held:
+class _RankExperts:
     stored: StoredExperts
     numbers: range
 
@@ -40,20 +40,20 @@ class _Held:
         return self.stored.read(self.numbers[index])
 
 
-class ExpertPool:
+class ExpertLoader:
     """Layers are added while the model is built. Only then is it known whether all fit."""
 
     def __init__(self, backend: Backend, ranks: Ranks) -> None:
         self.cache: ExpertCache | None = None
         self._backend = backend
         self._ranks = ranks
-        self._layers: list[_Held] = []
+        self._layers: list[_RankExperts] = []
         self._runs: list[RunExperts] = []
 
     def add(self, experts: StoredExperts) -> RunExperts:
         """The result may be called after `load`. It numbers this rank's experts from 0."""
         layer = len(self._layers)
-        self._layers.append(_Held(experts, self._ranks.share(experts.count)))
+        self._layers.append(_RankExperts(experts, self._ranks.share(experts.count)))
         return lambda x, picks: self._runs[layer](x, picks)
 
     def load(self, cache_size: int | None) -> None:
@@ -89,7 +89,7 @@ class ExpertPool:
         log.info("Experts are read on demand", cached=slots, experts=total)
         return slots
 
-    def _whole(self, experts: _Held) -> ExpertBank:
+    def _whole(self, experts: _RankExperts) -> ExpertBank:
         bank = self._backend.expert_bank(experts.shape, experts.count)
         for index in range(experts.count):
             bank.load(index, experts.read(index))

@@ -13,7 +13,7 @@ from tailrace.worker.models.config import invalid
 from tailrace.worker.models.projection import Projection
 
 
-class Mixture:
+class MoE:
     """Takes tokens, and the logits that a family's own router gave them."""
 
     def __init__(self, builder: Builder, name: str, shape: ExpertShape, router: Router) -> None:
@@ -34,11 +34,11 @@ class Mixture:
 
 
 def mixture(
-    builder: Builder, name: str, *, experts: int, top_k: int, inner: int, normalise: bool
+    builder: Builder, name: str, *, experts: int, top_k: int, inner: int, normalize: bool
 ) -> Callable[[Tensor], Tensor]:
     """The usual kind, whose router is one matrix named `gate`."""
     hidden = builder.config.hidden_size
-    mix = Mixture(builder, name, ExpertShape(hidden, inner), Router(experts, top_k, normalise))
+    mix = MoE(builder, name, ExpertShape(hidden, inner), Router(experts, top_k, normalize))
     gate = builder.linear(Projection(f"{name}.gate", experts, hidden), exact=True)
     return lambda x: mix(x, gate(x))
 

@@ -42,7 +42,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 
 
-class _Settings(Struct):
+class _GenerationFields(Struct):
     eos_token_id: int | list[int] | None = None
     stop_strings: str | list[str] | None = None
     do_sample: bool | None = None
@@ -59,7 +59,7 @@ class _Settings(Struct):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Generation:
+class GenerationConfig:
     """A checkpoint's defaults for requests, and the ends of its answers."""
 
     stop_ids: frozenset[int]
@@ -74,7 +74,7 @@ class Generation:
         overrides: dict[str, Any],
         eos: list[int],
         vocab_size: int,
-    ) -> Generation:
+    ) -> GenerationConfig:
         """As in transformers, the `config` counts only if there is no generation_config.json."""
         if (path := folder / "generation_config.json").exists():
             fields = read_json(path)
@@ -82,7 +82,7 @@ class Generation:
             path = folder / "config.json"
             fields = {k: v for k, v in config.items() if (k, v) not in _UNCHOSEN.items()}
         fields |= convert(overrides.get(OVERRIDE) or {}, dict[str, Any], OVERRIDE, "correct it")
-        given = convert(fields, _Settings, str(path), "correct the file")
+        given = convert(fields, _GenerationFields, str(path), "correct the file")
         stop_ids = {*eos, *listed(given.eos_token_id)}
         unsupported = [x for x, same in _UNSUPPORTED.items() if fields.get(x) not in (None, *same)]
         biases: dict[int, float] = {}
@@ -97,7 +97,7 @@ class Generation:
             else:
                 biases |= {token: max(bias, _BAN) for [token], bias in pairs}
         strings = given.stop_strings
-        return Generation(
+        return GenerationConfig(
             stop_ids=frozenset(token for token in stop_ids if 0 <= token < vocab_size),
             stop_strings=tuple(
                 filter(None, [strings] if isinstance(strings, str) else strings or [])

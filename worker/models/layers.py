@@ -15,15 +15,15 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface import Inputs
+from tailrace.kernels.interface import ModelInputs
 from tailrace.kernels.state import Cache
 from tailrace.worker.models.builder import Builder
-from tailrace.worker.models.config import Config
+from tailrace.worker.models.config import ModelConfig
 from tailrace.worker.models.projection import Projection
 from tailrace.worker.models.shares import head_share, inner_share
 
-Mixer = Callable[[Tensor, Inputs, Sequence[Cache]], Tensor]
-"""Takes its own layer's caches, in the order of `Config.layer_state`."""
+Mixer = Callable[[Tensor, ModelInputs, Sequence[Cache]], Tensor]
+"""Takes its own layer's caches, in the order of `ModelConfig.layer_state`."""
 
 FeedForward = Callable[[Tensor], Tensor]
 
@@ -68,7 +68,7 @@ class Attention:
         self._norms = [builder.norm(f"{name}.{part}_norm", width) for part in "qk" if head_norms]
         self._sinks = builder.of_heads(f"{name}.sinks", shape.heads) if shape.sinks else None
 
-    def __call__(self, x: Tensor, inputs: Inputs, caches: Sequence[Cache]) -> Tensor:
+    def __call__(self, x: Tensor, inputs: ModelInputs, caches: Sequence[Cache]) -> Tensor:
         heads = self._qkv(x).view(-1, sum(self._heads), self._head_dim)
         q, k, v, *gates = heads.split_with_sizes(self._heads, dim=1)
         if self._norms:
@@ -100,13 +100,13 @@ class MLP:
         return self._down(self._up(x))
 
 
-def cache_slices(config: Config) -> list[slice]:
+def cache_slices(config: ModelConfig) -> list[slice]:
     """Which of a forward pass's caches belong to each layer."""
     counts = (len(config.layer_state(index)) for index in range(config.num_hidden_layers))
     return [slice(*ends) for ends in pairwise(accumulate(counts, initial=0))]
 
 
-class Decoder:
+class TransformerDecoder:
     """A pre-norm transformer. `layer` builds both halves of a layer, given its name and index."""
 
     def __init__(
@@ -130,7 +130,7 @@ class Decoder:
             builder.norm(f"{builder.root}.norm", hidden),
         )
 
-    def __call__(self, inputs: Inputs, caches: Sequence[Cache]) -> Tensor:
+    def __call__(self, inputs: ModelInputs, caches: Sequence[Cache]) -> Tensor:
         residual = self._embedding.embed(inputs.tokens, inputs.embeddings)
         x = self._first_norm(residual)
         for (mix, feed_forward), middle_norm, next_norm, own in zip(

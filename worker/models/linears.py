@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface import Backend, Linear, Vocabulary
+from tailrace.kernels.interface import Backend, EmbeddingTable, Linear
 from tailrace.kernels.packed import Matrix, Packed, concatenate, packing_of
 from tailrace.protocol.errors import SetupError
 
@@ -60,15 +60,15 @@ def gated_linear(backend: Backend, gate: Weight, up: Weight, bias: Tensor | None
     return lambda x: backend.gate(project(x), by(x), "silu")
 
 
-def vocabulary(backend: Backend, weight: Weight) -> Vocabulary:
+def vocabulary(backend: Backend, weight: Weight) -> EmbeddingTable:
     table = backend.vocabulary(_matrix(weight))
     if isinstance(weight, Reordered):
-        return _Head(_in_order(backend, weight, table.logits))
+        return _ReorderedHead(_in_order(backend, weight, table.logits))
     return table
 
 
 @dataclass(frozen=True)
-class _Head:
+class _ReorderedHead:
     project: Linear
 
     def embed(self, tokens: Tensor, embeddings: Tensor | None = None) -> Tensor:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from tailrace.kernels.interface import Backend
 from tailrace.kernels.quantise import Scheme
 from tailrace.kernels.ranks import ALONE, Ranks
-from tailrace.worker.models.checkpoint import Checkpoint, FallbackCheckpoint, NativeCheckpoint
-from tailrace.worker.models.model import Model
+from tailrace.worker.models.checkpoint import Checkpoint, NativeCheckpoint, TransformersCheckpoint
+from tailrace.worker.models.model import LanguageModel
 from tailrace.worker.models.native_model import load_native
 
 
@@ -17,14 +17,14 @@ def load_model(
     expert_cache: int | None = None,
     quantize: Scheme | None = None,
     ranks: Ranks = ALONE,
-) -> Model:
+) -> LanguageModel:
     """The model takes positions below `max_positions`. `expert_cache` is in bytes, for each rank.
 
     All ranks must run the same steps. Only rank 0 gets their logits.
     """
     if isinstance(checkpoint, NativeCheckpoint):
         return load_native(checkpoint, backend, max_positions, expert_cache, quantize, ranks)
-    assert isinstance(checkpoint, FallbackCheckpoint)
+    assert isinstance(checkpoint, TransformersCheckpoint)
     assert (expert_cache, quantize, ranks.size) == (None, None, 1), "options of native models"
     from tailrace.worker.models.fallback.model import load_fallback
 

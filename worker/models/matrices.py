@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tailrace.kernels.interface import Backend
 from tailrace.kernels.packed import Matrix, Packed, Packing
-from tailrace.kernels.quantise import PACKINGS, Scheme, quantise
+from tailrace.kernels.quantise import PACKINGS, Scheme, quantize_matrix
 from tailrace.worker.models.linears import Weight
 from tailrace.worker.models.quantised.columns import cut
 from tailrace.worker.models.weights import Weights
@@ -19,7 +19,7 @@ _READ_AT_ONCE = 1 << 22  # Weights. A vocabulary read whole would take gigabytes
 
 
 @dataclass(frozen=True)
-class Matrices:
+class MatrixReader:
     weights: Weights
     backend: Backend
     scheme: Scheme | None = None  # For the plain ones. Those that are packed stay as they are.
@@ -29,12 +29,12 @@ class Matrices:
         return None if self.scheme is None else PACKINGS[self.scheme]
 
     @property
-    def exact(self) -> Matrices:
+    def exact(self) -> MatrixReader:
         """For small matrices whose errors grow: a router's pick other experts."""
         return replace(self, scheme=None)
 
     @property
-    def of_vocabulary(self) -> Matrices:
+    def of_vocabulary(self) -> MatrixReader:
         """No later layer averages out the errors of the output head, so it keeps 8 bits."""
         return self if self.scheme is None else replace(self, scheme="int8")
 
@@ -79,7 +79,7 @@ class Matrices:
         """For a matrix that is not stored as one. With no scheme, it stays as and where it is."""
         if self.scheme is None:
             return weight
-        return quantise(weight.to(self.backend.device), self.scheme)
+        return quantize_matrix(weight.to(self.backend.device), self.scheme)
 
     def _parts(
         self, name: str, shape: tuple[int, int], rows: Tensor

@@ -28,7 +28,7 @@ class Capacity:
     slots: int = 0
 
 
-class Model(Protocol):
+class LanguageModel(Protocol):
     @property
     def implementation(self) -> str:
         """`native` or `transformers`."""

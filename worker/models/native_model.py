@@ -18,7 +18,7 @@ from tailrace.worker.heap import trim_heap
 from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.checkpoint import NativeCheckpoint
 from tailrace.worker.models.expert_cache import ExpertCache
-from tailrace.worker.models.matrices import Matrices
+from tailrace.worker.models.matrices import MatrixReader
 from tailrace.worker.models.memory import gib, is_out_of_memory, least_free_memory, require_room
 from tailrace.worker.models.model import Capacity, Footprint
 from tailrace.worker.models.room import memory_need
@@ -83,7 +83,7 @@ def load_native(
     ranks: Ranks,
 ) -> NativeModel:
     check_size(checkpoint.config, ranks.size)
-    matrices = Matrices(checkpoint.weights, backend, quantize)
+    matrices = MatrixReader(checkpoint.weights, backend, quantize)
     weights, remedy = memory_need(checkpoint, matrices, expert_cache, ranks.size)
     _require_room(weights, backend.device, remedy, ranks)
     if (quantize or checkpoint.weights.packed) and backend.unpacks:

@@ -12,7 +12,7 @@ from tailrace.kernels.quantise import PACKINGS
 from tailrace.worker.models.builder import HEAD, embedding_name, language_root
 from tailrace.worker.models.checkpoint import NativeCheckpoint
 from tailrace.worker.models.expert_files import bank_packing, is_expert
-from tailrace.worker.models.matrices import Matrices
+from tailrace.worker.models.matrices import MatrixReader
 from tailrace.worker.models.memory import SMALLER_MODEL, gib
 from tailrace.worker.models.shares import valid_sizes
 from tailrace.worker.models.weights import Weights
@@ -20,12 +20,12 @@ from tailrace.worker.models.weights import Weights
 _WORTH_NAMING = 0.9  # Rounding what a quantised checkpoint left plain seldom saves more.
 
 
-class Need(NamedTuple):
+class MemoryNeed(NamedTuple):
     size: int
     remedy: str  # If that is too much.
 
 
-class _Sizes(NamedTuple):
+class _WeightSizes(NamedTuple):
     experts: int  # The routed ones.
     others: int
 
@@ -36,8 +36,8 @@ class _Sizes(NamedTuple):
 
 
 def memory_need(
-    checkpoint: NativeCheckpoint, matrices: Matrices, expert_cache: int | None, ranks: int = 1
-) -> Need:
+    checkpoint: NativeCheckpoint, matrices: MatrixReader, expert_cache: int | None, ranks: int = 1
+) -> MemoryNeed:
     """On each of `ranks` devices."""
     sizes, ways = _sizes(checkpoint, matrices), []
     size = sizes.total(ranks, expert_cache)
@@ -55,10 +55,10 @@ def memory_need(
             f"{gib(sizes.experts // ranks)} in all, and the other weights "
             f"{gib(sizes.others // ranks)})"
         )
-    return Need(size, ", or ".join(["free some", *ways]) if ways else SMALLER_MODEL)
+    return MemoryNeed(size, ", or ".join(["free some", *ways]) if ways else SMALLER_MODEL)
 
 
-def _sizes(checkpoint: NativeCheckpoint, matrices: Matrices) -> _Sizes:
+def _sizes(checkpoint: NativeCheckpoint, matrices: MatrixReader) -> _WeightSizes:
     """Plain routers, which are small, count as if rounded."""
     weights, embedding = checkpoint.weights, embedding_name(checkpoint.weights)
     # A vision tower is loaded before this, and a head that drafts further tokens never.
@@ -76,7 +76,7 @@ def _sizes(checkpoint: NativeCheckpoint, matrices: Matrices) -> _Sizes:
         else:
             size = matrices.exact.nbytes(count)
         sizes[is_expert(name)] += size
-    return _Sizes(experts=sizes[True], others=sizes[False])
+    return _WeightSizes(experts=sizes[True], others=sizes[False])
 
 
 def _bank_packings(weights: Weights, names: Iterable[str]) -> dict[str, Packing]:

@@ -9,14 +9,14 @@ from msgspec.structs import replace
 from tailrace.kernels.packed import GROUPS
 from tailrace.kernels.ranks import Ranks
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.models.config import Config
+from tailrace.worker.models.config import ModelConfig
 
-AnyConfig = TypeVar("AnyConfig", bound=Config)
+AnyConfig = TypeVar("AnyConfig", bound=ModelConfig)
 
 _FAIR_GROUPS = 8  # To a rank that has this many, one more makes little difference.
 
 
-def check_size(config: Config, size: int) -> None:
+def check_size(config: ModelConfig, size: int) -> None:
     if obstacle := _obstacle(config, size):
         *others, last = map(str, valid_sizes(config))
         raise SetupError(
@@ -25,7 +25,7 @@ def check_size(config: Config, size: int) -> None:
         )
 
 
-def valid_sizes(config: Config) -> list[int]:
+def valid_sizes(config: ModelConfig) -> list[int]:
     return [x for x in range(1, config.num_attention_heads + 1) if not _obstacle(config, x)]
 
 
@@ -61,7 +61,7 @@ def inner_share(ranks: Ranks, inner: int) -> range:
     return ranks.share(inner, max(filter(is_fair, GROUPS), default=1))
 
 
-def _obstacle(config: Config, size: int) -> str | None:
+def _obstacle(config: ModelConfig, size: int) -> str | None:
     for field in config.split_fields:
         if (count := getattr(config, field)) % size:
             return f"{field} is {count}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface import Backend, Vocabulary
+from tailrace.kernels.interface import Backend, EmbeddingTable
 from tailrace.kernels.ranks import Ranks
 
 
@@ -15,10 +15,10 @@ def held_tokens(ranks: Ranks, tokens: int) -> range:
     return range(first, first + -(-tokens // ranks.size))
 
 
-class SplitVocabulary:
+class VocabParallelEmbedding:
     """`table` has the rows of `held_tokens`."""
 
-    def __init__(self, backend: Backend, ranks: Ranks, table: Vocabulary, tokens: int) -> None:
+    def __init__(self, backend: Backend, ranks: Ranks, table: EmbeddingTable, tokens: int) -> None:
         self._backend = backend
         self._ranks = ranks
         self._table = table
@@ -28,19 +28,19 @@ class SplitVocabulary:
 
     def embed(self, tokens: Tensor, embeddings: Tensor | None = None) -> Tensor:
         places = self._backend.blank(tokens)
-        self._backend.detour(self._locate, places, tokens)
+        self._backend.collective(self._locate, places, tokens)
         rows = self._table.embed(places, embeddings)
-        self._backend.detour(self._combine, rows, tokens)
+        self._backend.collective(self._combine, rows, tokens)
         return rows
 
     def logits(self, x: Tensor) -> Tensor:
         """Only rank 0 samples, so the others keep just their own columns."""
         own = self._table.logits(x)
         if self._ranks.rank:
-            self._backend.detour(self._ranks.gather, own)
+            self._backend.collective(self._ranks.gather, own)
             return own
         whole = self._backend.blank(own, self._tokens)
-        self._backend.detour(self._collect, whole, own)
+        self._backend.collective(self._collect, whole, own)
         return whole
 
     def _locate(self, places: Tensor, tokens: Tensor) -> None:

@@ -46,7 +46,7 @@ class NoWeights(SetupError):
     """All that the config decides has passed by the time this is raised."""
 
 
-class _Index(msgspec.Struct):
+class _ShardIndex(msgspec.Struct):
     weight_map: dict[str, str]
 
 
@@ -57,7 +57,7 @@ class _HeaderEntry(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     path: Path
     offset: int
     size: int
@@ -83,7 +83,7 @@ def _read_index(folder: Path) -> dict[str, str]:
     """The file of each tensor."""
     if not (index := folder / INDEX_FILE).exists():
         return {}
-    places = convert(read_json(index), _Index, str(index), RESTORE).weight_map
+    places = convert(read_json(index), _ShardIndex, str(index), RESTORE).weight_map
     paths = [Path(name) for name in set(places.values())]
     if not paths or any(path.is_absolute() or ".." in path.parts for path in paths):
         raise SetupError(f"{index} must list files inside its own folder; {RESTORE}")
@@ -105,7 +105,7 @@ class TensorFiles:
                 "into the weights with PEFT if they lack it, and move it out of the folder"
             )
         self.folder = folder
-        self.stored: dict[str, Stored] = {}
+        self.stored: dict[str, StoredTensor] = {}
         # transformers reads the single file alone, and of two shards' copies the later one.
         self.suits_transformers = SINGLE_FILE not in names or len(names) == 1
         places = _read_index(folder)
@@ -139,7 +139,7 @@ class TensorFiles:
                     digest.update(file.read(length))
         return digest.hexdigest()
 
-    def entry(self, name: str) -> Stored:
+    def entry(self, name: str) -> StoredTensor:
         if (entry := self.stored.get(name)) is None:
             raise SetupError(f"The weights in {self.folder} lack the tensor {name}; {MISMATCH}")
         return entry
@@ -156,7 +156,7 @@ class TensorFiles:
         return _read(name, self.stored[name], (len(rows), width), rows.start * width)
 
 
-def _read(name: str, entry: Stored, shape: tuple[int, ...], skipped: int) -> Tensor:
+def _read(name: str, entry: StoredTensor, shape: tuple[int, ...], skipped: int) -> Tensor:
     dtype = DTYPES[entry.dtype]
     tensor = torch.empty(math.prod(shape), dtype=dtype)
     with _opened(entry.path) as file:
@@ -169,7 +169,7 @@ def _read(name: str, entry: Stored, shape: tuple[int, ...], skipped: int) -> Ten
     return tensor.view(shape)
 
 
-def _are_equal(name: str, one: Stored, other: Stored) -> bool:
+def _are_equal(name: str, one: StoredTensor, other: StoredTensor) -> bool:
     """By value, so a copy in a wider dtype counts. Neither is ever in memory whole."""
     if one.shape != other.shape or not {one.dtype, other.dtype} <= DTYPES.keys():
         return False
@@ -194,7 +194,7 @@ def _opened(path: Path) -> Iterator[BufferedReader]:
         raise unreadable(path, error) from error
 
 
-def _read_header(path: Path) -> Iterator[tuple[str, Stored]]:
+def _read_header(path: Path) -> Iterator[tuple[str, StoredTensor]]:
     damaged = SetupError(f"{path} is cut short or is not a safetensors file; {RESTORE}")
     with _opened(path) as file:
         if file.peek().startswith(b"version https://git-lfs"):
@@ -217,4 +217,4 @@ def _read_header(path: Path) -> Iterator[tuple[str, Stored]]:
         if dtype and last - first != math.prod(entry.shape) * dtype.itemsize:
             raise damaged
         offset, size = start + first, last - first
-        yield name, Stored(path, offset, size, entry.dtype, entry.shape, status.st_mtime_ns)
+        yield name, StoredTensor(path, offset, size, entry.dtype, entry.shape, status.st_mtime_ns)

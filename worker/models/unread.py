@@ -32,19 +32,20 @@ _BESIDE_TEXT = re.compile(
 _LAYER = re.compile(r"\.layers\.(\d+)\.")
 
 
-class _Declared(Struct):
+class _DeclaredLayers(Struct):
     num_hidden_layers: int | None = None
     num_nextn_predict_layers: int | None = None  # They draft tokens, and follow the last layer.
     unused_tensors: list[str] | None = None
 
 
-class SpareTensors:
+class UnusedTensors:
     """The tensors that a checkpoint may hold without its model reading them."""
 
     def __init__(self, weights: Weights, written: dict[str, Any], fields: dict[str, Any]) -> None:
         """`written` is config.json, and `fields` has the overrides too."""
         before, after = (
-            convert(x | language_fields(x), _Declared, SOURCE, REMEDY) for x in (written, fields)
+            convert(x | language_fields(x), _DeclaredLayers, SOURCE, REMEDY)
+            for x in (written, fields)
         )
         self._weights = weights
         self._patterns = after.unused_tensors or []

@@ -14,7 +14,7 @@ from tailrace.worker.files import RESTORE
 from tailrace.worker.models.linears import Reordered
 from tailrace.worker.models.quantised import methods
 from tailrace.worker.models.quantised.matrix import DRAFTING_HEAD, StoredMatrix
-from tailrace.worker.models.tensor_files import FLOATS, MISMATCH, Stored, TensorFiles
+from tailrace.worker.models.tensor_files import FLOATS, MISMATCH, StoredTensor, TensorFiles
 
 _UNDESCRIBED = (
     "use the model's bfloat16, float16 or float32 release, or one whose config.json describes "
@@ -25,7 +25,7 @@ _UNDESCRIBED = (
 class Weights:
     """The several tensors of a packed matrix appear as one, named as if it were plain."""
 
-    def __init__(self, folder: Path, scheme: methods.Scheme | None = None) -> None:
+    def __init__(self, folder: Path, scheme: methods.QuantizationConfig | None = None) -> None:
         """`scheme` is the one in config.json."""
         self.files = files = TensorFiles(folder)
         self.side_scheme = None if scheme else methods.in_side_file(files)
@@ -39,7 +39,7 @@ class Weights:
             for name, entry in files.stored.items()
             if name not in parts and not (method and methods.is_for_activations(name))
         }
-        self.stored: dict[str, Stored | StoredMatrix] = {**self._plain, **self.packed}
+        self.stored: dict[str, StoredTensor | StoredMatrix] = {**self._plain, **self.packed}
 
     @property
     def dtype(self) -> torch.dtype:
@@ -77,7 +77,7 @@ class Weights:
                 if (other := name.removesuffix("weight") + end) in self.stored:
                     raise SetupError(f"{other} is packed in an unknown way; {_UNDESCRIBED}")
         entry = self.stored.get(name) or self.files.entry(name)
-        if isinstance(entry, Stored):
+        if isinstance(entry, StoredTensor):
             _float_dtype(entry.dtype)
         if entry.shape != shape:
             raise SetupError(

@@ -18,8 +18,15 @@ import structlog
 
 from tailrace.protocol.diagnostics import configure_logging
 from tailrace.protocol.errors import SetupError
-from tailrace.protocol.strays import strays_logged
-from tailrace.worker.ranks.vigil import DRAIN, FAILURE, LOOK_EVERY, Stillness, cause_of, last_words
+from tailrace.protocol.strays import capture_output
+from tailrace.worker.ranks.vigil import (
+    DRAIN,
+    FAILURE,
+    POLL_INTERVAL,
+    StopDetector,
+    cause_of,
+    exit_note,
+)
 
 _PR_SET_PDEATHSIG = 1
 
@@ -32,7 +39,7 @@ def main(arguments: list[str]) -> NoReturn:
     configure_logging("error")  # All else would repeat what rank 0 says.
     _leave_signals_to(leader)
     threading.Thread(target=_watch, args=(leader, folder), name="vigil", daemon=True).start()
-    with strays_logged():
+    with capture_output():
         _follow(rank, descriptor, folder)
 
 
@@ -43,11 +50,11 @@ def _follow(rank: int, descriptor: int, folder: Path) -> NoReturn:
         follow(rank, Connection(descriptor), folder)
     except Exception as error:
         # If another rank's end is the cause, this lets that one be named.
-        time.sleep(3 * LOOK_EVERY)
+        time.sleep(3 * POLL_INTERVAL)
         if not isinstance(error, SetupError):
             log.exception("a follower cannot go on", rank=rank)
         with contextlib.suppress(OSError):
-            last_words(folder, rank).write_text(cause_of(error))
+            exit_note(folder, rank).write_text(cause_of(error))
     os._exit(1)  # An orderly exit would wait for collectives that will never end.
 
 
@@ -63,13 +70,13 @@ def _leave_signals_to(leader: int) -> None:
 
 
 def _watch(leader: int, folder: Path) -> NoReturn:
-    stillness, cause = Stillness(leader), "it has ended"
+    stillness, cause = StopDetector(leader), "it has ended"
     while os.getppid() == leader:
         if stillness.has_lasted():
             cause = "it was stopped"
             os.kill(leader, signal.SIGKILL)
             break
-        time.sleep(LOOK_EVERY)
+        time.sleep(POLL_INTERVAL)
     try:
         shutil.rmtree(folder, ignore_errors=True)
         log.error(FAILURE, rank=0, cause=cause)

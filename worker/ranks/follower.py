@@ -19,48 +19,48 @@ from tailrace.worker.models.memory import is_out_of_memory
 from tailrace.worker.ranks import orders
 from tailrace.worker.ranks.lockstep import Lockstep, NotingRanks, OutOfStep
 from tailrace.worker.ranks.placement import join
-from tailrace.worker.ranks.progress import Progress
+from tailrace.worker.ranks.progress import RankProgress
 
 
 @torch.no_grad()
 def follow(rank: int, leader: Connection, folder: Path) -> NoReturn:
-    def receive() -> orders.Order:
-        order: orders.Order = orders.decode_order(leader.recv_bytes())
+    def receive() -> orders.Command:
+        order: orders.Command = orders.decode_order(leader.recv_bytes())
         return order
 
     def answer(outcome: orders.Answer) -> None:
         leader.send_bytes(orders.encode(outcome))
 
     opening = receive()
-    assert isinstance(opening, orders.Open)
+    assert isinstance(opening, orders.OpenCheckpoint)
     checkpoint, backend = _open(opening)
-    answer(orders.Done())
+    answer(orders.Ack())
 
     load = receive()
-    assert isinstance(load, orders.Load)
-    ranks = NotingRanks(rank, opening.size, progress=Progress(folder, rank, opening.size))
+    assert isinstance(load, orders.LoadModel)
+    ranks = NotingRanks(rank, opening.size, progress=RankProgress(folder, rank, opening.size))
     join(ranks, backend.device, folder)
     model = load_model(
         checkpoint, backend, load.max_positions, load.expert_cache, load.quantize, ranks
     )
     gc.freeze()  # A full collection here would stall every stream, as one on rank 0 would.
-    answer(orders.Done())
+    answer(orders.Ack())
 
     executors: dict[int, Lockstep] = {}
     while True:
         match order := receive():
-            case orders.Run():
+            case orders.RunStep():
                 answer(_run(executors[order.executor], order))
-            case orders.Allocate(number, capacity, max_spans):
+            case orders.CreateExecutor(number, capacity, max_spans):
                 executors[number] = Lockstep(model, ranks, backend.device, capacity, max_spans)
-                answer(orders.Done())
-            case orders.Drop(number):
+                answer(orders.Ack())
+            case orders.DropExecutor(number):
                 del executors[number]
-            case orders.Measure():
-                answer(orders.Done(model.room()))
+            case orders.MeasureMemory():
+                answer(orders.Ack(model.room()))
 
 
-def _open(order: orders.Open) -> tuple[Checkpoint, Backend]:
+def _open(order: orders.OpenCheckpoint) -> tuple[Checkpoint, Backend]:
     checkpoint = Checkpoint.open(order.folder, overrides=order.overrides)
     if checkpoint.fingerprint != order.fingerprint:
         raise SetupError(f"The files in {order.folder} changed during the start; start again")
@@ -84,15 +84,15 @@ def _open(order: orders.Open) -> tuple[Checkpoint, Backend]:
     return checkpoint, backend
 
 
-def _run(executor: Lockstep, order: orders.Run) -> orders.Answer:
+def _run(executor: Lockstep, order: orders.RunStep) -> orders.Answer:
     try:
         executor(order.step())
     except OutOfStep:
         raise
     except Exception as error:
         trace = traceback.format_exc()
-        return orders.Failed(
+        return orders.StepFailed(
             str(error), trace, is_out_of_memory(error), setup=isinstance(error, SetupError)
         )
     executor.finish()  # So a fault of this device shows before rank 0 uses the step.
-    return orders.Done()
+    return orders.Ack()

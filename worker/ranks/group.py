@@ -20,13 +20,13 @@ import structlog
 
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.ranks import orders
-from tailrace.worker.ranks.progress import Progress
-from tailrace.worker.ranks.vigil import FAILURE, LOOK_EVERY, Stillness, last_words
+from tailrace.worker.ranks.progress import RankProgress
+from tailrace.worker.ranks.vigil import FAILURE, POLL_INTERVAL, StopDetector, exit_note
 
 # -P keeps the working folder's modules from hiding installed ones.
 FOLLOWER = [sys.executable, "-P", "-m", "tailrace.worker.ranks"]
-# An error here may come of a follower's end, which `Group._watch` is about to see and name.
-_TIME_TO_FIND_A_CULPRIT = 10 * LOOK_EVERY
+# An error here may come of a follower's end, which `RankGroup._watch` is about to see and name.
+_TIME_TO_FIND_A_CULPRIT = 10 * POLL_INTERVAL
 _TIME_TO_LEAVE = 1.0  # Seconds.
 
 log = structlog.get_logger()
@@ -42,8 +42,8 @@ class _Follower:
                 [*FOLLOWER, *arguments], stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]
             )
         self.connection = Connection(ours.detach())
-        self._stillness = Stillness(self.process.pid)
-        self._last_words = last_words(folder, rank)
+        self._stillness = StopDetector(self.process.pid)
+        self._last_words = exit_note(folder, rank)
 
     def fault(self) -> str | None:
         if (status := self.process.poll()) is None:
@@ -56,7 +56,7 @@ class _Follower:
         return f"it was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
 
 
-class Group:
+class RankGroup:
     """Once followers have started, the end of the `with` block or of any rank ends this process.
 
     It ends abruptly, from whichever thread finds out. The main one may be stuck in a collective,
@@ -64,7 +64,7 @@ class Group:
     """
 
     folder: Path
-    progress: Progress
+    progress: RankProgress
 
     def __init__(self) -> None:
         self.leave: Callable[[], None] | None = None  # Gives up the worker's jobs, once it serves.
@@ -86,11 +86,11 @@ class Group:
             log.error(FAILURE, rank=0, exc_info=error)
         self._exit(0 if error is None else 1)
 
-    def start(self, openings: Sequence[orders.Open]) -> None:
+    def start(self, openings: Sequence[orders.OpenCheckpoint]) -> None:
         """One follower for each, from rank 1 on. `answers` tells when they are ready to load."""
         try:
             self.folder = Path(tempfile.mkdtemp(prefix="tailrace-ranks-"))
-            self.progress = Progress(self.folder, 0, len(openings) + 1)
+            self.progress = RankProgress(self.folder, 0, len(openings) + 1)
             for rank in range(1, len(openings) + 1):
                 self._followers.append(_Follower(rank, self.folder))
         except OSError as error:
@@ -102,7 +102,7 @@ class Group:
             self._send(follower, orders.encode(opening))
         log.info("ranks started", pids=[os.getpid(), *(f.process.pid for f in self._followers)])
 
-    def tell(self, order: orders.Order) -> None:
+    def tell(self, order: orders.Command) -> None:
         data = orders.encode(order)
         for follower in self._followers:
             self._send(follower, data)
@@ -137,7 +137,7 @@ class Group:
 
     def _watch(self) -> NoReturn:
         while True:
-            time.sleep(LOOK_EVERY)
+            time.sleep(POLL_INTERVAL)
             for follower in self._followers:
                 if (cause := follower.fault()) is not None:
                     self._fail(follower.rank, cause)

@@ -15,16 +15,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface import Step
+from tailrace.kernels.interface import ForwardBatch
 from tailrace.kernels.ranks import Ranks
-from tailrace.kernels.state import NOWHERE, Span
+from tailrace.kernels.state import NOWHERE, SequenceMetadata
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.memory import is_out_of_memory
-from tailrace.worker.models.model import Capacity, Model
-from tailrace.worker.ranks.progress import Progress
+from tailrace.worker.models.model import Capacity, LanguageModel
+from tailrace.worker.ranks.progress import RankProgress
 
 # It has more tokens than rows, which shows what each collective's first axis counts.
-_REHEARSAL = Step([0, 0], [Span(0, 2, [0], [0], NOWHERE, 0)], [1])
+_REHEARSAL = ForwardBatch([0, 0], [SequenceMetadata(0, 2, [0], [0], NOWHERE, 0)], [1])
 FEWEST_POSITIONS = len(_REHEARSAL.tokens)
 
 
@@ -41,7 +41,7 @@ class _Collective(NamedTuple):
 
 @dataclass(frozen=True)
 class NotingRanks(Ranks):
-    progress: Progress = field(kw_only=True, compare=False)
+    progress: RankProgress = field(kw_only=True, compare=False)
     made: list[_Collective] = field(default_factory=list, compare=False)
 
     def sum(self, x: Tensor) -> None:
@@ -65,7 +65,7 @@ class Lockstep:
 
     def __init__(
         self,
-        model: Model,
+        model: LanguageModel,
         ranks: NotingRanks,
         device: torch.device,
         capacity: Capacity,
@@ -87,7 +87,7 @@ class Lockstep:
             ) from error
         self._collectives = list(ranks.made)
 
-    def __call__(self, step: Step) -> Tensor:
+    def __call__(self, step: ForwardBatch) -> Tensor:
         self._ranks.made.clear()
         self._ranks.progress.next_stage()
         try:
@@ -113,7 +113,7 @@ class Lockstep:
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
 
-    def _catch_up(self, step: Step) -> None:
+    def _catch_up(self, step: ForwardBatch) -> None:
         made = len(self._ranks.made)
         if self._device.type == "cuda" and not made and len(step.tokens) == len(step.spans):
             # A CUDA graph makes all of its collectives or none, unseen and with padded shapes. If

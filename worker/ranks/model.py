@@ -9,15 +9,15 @@ from collections import deque
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface import Backend, Executor, Step
+from tailrace.kernels.interface import Backend, Executor, ForwardBatch
 from tailrace.kernels.quantise import Scheme
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.engine.build import Loader
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model
-from tailrace.worker.models.model import Capacity, Footprint, Model
+from tailrace.worker.models.model import Capacity, Footprint, LanguageModel
 from tailrace.worker.ranks import orders
-from tailrace.worker.ranks.group import Group
+from tailrace.worker.ranks.group import RankGroup
 from tailrace.worker.ranks.lockstep import FEWEST_POSITIONS, Lockstep, NotingRanks, OutOfStep
 from tailrace.worker.ranks.placement import join, rank_devices, rank_threads
 from tailrace.worker.ranks.vigil import cause_of
@@ -25,7 +25,7 @@ from tailrace.worker.settings import WorkerSettings
 
 
 def start_ranks(
-    group: Group, settings: WorkerSettings, checkpoint: Checkpoint, backend: Backend
+    group: RankGroup, settings: WorkerSettings, checkpoint: Checkpoint, backend: Backend
 ) -> Loader:
     """Returns at once, with what loads the model on every rank."""
     size = settings.tensor_parallel_size
@@ -33,7 +33,7 @@ def start_ranks(
     kernels = "reference" if backend.name == "reference" else settings.kernels
     group.start(
         [
-            orders.Open(
+            orders.OpenCheckpoint(
                 size=size,
                 folder=str(checkpoint.folder),
                 overrides=settings.hf_overrides,
@@ -56,24 +56,24 @@ def start_ranks(
         max_positions: int,
         expert_cache: int | None,
         quantize: Scheme | None,
-    ) -> Model:
+    ) -> LanguageModel:
         max_positions = max(max_positions, FEWEST_POSITIONS)
         group.answers()
-        group.tell(orders.Load(max_positions, expert_cache, quantize))
+        group.tell(orders.LoadModel(max_positions, expert_cache, quantize))
         try:
             join(ranks, backend.device, group.folder)
         except RuntimeError as error:
             group.abandon(f"the ranks cannot connect ({error})")
         share = load_model(checkpoint, backend, max_positions, expert_cache, quantize, ranks)
         group.answers()
-        return GroupModel(group, share, ranks, backend.device)
+        return DistributedModel(group, share, ranks, backend.device)
 
     return load
 
 
-class GroupModel:
+class DistributedModel:
     def __init__(
-        self, group: Group, share: Model, ranks: NotingRanks, device: torch.device
+        self, group: RankGroup, share: LanguageModel, ranks: NotingRanks, device: torch.device
     ) -> None:
         self._group = group
         self._share = share
@@ -96,28 +96,28 @@ class GroupModel:
 
     def room(self) -> int:
         own = self._share.room()  # First, because it collects garbage, and so may drop an executor.
-        self._tell(orders.Measure())
-        theirs = [each.value for each in self._group.answers() if isinstance(each, orders.Done)]
+        self._tell(orders.MeasureMemory())
+        theirs = [each.value for each in self._group.answers() if isinstance(each, orders.Ack)]
         sharers = self._ranks.size if self._device.type == "cpu" else 1
         return min(own, *theirs) // sharers
 
     def executor(self, capacity: Capacity, max_spans: int) -> Executor:
         number = next(self._numbers)
-        self._tell(orders.Allocate(number, capacity, max_spans))
+        self._tell(orders.CreateExecutor(number, capacity, max_spans))
         try:
             own = Lockstep(self._share, self._ranks, self._device, capacity, max_spans)
         except Exception as error:  # The others may be inside a collective, so there is no retry.
             self._group.abandon(cause_of(error))
         self._group.answers()
 
-        def execute(step: Step) -> Tensor:
+        def execute(step: ForwardBatch) -> Tensor:
             return self._run(number, own, step)
 
         weakref.finalize(execute, self._dropped.append, number)
         return execute
 
-    def _run(self, number: int, own: Lockstep, step: Step) -> Tensor:
-        self._tell(orders.Run.of(number, step))
+    def _run(self, number: int, own: Lockstep, step: ForwardBatch) -> Tensor:
+        self._tell(orders.RunStep.of(number, step))
         try:
             logits = own(step)
         except OutOfStep as error:
@@ -126,18 +126,18 @@ class GroupModel:
             self._group.answers()
             raise
         for rank, answer in enumerate(self._group.answers(), start=1):
-            if isinstance(answer, orders.Failed):
+            if isinstance(answer, orders.StepFailed):
                 own.finish()
                 raise _as_error(rank, answer)
         return logits
 
-    def _tell(self, order: orders.Order) -> None:
+    def _tell(self, order: orders.Command) -> None:
         while self._dropped:
-            self._group.tell(orders.Drop(self._dropped.popleft()))
+            self._group.tell(orders.DropExecutor(self._dropped.popleft()))
         self._group.tell(order)
 
 
-def _as_error(rank: int, failed: orders.Failed) -> Exception:
+def _as_error(rank: int, failed: orders.StepFailed) -> Exception:
     """Of the kind that the engine would have seen on one device."""
     kind = SetupError if failed.setup else RuntimeError
     error = (torch.OutOfMemoryError if failed.out_of_memory else kind)(

@@ -11,17 +11,17 @@ from typing import Any
 import torch
 from msgspec import Struct, msgpack
 
-from tailrace.kernels.interface import Step
+from tailrace.kernels.interface import ForwardBatch
 from tailrace.kernels.quantise import Scheme
-from tailrace.kernels.state import Span
+from tailrace.kernels.state import SequenceMetadata
 from tailrace.worker.models.model import Capacity
 
 
-class _Message(Struct, tag=True, array_like=True):
+class _RankMessage(Struct, tag=True, array_like=True):
     pass
 
 
-class Open(_Message):
+class OpenCheckpoint(_RankMessage):
     """The first order: the checkpoint that rank 0 has, and a back end like its own."""
 
     size: int
@@ -36,7 +36,7 @@ class Open(_Message):
     kv_cache_dtype: str
 
 
-class Load(_Message):
+class LoadModel(_RankMessage):
     """Join the group, and load a share."""
 
     max_positions: int
@@ -44,51 +44,51 @@ class Load(_Message):
     quantize: Scheme | None
 
 
-class Measure(_Message):
+class MeasureMemory(_RankMessage):
     """Answered with `Model.room`."""
 
 
-class Allocate(_Message):
+class CreateExecutor(_RankMessage):
     executor: int
     capacity: Capacity
     max_spans: int
 
 
-class Drop(_Message):
+class DropExecutor(_RankMessage):
     """The only order that has no answer."""
 
     executor: int
 
 
-class Run(_Message):
+class RunStep(_RankMessage):
     executor: int
     tokens: list[int]
-    spans: list[Span]
+    spans: list[SequenceMetadata]
     rows: list[int]
     places: list[int] | None
     embeddings: tuple[int, bytearray] | None  # Their width, and their float32 values.
 
     @classmethod
-    def of(cls, executor: int, step: Step) -> Run:
+    def of(cls, executor: int, step: ForwardBatch) -> RunStep:
         embeddings = None
         if (table := step.embeddings) is not None:
             embeddings = table.shape[1], bytearray(table.cpu().contiguous().numpy().data)
         return cls(executor, step.tokens, step.spans, step.rows, step.places, embeddings)
 
-    def step(self) -> Step:
+    def step(self) -> ForwardBatch:
         """Its embeddings are on the CPU."""
         table = None
         if self.embeddings is not None:
             width, data = self.embeddings
             table = torch.frombuffer(data, dtype=torch.float32).view(-1, width)
-        return Step(self.tokens, self.spans, self.rows, self.places, table)
+        return ForwardBatch(self.tokens, self.spans, self.rows, self.places, table)
 
 
-class Done(_Message):
+class Ack(_RankMessage):
     value: int = 0
 
 
-class Failed(_Message):
+class StepFailed(_RankMessage):
     """A step raised, and the follower can take the next. After any other failure, it exits."""
 
     cause: str
@@ -97,9 +97,9 @@ class Failed(_Message):
     setup: bool  # Its files are at fault, and no request.
 
 
-Order = Open | Load | Measure | Allocate | Drop | Run
-Answer = Done | Failed
+Command = OpenCheckpoint | LoadModel | MeasureMemory | CreateExecutor | DropExecutor | RunStep
+Answer = Ack | StepFailed
 
 encode = msgpack.Encoder().encode
-decode_order = msgpack.Decoder(Order).decode
+decode_order = msgpack.Decoder(Command).decode
 decode_answer = msgpack.Decoder(Answer).decode

@@ -8,7 +8,7 @@ from pathlib import Path
 _MARKS_IN_A_STEP = 1 << 20  # At most.
 
 
-class Progress:
+class RankProgress:
     """A counter for each rank, in a file that all of them map: a stuck rank answers no question."""
 
     def __init__(self, folder: Path, rank: int, size: int) -> None:

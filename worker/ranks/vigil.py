@@ -9,7 +9,7 @@ import psutil
 
 from tailrace.protocol.errors import SetupError
 
-LOOK_EVERY = 0.2  # Seconds.
+POLL_INTERVAL = 0.2  # Seconds.
 # Counted in looks, not seconds, so that a group which is paused as a whole blames nobody.
 _LOOKS_WHILE_STOPPED = 10
 
@@ -19,7 +19,7 @@ DRAIN = signal.SIGUSR1
 FAILURE = "a rank failed; the group exits"
 
 
-class Stillness:
+class StopDetector:
     """Asks the system, because a rank that is merely busy may send no sign of life for long."""
 
     def __init__(self, pid: int) -> None:
@@ -40,6 +40,6 @@ def cause_of(error: Exception) -> str:
     return str(error) if isinstance(error, SetupError) else f"{type(error).__name__}: {error}"
 
 
-def last_words(folder: Path, rank: int) -> Path:
+def exit_note(folder: Path, rank: int) -> Path:
     """Where a follower says why it exits. Rank 0 may be too busy, or stuck, to read an answer."""
     return folder / f"rank-{rank}"

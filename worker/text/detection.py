@@ -15,11 +15,11 @@ import jinja2
 from tailrace.protocol.events import Arguments, CallStart
 from tailrace.protocol.jobs import Tool, ToolCall
 from tailrace.worker.text.dialects import DIALECTS, Dialect
-from tailrace.worker.text.dialects.turn import Turn
+from tailrace.worker.text.dialects.turn import TurnState
 from tailrace.worker.text.history.tools import declare
-from tailrace.worker.text.parsing.cursor import Cursor
+from tailrace.worker.text.parsing.cursor import TextCursor
 from tailrace.worker.text.parsing.parser import read_turn
-from tailrace.worker.text.parsing.sink import Events
+from tailrace.worker.text.parsing.sink import EventSink
 from tailrace.worker.text.stops import StopMatcher
 from tailrace.worker.text.tokenizer import Tokenizer
 
@@ -109,14 +109,14 @@ def _contents(text: str) -> Iterator[object]:
     yield [{"type": "text", "text": text}]
 
 
-class _QuietEvents(Events):
+class _QuietEvents(EventSink):
     def fault(self, cause: str) -> None:
         """A sample holds more than the model would write, and most dialects are the wrong one."""
 
 
 def _reads_back(dialect: Dialect, text: str) -> bool:
-    turn = Turn("fresh", midway=False, tools={_TOOL.name: _TOOL}, forced=False, verbatim=False)
-    cursor, sink = Cursor({}), _QuietEvents("", 0, turn.tools, StopMatcher((), include=False))
+    turn = TurnState("fresh", midway=False, tools={_TOOL.name: _TOOL}, forced=False, verbatim=False)
+    cursor, sink = TextCursor({}), _QuietEvents("", 0, turn.tools, StopMatcher((), include=False))
     cursor.feed(text)
     cursor.end(cut_off=False)
     next(read_turn(cursor, sink, dialect, turn), None)

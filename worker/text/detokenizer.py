@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import structlog
 
-from tailrace.worker.text.stops import Span
+from tailrace.worker.text.stops import TextSpan
 from tailrace.worker.text.tokenizer import Tokenizer
 
 log = structlog.get_logger()
@@ -29,7 +29,7 @@ class Detokenizer:
         *,
         starts_text: bool,
         skip_special_tokens: bool,
-        alignment: Alignment | None = None,
+        alignment: ByteAlignment | None = None,
     ) -> None:
         self.length = 0  # Characters so far.
         self._tokenizer = tokenizer
@@ -50,9 +50,9 @@ class Detokenizer:
         self._drop_space = False
         return self._decode(piece[dropped:], dropped=dropped)
 
-    def spell(self, id: int) -> Span:
+    def spell(self, id: int) -> TextSpan:
         """A special token, even if those are skipped. Call `flush` first."""
-        return Span(self.length, self._decode(self._tokenizer.piece(id)))
+        return TextSpan(self.length, self._decode(self._tokenizer.piece(id)))
 
     def flush(self) -> str:
         """Ends the text. An unfinished character becomes U+FFFD."""
@@ -66,7 +66,7 @@ class Detokenizer:
         return text
 
 
-class Alignment:
+class ByteAlignment:
     """Which bytes of the tokens' pieces, end to end, each character was decoded from."""
 
     def __init__(self) -> None:
@@ -89,7 +89,7 @@ class Alignment:
             del self._pending[:size]
             self._bounds.append(self._bounds[-1] + size)
 
-    def source(self, spans: Iterable[Span]) -> tuple[tuple[int, int], ...]:
+    def source(self, spans: Iterable[TextSpan]) -> tuple[tuple[int, int], ...]:
         """The ranges of bytes that spell the spans."""
         ranges: list[tuple[int, int]] = []
         for span in spans:

@@ -15,7 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 _CUTTERS = frozenset({"replace", "split", "rsplit", "partition", "rpartition", "removesuffix"})
 
 
-class _Generation(Extension):
+class _GenerationTag(Extension):
     """`{% generation %}` marks what a trainer scores. Here it only renders its body."""
 
     tags = {"generation"}  # noqa: RUF012
@@ -26,7 +26,7 @@ class _Generation(Extension):
         return nodes.Scope(body, lineno=line)
 
 
-class Verbatim(dict[str, Any]):
+class RawArguments(dict[str, Any]):
     """An object that stands for broken JSON, and that `tojson` writes as it came."""
 
     def __init__(self, value: dict[str, Any], text: str) -> None:
@@ -44,7 +44,7 @@ def _tojson(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    if isinstance(value, Verbatim):
+    if isinstance(value, RawArguments):
         return str(value)
     # Jinja's own filter sorts keys and escapes HTML, which no model was trained on.
     return json.dumps(
@@ -62,7 +62,7 @@ def _strftime_now(format: str) -> str:
 
 
 ENVIRONMENT = ImmutableSandboxedEnvironment(
-    trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
 )
 ENVIRONMENT.filters["tojson"] = _tojson
 ENVIRONMENT.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)

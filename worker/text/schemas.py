@@ -11,7 +11,7 @@ from urllib.parse import quote
 from tailrace.protocol.errors import RequestError
 from tailrace.worker.text.dialects.shapes import resolve
 from tailrace.worker.text.simplify import UNIMPLEMENTED, Path, Schema, parts, simplify
-from tailrace.worker.text.trial import LARGEST, TOO_COMPLEX, fault_of
+from tailrace.worker.text.trial import LARGEST, TOO_COMPLEX, compile_error
 
 # Room for pretty-printing. Given endless white space, a small model gets lost in it.
 _WHITESPACE = r" |\n[ \t]{0,32}"
@@ -75,7 +75,7 @@ def make_enforceable(
         return loops
     if strict and cause == TOO_COMPLEX:
         return [Omission((), cause)]
-    omissions = _Search(schema, places, time.monotonic() + seconds).omissions()
+    omissions = _OmissionSearch(schema, places, time.monotonic() + seconds).omissions()
     return [next(omissions, Omission((), cause))] if strict else [*loops, *omissions]
 
 
@@ -102,7 +102,7 @@ def _unwrap(schema: Any) -> Any:
     return schema
 
 
-class _Search:
+class _OmissionSearch:
     """Finds keywords without which a schema compiles, each of which would stop it again."""
 
     def __init__(self, schema: Schema, places: dict[int, Path], deadline: float) -> None:
@@ -210,6 +210,6 @@ def _expression(schema: Schema | bool, whitespace: str | None = None) -> str:
 
 def _fault(schema: Schema | bool, whitespace: str | None = None) -> str:
     try:
-        return fault_of(f"start: {_expression(schema, whitespace)}")
+        return compile_error(f"start: {_expression(schema, whitespace)}")
     except RecursionError:
         return TOO_COMPLEX

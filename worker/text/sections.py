@@ -12,7 +12,7 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Collection, Iterator, Sequence
 
-from tailrace.worker.recent import Recent
+from tailrace.worker.recent import LRUCache
 from tailrace.worker.text.markers import MarkerEncoder
 from tailrace.worker.text.tokenizer import Tokenizer
 
@@ -28,7 +28,7 @@ class SectionEncoder:
         self._encoder = encoder
         seams = _seams(tokenizer, set(used) & set(encoder.markers.values()))
         self._seam = re.compile("|".join(map(re.escape, seams)) or "(?!)")
-        self._known: Recent[bytes, array[int]] = Recent(_REMEMBERED)
+        self._known: LRUCache[bytes, array[int]] = LRUCache(_REMEMBERED)
 
     def encode(self, text: str, tagged: Sequence[int], salt: str | None) -> list[int]:
         """Only texts with the same `salt` share sections, so timing betrays nobody else's text."""

@@ -17,7 +17,7 @@ _TO_LATIN_1 = {0x100 + index: byte for index, byte in enumerate(_INVISIBLE)}
 
 
 @dataclass
-class Spelling:
+class PieceDecoder:
     byte_level: bool = False
     byte_fallback: bool = False
     drops_leading_space: bool = False

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 
-class Span(NamedTuple):
+class TextSpan(NamedTuple):
     """A stretch of all that a model wrote, with the offset of its first character."""
 
     start: int
@@ -29,11 +29,11 @@ class StopMatcher:
     ) -> None:
         self.matched: str | None = None
         self._include = include
-        self._in_shown = _Search(strings)
-        self._in_all = _Search(x for x in strings if any(token in x for token in specials))
-        self._held: deque[Span] = deque()  # One character each.
+        self._in_shown = _StringSearch(strings)
+        self._in_all = _StringSearch(x for x in strings if any(token in x for token in specials))
+        self._held: deque[TextSpan] = deque()  # One character each.
 
-    def push(self, span: Span, armed: bool = True) -> list[Span]:
+    def push(self, span: TextSpan, armed: bool = True) -> list[TextSpan]:
         """Returns the text that is safe to release, and nothing once a string has matched.
 
         A stop string counts if its last character arrives armed, wherever it began.
@@ -44,20 +44,20 @@ class StopMatcher:
             return [] if span.hidden else [span]
         searches = [self._in_all] if span.hidden else [self._in_shown, self._in_all]
         for offset, character in enumerate(span.text, span.start):
-            self._held.append(Span(offset, character, span.hidden))
+            self._held.append(TextSpan(offset, character, span.hidden))
             if matches := [x for search in searches if (x := search.add(offset, character, armed))]:
                 return self._stop(min(matches))
         if self._include:  # All that is in doubt is whether hidden text will show.
             return self._release(self._in_all.start)
         return self._release(min(self._in_shown.start, self._in_all.start))
 
-    def flush(self) -> list[Span]:
+    def flush(self) -> list[TextSpan]:
         """Ends the text, and returns what was held back."""
         self._in_shown.clear()
         self._in_all.clear()
         return self._release(math.inf)
 
-    def _stop(self, match: Span) -> list[Span]:
+    def _stop(self, match: TextSpan) -> list[TextSpan]:
         self.matched = match.text
         released = self._release(match.start)
         if self._include:
@@ -66,7 +66,7 @@ class StopMatcher:
         self._held.clear()
         return released
 
-    def _release(self, end: float) -> list[Span]:
+    def _release(self, end: float) -> list[TextSpan]:
         released = []
         while self._held and self._held[0].start < end:
             if not (span := self._held.popleft()).hidden:
@@ -74,7 +74,7 @@ class StopMatcher:
         return released
 
 
-class _Search:
+class _StringSearch:
     """Looks for some strings in a text that it gets one character at a time."""
 
     def __init__(self, strings: Iterable[str]) -> None:
@@ -92,13 +92,13 @@ class _Search:
         """Whether no string is under way, and none can begin in the text."""
         return not self._partial and self._initials.isdisjoint(text)
 
-    def add(self, offset: int, character: str, armed: bool) -> Span | None:
+    def add(self, offset: int, character: str, armed: bool) -> TextSpan | None:
         """Returns the longest string that the character completes."""
         self._partial += character
         self._offsets.append(offset)
         if armed and self._partial.endswith(self._strings):
             string = max(filter(self._partial.endswith, self._strings), key=len)
-            return Span(self._offsets[-len(string)], string)
+            return TextSpan(self._offsets[-len(string)], string)
         while self._partial and not self._may_grow():
             self._partial = self._partial[1:]
             self._offsets.popleft()

@@ -20,9 +20,9 @@ from tailrace.worker.text.detection import UNKNOWN, detect
 from tailrace.worker.text.escaping import Escaper, new_tag, untag
 from tailrace.worker.text.history import thinking
 from tailrace.worker.text.history.pairing import pair
-from tailrace.worker.text.history.pictures import Marks
-from tailrace.worker.text.history.renderer import Renderer
-from tailrace.worker.text.history.sources import Sources, find_sources
+from tailrace.worker.text.history.pictures import ImageMarks
+from tailrace.worker.text.history.renderer import TemplateRenderer
+from tailrace.worker.text.history.sources import TemplateSources, find_sources
 from tailrace.worker.text.markers import MarkerEncoder, markup_in
 from tailrace.worker.text.sections import SectionEncoder
 from tailrace.worker.text.tokenizer import Tokenizer, well_formed
@@ -79,7 +79,7 @@ class ChatTemplate:
         self._inline_reasoning = Escaper(never_said, words, separators)
 
         renderers = [
-            Renderer(template, own_words, self.dialect, tokenizer.named_tokens)
+            TemplateRenderer(template, own_words, self.dialect, tokenizer.named_tokens)
             for template, own_words in zip(templates, words_of, strict=True)
         ]
         self._without_tools, self._with_tools = renderers[0], renderers[-1]
@@ -95,7 +95,7 @@ class ChatTemplate:
         defaults: Mapping[str, Any] = {},
     ) -> ChatTemplate:
         """`defaults` are the operator's template keywords, which a request's own override."""
-        found = Sources(override, read_text(override)) if override else find_sources(folder)
+        found = TemplateSources(override, read_text(override)) if override else find_sources(folder)
         try:
             return cls(
                 found.default,
@@ -121,7 +121,7 @@ class ChatTemplate:
 
     def _render(self, chat: Chat) -> tuple[str, list[int]]:
         self._check(chat)
-        tag, end_tag, marks = new_tag(), new_tag(), Marks()
+        tag, end_tag, marks = new_tag(), new_tag(), ImageMarks()
         try:
             rendered = self._tagged(chat, tag, end_tag, marks)
         except Exception as error:  # A template can raise whatever a Python expression can.
@@ -134,7 +134,7 @@ class ChatTemplate:
             rendered = _leave_open(rendered, end_tag)
         return untag(well_formed(rendered), tag)
 
-    def _tagged(self, chat: Chat, tag: str, end_tag: str, marks: Marks) -> str:
+    def _tagged(self, chat: Chat, tag: str, end_tag: str, marks: ImageMarks) -> str:
         renderer = self._with_tools if chat.tools else self._without_tools
         escape = partial(self._client_text.escape, tag=tag)
         expects_reply = chat.add_generation_prompt and not chat.continue_final_message
@@ -172,7 +172,7 @@ class ChatTemplate:
                     f"`chat_template_kwargs` may not set `{key}`", param="chat_template_kwargs"
                 )
 
-    def _escaped(self, message: Message, tag: str, marks: Marks) -> Message:
+    def _escaped(self, message: Message, tag: str, marks: ImageMarks) -> Message:
         """Ids and arguments are escaped later, once it is known what form they take."""
         client = content = self._client_text
         if message.role == "assistant":
@@ -193,7 +193,7 @@ class ChatTemplate:
         }
         for field, without in suspects.items():
             try:
-                self._tagged(replace(chat, **without), new_tag(), new_tag(), Marks())
+                self._tagged(replace(chat, **without), new_tag(), new_tag(), ImageMarks())
             except Exception:
                 continue
             return field

@@ -14,7 +14,7 @@ import tokenizers
 
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.files import malformed, read_settings
-from tailrace.worker.text.spelling import Spelling
+from tailrace.worker.text.spelling import PieceDecoder
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -31,7 +31,7 @@ class Tokenizer:
     def __init__(
         self,
         backend: tokenizers.Tokenizer,
-        spelling: Spelling,
+        spelling: PieceDecoder,
         named_tokens: dict[str, str],
         fingerprint: str,
     ) -> None:
@@ -75,7 +75,7 @@ class Tokenizer:
         backend.no_truncation()
         backend.no_padding()
 
-        spelling = Spelling()
+        spelling = PieceDecoder()
         try:
             if backend.decoder is not None:
                 spelling.learn(json.loads(backend.decoder.__getstate__()))

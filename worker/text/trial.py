@@ -29,7 +29,7 @@ _STACK = 4 * 2**20  # Half of what the worker's threads have.
 _LONGEST_CAUSE = 400
 
 
-def fault_of(lark: str) -> str:
+def compile_error(lark: str) -> str:
     """Why a grammar does not compile, or nothing if it does."""
     lark = _TOKEN_ID.sub("<[0]>", lark)  # A trial knows no model's tokens.
     if is_harmless(lark):

@@ -42,12 +42,12 @@ class PictureError(ValueError):
         self.number = number
 
 
-class Size(NamedTuple):
+class ImageSize(NamedTuple):
     width: int
     height: int
 
 
-class Allowance:
+class DecodeBudget:
     """A thread's time for reading files: Pillow walks any amount of metadata, in Python."""
 
     def __init__(self) -> None:
@@ -55,7 +55,7 @@ class Allowance:
 
 
 class _Metered(io.BytesIO):
-    def __init__(self, number: int, data: bytes, allowance: Allowance) -> None:
+    def __init__(self, number: int, data: bytes, allowance: DecodeBudget) -> None:
         super().__init__(data)
         self._number = number
         self._allowance = allowance
@@ -67,16 +67,16 @@ class _Metered(io.BytesIO):
 
 
 @dataclass(frozen=True)
-class Picture:
+class CheckedImage:
     """Holds no pixels, so a request's pictures take only the memory of their files."""
 
     number: int  # In its request, from 1.
     data: bytes = field(repr=False)
     digest: bytes
-    size: Size  # Once upright.
+    size: ImageSize  # Once upright.
 
     @classmethod
-    def open(cls, number: int, data: bytes, allowance: Allowance | None = None) -> Picture:
+    def open(cls, number: int, data: bytes, allowance: DecodeBudget | None = None) -> CheckedImage:
         """Reads the header alone, which is as slow as its author wants it to be."""
         with _opened(number, data, allowance) as image:
             width, height = image.size
@@ -92,10 +92,10 @@ class Picture:
             )
         if scans > MAX_SCANS:
             raise PictureError(number, f"has more than {MAX_SCANS} scans; save it as a plain JPEG")
-        size = Size(height, width) if orientation >= 5 else Size(width, height)
+        size = ImageSize(height, width) if orientation >= 5 else ImageSize(width, height)
         return cls(number, data, hashlib.sha256(data).digest(), size)
 
-    def decode(self, allowance: Allowance | None = None) -> Image.Image:
+    def decode(self, allowance: DecodeBudget | None = None) -> Image.Image:
         """The first frame, on white where it is transparent."""
         if allowance:
             allowance.ends += math.prod(self.size) * _SECONDS_PER_PIXEL
@@ -107,7 +107,7 @@ class Picture:
 
 
 @contextmanager
-def _opened(number: int, data: bytes, allowance: Allowance | None) -> Iterator[Image.Image]:
+def _opened(number: int, data: bytes, allowance: DecodeBudget | None) -> Iterator[Image.Image]:
     file = _Metered(number, data, allowance) if allowance else io.BytesIO(data)
     try:
         yield Image.open(file, formats=_FORMATS)

@@ -10,9 +10,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from tailrace.worker.recent import Recent
-from tailrace.worker.vision.decoding import MAX_PIXELS, Picture
-from tailrace.worker.vision.tower import Tower, Work
+from tailrace.worker.recent import LRUCache
+from tailrace.worker.vision.decoding import MAX_PIXELS, CheckedImage
+from tailrace.worker.vision.tower import VisionTower, Work
 
 _EMBEDDING_BYTES = 128 * 2**20
 _SCALED_PICTURES = 2
@@ -20,21 +20,21 @@ _POLL_SECONDS = 0.02
 _WARM_UP_SECONDS = 10  # Layers are alike, so the first few show the memory that all take.
 
 
-class Encoder:
-    def __init__(self, tower: Tower, device: torch.device, threads: int) -> None:
+class VisionEncoder:
+    def __init__(self, tower: VisionTower, device: torch.device, threads: int) -> None:
         self.encoded = 0  # Parts.
         self._tower = tower
         self._device = device
         self._threads = threads
-        self._embeddings = Recent[tuple[bytes, int], Tensor](_EMBEDDING_BYTES)
-        self._scaled = Recent[bytes, Future[list[Image.Image]]](_SCALED_PICTURES)
+        self._embeddings = LRUCache[tuple[bytes, int], Tensor](_EMBEDDING_BYTES)
+        self._scaled = LRUCache[bytes, Future[list[Image.Image]]](_SCALED_PICTURES)
         # Pillow cannot pause, but lets other threads run.
         self._scaler = ThreadPoolExecutor(1, thread_name_prefix="pictures")
 
-    def cached(self, picture: Picture, part: int) -> Tensor | None:
+    def cached(self, picture: CheckedImage, part: int) -> Tensor | None:
         return self._embeddings.get((picture.digest, part))
 
-    def begin(self, picture: Picture, part: int) -> Work[Tensor]:
+    def begin(self, picture: CheckedImage, part: int) -> Work[Tensor]:
         scaled = self._scaled.get(picture.digest)
         if scaled is None or (scaled.done() and scaled.exception()):
             scaled = self._scaler.submit(lambda: self._tower.scale(picture.decode()))

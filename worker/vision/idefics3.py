@@ -12,9 +12,22 @@ from torch import Tensor
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.files import Count
 from tailrace.worker.text.tokenizer import Tokenizer
-from tailrace.worker.vision.decoding import Size
-from tailrace.worker.vision.layers import MLP, Activation, Block, Linear, Norm
-from tailrace.worker.vision.tower import Layout, Preprocessor, Source, Work, by_squares, cut_patches
+from tailrace.worker.vision.decoding import ImageSize
+from tailrace.worker.vision.layers import (
+    Activation,
+    LayerNorm,
+    VisionBlock,
+    VisionLinear,
+    VisionMLP,
+)
+from tailrace.worker.vision.tower import (
+    ImageLayout,
+    ProcessorConfig,
+    TowerSource,
+    Work,
+    by_squares,
+    cut_patches,
+)
 
 _ROOT = "model.vision_model"
 _CONNECTOR = "model.connector"
@@ -23,7 +36,7 @@ _FENCE = "<fake_token_around_image>"
 _LONGEST_SIDE = 4096
 
 
-class _Encoder(Struct, frozen=True):
+class _SiglipConfig(Struct, frozen=True):
     hidden_size: Count = 1152
     intermediate_size: Count = 3072
     num_hidden_layers: Count = 12
@@ -34,13 +47,13 @@ class _Encoder(Struct, frozen=True):
     layer_norm_eps: float = 1e-6
 
 
-class _Text(Struct, frozen=True):
+class _Idefics3Text(Struct, frozen=True):
     hidden_size: Count = 4096
 
 
-class _Config(Struct, frozen=True):
-    vision_config: _Encoder
-    text_config: _Text
+class _Idefics3Fields(Struct, frozen=True):
+    vision_config: _SiglipConfig
+    text_config: _Idefics3Text
     image_token_id: int = 128257
     scale_factor: Count = 2
 
@@ -49,7 +62,7 @@ class _Edge(Struct, frozen=True):
     longest_edge: Count
 
 
-class _Preprocessor(Preprocessor, frozen=True, kw_only=True):
+class _Idefics3Processor(ProcessorConfig, frozen=True, kw_only=True):
     resample: Image.Resampling = Image.Resampling.LANCZOS
     do_resize: bool = True
     do_image_splitting: bool = True
@@ -57,16 +70,16 @@ class _Preprocessor(Preprocessor, frozen=True, kw_only=True):
     max_image_size: _Edge = _Edge(364)
 
 
-class Idefics3:
+class Idefics3Tower:
     roots: tuple[str, ...] = (_ROOT, _CONNECTOR)
 
-    def __init__(self, source: Source) -> None:
-        config = source.parse_config(_Config)
+    def __init__(self, source: TowerSource) -> None:
+        config = source.parse_config(_Idefics3Fields)
         encoder = config.vision_config
         width, patch = encoder.hidden_size, encoder.patch_size
         self.placeholder_id = config.image_token_id
         self._source = source
-        self._settings = source.parse_preprocessor(_Preprocessor)
+        self._settings = source.parse_preprocessor(_Idefics3Processor)
         self._tile = self._settings.max_image_size.longest_edge
         self._patch, self._merge = patch, config.scale_factor
         self._tile_tokens = (self._tile // patch // self._merge) ** 2
@@ -79,16 +92,20 @@ class Idefics3:
 
         name = f"{_ROOT}.embeddings"
         kernel = source.read(f"{name}.patch_embedding.weight", width, 3, patch, patch)
-        self._embed = Linear(kernel.flatten(1), source.read(f"{name}.patch_embedding.bias", width))
+        self._embed = VisionLinear(
+            kernel.flatten(1), source.read(f"{name}.patch_embedding.bias", width)
+        )
         side = encoder.image_size // patch
         table = source.read(f"{name}.position_embedding.weight", side * side, width)
         self._positions = table[_position_ids(self._tile // patch, side)]
         self._blocks = [_block(source, encoder, i) for i in range(encoder.num_hidden_layers)]
-        self._norm = Norm(source, f"{_ROOT}.post_layernorm", width, encoder.layer_norm_eps)
+        self._norm = LayerNorm(source, f"{_ROOT}.post_layernorm", width, encoder.layer_norm_eps)
         shape = config.text_config.hidden_size, width * self._merge**2
-        self._connect = Linear(source.read(f"{_CONNECTOR}.modality_projection.proj.weight", *shape))
+        self._connect = VisionLinear(
+            source.read(f"{_CONNECTOR}.modality_projection.proj.weight", *shape)
+        )
 
-    def layout(self, size: Size) -> Layout:
+    def layout(self, size: ImageSize) -> ImageLayout:
         columns, rows = (side // self._tile for side in self._sizes(size)[-1])
         run = _PLACEHOLDER * self._tile_tokens
         text, parts = "", 1
@@ -101,11 +118,11 @@ class Idefics3:
         # With a special token at either end, nothing here merges with the text around it.
         text += f"{_FENCE}<global-img>{run}{_FENCE}"
         ids = self._tokenizer.encode(text, add_special_tokens=False)
-        return Layout(ids, parts, self._tile_tokens)
+        return ImageLayout(ids, parts, self._tile_tokens)
 
     def scale(self, image: Image.Image) -> list[Image.Image]:
         tile, resample = self._tile, self._settings.resample
-        for size in self._sizes(Size(*image.size)):
+        for size in self._sizes(ImageSize(*image.size)):
             image = image.resize(size, resample)
         if image.size == (tile, tile):
             return [image]
@@ -118,14 +135,14 @@ class Idefics3:
 
     def encode(self, part: Image.Image) -> Work[Tensor]:
         patches = cut_patches(part, self._patch).to(self._source.device)
-        x = self._embed(self._settings.normalise(patches.flatten(0, 1), self._source.dtype))
+        x = self._embed(self._settings.normalize(patches.flatten(0, 1), self._source.dtype))
         x += self._positions
         for block in self._blocks:
             yield from block(x)
         grid = self._norm(x).view(*patches.shape[:2], -1)
         return self._connect(by_squares(grid, self._merge).reshape(self._tile_tokens, -1))
 
-    def _sizes(self, size: Size) -> list[Size]:
+    def _sizes(self, size: ImageSize) -> list[ImageSize]:
         """Each size that the picture is scaled to in turn. The last is made of whole tiles."""
         sizes = []
         if self._settings.do_resize:
@@ -135,17 +152,17 @@ class Idefics3:
             sizes.append(size)
         tile = self._tile
         if not self._settings.do_image_splitting:
-            return [*sizes, Size(tile, tile)]
+            return [*sizes, ImageSize(tile, tile)]
         return [*sizes, _with_long_side(size, math.ceil(max(size) / tile) * tile, multiple=tile)]
 
 
-def _with_long_side(size: Size, long: int, multiple: int) -> Size:
+def _with_long_side(size: ImageSize, long: int, multiple: int) -> ImageSize:
     """Rounds the short side up to a multiple. The order of operations decides a pixel."""
     aspect = size.width / size.height
     wide = size.width >= size.height
     short = int(long / aspect if wide else long * aspect)
     short = max(1, math.ceil(short / multiple) * multiple)
-    return Size(long, short) if wide else Size(short, long)
+    return ImageSize(long, short) if wide else ImageSize(short, long)
 
 
 def _position_ids(patches: int, side: int) -> Tensor:
@@ -155,19 +172,19 @@ def _position_ids(patches: int, side: int) -> Tensor:
     return (index[:, None] * side + index).flatten()
 
 
-def _block(source: Source, encoder: _Encoder, index: int) -> Block:
+def _block(source: TowerSource, encoder: _SiglipConfig, index: int) -> VisionBlock:
     name = f"{_ROOT}.encoder.layers.{index}"
     width, eps = encoder.hidden_size, encoder.layer_norm_eps
     projections = [f"{name}.self_attn.{letter}_proj" for letter in "qkv"]
     widths = width, encoder.intermediate_size, width
-    return Block(
+    return VisionBlock(
         heads=encoder.num_attention_heads,
-        attention_norm=Norm(source, f"{name}.layer_norm1", width, eps),
-        qkv=Linear(
+        attention_norm=LayerNorm(source, f"{name}.layer_norm1", width, eps),
+        qkv=VisionLinear(
             torch.cat([source.read(f"{each}.weight", width, width) for each in projections]),
             torch.cat([source.read(f"{each}.bias", width) for each in projections]),
         ),
-        output=Linear.read(source, f"{name}.self_attn.out_proj", width, width),
-        mlp_norm=Norm(source, f"{name}.layer_norm2", width, eps),
-        mlp=MLP(source, f"{name}.mlp.fc", widths, encoder.hidden_act),
+        output=VisionLinear.read(source, f"{name}.self_attn.out_proj", width, width),
+        mlp_norm=LayerNorm(source, f"{name}.layer_norm2", width, eps),
+        mlp=VisionMLP(source, f"{name}.mlp.fc", widths, encoder.hidden_act),
     )

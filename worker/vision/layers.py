@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tailrace.worker.vision.tower import Source, Work
+from tailrace.worker.vision.tower import TowerSource, Work
 
 Activation = Literal["gelu", "gelu_pytorch_tanh"]
 
@@ -20,12 +20,12 @@ _LEAST_ROWS = 32
 
 
 @dataclass(frozen=True)
-class Linear:
+class VisionLinear:
     weight: Tensor
     bias: Tensor | None = None
 
     @classmethod
-    def read(cls, source: Source, name: str, inputs: int, outputs: int) -> Linear:
+    def read(cls, source: TowerSource, name: str, inputs: int, outputs: int) -> VisionLinear:
         weight = source.read(f"{name}.weight", outputs, inputs)
         return cls(weight, source.read(f"{name}.bias", outputs))
 
@@ -34,8 +34,8 @@ class Linear:
         return functional.linear(x, self.weight.to(x.dtype), bias)
 
 
-class Norm:
-    def __init__(self, source: Source, name: str, width: int, eps: float) -> None:
+class LayerNorm:
+    def __init__(self, source: TowerSource, name: str, width: int, eps: float) -> None:
         self._weight = source.read(f"{name}.weight", width).to(source.dtype)
         self._bias = source.read(f"{name}.bias", width).to(source.dtype)
         self._eps = eps
@@ -44,12 +44,12 @@ class Norm:
         return functional.layer_norm(x, self._weight.shape, self._weight, self._bias, self._eps)
 
 
-class MLP:
+class VisionMLP:
     def __init__(
-        self, source: Source, stem: str, widths: tuple[int, int, int], activation: Activation
+        self, source: TowerSource, stem: str, widths: tuple[int, int, int], activation: Activation
     ) -> None:
-        self._up = Linear.read(source, f"{stem}1", *widths[:2])
-        self._down = Linear.read(source, f"{stem}2", *widths[1:])
+        self._up = VisionLinear.read(source, f"{stem}1", *widths[:2])
+        self._down = VisionLinear.read(source, f"{stem}2", *widths[1:])
         self._approximate = "none" if activation == "gelu" else "tanh"
         self.cost = self._up.weight.numel() + self._down.weight.numel()  # For each row.
 
@@ -58,13 +58,13 @@ class MLP:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Block:
+class VisionBlock:
     heads: int
-    attention_norm: Norm
-    qkv: Linear
-    output: Linear
-    mlp_norm: Norm
-    mlp: MLP
+    attention_norm: LayerNorm
+    qkv: VisionLinear
+    output: VisionLinear
+    mlp_norm: LayerNorm
+    mlp: VisionMLP
 
     def __call__(self, x: Tensor, angles: Tensor | None = None) -> Work[None]:
         """Updates `[patches, width]` in place. `angles` is `[patches, head_dim / 2]`."""

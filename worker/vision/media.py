@@ -9,31 +9,31 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface import AXES, Step
-from tailrace.worker.vision.decoding import Picture
-from tailrace.worker.vision.encoder import Encoder
+from tailrace.kernels.interface import AXES, ForwardBatch
+from tailrace.worker.vision.decoding import CheckedImage
+from tailrace.worker.vision.encoder import VisionEncoder
 from tailrace.worker.vision.tower import Work
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
+class ImagePart:
     """A run of placeholders that is encoded alone."""
 
-    picture: Picture
+    picture: CheckedImage
     index: int  # Among the picture's parts.
     start: int
     end: int
     columns: int | None
 
 
-class PromptPictures:
+class PromptMedia:
     """For the engine's thread alone. A job's choices may share one."""
 
-    def __init__(self, parts: list[Part], encoder: Encoder) -> None:
+    def __init__(self, parts: list[ImagePart], encoder: VisionEncoder) -> None:
         self._parts = parts
         self._encoder = encoder
-        self._begun: dict[Part, Work[Tensor]] = {}
-        self._held: dict[Part, Tensor] = {}  # The shared cache may drop what `reach` promised.
+        self._begun: dict[ImagePart, Work[Tensor]] = {}
+        self._held: dict[ImagePart, Tensor] = {}  # The shared cache may drop what `reach` promised.
         self._has_places = any(part.columns for part in parts)
         # A grid takes as many places as its longer side, so what follows lags its position.
         self._lags = [0]
@@ -52,7 +52,7 @@ class PromptPictures:
                 return max(start, part.start)
         return end
 
-    def fill(self, step: Step, start: int, end: int) -> None:
+    def fill(self, step: ForwardBatch, start: int, end: int) -> None:
         self.reach(start, end, math.inf)
         offset = len(step.tokens) - end
         for part in self._within(start, end):
@@ -76,7 +76,7 @@ class PromptPictures:
             for position in range(start, end):
                 step.places.extend(self._place(position))
 
-    def _hold(self, part: Part, deadline: float) -> bool:
+    def _hold(self, part: ImagePart, deadline: float) -> bool:
         if part in self._held:
             return True
         # Taken out while it runs, because work that has raised cannot go on.
@@ -105,6 +105,6 @@ class PromptPictures:
         """How many parts lie wholly before it."""
         return bisect_right(self._parts, position, key=lambda part: part.end)
 
-    def _within(self, start: int, end: int) -> list[Part]:
+    def _within(self, start: int, end: int) -> list[ImagePart]:
         begun = bisect_left(self._parts, end, key=lambda part: part.start)
         return self._parts[self._passed(start) : begun]

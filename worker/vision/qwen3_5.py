@@ -12,20 +12,35 @@ from torch import Tensor
 
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.files import Count
-from tailrace.worker.vision.decoding import Size
-from tailrace.worker.vision.layers import MLP, Activation, Block, Linear, Norm, map_rows, pieces
-from tailrace.worker.vision.tower import Layout, Preprocessor, Source, Work, by_squares, cut_patches
+from tailrace.worker.vision.decoding import ImageSize
+from tailrace.worker.vision.layers import (
+    Activation,
+    LayerNorm,
+    VisionBlock,
+    VisionLinear,
+    VisionMLP,
+    map_rows,
+    pieces,
+)
+from tailrace.worker.vision.tower import (
+    ImageLayout,
+    ProcessorConfig,
+    TowerSource,
+    Work,
+    by_squares,
+    cut_patches,
+)
 
 _ROOT = "model.visual"
 _EPS = 1e-6
 
 
-class _Rope(Struct, frozen=True, forbid_unknown_fields=True):
+class _VisionRope(Struct, frozen=True, forbid_unknown_fields=True):
     rope_type: Literal["default", "axial"] = "axial"
     rope_theta: float | None = None
 
 
-class _Encoder(Struct, frozen=True):
+class _QwenVisionConfig(Struct, frozen=True):
     depth: Count = 27
     hidden_size: Count = 1152
     hidden_act: Activation = "gelu_pytorch_tanh"
@@ -36,8 +51,8 @@ class _Encoder(Struct, frozen=True):
     temporal_patch_size: Count = 2
     out_hidden_size: Count = 3584
     num_position_embeddings: Count = 2304
-    rope_parameters: _Rope | None = None
-    rope_scaling: _Rope | None = None
+    rope_parameters: _VisionRope | None = None
+    rope_scaling: _VisionRope | None = None
     rope_theta: float = 10_000.0
     # transformers' other names for `depth` and `num_heads`, which outrank those.
     num_hidden_layers: Count | None = None
@@ -48,8 +63,8 @@ class _Encoder(Struct, frozen=True):
         return self.num_attention_heads or self.num_heads
 
 
-class _Config(Struct, frozen=True):
-    vision_config: _Encoder
+class _QwenFields(Struct, frozen=True):
+    vision_config: _QwenVisionConfig
     image_token_id: int = 248056
 
 
@@ -60,7 +75,7 @@ class _Areas(Struct, frozen=True):
     longest_edge: Count = 28 * 28 * 1280
 
 
-class _Preprocessor(Preprocessor, frozen=True, kw_only=True):
+class _QwenProcessor(ProcessorConfig, frozen=True, kw_only=True):
     resample: Image.Resampling = Image.Resampling.BICUBIC
     image_mean: float | tuple[float, float, float] = (0.48145466, 0.4578275, 0.40821073)
     image_std: float | tuple[float, float, float] = (0.26862954, 0.26130258, 0.27577711)
@@ -72,16 +87,16 @@ class _Preprocessor(Preprocessor, frozen=True, kw_only=True):
     merge_size: Count | None = None
 
 
-class Qwen35:
+class Qwen35Tower:
     roots: tuple[str, ...] = (_ROOT,)
 
-    def __init__(self, source: Source) -> None:
-        config = source.parse_config(_Config)
+    def __init__(self, source: TowerSource) -> None:
+        config = source.parse_config(_QwenFields)
         encoder = config.vision_config
         width, patch = encoder.hidden_size, encoder.patch_size
         self.placeholder_id = config.image_token_id
         self._source = source
-        self._settings = source.parse_preprocessor(_Preprocessor)
+        self._settings = source.parse_preprocessor(_QwenProcessor)
         self._patch, self._merge = patch, encoder.spatial_merge_size
         if not self._settings.do_resize:
             raise SetupError(
@@ -98,27 +113,29 @@ class Qwen35:
         name = f"{_ROOT}.patch_embed.proj"
         kernel = source.read(f"{name}.weight", width, 3, encoder.temporal_patch_size, patch, patch)
         # A still picture is the same in every frame.
-        self._embed = Linear(kernel.float().sum(2).flatten(1), source.read(f"{name}.bias", width))
+        self._embed = VisionLinear(
+            kernel.float().sum(2).flatten(1), source.read(f"{name}.bias", width)
+        )
         count = encoder.num_position_embeddings
         table = source.read(f"{_ROOT}.pos_embed.weight", count, width)
         self._positions = table.float().view(math.isqrt(count), -1, width)
         half = width // encoder.heads // 2
-        theta = (encoder.rope_scaling or encoder.rope_parameters or _Rope()).rope_theta
+        theta = (encoder.rope_scaling or encoder.rope_parameters or _VisionRope()).rope_theta
         theta = theta or encoder.rope_theta
         self._frequencies = 1 / theta ** (torch.arange(0, half, 2, device=source.device) / half)
         depth = encoder.num_hidden_layers or encoder.depth
         self._blocks = [_block(source, encoder, index) for index in range(depth)]
-        self._norm = Norm(source, f"{_ROOT}.merger.norm", width, _EPS)
+        self._norm = LayerNorm(source, f"{_ROOT}.merger.norm", width, _EPS)
         merged = width * self._merge**2
         widths = merged, merged, encoder.out_hidden_size
-        self._merger = MLP(source, f"{_ROOT}.merger.linear_fc", widths, "gelu")
+        self._merger = VisionMLP(source, f"{_ROOT}.merger.linear_fc", widths, "gelu")
 
-    def layout(self, size: Size) -> Layout:
+    def layout(self, size: ImageSize) -> ImageLayout:
         columns, rows = self._grid(size)
-        return Layout([self.placeholder_id] * (rows * columns), 1, rows * columns, columns)
+        return ImageLayout([self.placeholder_id] * (rows * columns), 1, rows * columns, columns)
 
     def scale(self, image: Image.Image) -> list[Image.Image]:
-        columns, rows = self._grid(Size(*image.size))
+        columns, rows = self._grid(ImageSize(*image.size))
         unit = self._patch * self._merge
         return [image.resize((columns * unit, rows * unit), self._settings.resample)]
 
@@ -131,7 +148,7 @@ class Qwen35:
         patches = by_squares(grid, self._merge)
         x = patches.new_empty(len(patches), len(self._embed.weight), dtype=dtype)
         for rows in pieces(x, self._embed.weight.numel()):
-            x[rows] = self._embed(self._settings.normalise(patches[rows], dtype))
+            x[rows] = self._embed(self._settings.normalize(patches[rows], dtype))
             x[rows] += self._interpolate(cells[rows], shape)
             yield
         angles = (cells[..., None] * self._frequencies).flatten(1)
@@ -152,30 +169,30 @@ class Qwen35:
         upper = table[top, left].lerp(table[top, right], across)
         return upper.lerp(table[bottom, left].lerp(table[bottom, right], across), down)
 
-    def _grid(self, size: Size) -> Size:
+    def _grid(self, size: ImageSize) -> ImageSize:
         """In tokens: the nearest to the picture's own size whose area the preprocessor allows."""
         settings, unit = self._settings, self._patch * self._merge
         least = settings.min_pixels or settings.size.shortest_edge
         most = settings.max_pixels or settings.size.longest_edge
-        nearest = Size(*(round(side / unit) for side in size))
+        nearest = ImageSize(*(round(side / unit) for side in size))
         area = math.prod(nearest) * unit**2
         if area > most:
             shrink = math.sqrt(math.prod(size) / most)
-            return Size(*(max(1, math.floor(side / shrink / unit)) for side in size))
+            return ImageSize(*(max(1, math.floor(side / shrink / unit)) for side in size))
         if area < least:
             grow = math.sqrt(least / math.prod(size))
-            return Size(*(math.ceil(side * grow / unit) for side in size))
+            return ImageSize(*(math.ceil(side * grow / unit) for side in size))
         return nearest
 
 
-def _block(source: Source, encoder: _Encoder, index: int) -> Block:
+def _block(source: TowerSource, encoder: _QwenVisionConfig, index: int) -> VisionBlock:
     name, width = f"{_ROOT}.blocks.{index}", encoder.hidden_size
     widths = width, encoder.intermediate_size, width
-    return Block(
+    return VisionBlock(
         heads=encoder.heads,
-        attention_norm=Norm(source, f"{name}.norm1", width, _EPS),
-        qkv=Linear.read(source, f"{name}.attn.qkv", width, 3 * width),
-        output=Linear.read(source, f"{name}.attn.proj", width, width),
-        mlp_norm=Norm(source, f"{name}.norm2", width, _EPS),
-        mlp=MLP(source, f"{name}.mlp.linear_fc", widths, encoder.hidden_act),
+        attention_norm=LayerNorm(source, f"{name}.norm1", width, _EPS),
+        qkv=VisionLinear.read(source, f"{name}.attn.qkv", width, 3 * width),
+        output=VisionLinear.read(source, f"{name}.attn.proj", width, width),
+        mlp_norm=LayerNorm(source, f"{name}.norm2", width, _EPS),
+        mlp=VisionMLP(source, f"{name}.mlp.linear_fc", widths, encoder.hidden_act),
     )

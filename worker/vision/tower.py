@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tailrace.worker.files import convert
 from tailrace.worker.models.weights import Weights
-from tailrace.worker.vision.decoding import Size
+from tailrace.worker.vision.decoding import ImageSize
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ Work = Generator[None, None, T]
 """Pauses after each short piece, so that the engine can step in between."""
 
 
-class Layout(NamedTuple):
+class ImageLayout(NamedTuple):
     """How a picture stands in a prompt. A part is a run of placeholders that is encoded alone."""
 
     ids: list[int]
@@ -33,11 +33,11 @@ class Layout(NamedTuple):
     columns: int | None = None  # Of a part whose tokens take places by row and column.
 
 
-class Tower(Protocol):
+class VisionTower(Protocol):
     placeholder_id: int
     roots: tuple[str, ...]  # What the names of its tensors start with.
 
-    def layout(self, size: Size) -> Layout:
+    def layout(self, size: ImageSize) -> ImageLayout:
         """Called from any thread."""
 
     def scale(self, image: Image.Image) -> list[Image.Image]:
@@ -48,7 +48,7 @@ class Tower(Protocol):
 
 
 @dataclass(frozen=True)
-class Source:
+class TowerSource:
     folder: Path
     config: dict[str, Any]
     preprocessor: dict[str, Any]
@@ -71,7 +71,7 @@ class Source:
         return tensor.to(self.device, tensor.dtype if narrower else self.dtype)
 
 
-class Preprocessor(Struct, frozen=True, kw_only=True):
+class ProcessorConfig(Struct, frozen=True, kw_only=True):
     """The fields that all of transformers' image processors share."""
 
     resample: Image.Resampling
@@ -81,7 +81,7 @@ class Preprocessor(Struct, frozen=True, kw_only=True):
     image_mean: float | tuple[float, float, float] = 0.5
     image_std: float | tuple[float, float, float] = 0.5
 
-    def normalise(self, patches: Tensor, dtype: torch.dtype) -> Tensor:
+    def normalize(self, patches: Tensor, dtype: torch.dtype) -> Tensor:
         """From `[patches, 3, pixels]` of bytes to one row for each patch."""
         x = patches.float()
         if self.do_rescale:

@@ -15,17 +15,17 @@ from tailrace.kernels.interface import Backend
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.files import read_json, read_settings
 from tailrace.worker.models.checkpoint import Checkpoint
-from tailrace.worker.vision.encoder import Encoder
-from tailrace.worker.vision.idefics3 import Idefics3
-from tailrace.worker.vision.qwen3_5 import Qwen35
-from tailrace.worker.vision.tower import Source, Tower
+from tailrace.worker.vision.encoder import VisionEncoder
+from tailrace.worker.vision.idefics3 import Idefics3Tower
+from tailrace.worker.vision.qwen3_5 import Qwen35Tower
+from tailrace.worker.vision.tower import TowerSource, VisionTower
 from tailrace.worker.vision.vision import Vision
 
-TOWERS: dict[str, Callable[[Source], Tower]] = {  # By `model_type`.
-    "idefics3": Idefics3,
-    "smolvlm": Idefics3,
-    "qwen3_5": Qwen35,
-    "qwen3_5_moe": Qwen35,
+TOWERS: dict[str, Callable[[TowerSource], VisionTower]] = {  # By `model_type`.
+    "idefics3": Idefics3Tower,
+    "smolvlm": Idefics3Tower,
+    "qwen3_5": Qwen35Tower,
+    "qwen3_5_moe": Qwen35Tower,
 }
 
 
@@ -42,13 +42,13 @@ def load_vision(
     dtype = torch.float32 if device.type == "cpu" else backend.dtype
     try:
         preprocessor = _read_preprocessor(folder)
-        source = Source(folder, config, preprocessor, checkpoint.weights, device, dtype)
+        source = TowerSource(folder, config, preprocessor, checkpoint.weights, device, dtype)
         tower = build(source)
         unread = checkpoint.weights.stored.keys() - source.names_read
         checkpoint.spare.check(name for name in unread if name.startswith(tower.roots))
     except SetupError as error:
         raise SetupError(f"{error}. To serve text alone, give --language-model-only") from error
-    encoder = Encoder(tower, device, threads or usable_cores())
+    encoder = VisionEncoder(tower, device, threads or usable_cores())
     fingerprint = hashlib.sha256(json.dumps(preprocessor, sort_keys=True).encode()).hexdigest()
     return Vision(tower, encoder, checkpoint.max_positions, fingerprint[:32])
 

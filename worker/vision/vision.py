@@ -7,26 +7,36 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 from tailrace.worker.engine.sequence import Media
-from tailrace.worker.recent import Recent
-from tailrace.worker.vision.decoding import MAX_PIXELS, Allowance, Picture, PictureError, Size
-from tailrace.worker.vision.encoder import Encoder
-from tailrace.worker.vision.media import Part, PromptPictures
-from tailrace.worker.vision.tower import Tower
+from tailrace.worker.recent import LRUCache
+from tailrace.worker.vision.decoding import (
+    MAX_PIXELS,
+    CheckedImage,
+    DecodeBudget,
+    ImageSize,
+    PictureError,
+)
+from tailrace.worker.vision.encoder import VisionEncoder
+from tailrace.worker.vision.media import ImagePart, PromptMedia
+from tailrace.worker.vision.tower import VisionTower
 
 MAX_REQUEST_PIXELS = 8 * MAX_PIXELS  # Bounds the time that one request takes from the intake.
 _SOUND_PICTURES = 4096
 
 
 class Vision:
-    def __init__(self, tower: Tower, encoder: Encoder, max_tokens: int, fingerprint: str) -> None:
+    def __init__(
+        self, tower: VisionTower, encoder: VisionEncoder, max_tokens: int, fingerprint: str
+    ) -> None:
         self.placeholder_id = tower.placeholder_id
         self.fingerprint = fingerprint  # Of the preprocessing, which the model's leaves out.
         self.encoder = encoder
         self._tower = tower
         self._max_tokens = max_tokens
-        self._sound = Recent[bytes, bool](_SOUND_PICTURES)  # Each turn sends them all again.
+        self._sound = LRUCache[bytes, bool](_SOUND_PICTURES)  # Each turn sends them all again.
 
-    def check(self, files: Sequence[bytes], optional: Collection[int] = ()) -> list[Picture | None]:
+    def check(
+        self, files: Sequence[bytes], optional: Collection[int] = ()
+    ) -> list[CheckedImage | None]:
         """Raises `PictureError` unless one request may show all of these. Thread-safe.
 
         A file whose number, from 1, is in `optional` gives `None` in place of an error.
@@ -40,18 +50,18 @@ class Vision:
                 if number not in optional:
                     raise
 
-        opened: dict[bytes, Picture] = {}
-        admitted: dict[int, Picture] = {}
-        allowance, used = Allowance(), (0, 0)
+        opened: dict[bytes, CheckedImage] = {}
+        admitted: dict[int, CheckedImage] = {}
+        allowance, used = DecodeBudget(), (0, 0)
         # If room runs out, the oldest of the optional files go without.
         required = [number for number in range(1, len(files) + 1) if number not in optional]
         for number in [*required, *sorted(optional, reverse=True)]:
             with trying(number):
                 if (data := files[number - 1]) not in opened:
-                    opened[data] = Picture.open(number, data, allowance)
+                    opened[data] = CheckedImage.open(number, data, allowance)
                 used = self._add(number, opened[data].size, *used)
                 admitted[number] = opened[data]
-        checked: list[Picture | None] = [None] * len(files)
+        checked: list[CheckedImage | None] = [None] * len(files)
         for number, picture in admitted.items():
             with trying(number):
                 if not self._sound.get(picture.digest):
@@ -60,7 +70,7 @@ class Vision:
                 checked[number - 1] = picture
         return checked
 
-    def _add(self, number: int, size: Size, pixels: int, tokens: int) -> tuple[int, int]:
+    def _add(self, number: int, size: ImageSize, pixels: int, tokens: int) -> tuple[int, int]:
         """A request's pixels and tokens, with those of one more picture."""
         if (pixels := pixels + math.prod(size)) > MAX_REQUEST_PIXELS:
             raise PictureError(
@@ -76,7 +86,9 @@ class Vision:
             )
         return pixels, tokens
 
-    def expand(self, ids: list[int], pictures: Sequence[Picture]) -> tuple[list[int], list[int]]:
+    def expand(
+        self, ids: list[int], pictures: Sequence[CheckedImage]
+    ) -> tuple[list[int], list[int]]:
         """The ids with each picture's tokens in place of its placeholder, and where those start."""
         expanded: list[int] = []
         starts: list[int] = []
@@ -89,7 +101,7 @@ class Vision:
                 expanded.append(token)
         return expanded, starts
 
-    def media(self, prompt_ids: Sequence[int], pictures: Sequence[Picture]) -> Media:
+    def media(self, prompt_ids: Sequence[int], pictures: Sequence[CheckedImage]) -> Media:
         """For a prompt from `expand`. Reads no file, as every stream would wait for that."""
         layouts = [self._tower.layout(picture.size) for picture in pictures]
         wanted = sum(layout.parts * layout.part_length for layout in layouts)
@@ -100,5 +112,5 @@ class Vision:
             for index in range(layout.parts):
                 start = prompt_ids.index(self.placeholder_id, end)
                 end = start + layout.part_length
-                parts.append(Part(picture, index, start, end, layout.columns))
-        return PromptPictures(parts, self.encoder)
+                parts.append(ImagePart(picture, index, start, end, layout.columns))
+        return PromptMedia(parts, self.encoder)

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from tailrace.gateway.apis.base import Api
 from tailrace.gateway.apis.errors import anthropic_error
-from tailrace.gateway.apis.messages.reply import MessageReply, View, counted, whole
-from tailrace.gateway.apis.messages.request import Body, Prompt, parse, parse_count
+from tailrace.gateway.apis.messages.reply import MessageReply, MessageView, counted, whole
+from tailrace.gateway.apis.messages.request import MessagesBody, MessagesPrompt, parse, parse_count
 
 API = Api(
     parse=parse,
-    reads=(Prompt, Body),
+    reads=(MessagesPrompt, MessagesBody),
     whole=whole,
     stream=MessageReply,
-    view_type=View | None,
+    view_type=MessageView | None,
     error=anthropic_error,
 )
-COUNT_TOKENS = Api(parse=parse_count, reads=(Prompt,), whole=counted, error=anthropic_error)
+COUNT_TOKENS = Api(parse=parse_count, reads=(MessagesPrompt,), whole=counted, error=anthropic_error)

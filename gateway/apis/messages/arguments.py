@@ -51,7 +51,7 @@ def written(tool_input: object) -> str:
     return dump({} if tool_input is None else tool_input).decode()
 
 
-class InputStream:
+class ToolInputStream:
     def __init__(self) -> None:
         self._sent: list[str] = []
         self._held = ""

@@ -17,7 +17,7 @@ Definition = tuple[str, Json]
 """A description, and the schema of the input."""
 
 
-class ToolSettings(Struct):
+class ClientToolSettings(Struct):
     """What an entry of `tools` may say about one of these."""
 
     display_width_px: int | None = None
@@ -91,7 +91,7 @@ _LATER_FIELDS = {
 }
 
 
-def _bash(tool: ToolSettings) -> Definition:
+def _bash(tool: ClientToolSettings) -> Definition:
     description = (
         "Runs a command in a bash shell and returns its output. The working directory and the "
         "variables last from one call to the next. Avoid commands that wait for input."
@@ -101,7 +101,7 @@ def _bash(tool: ToolSettings) -> Definition:
     return description, _object({"command": command, "restart": restart})
 
 
-def _editor(tool: ToolSettings, *, insertion: Json, undoes: bool = False) -> Definition:
+def _editor(tool: ClientToolSettings, *, insertion: Json, undoes: bool = False) -> Definition:
     description = "Views, creates and edits text files."
     if most := tool.max_characters:
         description += f" A view shows at most {most} characters."
@@ -110,7 +110,7 @@ def _editor(tool: ToolSettings, *, insertion: Json, undoes: bool = False) -> Def
     return description, _object(properties, "command", "path")
 
 
-def _memory(tool: ToolSettings) -> Definition:
+def _memory(tool: ClientToolSettings) -> Definition:
     description = (
         "Keeps your notes as files under /memories, which outlast this conversation. View that "
         "directory before you begin a task, and record there what you will need later."
@@ -122,7 +122,7 @@ def _memory(tool: ToolSettings) -> Definition:
     return description, _object(properties, "command")
 
 
-def _computer(tool: ToolSettings, *, is_first: bool = False) -> Definition:
+def _computer(tool: ClientToolSettings, *, is_first: bool = False) -> Definition:
     description = (
         "Works a computer's mouse and keyboard. Take a screenshot to see where things are. "
         "The top left pixel is 0, 0."
@@ -142,14 +142,14 @@ def _computer(tool: ToolSettings, *, is_first: bool = False) -> Definition:
     return description, _object({"action": _one_of(actions)} | properties, "action")
 
 
-def _wait(tool: ToolSettings) -> Definition:
+def _wait(tool: ClientToolSettings) -> Definition:
     description = "Waits until a call that is still running has a result."
     if most := tool.max_wait_seconds:
         description += f" One wait lasts at most {most} seconds."
     return description, _object({"timeout_seconds": _field("integer", "When to stop waiting.")})
 
 
-CLIENT_TOOLS: Mapping[str, Callable[[ToolSettings], Definition]] = {
+CLIENT_TOOLS: Mapping[str, Callable[[ClientToolSettings], Definition]] = {
     "bash_20241022": _bash,
     "bash_20250124": _bash,
     "text_editor_20241022": partial(_editor, insertion=_INSERT_NEW_STR, undoes=True),

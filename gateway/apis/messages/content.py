@@ -8,12 +8,12 @@ from typing import Annotated, Any, Literal
 from msgspec import Struct
 
 from tailrace.gateway.apis.messages.arguments import written
-from tailrace.gateway.apis.messages.tools import Declaration, Toolbox
+from tailrace.gateway.apis.messages.tools import MessagesDeclaration, MessagesToolSet
 from tailrace.gateway.apis.steering import Effort, drop_billing_header
 from tailrace.gateway.apis.turns import (
+    MessageBuilder,
     Piece,
-    Turns,
-    Unreadable,
+    UnreadablePart,
     as_text,
     only_text,
     unreadable,
@@ -33,7 +33,7 @@ class _TurnConfig(Struct, frozen=True):
     effort: Effort | None = None
 
 
-class Turn(Struct):
+class InputMessage(Struct):
     role: Literal["user", "assistant", "system"]
     content: Content | None = None  # Only a system message that sets the effort may lack it.
     clear_at: Literal["next_user_message", "never"] | None = None
@@ -44,26 +44,26 @@ class Turn(Struct):
         return self.output_config.effort if self.output_config and self.role == "system" else None
 
 
-class _Block(Struct):
+class _AnyBlock(Struct):
     type: str
 
 
-class _Text(Struct):
+class _TextParam(Struct):
     text: str
 
 
-class _Thinking(Struct):
+class _ThinkingParam(Struct):
     thinking: str
     signature: str | None = None
 
 
-class _ToolUse(Struct):
+class _ToolUseParam(Struct):
     id: str
     name: str
     input: Any = None
 
 
-class _ToolResult(Struct):
+class _ToolResultParam(Struct):
     tool_use_id: str
     content: Content | None = None
     is_error: bool | None = None
@@ -77,14 +77,14 @@ class _ToolReference(Struct):
 class _ChangedTool(Struct):
     type: Literal["tool_reference", "tool_definition"]
     name: str | None = None
-    definition: Declaration | None = None
+    definition: MessagesDeclaration | None = None
 
 
 class _ToolChange(Struct):
     tool: _ChangedTool
 
 
-class _Compaction(Struct):
+class _CompactionParam(Struct):
     content: str | None = None
     tool_changes: Content | None = None
 
@@ -97,24 +97,24 @@ class _Transformations(Struct):
     oversized_image: str | None = None
 
 
-class _Demands(Struct):
+class _BlockOptions(Struct):
     citations: _Citations | None = None
     transformations: _Transformations | None = None
 
 
-class _Source(Struct):
+class _BlockSource(Struct):
     type: str
     data: str = ""
     content: Content = ""
     url: str | None = None
 
 
-class _Image(Struct):
-    source: _Source
+class _ImageParam(Struct):
+    source: _BlockSource
 
 
-class _Document(Struct):
-    source: _Source
+class _DocumentParam(Struct):
+    source: _BlockSource
     title: str | None = None
     context: str | None = None
 
@@ -126,33 +126,35 @@ class _SearchResult(Struct):
 
 
 BLOCKS: Kinds = {
-    "text": _Text,
-    "image": _Image,
-    "thinking": _Thinking,
-    "tool_use": _ToolUse,
-    "tool_result": _ToolResult,
+    "text": _TextParam,
+    "image": _ImageParam,
+    "thinking": _ThinkingParam,
+    "tool_use": _ToolUseParam,
+    "tool_result": _ToolResultParam,
     "tool_reference": _ToolReference,
-    "document": _Document,
+    "document": _DocumentParam,
     "search_result": _SearchResult,
     "tool_addition|tool_removal": _ToolChange,
-    "compaction": _Compaction,
-    "|".join([*_SKIPPED, "[a-z_]+_tool_(use|result)"]): _Block,
+    "compaction": _CompactionParam,
+    "|".join([*_SKIPPED, "[a-z_]+_tool_(use|result)"]): _AnyBlock,
 }
 
 
-def read_messages(system: Content, messages: Sequence[Turn], tools: Toolbox) -> tuple[Message, ...]:
+def read_messages(
+    system: Content, messages: Sequence[InputMessage], tools: MessagesToolSet
+) -> tuple[Message, ...]:
     """Also tells `tools` which of them the conversation loads and removes."""
-    return _Reader(tools).read(system, messages)
+    return _MessageReader(tools).read(system, messages)
 
 
-class _Reader:
+class _MessageReader:
     """Reads one conversation, in order."""
 
-    def __init__(self, tools: Toolbox) -> None:
+    def __init__(self, tools: MessagesToolSet) -> None:
         self._tools = tools
-        self._turns = Turns()
+        self._turns = MessageBuilder()
 
-    def read(self, system: Content, messages: Sequence[Turn]) -> tuple[Message, ...]:
+    def read(self, system: Content, messages: Sequence[InputMessage]) -> tuple[Message, ...]:
         instructions = drop_billing_header(only_text(self._read(system, "system")))
         last_user = max((i for i, turn in enumerate(messages) if turn.role == "user"), default=-1)
         for index, message in enumerate(messages):
@@ -186,22 +188,22 @@ class _Reader:
         turn = self._turns.assistant
         for kind, block, at in _blocks(content, path):
             if kind == "thinking":
-                thought = convert(block, _Thinking, at)
+                thought = convert(block, _ThinkingParam, at)
                 sealed = unseal(thought.signature, f"{at}.signature")
                 turn.reasoning.append(sealed or thought.thinking)
             elif kind == "tool_use":
-                use = convert(block, _ToolUse, at)
+                use = convert(block, _ToolUseParam, at)
                 turn.calls.append(ToolCall(use.id, use.name, written(use.input)))
             elif kind == "compaction":
-                self._compact(convert(block, _Compaction, at), at)
+                self._compact(convert(block, _CompactionParam, at), at)
                 turn = self._turns.assistant
             elif not _is_anthropics_own(kind):
                 turn.texts.append(as_text(self._pieces(kind, block, at)))
 
-    def _compact(self, compaction: _Compaction, at: str) -> None:
+    def _compact(self, compaction: _CompactionParam, at: str) -> None:
         """A summary that Anthropic wrote replaces all that came before it."""
         if compaction.content:
-            self._turns = Turns()
+            self._turns = MessageBuilder()
             self._tools.unload()
             changes = self._read(compaction.tool_changes or [], f"{at}.tool_changes")
             self._turns.say("user", [compaction.content, *changes])
@@ -211,7 +213,7 @@ class _Reader:
         said: list[Piece] = []
         for kind, block, at in _blocks(content, path):
             if kind == "tool_result":
-                result = convert(block, _ToolResult, at)
+                result = convert(block, _ToolResultParam, at)
                 pieces = self._read(result.content or "", f"{at}.content")
                 if result.is_error or result.status == "failed":
                     pieces = _labelled("Error", pieces)
@@ -219,7 +221,7 @@ class _Reader:
                     pieces = _labelled("Still running", pieces)
                 self._turns.answer(result.tool_use_id, pieces)
             elif kind == "compaction":
-                self._compact(convert(block, _Compaction, at), at)
+                self._compact(convert(block, _CompactionParam, at), at)
             else:
                 said += self._pieces(kind, block, at)
         if said or not content:
@@ -230,11 +232,11 @@ class _Reader:
 
     def _pieces(self, kind: str, block: Json, at: str) -> list[Piece]:
         if kind == "text":
-            return [convert(block, _Text, at).text]
+            return [convert(block, _TextParam, at).text]
         if kind == "image":
-            return [_image(convert(block, _Image, at).source, at)]
+            return [_image(convert(block, _ImageParam, at).source, at)]
         if kind == "document":
-            return self._document(convert(block, _Document, at), at)
+            return self._document(convert(block, _DocumentParam, at), at)
         if kind == "search_result":
             result = convert(block, _SearchResult, at)
             body = self._read(result.content, f"{at}.content")
@@ -248,7 +250,7 @@ class _Reader:
             raise invalid(at, f"a '{kind}' block belongs in {role} message")
         return [unreadable(at, kind)]
 
-    def _document(self, document: _Document, at: str) -> list[Piece]:
+    def _document(self, document: _DocumentParam, at: str) -> list[Piece]:
         source = document.source
         heading = filter(None, (document.title, document.context))
         if source.type not in ("text", "content"):
@@ -258,7 +260,7 @@ class _Reader:
                 f"'{at}' is such a 'document'; send its text, or its pages as images"
             )
             error = RequestError(message, param=at, code="unsupported_content")
-            return [*heading, Unreadable("A document", error)]
+            return [*heading, UnreadablePart("A document", error)]
         body = self._read(source.data or source.content, f"{at}.source.content")
         return [*heading, *([] if body == [""] else body)] or [""]
 
@@ -281,7 +283,7 @@ def _refuse_demands(content: Content, path: str) -> None:
     for kind, block, at in _blocks(content, path):
         if kind not in ("document", "search_result", "image"):
             continue
-        demands = convert(block, _Demands, at)
+        demands = convert(block, _BlockOptions, at)
         if demands.citations and demands.citations.enabled:
             raise unsupported(f"{at}.citations")
         if demands.transformations and demands.transformations.oversized_image == "error":
@@ -302,16 +304,16 @@ def _blocks(content: Content, path: str) -> Iterator[tuple[str, Json, str]]:
         return
     for index, block in enumerate(content):
         at = f"{path}[{index}]"
-        yield convert(block, _Block, at).type, block, at
+        yield convert(block, _AnyBlock, at).type, block, at
 
 
-def _image(source: _Source, at: str) -> Picture | Unreadable:
+def _image(source: _BlockSource, at: str) -> Picture | UnreadablePart:
     if source.type == "base64":
         return Picture(f"data:;base64,{source.data}", at)
     if source.type != "url":
         reason = "expected 'base64' or 'url'"
         error = invalid(f"{at}.source.type", reason, code="unsupported_content")
-        return Unreadable("An image", error)
+        return UnreadablePart("An image", error)
     if source.url is None:
         raise missing(f"{at}.source.url")
     return Picture(source.url, at)

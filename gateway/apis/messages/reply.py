@@ -10,10 +10,10 @@ from typing import ClassVar
 
 from msgspec import Struct, structs
 
-from tailrace.gateway.apis.base import Stamp
-from tailrace.gateway.apis.blocks import Block, BlocksReply, Opener, frame
+from tailrace.gateway.apis.base import ReplyMeta
+from tailrace.gateway.apis.blocks import BlocksReply, Opener, ReplyBlock, frame
 from tailrace.gateway.apis.errors import anthropic_error
-from tailrace.gateway.apis.messages.arguments import InputStream
+from tailrace.gateway.apis.messages.arguments import ToolInputStream
 from tailrace.gateway.apis.turns import seal
 from tailrace.gateway.bodies import Json
 from tailrace.protocol.events import (
@@ -32,7 +32,7 @@ from tailrace.protocol.events import (
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 
 
-class View(Struct, frozen=True, omit_defaults=True):
+class MessageView(Struct, frozen=True, omit_defaults=True):
     """The options that shape a reply. A ticket holds `None` if neither is set."""
 
     format: ClassVar[int] = 2  # Of its ticket. A gateway that knows only 1 expects `None`.
@@ -41,7 +41,7 @@ class View(Struct, frozen=True, omit_defaults=True):
     omits_thinking: bool = False
 
 
-class _Content(Block):
+class _ContentBlock(ReplyBlock):
     def __init__(self, index: int, empty: Json) -> None:
         self._index = index
         self._empty = empty
@@ -63,7 +63,7 @@ class _Content(Block):
         """Fill in `whole`, and return the last deltas."""
 
 
-class _Prose(_Content):
+class _TextBlock(_ContentBlock):
     """Text or thinking."""
 
     def __init__(self, index: int, kind: str) -> None:
@@ -86,7 +86,7 @@ class _Prose(_Content):
         return self._delta("signature", "signature", signature)
 
 
-class _OmittedThinking(_Prose):
+class _OmittedThinking(_TextBlock):
     """Thinking that shows no text. The signature carries it to the next turn."""
 
     def __init__(self, index: int) -> None:
@@ -101,10 +101,10 @@ class _OmittedThinking(_Prose):
         return self._delta("signature", "signature", signature)
 
 
-class _ToolUse(_Content):
+class _ToolUseBlock(_ContentBlock):
     def __init__(self, index: int, call: CallStart) -> None:
         super().__init__(index, {"type": "tool_use", "id": call.id, "name": call.name, "input": {}})
-        self._input = InputStream()
+        self._input = ToolInputStream()
 
     def add(self, text: str) -> list[Json]:
         return self._delta("input_json", "partial_json", self._input.push(text))
@@ -115,8 +115,8 @@ class _ToolUse(_Content):
 
 
 class MessageReply(BlocksReply):
-    def __init__(self, stamp: Stamp, view: View | None) -> None:
-        self._view = view or View()
+    def __init__(self, stamp: ReplyMeta, view: MessageView | None) -> None:
+        self._view = view or MessageView()
         self._content: list[Json] = []
         self._empty: Json = {
             "id": f"msg_{stamp.id}",
@@ -134,15 +134,15 @@ class MessageReply(BlocksReply):
         usage = _usage(Done(len(accepted.prompts[0]), 0, 0))
         return [{"type": "message_start", "message": self._empty | {"usage": usage}}]
 
-    def new_block(self, opener: Opener) -> Block:
+    def new_block(self, opener: Opener) -> ReplyBlock:
         index = len(self._content)
-        block: _Content
+        block: _ContentBlock
         if isinstance(opener, CallStart):
-            block = _ToolUse(index, opener)
+            block = _ToolUseBlock(index, opener)
         elif isinstance(opener, Reasoning) and self._view.omits_thinking:
             block = _OmittedThinking(index)
         else:
-            block = _Prose(index, "text" if isinstance(opener, Text) else "thinking")
+            block = _TextBlock(index, "text" if isinstance(opener, Text) else "thinking")
         self._content.append(block.whole)
         return block
 
@@ -182,11 +182,11 @@ class MessageReply(BlocksReply):
         return is_full and written != job.stopping.max_tokens
 
 
-def whole(stamp: Stamp, view: View | None, events: Sequence[Event]) -> Json:
+def whole(stamp: ReplyMeta, view: MessageView | None, events: Sequence[Event]) -> Json:
     return MessageReply(stamp, view).fold(events)
 
 
-def counted(stamp: Stamp, view: None, events: Sequence[Event]) -> Json:
+def counted(stamp: ReplyMeta, view: None, events: Sequence[Event]) -> Json:
     answer = events[-1]
     assert isinstance(answer, Tokenized)
     return {"input_tokens": len(answer.ids)}

@@ -7,12 +7,12 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, structs
 
-from tailrace.gateway.apis.base import Call
-from tailrace.gateway.apis.messages.content import Content, Turn, read_messages
-from tailrace.gateway.apis.messages.reply import View
-from tailrace.gateway.apis.messages.tools import Declaration, Toolbox
-from tailrace.gateway.apis.options import Generation, Name, Stops
-from tailrace.gateway.apis.steering import Effort, Format, Mode, Thinking, steer
+from tailrace.gateway.apis.base import ParsedRequest
+from tailrace.gateway.apis.messages.content import Content, InputMessage, read_messages
+from tailrace.gateway.apis.messages.reply import MessageView
+from tailrace.gateway.apis.messages.tools import MessagesDeclaration, MessagesToolSet
+from tailrace.gateway.apis.options import GenerationOptions, Name, Stops
+from tailrace.gateway.apis.steering import Effort, Mode, OutputFormat, ThinkingOptions, steer
 from tailrace.gateway.apis.unsupported import Neutrals, refuse_unsupported, unsupported
 from tailrace.gateway.bodies import Json, convert, invalid, load, missing, quote
 from tailrace.protocol.jobs import Chat, Generate, Message, Tokenize
@@ -27,25 +27,25 @@ _NEUTRAL_VALUES: Neutrals = {
 }
 
 
-class _ThinkingConfig(Thinking, frozen=True):
+class _ThinkingConfig(ThinkingOptions, frozen=True):
     display: str | None = None
 
 
-class _Kept(Struct, frozen=True):
+class _KeptThinking(Struct, frozen=True):
     type: Literal["thinking_turns", "all"]
     value: Annotated[int, Meta(ge=0)] = 1
 
 
-class _Edit(Struct):
+class _ContextEdit(Struct):
     type: str
     keep: Any = None
 
 
 class _ContextManagement(Struct, frozen=True):
-    edits: Annotated[tuple[_Edit, ...], Meta(max_length=8)] = ()  # Each walks every message.
+    edits: Annotated[tuple[_ContextEdit, ...], Meta(max_length=8)] = ()  # Each walks every message.
 
 
-class _ToolChoice(Struct, frozen=True):
+class _MessagesToolChoice(Struct, frozen=True):
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
@@ -53,32 +53,32 @@ class _ToolChoice(Struct, frozen=True):
 
 class _OutputConfig(Struct, frozen=True):
     effort: Effort | None = None
-    format: Format | None = None
+    format: OutputFormat | None = None
 
 
-class Prompt(Struct):
+class MessagesPrompt(Struct):
     model: Name
-    messages: Annotated[list[Turn], Meta(min_length=1)]
+    messages: Annotated[list[InputMessage], Meta(min_length=1)]
     system: Content = ""
-    tools: list[Declaration] = []
-    tool_choice: _ToolChoice = _ToolChoice("auto")
+    tools: list[MessagesDeclaration] = []
+    tool_choice: _MessagesToolChoice = _MessagesToolChoice("auto")
     thinking: _ThinkingConfig = _ThinkingConfig()
     context_management: _ContextManagement = _ContextManagement()
     output_config: _OutputConfig = _OutputConfig()
     chat_template_kwargs: Json = {}
 
 
-class Body(Generation, kw_only=True):
+class MessagesBody(GenerationOptions, kw_only=True):
     max_tokens: Annotated[int, Meta(ge=0)]
     stop_sequences: Stops = ()
-    output_format: Format = Format()  # The earlier name of `output_config.format`.
+    output_format: OutputFormat = OutputFormat()  # The earlier name of `output_config.format`.
 
 
-def parse(data: bytes) -> Call[View | None]:
+def parse(data: bytes) -> ParsedRequest[MessageView | None]:
     fields = load(data)
     refuse_unsupported(fields, {**_NEUTRAL_VALUES, "compaction": ()})
-    body, prompt = convert(fields, Body), convert(fields, Prompt)
-    toolbox, choice = Toolbox(prompt.tools), prompt.tool_choice
+    body, prompt = convert(fields, MessagesBody), convert(fields, MessagesPrompt)
+    toolbox, choice = MessagesToolSet(prompt.tools), prompt.tool_choice
     chat = _chat(prompt, toolbox)
     mode, allowed = _choose(choice, toolbox)
     if wanted := prompt.output_config.format:
@@ -94,21 +94,23 @@ def parse(data: bytes) -> Call[View | None]:
         budget=prompt.thinking.budget_tokens,
     )
     stopping = body.stopping(body.max_tokens, body.stop_sequences)
-    view = View(body.max_tokens == 0, prompt.thinking.display == "omitted")
+    view = MessageView(body.max_tokens == 0, prompt.thinking.display == "omitted")
     if view.only_caches:  # A job that draws no token would not compute its prompt either.
         stopping = structs.replace(stopping, max_tokens=1)
     task = Generate((chat,), sampling=body.sampling(), stopping=stopping, steering=steering)
-    return body.wrap(task, None if view == View() else view)
+    return body.wrap(task, None if view == MessageView() else view)
 
 
-def parse_count(data: bytes) -> Call[None]:
+def parse_count(data: bytes) -> ParsedRequest[None]:
     fields = load(data)
     refuse_unsupported(fields, _NEUTRAL_VALUES)
-    prompt = convert(fields, Prompt)
-    return Call(model=prompt.model, task=Tokenize(_chat(prompt, Toolbox(prompt.tools))), view=None)
+    prompt = convert(fields, MessagesPrompt)
+    return ParsedRequest(
+        model=prompt.model, task=Tokenize(_chat(prompt, MessagesToolSet(prompt.tools))), view=None
+    )
 
 
-def _choose(choice: _ToolChoice, toolbox: Toolbox) -> tuple[Mode, list[str]]:
+def _choose(choice: _MessagesToolChoice, toolbox: MessagesToolSet) -> tuple[Mode, list[str]]:
     if choice.type != "none":
         toolbox.refuse_if_only_hosted()
     if choice.type == "tool":
@@ -121,7 +123,7 @@ def _choose(choice: _ToolChoice, toolbox: Toolbox) -> tuple[Mode, list[str]]:
     return "none" if remaining == [] else _MODES[choice.type], remaining or []
 
 
-def _chat(prompt: Prompt, toolbox: Toolbox) -> Chat:
+def _chat(prompt: MessagesPrompt, toolbox: MessagesToolSet) -> Chat:
     messages = read_messages(prompt.system, prompt.messages, toolbox)
     if messages[-1:] == (Message("assistant"),):  # An empty prefill.
         messages = messages[:-1]
@@ -143,13 +145,13 @@ def _chat(prompt: Prompt, toolbox: Toolbox) -> Chat:
     )
 
 
-def _edited(messages: tuple[Message, ...], edit: _Edit, path: str) -> tuple[Message, ...]:
+def _edited(messages: tuple[Message, ...], edit: _ContextEdit, path: str) -> tuple[Message, ...]:
     """Clears the reasoning of all but the latest turns. A turn lasts until the user speaks."""
     if not edit.type.startswith("clear_thinking_"):
         reason = f"is {quote(edit.type)}, which is not supported; shorten the history in the client"
         raise unsupported(f"{path}.type", reason)
     given = {"type": "all"} if edit.keep == "all" else edit.keep or {"type": "thinking_turns"}
-    keep = convert(given, _Kept, f"{path}.keep")
+    keep = convert(given, _KeptThinking, f"{path}.keep")
     if keep.type == "all":
         return messages
     turns = list(accumulate(int(message.role == "user") for message in messages))

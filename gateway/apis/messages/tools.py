@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import structs
 
-from tailrace.gateway.apis.messages.client_tools import CLIENT_TOOLS, ToolSettings
+from tailrace.gateway.apis.messages.client_tools import CLIENT_TOOLS, ClientToolSettings
 from tailrace.gateway.apis.steering import ToolName, make_tool
 from tailrace.gateway.apis.turns import define_tool
 from tailrace.gateway.apis.unsupported import unsupported
@@ -20,7 +20,7 @@ _HOSTED = re.compile(r"(advisor|code_execution|web_fetch|web_search)_[0-9]+|mcp_
 _HOSTED_SEARCH = re.compile(r"tool_search_tool_\w+")
 
 
-class Declaration(ToolSettings):
+class MessagesDeclaration(ClientToolSettings):
     """An entry of `tools`."""
 
     type: str | None = None
@@ -33,13 +33,13 @@ class Declaration(ToolSettings):
     allowed_callers: list[str] | None = None
 
 
-class Toolbox:
+class MessagesToolSet:
     """A request's tools. The conversation loads and removes them as it is read.
 
     The list at the top of the prompt never changes, so the prefix cache outlasts both.
     """
 
-    def __init__(self, declared: Sequence[Declaration]) -> None:
+    def __init__(self, declared: Sequence[MessagesDeclaration]) -> None:
         self._offered: dict[str, Tool] = {}
         self._deferred: dict[str, Tool] = {}  # Those that nothing has loaded yet.
         self._loaded: set[str] = set()
@@ -64,7 +64,7 @@ class Toolbox:
         self._loaded.add(name)
         return define_tool(tool)
 
-    def add(self, entry: Declaration, path: str) -> str:
+    def add(self, entry: MessagesDeclaration, path: str) -> str:
         """The same, for a tool that a message defines."""
         if (tool := self._read(entry, path)) is None:
             return ""
@@ -101,7 +101,7 @@ class Toolbox:
         if self._hosted and not self._offered:
             raise self._hosted[0]
 
-    def _read(self, tool: Declaration, path: str) -> Tool | None:
+    def _read(self, tool: MessagesDeclaration, path: str) -> Tool | None:
         kind, description, schema = tool.type or "custom", tool.description, tool.input_schema
         if _HOSTED_SEARCH.fullmatch(kind):
             self._has_search = True

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 from tailrace.gateway.apis.base import Api
-from tailrace.gateway.apis.constraints import Constrained
+from tailrace.gateway.apis.constraints import ConstraintFields
 from tailrace.gateway.apis.responses import reply, request
-from tailrace.gateway.apis.responses.request import Body, Context, View
+from tailrace.gateway.apis.responses.request import ResponsesBody, ResponsesPrompt, ResponseView
 
 API = Api(
     parse=request.parse,
-    reads=(Context, Body, Constrained),
+    reads=(ResponsesPrompt, ResponsesBody, ConstraintFields),
     whole=reply.whole,
     stream=reply.ResponseReply,
     error=reply.error,
-    view_type=View,
+    view_type=ResponseView,
     receipt=reply.unfinished,
     # Codex compacts its history on this event, and ignores the status.
     streamed_refusals=frozenset({"context_length_exceeded"}),
 )
 INPUT_TOKENS = Api(
-    parse=request.parse_count, reads=(Context,), whole=reply.counted, error=reply.error
+    parse=request.parse_count, reads=(ResponsesPrompt,), whole=reply.counted, error=reply.error
 )
 COMPACT = Api(
-    parse=request.parse_compact, reads=(Context, Body), whole=reply.compacted, error=reply.error
+    parse=request.parse_compact,
+    reads=(ResponsesPrompt, ResponsesBody),
+    whole=reply.compacted,
+    error=reply.error,
 )

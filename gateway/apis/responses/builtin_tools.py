@@ -21,30 +21,30 @@ _DIFF = (
 )
 
 
-class _Shell(Struct):
+class _ShellArguments(Struct):
     commands: Annotated[list[str], Meta(description="Command lines, to be run in this order.")]
     timeout_ms: _Timeout | None = None
     max_output_length: Annotated[int, Meta(description="In characters.")] | None = None
 
 
-class _LocalShell(Struct):
+class _LocalShellArguments(Struct):
     command: Annotated[list[str], Meta(description="The program, and then its arguments.")]
     env: dict[str, str] = {}
     timeout_ms: _Timeout | None = None
     working_directory: str | None = None
 
 
-class _Patch(Struct):
+class _PatchArguments(Struct):
     type: Literal["create_file", "update_file", "delete_file"]
     path: str
     diff: Annotated[str, Meta(description=_DIFF)] = ""
 
 
-class _Search(Struct):
+class _SearchArguments(Struct):
     query: Annotated[str, Meta(description="Words that describe the tools that you need.")]
 
 
-class Builtin(Struct, frozen=True):
+class BuiltinTool(Struct, frozen=True):
     """One such tool. Its calls are items of the type `NAME_call`."""
 
     description: str
@@ -79,15 +79,19 @@ class Builtin(Struct, frozen=True):
         }
 
 
-SEARCH = Builtin(
-    "Finds more tools, and loads them so that you can call them.", _Search, "arguments"
+SEARCH = BuiltinTool(
+    "Finds more tools, and loads them so that you can call them.", _SearchArguments, "arguments"
 )
 
 BUILTINS = {
-    "shell": Builtin("Runs shell commands, and returns their output.", _Shell, "action"),
-    "local_shell": Builtin(
-        "Runs a program, and returns its output.", _LocalShell, "action", {"type": "exec"}
+    "shell": BuiltinTool(
+        "Runs shell commands, and returns their output.", _ShellArguments, "action"
     ),
-    "apply_patch": Builtin("Creates, changes or deletes one file.", _Patch, "operation"),
+    "local_shell": BuiltinTool(
+        "Runs a program, and returns its output.", _LocalShellArguments, "action", {"type": "exec"}
+    ),
+    "apply_patch": BuiltinTool(
+        "Creates, changes or deletes one file.", _PatchArguments, "operation"
+    ),
     "tool_search": SEARCH,
 }

@@ -7,7 +7,7 @@ import re
 
 from tailrace.gateway.bodies import Json, dump
 
-SCHEMA: Json = {
+_CUSTOM_SCHEMA: Json = {
     "type": "object",
     "properties": {"input": {"type": "string", "description": "The tool's input, as plain text."}},
     "required": ["input"],
@@ -26,7 +26,7 @@ def as_arguments(text: str) -> str:
     return dump({"input": text}).decode()
 
 
-class Unwrapper:
+class CustomInputStream:
     """Reads the string out of `{"input": "..."}` as it grows. All else is delivered as written."""
 
     def __init__(self) -> None:

@@ -11,13 +11,13 @@ from tailrace.gateway.apis.prompting import ReasoningOptions
 from tailrace.gateway.apis.responses import compaction
 from tailrace.gateway.apis.responses.builtin_tools import BUILTINS
 from tailrace.gateway.apis.responses.freeform import as_arguments
-from tailrace.gateway.apis.responses.items import Head
-from tailrace.gateway.apis.responses.tools import Declared, Origin, Toolbox
-from tailrace.gateway.apis.steering import Format
+from tailrace.gateway.apis.responses.items import ItemHeader
+from tailrace.gateway.apis.responses.tools import Declared, ResponsesToolSet, ToolOrigin
+from tailrace.gateway.apis.steering import OutputFormat
 from tailrace.gateway.apis.turns import (
+    MessageBuilder,
     Piece,
-    Turns,
-    Unreadable,
+    UnreadablePart,
     as_text,
     define_tool,
     unreadable,
@@ -26,7 +26,7 @@ from tailrace.gateway.apis.turns import (
 from tailrace.gateway.apis.unsupported import unsupported
 from tailrace.gateway.bodies import Json, Kinds, convert, dump, invalid, missing, quote
 from tailrace.protocol.jobs import Message, Picture, ToolCall
-from tailrace.protocol.omissions import note
+from tailrace.protocol.omissions import omission_note
 
 # What hosted tools did in turns that OpenAI served.
 _HOSTED = (
@@ -47,7 +47,7 @@ _HOSTED = (
 )
 
 
-class _Part(Struct):
+class _ItemPart(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
@@ -56,22 +56,22 @@ class _Part(Struct):
     encrypted_content: str | None = None
 
 
-class _Message(Struct):
+class _InputMessageItem(Struct):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[_Part] | None = None
+    content: str | list[_ItemPart] | None = None
 
 
 class _AgentMessage(Struct):
-    content: str | list[_Part]
+    content: str | list[_ItemPart]
 
 
-class _Reasoning(Struct):
-    content: list[_Part] | None = None
-    summary: list[_Part] | None = None
+class _InputReasoning(Struct):
+    content: list[_ItemPart] | None = None
+    summary: list[_ItemPart] | None = None
     encrypted_content: str | None = None
 
 
-class _Call(Struct):
+class _InputCall(Struct):
     type: str
     call_id: str
     name: str
@@ -80,33 +80,33 @@ class _Call(Struct):
     input: str = ""
 
 
-class _Answerable(Struct, kw_only=True):
+class _CallIds(Struct, kw_only=True):
     id: str | None = None  # `local_shell` goes by it.
     call_id: str | None = None
     execution: str | None = None
 
 
-class _BuiltinCall(_Answerable, kw_only=True):
+class _InputBuiltinCall(_CallIds, kw_only=True):
     type: str
     action: Json | None = None
     operation: Json | None = None
     arguments: Json | str | None = None
 
 
-class _Result(_Answerable, kw_only=True):
+class _CallOutput(_CallIds, kw_only=True):
     type: str
     name: str | None = None
     status: str | None = None
-    output: str | list[_Part] | None = None
+    output: str | list[_ItemPart] | None = None
 
 
-class _Outcome(Struct):
+class _CommandOutcome(Struct):
     type: Literal["exit", "timeout"]
     exit_code: int | None = None
 
 
 class _CommandResult(Struct):
-    outcome: _Outcome
+    outcome: _CommandOutcome
     stdout: str = ""
     stderr: str = ""
 
@@ -116,39 +116,39 @@ class _ShellResult(Struct):
     output: list[_CommandResult]
 
 
-class _ToolList(_Answerable, kw_only=True):
+class _ToolList(_CallIds, kw_only=True):
     tools: list[Declared]
 
 
-class _Compaction(Struct):
+class _InputCompaction(Struct):
     type: str
     encrypted_content: str | None = None
 
 
 class _TextUpdate(Struct):
-    format: Format
+    format: OutputFormat
 
 
-class _Update(Struct):
+class _ConfigurationUpdate(Struct):
     reasoning: ReasoningOptions | None = None
     text: _TextUpdate | None = None
     tools: Any = None
 
 
-class History:
+class ItemReader:
     """Reads a conversation's items in order."""
 
-    def __init__(self, instructions: str | None, toolbox: Toolbox) -> None:
-        self.turns = Turns()
+    def __init__(self, instructions: str | None, toolbox: ResponsesToolSet) -> None:
+        self.turns = MessageBuilder()
         self.effort: str | None = None  # These two are the latest that an item has set.
-        self.format: Format | None = None
+        self.format: OutputFormat | None = None
         self._toolbox = toolbox
         self._previous = ""
         self._is_at_top = True  # Only instructions have come so far.
         if instructions:
             self.turns.say("system", [instructions])
 
-    def read(self, items: Iterable[compaction.Placed]) -> None:
+    def read(self, items: Iterable[compaction.PlacedItem]) -> None:
         for path, item in items:
             if (kind := item["type"]) not in _READERS:
                 reason = f"items of type {quote(kind)} are not supported"
@@ -158,7 +158,7 @@ class History:
             self._previous = kind
             self._is_at_top &= compaction.is_standing(item)
 
-    def _message(self, item: _Message, path: str) -> None:
+    def _message(self, item: _InputMessageItem, path: str) -> None:
         if item.content is None and item.role != "assistant":
             raise missing(f"{path}.content")
         pieces = _pieces(item.content, f"{path}.content")
@@ -174,7 +174,7 @@ class History:
         """What one of Codex's agents tells another."""
         self.turns.say("user", _pieces(item.content, f"{path}.content"))
 
-    def _reasoning(self, item: _Reasoning, path: str) -> None:
+    def _reasoning(self, item: _InputReasoning, path: str) -> None:
         text = (
             as_text(_pieces(item.content, f"{path}.content"))
             or unseal(item.encrypted_content, f"{path}.encrypted_content")
@@ -183,11 +183,11 @@ class History:
         if text:
             self.turns.assistant.reasoning.append(text)
 
-    def _call(self, item: _Call, path: str) -> None:
+    def _call(self, item: _InputCall, path: str) -> None:
         arguments = as_arguments(item.input) if item.type == "custom_tool_call" else item.arguments
-        self._add_call(item.call_id, Origin(item.name, item.namespace), arguments)
+        self._add_call(item.call_id, ToolOrigin(item.name, item.namespace), arguments)
 
-    def _builtin_call(self, item: _BuiltinCall, path: str) -> None:
+    def _builtin_call(self, item: _InputBuiltinCall, path: str) -> None:
         if item.execution == "server":
             return
         builtin = BUILTINS[name := item.type.removesuffix("_call")]
@@ -196,13 +196,13 @@ class History:
         if (call_id := item.call_id or item.id) is None:
             raise missing(f"{path}.call_id")
         arguments = given if isinstance(given, str) else builtin.written(given)
-        self._add_call(call_id, Origin(name, is_builtin=True), arguments)
+        self._add_call(call_id, ToolOrigin(name, is_builtin=True), arguments)
 
-    def _add_call(self, call_id: str, origin: Origin, arguments: str | Json) -> None:
+    def _add_call(self, call_id: str, origin: ToolOrigin, arguments: str | Json) -> None:
         text = arguments if isinstance(arguments, str) else dump(arguments).decode()
         self.turns.assistant.calls.append(ToolCall(call_id, self._toolbox.name_of(origin), text))
 
-    def _result(self, item: _Result, path: str) -> None:
+    def _result(self, item: _CallOutput, path: str) -> None:
         """A tool may report without having been called, and then only its name is given."""
         call_id = item.call_id or (item.id if item.type == "local_shell_call_output" else None)
         if call_id is None and item.name is None:
@@ -210,7 +210,7 @@ class History:
         message = Message("tool", name=None if call_id else item.name, call_id=call_id)
         self.turns.add(message, _pieces(item.output, f"{path}.output"))
 
-    def _patch_result(self, item: _Result, path: str) -> None:
+    def _patch_result(self, item: _CallOutput, path: str) -> None:
         verdict = "The patch failed." if item.status == "failed" else "The patch was applied."
         detail = as_text(_pieces(item.output, f"{path}.output"))
         self._result(structs.replace(item, output=f"{verdict}\n{detail}".strip()), path)
@@ -232,16 +232,18 @@ class History:
         if added and not self._is_at_top:
             self.turns.say("developer", map(define_tool, added))
 
-    def _compaction(self, item: _Compaction, path: str) -> None:
+    def _compaction(self, item: _InputCompaction, path: str) -> None:
         at = f"{path}.encrypted_content"
         if (summary := unseal(item.encrypted_content, at)) is not None:
-            self.turns.say("user", [compaction.PREFACE, summary])
+            self.turns.say("user", [compaction.SUMMARY_PREFACE, summary])
         elif item.encrypted_content:
-            self.turns.say("user", [note("A summary of the past", "another server encrypted it")])
+            self.turns.say(
+                "user", [omission_note("A summary of the past", "another server encrypted it")]
+            )
         elif item.type != "context_compaction":  # Codex's may only mark the place.
             raise missing(at)
 
-    def _update(self, item: _Update, path: str) -> None:
+    def _update(self, item: _ConfigurationUpdate, path: str) -> None:
         if item.tools:
             raise unsupported(f"{path}.tools", "is not supported; send an 'additional_tools' item")
         if item.reasoning:
@@ -249,29 +251,35 @@ class History:
         if item.text:
             self.format = item.text.format
 
-    def _skip(self, item: Head, path: str) -> None:
+    def _skip(self, item: ItemHeader, path: str) -> None:
         pass
 
 
-_Reader = tuple[type, Callable[[History, Any, str], None]]
+_Reader = tuple[type, Callable[[ItemReader, Any, str], None]]
 _BY_PATTERN: dict[str, _Reader] = {
-    "message": (_Message, History._message),
-    "agent_message": (_AgentMessage, History._agent_message),
-    "reasoning": (_Reasoning, History._reasoning),
-    "function_call|custom_tool_call": (_Call, History._call),
-    "|".join(f"{name}_call" for name in BUILTINS): (_BuiltinCall, History._builtin_call),
-    "function_call_output|custom_tool_call_output": (_Result, History._result),
-    "local_shell_call_output": (_Result, History._result),
-    "apply_patch_call_output": (_Result, History._patch_result),
-    "shell_call_output": (_ShellResult, History._shell_result),
-    "tool_search_output": (_ToolList, History._search_result),
-    "additional_tools": (_ToolList, History._more_tools),
-    "compaction|compaction_summary|context_compaction": (_Compaction, History._compaction),
-    "configuration_update": (_Update, History._update),
-    "|".join(["item_reference", compaction.TRIGGER, *_HOSTED]): (Head, History._skip),
+    "message": (_InputMessageItem, ItemReader._message),
+    "agent_message": (_AgentMessage, ItemReader._agent_message),
+    "reasoning": (_InputReasoning, ItemReader._reasoning),
+    "function_call|custom_tool_call": (_InputCall, ItemReader._call),
+    "|".join(f"{name}_call" for name in BUILTINS): (_InputBuiltinCall, ItemReader._builtin_call),
+    "function_call_output|custom_tool_call_output": (_CallOutput, ItemReader._result),
+    "local_shell_call_output": (_CallOutput, ItemReader._result),
+    "apply_patch_call_output": (_CallOutput, ItemReader._patch_result),
+    "shell_call_output": (_ShellResult, ItemReader._shell_result),
+    "tool_search_output": (_ToolList, ItemReader._search_result),
+    "additional_tools": (_ToolList, ItemReader._more_tools),
+    "compaction|compaction_summary|context_compaction": (_InputCompaction, ItemReader._compaction),
+    "configuration_update": (_ConfigurationUpdate, ItemReader._update),
+    "|".join(["item_reference", compaction.COMPACTION_TRIGGER, *_HOSTED]): (
+        ItemHeader,
+        ItemReader._skip,
+    ),
 }
 _READERS = {kind: reader for kinds, reader in _BY_PATTERN.items() for kind in kinds.split("|")}
-ITEMS: Kinds = {None: _Message, **{kinds: shape for kinds, (shape, _) in _BY_PATTERN.items()}}
+ITEMS: Kinds = {
+    None: _InputMessageItem,
+    **{kinds: shape for kinds, (shape, _) in _BY_PATTERN.items()},
+}
 
 
 def _report(result: _CommandResult) -> str:
@@ -281,20 +289,20 @@ def _report(result: _CommandResult) -> str:
     return "\n".join([ending, *(f"{name}:\n{text}" for name, text in streams.items() if text)])
 
 
-def _pieces(content: str | list[_Part] | None, path: str) -> list[Piece]:
+def _pieces(content: str | list[_ItemPart] | None, path: str) -> list[Piece]:
     if not isinstance(content, list):
         return [content or ""]
     return [_piece(part, f"{path}[{index}]") for index, part in enumerate(content)]
 
 
-def _piece(part: _Part, path: str) -> Piece:
+def _piece(part: _ItemPart, path: str) -> Piece:
     if part.type == "input_image":
         if part.image_url is not None:
             return Picture(part.image_url, path)
         if part.file_id is None:
             raise missing(f"{path}.image_url")
         reason = "a picture cannot come from a file; send it in 'image_url'"
-        return Unreadable(
+        return UnreadablePart(
             "An image", invalid(f"{path}.file_id", reason, code="unsupported_content")
         )
     if part.type == "refusal":

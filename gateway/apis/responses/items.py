@@ -25,7 +25,7 @@ _PREFIXES = {
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_[io][0-9]+")
 
 
-class Head(Struct):
+class ItemHeader(Struct):
     type: str | None = None
     id: str | None = None
 
@@ -42,7 +42,7 @@ def home_of(reference: str) -> str | None:
 
 def typed(item: Json, path: str) -> Json:
     """The item with its type, which messages and references may leave out."""
-    head = convert(item, Head, path)
+    head = convert(item, ItemHeader, path)
     kind = head.type or ("item_reference" if head.id and "role" not in item else "message")
     if kind == "item_reference" and head.id is None:
         raise missing(f"{path}.id")

@@ -5,16 +5,16 @@ from __future__ import annotations
 from abc import abstractmethod
 from typing import ClassVar
 
-from tailrace.gateway.apis.blocks import Block
+from tailrace.gateway.apis.blocks import ReplyBlock
 from tailrace.gateway.apis.responses.builtin_tools import BUILTINS
-from tailrace.gateway.apis.responses.freeform import Unwrapper
+from tailrace.gateway.apis.responses.freeform import CustomInputStream
 from tailrace.gateway.apis.responses.items import item_id
-from tailrace.gateway.apis.responses.tools import Origin
+from tailrace.gateway.apis.responses.tools import ToolOrigin
 from tailrace.gateway.apis.turns import seal
 from tailrace.gateway.bodies import Json
 
 
-class Item(Block):
+class OutputItem(ReplyBlock):
     TYPE: ClassVar[str]
     EVENT: ClassVar[str]  # As in `response.EVENT.delta`.
     FIELD: ClassVar[str]  # What holds the text in `response.EVENT.done`.
@@ -57,7 +57,7 @@ class Item(Block):
         return head | fields
 
 
-class _Prose(Item):
+class _TextItem(OutputItem):
     """An item with one content part."""
 
     FIELD = "text"
@@ -79,7 +79,7 @@ class _Prose(Item):
         return self._step(f"content_part.{stage}", {"content_index": 0, "part": self._part(text)})
 
 
-class MessageItem(_Prose):
+class MessageItem(_TextItem):
     TYPE = "message"
     EVENT = "output_text"
     EXTRA: ClassVar[Json] = {"content_index": 0, "logprobs": []}
@@ -89,7 +89,7 @@ class MessageItem(_Prose):
         return {"role": "assistant"} | super()._fields(text)
 
 
-class ReasoningItem(_Prose):
+class ReasoningItem(_TextItem):
     TYPE = "reasoning"
     EVENT = "reasoning_text"
     EXTRA: ClassVar[Json] = {"content_index": 0}
@@ -103,7 +103,7 @@ class ReasoningItem(_Prose):
         return {"summary": []} | sealed | super()._fields(text)
 
 
-class CompactionItem(Item):
+class CompactionItem(OutputItem):
     """The model's summary, which is sealed and so has no deltas."""
 
     TYPE = "compaction"
@@ -119,12 +119,12 @@ class CompactionItem(Item):
         return {"encrypted_content": seal(text or "")}
 
 
-class FunctionCall(Item):
+class FunctionCall(OutputItem):
     TYPE = "function_call"
     EVENT = "function_call_arguments"
     FIELD = "arguments"
 
-    def __init__(self, job_id: str, index: int, call_id: str, origin: Origin) -> None:
+    def __init__(self, job_id: str, index: int, call_id: str, origin: ToolOrigin) -> None:
         super().__init__(job_id, index)
         self._call = {"call_id": call_id, "name": origin.name}
         if origin.namespace:
@@ -145,9 +145,9 @@ class CustomCall(FunctionCall):
     EVENT = "custom_tool_call_input"
     FIELD = "input"
 
-    def __init__(self, job_id: str, index: int, call_id: str, origin: Origin) -> None:
+    def __init__(self, job_id: str, index: int, call_id: str, origin: ToolOrigin) -> None:
         super().__init__(job_id, index, call_id, origin)
-        self._unwrapper = Unwrapper()
+        self._unwrapper = CustomInputStream()
 
     def add(self, text: str) -> list[Json]:
         return super().add(self._unwrapper.push(text))
@@ -162,7 +162,7 @@ class BuiltinCall(FunctionCall):
     One that is cut off, or whose arguments do not fit, is delivered as written, as a function's.
     """
 
-    def __init__(self, job_id: str, index: int, call_id: str, origin: Origin) -> None:
+    def __init__(self, job_id: str, index: int, call_id: str, origin: ToolOrigin) -> None:
         super().__init__(job_id, index, call_id, origin)
         self._builtin = BUILTINS[origin.name]
         kind = f"{origin.name}_call"
@@ -183,7 +183,7 @@ class BuiltinCall(FunctionCall):
         written = "".join(self._texts)
         if not complete or (fields := self._builtin.read(written)) is None:
             self._texts.clear()
-            return [*super().open(), *super().add(written), *Item.close(self, complete)]
+            return [*super().open(), *super().add(written), *OutputItem.close(self, complete)]
         self._item = self._head | {"status": "completed"} | fields
         opening = self._item | {"status": "in_progress"}
         return [self._item_step("added", opening), self._item_step("done", self._item)]

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
-from tailrace.gateway.apis.base import Stamp
-from tailrace.gateway.apis.blocks import Block, BlocksReply, Opener, frame
+from tailrace.gateway.apis.base import ReplyMeta
+from tailrace.gateway.apis.blocks import BlocksReply, Opener, ReplyBlock, frame
 from tailrace.gateway.apis.errors import openai_error
 from tailrace.gateway.apis.responses import output
 from tailrace.gateway.apis.responses.items import listed
-from tailrace.gateway.apis.responses.request import View
-from tailrace.gateway.apis.responses.tools import Origin
+from tailrace.gateway.apis.responses.request import ResponseView
+from tailrace.gateway.apis.responses.tools import ToolOrigin
 from tailrace.gateway.bodies import Json
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.events import Accepted, Done, Event, Failed, Reasoning, Text, Tokenized
@@ -32,10 +32,10 @@ _REQUIRED: Json = {
 
 
 class ResponseReply(BlocksReply):
-    def __init__(self, stamp: Stamp, view: View) -> None:
+    def __init__(self, stamp: ReplyMeta, view: ResponseView) -> None:
         self._job_id = stamp.id
         self._view = view
-        self._items: list[output.Item] = []
+        self._items: list[output.OutputItem] = []
         self._sent = 0
         self._empty: Json = {
             "id": ID_PREFIX + stamp.id,
@@ -74,7 +74,7 @@ class ResponseReply(BlocksReply):
             return [*queued, self._progress("in_progress")]
         return [self._progress("created"), self._progress("in_progress")]
 
-    def new_block(self, opener: Opener) -> Block:
+    def new_block(self, opener: Opener) -> ReplyBlock:
         place = (self._job_id, len(self._items))
         if isinstance(opener, Text):
             prose = output.CompactionItem if self._view.compacts else output.MessageItem
@@ -82,7 +82,7 @@ class ResponseReply(BlocksReply):
         elif isinstance(opener, Reasoning):
             self._items.append(output.ReasoningItem(*place, self._view.seals_reasoning))
         else:
-            origin = self._view.origins.get(opener.name) or Origin(opener.name)
+            origin = self._view.origins.get(opener.name) or ToolOrigin(opener.name)
             kind = output.CustomCall if origin.is_custom else output.FunctionCall
             kind = output.BuiltinCall if origin.is_builtin else kind
             self._items.append(kind(*place, opener.id, origin))
@@ -112,11 +112,11 @@ class ResponseReply(BlocksReply):
         return {"type": f"response.{status}", "response": self.body}
 
 
-def whole(stamp: Stamp, view: View, events: Sequence[Event]) -> Json:
+def whole(stamp: ReplyMeta, view: ResponseView, events: Sequence[Event]) -> Json:
     return ResponseReply(stamp, view).fold(events)
 
 
-def unfinished(stamp: Stamp, view: View, status: str = "queued") -> Json:
+def unfinished(stamp: ReplyMeta, view: ResponseView, status: str = "queued") -> Json:
     return ResponseReply(stamp, view).unfinished(status)
 
 
@@ -127,15 +127,15 @@ def complete(response: Json) -> Json:
     return response | unknown | absent
 
 
-def counted(stamp: Stamp, view: None, events: Sequence[Event]) -> Json:
+def counted(stamp: ReplyMeta, view: None, events: Sequence[Event]) -> Json:
     answer = events[-1]
     assert isinstance(answer, Tokenized)
     return {"object": "response.input_tokens", "input_tokens": len(answer.ids)}
 
 
-def compacted(stamp: Stamp, retained: list[Json], events: Sequence[Event]) -> Json:
+def compacted(stamp: ReplyMeta, retained: list[Json], events: Sequence[Event]) -> Json:
     """The client puts this in place of its history, so no summary is better than half of one."""
-    response = whole(stamp, View({"background": False}, compacts=True), events)
+    response = whole(stamp, ResponseView({"background": False}, compacts=True), events)
     if response["status"] != "completed":
         message = "The summary was cut off for lack of room; compact fewer items at a time"
         raise RequestError(message, param="input", code="context_length_exceeded")

@@ -7,15 +7,15 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field, structs
 
-from tailrace.gateway.apis.base import Call, Recalled, Reference
+from tailrace.gateway.apis.base import ParsedRequest, ResolvedInput, StoredReferences
 from tailrace.gateway.apis.constraints import parse_constraint
 from tailrace.gateway.apis.options import Name, TextOptions
-from tailrace.gateway.apis.prompting import Prompting, Verbosity
+from tailrace.gateway.apis.prompting import PromptOptions, Verbosity
 from tailrace.gateway.apis.responses import compaction
-from tailrace.gateway.apis.responses.history import History
+from tailrace.gateway.apis.responses.history import ItemReader
 from tailrace.gateway.apis.responses.items import typed
-from tailrace.gateway.apis.responses.tools import Declared, Origin, Toolbox
-from tailrace.gateway.apis.steering import Format, Mode, steer
+from tailrace.gateway.apis.responses.tools import Declared, ResponsesToolSet, ToolOrigin
+from tailrace.gateway.apis.steering import Mode, OutputFormat, steer
 from tailrace.gateway.apis.unsupported import (
     NEUTRAL_VALUES_IN_RESPONSES,
     refuse_unsupported,
@@ -28,9 +28,9 @@ _Limit = Annotated[int, Meta(ge=1)]
 _NAMED_FORMAT: Json = {"name": "response", "description": None, "strict": False}
 
 
-class View(Struct, frozen=True, omit_defaults=True):
+class ResponseView(Struct, frozen=True, omit_defaults=True):
     echo: Json  # The fields of the request that its response repeats.
-    origins: dict[str, Origin] = {}
+    origins: dict[str, ToolOrigin] = {}
     seals_reasoning: bool = False
     input: list[Json] = []  # The request's own items, for the store.
     ancestors: tuple[str, ...] = ()  # The jobs whose responses come before them.
@@ -42,12 +42,12 @@ class View(Struct, frozen=True, omit_defaults=True):
         return 2 if self.compacts or any(o.is_builtin for o in self.origins.values()) else 1
 
 
-class _Text(Struct, frozen=True):
-    format: Format | None = None
+class _TextConfig(Struct, frozen=True):
+    format: OutputFormat | None = None
     verbosity: Verbosity | None = None
 
 
-class Context(Prompting, kw_only=True):
+class ResponsesPrompt(PromptOptions, kw_only=True):
     """The fields that make the prompt."""
 
     model: Name | None = None
@@ -57,10 +57,10 @@ class Context(Prompting, kw_only=True):
     tools: tuple[Declared, ...] = ()
     tool_choice: Mode | Annotated[Json, described_as("ResponsesChoice")] = "auto"
     parallel_tool_calls: bool = True
-    text: _Text = _Text()
+    text: _TextConfig = _TextConfig()
 
 
-class Body(TextOptions, kw_only=True):
+class ResponsesBody(TextOptions, kw_only=True):
     max_output_tokens: _Limit | None = None
     max_completion_tokens: _Limit | None = None  # Chat's two names.
     max_tokens: _Limit | None = None
@@ -78,19 +78,23 @@ class Body(TextOptions, kw_only=True):
         return self.max_output_tokens or self.max_completion_tokens or self.max_tokens
 
 
-class _Prompt:
+class _ResolvedPrompt:
     """A request's conversation, with the responses that it continues."""
 
-    def __init__(self, context: Context, recalled: Recalled, *, compacts: bool = False) -> None:
+    def __init__(
+        self, context: ResponsesPrompt, recalled: ResolvedInput, *, compacts: bool = False
+    ) -> None:
         before = [("previous_response_id", item) for item in recalled.earlier]
         own = [(f"input[{index}]", item) for index, item in enumerate(recalled.items)]
         self.items = compaction.compacted(before + own)
-        self.compacts = compacts or any(item["type"] == compaction.TRIGGER for _, item in own[-1:])
-        self.toolbox = Toolbox(context.tools)
-        history = History(context.instructions, self.toolbox)
+        self.compacts = compacts or any(
+            item["type"] == compaction.COMPACTION_TRIGGER for _, item in own[-1:]
+        )
+        self.toolbox = ResponsesToolSet(context.tools)
+        history = ItemReader(context.instructions, self.toolbox)
         history.read(self.items)
         if self.compacts:
-            history.turns.say("user", [compaction.REQUEST])
+            history.turns.say("user", [compaction.SUMMARY_REQUEST])
         messages = history.turns.messages()
         if len(messages) <= self.compacts:
             raise invalid("input", "it holds nothing to answer")
@@ -104,7 +108,7 @@ class _Prompt:
         self._mode, self._chosen = self.toolbox.choose(context.tool_choice)
         self.chat = context.apply(Chat(messages, tools=self.toolbox.tools(self._chosen)))
 
-    def task(self, body: Body, constraint: Constraint | None = None) -> Generate:
+    def task(self, body: ResponsesBody, constraint: Constraint | None = None) -> Generate:
         chat = self.chat
         if self.compacts:  # Room is short, and the tools stay only so that the prefix does.
             chat, steering = structs.replace(chat, thinking=False), steer(chat.tools, "none")
@@ -134,17 +138,17 @@ class _Prompt:
         )
 
 
-def parse(data: bytes) -> Call[View]:
+def parse(data: bytes) -> ParsedRequest[ResponseView]:
     fields, context = _read(data)
-    body, constraint = convert(fields, Body), parse_constraint(fields)
+    body, constraint = convert(fields, ResponsesBody), parse_constraint(fields)
     if "message.output_text.logprobs" in body.include:
         raise unsupported("include", "cannot ask for log-probabilities; chat completions have them")
     if body.background and not body.store:
         raise invalid("background", "it needs 'store' to be true")
 
-    def resolve(recalled: Recalled) -> Call[View]:
-        prompt = _Prompt(context, recalled)
-        view = View(
+    def resolve(recalled: ResolvedInput) -> ParsedRequest[ResponseView]:
+        prompt = _ResolvedPrompt(context, recalled)
+        view = ResponseView(
             echo=_echo(fields, body, prompt),
             origins=prompt.toolbox.origins,
             seals_reasoning="reasoning.encrypted_content" in body.include,
@@ -158,37 +162,41 @@ def parse(data: bytes) -> Call[View]:
     return _call(context, resolve)
 
 
-def parse_count(data: bytes) -> Call[None]:
+def parse_count(data: bytes) -> ParsedRequest[None]:
     _, context = _read(data)
 
-    def resolve(recalled: Recalled) -> Call[None]:
-        return Call(model=context.model, task=Tokenize(_Prompt(context, recalled).chat), view=None)
+    def resolve(recalled: ResolvedInput) -> ParsedRequest[None]:
+        return ParsedRequest(
+            model=context.model, task=Tokenize(_ResolvedPrompt(context, recalled).chat), view=None
+        )
 
     return _call(context, resolve)
 
 
-def parse_compact(data: bytes) -> Call[list[Json]]:
+def parse_compact(data: bytes) -> ParsedRequest[list[Json]]:
     """Its view is the items that are to come before the summary."""
     fields, context = _read(data)
-    body = convert(fields, Body)
+    body = convert(fields, ResponsesBody)
     if body.stream or body.background:
-        reason = f"is not supported here; end a response's input with a '{compaction.TRIGGER}' item"
+        reason = f"is not supported here; end a response's input with a '{compaction.COMPACTION_TRIGGER}' item"
         raise unsupported("stream" if body.stream else "background", reason)
 
-    def resolve(recalled: Recalled) -> Call[list[Json]]:
-        prompt = _Prompt(context, recalled, compacts=True)
+    def resolve(recalled: ResolvedInput) -> ParsedRequest[list[Json]]:
+        prompt = _ResolvedPrompt(context, recalled, compacts=True)
         return body.wrap(prompt.task(body), [item for _, item in compaction.retained(prompt.items)])
 
     return _call(context, resolve)
 
 
-def _read(data: bytes) -> tuple[Json, Context]:
+def _read(data: bytes) -> tuple[Json, ResponsesPrompt]:
     fields = load(data)
     refuse_unsupported(fields, NEUTRAL_VALUES_IN_RESPONSES)
-    return fields, convert(fields, Context)
+    return fields, convert(fields, ResponsesPrompt)
 
 
-def _call(context: Context, resolve: Callable[[Recalled], Call[Any]]) -> Call[Any]:
+def _call(
+    context: ResponsesPrompt, resolve: Callable[[ResolvedInput], ParsedRequest[Any]]
+) -> ParsedRequest[Any]:
     """A request that refers to stored items has no task until those are fetched."""
     given = context.input
     if isinstance(given, str):
@@ -196,12 +204,12 @@ def _call(context: Context, resolve: Callable[[Recalled], Call[Any]]) -> Call[An
     items = [typed(item, f"input[{index}]") for index, item in enumerate(given)]
     previous = context.previous_response_id
     if not previous and not any(item["type"] == "item_reference" for item in items):
-        return resolve(Recalled(items))
-    reference = Reference(previous, items, resolve)
-    return Call(model=context.model, task=Generate(()), view=None, refers_to=reference)
+        return resolve(ResolvedInput(items))
+    reference = StoredReferences(previous, items, resolve)
+    return ParsedRequest(model=context.model, task=Generate(()), view=None, refers_to=reference)
 
 
-def _echo(fields: Json, body: Body, prompt: _Prompt) -> Json:
+def _echo(fields: Json, body: ResponsesBody, prompt: _ResolvedPrompt) -> Json:
     context = prompt.context
     form = fields.get("text", {}).get("format") or {}
     if form.get("type") == "json_schema":

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Struct, structs
 
 from tailrace.gateway.apis.responses.builtin_tools import BUILTINS, SEARCH
-from tailrace.gateway.apis.responses.freeform import SCHEMA
+from tailrace.gateway.apis.responses.freeform import _CUSTOM_SCHEMA
 from tailrace.gateway.apis.steering import Mode, ToolName, make_tool
 from tailrace.gateway.apis.unsupported import unsupported
 from tailrace.gateway.bodies import Json, Kinds, convert, described_as, invalid, missing, quote
@@ -20,7 +20,7 @@ _KINDS = ("function", "custom")
 _DEFAULT_NAMESPACE = "functions"
 
 
-class Origin(Struct, frozen=True, omit_defaults=True):
+class ToolOrigin(Struct, frozen=True, omit_defaults=True):
     """What the client calls a tool."""
 
     name: str
@@ -34,22 +34,22 @@ class Origin(Struct, frozen=True, omit_defaults=True):
         return self.name, namespace or None, self.is_builtin
 
 
-class _Kind(Struct):
+class _AnyTool(Struct):
     type: str = "function"
 
 
-class _Grammar(Struct, frozen=True):
+class _CustomToolFormat(Struct, frozen=True):
     type: Literal["text", "grammar"] | None = None
     syntax: Literal["lark", "regex"] = "lark"
     definition: str | None = None
 
 
-class _Declaration(Struct):
+class _FunctionDeclaration(Struct):
     name: ToolName
     description: Any = None
     parameters: Any = None
     strict: bool | None = None
-    format: _Grammar | None = None
+    format: _CustomToolFormat | None = None
     defer_loading: bool | None = None
     tools: list[Declared] = []
 
@@ -60,7 +60,7 @@ class _Skill(Struct):
     path: str
 
 
-class _Environment(Struct):
+class _ShellEnvironment(Struct):
     type: str
     skills: list[_Skill] | None = None
 
@@ -69,30 +69,30 @@ class _BuiltinDeclaration(Struct):
     description: Any = None
     parameters: Any = None
     execution: Literal["server", "client"] | None = None
-    environment: _Environment | None = None
+    environment: _ShellEnvironment | None = None
 
 
-class _Named(Struct):
+class _ChosenTool(Struct):
     type: str
     name: str | None = None
     namespace: str | None = None
 
 
-class _ToolChoice(_Named):
+class _ResponsesToolChoice(_ChosenTool):
     mode: Mode = "auto"
-    tools: list[_Named] = []
+    tools: list[_ChosenTool] = []
 
 
 TOOLS: Kinds = {
-    None: _Declaration,
-    "function|custom|namespace": _Declaration,
+    None: _FunctionDeclaration,
+    "function|custom|namespace": _FunctionDeclaration,
     "|".join(BUILTINS): _BuiltinDeclaration,
-    ".*": _Kind,
+    ".*": _AnyTool,
 }
-CHOICES: Kinds = {"|".join([*_KINDS, *BUILTINS, "allowed_tools"]): _ToolChoice}
+CHOICES: Kinds = {"|".join([*_KINDS, *BUILTINS, "allowed_tools"]): _ResponsesToolChoice}
 
 
-class Toolbox:
+class ResponsesToolSet:
     """The tools that a request and its items declare. Those that a server would run are left out.
 
     A tool is listed at the top of the prompt, or defined by the message that loads it, or hidden
@@ -100,7 +100,7 @@ class Toolbox:
     """
 
     def __init__(self, declared: Sequence[Json]) -> None:
-        self.origins: dict[str, Origin] = {}  # By the name that the model sees.
+        self.origins: dict[str, ToolOrigin] = {}  # By the name that the model sees.
         self.kept: list[Json] = []  # Of the request's own, as its response repeats them.
         self._shown: dict[str, Tool] = {}
         self._hidden: dict[str, Tool] = {}
@@ -117,7 +117,7 @@ class Toolbox:
         added = (self._declare(f, f"{path}[{i}]", deferred, found) for i, f in enumerate(declared))
         return [tool for tools in added for tool in tools or ()]
 
-    def name_of(self, origin: Origin) -> str:
+    def name_of(self, origin: ToolOrigin) -> str:
         name, namespace, _ = identity = origin.identity
         flat = f"{namespace.removesuffix('__')}__{name}" if namespace else name
         while (taken := self.origins.get(flat)) and taken.identity != identity:
@@ -131,7 +131,7 @@ class Toolbox:
             raise unsupported(f"{path}.type", f"is {_cannot_run(kind)}, and there is no other")
         if isinstance(choice, str):
             return choice, []
-        wanted = convert(choice, _ToolChoice, "tool_choice")
+        wanted = convert(choice, _ResponsesToolChoice, "tool_choice")
         is_list = wanted.type == "allowed_tools"
         listed = wanted.tools if is_list else [wanted]
         if wanted.mode == "none" or not listed:
@@ -142,28 +142,28 @@ class Toolbox:
 
     def tools(self, chosen: Collection[str]) -> tuple[Tool, ...]:
         """Without a search that could load them, hidden tools are listed like any other."""
-        can_search = self.name_of(Origin("tool_search", is_builtin=True)) in self.origins
+        can_search = self.name_of(ToolOrigin("tool_search", is_builtin=True)) in self.origins
         wanted = set(chosen) - self._shown.keys() if can_search else self._hidden.keys()
         listed = {name: tool for name, tool in self._hidden.items() if name in wanted}
         return tuple((self._shown | listed).values())
 
-    def _chosen(self, tool: _Named) -> str | None:
+    def _chosen(self, tool: _ChosenTool) -> str | None:
         if tool.type not in _KINDS:
-            name = self.name_of(Origin(tool.type, is_builtin=True))
+            name = self.name_of(ToolOrigin(tool.type, is_builtin=True))
             return name if name in self.origins else None
         if tool.name is None:
             raise missing("tool_choice.name")
-        return self.name_of(Origin(tool.name, tool.namespace))
+        return self.name_of(ToolOrigin(tool.name, tool.namespace))
 
     def _declare(self, fields: Json, path: str, deferred: bool, found: bool) -> list[Tool] | None:
         """Returns the tools that are shown, or `None` for a hosted one."""
-        kind = convert(fields, _Kind, path).type
+        kind = convert(fields, _AnyTool, path).type
         if kind in BUILTINS and (tool := _builtin(kind, fields, path)):
-            members = [(Origin(kind, is_builtin=True), tool, False)]
+            members = [(ToolOrigin(kind, is_builtin=True), tool, False)]
         elif kind == "namespace":
-            members = list(_members(convert(fields, _Declaration, path), path))
+            members = list(_members(convert(fields, _FunctionDeclaration, path), path))
         elif kind in _KINDS:
-            members = [_function(kind, convert(fields, _Declaration, path), path)]
+            members = [_function(kind, convert(fields, _FunctionDeclaration, path), path)]
         else:
             self._hosted = self._hosted or (path, kind)
             return None
@@ -182,24 +182,30 @@ class Toolbox:
 
 
 _FUNCTION: Json = {"type": "function", "description": None, "parameters": None, "strict": False}
-_Member = tuple[Origin, Tool, bool]  # The last says that it is hidden until it is found.
+_Member = tuple[ToolOrigin, Tool, bool]  # The last says that it is hidden until it is found.
 
 
 def _cannot_run(kind: str) -> str:
     return f"{quote(kind)}, a tool that Tailrace cannot run"
 
 
-def _members(namespace: _Declaration, path: str) -> Iterator[_Member]:
+def _members(namespace: _FunctionDeclaration, path: str) -> Iterator[_Member]:
     preface = namespace.description if isinstance(namespace.description, str) else ""
     for index, fields in enumerate(namespace.tools):
         at = f"{path}.tools[{index}]"
-        if (kind := convert(fields, _Kind, at).type) in _KINDS:
-            yield _function(kind, convert(fields, _Declaration, at), at, namespace.name, preface)
+        if (kind := convert(fields, _AnyTool, at).type) in _KINDS:
+            yield _function(
+                kind, convert(fields, _FunctionDeclaration, at), at, namespace.name, preface
+            )
             preface = ""  # The model needs to read it only once.
 
 
 def _function(
-    kind: str, given: _Declaration, path: str, namespace: str | None = None, preface: str = ""
+    kind: str,
+    given: _FunctionDeclaration,
+    path: str,
+    namespace: str | None = None,
+    preface: str = "",
 ) -> _Member:
     grammar, rule, is_custom = None, None, kind == "custom"
     if is_custom and (form := given.format):
@@ -211,9 +217,9 @@ def _function(
     description = given.description
     if preface or rule:
         description = "\n\n".join(str(part) for part in (preface, description, rule) if part)
-    schema = SCHEMA if is_custom else given.parameters
+    schema = _CUSTOM_SCHEMA if is_custom else given.parameters
     tool = make_tool(given.name, description, schema, given.strict, f"{path}.parameters")
-    origin = Origin(given.name, namespace, is_custom)
+    origin = ToolOrigin(given.name, namespace, is_custom)
     return origin, structs.replace(tool, grammar=grammar), bool(given.defer_loading)
 
 
@@ -226,7 +232,7 @@ def _builtin(kind: str, fields: Json, path: str) -> Tool | None:
         description = given.description or builtin.description
         schema = given.parameters or builtin.schema
         return make_tool(kind, description, schema, False, f"{path}.parameters")
-    environment = given.environment or _Environment("local")
+    environment = given.environment or _ShellEnvironment("local")
     if environment.type != "local":
         return None
     skills = (

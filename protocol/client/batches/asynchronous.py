@@ -6,9 +6,9 @@ from collections.abc import AsyncGenerator, AsyncIterable, Iterable
 from typing import Self
 
 from tailrace.protocol.client.asynchronous import PATIENCE
-from tailrace.protocol.client.batches.link import Link
-from tailrace.protocol.client.batches.pages import Pages
-from tailrace.protocol.client.batches.reporter import Reporter
+from tailrace.protocol.client.batches.link import InboxClient
+from tailrace.protocol.client.batches.pages import ResultReader
+from tailrace.protocol.client.batches.reporter import RunReporter
 from tailrace.protocol.client.batches.values import (
     Backlog,
     BatchResult,
@@ -17,14 +17,14 @@ from tailrace.protocol.client.batches.values import (
     encode,
     groups,
 )
-from tailrace.protocol.client.batches.window import LINES, SIZE, Window
+from tailrace.protocol.client.batches.window import LINES, SIZE, SendWindow
 
 
 class AsyncBatchClient:
     """`patience` is the seconds for which a call waits for a Redis that is away or full."""
 
     def __init__(self, redis_url: str, cell: str = "main", *, patience: float = PATIENCE) -> None:
-        self._link = Link(redis_url, cell, patience)
+        self._link = InboxClient(redis_url, cell, patience)
 
     async def submit(self, batch: str, requests: Iterable[Request]) -> int:
         """Add each request to the inbox once, and return their number."""
@@ -41,7 +41,7 @@ class AsyncBatchClient:
 
         With `delete`, a result leaves Redis only after the next was asked for.
         """
-        pages = Pages(self._link, batch, count, delete)
+        pages = ResultReader(self._link, batch, count, delete)
         while not pages.is_over:
             page, used = await pages.turn(), 0
             try:
@@ -67,10 +67,10 @@ class AsyncBatchClient:
     ) -> AsyncGenerator[BatchResult, None]:
         """One result for each request, as they finish. Closing it cancels those in flight."""
         check_many(requests)
-        window, source = Window(self._link, max_lines, max_bytes), _encoded(requests)
+        window, source = SendWindow(self._link, max_lines, max_bytes), _encoded(requests)
         await window.open()
         try:
-            async with Reporter(self._link, window.name, lambda: window.progress(requests)):
+            async with RunReporter(self._link, window.name, lambda: window.progress(requests)):
                 while True:
                     while window.has_room and (line := await anext(source, None)) is not None:
                         window.add(line)

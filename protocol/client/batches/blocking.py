@@ -9,9 +9,9 @@ from typing import Self
 
 from tailrace.protocol.client.asynchronous import PATIENCE
 from tailrace.protocol.client.background import wait_for
-from tailrace.protocol.client.batches.link import Link
-from tailrace.protocol.client.batches.pages import Pages
-from tailrace.protocol.client.batches.reporter import Reporter
+from tailrace.protocol.client.batches.link import InboxClient
+from tailrace.protocol.client.batches.pages import ResultReader
+from tailrace.protocol.client.batches.reporter import RunReporter
 from tailrace.protocol.client.batches.values import (
     Backlog,
     BatchResult,
@@ -20,7 +20,7 @@ from tailrace.protocol.client.batches.values import (
     encode,
     groups,
 )
-from tailrace.protocol.client.batches.window import LINES, SIZE, Window
+from tailrace.protocol.client.batches.window import LINES, SIZE, SendWindow
 
 
 class BatchClient:
@@ -28,7 +28,7 @@ class BatchClient:
 
     def __init__(self, redis_url: str, cell: str = "main", *, patience: float = PATIENCE) -> None:
         self._arguments = (redis_url, cell, patience)
-        self._links = {os.getpid(): Link(*self._arguments)}
+        self._links = {os.getpid(): InboxClient(*self._arguments)}
 
     def submit(self, batch: str, requests: Iterable[Request]) -> int:
         """Add each request to the inbox once, and return their number."""
@@ -45,7 +45,7 @@ class BatchClient:
 
         With `delete`, a result leaves Redis only after the next was asked for.
         """
-        pages = Pages(self._link, batch, count, delete)
+        pages = ResultReader(self._link, batch, count, delete)
         while not pages.is_over:
             page, used = wait_for(pages.turn()), 0
             try:
@@ -67,9 +67,9 @@ class BatchClient:
     ) -> Generator[BatchResult, None, None]:
         """One result for each request, as they finish. Closing it cancels those in flight."""
         check_many(requests)
-        window, source = Window(self._link, max_lines, max_bytes), map(encode, requests)
+        window, source = SendWindow(self._link, max_lines, max_bytes), map(encode, requests)
         wait_for(window.open())
-        reporter = Reporter(self._link, window.name, lambda: window.progress(requests))
+        reporter = RunReporter(self._link, window.name, lambda: window.progress(requests))
         with contextlib.ExitStack() as ending:
             ending.callback(lambda: wait_for(window.close()))
             wait_for(reporter.__aenter__())
@@ -92,8 +92,8 @@ class BatchClient:
         self.close()
 
     @property
-    def _link(self) -> Link:
+    def _link(self) -> InboxClient:
         """A forked process that numbered its calls as its parent does would lose lines."""
         if os.getpid() not in self._links:
-            self._links[os.getpid()] = Link(*self._arguments)
+            self._links[os.getpid()] = InboxClient(*self._arguments)
         return self._links[os.getpid()]

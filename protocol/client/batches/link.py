@@ -61,19 +61,19 @@ EntryId = tuple[int, ...]
 START: EntryId = (0, 0)  # Precedes every entry, and stands for none.
 
 
-class Entry(NamedTuple):
+class ResultEntry(NamedTuple):
     id: EntryId
     line: bytes
 
 
-class Snapshot(NamedTuple):
+class InboxState(NamedTuple):
     backlog: Backlog
     oldest_line: EntryId
     newest_line: EntryId
     newest_result: EntryId
 
 
-class Link:
+class InboxClient:
     def __init__(self, url: str, cell: str, patience: float) -> None:
         try:
             self._redis = connect_async(url)
@@ -118,21 +118,21 @@ class Link:
             async with asyncio.timeout(TIMEOUT):
                 await self._redis.execute_command("EVAL", _REPORT, len(keys), *keys, name, report)  # type: ignore[no-untyped-call]
 
-    async def read(self, name: str, after: EntryId, wait: float) -> list[Entry]:
+    async def read(self, name: str, after: EntryId, wait: float) -> list[ResultEntry]:
         streams = ("STREAMS", self._results(name), _show(after))
         block = ("BLOCK", round(wait * 1000)) if wait else ()
         reply = await self._call("XREAD", "COUNT", _PAGE, *block, *streams)
         entries = reply[0][1] if reply else []
-        return [Entry(_parse(entry_id), fields[b"line"]) for entry_id, fields in entries]
+        return [ResultEntry(_parse(entry_id), fields[b"line"]) for entry_id, fields in entries]
 
-    async def delete(self, name: str, entries: Sequence[Entry]) -> None:
+    async def delete(self, name: str, entries: Sequence[ResultEntry]) -> None:
         if entries:
             await self._call("XDEL", self._results(name), *(_show(entry.id) for entry in entries))
 
-    async def look(self, name: str) -> Snapshot:
+    async def look(self, name: str) -> InboxState:
         keys = (self._inbox, f"{self._keys.prefix}backlog", self._results(name))
         inbox, unfinished, *ids = await self._call("EVAL", _LOOK, len(keys), *keys, name)
-        return Snapshot(Backlog(inbox, unfinished), *map(_parse, ids))
+        return InboxState(Backlog(inbox, unfinished), *map(_parse, ids))
 
     async def count_workers(self) -> int:
         return int(await self._call("ZCARD", self._keys.workers))

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from tailrace.protocol.client.batches.link import START, Entry, EntryId, Link
+from tailrace.protocol.client.batches.link import START, EntryId, InboxClient, ResultEntry
 from tailrace.protocol.client.batches.values import BatchResult, decode_result
 
 _WAIT = 0.25  # Seconds.
 
 
-class Pages:
+class ResultReader:
     """Ends after `count` results, or else once all that was submitted before it has been read."""
 
-    def __init__(self, link: Link, name: str, count: int | None, delete: bool) -> None:
+    def __init__(self, link: InboxClient, name: str, count: int | None, delete: bool) -> None:
         self.is_over = count is not None and count <= 0
         self._link = link
         self._name = name
         self._left = count
         self._delete = delete
-        self._page: list[Entry] = []
+        self._page: list[ResultEntry] = []
         self._after = START
         self._newest_line: EntryId | None = None
 

@@ -9,17 +9,17 @@ from collections.abc import Callable
 
 import msgspec
 
-from tailrace.protocol.client.batches.link import Link
+from tailrace.protocol.client.batches.link import InboxClient
 from tailrace.protocol.client.errors import TailraceError
-from tailrace.protocol.fleet.runs import Progress, RunReport, RunStatus
+from tailrace.protocol.fleet.runs import RunProgress, RunReport, RunStatus
 
 _INTERVAL = 1.0  # Seconds.
 
 
-class Reporter:
+class RunReporter:
     """Reports a run's progress once a second, and at the end of its block how it ended."""
 
-    def __init__(self, link: Link, name: str, progress: Callable[[], Progress]) -> None:
+    def __init__(self, link: InboxClient, name: str, progress: Callable[[], RunProgress]) -> None:
         self.failure: str | None = None  # For a caller that can name the cause of its error.
         self._link = link
         self._name = name

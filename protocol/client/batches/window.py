@@ -9,7 +9,7 @@ from collections.abc import Sized
 from dataclasses import dataclass
 
 from tailrace.protocol.batchfile import custom_id
-from tailrace.protocol.client.batches.link import START, Link
+from tailrace.protocol.client.batches.link import START, InboxClient
 from tailrace.protocol.client.batches.values import (
     BatchResult,
     decode_result,
@@ -17,7 +17,7 @@ from tailrace.protocol.client.batches.values import (
     never_ran,
 )
 from tailrace.protocol.client.errors import Unreachable
-from tailrace.protocol.fleet.runs import Progress
+from tailrace.protocol.fleet.runs import RunProgress
 
 LINES, SIZE = 4096, 32 * 2**20
 
@@ -31,16 +31,16 @@ _ATTEMPTS = 5
 
 
 @dataclass
-class _Pending:
+class _PendingLine:
     custom_id: str
     data: bytes
     attempts: int = 0
 
 
-class Window:
+class SendWindow:
     """Holds each line until its result is back, so that it can replace what Redis loses."""
 
-    def __init__(self, link: Link, lines: int = LINES, size: int = SIZE) -> None:
+    def __init__(self, link: InboxClient, lines: int = LINES, size: int = SIZE) -> None:
         if min(lines, size) < 1:
             raise ValueError("A window needs room for at least one line and one byte")
         self.name = f"run-{secrets.token_hex(16)}"
@@ -51,8 +51,8 @@ class Window:
         self._max_lines, self._max_size = lines, size
         self._memory: int | None = None
         self._size = 0
-        self._unsent: deque[_Pending] = deque()
-        self._sent: dict[str, _Pending] = {}
+        self._unsent: deque[_PendingLine] = deque()
+        self._sent: dict[str, _PendingLine] = {}
         self._refused: list[BatchResult] = []
         self._missing_since: float | None = None
         self._moved_at = time.monotonic()
@@ -64,12 +64,12 @@ class Window:
     def has_room(self) -> bool:
         return len(self) < self._max_lines and self._size < self._max_size
 
-    def progress(self, source: object) -> Progress:
+    def progress(self, source: object) -> RunProgress:
         """`source` is where the lines come from, which may know their number."""
         total, may_grow = self._added, not self.has_all
         if may_grow and isinstance(source, Sized):
             total, may_grow = len(source), False
-        return Progress(total=total, done=self._done, failed=self._failed, may_grow=may_grow)
+        return RunProgress(total=total, done=self._done, failed=self._failed, may_grow=may_grow)
 
     async def open(self) -> None:
         self._memory = await self._link.memory_limit()
@@ -85,7 +85,7 @@ class Window:
             message = f"The line takes over 1/{_LARGEST_SHARE} of Redis's maxmemory; raise that"
             self._refuse(name, "line_too_large", message)
         else:
-            self._unsent.append(_Pending(name, data))
+            self._unsent.append(_PendingLine(name, data))
             self._size += len(data) + _OVERHEAD
 
     async def exchange(self) -> list[BatchResult]:
@@ -123,9 +123,9 @@ class Window:
                 return
             self._missing_since, self._moved_at = None, time.monotonic()
 
-    def _next_group(self) -> list[_Pending]:
+    def _next_group(self) -> list[_PendingLine]:
         """Results are matched by id, so a line waits for an earlier one with the same."""
-        group: list[_Pending] = []
+        group: list[_PendingLine] = []
         size = 0
         while self._unsent and self._unsent[0].custom_id not in self._sent:
             line = self._unsent.popleft()

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from tailrace.cli.terminal import harmless
+from tailrace.cli.terminal import escape_controls
 from tailrace.protocol.errors import SetupError
 
 FAILED = 1
@@ -14,7 +14,7 @@ PARTLY_FAILED = 3
 INTERRUPTED = 130  # As a shell reports SIGINT.
 
 
-class Commands(click.Group):
+class CommandGroup(click.Group):
     """Every command in it ends alike when it cannot start, or on Ctrl-C."""
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -22,6 +22,6 @@ class Commands(click.Group):
             return super().invoke(ctx)
         except SetupError as error:
             # A message may quote a library's, and those can run over several lines.
-            raise click.ClickException(harmless(" ".join(str(error).splitlines()))) from None
+            raise click.ClickException(escape_controls(" ".join(str(error).splitlines()))) from None
         except KeyboardInterrupt:
             ctx.exit(INTERRUPTED)  # Click's own status would be that of a failure.

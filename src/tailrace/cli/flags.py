@@ -11,19 +11,19 @@ from tailrace.cli.values import (
     FILE,
     HOST,
     HOST_NAME,
+    IMAGE_HOST,
     JSON_OBJECT,
     KEY,
     NAME,
     ORIGIN,
     PATH,
-    PICTURE_HOST,
     PORT,
     SAMPLING,
     SIZE,
     SWITCH,
     TOKENS,
     URL,
-    Kind,
+    FlagType,
     one_of,
     seconds,
 )
@@ -32,7 +32,7 @@ from tailrace.cli.values import (
 @dataclass(frozen=True)
 class Flag:
     name: str
-    kind: Kind
+    kind: FlagType
     help: str
     repeatable: bool = False  # Fills a tuple, whose field is named in the plural.
     secret: bool = False  # Kept out of error messages and of child processes' arguments.
@@ -102,7 +102,7 @@ FLAGS = (
     Flag("send-timeout", seconds(at_least=1), "How long a client may leave its reply unread."),
     Flag("cors-origin", ORIGIN, "An origin whose pages may call the gateway.", repeatable=True),
     Flag("max-body-size", SIZE, "The largest request body."),
-    Flag("picture-host", PICTURE_HOST, "A host that pictures may come from.", repeatable=True),
+    Flag("picture-host", IMAGE_HOST, "A host that pictures may come from.", repeatable=True),
     Flag("picture-timeout", seconds(at_least=0.1), "How long a request's pictures get to arrive."),
     Flag("max-file-size", SIZE, "The largest file that can be uploaded."),
     Flag("max-batch-lines", COUNT, "Most lines in a batch that is made of an uploaded file."),

@@ -10,14 +10,14 @@ from typing import Any
 import click
 from click.shell_completion import BashComplete, FishComplete, ZshComplete
 
-from tailrace.cli.batch.choice import one_deployment
+from tailrace.cli.batch.choice import choose_deployment
 from tailrace.cli.bench.arguments import bench
 from tailrace.cli.chat.arguments import chat
-from tailrace.cli.exits import Commands
+from tailrace.cli.exits import CommandGroup
 from tailrace.cli.fleet.arguments import dead, drain, status
 from tailrace.cli.options import (
     Values,
-    build,
+    build_settings,
     commands,
     given,
     json_option,
@@ -34,7 +34,8 @@ SHELLS = {"bash": BashComplete, "zsh": ZshComplete, "fish": FishComplete}
 
 
 @click.group(
-    cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+    cls=CommandGroup,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="tailrace", message="tailrace %(version)s")
 def main() -> None:
@@ -70,7 +71,7 @@ def command(
             from tailrace.protocol.diagnostics import configure_logging
 
             values = given({option.name: parameters.pop(option.name) for option in options})
-            level = build(LogSettings, values).log_level
+            level = build_settings(LogSettings, values).log_level
             configure_logging(level, log_prompts=values.get("log_prompts", False))
             run(values, **parameters)
 
@@ -82,24 +83,24 @@ def command(
 @command(GatewaySettings)
 def gateway(values: Values) -> None:
     """Serve the HTTP APIs, and queue their requests in Redis."""
-    from tailrace.protocol.strays import strays_logged
+    from tailrace.protocol.strays import capture_output
 
-    with strays_logged():
+    with capture_output():
         from tailrace.gateway.server import run
 
-        run(build(GatewaySettings, values))
+        run(build_settings(GatewaySettings, values))
 
 
 @command(WorkerSettings)
 def worker(values: Values) -> None:
     """Load a model, and answer the requests queued for it."""
-    from tailrace.protocol.strays import strays_logged
+    from tailrace.protocol.strays import capture_output
 
     require_torch()
-    with strays_logged():
+    with capture_output():
         from tailrace.worker.main import run
 
-        run(build(WorkerSettings, values))
+        run(build_settings(WorkerSettings, values))
 
 
 @command(ServeSettings, GatewaySettings, WorkerSettings)
@@ -130,7 +131,7 @@ def batch_run(values: Values, source: Path, output: Path) -> None:
     """
     from tailrace.cli.batch.command import run
 
-    values = one_deployment(values, typed(values))
+    values = choose_deployment(values, typed(values))
     click.get_current_context().exit(run(values, source, output, gateway=gateway, worker=worker))
 
 

@@ -20,7 +20,7 @@ Values = Mapping[str, Any]  # By field name. A flag that was not given is absent
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON in place of text.")
 
 
-class Number(click.FloatRange):
+class NumberRange(click.FloatRange):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         number = super().convert(value, param, ctx)
         if math.isnan(number):  # It passes any test of a range.
@@ -28,7 +28,7 @@ class Number(click.FloatRange):
         return number
 
 
-class TypedOnly(click.Option):
+class CommandLineOnly(click.Option):
     """An option with no variable, since one that was left exported would do damage."""
 
 
@@ -36,7 +36,7 @@ def _fields(settings: type[Any]) -> dict[str, dataclasses.Field[Any]]:
     return {field.name: field for field in dataclasses.fields(settings)}
 
 
-class _Value(click.ParamType[Any, str]):
+class _FlagParamType(click.ParamType[Any, str]):
     envvar_list_splitter = ","
 
     def __init__(self, flag: Flag) -> None:
@@ -61,7 +61,7 @@ class _Value(click.ParamType[Any, str]):
         return [CompletionItem(x) for x in self.flag.kind.choices if x.startswith(incomplete)]
 
 
-class Option(click.Option):
+class FlagOption(click.Option):
     """Click is told no default, so each settings class keeps its own for a flag that they share."""
 
     def __init__(self, flag: Flag, field: dataclasses.Field[Any]) -> None:
@@ -72,7 +72,7 @@ class Option(click.Option):
         alone: dict[str, Any] = {"is_flag": False, "flag_value": "true"}
         super().__init__(
             [f"--{flag.name}", flag.field],
-            type=_Value(flag),
+            type=_FlagParamType(flag),
             metavar=flag.kind.metavar,
             multiple=flag.repeatable,
             required=field.default is field.default_factory is dataclasses.MISSING,
@@ -86,7 +86,7 @@ class Option(click.Option):
 def options_for(*classes: type[Any]) -> list[click.Parameter]:
     """The options that fill these settings. The first class with a field describes its default."""
     fields = {name: field for cls in reversed(classes) for name, field in _fields(cls).items()}
-    return [Option(flag, fields[flag.field]) for flag in FLAGS if flag.field in fields]
+    return [FlagOption(flag, fields[flag.field]) for flag in FLAGS if flag.field in fields]
 
 
 def commands(group: click.Group) -> Iterator[tuple[str, click.Command]]:
@@ -120,7 +120,7 @@ def typed(values: Values) -> set[str]:
     return {name for name in values if source(name) is ParameterSource.COMMANDLINE}
 
 
-def build(settings: type[Settings], values: Values) -> Settings:
+def build_settings(settings: type[Settings], values: Values) -> Settings:
     fields = _fields(settings)
     return settings(**{name: value for name, value in values.items() if name in fields})
 
@@ -129,7 +129,7 @@ def command_line(command: click.Command, values: Values) -> tuple[list[str], dic
     """The arguments and the variables that give `command` its share of these values."""
     arguments, variables = [], {}
     for option in command.params:
-        if not isinstance(option, Option) or option.flag.field not in values:
+        if not isinstance(option, FlagOption) or option.flag.field not in values:
             continue
         flag, value = option.flag, values[option.flag.field]
         texts = [flag.kind.show(item) for item in (value if flag.repeatable else [value])]

@@ -19,8 +19,8 @@ from urllib.parse import quote
 
 import redis
 
-from tailrace.cli.processes import Child, describe_exit
-from tailrace.cli.supervisor import Role, Service
+from tailrace.cli.processes import ChildProcess, describe_exit
+from tailrace.cli.supervisor import Service, ServiceRole
 from tailrace.protocol.errors import SetupError
 
 MAX_SOCKET_PATH = 103  # Bytes, on macOS. Linux allows four more.
@@ -30,12 +30,12 @@ STOP_TIMEOUT = 30.0
 _FILES = ("lock", "redis.log", "appendonlydir", "appendonlydir/*", "dump.rdb", "temp-*.aof")
 
 
-class Server(NamedTuple):
+class RedisProgram(NamedTuple):
     program: str
     version: str
 
 
-def find_server() -> Server:
+def find_server() -> RedisProgram:
     found = "Redis is not installed"
     # `make redis` puts one in the virtual environment, which need not be active.
     path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
@@ -44,7 +44,7 @@ def find_server() -> Server:
             banner = subprocess.run([program, "--version"], capture_output=True, text=True).stdout
             if version := re.search(r"v=((\d+)\.\d+)", banner):
                 if int(version[2]) >= 7:
-                    return Server(program, version[1])
+                    return RedisProgram(program, version[1])
                 found = f"Redis {version[1]} is too old"
     raise SetupError(
         f"{found}; put Redis or Valkey 7.0 or later on PATH, run `make redis` in a clone, "
@@ -66,7 +66,7 @@ class PrivateRedis:
     @property
     def service(self) -> Service:
         return Service(
-            role=Role.REDIS,
+            role=ServiceRole.REDIS,
             spawn=self._spawn,
             is_ready=self._answers,
             failure=self._failure,
@@ -77,13 +77,13 @@ class PrivateRedis:
     def _log(self) -> Path:
         return self.folder / "redis.log"
 
-    def _spawn(self) -> Child:
+    def _spawn(self) -> ChildProcess:
         listen = ["--port", "0", "--unixsocket", str(self.socket), "--unixsocketperm", "600"]
         keep = ["--appendonly", "yes", "--save", "", "--maxmemory-policy", "noeviction"]
         command = [self.program, *listen, *keep, "--loglevel", "warning"]
         with self._log.open("ab") as log:
             # Redis shares the lock, so the folder stays taken for as long as it can be written.
-            return Child(
+            return ChildProcess(
                 command, cwd=self.folder, stdout=log, stderr=log, pass_fds=[self.lock], umask=0o077
             )
 
@@ -112,7 +112,7 @@ def private_redis(folder: Path) -> Iterator[PrivateRedis]:
 def running_redis(folder: Path, other_flags: str) -> Iterator[str]:
     """The URL of the Redis that a `serve` runs in `folder`."""
     with _socket_path(folder) as socket:
-        if not socket.is_socket() or not is_held(folder):
+        if not socket.is_socket() or not is_locked(folder):
             raise SetupError(
                 f"No `tailrace serve` is running in {folder}; "
                 f"start one, or pass {other_flags} or its --data-dir"
@@ -124,7 +124,7 @@ def _url(socket: Path) -> str:
     return f"unix://{quote(str(socket))}"
 
 
-def is_held(folder: Path) -> bool:
+def is_locked(folder: Path) -> bool:
     """A Redis that was killed leaves its socket behind."""
     with (folder / "lock").open("a") as lock:
         return not _try_lock(lock.fileno())

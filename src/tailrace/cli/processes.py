@@ -15,7 +15,7 @@ from typing import Any
 _GUARD = ["/bin/sh", "-c", "read _; kill -s KILL 0"]
 
 
-class Child:
+class ChildProcess:
     """A process in a group of its own, beside a guard that kills the group if we die.
 
     The terminal's Ctrl-C does not reach the group, which leaves the order of shutdown to us.

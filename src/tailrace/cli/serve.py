@@ -14,11 +14,11 @@ from pathlib import Path
 
 import click
 
-from tailrace.cli.options import Values, build, command_line
+from tailrace.cli.options import Values, build_settings, command_line
 from tailrace.cli.private_redis import private_redis
-from tailrace.cli.processes import Child, describe_exit
+from tailrace.cli.processes import ChildProcess, describe_exit
 from tailrace.cli.settings import ServeSettings
-from tailrace.cli.supervisor import Role, Service, Supervisor
+from tailrace.cli.supervisor import Service, ServiceRole, Supervisor
 from tailrace.gateway.origins import check_exposure
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.catalog import forget_models
@@ -29,11 +29,11 @@ EXIT_MARGIN = 10.0  # Seconds past its grace period before a process is killed.
 
 
 def run(given: Values, *, gateway: click.Command, worker: click.Command) -> None:
-    own = build(ServeSettings, given)
+    own = build_settings(ServeSettings, given)
     values = {"model": own.model, **given}
-    names = build(WorkerSettings, values).names
+    names = build_settings(WorkerSettings, values).names
     values["expect_models"] = tuple(dict.fromkeys(names + given.get("expect_models", ())))
-    front = build(GatewaySettings, values)
+    front = build_settings(GatewaySettings, values)
     check_exposure(front)
     check_port(front)
 
@@ -49,11 +49,11 @@ def run(given: Values, *, gateway: click.Command, worker: click.Command) -> None
             values["health_file"] = Path(scratch, "worker-ready")
         supervisor.start(gateway_service(gateway, values))
         supervisor.start(worker_service(worker, values))
-        click.echo(invitation(front, names[0]))
+        click.echo(ready_message(front, names[0]))
         supervisor.watch()
 
 
-def invitation(gateway: GatewaySettings, model: str) -> str:
+def ready_message(gateway: GatewaySettings, model: str) -> str:
     host = local_host(gateway)
     url = f"http://{f'[{host}]' if ':' in host else host}:{gateway.port}"
     question = {"role": "user", "content": "In one sentence, what is a river?"}
@@ -65,7 +65,7 @@ def invitation(gateway: GatewaySettings, model: str) -> str:
 
 
 def gateway_service(command: click.Command, values: Values) -> Service:
-    settings = build(GatewaySettings, values)
+    settings = build_settings(GatewaySettings, values)
 
     def listens() -> bool:
         try:
@@ -75,7 +75,7 @@ def gateway_service(command: click.Command, values: Values) -> Service:
             return False
 
     return Service(
-        role=Role.GATEWAY,
+        role=ServiceRole.GATEWAY,
         spawn=lambda: _spawn(command, values),
         is_ready=listens,
         failure=lambda status: _failure("gateway", status),
@@ -86,7 +86,7 @@ def gateway_service(command: click.Command, values: Values) -> Service:
 def worker_service(command: click.Command, values: Values) -> Service:
     health_file: Path = values["health_file"]
 
-    def spawn() -> Child:
+    def spawn() -> ChildProcess:
         try:
             health_file.unlink(missing_ok=True)  # A killed worker leaves it behind.
         except OSError as error:
@@ -94,19 +94,19 @@ def worker_service(command: click.Command, values: Values) -> Service:
         return _spawn(command, values)
 
     return Service(
-        role=Role.WORKER,
+        role=ServiceRole.WORKER,
         spawn=spawn,
         is_ready=health_file.exists,
         failure=lambda status: _failure("worker", status),
-        stop_timeout=build(WorkerSettings, values).grace_period + EXIT_MARGIN,
+        stop_timeout=build_settings(WorkerSettings, values).grace_period + EXIT_MARGIN,
     )
 
 
-def _spawn(command: click.Command, values: Values) -> Child:
+def _spawn(command: click.Command, values: Values) -> ChildProcess:
     arguments, variables = command_line(command, values)
     # -P keeps the working folder's modules from hiding installed ones.
     program = [sys.executable, "-P", "-m", "tailrace", str(command.name)]
-    return Child(program + arguments, env=os.environ | variables)
+    return ChildProcess(program + arguments, env=os.environ | variables)
 
 
 def _failure(name: str, status: int) -> Exception:

@@ -11,7 +11,7 @@ from typing import Self
 
 import structlog
 
-from tailrace.cli.processes import Child, describe_exit
+from tailrace.cli.processes import ChildProcess, describe_exit
 
 log = structlog.get_logger()
 
@@ -21,7 +21,7 @@ LONGEST_RESTART_DELAY = 30.0
 STABLE_AFTER = 60.0  # Seconds of being ready that clear a service's record of crashes.
 
 
-class Role(enum.IntEnum):
+class ServiceRole(enum.IntEnum):
     """In the order of stopping: open streams need the worker, and both need Redis."""
 
     GATEWAY = enum.auto()
@@ -31,14 +31,14 @@ class Role(enum.IntEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class Service:
-    role: Role
-    spawn: Callable[[], Child]
+    role: ServiceRole
+    spawn: Callable[[], ChildProcess]
     is_ready: Callable[[], bool]
     failure: Callable[[int], Exception]  # Raised, given its exit status, if it was never ready.
     stop_timeout: float
 
 
-class _Stopped(Exception):
+class _StopRequested(Exception):
     """A signal asked us to stop."""
 
 
@@ -87,7 +87,7 @@ class Supervisor:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> bool:
-        asked = kind is _Stopped
+        asked = kind is _StopRequested
         if asked and self._services:
             log.info("stopping; interrupt again to stop at once")
         for supervised in sorted(self._services, key=lambda each: each.service.role):
@@ -113,7 +113,7 @@ class Supervisor:
     def check(self) -> None:
         """For a caller with work of its own, in place of `watch`."""
         if self._signals:
-            raise _Stopped
+            raise _StopRequested
         for supervised in self._services:
             supervised.check(time.monotonic())
 
@@ -121,7 +121,7 @@ class Supervisor:
         time.sleep(POLL_INTERVAL)
         self.check()
 
-    def _drain(self, child: Child, timeout: float) -> None:
+    def _drain(self, child: ChildProcess, timeout: float) -> None:
         child.terminate()
         deadline = time.monotonic() + timeout
         while child.status is None and self._signals < 2 and time.monotonic() < deadline:

@@ -8,6 +8,6 @@ _SPELLED: dict[int, str] = {
 } | {ord("\n"): "\n", ord("\t"): "\t", ord("\r"): ""}
 
 
-def harmless(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Spells out each character that could steer a terminal, so a stream may be cut anywhere."""
     return text.translate(_SPELLED)

@@ -29,7 +29,7 @@ _SAMPLING_RANGES = {
 
 
 @dataclass(frozen=True)
-class Kind:
+class FlagType:
     """`parse` raises ValueError for bad text, and `show` is its inverse."""
 
     metavar: str
@@ -44,16 +44,16 @@ class Kind:
         return [word for word in listed if word.islower()]
 
 
-def matching(metavar: str, expected: str, pattern: str) -> Kind:
+def matching(metavar: str, expected: str, pattern: str) -> FlagType:
     def parse(text: str) -> str:
         if not re.fullmatch(pattern, text):
             raise ValueError(text)
         return text
 
-    return Kind(metavar, expected, parse)
+    return FlagType(metavar, expected, parse)
 
 
-def one_of(*choices: str) -> Kind:
+def one_of(*choices: str) -> FlagType:
     pattern = "|".join(choices)
     return matching(f"[{pattern}]", f"one of {', '.join(choices)}", pattern)
 
@@ -68,11 +68,11 @@ def _within(parse: Callable[[str], float], low: float, high: float) -> Callable[
     return checked
 
 
-def seconds(*, at_least: float) -> Kind:
+def seconds(*, at_least: float) -> FlagType:
     # Redis takes expiry times as integers, so "forever" needs a finite stand-in.
     longest = 10**8
     expected = f"a number of seconds from {at_least:g} to {longest:,}"
-    return Kind("SECONDS", expected, _within(float, at_least, longest), "{:.12g}".format)
+    return FlagType("SECONDS", expected, _within(float, at_least, longest), "{:.12g}".format)
 
 
 def _parse_size(text: str) -> int:
@@ -150,20 +150,22 @@ DEVICE = matching("[auto|cpu|cuda|cuda:N]", "auto, cpu, cuda or cuda:N", r"auto|
 ORIGIN = matching(
     "ORIGIN", "an origin such as https://app.example, or *", r"\*|[a-z][a-z0-9+.-]*://[\w.:\[\]-]+"
 )
-PICTURE_HOST = Kind(
+IMAGE_HOST = FlagType(
     "HOST[:PORT]", "a host such as images.example or 10.0.0.7:8080", _parse_authority
 )
-COUNT = Kind("N", "a whole number, 1 or more", _within(int, 1, math.inf))
-TOKENS = Kind("N", "a number of tokens, 0 or more", _within(int, 0, 2**31 - 1))
-PORT = Kind("PORT", "a port from 1 to 65535", _within(int, 1, 65535))
-SIZE = Kind("SIZE", "a size such as 4GiB or 500MB", _within(_parse_size, 1, math.inf), _show_size)
-JSON_OBJECT = Kind("JSON", "a JSON object", _parse_object, json.dumps)
-SAMPLING = Kind(
+COUNT = FlagType("N", "a whole number, 1 or more", _within(int, 1, math.inf))
+TOKENS = FlagType("N", "a number of tokens, 0 or more", _within(int, 0, 2**31 - 1))
+PORT = FlagType("PORT", "a port from 1 to 65535", _within(int, 1, 65535))
+SIZE = FlagType(
+    "SIZE", "a size such as 4GiB or 500MB", _within(_parse_size, 1, math.inf), _show_size
+)
+JSON_OBJECT = FlagType("JSON", "a JSON object", _parse_object, json.dumps)
+SAMPLING = FlagType(
     "JSON",
     f"a JSON object that sets any of {', '.join(_SAMPLING_RANGES)} as a request could",
     _parse_sampling,
     json.dumps,
 )
-SWITCH = Kind("[true|false]", "true or false", _parse_switch, json.dumps)
-PATH = Kind("PATH", "a path", _parse_path)
-FILE = Kind("FILE", "a file's path", _parse_path)
+SWITCH = FlagType("[true|false]", "true or false", _parse_switch, json.dumps)
+PATH = FlagType("PATH", "a path", _parse_path)
+FILE = FlagType("FILE", "a file's path", _parse_path)

@@ -10,7 +10,7 @@ import threading
 import pytest
 
 from tailrace.cli.batch import progress, transfer
-from tailrace.cli.batch.choice import one_deployment
+from tailrace.cli.batch.choice import choose_deployment
 from tailrace.cli.private_redis import private_redis
 from tailrace.cli.supervisor import Supervisor
 from tests.cli.batch.support import Files, ids
@@ -163,7 +163,7 @@ def test_it_shows_its_progress_and_what_it_waits_for(files, gateway, monkeypatch
     monkeypatch.setattr(transfer, "_STALLED_AFTER", 0)
     monkeypatch.setattr(transfer, "_LOOK_INTERVAL", 0)
     monkeypatch.setattr(progress, "_LINE_INTERVAL", 0)
-    gateway.takes, gateway.quota, say = False, 5, progress.Display.say
+    gateway.takes, gateway.quota, say = False, 5, progress.ProgressDisplay.say
 
     def mend(display, message):
         say(display, message)
@@ -172,7 +172,7 @@ def test_it_shows_its_progress_and_what_it_waits_for(files, gateway, monkeypatch
         if "no worker is running" in message:
             threading.Timer(0.2, setattr, (gateway, "quota", 10)).start()
 
-    monkeypatch.setattr(progress.Display, "say", mend)
+    monkeypatch.setattr(progress.ProgressDisplay, "say", mend)
     shown = files.run(TTY_COMPATIBLE=terminal, TTY_INTERACTIVE=terminal, TERM="xterm").output
     assert shown.count("Waiting: ") == 2
     assert re.search(r"/10 lines, [1-9][\d,]* tokens/s, 0:\d\d:\d\d left", shown)
@@ -207,7 +207,7 @@ def test_flags_for_two_deployments_are_refused(files, tmp_path):
 )
 def test_a_typed_flag_overrules_the_variables_of_another_deployment(typed, kept):
     values = dict.fromkeys(["model", "dtype", "redis_url", "data_dir"], "set")
-    assert set(one_deployment(values, typed)) == kept
+    assert set(choose_deployment(values, typed)) == kept
 
 
 def test_help_imports_no_torch():

@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from tailrace.cli.bench import arguments
-from tailrace.cli.bench.results import Results, Run
+from tailrace.cli.bench.results import BenchResults, BenchRun
 from tailrace.cli.bench.workloads import WORDS
 from tests.cli.bench.support import QUICK, bench, rows
 from tests.support.processes import TAILRACE, Process, clean_env, free_port
@@ -65,7 +65,7 @@ def test_each_server_gets_its_own_model_and_key_and_all_get_the_sampling(stand_i
 def test_tokens_that_share_a_chunk_are_all_counted_and_share_its_time(stand_in, tmp_path):
     file = tmp_path / "runs.json"
     result = bench(f"a={stand_in(per_chunk=32, pause=0.02).url}", *QUICK, "--json", file)
-    (run,) = Results.load(file).runs
+    (run,) = BenchResults.load(file).runs
     assert (run.output_tokens, run.chunks) == (128, 4)
     assert run.tokens_per_second == pytest.approx(128 / run.seconds)
     assert run.first_token_p50_ms >= 20
@@ -121,7 +121,7 @@ def test_a_failed_workload_costs_no_other_result(stand_in, tmp_path):
         ("single", "short"): "2",
         ("single", "whole"): "2",
     }
-    (failure,) = Results.load(file).failures
+    (failure,) = BenchResults.load(file).failures
     assert "400 (The prompt is [31mtoo long)" in failure.message
     assert f"Error: short, prefill: {failure.message}" in result.stderr
 
@@ -136,7 +136,7 @@ def test_ctrl_c_keeps_the_finished_runs_and_torch_was_never_imported(stand_in, t
     }
     with Process(command, tmp_path / "log", **options) as process:
         process.wait_until(lambda: len(server.bodies) == 3)
-        assert len(Results.load(file).runs) == 1
+        assert len(BenchResults.load(file).runs) == 1
         process.popen.send_signal(signal.SIGINT)
         assert process.popen.wait(30) == 130
     assert list(rows(process.output)) == [("single", "a")]
@@ -192,5 +192,5 @@ def test_a_file_that_cannot_be_written_is_refused_before_any_request(stand_in, t
 def test_the_manual_has_every_flag_and_field():
     manual = (Path(__file__).parents[3] / "docs/bench.md").read_text()
     flags = [name for parameter in arguments.bench.params[1:] for name in parameter.opts]
-    names = [*flags, *Results.__struct_fields__, *Run.__struct_fields__]
+    names = [*flags, *BenchResults.__struct_fields__, *BenchRun.__struct_fields__]
     assert [name for name in names if f"`{name}" not in manual] == []

@@ -4,20 +4,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tailrace.cli.bench.measure import percentile_ms
-from tailrace.cli.bench.results import Results, Run
+from tailrace.cli.bench.results import BenchResults, BenchRun
 from tailrace.cli.bench.svg import ticks
 from tailrace.cli.bench.table import table
 from tests.cli.bench.support import rows
 
 
 def run(server, workload, **figures):
-    ones = dict.fromkeys(Run.__struct_fields__, 1)
-    return Run(**ones | {"server": server, "workload": workload} | figures)
+    ones = dict.fromkeys(BenchRun.__struct_fields__, 1)
+    return BenchRun(**ones | {"server": server, "workload": workload} | figures)
 
 
 def test_the_ratio_is_of_medians_against_the_fastest_other_server():
     figures = {"a": [100, 300, 9000], "b": [150, 140, 160], "c": [50, 60, 70]}
-    results = Results(models=dict.fromkeys(figures, "m"))
+    results = BenchResults(models=dict.fromkeys(figures, "m"))
     for server, rounds in figures.items():
         results.runs += [run(server, "batch", tokens_per_second=figure) for figure in rounds]
         results.runs += [run(server, "prefill", first_token_p50_ms=figure) for figure in rounds]
@@ -37,7 +37,7 @@ def test_a_file_of_a_later_version_is_not_misread(tmp_path):
     file = tmp_path / "runs.json"
     file.write_text('{"version": 2}')
     with pytest.raises(msgspec.ValidationError, match="version"):
-        Results.load(file)
+        BenchResults.load(file)
 
 
 @given(st.floats(1e-4, 1e7))

@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from tailrace.cli.doctor import command
-from tailrace.cli.doctor.examiner import Check, Examiner
+from tailrace.cli.doctor.examiner import Check, CheckRunner
 from tailrace.cli.doctor.findings import Finding
 from tailrace.cli.main import main
 from tests.cli.support import tailrace
@@ -111,7 +111,7 @@ def test_a_narrow_terminal_loses_no_word_and_ctrl_c_is_no_failure(doctor, monkey
         yield Finding("warning", "Only the smallest models fit in this memory", "free some")
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Examiner, "examine", examine)
+    monkeypatch.setattr(CheckRunner, "examine", examine)
     result = doctor([check("fine")], columns=30)
     assert result.exit_code == 130
     assert result.output.splitlines() == [

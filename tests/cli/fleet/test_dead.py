@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from tailrace.protocol.events import Arguments, CallStart, Done, Failed, Finish, Reasoning, Text
 from tailrace.protocol.fleet.letters import DeadLetters
 from tailrace.protocol.keys import Keys
-from tailrace.protocol.pictures import open_album
+from tailrace.protocol.pictures import decode_image_data
 from tests.protocol.fleet.support import bury_as_released, leave
 from tests.protocol.support import ROOMY, job
 from tests.protocol.test_pictures import ACCEPTED, ALBUM, pictured
@@ -92,14 +92,14 @@ def test_failure_keeps_the_letter_and_the_next_retry_starts_afresh(operate, bury
 def test_pictures_are_retried_and_a_new_death_makes_no_second_letter(
     operate, retry, hands, redis_server, cell
 ):
-    leave(redis_server.url, cell, dead := pictured(), album=ALBUM)
+    leave(redis_server.url, cell, dead := pictured(), image_data=ALBUM)
     while (victim := hands(has_vision=True)).take():
         victim.heartbeat(0, alive=False)
     (letter,) = listed(operate)
     assert (letter["id"], letter["cause"]) == (dead.id, "3 workers died while preparing it")
 
     result = retry("--all")
-    assert open_album(claim_next(victim).album) == ALBUM
+    assert decode_image_data(claim_next(victim).image_data) == ALBUM
     victim.heartbeat(0, alive=False)
     assert result().exit_code == 3
     assert "A worker died with it again" in result().stderr
@@ -112,7 +112,7 @@ def test_pictures_are_retried_and_a_new_death_makes_no_second_letter(
 
 def test_letter_that_makes_way_for_a_newer_one_takes_its_pictures_along(hands, redis_server, cell):
     def kill_workers():
-        leave(redis_server.url, cell, pictured(), album=ALBUM)
+        leave(redis_server.url, cell, pictured(), image_data=ALBUM)
         while (victim := hands(has_vision=True)).take():
             victim.heartbeat(0, alive=False)
         return redis_server.client.keys(Keys(cell).dead_pictures("*"))

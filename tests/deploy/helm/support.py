@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 from tailrace.cli.main import main
-from tailrace.cli.options import build, given
+from tailrace.cli.options import build_settings, given
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.worker.settings import WorkerSettings
 from tests.deploy.environments import ROOT
@@ -95,4 +95,4 @@ class Release:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(os, "environ", env)
             values = given(command.make_context(name, arguments).params)
-        return build({"gateway": GatewaySettings, "worker": WorkerSettings}[name], values)
+        return build_settings({"gateway": GatewaySettings, "worker": WorkerSettings}[name], values)

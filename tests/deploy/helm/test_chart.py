@@ -11,7 +11,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from tailrace.gateway.relay import FAREWELL_TIMEOUT
+from tailrace.gateway.relay import LAST_WRITE_TIMEOUT
 from tailrace.protocol.keys import Keys
 from tests.deploy.environments import ROOT
 from tests.deploy.helm.cluster import api_server
@@ -134,7 +134,7 @@ def test_gateway_expects_each_pools_model_and_keda_watches_its_queue(release):
 
 def test_each_process_can_drain_before_it_is_killed(release):
     for component in components(release, "Deployment"):
-        needed = release.settings(component).grace_period + 2 * FAREWELL_TIMEOUT
+        needed = release.settings(component).grace_period + 2 * LAST_WRITE_TIMEOUT
         if hooks := release.container(component).get("lifecycle"):
             needed += int(hooks["preStop"]["exec"]["command"][1])
         assert release.pod(component)["terminationGracePeriodSeconds"] > needed

@@ -16,7 +16,7 @@ from tailrace.protocol.consumer import Consumer
 from tailrace.protocol.keys import Keys
 from tests.deploy.helm.keda import Scaler
 from tests.deploy.helm.support import SCALING, Release, needs_helm
-from tests.gateway.batches.support import Producer, finish, numbered, start_batch
+from tests.gateway.batches.support import InboxProducer, finish, numbered, start_batch
 from tests.gateway.conftest import CHAT, until
 from tests.gateway.worker import ScriptedWorker
 from tests.support.processes import TAILRACE, Process, RedisServer, clean_env, free_port
@@ -115,7 +115,7 @@ async def test_one_waiting_request_wakes_a_pool_that_never_had_a_worker(fresh, s
 
 
 async def test_batch_through_redis_wakes_the_whole_pool_until_it_is_done(fresh):
-    producer = Producer(fresh.redis, "main")
+    producer = InboxProducer(fresh.redis, "main")
     producer.send(numbered(BACKLOG, model=MODEL))
     await until(lambda: fresh.scaler.replicas(0) == 4)
     with fresh.worker():
@@ -136,7 +136,7 @@ async def test_long_backlog_asks_for_more_workers_than_there_are(fresh, monkeypa
     """Only a window of it is in the stream, so that window must grow with the pool."""
     monkeypatch.setitem(fresh.scaler.spec, "maxReplicaCount", 100)
     slots = int(fresh.scaler.given["streamLength"])  # The fewest that the chart allows.
-    Producer(fresh.redis, "main").send(numbered(200, model=MODEL))
+    InboxProducer(fresh.redis, "main").send(numbered(200, model=MODEL))
     for _ in range(4):
         worker = Consumer(
             fresh.url, "main", names=[MODEL], fingerprint="", max_model_len=9, lease=60

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tailrace.gateway.apis.messages.arguments import INVALID, InputStream, written
+from tailrace.gateway.apis.messages.arguments import INVALID, ToolInputStream, written
 
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(-1e300, 1e300) | st.text(max_size=6),
@@ -23,7 +23,7 @@ DAMAGE = st.sampled_from(["", *'"{}[],:\\\n0e-x', "\\ud83d", "\\udc00", "tru", "
 
 def stream(text, size, complete):
     """What was sent and the input. No delta on the way may upset the parser of Anthropic's SDK."""
-    arguments, sent = InputStream(), ""
+    arguments, sent = ToolInputStream(), ""
     deltas = [arguments.push(text[i : i + size]) for i in range(0, len(text), size)]
     rest, tool_input = arguments.close(complete)
     for delta in filter(None, [*deltas, rest]):
@@ -60,7 +60,7 @@ def test_damaged_arguments_lose_nothing_under_any_chunking(text, at, length, dam
 
 
 def test_long_value_streams_as_it_is_written():
-    arguments = InputStream()
+    arguments = ToolInputStream()
     assert [arguments.push(p) for p in ('{"a": "x', "y\\", "nz")] == ['{"a": "x', "y", "\\nz"]
 
 

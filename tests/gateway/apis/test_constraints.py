@@ -6,7 +6,7 @@ import pytest
 
 from tailrace.gateway.apis.table import APIS
 from tailrace.protocol.errors import RequestError
-from tailrace.protocol.pictures import store
+from tailrace.protocol.pictures import to_stored
 
 CHAT, TEXT, MESSAGES, RESPONSES = (
     f"/v1/{name}" for name in ("chat/completions", "completions", "messages", "responses")
@@ -39,7 +39,11 @@ def job(path, **fields):
 def test_schema_is_strict_where_its_api_promises_so(path, fields, is_strict):
     made = job(path, **fields)
     constraint = made.task.steering.constraint
-    assert (constraint.value, constraint.strict, store(made, {}).format) == (SCHEMA, is_strict, 1)
+    assert (constraint.value, constraint.strict, to_stored(made, {}).format) == (
+        SCHEMA,
+        is_strict,
+        1,
+    )
 
 
 @pytest.mark.parametrize(
@@ -59,7 +63,7 @@ def test_options_of_json_reach_only_workers_that_know_them(options, whitespace, 
     ):
         constraint = made.task.steering.constraint
         assert (constraint.whitespace, constraint.closed) == (whitespace, closed)
-        assert store(made, {}).format == format
+        assert to_stored(made, {}).format == format
 
 
 @pytest.mark.parametrize(

@@ -7,15 +7,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tailrace.gateway.apis.base import Stamp
+from tailrace.gateway.apis.base import ReplyMeta
 from tailrace.gateway.apis.logprobs import prompt_offsets
-from tailrace.gateway.apis.responses.freeform import Unwrapper
+from tailrace.gateway.apis.responses.freeform import CustomInputStream
 from tailrace.gateway.apis.table import APIS
 from tailrace.protocol.events import Candidate, Scored
 from tests.gateway import script
 from tests.gateway.apis.test_requests import AGENT_BASES, CHAT, TEXT, parse
 
-STAMP = Stamp("id", 1, 'a "model" %b')
+STAMP = ReplyMeta("id", 1, 'a "model" %b')
 
 
 def frames(path, view, events):
@@ -81,7 +81,7 @@ def test_agents_stream_is_rebuilt_frame_for_frame_whatever_pings_fell_between(pa
 
 
 def unwrap(arguments, size):
-    unwrapper = Unwrapper()
+    unwrapper = CustomInputStream()
     pieces = [unwrapper.push(arguments[i : i + size]) for i in range(0, len(arguments), size)]
     return "".join(pieces) + unwrapper.close()
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tailrace.gateway import limits
-from tailrace.gateway.apis.options import Options
+from tailrace.gateway.apis.options import ChoicesOptions
 from tailrace.gateway.apis.table import APIS
 from tailrace.gateway.apis.unsupported import NEUTRAL_VALUES
 from tailrace.protocol import jobs
@@ -71,7 +71,7 @@ def test_every_shared_field_reaches_the_job(path):
 
 @pytest.mark.parametrize("path", BASES)
 def test_nulls_and_unknown_fields_change_nothing(path):
-    names = {*Options.__struct_fields__, *NEUTRAL_VALUES, "max_tokens", "logprobs", "echo"}
+    names = {*ChoicesOptions.__struct_fields__, *NEUTRAL_VALUES, "max_tokens", "logprobs", "echo"}
     nulls = dict.fromkeys(names - {"model"})
     assert parse(path, **nulls, user="ann", novel={"a": 1}) == parse(path)
 
@@ -257,7 +257,14 @@ VALUES = st.recursive(
     ),
     max_leaves=6,
 )
-NAMES = [*Options.__struct_fields__, "messages", "prompt", "tokens", "logprobs", "max_tokens"]
+NAMES = [
+    *ChoicesOptions.__struct_fields__,
+    "messages",
+    "prompt",
+    "tokens",
+    "logprobs",
+    "max_tokens",
+]
 NAMES += ["tools", "tool_choice", "thinking", "response_format", "structured_outputs"]
 NAMES += ["system", "output_config", "input", "text", "reasoning"]
 

@@ -1,8 +1,8 @@
 import pytest
 
-from tests.gateway.batches.support import Producer
+from tests.gateway.batches.support import InboxProducer
 
 
 @pytest.fixture
 def producer(redis_server, cell):
-    return Producer(redis_server.client, cell)
+    return InboxProducer(redis_server.client, cell)

@@ -43,7 +43,7 @@ def timeless(reply):
     return reply
 
 
-class Producer:
+class InboxProducer:
     """Uses the public contract, and none of our client."""
 
     def __init__(self, redis, cell):

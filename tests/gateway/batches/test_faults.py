@@ -7,9 +7,9 @@ import pytest
 import redis
 
 from tailrace.gateway.batches import lifecycle, pump
-from tailrace.gateway.batches.ledger import Ledger
+from tailrace.gateway.batches.ledger import BatchStore
 from tests.gateway.batches.support import (
-    Producer,
+    InboxProducer,
     finish,
     line,
     numbered,
@@ -65,7 +65,7 @@ async def test_a_job_that_ends_with_no_gateway_keeps_its_log(start_gateway, work
 async def test_gateways_that_all_repeat_every_step_give_one_result_a_line(
     start_gateway, worker, producer, monkeypatch
 ):
-    run = Ledger.run
+    run = BatchStore.run
 
     async def twice_and_with_no_lease(ledger, name, *arguments):
         await ledger.client.delete(f"{ledger.prefix}pump")
@@ -74,7 +74,7 @@ async def test_gateways_that_all_repeat_every_step_give_one_result_a_line(
             await run(ledger, name, *arguments)
         return reply
 
-    monkeypatch.setattr(Ledger, "run", twice_and_with_no_lease)
+    monkeypatch.setattr(BatchStore, "run", twice_and_with_no_lease)
     gateway, _ = await start_gateway(), await start_gateway()
     producer.send([*numbered(30), b"{"])
     _, output, errors = await finish(gateway.sdk, await start_batch(gateway.sdk, numbered(30)))
@@ -86,7 +86,7 @@ async def test_gateways_that_all_repeat_every_step_give_one_result_a_line(
 async def test_another_gateway_takes_over_halfway_through_a_file(
     start_gateway, monkeypatch, arq_jobs, cell
 ):
-    run, added = Ledger.run, []
+    run, added = BatchStore.run, []
 
     async def hanging_once(ledger, name, *arguments):
         if name == "advance" and "add" in arguments:
@@ -95,7 +95,7 @@ async def test_another_gateway_takes_over_halfway_through_a_file(
                 await asyncio.Event().wait()
         return await run(ledger, name, *arguments)
 
-    monkeypatch.setattr(Ledger, "run", hanging_once)
+    monkeypatch.setattr(BatchStore, "run", hanging_once)
     first = await start_gateway()
     batch = await start_batch(first.sdk, [*numbered(600), line("0")])
     await until(lambda: len(added) >= 2)
@@ -146,7 +146,7 @@ async def test_a_full_redis_refuses_uploads_and_still_finishes_batches(
     start_gateway, tmp_path, cell
 ):
     with RedisServer(tmp_path) as server:
-        producer, sdk = Producer(server.client, cell), (await start_gateway(server.url)).sdk
+        producer, sdk = InboxProducer(server.client, cell), (await start_gateway(server.url)).sdk
         server.client.set(f"{producer.prefix}pump", "a gateway that is about to die")
         batch = await start_batch(sdk, numbered(3))
         producer.send(numbered(3))

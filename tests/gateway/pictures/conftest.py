@@ -14,13 +14,13 @@ from tests.support.pictures import asking, chat_part
 def received(worker):
     """The last job's messages, each as its role and its texts and pictures in order."""
     job = worker.jobs[-1]
-    album = worker.albums[job.id]
-    assert set(album) == {picture.source for picture in pictures_in(job.task)}
+    image_data = worker.image_data_by_job[job.id]
+    assert set(image_data) == {picture.source for picture in pictures_in(job.task)}
     messages = []
     for message in job.task.prompts[0].messages:
         pieces, start = [], 0
         for picture in message.pictures:
-            pieces += [message.content[start : picture.at], album[picture.source]]
+            pieces += [message.content[start : picture.at], image_data[picture.source]]
             start = picture.at
         messages.append((message.role, *filter(None, [*pieces, message.content[start:]])))
     return messages

@@ -3,12 +3,12 @@ import asyncio
 import pytest
 
 from tailrace.gateway.batches import feeder
-from tailrace.gateway.batches.ledger import Ledger
+from tailrace.gateway.batches.ledger import BatchStore
 from tailrace.gateway.limits import MAX_FETCHED_PICTURES, MAX_REDIRECTS
 from tailrace.gateway.pictures import gatherer
 from tailrace.protocol.pictures import pictures_in
 from tests.gateway import script
-from tests.gateway.batches.support import Producer, line, numbered, outcomes
+from tests.gateway.batches.support import InboxProducer, line, numbered, outcomes
 from tests.gateway.conftest import MODEL, until
 from tests.gateway.pictures.conftest import received, show
 from tests.support.pictures import anthropic_part, asking, chat_part, responses_part
@@ -132,7 +132,7 @@ async def test_slow_host_holds_up_no_other_request_or_line(
 
     gateway = await start_gateway(picture_hosts=(host.name,), picture_timeout=100)
     waiting = asyncio.create_task(show(gateway, f"{host.url}/slow/online"))
-    producer = Producer(redis_server.client, cell)
+    producer = InboxProducer(redis_server.client, cell)
     slow = {f"/slow/{number}" for number in range(70)}  # More than a window.
     producer.send(showing(path, host.url + path) for path in slow)
     await until(lambda: len(host.requests) > 1)
@@ -148,7 +148,9 @@ async def test_slow_host_holds_up_no_other_request_or_line(
     host.release.set()
     assert await waiting == (200, None)
     assert outcomes(await producer.results(73)) == ahead | dict.fromkeys(slow, 200)
-    shown = [worker.albums[j.id][p.source] for j in worker.jobs for p in pictures_in(j.task)]
+    shown = [
+        worker.image_data_by_job[j.id][p.source] for j in worker.jobs for p in pictures_in(j.task)
+    ]
     assert {path.encode() for path in slow} <= set(shown)
     assert len([request for request in host.requests if request.path in slow]) == 70
     assert producer.kinds_of_key() <= {"results", "seen", "job", "log"}
@@ -157,16 +159,16 @@ async def test_slow_host_holds_up_no_other_request_or_line(
 async def test_fetched_lines_go_to_redis_a_few_at_a_time(
     start_gateway, worker, host, redis_server, cell, monkeypatch
 ):
-    sizes, run = [], Ledger.run
+    sizes, run = [], BatchStore.run
 
     def measuring(ledger, script, *arguments):
         sizes.append(sum(len(argument) for argument in arguments if isinstance(argument, bytes)))
         return run(ledger, script, *arguments)
 
-    monkeypatch.setattr(Ledger, "run", measuring)
+    monkeypatch.setattr(BatchStore, "run", measuring)
     monkeypatch.setattr(feeder, "_ROUND_BYTES", 50_000)
     await start_gateway(picture_hosts=(host.name,))
-    producer = Producer(redis_server.client, cell)
+    producer = InboxProducer(redis_server.client, cell)
     messages = asking(chat_part(f"{host.url}/zeros/30000"))
     producer.send(numbered(8, messages=messages))
     assert set(outcomes(await producer.results(8)).values()) == {200}
@@ -185,7 +187,7 @@ async def test_all_requests_fetches_are_bounded_together_and_a_batch_waits_its_t
         status, error = await show(gateway, *(host.url + link for link in links))
         assert (status, error["code"]) == (429, "too_many_fetches")
 
-    producer = Producer(redis_server.client, cell)
+    producer = InboxProducer(redis_server.client, cell)
     producer.send([line("a", messages=asking(chat_part(f"{host.url}/zeros/2000")))])
     await until(lambda: len(host.requests) > 3)
     host.release.set()

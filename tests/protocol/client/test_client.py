@@ -7,10 +7,10 @@ import pytest
 
 from tailrace import ApiError, AsyncClient, Client, Unreachable
 from tailrace.gateway import relay
-from tailrace.protocol.client.sse import Frame, Parser
+from tailrace.protocol.client.sse import _SseFrame, _SseParser
 from tailrace.protocol.events import Failed
 from tailrace.protocol.keys import Keys
-from tailrace.protocol.submitter import Limits
+from tailrace.protocol.submitter import AdmissionLimits
 from tests.gateway import script
 from tests.gateway.conftest import (  # noqa: F401
     BODIES,
@@ -108,7 +108,7 @@ async def collect(stream):
 
 
 async def test_full_queue_is_waited_out_unless_that_takes_too_long(worker, start_gateway):
-    gateway = await start_gateway(queue={"limits": Limits(queue_jobs=1)})
+    gateway = await start_gateway(queue={"limits": AdmissionLimits(queue_jobs=1)})
     worker.hold_back = 1
     async with gateway.http.post(CHAT_PATH, json=CHAT | {"stream": True}):
         with pytest.raises(Unreachable, match="queue is full"):
@@ -181,9 +181,9 @@ def test_bad_urls_are_refused_at_once(urls):
 def test_parser_gives_only_whole_frames_however_they_are_split():
     data = b": ping\nevent: a\r\ndata: 1\r\nid: x\r\n\r\ndata: 2\ndata: 3\n\ndata: 4\nid: y\n"
     for at in range(len(data)):
-        parser = Parser()
+        parser = _SseParser()
         frames = parser.feed(data[:at]) + parser.feed(data[at:])
-        assert frames == [Frame(None, b""), Frame("x", b"1"), Frame(None, b"2\n3")]
+        assert frames == [_SseFrame(None, b""), _SseFrame("x", b"1"), _SseFrame(None, b"2\n3")]
 
 
 def test_client_loads_late_brings_no_server_with_it_and_lets_the_program_end():

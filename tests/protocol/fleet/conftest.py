@@ -1,8 +1,8 @@
 import pytest
 
-from tailrace.protocol.fleet.link import Link
+from tailrace.protocol.fleet.link import AdminClient
 
 
 @pytest.fixture
-def link(submitter):
-    return Link(submitter.client, submitter.keys)
+def link(producer):
+    return AdminClient(producer.client, producer.keys)

@@ -2,7 +2,7 @@ import asyncio
 
 from tailrace.protocol.jobs import encode_job
 from tailrace.protocol.keys import Keys
-from tailrace.protocol.submitter import Detached, Submitter
+from tailrace.protocol.submitter import DetachOptions, Producer
 from tests.protocol.support import CARD
 
 RELEASED_REPORT = {
@@ -31,12 +31,12 @@ def bury_as_released(client, cell, dead, queue="m", **fields):
     client.xadd(Keys(cell).dead_letters, letter | fields)
 
 
-def leave(url, cell, waiting, card=CARD, album=None):
+def leave(url, cell, waiting, card=CARD, image_data=None):
     """Queue a job whose client and gateway then go away."""
 
     async def submit():
-        terms = {"album": album or {}, "detached": Detached(view=b"", retention=60)}
-        async with Submitter(url, cell) as submitter, submitter.submit(waiting, card, **terms):
+        terms = {"album": image_data or {}, "detached": DetachOptions(view=b"", retention=60)}
+        async with Producer(url, cell) as producer, producer.submit(waiting, card, **terms):
             pass
 
     asyncio.run(submit())

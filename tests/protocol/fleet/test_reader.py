@@ -4,23 +4,23 @@ import pytest
 from msgspec.structs import replace
 
 from tailrace.protocol.catalog import ModelCard
-from tailrace.protocol.claims import Room
+from tailrace.protocol.claims import Capacity
 from tailrace.protocol.connection import connect_async
-from tailrace.protocol.fleet.link import Link
+from tailrace.protocol.fleet.link import AdminClient
 from tailrace.protocol.fleet.problems import find_problems
 from tailrace.protocol.fleet.reader import read_snapshot
 from tailrace.protocol.fleet.snapshot import Memory, Waiting
 from tailrace.protocol.jobs import Priority
-from tailrace.protocol.submitter import Detached, Submitter
+from tailrace.protocol.submitter import DetachOptions, Producer
 from tests.protocol.fleet.support import beat, bury_as_released
 from tests.protocol.support import CARD, Hands, eventually, job
 from tests.support.processes import RedisServer
 
 
-async def queue_up(submitter, *priorities, card=CARD):
+async def queue_up(producer, *priorities, card=CARD):
     for priority in priorities:
-        detached = Detached(view=b"", retention=60)
-        async with submitter.submit(job(priority=priority), card, detached=detached):
+        detached = DetachOptions(view=b"", retention=60)
+        async with producer.submit(job(priority=priority), card, detached=detached):
             pass
 
 
@@ -34,11 +34,11 @@ def own_redis(tmp_path_factory):
         yield server
 
 
-async def test_each_job_is_counted_once_as_waiting_or_running(submitter, hands, link):
+async def test_each_job_is_counted_once_as_waiting_or_running(producer, hands, link):
     worker = beat(hands(lease=60))
-    await queue_up(submitter, *[Priority.HIGH] * 2, *[Priority.NORMAL] * 3, *[Priority.BATCH] * 4)
-    assert len(worker.claim_all([Room(1, 10**6)] * 3)) == 1
-    await queue_up(submitter, Priority.NORMAL, Priority.HIGH)
+    await queue_up(producer, *[Priority.HIGH] * 2, *[Priority.NORMAL] * 3, *[Priority.BATCH] * 4)
+    assert len(worker.claim_all([Capacity(1, 10**6)] * 3)) == 1
+    await queue_up(producer, Priority.NORMAL, Priority.HIGH)
     fleet = await read_snapshot(link)
     (queue,) = fleet.queues
     assert (queue.waiting, queue.running, queue.workers) == (Waiting(1, 3, 4, 2), 1, 1)
@@ -47,22 +47,22 @@ async def test_each_job_is_counted_once_as_waiting_or_running(submitter, hands, 
     assert not fleet.problems
 
 
-async def test_oldest_wait_is_of_no_running_job_and_tells_batch_jobs_apart(submitter, hands, link):
+async def test_oldest_wait_is_of_no_running_job_and_tells_batch_jobs_apart(producer, hands, link):
     worker = beat(hands(lease=60))
-    await queue_up(submitter, Priority.NORMAL)
+    await queue_up(producer, Priority.NORMAL)
     worker.claim_all()
     assert (await read_snapshot(link)).queues[0].oldest_wait is None
-    await queue_up(submitter, Priority.BATCH)
+    await queue_up(producer, Priority.BATCH)
     worker.prepare_all()
     (queue,) = (await read_snapshot(link)).queues
     assert queue.oldest_wait is not None
     assert queue.oldest_online_wait is None
 
 
-async def test_jobs_of_a_worker_that_has_gone_wait_and_that_is_a_problem(submitter, hands, link):
+async def test_jobs_of_a_worker_that_has_gone_wait_and_that_is_a_problem(producer, hands, link):
     worker = beat(hands(lease=60))
-    await queue_up(submitter, Priority.NORMAL, Priority.HIGH)
-    await queue_up(submitter, Priority.NORMAL, card=ModelCard("a b", "a b", 0))
+    await queue_up(producer, Priority.NORMAL, Priority.HIGH)
+    await queue_up(producer, Priority.NORMAL, card=ModelCard("a b", "a b", 0))
     worker.claim_all()
     worker.heartbeat(0, alive=False)
     fleet = await read_snapshot(link)
@@ -87,16 +87,16 @@ async def test_released_reports_are_read_and_unreadable_ones_left_out(hands, lin
 
 
 async def test_last_gateway_is_missed_although_nobody_winds_the_clock(redis_server, cell):
-    async with Submitter(redis_server.url, cell, lease=0.2) as submitter:
-        await eventually(lambda: redis_server.client.exists(f"{submitter.keys.prefix}gateways"))
+    async with Producer(redis_server.url, cell, lease=0.2) as producer:
+        await eventually(lambda: redis_server.client.exists(f"{producer.keys.prefix}gateways"))
     await asyncio.sleep(0.25)
     async with connect_async(redis_server.url) as client:
-        assert codes(await read_snapshot(Link(client, submitter.keys))) == ["no_gateway"]
+        assert codes(await read_snapshot(AdminClient(client, producer.keys))) == ["no_gateway"]
 
 
-async def test_thresholds_of_problems(submitter, hands, link):
+async def test_thresholds_of_problems(producer, hands, link):
     beat(hands(lease=60))
-    await queue_up(submitter, Priority.NORMAL)
+    await queue_up(producer, Priority.NORMAL)
     fleet = await read_snapshot(link)
 
     def said(used=0, waited=0):
@@ -117,9 +117,9 @@ async def test_work_of_a_reading_does_not_grow_with_the_queue(own_redis, cell):
         assert not [name for name in used if "scan" in name or name == "cmdstat_keys"]
         return fleet.queues[0].waiting.total, sum(each["calls"] for each in used.values())
 
-    async with Submitter(own_redis.url, cell) as submitter:
-        link = Link(submitter.client, submitter.keys)
-        await queue_up(submitter, *[Priority.NORMAL] * 600)
+    async with Producer(own_redis.url, cell) as producer:
+        link = AdminClient(producer.client, producer.keys)
+        await queue_up(producer, *[Priority.NORMAL] * 600)
         beat(Hands(own_redis.url, cell, lease=60)).prepare_all()
         waiting, calls = await commands()
     assert waiting == 600
@@ -141,10 +141,10 @@ async def test_reader_makes_redis_copy_a_job_once_yet_misses_no_change(own_redis
         own_redis.client.xtrim(link.keys.dead_letters, 1, approximate=False)
         own_redis.client.expire(link.keys.dead_letters, lifetime)
 
-    async with Submitter(own_redis.url, cell) as submitter:
-        link, jobs = Link(submitter.client, submitter.keys), [job() for _ in range(3)]
+    async with Producer(own_redis.url, cell) as producer:
+        link, jobs = AdminClient(producer.client, producer.keys), [job() for _ in range(3)]
         for each in jobs:
-            async with submitter.submit(each, CARD, detached=Detached(view=b"", retention=60)):
+            async with producer.submit(each, CARD, detached=DetachOptions(view=b"", retention=60)):
                 await asyncio.sleep(0.01)
         entries = own_redis.client.xrange(link.keys.queue("m"))
         first, second, third = (
@@ -154,7 +154,7 @@ async def test_reader_makes_redis_copy_a_job_once_yet_misses_no_change(own_redis
         bury(jobs[0], 100)
         assert await reading() == (True, first, [jobs[0].id])
         assert await reading() == (False, first, [jobs[0].id])
-        await submitter.cancel(jobs[0].id)
+        await producer.cancel(jobs[0].id)
         bury(jobs[1], 200)
         assert await reading() == (True, second, [jobs[1].id])
         Hands(own_redis.url, cell, lease=60).take()
@@ -163,13 +163,13 @@ async def test_reader_makes_redis_copy_a_job_once_yet_misses_no_change(own_redis
 
 
 async def test_full_redis_is_read_and_named(own_redis, cell):
-    async with Submitter(own_redis.url, cell) as submitter:
-        await queue_up(submitter, Priority.NORMAL)
+    async with Producer(own_redis.url, cell) as producer:
+        await queue_up(producer, Priority.NORMAL)
         bury_as_released(own_redis.client, cell, job())
         own_redis.client.script_flush()
         own_redis.client.config_set("maxmemory", 1)
         try:
-            fleet = await read_snapshot(Link(submitter.client, submitter.keys))
+            fleet = await read_snapshot(AdminClient(producer.client, producer.keys))
         finally:
             own_redis.client.config_set("maxmemory", 0)
     assert codes(fleet) == ["redis_memory", "no_worker", "dead_letters"]
@@ -179,7 +179,7 @@ async def test_full_redis_is_read_and_named(own_redis, cell):
 async def test_user_who_may_not_run_info_sees_all_but_memory(own_redis, cell):
     rights = "on >secret ~tailrace:* &tailrace:* +@all -@dangerous"
     own_redis.client.execute_command(f"ACL SETUSER narrow {rights}")
-    async with Submitter(own_redis.url.replace("//", "//narrow:secret@"), cell) as submitter:
-        await queue_up(submitter, Priority.NORMAL)
-        fleet = await read_snapshot(Link(submitter.client, submitter.keys))
+    async with Producer(own_redis.url.replace("//", "//narrow:secret@"), cell) as producer:
+        await queue_up(producer, Priority.NORMAL)
+        fleet = await read_snapshot(AdminClient(producer.client, producer.keys))
     assert (fleet.memory, fleet.queues[0].waiting.total) == (None, 1)

@@ -9,10 +9,10 @@ import signal
 import pytest
 
 from tailrace import AsyncBatchClient, BatchClient
-from tailrace.cli.batch.ledger import Ledger
+from tailrace.cli.batch.ledger import OutputFiles
 from tailrace.protocol.connection import connect_async
 from tailrace.protocol.fleet import batches
-from tailrace.protocol.fleet.link import Link
+from tailrace.protocol.fleet.link import AdminClient
 from tailrace.protocol.keys import Keys
 from tests.cli.batch.support import Files
 from tests.support.inbox import StandIn, request
@@ -46,7 +46,7 @@ def shown(redis_server, cell):
 
     async def read():
         async with connect_async(redis_server.url) as client:
-            return (await batches.read_batches(Link(client, Keys(cell)), "another key"))[1]
+            return (await batches.read_batches(AdminClient(client, Keys(cell)), "another key"))[1]
 
     return lambda: asyncio.run(read())
 
@@ -83,7 +83,7 @@ def test_a_command_that_cannot_write_says_so_and_names_no_file(files, shown, mon
     def record(ledger, results):
         raise OSError(errno.ENOSPC, "secret", ledger.output)
 
-    monkeypatch.setattr(Ledger, "record", record)
+    monkeypatch.setattr(OutputFiles, "record", record)
     assert files.run().exit_code == 1
     (batch,) = shown()
     assert batch.status == "failed"
@@ -91,7 +91,7 @@ def test_a_command_that_cannot_write_says_so_and_names_no_file(files, shown, mon
 
 
 def test_a_command_whose_input_changes_says_so(files, shown, monkeypatch):
-    monkeypatch.setattr(Ledger, "begin", lambda *_: files.write(LINES[:1]))
+    monkeypatch.setattr(OutputFiles, "begin", lambda *_: files.write(LINES[:1]))
     assert files.run().exit_code == 1
     (batch,) = shown()
     assert (batch.status, batch.reason) == ("failed", "Its input changed while it was read")

@@ -5,9 +5,9 @@ import torch
 from tailrace.kernels.interface import NO_TOKEN
 from tailrace.kernels.state import NOWHERE
 from tailrace.worker.engine.engine import Engine
-from tailrace.worker.engine.scheduler import Budget, Scheduler
+from tailrace.worker.engine.scheduler import Scheduler, StepBudget
 from tailrace.worker.engine.speculation.speculator import Speculator
-from tailrace.worker.engine.store import Store
+from tailrace.worker.engine.store import KVCacheManager
 from tailrace.worker.models.model import Capacity
 from tests.worker.engine.support import sequence
 
@@ -39,14 +39,14 @@ class Simulation:
         budget = {"scored_tokens": 3} | budget
         self.capacity = Capacity(pages, window_pages, slots)
         self.page, self.window = page, window
-        self.store = Store(
+        self.store = KVCacheManager(
             self.capacity, page, window=window, private_pages=private, step_tokens=tokens,
             max_length=max_length,
         )  # fmt: skip
         self.private = private
         if private:
             self.capacity = Capacity(0, window_pages, slots)
-        self.scheduler = Scheduler(self.store, Budget(sequences, tokens, **budget))
+        self.scheduler = Scheduler(self.store, StepBudget(sequences, tokens, **budget))
         self._budget = self.scheduler.budget
         self.time, self.cost = 0.0, cost  # Seconds, and those that a step of so many rows takes.
         self.speculator = Speculator(self.scheduler, proposer, lambda: self.time)

@@ -3,11 +3,11 @@ from dataclasses import replace
 from tailrace.kernels.select import select_backend
 from tailrace.protocol.jobs import Sampling
 from tailrace.worker.engine.engine import Engine
-from tailrace.worker.engine.runner import Runner
-from tailrace.worker.engine.scheduler import Budget, Scheduler
+from tailrace.worker.engine.runner import ModelRunner
+from tailrace.worker.engine.scheduler import Scheduler, StepBudget
 from tailrace.worker.engine.sequence import Sequence
-from tailrace.worker.engine.sizing import Sizing
-from tailrace.worker.engine.store import Store
+from tailrace.worker.engine.sizing import CacheSizing
+from tailrace.worker.engine.store import KVCacheManager
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model
 from tailrace.worker.models.model import Capacity
@@ -72,7 +72,7 @@ class Bench:
     def __init__(self, folder, kernels):
         checkpoint, self.backend = open_model(folder, kernels)
         self.model = load_model(checkpoint, self.backend, 256)
-        least = Sizing(self.model.footprint, self.backend.page_size).least(1)
+        least = CacheSizing(self.model.footprint, self.backend.page_size).least(1)
         self.capacity = Capacity(32 * least.pages, 32 * least.window_pages, 8 * least.slots)
         self.execute = self.model.executor(self.capacity, 4)
 
@@ -82,6 +82,8 @@ class Bench:
             pages = min(capacity.pages, pool_tokens // size)
             window_pages = min(capacity.window_pages, pool_tokens // size)
             capacity = replace(capacity, pages=pages, window_pages=window_pages)
-        store = Store(capacity, size, window=self.model.footprint.window, step_tokens=tokens)
-        runner = Runner(self.backend, execute or self.execute)
-        return Engine(Scheduler(store, Budget(4, tokens, 8)), runner, self.model)
+        store = KVCacheManager(
+            capacity, size, window=self.model.footprint.window, step_tokens=tokens
+        )
+        runner = ModelRunner(self.backend, execute or self.execute)
+        return Engine(Scheduler(store, StepBudget(4, tokens, 8)), runner, self.model)

@@ -3,7 +3,7 @@ import torch
 
 from tailrace.worker.engine import memory
 from tailrace.worker.engine.build import build_engine
-from tailrace.worker.engine.sizing import Sizing
+from tailrace.worker.engine.sizing import CacheSizing
 from tailrace.worker.models import native_model
 from tailrace.worker.models.memory import free_memory
 from tailrace.worker.models.model import Footprint
@@ -54,8 +54,8 @@ def test_limit_of_a_container_counts(tmp_path, files):
     ],
 )
 def test_cpu_pool_follows_the_free_memory_and_the_context(free, length, required, pool):
-    sizing = Sizing(Footprint(page=2 * MIB), 16)  # 8,192 tokens in each GiB.
-    assert memory.cpu_pool(free * GIB, [sizing], length, required=required) == pool * GIB
+    sizing = CacheSizing(Footprint(page=2 * MIB), 16)  # 8,192 tokens in each GiB.
+    assert memory.cpu_cache_size(free * GIB, [sizing], length, required=required) == pool * GIB
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,12 @@
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from tailrace.worker.engine.scheduler import Budget
-from tailrace.worker.engine.sizing import Sizing
+from tailrace.worker.engine.scheduler import StepBudget
+from tailrace.worker.engine.sizing import CacheSizing
 from tailrace.worker.models.model import Capacity, Footprint
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
-BUDGET = Budget(128, 512, 64)
+BUDGET = StepBudget(128, 512, 64)
 BYTES = st.just(0) | st.integers(1, 500)
 
 
@@ -14,7 +14,7 @@ BYTES = st.just(0) | st.integers(1, 500)
 def test_division_stays_within_the_size_and_holds_the_longest_sequence(
     page, window_page, slot, window, size, limit
 ):
-    sizing = Sizing(Footprint(page, window_page, slot, window), 16)
+    sizing = CacheSizing(Footprint(page, window_page, slot, window), 16)
     length = sizing.longest(size, limit)
     assert length == limit or sizing.bytes_of(sizing.least(length + 1)) > size
     assume(length)
@@ -26,7 +26,7 @@ def test_division_stays_within_the_size_and_holds_the_longest_sequence(
 
 
 def divide(**footprint):
-    return Sizing(Footprint(**footprint), 16).divide(4 * GIB, 32768, BUDGET)
+    return CacheSizing(Footprint(**footprint), 16).divide(4 * GIB, 32768, BUDGET)
 
 
 def test_large_slots_take_half_and_small_ones_what_they_need():

@@ -12,8 +12,8 @@ from structlog.testing import capture_logs
 from tailrace.kernels.select import select_backend
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.engine import build
-from tailrace.worker.engine.scheduler import Budget
-from tailrace.worker.engine.sizing import Sizing
+from tailrace.worker.engine.scheduler import StepBudget
+from tailrace.worker.engine.sizing import CacheSizing
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model
 from tailrace.worker.vision import encoder, load_vision
@@ -23,7 +23,7 @@ from tests.worker.engine.support import finish, open_model, sequence
 
 KIB = 2**10
 TOKEN, ROW, GRAPHS, MARGIN = KIB, 4 * KIB, 50 * KIB, 20 * KIB
-BUDGET = Budget(sequences=8, tokens=100, scored_tokens=6)
+BUDGET = StepBudget(sequences=8, tokens=100, scored_tokens=6)
 LARGEST_ROWS = 8 - 1 + 2 * 6  # The scored prompt has none of its own.
 PEAK = GRAPHS + 100 * TOKEN + LARGEST_ROWS * ROW
 
@@ -60,7 +60,7 @@ class Card:
         return least
 
     def _executor(self, model, capacity, max_spans):
-        self.pools.append(Sizing(model.footprint, self.backend.page_size).bytes_of(capacity))
+        self.pools.append(CacheSizing(model.footprint, self.backend.page_size).bytes_of(capacity))
         self.take(held := self.pools[-1] + GRAPHS)
         self.free -= held
         inner = model.executor(capacity, max_spans)
@@ -125,7 +125,7 @@ class TestOnAccounts:
 
     def test_step_is_halved_to_make_room_for_the_context_that_was_asked_for(self, folder):
         roomy = Card(folder("llama"), 2000 * KIB)
-        sizing = Sizing(roomy.build().model.footprint, roomy.backend.page_size)
+        sizing = CacheSizing(roomy.build().model.footprint, roomy.backend.page_size)
         free = sizing.bytes_of(sizing.least(2048)) + PEAK + MARGIN
         assert Card(folder("llama"), free).build(max_model_len=2048).scheduler.budget.tokens == 50
 

@@ -9,9 +9,9 @@ import pytest
 import torch
 from safetensors.torch import load, save_file
 
-from tailrace.kernels.interface import Step
+from tailrace.kernels.interface import ForwardBatch
 from tailrace.kernels.reference import ReferenceBackend
-from tailrace.kernels.state import NOWHERE, Span
+from tailrace.kernels.state import NOWHERE, SequenceMetadata
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model
 from tailrace.worker.models.model import Capacity
@@ -79,7 +79,7 @@ def our_logits(
                 passed = max(0, done[index] + 1 - model.footprint.window) // backend.page_size
                 in_reach = [NOWHERE] * passed + pages[index][passed:]
                 source, slots[index] = slots[index], 2 * index + turn // 2 % 2
-                spans[index] = Span(
+                spans[index] = SequenceMetadata(
                     done[index], len(new), pages[index], in_reach, source, slots[index]
                 )
                 tokens += new
@@ -88,7 +88,9 @@ def our_logits(
             break
         wanted = [[(s.start + i) % every == 0 for i in range(s.length)] for s in spans.values()]
         rows = list(itertools.compress(range(len(tokens)), itertools.chain(*wanted)))
-        parts = execute(Step(tokens, list(spans.values()), rows)).split(list(map(sum, wanted)))
+        parts = execute(ForwardBatch(tokens, list(spans.values()), rows)).split(
+            list(map(sum, wanted))
+        )
         for index, part in zip(spans, parts, strict=True):
             logits[index].append(part.to("cpu", copy=True))
     return [torch.cat(parts) for parts in logits]

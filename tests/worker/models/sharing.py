@@ -5,10 +5,10 @@ from unittest import mock
 import pytest
 import torch
 
-from tailrace.kernels.interface import Step
+from tailrace.kernels.interface import ForwardBatch
 from tailrace.kernels.reference import ReferenceBackend
 from tailrace.kernels.select import select_backend
-from tailrace.kernels.state import NOWHERE, Span
+from tailrace.kernels.state import NOWHERE, SequenceMetadata
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model
@@ -27,15 +27,15 @@ def logprobs(ranks, folder, kernels, on_card=None, **options):
 def with_picture(ranks, folder, kernels):
     model = load_model(Checkpoint.open(str(folder)), cpu_backend(kernels), 16, ranks=ranks)
     picture = torch.randn(2, 64, generator=torch.Generator().manual_seed(0))
-    span = Span(0, 5, [0], [0], NOWHERE, 0)
-    step = Step([3, -1, -2, 255, 128], [span], list(range(5)), embeddings=picture)
+    span = SequenceMetadata(0, 5, [0], [0], NOWHERE, 0)
+    step = ForwardBatch([3, -1, -2, 255, 128], [span], list(range(5)), embeddings=picture)
     return model.executor(Capacity(1, 1, 1), 1)(step).clone()
 
 
 def complaint(ranks, folder, token):
     model = load_model(Checkpoint.open(str(folder)), cpu_backend("native"), 16, ranks=ranks)
     with pytest.raises(ValueError, match="out of range") as caught:
-        model.executor(Capacity(1), 1)(Step([token], [Span(0, 1, [0])], [0]))
+        model.executor(Capacity(1), 1)(ForwardBatch([token], [SequenceMetadata(0, 1, [0])], [0]))
     return str(caught.value)
 
 

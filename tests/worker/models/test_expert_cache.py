@@ -13,7 +13,7 @@ from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.expert_cache import ExpertCache
 from tailrace.worker.models.expert_files import StoredExperts
 from tailrace.worker.models.loader import load_model
-from tailrace.worker.models.matrices import Matrices
+from tailrace.worker.models.matrices import MatrixReader
 from tailrace.worker.models.weights import Weights
 from tests.support.checkpoints import tiny_checkpoint
 from tests.worker.engine.support import finish, sequence
@@ -44,7 +44,7 @@ class Cached:
 
     def __init__(self, folder, slots, kernels="reference"):
         backend = cpu_backend(kernels)
-        matrices = Matrices(Weights(folder), backend)
+        matrices = MatrixReader(Weights(folder), backend)
         self.layers = [
             StoredExperts(matrices, f"model.layers.{layer}.mlp.experts", SHAPE, 8)
             for layer in (0, 1)

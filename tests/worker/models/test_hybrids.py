@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from structlog.testing import capture_logs
 
-from tailrace.kernels.interface import Step
-from tailrace.kernels.state import NOWHERE, Span
+from tailrace.kernels.interface import ForwardBatch
+from tailrace.kernels.state import NOWHERE, SequenceMetadata
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model
@@ -71,9 +71,9 @@ def test_given_embeddings_turn_by_time_row_and_column(qwen3_5, kernels):
     with torch.no_grad():
         model = AutoModelForCausalLM.from_pretrained(qwen3_5)
         expected = model(inputs_embeds=embeddings[None], position_ids=places.T[:, None]).logits[0]
-    step = Step(
+    step = ForwardBatch(
         tokens=[-1 - row for row in range(20)],
-        spans=[Span(0, 20, [0, 1], target=0)],
+        spans=[SequenceMetadata(0, 20, [0, 1], target=0)],
         rows=list(range(20)),
         places=places.flatten().tolist(),
         embeddings=embeddings,
@@ -101,8 +101,8 @@ def test_long_prompt_in_bfloat16_stays_close_to_float32(tmp_path):
     def logits(dtype):
         execute = executor(tmp_path, cpu_backend("native", dtype), length)
         for start in range(0, length, chunk):
-            span = Span(start, chunk, [], source=0 if start else NOWHERE, target=0)
-            last = execute(Step(tokens[start : start + chunk], [span], list(range(chunk))))
+            span = SequenceMetadata(start, chunk, [], source=0 if start else NOWHERE, target=0)
+            last = execute(ForwardBatch(tokens[start : start + chunk], [span], list(range(chunk))))
             assert last.isfinite().all()
         return last.clone()
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from structlog.testing import capture_logs
 
-from tailrace.kernels.quantise import quantise
+from tailrace.kernels.quantise import quantize_matrix
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.loading import load
 from tailrace.worker.models import matrices, memory
@@ -51,7 +51,7 @@ def folders(tmp_path_factory):
 
 def rounded(family, name, tensor, scheme):
     def matrix(weight, scheme=scheme):
-        return quantise(weight, scheme).unpack()
+        return quantize_matrix(weight, scheme).unpack()
 
     if tensor.ndim == 1 or name.endswith("_bias") or EXACT.search(name):
         return tensor
@@ -106,7 +106,7 @@ def test_rounding_activations_does_not_shrink_a_gated_bias(folders):
     names = ("model.layers.0.mlp.gate_proj", "model.layers.0.mlp.up_proj")
     gate, up = (Projection(name, 72, 64, bias=True) for name in names)
     for kernels in ("reference", "native"):
-        source = matrices.Matrices(Weights(folders["llama"]), cpu_backend(kernels), "int8")
+        source = matrices.MatrixReader(Weights(folders["llama"]), cpu_backend(kernels), "int8")
         project = Builder(checkpoint.config, source, 16).gated_linear(gate, up)
         outputs.append(project(torch.zeros(1, 64)))
     assert outputs[0].all()
@@ -115,11 +115,11 @@ def test_rounding_activations_does_not_shrink_a_gated_bias(folders):
 
 def test_large_matrix_is_never_read_whole(folders, monkeypatch):
     weights, name = Weights(folders["llama"]), "lm_head.weight"
-    expected = quantise(weights.read(name, (256, 64)), "int4").unpack()
+    expected = quantize_matrix(weights.read(name, (256, 64)), "int4").unpack()
     sizes, read = [], weights.read_rows
     monkeypatch.setattr(matrices, "_READ_AT_ONCE", 100 * 64)
     monkeypatch.setattr(weights, "read_rows", lambda *x: sizes.append(len(x[2])) or read(*x))
-    packed = matrices.Matrices(weights, cpu_backend("reference"), "int4").read(name, 256, 64)
+    packed = matrices.MatrixReader(weights, cpu_backend("reference"), "int4").read(name, 256, 64)
     assert torch.equal(packed.unpack(), expected)
     assert sizes == [100, 100, 56]
 

@@ -2,15 +2,19 @@ from dataclasses import replace
 
 import torch
 
-from tailrace.kernels.interface import Step
-from tailrace.kernels.state import Span
+from tailrace.kernels.interface import ForwardBatch
+from tailrace.kernels.state import SequenceMetadata
 from tailrace.worker.ranks import orders
 
-STEP = Step([5, -1, -2], [Span(17, 1, [3, 9], [-1, 4], 2, 6), Span(0, 2, [8], [])], [0, 2])
+STEP = ForwardBatch(
+    [5, -1, -2],
+    [SequenceMetadata(17, 1, [3, 9], [-1, 4], 2, 6), SequenceMetadata(0, 2, [8], [])],
+    [0, 2],
+)
 
 
 def sent(step):
-    return orders.decode_order(orders.encode(orders.Run.of(0, step))).step()
+    return orders.decode_order(orders.encode(orders.RunStep.of(0, step))).step()
 
 
 def test_step_arrives_as_it_was_sent():

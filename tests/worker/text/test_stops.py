@@ -3,7 +3,7 @@ import re
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tailrace.worker.text.stops import Span, StopMatcher
+from tailrace.worker.text.stops import StopMatcher, TextSpan
 
 stop_strings = st.lists(st.text("ab🦩", min_size=1, max_size=5), max_size=4)
 chunks = st.lists(st.text("ab🦩", max_size=5), max_size=8)
@@ -15,7 +15,7 @@ class Matcher(StopMatcher):
     offset = 0
 
     def push(self, text, armed=True, hidden=False):
-        spans = super().push(Span(self.offset, text, hidden), armed)
+        spans = super().push(TextSpan(self.offset, text, hidden), armed)
         self.offset += len(text)
         return "".join(span.text for span in spans)
 

@@ -8,7 +8,7 @@ import pytest
 from PIL import ExifTags, Image, ImageOps
 
 from tailrace.worker.vision import decoding
-from tailrace.worker.vision.decoding import Allowance, Picture, PictureError
+from tailrace.worker.vision.decoding import CheckedImage, DecodeBudget, PictureError
 from tests.support.vision import picture, saved
 
 FORMATS = ["PNG", "JPEG", "WEBP", "GIF"]
@@ -16,7 +16,7 @@ RED, WHITE = (255, 0, 0), (255, 255, 255)
 
 
 def decode(data):
-    opened = Picture.open(3, data)
+    opened = CheckedImage.open(3, data)
     image = opened.decode()
     assert (image.mode, image.size) == ("RGB", opened.size)
     return image
@@ -103,7 +103,7 @@ def test_exif_behind_the_pixels_of_a_png_leaves_its_size_as_announced():
 )
 def test_header_alone_refuses(data, reason):
     with pytest.raises(PictureError, match=f"Picture 3.*{reason}"):
-        Picture.open(3, data)
+        CheckedImage.open(3, data)
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -145,8 +145,8 @@ def _chunk(kind, content):
 )
 def test_endless_metadata_is_refused_when_its_time_is_up(monkeypatch, format, at, filling):
     def check(data):
-        allowance = Allowance()
-        return Picture.open(3, data, allowance).decode(allowance)
+        allowance = DecodeBudget()
+        return CheckedImage.open(3, data, allowance).decode(allowance)
 
     data = saved(plain("RGB", RED), format)
     assert check(data[:at] + filling + data[at:]).size == (16, 8)

@@ -8,8 +8,8 @@ import sys
 import pytest
 import torch
 
-from tailrace.kernels.interface import Step
-from tailrace.kernels.state import Span
+from tailrace.kernels.interface import ForwardBatch
+from tailrace.kernels.state import SequenceMetadata
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.vision import layers
 from tests.support.checkpoints import tiny_checkpoint
@@ -29,7 +29,7 @@ def assert_same_as_transformers(model, sizes):
     ids, _ = vision.expand(oracle.tokenizer.encode(text), checked)
     assert ids == inputs["input_ids"][0].tolist()
 
-    step = Step(list(ids), [Span(0, len(ids), [])], [])
+    step = ForwardBatch(list(ids), [SequenceMetadata(0, len(ids), [])], [])
     vision.media(ids, checked).fill(step, 0, len(ids))
     second = "image_grid_thw" if "image_grid_thw" in inputs else "pixel_attention_mask"
     with torch.no_grad():

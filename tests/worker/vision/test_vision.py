@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tailrace.kernels.interface import Step
-from tailrace.kernels.state import Span
+from tailrace.kernels.interface import ForwardBatch
+from tailrace.kernels.state import SequenceMetadata
 from tailrace.worker.vision import PictureError, encoder, layers
 from tailrace.worker.vision import vision as limits
 from tests.support.vision import picture
@@ -26,7 +26,7 @@ def prompt(vision):
 
 
 def filled(ids, media):
-    step = Step(list(ids), [Span(0, len(ids), [])], [])
+    step = ForwardBatch(list(ids), [SequenceMetadata(0, len(ids), [])], [])
     media.fill(step, 0, len(ids))
     return step
 
@@ -93,7 +93,7 @@ def test_encoding_stops_at_the_deadline_and_goes_on_later(sighted, vision, monke
 def test_encoding_that_failed_can_be_tried_again(vision, monkeypatch):
     ids, media = prompt(vision)
     with monkeypatch.context() as patch:
-        patch.setattr(layers.MLP, "__call__", lambda *_: 1 / 0)
+        patch.setattr(layers.VisionMLP, "__call__", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             filled(ids, media)
     assert len(filled(ids, media).embeddings) == 45

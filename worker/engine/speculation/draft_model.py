@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 import torch
 
-from tailrace.kernels.interface import NO_TOKEN, Backend, Executor, Step
+from tailrace.kernels.interface import NO_TOKEN, Backend, Executor, ForwardBatch
 from tailrace.worker.engine.sampler import Sampler
-from tailrace.worker.engine.scheduler import Scheduler, Slice
+from tailrace.worker.engine.scheduler import ScheduledSequence, Scheduler
 from tailrace.worker.engine.sequence import Sequence
-from tailrace.worker.engine.speculation.proposer import LONGEST_DRAFT, Acceptance
-from tailrace.worker.engine.throttle import Throttle
+from tailrace.worker.engine.speculation.proposer import LONGEST_DRAFT, AcceptanceRates
+from tailrace.worker.engine.throttle import OomBackoff
 from tailrace.worker.models.memory import is_out_of_memory
 
 _FIRST_CHANCE = 0.7
@@ -19,7 +19,7 @@ _GRADES = [0] * LONGEST_DRAFT  # Nothing is known of a guess before it has been 
 
 
 @dataclass
-class _Shadow:
+class _DraftState:
     """A sequence's twin in the draft model's store. Its `draft` only reserves room."""
 
     sequence: Sequence
@@ -27,7 +27,7 @@ class _Shadow:
     end: int = 0  # How far the model has run, guesses included.
 
 
-class DraftModel:
+class DraftModelProposer:
     """Has a scheduler and a prefix cache of its own, and reads a prompt once it is to draft."""
 
     def __init__(
@@ -42,13 +42,13 @@ class DraftModel:
         self.scheduler = scheduler
         self._store = scheduler.store
         self._execute = executor
-        self._throttle = Throttle(scheduler, "draft")
+        self._throttle = OomBackoff(scheduler, "draft")
         self._sampler = Sampler(backend)
         self._vocab_size = vocab_size
         self._padding = served_vocab_size - vocab_size
-        self._shared = Acceptance([_FIRST_CHANCE])
-        self._acceptance: dict[Sequence, Acceptance] = {}
-        self._shadows: dict[Sequence, _Shadow] = {}
+        self._shared = AcceptanceRates([_FIRST_CHANCE])
+        self._acceptance: dict[Sequence, AcceptanceRates] = {}
+        self._shadows: dict[Sequence, _DraftState] = {}
 
     def odds(self, sequence: Sequence) -> list[float]:
         if (acceptance := self._acceptance.get(sequence)) is None:
@@ -81,7 +81,7 @@ class DraftModel:
 
     def _guess(self, wanted: dict[Sequence, int]) -> None:
         owners = {self._shadows[sequence].sequence: sequence for sequence in wanted}
-        step, guessing, reading = Step([], [], []), [], list[Slice]()
+        step, guessing, reading = ForwardBatch([], [], []), [], list[ScheduledSequence]()
         self._throttle.note_step()
         for part in self.scheduler.schedule(lambda _, end: end):
             twin, start, end = part
@@ -103,7 +103,7 @@ class DraftModel:
             self._store.advance(twin, end)
 
     @torch.no_grad()
-    def _draw(self, step: Step, sequences: list[Sequence], depth: int) -> list[int]:
+    def _draw(self, step: ForwardBatch, sequences: list[Sequence], depth: int) -> list[int]:
         try:
             logits = self._execute(step)
             if self._padding:
@@ -114,9 +114,9 @@ class DraftModel:
                 self._throttle.shrink(len(step.tokens), len(step.spans))
             raise
 
-    def _follow(self, tokens: dict[Sequence, int]) -> tuple[Step, list[Sequence]]:
+    def _follow(self, tokens: dict[Sequence, int]) -> tuple[ForwardBatch, list[Sequence]]:
         """Take a guess for each. Returns the step that gives the next, and who is in it."""
-        step, guessing = Step([], [], []), []
+        step, guessing = ForwardBatch([], [], []), []
         for sequence, token in tokens.items():
             if token == NO_TOKEN:
                 continue
@@ -131,7 +131,7 @@ class DraftModel:
                 guessing.append(sequence)
         return step, guessing
 
-    def _catch_up(self, shadow: _Shadow, sequence: Sequence) -> None:
+    def _catch_up(self, shadow: _DraftState, sequence: Sequence) -> None:
         twin = shadow.sequence
         kept = len(twin.tokens)
         new = self._readable(sequence.tokens[kept:])
@@ -154,7 +154,7 @@ class DraftModel:
             priority=sequence.priority,
             salt=sequence.salt,
         )
-        self._shadows[sequence] = _Shadow(twin)
+        self._shadows[sequence] = _DraftState(twin)
         self.scheduler.add(twin)
 
     def _drop(self, sequence: Sequence) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from itertools import cycle, islice
 
 from tailrace.worker.engine.sequence import Sequence
-from tailrace.worker.engine.speculation.proposer import LONGEST_DRAFT, Acceptance
+from tailrace.worker.engine.speculation.proposer import LONGEST_DRAFT, AcceptanceRates
 
 _LONGEST_MATCH = 16  # One of this length is followed until it fails, with no more searching.
 # A guess is graded by the length of the match before it: 1, 2, 3, 4 to 7, 8 to 15, or more.
@@ -15,12 +15,12 @@ _FIRST_CHANCES = (0.15, 0.3, 0.45, 0.6, 0.75, 0.9)
 
 class NgramProposer:
     def __init__(self) -> None:
-        self._acceptance = Acceptance(_FIRST_CHANCES)
-        self._matches: dict[Sequence, _Match] = {}
+        self._acceptance = AcceptanceRates(_FIRST_CHANCES)
+        self._matches: dict[Sequence, _NgramMatch] = {}
 
     def odds(self, sequence: Sequence) -> list[float]:
         if (match := self._matches.get(sequence)) is None:
-            match = self._matches[sequence] = _Match(self._acceptance.fork())
+            match = self._matches[sequence] = _NgramMatch(self._acceptance.fork())
         match.catch_up(sequence.tokens)
         if not match.length:
             return []
@@ -38,10 +38,10 @@ class NgramProposer:
         self._matches.pop(sequence, None)
 
 
-class _Match:
+class _NgramMatch:
     """The `length` tokens before `source` equal the sequence's last ones."""
 
-    def __init__(self, acceptance: Acceptance) -> None:
+    def __init__(self, acceptance: AcceptanceRates) -> None:
         self.acceptance = acceptance
         self.source = 0
         self.length = 0

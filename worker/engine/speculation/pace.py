@@ -19,13 +19,13 @@ _MARGIN = 1.03  # Drafts must promise this much, as neither odds nor costs are e
 _PROBE_EVERY, _PROBE_EVERY_AT_FIRST = 32, 4
 
 
-class Timing(NamedTuple):
+class StepTiming(NamedTuple):
     sequences: int
     rows: int
     seconds: float
 
 
-class Pace:
+class StepCostModel:
     """Costs are in steps of one row, and are learnt from pairs of neighbouring steps.
 
     The load on the machine and the length of the contexts change far more than one row changes a
@@ -41,7 +41,7 @@ class Pace:
         self._levels = list(accumulate(self._rises, initial=0.0))
         self._doubts = [_NEW] * len(self._rises)
         self._toll = 0.0  # What the proposer takes to draft one token of one sequence.
-        self._latest: Timing | None = None
+        self._latest: StepTiming | None = None
         self._since_probe = 0
         self._probes = cycle(("more", "none", "more", "fewer"))
 
@@ -81,7 +81,7 @@ class Pace:
             return _size_after(rows + best) - rows
         return 0 if probe == "none" else max(0, _SIZES[_locate(rows + best - 1)[0]] - rows)
 
-    def note_step(self, timing: Timing) -> None:
+    def note_step(self, timing: StepTiming) -> None:
         """A Kalman filter: of the rises between two sizes, the least certain are moved most."""
         before, self._latest = self._latest, timing
         if before is None or before.sequences != timing.sequences or before.rows == timing.rows:

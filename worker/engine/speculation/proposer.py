@@ -29,18 +29,18 @@ class Proposer(Protocol):
         """The sequence has left the engine."""
 
 
-class Acceptance:
+class AcceptanceRates:
     """How often guesses have lately been right, for each grade of evidence behind them.
 
     A sequence's own starts from the one that all share, and moves faster.
     """
 
-    def __init__(self, chances: Iterable[float], shared: Acceptance | None = None) -> None:
+    def __init__(self, chances: Iterable[float], shared: AcceptanceRates | None = None) -> None:
         self._chances = list(chances)
         self._shared = shared
 
-    def fork(self) -> Acceptance:
-        return Acceptance(self._chances, self)
+    def fork(self) -> AcceptanceRates:
+        return AcceptanceRates(self._chances, self)
 
     def note(self, grade: int, was_right: bool) -> None:
         rate = _OWN_RATE if self._shared else _SHARED_RATE

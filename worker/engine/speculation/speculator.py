@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 import structlog
 
-from tailrace.worker.engine.scheduler import Scheduler, Slice
+from tailrace.worker.engine.scheduler import ScheduledSequence, Scheduler
 from tailrace.worker.engine.sequence import Sequence
-from tailrace.worker.engine.speculation.pace import Pace, Timing
+from tailrace.worker.engine.speculation.pace import StepCostModel, StepTiming
 from tailrace.worker.engine.speculation.proposer import Proposer
 from tailrace.worker.models.memory import is_out_of_memory
 
@@ -40,7 +40,7 @@ class Speculator:
         self._scheduler = scheduler
         self._proposer = proposer
         self._clock = clock
-        self._pace = Pace()
+        self._pace = StepCostModel()
         self._started = 0.0
         self._guessed: set[Sequence] = set()  # Those whose draft is the proposer's.
         self._drafted = self._accepted = 0
@@ -55,14 +55,14 @@ class Speculator:
             return {}
         return {"drafted_tokens": self._drafted, "accepted_tokens": self._accepted}
 
-    def extend(self, slices: list[Slice]) -> list[Slice]:
+    def extend(self, slices: list[ScheduledSequence]) -> list[ScheduledSequence]:
         """Each sequence that gets a `draft` must be settled or released before the next step."""
         candidates = [
             sequence
             for sequence, _, end in slices
             if (self._proposer or sequence.guide)
             and end == len(sequence.tokens)
-            and not (sequence.scores_prompt or sequence.is_suspect)
+            and not (sequence.scores_prompt or sequence.is_isolated)
         ]
         if candidates:
             self._guessed.clear()
@@ -70,11 +70,11 @@ class Speculator:
                 self._draft(candidates, sum(end - start for _, start, end in slices))
             except Exception:
                 log.exception("finding forced tokens failed; the step goes on without")
-            slices = [Slice(s, start, end + len(s.draft)) for s, start, end in slices]
+            slices = [ScheduledSequence(s, start, end + len(s.draft)) for s, start, end in slices]
         self._started = self._clock()
         return slices
 
-    def note_run(self, slices: list[Slice]) -> None:
+    def note_run(self, slices: list[ScheduledSequence]) -> None:
         """The model has just run what `extend` returned."""
         if self._proposer is not None:
             seconds = self._clock() - self._started
@@ -82,9 +82,9 @@ class Speculator:
             known = rows - sum(len(part.sequence.draft) for part in slices)
             # A prompt's tokens need no logits, so they say little about the cost of a draft's.
             if known < len(slices) + self._store.page_size:
-                self._pace.note_step(Timing(len(slices), rows, seconds))
+                self._pace.note_step(StepTiming(len(slices), rows, seconds))
 
-    def settle(self, part: Slice, accepted: int) -> None:
+    def settle(self, part: ScheduledSequence, accepted: int) -> None:
         sequence, _, end = part
         if sequence in self._guessed:
             self._drafted += len(sequence.draft)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import structlog
 
 from tailrace.kernels.interface import NO_TOKEN
-from tailrace.worker.engine.sequence import Drawn, Sequence
+from tailrace.worker.engine.sequence import Sampled, Sequence
 
 log = structlog.get_logger()
 
@@ -23,9 +23,9 @@ class Verdict(NamedTuple):
 
 
 def verify(
-    first: dict[Sequence, Drawn],
-    draw: Callable[[list[Sequence], int], list[Drawn]],
-    take: Callable[[Sequence, Drawn], bool],
+    first: dict[Sequence, Sampled],
+    draw: Callable[[list[Sequence], int], list[Sampled]],
+    take: Callable[[Sequence, Sampled], bool],
 ) -> dict[Sequence, Verdict]:
     """`first` has each sequence's next token, and `draw` gives those after so many of a draft.
 

@@ -26,7 +26,7 @@ from tailrace.worker.models.families import FAMILIES
 from tailrace.worker.models.generation import OVERRIDE
 from tailrace.worker.models.rope import ROPE_TYPES
 from tailrace.worker.models.tensor_files import MISMATCH, TensorFiles
-from tailrace.worker.models.unread import SpareTensors
+from tailrace.worker.models.unread import UnusedTensors
 
 _GENERATORS = (
     modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -110,7 +110,7 @@ class Architecture:
         return rope.get("original_max_position_embeddings") if switches else None
 
     def load(
-        self, files: TensorFiles, spare: SpareTensors, device: torch.device, dtype: torch.dtype
+        self, files: TensorFiles, spare: UnusedTensors, device: torch.device, dtype: torch.dtype
     ) -> Any:
         folder = files.folder
         logging.disable_progress_bar()  # type: ignore[no-untyped-call]

@@ -12,11 +12,11 @@ import structlog
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface import Backend, Executor, Step
-from tailrace.worker.models.checkpoint import FallbackCheckpoint
-from tailrace.worker.models.fallback.network import Network
+from tailrace.kernels.interface import Backend, Executor, ForwardBatch
+from tailrace.worker.models.checkpoint import TransformersCheckpoint
+from tailrace.worker.models.fallback.network import SequenceRunner
 from tailrace.worker.models.fallback.probe import CacheTraits, probe
-from tailrace.worker.models.fallback.slots import Past, Slots
+from tailrace.worker.models.fallback.slots import CacheSlots, Past
 from tailrace.worker.models.memory import least_free_memory, require_room
 from tailrace.worker.models.model import Capacity, Footprint
 
@@ -27,13 +27,13 @@ _TOKENS_PER_CALL = 32  # Roughly the tokens of a long pass that cost as much as 
 _LEAST_TOKEN_BYTES = 1024  # Or a model with no growing state would get pages without number.
 
 
-class FallbackModel:
+class TransformersModel:
     """Its pages hold nothing. They stand for the caches' growth, so that admission bounds it."""
 
     implementation = "transformers"
 
     def __init__(
-        self, network: Network, traits: CacheTraits, page_size: int, rope_switch: int | None
+        self, network: SequenceRunner, traits: CacheTraits, page_size: int, rope_switch: int | None
     ) -> None:
         self.traits = traits
         self.footprint = Footprint(
@@ -47,7 +47,7 @@ class FallbackModel:
 
     def executor(self, capacity: Capacity, max_spans: int) -> Executor:
         budget = capacity.pages * self.footprint.page + capacity.slots * self.footprint.slot
-        return partial(self._run, Slots(self.traits, budget))
+        return partial(self._run, CacheSlots(self.traits, budget))
 
     def room(self) -> int:
         return least_free_memory(self._network.device)
@@ -55,7 +55,7 @@ class FallbackModel:
     def counters(self) -> dict[str, int]:
         return {"recomputed_tokens": self._recomputed}
 
-    def _run(self, slots: Slots, step: Step) -> Tensor:
+    def _run(self, slots: CacheSlots, step: ForwardBatch) -> Tensor:
         busy = Counter(slot for span in step.spans for slot in (span.source, span.target))
         logits = [torch.empty(0, self._network.vocab_size, device=self._network.device)]
         first = 0
@@ -102,7 +102,7 @@ def _within(rows: Sequence[int], start: int, end: int) -> list[int]:
     return [row - start for row in rows[bisect_left(rows, start) : bisect_left(rows, end)]]
 
 
-def load_fallback(checkpoint: FallbackCheckpoint, backend: Backend) -> FallbackModel:
+def load_fallback(checkpoint: TransformersCheckpoint, backend: Backend) -> TransformersModel:
     log.warning(
         "Running the model through transformers, which is the slower path", reason=checkpoint.reason
     )
@@ -111,7 +111,7 @@ def load_fallback(checkpoint: FallbackCheckpoint, backend: Backend) -> FallbackM
     module = architecture.load(
         checkpoint.weights.files, checkpoint.spare, backend.device, backend.dtype
     )
-    network = Network(module, backend.device, checkpoint.vocab_size)
+    network = SequenceRunner(module, backend.device, checkpoint.vocab_size)
     traits = probe(network, backend.dtype, checkpoint.max_positions)
     if not (traits.takes_chunks and traits.copies):
         log.warning(
@@ -120,4 +120,4 @@ def load_fallback(checkpoint: FallbackCheckpoint, backend: Backend) -> FallbackM
             takes_chunks=traits.takes_chunks,
             copies=traits.copies,
         )
-    return FallbackModel(network, traits, backend.page_size, architecture.rope_switch)
+    return TransformersModel(network, traits, backend.page_size, architecture.rope_switch)

@@ -13,7 +13,7 @@ from torch.nn import functional
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
-class Network:
+class SequenceRunner:
     def __init__(self, module: Any, device: torch.device, vocab_size: int) -> None:
         self.device = device
         self.vocab_size = vocab_size

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.fallback.architecture import explained
-from tailrace.worker.models.fallback.network import Network
+from tailrace.worker.models.fallback.network import SequenceRunner
 
 _LENGTH = 24
 _TAIL = 5
@@ -42,7 +42,7 @@ class CacheTraits:
         return self.fixed_bytes + tokens * self.token_bytes
 
 
-def probe(network: Network, dtype: torch.dtype, max_positions: int) -> CacheTraits:
+def probe(network: SequenceRunner, dtype: torch.dtype, max_positions: int) -> CacheTraits:
     length = max(min(_LENGTH, max_positions), _TAIL + 1)
     split = length - _TAIL
     tokens, other = (

@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Container
 from typing import Any, NamedTuple
 
-from tailrace.kernels.state import NOWHERE, Span
+from tailrace.kernels.state import NOWHERE, SequenceMetadata
 from tailrace.worker.models.fallback.probe import CacheTraits
 
 
@@ -18,7 +18,7 @@ class Past(NamedTuple):
     length: int = 0
 
 
-class Slots:
+class CacheSlots:
     def __init__(self, traits: CacheTraits, budget: int) -> None:
         self.used = 0  # Bytes.
         self._traits = traits
@@ -26,7 +26,7 @@ class Slots:
         self._tokens: dict[int, array[int]] = {}
         self._pasts: dict[int, Past] = {}  # The least recently used comes first.
 
-    def take(self, span: Span) -> tuple[array[int], Past]:
+    def take(self, span: SequenceMetadata) -> tuple[array[int], Past]:
         """The tokens before a span, and a cache of some of them. The caller may change both."""
         tokens = self._tokens.get(span.source, array("i"))[: span.start]
         if len(tokens) < span.start:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tailrace.kernels.interface import Forward
 from tailrace.worker.models.builder import Builder
-from tailrace.worker.models.config import Config, architectures
+from tailrace.worker.models.config import ModelConfig, architectures
 from tailrace.worker.models.families import (
     gpt_oss,
     idefics3,
@@ -25,7 +25,7 @@ from tailrace.worker.models.families import (
 class Family(NamedTuple):
     architecture: str
     model_type: str
-    config: type[Config]
+    config: type[ModelConfig]
     build: Callable[[Any, Builder], Forward]  # Takes an instance of `config`.
 
 

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 from tailrace.kernels.experts import Clamped, ExpertShape, Router
 from tailrace.worker.files import Count, Positive
 from tailrace.worker.models.builder import Builder
-from tailrace.worker.models.config import FULL, SLIDING, Config
-from tailrace.worker.models.experts import Mixture
-from tailrace.worker.models.layers import Attention, Decoder, FeedForward
+from tailrace.worker.models.config import FULL, SLIDING, ModelConfig
+from tailrace.worker.models.experts import MoE
+from tailrace.worker.models.layers import Attention, FeedForward, TransformerDecoder
 from tailrace.worker.models.projection import Projection
 from tailrace.worker.models.rope import Rope
 
@@ -21,7 +21,7 @@ _YARN = {
 }
 
 
-class GptOssConfig(Config, frozen=True, kw_only=True):
+class GptOssConfig(ModelConfig, frozen=True, kw_only=True):
     rope_defaults: ClassVar[dict[str, Any]] = {"rope_theta": 150000.0}
     sinks: ClassVar[bool] = True
     aliases: ClassVar[dict[str, str]] = {
@@ -53,17 +53,17 @@ class GptOssConfig(Config, frozen=True, kw_only=True):
         return self.num_local_experts
 
 
-def build(config: GptOssConfig, builder: Builder) -> Decoder:
+def build(config: GptOssConfig, builder: Builder) -> TransformerDecoder:
     hidden, bias = config.hidden_size, config.attention_bias
     clamped = Clamped(config.swiglu_limit, config.swiglu_alpha)
     shape = ExpertShape(hidden, config.intermediate_size, bias=True, clamped=clamped)
-    router = Router(config.num_local_experts, config.num_experts_per_tok, normalise=True)
+    router = Router(config.num_local_experts, config.num_experts_per_tok, normalize=True)
 
     def layer(name: str, index: int) -> tuple[Attention, FeedForward]:
         attention = Attention(builder, f"{name}.self_attn", index, qkv_bias=bias, output_bias=bias)
-        mix = Mixture(builder, f"{name}.mlp", shape, router)
+        mix = MoE(builder, f"{name}.mlp", shape, router)
         gate = Projection(f"{name}.mlp.router", router.experts, hidden, bias=True)
         logits = builder.linear(gate, exact=True)
         return attention, lambda x: mix(x, logits(x))
 
-    return Decoder(builder, layer)
+    return TransformerDecoder(builder, layer)

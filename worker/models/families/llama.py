@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from tailrace.worker.files import Count
 from tailrace.worker.models.builder import Builder
-from tailrace.worker.models.config import FULL, Config
-from tailrace.worker.models.layers import MLP, Attention, Decoder
+from tailrace.worker.models.config import FULL, ModelConfig
+from tailrace.worker.models.layers import MLP, Attention, TransformerDecoder
 
 
-class LlamaConfig(Config, frozen=True, kw_only=True):
+class LlamaConfig(ModelConfig, frozen=True, kw_only=True):
     max_position_embeddings: Count = 2048
     attention_bias: bool = False
     mlp_bias: bool = False
@@ -24,7 +24,7 @@ class LlamaConfig(Config, frozen=True, kw_only=True):
         return min(reach, window) if self.use_sliding_window and window > 0 else reach
 
 
-def build(config: LlamaConfig, builder: Builder) -> Decoder:
+def build(config: LlamaConfig, builder: Builder) -> TransformerDecoder:
     def layer(name: str, index: int) -> tuple[Attention, MLP]:
         bias = config.attention_bias
         return (
@@ -32,4 +32,4 @@ def build(config: LlamaConfig, builder: Builder) -> Decoder:
             MLP(builder, f"{name}.mlp", bias=config.mlp_bias),
         )
 
-    return Decoder(builder, layer)
+    return TransformerDecoder(builder, layer)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from tailrace.worker.files import Count
 from tailrace.worker.models.builder import Builder
-from tailrace.worker.models.config import SLIDING, Config
-from tailrace.worker.models.layers import MLP, Attention, Decoder
+from tailrace.worker.models.config import SLIDING, ModelConfig
+from tailrace.worker.models.layers import MLP, Attention, TransformerDecoder
 
 
-class MistralConfig(Config, frozen=True, kw_only=True):
+class MistralConfig(ModelConfig, frozen=True, kw_only=True):
     num_key_value_heads: Count | None = 8
     max_position_embeddings: Count = 131072
     sliding_window: int | None = 4096
@@ -17,8 +17,8 @@ class MistralConfig(Config, frozen=True, kw_only=True):
         return SLIDING
 
 
-def build(config: MistralConfig, builder: Builder) -> Decoder:
+def build(config: MistralConfig, builder: Builder) -> TransformerDecoder:
     def layer(name: str, index: int) -> tuple[Attention, MLP]:
         return Attention(builder, f"{name}.self_attn", index), MLP(builder, f"{name}.mlp")
 
-    return Decoder(builder, layer)
+    return TransformerDecoder(builder, layer)

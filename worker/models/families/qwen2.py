@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from tailrace.worker.models.builder import Builder
-from tailrace.worker.models.config import FULL, SLIDING, Config
-from tailrace.worker.models.layers import MLP, Attention, Decoder
+from tailrace.worker.models.config import FULL, SLIDING, ModelConfig
+from tailrace.worker.models.layers import MLP, Attention, TransformerDecoder
 
 
-class Qwen2Config(Config, frozen=True, kw_only=True):
+class Qwen2Config(ModelConfig, frozen=True, kw_only=True):
     use_sliding_window: bool = False
     sliding_window: int | None = 4096
     max_window_layers: int = 28
@@ -19,9 +19,9 @@ class Qwen2Config(Config, frozen=True, kw_only=True):
         return super().layer_window(index) if self.use_sliding_window else None
 
 
-def build(config: Qwen2Config, builder: Builder) -> Decoder:
+def build(config: Qwen2Config, builder: Builder) -> TransformerDecoder:
     def layer(name: str, index: int) -> tuple[Attention, MLP]:
         attention = Attention(builder, f"{name}.self_attn", index, qkv_bias=True)
         return attention, MLP(builder, f"{name}.mlp")
 
-    return Decoder(builder, layer)
+    return TransformerDecoder(builder, layer)

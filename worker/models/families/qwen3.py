@@ -5,7 +5,7 @@ from __future__ import annotations
 from tailrace.worker.files import Count
 from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.families.qwen2 import Qwen2Config
-from tailrace.worker.models.layers import MLP, Attention, Decoder
+from tailrace.worker.models.layers import MLP, Attention, TransformerDecoder
 
 
 class Qwen3Config(Qwen2Config, frozen=True, kw_only=True):
@@ -13,7 +13,7 @@ class Qwen3Config(Qwen2Config, frozen=True, kw_only=True):
     attention_bias: bool = False
 
 
-def build(config: Qwen3Config, builder: Builder) -> Decoder:
+def build(config: Qwen3Config, builder: Builder) -> TransformerDecoder:
     def layer(name: str, index: int) -> tuple[Attention, MLP]:
         bias = config.attention_bias
         return (
@@ -28,4 +28,4 @@ def build(config: Qwen3Config, builder: Builder) -> Decoder:
             MLP(builder, f"{name}.mlp"),
         )
 
-    return Decoder(builder, layer)
+    return TransformerDecoder(builder, layer)

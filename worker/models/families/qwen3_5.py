@@ -10,7 +10,7 @@ from tailrace.worker.files import Count, convert
 from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.config import REMEDY
 from tailrace.worker.models.families.qwen_hybrid import HybridConfig, decoder
-from tailrace.worker.models.layers import Decoder
+from tailrace.worker.models.layers import TransformerDecoder
 from tailrace.worker.models.projection import Projection
 
 
@@ -44,7 +44,7 @@ class Qwen35MoeConfig(Qwen35Config, frozen=True, kw_only=True):
     num_experts: int = 256
 
 
-def build(config: Qwen35Config, builder: Builder) -> Decoder:
+def build(config: Qwen35Config, builder: Builder) -> TransformerDecoder:
     def projections(name: str) -> list[Projection]:
         heads = config.linear_num_value_heads
         widths = {"qkv": config.channels, "z": config.value_width, "b": heads, "a": heads}

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from tailrace.worker.files import Count
 from tailrace.worker.models.builder import Builder
-from tailrace.worker.models.config import Config
+from tailrace.worker.models.config import ModelConfig
 from tailrace.worker.models.experts import is_sparse, mixture
-from tailrace.worker.models.layers import MLP, Attention, Decoder, FeedForward
+from tailrace.worker.models.layers import MLP, Attention, FeedForward, TransformerDecoder
 
 
-class Qwen3MoeConfig(Config, frozen=True, kw_only=True):
+class Qwen3MoeConfig(ModelConfig, frozen=True, kw_only=True):
     num_key_value_heads: Count | None = 4
     attention_bias: bool = False
     use_sliding_window: bool = False
@@ -30,7 +30,7 @@ class Qwen3MoeConfig(Config, frozen=True, kw_only=True):
         return self.num_local_experts or self.num_experts
 
 
-def build(config: Qwen3MoeConfig, builder: Builder) -> Decoder:
+def build(config: Qwen3MoeConfig, builder: Builder) -> TransformerDecoder:
     def feed_forward(name: str, index: int) -> FeedForward:
         if not is_sparse(index, config.decoder_sparse_step, config.mlp_only_layers):
             return MLP(builder, name)
@@ -40,7 +40,7 @@ def build(config: Qwen3MoeConfig, builder: Builder) -> Decoder:
             experts=config.routed_experts,
             top_k=config.num_experts_per_tok,
             inner=config.moe_intermediate_size,
-            normalise=config.norm_topk_prob,
+            normalize=config.norm_topk_prob,
         )
 
     def layer(name: str, index: int) -> tuple[Attention, FeedForward]:
@@ -50,4 +50,4 @@ def build(config: Qwen3MoeConfig, builder: Builder) -> Decoder:
         )
         return attention, feed_forward(f"{name}.mlp", index)
 
-    return Decoder(builder, layer)
+    return TransformerDecoder(builder, layer)

@@ -6,7 +6,7 @@ from tailrace.worker.files import Count
 from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.experts import is_sparse
 from tailrace.worker.models.families.qwen_hybrid import HybridConfig, decoder
-from tailrace.worker.models.layers import Decoder
+from tailrace.worker.models.layers import TransformerDecoder
 from tailrace.worker.models.projection import Projection
 
 
@@ -22,7 +22,7 @@ class Qwen3NextConfig(HybridConfig, frozen=True, kw_only=True):
         return sparse and super().has_experts(index)
 
 
-def build(config: Qwen3NextConfig, builder: Builder) -> Decoder:
+def build(config: Qwen3NextConfig, builder: Builder) -> TransformerDecoder:
     def ungrouped(name: str, *widths: int) -> list[Projection]:
         """The checkpoint keeps together all the rows that belong to one key head."""
         whole = Projection(name, sum(widths), config.hidden_size)

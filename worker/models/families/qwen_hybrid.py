@@ -9,13 +9,13 @@ from tailrace.worker.files import Count
 from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.delta_net import LINEAR, DeltaNet, DeltaNetConfig
 from tailrace.worker.models.experts import mixture
-from tailrace.worker.models.layers import MLP, Attention, Decoder, FeedForward, Mixer
+from tailrace.worker.models.layers import MLP, Attention, FeedForward, Mixer, TransformerDecoder
 from tailrace.worker.models.projection import Projection
 
 
 class HybridConfig(DeltaNetConfig, frozen=True, kw_only=True):
     rope_defaults: ClassVar[dict[str, Any]] = {"partial_rotary_factor": 0.25}
-    centred_norms: ClassVar[bool] = True
+    centered_norms: ClassVar[bool] = True
     fixed_fields: ClassVar[dict[str, tuple[Any, ...]]] = DeltaNetConfig.fixed_fields | {
         "attn_output_gate": (True,),
         "output_gate_type": ("silu", "swish"),
@@ -42,7 +42,7 @@ def decoder(
     builder: Builder,
     projections: Callable[[str], Sequence[Projection]],
     axes: Sequence[int] | None = None,
-) -> Decoder:
+) -> TransformerDecoder:
     """`projections` names the input matrices of the `DeltaNet` whose name it is given."""
 
     def mixer(name: str, index: int) -> Mixer:
@@ -65,7 +65,7 @@ def decoder(
             return mixer(name, index), _experts(config, builder, f"{name}.mlp")
         return mixer(name, index), MLP(builder, f"{name}.mlp")
 
-    return Decoder(builder, layer)
+    return TransformerDecoder(builder, layer)
 
 
 def _experts(config: HybridConfig, builder: Builder, name: str) -> FeedForward:
@@ -77,7 +77,7 @@ def _experts(config: HybridConfig, builder: Builder, name: str) -> FeedForward:
         experts=config.num_experts,
         top_k=config.num_experts_per_tok,
         inner=config.moe_intermediate_size,
-        normalise=config.norm_topk_prob,
+        normalize=config.norm_topk_prob,
     )
     shared = MLP(builder, f"{name}.shared_expert", config.shared_expert_intermediate_size)
     weight = builder.linear(

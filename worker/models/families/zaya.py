@@ -8,20 +8,20 @@ from typing import Any, ClassVar, Self
 from torch import Tensor
 
 from tailrace.kernels.experts import ExpertShape, Router
-from tailrace.kernels.interface import Inputs, Linear
+from tailrace.kernels.interface import Linear, ModelInputs
 from tailrace.kernels.state import Cache, State
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.files import Count, Positive
 from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.config import (
-    Config,
+    ModelConfig,
     NotNative,
     invalid,
     one_rope_spelling,
     unsupported_field,
 )
 from tailrace.worker.models.convolved_attention import ConvolvedAttention, convolved_state
-from tailrace.worker.models.experts import Mixture
+from tailrace.worker.models.experts import MoE
 from tailrace.worker.models.layers import cache_slices
 from tailrace.worker.models.projection import Projection
 from tailrace.worker.models.rope import Rope
@@ -29,7 +29,7 @@ from tailrace.worker.models.rope import Rope
 _THETAS = {"hybrid": 5e6, "hybrid_sliding": 1e4}
 
 
-class ZayaConfig(Config, frozen=True, kw_only=True):
+class ZayaConfig(ModelConfig, frozen=True, kw_only=True):
     known_layer_types: ClassVar[tuple[str, ...]] = tuple(_THETAS)
     rope_defaults: ClassVar[dict[str, Any]] = {"partial_rotary_factor": 1.0}
 
@@ -114,7 +114,7 @@ class _Sum:
         return self._backend.add(self._new(x), self._old(residual))
 
 
-class _Experts:
+class _ZayaMoE:
     """The router has one more logit than there are experts, for skipping the layer."""
 
     def __init__(self, config: ZayaConfig, builder: Builder, name: str, index: int) -> None:
@@ -132,9 +132,9 @@ class _Experts:
         self._logits = exact(f"{mlp}.out_proj", count + 1, width, bias=False)
         balance = builder.constant(f"{gate}.balancing_biases", count + 1)
         balance[-1] = -1  # As transformers sets it on loading, whatever was stored.
-        router = Router(count, config.num_experts_per_tok, normalise=False, bias=balance)
+        router = Router(count, config.num_experts_per_tok, normalize=False, bias=balance)
         shape = ExpertShape(hidden, config.moe_intermediate_size)
-        self._mix = Mixture(builder, name, shape, router)
+        self._mix = MoE(builder, name, shape, router)
 
     def __call__(self, x: Tensor, before: Tensor) -> tuple[Tensor, Tensor]:
         """Also takes the router's state from the layer before, and returns this one's."""
@@ -147,7 +147,7 @@ class _Experts:
         return self._mix(x, self._logits(y)), state
 
 
-class _Layer:
+class _ZayaLayer:
     def __init__(self, config: ZayaConfig, builder: Builder, index: int) -> None:
         name, hidden = f"model.layers.{index}", config.hidden_size
         self.first_norm = builder.norm(f"{name}.input_layernorm", hidden)
@@ -161,7 +161,7 @@ class _Layer:
         )
         self.first_sum = _Sum(builder, f"{name}.post_attention_residual_scale")
         self.second_norm = builder.norm(f"{name}.post_attention_layernorm", hidden)
-        self.experts = _Experts(config, builder, f"{name}.mlp", index)
+        self.experts = _ZayaMoE(config, builder, f"{name}.mlp", index)
         self.second_sum = _Sum(builder, f"{name}.post_mlp_residual_scale")
 
 
@@ -171,11 +171,13 @@ class Zaya:
         self._total = builder.total
         self._embedding, self._head = builder.vocabularies()
         self._scale = _Scale(builder, "model.input_hidden_states")
-        self._layers = [_Layer(config, builder, index) for index in range(config.num_hidden_layers)]
+        self._layers = [
+            _ZayaLayer(config, builder, index) for index in range(config.num_hidden_layers)
+        ]
         self._cache_slices = cache_slices(config)
         self._norm = builder.norm("model.norm", config.hidden_size)
 
-    def __call__(self, inputs: Inputs, caches: Sequence[Cache]) -> Tensor:
+    def __call__(self, inputs: ModelInputs, caches: Sequence[Cache]) -> Tensor:
         residual = self._scale(self._embedding.embed(inputs.tokens))
         routed = residual  # The first router does not read it.
         for layer, own in zip(self._layers, self._cache_slices, strict=True):

@@ -9,12 +9,12 @@ from msgspec import Struct
 from torch import Tensor
 
 from tailrace.worker.models.quantised.matrix import (
-    Block,
-    ByInputs,
+    ScaleBlock,
     StoredMatrix,
+    TransposedMatrix,
+    bad_tensor,
     ceil,
     expect,
-    misfit,
     stems,
     unsupported,
     values_of_words,
@@ -41,16 +41,16 @@ class Awq(Struct):
                 raise unsupported(f"AWQ in the layout {layout!r}")
         if self.backend == "llm-awq":
             raise unsupported("AWQ in the layout of llm-awq")
-        Block.of_group(self.group_size)
+        ScaleBlock.of_group(self.group_size)
 
     def matrices(self, files: TensorFiles) -> Iterator[StoredMatrix]:
-        blocks = [Block.of_group(self.group_size)]
+        blocks = [ScaleBlock.of_group(self.group_size)]
         for layer in stems(files, ".qweight"):
             codes, scales, zeros = (f"{layer}.{x}" for x in ("qweight", "scales", "qzeros"))
             inputs, words = expect(files, codes, ("I32",), None, None).shape
             groups, outputs = expect(files, scales, FLOATS, None, None).shape
             if words != ceil(outputs, 8) or inputs % 8:
-                raise misfit(files, codes)
+                raise bad_tensor(files, codes)
             expect(files, zeros, ("I32",), groups, words)
             yield _AwqMatrix(
                 files=files,
@@ -64,7 +64,7 @@ class Awq(Struct):
             )
 
 
-class _AwqMatrix(ByInputs):
+class _AwqMatrix(TransposedMatrix):
     def read_codes(self, rows: range) -> Tensor:
         words = self.files.read(self.codes)[:, rows.start // 8 : ceil(rows.stop, 8)]
         squares = _transpose_fields(torch.unflatten(words, 0, (-1, 8)))

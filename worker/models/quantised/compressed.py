@@ -12,14 +12,14 @@ from tailrace.kernels.packed import Codes
 from tailrace.worker.models.quantised.matrix import (
     CHANNEL,
     TENSOR,
-    Block,
+    ScaleBlock,
     StoredMatrix,
+    bad_tensor,
     ceil,
     expect,
     fitting,
     from_words,
     if_stored,
-    misfit,
     stems,
     unsupported,
     values_of_words,
@@ -44,7 +44,7 @@ _CODINGS: dict[tuple[str, int], Codes] = {
 }
 
 
-class _Rounding(Struct):
+class _WeightScheme(Struct):
     num_bits: int = 8
     type: str = "int"
     symmetric: bool = True
@@ -61,21 +61,21 @@ class _Rounding(Struct):
         return _CODINGS[self.type, self.num_bits]
 
     @property
-    def block(self) -> Block:
+    def block(self) -> ScaleBlock:
         match self.strategy or ("group" if self.group_size else "tensor"):
             case "tensor":
                 return TENSOR
             case "channel":
                 return CHANNEL
             case "group" | "tensor_group" if self.group_size:
-                return Block.of_group(self.group_size)
+                return ScaleBlock.of_group(self.group_size)
             case "block" if self.block_structure:
-                return Block(*self.block_structure).checked()
+                return ScaleBlock(*self.block_structure).checked()
         raise unsupported(f"the strategy {self.strategy!r}")
 
 
-class _Group(Struct):
-    weights: _Rounding | None = None
+class _ConfigGroup(Struct):
+    weights: _WeightScheme | None = None
     format: str | None = None
 
 
@@ -84,13 +84,13 @@ class _Sparsity(Struct):
 
 
 class CompressedTensors(Struct):
-    config_groups: dict[str, _Group] | None = None
+    config_groups: dict[str, _ConfigGroup] | None = None
     format: str | None = None
     sparsity_config: _Sparsity | None = None
     transform_config: dict[str, Any] | None = None
 
     @property
-    def groups(self) -> list[_Group]:
+    def groups(self) -> list[_ConfigGroup]:
         return [group for group in (self.config_groups or {}).values() if group.weights]
 
     def check(self) -> None:
@@ -108,12 +108,14 @@ class CompressedTensors(Struct):
         for layer in stems(files, ".weight_scale"):
             yield _matrix(files, f"{layer}.weight", kinds)
 
-    def _kinds(self) -> set[tuple[Codes, Block, bool]]:
+    def _kinds(self) -> set[tuple[Codes, ScaleBlock, bool]]:
         roundings = filter(None, (group.weights for group in self.groups))
         return {(x.coding, x.block, x.symmetric) for x in roundings}
 
 
-def _matrix(files: TensorFiles, name: str, kinds: set[tuple[Codes, Block, bool]]) -> StoredMatrix:
+def _matrix(
+    files: TensorFiles, name: str, kinds: set[tuple[Codes, ScaleBlock, bool]]
+) -> StoredMatrix:
     codes, scales = if_stored(files, f"{name}_packed") or name, f"{name}_scale"
     layout, coding, shape = _layout(files, name, codes)
     stored = files.stored[scales].shape
@@ -121,7 +123,7 @@ def _matrix(files: TensorFiles, name: str, kinds: set[tuple[Codes, Block, bool]]
     meant = (coding, "int4") if (layout, coding) == (StoredMatrix, "int8") else (coding,)
     matches = [x for x in kinds if x[0] in meant and fitting([x[1]], shape, stored)]
     if not matches:
-        raise misfit(files, scales if any(x[0] in meant for x in kinds) else codes)
+        raise bad_tensor(files, scales if any(x[0] in meant for x in kinds) else codes)
     # Older writers store zero points for symmetric weights too.
     symmetries, points = {symmetric for _, _, symmetric in matches}, f"{name}_zero_point"
     has_zeros = points in files.stored if len(symmetries) > 1 else not symmetries.pop()
@@ -129,7 +131,7 @@ def _matrix(files: TensorFiles, name: str, kinds: set[tuple[Codes, Block, bool]]
         bits = 4 if coding == "int4" else 8
         expect(files, points, ("I32",), ceil(shape[0] * bits, 32), *stored[1:])
     elif has_zeros and expect(files, points, ("I8",)).shape != stored:
-        raise misfit(files, points)
+        raise bad_tensor(files, points)
     has_multiplier = coding == "fp4" and files.stored[scales].dtype == "F8_E4M3"
     return layout(
         files=files,
@@ -159,7 +161,7 @@ def _layout(
     expect(files, f"{name}_shape", ("I32", "I64"), 2)
     rows, inputs = files.read(f"{name}_shape").tolist()
     if rows != outputs or width not in (ceil(inputs, 8), ceil(inputs, 4)):
-        raise misfit(files, codes)
+        raise bad_tensor(files, codes)
     return _Words, "int4" if width == ceil(inputs, 8) else "int8", (outputs, inputs)
 
 

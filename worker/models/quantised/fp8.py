@@ -9,7 +9,7 @@ from msgspec import Struct
 from tailrace.worker.models.quantised.matrix import (
     CHANNEL,
     TENSOR,
-    Block,
+    ScaleBlock,
     StoredMatrix,
     if_stored,
     unsupported,
@@ -25,14 +25,14 @@ class Fp8(Struct):
         if self.fmt not in (None, "e4m3"):
             raise unsupported(f"FP8 in the format {self.fmt!r}")
         if self.weight_block_size:
-            Block(*self.weight_block_size).checked()
+            ScaleBlock(*self.weight_block_size).checked()
 
     def matrices(self, files: TensorFiles) -> Iterator[StoredMatrix]:
         size = self.weight_block_size
-        return fp8_matrices(files, [Block(*size)] if size else [TENSOR, CHANNEL])
+        return fp8_matrices(files, [ScaleBlock(*size)] if size else [TENSOR, CHANNEL])
 
 
-def fp8_matrices(files: TensorFiles, blocks: Collection[Block]) -> Iterator[StoredMatrix]:
+def fp8_matrices(files: TensorFiles, blocks: Collection[ScaleBlock]) -> Iterator[StoredMatrix]:
     for name, entry in files.stored.items():
         if entry.dtype == "F8_E4M3" and len(entry.shape) > 1 and not name.endswith("_scale"):
             # Despite its name, the first multiplies the codes too.

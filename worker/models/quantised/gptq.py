@@ -13,14 +13,14 @@ from torch import Tensor
 from tailrace.kernels.packed import CODINGS, Codes
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.quantised.matrix import (
-    Block,
-    ByInputs,
+    ScaleBlock,
     StoredMatrix,
+    TransposedMatrix,
+    bad_tensor,
     ceil,
     expect,
     from_words,
     if_stored,
-    misfit,
     stems,
     unsupported,
     values_of_words,
@@ -69,11 +69,11 @@ class Gptq(Struct):
         for setting in self.settings:
             if setting.bits is not None and setting.bits not in _CODINGS:
                 raise unsupported(f"{setting.bits}-bit GPTQ")
-            Block.of_group(setting.group_size)
+            ScaleBlock.of_group(setting.group_size)
 
     def matrices(self, files: TensorFiles) -> Iterator[StoredMatrix]:
         widths = {x.bits for x in self.settings if x.bits}
-        blocks = {Block.of_group(x.group_size) for x in self.settings if x.group_size}
+        blocks = {ScaleBlock.of_group(x.group_size) for x in self.settings if x.group_size}
         symmetric = all(x.sym is not False for x in self.settings)
         for layer in stems(files, ".qweight"):
             codes, scales, zeros = (f"{layer}.{x}" for x in ("qweight", "scales", "qzeros"))
@@ -82,7 +82,7 @@ class Gptq(Struct):
             across = expect(files, zeros, ("I32",), count, None).shape[1]
             fits = [bits for bits in widths if ceil(outputs * bits, 32) == across]
             if len(fits) != 1:
-                raise misfit(files, zeros)
+                raise bad_tensor(files, zeros)
             bits, groups = fits[0], if_stored(files, f"{layer}.g_idx")
             inputs = words * 32 // bits
             if groups:  # The last word may not be full.
@@ -105,7 +105,7 @@ class Gptq(Struct):
 
 
 @dataclass(kw_only=True)
-class _GptqMatrix(ByInputs):
+class _GptqMatrix(TransposedMatrix):
     stored_zeros: str  # Even a symmetric matrix has them.
     zero_offset: int
 

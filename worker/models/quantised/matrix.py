@@ -17,30 +17,30 @@ from tailrace.protocol.errors import SetupError
 from tailrace.worker.files import RESTORE
 from tailrace.worker.models.linears import Reordered
 from tailrace.worker.models.quantised.columns import permute
-from tailrace.worker.models.tensor_files import DTYPES, FLOATS, MISMATCH, Stored, TensorFiles
+from tailrace.worker.models.tensor_files import DTYPES, FLOATS, MISMATCH, StoredTensor, TensorFiles
 
 POWERS = ("U8", "F8_E8M0")  # Either holds the exponent of a scale, plus 127.
 DRAFTING_HEAD = "mtp."  # Never run, so whatever scheme it has must not refuse the model.
 
 
-class Block(NamedTuple):
+class ScaleBlock(NamedTuple):
     """The weights that share a scale. `None` is all of that axis."""
 
     outputs: int | None
     inputs: int | None
 
     @staticmethod
-    def of_group(size: int | None) -> Block:
+    def of_group(size: int | None) -> ScaleBlock:
         """Configs write -1 for a whole row."""
-        return CHANNEL if size is None or size == -1 else Block(1, size).checked()
+        return CHANNEL if size is None or size == -1 else ScaleBlock(1, size).checked()
 
-    def checked(self) -> Block:
+    def checked(self) -> ScaleBlock:
         if any(side is not None and side < 1 for side in self) or (self.inputs or 0) % GROUPS[0]:
             raise unsupported(f"a scale for each {self.outputs} by {self.inputs} weights")
         return self
 
 
-TENSOR, CHANNEL = Block(None, None), Block(1, None)
+TENSOR, CHANNEL = ScaleBlock(None, None), ScaleBlock(1, None)
 
 
 def unsupported(what: str) -> SetupError:
@@ -50,7 +50,7 @@ def unsupported(what: str) -> SetupError:
     )
 
 
-def misfit(files: TensorFiles, name: str) -> SetupError:
+def bad_tensor(files: TensorFiles, name: str) -> SetupError:
     entry = files.stored[name]
     return SetupError(
         f"The tensor {name} is {entry.dtype} {list(entry.shape)}, which does not fit its matrix "
@@ -58,7 +58,9 @@ def misfit(files: TensorFiles, name: str) -> SetupError:
     )
 
 
-def expect(files: TensorFiles, name: str, dtypes: Collection[str], *shape: int | None) -> Stored:
+def expect(
+    files: TensorFiles, name: str, dtypes: Collection[str], *shape: int | None
+) -> StoredTensor:
     """Without a shape, any will do. `None` is any size but zero."""
     entry = files.entry(name)
     fits = not shape or (
@@ -66,7 +68,7 @@ def expect(files: TensorFiles, name: str, dtypes: Collection[str], *shape: int |
         and all(wanted in (None, size) for wanted, size in zip(shape, entry.shape, strict=True))
     )
     if entry.dtype not in dtypes or not fits or not entry.size:
-        raise misfit(files, name)
+        raise bad_tensor(files, name)
     return entry
 
 
@@ -84,7 +86,7 @@ def ceil(count: int, size: int) -> int:
 
 
 def fitting(
-    blocks: Iterable[Block], shape: tuple[int, ...], scales: tuple[int, ...]
+    blocks: Iterable[ScaleBlock], shape: tuple[int, ...], scales: tuple[int, ...]
 ) -> set[tuple[int, int]]:
     """The sizes of those blocks that would give a matrix so many scales."""
     *stack, outputs, inputs = shape
@@ -109,7 +111,7 @@ class StoredMatrix:
     name: str  # That it would have if it were plain.
     shape: tuple[int, ...]  # `[outputs, inputs]`, or `[experts, outputs, inputs]`.
     coding: Codes
-    blocks: Collection[Block]
+    blocks: Collection[ScaleBlock]
     # The names of its tensors.
     codes: str
     scales: str
@@ -123,13 +125,13 @@ class StoredMatrix:
         stored = expect(self.files, self.scales, dtypes).dtype
         sizes = fitting(self.blocks, self.shape, self.scales_shape)
         if len(sizes) != 1:
-            raise misfit(self.files, self.scales)
+            raise bad_tensor(self.files, self.scales)
         self._high, self._wide = sizes.pop()
         inputs = self.shape[-1]
         if self.groups:
             expect(self.files, self.groups, ("I32", "I64"), inputs)
         if self.multiplier and expect(self.files, self.multiplier, ("F32",)).size != 4:
-            raise misfit(self.files, self.multiplier)
+            raise bad_tensor(self.files, self.multiplier)
         powers = torch.float8_e8m0fnu if self.coding == "fp4" else torch.bfloat16
         self.packing = Packing(
             self.coding,
@@ -219,7 +221,7 @@ class StoredMatrix:
         return range(int(down[0]), int(down[-1]) + 1), (down[:, None] - down[0], across)
 
 
-class ByInputs(StoredMatrix):
+class TransposedMatrix(StoredMatrix):
     """Its scales are `[groups, outputs]`."""
 
     @property

@@ -16,17 +16,17 @@ from tailrace.worker.models.quantised.modelopt import ModelOpt
 from tailrace.worker.models.quantised.mxfp4 import Mxfp4
 from tailrace.worker.models.tensor_files import MISMATCH, TensorFiles
 
-Scheme = dict[str, Any]  # A `quantization_config`.
+QuantizationConfig = dict[str, Any]  # A `quantization_config`.
 
 
-class Method(Protocol):
+class QuantizationMethod(Protocol):
     def check(self) -> None:
         """Refuses settings that cannot be read, from the config alone."""
 
     def matrices(self, files: TensorFiles) -> Iterator[StoredMatrix]: ...
 
 
-METHODS: dict[str, type[Method]] = {
+METHODS: dict[str, type[QuantizationMethod]] = {
     "awq": Awq,
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
@@ -57,11 +57,11 @@ _ACTIVATIONS = (
 _SOURCE, _REMEDY = "The model's quantization_config", "correct it, or use --hf-overrides"
 
 
-def in_config(fields: dict[str, Any]) -> Scheme | None:
+def in_config(fields: dict[str, Any]) -> QuantizationConfig | None:
     if fields.get("quantization"):
         return {"quant_method": "MLX"}
     if scheme := fields.get("quantization_config"):
-        return convert(scheme, Scheme, _SOURCE, _REMEDY)
+        return convert(scheme, QuantizationConfig, _SOURCE, _REMEDY)
     # Where compressed-tensors first kept it. Pruned models with plain weights have that key too.
     older = fields.get("compression_config")
     if isinstance(older, dict) and older.get("format") in FORMATS:
@@ -70,23 +70,25 @@ def in_config(fields: dict[str, Any]) -> Scheme | None:
     return in_config(nested) if isinstance(nested, dict) else None
 
 
-def in_side_file(files: TensorFiles) -> Scheme | None:
+def in_side_file(files: TensorFiles) -> QuantizationConfig | None:
     """A file that was left beside plain weights means nothing."""
     for file, (method, end) in SIDE_FILES.items():
         if (files.folder / file).exists() and any(stems(files, end)):
             fields = read_json(files.folder / file)
-            scheme = convert(fields.get("quantization", fields), Scheme, file, "correct the file")
+            scheme = convert(
+                fields.get("quantization", fields), QuantizationConfig, file, "correct the file"
+            )
             return {"quant_method": method} | scheme
     return None
 
 
-def name(scheme: Scheme) -> str:
+def name(scheme: QuantizationConfig) -> str:
     if scheme.get("load_in_4bit") or scheme.get("load_in_8bit"):
         return "bitsandbytes"
     return str(scheme.get("quant_method") or ("modelopt" if "quant_algo" in scheme else "unnamed"))
 
 
-def parse(scheme: Scheme | None) -> Method | None:
+def parse(scheme: QuantizationConfig | None) -> QuantizationMethod | None:
     if scheme is None:
         return None
     if (kind := METHODS.get(name(scheme).lower())) is None:
@@ -96,7 +98,7 @@ def parse(scheme: Scheme | None) -> Method | None:
     return method
 
 
-def matrices(files: TensorFiles, method: Method | None) -> list[StoredMatrix]:
+def matrices(files: TensorFiles, method: QuantizationMethod | None) -> list[StoredMatrix]:
     """Copies of gpt-oss often keep its config and unpack its tensors, or do the opposite.
 
     compressed-tensors also describes models whose weights are plain.

@@ -11,7 +11,7 @@ from tailrace.worker.models.quantised.matrix import (
     CHANNEL,
     DRAFTING_HEAD,
     TENSOR,
-    Block,
+    ScaleBlock,
     StoredMatrix,
     expect,
     stems,
@@ -22,17 +22,17 @@ from tailrace.worker.models.tensor_files import TensorFiles
 _ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4")
 
 
-class _Layer(Struct):
+class _QuantizedLayer(Struct):
     quant_algo: str
 
 
 class ModelOpt(Struct):
     quant_algo: str
-    quantized_layers: dict[str, _Layer] = {}
+    quantized_layers: dict[str, _QuantizedLayer] = {}
 
     def check(self) -> None:
         mixed = self.quant_algo == "MIXED_PRECISION"
-        layers = self.quantized_layers if mixed else {"": _Layer(self.quant_algo)}
+        layers = self.quantized_layers if mixed else {"": _QuantizedLayer(self.quant_algo)}
         for name, layer in layers.items():
             if layer.quant_algo.upper() not in _ALGORITHMS and not name.startswith(DRAFTING_HEAD):
                 raise unsupported(f"ModelOpt's {layer.quant_algo!r}")
@@ -48,7 +48,7 @@ class ModelOpt(Struct):
                 name=f"{layer}.weight",
                 shape=(outputs, 2 * pairs),
                 coding="fp4",
-                blocks=[Block(1, 16)],
+                blocks=[ScaleBlock(1, 16)],
                 codes=f"{layer}.weight",
                 scales=f"{layer}.weight_scale",
                 multiplier=f"{layer}.weight_scale_2",

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from tailrace.worker.models.quantised.matrix import POWERS, Block, StoredMatrix, expect, stems
+from tailrace.worker.models.quantised.matrix import POWERS, ScaleBlock, StoredMatrix, expect, stems
 from tailrace.worker.models.tensor_files import TensorFiles
 
 _GROUP = 32
@@ -28,7 +28,7 @@ class Mxfp4(Struct):
                 name=f"{name}_proj",
                 shape=(experts, outputs, groups * _GROUP),
                 coding="fp4",
-                blocks=[Block(1, _GROUP)],
+                blocks=[ScaleBlock(1, _GROUP)],
                 codes=codes,
                 scales=scales,
             )

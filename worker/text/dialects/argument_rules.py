@@ -12,9 +12,9 @@ from typing import Any
 
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.jobs import Tool
-from tailrace.worker.text.dialects.lark import Lark, quote
-from tailrace.worker.text.dialects.shapes import ANNOTATIONS, resolve, shape_of, shape_of_argument
-from tailrace.worker.text.dialects.syntax import Named, Pairs
+from tailrace.worker.text.dialects.lark import LarkBuilder, quote
+from tailrace.worker.text.dialects.shapes import ANNOTATIONS, argument_type, resolve, value_type
+from tailrace.worker.text.dialects.syntax import NamedCallSyntax, PairSyntax
 from tailrace.worker.text.dialects.writing import to_json
 from tailrace.worker.text.schemas import json_rule
 
@@ -36,13 +36,15 @@ class _Inexpressible(Exception):
     pass
 
 
-def arguments_rule(lark: Lark, named: Named | None, tool: Tool, *, enforced: bool) -> str:
+def arguments_rule(
+    lark: LarkBuilder, named: NamedCallSyntax | None, tool: Tool, *, enforced: bool
+) -> str:
     schema, as_json = _enforceable(tool) if enforced else (_ANY_OBJECT, json_rule(_ANY_OBJECT))
     with contextlib.suppress(_Inexpressible, RequestError, RecursionError):
         if named and named.pairs:
             return _pairs(lark, named.pairs, schema)
         if named and named.braces:
-            return _Braces(lark, named.braces.quote, schema).value(schema)
+            return _BraceRules(lark, named.braces.quote, schema).value(schema)
         if named and named.keywords:
             return _keyword_arguments(lark, schema, python=named.keywords.python)
     return lark.rule(as_json)
@@ -63,7 +65,7 @@ def _enforceable(tool: Tool) -> tuple[dict[str, Any], str]:
         return _ANY_OBJECT, json_rule(_ANY_OBJECT)
 
 
-def _pairs(lark: Lark, pairs: Pairs, root: dict[str, Any]) -> str:
+def _pairs(lark: LarkBuilder, pairs: PairSyntax, root: dict[str, Any]) -> str:
     schema = _referred(root)
     members = _members(schema)
     if members is None:
@@ -78,9 +80,11 @@ def _pairs(lark: Lark, pairs: Pairs, root: dict[str, Any]) -> str:
     return lark.rule(" ".join(items))
 
 
-def _pair_value(lark: Lark, pairs: Pairs, root: dict[str, Any], key: str, schema: Any) -> str:
+def _pair_value(
+    lark: LarkBuilder, pairs: PairSyntax, root: dict[str, Any], key: str, schema: Any
+) -> str:
     """All that follows a key."""
-    shape = shape_of_argument(root, key)
+    shape = argument_type(root, key)
     raw = lark.literal(pairs.value + pairs.frame)
     typed = lark.literal((pairs.json_value or pairs.value) + pairs.frame)
     end = pairs.frame + pairs.end
@@ -95,7 +99,7 @@ def _pair_value(lark: Lark, pairs: Pairs, root: dict[str, Any], key: str, schema
     return f"{lark.either(options)} {lark.literal(pairs.gap)}"
 
 
-def _keyword_arguments(lark: Lark, root: dict[str, Any], *, python: bool) -> str:
+def _keyword_arguments(lark: LarkBuilder, root: dict[str, Any], *, python: bool) -> str:
     def value(part: Any) -> str:
         return lark.either([_json(lark, part, root), *(_in_python(part, root) if python else [])])
 
@@ -112,7 +116,7 @@ def _keyword_arguments(lark: Lark, root: dict[str, Any], *, python: bool) -> str
 
 def _in_python(schema: Any, root: dict[str, Any]) -> list[str]:
     """Valid values that Python spells otherwise than JSON, where it is plain which those are."""
-    if choices := shape_of(schema, root).choices:
+    if choices := value_type(schema, root).choices:
         return [quote(repr(choice)) for choice in choices]
     if schema is True or (isinstance(schema, dict) and not _keywords(schema)):
         return list(_PYTHON_LITERALS.values())
@@ -124,8 +128,8 @@ def _in_python(schema: Any, root: dict[str, Any]) -> list[str]:
     return [literal for kind, literal in _PYTHON_LITERALS.items() if kind in kinds]
 
 
-class _Braces:
-    def __init__(self, lark: Lark, mark: str, root: dict[str, Any]) -> None:
+class _BraceRules:
+    def __init__(self, lark: LarkBuilder, mark: str, root: dict[str, Any]) -> None:
         self._lark = lark
         self._mark = mark
         self._root = root
@@ -145,7 +149,7 @@ class _Braces:
                 return self._once(schema["$ref"], target)
         if keywords == {"anyOf"}:
             return lark.either([self.value(part) for part in schema["anyOf"]])
-        if choices := shape_of(schema, self._root).choices:
+        if choices := value_type(schema, self._root).choices:
             return lark.either(self._constant(choice) for choice in choices)
         if isinstance(kind, list) and not keywords & {"enum", "const"}:
             return lark.either([self.value({**schema, "type": one}) for one in kind])
@@ -196,7 +200,7 @@ class _Braces:
         return self._lark.rule(f'"[" ({items}){"" if least else "?"} "]"')
 
 
-def _joined(lark: Lark, items: list[tuple[str, bool]], comma: str) -> str:
+def _joined(lark: LarkBuilder, items: list[tuple[str, bool]], comma: str) -> str:
     """The items in order, with commas between. Each comes with whether it is required."""
     starts, rest = [""], ""
     for body, required in reversed(items):
@@ -230,7 +234,7 @@ def _keywords(schema: dict[str, Any]) -> set[str]:
     return schema.keys() - ANNOTATIONS
 
 
-def _json(lark: Lark, part: Any, root: dict[str, Any]) -> str:
+def _json(lark: LarkBuilder, part: Any, root: dict[str, Any]) -> str:
     """JSON for a part of a schema. Its references need the whole schema to go with it."""
     if part is not root and '"$ref"' in to_json(part):
         part = {"anyOf": [_moved(part)], "$defs": {"root": _moved(root)}}

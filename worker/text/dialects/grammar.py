@@ -7,9 +7,9 @@ from tailrace.protocol.events import Accepted
 from tailrace.protocol.jobs import Tool
 from tailrace.worker.text.dialects.argument_rules import arguments_rule
 from tailrace.worker.text.dialects.inputs import input_rule
-from tailrace.worker.text.dialects.lark import Lark, quote
-from tailrace.worker.text.dialects.syntax import Channels, Dialect, Headers
-from tailrace.worker.text.dialects.turn import Turn
+from tailrace.worker.text.dialects.lark import LarkBuilder, quote
+from tailrace.worker.text.dialects.syntax import ChannelSyntax, Dialect, HeaderSyntax
+from tailrace.worker.text.dialects.turn import TurnState
 from tailrace.worker.text.dialects.writing import envelope_head
 from tailrace.worker.text.tokenizer import Tokenizer
 
@@ -23,7 +23,7 @@ def output_grammar(
     """`answer` is the right-hand side of a Lark rule. Returns `None` if all output is allowed."""
     if not job.parses:
         return answer and f"start: {answer}\n"
-    turn, steering = Turn.of(dialect, tokenizer, job), job.steering
+    turn, steering = TurnState.of(dialect, tokenizer, job), job.steering
     allowed = steering.allowed_tools or turn.tools
     tools = [tool for name, tool in turn.tools.items() if name in allowed]
     if turn.tools and not tools:
@@ -33,15 +33,15 @@ def output_grammar(
     limited = len(tools) < len(turn.tools) or single or enforced
     if answer is None and not (tools and limited):
         return None
-    return _Output(Lark(tokenizer), dialect, turn, tools, answer, single).source()
+    return _OutputRules(LarkBuilder(tokenizer), dialect, turn, tools, answer, single).source()
 
 
-class _Output:
+class _OutputRules:
     def __init__(
         self,
-        lark: Lark,
+        lark: LarkBuilder,
         dialect: Dialect,
-        turn: Turn,
+        turn: TurnState,
         tools: list[Tool],
         answer: str | None,
         single: bool,
@@ -138,7 +138,7 @@ class _Output:
             head = f"{lark.literal(name + named.id_marker)} {id} {lark.literal(named.after)}"
         return f"{head} {arguments} {lark.literal(named.end)}"
 
-    def _messages(self, channels: Channels) -> str:
+    def _messages(self, channels: ChannelSyntax) -> str:
         """The token that ends the last message is a stop token, so it is left to the engine."""
         lark, thinking, turn = self._lark, self._dialect.thinking, self._turn
         breaks = [channels.start, channels.channel, channels.call, channels.finish]
@@ -168,7 +168,7 @@ class _Output:
             return f"{ended} {last}"
         return f"{lark.literal(channels.end + thinking.gap)} {last}"
 
-    def _headed_messages(self, headers: Headers) -> str:
+    def _headed_messages(self, headers: HeaderSyntax) -> str:
         """The same, where headers are fixed. A model may end its last message before it stops."""
         lark, syntax, thinking, turn = self._lark, self._syntax, self._dialect.thinking, self._turn
         end, start = lark.rule(lark.literal(thinking.closer)), lark.literal(thinking.gap)

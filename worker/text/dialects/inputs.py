@@ -16,10 +16,10 @@ import json
 import re
 
 from tailrace.protocol.jobs import InputGrammar
-from tailrace.worker.text.dialects.lark import Lark, quote
-from tailrace.worker.text.dialects.syntax import Named
+from tailrace.worker.text.dialects.lark import LarkBuilder, quote
+from tailrace.worker.text.dialects.syntax import NamedCallSyntax
 from tailrace.worker.text.tokenizer import Tokenizer
-from tailrace.worker.text.trial import TOO_COMPLEX, fault_of
+from tailrace.worker.text.trial import TOO_COMPLEX, compile_error
 
 _LONGEST = 2**16  # Characters.
 _ESCAPED = [*map(chr, range(0x20)), '"', "\\"]
@@ -70,34 +70,34 @@ _COMMON = {  # What `%import common.NAME` gives.
 _IGNORED = "%ignore"
 
 
-class _Unsupported(Exception):
+class _UnsupportedSyntax(Exception):
     """The grammar uses one of llguidance's additions to Lark."""
 
 
-def input_rule(lark: Lark, named: Named | None, grammar: InputGrammar) -> str:
+def input_rule(lark: LarkBuilder, named: NamedCallSyntax | None, grammar: InputGrammar) -> str:
     """A call's arguments. The grammar must be one in which `input_fault` finds none."""
     if named and (pairs := named.pairs):
         opening = lark.literal(f"{pairs.key}input{pairs.value}{pairs.frame}")
-        text = _Input(lark, grammar, in_json=False).until(pairs.frame, pairs.end)
+        text = _InputRules(lark, grammar, in_json=False).until(pairs.frame, pairs.end)
         return lark.rule(f"{opening} {text} {lark.literal(pairs.gap)}")
     if named and (braces := named.braces):
-        text = _Input(lark, grammar, in_json=False).until("", braces.quote)
+        text = _InputRules(lark, grammar, in_json=False).until("", braces.quote)
         return lark.rule(f'{lark.literal("{input:" + braces.quote)} {text} "}}"')
     if named and named.keywords:
-        return _Input(lark, grammar, in_json=True).between(quote('input="'), quote('"'))
-    return _Input(lark, grammar, in_json=True).between(_JSON_OPENING, _JSON_CLOSING)
+        return _InputRules(lark, grammar, in_json=True).between(quote('input="'), quote('"'))
+    return _InputRules(lark, grammar, in_json=True).between(_JSON_OPENING, _JSON_CLOSING)
 
 
-def input_fault(tokenizer: Tokenizer, named: Named | None, grammar: InputGrammar) -> str:
+def input_error(tokenizer: Tokenizer, named: NamedCallSyntax | None, grammar: InputGrammar) -> str:
     """Why a grammar cannot be enforced, or nothing if it can."""
     if len(grammar.definition) > _LONGEST:
         return TOO_COMPLEX
-    if cause := fault_of(_as_lark(grammar)):
+    if cause := compile_error(_as_lark(grammar)):
         return cause
-    lark = Lark(tokenizer)
+    lark = LarkBuilder(tokenizer)
     try:
-        return fault_of(lark.source(input_rule(lark, named, grammar)))
-    except _Unsupported as error:
+        return compile_error(lark.source(input_rule(lark, named, grammar)))
+    except _UnsupportedSyntax as error:
         return f"`{str(error)[:40]}` is not supported"
 
 
@@ -134,20 +134,20 @@ def _definitions(source: str) -> dict[str, list[str]]:
                 aliases = {at + x for at, token in enumerate(body) if token == "->" for x in (0, 1)}
                 definitions[name] = [token for at, token in enumerate(body) if at not in aliases]
             case _:
-                raise _Unsupported(" ".join(line))
+                raise _UnsupportedSyntax(" ".join(line))
     return definitions
 
 
 def _common(name: str) -> list[str]:
     if name not in _COMMON:
-        raise _Unsupported(name)
+        raise _UnsupportedSyntax(name)
     return [f"/{_COMMON[name]}/"]
 
 
-class _Input:
+class _InputRules:
     """A client's grammar, written into ours under names of our own."""
 
-    def __init__(self, lark: Lark, grammar: InputGrammar, *, in_json: bool) -> None:
+    def __init__(self, lark: LarkBuilder, grammar: InputGrammar, *, in_json: bool) -> None:
         self._lark = lark
         self._in_json = in_json
         definitions = _definitions(_as_lark(grammar))
@@ -204,7 +204,7 @@ class _Input:
                 return self._pattern("".join(map(_code, text)), {"i"})
             case [text]:
                 return self._text(text)
-        raise _Unsupported(token)
+        raise _UnsupportedSyntax(token)
 
     def _text(self, text: str) -> str:
         spelt = [_escape(x) if self._in_json else x for x in text]
@@ -215,7 +215,7 @@ class _Input:
         for token in _REGEX_TOKEN.finditer(pattern):
             text, flags = token[0], scopes[-1]
             if "x" in flags:
-                raise _Unsupported("(?x)")
+                raise _UnsupportedSyntax("(?x)")
             if token["group"]:
                 changed = flags.union(token["on"] or "").difference(token["off"] or "")
                 if token["scope"] == ")":

@@ -16,7 +16,7 @@ from tailrace.worker.text.tokenizer import Tokenizer
 _ANY = "/(?s:.*)/"
 
 
-class Lark:
+class LarkBuilder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._ids, self._token = _marker_tokens(tokenizer)
         self._names: dict[str, str] = {}

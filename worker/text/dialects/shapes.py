@@ -22,7 +22,7 @@ _WORDS = frozenset({"null", "none", "true", "false"})
 
 
 @dataclass(frozen=True)
-class Shape:
+class ValueType:
     types: frozenset[str]  # An integer counts as a number.
     any_string: bool  # Every string is valid, so one that looks like a number stays a string.
     free: bool  # Whatever raw text is written, it is read as a valid value.
@@ -34,17 +34,17 @@ class Shape:
         return not self.free and not self.choices
 
 
-ANY = Shape(_TYPES, any_string=False, free=True, choices=())
+ANY = ValueType(_TYPES, any_string=False, free=True, choices=())
 
 
-def shape_of_argument(root: Any, key: str) -> Shape:
+def argument_type(root: Any, key: str) -> ValueType:
     objects = [branch for branch, _ in branches(root, root)]
     found = [x["properties"][key] for x in objects if key in _mapping(x.get("properties"))]
     found = found or [x["additionalProperties"] for x in objects if "additionalProperties" in x]
-    return shape_of({"anyOf": found}, root) if found else ANY
+    return value_type({"anyOf": found}, root) if found else ANY
 
 
-def shape_of(schema: Any, root: Any) -> Shape:
+def value_type(schema: Any, root: Any) -> ValueType:
     types: set[str] = set()
     choices: list[Any] = []
     any_string, free, finite = False, True, True
@@ -64,7 +64,7 @@ def shape_of(schema: Any, root: Any) -> Shape:
         else:
             finite = False
     finite &= all(x is None or (isinstance(x, str) and _reads_back(x, types)) for x in choices)
-    return Shape(
+    return ValueType(
         frozenset(types or _TYPES), any_string, free and any_string, tuple(choices) * finite
     )
 

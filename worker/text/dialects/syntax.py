@@ -22,7 +22,7 @@ _MARKER = re.compile(r"<[^<>=\n]+[>=]|\[/?[A-Z_]+\]")
 
 
 @dataclass(frozen=True)
-class Thinking:
+class ReasoningSyntax:
     opener: str
     closer: str
     gap: str = ""  # Between the closer and the answer.
@@ -30,7 +30,7 @@ class Thinking:
 
 
 @dataclass(frozen=True)
-class Pairs:
+class PairSyntax:
     """Arguments as `key` K `value` V `end`, where a string V is raw text."""
 
     key: str
@@ -42,36 +42,36 @@ class Pairs:
 
 
 @dataclass(frozen=True)
-class Braces:
+class BraceSyntax:
     """Arguments as JSON with bare keys, and with raw strings between two `quote`s."""
 
     quote: str
 
 
 @dataclass(frozen=True)
-class Keywords:
+class KeywordSyntax:
     """Arguments as in a Python call: K `=` V, with commas between, where V is JSON."""
 
     python: bool = False  # V may also be `True`, `False`, `None` or a string in single quotes.
 
 
 @dataclass(frozen=True)
-class Named:
+class NamedCallSyntax:
     """A call as `before` F `after` arguments `end`."""
 
     before: str = ""
     after: str = ""
     end: str = ""
-    pairs: Pairs | None = None  # With none of these three, the arguments are JSON.
-    braces: Braces | None = None
-    keywords: Keywords | None = None
+    pairs: PairSyntax | None = None  # With none of these three, the arguments are JSON.
+    braces: BraceSyntax | None = None
+    keywords: KeywordSyntax | None = None
     id_marker: str = ""  # May follow F, with an id of the model's own.
     writes_id: bool = False
     stands_alone: bool = False  # At the start of a line, it is a call even without the opener.
 
 
 @dataclass(frozen=True)
-class Calls:
+class CallSyntax:
     """Between any opener and closer, the parser also reads JSON envelopes, alone or in a list.
 
     An envelope is `{"name": F, "arguments": {...}}`.
@@ -79,7 +79,7 @@ class Calls:
 
     opener: str
     closer: str = ""
-    named: Named | None = None  # Without it, the model writes envelopes.
+    named: NamedCallSyntax | None = None  # Without it, the model writes envelopes.
     between: str = ""
     grouped: bool = False  # A turn's calls share one opener and closer.
     listed: bool = False  # They do so as a list: of envelopes, unless the arguments are keywords.
@@ -89,13 +89,13 @@ class Calls:
     single: bool = False  # A turn has one call at most.
 
     @property
-    def written(self) -> Named | None:
+    def written(self) -> NamedCallSyntax | None:
         """How the model writes a call, or `None` for an envelope."""
         return None if self.listed and not (self.named and self.named.keywords) else self.named
 
 
 @dataclass(frozen=True)
-class Channels:
+class ChannelSyntax:
     """A turn as a series of messages, each with a header that names its channel and recipient."""
 
     start: str
@@ -108,10 +108,10 @@ class Channels:
 
 
 @dataclass(frozen=True)
-class Headers:
+class HeaderSyntax:
     """A turn as a series of messages, each with a header that is fixed but for a tool's name.
 
-    `Thinking.opener` is the header of reasoning. Its `closer` ends any message, and its `gap`
+    `ReasoningSyntax.opener` is the header of reasoning. Its `closer` ends any message, and its `gap`
     starts the next.
     """
 
@@ -128,14 +128,14 @@ class Headers:
 class Dialect:
     name: str
     signs: tuple[str, ...]  # A template that holds any of these is likely in this dialect.
-    calls: Calls
+    calls: CallSyntax
     result: tuple[str, str]  # Before and after a tool's result.
-    thinking: Thinking
+    thinking: ReasoningSyntax
     reasons: bool = True  # Whether a constraint leaves room for reasoning that the model opens.
     tool_prompt: str = "tools"  # The file of history/ that lists tools, where a template does not.
     after_results: str = ""  # Follows the results of a turn, where the server writes them.
-    channels: Channels | None = None
-    headers: Headers | None = None
+    channels: ChannelSyntax | None = None
+    headers: HeaderSyntax | None = None
     stops: tuple[str, ...] = ()  # Tokens that end a turn, whatever the model's files list.
     other_markers: tuple[str, ...] = ()
 

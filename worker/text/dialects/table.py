@@ -5,29 +5,29 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tailrace.worker.text.dialects.syntax import (
-    Braces,
-    Calls,
-    Channels,
+    BraceSyntax,
+    CallSyntax,
+    ChannelSyntax,
     Dialect,
-    Headers,
-    Keywords,
-    Named,
-    Pairs,
-    Thinking,
+    HeaderSyntax,
+    KeywordSyntax,
+    NamedCallSyntax,
+    PairSyntax,
+    ReasoningSyntax,
 )
 
 VERSION = 1
 """Raise it whenever the same tokens would give other events: a job's log is checked by replay."""
 
-_THINK = Thinking("<think>", "</think>")
-_SPACED_THINK = Thinking("<think>", "\n</think>", gap="\n\n")
+_THINK = ReasoningSyntax("<think>", "</think>")
+_SPACED_THINK = ReasoningSyntax("<think>", "\n</think>", gap="\n\n")
 _TOOL_RESPONSE = ("<tool_response>\n", "\n</tool_response>")
 _DEEPSEEK_TURNS = ("<｜User｜>", "<｜Assistant｜>", "<｜System｜>")
 
 _HERMES = Dialect(
     "hermes",
     signs=("<tool_call>",),
-    calls=Calls("<tool_call>\n", "\n</tool_call>", between="\n"),
+    calls=CallSyntax("<tool_call>\n", "\n</tool_call>", between="\n"),
     result=_TOOL_RESPONSE,
     thinking=_SPACED_THINK,
 )
@@ -35,7 +35,7 @@ _HERMES = Dialect(
 _SMOLLM2 = Dialect(
     "smollm2",
     signs=("named SmolLM, trained by Hugging Face<|im_end|>", "<tool_call>["),
-    calls=Calls("<tool_call>", "</tool_call>", listed=True),
+    calls=CallSyntax("<tool_call>", "</tool_call>", listed=True),
     result=_TOOL_RESPONSE,
     tool_prompt="tools_smollm2",
     # Its tool prompt allows nothing but calls, so without this an agent's loop never ends.
@@ -49,7 +49,7 @@ _SMOLLM2 = Dialect(
 _LLAMA3 = Dialect(
     "llama3",
     signs=('"parameters": dictionary of argument name', "<|python_tag|>"),
-    calls=Calls(
+    calls=CallSyntax(
         "<|python_tag|>", between="; ", arguments_key="parameters", unmarked=True, single=True
     ),
     result=("", ""),
@@ -61,16 +61,16 @@ _LLAMA3 = Dialect(
 _HARMONY = Dialect(
     "harmony",
     signs=("<|channel|>",),
-    calls=Calls(
+    calls=CallSyntax(
         "<|channel|>commentary to=functions.",
         "<|call|>",
-        Named(after=" <|constrain|>json<|message|>"),
+        NamedCallSyntax(after=" <|constrain|>json<|message|>"),
         between="<|start|>assistant",
         single=True,
     ),
     result=("<|start|>functions to=assistant<|channel|>commentary<|message|>", "<|end|>"),
-    thinking=Thinking("<|channel|>analysis<|message|>", "<|end|>", gap="<|start|>assistant"),
-    channels=Channels(
+    thinking=ReasoningSyntax("<|channel|>analysis<|message|>", "<|end|>", gap="<|start|>assistant"),
+    channels=ChannelSyntax(
         start="<|start|>",
         channel="<|channel|>",
         constrain="<|constrain|>",
@@ -85,19 +85,21 @@ _HARMONY = Dialect(
 _GEMMA4 = Dialect(
     "gemma4",
     signs=("<|tool_call>",),
-    calls=Calls("<|tool_call>", "<tool_call|>", Named("call:", braces=Braces('<|"|>'))),
+    calls=CallSyntax(
+        "<|tool_call>", "<tool_call|>", NamedCallSyntax("call:", braces=BraceSyntax('<|"|>'))
+    ),
     result=("<|tool_response>", "<tool_response|>"),
-    thinking=Thinking("<|channel>thought", "\n<channel|>"),
+    thinking=ReasoningSyntax("<|channel>thought", "\n<channel|>"),
     stops=("<|tool_response>", "<turn|>"),
 )
 
 _LFM2 = Dialect(
     "lfm2",
     signs=("<|tool_call_start|>", "<|tool_list_start|>", "List of tools: ["),
-    calls=Calls(
+    calls=CallSyntax(
         "<|tool_call_start|>",
         "<|tool_call_end|>",
-        Named(after="(", end=")", keywords=Keywords(python=True)),
+        NamedCallSyntax(after="(", end=")", keywords=KeywordSyntax(python=True)),
         listed=True,
     ),
     result=("<|tool_response_start|>", "<|tool_response_end|>"),
@@ -107,10 +109,10 @@ _LFM2 = Dialect(
 _OLMO3 = Dialect(
     "olmo3",
     signs=("<function_calls>",),
-    calls=Calls(
+    calls=CallSyntax(
         "<function_calls>",
         "</function_calls>",
-        Named(after="(", end=")", keywords=Keywords()),
+        NamedCallSyntax(after="(", end=")", keywords=KeywordSyntax()),
         between="\n",
         grouped=True,
     ),
@@ -121,68 +123,74 @@ _OLMO3 = Dialect(
 _MUSE = Dialect(
     "muse",
     signs=("<atem:function_calls>",),
-    calls=Calls(
+    calls=CallSyntax(
         "<atem:function_calls>\n",
         "\n</atem:function_calls>",
-        Named(
+        NamedCallSyntax(
             '<atem:invoke name="',
             '">\n',
             "</atem:invoke>",
-            Pairs('<atem:parameter name="', '">', "</atem:parameter>", gap="\n"),
+            PairSyntax('<atem:parameter name="', '">', "</atem:parameter>", gap="\n"),
         ),
         between="<|eom|><|start|>assistant",
     ),
     result=("<tool_output>\n", "\n</tool_output>"),
-    thinking=Thinking(" to=self<|message|>", "<|eom|>", gap="<|start|>assistant"),
-    headers=Headers(" to=user<|message|>", " to=commentary<|message|>", " to=", "<|message|>"),
+    thinking=ReasoningSyntax(" to=self<|message|>", "<|eom|>", gap="<|start|>assistant"),
+    headers=HeaderSyntax(" to=user<|message|>", " to=commentary<|message|>", " to=", "<|message|>"),
     stops=("<|eot|>",),
 )
 
 _INKLING = Dialect(
     "inkling",
     signs=("<|content_invoke_tool_json|>",),
-    calls=Calls(
+    calls=CallSyntax(
         "<|content_invoke_tool_json|>",
         between="<|end_message|><|message_model|>",
         arguments_key="args",
         compact=True,
     ),
     result=_TOOL_RESPONSE,
-    thinking=Thinking("<|content_thinking|>", "<|end_message|>", gap="<|message_model|>"),
-    headers=Headers("<|content_text|>", "<|content_text|>"),
+    thinking=ReasoningSyntax("<|content_thinking|>", "<|end_message|>", gap="<|message_model|>"),
+    headers=HeaderSyntax("<|content_text|>", "<|content_text|>"),
     stops=("<|content_model_end_sampling|>",),
 )
 
 
 def _xml(name: str, sign: str, prefix: str = "") -> Dialect:
-    pairs = Pairs("<parameter=", ">", "</parameter>", frame="\n", gap="\n")
-    named = Named("<function=", ">\n", "</function>", pairs, stands_alone=True)
+    pairs = PairSyntax("<parameter=", ">", "</parameter>", frame="\n", gap="\n")
+    named = NamedCallSyntax("<function=", ">\n", "</function>", pairs, stands_alone=True)
     return Dialect(
         name,
         signs=(sign,),
-        calls=Calls(f"<{prefix}tool_call>\n", f"\n</{prefix}tool_call>", named, between="\n"),
+        calls=CallSyntax(f"<{prefix}tool_call>\n", f"\n</{prefix}tool_call>", named, between="\n"),
         result=(f"<{prefix}tool_response>\n", f"\n</{prefix}tool_response>"),
         thinking=_SPACED_THINK,
     )
 
 
 def _glm(name: str, signs: tuple[str, ...], gap: str) -> Dialect:
-    pairs = Pairs("<arg_key>", f"</arg_key>{gap}<arg_value>", "</arg_value>", gap=gap)
+    pairs = PairSyntax("<arg_key>", f"</arg_key>{gap}<arg_value>", "</arg_value>", gap=gap)
     return Dialect(
         name,
         signs=signs,
-        calls=Calls("<tool_call>", "</tool_call>", Named(after=gap, pairs=pairs), between=gap),
+        calls=CallSyntax(
+            "<tool_call>", "</tool_call>", NamedCallSyntax(after=gap, pairs=pairs), between=gap
+        ),
         result=(f"<tool_response>{gap}", f"{gap}</tool_response>"),
         thinking=replace(_THINK, gap=gap, lead=gap),
         stops=("<|observation|>",),
     )
 
 
-def _deepseek3(name: str, signs: tuple[str, ...], named: Named, between: str = "") -> Dialect:
+def _deepseek3(
+    name: str, signs: tuple[str, ...], named: NamedCallSyntax, between: str = ""
+) -> Dialect:
     return Dialect(
         name,
         signs=signs,
-        calls=Calls("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>", named, between, grouped=True),
+        calls=CallSyntax(
+            "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>", named, between, grouped=True
+        ),
         result=("<｜tool▁output▁begin｜>", "<｜tool▁output▁end｜>"),
         thinking=_THINK,
         other_markers=(*_DEEPSEEK_TURNS, "<｜tool▁outputs▁begin｜>", "<｜tool▁outputs▁end｜>"),
@@ -190,18 +198,18 @@ def _deepseek3(name: str, signs: tuple[str, ...], named: Named, between: str = "
 
 
 def _deepseek4(name: str, signs: tuple[str, ...], tag: str, block: str) -> Dialect:
-    pairs = Pairs(
+    pairs = PairSyntax(
         f'<{tag}parameter name="',
         '" string="true">',
         f"</{tag}parameter>",
         gap="\n",
         json_value='" string="false">',
     )
-    named = Named(f'<{tag}invoke name="', '">\n', f"</{tag}invoke>", pairs)
+    named = NamedCallSyntax(f'<{tag}invoke name="', '">\n', f"</{tag}invoke>", pairs)
     return Dialect(
         name,
         signs=signs,
-        calls=Calls(f"<{tag}{block}>\n", f"\n</{tag}{block}>", named, "\n", grouped=True),
+        calls=CallSyntax(f"<{tag}{block}>\n", f"\n</{tag}{block}>", named, "\n", grouped=True),
         result=("<tool_result>", "</tool_result>"),
         thinking=_THINK,
         other_markers=(*_DEEPSEEK_TURNS, "｜DSML｜"),
@@ -209,13 +217,13 @@ def _deepseek4(name: str, signs: tuple[str, ...], tag: str, block: str) -> Diale
 
 
 def _mistral(name: str, sign: str, *, writes_id: bool = False, listed: bool = False) -> Dialect:
-    named = Named(after="[ARGS]", id_marker="[CALL_ID]", writes_id=writes_id)
+    named = NamedCallSyntax(after="[ARGS]", id_marker="[CALL_ID]", writes_id=writes_id)
     return Dialect(
         name,
         signs=(sign,),
-        calls=Calls("[TOOL_CALLS]", named=named, listed=listed),
+        calls=CallSyntax("[TOOL_CALLS]", named=named, listed=listed),
         result=("[TOOL_RESULTS]", "[/TOOL_RESULTS]"),
-        thinking=Thinking("[THINK]", "[/THINK]"),
+        thinking=ReasoningSyntax("[THINK]", "[/THINK]"),
     )
 
 
@@ -228,7 +236,7 @@ _TABLE = (
     _deepseek3(
         "deepseek-v3",
         ("'```' + '<｜tool▁call▁end｜>", "```<｜tool▁call▁end｜>"),
-        Named(
+        NamedCallSyntax(
             "<｜tool▁call▁begin｜>function<｜tool▁sep｜>", "\n```json\n", "\n```<｜tool▁call▁end｜>"
         ),
         between="\n",
@@ -236,7 +244,7 @@ _TABLE = (
     _deepseek3(
         "deepseek-v3.1",
         ("<｜tool▁calls▁begin｜>",),
-        Named("<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"),
+        NamedCallSyntax("<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"),
     ),
     _xml("zaya", "<zyphra_tool_call>", "zyphra_"),
     _xml("qwen-xml", "<parameter="),

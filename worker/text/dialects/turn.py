@@ -18,7 +18,7 @@ _ROLE = re.compile(r"\s*\w*\s*")
 
 
 @dataclass(frozen=True)
-class Turn:
+class TurnState:
     stage: Stage  # How far the prompt has taken the turn.
     midway: bool  # The prompt holds some of that stage's text.
     tools: dict[str, Tool]  # Empty if the model may not call any.
@@ -26,7 +26,9 @@ class Turn:
     verbatim: bool  # The answer is under a constraint, so nothing in it is markup.
 
     @classmethod
-    def of(cls, dialect: Dialect, tokenizer: Tokenizer, job: Accepted, choice: int = 0) -> Turn:
+    def of(
+        cls, dialect: Dialect, tokenizer: Tokenizer, job: Accepted, choice: int = 0
+    ) -> TurnState:
         steering = job.steering
         tools = {} if steering.tool_choice == "none" else {tool.name: tool for tool in job.tools}
         forced = bool(tools) and steering.tool_choice == "required"

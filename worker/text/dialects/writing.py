@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tailrace.protocol.jobs import ToolCall
-    from tailrace.worker.text.dialects.syntax import Calls, Pairs
+    from tailrace.worker.text.dialects.syntax import CallSyntax, PairSyntax
 
 
-def write_calls(syntax: Calls, calls: Sequence[ToolCall]) -> str:
+def write_calls(syntax: CallSyntax, calls: Sequence[ToolCall]) -> str:
     written = [_call(syntax, call) for call in calls]
     if written and syntax.listed:
         written = [f"[{', '.join(written)}]"]
@@ -21,7 +21,7 @@ def write_calls(syntax: Calls, calls: Sequence[ToolCall]) -> str:
     return syntax.between.join(opener + text + syntax.closer for text in written)
 
 
-def envelope_head(syntax: Calls, name: str) -> str:
+def envelope_head(syntax: CallSyntax, name: str) -> str:
     space = "" if syntax.compact else " "
     return f'{{"name":{space}{to_json(name)},{space}"{syntax.arguments_key}":{space}'
 
@@ -37,7 +37,7 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return value
 
 
-def _call(syntax: Calls, call: ToolCall) -> str:
+def _call(syntax: CallSyntax, call: ToolCall) -> str:
     """Arguments that are no JSON object go back as the model wrote them."""
     arguments = call.arguments if call.arguments.strip() else "{}"
     named = syntax.written
@@ -58,7 +58,7 @@ def _call(syntax: Calls, call: ToolCall) -> str:
     return named.before + call.name + id + named.after + arguments + named.end
 
 
-def _pair(pairs: Pairs, key: str, value: Any) -> str:
+def _pair(pairs: PairSyntax, key: str, value: Any) -> str:
     if isinstance(value, str):
         marker, text = pairs.value, value
     else:

@@ -9,7 +9,7 @@ from typing import Any
 
 from tailrace.protocol.json_text import replace_lone_surrogates
 from tailrace.worker.text.dialects.writing import without_repeats
-from tailrace.worker.text.sandbox import Verbatim
+from tailrace.worker.text.sandbox import RawArguments
 
 _DEEPEST = 32  # Templates walk values by recursion.
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+(")?|[\[\]{}]', re.DOTALL)
@@ -28,13 +28,13 @@ def as_object(text: str, escape: Callable[[Any], Any]) -> dict[str, Any]:
     value = None if ending is None else _decode(text + ending)
     if value is not None and not ending:
         return dict(escape(value))
-    return Verbatim(escape(value or {"arguments": text}), escape(text))
+    return RawArguments(escape(value or {"arguments": text}), escape(text))
 
 
 def as_text(text: str, escape: Callable[[Any], Any]) -> str:
     """The model's own spelling, unless that hides something to be escaped."""
     value = as_object(text, escape)
-    if isinstance(value, Verbatim):
+    if isinstance(value, RawArguments):
         return str(value)
     return text if value == _decode(text) else json.dumps(value, ensure_ascii=False)
 

@@ -16,14 +16,14 @@ from tailrace.worker.text.dialects import Dialect
 from tailrace.worker.text.escaping import new_tag
 from tailrace.worker.text.history import arguments
 from tailrace.worker.text.history.pairing import joined, paragraphs
-from tailrace.worker.text.history.pictures import Marks
+from tailrace.worker.text.history.pictures import ImageMarks
 
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 _HARMONY_TURN = "<|start|>assistant"
 
 
 @dataclass(frozen=True)
-class Traits:
+class TemplateTraits:
     """What a template renders faithfully. The defaults ask the least of it."""
 
     needs_parts: bool = False  # Content must be a list of parts.
@@ -48,16 +48,16 @@ class Traits:
 
 
 @dataclass
-class Fitting:
+class HistoryFitter:
     """One conversation on its way through a template.
 
     Content and reasoning arrive escaped, so the markers that are added here count as markers.
     """
 
-    traits: Traits
+    traits: TemplateTraits
     dialect: Dialect
     escape: Callable[[Any], Any]
-    marks: Marks = field(default_factory=Marks)
+    marks: ImageMarks = field(default_factory=ImageMarks)
     _commentary: dict[str, str] = field(default_factory=dict)
 
     def messages(self, paired: Sequence[Message], tool_prompt: str = "") -> list[dict[str, Any]]:

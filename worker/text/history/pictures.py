@@ -18,7 +18,7 @@ from tailrace.worker.text.history.pairing import pair
 _DIGITS = 6
 
 
-class Marks:
+class ImageMarks:
     """Drawn anew for each rendering, so no client's text can hold one."""
 
     def __init__(self) -> None:
@@ -69,7 +69,7 @@ def in_prompt_order(messages: Sequence[Message]) -> list[Picture]:
     """Results move to their calls, and take their pictures along. Fitting keeps that order."""
     if not any(message.pictures for message in messages):
         return []
-    marks = Marks()
+    marks = ImageMarks()
     paired = pair([marks.write(message) for message in messages], expects_reply=True)
     return [picture for message in paired for picture in marks.read(message.content)]
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from tailrace.protocol.jobs import Message, Tool, ToolCall
 from tailrace.worker.text.dialects import Dialect
-from tailrace.worker.text.history.fitting import Fitting, Traits
+from tailrace.worker.text.history.fitting import HistoryFitter, TemplateTraits
 from tailrace.worker.text.history.tools import declare
 
 Render = Callable[[Mapping[str, Any]], str | None]
@@ -28,7 +28,7 @@ _TOOLS = [declare(Tool(_NAME, _PURPOSE, _SCHEMA))]
 _ROLES: dict[str, Any] = {"s": "system", "u": "user", "a": "assistant"}
 
 # A template that loses even a plain exchange is not one that fitting could help.
-_UNFITTED = Traits(
+_UNFITTED = TemplateTraits(
     system=True,
     several_systems=True,
     later_system=True,
@@ -38,9 +38,9 @@ _UNFITTED = Traits(
 )
 
 
-def probe(render: Render, dialect: Dialect, thinking_on: Mapping[str, Any]) -> Traits:
+def probe(render: Render, dialect: Dialect, thinking_on: Mapping[str, Any]) -> TemplateTraits:
     """Starts from the least that a template can take, and keeps each liberty that loses nothing."""
-    trial = _Trial(render, dialect)
+    trial = _Prober(render, dialect)
     if not (trial.adopt("u a u") or trial.adopt("u a u", needs_parts=True)):
         return _UNFITTED
     if _NAME in trial.text("u", replace(trial.traits, tools=True), _TOOLS):
@@ -65,7 +65,7 @@ def probe(render: Render, dialect: Dialect, thinking_on: Mapping[str, Any]) -> T
     return trial.traits
 
 
-def _probe_parameters(trial: _Trial) -> None:
+def _probe_parameters(trial: _Prober) -> None:
     properties = {name: {"type": "string", "description": f"probe_{name}"} for name in _KEYWORDS}
     tool = Tool(_NAME, _PURPOSE, {"type": "object", "properties": properties})
     text = trial.text("u", trial.traits, [declare(tool)])
@@ -73,7 +73,7 @@ def _probe_parameters(trial: _Trial) -> None:
     trial.traits = replace(trial.traits, skipped_parameters=skipped)
 
 
-def _probe_calls(trial: _Trial) -> None:
+def _probe_calls(trial: _Prober) -> None:
     written = trial.traits
     for results, calls, long_ids in product((True, False), ("object", "text"), (True, False)):
         changes: dict[str, Any] = {"results": results, "calls": calls, "long_ids": long_ids}
@@ -98,11 +98,11 @@ def _probe_calls(trial: _Trial) -> None:
             break
 
 
-class _Trial:
+class _Prober:
     def __init__(self, render: Render, dialect: Dialect) -> None:
         self._render = render
         self._dialect = dialect
-        self.traits = Traits()
+        self.traits = TemplateTraits()
 
     def adopt(self, *scripts: str, **changes: Any) -> bool:
         """Changes the traits if every word of each script then comes out once, and in order."""
@@ -117,9 +117,9 @@ class _Trial:
         return True
 
     def text(
-        self, script: str, traits: Traits, tools: object, keywords: Mapping[str, Any] = {}
+        self, script: str, traits: TemplateTraits, tools: object, keywords: Mapping[str, Any] = {}
     ) -> str:
-        fitting = Fitting(traits, self._dialect, lambda value: value)
+        fitting = HistoryFitter(traits, self._dialect, lambda value: value)
         messages = fitting.messages(list(_conversation(script)))
         rendered = self._render({**keywords, "messages": messages, "tools": tools})
         return fitting.finish(rendered or "")
@@ -140,7 +140,7 @@ class _Trial:
         taught = self._dialect.write_calls([ToolCall("probecall", _NAME, "{}")])
         return all(text.count(marker) >= 2 for marker in self._dialect.markers if marker in taught)
 
-    def marks_results(self, traits: Traits) -> bool:
+    def marks_results(self, traits: TemplateTraits) -> bool:
         opener = self._dialect.write_result("\0").partition("\0")[0].strip()
         return opener in self.text("u c", traits, None)
 

@@ -11,15 +11,15 @@ from jinja2 import Template
 from tailrace.protocol.jobs import Message, Tool
 from tailrace.worker.text.dialects import Dialect
 from tailrace.worker.text.history import tools
-from tailrace.worker.text.history.fitting import Fitting, Traits
-from tailrace.worker.text.history.pictures import Marks
+from tailrace.worker.text.history.fitting import HistoryFitter, TemplateTraits
+from tailrace.worker.text.history.pictures import ImageMarks
 from tailrace.worker.text.history.probe import probe
-from tailrace.worker.text.history.thinking import Switches
+from tailrace.worker.text.history.thinking import ThinkingSwitches
 
 _GREETING = (Message("user", "Hello"),)
 
 
-class Renderer:
+class TemplateRenderer:
     def __init__(
         self, template: Template, words: set[str], dialect: Dialect, fixed: Mapping[str, Any]
     ) -> None:
@@ -28,7 +28,9 @@ class Renderer:
         self._dialect = dialect
         self._fixed = {"tools": None, "documents": None, "add_generation_prompt": True, **fixed}
         greeting = {"messages": [{"role": "user", "content": "Hello"}]}
-        self.switches = Switches.probe(lambda keywords: self._try(greeting | keywords), words)
+        self.switches = ThinkingSwitches.probe(
+            lambda keywords: self._try(greeting | keywords), words
+        )
         self.traits = probe(self._try, dialect, self.switches.keywords(True, None))
 
     def render(
@@ -38,16 +40,18 @@ class Renderer:
         variables: Mapping[str, Any],
         escape: Callable[[Any], Any],
         tag: str,
-        marks: Marks,
+        marks: ImageMarks,
     ) -> str:
         """Raises the template's first complaint if it takes the chat in no form."""
 
-        def attempt(messages: Sequence[Message], traits: Traits, offered: Sequence[Tool]) -> str:
+        def attempt(
+            messages: Sequence[Message], traits: TemplateTraits, offered: Sequence[Tool]
+        ) -> str:
             declared = escape([tools.declare(tool) for tool in offered]) or None
             prompt = tools.write(declared, self._dialect) if declared and not traits.tools else ""
             if declared and (names := traits.skipped_parameters):
                 declared = [tools.disguise(tool, names, tag) for tool in declared]
-            fitting = Fitting(traits, self._dialect, escape, marks)
+            fitting = HistoryFitter(traits, self._dialect, escape, marks)
             chat = {
                 "messages": fitting.messages(messages, prompt),
                 "tools": declared if traits.tools else None,
@@ -66,7 +70,7 @@ class Renderer:
                         return text
             raise
 
-    def _forms_of(self, offered: Sequence[Tool]) -> Iterator[tuple[Traits, Sequence[Tool]]]:
+    def _forms_of(self, offered: Sequence[Tool]) -> Iterator[tuple[TemplateTraits, Sequence[Tool]]]:
         yield self.traits, offered
         if offered and self.traits.tools:
             yield self.traits, [tools.simplify(tool) for tool in offered]
@@ -76,9 +80,9 @@ class Renderer:
         return _succeeds(self._template.render, {**self._fixed, **variables})
 
 
-def _plainest(traits: Traits) -> Traits:
+def _plainest(traits: TemplateTraits) -> TemplateTraits:
     """Turns that alternate, with calls and results as text, for what no probe foresaw."""
-    return Traits(
+    return TemplateTraits(
         needs_parts=traits.needs_parts,
         tools=traits.tools,
         skipped_parameters=traits.skipped_parameters,

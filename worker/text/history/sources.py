@@ -12,22 +12,22 @@ from tailrace.worker.text.history.tools import own_template
 _OURS = ("deepseek_v4",)
 
 
-class Sources(NamedTuple):
+class TemplateSources(NamedTuple):
     path: Path
     default: str | None
     tool_use: str | None = None  # Takes the default's place in a chat with tools.
 
 
-def find_sources(folder: Path) -> Sources:
+def find_sources(folder: Path) -> TemplateSources:
     if (path := folder / "chat_template.jinja").exists():
         extra = folder / "additional_chat_templates" / "tool_use.jinja"
-        return Sources(path, read_text(path), read_text(extra) if extra.exists() else None)
+        return TemplateSources(path, read_text(path), read_text(extra) if extra.exists() else None)
     for path in (folder / "chat_template.json", folder / "tokenizer_config.json"):
         match read_settings(path).get("chat_template"):
             case None | "" | []:
                 continue
             case str(source):
-                return Sources(path, source)
+                return TemplateSources(path, source)
             case dict(named):
                 pass
             case list(entries):
@@ -35,6 +35,8 @@ def find_sources(folder: Path) -> Sources:
             case _:
                 raise malformed(path, "`chat_template` is neither text nor a list of templates")
         texts = {name: text for name, text in named.items() if isinstance(text, str)}
-        return Sources(path, texts.get("default", texts.get("tool_use")), texts.get("tool_use"))
+        return TemplateSources(
+            path, texts.get("default", texts.get("tool_use")), texts.get("tool_use")
+        )
     kind = read_settings(folder / "config.json").get("model_type")
-    return Sources(folder, own_template(kind) if kind in _OURS else None)
+    return TemplateSources(folder, own_template(kind) if kind in _OURS else None)

@@ -23,7 +23,7 @@ _CLOSERS = {
 
 
 @dataclass(frozen=True)
-class Switches:
+class ThinkingSwitches:
     off: dict[str, Any]
     on: dict[str, Any]
     effort_key: str = ""
@@ -32,7 +32,7 @@ class Switches:
     @classmethod
     def probe(
         cls, render: Callable[[dict[str, Any]], str | None], words: Collection[str]
-    ) -> Switches:
+    ) -> ThinkingSwitches:
         """`render` gives one fixed chat's prompt under some keywords, or `None` if they raise."""
         off: dict[str, Any] = {}
         on: dict[str, Any] = {}
@@ -74,7 +74,7 @@ class Switches:
 
 
 def resolve(
-    switches: Switches, defaults: Mapping[str, Any], chat: Chat, own: Mapping[str, Any]
+    switches: ThinkingSwitches, defaults: Mapping[str, Any], chat: Chat, own: Mapping[str, Any]
 ) -> tuple[bool | None, dict[str, Any]]:
     """Whether the model is to reason, and the keywords: the request's `own` over the operator's.
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from tailrace.worker.text.dialects.shapes import ANY
-from tailrace.worker.text.parsing.cursor import Cursor, Emit, Steps
+from tailrace.worker.text.parsing.cursor import Emit, Steps, TextCursor
 from tailrace.worker.text.parsing.json_text import copy_string, escape
-from tailrace.worker.text.parsing.values import Value
+from tailrace.worker.text.parsing.values import RawValue
 
 _PUNCTUATION = ("{", "}", "[", "]", ",", ":")
 
 
-def copy_braces(cursor: Cursor, emit: Emit, quote: str, stops: tuple[str, ...]) -> Steps[bool]:
+def copy_braces(cursor: TextCursor, emit: Emit, quote: str, stops: tuple[str, ...]) -> Steps[bool]:
     """Starts at the opening brace. Returns whether the arguments came to their end."""
     nesting: list[str] = []
     last = ""
@@ -54,6 +54,6 @@ def emit_word(word: str, emit: Emit, *, is_key: bool) -> None:
     if is_key:
         emit(f'"{escape(word)}"')
     else:
-        value = Value(ANY, emit)
+        value = RawValue(ANY, emit)
         value.add(word)
         value.close()

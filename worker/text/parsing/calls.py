@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 
-from tailrace.worker.text.dialects.syntax import Calls, Named
-from tailrace.worker.text.dialects.turn import Turn
+from tailrace.worker.text.dialects.syntax import CallSyntax, NamedCallSyntax
+from tailrace.worker.text.dialects.turn import TurnState
 from tailrace.worker.text.parsing.braces import copy_braces
-from tailrace.worker.text.parsing.cursor import Cursor, Steps
+from tailrace.worker.text.parsing.cursor import Steps, TextCursor
 from tailrace.worker.text.parsing.json_text import copy_arguments, copy_value, read_string
 from tailrace.worker.text.parsing.keywords import KeywordReader
 from tailrace.worker.text.parsing.pairs import PairReader
@@ -23,7 +23,7 @@ _IDLE_KEYS = ("id", "type")
 class AnswerReader:
     """Markup is held until it names a call. If it never does, it is delivered as text."""
 
-    def __init__(self, cursor: Cursor, sink: Sink, syntax: Calls, turn: Turn) -> None:
+    def __init__(self, cursor: TextCursor, sink: Sink, syntax: CallSyntax, turn: TurnState) -> None:
         self._cursor = cursor
         self._sink = sink
         self._syntax = syntax
@@ -74,7 +74,7 @@ class AnswerReader:
                 break
         self._say()
 
-    def _alone(self, named: Named) -> Steps[None]:
+    def _alone(self, named: NamedCallSyntax) -> Steps[None]:
         if (yield from self._named(named, marked=False)):
             self._accept()
             yield from self._cursor.space()
@@ -124,7 +124,7 @@ class AnswerReader:
         cursor = self._cursor
         return (yield from cursor.take(*self._odd_names)) or (yield from cursor.span(self._name))
 
-    def _may_be_named(self, named: Named, listed: bool, found: bool) -> Steps[bool]:
+    def _may_be_named(self, named: NamedCallSyntax, listed: bool, found: bool) -> Steps[bool]:
         """Whether to read what comes next in a block as a call by name."""
         cursor = self._cursor
         if named.keywords:  # Nothing but its name begins one.
@@ -133,7 +133,7 @@ class AnswerReader:
             return bool(odd or (first and self._name.fullmatch(first)))
         return not listed and (not found or bool((yield from cursor.sees(named.before))))
 
-    def _named(self, named: Named, *, marked: bool) -> Steps[bool]:
+    def _named(self, named: NamedCallSyntax, *, marked: bool) -> Steps[bool]:
         cursor = self._cursor
         if named.before and not (yield from cursor.take(named.before)):
             return False
@@ -158,7 +158,7 @@ class AnswerReader:
                 cursor.take_stump(end)
         return True
 
-    def _arguments(self, named: Named, name: str, stops: tuple[str, ...]) -> Steps[bool]:
+    def _arguments(self, named: NamedCallSyntax, name: str, stops: tuple[str, ...]) -> Steps[bool]:
         cursor, emit = self._cursor, self._sink.arguments
         if named.braces:
             return (yield from copy_braces(cursor, emit, named.braces.quote, stops))

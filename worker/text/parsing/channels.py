@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 
-from tailrace.worker.text.dialects.syntax import Channels
-from tailrace.worker.text.dialects.turn import Turn
-from tailrace.worker.text.parsing.cursor import Cursor, Steps
+from tailrace.worker.text.dialects.syntax import ChannelSyntax
+from tailrace.worker.text.dialects.turn import TurnState
+from tailrace.worker.text.parsing.cursor import Steps, TextCursor
 from tailrace.worker.text.parsing.json_text import copy_arguments
 from tailrace.worker.text.parsing.reasoning import read_reasoning_message
-from tailrace.worker.text.parsing.sink import Events
+from tailrace.worker.text.parsing.sink import EventSink
 
 _WORD = re.compile("[^ \t\r\n<{\ud800-\udfff]*")
 _PLAIN_WORDS = ("assistant", "analysis", "commentary", "final", "json", "code")
@@ -19,7 +19,9 @@ _MAX_WORDS = 8
 class ChannelReader:
     """Models often garble a header, so its words count in any order, and markers may be missing."""
 
-    def __init__(self, cursor: Cursor, events: Events, channels: Channels, turn: Turn) -> None:
+    def __init__(
+        self, cursor: TextCursor, events: EventSink, channels: ChannelSyntax, turn: TurnState
+    ) -> None:
         self._cursor = cursor
         self._events = events
         self._channels = channels

@@ -18,7 +18,7 @@ Emit = Callable[[str], object]
 _SPACE = re.compile(r"[ \t\r\n]*")
 
 
-class Cursor:
+class TextCursor:
     """Text goes in with special tokens as symbols, and comes out with them spelt."""
 
     def __init__(self, spellings: Mapping[int, str]) -> None:

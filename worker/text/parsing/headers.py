@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from tailrace.worker.text.dialects.syntax import Dialect, Headers
-from tailrace.worker.text.dialects.turn import Turn
+from tailrace.worker.text.dialects.syntax import Dialect, HeaderSyntax
+from tailrace.worker.text.dialects.turn import TurnState
 from tailrace.worker.text.parsing.calls import AnswerReader
-from tailrace.worker.text.parsing.cursor import Cursor, Steps
+from tailrace.worker.text.parsing.cursor import Steps, TextCursor
 from tailrace.worker.text.parsing.reasoning import read_reasoning_message
-from tailrace.worker.text.parsing.sink import Events
+from tailrace.worker.text.parsing.sink import EventSink
 
 
 class HeaderReader:
     """A message whose header cannot be read is delivered as text, header and all."""
 
     def __init__(
-        self, cursor: Cursor, events: Events, dialect: Dialect, headers: Headers, turn: Turn
+        self,
+        cursor: TextCursor,
+        events: EventSink,
+        dialect: Dialect,
+        headers: HeaderSyntax,
+        turn: TurnState,
     ) -> None:
         self._cursor = cursor
         self._events = events

@@ -6,7 +6,7 @@ import json
 import re
 from typing import Any, NoReturn
 
-from tailrace.worker.text.parsing.cursor import Cursor, Emit, Steps
+from tailrace.worker.text.parsing.cursor import Emit, Steps, TextCursor
 from tailrace.worker.text.tokenizer import well_formed
 
 _SCALAR = re.compile(r"[\w.+-]*")
@@ -32,7 +32,7 @@ def escape(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)[1:-1]
 
 
-def copy_value(cursor: Cursor, emit: Emit, stops: tuple[str, ...] = ()) -> Steps[bool]:
+def copy_value(cursor: TextCursor, emit: Emit, stops: tuple[str, ...] = ()) -> Steps[bool]:
     """Returns whether the value came to its end. `stops` break it off, except inside a string."""
     first = yield from cursor.peek()
     if first == '"':
@@ -55,7 +55,7 @@ def copy_value(cursor: Cursor, emit: Emit, stops: tuple[str, ...] = ()) -> Steps
             return True
 
 
-def copy_string(cursor: Cursor, emit: Emit) -> Steps[bool]:
+def copy_string(cursor: TextCursor, emit: Emit) -> Steps[bool]:
     emit(cursor.skip('"'))
     while mark := (yield from cursor.scan(('"', "\\"), emit)):
         emit(cursor.skip(mark))
@@ -65,7 +65,7 @@ def copy_string(cursor: Cursor, emit: Emit) -> Steps[bool]:
     return False
 
 
-def read_string(cursor: Cursor) -> Steps[str | None]:
+def read_string(cursor: TextCursor) -> Steps[str | None]:
     parts: list[str] = []
     if (yield from cursor.sees('"')):
         yield from copy_string(cursor, parts.append)
@@ -79,7 +79,7 @@ def decode_string(text: str) -> str | None:
         return None
 
 
-def copy_arguments(cursor: Cursor, emit: Emit, stops: tuple[str, ...]) -> Steps[bool]:
+def copy_arguments(cursor: TextCursor, emit: Emit, stops: tuple[str, ...]) -> Steps[bool]:
     """Reads what stands where a JSON object should. Returns whether it came to its end."""
     yield from cursor.space()
     if (yield from cursor.sees(*stops)) or (yield from cursor.take("null")) or cursor.exhausted:

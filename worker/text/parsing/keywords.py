@@ -6,7 +6,7 @@ import re
 import sys
 
 from tailrace.worker.text.parsing.braces import emit_word
-from tailrace.worker.text.parsing.cursor import Cursor, Emit, Steps
+from tailrace.worker.text.parsing.cursor import Emit, Steps, TextCursor
 from tailrace.worker.text.parsing.json_text import escape
 from tailrace.worker.text.tokenizer import well_formed
 
@@ -28,7 +28,7 @@ class KeywordReader:
     Some templates escape nothing, so a quote ends a string only where the call goes on from it.
     """
 
-    def __init__(self, cursor: Cursor, emit: Emit, between: str, closer: str) -> None:
+    def __init__(self, cursor: TextCursor, emit: Emit, between: str, closer: str) -> None:
         self._cursor = cursor
         self._emit = emit
         self._closer = closer

@@ -5,22 +5,24 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from tailrace.worker.text.dialects.shapes import ANY, Shape, shape_of_argument
-from tailrace.worker.text.dialects.syntax import Pairs
-from tailrace.worker.text.parsing.cursor import Cursor, Steps
+from tailrace.worker.text.dialects.shapes import ANY, ValueType, argument_type
+from tailrace.worker.text.dialects.syntax import PairSyntax
+from tailrace.worker.text.parsing.cursor import Steps, TextCursor
 from tailrace.worker.text.parsing.json_text import copy_value, escape
 from tailrace.worker.text.parsing.sink import Sink
-from tailrace.worker.text.parsing.values import Value
+from tailrace.worker.text.parsing.values import RawValue
 
 KEY = re.compile('[^<>"\n\ud800-\udfff]*')
-_STRING = Shape(frozenset({"string"}), any_string=True, free=True, choices=())
+_STRING = ValueType(frozenset({"string"}), any_string=True, free=True, choices=())
 _JSON_OPENERS = {"{": "object", "[": "array", '"': "string"}
 
 
 class PairReader:
     """`stops` are the markers that may follow the last pair."""
 
-    def __init__(self, cursor: Cursor, sink: Sink, pairs: Pairs, stops: tuple[str, ...]) -> None:
+    def __init__(
+        self, cursor: TextCursor, sink: Sink, pairs: PairSyntax, stops: tuple[str, ...]
+    ) -> None:
         self._cursor = cursor
         self._sink = sink
         self._pairs = pairs
@@ -42,7 +44,7 @@ class PairReader:
                 return self._break_off()
             sink.arguments(f'{comma}"{escape(key)}": ')
             comma = ", "
-            if not (yield from self._value(marker, shape_of_argument(schema, key), enforced)):
+            if not (yield from self._value(marker, argument_type(schema, key), enforced)):
                 return False
         if not (yield from cursor.sees(*self._stops)):
             cursor.take_stump(self._pairs.key, *self._stops)
@@ -74,7 +76,7 @@ class PairReader:
                 return ""
         return pairs.value
 
-    def _value(self, marker: str, shape: Shape, enforced: bool) -> Steps[bool]:
+    def _value(self, marker: str, shape: ValueType, enforced: bool) -> Steps[bool]:
         cursor, pairs, emit = self._cursor, self._pairs, self._sink.arguments
         yield from cursor.take(pairs.frame)
         is_json = marker == pairs.json_value
@@ -91,7 +93,7 @@ class PairReader:
             ends = pairs.frame + pairs.end, pairs.end
             return bool(cursor.skip((yield from cursor.scan(ends, emit, stumps=False))))
 
-        value = Value(shape, emit, quoted=is_json)
+        value = RawValue(shape, emit, quoted=is_json)
         while end := (
             yield from cursor.scan((pairs.frame + pairs.end, pairs.end), value.add, stumps=False)
         ):

@@ -5,18 +5,20 @@ from __future__ import annotations
 import re
 
 from tailrace.worker.text.dialects import Dialect
-from tailrace.worker.text.dialects.turn import Turn
+from tailrace.worker.text.dialects.turn import TurnState
 from tailrace.worker.text.parsing.calls import AnswerReader
 from tailrace.worker.text.parsing.channels import ChannelReader
-from tailrace.worker.text.parsing.cursor import Cursor, Steps
+from tailrace.worker.text.parsing.cursor import Steps, TextCursor
 from tailrace.worker.text.parsing.headers import HeaderReader
 from tailrace.worker.text.parsing.reasoning import read_reasoning
-from tailrace.worker.text.parsing.sink import Events
+from tailrace.worker.text.parsing.sink import EventSink
 
 _NEWLINES = re.compile("\n*")
 
 
-def read_turn(cursor: Cursor, events: Events, dialect: Dialect, turn: Turn) -> Steps[None]:
+def read_turn(
+    cursor: TextCursor, events: EventSink, dialect: Dialect, turn: TurnState
+) -> Steps[None]:
     if dialect.channels:
         yield from ChannelReader(cursor, events, dialect.channels, turn).read()
         return

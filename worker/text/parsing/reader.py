@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from tailrace.protocol.events import Accepted, Output
-from tailrace.worker.text.detokenizer import Alignment, Detokenizer
+from tailrace.worker.text.detokenizer import ByteAlignment, Detokenizer
 from tailrace.worker.text.dialects import Dialect
-from tailrace.worker.text.dialects.turn import Turn
-from tailrace.worker.text.parsing.cursor import Cursor
+from tailrace.worker.text.dialects.turn import TurnState
+from tailrace.worker.text.parsing.cursor import TextCursor
 from tailrace.worker.text.parsing.parser import read_turn
-from tailrace.worker.text.parsing.sink import Events
+from tailrace.worker.text.parsing.sink import EventSink
 from tailrace.worker.text.parsing.symbols import symbols_of
 from tailrace.worker.text.stops import StopMatcher
 from tailrace.worker.text.tokenizer import Tokenizer
@@ -24,7 +24,7 @@ class OutputReader:
         self._dialect = dialect
         self._tokenizer = tokenizer
         self._job = job
-        alignment = None if job.reporting.logprobs is None else Alignment()
+        alignment = None if job.reporting.logprobs is None else ByteAlignment()
         self._detokenizer = Detokenizer(
             tokenizer,
             starts_text=job.is_chat,
@@ -36,12 +36,12 @@ class OutputReader:
             include=job.reporting.include_stop_string,
             specials=[tokenizer.added_tokens[id] for id in job.stop_specials],
         )
-        self._turn = turn = Turn.of(dialect, tokenizer, job, choice) if job.parses else None
-        self._events = Events(job_id, choice, turn.tools if turn else (), self._stops, alignment)
+        self._turn = turn = TurnState.of(dialect, tokenizer, job, choice) if job.parses else None
+        self._events = EventSink(job_id, choice, turn.tools if turn else (), self._stops, alignment)
         self._thoughts_ended = 0
         if turn:
             self._symbols = symbols = symbols_of(dialect, tokenizer)
-            self._cursor = Cursor(symbols.spellings)
+            self._cursor = TextCursor(symbols.spellings)
             self._steps = read_turn(self._cursor, self._events, symbols.dialect, turn)
             next(self._steps)
 

@@ -10,17 +10,19 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 from tailrace.worker.text.dialects import Dialect
-from tailrace.worker.text.dialects.turn import Turn
+from tailrace.worker.text.dialects.turn import TurnState
 from tailrace.worker.text.parsing.calls import AnswerReader
-from tailrace.worker.text.parsing.cursor import Cursor, Steps
+from tailrace.worker.text.parsing.cursor import Steps, TextCursor
 from tailrace.worker.text.parsing.json_text import is_object
-from tailrace.worker.text.parsing.sink import Events
+from tailrace.worker.text.parsing.sink import EventSink
 
 
-def read_reasoning(cursor: Cursor, events: Events, dialect: Dialect, turn: Turn) -> Steps[None]:
+def read_reasoning(
+    cursor: TextCursor, events: EventSink, dialect: Dialect, turn: TurnState
+) -> Steps[None]:
     """Reads from after the opener to after the closer."""
-    draft = _Draft(events, turn.tools)
-    inner = Cursor(cursor.spellings)
+    draft = _ReasoningSink(events, turn.tools)
+    inner = TextCursor(cursor.spellings)
     steps = AnswerReader(inner, draft, dialect.calls, replace(turn, verbatim=False)).read(
         at_start=False
     )
@@ -37,7 +39,9 @@ def read_reasoning(cursor: Cursor, events: Events, dialect: Dialect, turn: Turn)
     events.markup(cursor.claim())
 
 
-def read_reasoning_message(cursor: Cursor, events: Events, ends: tuple[str, ...]) -> Steps[None]:
+def read_reasoning_message(
+    cursor: TextCursor, events: EventSink, ends: tuple[str, ...]
+) -> Steps[None]:
     """Reads up to any of `ends`, in a dialect whose calls are messages of their own."""
     events.in_reasoning = True
     yield from cursor.scan(ends, lambda _: events.reasoning(cursor.claim()))
@@ -45,24 +49,24 @@ def read_reasoning_message(cursor: Cursor, events: Events, ends: tuple[str, ...]
 
 
 @dataclass
-class _Stretch:
+class _HeldText:
     name: str | None = None  # Of the tool, if it is a call.
     source: list[str] = field(default_factory=list)
     arguments: list[str] = field(default_factory=list)
 
 
-class _Draft:
-    def __init__(self, events: Events, tools: Collection[str]) -> None:
+class _ReasoningSink:
+    def __init__(self, events: EventSink, tools: Collection[str]) -> None:
         self._events = events
         self._tools = tools
-        self._held: list[_Stretch] = []
+        self._held: list[_HeldText] = []
         self._newlines = 0  # They are only framing if the reasoning ends after them.
 
     def text(self, text: str) -> None:
         if not self._held:
             self._say(text)
         elif text:
-            self._held.append(_Stretch(source=[text]))
+            self._held.append(_HeldText(source=[text]))
 
     def markup(self, text: str) -> None:
         if self._held:
@@ -72,7 +76,7 @@ class _Draft:
 
     def begin(self, name: str) -> None:
         if self._held or name in self._tools:
-            self._held.append(_Stretch(name))
+            self._held.append(_HeldText(name))
 
     def arguments(self, text: str) -> None:
         if self._held:
@@ -102,7 +106,7 @@ class _Draft:
             self._events.arguments(arguments)
             self._events.end()
 
-    def _is_call(self, stretch: _Stretch) -> bool:
+    def _is_call(self, stretch: _HeldText) -> bool:
         return stretch.name in self._tools and is_object("".join(stretch.arguments))
 
     def _say(self, text: str) -> None:

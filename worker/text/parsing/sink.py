@@ -11,9 +11,9 @@ from typing import Protocol
 import structlog
 
 from tailrace.protocol.events import Arguments, CallEnd, CallStart, Output, Reasoning, Text
-from tailrace.worker.text.detokenizer import Alignment
+from tailrace.worker.text.detokenizer import ByteAlignment
 from tailrace.worker.text.parsing.json_text import is_object
-from tailrace.worker.text.stops import Span, StopMatcher
+from tailrace.worker.text.stops import StopMatcher, TextSpan
 
 log = structlog.get_logger()
 
@@ -32,7 +32,7 @@ class Sink(Protocol):
     def fault(self, cause: str) -> None: ...
 
 
-class Events:
+class EventSink:
     """Gathers one choice's events. Nothing that follows a stop string counts."""
 
     def __init__(
@@ -41,7 +41,7 @@ class Events:
         choice: int,
         tools: Collection[str],
         stops: StopMatcher,
-        alignment: Alignment | None = None,
+        alignment: ByteAlignment | None = None,
     ) -> None:
         self.armed = True
         self.in_reasoning = False
@@ -54,10 +54,10 @@ class Events:
         self._events: list[Output] = []
         self._index = -1
         self._arguments: list[str] = []
-        self._space: list[Span] = []  # It is only framing if a call comes next.
+        self._space: list[TextSpan] = []  # It is only framing if a call comes next.
         self._after_call = False
         self._offset = 0  # Characters that the parser has handed on, and hidden ones among them.
-        self._hidden: deque[Span] = deque()  # They wait for what the parser still holds.
+        self._hidden: deque[TextSpan] = deque()  # They wait for what the parser still holds.
 
     @property
     def in_answer(self) -> bool:
@@ -78,8 +78,8 @@ class Events:
             if not self._tools:
                 self._say([span])
             elif words := span.text.rstrip():
-                self._say([*self._space, Span(span.start, words)])
-                self._space = [Span(span.start + len(words), span.text[len(words) :])]
+                self._say([*self._space, TextSpan(span.start, words)])
+                self._space = [TextSpan(span.start + len(words), span.text[len(words) :])]
                 self._after_call = False
             else:
                 self._space.append(span)
@@ -87,7 +87,7 @@ class Events:
     def markup(self, text: str) -> None:
         self._pass_over(text)
 
-    def hide(self, token: Span) -> None:
+    def hide(self, token: TextSpan) -> None:
         """Takes a special token that the parser does not get, for the stop strings to see."""
         self._hidden.append(token._replace(hidden=True))
         self._pass_over("")
@@ -133,25 +133,25 @@ class Events:
         for _ in self._spans(text):
             pass
 
-    def _spans(self, text: str) -> Iterator[Span]:
+    def _spans(self, text: str) -> Iterator[TextSpan]:
         """Cuts the parser's text at hidden tokens, and deals with each of those in its turn."""
         while self._hidden and (before := self._hidden[0].start - self._offset) <= len(text):
-            yield Span(self._offset, text[:before])
+            yield TextSpan(self._offset, text[:before])
             token, text = self._hidden.popleft(), text[before:]
             self._offset = token.start + len(token.text)
             if self.in_answer:
                 self._say([*(x._replace(hidden=self._after_call) for x in self._space), token])
                 self._space = []
-        yield Span(self._offset, text)
+        yield TextSpan(self._offset, text)
         self._offset += len(text)
 
-    def _say(self, spans: list[Span]) -> None:
+    def _say(self, spans: list[TextSpan]) -> None:
         self._add_text([part for span in spans for part in self._stops.push(span, self.armed)])
 
     def _release(self) -> None:
         self._add_text(self._stops.flush())
 
-    def _add_text(self, spans: list[Span]) -> None:
+    def _add_text(self, spans: list[TextSpan]) -> None:
         if text := "".join([span.text for span in spans]):
             source = self._alignment.source(spans) if self._alignment else None
             self._events.append(Text(self._choice, text, source))

@@ -17,7 +17,7 @@ from tailrace.worker.text.tokenizer import Tokenizer
 _FIRST = 0xD800
 
 
-class Symbols:
+class MarkerSymbols:
     def __init__(self, dialect: Dialect, tokenizer: Tokenizer) -> None:
         # The tokens that end a turn or wrap a result are no business of the parser's.
         read = "\0".join(replace(dialect, result=("", ""), stops=(), other_markers=()).markers)
@@ -39,4 +39,4 @@ class Symbols:
         return value
 
 
-symbols_of = lru_cache(maxsize=64)(Symbols)
+symbols_of = lru_cache(maxsize=64)(MarkerSymbols)

@@ -7,7 +7,7 @@ import json
 import re
 import warnings
 
-from tailrace.worker.text.dialects.shapes import Shape
+from tailrace.worker.text.dialects.shapes import ValueType
 from tailrace.worker.text.parsing.cursor import Emit
 from tailrace.worker.text.parsing.json_text import escape, loads
 from tailrace.worker.text.tokenizer import well_formed
@@ -18,10 +18,10 @@ _OPENERS = {"{": "object", "[": "array"} | dict.fromkeys("-0123456789", "number"
 _MAX_PYTHON = 100_000  # Python's own parser is not safe on texts of any size.
 
 
-class Value:
+class RawValue:
     """Streams as soon as it can only be a string. All else waits, since it may fail to convert."""
 
-    def __init__(self, shape: Shape, emit: Emit, *, quoted: bool = False) -> None:
+    def __init__(self, shape: ValueType, emit: Emit, *, quoted: bool = False) -> None:
         self._types = shape.types - {"string"}
         if shape.any_string and not quoted:
             self._types -= {"number"}

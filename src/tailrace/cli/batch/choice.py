@@ -11,7 +11,7 @@ _RUNNING = {"redis_url", "data_dir"}
 _EITHER = {"cell", "log_level"}
 
 
-def one_deployment(values: Values, typed: set[str]) -> Values:
+def choose_deployment(values: Values, typed: set[str]) -> Values:
     """Drop the variables that the typed flags overrule. A shell may have set them for `serve`."""
     running, own = typed & _RUNNING, typed - _RUNNING - _EITHER
     if running and own:

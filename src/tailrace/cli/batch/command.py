@@ -10,12 +10,12 @@ from pathlib import Path
 import click
 
 from tailrace.cli.batch import deployment
-from tailrace.cli.batch.ledger import Ledger
-from tailrace.cli.batch.progress import Display
-from tailrace.cli.batch.source import open_source
+from tailrace.cli.batch.ledger import OutputFiles
+from tailrace.cli.batch.progress import ProgressDisplay
+from tailrace.cli.batch.source import open_input
 from tailrace.cli.batch.transfer import Transfer
 from tailrace.cli.exits import INTERRUPTED, PARTLY_FAILED
-from tailrace.cli.options import Values, build
+from tailrace.cli.options import Values, build_settings
 from tailrace.cli.settings import BatchSettings
 from tailrace.cli.supervisor import Supervisor
 from tailrace.protocol.client.errors import TailraceError
@@ -26,7 +26,7 @@ def run(
     given: Values, source: Path, output: Path, *, gateway: click.Command, worker: click.Command
 ) -> int:
     try:
-        with open_source(source) as lines, Ledger(lines, output) as ledger:
+        with open_input(source) as lines, OutputFiles(lines, output) as ledger:
             ledger.load()
             if ledger.missing:
                 _say(f"{ledger.missing:,} of {ledger.total:,} lines to run.")
@@ -40,19 +40,21 @@ def run(
         raise SetupError(f"Cannot use {error.filename or output}: {error.strerror}") from None
 
 
-def _complete(ledger: Ledger, given: Values, gateway: click.Command, worker: click.Command) -> None:
-    settings = build(BatchSettings, given)
+def _complete(
+    ledger: OutputFiles, given: Values, gateway: click.Command, worker: click.Command
+) -> None:
+    settings = build_settings(BatchSettings, given)
     with contextlib.ExitStack() as resources:
         url = None if settings.model else deployment.find(settings, resources)
         with Supervisor() as supervisor:
             if url is None:
                 _say(f"Loading {settings.model}.")
                 url = deployment.start(given, resources, supervisor, gateway=gateway, worker=worker)
-            with Display(ledger) as display:
+            with ProgressDisplay(ledger) as display:
                 asyncio.run(Transfer(ledger, display, url, settings.cell).run(supervisor))
 
 
-def _conclude(ledger: Ledger) -> int:
+def _conclude(ledger: OutputFiles) -> int:
     _say(f"{ledger.succeeded:,} of {ledger.total:,} lines are answered in {ledger.output}")
     if ledger.failed:
         _say(f"{ledger.failed:,} failed: see {ledger.errors}")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import click
 
-from tailrace.cli.options import Values, build
+from tailrace.cli.options import Values, build_settings
 from tailrace.cli.private_redis import private_redis, running_redis
 from tailrace.cli.serve import gateway_service, worker_service
 from tailrace.cli.settings import BatchSettings
@@ -44,7 +44,7 @@ def start(
         "health_file": scratch / "worker-ready",
         **given,
         "redis_url": redis.url,
-        "expect_models": build(WorkerSettings, given).names,
+        "expect_models": build_settings(WorkerSettings, given).names,
         "host": "127.0.0.1",
         "port": _free_port(),
         "api_keys": (secrets.token_hex(16),),

@@ -12,9 +12,9 @@ from typing import IO
 
 import msgspec
 
-from tailrace.cli.batch.index import ID_PREFIX, Index
-from tailrace.cli.batch.source import Source
-from tailrace.protocol.batchfile import Line, custom_id, error_line
+from tailrace.cli.batch.index import ID_PREFIX, RequestIndex
+from tailrace.cli.batch.source import InputFile
+from tailrace.protocol.batchfile import InputLine, custom_id, error_line
 from tailrace.protocol.client.batches.values import BatchResult, decode_result
 from tailrace.protocol.errors import SetupError
 from tailrace.protocol.json_text import escape_line_breaks
@@ -22,7 +22,7 @@ from tailrace.protocol.json_text import escape_line_breaks
 _LINE_START = b'{"id":"%s' % ID_PREFIX.encode()
 
 
-class Unfinished(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class UnfinishedRun(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """What a run leaves for the next, should it be interrupted."""
 
     version: int
@@ -30,17 +30,17 @@ class Unfinished(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     source: str  # The input's digest.
 
 
-class Ledger(contextlib.ExitStack):
+class OutputFiles(contextlib.ExitStack):
     """Changes no file until it has checked them all."""
 
-    def __init__(self, source: Source, output: Path) -> None:
+    def __init__(self, source: InputFile, output: Path) -> None:
         super().__init__()
         _check_paths(source.path, output)
         self.source = source
         self.output = output
         self.errors = _errors_path(output)
         self.total = self.succeeded = self.failed = 0
-        self.earlier: Unfinished | None = None
+        self.earlier: UnfinishedRun | None = None
         self.resumes = False  # The earlier run had the same input, and its output is still there.
         self._marker = _marker_path(output)
 
@@ -49,7 +49,7 @@ class Ledger(contextlib.ExitStack):
         return self.total - self.succeeded - self.failed
 
     def load(self) -> None:
-        self._index = self.enter_context(contextlib.closing(Index()))
+        self._index = self.enter_context(contextlib.closing(RequestIndex()))
         with tempfile.TemporaryFile() as failures:
             for place, line in enumerate(self.source.lines()):
                 self.total += 1
@@ -75,7 +75,7 @@ class Ledger(contextlib.ExitStack):
             yield line.data if self._index.is_missing(place) else None
 
     def begin(self, batch: str) -> None:
-        self._marker.write_bytes(msgspec.json.encode(Unfinished(1, batch, self.source.digest)))
+        self._marker.write_bytes(msgspec.json.encode(UnfinishedRun(1, batch, self.source.digest)))
 
     def record(self, results: list[BatchResult]) -> None:
         for result in results:
@@ -100,7 +100,7 @@ class Ledger(contextlib.ExitStack):
             self.errors.unlink(missing_ok=True)
         self._marker.unlink(missing_ok=True)
 
-    def _admit(self, place: int, line: Line) -> bytes | None:
+    def _admit(self, place: int, line: InputLine) -> bytes | None:
         """Index a request, or else give the result of a line that cannot run."""
         name = custom_id(line.data)
         if line.error:
@@ -126,11 +126,11 @@ class Ledger(contextlib.ExitStack):
         except OSError:  # Some network file systems have no locks.
             pass
 
-    def _read_marker(self) -> Unfinished | None:
+    def _read_marker(self) -> UnfinishedRun | None:
         if not self._marker.exists() or not self._marker.stat().st_size:
             return None
         try:
-            return msgspec.json.decode(self._marker.read_bytes(), type=Unfinished)
+            return msgspec.json.decode(self._marker.read_bytes(), type=UnfinishedRun)
         except ValueError:
             raise _in_the_way(self._marker, "is not the mark of an interrupted run") from None
 

@@ -11,21 +11,21 @@ from typing import NamedTuple, Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from tailrace.cli.batch.ledger import Ledger
+from tailrace.cli.batch.ledger import OutputFiles
 from tailrace.protocol.client.batches.values import BatchResult
 
 _LINE_INTERVAL = 10.0  # Seconds.
 _SAMPLES = 120  # One a second. Rates are taken over them.
 
 
-class _Sample(NamedTuple):
+class _ProgressSample(NamedTuple):
     time: float
     lines: int
     tokens: int
 
 
-class Display(contextlib.AbstractContextManager["Display"]):
-    def __init__(self, ledger: Ledger) -> None:
+class ProgressDisplay(contextlib.AbstractContextManager["Display"]):
+    def __init__(self, ledger: OutputFiles) -> None:
         self.moved_at = self._printed_at = time.monotonic()
         self._ledger = ledger
         self._tokens = 0
@@ -70,10 +70,12 @@ class Display(contextlib.AbstractContextManager["Display"]):
             self._printed_at = now.time
             self.say(self._summary(now))
 
-    def _sample(self) -> _Sample:
-        return _Sample(time.monotonic(), self._ledger.total - self._ledger.missing, self._tokens)
+    def _sample(self) -> _ProgressSample:
+        return _ProgressSample(
+            time.monotonic(), self._ledger.total - self._ledger.missing, self._tokens
+        )
 
-    def _summary(self, now: _Sample) -> str:
+    def _summary(self, now: _ProgressSample) -> str:
         ledger, then = self._ledger, self._samples[0]
         seconds = max(now.time - then.time, 1e-3)
         parts = [f"{now.lines:,}/{ledger.total:,} lines"]

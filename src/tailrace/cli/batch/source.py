@@ -11,21 +11,21 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from tailrace.protocol.batchfile import Line, LineReader
+from tailrace.protocol.batchfile import BatchFileReader, InputLine
 from tailrace.protocol.errors import RequestError, SetupError
 
 _CHUNK = 2**18
 
 
-class Source:
+class InputFile:
     def __init__(self, path: Path, file: IO[bytes]) -> None:
         self.path = path
         self.digest = ""  # Known once the file was read to its end.
         self._file = file
         self._stamp = self._take_stamp()
 
-    def lines(self) -> Iterator[Line]:
-        reader, digest = LineReader(), hashlib.sha256()
+    def lines(self) -> Iterator[InputLine]:
+        reader, digest = BatchFileReader(), hashlib.sha256()
         self._file.seek(0)
         try:
             while True:
@@ -47,12 +47,12 @@ class Source:
 
 
 @contextlib.contextmanager
-def open_source(path: Path) -> Iterator[Source]:
+def open_input(path: Path) -> Iterator[InputFile]:
     with path.open("rb") as file:
         if file.seekable():
-            yield Source(path, file)
+            yield InputFile(path, file)
             return
         with tempfile.TemporaryFile() as copy:  # A pipe can be read only once.
             shutil.copyfileobj(file, copy)
             copy.flush()
-            yield Source(path, copy)
+            yield InputFile(path, copy)

@@ -6,16 +6,16 @@ import asyncio
 import math
 import time
 
-from tailrace.cli.batch.ledger import Ledger
-from tailrace.cli.batch.progress import Display
+from tailrace.cli.batch.ledger import OutputFiles
+from tailrace.cli.batch.progress import ProgressDisplay
 from tailrace.cli.supervisor import Supervisor
-from tailrace.protocol.client.batches.link import Link
-from tailrace.protocol.client.batches.pages import Pages
-from tailrace.protocol.client.batches.reporter import Reporter
+from tailrace.protocol.client.batches.link import InboxClient
+from tailrace.protocol.client.batches.pages import ResultReader
+from tailrace.protocol.client.batches.reporter import RunReporter
 from tailrace.protocol.client.batches.values import BatchResult
-from tailrace.protocol.client.batches.window import Window
+from tailrace.protocol.client.batches.window import SendWindow
 from tailrace.protocol.errors import SetupError
-from tailrace.protocol.fleet.runs import Progress
+from tailrace.protocol.fleet.runs import RunProgress
 
 _TICK = 0.1  # Seconds, as are the rest.
 _LOOK_INTERVAL = 1.0
@@ -25,12 +25,14 @@ _REMIND_AFTER = 300.0
 
 
 class Transfer:
-    def __init__(self, ledger: Ledger, display: Display, redis_url: str, cell: str) -> None:
+    def __init__(
+        self, ledger: OutputFiles, display: ProgressDisplay, redis_url: str, cell: str
+    ) -> None:
         self._ledger = ledger
         self._display = display
         self._cell = cell
-        self._link = Link(redis_url, cell, patience=math.inf)
-        self._window = Window(self._link)
+        self._link = InboxClient(redis_url, cell, patience=math.inf)
+        self._window = SendWindow(self._link)
         self._batch = self._window.name  # The one whose results are awaited.
         self._obstacle: str | None = None
         self._looked_at = 0.0
@@ -51,7 +53,7 @@ class Transfer:
             await self._link.close()
 
     async def _move_and_report(self) -> None:
-        reporter = Reporter(self._link, self._window.name, self._progress)
+        reporter = RunReporter(self._link, self._window.name, self._progress)
         async with reporter:
             try:
                 await self._move()
@@ -59,10 +61,10 @@ class Transfer:
                 reporter.failure = "Its input changed while it was read"
                 raise
 
-    def _progress(self) -> Progress:
+    def _progress(self) -> RunProgress:
         """Of the whole file, with what earlier runs have done."""
         ledger = self._ledger
-        return Progress(
+        return RunProgress(
             total=ledger.total, done=ledger.total - ledger.missing, failed=ledger.failed
         )
 
@@ -88,7 +90,7 @@ class Transfer:
     async def _collect(self, batch: str) -> None:
         """The lines of a run that was killed have gone on without it."""
         self._batch = batch
-        pages = Pages(self._link, batch, count=None, delete=True)
+        pages = ResultReader(self._link, batch, count=None, delete=True)
         while not pages.is_over:
             page = await pages.turn()
             await self._take([result for result in page if result.response])

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tailrace.cli.bench.workloads import SWEEP, WORKLOADS, Workload, sweep_point
-from tailrace.cli.options import Number
+from tailrace.cli.options import NumberRange
 from tailrace.cli.values import KEY
 
 if TYPE_CHECKING:
-    from tailrace.cli.bench.client import Server
+    from tailrace.cli.bench.client import BenchTarget
 
 CONCURRENCIES = (1, 2, 4, 8, 16, 32)
 COUNT = click.IntRange(min=1)
@@ -54,10 +54,12 @@ FILE = click.Path(dir_okay=False, writable=True, resolve_path=True, path_type=Pa
 )
 @click.option("--rounds", type=COUNT, metavar="N", default=3, help="Runs of each workload.")
 @click.option("--requests", type=COUNT, metavar="N", help="Most requests from a client in a run.")
-@click.option("--temperature", type=Number(0, 2), metavar="T", default=0.0, help="0 is greedy.")
+@click.option(
+    "--temperature", type=NumberRange(0, 2), metavar="T", default=0.0, help="0 is greedy."
+)
 @click.option(
     "--top-p",
-    type=Number(0, 1, min_open=True),
+    type=NumberRange(0, 1, min_open=True),
     metavar="P",
     default=1.0,
     help="1 keeps every token.",
@@ -70,7 +72,7 @@ FILE = click.Path(dir_okay=False, writable=True, resolve_path=True, path_type=Pa
 )
 @click.option(
     "--timeout",
-    type=Number(0, 10**6, min_open=True),
+    type=NumberRange(0, 10**6, min_open=True),
     metavar="SECONDS",
     default=120.0,
     help="How long a server may send nothing.",
@@ -91,7 +93,7 @@ def bench(
     **shared: Any,
 ) -> None:
     """Compare OpenAI-compatible servers under the same load."""
-    from tailrace.cli.bench.command import Outputs, run
+    from tailrace.cli.bench.command import ReportFiles, run
 
     if json_file and json_file == plot_file:
         raise click.UsageError("--json and --plot name the same file; give each its own")
@@ -102,7 +104,7 @@ def bench(
         _servers(urls, models, keys, shared),
         _workloads(names, concurrencies, requests),
         range(first, first + rounds),
-        Outputs(json_file, plot_file),
+        ReportFiles(json_file, plot_file),
     )
     click.get_current_context().exit(status)
 
@@ -120,8 +122,8 @@ def _workloads(
 
 def _servers(
     urls: tuple[str, ...], models: tuple[str, ...], keys: tuple[str, ...], shared: dict[str, Any]
-) -> list[Server]:
-    from tailrace.cli.bench.client import Server
+) -> list[BenchTarget]:
+    from tailrace.cli.bench.client import BenchTarget
 
     bases = dict(map(_labelled, urls))
     if len(bases) < len(urls):
@@ -134,7 +136,7 @@ def _servers(
     except ValueError:
         raise click.BadParameter(f"expected {KEY.expected}", param_hint="--api-key") from None
     return [
-        Server(label, base, model_of[label], key_of[label], **shared)
+        BenchTarget(label, base, model_of[label], key_of[label], **shared)
         for label, base in bases.items()
     ]
 

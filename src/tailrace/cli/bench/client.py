@@ -30,7 +30,7 @@ class BenchError(Exception):
 
 
 @dataclass(frozen=True)
-class Server:
+class BenchTarget:
     label: str
     url: str  # Ends in /v1.
     model: str = ""
@@ -40,52 +40,52 @@ class Server:
     timeout: float = 120.0  # Seconds in which no stream moves.
 
 
-class _Details(msgspec.Struct):
+class _PromptDetails(msgspec.Struct):
     cached_tokens: int | None = None
 
 
-class Usage(msgspec.Struct):
+class _ChunkUsage(msgspec.Struct):
     prompt_tokens: int
     completion_tokens: int
-    prompt_tokens_details: _Details | None = None
+    prompt_tokens_details: _PromptDetails | None = None
 
     @property
     def cached_tokens(self) -> int:
-        return (self.prompt_tokens_details or _Details()).cached_tokens or 0
+        return (self.prompt_tokens_details or _PromptDetails()).cached_tokens or 0
 
 
-class _Choice(msgspec.Struct):
+class _TextChoice(msgspec.Struct):
     text: str | None = None
     finish_reason: str | None = None
 
 
-class _Chunk(msgspec.Struct):
-    choices: list[_Choice] | None = None
-    usage: Usage | None = None
+class _TextChunk(msgspec.Struct):
+    choices: list[_TextChoice] | None = None
+    usage: _ChunkUsage | None = None
     error: Any = None
 
 
-class _Card(msgspec.Struct):
+class _ListedModel(msgspec.Struct):
     id: str
 
 
-class _Cards(msgspec.Struct):
-    data: list[_Card]
+class _ListedModels(msgspec.Struct):
+    data: list[_ListedModel]
 
 
-_decode_chunk = msgspec.json.Decoder(_Chunk).decode
+_decode_chunk = msgspec.json.Decoder(_TextChunk).decode
 
 
 @dataclass(frozen=True)
-class Reply:
+class TimedReply:
     sent: float  # On the clock of `time.perf_counter`, as are the arrivals.
     arrivals: list[float]  # Of each chunk that carried tokens; never empty.
     text: str
-    usage: Usage
+    usage: _ChunkUsage
 
 
-class Client:
-    def __init__(self, server: Server) -> None:
+class BenchClient:
+    def __init__(self, server: BenchTarget) -> None:
         self.server = server
         self._last_heard = time.perf_counter()
         self._session = aiohttp.ClientSession(
@@ -127,14 +127,14 @@ class Client:
 
     async def first_model(self) -> str:
         async with self._request("GET", "models") as response:
-            cards = msgspec.json.decode(await response.read(), type=_Cards).data
+            cards = msgspec.json.decode(await response.read(), type=_ListedModels).data
         if not cards:
             raise BenchError("it lists no model; wait until one has loaded, or give --model")
         return cards[0].id
 
     async def complete(
         self, prompt: str, tokens: int, arrivals: list[float] | None = None
-    ) -> Reply:
+    ) -> TimedReply:
         """Ask for exactly `tokens`. Pass a list as `arrivals` to follow the stream's progress."""
         body = {
             "model": self.server.model,
@@ -171,7 +171,7 @@ class Client:
                     )
         usage = _checked(usage, tokens, ended)
         # Tokens that have no text may all come with the closing chunk.
-        return Reply(sent, arrivals or [time.perf_counter()], "".join(pieces), usage)
+        return TimedReply(sent, arrivals or [time.perf_counter()], "".join(pieces), usage)
 
     @contextlib.asynccontextmanager
     async def _request(
@@ -206,7 +206,7 @@ class Client:
         return " ".join(printable.split())
 
 
-def _checked(usage: Usage | None, tokens: int, ended: bool) -> Usage:
+def _checked(usage: _ChunkUsage | None, tokens: int, ended: bool) -> _ChunkUsage:
     if usage is None and not ended:
         raise BenchError("the reply broke off before its last token; see its log")
     if usage is None:

@@ -10,17 +10,17 @@ from pathlib import Path
 import click
 import uvloop
 
-from tailrace.cli.bench.client import BenchError, Server
+from tailrace.cli.bench.client import BenchError, BenchTarget
 from tailrace.cli.bench.measure import measure, prepare
 from tailrace.cli.bench.plot import plot
-from tailrace.cli.bench.results import Failure, Results
+from tailrace.cli.bench.results import BenchFailure, BenchResults
 from tailrace.cli.bench.table import table
 from tailrace.cli.bench.workloads import Workload
 from tailrace.cli.exits import FAILED
 
 
 @dataclass(frozen=True)
-class Outputs:
+class ReportFiles:
     json_file: Path | None = None
     plot_file: Path | None = None
 
@@ -32,7 +32,7 @@ class Outputs:
                     f"Cannot write {path}; name a plain file in a folder that you may write to"
                 )
 
-    def save(self, results: Results) -> None:
+    def save(self, results: BenchResults) -> None:
         if self.json_file:
             _replace(self.json_file, results.as_json())
         if self.plot_file and (picture := plot(results)):
@@ -40,11 +40,14 @@ class Outputs:
 
 
 def run(
-    servers: list[Server], workloads: list[Workload], seeds: Sequence[int], outputs: Outputs
+    servers: list[BenchTarget],
+    workloads: list[Workload],
+    seeds: Sequence[int],
+    outputs: ReportFiles,
 ) -> int:
     outputs.check()
     servers = [_prepared(server, seeds[0]) for server in servers]
-    results = Results(
+    results = BenchResults(
         models={server.label: server.model for server in servers},
         temperature=servers[0].temperature,
         top_p=servers[0].top_p,
@@ -64,8 +67,8 @@ def run(
 
 
 def turns(
-    servers: list[Server], workloads: list[Workload], number: int
-) -> Iterator[tuple[Server, Workload]]:
+    servers: list[BenchTarget], workloads: list[Workload], number: int
+) -> Iterator[tuple[BenchTarget, Workload]]:
     """A machine's speed drifts, so rivals run back to back, and each round has a new leader."""
     leader = number % len(servers)
     for workload in workloads:
@@ -73,7 +76,7 @@ def turns(
             yield server, workload
 
 
-def take_turn(results: Results, server: Server, workload: Workload, seed: int) -> None:
+def take_turn(results: BenchResults, server: BenchTarget, workload: Workload, seed: int) -> None:
     """Add a run or a failure to `results`. What has failed once is not tried again."""
     label, name = server.label, workload.name
     if any((failure.server, failure.workload) == (label, name) for failure in results.failures):
@@ -81,7 +84,9 @@ def take_turn(results: Results, server: Server, workload: Workload, seed: int) -
     try:
         done = uvloop.run(measure(server, workload, seed))
     except BenchError as error:
-        results.failures.append(Failure(server=label, workload=name, seed=seed, message=str(error)))
+        results.failures.append(
+            BenchFailure(server=label, workload=name, seed=seed, message=str(error))
+        )
         outcome = f"failed: {error}"
     else:
         results.runs.append(done)
@@ -90,7 +95,7 @@ def take_turn(results: Results, server: Server, workload: Workload, seed: int) -
     click.echo(f"  {name}, {label}: {outcome}", err=True)
 
 
-def _prepared(server: Server, seed: int) -> Server:
+def _prepared(server: BenchTarget, seed: int) -> BenchTarget:
     try:
         return uvloop.run(prepare(server, seed))
     except BenchError as error:

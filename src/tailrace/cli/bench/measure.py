@@ -8,23 +8,23 @@ import math
 import statistics
 import time
 
-from tailrace.cli.bench.client import Client, Reply, Server
-from tailrace.cli.bench.results import Run
+from tailrace.cli.bench.client import BenchClient, BenchTarget, TimedReply
+from tailrace.cli.bench.results import BenchRun
 from tailrace.cli.bench.workloads import WARM_UP, Workload, words
 
 
-async def prepare(server: Server, seed: int) -> Server:
+async def prepare(server: BenchTarget, seed: int) -> BenchTarget:
     """Warm a server up, which also shows that it can be measured. Returns it with its model."""
     if not server.model:
-        async with Client(server) as client:
+        async with BenchClient(server) as client:
             (model,) = await client.watch(client.first_model())
         server = dataclasses.replace(server, model=model)
     await measure(server, WARM_UP, seed)
     return server
 
 
-async def measure(server: Server, workload: Workload, seed: int) -> Run:
-    async with Client(server) as client:
+async def measure(server: BenchTarget, workload: Workload, seed: int) -> BenchRun:
+    async with BenchClient(server) as client:
         started = time.perf_counter()
         each = await client.watch(
             *(_converse(client, workload, seed, index) for index in range(workload.clients))
@@ -35,7 +35,7 @@ async def measure(server: Server, workload: Workload, seed: int) -> Run:
     waits = [reply.arrivals[0] - reply.sent for reply in replies]
     gaps = [gap for reply in replies for gap in token_gaps(reply)]
     output_tokens = sum(reply.usage.completion_tokens for reply in replies)
-    return Run(
+    return BenchRun(
         server=server.label,
         workload=workload.name,
         seed=seed,
@@ -56,7 +56,9 @@ async def measure(server: Server, workload: Workload, seed: int) -> Run:
     )
 
 
-async def _converse(client: Client, workload: Workload, seed: int, index: int) -> list[Reply]:
+async def _converse(
+    client: BenchClient, workload: Workload, seed: int, index: int
+) -> list[TimedReply]:
     history = words(workload.shared_words, workload.name, seed)
     replies = []
     for turn in range(workload.requests):
@@ -67,7 +69,7 @@ async def _converse(client: Client, workload: Workload, seed: int, index: int) -
     return replies
 
 
-def token_gaps(reply: Reply) -> list[float]:
+def token_gaps(reply: TimedReply) -> list[float]:
     """A chunk does not say how many tokens it holds, so each is taken to hold the reply's mean."""
     tokens_per_chunk = max(1.0, reply.usage.completion_tokens / len(reply.arrivals))
     return [(end - start) / tokens_per_chunk for start, end in itertools.pairwise(reply.arrivals)]

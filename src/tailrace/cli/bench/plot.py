@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tailrace.cli.bench.results import Results
+from tailrace.cli.bench.results import BenchResults
 from tailrace.cli.bench.svg import LEGEND_ROW, Drawing, colour, legend_width, ticks
 from tailrace.cli.bench.workloads import SWEEP
 
@@ -17,7 +17,7 @@ class Point(NamedTuple):
     tokens_per_second: float
 
 
-def curve(results: Results, server: str) -> list[Point]:
+def curve(results: BenchResults, server: str) -> list[Point]:
     return sorted(
         Point(
             rounds[0].clients,
@@ -29,7 +29,7 @@ def curve(results: Results, server: str) -> list[Point]:
     )
 
 
-def plot(results: Results) -> str | None:
+def plot(results: BenchResults) -> str | None:
     """None until a point of the sweep has been measured."""
     curves = {server: points for server in results.models if (points := curve(results, server))}
     if not curves:

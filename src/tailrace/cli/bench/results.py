@@ -12,7 +12,7 @@ import msgspec
 TIMED_BY_FIRST_TOKEN = "prefill"
 
 
-class Run(msgspec.Struct, frozen=True, kw_only=True):
+class BenchRun(msgspec.Struct, frozen=True, kw_only=True):
     server: str
     workload: str
     seed: int
@@ -32,23 +32,23 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     request_p50_ms: float
 
 
-class Failure(msgspec.Struct, frozen=True, kw_only=True):
+class BenchFailure(msgspec.Struct, frozen=True, kw_only=True):
     server: str
     workload: str
     seed: int
     message: str
 
 
-class Results(msgspec.Struct, kw_only=True):
+class BenchResults(msgspec.Struct, kw_only=True):
     version: Literal[1] = 1
     models: dict[str, str] = {}  # By the server's label.
     temperature: float = 0.0
     top_p: float = 1.0
-    runs: list[Run] = []
-    failures: list[Failure] = []
+    runs: list[BenchRun] = []
+    failures: list[BenchFailure] = []
 
     @classmethod
-    def load(cls, path: Path) -> Results:
+    def load(cls, path: Path) -> BenchResults:
         return msgspec.json.decode(path.read_bytes(), type=cls)
 
     def as_json(self) -> str:
@@ -62,7 +62,7 @@ class Results(msgspec.Struct, kw_only=True):
         """Those that have finished this workload at least once."""
         return [server for server in self.models if self.rounds(server, workload)]
 
-    def rounds(self, server: str, workload: str) -> list[Run]:
+    def rounds(self, server: str, workload: str) -> list[BenchRun]:
         return [run for run in self.runs if (run.server, run.workload) == (server, workload)]
 
     def median(self, server: str, workload: str, field: str) -> float:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tailrace.cli.bench.results import Results
+from tailrace.cli.bench.results import BenchResults
 
 _FIGURES = {
     "Tokens/s": "tokens_per_second",
@@ -20,7 +20,7 @@ Ratio is the speed against the fastest other server: by First p50 for prefill, e
 _BUNDLED = 1.1  # Tokens a chunk. A few are always held back, as parts of a character.
 
 
-def table(results: Results) -> str:
+def table(results: BenchResults) -> str:
     rows = [
         _row(results, server, workload)
         for workload in results.workloads
@@ -32,7 +32,7 @@ def table(results: Results) -> str:
     return "\n".join([*lines, _LEGEND, *_bundling_notes(results)])
 
 
-def _row(results: Results, server: str, workload: str) -> list[str]:
+def _row(results: BenchResults, server: str, workload: str) -> list[str]:
     rounds = results.rounds(server, workload)
     figures = (results.median(server, workload, field) for field in _FIGURES.values())
     cached = sum(run.cached_tokens for run in rounds)
@@ -56,7 +56,7 @@ def _line(cells: list[str], widths: list[int]) -> str:
     return f"| {' | '.join(padded)} |"
 
 
-def _bundling_notes(results: Results) -> list[str]:
+def _bundling_notes(results: BenchResults) -> list[str]:
     notes = []
     for server in results.models:
         runs = [run for run in results.runs if run.server == server]

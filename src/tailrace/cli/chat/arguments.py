@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import click
 from click.core import ParameterSource
 
-from tailrace.cli.options import Number, given
+from tailrace.cli.options import NumberRange, given
 from tailrace.cli.values import KEY
 
 
@@ -45,19 +45,19 @@ def _first_key(context: click.Context, _: click.Parameter, keys: str | None) -> 
 @click.option("--model", metavar="NAME", help="A served name. Unset, the first that is listed.")
 @click.option("--system", metavar="TEXT", help="The system prompt.")
 @click.option("--max-tokens", type=click.IntRange(1), metavar="N", help="Most tokens in an answer.")
-@click.option("--temperature", type=Number(0, 2), metavar="T", help="0 is greedy.")
+@click.option("--temperature", type=NumberRange(0, 2), metavar="T", help="0 is greedy.")
 @click.option(
     "--top-k", type=click.IntRange(0), metavar="K", help="Sample from the K likeliest tokens."
 )
 @click.option(
     "--top-p",
-    type=Number(0, 1, min_open=True),
+    type=NumberRange(0, 1, min_open=True),
     metavar="P",
     help="Sample from the likeliest tokens that together hold this share.",
 )
 @click.option(
     "--min-p",
-    type=Number(0, 1),
+    type=NumberRange(0, 1),
     metavar="P",
     help="Leave out tokens under this share of the likeliest's probability.",
 )
@@ -82,10 +82,10 @@ def chat(
     stands for the piped input.
     """
     from tailrace.cli.chat.command import run
-    from tailrace.cli.chat.conversation import Conversation, Gateway
+    from tailrace.cli.chat.conversation import ChatHistory, ChatServer
 
-    gateway = Gateway(url, api_key)
+    gateway = ChatServer(url, api_key)
     # The variable may be meant for `serve`, whose --served-name then replaces it.
     inherited = context.get_parameter_source("model") is ParameterSource.ENVIRONMENT
     name = gateway.choose_model(model, or_first=inherited)
-    run(Conversation(gateway, name, system, given(sampling)), words)
+    run(ChatHistory(gateway, name, system, given(sampling)), words)

@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 
 import click
 
-from tailrace.cli.chat.conversation import CONTENT, REASONING, ChatError, Conversation
-from tailrace.cli.terminal import harmless
+from tailrace.cli.chat.conversation import CONTENT, REASONING, ChatError, ChatHistory
+from tailrace.cli.terminal import escape_controls
 
 _CUT_SHORT = "The answer was cut short, by --max-tokens or by the end of the context."
 _HELP = """\
@@ -24,25 +24,25 @@ _HELP = """\
 Ctrl-C stops an answer. A backslash at the end of a line continues it."""
 
 
-def run(conversation: Conversation, words: Sequence[str]) -> None:
+def run(conversation: ChatHistory, words: Sequence[str]) -> None:
     if words or not sys.stdin.isatty():
         _answer_once(conversation, words or ["-"])
     else:
-        Chat(conversation).run()
+        ChatRepl(conversation).run()
 
 
-def _answer_once(conversation: Conversation, words: Sequence[str]) -> None:
+def _answer_once(conversation: ChatHistory, words: Sequence[str]) -> None:
     piped = sys.stdin.buffer.read().decode(errors="replace") if "-" in words else ""
     question = " ".join(piped.rstrip("\n") if word == "-" else word for word in words)
     if not question.strip():
         raise click.UsageError("The prompt is empty; give one as an argument, or pipe one in")
-    with Screen(shown=[CONTENT]) as screen:
+    with AnswerPrinter(shown=[CONTENT]) as screen:
         reason = conversation.ask(question, screen.show)
     if reason == "length":
         click.echo(_CUT_SHORT, err=True)
 
 
-class Screen(contextlib.AbstractContextManager["Screen"]):
+class AnswerPrinter(contextlib.AbstractContextManager["Screen"]):
     """Writes one answer, and ends its last line."""
 
     def __init__(self, shown: Sequence[str] = (REASONING, CONTENT)) -> None:
@@ -51,7 +51,7 @@ class Screen(contextlib.AbstractContextManager["Screen"]):
         self._in_line = False
 
     def show(self, kind: str, piece: str) -> None:
-        if kind not in self._shown or not (text := harmless(piece)):
+        if kind not in self._shown or not (text := escape_controls(piece)):
             return
         if self._kind not in (None, kind):
             click.echo("\n" if self._in_line else "")
@@ -63,8 +63,8 @@ class Screen(contextlib.AbstractContextManager["Screen"]):
             click.echo()
 
 
-class Chat:
-    def __init__(self, conversation: Conversation) -> None:
+class ChatRepl:
+    def __init__(self, conversation: ChatHistory) -> None:
         self._conversation = conversation
         self._unanswered: str | None = None
         self._commands: dict[str, Callable[[str], None]] = {
@@ -107,7 +107,7 @@ class Chat:
         turns = self._conversation.turns
         before = len(turns)
         try:
-            with Screen() as screen:
+            with AnswerPrinter() as screen:
                 reason = self._conversation.ask(question, screen.show)
         finally:
             self._unanswered = question if len(turns) == before else None
@@ -159,7 +159,7 @@ def _read() -> str:
 
 
 def _note(text: str) -> None:
-    click.echo(_dim(harmless(text)))
+    click.echo(_dim(escape_controls(text)))
 
 
 def _dim(text: str) -> str:

@@ -11,7 +11,7 @@ import aiohttp
 import click
 import msgspec
 
-from tailrace.cli.terminal import harmless
+from tailrace.cli.terminal import escape_controls
 from tailrace.protocol.client import ApiError, Client, Unreachable
 
 REASONING, CONTENT = "reasoning_content", "content"
@@ -24,19 +24,19 @@ class ChatError(click.ClickException):
     """Its words may quote the server's."""
 
     def __init__(self, message: str, code: str | None = None) -> None:
-        super().__init__(harmless(message))
+        super().__init__(escape_controls(message))
         self.code = code
 
 
-class _Model(msgspec.Struct):
+class _ServedId(msgspec.Struct):
     id: str
 
 
-class _Listing(msgspec.Struct):
-    data: list[_Model]
+class _ServedIds(msgspec.Struct):
+    data: list[_ServedId]
 
 
-class Gateway:
+class ChatServer:
     def __init__(self, url: str, api_key: str | None) -> None:
         self.url = url
         self.client = Client(url, api_key)
@@ -65,7 +65,7 @@ class Gateway:
             problem = "refused the key; check" if self._key else "needs a key; give it with"
             raise ChatError(f"{self.url} {problem} --api-key or TAILRACE_API_KEY")
         try:
-            return [model.id for model in msgspec.json.decode(body, type=_Listing).data]
+            return [model.id for model in msgspec.json.decode(body, type=_ServedIds).data]
         except ValueError:
             remedy = "look at the gateway's log" if status >= 500 else "check --url"
             raise ChatError(f"{self.url} lists no models (HTTP {status}); {remedy}") from None
@@ -81,8 +81,8 @@ class Gateway:
 
 
 @dataclass
-class Conversation:
-    gateway: Gateway
+class ChatHistory:
+    gateway: ChatServer
     model: str
     system: str | None
     sampling: Mapping[str, Any]

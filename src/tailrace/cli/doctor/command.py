@@ -10,11 +10,11 @@ from dataclasses import asdict
 
 import click
 
-from tailrace.cli.doctor.examiner import Check, Examiner
+from tailrace.cli.doctor.examiner import Check, CheckRunner
 from tailrace.cli.doctor.findings import Finding, Status
 from tailrace.cli.exits import FAILED
 from tailrace.cli.options import Values
-from tailrace.cli.terminal import harmless
+from tailrace.cli.terminal import escape_controls
 from tailrace.protocol.fleet.problems import counted
 from tailrace.protocol.release import version
 
@@ -47,7 +47,7 @@ _NARROW = 60  # On a terminal with fewer columns, a message goes under its headi
 def run(values: Values, as_json: bool, timeout: float) -> int:
     """Returns the exit status."""
     found = []
-    with Examiner(values, timeout) as examiner:
+    with CheckRunner(values, timeout) as examiner:
         for check in CHECKS:
             for finding in examiner.examine(check):
                 found.append({"check": check.name, **asdict(finding)})
@@ -69,13 +69,13 @@ def _show(check: Check, finding: Finding) -> None:
         width, margin, margin, break_long_words=False, break_on_hyphens=False
     )
     status = click.style(finding.status.ljust(_COLUMN), fg=_COLOURS[finding.status])
-    message = wrapper.fill(harmless(finding.message))
+    message = wrapper.fill(escape_controls(finding.message))
     if width < _NARROW:
         click.echo(f"{status}{check.name}\n{message}")
     else:
         click.echo(f"{status}{check.name.ljust(_COLUMN)}{message.lstrip()}")
     if finding.remedy:
-        click.echo(wrapper.fill(harmless(f"Remedy: {finding.remedy}")))
+        click.echo(wrapper.fill(escape_controls(f"Remedy: {finding.remedy}")))
 
 
 def _verdict(failures: int, warnings: int) -> str:

@@ -15,7 +15,7 @@ from urllib.parse import unquote
 
 from tailrace.cli.doctor.findings import Finding, MoreTime, Status
 from tailrace.cli.options import Values
-from tailrace.cli.processes import Child, describe_exit
+from tailrace.cli.processes import ChildProcess, describe_exit
 from tailrace.protocol.errors import SetupError
 
 
@@ -28,14 +28,14 @@ class Check:
     crash: Status = "warning"  # A failure where `serve` does the very same.
 
 
-class Examiner:
+class CheckRunner:
     """One child serves check after check, since importing torch takes seconds."""
 
     def __init__(self, values: Values, timeout: float) -> None:
         self._values = values
         self._timeout = timeout
         self._passed: set[str] = set()
-        self._child: Child | None = None
+        self._child: ChildProcess | None = None
         self._resources = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -75,7 +75,7 @@ class Examiner:
         self._stop()
         yield fault
 
-    def _start(self) -> Child:
+    def _start(self) -> ChildProcess:
         self._link, theirs = multiprocessing.Pipe()
         self._resources.enter_context(self._link)
         try:
@@ -83,7 +83,7 @@ class Examiner:
         except OSError as error:  # `serve` needs one too.
             raise SetupError("No temporary file can be written; set TMPDIR to a folder") from error
         with theirs:
-            self._child = Child(
+            self._child = ChildProcess(
                 [sys.executable, "-P", "-m", "tailrace.cli.doctor.child", str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdout=self._output,

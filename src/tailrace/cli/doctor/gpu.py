@@ -68,12 +68,12 @@ def _unseen_card() -> Finding:
 
 def _flashinfer() -> Finding:
     try:
-        from tailrace.kernels.cuda.backend import Unsupported, import_flashinfer
+        from tailrace.kernels.cuda.backend import FlashInferUnavailable, import_flashinfer
     except ImportError:
         return Finding("skipped", "FlashInfer is not used without Triton")
     try:
         return Finding("ok", f"FlashInfer {import_flashinfer().__version__}")
-    except Unsupported as error:
+    except FlashInferUnavailable as error:
         return Finding.of("warning", error)
 
 

@@ -11,8 +11,8 @@ import shutil
 import tempfile
 
 from tailrace.cli.doctor.findings import Finding, Findings
-from tailrace.cli.options import Values, build
-from tailrace.cli.private_redis import find_server, is_held, unusable
+from tailrace.cli.options import Values, build_settings
+from tailrace.cli.private_redis import find_server, is_locked, unusable
 from tailrace.cli.serve import check_port, local_host
 from tailrace.cli.settings import ServeSettings
 from tailrace.gateway.origins import check_exposure
@@ -25,7 +25,7 @@ _LITTLE_DISK = 2**30
 
 
 def redis(values: Values) -> Findings:
-    url = build(ServeSettings, values).redis_url
+    url = build_settings(ServeSettings, values).redis_url
     if url is None:
         program, version = find_server()
         yield Finding("ok", f"{program} {version}, to run with an append-only file and no eviction")
@@ -54,7 +54,7 @@ def redis(values: Values) -> Findings:
 
 
 def data(values: Values) -> Findings:
-    settings = build(ServeSettings, values)
+    settings = build_settings(ServeSettings, values)
     if settings.redis_url is not None:
         yield Finding("skipped", "No folder is needed with --redis-url")
         return
@@ -62,7 +62,7 @@ def data(values: Values) -> Findings:
     nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
     try:
         tempfile.TemporaryFile(dir=nearest).close()
-        in_use = (folder / "lock").exists() and is_held(folder)
+        in_use = (folder / "lock").exists() and is_locked(folder)
     except OSError as error:
         raise unusable(folder, error) from error
     free = shutil.disk_usage(nearest).free
@@ -76,7 +76,7 @@ def data(values: Values) -> Findings:
 
 
 def port(values: Values) -> Findings:
-    gateway = build(GatewaySettings, values)
+    gateway = build_settings(GatewaySettings, values)
     place = f"{gateway.host}:{gateway.port}"
     check_exposure(gateway)
     try:

@@ -55,9 +55,9 @@ def load(values: Values) -> Findings:
     chosen = f"{backend.name} on {backend.device}, in {str(backend.dtype).removeprefix('torch.')}"
     if backend.name == "native":
         import tailrace.kernels._native as extension
-        from tailrace.kernels.native import NativeBackend, instruction_sets
+        from tailrace.kernels.native import CpuBackend, instruction_sets
 
-        assert isinstance(backend, NativeBackend)
+        assert isinstance(backend, CpuBackend)
         yield from staleness(Path(str(extension.__file__)).resolve())
         offered = instruction_sets()
         chosen += f", with the instruction set {backend.isa} (of {', '.join(offered)})"

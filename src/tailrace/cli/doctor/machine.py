@@ -9,7 +9,7 @@ import platform
 import psutil
 
 from tailrace.cli.doctor.findings import Finding, Findings
-from tailrace.cli.options import Values, build
+from tailrace.cli.options import Values, build_settings
 from tailrace.cli.requirements import require_torch
 from tailrace.cli.settings import ServeSettings
 from tailrace.worker.settings import WorkerSettings
@@ -18,7 +18,7 @@ _LITTLE_MEMORY = 2 * 2**30
 
 
 def worker_settings(values: Values) -> WorkerSettings:
-    return build(WorkerSettings, {"model": ServeSettings.model, **values})
+    return build_settings(WorkerSettings, {"model": ServeSettings.model, **values})
 
 
 def pytorch(values: Values) -> Findings:

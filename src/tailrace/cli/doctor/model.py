@@ -19,19 +19,19 @@ from tailrace.kernels.interface import Backend
 from tailrace.kernels.quantise import PACKINGS
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.engine.build import fit_context, step_budget, wanted_context
-from tailrace.worker.engine.memory import cpu_pool, least_pool
-from tailrace.worker.engine.sizing import Sizing
+from tailrace.worker.engine.memory import cpu_cache_size, min_cache_size
+from tailrace.worker.engine.sizing import CacheSizing
 from tailrace.worker.engine.speculation.choose import choose_drafts
 from tailrace.worker.files import read_json
 from tailrace.worker.loading import load_text
 from tailrace.worker.models import hub
 from tailrace.worker.models.checkpoint import Checkpoint, NativeCheckpoint, local_folder
-from tailrace.worker.models.config import Config, with_overrides
-from tailrace.worker.models.matrices import Matrices
+from tailrace.worker.models.config import ModelConfig, with_overrides
+from tailrace.worker.models.matrices import MatrixReader
 from tailrace.worker.models.memory import SMALLER_MODEL, free_memory, gib, require_room
 from tailrace.worker.models.native_model import footprint_of
 from tailrace.worker.models.quantised import methods
-from tailrace.worker.models.room import Need, memory_need
+from tailrace.worker.models.room import MemoryNeed, memory_need
 from tailrace.worker.models.shares import config_share
 from tailrace.worker.models.tensor_files import NoWeights, weight_files
 from tailrace.worker.options import check_options
@@ -70,7 +70,7 @@ def _examine(values: Values, folder: Path, downloads: bool) -> Findings:
     """`downloads` says that a worker would fetch the weights that the folder lacks."""
     settings, config = worker_settings(values), None
 
-    def vet(found: Config | None) -> None:
+    def vet(found: ModelConfig | None) -> None:
         nonlocal config
         check_options(settings, config := found)
 
@@ -124,14 +124,16 @@ def _declared_dtype(fields: dict[str, Any]) -> torch.dtype:
     return {"float32": torch.float32, "float16": torch.float16}.get(str(name), torch.bfloat16)
 
 
-def _measured(settings: WorkerSettings, checkpoint: Checkpoint, backend: Backend) -> Need:
+def _measured(settings: WorkerSettings, checkpoint: Checkpoint, backend: Backend) -> MemoryNeed:
     if not isinstance(checkpoint, NativeCheckpoint):
-        return Need(checkpoint.parameters * backend.dtype.itemsize, SMALLER_MODEL)
-    matrices = Matrices(checkpoint.weights, backend, settings.quantize)
+        return MemoryNeed(checkpoint.parameters * backend.dtype.itemsize, SMALLER_MODEL)
+    matrices = MatrixReader(checkpoint.weights, backend, settings.quantize)
     return memory_need(checkpoint, matrices, settings.expert_cache, settings.tensor_parallel_size)
 
 
-def _estimated(settings: WorkerSettings, fields: dict[str, Any], backend: Backend) -> Need | None:
+def _estimated(
+    settings: WorkerSettings, fields: dict[str, Any], backend: Backend
+) -> MemoryNeed | None:
     """Counts the parameters of transformers' own model, built with no memory behind it."""
     import transformers
 
@@ -147,13 +149,17 @@ def _estimated(settings: WorkerSettings, fields: dict[str, Any], backend: Backen
         return None
     count //= settings.tensor_parallel_size
     if settings.quantize:
-        return Need(PACKINGS[settings.quantize].nbytes(1, count), SMALLER_MODEL)
+        return MemoryNeed(PACKINGS[settings.quantize].nbytes(1, count), SMALLER_MODEL)
     remedy = "free some, round them with --quantize, or use a smaller model"
-    return Need(count * backend.dtype.itemsize, remedy)
+    return MemoryNeed(count * backend.dtype.itemsize, remedy)
 
 
 def _fit(
-    settings: WorkerSettings, config: Config | None, backend: Backend, need: Need, about: str = ""
+    settings: WorkerSettings,
+    config: ModelConfig | None,
+    backend: Backend,
+    need: MemoryNeed,
+    about: str = "",
 ) -> Finding:
     device, ranks = backend.device, settings.tensor_parallel_size
     sharing = ranks if device.type == "cpu" else 1
@@ -162,15 +168,17 @@ def _fit(
     free = free_memory(device)
     fits = f"Its weights take {about}{gib(weights)} of the {gib(free)} free on {device}"
     left = max(free - weights, 0) // sharing
-    size, remedy = least_pool(device, left, settings.kv_cache_size), "raise --kv-cache-size"
+    size, remedy = min_cache_size(device, left, settings.kv_cache_size), "raise --kv-cache-size"
     if config is None:
         return Finding("ok", fits)
     if device.type == "cuda" and settings.kv_cache_size is None:
         size, remedy = left, "add GPU memory"  # A bound: the warm-up decides how much is less.
-    sizing = Sizing(footprint_of(config_share(config, ranks).state, backend), backend.page_size)
+    sizing = CacheSizing(
+        footprint_of(config_share(config, ranks).state, backend), backend.page_size
+    )
     wanted = wanted_context(config.max_positions, settings.max_model_len)
     required = settings.max_model_len is not None
     if device.type == "cpu" and settings.kv_cache_size is None:
-        size = max(size, cpu_pool(left, [sizing], wanted, required=required))
+        size = max(size, cpu_cache_size(left, [sizing], wanted, required=required))
     length = fit_context(sizing, size, wanted, remedy, required=required)
     return Finding("ok", f"{fits}, which leaves room for a context of up to {length:,} tokens")

@@ -11,21 +11,21 @@ from tailrace.protocol import events
 from tailrace.protocol.events import Event
 
 
-class Call(Struct):
+class RetriedCall(Struct):
     name: str
     arguments: str = ""
 
 
-class Choice(Struct):
+class RetriedChoice(Struct):
     reasoning: str = ""
     text: str = ""
-    calls: list[Call] = []
+    calls: list[RetriedCall] = []
     finish_reason: str | None = None
 
 
-def choices_of(log: Sequence[Event]) -> list[Choice]:
+def choices_of(log: Sequence[Event]) -> list[RetriedChoice]:
     """A job that only renders or tokenizes has its answer as the text of one choice."""
-    choices: dict[int, Choice] = defaultdict(Choice)
+    choices: dict[int, RetriedChoice] = defaultdict(RetriedChoice)
     pieces: dict[tuple[int, str | int], list[str]] = defaultdict(list)
     for event in log:
         match event:
@@ -34,7 +34,7 @@ def choices_of(log: Sequence[Event]) -> list[Choice]:
             case events.Reasoning(index, text):
                 pieces[index, "reasoning"].append(text)
             case events.CallStart(index, _, _, name):
-                choices[index].calls.append(Call(name))
+                choices[index].calls.append(RetriedCall(name))
             case events.Arguments(index, call, text):
                 pieces[index, call].append(text)
             case events.Finish(index, reason):
@@ -51,7 +51,7 @@ def choices_of(log: Sequence[Event]) -> list[Choice]:
     return [choices[index] for index in sorted(choices)]
 
 
-def paragraphs(choices: Sequence[Choice]) -> Iterator[str]:
+def paragraphs(choices: Sequence[RetriedChoice]) -> Iterator[str]:
     for index, choice in enumerate(choices):
         if len(choices) > 1:
             yield f"[choice {index}]"

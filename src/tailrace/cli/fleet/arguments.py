@@ -6,11 +6,13 @@ from typing import Any
 
 import click
 
-from tailrace.cli.options import TypedOnly, json_option, options_for
+from tailrace.cli.options import CommandLineOnly, json_option, options_for
 from tailrace.cli.settings import FleetSettings, RetrySettings
 
 _ids = click.argument("ids", metavar="[ID]...", nargs=-1)
-_every = click.option("--all", "every", cls=TypedOnly, is_flag=True, help="Take every dead letter.")
+_every = click.option(
+    "--all", "every", cls=CommandLineOnly, is_flag=True, help="Take every dead letter."
+)
 
 
 @click.command(params=options_for(FleetSettings))

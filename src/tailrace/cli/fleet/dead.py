@@ -12,11 +12,11 @@ from rich.console import Console
 from tailrace.cli.exits import PARTLY_FAILED
 from tailrace.cli.fleet import wording
 from tailrace.cli.fleet.answers import choices_of, paragraphs
-from tailrace.cli.fleet.site import TROUBLE, Site
-from tailrace.cli.terminal import harmless
+from tailrace.cli.fleet.site import REDIS_ERRORS, Deployment
+from tailrace.cli.terminal import escape_controls
 from tailrace.protocol.errors import SetupError
 from tailrace.protocol.events import Event, Failed
-from tailrace.protocol.fleet.letters import DeadLetters, Letter, Unusable
+from tailrace.protocol.fleet.letters import DeadLetterEntry, DeadLetters, UnusableDeadLetter
 from tailrace.protocol.fleet.members import read_members
 from tailrace.protocol.fleet.problems import counted
 
@@ -27,7 +27,7 @@ _SHORT_ID = 12
 _RESUME = "The letter is kept; the same command picks its retry up again."
 
 
-async def list_letters(site: Site, as_json: bool) -> int:
+async def list_letters(site: Deployment, as_json: bool) -> int:
     letters = [letter.summary for letter in await DeadLetters(site.link).every()]
     if as_json:
         click.echo(wording.as_json({"format": FORMAT, "dead_letters": letters}, indent=2))
@@ -38,24 +38,24 @@ async def list_letters(site: Site, as_json: bool) -> int:
             for each in letters
         )
         columns = {"Id": "word", "Model": "name", "Age": "figure", "Cause": "name"}
-        Console().print(wording.Listing(columns, rows))
+        Console().print(wording.ResponsiveTable(columns, rows))
     else:
         click.echo("There are no dead letters.")
     return 0
 
 
-async def show(site: Site, wanted: str) -> int:
+async def show(site: Deployment, wanted: str) -> int:
     store = DeadLetters(site.link)
     letter = _choose(await store.every(), [wanted])[-1]
     try:
         job = await store.job(letter)
-    except Unusable as error:
+    except UnusableDeadLetter as error:
         raise SetupError(f"Cannot show {letter.summary.id}: {error}") from None
     click.echo(wording.as_json(_document(letter, task=job.task), indent=2))
     return 0
 
 
-async def delete(site: Site, ids: Sequence[str]) -> int:
+async def delete(site: Deployment, ids: Sequence[str]) -> int:
     store = DeadLetters(site.link)
     letters = _choose(await store.every(), ids)
     for letter in letters:
@@ -64,15 +64,15 @@ async def delete(site: Site, ids: Sequence[str]) -> int:
     return 0
 
 
-async def retry(site: Site, ids: Sequence[str], as_json: bool, queue_timeout: float) -> int:
+async def retry(site: Deployment, ids: Sequence[str], as_json: bool, queue_timeout: float) -> int:
     store, answered = DeadLetters(site.link), 0
     letters = _choose(await store.every(), ids)
     for letter in letters:
         try:
             answered += await _retry(site, store, letter, as_json, queue_timeout)
-        except Unusable as error:
+        except UnusableDeadLetter as error:
             _print(letter, [Failed(400, "cannot_retry", f"It cannot run: {error}.")], as_json)
-        except (asyncio.CancelledError, *TROUBLE):
+        except (asyncio.CancelledError, *REDIS_ERRORS):
             _say(_RESUME)
             raise
     _say(f"Answered and deleted {answered:,} of {counted(len(letters), 'dead letter')}.")
@@ -80,7 +80,11 @@ async def retry(site: Site, ids: Sequence[str], as_json: bool, queue_timeout: fl
 
 
 async def _retry(
-    site: Site, store: DeadLetters, letter: Letter, as_json: bool, queue_timeout: float
+    site: Deployment,
+    store: DeadLetters,
+    letter: DeadLetterEntry,
+    as_json: bool,
+    queue_timeout: float,
 ) -> bool:
     job_id, model = await store.start_retry(letter, queue_timeout), letter.summary.model
     _say(f"Retrying {letter.summary.id} as request {job_id}.")
@@ -96,7 +100,7 @@ async def _retry(
     return True
 
 
-def _print(letter: Letter, log: Sequence[Event], as_json: bool) -> None:
+def _print(letter: DeadLetterEntry, log: Sequence[Event], as_json: bool) -> None:
     failure = log[-1] if isinstance(log[-1], Failed) else None
     if failure and failure.code == "dead_letter":
         failure = Failed(failure.status, failure.code, "A worker died with it again.")
@@ -107,14 +111,14 @@ def _print(letter: Letter, log: Sequence[Event], as_json: bool) -> None:
     elif failure:
         _say(f"{letter.summary.id} stays ({failure.code}). {failure.message}")
     else:
-        click.echo(harmless("\n".join(paragraphs(choices))))
+        click.echo(escape_controls("\n".join(paragraphs(choices))))
 
 
-def _document(letter: Letter, **more: object) -> dict[str, object]:
+def _document(letter: DeadLetterEntry, **more: object) -> dict[str, object]:
     return {"format": FORMAT} | msgspec.structs.asdict(letter.summary) | more
 
 
-def _choose(letters: Sequence[Letter], ids: Sequence[str]) -> list[Letter]:
+def _choose(letters: Sequence[DeadLetterEntry], ids: Sequence[str]) -> list[DeadLetterEntry]:
     """Every id is looked up before any is acted on."""
     chosen = set()
     for wanted in ids:

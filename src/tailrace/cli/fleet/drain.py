@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import click
 
-from tailrace.cli.fleet.site import Site
+from tailrace.cli.fleet.site import Deployment
 from tailrace.cli.fleet.wording import SHORT_ID, name
 from tailrace.protocol.errors import SetupError
-from tailrace.protocol.fleet.link import Link
+from tailrace.protocol.fleet.link import AdminClient
 from tailrace.protocol.fleet.members import read_members
 from tailrace.protocol.fleet.snapshot import Worker
 
@@ -20,7 +20,7 @@ _PATIENCE = 10.0  # Seconds. A worker acts on the order at its next heartbeat.
 _ABSENCE = 1.0  # Seconds. A Redis that has stalled lacks every report until the next heartbeat.
 
 
-async def drain(site: Site, wanted: str, wait: bool) -> int:
+async def drain(site: Deployment, wanted: str, wait: bool) -> int:
     workers = (await read_members(site.link)).workers
     chosen = _choose(workers, wanted)
     deaf = [each for each in chosen if not each.hears_drain and each.state != "draining"]
@@ -60,7 +60,7 @@ def _choose(workers: Sequence[Worker], wanted: str) -> list[Worker]:
     return found
 
 
-async def _order(link: Link, workers: Sequence[Worker]) -> None:
+async def _order(link: AdminClient, workers: Sequence[Worker]) -> None:
     """A message can get lost, so it is repeated until the worker's report shows that it came."""
     deadline, absent_since = time.monotonic() + _PATIENCE, time.monotonic()
     while True:
@@ -81,7 +81,7 @@ async def _order(link: Link, workers: Sequence[Worker]) -> None:
             )
 
 
-async def _wait_until_gone(link: Link, workers: Sequence[Worker]) -> None:
+async def _wait_until_gone(link: AdminClient, workers: Sequence[Worker]) -> None:
     for worker in workers:
         last_seen = time.monotonic()
         while time.monotonic() < last_seen + _ABSENCE:
@@ -91,7 +91,7 @@ async def _wait_until_gone(link: Link, workers: Sequence[Worker]) -> None:
         _say(f"{_label(worker)} has gone.")
 
 
-async def _states(link: Link) -> dict[str, str]:
+async def _states(link: AdminClient) -> dict[str, str]:
     return {each.id: each.state for each in (await read_members(link)).workers}
 
 

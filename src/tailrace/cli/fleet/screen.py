@@ -9,7 +9,15 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from tailrace.cli.fleet.wording import NOTHING, SHORT_ID, Listing, duration, name, share, size
+from tailrace.cli.fleet.wording import (
+    NOTHING,
+    SHORT_ID,
+    ResponsiveTable,
+    duration,
+    name,
+    share,
+    size,
+)
 from tailrace.protocol.fleet.batches import ENDS
 from tailrace.protocol.fleet.problems import counted
 from tailrace.protocol.fleet.snapshot import Batch, Snapshot, Worker
@@ -72,7 +80,9 @@ def _queues(fleet: Snapshot) -> Iterator[RenderableType]:
         for each in fleet.queues
     ]
     if rows:
-        yield _titled("Queues", Listing({"Model": "name"} | dict.fromkeys(figures, "figure"), rows))
+        yield _titled(
+            "Queues", ResponsiveTable({"Model": "name"} | dict.fromkeys(figures, "figure"), rows)
+        )
 
 
 def _traffic(fleet: Snapshot, earlier: Snapshot | None) -> Iterator[RenderableType]:
@@ -97,14 +107,16 @@ def _traffic(fleet: Snapshot, earlier: Snapshot | None) -> Iterator[RenderableTy
     if rows:
         title = f"Traffic in the last {span:.0f} s" if span > 0 else "Traffic so far"
         figures = ("Requests", "Tokens/s" if span > 0 else "Tokens", "First token", "Cached")
-        yield _titled(title, Listing({"Model": "name"} | dict.fromkeys(figures, "figure"), rows))
+        yield _titled(
+            title, ResponsiveTable({"Model": "name"} | dict.fromkeys(figures, "figure"), rows)
+        )
 
 
 def _workers(fleet: Snapshot) -> Iterator[RenderableType]:
     columns = {"Id": "word", "Host": "name", "Device": "name", "State": "word"}
     columns |= dict.fromkeys(("Jobs", "KV", "Up"), "figure") | {"Version": "name"}
     for model, workers in groupby(fleet.workers, lambda each: each.model):
-        yield _titled(f"Workers of {model}", Listing(columns, map(_worker, workers)))
+        yield _titled(f"Workers of {model}", ResponsiveTable(columns, map(_worker, workers)))
 
 
 def _worker(worker: Worker) -> tuple[str, ...]:
@@ -133,7 +145,7 @@ def _gateways(fleet: Snapshot) -> Iterator[RenderableType]:
     ]
     if rows:
         columns = {"Id": "word", "Host": "name", "Up": "figure", "Version": "name"}
-        yield _titled("Gateways", Listing(columns, rows))
+        yield _titled("Gateways", ResponsiveTable(columns, rows))
 
 
 def _batches(fleet: Snapshot) -> Iterator[RenderableType]:
@@ -143,7 +155,7 @@ def _batches(fleet: Snapshot) -> Iterator[RenderableType]:
     if shown:
         columns = {"Batch": "name", "Status": "word"}
         columns |= dict.fromkeys(("Done", "Lines", "Failed"), "figure")
-        body.append(Listing(columns, map(_batch, shown)))
+        body.append(ResponsiveTable(columns, map(_batch, shown)))
         body += [Text(name(f"{each.id}: {each.reason}.")) for each in shown if each.reason]
     if len(running) > len(shown):
         body.append(Text(f"At least {len(running) - len(shown)} more are unfinished; see --json."))

@@ -11,25 +11,25 @@ from typing import Any
 import click
 import redis
 
-from tailrace.cli.options import build, given, typed
+from tailrace.cli.options import build_settings, given, typed
 from tailrace.cli.private_redis import running_redis
 from tailrace.cli.settings import FleetSettings
 from tailrace.protocol.connection import address, connect_async
 from tailrace.protocol.errors import SetupError
-from tailrace.protocol.fleet.link import Link
+from tailrace.protocol.fleet.link import AdminClient
 from tailrace.protocol.keys import Keys
 
-TROUBLE = (redis.RedisError, TimeoutError)
+REDIS_ERRORS = (redis.RedisError, TimeoutError)
 
 
 @dataclass(frozen=True)
-class Site:
-    link: Link
+class Deployment:
+    link: AdminClient
     address: str
     is_serve: bool  # It was found as the private Redis of a `tailrace serve`.
 
     def explain(self, error: Exception) -> str:
-        """One of `TROUBLE`, with its remedy."""
+        """One of `REDIS_ERRORS`, with its remedy."""
         where, cause = f"Redis at {self.address}", str(error).rstrip(".") or "no answer"
         if isinstance(error, redis.AuthenticationError):
             return f"{where} refused the user or password; check --redis-url"
@@ -47,7 +47,7 @@ def run(where: Mapping[str, Any], command: Callable[..., Awaitable[int]], *argum
         raise click.UsageError("--data-dir and --redis-url each name a deployment; give only one")
     if "data_dir" in typed(values):  # It overrules a variable.
         values.pop("redis_url", None)
-    status = asyncio.run(_connected(build(FleetSettings, values), command, arguments))
+    status = asyncio.run(_connected(build_settings(FleetSettings, values), command, arguments))
     click.get_current_context().exit(status)
 
 
@@ -60,8 +60,10 @@ async def _connected(
         )
         client = connect_async(url)
         resources.push_async_callback(client.aclose)
-        site = Site(Link(client, Keys(settings.cell)), address(url), not settings.redis_url)
+        site = Deployment(
+            AdminClient(client, Keys(settings.cell)), address(url), not settings.redis_url
+        )
         try:
             return await command(site, *arguments)
-        except TROUBLE as error:
+        except REDIS_ERRORS as error:
             raise SetupError(site.explain(error)) from None

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from tailrace.cli.fleet import wording
 from tailrace.cli.fleet.screen import screen
-from tailrace.cli.fleet.site import TROUBLE, Site
+from tailrace.cli.fleet.site import REDIS_ERRORS, Deployment
 from tailrace.protocol.fleet.reader import read_snapshot
 from tailrace.protocol.fleet.snapshot import Snapshot
 
@@ -21,7 +21,7 @@ _INTERVAL = 1.0
 _WINDOW = 10  # Readings that rates are taken over.
 
 
-async def show(site: Site, as_json: bool) -> int:
+async def show(site: Deployment, as_json: bool) -> int:
     fleet = await read_snapshot(site.link)
     if as_json:
         click.echo(wording.as_json(fleet, indent=2))
@@ -30,7 +30,7 @@ async def show(site: Site, as_json: bool) -> int:
     return 0
 
 
-async def watch(site: Site, as_json: bool) -> int:
+async def watch(site: Deployment, as_json: bool) -> int:
     console = Console()
     if as_json:
         async for reading in _readings(site):
@@ -46,18 +46,18 @@ async def watch(site: Site, as_json: bool) -> int:
     return 0
 
 
-async def _readings(site: Site) -> AsyncIterator[Snapshot | str]:
+async def _readings(site: Deployment) -> AsyncIterator[Snapshot | str]:
     """Only the first failure is fatal: a later one is what the operator is watching for."""
     yield await read_snapshot(site.link)
     while True:
         await asyncio.sleep(_INTERVAL)
         try:
             yield await read_snapshot(site.link)
-        except TROUBLE as error:
+        except REDIS_ERRORS as error:
             yield wording.name(f"{site.explain(error)}. Still trying.")
 
 
-async def _pages(site: Site) -> AsyncIterator[RenderableType]:
+async def _pages(site: Deployment) -> AsyncIterator[RenderableType]:
     recent: deque[Snapshot] = deque(maxlen=_WINDOW)
     async for reading in _readings(site):
         if isinstance(reading, str):

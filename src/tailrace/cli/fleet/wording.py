@@ -12,7 +12,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from tailrace.cli.terminal import harmless
+from tailrace.cli.terminal import escape_controls
 
 NOTHING = "-"
 SHORT_ID = 8  # Enough to name a worker to `drain`.
@@ -22,7 +22,7 @@ _GAP = 2
 
 def name(text: str) -> str:
     """Anybody's text, kept to one line."""
-    return harmless(text).replace("\n", r"\n").replace("\t", r"\t")
+    return escape_controls(text).replace("\n", r"\n").replace("\t", r"\t")
 
 
 def as_json(value: object, indent: int | None = None) -> str:
@@ -48,7 +48,7 @@ def share(part: int, whole: int) -> str:
     return f"{100 * part // whole}%" if whole else NOTHING
 
 
-class Listing:
+class ResponsiveTable:
     """A table, or a block for each row where the terminal is too narrow for one.
 
     Each column's kind is `name`, which folds if it must, `word` or `figure`.

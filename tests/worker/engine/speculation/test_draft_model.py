@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from tailrace.worker.engine.speculation.draft_model import DraftModel
+from tailrace.worker.engine.speculation.draft_model import DraftModelProposer
 from tests.support.checkpoints import tiny_checkpoint
 from tests.worker.engine.support import Bench, finish, sequence
 
@@ -17,7 +17,9 @@ def bench(request, tmp_path_factory):
 
 def drafter(bench, served_vocab_size=256):
     execute = bench.model.executor(bench.capacity, 4)
-    return DraftModel(bench.engine(32).scheduler, execute, bench.backend, 256, served_vocab_size)
+    return DraftModelProposer(
+        bench.engine(32).scheduler, execute, bench.backend, 256, served_vocab_size
+    )
 
 
 def test_guesses_are_the_models_own_draws_whatever_became_of_earlier_ones(bench):
@@ -47,7 +49,7 @@ def test_draft_model_that_runs_out_of_memory_reads_in_smaller_steps(bench):
             raise torch.OutOfMemoryError
         return logits
 
-    proposer = DraftModel(bench.engine(32).scheduler, execute, bench.backend, 256, 256)
+    proposer = DraftModelProposer(bench.engine(32).scheduler, execute, bench.backend, 256, 256)
     asked = sequence(range(45), sampling=SAMPLING)
     with pytest.raises(torch.OutOfMemoryError):
         proposer.propose({asked: 4})

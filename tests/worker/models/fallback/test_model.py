@@ -8,14 +8,14 @@ import random
 import pytest
 import torch
 
-from tailrace.kernels.interface import Step
+from tailrace.kernels.interface import ForwardBatch
 from tailrace.kernels.reference import ReferenceBackend
-from tailrace.kernels.state import NOWHERE, Span
+from tailrace.kernels.state import NOWHERE, SequenceMetadata
 from tailrace.worker.models.checkpoint import Checkpoint
-from tailrace.worker.models.fallback.model import FallbackModel
-from tailrace.worker.models.fallback.network import Network
+from tailrace.worker.models.fallback.model import TransformersModel
+from tailrace.worker.models.fallback.network import SequenceRunner
 from tailrace.worker.models.fallback.probe import CacheTraits, probe
-from tailrace.worker.models.fallback.slots import Past, Slots
+from tailrace.worker.models.fallback.slots import CacheSlots, Past
 from tailrace.worker.models.model import Capacity
 from tests.support.oracle import Oracle
 from tests.worker.models.fallback.support import CONFIGS, load, tiny
@@ -43,12 +43,14 @@ def folder_of(tmp_path_factory):
 def check(model, oracle, capacity=ROOMY, steps=STEPS):
     execute = model.executor(capacity, 4)
     for number, spans in enumerate(steps):
-        step, expected = Step([], [], []), [torch.empty(0, 256)]
+        step, expected = ForwardBatch([], [], []), [torch.empty(0, 256)]
         for tokens, start, end, source, target in spans:
             wanted = list(range(end - 1, start - 1, -5))[::-1] if number else []
             step.rows += [len(step.tokens) + position - start for position in wanted]
             step.tokens += tokens[start:end]
-            step.spans.append(Span(start, end - start, [], source=source, target=target))
+            step.spans.append(
+                SequenceMetadata(start, end - start, [], source=source, target=target)
+            )
             expected.append(oracle.logprobs(tokens[:end])[wanted])
         actual = execute(step).log_softmax(-1)
         torch.testing.assert_close(actual, torch.cat(expected), atol=1e-3, rtol=0)
@@ -125,10 +127,10 @@ class Flawed(torch.nn.Module):
 )
 def test_flawed_cache_is_found_out_and_worked_around(folder_of, flaw, abilities):
     oracle = Oracle(folder_of("llama"))
-    network = Network(Flawed(oracle.model, flaw), CPU, 256)
+    network = SequenceRunner(Flawed(oracle.model, flaw), CPU, 256)
     traits = probe(network, torch.float32, 2048)
     assert dataclasses.astuple(traits)[:3] == abilities
-    assert check(FallbackModel(network, traits, 16, None), oracle)
+    assert check(TransformersModel(network, traits, 16, None), oracle)
 
 
 @pytest.mark.parametrize("family", ["deepseek_v4", "gemma4"])
@@ -146,10 +148,10 @@ def test_footprint_is_measured(folder_of):
 
 
 def test_caches_stay_within_the_budget_and_idle_ones_go_first():
-    slots = Slots(CacheTraits(True, True, True, fixed_bytes=10, token_bytes=1), budget=45)
+    slots = CacheSlots(CacheTraits(True, True, True, fixed_bytes=10, token_bytes=1), budget=45)
 
     def cached():
-        spans = (Span(10, 1, [], source=slot, target=9) for slot in range(4))
+        spans = (SequenceMetadata(10, 1, [], source=slot, target=9) for slot in range(4))
         return [copy.deepcopy(slots).take(span)[1].cache for span in spans]
 
     for slot in range(4):
@@ -165,5 +167,5 @@ def test_only_the_rows_asked_for_reach_the_output_head(folder_of):
     )
     rows = []
     module.lm_head.register_forward_hook(lambda _, inputs, output: rows.append(output.shape[1]))
-    Network(module, CPU, 256)(TOKENS, [3, 69])
+    SequenceRunner(module, CPU, 256)(TOKENS, [3, 69])
     assert rows == [2]

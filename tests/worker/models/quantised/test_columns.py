@@ -6,7 +6,7 @@ import torch
 from tailrace.kernels.packed import CODINGS, RUN
 from tailrace.worker.models import linears
 from tailrace.worker.models.checkpoint import Checkpoint
-from tailrace.worker.models.matrices import Matrices
+from tailrace.worker.models.matrices import MatrixReader
 from tests.worker.models.running import cpu_backend
 
 NAME, OUTPUTS, INPUTS = "model.layers.0.mlp.down_proj.weight", 64, 96
@@ -31,17 +31,17 @@ def assert_parts_match(matrices):
 )
 def test_part_of_a_packed_matrix_is_not_rounded_again(write, form):
     weights = Checkpoint.open(str(write(form, "llama"))).weights
-    assert_parts_match(Matrices(weights, cpu_backend("reference")))
+    assert_parts_match(MatrixReader(weights, cpu_backend("reference")))
 
 
 @pytest.mark.parametrize("scheme", [None, "int4", "int8"])
 def test_part_of_a_plain_matrix_is_rounded_as_the_whole(plain, scheme):
     weights = Checkpoint.open(str(plain("llama"))).weights
-    assert_parts_match(Matrices(weights, cpu_backend("reference"), scheme))
+    assert_parts_match(MatrixReader(weights, cpu_backend("reference"), scheme))
 
 
 def test_cut_keeps_the_promise_about_runs_of_codes(plain):
-    matrices = Matrices(
+    matrices = MatrixReader(
         Checkpoint.open(str(plain("llama"))).weights, cpu_backend("reference"), "int8"
     )
     matrix = matrices.read(NAME, OUTPUTS, INPUTS, columns=range(7, 90)).matrix

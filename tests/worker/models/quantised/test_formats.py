@@ -6,7 +6,7 @@ import pytest
 import torch
 from structlog.testing import capture_logs
 
-from tailrace.kernels.quantise import quantise
+from tailrace.kernels.quantise import quantize_matrix
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.weights import Weights
 from tests.support.quantised import FORMATS, PLAIN, Awq, Gptq
@@ -103,7 +103,9 @@ def test_quantize_rounds_only_what_is_plain(write, tmp_path):
     with edit_weights(tmp_path / "twin") as tensors:
         for name, tensor in tensors.items():
             if tensor.ndim == 2 and name.endswith(".weight") and "router" not in name:
-                tensors[name] = quantise(tensor, "int4" if "attn" in name else "int8").unpack()
+                tensors[name] = quantize_matrix(
+                    tensor, "int4" if "attn" in name else "int8"
+                ).unpack()
     expected = logprobs(tmp_path / "twin")
     torch.testing.assert_close(logprobs(folder, quantize="int4"), expected, atol=5e-4, rtol=0)
 

@@ -11,7 +11,7 @@ from tailrace.protocol.errors import SetupError
 from tailrace.worker.models import memory
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model
-from tailrace.worker.models.matrices import Matrices
+from tailrace.worker.models.matrices import MatrixReader
 from tailrace.worker.models.room import memory_need
 from tests.support.quantised import FORMATS
 from tests.worker.models.running import cpu_backend
@@ -40,7 +40,7 @@ def held_bytes(root):
 def test_model_holds_the_packed_size_that_was_checked(write, form):
     folder = write(form, "gpt_oss" if form == "gpt-oss" else "qwen3_moe")
     checkpoint, backend = Checkpoint.open(str(folder)), cpu_backend("reference")
-    need = memory_need(checkpoint, Matrices(checkpoint.weights, backend), None).size
+    need = memory_need(checkpoint, MatrixReader(checkpoint.weights, backend), None).size
     assert held_bytes(load_model(checkpoint, backend, 1).forward) == need + ROPE_TABLE
     # Scales that are repeated weigh more on rows as short as these.
     stored = sum(entry.size for entry in checkpoint.weights.files.stored.values())
@@ -60,7 +60,8 @@ def test_remedy_on_a_gpu_names_more_cards_and_no_flag_that_would_save_nothing(wr
     checkpoint = Checkpoint.open(str(write("w8a8", plain="gate$", embeddings=True)))
     card = types.SimpleNamespace(device=torch.device("cuda", 0), dtype=torch.bfloat16)
     alone, split = (
-        memory_need(checkpoint, Matrices(checkpoint.weights, card), None, ranks) for ranks in (1, 2)
+        memory_need(checkpoint, MatrixReader(checkpoint.weights, card), None, ranks)
+        for ranks in (1, 2)
     )
     assert split.size == pytest.approx(alone.size / 2, abs=2)
     assert re.search(r"--tensor-parallel-size 2 \(0.1 MiB on each\) or 4 ", alone.remedy)

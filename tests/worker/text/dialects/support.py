@@ -11,7 +11,7 @@ from tailrace.protocol.events import Accepted, Arguments, CallEnd, CallStart, Re
 from tailrace.protocol.jobs import Reporting, Sampling, Steering, Stopping, Tool
 from tailrace.worker.text.dialects import DIALECTS
 from tailrace.worker.text.parsing import OutputReader
-from tailrace.worker.text.spelling import Spelling
+from tailrace.worker.text.spelling import PieceDecoder
 from tailrace.worker.text.tokenizer import Tokenizer
 
 KINDS = ["special", "added", "text"]  # What a dialect's markers are to its tokenizer.
@@ -33,7 +33,7 @@ def tokenizer_for(name, kind="text"):
     if kind != "text":
         add = backend.add_special_tokens if kind == "special" else backend.add_tokens
         add([AddedToken(marker, normalized=False) for marker in markers])
-    spelling = Spelling()
+    spelling = PieceDecoder()
     spelling.learn(json.loads(backend.decoder.__getstate__()))
     return Tokenizer(backend, spelling, {"eos_token": EOS}, "")
 

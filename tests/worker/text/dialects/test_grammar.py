@@ -14,7 +14,7 @@ from tailrace.protocol.jobs import Constraint, InputGrammar, Tool, ToolCall
 from tailrace.worker.engine.grammar import GrammarError, Grammars
 from tailrace.worker.text.dialects import DIALECTS
 from tailrace.worker.text.dialects.grammar import output_grammar
-from tailrace.worker.text.dialects.inputs import input_fault
+from tailrace.worker.text.dialects.inputs import input_error
 from tailrace.worker.text.schemas import json_rule, make_enforceable
 from tests.worker.text.dialects.support import KINDS, encode, job_for, read, start, tokenizer_for
 
@@ -317,7 +317,7 @@ def test_a_custom_tools_input_is_held_to_its_grammar_and_read_back(name, kind, c
     ids=lambda value: value[:20],
 )
 def test_an_input_grammar_that_cannot_be_enforced_has_a_cause(syntax, definition, cause):
-    assert cause in input_fault(tokenizer_for("hermes"), None, InputGrammar(syntax, definition))
+    assert cause in input_error(tokenizer_for("hermes"), None, InputGrammar(syntax, definition))
 
 
 @functools.cache

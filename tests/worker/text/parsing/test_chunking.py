@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from tailrace.protocol.jobs import Constraint, ToolCall
 from tailrace.worker.text.dialects import DIALECTS
-from tailrace.worker.text.dialects.turn import Turn
-from tailrace.worker.text.parsing.cursor import Cursor
+from tailrace.worker.text.dialects.turn import TurnState
+from tailrace.worker.text.parsing.cursor import TextCursor
 from tailrace.worker.text.parsing.parser import read_turn
-from tailrace.worker.text.parsing.sink import Events
+from tailrace.worker.text.parsing.sink import EventSink
 from tailrace.worker.text.parsing.symbols import symbols_of
 from tailrace.worker.text.stops import StopMatcher
 from tests.worker.text.dialects.support import TOOLS, encode, gather, job_for, read, tokenizer_for
@@ -22,7 +22,7 @@ BITS = [*'{}[]",:\\<>\n f1é', '{"name": "f"', '"arguments": ', "null", "final",
 REQUESTS = [{}, {}, {}, {"tools": ()}, {"constraint": Constraint("regex", ".*", "regex")}]
 
 
-class Audited(Events):
+class Audited(EventSink):
     """Records what the parser hands on."""
 
     seen = ""
@@ -53,7 +53,7 @@ _CUTS = st.integers(0, 120), st.booleans()
 
 
 def parse(symbols, turn, chunks, cut_off):
-    cursor = Cursor(symbols.spellings)
+    cursor = TextCursor(symbols.spellings)
     events = Audited("job", 0, turn.tools, StopMatcher((), include=False))
     steps = read_turn(cursor, events, symbols.dialect, turn)
     for chunk in chunks:
@@ -84,7 +84,7 @@ def test_any_chunking_gives_the_same_result_and_loses_nothing(name, kind):
         spelt = [symbols.by_id.get(id, "").encode("utf-8", "surrogatepass") for id in ids]
         pieces = (symbol or tokenizer.piece(id) for id, symbol in zip(ids, spelt, strict=True))
         text = b"".join(pieces).decode("utf-8", "surrogatepass")
-        turn = Turn.of(dialect, tokenizer, job_for(tokenizer, prompt=prompt, **request))
+        turn = TurnState.of(dialect, tokenizer, job_for(tokenizer, prompt=prompt, **request))
 
         whole, seen = parse(symbols, turn, [text], cut_off)
         assert seen == tokenizer.decode(ids)
