@@ -1,112 +1,153 @@
-"""One tile of `x @ matrix.T`: the loop that a kernel wraps in its own choice of rows and ending."""
+"""Reads tiles of a packed matrix, as `Packed.unpack` defines them. No other kernel knows the codes.
 
-from typing import NamedTuple
+Codes are read as 32-bit words, and become floats by moving bits: a card converts integers at a
+fraction of that rate, and SM80 has no 8-bit floats. A weight is worked out in float32 and then
+rounded once, so a scale may lie far outside the range of float16. E4M3's NaN, which no sound
+checkpoint holds, reads as 480: looking for it would slow every product.
+"""
 
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
 
-from tailrace.kernels.cuda.decode import read_groups, read_row_scales, read_weights
+from tailrace.kernels.packed import CODINGS, Matrix, Packed
 
-_STAGES = 3  # This many of any tile fit the smallest cards' 99 KiB of shared memory.
-
-
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    depth_bytes: int  # Of a row of activations.
-    warps: int = 4
-
-    def arguments(self, itemsize: int) -> dict[str, int]:
-        return {
-            "ROWS": self.rows,
-            "COLUMNS": self.columns,
-            "DEPTH": self.depth_bytes // itemsize,
-            "num_warps": self.warps,
-            "num_stages": _STAGES,
-        }
+_BYTE_SCALES = {torch.float8_e4m3fn: "e4m3", torch.float8_e8m0fnu: "e8m0"}
 
 
-# Few tokens wait for the weights, which narrow tiles read with more of the card. Many wait for
-# the arithmetic, and tall tiles decode each weight fewer times.
-SMALL, MEDIUM, LARGE = Tile(16, 64, 256), Tile(64, 128, 128), Tile(128, 128, 128, warps=8)
+def matrix_arguments(matrix: Matrix) -> dict[str, Any]:
+    """What a kernel takes of a contiguous matrix. `FORMAT` is `None` unless that is packed."""
+    if not isinstance(matrix, Packed):
+        return {"matrix": matrix, "scales": None, "zeros": None, "row_scales": None, "FORMAT": None}
+    packing = matrix.packing
+    scales = _BYTE_SCALES.get(packing.scale_dtype, "float")
+    return {
+        "matrix": matrix.codes.view(torch.int32),
+        "scales": matrix.scales if scales == "float" else matrix.scales.view(torch.uint8),
+        "zeros": matrix.zeros,
+        "row_scales": matrix.row_scales,
+        "FORMAT": (CODINGS[packing.codes].bits, packing.codes, packing.group, scales),
+    }
 
 
 @triton.jit
-def product(
-    rows,
-    live,
+def read_groups(
+    scales, zeros, row, live, base, INPUTS: tl.constexpr, DEPTH: tl.constexpr, FORMAT: tl.constexpr
+):
+    """The scales and zeros, as stored, of `DEPTH` inputs from `base` on, in each `live` row."""
+    GROUP: tl.constexpr = FORMAT[2]
+    GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
+    group = base // GROUP + tl.arange(0, (DEPTH + GROUP - 1) // GROUP)[None, :]
+    place, inside = row[:, None] * GROUPS + group, live[:, None] & (group < GROUPS)
+    scale = tl.load(scales + place, inside, 0)
+    zero = tl.zeros(scale.shape, tl.int8)
+    if zeros is not None:
+        zero = tl.load(zeros + place, inside, 0)
+    return scale, zero
+
+
+@triton.jit
+def read_row_scales(row_scales, row, live):
+    if row_scales is None:
+        factor = tl.full(row.shape, 1.0, tl.float32)
+    else:
+        factor = tl.load(row_scales + row, live, 0.0)
+    return factor
+
+
+@triton.jit
+def read_weights(
     matrix,
-    scales,
-    zeros,
-    row_scales,
-    column,
-    wanted,
-    start,
-    LENGTH: tl.constexpr,
+    scale,
+    zero,
+    row_scale,
+    row,
+    live,
+    base,
     INPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
     FORMAT: tl.constexpr,
+    DTYPE: tl.constexpr,
 ):
-    """Float32, over `LENGTH` inputs from `start` on, which is a multiple of `DEPTH`.
+    """`[rows, DEPTH]`, of the inputs from `base` on. Those outside the matrix are finite."""
+    BITS: tl.constexpr = FORMAT[0]
+    CODES: tl.constexpr = FORMAT[1]
+    GROUP: tl.constexpr = FORMAT[2]
+    SCALES: tl.constexpr = FORMAT[3]
+    WORDS: tl.constexpr = DEPTH * BITS // 32
+    ROW_WORDS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP * GROUP * BITS // 32
+    word = base // DEPTH * WORDS + tl.arange(0, WORDS)[None, :]
+    words = tl.load(matrix + row[:, None] * ROW_WORDS + word, live[:, None] & (word < ROW_WORDS), 0)
+    if CODES == "int8":
+        words ^= -0x7F7F7F80  # Makes each byte its value plus 128, as a nibble is its value plus 8.
+    # `_integer` and `_small_float` give values too small by a power of two.
+    UNIT: tl.constexpr = 2.0**14 if CODES == "fp4" else 2.0**8 if CODES == "fp8" else 2.0**23
+    factor = _for_each_word(_scale(scale, SCALES) * (row_scale[:, None] * UNIT), WORDS)
+    offset = _for_each_word((zero.to(tl.float32) + 2 ** (BITS - 1)) * (1 / UNIT), WORDS)
+    codes = _codes(words, factor, offset, 0, BITS, CODES, DTYPE)
+    return tl.reshape(codes, (row.shape[0], DEPTH))
 
-    `rows` point at rows of `x`, and `column` (int64) counts rows of the matrix. Only those that are
-    `live` and `wanted` are read.
+
+@triton.jit
+def _for_each_word(x, WORDS: tl.constexpr):
+    spread = tl.broadcast_to(x[:, :, None], (x.shape[0], x.shape[1], WORDS // x.shape[1]))
+    return tl.reshape(spread, (x.shape[0], WORDS))
+
+
+@triton.jit
+def _scale(stored, KIND: tl.constexpr):
+    if KIND == "e8m0":
+        # The least, 2 ** -127, is the one subnormal.
+        scale = tl.maximum(stored.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
+    elif KIND == "e4m3":
+        scale = _small_float(stored.to(tl.int32), 0, 8) * 2.0**8
+    else:
+        scale = stored.to(tl.float32)
+    return scale
+
+
+@triton.jit
+def _codes(
+    words,
+    factor,
+    offset,
+    FIRST: tl.constexpr,
+    STRIDE: tl.constexpr,
+    CODES: tl.constexpr,
+    DTYPE: tl.constexpr,
+):
+    """The weights at every `STRIDE` bits from `FIRST` on. A join keeps a word's in one thread."""
+    BITS: tl.constexpr = 4 if CODES == "int4" or CODES == "fp4" else 8
+    if STRIDE < 32:
+        weights = tl.join(
+            _codes(words, factor, offset, FIRST, 2 * STRIDE, CODES, DTYPE),
+            _codes(words, factor, offset, FIRST + STRIDE, 2 * STRIDE, CODES, DTYPE),
+        )
+    elif CODES == "int4" or CODES == "int8":
+        weights = (_integer(words, offset, FIRST, BITS) * factor).to(DTYPE)
+    else:
+        weights = (_small_float(words, FIRST, BITS) * factor).to(DTYPE)
+    return weights
+
+
+@triton.jit
+def _integer(words, offset, AT: tl.constexpr, BITS: tl.constexpr):
+    """The code at bit `AT`, times 2 ** -23, less `offset`. Masked, a word is a subnormal float."""
+    SHIFT: tl.constexpr = AT % 16
+    bits = (words >> (AT - SHIFT)) & (((1 << BITS) - 1) << SHIFT)
+    return tl.fma(bits.to(tl.float32, bitcast=True), 2.0 ** (126 - SHIFT), -offset)
+
+
+@triton.jit
+def _small_float(words, AT: tl.constexpr, BITS: tl.constexpr):
+    """The E2M1 or E4M3 at bit `AT`, read as a float16, whose subnormals line up with theirs.
+
+    Both halves of the word are moved at once, so the code 16 bits away shares the work.
     """
-    total = tl.zeros((rows.shape[0], column.shape[0]), tl.float32)
-    if FORMAT is not None:
-        row_scale = read_row_scales(row_scales, column, wanted)
-        scale, zero = read_groups(scales, zeros, column, wanted, start, INPUTS, DEPTH, FORMAT)
-    for step in range((LENGTH + DEPTH - 1) // DEPTH):
-        base = start + step * DEPTH
-        k = base + tl.arange(0, DEPTH)
-        x = tl.load(rows[:, None] + k[None, :], live[:, None] & (k[None, :] < INPUTS), 0.0)
-        if FORMAT is None:
-            inside = (k[:, None] < INPUTS) & wanted[None, :]
-            weights = tl.load(matrix + column[None, :] * INPUTS + k[:, None], inside, 0.0)
-        else:
-            # Triton fetches ahead only what fills four bytes a thread, which scales do not.
-            ahead = read_groups(scales, zeros, column, wanted, base + DEPTH, INPUTS, DEPTH, FORMAT)
-            weights = read_weights(
-                matrix, scale, zero, row_scale, column, wanted, base, INPUTS, DEPTH, FORMAT, x.dtype
-            ).T
-            scale, zero = ahead
-        total = tl.dot(x, weights, total, input_precision="ieee")
-    return total
-
-
-@triton.jit
-def store(
-    total,
-    targets,
-    live,
-    biases,
-    block,
-    OUTPUTS: tl.constexpr,
-    GATED: tl.constexpr,
-    LIMIT: tl.constexpr,
-    ALPHA: tl.constexpr,
-):
-    """Ends block `block` of the columns. If `GATED`, those of the gate and of `up` alternate."""
-    COLUMNS: tl.constexpr = total.shape[1]
-    column = block * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    if biases is not None:
-        total += tl.load(biases + column, column < OUTPUTS, 0.0).to(tl.float32)
-    if GATED:
-        gate, up = tl.split(tl.reshape(total, (total.shape[0], COLUMNS // 2, 2)))
-        pair = block * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
-        inner = _activate(gate, up, LIMIT, ALPHA)
-        tl.store(targets[:, None] + pair, inner, live[:, None] & (pair < OUTPUTS // 2))
-    else:
-        tl.store(targets[:, None] + column, total, live[:, None] & (column < OUTPUTS))
-
-
-@triton.jit
-def _activate(gate, up, LIMIT: tl.constexpr, ALPHA: tl.constexpr):
-    if LIMIT is None:
-        inner = gate * tl.sigmoid(gate) * up
-    else:
-        # Comparisons let NaN through, where `tl.minimum` would hide it.
-        gate = tl.where(gate > LIMIT, LIMIT, gate)
-        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
-        inner = gate * tl.sigmoid(ALPHA * gate) * (up + 1)
-    return inner
+    GAP: tl.constexpr = 3 if BITS == 4 else 1  # The exponent bits that float16 has more.
+    MAGNITUDE: tl.constexpr = 0x0E000E00 if BITS == 4 else 0x3F803F80
+    top = words << (16 - BITS - AT % 16)
+    halves = (top & -0x7FFF8000) | ((top >> GAP) & MAGNITUDE)
+    return (halves >> (AT - AT % 16)).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)

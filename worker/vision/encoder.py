@@ -1,70 +1,110 @@
-"""Runs a tower in the engine's thread, a short while at a time, and remembers the results."""
+"""The pictures of one prompt, as the engine sees them."""
 
 from __future__ import annotations
 
 import math
-import time
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass
 
 import torch
-from PIL import Image
 from torch import Tensor
 
-from tailrace.worker.recent import LRUCache
-from tailrace.worker.vision.decoding import MAX_PIXELS, CheckedImage
-from tailrace.worker.vision.tower import VisionTower, Work
-
-_EMBEDDING_BYTES = 128 * 2**20
-_SCALED_PICTURES = 2
-_POLL_SECONDS = 0.02
-_WARM_UP_SECONDS = 10  # Layers are alike, so the first few show the memory that all take.
+from tailrace.kernels.interface import AXES, ForwardBatch
+from tailrace.worker.vision.decoding import CheckedImage
+from tailrace.worker.vision.encoder import VisionEncoder
+from tailrace.worker.vision.tower import Work
 
 
-class VisionEncoder:
-    def __init__(self, tower: VisionTower, device: torch.device, threads: int) -> None:
-        self.encoded = 0  # Parts.
-        self._tower = tower
-        self._device = device
-        self._threads = threads
-        self._embeddings = LRUCache[tuple[bytes, int], Tensor](_EMBEDDING_BYTES)
-        self._scaled = LRUCache[bytes, Future[list[Image.Image]]](_SCALED_PICTURES)
-        # Pillow cannot pause, but lets other threads run.
-        self._scaler = ThreadPoolExecutor(1, thread_name_prefix="pictures")
+@dataclass(frozen=True, eq=False)
+class ImagePart:
+    """A run of placeholders that is encoded alone."""
 
-    def cached(self, picture: CheckedImage, part: int) -> Tensor | None:
-        return self._embeddings.get((picture.digest, part))
+    picture: CheckedImage
+    index: int  # Among the picture's parts.
+    start: int
+    end: int
+    columns: int | None
 
-    def begin(self, picture: CheckedImage, part: int) -> Work[Tensor]:
-        scaled = self._scaled.get(picture.digest)
-        if scaled is None or (scaled.done() and scaled.exception()):
-            scaled = self._scaler.submit(lambda: self._tower.scale(picture.decode()))
-            self._scaled.put(picture.digest, scaled)
-        while not wait([scaled], _POLL_SECONDS).done:
-            yield
-        embeddings = (yield from self._tower.encode(scaled.result()[part])).float()
-        self._embeddings.put((picture.digest, part), embeddings, embeddings.nbytes)
-        self.encoded += 1
-        return embeddings
 
-    def warm_up(self) -> int:
-        """Works on the largest picture. Returns the bytes that remembered results may take."""
-        side = math.isqrt(MAX_PIXELS)
-        part = self._tower.scale(Image.new("RGB", (side, side)))[0]
-        self.advance(self._tower.encode(part), time.monotonic() + _WARM_UP_SECONDS)
-        return _EMBEDDING_BYTES
+class PromptMedia:
+    """For the engine's thread alone. A job's choices may share one."""
 
-    def advance(self, work: Work[Tensor], deadline: float) -> Tensor | None:
-        """The result, unless the deadline comes first."""
-        before = torch.get_num_threads()
-        torch.set_num_threads(self._threads)  # The native back end leaves torch only one.
-        try:
-            while time.monotonic() < deadline:
-                next(work)
-                if self._device.type == "cuda":  # Or the clock would time only the launches.
-                    torch.cuda.synchronize(self._device)
-        except StopIteration as finished:
-            embeddings: Tensor = finished.value
-            return embeddings
-        finally:
-            torch.set_num_threads(before)
-        return None
+    def __init__(self, parts: list[ImagePart], encoder: VisionEncoder) -> None:
+        self._parts = parts
+        self._encoder = encoder
+        self._begun: dict[ImagePart, Work[Tensor]] = {}
+        self._held: dict[ImagePart, Tensor] = {}  # The shared cache may drop what `reach` promised.
+        self._has_places = any(part.columns for part in parts)
+        # A grid takes as many places as its longer side, so what follows lags its position.
+        self._lags = [0]
+        for part in parts:
+            length = part.end - part.start
+            taken = max(part.columns, length // part.columns) if part.columns else length
+            self._lags.append(self._lags[-1] + length - taken)
+
+    def digest(self, start: int, end: int) -> bytes:
+        return b"".join(part.picture.digest for part in self._within(start, end))
+
+    def reach(self, start: int, end: int, deadline: float) -> int:
+        self._held = {part: held for part, held in self._held.items() if part.end > start}
+        for part in self._within(start, end):
+            if not self._hold(part, deadline):
+                return max(start, part.start)
+        return end
+
+    def fill(self, step: ForwardBatch, start: int, end: int) -> None:
+        self.reach(start, end, math.inf)
+        offset = len(step.tokens) - end
+        for part in self._within(start, end):
+            first, last = max(start, part.start), min(end, part.end)
+            rows = self._held[part][first - part.start : last - part.start]
+            before = 0 if step.embeddings is None else len(step.embeddings)
+            step.embeddings = (
+                rows if step.embeddings is None else torch.cat([step.embeddings, rows])
+            )
+            step.tokens[offset + first : offset + last] = [
+                -1 - row for row in range(before, before + len(rows))
+            ]
+        if step.places is None and self._has_places:
+            step.places = [
+                position
+                for span in step.spans[:-1]
+                for position in range(span.start, span.start + span.length)
+                for _ in range(AXES)
+            ]
+        if step.places is not None:
+            for position in range(start, end):
+                step.places.extend(self._place(position))
+
+    def _hold(self, part: ImagePart, deadline: float) -> bool:
+        if part in self._held:
+            return True
+        # Taken out while it runs, because work that has raised cannot go on.
+        work = self._begun.pop(part, None)
+        embeddings = self._encoder.cached(part.picture, part.index)
+        if embeddings is None:
+            work = work or self._encoder.begin(part.picture, part.index)
+            if (embeddings := self._encoder.advance(work, deadline)) is None:
+                self._begun[part] = work
+                return False
+        self._held[part] = embeddings
+        return True
+
+    def _place(self, position: int) -> tuple[int, int, int]:
+        passed = self._passed(position)
+        lag = self._lags[passed]
+        if passed < len(self._parts):
+            part = self._parts[passed]
+            if part.columns and position >= part.start:
+                row, column = divmod(position - part.start, part.columns)
+                corner = part.start - lag
+                return corner, corner + row, corner + column
+        return position - lag, position - lag, position - lag
+
+    def _passed(self, position: int) -> int:
+        """How many parts lie wholly before it."""
+        return bisect_right(self._parts, position, key=lambda part: part.end)
+
+    def _within(self, start: int, end: int) -> list[ImagePart]:
+        begun = bisect_left(self._parts, end, key=lambda part: part.start)
+        return self._parts[self._passed(start) : begun]

@@ -1,104 +1,109 @@
-"""What a kind of vision tower must say about itself, and what it is built from."""
+"""The transformer that the towers share, run a few patches at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Generator
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeVar
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
 
-import numpy as np
 import torch
-from msgspec import Struct
-from PIL import Image
 from torch import Tensor
+from torch.nn import functional
 
-from tailrace.worker.files import convert
-from tailrace.worker.models.weights import Weights
-from tailrace.worker.vision.decoding import ImageSize
+from tailrace.worker.vision.tower import TowerSource, Work
 
-T = TypeVar("T")
+Activation = Literal["gelu", "gelu_pytorch_tanh"]
 
-
-Work = Generator[None, None, T]
-"""Pauses after each short piece, so that the engine can step in between."""
-
-
-class ImageLayout(NamedTuple):
-    """How a picture stands in a prompt. A part is a run of placeholders that is encoded alone."""
-
-    ids: list[int]
-    parts: int
-    part_length: int
-    columns: int | None = None  # Of a part whose tokens take places by row and column.
-
-
-class VisionTower(Protocol):
-    placeholder_id: int
-    roots: tuple[str, ...]  # What the names of its tensors start with.
-
-    def layout(self, size: ImageSize) -> ImageLayout:
-        """Called from any thread."""
-
-    def scale(self, image: Image.Image) -> list[Image.Image]:
-        """The pixels of each part. Called from another thread than `encode`."""
-
-    def encode(self, part: Image.Image) -> Work[Tensor]:
-        """`[part_length, hidden]`."""
+_CPU_PIECE = 2**31  # Multiplications between two pauses: about 0.1 s of one core.
+_GPU_PIECE = 2**39
+_LEAST_ROWS = 32
 
 
 @dataclass(frozen=True)
-class TowerSource:
-    folder: Path
-    config: dict[str, Any]
-    preprocessor: dict[str, Any]
-    weights: Weights
-    device: torch.device
-    dtype: torch.dtype  # Of activations.
-    names_read: set[str] = field(default_factory=set)
+class VisionLinear:
+    weight: Tensor
+    bias: Tensor | None = None
 
-    def parse_config(self, kind: type[T]) -> T:
-        return convert(self.config, kind, "config.json", "correct it")
+    @classmethod
+    def read(cls, source: TowerSource, name: str, inputs: int, outputs: int) -> VisionLinear:
+        weight = source.read(f"{name}.weight", outputs, inputs)
+        return cls(weight, source.read(f"{name}.bias", outputs))
 
-    def parse_preprocessor(self, kind: type[T]) -> T:
-        return convert(self.preprocessor, kind, "The picture preprocessor's config", "correct it")
-
-    def read(self, name: str, *shape: int) -> Tensor:
-        """In the narrower of its own dtype and the activations', to be widened on each use."""
-        self.names_read.add(name)
-        tensor = self.weights.read(name, shape)
-        narrower = tensor.dtype.itemsize < self.dtype.itemsize
-        return tensor.to(self.device, tensor.dtype if narrower else self.dtype)
+    def __call__(self, x: Tensor) -> Tensor:
+        bias = None if self.bias is None else self.bias.to(x.dtype)
+        return functional.linear(x, self.weight.to(x.dtype), bias)
 
 
-class ProcessorConfig(Struct, frozen=True, kw_only=True):
-    """The fields that all of transformers' image processors share."""
+class LayerNorm:
+    def __init__(self, source: TowerSource, name: str, width: int, eps: float) -> None:
+        self._weight = source.read(f"{name}.weight", width).to(source.dtype)
+        self._bias = source.read(f"{name}.bias", width).to(source.dtype)
+        self._eps = eps
 
-    resample: Image.Resampling
-    do_rescale: bool = True
-    rescale_factor: float = 1 / 255
-    do_normalize: bool = True
-    image_mean: float | tuple[float, float, float] = 0.5
-    image_std: float | tuple[float, float, float] = 0.5
-
-    def normalize(self, patches: Tensor, dtype: torch.dtype) -> Tensor:
-        """From `[patches, 3, pixels]` of bytes to one row for each patch."""
-        x = patches.float()
-        if self.do_rescale:
-            x *= self.rescale_factor
-        if self.do_normalize:
-            x -= x.new_tensor(self.image_mean).view(-1, 1)
-            x /= x.new_tensor(self.image_std).view(-1, 1)
-        return x.flatten(1).to(dtype)
+    def __call__(self, x: Tensor) -> Tensor:
+        return functional.layer_norm(x, self._weight.shape, self._weight, self._bias, self._eps)
 
 
-def cut_patches(image: Image.Image, side: int) -> Tensor:
-    """`[rows, columns, 3, side * side]` of bytes. What is left over at the edges is dropped."""
-    pixels = torch.from_numpy(np.array(image))
-    return pixels.unfold(0, side, side).unfold(1, side, side).flatten(3)
+class VisionMLP:
+    def __init__(
+        self, source: TowerSource, stem: str, widths: tuple[int, int, int], activation: Activation
+    ) -> None:
+        self._up = VisionLinear.read(source, f"{stem}1", *widths[:2])
+        self._down = VisionLinear.read(source, f"{stem}2", *widths[1:])
+        self._approximate = "none" if activation == "gelu" else "tanh"
+        self.cost = self._up.weight.numel() + self._down.weight.numel()  # For each row.
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._down(functional.gelu(self._up(x), approximate=self._approximate))
 
 
-def by_squares(grid: Tensor, side: int) -> Tensor:
-    """Lists the cells of `[rows, columns, ...]` so that those of each square lie together."""
-    squares = grid.reshape(len(grid) // side, side, -1, side, *grid.shape[2:])
-    return squares.transpose(1, 2).flatten(0, 3)
+@dataclass(frozen=True, kw_only=True)
+class VisionBlock:
+    heads: int
+    attention_norm: LayerNorm
+    qkv: VisionLinear
+    output: VisionLinear
+    mlp_norm: LayerNorm
+    mlp: VisionMLP
+
+    def __call__(self, x: Tensor, angles: Tensor | None = None) -> Work[None]:
+        """Updates `[patches, width]` in place. `angles` is `[patches, head_dim / 2]`."""
+        count, width = x.shape
+        qkv = x.new_empty(3, 1, self.heads, count, width // self.heads)
+        for rows in pieces(x, self.qkv.weight.numel()):
+            fresh = torch.unflatten(
+                self.qkv(self.attention_norm(x[rows])), 1, (3, 1, self.heads, -1)
+            )
+            qkv[..., rows, :] = fresh.movedim(0, 3)
+            if angles is not None:
+                qkv[:2, ..., rows, :] = _rotate(qkv[:2, ..., rows, :], angles[rows])
+            yield
+        q, k, v = qkv
+        for rows in pieces(x, (2 * count + width) * width):
+            mixed = functional.scaled_dot_product_attention(q[:, :, rows], k, v)
+            x[rows] += self.output(mixed[0].transpose(0, 1).flatten(1))
+            yield
+        for rows in pieces(x, self.mlp.cost):
+            x[rows] += self.mlp(self.mlp_norm(x[rows]))
+            yield
+
+
+def pieces(x: Tensor, row_cost: int) -> list[slice]:
+    """Cuts the rows evenly, by the multiplications that each takes."""
+    most = max(_LEAST_ROWS, (_CPU_PIECE if x.is_cpu else _GPU_PIECE) // row_cost)
+    count = -(-len(x) // most)
+    return [slice(len(x) * i // count, len(x) * (i + 1) // count) for i in range(count)]
+
+
+def map_rows(function: Callable[[Tensor], Tensor], x: Tensor, row_cost: int) -> Work[Tensor]:
+    results = []
+    for rows in pieces(x, row_cost):
+        results.append(function(x[rows]))
+        yield
+    return torch.cat(results)
+
+
+def _rotate(x: Tensor, angles: Tensor) -> Tensor:
+    first, second = x.float().chunk(2, dim=-1)
+    cos, sin = angles.cos(), angles.sin()
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)

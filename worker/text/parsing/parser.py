@@ -1,54 +1,236 @@
-"""The parser: one turn, in any dialect."""
+"""Reads an answer: text, with calls in it."""
 
 from __future__ import annotations
 
 import re
 
-from tailrace.worker.text.dialects import Dialect
+from tailrace.worker.text.dialects.syntax import CallSyntax, NamedCallSyntax
 from tailrace.worker.text.dialects.turn import TurnState
-from tailrace.worker.text.parsing.calls import AnswerReader
-from tailrace.worker.text.parsing.channels import ChannelReader
+from tailrace.worker.text.parsing.braces import copy_braces
 from tailrace.worker.text.parsing.cursor import Steps, TextCursor
-from tailrace.worker.text.parsing.headers import HeaderReader
-from tailrace.worker.text.parsing.reasoning import read_reasoning
-from tailrace.worker.text.parsing.sink import EventSink
+from tailrace.worker.text.parsing.json_text import copy_arguments, copy_value, read_string
+from tailrace.worker.text.parsing.keywords import KeywordReader
+from tailrace.worker.text.parsing.pairs import PairReader
+from tailrace.worker.text.parsing.sink import Sink
 
-_NEWLINES = re.compile("\n*")
+_NAME = re.compile('[^\\s<>"{}\\[\\]\ud800-\udfff]*')
+_CALLED_NAME = re.compile('[^\\s<>"(){}\\[\\]\ud800-\udfff]*')  # A parenthesis ends it.
+_SEPARATORS = re.compile(r"[ \t\r\n;]*")
+_ARGUMENT_KEYS = ("arguments", "parameters")
+_IDLE_KEYS = ("id", "type")
 
 
-def read_turn(
-    cursor: TextCursor, events: EventSink, dialect: Dialect, turn: TurnState
-) -> Steps[None]:
-    if dialect.channels:
-        yield from ChannelReader(cursor, events, dialect.channels, turn).read()
-        return
-    if dialect.headers:
-        yield from HeaderReader(cursor, events, dialect, dialect.headers, turn).read()
-        return
+class AnswerReader:
+    """Markup is held until it names a call. If it never does, it is delivered as text."""
 
-    thinking = dialect.thinking
-    opened = turn.stage == "reasoning"
-    if turn.stage == "fresh" and (dialect.reasons or not turn.verbatim):
-        if not turn.verbatim:
+    def __init__(self, cursor: TextCursor, sink: Sink, syntax: CallSyntax, turn: TurnState) -> None:
+        self._cursor = cursor
+        self._sink = sink
+        self._syntax = syntax
+        self._turn = turn
+        self._opener = syntax.opener.strip()
+        self._closer = syntax.closer.strip()
+        self._name = name = _CALLED_NAME if syntax.named and syntax.named.keywords else _NAME
+        self._odd_names = sorted((x for x in turn.tools if not name.fullmatch(x)), reverse=True)
+
+    def read(self, *, at_start: bool = True) -> Steps[None]:
+        cursor, turn, named = self._cursor, self._turn, self._syntax.named
+        if not turn.tools or (turn.verbatim and not (yield from cursor.sees(self._opener))):
+            yield from cursor.scan((), self._say)
+            return
+        if self._syntax.unmarked and at_start:
+            yield from self._unmarked()
+        alone = named.before if named and named.stands_alone else ""
+        strays = tuple(map(chr, cursor.spellings))
+        while marker := (yield from cursor.scan((self._opener, alone, *strays), self._say)):
+            if marker == self._opener:
+                cursor.skip(marker)
+                yield from self.block()
+            elif named and marker == alone and cursor.at_line_start:
+                yield from self._alone(named)
+            else:
+                self._say(cursor.skip(marker))
+                if marker != alone:
+                    self._sink.fault("a marker is out of place")
+
+    def _say(self, _: str = "") -> None:
+        self._sink.text(self._cursor.claim())
+
+    def _accept(self) -> None:
+        self._sink.markup(self._cursor.claim())
+
+    def _give_up(self) -> None:
+        self._say()
+        self._sink.fault("a call cannot be read")
+
+    def _unmarked(self) -> Steps[None]:
+        cursor = self._cursor
+        yield from cursor.space()
+        while (yield from cursor.sees("{")) and (yield from self._envelope(marked=False)):
+            self._accept()
+            if not (yield from cursor.span(_SEPARATORS)).strip() and not (
+                yield from cursor.sees("{")
+            ):
+                break
+        self._say()
+
+    def _alone(self, named: NamedCallSyntax) -> Steps[None]:
+        if (yield from self._named(named, marked=False)):
+            self._accept()
+            yield from self._cursor.space()
+            if (yield from self._cursor.take(self._closer)):
+                self._accept()
+        self._say()
+
+    def block(self) -> Steps[None]:
+        """Reads from after the opener to after the closer."""
+        cursor, named = self._cursor, self._syntax.named
+        yield from cursor.space()
+        listed = not (yield from cursor.sees(self._opener)) and (yield from cursor.take("["))
+        found = False
+        while True:
             yield from cursor.space()
-        opened = bool((yield from cursor.take(thinking.opener, thinking.lead + thinking.opener)))
+            if (yield from cursor.sees("{")):
+                read = yield from self._envelope(marked=True)
+            elif named and (yield from self._may_be_named(named, bool(listed), found)):
+                read = yield from self._named(named, marked=True)
+            else:
+                break
+            if not read:
+                return self._give_up()
+            found = True
+            self._accept()
+            if not listed and not self._closer:
+                return None
+            yield from cursor.space()
+            yield from cursor.take(",")
 
-    if opened:
-        events.in_reasoning = True
-        if not turn.midway:
-            if turn.stage == "reasoning":  # Models repeat what the prompt has opened.
-                yield from cursor.take(thinking.opener)
-            yield from cursor.span(_NEWLINES)
-        events.markup(cursor.claim())
-        yield from read_reasoning(cursor, events, dialect, turn)
-        events.in_reasoning = False
+        if listed and (yield from cursor.take("]")):
+            found = True  # An empty list says that no tool is needed.
+            self._accept()
+            if not self._closer:
+                return None
+            yield from cursor.space()
+        if not found:
+            return self._give_up()
+        closed = yield from cursor.take(self._closer)
+        if not closed:
+            cursor.take_stump(self._closer, named.before if named else "")
+        if closed or cursor.exhausted or (yield from cursor.sees(self._opener)):
+            return self._accept()
+        return self._give_up()
 
-    if opened or (turn.stage == "reasoned" and not turn.midway):
-        if not turn.verbatim:
-            yield from cursor.span(_NEWLINES)
-        elif opened:  # The grammar put exactly this here, and any more is the answer's own.
-            yield from cursor.take(thinking.gap)
-        events.markup(cursor.claim())
-        cursor.at_line_start = True
-    events.text(cursor.claim())
-    yield from AnswerReader(cursor, events, dialect.calls, turn).read()
+    def name(self) -> Steps[str]:
+        cursor = self._cursor
+        return (yield from cursor.take(*self._odd_names)) or (yield from cursor.span(self._name))
+
+    def _may_be_named(self, named: NamedCallSyntax, listed: bool, found: bool) -> Steps[bool]:
+        """Whether to read what comes next in a block as a call by name."""
+        cursor = self._cursor
+        if named.keywords:  # Nothing but its name begins one.
+            odd = yield from cursor.sees(*self._odd_names)
+            first = yield from cursor.peek()
+            return bool(odd or (first and self._name.fullmatch(first)))
+        return not listed and (not found or bool((yield from cursor.sees(named.before))))
+
+    def _named(self, named: NamedCallSyntax, *, marked: bool) -> Steps[bool]:
+        cursor = self._cursor
+        if named.before and not (yield from cursor.take(named.before)):
+            return False
+        name = yield from self.name()
+        if (yield from cursor.take(named.id_marker)):
+            yield from cursor.span(_NAME)
+        if not name or not (marked or name in self._turn.tools):
+            return False
+        yield from cursor.space()
+        after = named.after.strip()
+        starts = ("{", named.pairs.key, self._closer) if named.pairs else ("{",)
+        if not (yield from cursor.take(after) if after else cursor.sees(*starts)):
+            return False
+
+        self._sink.begin(name)
+        end = named.end.strip()
+        whole = yield from self._arguments(named, name, (end, self._closer))
+        self._end(whole)
+        if end:
+            yield from cursor.space()
+            if not (yield from cursor.take(end)):
+                cursor.take_stump(end)
+        return True
+
+    def _arguments(self, named: NamedCallSyntax, name: str, stops: tuple[str, ...]) -> Steps[bool]:
+        cursor, emit = self._cursor, self._sink.arguments
+        if named.braces:
+            return (yield from copy_braces(cursor, emit, named.braces.quote, stops))
+        yield from cursor.space()
+        if named.keywords and not (yield from cursor.sees("{")):
+            if (yield from KeywordReader(cursor, emit, self._syntax.between, self._closer).read()):
+                return True
+            return bool((yield from cursor.scan((self._closer,), emit, stumps=False)))
+        if named.pairs is None or (yield from cursor.sees("{")):
+            return (yield from copy_arguments(cursor, emit, (*stops, self._opener)))
+        tool = self._turn.tools.get(name)
+        enforced = tool is not None and self._turn.enforces(tool)
+        reader = PairReader(cursor, self._sink, named.pairs, stops)
+        if (yield from reader.read(tool and tool.parameters, enforced=enforced)):
+            return True
+        return bool((yield from cursor.scan(stops, emit)))
+
+    def _envelope(self, *, marked: bool) -> Steps[bool]:
+        """Returns whether all of it was read. Its call may have been delivered even if not."""
+        cursor, sink = self._cursor, self._sink
+        cursor.skip("{")
+        stops = self._closer, self._opener
+        name: str | None = None
+        early: list[str] = []  # Arguments that come before the name.
+        delivered = False
+        while True:
+            yield from cursor.space()
+            if not (yield from cursor.sees('"')):
+                break
+            key = yield from read_string(cursor)
+            yield from cursor.space()
+            if not (yield from cursor.take(":")):
+                return self._cut_envelope(name, delivered, marked)
+            yield from cursor.space()
+            if key == "name" and name is None:
+                if not (name := (yield from read_string(cursor))):
+                    return False
+            elif (
+                key in (*_ARGUMENT_KEYS, self._syntax.arguments_key) and not delivered and not early
+            ):
+                if name is None:
+                    yield from copy_arguments(cursor, early.append, stops)
+                else:
+                    sink.begin(name)
+                    self._end((yield from copy_arguments(cursor, sink.arguments, stops)))
+                    self._accept()
+                    delivered = True
+            elif key in _IDLE_KEYS:
+                yield from copy_value(cursor, lambda _: None, stops)
+            else:
+                return False
+            yield from cursor.space()
+            yield from cursor.take(",")
+
+        closed = yield from cursor.take("}")
+        if delivered or not closed:
+            return delivered or self._cut_envelope(name, delivered, marked)
+        if not name or not (marked or early or name in self._turn.tools):
+            return False
+        sink.begin(name)
+        sink.arguments("".join(early) or "{}")
+        sink.end()
+        return True
+
+    def _cut_envelope(self, name: str | None, delivered: bool, marked: bool) -> bool:
+        """A call that is cut off after its name is still a call, and stays open."""
+        if not self._cursor.cut_short or not name or not (marked or name in self._turn.tools):
+            return False
+        if not delivered:
+            self._sink.begin(name)
+        return True
+
+    def _end(self, whole: bool) -> None:
+        if whole or not self._cursor.cut_short:
+            self._sink.end()

@@ -1,68 +1,171 @@
-"""`tailrace status`."""
+"""A snapshot as a page of text, laid out for 80 columns."""
 
 from __future__ import annotations
 
-import asyncio
-from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import Iterator
+from itertools import groupby
 
-import click
-from rich.console import Console, RenderableType
-from rich.live import Live
+from rich.console import Group, RenderableType
+from rich.table import Table
 from rich.text import Text
 
-from tailrace.cli.fleet import wording
-from tailrace.cli.fleet.screen import screen
-from tailrace.cli.fleet.site import REDIS_ERRORS, Deployment
-from tailrace.protocol.fleet.reader import read_snapshot
-from tailrace.protocol.fleet.snapshot import Snapshot
+from tailrace.cli.fleet.wording import (
+    NOTHING,
+    SHORT_ID,
+    ResponsiveTable,
+    duration,
+    name,
+    share,
+    size,
+)
+from tailrace.protocol.fleet.batches import ENDS
+from tailrace.protocol.fleet.problems import counted
+from tailrace.protocol.fleet.snapshot import Batch, Snapshot, Worker
+from tailrace.protocol.totals.reading import Totals
 
-_INTERVAL = 1.0
-_WINDOW = 10  # Readings that rates are taken over.
-
-
-async def show(site: Deployment, as_json: bool) -> int:
-    fleet = await read_snapshot(site.link)
-    if as_json:
-        click.echo(wording.as_json(fleet, indent=2))
-    else:
-        Console().print(screen(fleet))
-    return 0
+_MOST_BATCHES, _MOST_ENDED = 10, 3
 
 
-async def watch(site: Deployment, as_json: bool) -> int:
-    console = Console()
-    if as_json:
-        async for reading in _readings(site):
-            is_error = isinstance(reading, str)
-            click.echo(reading if is_error else wording.as_json(reading), err=is_error)
-    elif console.is_terminal:
-        with Live(console=console, screen=True, auto_refresh=False) as live:
-            async for page in _pages(site):
-                live.update(page, refresh=True)
-    else:
-        async for page in _pages(site):
-            console.print(page, "")
-    return 0
+def screen(fleet: Snapshot, earlier: Snapshot | None = None) -> Group:
+    """With an earlier snapshot it shows the traffic since then, in place of all so far."""
+    parts: list[RenderableType] = [_summary(fleet)]
+    sections = [_problems(fleet), _queues(fleet), _traffic(fleet, earlier), _workers(fleet)]
+    for section in (*sections, _gateways(fleet), _batches(fleet)):
+        for part in section:
+            parts += [Text(), part]
+    return Group(*parts)
 
 
-async def _readings(site: Deployment) -> AsyncIterator[Snapshot | str]:
-    """Only the first failure is fatal: a later one is what the operator is watching for."""
-    yield await read_snapshot(site.link)
-    while True:
-        await asyncio.sleep(_INTERVAL)
-        try:
-            yield await read_snapshot(site.link)
-        except REDIS_ERRORS as error:
-            yield wording.name(f"{site.explain(error)}. Still trying.")
+def _titled(title: str, *body: RenderableType) -> Group:
+    return Group(Text(name(title), style="bold"), *body)
 
 
-async def _pages(site: Deployment) -> AsyncIterator[RenderableType]:
-    recent: deque[Snapshot] = deque(maxlen=_WINDOW)
-    async for reading in _readings(site):
-        if isinstance(reading, str):
-            recent.clear()
-            yield Text(reading)
-        else:
-            yield screen(reading, recent[0] if recent else None)
-            recent.append(reading)
+def _summary(fleet: Snapshot) -> Text:
+    facts = [counted(len(fleet.workers), "worker"), counted(len(fleet.gateways), "gateway")]
+    if memory := fleet.memory:
+        limit = f" of {size(memory.limit)}" if memory.limit else ""
+        facts.append(f"Redis uses {size(memory.used)}{limit}")
+    line = f"Cell {fleet.cell}: {', '.join(facts)}."
+    if not fleet.queues and any(each.code == "no_gateway" for each in fleet.problems):
+        line += " If a fleet runs on this Redis, check --cell."
+    if fleet.problems:
+        return Text(line)
+    if all(each.workers for each in fleet.queues) and fleet.workers:
+        return Text(f"{line} All is well.")
+    lack = "A model has no worker" if fleet.workers else "No worker is ready"
+    return Text(f"{line} {lack}, but no request waits for one.")
+
+
+def _problems(fleet: Snapshot) -> Iterator[RenderableType]:
+    if fleet.problems:
+        grid = Table.grid(padding=(0, 1))
+        grid.add_column(style="bold red")
+        grid.add_column(overflow="fold")
+        for problem in fleet.problems:
+            grid.add_row("!", Text(name(problem.message)))
+        yield grid
+
+
+def _queues(fleet: Snapshot) -> Iterator[RenderableType]:
+    figures = ("Workers", "Running", "Waiting", "Oldest", "Batch")
+    rows = [
+        (
+            each.model,
+            f"{each.workers:,}",
+            f"{each.running:,}",
+            f"{each.waiting.total - each.waiting.batch:,}",
+            duration(each.oldest_online_wait),
+            f"{each.waiting.batch + each.backlog:,}",
+        )
+        for each in fleet.queues
+    ]
+    if rows:
+        yield _titled(
+            "Queues", ResponsiveTable({"Model": "name"} | dict.fromkeys(figures, "figure"), rows)
+        )
+
+
+def _traffic(fleet: Snapshot, earlier: Snapshot | None) -> Iterator[RenderableType]:
+    span = fleet.time - earlier.time if earlier else 0
+    rows = []
+    for model, fields in fleet.totals.items():
+        if not fields:
+            continue
+        totals = Totals(fields)
+        if earlier and span > 0:
+            totals = totals.since(Totals(earlier.totals.get(model, fields)))
+        tokens = totals.count("generated_tokens")
+        rows.append(
+            (
+                model,
+                f"{totals.requests:,}",
+                f"{tokens / span if span > 0 else tokens:,.0f}",
+                duration(totals.histogram("first_token").quantile(0.5)),
+                share(totals.count("cached_tokens"), totals.count("prompt_tokens")),
+            )
+        )
+    if rows:
+        title = f"Traffic in the last {span:.0f} s" if span > 0 else "Traffic so far"
+        figures = ("Requests", "Tokens/s" if span > 0 else "Tokens", "First token", "Cached")
+        yield _titled(
+            title, ResponsiveTable({"Model": "name"} | dict.fromkeys(figures, "figure"), rows)
+        )
+
+
+def _workers(fleet: Snapshot) -> Iterator[RenderableType]:
+    columns = {"Id": "word", "Host": "name", "Device": "name", "State": "word"}
+    columns |= dict.fromkeys(("Jobs", "KV", "Up"), "figure") | {"Version": "name"}
+    for model, workers in groupby(fleet.workers, lambda each: each.model):
+        yield _titled(f"Workers of {model}", ResponsiveTable(columns, map(_worker, workers)))
+
+
+def _worker(worker: Worker) -> tuple[str, ...]:
+    device = worker.device, f"x{worker.ranks}" if worker.ranks > 1 else None, worker.kernels
+    return (
+        worker.id[:SHORT_ID],
+        worker.host,
+        " ".join(filter(None, device)) or NOTHING,
+        worker.state,
+        f"{worker.jobs:,}",
+        share(worker.kv_pages_used, worker.kv_pages),
+        duration(worker.uptime),
+        worker.version or "older",
+    )
+
+
+def _gateways(fleet: Snapshot) -> Iterator[RenderableType]:
+    rows = [
+        (
+            each.id[:SHORT_ID],
+            f"{each.host}:{each.port}" if each.host else NOTHING,
+            duration(each.uptime),
+            each.version or "older",
+        )
+        for each in fleet.gateways
+    ]
+    if rows:
+        columns = {"Id": "word", "Host": "name", "Up": "figure", "Version": "name"}
+        yield _titled("Gateways", ResponsiveTable(columns, rows))
+
+
+def _batches(fleet: Snapshot) -> Iterator[RenderableType]:
+    running = [each for each in fleet.batches if each.status not in ENDS]
+    shown = fleet.batches[: min(len(running) + _MOST_ENDED, _MOST_BATCHES)]
+    body: list[RenderableType] = []
+    if shown:
+        columns = {"Batch": "name", "Status": "word"}
+        columns |= dict.fromkeys(("Done", "Lines", "Failed"), "figure")
+        body.append(ResponsiveTable(columns, map(_batch, shown)))
+        body += [Text(name(f"{each.id}: {each.reason}.")) for each in shown if each.reason]
+    if len(running) > len(shown):
+        body.append(Text(f"At least {len(running) - len(shown)} more are unfinished; see --json."))
+    if fleet.inbox:
+        body.append(Text(f"Not yet read from the inbox: {counted(fleet.inbox, 'line')}."))
+    if body:
+        yield _titled("Batches", *body)
+
+
+def _batch(batch: Batch) -> tuple[str, ...]:
+    failed = NOTHING if batch.failed is None else f"{batch.failed:,}"
+    total = f"{batch.total:,}{'+' * batch.may_grow}"
+    return batch.id, batch.status, share(batch.done, batch.total), total, failed
