@@ -27,14 +27,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tailrace.kernels.host import usable_cores
-from tailrace.kernels.interface import ForwardBatch
+from tailrace.kernels.cpu.host import usable_cores
+from tailrace.kernels.interface.backend import NOWHERE, ForwardBatch, SequenceMetadata
 from tailrace.kernels.select import select_backend
-from tailrace.kernels.state import NOWHERE, SequenceMetadata
 from tailrace.worker.models.checkpoint import Checkpoint
+from tailrace.worker.models.interface import Capacity
 from tailrace.worker.models.loader import load_model
-from tailrace.worker.models.model import Capacity
-from tailrace.worker.text.tokenizer import Tokenizer
+from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
 from tests.support.models import SMOL
 
 CONTEXT = 512

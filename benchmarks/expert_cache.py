@@ -16,9 +16,9 @@ from pathlib import Path
 from safetensors.torch import load_file, save_file
 
 from benchmarks.memory import MIB, own_memory
-from tailrace.worker.models.expert_files import is_expert
-from tailrace.worker.models.tensor_files import SINGLE_FILE
-from tailrace.worker.models.weights import Weights
+from tailrace.worker.models.experts.stored import is_expert
+from tailrace.worker.models.weights.reader import Weights
+from tailrace.worker.utils.tensor_files import SINGLE_FILE
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.deployment import MODEL, Deployment, Gateway
 from tests.support.models import download

@@ -21,7 +21,7 @@ import torch
 import transformers
 from torch.nn import functional
 
-from tailrace.kernels.host import usable_cores
+from tailrace.kernels.cpu.host import usable_cores
 from tailrace.kernels.select import select_backend
 from tailrace.worker.engine.build import build_engine
 from tailrace.worker.models.checkpoint import Checkpoint

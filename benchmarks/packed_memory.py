@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.expert_cache import write_checkpoint
 from benchmarks.memory import MIB, own_memory
-from tailrace.worker.models.tensor_files import SINGLE_FILE
+from tailrace.worker.utils.tensor_files import SINGLE_FILE
 from tests.support.deployment import MODEL, Deployment
 from tests.support.processes import RedisServer
 from tests.support.quantised import FORMATS, Awq, Compressed, Fp8, Gptq, quantised_checkpoint

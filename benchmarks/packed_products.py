@@ -9,10 +9,9 @@ import time
 
 import torch
 
-from tailrace.kernels.interface import Linear
-from tailrace.kernels.native import CpuBackend
-from tailrace.kernels.packed import Packed, Packing
-from tailrace.kernels.quantise import PACKINGS
+from tailrace.kernels.cpu.backend import CpuBackend
+from tailrace.kernels.interface.backend import Linear
+from tailrace.kernels.interface.packed import PACKINGS, Packed, Packing
 
 KINDS = {
     "bfloat16": None,

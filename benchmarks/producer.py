@@ -5,10 +5,9 @@ from __future__ import annotations
 import time
 from multiprocessing.synchronize import Event
 
-from tailrace.protocol.claims import Capacity, Claim
-from tailrace.protocol.consumer import Consumer
 from tailrace.protocol.events import Accepted, Done, Text, Tokens
 from tailrace.protocol.jobs import Priority, Reporting, Sampling, Stopping
+from tailrace.protocol.queue.consumer import Capacity, Claim, Consumer
 
 CELL = MODEL = "bench"
 ACCEPTED = Accepted(((1,),), 1, Sampling(), Stopping(), Reporting(), "", 2**20)

@@ -15,9 +15,9 @@ from pathlib import Path
 import psutil
 
 from benchmarks.producer import CELL, MODEL, produce
-from tailrace.protocol.catalog import ModelCard
 from tailrace.protocol.jobs import Generate, Job, RawTokens, new_job_id
-from tailrace.protocol.submitter import DetachOptions, Producer
+from tailrace.protocol.queue.producer import DetachOptions, Producer
+from tailrace.protocol.reports import ModelCard
 from tests.support.processes import RedisServer
 
 SEQUENCES = 16

@@ -24,8 +24,8 @@ from typing import NamedTuple
 import torch
 
 from tailrace.cli.bench.workloads import WORKLOADS, Workload
-from tailrace.kernels.host import usable_cores
-from tailrace.kernels.native.memory import reserve
+from tailrace.kernels.cpu.host import usable_cores
+from tailrace.kernels.cpu.memory import reserve
 
 KV_BYTES = 2
 PEAKS = Path(__file__).with_name("peaks.cpp")

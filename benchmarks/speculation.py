@@ -17,13 +17,13 @@ import time
 
 import structlog
 
-from tailrace.kernels.host import usable_cores
-from tailrace.kernels.quantise import PACKINGS
+from tailrace.kernels.cpu.host import usable_cores
+from tailrace.kernels.interface.packed import PACKINGS
 from tailrace.kernels.select import select_backend
 from tailrace.worker.engine import build
 from tailrace.worker.engine.engine import Engine
 from tailrace.worker.models.checkpoint import Checkpoint
-from tailrace.worker.text.tokenizer import Tokenizer
+from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
 from tests.support.models import SMOL
 from tests.worker.engine.support import sequence
 

@@ -11,40 +11,36 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from tailrace.gateway import openapi
-from tailrace.gateway.apis.errors import anthropic_error, openai_error
 from tailrace.gateway.apis.table import APIS, RESPONSES
-from tailrace.gateway.auth import ApiKeys
 from tailrace.gateway.batches.service import install_batches
-from tailrace.gateway.bodies import quote
-from tailrace.gateway.console import page
-from tailrace.gateway.cors import Cors
-from tailrace.gateway.fleet import FleetRoutes
-from tailrace.gateway.metrics.service import METRICS, MetricsRoute
-from tailrace.gateway.models import ModelResolver
-from tailrace.gateway.origins import OriginGuard
-from tailrace.gateway.pictures.gatherer import ImageResolver
-from tailrace.gateway.relay import Relay
-from tailrace.gateway.settings import GatewaySettings
-from tailrace.gateway.stalls import StallWatch
-from tailrace.gateway.store import ResponseStore
-from tailrace.gateway.stored import ResponseRoutes
-from tailrace.gateway.streams import StreamRoutes
-from tailrace.gateway.submission import RequestSubmitter
-from tailrace.gateway.wire import (
+from tailrace.gateway.http.access import ApiKeys, Cors, OriginGuard
+from tailrace.gateway.http.bodies import anthropic_error, openai_error, quote
+from tailrace.gateway.http.connection import (
     API_PATH,
     ENCODINGS,
     OUTCOME,
     REQUEST_ID,
     TENANT,
+    StallWatch,
     check_encoding,
     explain,
     json_response,
     speaks_anthropic,
 )
+from tailrace.gateway.routes.console import page
+from tailrace.gateway.routes.fleet import FleetRoutes
+from tailrace.gateway.routes.metrics import METRICS, MetricsRoute
+from tailrace.gateway.routes.responses import ResponseRoutes
+from tailrace.gateway.routes.streams import StreamRoutes
+from tailrace.gateway.serving.images import ImageResolver
+from tailrace.gateway.serving.relay import Relay
+from tailrace.gateway.serving.store import ResponseStore
+from tailrace.gateway.serving.submit import ModelResolver, RequestSubmitter
+from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.errors import RequestError, TooManyRequests
 from tailrace.protocol.events import Failed
 from tailrace.protocol.jobs import new_job_id
-from tailrace.protocol.submitter import Producer
+from tailrace.protocol.queue.producer import Producer
 
 log = structlog.get_logger()
 

@@ -14,12 +14,12 @@ import uvloop
 from aiohttp import web
 
 from tailrace.gateway.app import RELAY, create_app
-from tailrace.gateway.origins import check_exposure
-from tailrace.gateway.relay import LAST_WRITE_TIMEOUT
-from tailrace.gateway.runner import HttpRunner
+from tailrace.gateway.http.access import check_exposure
+from tailrace.gateway.http.connection import HttpRunner
+from tailrace.gateway.serving.relay import LAST_WRITE_TIMEOUT
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.errors import SetupError
-from tailrace.protocol.submitter import AdmissionLimits, Producer
+from tailrace.protocol.queue.producer import AdmissionLimits, Producer
 
 log = structlog.get_logger()
 

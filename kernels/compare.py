@@ -1,4 +1,7 @@
-"""A small use of each kind of kernel. A case yields the same results on every back end."""
+"""A small use of each kind of kernel. A case yields the same results on every back end.
+
+Compares any back end with the reference, so that users can verify kernels on their hardware.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +11,25 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tailrace.kernels.experts import Expert, ExpertShape, Router
-from tailrace.kernels.interface import Backend, Convolution, Decay, Draw, ForwardBatch, ModelInputs
-from tailrace.kernels.quantise import PACKINGS, quantize_matrix
-from tailrace.kernels.state import NOWHERE, Cache, PagedKV, Recurrent, SequenceMetadata, State
+from tailrace.kernels.interface.backend import (
+    NOWHERE,
+    Backend,
+    Cache,
+    Convolution,
+    Decay,
+    Draw,
+    Expert,
+    ExpertShape,
+    ForwardBatch,
+    ModelInputs,
+    PagedKV,
+    Recurrent,
+    Router,
+    SequenceMetadata,
+    State,
+)
+from tailrace.kernels.interface.packed import PACKINGS, quantize_matrix
+from tailrace.kernels.reference import ReferenceBackend
 
 _HEAD = 64
 _WIDTH = 128
@@ -189,3 +207,29 @@ CASES: dict[str, Callable[[RandomOperands], Iterator[Tensor]]] = {
     "sampling": _sampling,
     "replay": _replay,
 }
+
+
+__all__ = ["CASES", "TOLERANCE", "difference"]
+
+TOLERANCE = 0.03
+"""A few roundings of bfloat16, or one of activations or cached keys to 8 bits."""
+
+
+def difference(backend: Backend, case: str) -> float:
+    """The case's worst error, as a share of the largest value of its result. NaN is infinite."""
+    reference = ReferenceBackend(torch.device("cpu"), torch.float32)
+    actual, expected = (
+        # Copied at once, since a result lasts only until the next call.
+        [
+            x.to("cpu", torch.float32, copy=True)
+            for x in CASES[case](RandomOperands(each, backend.dtype))
+        ]
+        for each in (backend, reference)
+    )
+    return max(_error(*pair) for pair in zip(actual, expected, strict=True))
+
+
+def _error(actual: Tensor, expected: Tensor) -> float:
+    if actual.shape != expected.shape or not actual.isfinite().all():
+        return torch.inf
+    return float((actual - expected).abs().max() / expected.abs().max())

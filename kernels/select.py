@@ -8,10 +8,9 @@ from collections.abc import Sequence
 import structlog
 import torch
 
-from tailrace.kernels.host import usable_cores
-from tailrace.kernels.interface import Backend
+from tailrace.kernels.cpu.host import usable_cores
+from tailrace.kernels.interface.backend import Backend, Recurrent, State
 from tailrace.kernels.reference import ReferenceBackend
-from tailrace.kernels.state import Recurrent, State
 
 log = structlog.get_logger()
 
@@ -71,7 +70,7 @@ def select_backend(
 
 def _native(dtype: torch.dtype, threads: int, int8_cache: bool) -> Backend:
     try:
-        from tailrace.kernels.native import CpuBackend
+        from tailrace.kernels.cpu.backend import CpuBackend
 
         backend = CpuBackend(dtype, threads, int8_cache=int8_cache)
     except ImportError as error:

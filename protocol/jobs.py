@@ -2,16 +2,29 @@
 
 Jobs are stored as JSON. A new field needs a default, so that stored jobs still open; if an older
 worker would give a wrong answer by ignoring it, it needs a new `FORMAT` as well.
+
+A job as its queue stores it, beside the bytes of the pictures that it names.
+
+They share the job's entry in the stream, so they last exactly as long as the job is unfinished,
+whichever version of Tailrace ends it.
+
+What becomes of a part that the model cannot be shown, such as an image or a PDF.
+
+A client sends its history again on every turn, so to refuse a part of it would end the
+conversation. There, a note takes the part's place. Only what the client asks about now is refused.
 """
 
 from __future__ import annotations
 
 import enum
+import hashlib
 import secrets
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 FORMAT = 3
 """The newest version of jobs and their logs. It adds tools' grammars and the options of JSON.
@@ -197,3 +210,89 @@ def new_job_id() -> str:
 
 encode_job = msgspec.json.Encoder().encode
 decode_job = msgspec.json.Decoder(Job).decode
+
+
+ImageData = Mapping[str, bytes]
+"""The bytes of pictures, by hash."""
+
+_decode_image_data = msgspec.msgpack.Decoder(dict[str, bytes]).decode
+
+
+class StoredJob(NamedTuple):
+    format: int
+    body: bytes
+    image_data: bytes
+
+
+def to_stored(job: Job, image_data: ImageData) -> StoredJob:
+    images = msgspec.msgpack.encode(image_data) if pictures_in(job.task) else b""
+    oldest = IMAGE_FORMAT if images else TEXT_FORMAT
+    return StoredJob(FORMAT if needs_newest_format(job.task) else oldest, encode_job(job), images)
+
+
+def decode_image_data(stored: bytes) -> ImageData:
+    return _decode_image_data(stored) if stored else {}
+
+
+def picture_hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def chats_in(task: Task) -> list[Chat]:
+    match task:
+        case Generate(prompts):
+            return [prompt for prompt in prompts if isinstance(prompt, Chat)]
+        case Tokenize(Chat() as chat) | ApplyTemplate(chat):
+            return [chat]
+    return []
+
+
+def pictures_in(task: Task) -> list[Picture]:
+    chats = chats_in(task)
+    return [picture for chat in chats for turn in chat.messages for picture in turn.pictures]
+
+
+def omission_note(what: str, cause: str) -> str:
+    return f"[{what} is left out here, because {cause}. You cannot see it.]"
+
+
+def essential_messages(messages: Sequence[Message]) -> set[int]:
+    """The indices of the messages that must be shown whole: instructions, and the question.
+
+    The question is the last user message, if nothing has answered it. One that follows a tool's
+    result is none, because agents send what a tool has read in that place.
+    """
+    roles = [message.role for message in messages]
+    found = {index for index, role in enumerate(roles) if role in ("system", "developer")}
+    if roles[-1:] == ["assistant"]:  # A prefill.
+        roles.pop()
+    start = max((index + 1 for index, role in enumerate(roles) if role == "assistant"), default=0)
+    if "tool" not in roles[start:]:
+        found.update([index for index in range(start, len(roles)) if roles[index] == "user"][-1:])
+    return found
+
+
+def essential_images(chat: Chat) -> list[Picture]:
+    indices = sorted(essential_messages(chat.messages))
+    return [image for index in indices for image in chat.messages[index].pictures]
+
+
+def omit_images(chat: Chat, causes: Mapping[Picture, str]) -> Chat:
+    """The chat with a note in place of each of these images, unless it is essential."""
+    if not causes:
+        return chat
+    kept = essential_messages(chat.messages)
+    messages = (m if index in kept else _omit(m, causes) for index, m in enumerate(chat.messages))
+    return replace(chat, messages=tuple(messages))
+
+
+def _omit(message: Message, causes: Mapping[Picture, str]) -> Message:
+    texts, images, start, added = [], [], 0, 0
+    for image in message.pictures:
+        if image in causes:
+            texts += [message.content[start : image.at], omission_note("An image", causes[image])]
+            start, added = image.at, added + len(texts[-1])
+        else:
+            images.append(replace(image, at=image.at + added))
+    content = "".join([*texts, message.content[start:]])
+    return replace(message, content=content, pictures=tuple(images))

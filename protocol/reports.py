@@ -1,20 +1,27 @@
 """The models that workers have announced.
 
 A card outlives its workers by a day, so that requests wait for a pool that has scaled to zero.
+
+What a run reports about itself, as it is stored in Redis.
+
+A run is `tailrace batch run`, or a Python client's `run`. It sends its lines a few thousand at a
+time, so only it knows their total and how it ended. Every API key sees these reports, so they hold
+no text of a user's, not even a file's name.
 """
 
 from __future__ import annotations
 
 import time
 from collections.abc import Iterable, Sequence
+from typing import Literal
 
 import msgspec
 import redis
 from msgspec import Struct
 
-from tailrace.protocol import scripts
-from tailrace.protocol.connection import connect
-from tailrace.protocol.keys import Keys
+from tailrace.protocol.queue import cell as scripts
+from tailrace.protocol.queue.cell import Keys
+from tailrace.protocol.queue.connection import connect
 
 CARD_LIFETIME = 24 * 3600
 
@@ -49,3 +56,23 @@ def forget_models(redis_url: str, cell: str) -> None:
     """Withdraw every card. Workers that are still up announce theirs again."""
     with connect(redis_url) as client:
         client.delete(Keys(cell).models)
+
+
+RUN_FORMAT = 1
+
+RunStatus = Literal["in_progress", "completed", "cancelled", "failed"]
+
+
+class RunProgress(Struct, frozen=True, kw_only=True):
+    total: int
+    done: int  # Failed lines included.
+    failed: int
+    may_grow: bool = False  # The lines come from an iterator that has not ended.
+
+
+class RunReport(Struct, frozen=True, kw_only=True):
+    format: int = RUN_FORMAT
+    status: RunStatus
+    reason: str | None
+    progress: RunProgress
+    age: float  # Seconds since the run began. Its own clock need not agree with Redis's.

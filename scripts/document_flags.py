@@ -5,9 +5,9 @@ from pathlib import Path
 
 import click
 
-from tailrace.cli.flags import FLAGS, Flag
+from tailrace.cli.common.flags import FLAGS, Flag
+from tailrace.cli.common.options import FlagOption, commands, long_name
 from tailrace.cli.main import main
-from tailrace.cli.options import FlagOption, commands, long_name
 
 MARK = "<!-- `make docs` writes all that follows. -->\n"
 COMMANDS = dict(commands(main))

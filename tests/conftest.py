@@ -20,7 +20,7 @@ gc.set_threshold(20_000)  # At the default, a sixth of each large import goes on
 # These take longest, and start first so that parallel runs end together.
 SLOWEST = [
     "tests/deploy/test_install.py",
-    "tests/kernels/test_native_ops.py",
+    "tests/kernels/cpu/test_ops.py",
     "tests/system/",
     "tests/cli/",
     "tests/kernels/",

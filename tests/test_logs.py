@@ -8,8 +8,8 @@ import pytest
 
 PROGRAM = """
 import asyncio, logging, sys, threading, warnings
-from tailrace.protocol.diagnostics import configure_logging
-from tailrace.protocol.strays import strays_logged
+from tailrace.logs import configure_logging
+from tailrace.logs import strays_logged
 
 def fail(text=sys.argv[1]):
     try:

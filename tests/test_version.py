@@ -1,6 +1,6 @@
 from importlib import metadata
 
-from tailrace.protocol.release import version
+from tailrace.version import version
 
 
 def test_source_that_was_never_installed_has_an_unknown_version(monkeypatch):

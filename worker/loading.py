@@ -1,4 +1,7 @@
-"""From a worker's settings to a warm engine, and the model that it serves."""
+"""Refuses the settings that a model cannot honour, before its weights are downloaded.
+
+From a worker's settings to a warm engine, and the model that it serves.
+"""
 
 from __future__ import annotations
 
@@ -7,24 +10,48 @@ from functools import partial
 import msgspec
 import structlog
 
-from tailrace.kernels.interface import Backend
+from tailrace.kernels.interface.backend import Backend
 from tailrace.kernels.select import BackendError, select_backend
 from tailrace.protocol.errors import SetupError
+from tailrace.worker.distributed.group import RankGroup
+from tailrace.worker.distributed.model import start_ranks
+from tailrace.worker.distributed.placement import rank_devices, rank_threads
 from tailrace.worker.engine.build import Loader, build_engine
 from tailrace.worker.engine.engine import Engine
-from tailrace.worker.engine.grammar import Grammars
 from tailrace.worker.engine.speculation.choose import Drafts, choose_drafts
+from tailrace.worker.jobs.served import ServedModel
 from tailrace.worker.models.checkpoint import Checkpoint, NativeCheckpoint
+from tailrace.worker.models.config.model import ModelConfig
+from tailrace.worker.models.config.parallel import check_size
 from tailrace.worker.models.loader import load_model
-from tailrace.worker.options import check_options
-from tailrace.worker.ranks.group import RankGroup
-from tailrace.worker.ranks.model import start_ranks
-from tailrace.worker.ranks.placement import rank_devices, rank_threads
-from tailrace.worker.served import ServedModel
 from tailrace.worker.settings import WorkerSettings
-from tailrace.worker.text.template import ChatTemplate
-from tailrace.worker.text.tokenizer import Tokenizer
+from tailrace.worker.text.grammar.matcher import Grammars
+from tailrace.worker.text.templates.template import ChatTemplate
+from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
 from tailrace.worker.vision import Vision, load_vision
+
+# A setting, the values of it that the transformers path takes, and why it takes no other.
+_NATIVE_ONLY = (
+    ("kernels", ("auto", "reference"), "which cannot use the {} kernels"),
+    ("kv_cache_dtype", ("auto",), "which has no {} KV cache"),
+    ("quantize", (None,), "whose weights Tailrace cannot round"),
+    ("expert_cache", (None,), "which keeps every expert in memory"),
+    ("tensor_parallel_size", (1,), "which Tailrace cannot split over devices"),
+)
+
+
+def check_options(settings: WorkerSettings, config: ModelConfig | None) -> None:
+    """A model that runs through transformers has no `config`."""
+    if config is not None:
+        check_size(config, settings.tensor_parallel_size)
+        return
+    for name, allowed, reason in _NATIVE_ONLY:
+        if (value := getattr(settings, name)) not in allowed:
+            raise SetupError(
+                f"This model runs through transformers, {reason.format(value)}; "
+                f"leave out --{name.replace('_', '-')}"
+            )
+
 
 log = structlog.get_logger()
 

@@ -9,15 +9,14 @@ import sys
 
 import structlog
 
-from tailrace.protocol.connection import check_server
-from tailrace.protocol.consumer import Consumer
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.heartbeat import Heartbeat
-from tailrace.worker.intake import PreprocessPool
+from tailrace.protocol.queue.connection import check_server
+from tailrace.protocol.queue.consumer import Consumer
+from tailrace.worker.distributed.group import RankGroup
+from tailrace.worker.distributed.liveness import DRAIN
 from tailrace.worker.loading import load
-from tailrace.worker.loop import WorkerLoop
-from tailrace.worker.ranks.group import RankGroup
-from tailrace.worker.ranks.vigil import DRAIN
+from tailrace.worker.runtime.loop import Heartbeat, WorkerLoop
+from tailrace.worker.runtime.preprocess import PreprocessPool
 from tailrace.worker.settings import WorkerSettings
 
 log = structlog.get_logger()

@@ -6,7 +6,7 @@ import psutil
 from redis import Redis
 
 from benchmarks.memory import MIB, own_memory
-from tailrace.protocol.keys import Keys
+from tailrace.protocol.queue.cell import Keys
 from tests.support.processes import RedisServer
 
 PREFIX_MINUTES = 10  # How long Redis remembers the worker of a prefix. No flag shortens it.

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from tailrace.gateway.apis import chat, completions, messages, responses, tokenizer
-from tailrace.gateway.apis.base import Api
+from tailrace.gateway.apis import anthropic as messages
+from tailrace.gateway.apis import responses
+from tailrace.gateway.apis.common.api import Api
+from tailrace.gateway.apis.openai import chat, completions, tokenizer
 
 RESPONSES = "/v1/responses"
 

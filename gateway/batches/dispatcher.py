@@ -1,4 +1,6 @@
-"""The loop that moves lines: out of the inbox, into jobs, and from ended jobs into results.
+"""From the log of a line's job to the line's result.
+
+The loop that moves lines: out of the inbox, into jobs, and from ended jobs into results.
 
 It is a loop, and not a task of arq's, because it must keep up with the workers and must run while
 Redis is full. One gateway runs it at a time, which only saves work: each step is safe to repeat.
@@ -9,28 +11,93 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import structlog
 
-from tailrace.gateway.apis.base import ReplyStores
-from tailrace.gateway.batches.agenda import TaskRunner
-from tailrace.gateway.batches.endings import EndedJob, conclude
+from tailrace.gateway.apis.common.api import ReplyStores
 from tailrace.gateway.batches.feeder import LineFeeder
-from tailrace.gateway.batches.ledger import FORMAT, TASK_LEASE, Argument, BatchStore
-from tailrace.gateway.batches.lines import ParsedLine, broken, decode_line, read_line
+from tailrace.gateway.batches.lines import (
+    LineResult,
+    ParsedLine,
+    answered,
+    broken,
+    decode_line,
+    halted,
+    never_ran,
+    read_line,
+    refused,
+    settle,
+)
 from tailrace.gateway.batches.pacing import paced
-from tailrace.gateway.batches.results import LineResult, halted, settle
+from tailrace.gateway.batches.store import FORMAT, TASK_LEASE, Argument, BatchStore
+from tailrace.gateway.batches.tasks import TaskRunner
+from tailrace.gateway.http.connection import explain
+from tailrace.gateway.serving.relay import decode_spec
 from tailrace.gateway.settings import GatewaySettings
-from tailrace.protocol.errors import RequestError
+from tailrace.protocol.errors import RequestError, TooManyRequests
+from tailrace.protocol.events import Done, Failed
 from tailrace.protocol.jobs import new_job_id
-from tailrace.protocol.scripts import CANCELLED, milliseconds
+from tailrace.protocol.queue.cell import CANCELLED, milliseconds
+from tailrace.protocol.queue.producer import REDIS_UNAVAILABLE
+from tailrace.protocol.records import unpack
+
+log = structlog.get_logger()
+
+
+class EndedJob(NamedTuple):
+    """A job that has ended, as lua/survey.lua lists it."""
+
+    job_id: bytes
+    batch: bytes
+    key: bytes
+    custom_id: bytes
+    ticket: bytes
+    log: bytes
+    owner: bytes | None
+    halt: bytes | None
+
+
+async def conclude(ending: EndedJob, memories: ReplyStores) -> LineResult:
+    """A fault of ours costs this line alone. Raises only if Redis is away."""
+    names = {"request_id": ending.job_id.decode(), "batch": ending.batch.decode()}
+    with structlog.contextvars.bound_contextvars(**names):
+        try:
+            return await _conclude(ending, memories)
+        except Exception as error:
+            if (failure := explain(error)) == REDIS_UNAVAILABLE:
+                raise
+            result = never_ran(ending.custom_id.decode(), failure.code, failure.message)
+            return LineResult(ending.batch, ending.key, ending.job_id, "errors", result)
+
+
+async def _conclude(ending: EndedJob, memories: ReplyStores) -> LineResult:
+    ticket, custom_id = decode_spec(ending.ticket), ending.custom_id.decode()
+    stamp, place = ticket.stamp, (ending.batch, ending.key, ending.job_id)
+    ids = (stamp.id, custom_id, ending.job_id.decode())
+    events = [event for record in unpack(ending.log) for event in record.events]
+    last = events[-1]
+    log.info("batch line", route=ticket.path, error=last.code if isinstance(last, Failed) else None)
+    if isinstance(last, Failed):
+        if last.code == "queue_timeout":  # A line waits for as long as its batch does.
+            return LineResult(*place, "again")
+        if last.code == "cancelled" and ending.halt:
+            return LineResult(*place, "errors", halted(custom_id, ending.halt))
+        return LineResult(*place, "errors", refused(*ids, ticket.path, last))
+
+    assert isinstance(last, Done)
+    if (memory := memories.get(ticket.path)) and memory.keeps(ticket.view):
+        with contextlib.suppress(TooManyRequests):  # A full Redis must not cost the answer.
+            await memory.keep(stamp, ticket.view, events, (ending.owner or b"").decode())
+    result = answered(*ids, 200, ticket.api.whole(stamp, ticket.view, events))
+    prompt = (last.prompt_tokens, last.cached_tokens)
+    output = (last.completion_tokens, last.reasoning_tokens)
+    return LineResult(*place, "output", result, *prompt, *output)
+
 
 _LEASE = 2.0
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.16
 _BUSY = 128  # Lines in one round that suggest more are there already.
-
-log = structlog.get_logger()
 
 
 class Dispatcher:

@@ -1,32 +1,109 @@
-"""Making jobs of waiting lines, a window at a time."""
+"""Fetches the pictures of batch lines in the background, while the lines behind them go ahead.
+
+Such a line stays among the waiting ones in Redis, so a gateway that dies here loses nothing.
+
+Making jobs of waiting lines, a window at a time.
+"""
 
 from __future__ import annotations
 
+import asyncio
 import collections
+import functools
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 import msgspec
 import structlog
 
-from tailrace.gateway.apis.base import ReplyMeta, ReplyStores
+from tailrace.gateway.apis.common.api import ReplyMeta, ReplyStores
 from tailrace.gateway.apis.table import APIS
-from tailrace.gateway.batches.downloads import ImagePrefetcher, LineKey
-from tailrace.gateway.batches.ledger import Argument, BatchStore
-from tailrace.gateway.batches.lines import StoredLine, decode_line
+from tailrace.gateway.batches.lines import LineResult, StoredLine, decode_line, refused, settle
 from tailrace.gateway.batches.pacing import paced
-from tailrace.gateway.batches.results import LineResult, refused, settle
-from tailrace.gateway.models import ModelResolver
+from tailrace.gateway.batches.store import Argument, BatchStore
+from tailrace.gateway.batches.tasks import cancel_all
+from tailrace.gateway.http.connection import explain
+from tailrace.gateway.serving.images import ImageResolver, ResolvedTask, has_links
+from tailrace.gateway.serving.relay import ReplySpec, encode_spec
+from tailrace.gateway.serving.submit import ModelResolver
 from tailrace.gateway.settings import GatewaySettings
-from tailrace.gateway.tickets import ReplySpec, encode_spec
-from tailrace.gateway.wire import explain
 from tailrace.protocol import jobs
-from tailrace.protocol.catalog import ModelCard
-from tailrace.protocol.keys import escape
-from tailrace.protocol.pictures import to_stored
-from tailrace.protocol.scripts import TICK, milliseconds
-from tailrace.protocol.submitter import REDIS_UNAVAILABLE, Producer
+from tailrace.protocol.errors import TooManyRequests
+from tailrace.protocol.jobs import Task, to_stored
+from tailrace.protocol.queue.cell import TICK, escape, milliseconds
+from tailrace.protocol.queue.producer import REDIS_UNAVAILABLE, Producer
+from tailrace.protocol.reports import ModelCard
+
+LineKey = tuple[bytes, bytes]  # A batch, and a line's key in it.
+
+_AT_ONCE = 16  # Lines of one batch.
+_MOST_POSTPONED = 1024  # Of one batch. Every look for lines has to step over them.
+_RESULT_LIFETIME = 300.0  # Seconds. A line that is cancelled never comes for its pictures.
+
+
+@dataclass
+class _BatchFetches:
+    running: dict[bytes, asyncio.Task[ResolvedTask]] = field(default_factory=dict)
+    postponed: list[bytes] = field(default_factory=list)
+
+
+class ImagePrefetcher:
+    def __init__(self, gatherer: ImageResolver) -> None:
+        self._gatherer = gatherer
+        self._batches: dict[bytes, _BatchFetches] = {}
+        self._ended: dict[LineKey, asyncio.Task[ResolvedTask]] = {}
+
+    def busy(self) -> Iterator[LineKey]:
+        """The lines that are not worth asking about yet."""
+        for name, batch in self._batches.items():
+            yield from ((name, key) for key in (*batch.running, *batch.postponed))
+
+    async def gather(self, place: LineKey, task: Task) -> ResolvedTask | None:
+        """`None` while the line's pictures are on their way. Raises what the online API would."""
+        if not has_links(task):
+            return await self._gatherer.gather(task)
+        if ended := self._ended.get(place):
+            return ended.result()
+        name, key = place
+        batch = self._batches.setdefault(name, _BatchFetches())
+        if len(batch.running) < _AT_ONCE:
+            batch.running[key] = asyncio.create_task(self._fetch(task))
+            batch.running[key].add_done_callback(functools.partial(self._end, place))
+        elif len(batch.postponed) < _MOST_POSTPONED:
+            batch.postponed.append(key)
+        return None
+
+    def forget(self, places: Iterable[LineKey]) -> None:
+        for place in places:
+            self._ended.pop(place, None)
+
+    async def close(self) -> None:
+        await cancel_all(
+            [task for batch in self._batches.values() for task in batch.running.values()]
+        )
+
+    async def _fetch(self, task: Task) -> ResolvedTask:
+        """A line does not fail because the gateway is busy."""
+        while True:
+            try:
+                return await self._gatherer.gather(task)
+            except TooManyRequests as busy:
+                pause = random.uniform(0, 2 * busy.retry_after)  # Or lines would collide again.
+            await asyncio.sleep(pause)
+
+    def _end(self, place: LineKey, task: asyncio.Task[ResolvedTask]) -> None:
+        name, key = place
+        batch = self._batches[name]
+        del batch.running[key], batch.postponed[:1]
+        if not batch.running:
+            del self._batches[name]
+        if not task.cancelled():
+            task.exception()  # Or asyncio would log it, should the line never ask.
+            self._ended[place] = task
+            asyncio.get_running_loop().call_later(_RESULT_LIFETIME, self.forget, [place])
+
 
 SMALLEST_WINDOW = 64  # Also with no worker, so that an autoscaler sees the demand.
 

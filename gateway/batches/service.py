@@ -7,20 +7,16 @@ from collections.abc import AsyncIterator
 
 from aiohttp import web
 
-from tailrace.gateway.apis.base import ReplyStores
-from tailrace.gateway.batches.agenda import TaskRunner, cancel_all
-from tailrace.gateway.batches.downloads import ImagePrefetcher
-from tailrace.gateway.batches.feeder import LineFeeder
-from tailrace.gateway.batches.files import FileStore
-from tailrace.gateway.batches.ledger import BatchStore
-from tailrace.gateway.batches.lifecycle import BatchTasks
-from tailrace.gateway.batches.pump import Dispatcher
-from tailrace.gateway.batches.records import FileBatches
-from tailrace.gateway.batches.routes import BatchRoutes
-from tailrace.gateway.models import ModelResolver
-from tailrace.gateway.pictures.gatherer import ImageResolver
+from tailrace.gateway.apis.common.api import ReplyStores
+from tailrace.gateway.batches.dispatcher import Dispatcher
+from tailrace.gateway.batches.feeder import ImagePrefetcher, LineFeeder
+from tailrace.gateway.batches.store import BatchStore, FileBatches, FileStore
+from tailrace.gateway.batches.tasks import BatchTasks, TaskRunner, cancel_all
+from tailrace.gateway.routes.batches import BatchRoutes
+from tailrace.gateway.serving.images import ImageResolver
+from tailrace.gateway.serving.submit import ModelResolver
 from tailrace.gateway.settings import GatewaySettings
-from tailrace.protocol.submitter import Producer
+from tailrace.protocol.queue.producer import Producer
 
 
 def install_batches(

@@ -1,17 +1,104 @@
-"""Files, in Redis. Each API key sees only its own, and all share one quota."""
+"""The batch scripts, and the reads that need none.
+
+Files, in Redis. Each API key sees only its own, and all share one quota.
+
+The batches that were made of files, as OpenAI's API describes them.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
+import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
+from importlib import resources
+from typing import Any
 
-from tailrace.gateway.batches.ledger import FORMAT, Argument, BatchStore, Fields, as_fields, new_id
-from tailrace.gateway.bodies import Json, quote
+from tailrace.gateway.http.bodies import Json, decode, dump, quote
 from tailrace.gateway.settings import GatewaySettings
+from tailrace.protocol.admin.reader import ENDS, batch_status
 from tailrace.protocol.errors import RequestError
-from tailrace.protocol.scripts import milliseconds
+from tailrace.protocol.queue import cell as scripts
+from tailrace.protocol.queue.cell import CANCELLED, milliseconds
+from tailrace.protocol.queue.producer import Producer
+
+FORMAT = 1
+"""The version of stored files, batches and lines. A new format of tickets needs a new one too."""
+
+TASK_LEASE = 5.0
+"""Seconds without progress after which a task is given out again."""
+
+Argument = str | bytes | int
+Fields = dict[str, str]
+
+_PAGE = 100
+
+
+@functools.cache
+def _source(name: str) -> str:
+    # A full Redis refuses new files and batches. All else must run, or it could never empty.
+    shebang = "#!lua" if name in ("upload", "create") else "#!lua flags=allow-oom"
+    folder = resources.files(__package__) / "lua"
+    own = ((folder / f"{part}.lua").read_text() for part in ("batch", "lines", "files", name))
+    return "\n".join([shebang, scripts.text("common"), scripts.text("enqueue"), *own])
+
+
+def new_id(prefix: str) -> str:
+    """Ids sort by age, so a page can follow one that has since been deleted."""
+    return f"{prefix}{time.time_ns() // 1000:014x}{secrets.token_hex(9)}"
+
+
+def as_fields(stored: dict[bytes, bytes] | list[bytes]) -> Fields:
+    """A record, as a command or a script returns it. Empty if there is none."""
+    if isinstance(stored, list):
+        stored = dict(zip(stored[::2], stored[1::2], strict=True))
+    fields = {name.decode(): value.decode() for name, value in stored.items()}
+    if int(fields.get("format", FORMAT)) > FORMAT:
+        message = "A gateway of a newer version stored this; upgrade this one"
+        raise RequestError(message, code="unknown_format", status=503)
+    return fields
+
+
+class BatchStore:
+    """Its coroutines raise `RequestError` if Redis is away or full."""
+
+    def __init__(self, producer: Producer) -> None:
+        self.client = producer.client
+        self.call = producer.call
+        self.prefix = producer.keys.prefix
+        self._script = functools.cache(lambda name: self.client.register_script(_source(name)))
+
+    async def run(self, name: str, *arguments: Argument) -> Any:
+        return await self.call(lambda: self._script(name)([self.prefix], arguments))
+
+    async def record(self, kind: str, record_id: str) -> Fields:
+        return (await self._records(kind, [record_id]))[0]
+
+    async def listing(
+        self, kind: str, index: str, after: str | None, *, descending: bool
+    ) -> AsyncIterator[tuple[str, Fields]]:
+        """The records of `kind` whose ids are in `index`, by age."""
+        first, last = ("+", "-") if descending else ("-", "+")
+        while True:
+            start = first if after is None else f"({after}"
+            command = ["ZRANGE", self.prefix + index, start, last, "BYLEX", *["REV"] * descending]
+            page = functools.partial(self.client.execute_command, *command, "LIMIT", 0, _PAGE)
+            ids = [found.decode() for found in await self.call(page)]
+            for record_id, fields in zip(ids, await self._records(kind, ids), strict=True):
+                if fields:
+                    yield record_id, fields
+            if len(ids) < _PAGE:
+                return
+            after = ids[-1]
+
+    async def _records(self, kind: str, ids: Sequence[str]) -> list[Fields]:
+        pipeline = self.client.pipeline(transaction=False)
+        for record_id in ids:
+            pipeline.hgetall(f"{self.prefix}{kind}:{record_id}")
+        return [as_fields(stored) for stored in await self.call(pipeline.execute)]
+
 
 FILE = "file-"
 CHUNK = 2**16 - 256  # With its header, it still fits one of the allocator's sizes.
@@ -135,4 +222,86 @@ def _describe_file(file_id: str, fields: Fields) -> Json:
         "purpose": fields["purpose"],
         "status": "processed",
         "status_details": None,
+    }
+
+
+_BATCH = "batch_"
+_BATCH_ID = re.compile(rf"{_BATCH}[0-9a-f]{{32}}")
+_TIMES = ("created_at", "in_progress_at", "expires_at", "cancelling_at", "finalizing_at")
+
+
+class FileBatches:
+    def __init__(self, ledger: BatchStore, quota: int) -> None:
+        self._ledger = ledger
+        self._quota = quota
+
+    async def create(
+        self, tenant: str, file_id: str, terms: Json, *, window: int, output_lifetime: int
+    ) -> Json:
+        """`terms` are the fields of the request that the batch repeats."""
+        batch_id = new_id(_BATCH)
+        arguments = (batch_id, tenant, FORMAT, self._quota, file_id, window, output_lifetime)
+        outcome = await self._ledger.run("create", *arguments, dump(terms))
+        if outcome == b"lost":
+            raise no_such_file(file_id)
+        if outcome == b"quota":
+            raise over_quota(self._quota)
+        return _describe_batch(batch_id, as_fields(outcome))
+
+    async def describe(self, batch_id: str, tenant: str) -> Json:
+        fields = (
+            await self._ledger.record("batch", batch_id) if _BATCH_ID.fullmatch(batch_id) else {}
+        )
+        if fields.get("owner") != tenant:
+            raise _not_found(batch_id)
+        return _describe_batch(batch_id, fields)
+
+    async def listing(self, tenant: str, after: str | None) -> AsyncIterator[Json]:
+        records = self._ledger.listing("batch", f"batches:{tenant}", after, descending=True)
+        async for batch_id, fields in records:
+            yield _describe_batch(batch_id, fields)
+
+    async def cancel(self, batch_id: str, tenant: str) -> Json:
+        await self.describe(batch_id, tenant)
+        if not (fields := as_fields(await self._ledger.run("cancel", batch_id, tenant, CANCELLED))):
+            raise _not_found(batch_id)
+        if fields.get("halt") != "cancelled":
+            message = "The batch has ended, so it cannot be cancelled"
+            raise RequestError(message, code="batch_not_cancellable")
+        return _describe_batch(batch_id, fields)
+
+
+def _not_found(batch_id: str) -> RequestError:
+    return RequestError(f"The batch {quote(batch_id)} was not found", code="not_found", status=404)
+
+
+def _describe_batch(batch_id: str, fields: Fields) -> Json:
+    def count(name: str) -> int:
+        return int(fields.get(name, 0))
+
+    status, failure = batch_status(fields), fields.get("failure")
+    return {
+        "id": batch_id,
+        "object": "batch",
+        "status": status,
+        **decode(fields["terms"]),
+        "model": fields.get("model") or None,
+        "input_file_id": fields["file"],
+        "output_file_id": fields.get("output_file"),
+        "error_file_id": fields.get("errors_file"),
+        "errors": {"object": "list", "data": [decode(failure)]} if failure else None,
+        **{name: count(name) or None for name in _TIMES},
+        **{f"{end}_at": count("ended_at") if status == end else None for end in ENDS},
+        "request_counts": {
+            "total": count("total"),
+            "completed": count("output_lines"),
+            "failed": count("errors_lines"),
+        },
+        "usage": {
+            "input_tokens": count("input_tokens"),
+            "input_tokens_details": {"cached_tokens": count("cached_tokens")},
+            "output_tokens": count("output_tokens"),
+            "output_tokens_details": {"reasoning_tokens": count("reasoning_tokens")},
+            "total_tokens": count("input_tokens") + count("output_tokens"),
+        },
     }

@@ -1,17 +1,58 @@
-"""Keeping other machines and other sites' pages out of a gateway that has no API key."""
+"""API keys, and the tenant that each one stands for.
+
+Keeping other machines and other sites' pages out of a gateway that has no API key.
+
+Letting pages from chosen origins call the gateway from a browser.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import hashlib
+import hmac
 import ipaddress
+import re
 import socket
+from collections.abc import Iterable, Mapping
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 from yarl import URL
 
-from tailrace.gateway.bodies import quote
+from tailrace.gateway.http.bodies import quote
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.errors import RequestError, SetupError
+
+
+class ApiKeys:
+    def __init__(self, keys: Iterable[str]) -> None:
+        self._digests = []
+        for key in keys:
+            if not key.strip():
+                raise SetupError("An API key is empty; give it a value, or leave the option out")
+            self._digests.append(_digest(key))
+
+    def tenant(self, headers: Mapping[str, str]) -> str:
+        """The hash of the caller's key, which is fit to store. Empty if no key is needed."""
+        if not self._digests:
+            return ""
+        scheme, _, token = headers.get("Authorization", "").partition(" ")
+        # Some clients fill both headers, one of them with a placeholder.
+        for key in (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+            offered = _digest(key)
+            if sum(hmac.compare_digest(offered, known) for known in self._digests):
+                return offered
+        raise RequestError(
+            "The API key is missing or wrong; send it as 'Authorization: Bearer' or 'x-api-key'",
+            code="invalid_api_key",
+            status=401,
+        )
+
+
+def _digest(key: str) -> str:
+    """Digests have one length, so comparing them does not reveal a key's."""
+    secret = key.strip().encode(errors="surrogateescape")
+    return hashlib.sha256(b"tailrace api key:" + secret).hexdigest()
 
 
 def check_exposure(settings: GatewaySettings) -> None:
@@ -93,3 +134,45 @@ def _parse(text: str) -> URL:
 
 def _name(host: str) -> str:
     return host.lower().strip("[]").removesuffix(".")
+
+
+_EXPOSED = "X-Request-Id, Request-Id, Retry-After, X-Should-Retry, X-Unenforced"
+_HEADER_NAMES = re.compile(r"[A-Za-z0-9_, -]+")
+
+
+class Cors:
+    def __init__(self, origins: Iterable[str]) -> None:
+        self._origins = {origin.lower() for origin in origins}
+
+    def install(self, app: web.Application, position: int) -> None:
+        """A preflight has no API key, so `position` must come before the middleware for keys."""
+
+        @web.middleware
+        async def preflight(request: web.Request, handler: Handler) -> web.StreamResponse:
+            asks = (
+                request.method == "OPTIONS" and "Access-Control-Request-Method" in request.headers
+            )
+            return _permit(request) if asks and self._allowed(request) else await handler(request)
+
+        app.middlewares.insert(position, preflight)
+        app.on_response_prepare.append(self._mark)
+
+    async def _mark(self, request: web.Request, response: web.StreamResponse) -> None:
+        response.headers.add("Vary", "Origin")
+        if origin := self._allowed(request):
+            response.headers["Access-Control-Allow-Origin"] = origin
+            response.headers["Access-Control-Expose-Headers"] = _EXPOSED
+
+    def _allowed(self, request: web.Request) -> str | None:
+        origin = request.headers.get("Origin")
+        if origin in self._origins:
+            return origin
+        return "*" if origin and "*" in self._origins else None
+
+
+def _permit(request: web.Request) -> web.Response:
+    headers = {"Access-Control-Allow-Methods": "GET, POST, DELETE", "Access-Control-Max-Age": "600"}
+    # Each SDK adds headers of its own, and `*` would not cover Authorization.
+    if _HEADER_NAMES.fullmatch(names := request.headers.get("Access-Control-Request-Headers", "")):
+        headers["Access-Control-Allow-Headers"] = names
+    return web.Response(status=204, headers=headers)

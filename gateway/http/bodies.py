@@ -1,4 +1,7 @@
-"""From the bytes of a body to typed fields, or to an error that names the field at fault."""
+"""From the bytes of a body to typed fields, or to an error that names the field at fault.
+
+The two shapes of an error. OpenAI's is also that of routes with none of their own.
+"""
 
 from __future__ import annotations
 
@@ -12,8 +15,9 @@ from typing import Any, TypeVar
 import msgspec
 import orjson
 
-from tailrace.gateway.limits import MAX_CONTAINERS, MAX_DEPTH, MAX_TOOLS_DEPTH, MAX_VALUES
+from tailrace.gateway.http.limits import MAX_CONTAINERS, MAX_DEPTH, MAX_TOOLS_DEPTH, MAX_VALUES
 from tailrace.protocol.errors import RequestError
+from tailrace.protocol.events import Failed
 from tailrace.protocol.json_text import replace_lone_surrogates
 
 Json = dict[str, Any]
@@ -169,3 +173,30 @@ def _strings(value: object, path: str) -> Iterator[tuple[str, str]]:
         for name, item in value.items():
             yield path, name
             yield from _strings(item, _shorten(f"{path}.{name}"))
+
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {
+    404: "not_found_error",
+    413: "request_too_large",
+    503: "overloaded_error",
+}
+
+
+def openai_error(failure: Failed) -> Json:
+    usual = "invalid_request_error" if failure.status < 500 else "server_error"
+    return {
+        "error": {
+            "message": failure.message,
+            "type": _TYPES.get(failure.status, usual),
+            "param": failure.param,
+            "code": failure.code,
+        }
+    }
+
+
+def anthropic_error(failure: Failed) -> Json:
+    """With `param` and `code` added, which Anthropic's lacks."""
+    usual = "invalid_request_error" if failure.status < 500 else "api_error"
+    kind = _ANTHROPIC_TYPES.get(failure.status, usual)
+    return {"type": "error", "error": openai_error(failure)["error"] | {"type": kind}}

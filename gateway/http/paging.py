@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from aiohttp import web
 
-from tailrace.gateway.bodies import Json, invalid
-from tailrace.gateway.wire import json_response
+from tailrace.gateway.http.bodies import Json, invalid
+from tailrace.gateway.http.connection import json_response
 
 
 class PageSize(NamedTuple):

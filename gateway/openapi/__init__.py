@@ -7,7 +7,7 @@ import functools
 
 from aiohttp import web
 
-from tailrace.gateway.bodies import dump
+from tailrace.gateway.http.bodies import dump
 
 PATH = "/openapi.json"
 

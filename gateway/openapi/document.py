@@ -6,16 +6,16 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tailrace.gateway.apis.messages.content import BLOCKS
+from tailrace.gateway.apis.anthropic.content import BLOCKS
 from tailrace.gateway.apis.responses.history import ITEMS
 from tailrace.gateway.apis.responses.tools import CHOICES, TOOLS
 from tailrace.gateway.apis.table import APIS
-from tailrace.gateway.bodies import Json
+from tailrace.gateway.http.bodies import Json
 from tailrace.gateway.openapi.operation import Operation, Parameter
 from tailrace.gateway.openapi.replies.common import AnthropicError, OpenAIError
 from tailrace.gateway.openapi.routes import SECTIONS
 from tailrace.gateway.openapi.schemas import Schemas, any_of
-from tailrace.protocol.release import version
+from tailrace.version import version
 
 _JSON = "application/json"
 _TEXT = {"type": "string"}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tailrace.gateway.bodies import Json
+from tailrace.gateway.http.bodies import Json
 
 
 class Parameter(NamedTuple):

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from tailrace.gateway import stored
-from tailrace.gateway.batches import routes as batch_routes
-from tailrace.gateway.batches.uploads import LONGEST_LIFETIME, PURPOSES
-from tailrace.gateway.bodies import Json
-from tailrace.gateway.framing import LAST_EVENT_ID
-from tailrace.gateway.limits import MAX_IDEMPOTENCY_KEY
+from tailrace.gateway.http.bodies import Json
+from tailrace.gateway.http.connection import IDEMPOTENCY_KEY, RESUMABLE, SHOW_WORKERS
+from tailrace.gateway.http.limits import MAX_IDEMPOTENCY_KEY
+from tailrace.gateway.http.paging import PageSize
 from tailrace.gateway.openapi.operation import Operation, Parameter
 from tailrace.gateway.openapi.replies import batches, choices, common, messages, responses
-from tailrace.gateway.paging import PageSize
-from tailrace.gateway.wire import IDEMPOTENCY_KEY, RESUMABLE, SHOW_WORKERS
-from tailrace.protocol.fleet.snapshot import Snapshot
+from tailrace.gateway.routes import batches as batch_routes
+from tailrace.gateway.routes import responses as stored
+from tailrace.gateway.routes.batches import LONGEST_LIFETIME, PURPOSES
+from tailrace.gateway.serving.relay import LAST_EVENT_ID
+from tailrace.protocol.admin.snapshot import Snapshot
 
 _KEY = Parameter(
     IDEMPOTENCY_KEY,

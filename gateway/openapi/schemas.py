@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from msgspec import inspect
 
-from tailrace.gateway.bodies import Json, Kinds, decode, dump
+from tailrace.gateway.http.bodies import Json, Kinds, decode, dump
 
 _REF = "#/components/schemas/"
 _REFERENCE = re.compile(f'"{_REF}([^"]+)"')

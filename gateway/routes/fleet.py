@@ -11,16 +11,15 @@ from collections.abc import AsyncIterator
 import msgspec
 from aiohttp import web
 
+from tailrace.gateway.http.connection import TENANT
 from tailrace.gateway.settings import GatewaySettings
-from tailrace.gateway.wire import TENANT
+from tailrace.protocol.admin.client import AdminClient
+from tailrace.protocol.admin.reader import GatewayReport, read_snapshot
+from tailrace.protocol.admin.snapshot import Snapshot
 from tailrace.protocol.errors import RequestError
-from tailrace.protocol.fleet.link import AdminClient
-from tailrace.protocol.fleet.members import GatewayReport
-from tailrace.protocol.fleet.reader import read_snapshot
-from tailrace.protocol.fleet.snapshot import Snapshot
-from tailrace.protocol.release import version
-from tailrace.protocol.scripts import milliseconds
-from tailrace.protocol.submitter import Producer
+from tailrace.protocol.queue.cell import milliseconds
+from tailrace.protocol.queue.producer import Producer
+from tailrace.version import version
 
 _REPORT_EVERY = 2.0
 

@@ -1,16 +1,41 @@
-"""The models' totals, as Prometheus's counters and histograms."""
+"""The models' totals, as Prometheus's counters and histograms.
+
+A snapshot of the fleet, as Prometheus's gauges.
+
+The route. Each scrape reads Redis anew, so every gateway reports the same fleet.
+"""
 
 from __future__ import annotations
 
+import collections
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
+import msgspec
+from aiohttp import web
+from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.exposition import choose_encoder
 from prometheus_client.utils import floatToGoString
 
-from tailrace.protocol.totals.fields import KINDS, OUTCOMES, TAKEOVER_CAUSES, Timing
-from tailrace.protocol.totals.reading import SECONDS, Totals
+from tailrace.gateway.routes.fleet import FLEET
+from tailrace.protocol.admin.snapshot import Snapshot
+from tailrace.protocol.errors import RequestError
+from tailrace.protocol.metrics.totals import (
+    KINDS,
+    OUTCOMES,
+    SECONDS,
+    TAKEOVER_CAUSES,
+    Timing,
+    Totals,
+)
 
 
 class _CounterSpec(NamedTuple):
@@ -76,3 +101,118 @@ def histograms(cell: str, models: Mapping[str, Totals]) -> Iterator[Metric]:
             buckets = list(zip(_BOUNDS, itertools.accumulate(histogram.counts), strict=True))
             family.add_metric([cell, model, kind], buckets, histogram.seconds)
         yield family
+
+
+_STATES = ("idle", "busy", "draining")
+_OF_WORKERS = {  # By field.
+    "sequences": ("sequences", "Sequences in the workers' engines."),
+    "max_sequences": ("max_sequences", "Sequences that the workers can run at once."),
+    "kv_pages": ("kv_cache_pages", "Pages in the workers' KV caches."),
+    "kv_pages_used": ("kv_cache_used_pages", "Pages that running sequences hold."),
+}
+_OF_QUEUES = {
+    "running": ("running_jobs", "Jobs that a worker is running."),
+    "oldest_online_wait": ("oldest_wait_seconds", "The age of the oldest waiting online job."),
+    "backlog": ("batch_backlog_lines", "Batch lines that are not jobs yet."),
+    "bytes": ("queue_bytes", "The size of the unfinished jobs."),
+}
+
+
+def gauges(fleet: Snapshot) -> Iterator[Metric]:
+    def gauge(
+        name: str, help: str, labels: list[str], rows: Iterable[tuple[list[str], float]]
+    ) -> Metric:
+        family = GaugeMetricFamily(f"tailrace_{name}", help, labels=["cell", *labels])
+        for values, value in rows:
+            family.add_metric([fleet.cell, *values], value)
+        return family
+
+    staff = {q.model: [w for w in fleet.workers if w.model == q.model] for q in fleet.queues}
+    states = (
+        ([model, state], sum(worker.state == state for worker in workers))
+        for model, workers in staff.items()
+        for state in _STATES
+    )
+    yield gauge("workers", "Live workers.", ["model", "state"], states)
+    for field, (name, help) in _OF_WORKERS.items():
+        sums = (([model], sum(getattr(w, field) for w in staff[model])) for model in staff)
+        yield gauge(name, help, ["model"], sums)
+
+    waiting = (
+        ([queue.model, priority], jobs)
+        for queue in fleet.queues
+        for priority, jobs in msgspec.structs.asdict(queue.waiting).items()
+    )
+    yield gauge("waiting_jobs", "Jobs that no worker is running.", ["model", "priority"], waiting)
+    for field, (name, help) in _OF_QUEUES.items():
+        values = (([queue.model], getattr(queue, field) or 0) for queue in fleet.queues)
+        yield gauge(name, help, ["model"], values)
+
+    memory = fleet.memory
+    for name, help, value in (
+        ("gateways", "Live gateways.", len(fleet.gateways)),
+        ("inbox_entries", "What producers have sent and no gateway has read.", fleet.inbox),
+        ("dead_letters", "Dead letters that are stored.", fleet.dead_letter_count),
+        ("redis_memory_used_bytes", "Redis's memory.", memory and memory.used),
+        ("redis_memory_limit_bytes", "Redis's maxmemory.", memory and memory.limit),
+    ):
+        yield gauge(name, help, [], [([], value)] if isinstance(value, int) else [])
+
+
+@dataclass(frozen=True, eq=False)
+class _Scrape:
+    """A collector of what has already been read, since `collect` cannot wait for Redis."""
+
+    families: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.families
+
+
+class MetricsRoute:
+    def __init__(self, cell: str) -> None:
+        self._cell = cell
+        self._answers: collections.Counter[tuple[str, int]] = collections.Counter()
+        self._process = ProcessCollector(registry=None)
+
+    def install(self, app: web.Application) -> None:
+        app[METRICS] = self
+        app.router.add_get("/metrics", self._get)
+
+    def count_request(self, route: str | None, status: int) -> None:
+        """`route` is a pattern of ours, and never a client's path."""
+        self._answers[route or "unknown", status] += 1
+
+    async def _get(self, request: web.Request) -> web.Response:
+        try:
+            fleet = await self._fleet(request.app)
+        except RequestError:
+            fleet = []  # A gap is true, where zeros would look like a reset of every counter.
+        registry = CollectorRegistry()
+        registry.register(_Scrape([*fleet, *self._own(redis_is_up=bool(fleet))]))
+        encode, content_type = choose_encoder(request.headers.get("Accept", ""))
+        return web.Response(body=encode(registry), headers={"Content-Type": content_type})
+
+    async def _fleet(self, app: web.Application) -> list[Metric]:
+        fleet = await app[FLEET].snapshot(owner="")
+        totals = {model: Totals(fields) for model, fields in fleet.totals.items()}
+        return [*counters(self._cell, totals), *histograms(self._cell, totals), *gauges(fleet)]
+
+    def _own(self, *, redis_is_up: bool) -> Iterator[Metric]:
+        up = GaugeMetricFamily(
+            "tailrace_gateway_redis_up", "Whether this gateway could read Redis.", labels=["cell"]
+        )
+        up.add_metric([self._cell], redis_is_up)
+        yield up
+        answers = CounterMetricFamily(
+            "tailrace_gateway_http_requests",
+            "HTTP requests that this gateway has answered.",
+            labels=["cell", "route", "status"],
+        )
+        for (route, status), count in self._answers.items():
+            answers.add_metric([self._cell, route, str(status)], count)
+        yield answers
+        yield from self._process.collect()
+
+
+METRICS = web.AppKey("metrics", MetricsRoute)

@@ -7,11 +7,11 @@ from typing import Annotated, Literal
 from aiohttp import web
 from msgspec import Meta, Struct
 
-from tailrace.gateway.bodies import convert, invalid, quote
-from tailrace.gateway.paging import PageSize, first_page
-from tailrace.gateway.relay import Relay
-from tailrace.gateway.store import ResponseStore
-from tailrace.gateway.wire import TENANT, json_response
+from tailrace.gateway.http.bodies import convert, invalid, quote
+from tailrace.gateway.http.connection import TENANT, json_response
+from tailrace.gateway.http.paging import PageSize, first_page
+from tailrace.gateway.serving.relay import Relay
+from tailrace.gateway.serving.store import ResponseStore
 
 ITEMS_PAGE = PageSize(default=20, most=100)
 

@@ -6,12 +6,8 @@ import re
 
 from aiohttp import web
 
-from tailrace.gateway.bodies import missing
-from tailrace.gateway.framing import LAST_EVENT_ID, read_position
-from tailrace.gateway.relay import Relay
-from tailrace.gateway.submission import idempotent_id
-from tailrace.gateway.tickets import decode_spec
-from tailrace.gateway.wire import (
+from tailrace.gateway.http.bodies import missing
+from tailrace.gateway.http.connection import (
     API_PATH,
     IDEMPOTENCY_KEY,
     SHOW_WORKERS,
@@ -20,8 +16,10 @@ from tailrace.gateway.wire import (
     is_set,
     json_response,
 )
+from tailrace.gateway.serving.relay import LAST_EVENT_ID, Relay, decode_spec, read_position
+from tailrace.gateway.serving.submit import idempotent_id
 from tailrace.protocol.errors import RequestError
-from tailrace.protocol.submitter import NO_SUCH_STREAM, Producer
+from tailrace.protocol.queue.producer import NO_SUCH_STREAM, Producer
 
 _JOB_ID = re.compile("[0-9a-f]{32}")
 

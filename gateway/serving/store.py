@@ -15,19 +15,19 @@ from collections.abc import AsyncIterator, Sequence
 from importlib import resources
 from typing import Any
 
-from tailrace.gateway.apis.base import ParsedRequest, ReplyMeta, ResolvedInput
+from tailrace.gateway.apis.common.api import ParsedRequest, ReplyMeta, ResolvedInput
 from tailrace.gateway.apis.responses.items import home_of, listed
 from tailrace.gateway.apis.responses.reply import ID_PREFIX, complete, unfinished, whole
 from tailrace.gateway.apis.responses.request import ResponseView
 from tailrace.gateway.apis.table import RESPONSES
-from tailrace.gateway.bodies import Json, decode, dump, invalid, quote
+from tailrace.gateway.http.bodies import Json, decode, dump, invalid, quote
+from tailrace.gateway.serving.relay import ReplySpec, decode_spec
 from tailrace.gateway.settings import GatewaySettings
-from tailrace.gateway.tickets import ReplySpec, decode_spec
 from tailrace.protocol.errors import RequestError, TooManyRequests
 from tailrace.protocol.events import Done, Event, Failed
-from tailrace.protocol.feed import LogReader
-from tailrace.protocol.scripts import milliseconds
-from tailrace.protocol.submitter import Producer
+from tailrace.protocol.queue.cell import milliseconds
+from tailrace.protocol.queue.log_reader import LogReader
+from tailrace.protocol.queue.producer import Producer
 
 FORMAT = b"1"
 

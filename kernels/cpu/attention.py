@@ -7,10 +7,25 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface import Convolution, Decay
-from tailrace.kernels.native.calls import PAGE_SIZE, KernelCall, KernelRunner, Op, encode_plan
-from tailrace.kernels.native.checks import check, constant, optional
-from tailrace.kernels.state import Cache, PagedKV, Recurrent, SequenceMetadata, State
+from tailrace.kernels.cpu.calls import (
+    PAGE_SIZE,
+    KernelCall,
+    KernelRunner,
+    Op,
+    check,
+    constant,
+    encode_plan,
+    optional,
+)
+from tailrace.kernels.interface.backend import (
+    Cache,
+    Convolution,
+    Decay,
+    PagedKV,
+    Recurrent,
+    SequenceMetadata,
+    State,
+)
 
 _HEAD_MULTIPLE = 16  # The widest vector.
 _SCALE_BYTES = 4  # For each key and value in 8 bits.

@@ -1,4 +1,9 @@
-"""The native back end's operations that have no state."""
+"""The native CPU back end: C++ kernels over packed weights, with float32 activations.
+
+Importing this package raises ImportError if the extension was not built.
+
+The native back end's operations that have no state.
+"""
 
 from __future__ import annotations
 
@@ -10,38 +15,47 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from tailrace.kernels.experts import ExpertBank, ExpertShape, Router, Routing
-from tailrace.kernels.interface import (
-    Activation,
-    Agree,
-    AttentionMetadata,
-    Draw,
-    EmbeddingTable,
-    Executor,
-    Forward,
-    ForwardBatch,
-    Linear,
-    ModelInputs,
-)
-from tailrace.kernels.native.calls import (
+from tailrace.kernels.cpu.attention import CpuMetadata, page_format
+from tailrace.kernels.cpu.calls import (
     ACTIVATIONS,
     PAGE_SIZE,
     CollectiveCall,
     KernelCall,
     KernelRunner,
     Op,
+    check,
+    check_rows,
+    constant,
     encode_draws,
+    optional,
     panel_widths,
 )
-from tailrace.kernels.native.checks import check, check_rows, constant, optional
-from tailrace.kernels.native.experts import CpuExpertBank, slot_bytes
-from tailrace.kernels.native.linear import CpuEmbedding, CpuLinear
-from tailrace.kernels.native.memory import WeightMemory, reserve
-from tailrace.kernels.native.plan import CpuMetadata, page_format
-from tailrace.kernels.native.replay import RecordedExecutor
-from tailrace.kernels.packed import Matrix
+from tailrace.kernels.cpu.executor import RecordedExecutor
+from tailrace.kernels.cpu.linear import CpuEmbedding, CpuExpertBank, CpuLinear, slot_bytes
+from tailrace.kernels.cpu.memory import WeightMemory, reserve
+from tailrace.kernels.interface.backend import (
+    Activation,
+    Agree,
+    AttentionMetadata,
+    Cache,
+    Draw,
+    EmbeddingTable,
+    Executor,
+    ExpertBank,
+    ExpertShape,
+    Forward,
+    ForwardBatch,
+    Linear,
+    ModelInputs,
+    Router,
+    Routing,
+    SequenceMetadata,
+    State,
+)
+from tailrace.kernels.interface.packed import Matrix
 from tailrace.kernels.reference import ReferenceBackend
-from tailrace.kernels.state import Cache, SequenceMetadata, State
+
+__all__ = ["CpuBackend", "instruction_sets"]
 
 
 def instruction_sets() -> list[str]:

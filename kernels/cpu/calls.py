@@ -1,4 +1,7 @@
-"""Calls into the extension, encoded as csrc/call.h lays them out."""
+"""The kernels trust the shapes that they are given, so every operand passes one of these.
+
+Calls into the extension, encoded as csrc/call.h lays them out.
+"""
 
 from __future__ import annotations
 
@@ -12,10 +15,37 @@ import torch
 from torch import Tensor
 
 import tailrace.kernels._native as extension
-from tailrace.kernels.interface import Activation, Draw
-from tailrace.kernels.packed import Codes, Packing
-from tailrace.kernels.quantise import PACKINGS
-from tailrace.kernels.state import SequenceMetadata
+from tailrace.kernels.interface.backend import Activation, Draw, SequenceMetadata
+from tailrace.kernels.interface.packed import PACKINGS, Codes, Packing
+
+
+def check(
+    name: str, x: Tensor, shape: Sequence[int | None], dtype: torch.dtype = torch.float32
+) -> None:
+    """`None` in `shape` stands for any size."""
+    if (
+        x.dtype != dtype
+        or x.dim() != len(shape)
+        or any(wanted not in (None, size) for wanted, size in zip(shape, x.shape, strict=True))
+    ):
+        sizes = ", ".join("any" if size is None else str(size) for size in shape)
+        raise ValueError(f"{name} must be {dtype} [{sizes}], not {x.dtype} {list(x.shape)}")
+
+
+def check_rows(x: Tensor) -> None:
+    check("x", x, (None, None, None) if x.dim() > 2 else (None, None))
+
+
+def constant(name: str, values: Tensor, *shape: int | None) -> Tensor:
+    """`values`, as contiguous float32."""
+    wide = values.detach().float().contiguous()
+    check(name, wide, shape)
+    return wide
+
+
+def optional(name: str, values: Tensor | None, *shape: int) -> Tensor | None:
+    return None if values is None else constant(name, values, *shape)
+
 
 PAGE_SIZE = 16
 NO_SLOT = -1

@@ -19,8 +19,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface import AXES, Forward, ForwardBatch, ModelInputs
-from tailrace.kernels.native.calls import (
+from tailrace.kernels.cpu.attention import CpuMetadata
+from tailrace.kernels.cpu.calls import (
     CollectiveCall,
     KernelCall,
     KernelRunner,
@@ -28,10 +28,16 @@ from tailrace.kernels.native.calls import (
     Recording,
     encode_plan,
 )
-from tailrace.kernels.native.linear import flat_embeddings
-from tailrace.kernels.native.memory import reserve
-from tailrace.kernels.native.plan import CpuMetadata
-from tailrace.kernels.state import Cache, SequenceMetadata
+from tailrace.kernels.cpu.linear import flat_embeddings
+from tailrace.kernels.cpu.memory import reserve
+from tailrace.kernels.interface.backend import (
+    AXES,
+    Cache,
+    Forward,
+    ForwardBatch,
+    ModelInputs,
+    SequenceMetadata,
+)
 
 # The step that is recorded. Its two row counts differ, which tells the two kinds of slot apart.
 _SAMPLE_SPAN = SequenceMetadata(start=0, length=3, pages=[0])

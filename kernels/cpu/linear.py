@@ -1,18 +1,167 @@
-"""A bank of experts. A slot is the packed gate and up matrices, the down one, and any biases."""
+"""Lays weights out as csrc/ops/product.h reads them, or codes.h or groups.h if they are packed.
+
+Dense layers, and the vocabulary.
+
+A bank of experts. A slot is the packed gate and up matrices, the down one, and any biases.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tailrace.kernels.experts import Expert, ExpertShape
-from tailrace.kernels.native.calls import KernelCall, KernelRunner, Op, encode_packing
-from tailrace.kernels.native.checks import check
-from tailrace.kernels.native.memory import reserve
-from tailrace.kernels.native.packing import PanelLayout, check_packing
-from tailrace.kernels.packed import packing_of
+from tailrace.kernels.cpu.calls import (
+    FORMATS,
+    SCALE_FORMATS,
+    KernelCall,
+    KernelRunner,
+    Op,
+    check,
+    constant,
+    encode_packing,
+)
+from tailrace.kernels.cpu.memory import WeightMemory, reserve
+from tailrace.kernels.interface.backend import Expert, ExpertShape
+from tailrace.kernels.interface.packed import GROUPS, Matrix, Packed, Packing, packing_of
+
+_LANE_BYTES = 4
+
+
+class PanelLayout(NamedTuple):
+    """Of `parts` matrices, each `[outputs, inputs]`, that take equal shares of every panel."""
+
+    machine: KernelRunner
+    outputs: int
+    inputs: int
+    packing: Packing | None = None
+    parts: int = 1
+
+    @property
+    def share(self) -> int:
+        return self.machine.panel_width // self.parts
+
+    @property
+    def panels(self) -> int:
+        return -(-self.outputs // self.share)
+
+    @property
+    def columns(self) -> int:
+        return self.panels * self.machine.panel_width
+
+    @property
+    def nbytes(self) -> int:
+        if self.packing is not None:
+            return self.packing.nbytes(self.columns, self.inputs)
+        steps = -(-self.inputs * self.machine.dtype.itemsize // _LANE_BYTES)
+        return self.columns * steps * _LANE_BYTES
+
+    def view(self, memory: Tensor) -> Tensor:
+        """Turns a last axis of `nbytes` bytes into panels."""
+        dtype = self.machine.dtype if self.packing is None else torch.uint8
+        return torch.unflatten(memory.view(dtype), -1, (self.panels, -1))
+
+    def pack(self, packed: Tensor, matrices: Sequence[Matrix]) -> None:
+        """Takes any strides, device and floating dtype. The padding must be zero already."""
+        for part, given in enumerate(matrices):
+            place = (part * self.share, self.share)
+            if isinstance(given, Packed):
+                parts = (given.codes, given.scales, given.zeros, given.row_scales)
+                operands = [packed, *(None if x is None else _as_bytes(x) for x in parts)]
+                call = KernelCall(
+                    Op.PACK_CODES, operands, (), (encode_packing(self.packing), *place)
+                )
+            else:
+                matrix = given.cpu() if given.dtype in FORMATS else given.cpu().float()
+                source = FORMATS.index(matrix.dtype)
+                call = KernelCall(Op.PACK, [packed, matrix[..., None]], (), (source, *place))
+            self.machine.run_now(call)
+
+    def pack_bias(self, biases: Sequence[Tensor]) -> Tensor:
+        padded = torch.zeros(self.parts, self.panels * self.share, dtype=torch.float32)
+        for row, bias in zip(padded, biases, strict=True):
+            row[: self.outputs] = constant("bias", bias, self.outputs)
+        return padded.view(self.parts, self.panels, self.share).transpose(0, 1).flatten()
+
+
+def layout_of(machine: KernelRunner, matrices: Sequence[Matrix]) -> PanelLayout:
+    shape = matrices[0].shape
+    if len(shape) != 2 or 0 in shape or any(matrix.shape != shape for matrix in matrices):
+        shapes = " and ".join(str(list(matrix.shape)) for matrix in matrices)
+        raise ValueError(f"the native kernels cannot pack weights of shape {shapes}")
+    packing = packing_of(matrices[0])
+    if any(packing_of(matrix) != packing for matrix in matrices):
+        raise ValueError("a gate and the matrix that it gates must be packed alike")
+    check_packing(packing)
+    return PanelLayout(machine, shape[0], shape[1], packing, len(matrices))
+
+
+def check_packing(packing: Packing | None) -> None:
+    if packing is not None and (
+        packing.group not in GROUPS
+        or packing.scale_dtype not in SCALE_FORMATS
+        or (packing.has_zeros and packing.codes not in ("int8", "int4"))
+    ):
+        raise ValueError(f"the native kernels cannot serve {packing}; use --kernels reference")
+
+
+def _as_bytes(part: Tensor) -> Tensor:
+    # Torch calls a single column contiguous whatever its stride, and then refuses to view it.
+    flat = part.cpu().contiguous().as_strided((part.numel(),), (1,))
+    return flat.view(torch.uint8).view(len(part), -1)
+
+
+class CpuLinear:
+    """Of one matrix, or of a gate and the matrix that it gates."""
+
+    def __init__(
+        self,
+        machine: KernelRunner,
+        memory: WeightMemory,
+        matrices: Sequence[Matrix],
+        bias: Tensor | None = None,
+    ) -> None:
+        self._machine = machine
+        self._op = Op.LINEAR if len(matrices) == 1 else Op.GATED_LINEAR
+        self._layout = layout_of(machine, matrices)
+        self._packing = encode_packing(self._layout.packing)
+        self._bias = None if bias is None else self._layout.pack_bias([bias])
+        self._weights = self._layout.view(memory.take(self._layout.nbytes))
+        self._layout.pack(self._weights, matrices)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        check("x", x, (None, self._layout.inputs))
+        out = self._machine.output(len(x), self._layout.outputs)
+        fixed = [self._weights, self._bias]
+        self._machine.submit(KernelCall(self._op, [out, x], fixed, (self._packing,)))
+        return out
+
+
+class CpuEmbedding(CpuLinear):
+    def embed(self, tokens: Tensor, embeddings: Tensor | None = None) -> Tensor:
+        size, width = self._layout.outputs, self._layout.inputs
+        check("tokens", tokens, (None,), torch.int64)
+        # A recording has only a stand-in, and the executor flattens each step's own.
+        if embeddings is not None and self._machine.recording is None:
+            embeddings = flat_embeddings(embeddings, width)
+        out = self._machine.output(len(tokens), width)
+        parameters = (self._packing, size)
+        self._machine.submit(
+            KernelCall(Op.EMBED, [out, tokens, embeddings], [self._weights], parameters)
+        )
+        return out
+
+    def logits(self, x: Tensor) -> Tensor:
+        return self(x)
+
+
+def flat_embeddings(embeddings: Tensor, width: int) -> Tensor:
+    check("embeddings", embeddings, (None, width))
+    return embeddings.cpu().contiguous().view(-1)
+
 
 _UNCLAMPED = (math.nan, math.nan)
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tailrace.kernels.cuda.tables import PageTables
-from tailrace.kernels.state import Cache, PagedKV, SequenceMetadata, State
+from tailrace.kernels.interface.backend import Cache, PagedKV, SequenceMetadata, State
 
 _LAYOUT = "NHD"
 # Stale slots may hold NaN. These kernels load zeros in place of values past a sequence's end, and

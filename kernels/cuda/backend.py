@@ -14,22 +14,24 @@ import torch
 from torch import Tensor
 
 from tailrace.kernels.cuda.attention import AttentionPlanner, attention_shapes
-from tailrace.kernels.cuda.delta_choice import DeltaKernels
-from tailrace.kernels.cuda.faults import PROBE_TOLERANCE, summary
-from tailrace.kernels.cuda.graphs import DecodeGraphs, NotCaptured
-from tailrace.kernels.cuda.plan import CudaMetadata
+from tailrace.kernels.cuda.delta_net import DeltaKernels
+from tailrace.kernels.cuda.graphs import CudaMetadata, DecodeGraphs, NotCaptured
+from tailrace.kernels.cuda.probing import PROBE_TOLERANCE, summary
 from tailrace.kernels.cuda.tables import SlotTables, all_resume, slot_columns, token_columns, upload
-from tailrace.kernels.interface import (
+from tailrace.kernels.interface.backend import (
     AXES,
     Agree,
     AttentionMetadata,
+    Cache,
     Executor,
     Forward,
     ForwardBatch,
     ModelInputs,
+    PagedKV,
+    SequenceMetadata,
+    State,
 )
 from tailrace.kernels.reference import ReferenceBackend
-from tailrace.kernels.state import Cache, PagedKV, SequenceMetadata, State
 
 log = structlog.get_logger()
 

@@ -12,12 +12,11 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from tailrace.kernels.cuda.attention import aligned
-from tailrace.kernels.cuda.delta_rule import delta_rule
-from tailrace.kernels.cuda.faults import differs, summary
 from tailrace.kernels.cuda.launch import blocks
+from tailrace.kernels.cuda.probing import differs, summary
+from tailrace.kernels.cuda.recurrent import delta_rule
 from tailrace.kernels.cuda.tables import SlotTables, slot_columns, upload
-from tailrace.kernels.interface import Decay
-from tailrace.kernels.state import NOWHERE, SequenceMetadata
+from tailrace.kernels.interface.backend import NOWHERE, Decay, SequenceMetadata
 
 log = structlog.get_logger()
 

@@ -1,4 +1,9 @@
-"""RMS norm, of any mix of dtypes, with or without a residual."""
+"""`x * activation(by)`.
+
+RMS norm, of any mix of dtypes, with or without a residual.
+
+RoPE in place, on part of a head or all of it, by one axis or several.
+"""
 
 import torch
 import triton
@@ -6,6 +11,54 @@ import triton.language as tl
 from torch import Tensor
 
 from tailrace.kernels.cuda.launch import blocks, by_head, offset, power_of_two, rows_at_once
+from tailrace.kernels.interface.backend import Activation
+
+_BLOCK = 1024
+
+
+def gate(x: Tensor, by: Tensor, activation: Activation) -> Tensor:
+    out = x.new_empty(x.shape)
+    x, by = by_head(x), by_head(by.expand_as(x))
+    _gate[(blocks(x.numel(), _BLOCK),)](
+        x,
+        x.stride(),
+        by,
+        by.stride(),
+        out,
+        len(x),
+        HEADS=x.shape[1],
+        WIDTH=x.shape[2],
+        ACTIVATION=activation,
+        BLOCK=_BLOCK,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _gate(
+    x,
+    x_strides,
+    by,
+    by_strides,
+    out,
+    tokens,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    token, head, column = index // (HEADS * WIDTH), index // WIDTH % HEADS, index % WIDTH
+    inside = token < tokens
+    value = tl.load(x + offset(x_strides, token, head, column), inside, 0.0).to(tl.float32)
+    z = tl.load(by + offset(by_strides, token, head, column), inside, 0.0).to(tl.float32)
+    if ACTIVATION == "sigmoid":
+        share = tl.sigmoid(z)
+    elif ACTIVATION == "silu":
+        share = z * tl.sigmoid(z)
+    else:
+        share = z * 0.5 * (1 + tl.erf(z * 0.5**0.5))
+    tl.store(out + index, value * share, inside)
 
 
 def rms_norm(
@@ -61,3 +114,58 @@ def _rms_norm(
     unit = wide * tl.rsqrt(tl.sum(wide * wide, 1)[:, None] / WIDTH + eps)
     scale = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
     tl.store(out + row * WIDTH + column, unit * scale, inside)
+
+
+def rope(q: Tensor, k: Tensor, positions: Tensor, table: Tensor, axes: Tensor | None) -> None:
+    half = table.shape[1] // 2
+    rows = rows_at_once(half)
+    for x in (q, k):
+        count = len(x) * x.shape[1]
+        _rope[(blocks(count, rows),)](
+            x,
+            x.stride(),
+            positions,
+            positions.stride(),
+            table,
+            axes,
+            count,
+            HEADS=x.shape[1],
+            HALF=half,
+            ROWS=rows,
+            BLOCK=power_of_two(half),
+        )
+
+
+@triton.jit(do_not_specialize=["count"])
+def _rope(
+    x,
+    strides,
+    positions,
+    position_strides,
+    table,
+    axes,
+    count,
+    HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, BLOCK)[None, :]
+    inside = (row < count) & (column < HALF)
+    places = positions + row // HEADS * position_strides[0]
+    if axes is None:
+        position = tl.load(places, row < count, 0)
+    else:
+        axis = tl.load(axes + column, column < HALF, 0)
+        position = tl.load(places + axis * position_strides[1], inside, 0)
+    angles = table + position * (2 * HALF) + column
+    cos = tl.load(angles, inside, 0.0)
+    sin = tl.load(angles + HALF, inside, 0.0)
+    first = x + offset(strides, row // HEADS, row % HEADS, column)
+    second = first + HALF * strides[2]
+    a = tl.load(first, inside, 0.0).to(tl.float32)
+    b = tl.load(second, inside, 0.0).to(tl.float32)
+    tl.debug_barrier()
+    tl.store(first, a * cos - b * sin, inside)
+    tl.store(second, b * cos + a * sin, inside)

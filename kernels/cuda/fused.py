@@ -1,4 +1,11 @@
-"""The back end from SM80 up: one kernel for each operation that torch would take several for."""
+"""Finds the float32 weights of norms that FlashInfer's Gemma kernels can take without rounding.
+
+Small uses of FlashInfer's stateless kernels, to compare with the reference's at start.
+
+Each covers every use of one compiled module. It takes a back end and `[3, 256]` values of its own.
+
+The back end from SM80 up: one kernel for each operation that torch would take several for.
+"""
 
 from __future__ import annotations
 
@@ -9,25 +16,72 @@ import structlog
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from tailrace.kernels.cuda.attention import is_aligned
 from tailrace.kernels.cuda.backend import HEAD_DIMS, FlashInferBackend, FlashInferUnavailable
-from tailrace.kernels.cuda.centred import CenteredWeights
-from tailrace.kernels.cuda.experts import GroupedExpertBank
-from tailrace.kernels.cuda.faults import differs, summary
-from tailrace.kernels.cuda.gate import gate
+from tailrace.kernels.cuda.elementwise import gate, rms_norm, rope
+from tailrace.kernels.cuda.experts import GroupedExpertBank, mix, route
 from tailrace.kernels.cuda.linear import PackedEmbedding, PackedLinear
-from tailrace.kernels.cuda.mix import mix
-from tailrace.kernels.cuda.norm import rms_norm
-from tailrace.kernels.cuda.probes import PROBES
-from tailrace.kernels.cuda.rope import rope
-from tailrace.kernels.cuda.route import route
+from tailrace.kernels.cuda.probing import differs, summary
 from tailrace.kernels.cuda.sample import sample
-from tailrace.kernels.experts import ExpertBank, ExpertShape, Router, Routing
-from tailrace.kernels.interface import Activation, Backend, Draw, EmbeddingTable, Linear
-from tailrace.kernels.packed import Matrix, Packed, require_plain
+from tailrace.kernels.interface.backend import (
+    Activation,
+    Backend,
+    Draw,
+    EmbeddingTable,
+    ExpertBank,
+    ExpertShape,
+    Linear,
+    Router,
+    Routing,
+    State,
+)
+from tailrace.kernels.interface.packed import Matrix, Packed, require_plain
 from tailrace.kernels.reference import ReferenceBackend
-from tailrace.kernels.state import State
+
+
+class CenteredWeights:
+    """Those kernels take 16-bit weights and add one, which is how Qwen's hybrids store theirs."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        self._known = WeakTensorKeyDictionary()
+
+    def less_one(self, weight: Tensor) -> Tensor | None:
+        """The first look at a weight waits for the device. That is in the warm-up."""
+        if weight.dtype != torch.float32:
+            return None
+        if weight not in self._known:
+            stored = (weight - 1).to(self._dtype)
+            self._known[weight] = stored if torch.equal(stored.float() + 1, weight) else None
+        found: Tensor | None = self._known[weight]
+        return found
+
+
+def _norms(backend: Backend, x: Tensor) -> Tensor:
+    results = [backend.rms_norm(x.view(3, 4, 64)[:, 1:], x[0, :64], 1e-6).flatten(1)]
+    for weight in (x[0], 1 + x[0].float()):
+        residual = x.flip(1)
+        summed = backend.add_rms_norm(x.flip(0), residual, weight, 1e-6)
+        results += [backend.rms_norm(x, weight, 1e-6), summed, residual]
+    return torch.cat(results, dim=1)
+
+
+def _rope(backend: Backend, x: Tensor) -> Tensor:
+    q, k = x.view(3, 4, 64).split_with_sizes([3, 1], dim=1)
+    positions = torch.tensor([2, 0, 1], device=x.device)
+    for table in [2 * x[:, :width].float() for width in (64, 32)]:
+        backend.rope(q, k, positions, table)
+    return x
+
+
+PROBES: dict[str, Callable[[Backend, Tensor], Tensor]] = {
+    "rmsnorm": _norms,
+    "rope": _rope,
+    "silu_and_mul": lambda backend, x: backend.gated_linear(x.repeat(8, 1), -x.repeat(8, 1))(x),
+}
+
 
 log = structlog.get_logger()
 

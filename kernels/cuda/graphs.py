@@ -1,18 +1,22 @@
-"""Decode steps as CUDA graphs, which spare the host the launch of each kernel."""
+"""The operations that carry state from one step to the next.
+
+Decode steps as CUDA graphs, which spare the host the launch of each kernel.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tailrace.kernels.cuda.attention import AttentionPlanner, attention_shapes
-from tailrace.kernels.cuda.delta_choice import DeltaKernels
-from tailrace.kernels.cuda.faults import summary
-from tailrace.kernels.cuda.plan import CudaMetadata
+from tailrace.kernels.cuda.attention import AttentionPlanner, PlannedAttention, attention_shapes
+from tailrace.kernels.cuda.delta_net import DeltaKernels, DeltaOperands
+from tailrace.kernels.cuda.probing import summary
+from tailrace.kernels.cuda.recurrent import convolve
 from tailrace.kernels.cuda.tables import (
     Columns,
     PageTables,
@@ -23,8 +27,44 @@ from tailrace.kernels.cuda.tables import (
     token_columns,
     unpack,
 )
-from tailrace.kernels.interface import AXES, Agree, Forward, ForwardBatch, ModelInputs
-from tailrace.kernels.state import Cache, PagedKV, Recurrent, SequenceMetadata
+from tailrace.kernels.interface.backend import (
+    AXES,
+    Agree,
+    Cache,
+    Convolution,
+    Decay,
+    Forward,
+    ForwardBatch,
+    ModelInputs,
+    PagedKV,
+    Recurrent,
+    SequenceMetadata,
+    State,
+)
+
+
+@dataclass(frozen=True)
+class CudaMetadata:
+    attention: dict[State, PlannedAttention]
+    slots: SlotTables
+    delta: DeltaKernels
+    resumes: bool  # Every span but a graph's padding has a source.
+
+    def run(
+        self, q: Tensor, k: Tensor, v: Tensor, cache: Cache, sinks: Tensor | None = None
+    ) -> Tensor:
+        return self.attention[cache.shape].run(q, k, v, cache.data, sinks)
+
+    def convolve(self, x: Tensor, convolution: Convolution, cache: Cache) -> Tensor:
+        return convolve(x, convolution, cache.data, self.slots)
+
+    def delta_rule(
+        self, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, decay: Decay, cache: Cache
+    ) -> Tensor:
+        return self.delta.run(
+            DeltaOperands(q, k, v, a, b, decay), cache.data, self.slots, self.resumes
+        )
+
 
 # Past the largest, a step takes so long that launches no longer matter.
 BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)

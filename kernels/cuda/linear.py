@@ -7,15 +7,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tailrace.kernels.cuda.decode import (
+from tailrace.kernels.cuda.launch import blocks
+from tailrace.kernels.cuda.product import (
+    LARGE,
+    MEDIUM,
+    SMALL,
+    Tile,
     matrix_arguments,
+    product,
     read_groups,
     read_row_scales,
     read_weights,
+    store,
 )
-from tailrace.kernels.cuda.launch import blocks
-from tailrace.kernels.cuda.product import LARGE, MEDIUM, SMALL, Tile, product, store
-from tailrace.kernels.packed import Matrix, Packed
+from tailrace.kernels.interface.packed import Matrix, Packed
 
 _PROGRAMS = 512  # A few for each multiprocessor of a large card, so that one hides another's waits.
 _INPUTS_PER_ROW = 16  # With fewer in a part, its sums would take more bytes than its weights.

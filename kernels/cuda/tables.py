@@ -11,8 +11,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface import AXES, ForwardBatch
-from tailrace.kernels.state import NOWHERE, PagedKV, SequenceMetadata
+from tailrace.kernels.interface.backend import (
+    AXES,
+    NOWHERE,
+    ForwardBatch,
+    PagedKV,
+    SequenceMetadata,
+)
 
 Columns = list[list[int]]
 

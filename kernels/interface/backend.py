@@ -1,4 +1,8 @@
-"""What a model may ask of a back end.
+"""What a layer keeps of a sequence's past, and how a step says where that lies.
+
+The vocabulary of a mixture of experts: route, run the chosen experts, and mix their outputs.
+
+What a model may ask of a back end.
 
 Activations are tensors with one row per token of the step. A back end picks their dtype, and may
 record a step's calls and replay them. So between calls a model takes views (`view`, `split`,
@@ -14,9 +18,147 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from tailrace.kernels.experts import ExpertBank, ExpertShape, Router, Routing
-from tailrace.kernels.packed import Matrix
-from tailrace.kernels.state import Cache, SequenceMetadata, State
+from tailrace.kernels.interface.packed import Matrix, Packing
+
+
+@dataclass(frozen=True)
+class PagedKV:
+    """The state of an attention layer: a key and a value for past tokens, in pages."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    window: int | None = None  # A token sees this many, itself included.
+    sinks: bool = False  # Each head has a logit of its own, which takes a share of the softmax.
+
+
+@dataclass(frozen=True)
+class Recurrent:
+    """State of a fixed size, in float32. Each copy of it takes a slot."""
+
+    size: tuple[int, ...]
+
+    @classmethod
+    def of_convolution(cls, channels: int, taps: int) -> Recurrent:
+        """The inputs before the current one, oldest first."""
+        return cls((taps - 1, channels))
+
+    @classmethod
+    def of_delta_rule(cls, value_heads: int, key_dim: int, value_dim: int) -> Recurrent:
+        return cls((value_heads, key_dim, value_dim))
+
+
+State = PagedKV | Recurrent
+
+
+@dataclass(frozen=True)
+class Cache:
+    """The pages or slots of one state. Only the back end that allocated them knows their layout.
+
+    What has not been written for a sequence may hold anything, NaN included.
+    """
+
+    shape: State
+    data: Tensor
+
+
+NOWHERE = -1
+"""A page that is out of every window's reach, or the source of a sequence that has no past."""
+
+
+class SequenceMetadata(NamedTuple):
+    """One sequence's part in a step: `length` new tokens, after `start` that are in the cache.
+
+    Position `p` lies in page `p // page_size` of a table, which reaches at least to the span's end.
+    A model may leave a table or the slots unused, and must then not look at them.
+    """
+
+    start: int
+    length: int
+    pages: Sequence[int]  # For layers with no window.
+    window_pages: Sequence[int] = ()  # For those with one. Pages before its reach are not read.
+    # Recurrent state is read from one slot and written to another, or to the same. Spans may share
+    # a source, but no span's target is another's source or target.
+    source: int = NOWHERE
+    target: int = NOWHERE
+
+    def table(self, shape: PagedKV) -> Sequence[int]:
+        return self.pages if shape.window is None else self.window_pages
+
+    def first_visible(self, shape: PagedKV) -> int:
+        """The first position that any of the new tokens attends to."""
+        return 0 if shape.window is None else max(0, self.start + 1 - shape.window)
+
+
+NO_EXPERT = -1
+
+
+@dataclass(frozen=True)
+class Router:
+    """Takes the softmax of a row of logits, and picks the `top_k` highest of that plus `bias`.
+
+    Of equals, the first wins. A pick's weight is its probability, without the bias. Logits past
+    the first `experts` stand for skipping the layer, and give `NO_EXPERT`.
+
+    Where a device has only the experts `held`, they are numbered from the first of these. Any other
+    pick is `NO_EXPERT`, and still counts when the weights are normalised.
+    """
+
+    experts: int
+    top_k: int
+    normalize: bool  # Makes the weights of the picks add up to one.
+    bias: Tensor | None = None  # Float32.
+    held: range | None = None
+
+    @property
+    def local(self) -> range:
+        return range(self.experts) if self.held is None else self.held
+
+
+class Routing(NamedTuple):
+    experts: Tensor  # `[tokens, top_k]`, int32, best first. In range even where logits are NaN.
+    weights: Tensor  # `[tokens, top_k]`, float32.
+
+
+class Clamped(NamedTuple):
+    """`g * sigmoid(alpha * g) * (u + 1)`, where the gate `g <= limit`, and `|u| <= limit`."""
+
+    limit: float
+    alpha: float
+
+
+@dataclass(frozen=True)
+class ExpertShape:
+    hidden: int
+    inner: int
+    bias: bool = False
+    clamped: Clamped | None = None  # In place of `silu(g) * u`.
+    packing: Packing | None = None  # Of all three matrices.
+
+
+class Expert(NamedTuple):
+    """`gate` and `up` are `[inner, hidden]`, and `down` is `[hidden, inner]`."""
+
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+    biases: tuple[Tensor, Tensor, Tensor] | None = None  # In the same order.
+
+
+class ExpertBank(Protocol):
+    """Slots on the device, each of which holds one expert in the back end's own format."""
+
+    def load(self, slot: int, expert: Expert) -> None:
+        """Copies from any device and any floating dtype. The packing must be the shape's."""
+
+    def __call__(self, x: Tensor, slots: Tensor, out: Tensor | None = None) -> Tensor:
+        """Row `[t, k]` of the result is what the expert in `slots[t, k]` makes of `x[t]`.
+
+        Rows of `NO_EXPERT` are not written, so several calls can fill one `out`. A row does not
+        depend on the slot that its expert is in, nor on the other experts of the call.
+        """
+
 
 AXES = 3
 """A token's place has a time, a row and a column. They differ only inside a picture."""

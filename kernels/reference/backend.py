@@ -9,27 +9,31 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tailrace.kernels import sampling
-from tailrace.kernels.experts import ExpertBank, ExpertShape, Router, Routing
-from tailrace.kernels.interface import (
+from tailrace.kernels.interface.backend import (
     AXES,
     Activation,
     Agree,
     AttentionMetadata,
+    Cache,
     Draw,
     EmbeddingTable,
     Executor,
+    ExpertBank,
+    ExpertShape,
     Forward,
     ForwardBatch,
     Linear,
     ModelInputs,
+    Recurrent,
+    Router,
+    Routing,
+    SequenceMetadata,
+    State,
 )
-from tailrace.kernels.packed import Matrix, concatenate
-from tailrace.kernels.reference import experts
+from tailrace.kernels.interface.packed import Matrix, concatenate
+from tailrace.kernels.reference import experts, sampling
+from tailrace.kernels.reference.attention import ReferenceMetadata, page_layout
 from tailrace.kernels.reference.linear import ReferenceEmbedding, project
-from tailrace.kernels.reference.pages import page_layout
-from tailrace.kernels.reference.plan import ReferenceMetadata
-from tailrace.kernels.state import Cache, Recurrent, SequenceMetadata, State
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,

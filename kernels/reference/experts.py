@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tailrace.kernels.experts import NO_EXPERT, Expert, ExpertShape, Router, Routing
-from tailrace.kernels.packed import Matrix, copy_matrix, empty_matrix
+from tailrace.kernels.interface.backend import NO_EXPERT, Expert, ExpertShape, Router, Routing
+from tailrace.kernels.interface.packed import Matrix, copy_matrix, empty_matrix
 from tailrace.kernels.reference import linear
 
 

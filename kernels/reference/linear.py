@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tailrace.kernels.packed import Matrix, Packed
+from tailrace.kernels.interface.packed import Matrix, Packed
 
 _UNPACKED_AT_ONCE = 1 << 22  # Weights. A vocabulary unpacked whole would take gigabytes.
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface import NO_TOKEN, Draw
+from tailrace.kernels.interface.backend import NO_TOKEN, Draw
 
 _LOW_32 = 2**32 - 1
 _ROWS_AT_ONCE = 32  # Bounds the temporaries, which are several times the size of the logits.

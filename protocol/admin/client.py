@@ -10,9 +10,9 @@ from typing import Any
 
 import redis.asyncio
 
-from tailrace.protocol import scripts
-from tailrace.protocol.connection import TIMEOUT
-from tailrace.protocol.keys import Keys
+from tailrace.protocol.queue import cell as scripts
+from tailrace.protocol.queue.cell import Keys
+from tailrace.protocol.queue.connection import TIMEOUT
 
 # A full Redis refuses a retry, as it does any new job. It runs all that only reads.
 _FLAGS = {"retry": "", "settle": " flags=allow-oom", "report": " flags=allow-oom"}

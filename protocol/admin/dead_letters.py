@@ -8,15 +8,13 @@ from urllib.parse import unquote
 
 import msgspec
 
-from tailrace.protocol import scripts
+from tailrace.protocol.admin.client import AdminClient
+from tailrace.protocol.admin.snapshot import DeadLetter
 from tailrace.protocol.events import Event, Failed, Terminal
-from tailrace.protocol.fleet.link import AdminClient
-from tailrace.protocol.fleet.snapshot import DeadLetter
-from tailrace.protocol.jobs import FORMAT, Job, decode_job, encode_job, new_job_id
-from tailrace.protocol.keys import escape
-from tailrace.protocol.pictures import pictures_in
+from tailrace.protocol.jobs import FORMAT, Job, decode_job, encode_job, new_job_id, pictures_in
+from tailrace.protocol.queue import cell as scripts
+from tailrace.protocol.queue.cell import escape, milliseconds
 from tailrace.protocol.records import BrokenLog, unpack
-from tailrace.protocol.scripts import milliseconds
 
 _NEWEST = 10
 _PAGE = 100

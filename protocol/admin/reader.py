@@ -1,25 +1,47 @@
-"""What workers and gateways say of themselves, and the models that they know."""
+"""What workers and gateways say of themselves, and the models that they know.
+
+How far batches have come. `gateway/batches/lua/` and the runs write what is read here.
+
+What is wrong with a fleet, in plain words.
+
+Reads a snapshot, at a cost that follows the number of processes and models, not of jobs.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 from urllib.parse import unquote
 
 import msgspec
+import redis
 from msgspec import Struct
 
-from tailrace.protocol.catalog import read_cards
-from tailrace.protocol.fleet.link import AdminClient
-from tailrace.protocol.fleet.snapshot import Gateway, Worker
+from tailrace.protocol.admin.client import AdminClient, text
+from tailrace.protocol.admin.dead_letters import DeadLetters
+from tailrace.protocol.admin.snapshot import (
+    Batch,
+    Gateway,
+    Memory,
+    Problem,
+    Queue,
+    Snapshot,
+    Waiting,
+    Worker,
+)
+from tailrace.protocol.metrics.totals import read_totals
+from tailrace.protocol.queue.cell import escape
+from tailrace.protocol.queue.connection import why_read_only
+from tailrace.protocol.reports import RUN_FORMAT, RunReport, read_cards
 
 _Report = TypeVar("_Report")
 
 
 class _WorkerReport(Struct, frozen=True):
-    """Part of what `worker/heartbeat.py` writes. Older workers lack the fields with defaults."""
+    """Part of what `worker/runtime/loop.py` writes. Older workers lack the fields with defaults."""
 
     model: str
     host: str
@@ -114,3 +136,214 @@ def _worker(worker_id: str, report: _WorkerReport) -> Worker:
         uptime=report.uptime,
         hears_drain=report.hears_drain,
     )
+
+
+ENDS = ("completed", "failed", "expired", "cancelled")
+
+_MOST = 50  # Of each source.
+_LONGEST_SILENCE = 30.0  # Seconds. A run reports once a second.
+_SILENT = "It has stopped reporting: it was killed, suspended or cut off from Redis"
+_STATUSES = {
+    "validate": "validating",
+    "feed": "in_progress",
+    "run": "in_progress",
+    "finalise": "finalizing",
+}
+
+
+def batch_status(fields: Mapping[str, str]) -> str:
+    """Of a file's batch, in the words of the Batch API."""
+    if fields["stage"] == "done":
+        return "failed" if "failure" in fields else fields.get("halt", "completed")
+    if fields.get("halt") == "cancelled":
+        return "cancelling"
+    return _STATUSES.get(fields["stage"], "in_progress")
+
+
+async def read_batches(link: AdminClient, owner: str | None) -> tuple[int, tuple[Batch, ...]]:
+    """The inbox's length, and the batches."""
+    owners = [] if owner is None else [owner]
+    inbox, micros, runs, named, filed = await link.run("batches", _MOST, *owners)
+    by_name = {row[0]: _of_inbox(*row) for row in named}
+    for name, millis, stored in runs:
+        with contextlib.suppress(msgspec.DecodeError):
+            if (report := msgspec.json.decode(stored, type=RunReport)).format <= RUN_FORMAT:
+                by_name[name] = _of_run(name, report, float(millis) / 1000, micros / 1e6)
+    batches = [*by_name.values(), *(_of_file(*row) for row in filed)]
+    return inbox, tuple(sorted(batches, key=lambda each: (each.status in ENDS, -each.created)))
+
+
+def _of_run(name: bytes, report: RunReport, reported: float, now: float) -> Batch:
+    is_lost = report.status == "in_progress" and now - reported > _LONGEST_SILENCE
+    return Batch(
+        id=text(name),
+        source="inbox",
+        status="failed" if is_lost else report.status,
+        reason=_SILENT if is_lost else report.reason,
+        model=None,
+        created=reported - report.age,
+        **msgspec.structs.asdict(report.progress),
+    )
+
+
+def _of_inbox(
+    name: bytes, batch_id: bytes, added: bytes, left: bytes, failed: bytes | None
+) -> Batch:
+    return Batch(
+        id=text(name),
+        source="inbox",
+        status="in_progress",
+        model=None,
+        total=int(added),
+        may_grow=True,
+        done=int(added) - int(left),
+        failed=None if failed is None else int(failed),
+        created=int(batch_id.split(b"-")[1]) / 1000,  # It is named after its first entry.
+    )
+
+
+def _of_file(batch_id: bytes, stored: list[bytes]) -> Batch:
+    fields = dict(zip(map(text, stored[::2]), map(text, stored[1::2]), strict=True))
+    failed = int(fields.get("errors_lines", 0))
+    return Batch(
+        id=text(batch_id),
+        source="file",
+        status=batch_status(fields),
+        reason=msgspec.json.decode(fields["failure"])["message"] if "failure" in fields else None,
+        model=fields.get("model") or None,
+        total=int(fields.get("total", 0)),
+        may_grow=fields["stage"] == "validate",
+        done=int(fields.get("output_lines", 0)) + failed,
+        failed=failed,
+        created=float(fields["created_at"]),
+    )
+
+
+_SLOW = 30.0  # Seconds that a request has waited.
+_NEARLY_FULL = 0.9
+
+
+def find_problems(fleet: Snapshot, why_read_only: str | None = None) -> Iterator[Problem]:
+    """The gravest first."""
+    if why_read_only:
+        effect = "Until then requests get 503, and running workers and gateways may not be listed"
+        yield Problem(code="redis_read_only", message=f"{why_read_only}. {effect}.")
+    if fleet.memory:
+        yield from _of_memory(fleet.memory)
+    if not why_read_only:  # Or nobody can renew a lease, and so everyone seems to be gone.
+        yield from _of_members(fleet)
+    if count := fleet.dead_letter_count:
+        message = (
+            f"{counted(count, 'request')} kept killing workers and got no answer; "
+            "see `tailrace dead list`."
+        )
+        yield Problem(code="dead_letters", message=message)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _of_memory(memory: Memory) -> Iterator[Problem]:
+    if not memory.limit or (share := memory.used / memory.limit) < _NEARLY_FULL:
+        return
+    if share >= 1:
+        cause = "Redis is full, so new requests get 429"
+    else:
+        cause = f"Redis is nearly full ({int(100 * share)}%), and will then refuse new requests"
+    remedy = "raise its maxmemory, or delete files and results of batches"
+    yield Problem(code="redis_memory", message=f"{cause}; {remedy}.")
+
+
+def _of_members(fleet: Snapshot) -> Iterator[Problem]:
+    if not fleet.gateways:
+        message = "No gateway is running, so no request or batch gets in; start `tailrace gateway`."
+        yield Problem(code="no_gateway", message=message)
+    for queue in fleet.queues:
+        yield from _of_queue(queue)
+
+
+def _of_queue(queue: Queue) -> Iterator[Problem]:
+    lines = queue.waiting.batch
+    amounts = {"request": queue.waiting.total - lines, "batch line": lines + queue.backlog}
+    work = " and ".join(counted(number, noun) for noun, number in amounts.items() if number)
+    if work and not queue.workers:
+        message = f"No worker serves {queue.model}, which has {work} waiting; start one."
+        yield Problem(code="no_worker", message=message)
+    elif (waited := queue.oldest_online_wait or 0) >= _SLOW:
+        message = f"A request for {queue.model} has waited {waited:.0f} s; add a worker."
+        yield Problem(code="slow_queue", message=message)
+
+
+async def read_snapshot(link: AdminClient, *, owner: str | None = None) -> Snapshot:
+    """With an `owner`, it holds nothing that another API key has written."""
+    members = await read_members(link)
+    inbox, batches = await read_batches(link, owner)
+    letter_count, letters = await DeadLetters(link).newest()
+    queues = await _read_queues(link, members, with_unknown=owner is None)
+    totals = await link.reply(read_totals(link.client, link.keys, [each.model for each in queues]))
+    fleet = Snapshot(
+        cell=link.keys.cell,
+        time=members.time,
+        problems=(),
+        workers=members.workers,
+        gateways=members.gateways,
+        queues=queues,
+        memory=await _read_memory(link),
+        inbox=inbox,
+        batches=batches,
+        dead_letter_count=letter_count,
+        dead_letters=tuple(letter.summary for letter in letters),
+        totals={model: dict(each.fields) for model, each in totals.items()},
+    )
+    problems = find_problems(fleet, await link.reply(why_read_only(link.client)))
+    return msgspec.structs.replace(fleet, problems=tuple(problems))
+
+
+async def _read_queues(
+    link: AdminClient, members: Members, *, with_unknown: bool
+) -> tuple[Queue, ...]:
+    names: dict[str, list[str]] = defaultdict(list, {model: [] for model in members.queued_bytes})
+    for name in dict.fromkeys([*members.queues, *members.wanted]):
+        model = members.queues.get(name, members.default_queue)
+        if model or with_unknown:
+            names[model or name].append(name)
+    staff = {model: [w for w in members.workers if w.model == model] for model in sorted(names)}
+    wanted = [
+        {
+            "key": escape(model),
+            "names": names[model],
+            "workers": [each.id for each in workers],
+            "first": link.first_waiting.get(model, ""),
+        }
+        for model, workers in staff.items()
+    ]
+    rows = await link.run("queues", msgspec.json.encode(wanted))
+    link.first_waiting = {model: text(row.pop()) for model, row in zip(staff, rows, strict=True)}
+
+    def since(micros: int | None) -> float | None:
+        return None if micros is None else round(max(0, members.time - micros / 1e6), 3)
+
+    return tuple(
+        Queue(
+            model=model,
+            aliases=tuple(sorted(n for n, queue in members.queues.items() if queue == model != n)),
+            workers=sum(each.state != "draining" for each in staff[model]),
+            waiting=Waiting(*waiting),
+            running=running,
+            oldest_wait=since(oldest),
+            oldest_online_wait=since(online),
+            backlog=backlog,
+            bytes=members.queued_bytes.get(model, 0),
+        )
+        for model, (waiting, running, oldest, online, backlog) in zip(staff, rows, strict=True)
+    )
+
+
+async def _read_memory(link: AdminClient) -> Memory | None:
+    try:
+        info = await link.reply(link.client.info("memory"))
+    except redis.ResponseError:  # An ACL, or a managed Redis, may forbid the command.
+        return None
+    used = info["used_memory"] - info.get("mem_not_counted_for_evict", 0)
+    return Memory(used=used, limit=info.get("maxmemory") or None)

@@ -110,4 +110,4 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     batches: tuple[Batch, ...]  # Unfinished ones first, then the newest. Not all, if many.
     dead_letter_count: int
     dead_letters: tuple[DeadLetter, ...]  # The newest few.
-    totals: dict[str, dict[str, int]]  # Cumulative, by model. `protocol/totals/` has the fields.
+    totals: dict[str, dict[str, int]]  # Cumulative, by model. `protocol/metrics/` has the fields.

@@ -2,13 +2,24 @@
 
 The amounts travel with their records, and count only when Redis appends those. So a commit that is
 repeated, a worker that has lost its claim, and a replay after a takeover all count nothing.
+
+The time between tokens, which only a worker sees. Its heartbeat takes the figures to Redis.
 """
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Sequence
 
 from tailrace.protocol.events import Accepted, Done, Event, Failed, Finish, Terminal, Tokens
+from tailrace.protocol.metrics.totals import (
+    BOUNDS,
+    KINDS,
+    MICROSECONDS,
+    RequestKind,
+    bucket_fields,
+    sum_field,
+)
 
 
 class JobUsage:
@@ -46,3 +57,23 @@ def _outcome(last: Terminal) -> str:
     if isinstance(last, Failed):
         return "rejected" if last.status < 500 else "failed"
     return "completed" if isinstance(last, Done) else "answered"
+
+
+class InterTokenLatency:
+    """One thread observes, and another may read."""
+
+    def __init__(self) -> None:
+        self._counts = {kind: [0] * (len(BOUNDS) + 1) for kind in KINDS}
+        self._sums = dict.fromkeys(KINDS, 0)
+
+    def observe(self, kind: RequestKind, seconds: float, tokens: int) -> None:
+        """Each of `tokens` took this long."""
+        gap = int(seconds * MICROSECONDS)
+        self._counts[kind][bisect_left(BOUNDS, gap)] += tokens
+        self._sums[kind] += gap * tokens
+
+    def fields(self) -> dict[str, int]:
+        fields = {sum_field("inter_token", kind): total for kind, total in self._sums.items()}
+        for kind, counts in self._counts.items():
+            fields.update(zip(bucket_fields("inter_token", kind), counts, strict=True))
+        return fields

@@ -1,16 +1,54 @@
-"""One reader's way through one job's log."""
+"""Which worker wrote which stretch of a log.
+
+The log does not say. A claim notes its worker and the log's length in the job's hash, and from the
+second on it also sends each reader a delivery with no records.
+
+One reader's way through one job's log.
+
+A gateway's one subscription, which serves every stream.
+"""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Self
 
+import redis.asyncio
 import structlog
 
 from tailrace.protocol.events import Failed, Terminal
-from tailrace.protocol.records import BrokenLog, Record, unpack
-from tailrace.protocol.shifts import WorkerTracker
+from tailrace.protocol.queue.connection import TIMEOUT
+from tailrace.protocol.records import BrokenLog, Record, deliveries, unpack
+
+ReadShifts = Callable[[], Awaitable[bytes | None]]  # `None` while Redis is away.
+
+
+class WorkerTracker:
+    """Looks at the job's hash only after a hint that it has changed, so not for every token."""
+
+    def __init__(self, read: ReadShifts) -> None:
+        self.worker = b""  # Wrote the last stretch. Empty if that is unknown.
+        self.may_have_changed = True
+        self._read = read
+        self._starts: list[tuple[int, bytes]] = []
+
+    async def stretch(self, offset: int, size: int) -> int:
+        """How many of the `size` bytes at `offset` are one worker's."""
+        if self.may_have_changed:
+            self.may_have_changed = False  # Before the read, during which a hint may come.
+            if (noted := await self._read()) is not None:
+                words = noted.split()
+                self._starts = list(zip(map(int, words[::2]), words[1::2], strict=True))
+            # The first claim that is noted sends no hint, and older workers note none.
+            self.may_have_changed |= not noted
+        for start, worker in self._starts:
+            if start > offset:
+                return min(size, start - offset)
+            self.worker = worker
+        return size
+
 
 _BUFFER = 32 * 1024  # Bytes held for a slow reader. The rest stays in the log until it is due.
 _LENGTH, _HEADER = 4, 8  # A record starts with its payload's length, and then its checksum.
@@ -156,3 +194,51 @@ class LogReader:
     def _end_with(self, failure: Failed) -> list[Record]:
         self.ended = True
         return [Record((failure,), 0)]
+
+
+_RETRY = 0.1
+
+
+class Subscriber:
+    def __init__(self, client: redis.asyncio.Redis, channel: str) -> None:
+        self.subscribed = asyncio.Event()
+        self._client = client
+        self._channel = channel
+        self._feeds: dict[bytes, list[LogReader]] = {}
+
+    @contextlib.contextmanager
+    def feeding(self, feed: LogReader) -> Iterator[LogReader]:
+        job_id = feed.job_id.encode()
+        readers = self._feeds.setdefault(job_id, [])
+        readers.append(feed)
+        try:
+            yield feed
+        finally:
+            readers.remove(feed)
+            if not readers:
+                del self._feeds[job_id]
+
+    def open_feeds(self) -> list[LogReader]:
+        return [feed for feeds in self._feeds.values() for feed in feeds if feed.exists]
+
+    async def run(self) -> None:
+        """Hand each frame's records to their feeds, until cancelled."""
+        while True:
+            with contextlib.suppress(redis.RedisError, OSError):
+                await self._listen()
+            await asyncio.sleep(_RETRY)
+
+    async def _listen(self) -> None:
+        async with self._client.pubsub() as channel:
+            async with asyncio.timeout(TIMEOUT):
+                await channel.subscribe(self._channel)
+            # lua/watch.lua sends an empty frame at every tick, so silence is a dead link.
+            while message := await channel.get_message(timeout=TIMEOUT):
+                self.subscribed.set()
+                if message["type"] == "message":
+                    for job_id, offset, records in deliveries(message["data"]):
+                        for feed in self._feeds.get(job_id, ()):
+                            feed.deliver(offset, records)
+                else:  # Hints may have been sent while there was no subscription.
+                    for feed in self.open_feeds():
+                        feed.doubt_worker()

@@ -15,18 +15,14 @@ from typing import Any, Self
 import redis
 import structlog
 
-from tailrace.protocol import scripts
-from tailrace.protocol.catalog import ModelCard, read_cards
-from tailrace.protocol.connection import TIMEOUT, check_server, connect_async, why_read_only
 from tailrace.protocol.errors import RequestError, TooManyRequests
 from tailrace.protocol.events import Failed
-from tailrace.protocol.feed import LogReader
-from tailrace.protocol.jobs import Job
-from tailrace.protocol.keys import Keys, escape
-from tailrace.protocol.listener import Subscriber
-from tailrace.protocol.pictures import ImageData, to_stored
-from tailrace.protocol.scripts import milliseconds
-from tailrace.protocol.shifts import WorkerTracker
+from tailrace.protocol.jobs import ImageData, Job, to_stored
+from tailrace.protocol.queue import cell as scripts
+from tailrace.protocol.queue.cell import Keys, escape, milliseconds
+from tailrace.protocol.queue.connection import TIMEOUT, check_server, connect_async, why_read_only
+from tailrace.protocol.queue.log_reader import LogReader, Subscriber, WorkerTracker
+from tailrace.protocol.reports import ModelCard, read_cards
 
 _CONNECTIONS = 16
 REDIS_UNAVAILABLE = Failed(

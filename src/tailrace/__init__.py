@@ -17,7 +17,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from tailrace.protocol.client import (
+    from tailrace.client import (
         ApiError,
         AsyncClient,
         AsyncStream,
@@ -26,17 +26,17 @@ if TYPE_CHECKING:
         TailraceError,
         Unreachable,
     )
-    from tailrace.protocol.client.batches import AsyncBatchClient, Backlog, BatchClient, BatchResult
+    from tailrace.client.batches import AsyncBatchClient, Backlog, BatchClient, BatchResult
 else:
 
     def __getattr__(name):
         """Every command imports this package, and few of them need a client's libraries."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from tailrace.protocol import client
+        from tailrace import client
 
         if name in client.__all__:
             return getattr(client, name)
-        from tailrace.protocol.client import batches
+        from tailrace.client import batches
 
         return getattr(batches, name)

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from tailrace.cli.private_redis import private_redis
+from tailrace.cli.serve.private_redis import private_redis
 from tests.cli.support import tailrace
 from tests.support.processes import free_port
 

@@ -11,8 +11,8 @@ import click
 import pytest
 from click.shell_completion import ShellComplete
 
+from tailrace.cli.common.options import CommandLineOnly, FlagOption, commands, long_name
 from tailrace.cli.main import main
-from tailrace.cli.options import CommandLineOnly, FlagOption, commands, long_name
 from tests.support.processes import clean_env
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -26,7 +26,7 @@ EVERY_HELP = """
 import sys
 before = set(sys.modules)
 from tailrace.cli.main import main
-from tailrace.cli.options import commands
+from tailrace.cli.common.options import commands
 for words in ["", *dict(commands(main))]:
     main([*words.split(), "--help"], "tailrace", standalone_mode=False)
 print(*{name.partition(".")[0] for name in sys.modules.keys() - before}, file=sys.stderr)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tailrace import AsyncBatchClient, Backlog, BatchClient, TailraceError, Unreachable
-from tailrace.protocol.client.batches import window
+from tailrace.client import runs as window
 from tests.support.inbox import StandIn, request
 from tests.support.processes import RedisServer, wait_until
 

@@ -6,11 +6,11 @@ import sys
 import pytest
 
 from tailrace import ApiError, AsyncClient, Client, Unreachable
-from tailrace.gateway import relay
-from tailrace.protocol.client.sse import _SseFrame, _SseParser
+from tailrace.client.streams import _SseFrame, _SseParser
+from tailrace.gateway.serving import relay
 from tailrace.protocol.events import Failed
-from tailrace.protocol.keys import Keys
-from tailrace.protocol.submitter import AdmissionLimits
+from tailrace.protocol.queue.cell import Keys
+from tailrace.protocol.queue.producer import AdmissionLimits
 from tests.gateway import script
 from tests.gateway.conftest import (  # noqa: F401
     BODIES,

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import pytest
 
-from tailrace.cli.flags import FLAGS
+from tailrace.cli.common.flags import FLAGS
+from tailrace.cli.common.settings import ServeSettings
 from tailrace.cli.main import main
-from tailrace.cli.settings import ServeSettings
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.worker.settings import WorkerSettings
 from tests.cli.support import ask_capital

@@ -8,7 +8,7 @@ import urllib.request
 import openai
 import pytest
 
-from tailrace.gateway.console import page
+from tailrace.gateway.routes.console import page
 from tests.cli.support import Serve
 from tests.deploy.environments import ROOT, declared, environment
 from tests.support.checkpoints import tiny_checkpoint

@@ -18,8 +18,8 @@ import click
 import pytest
 from huggingface_hub.constants import HF_HUB_CACHE
 
+from tailrace.cli.common.settings import ServeSettings
 from tailrace.cli.main import main
-from tailrace.cli.settings import ServeSettings
 from tests.examples.readmes import PAGES, ROOT, blocks, commands, mentions
 from tests.support.processes import Process, clean_env, free_port
 

@@ -13,7 +13,7 @@ from aiohttp import web
 from tailrace.gateway.app import RELAY
 from tailrace.gateway.server import create_runner, create_submitter
 from tailrace.gateway.settings import GatewaySettings
-from tailrace.protocol.submitter import Producer
+from tailrace.protocol.queue.producer import Producer
 from tests.gateway.worker import ScriptedWorker
 
 MODEL = "org/model"

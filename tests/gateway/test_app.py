@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from tailrace.gateway.auth import ApiKeys
+from tailrace.gateway.http.access import ApiKeys
 from tailrace.protocol.errors import SetupError
 from tests.gateway.conftest import CHAT, CHAT_PATH, MODEL
 from tests.gateway.script import MAX_MODEL_LEN

@@ -13,14 +13,14 @@ from tailrace.protocol.errors import SetupError
 from tailrace.protocol.events import Text
 from tests.gateway import script
 from tests.gateway.conftest import CHAT, CHAT_PATH, MODEL, until
-from tests.gateway.test_relay import ending
+from tests.gateway.serving.test_relay import ending
 from tests.support.processes import Process, free_port
 
 MAIN = """
 import json, sys
 from tailrace.gateway.server import run
 from tailrace.gateway.settings import GatewaySettings
-from tailrace.protocol.diagnostics import configure_logging
+from tailrace.logs import configure_logging
 
 configure_logging("debug")
 run(GatewaySettings(**json.loads(sys.argv[1])))

@@ -2,11 +2,9 @@
 
 import threading
 
-from tailrace.protocol.claims import Capacity
-from tailrace.protocol.consumer import Consumer
 from tailrace.protocol.events import Accepted
-from tailrace.protocol.jobs import Priority, decode_job
-from tailrace.protocol.pictures import decode_image_data
+from tailrace.protocol.jobs import Priority, decode_image_data, decode_job
+from tailrace.protocol.queue.consumer import Capacity, Consumer
 from tests.gateway import script
 
 

@@ -7,7 +7,7 @@ import weakref
 
 import torch
 
-from tailrace.kernels.native.calls import KernelCall, KernelRunner
+from tailrace.kernels.cpu.calls import KernelCall, KernelRunner
 
 QEMU = "qemu-aarch64"
 PROCESSOR = "cortex-a76"  # Among the first with dot products, so a later instruction would trap.

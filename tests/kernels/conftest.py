@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from tests.kernels import triton_interpreter
-from tests.kernels.triton_operands import Operands
+from tests.kernels.cuda import triton_interpreter
+from tests.kernels.cuda.triton_operands import Operands
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

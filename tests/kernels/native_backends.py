@@ -14,7 +14,8 @@ from unittest import mock
 import pytest
 import torch
 
-from tailrace.kernels.native import CpuBackend, calls, instruction_sets
+from tailrace.kernels.cpu import calls
+from tailrace.kernels.cpu.backend import CpuBackend, instruction_sets
 from tailrace.kernels.reference import ReferenceBackend
 from tests.kernels.arm_machine import QEMU, ArmMachine
 
@@ -34,7 +35,7 @@ every_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], 
 def native(isa, dtype=torch.float32, threads=3, int8_cache=False):
     if isa == ARM:
         machine = ArmMachine(arm_runner(), threads, dtype)
-        with mock.patch("tailrace.kernels.native.backend.KernelRunner", return_value=machine):
+        with mock.patch("tailrace.kernels.cpu.backend.KernelRunner", return_value=machine):
             return CpuBackend(dtype, threads, "portable", int8_cache=int8_cache)
     if isa != EMULATED:
         return CpuBackend(dtype, threads, isa, int8_cache=int8_cache)

@@ -3,9 +3,9 @@ import torch
 
 from tailrace.kernels.compare import CASES, TOLERANCE, difference
 from tailrace.kernels.reference import ReferenceBackend
+from tailrace.kernels.reference.attention import ReferenceMetadata
 from tailrace.kernels.reference.experts import ReferenceExpertBank
-from tailrace.kernels.reference.plan import ReferenceMetadata
-from tests.kernels import flashinfer_stand_in
+from tests.kernels.cuda import flashinfer_stand_in
 
 CPU = torch.device("cpu")
 
@@ -19,7 +19,7 @@ def wrong_cases(backend):
     [(torch.float32, False), (torch.bfloat16, False), (torch.bfloat16, True)],
 )
 def test_native_kernels_agree_on_every_instruction_set(dtype, int8_cache):
-    native = pytest.importorskip("tailrace.kernels.native")
+    native = pytest.importorskip("tailrace.kernels.cpu.backend")
     for isa in native.instruction_sets():
         assert not wrong_cases(native.NativeBackend(dtype, 1, isa, int8_cache=int8_cache))
 
@@ -34,7 +34,7 @@ def test_gpu_kernels_agree_over_the_stand_in_and_replay_a_graph(monkeypatch):
 
     device = flashinfer_stand_in.install(monkeypatch)
     # The probe of FlashInfer's DeltaNet is slow in the interpreter, and has tests of its own.
-    monkeypatch.setattr("tailrace.kernels.cuda.delta_choice._checked", lambda _, kernel, *a: kernel)
+    monkeypatch.setattr("tailrace.kernels.cuda.delta_net._checked", lambda _, kernel, *a: kernel)
     assert not wrong_cases(FusedBackend(CPU, torch.float16, []))
     assert device.replays == 1
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 from structlog.testing import capture_logs
 
+from tailrace.kernels.interface.backend import PagedKV, Recurrent
 from tailrace.kernels.select import BackendError, select_backend
-from tailrace.kernels.state import PagedKV, Recurrent
 
 
 def select(**choices):
@@ -30,7 +30,7 @@ def _restore_threads():
 
 @pytest.fixture
 def unbuilt(monkeypatch):
-    monkeypatch.setitem(sys.modules, "tailrace.kernels.native", None)
+    monkeypatch.setitem(sys.modules, "tailrace.kernels.cpu.backend", None)
 
 
 @pytest.fixture
@@ -43,13 +43,13 @@ def two_cards(monkeypatch):
 
 
 def test_native_is_the_default_on_a_cpu_and_has_the_cores_to_itself():
-    pytest.importorskip("tailrace.kernels.native", exc_type=ImportError)
+    pytest.importorskip("tailrace.kernels.cpu.backend", exc_type=ImportError)
     assert select().name == "native"
     assert torch.get_num_threads() == 1
 
 
 def test_dtype_that_the_native_kernels_lack_falls_back():
-    pytest.importorskip("tailrace.kernels.native", exc_type=ImportError)
+    pytest.importorskip("tailrace.kernels.cpu.backend", exc_type=ImportError)
     with capture_logs() as logs:
         assert select(dtype="float16").name == "reference"
     assert "not torch.float16" in logs[0]["reason"]

@@ -1,6 +1,6 @@
 import pytest
 
-from tailrace.protocol.submitter import Producer
+from tailrace.protocol.queue.producer import Producer
 from tests.protocol.support import Hands
 
 

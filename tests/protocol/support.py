@@ -1,8 +1,5 @@
 import asyncio
 
-from tailrace.protocol.catalog import ModelCard
-from tailrace.protocol.claims import Capacity
-from tailrace.protocol.consumer import Consumer
 from tailrace.protocol.events import Accepted
 from tailrace.protocol.jobs import (
     Generate,
@@ -15,6 +12,8 @@ from tailrace.protocol.jobs import (
     decode_job,
     new_job_id,
 )
+from tailrace.protocol.queue.consumer import Capacity, Consumer
+from tailrace.protocol.reports import ModelCard
 
 CARD = ModelCard("m", "m", 0)
 ROOMY = [Capacity(100, 10**6)] * 3

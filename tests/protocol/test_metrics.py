@@ -4,12 +4,11 @@ import contextlib
 
 import pytest
 
-from tailrace.protocol import scripts
 from tailrace.protocol.events import Done, Failed, Finish, Tokens
-from tailrace.protocol.submitter import Producer
-from tailrace.protocol.totals.fields import BOUNDS
-from tailrace.protocol.totals.gaps import InterTokenLatency
-from tailrace.protocol.totals.reading import Totals, read_totals
+from tailrace.protocol.metrics.recording import InterTokenLatency
+from tailrace.protocol.metrics.totals import BOUNDS, Totals, read_totals
+from tailrace.protocol.queue import cell as scripts
+from tailrace.protocol.queue.producer import Producer
 from tests.protocol.support import CARD, Hands, events_of, eventually, job
 from tests.support.processes import RedisServer
 

@@ -12,7 +12,7 @@ import openai
 import psutil
 import redis
 
-from tailrace.protocol.keys import Keys
+from tailrace.protocol.queue.cell import Keys
 from tests.support.forks import Fork
 from tests.support.processes import TAILRACE, Process, clean_env, free_port, wait_until
 from tests.support.restarting import run_for_ever, run_once

@@ -7,12 +7,12 @@ import time
 
 import torch
 
-from tailrace.kernels.ranks import Ranks
+from tailrace.kernels.interface.ranks import Ranks
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.models.native_model import NativeModel
-from tailrace.worker.ranks import __main__ as entry
-from tailrace.worker.ranks import follower, group
-from tailrace.worker.ranks.lockstep import NotingRanks
+from tailrace.worker.distributed import __main__ as entry
+from tailrace.worker.distributed import follower, group
+from tailrace.worker.distributed.lockstep import NotingRanks
+from tailrace.worker.models.loader import NativeModel
 
 # A fault needs a step in which its token comes three times running.
 TOO_LARGE = {0: 100, 1: 101}  # That rank has no memory for such a step, if it is long.

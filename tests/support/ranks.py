@@ -9,7 +9,7 @@ from datetime import timedelta
 import torch
 from torch import distributed
 
-from tailrace.kernels.ranks import Ranks
+from tailrace.kernels.interface.ranks import Ranks
 from tests.support.forks import Fork
 
 _PATIENCE = 600  # Seconds. A card may have to compile its kernels first.

@@ -9,11 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from playwright.sync_api import expect
 
-from tailrace.protocol.catalog import ModelCard, announce
 from tailrace.protocol.events import Text
+from tailrace.protocol.metrics.totals import Totals, bucket_fields
 from tailrace.protocol.records import unpack
-from tailrace.protocol.totals.fields import bucket_fields
-from tailrace.protocol.totals.reading import Totals
+from tailrace.protocol.reports import ModelCard, announce
 from tests.cli.batch.support import Files
 from tests.gateway.batches.support import InboxProducer, line
 from tests.support.browser import CHROMIUM, chromium

@@ -9,7 +9,7 @@ from tests.support.deployment import MODEL, Deployment
 from tests.support.oracle import Oracle
 from tests.support.processes import wait_until
 from tests.support.tokenizers import sentencepiece
-from tests.worker.models.fallback.support import tiny
+from tests.worker.models.transformers.support import tiny
 
 ANSWER = 4
 

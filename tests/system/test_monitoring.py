@@ -64,8 +64,8 @@ class Prometheus(Process):
 
 def run_with_bugs(arguments):
     """It raises, quoting the job, if a job says `crash`, and dies at a new job's 30th token."""
-    from tailrace.worker import intake
-    from tailrace.worker.run import RunningJob
+    from tailrace.worker.jobs.running import RunningJob
+    from tailrace.worker.runtime import preprocess as intake
 
     def record(run, sound=RunningJob.record):
         if not run.resumed and run.claim.account.generated_tokens >= 30:

@@ -6,7 +6,7 @@ from click.testing import CliRunner
 
 from tailrace.cli.main import main
 from tailrace.protocol.jobs import Generate, Job, RawText, Sampling, Stopping, new_job_id
-from tests.protocol.fleet.support import bury_as_released
+from tests.protocol.admin.support import bury_as_released
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.deployment import MODEL, Deployment
 

@@ -10,7 +10,7 @@ import openai
 import psutil
 import pytest
 
-from tailrace.worker.ranks.vigil import FAILURE
+from tailrace.worker.distributed.liveness import FAILURE
 from tests.cli.support import running
 from tests.support import faulty_ranks
 from tests.support.deployment import Deployment

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from tailrace.protocol.claims import Claim
 from tailrace.protocol.events import Accepted, Arguments, CallStart, Finish, Reasoning, Text, Tokens
 from tailrace.protocol.jobs import (
     Chat,
@@ -16,11 +15,12 @@ from tailrace.protocol.jobs import (
     Stopping,
     encode_job,
 )
+from tailrace.protocol.metrics.recording import InterTokenLatency
+from tailrace.protocol.queue.consumer import Claim
 from tailrace.protocol.records import unpack
-from tailrace.protocol.totals.gaps import InterTokenLatency
+from tailrace.worker.jobs.prepare import prepare
+from tailrace.worker.jobs.running import RunningJob
 from tailrace.worker.loading import load
-from tailrace.worker.prepare import prepare
-from tailrace.worker.run import RunningJob
 from tailrace.worker.settings import WorkerSettings
 
 JOB_ID = "0123456789abcdef" * 2

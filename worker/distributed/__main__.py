@@ -16,10 +16,9 @@ from typing import NoReturn
 
 import structlog
 
-from tailrace.protocol.diagnostics import configure_logging
+from tailrace.logs import capture_output, configure_logging
 from tailrace.protocol.errors import SetupError
-from tailrace.protocol.strays import capture_output
-from tailrace.worker.ranks.vigil import (
+from tailrace.worker.distributed.liveness import (
     DRAIN,
     FAILURE,
     POLL_INTERVAL,
@@ -45,7 +44,7 @@ def main(arguments: list[str]) -> NoReturn:
 
 def _follow(rank: int, descriptor: int, folder: Path) -> NoReturn:
     try:
-        from tailrace.worker.ranks.follower import follow
+        from tailrace.worker.distributed.follower import follow
 
         follow(rank, Connection(descriptor), folder)
     except Exception as error:

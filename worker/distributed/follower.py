@@ -10,16 +10,16 @@ from typing import NoReturn
 
 import torch
 
-from tailrace.kernels.interface import Backend
+from tailrace.kernels.interface.backend import Backend
 from tailrace.kernels.select import BackendError, select_backend
 from tailrace.protocol.errors import SetupError
+from tailrace.worker.distributed import messages as orders
+from tailrace.worker.distributed.liveness import RankProgress
+from tailrace.worker.distributed.lockstep import Lockstep, NotingRanks, OutOfStep
+from tailrace.worker.distributed.placement import join
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model
-from tailrace.worker.models.memory import is_out_of_memory
-from tailrace.worker.ranks import orders
-from tailrace.worker.ranks.lockstep import Lockstep, NotingRanks, OutOfStep
-from tailrace.worker.ranks.placement import join
-from tailrace.worker.ranks.progress import RankProgress
+from tailrace.worker.utils.devices import is_out_of_memory
 
 
 @torch.no_grad()

@@ -19,12 +19,17 @@ from typing import NoReturn, Self
 import structlog
 
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.ranks import orders
-from tailrace.worker.ranks.progress import RankProgress
-from tailrace.worker.ranks.vigil import FAILURE, POLL_INTERVAL, StopDetector, exit_note
+from tailrace.worker.distributed import messages as orders
+from tailrace.worker.distributed.liveness import (
+    FAILURE,
+    POLL_INTERVAL,
+    RankProgress,
+    StopDetector,
+    exit_note,
+)
 
 # -P keeps the working folder's modules from hiding installed ones.
-FOLLOWER = [sys.executable, "-P", "-m", "tailrace.worker.ranks"]
+FOLLOWER = [sys.executable, "-P", "-m", "tailrace.worker.distributed"]
 # An error here may come of a follower's end, which `RankGroup._watch` is about to see and name.
 _TIME_TO_FIND_A_CULPRIT = 10 * POLL_INTERVAL
 _TIME_TO_LEAVE = 1.0  # Seconds.

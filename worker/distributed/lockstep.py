@@ -15,13 +15,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface import ForwardBatch
-from tailrace.kernels.ranks import Ranks
-from tailrace.kernels.state import NOWHERE, SequenceMetadata
+from tailrace.kernels.interface.backend import NOWHERE, ForwardBatch, SequenceMetadata
+from tailrace.kernels.interface.ranks import Ranks
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.models.memory import is_out_of_memory
-from tailrace.worker.models.model import Capacity, LanguageModel
-from tailrace.worker.ranks.progress import RankProgress
+from tailrace.worker.distributed.liveness import RankProgress
+from tailrace.worker.models.interface import Capacity, LanguageModel
+from tailrace.worker.utils.devices import is_out_of_memory
 
 # It has more tokens than rows, which shows what each collective's first axis counts.
 _REHEARSAL = ForwardBatch([0, 0], [SequenceMetadata(0, 2, [0], [0], NOWHERE, 0)], [1])

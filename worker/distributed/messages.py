@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from msgspec import Struct, msgpack
 
-from tailrace.kernels.interface import ForwardBatch
-from tailrace.kernels.quantise import Scheme
-from tailrace.kernels.state import SequenceMetadata
-from tailrace.worker.models.model import Capacity
+from tailrace.kernels.interface.backend import ForwardBatch, SequenceMetadata
+from tailrace.kernels.interface.packed import Scheme
+from tailrace.worker.models.interface import Capacity
 
 
 class _RankMessage(Struct, tag=True, array_like=True):

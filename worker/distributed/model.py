@@ -9,18 +9,18 @@ from collections import deque
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface import Backend, Executor, ForwardBatch
-from tailrace.kernels.quantise import Scheme
+from tailrace.kernels.interface.backend import Backend, Executor, ForwardBatch
+from tailrace.kernels.interface.packed import Scheme
 from tailrace.protocol.errors import SetupError
+from tailrace.worker.distributed import messages as orders
+from tailrace.worker.distributed.group import RankGroup
+from tailrace.worker.distributed.liveness import cause_of
+from tailrace.worker.distributed.lockstep import FEWEST_POSITIONS, Lockstep, NotingRanks, OutOfStep
+from tailrace.worker.distributed.placement import join, rank_devices, rank_threads
 from tailrace.worker.engine.build import Loader
 from tailrace.worker.models.checkpoint import Checkpoint
+from tailrace.worker.models.interface import Capacity, Footprint, LanguageModel
 from tailrace.worker.models.loader import load_model
-from tailrace.worker.models.model import Capacity, Footprint, LanguageModel
-from tailrace.worker.ranks import orders
-from tailrace.worker.ranks.group import RankGroup
-from tailrace.worker.ranks.lockstep import FEWEST_POSITIONS, Lockstep, NotingRanks, OutOfStep
-from tailrace.worker.ranks.placement import join, rank_devices, rank_threads
-from tailrace.worker.ranks.vigil import cause_of
 from tailrace.worker.settings import WorkerSettings
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 from torch import distributed
 
-from tailrace.kernels.host import usable_cores
-from tailrace.kernels.ranks import Ranks
+from tailrace.kernels.cpu.host import usable_cores
+from tailrace.kernels.interface.ranks import Ranks
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.settings import WorkerSettings
 

@@ -8,26 +8,25 @@ from functools import partial
 
 import structlog
 
-from tailrace.kernels.interface import Backend, Executor
-from tailrace.kernels.quantise import Scheme
-from tailrace.kernels.state import NOWHERE, SequenceMetadata
+from tailrace.kernels.interface.backend import NOWHERE, Backend, Executor, SequenceMetadata
+from tailrace.kernels.interface.packed import Scheme
 from tailrace.protocol.errors import SetupError
+from tailrace.worker.engine.cache.manager import KVCacheManager
+from tailrace.worker.engine.cache.sizing import CacheSizing
 from tailrace.worker.engine.engine import Engine
-from tailrace.worker.engine.memory import cpu_cache_size, gpu_cache_size, min_cache_size
+from tailrace.worker.engine.profiling import ProfiledModel, profile_memory
+from tailrace.worker.engine.recovery import cpu_cache_size, gpu_cache_size, min_cache_size
 from tailrace.worker.engine.runner import ModelRunner
 from tailrace.worker.engine.scheduler import Scheduler, StepBudget
-from tailrace.worker.engine.sizing import CacheSizing
 from tailrace.worker.engine.speculation.choose import Drafts
 from tailrace.worker.engine.speculation.draft_model import DraftModelProposer
 from tailrace.worker.engine.speculation.ngram import NgramProposer
 from tailrace.worker.engine.speculation.proposer import Proposer
 from tailrace.worker.engine.speculation.speculator import Speculator
-from tailrace.worker.engine.store import KVCacheManager
-from tailrace.worker.engine.warm_up import ProfiledModel, profile_memory
 from tailrace.worker.models.checkpoint import Checkpoint
+from tailrace.worker.models.interface import LanguageModel
 from tailrace.worker.models.loader import load_model
-from tailrace.worker.models.memory import gib
-from tailrace.worker.models.model import LanguageModel
+from tailrace.worker.utils.devices import gib
 from tailrace.worker.vision.vision import Vision
 
 Loader = Callable[[Checkpoint, Backend, int, int | None, Scheme | None], LanguageModel]

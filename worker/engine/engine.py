@@ -8,18 +8,15 @@ from weakref import WeakKeyDictionary
 import structlog
 import torch
 
-from tailrace.kernels.interface import NO_TOKEN, Backend
-from tailrace.kernels.state import NOWHERE, SequenceMetadata
+from tailrace.kernels.interface.backend import NO_TOKEN, NOWHERE, Backend, SequenceMetadata
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.engine.memory import unless_out_of_memory
+from tailrace.worker.engine.recovery import unless_out_of_memory
 from tailrace.worker.engine.runner import ModelRunner, Outcome
-from tailrace.worker.engine.scheduler import ScheduledSequence, Scheduler
+from tailrace.worker.engine.scheduler import OomBackoff, ScheduledSequence, Scheduler
 from tailrace.worker.engine.sequence import Sampled, Sequence
-from tailrace.worker.engine.speculation.speculator import Speculator, forced_run
-from tailrace.worker.engine.speculation.verifier import verify
-from tailrace.worker.engine.throttle import OomBackoff
-from tailrace.worker.models.memory import is_out_of_memory
-from tailrace.worker.models.model import LanguageModel
+from tailrace.worker.engine.speculation.speculator import Speculator, forced_run, verify
+from tailrace.worker.models.interface import LanguageModel
+from tailrace.worker.utils.devices import is_out_of_memory
 
 _ENCODING_TIME = 0.1  # Seconds of each step that may go to pictures.
 _CHANCES = 4  # For a token or a picture that runs out of memory by itself.

@@ -8,16 +8,15 @@ from typing import NamedTuple
 
 import structlog
 
-from tailrace.kernels.interface import Backend
-from tailrace.kernels.state import NOWHERE
+from tailrace.kernels.interface.backend import NOWHERE, Backend
 from tailrace.protocol.jobs import Sampling
-from tailrace.worker.engine.kinds import pages_for
-from tailrace.worker.engine.memory import unless_out_of_memory
+from tailrace.worker.engine.cache.groups import pages_for
+from tailrace.worker.engine.cache.sizing import CacheSizing
+from tailrace.worker.engine.recovery import unless_out_of_memory
 from tailrace.worker.engine.runner import ModelRunner
 from tailrace.worker.engine.scheduler import ScheduledSequence, StepBudget
 from tailrace.worker.engine.sequence import Logprobs, Sequence
-from tailrace.worker.engine.sizing import CacheSizing
-from tailrace.worker.models.model import LanguageModel
+from tailrace.worker.models.interface import LanguageModel
 from tailrace.worker.vision.vision import Vision
 
 _COSTLIEST = Sampling(temperature=1.0, top_k=50, top_p=0.9, logit_bias={0: 1})

@@ -11,9 +11,9 @@ import structlog
 import torch
 
 from tailrace.protocol.errors import SetupError
+from tailrace.worker.engine.cache.sizing import CacheSizing
 from tailrace.worker.engine.scheduler import StepBudget
-from tailrace.worker.engine.sizing import CacheSizing
-from tailrace.worker.models.memory import gib, is_out_of_memory
+from tailrace.worker.utils.devices import gib, is_out_of_memory
 
 T = TypeVar("T")
 

@@ -5,11 +5,17 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface import AXES, NO_TOKEN, Backend, Draw, Executor, ForwardBatch
-from tailrace.kernels.state import SequenceMetadata
-from tailrace.worker.engine.sampler import Sampler
+from tailrace.kernels.interface.backend import (
+    AXES,
+    NO_TOKEN,
+    Backend,
+    Draw,
+    Executor,
+    ForwardBatch,
+    SequenceMetadata,
+)
+from tailrace.worker.engine.sampling import Sampler, compute_logprobs
 from tailrace.worker.engine.scheduler import ScheduledSequence
-from tailrace.worker.engine.scores import compute_logprobs
 from tailrace.worker.engine.sequence import Sampled, Sequence
 
 Outcome = list[Sampled]

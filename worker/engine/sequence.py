@@ -8,8 +8,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from tailrace.kernels.interface import ForwardBatch
-from tailrace.kernels.state import NOWHERE, SequenceMetadata
+from tailrace.kernels.interface.backend import NOWHERE, ForwardBatch, SequenceMetadata
 from tailrace.protocol.jobs import Priority, Sampling
 
 

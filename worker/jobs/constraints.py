@@ -14,12 +14,12 @@ from msgspec.structs import replace
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.events import Accepted
 from tailrace.protocol.jobs import Constraint, Tool
-from tailrace.worker.engine.grammar import GrammarError, Matcher
-from tailrace.worker.served import ServedModel
-from tailrace.worker.text.dialects.grammar import output_grammar
-from tailrace.worker.text.dialects.inputs import input_error
-from tailrace.worker.text.schemas import Omission, json_rule, make_enforceable
-from tailrace.worker.text.trial import TOO_COMPLEX, compile_error, is_harmless
+from tailrace.worker.jobs.served import ServedModel
+from tailrace.worker.text.grammar.custom_tools import input_error
+from tailrace.worker.text.grammar.matcher import GrammarError, Matcher
+from tailrace.worker.text.grammar.output import output_grammar
+from tailrace.worker.text.grammar.schemas import Omission, json_rule, make_enforceable
+from tailrace.worker.text.grammar.validation import TOO_COMPLEX, compile_error, is_harmless
 
 _HARMLESS_RULES = 2000
 _REPORT_LENGTH = 1000  # Characters. A proxy may take no more than 4 KiB of headers in all.

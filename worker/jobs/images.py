@@ -6,15 +6,21 @@ from bisect import bisect_left
 
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.events import Accepted, PromptImage
-from tailrace.protocol.jobs import Chat, Picture
-from tailrace.protocol.omissions import essential_images, omit_images
-from tailrace.protocol.pictures import ImageData, decode_image_data
+from tailrace.protocol.jobs import (
+    Chat,
+    ImageData,
+    Picture,
+    decode_image_data,
+    essential_images,
+    omit_images,
+)
 from tailrace.protocol.records import BrokenLog
 from tailrace.worker.engine.sequence import Media
-from tailrace.worker.served import ServedModel
-from tailrace.worker.text.history.pictures import in_prompt_order, with_first_pictures
-from tailrace.worker.text.template import ChatTemplate
-from tailrace.worker.vision import PictureError, Vision, decoding
+from tailrace.worker.jobs.served import ServedModel
+from tailrace.worker.text.templates.history import in_prompt_order, with_first_pictures
+from tailrace.worker.text.templates.template import ChatTemplate
+from tailrace.worker.vision import PictureError, Vision
+from tailrace.worker.vision import images as decoding
 
 _TEXT_ONLY = (
     "it is a picture, and the model takes text only: it has no vision encoder, "

@@ -1,9 +1,14 @@
-"""Turns a stored job into its first event: renders, tokenizes and validates it."""
+"""Schemas as a job's log can hold them. MessagePack takes less than JSON does.
+
+Turns a stored job into its first event: renders, tokenizes and validates it.
+"""
 
 from __future__ import annotations
 
 import secrets
+import sys
 from collections.abc import Iterable
+from typing import Any
 
 import msgspec
 
@@ -12,8 +17,10 @@ from tailrace.protocol.events import Accepted, Failed, PromptImage, Rendered, Te
 from tailrace.protocol.jobs import (
     ApplyTemplate,
     Chat,
+    Constraint,
     Detokenize,
     Generate,
+    ImageData,
     Job,
     Prompt,
     RawText,
@@ -22,14 +29,48 @@ from tailrace.protocol.jobs import (
     Steering,
     Stopping,
     Tokenize,
+    Tool,
+    decode_image_data,
     decode_job,
+    pictures_in,
 )
-from tailrace.protocol.pictures import ImageData, decode_image_data, pictures_in
-from tailrace.worker.constraints import settle_constraints
-from tailrace.worker.pictures import encode_chat, render_chat
-from tailrace.worker.served import ServedModel
-from tailrace.worker.storable import storable_constraint, storable_tool
-from tailrace.worker.text.history.pictures import with_first_pictures
+from tailrace.worker.jobs.constraints import settle_constraints
+from tailrace.worker.jobs.images import encode_chat, render_chat
+from tailrace.worker.jobs.served import ServedModel
+from tailrace.worker.text.templates.history import with_first_pictures
+
+_DEEPEST = 120  # llguidance reads little more.
+_LARGEST = int(sys.float_info.max)
+
+
+def storable_tool(tool: Tool) -> Tool:
+    """Without its description, which only the prompt needed. Fails only for a strict tool."""
+    parameters = _storable(tool.parameters, "tools" if tool.strict else None)
+    return Tool(tool.name, parameters=parameters, strict=tool.strict, grammar=tool.grammar)
+
+
+def storable_constraint(constraint: Constraint) -> Constraint:
+    value = _storable(constraint.value, constraint.param)
+    return msgspec.structs.replace(constraint, value=value)
+
+
+def _storable(value: Any, enforced_as: str | None, depth: int = 0) -> Any:
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+        return float(max(-_LARGEST, min(value, _LARGEST)))  # As llguidance would read it.
+    if not isinstance(value, dict | list):
+        return value
+    if depth == _DEEPEST:
+        if enforced_as is None:
+            return type(value)()
+        raise RequestError(
+            f"The JSON Schema in `{enforced_as}` is nested more than {_DEEPEST} levels deep.",
+            param=enforced_as,
+            code="invalid_schema",
+        )
+    if isinstance(value, list):
+        return [_storable(item, enforced_as, depth + 1) for item in value]
+    return {key: _storable(item, enforced_as, depth + 1) for key, item in value.items()}
+
 
 _LAST_RESORT = Sampling(temperature=1.0)
 _ALWAYS_TOKENIZED = 2**21  # Characters. Tokenizing takes some hundred bytes of memory for each.

@@ -6,9 +6,9 @@ import hashlib
 from dataclasses import dataclass
 
 from tailrace.protocol.jobs import Sampling
-from tailrace.worker.engine.grammar import Grammars
-from tailrace.worker.text.template import ChatTemplate
-from tailrace.worker.text.tokenizer import Tokenizer
+from tailrace.worker.text.grammar.matcher import Grammars
+from tailrace.worker.text.templates.template import ChatTemplate
+from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
 from tailrace.worker.vision import Vision
 
 

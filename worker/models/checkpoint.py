@@ -13,12 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tailrace.kernels.state import State
+from tailrace.kernels.interface.backend import State
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.files import read_json
-from tailrace.worker.models import hub
-from tailrace.worker.models.builder import HEAD, embedding_name
-from tailrace.worker.models.config import (
+from tailrace.worker.models.config.generation import GenerationConfig, listed
+from tailrace.worker.models.config.model import (
     ModelConfig,
     NotNative,
     language_fields,
@@ -26,16 +24,17 @@ from tailrace.worker.models.config import (
     unsupported_field,
     with_overrides,
 )
+from tailrace.worker.models.config.parallel import config_share
 from tailrace.worker.models.families import Family, find_family
-from tailrace.worker.models.generation import GenerationConfig, listed
-from tailrace.worker.models.quantised import methods
-from tailrace.worker.models.shares import config_share
-from tailrace.worker.models.tensor_files import INDEX_FILE, SINGLE_FILE
-from tailrace.worker.models.unread import UnusedTensors
-from tailrace.worker.models.weights import Weights
+from tailrace.worker.models.layers.builder import HEAD, embedding_name
+from tailrace.worker.models.quantization import methods
+from tailrace.worker.models.weights import hub
+from tailrace.worker.models.weights.reader import UnusedTensors, Weights
+from tailrace.worker.utils.files import read_json
+from tailrace.worker.utils.tensor_files import INDEX_FILE, SINGLE_FILE
 
 if TYPE_CHECKING:
-    from tailrace.worker.models.fallback.architecture import Architecture
+    from tailrace.worker.models.transformers.architecture import Architecture
 
 Vet = Callable[[ModelConfig | None], None]
 """May refuse a model by its native config, which one that runs through transformers lacks."""
@@ -207,7 +206,7 @@ def _open_fallback(
 ) -> TransformersCheckpoint:
     if scheme := methods.in_config(source.fields):
         raise _not_native(methods.name(scheme), reason)
-    from tailrace.worker.models.fallback.architecture import Architecture, has_own_code
+    from tailrace.worker.models.transformers.architecture import Architecture, has_own_code
 
     fields, code = source.original_spelling, []
     if trust_remote_code and has_own_code(fields):

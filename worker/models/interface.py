@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Protocol
 
-from tailrace.kernels.interface import Executor
+from tailrace.kernels.interface.backend import Executor
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,80 @@
-"""The worker's loop: claim, step, commit. Redis works on each commit during the next step."""
+"""Tells a hung engine from a slow one, by how long its steps have taken so far.
+
+The worker's loop: claim, step, commit. Redis works on each commit during the next step.
+
+Keeps a worker's leases, its model's card and its health file fresh, while its engine moves.
+"""
 
 from __future__ import annotations
 
 import math
+import os
+import socket
+import threading
 import time
+from typing import Self
 
 import structlog
 
-from tailrace.protocol.claims import Capacity, Claim, Demand
-from tailrace.protocol.consumer import Consumer
 from tailrace.protocol.jobs import Priority
-from tailrace.protocol.totals.gaps import InterTokenLatency
+from tailrace.protocol.metrics.recording import InterTokenLatency
+from tailrace.protocol.queue.cell import TICK
+from tailrace.protocol.queue.consumer import Capacity, Claim, Consumer, Demand
+from tailrace.version import version
+from tailrace.worker.distributed.group import RankGroup
 from tailrace.worker.engine.engine import Engine
-from tailrace.worker.run import RunningJob
-from tailrace.worker.served import ServedModel
-from tailrace.worker.watchdog import Watchdog
+from tailrace.worker.jobs.running import RunningJob
+from tailrace.worker.jobs.served import ServedModel
+from tailrace.worker.settings import WorkerSettings
+
+_LEAST_PATIENCE = 3.0  # Seconds.
+_MOST_FIRST_PATIENCE = 900.0  # The guess at a first step's pace would allow a long prompt hours.
+_MARGIN = 10
+_STEP_COST = 16  # Reading the weights costs a step about as much as this many tokens.
+_FORGETTING = 0.995
+
+
+class Watchdog:
+    """Wraps each step. `overrun` is read from another thread."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.last_step = 0.0  # Seconds.
+        self._engine = engine
+        self._started: float | None = None
+        self._slowest = 1.0  # Seconds per token. Nothing is known before the first step.
+        self._measured = False
+        self._excused = 0.0
+
+    def __enter__(self) -> None:
+        self._engine.step_tokens = 0
+        self._started = self._now()
+
+    def __exit__(self, *exception: object) -> None:
+        started, self._started = self._started, None
+        self.last_step = 0.0 if started is None else self._now() - started
+        if self._engine.step_tokens:
+            pace = self.last_step / (self._engine.step_tokens + _STEP_COST)
+            self._slowest = max(pace, self._slowest * _FORGETTING) if self._measured else pace
+            self._measured = True
+
+    def excuse(self, seconds: float) -> None:
+        """The whole process stood still for this long, which says nothing about the engine."""
+        self._excused += seconds
+
+    def _now(self) -> float:
+        return time.monotonic() - self._excused
+
+    @property
+    def overrun(self) -> float:
+        """Seconds by which the running step has outlasted all reasonable expectation."""
+        if (started := self._started) is None:
+            return 0.0
+        expected = self._slowest * (self._engine.step_tokens + _STEP_COST)
+        patience = max(_LEAST_PATIENCE, _MARGIN * expected)
+        if not self._measured:
+            patience = min(patience, _MOST_FIRST_PATIENCE)
+        return max(0.0, self._now() - started - patience)
+
 
 _POLL = 0.1  # Seconds between claims while jobs wait: another worker's may be free by now.
 _SLOW_POLL = 0.5  # The same while none does, in case news gets lost.
@@ -152,3 +212,97 @@ class WorkerLoop:
             run.stop()
         self.queue.release(run.claim for run in self.runs)
         self.runs = []
+
+
+_ANNOUNCE_EVERY = 2.0
+_FROZEN_AFTER = 2.0  # Seconds between beats.
+_EXIT_WHEN_HUNG_FOR = 120.0
+
+
+class Heartbeat:
+    def __init__(
+        self, worker: WorkerLoop, settings: WorkerSettings, group: RankGroup | None = None
+    ) -> None:
+        self._group = group or RankGroup()
+        self._worker = worker
+        self._settings = settings
+        self._started = time.monotonic()
+        self._announced = -math.inf
+        self._hung = False
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="heartbeat", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._beat()
+        self._thread.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def stop(self) -> None:
+        """Ends the leases, so that other workers need not wait for them to run out."""
+        self._stopped.set()
+        self._thread.join()
+        if self._worker.queue.heartbeat(0, alive=False):
+            self._worker.queue.count(self._worker.counters())
+        if self._settings.health_file:
+            self._settings.health_file.unlink(missing_ok=True)
+
+    def _run(self) -> None:
+        interval = min(TICK, self._settings.lease / 5)
+        last = time.monotonic()
+        while not self._stopped.wait(interval):
+            before, last = last, time.monotonic()
+            if last - before > _FROZEN_AFTER:
+                self._worker.watchdog.excuse(last - before - interval)
+            try:
+                self._beat()
+            except Exception:
+                log.exception("a heartbeat failed")
+
+    def _beat(self) -> None:
+        worker, queue = self._worker, self._worker.queue
+        if queue.drain_asked.is_set() and not worker.draining:
+            log.info("an operator asked this worker to drain")
+            worker.drain(self._settings.grace_period)
+        overrun = worker.watchdog.overrun
+        if overrun and not self._hung:
+            log.error("the engine hangs; giving up its jobs", rank=self._group.laggard())
+        self._hung = bool(overrun)
+        if time.monotonic() > worker.deadline:
+            queue.give_up()
+        if overrun > _EXIT_WHEN_HUNG_FOR or (overrun and time.monotonic() > worker.deadline):
+            log.error("the engine still hangs; exiting")
+            self._group.end_hung()
+
+        slots = worker.engine.scheduler.budget.sequences if worker.open_to_jobs else 0
+        if queue.heartbeat(slots, self._report(), alive=not self._hung):
+            queue.count(worker.counters())
+        if time.monotonic() > self._announced + _ANNOUNCE_EVERY:
+            queue.announce(worker.engine.model.implementation)
+            self._announced = time.monotonic()
+        if self._settings.health_file and not self._hung:
+            self._settings.health_file.touch()
+
+    def _report(self) -> dict[str, object]:
+        scheduler, backend = self._worker.engine.scheduler, self._worker.engine.backend
+        return {
+            "model": self._settings.names[0],
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "version": version(),
+            "uptime": round(time.monotonic() - self._started, 1),
+            "device": str(backend.device),
+            "kernels": backend.name,
+            "hears_drain": True,
+            "ranks": self._settings.tensor_parallel_size,
+            "draining": self._worker.draining,
+            "jobs": len(self._worker.runs),
+            "sequences": len(scheduler.sequences),
+            "max_sequences": scheduler.budget.sequences,
+            "pages": scheduler.store.size,
+            "free_pages": scheduler.store.available,
+            "preemptions": scheduler.preemptions,
+            **self._worker.engine.counters(),
+        }

@@ -7,13 +7,12 @@ import time
 
 import structlog
 
-from tailrace.protocol.claims import Claim
-from tailrace.protocol.consumer import Consumer
 from tailrace.protocol.events import Accepted, Failed, Terminal
-from tailrace.worker.heap import trim_heap
-from tailrace.worker.loop import WorkerLoop
-from tailrace.worker.prepare import prepare
-from tailrace.worker.served import ServedModel
+from tailrace.protocol.queue.consumer import Claim, Consumer
+from tailrace.worker.jobs.prepare import prepare
+from tailrace.worker.jobs.served import ServedModel
+from tailrace.worker.runtime.loop import WorkerLoop
+from tailrace.worker.utils.memory import trim_heap
 
 _THREADS = 2  # So that one long prompt holds up no other.
 _POLL = 0.5

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from tailrace.kernels.host import control_groups
+from tailrace.kernels.cpu.host import control_groups
 from tailrace.protocol.errors import SetupError
 
 SMALLER_MODEL = "free some, or use a smaller model"

@@ -1,7 +1,11 @@
-"""A bounded cache."""
+"""A bounded cache.
+
+The C allocator's heap.
+"""
 
 from __future__ import annotations
 
+import ctypes
 import threading
 from collections import OrderedDict
 from typing import Generic, TypeVar
@@ -33,3 +37,9 @@ class LRUCache(Generic[K, V]):
             self._room -= cost
             while self._room < 0 and len(self._entries) > 1:
                 self._room += self._entries.popitem(last=False)[1][1]
+
+
+def trim_heap() -> None:
+    """Gives the system the free pages between what is in use. Only glibc has a way to."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

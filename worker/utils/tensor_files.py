@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.files import RESTORE, convert, read_json, unreadable
+from tailrace.worker.utils.files import RESTORE, convert, read_json, unreadable
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"

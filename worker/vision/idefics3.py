@@ -10,20 +10,18 @@ from PIL import Image
 from torch import Tensor
 
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.files import Count
-from tailrace.worker.text.tokenizer import Tokenizer
-from tailrace.worker.vision.decoding import ImageSize
-from tailrace.worker.vision.layers import (
+from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
+from tailrace.worker.utils.files import Count
+from tailrace.worker.vision.images import ImageSize
+from tailrace.worker.vision.tower import (
     Activation,
+    ImageLayout,
     LayerNorm,
+    ProcessorConfig,
+    TowerSource,
     VisionBlock,
     VisionLinear,
     VisionMLP,
-)
-from tailrace.worker.vision.tower import (
-    ImageLayout,
-    ProcessorConfig,
-    TowerSource,
     Work,
     by_squares,
     cut_patches,

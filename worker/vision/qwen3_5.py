@@ -11,24 +11,22 @@ from PIL import Image
 from torch import Tensor
 
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.files import Count
-from tailrace.worker.vision.decoding import ImageSize
-from tailrace.worker.vision.layers import (
+from tailrace.worker.utils.files import Count
+from tailrace.worker.vision.images import ImageSize
+from tailrace.worker.vision.tower import (
     Activation,
+    ImageLayout,
     LayerNorm,
+    ProcessorConfig,
+    TowerSource,
     VisionBlock,
     VisionLinear,
     VisionMLP,
-    map_rows,
-    pieces,
-)
-from tailrace.worker.vision.tower import (
-    ImageLayout,
-    ProcessorConfig,
-    TowerSource,
     Work,
     by_squares,
     cut_patches,
+    map_rows,
+    pieces,
 )
 
 _ROOT = "model.visual"

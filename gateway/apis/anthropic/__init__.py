@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from tailrace.gateway.apis.base import Api
-from tailrace.gateway.apis.errors import anthropic_error
-from tailrace.gateway.apis.messages.reply import MessageReply, MessageView, counted, whole
-from tailrace.gateway.apis.messages.request import MessagesBody, MessagesPrompt, parse, parse_count
+from tailrace.gateway.apis.anthropic.reply import MessageReply, MessageView, counted, whole
+from tailrace.gateway.apis.anthropic.request import MessagesBody, MessagesPrompt, parse, parse_count
+from tailrace.gateway.apis.common.api import Api
+from tailrace.gateway.http.bodies import anthropic_error
 
 API = Api(
     parse=parse,

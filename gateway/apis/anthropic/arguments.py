@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import re
 
-from tailrace.gateway.bodies import Json, decode, dump
-from tailrace.gateway.limits import MAX_DEPTH
+from tailrace.gateway.http.bodies import Json, decode, dump
+from tailrace.gateway.http.limits import MAX_DEPTH
 
 INVALID = "INVALID_JSON"
 

@@ -7,20 +7,21 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Struct
 
-from tailrace.gateway.apis.messages.arguments import written
-from tailrace.gateway.apis.messages.tools import MessagesDeclaration, MessagesToolSet
-from tailrace.gateway.apis.steering import Effort, drop_billing_header
-from tailrace.gateway.apis.turns import (
+from tailrace.gateway.apis.anthropic.arguments import written
+from tailrace.gateway.apis.anthropic.tools import MessagesDeclaration, MessagesToolSet
+from tailrace.gateway.apis.common.prompt import (
+    Effort,
     MessageBuilder,
     Piece,
     UnreadablePart,
     as_text,
+    drop_billing_header,
     only_text,
     unreadable,
     unseal,
 )
-from tailrace.gateway.apis.unsupported import unsupported
-from tailrace.gateway.bodies import Json, Kinds, convert, described_as, invalid, missing
+from tailrace.gateway.apis.common.unsupported import unsupported
+from tailrace.gateway.http.bodies import Json, Kinds, convert, described_as, invalid, missing
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.jobs import Message, Picture, ToolCall
 

@@ -10,12 +10,11 @@ from typing import ClassVar
 
 from msgspec import Struct, structs
 
-from tailrace.gateway.apis.base import ReplyMeta
-from tailrace.gateway.apis.blocks import BlocksReply, Opener, ReplyBlock, frame
-from tailrace.gateway.apis.errors import anthropic_error
-from tailrace.gateway.apis.messages.arguments import ToolInputStream
-from tailrace.gateway.apis.turns import seal
-from tailrace.gateway.bodies import Json
+from tailrace.gateway.apis.anthropic.arguments import ToolInputStream
+from tailrace.gateway.apis.common.api import ReplyMeta
+from tailrace.gateway.apis.common.blocks import BlocksReply, Opener, ReplyBlock, frame
+from tailrace.gateway.apis.common.prompt import seal
+from tailrace.gateway.http.bodies import Json, anthropic_error
 from tailrace.protocol.events import (
     Accepted,
     CallStart,

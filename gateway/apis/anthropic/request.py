@@ -7,14 +7,14 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, structs
 
-from tailrace.gateway.apis.base import ParsedRequest
-from tailrace.gateway.apis.messages.content import Content, InputMessage, read_messages
-from tailrace.gateway.apis.messages.reply import MessageView
-from tailrace.gateway.apis.messages.tools import MessagesDeclaration, MessagesToolSet
-from tailrace.gateway.apis.options import GenerationOptions, Name, Stops
-from tailrace.gateway.apis.steering import Effort, Mode, OutputFormat, ThinkingOptions, steer
-from tailrace.gateway.apis.unsupported import Neutrals, refuse_unsupported, unsupported
-from tailrace.gateway.bodies import Json, convert, invalid, load, missing, quote
+from tailrace.gateway.apis.anthropic.content import Content, InputMessage, read_messages
+from tailrace.gateway.apis.anthropic.reply import MessageView
+from tailrace.gateway.apis.anthropic.tools import MessagesDeclaration, MessagesToolSet
+from tailrace.gateway.apis.common.api import ParsedRequest
+from tailrace.gateway.apis.common.options import GenerationOptions, Name, Stops
+from tailrace.gateway.apis.common.prompt import Effort, Mode, OutputFormat, ThinkingOptions, steer
+from tailrace.gateway.apis.common.unsupported import Neutrals, refuse_unsupported, unsupported
+from tailrace.gateway.http.bodies import Json, convert, invalid, load, missing, quote
 from tailrace.protocol.jobs import Chat, Generate, Message, Tokenize
 
 _MODES: dict[str, Mode] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}

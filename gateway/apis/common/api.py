@@ -13,7 +13,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from msgspec import Struct
 
-from tailrace.gateway.bodies import Json, invalid
+from tailrace.gateway.http.bodies import Json, invalid
 from tailrace.protocol.events import Event, Failed
 from tailrace.protocol.jobs import Job, Priority, Task
 

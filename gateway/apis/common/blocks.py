@@ -9,7 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from tailrace.gateway.bodies import Json, dump
+from tailrace.gateway.http.bodies import Json, dump
 from tailrace.protocol.events import (
     Accepted,
     Arguments,

@@ -1,18 +1,216 @@
-"""A conversation that arrives in pieces: texts, images, and parts that no model here can read."""
+"""Tools, the choice among them, constraints and thinking, as all APIs have them in common.
+
+The fields that say how hard to think and how much to say, in chat and in Responses.
+
+A conversation that arrives in pieces: texts, images, and parts that no model here can read.
+"""
 
 from __future__ import annotations
 
 import base64
 import contextlib
-from collections.abc import Iterable
-from typing import Literal
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, Literal, TypeVar
 
-from msgspec import Struct, structs
+from msgspec import Meta, Struct, field, structs
 
-from tailrace.gateway.bodies import dump, invalid, quote
+from tailrace.gateway.http.bodies import dump, invalid, is_deeper, missing, quote
+from tailrace.gateway.http.limits import MAX_DEPTH, MAX_INT, MAX_NAME_LENGTH
 from tailrace.protocol.errors import RequestError
-from tailrace.protocol.jobs import Message, Picture, Tool, ToolCall
-from tailrace.protocol.omissions import essential_messages, omission_note
+from tailrace.protocol.jobs import (
+    Chat,
+    Constraint,
+    Message,
+    Picture,
+    Steering,
+    Tool,
+    ToolCall,
+    essential_messages,
+    omission_note,
+)
+
+Mode = Literal["auto", "none", "required"]
+ToolName = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_LENGTH)]
+Effort = Annotated[str, Meta(pattern=r"^[a-z_]{1,32}\Z")]  # A template writes it into the prompt.
+Budget = Annotated[int, Meta(ge=-1)]
+
+_BILLING_HEADER = "x-anthropic-billing-header:"
+
+
+class ThinkingOptions(Struct, frozen=True):
+    type: Literal["enabled", "adaptive", "auto", "between_tools", "disabled"] | None = None
+    enable: bool | None = None
+    budget_tokens: Budget | None = None
+
+    @property
+    def switch(self) -> bool | None:
+        return self.enable if self.type is None else self.type != "disabled"
+
+
+class OutputFormat(Struct, frozen=True):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    schema: dict[str, Any] | None = None  # llama.cpp takes one with `json_object` too.
+    strict: bool | None = None
+
+    def constraint(self, param: str, *, always_strict: bool = False) -> Constraint | None:
+        if self.type == "text":
+            return None
+        if self.type == "json_object" and not self.schema:
+            return Constraint("json", {"type": "object"}, param)
+        if self.schema is None:
+            raise missing(f"{param}.schema")
+        return Constraint("json", self.schema, param, strict=always_strict or bool(self.strict))
+
+
+def make_tool(
+    name: str, description: object, schema: object, strict: bool | None, path: str
+) -> Tool:
+    """A schema that a template could not walk reaches the model as text, unless it is strict."""
+    text = description if isinstance(description, str | None) else dump(description).decode()
+    if isinstance(schema, dict) and not is_deeper(schema, MAX_DEPTH):
+        return Tool(name, text, schema, bool(strict))
+    if not schema or schema is True:
+        return Tool(name, text, None, bool(strict))
+    if strict:
+        raise invalid(path, f"a strict schema is an object, nested {MAX_DEPTH} deep at most")
+    written = schema if isinstance(schema, str) else dump(schema).decode()
+    text = f"{text or ''}\n\nThe schema of the arguments: {written}".lstrip()
+    return Tool(name, text, {"type": "object"})
+
+
+def steer(
+    tools: Sequence[Tool],
+    mode: Mode,
+    allowed: Sequence[str] = (),
+    *,
+    parallel: bool = True,
+    constraint: Constraint | None = None,
+    budget: int | None = None,
+) -> Steering:
+    declared = {tool.name for tool in tools}
+    for name in allowed:
+        if name not in declared:
+            raise invalid(
+                "tool_choice", f"'tools' has no tool {quote(name)} that the model can call"
+            )
+    if mode == "required" and not tools:
+        raise invalid("tool_choice", "it requires a call, but 'tools' has none that can be made")
+    if budget is not None:
+        budget = MAX_INT if budget < 0 else min(budget, MAX_INT)
+    return Steering(
+        tool_choice=mode if tools else "auto",
+        allowed_tools=tuple(dict.fromkeys(allowed)),
+        parallel_calls=parallel or not tools,
+        constraint=constraint,
+        thinking_budget=budget,
+    )
+
+
+def read_effort(effort: str | None) -> tuple[bool | None, str | None]:
+    """OpenAI's effort, as a switch and as a level for the template."""
+    if effort is None:
+        return None, None
+    return (False, None) if effort == "none" else (True, effort)
+
+
+def drop_billing_header(system: str) -> str:
+    """Claude Code's first line differs in each request, so no prefix would ever be reused."""
+    return system.partition("\n")[2] if system.startswith(_BILLING_HEADER) else system
+
+
+T = TypeVar("T")
+Verbosity = Literal["low", "medium", "high"]
+
+# No open model has a setting for this, so it is told in words. `medium` is how it talks anyway.
+_LENGTHS = {
+    "low": "Keep your answers brief, and leave out what was not asked for.",
+    "high": "Give thorough and detailed answers, with explanations.",
+}
+
+
+class ReasoningOptions(Struct, frozen=True):
+    """OpenAI's `reasoning`, with OpenRouter's `enabled` and `max_tokens`."""
+
+    effort: Effort | None = None
+    enabled: bool | None = None
+    max_tokens: Budget | None = None
+    context: Literal["auto", "current_turn", "all_turns"] | None = None
+
+
+class PromptOptions(Struct, kw_only=True):
+    """Each server's names for the switch, the effort and the budget of thinking."""
+
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    enable_thinking: bool | None = None
+    thinking: ThinkingOptions | bool = ThinkingOptions()
+    reasoning: ReasoningOptions | bool = ReasoningOptions()
+    reasoning_effort: Effort | None = None
+    thinking_token_budget: Budget | None = None
+    thinking_budget: Budget | None = None
+    thinking_budget_tokens: Budget | None = None
+    reasoning_budget_tokens: Budget | None = None
+    verbosity: Verbosity | None = None
+
+    @property
+    def effort(self) -> str | None:
+        return self.reasoning_effort or self._reasoning.effort
+
+    @property
+    def budget(self) -> int | None:
+        return _first(
+            self.thinking_token_budget,
+            self._thinking.budget_tokens,
+            self._reasoning.max_tokens,
+            self.thinking_budget,
+            self.thinking_budget_tokens,
+            self.reasoning_budget_tokens,
+        )
+
+    def apply(self, chat: Chat) -> Chat:
+        by_effort, effort = read_effort(self.effort)
+        by_template = self.chat_template_kwargs.get("enable_thinking")
+        thinking = _first(
+            by_template if isinstance(by_template, bool) else None,
+            self.enable_thinking,
+            self._thinking.switch,
+            self._reasoning.enabled,
+            by_effort,
+            True if self._reasoning.max_tokens else None,
+        )
+        messages = list(chat.messages)
+        if self._reasoning.context == "current_turn":
+            start = max((i for i, m in enumerate(messages) if m.role == "user"), default=0)
+            messages[:start] = [structs.replace(m, reasoning=None) for m in messages[:start]]
+        if instruction := _LENGTHS.get(self.verbosity or ""):
+            messages.insert(_count_instructions(messages), Message("system", instruction))
+        return structs.replace(
+            chat,
+            messages=tuple(messages),
+            template_kwargs=self.chat_template_kwargs,
+            thinking=thinking,
+            reasoning_effort=effort,
+        )
+
+    @property
+    def _thinking(self) -> ThinkingOptions:
+        given = self.thinking
+        return ThinkingOptions(enable=given) if isinstance(given, bool) else given
+
+    @property
+    def _reasoning(self) -> ReasoningOptions:
+        given = self.reasoning
+        return ReasoningOptions(enabled=given) if isinstance(given, bool) else given
+
+
+def _first(*values: T | None) -> T | None:
+    return next((value for value in values if value is not None), None)
+
+
+def _count_instructions(messages: Sequence[Message]) -> int:
+    """The system messages at the top."""
+    others = (i for i, m in enumerate(messages) if m.role not in ("system", "developer"))
+    return next(others, len(messages))
+
 
 _SEAL = "tailrace.1."
 

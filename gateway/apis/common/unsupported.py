@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from tailrace.gateway.bodies import Json
+from tailrace.gateway.http.bodies import Json
 from tailrace.protocol.errors import RequestError
 
 Neutrals = Mapping[str, tuple[object, ...]]

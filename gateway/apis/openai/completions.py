@@ -6,15 +6,29 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from tailrace.gateway.apis.base import Api, ParsedRequest, ReplyMeta
-from tailrace.gateway.apis.choices import ChoiceBuffer, ChoicesReply, ChoicesView, make_choice
-from tailrace.gateway.apis.constraints import ConstraintFields, parse_constraint
-from tailrace.gateway.apis.errors import openai_error
-from tailrace.gateway.apis.logprobs import TextOffsets, completion_logprobs, prompt_offsets
-from tailrace.gateway.apis.options import Alternatives, ChoicesOptions, TokenId
-from tailrace.gateway.apis.unsupported import NEUTRAL_VALUES_IN_COMPLETIONS, refuse_unsupported
-from tailrace.gateway.bodies import Json, convert, invalid, load
-from tailrace.gateway.limits import MAX_CHOICES
+from tailrace.gateway.apis.common.api import Api, ParsedRequest, ReplyMeta
+from tailrace.gateway.apis.common.options import (
+    Alternatives,
+    ChoicesOptions,
+    ConstraintFields,
+    TokenId,
+    parse_constraint,
+)
+from tailrace.gateway.apis.common.unsupported import (
+    NEUTRAL_VALUES_IN_COMPLETIONS,
+    refuse_unsupported,
+)
+from tailrace.gateway.apis.openai.choices import (
+    ChoiceBuffer,
+    ChoicesReply,
+    ChoicesView,
+    TextOffsets,
+    completion_logprobs,
+    make_choice,
+    prompt_offsets,
+)
+from tailrace.gateway.http.bodies import Json, convert, invalid, load, openai_error
+from tailrace.gateway.http.limits import MAX_CHOICES
 from tailrace.protocol.jobs import Prompt, RawText, RawTokens, Steering
 
 _Tokens = Annotated[tuple[TokenId, ...], Meta(min_length=1)]

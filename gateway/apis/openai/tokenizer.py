@@ -6,13 +6,12 @@ from collections.abc import Sequence
 
 from msgspec import Struct, structs
 
-from tailrace.gateway.apis.base import Api, ParsedRequest, ReplyMeta
-from tailrace.gateway.apis.conversation import ChatPrompt, parse_chat
-from tailrace.gateway.apis.errors import openai_error
-from tailrace.gateway.apis.logprobs import spell
-from tailrace.gateway.apis.options import Name, TokenId
-from tailrace.gateway.apis.unsupported import refuse_unsupported
-from tailrace.gateway.bodies import Json, convert, invalid, load, missing
+from tailrace.gateway.apis.common.api import Api, ParsedRequest, ReplyMeta
+from tailrace.gateway.apis.common.options import Name, TokenId
+from tailrace.gateway.apis.common.unsupported import refuse_unsupported
+from tailrace.gateway.apis.openai.chat import ChatPrompt, parse_chat
+from tailrace.gateway.apis.openai.choices import spell
+from tailrace.gateway.http.bodies import Json, convert, invalid, load, missing, openai_error
 from tailrace.protocol.events import Event, Failed, Rendered, Tokenized
 from tailrace.protocol.jobs import ApplyTemplate, Detokenize, Prompt, RawText, Tokenize
 

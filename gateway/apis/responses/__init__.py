@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from tailrace.gateway.apis.base import Api
-from tailrace.gateway.apis.constraints import ConstraintFields
+from tailrace.gateway.apis.common.api import Api
+from tailrace.gateway.apis.common.options import ConstraintFields
 from tailrace.gateway.apis.responses import reply, request
 from tailrace.gateway.apis.responses.request import ResponsesBody, ResponsesPrompt, ResponseView
 

@@ -7,26 +7,29 @@ from typing import Any, Literal
 
 from msgspec import Struct, structs
 
-from tailrace.gateway.apis.prompting import ReasoningOptions
-from tailrace.gateway.apis.responses import compaction
-from tailrace.gateway.apis.responses.builtin_tools import BUILTINS
-from tailrace.gateway.apis.responses.freeform import as_arguments
-from tailrace.gateway.apis.responses.items import ItemHeader
-from tailrace.gateway.apis.responses.tools import Declared, ResponsesToolSet, ToolOrigin
-from tailrace.gateway.apis.steering import OutputFormat
-from tailrace.gateway.apis.turns import (
+from tailrace.gateway.apis.common.prompt import (
     MessageBuilder,
+    OutputFormat,
     Piece,
+    ReasoningOptions,
     UnreadablePart,
     as_text,
     define_tool,
     unreadable,
     unseal,
 )
-from tailrace.gateway.apis.unsupported import unsupported
-from tailrace.gateway.bodies import Json, Kinds, convert, dump, invalid, missing, quote
-from tailrace.protocol.jobs import Message, Picture, ToolCall
-from tailrace.protocol.omissions import omission_note
+from tailrace.gateway.apis.common.unsupported import unsupported
+from tailrace.gateway.apis.responses import items as compaction
+from tailrace.gateway.apis.responses.items import ItemHeader
+from tailrace.gateway.apis.responses.tools import (
+    BUILTINS,
+    Declared,
+    ResponsesToolSet,
+    ToolOrigin,
+    as_arguments,
+)
+from tailrace.gateway.http.bodies import Json, Kinds, convert, dump, invalid, missing, quote
+from tailrace.protocol.jobs import Message, Picture, ToolCall, omission_note
 
 # What hosted tools did in turns that OpenAI served.
 _HOSTED = (

@@ -5,13 +5,11 @@ from __future__ import annotations
 from abc import abstractmethod
 from typing import ClassVar
 
-from tailrace.gateway.apis.blocks import ReplyBlock
-from tailrace.gateway.apis.responses.builtin_tools import BUILTINS
-from tailrace.gateway.apis.responses.freeform import CustomInputStream
+from tailrace.gateway.apis.common.blocks import ReplyBlock
+from tailrace.gateway.apis.common.prompt import seal
 from tailrace.gateway.apis.responses.items import item_id
-from tailrace.gateway.apis.responses.tools import ToolOrigin
-from tailrace.gateway.apis.turns import seal
-from tailrace.gateway.bodies import Json
+from tailrace.gateway.apis.responses.tools import BUILTINS, CustomInputStream, ToolOrigin
+from tailrace.gateway.http.bodies import Json
 
 
 class OutputItem(ReplyBlock):

@@ -6,14 +6,13 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
-from tailrace.gateway.apis.base import ReplyMeta
-from tailrace.gateway.apis.blocks import BlocksReply, Opener, ReplyBlock, frame
-from tailrace.gateway.apis.errors import openai_error
+from tailrace.gateway.apis.common.api import ReplyMeta
+from tailrace.gateway.apis.common.blocks import BlocksReply, Opener, ReplyBlock, frame
 from tailrace.gateway.apis.responses import output
 from tailrace.gateway.apis.responses.items import listed
 from tailrace.gateway.apis.responses.request import ResponseView
 from tailrace.gateway.apis.responses.tools import ToolOrigin
-from tailrace.gateway.bodies import Json
+from tailrace.gateway.http.bodies import Json, openai_error
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.events import Accepted, Done, Event, Failed, Reasoning, Text, Tokenized
 

@@ -7,21 +7,19 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field, structs
 
-from tailrace.gateway.apis.base import ParsedRequest, ResolvedInput, StoredReferences
-from tailrace.gateway.apis.constraints import parse_constraint
-from tailrace.gateway.apis.options import Name, TextOptions
-from tailrace.gateway.apis.prompting import PromptOptions, Verbosity
-from tailrace.gateway.apis.responses import compaction
-from tailrace.gateway.apis.responses.history import ItemReader
-from tailrace.gateway.apis.responses.items import typed
-from tailrace.gateway.apis.responses.tools import Declared, ResponsesToolSet, ToolOrigin
-from tailrace.gateway.apis.steering import Mode, OutputFormat, steer
-from tailrace.gateway.apis.unsupported import (
+from tailrace.gateway.apis.common.api import ParsedRequest, ResolvedInput, StoredReferences
+from tailrace.gateway.apis.common.options import Name, TextOptions, parse_constraint
+from tailrace.gateway.apis.common.prompt import Mode, OutputFormat, PromptOptions, Verbosity, steer
+from tailrace.gateway.apis.common.unsupported import (
     NEUTRAL_VALUES_IN_RESPONSES,
     refuse_unsupported,
     unsupported,
 )
-from tailrace.gateway.bodies import Json, convert, described_as, invalid, load
+from tailrace.gateway.apis.responses import items as compaction
+from tailrace.gateway.apis.responses.history import ItemReader
+from tailrace.gateway.apis.responses.items import typed
+from tailrace.gateway.apis.responses.tools import Declared, ResponsesToolSet, ToolOrigin
+from tailrace.gateway.http.bodies import Json, convert, described_as, invalid, load
 from tailrace.protocol.jobs import Chat, Constraint, Generate, Steering, Tokenize
 
 _Limit = Annotated[int, Meta(ge=1)]

@@ -1,18 +1,162 @@
-"""The tools of a Responses request, as the flat list of functions that a model knows."""
+"""A custom tool's free-form input. To the model it is a function's one string argument.
+
+The tools that OpenAI defines and the client runs.
+
+OpenAI's models know these from training, so a request only names one. Any other model gets it as a
+function, whose arguments are one field of the call's item.
+
+The tools of a Responses request, as the flat list of functions that a model knows.
+"""
 
 from __future__ import annotations
 
+import json
+import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Annotated, Any, Literal
 
-from msgspec import Struct, structs
+import msgspec
+from msgspec import Meta, Struct, structs
 
-from tailrace.gateway.apis.responses.builtin_tools import BUILTINS, SEARCH
-from tailrace.gateway.apis.responses.freeform import _CUSTOM_SCHEMA
-from tailrace.gateway.apis.steering import Mode, ToolName, make_tool
-from tailrace.gateway.apis.unsupported import unsupported
-from tailrace.gateway.bodies import Json, Kinds, convert, described_as, invalid, missing, quote
+from tailrace.gateway.apis.common.prompt import Mode, ToolName, make_tool
+from tailrace.gateway.apis.common.unsupported import unsupported
+from tailrace.gateway.http.bodies import (
+    Json,
+    Kinds,
+    convert,
+    described_as,
+    dump,
+    invalid,
+    missing,
+    parse_object,
+    quote,
+)
 from tailrace.protocol.jobs import InputGrammar, Tool
+
+_CUSTOM_SCHEMA: Json = {
+    "type": "object",
+    "properties": {"input": {"type": "string", "description": "The tool's input, as plain text."}},
+    "required": ["input"],
+}
+
+_OPENING = re.compile(r'\s*+\{\s*+"input"\s*+:\s*+"')
+_CLOSING = re.compile(r'"\s*\}?\s*')
+_CHARACTERS = re.compile(
+    r'(?:[^"\\]++|\\["\\/bfnrt]|\\u(?![dD][89a-fA-F])[0-9a-fA-F]{4}'
+    r"|\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})*+"
+)
+_unescape = json.JSONDecoder(strict=False).decode
+
+
+def as_arguments(text: str) -> str:
+    return dump({"input": text}).decode()
+
+
+class CustomInputStream:
+    """Reads the string out of `{"input": "..."}` as it grows. All else is delivered as written."""
+
+    def __init__(self) -> None:
+        self._held = ""
+        self._is_inside = False
+
+    def push(self, arguments: str) -> str:
+        self._held += arguments
+        if not self._is_inside:
+            if (opening := _OPENING.match(self._held)) is None:
+                return ""
+            self._held, self._is_inside = self._held[opening.end() :], True
+        characters = _CHARACTERS.match(self._held)
+        assert characters is not None
+        self._held = self._held[characters.end() :]
+        return str(_unescape(f'"{characters[0]}"'))
+
+    def close(self) -> str:
+        return "" if self._is_inside and _CLOSING.fullmatch(self._held) else self._held
+
+
+_Timeout = Annotated[int, Meta(description="The time limit, in milliseconds.")]
+_DIFF = (
+    "For create_file, the whole content, with '+' before each line. For update_file, hunks that "
+    "each begin with a line '@@', and have ' ' before a line of context, '-' before one to remove "
+    "and '+' before one to add. No file headers and no line numbers."
+)
+
+
+class _ShellArguments(Struct):
+    commands: Annotated[list[str], Meta(description="Command lines, to be run in this order.")]
+    timeout_ms: _Timeout | None = None
+    max_output_length: Annotated[int, Meta(description="In characters.")] | None = None
+
+
+class _LocalShellArguments(Struct):
+    command: Annotated[list[str], Meta(description="The program, and then its arguments.")]
+    env: dict[str, str] = {}
+    timeout_ms: _Timeout | None = None
+    working_directory: str | None = None
+
+
+class _PatchArguments(Struct):
+    type: Literal["create_file", "update_file", "delete_file"]
+    path: str
+    diff: Annotated[str, Meta(description=_DIFF)] = ""
+
+
+class _SearchArguments(Struct):
+    query: Annotated[str, Meta(description="Words that describe the tools that you need.")]
+
+
+class BuiltinTool(Struct, frozen=True):
+    """One such tool. Its calls are items of the type `NAME_call`."""
+
+    description: str
+    arguments: type[Struct]
+    field: str  # Of the item, which holds the arguments.
+    constants: Json = {}  # Among the arguments, which the model need not write.
+
+    @property
+    def schema(self) -> Json:
+        (schema,) = msgspec.json.schema(self.arguments)["$defs"].values()
+        kept = {name: schema[name] for name in ("type", "properties", "required")}
+        return kept | {"additionalProperties": False}
+
+    def read(self, written: str) -> Json | None:
+        """The fields of the item for a call, unless its arguments do not fit in one."""
+        if (arguments := parse_object(written or "{}")) is None:
+            return None
+        if self is SEARCH:  # The client may have given it a schema of its own.
+            return {self.field: arguments, "execution": "client"}
+        try:
+            checked: Any = msgspec.to_builtins(msgspec.convert(arguments, self.arguments))
+        except msgspec.ValidationError:
+            return None
+        return {self.field: self.constants | checked}
+
+    def written(self, given: Json) -> Json:
+        """The arguments of a past call, without what `read` filled in."""
+        if self is SEARCH:
+            return given
+        return {
+            k: v for k, v in given.items() if v not in (None, "", {}) and k not in self.constants
+        }
+
+
+SEARCH = BuiltinTool(
+    "Finds more tools, and loads them so that you can call them.", _SearchArguments, "arguments"
+)
+
+BUILTINS = {
+    "shell": BuiltinTool(
+        "Runs shell commands, and returns their output.", _ShellArguments, "action"
+    ),
+    "local_shell": BuiltinTool(
+        "Runs a program, and returns its output.", _LocalShellArguments, "action", {"type": "exec"}
+    ),
+    "apply_patch": BuiltinTool(
+        "Creates, changes or deletes one file.", _PatchArguments, "operation"
+    ),
+    "tool_search": SEARCH,
+}
+
 
 Declared = Annotated[Json, described_as("ResponsesTool")]
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from tailrace.gateway.bodies import Json
+from tailrace.gateway.http.bodies import Json
 from tailrace.gateway.openapi.replies.common import CachedTokens, Page, Problem, ReasoningTokens
 
 

@@ -14,7 +14,7 @@ template <int Bits>
 struct CodeBlock {
   static constexpr int kStepsPerLane = 8 / Bits;
   static constexpr int kOffset = Bits == 8 ? kByteOffset : 8;  // Added to every code.
-  // Of each half of a group. kernels/quantise.py keeps 8-bit codes within it.
+  // Of each half of a group. kernels/interface/packed.py keeps 8-bit codes within it.
   static constexpr float kMaxNorm = Bits == 8 ? 200 : 32;
 
   uint8_t lanes[kGroupSteps / kStepsPerLane][kPanelWidth][4];
@@ -35,7 +35,7 @@ struct CodeBlock {
     return column / (2 * kLanes) * 2 * kLanes + column % kLanes * 2 + column / kLanes % 2;
   }
 
-  // `codes` are one group's, as kernels/packed.py stores them.
+  // `codes` are one group's, as kernels/interface/packed.py stores them.
   void set(int column, const uint8_t* codes, Bf16 scale) {
     scales[scale_index(column)] = scale;
     TAILRACE_UNROLL for (int s = 0; s < kGroupSteps / kStepsPerLane; ++s) {

@@ -33,7 +33,7 @@ local function pass(id, job)
   end
 end
 
--- Notes where this worker's part of the log begins, for protocol/shifts.py.
+-- Notes where this worker's part of the log begins, for protocol/queue/log_reader.py.
 local function note_shift(id)
   local earlier, start = get(id, 'shifts').shifts, ' ' .. log_length(id) .. ' '
   set(id, 'shifts', (earlier or ''):gsub(start .. '%S+$', '') .. start .. worker)

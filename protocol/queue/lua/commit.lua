@@ -2,7 +2,7 @@
 -- Returns each log's real length, or -1 where the claim no longer holds.
 local queue, lengths, sums = ARGV[1], {}, {}
 
--- What the records add to the totals: see protocol/totals/account.py.
+-- What the records add to the totals: see protocol/metrics/recording.py.
 local function enter(id, entries)
   for name, amount in string.gmatch(entries, '(%S+) (%d+)') do
     if name == 'first' then

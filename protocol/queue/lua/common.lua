@@ -44,7 +44,7 @@ end
 
 local renewed = {}
 
--- Adds to a model's totals (protocol/totals/). They are not worth failing a job for, hence `pcall`.
+-- Adds to a model's totals (protocol/metrics/). They are not worth failing a job for, hence `pcall`.
 local function tally(queue, field, amount)
   local key = totals_key(queue)
   redis.pcall('HINCRBY', key, field, amount)

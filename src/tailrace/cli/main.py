@@ -10,12 +10,11 @@ from typing import Any
 import click
 from click.shell_completion import BashComplete, FishComplete, ZshComplete
 
-from tailrace.cli.batch.choice import choose_deployment
+from tailrace.cli.batch.arguments import choose_deployment
 from tailrace.cli.bench.arguments import bench
 from tailrace.cli.chat.arguments import chat
-from tailrace.cli.exits import CommandGroup
-from tailrace.cli.fleet.arguments import dead, drain, status
-from tailrace.cli.options import (
+from tailrace.cli.common.exits import CommandGroup, require_torch
+from tailrace.cli.common.options import (
     Values,
     build_settings,
     commands,
@@ -25,8 +24,8 @@ from tailrace.cli.options import (
     read_variables,
     typed,
 )
-from tailrace.cli.requirements import require_torch
-from tailrace.cli.settings import BatchSettings, LogSettings, ServeSettings
+from tailrace.cli.common.settings import BatchSettings, LogSettings, ServeSettings
+from tailrace.cli.fleet.arguments import dead, drain, status
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.worker.settings import WorkerSettings
 
@@ -68,7 +67,7 @@ def command(
         @group.command(name, params=list(options))
         @functools.wraps(run)
         def invoke(**parameters: Any) -> None:
-            from tailrace.protocol.diagnostics import configure_logging
+            from tailrace.logs import configure_logging
 
             values = given({option.name: parameters.pop(option.name) for option in options})
             level = build_settings(LogSettings, values).log_level
@@ -83,7 +82,7 @@ def command(
 @command(GatewaySettings)
 def gateway(values: Values) -> None:
     """Serve the HTTP APIs, and queue their requests in Redis."""
-    from tailrace.protocol.strays import capture_output
+    from tailrace.logs import capture_output
 
     with capture_output():
         from tailrace.gateway.server import run
@@ -94,7 +93,7 @@ def gateway(values: Values) -> None:
 @command(WorkerSettings)
 def worker(values: Values) -> None:
     """Load a model, and answer the requests queued for it."""
-    from tailrace.protocol.strays import capture_output
+    from tailrace.logs import capture_output
 
     require_torch()
     with capture_output():
@@ -106,7 +105,7 @@ def worker(values: Values) -> None:
 @command(ServeSettings, GatewaySettings, WorkerSettings)
 def serve(values: Values) -> None:
     """Run a gateway, a worker and a private Redis together."""
-    from tailrace.cli.serve import run
+    from tailrace.cli.serve.command import run
 
     run(values, gateway=gateway, worker=worker)
 

@@ -1,8 +1,7 @@
 """A client for gateways, whose streams go on through the loss of any of them."""
 
-from tailrace.protocol.client.asynchronous import AsyncClient, AsyncStream
-from tailrace.protocol.client.blocking import Client, Stream
-from tailrace.protocol.client.errors import ApiError, TailraceError, Unreachable
+from tailrace.client.errors import ApiError, TailraceError, Unreachable
+from tailrace.client.streams import AsyncClient, AsyncStream, Client, Stream
 
 __all__ = [
     "ApiError",

@@ -1,26 +1,112 @@
-"""The batch client for plain code. Only Redis's calls leave the caller's thread."""
+"""The batch client for asyncio.
+
+The batch client for plain code. Only Redis's calls leave the caller's thread.
+
+A client for batches, which speaks to Redis and to no gateway.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Generator, Iterable
+from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable
 from typing import Self
 
-from tailrace.protocol.client.asynchronous import PATIENCE
-from tailrace.protocol.client.background import wait_for
-from tailrace.protocol.client.batches.link import InboxClient
-from tailrace.protocol.client.batches.pages import ResultReader
-from tailrace.protocol.client.batches.reporter import RunReporter
-from tailrace.protocol.client.batches.values import (
+from tailrace.client.background import wait_for
+from tailrace.client.inbox import (
     Backlog,
     BatchResult,
+    InboxClient,
     Request,
     check_many,
     encode,
     groups,
 )
-from tailrace.protocol.client.batches.window import LINES, SIZE, SendWindow
+from tailrace.client.runs import LINES, SIZE, ResultReader, RunReporter, SendWindow
+from tailrace.client.streams import PATIENCE
+
+
+class AsyncBatchClient:
+    """`patience` is the seconds for which a call waits for a Redis that is away or full."""
+
+    def __init__(self, redis_url: str, cell: str = "main", *, patience: float = PATIENCE) -> None:
+        self._link = InboxClient(redis_url, cell, patience)
+
+    async def submit(self, batch: str, requests: Iterable[Request]) -> int:
+        """Add each request to the inbox once, and return their number."""
+        count = 0
+        for group in groups(requests):
+            await self._link.add(batch, group)
+            count += len(group)
+        return count
+
+    async def results(
+        self, batch: str, count: int | None = None, *, delete: bool = False
+    ) -> AsyncGenerator[BatchResult, None]:
+        """The first `count` results, or else those of all the lines submitted so far.
+
+        With `delete`, a result leaves Redis only after the next was asked for.
+        """
+        pages = ResultReader(self._link, batch, count, delete)
+        while not pages.is_over:
+            page, used = await pages.turn(), 0
+            try:
+                for result in page:
+                    yield result
+                    used += 1
+            finally:
+                await pages.release(used)
+
+    async def backlog(self, batch: str) -> Backlog:
+        return (await self._link.look(batch)).backlog
+
+    async def cancel(self, batch: str) -> None:
+        """Each unfinished line that was submitted so far gets a `batch_cancelled` result."""
+        await self._link.cancel(batch)
+
+    async def run(
+        self,
+        requests: Iterable[Request] | AsyncIterable[Request],
+        *,
+        max_lines: int = LINES,
+        max_bytes: int = SIZE,
+    ) -> AsyncGenerator[BatchResult, None]:
+        """One result for each request, as they finish. Closing it cancels those in flight."""
+        check_many(requests)
+        window, source = SendWindow(self._link, max_lines, max_bytes), _encoded(requests)
+        await window.open()
+        try:
+            async with RunReporter(self._link, window.name, lambda: window.progress(requests)):
+                while True:
+                    while window.has_room and (line := await anext(source, None)) is not None:
+                        window.add(line)
+                    window.has_all |= window.has_room
+                    if not window:
+                        return
+                    for result in await window.exchange():
+                        yield result
+        finally:
+            await window.close()
+
+    async def aclose(self) -> None:
+        await self._link.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+
+async def _encoded(
+    requests: Iterable[Request] | AsyncIterable[Request],
+) -> AsyncGenerator[bytes, None]:
+    if isinstance(requests, AsyncIterable):
+        async for request in requests:
+            yield encode(request)
+    else:
+        for request in requests:
+            yield encode(request)
 
 
 class BatchClient:
@@ -97,3 +183,6 @@ class BatchClient:
         if os.getpid() not in self._links:
             self._links[os.getpid()] = InboxClient(*self._arguments)
         return self._links[os.getpid()]
+
+
+__all__ = ["AsyncBatchClient", "Backlog", "BatchClient", "BatchResult"]

@@ -1,23 +1,77 @@
-"""Any number of lines, passed through Redis a few at a time."""
+"""Reading a batch's results, a page at a time.
+
+Any number of lines, passed through Redis a few at a time.
+
+Showing a run's progress in the snapshot of the fleet.
+"""
 
 from __future__ import annotations
 
+import asyncio
+import os
 import secrets
 import time
 from collections import deque
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from dataclasses import dataclass
 
-from tailrace.protocol.batchfile import custom_id
-from tailrace.protocol.client.batches.link import START, InboxClient
-from tailrace.protocol.client.batches.values import (
+import msgspec
+
+from tailrace.client.errors import TailraceError, Unreachable
+from tailrace.client.inbox import (
+    START,
     BatchResult,
+    EntryId,
+    InboxClient,
+    ResultEntry,
     decode_result,
     is_full_group,
     never_ran,
 )
-from tailrace.protocol.client.errors import Unreachable
-from tailrace.protocol.fleet.runs import RunProgress
+from tailrace.protocol.batchfile import custom_id
+from tailrace.protocol.reports import RunProgress, RunReport, RunStatus
+
+_WAIT = 0.25  # Seconds.
+
+
+class ResultReader:
+    """Ends after `count` results, or else once all that was submitted before it has been read."""
+
+    def __init__(self, link: InboxClient, name: str, count: int | None, delete: bool) -> None:
+        self.is_over = count is not None and count <= 0
+        self._link = link
+        self._name = name
+        self._left = count
+        self._delete = delete
+        self._page: list[ResultEntry] = []
+        self._after = START
+        self._newest_line: EntryId | None = None
+
+    async def turn(self) -> list[BatchResult]:
+        """The next results, which may be none yet."""
+        if self._left is None and not self._page and await self._is_all_read():
+            self.is_over = True
+            return []
+        self._page = (await self._link.read(self._name, self._after, _WAIT))[: self._left]
+        if self._page:
+            self._after = self._page[-1].id
+        if self._left is not None:
+            self._left -= len(self._page)
+            self.is_over = not self._left
+        return [decode_result(entry.line) for entry in self._page]
+
+    async def release(self, count: int) -> None:
+        """The reader has dealt with this many of the page's results."""
+        if self._delete:
+            await self._link.delete(self._name, self._page[:count])
+
+    async def _is_all_read(self) -> bool:
+        now = await self._link.look(self._name)
+        if self._newest_line is None:
+            self._newest_line = now.newest_line
+        is_all_taken = not START < now.oldest_line <= self._newest_line
+        return is_all_taken and not now.backlog.unfinished and now.newest_result <= self._after
+
 
 LINES, SIZE = 4096, 32 * 2**20
 
@@ -25,7 +79,6 @@ LINES, SIZE = 4096, 32 * 2**20
 _SHARE_OF_MEMORY = 8
 _LARGEST_SHARE = 4
 _OVERHEAD = 1024  # Bytes that even the shortest line counts for.
-_WAIT = 0.25  # Seconds.
 _LOST_AFTER = 2.0  # Seconds for which Redis must show no trace of lines that it took.
 _ATTEMPTS = 5
 
@@ -157,3 +210,50 @@ class SendWindow:
 
     def _refuse(self, name: str | None, code: str, message: str) -> None:
         self._refused.append(never_ran(name, code, message))
+
+
+_INTERVAL = 1.0  # Seconds.
+
+
+class RunReporter:
+    """Reports a run's progress once a second, and at the end of its block how it ended."""
+
+    def __init__(self, link: InboxClient, name: str, progress: Callable[[], RunProgress]) -> None:
+        self.failure: str | None = None  # For a caller that can name the cause of its error.
+        self._link = link
+        self._name = name
+        self._progress = progress
+        self._started = time.monotonic()
+
+    async def __aenter__(self) -> None:
+        self._repeating = asyncio.create_task(self._repeat())
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._repeating.cancel()
+        await asyncio.wait([self._repeating])
+        progress = self._progress()
+        if isinstance(error, Exception):
+            await self._report("failed", self.failure or _explain(error))
+        elif progress.may_grow or progress.done < progress.total:
+            await self._report("cancelled", "It was interrupted")
+        else:
+            await self._report("completed")
+
+    async def _repeat(self) -> None:
+        while True:
+            await self._report("in_progress")
+            await asyncio.sleep(_INTERVAL)
+
+    async def _report(self, status: RunStatus, reason: str | None = None) -> None:
+        age = round(time.monotonic() - self._started, 3)
+        report = RunReport(status=status, reason=reason, progress=self._progress(), age=age)
+        await self._link.try_to_report(self._name, msgspec.json.encode(report))
+
+
+def _explain(error: Exception) -> str:
+    """An error's own message may quote a path or a request."""
+    if isinstance(error, TailraceError):
+        return "Redis was away or full, or refused a command"
+    if isinstance(error, OSError) and error.errno:
+        return f"It could not read or write: {os.strerror(error.errno)}"
+    return f"Its program raised {type(error).__name__}"

@@ -1,19 +1,131 @@
-"""One request, followed over as many connections as it takes."""
+"""Reading server-sent events, however their bytes are split.
+
+The gateways that a client may use, and how it moves from one to the next.
+
+One request, followed over as many connections as it takes.
+
+The client for asyncio.
+
+The client for plain code. It runs the other on a thread, so it works inside a notebook too.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import io
-from collections.abc import AsyncGenerator
-from typing import Any
+import random
+import secrets
+import time
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+from urllib.parse import urlsplit
 
 import aiohttp
 import msgspec
 
-from tailrace.protocol.client.errors import ApiError, Unreachable
-from tailrace.protocol.client.gateways import _Failover, _Gateways
-from tailrace.protocol.client.sse import _SseFrame, _SseParser
+from tailrace.client.background import wait_for
+from tailrace.client.errors import ApiError, Unreachable
+
+
+class _SseFrame(NamedTuple):
+    id: str | None
+    data: bytes  # Empty for a comment.
+
+
+class _SseParser:
+    """A frame that the end of the connection cuts short is never given out."""
+
+    def __init__(self) -> None:
+        self._rest = bytearray()
+        self._id: str | None = None
+        self._data: list[bytes] = []
+
+    def feed(self, chunk: bytes) -> list[_SseFrame]:
+        self._rest += chunk
+        if b"\n" not in chunk:
+            return []
+        *lines, self._rest = self._rest.split(b"\n")
+        return [frame for line in lines if (frame := self._take(bytes(line.removesuffix(b"\r"))))]
+
+    def _take(self, line: bytes) -> _SseFrame | None:
+        name, colon, value = line.partition(b":")
+        value = value.removeprefix(b" ")
+        if name == b"data":
+            self._data.append(value)
+        elif name == b"id":
+            self._id = value.decode()
+        elif colon and not name:
+            return _SseFrame(None, b"")
+        elif not line and self._data:
+            frame = _SseFrame(self._id, b"\n".join(self._data))
+            self._id, self._data = None, []
+            return frame
+        return None
+
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
+
+
+class _Gateways:
+    def __init__(
+        self, urls: str | Sequence[str], api_key: str | None, patience: float, silence: float
+    ) -> None:
+        self.urls = [_root(url) for url in ([urls] if isinstance(urls, str) else urls)]
+        if not self.urls:
+            raise ValueError("Give the URL of at least one gateway")
+        self.headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self.patience = patience
+        self.silence = silence
+        self.preferred = 0  # The last that worked.
+
+
+class _Failover:
+    """One request's way round the gateways. It pauses after each round in which all failed."""
+
+    def __init__(self, gateways: _Gateways) -> None:
+        self._gateways = gateways
+        self._index = gateways.preferred
+        self._failures = 0
+        self._deadline = 0.0
+        self._pause = _FIRST_PAUSE
+
+    @property
+    def url(self) -> str:
+        return self._gateways.urls[self._index]
+
+    def all_urls(self) -> list[str]:
+        urls = self._gateways.urls
+        return urls[self._index :] + urls[: self._index]
+
+    def succeeded(self) -> None:
+        self._failures = 0
+        self._gateways.preferred = self._index
+
+    async def move_on(self, cause: Exception, at_least: float = 0) -> None:
+        """Raises `Unreachable` once patience has run out, and each gateway has had its turn."""
+        patience, count = self._gateways.patience, len(self._gateways.urls)
+        if not self._failures:
+            self._deadline, self._pause = time.monotonic() + patience, _FIRST_PAUSE
+        self._failures += 1
+        pause = at_least
+        if self._failures % count == 0:
+            pause += self._pause * random.uniform(0.5, 1)
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+        if pause and time.monotonic() + pause > self._deadline:
+            raise Unreachable(
+                f"No gateway could serve the request within {patience:g} s. The last was "
+                f"{urlsplit(self.url).netloc.rpartition('@')[2]}: {str(cause) or repr(cause)}"
+            ) from cause
+        self._index = (self._index + 1) % count
+        await asyncio.sleep(pause)
+
+
+def _root(url: str) -> str:
+    if urlsplit(url).scheme not in ("http", "https") or not urlsplit(url).hostname:
+        raise ValueError(f"A gateway's URL looks like http://HOST:PORT, not {url!r}")
+    return url.rstrip("/").removesuffix("/v1")
+
 
 Event = dict[str, Any]
 
@@ -147,3 +259,120 @@ def _api_error(data: bytes, status: int) -> ApiError:
             return ApiError(body, status)
     message = f"Expected a stream, but got HTTP {status}: {data[:200].decode(errors='replace')!r}"
     return ApiError({"error": {"message": message}}, status)
+
+
+PATIENCE = 60.0
+SILENCE = 25.0  # A gateway pings after 10 s.
+
+
+class AsyncStream:
+    """The API's own events, each once and in order. Closing it before its end cancels the job."""
+
+    def __init__(self, exchange: _ResumableRequest) -> None:
+        self._exchange = exchange
+        self._events = exchange.events()
+        self._turn = asyncio.Lock()  # A generator cannot be closed while it runs.
+
+    @property
+    def id(self) -> str | None:
+        """The job's id, once a gateway has answered."""
+        return self._exchange.job_id
+
+    @property
+    def reconnections(self) -> int:
+        return self._exchange.reconnections
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        async with self._turn:
+            return await anext(self._events)
+
+    async def aclose(self) -> None:
+        async with self._turn:
+            await self._events.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+
+class AsyncClient:
+    """`patience` is the seconds of failed attempts, in a row, after which a stream gives up.
+    `silence` is the seconds without a byte after which a connection counts as dead.
+    """
+
+    def __init__(
+        self,
+        urls: str | Sequence[str],
+        api_key: str | None = None,
+        *,
+        patience: float = PATIENCE,
+        silence: float = SILENCE,
+    ) -> None:
+        self._gateways = _Gateways(urls, api_key, patience, silence)
+
+    def stream(
+        self, path: str, body: Mapping[str, Any], *, idempotency_key: str | None = None
+    ) -> AsyncStream:
+        """The request is sent when the first event is asked for."""
+        data = msgspec.json.encode({**body, "stream": True})
+        key = idempotency_key or secrets.token_hex(16)
+        return AsyncStream(_ResumableRequest(self._gateways, f"/{path.lstrip('/')}", data, key))
+
+
+class Stream:
+    """The API's own events, each once and in order. Closing it before its end cancels the job."""
+
+    def __init__(self, stream: AsyncStream) -> None:
+        self._stream = stream
+
+    @property
+    def id(self) -> str | None:
+        """The job's id, once a gateway has answered."""
+        return self._stream.id
+
+    @property
+    def reconnections(self) -> int:
+        return self._stream.reconnections
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Event:
+        try:
+            return wait_for(self._stream.__anext__())
+        except StopAsyncIteration:
+            raise StopIteration from None
+
+    def close(self) -> None:
+        wait_for(self._stream.aclose())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class Client:
+    """`AsyncClient`, blocking. Threads may share one."""
+
+    def __init__(
+        self,
+        urls: str | Sequence[str],
+        api_key: str | None = None,
+        *,
+        patience: float = PATIENCE,
+        silence: float = SILENCE,
+    ) -> None:
+        self._client = AsyncClient(urls, api_key, patience=patience, silence=silence)
+
+    def stream(
+        self, path: str, body: Mapping[str, Any], *, idempotency_key: str | None = None
+    ) -> Stream:
+        """The request is sent when the first event is asked for."""
+        return Stream(self._client.stream(path, body, idempotency_key=idempotency_key))

@@ -5,7 +5,7 @@ from unittest import mock
 
 from click.testing import CliRunner
 
-from tailrace.cli.flags import FLAGS
+from tailrace.cli.common.flags import FLAGS
 from tailrace.cli.main import main
 from tests.support.processes import TAILRACE, Process
 
@@ -27,7 +27,7 @@ class Files:
         """In this process, which spares the imports."""
         env = {flag.variable: None for flag in FLAGS} | variables
         words = [str(word) for word in (*self.arguments, *arguments)]
-        with mock.patch("tailrace.protocol.diagnostics.configure_logging"):
+        with mock.patch("tailrace.logs.configure_logging"):
             return CliRunner().invoke(main, words, env=env, catch_exceptions=False)
 
     def start(self, *arguments, **options):

@@ -10,9 +10,9 @@ import threading
 import pytest
 
 from tailrace.cli.batch import progress, transfer
-from tailrace.cli.batch.choice import choose_deployment
-from tailrace.cli.private_redis import private_redis
-from tailrace.cli.supervisor import Supervisor
+from tailrace.cli.batch.arguments import choose_deployment
+from tailrace.cli.serve.private_redis import private_redis
+from tailrace.cli.serve.supervisor import Supervisor
 from tests.cli.batch.support import Files, ids
 from tests.cli.support import tailrace
 from tests.support.inbox import StandIn, request

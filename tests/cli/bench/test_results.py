@@ -4,9 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tailrace.cli.bench.measure import percentile_ms
-from tailrace.cli.bench.results import BenchResults, BenchRun
+from tailrace.cli.bench.results import BenchResults, BenchRun, table
 from tailrace.cli.bench.svg import ticks
-from tailrace.cli.bench.table import table
 from tests.cli.bench.support import rows
 
 

@@ -13,12 +13,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tailrace.cli.doctor import gpu, host, kernels, machine, model
+from tailrace.cli.doctor import host, kernels, machine, model
+from tailrace.cli.doctor import kernels as gpu
 from tailrace.cli.doctor.findings import Finding
-from tailrace.cli.private_redis import private_redis
+from tailrace.cli.serve.private_redis import private_redis
 from tailrace.kernels.reference import ReferenceBackend
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.text.tokenizer import Tokenizer
+from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
 from tests.gateway.conftest import start_gateway  # noqa: F401
 from tests.support.processes import RedisServer
 
@@ -112,7 +113,7 @@ def test_more_threads_than_cores_is_a_warning():
 
 
 def test_kernels_that_are_not_built_fail_only_if_they_were_asked_for(monkeypatch):
-    monkeypatch.setitem(sys.modules, "tailrace.kernels.native", None)
+    monkeypatch.setitem(sys.modules, "tailrace.kernels.cpu.backend", None)
     monkeypatch.setattr(kernels, "_select", kernels.select_backend)
     assert "reference on cpu" in found(kernels.load)[0].message
     with pytest.raises(SetupError, match="not built"):
@@ -186,7 +187,7 @@ def test_a_template_whose_calls_no_dialect_reads_is_a_warning(smol, tmp_path):
 
 
 def test_a_model_that_is_too_large_is_told_how_to_fit(smol, monkeypatch):
-    monkeypatch.setattr("tailrace.worker.models.memory.free_memory", lambda _: 200 * 2**20)
+    monkeypatch.setattr("tailrace.worker.utils.devices.free_memory", lambda _: 200 * 2**20)
     with pytest.raises(SetupError, match=r"need 256\.6 MiB.*--quantize int8"):
         found(model.model, model=str(smol))
     assert not problems(model.model, model=str(smol), quantize="int8")

@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from tailrace.cli.doctor import command
-from tailrace.cli.doctor.examiner import Check, CheckRunner
+from tailrace.cli.doctor.command import Check, CheckRunner
 from tailrace.cli.doctor.findings import Finding
 from tailrace.cli.main import main
 from tests.cli.support import tailrace
@@ -45,7 +45,7 @@ def logs(values):
 def doctor(tmp_path, monkeypatch):
     (tmp_path / "checks.py").write_text(CHECKS)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-    monkeypatch.setattr("tailrace.protocol.diagnostics.configure_logging", Mock())
+    monkeypatch.setattr("tailrace.logs.configure_logging", Mock())
 
     def run(checks, *arguments, columns=1000):
         monkeypatch.setattr(command, "CHECKS", checks)

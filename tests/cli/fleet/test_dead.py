@@ -4,13 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from msgspec.structs import replace
 
+from tailrace.protocol.admin.dead_letters import DeadLetters
 from tailrace.protocol.events import Arguments, CallStart, Done, Failed, Finish, Reasoning, Text
-from tailrace.protocol.fleet.letters import DeadLetters
-from tailrace.protocol.keys import Keys
-from tailrace.protocol.pictures import decode_image_data
-from tests.protocol.fleet.support import bury_as_released, leave
+from tailrace.protocol.jobs import decode_image_data
+from tailrace.protocol.queue.cell import Keys
+from tests.protocol.admin.support import bury_as_released, leave
+from tests.protocol.queue.test_images import ACCEPTED, ALBUM, pictured
 from tests.protocol.support import ROOMY, job
-from tests.protocol.test_pictures import ACCEPTED, ALBUM, pictured
 from tests.support.processes import wait_until
 
 ANSWER = Text(0, "Hel"), Text(0, "lo\x1b[2J"), Finish(0, "stop"), Done(3, 0, 2)
@@ -18,7 +18,7 @@ ANSWER = Text(0, "Hel"), Text(0, "lo\x1b[2J"), Finish(0, "stop"), Done(3, 0, 2)
 
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
-    monkeypatch.setattr("tailrace.protocol.fleet.letters._POLL", 0.005)
+    monkeypatch.setattr("tailrace.protocol.admin.dead_letters._POLL", 0.005)
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.protocol.fleet.support import beat
+from tests.protocol.admin.support import beat
 
 
 @pytest.fixture

@@ -8,11 +8,11 @@ from msgspec.structs import replace
 from rich.console import Console
 
 from tailrace.cli.fleet import status
-from tailrace.cli.fleet.screen import screen
+from tailrace.cli.fleet.status import screen
 from tailrace.cli.main import main
-from tailrace.protocol.catalog import ModelCard
-from tailrace.protocol.fleet.snapshot import Batch, Snapshot
-from tests.protocol.fleet.support import beat, leave
+from tailrace.protocol.admin.snapshot import Batch, Snapshot
+from tailrace.protocol.reports import ModelCard
+from tests.protocol.admin.support import beat, leave
 from tests.protocol.support import job
 from tests.support.processes import free_port
 

@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-from tailrace.cli.processes import ChildProcess
-from tailrace.cli.supervisor import Service, ServiceRole, Supervisor
-from tailrace.protocol.diagnostics import configure_logging
+from tailrace.cli.serve.supervisor import ChildProcess, Service, ServiceRole, Supervisor
+from tailrace.logs import configure_logging
 
 LOOP = """
 trap 'echo "stop $0" >> events; [ -e "stuck-$0" ] || exit' TERM

@@ -5,7 +5,7 @@ import openai
 import psutil
 import pytest
 
-from tailrace.cli.serve import ready_message
+from tailrace.cli.serve.command import ready_message
 from tailrace.gateway.settings import GatewaySettings
 from tests.cli.support import Serve, ask_capital, running
 from tests.support.processes import clean_env, wait_until

@@ -7,7 +7,7 @@ import psutil
 import pytest
 import redis
 
-from tailrace.cli.private_redis import find_server, private_redis
+from tailrace.cli.serve.private_redis import find_server, private_redis
 from tailrace.protocol.errors import SetupError
 from tests.support.processes import wait_until
 

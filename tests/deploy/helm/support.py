@@ -12,8 +12,8 @@ import tempfile
 import pytest
 import yaml
 
+from tailrace.cli.common.options import build_settings, given
 from tailrace.cli.main import main
-from tailrace.cli.options import build_settings, given
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.worker.settings import WorkerSettings
 from tests.deploy.environments import ROOT

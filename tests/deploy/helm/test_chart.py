@@ -11,8 +11,8 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from tailrace.gateway.relay import LAST_WRITE_TIMEOUT
-from tailrace.protocol.keys import Keys
+from tailrace.gateway.serving.relay import LAST_WRITE_TIMEOUT
+from tailrace.protocol.queue.cell import Keys
 from tests.deploy.environments import ROOT
 from tests.deploy.helm.cluster import api_server
 from tests.deploy.helm.keda import Scaler

@@ -11,9 +11,9 @@ import openai
 import pytest
 import redis
 
-from tailrace.protocol import connection
-from tailrace.protocol.consumer import Consumer
-from tailrace.protocol.keys import Keys
+from tailrace.protocol.queue import connection
+from tailrace.protocol.queue.cell import Keys
+from tailrace.protocol.queue.consumer import Consumer
 from tests.deploy.helm.keda import Scaler
 from tests.deploy.helm.support import SCALING, Release, needs_helm
 from tests.gateway.batches.support import InboxProducer, finish, numbered, start_batch

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tailrace.gateway import limits
+from tailrace.gateway.http import limits
 from tailrace.protocol import jobs
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.jobs import Constraint, Message, Steering

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tailrace.gateway.apis.messages.arguments import INVALID, ToolInputStream, written
+from tailrace.gateway.apis.anthropic.arguments import INVALID, ToolInputStream, written
 
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(-1e300, 1e300) | st.text(max_size=6),

@@ -6,7 +6,7 @@ import pytest
 
 from tailrace.gateway.apis.table import APIS
 from tailrace.protocol.errors import RequestError
-from tailrace.protocol.pictures import to_stored
+from tailrace.protocol.jobs import to_stored
 
 CHAT, TEXT, MESSAGES, RESPONSES = (
     f"/v1/{name}" for name in ("chat/completions", "completions", "messages", "responses")

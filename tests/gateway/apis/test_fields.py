@@ -11,7 +11,7 @@ from openai.types.responses import (
     response_create_params,
 )
 
-from tailrace.gateway.apis import unsupported
+from tailrace.gateway.apis.common import unsupported
 from tailrace.gateway.apis.table import APIS
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.jobs import Constraint, Message, Reporting

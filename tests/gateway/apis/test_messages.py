@@ -5,10 +5,10 @@ import pytest
 from anthropic import types
 from pydantic import TypeAdapter
 
-from tailrace.gateway import relay
+from tailrace.gateway.serving import relay
 from tailrace.protocol import jobs
 from tailrace.protocol.events import Failed, Text
-from tailrace.protocol.keys import Keys
+from tailrace.protocol.queue.cell import Keys
 from tests.gateway import script
 from tests.gateway.conftest import CHAT, MODEL, read_frames
 

@@ -8,7 +8,7 @@ import pytest
 from anthropic.types import beta
 from anthropic.types.beta.message_create_params import MessageCreateParamsBase
 
-from tailrace.gateway.apis.messages import API
+from tailrace.gateway.apis.anthropic import API
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.jobs import Message, Steering
 

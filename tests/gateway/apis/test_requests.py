@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tailrace.gateway import limits
-from tailrace.gateway.apis.options import ChoicesOptions
+from tailrace.gateway.apis.common.options import ChoicesOptions
+from tailrace.gateway.apis.common.unsupported import NEUTRAL_VALUES
 from tailrace.gateway.apis.table import APIS
-from tailrace.gateway.apis.unsupported import NEUTRAL_VALUES
+from tailrace.gateway.http import limits
 from tailrace.protocol import jobs
 from tailrace.protocol.errors import RequestError
 

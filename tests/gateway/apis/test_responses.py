@@ -5,7 +5,7 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from tailrace.gateway import relay
+from tailrace.gateway.serving import relay
 from tailrace.protocol import jobs
 from tailrace.protocol.events import Failed, Text
 from tests.gateway import script

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from tailrace.protocol.events import Reasoning, Text
 from tailrace.protocol.jobs import InputGrammar, Message, ToolCall
-from tailrace.protocol.keys import Keys
+from tailrace.protocol.queue.cell import Keys
 from tests.gateway import script
 from tests.gateway.conftest import MODEL, read_frames
 from tests.support.openapi import check_reply

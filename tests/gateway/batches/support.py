@@ -1,7 +1,7 @@
 import asyncio
 import json
 
-from tailrace.protocol.keys import Keys
+from tailrace.protocol.queue.cell import Keys
 from tests.gateway.conftest import BODIES, CHAT, CHAT_PATH, until
 
 ENDED = ("completed", "failed", "expired", "cancelled")

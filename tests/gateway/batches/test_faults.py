@@ -6,8 +6,9 @@ import openai
 import pytest
 import redis
 
-from tailrace.gateway.batches import lifecycle, pump
-from tailrace.gateway.batches.ledger import BatchStore
+from tailrace.gateway.batches import dispatcher as pump
+from tailrace.gateway.batches import tasks as lifecycle
+from tailrace.gateway.batches.store import BatchStore
 from tests.gateway.batches.support import (
     InboxProducer,
     finish,

@@ -4,7 +4,7 @@ import random
 import openai
 import pytest
 
-from tailrace.gateway.batches import files
+from tailrace.gateway.batches import store as files
 from tests.gateway.batches.support import line, start_batch
 from tests.gateway.conftest import until
 

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from tailrace.gateway.origins import check_exposure
+from tailrace.gateway.http.access import check_exposure
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.errors import SetupError
 from tests.gateway.conftest import BODIES, CHAT, CHAT_PATH

@@ -9,7 +9,7 @@ import zlib
 import brotli
 import pytest
 
-from tailrace.gateway.bodies import parse_object
+from tailrace.gateway.http.bodies import parse_object
 from tailrace.protocol.events import Text
 from tests.gateway import script
 from tests.gateway.conftest import BODIES, CHAT, CHAT_PATH

@@ -1,6 +1,6 @@
 """Serving the console's files. tests/system/test_console.py has what they do in a browser."""
 
-from tailrace.gateway.console.page import PATHS
+from tailrace.gateway.routes.console.page import PATHS
 
 
 async def test_every_file_needs_no_key_and_is_sent_again_only_if_it_has_changed(start_gateway):

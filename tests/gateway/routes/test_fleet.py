@@ -2,11 +2,11 @@ import asyncio
 
 import msgspec
 
-from tailrace.protocol.connection import connect_async
-from tailrace.protocol.fleet.link import AdminClient
-from tailrace.protocol.fleet.reader import read_snapshot
-from tailrace.protocol.fleet.snapshot import Snapshot
-from tailrace.protocol.keys import Keys
+from tailrace.protocol.admin.client import AdminClient
+from tailrace.protocol.admin.reader import read_snapshot
+from tailrace.protocol.admin.snapshot import Snapshot
+from tailrace.protocol.queue.cell import Keys
+from tailrace.protocol.queue.connection import connect_async
 from tests.gateway.batches.support import InboxProducer, line, numbered, reaching, start_batch
 from tests.gateway.conftest import MODEL
 

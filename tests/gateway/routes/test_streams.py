@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from tailrace.gateway import relay
-from tailrace.protocol import feed
+from tailrace.gateway.serving import relay
 from tailrace.protocol.events import Failed, Text
-from tailrace.protocol.keys import Keys
+from tailrace.protocol.queue import log_reader as feed
+from tailrace.protocol.queue.cell import Keys
 from tests.gateway import script
 from tests.gateway.conftest import BODIES, CHAT, CHAT_PATH, MODEL, until
 
@@ -186,7 +186,9 @@ async def test_repeats_of_an_idempotency_key_share_one_job_and_one_reply(
 
     other = await start_gateway()
     first, concurrent = await asyncio.gather(post(gateway), post(other))
-    monkeypatch.setattr("tailrace.gateway.submission.time", type("Later", (), {"time": lambda: 7}))
+    monkeypatch.setattr(
+        "tailrace.gateway.serving.submit.time", type("Later", (), {"time": lambda: 7})
+    )
     assert first == concurrent == await post(other)
     assert (first[0], [job.id for job in worker.jobs]) == (200, [first[1]])
     assert not redis_server.client.keys("*my*")

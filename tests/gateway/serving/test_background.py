@@ -4,10 +4,10 @@ import openai
 import pytest
 from openai.types.responses import Response
 
-from tailrace.protocol.keys import Keys
+from tailrace.protocol.queue.cell import Keys
 from tests.gateway import script
+from tests.gateway.apis.test_responses import ASK, PATH
 from tests.gateway.conftest import CHAT, CHAT_PATH, MODEL, until
-from tests.gateway.test_responses import ASK, PATH
 
 BACKGROUND = ASK | {"background": True}
 

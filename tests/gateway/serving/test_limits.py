@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from tailrace.protocol.events import Text
-from tailrace.protocol.keys import Keys
+from tailrace.protocol.queue.cell import Keys
 from tests.gateway import script
 from tests.gateway.conftest import BODIES, CHAT, CHAT_PATH, until
 

@@ -3,10 +3,10 @@ import json
 
 import pytest
 
-from tailrace.gateway import relay
+from tailrace.gateway.serving import relay
 from tailrace.protocol.events import Failed, Text
-from tailrace.protocol.keys import Keys
-from tailrace.protocol.submitter import AdmissionLimits
+from tailrace.protocol.queue.cell import Keys
+from tailrace.protocol.queue.producer import AdmissionLimits
 from tests.gateway import script
 from tests.gateway.conftest import CHAT, CHAT_PATH, MODEL, until
 

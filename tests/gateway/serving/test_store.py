@@ -2,11 +2,11 @@ import openai
 import pytest
 from openai.types.responses import ResponseItemList
 
-from tailrace.gateway.store import ResponseStore
-from tailrace.protocol.keys import Keys
+from tailrace.gateway.serving.store import ResponseStore
+from tailrace.protocol.queue.cell import Keys
 from tests.gateway import script
+from tests.gateway.apis.test_responses import ASK, PATH, steps_of
 from tests.gateway.conftest import MODEL
-from tests.gateway.test_responses import ASK, PATH, steps_of
 from tests.gateway.worker import ScriptedWorker
 from tests.support.processes import RedisServer
 

@@ -6,10 +6,9 @@ import re
 import pytest
 
 from tailrace.protocol import events as ev
-from tailrace.protocol.claims import Capacity
-from tailrace.protocol.consumer import Consumer
 from tailrace.protocol.jobs import Priority, decode_job
-from tailrace.protocol.keys import Keys
+from tailrace.protocol.queue.cell import Keys
+from tailrace.protocol.queue.consumer import Capacity, Consumer
 from tests.gateway import script
 from tests.gateway.conftest import CHAT, CHAT_PATH, MODEL, until
 

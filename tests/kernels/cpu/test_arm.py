@@ -8,17 +8,17 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tailrace.kernels.experts import Clamped, Router
-from tests.kernels import test_int8_cache as int8_cache
-from tests.kernels import test_native_attention as attention
-from tests.kernels import test_native_experts as experts
-from tests.kernels import test_native_ops as ops
-from tests.kernels import test_native_packed as packed
-from tests.kernels import test_native_recurrent as recurrent
-from tests.kernels import test_native_unpacked as unpacked
-from tests.kernels import test_sampling as sampling
+from tailrace.kernels.interface.backend import Clamped, Router
 from tests.kernels.arm_machine import panel_widths
+from tests.kernels.cpu import test_attention as attention
+from tests.kernels.cpu import test_experts as experts
+from tests.kernels.cpu import test_int8_cache as int8_cache
+from tests.kernels.cpu import test_ops as ops
+from tests.kernels.cpu import test_packed as packed
+from tests.kernels.cpu import test_recurrent as recurrent
+from tests.kernels.cpu import test_unpacked as unpacked
 from tests.kernels.native_backends import ARM, arm_runner, every_dtype
+from tests.kernels.reference import test_sampling as sampling
 
 OBJDUMP = "aarch64-linux-gnu-objdump"
 

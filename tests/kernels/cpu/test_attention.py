@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tailrace.kernels.state import NOWHERE, PagedKV, SequenceMetadata
+from tailrace.kernels.interface.backend import NOWHERE, PagedKV, SequenceMetadata
 from tests.kernels.native_backends import (
     REFERENCE,
     every_dtype,

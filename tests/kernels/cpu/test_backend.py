@@ -11,9 +11,9 @@ import psutil
 import pytest
 import torch
 
-from tailrace.kernels.interface import Draw
-from tailrace.kernels.native import CpuBackend, calls, instruction_sets
-from tailrace.kernels.state import PagedKV, SequenceMetadata
+from tailrace.kernels.cpu import calls
+from tailrace.kernels.cpu.backend import CpuBackend, instruction_sets
+from tailrace.kernels.interface.backend import Draw, PagedKV, SequenceMetadata
 from tests.kernels.native_backends import FLAGS, SOURCES, native, noise
 
 MIB = 2**20
@@ -76,10 +76,10 @@ def test_a_wrong_shape_is_named_before_any_kernel_runs(call, message):
 
 def test_importing_without_the_extension_raises_import_error(monkeypatch):
     monkeypatch.setitem(sys.modules, "tailrace.kernels._native", None)
-    for name in [name for name in sys.modules if name.startswith("tailrace.kernels.native")]:
+    for name in [name for name in sys.modules if name.startswith("tailrace.kernels.cpu.backend")]:
         monkeypatch.delitem(sys.modules, name)
     with pytest.raises(ImportError, match="_native"):
-        __import__("tailrace.kernels.native")
+        __import__("tailrace.kernels.cpu.backend")
 
 
 @linux

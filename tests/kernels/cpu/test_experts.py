@@ -2,7 +2,14 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tailrace.kernels.experts import NO_EXPERT, Clamped, Expert, ExpertShape, Router, Routing
+from tailrace.kernels.interface.backend import (
+    NO_EXPERT,
+    Clamped,
+    Expert,
+    ExpertShape,
+    Router,
+    Routing,
+)
 from tests.kernels.native_backends import (
     REFERENCE,
     every_dtype,

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tailrace.kernels.host import usable_cores
+from tailrace.kernels.cpu.host import usable_cores
 
 
 @pytest.mark.parametrize(

@@ -4,16 +4,16 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from tailrace.kernels.interface.backend import PagedKV
 from tailrace.kernels.reference import ReferenceBackend
-from tailrace.kernels.state import PagedKV
-from tests.kernels.native_backends import REFERENCE, every_isa, native
-from tests.kernels.test_native_attention import (
+from tests.kernels.cpu.test_attention import (
     SHAPES,
     SMALL,
     assert_sharing_changes_nothing,
     attend,
     sequences,
 )
+from tests.kernels.native_backends import REFERENCE, every_isa, native
 
 IN_BYTES = ReferenceBackend(torch.device("cpu"), torch.float32, int8_cache=True)
 

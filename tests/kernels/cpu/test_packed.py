@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from tailrace.kernels.experts import NO_EXPERT, Clamped, Expert, ExpertShape
-from tailrace.kernels.packed import CODINGS, Packed, Packing
-from tailrace.kernels.quantise import PACKINGS, quantize_matrix
+from tailrace.kernels.interface.backend import NO_EXPERT, Clamped, Expert, ExpertShape
+from tailrace.kernels.interface.packed import CODINGS, PACKINGS, Packed, Packing, quantize_matrix
 from tests.kernels.native_backends import REFERENCE, every_isa, native, noise
 
 every_scheme = pytest.mark.parametrize("scheme", PACKINGS)

@@ -2,8 +2,13 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tailrace.kernels.interface import Convolution, Decay
-from tailrace.kernels.state import NOWHERE, Recurrent, SequenceMetadata
+from tailrace.kernels.interface.backend import (
+    NOWHERE,
+    Convolution,
+    Decay,
+    Recurrent,
+    SequenceMetadata,
+)
 from tests.kernels.native_backends import REFERENCE, every_isa, native, noise
 
 SLOTS = 5

@@ -6,9 +6,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tailrace.kernels.experts import NO_EXPERT, Clamped, Expert, ExpertShape
-from tailrace.kernels.packed import Packed, Packing
-from tailrace.kernels.quantise import quantize_matrix
+from tailrace.kernels.interface.backend import NO_EXPERT, Clamped, Expert, ExpertShape
+from tailrace.kernels.interface.packed import Packed, Packing, quantize_matrix
 from tests.kernels.native_backends import REFERENCE, every_isa, native, noise
 
 PACKINGS = {

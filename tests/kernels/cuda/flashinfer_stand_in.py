@@ -15,7 +15,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from tests.kernels import flashinfer_delta_stand_in, triton_interpreter
+from tests.kernels.cuda import flashinfer_delta_stand_in, triton_interpreter
 
 PLAIN_DECODE_GROUPS = (1, 2, 3, 4, 6, 8, 16)
 

@@ -8,12 +8,19 @@ from structlog.testing import capture_logs
 
 pytest.importorskip("triton", reason="Triton is built for Linux only")
 
-from tailrace.kernels.cuda import delta_choice, delta_rule, graphs
+from tailrace.kernels.cuda import delta_net as delta_choice
+from tailrace.kernels.cuda import graphs
+from tailrace.kernels.cuda import recurrent as delta_rule
 from tailrace.kernels.cuda.backend import FlashInferBackend
-from tailrace.kernels.interface import Decay, ForwardBatch
+from tailrace.kernels.interface.backend import (
+    NOWHERE,
+    Decay,
+    ForwardBatch,
+    Recurrent,
+    SequenceMetadata,
+)
 from tailrace.kernels.reference import ReferenceBackend
-from tailrace.kernels.state import NOWHERE, Recurrent, SequenceMetadata
-from tests.kernels import flashinfer_delta_stand_in, flashinfer_stand_in
+from tests.kernels.cuda import flashinfer_delta_stand_in, flashinfer_stand_in
 
 pytestmark = pytest.mark.timeout(1800)  # On a card, the first use of each kernel compiles it.
 

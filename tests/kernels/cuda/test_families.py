@@ -7,12 +7,17 @@ from structlog.testing import capture_logs
 pytest.importorskip("triton", reason="Triton is built for Linux only")
 
 from tailrace.kernels.cuda.fused import FusedBackend
-from tailrace.kernels.interface import ForwardBatch
+from tailrace.kernels.interface.backend import (
+    NOWHERE,
+    ForwardBatch,
+    PagedKV,
+    Recurrent,
+    SequenceMetadata,
+)
 from tailrace.kernels.reference import ReferenceBackend
-from tailrace.kernels.state import NOWHERE, PagedKV, Recurrent, SequenceMetadata
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model
-from tests.kernels import flashinfer_stand_in
+from tests.kernels.cuda import flashinfer_stand_in
 from tests.support.checkpoints import tiny_checkpoint
 from tests.worker.models.running import expected_logits, our_logits, random_tokens
 

@@ -19,13 +19,12 @@ from tailrace.kernels.cuda import fused, graphs
 from tailrace.kernels.cuda.backend import FlashInferBackend, FlashInferUnavailable
 from tailrace.kernels.cuda.fused import FusedBackend
 from tailrace.kernels.cuda.tables import PageTables
-from tailrace.kernels.interface import ForwardBatch
+from tailrace.kernels.interface.backend import NOWHERE, ForwardBatch, PagedKV, SequenceMetadata
 from tailrace.kernels.reference import ReferenceBackend
 from tailrace.kernels.select import select_backend
-from tailrace.kernels.state import NOWHERE, PagedKV, SequenceMetadata
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model
-from tests.kernels import flashinfer_stand_in
+from tests.kernels.cuda import flashinfer_stand_in
 from tests.support.checkpoints import tiny_checkpoint
 from tests.worker.models.running import expected_logits, our_logits, random_tokens
 

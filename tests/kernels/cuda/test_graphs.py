@@ -14,12 +14,17 @@ pytest.importorskip("triton", reason="Triton is built for Linux only")
 from tailrace.kernels.cuda import graphs
 from tailrace.kernels.cuda.backend import FlashInferBackend
 from tailrace.kernels.cuda.fused import FusedBackend
-from tailrace.kernels.interface import ForwardBatch
-from tailrace.kernels.state import NOWHERE, Cache, PagedKV, SequenceMetadata
+from tailrace.kernels.interface.backend import (
+    NOWHERE,
+    Cache,
+    ForwardBatch,
+    PagedKV,
+    SequenceMetadata,
+)
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.families import FAMILIES
 from tailrace.worker.models.loader import load_model
-from tests.kernels import flashinfer_stand_in
+from tests.kernels.cuda import flashinfer_stand_in
 from tests.support.checkpoints import tiny_checkpoint
 
 pytestmark = pytest.mark.timeout(1800)  # On a card, the first use of each kernel compiles it.
@@ -151,7 +156,7 @@ def test_decode_never_reaches_the_host_and_has_no_loop_over_sequences_or_experts
     # No kernel runs, so none can pass its probe.
     monkeypatch.setattr(FusedBackend, "_check_triton", lambda self: None)
     monkeypatch.setattr(FusedBackend, "_fault", lambda self, probe: None)
-    monkeypatch.setattr("tailrace.kernels.cuda.delta_choice._checked", lambda name, it, *rest: it)
+    monkeypatch.setattr("tailrace.kernels.cuda.delta_net._checked", lambda name, it, *rest: it)
     backend = FusedBackend(CPU, torch.bfloat16, [])
     counted = []
     for experts, sequences in [(8, 2), (8, 7), (3, 2)][: 3 if family in MIXTURES else 2]:

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from tailrace.kernels.cuda.backend import FlashInferBackend
-from tailrace.kernels.ranks import Ranks
+from tailrace.kernels.interface.ranks import Ranks
 from tailrace.kernels.reference import ReferenceBackend
-from tests.kernels import flashinfer_stand_in
+from tests.kernels.cuda import flashinfer_stand_in
 from tests.support.checkpoints import tiny_checkpoint
 from tests.worker.models.running import our_logits, random_tokens
 

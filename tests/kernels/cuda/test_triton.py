@@ -7,22 +7,28 @@ import torch
 
 pytest.importorskip("triton", reason="Triton is built for Linux only")
 
-from tailrace.kernels import sampling
 from tailrace.kernels.cuda import sample as sampler
-from tailrace.kernels.cuda.convolve import convolve
-from tailrace.kernels.cuda.delta_rule import delta_rule
-from tailrace.kernels.cuda.experts import GroupedExpertBank
-from tailrace.kernels.cuda.gate import gate
-from tailrace.kernels.cuda.group import group
-from tailrace.kernels.cuda.mix import mix
-from tailrace.kernels.cuda.norm import rms_norm
-from tailrace.kernels.cuda.rope import rope
-from tailrace.kernels.cuda.route import route
+from tailrace.kernels.cuda.elementwise import gate, rms_norm, rope
+from tailrace.kernels.cuda.experts import GroupedExpertBank, group, mix, route
+from tailrace.kernels.cuda.recurrent import convolve, delta_rule
 from tailrace.kernels.cuda.tables import SlotTables, slot_columns, upload
-from tailrace.kernels.experts import NO_EXPERT, Clamped, Expert, ExpertShape, Router, Routing
-from tailrace.kernels.interface import NO_TOKEN, Convolution, Decay, Draw
-from tailrace.kernels.state import NOWHERE, Recurrent, SequenceMetadata
-from tests.kernels.triton_operands import checks
+from tailrace.kernels.interface.backend import (
+    NO_EXPERT,
+    NO_TOKEN,
+    NOWHERE,
+    Clamped,
+    Convolution,
+    Decay,
+    Draw,
+    Expert,
+    ExpertShape,
+    Recurrent,
+    Router,
+    Routing,
+    SequenceMetadata,
+)
+from tailrace.kernels.reference import sampling
+from tests.kernels.cuda.triton_operands import checks
 
 # A fresh start, a fork from a shared source, a step in place, and spans shorter than the taps.
 STEPS = [

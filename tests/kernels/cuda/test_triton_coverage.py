@@ -42,7 +42,7 @@ def test_every_kernel_is_held_to_the_reference():
 
 @pytest.mark.timeout(600)
 def test_every_kernel_compiles_at_first_use_and_fits_each_card():
-    command = [sys.executable, "-m", "tests.kernels.triton_compiler", *map(str, SHARED_KIB)]
+    command = [sys.executable, "-m", "tests.kernels.cuda.triton_compiler", *map(str, SHARED_KIB)]
     reports = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
     for capability, limit in SHARED_KIB.items():
         report = reports[str(capability)]

@@ -7,9 +7,9 @@ from structlog.testing import capture_logs
 pytest.importorskip("triton", reason="Triton is built for Linux only")
 
 from tailrace.kernels.cuda.fused import FusedBackend
-from tailrace.kernels.packed import Packed
+from tailrace.kernels.interface.packed import Packed
 from tailrace.kernels.reference import ReferenceBackend
-from tests.kernels import flashinfer_stand_in
+from tests.kernels.cuda import flashinfer_stand_in
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.quantised import quantised_checkpoint
 from tests.worker.models.running import our_logits, random_tokens

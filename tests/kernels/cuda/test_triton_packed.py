@@ -11,10 +11,16 @@ pytest.importorskip("triton", reason="Triton is built for Linux only")
 from tailrace.kernels.cuda import linear
 from tailrace.kernels.cuda.experts import GroupedExpertBank
 from tailrace.kernels.cuda.linear import PackedEmbedding, PackedLinear
-from tailrace.kernels.experts import NO_EXPERT, Clamped, Expert, ExpertShape
-from tailrace.kernels.packed import CODINGS, GROUPS, Packed, Packing
-from tailrace.kernels.quantise import PACKINGS, quantize_matrix
-from tests.kernels.triton_operands import Operands, checks
+from tailrace.kernels.interface.backend import NO_EXPERT, Clamped, Expert, ExpertShape
+from tailrace.kernels.interface.packed import (
+    CODINGS,
+    GROUPS,
+    PACKINGS,
+    Packed,
+    Packing,
+    quantize_matrix,
+)
+from tests.kernels.cuda.triton_operands import Operands, checks
 
 E4M3, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
 SCALES = (torch.bfloat16, torch.float16, torch.float32, E4M3, E8M0)

@@ -13,14 +13,27 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from tailrace.kernels.cuda import convolve, delta_rule, gate, mix, norm, rope, route, sample
+from tailrace.kernels.cuda import elementwise as gate
+from tailrace.kernels.cuda import elementwise as norm
+from tailrace.kernels.cuda import elementwise as rope
+from tailrace.kernels.cuda import experts as mix
+from tailrace.kernels.cuda import experts as route
+from tailrace.kernels.cuda import recurrent as convolve
+from tailrace.kernels.cuda import recurrent as delta_rule
+from tailrace.kernels.cuda import sample
 from tailrace.kernels.cuda.experts import GroupedExpertBank
 from tailrace.kernels.cuda.linear import PackedEmbedding, PackedLinear
 from tailrace.kernels.cuda.tables import SlotTables, slot_columns, upload
-from tailrace.kernels.experts import Clamped, ExpertShape, Router
-from tailrace.kernels.interface import Convolution, Decay, Draw
-from tailrace.kernels.packed import Packed, Packing
-from tailrace.kernels.state import SequenceMetadata
+from tailrace.kernels.interface.backend import (
+    Clamped,
+    Convolution,
+    Decay,
+    Draw,
+    ExpertShape,
+    Router,
+    SequenceMetadata,
+)
+from tailrace.kernels.interface.packed import Packed, Packing
 
 CPU = torch.device("cpu")
 FEW, MANY = 1, 200  # Tokens, for the smallest tiles and for the largest.

@@ -1,8 +1,14 @@
 import pytest
 import torch
 
-from tailrace.kernels.packed import CODINGS, Packed, Packing, concatenate
-from tailrace.kernels.quantise import PACKINGS, quantize_matrix
+from tailrace.kernels.interface.packed import (
+    CODINGS,
+    PACKINGS,
+    Packed,
+    Packing,
+    concatenate,
+    quantize_matrix,
+)
 from tailrace.kernels.reference import linear
 from tests.kernels.native_backends import REFERENCE, noise
 

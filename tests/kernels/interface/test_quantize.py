@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-from tailrace.kernels.packed import RUN
-from tailrace.kernels.quantise import PACKINGS, quantize_matrix
+from tailrace.kernels.interface.packed import PACKINGS, RUN, quantize_matrix
 from tests.kernels.native_backends import noise
 
 every_scheme = pytest.mark.parametrize("scheme", PACKINGS)

@@ -4,9 +4,9 @@ import random
 import pytest
 import torch
 
-from tailrace.kernels import sampling
-from tailrace.kernels.interface import NO_TOKEN, Draw
-from tailrace.kernels.native import instruction_sets
+from tailrace.kernels.cpu.backend import instruction_sets
+from tailrace.kernels.interface.backend import NO_TOKEN, Draw
+from tailrace.kernels.reference import sampling
 from tests.kernels.native_backends import every_isa, native, noise
 
 CHANCES = [0.1, 0.4, 0.05, 0.25, 0.2]

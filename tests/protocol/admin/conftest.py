@@ -1,6 +1,6 @@
 import pytest
 
-from tailrace.protocol.fleet.link import AdminClient
+from tailrace.protocol.admin.client import AdminClient
 
 
 @pytest.fixture

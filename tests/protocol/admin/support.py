@@ -1,8 +1,8 @@
 import asyncio
 
 from tailrace.protocol.jobs import encode_job
-from tailrace.protocol.keys import Keys
-from tailrace.protocol.submitter import DetachOptions, Producer
+from tailrace.protocol.queue.cell import Keys
+from tailrace.protocol.queue.producer import DetachOptions, Producer
 from tests.protocol.support import CARD
 
 RELEASED_REPORT = {

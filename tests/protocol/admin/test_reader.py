@@ -3,16 +3,15 @@ import asyncio
 import pytest
 from msgspec.structs import replace
 
-from tailrace.protocol.catalog import ModelCard
-from tailrace.protocol.claims import Capacity
-from tailrace.protocol.connection import connect_async
-from tailrace.protocol.fleet.link import AdminClient
-from tailrace.protocol.fleet.problems import find_problems
-from tailrace.protocol.fleet.reader import read_snapshot
-from tailrace.protocol.fleet.snapshot import Memory, Waiting
+from tailrace.protocol.admin.client import AdminClient
+from tailrace.protocol.admin.reader import find_problems, read_snapshot
+from tailrace.protocol.admin.snapshot import Memory, Waiting
 from tailrace.protocol.jobs import Priority
-from tailrace.protocol.submitter import DetachOptions, Producer
-from tests.protocol.fleet.support import beat, bury_as_released
+from tailrace.protocol.queue.connection import connect_async
+from tailrace.protocol.queue.consumer import Capacity
+from tailrace.protocol.queue.producer import DetachOptions, Producer
+from tailrace.protocol.reports import ModelCard
+from tests.protocol.admin.support import beat, bury_as_released
 from tests.protocol.support import CARD, Hands, eventually, job
 from tests.support.processes import RedisServer
 

@@ -9,11 +9,11 @@ import signal
 import pytest
 
 from tailrace import AsyncBatchClient, BatchClient
-from tailrace.cli.batch.ledger import OutputFiles
-from tailrace.protocol.connection import connect_async
-from tailrace.protocol.fleet import batches
-from tailrace.protocol.fleet.link import AdminClient
-from tailrace.protocol.keys import Keys
+from tailrace.cli.batch.files import OutputFiles
+from tailrace.protocol.admin import reader as batches
+from tailrace.protocol.admin.client import AdminClient
+from tailrace.protocol.queue.cell import Keys
+from tailrace.protocol.queue.connection import connect_async
 from tests.cli.batch.support import Files
 from tests.support.inbox import StandIn, request
 from tests.support.processes import RedisServer, wait_until

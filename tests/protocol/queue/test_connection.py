@@ -7,10 +7,10 @@ import subprocess
 import pytest
 import redis
 
-from tailrace.protocol import connection
 from tailrace.protocol.errors import SetupError
 from tailrace.protocol.events import Done, Text
-from tailrace.protocol.submitter import Producer
+from tailrace.protocol.queue import connection
+from tailrace.protocol.queue.producer import Producer
 from tests.protocol.support import CARD, Hands, events_of, eventually, job
 from tests.support.processes import Process, RedisServer, free_port
 

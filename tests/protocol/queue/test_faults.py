@@ -8,13 +8,13 @@ import time
 import pytest
 from msgspec.structs import replace
 
-from tailrace.protocol import scripts
-from tailrace.protocol.connection import connect
 from tailrace.protocol.errors import RequestError, TooManyRequests
 from tailrace.protocol.events import Done, Text
 from tailrace.protocol.jobs import FORMAT, Constraint, Steering, decode_job
-from tailrace.protocol.keys import Keys
-from tailrace.protocol.submitter import DetachOptions, Producer
+from tailrace.protocol.queue import cell as scripts
+from tailrace.protocol.queue.cell import Keys
+from tailrace.protocol.queue.connection import connect
+from tailrace.protocol.queue.producer import DetachOptions, Producer
 from tests.protocol.support import CARD, ROOMY, Hands, events_of, eventually, job
 from tests.support.processes import RedisServer
 
@@ -79,12 +79,12 @@ async def test_job_that_no_worker_can_continue_ends_at_the_queue_timeout(redis_s
 
 
 async def test_job_of_a_newer_format_waits_for_a_newer_worker(producer, hands, monkeypatch):
-    monkeypatch.setattr("tailrace.protocol.pictures.TEXT_FORMAT", FORMAT + 1)
+    monkeypatch.setattr("tailrace.protocol.jobs.TEXT_FORMAT", FORMAT + 1)
     async with producer.submit(job(), CARD) as newer:
         monkeypatch.undo()
         async with producer.submit(job(), CARD) as current:
             assert [claim.job_id for claim in hands().claim_all()] == [current.job_id]
-        monkeypatch.setattr("tailrace.protocol.consumer.FORMAT", FORMAT + 1)
+        monkeypatch.setattr("tailrace.protocol.queue.consumer.FORMAT", FORMAT + 1)
         assert [claim.job_id for claim in hands().claim_all()] == [newer.job_id]
 
 
@@ -95,7 +95,7 @@ async def test_job_that_a_newer_worker_prepared_is_not_claimed_by_an_older(
     newer = replace(job(), task=replace(job().task, steering=compact))
     async with producer.submit(newer, CARD), producer.submit(job(), CARD) as plain:
         hands().prepare_all()
-        monkeypatch.setattr("tailrace.protocol.consumer.FORMAT", FORMAT - 1)
+        monkeypatch.setattr("tailrace.protocol.queue.consumer.FORMAT", FORMAT - 1)
         assert [claim.job_id for claim in hands().claim_all()] == [plain.job_id]
         with connect(redis_server.url) as client:  # All that a released worker looks at.
             assert float(client.hget(f"{Keys(cell).prefix}job:{newer.id}", "length")) > 2**40

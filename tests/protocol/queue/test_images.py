@@ -3,7 +3,6 @@
 import pytest
 from msgspec.structs import replace
 
-from tailrace.protocol.claims import prefix_hashes
 from tailrace.protocol.errors import TooManyRequests
 from tailrace.protocol.events import Accepted, Done, PromptImage
 from tailrace.protocol.jobs import (
@@ -15,12 +14,15 @@ from tailrace.protocol.jobs import (
     Reporting,
     Sampling,
     Stopping,
+    decode_image_data,
     decode_job,
     new_job_id,
+    picture_hash,
+    to_stored,
 )
-from tailrace.protocol.pictures import decode_image_data, picture_hash, to_stored
+from tailrace.protocol.queue.consumer import prefix_hashes
+from tailrace.protocol.queue.producer import AdmissionLimits, Producer
 from tailrace.protocol.records import unpack
-from tailrace.protocol.submitter import AdmissionLimits, Producer
 from tests.protocol.support import CARD, ROOMY, job
 
 DATA = bytes(range(256)) * 40
@@ -101,7 +103,7 @@ async def test_pictures_count_towards_admission(redis_server, cell):
 
 async def test_worker_of_the_first_format_leaves_pictures_alone(producer, hands, monkeypatch):
     async with producer.submit(pictured(), CARD, image_data=ALBUM) as feed:
-        monkeypatch.setattr("tailrace.protocol.consumer.FORMAT", 1)
+        monkeypatch.setattr("tailrace.protocol.queue.consumer.FORMAT", 1)
         assert hands().take() is None
         monkeypatch.undo()
         assert hands().take()[0].job_id == feed.job_id

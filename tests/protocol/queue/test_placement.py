@@ -5,10 +5,10 @@ import contextlib
 
 import pytest
 
-from tailrace.protocol.claims import Capacity
 from tailrace.protocol.errors import RequestError, TooManyRequests
 from tailrace.protocol.events import Done
-from tailrace.protocol.submitter import AdmissionLimits, DetachOptions, Producer
+from tailrace.protocol.queue.consumer import Capacity
+from tailrace.protocol.queue.producer import AdmissionLimits, DetachOptions, Producer
 from tests.protocol.support import CARD, events_of, eventually, job
 
 KEPT = DetachOptions(view=b"", retention=60, digest="same")

@@ -5,12 +5,12 @@ import contextlib
 
 import pytest
 
-from tailrace.protocol import catalog
-from tailrace.protocol.catalog import ModelCard
-from tailrace.protocol.claims import Capacity, Claim
+from tailrace.protocol import reports as catalog
 from tailrace.protocol.events import Done, Text
 from tailrace.protocol.jobs import Priority
-from tailrace.protocol.submitter import Producer
+from tailrace.protocol.queue.consumer import Capacity, Claim
+from tailrace.protocol.queue.producer import Producer
+from tailrace.protocol.reports import ModelCard
 from tests.protocol.support import CARD, events_of, eventually, job
 
 DONE = Done(3, 0, 2)

@@ -2,9 +2,8 @@ from dataclasses import replace
 
 import torch
 
-from tailrace.kernels.interface import ForwardBatch
-from tailrace.kernels.state import SequenceMetadata
-from tailrace.worker.ranks import orders
+from tailrace.kernels.interface.backend import ForwardBatch, SequenceMetadata
+from tailrace.worker.distributed import messages as orders
 
 STEP = ForwardBatch(
     [5, -1, -2],

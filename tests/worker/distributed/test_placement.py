@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from tailrace.kernels.host import usable_cores
+from tailrace.kernels.cpu.host import usable_cores
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.ranks.placement import rank_devices, rank_threads
+from tailrace.worker.distributed.placement import rank_devices, rank_threads
 from tailrace.worker.settings import WorkerSettings
 
 

@@ -2,13 +2,12 @@
 
 import torch
 
-from tailrace.kernels.interface import NO_TOKEN
-from tailrace.kernels.state import NOWHERE
+from tailrace.kernels.interface.backend import NO_TOKEN, NOWHERE
+from tailrace.worker.engine.cache.manager import KVCacheManager
 from tailrace.worker.engine.engine import Engine
 from tailrace.worker.engine.scheduler import Scheduler, StepBudget
 from tailrace.worker.engine.speculation.speculator import Speculator
-from tailrace.worker.engine.store import KVCacheManager
-from tailrace.worker.models.model import Capacity
+from tailrace.worker.models.interface import Capacity
 from tests.worker.engine.support import sequence
 
 PAGE = 4

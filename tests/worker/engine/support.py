@@ -2,15 +2,15 @@ from dataclasses import replace
 
 from tailrace.kernels.select import select_backend
 from tailrace.protocol.jobs import Sampling
+from tailrace.worker.engine.cache.manager import KVCacheManager
+from tailrace.worker.engine.cache.sizing import CacheSizing
 from tailrace.worker.engine.engine import Engine
 from tailrace.worker.engine.runner import ModelRunner
 from tailrace.worker.engine.scheduler import Scheduler, StepBudget
 from tailrace.worker.engine.sequence import Sequence
-from tailrace.worker.engine.sizing import CacheSizing
-from tailrace.worker.engine.store import KVCacheManager
 from tailrace.worker.models.checkpoint import Checkpoint
+from tailrace.worker.models.interface import Capacity
 from tailrace.worker.models.loader import load_model
-from tailrace.worker.models.model import Capacity
 
 
 class Collector:

@@ -1,12 +1,12 @@
 import pytest
 import torch
 
-from tailrace.worker.engine import memory
+from tailrace.worker.engine import recovery as memory
 from tailrace.worker.engine.build import build_engine
-from tailrace.worker.engine.sizing import CacheSizing
-from tailrace.worker.models import native_model
-from tailrace.worker.models.memory import free_memory
-from tailrace.worker.models.model import Footprint
+from tailrace.worker.engine.cache.sizing import CacheSizing
+from tailrace.worker.models import loader as native_model
+from tailrace.worker.models.interface import Footprint
+from tailrace.worker.utils.devices import free_memory
 from tests.support.checkpoints import tiny_checkpoint
 from tests.worker.engine.support import open_model
 

@@ -12,8 +12,8 @@ from structlog.testing import capture_logs
 from tailrace.kernels.select import select_backend
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.engine import build
+from tailrace.worker.engine.cache.sizing import CacheSizing
 from tailrace.worker.engine.scheduler import StepBudget
-from tailrace.worker.engine.sizing import CacheSizing
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model
 from tailrace.worker.vision import encoder, load_vision
@@ -78,8 +78,8 @@ class Card:
 @pytest.fixture
 def small_scale(monkeypatch):
     monkeypatch.setitem(build._DEFAULT_BUDGETS, "cuda", BUDGET)
-    monkeypatch.setattr("tailrace.worker.engine.memory._GPU_MARGIN", MARGIN)
-    monkeypatch.setattr("tailrace.worker.engine.memory._SHORT_STEP", 25)
+    monkeypatch.setattr("tailrace.worker.engine.recovery._GPU_MARGIN", MARGIN)
+    monkeypatch.setattr("tailrace.worker.engine.recovery._SHORT_STEP", 25)
 
 
 @pytest.fixture(scope="module")

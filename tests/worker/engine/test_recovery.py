@@ -11,7 +11,7 @@ from structlog.testing import capture_logs
 
 from tailrace.protocol.jobs import Priority
 from tailrace.worker.engine import engine
-from tailrace.worker.models.memory import is_out_of_memory
+from tailrace.worker.utils.devices import is_out_of_memory
 from tests.worker.engine.simulation import successor
 from tests.worker.engine.speculation.test_speculator import Seer
 from tests.worker.engine.test_scheduler import MIXES, SlowMedia, simulate
@@ -115,7 +115,7 @@ def test_sequence_whose_single_token_never_fits_fails_alone_and_leaves_steps_who
 @pytest.mark.parametrize("steps", [30, 1000], ids=["for a while", "for good"])
 def test_device_that_others_have_filled_is_waited_for_and_blames_nobody(monkeypatch, steps):
     monkeypatch.setattr(engine, "_PAUSE", 0)
-    monkeypatch.setattr("tailrace.worker.engine.throttle.log", Mock())
+    monkeypatch.setattr("tailrace.worker.engine.scheduler.log", Mock())
     world = world_of()
     world.fits = lambda slices: count(world) >= steps
     world.exercise = Mock(side_effect=torch.OutOfMemoryError)

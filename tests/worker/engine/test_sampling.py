@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tailrace.kernels.reference import ReferenceBackend
-from tailrace.worker.engine.sampler import Sampler
+from tailrace.worker.engine.sampling import Sampler
 from tests.worker.engine.support import sequence
 
 

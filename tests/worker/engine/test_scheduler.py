@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tailrace.protocol.jobs import Priority
-from tailrace.worker.engine.kinds import pages_in_reach
+from tailrace.worker.engine.cache.groups import pages_in_reach
 from tests.worker.engine.simulation import PAGE, POISONS, RAISES, Simulation
 
 MIXES = [

@@ -7,14 +7,14 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from tailrace.gateway.apis.base import ReplyMeta
+from tailrace.gateway.apis.common.api import ReplyMeta
 from tailrace.gateway.apis.table import APIS
-from tailrace.gateway.bodies import dump
+from tailrace.gateway.http.bodies import dump
 from tailrace.protocol.events import Candidate, Done, Scored
 from tailrace.protocol.jobs import Reporting, Stopping, ToolCall
-from tailrace.worker.choice import ChoiceState
+from tailrace.worker.jobs.choice import ChoiceState
 from tailrace.worker.text.dialects import DIALECTS
-from tailrace.worker.text.tokenizer import Tokenizer
+from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
 from tests.support.tokenizers import sentencepiece
 from tests.worker.text.dialects.support import EOS, TOOLS, TURN, encode, job_for, tokenizer_for
 

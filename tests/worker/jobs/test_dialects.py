@@ -11,7 +11,7 @@ from tailrace.worker.text.dialects import DIALECTS
 from tests.support.scripted import scripted_checkpoint
 from tests.worker.scripts import ANSWER, CITIES, RAMBLING, SWITCH, THOUGHT, WEATHER
 from tests.worker.support import CHATML, Bench, chat
-from tests.worker.text.history.support import source
+from tests.worker.text.templates.support import source
 
 
 @pytest.fixture(scope="module", params=DIALECTS)

@@ -15,11 +15,12 @@ from tailrace.protocol.jobs import (
     Picture,
     Tokenize,
     ToolCall,
+    picture_hash,
+    to_stored,
 )
-from tailrace.protocol.pictures import picture_hash, to_stored
-from tailrace.worker.pictures import open_media, render_chat
-from tailrace.worker.prepare import prepare
-from tailrace.worker.text.template import ChatTemplate
+from tailrace.worker.jobs.images import open_media, render_chat
+from tailrace.worker.jobs.prepare import prepare
+from tailrace.worker.text.templates.template import ChatTemplate
 from tests.support.vision import picture, tiny_vision_checkpoint
 from tests.worker.support import Bench
 

@@ -5,11 +5,11 @@ import jsonschema
 import pytest
 from msgspec.structs import replace
 
-from tailrace.cli.values import SAMPLING
+from tailrace.cli.common.values import SAMPLING
 from tailrace.protocol.events import Accepted, Failed
 from tailrace.protocol.jobs import Constraint, InputGrammar, RawTokens, Tool
-from tailrace.worker.prepare import prepare
-from tailrace.worker.text import trial
+from tailrace.worker.jobs.prepare import prepare
+from tailrace.worker.text.grammar import validation as trial
 from tests.worker.scripts import CITY, SWITCH, WEATHER
 from tests.worker.support import CHATML, Bench, chat, task
 

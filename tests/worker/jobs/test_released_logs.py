@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 from tailrace.protocol.events import Done
-from tailrace.protocol.jobs import TEXT_FORMAT, decode_job
-from tailrace.protocol.pictures import to_stored
+from tailrace.protocol.jobs import TEXT_FORMAT, decode_job, to_stored
 from tailrace.protocol.records import unpack
 from tests.worker.support import Bench
 

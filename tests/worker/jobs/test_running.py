@@ -7,7 +7,7 @@ import pytest
 from tailrace.protocol.events import Done, PromptScores, Text, Tokens
 from tailrace.protocol.jobs import Constraint
 from tailrace.protocol.records import BrokenLog
-from tailrace.worker.engine.grammar import Grammars
+from tailrace.worker.text.grammar.matcher import Grammars
 from tests.worker.scripts import PLAIN, SWITCH, WEATHER
 from tests.worker.support import chat, task
 
@@ -123,7 +123,7 @@ def test_panic_while_compiling_fails_the_job(bench, monkeypatch):
 
 
 def test_job_whose_log_grows_too_large_fails_alone(bench, monkeypatch):
-    monkeypatch.setattr("tailrace.worker.run._LARGEST_LOG", 4000)
+    monkeypatch.setattr("tailrace.worker.jobs.running._LARGEST_LOG", 4000)
     wordy = bench.start(task("[plain]", n=2, logprobs=20))
     failed, other = bench.finish(wordy, bench.start(task("[plain]")))
     assert (failed.end.status, failed.end.code) == (400, "output_too_large")

@@ -9,19 +9,18 @@ import pytest
 import torch
 from safetensors.torch import load, save_file
 
-from tailrace.kernels.interface import ForwardBatch
+from tailrace.kernels.interface.backend import NOWHERE, ForwardBatch, SequenceMetadata
 from tailrace.kernels.reference import ReferenceBackend
-from tailrace.kernels.state import NOWHERE, SequenceMetadata
 from tailrace.worker.models.checkpoint import Checkpoint
+from tailrace.worker.models.interface import Capacity
 from tailrace.worker.models.loader import load_model
-from tailrace.worker.models.model import Capacity
 from tests.support.checkpoints import auto_model
 
 
 def cpu_backend(name, dtype=torch.float32):
     if name == "reference":
         return ReferenceBackend(torch.device("cpu"), dtype)
-    native = pytest.importorskip("tailrace.kernels.native", exc_type=ImportError)
+    native = pytest.importorskip("tailrace.kernels.cpu.backend", exc_type=ImportError)
     return native.NativeBackend(dtype, 1)
 
 

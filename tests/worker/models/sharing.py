@@ -5,14 +5,13 @@ from unittest import mock
 import pytest
 import torch
 
-from tailrace.kernels.interface import ForwardBatch
+from tailrace.kernels.interface.backend import NOWHERE, ForwardBatch, SequenceMetadata
 from tailrace.kernels.reference import ReferenceBackend
 from tailrace.kernels.select import select_backend
-from tailrace.kernels.state import NOWHERE, SequenceMetadata
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.checkpoint import Checkpoint
+from tailrace.worker.models.interface import Capacity
 from tailrace.worker.models.loader import load_model
-from tailrace.worker.models.model import Capacity
 from tests.worker.models.running import cpu_backend, our_logits, random_tokens
 
 
@@ -41,7 +40,7 @@ def complaint(ranks, folder, token):
 
 def refusal(ranks, folder, free):
     """What loading says if there are only `free` bytes."""
-    with mock.patch("tailrace.worker.models.memory.free_memory", return_value=free):
+    with mock.patch("tailrace.worker.utils.devices.free_memory", return_value=free):
         try:
             sizes(ranks, folder)
         except SetupError as error:

@@ -5,11 +5,11 @@ import functools
 import pytest
 import torch
 
-from tailrace.kernels.ranks import ALONE, Ranks
+from tailrace.kernels.interface.ranks import ALONE, Ranks
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.checkpoint import Checkpoint
+from tailrace.worker.models.config.parallel import check_size, inner_share
 from tailrace.worker.models.families import FAMILIES
-from tailrace.worker.models.shares import check_size, inner_share
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.quantised import quantised_checkpoint
 from tests.support.ranks import Group

@@ -8,16 +8,15 @@ import pytest
 
 from tailrace.protocol.events import Done, Rendered, Tokens
 from tailrace.protocol.jobs import Constraint, Job, new_job_id
+from tailrace.protocol.queue.cell import CANCELLED
+from tailrace.protocol.queue.producer import DetachOptions, Producer
 from tailrace.protocol.records import unpack
-from tailrace.protocol.scripts import CANCELLED
-from tailrace.protocol.submitter import DetachOptions, Producer
+from tailrace.worker.engine.cache.manager import KVCacheManager
 from tailrace.worker.engine.engine import Engine
 from tailrace.worker.engine.scheduler import Scheduler, StepBudget
-from tailrace.worker.engine.store import KVCacheManager
-from tailrace.worker.heartbeat import Heartbeat
-from tailrace.worker.intake import PreprocessPool
-from tailrace.worker.loop import WorkerLoop
-from tailrace.worker.models.model import Capacity
+from tailrace.worker.models.interface import Capacity
+from tailrace.worker.runtime.loop import Heartbeat, WorkerLoop
+from tailrace.worker.runtime.preprocess import PreprocessPool
 from tailrace.worker.settings import WorkerSettings
 from tests.protocol.support import CARD, Hands, events_of, eventually
 from tests.worker.support import task
@@ -92,7 +91,7 @@ def work(bench, redis_server, cell, leave, monkeypatch):
         stored = redis_server.client.get(queue._keys.log(claims[0].job_id))
         return len(claims), [event for record in unpack(stored) for event in record.events]
 
-    monkeypatch.setattr("tailrace.worker.loop._LONG_STEP", math.inf)
+    monkeypatch.setattr("tailrace.worker.runtime.loop._LONG_STEP", math.inf)
     return work
 
 
@@ -145,7 +144,7 @@ async def test_cancelled_job_gets_one_more_step_only_if_steps_are_short(
         if step == 2:
             worker.queue._try("cancel", worker.runs[0].claim.job_id, "", CANCELLED)
 
-    monkeypatch.setattr("tailrace.worker.loop._LONG_STEP", long_step)
+    monkeypatch.setattr("tailrace.worker.runtime.loop._LONG_STEP", long_step)
     taken, events = await work(during)
     assert (taken, events[-1].code) == (steps, "cancelled")
 
@@ -162,7 +161,7 @@ async def test_job_that_breaks_every_device_is_buried(producer, leave, new_worke
 async def test_job_larger_than_a_worker_does_not_wait_for_it_to_empty(
     leave, new_worker, monkeypatch
 ):
-    monkeypatch.setattr("tailrace.worker.loop._STARVATION", 0)
+    monkeypatch.setattr("tailrace.worker.runtime.loop._STARVATION", 0)
     worker, ids = new_worker(), []
     for n in (1, 8, 1):
         ids.append(await leave(task("x", n=n), worker))
@@ -171,7 +170,7 @@ async def test_job_larger_than_a_worker_does_not_wait_for_it_to_empty(
 
 
 async def test_job_that_waits_for_its_grammar_keeps_its_room(leave, new_worker, monkeypatch):
-    monkeypatch.setattr("tailrace.worker.run.start_matchers", lambda *_: Future())
+    monkeypatch.setattr("tailrace.worker.jobs.running.start_matchers", lambda *_: Future())
     worker = new_worker()
     worker.engine.scheduler.store.pools[0].size = 8
     for _ in range(2):
@@ -192,7 +191,7 @@ def panic(*arguments):
 async def test_preparation_that_goes_wrong_ends_its_job(
     producer, leave, new_worker, monkeypatch, prepare
 ):
-    monkeypatch.setattr("tailrace.worker.intake.prepare", prepare)
+    monkeypatch.setattr("tailrace.worker.runtime.preprocess.prepare", prepare)
     job_id = await leave(task("x"), new_worker())
     assert (await end_of(producer, job_id)).status == 500
 
@@ -201,8 +200,10 @@ async def test_drain_hands_over_a_job_that_is_still_being_prepared(
     producer, leave, new_worker, bench, redis_server, monkeypatch
 ):
     worker, gone = new_worker(), threading.Event()
-    monkeypatch.setattr("tailrace.worker.intake._POLL", 0.01)
-    monkeypatch.setattr("tailrace.worker.intake.prepare", lambda *_: gone.wait(20) and Rendered(""))
+    monkeypatch.setattr("tailrace.worker.runtime.preprocess._POLL", 0.01)
+    monkeypatch.setattr(
+        "tailrace.worker.runtime.preprocess.prepare", lambda *_: gone.wait(20) and Rendered("")
+    )
     key = producer.keys.job(await leave(task("x")))
     with Heartbeat(worker, WorkerSettings(model="m")), PreprocessPool(worker, bench.model):
         await eventually(lambda: worker.queue._held)
@@ -212,6 +213,6 @@ async def test_drain_hands_over_a_job_that_is_still_being_prepared(
 
 
 async def test_worker_whose_engine_hangs_prepares_nothing(leave, new_worker, bench, monkeypatch):
-    monkeypatch.setattr("tailrace.worker.watchdog.Watchdog.overrun", 1.0)
+    monkeypatch.setattr("tailrace.worker.runtime.loop.Watchdog.overrun", 1.0)
     await leave(task("x"))
     assert not PreprocessPool(new_worker(), bench.model)._prepare_one()

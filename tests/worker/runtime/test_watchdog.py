@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tailrace.worker import watchdog
+from tailrace.worker.runtime import loop as watchdog
 
 
 @pytest.mark.parametrize(("tokens", "patience"), [(1, 170), (8192, 900)])

@@ -1,7 +1,7 @@
 import pytest
 
-from tailrace.worker.text.template import ChatTemplate
-from tailrace.worker.text.tokenizer import Tokenizer
+from tailrace.worker.text.templates.template import ChatTemplate
+from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
 from tests.support.tokenizers import LAYOUTS, sentencepiece
 
 

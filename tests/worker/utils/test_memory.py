@@ -1,4 +1,4 @@
-from tailrace.worker.recent import LRUCache
+from tailrace.worker.utils.memory import LRUCache
 
 
 def test_cache_drops_the_least_recently_used_but_never_the_newest():

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageOps
 
-from tailrace.worker.vision import decoding
-from tailrace.worker.vision.decoding import CheckedImage, DecodeBudget, PictureError
+from tailrace.worker.vision import images as decoding
+from tailrace.worker.vision.images import CheckedImage, DecodeBudget, PictureError
 from tests.support.vision import picture, saved
 
 FORMATS = ["PNG", "JPEG", "WEBP", "GIF"]

@@ -8,10 +8,9 @@ import sys
 import pytest
 import torch
 
-from tailrace.kernels.interface import ForwardBatch
-from tailrace.kernels.state import SequenceMetadata
+from tailrace.kernels.interface.backend import ForwardBatch, SequenceMetadata
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.vision import layers
+from tailrace.worker.vision import tower as layers
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.vision import picture, tiny_vision_checkpoint
 from tests.worker.models.running import edit_config, edit_weights

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tailrace.kernels.interface import ForwardBatch
-from tailrace.kernels.state import SequenceMetadata
-from tailrace.worker.vision import PictureError, encoder, layers
+from tailrace.kernels.interface.backend import ForwardBatch, SequenceMetadata
+from tailrace.worker.vision import PictureError, encoder
+from tailrace.worker.vision import tower as layers
 from tailrace.worker.vision import vision as limits
 from tests.support.vision import picture
 

@@ -5,10 +5,9 @@ from __future__ import annotations
 import bisect
 from dataclasses import dataclass
 
-from tailrace.worker.engine.kinds import pages_for, pages_in_reach
+from tailrace.worker.engine.cache.groups import SLOTS_PER_SEQUENCE, pages_for, pages_in_reach
 from tailrace.worker.engine.scheduler import StepBudget
-from tailrace.worker.engine.slots import SLOTS_PER_SEQUENCE
-from tailrace.worker.models.model import Capacity, Footprint
+from tailrace.worker.models.interface import Capacity, Footprint
 
 _FEWEST_CONVERSATIONS = 16  # To leave cache for, however few sequences may run at once.
 

@@ -8,7 +8,7 @@ import structlog
 
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.checkpoint import Checkpoint, NativeCheckpoint
-from tailrace.worker.text.tokenizer import Tokenizer
+from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
 
 Drafts = Checkpoint | Literal["ngram"] | None
 

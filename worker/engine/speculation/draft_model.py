@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 
 import torch
 
-from tailrace.kernels.interface import NO_TOKEN, Backend, Executor, ForwardBatch
-from tailrace.worker.engine.sampler import Sampler
-from tailrace.worker.engine.scheduler import ScheduledSequence, Scheduler
+from tailrace.kernels.interface.backend import NO_TOKEN, Backend, Executor, ForwardBatch
+from tailrace.worker.engine.sampling import Sampler
+from tailrace.worker.engine.scheduler import OomBackoff, ScheduledSequence, Scheduler
 from tailrace.worker.engine.sequence import Sequence
 from tailrace.worker.engine.speculation.proposer import LONGEST_DRAFT, AcceptanceRates
-from tailrace.worker.engine.throttle import OomBackoff
-from tailrace.worker.models.memory import is_out_of_memory
+from tailrace.worker.utils.devices import is_out_of_memory
 
 _FIRST_CHANCE = 0.7
 _GRADES = [0] * LONGEST_DRAFT  # Nothing is known of a guess before it has been paid for.

@@ -1,24 +1,67 @@
-"""Adds drafts to a step that is already scheduled, in whatever room it has left."""
+"""Judges drafts: a token is accepted only if it is the very one that the sampler draws.
+
+A row of logits is sampled only once every token before it has been taken for good. So penalties,
+bans, grammars and budgets never see a draft, and have nothing to undo.
+
+Adds drafts to a step that is already scheduled, in whatever room it has left.
+"""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import structlog
 
+from tailrace.kernels.interface.backend import NO_TOKEN
 from tailrace.worker.engine.scheduler import ScheduledSequence, Scheduler
-from tailrace.worker.engine.sequence import Sequence
-from tailrace.worker.engine.speculation.pace import StepCostModel, StepTiming
+from tailrace.worker.engine.sequence import Sampled, Sequence
+from tailrace.worker.engine.speculation.cost_model import StepCostModel, StepTiming
 from tailrace.worker.engine.speculation.proposer import Proposer
-from tailrace.worker.models.memory import is_out_of_memory
+from tailrace.worker.utils.devices import is_out_of_memory
+
+log = structlog.get_logger()
+
+
+class Verdict(NamedTuple):
+    accepted: int
+    is_sound: bool  # If not, a row gave no token, and the draft itself may be the cause.
+
+
+def verify(
+    first: dict[Sequence, Sampled],
+    draw: Callable[[list[Sequence], int], list[Sampled]],
+    take: Callable[[Sequence, Sampled], bool],
+) -> dict[Sequence, Verdict]:
+    """`first` has each sequence's next token, and `draw` gives those after so many of a draft.
+
+    `take` adds a token to its sequence, and returns whether that goes on.
+    """
+    verdicts = {}
+    latest, depth = first, 0
+    while True:
+        right = []
+        for sequence, drawn in latest.items():
+            token = drawn[0]
+            if token != NO_TOKEN and take(sequence, drawn) and token in sequence.draft[depth:][:1]:
+                right.append(sequence)
+            else:
+                verdicts[sequence] = Verdict(depth, token != NO_TOKEN)
+        if not right:
+            return verdicts
+        depth += 1
+        try:
+            latest = dict(zip(right, draw(right, depth), strict=True))
+        except Exception:
+            log.exception("sampling failed; running its sequences one by one")
+            latest = dict.fromkeys(right, (NO_TOKEN, None))
+
 
 # A guide works its whole run out anew after each token, so a step takes less of a longer run.
 _FORCING_WORK = 2**14
 _MOST_FAULTS = 8  # Then the proposer is dropped. Each draft that it delivers makes up for a tenth.
 _LONGEST_REST = 1024  # Steps without drafts, after the proposer has run out of memory.
-
-log = structlog.get_logger()
 
 
 def forced_run(sequence: Sequence, sharers: int = 1) -> list[int]:

@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 
 from tailrace.protocol.errors import SetupError
 from tailrace.protocol.jobs import Sampling
-from tailrace.worker.files import convert, read_json
+from tailrace.worker.utils.files import convert, read_json
 
 OVERRIDE = "generation_config"  # The key of `--hf-overrides` that changes these settings.
 

@@ -7,10 +7,10 @@ from typing import Any, ClassVar, Self
 
 from msgspec import Struct
 
-from tailrace.kernels.state import PagedKV, State
+from tailrace.kernels.interface.backend import PagedKV, State
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.files import Count, Positive, convert
-from tailrace.worker.models.rope import ROPE_TYPES, Rope
+from tailrace.worker.models.config.rope import ROPE_TYPES, Rope
+from tailrace.worker.utils.files import Count, Positive, convert
 
 SOURCE = "The model's config.json"
 REMEDY = "correct the file, or the field with --hf-overrides"

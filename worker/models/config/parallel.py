@@ -6,10 +6,10 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from tailrace.kernels.packed import GROUPS
-from tailrace.kernels.ranks import Ranks
+from tailrace.kernels.interface.packed import GROUPS
+from tailrace.kernels.interface.ranks import Ranks
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.models.config import ModelConfig
+from tailrace.worker.models.config.model import ModelConfig
 
 AnyConfig = TypeVar("AnyConfig", bound=ModelConfig)
 

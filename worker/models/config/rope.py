@@ -9,7 +9,7 @@ import torch
 from msgspec import Meta, Struct
 from torch import Tensor
 
-from tailrace.worker.files import Count, Positive
+from tailrace.worker.utils.files import Count, Positive
 
 
 class Rope(Struct, frozen=True, kw_only=True):

@@ -8,11 +8,11 @@ from functools import partial
 
 from torch import Tensor
 
-from tailrace.kernels.experts import Expert, ExpertShape
-from tailrace.kernels.packed import Matrix, Packed, Packing, common_packing
+from tailrace.kernels.interface.backend import Expert, ExpertShape
+from tailrace.kernels.interface.packed import Matrix, Packed, Packing, common_packing
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.models.matrices import MatrixReader
-from tailrace.worker.models.quantised.matrix import StoredMatrix, unsupported
+from tailrace.worker.models.quantization.matrix import StoredMatrix, unsupported
+from tailrace.worker.models.weights.reader import MatrixReader
 
 _ACTIVATION_ORDER = "routed experts in activation order (desc_act, or actorder: group)"
 _PACKED_STACKS = ("_packed", "_weight_scale_2")  # Of compressed-tensors, and of ModelOpt.

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tailrace.kernels.interface import Forward
-from tailrace.worker.models.builder import Builder
-from tailrace.worker.models.config import ModelConfig, architectures
+from tailrace.kernels.interface.backend import Forward
+from tailrace.worker.models.config.model import ModelConfig, architectures
 from tailrace.worker.models.families import (
     gpt_oss,
     idefics3,
@@ -20,6 +19,7 @@ from tailrace.worker.models.families import (
     qwen3_next,
     zaya,
 )
+from tailrace.worker.models.layers.builder import Builder
 
 
 class Family(NamedTuple):

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
-from tailrace.kernels.experts import Clamped, ExpertShape, Router
-from tailrace.worker.files import Count, Positive
-from tailrace.worker.models.builder import Builder
-from tailrace.worker.models.config import FULL, SLIDING, ModelConfig
-from tailrace.worker.models.experts import MoE
-from tailrace.worker.models.layers import Attention, FeedForward, TransformerDecoder
-from tailrace.worker.models.projection import Projection
-from tailrace.worker.models.rope import Rope
+from tailrace.kernels.interface.backend import Clamped, ExpertShape, Router
+from tailrace.worker.models.config.model import FULL, SLIDING, ModelConfig
+from tailrace.worker.models.config.rope import Rope
+from tailrace.worker.models.layers.builder import Builder, Projection
+from tailrace.worker.models.layers.decoder import Attention, FeedForward, MoE, TransformerDecoder
+from tailrace.worker.utils.files import Count, Positive
 
 _YARN = {
     "rope_type": "yarn",

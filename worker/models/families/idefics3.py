@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from tailrace.worker.files import Count
-from tailrace.worker.models.config import NotNative
+from tailrace.worker.models.config.model import NotNative
 from tailrace.worker.models.families import llama
+from tailrace.worker.utils.files import Count
 
 
 class Idefics3Config(llama.LlamaConfig, frozen=True, kw_only=True):

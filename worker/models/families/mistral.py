@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from tailrace.worker.files import Count
-from tailrace.worker.models.builder import Builder
-from tailrace.worker.models.config import SLIDING, ModelConfig
-from tailrace.worker.models.layers import MLP, Attention, TransformerDecoder
+from tailrace.worker.models.config.model import SLIDING, ModelConfig
+from tailrace.worker.models.layers.builder import Builder
+from tailrace.worker.models.layers.decoder import MLP, Attention, TransformerDecoder
+from tailrace.worker.utils.files import Count
 
 
 class MistralConfig(ModelConfig, frozen=True, kw_only=True):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from tailrace.worker.models.builder import Builder
-from tailrace.worker.models.config import FULL, SLIDING, ModelConfig
-from tailrace.worker.models.layers import MLP, Attention, TransformerDecoder
+from tailrace.worker.models.config.model import FULL, SLIDING, ModelConfig
+from tailrace.worker.models.layers.builder import Builder
+from tailrace.worker.models.layers.decoder import MLP, Attention, TransformerDecoder
 
 
 class Qwen2Config(ModelConfig, frozen=True, kw_only=True):

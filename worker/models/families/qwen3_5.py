@@ -5,13 +5,12 @@ from __future__ import annotations
 from itertools import pairwise
 from typing import Any, ClassVar
 
-from tailrace.kernels.interface import AXES
-from tailrace.worker.files import Count, convert
-from tailrace.worker.models.builder import Builder
-from tailrace.worker.models.config import REMEDY
+from tailrace.kernels.interface.backend import AXES
+from tailrace.worker.models.config.model import REMEDY
 from tailrace.worker.models.families.qwen_hybrid import HybridConfig, decoder
-from tailrace.worker.models.layers import TransformerDecoder
-from tailrace.worker.models.projection import Projection
+from tailrace.worker.models.layers.builder import Builder, Projection
+from tailrace.worker.models.layers.decoder import TransformerDecoder
+from tailrace.worker.utils.files import Count, convert
 
 
 class Qwen35Config(HybridConfig, frozen=True, kw_only=True):

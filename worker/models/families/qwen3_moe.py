@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
-from tailrace.worker.files import Count
-from tailrace.worker.models.builder import Builder
-from tailrace.worker.models.config import ModelConfig
-from tailrace.worker.models.experts import is_sparse, mixture
-from tailrace.worker.models.layers import MLP, Attention, FeedForward, TransformerDecoder
+from tailrace.worker.models.config.model import ModelConfig
+from tailrace.worker.models.layers.builder import Builder
+from tailrace.worker.models.layers.decoder import (
+    MLP,
+    Attention,
+    FeedForward,
+    TransformerDecoder,
+    is_sparse,
+    mixture,
+)
+from tailrace.worker.utils.files import Count
 
 
 class Qwen3MoeConfig(ModelConfig, frozen=True, kw_only=True):

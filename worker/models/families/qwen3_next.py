@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from tailrace.worker.files import Count
-from tailrace.worker.models.builder import Builder
-from tailrace.worker.models.experts import is_sparse
 from tailrace.worker.models.families.qwen_hybrid import HybridConfig, decoder
-from tailrace.worker.models.layers import TransformerDecoder
-from tailrace.worker.models.projection import Projection
+from tailrace.worker.models.layers.builder import Builder, Projection
+from tailrace.worker.models.layers.decoder import TransformerDecoder, is_sparse
+from tailrace.worker.utils.files import Count
 
 
 class Qwen3NextConfig(HybridConfig, frozen=True, kw_only=True):

@@ -5,12 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from tailrace.worker.files import Count
-from tailrace.worker.models.builder import Builder
-from tailrace.worker.models.delta_net import LINEAR, DeltaNet, DeltaNetConfig
-from tailrace.worker.models.experts import mixture
-from tailrace.worker.models.layers import MLP, Attention, FeedForward, Mixer, TransformerDecoder
-from tailrace.worker.models.projection import Projection
+from tailrace.worker.models.layers.builder import Builder, Projection
+from tailrace.worker.models.layers.decoder import (
+    MLP,
+    Attention,
+    FeedForward,
+    Mixer,
+    TransformerDecoder,
+    mixture,
+)
+from tailrace.worker.models.layers.delta_net import LINEAR, DeltaNet, DeltaNetConfig
+from tailrace.worker.utils.files import Count
 
 
 class HybridConfig(DeltaNetConfig, frozen=True, kw_only=True):

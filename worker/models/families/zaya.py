@@ -7,24 +7,27 @@ from typing import Any, ClassVar, Self
 
 from torch import Tensor
 
-from tailrace.kernels.experts import ExpertShape, Router
-from tailrace.kernels.interface import Linear, ModelInputs
-from tailrace.kernels.state import Cache, State
+from tailrace.kernels.interface.backend import (
+    Cache,
+    ExpertShape,
+    Linear,
+    ModelInputs,
+    Router,
+    State,
+)
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.files import Count, Positive
-from tailrace.worker.models.builder import Builder
-from tailrace.worker.models.config import (
+from tailrace.worker.models.config.model import (
     ModelConfig,
     NotNative,
     invalid,
     one_rope_spelling,
     unsupported_field,
 )
-from tailrace.worker.models.convolved_attention import ConvolvedAttention, convolved_state
-from tailrace.worker.models.experts import MoE
-from tailrace.worker.models.layers import cache_slices
-from tailrace.worker.models.projection import Projection
-from tailrace.worker.models.rope import Rope
+from tailrace.worker.models.config.rope import Rope
+from tailrace.worker.models.layers.builder import Builder, Projection
+from tailrace.worker.models.layers.convolved_attention import ConvolvedAttention, convolved_state
+from tailrace.worker.models.layers.decoder import MoE, cache_slices
+from tailrace.worker.utils.files import Count, Positive
 
 _THETAS = {"hybrid": 5e6, "hybrid_sliding": 1e4}
 

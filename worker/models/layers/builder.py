@@ -1,26 +1,56 @@
-"""Turns a checkpoint's tensors into a back end's weights."""
+"""How a family names a matrix of its checkpoint, whatever the format in which that is kept.
+
+Turns a checkpoint's tensors into a back end's weights.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from tailrace.kernels.experts import ExpertShape
-from tailrace.kernels.interface import Backend, EmbeddingTable, Linear
-from tailrace.kernels.ranks import ALONE, Ranks
-from tailrace.worker.models import linears
-from tailrace.worker.models.config import ModelConfig
-from tailrace.worker.models.expert_files import StoredExperts
-from tailrace.worker.models.expert_pool import ExpertLoader, RunExperts
-from tailrace.worker.models.linears import Weight
-from tailrace.worker.models.matrices import MatrixReader
-from tailrace.worker.models.projection import Projection
-from tailrace.worker.models.rope import Rope
-from tailrace.worker.models.shares import head_share
-from tailrace.worker.models.split_vocabulary import VocabParallelEmbedding, held_tokens
-from tailrace.worker.models.weights import Weights
+from tailrace.kernels.interface.backend import Backend, EmbeddingTable, ExpertShape, Linear
+from tailrace.kernels.interface.ranks import ALONE, Ranks
+from tailrace.worker.models.config.model import ModelConfig
+from tailrace.worker.models.config.parallel import head_share
+from tailrace.worker.models.config.rope import Rope
+from tailrace.worker.models.experts.cache import ExpertLoader, RunExperts
+from tailrace.worker.models.experts.stored import StoredExperts
+from tailrace.worker.models.layers import linears
+from tailrace.worker.models.layers.linears import VocabParallelEmbedding, Weight, held_tokens
+from tailrace.worker.models.weights.reader import MatrixReader, Weights
+
+
+@dataclass(frozen=True, eq=False)
+class Projection:
+    """The checkpoint's `NAME.weight`, and perhaps `NAME.bias`. Nothing is read by naming them."""
+
+    name: str
+    outputs: int  # As stored.
+    inputs: int
+    bias: bool = field(default=False, kw_only=True)  # Whether one must be stored.
+    rows: range | Tensor | None = field(default=None, kw_only=True)  # Those meant. Unset, all.
+    # The inputs meant. Products with only some add up to the whole, and the first has the bias.
+    columns: range | None = field(default=None, kw_only=True)
+
+    def take(self, run: range) -> Projection:
+        """Only that run of the outputs meant."""
+        return replace(self, rows=self._rows()[run.start : run.stop])
+
+    def share(self, ranks: Ranks, heads: int) -> Projection:
+        """The outputs of this rank's heads."""
+        return self.take(head_share(ranks, heads, len(self._rows()) // heads))
+
+    def split(self, *widths: int, groups: int) -> list[Projection]:
+        """Parts of these widths, where each of the stored `groups` holds its share of each."""
+        rows = torch.as_tensor(self._rows())
+        parts = rows.view(groups, -1).split_with_sizes([width // groups for width in widths], 1)
+        return [replace(self, rows=part.flatten()) for part in parts]
+
+    def _rows(self) -> range | Tensor:
+        return range(self.outputs) if self.rows is None else self.rows
+
 
 HEAD = "lm_head.weight"
 

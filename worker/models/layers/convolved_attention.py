@@ -7,12 +7,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface import Convolution, Linear, ModelInputs
-from tailrace.kernels.state import Cache, PagedKV, Recurrent, State
-from tailrace.worker.models.builder import Builder
-from tailrace.worker.models.projection import Projection
-from tailrace.worker.models.rope import Rope
-from tailrace.worker.models.shares import head_share
+from tailrace.kernels.interface.backend import (
+    Cache,
+    Convolution,
+    Linear,
+    ModelInputs,
+    PagedKV,
+    Recurrent,
+    State,
+)
+from tailrace.worker.models.config.parallel import head_share
+from tailrace.worker.models.config.rope import Rope
+from tailrace.worker.models.layers.builder import Builder, Projection
 
 _EPS = 1e-16  # Only keeps a head of zeros finite.
 

@@ -5,22 +5,23 @@ only take views, and never look at a tensor's values or its number of rows.
 
 A mixer or a feed-forward layer returns its rank's part of the output, which is linear in what the
 rank holds. So parts may be scaled and added, and one `Builder.total` completes them all.
+
+A layer in which each token goes through a few of many experts.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface import ModelInputs
-from tailrace.kernels.state import Cache
-from tailrace.worker.models.builder import Builder
-from tailrace.worker.models.config import ModelConfig
-from tailrace.worker.models.projection import Projection
-from tailrace.worker.models.shares import head_share, inner_share
+from tailrace.kernels.interface.backend import Cache, ExpertShape, ModelInputs, Router
+from tailrace.worker.models.config.model import ModelConfig, invalid
+from tailrace.worker.models.config.parallel import head_share, inner_share
+from tailrace.worker.models.layers.builder import Builder, Projection
 
 Mixer = Callable[[Tensor, ModelInputs, Sequence[Cache]], Tensor]
 """Takes its own layer's caches, in the order of `ModelConfig.layer_state`."""
@@ -142,3 +143,38 @@ class TransformerDecoder:
             x = feed_forward(middle_norm.of_sum(self._total(x), residual))
             x = next_norm.of_sum(self._total(x), residual)
         return self._head.logits(x)
+
+
+class MoE:
+    """Takes tokens, and the logits that a family's own router gave them."""
+
+    def __init__(self, builder: Builder, name: str, shape: ExpertShape, router: Router) -> None:
+        if router.top_k > router.experts:
+            raise invalid(
+                f"num_experts_per_tok ({router.top_k}) exceeds the number of experts "
+                f"({router.experts})"
+            )
+        self._backend = builder.backend
+        self._router = router
+        if builder.ranks.size > 1:
+            self._router = replace(router, held=builder.ranks.share(router.experts))
+        self._experts = builder.experts(f"{name}.experts", shape, router.experts)
+
+    def __call__(self, x: Tensor, logits: Tensor) -> Tensor:
+        routing = self._backend.route(logits, self._router)
+        return self._backend.mix_experts(self._experts(x, routing.experts), routing)
+
+
+def mixture(
+    builder: Builder, name: str, *, experts: int, top_k: int, inner: int, normalize: bool
+) -> Callable[[Tensor], Tensor]:
+    """The usual kind, whose router is one matrix named `gate`."""
+    hidden = builder.config.hidden_size
+    mix = MoE(builder, name, ExpertShape(hidden, inner), Router(experts, top_k, normalize))
+    gate = builder.linear(Projection(f"{name}.gate", experts, hidden), exact=True)
+    return lambda x: mix(x, gate(x))
+
+
+def is_sparse(index: int, step: int, dense_layers: Container[int] | None) -> bool:
+    """Qwen's rule for which layers have experts: every `step`th, except those listed."""
+    return (index + 1) % step == 0 and index not in (dense_layers or ())

@@ -9,13 +9,18 @@ import torch
 from msgspec import Meta
 from torch import Tensor
 
-from tailrace.kernels.interface import Convolution, Decay, ModelInputs
-from tailrace.kernels.state import Cache, Recurrent, State
-from tailrace.worker.files import Count
-from tailrace.worker.models.builder import Builder, RMSNorm
-from tailrace.worker.models.config import FULL, ModelConfig, invalid
-from tailrace.worker.models.projection import Projection
-from tailrace.worker.models.shares import config_share, head_share
+from tailrace.kernels.interface.backend import (
+    Cache,
+    Convolution,
+    Decay,
+    ModelInputs,
+    Recurrent,
+    State,
+)
+from tailrace.worker.models.config.model import FULL, ModelConfig, invalid
+from tailrace.worker.models.config.parallel import config_share, head_share
+from tailrace.worker.models.layers.builder import Builder, Projection, RMSNorm
+from tailrace.worker.utils.files import Count
 
 LINEAR = "linear_attention"
 

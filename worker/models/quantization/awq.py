@@ -8,7 +8,7 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from tailrace.worker.models.quantised.matrix import (
+from tailrace.worker.models.quantization.matrix import (
     ScaleBlock,
     StoredMatrix,
     TransposedMatrix,
@@ -19,7 +19,7 @@ from tailrace.worker.models.quantised.matrix import (
     unsupported,
     values_of_words,
 )
-from tailrace.worker.models.tensor_files import FLOATS, TensorFiles
+from tailrace.worker.utils.tensor_files import FLOATS, TensorFiles
 
 _FIELDS = [0, 4, 1, 5, 2, 6, 3, 7]  # Where in its word each of eight outputs lies.
 

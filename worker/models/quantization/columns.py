@@ -7,8 +7,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from tailrace.kernels.packed import CODINGS, RUN, Packed
-from tailrace.worker.models.linears import Reordered
+from tailrace.kernels.interface.packed import CODINGS, RUN, Packed
+from tailrace.worker.models.layers.linears import Reordered
 
 
 def permute(packed: Packed, order: Tensor) -> Packed:

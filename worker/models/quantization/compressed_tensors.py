@@ -8,8 +8,8 @@ from typing import Any
 from msgspec import Struct
 from torch import Tensor
 
-from tailrace.kernels.packed import Codes
-from tailrace.worker.models.quantised.matrix import (
+from tailrace.kernels.interface.packed import Codes
+from tailrace.worker.models.quantization.matrix import (
     CHANNEL,
     TENSOR,
     ScaleBlock,
@@ -24,7 +24,7 @@ from tailrace.worker.models.quantised.matrix import (
     unsupported,
     values_of_words,
 )
-from tailrace.worker.models.tensor_files import TensorFiles
+from tailrace.worker.utils.tensor_files import TensorFiles
 
 FORMATS = (
     "pack-quantized",

@@ -1,23 +1,61 @@
-"""NVIDIA Model Optimizer's NVFP4 and FP8."""
+"""`quant_method: fp8`, as DeepSeek and Qwen publish it: a scale for each block, or each tensor.
+
+NVIDIA Model Optimizer's NVFP4 and FP8.
+
+MXFP4 as gpt-oss stores its experts: four-bit floats, with a power of two for each 32.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from msgspec import Struct
 
-from tailrace.worker.models.quantised.fp8 import fp8_matrices
-from tailrace.worker.models.quantised.matrix import (
+from tailrace.worker.models.quantization.matrix import (
     CHANNEL,
     DRAFTING_HEAD,
+    POWERS,
     TENSOR,
     ScaleBlock,
     StoredMatrix,
     expect,
+    if_stored,
     stems,
     unsupported,
 )
-from tailrace.worker.models.tensor_files import TensorFiles
+from tailrace.worker.utils.tensor_files import TensorFiles
+
+
+class Fp8(Struct):
+    fmt: str | None = None
+    weight_block_size: tuple[int, int] | None = None
+
+    def check(self) -> None:
+        if self.fmt not in (None, "e4m3"):
+            raise unsupported(f"FP8 in the format {self.fmt!r}")
+        if self.weight_block_size:
+            ScaleBlock(*self.weight_block_size).checked()
+
+    def matrices(self, files: TensorFiles) -> Iterator[StoredMatrix]:
+        size = self.weight_block_size
+        return fp8_matrices(files, [ScaleBlock(*size)] if size else [TENSOR, CHANNEL])
+
+
+def fp8_matrices(files: TensorFiles, blocks: Collection[ScaleBlock]) -> Iterator[StoredMatrix]:
+    for name, entry in files.stored.items():
+        if entry.dtype == "F8_E4M3" and len(entry.shape) > 1 and not name.endswith("_scale"):
+            # Despite its name, the first multiplies the codes too.
+            scales = if_stored(files, f"{name}_scale_inv") or f"{name}_scale"
+            yield StoredMatrix(
+                files=files,
+                name=name,
+                shape=entry.shape,
+                coding="fp8",
+                blocks=blocks,
+                codes=name,
+                scales=scales,
+            )
+
 
 _ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4")
 
@@ -52,4 +90,29 @@ class ModelOpt(Struct):
                 codes=f"{layer}.weight",
                 scales=f"{layer}.weight_scale",
                 multiplier=f"{layer}.weight_scale_2",
+            )
+
+
+_GROUP = 32
+
+
+class Mxfp4(Struct):
+    def check(self) -> None:
+        """The format has no settings."""
+
+    def matrices(self, files: TensorFiles) -> Iterator[StoredMatrix]:
+        for name in stems(files, "_proj_blocks"):
+            codes, scales = f"{name}_proj_blocks", f"{name}_proj_scales"
+            experts, outputs, groups, _ = expect(
+                files, codes, ("U8",), None, None, None, _GROUP // 2
+            ).shape
+            expect(files, scales, POWERS, experts, outputs, groups)
+            yield StoredMatrix(
+                files=files,
+                name=f"{name}_proj",
+                shape=(experts, outputs, groups * _GROUP),
+                coding="fp4",
+                blocks=[ScaleBlock(1, _GROUP)],
+                codes=codes,
+                scales=scales,
             )

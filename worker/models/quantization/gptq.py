@@ -10,9 +10,9 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from tailrace.kernels.packed import CODINGS, Codes
+from tailrace.kernels.interface.packed import CODINGS, Codes
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.models.quantised.matrix import (
+from tailrace.worker.models.quantization.matrix import (
     ScaleBlock,
     StoredMatrix,
     TransposedMatrix,
@@ -25,7 +25,7 @@ from tailrace.worker.models.quantised.matrix import (
     unsupported,
     values_of_words,
 )
-from tailrace.worker.models.tensor_files import FLOATS, TensorFiles
+from tailrace.worker.utils.tensor_files import FLOATS, TensorFiles
 
 _CODINGS: dict[int, Codes] = {4: "int4", 8: "int8"}
 _ZERO_OFFSETS = {"gptq": 1, "gptq_v2": 0}  # The first version stores each zero point less one.

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tailrace.kernels.packed import CODINGS, GROUPS, Codes, Packed, Packing
+from tailrace.kernels.interface.packed import CODINGS, GROUPS, Codes, Packed, Packing
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.files import RESTORE
-from tailrace.worker.models.linears import Reordered
-from tailrace.worker.models.quantised.columns import permute
-from tailrace.worker.models.tensor_files import DTYPES, FLOATS, MISMATCH, StoredTensor, TensorFiles
+from tailrace.worker.models.layers.linears import Reordered
+from tailrace.worker.models.quantization.columns import permute
+from tailrace.worker.utils.files import RESTORE
+from tailrace.worker.utils.tensor_files import DTYPES, FLOATS, MISMATCH, StoredTensor, TensorFiles
 
 POWERS = ("U8", "F8_E8M0")  # Either holds the exponent of a scale, plus 127.
 DRAFTING_HEAD = "mtp."  # Never run, so whatever scheme it has must not refuse the model.

@@ -6,15 +6,13 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.files import convert, read_json
-from tailrace.worker.models.quantised.awq import Awq
-from tailrace.worker.models.quantised.compressed import FORMATS, CompressedTensors
-from tailrace.worker.models.quantised.fp8 import Fp8
-from tailrace.worker.models.quantised.gptq import Gptq
-from tailrace.worker.models.quantised.matrix import StoredMatrix, stems, unsupported
-from tailrace.worker.models.quantised.modelopt import ModelOpt
-from tailrace.worker.models.quantised.mxfp4 import Mxfp4
-from tailrace.worker.models.tensor_files import MISMATCH, TensorFiles
+from tailrace.worker.models.quantization.awq import Awq
+from tailrace.worker.models.quantization.compressed_tensors import FORMATS, CompressedTensors
+from tailrace.worker.models.quantization.floats import Fp8, ModelOpt, Mxfp4
+from tailrace.worker.models.quantization.gptq import Gptq
+from tailrace.worker.models.quantization.matrix import StoredMatrix, stems, unsupported
+from tailrace.worker.utils.files import convert, read_json
+from tailrace.worker.utils.tensor_files import MISMATCH, TensorFiles
 
 QuantizationConfig = dict[str, Any]  # A `quantization_config`.
 

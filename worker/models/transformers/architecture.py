@@ -20,13 +20,13 @@ from transformers.models.auto import modeling_auto
 from transformers.utils import logging
 
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.files import Count, convert, summary
-from tailrace.worker.models.config import REMEDY, SOURCE, architectures
+from tailrace.worker.models.config.generation import OVERRIDE
+from tailrace.worker.models.config.model import REMEDY, SOURCE, architectures
+from tailrace.worker.models.config.rope import ROPE_TYPES
 from tailrace.worker.models.families import FAMILIES
-from tailrace.worker.models.generation import OVERRIDE
-from tailrace.worker.models.rope import ROPE_TYPES
-from tailrace.worker.models.tensor_files import MISMATCH, TensorFiles
-from tailrace.worker.models.unread import UnusedTensors
+from tailrace.worker.models.weights.reader import UnusedTensors
+from tailrace.worker.utils.files import Count, convert, summary
+from tailrace.worker.utils.tensor_files import MISMATCH, TensorFiles
 
 _GENERATORS = (
     modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,

@@ -1,24 +1,252 @@
-"""A transformers model behind the engine: a step's sequences run one after the other."""
+"""Calls a transformers model on one sequence.
+
+Finds out by trial what a model's cache can do, and how large it is.
+
+transformers itself only ever extends one cache by one token. Used in any other way, some caches
+raise, and some give wrong logits without a sign.
+
+What the engine's slots hold: token ids always, and a transformers cache while there is room.
+
+A transformers model behind the engine: a step's sequences run one after the other.
+"""
 
 from __future__ import annotations
 
+import copy
+import inspect
+import math
+import random
+from array import array
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
+from typing import Any, NamedTuple
 
 import structlog
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from tailrace.kernels.interface import Backend, Executor, ForwardBatch
+from tailrace.kernels.interface.backend import (
+    NOWHERE,
+    Backend,
+    Executor,
+    ForwardBatch,
+    SequenceMetadata,
+)
+from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.checkpoint import TransformersCheckpoint
-from tailrace.worker.models.fallback.network import SequenceRunner
-from tailrace.worker.models.fallback.probe import CacheTraits, probe
-from tailrace.worker.models.fallback.slots import CacheSlots, Past
-from tailrace.worker.models.memory import least_free_memory, require_room
-from tailrace.worker.models.model import Capacity, Footprint
+from tailrace.worker.models.interface import Capacity, Footprint
+from tailrace.worker.models.transformers.architecture import explained
+from tailrace.worker.utils.devices import least_free_memory, require_room
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+
+
+class SequenceRunner:
+    def __init__(self, module: Any, device: torch.device, vocab_size: int) -> None:
+        self.device = device
+        self.vocab_size = vocab_size
+        self._module = module
+        self._takes = inspect.signature(module.forward).parameters.keys()
+        self._cache_name = next((name for name in _CACHE_NAMES if name in self._takes), None)
+
+    @torch.no_grad()
+    def __call__(
+        self,
+        tokens: Sequence[int],
+        rows: Sequence[int],
+        cache: Any = None,
+        start: int = 0,
+        use_cache: bool = True,
+    ) -> tuple[Tensor, Any]:
+        """Returns float32 logits for `rows` of `tokens`, and the cache after them, if there is one.
+
+        `cache` holds the `start` tokens before these, and is used up.
+        """
+        positions = torch.arange(start, start + len(tokens), device=self.device)
+        # Not every model can do without any row.
+        kept = torch.tensor(rows or [0], device=self.device)
+        optional = {
+            "position_ids": positions[None],
+            "cache_position": positions,
+            "logits_to_keep": kept,
+            "use_cache": use_cache,
+            "return_dict": True,
+        }
+        arguments = {name: value for name, value in optional.items() if name in self._takes}
+        if self._cache_name and cache is not None:
+            arguments[self._cache_name] = cache
+        output = self._module(input_ids=torch.tensor([tokens], device=self.device), **arguments)
+
+        logits = output.logits[0] if "logits_to_keep" in arguments else output.logits[0, kept]
+        # A few heads are wider or narrower than the config's vocabulary.
+        margin = (0, self.vocab_size - logits.shape[-1])
+        logits = functional.pad(logits[: len(rows)].float(), margin, value=-torch.inf)
+        caches = (output[name] for name in _CACHE_NAMES if use_cache and name in output)
+        return logits, next(caches, None)
+
+
+_LENGTH = 24
+_TAIL = 5
+# Errors are relative to the spread of the logits.
+_EXACT = 1e-4
+_ROUNDING = {torch.float32: 1e-3, torch.float16: 0.1, torch.bfloat16: 0.25}
+_NOISE_MARGIN = 3
+
+
+@dataclass(frozen=True)
+class CacheTraits:
+    """The defaults are those of a model whose cache is of no use."""
+
+    continues: bool = False  # By one token.
+    takes_chunks: bool = False
+    copies: bool = False
+    fixed_bytes: int = 0
+    token_bytes: int = 0  # Windowed layers count as if they kept every token.
+
+    def size(self, tokens: int) -> int:
+        return self.fixed_bytes + tokens * self.token_bytes
+
+
+def probe(network: SequenceRunner, dtype: torch.dtype, max_positions: int) -> CacheTraits:
+    length = max(min(_LENGTH, max_positions), _TAIL + 1)
+    split = length - _TAIL
+    tokens, other = (
+        random.Random(seed).choices(range(network.vocab_size), k=length) for seed in (0, 1)
+    )
+    head, tail = tokens[:split], tokens[split:]
+    with explained("run this model on text", "use another model, or another --dtype"):
+        whole, _ = network(tokens, range(length), use_cache=False)
+        changed, _ = network(head + other[split:], range(split), use_cache=False)
+    if not (whole < torch.inf).all():
+        raise SetupError("The model's logits are not finite; check its weights, or change --dtype")
+    if _error(lambda: changed, whole[:split]) > _ROUNDING[dtype]:
+        raise SetupError(
+            "The model looks at later tokens, so it is not a causal language model; "
+            "use a decoder that generates text"
+        )
+
+    def begun() -> Any:
+        return network(head, [])[1]
+
+    def interrupted() -> Tensor:
+        """Shows up a model that keeps state outside its cache."""
+        cache = begun()
+        network(other, [])
+        return stepped(cache)
+
+    def stepped(cache: Any) -> Tensor:
+        rows = []
+        for position, token in enumerate(tail, split):
+            logits, cache = network([token], [0], cache, position)
+            rows.append(logits)
+        return torch.cat(rows)
+
+    def chunked(cache: Any) -> Tensor:
+        return network(tail, range(_TAIL), cache, split)[0]
+
+    def copied() -> Tensor:
+        original = begun()
+        twin = copy.deepcopy(original)
+        stepped(original)
+        return stepped(twin)
+
+    expected = whole[split:]
+    noise = _error(lambda: stepped(begun()), expected)
+    # One token at a time is the well-trodden way, so its error is that of rounding alone.
+    tolerance = max(_EXACT, _NOISE_MARGIN * noise, _NOISE_MARGIN * torch.finfo(dtype).eps)
+    if noise > _ROUNDING[dtype] or _error(interrupted, expected) > tolerance or begun() is None:
+        return CacheTraits()
+    small, large = _bytes(begun(), set()), _bytes(network(tokens, [])[1], set())
+    token_bytes = max(0, math.ceil((large - small) / _TAIL))
+    return CacheTraits(
+        continues=True,
+        takes_chunks=_error(lambda: chunked(begun()), expected) <= tolerance,
+        copies=_error(copied, expected) <= tolerance,
+        fixed_bytes=max(0, large - length * token_bytes),
+        token_bytes=token_bytes,
+    )
+
+
+def _error(attempt: Callable[[], Tensor], expected: Tensor) -> float:
+    try:
+        logits = attempt()
+    except Exception:  # Each model fails in its own way.
+        return math.inf
+    possible = expected > torch.finfo(torch.float16).min  # Some models mask tokens out.
+    spread = expected[possible].std().clamp(min=1e-6)
+    error = (logits - expected)[possible].square().mean().sqrt() / spread
+    return error.nan_to_num(math.inf).item()
+
+
+def _bytes(value: object, seen: set[int]) -> int:
+    """The memory behind the tensors that `value` holds, at any depth."""
+    key = value.untyped_storage().data_ptr() if isinstance(value, Tensor) else id(value)
+    if key in seen or isinstance(value, type | torch.nn.Module):
+        return 0
+    seen.add(key)
+    if isinstance(value, Tensor):
+        return value.untyped_storage().nbytes()
+    if isinstance(value, list | tuple):
+        return sum(_bytes(item, seen) for item in value)
+    members = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    return sum(_bytes(item, seen) for item in members.values())
+
+
+class Past(NamedTuple):
+    """A cache of a sequence's first `length` tokens."""
+
+    cache: Any = None
+    length: int = 0
+
+
+class CacheSlots:
+    def __init__(self, traits: CacheTraits, budget: int) -> None:
+        self.used = 0  # Bytes.
+        self._traits = traits
+        self._budget = budget
+        self._tokens: dict[int, array[int]] = {}
+        self._pasts: dict[int, Past] = {}  # The least recently used comes first.
+
+    def take(self, span: SequenceMetadata) -> tuple[array[int], Past]:
+        """The tokens before a span, and a cache of some of them. The caller may change both."""
+        tokens = self._tokens.get(span.source, array("i"))[: span.start]
+        if len(tokens) < span.start:
+            raise ValueError(f"Slot {span.source} holds {len(tokens)} tokens, not {span.start}")
+        past = self._pasts.get(span.source, Past())
+        self._drop(span.target)
+        # A step that failed part of the way has left some caches ahead of their sequences.
+        if not 0 < past.length <= span.start:
+            return tokens, Past()
+        if span.source == span.target:
+            return tokens, past
+        self._pasts[span.source] = self._pasts.pop(span.source)
+        return tokens, copy.deepcopy(past) if self._traits.copies else Past()
+
+    def put(self, slot: int, tokens: array[int], past: Past, busy: Container[int]) -> None:
+        """The caches of `busy` slots stay: taking turns, every one of them would be recomputed."""
+        if slot == NOWHERE:
+            return
+        self._tokens[slot] = tokens
+        if past.cache is None:
+            return
+        size = self._traits.size(past.length)
+        while self.used + size > self._budget:
+            idle = next((other for other in self._pasts if other not in busy), None)
+            if idle is None:
+                return
+            self._drop(idle)
+        self._pasts[slot] = past
+        self.used += size
+
+    def _drop(self, slot: int) -> None:
+        if (past := self._pasts.pop(slot, None)) is not None:
+            self.used -= self._traits.size(past.length)
+
 
 log = structlog.get_logger()
 

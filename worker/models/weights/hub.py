@@ -13,9 +13,9 @@ from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import tqdm
 
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.files import summary
-from tailrace.worker.models.quantised.methods import SIDE_FILES
-from tailrace.worker.models.tensor_files import INDEX_FILE, SINGLE_FILE, weight_files
+from tailrace.worker.models.quantization.methods import SIDE_FILES
+from tailrace.worker.utils.files import summary
+from tailrace.worker.utils.tensor_files import INDEX_FILE, SINGLE_FILE, weight_files
 
 _SMALL_FILES = [
     INDEX_FILE,

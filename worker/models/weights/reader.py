@@ -1,20 +1,43 @@
-"""A checkpoint's tensors by the names that the model gives them, whether plain or packed."""
+"""A checkpoint's tensors by the names that the model gives them, whether plain or packed.
+
+Reads a checkpoint's matrices, in the format in which a back end is to keep them.
+
+Refuses a checkpoint with a tensor that its model did not read, unless that changes nothing.
+"""
 
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 import torch
+from msgspec import Struct
 from torch import Tensor
 
+from tailrace.kernels.interface.backend import Backend
+from tailrace.kernels.interface.packed import (
+    PACKINGS,
+    Matrix,
+    Packed,
+    Packing,
+    Scheme,
+    quantize_matrix,
+)
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.files import RESTORE
-from tailrace.worker.models.linears import Reordered
-from tailrace.worker.models.quantised import methods
-from tailrace.worker.models.quantised.matrix import DRAFTING_HEAD, StoredMatrix
-from tailrace.worker.models.tensor_files import FLOATS, MISMATCH, StoredTensor, TensorFiles
+from tailrace.worker.models.config.model import REMEDY, SOURCE, language_fields
+from tailrace.worker.models.layers.linears import Reordered, Weight
+from tailrace.worker.models.quantization import methods
+from tailrace.worker.models.quantization.columns import cut
+from tailrace.worker.models.quantization.matrix import DRAFTING_HEAD, StoredMatrix
+from tailrace.worker.models.quantization.methods import is_for_activations
+from tailrace.worker.utils.files import RESTORE, convert
+from tailrace.worker.utils.tensor_files import FLOATS, MISMATCH, StoredTensor, TensorFiles
 
 _UNDESCRIBED = (
     "use the model's bfloat16, float16 or float32 release, or one whose config.json describes "
@@ -105,3 +128,143 @@ def _float_dtype(name: str) -> torch.dtype:
     if name not in FLOATS:
         raise SetupError(f"Weights stored as {name} are not supported as they are; {_UNDESCRIBED}")
     return FLOATS[name]
+
+
+_READ_AT_ONCE = 1 << 22  # Weights. A vocabulary read whole would take gigabytes.
+
+
+@dataclass(frozen=True)
+class MatrixReader:
+    weights: Weights
+    backend: Backend
+    scheme: Scheme | None = None  # For the plain ones. Those that are packed stay as they are.
+
+    @property
+    def packing(self) -> Packing | None:
+        return None if self.scheme is None else PACKINGS[self.scheme]
+
+    @property
+    def exact(self) -> MatrixReader:
+        """For small matrices whose errors grow: a router's pick other experts."""
+        return replace(self, scheme=None)
+
+    @property
+    def of_vocabulary(self) -> MatrixReader:
+        """No later layer averages out the errors of the output head, so it keeps 8 bits."""
+        return self if self.scheme is None else replace(self, scheme="int8")
+
+    def nbytes(self, weights: int) -> int:
+        """Of that many plain weights, without any padding."""
+        if (packing := self.packing) is None:
+            return weights * self.backend.dtype.itemsize
+        return packing.nbytes(1, weights)
+
+    def read(
+        self,
+        name: str,
+        outputs: int,
+        inputs: int,
+        rows: range | Tensor | None = None,
+        columns: range | None = None,
+    ) -> Weight:
+        """Of `[outputs, inputs]` as stored, only that part, on the back end's device."""
+        shape, backend = (outputs, inputs), self.backend
+        self.weights.check(name, shape)  # Before a wrong config can size the result.
+        rows = range(outputs) if rows is None else rows
+        rows = torch.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
+        columns = range(inputs) if columns is None else columns
+        if stored := self.weights.packed.get(name):
+            span = range(int(rows.min()), int(rows.max()) + 1) if len(rows) else range(1)
+            weight = stored.read(span)
+            if not torch.equal(rows, torch.arange(span.start, span.stop)):
+                weight = weight[rows - span.start]
+            return cut(weight, columns).to(backend.device)
+        if (packing := self.packing) is not None:
+            # Rows are rounded whole, so that the values do not depend on how they are cut.
+            packed = Packed.empty(packing, len(rows), inputs, backend.device)
+            for place, part in self._parts(name, shape, rows):
+                packed[place].copy_(self.round(part))
+            return cut(packed, columns)
+        plain = torch.empty(len(rows), len(columns), dtype=backend.dtype, device=backend.device)
+        for place, part in self._parts(name, shape, rows):
+            plain[place] = part[:, columns.start : columns.stop]
+        return plain
+
+    def round(self, weight: Tensor) -> Matrix:
+        """For a matrix that is not stored as one. With no scheme, it stays as and where it is."""
+        if self.scheme is None:
+            return weight
+        return quantize_matrix(weight.to(self.backend.device), self.scheme)
+
+    def _parts(
+        self, name: str, shape: tuple[int, int], rows: Tensor
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """Neighbouring rows of a plain matrix, a few at a time, and their place among `rows`."""
+        first = 0
+        for run in rows.tensor_split((rows.diff() != 1).nonzero().flatten() + 1):
+            for skipped in range(0, len(run), step := max(_READ_AT_ONCE // shape[1], 1)):
+                start, count = int(run[skipped]), min(step, len(run) - skipped)
+                part = self.weights.read_rows(name, shape, range(start, start + count))
+                yield slice(first, first + count), part
+                first += count
+
+
+# Buffers that follow from the config: RoPE's tables, positions, and the causal masks of old GPTs.
+_DERIVED = re.compile(
+    r"(^|[._])(inv_freq|cos_cached|sin_cached|position_ids|extra_state)$"
+    r"|\.(attn|attention)\.(bias|masked_bias|causal_mask)$"
+)
+# Modules that text does not pass through: towers, their projectors, and further heads. Some
+# versions of transformers save them inside the language model.
+_BESIDE_TEXT = re.compile(
+    r"((language_)?model\.)*("
+    r"visual|(vision|audio)_\w+|embed_(vision|audio)|connector|(multi_modal|mm)_projector"
+    r"|mtp\w*|medusa_head|v_head|value_head|score"
+    r")\."
+)
+_LAYER = re.compile(r"\.layers\.(\d+)\.")
+
+
+class _DeclaredLayers(Struct):
+    num_hidden_layers: int | None = None
+    num_nextn_predict_layers: int | None = None  # They draft tokens, and follow the last layer.
+    unused_tensors: list[str] | None = None
+
+
+class UnusedTensors:
+    """The tensors that a checkpoint may hold without its model reading them."""
+
+    def __init__(self, weights: Weights, written: dict[str, Any], fields: dict[str, Any]) -> None:
+        """`written` is config.json, and `fields` has the overrides too."""
+        before, after = (
+            convert(x | language_fields(x), _DeclaredLayers, SOURCE, REMEDY)
+            for x in (written, fields)
+        )
+        self._weights = weights
+        self._patterns = after.unused_tensors or []
+        # An override may cut the model short.
+        stored = (before.num_hidden_layers or 0) + (after.num_nextn_predict_layers or 0)
+        self._layers = range(after.num_hidden_layers or stored, stored)
+
+    def check_text(self, unread: Iterable[str]) -> None:
+        """Of the tensors that the language model left."""
+        self.check(name for name in unread if not _BESIDE_TEXT.match(name))
+
+    def check(self, unread: Iterable[str]) -> None:
+        if names := sorted(name for name in unread if not self._is_spare(name)):
+            more = f" and {len(names) - 1} more" if names[1:] else ""
+            raise SetupError(
+                f"The weights in {self._weights.files.folder} hold the tensor {names[0]}{more}, "
+                f"for which the config's model has no place; {MISMATCH}, or name what changes "
+                """no answer in --hf-overrides '{"unused_tensors": ["PATTERN"]}'"""
+            )
+
+    def _is_spare(self, name: str) -> bool:
+        layer = _LAYER.search(name)
+        return bool(
+            _DERIVED.search(name)
+            or is_for_activations(name)
+            or (layer and int(layer[1]) in self._layers)
+            or any(fnmatchcase(name, pattern) for pattern in self._patterns)
+            or (name.endswith(".bias") and self._weights.is_zero(name))
+        )

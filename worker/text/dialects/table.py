@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tailrace.worker.text.dialects.syntax import (
+from tailrace.worker.text.dialects.dialect import (
     BraceSyntax,
     CallSyntax,
     ChannelSyntax,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tailrace.protocol.jobs import ToolCall
-    from tailrace.worker.text.dialects.syntax import CallSyntax, PairSyntax
+    from tailrace.worker.text.dialects.dialect import CallSyntax, PairSyntax
 
 
 def write_calls(syntax: CallSyntax, calls: Sequence[ToolCall]) -> str:

@@ -12,11 +12,16 @@ from typing import Any
 
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.jobs import Tool
-from tailrace.worker.text.dialects.lark import LarkBuilder, quote
-from tailrace.worker.text.dialects.shapes import ANNOTATIONS, argument_type, resolve, value_type
-from tailrace.worker.text.dialects.syntax import NamedCallSyntax, PairSyntax
+from tailrace.worker.text.dialects.dialect import NamedCallSyntax, PairSyntax
+from tailrace.worker.text.dialects.value_types import (
+    ANNOTATIONS,
+    argument_type,
+    resolve,
+    value_type,
+)
 from tailrace.worker.text.dialects.writing import to_json
-from tailrace.worker.text.schemas import json_rule
+from tailrace.worker.text.grammar.lark import LarkBuilder, quote
+from tailrace.worker.text.grammar.schemas import json_rule
 
 _ANY_OBJECT = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}

@@ -16,10 +16,10 @@ import json
 import re
 
 from tailrace.protocol.jobs import InputGrammar
-from tailrace.worker.text.dialects.lark import LarkBuilder, quote
-from tailrace.worker.text.dialects.syntax import NamedCallSyntax
-from tailrace.worker.text.tokenizer import Tokenizer
-from tailrace.worker.text.trial import TOO_COMPLEX, compile_error
+from tailrace.worker.text.dialects.dialect import NamedCallSyntax
+from tailrace.worker.text.grammar.lark import LarkBuilder, quote
+from tailrace.worker.text.grammar.validation import TOO_COMPLEX, compile_error
+from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
 
 _LONGEST = 2**16  # Characters.
 _ESCAPED = [*map(chr, range(0x20)), '"', "\\"]

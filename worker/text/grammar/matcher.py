@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
-from tailrace.worker.text.tokenizer import Tokenizer
-from tailrace.worker.text.trial import explain
+from tailrace.worker.text.grammar.validation import explain
+from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer

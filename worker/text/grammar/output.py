@@ -5,13 +5,12 @@ from __future__ import annotations
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.events import Accepted
 from tailrace.protocol.jobs import Tool
-from tailrace.worker.text.dialects.argument_rules import arguments_rule
-from tailrace.worker.text.dialects.inputs import input_rule
-from tailrace.worker.text.dialects.lark import LarkBuilder, quote
-from tailrace.worker.text.dialects.syntax import ChannelSyntax, Dialect, HeaderSyntax
-from tailrace.worker.text.dialects.turn import TurnState
+from tailrace.worker.text.dialects.dialect import ChannelSyntax, Dialect, HeaderSyntax, TurnState
 from tailrace.worker.text.dialects.writing import envelope_head
-from tailrace.worker.text.tokenizer import Tokenizer
+from tailrace.worker.text.grammar.arguments import arguments_rule
+from tailrace.worker.text.grammar.custom_tools import input_rule
+from tailrace.worker.text.grammar.lark import LarkBuilder, quote
+from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
 
 _SPACE = r"/[ \t\r\n]*/"
 _ENVELOPE_START = rf'{_SPACE} "{{" {_SPACE} /"(name|arguments|parameters|type|id)"/'

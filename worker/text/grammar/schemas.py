@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from tailrace.protocol.errors import RequestError
-from tailrace.worker.text.dialects.shapes import resolve
-from tailrace.worker.text.simplify import UNIMPLEMENTED, Path, Schema, parts, simplify
-from tailrace.worker.text.trial import LARGEST, TOO_COMPLEX, compile_error
+from tailrace.worker.text.dialects.value_types import resolve
+from tailrace.worker.text.grammar.simplify import UNIMPLEMENTED, Path, Schema, parts, simplify
+from tailrace.worker.text.grammar.validation import LARGEST, TOO_COMPLEX, compile_error
 
 # Room for pretty-printing. Given endless white space, a small model gets lost in it.
 _WHITESPACE = r" |\n[ \t]{0,32}"

@@ -15,8 +15,8 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from tailrace.worker.text.dialects.shapes import branches, listed, resolve, steps
-from tailrace.worker.text.patterns import FORMAT_PATTERNS, translate
+from tailrace.worker.text.dialects.value_types import branches, listed, resolve, steps
+from tailrace.worker.text.grammar.patterns import FORMAT_PATTERNS, translate
 
 Schema = dict[str, Any]
 Path = tuple[str, ...]

@@ -1,17 +1,98 @@
-"""One choice's whole way from tokens to events."""
+"""Tells a special token from text that spells it.
+
+Each special token in a dialect's markers is given a lone surrogate as its symbol. Decoded text
+never holds one, so the parser needs nothing but strings.
+
+The parser: one turn, in any dialect.
+
+One choice's whole way from tokens to events.
+"""
 
 from __future__ import annotations
 
+import re
+from dataclasses import fields, is_dataclass, replace
+from functools import lru_cache
+from typing import Any
+
 from tailrace.protocol.events import Accepted, Output
-from tailrace.worker.text.detokenizer import ByteAlignment, Detokenizer
 from tailrace.worker.text.dialects import Dialect
-from tailrace.worker.text.dialects.turn import TurnState
-from tailrace.worker.text.parsing.cursor import TextCursor
-from tailrace.worker.text.parsing.parser import read_turn
+from tailrace.worker.text.dialects.dialect import TurnState
+from tailrace.worker.text.parsing.cursor import Steps, TextCursor
+from tailrace.worker.text.parsing.messages import ChannelReader, HeaderReader
+from tailrace.worker.text.parsing.parser import AnswerReader, read_reasoning
 from tailrace.worker.text.parsing.sink import EventSink
-from tailrace.worker.text.parsing.symbols import symbols_of
-from tailrace.worker.text.stops import StopMatcher
-from tailrace.worker.text.tokenizer import Tokenizer
+from tailrace.worker.text.tokenizer.detokenizer import ByteAlignment, Detokenizer
+from tailrace.worker.text.tokenizer.stops import StopMatcher
+from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
+
+_FIRST = 0xD800
+
+
+class MarkerSymbols:
+    def __init__(self, dialect: Dialect, tokenizer: Tokenizer) -> None:
+        # The tokens that end a turn or wrap a result are no business of the parser's.
+        read = "\0".join(replace(dialect, result=("", ""), stops=(), other_markers=()).markers)
+        tokens = {id: tokenizer.added_tokens[id] for id in sorted(tokenizer.special_ids)}
+        ids = [id for id, token in tokens.items() if len(token) > 2 and token in read]
+        self.by_id = {id: chr(_FIRST + index) for index, id in enumerate(ids)}
+        self.spellings = {ord(symbol): tokens[id] for id, symbol in self.by_id.items()}
+        self._by_token = {tokens[id]: symbol for id, symbol in self.by_id.items()}
+        longest_first = sorted(self._by_token, key=len, reverse=True)
+        self._token = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self.dialect: Dialect = self._respell(dialect)
+
+    def _respell(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._token.sub(lambda match: self._by_token[match[0]], value)
+        if is_dataclass(value) and not isinstance(value, type):
+            parts = {x.name: self._respell(getattr(value, x.name)) for x in fields(value)}
+            return replace(value, **parts)
+        return value
+
+
+symbols_of = lru_cache(maxsize=64)(MarkerSymbols)
+
+
+_NEWLINES = re.compile("\n*")
+
+
+def read_turn(
+    cursor: TextCursor, events: EventSink, dialect: Dialect, turn: TurnState
+) -> Steps[None]:
+    if dialect.channels:
+        yield from ChannelReader(cursor, events, dialect.channels, turn).read()
+        return
+    if dialect.headers:
+        yield from HeaderReader(cursor, events, dialect, dialect.headers, turn).read()
+        return
+
+    thinking = dialect.thinking
+    opened = turn.stage == "reasoning"
+    if turn.stage == "fresh" and (dialect.reasons or not turn.verbatim):
+        if not turn.verbatim:
+            yield from cursor.space()
+        opened = bool((yield from cursor.take(thinking.opener, thinking.lead + thinking.opener)))
+
+    if opened:
+        events.in_reasoning = True
+        if not turn.midway:
+            if turn.stage == "reasoning":  # Models repeat what the prompt has opened.
+                yield from cursor.take(thinking.opener)
+            yield from cursor.span(_NEWLINES)
+        events.markup(cursor.claim())
+        yield from read_reasoning(cursor, events, dialect, turn)
+        events.in_reasoning = False
+
+    if opened or (turn.stage == "reasoned" and not turn.midway):
+        if not turn.verbatim:
+            yield from cursor.span(_NEWLINES)
+        elif opened:  # The grammar put exactly this here, and any more is the answer's own.
+            yield from cursor.take(thinking.gap)
+        events.markup(cursor.claim())
+        cursor.at_line_start = True
+    events.text(cursor.claim())
+    yield from AnswerReader(cursor, events, dialect.calls, turn).read()
 
 
 class OutputReader:

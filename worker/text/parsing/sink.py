@@ -11,9 +11,9 @@ from typing import Protocol
 import structlog
 
 from tailrace.protocol.events import Arguments, CallEnd, CallStart, Output, Reasoning, Text
-from tailrace.worker.text.detokenizer import ByteAlignment
 from tailrace.worker.text.parsing.json_text import is_object
-from tailrace.worker.text.stops import StopMatcher, TextSpan
+from tailrace.worker.text.tokenizer.detokenizer import ByteAlignment
+from tailrace.worker.text.tokenizer.stops import StopMatcher, TextSpan
 
 log = structlog.get_logger()
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from tailrace.protocol.json_text import replace_lone_surrogates
 from tailrace.worker.text.dialects.writing import without_repeats
-from tailrace.worker.text.sandbox import RawArguments
+from tailrace.worker.text.templates.sandbox import RawArguments
 
 _DEEPEST = 32  # Templates walk values by recursion.
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+(")?|[\[\]{}]', re.DOTALL)

@@ -15,13 +15,13 @@ import jinja2
 from tailrace.protocol.events import Arguments, CallStart
 from tailrace.protocol.jobs import Tool, ToolCall
 from tailrace.worker.text.dialects import DIALECTS, Dialect
-from tailrace.worker.text.dialects.turn import TurnState
-from tailrace.worker.text.history.tools import declare
+from tailrace.worker.text.dialects.dialect import TurnState
 from tailrace.worker.text.parsing.cursor import TextCursor
-from tailrace.worker.text.parsing.parser import read_turn
+from tailrace.worker.text.parsing.reader import read_turn
 from tailrace.worker.text.parsing.sink import EventSink
-from tailrace.worker.text.stops import StopMatcher
-from tailrace.worker.text.tokenizer import Tokenizer
+from tailrace.worker.text.templates.tools import declare
+from tailrace.worker.text.tokenizer.stops import StopMatcher
+from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
 
 UNKNOWN = "unknown"
 """Names the dialect of a model whose calls no parser reads. All else is read as in Hermes."""

@@ -1,4 +1,15 @@
-"""Rewrites a conversation into one that a template renders whole."""
+"""Gives every call an id of its own and exactly one result, whatever the template.
+
+Each step looks only at earlier turns and at the current one's results, so a conversation that
+grows keeps its beginning.
+
+Keeps each picture's place while a conversation is paired, escaped and fitted.
+
+Those steps move and join plain text. So a picture travels as a mark in its message's text, and
+becomes a part of its own only as the template is given the message.
+
+Rewrites a conversation into one that a template renders whole.
+"""
 
 from __future__ import annotations
 
@@ -11,12 +22,165 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from tailrace.protocol.jobs import Message, ToolCall
+from tailrace.protocol.jobs import Chat, Message, Picture, ToolCall
 from tailrace.worker.text.dialects import Dialect
-from tailrace.worker.text.escaping import new_tag
-from tailrace.worker.text.history import arguments
-from tailrace.worker.text.history.pairing import joined, paragraphs
-from tailrace.worker.text.history.pictures import ImageMarks
+from tailrace.worker.text.templates import arguments
+from tailrace.worker.text.tokenizer.markers import new_tag
+
+NO_RESULT = "(no result)"
+
+
+def pair(messages: Sequence[Message], *, expects_reply: bool) -> list[Message]:
+    """Puts results straight after their calls, in the calls' order.
+
+    A result that answers no call of the latest assistant turn stays in place, without an id.
+    """
+    paired: list[Message] = []
+    taken: set[str] = set()
+    rounds = list(_rounds(messages))
+    for number, (turn, rest) in enumerate(rounds, 1):
+        answers, others = _match(turn.calls if turn else (), rest)
+        if turn:
+            calls = tuple(replace(call, id=_unique(call.id, taken)) for call in turn.calls)
+            paired.append(replace(turn, calls=calls))
+            # Most templates tell results apart by position alone, so a gap would shift the rest.
+            if rest or expects_reply or number < len(rounds):
+                paired += [
+                    Message("tool", answers.get(index, NO_RESULT), call.name, call_id=call.id)
+                    for index, call in enumerate(calls)
+                ]
+        paired += others
+    return paired
+
+
+def _rounds(messages: Sequence[Message]) -> Iterator[tuple[Message | None, list[Message]]]:
+    """Each assistant turn, with the messages up to the next."""
+    turn: Message | None = None
+    rest: list[Message] = []
+    for message in messages:
+        if message.role != "assistant":
+            rest.append(message)
+        elif turn and turn.calls and not rest:  # One turn, which the client replays in parts.
+            turn = joined(turn, message)
+        else:
+            yield turn, rest
+            turn, rest = message, []
+    yield turn, rest
+
+
+def joined(first: Message, second: Message) -> Message:
+    return replace(
+        first,
+        content=paragraphs(first.content, second.content),
+        reasoning=paragraphs(first.reasoning, second.reasoning) or None,
+        calls=first.calls + second.calls,
+    )
+
+
+def paragraphs(*texts: str | None) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def _match(calls: Sequence[ToolCall], rest: list[Message]) -> tuple[dict[int, str], list[Message]]:
+    """The results by their call's position, and the other messages."""
+    waiting: dict[str, list[int]] = {}
+    for index, call in reversed(list(enumerate(calls))):
+        waiting.setdefault(call.id, []).append(index)
+    answers: dict[int, str] = {}
+    unmatched: list[Message] = []
+    for message in rest:
+        if message.role == "tool" and (indices := waiting.get(message.call_id or "")):
+            answers[indices.pop()] = message.content
+        else:
+            unmatched.append(message)
+
+    # Where either side has no id, only the order is left to go by.
+    left = [index for index in reversed(range(len(calls))) if index not in answers]
+    others: list[Message] = []
+    for message in unmatched:
+        if message.role == "tool" and left and not (message.call_id and calls[left[-1]].id):
+            answers[left.pop()] = message.content
+        else:
+            role = "system" if message.role == "developer" else message.role
+            others.append(Message(role, message.content, message.name))
+    return answers, others
+
+
+def _unique(id: str, taken: set[str]) -> str:
+    number = len(taken)
+    while not id or id in taken:
+        id, number = f"call{number:05}", number + 1
+    taken.add(id)
+    return id
+
+
+_DIGITS = 6
+
+
+class ImageMarks:
+    """Drawn anew for each rendering, so no client's text can hold one."""
+
+    def __init__(self) -> None:
+        self._tag = new_tag()
+        self._pictures: list[Picture] = []
+
+    def write(self, message: Message) -> Message:
+        """The message, with a mark in place of each picture."""
+        if not message.pictures:
+            return message
+        text, start = "", 0
+        for picture in message.pictures:
+            mark = f"{self._tag}{len(self._pictures):0{_DIGITS}}"
+            text += message.content[start : picture.at] + mark
+            start = picture.at
+            self._pictures.append(picture)
+        return replace(message, content=text + message.content[start:], pictures=())
+
+    def read(self, text: str) -> list[Picture]:
+        return [self._pictures[int(mark[-_DIGITS:])] for mark in self._split(text)[1::2]]
+
+    def around(self, text: str, change: Callable[[str], str]) -> str:
+        """Changes each stretch between marks by itself, as a template may rearrange them."""
+        pieces = self._split(text)
+        pieces[::2] = map(change, pieces[::2])
+        return "".join(pieces)
+
+    def parts(self, text: str) -> list[dict[str, str]] | None:
+        """The text as the list that templates take, if it has any picture."""
+        if len(pieces := self._split(text)) == 1:
+            return None
+        return [
+            {"type": "image"} if index % 2 else {"type": "text", "text": piece}
+            for index, piece in enumerate(pieces)
+            if piece
+        ]
+
+    def erase(self, text: str) -> str:
+        return "".join(self._split(text)[::2])
+
+    def _split(self, text: str) -> list[str]:
+        if not self._pictures:
+            return [text]
+        return re.split(rf"({self._tag}\d{{{_DIGITS}}})", text)
+
+
+def in_prompt_order(messages: Sequence[Message]) -> list[Picture]:
+    """Results move to their calls, and take their pictures along. Fitting keeps that order."""
+    if not any(message.pictures for message in messages):
+        return []
+    marks = ImageMarks()
+    paired = pair([marks.write(message) for message in messages], expects_reply=True)
+    return [picture for message in paired for picture in marks.read(message.content)]
+
+
+def with_first_pictures(chat: Chat, count: int) -> Chat:
+    def messages(left: int) -> Iterator[Message]:
+        for message in chat.messages:
+            yield replace(message, pictures=message.pictures[:left])
+            left = max(0, left - len(message.pictures))
+
+    return replace(chat, messages=tuple(messages(count)))
+
 
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 _HARMONY_TURN = "<|start|>assistant"

@@ -10,8 +10,8 @@ from typing import Any
 
 from tailrace.protocol.jobs import Message, Tool, ToolCall
 from tailrace.worker.text.dialects import Dialect
-from tailrace.worker.text.history.fitting import HistoryFitter, TemplateTraits
-from tailrace.worker.text.history.tools import declare
+from tailrace.worker.text.templates.history import HistoryFitter, TemplateTraits
+from tailrace.worker.text.templates.tools import declare
 
 Render = Callable[[Mapping[str, Any]], str | None]
 """Renders a prompt from a template's variables, or gives `None` if the template raises."""

@@ -10,11 +10,10 @@ from jinja2 import Template
 
 from tailrace.protocol.jobs import Message, Tool
 from tailrace.worker.text.dialects import Dialect
-from tailrace.worker.text.history import tools
-from tailrace.worker.text.history.fitting import HistoryFitter, TemplateTraits
-from tailrace.worker.text.history.pictures import ImageMarks
-from tailrace.worker.text.history.probe import probe
-from tailrace.worker.text.history.thinking import ThinkingSwitches
+from tailrace.worker.text.templates import tools
+from tailrace.worker.text.templates.history import HistoryFitter, ImageMarks, TemplateTraits
+from tailrace.worker.text.templates.probe import probe
+from tailrace.worker.text.templates.thinking import ThinkingSwitches
 
 _GREETING = (Message("user", "Hello"),)
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import NamedTuple
 
-from tailrace.worker.files import malformed, read_settings, read_text
-from tailrace.worker.text.history.tools import own_template
+from tailrace.worker.text.templates.tools import own_template
+from tailrace.worker.utils.files import malformed, read_settings, read_text
 
 # Models that publish their format, but no template, by the `model_type` in config.json.
 _OURS = ("deepseek_v4",)

@@ -14,18 +14,22 @@ from msgspec.structs import replace
 
 from tailrace.protocol.errors import RequestError, SetupError
 from tailrace.protocol.jobs import Chat, Message
-from tailrace.worker.files import read_text
-from tailrace.worker.text import dialects, sandbox
-from tailrace.worker.text.detection import UNKNOWN, detect
-from tailrace.worker.text.escaping import Escaper, new_tag, untag
-from tailrace.worker.text.history import thinking
-from tailrace.worker.text.history.pairing import pair
-from tailrace.worker.text.history.pictures import ImageMarks
-from tailrace.worker.text.history.renderer import TemplateRenderer
-from tailrace.worker.text.history.sources import TemplateSources, find_sources
-from tailrace.worker.text.markers import MarkerEncoder, markup_in
-from tailrace.worker.text.sections import SectionEncoder
-from tailrace.worker.text.tokenizer import Tokenizer, well_formed
+from tailrace.worker.text import dialects
+from tailrace.worker.text.templates import sandbox, thinking
+from tailrace.worker.text.templates.detection import UNKNOWN, detect
+from tailrace.worker.text.templates.history import ImageMarks, pair
+from tailrace.worker.text.templates.renderer import TemplateRenderer
+from tailrace.worker.text.templates.sources import TemplateSources, find_sources
+from tailrace.worker.text.tokenizer.markers import (
+    Escaper,
+    MarkerEncoder,
+    SectionEncoder,
+    markup_in,
+    new_tag,
+    untag,
+)
+from tailrace.worker.text.tokenizer.tokenizer import Tokenizer, well_formed
+from tailrace.worker.utils.files import read_text
 
 _RESERVED = frozenset(
     {"messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template"}

@@ -11,8 +11,8 @@ from typing import Any
 import jinja2
 
 from tailrace.protocol.jobs import Tool, ToolCall
-from tailrace.worker.text import sandbox
 from tailrace.worker.text.dialects import Dialect
+from tailrace.worker.text.templates import sandbox
 
 _DEEPEST = 12
 _EXAMPLE = ToolCall("call00000", "tool_name", '{"parameter_name": "value"}')

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 
 import structlog
 
-from tailrace.worker.text.stops import TextSpan
-from tailrace.worker.text.tokenizer import Tokenizer
+from tailrace.worker.text.tokenizer.stops import TextSpan
+from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
 
 log = structlog.get_logger()
 

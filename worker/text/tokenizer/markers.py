@@ -6,15 +6,30 @@ their offsets tell `MarkerEncoder` which markers are mere text.
 
 The tag is drawn anew for each rendering, so no text can hold it. It is plain ASCII without letters,
 so `tojson`, `trim` and `upper` leave it whole. Most text gets none, and reaches the template as is.
+
+Tokenizes a rendered chat, in which only the markers that the template wrote count.
+
+Tokenizes a long chat section by section, and remembers the sections for its next turn.
+
+Sections also keep each call into the tokenizer short. Its results are read and freed with the GIL
+held, which for a whole long chat would hold up the engine.
 """
 
 from __future__ import annotations
 
+import hashlib
 import re
 import secrets
-from collections.abc import Collection, Iterable, Iterator
+from array import array
+from bisect import bisect_left
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import accumulate, groupby, pairwise
 from typing import Any
+
+import tokenizers
+
+from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
+from tailrace.worker.utils.memory import LRUCache
 
 
 def new_tag() -> str:
@@ -105,3 +120,141 @@ def _any_of(strings: Collection[str]) -> str:
         for first, group in groupby(sorted(strings), key=lambda string: string[0])
     )
     return f"(?:{'|'.join(branches)})"
+
+
+_MARKUP = re.compile(r"[^\w\s].*(?:[^\W_].*[^\w\s]|\|>)")
+
+
+def markup_in(texts: Collection[str], tokenizer: Tokenizer) -> set[str]:
+    """The added tokens that occur in `texts`, apart from those that are words or white space."""
+    whole = "\0".join(texts)
+    added = tokenizer.added_tokens.values()
+    return {token for token in added if _MARKUP.fullmatch(token) and token in whole}
+
+
+class MarkerEncoder:
+    """The markers are the special tokens, and those added tokens that `extra` names.
+
+    The model's own tokenizer reads the prompt, so a clean one gets exactly its usual ids. Where
+    a stretch between two true markers holds a false one, a tokenizer without markers reads it anew.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, extra: Collection[str] = ()) -> None:
+        self._backend = backend = tokenizer.backend
+        self.markers = {
+            id: content
+            for id, content in tokenizer.added_tokens.items()
+            if id in tokenizer.special_ids or content in extra
+        }
+        self._plain = tokenizers.Tokenizer(backend.model)  # Shares the vocabulary's memory.
+        self._plain.normalizer = backend.normalizer
+        self._plain.pre_tokenizer = backend.pre_tokenizer
+        # Stands for the marker before a stretch, since SentencePiece treats a text's start apart.
+        self._anchor = f"\0{secrets.token_hex(16)}"
+        added = backend.get_added_tokens_decoder()
+        kept = {id: token for id, token in added.items() if id not in self.markers}
+        self._plain.add_tokens(
+            [*kept.values(), tokenizers.AddedToken(self._anchor, normalized=False)]
+        )
+        self._true_ids = {self._plain.token_to_id(token.content): id for id, token in kept.items()}
+
+    def encode(self, text: str, tagged: Sequence[int]) -> list[int]:
+        """`tagged` holds, in order, offsets of characters that no true marker covers."""
+        (encoding,) = self._backend.encode_batch([text], add_special_tokens=False)
+        ids: list[int] = encoding.ids
+        result: list[int] = []
+        first = offset = 0  # Where the current stretch begins, in `ids` and in `text`.
+        forged = False
+        for index in [index for index, id in enumerate(ids) if id in self.markers]:
+            span = encoding.token_to_chars(index)
+            assert span is not None
+            start, end = span
+            marker = self.markers[ids[index]]
+            # The span may include stripped white space. It lacks a marker that normalising made.
+            at = text.find(marker, start, end)
+            if at < 0 or bisect_left(tagged, at) < bisect_left(tagged, at + len(marker)):
+                forged = True
+                continue
+            result += self._as_text(text, offset, start) if forged else ids[first:index]
+            result.append(ids[index])
+            first, offset, forged = index + 1, end, False
+        return result + (self._as_text(text, offset, len(text)) if forged else ids[first:])
+
+    def _as_text(self, text: str, start: int, end: int) -> list[int]:
+        anchor = self._anchor if start else ""
+        (encoding,) = self._plain.encode_batch([anchor + text[start:end]], add_special_tokens=False)
+        model = self._plain.model
+        unknown = getattr(model, "unk_token", None)
+        tokens = zip(encoding.ids, encoding.tokens, strict=True)
+        ids: list[int] = []
+        for id, token in list(tokens)[bool(anchor) :]:
+            if id in self._true_ids:
+                ids.append(self._true_ids[id])
+            elif id in self.markers and token != unknown:
+                # Some vocabularies also hold their markers as ordinary pieces.
+                ids += [part.id for character in token for part in model.tokenize(character)]
+            else:
+                ids.append(id)
+        return ids
+
+
+_SHORTEST = 2048  # Characters in a section.
+_REMEMBERED = 2**22  # Tokens, of four bytes each.
+
+
+class SectionEncoder:
+    """Gives the ids that `encoder` gives for the whole text. Threads may share it."""
+
+    def __init__(self, encoder: MarkerEncoder, tokenizer: Tokenizer, used: Collection[str]) -> None:
+        """`used` holds the tokens that the template is likely to write."""
+        self._encoder = encoder
+        seams = _seams(tokenizer, set(used) & set(encoder.markers.values()))
+        self._seam = re.compile("|".join(map(re.escape, seams)) or "(?!)")
+        self._known: LRUCache[bytes, array[int]] = LRUCache(_REMEMBERED)
+
+    def encode(self, text: str, tagged: Sequence[int], salt: str | None) -> list[int]:
+        """Only texts with the same `salt` share sections, so timing betrays nobody else's text."""
+        ids: list[int] = []
+        start = 0
+        for end in (*self._cuts(text, tagged), len(text)):
+            own = tagged[bisect_left(tagged, start) : bisect_left(tagged, end)]
+            section = text[start:end], [offset - start for offset in own]
+            if salt is None or end == len(text):  # The last section grows with the next turn.
+                ids += self._encoder.encode(*section)
+            else:
+                ids += self._recall(*section, salt)
+            start = end
+        return ids
+
+    def _cuts(self, text: str, tagged: Sequence[int]) -> Iterator[int]:
+        """Each depends only on the text up to it, so a chat that grows keeps its cuts."""
+        position = _SHORTEST
+        while match := self._seam.search(text, position):
+            position = match.end()
+            if bisect_left(tagged, match.start()) == bisect_left(tagged, match.end()):
+                yield match.start()
+                position += _SHORTEST
+
+    def _recall(self, text: str, tagged: list[int], salt: str) -> array[int]:
+        name = hashlib.blake2b(f"{salt!r}{tagged}{text}".encode(), digest_size=16).digest()
+        if (ids := self._known.get(name)) is None:
+            ids = array("I", self._encoder.encode(text, tagged))
+            self._known.put(name, ids, cost=len(ids))
+        return ids
+
+
+def _seams(tokenizer: Tokenizer, markers: Collection[str]) -> list[str]:
+    """The markers before which the tokenizer always splits, whatever stands around them."""
+    added = tokenizer.backend.get_added_tokens_decoder().values()
+    joined = "\0".join(token.content for token in added)
+    tails = {token.content[n:] for token in added for n in range(1, len(token.content))}
+    return [
+        marker
+        for token in added
+        if (marker := token.content) in markers
+        and not (token.normalized or token.lstrip or token.single_word)
+        and re.match(r"[^\w\s]", marker)  # The token before may strip space, or be a single word.
+        # No other token overlaps its start.
+        and joined.count(marker) == 1
+        and not any(marker[:n] in tails for n in range(1, len(marker)))
+    ]

@@ -1,5 +1,5 @@
 // Rates and percentiles over time, from the differences of the snapshots' cumulative totals.
-// protocol/totals/fields.py names their fields.
+// protocol/metrics/totals.py names their fields.
 
 const KEPT = 300; // Seconds, as are the next three.
 const LONGEST_STEP = 10; // After a longer one, nobody knows when in it the work was done.

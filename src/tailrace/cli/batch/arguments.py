@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import click
 
-from tailrace.cli.flags import FLAGS
-from tailrace.cli.options import Values
+from tailrace.cli.common.flags import FLAGS
+from tailrace.cli.common.options import Values
 
 _RUNNING = {"redis_url", "data_dir"}
 _EITHER = {"cell", "log_level"}

@@ -10,15 +10,14 @@ from pathlib import Path
 import click
 
 from tailrace.cli.batch import deployment
-from tailrace.cli.batch.ledger import OutputFiles
+from tailrace.cli.batch.files import OutputFiles, open_input
 from tailrace.cli.batch.progress import ProgressDisplay
-from tailrace.cli.batch.source import open_input
 from tailrace.cli.batch.transfer import Transfer
-from tailrace.cli.exits import INTERRUPTED, PARTLY_FAILED
-from tailrace.cli.options import Values, build_settings
-from tailrace.cli.settings import BatchSettings
-from tailrace.cli.supervisor import Supervisor
-from tailrace.protocol.client.errors import TailraceError
+from tailrace.cli.common.exits import INTERRUPTED, PARTLY_FAILED
+from tailrace.cli.common.options import Values, build_settings
+from tailrace.cli.common.settings import BatchSettings
+from tailrace.cli.serve.supervisor import Supervisor
+from tailrace.client.errors import TailraceError
 from tailrace.protocol.errors import SetupError
 
 

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import click
 
-from tailrace.cli.options import Values, build_settings
-from tailrace.cli.private_redis import private_redis, running_redis
-from tailrace.cli.serve import gateway_service, worker_service
-from tailrace.cli.settings import BatchSettings
-from tailrace.cli.supervisor import Supervisor
-from tailrace.protocol.connection import check_server
+from tailrace.cli.common.options import Values, build_settings
+from tailrace.cli.common.settings import BatchSettings
+from tailrace.cli.serve.command import gateway_service, worker_service
+from tailrace.cli.serve.private_redis import private_redis, running_redis
+from tailrace.cli.serve.supervisor import Supervisor
+from tailrace.protocol.queue.connection import check_server
 from tailrace.worker.settings import WorkerSettings
 
 

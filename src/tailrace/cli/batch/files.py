@@ -1,23 +1,112 @@
-"""The files that a run writes, which are also its record of what is done."""
+"""The input file, which is read once to take stock and once to send what is missing.
+
+The input's requests by id. They are kept on disk, so that memory does not grow with the file.
+
+The files that a run writes, which are also its record of what is done.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
+import hashlib
+import os
 import shutil
+import sqlite3
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import msgspec
 
-from tailrace.cli.batch.index import ID_PREFIX, RequestIndex
-from tailrace.cli.batch.source import InputFile
-from tailrace.protocol.batchfile import InputLine, custom_id, error_line
-from tailrace.protocol.client.batches.values import BatchResult, decode_result
-from tailrace.protocol.errors import SetupError
+from tailrace.client.inbox import BatchResult, decode_result
+from tailrace.protocol.batchfile import BatchFileReader, InputLine, custom_id, error_line
+from tailrace.protocol.errors import RequestError, SetupError
 from tailrace.protocol.json_text import escape_line_breaks
+
+_CHUNK = 2**18
+
+
+class InputFile:
+    def __init__(self, path: Path, file: IO[bytes]) -> None:
+        self.path = path
+        self.digest = ""  # Known once the file was read to its end.
+        self._file = file
+        self._stamp = self._take_stamp()
+
+    def lines(self) -> Iterator[InputLine]:
+        reader, digest = BatchFileReader(), hashlib.sha256()
+        self._file.seek(0)
+        try:
+            while True:
+                chunk = self._file.read(_CHUNK)
+                if self._take_stamp() != self._stamp:
+                    raise SetupError(f"{self.path} changed while it was read; run this again")
+                if not chunk:
+                    break
+                digest.update(chunk)
+                yield from reader.feed(chunk)
+            yield from reader.close()
+        except RequestError as error:
+            raise SetupError(f"Cannot run {self.path}. {error}") from None
+        self.digest = digest.hexdigest()
+
+    def _take_stamp(self) -> tuple[int, int]:
+        status = os.fstat(self._file.fileno())
+        return status.st_size, status.st_mtime_ns
+
+
+@contextlib.contextmanager
+def open_input(path: Path) -> Iterator[InputFile]:
+    with path.open("rb") as file:
+        if file.seekable():
+            yield InputFile(path, file)
+            return
+        with tempfile.TemporaryFile() as copy:  # A pipe can be read only once.
+            shutil.copyfileobj(file, copy)
+            copy.flush()
+            yield InputFile(path, copy)
+
+
+ID_PREFIX = "batch_req_"
+
+
+class IndexedRequest(NamedTuple):
+    place: int  # Among the file's lines. Their numbers repeat in an array on one line.
+    number: int
+    result_id: str  # A hash of the request, which ties a result to it.
+    is_done: bool
+
+
+class RequestIndex:
+    def __init__(self) -> None:
+        self._table = sqlite3.connect("")  # A temporary file that no crash leaves behind.
+        self._table.execute(
+            "CREATE TABLE requests (place INTEGER PRIMARY KEY, number, result_id, is_done,"
+            " custom_id TEXT UNIQUE)"
+        )
+
+    def close(self) -> None:
+        self._table.close()
+
+    def add(self, custom_id: str, place: int, line: InputLine) -> None:
+        digest = hashlib.sha256(msgspec.json.format(line.data, indent=-1)).hexdigest()
+        row = (place, line.number, ID_PREFIX + digest[:32], custom_id)
+        self._table.execute("INSERT INTO requests VALUES (?, ?, ?, 0, ?)", row)
+
+    def find(self, custom_id: str | None) -> IndexedRequest | None:
+        query = "SELECT place, number, result_id, is_done FROM requests WHERE custom_id = ?"
+        row = self._table.execute(query, (custom_id,)).fetchone()
+        return IndexedRequest(*row) if row else None
+
+    def finish(self, request: IndexedRequest) -> None:
+        self._table.execute("UPDATE requests SET is_done = 1 WHERE place = ?", (request.place,))
+
+    def is_missing(self, place: int) -> bool:
+        query = "SELECT 1 FROM requests WHERE place = ? AND NOT is_done"
+        return self._table.execute(query, (place,)).fetchone() is not None
+
 
 _LINE_START = b'{"id":"%s' % ID_PREFIX.encode()
 

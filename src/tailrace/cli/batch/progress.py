@@ -11,8 +11,8 @@ from typing import NamedTuple, Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from tailrace.cli.batch.ledger import OutputFiles
-from tailrace.protocol.client.batches.values import BatchResult
+from tailrace.cli.batch.files import OutputFiles
+from tailrace.client.inbox import BatchResult
 
 _LINE_INTERVAL = 10.0  # Seconds.
 _SAMPLES = 120  # One a second. Rates are taken over them.

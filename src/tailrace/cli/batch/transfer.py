@@ -6,16 +6,13 @@ import asyncio
 import math
 import time
 
-from tailrace.cli.batch.ledger import OutputFiles
+from tailrace.cli.batch.files import OutputFiles
 from tailrace.cli.batch.progress import ProgressDisplay
-from tailrace.cli.supervisor import Supervisor
-from tailrace.protocol.client.batches.link import InboxClient
-from tailrace.protocol.client.batches.pages import ResultReader
-from tailrace.protocol.client.batches.reporter import RunReporter
-from tailrace.protocol.client.batches.values import BatchResult
-from tailrace.protocol.client.batches.window import SendWindow
+from tailrace.cli.serve.supervisor import Supervisor
+from tailrace.client.inbox import BatchResult, InboxClient
+from tailrace.client.runs import ResultReader, RunReporter, SendWindow
 from tailrace.protocol.errors import SetupError
-from tailrace.protocol.fleet.runs import RunProgress
+from tailrace.protocol.reports import RunProgress
 
 _TICK = 0.1  # Seconds, as are the rest.
 _LOOK_INTERVAL = 1.0

@@ -13,10 +13,9 @@ import uvloop
 from tailrace.cli.bench.client import BenchError, BenchTarget
 from tailrace.cli.bench.measure import measure, prepare
 from tailrace.cli.bench.plot import plot
-from tailrace.cli.bench.results import BenchFailure, BenchResults
-from tailrace.cli.bench.table import table
+from tailrace.cli.bench.results import BenchFailure, BenchResults, table
 from tailrace.cli.bench.workloads import Workload
-from tailrace.cli.exits import FAILED
+from tailrace.cli.common.exits import FAILED
 
 
 @dataclass(frozen=True)

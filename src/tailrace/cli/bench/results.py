@@ -1,4 +1,7 @@
-"""What was measured, its file, and the comparisons drawn from it."""
+"""What was measured, its file, and the comparisons drawn from it.
+
+The results as a table that reads in a terminal, and pastes into Markdown.
+"""
 
 from __future__ import annotations
 
@@ -78,3 +81,65 @@ class BenchResults(msgspec.Struct, kw_only=True):
         if workload == TIMED_BY_FIRST_TOKEN:
             return 1 / self.median(server, workload, "first_token_p50_ms")
         return self.median(server, workload, "tokens_per_second")
+
+
+_FIGURES = {
+    "Tokens/s": "tokens_per_second",
+    "First p50": "first_token_p50_ms",
+    "First p99": "first_token_p99_ms",
+    "Inter mean": "inter_token_mean_ms",
+    "Inter p50": "inter_token_p50_ms",
+    "Inter p99": "inter_token_p99_ms",
+}
+_HEAD = ["Workload", "Server", "Rounds", *_FIGURES, "Cached", "Ratio"]
+_NAME_COLUMNS = 2
+_LEGEND = """
+Medians of the rounds. First and Inter are milliseconds to the first token and between tokens.
+Ratio is the speed against the fastest other server: by First p50 for prefill, else by Tokens/s."""
+_BUNDLED = 1.1  # Tokens a chunk. A few are always held back, as parts of a character.
+
+
+def table(results: BenchResults) -> str:
+    rows = [
+        _row(results, server, workload)
+        for workload in results.workloads
+        for server in results.servers(workload)
+    ]
+    widths = [max(map(len, column)) for column in zip(_HEAD, *rows, strict=True)]
+    rule = ["-" * width for width in widths]
+    lines = [_line(cells, widths) for cells in (_HEAD, rule, *rows)]
+    return "\n".join([*lines, _LEGEND, *_bundling_notes(results)])
+
+
+def _row(results: BenchResults, server: str, workload: str) -> list[str]:
+    rounds = results.rounds(server, workload)
+    figures = (results.median(server, workload, field) for field in _FIGURES.values())
+    cached = sum(run.cached_tokens for run in rounds)
+    prompts = sum(run.prompt_tokens for run in rounds)
+    ratio = results.ratio(server, workload, set(results.models) - {server})
+    return [
+        workload,
+        server.replace("|", r"\|"),
+        str(len(rounds)),
+        *(f"{figure:,.1f}" if figure else "-" for figure in figures),
+        f"{cached / prompts:.0%}" if prompts else "-",
+        f"{ratio:.2f}" if ratio else "-",
+    ]
+
+
+def _line(cells: list[str], widths: list[int]) -> str:
+    padded = (
+        cell.ljust(width) if column < _NAME_COLUMNS else cell.rjust(width)
+        for column, (cell, width) in enumerate(zip(cells, widths, strict=True))
+    )
+    return f"| {' | '.join(padded)} |"
+
+
+def _bundling_notes(results: BenchResults) -> list[str]:
+    notes = []
+    for server in results.models:
+        runs = [run for run in results.runs if run.server == server]
+        tokens, chunks = sum(run.output_tokens for run in runs), sum(run.chunks for run in runs)
+        if tokens > _BUNDLED * chunks:
+            notes.append(f"{server} sent {tokens / chunks:.1f} tokens a chunk; Inter is per token.")
+    return notes

@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 import click
 from click.core import ParameterSource
 
-from tailrace.cli.options import NumberRange, given
-from tailrace.cli.values import KEY
+from tailrace.cli.common.options import NumberRange, given
+from tailrace.cli.common.values import KEY
 
 
 def _root(context: click.Context, _: click.Parameter, url: str) -> str:
@@ -81,8 +81,7 @@ def chat(
     With a PROMPT, or with piped input, it prints one answer and nothing else. In a PROMPT, `-`
     stands for the piped input.
     """
-    from tailrace.cli.chat.command import run
-    from tailrace.cli.chat.conversation import ChatHistory, ChatServer
+    from tailrace.cli.chat.command import ChatHistory, ChatServer, run
 
     gateway = ChatServer(url, api_key)
     # The variable may be meant for `serve`, whose --served-name then replaces it.

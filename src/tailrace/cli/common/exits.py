@@ -1,12 +1,16 @@
-"""How a command ends. Click itself gives 2 for a wrong flag."""
+"""How a command ends. Click itself gives 2 for a wrong flag.
+
+What a gateway's installation may lack.
+"""
 
 from __future__ import annotations
 
+import importlib.util
 from typing import Any
 
 import click
 
-from tailrace.cli.terminal import escape_controls
+from tailrace.cli.common.terminal import escape_controls
 from tailrace.protocol.errors import SetupError
 
 FAILED = 1
@@ -25,3 +29,8 @@ class CommandGroup(click.Group):
             raise click.ClickException(escape_controls(" ".join(str(error).splitlines()))) from None
         except KeyboardInterrupt:
             ctx.exit(INTERRUPTED)  # Click's own status would be that of a failure.
+
+
+def require_torch() -> None:
+    if importlib.util.find_spec("torch") is None:
+        raise SetupError("A worker needs PyTorch, which is missing; run `pip install torch`")

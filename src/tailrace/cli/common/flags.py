@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tailrace.cli.values import (
+from tailrace.cli.common.values import (
     CELL,
     COUNT,
     DEVICE,

@@ -1,22 +1,35 @@
-"""Runs checks in another process, so that one that crashes or hangs is itself a finding."""
+"""Runs checks in another process, so that one that crashes or hangs is itself a finding.
+
+The checks, in order, and their report.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import json
 import multiprocessing
 import os
 import re
+import shutil
 import sys
 import tempfile
+import textwrap
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Self
 from urllib.parse import unquote
 
+import click
+
+from tailrace.cli.common.exits import FAILED
+from tailrace.cli.common.options import Values
+from tailrace.cli.common.terminal import escape_controls
 from tailrace.cli.doctor.findings import Finding, MoreTime, Status
-from tailrace.cli.options import Values
-from tailrace.cli.processes import ChildProcess, describe_exit
+from tailrace.cli.serve.supervisor import ChildProcess, describe_exit
+from tailrace.protocol.admin.reader import counted
 from tailrace.protocol.errors import SetupError
+from tailrace.version import version
 
 
 @dataclass(frozen=True)
@@ -114,3 +127,70 @@ class CheckRunner:
             yield from (password, unquote(password))
         yield from self._values.get("api_keys", ())
         yield os.environ.get("HF_TOKEN", "")
+
+
+_HERE = "tailrace.cli.doctor"
+_TORCH = "install PyTorch again, with `pip install --force-reinstall torch`"
+_KERNELS = "reinstall Tailrace to build its kernels again, or use --kernels reference"
+
+CHECKS = (
+    Check("redis", f"{_HERE}.host:redis", "check Redis, and --redis-url", crash="failure"),
+    Check("data", f"{_HERE}.host:data", "choose another --data-dir"),
+    Check("port", f"{_HERE}.host:port", "choose another --port or --host"),
+    Check("torch", f"{_HERE}.machine:pytorch", _TORCH, crash="failure"),
+    Check("machine", f"{_HERE}.machine:resources", _TORCH, needs="torch"),
+    Check("cuda", f"{_HERE}.gpu:cuda", "check the driver, or use --device cpu", needs="torch"),
+    Check("kernels", f"{_HERE}.kernels:load", _KERNELS, needs="torch", crash="failure"),
+    Check("parity", f"{_HERE}.kernels:parity", _KERNELS, needs="kernels"),
+    Check("model", f"{_HERE}.model:model", "check --model and its flags", needs="kernels"),
+)
+
+_COLOURS: dict[Status, str | None] = {
+    "ok": "green",
+    "skipped": None,
+    "warning": "yellow",
+    "failure": "red",
+}
+_COLUMN = 9
+_NARROW = 60  # On a terminal with fewer columns, a message goes under its heading.
+
+
+def run(values: Values, as_json: bool, timeout: float) -> int:
+    """Returns the exit status."""
+    found = []
+    with CheckRunner(values, timeout) as examiner:
+        for check in CHECKS:
+            for finding in examiner.examine(check):
+                found.append({"check": check.name, **asdict(finding)})
+                if not as_json:
+                    _show(check, finding)
+    counts = Counter(entry["status"] for entry in found)
+    if as_json:
+        report = {"version": version(), "ok": not counts["failure"], "findings": found}
+        click.echo(json.dumps(report, indent=2))
+    else:
+        click.echo(f"\n{_verdict(counts['failure'], counts['warning'])}")
+    return FAILED if counts["failure"] else 0
+
+
+def _show(check: Check, finding: Finding) -> None:
+    width = shutil.get_terminal_size((10_000, 0)).columns
+    margin = " " * (2 if width < _NARROW else 2 * _COLUMN)
+    wrapper = textwrap.TextWrapper(
+        width, margin, margin, break_long_words=False, break_on_hyphens=False
+    )
+    status = click.style(finding.status.ljust(_COLUMN), fg=_COLOURS[finding.status])
+    message = wrapper.fill(escape_controls(finding.message))
+    if width < _NARROW:
+        click.echo(f"{status}{check.name}\n{message}")
+    else:
+        click.echo(f"{status}{check.name.ljust(_COLUMN)}{message.lstrip()}")
+    if finding.remedy:
+        click.echo(wrapper.fill(escape_controls(f"Remedy: {finding.remedy}")))
+
+
+def _verdict(failures: int, warnings: int) -> str:
+    aside = f" ({counted(warnings, 'warning')})" if warnings else ""
+    if failures:
+        return f"{counted(failures, 'problem')} would stop `tailrace serve`{aside}."
+    return f"No check failed{aside}."

@@ -10,15 +10,15 @@ import os
 import shutil
 import tempfile
 
+from tailrace.cli.common.options import Values, build_settings
+from tailrace.cli.common.settings import ServeSettings
 from tailrace.cli.doctor.findings import Finding, Findings
-from tailrace.cli.options import Values, build_settings
-from tailrace.cli.private_redis import find_server, is_locked, unusable
-from tailrace.cli.serve import check_port, local_host
-from tailrace.cli.settings import ServeSettings
-from tailrace.gateway.origins import check_exposure
+from tailrace.cli.serve.command import check_port, local_host
+from tailrace.cli.serve.private_redis import find_server, is_locked, unusable
+from tailrace.gateway.http.access import check_exposure
 from tailrace.gateway.settings import GatewaySettings
-from tailrace.protocol.connection import address, check_server
 from tailrace.protocol.errors import SetupError
+from tailrace.protocol.queue.connection import address, check_server
 
 _NEARLY_FULL = 0.8
 _LITTLE_DISK = 2**30

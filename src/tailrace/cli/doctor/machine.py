@@ -8,10 +8,10 @@ import platform
 
 import psutil
 
+from tailrace.cli.common.exits import require_torch
+from tailrace.cli.common.options import Values, build_settings
+from tailrace.cli.common.settings import ServeSettings
 from tailrace.cli.doctor.findings import Finding, Findings
-from tailrace.cli.options import Values, build_settings
-from tailrace.cli.requirements import require_torch
-from tailrace.cli.settings import ServeSettings
 from tailrace.worker.settings import WorkerSettings
 
 _LITTLE_MEMORY = 2 * 2**30
@@ -39,8 +39,8 @@ def pytorch(values: Values) -> Findings:
 def resources(values: Values) -> Findings:
     import torch
 
-    from tailrace.kernels.host import usable_cores
-    from tailrace.worker.models.memory import free_memory, gib
+    from tailrace.kernels.cpu.host import usable_cores
+    from tailrace.worker.utils.devices import free_memory, gib
 
     cores, threads = usable_cores(), worker_settings(values).threads
     free, memory = free_memory(torch.device("cpu")), psutil.virtual_memory()

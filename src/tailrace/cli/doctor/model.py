@@ -11,32 +11,30 @@ from typing import Any
 import huggingface_hub
 import torch
 
+from tailrace.cli.common.options import Values
 from tailrace.cli.doctor.findings import Finding, Findings
 from tailrace.cli.doctor.kernels import backend_for, time_to_compile
 from tailrace.cli.doctor.machine import worker_settings
-from tailrace.cli.options import Values
-from tailrace.kernels.interface import Backend
-from tailrace.kernels.quantise import PACKINGS
+from tailrace.kernels.interface.backend import Backend
+from tailrace.kernels.interface.packed import PACKINGS
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.engine.build import fit_context, step_budget, wanted_context
-from tailrace.worker.engine.memory import cpu_cache_size, min_cache_size
-from tailrace.worker.engine.sizing import CacheSizing
+from tailrace.worker.engine.cache.sizing import CacheSizing
+from tailrace.worker.engine.recovery import cpu_cache_size, min_cache_size
 from tailrace.worker.engine.speculation.choose import choose_drafts
-from tailrace.worker.files import read_json
-from tailrace.worker.loading import load_text
-from tailrace.worker.models import hub
+from tailrace.worker.loading import check_options, load_text
 from tailrace.worker.models.checkpoint import Checkpoint, NativeCheckpoint, local_folder
-from tailrace.worker.models.config import ModelConfig, with_overrides
-from tailrace.worker.models.matrices import MatrixReader
-from tailrace.worker.models.memory import SMALLER_MODEL, free_memory, gib, require_room
-from tailrace.worker.models.native_model import footprint_of
-from tailrace.worker.models.quantised import methods
-from tailrace.worker.models.room import MemoryNeed, memory_need
-from tailrace.worker.models.shares import config_share
-from tailrace.worker.models.tensor_files import NoWeights, weight_files
-from tailrace.worker.options import check_options
+from tailrace.worker.models.config.model import ModelConfig, with_overrides
+from tailrace.worker.models.config.parallel import config_share
+from tailrace.worker.models.loader import MemoryNeed, footprint_of, memory_need
+from tailrace.worker.models.quantization import methods
+from tailrace.worker.models.weights import hub
+from tailrace.worker.models.weights.reader import MatrixReader
 from tailrace.worker.settings import WorkerSettings
-from tailrace.worker.text.detection import UNKNOWN
+from tailrace.worker.text.templates.detection import UNKNOWN
+from tailrace.worker.utils.devices import SMALLER_MODEL, free_memory, gib, require_room
+from tailrace.worker.utils.files import read_json
+from tailrace.worker.utils.tensor_files import NoWeights, weight_files
 
 
 def model(values: Values) -> Findings:
@@ -137,7 +135,7 @@ def _estimated(
     """Counts the parameters of transformers' own model, built with no memory behind it."""
     import transformers
 
-    from tailrace.worker.models.fallback.architecture import Architecture
+    from tailrace.worker.models.transformers.architecture import Architecture
 
     if settings.expert_cache or methods.in_config(fields):  # It takes each tensor's own size.
         return None

@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from tailrace.cli.options import CommandLineOnly, json_option, options_for
-from tailrace.cli.settings import FleetSettings, RetrySettings
+from tailrace.cli.common.options import CommandLineOnly, json_option, options_for
+from tailrace.cli.common.settings import FleetSettings, RetrySettings
 
 _ids = click.argument("ids", metavar="[ID]...", nargs=-1)
 _every = click.option(
@@ -23,7 +23,8 @@ def status(watch: bool, as_json: bool, **where: Any) -> None:
 
     It looks at the deployment at --redis-url, or else at the `tailrace serve` in --data-dir.
     """
-    from tailrace.cli.fleet import site, status
+    from tailrace.cli.fleet import deployment as site
+    from tailrace.cli.fleet import status
 
     site.run(where, status.watch if watch else status.show, as_json)
 
@@ -37,7 +38,8 @@ def drain(worker: str, wait: bool, **where: Any) -> None:
     WORKER is an id from `tailrace status`, the start of one, or a host, which stands for all its
     workers. This acts as SIGTERM does, so whatever supervises the worker may start it again.
     """
-    from tailrace.cli.fleet import drain, site
+    from tailrace.cli.fleet import deployment as site
+    from tailrace.cli.fleet import drain
 
     site.run(where, drain.drain, worker, wait)
 
@@ -51,7 +53,8 @@ def dead() -> None:
 @json_option
 def list_letters(as_json: bool, **where: Any) -> None:
     """List the dead letters, without their prompts."""
-    from tailrace.cli.fleet import dead, site
+    from tailrace.cli.fleet import dead
+    from tailrace.cli.fleet import deployment as site
 
     site.run(where, dead.list_letters, as_json)
 
@@ -60,7 +63,8 @@ def list_letters(as_json: bool, **where: Any) -> None:
 @click.argument("wanted", metavar="ID")
 def show(wanted: str, **where: Any) -> None:
     """Print a dead letter as JSON, with its prompt. ID may be the start of one."""
-    from tailrace.cli.fleet import dead, site
+    from tailrace.cli.fleet import dead
+    from tailrace.cli.fleet import deployment as site
 
     site.run(where, dead.show, wanted)
 
@@ -79,7 +83,8 @@ def retry(
 
     The exit status is 3 if any letter stays.
     """
-    from tailrace.cli.fleet import dead, site
+    from tailrace.cli.fleet import dead
+    from tailrace.cli.fleet import deployment as site
 
     _require_choice(ids, every)
     site.run(where, dead.retry, ids, as_json, queue_timeout or RetrySettings.queue_timeout)
@@ -90,7 +95,8 @@ def retry(
 @_every
 def delete(ids: tuple[str, ...], every: bool, **where: Any) -> None:
     """Delete dead letters for good."""
-    from tailrace.cli.fleet import dead, site
+    from tailrace.cli.fleet import dead
+    from tailrace.cli.fleet import deployment as site
 
     _require_choice(ids, every)
     site.run(where, dead.delete, ids)

@@ -11,13 +11,13 @@ from typing import Any
 import click
 import redis
 
-from tailrace.cli.options import build_settings, given, typed
-from tailrace.cli.private_redis import running_redis
-from tailrace.cli.settings import FleetSettings
-from tailrace.protocol.connection import address, connect_async
+from tailrace.cli.common.options import build_settings, given, typed
+from tailrace.cli.common.settings import FleetSettings
+from tailrace.cli.serve.private_redis import running_redis
+from tailrace.protocol.admin.client import AdminClient
 from tailrace.protocol.errors import SetupError
-from tailrace.protocol.fleet.link import AdminClient
-from tailrace.protocol.keys import Keys
+from tailrace.protocol.queue.cell import Keys
+from tailrace.protocol.queue.connection import address, connect_async
 
 REDIS_ERRORS = (redis.RedisError, TimeoutError)
 

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 
 import click
 
-from tailrace.cli.fleet.site import Deployment
-from tailrace.cli.fleet.wording import SHORT_ID, name
+from tailrace.cli.fleet.deployment import Deployment
+from tailrace.cli.fleet.formatting import SHORT_ID, name
+from tailrace.protocol.admin.client import AdminClient
+from tailrace.protocol.admin.reader import read_members
+from tailrace.protocol.admin.snapshot import Worker
 from tailrace.protocol.errors import SetupError
-from tailrace.protocol.fleet.link import AdminClient
-from tailrace.protocol.fleet.members import read_members
-from tailrace.protocol.fleet.snapshot import Worker
 
 _POLL = 0.1
 _PATIENCE = 10.0  # Seconds. A worker acts on the order at its next heartbeat.

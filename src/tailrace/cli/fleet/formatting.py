@@ -12,7 +12,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from tailrace.cli.terminal import escape_controls
+from tailrace.cli.common.terminal import escape_controls
 
 NOTHING = "-"
 SHORT_ID = 8  # Enough to name a worker to `drain`.

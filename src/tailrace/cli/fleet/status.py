@@ -1,15 +1,24 @@
-"""A snapshot as a page of text, laid out for 80 columns."""
+"""A snapshot as a page of text, laid out for 80 columns.
+
+`tailrace status`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
 from itertools import groupby
 
-from rich.console import Group, RenderableType
+import click
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from tailrace.cli.fleet.wording import (
+from tailrace.cli.fleet import formatting as wording
+from tailrace.cli.fleet.deployment import REDIS_ERRORS, Deployment
+from tailrace.cli.fleet.formatting import (
     NOTHING,
     SHORT_ID,
     ResponsiveTable,
@@ -18,10 +27,9 @@ from tailrace.cli.fleet.wording import (
     share,
     size,
 )
-from tailrace.protocol.fleet.batches import ENDS
-from tailrace.protocol.fleet.problems import counted
-from tailrace.protocol.fleet.snapshot import Batch, Snapshot, Worker
-from tailrace.protocol.totals.reading import Totals
+from tailrace.protocol.admin.reader import ENDS, counted, read_snapshot
+from tailrace.protocol.admin.snapshot import Batch, Snapshot, Worker
+from tailrace.protocol.metrics.totals import Totals
 
 _MOST_BATCHES, _MOST_ENDED = 10, 3
 
@@ -169,3 +177,54 @@ def _batch(batch: Batch) -> tuple[str, ...]:
     failed = NOTHING if batch.failed is None else f"{batch.failed:,}"
     total = f"{batch.total:,}{'+' * batch.may_grow}"
     return batch.id, batch.status, share(batch.done, batch.total), total, failed
+
+
+_INTERVAL = 1.0
+_WINDOW = 10  # Readings that rates are taken over.
+
+
+async def show(site: Deployment, as_json: bool) -> int:
+    fleet = await read_snapshot(site.link)
+    if as_json:
+        click.echo(wording.as_json(fleet, indent=2))
+    else:
+        Console().print(screen(fleet))
+    return 0
+
+
+async def watch(site: Deployment, as_json: bool) -> int:
+    console = Console()
+    if as_json:
+        async for reading in _readings(site):
+            is_error = isinstance(reading, str)
+            click.echo(reading if is_error else wording.as_json(reading), err=is_error)
+    elif console.is_terminal:
+        with Live(console=console, screen=True, auto_refresh=False) as live:
+            async for page in _pages(site):
+                live.update(page, refresh=True)
+    else:
+        async for page in _pages(site):
+            console.print(page, "")
+    return 0
+
+
+async def _readings(site: Deployment) -> AsyncIterator[Snapshot | str]:
+    """Only the first failure is fatal: a later one is what the operator is watching for."""
+    yield await read_snapshot(site.link)
+    while True:
+        await asyncio.sleep(_INTERVAL)
+        try:
+            yield await read_snapshot(site.link)
+        except REDIS_ERRORS as error:
+            yield wording.name(f"{site.explain(error)}. Still trying.")
+
+
+async def _pages(site: Deployment) -> AsyncIterator[RenderableType]:
+    recent: deque[Snapshot] = deque(maxlen=_WINDOW)
+    async for reading in _readings(site):
+        if isinstance(reading, str):
+            recent.clear()
+            yield Text(reading)
+        else:
+            yield screen(reading, recent[0] if recent else None)
+            recent.append(reading)

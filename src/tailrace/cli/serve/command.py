@@ -14,15 +14,20 @@ from pathlib import Path
 
 import click
 
-from tailrace.cli.options import Values, build_settings, command_line
-from tailrace.cli.private_redis import private_redis
-from tailrace.cli.processes import ChildProcess, describe_exit
-from tailrace.cli.settings import ServeSettings
-from tailrace.cli.supervisor import Service, ServiceRole, Supervisor
-from tailrace.gateway.origins import check_exposure
+from tailrace.cli.common.options import Values, build_settings, command_line
+from tailrace.cli.common.settings import ServeSettings
+from tailrace.cli.serve.private_redis import private_redis
+from tailrace.cli.serve.supervisor import (
+    ChildProcess,
+    Service,
+    ServiceRole,
+    Supervisor,
+    describe_exit,
+)
+from tailrace.gateway.http.access import check_exposure
 from tailrace.gateway.settings import GatewaySettings
-from tailrace.protocol.catalog import forget_models
 from tailrace.protocol.errors import SetupError
+from tailrace.protocol.reports import forget_models
 from tailrace.worker.settings import WorkerSettings
 
 EXIT_MARGIN = 10.0  # Seconds past its grace period before a process is killed.

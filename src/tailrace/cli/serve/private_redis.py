@@ -19,8 +19,7 @@ from urllib.parse import quote
 
 import redis
 
-from tailrace.cli.processes import ChildProcess, describe_exit
-from tailrace.cli.supervisor import Service, ServiceRole
+from tailrace.cli.serve.supervisor import ChildProcess, Service, ServiceRole, describe_exit
 from tailrace.protocol.errors import SetupError
 
 MAX_SOCKET_PATH = 103  # Bytes, on macOS. Linux allows four more.

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from aiohttp import web
 
-from tailrace.protocol.pictures import pictures_in
+from tailrace.protocol.jobs import pictures_in
 from tests.gateway.conftest import CHAT_PATH, MODEL
 from tests.support.pictures import asking, chat_part
 

@@ -3,14 +3,14 @@ import asyncio
 import pytest
 
 from tailrace.gateway.batches import feeder
-from tailrace.gateway.batches.ledger import BatchStore
-from tailrace.gateway.limits import MAX_FETCHED_PICTURES, MAX_REDIRECTS
-from tailrace.gateway.pictures import gatherer
-from tailrace.protocol.pictures import pictures_in
+from tailrace.gateway.batches.store import BatchStore
+from tailrace.gateway.http.limits import MAX_FETCHED_PICTURES, MAX_REDIRECTS
+from tailrace.gateway.serving import images as gatherer
+from tailrace.protocol.jobs import pictures_in
 from tests.gateway import script
 from tests.gateway.batches.support import InboxProducer, line, numbered, outcomes
 from tests.gateway.conftest import MODEL, until
-from tests.gateway.pictures.conftest import received, show
+from tests.gateway.serving.images.conftest import received, show
 from tests.support.pictures import anthropic_part, asking, chat_part, responses_part
 
 

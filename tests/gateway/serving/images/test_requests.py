@@ -7,10 +7,10 @@ from urllib.parse import quote
 import openai
 import pytest
 
-from tailrace.gateway.limits import MAX_PICTURES
+from tailrace.gateway.http.limits import MAX_PICTURES
 from tests.gateway import script
 from tests.gateway.conftest import MODEL
-from tests.gateway.pictures.conftest import received, show
+from tests.gateway.serving.images.conftest import received, show
 from tests.support.pictures import anthropic_part, asking, chat_part, responses_part, text_part
 
 A, B = b"first", b"second"

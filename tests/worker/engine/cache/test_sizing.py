@@ -1,9 +1,9 @@
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from tailrace.worker.engine.cache.sizing import CacheSizing
 from tailrace.worker.engine.scheduler import StepBudget
-from tailrace.worker.engine.sizing import CacheSizing
-from tailrace.worker.models.model import Capacity, Footprint
+from tailrace.worker.models.interface import Capacity, Footprint
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 BUDGET = StepBudget(128, 512, 64)

@@ -10,11 +10,11 @@ from tailrace.protocol.events import Done, Tokens
 from tailrace.protocol.jobs import Constraint, RawTokens
 from tailrace.worker.engine.speculation.choose import choose_drafts
 from tailrace.worker.models.checkpoint import Checkpoint, TransformersCheckpoint
-from tailrace.worker.text.tokenizer import Tokenizer
+from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.tokenizers import sentencepiece
+from tests.worker.jobs.test_running import JSON, TASKS, story
 from tests.worker.support import Bench, chat, task
-from tests.worker.test_run import JSON, TASKS, story
 
 PROMPT = RawTokens(tuple(b"the wheel turns and the wheel turns and the mill grinds; " * 2))
 FEW = dict.fromkeys(b"the", 12.0)  # A random model then repeats itself now and again.

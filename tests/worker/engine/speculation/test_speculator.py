@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tailrace.worker.engine.kinds import pages_in_reach
+from tailrace.worker.engine.cache.groups import pages_in_reach
 from tests.worker.engine.simulation import PAGE, POISONS, RAISES, Simulation, successor
 from tests.worker.engine.test_scheduler import EVENT, MIXES, simulate
 
@@ -136,7 +136,7 @@ def test_proposer_that_keeps_raising_harms_no_request_and_is_switched_off(monkey
 
 
 def test_sampling_that_raises_halfway_through_a_draft_costs_only_time(monkeypatch):
-    monkeypatch.setattr("tailrace.worker.engine.speculation.verifier.log", Mock())
+    monkeypatch.setattr("tailrace.worker.engine.speculation.speculator.log", Mock())
     world = Simulation(proposer=Seer())
     world.draw = lambda sequences, accepted: 1 / 0
     assert world.ask([1], 5).controller.tokens == [1, 0, 0, 0, 0]

@@ -11,8 +11,8 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.checkpoint import Checkpoint
+from tailrace.worker.models.config.rope import Rope
 from tailrace.worker.models.families import FAMILIES
-from tailrace.worker.models.rope import Rope
 from tests.support.checkpoints import auto_model, tiny_checkpoint
 from tests.worker.models.running import (
     cpu_backend,

@@ -5,16 +5,15 @@ import pytest
 import torch
 from structlog.testing import capture_logs
 
-from tailrace.kernels.experts import NO_EXPERT, ExpertShape
+from tailrace.kernels.interface.backend import NO_EXPERT, ExpertShape
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.engine.build import build_engine
-from tailrace.worker.models import memory
 from tailrace.worker.models.checkpoint import Checkpoint
-from tailrace.worker.models.expert_cache import ExpertCache
-from tailrace.worker.models.expert_files import StoredExperts
+from tailrace.worker.models.experts.cache import ExpertCache
+from tailrace.worker.models.experts.stored import StoredExperts
 from tailrace.worker.models.loader import load_model
-from tailrace.worker.models.matrices import MatrixReader
-from tailrace.worker.models.weights import Weights
+from tailrace.worker.models.weights.reader import MatrixReader, Weights
+from tailrace.worker.utils import devices as memory
 from tests.support.checkpoints import tiny_checkpoint
 from tests.worker.engine.support import finish, sequence
 from tests.worker.models.running import cpu_backend, edit_weights, our_logits, random_tokens

@@ -7,15 +7,14 @@ import torch
 from safetensors.torch import load_file, save_file
 from structlog.testing import capture_logs
 
-from tailrace.kernels.interface import ForwardBatch
-from tailrace.kernels.state import NOWHERE, SequenceMetadata
+from tailrace.kernels.interface.backend import NOWHERE, ForwardBatch, SequenceMetadata
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.checkpoint import Checkpoint
+from tailrace.worker.models.interface import Capacity
 from tailrace.worker.models.loader import load_model
-from tailrace.worker.models.model import Capacity
 from tests.support.checkpoints import tiny_checkpoint
+from tests.worker.models.families.test_families import SEQUENCES, assert_same
 from tests.worker.models.running import cpu_backend, expected_logits, our_logits, random_tokens
-from tests.worker.models.test_families import SEQUENCES, assert_same
 
 
 @pytest.fixture(scope="module")

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from tailrace.kernels.packed import CODINGS, RUN
-from tailrace.worker.models import linears
+from tailrace.kernels.interface.packed import CODINGS, RUN
 from tailrace.worker.models.checkpoint import Checkpoint
-from tailrace.worker.models.matrices import MatrixReader
+from tailrace.worker.models.layers import linears
+from tailrace.worker.models.weights.reader import MatrixReader
 from tests.worker.models.running import cpu_backend
 
 NAME, OUTPUTS, INPUTS = "model.layers.0.mlp.down_proj.weight", 64, 96

@@ -6,9 +6,9 @@ import pytest
 import torch
 from structlog.testing import capture_logs
 
-from tailrace.kernels.quantise import quantize_matrix
+from tailrace.kernels.interface.packed import quantize_matrix
 from tailrace.worker.models.checkpoint import Checkpoint
-from tailrace.worker.models.weights import Weights
+from tailrace.worker.models.weights.reader import Weights
 from tests.support.quantised import FORMATS, PLAIN, Awq, Gptq
 from tests.worker.models.running import (
     cpu_backend,

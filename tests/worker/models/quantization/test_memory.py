@@ -8,11 +8,10 @@ import pytest
 import torch
 
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.models import memory
 from tailrace.worker.models.checkpoint import Checkpoint
-from tailrace.worker.models.loader import load_model
-from tailrace.worker.models.matrices import MatrixReader
-from tailrace.worker.models.room import memory_need
+from tailrace.worker.models.loader import load_model, memory_need
+from tailrace.worker.models.weights.reader import MatrixReader
+from tailrace.worker.utils import devices as memory
 from tests.support.quantised import FORMATS
 from tests.worker.models.running import cpu_backend
 
@@ -50,7 +49,7 @@ def test_model_holds_the_packed_size_that_was_checked(write, form):
 def test_model_that_cannot_fit_is_refused_before_a_weight_is_read(write, monkeypatch):
     checkpoint = Checkpoint.open(str(write("awq", plain="gate$")))
     monkeypatch.setattr(memory, "free_memory", lambda device: 1000)
-    monkeypatch.delattr("tailrace.worker.models.tensor_files._read")
+    monkeypatch.delattr("tailrace.worker.utils.tensor_files._read")
     with pytest.raises(SetupError, match=r"need 0.1 MiB, but cpu .*--expert-cache") as caught:
         load_model(checkpoint, cpu_backend("reference"), 16)
     assert "--tensor-parallel-size" not in str(caught.value)

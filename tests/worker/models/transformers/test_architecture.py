@@ -13,7 +13,7 @@ from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.checkpoint import Checkpoint
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.tokenizers import sentencepiece
-from tests.worker.models.fallback.support import load, tiny
+from tests.worker.models.transformers.support import load, tiny
 
 CODE = """
 import pathlib

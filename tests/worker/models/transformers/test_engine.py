@@ -11,7 +11,7 @@ from tailrace.worker.settings import WorkerSettings
 from tests.support.oracle import Oracle
 from tests.support.tokenizers import sentencepiece
 from tests.worker.engine.support import Bench, finish, open_model, sequence
-from tests.worker.models.fallback.support import tiny
+from tests.worker.models.transformers.support import tiny
 
 ANSWER = 14
 SHARED = random.Random(0).choices(range(256), k=35)

@@ -8,17 +8,20 @@ import random
 import pytest
 import torch
 
-from tailrace.kernels.interface import ForwardBatch
+from tailrace.kernels.interface.backend import NOWHERE, ForwardBatch, SequenceMetadata
 from tailrace.kernels.reference import ReferenceBackend
-from tailrace.kernels.state import NOWHERE, SequenceMetadata
 from tailrace.worker.models.checkpoint import Checkpoint
-from tailrace.worker.models.fallback.model import TransformersModel
-from tailrace.worker.models.fallback.network import SequenceRunner
-from tailrace.worker.models.fallback.probe import CacheTraits, probe
-from tailrace.worker.models.fallback.slots import CacheSlots, Past
-from tailrace.worker.models.model import Capacity
+from tailrace.worker.models.interface import Capacity
+from tailrace.worker.models.transformers.model import (
+    CacheSlots,
+    CacheTraits,
+    Past,
+    SequenceRunner,
+    TransformersModel,
+    probe,
+)
 from tests.support.oracle import Oracle
-from tests.worker.models.fallback.support import CONFIGS, load, tiny
+from tests.worker.models.transformers.support import CONFIGS, load, tiny
 
 CPU = torch.device("cpu")
 ROOMY = Capacity(pages=64, slots=4)
@@ -79,7 +82,7 @@ def test_step_may_run_again_after_a_failure(folder_of):
 
 
 def test_long_recomputation_goes_in_chunks_that_agree_on_rope(folder_of, monkeypatch):
-    monkeypatch.setattr("tailrace.worker.models.fallback.model._CHUNK", 8)
+    monkeypatch.setattr("tailrace.worker.models.transformers.model._CHUNK", 8)
     assert check(load(folder_of("phi3")), Oracle(folder_of("phi3")), Capacity(pages=0))
 
 

@@ -5,16 +5,16 @@ import pytest
 import torch
 from structlog.testing import capture_logs
 
-from tailrace.kernels.quantise import quantize_matrix
+from tailrace.kernels.interface.packed import quantize_matrix
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.loading import load
-from tailrace.worker.models import matrices, memory
-from tailrace.worker.models.builder import Builder
 from tailrace.worker.models.checkpoint import Checkpoint
+from tailrace.worker.models.layers.builder import Builder, Projection
 from tailrace.worker.models.loader import load_model
-from tailrace.worker.models.projection import Projection
-from tailrace.worker.models.weights import Weights
+from tailrace.worker.models.weights import reader as matrices
+from tailrace.worker.models.weights.reader import Weights
 from tailrace.worker.settings import WorkerSettings
+from tailrace.worker.utils import devices as memory
 from tests.support.checkpoints import tiny_checkpoint
 from tests.worker.engine.support import finish, sequence
 from tests.worker.models.running import (

@@ -11,8 +11,7 @@ from tailrace.protocol.events import Accepted, Arguments, CallEnd, CallStart, Re
 from tailrace.protocol.jobs import Reporting, Sampling, Steering, Stopping, Tool
 from tailrace.worker.text.dialects import DIALECTS
 from tailrace.worker.text.parsing import OutputReader
-from tailrace.worker.text.spelling import PieceDecoder
-from tailrace.worker.text.tokenizer import Tokenizer
+from tailrace.worker.text.tokenizer.tokenizer import PieceDecoder, Tokenizer
 
 KINDS = ["special", "added", "text"]  # What a dialect's markers are to its tokenizer.
 TURN, EOS = "<|turn|>", "<|eos|>"

@@ -10,9 +10,9 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.jobs import Chat, Message, Tool, ToolCall
 from tailrace.worker.text.dialects import DIALECTS
-from tailrace.worker.text.template import ChatTemplate
+from tailrace.worker.text.templates.template import ChatTemplate
 from tests.worker.text.dialects.support import KINDS, TOOLS, read, tokenizer_for
-from tests.worker.text.history.support import NAMES, real, source
+from tests.worker.text.templates.support import NAMES, real, source
 
 WITH_CALLS = {
     "hermes": r"qwen2_5(_base|_v2)?|qwen3(_v2|_vl|_(instruct|thinking)_2507.*)?",

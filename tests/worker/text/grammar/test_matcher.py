@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from tailrace.kernels.reference import ReferenceBackend
-from tailrace.worker.engine import grammar
-from tailrace.worker.engine.grammar import GrammarError, Grammars
-from tailrace.worker.engine.sampler import Sampler
-from tailrace.worker.text.schemas import json_rule
-from tailrace.worker.text.tokenizer import Tokenizer
+from tailrace.worker.engine.sampling import Sampler
+from tailrace.worker.text.grammar import matcher as grammar
+from tailrace.worker.text.grammar.matcher import GrammarError, Grammars
+from tailrace.worker.text.grammar.schemas import json_rule
+from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
 from tests.support.tokenizers import LAYOUTS, sentencepiece
 from tests.worker.engine.support import sequence
 
@@ -153,6 +153,6 @@ def test_model_without_an_end_token_cannot_be_constrained(tokenizer):
 
 
 def test_llguidance_is_not_loaded_until_a_grammar_is():
-    modules = "tailrace.worker.prepare, tailrace.worker.choice"
+    modules = "tailrace.worker.jobs.prepare, tailrace.worker.jobs.choice"
     check = f"import sys, {modules}; assert 'llguidance' not in sys.modules"
     subprocess.run([sys.executable, "-c", check], check=True)

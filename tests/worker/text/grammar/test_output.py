@@ -11,11 +11,11 @@ import pydantic
 import pytest
 
 from tailrace.protocol.jobs import Constraint, InputGrammar, Tool, ToolCall
-from tailrace.worker.engine.grammar import GrammarError, Grammars
 from tailrace.worker.text.dialects import DIALECTS
-from tailrace.worker.text.dialects.grammar import output_grammar
-from tailrace.worker.text.dialects.inputs import input_error
-from tailrace.worker.text.schemas import json_rule, make_enforceable
+from tailrace.worker.text.grammar.custom_tools import input_error
+from tailrace.worker.text.grammar.matcher import GrammarError, Grammars
+from tailrace.worker.text.grammar.output import output_grammar
+from tailrace.worker.text.grammar.schemas import json_rule, make_enforceable
 from tests.worker.text.dialects.support import KINDS, encode, job_for, read, start, tokenizer_for
 
 

@@ -21,9 +21,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
-from tailrace.worker.text.dialects.shapes import resolve
-from tailrace.worker.text.schemas import json_rule, make_enforceable
-from tailrace.worker.text.simplify import simplify
+from tailrace.worker.text.dialects.value_types import resolve
+from tailrace.worker.text.grammar.schemas import json_rule, make_enforceable
+from tailrace.worker.text.grammar.simplify import simplify
 
 BYTES = LLTokenizer("byte")
 

@@ -3,7 +3,7 @@ import re
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tailrace.worker.text.stops import StopMatcher, TextSpan
+from tailrace.worker.text.tokenizer.stops import StopMatcher, TextSpan
 
 stop_strings = st.lists(st.text("ab🦩", min_size=1, max_size=5), max_size=4)
 chunks = st.lists(st.text("ab🦩", max_size=5), max_size=8)

@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 
 from tailrace.protocol.jobs import Message, Tool, ToolCall
-from tailrace.worker.text.template import ChatTemplate
+from tailrace.worker.text.templates.template import ChatTemplate
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))

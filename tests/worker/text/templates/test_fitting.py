@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken
 
 from tailrace.protocol.jobs import Chat, Tool
-from tailrace.worker.text.template import ChatTemplate
-from tailrace.worker.text.tokenizer import Tokenizer
+from tailrace.worker.text.templates.template import ChatTemplate
+from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
 from tests.support.tokenizers import sentencepiece
-from tests.worker.text.history.support import (
+from tests.worker.text.templates.support import (
     SCHEMA,
     TOOLS,
     assistant,

@@ -3,11 +3,11 @@
 import pytest
 
 from tailrace.protocol.jobs import Chat, Message, Picture
-from tailrace.worker.text.history.pictures import in_prompt_order
-from tailrace.worker.text.template import ChatTemplate
-from tailrace.worker.text.tokenizer import Tokenizer
+from tailrace.worker.text.templates.history import in_prompt_order
+from tailrace.worker.text.templates.template import ChatTemplate
+from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
 from tests.support.models import SMOLVLM, download
-from tests.worker.text.history.support import TOOLS, assistant, call, real, source, user
+from tests.worker.text.templates.support import TOOLS, assistant, call, real, source, user
 
 QWEN = "<|vision_start|><|image_pad|><|vision_end|>"
 

@@ -5,8 +5,8 @@ import re
 import pytest
 
 from tailrace.protocol.jobs import Chat, Tool
-from tailrace.worker.text.history import renderer
-from tests.worker.text.history.support import (
+from tailrace.worker.text.templates import renderer
+from tests.worker.text.templates.support import (
     NAMES,
     TOOLS,
     assistant,

@@ -5,10 +5,10 @@ import pytest
 from tailrace.protocol.errors import SetupError
 from tailrace.protocol.jobs import Chat
 from tailrace.worker.text import dialects
-from tailrace.worker.text.template import ChatTemplate
-from tailrace.worker.text.tokenizer import Tokenizer
+from tailrace.worker.text.templates.template import ChatTemplate
+from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
 from tests.support.tokenizers import sentencepiece
-from tests.worker.text.history.support import (
+from tests.worker.text.templates.support import (
     SCHEMA,
     TOOLS,
     assistant,
@@ -18,7 +18,7 @@ from tests.worker.text.history.support import (
     system,
     user,
 )
-from tests.worker.text.history.test_real_templates import assert_nothing_is_lost
+from tests.worker.text.templates.test_real_templates import assert_nothing_is_lost
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tailrace.protocol.errors import RequestError, SetupError
 from tailrace.protocol.jobs import Chat, Message, ToolCall
-from tailrace.worker.text.template import ChatTemplate
+from tailrace.worker.text.templates.template import ChatTemplate
 
 HELLO = (Message("user", "Hello"),)
 

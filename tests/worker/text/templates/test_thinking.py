@@ -1,8 +1,8 @@
 import pytest
 
 from tailrace.protocol.jobs import Chat
-from tailrace.worker.text.template import ChatTemplate
-from tests.worker.text.history.support import real, source, user
+from tailrace.worker.text.templates.template import ChatTemplate
+from tests.worker.text.templates.support import real, source, user
 
 
 def render(template, **options):
