@@ -31,8 +31,8 @@ class GatewaySettings:
     send_timeout: float = 60.0  # Seconds that a client may take none of what waits for it.
     log_prompts: bool = False
     cors_origins: tuple[str, ...] = ()
-    picture_hosts: tuple[str, ...] = ()  # With none, no picture is fetched.
-    picture_timeout: float = 10.0  # Seconds for all of a request's pictures to arrive.
+    picture_hosts: tuple[str, ...] = ()  # With none, no image is fetched.
+    picture_timeout: float = 10.0  # Seconds for all of a request's images to arrive.
     max_file_size: int = 256 * 2**20
     max_batch_lines: int = 50_000  # In a file.
     file_quota: int = 2 * 2**30  # For all API keys together.

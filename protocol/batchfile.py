@@ -111,7 +111,7 @@ _BINARY = {
     rb"SQLite format": "an SQLite database",
     rb"%PDF-": "a PDF",
     rb"\{\\rtf": "rich text (RTF)",
-    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a": "a picture",
+    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a": "an image",
 }
 # With no BOM, the zero bytes of the first characters give the encoding away.
 _WIDE = {

@@ -20,7 +20,7 @@ class _Stored(Struct, frozen=True, array_like=True, omit_defaults=True):
 
 
 class PromptImage(_Stored, frozen=True):
-    """A picture in a prompt. Its bytes lie with the job, as no reader of the log needs them."""
+    """An image in a prompt. Its bytes lie with the job, as no reader of the log needs them."""
 
     prompt: int
     start: int  # The position of its first token.
@@ -45,7 +45,7 @@ class Accepted(_Stored, frozen=True, tag=0):
     parses: bool = False  # The output is a chat turn, with reasoning and calls; else plain text.
     tools: tuple[Tool, ...] = ()
     steering: Steering = Steering()  # With the operator's defaults filled in.
-    pictures: tuple[PromptImage, ...] = ()  # In order.
+    images: tuple[PromptImage, ...] = ()  # In order.
     unenforced: tuple[str, ...] = ()  # Keywords that were left out of schemas, as URI references.
     stop_specials: tuple[int, ...] = ()  # The special tokens that the stop strings spell.
 

@@ -3,7 +3,7 @@
 Jobs are stored as JSON. A new field needs a default, so that stored jobs still open; if an older
 worker would give a wrong answer by ignoring it, it needs a new `FORMAT` as well.
 
-A job as its queue stores it, beside the bytes of the pictures that it names.
+A job as its queue stores it, beside the bytes of the images that it names.
 
 They share the job's entry in the stream, so they last exactly as long as the job is unfinished,
 whichever version of Tailrace ends it.
@@ -64,7 +64,7 @@ class Tool(Struct, frozen=True, omit_defaults=True):
     grammar: InputGrammar | None = None  # For the tool's only argument, a string named `input`.
 
 
-class Picture(Struct, frozen=True):
+class ImageRef(Struct, frozen=True):
     source: str  # The hash of its bytes. Until a gateway has gathered those, a URL.
     param: str  # The request's field, for errors.
     at: int = 0  # Characters of its message's content that come before it.
@@ -77,7 +77,7 @@ class Message(Struct, frozen=True, omit_defaults=True):
     reasoning: str | None = None
     calls: tuple[ToolCall, ...] = ()
     call_id: str | None = None  # The call that a `tool` message answers.
-    pictures: tuple[Picture, ...] = ()  # In order.
+    images: tuple[ImageRef, ...] = msgspec.field(default=(), name="pictures")  # In order.
 
 
 class Chat(Struct, frozen=True, omit_defaults=True, tag="chat"):
@@ -213,7 +213,7 @@ decode_job = msgspec.json.Decoder(Job).decode
 
 
 ImageData = Mapping[str, bytes]
-"""The bytes of pictures, by hash."""
+"""The bytes of images, by hash."""
 
 _decode_image_data = msgspec.msgpack.Decoder(dict[str, bytes]).decode
 
@@ -225,7 +225,7 @@ class StoredJob(NamedTuple):
 
 
 def to_stored(job: Job, image_data: ImageData) -> StoredJob:
-    images = msgspec.msgpack.encode(image_data) if pictures_in(job.task) else b""
+    images = msgspec.msgpack.encode(image_data) if images_in(job.task) else b""
     oldest = IMAGE_FORMAT if images else TEXT_FORMAT
     return StoredJob(FORMAT if needs_newest_format(job.task) else oldest, encode_job(job), images)
 
@@ -234,7 +234,7 @@ def decode_image_data(stored: bytes) -> ImageData:
     return _decode_image_data(stored) if stored else {}
 
 
-def picture_hash(data: bytes) -> str:
+def image_hash(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
@@ -247,9 +247,9 @@ def chats_in(task: Task) -> list[Chat]:
     return []
 
 
-def pictures_in(task: Task) -> list[Picture]:
+def images_in(task: Task) -> list[ImageRef]:
     chats = chats_in(task)
-    return [picture for chat in chats for turn in chat.messages for picture in turn.pictures]
+    return [image for chat in chats for turn in chat.messages for image in turn.images]
 
 
 def omission_note(what: str, cause: str) -> str:
@@ -272,12 +272,12 @@ def essential_messages(messages: Sequence[Message]) -> set[int]:
     return found
 
 
-def essential_images(chat: Chat) -> list[Picture]:
+def essential_images(chat: Chat) -> list[ImageRef]:
     indices = sorted(essential_messages(chat.messages))
-    return [image for index in indices for image in chat.messages[index].pictures]
+    return [image for index in indices for image in chat.messages[index].images]
 
 
-def omit_images(chat: Chat, causes: Mapping[Picture, str]) -> Chat:
+def omit_images(chat: Chat, causes: Mapping[ImageRef, str]) -> Chat:
     """The chat with a note in place of each of these images, unless it is essential."""
     if not causes:
         return chat
@@ -286,13 +286,13 @@ def omit_images(chat: Chat, causes: Mapping[Picture, str]) -> Chat:
     return replace(chat, messages=tuple(messages))
 
 
-def _omit(message: Message, causes: Mapping[Picture, str]) -> Message:
+def _omit(message: Message, causes: Mapping[ImageRef, str]) -> Message:
     texts, images, start, added = [], [], 0, 0
-    for image in message.pictures:
+    for image in message.images:
         if image in causes:
             texts += [message.content[start : image.at], omission_note("An image", causes[image])]
             start, added = image.at, added + len(texts[-1])
         else:
             images.append(replace(image, at=image.at + added))
     content = "".join([*texts, message.content[start:]])
-    return replace(message, content=content, pictures=tuple(images))
+    return replace(message, content=content, images=tuple(images))

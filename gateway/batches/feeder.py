@@ -1,4 +1,4 @@
-"""Fetches the pictures of batch lines in the background, while the lines behind them go ahead.
+"""Fetches the images of batch lines in the background, while the lines behind them go ahead.
 
 Such a line stays among the waiting ones in Redis, so a gateway that dies here loses nothing.
 
@@ -40,7 +40,7 @@ LineKey = tuple[bytes, bytes]  # A batch, and a line's key in it.
 
 _AT_ONCE = 16  # Lines of one batch.
 _MOST_POSTPONED = 1024  # Of one batch. Every look for lines has to step over them.
-_RESULT_LIFETIME = 300.0  # Seconds. A line that is cancelled never comes for its pictures.
+_RESULT_LIFETIME = 300.0  # Seconds. A line that is cancelled never comes for its images.
 
 
 @dataclass
@@ -61,7 +61,7 @@ class ImagePrefetcher:
             yield from ((name, key) for key in (*batch.running, *batch.postponed))
 
     async def gather(self, place: LineKey, task: Task) -> ResolvedTask | None:
-        """`None` while the line's pictures are on their way. Raises what the online API would."""
+        """`None` while the line's images are on their way. Raises what the online API would."""
         if not has_links(task):
             return await self._gatherer.gather(task)
         if ended := self._ended.get(place):
@@ -107,7 +107,7 @@ class ImagePrefetcher:
 
 SMALLEST_WINDOW = 64  # Also with no worker, so that an autoscaler sees the demand.
 
-_ROUND_BYTES = 8 * 2**20  # A short line may stand for large pictures, so `pick` cannot bound this.
+_ROUND_BYTES = 8 * 2**20  # A short line may stand for large images, so `pick` cannot bound this.
 _REFUSAL_MEMORY = (
     10.0  # Seconds after a refusal in which more lines for that name do not wait again.
 )
@@ -228,7 +228,7 @@ class LineFeeder:
     async def _job(
         self, place: LineKey, line: StoredLine, card: ModelCard | None, tenant: str
     ) -> tuple[Argument, ...] | None:
-        """Its id, its stored form and its ticket, or `None` while its pictures are fetched.
+        """Its id, its stored form and its ticket, or `None` while its images are fetched.
 
         Raises what the online API would.
         """

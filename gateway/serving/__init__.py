@@ -1,1 +1,1 @@
-"""From the URLs of a request's pictures to their bytes. Only workers look inside them."""
+"""From the URLs of a request's images to their bytes. Only workers look inside them."""

@@ -1,6 +1,6 @@
-"""Fetches pictures, from the hosts that the operator has listed and from no other.
+"""Fetches images, from the hosts that the operator has listed and from no other.
 
-Gets the bytes of a task's pictures, and names each in the task by its hash.
+Gets the bytes of a task's images, and names each in the task by its hash.
 """
 
 from __future__ import annotations
@@ -27,9 +27,9 @@ from yarl import URL
 
 from tailrace.gateway.http.bodies import invalid, quote
 from tailrace.gateway.http.limits import (
-    MAX_FETCHED_PICTURES,
+    MAX_FETCHED_IMAGES,
     MAX_FETCHING_BYTES,
-    MAX_PICTURES,
+    MAX_IMAGES,
     MAX_REDIRECTS,
 )
 from tailrace.gateway.settings import GatewaySettings
@@ -39,15 +39,15 @@ from tailrace.protocol.jobs import (
     Chat,
     Generate,
     ImageData,
-    Picture,
+    ImageRef,
     Task,
     Tokenize,
     chats_in,
     essential_images,
     essential_messages,
+    image_hash,
+    images_in,
     omit_images,
-    picture_hash,
-    pictures_in,
 )
 
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})
@@ -71,7 +71,7 @@ class ImageFetcher:
             connector=aiohttp.TCPConnector(limit=0),  # Or slow fetches would queue the others.
             cookie_jar=aiohttp.DummyCookieJar(),  # One client's cookies must not serve another.
             headers=_HEADERS,
-            timeout=aiohttp.ClientTimeout(),  # The caller times all of a request's pictures.
+            timeout=aiohttp.ClientTimeout(),  # The caller times all of a request's images.
             trust_env=False,
         )
         return self
@@ -84,7 +84,7 @@ class ImageFetcher:
         subject = "it redirects to a URL that" if base else "its URL"
         if not self._origins:
             raise FetchError(
-                "this server fetches no pictures; send it in base64, "
+                "this server fetches no images; send it in base64, "
                 "or have its host listed with --picture-host"
             )
         try:
@@ -99,7 +99,7 @@ class ImageFetcher:
         if origin not in self._origins:
             raise FetchError(
                 f"{subject} is on {quote(f'{url.raw_host}:{url.port}')}, "
-                "which is not listed with --picture-host; send the picture in base64"
+                "which is not listed with --picture-host; send the image in base64"
             )
         return url
 
@@ -127,7 +127,7 @@ def _origin(url: URL) -> tuple[str, str | None, int | None]:
 
 
 ResolvedTask = tuple[Task, ImageData]
-_Trying = Callable[[Picture], AbstractContextManager[None]]
+_Trying = Callable[[ImageRef], AbstractContextManager[None]]
 
 _CONNECTION = 2**17  # Bytes that a fetch holds in buffers.
 _NOTES_AT_ONCE = 16
@@ -152,20 +152,20 @@ class ImageResolver:
             yield
 
     async def gather(self, task: Task) -> ResolvedTask:
-        """Raises `RequestError`, which names the picture at fault, or `TooManyRequests`.
+        """Raises `RequestError`, which names the image at fault, or `TooManyRequests`.
 
-        A picture in the history that cannot be had, or that there is no room for, becomes a note.
+        An image in the history that cannot be had, or that there is no room for, becomes a note.
         """
-        if not pictures_in(task):
+        if not images_in(task):
             return task, {}
         task = _with_chats(task, self._within_limits)
-        distinct = {picture.source: picture for picture in pictures_in(task)}
-        links = [picture for picture in distinct.values() if _is_link(picture)]
+        distinct = {image.source: image for image in images_in(task)}
+        links = [image for image in distinct.values() if _is_link(image)]
         needed = {p.source: p for chat in chats_in(task) for p in essential_images(chat)[::-1]}
 
-        def trying(picture: Picture) -> AbstractContextManager[None]:
-            if picture.source in needed:
-                return _blaming(needed[picture.source])
+        def trying(image: ImageRef) -> AbstractContextManager[None]:
+            if image.source in needed:
+                return _blaming(needed[image.source])
             return contextlib.suppress(FetchError, _DataError)
 
         with self._holding() as hold:
@@ -179,7 +179,7 @@ class ImageResolver:
         """The chat with notes for its oldest images, if it has more than a request may."""
         needed = essential_images(chat)
         whole = essential_messages(chat.messages)
-        past = [p for i, turn in enumerate(chat.messages) if i not in whole for p in turn.pictures]
+        past = [p for i, turn in enumerate(chat.messages) if i not in whole for p in turn.images]
         fitting, limit = self._count_fitting([*needed, *reversed(past)])
         if fitting < len(needed):
             raise invalid(needed[fitting].param, limit, code="too_many_images")
@@ -188,18 +188,18 @@ class ImageResolver:
         omitted = min(excess + -excess % _NOTES_AT_ONCE, (excess + len(past)) // 2)
         return omit_images(chat, dict.fromkeys(past[:omitted], "there are too many images"))
 
-    def _count_fitting(self, images: Sequence[Picture]) -> tuple[int, str]:
+    def _count_fitting(self, images: Sequence[ImageRef]) -> tuple[int, str]:
         """How many of these a request may have, from the first on, and the limit that says so."""
         links, room = set(), self._max_size  # Each stored response may add a body's worth.
         for count, image in enumerate(images):
             if _is_link(image):
                 links.add(image.source)
-            if count == MAX_PICTURES:
-                return count, f"a request may have {MAX_PICTURES} pictures at most"
-            if len(links) > MAX_FETCHED_PICTURES:
-                return count, f"a request may have {MAX_FETCHED_PICTURES} pictures by URL at most"
+            if count == MAX_IMAGES:
+                return count, f"a request may have {MAX_IMAGES} images at most"
+            if len(links) > MAX_FETCHED_IMAGES:
+                return count, f"a request may have {MAX_FETCHED_IMAGES} images by URL at most"
             if (room := room - len(image.source)) < 0:
-                return count, f"pictures may take {self._max_size} bytes together in base64"
+                return count, f"images may take {self._max_size} bytes together in base64"
         return len(images), ""
 
     @contextlib.contextmanager
@@ -210,7 +210,7 @@ class ImageResolver:
         def hold(size: int) -> None:
             nonlocal held
             if size > self._free:
-                message = "The gateway is fetching as many pictures as it has room for."
+                message = "The gateway is fetching as many images as it has room for."
                 raise TooManyRequests(message, "too_many_fetches", 1)
             self._free -= size
             held += size
@@ -222,22 +222,22 @@ class ImageResolver:
 
     async def _fetch(
         self,
-        links: Sequence[Picture],
+        links: Sequence[ImageRef],
         needed: Container[str],
         hold: Callable[[int], None],
         trying: _Trying,
     ) -> dict[str, bytes]:
         urls = []
-        for picture in links:  # Nothing is fetched for a request that one of them fails.
-            with trying(picture):
-                urls.append((picture, self._fetcher.check(picture.source)))
+        for image in links:  # Nothing is fetched for a request that one of them fails.
+            with trying(image):
+                urls.append((image, self._fetcher.check(image.source)))
         hold(len(urls) * _CONNECTION)
         fetched, room = {}, self._max_size
 
-        async def fetch(picture: Picture, url: URL) -> None:
+        async def fetch(image: ImageRef, url: URL) -> None:
             nonlocal room
             body = bytearray()
-            with trying(picture):
+            with trying(image):
                 try:
                     async with (
                         asyncio.timeout(self._timeout),
@@ -246,21 +246,21 @@ class ImageResolver:
                         async for chunk in chunks:
                             if (room := room - len(chunk)) < 0:
                                 raise FetchError(
-                                    f"a request's fetched pictures may take {self._max_size} "
+                                    f"a request's fetched images may take {self._max_size} "
                                     "bytes together, and these take more"
                                 )
                             hold(len(chunk))
                             body += chunk
                 except TimeoutError:
                     raise FetchError(f"it did not arrive within {self._timeout:g} s") from None
-                fetched[picture.source] = bytes(body)
+                fetched[image.source] = bytes(body)
 
         try:
             for is_needed in (True, False):  # The history gets only the room that is left.
                 async with asyncio.TaskGroup() as group:
-                    for picture, url in urls:
-                        if (picture.source in needed) == is_needed:
-                            group.create_task(fetch(picture, url))
+                    for image, url in urls:
+                        if (image.source in needed) == is_needed:
+                            group.create_task(fetch(image, url))
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         return fetched
@@ -268,38 +268,38 @@ class ImageResolver:
 
 def has_links(task: Task) -> bool:
     """Whether gathering has to wait for another host."""
-    return any(map(_is_link, pictures_in(task)))
+    return any(map(_is_link, images_in(task)))
 
 
-def _is_link(picture: Picture) -> bool:
-    return picture.source[:5].lower() != "data:"
+def _is_link(image: ImageRef) -> bool:
+    return image.source[:5].lower() != "data:"
 
 
 @contextlib.contextmanager
-def _blaming(picture: Picture) -> Iterator[None]:
+def _blaming(image: ImageRef) -> Iterator[None]:
     try:
         yield
     except FetchError as error:
-        raise invalid(picture.param, str(error), code="invalid_image_url") from error
+        raise invalid(image.param, str(error), code="invalid_image_url") from error
     except _DataError as error:
-        raise invalid(picture.param, str(error), code="invalid_image") from error
+        raise invalid(image.param, str(error), code="invalid_image") from error
 
 
 def _hash(
-    pictures: list[Picture], fetched: Mapping[str, bytes], trying: _Trying
+    images: list[ImageRef], fetched: Mapping[str, bytes], trying: _Trying
 ) -> tuple[dict[str, str], ImageData]:
     files = dict(fetched)
-    for picture in pictures:
-        if not _is_link(picture):
-            with trying(picture):
-                files[picture.source] = _decode(picture)
-    hashes = {source: picture_hash(data) for source, data in files.items()}
+    for image in images:
+        if not _is_link(image):
+            with trying(image):
+                files[image.source] = _decode(image)
+    hashes = {source: image_hash(data) for source, data in files.items()}
     return hashes, {hashes[source]: data for source, data in files.items()}
 
 
-def _decode(picture: Picture) -> bytes:
+def _decode(image: ImageRef) -> bytes:
     """The media type is not read: clients often get it wrong, and the bytes say what they are."""
-    header, _, text = picture.source.partition(",")
+    header, _, text = image.source.partition(",")
     if not header.lower().endswith(";base64"):
         raise _DataError("expected data:MEDIA_TYPE;base64,DATA")
     # Encoders differ in line breaks, padding and alphabet. Anything else would be skipped silently.
@@ -311,16 +311,16 @@ def _decode(picture: Picture) -> bytes:
     try:
         data = binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
     except binascii.Error:
-        raise _DataError("the picture's data is not valid base64") from None
+        raise _DataError("the image's data is not valid base64") from None
     if not data:
-        raise _DataError("the picture's data is empty")
+        raise _DataError("the image's data is empty")
     return data
 
 
 def _renamed(chat: Chat, hashes: Mapping[str, str]) -> Chat:
-    lost = (p for message in chat.messages for p in message.pictures if p.source not in hashes)
+    lost = (p for message in chat.messages for p in message.images if p.source not in hashes)
     messages = (
-        replace(m, pictures=tuple(replace(p, source=hashes[p.source]) for p in m.pictures))
+        replace(m, images=tuple(replace(p, source=hashes[p.source]) for p in m.images))
         for m in omit_images(chat, dict.fromkeys(lost, "it could not be loaded")).messages
     )
     return replace(chat, messages=tuple(messages))

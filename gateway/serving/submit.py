@@ -159,7 +159,7 @@ class RequestSubmitter:
             return await self._relay.whole(request, ticket, feed)
 
     async def _gather(self, task: Task, request: web.Request, *, may_repeat: bool) -> ResolvedTask:
-        """A repeat only joins its job, which has the pictures even if their links have expired."""
+        """A repeat only joins its job, which has the images even if their links have expired."""
         job_id, tenant = request[REQUEST_ID], request[TENANT]
         if may_repeat and has_links(task) and await self._producer.standing(job_id, owner=tenant):
             return task, {}

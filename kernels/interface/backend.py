@@ -161,7 +161,7 @@ class ExpertBank(Protocol):
 
 
 AXES = 3
-"""A token's place has a time, a row and a column. They differ only inside a picture."""
+"""A token's place has a time, a row and a column. They differ only inside an image."""
 
 Activation = Literal["silu", "sigmoid", "gelu"]  # The exact GELU, not its tanh approximation.
 
@@ -172,7 +172,7 @@ class ForwardBatch:
     spans: list[SequenceMetadata]
     rows: list[int]  # Indices into `tokens` whose logits are wanted, ascending. May be empty.
     places: list[int] | None = None  # `AXES` for each token. Unset, each is the token's position.
-    embeddings: Tensor | None = None  # `[rows, hidden]`, float32, on the device: from pictures.
+    embeddings: Tensor | None = None  # `[rows, hidden]`, float32, on the device: from images.
 
 
 class Draw(NamedTuple):

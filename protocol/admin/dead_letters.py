@@ -11,7 +11,7 @@ import msgspec
 from tailrace.protocol.admin.client import AdminClient
 from tailrace.protocol.admin.snapshot import DeadLetter
 from tailrace.protocol.events import Event, Failed, Terminal
-from tailrace.protocol.jobs import FORMAT, Job, decode_job, encode_job, new_job_id, pictures_in
+from tailrace.protocol.jobs import FORMAT, Job, decode_job, encode_job, images_in, new_job_id
 from tailrace.protocol.queue import cell as scripts
 from tailrace.protocol.queue.cell import escape, milliseconds
 from tailrace.protocol.records import BrokenLog, unpack
@@ -66,10 +66,10 @@ class DeadLetters:
         """
         link = self._link
         version, job = await self._open(letter)
-        image_data = link.keys.dead_pictures(letter.entry)
-        if pictures_in(job.task) and not await link.reply(link.client.exists(image_data)):
+        image_data = link.keys.dead_images(letter.entry)
+        if images_in(job.task) and not await link.reply(link.client.exists(image_data)):
             raise UnusableDeadLetter(
-                "an older version of Tailrace stored it without its pictures; "
+                "an older version of Tailrace stored it without its images; "
                 "its client must send it again"
             )
         job = msgspec.structs.replace(job, id=new_job_id())
@@ -98,7 +98,7 @@ class DeadLetters:
         await self._link.run("settle", letter.entry, retry, 0, scripts.CANCELLED)
 
     async def delete(self, letter: DeadLetterEntry) -> None:
-        """With its pictures, and any retry of it."""
+        """With its images, and any retry of it."""
         await self._link.run("settle", letter.entry, "", 1, scripts.CANCELLED)
 
     async def _open(self, letter: DeadLetterEntry) -> tuple[int, Job]:

@@ -36,7 +36,7 @@ class Keys:
         """The channel on which an operator asks a worker to drain."""
         return f"{self.prefix}drain:{worker_id}"
 
-    def dead_pictures(self, entry: str) -> str:
+    def dead_images(self, entry: str) -> str:
         return f"{self.prefix}album:{entry}"
 
     def job(self, job_id: str) -> str:

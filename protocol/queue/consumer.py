@@ -53,7 +53,7 @@ class Claim:
     ) -> None:
         self.job_id = job_id
         self.token = token
-        self.image_data = image_data  # The job's pictures, for `open_album`.
+        self.image_data = image_data  # The job's images, for `open_album`.
         self.batch = batch  # The id of the batch that the job is a line of, if any.
         self.account = JobUsage()
         self.log = bytearray(log)
@@ -135,15 +135,15 @@ def prefix_hashes(job: Accepted) -> str:
     """Sixteen hex digits for each whole block of the first prompt, and all that precedes it."""
     prompt = array("I", job.prompts[0])
     running = hashlib.blake2b(f"{len(job.cache_salt)}:{job.cache_salt}".encode(), digest_size=8)
-    pictures: dict[int, str] = {}
-    for picture in job.pictures:
-        if picture.prompt == 0:
-            block = picture.start // PREFIX_BLOCK
-            pictures[block] = pictures.get(block, "") + picture.hash
+    images: dict[int, str] = {}
+    for image in job.images:
+        if image.prompt == 0:
+            block = image.start // PREFIX_BLOCK
+            images[block] = images.get(block, "") + image.hash
     hashes: list[str] = []
     for end in range(PREFIX_BLOCK, len(prompt) + 1, PREFIX_BLOCK):
         running.update(prompt[end - PREFIX_BLOCK : end])
-        running.update(pictures.get(len(hashes), "").encode())
+        running.update(images.get(len(hashes), "").encode())
         hashes.append(running.hexdigest())
     return "".join(hashes)
 

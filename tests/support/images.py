@@ -1,4 +1,4 @@
-"""A picture, as each API takes it."""
+"""An image, as each API takes it."""
 
 import base64
 
@@ -7,23 +7,23 @@ def data_url(data):
     return f"data:image/png;base64,{base64.b64encode(data).decode()}"
 
 
-def _link(picture):
-    return data_url(picture) if isinstance(picture, bytes) else picture
+def _link(image):
+    return data_url(image) if isinstance(image, bytes) else image
 
 
-def chat_part(picture):
+def chat_part(image):
     """From a file's bytes, or from a URL."""
-    return {"type": "image_url", "image_url": {"url": _link(picture)}}
+    return {"type": "image_url", "image_url": {"url": _link(image)}}
 
 
-def responses_part(picture):
-    return {"type": "input_image", "image_url": _link(picture), "detail": "auto"}
+def responses_part(image):
+    return {"type": "input_image", "image_url": _link(image), "detail": "auto"}
 
 
-def anthropic_part(picture):
-    if isinstance(picture, str):
-        return {"type": "image", "source": {"type": "url", "url": picture}}
-    data = base64.b64encode(picture).decode()
+def anthropic_part(image):
+    if isinstance(image, str):
+        return {"type": "image", "source": {"type": "url", "url": image}}
+    data = base64.b64encode(image).decode()
     return {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}}
 
 

@@ -1,4 +1,4 @@
-"""Tiny random vision checkpoints, small pictures, and what transformers makes of both."""
+"""Tiny random vision checkpoints, small images, and what transformers makes of both."""
 
 import io
 import json
@@ -14,7 +14,7 @@ _TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role + '\\n' }}"
     "{% if message.content is string %}{{ message.content }}{% else %}"
     "{% for part in message.content %}"
-    "{% if part.type == 'image' %}PICTURE{% else %}{{ part.text }}{% endif %}"
+    "{% if part.type == 'image' %}IMAGE{% else %}{{ part.text }}{% endif %}"
     "{% endfor %}{% endif %}{{ '<|im_end|>\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
@@ -22,7 +22,7 @@ _TILE_TOKENS = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 
 _NORMALISATION = {"image_mean": [0.5, 0.4, 0.3], "image_std": [0.5, 0.3, 0.4]}
 
 
-def picture(seed=0, size=(48, 40), format="PNG"):
+def image(seed=0, size=(48, 40), format="PNG"):
     """Random blots of colour."""
     blots = np.random.default_rng(seed).integers(256, size=(5, 5, 3), dtype=np.uint8)
     return saved(Image.fromarray(blots).resize(size), format)
@@ -79,7 +79,7 @@ def _qwen(source):
 
 
 def _write_tokenizer(folder, special, written):
-    """Returns the id of the first of `special`. The template writes `written` for a picture."""
+    """Returns the id of the first of `special`. The template writes `written` for an image."""
     pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "ĊĊ"]  # Two newlines merge.
     tokenizer = Tokenizer(models.BPE({piece: id for id, piece in enumerate(pieces)}, [("Ċ", "Ċ")]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -89,14 +89,14 @@ def _write_tokenizer(folder, special, written):
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "eos_token": "<|im_end|>",
-        "chat_template": _TEMPLATE.replace("PICTURE", written),
+        "chat_template": _TEMPLATE.replace("IMAGE", written),
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return tokenizer.token_to_id(special[0])
 
 
 class VisionOracle:
-    """transformers in float32. `text` is a rendered prompt, and `pictures` are files' bytes."""
+    """transformers in float32. `text` is a rendered prompt, and `images` are files' bytes."""
 
     def __init__(self, folder):
         import torch
@@ -107,7 +107,7 @@ class VisionOracle:
         self._folder = Path(folder)
 
     def render(self, *parts):
-        """The prompt for a user's message. Any part that is not a string is a picture."""
+        """The prompt for a user's message. Any part that is not a string is an image."""
         content = [
             {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
             for part in parts
@@ -121,18 +121,18 @@ class VisionOracle:
             tokenize=False,
         )
 
-    def inputs(self, text, pictures):
-        if not pictures:
+    def inputs(self, text, images):
+        if not images:
             return self.tokenizer(text, return_tensors="pt")
-        images = [Image.open(io.BytesIO(data)) for data in pictures]
+        opened = [Image.open(io.BytesIO(data)) for data in images]
         is_qwen = self.model.config.model_type.startswith("qwen")
-        return (self._qwen_inputs if is_qwen else self._idefics_inputs)(text, images)
+        return (self._qwen_inputs if is_qwen else self._idefics_inputs)(text, opened)
 
-    def greedy(self, text, pictures, count, stop=None):
+    def greedy(self, text, images, count, stop=None):
         """The prompt's ids, `count` tokens or up to `stop`, and the log-probabilities at each."""
         import torch
 
-        inputs = self.inputs(text, pictures)
+        inputs = self.inputs(text, images)
         self.model.model.rope_deltas = None  # Qwen3.5 keeps the last prompt's.
         output = self.model.generate(
             **inputs,

@@ -19,7 +19,7 @@ from tests.support.browser import CHROMIUM, chromium
 from tests.support.deployment import Deployment
 from tests.support.processes import wait_until
 from tests.support.scripted import scripted_checkpoint
-from tests.support.vision import picture, tiny_vision_checkpoint
+from tests.support.vision import image, tiny_vision_checkpoint
 from tests.worker.scripts import ANSWER, CITIES, HERMES, PLAIN, SCRIPTS, THOUGHT, hermes_call
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
@@ -272,22 +272,22 @@ def test_the_rendered_prompt_follows_the_settings_and_the_draft(page):
     assert page.get_by_label("Rendered prompt").text_content() == f"{turns}<|im_start|>assistant\n"
 
 
-def test_a_picture_that_one_model_refuses_is_kept_for_one_that_can_see(page):
+def test_an_image_that_one_model_refuses_is_kept_for_one_that_can_see(page):
     page.tolerated = "status of 400"
-    file = {"name": "<u>.png", "mimeType": "image/png", "buffer": picture()}
+    file = {"name": "<u>.png", "mimeType": "image/png", "buffer": image()}
     with page.expect_file_chooser() as chooser:
-        page.get_by_role("button", name="Attach picture").click()
+        page.get_by_role("button", name="Attach image").click()
     chooser.value.set_files(file)
     page.get_by_role("button", name="Remove <u>.png").wait_for()
     page.get_by_label("Max tokens").fill("3")
     say(page, "What?")
-    expect(page.locator("#problem")).to_contain_text(re.compile("picture|image"))
+    expect(page.locator("#problem")).to_contain_text(re.compile("image|image"))
     expect(page.get_by_label("Message", exact=True)).to_have_value("What?")
 
     page.get_by_label("Model").select_option("seer")
     page.get_by_role("button", name="Send").click()
     prompt = re.search(r"Prompt(\d+) tokens", finished(page).text_content())
-    assert int(prompt[1]) > 5 * 9  # The picture's tiles; the words alone are 24 tokens.
+    assert int(prompt[1]) > 5 * 9  # The image's tiles; the words alone are 24 tokens.
     assert page.locator(".user img").evaluate("img => img.naturalWidth") == 48
 
 
@@ -402,11 +402,11 @@ def test_images_are_dropped_anywhere_and_removed_singly_and_never_replace_pasted
       const event = new (kind === "drop" ? DragEvent : ClipboardEvent)(kind, options);
       return !target.dispatchEvent(event);
     }"""
-    box, image = page.get_by_label("Message", exact=True), list(picture())
-    assert not box.evaluate(is_taken, ["paste", ["text/html", "text/plain"], image])
-    assert box.evaluate(is_taken, ["paste", ["text/html"], image])
-    assert page.locator("#transcript").evaluate(is_taken, ["drop", [], image])
-    expect(page.locator("#pictures img")).to_have_count(2)
+    box, data = page.get_by_label("Message", exact=True), list(image())
+    assert not box.evaluate(is_taken, ["paste", ["text/html", "text/plain"], data])
+    assert box.evaluate(is_taken, ["paste", ["text/html"], data])
+    assert page.locator("#transcript").evaluate(is_taken, ["drop", [], data])
+    expect(page.locator("#images img")).to_have_count(2)
     button(page, "Remove a.png").first.dblclick()
     button(page, "Remove a.png").click()
 
@@ -414,9 +414,9 @@ def test_images_are_dropped_anywhere_and_removed_singly_and_never_replace_pasted
 @pytest.mark.parametrize(("width", "height"), [(320, 568), (900, 400)])
 def test_a_full_composer_covers_nothing_on_a_small_screen(page, width, height):
     page.set_viewport_size({"width": width, "height": height})
-    file = {"name": "a.png", "mimeType": "image/png", "buffer": picture()}
+    file = {"name": "a.png", "mimeType": "image/png", "buffer": image()}
     page.locator("#files").set_input_files([file] * 4)
-    expect(page.locator("#pictures img")).to_have_count(4)
+    expect(page.locator("#images img")).to_have_count(4)
     page.get_by_label("Temperature").fill("3")
     button(page, "Show prompt").click()
     say(page, "line\n" * 30)

@@ -1,4 +1,4 @@
-"""Pictures through the official SDKs and real processes, against transformers."""
+"""Images through the official SDKs and real processes, against transformers."""
 
 import json
 import signal
@@ -10,14 +10,14 @@ from PIL import Image, ImageDraw
 
 from tests.gateway.batches.support import InboxProducer
 from tests.support.deployment import MODEL, Deployment
+from tests.support.images import anthropic_part, asking, chat_part, responses_part, text_part
 from tests.support.models import SMOLVLM, download
-from tests.support.pictures import anthropic_part, asking, chat_part, responses_part, text_part
 from tests.support.processes import wait_until
-from tests.support.vision import VisionOracle, picture, saved, tiny_vision_checkpoint
+from tests.support.vision import VisionOracle, image, saved, tiny_vision_checkpoint
 
-CELL = "pictures"
-A, B = picture(1), picture(2)
-QUESTION = "What is in this picture, and what is it for?"
+CELL = "images"
+A, B = image(1), image(2)
+QUESTION = "What is in this image, and what is it for?"
 GREEDY = {"model": MODEL, "temperature": 0}
 LENGTH = 8
 
@@ -29,7 +29,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def smolvlm(tmp_path_factory):
-    """The real model, told not to cut a picture into as many as 17 tiles."""
+    """The real model, told not to cut an image into as many as 17 tiles."""
     folder, settings = tmp_path_factory.mktemp("smolvlm"), "preprocessor_config.json"
     for file in download(SMOLVLM).iterdir():
         if file.name == settings:
@@ -61,14 +61,14 @@ def oracle(tiny):
 
 def expected(oracle, *parts, length=LENGTH):
     """transformers' prompt and answer."""
-    pictures = [part for part in parts if isinstance(part, bytes)]
+    images = [part for part in parts if isinstance(part, bytes)]
     stop = oracle.tokenizer.eos_token_id
-    prompt, tokens, _ = oracle.greedy(oracle.render(*parts), pictures, length, stop)
+    prompt, tokens, _ = oracle.greedy(oracle.render(*parts), images, length, stop)
     return prompt, oracle.tokenizer.decode(tokens, skip_special_tokens=True)
 
 
-def message(*parts, picture=chat_part, kind="text"):
-    return asking(*(text_part(x, kind) if isinstance(x, str) else picture(x) for x in parts))
+def message(*parts, image=chat_part, kind="text"):
+    return asking(*(text_part(x, kind) if isinstance(x, str) else image(x) for x in parts))
 
 
 def ask(fleet, *parts, **options):
@@ -77,13 +77,13 @@ def ask(fleet, *parts, **options):
 
 
 def test_every_api_gives_transformers_answer(fleet, oracle):
-    parts = ["Compare ", A, " with ", picture(3, (30, 70), "JPEG"), "."]
+    parts = ["Compare ", A, " with ", image(3, (30, 70), "JPEG"), "."]
     prompt, answer = expected(oracle, *parts)
     chat = ask(fleet, *parts, n=2)
     assert [choice.message.content for choice in chat.choices] == [answer] * 2
     assert chat.usage.prompt_tokens == len(prompt)
 
-    blocks = message(*parts, picture=anthropic_part)
+    blocks = message(*parts, image=anthropic_part)
     reply = fleet.claude.messages.create(
         model=MODEL, messages=blocks, max_tokens=LENGTH, extra_body={"temperature": 0}
     )
@@ -91,7 +91,7 @@ def test_every_api_gives_transformers_answer(fleet, oracle):
     counted = fleet.claude.messages.count_tokens(model=MODEL, messages=blocks)
     assert counted.input_tokens == len(prompt)
 
-    items = message(*parts, picture=responses_part, kind="input_text")
+    items = message(*parts, image=responses_part, kind="input_text")
     response = fleet.sdk.responses.create(input=items, max_output_tokens=LENGTH, **GREEDY)
     assert response.output_text == answer
 
@@ -110,7 +110,7 @@ def test_every_api_gives_transformers_answer(fleet, oracle):
 
 @pytest.mark.parametrize("format", ["WEBP", "GIF"])
 def test_other_formats_are_read(fleet, oracle, format):
-    parts = [picture(4, format=format), QUESTION]
+    parts = [image(4, format=format), QUESTION]
     assert ask(fleet, *parts).choices[0].message.content == expected(oracle, *parts)[1]
 
 
@@ -121,7 +121,7 @@ def test_placeholder_ids_in_a_completion_are_just_tokens(fleet, oracle):
     assert (usage["prompt_tokens"], usage["completion_tokens"]) == (len(prompt), 1)
 
 
-def test_picture_that_cannot_be_shown_is_refused_by_name(fleet):
+def test_image_that_cannot_be_shown_is_refused_by_name(fleet):
     for parts, model, cause in [
         ([A, A[: len(A) // 2]], MODEL, "damaged or cut short"),
         ([A, b"%PDF-1.7"], MODEL, "not a PNG, JPEG, WebP or GIF"),
@@ -134,7 +134,7 @@ def test_picture_that_cannot_be_shown_is_refused_by_name(fleet):
     assert ask(fleet, "Hi", model="blind").usage.completion_tokens
 
 
-def test_stream_keeps_its_picture_when_its_worker_is_killed(fleet):
+def test_stream_keeps_its_image_when_its_worker_is_killed(fleet):
     def stream(is_fatal):
         options = {"max_tokens": 400, "logprobs": True, "extra_body": {"ignore_eos": True}}
         chunks = ask(fleet, B, QUESTION, stream=True, **options)
@@ -153,16 +153,16 @@ def test_stream_keeps_its_picture_when_its_worker_is_killed(fleet):
     wait_until(fleet.is_idle)
 
 
-def test_prefix_cache_tells_pictures_apart(fleet, oracle):
-    pictures = [picture(seed) for seed in (5, 6, 5)]
-    replies = [ask(fleet, data, QUESTION * 3) for data in pictures]
+def test_prefix_cache_tells_images_apart(fleet, oracle):
+    images = [image(seed) for seed in (5, 6, 5)]
+    replies = [ask(fleet, data, QUESTION * 3) for data in images]
     answers = [reply.choices[0].message.content for reply in replies]
-    assert answers == [expected(oracle, data, QUESTION * 3)[1] for data in pictures]
+    assert answers == [expected(oracle, data, QUESTION * 3)[1] for data in images]
     first, other, again = (reply.usage.prompt_tokens_details.cached_tokens for reply in replies)
     assert max(first, other) < 16 < 128 < again
 
 
-def test_smolvlm_gives_transformers_answer_for_each_picture(fleet, smolvlm):
+def test_smolvlm_gives_transformers_answer_for_each_image(fleet, smolvlm):
     worker = fleet.worker(smolvlm, "--dtype", "float32", "--kv-cache-size", "64MiB", name="real")
     circle, square = (Image.new("RGB", (320, 240), "white") for _ in range(2))
     ImageDraw.Draw(circle).ellipse((80, 40, 240, 200), "red")

@@ -14,9 +14,9 @@ from tailrace.worker.distributed.liveness import FAILURE
 from tests.cli.support import running
 from tests.support import faulty_ranks
 from tests.support.deployment import Deployment
-from tests.support.pictures import asking, chat_part, text_part
+from tests.support.images import asking, chat_part, text_part
 from tests.support.processes import wait_until
-from tests.support.vision import picture, tiny_vision_checkpoint
+from tests.support.vision import image, tiny_vision_checkpoint
 
 OPTIONS = ["--dtype", "float32", "--lease", 1, "--kv-cache-size", "8MiB", "--grace-period", 120]
 GREEDY = {"temperature": 0, "extra_body": {"ignore_eos": True}}
@@ -88,9 +88,9 @@ def test_two_ranks_with_drafts_give_the_tokens_of_one(fleet, pair, uninterrupted
     assert (report(fleet, "one")["ranks"], report(fleet, "two")["ranks"]) == (1, 2)
 
 
-def test_picture_reaches_every_rank(fleet, pair):
+def test_image_reaches_every_rank(fleet, pair):
     def scores(name):
-        messages = asking(chat_part(picture()), text_part("What is this?"))
+        messages = asking(chat_part(image()), text_part("What is this?"))
         reply = fleet.front.client.chat.completions.create(
             model=name, messages=messages, max_tokens=8, logprobs=True, **GREEDY
         )

@@ -18,8 +18,8 @@ from tailrace.worker.engine.speculation.speculator import Speculator, forced_run
 from tailrace.worker.models.interface import LanguageModel
 from tailrace.worker.utils.devices import is_out_of_memory
 
-_ENCODING_TIME = 0.1  # Seconds of each step that may go to pictures.
-_CHANCES = 4  # For a token or a picture that runs out of memory by itself.
+_ENCODING_TIME = 0.1  # Seconds of each step that may go to images.
+_CHANCES = 4  # For a token or an image that runs out of memory by itself.
 # While not even an empty step fits. If that lasts, the jobs are better off with another worker.
 _PAUSE, _MOST_PAUSES = 0.25, 240
 
@@ -92,9 +92,9 @@ class Engine:
             if not is_out_of_memory(error):
                 self._fail(sequence, error)
                 continue
-            # Fewer sequences hold fewer pictures.
+            # Fewer sequences hold fewer images.
             self._shrink(self.scheduler.budget.tokens, 0)
-            self._note_misfit(sequence, "a picture")
+            self._note_misfit(sequence, "an image")
         return slices
 
     def _run_together(self, slices: list[ScheduledSequence]) -> None:

@@ -48,7 +48,7 @@ def profile_memory(
     if vision is None:
         return left
     if (kept := unless_out_of_memory(vision.encoder.warm_up)) is None:
-        log.warning("the GPU has too little memory for the largest pictures, which will fail")
+        log.warning("the GPU has too little memory for the largest images, which will fail")
         return left
     return max(0, min(left, room()) - kept)
 

@@ -1,4 +1,4 @@
-"""A job's pictures: from its chat to its prompt, and from its log to the engine."""
+"""A job's images: from its chat to its prompt, and from its log to the engine."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from tailrace.protocol.events import Accepted, PromptImage
 from tailrace.protocol.jobs import (
     Chat,
     ImageData,
-    Picture,
+    ImageRef,
     decode_image_data,
     essential_images,
     omit_images,
@@ -17,17 +17,17 @@ from tailrace.protocol.jobs import (
 from tailrace.protocol.records import BrokenLog
 from tailrace.worker.engine.sequence import Media
 from tailrace.worker.jobs.served import ServedModel
-from tailrace.worker.text.templates.history import in_prompt_order, with_first_pictures
+from tailrace.worker.text.templates.history import in_prompt_order, with_first_images
 from tailrace.worker.text.templates.template import ChatTemplate
-from tailrace.worker.vision import PictureError, Vision
+from tailrace.worker.vision import ImageError, Vision
 from tailrace.worker.vision import images as decoding
 
 _TEXT_ONLY = (
-    "it is a picture, and the model takes text only: it has no vision encoder, "
+    "it is an image, and the model takes text only: it has no vision encoder, "
     "or was started with --language-model-only"
 )
 _NOT_SHOWN = (
-    "the model's chat template would not show this picture exactly once; "
+    "the model's chat template would not show this image exactly once; "
     "send it in a user's message, or give the worker another --chat-template"
 )
 
@@ -35,33 +35,33 @@ _NOT_SHOWN = (
 def encode_chat(
     chat: Chat, model: ServedModel, image_data: ImageData, index: int, salt: str
 ) -> tuple[list[int], list[PromptImage]]:
-    """For the job's prompt at this index. Raises `RequestError`, naming any picture at fault."""
+    """For the job's prompt at this index. Raises `RequestError`, naming any image at fault."""
     chat, checked = _showable(chat, model, image_data, salt)
-    if not (pictures := in_prompt_order(chat.messages)):
+    if not (images := in_prompt_order(chat.messages)):
         return model.template.encode(chat, salt), []
     assert model.vision is not None
-    seen = [checked[picture.source] for picture in pictures]
+    seen = [checked[image.source] for image in images]
     ids, starts = model.vision.expand(model.template.encode(chat, salt), seen)
-    placed = zip(starts, pictures, seen, strict=True)
+    placed = zip(starts, images, seen, strict=True)
     return ids, [
         PromptImage(index, start, named.source, file.size) for start, named, file in placed
     ]
 
 
 def render_chat(chat: Chat, model: ServedModel, image_data: ImageData) -> str:
-    """The text of the prompt that `encode_chat` makes, with one placeholder for each picture."""
+    """The text of the prompt that `encode_chat` makes, with one placeholder for each image."""
     return model.template.render(_showable(chat, model, image_data, None)[0])
 
 
 def open_media(job: Accepted, stored_image_data: bytes, vision: Vision | None) -> dict[int, Media]:
-    """For each prompt that has pictures, by its index."""
-    if not job.pictures:
+    """For each prompt that has images, by its index."""
+    if not job.images:
         return {}
     if vision is None:
-        raise BrokenLog("the job has pictures, and this worker has no vision encoder")
+        raise BrokenLog("the job has images, and this worker has no vision encoder")
     image_data = decode_image_data(stored_image_data)
     by_prompt: dict[int, list[decoding.CheckedImage]] = {}
-    for shown in job.pictures:
+    for shown in job.images:
         own = by_prompt.setdefault(shown.prompt, [])
         digest, size = bytes.fromhex(shown.hash), decoding.ImageSize(*shown.size)
         own.append(decoding.CheckedImage(len(own) + 1, image_data[shown.hash], digest, size))
@@ -71,41 +71,41 @@ def open_media(job: Accepted, stored_image_data: bytes, vision: Vision | None) -
 def _showable(
     chat: Chat, model: ServedModel, image_data: ImageData, salt: str | None
 ) -> tuple[Chat, dict[str, decoding.CheckedImage]]:
-    """The chat with notes for the pictures that the model cannot see, and the others by hash."""
-    if not (pictures := in_prompt_order(chat.messages)):
+    """The chat with notes for the images that the model cannot see, and the others by hash."""
+    if not (images := in_prompt_order(chat.messages)):
         return chat, {}
     if (vision := model.vision) is None:
         if needed := essential_images(chat):
             raise _refusal(needed[0], _TEXT_ONLY, "unsupported_content")
-        return omit_images(chat, dict.fromkeys(pictures, "you read only text")), {}
+        return omit_images(chat, dict.fromkeys(images, "you read only text")), {}
 
     chat = _fit_to_template(chat, model.template, vision.placeholder_id, salt)
-    pictures, needed = in_prompt_order(chat.messages), essential_images(chat)
-    for picture in pictures:
-        if picture.source not in image_data:
-            raise _refusal(picture, "it was not stored with its job; send the request again")
-    sources = {picture.source for picture in needed}
-    optional = {n for n, picture in enumerate(pictures, 1) if picture.source not in sources}
+    images, needed = in_prompt_order(chat.messages), essential_images(chat)
+    for image in images:
+        if image.source not in image_data:
+            raise _refusal(image, "it was not stored with its job; send the request again")
+    sources = {image.source for image in needed}
+    optional = {n for n, image in enumerate(images, 1) if image.source not in sources}
     try:
-        verdicts = vision.check([image_data[picture.source] for picture in pictures], optional)
-    except PictureError as error:
-        raise _refusal(pictures[error.number - 1], str(error)) from error
+        verdicts = vision.check([image_data[image.source] for image in images], optional)
+    except ImageError as error:
+        raise _refusal(images[error.number - 1], str(error)) from error
     checked, causes = {}, {}
-    for picture, verdict in zip(pictures, verdicts, strict=True):
+    for image, verdict in zip(images, verdicts, strict=True):
         if verdict is None:
-            causes[picture] = "it is damaged, too large or of an unknown format"
+            causes[image] = "it is damaged, too large or of an unknown format"
         else:
-            checked[picture.source] = verdict
+            checked[image.source] = verdict
     return omit_images(chat, causes), checked
 
 
 def _fit_to_template(
     chat: Chat, template: ChatTemplate, placeholder: int, salt: str | None
 ) -> Chat:
-    """Gives up the pictures of tools' results if need be, and then all those of the history."""
+    """Gives up the images of tools' results if need be, and then all those of the history."""
 
     def complaint(chat: Chat) -> str | None:
-        count = sum(len(message.pictures) for message in chat.messages)
+        count = sum(len(message.images) for message in chat.messages)
         try:
             return None if template.encode(chat, salt).count(placeholder) == count else _NOT_SHOWN
         except RequestError as error:
@@ -114,19 +114,19 @@ def _fit_to_template(
             return str(error)
 
     for roles in ((), ("tool",), ("tool", "user")):
-        omitted = (p for turn in chat.messages if turn.role in roles for p in turn.pictures)
+        omitted = (p for turn in chat.messages if turn.role in roles for p in turn.images)
         chat = omit_images(chat, dict.fromkeys(omitted, "your prompt has no place for it"))
         if not complaint(chat):
             return chat
-    pictures = [picture for message in chat.messages for picture in message.pictures]
+    images = [image for message in chat.messages for image in message.images]
     count = bisect_left(
-        range(len(pictures)), True, key=lambda n: bool(complaint(with_first_pictures(chat, n)))
+        range(len(images)), True, key=lambda n: bool(complaint(with_first_images(chat, n)))
     )
-    reason = str(complaint(with_first_pictures(chat, count)))
-    raise _refusal(pictures[max(count - 1, 0)], reason, "unsupported_content")
+    reason = str(complaint(with_first_images(chat, count)))
+    raise _refusal(images[max(count - 1, 0)], reason, "unsupported_content")
 
 
-def _refusal(picture: Picture, reason: str, code: str = "invalid_image") -> RequestError:
+def _refusal(image: ImageRef, reason: str, code: str = "invalid_image") -> RequestError:
     # Claude Code takes the image out of its history when an error begins in this way.
-    message = f"Could not process image: `{picture.param}` cannot be used: {reason}"
-    return RequestError(message, param=picture.param, code=code)
+    message = f"Could not process image: `{image.param}` cannot be used: {reason}"
+    return RequestError(message, param=image.param, code=code)

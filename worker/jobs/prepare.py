@@ -32,12 +32,12 @@ from tailrace.protocol.jobs import (
     Tool,
     decode_image_data,
     decode_job,
-    pictures_in,
+    images_in,
 )
 from tailrace.worker.jobs.constraints import settle_constraints
 from tailrace.worker.jobs.images import encode_chat, render_chat
 from tailrace.worker.jobs.served import ServedModel
-from tailrace.worker.text.templates.history import with_first_pictures
+from tailrace.worker.text.templates.history import with_first_images
 
 _DEEPEST = 120  # llguidance reads little more.
 _LARGEST = int(sys.float_info.max)
@@ -109,7 +109,7 @@ class _JobPreparer:
                 self._check_ids(ids, "tokens")
                 return Rendered(self._tokenizer.decode(ids))
             case ApplyTemplate(chat):
-                if pictures_in(job.task):
+                if images_in(job.task):
                     self._refuse_hopeless(chat)  # Placing them takes tokenizing.
                 return Rendered(render_chat(chat, self._model, self._image_data))
 
@@ -120,10 +120,10 @@ class _JobPreparer:
             raise RequestError("The request asks for no choice.", param="prompt")
         longest = self._model.max_model_len - (task.stopping.max_tokens != 0)
         prompts = []
-        pictures: list[PromptImage] = []
+        images: list[PromptImage] = []
         for index, prompt in enumerate(task.prompts):
             ids, shown = self._encode(prompt, index)
-            pictures += shown
+            images += shown
             if not ids:
                 raise RequestError(f"`{_field(prompt)}` holds no token.", param=_field(prompt))
             if len(ids) > longest:
@@ -147,7 +147,7 @@ class _JobPreparer:
             parses=chat is not None,
             tools=tuple(map(storable_tool, chat.tools)) if chat else (),
             steering=self._steer(task.steering, chat),
-            pictures=tuple(pictures),
+            images=tuple(images),
             stop_specials=self._tokenizer.specials_in(stopping.strings),
         )
         return settle_constraints(accepted, self._model)
@@ -222,7 +222,7 @@ class _JobPreparer:
     def _text(self, prompt: Prompt) -> str:
         match prompt:
             case Chat():
-                return self._model.template.render(with_first_pictures(prompt, 0))
+                return self._model.template.render(with_first_images(prompt, 0))
             case RawText():
                 return prompt.text
             case RawTokens():

@@ -177,7 +177,7 @@ class RunningJob:
                 self._enter()
 
     def stop(self) -> None:
-        """Also unties the run's cycles: the collector cannot see how much a matcher or a picture
+        """Also unties the run's cycles: the collector cannot see how much a matcher or an image
         weighs, and would leave hundreds of them lying.
         """
         self._compiling = None

@@ -1,6 +1,6 @@
 """Runs a tower in the engine's thread, a short while at a time, and remembers the results.
 
-The pictures of one prompt, as the engine sees them.
+The images of one prompt, as the engine sees them.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from tailrace.worker.vision.images import MAX_PIXELS, CheckedImage
 from tailrace.worker.vision.tower import VisionTower, Work
 
 _EMBEDDING_BYTES = 128 * 2**20
-_SCALED_PICTURES = 2
+_SCALED_IMAGES = 2
 _POLL_SECONDS = 0.02
 _WARM_UP_SECONDS = 10  # Layers are alike, so the first few show the memory that all take.
 
@@ -33,27 +33,27 @@ class VisionEncoder:
         self._device = device
         self._threads = threads
         self._embeddings = LRUCache[tuple[bytes, int], Tensor](_EMBEDDING_BYTES)
-        self._scaled = LRUCache[bytes, Future[list[Image.Image]]](_SCALED_PICTURES)
+        self._scaled = LRUCache[bytes, Future[list[Image.Image]]](_SCALED_IMAGES)
         # Pillow cannot pause, but lets other threads run.
-        self._scaler = ThreadPoolExecutor(1, thread_name_prefix="pictures")
+        self._scaler = ThreadPoolExecutor(1, thread_name_prefix="images")
 
-    def cached(self, picture: CheckedImage, part: int) -> Tensor | None:
-        return self._embeddings.get((picture.digest, part))
+    def cached(self, image: CheckedImage, part: int) -> Tensor | None:
+        return self._embeddings.get((image.digest, part))
 
-    def begin(self, picture: CheckedImage, part: int) -> Work[Tensor]:
-        scaled = self._scaled.get(picture.digest)
+    def begin(self, image: CheckedImage, part: int) -> Work[Tensor]:
+        scaled = self._scaled.get(image.digest)
         if scaled is None or (scaled.done() and scaled.exception()):
-            scaled = self._scaler.submit(lambda: self._tower.scale(picture.decode()))
-            self._scaled.put(picture.digest, scaled)
+            scaled = self._scaler.submit(lambda: self._tower.scale(image.decode()))
+            self._scaled.put(image.digest, scaled)
         while not wait([scaled], _POLL_SECONDS).done:
             yield
         embeddings = (yield from self._tower.encode(scaled.result()[part])).float()
-        self._embeddings.put((picture.digest, part), embeddings, embeddings.nbytes)
+        self._embeddings.put((image.digest, part), embeddings, embeddings.nbytes)
         self.encoded += 1
         return embeddings
 
     def warm_up(self) -> int:
-        """Works on the largest picture. Returns the bytes that remembered results may take."""
+        """Works on the largest image. Returns the bytes that remembered results may take."""
         side = math.isqrt(MAX_PIXELS)
         part = self._tower.scale(Image.new("RGB", (side, side)))[0]
         self.advance(self._tower.encode(part), time.monotonic() + _WARM_UP_SECONDS)
@@ -80,8 +80,8 @@ class VisionEncoder:
 class ImagePart:
     """A run of placeholders that is encoded alone."""
 
-    picture: CheckedImage
-    index: int  # Among the picture's parts.
+    image: CheckedImage
+    index: int  # Among the image's parts.
     start: int
     end: int
     columns: int | None
@@ -104,7 +104,7 @@ class PromptMedia:
             self._lags.append(self._lags[-1] + length - taken)
 
     def digest(self, start: int, end: int) -> bytes:
-        return b"".join(part.picture.digest for part in self._within(start, end))
+        return b"".join(part.image.digest for part in self._within(start, end))
 
     def reach(self, start: int, end: int, deadline: float) -> int:
         self._held = {part: held for part, held in self._held.items() if part.end > start}
@@ -142,9 +142,9 @@ class PromptMedia:
             return True
         # Taken out while it runs, because work that has raised cannot go on.
         work = self._begun.pop(part, None)
-        embeddings = self._encoder.cached(part.picture, part.index)
+        embeddings = self._encoder.cached(part.image, part.index)
         if embeddings is None:
-            work = work or self._encoder.begin(part.picture, part.index)
+            work = work or self._encoder.begin(part.image, part.index)
             if (embeddings := self._encoder.advance(work, deadline)) is None:
                 self._begun[part] = work
                 return False

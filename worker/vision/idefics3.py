@@ -1,4 +1,4 @@
-"""The tower of Idefics3 and SmolVLM: square tiles, then the whole picture as one more tile."""
+"""The tower of Idefics3 and SmolVLM: square tiles, then the whole image as one more tile."""
 
 from __future__ import annotations
 
@@ -141,7 +141,7 @@ class Idefics3Tower:
         return self._connect(by_squares(grid, self._merge).reshape(self._tile_tokens, -1))
 
     def _sizes(self, size: ImageSize) -> list[ImageSize]:
-        """Each size that the picture is scaled to in turn. The last is made of whole tiles."""
+        """Each size that the image is scaled to in turn. The last is made of whole tiles."""
         sizes = []
         if self._settings.do_resize:
             size = _with_long_side(size, self._settings.size.longest_edge, multiple=2)

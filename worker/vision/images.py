@@ -34,11 +34,11 @@ _TURNS = {  # By EXIF orientation. From 5 on, width and height change places.
 }
 
 
-class PictureError(ValueError):
+class ImageError(ValueError):
     """The request is at fault. The message is for its client."""
 
     def __init__(self, number: int, complaint: str) -> None:
-        super().__init__(f"Picture {number} {complaint}")
+        super().__init__(f"Image {number} {complaint}")
         self.number = number
 
 
@@ -62,13 +62,13 @@ class _Metered(io.BytesIO):
 
     def read(self, size: int | None = -1) -> bytes:
         if time.thread_time() > self._allowance.ends:
-            raise PictureError(self._number, "takes too long to read; save it without metadata")
+            raise ImageError(self._number, "takes too long to read; save it without metadata")
         return super().read(size)
 
 
 @dataclass(frozen=True)
 class CheckedImage:
-    """Holds no pixels, so a request's pictures take only the memory of their files."""
+    """Holds no pixels, so a request's images take only the memory of their files."""
 
     number: int  # In its request, from 1.
     data: bytes = field(repr=False)
@@ -83,15 +83,15 @@ class CheckedImage:
             orientation = _orientation(image)
             scans = data.count(_START_OF_SCAN) if image.format in ("JPEG", "MPO") else 0
         if width * height > MAX_PIXELS:
-            raise PictureError(number, f"is {width}x{height}, so it {_TOO_LARGE}")
+            raise ImageError(number, f"is {width}x{height}, so it {_TOO_LARGE}")
         if max(width, height) > MAX_ASPECT * min(width, height):
-            raise PictureError(
+            raise ImageError(
                 number,
                 f"is {width}x{height}, with one side more than {MAX_ASPECT} times the other; "
                 "crop or pad it",
             )
         if scans > MAX_SCANS:
-            raise PictureError(number, f"has more than {MAX_SCANS} scans; save it as a plain JPEG")
+            raise ImageError(number, f"has more than {MAX_SCANS} scans; save it as a plain JPEG")
         size = ImageSize(height, width) if orientation >= 5 else ImageSize(width, height)
         return cls(number, data, hashlib.sha256(data).digest(), size)
 
@@ -112,22 +112,22 @@ def _opened(number: int, data: bytes, allowance: DecodeBudget | None) -> Iterato
     try:
         yield Image.open(file, formats=_FORMATS)
     except UnidentifiedImageError as error:
-        raise PictureError(
+        raise ImageError(
             number,
             "is not a PNG, JPEG, WebP or GIF file, or its header is damaged; "
             "send it in one of those formats",
         ) from error
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
-        raise PictureError(number, _TOO_LARGE) from error
-    except (MemoryError, PictureError):
+        raise ImageError(number, _TOO_LARGE) from error
+    except (MemoryError, ImageError):
         raise
     except Exception as error:  # Pillow's readers raise whatever the damage leads them to.
         complaint = f"is damaged or cut short ({error}); send the whole file"
-        raise PictureError(number, complaint) from error
+        raise ImageError(number, complaint) from error
 
 
 def _orientation(image: Image.Image) -> int:
-    with suppress(Exception):  # Viewers show a picture whose metadata is damaged.
+    with suppress(Exception):  # Viewers show an image whose metadata is damaged.
         # PNG's own method would decode the pixels, to look for metadata behind them.
         orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
         if orientation in _TURNS:

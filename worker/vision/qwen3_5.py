@@ -1,4 +1,4 @@
-"""Qwen3.5's tower: the whole picture at about its own size, with places by row and column."""
+"""Qwen3.5's tower: the whole image at about its own size, with places by row and column."""
 
 from __future__ import annotations
 
@@ -98,19 +98,19 @@ class Qwen35Tower:
         self._patch, self._merge = patch, encoder.spatial_merge_size
         if not self._settings.do_resize:
             raise SetupError(
-                "The picture preprocessor's do_resize is false, which suits only images that are "
+                "The image preprocessor's do_resize is false, which suits only images that are "
                 "cut to whole patches; set it to true"
             )
         for name, size in (("patch_size", self._patch), ("merge_size", self._merge)):
             if getattr(self._settings, name) not in (None, size):
                 raise SetupError(
-                    f"The picture preprocessor's {name} is not config.json's {size}; "
+                    f"The image preprocessor's {name} is not config.json's {size}; "
                     "use the preprocessor that was published with the model"
                 )
 
         name = f"{_ROOT}.patch_embed.proj"
         kernel = source.read(f"{name}.weight", width, 3, encoder.temporal_patch_size, patch, patch)
-        # A still picture is the same in every frame.
+        # A still image is the same in every frame.
         self._embed = VisionLinear(
             kernel.float().sum(2).flatten(1), source.read(f"{name}.bias", width)
         )
@@ -168,7 +168,7 @@ class Qwen35Tower:
         return upper.lerp(table[bottom, left].lerp(table[bottom, right], across), down)
 
     def _grid(self, size: ImageSize) -> ImageSize:
-        """In tokens: the nearest to the picture's own size whose area the preprocessor allows."""
+        """In tokens: the nearest to the image's own size whose area the preprocessor allows."""
         settings, unit = self._settings, self._patch * self._merge
         least = settings.min_pixels or settings.size.shortest_edge
         most = settings.max_pixels or settings.size.longest_edge

@@ -29,7 +29,7 @@ Work = Generator[None, None, T]
 
 
 class ImageLayout(NamedTuple):
-    """How a picture stands in a prompt. A part is a run of placeholders that is encoded alone."""
+    """How an image stands in a prompt. A part is a run of placeholders that is encoded alone."""
 
     ids: list[int]
     parts: int
@@ -65,7 +65,7 @@ class TowerSource:
         return convert(self.config, kind, "config.json", "correct it")
 
     def parse_preprocessor(self, kind: type[T]) -> T:
-        return convert(self.preprocessor, kind, "The picture preprocessor's config", "correct it")
+        return convert(self.preprocessor, kind, "The image preprocessor's config", "correct it")
 
     def read(self, name: str, *shape: int) -> Tensor:
         """In the narrower of its own dtype and the activations', to be widened on each use."""

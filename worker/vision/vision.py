@@ -28,14 +28,14 @@ from tailrace.worker.vision.images import (
     MAX_PIXELS,
     CheckedImage,
     DecodeBudget,
+    ImageError,
     ImageSize,
-    PictureError,
 )
 from tailrace.worker.vision.qwen3_5 import Qwen35Tower
 from tailrace.worker.vision.tower import TowerSource, VisionTower
 
 MAX_REQUEST_PIXELS = 8 * MAX_PIXELS  # Bounds the time that one request takes from the intake.
-_SOUND_PICTURES = 4096
+_SOUND_IMAGES = 4096
 
 
 class Vision:
@@ -47,12 +47,12 @@ class Vision:
         self.encoder = encoder
         self._tower = tower
         self._max_tokens = max_tokens
-        self._sound = LRUCache[bytes, bool](_SOUND_PICTURES)  # Each turn sends them all again.
+        self._sound = LRUCache[bytes, bool](_SOUND_IMAGES)  # Each turn sends them all again.
 
     def check(
         self, files: Sequence[bytes], optional: Collection[int] = ()
     ) -> list[CheckedImage | None]:
-        """Raises `PictureError` unless one request may show all of these. Thread-safe.
+        """Raises `ImageError` unless one request may show all of these. Thread-safe.
 
         A file whose number, from 1, is in `optional` gives `None` in place of an error.
         """
@@ -61,7 +61,7 @@ class Vision:
         def trying(number: int) -> Iterator[None]:
             try:
                 yield
-            except PictureError:
+            except ImageError:
                 if number not in optional:
                     raise
 
@@ -77,57 +77,55 @@ class Vision:
                 used = self._add(number, opened[data].size, *used)
                 admitted[number] = opened[data]
         checked: list[CheckedImage | None] = [None] * len(files)
-        for number, picture in admitted.items():
+        for number, image in admitted.items():
             with trying(number):
-                if not self._sound.get(picture.digest):
-                    picture.decode(allowance)
-                    self._sound.put(picture.digest, True)
-                checked[number - 1] = picture
+                if not self._sound.get(image.digest):
+                    image.decode(allowance)
+                    self._sound.put(image.digest, True)
+                checked[number - 1] = image
         return checked
 
     def _add(self, number: int, size: ImageSize, pixels: int, tokens: int) -> tuple[int, int]:
-        """A request's pixels and tokens, with those of one more picture."""
+        """A request's pixels and tokens, with those of one more image."""
         if (pixels := pixels + math.prod(size)) > MAX_REQUEST_PIXELS:
-            raise PictureError(
+            raise ImageError(
                 number,
                 f"takes the request past {MAX_REQUEST_PIXELS:,} pixels in all; "
-                "send fewer pictures, or scale them down",
+                "send fewer images, or scale them down",
             )
         if (tokens := tokens + len(self._tower.layout(size).ids)) > self._max_tokens:
-            raise PictureError(
+            raise ImageError(
                 number,
-                f"takes the pictures to {tokens} tokens, past the model's maximum context "
-                f"length of {self._max_tokens}; send fewer or smaller pictures",
+                f"takes the images to {tokens} tokens, past the model's maximum context "
+                f"length of {self._max_tokens}; send fewer or smaller images",
             )
         return pixels, tokens
 
-    def expand(
-        self, ids: list[int], pictures: Sequence[CheckedImage]
-    ) -> tuple[list[int], list[int]]:
-        """The ids with each picture's tokens in place of its placeholder, and where those start."""
+    def expand(self, ids: list[int], images: Sequence[CheckedImage]) -> tuple[list[int], list[int]]:
+        """The ids with each image's tokens in place of its placeholder, and where those start."""
         expanded: list[int] = []
         starts: list[int] = []
         for token in ids:
             if token == self.placeholder_id:
-                size = pictures[len(starts)].size
+                size = images[len(starts)].size
                 starts.append(len(expanded))
                 expanded += self._tower.layout(size).ids
             else:
                 expanded.append(token)
         return expanded, starts
 
-    def media(self, prompt_ids: Sequence[int], pictures: Sequence[CheckedImage]) -> Media:
+    def media(self, prompt_ids: Sequence[int], images: Sequence[CheckedImage]) -> Media:
         """For a prompt from `expand`. Reads no file, as every stream would wait for that."""
-        layouts = [self._tower.layout(picture.size) for picture in pictures]
+        layouts = [self._tower.layout(image.size) for image in images]
         wanted = sum(layout.parts * layout.part_length for layout in layouts)
         if (count := prompt_ids.count(self.placeholder_id)) != wanted:
-            raise ValueError(f"room for {count} picture tokens, but its pictures take {wanted}")
+            raise ValueError(f"room for {count} image tokens, but its images take {wanted}")
         parts, end = [], 0
-        for picture, layout in zip(pictures, layouts, strict=True):
+        for image, layout in zip(images, layouts, strict=True):
             for index in range(layout.parts):
                 start = prompt_ids.index(self.placeholder_id, end)
                 end = start + layout.part_length
-                parts.append(ImagePart(picture, index, start, end, layout.columns))
+                parts.append(ImagePart(image, index, start, end, layout.columns))
         return PromptMedia(parts, self.encoder)
 
 

@@ -23,7 +23,7 @@ from tailrace.gateway.apis.common.prompt import (
 from tailrace.gateway.apis.common.unsupported import unsupported
 from tailrace.gateway.http.bodies import Json, Kinds, convert, described_as, invalid, missing
 from tailrace.protocol.errors import RequestError
-from tailrace.protocol.jobs import Message, Picture, ToolCall
+from tailrace.protocol.jobs import ImageRef, Message, ToolCall
 
 Content = str | list[Annotated[Json, described_as("ContentBlock")]]
 
@@ -308,13 +308,13 @@ def _blocks(content: Content, path: str) -> Iterator[tuple[str, Json, str]]:
         yield convert(block, _AnyBlock, at).type, block, at
 
 
-def _image(source: _BlockSource, at: str) -> Picture | UnreadablePart:
+def _image(source: _BlockSource, at: str) -> ImageRef | UnreadablePart:
     if source.type == "base64":
-        return Picture(f"data:;base64,{source.data}", at)
+        return ImageRef(f"data:;base64,{source.data}", at)
     if source.type != "url":
         reason = "expected 'base64' or 'url'"
         error = invalid(f"{at}.source.type", reason, code="unsupported_content")
         return UnreadablePart("An image", error)
     if source.url is None:
         raise missing(f"{at}.source.url")
-    return Picture(source.url, at)
+    return ImageRef(source.url, at)

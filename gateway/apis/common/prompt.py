@@ -20,8 +20,8 @@ from tailrace.protocol.errors import RequestError
 from tailrace.protocol.jobs import (
     Chat,
     Constraint,
+    ImageRef,
     Message,
-    Picture,
     Steering,
     Tool,
     ToolCall,
@@ -222,7 +222,7 @@ class UnreadablePart(Struct, frozen=True):
     error: RequestError
 
 
-Piece = str | Picture | UnreadablePart
+Piece = str | ImageRef | UnreadablePart
 
 
 class _AssistantTurn(Struct):
@@ -257,8 +257,8 @@ class MessageBuilder:
         pieces = [as_text(pieces)] if message.role == "assistant" else list(pieces)
         if error := next((p.error for p in pieces if isinstance(p, UnreadablePart)), None):
             self._errors[len(self._turns)] = error
-        text, pictures = _assemble(pieces)
-        self._turns.append(structs.replace(message, content=text, pictures=pictures))
+        text, images = _assemble(pieces)
+        self._turns.append(structs.replace(message, content=text, images=images))
 
     def say(self, role: Literal["system", "developer", "user"], pieces: Iterable[Piece]) -> None:
         self.add(Message(role), pieces)
@@ -274,12 +274,12 @@ class MessageBuilder:
         return messages
 
 
-def _assemble(pieces: Iterable[Piece]) -> tuple[str, tuple[Picture, ...]]:
-    """A newline parts neighbouring texts. Nothing is put around a picture."""
-    texts, pictures, length, gap = [], [], 0, ""
+def _assemble(pieces: Iterable[Piece]) -> tuple[str, tuple[ImageRef, ...]]:
+    """A newline parts neighbouring texts. Nothing is put around an image."""
+    texts, images, length, gap = [], [], 0, ""
     for piece in pieces:
-        if isinstance(piece, Picture):
-            pictures.append(structs.replace(piece, at=length))
+        if isinstance(piece, ImageRef):
+            images.append(structs.replace(piece, at=length))
             gap = ""
         else:
             text = (
@@ -287,13 +287,13 @@ def _assemble(pieces: Iterable[Piece]) -> tuple[str, tuple[Picture, ...]]:
             )
             texts.append(gap + text)
             length, gap = length + len(texts[-1]), "\n"
-    return "".join(texts), tuple(pictures)
+    return "".join(texts), tuple(images)
 
 
 def as_text(pieces: Iterable[Piece]) -> str:
     """For what the model said in the past, where a note stands for all that is not text."""
     omitted = omission_note("An image", "your own turns hold only text")
-    return _assemble(omitted if isinstance(piece, Picture) else piece for piece in pieces)[0]
+    return _assemble(omitted if isinstance(piece, ImageRef) else piece for piece in pieces)[0]
 
 
 def only_text(pieces: Iterable[Piece]) -> str:
@@ -302,15 +302,15 @@ def only_text(pieces: Iterable[Piece]) -> str:
     for piece in pieces:
         if isinstance(piece, UnreadablePart):
             raise piece.error
-        if isinstance(piece, Picture):
-            reason = "a picture cannot stand here; send it in a user's message or a tool's result"
+        if isinstance(piece, ImageRef):
+            reason = "an image cannot stand here; send it in a user's message or a tool's result"
             raise invalid(piece.param, reason, code="unsupported_content")
         texts.append(piece)
     return "\n".join(texts)
 
 
 def unreadable(path: str, kind: str) -> UnreadablePart:
-    reason = f"only text and pictures are supported, and this part is of type {quote(kind)}"
+    reason = f"only text and images are supported, and this part is of type {quote(kind)}"
     error = invalid(path, reason, code="unsupported_content")
     return UnreadablePart(f"A part of type {quote(kind)}", error)
 

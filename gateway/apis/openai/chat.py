@@ -52,7 +52,7 @@ from tailrace.gateway.http.bodies import (
     openai_error,
     quote,
 )
-from tailrace.protocol.jobs import Chat, Message, Picture, Tool, ToolCall
+from tailrace.protocol.jobs import Chat, ImageRef, Message, Tool, ToolCall
 
 
 class _ImageUrl(Struct):
@@ -90,7 +90,7 @@ class _ChatMessage(Struct):
     partial: bool | None = None  # Moonshot's.
     tools: Any = None  # SGLang's.
     audio: Any = None
-    images: Any = None  # Ollama's place for pictures.
+    images: Any = None  # Ollama's place for images.
     function_call: Any = None
 
 
@@ -145,7 +145,7 @@ def parse_chat(fields: Json, chosen: Collection[str] = ()) -> Chat:
     for index, message in enumerate(body.messages):
         turns.add(*_message(message, f"messages[{index}]", tools))
     messages = list(turns.messages())
-    if messages[0].role == "system" and not messages[0].pictures:
+    if messages[0].role == "system" and not messages[0].images:
         messages[0] = structs.replace(messages[0], content=drop_billing_header(messages[0].content))
     chat = Chat(
         messages=tuple(messages),
@@ -168,7 +168,7 @@ def _tool(tool: _ChatTool, path: str) -> Tool:
 def _message(message: _ChatMessage, path: str, tools: _ChatToolSet) -> tuple[Message, list[Piece]]:
     """The message without its content, and the pieces of that."""
     if message.audio is not None:
-        raise unsupported(f"{path}.audio", "is not supported; send text or pictures")
+        raise unsupported(f"{path}.audio", "is not supported; send text or images")
     if message.images:
         raise unsupported(f"{path}.images", "is not supported; send 'image_url' parts in 'content'")
     if message.function_call is not None:
@@ -202,7 +202,7 @@ def _piece(part: _ChatPart, path: str, tools: _ChatToolSet) -> Piece:
     if part.type in ("image_url", "input_image"):
         if (link := part.image_url) is None:
             raise missing(f"{path}.image_url")
-        return Picture(link if isinstance(link, str) else link.url, path)
+        return ImageRef(link if isinstance(link, str) else link.url, path)
     if part.type in ("text", "input_text", "output_text"):
         field, text = "text", part.text
     elif part.type == "refusal":

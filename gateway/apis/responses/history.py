@@ -29,7 +29,7 @@ from tailrace.gateway.apis.responses.tools import (
     as_arguments,
 )
 from tailrace.gateway.http.bodies import Json, Kinds, convert, dump, invalid, missing, quote
-from tailrace.protocol.jobs import Message, Picture, ToolCall, omission_note
+from tailrace.protocol.jobs import ImageRef, Message, ToolCall, omission_note
 
 # What hosted tools did in turns that OpenAI served.
 _HOSTED = (
@@ -301,10 +301,10 @@ def _pieces(content: str | list[_ItemPart] | None, path: str) -> list[Piece]:
 def _piece(part: _ItemPart, path: str) -> Piece:
     if part.type == "input_image":
         if part.image_url is not None:
-            return Picture(part.image_url, path)
+            return ImageRef(part.image_url, path)
         if part.file_id is None:
             raise missing(f"{path}.image_url")
-        reason = "a picture cannot come from a file; send it in 'image_url'"
+        reason = "an image cannot come from a file; send it in 'image_url'"
         return UnreadablePart(
             "An image", invalid(f"{path}.file_id", reason, code="unsupported_content")
         )

@@ -151,9 +151,9 @@ def test_the_plot_has_a_point_for_each_concurrency_and_keeps_a_label_as_text(sta
     sweep = ["--rounds=1", "--workload=sweep", "--concurrency=3", "--concurrency=1", "--plot", file]
     result = bench(f"{label}={a.url}", f"b={b.url}", *sweep)
     assert {workload for workload, _ in rows(result.stdout)} == {"sweep-1", "sweep-3"}
-    picture = ElementTree.parse(file)
-    assert len(picture.findall("{*}circle")) == 4
-    assert label in [text.text for text in picture.findall("{*}text")]
+    image = ElementTree.parse(file)
+    assert len(image.findall("{*}circle")) == 4
+    assert label in [text.text for text in image.findall("{*}text")]
 
 
 @pytest.mark.parametrize(

@@ -164,7 +164,7 @@ def test_the_manual_lists_the_current_flags(tmp_path):
     assert all(f"`--{flag.name} " in manual.read_text() for flag in FLAGS)
 
 
-def test_picture_host_is_a_host_and_perhaps_a_port():
+def test_image_host_is_a_host_and_perhaps_a_port():
     for text in ("images.example", "10.0.0.7:8080", "[::1]:81"):
         assert IMAGE_HOST.parse(text) == text
     for text in ("", "*", "https://a.example", "a.example/x", "me@a.example", "a:70000", "[:]"):

@@ -9,7 +9,7 @@ from tailrace.protocol.events import Arguments, CallStart, Done, Failed, Finish,
 from tailrace.protocol.jobs import decode_image_data
 from tailrace.protocol.queue.cell import Keys
 from tests.protocol.admin.support import bury_as_released, leave
-from tests.protocol.queue.test_images import ACCEPTED, ALBUM, pictured
+from tests.protocol.queue.test_images import ACCEPTED, ALBUM, with_images
 from tests.protocol.support import ROOMY, job
 from tests.support.processes import wait_until
 
@@ -89,10 +89,10 @@ def test_failure_keeps_the_letter_and_the_next_retry_starts_afresh(operate, bury
     assert result().exit_code == 0
 
 
-def test_pictures_are_retried_and_a_new_death_makes_no_second_letter(
+def test_images_are_retried_and_a_new_death_makes_no_second_letter(
     operate, retry, hands, redis_server, cell
 ):
-    leave(redis_server.url, cell, dead := pictured(), image_data=ALBUM)
+    leave(redis_server.url, cell, dead := with_images(), image_data=ALBUM)
     while (victim := hands(has_vision=True)).take():
         victim.heartbeat(0, alive=False)
     (letter,) = listed(operate)
@@ -107,15 +107,15 @@ def test_pictures_are_retried_and_a_new_death_makes_no_second_letter(
 
     assert operate("dead", "delete", dead.id).stdout == "Deleted 1 dead letter.\n"
     assert not listed(operate)
-    assert not redis_server.client.keys(Keys(cell).dead_pictures("*"))
+    assert not redis_server.client.keys(Keys(cell).dead_images("*"))
 
 
-def test_letter_that_makes_way_for_a_newer_one_takes_its_pictures_along(hands, redis_server, cell):
+def test_letter_that_makes_way_for_a_newer_one_takes_its_images_along(hands, redis_server, cell):
     def kill_workers():
-        leave(redis_server.url, cell, pictured(), image_data=ALBUM)
+        leave(redis_server.url, cell, with_images(), image_data=ALBUM)
         while (victim := hands(has_vision=True)).take():
             victim.heartbeat(0, alive=False)
-        return redis_server.client.keys(Keys(cell).dead_pictures("*"))
+        return redis_server.client.keys(Keys(cell).dead_images("*"))
 
     (first,) = kill_workers()
     with redis_server.client.pipeline() as pipeline:
@@ -148,10 +148,10 @@ def test_deleting_a_letter_cancels_its_retry(operate, bury, hands, monkeypatch):
 
 
 def test_letters_that_cannot_run_say_why_and_stay(operate, bury):
-    bury(pictured(), format=2), bury(format=99), bury(job=b"{"), bury(queue="gone")
+    bury(with_images(), format=2), bury(format=99), bury(job=b"{"), bury(queue="gone")
     result = operate("dead", "retry", "--all", "--queue-timeout", "0.1")
     assert (result.exit_code, len(listed(operate))) == (3, 4)
-    causes = "without its pictures", "newer version", "damaged", "No worker serves gone"
+    causes = "without its images", "newer version", "damaged", "No worker serves gone"
     assert all(cause in result.stderr for cause in (*causes, "(queue_timeout)"))
 
 

@@ -11,7 +11,7 @@ from tests.gateway.apis.test_requests import AGENT_BASES, CHAT, HELLO, TEXT, ass
 
 MESSAGES, RESPONSES = AGENT_BASES
 SCHEMA = {"type": "object", "properties": {"z": {}, "a": {}}}
-PICTURE = {"type": "image", "source": {"type": "file", "file_id": "f"}}
+IMAGE = {"type": "image", "source": {"type": "file", "file_id": "f"}}
 PDF = {"type": "document", "source": {"type": "base64", "data": ""}}
 
 
@@ -205,7 +205,7 @@ SEALED = {"type": "reasoning", "encrypted_content": "tailrace.1.?"}
 @pytest.mark.parametrize(
     ("path", "fields", "param", "cause"),
     [
-        (MESSAGES, {"messages": user(PICTURE)}, "messages[0].content[0].source.type", "'url'"),
+        (MESSAGES, {"messages": user(IMAGE)}, "messages[0].content[0].source.type", "'url'"),
         (MESSAGES, {"messages": user(LINK)}, "messages[0].content[0].source.url", "Missing"),
         (MESSAGES, {"messages": user(PDF)}, "messages[0].content[0]", "'document'"),
         (MESSAGES, {"messages": user({"type": "text"})}, "messages[0].content[0].text", "Missing"),

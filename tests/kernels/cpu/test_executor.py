@@ -114,7 +114,7 @@ def test_replay_equals_eager_calls_and_matches_the_reference(isa, dtype):
 
 
 @every_isa
-def test_one_recording_serves_steps_with_and_without_pictures(isa):
+def test_one_recording_serves_steps_with_and_without_images(isa):
     backend, places = native(isa), [place * 7 % 80 for place in range(90)]
     replay = backend.executor(*hybrid_model(backend), max_spans=2)
     reference = REFERENCE.executor(*hybrid_model(REFERENCE), max_spans=2)
@@ -142,7 +142,7 @@ def test_one_recording_serves_steps_with_and_without_pictures(isa):
         (0, NOWHERE, None, None, "page -1 is out of range"),
     ],
 )
-def test_a_bad_picture_or_window_is_named(token, page, places, embeddings, message):
+def test_a_bad_image_or_window_is_named(token, page, places, embeddings, message):
     backend = native("portable")
     replay = backend.executor(*hybrid_model(backend), max_spans=1)
     with pytest.raises(ValueError, match=message):

@@ -145,16 +145,16 @@ def test_a_token_that_is_not_finite_harms_no_other(on):
 
 
 @pytest.mark.parametrize("rows", [0, 3])
-def test_vocabulary_takes_pictures_and_gives_float32_logits(on, rows):
+def test_vocabulary_takes_images_and_gives_float32_logits(on, rows):
     on = at(on, torch.float16) if on.dtype == torch.float32 else on
-    weight, pictures, x = (
+    weight, images, x = (
         quantize_matrix(on.wide(131, 70) / 8, "int8"),
         on.wide(2, 70),
         on.view(rows, 70),
     )
     ours, theirs = PackedEmbedding(weight, on.dtype), on.reference.vocabulary(weight)
     tokens = torch.tensor([130, -2, 0, -1] * 3, device=on.device)
-    assert torch.equal(ours.embed(tokens, pictures), theirs.embed(tokens, pictures))
+    assert torch.equal(ours.embed(tokens, images), theirs.embed(tokens, images))
     on.assert_close(ours.logits(x), theirs.logits(x))
 
 

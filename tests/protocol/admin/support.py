@@ -35,7 +35,7 @@ def leave(url, cell, waiting, card=CARD, image_data=None):
     """Queue a job whose client and gateway then go away."""
 
     async def submit():
-        terms = {"album": image_data or {}, "detached": DetachOptions(view=b"", retention=60)}
+        terms = {"image_data": image_data or {}, "detached": DetachOptions(view=b"", retention=60)}
         async with Producer(url, cell) as producer, producer.submit(waiting, card, **terms):
             pass
 

@@ -1,4 +1,4 @@
-"""Jobs with pictures in the queue, beside what the first release stored."""
+"""Jobs with images in the queue, beside what the first release stored."""
 
 import pytest
 from msgspec.structs import replace
@@ -8,16 +8,16 @@ from tailrace.protocol.events import Accepted, Done, PromptImage
 from tailrace.protocol.jobs import (
     Chat,
     Generate,
+    ImageRef,
     Job,
     Message,
-    Picture,
     Reporting,
     Sampling,
     Stopping,
     decode_image_data,
     decode_job,
+    image_hash,
     new_job_id,
-    picture_hash,
     to_stored,
 )
 from tailrace.protocol.queue.consumer import prefix_hashes
@@ -26,7 +26,7 @@ from tailrace.protocol.records import unpack
 from tests.protocol.support import CARD, ROOMY, job
 
 DATA = bytes(range(256)) * 40
-HASH = picture_hash(DATA)
+HASH = image_hash(DATA)
 ALBUM = {HASH: DATA}
 ACCEPTED = Accepted(((1, 2, 3),), 1, Sampling(seed=7), Stopping(), Reporting(), "f", 4096)
 
@@ -40,8 +40,8 @@ RELEASED_PREFIXES = "425b14914726b36cdb97a929304ce5be"
 RELEASED_POOL = "9635adb0993f307f"
 
 
-def pictured():
-    message = Message("user", pictures=(Picture(HASH, "messages[0].content[0]"),))
+def with_images():
+    message = Message("user", images=(ImageRef(HASH, "messages[0].content[0]"),))
     return Job(new_job_id(), Generate((Chat((message,)),)))
 
 
@@ -59,25 +59,23 @@ async def test_text_job_stays_in_the_released_pool(producer, hands, redis_server
         assert pool.decode() == RELEASED_POOL
 
 
-def test_prefixes_differ_from_the_block_in_which_pictures_do():
+def test_prefixes_differ_from_the_block_in_which_images_do():
     text = replace(ACCEPTED, prompts=(tuple(range(130)),))
     a, b = (
-        prefix_hashes(replace(text, pictures=(PromptImage(0, 64, name, (1, 1)),))) for name in "ab"
+        prefix_hashes(replace(text, images=(PromptImage(0, 64, name, (1, 1)),))) for name in "ab"
     )
     assert prefix_hashes(text) == RELEASED_PREFIXES
     assert a[:16] == b[:16] == RELEASED_PREFIXES[:16]
     assert len({a[16:], b[16:], RELEASED_PREFIXES[16:]}) == 3
 
 
-async def test_each_holder_gets_the_pictures_and_they_go_with_the_job(
-    producer, hands, redis_server
-):
+async def test_each_holder_gets_the_images_and_they_go_with_the_job(producer, hands, redis_server):
     redis, keys = redis_server.client, producer.keys
     first, second = hands(has_vision=True), hands(has_vision=True)
-    async with producer.submit(pictured(), CARD, image_data=ALBUM):
+    async with producer.submit(with_images(), CARD, image_data=ALBUM):
         claim, _ = first.take()
         assert decode_image_data(claim.image_data) == ALBUM
-        first.offer(claim, replace(ACCEPTED, pictures=(PromptImage(0, 1, HASH, (1, 1)),)))
+        first.offer(claim, replace(ACCEPTED, images=(PromptImage(0, 1, HASH, (1, 1)),)))
         first.release(first.claim(ROOMY))
         (claim,) = second.claim(ROOMY)
         assert decode_image_data(claim.image_data) == ALBUM
@@ -89,33 +87,33 @@ async def test_each_holder_gets_the_pictures_and_they_go_with_the_job(
     assert sum(map(redis.memory_usage, redis.keys(f"{keys.prefix}*"))) < len(DATA)
 
 
-async def test_pictures_count_towards_admission(redis_server, cell):
+async def test_images_count_towards_admission(redis_server, cell):
     limits = AdmissionLimits(queue_bytes=3 * len(DATA) // 2)
     async with (
         Producer(redis_server.url, cell, limits=limits) as producer,
-        producer.submit(pictured(), CARD, image_data=ALBUM),
+        producer.submit(with_images(), CARD, image_data=ALBUM),
         producer.submit(job(), CARD),
     ):
         with pytest.raises(TooManyRequests, match="queue is full"):
-            async with producer.submit(pictured(), CARD, image_data=ALBUM):
+            async with producer.submit(with_images(), CARD, image_data=ALBUM):
                 pass
 
 
-async def test_worker_of_the_first_format_leaves_pictures_alone(producer, hands, monkeypatch):
-    async with producer.submit(pictured(), CARD, image_data=ALBUM) as feed:
+async def test_worker_of_the_first_format_leaves_images_alone(producer, hands, monkeypatch):
+    async with producer.submit(with_images(), CARD, image_data=ALBUM) as feed:
         monkeypatch.setattr("tailrace.protocol.queue.consumer.FORMAT", 1)
         assert hands().take() is None
         monkeypatch.undo()
         assert hands().take()[0].job_id == feed.job_id
 
 
-async def test_worker_without_vision_leaves_pictures_to_one_that_has_it(producer, hands):
+async def test_worker_without_vision_leaves_images_to_one_that_has_it(producer, hands):
     blind, seeing = hands(), hands(has_vision=True)
     assert seeing.take() is None
     async with (
-        producer.submit(pictured(), CARD, image_data=ALBUM) as picture,
+        producer.submit(with_images(), CARD, image_data=ALBUM) as image,
         producer.submit(job(), CARD) as text,
     ):
         assert blind.take()[0].job_id == text.job_id
         assert blind.take() is None
-        assert seeing.take()[0].job_id == picture.job_id
+        assert seeing.take()[0].job_id == image.job_id

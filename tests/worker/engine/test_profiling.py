@@ -146,19 +146,19 @@ class TestOnAccounts:
         engine = Card(folder("olmo2"), 2000 * KIB, "reference").build(max_step_tokens=16)
         assert len(finish(engine, sequence([1, 2], 3))[0]) == 3
 
-    @pytest.mark.parametrize("picture", [1000 * KIB, 9000 * KIB], ids=["fits", "does not fit"])
-    def test_largest_picture_is_allowed_for(self, tmp_path, monkeypatch, picture):
+    @pytest.mark.parametrize("image", [1000 * KIB, 9000 * KIB], ids=["fits", "does not fit"])
+    def test_largest_image_is_allowed_for(self, tmp_path, monkeypatch, image):
         monkeypatch.setattr(encoder, "MAX_PIXELS", 128 * 128)
         monkeypatch.setattr(encoder, "_EMBEDDING_BYTES", 100 * KIB)
         card = Card(tiny_vision_checkpoint(tmp_path, "idefics3"), free := 2000 * KIB)
         vision = load_vision(card.checkpoint, card.backend, 1)
         advance = vision.encoder.advance
-        vision.encoder.advance = lambda *work: card.take(picture) or advance(*work)
+        vision.encoder.advance = lambda *work: card.take(image) or advance(*work)
         with capture_logs() as logs:
             card.build(vision=vision)
-        needed = GRAPHS + picture + 100 * KIB if picture < free else PEAK
+        needed = GRAPHS + image + 100 * KIB if image < free else PEAK
         assert free - needed - MARGIN - sum(card.pools) in range(card.pools[0])
-        assert ("largest pictures" in str(logs)) == (picture > free)
+        assert ("largest images" in str(logs)) == (image > free)
 
 
 def on_card(folder, dtype, **options):

@@ -130,7 +130,7 @@ def test_device_that_others_have_filled_is_waited_for_and_blames_nobody(monkeypa
 
 
 @pytest.mark.parametrize(("failures", "is_answered"), [(3, True), (99, False)])
-def test_picture_is_tried_again_with_fewer_sequences_beside_it(failures, is_answered):
+def test_image_is_tried_again_with_fewer_sequences_beside_it(failures, is_answered):
     world = world_of()
     media = SlowMedia()
     encode = Mock(side_effect=[CUBLAS] * failures + [None] * 99)
@@ -139,7 +139,7 @@ def test_picture_is_tried_again_with_fewer_sequences_beside_it(failures, is_answ
     while world.scheduler.sequences:
         world.step()
     check(*others, *[seeing] * is_answered)
-    assert ("no memory for a picture" in str(seeing.controller.error)) != is_answered
+    assert ("no memory for an image" in str(seeing.controller.error)) != is_answered
     assert count(world) == min(failures, 4)
 
 

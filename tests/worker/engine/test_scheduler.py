@@ -153,7 +153,7 @@ class SlowMedia:
         self.steps, self.error = 0, error
 
     def digest(self, start, end):
-        return b"picture" * (end > 8)
+        return b"image" * (end > 8)
 
     def reach(self, start, end, deadline):
         if self.error:
@@ -163,7 +163,7 @@ class SlowMedia:
 
 
 @pytest.mark.parametrize("mix", ["full", "full window slots"])
-def test_sequence_sits_out_while_its_picture_is_encoded_and_its_twin_waits(mix):
+def test_sequence_sits_out_while_its_image_is_encoded_and_its_twin_waits(mix):
     world = simulate(mix)
     _, twin = (world.add([1] * 17, media=SlowMedia()) for _ in range(2))
     text = world.add([2], count=9)
@@ -173,7 +173,7 @@ def test_sequence_sits_out_while_its_picture_is_encoded_and_its_twin_waits(mix):
     assert twin.cached == 16
 
 
-def test_picture_that_cannot_be_encoded_fails_its_sequence_alone():
+def test_image_that_cannot_be_encoded_fails_its_sequence_alone():
     world = Simulation()
     bad, good = world.add([1] * 9, media=SlowMedia(ValueError())), world.add([1] * 9)
     world.engine.step()

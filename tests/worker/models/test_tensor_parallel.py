@@ -137,8 +137,8 @@ def test_steps_that_want_no_logits_keep_the_ranks_in_step(two, folder, kernels):
     assert_as_on_one_rank(two, sharing.logprobs, folder("qwen3_moe"), kernels, every=20)
 
 
-def test_a_picture_counts_once(two, folder, kernels):
-    assert_as_on_one_rank(two, sharing.with_picture, folder("qwen3_5"), kernels)
+def test_an_image_counts_once(two, folder, kernels):
+    assert_as_on_one_rank(two, sharing.with_image, folder("qwen3_5"), kernels)
 
 
 def test_every_rank_refuses_a_token_that_none_has(two, folder):

@@ -1,4 +1,4 @@
-"""In float32, answers about pictures are those of transformers, however they are scheduled."""
+"""In float32, answers about images are those of transformers, however they are scheduled."""
 
 import functools
 
@@ -6,22 +6,22 @@ import pytest
 
 from tailrace.worker.engine.speculation.speculator import Speculator
 from tailrace.worker.vision import encoder
-from tests.support.vision import picture
+from tests.support.vision import image
 from tests.worker.engine.support import Bench, finish, sequence
 
 ANSWER = 12
 SYSTEM = "Look closely, and answer in a few words. "
-ONE = (SYSTEM, picture(1), "What is in this picture, and where?")
-OTHER = (SYSTEM, picture(2), "What is in this picture, and where?")
-THREE = (picture(3, (20, 60)), picture(1), "and", picture(4, (70, 9), "JPEG"), "?")
+ONE = (SYSTEM, image(1), "What is in this image, and where?")
+OTHER = (SYSTEM, image(2), "What is in this image, and where?")
+THREE = (image(3, (20, 60)), image(1), "and", image(4, (70, 9), "JPEG"), "?")
 TEXT = ("Paris is",)
 
 
 @functools.cache
 def expectation(oracle, parts):
-    pictures = [part for part in parts if isinstance(part, bytes)]
+    images = [part for part in parts if isinstance(part, bytes)]
     text = oracle.render(*parts)
-    return oracle.tokenizer.encode(text), pictures, oracle.greedy(text, pictures, ANSWER)
+    return oracle.tokenizer.encode(text), images, oracle.greedy(text, images, ANSWER)
 
 
 class Scene:
@@ -32,9 +32,9 @@ class Scene:
 
     def ask(self, parts):
         ids, files, (prompt, *answer) = expectation(self.oracle, parts)
-        pictures = self.vision.check(files)
-        assert self.vision.expand(ids, pictures)[0] == prompt
-        media = self.vision.media(prompt, pictures) if pictures else None
+        images = self.vision.check(files)
+        assert self.vision.expand(ids, images)[0] == prompt
+        media = self.vision.media(prompt, images) if images else None
         asked = sequence(prompt, ANSWER, media=media, logprobs=5, sampling={"temperature": 0})
         self._expected[asked] = answer
         return asked
@@ -70,11 +70,11 @@ def scene(loaded):
 
 
 @pytest.mark.parametrize("step_tokens", [256, 7])
-def test_pictures_among_text_sequences(scene, step_tokens):
+def test_images_among_text_sequences(scene, step_tokens):
     scene.run(scene.engine(step_tokens), TEXT, THREE, ONE, TEXT)
 
 
-def test_drafts_after_pictures_have_the_right_places(scene):
+def test_drafts_after_images_have_the_right_places(scene):
     class Proposer:
         """Two right tokens, and then a placeholder."""
 
@@ -94,7 +94,7 @@ def test_drafts_after_pictures_have_the_right_places(scene):
     assert engine.counters()["accepted_tokens"]
 
 
-def test_same_text_shares_pages_only_before_another_picture(scene):
+def test_same_text_shares_pages_only_before_another_image(scene):
     engine = scene.engine()
     (first,) = scene.run(engine, ONE)
     (second,) = scene.run(engine, OTHER)
@@ -112,7 +112,7 @@ def test_cached_prefix_is_not_encoded_again(scene, loaded):
     assert later.vision.encoder.encoded == 0
 
 
-def test_picture_is_encoded_once_for_different_prompts(scene):
+def test_image_is_encoded_once_for_different_prompts(scene):
     scene.run(scene.engine(), THREE)
     encoded = scene.vision.encoder.encoded
     scene.run(scene.engine(), ONE)
@@ -120,7 +120,7 @@ def test_picture_is_encoded_once_for_different_prompts(scene):
 
 
 def test_recomputed_from_its_tokens_with_no_room_for_embeddings(loaded, monkeypatch):
-    """Preemption and failover both leave only the tokens and the pictures' files."""
+    """Preemption and failover both leave only the tokens and the images' files."""
     monkeypatch.setattr(encoder, "_EMBEDDING_BYTES", 0)
     scene = Scene(*loaded)
     first, resumed = scene.engine(), scene.ask(THREE)

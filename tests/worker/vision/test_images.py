@@ -8,8 +8,8 @@ import pytest
 from PIL import ExifTags, Image, ImageOps
 
 from tailrace.worker.vision import images as decoding
-from tailrace.worker.vision.images import CheckedImage, DecodeBudget, PictureError
-from tests.support.vision import picture, saved
+from tailrace.worker.vision.images import CheckedImage, DecodeBudget, ImageError
+from tests.support.vision import image, saved
 
 FORMATS = ["PNG", "JPEG", "WEBP", "GIF"]
 RED, WHITE = (255, 0, 0), (255, 255, 255)
@@ -28,7 +28,7 @@ def plain(mode, colour):
 
 def claiming(width, height):
     """A PNG whose header claims this size."""
-    data = picture()
+    data = image()
     header = b"IHDR" + struct.pack(">II", width, height) + data[24:29]
     return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
 
@@ -72,10 +72,10 @@ def test_every_kind_becomes_the_colour_that_a_viewer_shows(kind):
 
 @pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP"])
 @pytest.mark.parametrize("orientation", range(10))
-def test_picture_is_turned_upright(format, orientation):
+def test_image_is_turned_upright(format, orientation):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = orientation
-    data = saved(decode(picture()), format, exif=exif)
+    data = saved(decode(image()), format, exif=exif)
     assert np.array_equal(decode(data), ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
 
 
@@ -92,38 +92,38 @@ def test_exif_behind_the_pixels_of_a_png_leaves_its_size_as_announced():
     [
         (b"", "not a PNG"),
         (b"<svg xmlns='http://www.w3.org/2000/svg'/>", "not a PNG"),
-        (picture(format="BMP"), "not a PNG"),
-        (picture(format="TIFF"), "not a PNG"),
+        (image(format="BMP"), "not a PNG"),
+        (image(format="TIFF"), "not a PNG"),
         (claiming(8193, 8192), "more than 67,108,864 pixels"),
         (claiming(100_000, 100_000), "more than 67,108,864 pixels"),
-        (picture(size=(1, 201)), "200 times"),
+        (image(size=(1, 201)), "200 times"),
         (with_scans(1000), "more than 1000 scans"),
     ],
     ids=range(8),
 )
 def test_header_alone_refuses(data, reason):
-    with pytest.raises(PictureError, match=f"Picture 3.*{reason}"):
+    with pytest.raises(ImageError, match=f"Image 3.*{reason}"):
         CheckedImage.open(3, data)
 
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_half_a_file_is_refused(format):
-    data = picture(size=(200, 200), format=format)
-    with pytest.raises(PictureError, match=r"Picture 3 .*damaged"):
+    data = image(size=(200, 200), format=format)
+    with pytest.raises(ImageError, match=r"Image 3 .*damaged"):
         decode(data[: len(data) // 2])
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("format", FORMATS)
-def test_damage_gives_a_picture_or_a_picture_error(format):
-    generator, whole, refused = random.Random(0), picture(format=format), 0
+def test_damage_gives_an_image_or_an_image_error(format):
+    generator, whole, refused = random.Random(0), image(format=format), 0
     for _ in range(100):
         data = bytearray(whole)
         for _ in range(3):
             data[generator.randrange(min(200, len(data)))] = generator.randrange(256)
         try:
             decode(bytes(data))
-        except PictureError:
+        except ImageError:
             refused += 1
     assert refused
 
@@ -151,5 +151,5 @@ def test_endless_metadata_is_refused_when_its_time_is_up(monkeypatch, format, at
     data = saved(plain("RGB", RED), format)
     assert check(data[:at] + filling + data[at:]).size == (16, 8)
     monkeypatch.setattr(decoding, "SECONDS", 0.02)
-    with pytest.raises(PictureError, match=r"^Picture 3 takes too long"):
+    with pytest.raises(ImageError, match=r"^Image 3 takes too long"):
         check(data[:at] + filling * (2**24 // len(filling)) + data[at:])

@@ -12,7 +12,7 @@ from tailrace.kernels.interface.backend import ForwardBatch, SequenceMetadata
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.vision import tower as layers
 from tests.support.checkpoints import tiny_checkpoint
-from tests.support.vision import picture, tiny_vision_checkpoint
+from tests.support.vision import image, tiny_vision_checkpoint
 from tests.worker.models.running import edit_config, edit_weights
 from tests.worker.vision.support import Sighted
 
@@ -21,10 +21,10 @@ SIZES = [(1, 1), (48, 40), (7, 90), (301, 149), (20, 12), (200, 1), (100, 103)]
 
 def assert_same_as_transformers(model, sizes):
     oracle, vision = model.oracle, model.vision()
-    pictures = [picture(seed, size) for seed, size in enumerate(sizes)]
-    text = oracle.render("\n", *pictures, "\nWhat?")
-    inputs = oracle.inputs(text, pictures)
-    checked = vision.check(pictures)
+    images = [image(seed, size) for seed, size in enumerate(sizes)]
+    text = oracle.render("\n", *images, "\nWhat?")
+    inputs = oracle.inputs(text, images)
+    checked = vision.check(images)
     ids, _ = vision.expand(oracle.tokenizer.encode(text), checked)
     assert ids == inputs["input_ids"][0].tolist()
 
@@ -39,7 +39,7 @@ def assert_same_as_transformers(model, sizes):
 
 
 @pytest.mark.parametrize("family", ["idefics3", "smolvlm", "qwen3_5", "qwen3_5_moe"])
-def test_pictures_of_any_shape(sighted, family):
+def test_images_of_any_shape(sighted, family):
     assert_same_as_transformers(sighted(family), SIZES)
 
 

@@ -1,4 +1,4 @@
-"""What a request's pictures may be, and how their encoding is spread over steps."""
+"""What a request's images may be, and how their encoding is spread over steps."""
 
 import itertools
 import math
@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from tailrace.kernels.interface.backend import ForwardBatch, SequenceMetadata
-from tailrace.worker.vision import PictureError, encoder
+from tailrace.worker.vision import ImageError, encoder
 from tailrace.worker.vision import tower as layers
 from tailrace.worker.vision import vision as limits
-from tests.support.vision import picture
+from tests.support.vision import image
 
 
 @pytest.fixture
@@ -20,9 +20,9 @@ def vision(sighted):
 
 
 def prompt(vision):
-    pictures = vision.check([picture()])
-    ids, _ = vision.expand([7, 8, vision.placeholder_id, 9], pictures)
-    return ids, vision.media(ids, pictures)
+    images = vision.check([image()])
+    ids, _ = vision.expand([7, 8, vision.placeholder_id, 9], images)
+    return ids, vision.media(ids, images)
 
 
 def filled(ids, media):
@@ -31,33 +31,33 @@ def filled(ids, media):
     return step
 
 
-def test_damaged_picture_is_named_every_time(vision):
+def test_damaged_image_is_named_every_time(vision):
     for _ in range(2):
-        with pytest.raises(PictureError, match="Picture 2 is damaged"):
-            vision.check([picture(), picture()[:500]])
+        with pytest.raises(ImageError, match="ImageRef 2 is damaged"):
+            vision.check([image(), image()[:500]])
 
 
-def test_pictures_past_the_context_are_refused_before_any_is_decoded(vision):
-    with pytest.raises(PictureError, match="maximum context length of 2048"):
-        vision.check([picture()[:500]] * 100)
+def test_images_past_the_context_are_refused_before_any_is_decoded(vision):
+    with pytest.raises(ImageError, match="maximum context length of 2048"):
+        vision.check([image()[:500]] * 100)
 
 
 def test_pixels_of_a_request_are_limited(vision, monkeypatch):
     monkeypatch.setattr(limits, "MAX_REQUEST_PIXELS", 250)
-    with pytest.raises(PictureError, match="Picture 3 takes the request past 250 pixels"):
-        vision.check([picture(size=(10, 10))] * 3)
+    with pytest.raises(ImageError, match="ImageRef 3 takes the request past 250 pixels"):
+        vision.check([image(size=(10, 10))] * 3)
 
 
-def test_oldest_optional_pictures_make_way_for_the_others(vision, monkeypatch):
+def test_oldest_optional_images_make_way_for_the_others(vision, monkeypatch):
     monkeypatch.setattr(limits, "MAX_REQUEST_PIXELS", 250)
-    checked = vision.check([picture(size=(10, 10))] * 4, optional={1, 2, 3})
+    checked = vision.check([image(size=(10, 10))] * 4, optional={1, 2, 3})
     assert [each is not None for each in checked] == [False, False, True, True]
 
 
-def test_prompt_must_fit_its_pictures(vision):
+def test_prompt_must_fit_its_images(vision):
     ids, _ = prompt(vision)
-    with pytest.raises(ValueError, match="room for 45 picture tokens, but its pictures take 27"):
-        vision.media(ids, vision.check([picture(size=(40, 10))]))
+    with pytest.raises(ValueError, match="room for 45 image tokens, but its images take 27"):
+        vision.media(ids, vision.check([image(size=(40, 10))]))
 
 
 def test_digest_begins_at_the_first_placeholder(vision):
@@ -66,7 +66,7 @@ def test_digest_begins_at_the_first_placeholder(vision):
     assert media.digest(0, first) == media.digest(len(ids) - 1, len(ids) + 16) == b""
     assert media.digest(0, first + 1) not in (
         b"",
-        vision.media(ids, vision.check([picture(1)])).digest(0, first + 1),
+        vision.media(ids, vision.check([image(1)])).digest(0, first + 1),
     )
 
 

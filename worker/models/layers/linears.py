@@ -143,7 +143,7 @@ class VocabParallelEmbedding:
         torch.where((tokens < 0) | (tokens >= self._tokens), tokens, nearest, out=places)
 
     def _combine(self, rows: Tensor, tokens: Tensor) -> None:
-        """A picture's rows, whose tokens are negative, count as rank 0's."""
+        """An image's rows, whose tokens are negative, count as rank 0's."""
         foreign = tokens >= self._own.stop
         if self._ranks.rank:
             foreign |= tokens < self._own.start

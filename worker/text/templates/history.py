@@ -3,9 +3,9 @@
 Each step looks only at earlier turns and at the current one's results, so a conversation that
 grows keeps its beginning.
 
-Keeps each picture's place while a conversation is paired, escaped and fitted.
+Keeps each image's place while a conversation is paired, escaped and fitted.
 
-Those steps move and join plain text. So a picture travels as a mark in its message's text, and
+Those steps move and join plain text. So an image travels as a mark in its message's text, and
 becomes a part of its own only as the template is given the message.
 
 Rewrites a conversation into one that a template renders whole.
@@ -22,7 +22,7 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from tailrace.protocol.jobs import Chat, Message, Picture, ToolCall
+from tailrace.protocol.jobs import Chat, ImageRef, Message, ToolCall
 from tailrace.worker.text.dialects import Dialect
 from tailrace.worker.text.templates import arguments
 from tailrace.worker.text.tokenizer.markers import new_tag
@@ -122,22 +122,22 @@ class ImageMarks:
 
     def __init__(self) -> None:
         self._tag = new_tag()
-        self._pictures: list[Picture] = []
+        self._images: list[ImageRef] = []
 
     def write(self, message: Message) -> Message:
-        """The message, with a mark in place of each picture."""
-        if not message.pictures:
+        """The message, with a mark in place of each image."""
+        if not message.images:
             return message
         text, start = "", 0
-        for picture in message.pictures:
-            mark = f"{self._tag}{len(self._pictures):0{_DIGITS}}"
-            text += message.content[start : picture.at] + mark
-            start = picture.at
-            self._pictures.append(picture)
-        return replace(message, content=text + message.content[start:], pictures=())
+        for image in message.images:
+            mark = f"{self._tag}{len(self._images):0{_DIGITS}}"
+            text += message.content[start : image.at] + mark
+            start = image.at
+            self._images.append(image)
+        return replace(message, content=text + message.content[start:], images=())
 
-    def read(self, text: str) -> list[Picture]:
-        return [self._pictures[int(mark[-_DIGITS:])] for mark in self._split(text)[1::2]]
+    def read(self, text: str) -> list[ImageRef]:
+        return [self._images[int(mark[-_DIGITS:])] for mark in self._split(text)[1::2]]
 
     def around(self, text: str, change: Callable[[str], str]) -> str:
         """Changes each stretch between marks by itself, as a template may rearrange them."""
@@ -146,7 +146,7 @@ class ImageMarks:
         return "".join(pieces)
 
     def parts(self, text: str) -> list[dict[str, str]] | None:
-        """The text as the list that templates take, if it has any picture."""
+        """The text as the list that templates take, if it has any image."""
         if len(pieces := self._split(text)) == 1:
             return None
         return [
@@ -159,25 +159,25 @@ class ImageMarks:
         return "".join(self._split(text)[::2])
 
     def _split(self, text: str) -> list[str]:
-        if not self._pictures:
+        if not self._images:
             return [text]
         return re.split(rf"({self._tag}\d{{{_DIGITS}}})", text)
 
 
-def in_prompt_order(messages: Sequence[Message]) -> list[Picture]:
-    """Results move to their calls, and take their pictures along. Fitting keeps that order."""
-    if not any(message.pictures for message in messages):
+def in_prompt_order(messages: Sequence[Message]) -> list[ImageRef]:
+    """Results move to their calls, and take their images along. Fitting keeps that order."""
+    if not any(message.images for message in messages):
         return []
     marks = ImageMarks()
     paired = pair([marks.write(message) for message in messages], expects_reply=True)
-    return [picture for message in paired for picture in marks.read(message.content)]
+    return [image for message in paired for image in marks.read(message.content)]
 
 
-def with_first_pictures(chat: Chat, count: int) -> Chat:
+def with_first_images(chat: Chat, count: int) -> Chat:
     def messages(left: int) -> Iterator[Message]:
         for message in chat.messages:
-            yield replace(message, pictures=message.pictures[:left])
-            left = max(0, left - len(message.pictures))
+            yield replace(message, images=message.images[:left])
+            left = max(0, left - len(message.images))
 
     return replace(chat, messages=tuple(messages(count)))
 

@@ -1,49 +1,49 @@
-// The message being written: its text, and its pictures.
+// The message being written: its text, and its images.
 
 import { byId, el } from "./dom.js";
 
 const box = byId("message");
-let pictures = []; // Of `{name, url}`.
+let images = []; // Of `{name, url}`.
 
-export const draft = () => ({ text: box.value, pictures });
+export const draft = () => ({ text: box.value, images });
 
-export function setDraft({ text = "", pictures: attached = [] }) {
+export function setDraft({ text = "", images: attached = [] }) {
   box.value = text;
-  showPictures(attached);
+  showImages(attached);
 }
 
 /** A list of the draft's one message, or an empty one. */
-export function asMessages({ text, pictures }) {
-  if (!pictures.length) return text.trim() ? [{ role: "user", content: text }] : [];
-  const content = pictures.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+export function asMessages({ text, images }) {
+  if (!images.length) return text.trim() ? [{ role: "user", content: text }] : [];
+  const content = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
   if (text.trim()) content.push({ type: "text", text });
   return [{ role: "user", content }];
 }
 
 export const thumbnail = ({ name, url }) => el("img", { src: url, alt: name });
 
-function showPictures(attached) {
-  pictures = attached;
-  byId("pictures").replaceChildren(...pictures.map(removable));
+function showImages(attached) {
+  images = attached;
+  byId("images").replaceChildren(...images.map(removable));
   box.dispatchEvent(new Event("input", { bubbles: true }));
 }
 
-function removable(picture) {
-  const remove = el("button", { type: "button", "aria-label": `Remove ${picture.name}` }, "×");
+function removable(image) {
+  const remove = el("button", { type: "button", "aria-label": `Remove ${image.name}` }, "×");
   remove.addEventListener("click", ({ detail: clicks }) => {
-    // By the second click of a double one, the next picture has moved under the pointer.
-    if (clicks < 2) showPictures(pictures.filter((other) => other !== picture));
+    // By the second click of a double one, the next image has moved under the pointer.
+    if (clicks < 2) showImages(images.filter((other) => other !== image));
     box.focus();
   });
-  return el("li", {}, thumbnail(picture), remove);
+  return el("li", {}, thumbnail(image), remove);
 }
 
 async function attach(files) {
   byId("problem").textContent = "";
   for (const file of files) {
     const url = file.type.startsWith("image/") && (await dataUrl(file));
-    if (url) showPictures([...pictures, { name: file.name, url }]);
-    else byId("problem").textContent = `${file.name} cannot be read as a picture.`;
+    if (url) showImages([...images, { name: file.name, url }]);
+    else byId("problem").textContent = `${file.name} cannot be read as an image.`;
   }
 }
 

@@ -75,7 +75,7 @@ async function send() {
     holdModel(history.length > 0);
     turns.forEach((turn) => turn.remove());
     const text = [before.draft.text, draft().text].filter(Boolean).join("\n");
-    setDraft({ text, pictures: [...before.draft.pictures, ...draft().pictures] });
+    setDraft({ text, images: [...before.draft.images, ...draft().images] });
     showProblem(failure);
     announce("The message was not sent.");
   }
@@ -94,8 +94,8 @@ async function follow(generation, reply) {
   }
 }
 
-function userTurn({ text, pictures }) {
-  const album = pictures.length > 0 && el("div.album", {}, ...pictures.map(thumbnail));
+function userTurn({ text, images }) {
+  const album = images.length > 0 && el("div.album", {}, ...images.map(thumbnail));
   const said = text.trim() && el("div.text", { dir: "auto" }, text);
   return el("li.turn.user", {}, el("h3", {}, "You"), el("div.blocks", {}, album, said));
 }

@@ -24,7 +24,7 @@ class _ProgressSample(NamedTuple):
     tokens: int
 
 
-class ProgressDisplay(contextlib.AbstractContextManager["Display"]):
+class ProgressDisplay(contextlib.AbstractContextManager["ProgressDisplay"]):
     def __init__(self, ledger: OutputFiles) -> None:
         self.moved_at = self._printed_at = time.monotonic()
         self._ledger = ledger

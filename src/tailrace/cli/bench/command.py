@@ -34,8 +34,8 @@ class ReportFiles:
     def save(self, results: BenchResults) -> None:
         if self.json_file:
             _replace(self.json_file, results.as_json())
-        if self.plot_file and (picture := plot(results)):
-            _replace(self.plot_file, picture)
+        if self.plot_file and (image := plot(results)):
+            _replace(self.plot_file, image)
 
 
 def run(

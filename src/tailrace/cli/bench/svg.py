@@ -7,7 +7,7 @@ import math
 
 LEGEND_ROW = 22
 
-# The picture brings its own ground, as a page's theme need not be the system's.
+# The image brings its own ground, as a page's theme need not be the system's.
 _STYLE = """
 @media (prefers-color-scheme: dark) {
   .ground { fill: #0d1117 } .grid { stroke: #30363d } text { fill: #e6edf3 }

@@ -160,7 +160,7 @@ def _answer_once(conversation: ChatHistory, words: Sequence[str]) -> None:
         click.echo(_CUT_SHORT, err=True)
 
 
-class AnswerPrinter(contextlib.AbstractContextManager["Screen"]):
+class AnswerPrinter(contextlib.AbstractContextManager["AnswerPrinter"]):
     """Writes one answer, and ends its last line."""
 
     def __init__(self, shown: Sequence[str] = (REASONING, CONTENT)) -> None:

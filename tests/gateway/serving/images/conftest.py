@@ -6,36 +6,36 @@ from types import SimpleNamespace
 import pytest
 from aiohttp import web
 
-from tailrace.protocol.jobs import pictures_in
+from tailrace.protocol.jobs import images_in
 from tests.gateway.conftest import CHAT_PATH, MODEL
-from tests.support.pictures import asking, chat_part
+from tests.support.images import asking, chat_part
 
 
 def received(worker):
-    """The last job's messages, each as its role and its texts and pictures in order."""
+    """The last job's messages, each as its role and its texts and images in order."""
     job = worker.jobs[-1]
     image_data = worker.image_data_by_job[job.id]
-    assert set(image_data) == {picture.source for picture in pictures_in(job.task)}
+    assert set(image_data) == {image.source for image in images_in(job.task)}
     messages = []
     for message in job.task.prompts[0].messages:
         pieces, start = [], 0
-        for picture in message.pictures:
-            pieces += [message.content[start : picture.at], image_data[picture.source]]
-            start = picture.at
+        for image in message.images:
+            pieces += [message.content[start : image.at], image_data[image.source]]
+            start = image.at
         messages.append((message.role, *filter(None, [*pieces, message.content[start:]])))
     return messages
 
 
-async def show(gateway, *pictures, **options):
-    """The status of a chat about these pictures, and its error if any."""
-    body = {"model": MODEL, "messages": asking(*map(chat_part, pictures))}
+async def show(gateway, *images, **options):
+    """The status of a chat about these images, and its error if any."""
+    body = {"model": MODEL, "messages": asking(*map(chat_part, images))}
     response = await gateway.http.post(CHAT_PATH, json=body, **options)
     return response.status, (await response.json()).get("error")
 
 
 @pytest.fixture
 async def start_host():
-    """Starts a server of pictures on loopback. `/slow/*` answers once `release` is set."""
+    """Starts a server of images on loopback. `/slow/*` answers once `release` is set."""
 
     async def start():
         host = SimpleNamespace(requests=[], release=asyncio.Event())

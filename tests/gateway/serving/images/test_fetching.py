@@ -4,14 +4,14 @@ import pytest
 
 from tailrace.gateway.batches import feeder
 from tailrace.gateway.batches.store import BatchStore
-from tailrace.gateway.http.limits import MAX_FETCHED_PICTURES, MAX_REDIRECTS
+from tailrace.gateway.http.limits import MAX_FETCHED_IMAGES, MAX_REDIRECTS
 from tailrace.gateway.serving import images as gatherer
-from tailrace.protocol.jobs import pictures_in
+from tailrace.protocol.jobs import images_in
 from tests.gateway import script
 from tests.gateway.batches.support import InboxProducer, line, numbered, outcomes
 from tests.gateway.conftest import MODEL, until
 from tests.gateway.serving.images.conftest import received, show
-from tests.support.pictures import anthropic_part, asking, chat_part, responses_part
+from tests.support.images import anthropic_part, asking, chat_part, responses_part
 
 
 @pytest.fixture
@@ -73,7 +73,7 @@ async def test_redirects_count_and_size_are_capped(listing, host):
     assert await show(listing, f"{host.url}/zeros/50000") == (200, None)
     assert "50000 bytes" in await refusal(listing, f"{host.url}/zeros/5000000")
     assert "together" in await refusal(listing, *(f"{host.url}/zeros/3000{n}" for n in range(2)))
-    _, error = await show(listing, *(f"{host.url}/{n}" for n in range(MAX_FETCHED_PICTURES + 1)))
+    _, error = await show(listing, *(f"{host.url}/{n}" for n in range(MAX_FETCHED_IMAGES + 1)))
     assert error["code"] == "too_many_images"
 
 
@@ -127,8 +127,8 @@ async def test_repeat_joins_its_job_although_the_host_has_gone(listing, host):
 async def test_slow_host_holds_up_no_other_request_or_line(
     start_gateway, worker, host, redis_server, cell
 ):
-    def showing(name, picture):
-        return line(name, messages=asking(chat_part(picture)))
+    def showing(name, image):
+        return line(name, messages=asking(chat_part(image)))
 
     gateway = await start_gateway(picture_hosts=(host.name,), picture_timeout=100)
     waiting = asyncio.create_task(show(gateway, f"{host.url}/slow/online"))
@@ -149,7 +149,7 @@ async def test_slow_host_holds_up_no_other_request_or_line(
     assert await waiting == (200, None)
     assert outcomes(await producer.results(73)) == ahead | dict.fromkeys(slow, 200)
     shown = [
-        worker.image_data_by_job[j.id][p.source] for j in worker.jobs for p in pictures_in(j.task)
+        worker.image_data_by_job[j.id][p.source] for j in worker.jobs for p in images_in(j.task)
     ]
     assert {path.encode() for path in slow} <= set(shown)
     assert len([request for request in host.requests if request.path in slow]) == 70

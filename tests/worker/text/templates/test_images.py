@@ -1,8 +1,8 @@
-"""Pictures keep their places in real templates."""
+"""Images keep their places in real templates."""
 
 import pytest
 
-from tailrace.protocol.jobs import Chat, Message, Picture
+from tailrace.protocol.jobs import Chat, ImageRef, Message
 from tailrace.worker.text.templates.history import in_prompt_order
 from tailrace.worker.text.templates.template import ChatTemplate
 from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
@@ -12,14 +12,14 @@ from tests.worker.text.templates.support import TOOLS, assistant, call, real, so
 QWEN = "<|vision_start|><|image_pad|><|vision_end|>"
 
 
-def showing(role, text, **pictures):
-    """Each keyword names a picture, and gives its offset."""
-    placed = tuple(Picture(name, name, at) for name, at in pictures.items())
-    return Message(role, text, pictures=placed)
+def showing(role, text, **images):
+    """Each keyword names an image, and gives its offset."""
+    placed = tuple(ImageRef(name, name, at) for name, at in images.items())
+    return Message(role, text, images=placed)
 
 
 def answering(id, text, name):
-    return Message("tool", text, call_id=id, pictures=(Picture(name, name, len(text)),))
+    return Message("tool", text, call_id=id, images=(ImageRef(name, name, len(text)),))
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +29,7 @@ def smolvlm():
     return ChatTemplate.load(folder, tokenizer), tokenizer
 
 
-def test_smolvlm_writes_each_picture_where_it_stands(smolvlm):
+def test_smolvlm_writes_each_image_where_it_stands(smolvlm):
     chat = Chat((showing("user", "OneTwo", a=0, b=3), assistant("Yes"), showing("user", "", c=0)))
     assert smolvlm[0].render(chat) == (
         "<|im_start|>User:<image>One<image>Two<end_of_utterance>\nAssistant: Yes<end_of_utterance>"
@@ -46,7 +46,7 @@ def test_text_that_spells_a_placeholder_stays_text(smolvlm):
 
 
 @pytest.mark.parametrize("model", ["smolvlm", "qwen"])
-def test_pictures_follow_their_results_to_the_order_of_the_calls(model, smolvlm, small):
+def test_images_follow_their_results_to_the_order_of_the_calls(model, smolvlm, small):
     template, written = smolvlm[0], "<image>"
     if model == "qwen":
         template, written = real("qwen3_5_think", small), QWEN
@@ -60,7 +60,7 @@ def test_pictures_follow_their_results_to_the_order_of_the_calls(model, smolvlm,
     *stretches, _ = template.render(Chat(messages, tools=TOOLS)).split(written)
     words = ["Ask", "First", "Second", "Also"]
     assert all(text.endswith(word) for text, word in zip(stretches, words, strict=True))
-    assert [picture.source for picture in in_prompt_order(messages)] == list("abcd")
+    assert [image.source for image in in_prompt_order(messages)] == list("abcd")
 
 
 def test_qwen_renders_as_it_does_under_transformers(small):
