@@ -49,6 +49,18 @@ class Accepted(_Stored, frozen=True, tag=0):
     unenforced: tuple[str, ...] = ()  # Keywords that were left out of schemas, as URI references.
     stop_specials: tuple[int, ...] = ()  # The special tokens that the stop strings spell.
 
+    @property
+    def is_constrained(self) -> bool:
+        """Whether the job may need a grammar. Unlike making one, this takes no time."""
+        steering = self.steering
+        steers_calls = (
+            steering.tool_choice != "auto"
+            or steering.allowed_tools
+            or not steering.parallel_calls
+            or any(tool.strict or tool.grammar for tool in self.tools)
+        )
+        return bool(steering.constraint or (self.parses and self.tools and steers_calls))
+
 
 class Candidate(_Stored, frozen=True):
     id: int

@@ -1,32 +1,26 @@
-"""The models that workers have announced.
-
-A card outlives its workers by a day, so that requests wait for a pool that has scaled to zero.
-
-What a run reports about itself, as it is stored in Redis.
-
-A run is `tailrace batch run`, or a Python client's `run`. It sends its lines a few thousand at a
-time, so only it knows their total and how it ended. Every API key sees these reports, so they hold
-no text of a user's, not even a file's name.
-"""
+"""What processes store in Redis about themselves: workers, their models, gateways and runs."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Sequence
-from typing import Literal
+from collections.abc import Iterable, Iterator
+from typing import Literal, TypeVar
 
 import msgspec
-import redis
 from msgspec import Struct
 
-from tailrace.protocol.queue import cell as scripts
-from tailrace.protocol.queue.cell import Keys
-from tailrace.protocol.queue.connection import connect
-
 CARD_LIFETIME = 24 * 3600
+"""Seconds by which a card outlives its workers, so requests wait for a pool that scaled to zero."""
+
+RUN_FORMAT = 1
+
+RunStatus = Literal["in_progress", "completed", "cancelled", "failed"]
+_Report = TypeVar("_Report")
 
 
 class ModelCard(Struct, frozen=True):
+    """A served name, as its workers announce it."""
+
     name: str
     queue: str  # A model's aliases share the queue of its first name.
     created: int
@@ -39,31 +33,41 @@ class _StoredCard(Struct, frozen=True):
     expires: int
 
 
-def announce(client: redis.Redis, keys: Keys, cards: Sequence[ModelCard]) -> None:
-    expires = int(time.time()) + CARD_LIFETIME
-    pairs = ((card.name, msgspec.json.encode(_StoredCard(card, expires))) for card in cards)
-    script = client.register_script(scripts.source("announce"))
-    script([keys.prefix], [CARD_LIFETIME, *(part for pair in pairs for part in pair)])
+class WorkerReport(Struct, frozen=True, kw_only=True):
+    """What a worker says of itself in each heartbeat."""
+
+    model: str
+    host: str
+    pid: int
+    version: str
+    uptime: float
+    device: str
+    kernels: str
+    ranks: int
+    draining: bool
+    jobs: int
+    sequences: int
+    max_sequences: int
+    pages: int
+    free_pages: int
+    hears_drain: bool = True  # The first release's `tailrace drain` asks for this.
 
 
-def read_cards(stored: Iterable[bytes]) -> dict[str, ModelCard]:
-    """The cards that still hold, from the values of `Keys.models`."""
-    entries = (msgspec.json.decode(value, type=_StoredCard) for value in stored)
-    return {entry.card.name: entry.card for entry in entries if entry.expires > time.time()}
+class GatewayReport(Struct, frozen=True, kw_only=True):
+    """What a gateway says of itself. Its lease may begin before its first report."""
 
-
-def forget_models(redis_url: str, cell: str) -> None:
-    """Withdraw every card. Workers that are still up announce theirs again."""
-    with connect(redis_url) as client:
-        client.delete(Keys(cell).models)
-
-
-RUN_FORMAT = 1
-
-RunStatus = Literal["in_progress", "completed", "cancelled", "failed"]
+    host: str | None = None
+    port: int | None = None
+    version: str | None = None
+    uptime: float | None = None
+    expected_models: tuple[str, ...] = ()
+    default_model: str | None = None
+    has_stopped: bool = False  # Its lease runs on for a while.
 
 
 class RunProgress(Struct, frozen=True, kw_only=True):
+    """How many of a run's lines have their results."""
+
     total: int
     done: int  # Failed lines included.
     failed: int
@@ -71,8 +75,35 @@ class RunProgress(Struct, frozen=True, kw_only=True):
 
 
 class RunReport(Struct, frozen=True, kw_only=True):
+    """What `tailrace batch run`, or a Python client's `run`, says of itself.
+
+    A run sends its lines a few thousand at a time, so only it knows their total and how it ended.
+    Every API key sees these reports, so they hold no text of a user's, not even a file's name.
+    """
+
     format: int = RUN_FORMAT
     status: RunStatus
     reason: str | None
     progress: RunProgress
     age: float  # Seconds since the run began. Its own clock need not agree with Redis's.
+
+
+def read_report(stored: bytes | None, kind: type[_Report]) -> _Report | None:
+    """`None` for a report that lacks a field, as one does that has expired with its lease."""
+    try:
+        return msgspec.json.decode(stored or b"{}", type=kind)
+    except msgspec.DecodeError:
+        return None
+
+
+def encode_cards(cards: Iterable[ModelCard]) -> Iterator[str | bytes]:
+    """The fields and values of `Keys.models`, in turn."""
+    expires = int(time.time()) + CARD_LIFETIME
+    for card in cards:
+        yield from (card.name, msgspec.json.encode(_StoredCard(card, expires)))
+
+
+def read_cards(stored: Iterable[bytes]) -> dict[str, ModelCard]:
+    """The cards that still hold, from the values of `Keys.models`."""
+    entries = (msgspec.json.decode(value, type=_StoredCard) for value in stored)
+    return {entry.card.name: entry.card for entry in entries if entry.expires > time.time()}

@@ -115,11 +115,6 @@ _REFUSAL_MEMORY = (
 log = structlog.get_logger()
 
 
-class _Report(msgspec.Struct):
-    model: str
-    max_sequences: int
-
-
 class LineFeeder:
     def __init__(
         self,
@@ -161,9 +156,8 @@ class LineFeeder:
         reports = await producer.reports()
         self.served = [card.name for card in await producer.models()]
         self._slots.clear()
-        for stored in reports:
-            if report := msgspec.json.decode(stored, type=_Report | None):
-                self._slots[report.model] += report.max_sequences
+        for report in reports:
+            self._slots[report.model] += report.max_sequences
         self._staffed_since = (self._staffed_since or now) if reports else None
         self._refused = {
             name: at for name, at in self._refused.items() if at > now - _REFUSAL_MEMORY

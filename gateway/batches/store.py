@@ -13,15 +13,13 @@ import re
 import secrets
 import time
 from collections.abc import AsyncIterator, Sequence
-from importlib import resources
 from typing import Any
 
 from tailrace.gateway.http.bodies import Json, decode, dump, quote
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.admin.reader import ENDS, batch_status
 from tailrace.protocol.errors import RequestError
-from tailrace.protocol.queue import cell as scripts
-from tailrace.protocol.queue.cell import CANCELLED, milliseconds
+from tailrace.protocol.queue.cell import CANCELLED, Scripts, milliseconds
 from tailrace.protocol.queue.producer import Producer
 
 FORMAT = 1
@@ -34,15 +32,6 @@ Argument = str | bytes | int
 Fields = dict[str, str]
 
 _PAGE = 100
-
-
-@functools.cache
-def _source(name: str) -> str:
-    # A full Redis refuses new files and batches. All else must run, or it could never empty.
-    shebang = "#!lua" if name in ("upload", "create") else "#!lua flags=allow-oom"
-    folder = resources.files(__package__) / "lua"
-    own = ((folder / f"{part}.lua").read_text() for part in ("batch", "lines", "files", name))
-    return "\n".join([shebang, scripts.text("common"), scripts.text("enqueue"), *own])
 
 
 def new_id(prefix: str) -> str:
@@ -68,10 +57,11 @@ class BatchStore:
         self.client = producer.client
         self.call = producer.call
         self.prefix = producer.keys.prefix
-        self._script = functools.cache(lambda name: self.client.register_script(_source(name)))
+        libraries = "batch", "lines", "files"
+        self._scripts = Scripts(self.client, producer.keys, __package__, libraries)
 
     async def run(self, name: str, *arguments: Argument) -> Any:
-        return await self.call(lambda: self._script(name)([self.prefix], arguments))
+        return await self.call(lambda: self._scripts.run(name, *arguments))
 
     async def record(self, kind: str, record_id: str) -> Fields:
         return (await self._records(kind, [record_id]))[0]

@@ -14,11 +14,12 @@ from aiohttp import web
 from tailrace.gateway.http.connection import TENANT
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.admin.client import AdminClient
-from tailrace.protocol.admin.reader import GatewayReport, read_snapshot
+from tailrace.protocol.admin.reader import read_snapshot
 from tailrace.protocol.admin.snapshot import Snapshot
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.queue.cell import milliseconds
 from tailrace.protocol.queue.producer import Producer
+from tailrace.protocol.reports import GatewayReport
 from tailrace.version import version
 
 _REPORT_EVERY = 2.0

@@ -12,7 +12,6 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import AsyncIterator, Sequence
-from importlib import resources
 from typing import Any
 
 from tailrace.gateway.apis.common.api import ParsedRequest, ReplyMeta, ResolvedInput
@@ -25,7 +24,7 @@ from tailrace.gateway.serving.relay import ReplySpec, decode_spec
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.errors import RequestError, TooManyRequests
 from tailrace.protocol.events import Done, Event, Failed
-from tailrace.protocol.queue.cell import milliseconds
+from tailrace.protocol.queue.cell import Scripts, milliseconds
 from tailrace.protocol.queue.log_reader import LogReader
 from tailrace.protocol.queue.producer import Producer
 
@@ -41,8 +40,7 @@ class ResponseStore:
         self._producer = producer
         self._lifetimes = [milliseconds(self.expiry), milliseconds(settings.stream_retention)]
         self._max_size = settings.max_body_size  # Bytes that a request's references may stand for.
-        source = (resources.files(__package__) / "keep.lua").read_text()
-        self._keep = producer.client.register_script(source)
+        self._scripts = Scripts(producer.client, producer.keys, __package__)
 
     async def recall(self, call: ParsedRequest[Any], tenant: str) -> ParsedRequest[Any]:
         assert call.refers_to is not None
@@ -122,9 +120,8 @@ class ResponseStore:
         keys += [self._key(job_id, tenant) for job_id in (stamp.id, *view.ancestors)]
         pairs = [part for name, value in fields.items() for part in (name, dump(value))]
         try:
-            await producer.call(
-                lambda: self._keep(keys, [*self._lifetimes, "format", FORMAT, *pairs])
-            )
+            arguments = *self._lifetimes, "format", FORMAT, *pairs
+            await producer.call(lambda: self._scripts.run("keep", *arguments, keys=keys))
         except TooManyRequests as error:
             message = "Redis is too full to store the response; 'store': false needs no room."
             raise TooManyRequests(message, error.event.code, error.retry_after) from error

@@ -3,25 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 from collections.abc import Awaitable
-from importlib import resources
 from typing import Any
 
 import redis.asyncio
 
-from tailrace.protocol.queue import cell as scripts
-from tailrace.protocol.queue.cell import Keys
+from tailrace.protocol.queue.cell import Keys, Scripts
 from tailrace.protocol.queue.connection import TIMEOUT
-
-# A full Redis refuses a retry, as it does any new job. It runs all that only reads.
-_FLAGS = {"retry": "", "settle": " flags=allow-oom", "report": " flags=allow-oom"}
-
-
-def _source(name: str) -> str:
-    own = (resources.files(__package__) / "lua" / f"{name}.lua").read_text()
-    shebang = "#!lua" + _FLAGS.get(name, " flags=no-writes")
-    return "\n".join([shebang, scripts.text("common"), scripts.text("enqueue"), own])
 
 
 class AdminClient:
@@ -34,10 +22,10 @@ class AdminClient:
         # reading tells the scripts what the last one found, and they look again only on a change.
         self.first_waiting: dict[str, str] = {}  # By model.
         self.newest_letters: tuple[bytes, list[Any]] = b"", []  # The stream's stamp, and rows.
-        self._script = functools.cache(lambda name: client.register_script(_source(name)))
+        self._scripts = Scripts(client, keys, __package__)
 
     async def run(self, name: str, *arguments: str | bytes | int) -> Any:
-        return await self.reply(self._script(name)([self.keys.prefix], arguments))
+        return await self.reply(self._scripts.run(name, *arguments))
 
     async def reply(self, command: Awaitable[Any] | Any) -> Any:
         """Await a command of `client`."""

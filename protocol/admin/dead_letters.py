@@ -12,8 +12,7 @@ from tailrace.protocol.admin.client import AdminClient
 from tailrace.protocol.admin.snapshot import DeadLetter
 from tailrace.protocol.events import Event, Failed, Terminal
 from tailrace.protocol.jobs import FORMAT, Job, decode_job, encode_job, images_in, new_job_id
-from tailrace.protocol.queue import cell as scripts
-from tailrace.protocol.queue.cell import escape, milliseconds
+from tailrace.protocol.queue.cell import CANCELLED, SWEEP_ARGUMENTS, Scripts, escape, milliseconds
 from tailrace.protocol.records import BrokenLog, unpack
 
 _NEWEST = 10
@@ -37,7 +36,7 @@ class DeadLetterEntry:
 class DeadLetters:
     def __init__(self, link: AdminClient) -> None:
         self._link = link
-        self._sweep = link.client.register_script(scripts.source("sweep"))
+        self._queue_scripts = Scripts(link.client, link.keys)
 
     async def newest(self) -> tuple[int, list[DeadLetterEntry]]:
         """How many letters there are, and a few of them, newest first."""
@@ -84,7 +83,7 @@ class DeadLetters:
         link, keys = self._link, self._link.keys
         while await link.reply(link.client.hget(keys.job(retry), "state")) not in (b"ended", None):
             # The retry may have killed the last process that would notice.
-            await link.reply(self._sweep([keys.prefix], scripts.SWEEP_ARGUMENTS))
+            await link.reply(self._queue_scripts.run("sweep", *SWEEP_ARGUMENTS))
             await asyncio.sleep(_POLL)
         try:
             records = unpack(await link.reply(link.client.get(keys.log(retry))) or b"")
@@ -95,11 +94,11 @@ class DeadLetters:
 
     async def keep(self, letter: DeadLetterEntry, retry: str) -> None:
         """Forget a retry that has failed, so that the next one starts afresh."""
-        await self._link.run("settle", letter.entry, retry, 0, scripts.CANCELLED)
+        await self._link.run("settle", letter.entry, retry, 0, CANCELLED)
 
     async def delete(self, letter: DeadLetterEntry) -> None:
         """With its images, and any retry of it."""
-        await self._link.run("settle", letter.entry, "", 1, scripts.CANCELLED)
+        await self._link.run("settle", letter.entry, "", 1, CANCELLED)
 
     async def _open(self, letter: DeadLetterEntry) -> tuple[int, Job]:
         link = self._link

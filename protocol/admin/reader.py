@@ -9,7 +9,6 @@ Reads a snapshot, at a cost that follows the number of processes and models, not
 
 from __future__ import annotations
 
-import contextlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -18,7 +17,6 @@ from urllib.parse import unquote
 
 import msgspec
 import redis
-from msgspec import Struct
 
 from tailrace.protocol.admin.client import AdminClient, text
 from tailrace.protocol.admin.dead_letters import DeadLetters
@@ -35,41 +33,16 @@ from tailrace.protocol.admin.snapshot import (
 from tailrace.protocol.metrics.totals import read_totals
 from tailrace.protocol.queue.cell import escape
 from tailrace.protocol.queue.connection import why_read_only
-from tailrace.protocol.reports import RUN_FORMAT, RunReport, read_cards
+from tailrace.protocol.reports import (
+    RUN_FORMAT,
+    GatewayReport,
+    RunReport,
+    WorkerReport,
+    read_cards,
+    read_report,
+)
 
 _Report = TypeVar("_Report")
-
-
-class _WorkerReport(Struct, frozen=True):
-    """Part of what `worker/runtime/loop.py` writes. Older workers lack the fields with defaults."""
-
-    model: str
-    host: str
-    pid: int
-    draining: bool
-    jobs: int
-    sequences: int
-    max_sequences: int
-    pages: int
-    free_pages: int
-    ranks: int = 1
-    device: str | None = None
-    kernels: str | None = None
-    version: str | None = None
-    uptime: float | None = None
-    hears_drain: bool = False
-
-
-class GatewayReport(Struct, frozen=True, kw_only=True):
-    """Older gateways write none."""
-
-    host: str | None = None
-    port: int | None = None
-    version: str | None = None
-    uptime: float | None = None
-    expected_models: tuple[str, ...] = ()
-    default_model: str | None = None
-    has_stopped: bool = False  # Its lease runs on for a while.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,8 +58,12 @@ class Members:
 
 async def read_members(link: AdminClient) -> Members:
     micros, of_workers, of_gateways, cards, sizes, wanted = await link.run("members")
-    workers = [_worker(*found) for found in _reports(of_workers, _WorkerReport)]
-    fronts = {id: each for id, each in _reports(of_gateways, GatewayReport) if not each.has_stopped}
+    workers = [_worker(*found) for found in _reports(of_workers, WorkerReport).items()]
+    fronts = {
+        id: each
+        for id, each in _reports(of_gateways, GatewayReport).items()
+        if not each.has_stopped
+    }
     gateways = [
         Gateway(id=id, host=each.host, port=each.port, version=each.version, uptime=each.uptime)
         for id, each in fronts.items()
@@ -110,14 +87,12 @@ async def read_members(link: AdminClient) -> Members:
     )
 
 
-def _reports(rows: list[list[bytes]], kind: type[_Report]) -> Iterator[tuple[str, _Report]]:
-    """A worker's report expires with its lease, so one that has none is left out."""
-    for member, stored in rows:
-        with contextlib.suppress(msgspec.DecodeError):
-            yield member.decode(), msgspec.json.decode(stored or b"{}", type=kind)
+def _reports(rows: list[list[bytes]], kind: type[_Report]) -> dict[str, _Report]:
+    reports = {member.decode(): read_report(stored, kind) for member, stored in rows}
+    return {member: report for member, report in reports.items() if report}
 
 
-def _worker(worker_id: str, report: _WorkerReport) -> Worker:
+def _worker(worker_id: str, report: WorkerReport) -> Worker:
     return Worker(
         id=worker_id,
         model=report.model,
@@ -166,9 +141,8 @@ async def read_batches(link: AdminClient, owner: str | None) -> tuple[int, tuple
     inbox, micros, runs, named, filed = await link.run("batches", _MOST, *owners)
     by_name = {row[0]: _of_inbox(*row) for row in named}
     for name, millis, stored in runs:
-        with contextlib.suppress(msgspec.DecodeError):
-            if (report := msgspec.json.decode(stored, type=RunReport)).format <= RUN_FORMAT:
-                by_name[name] = _of_run(name, report, float(millis) / 1000, micros / 1e6)
+        if (report := read_report(stored, RunReport)) and report.format <= RUN_FORMAT:
+            by_name[name] = _of_run(name, report, float(millis) / 1000, micros / 1e6)
     batches = [*by_name.values(), *(_of_file(*row) for row in filed)]
     return inbox, tuple(sorted(batches, key=lambda each: (each.status in ENDS, -each.created)))
 

@@ -25,11 +25,11 @@ class Worker(Struct, frozen=True, kw_only=True):
     kv_pages: int
     kv_pages_used: int  # By running sequences. Cached prefixes give way, so they do not count.
     ranks: int
-    device: str | None
-    kernels: str | None
-    version: str | None
-    uptime: float | None
-    hears_drain: bool
+    device: str
+    kernels: str
+    version: str
+    uptime: float
+    hears_drain: bool  # Always true.
 
 
 class Gateway(Struct, frozen=True, kw_only=True):

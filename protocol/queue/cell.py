@@ -1,13 +1,15 @@
-"""The names of Redis keys and channels that Python uses. `lua/` has the rest.
-
-The Lua scripts, and the arguments that both ends of the queue give them.
-"""
+"""A cell in Redis: the names of its keys, and the Lua scripts that change them."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from importlib import resources
+from typing import Any
 from urllib.parse import quote
+
+import redis
+import redis.asyncio
 
 from tailrace.protocol.events import Failed
 from tailrace.protocol.records import final_record
@@ -89,19 +91,39 @@ SWEEP_ARGUMENTS = (
     PROBATION,
 )
 
-_LIBRARIES = {"offer": ["affinity"], "claim": ["affinity"], "submit": ["enqueue"]}
 
+class Scripts:
+    """The scripts in a package's `lua` folder, bound to a client and a cell.
 
-@functools.cache
-def source(name: str) -> str:
-    # A full Redis refuses only new jobs. All else must run, or it could never empty.
-    shebang = "#!lua" if name == "submit" else "#!lua flags=allow-oom"
-    parts = ["common", *_LIBRARIES.get(name, []), name]
-    return "\n".join([shebang, *map(text, parts)])
+    Each is preceded by the queue's common.lua, and then by the package's own `libraries`. It runs
+    even in a full Redis, which could otherwise never empty, unless it has a `#!lua` line that
+    gives other flags.
+    """
 
+    def __init__(
+        self,
+        client: redis.Redis | redis.asyncio.Redis,
+        keys: Keys,
+        package: str = __package__,
+        libraries: Sequence[str] = (),
+    ) -> None:
+        self._prefix = keys.prefix
+        self._folder = resources.files(package) / "lua"
+        self._libraries = libraries
+        self._script = functools.cache(lambda name: client.register_script(self.source(name)))
 
-def text(name: str) -> str:
-    return (resources.files(__package__) / "lua" / f"{name}.lua").read_text()
+    def run(self, name: str, *arguments: Any, keys: Sequence[str] = ()) -> Any:
+        """The reply, or for an asynchronous client its awaitable. `keys` start at `KEYS[2]`."""
+        return self._script(name)([self._prefix, *keys], arguments)
+
+    def source(self, name: str) -> str:
+        common = resources.files(__package__) / "lua" / "common.lua"
+        files = [common, *(self._folder / f"{part}.lua" for part in (*self._libraries, name))]
+        *libraries, script = (file.read_text() for file in files)
+        if not script.startswith("#!"):
+            script = f"#!lua flags=allow-oom\n{script}"
+        shebang, _, body = script.partition("\n")
+        return "\n".join([shebang, *libraries, body])
 
 
 def milliseconds(seconds: float) -> int:

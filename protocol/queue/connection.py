@@ -11,6 +11,7 @@ import redis.asyncio
 import structlog
 
 from tailrace.protocol.errors import SetupError
+from tailrace.protocol.queue.cell import Keys
 
 TIMEOUT = 3.0
 """Seconds after which a silent Redis counts as away."""
@@ -68,6 +69,12 @@ async def why_read_only(client: redis.asyncio.Redis) -> str | None:
             return cause
         raise
     return None
+
+
+def forget_models(url: str, cell: str) -> None:
+    """Withdraw every model's card. Workers that are still up announce theirs again."""
+    with connect(url) as client:
+        client.delete(Keys(cell).models)
 
 
 def address(url: str) -> str:

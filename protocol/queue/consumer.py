@@ -8,7 +8,6 @@ The worker's end of the queue. Its methods may be called from several threads.
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import math
 import secrets
@@ -23,15 +22,20 @@ import redis
 import structlog
 from redis.client import PubSub
 
-from tailrace.protocol import reports as catalog
 from tailrace.protocol.events import Accepted, Event, Terminal, Tokens
 from tailrace.protocol.jobs import FORMAT, TEXT_FORMAT
 from tailrace.protocol.metrics.recording import JobUsage
-from tailrace.protocol.queue import cell as scripts
-from tailrace.protocol.queue.cell import PROBATION, Keys, escape, milliseconds
+from tailrace.protocol.queue.cell import (
+    PROBATION,
+    SWEEP_ARGUMENTS,
+    Keys,
+    Scripts,
+    escape,
+    milliseconds,
+)
 from tailrace.protocol.queue.connection import connect
 from tailrace.protocol.records import Record, pack, unpack
-from tailrace.protocol.reports import ModelCard
+from tailrace.protocol.reports import CARD_LIFETIME, ModelCard, WorkerReport, encode_cards
 
 PREFIX_BLOCK = 64
 """Tokens per hash of a prompt, for finding the worker that has its prefix."""
@@ -230,9 +234,9 @@ class Consumer:
         self._created = int(time.time())
         self._keys = Keys(cell)
         self._client = connect(redis_url)
-        self._script = functools.cache(lambda n: self._client.register_script(scripts.source(n)))
+        self._scripts = Scripts(self._client, self._keys)
         self._line = _PipelinedScript(
-            self._client.connection_pool, scripts.source("commit"), self._keys.prefix
+            self._client.connection_pool, self._scripts.source("commit"), self._keys.prefix
         )
         self._unsettled: Sequence[Claim] = ()
         self._held: set[Claim] = set()
@@ -245,7 +249,7 @@ class Consumer:
             for name in self._names
         ]
         with contextlib.suppress(redis.RedisError):
-            catalog.announce(self._client, self._keys, cards)
+            self._scripts.run("announce", CARD_LIFETIME, *encode_cards(cards))
 
     def listen(self) -> None:
         """Set the three events on news, until `give_up`. Poll too: news can get lost."""
@@ -291,7 +295,7 @@ class Consumer:
         """Claim prepared jobs. `rooms` has one entry per priority class, highest first."""
         token = secrets.token_hex(8)
         arguments = [self.id, token, self._lease_ms, self._pool, _PREFIX_LIFETIME]
-        arguments += [self._max_model_len, scripts.PROBATION, FORMAT]
+        arguments += [self._max_model_len, PROBATION, FORMAT]
         for slots, tokens, overdue in rooms:
             arguments += [slots, tokens, -1 if overdue is None else milliseconds(overdue)]
         claimed, left = self._try("claim", *arguments) or ((), True)
@@ -328,14 +332,22 @@ class Consumer:
         self._held.difference_update(claims)
         self._try("release", self.id if for_good else "", *_fences(claims))
 
-    def heartbeat(self, slots: int, report: object = None, *, alive: bool = True) -> bool:
+    def heartbeat(
+        self,
+        slots: int,
+        report: WorkerReport | None = None,
+        counters: Mapping[str, int] = {},
+        *,
+        alive: bool = True,
+    ) -> bool:
         """Renew every lease, or end them all if not `alive`. Returns whether Redis answered.
 
-        New jobs are steered to workers in proportion to `slots`.
+        New jobs are steered to workers in proportion to `slots`. `counters` are stored as further
+        fields of the report.
         """
         claims = list(self._held)
         lease = self._lease_ms if alive else 0
-        about = msgspec.json.encode(report)
+        about = msgspec.json.encode(report and {**msgspec.structs.asdict(report), **counters})
         held = self._try("heartbeat", self.id, lease, self._pool, slots, about, *_fences(claims))
         if held is None:
             return False
@@ -343,7 +355,7 @@ class Consumer:
             if not still:
                 claim.lost = True
                 self._held.discard(claim)
-        self._try("sweep", *scripts.SWEEP_ARGUMENTS)
+        self._try("sweep", *SWEEP_ARGUMENTS)
         return True
 
     def count(self, counters: Mapping[str, int]) -> None:
@@ -388,7 +400,7 @@ class Consumer:
 
     def _try(self, name: str, *arguments: Any) -> Any:
         try:
-            reply = self._script(name)([self._keys.prefix], arguments)
+            reply = self._scripts.run(name, *arguments)
         except redis.RedisError as error:
             if isinstance(error, redis.ReadOnlyError):  # The address may lead to a new master.
                 self._client.connection_pool.disconnect(inuse_connections=False)

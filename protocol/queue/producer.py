@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
 import math
 import secrets
 import time
@@ -18,11 +17,18 @@ import structlog
 from tailrace.protocol.errors import RequestError, TooManyRequests
 from tailrace.protocol.events import Failed
 from tailrace.protocol.jobs import ImageData, Job, to_stored
-from tailrace.protocol.queue import cell as scripts
-from tailrace.protocol.queue.cell import Keys, escape, milliseconds
+from tailrace.protocol.queue.cell import (
+    CANCELLED,
+    SWEEP_ARGUMENTS,
+    TICK,
+    Keys,
+    Scripts,
+    escape,
+    milliseconds,
+)
 from tailrace.protocol.queue.connection import TIMEOUT, check_server, connect_async, why_read_only
 from tailrace.protocol.queue.log_reader import LogReader, Subscriber, WorkerTracker
-from tailrace.protocol.reports import ModelCard, read_cards
+from tailrace.protocol.reports import ModelCard, WorkerReport, read_cards, read_report
 
 _CONNECTIONS = 16
 REDIS_UNAVAILABLE = Failed(
@@ -92,7 +98,7 @@ class Producer:
         self._expected = {name: ModelCard(name, name, int(time.time())) for name in expect_models}
         self._cards: dict[str, ModelCard] = {}
         self._listener = Subscriber(self.client, self.keys.frames(self.id))
-        self._script = functools.cache(lambda n: self.client.register_script(scripts.source(n)))
+        self._scripts = Scripts(self.client, self.keys)
         self._connections = asyncio.Semaphore(_CONNECTIONS)
         self._loops: list[asyncio.Task[None]] = []
         self._cancelling: set[asyncio.Task[None]] = set()
@@ -131,11 +137,12 @@ class Producer:
             await self.models()
         return self._cards.get(name)
 
-    async def reports(self) -> list[bytes]:
-        """What each live worker says of itself, as JSON."""
+    async def reports(self) -> list[WorkerReport]:
+        """What each live worker says of itself."""
         ids = await self.call(lambda: self.client.zrange(self.keys.workers, 0, -1))
         keys = [self.keys.worker(worker.decode()) for worker in ids]
-        return list(filter(None, await self.call(lambda: self.client.mget(keys)))) if keys else []
+        stored = await self.call(lambda: self.client.mget(keys)) if keys else []
+        return [report for each in stored if (report := read_report(each, WorkerReport))]
 
     @contextlib.asynccontextmanager
     async def submit(
@@ -185,7 +192,7 @@ class Producer:
 
     async def cancel(self, job_id: str, *, owner: str = "") -> bool:
         """Returns whether this owner has such a job."""
-        return bool(await self._run("cancel", job_id, owner, scripts.CANCELLED))
+        return bool(await self._run("cancel", job_id, owner, CANCELLED))
 
     async def standing(self, job_id: str, *, owner: str = "") -> JobStatus | None:
         """`None` unless this owner has such a job, and it is detached."""
@@ -197,7 +204,7 @@ class Producer:
 
     async def forget(self, job_id: str, *, owner: str = "") -> None:
         """Cancel a detached job, and let nobody attach to it again."""
-        await self._run("forget", job_id, owner, scripts.CANCELLED)
+        await self._run("forget", job_id, owner, CANCELLED)
 
     async def call(self, command: Callable[[], Awaitable[Any] | Any]) -> Any:
         """Run a command of `client`. Raises `RequestError`, within seconds, if Redis refuses."""
@@ -212,7 +219,7 @@ class Producer:
             raise RequestError.from_event(REDIS_UNAVAILABLE) from error
 
     async def _run(self, name: str, *arguments: str | bytes | int) -> Any:
-        return await self.call(lambda: self._script(name)([self.keys.prefix], arguments))
+        return await self.call(lambda: self._scripts.run(name, *arguments))
 
     async def _enqueue(
         self,
@@ -263,7 +270,7 @@ class Producer:
             with contextlib.suppress(RequestError):
                 await self.cancel(job_id, owner=owner)
                 return
-            await asyncio.sleep(scripts.TICK)
+            await asyncio.sleep(TICK)
 
     def _follow(self, job_id: str) -> contextlib.AbstractContextManager[LogReader]:
         async def read_log(offset: int, size: int) -> bytes | None:
@@ -279,7 +286,7 @@ class Producer:
         while True:
             try:
                 await self._look_at_silent_logs()
-                await self._run("sweep", *scripts.SWEEP_ARGUMENTS)
+                await self._run("sweep", *SWEEP_ARGUMENTS)
                 await self.models()
                 if away_since:
                     log.info("Redis is back")
@@ -291,7 +298,7 @@ class Producer:
                 if time.monotonic() - away_since > self._outage_timeout:
                     for feed in self._listener.open_feeds():
                         feed.fail(REDIS_UNAVAILABLE)
-            await asyncio.sleep(scripts.TICK)
+            await asyncio.sleep(TICK)
 
     async def _look_at_silent_logs(self) -> None:
         feeds = self._listener.open_feeds()

@@ -6,6 +6,7 @@ from tailrace.protocol.events import Accepted
 from tailrace.protocol.jobs import Priority, decode_image_data, decode_job
 from tailrace.protocol.queue.consumer import Capacity, Consumer
 from tests.gateway import script
+from tests.protocol.support import report
 
 
 class ScriptedWorker:
@@ -24,6 +25,7 @@ class ScriptedWorker:
             max_model_len=script.MAX_MODEL_LEN,
             lease=60,
         )
+        self._report = report(model=names[0], max_sequences=0)
         self._remaining = {}
         self._claims = []
         self._stopping = threading.Event()
@@ -45,7 +47,7 @@ class ScriptedWorker:
 
     def _run(self):
         while not self._stopping.wait(0.002):
-            self._queue.heartbeat(64)
+            self._queue.heartbeat(64, self._report)
             if self.takes_jobs and (taken := self._queue.take()):
                 self._prepare(*taken)
             self._claims += self._queue.claim([Capacity(64, 10**6)] * len(Priority))

@@ -13,10 +13,17 @@ from tailrace.protocol.jobs import (
     new_job_id,
 )
 from tailrace.protocol.queue.consumer import Capacity, Consumer
-from tailrace.protocol.reports import ModelCard
+from tailrace.protocol.reports import ModelCard, WorkerReport
 
 CARD = ModelCard("m", "m", 0)
 ROOMY = [Capacity(100, 10**6)] * 3
+
+
+def report(**fields):
+    who = {"model": "m", "host": "alpha", "pid": 7, "version": "0.1.0", "uptime": 1.0}
+    where = {"device": "cpu", "kernels": "native", "ranks": 1, "draining": False}
+    load = {"jobs": 0, "sequences": 0, "max_sequences": 8, "pages": 100, "free_pages": 75}
+    return WorkerReport(**who | where | load | fields)
 
 
 def job(ids=(1, 2, 3), priority=Priority.NORMAL, **fields):

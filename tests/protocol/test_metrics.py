@@ -1,13 +1,13 @@
 """Each thing counts once in a model's totals, whatever befalls its worker or Redis."""
 
 import contextlib
+from importlib import resources
 
 import pytest
 
 from tailrace.protocol.events import Done, Failed, Finish, Tokens
 from tailrace.protocol.metrics.recording import InterTokenLatency
 from tailrace.protocol.metrics.totals import BOUNDS, Totals, read_totals
-from tailrace.protocol.queue import cell as scripts
 from tailrace.protocol.queue.producer import Producer
 from tests.protocol.support import CARD, Hands, events_of, eventually, job
 from tests.support.processes import RedisServer
@@ -149,7 +149,8 @@ async def test_totals_that_cannot_be_written_cost_no_job(submit, producer, hands
 
 def test_scripts_and_python_have_the_same_buckets(redis_server):
     def bound_of(micros):
-        script = f"{scripts.text('common')}\nreturn bound_of({micros})"
+        common = resources.files("tailrace.protocol.queue") / "lua" / "common.lua"
+        script = f"{common.read_text()}\nreturn bound_of({micros})"
         return redis_server.client.eval(script, 1, "unused").decode()
 
     assert [bound_of(bound) for bound in BOUNDS] == list(map(str, BOUNDS))

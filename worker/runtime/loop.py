@@ -20,6 +20,7 @@ from tailrace.protocol.jobs import Priority
 from tailrace.protocol.metrics.recording import InterTokenLatency
 from tailrace.protocol.queue.cell import TICK
 from tailrace.protocol.queue.consumer import Capacity, Claim, Consumer, Demand
+from tailrace.protocol.reports import WorkerReport
 from tailrace.version import version
 from tailrace.worker.distributed.group import RankGroup
 from tailrace.worker.engine.engine import Engine
@@ -277,7 +278,8 @@ class Heartbeat:
             self._group.end_hung()
 
         slots = worker.engine.scheduler.budget.sequences if worker.open_to_jobs else 0
-        if queue.heartbeat(slots, self._report(), alive=not self._hung):
+        counters = worker.engine.counters() | {"preemptions": worker.engine.scheduler.preemptions}
+        if queue.heartbeat(slots, self._report(), counters, alive=not self._hung):
             queue.count(worker.counters())
         if time.monotonic() > self._announced + _ANNOUNCE_EVERY:
             queue.announce(worker.engine.model.implementation)
@@ -285,24 +287,21 @@ class Heartbeat:
         if self._settings.health_file and not self._hung:
             self._settings.health_file.touch()
 
-    def _report(self) -> dict[str, object]:
+    def _report(self) -> WorkerReport:
         scheduler, backend = self._worker.engine.scheduler, self._worker.engine.backend
-        return {
-            "model": self._settings.names[0],
-            "host": socket.gethostname(),
-            "pid": os.getpid(),
-            "version": version(),
-            "uptime": round(time.monotonic() - self._started, 1),
-            "device": str(backend.device),
-            "kernels": backend.name,
-            "hears_drain": True,
-            "ranks": self._settings.tensor_parallel_size,
-            "draining": self._worker.draining,
-            "jobs": len(self._worker.runs),
-            "sequences": len(scheduler.sequences),
-            "max_sequences": scheduler.budget.sequences,
-            "pages": scheduler.store.size,
-            "free_pages": scheduler.store.available,
-            "preemptions": scheduler.preemptions,
-            **self._worker.engine.counters(),
-        }
+        return WorkerReport(
+            model=self._settings.names[0],
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            version=version(),
+            uptime=round(time.monotonic() - self._started, 1),
+            device=str(backend.device),
+            kernels=backend.name,
+            ranks=self._settings.tensor_parallel_size,
+            draining=self._worker.draining,
+            jobs=len(self._worker.runs),
+            sequences=len(scheduler.sequences),
+            max_sequences=scheduler.budget.sequences,
+            pages=scheduler.store.size,
+            free_pages=scheduler.store.available,
+        )

@@ -1,3 +1,4 @@
+#!lua
 -- Makes a batch of a file. Its lines will be copied, so it takes that much of the quota again.
 local id, owner, format, quota, file, window, lifetime, terms = unpack(ARGV)
 if not is_listed(file, owner) then

@@ -1,3 +1,4 @@
+#!lua
 -- Adds a chunk to an upload, and with a name completes it. `expected` bytes must still fit.
 local id, owner, format, quota, patience, offset, expected, chunk = unpack(ARGV, 1, 8)
 local name, purpose, lifetime = unpack(ARGV, 9, 11)

@@ -1,3 +1,4 @@
+#!lua flags=no-writes
 -- The inbox's length, the reports of runs, some inbox batches, and some batches of files: one
 -- owner's, if one is given.
 local count, owner = tonumber(ARGV[1]), ARGV[2]

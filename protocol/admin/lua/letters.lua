@@ -1,3 +1,4 @@
+#!lua flags=no-writes
 -- Counts the dead letters, and lists some that precede an entry, newest first, without their jobs.
 -- Reading an entry copies its job, so a page also ends after a budget of bytes.
 -- Also returns a stamp that changes with the letters. A reader that gives it back gets no rows.

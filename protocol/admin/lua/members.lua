@@ -1,3 +1,4 @@
+#!lua flags=no-writes
 -- Who is there: the time, each worker's and gateway's report, and the names of models.
 local WANTED = 64
 local wall = wall_micros()

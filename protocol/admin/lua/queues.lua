@@ -1,3 +1,4 @@
+#!lua flags=no-writes
 -- Measures queues without walking them. Takes a JSON list: each queue, the names that batch lines
 -- call it by, its workers, and the `first` that the last reading returned.
 local SAMPLE, BATCHES = 128, 256

@@ -1,3 +1,4 @@
+#!lua
 -- Queues a dead letter's job under a new id, unless a retry is under way or has yet to be read.
 -- Returns that retry's id, or nil if the letter has gone.
 local entry, id, queue, format, body, timeout, lifetime = unpack(ARGV)

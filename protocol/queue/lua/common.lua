@@ -192,3 +192,52 @@ local function abort(id, verdict, outcome)
     finish(id, outcome or 'cancelled')
   end
 end
+
+local function has_room(queue, size, max_jobs, max_bytes)
+  local waiting = call('XLEN', cell .. 'queue:' .. queue)
+  local bytes = call('HGET', cell .. 'bytes', queue) or 0
+  return waiting < max_jobs and (waiting == 0 or bytes + size <= max_bytes)
+end
+
+-- Adds a job to its model's queue. The caller sets the job's other fields, and wakes the workers.
+local function enqueue(id, queue, format, body, album, view, owner, timeout)
+  local stream, size = cell .. 'queue:' .. queue, #body + #album + #view
+  local fields = { 'id', id, 'format', format, 'job', body }
+  if album ~= '' then
+    fields[7], fields[8] = 'pictures', album
+    set(id, 'pictures', 1)
+  end
+  local entry = call('XADD', stream, '*', unpack(fields))
+  set(id, 'state', 'queued', 'queue', queue, 'entry', entry, 'format', format, 'size', size,
+    'arrival', wall_micros(), 'owner', owner, 'view', view, 'timeout', timeout)
+  call('ZADD', cell .. 'due', now() + timeout, id)
+  call('HINCRBY', cell .. 'bytes', queue, size)
+  call('SADD', cell .. 'open:' .. owner, id)
+end
+
+-- Which worker last ran a prefix. `prefixes` is one hash per block of a prompt, end to end.
+local HASH = 16
+
+local function prefix_key(pool, prefixes, blocks)
+  return cell .. 'prefix:' .. pool .. ':' .. prefixes:sub((blocks - 1) * HASH + 1, blocks * HASH)
+end
+
+-- Returns the worker with the longest known prefix, and its length in blocks.
+local function prefix_holder(pool, prefixes)
+  for blocks = #prefixes / HASH, 1, -1 do
+    local worker = call('GET', prefix_key(pool, prefixes, blocks))
+    if worker then
+      return worker, blocks
+    end
+  end
+  return nil, 0
+end
+
+-- Notes the whole prompt, for its next turn, and a few shorter prefixes, for its siblings.
+local function note_prefixes(pool, prefixes, worker, lifetime)
+  local blocks, back = #prefixes / HASH, 0
+  while back < blocks do
+    call('SET', prefix_key(pool, prefixes, blocks - back), worker, 'PX', lifetime)
+    back = back * 2 + 1
+  end
+end

@@ -1,3 +1,4 @@
+#!lua
 -- Admits a job to its model's queue. Returns why not, and the milliseconds after which to retry.
 local id, queue, format, body, album, route, gateway, gateway_lease = unpack(ARGV, 1, 8)
 local owner, digest, view, timeout, retention = unpack(ARGV, 9, 13)

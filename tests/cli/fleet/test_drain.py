@@ -34,7 +34,7 @@ def test_unclear_name_drains_nobody(operate, hands, orders, wanted, error):
 
 def test_host_stands_for_its_workers_and_a_released_one_gets_a_remedy(operate, hands, orders):
     beat(named(hands(), "new"), hears_drain=True, draining=True)
-    beat(named(hands(), "old"))
+    beat(named(hands(), "old"), hears_drain=False)
     beat(named(hands(), "elsewhere"), hears_drain=True, host="beta")
     result = operate("drain", "alpha")
     assert (result.exit_code, orders()) == (1, {"new"})

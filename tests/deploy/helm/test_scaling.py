@@ -19,6 +19,7 @@ from tests.deploy.helm.support import SCALING, Release, needs_helm
 from tests.gateway.batches.support import InboxProducer, finish, numbered, start_batch
 from tests.gateway.conftest import CHAT, until
 from tests.gateway.worker import ScriptedWorker
+from tests.protocol.support import report
 from tests.support.processes import TAILRACE, Process, RedisServer, clean_env, free_port
 
 pytestmark = needs_helm
@@ -141,7 +142,7 @@ async def test_long_backlog_asks_for_more_workers_than_there_are(fresh, monkeypa
         worker = Consumer(
             fresh.url, "main", names=[MODEL], fingerprint="", max_model_len=9, lease=60
         )
-        worker.heartbeat(slots, {"model": MODEL, "max_sequences": slots})
+        worker.heartbeat(slots, report(model=MODEL, max_sequences=slots))
     await until(lambda: fresh.scaler.replicas(4) == 8)
 
 

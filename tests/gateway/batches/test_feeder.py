@@ -1,11 +1,13 @@
 import asyncio
 import itertools
-import json
+
+import msgspec
 
 from tailrace.gateway.batches.feeder import SMALLEST_WINDOW
 from tailrace.protocol.jobs import Priority
 from tests.gateway.batches.support import line, numbered, outcomes, saying
 from tests.gateway.conftest import CHAT, CHAT_PATH, MODEL, until
+from tests.protocol.support import report
 
 
 def queued(producer):
@@ -23,8 +25,8 @@ async def test_the_window_follows_the_slots_of_the_models_workers(start_gateway,
     producer.send(numbered(600))
     assert await settles_at(producer, SMALLEST_WINDOW)
     for worker, model in enumerate([MODEL, MODEL, "other"]):
-        report = json.dumps({"model": model, "max_sequences": 100})
-        producer.redis.set(f"{producer.prefix}worker:{worker}", report)
+        stored = msgspec.json.encode(report(model=model, max_sequences=100))
+        producer.redis.set(f"{producer.prefix}worker:{worker}", stored)
         producer.redis.zadd(f"{producer.prefix}workers", {worker: 10**12})
     assert await settles_at(producer, 400)
     assert producer.backlog() == 600

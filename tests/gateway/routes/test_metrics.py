@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tailrace.protocol.queue.producer import Producer
 from tests.gateway.conftest import CHAT, CHAT_PATH, MODEL
 from tests.gateway.worker import ScriptedWorker
-from tests.protocol.support import CARD, Hands, job
+from tests.protocol.support import CARD, Hands, job, report
 from tests.support.processes import RedisServer
 
 MANUAL = Path(__file__).parents[2] / "docs/monitoring.md"
@@ -46,8 +46,7 @@ async def test_every_gateway_has_the_fleets_figures_and_only_its_own_http(gatewa
 async def test_gauges_show_what_waits_and_what_runs(start_gateway, redis_server, cell):
     gateway, worker = await start_gateway(), Hands(redis_server.url, cell, lease=60)
     worker.announce()
-    report = {"model": "m", "host": "h", "pid": 1, "ranks": 1, "draining": False, "jobs": 1}
-    worker.heartbeat(8, report | {"sequences": 2, "max_sequences": 8, "pages": 9, "free_pages": 5})
+    worker.heartbeat(8, report(jobs=1, sequences=2, pages=9, free_pages=5))
     async with Producer(redis_server.url, cell) as queue, queue.submit(job(), CARD):
         worker.claim_all()
         async with queue.submit(job(), CARD), queue.submit(job(), CARD):

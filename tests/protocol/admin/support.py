@@ -3,31 +3,18 @@ import asyncio
 from tailrace.protocol.jobs import encode_job
 from tailrace.protocol.queue.cell import Keys
 from tailrace.protocol.queue.producer import DetachOptions, Producer
-from tests.protocol.support import CARD
-
-RELEASED_REPORT = {
-    "model": "m",
-    "host": "alpha",
-    "pid": 7,
-    "draining": False,
-    "jobs": 0,
-    "sequences": 0,
-    "max_sequences": 8,
-    "pages": 100,
-    "free_pages": 75,
-    "preemptions": 0,
-}
-"""With the fields that the first release wrote."""
+from tests.protocol.support import CARD, report
 
 
-def beat(worker, **report):
+def beat(worker, **fields):
     worker.announce()
-    worker.heartbeat(8, RELEASED_REPORT | report)
+    worker.heartbeat(8, report(**fields))
     return worker
 
 
 def bury_as_released(client, cell, dead, queue="m", **fields):
     letter = {"id": dead.id, "format": 1, "job": encode_job(dead), "queue": queue}
+    letter |= {"state": "running", "deaths": 4}
     client.xadd(Keys(cell).dead_letters, letter | fields)
 
 

@@ -1,4 +1,5 @@
 import asyncio
+import json
 
 import pytest
 from msgspec.structs import replace
@@ -12,8 +13,12 @@ from tailrace.protocol.queue.consumer import Capacity
 from tailrace.protocol.queue.producer import DetachOptions, Producer
 from tailrace.protocol.reports import ModelCard
 from tests.protocol.admin.support import beat, bury_as_released
-from tests.protocol.support import CARD, Hands, eventually, job
+from tests.protocol.support import CARD, Hands, eventually, job, report
 from tests.support.processes import RedisServer
+
+RELEASED_REPORT = """{"model": "m", "host": "alpha", "pid": 7, "version": "0.1.0", "uptime": 1.0,
+"device": "cpu", "kernels": "native", "hears_drain": true, "ranks": 1, "draining": false, "jobs": 0,
+"sequences": 0, "max_sequences": 8, "pages": 100, "free_pages": 75, "preemptions": 0}"""
 
 
 async def queue_up(producer, *priorities, card=CARD):
@@ -73,16 +78,22 @@ async def test_jobs_of_a_worker_that_has_gone_wait_and_that_is_a_problem(produce
     assert "No worker serves m, which has 2 requests waiting" in fleet.problems[1].message
 
 
-async def test_released_reports_are_read_and_unreadable_ones_left_out(hands, link):
-    old = beat(hands(lease=60))
-    beat(hands(lease=60), host="beta", draining=True, device="cpu", from_the_future=[1])
+async def test_released_report_is_read_and_an_unreadable_one_left_out(hands, link, redis_server):
+    released = beat(hands(lease=60))
+    redis_server.client.set(link.keys.worker(released.id), RELEASED_REPORT)
+    hands(lease=60).heartbeat(8, report(host="beta", draining=True), {"from_the_future": 1})
     hands(lease=60).heartbeat(8)
     fleet = await read_snapshot(link)
     first, second = fleet.workers
-    assert (first.id, first.state, first.kv_pages_used) == (old.id, "idle", 25)
-    assert (first.version, first.ranks, first.hears_drain) == (None, 1, False)
-    assert (second.state, second.device) == ("draining", "cpu")
+    assert (first.id, first.state, first.kv_pages_used) == (released.id, "idle", 25)
+    assert (second.state, second.hears_drain) == ("draining", True)
     assert fleet.queues[0].workers == 1
+
+
+async def test_counters_are_stored_beside_the_fields_of_a_report(hands, link, redis_server):
+    (worker := hands(lease=60)).heartbeat(8, report(), {"preemptions": 0})
+    stored = redis_server.client.get(link.keys.worker(worker.id))
+    assert json.loads(stored) == json.loads(RELEASED_REPORT)
 
 
 async def test_last_gateway_is_missed_although_nobody_winds_the_clock(redis_server, cell):

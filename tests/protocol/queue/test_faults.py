@@ -11,8 +11,7 @@ from msgspec.structs import replace
 from tailrace.protocol.errors import RequestError, TooManyRequests
 from tailrace.protocol.events import Done, Text
 from tailrace.protocol.jobs import FORMAT, Constraint, Steering, decode_job
-from tailrace.protocol.queue import cell as scripts
-from tailrace.protocol.queue.cell import Keys
+from tailrace.protocol.queue.cell import PROBATION, Keys
 from tailrace.protocol.queue.connection import connect
 from tailrace.protocol.queue.producer import DetachOptions, Producer
 from tests.protocol.support import CARD, ROOMY, Hands, events_of, eventually, job
@@ -141,7 +140,7 @@ async def test_neither_handovers_nor_deaths_far_apart_make_a_job_suspect(produce
             (worker := hands()).release(worker.claim_all())
             (claim,) = worker.claim_all()
             assert not claim.must_run_alone
-            worker.say(claim, Text(0, "x" * scripts.PROBATION))
+            worker.say(claim, Text(0, "x" * PROBATION))
             die(worker)
 
 

@@ -5,9 +5,9 @@ import contextlib
 
 import pytest
 
-from tailrace.protocol import reports as catalog
 from tailrace.protocol.events import Done, Text
 from tailrace.protocol.jobs import Priority
+from tailrace.protocol.queue.connection import forget_models
 from tailrace.protocol.queue.consumer import Capacity, Claim
 from tailrace.protocol.queue.producer import Producer
 from tailrace.protocol.reports import ModelCard
@@ -186,5 +186,5 @@ async def test_worker_announces_every_name_until_the_cards_are_withdrawn(
     hands(names=["m", "alias"]).announce()
     card = await producer.find_model("alias")
     assert (card.queue, card.max_model_len) == ("m", 4096)
-    catalog.forget_models(redis_server.url, cell)
+    forget_models(redis_server.url, cell)
     assert await producer.models() == []

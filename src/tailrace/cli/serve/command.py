@@ -27,7 +27,7 @@ from tailrace.cli.serve.supervisor import (
 from tailrace.gateway.http.access import check_exposure
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.errors import SetupError
-from tailrace.protocol.reports import forget_models
+from tailrace.protocol.queue.connection import forget_models
 from tailrace.worker.settings import WorkerSettings
 
 EXIT_MARGIN = 10.0  # Seconds past its grace period before a process is killed.
