@@ -29,7 +29,7 @@ from tailrace.kernels.interface.backend import (
     State,
 )
 from tailrace.kernels.interface.packed import PACKINGS, quantize_matrix
-from tailrace.kernels.reference import ReferenceBackend
+from tailrace.kernels.reference.backend import ReferenceBackend
 
 _HEAD = 64
 _WIDTH = 128
@@ -208,8 +208,6 @@ CASES: dict[str, Callable[[RandomOperands], Iterator[Tensor]]] = {
     "replay": _replay,
 }
 
-
-__all__ = ["CASES", "TOLERANCE", "difference"]
 
 TOLERANCE = 0.03
 """A few roundings of bfloat16, or one of activations or cached keys to 8 bits."""

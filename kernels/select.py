@@ -10,7 +10,7 @@ import torch
 
 from tailrace.kernels.cpu.host import usable_cores
 from tailrace.kernels.interface.backend import Backend, Recurrent, State
-from tailrace.kernels.reference import ReferenceBackend
+from tailrace.kernels.reference.backend import ReferenceBackend
 
 log = structlog.get_logger()
 

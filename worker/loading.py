@@ -28,7 +28,7 @@ from tailrace.worker.settings import WorkerSettings
 from tailrace.worker.text.grammar.matcher import Grammars
 from tailrace.worker.text.templates.template import ChatTemplate
 from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
-from tailrace.worker.vision import Vision, load_vision
+from tailrace.worker.vision.vision import Vision, load_vision
 
 # A setting, the values of it that the transformers path takes, and why it takes no other.
 _NATIVE_ONLY = (

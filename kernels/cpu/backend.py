@@ -53,9 +53,7 @@ from tailrace.kernels.interface.backend import (
     State,
 )
 from tailrace.kernels.interface.packed import Matrix
-from tailrace.kernels.reference import ReferenceBackend
-
-__all__ = ["CpuBackend", "instruction_sets"]
+from tailrace.kernels.reference.backend import ReferenceBackend
 
 
 def instruction_sets() -> list[str]:

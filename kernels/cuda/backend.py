@@ -31,7 +31,7 @@ from tailrace.kernels.interface.backend import (
     SequenceMetadata,
     State,
 )
-from tailrace.kernels.reference import ReferenceBackend
+from tailrace.kernels.reference.backend import ReferenceBackend
 
 log = structlog.get_logger()
 

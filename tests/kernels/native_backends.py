@@ -16,7 +16,7 @@ import torch
 
 from tailrace.kernels.cpu import calls
 from tailrace.kernels.cpu.backend import CpuBackend, instruction_sets
-from tailrace.kernels.reference import ReferenceBackend
+from tailrace.kernels.reference.backend import ReferenceBackend
 from tests.kernels.arm_machine import QEMU, ArmMachine
 
 SOURCES = Path(__file__).parents[2] / "kernels/csrc"

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from tailrace.kernels.compare import CASES, TOLERANCE, difference
-from tailrace.kernels.reference import ReferenceBackend
 from tailrace.kernels.reference.attention import ReferenceMetadata
+from tailrace.kernels.reference.backend import ReferenceBackend
 from tailrace.kernels.reference.experts import ReferenceExpertBank
 from tests.kernels.cuda import flashinfer_stand_in
 

@@ -19,8 +19,9 @@ from tailrace.worker.engine.sequence import Media
 from tailrace.worker.jobs.served import ServedModel
 from tailrace.worker.text.templates.history import in_prompt_order, with_first_images
 from tailrace.worker.text.templates.template import ChatTemplate
-from tailrace.worker.vision import ImageError, Vision
 from tailrace.worker.vision import images as decoding
+from tailrace.worker.vision.images import ImageError
+from tailrace.worker.vision.vision import Vision
 
 _TEXT_ONLY = (
     "it is an image, and the model takes text only: it has no vision encoder, "

@@ -9,7 +9,7 @@ from tailrace.protocol.jobs import Sampling
 from tailrace.worker.text.grammar.matcher import Grammars
 from tailrace.worker.text.templates.template import ChatTemplate
 from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
-from tailrace.worker.vision import Vision
+from tailrace.worker.vision.vision import Vision
 
 
 @dataclass(frozen=True, kw_only=True)

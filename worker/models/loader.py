@@ -153,20 +153,21 @@ def footprint_of(state: Sequence[State], backend: Backend) -> Footprint:
     return Footprint(sizes["page"], sizes["window_page"], sizes["slot"], window)
 
 
-def _unit(shape: State) -> str:
-    if isinstance(shape, Recurrent):
-        return "slot"
-    return "page" if shape.window is None else "window_page"
-
-
-def load_native(
-    checkpoint: NativeCheckpoint,
+def load_model(
+    checkpoint: Checkpoint,
     backend: Backend,
     max_positions: int,
-    expert_cache: int | None,
-    quantize: Scheme | None,
-    ranks: Ranks,
-) -> NativeModel:
+    expert_cache: int | None = None,
+    quantize: Scheme | None = None,
+    ranks: Ranks = ALONE,
+) -> LanguageModel:
+    """The model takes positions below `max_positions`. `expert_cache` is in bytes, for each rank.
+
+    All ranks must run the same steps. Only rank 0 gets their logits.
+    """
+    if isinstance(checkpoint, TransformersCheckpoint):
+        return _load_through_transformers(checkpoint, backend)
+    assert isinstance(checkpoint, NativeCheckpoint)
     check_size(checkpoint.config, ranks.size)
     matrices = MatrixReader(checkpoint.weights, backend, quantize)
     weights, remedy = memory_need(checkpoint, matrices, expert_cache, ranks.size)
@@ -189,9 +190,40 @@ def load_native(
             f"The weights ({gib(weights)}) do not fit in the free memory of {backend.device}; "
             f"{remedy}"
         ) from error
-    _return_free_memory()
+    # Allocators hold on to the gaps that each tensor's first copy left between the packed ones.
+    torch.cuda.empty_cache()
+    trim_heap()
     state = checkpoint.rank_shapes(ranks.size)
     return NativeModel(backend, state, forward, builder.pool.cache, ranks)
+
+
+def _load_through_transformers(
+    checkpoint: TransformersCheckpoint, backend: Backend
+) -> LanguageModel:
+    from tailrace.worker.models.transformers.model import SequenceRunner, TransformersModel, probe
+
+    log.warning(
+        "Running the model through transformers, which is the slower path", reason=checkpoint.reason
+    )
+    require_room(checkpoint.parameters * backend.dtype.itemsize, backend.device)
+    architecture, files = checkpoint.architecture, checkpoint.weights.files
+    module = architecture.load(files, checkpoint.spare, backend.device, backend.dtype)
+    runner = SequenceRunner(module, backend.device, checkpoint.vocab_size)
+    traits = probe(runner, backend.dtype, checkpoint.max_positions)
+    if not (traits.takes_chunks and traits.copies):
+        log.warning(
+            "The model's cache cannot always be restored, so some tokens will be recomputed",
+            continues=traits.continues,
+            takes_chunks=traits.takes_chunks,
+            copies=traits.copies,
+        )
+    return TransformersModel(runner, traits, backend.page_size, architecture.rope_switch)
+
+
+def _unit(shape: State) -> str:
+    if isinstance(shape, Recurrent):
+        return "slot"
+    return "page" if shape.window is None else "window_page"
 
 
 def _require_room(weights: int, device: torch.device, remedy: str, ranks: Ranks) -> None:
@@ -203,30 +235,3 @@ def _require_room(weights: int, device: torch.device, remedy: str, ranks: Ranks)
         require_room(weights * ranks.size, device, remedy)
     finally:
         ranks.agree(True)
-
-
-def _return_free_memory() -> None:
-    """Allocators hold on to the gaps that each tensor's first copy left between the packed ones."""
-    torch.cuda.empty_cache()
-    trim_heap()
-
-
-def load_model(
-    checkpoint: Checkpoint,
-    backend: Backend,
-    max_positions: int,
-    expert_cache: int | None = None,
-    quantize: Scheme | None = None,
-    ranks: Ranks = ALONE,
-) -> LanguageModel:
-    """The model takes positions below `max_positions`. `expert_cache` is in bytes, for each rank.
-
-    All ranks must run the same steps. Only rank 0 gets their logits.
-    """
-    if isinstance(checkpoint, NativeCheckpoint):
-        return load_native(checkpoint, backend, max_positions, expert_cache, quantize, ranks)
-    assert isinstance(checkpoint, TransformersCheckpoint)
-    assert (expert_cache, quantize, ranks.size) == (None, None, 1), "options of native models"
-    from tailrace.worker.models.transformers.model import load_fallback
-
-    return load_fallback(checkpoint, backend)

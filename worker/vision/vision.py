@@ -18,7 +18,6 @@ import torch
 from tailrace.kernels.cpu.host import usable_cores
 from tailrace.kernels.interface.backend import Backend
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.engine.sequence import Media
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.utils.files import read_json, read_settings
 from tailrace.worker.utils.memory import LRUCache
@@ -114,7 +113,7 @@ class Vision:
                 expanded.append(token)
         return expanded, starts
 
-    def media(self, prompt_ids: Sequence[int], images: Sequence[CheckedImage]) -> Media:
+    def media(self, prompt_ids: Sequence[int], images: Sequence[CheckedImage]) -> PromptMedia:
         """For a prompt from `expand`. Reads no file, as every stream would wait for that."""
         layouts = [self._tower.layout(image.size) for image in images]
         wanted = sum(layout.parts * layout.part_length for layout in layouts)

@@ -17,7 +17,7 @@ from tailrace.cli.doctor import host, kernels, machine, model
 from tailrace.cli.doctor import kernels as gpu
 from tailrace.cli.doctor.findings import Finding
 from tailrace.cli.serve.private_redis import private_redis
-from tailrace.kernels.reference import ReferenceBackend
+from tailrace.kernels.reference.backend import ReferenceBackend
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
 from tests.gateway.conftest import start_gateway  # noqa: F401

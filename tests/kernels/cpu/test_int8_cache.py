@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from tailrace.kernels.interface.backend import PagedKV
-from tailrace.kernels.reference import ReferenceBackend
+from tailrace.kernels.reference.backend import ReferenceBackend
 from tests.kernels.cpu.test_attention import (
     SHAPES,
     SMALL,

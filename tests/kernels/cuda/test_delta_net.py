@@ -19,7 +19,7 @@ from tailrace.kernels.interface.backend import (
     Recurrent,
     SequenceMetadata,
 )
-from tailrace.kernels.reference import ReferenceBackend
+from tailrace.kernels.reference.backend import ReferenceBackend
 from tests.kernels.cuda import flashinfer_delta_stand_in, flashinfer_stand_in
 
 pytestmark = pytest.mark.timeout(1800)  # On a card, the first use of each kernel compiles it.

@@ -14,7 +14,7 @@ from tailrace.kernels.interface.backend import (
     Recurrent,
     SequenceMetadata,
 )
-from tailrace.kernels.reference import ReferenceBackend
+from tailrace.kernels.reference.backend import ReferenceBackend
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model
 from tests.kernels.cuda import flashinfer_stand_in

@@ -20,7 +20,7 @@ from tailrace.kernels.cuda.backend import FlashInferBackend, FlashInferUnavailab
 from tailrace.kernels.cuda.fused import FusedBackend
 from tailrace.kernels.cuda.tables import PageTables
 from tailrace.kernels.interface.backend import NOWHERE, ForwardBatch, PagedKV, SequenceMetadata
-from tailrace.kernels.reference import ReferenceBackend
+from tailrace.kernels.reference.backend import ReferenceBackend
 from tailrace.kernels.select import select_backend
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model

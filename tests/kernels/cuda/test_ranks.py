@@ -7,7 +7,7 @@ import torch
 
 from tailrace.kernels.cuda.backend import FlashInferBackend
 from tailrace.kernels.interface.ranks import Ranks
-from tailrace.kernels.reference import ReferenceBackend
+from tailrace.kernels.reference.backend import ReferenceBackend
 from tests.kernels.cuda import flashinfer_stand_in
 from tests.support.checkpoints import tiny_checkpoint
 from tests.worker.models.running import our_logits, random_tokens

@@ -8,7 +8,7 @@ pytest.importorskip("triton", reason="Triton is built for Linux only")
 
 from tailrace.kernels.cuda.fused import FusedBackend
 from tailrace.kernels.interface.packed import Packed
-from tailrace.kernels.reference import ReferenceBackend
+from tailrace.kernels.reference.backend import ReferenceBackend
 from tests.kernels.cuda import flashinfer_stand_in
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.quantised import quantised_checkpoint

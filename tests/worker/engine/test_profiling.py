@@ -16,7 +16,8 @@ from tailrace.worker.engine.cache.sizing import CacheSizing
 from tailrace.worker.engine.scheduler import StepBudget
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model
-from tailrace.worker.vision import encoder, load_vision
+from tailrace.worker.vision import encoder
+from tailrace.worker.vision.vision import load_vision
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.vision import tiny_vision_checkpoint
 from tests.worker.engine.support import finish, open_model, sequence

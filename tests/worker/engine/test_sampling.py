@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from tailrace.kernels.reference import ReferenceBackend
+from tailrace.kernels.reference.backend import ReferenceBackend
 from tailrace.worker.engine.sampling import Sampler
 from tests.worker.engine.support import sequence
 

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load, save_file
 
 from tailrace.kernels.interface.backend import NOWHERE, ForwardBatch, SequenceMetadata
-from tailrace.kernels.reference import ReferenceBackend
+from tailrace.kernels.reference.backend import ReferenceBackend
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.interface import Capacity
 from tailrace.worker.models.loader import load_model

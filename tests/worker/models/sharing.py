@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tailrace.kernels.interface.backend import NOWHERE, ForwardBatch, SequenceMetadata
-from tailrace.kernels.reference import ReferenceBackend
+from tailrace.kernels.reference.backend import ReferenceBackend
 from tailrace.kernels.select import select_backend
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.checkpoint import Checkpoint

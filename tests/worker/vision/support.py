@@ -1,6 +1,6 @@
 import functools
 
-from tailrace.worker.vision import load_vision
+from tailrace.worker.vision.vision import load_vision
 from tests.support.vision import VisionOracle
 from tests.worker.engine.support import open_model
 

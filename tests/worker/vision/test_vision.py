@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from tailrace.kernels.interface.backend import ForwardBatch, SequenceMetadata
-from tailrace.worker.vision import ImageError, encoder
+from tailrace.worker.vision import encoder
 from tailrace.worker.vision import tower as layers
 from tailrace.worker.vision import vision as limits
+from tailrace.worker.vision.images import ImageError
 from tests.support.vision import image
 
 

@@ -18,7 +18,8 @@ from tailrace.worker.models.config.rope import Rope
 from tailrace.worker.models.experts.cache import ExpertLoader, RunExperts
 from tailrace.worker.models.experts.stored import StoredExperts
 from tailrace.worker.models.layers import linears
-from tailrace.worker.models.layers.linears import VocabParallelEmbedding, Weight, held_tokens
+from tailrace.worker.models.layers.linears import VocabParallelEmbedding, held_tokens
+from tailrace.worker.models.quantization.columns import Weight
 from tailrace.worker.models.weights.reader import MatrixReader, Weights
 
 

@@ -12,26 +12,10 @@ import torch
 from torch import Tensor
 
 from tailrace.kernels.interface.backend import Backend, EmbeddingTable, Linear
-from tailrace.kernels.interface.packed import Matrix, Packed, concatenate, packing_of
+from tailrace.kernels.interface.packed import Matrix, concatenate, packing_of
 from tailrace.kernels.interface.ranks import Ranks
 from tailrace.protocol.errors import SetupError
-
-
-@dataclass(frozen=True, eq=False)
-class Reordered:
-    """Column `i` of the matrix takes input `order[i]`, so that each group's inputs are together."""
-
-    matrix: Packed
-    order: Tensor  # Int64. A column of zeros, which fills up a group, may name any input.
-
-    def to(self, device: torch.device) -> Reordered:
-        return Reordered(self.matrix.to(device), self.order.to(device))
-
-    def __getitem__(self, rows: Tensor) -> Reordered:
-        return Reordered(self.matrix[rows], self.order)
-
-
-Weight = Matrix | Reordered
+from tailrace.worker.models.quantization.columns import Reordered, Weight
 
 
 def linear(backend: Backend, weights: Sequence[Weight], bias: Tensor | None = None) -> Linear:

@@ -2,13 +2,29 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface.packed import CODINGS, RUN, Packed
-from tailrace.worker.models.layers.linears import Reordered
+from tailrace.kernels.interface.packed import CODINGS, RUN, Matrix, Packed
+
+
+@dataclass(frozen=True, eq=False)
+class Reordered:
+    """Column `i` of the matrix takes input `order[i]`, so that each group's inputs are together."""
+
+    matrix: Packed
+    order: Tensor  # Int64. A column of zeros, which fills up a group, may name any input.
+
+    def to(self, device: torch.device) -> Reordered:
+        return Reordered(self.matrix.to(device), self.order.to(device))
+
+    def __getitem__(self, rows: Tensor) -> Reordered:
+        return Reordered(self.matrix[rows], self.order)
+
+
+Weight = Matrix | Reordered
 
 
 def permute(packed: Packed, order: Tensor) -> Packed:

@@ -14,8 +14,7 @@ from torch.nn import functional
 
 from tailrace.kernels.interface.packed import CODINGS, GROUPS, Codes, Packed, Packing
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.models.layers.linears import Reordered
-from tailrace.worker.models.quantization.columns import permute
+from tailrace.worker.models.quantization.columns import Reordered, permute
 from tailrace.worker.utils.files import RESTORE
 from tailrace.worker.utils.tensor_files import DTYPES, FLOATS, MISMATCH, StoredTensor, TensorFiles
 

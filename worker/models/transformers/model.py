@@ -25,23 +25,20 @@ from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-import structlog
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from tailrace.kernels.interface.backend import (
     NOWHERE,
-    Backend,
     Executor,
     ForwardBatch,
     SequenceMetadata,
 )
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.models.checkpoint import TransformersCheckpoint
 from tailrace.worker.models.interface import Capacity, Footprint
 from tailrace.worker.models.transformers.architecture import explained
-from tailrace.worker.utils.devices import least_free_memory, require_room
+from tailrace.worker.utils.devices import least_free_memory
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
@@ -248,8 +245,6 @@ class CacheSlots:
             self.used -= self._traits.size(past.length)
 
 
-log = structlog.get_logger()
-
 _CHUNK = 512  # Bounds the activations of a recomputation.
 _TOKENS_PER_CALL = 32  # Roughly the tokens of a long pass that cost as much as a call for one.
 _LEAST_TOKEN_BYTES = 1024  # Or a model with no growing state would get pages without number.
@@ -328,24 +323,3 @@ class TransformersModel:
 def _within(rows: Sequence[int], start: int, end: int) -> list[int]:
     """Those of the ascending `rows` that lie in a range, counted from its start."""
     return [row - start for row in rows[bisect_left(rows, start) : bisect_left(rows, end)]]
-
-
-def load_fallback(checkpoint: TransformersCheckpoint, backend: Backend) -> TransformersModel:
-    log.warning(
-        "Running the model through transformers, which is the slower path", reason=checkpoint.reason
-    )
-    require_room(checkpoint.parameters * backend.dtype.itemsize, backend.device)
-    architecture = checkpoint.architecture
-    module = architecture.load(
-        checkpoint.weights.files, checkpoint.spare, backend.device, backend.dtype
-    )
-    network = SequenceRunner(module, backend.device, checkpoint.vocab_size)
-    traits = probe(network, backend.dtype, checkpoint.max_positions)
-    if not (traits.takes_chunks and traits.copies):
-        log.warning(
-            "The model's cache cannot always be restored, so some tokens will be recomputed",
-            continues=traits.continues,
-            takes_chunks=traits.takes_chunks,
-            copies=traits.copies,
-        )
-    return TransformersModel(network, traits, backend.page_size, architecture.rope_switch)

@@ -31,9 +31,8 @@ from tailrace.kernels.interface.packed import (
 )
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.config.model import REMEDY, SOURCE, language_fields
-from tailrace.worker.models.layers.linears import Reordered, Weight
 from tailrace.worker.models.quantization import methods
-from tailrace.worker.models.quantization.columns import cut
+from tailrace.worker.models.quantization.columns import Reordered, Weight, cut
 from tailrace.worker.models.quantization.matrix import DRAFTING_HEAD, StoredMatrix
 from tailrace.worker.models.quantization.methods import is_for_activations
 from tailrace.worker.utils.files import RESTORE, convert

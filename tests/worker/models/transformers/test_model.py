@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tailrace.kernels.interface.backend import NOWHERE, ForwardBatch, SequenceMetadata
-from tailrace.kernels.reference import ReferenceBackend
+from tailrace.kernels.reference.backend import ReferenceBackend
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.interface import Capacity
 from tailrace.worker.models.transformers.model import (

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tailrace.kernels.reference import ReferenceBackend
+from tailrace.kernels.reference.backend import ReferenceBackend
 from tailrace.worker.engine.sampling import Sampler
 from tailrace.worker.text.grammar import matcher as grammar
 from tailrace.worker.text.grammar.matcher import GrammarError, Grammars
