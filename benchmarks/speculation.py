@@ -105,7 +105,7 @@ def race(
     while going := [
         engine
         for engine, answer in answers.items()
-        if engine.scheduler.sequences and stops.isdisjoint(answer.controller.tokens)
+        if engine.has_sequences and stops.isdisjoint(answer.controller.tokens)
     ]:
         engine = min(going, key=lambda engine: answers[engine].generated)
         is_timed, started = answers[engine].generated > 0, time.perf_counter()

@@ -1,11 +1,10 @@
-"""Refuses the settings that a model cannot honour, before its weights are downloaded.
-
-From a worker's settings to a warm engine, and the model that it serves.
-"""
+"""From a worker's settings to a warm engine, and the model that it serves."""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import msgspec
 import structlog
@@ -16,9 +15,8 @@ from tailrace.protocol.errors import SetupError
 from tailrace.worker.distributed.group import RankGroup
 from tailrace.worker.distributed.model import start_ranks
 from tailrace.worker.distributed.placement import rank_devices, rank_threads
-from tailrace.worker.engine.build import Loader, build_engine
+from tailrace.worker.engine.build import Drafts, Loader, build_engine
 from tailrace.worker.engine.engine import Engine
-from tailrace.worker.engine.speculation.choose import Drafts, choose_drafts
 from tailrace.worker.jobs.served import ServedModel
 from tailrace.worker.models.checkpoint import Checkpoint, NativeCheckpoint
 from tailrace.worker.models.config.model import ModelConfig
@@ -30,28 +28,18 @@ from tailrace.worker.text.templates.template import ChatTemplate
 from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
 from tailrace.worker.vision.vision import Vision, load_vision
 
-# A setting, the values of it that the transformers path takes, and why it takes no other.
-_NATIVE_ONLY = (
-    ("kernels", ("auto", "reference"), "which cannot use the {} kernels"),
-    ("kv_cache_dtype", ("auto",), "which has no {} KV cache"),
-    ("quantize", (None,), "whose weights Tailrace cannot round"),
-    ("expert_cache", (None,), "which keeps every expert in memory"),
-    ("tensor_parallel_size", (1,), "which Tailrace cannot split over devices"),
-)
-
-
-def check_options(settings: WorkerSettings, config: ModelConfig | None) -> None:
-    """A model that runs through transformers has no `config`."""
-    if config is not None:
-        check_size(config, settings.tensor_parallel_size)
-        return
-    for name, allowed, reason in _NATIVE_ONLY:
-        if (value := getattr(settings, name)) not in allowed:
-            raise SetupError(
-                f"This model runs through transformers, {reason.format(value)}; "
-                f"leave out --{name.replace('_', '-')}"
-            )
-
+# The options that only native models support. For each: the value that a model has when it runs
+# through transformers, and why it refuses any other but `auto`. With no reason, it only warns.
+_NATIVE_ONLY: dict[str, tuple[Any, str | None]] = {
+    # transformers needs torch's threads, which the native kernels would take.
+    "kernels": ("reference", "which cannot use the {} kernels"),
+    "kv_cache_dtype": ("auto", "which has no {} KV cache"),
+    "quantize": (None, "whose weights Tailrace cannot round"),
+    "expert_cache": (None, "which keeps every expert in memory"),
+    "tensor_parallel_size": (1, "which Tailrace cannot split over devices"),
+    "speculate": ("off", None),
+    "draft_model": (None, None),
+}
 
 log = structlog.get_logger()
 
@@ -67,7 +55,9 @@ def load(settings: WorkerSettings, group: RankGroup | None = None) -> tuple[Engi
         vet=partial(check_options, settings),
     )
     tokenizer, template = load_text(settings, checkpoint)
-    drafts = choose_drafts(settings.speculate, settings.draft_model, checkpoint, tokenizer)
+    if not isinstance(checkpoint, NativeCheckpoint):
+        settings = transformers_options(settings)
+    drafts = choose_drafts(settings, tokenizer)
     backend = _backend(settings, device, checkpoint, drafts)
     loader: Loader = load_model
     if others:
@@ -104,6 +94,55 @@ def load(settings: WorkerSettings, group: RankGroup | None = None) -> tuple[Engi
     return engine, _served(settings, checkpoint, tokenizer, template, vision, max_model_len)
 
 
+def check_options(settings: WorkerSettings, config: ModelConfig | None) -> None:
+    """Refuses what a model cannot do, before its download. Only a native model has a `config`."""
+    if settings.draft_model is not None and settings.speculate != "off":
+        raise SetupError(
+            f"--speculate {settings.speculate} and --draft-model both make drafts; "
+            "leave out one of them"
+        )
+    if config is not None:
+        check_size(config, settings.tensor_parallel_size)
+        return
+    for name, (fixed, reason) in _NATIVE_ONLY.items():
+        if reason and (value := getattr(settings, name)) not in (fixed, "auto"):
+            raise SetupError(
+                f"This model runs through transformers, {reason.format(value)}; "
+                f"leave out --{name.replace('_', '-')}"
+            )
+
+
+def transformers_options(settings: WorkerSettings) -> WorkerSettings:
+    """The settings with which a model runs through transformers, after `check_options`."""
+    if settings.speculate != "off" or settings.draft_model is not None:
+        log.warning("This model runs through transformers, and so without drafts")
+    return replace(settings, **{name: fixed for name, (fixed, _) in _NATIVE_ONLY.items()})
+
+
+def choose_drafts(settings: WorkerSettings, tokenizer: Tokenizer) -> Drafts:
+    """Checks a draft model against the served model's tokenizer, before any weight is loaded."""
+    if (name := settings.draft_model) is None:
+        return None if settings.speculate == "off" else "ngram"
+    try:
+        draft = Checkpoint.open(name)
+        own = Tokenizer.load(draft.folder)
+    except SetupError as error:
+        raise SetupError(f"Cannot use --draft-model {name}: {error}") from error
+    if not isinstance(draft, NativeCheckpoint):
+        raise SetupError(
+            f"The draft model {name} would run through transformers, which cannot take "
+            "tokens back; use one of a native family"
+        )
+    for id in range(max(own.size, tokenizer.size)):
+        theirs, ours = own.backend.id_to_token(id), tokenizer.backend.id_to_token(id)
+        if theirs != ours:
+            raise SetupError(
+                f"The draft model {name} has another vocabulary than the served one: its token "
+                f"{id} is {theirs!r}, not {ours!r}; use a smaller model with the same tokenizer"
+            )
+    return draft
+
+
 def load_text(settings: WorkerSettings, checkpoint: Checkpoint) -> tuple[Tokenizer, ChatTemplate]:
     checkpoint.generation.check()
     tokenizer = Tokenizer.load(checkpoint.folder)
@@ -125,8 +164,7 @@ def _backend(
         return select_backend(
             device=device,
             dtype=settings.dtype,
-            # transformers needs torch's threads, which the native kernels would take.
-            kernels=settings.kernels if isinstance(checkpoint, NativeCheckpoint) else "reference",
+            kernels=settings.kernels,
             threads=rank_threads(settings),
             stored_dtype=checkpoint.dtype,
             shapes=checkpoint.rank_shapes(settings.tensor_parallel_size) + draft_shapes,

@@ -1,4 +1,4 @@
-"""What an operator can set on a worker. `None` leaves a value to the model or the machine."""
+"""What an operator can set on a worker."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from typing import Any, Literal
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerSettings:
+    """The flags of `tailrace worker`. `None` leaves a value to the model or the machine."""
+
     model: str  # A hub name or a folder.
     redis_url: str = field(default="redis://127.0.0.1:6379", repr=False)
     cell: str = "main"

@@ -17,18 +17,18 @@ HANG = 4343  # One that starts with this hangs the first worker to reach its ten
 def break_engine(latch):
     from tailrace.worker.engine.runner import ModelRunner
 
-    run = ModelRunner.run
+    forward = ModelRunner.forward
 
-    def faulty(runner, slices):
-        for sequence, _, _ in slices:
+    def faulty(runner, batch):
+        for sequence, _, _ in batch:
             if sequence.tokens[0] == POISON and sequence.generated >= 3:
                 os._exit(9)
             if sequence.tokens[0] == HANG and sequence.generated >= 10 and not latch.exists():
                 latch.touch()
                 threading.Event().wait()
-        return run(runner, slices)
+        return forward(runner, batch)
 
-    ModelRunner.run = faulty
+    ModelRunner.forward = faulty
 
 
 def run_once(arguments):

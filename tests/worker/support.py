@@ -2,9 +2,22 @@
 
 from dataclasses import dataclass
 
-from tailrace.protocol.events import Accepted, Arguments, CallStart, Finish, Reasoning, Text, Tokens
+import msgspec
+
+from tailrace.protocol.events import (
+    Accepted,
+    Arguments,
+    CallStart,
+    Done,
+    Finish,
+    PromptScores,
+    Reasoning,
+    Text,
+    Tokens,
+)
 from tailrace.protocol.jobs import (
     Chat,
+    Constraint,
     Generate,
     Job,
     Message,
@@ -22,6 +35,7 @@ from tailrace.worker.jobs.prepare import prepare
 from tailrace.worker.jobs.running import RunningJob
 from tailrace.worker.loading import load
 from tailrace.worker.settings import WorkerSettings
+from tests.worker.scripts import SWITCH, WEATHER
 
 JOB_ID = "0123456789abcdef" * 2
 CHATML = (
@@ -43,6 +57,41 @@ def task(prompt, n=1, **fields):
     ]
     assert not fields
     return Generate((RawText(prompt) if isinstance(prompt, str) else prompt,), n, *parts)
+
+
+JSON = Constraint("json", SWITCH.parameters, "response_format")
+TASKS = {
+    "sampled choices": task("noise", n=3, temperature=2.0, max_tokens=6, logit_bias={256: 0.0}),
+    "prompt scores": task("a [plain]", n=2, prompt_logprobs=1, logprobs=1, max_tokens=3),
+    "only prompt scores": task("a [plain]", prompt_logprobs=1, max_tokens=0),
+    "stop string": task("[plain]", strings=("three; f",)),
+    "special stop string": task("[turns]", strings=("<|im_start|>user",), logprobs=0),
+    "characters and calls": task(chat("[calls]", [WEATHER])),
+    "grammar": task("noise", n=2, temperature=1.0, top_p=0.9, constraint=JSON),
+    "budget": task(chat("[ramble]"), thinking_budget=4),
+    "budget and strict call": task(
+        chat("[ramble]", [SWITCH]),
+        thinking_budget=4,
+        temperature=1.0,
+        tool_choice="required",
+        parallel_calls=False,
+    ),
+}
+
+
+def story(log):
+    """Each choice's events, less what depends on the cache or on the size of a batch."""
+    told = {}
+    for event in log.events[1:]:
+        if isinstance(event, Tokens):
+            told.setdefault(event.choice, []).append((event.ids, len(event.scores)))
+        elif isinstance(event, PromptScores):
+            told.setdefault("prompt", []).append([score.token.id for score in event.scores])
+        elif isinstance(event, Done):
+            told["usage"] = msgspec.structs.replace(event, cached_tokens=0)
+        else:
+            told.setdefault(event.choice, []).append(event)
+    return told
 
 
 @dataclass

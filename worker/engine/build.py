@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
+from typing import Literal
 
 import structlog
 
@@ -12,16 +13,20 @@ from tailrace.kernels.interface.backend import NOWHERE, Backend, Executor, Seque
 from tailrace.kernels.interface.packed import Scheme
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.engine.cache.manager import KVCacheManager
-from tailrace.worker.engine.cache.sizing import CacheSizing
+from tailrace.worker.engine.cache.sizing import (
+    CacheSizing,
+    cpu_cache_size,
+    fit_context,
+    min_cache_size,
+    wanted_context,
+)
 from tailrace.worker.engine.engine import Engine
-from tailrace.worker.engine.profiling import ProfiledModel, profile_memory
-from tailrace.worker.engine.recovery import cpu_cache_size, gpu_cache_size, min_cache_size
+from tailrace.worker.engine.profiling import ProfiledModel, gpu_cache_size
 from tailrace.worker.engine.runner import ModelRunner
+from tailrace.worker.engine.sampling import Sampler
 from tailrace.worker.engine.scheduler import Scheduler, StepBudget
-from tailrace.worker.engine.speculation.choose import Drafts
 from tailrace.worker.engine.speculation.draft_model import DraftModelProposer
-from tailrace.worker.engine.speculation.ngram import NgramProposer
-from tailrace.worker.engine.speculation.proposer import Proposer
+from tailrace.worker.engine.speculation.proposer import NgramProposer, Proposer
 from tailrace.worker.engine.speculation.speculator import Speculator
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.interface import LanguageModel
@@ -30,6 +35,7 @@ from tailrace.worker.utils.devices import gib
 from tailrace.worker.vision.vision import Vision
 
 Loader = Callable[[Checkpoint, Backend, int, int | None, Scheme | None], LanguageModel]
+Drafts = Checkpoint | Literal["ngram"] | None  # Where drafts come from.
 
 _DEFAULT_BUDGETS = {
     "cpu": StepBudget(sequences=128, tokens=512, scored_tokens=64, prompt_tokens=192),
@@ -60,12 +66,12 @@ def build_engine(
     model = load(checkpoint, backend, length, expert_cache, quantize)
     sizing = CacheSizing(model.footprint, backend.page_size)
 
-    trial = [ProfiledModel(model, checkpoint.vocab_size, length, lambda budget: budget)]
+    profiled = [ProfiledModel(model, checkpoint.vocab_size, length, lambda budget: budget)]
     if isinstance(drafts, Checkpoint):
-        reach = min(length, drafts.max_positions)
-        small = load_model(drafts, backend, reach, quantize=quantize)
-        trial.append(
-            ProfiledModel(small, drafts.vocab_size, reach, partial(_draft_budget, default))
+        draft_length = min(length, drafts.max_positions)
+        draft = load_model(drafts, backend, draft_length, quantize=quantize)
+        profiled.append(
+            ProfiledModel(draft, drafts.vocab_size, draft_length, partial(_draft_budget, default))
         )
 
     model.room()  # What loading took for a while does not count.
@@ -75,57 +81,40 @@ def build_engine(
     if backend.device.type == "cuda":
         log.info("warming up; the first start compiles kernels, which takes minutes")
         if max_model_len and kv_cache_size is None:  # It was asked for, so the step gives way.
-            size = max(size, sizing.bytes_of(sizing.least(length)))
-        left, budget = gpu_cache_size(partial(profile_memory, backend, trial, vision), budget, size)
+            size = max(size, sizing.bytes_for(length))
+        left, budget = gpu_cache_size(backend, profiled, vision, budget, size)
         model.room()  # Hands back what the warm-up held.
         if kv_cache_size is None:
             size, remedy = left, "add GPU memory (see --tensor-parallel-size)"
     elif kv_cache_size is None:
-        models = [CacheSizing(each.model.footprint, backend.page_size) for each in trial]
+        models = [CacheSizing(each.model.footprint, backend.page_size) for each in profiled]
         free -= expert_cache or 0  # It fills later, and looks free until then.
         size = max(size, cpu_cache_size(free, models, length, required=max_model_len is not None))
 
     proposer: Proposer | None = NgramProposer() if drafts == "ngram" else None
     if isinstance(drafts, Checkpoint):
-        share = sizing.share_of(small.footprint, size, length)
+        # Both models get room for as many sequences.
+        draft_sizing = CacheSizing(draft.footprint, backend.page_size)
+        needs = draft_sizing.bytes_for(length)
+        share = size * needs // (sizing.bytes_for(length) + needs)
         size -= share
-        if not (reach := CacheSizing(small.footprint, backend.page_size).longest(share, reach)):
+        if not (draft_length := draft_sizing.longest(share, draft_length)):
             raise SetupError(f"The KV cache has no room for the draft model; {remedy}")
-        state = _allocate(small, backend, share, reach, _draft_budget(default, budget), "draft")
+        state = _allocate(
+            draft, backend, share, draft_length, _draft_budget(default, budget), "draft"
+        )
         proposer = DraftModelProposer(*state, backend, drafts.vocab_size, checkpoint.vocab_size)
     length = fit_context(sizing, size, length, remedy, required=max_model_len is not None)
 
     scheduler, executor = _allocate(model, backend, size, length, budget, "served")
     if (sequences := scheduler.budget.sequences) < budget.sequences and max_sequences:
         log.warning(f"the KV cache limits the batch; {remedy}", max_sequences=sequences)
-    speculator = Speculator(scheduler, proposer)
-    return Engine(scheduler, ModelRunner(backend, executor), model, speculator), length
-
-
-def wanted_context(max_positions: int, max_model_len: int | None) -> int:
-    if max_model_len and max_model_len > max_positions:
-        raise SetupError(
-            f"--max-model-len is {max_model_len}, but the model has {max_positions} positions; "
-            "lower it, or scale RoPE with --hf-overrides"
-        )
-    return max_model_len or max_positions
-
-
-def fit_context(sizing: CacheSizing, size: int, length: int, remedy: str, *, required: bool) -> int:
-    """As much of `length` as a KV cache of `size` bytes holds."""
-    if (room := sizing.longest(size, length)) < length:
-        if required or not room:
-            raise SetupError(
-                f"A context of {length} tokens needs a KV cache of "
-                f"{gib(sizing.bytes_of(sizing.least(length)))}, and this one holds {room} tokens; "
-                f"{remedy}{' or lower --max-model-len' if room else ''}"
-            )
-        log.warning(f"the KV cache limits the context; {remedy}", max_model_len=room)
-    return room
+    runner, speculator = ModelRunner(backend, executor), Speculator(scheduler, proposer)
+    return Engine(model, scheduler, runner, Sampler(backend), speculator), length
 
 
 def _draft_budget(default: StepBudget, budget: StepBudget) -> StepBudget:
-    # Its reading of a prompt holds up every stream, and the watchdog allows no time for it. So a
+    # A draft model's prefill holds up every stream, and the watchdog allows no time for it. So a
     # larger --max-step-tokens does not apply.
     tokens = max(budget.sequences, min(budget.tokens, default.tokens, default.prompt_tokens))
     return replace(budget, tokens=tokens)
@@ -134,8 +123,9 @@ def _draft_budget(default: StepBudget, budget: StepBudget) -> StepBudget:
 def _allocate(
     model: LanguageModel, backend: Backend, size: int, length: int, budget: StepBudget, role: str
 ) -> tuple[Scheduler, Executor]:
-    capacity = CacheSizing(model.footprint, backend.page_size).divide(size, length, budget)
-    store = KVCacheManager(
+    sizing = CacheSizing(model.footprint, backend.page_size)
+    capacity = sizing.divide(size, length, budget.sequences, budget.tokens)
+    cache = KVCacheManager(
         capacity,
         backend.page_size,
         window=model.footprint.window,
@@ -143,7 +133,7 @@ def _allocate(
         step_tokens=budget.tokens,
         max_length=length,
     )
-    scheduler = Scheduler(store, budget)
+    scheduler = Scheduler(cache, budget, role)
     sequences = scheduler.budget.sequences
     log.info(
         "KV cache divided", model=role, size=gib(size), **asdict(capacity), max_sequences=sequences
@@ -151,7 +141,7 @@ def _allocate(
 
     executor = model.executor(capacity, sequences)
     for tokens in (min(length, budget.tokens, backend.page_size), 1):
-        ModelRunner(backend, executor).exercise(SequenceMetadata(0, tokens, [0], [0], NOWHERE, 0))
+        ModelRunner(backend, executor).dummy_step(SequenceMetadata(0, tokens, [0], [0], NOWHERE, 0))
     return scheduler, executor
 
 

@@ -1,41 +1,88 @@
-"""Steps that belong to no request: they show what memory real ones take, and compile kernels."""
+"""Dummy steps on a GPU: they show how much memory real ones leave, and compile the kernels."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import structlog
 
 from tailrace.kernels.interface.backend import NOWHERE, Backend
+from tailrace.protocol.errors import SetupError
 from tailrace.protocol.jobs import Sampling
 from tailrace.worker.engine.cache.groups import pages_for
 from tailrace.worker.engine.cache.sizing import CacheSizing
 from tailrace.worker.engine.recovery import unless_out_of_memory
 from tailrace.worker.engine.runner import ModelRunner
-from tailrace.worker.engine.scheduler import ScheduledSequence, StepBudget
+from tailrace.worker.engine.sampling import Sampler
+from tailrace.worker.engine.scheduler import Batch, ScheduledSequence, StepBudget
 from tailrace.worker.engine.sequence import Logprobs, Sequence
 from tailrace.worker.models.interface import LanguageModel
 from tailrace.worker.vision.vision import Vision
 
 _COSTLIEST = Sampling(temperature=1.0, top_k=50, top_p=0.9, logit_bias={0: 1})
 _ALTERNATIVES = 20
+# For the allocator's gaps, libraries that load late, and the page tables of a larger cache.
+_GPU_MARGIN = 512 * 2**20
+_SHORT_STEP = 512  # Tokens. Below this, a step's size is worth more than the cache's.
 
 log = structlog.get_logger()
 
 
 class ProfiledModel(NamedTuple):
+    """A loaded model, and the sizes that its steps can have."""
+
     model: LanguageModel
     vocab_size: int
     length: int  # The most tokens that a sequence holds.
     budget: Callable[[StepBudget], StepBudget]  # Its own, given the served model's.
 
 
-def profile_memory(
+def gpu_cache_size(
+    backend: Backend,
+    models: list[ProfiledModel],
+    vision: Vision | None,
+    budget: StepBudget,
+    wanted: int,
+) -> tuple[int, StepBudget]:
+    """The bytes that the largest step leaves for the cache, and the budget of that step.
+
+    The served model comes first. The budget is halved while its steps do not fit, or are long and
+    leave less than `wanted`.
+    """
+    asked = budget
+    while True:
+        left = unless_out_of_memory(partial(_free_memory, backend, models, vision, budget))
+        if left is not None:
+            size = max(left - _GPU_MARGIN, left // 2)
+            if size >= wanted or budget.tokens <= _SHORT_STEP:
+                break
+        elif budget.tokens == 1:
+            raise SetupError(
+                "The weights leave the GPU no memory for even a step of one token; free some, "
+                "use a smaller model, or spread it over more cards with --tensor-parallel-size"
+            )
+        budget = replace(
+            budget,
+            tokens=budget.tokens // 2,
+            sequences=max(1, budget.sequences // 2),  # Rows of logits may take more than tokens.
+            scored_tokens=max(1, budget.scored_tokens // 2),
+        )
+    if budget != asked:
+        log.warning(
+            "the GPU has too little memory for the largest step; using a smaller one",
+            max_step_tokens=budget.tokens,
+            max_sequences=budget.sequences,
+        )
+    return size, budget
+
+
+def _free_memory(
     backend: Backend, models: list[ProfiledModel], vision: Vision | None, budget: StepBudget
 ) -> int:
-    """The memory that stays free through every kind of work. The served model comes first."""
+    """The memory that stays free through every kind of work."""
     room = models[0].model.room
     room()
     # All are held to the end, as their graphs will be.
@@ -43,7 +90,7 @@ def profile_memory(
     for model, vocab_size, length, own_budget in models:
         state = CacheSizing(model.footprint, backend.page_size).least(1)
         runners.append(ModelRunner(backend, model.executor(state, budget.sequences)))
-        _DummySteps(runners[-1], backend.page_size, vocab_size, length).run(own_budget(budget))
+        _DummySteps(runners[-1], vocab_size, length).run(own_budget(budget))
     left = room()
     if vision is None:
         return left
@@ -58,7 +105,6 @@ class _DummySteps:
     """Every span writes page 0 and slot 0, so its results mean nothing, and its state is tiny."""
 
     runner: ModelRunner
-    page_size: int
     vocab_size: int
     length: int
 
@@ -75,11 +121,11 @@ class _DummySteps:
         past = min(1, self.length - 1)
         for sequences in _sizes(budget.sequences):
             decoding = [self._sequence(index, past + 1, source=0) for index in range(sequences)]
-            self.runner.run([ScheduledSequence(sequence, past, past + 1) for sequence in decoding])
+            self._run([ScheduledSequence(sequence, past, past + 1) for sequence in decoding])
 
     def _step(self, tokens: int, sequences: int, rows: int, *, scores: bool) -> None:
         """A scored prompt and a draft may each want `rows` of logits, beside everyone's own."""
-        slices = []
+        batch = []
         drafted = rows
         for index, length in enumerate(self._lengths(tokens, sequences, rows + 1)):
             sequence = self._sequence(index, length, source=NOWHERE)
@@ -88,11 +134,14 @@ class _DummySteps:
             elif draft := min(drafted, length - 1):
                 sequence.tokens, sequence.draft = sequence.tokens[:-draft], sequence.tokens[-draft:]
                 drafted -= draft
-            slices.append(ScheduledSequence(sequence, 0, length))
-        self.runner.run(slices)
+            batch.append(ScheduledSequence(sequence, 0, length))
+        self._run(batch)
+
+    def _run(self, batch: Batch) -> None:
+        Sampler(self.runner.backend).sample(self.runner.forward(batch))
 
     def _sequence(self, index: int, length: int, source: int) -> Sequence:
-        pages = [0] * pages_for(length, self.page_size)
+        pages = [0] * pages_for(length, self.runner.backend.page_size)
         return Sequence(
             # Different tokens go to different experts.
             tokens=[(index + position) % self.vocab_size for position in range(length)],
@@ -107,7 +156,7 @@ class _DummySteps:
         )
 
     def _lengths(self, tokens: int, sequences: int, first: int) -> list[int]:
-        """Even shares, but that the first has at least so many tokens if the others leave them."""
+        """Even shares, except that the first has at least `first` if the others leave as many."""
         others = sequences - 1
         first = min(max(first, -(-tokens // sequences)), self.length, tokens - others)
         return [first, *((tokens - first + index) // others for index in range(others))]

@@ -1,86 +1,131 @@
-"""How much memory the KV cache gets, and how large a step may be beside it."""
+"""What the engine does when a step fails. A healthy step never comes here."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
+import time
+from collections.abc import Callable
 from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 import structlog
 import torch
 
+from tailrace.kernels.interface.backend import NOWHERE, SequenceMetadata
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.engine.cache.sizing import CacheSizing
-from tailrace.worker.engine.scheduler import StepBudget
-from tailrace.worker.utils.devices import gib, is_out_of_memory
+from tailrace.worker.engine.runner import ModelRunner
+from tailrace.worker.engine.scheduler import Batch, Scheduler
+from tailrace.worker.engine.sequence import Sequence
+from tailrace.worker.utils.devices import is_out_of_memory
 
 T = TypeVar("T")
 
-_SMALL_CPU_CACHE = 4 * 2**30  # Worth having for the prefix cache, however short the context.
-_CACHED_CONTEXTS = 16
-_AGENT_CONTEXT = 131072  # Tokens.
-# For the allocator's gaps, libraries that load late, and the page tables of a larger pool.
-_GPU_MARGIN = 512 * 2**20
-_SHORT_STEP = 512  # Tokens. Below this, a step's size is worth more than the cache's.
+_MAX_ATTEMPTS = 4  # For a token or an image that runs out of memory by itself.
+# While not even a dummy step fits. If that lasts, the jobs are better off with another worker.
+_PAUSE, _MAX_PAUSES = 0.25, 240
 
 log = structlog.get_logger()
 
 
-def min_cache_size(device: torch.device, free: int, requested: int | None) -> int:
-    """Bytes for state of all kinds, of those that the weights leave. A default may then grow."""
-    if requested is None:
-        return min(_SMALL_CPU_CACHE, free // 4) if device.type == "cpu" else free // 4
-    if requested > free:
-        raise SetupError(
-            f"--kv-cache-size asks for {gib(requested)}, but {device} has only {gib(free)} "
-            "free beside the weights; lower it"
-        )
-    return requested
+class Recovery:
+    """Keeps a fault with the request that caused it.
 
-
-def cpu_cache_size(free: int, models: Sequence[CacheSizing], length: int, *, required: bool) -> int:
-    """The bytes that the `models` share by default, for a context of `length` tokens.
-
-    A page takes no memory until it is written, so other workers on the host count the same bytes
-    as free. Hence the cache takes a quarter of them, and up to half only to hold one context.
+    A failed step may have overwritten state, so its sequences restart from the prefix cache: in
+    smaller steps if it ran out of memory, and otherwise one at a time, to find the one at fault.
     """
 
-    def context(tokens: int) -> int:
-        return sum(sizing.bytes_of(sizing.least(tokens)) for sizing in models)
+    def __init__(
+        self, scheduler: Scheduler, runner: ModelRunner, abort: Callable[[Sequence], None]
+    ) -> None:
+        self.oom_count = 0
+        self.pauses = 0  # Since the last step that succeeded.
+        self._scheduler = scheduler
+        self._cache = scheduler.cache
+        self._runner = runner
+        self._abort = abort
+        self._attempts: WeakKeyDictionary[Sequence, int] = WeakKeyDictionary()
 
-    needed = context(length if required else min(length, _AGENT_CONTEXT))
-    useful = max(_SMALL_CPU_CACHE, _CACHED_CONTEXTS * context(length))
-    return max(min(useful, free // 4), min(needed, free // 2))
+    def contain(self, batch: Batch, error: Exception) -> bool:
+        """Deals with a step that raised. Returns false if memory ran out: `back_off` then."""
+        if is_out_of_memory(error):
+            return False
+        sequence = batch[0].sequence
+        if not sequence.is_isolated:
+            log.error("a step failed; running its sequences one by one", exc_info=error)
+            for sequence, _, end in batch:
+                self.isolate(sequence, end - len(sequence.draft))
+            return True
+        if isinstance(error, SetupError):
+            raise error  # The worker's own files are at fault, and another worker's may be sound.
+        # If even this raises, as after a CUDA fault, the sequence is not to blame: the worker
+        # stops, and its jobs move on.
+        if not self._dummy_step_fits(sequence):
+            return False
+        self._cache.evict(sequence)  # Its state may be the cause.
+        self._fail(sequence, error)
+        return True
 
+    def isolate(self, sequence: Sequence, end: int) -> None:
+        """Restart a sequence from the cache, and run it alone and with no draft up to `end`."""
+        self._cache.release(sequence)
+        sequence.isolate_until = end
 
-def gpu_cache_size(
-    measure: Callable[[StepBudget], int], budget: StepBudget, wanted: int
-) -> tuple[int, StepBudget]:
-    """The bytes that the largest step leaves for the cache, and the budget of that step.
+    def back_off(self, batch: Batch) -> None:
+        """Restart the sequences of a batch that ran out of memory, in smaller steps."""
+        tokens = sum(end - start for _, start, end in batch)
+        self._shrink(tokens, len(batch))
+        if tokens == 1 and self._dummy_step_fits(batch[0].sequence):
+            self._count_attempt(batch[0].sequence, "a single token")
+        elif tokens == 1:
+            self.pauses += 1
+            time.sleep(_PAUSE)
+        for sequence, _, _ in batch:
+            self._cache.release(sequence)
 
-    `measure` runs a budget's steps, and returns the memory that stayed free. The budget is halved
-    while its steps do not fit, or are long and leave less than `wanted`.
-    """
-    asked = budget
-    while True:
-        if (left := unless_out_of_memory(partial(measure, budget))) is not None:
-            size = max(left - _GPU_MARGIN, left // 2)
-            if size >= wanted or budget.tokens <= _SHORT_STEP:
-                break
-        elif budget.tokens == 1:
-            raise SetupError(
-                "The weights leave the GPU no memory for even a step of one token; free some, "
-                "use a smaller model, or spread it over more cards with --tensor-parallel-size"
-            )
-        budget = _halved(budget)
-    if budget != asked:
-        log.warning(
-            "the GPU has too little memory for the largest step; using a smaller one",
-            max_step_tokens=budget.tokens,
-            max_sequences=budget.sequences,
-        )
-    return size, budget
+    def handle_image_errors(self) -> None:
+        for sequence, error in self._scheduler.image_errors.items():
+            if is_out_of_memory(error):
+                self._shrink(self._scheduler.budget.tokens, 0)  # Fewer sequences, fewer images.
+                self._count_attempt(sequence, "an image")
+            else:
+                self._fail(sequence, error)
+        self._scheduler.image_errors.clear()
+
+    def try_sampling(self, sample: Callable[[], T], tokens: int, sequences: int) -> T | None:
+        """Samples further rows of a step of this size. Returns `None` if that fails."""
+        try:
+            if (sampled := unless_out_of_memory(sample)) is None:
+                self._shrink(tokens, sequences)
+            return sampled
+        except Exception:
+            log.exception("sampling failed; running its sequences one by one")
+            return None
+
+    def _dummy_step_fits(self, sequence: Sequence) -> bool:
+        """Overwrites the sequence's last pages. Nobody shares those, as they are not computed."""
+        pages = sequence.pages[-1:], sequence.window_pages[-1:]
+        span = SequenceMetadata(0, 1, *pages, NOWHERE, sequence.target)
+        try:
+            self._runner.dummy_step(span)
+        except Exception as error:
+            if not is_out_of_memory(error) or self.pauses >= _MAX_PAUSES:
+                raise
+            return False
+        return True
+
+    def _shrink(self, tokens: int, sequences: int) -> None:
+        self.oom_count += 1
+        self._scheduler.backoff.shrink(tokens, sequences)
+        torch.cuda.empty_cache()  # cuBLAS and the driver cannot use what torch keeps in reserve.
+
+    def _count_attempt(self, sequence: Sequence, what: str) -> None:
+        self._attempts[sequence] = self._attempts.get(sequence, 0) + 1
+        if self._attempts[sequence] == _MAX_ATTEMPTS:
+            self._fail(sequence, MemoryError(f"no memory for {what}; lower --kv-cache-size"))
+            self._scheduler.backoff.reset()  # The size of the steps was not the cause.
+
+    def _fail(self, sequence: Sequence, error: Exception) -> None:
+        self._abort(sequence)
+        sequence.controller.fail(error)
 
 
 def unless_out_of_memory(work: Callable[[], T]) -> T | None:
@@ -91,13 +136,3 @@ def unless_out_of_memory(work: Callable[[], T]) -> T | None:
         if not is_out_of_memory(error):
             raise
         return None
-
-
-def _halved(budget: StepBudget) -> StepBudget:
-    """Rows of logits may take more than the tokens do."""
-    return replace(
-        budget,
-        tokens=budget.tokens // 2,
-        sequences=max(1, budget.sequences // 2),
-        scored_tokens=max(1, budget.scored_tokens // 2),
-    )

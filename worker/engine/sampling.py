@@ -1,16 +1,11 @@
-"""The repetition, presence and frequency penalties, and `logit_bias`.
-
-Log-probabilities, as the model gives them: before temperature, penalties and bias.
-
-Turns one row of logits per sequence into its next token.
-"""
+"""The sample stage of a step: from logits to tokens, and their log-probabilities."""
 
 from __future__ import annotations
 
 import hashlib
 import struct
 from array import array
-from collections.abc import Iterable
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -19,19 +14,130 @@ from torch import Tensor
 
 from tailrace.kernels.interface.backend import NO_TOKEN, Backend, Draw
 from tailrace.protocol.jobs import Sampling
+from tailrace.worker.engine.runner import ForwardOutput
+from tailrace.worker.engine.scheduler import Batch
 from tailrace.worker.engine.sequence import Guide, Logprobs, Sampled, Sequence, TokenLogprob
 
-
-def has_penalties(sampling: Sampling) -> bool:
-    return bool(
-        sampling.logit_bias
-        or sampling.presence_penalty
-        or sampling.frequency_penalty
-        or sampling.repetition_penalty not in (None, 1)
-    )
+_GREEDY = Draw(key=0)
+_MIN_TEMPERATURE = 1e-5  # Dividing by a lower temperature could overflow.
+_LOWEST_LOGPROB = -9999.0  # JSON has no -inf, and this is what OpenAI sends for it.
 
 
-class Penalties:
+class SampledBatch(NamedTuple):
+    """The tokens that a step has sampled, before any sequence has taken them."""
+
+    batch: Batch
+    # For each sequence: its next token, none in the middle of a prompt, or several if it is scored.
+    tokens: list[list[Sampled]]
+    draft_logits: dict[Sequence, Tensor]  # `[1 + draft, vocabulary]`
+
+
+class Sampler:
+    """Applies penalties, bans and grammars to logits, and has the back end draw from them."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._penalties: WeakKeyDictionary[Sequence, _Penalties] = WeakKeyDictionary()
+
+    def sample(self, forward: ForwardOutput) -> SampledBatch:
+        """Changes no sequence. One with a draft gets only its first token here."""
+        batch, logits, row_ranges = forward
+        sampled = SampledBatch(batch, [[] for _ in batch], {})
+        first_rows = {}
+        for index, ((sequence, _, _), rows) in enumerate(zip(batch, row_ranges, strict=True)):
+            if rows and sequence.scores_prompt:
+                sampled.tokens[index] = _score_prompt(logits[rows.start : rows.stop], sequence)
+            elif rows:
+                first_rows[index] = rows.start
+                if sequence.draft:
+                    sampled.draft_logits[sequence] = logits[rows.start : rows.stop]
+        if first_rows:
+            if len(first_rows) < row_ranges[-1].stop:
+                logits = logits[list(first_rows.values())]
+            tokens = self.sample_rows(logits, [batch[index].sequence for index in first_rows])
+            for index, token in zip(first_rows, tokens, strict=True):
+                sampled.tokens[index].append(token)
+        return sampled
+
+    def sample_after_draft(
+        self, sampled: SampledBatch, sequences: list[Sequence], accepted: int
+    ) -> list[Sampled]:
+        """The next token of each, now that it has taken so many tokens of its draft."""
+        rows = [sampled.draft_logits[sequence][accepted : accepted + 1] for sequence in sequences]
+        return self.sample_rows(torch.cat(rows) if len(rows) > 1 else rows[0], sequences)
+
+    def sample_rows(self, logits: Tensor, sequences: list[Sequence]) -> list[Sampled]:
+        """A token from each row, or `NO_TOKEN` if it is not finite. Overwrites `logits`."""
+        wanted = {row: s.logprobs for row, s in enumerate(sequences) if s.logprobs is not None}
+        raw = logits[list(wanted)] if wanted else logits  # A copy, which no penalty changes.
+        self._penalize(logits, sequences)
+        _ban(logits, sequences)
+        tokens = self._choose(logits, sequences)
+        scores: dict[int, Logprobs | None] = {}
+        if wanted:
+            chosen = [0 if tokens[row] == NO_TOKEN else tokens[row] for row in wanted]
+            scores = dict(zip(wanted, _logprobs(raw, chosen, list(wanted.values())), strict=True))
+        return [(token, scores.get(row)) for row, token in enumerate(tokens)]
+
+    def sample_draft(self, logits: Tensor, sequences: list[Sequence], ahead: int) -> list[int]:
+        """Draw from a draft model's logits, with the noise of the token `ahead` of the next one.
+
+        Penalties and bans are those of the next token, and no guide is asked.
+        """
+        self._penalize(logits, sequences)
+        _ban(logits, sequences)
+        return self._backend.sample(logits, [_draw(sequence, ahead) for sequence in sequences])
+
+    def _choose(self, logits: Tensor, sequences: list[Sequence]) -> list[int]:
+        """Computes a guide's mask, which is costly, only where it could change the result.
+
+        Without top-k, top-p or min-p, a token that wins unmasked and is allowed wins masked too.
+        """
+        draws = [_draw(sequence) for sequence in sequences]
+        forced: dict[int, int] = {}
+        unchecked: list[tuple[int, Guide]] = []
+        for row, sequence in enumerate(sequences):
+            if (guide := sequence.guide) is None:
+                continue
+            if run := guide.forced_run():
+                forced[row], draws[row] = run[0], _GREEDY
+            elif _truncates(draws[row]):
+                _mask(logits[row], sequence)
+            else:
+                unchecked.append((row, guide))
+        tokens = self._backend.sample(logits, draws)
+
+        drawn = ((row, guide) for row, guide in unchecked if tokens[row] != NO_TOKEN)
+        if refused := [row for row, guide in drawn if not guide.allows(tokens[row])]:
+            for row in refused:
+                _mask(logits[row], sequences[row])
+            again = self._backend.sample(logits[refused], [draws[row] for row in refused])
+            for row, token in zip(refused, again, strict=True):
+                tokens[row] = token
+        return [t if t == NO_TOKEN else forced.get(row, t) for row, t in enumerate(tokens)]
+
+    def _penalize(self, logits: Tensor, sequences: list[Sequence]) -> None:
+        """Changes all rows in place, with one gather and one scatter."""
+        if not (penalized := [r for r, s in enumerate(sequences) if _has_penalties(s.sampling)]):
+            return
+        rows, tokens, divisors, offsets = array("q"), array("q"), array("f"), array("f")
+        for row in penalized:
+            sequence = sequences[row]
+            if (penalties := self._penalties.get(sequence)) is None:
+                penalties = self._penalties[sequence] = _Penalties(sequence.sampling)
+            penalties.update(sequence)
+            rows += array("q", [row]) * len(penalties.tokens)
+            tokens += penalties.tokens
+            divisors += penalties.divisors
+            offsets += penalties.offsets
+        if rows:
+            at = _tensor(rows, logits), _tensor(tokens, logits)
+            values, divisor = logits[at], _tensor(divisors, logits)
+            scaled = torch.where(values > 0, values / divisor, values * divisor)
+            logits[at] = scaled + _tensor(offsets, logits)
+
+
+class _Penalties:
     """A divisor and an offset for each token that one sequence treats specially.
 
     The repetition penalty counts the prompt's tokens; the other two count only generated ones.
@@ -48,7 +154,7 @@ class Penalties:
         for token, bias in sampling.logit_bias.items():
             self.offsets[self._entry(token)] = bias
 
-    def catch_up(self, sequence: Sequence) -> None:
+    def update(self, sequence: Sequence) -> None:
         sampling = self._sampling
         divisor = sampling.repetition_penalty or 1.0
         first = self._seen if divisor != 1 else max(self._seen, sequence.prompt_length)
@@ -73,118 +179,18 @@ class Penalties:
         return self._entries[token]
 
 
-def apply_penalties(logits: Tensor, by_row: Iterable[tuple[int, Penalties]]) -> None:
-    """Change all rows in place, with one gather and one scatter."""
-    rows, tokens, divisors, offsets = array("q"), array("q"), array("f"), array("f")
-    for row, penalties in by_row:
-        rows += array("q", [row]) * len(penalties.tokens)
-        tokens += penalties.tokens
-        divisors += penalties.divisors
-        offsets += penalties.offsets
-    if rows:
-        at = tuple(torch.frombuffer(x, dtype=torch.int64).to(logits.device) for x in (rows, tokens))
-        divisor, offset = (
-            torch.frombuffer(x, dtype=torch.float32).to(logits.device) for x in (divisors, offsets)
-        )
-        values = logits[at]
-        logits[at] = torch.where(values > 0, values / divisor, values * divisor) + offset
-
-
-_LOWEST = -9999.0  # JSON has no -inf, and this is what OpenAI sends for it.
-
-
-def compute_logprobs(
-    logits: Tensor, tokens: list[int], alternatives: list[int]
-) -> list[Logprobs | None]:
-    """Score one token in each row. A row that is not finite gives `None`."""
-    logprobs = logits.log_softmax(dim=-1)
-    chosen = logprobs[range(len(tokens)), tokens]
-    ranks = (logprobs > chosen[:, None]).sum(dim=-1) + 1
-    top = logprobs.topk(min(max(alternatives), logprobs.shape[-1]), dim=-1)
-    rows = zip(
-        map(TokenLogprob, tokens, chosen.clamp(min=_LOWEST).tolist(), ranks.tolist()),
-        top.indices.tolist(),
-        top.values.clamp(min=_LOWEST).tolist(),
-        alternatives,
-        chosen.isnan().tolist(),
-        strict=True,
+def _has_penalties(sampling: Sampling) -> bool:
+    return bool(
+        sampling.logit_bias
+        or sampling.presence_penalty
+        or sampling.frequency_penalty
+        or sampling.repetition_penalty not in (None, 1)
     )
-    return [
-        None if broken else Logprobs(own, list(map(TokenLogprob, ids, values, range(1, count + 1))))
-        for own, ids, values, count, broken in rows
-    ]
 
 
-_GREEDY = Draw(key=0)
-_COLDEST = 1e-5  # Dividing by a lower temperature could overflow.
-
-
-class Sampler:
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self._penalties: WeakKeyDictionary[Sequence, Penalties] = WeakKeyDictionary()
-
-    def sample(self, logits: Tensor, sequences: list[Sequence]) -> list[Sampled]:
-        """Overwrites `logits`. A row that is not finite gives `NO_TOKEN`."""
-        wanted = {row: s.logprobs for row, s in enumerate(sequences) if s.logprobs is not None}
-        raw = logits[list(wanted)] if wanted else logits
-        self._penalise(logits, sequences)
-        _ban(logits, sequences)
-        tokens = self._choose(logits, sequences)
-        scores: dict[int, Logprobs | None] = {}
-        if wanted:
-            chosen = [0 if tokens[row] == NO_TOKEN else tokens[row] for row in wanted]
-            scores = dict(
-                zip(wanted, compute_logprobs(raw, chosen, list(wanted.values())), strict=True)
-            )
-        return [(token, scores.get(row)) for row, token in enumerate(tokens)]
-
-    def guess(self, logits: Tensor, sequences: list[Sequence], ahead: int) -> list[int]:
-        """Draw from another model's logits, with the noise of the token `ahead` of the next one.
-
-        Penalties and bans are those of the next token, and no guide is asked.
-        """
-        self._penalise(logits, sequences)
-        _ban(logits, sequences)
-        return self._backend.sample(logits, [_draw(sequence, ahead) for sequence in sequences])
-
-    def _choose(self, logits: Tensor, sequences: list[Sequence]) -> list[int]:
-        """Without a filter, a draw is the highest of scores that a mask does not change.
-
-        So a winner that the guide allows would have won under its mask, which is then not needed.
-        """
-        draws = [_draw(sequence) for sequence in sequences]
-        forced: dict[int, int] = {}
-        unchecked: list[tuple[int, Guide]] = []
-        for row, sequence in enumerate(sequences):
-            if (guide := sequence.guide) is None:
-                continue
-            if (token := guide.forced()) is not None:
-                forced[row], draws[row] = token, _GREEDY
-            elif _truncates(draws[row]):
-                _mask(logits[row], sequence)
-            else:
-                unchecked.append((row, guide))
-        tokens = self._backend.sample(logits, draws)
-
-        drawn = ((row, guide) for row, guide in unchecked if tokens[row] != NO_TOKEN)
-        if refused := [row for row, guide in drawn if not guide.allows(tokens[row])]:
-            for row in refused:
-                _mask(logits[row], sequences[row])
-            again = self._backend.sample(logits[refused], [draws[row] for row in refused])
-            for row, token in zip(refused, again, strict=True):
-                tokens[row] = token
-        return [t if t == NO_TOKEN else forced.get(row, t) for row, t in enumerate(tokens)]
-
-    def _penalise(self, logits: Tensor, sequences: list[Sequence]) -> None:
-        by_row = []
-        for row, sequence in enumerate(sequences):
-            if has_penalties(sequence.sampling):
-                if (penalties := self._penalties.get(sequence)) is None:
-                    penalties = self._penalties[sequence] = Penalties(sequence.sampling)
-                penalties.catch_up(sequence)
-                by_row.append((row, penalties))
-        apply_penalties(logits, by_row)
+def _tensor(values: array[int] | array[float], beside: Tensor) -> Tensor:
+    dtype = torch.int64 if values.typecode == "q" else torch.float32
+    return torch.frombuffer(values, dtype=dtype).to(beside.device)
 
 
 def _ban(logits: Tensor, sequences: list[Sequence]) -> None:
@@ -212,10 +218,36 @@ def _truncates(draw: Draw) -> bool:
 
 def _draw(sequence: Sequence, ahead: int = 0) -> Draw:
     sampling = sequence.sampling
-    if (temperature := sampling.temperature or 0.0) < _COLDEST:
+    if (temperature := sampling.temperature or 0.0) < _MIN_TEMPERATURE:
         return _GREEDY
     # Stored jobs continue under this key in later releases: do not change it.
     place = struct.pack("<QQQ", sampling.seed or 0, sequence.choice, sequence.generated + ahead)
     key = int.from_bytes(hashlib.blake2b(place, digest_size=8).digest(), "little")
     top_p = 1.0 if sampling.top_p is None else sampling.top_p
     return Draw(key, temperature, sampling.top_k or 0, top_p, sampling.min_p or 0.0)
+
+
+def _score_prompt(logits: Tensor, sequence: Sequence) -> list[Sampled]:
+    tokens = sequence.tokens[sequence.scored + 1 :][: len(logits)]
+    scores = _logprobs(logits, tokens, [sequence.logprobs or 0] * len(logits))
+    return [(score.chosen.token if score else NO_TOKEN, score) for score in scores]
+
+
+def _logprobs(logits: Tensor, tokens: list[int], alternatives: list[int]) -> list[Logprobs | None]:
+    """Of one token in each row, with so many alternatives. `None` if the row is not finite."""
+    logprobs = logits.log_softmax(dim=-1)
+    chosen = logprobs[range(len(tokens)), tokens]
+    ranks = (logprobs > chosen[:, None]).sum(dim=-1) + 1
+    top = logprobs.topk(min(max(alternatives), logprobs.shape[-1]), dim=-1)
+    rows = zip(
+        map(TokenLogprob, tokens, chosen.clamp(min=_LOWEST_LOGPROB).tolist(), ranks.tolist()),
+        top.indices.tolist(),
+        top.values.clamp(min=_LOWEST_LOGPROB).tolist(),
+        alternatives,
+        chosen.isnan().tolist(),
+        strict=True,
+    )
+    return [
+        None if broken else Logprobs(own, list(map(TokenLogprob, ids, values, range(1, count + 1))))
+        for own, ids, values, count, broken in rows
+    ]

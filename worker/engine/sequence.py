@@ -1,4 +1,4 @@
-"""A sequence: tokens that are known, and how many of them the model has computed."""
+"""A sequence, and what its owner gives the engine to steer it by."""
 
 from __future__ import annotations
 
@@ -13,22 +13,26 @@ from tailrace.protocol.jobs import Priority, Sampling
 
 
 class TokenLogprob(NamedTuple):
+    """A token's log-probability as the model gives it: before temperature, penalties and bias."""
+
     token: int
     logprob: float
     rank: int
 
 
 class Logprobs(NamedTuple):
+    """The log-probabilities at one position: of the chosen token, and of the likeliest."""
+
     chosen: TokenLogprob
     top: list[TokenLogprob]
 
 
 Sampled = tuple[int, Logprobs | None]
-"""A token, and its score if one is wanted. `NO_TOKEN` stands for logits that are not finite."""
+"""A token, and its logprobs if they are wanted. `NO_TOKEN` means logits that are not finite."""
 
 
 class Controller(Protocol):
-    """Has the say over one sequence's tokens. An exception in it fails that sequence alone."""
+    """The receiver of one sequence's tokens. An exception in it fails that sequence alone."""
 
     def banned(self) -> Collection[int]:
         """Tokens that must not come next."""
@@ -41,13 +45,13 @@ class Controller(Protocol):
 
 
 class Guide(Protocol):
-    """The part of a controller that narrows the next token down. Asking it changes nothing."""
-
-    def forced(self) -> int | None:
-        """The token that must come next, if any. The rest is asked only if there is none."""
+    """A constraint on the next token, such as a grammar. Asking it changes nothing."""
 
     def forced_run(self) -> list[int]:
-        """The token that is `forced`, and those that are expected to be forced after it."""
+        """The token that must come next, if any, and those expected to be forced after it.
+
+        `allows` and `mask` are asked only if there is none.
+        """
 
     def allows(self, token: int) -> bool:
         """Cheaper than `mask`, and never true of a token that is not in it."""
@@ -57,10 +61,10 @@ class Guide(Protocol):
 
 
 class Media(Protocol):
-    """What a prompt holds beside its token ids."""
+    """The images in a prompt."""
 
     def digest(self, start: int, end: int) -> bytes:
-        """Names what lies at these positions. Empty where there is only text."""
+        """A hash of what lies at these positions. Empty where there is only text."""
 
     def reach(self, start: int, end: int, deadline: float) -> int:
         """Encode until `time.monotonic()` passes `deadline`.
@@ -74,6 +78,8 @@ class Media(Protocol):
 
 @dataclass(eq=False, kw_only=True)
 class Sequence:
+    """One continuation of one prompt, and where its state lies in the cache."""
+
     tokens: list[int]  # The prompt, then whatever has been generated.
     prompt_length: int
     controller: Controller
@@ -81,7 +87,7 @@ class Sequence:
     media: Media | None = None
     sampling: Sampling = field(default_factory=Sampling)  # `None` is neutral here.
     choice: int = 0  # Among those of its prompt. Keys the draws, with the seed and the position.
-    logprobs: int | None = None  # Alternatives to list in each score.
+    logprobs: int | None = None  # How many alternatives to list for each token.
     priority: Priority = Priority.NORMAL
     salt: str = ""
 
@@ -90,8 +96,8 @@ class Sequence:
     scores_prompt: bool = False
     scored: int = 0
 
-    # The store's. A sequence that waits holds nothing.
-    computed: int = 0
+    # Set by the cache manager. A sequence that waits holds nothing.
+    computed: int = 0  # How many of `tokens` the model has run.
     draft: list[int] = field(default_factory=list)  # Guesses that this step computes as well.
     pages: list[int] = field(default_factory=list)
     window_pages: list[int] = field(default_factory=list)
@@ -99,7 +105,7 @@ class Sequence:
     source: int = NOWHERE  # The slot with the state at `computed`.
     target: int = NOWHERE  # The slot that the next step writes.
 
-    # The scheduler's.
+    # Set by the scheduler and by recovery.
     cached: int | None = None  # Tokens that the prefix cache had when the sequence first ran.
     arrival: int = 0
     last_step: int = 0
@@ -125,7 +131,7 @@ class Sequence:
         )
 
     def page_hash(self, index: int, page_size: int) -> bytes:
-        """Names a full page by the salt and every token up to the page's end."""
+        """A full page's hash, of the salt and every token up to the page's end."""
         if index >= len(self._hashes):
             self._hash_pages(index + 1, page_size)
         return self._hashes[index]
@@ -138,10 +144,10 @@ class Sequence:
     def _hash_pages(self, count: int, page_size: int) -> None:
         hashes, first = self._hashes, len(self._hashes) * page_size
         packed = array("I", self.tokens[first : count * page_size]).tobytes()
-        name = hashes[-1] if hashes else hashlib.blake2b(self.salt.encode()).digest()
+        digest = hashes[-1] if hashes else hashlib.blake2b(self.salt.encode()).digest()
         for start in range(0, count * page_size - first, page_size):
             page = packed[4 * start : 4 * (start + page_size)]
             if self.media is not None:
                 page += self.media.digest(first + start, first + start + page_size)
-            name = hashlib.blake2b(name + page, digest_size=16).digest()
-            hashes.append(name)
+            digest = hashlib.blake2b(digest + page, digest_size=16).digest()
+            hashes.append(digest)

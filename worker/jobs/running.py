@@ -168,7 +168,7 @@ class RunningJob:
         """Call before each step. Joins the engine if the job's grammar has become ready."""
         if (compiling := self._compiling) is None:
             return
-        if wait([compiling], 0 if self._engine.scheduler.sequences else _IDLE_WAIT).done:
+        if wait([compiling], 0 if self._engine.has_sequences else _IDLE_WAIT).done:
             self._compiling = None
             if error := compiling.exception():
                 self.fail(error)

@@ -1,0 +1,1 @@
+"""The threads of a running worker. All of its work with Redis happens here."""

@@ -1,8 +1,6 @@
-"""Tells a hung engine from a slow one, by how long its steps have taken so far.
+"""The worker's loop, and the watchdog and heartbeat that keep its leases while it makes progress.
 
-The worker's loop: claim, step, commit. Redis works on each commit during the next step.
-
-Keeps a worker's leases, its model's card and its health file fresh, while its engine moves.
+The loop claims, steps and commits. Redis works on each commit during the next step.
 """
 
 from __future__ import annotations
@@ -28,64 +26,27 @@ from tailrace.worker.jobs.running import RunningJob
 from tailrace.worker.jobs.served import ServedModel
 from tailrace.worker.settings import WorkerSettings
 
-_LEAST_PATIENCE = 3.0  # Seconds.
-_MOST_FIRST_PATIENCE = 900.0  # The guess at a first step's pace would allow a long prompt hours.
-_MARGIN = 10
-_STEP_COST = 16  # Reading the weights costs a step about as much as this many tokens.
-_FORGETTING = 0.995
-
-
-class Watchdog:
-    """Wraps each step. `overrun` is read from another thread."""
-
-    def __init__(self, engine: Engine) -> None:
-        self.last_step = 0.0  # Seconds.
-        self._engine = engine
-        self._started: float | None = None
-        self._slowest = 1.0  # Seconds per token. Nothing is known before the first step.
-        self._measured = False
-        self._excused = 0.0
-
-    def __enter__(self) -> None:
-        self._engine.step_tokens = 0
-        self._started = self._now()
-
-    def __exit__(self, *exception: object) -> None:
-        started, self._started = self._started, None
-        self.last_step = 0.0 if started is None else self._now() - started
-        if self._engine.step_tokens:
-            pace = self.last_step / (self._engine.step_tokens + _STEP_COST)
-            self._slowest = max(pace, self._slowest * _FORGETTING) if self._measured else pace
-            self._measured = True
-
-    def excuse(self, seconds: float) -> None:
-        """The whole process stood still for this long, which says nothing about the engine."""
-        self._excused += seconds
-
-    def _now(self) -> float:
-        return time.monotonic() - self._excused
-
-    @property
-    def overrun(self) -> float:
-        """Seconds by which the running step has outlasted all reasonable expectation."""
-        if (started := self._started) is None:
-            return 0.0
-        expected = self._slowest * (self._engine.step_tokens + _STEP_COST)
-        patience = max(_LEAST_PATIENCE, _MARGIN * expected)
-        if not self._measured:
-            patience = min(patience, _MOST_FIRST_PATIENCE)
-        return max(0.0, self._now() - started - patience)
-
-
 _POLL = 0.1  # Seconds between claims while jobs wait: another worker's may be free by now.
-_SLOW_POLL = 0.5  # The same while none does, in case news gets lost.
+_SLOW_POLL = 0.5  # The same while none does, in case a notification gets lost.
 _STARVATION = 5.0  # Seconds after which a job that does not fit may be taken all the same.
 _LONG_STEP = 0.1  # Seconds. Waiting for Redis is then cheaper than a step for a cancelled job.
+
+_HUNG_FACTOR = 10  # A step hangs once it has taken so many times as long as expected.
+_MIN_TIMEOUT = 3.0  # Seconds.
+_MAX_FIRST_TIMEOUT = 900.0  # The guess at a first step's pace would allow a long prompt hours.
+_STEP_COST = 16  # Reading the weights costs a step about as much as this many tokens.
+_DECAY = 0.995  # Of the slowest pace seen, at each step.
+
+_ANNOUNCE_EVERY = 2.0  # Seconds.
+_FROZEN_AFTER = 2.0  # Seconds between beats, which mean that the whole process stood still.
+_EXIT_WHEN_HUNG_FOR = 120.0
 
 log = structlog.get_logger()
 
 
 class WorkerLoop:
+    """The main thread of a worker: it claims jobs, steps the engine, and commits their output."""
+
     def __init__(
         self,
         queue: Consumer,
@@ -100,7 +61,7 @@ class WorkerLoop:
         self.runs: list[RunningJob] = []
         self.deadline = math.inf  # When a draining worker hands over what it has not finished.
         self._model = model
-        self._gaps = InterTokenLatency()
+        self._latency = InterTokenLatency()
         self._stream_interval = stream_interval
         self._log_prompts = log_prompts
         self._next_poll = 0.0
@@ -117,11 +78,10 @@ class WorkerLoop:
 
     def counters(self) -> dict[str, int]:
         """What no job's log shows, since this worker's start. Called from another thread."""
-        preemptions = {"preemptions": self.engine.scheduler.preemptions}
-        return self.engine.counters() | preemptions | self._gaps.fields()
+        return self.engine.counters() | self._latency.fields()
 
     def run(self) -> None:
-        """If this raises, a job may be the cause. So none is handed over: that counts no death."""
+        """If this raises, a job may be the cause. None is handed over, so each counts a death."""
         while not self.draining or (self.runs and time.monotonic() < self.deadline):
             self._claim()
             for run in self.runs:
@@ -142,7 +102,7 @@ class WorkerLoop:
         if not is_due or not self.open_to_jobs:
             return
         self.queue.prepared.clear()
-        claims = self.queue.claim([self._room(priority) for priority in Priority])
+        claims = self.queue.claim([self._capacity(priority) for priority in Priority])
         self._next_poll = time.monotonic() + (_POLL if self.queue.jobs_wait else _SLOW_POLL)
         for claim in claims:
             self._start(claim)
@@ -154,7 +114,7 @@ class WorkerLoop:
             log.warning("running a job alone: workers died under it", **claim.log_fields)
             self._hand_over()
         try:
-            run = RunningJob(claim, self._model, self.engine, self._gaps)
+            run = RunningJob(claim, self._model, self.engine, self._latency)
         except Exception:
             log.exception("cannot continue a job; leaving it to others", **claim.log_fields)
             self.queue.release([claim], for_good=True)
@@ -163,8 +123,8 @@ class WorkerLoop:
         run.start()
         self.runs.append(run)
 
-    def _room(self, priority: Priority) -> Capacity:
-        slots, tokens = self.engine.scheduler.free_capacity(priority)
+    def _capacity(self, priority: Priority) -> Capacity:
+        slots, tokens = self.engine.free_capacity(priority)
         slots -= sum(run.waiting for run in self.runs)
         tokens -= sum(Demand.of(run.job).tokens for run in self.runs if run.waiting)
         held = {run.job.priority for run in self.runs}
@@ -215,12 +175,50 @@ class WorkerLoop:
         self.runs = []
 
 
-_ANNOUNCE_EVERY = 2.0
-_FROZEN_AFTER = 2.0  # Seconds between beats.
-_EXIT_WHEN_HUNG_FOR = 120.0
+class Watchdog:
+    """A timer around each step, which tells a hung engine from a slow one by the steps so far."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.last_step = 0.0  # Seconds.
+        self._engine = engine
+        self._started: float | None = None
+        self._slowest = 1.0  # Seconds per token. Nothing is known before the first step.
+        self._measured = False
+        self._frozen = 0.0
+
+    def __enter__(self) -> None:
+        self._started = self._now()
+
+    def __exit__(self, *exception: object) -> None:
+        started, self._started = self._started, None
+        self.last_step = 0.0 if started is None else self._now() - started
+        if self._engine.step_tokens:
+            pace = self.last_step / (self._engine.step_tokens + _STEP_COST)
+            self._slowest = max(pace, self._slowest * _DECAY) if self._measured else pace
+            self._measured = True
+
+    def discount(self, seconds: float) -> None:
+        """The whole process stood still for this long, which says nothing about the engine."""
+        self._frozen += seconds
+
+    def _now(self) -> float:
+        return time.monotonic() - self._frozen
+
+    @property
+    def overrun(self) -> float:
+        """Seconds by which the running step has outlasted its timeout. For other threads."""
+        if (started := self._started) is None:
+            return 0.0
+        expected = self._slowest * (self._engine.step_tokens + _STEP_COST)
+        timeout = max(_MIN_TIMEOUT, _HUNG_FACTOR * expected)
+        if not self._measured:
+            timeout = min(timeout, _MAX_FIRST_TIMEOUT)
+        return max(0.0, self._now() - started - timeout)
 
 
 class Heartbeat:
+    """A thread that renews the worker's leases, report, model card and health file."""
+
     def __init__(
         self, worker: WorkerLoop, settings: WorkerSettings, group: RankGroup | None = None
     ) -> None:
@@ -256,7 +254,7 @@ class Heartbeat:
         while not self._stopped.wait(interval):
             before, last = last, time.monotonic()
             if last - before > _FROZEN_AFTER:
-                self._worker.watchdog.excuse(last - before - interval)
+                self._worker.watchdog.discount(last - before - interval)
             try:
                 self._beat()
             except Exception:
@@ -277,9 +275,8 @@ class Heartbeat:
             log.error("the engine still hangs; exiting")
             self._group.end_hung()
 
-        slots = worker.engine.scheduler.budget.sequences if worker.open_to_jobs else 0
-        counters = worker.engine.counters() | {"preemptions": worker.engine.scheduler.preemptions}
-        if queue.heartbeat(slots, self._report(), counters, alive=not self._hung):
+        slots = worker.engine.budget.sequences if worker.open_to_jobs else 0
+        if queue.heartbeat(slots, self._report(), worker.engine.counters(), alive=not self._hung):
             queue.count(worker.counters())
         if time.monotonic() > self._announced + _ANNOUNCE_EVERY:
             queue.announce(worker.engine.model.implementation)
@@ -288,20 +285,17 @@ class Heartbeat:
             self._settings.health_file.touch()
 
     def _report(self) -> WorkerReport:
-        scheduler, backend = self._worker.engine.scheduler, self._worker.engine.backend
+        engine = self._worker.engine
         return WorkerReport(
             model=self._settings.names[0],
             host=socket.gethostname(),
             pid=os.getpid(),
             version=version(),
             uptime=round(time.monotonic() - self._started, 1),
-            device=str(backend.device),
-            kernels=backend.name,
+            device=str(engine.backend.device),
+            kernels=engine.backend.name,
             ranks=self._settings.tensor_parallel_size,
             draining=self._worker.draining,
             jobs=len(self._worker.runs),
-            sequences=len(scheduler.sequences),
-            max_sequences=scheduler.budget.sequences,
-            pages=scheduler.store.size,
-            free_pages=scheduler.store.available,
+            **engine.stats()._asdict(),
         )

@@ -1,4 +1,4 @@
-"""Prepares queued jobs on threads of its own, however busy the engine is."""
+"""Takes queued jobs and prepares them, however busy the engine is."""
 
 from __future__ import annotations
 
@@ -8,33 +8,36 @@ import time
 import structlog
 
 from tailrace.protocol.events import Accepted, Failed, Terminal
-from tailrace.protocol.queue.consumer import Claim, Consumer
+from tailrace.protocol.queue.consumer import Claim
 from tailrace.worker.jobs.prepare import prepare
 from tailrace.worker.jobs.served import ServedModel
 from tailrace.worker.runtime.loop import WorkerLoop
 from tailrace.worker.utils.memory import trim_heap
 
 _THREADS = 2  # So that one long prompt holds up no other.
-_POLL = 0.5
+_POLL = 0.5  # Seconds.
 _TRIM_EVERY = 20.0  # Seconds.
 
 log = structlog.get_logger()
 
 
 class PreprocessPool:
+    """Threads that render, tokenize and validate jobs, and then offer them to all workers."""
+
     def __init__(self, worker: WorkerLoop, model: ServedModel) -> None:
         self._worker = worker
-        self._queue: Consumer = worker.queue
+        self._queue = worker.queue
         self._model = model
         self._stopped = False
         self._trimmed = time.monotonic()
         self._preparing: set[Claim] = set()
         self._threads = [
-            threading.Thread(target=self._run, name="intake", daemon=True) for _ in range(_THREADS)
+            threading.Thread(target=self._run, name="preprocess", daemon=True)
+            for _ in range(_THREADS)
         ]
 
     def __enter__(self) -> None:
-        threading.Thread(target=self._queue.listen, name="news", daemon=True).start()
+        threading.Thread(target=self._queue.listen, name="subscriber", daemon=True).start()
         for thread in self._threads:
             thread.start()
 

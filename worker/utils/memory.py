@@ -1,7 +1,4 @@
-"""A bounded cache.
-
-The C allocator's heap.
-"""
+"""Keeps a long-lived process's memory bounded."""
 
 from __future__ import annotations
 
@@ -15,7 +12,7 @@ V = TypeVar("V")
 
 
 class LRUCache(Generic[K, V]):
-    """Drops the least recently used past a total cost, but never the newest. Thread-safe."""
+    """A thread-safe LRU cache, bounded by the total cost of its entries. The newest stays."""
 
     def __init__(self, budget: int) -> None:
         self._room = budget

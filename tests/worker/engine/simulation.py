@@ -1,10 +1,16 @@
 """The engine with no model: each piece of state holds the prefix that it stands for."""
 
+import random
+from unittest.mock import Mock
+
 import torch
+from hypothesis import strategies as st
 
 from tailrace.kernels.interface.backend import NO_TOKEN, NOWHERE
+from tailrace.protocol.jobs import Priority
 from tailrace.worker.engine.cache.manager import KVCacheManager
 from tailrace.worker.engine.engine import Engine
+from tailrace.worker.engine.sampling import SampledBatch
 from tailrace.worker.engine.scheduler import Scheduler, StepBudget
 from tailrace.worker.engine.speculation.speculator import Speculator
 from tailrace.worker.models.interface import Capacity
@@ -29,7 +35,7 @@ def successor(tokens):
 
 
 class Simulation:
-    """Stands in for the runner, and checks that every span reads the state of its own prefix."""
+    """Stands in for runner and sampler, and checks that each span reads its own prefix's state."""
 
     def __init__(
         self, pages=16, sequences=4, tokens=16, *, window_pages=0, window=0, slots=0, page=PAGE,
@@ -38,24 +44,25 @@ class Simulation:
         budget = {"scored_tokens": 3} | budget
         self.capacity = Capacity(pages, window_pages, slots)
         self.page, self.window = page, window
-        self.store = KVCacheManager(
+        self.cache = KVCacheManager(
             self.capacity, page, window=window, private_pages=private, step_tokens=tokens,
             max_length=max_length,
         )  # fmt: skip
         self.private = private
         if private:
             self.capacity = Capacity(0, window_pages, slots)
-        self.scheduler = Scheduler(self.store, StepBudget(sequences, tokens, **budget))
+        self.scheduler = Scheduler(self.cache, StepBudget(sequences, tokens, **budget))
         self._budget = self.scheduler.budget
         self.time, self.cost = 0.0, cost  # Seconds, and those that a step of so many rows takes.
-        self.speculator = Speculator(self.scheduler, proposer, lambda: self.time)
-        self.engine = Engine(self.scheduler, self, None, self.speculator)
+        speculator = Speculator(self.scheduler, proposer, lambda: self.time)
+        self.backend = None
+        self.engine = Engine(Mock(counters=dict), self.scheduler, self, self, speculator)
         self.memory = {}
         self.computed = 0
         self.fault = False  # The next step of several sequences raises halfway.
-        self.fits = lambda slices: True  # Or the step runs out of memory halfway.
+        self.fits = lambda batch: True  # Or the step runs out of memory halfway.
         self.spans = []
-        self._slices = []
+        self._batch = []
         self._prefixes = {}
         self._drawn = {}
 
@@ -71,13 +78,13 @@ class Simulation:
         return added
 
     def step(self):
-        self._slices = []
+        self._batch = []
         self.engine.step()
         budget = self._budget
-        assert len(self._slices) <= budget.sequences
-        assert sum(end - start for _, start, end in self._slices) <= budget.tokens
+        assert len(self._batch) <= budget.sequences
+        assert sum(end - start for _, start, end in self._batch) <= budget.tokens
         self._check_pools()
-        return self._slices
+        return self._batch
 
     def play(self, events):
         """Step after each event, and run to the end. Returns the sequences not aborted."""
@@ -98,38 +105,41 @@ class Simulation:
     def finish(self, limit=3000):
         for _ in range(limit):
             if not self.scheduler.sequences:
-                assert self.store.available == self.store.size
+                assert self.cache.available == self.cache.size
                 return
             assert self.step()
         raise AssertionError("a sequence starves")
 
-    def run(self, slices):
-        self._slices += slices
-        parts = [(s, s.span(start, end)) for s, start, end in slices]
+    def forward(self, batch):
+        self._batch += batch
+        parts = [(s, s.span(start, end)) for s, start, end in batch]
         written = [cell for _, span in parts for cell in self._writes(span)]
         require(len(set(written)) == len(written), "two spans write one place")
         for s, span in parts:
             require(span.length > 0 and span.start <= s.first_wanted, "a span has no use")
             end = span.start + span.length
             require(end <= len(s.tokens) + len(s.draft), "a span passes its tokens")
-            require(end < self.store.max_length, "a span passes the context")
+            require(end < self.cache.max_length, "a span passes the context")
         self.memory |= dict.fromkeys(set(written) - {("slot", span.source) for _, span in parts})
         self._drawn = {s: self._compute(s, span) for s, span in parts}
         self.time += self.cost(sum(span.length for _, span in parts))
-        if not self.fits(slices):
+        if not self.fits(batch):
             self.memory |= dict.fromkeys(written)
             raise torch.OutOfMemoryError
-        raises = any(RAISES in (s.tokens + s.draft)[start:end] for s, start, end in slices)
-        if raises or (self.fault and len(slices) > 1):
+        raises = any(RAISES in (s.tokens + s.draft)[start:end] for s, start, end in batch)
+        if raises or (self.fault and len(batch) > 1):
             self.fault = False
             self.memory |= dict.fromkeys(written)
             raise RuntimeError("a step failed")
-        return [drawn[:1] if s.draft else drawn for s, drawn in self._drawn.items()]
+        return batch, [drawn[:1] if s.draft else drawn for s, drawn in self._drawn.items()]
 
-    def draw(self, sequences, accepted):
+    def sample(self, forward):
+        return SampledBatch(*forward, {})
+
+    def sample_after_draft(self, sampled, sequences, accepted):
         return [self._drawn[s][accepted] for s in sequences]
 
-    def exercise(self, span):
+    def dummy_step(self, span):
         self.memory |= dict.fromkeys(self._writes(span))
 
     def _compute(self, s, span):
@@ -191,4 +201,80 @@ class Simulation:
         held |= {("full", page) for s in live for page in s.pages if self.capacity.pages}
         private = sum(len(s.pages) for s in live) * self.private
         in_use = private + sum(unit != NOWHERE for _, unit in held)
-        assert self.store.size - self.store.available == in_use
+        assert self.cache.size - self.cache.available == in_use
+
+
+MIXES = [
+    "full",
+    "window",
+    "slots",
+    "full window",
+    "full slots",
+    "window slots",
+    "full window slots",
+    "private slots",
+]
+TAIL = st.lists(st.sampled_from([0, 1] * 12 + [RAISES, POISONS]), max_size=6)
+ARRIVAL = st.fixed_dictionaries(
+    {
+        "prompt": st.builds(lambda a, b: [0] * a + b, st.integers(2, 14), TAIL),
+        "count": st.integers(1, 12),
+        "priority": st.sampled_from(Priority),
+        "salt": st.sampled_from(["", "", "other"]),
+        "scores_prompt": st.sampled_from([False, False, False, True]),
+    }
+)
+EVENT = ARRIVAL | ARRIVAL | st.sampled_from(["step", "step", "fault"]) | st.integers(0, 9)
+
+
+def simulate(mix, pages=32, window_pages=32, window=6, slots=12, **budget):
+    return Simulation(
+        pages * ("full" in mix or "private" in mix),
+        private="private" in mix,
+        window_pages=window_pages * ("window" in mix),
+        window=window,
+        slots=slots * ("slots" in mix),
+        **budget,
+    )
+
+
+class SlowMedia:
+    """Takes three steps to encode what lies from position 8 on."""
+
+    def __init__(self, error=None):
+        self.steps, self.error = 0, error
+
+    def digest(self, start, end):
+        return b"image" * (end > 8)
+
+    def reach(self, start, end, deadline):
+        if self.error:
+            raise self.error
+        self.steps += 1
+        return end if self.steps > 3 else min(end, 8)
+
+
+class Seer:
+    """Knows the simulation's tokens, and gets a share of them wrong."""
+
+    def __init__(self, errors=0.0, length=8, wrong=(7,), seed=0):
+        self.errors, self.length, self.wrong = errors, length, wrong
+        self.known = set()
+        self._random = random.Random(seed)
+
+    def odds(self, sequence):
+        self.known.add(sequence)
+        return [(1 - self.errors) ** depth for depth in range(1, self.length + 1)]
+
+    def propose(self, wanted):
+        return {sequence: self._draft(sequence.tokens, count) for sequence, count in wanted.items()}
+
+    def forget(self, sequence):
+        self.known.discard(sequence)
+
+    def _draft(self, tokens, count):
+        draft = []
+        for _ in range(count):
+            errs = self._random.random() < self.errors
+            draft.append(self._random.choice(self.wrong) if errs else successor(tokens + draft))
+        return draft

@@ -6,8 +6,10 @@ from tailrace.worker.engine.cache.manager import KVCacheManager
 from tailrace.worker.engine.cache.sizing import CacheSizing
 from tailrace.worker.engine.engine import Engine
 from tailrace.worker.engine.runner import ModelRunner
+from tailrace.worker.engine.sampling import Sampler
 from tailrace.worker.engine.scheduler import Scheduler, StepBudget
 from tailrace.worker.engine.sequence import Sequence
+from tailrace.worker.engine.speculation.speculator import Speculator
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.interface import Capacity
 from tailrace.worker.models.loader import load_model
@@ -47,9 +49,9 @@ def finish(engine, *sequences):
     """Run until the engine is empty, and return these sequences' new tokens."""
     for added in sequences:
         engine.add(added)
-    while engine.scheduler.sequences:
+    while engine.has_sequences:
         engine.step()
-    assert engine.scheduler.store.available == engine.scheduler.store.size
+    assert engine.stats().free_pages == engine.stats().pages
     return [added.controller.tokens for added in sequences]
 
 
@@ -76,14 +78,22 @@ class Bench:
         self.capacity = Capacity(32 * least.pages, 32 * least.window_pages, 8 * least.slots)
         self.execute = self.model.executor(self.capacity, 4)
 
-    def engine(self, tokens=256, pool_tokens=None, execute=None):
+    def scheduler(self, tokens=256, pool_tokens=None):
         size, capacity = self.backend.page_size, self.capacity
         if pool_tokens:
             pages = min(capacity.pages, pool_tokens // size)
             window_pages = min(capacity.window_pages, pool_tokens // size)
             capacity = replace(capacity, pages=pages, window_pages=window_pages)
-        store = KVCacheManager(
+        cache = KVCacheManager(
             capacity, size, window=self.model.footprint.window, step_tokens=tokens
         )
-        runner = ModelRunner(self.backend, execute or self.execute)
-        return Engine(Scheduler(store, StepBudget(4, tokens, 8)), runner, self.model)
+        return Scheduler(cache, StepBudget(4, tokens, 8))
+
+    def engine(self, tokens=256, pool_tokens=None, execute=None, proposer=None):
+        scheduler = self.scheduler(tokens, pool_tokens)
+        return engine_of(self.model, self.backend, scheduler, execute or self.execute, proposer)
+
+
+def engine_of(model, backend, scheduler, execute, proposer=None):
+    runner = ModelRunner(backend, execute)
+    return Engine(model, scheduler, runner, Sampler(backend), Speculator(scheduler, proposer))

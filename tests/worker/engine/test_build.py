@@ -1,61 +1,19 @@
-import pytest
-import torch
+from unittest.mock import Mock
 
-from tailrace.worker.engine import recovery as memory
+import pytest
+
+from tailrace.protocol.errors import SetupError
 from tailrace.worker.engine.build import build_engine
-from tailrace.worker.engine.cache.sizing import CacheSizing
 from tailrace.worker.models import loader as native_model
-from tailrace.worker.models.interface import Footprint
-from tailrace.worker.utils.devices import free_memory
 from tests.support.checkpoints import tiny_checkpoint
 from tests.worker.engine.support import open_model
 
-CPU = torch.device("cpu")
-MIB, GIB = 2**20, 2**30
+MIB = 2**20
 
 
-@pytest.mark.parametrize(
-    "files",
-    [
-        {
-            "proc/self/cgroup": "0::/pod/box",
-            "sys/fs/cgroup/pod/box/memory.max": "max",
-            "sys/fs/cgroup/pod/memory.max": 100 * MIB,
-            "sys/fs/cgroup/pod/memory.current": 70 * MIB,
-            "sys/fs/cgroup/pod/memory.stat": f"anon 1\ninactive_file {10 * MIB}",
-        },
-        {
-            "proc/self/cgroup": "3:cpu:/\n2:memory:/seen/only/by/the/host",
-            "sys/fs/cgroup/memory/memory.limit_in_bytes": 100 * MIB,
-            "sys/fs/cgroup/memory/memory.usage_in_bytes": 70 * MIB,
-            "sys/fs/cgroup/memory/memory.stat": f"total_inactive_file {10 * MIB}",
-        },
-    ],
-    ids=["v2", "v1"],
-)
-def test_limit_of_a_container_counts(tmp_path, files):
-    for name, content in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{content}\n")
-    assert free_memory(CPU, tmp_path) == 40 * MIB
-
-
-@pytest.mark.parametrize(
-    ("free", "length", "required", "pool"),
-    [
-        pytest.param(256, 1024, False, 4, id="short context"),
-        pytest.param(8, 1024, False, 2, id="short context, small host"),
-        pytest.param(256, 8192, False, 16, id="sixteen contexts"),
-        pytest.param(64, 40960, False, 16, id="a quarter"),
-        pytest.param(14, 40960, False, 5, id="one context"),
-        pytest.param(6, 40960, False, 3, id="never more than half"),
-        pytest.param(48, 262144, False, 16, id="enough for an agent"),
-        pytest.param(80, 262144, True, 32, id="the context asked for"),
-    ],
-)
-def test_cpu_pool_follows_the_free_memory_and_the_context(free, length, required, pool):
-    sizing = CacheSizing(Footprint(page=2 * MIB), 16)  # 8,192 tokens in each GiB.
-    assert memory.cpu_cache_size(free * GIB, [sizing], length, required=required) == pool * GIB
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return tiny_checkpoint(tmp_path_factory.mktemp("tiny"))
 
 
 @pytest.mark.parametrize(
@@ -74,3 +32,37 @@ def test_default_cache_grows_to_hold_the_context(tmp_path, monkeypatch, free, op
     if "drafts" in options:
         options = {"drafts": checkpoint}
     assert build_engine(checkpoint, backend, **options)[1] == length
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_model_len": 4096}, "has 2048 positions"),
+        ({"max_model_len": 2048, "kv_cache_size": 2**16}, "raise --kv-cache-size"),
+        ({"kv_cache_size": 1}, "holds 0 tokens"),
+        ({"kv_cache_size": 2**60}, "has only .* free"),
+        ({"max_sequences": 9, "max_step_tokens": 8}, "exceeds --max-step-tokens"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused_with_a_remedy(tiny, options, message):
+    with pytest.raises(SetupError, match=message):
+        build_engine(*open_model(tiny, "reference"), **options)
+
+
+@pytest.mark.parametrize(("asked", "share"), [(None, 192), (1024, 1024)])
+def test_step_size_that_was_asked_for_holds_beside_a_stream(tiny, asked, share):
+    model = open_model(tiny, "reference")
+    engine, _ = build_engine(*model, kv_cache_size=2**20, max_step_tokens=asked)
+    assert engine.budget.prompt_tokens == share
+
+
+def test_sampler_has_run_before_the_first_request(tiny):
+    checkpoint, backend = open_model(tiny, "reference")
+    backend.sample = Mock(wraps=backend.sample)
+    build_engine(checkpoint, backend, kv_cache_size=2**20)
+    assert backend.sample.call_args.args[0].shape == (1, checkpoint.vocab_size)
+
+
+def test_context_shrinks_to_a_small_pool_unless_it_was_asked_for(tiny):
+    _, length = build_engine(*open_model(tiny, "reference"), kv_cache_size=2**16)
+    assert length == 128

@@ -2,16 +2,13 @@
 
 import functools
 import random
-from unittest.mock import Mock
 
 import pytest
 import torch
 
-from tailrace.protocol.errors import SetupError
-from tailrace.worker.engine.build import build_engine
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.oracle import Oracle
-from tests.worker.engine.support import Bench, finish, open_model, sequence
+from tests.worker.engine.support import Bench, finish, sequence
 
 ANSWER = 18
 TEXTS = [
@@ -65,7 +62,7 @@ def test_in_a_mixed_batch_with_chunked_prefill(bench):
 def test_after_preemption(bench):
     engine = bench.engine(pool_tokens=80)
     assert finish(engine, *bench.requests()) == bench.answers
-    assert engine.scheduler.preemptions
+    assert engine.counters()["preemptions"]
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +83,7 @@ def test_seeded_sampling_depends_on_neither_batch_nor_preemption(small):
     alone = [finish(small.engine(), request)[0] for request in requests()]
     crowded = small.engine(pool_tokens=64)
     assert finish(crowded, *requests()) == alone
-    assert crowded.scheduler.preemptions
+    assert crowded.counters()["preemptions"]
     assert len(set(map(tuple, alone))) == 3
 
 
@@ -138,37 +135,3 @@ def test_broken_device_stops_the_engine_and_blames_no_sequence(small):
     with pytest.raises(RuntimeError, match="device lost"):
         finish(small.engine(execute=broken), request)
     assert not request.controller.error
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"max_model_len": 4096}, "has 2048 positions"),
-        ({"max_model_len": 2048, "kv_cache_size": 2**16}, "raise --kv-cache-size"),
-        ({"kv_cache_size": 1}, "holds 0 tokens"),
-        ({"kv_cache_size": 2**60}, "has only .* free"),
-        ({"max_sequences": 9, "max_step_tokens": 8}, "exceeds --max-step-tokens"),
-    ],
-)
-def test_settings_that_cannot_work_are_refused_with_a_remedy(tiny, options, message):
-    with pytest.raises(SetupError, match=message):
-        build_engine(*open_model(tiny, "reference"), **options)
-
-
-@pytest.mark.parametrize(("asked", "share"), [(None, 192), (1024, 1024)])
-def test_step_size_that_was_asked_for_holds_beside_a_stream(tiny, asked, share):
-    model = open_model(tiny, "reference")
-    engine, _ = build_engine(*model, kv_cache_size=2**20, max_step_tokens=asked)
-    assert engine.scheduler.budget.prompt_tokens == share
-
-
-def test_sampler_has_run_before_the_first_request(tiny):
-    checkpoint, backend = open_model(tiny, "reference")
-    backend.sample = Mock(wraps=backend.sample)
-    build_engine(checkpoint, backend, kv_cache_size=2**20)
-    assert backend.sample.call_args.args[0].shape == (1, checkpoint.vocab_size)
-
-
-def test_context_shrinks_to_a_small_pool_unless_it_was_asked_for(tiny):
-    _, length = build_engine(*open_model(tiny, "reference"), kv_cache_size=2**16)
-    assert length == 128

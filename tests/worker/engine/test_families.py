@@ -80,7 +80,7 @@ def test_after_preemption(bench):
     engine = bench.engine(pool_tokens=96)
     finish(engine, *(crowd := [request(SHORT, 50), request(MEDIUM[:14], 50), request(LONG)]))
     check(bench, *crowd)
-    assert engine.scheduler.preemptions
+    assert engine.counters()["preemptions"]
 
 
 def test_after_failover(bench):

@@ -79,8 +79,8 @@ class Card:
 @pytest.fixture
 def small_scale(monkeypatch):
     monkeypatch.setitem(build._DEFAULT_BUDGETS, "cuda", BUDGET)
-    monkeypatch.setattr("tailrace.worker.engine.recovery._GPU_MARGIN", MARGIN)
-    monkeypatch.setattr("tailrace.worker.engine.recovery._SHORT_STEP", 25)
+    monkeypatch.setattr("tailrace.worker.engine.profiling._GPU_MARGIN", MARGIN)
+    monkeypatch.setattr("tailrace.worker.engine.profiling._SHORT_STEP", 25)
 
 
 @pytest.fixture(scope="module")
@@ -101,9 +101,9 @@ class TestOnAccounts:
         engine = card.build(drafts="ngram")
         trial, pool = card.pools
         assert 0 <= free - trial - PEAK - MARGIN - pool < trial
-        assert engine.scheduler.budget.tokens == 100
+        assert engine.budget.tokens == 100
         assert [len(tokens) for tokens in finish(engine, *crowd())] == [59] + [5] * 10
-        assert engine.scheduler.budget.tokens == 100
+        assert engine.budget.tokens == 100
 
     def test_every_power_of_two_has_run_as_prompts_and_as_decodes(self, folder):
         (card := Card(folder("llama"), 2000 * KIB)).build()
@@ -122,13 +122,13 @@ class TestOnAccounts:
         (warning,) = [line for line in logs if line["log_level"] == "warning"]
         assert (warning["max_step_tokens"], warning["max_sequences"]) == (50, 4)
         assert all(finish(engine, *crowd()))
-        assert engine.scheduler.budget.tokens == 50
+        assert engine.budget.tokens == 50
 
     def test_step_is_halved_to_make_room_for_the_context_that_was_asked_for(self, folder):
         roomy = Card(folder("llama"), 2000 * KIB)
         sizing = CacheSizing(roomy.build().model.footprint, roomy.backend.page_size)
         free = sizing.bytes_of(sizing.least(2048)) + PEAK + MARGIN
-        assert Card(folder("llama"), free).build(max_model_len=2048).scheduler.budget.tokens == 50
+        assert Card(folder("llama"), free).build(max_model_len=2048).budget.tokens == 50
 
     @pytest.mark.parametrize(
         ("free", "message"), [(GRAPHS, "even a step of one token"), (110 * KIB, "add GPU memory")]

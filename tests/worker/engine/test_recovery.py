@@ -10,24 +10,21 @@ from hypothesis import strategies as st
 from structlog.testing import capture_logs
 
 from tailrace.protocol.jobs import Priority
-from tailrace.worker.engine import engine
+from tailrace.worker.engine import recovery
 from tailrace.worker.utils.devices import is_out_of_memory
-from tests.worker.engine.simulation import successor
-from tests.worker.engine.speculation.test_speculator import Seer
-from tests.worker.engine.test_scheduler import MIXES, SlowMedia, simulate
+from tests.worker.engine.simulation import MIXES, Seer, SlowMedia, simulate, successor
 
 CUBLAS = RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
 
 
-def size(slices):
-    return sum(end - start for _, start, end in slices)
+def size(batch):
+    return sum(end - start for _, start, end in batch)
 
 
 def world_of(mix="full window slots", largest=None, **options):
     world = simulate(mix, **options)
-    world.engine.model = Mock(counters=dict)
     if largest is not None:
-        world.fits = lambda slices: size(slices) <= largest
+        world.fits = lambda batch: size(batch) <= largest
     return world
 
 
@@ -71,15 +68,15 @@ def test_worker_says_so_claims_less_and_grows_back():
         check(world.ask([1] * 200))
     assert count(world) == 2
     assert [(line["max_step_tokens"], line["max_sequences"]) for line in logs] == [(32, 8), (16, 4)]
-    assert world.scheduler.free_capacity(Priority.NORMAL)[0] == 4
+    assert world.engine.free_capacity(Priority.NORMAL)[0] == 4
 
-    world.fits = lambda slices: True
+    world.fits = lambda batch: True
     sizes = []
     for _ in range(150):
         world.step()
-        sizes.append(world.scheduler.budget.tokens)
+        sizes.append(world.engine.budget.tokens)
     assert sorted(set(sizes)) == [16, 25, 38, 58, 64]
-    assert world.scheduler.free_capacity(Priority.NORMAL)[0] == 16
+    assert world.engine.free_capacity(Priority.NORMAL)[0] == 16
 
 
 def test_streams_keep_their_places_when_a_prompt_was_the_cause():
@@ -90,7 +87,7 @@ def test_streams_keep_their_places_when_a_prompt_was_the_cause():
     world.finish()
     check(prompt, *streams)
     assert count(world)
-    assert not world.scheduler.preemptions
+    assert not world.engine.counters()["preemptions"]
 
 
 def test_growth_that_keeps_failing_is_tried_ever_more_seldom():
@@ -104,23 +101,23 @@ def test_growth_that_keeps_failing_is_tried_ever_more_seldom():
 
 def test_sequence_whose_single_token_never_fits_fails_alone_and_leaves_steps_whole():
     world = world_of()
-    world.fits = lambda slices: all(end <= 20 for _, _, end in slices)
+    world.fits = lambda batch: all(end <= 20 for _, _, end in batch)
     long, short = world.add([1] * 25), world.add([0] * 5, 9)
     world.finish()
     assert "no memory for a single token" in str(long.controller.error)
     check(short)
-    assert world.scheduler.budget.tokens == 16
+    assert world.engine.budget.tokens == 16
 
 
 @pytest.mark.parametrize("steps", [30, 1000], ids=["for a while", "for good"])
 def test_device_that_others_have_filled_is_waited_for_and_blames_nobody(monkeypatch, steps):
-    monkeypatch.setattr(engine, "_PAUSE", 0)
+    monkeypatch.setattr(recovery, "_PAUSE", 0)
     monkeypatch.setattr("tailrace.worker.engine.scheduler.log", Mock())
     world = world_of()
-    world.fits = lambda slices: count(world) >= steps
-    world.exercise = Mock(side_effect=torch.OutOfMemoryError)
+    world.fits = lambda batch: count(world) >= steps
+    world.dummy_step = Mock(side_effect=torch.OutOfMemoryError)
     waiting = world.add([1] * 9, 3)
-    if steps < engine._MOST_PAUSES:
+    if steps < recovery._MAX_PAUSES:
         world.finish()
         check(waiting)
     else:
@@ -136,7 +133,7 @@ def test_image_is_tried_again_with_fewer_sequences_beside_it(failures, is_answer
     encode = Mock(side_effect=[CUBLAS] * failures + [None] * 99)
     media.reach = lambda start, end, deadline: encode() or end
     seeing, others = world.add([1] * 9, media=media), [world.add([i], 9) for i in range(3)]
-    while world.scheduler.sequences:
+    while world.engine.has_sequences:
         world.step()
     check(*others, *[seeing] * is_answered)
     assert ("no memory for an image" in str(seeing.controller.error)) != is_answered
@@ -145,9 +142,9 @@ def test_image_is_tried_again_with_fewer_sequences_beside_it(failures, is_answer
 
 def test_sampling_of_a_draft_that_runs_out_is_counted_and_costs_only_time():
     world = world_of(proposer=Seer())
-    world.draw = Mock(side_effect=torch.OutOfMemoryError)
+    world.sample_after_draft = Mock(side_effect=torch.OutOfMemoryError)
     check(world.ask([1], 9))
-    assert count(world) == world.draw.call_count > 0
+    assert count(world) == world.sample_after_draft.call_count > 0
 
 
 def test_proposer_that_runs_out_rests_and_comes_back():

@@ -5,41 +5,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tailrace.protocol.jobs import Priority
-from tailrace.worker.engine.cache.groups import pages_in_reach
-from tests.worker.engine.simulation import PAGE, POISONS, RAISES, Simulation
-
-MIXES = [
-    "full",
-    "window",
-    "slots",
-    "full window",
-    "full slots",
-    "window slots",
-    "full window slots",
-    "private slots",
-]
-TAIL = st.lists(st.sampled_from([0, 1] * 12 + [RAISES, POISONS]), max_size=6)
-ARRIVAL = st.fixed_dictionaries(
-    {
-        "prompt": st.builds(lambda a, b: [0] * a + b, st.integers(2, 14), TAIL),
-        "count": st.integers(1, 12),
-        "priority": st.sampled_from(Priority),
-        "salt": st.sampled_from(["", "", "other"]),
-        "scores_prompt": st.sampled_from([False, False, False, True]),
-    }
+from tailrace.worker.engine.cache.groups import pages_per_window
+from tests.worker.engine.simulation import (
+    EVENT,
+    MIXES,
+    PAGE,
+    POISONS,
+    RAISES,
+    Simulation,
+    SlowMedia,
+    simulate,
 )
-EVENT = ARRIVAL | ARRIVAL | st.sampled_from(["step", "step", "fault"]) | st.integers(0, 9)
-
-
-def simulate(mix, pages=32, window_pages=32, window=6, slots=12, **budget):
-    return Simulation(
-        pages * ("full" in mix or "private" in mix),
-        private="private" in mix,
-        window_pages=window_pages * ("window" in mix),
-        window=window,
-        slots=slots * ("slots" in mix),
-        **budget,
-    )
 
 
 @pytest.mark.parametrize("mix", MIXES)
@@ -56,7 +32,7 @@ def simulate(mix, pages=32, window_pages=32, window=6, slots=12, **budget):
 def test_no_order_of_events_leaks_state_corrupts_it_or_starves_a_sequence(
     mix, pages, window, spare_window_pages, slots, sequences, spare, events
 ):
-    window_pages = pages_in_reach(window, PAGE) + spare_window_pages
+    window_pages = pages_per_window(window, PAGE) + spare_window_pages
     budget = {"sequences": sequences, "tokens": sequences + spare, "starvation_steps": 4}
     world = simulate(mix, pages, window_pages, window, slots, promoted_tokens=2, **budget)
     added = world.play(events)
@@ -65,7 +41,7 @@ def test_no_order_of_events_leaks_state_corrupts_it_or_starves_a_sequence(
             assert len(s.controller.tokens) == s.controller.count
         elif not s.scores_prompt:
             assert s.controller.error
-    for pool in world.store.pools:
+    for pool in world.cache.pools:
         assert sorted(pool.allocate() for _ in range(pool.size)) == list(range(pool.size))
 
 
@@ -118,12 +94,12 @@ def test_higher_priority_preempts_at_the_next_step():
     for token in (1, 2):
         world.add([token], count=20, priority=Priority.BATCH)
     world.step()
-    assert world.scheduler.free_capacity(Priority.BATCH)[0] == 0
-    assert world.scheduler.free_capacity(Priority.NORMAL) == (2, 16 * PAGE)
+    assert world.engine.free_capacity(Priority.BATCH)[0] == 0
+    assert world.engine.free_capacity(Priority.NORMAL) == (2, 16 * PAGE)
 
     urgent = world.add([3], count=5)
     assert world.step()[0].sequence is urgent
-    assert world.scheduler.preemptions == 1
+    assert world.engine.counters()["preemptions"] == 1
 
 
 def test_low_priority_finishes_under_an_endless_stream_of_high():
@@ -144,22 +120,6 @@ def test_large_sequence_is_not_passed_for_ever_by_small_ones():
         world.add([3], count=3)
         world.step()
     assert large.controller.tokens
-
-
-class SlowMedia:
-    """Takes three steps to encode what lies from position 8 on."""
-
-    def __init__(self, error=None):
-        self.steps, self.error = 0, error
-
-    def digest(self, start, end):
-        return b"image" * (end > 8)
-
-    def reach(self, start, end, deadline):
-        if self.error:
-            raise self.error
-        self.steps += 1
-        return end if self.steps > 3 else min(end, 8)
 
 
 @pytest.mark.parametrize("mix", ["full", "full window slots"])

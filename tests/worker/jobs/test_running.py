@@ -4,46 +4,12 @@ import threading
 import msgspec
 import pytest
 
-from tailrace.protocol.events import Done, PromptScores, Text, Tokens
+from tailrace.protocol.events import Done, Text
 from tailrace.protocol.jobs import Constraint
 from tailrace.protocol.records import BrokenLog
 from tailrace.worker.text.grammar.matcher import Grammars
-from tests.worker.scripts import PLAIN, SWITCH, WEATHER
-from tests.worker.support import chat, task
-
-JSON = Constraint("json", SWITCH.parameters, "response_format")
-TASKS = {
-    "sampled choices": task("noise", n=3, temperature=2.0, max_tokens=6, logit_bias={256: 0.0}),
-    "prompt scores": task("a [plain]", n=2, prompt_logprobs=1, logprobs=1, max_tokens=3),
-    "only prompt scores": task("a [plain]", prompt_logprobs=1, max_tokens=0),
-    "stop string": task("[plain]", strings=("three; f",)),
-    "special stop string": task("[turns]", strings=("<|im_start|>user",), logprobs=0),
-    "characters and calls": task(chat("[calls]", [WEATHER])),
-    "grammar": task("noise", n=2, temperature=1.0, top_p=0.9, constraint=JSON),
-    "budget": task(chat("[ramble]"), thinking_budget=4),
-    "budget and strict call": task(
-        chat("[ramble]", [SWITCH]),
-        thinking_budget=4,
-        temperature=1.0,
-        tool_choice="required",
-        parallel_calls=False,
-    ),
-}
-
-
-def story(log):
-    """Each choice's events, less what depends on the cache or on the size of a batch."""
-    told = {}
-    for event in log.events[1:]:
-        if isinstance(event, Tokens):
-            told.setdefault(event.choice, []).append((event.ids, len(event.scores)))
-        elif isinstance(event, PromptScores):
-            told.setdefault("prompt", []).append([score.token.id for score in event.scores])
-        elif isinstance(event, Done):
-            told["usage"] = msgspec.structs.replace(event, cached_tokens=0)
-        else:
-            told.setdefault(event.choice, []).append(event)
-    return told
+from tests.worker.scripts import PLAIN
+from tests.worker.support import TASKS, story, task
 
 
 @pytest.mark.parametrize("name", TASKS)
@@ -105,8 +71,7 @@ def test_grammar_that_outgrows_the_matcher_fails_its_own_request_alone(bench, to
     assert (failed.end.status, failed.end.code) == (400, "constraint_failed")
     assert "items" in failed.end.message
     assert other.text() == PLAIN
-    store = bench.engine.scheduler.store
-    assert store.available == store.size
+    assert bench.engine.stats().free_pages == bench.engine.stats().pages
 
 
 def test_panic_while_compiling_fails_the_job(bench, monkeypatch):
@@ -139,12 +104,12 @@ def test_event_that_cannot_be_stored_fails_its_job(bench):
 def test_scores_of_a_long_prompt_are_spelled_over_many_steps(bench, monkeypatch):
     run, spelled, steps = bench.start(task("x" * 200, prompt_logprobs=1, max_tokens=0)), [], []
     monkeypatch.setattr(run, "describe", spelled.append)
-    while bench.engine.scheduler.sequences:
+    while bench.engine.has_sequences:
         spelled.clear()
         bench.engine.step()
         steps.append(len(spelled))
     assert sum(steps) >= 200
-    assert max(steps) <= bench.engine.scheduler.budget.scored_tokens + 1
+    assert max(steps) <= bench.engine.budget.scored_tokens + 1
 
 
 @pytest.mark.parametrize("ends", [False, True])

@@ -1,4 +1,4 @@
-"""A worker's loop, intake and heartbeat in this process, on a real Redis."""
+"""A worker's loop, preprocessing and heartbeat in this process, on a real Redis."""
 
 import math
 import threading
@@ -12,32 +12,26 @@ from tailrace.protocol.queue.cell import CANCELLED
 from tailrace.protocol.queue.producer import DetachOptions, Producer
 from tailrace.protocol.records import unpack
 from tailrace.worker.engine.cache.manager import KVCacheManager
-from tailrace.worker.engine.engine import Engine
 from tailrace.worker.engine.scheduler import Scheduler, StepBudget
 from tailrace.worker.models.interface import Capacity
 from tailrace.worker.runtime.loop import Heartbeat, WorkerLoop
 from tailrace.worker.runtime.preprocess import PreprocessPool
 from tailrace.worker.settings import WorkerSettings
 from tests.protocol.support import CARD, Hands, events_of, eventually
+from tests.worker.engine.support import engine_of
 from tests.worker.support import task
 
 
-class BrokenDevice:
-    def __init__(self, backend):
-        self.backend = backend
-
-    def run(self, *arguments):
-        raise RuntimeError("device lost")
-
-    exercise = run
+def broken_device(batch):
+    raise RuntimeError("device lost")
 
 
 @pytest.fixture
 def new_worker(bench, redis_server, cell):
-    def new_worker():
+    def new_worker(pages=64):
         queue = Hands(redis_server.url, cell, max_model_len=bench.model.max_model_len, lease=60)
-        scheduler = Scheduler(KVCacheManager(Capacity(64), 16), StepBudget(4, 64, 4))
-        engine = Engine(scheduler, BrokenDevice(bench.engine.backend), bench.engine.model)
+        scheduler = Scheduler(KVCacheManager(Capacity(pages), 16), StepBudget(4, 64, 4))
+        engine = engine_of(bench.engine.model, bench.engine.backend, scheduler, broken_device)
         return WorkerLoop(queue, engine, bench.model)
 
     return new_worker
@@ -87,7 +81,7 @@ def work(bench, redis_server, cell, leave, monkeypatch):
         monkeypatch.setattr(bench.engine, "step", watched_step)
         await leave(task("[plain]", max_tokens=6), worker)
         worker.run()
-        assert not bench.engine.scheduler.sequences
+        assert not bench.engine.has_sequences
         stored = redis_server.client.get(queue._keys.log(claims[0].job_id))
         return len(claims), [event for record in unpack(stored) for event in record.events]
 
@@ -149,7 +143,7 @@ async def test_cancelled_job_gets_one_more_step_only_if_steps_are_short(
     assert (taken, events[-1].code) == (steps, "cancelled")
 
 
-async def test_job_that_breaks_every_device_is_buried(producer, leave, new_worker):
+async def test_job_that_breaks_every_device_becomes_a_dead_letter(producer, leave, new_worker):
     job_id = await leave(task("x"), new_worker())
     for _ in range(4):
         worker = new_worker()
@@ -171,8 +165,7 @@ async def test_job_larger_than_a_worker_does_not_wait_for_it_to_empty(
 
 async def test_job_that_waits_for_its_grammar_keeps_its_room(leave, new_worker, monkeypatch):
     monkeypatch.setattr("tailrace.worker.jobs.running.start_matchers", lambda *_: Future())
-    worker = new_worker()
-    worker.engine.scheduler.store.pools[0].size = 8
+    worker = new_worker(pages=8)
     for _ in range(2):
         await leave(task("x" * 40, constraint=Constraint("choice", ["a"], "choice")), worker)
         worker._claim()

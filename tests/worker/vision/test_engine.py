@@ -4,7 +4,6 @@ import functools
 
 import pytest
 
-from tailrace.worker.engine.speculation.speculator import Speculator
 from tailrace.worker.vision import encoder
 from tests.support.vision import image
 from tests.worker.engine.support import Bench, finish, sequence
@@ -88,8 +87,7 @@ def test_drafts_after_images_have_the_right_places(scene):
         def forget(self, asked):
             pass
 
-    engine = scene.engine()
-    engine._speculator = Speculator(engine.scheduler, Proposer())
+    engine = scene.engine(proposer=Proposer())
     scene.run(engine, TEXT, THREE, ONE)
     assert engine.counters()["accepted_tokens"]
 
@@ -134,9 +132,9 @@ def test_recomputed_from_its_tokens_with_no_room_for_embeddings(loaded, monkeypa
 
 def test_preempted_for_want_of_pages(scene):
     sequences = [scene.ask(THREE), scene.ask(ONE)]
-    size = scene.engine().scheduler.store.page_size
+    size = scene.engine().backend.page_size
     pages = sum(-(-each.prompt_length // size) for each in sequences)
     engine = scene.engine(pool_tokens=pages * size)
     finish(engine, *sequences)
-    assert engine.scheduler.preemptions > 0
+    assert engine.counters()["preemptions"] > 0
     scene.check(*sequences)

@@ -1,13 +1,8 @@
-"""Pages or slots of one kind, and their cache: a released unit keeps its contents until reuse.
+"""The kinds of state that a model can have, each in a pool of blocks.
 
-What each kind of state does to be allocated, cached and restored.
-
-Boundary `b` lies after a sequence's first `b` pages. A cached unit goes by the hash of a page: its
-own, or for a snapshot that of the page before it.
-
-The kinds of state that grow by a page at a time.
-
-The kind of state that has a fixed size, as that of recurrent layers does.
+A block is a page of keys and values, or a slot of recurrent state. Boundary `b` lies after a
+sequence's first `b` pages. A cached page goes by its own hash, and a cached slot by that of the
+page before its boundary.
 """
 
 from __future__ import annotations
@@ -21,106 +16,110 @@ from itertools import takewhile
 from tailrace.kernels.interface.backend import NOWHERE
 from tailrace.worker.engine.sequence import Sequence
 
-
-class BlockPool:
-    """A cached unit is passing until it is kept. Passing ones are evicted first, then by age.
-
-    A thrifty pool reuses a passing unit rather than touch new memory.
-    """
-
-    def __init__(self, size: int, *, thrifty: bool = False) -> None:
-        self.size = size
-        self._thrifty = thrifty
-        self._users: dict[int, int] = {}
-        self._blank: list[int] = []
-        self._untouched = 0  # Units from here on have never been used, and take no memory.
-        self._unit_of: dict[bytes, int] = {}
-        self._hash_of: dict[int, bytes] = {}
-        self._kept: set[int] = set()
-        self._idle_passing: OrderedDict[int, None] = OrderedDict()  # Oldest first.
-        self._idle_kept: OrderedDict[int, None] = OrderedDict()
-
-    @property
-    def available(self) -> int:
-        return self.size - len(self._users)
-
-    def count_leading(self, names: Iterable[bytes]) -> int:
-        """How many are cached, up to the first that is not."""
-        return len(list(takewhile(self._unit_of.__contains__, names)))
-
-    def in_use(self, name: bytes) -> bool:
-        return self._unit_of[name] in self._users
-
-    def share(self, name: bytes) -> int:
-        """Use a unit that is cached."""
-        unit = self._unit_of[name]
-        self._idle(unit).pop(unit, None)
-        self._users[unit] = self._users.get(unit, 0) + 1
-        return unit
-
-    def allocate(self) -> int:
-        if not self._blank:
-            if self._untouched < self.size and not (self._thrifty and self._idle_passing):
-                self._blank.append(self._untouched)
-                self._untouched += 1
-            else:
-                self.forget(self._hash_of[next(iter(self._idle_passing or self._idle_kept))])
-        unit = self._blank.pop()
-        self._users[unit] = 1
-        return unit
-
-    def release(self, units: Iterable[int]) -> None:
-        for unit in units:
-            self._users[unit] -= 1
-            if not self._users[unit]:
-                del self._users[unit]
-                if unit in self._hash_of:
-                    self._idle(unit)[unit] = None
-                else:
-                    self._blank.append(unit)
-
-    def remember(self, unit: int, name: bytes) -> int:
-        """Cache a unit that has just been filled. Returns it, or trades it for its cached twin."""
-        if name in self._unit_of:
-            self.release([unit])
-            return self.share(name)
-        self._unit_of[name] = unit
-        self._hash_of[unit] = name
-        return unit
-
-    def keep(self, name: bytes) -> None:
-        """Make a unit the last to be evicted, if it is cached."""
-        if (unit := self._unit_of.get(name)) is not None:
-            self._idle(unit).pop(unit, None)
-            self._kept.add(unit)
-            if unit not in self._users:
-                self._idle_kept[unit] = None
-
-    def forget(self, name: bytes) -> None:
-        if (unit := self._unit_of.pop(name, None)) is not None:
-            del self._hash_of[unit]
-            if unit not in self._users:
-                del self._idle(unit)[unit]
-                self._blank.append(unit)
-            self._kept.discard(unit)
-
-    def _idle(self, unit: int) -> OrderedDict[int, None]:
-        return self._idle_kept if unit in self._kept else self._idle_passing
-
-
 UNLIMITED = sys.maxsize
+SLOTS_PER_SEQUENCE = 2
 
 
 def pages_for(tokens: int, page_size: int) -> int:
     return -(-tokens // page_size)
 
 
-def pages_in_reach(window: int, page_size: int) -> int:
+def pages_per_window(window: int, page_size: int) -> int:
     """The most pages that the tokens of one page attend to, that page included."""
     return pages_for(window - 1, page_size) + 1
 
 
+class BlockPool:
+    """The blocks of one cache group: a free list, and a segmented LRU of those kept for reuse.
+
+    A released block stays cached until it is evicted: first the unprotected, then the oldest.
+    With `reuse_first`, an unprotected block is evicted before new memory is touched.
+    """
+
+    def __init__(self, size: int, *, reuse_first: bool = False) -> None:
+        self.size = size
+        self._reuse_first = reuse_first
+        self._ref_counts: dict[int, int] = {}
+        self._free: list[int] = []
+        self._untouched = 0  # Blocks from here on have never been used, and take no memory.
+        self._block_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+        self._protected: set[int] = set()
+        self._idle_unprotected: OrderedDict[int, None] = OrderedDict()  # Oldest first.
+        self._idle_protected: OrderedDict[int, None] = OrderedDict()
+
+    @property
+    def available(self) -> int:
+        return self.size - len(self._ref_counts)
+
+    def count_leading(self, keys: Iterable[bytes]) -> int:
+        """How many are cached, up to the first that is not."""
+        return len(list(takewhile(self._block_of.__contains__, keys)))
+
+    def in_use(self, key: bytes) -> bool:
+        return self._block_of[key] in self._ref_counts
+
+    def share(self, key: bytes) -> int:
+        """Use a block that is cached."""
+        block = self._block_of[key]
+        self._idle(block).pop(block, None)
+        self._ref_counts[block] = self._ref_counts.get(block, 0) + 1
+        return block
+
+    def allocate(self) -> int:
+        if not self._free:
+            if self._untouched < self.size and not (self._reuse_first and self._idle_unprotected):
+                self._free.append(self._untouched)
+                self._untouched += 1
+            else:
+                oldest = next(iter(self._idle_unprotected or self._idle_protected))
+                self.evict(self._hash_of[oldest])
+        block = self._free.pop()
+        self._ref_counts[block] = 1
+        return block
+
+    def release(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            self._ref_counts[block] -= 1
+            if not self._ref_counts[block]:
+                del self._ref_counts[block]
+                if block in self._hash_of:
+                    self._idle(block)[block] = None
+                else:
+                    self._free.append(block)
+
+    def insert(self, block: int, key: bytes) -> int:
+        """Cache a block that has just been filled. Returns it, or an equal one that is cached."""
+        if key in self._block_of:
+            self.release([block])
+            return self.share(key)
+        self._block_of[key] = block
+        self._hash_of[block] = key
+        return block
+
+    def protect(self, key: bytes) -> None:
+        """Make a block the last to be evicted, if it is cached."""
+        if (block := self._block_of.get(key)) is not None:
+            self._idle(block).pop(block, None)
+            self._protected.add(block)
+            if block not in self._ref_counts:
+                self._idle_protected[block] = None
+
+    def evict(self, key: bytes) -> None:
+        if (block := self._block_of.pop(key, None)) is not None:
+            del self._hash_of[block]
+            if block not in self._ref_counts:
+                del self._idle(block)[block]
+                self._free.append(block)
+            self._protected.discard(block)
+
+    def _idle(self, block: int) -> OrderedDict[int, None]:
+        return self._idle_protected if block in self._protected else self._idle_unprotected
+
+
 class CacheGroup(ABC):
+    """The layers with one kind of state, and how its blocks are allocated, cached and restored."""
+
     max_sequences = UNLIMITED
 
     def __init__(self, pool: BlockPool, page_size: int) -> None:
@@ -128,23 +127,23 @@ class CacheGroup(ABC):
         self.page_size = page_size
 
     @abstractmethod
-    def needed(self, boundary: int) -> range:
-        """The pages under whose hashes lies what a sequence needs to start at a boundary."""
+    def restored_from(self, boundary: int) -> range:
+        """The pages whose hashes are the keys of the blocks that restore a boundary."""
 
     @abstractmethod
-    def quota(self, sequence: Sequence) -> int:
-        """How many units a sequence must hold to compute its next token."""
+    def required(self, sequence: Sequence) -> int:
+        """How many blocks a sequence must hold to compute its next token."""
 
     @abstractmethod
     def held(self, sequence: Sequence) -> int: ...
 
     @abstractmethod
-    def restore(self, sequence: Sequence, units: list[int]) -> None:
-        """Give a sequence the units that it needs to start at `computed`."""
+    def restore(self, sequence: Sequence, blocks: list[int]) -> None:
+        """Give a sequence the blocks that it needs to start at `computed`."""
 
     @abstractmethod
     def grow(self, sequence: Sequence) -> None:
-        """Allocate up to the quota."""
+        """Allocate the blocks that are `required`."""
 
     @abstractmethod
     def advance(self, sequence: Sequence, filled: range) -> None:
@@ -160,91 +159,91 @@ class CacheGroup(ABC):
     def begin_step(self) -> None:  # noqa: B027
         pass
 
-    def reach(self, sequence: Sequence, end: int) -> int:
+    def limit_step(self, sequence: Sequence, end: int) -> int:
         """How far this step may take a sequence, up to `end`. Allocates nothing."""
         return end
 
     def extend(self, sequence: Sequence, end: int) -> None:  # noqa: B027
-        """Allocate what this step needs beyond the quota."""
+        """Allocate what this step needs beyond the blocks that are `required`."""
 
-    def spare(self, sequence: Sequence) -> int:
-        """How many drafted tokens may follow the known ones in this step, in free units."""
+    def draft_room(self, sequence: Sequence) -> int:
+        """How many drafted tokens may follow the known ones in this step, in free blocks."""
         return 0
 
-    def lend(self, sequence: Sequence, end: int) -> None:  # noqa: B027
+    def reserve_draft(self, sequence: Sequence, end: int) -> None:  # noqa: B027
         """Allocate what a draft up to `end` needs, and what undoing it does."""
 
-    def settle(self, sequence: Sequence, end: int, kept: int) -> int:
+    def roll_back(self, sequence: Sequence, end: int, kept: int) -> int:
         """A step has run up to `end`, on tokens that were right up to `kept`.
 
-        Frees what only the others needed, and returns the position whose state is at hand.
+        Frees the blocks of the wrong ones, and returns the position whose state is at hand.
         """
         return kept
 
-    def room(self, units: int, sequences: int) -> int:
-        """How many tokens surely fit in these units, in up to so many new sequences."""
-        return units * self.page_size
+    def free_tokens(self, blocks: int, sequences: int) -> int:
+        """How many tokens surely fit in these blocks, in up to so many new sequences."""
+        return blocks * self.page_size
 
-    def names(self, sequence: Sequence, boundary: int) -> list[bytes]:
-        return sequence.page_hashes(self.needed(boundary), self.page_size)
+    def keys(self, sequence: Sequence, boundary: int) -> list[bytes]:
+        return sequence.page_hashes(self.restored_from(boundary), self.page_size)
 
     def can_restore(self, sequence: Sequence, boundary: int) -> bool:
-        names = self.names(sequence, boundary)
-        return self.pool.count_leading(names) == len(names)
+        keys = self.keys(sequence, boundary)
+        return self.pool.count_leading(keys) == len(keys)
 
-    def keep(self, sequence: Sequence, boundary: int) -> None:
-        """Prefer what restores this boundary to what a sequence merely passed."""
-        for name in self.names(sequence, boundary):
-            self.pool.keep(name)
+    def protect(self, sequence: Sequence, boundary: int) -> None:
+        """Make the blocks that restore this boundary the last to be evicted."""
+        for key in self.keys(sequence, boundary):
+            self.pool.protect(key)
 
 
 class _SharedPages(CacheGroup):
-    """A sequence lists them in a table, and full ones are cached."""
+    """Pages that a sequence lists in a table, and that are cached once they are full."""
 
-    def _cut(self, table: list[int], end: int) -> None:
+    def _truncate(self, table: list[int], end: int) -> None:
         while len(table) > pages_for(end, self.page_size):
             self.pool.release([table.pop()])
 
-    def _remember(self, sequence: Sequence, table: list[int], filled: range) -> None:
+    def _insert(self, sequence: Sequence, table: list[int], filled: range) -> None:
         for index in filled:
-            name = sequence.page_hash(index, self.page_size)
-            table[index] = self.pool.remember(table[index], name)
+            key = sequence.page_hash(index, self.page_size)
+            table[index] = self.pool.insert(table[index], key)
 
 
 class FullPages(_SharedPages):
-    """A sequence holds a page for all of its known tokens."""
+    """The pages of full attention. A sequence holds them for all of its known tokens."""
 
-    def needed(self, boundary: int) -> range:
+    def restored_from(self, boundary: int) -> range:
         return range(boundary)
 
-    def quota(self, sequence: Sequence) -> int:
+    def required(self, sequence: Sequence) -> int:
         return pages_for(len(sequence.tokens), self.page_size)
 
     def held(self, sequence: Sequence) -> int:
         return len(sequence.pages)
 
-    def restore(self, sequence: Sequence, units: list[int]) -> None:
-        sequence.pages = units
+    def restore(self, sequence: Sequence, blocks: list[int]) -> None:
+        sequence.pages = blocks
 
     def grow(self, sequence: Sequence) -> None:
-        for _ in range(len(sequence.pages), self.quota(sequence)):
+        for _ in range(len(sequence.pages), self.required(sequence)):
             sequence.pages.append(self.pool.allocate())
 
-    def spare(self, sequence: Sequence) -> int:
+    def draft_room(self, sequence: Sequence) -> int:
         return (len(sequence.pages) + self.free) * self.page_size - len(sequence.tokens)
 
-    def lend(self, sequence: Sequence, end: int) -> None:
+    def reserve_draft(self, sequence: Sequence, end: int) -> None:
         for _ in range(len(sequence.pages), pages_for(end, self.page_size)):
             sequence.pages.append(self.pool.allocate())
 
-    def settle(self, sequence: Sequence, end: int, kept: int) -> int:
-        self._cut(sequence.pages, kept)
+    def roll_back(self, sequence: Sequence, end: int, kept: int) -> int:
+        self._truncate(sequence.pages, kept)
         return kept
 
     def advance(self, sequence: Sequence, filled: range) -> None:
-        self._remember(sequence, sequence.pages, filled)
+        self._insert(sequence, sequence.pages, filled)
 
-    def keep(self, sequence: Sequence, boundary: int) -> None:
+    def protect(self, sequence: Sequence, boundary: int) -> None:
         """Every page serves all the boundaries after it, so none is preferred."""
 
     def release(self, sequence: Sequence) -> None:
@@ -254,26 +253,26 @@ class FullPages(_SharedPages):
 
 
 class PrivatePages(CacheGroup):
-    """Stand for state that grows with a sequence, and that it shares with no other."""
+    """Pages that only account for state which grows with a sequence and is never shared."""
 
     def __init__(self, size: int, page_size: int) -> None:
         super().__init__(BlockPool(size), page_size)
         self._pages: dict[Sequence, list[int]] = {}
 
-    def needed(self, boundary: int) -> range:
+    def restored_from(self, boundary: int) -> range:
         return range(0)
 
-    def quota(self, sequence: Sequence) -> int:
+    def required(self, sequence: Sequence) -> int:
         return pages_for(len(sequence.tokens), self.page_size)
 
     def held(self, sequence: Sequence) -> int:
         return len(self._pages.get(sequence, ()))
 
-    def restore(self, sequence: Sequence, units: list[int]) -> None:
-        self._pages[sequence] = units
+    def restore(self, sequence: Sequence, blocks: list[int]) -> None:
+        self._pages[sequence] = blocks
 
     def grow(self, sequence: Sequence) -> None:
-        for _ in range(self.held(sequence), self.quota(sequence)):
+        for _ in range(self.held(sequence), self.required(sequence)):
             self._pages[sequence].append(self.pool.allocate())
 
     def advance(self, sequence: Sequence, filled: range) -> None:
@@ -284,61 +283,61 @@ class PrivatePages(CacheGroup):
 
 
 class WindowPages(_SharedPages):
-    """A sequence holds one window of pages, and borrows more for the length of a step."""
+    """The pages of sliding-window attention. A sequence holds one window, and more in a step."""
 
     def __init__(self, size: int, page_size: int, window: int, step_tokens: int) -> None:
         super().__init__(BlockPool(size), page_size)
-        self._width = pages_in_reach(window, page_size)
+        self._width = pages_per_window(window, page_size)
         # Set aside, so that one sequence's prefill never costs another its place.
         self._margin = max(0, min(pages_for(step_tokens, page_size), size - self._width))
-        self._lendable = self._margin
+        self._margin_left = self._margin
 
     @property
     def free(self) -> int:
-        return self.pool.available - self._lendable
+        return self.pool.available - self._margin_left
 
     def begin_step(self) -> None:
-        self._lendable = self._margin
+        self._margin_left = self._margin
 
-    def needed(self, boundary: int) -> range:
+    def restored_from(self, boundary: int) -> range:
         return range(max(0, boundary + 1 - self._width), boundary)
 
-    def quota(self, sequence: Sequence) -> int:
+    def required(self, sequence: Sequence) -> int:
         return min(pages_for(len(sequence.tokens), self.page_size), self._width)
 
     def held(self, sequence: Sequence) -> int:
         return len(sequence.window_pages) - self._first(sequence)
 
-    def restore(self, sequence: Sequence, units: list[int]) -> None:
-        sequence.window_pages = [NOWHERE] * self._first(sequence) + units
+    def restore(self, sequence: Sequence, blocks: list[int]) -> None:
+        sequence.window_pages = [NOWHERE] * self._first(sequence) + blocks
 
     def grow(self, sequence: Sequence) -> None:
-        for _ in range(self.held(sequence), self.quota(sequence)):
+        for _ in range(self.held(sequence), self.required(sequence)):
             sequence.window_pages.append(self.pool.allocate())
 
-    def reach(self, sequence: Sequence, end: int) -> int:
-        pages = len(sequence.window_pages) + min(self._lendable, self.pool.available)
+    def limit_step(self, sequence: Sequence, end: int) -> int:
+        pages = len(sequence.window_pages) + min(self._margin_left, self.pool.available)
         return min(end, pages * self.page_size)
 
     def extend(self, sequence: Sequence, end: int) -> None:
         for _ in range(len(sequence.window_pages), pages_for(end, self.page_size)):
             sequence.window_pages.append(self.pool.allocate())
-            self._lendable -= 1
+            self._margin_left -= 1
 
-    def spare(self, sequence: Sequence) -> int:
-        return self.reach(sequence, UNLIMITED) - len(sequence.tokens)
+    def draft_room(self, sequence: Sequence) -> int:
+        return self.limit_step(sequence, UNLIMITED) - len(sequence.tokens)
 
-    def lend(self, sequence: Sequence, end: int) -> None:
+    def reserve_draft(self, sequence: Sequence, end: int) -> None:
         self.extend(sequence, end)
 
-    def settle(self, sequence: Sequence, end: int, kept: int) -> int:
-        self._cut(sequence.window_pages, kept)
+    def roll_back(self, sequence: Sequence, end: int, kept: int) -> int:
+        self._truncate(sequence.window_pages, kept)
         return kept
 
     def advance(self, sequence: Sequence, filled: range) -> None:
         table = sequence.window_pages
-        self._remember(sequence, table, filled)
-        for index in range(self.needed(filled.start).start, self._first(sequence)):
+        self._insert(sequence, table, filled)
+        for index in range(self.restored_from(filled.start).start, self._first(sequence)):
             self.pool.release([table[index]])
             table[index] = NOWHERE
 
@@ -346,66 +345,63 @@ class WindowPages(_SharedPages):
         self.pool.release(reversed(sequence.window_pages[self._first(sequence) :]))
         sequence.window_pages = []
 
-    def room(self, units: int, sequences: int) -> int:
-        units = min(units, self.pool.size - self._margin)
-        return UNLIMITED if units >= max(sequences, 1) * self._width else units * self.page_size
+    def free_tokens(self, blocks: int, sequences: int) -> int:
+        blocks = min(blocks, self.pool.size - self._margin)
+        return UNLIMITED if blocks >= max(sequences, 1) * self._width else blocks * self.page_size
 
     def _first(self, sequence: Sequence) -> int:
         return max(0, sequence.computed // self.page_size + 1 - self._width)
 
 
-SLOTS_PER_SEQUENCE = 2
-
-
 class RecurrentSlots(CacheGroup):
-    """A sequence holds a snapshot of the last boundary that a step ended on, and a working slot.
+    """The fixed-size state of recurrent layers: for each sequence, a snapshot and a working slot.
 
     A step that ends on a boundary turns the working slot into the snapshot. The next one reads
     that and writes a new slot, so nothing is copied. The steps in between work in place.
     """
 
-    def __init__(self, size: int, page_size: int, landmarks: Container[bytes]) -> None:
-        super().__init__(BlockPool(size, thrifty=True), page_size)
-        self._landmarks = landmarks
+    def __init__(self, size: int, page_size: int, checkpoints: Container[bytes]) -> None:
+        super().__init__(BlockPool(size, reuse_first=True), page_size)
+        self._checkpoints = checkpoints
         # So a running sequence never lacks a slot, and a fifth are left to the cache.
         self.max_sequences = max(1, size * 4 // 5 // SLOTS_PER_SEQUENCE)
 
-    def needed(self, boundary: int) -> range:
+    def restored_from(self, boundary: int) -> range:
         return range(max(0, boundary - 1), boundary)
 
-    def quota(self, sequence: Sequence) -> int:
+    def required(self, sequence: Sequence) -> int:
         return 1 + (sequence.snapshot != NOWHERE)
 
     def held(self, sequence: Sequence) -> int:
         return (sequence.snapshot != NOWHERE) + (sequence.target != NOWHERE)
 
-    def restore(self, sequence: Sequence, units: list[int]) -> None:
-        sequence.source = sequence.snapshot = units[0] if units else NOWHERE
+    def restore(self, sequence: Sequence, blocks: list[int]) -> None:
+        sequence.source = sequence.snapshot = blocks[0] if blocks else NOWHERE
 
     def grow(self, sequence: Sequence) -> None:
         if sequence.target == NOWHERE:
             sequence.target = self.pool.allocate()
 
-    def reach(self, sequence: Sequence, end: int) -> int:
+    def limit_step(self, sequence: Sequence, end: int) -> int:
         """The state exists only where a step ends, so one must end at each place worth keeping."""
         size = self.page_size
         last = (len(sequence.tokens) - 1) // size
         for boundary in range(sequence.computed // size + 1, pages_for(end, size)):
-            if boundary == last or sequence.page_hash(boundary - 1, size) in self._landmarks:
+            if boundary == last or sequence.page_hash(boundary - 1, size) in self._checkpoints:
                 return boundary * size
         return end
 
-    def spare(self, sequence: Sequence) -> int:
+    def draft_room(self, sequence: Sequence) -> int:
         """A draft stops at the next boundary, so that every boundary still gets its snapshot."""
         if sequence.source == sequence.target and not self.free:
             return 0
         return -len(sequence.tokens) % self.page_size
 
-    def lend(self, sequence: Sequence, end: int) -> None:
+    def reserve_draft(self, sequence: Sequence, end: int) -> None:
         if sequence.source == sequence.target:
             sequence.target = self.pool.allocate()
 
-    def settle(self, sequence: Sequence, end: int, kept: int) -> int:
+    def roll_back(self, sequence: Sequence, end: int, kept: int) -> int:
         """One wrong token spoils the whole target. The next step then reads the source again."""
         source, target = sequence.source, sequence.target
         if source not in (sequence.snapshot, target):
@@ -416,8 +412,8 @@ class RecurrentSlots(CacheGroup):
     def advance(self, sequence: Sequence, filled: range) -> None:
         sequence.source = sequence.target
         if sequence.computed % self.page_size == 0:
-            name = sequence.page_hash(filled[-1], self.page_size)
-            snapshot = self.pool.remember(sequence.target, name)
+            key = sequence.page_hash(filled[-1], self.page_size)
+            snapshot = self.pool.insert(sequence.target, key)
             sequence.source = sequence.target = NOWHERE
             self.release(sequence)
             self.restore(sequence, [snapshot])
@@ -426,5 +422,5 @@ class RecurrentSlots(CacheGroup):
         self.pool.release({sequence.snapshot, sequence.source, sequence.target} - {NOWHERE})
         sequence.snapshot = sequence.source = sequence.target = NOWHERE
 
-    def room(self, units: int, sequences: int) -> int:
+    def free_tokens(self, blocks: int, sequences: int) -> int:
         return UNLIMITED

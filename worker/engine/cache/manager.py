@@ -1,7 +1,4 @@
-"""The page boundaries at which a later request is likely to start.
-
-Owns the state of all sequences, of whatever kinds the model has, and the prefix cache.
-"""
+"""The one interface to the state of all sequences, and to the prefix cache."""
 
 from __future__ import annotations
 
@@ -21,9 +18,14 @@ from tailrace.worker.engine.cache.groups import (
 from tailrace.worker.engine.sequence import Sequence
 from tailrace.worker.models.interface import Capacity
 
+_NOMINAL_PAGES = 2**16
+
 
 class CheckpointBoundaries:
-    """Holds the hash of the page before each. One lasts as long as the sequence that set it."""
+    """The page boundaries at which a later request is likely to start, so that state is kept there.
+
+    Each goes by the hash of the page before it, and lasts as long as the sequence that marked it.
+    """
 
     def __init__(self, page_size: int) -> None:
         self._page_size = page_size
@@ -36,7 +38,7 @@ class CheckpointBoundaries:
         return page_hash in self._marks
 
     def add(self, sequence: Sequence) -> None:
-        """Mark the end of its prompt, and where it parts from the sequences that are here."""
+        """Mark the end of its prompt, and where it diverges from the other sequences."""
         count = (len(sequence.tokens) - 1) // self._page_size
         pages = sequence.page_hashes(range(count), self._page_size)
         self._marks_of[sequence] = set()
@@ -56,20 +58,22 @@ class CheckpointBoundaries:
             self._marks[page] += 1
 
     def of_prompt(self, sequence: Sequence) -> int:
-        """It leaves a token to compute, so that the same prompt can start there again."""
+        """The prompt's last boundary that leaves a token to compute, as a repeat of it must."""
         return (sequence.prompt_length - 1) // self._page_size
 
 
-def _subtract(counts: Counter[bytes], names: Iterable[bytes]) -> None:
-    for name in names:
-        if (count := counts.pop(name)) > 1:
-            counts[name] = count - 1
-
-
-_NOMINAL_PAGES = 2**16
+def _subtract(counts: Counter[bytes], keys: Iterable[bytes]) -> None:
+    for key in keys:
+        if (count := counts.pop(key)) > 1:
+            counts[key] = count - 1
 
 
 class KVCacheManager:
+    """Gives sequences their blocks in each of a model's cache groups, and finds cached prefixes.
+
+    A prefix is reused up to the last page boundary that every group can restore.
+    """
+
     def __init__(
         self,
         capacity: Capacity,
@@ -83,24 +87,24 @@ class KVCacheManager:
         self.page_size = page_size
         self.max_length = max_length or UNLIMITED
         self.running: set[Sequence] = set()
-        self._landmarks = CheckpointBoundaries(page_size)
-        self._kinds: list[CacheGroup] = []
+        self._checkpoints = CheckpointBoundaries(page_size)
+        self._groups: list[CacheGroup] = []
         if capacity.slots:
-            self._kinds.append(RecurrentSlots(capacity.slots, page_size, self._landmarks))
+            self._groups.append(RecurrentSlots(capacity.slots, page_size, self._checkpoints))
         if capacity.window_pages:
-            self._kinds.append(WindowPages(capacity.window_pages, page_size, window, step_tokens))
+            self._groups.append(WindowPages(capacity.window_pages, page_size, window, step_tokens))
         if private_pages:
-            self._kinds.append(PrivatePages(capacity.pages, page_size))
-        self.pools = [kind.pool for kind in self._kinds]
+            self._groups.append(PrivatePages(capacity.pages, page_size))
+        self.pools = [group.pool for group in self._groups]
         if capacity.pages and not private_pages:
             self._pages = BlockPool(capacity.pages)
             self.pools.append(self._pages)
-        else:  # Nominal pages take no memory. Their hashes show where prefixes part.
+        else:  # Nominal pages take no memory. Their hashes show where prefixes diverge.
             longest = pages_for(max_length, page_size)
             self._pages = BlockPool(max(_NOMINAL_PAGES, capacity.pages, longest))
-        self._kinds.append(FullPages(self._pages, page_size))  # Last: the slowest to ask.
-        self.max_sequences = min(kind.max_sequences for kind in self._kinds)
-        self._newcomers: list[Sequence] = []
+        self._groups.append(FullPages(self._pages, page_size))  # Last: the slowest to ask.
+        self.max_sequences = min(group.max_sequences for group in self._groups)
+        self._added: list[Sequence] = []
 
     @property
     def size(self) -> int:
@@ -113,99 +117,99 @@ class KVCacheManager:
 
     def add(self, sequence: Sequence) -> None:
         """Its tokens and media may still change before the next step."""
-        self._newcomers.append(sequence)
+        self._added.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         self.release(sequence)
-        self._landmarks.remove(sequence)
-        if sequence in self._newcomers:
-            self._newcomers.remove(sequence)
+        self._checkpoints.remove(sequence)
+        if sequence in self._added:
+            self._added.remove(sequence)
 
     def begin_step(self) -> None:
-        for sequence in self._newcomers:
-            self._landmarks.add(sequence)
-        self._newcomers.clear()
-        for kind in self._kinds:
-            kind.begin_step()
+        for sequence in self._added:
+            self._checkpoints.add(sequence)
+        self._added.clear()
+        for group in self._groups:
+            group.begin_step()
 
-    def room(self, staying: list[Sequence], leaving: list[Sequence], sequences: int) -> int:
+    def free_tokens(self, staying: list[Sequence], leaving: list[Sequence], sequences: int) -> int:
         """Tokens for up to so many new sequences, once some have grown and others made way."""
-        rooms = []
-        for kind in self._kinds:
-            units = kind.free + sum(map(kind.held, leaving))
-            units -= sum(kind.quota(sequence) - kind.held(sequence) for sequence in staying)
-            rooms.append(kind.room(min(units, kind.pool.size), sequences))
-        return min(rooms)
+        limits = []
+        for group in self._groups:
+            blocks = group.free + sum(map(group.held, leaving))
+            blocks -= sum(group.required(sequence) - group.held(sequence) for sequence in staying)
+            limits.append(group.free_tokens(min(blocks, group.pool.size), sequences))
+        return min(limits)
 
     def cached_prefix(self, sequence: Sequence, filling: Container[bytes]) -> int | None:
-        """The last boundary that every kind can restore.
+        """The last boundary that every group can restore.
 
         `None` if another sequence is computing one of the pages after it: wait for that.
         """
         limit = sequence.first_wanted // self.page_size
         matched = self._pages.count_leading(sequence.page_hashes(range(limit), self.page_size))
         boundary = matched
-        while not all(kind.can_restore(sequence, boundary) for kind in self._kinds):
+        while not all(group.can_restore(sequence, boundary) for group in self._groups):
             boundary -= 1
         ahead = range(boundary, min(matched + 1, limit))
         if any(self._hash(sequence, index) in filling for index in ahead):
             return None
-        self._landmarks.mark(sequence, matched)  # An earlier request went another way from here.
+        self._checkpoints.mark(sequence, matched)  # An earlier request diverged here.
         return boundary
 
     def admit(self, sequence: Sequence, boundary: int) -> bool:
         """Start a sequence at a boundary from `cached_prefix`, unless there is no room."""
-        needs = [(kind, kind.names(sequence, boundary)) for kind in self._kinds]
-        for kind, names in needs:
-            if kind.quota(sequence) - sum(map(kind.pool.in_use, names)) > kind.free:
+        needs = [(group, group.keys(sequence, boundary)) for group in self._groups]
+        for group, keys in needs:
+            if group.required(sequence) - sum(map(group.pool.in_use, keys)) > group.free:
                 return False
         self.running.add(sequence)
         sequence.computed = boundary * self.page_size
-        for kind, names in needs:
-            kind.restore(sequence, [kind.pool.share(name) for name in names])
-            kind.keep(sequence, boundary)
-            kind.grow(sequence)
+        for group, keys in needs:
+            group.restore(sequence, [group.pool.share(key) for key in keys])
+            group.protect(sequence, boundary)
+            group.grow(sequence)
         return True
 
     def grow(self, sequence: Sequence) -> bool:
         """Make sure of a running sequence's next token, unless there is no room."""
-        for kind in self._kinds:
-            if (lacking := kind.quota(sequence) - kind.held(sequence)) > 0:
-                if lacking > kind.free:
+        for group in self._groups:
+            if (lacking := group.required(sequence) - group.held(sequence)) > 0:
+                if lacking > group.free:
                     return False
-                kind.grow(sequence)
+                group.grow(sequence)
         return True
 
     def extend(self, sequence: Sequence, end: int) -> int:
         """Prepare a step up to `end`, or to a nearer position, which is returned."""
         if end > sequence.computed + 1:
-            for kind in self._kinds:
-                end = kind.reach(sequence, end)
-            for kind in self._kinds:
-                kind.extend(sequence, end)
+            for group in self._groups:
+                end = group.limit_step(sequence, end)
+            for group in self._groups:
+                group.extend(sequence, end)
         return end
 
-    def spare(self, sequence: Sequence) -> int:
+    def draft_room(self, sequence: Sequence) -> int:
         """How long a draft may follow a step's last known token. It takes nothing from others."""
         room = self.max_length - 1 - len(sequence.tokens)  # A token follows even a whole draft.
-        return max(0, min(room, *(kind.spare(sequence) for kind in self._kinds)))
+        return max(0, min(room, *(group.draft_room(sequence) for group in self._groups)))
 
-    def lend(self, sequence: Sequence, draft: list[int]) -> int:
+    def reserve_draft(self, sequence: Sequence, draft: list[int]) -> int:
         """Give a sequence as much of a draft as fits, and return how much that is."""
-        sequence.draft = draft[: self.spare(sequence)]
+        sequence.draft = draft[: self.draft_room(sequence)]
         if sequence.draft:
-            for kind in self._kinds:
-                kind.lend(sequence, len(sequence.tokens) + len(sequence.draft))
+            for group in self._groups:
+                group.reserve_draft(sequence, len(sequence.tokens) + len(sequence.draft))
         return len(sequence.draft)
 
-    def settle(self, sequence: Sequence, end: int, kept: int) -> None:
+    def roll_back(self, sequence: Sequence, end: int, kept: int) -> None:
         """`advance`, after a step whose tokens turned out to be right only up to `kept`."""
         sequence.draft = []
-        reached = min([kind.settle(sequence, end, kept) for kind in self._kinds])
+        reached = min([group.roll_back(sequence, end, kept) for group in self._groups])
         if reached > sequence.computed:
             self.advance(sequence, reached)
 
-    def coming(self, sequence: Sequence, end: int) -> list[bytes]:
+    def upcoming_hashes(self, sequence: Sequence, end: int) -> list[bytes]:
         """The hashes of the pages that a step up to `end` completes, and of the next if known."""
         last = min(end + self.page_size, len(sequence.tokens))
         return [self._hash(sequence, index) for index in self._filled(sequence, last)]
@@ -213,31 +217,31 @@ class KVCacheManager:
     def advance(self, sequence: Sequence, end: int) -> None:
         filled = self._filled(sequence, end)
         sequence.computed = end
-        for kind in self._kinds:
-            kind.advance(sequence, filled)
+        for group in self._groups:
+            group.advance(sequence, filled)
         for index in filled:
-            if self._hash(sequence, index) in self._landmarks:
-                self._keep(sequence, index + 1)
+            if self._hash(sequence, index) in self._checkpoints:
+                self._protect(sequence, index + 1)
 
     def release(self, sequence: Sequence) -> None:
         """Leaves in the cache what lets this sequence, or its next turn, go on."""
         if sequence in self.running:
             self.running.remove(sequence)
-            for kind in self._kinds:
-                kind.release(sequence)
-            self._keep(sequence, self._landmarks.of_prompt(sequence))
-            self._keep(sequence, sequence.computed // self.page_size)
+            for group in self._groups:
+                group.release(sequence)
+            self._protect(sequence, self._checkpoints.of_prompt(sequence))
+            self._protect(sequence, sequence.computed // self.page_size)
             sequence.computed, sequence.draft = 0, []
 
-    def forget(self, sequence: Sequence) -> None:
+    def evict(self, sequence: Sequence) -> None:
         """Take all that a sequence has read or written out of the cache."""
         for index in range(sequence.computed // self.page_size):
-            for kind in self._kinds:
-                kind.pool.forget(self._hash(sequence, index))
+            for group in self._groups:
+                group.pool.evict(self._hash(sequence, index))
 
-    def _keep(self, sequence: Sequence, boundary: int) -> None:
-        for kind in self._kinds:
-            kind.keep(sequence, boundary)
+    def _protect(self, sequence: Sequence, boundary: int) -> None:
+        for group in self._groups:
+            group.protect(sequence, boundary)
 
     def _filled(self, sequence: Sequence, end: int) -> range:
         return range(sequence.computed // self.page_size, end // self.page_size)

@@ -1,19 +1,30 @@
-"""Divides the KV cache's bytes among a model's kinds of state."""
+"""How many bytes the KV cache gets, and how they are divided among a model's cache groups."""
 
 from __future__ import annotations
 
 import bisect
 from dataclasses import dataclass
 
-from tailrace.worker.engine.cache.groups import SLOTS_PER_SEQUENCE, pages_for, pages_in_reach
-from tailrace.worker.engine.scheduler import StepBudget
+import structlog
+import torch
+
+from tailrace.protocol.errors import SetupError
+from tailrace.worker.engine.cache.groups import SLOTS_PER_SEQUENCE, pages_for, pages_per_window
 from tailrace.worker.models.interface import Capacity, Footprint
+from tailrace.worker.utils.devices import gib
 
 _FEWEST_CONVERSATIONS = 16  # To leave cache for, however few sequences may run at once.
+_SMALL_CPU_CACHE = 4 * 2**30  # Worth having for the prefix cache, however short the context.
+_CACHED_CONTEXTS = 16
+_AGENT_CONTEXT = 131072  # Tokens.
+
+log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
 class CacheSizing:
+    """Converts between bytes, blocks and tokens, for one model."""
+
     footprint: Footprint
     page_size: int
 
@@ -22,7 +33,7 @@ class CacheSizing:
         sizes, pages = self.footprint, pages_for(length, self.page_size)
         return Capacity(
             pages if sizes.page else 0,
-            min(pages, pages_in_reach(sizes.window, self.page_size)) if sizes.window_page else 0,
+            min(pages, pages_per_window(sizes.window, self.page_size)) if sizes.window_page else 0,
             SLOTS_PER_SEQUENCE if sizes.slot else 0,
         )
 
@@ -33,26 +44,21 @@ class CacheSizing:
             + capacity.slots * self.footprint.slot
         )
 
+    def bytes_for(self, length: int) -> int:
+        return self.bytes_of(self.least(length))
+
     def longest(self, size: int, limit: int) -> int:
         """The most tokens, up to `limit`, that one sequence can hold in `size` bytes."""
-        lengths = range(1, limit + 1)
-        return bisect.bisect(lengths, size, key=lambda length: self.bytes_of(self.least(length)))
+        return bisect.bisect(range(1, limit + 1), size, key=self.bytes_for)
 
-    def share_of(self, other: Footprint, size: int, length: int) -> int:
-        """The bytes of `size` that let another model hold as many sequences of `length`."""
-        ours, theirs = (
-            s.bytes_of(s.least(length)) for s in (self, CacheSizing(other, self.page_size))
-        )
-        return size * theirs // (ours + theirs)
-
-    def divide(self, size: int, length: int, budget: StepBudget) -> Capacity:
+    def divide(self, size: int, length: int, max_sequences: int, step_tokens: int) -> Capacity:
         """One sequence of `length` must fit.
 
         Slots and window pages get what a full batch holds, and as much again for the cache. But
         slots take at most half of the bytes, and window pages do not outnumber full ones.
         """
         sizes, least = self.footprint, self.least(length)
-        holders = 2 * max(budget.sequences, _FEWEST_CONVERSATIONS)
+        holders = 2 * max(max_sequences, _FEWEST_CONVERSATIONS)
         pages, window_pages, slots = least.pages, least.window_pages, least.slots
 
         def spare() -> int:
@@ -65,9 +71,55 @@ class CacheSizing:
         if sizes.window_page:
             wanted = (size - slots * sizes.slot) // (sizes.page + sizes.window_page)
             if sizes.page:
-                borrowed = pages_for(budget.tokens, self.page_size)
+                borrowed = pages_for(step_tokens, self.page_size)
                 wanted = min(wanted, holders * least.window_pages + borrowed)
             window_pages += max(0, min(wanted - window_pages, spare() // sizes.window_page))
         if sizes.page:
             pages += spare() // sizes.page
         return Capacity(pages, window_pages, slots)
+
+
+def min_cache_size(device: torch.device, free: int, requested: int | None) -> int:
+    """Bytes for state of all kinds, of those that the weights leave. A default may then grow."""
+    if requested is None:
+        return min(_SMALL_CPU_CACHE, free // 4) if device.type == "cpu" else free // 4
+    if requested > free:
+        raise SetupError(
+            f"--kv-cache-size asks for {gib(requested)}, but {device} has only {gib(free)} "
+            "free beside the weights; lower it"
+        )
+    return requested
+
+
+def cpu_cache_size(free: int, models: list[CacheSizing], length: int, *, required: bool) -> int:
+    """The bytes that the `models` share by default, for a context of `length` tokens.
+
+    A page takes no memory until it is written, so other workers on the host count the same bytes
+    as free. Hence the cache takes a quarter of them, and up to half only to hold one context.
+    """
+    tokens = length if required else min(length, _AGENT_CONTEXT)
+    needed = sum(sizing.bytes_for(tokens) for sizing in models)
+    useful = max(_SMALL_CPU_CACHE, _CACHED_CONTEXTS * sum(s.bytes_for(length) for s in models))
+    return max(min(useful, free // 4), min(needed, free // 2))
+
+
+def wanted_context(max_positions: int, max_model_len: int | None) -> int:
+    if max_model_len and max_model_len > max_positions:
+        raise SetupError(
+            f"--max-model-len is {max_model_len}, but the model has {max_positions} positions; "
+            "lower it, or scale RoPE with --hf-overrides"
+        )
+    return max_model_len or max_positions
+
+
+def fit_context(sizing: CacheSizing, size: int, length: int, remedy: str, *, required: bool) -> int:
+    """As much of `length` as a KV cache of `size` bytes holds."""
+    if (room := sizing.longest(size, length)) < length:
+        if required or not room:
+            raise SetupError(
+                f"A context of {length} tokens needs a KV cache of "
+                f"{gib(sizing.bytes_for(length))}, and this one holds {room} tokens; "
+                f"{remedy}{' or lower --max-model-len' if room else ''}"
+            )
+        log.warning(f"the KV cache limits the context; {remedy}", max_model_len=room)
+    return room

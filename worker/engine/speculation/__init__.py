@@ -1,1 +1,1 @@
-"""Guesses at a sequence's next tokens ride along in its step, and are kept where they are right."""
+"""Speculative decoding: a step also computes guessed tokens, and keeps the right ones."""

@@ -18,11 +18,15 @@ from tailrace.cli.doctor.machine import worker_settings
 from tailrace.kernels.interface.backend import Backend
 from tailrace.kernels.interface.packed import PACKINGS
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.engine.build import fit_context, step_budget, wanted_context
-from tailrace.worker.engine.cache.sizing import CacheSizing
-from tailrace.worker.engine.recovery import cpu_cache_size, min_cache_size
-from tailrace.worker.engine.speculation.choose import choose_drafts
-from tailrace.worker.loading import check_options, load_text
+from tailrace.worker.engine.build import step_budget
+from tailrace.worker.engine.cache.sizing import (
+    CacheSizing,
+    cpu_cache_size,
+    fit_context,
+    min_cache_size,
+    wanted_context,
+)
+from tailrace.worker.loading import check_options, choose_drafts, load_text, transformers_options
 from tailrace.worker.models.checkpoint import Checkpoint, NativeCheckpoint, local_folder
 from tailrace.worker.models.config.model import ModelConfig, with_overrides
 from tailrace.worker.models.config.parallel import config_share
@@ -87,7 +91,8 @@ def _examine(values: Values, folder: Path, downloads: bool) -> Findings:
     fields = with_overrides(read_json(folder / "config.json"), settings.hf_overrides)
     stored = checkpoint.dtype if checkpoint else _declared_dtype(fields)
     if config is None:
-        backend = backend_for({**values, "kernels": "reference"}, stored, [])
+        settings = transformers_options(settings)
+        backend = backend_for({**values, "kernels": settings.kernels}, stored, [])
     else:
         share = config_share(config, settings.tensor_parallel_size)
         backend = backend_for(values, stored, share.state)
@@ -111,10 +116,10 @@ def _text(settings: WorkerSettings, checkpoint: Checkpoint) -> Findings:
     else:
         yield Finding("ok", f"Its tokenizer loads, and its dialect is {template.dialect.name}")
     draft = settings.draft_model
-    if draft and settings.speculate == "off" and not local_folder(draft, None):
+    if draft and not local_folder(draft, None):
         yield Finding("skipped", f"The draft model {draft} is checked only if it is a folder")
     else:
-        choose_drafts(settings.speculate, draft, checkpoint, tokenizer)
+        choose_drafts(settings, tokenizer)
 
 
 def _declared_dtype(fields: dict[str, Any]) -> torch.dtype:

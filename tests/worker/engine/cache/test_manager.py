@@ -15,7 +15,7 @@ def test_long_prompt_needs_only_a_window_and_a_step_of_pages():
     world = Simulation(0, tokens=16, window_pages=3 + 4, window=8)
     assert world.ask(list(range(100, 500)), 20).generated == 20
     assert max(span.length for span in world.spans) == 16
-    assert not world.scheduler.preemptions
+    assert not world.engine.counters()["preemptions"]
 
 
 def test_long_prefill_takes_no_window_page_from_a_running_sequence():
@@ -24,7 +24,7 @@ def test_long_prefill_takes_no_window_page_from_a_running_sequence():
     world.step()
     world.add(list(range(100, 500)), priority=Priority.HIGH)
     world.finish()
-    assert not world.scheduler.preemptions
+    assert not world.engine.counters()["preemptions"]
 
 
 @pytest.mark.parametrize("state", [HYBRID, WINDOWED | {"pages": 128}])
@@ -65,13 +65,13 @@ def test_decoding_works_in_place_between_page_boundaries_and_touches_few_slots()
 
 def test_slots_bound_the_batch_and_the_free_capacity():
     world = Simulation(64, sequences=8, slots=5)
-    assert world.scheduler.free_capacity(Priority.NORMAL) == (2, 64 * PAGE)
+    assert world.engine.free_capacity(Priority.NORMAL) == (2, 64 * PAGE)
     for token in range(3):
         world.add([token], 20)
     assert len(world.step()) == 2
-    assert world.scheduler.free_capacity(Priority.NORMAL)[0] == 0
+    assert world.engine.free_capacity(Priority.NORMAL)[0] == 0
     world.finish()
-    assert not world.scheduler.preemptions
+    assert not world.engine.counters()["preemptions"]
 
 
 def test_each_sequence_pays_for_a_shared_prefix_in_private_pages():
@@ -85,7 +85,7 @@ def test_each_sequence_pays_for_a_shared_prefix_in_private_pages():
 def test_window_pages_bound_the_free_capacity_only_while_they_can_run_out():
     def room(window_pages):
         world = Simulation(64, 4, 16, window_pages=window_pages, window=8)
-        return world.scheduler.free_capacity(Priority.NORMAL)[1]
+        return world.engine.free_capacity(Priority.NORMAL)[1]
 
     assert (room(4 * 3 + 4), room(4 * 3 + 3)) == (64 * PAGE, 11 * PAGE)
 
@@ -106,7 +106,7 @@ def test_failed_sequence_leaves_nothing_in_any_cache():
     failed = world.ask([1] * 5 + [POISONS] + [1] * 25)
     assert failed.controller.error
     names = [failed.page_hash(index, PAGE) for index in range(7)]
-    assert not any(pool.count_leading([name]) for pool in world.store.pools for name in names)
+    assert not any(pool.count_leading([name]) for pool in world.cache.pools for name in names)
 
 
 def test_fault_outside_the_model_leaves_a_shared_prefix_in_the_cache():
@@ -121,14 +121,14 @@ def test_fault_outside_the_model_leaves_a_shared_prefix_in_the_cache():
 def reused_by_agents(retokenised, stagger, **state):
     """Four conversations of six turns on one prefix, which start `stagger` steps apart."""
     world = Simulation(2048, 16, 512, page=16, **state)
-    world.run = lambda slices: [[(7, None)] * (end == len(s.tokens)) for s, _, end in slices]
+    world.forward = lambda batch: (batch, [[(7, None)] * (e == len(s.tokens)) for s, _, e in batch])
     rng = random.Random(0)
 
     def words(count):
         return rng.choices(range(100, 1000), k=count)
 
     prefix, turns, step = words(1500), [[] for _ in range(4)], 0
-    while world.scheduler.sequences or any(len(asked) < 6 for asked in turns):
+    while world.engine.has_sequences or any(len(asked) < 6 for asked in turns):
         for index, asked in enumerate(turns):
             if not asked and step >= index * stagger:
                 asked.append(world.add(prefix + words(100), 32))

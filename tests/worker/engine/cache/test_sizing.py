@@ -1,12 +1,12 @@
+import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from tailrace.worker.engine.cache.sizing import CacheSizing
-from tailrace.worker.engine.scheduler import StepBudget
+from tailrace.worker.engine.cache.sizing import CacheSizing, cpu_cache_size
 from tailrace.worker.models.interface import Capacity, Footprint
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
-BUDGET = StepBudget(128, 512, 64)
+STEP = 128, 512  # Sequences and tokens.
 BYTES = st.just(0) | st.integers(1, 500)
 
 
@@ -18,7 +18,7 @@ def test_division_stays_within_the_size_and_holds_the_longest_sequence(
     length = sizing.longest(size, limit)
     assert length == limit or sizing.bytes_of(sizing.least(length + 1)) > size
     assume(length)
-    capacity, least = sizing.divide(size, length, BUDGET), sizing.least(length)
+    capacity, least = sizing.divide(size, length, *STEP), sizing.least(length)
     assert sizing.bytes_of(capacity) <= size
     for kind in ("pages", "window_pages", "slots"):
         assert getattr(capacity, kind) >= getattr(least, kind)
@@ -26,7 +26,7 @@ def test_division_stays_within_the_size_and_holds_the_longest_sequence(
 
 
 def divide(**footprint):
-    return CacheSizing(Footprint(**footprint), 16).divide(4 * GIB, 32768, BUDGET)
+    return CacheSizing(Footprint(**footprint), 16).divide(4 * GIB, 32768, *STEP)
 
 
 def test_large_slots_take_half_and_small_ones_what_they_need():
@@ -41,3 +41,21 @@ def test_narrow_windows_leave_most_to_full_pages():
 
 def test_model_with_only_windows_gives_them_everything():
     assert divide(window_page=2 * MIB, window=4096) == Capacity(0, 2048, 0)
+
+
+@pytest.mark.parametrize(
+    ("free", "length", "required", "pool"),
+    [
+        pytest.param(256, 1024, False, 4, id="short context"),
+        pytest.param(8, 1024, False, 2, id="short context, small host"),
+        pytest.param(256, 8192, False, 16, id="sixteen contexts"),
+        pytest.param(64, 40960, False, 16, id="a quarter"),
+        pytest.param(14, 40960, False, 5, id="one context"),
+        pytest.param(6, 40960, False, 3, id="never more than half"),
+        pytest.param(48, 262144, False, 16, id="enough for an agent"),
+        pytest.param(80, 262144, True, 32, id="the context asked for"),
+    ],
+)
+def test_cpu_cache_follows_the_free_memory_and_the_context(free, length, required, pool):
+    sizing = CacheSizing(Footprint(page=2 * MIB), 16)  # 8,192 tokens in each GiB.
+    assert cpu_cache_size(free * GIB, [sizing], length, required=required) == pool * GIB

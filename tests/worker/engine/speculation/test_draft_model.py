@@ -15,15 +15,14 @@ def bench(request, tmp_path_factory):
     return Bench(tiny_checkpoint(tmp_path_factory.mktemp("draft"), request.param), "native")
 
 
-def drafter(bench, served_vocab_size=256):
+def drafter(bench, scheduler, served_vocab_size=256):
     execute = bench.model.executor(bench.capacity, 4)
-    return DraftModelProposer(
-        bench.engine(32).scheduler, execute, bench.backend, 256, served_vocab_size
-    )
+    return DraftModelProposer(scheduler, execute, bench.backend, 256, served_vocab_size)
 
 
 def test_guesses_are_the_models_own_draws_whatever_became_of_earlier_ones(bench):
-    proposer, rng, checked = drafter(bench), random.Random(0), 0
+    scheduler = bench.scheduler(32)
+    proposer, rng, checked = drafter(bench, scheduler), random.Random(0), 0
     both = [sequence(rng.choices(range(256), k=k), sampling=SAMPLING) for k in (3, 45)]
     for _ in range(16):
         wanted = {asked: 5 for asked in both if proposer.odds(asked) and rng.random() < 0.9}
@@ -38,8 +37,7 @@ def test_guesses_are_the_models_own_draws_whatever_became_of_earlier_ones(bench)
     assert checked > 60
     for asked in both:
         proposer.forget(asked)
-    store = proposer.scheduler.store
-    assert store.available == store.size
+    assert scheduler.cache.available == scheduler.cache.size
 
 
 def test_draft_model_that_runs_out_of_memory_reads_in_smaller_steps(bench):
@@ -49,7 +47,7 @@ def test_draft_model_that_runs_out_of_memory_reads_in_smaller_steps(bench):
             raise torch.OutOfMemoryError
         return logits
 
-    proposer = DraftModelProposer(bench.engine(32).scheduler, execute, bench.backend, 256, 256)
+    proposer = DraftModelProposer(bench.scheduler(32), execute, bench.backend, 256, 256)
     asked = sequence(range(45), sampling=SAMPLING)
     with pytest.raises(torch.OutOfMemoryError):
         proposer.propose({asked: 4})
@@ -59,7 +57,7 @@ def test_draft_model_that_runs_out_of_memory_reads_in_smaller_steps(bench):
 
 @pytest.mark.parametrize("served", [100, 300])
 def test_vocabularies_may_be_padded_to_different_sizes(bench, served):
-    proposer = drafter(bench, served)
+    proposer = drafter(bench, bench.scheduler(32), served)
     asked = sequence([1, served - 1], sampling=SAMPLING | {"repetition_penalty": 1.1})
     proposer.odds(asked)
     guesses = proposer.propose({asked: 12})[asked]

@@ -4,17 +4,15 @@ import functools
 from unittest.mock import Mock
 
 import pytest
+from structlog.testing import capture_logs
 
 from tailrace.protocol.errors import SetupError
 from tailrace.protocol.events import Done, Tokens
 from tailrace.protocol.jobs import Constraint, RawTokens
-from tailrace.worker.engine.speculation.choose import choose_drafts
-from tailrace.worker.models.checkpoint import Checkpoint, TransformersCheckpoint
-from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
+from tailrace.worker.engine import build
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.tokenizers import sentencepiece
-from tests.worker.jobs.test_running import JSON, TASKS, story
-from tests.worker.support import Bench, chat, task
+from tests.worker.support import JSON, TASKS, Bench, chat, story, task
 
 PROMPT = RawTokens(tuple(b"the wheel turns and the wheel turns and the mill grinds; " * 2))
 FEW = dict.fromkeys(b"the", 12.0)  # A random model then repeats itself now and again.
@@ -34,8 +32,8 @@ def drafting(folder, **settings):
     """On its clock every step takes as long, so that rows are free and every run is the same."""
     bench = Bench(folder, **settings)
     runner = bench.engine._runner
-    runner.run = Mock(wraps=runner.run)
-    bench.engine._speculator._clock = lambda: runner.run.call_count
+    runner.forward = Mock(wraps=runner.forward)
+    bench.engine._speculator._clock = lambda: runner.forward.call_count
     return bench
 
 
@@ -96,7 +94,7 @@ def test_answers_are_the_same_after_preemption(checkpoint):
     tasks = [task(RawTokens((token,) * 20), **SAMPLED) for token in b"abc"]
     bench = drafting(folder, speculate="ngram", kv_cache_size=2**16)
     check_same(run_all(bench, tasks), run_all(Bench(folder), tasks))
-    assert bench.engine.scheduler.preemptions
+    assert bench.engine.counters()["preemptions"]
     assert bench.engine.counters()["accepted_tokens"]
 
 
@@ -144,14 +142,16 @@ def test_closing_of_the_reasoning_comes_with_the_token_that_spent_the_budget(ben
 
 def test_both_models_share_the_kv_cache(checkpoint):
     folder = checkpoint("llama")
-    alone, both = Bench(folder), Bench(folder, draft_model=folder)
-    stores = both.engine.scheduler.store, both.engine._speculator._proposer.scheduler.store
-    assert [store.size for store in stores] == [alone.engine.scheduler.store.size // 2] * 2
+    with capture_logs() as logs:
+        Bench(folder, draft_model=folder)
+    pages = [line["pages"] for line in logs if line["event"] == "KV cache divided"]
+    assert pages == [Bench(folder).engine.stats().pages // 2] * 2
 
 
-def test_draft_model_reads_a_prompt_in_small_parts_however_large_steps_are(checkpoint):
-    bench = Bench(checkpoint("llama"), draft_model=checkpoint("llama"), max_step_tokens=8192)
-    assert bench.engine._speculator._proposer.scheduler.budget.tokens == 192
+def test_draft_model_reads_a_prompt_in_small_parts_however_large_steps_are(checkpoint, monkeypatch):
+    monkeypatch.setattr(build, "DraftModelProposer", proposer := Mock())
+    Bench(checkpoint("llama"), draft_model=checkpoint("llama"), max_step_tokens=8192)
+    assert proposer.call_args.args[0].budget.tokens == 192
 
 
 def test_draft_model_with_another_vocabulary_is_refused_by_name(reciter, tmp_path):
@@ -165,12 +165,13 @@ def test_draft_model_with_another_vocabulary_is_refused_by_name(reciter, tmp_pat
     [("ngram", "leave out one of them"), ("off", "Cannot use --draft-model ./absent")],
 )
 def test_flags_that_cannot_work_are_refused_with_a_remedy(reciter, speculate, message):
-    served = Checkpoint.open(str(reciter)), Tokenizer.load(reciter)
     with pytest.raises(SetupError, match=message):
-        choose_drafts(speculate, "./absent", *served)
+        Bench(reciter, speculate=speculate, draft_model="./absent")
 
 
-def test_model_on_the_transformers_path_says_that_it_has_no_drafts(monkeypatch):
-    monkeypatch.setattr("tailrace.worker.engine.speculation.choose.log", log := Mock())
-    assert choose_drafts("ngram", None, Mock(TransformersCheckpoint), None) is None
-    assert "without drafts" in log.warning.call_args.args[0]
+@pytest.mark.parametrize("drafts", [{"speculate": "ngram"}, {"draft_model": "./absent"}])
+def test_model_on_the_transformers_path_says_that_it_has_no_drafts(checkpoint, drafts):
+    with capture_logs() as logs:
+        bench = Bench(checkpoint("olmo2"), **drafts)
+    assert "without drafts" in str(logs)
+    assert "drafted_tokens" not in bench.engine.counters()

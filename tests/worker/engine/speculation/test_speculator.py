@@ -1,43 +1,25 @@
 """Drafts, for every mix of state, with no model."""
 
-import random
 from unittest.mock import Mock
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tailrace.worker.engine.cache.groups import pages_in_reach
-from tests.worker.engine.simulation import PAGE, POISONS, RAISES, Simulation, successor
-from tests.worker.engine.test_scheduler import EVENT, MIXES, simulate
+from tailrace.worker.engine.cache.groups import pages_per_window
+from tests.worker.engine.simulation import (
+    EVENT,
+    MIXES,
+    PAGE,
+    POISONS,
+    RAISES,
+    Seer,
+    Simulation,
+    simulate,
+    successor,
+)
 
 LONGEST = 33  # Of the sequences that `EVENT` adds.
-
-
-class Seer:
-    """Knows the simulation's tokens, and gets a share of them wrong."""
-
-    def __init__(self, errors=0.0, length=8, wrong=(7,), seed=0):
-        self.errors, self.length, self.wrong = errors, length, wrong
-        self.known = set()
-        self._random = random.Random(seed)
-
-    def odds(self, sequence):
-        self.known.add(sequence)
-        return [(1 - self.errors) ** depth for depth in range(1, self.length + 1)]
-
-    def propose(self, wanted):
-        return {sequence: self._draft(sequence.tokens, count) for sequence, count in wanted.items()}
-
-    def forget(self, sequence):
-        self.known.discard(sequence)
-
-    def _draft(self, tokens, count):
-        draft = []
-        for _ in range(count):
-            errs = self._random.random() < self.errors
-            draft.append(self._random.choice(self.wrong) if errs else successor(tokens + draft))
-        return draft
 
 
 class Braggart(Seer):
@@ -47,7 +29,7 @@ class Braggart(Seer):
 
 def steps_to_finish(world):
     steps = 0
-    while world.scheduler.sequences:
+    while world.engine.has_sequences:
         world.step()
         steps += 1
     return steps
@@ -69,7 +51,7 @@ def test_no_draft_changes_an_answer_or_leaves_a_trace_in_the_state(
     mix, pages, window, spare_window_pages, slots, sequences, spare, errors, events
 ):
     seer = Braggart(errors, wrong=[0, 1, 7, 7, RAISES, POISONS], seed=pages)
-    window_pages = pages_in_reach(window, PAGE) + spare_window_pages
+    window_pages = pages_per_window(window, PAGE) + spare_window_pages
     options = {"sequences": sequences, "tokens": sequences + spare, "scored_tokens": 9}
     world = simulate(
         mix, pages, window_pages, window, slots, proposer=seer, max_length=LONGEST, **options
@@ -81,7 +63,7 @@ def test_no_draft_changes_an_answer_or_leaves_a_trace_in_the_state(
             answer = range(s.prompt_length, len(s.tokens))
             assert all(s.tokens[at] == successor(s.tokens[:at]) for at in answer)
     assert not seer.known
-    for pool in world.store.pools:
+    for pool in world.cache.pools:
         assert sorted(pool.allocate() for _ in range(pool.size)) == list(range(pool.size))
 
 
@@ -93,7 +75,7 @@ def test_right_drafts_save_steps_as_far_as_the_state_allows(mix, fewest):
     world.add([1], 32)
     steps = steps_to_finish(world)
     assert fewest <= steps <= fewest + 1  # One may try a shorter draft.
-    counters = world.speculator.counters()
+    counters = world.engine.counters()
     assert counters["drafted_tokens"] == counters["accepted_tokens"] == 32 - steps
 
 
@@ -107,7 +89,8 @@ def test_next_turn_finds_all_that_it_would_without_drafts(mix):
 def test_rejected_tokens_are_not_in_the_prefix_cache():
     world = Simulation(proposer=Braggart(1.0), scored_tokens=64)
     world.ask([1] * 4, 2)
-    assert world.speculator.counters() == {"drafted_tokens": 16, "accepted_tokens": 0}
+    counters = world.engine.counters()
+    assert (counters["drafted_tokens"], counters["accepted_tokens"]) == (16, 0)
     assert world.ask([1] * 4 + [7] * 9).cached == 4
 
 
@@ -117,8 +100,8 @@ def test_drafts_preempt_nobody_from_pools_that_just_suffice(mix):
     added = [world.add([token], 11) for token in (1, 2)]
     world.finish()
     assert [s.generated for s in added] == [11, 11]
-    assert world.speculator.counters()["accepted_tokens"]
-    assert not world.scheduler.preemptions
+    assert world.engine.counters()["accepted_tokens"]
+    assert not world.engine.counters()["preemptions"]
 
 
 def test_draft_stops_short_of_the_end_of_the_context():
@@ -135,10 +118,9 @@ def test_proposer_that_keeps_raising_harms_no_request_and_is_switched_off(monkey
     assert seer.propose.call_count == 8
 
 
-def test_sampling_that_raises_halfway_through_a_draft_costs_only_time(monkeypatch):
-    monkeypatch.setattr("tailrace.worker.engine.speculation.speculator.log", Mock())
+def test_sampling_that_raises_halfway_through_a_draft_costs_only_time():
     world = Simulation(proposer=Seer())
-    world.draw = lambda sequences, accepted: 1 / 0
+    world.sample_after_draft = lambda _, sequences, accepted: 1 / 0
     assert world.ask([1], 5).controller.tokens == [1, 0, 0, 0, 0]
 
 
@@ -153,18 +135,18 @@ def gpu(rows):
 def seconds(cost, streams, proposer, tokens=400):
     """To write so many tokens in each stream."""
     world = Simulation(2048, 32, 512, page=16, proposer=proposer, cost=cost, scored_tokens=256)
-    world.run = lambda slices: run_without_state(world, slices)
-    world.draw = lambda sequences, accepted: [(0, None)] * len(sequences)
+    world.forward = lambda batch: run_without_state(world, batch)
+    world.sample_after_draft = lambda _, sequences, accepted: [(0, None)] * len(sequences)
     for _ in range(streams):
         world.add([0], tokens)
-    while world.scheduler.sequences:
+    while world.engine.has_sequences:
         world.engine.step()
     return world.time
 
 
-def run_without_state(world, slices):
-    world.time += world.cost(sum(end - start for _, start, end in slices))
-    return [[(0, None)] for _ in slices]
+def run_without_state(world, batch):
+    world.time += world.cost(sum(end - start for _, start, end in batch))
+    return batch, [[(0, None)] for _ in batch]
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ def test_in_a_mixed_batch_with_chunked_prefill(bench):
 def test_after_preemption(bench):
     engine = bench.engine(tokens=24, pool_tokens=96)
     assert finish(engine, *requests()) == bench.answers
-    assert engine.scheduler.preemptions
+    assert engine.counters()["preemptions"]
 
 
 def test_crowd_on_one_prefix_waits_its_turn_rather_than_recompute(folder, bench):

@@ -72,11 +72,11 @@ def test_draw_equals_that_under_the_full_mask(grammars, tokenizer, sampler, samp
         # Tempt the draw with every spelling that the shortcut's check would take.
         for token in range(400):
             logits[0, token] += 3 * matcher.allows(token)
-        ((token, _),) = sampler.sample(logits.clone(), [guided])
+        ((token, _),) = sampler.sample_rows(logits.clone(), [guided])
         masked = torch.full_like(logits, -torch.inf)
         kept = torch.tensor(allowed(matcher))
         masked[0, kept] = logits[0, kept]
-        assert sampler.sample(masked, [plain]) == [(token, None)]
+        assert sampler.sample_rows(masked, [plain]) == [(token, None)]
         matcher.consume([token])
         guided.tokens.append(token)
         plain.tokens.append(token)
@@ -88,7 +88,7 @@ def test_no_mask_is_computed_for_a_token_that_is_allowed(grammars, tokenizer, sa
     (word,) = tokenizer.encode("the", add_special_tokens=False)
     logits = torch.zeros(1, tokenizer.size + PADDING)
     logits[0, word] = 1
-    assert sampler.sample(logits, [sequence([1], guide=matcher)]) == [(word, None)]
+    assert sampler.sample_rows(logits, [sequence([1], guide=matcher)]) == [(word, None)]
 
 
 def test_ban_yields_only_to_a_grammar_that_leaves_nothing_else(grammars, tokenizer, sampler):
@@ -98,7 +98,7 @@ def test_ban_yields_only_to_a_grammar_that_leaves_nothing_else(grammars, tokeniz
         matcher.consume([a])
     logits = torch.zeros(2, tokenizer.size + PADDING)
     logits[:, 2] = 9
-    drawn = sampler.sample(logits, [sequence([1], banned=STOPS, guide=m) for m in matchers])
+    drawn = sampler.sample_rows(logits, [sequence([1], banned=STOPS, guide=m) for m in matchers])
     assert drawn[0][0] == a
     assert drawn[1][0] in STOPS
 

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from tailrace.worker.engine.speculation.ngram import NgramProposer
+from tailrace.worker.engine.speculation.proposer import NgramProposer
 from tests.worker.engine.support import sequence
 
 
