@@ -1,6 +1,6 @@
 # Swaps in the CUDA worker:
 #   docker compose -f compose.yaml -f compose.gpu.yaml up --build
-# docs/two-cards.md has a recipe for one model on two cards.
+# docs/hardware.md has a recipe for one model on two cards.
 services:
   worker:
     image: tailrace-worker-cuda

@@ -11,6 +11,11 @@ from tailrace.cli.main import main
 
 MARK = "<!-- `make docs` writes all that follows. -->\n"
 COMMANDS = dict(commands(main))
+HEAD = ["Flag", "Variable", "Default", "Meaning"]
+ROLES = {
+    "Worker": ["worker", "serve", "doctor", "batch run"],
+    "Gateway": ["gateway", "serve", "doctor"],
+}
 
 
 def table(head: list[str], rows: list[list[str]]) -> str:
@@ -18,14 +23,19 @@ def table(head: list[str], rows: list[list[str]]) -> str:
     return "".join("| " + " | ".join(x.replace("|", r"\|") for x in row) + " |\n" for row in lines)
 
 
-def shared_row(flag: Flag) -> list[str]:
-    """A flag of the settings, which several commands may take."""
-    options = {
+def options_of(flag: Flag) -> dict[str, FlagOption]:
+    """The flag's option in each command that takes it."""
+    return {
         name: option
         for name, command in COMMANDS.items()
         for option in command.params
         if isinstance(option, FlagOption) and option.flag is flag
     }
+
+
+def shared_row(flag: Flag) -> list[str]:
+    """A flag of the settings, which several commands may take."""
+    options = options_of(flag)
     takers = {}
     for name, option in options.items():
         takers.setdefault(shared_default(option), []).append(name)
@@ -34,13 +44,25 @@ def shared_row(flag: Flag) -> list[str]:
     else:
         (shown,) = takers
     usage = f"`--{flag.name} {flag.kind.metavar}`"
-    return [usage, f"`{flag.variable}`", ", ".join(options), shown, option.description]
+    return [usage, f"`{flag.variable}`", shown, option.description]
 
 
 def shared_default(option: FlagOption) -> str:
     if option.required:
         return "required"
     return f"`{option.default_text}`" if option.default_text else ""
+
+
+def shared_sections() -> str:
+    """A table for each role, and one for the other flags that says which commands take them."""
+    text, others = "", list(FLAGS)
+    for role, names in ROLES.items():
+        flags = [flag for flag in others if options_of(flag).keys() == set(names)]
+        others = [flag for flag in others if flag not in flags]
+        takers = ", ".join(f"`{name}`" for name in names)
+        text += f"\n### {role}\n\nFor {takers}.\n\n{table(HEAD, [*map(shared_row, flags)])}"
+    rows = [[*shared_row(flag), ", ".join(options_of(flag))] for flag in others]
+    return f"{text}\n### Shared\n\n{table([*HEAD, 'Commands'], rows)}"
 
 
 def own_row(option: click.Option, context: click.Context) -> list[str]:
@@ -57,12 +79,10 @@ def own_section(name: str, command: click.Command) -> str:
         for option in command.params
         if isinstance(option, click.Option) and not isinstance(option, FlagOption)
     ]
-    head = ["Flag", "Variable", "Default", "Meaning"]
-    return f"\n### Only for `{name}`\n\n{table(head, rows)}" if rows else ""
+    return f"\n### Only for `{name}`\n\n{table(HEAD, rows)}" if rows else ""
 
 
 page = Path(sys.argv[1])
 introduction = page.read_text().partition(MARK)[0]
-shared = table(["Flag", "Variable", "Commands", "Default", "Meaning"], [*map(shared_row, FLAGS)])
 own = "".join(own_section(name, COMMANDS[name]) for name in sorted(COMMANDS))
-page.write_text(f"{introduction}{MARK}\n{shared}{own}")
+page.write_text(f"{introduction}{MARK}{shared_sections()}{own}")

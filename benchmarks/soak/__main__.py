@@ -3,7 +3,7 @@
     python -m benchmarks.soak [--minutes 20] [--rate 20] [--model FOLDER --rate 0.5]
 
 With no model it uses a tiny checkpoint, since a leak shows by the number of requests.
-docs/reliability.md has the method. The exit status is 1 if anything grew or an answer was wrong.
+The exit status is 1 if anything grew or an answer was wrong.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-# docs/kubernetes.md explains the choices here, and docs/configuration.md lists the flags.
+# docs/deployment.md explains the choices here, and docs/configuration.md lists the flags.
 
 # No images are published: build and push your own. They are named REGISTRY/NAME:TAG.
 images:

@@ -62,8 +62,9 @@ def test_a_variable_takes_one_kind_of_value_in_all_commands():
 
 
 def test_the_table_from_vllm_names_only_flags_that_exist():
-    rows = re.findall(r"^\|(.*)\|(.*)\|(.*)\|$", (DOCS / "vllm.md").read_text(), re.MULTILINE)
-    named = {flag for _, ours, note in rows for flag in re.findall(r"--[a-z][\w-]*", ours + note)}
+    section = (DOCS / "configuration.md").read_text().split("## Coming from vLLM")[1].split("##")[0]
+    ours = re.sub(r"^\|.*?\|", "", section, flags=re.MULTILINE)  # The first column is vLLM's.
+    named = set(re.findall(r"--[a-z][\w-]*", ours))
     assert len(named) > 20
     assert named <= {long_name(option) for _, option in OPTIONS}
 

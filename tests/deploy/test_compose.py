@@ -107,7 +107,7 @@ def test_variables_reach_only_the_service_that_needs_them(services):
 
 
 def test_the_recipe_for_two_cards_needs_only_its_env_file(services, tmp_path):
-    recipe = re.search(r"```ini\n(.*?)```", (ROOT / "docs/two-cards.md").read_text(), re.S)
+    recipe = re.search(r"```ini\n(.*?)```", (ROOT / "docs/hardware.md").read_text(), re.S)
     (tmp_path / "env").write_text(recipe[1])
     found = services((), tmp_path / "env")
     worker, variables = found["worker"], found["worker"]["environment"]

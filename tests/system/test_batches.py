@@ -101,7 +101,7 @@ def test_the_redis_cli_example_runs_as_written(site):
 
 
 def test_the_python_example_runs_as_written(site, tmp_path, monkeypatch):
-    (example,) = re.findall(r"```python\n(.*?)```", DOCS, re.DOTALL)
+    (example,) = re.findall(r"```python\n(import time.*?)```", DOCS, re.DOTALL)
     monkeypatch.chdir(tmp_path)
     Path("requests.jsonl").write_bytes(line("a", model=MODEL, max_tokens=2))
     exec(example.replace("http://127.0.0.1:8000", site.front.url), {})

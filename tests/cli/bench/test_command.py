@@ -190,7 +190,8 @@ def test_a_file_that_cannot_be_written_is_refused_before_any_request(stand_in, t
 
 
 def test_the_manual_has_every_flag_and_field():
-    manual = (Path(__file__).parents[3] / "docs/bench.md").read_text()
+    docs = Path(__file__).parents[3] / "docs"
+    manual = (docs / "operating.md").read_text() + (docs / "configuration.md").read_text()
     flags = [name for parameter in arguments.bench.params[1:] for name in parameter.opts]
     names = [*flags, *BenchResults.__struct_fields__, *BenchRun.__struct_fields__]
     assert [name for name in names if f"`{name}" not in manual] == []

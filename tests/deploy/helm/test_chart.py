@@ -83,7 +83,7 @@ EXTERNAL = SCALING | {
 EXISTING = {"theirs": {name: f"their-{name}" for name in EXTERNAL["secrets"]}}
 EXISTING["authority"] = {"ca.crt": "a certificate"}
 DOCUMENTED = yaml.safe_load(
-    re.search(r"```yaml\n(.*?)```", (ROOT / "docs/kubernetes.md").read_text(), re.S)[1]
+    re.search(r"```yaml\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.S)[1]
 )
 VALUES = {"default": {}, "full": FULL, "external": EXTERNAL, "documented": DOCUMENTED}
 
