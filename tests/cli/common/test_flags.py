@@ -18,7 +18,7 @@ from tailrace.gateway.settings import GatewaySettings
 from tailrace.worker.settings import WorkerSettings
 from tests.cli.support import tailrace
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from tests.gateway.worker import ScriptedWorker
 from tests.protocol.support import CARD, Hands, job, report
 from tests.support.processes import RedisServer
 
-MANUAL = Path(__file__).parents[2] / "docs/monitoring.md"
+MANUAL = Path(__file__).parents[3] / "docs/monitoring.md"
 
 
 async def scrape(gateway, **options):
