@@ -10,7 +10,6 @@ import structlog
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from tailrace.gateway import openapi
 from tailrace.gateway.apis.table import APIS, RESPONSES
 from tailrace.gateway.batches.service import install_batches
 from tailrace.gateway.http.access import ApiKeys, Cors, OriginGuard
@@ -27,6 +26,7 @@ from tailrace.gateway.http.connection import (
     json_response,
     speaks_anthropic,
 )
+from tailrace.gateway.routes import openapi
 from tailrace.gateway.routes.console import page
 from tailrace.gateway.routes.fleet import FleetRoutes
 from tailrace.gateway.routes.metrics import METRICS, MetricsRoute
@@ -98,7 +98,7 @@ def create_app(settings: GatewaySettings, producer: Producer) -> web.Application
     MetricsRoute(settings.cell).install(app)
     app.router.add_get("/v1/models", models.index)
     app.router.add_get("/v1/models/{name:.+}", models.retrieve)
-    app.router.add_get(openapi.PATH, openapi.serve)
+    openapi.install(app)
     page.install(app)
     app.router.add_get("/health", _health)
     app.router.add_get("/ready", _ready)

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import structlog
 
 from tailrace.gateway.apis.common.api import ReplyStores
+from tailrace.gateway.batches.concurrency import paced
 from tailrace.gateway.batches.feeder import LineFeeder
 from tailrace.gateway.batches.lines import (
     LineResult,
@@ -29,7 +30,6 @@ from tailrace.gateway.batches.lines import (
     refused,
     settle,
 )
-from tailrace.gateway.batches.pacing import paced
 from tailrace.gateway.batches.store import FORMAT, TASK_LEASE, Argument, BatchStore
 from tailrace.gateway.batches.tasks import TaskRunner
 from tailrace.gateway.http.connection import explain

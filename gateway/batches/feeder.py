@@ -20,8 +20,8 @@ import structlog
 
 from tailrace.gateway.apis.common.api import ReplyMeta, ReplyStores
 from tailrace.gateway.apis.table import APIS
+from tailrace.gateway.batches.concurrency import paced
 from tailrace.gateway.batches.lines import LineResult, StoredLine, decode_line, refused, settle
-from tailrace.gateway.batches.pacing import paced
 from tailrace.gateway.batches.store import Argument, BatchStore
 from tailrace.gateway.batches.tasks import cancel_all
 from tailrace.gateway.http.connection import explain

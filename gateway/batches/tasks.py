@@ -21,8 +21,8 @@ import msgspec
 import redis
 import structlog
 
+from tailrace.gateway.batches.concurrency import paced
 from tailrace.gateway.batches.lines import ParsedLine, broken, read_line
-from tailrace.gateway.batches.pacing import paced
 from tailrace.gateway.batches.store import (
     CHUNK,
     FILE,

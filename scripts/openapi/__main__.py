@@ -1,22 +1,29 @@
-"""Builds the document. It depends on the source alone, so it tells nothing of a deployment."""
+"""Writes the OpenAPI document that the gateway serves: `python -m scripts.openapi [FILE]`.
+
+Requests are described by the structs that check them, and replies by those in `replies/`.
+"""
 
 from __future__ import annotations
 
+import json
 import re
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
+from scripts.openapi.operation import Operation, Parameter
+from scripts.openapi.replies.common import AnthropicError, OpenAIError
+from scripts.openapi.routes import SECTIONS
+from scripts.openapi.schemas import Schemas, any_of
 from tailrace.gateway.apis.anthropic.content import BLOCKS
 from tailrace.gateway.apis.responses.history import ITEMS
 from tailrace.gateway.apis.responses.tools import CHOICES, TOOLS
 from tailrace.gateway.apis.table import APIS
 from tailrace.gateway.http.bodies import Json
-from tailrace.gateway.openapi.operation import Operation, Parameter
-from tailrace.gateway.openapi.replies.common import AnthropicError, OpenAIError
-from tailrace.gateway.openapi.routes import SECTIONS
-from tailrace.gateway.openapi.schemas import Schemas, any_of
 from tailrace.version import version
 
+_SHIPPED = Path(__file__).parents[2] / "gateway/routes/openapi.json"
 _JSON = "application/json"
 _TEXT = {"type": "string"}
 _UNIONS = {
@@ -128,3 +135,8 @@ def _content(operation: Operation, schemas: Schemas) -> Json:
         event = {"type": "object", "properties": fields, "required": ["data"]}
         content["text/event-stream"] = {"schema": event}
     return content
+
+
+if __name__ == "__main__":
+    target = Path(sys.argv[1]) if sys.argv[1:] else _SHIPPED
+    target.write_text(json.dumps(build(), indent=2) + "\n")

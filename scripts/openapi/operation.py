@@ -9,6 +9,8 @@ from tailrace.gateway.http.bodies import Json
 
 
 class Parameter(NamedTuple):
+    """A header or a field of a query."""
+
     name: str
     schema: Json
     description: str
@@ -17,6 +19,8 @@ class Parameter(NamedTuple):
 
 @dataclass(frozen=True)
 class Operation:
+    """What one method of one path takes and returns."""
+
     name: str  # Generated clients name a method after it, so it must not change.
     summary: str
     replies: tuple[Any, ...] = ()  # The types of a JSON reply, which is any one of them.

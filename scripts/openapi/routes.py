@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from scripts.openapi.operation import Operation, Parameter
+from scripts.openapi.replies import batches, choices, common, messages, responses
 from tailrace.gateway.http.bodies import Json
 from tailrace.gateway.http.connection import IDEMPOTENCY_KEY, RESUMABLE, SHOW_WORKERS
 from tailrace.gateway.http.limits import MAX_IDEMPOTENCY_KEY
 from tailrace.gateway.http.paging import PageSize
-from tailrace.gateway.openapi.operation import Operation, Parameter
-from tailrace.gateway.openapi.replies import batches, choices, common, messages, responses
 from tailrace.gateway.routes import batches as batch_routes
 from tailrace.gateway.routes import responses as stored
 from tailrace.gateway.routes.batches import LONGEST_LIFETIME, PURPOSES

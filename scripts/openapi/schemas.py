@@ -14,12 +14,34 @@ from tailrace.gateway.http.bodies import Json, Kinds, decode, dump
 
 _REF = "#/components/schemas/"
 _REFERENCE = re.compile(f'"{_REF}([^"]+)"')
-_SPOKEN = {
-    "conversation": "Chat",
-    "steering": "",
-    "options": "",
-    "constraints": "",
-    "prompting": "",
+# Generated clients name their types after schemas, so a schema keeps its name when its class is
+# renamed. A class that is not listed is published under its own name.
+_PUBLISHED = {
+    "_AllowedTools": "ChatAllowed",
+    "_BlockSource": "MessagesSource",
+    "_ChangedTool": "MessagesChangedTool",
+    "_ChosenTool": "ResponsesNamed",
+    "_CommandOutcome": "ResponsesOutcome",
+    "_CommandResult": "ResponsesCommandResult",
+    "_ContextEdit": "MessagesEdit",
+    "_ContextManagement": "MessagesContextManagement",
+    "_CustomToolFormat": "ResponsesGrammar",
+    "_FunctionName": "ChatName",
+    "_ImageUrl": "ChatLink",
+    "_ItemPart": "ResponsesPart",
+    "_JsonSchemaFormat": "Schema",
+    "_NamedTool": "ChatNamed",
+    "_OutputConfig": "MessagesOutputConfig",
+    "_OutputExpiry": "BatchesExpiry",
+    "_ShellEnvironment": "ResponsesEnvironment",
+    "_Skill": "ResponsesSkill",
+    "_TextConfig": "ResponsesText",
+    "_TextUpdate": "ResponsesTextUpdate",
+    "_ThinkingConfig": "MessagesThinkingConfig",
+    "_TurnConfig": "MessagesTurnConfig",
+    "InputMessage": "MessagesTurn",
+    "OutputFormat": "Format",
+    "ThinkingOptions": "Thinking",
 }
 
 
@@ -33,6 +55,8 @@ def any_of(schemas: Iterable[Json]) -> Json:
 
 
 class Schemas:
+    """The document's named schemas, for the given types and for unions that go by `type`."""
+
     def __init__(self, types: Iterable[Any], unions: Mapping[str, Kinds]) -> None:
         shapes = [shape for kinds in unions.values() for shape in kinds.values()]
         wanted = list(dict.fromkeys([*types, *shapes]))
@@ -95,13 +119,9 @@ class Schemas:
 
 
 def _name(cls: type) -> str:
-    """A struct is named within its package, so here its name begins with that package's."""
-    name = cls.__name__.lstrip("_")
-    module = cls.__module__.split(".")
-    if "openapi" in module:
-        return name
-    part = module[3] if module[2] == "apis" else module[2]
-    return _SPOKEN.get(part, part.title()) + name
+    if cls.__module__.startswith("tailrace.protocol."):  # Only the snapshot comes from there.
+        return f"Fleet{cls.__name__}"
+    return _PUBLISHED.get(cls.__name__, cls.__name__.lstrip("_"))
 
 
 def _classes(nodes: Iterable[Any], seen: set[type]) -> Iterator[type]:

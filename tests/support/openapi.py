@@ -2,17 +2,16 @@
 
 import functools
 import json
+from importlib import resources
 
 import jsonschema_rs
-
-from tailrace.gateway.openapi.document import build
 
 _EVENTS = "text/event-stream"
 
 
 @functools.cache
 def document():
-    return build()
+    return json.loads((resources.files("tailrace.gateway.routes") / "openapi.json").read_bytes())
 
 
 def operations():

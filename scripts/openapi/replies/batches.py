@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from tailrace.gateway.openapi.replies.common import CachedTokens, Page, ReasoningTokens
+from scripts.openapi.replies.common import CachedTokens, Page, ReasoningTokens
 
 
 class File(Struct, tag_field="object", tag="file"):

@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from tailrace.gateway.openapi.replies.common import CachedTokens, ReasoningTokens
+from scripts.openapi.replies.common import CachedTokens, ReasoningTokens
 
 
 class CompletionUsage(Struct):

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from tailrace.gateway.openapi.replies.common import AnthropicError
+from scripts.openapi.replies.common import AnthropicError
 
 
 class TextBlock(Struct, tag="text"):

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
+from scripts.openapi.replies.common import CachedTokens, Page, Problem, ReasoningTokens
 from tailrace.gateway.http.bodies import Json
-from tailrace.gateway.openapi.replies.common import CachedTokens, Page, Problem, ReasoningTokens
 
 
 class OutputText(Struct, tag="output_text"):

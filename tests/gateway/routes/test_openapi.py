@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import aiohttp
 import jsonschema_rs
@@ -49,16 +50,18 @@ async def test_the_document_has_every_route_and_no_other():
 async def test_it_needs_no_key_tells_nothing_and_says_which_routes_need_one(worker, start_gateway):
     gateway = await start_gateway(api_keys=("sesame",))
     text = await (await gateway.http.get("/openapi.json")).text()
-    assert json.loads(text) == json.loads(json.dumps(document()))
+    assert json.loads(text) == document()
     assert not any(secret in text for secret in ("sesame", MODEL, "127.0.0.1"))
     for route, operation in operations().items():
         status, _ = await call(gateway, route, "x")
         assert status == (200 if operation.get("security") == [] else 401), route
 
 
-def test_a_gateway_starts_without_building_it():
-    code = "import sys, tailrace.gateway.app; sys.exit('openapi.routes' in str(list(sys.modules)))"
-    subprocess.run([sys.executable, "-c", code], check=True)
+def test_the_shipped_document_is_what_the_script_writes(tmp_path):
+    fresh = tmp_path / "openapi.json"
+    root = Path(__file__).parents[3]
+    subprocess.run([sys.executable, "-m", "scripts.openapi", fresh], cwd=root, check=True)
+    assert json.loads(fresh.read_text()) == document(), "run `python -m scripts.openapi`"
 
 
 def test_request_schemas_have_the_bounds_and_blocks_that_the_gateway_reads():
