@@ -10,8 +10,10 @@ import structlog
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from tailrace.gateway.apis.table import APIS, RESPONSES
-from tailrace.gateway.batches.service import install_batches
+from tailrace.gateway.apis.table import APIS
+from tailrace.gateway.batches.dispatcher import Dispatcher
+from tailrace.gateway.batches.feeder import LineFeeder
+from tailrace.gateway.batches.store import BatchStore
 from tailrace.gateway.http.access import ApiKeys, Cors, OriginGuard
 from tailrace.gateway.http.bodies import anthropic_error, openai_error, quote
 from tailrace.gateway.http.connection import (
@@ -22,14 +24,16 @@ from tailrace.gateway.http.connection import (
     TENANT,
     StallWatch,
     check_encoding,
-    explain,
     json_response,
     speaks_anthropic,
+    to_failure,
 )
-from tailrace.gateway.routes import openapi
+from tailrace.gateway.routes import health, openapi
+from tailrace.gateway.routes.batches import BatchRoutes
 from tailrace.gateway.routes.console import page
 from tailrace.gateway.routes.fleet import FleetRoutes
-from tailrace.gateway.routes.metrics import METRICS, MetricsRoute
+from tailrace.gateway.routes.metrics import MetricsRoute, RequestCounts
+from tailrace.gateway.routes.models import ModelRoutes
 from tailrace.gateway.routes.responses import ResponseRoutes
 from tailrace.gateway.routes.streams import StreamRoutes
 from tailrace.gateway.serving.images import ImageResolver
@@ -37,7 +41,7 @@ from tailrace.gateway.serving.relay import Relay
 from tailrace.gateway.serving.store import ResponseStore
 from tailrace.gateway.serving.submit import ModelResolver, RequestSubmitter
 from tailrace.gateway.settings import GatewaySettings
-from tailrace.protocol.errors import RequestError, TooManyRequests
+from tailrace.protocol.errors import TooManyRequests
 from tailrace.protocol.events import Failed
 from tailrace.protocol.jobs import new_job_id
 from tailrace.protocol.queue.producer import Producer
@@ -45,12 +49,11 @@ from tailrace.protocol.queue.producer import Producer
 log = structlog.get_logger()
 
 RELAY = web.AppKey("relay", Relay)
-_SUBMITTER = web.AppKey("submitter", Producer)
-_KEYRING = web.AppKey("keyring", ApiKeys)
+_COUNTS = web.AppKey("counts", RequestCounts)
+_API_KEYS = web.AppKey("api_keys", ApiKeys)
 _GUARD = web.AppKey("guard", OriginGuard)
 
-_PROBES = frozenset({"/health", "/ready"})  # Load balancers ask for these under any name.
-_KEYLESS = page.PATHS | _PROBES | {openapi.PATH}
+_KEYLESS = page.PATHS | health.PATHS | {openapi.PATH}
 _POLLED = frozenset({"/metrics", "/v1/fleet", "/v1/models"})
 _CLIENT_LEFT = 499  # As nginx logs it.
 _ERROR_HEADERS = {
@@ -64,12 +67,8 @@ def create_app(settings: GatewaySettings, producer: Producer) -> web.Application
     app = web.Application(
         middlewares=[_record, _shape_errors, _admit], client_max_size=settings.max_body_size
     )
-    models = ModelResolver(producer, settings.default_model)
-    store = ResponseStore(producer, settings)
-    memories = {path: store for path in APIS if path.startswith(RESPONSES)}
-    app[RELAY] = relay = Relay(memories)
-    app[_SUBMITTER] = producer
-    app[_KEYRING] = ApiKeys(settings.api_keys)
+    app[_COUNTS] = RequestCounts()
+    app[_API_KEYS] = ApiKeys(settings.api_keys)
     if not settings.api_keys:
         app[_GUARD] = OriginGuard(settings)
     app.on_response_prepare.append(_send_request_id)
@@ -77,42 +76,31 @@ def create_app(settings: GatewaySettings, producer: Producer) -> web.Application
     if settings.cors_origins:
         Cors(settings.cors_origins).install(app, app.middlewares.index(_admit))
 
-    gatherer = ImageResolver(settings)
-    app.cleanup_ctx.append(gatherer.running)
-    submissions = RequestSubmitter(
-        producer, models, relay, memories, gatherer, settings.stream_retention
+    models = ModelResolver(producer, settings.default_model)
+    responses = ResponseStore(producer, settings)
+    images = ImageResolver(settings)
+    app[RELAY] = relay = Relay(responses.save)
+    submitter = RequestSubmitter(
+        producer, models, relay, responses, images, settings.stream_retention
     )
+    batches = BatchStore(producer)
+    feeder = LineFeeder(settings, producer, batches, models, responses, images)
+    dispatcher = Dispatcher(settings, batches, feeder, responses)
+    app.cleanup_ctx.extend([images.running, dispatcher.running])
+
     for path in APIS:
-        app.router.add_post(path, partial(submissions.handle, path))
-    streams = StreamRoutes(producer, relay)
-    app.router.add_get("/v1/streams/{id}", streams.resume, allow_head=False)
-    app.router.add_delete("/v1/streams/{id}", streams.cancel)
-    app.router.add_delete("/v1/streams", streams.cancel)
-    stored = ResponseRoutes(store, relay)
-    app.router.add_post("/v1/responses/{id}/cancel", stored.cancel)
-    app.router.add_get("/v1/responses/{id}", stored.retrieve)
-    app.router.add_delete("/v1/responses/{id}", stored.delete)
-    app.router.add_get("/v1/responses/{id}/input_items", stored.input_items)
-    install_batches(app, settings, producer, models, memories, gatherer)
-    FleetRoutes(settings, producer).install(app)
-    MetricsRoute(settings.cell).install(app)
-    app.router.add_get("/v1/models", models.index)
-    app.router.add_get("/v1/models/{name:.+}", models.retrieve)
+        app.router.add_post(path, partial(submitter.handle, path))
+    StreamRoutes(producer, relay).install(app)
+    ResponseRoutes(responses, relay).install(app)
+    BatchRoutes(settings, batches, dispatcher.wake).install(app)
+    ModelRoutes(producer, models).install(app)
+    fleet = FleetRoutes(settings, producer)
+    fleet.install(app)
+    MetricsRoute(settings.cell, fleet, app[_COUNTS]).install(app)
     openapi.install(app)
     page.install(app)
-    app.router.add_get("/health", _health)
-    app.router.add_get("/ready", _ready)
+    health.install(app, producer)
     return app
-
-
-async def _health(request: web.Request) -> web.Response:
-    return json_response({"status": "ok"})
-
-
-async def _ready(request: web.Request) -> web.Response:
-    if cause := await request.app[_SUBMITTER].why_not_ready():
-        raise RequestError(cause, code="not_ready", status=503)
-    return json_response({"status": "ok"})
 
 
 async def _send_request_id(request: web.Request, response: web.StreamResponse) -> None:
@@ -136,7 +124,7 @@ async def _record(request: web.Request, handler: Handler) -> web.StreamResponse:
             return response
         finally:
             route = resource.canonical if resource else None
-            request.app[METRICS].count_request(route, status)
+            request.app[_COUNTS][route or "unknown", status] += 1  # Never a path of the client's.
             is_routine = request.path in _KEYLESS or (request.path in _POLLED and status == 200)
             (log.debug if is_routine else log.info)(
                 "request",
@@ -169,15 +157,16 @@ async def _shape_errors(request: web.Request, handler: Handler) -> web.StreamRes
         if isinstance(error, ConnectionError) and _client_left(request):
             # A write noticed before aiohttp did, which would have cancelled this task.
             raise asyncio.CancelledError from None
-        return _error_response(request, explain(error))
+        return _error_response(request, to_failure(error))
 
 
 @web.middleware
 async def _admit(request: web.Request, handler: Handler) -> web.StreamResponse:
-    if _GUARD in request.app and request.path not in _PROBES:
+    # Load balancers probe under any host name.
+    if _GUARD in request.app and request.path not in health.PATHS:
         request.app[_GUARD].check(request)
     if request.path not in _KEYLESS:
-        request[TENANT] = request.app[_KEYRING].tenant(request.headers)
+        request[TENANT] = request.app[_API_KEYS].tenant(request.headers)
     check_encoding(request)
     return await handler(request)
 

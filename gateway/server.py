@@ -45,7 +45,7 @@ def _raise_file_limit() -> None:
 
 
 async def _serve(settings: GatewaySettings) -> None:
-    async with create_submitter(settings) as producer:
+    async with create_producer(settings) as producer:
         runner = create_runner(settings, producer)
         stopping = asyncio.Event()
 
@@ -65,7 +65,7 @@ async def _serve(settings: GatewaySettings) -> None:
             await runner.cleanup()
 
 
-def create_submitter(settings: GatewaySettings) -> Producer:
+def create_producer(settings: GatewaySettings) -> Producer:
     return Producer(
         settings.redis_url,
         settings.cell,

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True, kw_only=True)
 class GatewaySettings:
+    """A gateway's settings, as the command line gives them."""
+
     redis_url: str = field(default="redis://127.0.0.1:6379", repr=False)
     cell: str = "main"
     host: str = "127.0.0.1"

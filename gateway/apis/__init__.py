@@ -1,1 +1,1 @@
-"""The APIs, each a translation between its own JSON and jobs and events. None touches HTTP."""
+"""The APIs, each a pure translation: from a body to a job, and from events to a reply."""

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tailrace.gateway.apis import anthropic as messages
-from tailrace.gateway.apis import responses
+from tailrace.gateway.apis import anthropic, responses
 from tailrace.gateway.apis.common.api import Api
 from tailrace.gateway.apis.openai import chat, completions, tokenizer
 
@@ -14,8 +13,8 @@ RESPONSES = "/v1/responses"
 APIS: dict[str, Api[Any]] = {
     "/v1/chat/completions": chat.API,
     "/v1/completions": completions.API,
-    "/v1/messages": messages.API,
-    "/v1/messages/count_tokens": messages.COUNT_TOKENS,
+    "/v1/messages": anthropic.API,
+    "/v1/messages/count_tokens": anthropic.COUNT_TOKENS,
     RESPONSES: responses.API,
     f"{RESPONSES}/input_tokens": responses.INPUT_TOKENS,
     f"{RESPONSES}/compact": responses.COMPACT,

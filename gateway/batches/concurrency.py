@@ -1,11 +1,11 @@
-"""Sharing the event loop with live streams."""
+"""Background work on an event loop that also carries live streams."""
 
 from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterable
-from typing import TypeVar
+from collections.abc import AsyncIterator, Collection, Iterable
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -20,3 +20,13 @@ async def paced(items: Iterable[T]) -> AsyncIterator[T]:
         if time.monotonic() > due:
             await asyncio.sleep(0)
             due = time.monotonic() + _SLICE
+
+
+async def cancel_all(tasks: Collection[asyncio.Task[Any]]) -> None:
+    """Cancel until they end: the Redis library's timeouts can swallow a cancellation."""
+    stopping = list(tasks)
+    while running := [task for task in stopping if not task.done()]:
+        for task in running:
+            task.cancel()
+        await asyncio.wait(running, timeout=1)
+    await asyncio.gather(*stopping, return_exceptions=True)

@@ -1,6 +1,4 @@
-"""From the log of a line's job to the line's result.
-
-The loop that moves lines: out of the inbox, into jobs, and from ended jobs into results.
+"""The loop that moves lines: out of the inbox, into jobs, and from ended jobs into results.
 
 It is a loop, and not a task of arq's, because it must keep up with the workers and must run while
 Redis is full. One gateway runs it at a time, which only saves work: each step is safe to repeat.
@@ -10,13 +8,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any, NamedTuple
 
 import structlog
+from aiohttp import web
 
-from tailrace.gateway.apis.common.api import ReplyStores
-from tailrace.gateway.batches.concurrency import paced
+from tailrace.gateway.batches.concurrency import cancel_all, paced
 from tailrace.gateway.batches.feeder import LineFeeder
 from tailrace.gateway.batches.lines import (
     LineResult,
@@ -31,9 +29,10 @@ from tailrace.gateway.batches.lines import (
     settle,
 )
 from tailrace.gateway.batches.store import FORMAT, TASK_LEASE, Argument, BatchStore
-from tailrace.gateway.batches.tasks import TaskRunner
-from tailrace.gateway.http.connection import explain
+from tailrace.gateway.batches.tasks import BatchTasks, TaskRunner
+from tailrace.gateway.http.connection import to_failure
 from tailrace.gateway.serving.relay import decode_spec
+from tailrace.gateway.serving.store import ResponseStore
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.errors import RequestError, TooManyRequests
 from tailrace.protocol.events import Done, Failed
@@ -41,6 +40,11 @@ from tailrace.protocol.jobs import new_job_id
 from tailrace.protocol.queue.cell import CANCELLED, milliseconds
 from tailrace.protocol.queue.producer import REDIS_UNAVAILABLE
 from tailrace.protocol.records import unpack
+
+_LEASE = 2.0
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.16
+_BUSY = 128  # Lines in one round that suggest more are there already.
+
 
 log = structlog.get_logger()
 
@@ -52,79 +56,85 @@ class EndedJob(NamedTuple):
     batch: bytes
     key: bytes
     custom_id: bytes
-    ticket: bytes
+    spec: bytes
     log: bytes
     owner: bytes | None
     halt: bytes | None
 
 
-async def conclude(ending: EndedJob, memories: ReplyStores) -> LineResult:
-    """A fault of ours costs this line alone. Raises only if Redis is away."""
-    names = {"request_id": ending.job_id.decode(), "batch": ending.batch.decode()}
+async def _line_result(job: EndedJob, responses: ResponseStore) -> LineResult:
+    """The result of an ended job's line. A fault costs that line alone, unless Redis is away."""
+    names = {"request_id": job.job_id.decode(), "batch": job.batch.decode()}
     with structlog.contextvars.bound_contextvars(**names):
         try:
-            return await _conclude(ending, memories)
+            return await _read_result(job, responses)
         except Exception as error:
-            if (failure := explain(error)) == REDIS_UNAVAILABLE:
+            if (failure := to_failure(error)) == REDIS_UNAVAILABLE:
                 raise
-            result = never_ran(ending.custom_id.decode(), failure.code, failure.message)
-            return LineResult(ending.batch, ending.key, ending.job_id, "errors", result)
+            result = never_ran(job.custom_id.decode(), failure.code, failure.message)
+            return LineResult(job.batch, job.key, job.job_id, "errors", result)
 
 
-async def _conclude(ending: EndedJob, memories: ReplyStores) -> LineResult:
-    ticket, custom_id = decode_spec(ending.ticket), ending.custom_id.decode()
-    stamp, place = ticket.stamp, (ending.batch, ending.key, ending.job_id)
-    ids = (stamp.id, custom_id, ending.job_id.decode())
-    events = [event for record in unpack(ending.log) for event in record.events]
+async def _read_result(job: EndedJob, responses: ResponseStore) -> LineResult:
+    spec, custom_id = decode_spec(job.spec), job.custom_id.decode()
+    meta, place = spec.meta, (job.batch, job.key, job.job_id)
+    ids = (meta.id, custom_id, job.job_id.decode())
+    events = [event for record in unpack(job.log) for event in record.events]
     last = events[-1]
-    log.info("batch line", route=ticket.path, error=last.code if isinstance(last, Failed) else None)
+    log.info("batch line", route=spec.path, error=last.code if isinstance(last, Failed) else None)
     if isinstance(last, Failed):
         if last.code == "queue_timeout":  # A line waits for as long as its batch does.
             return LineResult(*place, "again")
-        if last.code == "cancelled" and ending.halt:
-            return LineResult(*place, "errors", halted(custom_id, ending.halt))
-        return LineResult(*place, "errors", refused(*ids, ticket.path, last))
+        if last.code == "cancelled" and job.halt:
+            return LineResult(*place, "errors", halted(custom_id, job.halt))
+        return LineResult(*place, "errors", refused(*ids, spec.path, last))
 
     assert isinstance(last, Done)
-    if (memory := memories.get(ticket.path)) and memory.keeps(ticket.view):
+    if spec.is_stored:
         with contextlib.suppress(TooManyRequests):  # A full Redis must not cost the answer.
-            await memory.keep(stamp, ticket.view, events, (ending.owner or b"").decode())
-    result = answered(*ids, 200, ticket.api.whole(stamp, ticket.view, events))
+            await responses.save(spec, events, (job.owner or b"").decode())
+    result = answered(*ids, 200, spec.api.whole(meta, spec.view, events))
     prompt = (last.prompt_tokens, last.cached_tokens)
     output = (last.completion_tokens, last.reasoning_tokens)
     return LineResult(*place, "output", result, *prompt, *output)
 
 
-_LEASE = 2.0
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.16
-_BUSY = 128  # Lines in one round that suggest more are there already.
-
-
 class Dispatcher:
+    """Asks Redis for the batches' next work, and does it, round after round."""
+
     def __init__(
         self,
         settings: GatewaySettings,
-        ledger: BatchStore,
+        store: BatchStore,
         feeder: LineFeeder,
-        agenda: TaskRunner,
-        memories: ReplyStores,
+        responses: ResponseStore,
     ) -> None:
-        self._ledger = ledger
+        self._store = store
         self._feeder = feeder
-        self._agenda = agenda
-        self._memories = memories
+        self._tasks = TaskRunner(
+            settings.redis_url, settings.cell, BatchTasks(store, settings).tasks
+        )
+        self._responses = responses
         self._longest_line = settings.max_body_size
         self._expiry = milliseconds(settings.result_expiry)
         self._terms = (new_job_id(), milliseconds(_LEASE), milliseconds(TASK_LEASE), FORMAT)
-        self._news = asyncio.Event()
+        self._wakeup = asyncio.Event()
 
     def wake(self) -> None:
-        self._news.set()
+        self._wakeup.set()
 
-    async def run(self) -> None:
+    async def running(self, app: web.Application) -> AsyncIterator[None]:
+        """Runs for as long as the application does, and the tasks beside it."""
+        loops = [asyncio.create_task(loop()) for loop in (self._run, self._tasks.run)]
+        yield
+        for loop in loops:  # In this order, because the first assigns tasks to the second.
+            await cancel_all([loop])
+        await self._feeder.close()
+
+    async def _run(self) -> None:
         pause, is_stuck = _SHORTEST_PAUSE, False
         while True:
-            self._news.clear()
+            self._wakeup.clear()
             try:
                 moved, is_stuck = await self._round(), False
             except Exception as error:
@@ -137,28 +147,28 @@ class Dispatcher:
             if moved < _BUSY:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(pause):
-                        await self._news.wait()
+                        await self._wakeup.wait()
 
     async def _round(self) -> int:
         """Returns how many lines it has moved."""
         served = self._feeder.served
-        work = await self._ledger.run("survey", *self._terms, self._longest_line, *served)
+        work = await self._store.run("survey", *self._terms, self._longest_line, *served)
         if not work:
             return 0
-        entries, endings, leftovers, demand, tasks = work
+        entries, ended, leftovers, demand, tasks = work
         for subject, stage, attempt in tasks:
-            await self._agenda.assign(subject.decode(), (stage or b"").decode(), attempt)
+            await self._tasks.assign(subject.decode(), (stage or b"").decode(), attempt)
         await self._admit(entries)
         fed = await self._feeder.feed(demand)
-        settlements = [
-            await conclude(EndedJob(*row), self._memories) async for row in paced(endings)
+        results = [
+            await _line_result(EndedJob(*row), self._responses) async for row in paced(ended)
         ]
-        settlements += [
+        results += [
             LineResult(batch, key, b"", "errors", halted(decode_line(line).custom_id, halt))
             async for batch, key, line, halt in paced(leftovers)
         ]
-        await settle(self._ledger, settlements, self._expiry)
-        return len(entries) + fed + len(settlements)
+        await settle(self._store, results, self._expiry)
+        return len(entries) + fed + len(results)
 
     async def _admit(self, entries: Sequence[Any]) -> None:
         arguments: list[Argument] = []
@@ -173,7 +183,7 @@ class Dispatcher:
             else:
                 arguments += (entry, "line", name, *self._read(line))
         if arguments:
-            await self._ledger.run("admit", FORMAT, self._expiry, CANCELLED, *arguments)
+            await self._store.run("admit", FORMAT, self._expiry, CANCELLED, *arguments)
 
     def _read(self, line: bytes | None) -> ParsedLine:
         if line is None:

@@ -1,9 +1,4 @@
-"""Fetches the images of batch lines in the background, while the lines behind them go ahead.
-
-Such a line stays among the waiting ones in Redis, so a gateway that dies here loses nothing.
-
-Making jobs of waiting lines, a window at a time.
-"""
+"""Making jobs of waiting lines, a window at a time."""
 
 from __future__ import annotations
 
@@ -18,15 +13,15 @@ from dataclasses import dataclass, field
 import msgspec
 import structlog
 
-from tailrace.gateway.apis.common.api import ReplyMeta, ReplyStores
+from tailrace.gateway.apis.common.api import ReplyMeta
 from tailrace.gateway.apis.table import APIS
-from tailrace.gateway.batches.concurrency import paced
+from tailrace.gateway.batches.concurrency import cancel_all, paced
 from tailrace.gateway.batches.lines import LineResult, StoredLine, decode_line, refused, settle
 from tailrace.gateway.batches.store import Argument, BatchStore
-from tailrace.gateway.batches.tasks import cancel_all
-from tailrace.gateway.http.connection import explain
+from tailrace.gateway.http.connection import to_failure
 from tailrace.gateway.serving.images import ImageResolver, ResolvedTask, has_links
 from tailrace.gateway.serving.relay import ReplySpec, encode_spec
+from tailrace.gateway.serving.store import ResponseStore
 from tailrace.gateway.serving.submit import ModelResolver
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol import jobs
@@ -43,6 +38,16 @@ _MOST_POSTPONED = 1024  # Of one batch. Every look for lines has to step over th
 _RESULT_LIFETIME = 300.0  # Seconds. A line that is cancelled never comes for its images.
 
 
+SMALLEST_WINDOW = 64  # Also with no worker, so that an autoscaler sees the demand.
+_ROUND_BYTES = 8 * 2**20  # A short line may stand for large images, so `pick` cannot bound this.
+_REFUSAL_MEMORY = (
+    10.0  # Seconds after a refusal in which more lines for that name do not wait again.
+)
+
+
+log = structlog.get_logger()
+
+
 @dataclass
 class _BatchFetches:
     running: dict[bytes, asyncio.Task[ResolvedTask]] = field(default_factory=dict)
@@ -50,8 +55,13 @@ class _BatchFetches:
 
 
 class ImagePrefetcher:
-    def __init__(self, gatherer: ImageResolver) -> None:
-        self._gatherer = gatherer
+    """Fetches lines' images in the background, while the lines behind them go ahead.
+
+    Such a line stays among the waiting ones in Redis, so a gateway that dies here loses nothing.
+    """
+
+    def __init__(self, images: ImageResolver) -> None:
+        self._images = images
         self._batches: dict[bytes, _BatchFetches] = {}
         self._ended: dict[LineKey, asyncio.Task[ResolvedTask]] = {}
 
@@ -60,10 +70,10 @@ class ImagePrefetcher:
         for name, batch in self._batches.items():
             yield from ((name, key) for key in (*batch.running, *batch.postponed))
 
-    async def gather(self, place: LineKey, task: Task) -> ResolvedTask | None:
+    async def resolve(self, place: LineKey, task: Task) -> ResolvedTask | None:
         """`None` while the line's images are on their way. Raises what the online API would."""
         if not has_links(task):
-            return await self._gatherer.gather(task)
+            return await self._images.resolve(task)
         if ended := self._ended.get(place):
             return ended.result()
         name, key = place
@@ -88,7 +98,7 @@ class ImagePrefetcher:
         """A line does not fail because the gateway is busy."""
         while True:
             try:
-                return await self._gatherer.gather(task)
+                return await self._images.resolve(task)
             except TooManyRequests as busy:
                 pause = random.uniform(0, 2 * busy.retry_after)  # Or lines would collide again.
             await asyncio.sleep(pause)
@@ -105,44 +115,36 @@ class ImagePrefetcher:
             asyncio.get_running_loop().call_later(_RESULT_LIFETIME, self.forget, [place])
 
 
-SMALLEST_WINDOW = 64  # Also with no worker, so that an autoscaler sees the demand.
-
-_ROUND_BYTES = 8 * 2**20  # A short line may stand for large images, so `pick` cannot bound this.
-_REFUSAL_MEMORY = (
-    10.0  # Seconds after a refusal in which more lines for that name do not wait again.
-)
-
-log = structlog.get_logger()
-
-
 class LineFeeder:
+    """Keeps each model's queue supplied with jobs from the lines that wait for it."""
+
     def __init__(
         self,
         settings: GatewaySettings,
         producer: Producer,
-        ledger: BatchStore,
+        store: BatchStore,
         models: ModelResolver,
-        memories: ReplyStores,
-        downloads: ImagePrefetcher,
+        responses: ResponseStore,
+        images: ImageResolver,
     ) -> None:
         self.served: list[str] = []
         self._settings = settings
         self._producer = producer
-        self._ledger = ledger
+        self._store = store
         self._models = models
-        self._memories = memories
-        self._downloads = downloads
+        self._responses = responses
+        self._prefetcher = ImagePrefetcher(images)
         # The other half of what a queue admits is left to interactive requests.
         self._share = [max(1, n // 2) for n in (settings.max_queued_jobs, settings.max_queued_size)]
         self._slots: collections.Counter[str] = collections.Counter()
-        self._next_look = 0.0
-        self._staffed_since: float | None = None
+        self._next_refresh = 0.0
+        self._workers_since: float | None = None
         self._refused: dict[str, float] = {}
 
     async def feed(self, demand: Sequence[tuple[bytes, int]]) -> int:
         """Takes models with how long their lines have waited. Returns how many lines moved."""
-        if demand and time.monotonic() > self._next_look:
-            await self._look_at_workers()
+        if demand and time.monotonic() > self._next_refresh:
+            await self._refresh_workers()
         moved = 0
         for stored_name, waited in random.sample(demand, len(demand)):  # Aliases share a window.
             name = stored_name.decode()
@@ -151,18 +153,21 @@ class LineFeeder:
                 moved += await self._feed_model(name, card)
         return moved
 
-    async def _look_at_workers(self) -> None:
+    async def close(self) -> None:
+        await self._prefetcher.close()
+
+    async def _refresh_workers(self) -> None:
         producer, now = self._producer, time.monotonic()
         reports = await producer.reports()
         self.served = [card.name for card in await producer.models()]
         self._slots.clear()
         for report in reports:
             self._slots[report.model] += report.max_sequences
-        self._staffed_since = (self._staffed_since or now) if reports else None
+        self._workers_since = (self._workers_since or now) if reports else None
         self._refused = {
             name: at for name, at in self._refused.items() if at > now - _REFUSAL_MEMORY
         }
-        self._next_look = now + TICK
+        self._next_refresh = now + TICK
 
     async def _card(self, name: str) -> ModelCard | None:
         if name in self.served:
@@ -172,11 +177,11 @@ class LineFeeder:
 
     def _gives_up_on(self, name: str, waited: float) -> bool:
         """While no worker is up, nobody can tell a wrong name from one that is yet to come."""
-        if self._staffed_since is None:
+        if self._workers_since is None:
             return False
         now = time.monotonic()
         if name not in self._refused:
-            if min(waited, now - self._staffed_since) < self._settings.batch_model_wait:
+            if min(waited, now - self._workers_since) < self._settings.batch_model_wait:
                 return False
             log.warning("refusing batch lines for a model that nobody serves")
         self._refused[name] = now
@@ -186,8 +191,8 @@ class LineFeeder:
         # One line for each slot, and one ready to follow it.
         window = max(SMALLEST_WINDOW, 2 * self._slots[card.queue]) if card else SMALLEST_WINDOW
         queue = escape(card.queue) if card else ""
-        busy = (part for place in self._downloads.busy() for part in place)
-        rows = await self._ledger.run("pick", name, queue, window, *self._share, *busy)
+        busy = (part for place in self._prefetcher.busy() for part in place)
+        rows = await self._store.run("pick", name, queue, window, *self._share, *busy)
         starts: list[Argument] = []
         places = []
         refusals = []
@@ -197,11 +202,11 @@ class LineFeeder:
             try:
                 job = await self._job((batch, key), line, card, (owner or b"").decode())
             except Exception as error:
-                if (failure := explain(error)) == REDIS_UNAVAILABLE:
+                if (failure := to_failure(error)) == REDIS_UNAVAILABLE:
                     raise
                 result = refused(line.id, line.custom_id, line.id, line.path, failure)
                 refusals.append(LineResult(batch, key, b"", "errors", result))
-                self._downloads.forget([(batch, key)])
+                self._prefetcher.forget([(batch, key)])
             else:
                 if not card:  # It has been announced this very moment.
                     break
@@ -211,30 +216,30 @@ class LineFeeder:
                     size += sum(len(part) for part in job if isinstance(part, bytes))
                     if size >= _ROUND_BYTES:
                         break
-        await settle(self._ledger, refusals, milliseconds(self._settings.result_expiry))
+        await settle(self._store, refusals, milliseconds(self._settings.result_expiry))
         if not starts:
             return len(refusals)
         terms = (name, queue, milliseconds(self._settings.queue_timeout))
-        started = int(await self._ledger.run("start", *terms, *self._share, *starts))
-        self._downloads.forget(places[:started])
+        started = int(await self._store.run("start", *terms, *self._share, *starts))
+        self._prefetcher.forget(places[:started])
         return len(refusals) + started
 
     async def _job(
         self, place: LineKey, line: StoredLine, card: ModelCard | None, tenant: str
     ) -> tuple[Argument, ...] | None:
-        """Its id, its stored form and its ticket, or `None` while its images are fetched.
+        """Its id, its stored form and its reply spec, or `None` while its images are fetched.
 
         Raises what the online API would.
         """
-        call = APIS[line.path].parse(line.body)
-        card = card or await self._models.resolve(call.model)
-        if call.refers_to and (memory := self._memories.get(line.path)):
-            call = await memory.recall(call, tenant)
-        if (gathered := await self._downloads.gather(place, call.task)) is None:
+        parsed = APIS[line.path].parse(line.body)
+        card = card or await self._models.resolve(parsed.model)
+        if parsed.refers_to:
+            parsed = await self._responses.resolve(parsed, tenant)
+        if (resolved := await self._prefetcher.resolve(place, parsed.task)) is None:
             return None
-        task, image_data = gathered
-        call = msgspec.structs.replace(call, task=task, priority=jobs.Priority.BATCH)
-        job = call.job(jobs.new_job_id(), tenant)
-        stamp = ReplyMeta(line.id, int(time.time()), call.model or card.name)
-        ticket = ReplySpec(line.path, stamp, call.view, stream=False)
-        return job.id, *to_stored(job, image_data), encode_spec(ticket)
+        task, image_data = resolved
+        parsed = msgspec.structs.replace(parsed, task=task, priority=jobs.Priority.BATCH)
+        job = parsed.job(jobs.new_job_id(), tenant)
+        meta = ReplyMeta(line.id, int(time.time()), parsed.model or card.name)
+        spec = ReplySpec(line.path, meta, parsed.view, stream=False)
+        return job.id, *to_stored(job, image_data), encode_spec(spec)

@@ -1,7 +1,4 @@
-"""Lines of batch output, and the settlement that stores one.
-
-From a line of a batch to what is stored of it, or to the reason why it cannot run.
-"""
+"""A batch's lines: what is stored of a line of input, and what is written as its result."""
 
 from __future__ import annotations
 
@@ -30,8 +27,15 @@ _HALTS = {
 }
 
 
+ENDPOINTS = tuple(path for path, api in APIS.items() if api.generates)
+_PROMPT = ("cache_salt", "tools", "instructions", "system", "messages", "input", "prompt")
+_PREFIXES = tuple(round(96 * 1.25**step) for step in range(32))  # Bytes, up to some 100,000.
+_ABSENT = Raw(b"null")
+_decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
+
+
 class LineResult(NamedTuple):
-    """One line's arguments to lua/settle.lua."""
+    """What became of a line: its arguments to lua/settle.lua."""
 
     batch: bytes
     key: bytes
@@ -44,9 +48,9 @@ class LineResult(NamedTuple):
     reasoning_tokens: int = 0
 
 
-async def settle(ledger: BatchStore, settlements: Sequence[LineResult], expiry_ms: int) -> None:
-    if settlements:
-        await ledger.run("settle", expiry_ms, *(part for one in settlements for part in one))
+async def settle(store: BatchStore, results: Sequence[LineResult], expiry_ms: int) -> None:
+    if results:
+        await store.run("settle", expiry_ms, *(part for one in results for part in one))
 
 
 def answered(line_id: str, custom_id: str, request_id: str, status: int, body: Json) -> bytes:
@@ -67,16 +71,9 @@ def halted(custom_id: str, halt: bytes) -> bytes:
     return never_ran(custom_id, *_HALTS[halt])
 
 
-ENDPOINTS = tuple(path for path, api in APIS.items() if api.generates)
-
-_PROMPT = ("cache_salt", "tools", "instructions", "system", "messages", "input", "prompt")
-_PREFIXES = tuple(round(96 * 1.25**step) for step in range(32))  # Bytes, up to some 100,000.
-_ABSENT = Raw(b"null")
-
-_decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
-
-
 class StoredLine(Struct, frozen=True, array_like=True):
+    """A request of a batch, as it waits in Redis."""
+
     id: str  # Of its result and its reply, however many jobs it takes.
     custom_id: str
     path: str
@@ -87,7 +84,7 @@ decode_line = msgspec.msgpack.Decoder(StoredLine).decode
 
 
 class ParsedLine(NamedTuple):
-    """The last arguments of `add_line` in lua/lines.lua."""
+    """A line of input, or its refusal: the last arguments of `add_line` in lua/lines.lua."""
 
     model: str = ""  # Empty if the body names none, which its API will refuse.
     order: bytes = b""

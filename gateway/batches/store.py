@@ -1,9 +1,4 @@
-"""The batch scripts, and the reads that need none.
-
-Files, in Redis. Each API key sees only its own, and all share one quota.
-
-The batches that were made of files, as OpenAI's API describes them.
-"""
+"""Files and batches in Redis. Each API key sees only its own, and all share one quota."""
 
 from __future__ import annotations
 
@@ -23,7 +18,7 @@ from tailrace.protocol.queue.cell import CANCELLED, Scripts, milliseconds
 from tailrace.protocol.queue.producer import Producer
 
 FORMAT = 1
-"""The version of stored files, batches and lines. A new format of tickets needs a new one too."""
+"""The version of stored files, batches and lines. A new version of specs needs a new one too."""
 
 TASK_LEASE = 5.0
 """Seconds without progress after which a task is given out again."""
@@ -32,6 +27,16 @@ Argument = str | bytes | int
 Fields = dict[str, str]
 
 _PAGE = 100
+
+
+FILE = "file-"
+CHUNK = 2**16 - 256  # With its header, it still fits one of the allocator's sizes.
+UPLOAD_TIMEOUT = 120.0  # Seconds after which an upload that has stopped growing is dropped.
+_FILE_ID = re.compile(rf"{FILE}[0-9a-f]{{32}}")
+_READ = 2**18  # Bytes that one read aims at.
+_BATCH = "batch_"
+_BATCH_ID = re.compile(rf"{_BATCH}[0-9a-f]{{32}}")
+_TIMES = ("created_at", "in_progress_at", "expires_at", "cancelling_at", "finalizing_at")
 
 
 def new_id(prefix: str) -> str:
@@ -51,7 +56,10 @@ def as_fields(stored: dict[bytes, bytes] | list[bytes]) -> Fields:
 
 
 class BatchStore:
-    """Its coroutines raise `RequestError` if Redis is away or full."""
+    """The batch scripts, and the reads that need none.
+
+    Its coroutines raise `RequestError` if Redis is away or full.
+    """
 
     def __init__(self, producer: Producer) -> None:
         self.client = producer.client
@@ -90,18 +98,12 @@ class BatchStore:
         return [as_fields(stored) for stored in await self.call(pipeline.execute)]
 
 
-FILE = "file-"
-CHUNK = 2**16 - 256  # With its header, it still fits one of the allocator's sizes.
-UPLOAD_TIMEOUT = 120.0  # Seconds after which an upload that has stopped growing is dropped.
-
-_FILE_ID = re.compile(rf"{FILE}[0-9a-f]{{32}}")
-_READ = 2**18  # Bytes that one read aims at.
-
-
 class Upload:
-    def __init__(self, ledger: BatchStore, settings: GatewaySettings, tenant: str) -> None:
+    """A file that is being written to Redis, a chunk at a time."""
+
+    def __init__(self, store: BatchStore, settings: GatewaySettings, tenant: str) -> None:
         self.id = new_id(FILE)
-        self._ledger = ledger
+        self._store = store
         self._settings = settings
         self._tenant = tenant
         self._stored = 0
@@ -110,32 +112,32 @@ class Upload:
     async def expect(self, size: int) -> None:
         """Refuse at once a file that is known to have at least this many bytes too many."""
         self._check(size)
-        await self._store(b"", size)
+        await self._append(b"", size)
 
     async def write(self, data: bytes) -> None:
         self._pending += data
         self._check(self._stored + len(self._pending))
         while len(self._pending) >= CHUNK:
-            await self._store(bytes(self._pending[:CHUNK]), 0)
+            await self._append(bytes(self._pending[:CHUNK]), 0)
             del self._pending[:CHUNK]
 
     async def complete(self, name: str, purpose: str, lifetime: int) -> Json:
-        stored = await self._store(bytes(self._pending), 0, name, purpose, lifetime)
+        stored = await self._append(bytes(self._pending), 0, name, purpose, lifetime)
         return _describe_file(self.id, stored)
 
     async def abandon(self) -> None:
         with contextlib.suppress(RequestError):  # Then it expires.
-            await self._ledger.run("delete", self.id, self._tenant)
+            await self._store.run("delete", self.id, self._tenant)
 
     def _check(self, size: int) -> None:
         if size > (limit := self._settings.max_file_size):
             message = f"The file is larger than the limit of {limit} bytes; split it up"
             raise RequestError(message, param="file", code="file_too_large", status=413)
 
-    async def _store(self, chunk: bytes, expected: int, *listing: Argument) -> Fields:
+    async def _append(self, chunk: bytes, expected: int, *listing: Argument) -> Fields:
         quota = self._settings.file_quota
         terms = (self.id, self._tenant, FORMAT, quota, milliseconds(UPLOAD_TIMEOUT))
-        outcome = await self._ledger.run("upload", *terms, self._stored, expected, chunk, *listing)
+        outcome = await self._store.run("upload", *terms, self._stored, expected, chunk, *listing)
         if outcome == b"quota":
             raise over_quota(quota)
         if outcome == b"lost":
@@ -146,15 +148,17 @@ class Upload:
 
 
 class FileStore:
-    def __init__(self, ledger: BatchStore, settings: GatewaySettings) -> None:
-        self._ledger = ledger
+    """Uploaded files and batches' outputs, as OpenAI's API describes them."""
+
+    def __init__(self, store: BatchStore, settings: GatewaySettings) -> None:
+        self._store = store
         self._settings = settings
 
     def upload(self, tenant: str) -> Upload:
-        return Upload(self._ledger, self._settings, tenant)
+        return Upload(self._store, self._settings, tenant)
 
     async def describe(self, file_id: str, tenant: str) -> Json:
-        fields = await self._ledger.record("file", file_id) if _FILE_ID.fullmatch(file_id) else {}
+        fields = await self._store.record("file", file_id) if _FILE_ID.fullmatch(file_id) else {}
         if fields.get("owner") != tenant or not _is_listed(fields):
             raise no_such_file(file_id)
         return _describe_file(file_id, fields)
@@ -162,25 +166,25 @@ class FileStore:
     async def listing(
         self, tenant: str, after: str | None, *, descending: bool
     ) -> AsyncIterator[Json]:
-        records = self._ledger.listing("file", f"files:{tenant}", after, descending=descending)
+        records = self._store.listing("file", f"files:{tenant}", after, descending=descending)
         async for file_id, fields in records:
             if _is_listed(fields):
                 yield _describe_file(file_id, fields)
 
     async def delete(self, file_id: str, tenant: str) -> None:
         await self.describe(file_id, tenant)
-        if not await self._ledger.run("delete", file_id, tenant):
+        if not await self._store.run("delete", file_id, tenant):
             raise no_such_file(file_id)
 
     async def content(self, file_id: str) -> AsyncIterator[bytes]:
         """An upload is stored in chunks, and a batch's output in lines without their ends."""
-        ledger = self._ledger
-        key, start, count = f"{ledger.prefix}content:{file_id}", b"-", 1
+        store = self._store
+        key, start, count = f"{store.prefix}content:{file_id}", b"-", 1
 
         async def read() -> list[tuple[bytes, dict[bytes, bytes]]]:
-            return list(await ledger.client.xrange(key, start, count=count))
+            return list(await store.client.xrange(key, start, count=count))
 
-        while entries := await ledger.call(read):
+        while entries := await store.call(read):
             pieces = [entry.get(b"data") or entry[b"line"] + b"\n" for _, entry in entries]
             yield b"".join(pieces)
             start = b"(" + entries[-1][0]
@@ -215,14 +219,11 @@ def _describe_file(file_id: str, fields: Fields) -> Json:
     }
 
 
-_BATCH = "batch_"
-_BATCH_ID = re.compile(rf"{_BATCH}[0-9a-f]{{32}}")
-_TIMES = ("created_at", "in_progress_at", "expires_at", "cancelling_at", "finalizing_at")
-
-
 class FileBatches:
-    def __init__(self, ledger: BatchStore, quota: int) -> None:
-        self._ledger = ledger
+    """The batches that were made of files, as OpenAI's API describes them."""
+
+    def __init__(self, store: BatchStore, quota: int) -> None:
+        self._store = store
         self._quota = quota
 
     async def create(
@@ -231,7 +232,7 @@ class FileBatches:
         """`terms` are the fields of the request that the batch repeats."""
         batch_id = new_id(_BATCH)
         arguments = (batch_id, tenant, FORMAT, self._quota, file_id, window, output_lifetime)
-        outcome = await self._ledger.run("create", *arguments, dump(terms))
+        outcome = await self._store.run("create", *arguments, dump(terms))
         if outcome == b"lost":
             raise no_such_file(file_id)
         if outcome == b"quota":
@@ -240,20 +241,20 @@ class FileBatches:
 
     async def describe(self, batch_id: str, tenant: str) -> Json:
         fields = (
-            await self._ledger.record("batch", batch_id) if _BATCH_ID.fullmatch(batch_id) else {}
+            await self._store.record("batch", batch_id) if _BATCH_ID.fullmatch(batch_id) else {}
         )
         if fields.get("owner") != tenant:
             raise _not_found(batch_id)
         return _describe_batch(batch_id, fields)
 
     async def listing(self, tenant: str, after: str | None) -> AsyncIterator[Json]:
-        records = self._ledger.listing("batch", f"batches:{tenant}", after, descending=True)
+        records = self._store.listing("batch", f"batches:{tenant}", after, descending=True)
         async for batch_id, fields in records:
             yield _describe_batch(batch_id, fields)
 
     async def cancel(self, batch_id: str, tenant: str) -> Json:
         await self.describe(batch_id, tenant)
-        if not (fields := as_fields(await self._ledger.run("cancel", batch_id, tenant, CANCELLED))):
+        if not (fields := as_fields(await self._store.run("cancel", batch_id, tenant, CANCELLED))):
             raise _not_found(batch_id)
         if fields.get("halt") != "cancelled":
             message = "The batch has ended, so it cannot be cancelled"

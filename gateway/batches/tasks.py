@@ -1,9 +1,7 @@
-"""Running the life cycle's tasks on arq, inside every gateway.
+"""The tasks in the life of a file's batch, and running them on arq inside every gateway.
 
-The set `agenda` in Redis says what is due, and gives a task out again once it stops advancing.
-So nothing depends on arq's own retries, which wait out a crashed job's timeout.
-
-The tasks in the life of a file's batch: validate, feed, finalise and expire.
+The set `agenda` in Redis says what is due, and gives a task out again once it stops advancing. So
+nothing depends on arq's own retries, which wait out a crashed job's timeout.
 """
 
 from __future__ import annotations
@@ -13,7 +11,7 @@ import contextlib
 import logging
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any
 
 import arq
@@ -21,7 +19,7 @@ import msgspec
 import redis
 import structlog
 
-from tailrace.gateway.batches.concurrency import paced
+from tailrace.gateway.batches.concurrency import cancel_all, paced
 from tailrace.gateway.batches.lines import ParsedLine, broken, read_line
 from tailrace.gateway.batches.store import (
     CHUNK,
@@ -53,10 +51,17 @@ _CODEC: dict[str, Any] = {
     "job_deserializer": msgspec.msgpack.decode,
 }
 
+
+_LINES, _BYTES = 256, 2**20  # In one call to Redis, which serves nobody else meanwhile.
+_PIECE = CHUNK // 4  # Bytes that are split into lines without a pause.
+
+
 log = structlog.get_logger()
 
 
 class TaskRunner:
+    """Runs tasks on arq, or in this process while arq cannot use Redis."""
+
     def __init__(self, redis_url: str, cell: str, tasks: Mapping[str, BatchTask]) -> None:
         """`tasks` has one for each stage of a batch that has work to do, and `expire`."""
         self._cell = cell
@@ -66,8 +71,8 @@ class TaskRunner:
         self._connections.connection_kwargs["socket_timeout"] = TIMEOUT  # arq sets none.
         self._arq = arq.ArqRedis(self._connections, default_queue_name=self._queue, **_CODEC)
         self._is_up: bool | None = None
-        self._here: set[asyncio.Task[None]] = set()
-        self._room = asyncio.Semaphore(_AT_ONCE)
+        self._local: set[asyncio.Task[None]] = set()
+        self._slots = asyncio.Semaphore(_AT_ONCE)
         logging.getLogger("arq").setLevel(logging.CRITICAL)  # `_perform` logs what matters.
 
     async def assign(self, subject: str, stage: str, attempt: int) -> None:
@@ -80,8 +85,8 @@ class TaskRunner:
                 return
         # arq cannot write to a full Redis, and these tasks are what empties one.
         task = asyncio.create_task(self._perform({}, *arguments))
-        self._here.add(task)
-        task.add_done_callback(self._here.discard)
+        self._local.add(task)
+        task.add_done_callback(self._local.discard)
 
     async def run(self) -> None:
         try:
@@ -89,7 +94,7 @@ class TaskRunner:
                 await self._work()
                 await asyncio.sleep(_RESTART)
         finally:
-            await cancel_all(self._here)
+            await cancel_all(self._local)
             await self._connections.disconnect()
 
     async def _work(self) -> None:
@@ -125,7 +130,7 @@ class TaskRunner:
 
     async def _perform(self, ctx: dict[Any, Any], name: str, subject: str, attempt: int) -> None:
         try:
-            async with self._room:
+            async with self._slots:
                 await self._tasks[name](subject, attempt)
         except RequestError as error:
             log.warning(
@@ -135,40 +140,28 @@ class TaskRunner:
             log.exception("a batch task failed", task=name, subject=subject)
 
 
-async def cancel_all(tasks: Collection[asyncio.Task[Any]]) -> None:
-    """Cancel until they end: the Redis library's timeouts can swallow a cancellation."""
-    stopping = list(tasks)
-    while running := [task for task in stopping if not task.done()]:
-        for task in running:
-            task.cancel()
-        await asyncio.wait(running, timeout=1)
-    await asyncio.gather(*stopping, return_exceptions=True)
-
-
-_LINES, _BYTES = 256, 2**20  # In one call to Redis, which serves nobody else meanwhile.
-_PIECE = CHUNK // 4  # Bytes that are split into lines without a pause.
-
-
 class _Superseded(Exception):
     """Another attempt has the task, or has done it."""
 
 
 class _Attempt:
-    def __init__(self, ledger: BatchStore, batch_id: str, stage: str, number: int) -> None:
-        self._ledger = ledger
+    """One try at a task, which holds its lease by making steps."""
+
+    def __init__(self, store: BatchStore, batch_id: str, stage: str, number: int) -> None:
+        self._store = store
         self._terms = (batch_id, stage, number, milliseconds(TASK_LEASE))
         self._renew_at = 0.0
 
     async def step(self, name: str, *arguments: Argument) -> None:
         """One of the steps in lua/advance.lua."""
-        if not await self._ledger.run("advance", *self._terms, name, *arguments):
+        if not await self._store.run("advance", *self._terms, name, *arguments):
             raise _Superseded
         self._renew_at = time.monotonic() + TASK_LEASE / 5
 
-    async def add(self, first: int, arrivals: list[ParsedLine]) -> None:
+    async def add(self, first: int, pending: list[ParsedLine]) -> None:
         parts: list[Argument] = []
-        for arrival in arrivals:
-            parts += arrival
+        for parsed in pending:
+            parts += parsed
         await self.step("add", first, *parts)
 
     async def keep_alive(self) -> None:
@@ -177,9 +170,11 @@ class _Attempt:
 
 
 class BatchTasks:
-    def __init__(self, ledger: BatchStore, files: FileStore, settings: GatewaySettings) -> None:
-        self._ledger = ledger
-        self._files = files
+    """The tasks of a file's batch: validate, feed, finalise and expire."""
+
+    def __init__(self, store: BatchStore, settings: GatewaySettings) -> None:
+        self._store = store
+        self._files = FileStore(store, settings)
         self._settings = settings
         self._record_lifetime = milliseconds(settings.file_expiry)
         self.tasks: dict[str, BatchTask] = {
@@ -191,10 +186,10 @@ class BatchTasks:
 
     async def validate(self, batch_id: str, number: int) -> None:
         """Only a fault of the whole file fails the batch, and it does so before any line runs."""
-        attempt = _Attempt(self._ledger, batch_id, "validate", number)
+        attempt = _Attempt(self._store, batch_id, "validate", number)
         with contextlib.suppress(_Superseded):
             await attempt.keep_alive()
-            batch = await self._ledger.record("batch", batch_id)
+            batch = await self._store.record("batch", batch_id)
             try:
                 total, model = await self._count(batch["file"], _endpoint(batch["terms"]), attempt)
             except RequestError as error:
@@ -211,33 +206,33 @@ class BatchTasks:
 
     async def feed(self, batch_id: str, number: int) -> None:
         """Put the file's lines where the inbox's go, from the first that is not yet there."""
-        attempt = _Attempt(self._ledger, batch_id, "feed", number)
+        attempt = _Attempt(self._store, batch_id, "feed", number)
         with contextlib.suppress(_Superseded):
             await attempt.keep_alive()
-            batch = await self._ledger.record("batch", batch_id)
+            batch = await self._store.record("batch", batch_id)
             added, endpoint = int(batch.get("added", 0)), _endpoint(batch["terms"])
-            arrivals: list[ParsedLine] = []
+            pending: list[ParsedLine] = []
             read = size = 0
             async for line in self._lines(batch["file"], attempt):
                 if (read := read + 1) <= added:
                     continue
-                arrivals.append(self._read(line, endpoint))
+                pending.append(self._read(line, endpoint))
                 size += len(line.data)
-                if len(arrivals) == _LINES or size > _BYTES:
-                    await attempt.add(added, arrivals)
-                    added, arrivals, size = read, [], 0
-            await attempt.add(added, arrivals)
+                if len(pending) == _LINES or size > _BYTES:
+                    await attempt.add(added, pending)
+                    added, pending, size = read, [], 0
+            await attempt.add(added, pending)
             await attempt.step("run", read)
 
     async def finalise(self, batch_id: str, number: int) -> None:
         """The results are already in the form of files, so this only names them."""
-        attempt = _Attempt(self._ledger, batch_id, "finalise", number)
+        attempt = _Attempt(self._store, batch_id, "finalise", number)
         with contextlib.suppress(_Superseded):
             await attempt.step("finalise", new_id(FILE), new_id(FILE), self._record_lifetime)
             log.info("batch ended", batch=batch_id)
 
     async def expire(self, subject: str, number: int) -> None:
-        await self._ledger.run("expire", subject, number, CANCELLED)
+        await self._store.run("expire", subject, number, CANCELLED)
 
     async def _count(self, file_id: str, endpoint: str, attempt: _Attempt) -> tuple[int, str]:
         """Returns the number of lines, and the first model that one names."""

@@ -1,9 +1,4 @@
-"""API keys, and the tenant that each one stands for.
-
-Keeping other machines and other sites' pages out of a gateway that has no API key.
-
-Letting pages from chosen origins call the gateway from a browser.
-"""
+"""Who may call the gateway: API keys, the checks that stand in for a key, and CORS."""
 
 from __future__ import annotations
 
@@ -23,8 +18,13 @@ from tailrace.gateway.http.bodies import quote
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.errors import RequestError, SetupError
 
+_EXPOSED = "X-Request-Id, Request-Id, Retry-After, X-Should-Retry, X-Unenforced"
+_HEADER_NAMES = re.compile(r"[A-Za-z0-9_, -]+")
+
 
 class ApiKeys:
+    """The accepted API keys, each of which stands for a tenant."""
+
     def __init__(self, keys: Iterable[str]) -> None:
         self._digests = []
         for key in keys:
@@ -136,11 +136,9 @@ def _name(host: str) -> str:
     return host.lower().strip("[]").removesuffix(".")
 
 
-_EXPOSED = "X-Request-Id, Request-Id, Retry-After, X-Should-Retry, X-Unenforced"
-_HEADER_NAMES = re.compile(r"[A-Za-z0-9_, -]+")
-
-
 class Cors:
+    """Lets pages from chosen origins call the gateway from a browser."""
+
     def __init__(self, origins: Iterable[str]) -> None:
         self._origins = {origin.lower() for origin in origins}
 

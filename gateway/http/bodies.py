@@ -1,7 +1,4 @@
-"""From the bytes of a body to typed fields, or to an error that names the field at fault.
-
-The two shapes of an error. OpenAI's is also that of routes with none of their own.
-"""
+"""JSON bodies: from bytes to typed fields, and the errors that name the field at fault."""
 
 from __future__ import annotations
 
@@ -33,13 +30,21 @@ _TOO_DEEP = (
 )
 
 
+dump = msgspec.json.Encoder().encode
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {
+    404: "not_found_error",
+    413: "request_too_large",
+    503: "overloaded_error",
+}
+
+
 def _finite(number: str) -> float:
     return max(-sys.float_info.max, min(float(number), sys.float_info.max))
 
 
 # Schemas and arguments hold integers past 64 bits, which orjson would round or refuse.
 decode = msgspec.json.Decoder(float_hook=_finite).decode
-dump = msgspec.json.Encoder().encode
 
 
 def described_as(name: str) -> msgspec.Meta:
@@ -55,6 +60,10 @@ def missing(param: str) -> RequestError:
     return RequestError(
         f"Missing required field '{param}'", param=param, code="missing_required_parameter"
     )
+
+
+def unsupported(param: str, reason: str = "is not supported; leave it out") -> RequestError:
+    return RequestError(f"'{param}' {reason}", param=param, code="unsupported_parameter")
 
 
 def quote(text: str) -> str:
@@ -76,7 +85,7 @@ def load(body: bytes) -> Json:
     try:
         fields = decode(body)
     except (ValueError, RecursionError) as error:
-        raise _explain(body, error) from None
+        raise _why_not_json(body, error) from None
     if not isinstance(fields, dict):
         raise RequestError("The request body must be a JSON object", code="invalid_json")
     if containers > MAX_DEPTH:
@@ -136,7 +145,7 @@ def is_deeper(value: object, limit: int) -> bool:
     return True
 
 
-def _explain(body: bytes, error: Exception) -> RequestError:
+def _why_not_json(body: bytes, error: Exception) -> RequestError:
     reason = str(error)
     try:
         orjson.loads(body)
@@ -175,15 +184,8 @@ def _strings(value: object, path: str) -> Iterator[tuple[str, str]]:
             yield from _strings(item, _shorten(f"{path}.{name}"))
 
 
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_ANTHROPIC_TYPES = _TYPES | {
-    404: "not_found_error",
-    413: "request_too_large",
-    503: "overloaded_error",
-}
-
-
 def openai_error(failure: Failed) -> Json:
+    """OpenAI's shape of an error, which routes with none of their own use too."""
     usual = "invalid_request_error" if failure.status < 500 else "server_error"
     return {
         "error": {
@@ -196,7 +198,7 @@ def openai_error(failure: Failed) -> Json:
 
 
 def anthropic_error(failure: Failed) -> Json:
-    """With `param` and `code` added, which Anthropic's lacks."""
+    """Anthropic's shape of an error, with `param` and `code` added."""
     usual = "invalid_request_error" if failure.status < 500 else "api_error"
     kind = _ANTHROPIC_TYPES.get(failure.status, usual)
     return {"type": "error", "error": openai_error(failure)["error"] | {"type": kind}}

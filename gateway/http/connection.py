@@ -1,9 +1,4 @@
-"""Reading bodies from HTTP requests, and writing JSON and errors back.
-
-aiohttp's runner, changed where aiohttp acts on a request that no middleware sees.
-
-Dropping clients that have stopped reading. Watching them all at once costs a write nothing.
-"""
+"""A client's connection: reading requests, writing JSON, and closing on those who misbehave."""
 
 from __future__ import annotations
 
@@ -22,8 +17,6 @@ from tailrace.gateway.http.bodies import Json, anthropic_error, dump, invalid, q
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.events import Failed
 
-log = structlog.get_logger()
-
 REQUEST_ID = web.RequestKey("request_id", str)  # Also the id of the request's job.
 TENANT = web.RequestKey("tenant", str)
 OUTCOME = web.RequestKey("outcome", Json)  # Fields for the request's line in the log.
@@ -35,6 +28,17 @@ SHOW_WORKERS = "X-Show-Workers"
 
 ENCODINGS = ("gzip", "deflate", "br", "zstd")  # aiohttp decodes these, and passes any other on.
 _UNENCODED = ("", "identity", "utf-8")  # Some clients put the charset in this header.
+
+
+_LINGER = 10.0  # Seconds that a client gets to send the rest of a body that nobody wants.
+_NOT_HTTP = Failed(400, "invalid_http", "The request is not valid HTTP/1.1; check its headers")
+_TOO_LONG = Failed(431, "header_too_large", "The request's URL or one of its headers is too long")
+_EXPECTS = Failed(417, "invalid_http", "The header 'Expect' may only be 100-continue")
+_FAULT = Failed(500, "internal_error", "The gateway failed; see its log")
+_LOGGER = logging.Logger("tailrace.http", logging.WARNING)
+
+
+log = structlog.get_logger()
 
 
 def adopt_id(request: web.Request, job_id: str) -> None:
@@ -85,22 +89,17 @@ def json_response(body: Json, status: int = 200) -> web.Response:
     return web.Response(body=dump(body), status=status, content_type="application/json")
 
 
-def explain(error: Exception) -> Failed:
+def to_failure(error: Exception) -> Failed:
     """What to tell the client. The details of a fault of ours go to the log alone."""
     if isinstance(error, RequestError):
         return error.event
     log.error("request failed unexpectedly", exc_info=error)
-    return Failed(status=500, code="internal_error", message="The gateway failed; see its log")
-
-
-_LINGER = 10.0  # Seconds that a client gets to send the rest of a body that nobody wants.
-_NOT_HTTP = Failed(400, "invalid_http", "The request is not valid HTTP/1.1; check its headers")
-_TOO_LONG = Failed(431, "header_too_large", "The request's URL or one of its headers is too long")
-_EXPECTS = Failed(417, "invalid_http", "The header 'Expect' may only be 100-continue")
-_FAULT = Failed(500, "internal_error", "The gateway failed; see its log")
+    return _FAULT
 
 
 class HttpRunner(web.AppRunner):
+    """aiohttp's runner, changed where aiohttp acts on a request that no middleware sees."""
+
     async def _make_server(self) -> web.Server:
         usual = await super()._make_server()
         return _HttpServer(
@@ -172,11 +171,12 @@ class _TypeOnlyHandler(logging.Handler):
         log.warning("bad HTTP exchange", error=type(error).__name__)
 
 
-_LOGGER = logging.Logger("tailrace.http", logging.WARNING)
 _LOGGER.addHandler(_TypeOnlyHandler())
 
 
 class StallWatch:
+    """Drops clients that have stopped reading. One task watches all, so a write costs no more."""
+
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         self._unsent: dict[asyncio.Transport, tuple[int, float]] = {}  # Bytes, and since when.

@@ -13,6 +13,8 @@ from tailrace.gateway.http.connection import json_response
 
 
 class PageSize(NamedTuple):
+    """The default and the greatest `limit` of a list."""
+
     default: int
     most: int
 

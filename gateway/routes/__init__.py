@@ -1,1 +1,1 @@
-"""`GET /metrics`: the whole fleet's figures, and a few of this gateway's own."""
+"""One module for each group of URLs. Those that make jobs are in `apis/table.py` instead."""

@@ -1,7 +1,4 @@
-"""Reading the form of `POST /v1/files`, with the file going to Redis as it comes.
-
-`/v1/files` and `/v1/batches`.
-"""
+"""`/v1/files` and `/v1/batches`."""
 
 from __future__ import annotations
 
@@ -17,7 +14,7 @@ from aiohttp.http import HttpProcessingError
 from msgspec import Meta, Struct
 
 from tailrace.gateway.batches.lines import ENDPOINTS
-from tailrace.gateway.batches.store import CHUNK, FileBatches, FileStore, Upload
+from tailrace.gateway.batches.store import CHUNK, BatchStore, FileBatches, FileStore, Upload
 from tailrace.gateway.http.bodies import Json, convert, invalid, load, missing
 from tailrace.gateway.http.connection import TENANT, json_response, read_body
 from tailrace.gateway.http.limits import MAX_NAME_LENGTH
@@ -31,82 +28,6 @@ PURPOSES = ("batch", "assistants", "evals", "fine-tune", "user_data", "vision")
 _MOST_FIELDS, _LONGEST_FIELD = 16, 1024
 _FORM = 2**16  # Bytes that a form may take besides its file.
 _SECONDS, _ANCHOR = "expires_after[seconds]", "expires_after[anchor]"
-
-
-async def receive(request: web.Request, upload: Upload, lifetime: int, patience: float) -> Json:
-    if request.content_type != "multipart/form-data":
-        raise RequestError("Send the file as multipart/form-data, with 'file' and 'purpose'")
-    try:
-        await upload.expect(max(0, (request.content_length or 0) - _FORM))
-        fields = await _read_form(request, upload, patience)
-        for required in ("file", "purpose"):
-            if required not in fields:
-                raise missing(required)
-        lifetime = int(fields.get(_SECONDS, lifetime))
-        return await upload.complete(fields["file"], fields["purpose"], lifetime)
-    except BaseException:
-        await asyncio.shield(upload.abandon())
-        raise
-
-
-async def _read_form(request: web.Request, upload: Upload, patience: float) -> dict[str, str]:
-    """The fields may come in any order. That of the file holds its name."""
-    fields: dict[str, str] = {}
-    try:
-        reader = await request.multipart()
-        while part := await asyncio.wait_for(reader.next(), patience):
-            if not isinstance(part, BodyPartReader) or len(fields) == _MOST_FIELDS:
-                raise RequestError("The form has nested parts, or too many")
-            name, filename = _names(part)
-            if name in fields:
-                raise RequestError("The form has two fields of one name")
-            if name == "file":
-                fields[name] = filename
-                async for data in _chunks(part, patience):
-                    await upload.write(data)
-            else:
-                fields[name] = _checked(name, await _text(part, patience))
-    except TimeoutError:
-        message = f"No more of the upload came for {patience:g} s"
-        raise RequestError(message, code="upload_stalled", status=408) from None
-    except (ValueError, KeyError, RuntimeError, HttpProcessingError, web.RequestPayloadError):
-        raise RequestError("The request body is not a whole multipart form") from None
-    return fields
-
-
-async def _chunks(part: BodyPartReader, patience: float) -> AsyncIterator[bytes]:
-    while not part.at_eof():
-        async with asyncio.timeout(patience):
-            data = await part.read_chunk(CHUNK)
-        yield data
-
-
-async def _text(part: BodyPartReader, patience: float) -> str:
-    text = b""
-    async for data in _chunks(part, patience):
-        if len(text := text + data) > _LONGEST_FIELD:
-            raise RequestError(f"Only the form's 'file' may have more than {_LONGEST_FIELD} bytes")
-    return text.decode(errors="replace")
-
-
-def _names(part: BodyPartReader) -> tuple[str, str]:
-    """Of the field and of its file. aiohttp's own parser gives up on a name with two semicolons."""
-    header, message = "Content-Disposition", email.message.Message()
-    message[header] = part.headers.get(header, "").encode(errors="replace").decode()
-    if len(filename := message.get_filename() or "upload") > MAX_NAME_LENGTH:
-        raise invalid("file", f"its name may have {MAX_NAME_LENGTH} characters at most")
-    return str(message.get_param("name", "", header)), filename.encode(errors="replace").decode()
-
-
-def _checked(name: str, value: str) -> str:
-    if name == "purpose" and value not in PURPOSES:
-        raise invalid(name, f"expected one of {', '.join(PURPOSES)}")
-    if name == _ANCHOR and value != "created_at":
-        raise invalid("expires_after.anchor", "expected created_at")
-    is_seconds = re.fullmatch(r"[0-9]{1,7}", value) and 1 <= int(value) <= LONGEST_LIFETIME
-    if name == _SECONDS and not is_seconds:
-        raise invalid("expires_after.seconds", f"expected an integer from 1 to {LONGEST_LIFETIME}")
-    return value
 
 
 FILES_PAGE = PageSize(default=10_000, most=10_000)
@@ -123,6 +44,8 @@ class _OutputExpiry(Struct):
 
 
 class BatchRequest(Struct):
+    """The body of `POST /v1/batches`."""
+
     input_file_id: str
     endpoint: Annotated[str, Meta(extra_json_schema={"enum": list(ENDPOINTS)})]
     completion_window: Annotated[str, Meta(extra_json_schema={"pattern": _WINDOW})] = "24h"
@@ -131,6 +54,8 @@ class BatchRequest(Struct):
 
 
 class ListQuery(Struct):
+    """The query of a list of files or batches."""
+
     after: Annotated[str, Meta(pattern=r"^(file-|batch_)[0-9a-f]{32}$")] | None = None
     limit: str | None = None
     order: Literal["asc", "desc"] = "desc"
@@ -138,33 +63,31 @@ class ListQuery(Struct):
 
 
 class BatchRoutes:
-    def __init__(
-        self,
-        settings: GatewaySettings,
-        files: FileStore,
-        batches: FileBatches,
-        wake: Callable[[], None],
-    ) -> None:
-        self._files = files
-        self._batches = batches
-        self._wake = wake
-        self._lifetime = math.ceil(settings.file_expiry)
-        self._patience = settings.send_timeout
+    """The routes of OpenAI's Files and Batch APIs."""
 
-    def install(self, router: web.UrlDispatcher) -> None:
-        router.add_post("/v1/files", self._upload)
-        router.add_get("/v1/files", self._list_files)
-        router.add_get("/v1/files/{id}", self._file)
-        router.add_delete("/v1/files/{id}", self._delete)
-        router.add_get("/v1/files/{id}/content", self._content, allow_head=False)
-        router.add_post("/v1/batches", self._create)
-        router.add_get("/v1/batches", self._list_batches)
-        router.add_get("/v1/batches/{id}", self._batch)
-        router.add_post("/v1/batches/{id}/cancel", self._cancel)
+    def __init__(
+        self, settings: GatewaySettings, store: BatchStore, wake: Callable[[], None]
+    ) -> None:
+        self._files = FileStore(store, settings)
+        self._batches = FileBatches(store, settings.file_quota)
+        self._wake = wake  # Tells the dispatcher that there is work.
+        self._lifetime = math.ceil(settings.file_expiry)
+        self._timeout = settings.send_timeout
+
+    def install(self, app: web.Application) -> None:
+        app.router.add_post("/v1/files", self._upload)
+        app.router.add_get("/v1/files", self._list_files)
+        app.router.add_get("/v1/files/{id}", self._file)
+        app.router.add_delete("/v1/files/{id}", self._delete)
+        app.router.add_get("/v1/files/{id}/content", self._content, allow_head=False)
+        app.router.add_post("/v1/batches", self._create)
+        app.router.add_get("/v1/batches", self._list_batches)
+        app.router.add_get("/v1/batches/{id}", self._batch)
+        app.router.add_post("/v1/batches/{id}/cancel", self._cancel)
 
     async def _upload(self, request: web.Request) -> web.Response:
         upload = self._files.upload(request[TENANT])
-        return json_response(await receive(request, upload, self._lifetime, self._patience))
+        return json_response(await _receive_upload(request, upload, self._lifetime, self._timeout))
 
     async def _list_files(self, request: web.Request) -> web.Response:
         paging = convert(dict(request.query), ListQuery)
@@ -246,3 +169,82 @@ async def _page(items: AsyncIterator[Json], size: int) -> web.Response:
         if len(read) > size:  # One more tells that there is another page.
             break
     return first_page(read, size)
+
+
+async def _receive_upload(
+    request: web.Request, upload: Upload, lifetime: int, timeout: float
+) -> Json:
+    """Read the form of `POST /v1/files`, with the file going to Redis as it comes."""
+    if request.content_type != "multipart/form-data":
+        raise RequestError("Send the file as multipart/form-data, with 'file' and 'purpose'")
+    try:
+        await upload.expect(max(0, (request.content_length or 0) - _FORM))
+        fields = await _read_form(request, upload, timeout)
+        for required in ("file", "purpose"):
+            if required not in fields:
+                raise missing(required)
+        lifetime = int(fields.get(_SECONDS, lifetime))
+        return await upload.complete(fields["file"], fields["purpose"], lifetime)
+    except BaseException:
+        await asyncio.shield(upload.abandon())
+        raise
+
+
+async def _read_form(request: web.Request, upload: Upload, timeout: float) -> dict[str, str]:
+    """The fields may come in any order. That of the file holds its name."""
+    fields: dict[str, str] = {}
+    try:
+        reader = await request.multipart()
+        while part := await asyncio.wait_for(reader.next(), timeout):
+            if not isinstance(part, BodyPartReader) or len(fields) == _MOST_FIELDS:
+                raise RequestError("The form has nested parts, or too many")
+            name, filename = _names(part)
+            if name in fields:
+                raise RequestError("The form has two fields of one name")
+            if name == "file":
+                fields[name] = filename
+                async for data in _chunks(part, timeout):
+                    await upload.write(data)
+            else:
+                fields[name] = _checked(name, await _text(part, timeout))
+    except TimeoutError:
+        message = f"No more of the upload came for {timeout:g} s"
+        raise RequestError(message, code="upload_stalled", status=408) from None
+    except (ValueError, KeyError, RuntimeError, HttpProcessingError, web.RequestPayloadError):
+        raise RequestError("The request body is not a whole multipart form") from None
+    return fields
+
+
+async def _chunks(part: BodyPartReader, timeout: float) -> AsyncIterator[bytes]:
+    while not part.at_eof():
+        async with asyncio.timeout(timeout):
+            data = await part.read_chunk(CHUNK)
+        yield data
+
+
+async def _text(part: BodyPartReader, timeout: float) -> str:
+    text = b""
+    async for data in _chunks(part, timeout):
+        if len(text := text + data) > _LONGEST_FIELD:
+            raise RequestError(f"Only the form's 'file' may have more than {_LONGEST_FIELD} bytes")
+    return text.decode(errors="replace")
+
+
+def _names(part: BodyPartReader) -> tuple[str, str]:
+    """Of the field and of its file. aiohttp's own parser gives up on a name with two semicolons."""
+    header, message = "Content-Disposition", email.message.Message()
+    message[header] = part.headers.get(header, "").encode(errors="replace").decode()
+    if len(filename := message.get_filename() or "upload") > MAX_NAME_LENGTH:
+        raise invalid("file", f"its name may have {MAX_NAME_LENGTH} characters at most")
+    return str(message.get_param("name", "", header)), filename.encode(errors="replace").decode()
+
+
+def _checked(name: str, value: str) -> str:
+    if name == "purpose" and value not in PURPOSES:
+        raise invalid(name, f"expected one of {', '.join(PURPOSES)}")
+    if name == _ANCHOR and value != "created_at":
+        raise invalid("expires_after.anchor", "expected created_at")
+    is_seconds = re.fullmatch(r"[0-9]{1,7}", value) and 1 <= int(value) <= LONGEST_LIFETIME
+    if name == _SECONDS and not is_seconds:
+        raise invalid("expires_after.seconds", f"expected an integer from 1 to {LONGEST_LIFETIME}")
+    return value

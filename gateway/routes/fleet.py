@@ -26,20 +26,21 @@ _REPORT_EVERY = 2.0
 
 
 class FleetRoutes:
+    """Serves the fleet's snapshot, and keeps this gateway's report in it up to date."""
+
     def __init__(self, settings: GatewaySettings, producer: Producer) -> None:
         self._settings = settings
         self._producer = producer
-        self._link = AdminClient(producer.client, producer.keys)
+        self._admin = AdminClient(producer.client, producer.keys)
         self._started = time.monotonic()
 
     def install(self, app: web.Application) -> None:
-        app[FLEET] = self
         app.router.add_get("/v1/fleet", self._get)
         app.cleanup_ctx.append(self._reporting)
 
     async def snapshot(self, owner: str) -> Snapshot:
         """As this API key may see it. Raises `RequestError` if Redis is away."""
-        fleet: Snapshot = await self._producer.call(lambda: read_snapshot(self._link, owner=owner))
+        fleet: Snapshot = await self._producer.call(lambda: read_snapshot(self._admin, owner=owner))
         return fleet
 
     async def _get(self, request: web.Request) -> web.Response:
@@ -75,8 +76,5 @@ class FleetRoutes:
         )
         lifetime = milliseconds(settings.gateway_lease + 2 * _REPORT_EVERY)
         arguments = producer.id, msgspec.json.encode(report), lifetime
-        with contextlib.suppress(RequestError):  # The submitter logs that Redis is away.
-            await producer.call(lambda: self._link.run("report", *arguments))
-
-
-FLEET = web.AppKey("fleet", FleetRoutes)
+        with contextlib.suppress(RequestError):  # The producer logs that Redis is away.
+            await producer.call(lambda: self._admin.run("report", *arguments))

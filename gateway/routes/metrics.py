@@ -1,9 +1,4 @@
-"""The models' totals, as Prometheus's counters and histograms.
-
-A snapshot of the fleet, as Prometheus's gauges.
-
-The route. Each scrape reads Redis anew, so every gateway reports the same fleet.
-"""
+"""`GET /metrics`: the whole fleet's figures, and a few of this gateway's own."""
 
 from __future__ import annotations
 
@@ -25,7 +20,7 @@ from prometheus_client.core import (
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.utils import floatToGoString
 
-from tailrace.gateway.routes.fleet import FLEET
+from tailrace.gateway.routes.fleet import FleetRoutes
 from tailrace.protocol.admin.snapshot import Snapshot
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.metrics.totals import (
@@ -36,6 +31,30 @@ from tailrace.protocol.metrics.totals import (
     Timing,
     Totals,
 )
+
+RequestCounts = collections.Counter[tuple[str, int]]  # By route and status.
+
+
+_HISTOGRAMS: dict[Timing, tuple[str, str]] = {
+    "queue": ("queue_time", "From a job's arrival until a worker first claims it."),
+    "first_token": ("time_to_first_token", "From a job's arrival to its first token."),
+    "inter_token": ("inter_token_latency", "From one token of a choice to the next."),
+    "request": ("request_duration", "From a job's arrival to its completion."),
+}
+_BOUNDS = [*map(floatToGoString, SECONDS), "+Inf"]
+_STATES = ("idle", "busy", "draining")
+_OF_WORKERS = {  # By field.
+    "sequences": ("sequences", "Sequences in the workers' engines."),
+    "max_sequences": ("max_sequences", "Sequences that the workers can run at once."),
+    "kv_pages": ("kv_cache_pages", "Pages in the workers' KV caches."),
+    "kv_pages_used": ("kv_cache_used_pages", "Pages that running sequences hold."),
+}
+_OF_QUEUES = {
+    "running": ("running_jobs", "Jobs that a worker is running."),
+    "oldest_online_wait": ("oldest_wait_seconds", "The age of the oldest waiting online job."),
+    "backlog": ("batch_backlog_lines", "Batch lines that are not jobs yet."),
+    "bytes": ("queue_bytes", "The size of the unfinished jobs."),
+}
 
 
 class _CounterSpec(NamedTuple):
@@ -74,16 +93,9 @@ _COUNTERS = (
         "recomputed_tokens", "recomputed_tokens", "Tokens that transformers computed again."
     ),
 )
-_HISTOGRAMS: dict[Timing, tuple[str, str]] = {
-    "queue": ("queue_time", "From a job's arrival until a worker first claims it."),
-    "first_token": ("time_to_first_token", "From a job's arrival to its first token."),
-    "inter_token": ("inter_token_latency", "From one token of a choice to the next."),
-    "request": ("request_duration", "From a job's arrival to its completion."),
-}
-_BOUNDS = [*map(floatToGoString, SECONDS), "+Inf"]
 
 
-def counters(cell: str, models: Mapping[str, Totals]) -> Iterator[Metric]:
+def _counters(cell: str, models: Mapping[str, Totals]) -> Iterator[Metric]:
     """Every series is there from zero, or `increase` would miss its first event."""
     for field, name, help, labels in _COUNTERS:
         family = CounterMetricFamily(f"tailrace_{name}", help, labels=["cell", "model", *labels])
@@ -92,7 +104,7 @@ def counters(cell: str, models: Mapping[str, Totals]) -> Iterator[Metric]:
         yield family
 
 
-def histograms(cell: str, models: Mapping[str, Totals]) -> Iterator[Metric]:
+def _histograms(cell: str, models: Mapping[str, Totals]) -> Iterator[Metric]:
     for timing, (name, help) in _HISTOGRAMS.items():
         labels = ["cell", "model", "kind"]
         family = HistogramMetricFamily(f"tailrace_{name}_seconds", help, labels=labels)
@@ -103,22 +115,7 @@ def histograms(cell: str, models: Mapping[str, Totals]) -> Iterator[Metric]:
         yield family
 
 
-_STATES = ("idle", "busy", "draining")
-_OF_WORKERS = {  # By field.
-    "sequences": ("sequences", "Sequences in the workers' engines."),
-    "max_sequences": ("max_sequences", "Sequences that the workers can run at once."),
-    "kv_pages": ("kv_cache_pages", "Pages in the workers' KV caches."),
-    "kv_pages_used": ("kv_cache_used_pages", "Pages that running sequences hold."),
-}
-_OF_QUEUES = {
-    "running": ("running_jobs", "Jobs that a worker is running."),
-    "oldest_online_wait": ("oldest_wait_seconds", "The age of the oldest waiting online job."),
-    "backlog": ("batch_backlog_lines", "Batch lines that are not jobs yet."),
-    "bytes": ("queue_bytes", "The size of the unfinished jobs."),
-}
-
-
-def gauges(fleet: Snapshot) -> Iterator[Metric]:
+def _gauges(fleet: Snapshot) -> Iterator[Metric]:
     def gauge(
         name: str, help: str, labels: list[str], rows: Iterable[tuple[list[str], float]]
     ) -> Metric:
@@ -127,15 +124,15 @@ def gauges(fleet: Snapshot) -> Iterator[Metric]:
             family.add_metric([fleet.cell, *values], value)
         return family
 
-    staff = {q.model: [w for w in fleet.workers if w.model == q.model] for q in fleet.queues}
+    by_model = {q.model: [w for w in fleet.workers if w.model == q.model] for q in fleet.queues}
     states = (
         ([model, state], sum(worker.state == state for worker in workers))
-        for model, workers in staff.items()
+        for model, workers in by_model.items()
         for state in _STATES
     )
     yield gauge("workers", "Live workers.", ["model", "state"], states)
     for field, (name, help) in _OF_WORKERS.items():
-        sums = (([model], sum(getattr(w, field) for w in staff[model])) for model in staff)
+        sums = (([model], sum(getattr(w, field) for w in by_model[model])) for model in by_model)
         yield gauge(name, help, ["model"], sums)
 
     waiting = (
@@ -170,22 +167,20 @@ class _Scrape:
 
 
 class MetricsRoute:
-    def __init__(self, cell: str) -> None:
+    """Prometheus's route. Each scrape reads Redis anew, so every gateway reports the same fleet."""
+
+    def __init__(self, cell: str, fleet: FleetRoutes, answers: RequestCounts) -> None:
         self._cell = cell
-        self._answers: collections.Counter[tuple[str, int]] = collections.Counter()
+        self._fleet = fleet
+        self._answers = answers
         self._process = ProcessCollector(registry=None)
 
     def install(self, app: web.Application) -> None:
-        app[METRICS] = self
         app.router.add_get("/metrics", self._get)
-
-    def count_request(self, route: str | None, status: int) -> None:
-        """`route` is a pattern of ours, and never a client's path."""
-        self._answers[route or "unknown", status] += 1
 
     async def _get(self, request: web.Request) -> web.Response:
         try:
-            fleet = await self._fleet(request.app)
+            fleet = await self._of_fleet()
         except RequestError:
             fleet = []  # A gap is true, where zeros would look like a reset of every counter.
         registry = CollectorRegistry()
@@ -193,10 +188,10 @@ class MetricsRoute:
         encode, content_type = choose_encoder(request.headers.get("Accept", ""))
         return web.Response(body=encode(registry), headers={"Content-Type": content_type})
 
-    async def _fleet(self, app: web.Application) -> list[Metric]:
-        fleet = await app[FLEET].snapshot(owner="")
+    async def _of_fleet(self) -> list[Metric]:
+        fleet = await self._fleet.snapshot(owner="")
         totals = {model: Totals(fields) for model, fields in fleet.totals.items()}
-        return [*counters(self._cell, totals), *histograms(self._cell, totals), *gauges(fleet)]
+        return [*_counters(self._cell, totals), *_histograms(self._cell, totals), *_gauges(fleet)]
 
     def _own(self, *, redis_is_up: bool) -> Iterator[Metric]:
         up = GaugeMetricFamily(
@@ -213,6 +208,3 @@ class MetricsRoute:
             answers.add_metric([self._cell, route, str(status)], count)
         yield answers
         yield from self._process.collect()
-
-
-METRICS = web.AppKey("metrics", MetricsRoute)

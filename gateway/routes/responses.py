@@ -17,39 +17,51 @@ ITEMS_PAGE = PageSize(default=20, most=100)
 
 
 class ItemsQuery(Struct):
+    """The query of a response's `input_items`."""
+
     after: str | None = None
     limit: str | None = None
     order: Literal["asc", "desc"] = "desc"
 
 
 class RetrieveQuery(Struct):
+    """The query of `GET /v1/responses/{id}`."""
+
     stream: Literal["true", "false"] = "false"
     starting_after: Annotated[str, Meta(pattern=r"^(-1|[0-9]{1,18})$")] = "-1"
 
 
 class ResponseRoutes:
+    """The routes under `/v1/responses/{id}`."""
+
     def __init__(self, store: ResponseStore, relay: Relay) -> None:
         self._store = store
         self._relay = relay
 
-    async def retrieve(self, request: web.Request) -> web.StreamResponse:
+    def install(self, app: web.Application) -> None:
+        app.router.add_post("/v1/responses/{id}/cancel", self._cancel)
+        app.router.add_get("/v1/responses/{id}", self._retrieve)
+        app.router.add_delete("/v1/responses/{id}", self._delete)
+        app.router.add_get("/v1/responses/{id}/input_items", self._input_items)
+
+    async def _retrieve(self, request: web.Request) -> web.StreamResponse:
         query = convert(dict(request.query), RetrieveQuery)
         response_id, tenant = request.match_info["id"], request[TENANT]
         if query.stream == "false":
             return json_response(await self._store.response(response_id, tenant))
-        async with self._store.follow(response_id, tenant) as (ticket, feed):
+        async with self._store.follow(response_id, tenant) as (spec, job_log):
             skip = int(query.starting_after) + 1  # Each frame has the next number, from 0.
-            return await self._relay.stream(request, ticket, feed, skip=skip)
+            return await self._relay.stream(request, spec, job_log, skip=skip)
 
-    async def cancel(self, request: web.Request) -> web.Response:
+    async def _cancel(self, request: web.Request) -> web.Response:
         return json_response(await self._store.cancel(request.match_info["id"], request[TENANT]))
 
-    async def delete(self, request: web.Request) -> web.Response:
+    async def _delete(self, request: web.Request) -> web.Response:
         response_id = request.match_info["id"]
         await self._store.delete(response_id, request[TENANT])
         return json_response({"id": response_id, "object": "response", "deleted": True})
 
-    async def input_items(self, request: web.Request) -> web.Response:
+    async def _input_items(self, request: web.Request) -> web.Response:
         paging = convert(dict(request.query), ItemsQuery)
         size = ITEMS_PAGE.read(paging.limit)
         items = await self._store.input_items(request.match_info["id"], request[TENANT])

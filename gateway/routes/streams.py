@@ -25,24 +25,31 @@ _JOB_ID = re.compile("[0-9a-f]{32}")
 
 
 class StreamRoutes:
+    """The routes that resume and cancel a detached job."""
+
     def __init__(self, producer: Producer, relay: Relay) -> None:
         self._producer = producer
         self._relay = relay
 
-    async def resume(self, request: web.Request) -> web.StreamResponse:
+    def install(self, app: web.Application) -> None:
+        app.router.add_get("/v1/streams/{id}", self._resume, allow_head=False)
+        app.router.add_delete("/v1/streams/{id}", self._cancel)
+        app.router.add_delete("/v1/streams", self._cancel)
+
+    async def _resume(self, request: web.Request) -> web.StreamResponse:
         job_id = _job_id(request)
-        async with self._producer.attach(job_id, owner=request[TENANT]) as feed:
-            ticket = decode_spec(feed.view)
-            request[API_PATH] = ticket.path
+        async with self._producer.attach(job_id, owner=request[TENANT]) as job_log:
+            spec = decode_spec(job_log.view)
+            request[API_PATH] = spec.path
             event_id = request.headers.get(LAST_EVENT_ID)
             after = read_position(event_id, job_id) if event_id else None
-            if ticket.stream or after or "text/event-stream" in request.headers.get("Accept", ""):
+            if spec.stream or after or "text/event-stream" in request.headers.get("Accept", ""):
                 if is_set(request, SHOW_WORKERS):
-                    self._producer.track_workers(feed)
-                return await self._relay.stream(request, ticket, feed, with_ids=True, after=after)
-            return await self._relay.whole(request, ticket, feed)
+                    self._producer.track_workers(job_log)
+                return await self._relay.stream(request, spec, job_log, with_ids=True, after=after)
+            return await self._relay.whole(request, spec, job_log)
 
-    async def cancel(self, request: web.Request) -> web.Response:
+    async def _cancel(self, request: web.Request) -> web.Response:
         job_id = _job_id(request)
         if not await self._producer.cancel(job_id, owner=request[TENANT]):
             raise RequestError.from_event(NO_SUCH_STREAM)

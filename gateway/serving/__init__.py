@@ -1,1 +1,1 @@
-"""From the URLs of a request's images to their bytes. Only workers look inside them."""
+"""Serving a request: submitting its job, and relaying, resuming and storing its reply."""

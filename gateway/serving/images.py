@@ -1,7 +1,4 @@
-"""Fetches images, from the hosts that the operator has listed and from no other.
-
-Gets the bytes of a task's images, and names each in the task by its hash.
-"""
+"""From the URLs of a request's images to their bytes. Only workers look inside an image."""
 
 from __future__ import annotations
 
@@ -55,12 +52,24 @@ _HEADERS = {"Accept": "image/png, image/jpeg, image/webp, image/gif", "User-Agen
 _CHUNK = 2**16
 
 
+ResolvedTask = tuple[Task, ImageData]
+_Trying = Callable[[ImageRef], AbstractContextManager[None]]
+_CONNECTION = 2**17  # Bytes that a fetch holds in buffers.
+_NOTES_AT_ONCE = 16
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+# `unquote` would take a Python step and an object for each of millions of percent signs.
+_ESCAPES = {form % byte: bytes([byte]) for byte in b"+/= \t\r\n" for form in (b"%%%02X", b"%%%02x")}
+
+
 class FetchError(Exception):
-    """Its message is for the client."""
+    """A failure to fetch an image. Its message is for the client."""
 
 
 class ImageFetcher:
-    """A host that is listed without a port stands for the usual one of each scheme."""
+    """An HTTP client for the hosts that the operator has listed, and for no other.
+
+    A host that is listed without a port stands for the usual port of each scheme.
+    """
 
     def __init__(self, hosts: Sequence[str]) -> None:
         listed = [URL(f"{scheme}://{host}") for host in hosts for scheme in ("http", "https")]
@@ -126,21 +135,13 @@ def _origin(url: URL) -> tuple[str, str | None, int | None]:
     return url.scheme, url.raw_host, url.port
 
 
-ResolvedTask = tuple[Task, ImageData]
-_Trying = Callable[[ImageRef], AbstractContextManager[None]]
-
-_CONNECTION = 2**17  # Bytes that a fetch holds in buffers.
-_NOTES_AT_ONCE = 16
-_URL_SAFE = bytes.maketrans(b"-_", b"+/")
-# `unquote` would take a Python step and an object for each of millions of percent signs.
-_ESCAPES = {form % byte: bytes([byte]) for byte in b"+/= \t\r\n" for form in (b"%%%02X", b"%%%02x")}
-
-
 class _DataError(Exception):
     """A data URL cannot be read. The message is for the client."""
 
 
 class ImageResolver:
+    """Decodes or fetches a task's images, and names each in the task by its hash."""
+
     def __init__(self, settings: GatewaySettings) -> None:
         self._fetcher = ImageFetcher(settings.picture_hosts)
         self._timeout = settings.picture_timeout
@@ -151,7 +152,7 @@ class ImageResolver:
         async with self._fetcher:
             yield
 
-    async def gather(self, task: Task) -> ResolvedTask:
+    async def resolve(self, task: Task) -> ResolvedTask:
         """Raises `RequestError`, which names the image at fault, or `TooManyRequests`.
 
         An image in the history that cannot be had, or that there is no room for, becomes a note.
@@ -165,7 +166,7 @@ class ImageResolver:
 
         def trying(image: ImageRef) -> AbstractContextManager[None]:
             if image.source in needed:
-                return _blaming(needed[image.source])
+                return _raising_for(needed[image.source])
             return contextlib.suppress(FetchError, _DataError)
 
         with self._holding() as hold:
@@ -267,7 +268,7 @@ class ImageResolver:
 
 
 def has_links(task: Task) -> bool:
-    """Whether gathering has to wait for another host."""
+    """Whether resolving its images has to wait for another host."""
     return any(map(_is_link, images_in(task)))
 
 
@@ -276,7 +277,7 @@ def _is_link(image: ImageRef) -> bool:
 
 
 @contextlib.contextmanager
-def _blaming(image: ImageRef) -> Iterator[None]:
+def _raising_for(image: ImageRef) -> Iterator[None]:
     try:
         yield
     except FetchError as error:

@@ -1,9 +1,4 @@
-"""A ticket: all that a gateway needs, besides the log, to give a job's reply.
-
-From a log's records to a stream's bytes: event ids, and skipping what a client already has.
-
-Carrying a job's events to a client, whole or as a stream, until the gateway shuts down.
-"""
+"""Carrying a job's events to a client, whole or as a stream that can be resumed."""
 
 from __future__ import annotations
 
@@ -11,22 +6,23 @@ import asyncio
 import contextlib
 import re
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 from aiohttp import web
 from msgspec import Struct
 
-from tailrace.gateway.apis.common.api import Api, ReplyMeta, ReplyStore, ReplyStores, ReplyStream
+from tailrace.gateway.apis.common.api import Api, ReplyMeta, ReplyStream
+from tailrace.gateway.apis.responses.request import ResponseView
 from tailrace.gateway.apis.table import APIS
 from tailrace.gateway.http.bodies import decode, dump, invalid
 from tailrace.gateway.http.connection import (
     IDEMPOTENCY_KEY,
     OUTCOME,
     TENANT,
-    explain,
     json_response,
+    to_failure,
 )
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.events import Accepted, Done, Event, Failed, Terminal
@@ -35,15 +31,32 @@ from tailrace.protocol.queue.log_reader import LogReader, WorkerTracker
 from tailrace.protocol.records import Record
 
 SPEC_FORMAT = 2
-"""The version of tickets, and of the frames that each API makes of a record, which ids count.
+"""The version of stored specs, and of the frames that each API makes of a record, which ids count.
 
-A ticket has 1, so that older gateways can resume it, unless its view's `format` asks for more.
+A spec has 1, so that older gateways can resume it, unless its view's `format` asks for more.
 """
 
 
-class ReplySpec(Struct, frozen=True):
+LAST_EVENT_ID = "Last-Event-ID"
+_TAG_LENGTH = 8  # Of the job's id, to tell another stream's event from a log that has changed.
+_EVENT_ID = re.compile(r"([0-9a-f]{8})-([0-9]{1,10})-([0-9]{1,10})-([0-9a-f]{8})")
+PING_INTERVAL = 10.0  # Seconds; well within the idle limits of common proxies.
+LAST_WRITE_TIMEOUT = 1.0  # Seconds that a client gets to take the error that ends its stream.
+_SSE_HEADERS = {
+    "Content-Type": "text/event-stream; charset=utf-8",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",  # Or nginx holds chunks back.
+}
+
+
+class ReplySpec(Struct, frozen=True, rename={"meta": "stamp"}):
+    """All that a gateway needs, besides a job's log, to give its reply.
+
+    A detached job stores it, so that any gateway can resume the reply.
+    """
+
     path: str
-    stamp: ReplyMeta
+    meta: ReplyMeta
     view: Any
     stream: bool
 
@@ -51,9 +64,18 @@ class ReplySpec(Struct, frozen=True):
     def api(self) -> Api[Any]:
         return APIS[self.path]
 
+    @property
+    def is_stored(self) -> bool:
+        """Whether the reply is to become a stored response."""
+        return isinstance(self.view, ResponseView) and self.view.is_stored
 
-def encode_spec(ticket: ReplySpec) -> bytes:
-    return dump({"format": getattr(ticket.view, "format", 1)} | msgspec.structs.asdict(ticket))
+
+SaveResponse = Callable[[ReplySpec, Sequence[Event], str], Awaitable[None]]  # The last is a tenant.
+
+
+def encode_spec(spec: ReplySpec) -> bytes:
+    fields = {"path": spec.path, "stamp": spec.meta, "view": spec.view, "stream": spec.stream}
+    return dump({"format": getattr(spec.view, "format", 1)} | fields)
 
 
 def decode_spec(stored: bytes) -> ReplySpec:
@@ -65,14 +87,8 @@ def decode_spec(stored: bytes) -> ReplySpec:
     return msgspec.convert(fields | {"view": view}, ReplySpec)
 
 
-LAST_EVENT_ID = "Last-Event-ID"
-
-_TAG_LENGTH = 8  # Of the job's id, to tell another stream's event from a log that has changed.
-_EVENT_ID = re.compile(r"([0-9a-f]{8})-([0-9]{1,10})-([0-9]{1,10})-([0-9a-f]{8})")
-
-
 class EventPosition(NamedTuple):
-    """What an event's id names."""
+    """The place in a job's log that an event's id names."""
 
     record: int
     frame: int  # Among those that the record causes.
@@ -82,12 +98,15 @@ class EventPosition(NamedTuple):
 def read_position(event_id: str, job_id: str) -> EventPosition:
     found = _EVENT_ID.fullmatch(event_id)
     if not found or found[1] != job_id[:_TAG_LENGTH]:
-        raise _foreign()
+        raise _unknown_event_id()
     return EventPosition(int(found[2]), int(found[3]), int(found[4], 16))
 
 
 class Framer:
-    """Takes every record from the first, and leaves out the frames up to `after` or `skip`."""
+    """Turns a log's records into a stream's bytes, with event ids if they are wanted.
+
+    It takes every record from the first, and leaves out the frames up to `after` or `skip`.
+    """
 
     def __init__(
         self,
@@ -134,7 +153,7 @@ class Framer:
 
     def _advance(self, record: Record) -> None:
         self._index += 1
-        # A failure may be a verdict, whose checksum does not cover the records before it.
+        # A failure may come from a script, whose checksum does not cover the records before it.
         earlier = self._checksum if type(record.events[0]) is Failed else 0
         self._checksum = record.checksum ^ earlier
 
@@ -158,54 +177,43 @@ class Framer:
                 status=409,
             )
         if after.frame >= count:
-            raise _foreign()
+            raise _unknown_event_id()
         self._after = None
         return after.frame + 1
 
 
-def _foreign() -> RequestError:
+def _unknown_event_id() -> RequestError:
     return invalid(LAST_EVENT_ID, "it is not the id of an event of this stream")
 
 
-PING_INTERVAL = 10.0  # Seconds; well within the idle limits of common proxies.
-LAST_WRITE_TIMEOUT = 1.0  # Seconds that a client gets to take the error that ends its stream.
-
-_SSE_HEADERS = {
-    "Content-Type": "text/event-stream; charset=utf-8",
-    "Cache-Control": "no-cache",
-    "X-Accel-Buffering": "no",  # Or nginx holds chunks back.
-}
-
-
 class _ReplyReader:
-    """A feed that gives only logged records, and stores the reply before it gives the last."""
+    """Reads a job's logged records, and stores the response before it gives the last."""
 
     def __init__(
-        self, feed: LogReader, ticket: ReplySpec, memory: ReplyStore[Any] | None, tenant: str
+        self, job_log: LogReader, spec: ReplySpec, save: SaveResponse, tenant: str
     ) -> None:
-        self.feed = feed
-        self.is_detached = bool(feed.view)
+        self.job_log = job_log
+        self.is_detached = bool(job_log.view)
         self.events: list[Event] = []  # All so far, if they are needed again.
         self.last: Event | None = None
-        self._ticket = ticket
-        self._memory = memory if memory and memory.keeps(ticket.view) else None
+        self._spec = spec
+        self._save = save if spec.is_stored else None
         self._tenant = tenant
 
     async def next(self, timeout: float | None, *, collect: bool = False) -> list[Record]:
-        if not (records := await self.feed.next(timeout)):
+        if not (records := await self.job_log.next(timeout)):
             return records
         self.last = last = records[-1].events[-1]
-        if isinstance(last, Failed) and not self.feed.saw_job_end:
+        if isinstance(last, Failed) and not self.job_log.saw_job_end:
             raise RequestError.from_event(last)
-        if collect or self._memory:
+        if collect or self._save:
             self.events += [event for record in records for event in record.events]
-        if self._memory and isinstance(last, Done):  # A client may use the reply's id at once.
-            ticket = self._ticket
+        if self._save and isinstance(last, Done):  # A client may use the reply's id at once.
             try:
-                await self._memory.keep(ticket.stamp, ticket.view, self.events, self._tenant)
+                await self._save(self._spec, self.events, self._tenant)
             except RequestError as error:
                 if not self.is_detached:  # Otherwise the log stands in for the stored reply.
-                    if not ticket.stream:
+                    if not self._spec.stream:
                         raise
                     self.last = error.event
                     records[-1] = Record((*records[-1].events[:-1], error.event), 0)
@@ -213,67 +221,71 @@ class _ReplyReader:
 
 
 class Relay:
-    def __init__(self, memories: ReplyStores) -> None:
-        self._memories = memories
+    """Sends replies to clients, and ends those that are open when the gateway shuts down."""
+
+    def __init__(self, save: SaveResponse) -> None:
+        self._save = save
         self._deadline: float | None = None
         self._timers: set[asyncio.Timeout] = set()
 
-    async def whole(self, request: web.Request, ticket: ReplySpec, feed: LogReader) -> web.Response:
-        reading = self._read(request, ticket, feed)
+    async def whole(
+        self, request: web.Request, spec: ReplySpec, job_log: LogReader
+    ) -> web.Response:
+        reader = _ReplyReader(job_log, spec, self._save, request[TENANT])
         async with self._until_shutdown():
-            while not feed.ended:
-                await reading.next(None, collect=True)
-        if isinstance(reading.last, Failed):
-            return _refusal(request, ticket, reading.last)
-        _note(request, reading.last)
-        response = json_response(ticket.api.whole(ticket.stamp, ticket.view, reading.events))
-        response.headers.update(_caveats(reading.events[0]))
+            while not job_log.ended:
+                await reader.next(None, collect=True)
+        if isinstance(reader.last, Failed):
+            return _refusal(request, spec, reader.last)
+        _log_outcome(request, reader.last)
+        response = json_response(spec.api.whole(spec.meta, spec.view, reader.events))
+        response.headers.update(_unenforced_header(reader.events[0]))
         return response
 
     async def stream(
         self,
         request: web.Request,
-        ticket: ReplySpec,
-        feed: LogReader,
+        spec: ReplySpec,
+        job_log: LogReader,
         *,
         with_ids: bool = False,
         after: EventPosition | None = None,
         skip: int = 0,
     ) -> web.StreamResponse:
-        api, reading = ticket.api, self._read(request, ticket, feed)
+        api, reader = spec.api, _ReplyReader(job_log, spec, self._save, request[TENANT])
         assert api.stream is not None
-        stream = api.stream(ticket.stamp, ticket.view)
+        stream = api.stream(spec.meta, spec.view)
         framer = Framer(
-            stream, feed.job_id, with_ids=with_ids, after=after, skip=skip, shifts=feed.shifts
+            stream, job_log.job_id, with_ids=with_ids, after=after, skip=skip, shifts=job_log.shifts
         )
 
         # No header goes out before a worker has accepted the job and the client's place in its log
         # is found, so that a refusal has its own status.
         async with self._until_shutdown():
-            records = await reading.next(None)
+            records = await reader.next(None)
             first = records[0].events[0]
             if isinstance(first, Failed) and not after and first.code not in api.streamed_refusals:
-                return _refusal(request, ticket, first)
+                return _refusal(request, spec, first)
             data = framer.render(records)
-            while framer.is_skipping and not feed.ended:
-                data = framer.render(await reading.next(None))
-        if feed.ended and not data:
+            while framer.is_skipping and not job_log.ended:
+                data = framer.render(await reader.next(None))
+        if job_log.ended and not data:
             return web.Response(status=204)  # This also stops an EventSource from reconnecting.
 
-        response = web.StreamResponse(headers=_SSE_HEADERS | _caveats(first))
+        response = web.StreamResponse(headers=_SSE_HEADERS | _unenforced_header(first))
         await response.prepare(request)
         try:
             async with self._until_shutdown():
-                data = await _forward(data, reading, framer, response)
+                data = await _forward(data, reader, framer, response)
         except ConnectionError:
             raise
         except Exception as error:
-            reading.last = failure = explain(error)
-            frames = stream.interruption(failure) if reading.is_detached else stream.frames(failure)
+            reader.last = failure = to_failure(error)
+            frames = stream.interruption(failure) if reader.is_detached else stream.frames(failure)
             await _write_or_hang_up(request, response, b"".join(frames))
         else:
             await response.write_eof(data)
-        _note(request, reading.last)
+        _log_outcome(request, reader.last)
         return response
 
     def drain(self, grace_period: float) -> None:
@@ -282,9 +294,6 @@ class Relay:
         for timer in self._timers:
             if not timer.expired():
                 timer.reschedule(self._deadline)
-
-    def _read(self, request: web.Request, ticket: ReplySpec, feed: LogReader) -> _ReplyReader:
-        return _ReplyReader(feed, ticket, self._memories.get(ticket.path), request[TENANT])
 
     @contextlib.asynccontextmanager
     async def _until_shutdown(self) -> AsyncIterator[None]:
@@ -303,17 +312,17 @@ class Relay:
 
 
 async def _forward(
-    data: bytes, reading: _ReplyReader, framer: Framer, response: web.StreamResponse
+    data: bytes, reader: _ReplyReader, framer: Framer, response: web.StreamResponse
 ) -> bytes:
     """Send `data` and what follows. Returns the last part unsent, to go with the EOF."""
     ping_at = time.monotonic() + PING_INTERVAL
-    while not reading.feed.ended:
+    while not reader.job_log.ended:
         now = time.monotonic()
         if data or now >= ping_at:  # Tokens may keep coming and still show nothing.
             await response.write(data or framer.ping())
             ping_at = now + PING_INTERVAL
         # All that has arrived goes in one write, so a busy gateway catches up.
-        data = framer.render(await reading.next(ping_at - now))
+        data = framer.render(await reader.next(ping_at - now))
     return data
 
 
@@ -327,17 +336,17 @@ async def _write_or_hang_up(request: web.Request, response: web.StreamResponse, 
         raise ConnectionResetError from None
 
 
-def _caveats(first: Event) -> dict[str, str]:
+def _unenforced_header(first: Event) -> dict[str, str]:
     """The worker has already escaped these names, and bounded their length."""
     if isinstance(first, Accepted) and first.unenforced:
         return {"X-Unenforced": ", ".join(first.unenforced)}
     return {}
 
 
-def _refusal(request: web.Request, ticket: ReplySpec, failure: Failed) -> web.Response:
+def _refusal(request: web.Request, spec: ReplySpec, failure: Failed) -> web.Response:
     """The reply for a job whose own log says that it failed."""
-    _note(request, failure)
-    response = json_response(ticket.api.error(failure), failure.status)
+    _log_outcome(request, failure)
+    response = json_response(spec.api.error(failure), failure.status)
     if request.method == "GET" or IDEMPOTENCY_KEY in request.headers:
         response.headers["X-Should-Retry"] = "false"  # It would only get the same log.
     elif failure.status == 503:
@@ -345,7 +354,7 @@ def _refusal(request: web.Request, ticket: ReplySpec, failure: Failed) -> web.Re
     return response
 
 
-def _note(request: web.Request, last: Event | None) -> None:
+def _log_outcome(request: web.Request, last: Event | None) -> None:
     if isinstance(last, Failed):
         request[OUTCOME]["error"] = last.code
     elif isinstance(last, Done):

@@ -14,11 +14,10 @@ import re
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
-from tailrace.gateway.apis.common.api import ParsedRequest, ReplyMeta, ResolvedInput
-from tailrace.gateway.apis.responses.items import home_of, listed
+from tailrace.gateway.apis.common.api import ParsedRequest, ResolvedInput
+from tailrace.gateway.apis.responses.items import job_of_item, listed
 from tailrace.gateway.apis.responses.reply import ID_PREFIX, complete, unfinished, whole
 from tailrace.gateway.apis.responses.request import ResponseView
-from tailrace.gateway.apis.table import RESPONSES
 from tailrace.gateway.http.bodies import Json, decode, dump, invalid, quote
 from tailrace.gateway.serving.relay import ReplySpec, decode_spec
 from tailrace.gateway.settings import GatewaySettings
@@ -35,6 +34,8 @@ _GONE = "it has expired, was deleted, or was never stored"
 
 
 class ResponseStore:
+    """Each tenant's stored responses. Its coroutines raise `RequestError`."""
+
     def __init__(self, producer: Producer, settings: GatewaySettings) -> None:
         self.expiry = settings.store_expiry
         self._producer = producer
@@ -42,16 +43,19 @@ class ResponseStore:
         self._max_size = settings.max_body_size  # Bytes that a request's references may stand for.
         self._scripts = Scripts(producer.client, producer.keys, __package__)
 
-    async def recall(self, call: ParsedRequest[Any], tenant: str) -> ParsedRequest[Any]:
-        assert call.refers_to is not None
-        ancestors, earlier = await self._chain(call.refers_to.previous, tenant)
-        items = await self._resolve(call.refers_to.items, tenant)
-        call = call.refers_to.resolve(ResolvedInput(items, earlier, tuple(ancestors)))
-        if ancestors and self.keeps(call.view):  # A detached response may be stored much later.
+    async def resolve(self, parsed: ParsedRequest[Any], tenant: str) -> ParsedRequest[Any]:
+        """Finish parsing a request that refers to stored responses or their items."""
+        assert parsed.refers_to is not None
+        ancestors, earlier = await self._chain(parsed.refers_to.previous, tenant)
+        items = await self._resolve_items(parsed.refers_to.items, tenant)
+        parsed = parsed.refers_to.resolve(ResolvedInput(items, earlier, tuple(ancestors)))
+        # A detached response may be stored much later, and its chain must last until then.
+        if ancestors and isinstance(parsed.view, ResponseView) and parsed.view.is_stored:
             await self._producer.call(lambda: self._renew(ancestors, tenant))
-        return call
+        return parsed
 
     async def check_id(self, job_id: str, tenant: str) -> None:
+        """Refuse an id whose response has outlasted its job: a new job would overwrite it."""
         producer, key = self._producer, self._key(job_id, tenant)
         is_stored = await producer.call(lambda: producer.client.exists(key))
         if is_stored and not await producer.standing(job_id, owner=tenant):
@@ -61,14 +65,9 @@ class ResponseStore:
             )
             raise RequestError(message, code="idempotency_key_reused", status=422)
 
-    def keeps(self, view: object) -> bool:
-        """A count or a compaction has a view of another kind, and is never stored."""
-        return isinstance(view, ResponseView) and bool(view.echo["store"])
-
-    async def keep(
-        self, stamp: ReplyMeta, view: ResponseView, events: Sequence[Event], tenant: str
-    ) -> None:
-        await self._write(stamp, view, _fields(stamp, view, whole(stamp, view, events)), tenant)
+    async def save(self, spec: ReplySpec, events: Sequence[Event], tenant: str) -> None:
+        """Store the response of a job that succeeded. Doing so twice is harmless."""
+        await self._write(spec, _fields(spec, whole(spec.meta, spec.view, events)), tenant)
 
     async def response(self, response_id: str, tenant: str) -> Json:
         stored = await self._read(_job_of(response_id), tenant, "response", "output", as_is=True)
@@ -88,13 +87,13 @@ class ResponseStore:
     ) -> AsyncIterator[tuple[ReplySpec, LogReader]]:
         job_id = _job_of(response_id)
         standing = job_id and await self._producer.standing(job_id, owner=tenant)
-        if not job_id or not standing or not (ticket := self._ticket(standing.view)):
+        if not job_id or not standing or not (spec := _stored_spec(standing.view)):
             await self.response(response_id, tenant)
             raise invalid(
                 "stream", "only a background or resumable response has one, until it expires"
             )
-        async with self._producer.attach(job_id, owner=tenant) as feed:
-            yield ticket, feed
+        async with self._producer.attach(job_id, owner=tenant) as job_log:
+            yield spec, job_log
 
     async def cancel(self, response_id: str, tenant: str) -> Json:
         if not (await self.response(response_id, tenant))["background"]:
@@ -107,17 +106,17 @@ class ResponseStore:
             raise _not_found(response_id)
         producer, was_in_log = self._producer, False
         standing = await producer.standing(job_id, owner=tenant)
-        if standing and self._ticket(standing.view):  # First, so that nobody stores it afresh.
+        if standing and _stored_spec(standing.view):  # First, so that nobody stores it afresh.
             await producer.forget(job_id, owner=tenant)
             was_in_log = not standing.is_settled
         was_stored = await producer.call(lambda: producer.client.unlink(self._key(job_id, tenant)))
         if not (was_stored or was_in_log):
             raise _not_found(response_id)
 
-    async def _write(self, stamp: ReplyMeta, view: ResponseView, fields: Json, tenant: str) -> None:
+    async def _write(self, spec: ReplySpec, fields: Json, tenant: str) -> None:
         producer = self._producer
-        keys = [producer.keys.job(stamp.id), producer.keys.log(stamp.id)]
-        keys += [self._key(job_id, tenant) for job_id in (stamp.id, *view.ancestors)]
+        keys = [producer.keys.job(spec.meta.id), producer.keys.log(spec.meta.id)]
+        keys += [self._key(job_id, tenant) for job_id in (spec.meta.id, *spec.view.ancestors)]
         pairs = [part for name, value in fields.items() for part in (name, dump(value))]
         try:
             arguments = *self._lifetimes, "format", FORMAT, *pairs
@@ -153,12 +152,12 @@ class ResponseStore:
             wanted = stored["previous"]
         return ancestors, [item for turn in reversed(turns) for item in turn]
 
-    async def _resolve(self, items: list[Json], tenant: str) -> list[Json]:
+    async def _resolve_items(self, items: list[Json], tenant: str) -> list[Json]:
         """Put items in place of references to them, reading one response at a time."""
         places: dict[str | None, list[int]] = {}
         for index, item in enumerate(items):
             if item["type"] == "item_reference":
-                places.setdefault(home_of(item["id"]), []).append(index)
+                places.setdefault(job_of_item(item["id"]), []).append(index)
         resolved, size = list(items), 0
         for job_id, indices in places.items():
             stored = await self._read(job_id, tenant, "input", "output") or {}
@@ -181,33 +180,26 @@ class ResponseStore:
             return None
         # The job comes first: the other way round, one that settled in between would be missed.
         standing = await self._producer.standing(job_id, owner=tenant)
-        if not standing or standing.is_settled or not (ticket := self._ticket(standing.view)):
+        if not standing or standing.is_settled or not (spec := _stored_spec(standing.view)):
             return await self._read_stored(job_id, tenant, names)
-        stamp, view = ticket.stamp, ticket.view
         if standing.state == "ended":
-            fields, succeeded = await self._settle(ticket, tenant)
+            fields, succeeded = await self._settle(spec, tenant)
         else:
             status = "in_progress" if standing.state == "running" else "queued"
-            fields, succeeded = _fields(stamp, view, unfinished(stamp, view, status)), False
+            fields, succeeded = _fields(spec, unfinished(spec.meta, spec.view, status)), False
         return {name: fields[name] for name in names} if succeeded or as_is else None
 
-    async def _settle(self, ticket: ReplySpec, tenant: str) -> tuple[Json, bool]:
+    async def _settle(self, spec: ReplySpec, tenant: str) -> tuple[Json, bool]:
         """Read an ended job's response from its log, and store it if the job succeeded."""
-        stamp, view = ticket.stamp, ticket.view
-        async with self._producer.attach(stamp.id, owner=tenant) as feed:
-            events = [e async for records in feed for record in records for e in record.events]
-        if isinstance(events[-1], Failed) and not feed.saw_job_end:
+        async with self._producer.attach(spec.meta.id, owner=tenant) as job_log:
+            events = [e async for records in job_log for record in records for e in record.events]
+        if isinstance(events[-1], Failed) and not job_log.saw_job_end:
             raise RequestError.from_event(events[-1])
-        fields = _fields(stamp, view, whole(stamp, view, events))
+        fields = _fields(spec, whole(spec.meta, spec.view, events))
         if succeeded := isinstance(events[-1], Done):
             with contextlib.suppress(RequestError):  # The log goes on standing in.
-                await self._write(stamp, view, fields, tenant)
+                await self._write(spec, fields, tenant)
         return fields, succeeded
-
-    def _ticket(self, stored: bytes) -> ReplySpec | None:
-        """A detached job's ticket, if its reply is one to store."""
-        ticket = decode_spec(stored)
-        return ticket if ticket.path == RESPONSES and self.keeps(ticket.view) else None
 
     async def _read_stored(self, job_id: str, tenant: str, names: Sequence[str]) -> Json | None:
         key, client = self._key(job_id, tenant), self._producer.client
@@ -223,10 +215,16 @@ class ResponseStore:
         return f"{self._producer.keys.prefix}response:{tenant}:{job_id}"
 
 
-def _fields(stamp: ReplyMeta, view: ResponseView, response: Json) -> Json:
+def _stored_spec(encoded: bytes) -> ReplySpec | None:
+    """A detached job's spec, if its reply is one to store."""
+    spec = decode_spec(encoded)
+    return spec if spec.is_stored else None
+
+
+def _fields(spec: ReplySpec, response: Json) -> Json:
     return {
         "previous": response["previous_response_id"],
-        "input": [listed(item, stamp.id, index) for index, item in enumerate(view.input)],
+        "input": [listed(item, spec.meta.id, index) for index, item in enumerate(spec.view.input)],
         "output": response["output"],
         "response": response | {"output": []},
     }

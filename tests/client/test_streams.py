@@ -12,17 +12,8 @@ from tailrace.protocol.events import Failed
 from tailrace.protocol.queue.cell import Keys
 from tailrace.protocol.queue.producer import AdmissionLimits
 from tests.gateway import script
-from tests.gateway.conftest import (  # noqa: F401
-    BODIES,
-    CHAT,
-    CHAT_PATH,
-    MODEL,
-    gateway,
-    read_frames,
-    start_gateway,
-    until,
-    worker,
-)
+from tests.gateway.conftest import gateway, start_gateway, worker  # noqa: F401
+from tests.gateway.support import BODIES, CHAT, CHAT_PATH, MODEL, read_frames, until
 from tests.support.processes import free_port
 
 # ruff: noqa: F811

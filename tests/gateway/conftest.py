@@ -1,6 +1,4 @@
-import asyncio
 import contextlib
-import json
 import ssl
 from types import SimpleNamespace
 
@@ -11,37 +9,13 @@ import pytest
 from aiohttp import web
 
 from tailrace.gateway.app import RELAY
-from tailrace.gateway.server import create_runner, create_submitter
+from tailrace.gateway.server import create_producer, create_runner
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.queue.producer import Producer
+from tests.gateway.support import MODEL
 from tests.gateway.worker import ScriptedWorker
 
-MODEL = "org/model"
-CHAT = {"model": MODEL, "messages": [{"role": "user", "content": "Hi"}]}
-CHAT_PATH = "/v1/chat/completions"
-BODIES = {
-    CHAT_PATH: CHAT,
-    "/v1/completions": {"model": MODEL, "prompt": "Hi"},
-    "/v1/messages": CHAT | {"max_tokens": 50},
-    "/v1/responses": {"model": MODEL, "input": "Hi"},
-}
 _TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Or each SDK client loads every root certificate.
-
-
-def read_frames(data):
-    """The JSON of each server-sent event, whose name must be its type."""
-    steps = []
-    for frame in data.removesuffix(b"data: [DONE]\n\n").split(b"\n\n")[:-1]:
-        fields = dict(line.split(b": ", 1) for line in frame.split(b"\n"))
-        steps.append(json.loads(fields[b"data"]))
-        assert fields.get(b"event", b"").decode() == steps[-1].get("type", "")
-    return steps
-
-
-async def until(condition):
-    async with asyncio.timeout(30):
-        while not condition():
-            await asyncio.sleep(0.005)
 
 
 @pytest.fixture
@@ -56,7 +30,7 @@ async def start_gateway(redis_server, cell):
 
     async def start(redis_url=redis_server.url, queue=None, port=0, **settings):
         settings = GatewaySettings(redis_url=redis_url, cell=cell, grace_period=0, **settings)
-        producer = Producer(redis_url, cell, **queue) if queue else create_submitter(settings)
+        producer = Producer(redis_url, cell, **queue) if queue else create_producer(settings)
         runner = create_runner(settings, await stack.enter_async_context(producer))
         await runner.setup()
         serving = await stack.enter_async_context(contextlib.AsyncExitStack())

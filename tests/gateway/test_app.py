@@ -5,8 +5,8 @@ import pytest
 
 from tailrace.gateway.http.access import ApiKeys
 from tailrace.protocol.errors import SetupError
-from tests.gateway.conftest import CHAT, CHAT_PATH, MODEL
 from tests.gateway.script import MAX_MODEL_LEN
+from tests.gateway.support import CHAT, CHAT_PATH, MODEL
 from tests.gateway.worker import ScriptedWorker
 from tests.support.processes import RedisServer
 

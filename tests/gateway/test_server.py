@@ -12,8 +12,7 @@ from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.errors import SetupError
 from tailrace.protocol.events import Text
 from tests.gateway import script
-from tests.gateway.conftest import CHAT, CHAT_PATH, MODEL, until
-from tests.gateway.serving.test_relay import ending
+from tests.gateway.support import CHAT, CHAT_PATH, MODEL, ending, until
 from tests.support.processes import Process, free_port
 
 MAIN = """

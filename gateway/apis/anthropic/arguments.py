@@ -52,6 +52,8 @@ def written(tool_input: object) -> str:
 
 
 class ToolInputStream:
+    """An incremental JSON scanner, which passes on as much of a call's arguments as is safe."""
+
     def __init__(self) -> None:
         self._sent: list[str] = []
         self._held = ""

@@ -15,13 +15,20 @@ from tailrace.gateway.apis.common.prompt import (
     Piece,
     UnreadablePart,
     as_text,
+    decode_opaque,
     drop_billing_header,
     only_text,
     unreadable,
-    unseal,
 )
-from tailrace.gateway.apis.common.unsupported import unsupported
-from tailrace.gateway.http.bodies import Json, Kinds, convert, described_as, invalid, missing
+from tailrace.gateway.http.bodies import (
+    Json,
+    Kinds,
+    convert,
+    described_as,
+    invalid,
+    missing,
+    unsupported,
+)
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.jobs import ImageRef, Message, ToolCall
 
@@ -35,6 +42,8 @@ class _TurnConfig(Struct, frozen=True):
 
 
 class InputMessage(Struct):
+    """An entry of `messages`."""
+
     role: Literal["user", "assistant", "system"]
     content: Content | None = None  # Only a system message that sets the effort may lack it.
     clear_at: Literal["next_user_message", "never"] | None = None
@@ -168,7 +177,7 @@ class _MessageReader:
             elif message.role == "user":
                 self._read_user(content, path)
                 if index == last_user:
-                    _refuse_demands(content, path)
+                    _refuse_block_options(content, path)
             else:
                 is_cleared = message.clear_at == "next_user_message" and index < last_user
                 self._read_system(content, path, is_cleared)
@@ -190,8 +199,8 @@ class _MessageReader:
         for kind, block, at in _blocks(content, path):
             if kind == "thinking":
                 thought = convert(block, _ThinkingParam, at)
-                sealed = unseal(thought.signature, f"{at}.signature")
-                turn.reasoning.append(sealed or thought.thinking)
+                opaque = decode_opaque(thought.signature, f"{at}.signature")
+                turn.reasoning.append(opaque or thought.thinking)
             elif kind == "tool_use":
                 use = convert(block, _ToolUseParam, at)
                 turn.calls.append(ToolCall(use.id, use.name, written(use.input)))
@@ -279,15 +288,15 @@ def _is_anthropics_own(kind: str) -> bool:
     return kind in _SKIPPED or kind.endswith(("_tool_use", "_tool_result"))
 
 
-def _refuse_demands(content: Content, path: str) -> None:
-    """What the latest message's blocks ask of the answer. Earlier ones have had theirs."""
+def _refuse_block_options(content: Content, path: str) -> None:
+    """Refuse what the latest message's blocks ask of the answer. Earlier ones no longer matter."""
     for kind, block, at in _blocks(content, path):
         if kind not in ("document", "search_result", "image"):
             continue
-        demands = convert(block, _BlockOptions, at)
-        if demands.citations and demands.citations.enabled:
+        options = convert(block, _BlockOptions, at)
+        if options.citations and options.citations.enabled:
             raise unsupported(f"{at}.citations")
-        if demands.transformations and demands.transformations.oversized_image == "error":
+        if options.transformations and options.transformations.oversized_image == "error":
             reason = "is not supported, as the model's preprocessor scales every image"
             raise unsupported(f"{at}.transformations", reason)
 

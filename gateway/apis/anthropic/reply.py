@@ -13,7 +13,7 @@ from msgspec import Struct, structs
 from tailrace.gateway.apis.anthropic.arguments import ToolInputStream
 from tailrace.gateway.apis.common.api import ReplyMeta
 from tailrace.gateway.apis.common.blocks import BlocksReply, Opener, ReplyBlock, frame
-from tailrace.gateway.apis.common.prompt import seal
+from tailrace.gateway.apis.common.prompt import encode_opaque
 from tailrace.gateway.http.bodies import Json, anthropic_error
 from tailrace.protocol.events import (
     Accepted,
@@ -32,9 +32,9 @@ _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool
 
 
 class MessageView(Struct, frozen=True, omit_defaults=True):
-    """The options that shape a reply. A ticket holds `None` if neither is set."""
+    """The options that shape a message. A reply spec holds `None` if neither is set."""
 
-    format: ClassVar[int] = 2  # Of its ticket. A gateway that knows only 1 expects `None`.
+    format: ClassVar[int] = 2  # Of its spec. A gateway that knows only 1 expects `None`.
 
     only_caches: bool = False  # `max_tokens` is 0, so the job's one token is left out.
     omits_thinking: bool = False
@@ -96,7 +96,7 @@ class _OmittedThinking(_TextBlock):
         return []
 
     def _complete(self, complete: bool) -> list[Json]:
-        self.whole["signature"] = signature = seal("".join(self._texts))
+        self.whole["signature"] = signature = encode_opaque("".join(self._texts))
         return self._delta("signature", "signature", signature)
 
 
@@ -114,14 +114,16 @@ class _ToolUseBlock(_ContentBlock):
 
 
 class MessageReply(BlocksReply):
-    def __init__(self, stamp: ReplyMeta, view: MessageView | None) -> None:
+    """Anthropic's message, whole or as a stream of events."""
+
+    def __init__(self, meta: ReplyMeta, view: MessageView | None) -> None:
         self._view = view or MessageView()
         self._content: list[Json] = []
         self._empty: Json = {
-            "id": f"msg_{stamp.id}",
+            "id": f"msg_{meta.id}",
             "type": "message",
             "role": "assistant",
-            "model": stamp.model,
+            "model": meta.model,
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,
@@ -181,11 +183,11 @@ class MessageReply(BlocksReply):
         return is_full and written != job.stopping.max_tokens
 
 
-def whole(stamp: ReplyMeta, view: MessageView | None, events: Sequence[Event]) -> Json:
-    return MessageReply(stamp, view).fold(events)
+def whole(meta: ReplyMeta, view: MessageView | None, events: Sequence[Event]) -> Json:
+    return MessageReply(meta, view).fold(events)
 
 
-def counted(stamp: ReplyMeta, view: None, events: Sequence[Event]) -> Json:
+def counted(meta: ReplyMeta, view: None, events: Sequence[Event]) -> Json:
     answer = events[-1]
     assert isinstance(answer, Tokenized)
     return {"input_tokens": len(answer.ids)}

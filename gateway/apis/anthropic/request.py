@@ -11,10 +11,17 @@ from tailrace.gateway.apis.anthropic.content import Content, InputMessage, read_
 from tailrace.gateway.apis.anthropic.reply import MessageView
 from tailrace.gateway.apis.anthropic.tools import MessagesDeclaration, MessagesToolSet
 from tailrace.gateway.apis.common.api import ParsedRequest
-from tailrace.gateway.apis.common.options import GenerationOptions, Name, Stops
-from tailrace.gateway.apis.common.prompt import Effort, Mode, OutputFormat, ThinkingOptions, steer
-from tailrace.gateway.apis.common.unsupported import Neutrals, refuse_unsupported, unsupported
-from tailrace.gateway.http.bodies import Json, convert, invalid, load, missing, quote
+from tailrace.gateway.apis.common.options import (
+    GenerationOptions,
+    Mode,
+    Name,
+    OutputFormat,
+    Stops,
+    steer,
+)
+from tailrace.gateway.apis.common.prompt import Effort, ThinkingOptions
+from tailrace.gateway.apis.common.unsupported import Neutrals, refuse_unsupported
+from tailrace.gateway.http.bodies import Json, convert, invalid, load, missing, quote, unsupported
 from tailrace.protocol.jobs import Chat, Generate, Message, Tokenize
 
 _MODES: dict[str, Mode] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
@@ -57,6 +64,8 @@ class _OutputConfig(Struct, frozen=True):
 
 
 class MessagesPrompt(Struct):
+    """The fields that make the prompt, which are all that a count of tokens needs."""
+
     model: Name
     messages: Annotated[list[InputMessage], Meta(min_length=1)]
     system: Content = ""
@@ -69,6 +78,8 @@ class MessagesPrompt(Struct):
 
 
 class MessagesBody(GenerationOptions, kw_only=True):
+    """The fields that say how to generate."""
+
     max_tokens: Annotated[int, Meta(ge=0)]
     stop_sequences: Stops = ()
     output_format: OutputFormat = OutputFormat()  # The earlier name of `output_config.format`.
@@ -78,9 +89,9 @@ def parse(data: bytes) -> ParsedRequest[MessageView | None]:
     fields = load(data)
     refuse_unsupported(fields, {**_NEUTRAL_VALUES, "compaction": ()})
     body, prompt = convert(fields, MessagesBody), convert(fields, MessagesPrompt)
-    toolbox, choice = MessagesToolSet(prompt.tools), prompt.tool_choice
-    chat = _chat(prompt, toolbox)
-    mode, allowed = _choose(choice, toolbox)
+    toolset, choice = MessagesToolSet(prompt.tools), prompt.tool_choice
+    chat = _chat(prompt, toolset)
+    mode, allowed = _choose(choice, toolset)
     if wanted := prompt.output_config.format:
         constraint = wanted.constraint("output_config.format", always_strict=True)
     else:
@@ -98,7 +109,7 @@ def parse(data: bytes) -> ParsedRequest[MessageView | None]:
     if view.only_caches:  # A job that draws no token would not compute its prompt either.
         stopping = structs.replace(stopping, max_tokens=1)
     task = Generate((chat,), sampling=body.sampling(), stopping=stopping, steering=steering)
-    return body.wrap(task, None if view == MessageView() else view)
+    return body.request(task, None if view == MessageView() else view)
 
 
 def parse_count(data: bytes) -> ParsedRequest[None]:
@@ -110,21 +121,21 @@ def parse_count(data: bytes) -> ParsedRequest[None]:
     )
 
 
-def _choose(choice: _MessagesToolChoice, toolbox: MessagesToolSet) -> tuple[Mode, list[str]]:
+def _choose(choice: _MessagesToolChoice, toolset: MessagesToolSet) -> tuple[Mode, list[str]]:
     if choice.type != "none":
-        toolbox.refuse_if_only_hosted()
+        toolset.refuse_if_only_hosted()
     if choice.type == "tool":
         if choice.name is None:
             raise missing("tool_choice.name")
         return "required", [choice.name]
-    remaining = toolbox.remaining()
+    remaining = toolset.remaining()
     if remaining == [] and choice.type == "any":
         raise invalid("tool_choice", "it requires a call, but the messages remove every tool")
     return "none" if remaining == [] else _MODES[choice.type], remaining or []
 
 
-def _chat(prompt: MessagesPrompt, toolbox: MessagesToolSet) -> Chat:
-    messages = read_messages(prompt.system, prompt.messages, toolbox)
+def _chat(prompt: MessagesPrompt, toolset: MessagesToolSet) -> Chat:
+    messages = read_messages(prompt.system, prompt.messages, toolset)
     if messages[-1:] == (Message("assistant"),):  # An empty prefill.
         messages = messages[:-1]
     if not messages:
@@ -139,7 +150,7 @@ def _chat(prompt: MessagesPrompt, toolbox: MessagesToolSet) -> Chat:
         add_generation_prompt=not continues,
         continue_final_message=continues,
         template_kwargs=prompt.chat_template_kwargs,
-        tools=toolbox.tools(choice.name if choice.type == "tool" else None),
+        tools=toolset.tools(choice.name if choice.type == "tool" else None),
         thinking=prompt.thinking.switch,
         reasoning_effort=next(efforts, prompt.output_config.effort),
     )

@@ -1,9 +1,7 @@
-"""The tools that Anthropic defines and a client runs.
+"""Anthropic's `tools`, and which of them the model has at each point of a conversation.
 
-A request names only their type, since Anthropic's models know them by training. Any other model
-needs a description and the published schema.
-
-Anthropic's `tools`, and which of them the model has at each point of a conversation.
+For the tools that Anthropic defines and a client runs, a request gives only the type, since
+Anthropic's models know them by training. Other models get a description and the published schema.
 """
 
 from __future__ import annotations
@@ -16,8 +14,7 @@ from typing import Any
 from msgspec import Struct, structs
 
 from tailrace.gateway.apis.common.prompt import ToolName, define_tool, make_tool
-from tailrace.gateway.apis.common.unsupported import unsupported
-from tailrace.gateway.http.bodies import Json, dump, missing, quote
+from tailrace.gateway.http.bodies import Json, dump, missing, quote, unsupported
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.jobs import Tool
 
@@ -25,8 +22,38 @@ Definition = tuple[str, Json]
 """A description, and the schema of the input."""
 
 
+_FILE_COMMANDS = {
+    "view": "show a file with line numbers, or list a directory",
+    "create": "write file_text to a file",
+    "str_replace": "replace old_str with new_str",
+    "insert": "add text after insert_line",
+}
+_ACTIONS = {
+    "screenshot": "capture the screen",
+    "cursor_position": "report where the pointer is",
+    "key": "press the keys in text, named as for xdotool, such as Return or ctrl+s",
+    "type": "type text",
+    "mouse_move": "move the pointer to coordinate",
+    "left_click": "click the left button",
+    "right_click": "click the right button",
+    "middle_click": "click the middle button",
+    "double_click": "click twice",
+    "left_click_drag": "drag to coordinate",
+}
+_LATER_ACTIONS = {
+    "triple_click": "click three times",
+    "left_mouse_down": "press the left button and keep it down",
+    "left_mouse_up": "release the left button",
+    "scroll": "turn the wheel by scroll_amount in scroll_direction",
+    "hold_key": "hold the keys in text for duration",
+    "wait": "do nothing for duration",
+}
+_HOSTED = re.compile(r"(advisor|code_execution|web_fetch|web_search)_[0-9]+|mcp_toolset")
+_HOSTED_SEARCH = re.compile(r"tool_search_tool_\w+")
+
+
 class ClientToolSettings(Struct):
-    """What an entry of `tools` may say about one of these."""
+    """What an entry of `tools` may say about a tool that Anthropic defines."""
 
     display_width_px: int | None = None
     display_height_px: int | None = None
@@ -53,12 +80,6 @@ def _object(properties: Json, *required: str) -> Json:
     return {"type": "object", "properties": properties, "required": list(required)}
 
 
-_FILE_COMMANDS = {
-    "view": "show a file with line numbers, or list a directory",
-    "create": "write file_text to a file",
-    "str_replace": "replace old_str with new_str",
-    "insert": "add text after insert_line",
-}
 _FILE_FIELDS = {
     "path": _field("string", "The file or directory to act on."),
     "view_range": _integers(2, "For view: the first and last line, from 1. -1 is the file's end."),
@@ -70,26 +91,6 @@ _FILE_FIELDS = {
 _INSERT_TEXT = {"insert_text": _field("string", "For insert: the text to add.")}
 _INSERT_NEW_STR = {"new_str": _field("string", "For str_replace and insert: the new text.")}
 
-_ACTIONS = {
-    "screenshot": "capture the screen",
-    "cursor_position": "report where the pointer is",
-    "key": "press the keys in text, named as for xdotool, such as Return or ctrl+s",
-    "type": "type text",
-    "mouse_move": "move the pointer to coordinate",
-    "left_click": "click the left button",
-    "right_click": "click the right button",
-    "middle_click": "click the middle button",
-    "double_click": "click twice",
-    "left_click_drag": "drag to coordinate",
-}
-_LATER_ACTIONS = {
-    "triple_click": "click three times",
-    "left_mouse_down": "press the left button and keep it down",
-    "left_mouse_up": "release the left button",
-    "scroll": "turn the wheel by scroll_amount in scroll_direction",
-    "hold_key": "hold the keys in text for duration",
-    "wait": "do nothing for duration",
-}
 _LATER_FIELDS = {
     "coordinate": _integers(2, "The x and y to move to, drag to, click at or scroll at."),
     "start_coordinate": _integers(2, "For left_click_drag: the x and y to start from."),
@@ -171,10 +172,6 @@ CLIENT_TOOLS: Mapping[str, Callable[[ClientToolSettings], Definition]] = {
     "wait_20261101": _wait,
 }
 """By `type`."""
-
-
-_HOSTED = re.compile(r"(advisor|code_execution|web_fetch|web_search)_[0-9]+|mcp_toolset")
-_HOSTED_SEARCH = re.compile(r"tool_search_tool_\w+")
 
 
 class MessagesDeclaration(ClientToolSettings):

@@ -1,13 +1,14 @@
 """What an API provides.
 
-A reply depends on its stamp, its view and the job's events, and on nothing else. Whoever has those
-three can rebuild it byte for byte, with neither the request nor its connection.
+A reply depends only on its `ReplyMeta`, its view and the job's events. A view is the few options of
+a request that shape the reply but not the work. Any gateway that has those three can rebuild the
+reply byte for byte, without the request or its connection.
 """
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -21,7 +22,7 @@ V = TypeVar("V")
 
 
 class ReplyMeta(Struct, frozen=True):
-    """Which reply this is."""
+    """The id, the time and the model's name that a reply carries."""
 
     id: str  # Of the job.
     created: int
@@ -29,7 +30,7 @@ class ReplyMeta(Struct, frozen=True):
 
 
 class ResolvedInput(Struct, frozen=True):
-    """A request's items, with none left that is a reference, and those of the turns before it."""
+    """A request's items with their references resolved, and the items of the turns before it."""
 
     items: list[Json]
     earlier: Sequence[Json] = ()
@@ -37,7 +38,7 @@ class ResolvedInput(Struct, frozen=True):
 
 
 class StoredReferences(Struct, frozen=True):
-    """What `ReplyStore.recall` has to fetch for a call, and how to make the call from that."""
+    """What a request needs from stored responses, and how to finish parsing it with that."""
 
     previous: str | None  # The reply that it continues.
     items: list[Json]
@@ -45,7 +46,7 @@ class StoredReferences(Struct, frozen=True):
 
 
 class ParsedRequest(Struct, Generic[V], frozen=True, kw_only=True):
-    """A valid request."""
+    """A valid request: the task for a worker, and how to deliver the reply."""
 
     model: str | None  # None stands for the only model that is served.
     task: Task
@@ -57,7 +58,7 @@ class ParsedRequest(Struct, Generic[V], frozen=True, kw_only=True):
     refers_to: StoredReferences | None = None  # If so, only `model` is known yet.
 
     def job(self, job_id: str, tenant: str = "") -> Job:
-        """A client's own salt divides its tenant's prefix cache, and never reaches another's."""
+        """A client's salt divides its tenant's prefix cache, and never reaches another's."""
         if self.refers_to:
             param = "previous_response_id" if self.refers_to.previous else "input"
             raise invalid(param, "stored responses cannot be used here")
@@ -68,7 +69,7 @@ class ParsedRequest(Struct, Generic[V], frozen=True, kw_only=True):
 
 
 class ReplyStream(Protocol):
-    """A state machine from events to server-sent events."""
+    """A state machine from a job's events to server-sent events."""
 
     def frames(self, event: Event) -> Sequence[bytes]:
         """What to send for the next event: whole frames, each with its closing blank line."""
@@ -80,28 +81,10 @@ class ReplyStream(Protocol):
         """A frame that keeps the connection alive and changes no state."""
 
 
-class ReplyStore(Protocol[V]):
-    """What an API keeps from one request to the next. Its coroutines raise `RequestError`."""
-
-    expiry: float  # Seconds that a reply is kept.
-
-    async def recall(self, call: ParsedRequest[V], tenant: str) -> ParsedRequest[V]:
-        """Complete a call that refers to earlier ones."""
-
-    async def check_id(self, job_id: str, tenant: str) -> None:
-        """Refuse an id whose reply has outlasted its job: a new job would overwrite that reply."""
-
-    def keeps(self, view: V) -> bool: ...
-
-    async def keep(self, stamp: ReplyMeta, view: V, events: Sequence[Event], tenant: str) -> None:
-        """Store the reply of a job that succeeded. Doing so twice is harmless."""
-
-
-ReplyStores = Mapping[str, ReplyStore[Any]]  # By the path of their API.
-
-
 @dataclass(frozen=True, kw_only=True)
 class Api(Generic[V]):
+    """One route that turns a POST into a job: how to parse its body, and how to write replies."""
+
     parse: Callable[[bytes], ParsedRequest[V]]  # Raises `RequestError`.
     reads: tuple[type, ...]  # The structs that `parse` checks a body against.
     whole: Callable[
@@ -110,7 +93,7 @@ class Api(Generic[V]):
     error: Callable[[Failed], Json]
     stream: Callable[[ReplyMeta, V], ReplyStream] | None = None
     view_type: Any = None  # `V`, to read a stored view by. Every API that streams needs it.
-    receipt: Callable[[ReplyMeta, V], Json] | None = None  # The reply to a call in the background.
+    queued: Callable[[ReplyMeta, V], Json] | None = None  # The reply to a call in the background.
     streamed_refusals: frozenset[str] = frozenset()  # Codes that a stream gets as its last event.
 
     @property

@@ -27,7 +27,7 @@ Opener = Text | Reasoning | CallStart
 
 
 class ReplyBlock(ABC):
-    """Each method returns the server-sent events that it causes."""
+    """One run of text or reasoning, or one call. Each method returns the events to send."""
 
     @abstractmethod
     def open(self) -> list[Json]: ...
@@ -40,6 +40,8 @@ class ReplyBlock(ABC):
 
 
 class BlocksReply(ABC):
+    """A reply that is built block by block. A subclass gives the events of its own API."""
+
     finish: Finish
     body: Json  # The whole reply, once `end` has run.
 

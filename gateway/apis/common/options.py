@@ -1,36 +1,33 @@
-"""The fields that say how to sample, when to stop and what to report.
-
-`response_format` and vLLM's `structured_outputs`, in chat and plain completions.
-"""
+"""The fields that say how to sample, when to stop, and what form the output must have."""
 
 from __future__ import annotations
 
 import re
-from typing import Annotated, Any
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct, structs
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from tailrace.gateway.apis.common.api import ParsedRequest, V
-from tailrace.gateway.apis.common.prompt import OutputFormat
-from tailrace.gateway.apis.common.unsupported import refuse_unsupported, unsupported
-from tailrace.gateway.apis.openai.choices import ChoicesView
+from tailrace.gateway.apis.common.unsupported import refuse_unsupported
 from tailrace.gateway.http import limits
-from tailrace.gateway.http.bodies import Json, convert, invalid, missing, parse_object
+from tailrace.gateway.http.bodies import Json, convert, invalid, missing, parse_object, quote
 from tailrace.protocol.jobs import (
     Constraint,
     Generate,
     Priority,
-    Prompt,
     Reporting,
     Sampling,
     Steering,
     Stopping,
+    Tool,
 )
 
 Name = Annotated[str, Meta(max_length=limits.MAX_NAME_LENGTH)]
 TokenId = Annotated[int, Meta(ge=0, le=limits.MAX_INT)]
 Alternatives = Annotated[int, Meta(ge=0, le=limits.MAX_LOGPROBS)]
+Mode = Literal["auto", "none", "required"]
 _Fraction = Annotated[float, Meta(ge=0, le=1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Bias = Annotated[float, Meta(ge=-100, le=100)]
@@ -40,12 +37,14 @@ _BY_ID = Meta(extra_json_schema={"propertyNames": {"pattern": "^(0|[1-9][0-9]{0,
 Stops = Annotated[tuple[_Stop, ...], Meta(max_length=limits.MAX_STOP_STRINGS)]
 
 
-class StreamOptions(Struct, frozen=True):
-    include_usage: bool | None = None
+_UNSUPPORTED = {"structured_outputs.structural_tag": ("",)}
+_SPACE = r"(?:[ \t\r\n]|\\[ stnr]|\\x(?:20|0[9aAdD]))"
+# With any other character, an answer would no longer be JSON.
+_ONLY_SPACE = re.compile(rf"(?:{_SPACE}|\[{_SPACE}+\]|\(\?:|[()|*+?]|\{{\d+,?\d*\}})*+")
 
 
 class GenerationOptions(Struct, kw_only=True):
-    """What every API that generates takes."""
+    """The fields that every API that generates takes. A new sampling parameter begins here."""
 
     model: Name
     stream: bool = False
@@ -67,7 +66,7 @@ class GenerationOptions(Struct, kw_only=True):
     stop_token_ids: Annotated[tuple[TokenId, ...], Meta(max_length=limits.MAX_STOP_TOKENS)] = ()
     ignore_eos: bool = False
 
-    def wrap(self, task: Generate, view: V) -> ParsedRequest[V]:
+    def request(self, task: Generate, view: V) -> ParsedRequest[V]:
         return ParsedRequest(
             model=self.model,
             task=task,
@@ -113,7 +112,7 @@ class GenerationOptions(Struct, kw_only=True):
 
 
 class TextOptions(GenerationOptions, kw_only=True):
-    """Where the text ends and what it shows, in all of OpenAI's APIs."""
+    """The fields of all OpenAI's APIs that say where the text ends and what it shows."""
 
     stop: _Stop | Stops = ()
     include_stop_str_in_output: bool = False
@@ -131,55 +130,21 @@ class TextOptions(GenerationOptions, kw_only=True):
         )
 
 
-class ChoicesOptions(TextOptions, kw_only=True):
-    """What chat and plain completions share."""
+class OutputFormat(Struct, frozen=True):
+    """A request for plain text, for any JSON object, or for JSON that fits a schema."""
 
-    n: Annotated[int, Meta(ge=1, le=limits.MAX_N)] = 1
-    stream_options: StreamOptions = StreamOptions()
-    max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
-    n_predict: Annotated[int, Meta(ge=-1)] | None = None  # llama.cpp's name; -1 is no limit.
-    prompt_logprobs: Alternatives | None = None
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    schema: dict[str, Any] | None = None  # llama.cpp takes one with `json_object` too.
+    strict: bool | None = None
 
-    def call(
-        self,
-        prompts: tuple[Prompt, ...],
-        steering: Steering,
-        *,
-        max_tokens: int | None,
-        logprobs: int | None,
-        echo: bool = False,
-    ) -> ParsedRequest[ChoicesView]:
-        if self.stream and self.prompt_logprobs is not None:
-            raise unsupported("prompt_logprobs", "is not supported with 'stream'")
-        if self.max_completion_tokens:
-            max_tokens = self.max_completion_tokens
-        elif self.n_predict is not None:
-            max_tokens = None if self.n_predict < 0 else self.n_predict
-        task = Generate(
-            prompts=prompts,
-            n=self.n,
-            sampling=self.sampling(),
-            stopping=self.stopping(max_tokens, self.stops),
-            reporting=self._reporting(logprobs, echo),
-            steering=steering,
-        )
-        view = ChoicesView(bool(self.stream_options.include_usage), self.prompt_logprobs)
-        return self.wrap(task, view)
-
-    def _reporting(self, logprobs: int | None, echo: bool) -> Reporting:
-        prompt_logprobs = self.prompt_logprobs
-        if echo and logprobs is not None:
-            prompt_logprobs = max(logprobs, prompt_logprobs or 0)
-        return structs.replace(
-            self.reporting(), logprobs=logprobs, prompt_logprobs=prompt_logprobs, echo=echo
-        )
-
-
-_UNSUPPORTED = {"structured_outputs.structural_tag": ("",)}
-
-_SPACE = r"(?:[ \t\r\n]|\\[ stnr]|\\x(?:20|0[9aAdD]))"
-# With any other character, an answer would no longer be JSON.
-_ONLY_SPACE = re.compile(rf"(?:{_SPACE}|\[{_SPACE}+\]|\(\?:|[()|*+?]|\{{\d+,?\d*\}})*+")
+    def constraint(self, param: str, *, always_strict: bool = False) -> Constraint | None:
+        if self.type == "text":
+            return None
+        if self.type == "json_object" and not self.schema:
+            return Constraint("json", {"type": "object"}, param)
+        if self.schema is None:
+            raise missing(f"{param}.schema")
+        return Constraint("json", self.schema, param, strict=always_strict or bool(self.strict))
 
 
 class _JsonSchemaFormat(Struct):
@@ -203,6 +168,8 @@ class _StructuredOutputs(Struct, frozen=True):
 
 
 class ConstraintFields(Struct):
+    """OpenAI's `response_format` and vLLM's `structured_outputs`."""
+
     response_format: _ResponseFormat = _ResponseFormat()
     structured_outputs: _StructuredOutputs = _StructuredOutputs()
 
@@ -255,3 +222,32 @@ def _vllm(wanted: _StructuredOutputs) -> list[Constraint]:
         Constraint("grammar", wanted.grammar, "structured_outputs.grammar"),
     )
     return [constraint for constraint in constraints if constraint.value is not None]
+
+
+def steer(
+    tools: Sequence[Tool],
+    mode: Mode,
+    allowed: Sequence[str] = (),
+    *,
+    parallel: bool = True,
+    constraint: Constraint | None = None,
+    budget: int | None = None,
+) -> Steering:
+    """Check the choice of tools against those declared, and join it with the other limits."""
+    declared = {tool.name for tool in tools}
+    for name in allowed:
+        if name not in declared:
+            raise invalid(
+                "tool_choice", f"'tools' has no tool {quote(name)} that the model can call"
+            )
+    if mode == "required" and not tools:
+        raise invalid("tool_choice", "it requires a call, but 'tools' has none that can be made")
+    if budget is not None:
+        budget = limits.MAX_INT if budget < 0 else min(budget, limits.MAX_INT)
+    return Steering(
+        tool_choice=mode if tools else "auto",
+        allowed_tools=tuple(dict.fromkeys(allowed)),
+        parallel_calls=parallel or not tools,
+        constraint=constraint,
+        thinking_budget=budget,
+    )

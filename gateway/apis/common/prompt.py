@@ -1,9 +1,4 @@
-"""Tools, the choice among them, constraints and thinking, as all APIs have them in common.
-
-The fields that say how hard to think and how much to say, in chat and in Responses.
-
-A conversation that arrives in pieces: texts, images, and parts that no model here can read.
-"""
+"""What every API puts into a prompt: messages, tools, and the options of thinking."""
 
 from __future__ import annotations
 
@@ -14,22 +9,19 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta, Struct, field, structs
 
-from tailrace.gateway.http.bodies import dump, invalid, is_deeper, missing, quote
-from tailrace.gateway.http.limits import MAX_DEPTH, MAX_INT, MAX_NAME_LENGTH
+from tailrace.gateway.http.bodies import dump, invalid, is_deeper, quote
+from tailrace.gateway.http.limits import MAX_DEPTH, MAX_NAME_LENGTH
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.jobs import (
     Chat,
-    Constraint,
     ImageRef,
     Message,
-    Steering,
     Tool,
     ToolCall,
     essential_messages,
     omission_note,
 )
 
-Mode = Literal["auto", "none", "required"]
 ToolName = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_LENGTH)]
 Effort = Annotated[str, Meta(pattern=r"^[a-z_]{1,32}\Z")]  # A template writes it into the prompt.
 Budget = Annotated[int, Meta(ge=-1)]
@@ -37,7 +29,19 @@ Budget = Annotated[int, Meta(ge=-1)]
 _BILLING_HEADER = "x-anthropic-billing-header:"
 
 
+T = TypeVar("T")
+Verbosity = Literal["low", "medium", "high"]
+# No open model has a setting for this, so it is told in words. `medium` is how it talks anyway.
+_LENGTHS = {
+    "low": "Keep your answers brief, and leave out what was not asked for.",
+    "high": "Give thorough and detailed answers, with explanations.",
+}
+_OPAQUE_PREFIX = "tailrace.1."
+
+
 class ThinkingOptions(Struct, frozen=True):
+    """The `thinking` field, as Anthropic and others have it."""
+
     type: Literal["enabled", "adaptive", "auto", "between_tools", "disabled"] | None = None
     enable: bool | None = None
     budget_tokens: Budget | None = None
@@ -45,87 +49,6 @@ class ThinkingOptions(Struct, frozen=True):
     @property
     def switch(self) -> bool | None:
         return self.enable if self.type is None else self.type != "disabled"
-
-
-class OutputFormat(Struct, frozen=True):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    schema: dict[str, Any] | None = None  # llama.cpp takes one with `json_object` too.
-    strict: bool | None = None
-
-    def constraint(self, param: str, *, always_strict: bool = False) -> Constraint | None:
-        if self.type == "text":
-            return None
-        if self.type == "json_object" and not self.schema:
-            return Constraint("json", {"type": "object"}, param)
-        if self.schema is None:
-            raise missing(f"{param}.schema")
-        return Constraint("json", self.schema, param, strict=always_strict or bool(self.strict))
-
-
-def make_tool(
-    name: str, description: object, schema: object, strict: bool | None, path: str
-) -> Tool:
-    """A schema that a template could not walk reaches the model as text, unless it is strict."""
-    text = description if isinstance(description, str | None) else dump(description).decode()
-    if isinstance(schema, dict) and not is_deeper(schema, MAX_DEPTH):
-        return Tool(name, text, schema, bool(strict))
-    if not schema or schema is True:
-        return Tool(name, text, None, bool(strict))
-    if strict:
-        raise invalid(path, f"a strict schema is an object, nested {MAX_DEPTH} deep at most")
-    written = schema if isinstance(schema, str) else dump(schema).decode()
-    text = f"{text or ''}\n\nThe schema of the arguments: {written}".lstrip()
-    return Tool(name, text, {"type": "object"})
-
-
-def steer(
-    tools: Sequence[Tool],
-    mode: Mode,
-    allowed: Sequence[str] = (),
-    *,
-    parallel: bool = True,
-    constraint: Constraint | None = None,
-    budget: int | None = None,
-) -> Steering:
-    declared = {tool.name for tool in tools}
-    for name in allowed:
-        if name not in declared:
-            raise invalid(
-                "tool_choice", f"'tools' has no tool {quote(name)} that the model can call"
-            )
-    if mode == "required" and not tools:
-        raise invalid("tool_choice", "it requires a call, but 'tools' has none that can be made")
-    if budget is not None:
-        budget = MAX_INT if budget < 0 else min(budget, MAX_INT)
-    return Steering(
-        tool_choice=mode if tools else "auto",
-        allowed_tools=tuple(dict.fromkeys(allowed)),
-        parallel_calls=parallel or not tools,
-        constraint=constraint,
-        thinking_budget=budget,
-    )
-
-
-def read_effort(effort: str | None) -> tuple[bool | None, str | None]:
-    """OpenAI's effort, as a switch and as a level for the template."""
-    if effort is None:
-        return None, None
-    return (False, None) if effort == "none" else (True, effort)
-
-
-def drop_billing_header(system: str) -> str:
-    """Claude Code's first line differs in each request, so no prefix would ever be reused."""
-    return system.partition("\n")[2] if system.startswith(_BILLING_HEADER) else system
-
-
-T = TypeVar("T")
-Verbosity = Literal["low", "medium", "high"]
-
-# No open model has a setting for this, so it is told in words. `medium` is how it talks anyway.
-_LENGTHS = {
-    "low": "Keep your answers brief, and leave out what was not asked for.",
-    "high": "Give thorough and detailed answers, with explanations.",
-}
 
 
 class ReasoningOptions(Struct, frozen=True):
@@ -138,7 +61,7 @@ class ReasoningOptions(Struct, frozen=True):
 
 
 class PromptOptions(Struct, kw_only=True):
-    """Each server's names for the switch, the effort and the budget of thinking."""
+    """The fields for thinking and verbosity, under each server's names for them."""
 
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     enable_thinking: bool | None = None
@@ -167,7 +90,7 @@ class PromptOptions(Struct, kw_only=True):
         )
 
     def apply(self, chat: Chat) -> Chat:
-        by_effort, effort = read_effort(self.effort)
+        by_effort = None if self.effort is None else self.effort != "none"
         by_template = self.chat_template_kwargs.get("enable_thinking")
         thinking = _first(
             by_template if isinstance(by_template, bool) else None,
@@ -188,7 +111,7 @@ class PromptOptions(Struct, kw_only=True):
             messages=tuple(messages),
             template_kwargs=self.chat_template_kwargs,
             thinking=thinking,
-            reasoning_effort=effort,
+            reasoning_effort=self.effort if by_effort else None,
         )
 
     @property
@@ -212,9 +135,6 @@ def _count_instructions(messages: Sequence[Message]) -> int:
     return next(others, len(messages))
 
 
-_SEAL = "tailrace.1."
-
-
 class UnreadablePart(Struct, frozen=True):
     """A part such as audio or a PDF. In the history it becomes a note, and elsewhere an error."""
 
@@ -236,7 +156,7 @@ class _AssistantTurn(Struct):
 
 
 class MessageBuilder:
-    """Builds a job's messages.
+    """Builds a job's messages from texts, images and parts that cannot be read.
 
     The assistant's pieces make one message for as long as nobody else speaks.
     """
@@ -275,7 +195,7 @@ class MessageBuilder:
 
 
 def _assemble(pieces: Iterable[Piece]) -> tuple[str, tuple[ImageRef, ...]]:
-    """A newline parts neighbouring texts. Nothing is put around an image."""
+    """Join the texts with newlines, and note where each image stands among them."""
     texts, images, length, gap = [], [], 0, ""
     for piece in pieces:
         if isinstance(piece, ImageRef):
@@ -315,18 +235,34 @@ def unreadable(path: str, kind: str) -> UnreadablePart:
     return UnreadablePart(f"A part of type {quote(kind)}", error)
 
 
-def seal(reasoning: str) -> str:
+def encode_opaque(reasoning: str) -> str:
     """Reasoning in a field that a client only sends back. It is encoded, and not encrypted."""
-    return _SEAL + base64.b64encode(reasoning.encode()).decode()
+    return _OPAQUE_PREFIX + base64.b64encode(reasoning.encode()).decode()
 
 
-def unseal(sealed: str | None, path: str) -> str | None:
+def decode_opaque(opaque: str | None, path: str) -> str | None:
     """The reasoning, unless another server wrote the field."""
-    if not sealed or not sealed.startswith(_SEAL):
+    if not opaque or not opaque.startswith(_OPAQUE_PREFIX):
         return None
     with contextlib.suppress(ValueError):
-        return base64.b64decode(sealed.removeprefix(_SEAL), validate=True).decode()
+        return base64.b64decode(opaque.removeprefix(_OPAQUE_PREFIX), validate=True).decode()
     raise invalid(path, "it has been altered")
+
+
+def make_tool(
+    name: str, description: object, schema: object, strict: bool | None, path: str
+) -> Tool:
+    """A schema that a template could not walk reaches the model as text, unless it is strict."""
+    text = description if isinstance(description, str | None) else dump(description).decode()
+    if isinstance(schema, dict) and not is_deeper(schema, MAX_DEPTH):
+        return Tool(name, text, schema, bool(strict))
+    if not schema or schema is True:
+        return Tool(name, text, None, bool(strict))
+    if strict:
+        raise invalid(path, f"a strict schema is an object, nested {MAX_DEPTH} deep at most")
+    written = schema if isinstance(schema, str) else dump(schema).decode()
+    text = f"{text or ''}\n\nThe schema of the arguments: {written}".lstrip()
+    return Tool(name, text, {"type": "object"})
 
 
 def define_tool(tool: Tool) -> str:
@@ -334,3 +270,8 @@ def define_tool(tool: Tool) -> str:
     fields = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
     signature = dump({key: value for key, value in fields.items() if value is not None}).decode()
     return f"You can now call this tool, like the others: {signature}"
+
+
+def drop_billing_header(system: str) -> str:
+    """Claude Code's first line differs in each request, so no prefix would ever be reused."""
+    return system.partition("\n")[2] if system.startswith(_BILLING_HEADER) else system

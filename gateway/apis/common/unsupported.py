@@ -9,8 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from tailrace.gateway.http.bodies import Json
-from tailrace.protocol.errors import RequestError
+from tailrace.gateway.http.bodies import Json, unsupported
 
 Neutrals = Mapping[str, tuple[object, ...]]
 """The values that ask for nothing, by field. `a.b` is the field `b` of the object `a`."""
@@ -160,10 +159,6 @@ _INSTEAD = {
     "regex": "'structured_outputs.regex'",
     "web_search_options": "a function tool that searches",
 }
-
-
-def unsupported(param: str, reason: str = "is not supported; leave it out") -> RequestError:
-    return RequestError(f"'{param}' {reason}", param=param, code="unsupported_parameter")
 
 
 def refuse_unsupported(fields: Json, table: Neutrals = NEUTRAL_VALUES) -> None:

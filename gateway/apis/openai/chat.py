@@ -1,7 +1,4 @@
-"""OpenAI's `messages`, its `tools`, and the fields that say how to render them.
-
-`POST /v1/chat/completions`.
-"""
+"""`POST /v1/chat/completions`: from `messages` and `tools` to a job, and the reply's shape."""
 
 from __future__ import annotations
 
@@ -13,30 +10,26 @@ from msgspec import Meta, Struct, structs
 from tailrace.gateway.apis.common.api import Api, ParsedRequest
 from tailrace.gateway.apis.common.options import (
     Alternatives,
-    ChoicesOptions,
     ConstraintFields,
+    Mode,
     parse_constraint,
+    steer,
 )
 from tailrace.gateway.apis.common.prompt import (
     MessageBuilder,
-    Mode,
     Piece,
     PromptOptions,
     ToolName,
     define_tool,
     drop_billing_header,
     make_tool,
-    steer,
     unreadable,
 )
-from tailrace.gateway.apis.common.unsupported import (
-    NEUTRAL_VALUES_IN_CHAT,
-    refuse_unsupported,
-    unsupported,
-)
+from tailrace.gateway.apis.common.unsupported import NEUTRAL_VALUES_IN_CHAT, refuse_unsupported
 from tailrace.gateway.apis.openai.choices import (
     CallBuffer,
     ChoiceBuffer,
+    ChoicesOptions,
     ChoicesReply,
     ChoicesView,
     chat_logprobs,
@@ -51,6 +44,7 @@ from tailrace.gateway.http.bodies import (
     missing,
     openai_error,
     quote,
+    unsupported,
 )
 from tailrace.protocol.jobs import Chat, ImageRef, Message, Tool, ToolCall
 
@@ -109,6 +103,8 @@ class _ChatTool(Struct):
 
 
 class ChatPrompt(PromptOptions, kw_only=True):
+    """The fields of a chat that make its prompt. The tokenizer routes take them too."""
+
     messages: Annotated[list[_ChatMessage], Meta(min_length=1)]
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
@@ -265,7 +261,7 @@ def parse(data: bytes) -> ParsedRequest[ChoicesView]:
         constraint=parse_constraint(fields),
         budget=convert(fields, PromptOptions).budget,
     )
-    return body.call(
+    return body.generate(
         (chat,),
         steering,
         max_tokens=body.max_tokens,
@@ -285,23 +281,25 @@ def _choose(choice: Mode | _ChatToolChoice) -> tuple[Mode, list[str]]:
 
 
 class ChatReply(ChoicesReply):
+    """A chat completion, whole or in chunks."""
+
     ID_PREFIX = "chatcmpl-"
     WHOLE_OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
 
     _opened = False
 
-    def deltas(self, draft: ChoiceBuffer) -> list[Json]:
+    def deltas(self, buffer: ChoiceBuffer) -> list[Json]:
         # A stream empties its draft at every event, so a delta holds one thing.
         delta: Json = {}
-        if draft.texts:
-            delta["content"] = draft.take_text()
-        elif draft.reasoning:
-            delta["reasoning_content"] = draft.take_reasoning()
-        elif draft.calls:
-            delta["tool_calls"] = [{"index": c.index} | _call_json(c) for c in draft.take_calls()]
-        logprobs = chat_logprobs(draft.take_scores()) if draft.scores else None
-        choice = make_choice(draft, "delta", delta, logprobs)
+        if buffer.texts:
+            delta["content"] = buffer.take_text()
+        elif buffer.reasoning:
+            delta["reasoning_content"] = buffer.take_reasoning()
+        elif buffer.calls:
+            delta["tool_calls"] = [{"index": c.index} | _call_json(c) for c in buffer.take_calls()]
+        logprobs = chat_logprobs(buffer.scores.take()) if buffer.scores else None
+        choice = make_choice(buffer, "delta", delta, logprobs)
         if self._opened:
             return [choice]
         # The SDK needs choices to open in order. They open with the first output and no sooner,
@@ -309,20 +307,20 @@ class ChatReply(ChoicesReply):
         self._opened = True
         role = {"role": "assistant", "content": ""}
         return [
-            *(make_choice(ChoiceBuffer(d.index), "delta", role, None) for d in self.drafts),
+            *(make_choice(ChoiceBuffer(d.index), "delta", role, None) for d in self.buffers),
             choice,
         ]
 
-    def choice(self, draft: ChoiceBuffer) -> Json:
-        message: Json = {"role": "assistant", "content": draft.take_text(), "refusal": None}
-        if draft.reasoning:
-            message["reasoning_content"] = draft.take_reasoning()
-        if draft.calls:
+    def choice(self, buffer: ChoiceBuffer) -> Json:
+        message: Json = {"role": "assistant", "content": buffer.take_text(), "refusal": None}
+        if buffer.reasoning:
+            message["reasoning_content"] = buffer.take_reasoning()
+        if buffer.calls:
             message["content"] = message["content"] or None
-            message["tool_calls"] = [_call_json(call) for call in draft.take_calls()]
+            message["tool_calls"] = [_call_json(call) for call in buffer.take_calls()]
         scored = self.accepted.reporting.logprobs is not None
-        logprobs = chat_logprobs(draft.take_scores()) if scored else None
-        return make_choice(draft, "message", message, logprobs)
+        logprobs = chat_logprobs(buffer.scores.take()) if scored else None
+        return make_choice(buffer, "message", message, logprobs)
 
     def whole(self) -> Json:
         return super().whole() | self.prompt_logprobs(0)

@@ -1,8 +1,6 @@
-"""Log-probabilities in their three shapes: chat's, plain completions' and vLLM's for a prompt.
+"""What chat and plain completions share: options, log-probabilities and the reply's state machine.
 
-The state machine behind chat and plain completions.
-
-Events gather in a draft for each choice. A stream sends the draft whenever it gains output, and a
+Events gather in a buffer for each choice. A stream sends the buffer whenever it gains output, and a
 whole reply sends it once, at the end, so the two cannot differ.
 """
 
@@ -13,13 +11,15 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import orjson
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field, structs
 
-from tailrace.gateway.apis.common.api import ReplyMeta
-from tailrace.gateway.http.bodies import Json, openai_error
+from tailrace.gateway.apis.common.api import ParsedRequest, ReplyMeta
+from tailrace.gateway.apis.common.options import Alternatives, TextOptions
+from tailrace.gateway.http.bodies import Json, openai_error, unsupported
+from tailrace.gateway.http.limits import MAX_N
 from tailrace.protocol.events import (
     Accepted,
     Arguments,
@@ -35,11 +35,72 @@ from tailrace.protocol.events import (
     Text,
     Tokens,
 )
+from tailrace.protocol.jobs import Generate, Prompt, Reporting, Steering
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
-def spell(piece: bytes) -> str:
+_END = b"data: [DONE]\n\n"
+
+
+class ChoicesView(Struct, frozen=True, omit_defaults=True):
+    """The options that shape a completion's reply."""
+
+    include_usage: bool = False
+    prompt_logprobs: int | None = None
+
+
+class StreamOptions(Struct, frozen=True):
+    """The `stream_options` field."""
+
+    include_usage: bool | None = None
+
+
+class ChoicesOptions(TextOptions, kw_only=True):
+    """The fields that chat and plain completions share."""
+
+    n: Annotated[int, Meta(ge=1, le=MAX_N)] = 1
+    stream_options: StreamOptions = StreamOptions()
+    max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
+    n_predict: Annotated[int, Meta(ge=-1)] | None = None  # llama.cpp's name; -1 is no limit.
+    prompt_logprobs: Alternatives | None = None
+
+    def generate(
+        self,
+        prompts: tuple[Prompt, ...],
+        steering: Steering,
+        *,
+        max_tokens: int | None,
+        logprobs: int | None,
+        echo: bool = False,
+    ) -> ParsedRequest[ChoicesView]:
+        if self.stream and self.prompt_logprobs is not None:
+            raise unsupported("prompt_logprobs", "is not supported with 'stream'")
+        if self.max_completion_tokens:
+            max_tokens = self.max_completion_tokens
+        elif self.n_predict is not None:
+            max_tokens = None if self.n_predict < 0 else self.n_predict
+        task = Generate(
+            prompts=prompts,
+            n=self.n,
+            sampling=self.sampling(),
+            stopping=self.stopping(max_tokens, self.stops),
+            reporting=self._reporting(logprobs, echo),
+            steering=steering,
+        )
+        view = ChoicesView(bool(self.stream_options.include_usage), self.prompt_logprobs)
+        return self.request(task, view)
+
+    def _reporting(self, logprobs: int | None, echo: bool) -> Reporting:
+        prompt_logprobs = self.prompt_logprobs
+        if echo and logprobs is not None:
+            prompt_logprobs = max(logprobs, prompt_logprobs or 0)
+        return structs.replace(
+            self.reporting(), logprobs=logprobs, prompt_logprobs=prompt_logprobs, echo=echo
+        )
+
+
+def token_text(piece: bytes) -> str:
     """A token as text. Parts of characters are spelled out, so that no two look alike."""
     try:
         return piece.decode()
@@ -112,13 +173,13 @@ def chat_logprobs(entries: Sequence[ShownToken]) -> Json:
 
 
 def _candidate(piece: bytes, logprob: float) -> Json:
-    return {"token": spell(piece), "logprob": logprob, "bytes": list(piece)}
+    return {"token": token_text(piece), "logprob": logprob, "bytes": list(piece)}
 
 
 def prompt_logprobs(scores: Sequence[Scored], top: int) -> list[Json | None]:
     return [
         {
-            str(c.id): {"logprob": c.logprob, "rank": c.rank, "decoded_token": spell(c.piece)}
+            str(c.id): {"logprob": c.logprob, "rank": c.rank, "decoded_token": token_text(c.piece)}
             for c in (scored.token, *scored.top[:top])
         }
         if scored.token.rank
@@ -129,7 +190,7 @@ def prompt_logprobs(scores: Sequence[Scored], top: int) -> list[Json | None]:
 
 def completion_logprobs(scores: Sequence[Scored], offsets: list[int], top: int) -> Json:
     return {
-        "tokens": [spell(scored.token.piece) for scored in scores],
+        "tokens": [token_text(scored.token.piece) for scored in scores],
         "token_logprobs": [s.token.logprob if s.token.rank else None for s in scores],
         "top_logprobs": [_alternatives(s, top) if s.token.rank else None for s in scores],
         "text_offset": offsets,
@@ -140,7 +201,7 @@ def _alternatives(scored: Scored, top: int) -> dict[str, float]:
     alternatives: dict[str, float] = {}
     for candidate in (*scored.top[:top], scored.token):
         # Two ids may share a spelling. Harnesses look for the maximum, so the likelier stays.
-        alternatives.setdefault(spell(candidate.piece), candidate.logprob)
+        alternatives.setdefault(token_text(candidate.piece), candidate.logprob)
     return alternatives
 
 
@@ -172,15 +233,9 @@ def prompt_offsets(scores: Sequence[Scored], text: str) -> list[int]:
     return offsets
 
 
-_END = b"data: [DONE]\n\n"
-
-
-class ChoicesView(Struct, frozen=True, omit_defaults=True):
-    include_usage: bool = False
-    prompt_logprobs: int | None = None
-
-
 class CallBuffer(Struct):
+    """What a tool call has gained since it was last sent."""
+
     index: int
     start: CallStart | None = None  # None once it has been sent.
     arguments: list[str] = []
@@ -222,11 +277,10 @@ class ChoiceBuffer(Struct):
         calls, self.calls = self.calls, []
         return calls
 
-    def take_scores(self) -> list[ShownToken]:
-        return self.scores.take()
-
 
 class ChoicesReply(ABC):
+    """A reply that is a list of choices. A subclass gives the shape of one choice."""
+
     ID_PREFIX: ClassVar[str]
     WHOLE_OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
@@ -234,10 +288,10 @@ class ChoicesReply(ABC):
     accepted: Accepted
     _done: Done
 
-    def __init__(self, stamp: ReplyMeta, view: ChoicesView) -> None:
-        self.stamp = stamp
+    def __init__(self, meta: ReplyMeta, view: ChoicesView) -> None:
+        self.meta = meta
         self.view = view
-        self.drafts: list[ChoiceBuffer] = []
+        self.buffers: list[ChoiceBuffer] = []
         self.prompt_scores: dict[int, tuple[Scored, ...]] = {}
         # Chunks differ only in their choice, so the rest is encoded once.
         envelope = orjson.dumps(self._envelope(self.CHUNK_OBJECT))
@@ -245,16 +299,16 @@ class ChoicesReply(ABC):
         self._after = b'],"usage":null}\n\n' if view.include_usage else b"]}\n\n"
 
     @abstractmethod
-    def deltas(self, draft: ChoiceBuffer) -> list[Json]:
+    def deltas(self, buffer: ChoiceBuffer) -> list[Json]:
         """Empty a draft into choices for a stream, each to be a chunk."""
 
     @abstractmethod
-    def choice(self, draft: ChoiceBuffer) -> Json:
+    def choice(self, buffer: ChoiceBuffer) -> Json:
         """Empty a finished draft into a choice of the whole reply."""
 
     def frames(self, event: Event) -> Sequence[bytes]:
-        if (draft := self._add(event)) is not None:
-            return [self._before + orjson.dumps(d) + self._after for d in self.deltas(draft)]
+        if (buffer := self._add(event)) is not None:
+            return [self._before + orjson.dumps(d) + self._after for d in self.deltas(buffer)]
         if type(event) is Done:
             if not self.view.include_usage:
                 return (_END,)
@@ -270,15 +324,15 @@ class ChoicesReply(ABC):
         return b": ping\n\n"
 
     @classmethod
-    def fold(cls, stamp: ReplyMeta, view: ChoicesView, events: Sequence[Event]) -> Json:
-        reply = cls(stamp, view)
+    def fold(cls, meta: ReplyMeta, view: ChoicesView, events: Sequence[Event]) -> Json:
+        reply = cls(meta, view)
         for event in events:
             reply._add(event)
         return reply.whole()
 
     def whole(self) -> Json:
         return self._envelope(self.WHOLE_OBJECT) | {
-            "choices": [self.choice(draft) for draft in self.drafts],
+            "choices": [self.choice(buffer) for buffer in self.buffers],
             "usage": _usage(self._done),
         }
 
@@ -292,27 +346,27 @@ class ChoicesReply(ABC):
         """Returns a draft that is worth sending. Scores wait for the text that they belong to."""
         if type(event) is Tokens:
             if event.scores:
-                self.drafts[event.choice].scores.add(event.scores)
+                self.buffers[event.choice].scores.add(event.scores)
         elif type(event) is Text:
-            draft = self.drafts[event.choice]
-            draft.texts.append(event.text)
-            draft.scores.show(event)
-            return draft
+            buffer = self.buffers[event.choice]
+            buffer.texts.append(event.text)
+            buffer.scores.show(event)
+            return buffer
         elif isinstance(event, Reasoning | CallStart | Arguments):
-            draft = self.drafts[event.choice]
-            draft.add(event)
-            return draft
+            buffer = self.buffers[event.choice]
+            buffer.add(event)
+            return buffer
         elif type(event) is CallEnd:
-            if self.drafts[event.choice].awaits_arguments:  # Clients parse them, and "" fails.
+            if self.buffers[event.choice].awaits_arguments:  # Clients parse them, and "" fails.
                 return self._add(Arguments(event.choice, event.index, "{}"))
         elif type(event) is Finish:
-            draft = self.drafts[event.choice]
-            draft.finish = event
-            draft.scores.close()
-            return draft
+            buffer = self.buffers[event.choice]
+            buffer.finish = event
+            buffer.scores.close()
+            return buffer
         elif type(event) is Accepted:
             self.accepted = event
-            self.drafts = [ChoiceBuffer(index) for index in range(len(event.prompts) * event.n)]
+            self.buffers = [ChoiceBuffer(index) for index in range(len(event.prompts) * event.n)]
         elif type(event) is PromptScores:
             self.prompt_scores[event.prompt] = event.scores
         elif type(event) is Done:
@@ -321,18 +375,18 @@ class ChoicesReply(ABC):
 
     def _envelope(self, kind: str) -> Json:
         return {
-            "id": self.ID_PREFIX + self.stamp.id,
+            "id": self.ID_PREFIX + self.meta.id,
             "object": kind,
-            "created": self.stamp.created,
-            "model": self.stamp.model,
+            "created": self.meta.created,
+            "model": self.meta.model,
         }
 
 
-def make_choice(draft: ChoiceBuffer, key: str, content: object, logprobs: Json | None) -> Json:
-    choice = {"index": draft.index, key: content, "logprobs": logprobs, "finish_reason": None}
-    if draft.finish is not None:
-        choice["finish_reason"] = draft.finish.reason
-        choice["stop_reason"] = draft.finish.stop
+def make_choice(buffer: ChoiceBuffer, key: str, content: object, logprobs: Json | None) -> Json:
+    choice = {"index": buffer.index, key: content, "logprobs": logprobs, "finish_reason": None}
+    if buffer.finish is not None:
+        choice["finish_reason"] = buffer.finish.reason
+        choice["stop_reason"] = buffer.finish.stop
     return choice
 
 

@@ -9,7 +9,6 @@ from msgspec import Meta
 from tailrace.gateway.apis.common.api import Api, ParsedRequest, ReplyMeta
 from tailrace.gateway.apis.common.options import (
     Alternatives,
-    ChoicesOptions,
     ConstraintFields,
     TokenId,
     parse_constraint,
@@ -20,6 +19,7 @@ from tailrace.gateway.apis.common.unsupported import (
 )
 from tailrace.gateway.apis.openai.choices import (
     ChoiceBuffer,
+    ChoicesOptions,
     ChoicesReply,
     ChoicesView,
     TextOffsets,
@@ -47,7 +47,7 @@ def parse(data: bytes) -> ParsedRequest[ChoicesView]:
     body = convert(fields, _CompletionBody)
     refuse_unsupported(fields)
     refuse_unsupported(fields, NEUTRAL_VALUES_IN_COMPLETIONS)
-    return body.call(
+    return body.generate(
         _prompts(body),
         Steering(constraint=parse_constraint(fields)),
         max_tokens=body.max_tokens,
@@ -73,24 +73,26 @@ def _prompts(body: _CompletionBody) -> tuple[Prompt, ...]:
 
 
 class CompletionReply(ChoicesReply):
+    """A plain completion, whole or in chunks."""
+
     ID_PREFIX = "cmpl-"
     WHOLE_OBJECT = CHUNK_OBJECT = "text_completion"
 
-    def __init__(self, stamp: ReplyMeta, view: ChoicesView) -> None:
-        super().__init__(stamp, view)
+    def __init__(self, meta: ReplyMeta, view: ChoicesView) -> None:
+        super().__init__(meta, view)
         self._offsets: dict[int, TextOffsets] = {}  # Of the choices that have begun.
 
-    def deltas(self, draft: ChoiceBuffer) -> list[Json]:
-        return [self._take(draft)]
+    def deltas(self, buffer: ChoiceBuffer) -> list[Json]:
+        return [self._take(buffer)]
 
-    def choice(self, draft: ChoiceBuffer) -> Json:
-        return self._take(draft) | self.prompt_logprobs(draft.index // self.accepted.n)
+    def choice(self, buffer: ChoiceBuffer) -> Json:
+        return self._take(buffer) | self.prompt_logprobs(buffer.index // self.accepted.n)
 
-    def _take(self, draft: ChoiceBuffer) -> Json:
-        echo = None if draft.index in self._offsets else self._begin(draft.index)
+    def _take(self, buffer: ChoiceBuffer) -> Json:
+        echo = None if buffer.index in self._offsets else self._begin(buffer.index)
         top = self.accepted.reporting.logprobs
-        logprobs = None if top is None else self._logprobs(draft, echo, top)
-        return make_choice(draft, "text", (echo or "") + draft.take_text(), logprobs)
+        logprobs = None if top is None else self._logprobs(buffer, echo, top)
+        return make_choice(buffer, "text", (echo or "") + buffer.take_text(), logprobs)
 
     def _begin(self, choice: int) -> str | None:
         """Returns the prompt, if it is to be echoed."""
@@ -99,13 +101,13 @@ class CompletionReply(ChoicesReply):
         self._offsets[choice] = TextOffsets(len(echo or ""))
         return echo
 
-    def _logprobs(self, draft: ChoiceBuffer, echo: str | None, top: int) -> Json:
+    def _logprobs(self, buffer: ChoiceBuffer, echo: str | None, top: int) -> Json:
         # Harnesses drop the generated tokens by their number, so even an end token is listed.
-        entries = draft.take_scores()
+        entries = buffer.scores.take()
         scores = [entry.scored for entry in entries]
-        offsets = [self._offsets[draft.index].advance(entry.shown) for entry in entries]
+        offsets = [self._offsets[buffer.index].advance(entry.shown) for entry in entries]
         if echo is not None:
-            before = self.prompt_scores[draft.index // self.accepted.n]
+            before = self.prompt_scores[buffer.index // self.accepted.n]
             scores, offsets = [*before, *scores], prompt_offsets(before, echo) + offsets
         return completion_logprobs(scores, offsets, top)
 

@@ -10,7 +10,7 @@ from tailrace.gateway.apis.common.api import Api, ParsedRequest, ReplyMeta
 from tailrace.gateway.apis.common.options import Name, TokenId
 from tailrace.gateway.apis.common.unsupported import refuse_unsupported
 from tailrace.gateway.apis.openai.chat import ChatPrompt, parse_chat
-from tailrace.gateway.apis.openai.choices import spell
+from tailrace.gateway.apis.openai.choices import token_text
 from tailrace.gateway.http.bodies import Json, convert, invalid, load, missing, openai_error
 from tailrace.protocol.events import Event, Failed, Rendered, Tokenized
 from tailrace.protocol.jobs import ApplyTemplate, Detokenize, Prompt, RawText, Tokenize
@@ -35,6 +35,8 @@ class _DetokenizeBody(_ModelField, kw_only=True):
 
 
 class TokenizeView(Struct, frozen=True):
+    """The options that shape the reply of `/tokenize`."""
+
     token_strs: bool
     pieces: bool
 
@@ -61,7 +63,7 @@ def _parse_tokenize(data: bytes) -> ParsedRequest[TokenizeView]:
     )
 
 
-def _tokenized(stamp: ReplyMeta, view: TokenizeView, events: Sequence[Event]) -> Json:
+def _tokenized(meta: ReplyMeta, view: TokenizeView, events: Sequence[Event]) -> Json:
     answer = events[-1]
     assert isinstance(answer, Tokenized)
     tokens: Sequence[object] = answer.ids
@@ -72,7 +74,7 @@ def _tokenized(stamp: ReplyMeta, view: TokenizeView, events: Sequence[Event]) ->
         "count": len(answer.ids),
         "max_model_len": answer.max_model_len,
         "tokens": tokens,
-        "token_strs": [spell(piece) for piece in answer.pieces] if view.token_strs else None,
+        "token_strs": [token_text(piece) for piece in answer.pieces] if view.token_strs else None,
     }
 
 
@@ -88,8 +90,8 @@ def _parse_detokenize(data: bytes) -> ParsedRequest[None]:
     return ParsedRequest(model=body.model, task=Detokenize(body.tokens), view=None)
 
 
-def _detokenized(stamp: ReplyMeta, view: None, events: Sequence[Event]) -> Json:
-    reply = _rendered(stamp, view, events)
+def _detokenized(meta: ReplyMeta, view: None, events: Sequence[Event]) -> Json:
+    reply = _rendered(meta, view, events)
     return reply | {"content": reply["prompt"]}
 
 
@@ -107,7 +109,7 @@ def _parse_apply_template(data: bytes) -> ParsedRequest[None]:
     return ParsedRequest(model=model, task=ApplyTemplate(parse_chat(fields)), view=None)
 
 
-def _rendered(stamp: ReplyMeta, view: None, events: Sequence[Event]) -> Json:
+def _rendered(meta: ReplyMeta, view: None, events: Sequence[Event]) -> Json:
     answer = events[-1]
     assert isinstance(answer, Rendered)
     return {"prompt": answer.text}

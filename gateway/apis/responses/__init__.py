@@ -14,7 +14,7 @@ API = Api(
     stream=reply.ResponseReply,
     error=reply.error,
     view_type=ResponseView,
-    receipt=reply.unfinished,
+    queued=reply.unfinished,
     # Codex compacts its history on this event, and ignores the status.
     streamed_refusals=frozenset({"context_length_exceeded"}),
 )

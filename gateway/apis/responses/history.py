@@ -7,20 +7,24 @@ from typing import Any, Literal
 
 from msgspec import Struct, structs
 
+from tailrace.gateway.apis.common.options import OutputFormat
 from tailrace.gateway.apis.common.prompt import (
     MessageBuilder,
-    OutputFormat,
     Piece,
     ReasoningOptions,
     UnreadablePart,
     as_text,
+    decode_opaque,
     define_tool,
     unreadable,
-    unseal,
 )
-from tailrace.gateway.apis.common.unsupported import unsupported
-from tailrace.gateway.apis.responses import items as compaction
-from tailrace.gateway.apis.responses.items import ItemHeader
+from tailrace.gateway.apis.responses.items import (
+    COMPACTION_TRIGGER,
+    SUMMARY_PREFACE,
+    ItemHeader,
+    PlacedItem,
+    is_instruction,
+)
 from tailrace.gateway.apis.responses.tools import (
     BUILTINS,
     Declared,
@@ -28,7 +32,16 @@ from tailrace.gateway.apis.responses.tools import (
     ToolOrigin,
     as_arguments,
 )
-from tailrace.gateway.http.bodies import Json, Kinds, convert, dump, invalid, missing, quote
+from tailrace.gateway.http.bodies import (
+    Json,
+    Kinds,
+    convert,
+    dump,
+    invalid,
+    missing,
+    quote,
+    unsupported,
+)
 from tailrace.protocol.jobs import ImageRef, Message, ToolCall, omission_note
 
 # What hosted tools did in turns that OpenAI served.
@@ -139,19 +152,19 @@ class _ConfigurationUpdate(Struct):
 
 
 class ItemReader:
-    """Reads a conversation's items in order."""
+    """Reads a conversation's items, in order, into messages, tools and settings."""
 
-    def __init__(self, instructions: str | None, toolbox: ResponsesToolSet) -> None:
+    def __init__(self, instructions: str | None, toolset: ResponsesToolSet) -> None:
         self.turns = MessageBuilder()
         self.effort: str | None = None  # These two are the latest that an item has set.
         self.format: OutputFormat | None = None
-        self._toolbox = toolbox
+        self._toolset = toolset
         self._previous = ""
         self._is_at_top = True  # Only instructions have come so far.
         if instructions:
             self.turns.say("system", [instructions])
 
-    def read(self, items: Iterable[compaction.PlacedItem]) -> None:
+    def read(self, items: Iterable[PlacedItem]) -> None:
         for path, item in items:
             if (kind := item["type"]) not in _READERS:
                 reason = f"items of type {quote(kind)} are not supported"
@@ -159,7 +172,7 @@ class ItemReader:
             shape, reader = _READERS[kind]
             reader(self, convert(item, shape, path), path)
             self._previous = kind
-            self._is_at_top &= compaction.is_standing(item)
+            self._is_at_top &= is_instruction(item)
 
     def _message(self, item: _InputMessageItem, path: str) -> None:
         if item.content is None and item.role != "assistant":
@@ -180,7 +193,7 @@ class ItemReader:
     def _reasoning(self, item: _InputReasoning, path: str) -> None:
         text = (
             as_text(_pieces(item.content, f"{path}.content"))
-            or unseal(item.encrypted_content, f"{path}.encrypted_content")
+            or decode_opaque(item.encrypted_content, f"{path}.encrypted_content")
             or as_text(_pieces(item.summary, f"{path}.summary"))
         )
         if text:
@@ -203,7 +216,7 @@ class ItemReader:
 
     def _add_call(self, call_id: str, origin: ToolOrigin, arguments: str | Json) -> None:
         text = arguments if isinstance(arguments, str) else dump(arguments).decode()
-        self.turns.assistant.calls.append(ToolCall(call_id, self._toolbox.name_of(origin), text))
+        self.turns.assistant.calls.append(ToolCall(call_id, self._toolset.name_of(origin), text))
 
     def _result(self, item: _CallOutput, path: str) -> None:
         """A tool may report without having been called, and then only its name is given."""
@@ -222,7 +235,7 @@ class ItemReader:
         self.turns.answer(item.call_id, map(_report, item.output))
 
     def _search_result(self, item: _ToolList, path: str) -> None:
-        found = self._toolbox.add(item.tools, f"{path}.tools", deferred=True, found=True)
+        found = self._toolset.add(item.tools, f"{path}.tools", deferred=True, found=True)
         definitions = [define_tool(tool) for tool in found]
         if item.call_id and item.execution != "server":
             self.turns.answer(item.call_id, definitions or ["No tool was found."])
@@ -231,14 +244,14 @@ class ItemReader:
 
     def _more_tools(self, item: _ToolList, path: str) -> None:
         """Later ones are defined where they arrive, so the prompt before them stays cached."""
-        added = self._toolbox.add(item.tools, f"{path}.tools", deferred=not self._is_at_top)
+        added = self._toolset.add(item.tools, f"{path}.tools", deferred=not self._is_at_top)
         if added and not self._is_at_top:
             self.turns.say("developer", map(define_tool, added))
 
     def _compaction(self, item: _InputCompaction, path: str) -> None:
         at = f"{path}.encrypted_content"
-        if (summary := unseal(item.encrypted_content, at)) is not None:
-            self.turns.say("user", [compaction.SUMMARY_PREFACE, summary])
+        if (summary := decode_opaque(item.encrypted_content, at)) is not None:
+            self.turns.say("user", [SUMMARY_PREFACE, summary])
         elif item.encrypted_content:
             self.turns.say(
                 "user", [omission_note("A summary of the past", "another server encrypted it")]
@@ -273,7 +286,7 @@ _BY_PATTERN: dict[str, _Reader] = {
     "additional_tools": (_ToolList, ItemReader._more_tools),
     "compaction|compaction_summary|context_compaction": (_InputCompaction, ItemReader._compaction),
     "configuration_update": (_ConfigurationUpdate, ItemReader._update),
-    "|".join(["item_reference", compaction.COMPACTION_TRIGGER, *_HOSTED]): (
+    "|".join(["item_reference", COMPACTION_TRIGGER, *_HOSTED]): (
         ItemHeader,
         ItemReader._skip,
     ),

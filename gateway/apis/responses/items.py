@@ -1,6 +1,6 @@
-"""Items as they are stored and sent back: their ids and their types.
+"""The items of a conversation: their ids, their types, and which of them outlast a compaction.
 
-Compaction: the model sums up a conversation, and its summary stands for most of the items.
+In a compaction the model sums up the conversation, and its summary stands for most of the items.
 """
 
 from __future__ import annotations
@@ -29,7 +29,21 @@ _PREFIXES = {
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_[io][0-9]+")
 
 
+SUMMARY_REQUEST = (
+    "This conversation is about to be replaced by a summary, from which you will go on. Write that "
+    "summary now, and nothing else. Say what the user wants, what has been done and found so far, "
+    "and what is left to do. Keep the names, paths, figures and decisions that you will need."
+)
+SUMMARY_PREFACE = "The conversation so far has been replaced by this summary of it:"
+COMPACTION_TRIGGER = "compaction_trigger"
+PlacedItem = tuple[str, Json]
+"""An item, after its path in the request."""
+_USER_BYTES = 4096  # So few that even a small context gains room.
+
+
 class ItemHeader(Struct):
+    """The fields that any item may have."""
+
     type: str | None = None
     id: str | None = None
 
@@ -39,7 +53,7 @@ def item_id(kind: str, job_id: str, side: Literal["i", "o"], index: int) -> str:
     return f"{_PREFIXES.get(kind, 'item')}_{job_id}_{side}{index}"
 
 
-def home_of(reference: str) -> str | None:
+def job_of_item(reference: str) -> str | None:
     found = _ITEM_ID.fullmatch(reference)
     return found[1] if found else None
 
@@ -67,44 +81,30 @@ def listed(item: Json, job_id: str, index: int) -> Json:
     return item
 
 
-SUMMARY_REQUEST = (
-    "This conversation is about to be replaced by a summary, from which you will go on. Write that "
-    "summary now, and nothing else. Say what the user wants, what has been done and found so far, "
-    "and what is left to do. Keep the names, paths, figures and decisions that you will need."
-)
-SUMMARY_PREFACE = "The conversation so far has been replaced by this summary of it:"
-COMPACTION_TRIGGER = "compaction_trigger"
-
-PlacedItem = tuple[str, Json]
-"""An item, after its path in the request."""
-
-_USER_BYTES = 4096  # So few that even a small context gains room.
-
-
-def is_standing(item: Json) -> bool:
+def is_instruction(item: Json) -> bool:
     """Instructions and settings, which hold for all the turns after them."""
     if item["type"] == "message":
         return item.get("role") in ("system", "developer")
     return item["type"] in ("additional_tools", "configuration_update")
 
 
-def retained(items: Sequence[PlacedItem]) -> list[PlacedItem]:
+def retained_items(items: Sequence[PlacedItem]) -> list[PlacedItem]:
     """What a summary does not replace: instructions, settings and the user's latest messages."""
     kept, room = [], _USER_BYTES
     for path, item in reversed(items):
         if is_users := item["type"] == "message" and item.get("role") == "user":
             room -= len(dump(item))
-        if is_standing(item) or (is_users and room >= 0):
+        if is_instruction(item) or (is_users and room >= 0):
             kept.append((path, item))
     return kept[::-1]
 
 
-def compacted(items: Sequence[PlacedItem]) -> Sequence[PlacedItem]:
-    """A chain of responses still holds all the items before a trigger that was answered."""
+def drop_compacted(items: Sequence[PlacedItem]) -> Sequence[PlacedItem]:
+    """Leave out what a summary has replaced, which a chain of stored responses still holds."""
     is_answered = False
     for index in reversed(range(len(items))):
         item = items[index][1]
         if item["type"] == COMPACTION_TRIGGER and is_answered:
-            return [*retained(items[:index]), *items[index + 1 :]]
+            return [*retained_items(items[:index]), *items[index + 1 :]]
         is_answered |= item["type"] == "compaction" and item.get("status") != "incomplete"
     return items

@@ -1,17 +1,19 @@
-"""From a job's events to a response and its stream."""
+"""From a job's events to a response: the items of its `output`, and the events that build them."""
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Sequence
+from typing import ClassVar
 
 from msgspec import structs
 
 from tailrace.gateway.apis.common.api import ReplyMeta
 from tailrace.gateway.apis.common.blocks import BlocksReply, Opener, ReplyBlock, frame
-from tailrace.gateway.apis.responses import output
-from tailrace.gateway.apis.responses.items import listed
+from tailrace.gateway.apis.common.prompt import encode_opaque
+from tailrace.gateway.apis.responses.items import item_id, listed
 from tailrace.gateway.apis.responses.request import ResponseView
-from tailrace.gateway.apis.responses.tools import ToolOrigin
+from tailrace.gateway.apis.responses.tools import BUILTINS, CustomInputStream, ToolOrigin
 from tailrace.gateway.http.bodies import Json, openai_error
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.events import Accepted, Done, Event, Failed, Reasoning, Text, Tokenized
@@ -30,17 +32,204 @@ _REQUIRED: Json = {
 }
 
 
+class OutputItem(ReplyBlock):
+    """An item of a response's `output`."""
+
+    TYPE: ClassVar[str]
+    EVENT: ClassVar[str]  # As in `response.EVENT.delta`.
+    FIELD: ClassVar[str]  # What holds the text in `response.EVENT.done`.
+    EXTRA: ClassVar[Json] = {}  # In both of those.
+
+    def __init__(self, job_id: str, index: int) -> None:
+        self._id = item_id(self.TYPE, job_id, "o", index)
+        self._index = index
+        self._texts: list[str] = []
+        self._status = "incomplete"
+
+    @abstractmethod
+    def _fields(self, text: str | None) -> Json:
+        """What this kind of item holds. `None` is the text of one that has just opened."""
+
+    def whole(self) -> Json:
+        head = {"id": self._id, "type": self.TYPE, "status": self._status}
+        return head | self._fields("".join(self._texts))
+
+    def open(self) -> list[Json]:
+        item = {"id": self._id, "type": self.TYPE, "status": "in_progress"} | self._fields(None)
+        return [self._item_step("added", item)]
+
+    def add(self, text: str) -> list[Json]:
+        self._texts.append(text)
+        return [self._step(f"{self.EVENT}.delta", {"delta": text} | self.EXTRA)] if text else []
+
+    def close(self, complete: bool) -> list[Json]:
+        self._status = "completed" if complete else "incomplete"
+        return [*self._conclude("".join(self._texts)), self._item_step("done", self.whole())]
+
+    def _conclude(self, text: str) -> list[Json]:
+        return [self._step(f"{self.EVENT}.done", {self.FIELD: text} | self.EXTRA)]
+
+    def _item_step(self, stage: str, item: Json) -> Json:
+        return {"type": f"response.output_item.{stage}", "output_index": self._index, "item": item}
+
+    def _step(self, name: str, fields: Json) -> Json:
+        head = {"type": f"response.{name}", "item_id": self._id, "output_index": self._index}
+        return head | fields
+
+
+class _TextItem(OutputItem):
+    """An item with one content part."""
+
+    FIELD = "text"
+    PART: ClassVar[Json] = {}
+
+    def open(self) -> list[Json]:
+        return [*super().open(), self._part_step("added", "")]
+
+    def _conclude(self, text: str) -> list[Json]:
+        return [*super()._conclude(text), self._part_step("done", text)]
+
+    def _fields(self, text: str | None) -> Json:
+        return {"content": [] if text is None else [self._part(text)]}
+
+    def _part(self, text: str) -> Json:
+        return {"type": self.EVENT, "text": text} | self.PART
+
+    def _part_step(self, stage: str, text: str) -> Json:
+        return self._step(f"content_part.{stage}", {"content_index": 0, "part": self._part(text)})
+
+
+class MessageItem(_TextItem):
+    """The model's text."""
+
+    TYPE = "message"
+    EVENT = "output_text"
+    EXTRA: ClassVar[Json] = {"content_index": 0, "logprobs": []}
+    PART: ClassVar[Json] = {"annotations": [], "logprobs": []}
+
+    def _fields(self, text: str | None) -> Json:
+        return {"role": "assistant"} | super()._fields(text)
+
+
+class ReasoningItem(_TextItem):
+    """The model's reasoning."""
+
+    TYPE = "reasoning"
+    EVENT = "reasoning_text"
+    EXTRA: ClassVar[Json] = {"content_index": 0}
+
+    def __init__(self, job_id: str, index: int, encodes: bool) -> None:
+        super().__init__(job_id, index)
+        self._encodes = encodes
+
+    def _fields(self, text: str | None) -> Json:
+        opaque = {"encrypted_content": encode_opaque(text)} if text and self._encodes else {}
+        return {"summary": []} | opaque | super()._fields(text)
+
+
+class CompactionItem(OutputItem):
+    """The model's summary, which is opaque to the client and so has no deltas."""
+
+    TYPE = "compaction"
+
+    def add(self, text: str) -> list[Json]:
+        self._texts.append(text)
+        return []
+
+    def _conclude(self, text: str) -> list[Json]:
+        return []
+
+    def _fields(self, text: str | None) -> Json:
+        return {"encrypted_content": encode_opaque(text or "")}
+
+
+class FunctionCall(OutputItem):
+    """A call to a function tool."""
+
+    TYPE = "function_call"
+    EVENT = "function_call_arguments"
+    FIELD = "arguments"
+
+    def __init__(self, job_id: str, index: int, call_id: str, origin: ToolOrigin) -> None:
+        super().__init__(job_id, index)
+        self._call = {"call_id": call_id, "name": origin.name}
+        if origin.namespace:
+            self._call["namespace"] = origin.namespace
+
+    def close(self, complete: bool) -> list[Json]:
+        return self._last_delta(complete) + super().close(complete)
+
+    def _last_delta(self, complete: bool) -> list[Json]:
+        return self.add("{}") if complete and not self._texts else []
+
+    def _fields(self, text: str | None) -> Json:
+        return self._call | {self.FIELD: text or ""}
+
+
+class CustomCall(FunctionCall):
+    """A call to a custom tool, whose input is free text."""
+
+    TYPE = "custom_tool_call"
+    EVENT = "custom_tool_call_input"
+    FIELD = "input"
+
+    def __init__(self, job_id: str, index: int, call_id: str, origin: ToolOrigin) -> None:
+        super().__init__(job_id, index, call_id, origin)
+        self._input = CustomInputStream()
+
+    def add(self, text: str) -> list[Json]:
+        return super().add(self._input.push(text))
+
+    def _last_delta(self, complete: bool) -> list[Json]:
+        return super().add(self._input.close())
+
+
+class BuiltinCall(FunctionCall):
+    """A call to a built-in tool. Its arguments are an object, so nothing is sent until it ends.
+
+    One that is cut off, or whose arguments do not fit, is delivered as written, as a function's.
+    """
+
+    def __init__(self, job_id: str, index: int, call_id: str, origin: ToolOrigin) -> None:
+        super().__init__(job_id, index, call_id, origin)
+        self._builtin = BUILTINS[origin.name]
+        kind = f"{origin.name}_call"
+        self._head = {"id": item_id(kind, job_id, "o", index), "type": kind, "call_id": call_id}
+        self._item: Json | None = None
+
+    def whole(self) -> Json:
+        return self._item or super().whole()
+
+    def open(self) -> list[Json]:
+        return []
+
+    def add(self, text: str) -> list[Json]:
+        self._texts.append(text)
+        return []
+
+    def close(self, complete: bool) -> list[Json]:
+        written = "".join(self._texts)
+        if not complete or (fields := self._builtin.read(written)) is None:
+            self._texts.clear()
+            return [*super().open(), *super().add(written), *OutputItem.close(self, complete)]
+        self._item = self._head | {"status": "completed"} | fields
+        opening = self._item | {"status": "in_progress"}
+        return [self._item_step("added", opening), self._item_step("done", self._item)]
+
+
 class ResponseReply(BlocksReply):
-    def __init__(self, stamp: ReplyMeta, view: ResponseView) -> None:
-        self._job_id = stamp.id
+    """A response, whole or as a stream of numbered events."""
+
+    def __init__(self, meta: ReplyMeta, view: ResponseView) -> None:
+        self._job_id = meta.id
         self._view = view
-        self._items: list[output.OutputItem] = []
+        self._items: list[OutputItem] = []
         self._sent = 0
         self._empty: Json = {
-            "id": ID_PREFIX + stamp.id,
+            "id": ID_PREFIX + meta.id,
             "object": "response",
-            "created_at": stamp.created,
-            "model": stamp.model,
+            "created_at": meta.created,
+            "model": meta.model,
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
@@ -76,14 +265,14 @@ class ResponseReply(BlocksReply):
     def new_block(self, opener: Opener) -> ReplyBlock:
         place = (self._job_id, len(self._items))
         if isinstance(opener, Text):
-            prose = output.CompactionItem if self._view.compacts else output.MessageItem
+            prose = CompactionItem if self._view.compacts else MessageItem
             self._items.append(prose(*place))
         elif isinstance(opener, Reasoning):
-            self._items.append(output.ReasoningItem(*place, self._view.seals_reasoning))
+            self._items.append(ReasoningItem(*place, self._view.seals_reasoning))
         else:
             origin = self._view.origins.get(opener.name) or ToolOrigin(opener.name)
-            kind = output.CustomCall if origin.is_custom else output.FunctionCall
-            kind = output.BuiltinCall if origin.is_builtin else kind
+            kind = CustomCall if origin.is_custom else FunctionCall
+            kind = BuiltinCall if origin.is_builtin else kind
             self._items.append(kind(*place, opener.id, origin))
         return self._items[-1]
 
@@ -111,12 +300,12 @@ class ResponseReply(BlocksReply):
         return {"type": f"response.{status}", "response": self.body}
 
 
-def whole(stamp: ReplyMeta, view: ResponseView, events: Sequence[Event]) -> Json:
-    return ResponseReply(stamp, view).fold(events)
+def whole(meta: ReplyMeta, view: ResponseView, events: Sequence[Event]) -> Json:
+    return ResponseReply(meta, view).fold(events)
 
 
-def unfinished(stamp: ReplyMeta, view: ResponseView, status: str = "queued") -> Json:
-    return ResponseReply(stamp, view).unfinished(status)
+def unfinished(meta: ReplyMeta, view: ResponseView, status: str = "queued") -> Json:
+    return ResponseReply(meta, view).unfinished(status)
 
 
 def complete(response: Json) -> Json:
@@ -126,15 +315,15 @@ def complete(response: Json) -> Json:
     return response | unknown | absent
 
 
-def counted(stamp: ReplyMeta, view: None, events: Sequence[Event]) -> Json:
+def counted(meta: ReplyMeta, view: None, events: Sequence[Event]) -> Json:
     answer = events[-1]
     assert isinstance(answer, Tokenized)
     return {"object": "response.input_tokens", "input_tokens": len(answer.ids)}
 
 
-def compacted(stamp: ReplyMeta, retained: list[Json], events: Sequence[Event]) -> Json:
+def compacted(meta: ReplyMeta, retained: list[Json], events: Sequence[Event]) -> Json:
     """The client puts this in place of its history, so no summary is better than half of one."""
-    response = whole(stamp, ResponseView({"background": False}, compacts=True), events)
+    response = whole(meta, ResponseView({"background": False}, compacts=True), events)
     if response["status"] != "completed":
         message = "The summary was cut off for lack of room; compact fewer items at a time"
         raise RequestError(message, param="input", code="context_length_exceeded")
@@ -142,7 +331,7 @@ def compacted(stamp: ReplyMeta, retained: list[Json], events: Sequence[Event]) -
         raise RequestError(
             "The model wrote no summary; try again", code="empty_summary", status=500
         )
-    items = [listed(item, stamp.id, index) for index, item in enumerate(retained)]
+    items = [listed(item, meta.id, index) for index, item in enumerate(retained)]
     kept = {name: response[name] for name in ("id", "created_at", "usage")}
     return kept | {"object": "response.compaction", "output": items + summary}
 

@@ -8,18 +8,26 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct, field, structs
 
 from tailrace.gateway.apis.common.api import ParsedRequest, ResolvedInput, StoredReferences
-from tailrace.gateway.apis.common.options import Name, TextOptions, parse_constraint
-from tailrace.gateway.apis.common.prompt import Mode, OutputFormat, PromptOptions, Verbosity, steer
-from tailrace.gateway.apis.common.unsupported import (
-    NEUTRAL_VALUES_IN_RESPONSES,
-    refuse_unsupported,
-    unsupported,
+from tailrace.gateway.apis.common.options import (
+    Mode,
+    Name,
+    OutputFormat,
+    TextOptions,
+    parse_constraint,
+    steer,
 )
-from tailrace.gateway.apis.responses import items as compaction
+from tailrace.gateway.apis.common.prompt import PromptOptions, Verbosity
+from tailrace.gateway.apis.common.unsupported import NEUTRAL_VALUES_IN_RESPONSES, refuse_unsupported
 from tailrace.gateway.apis.responses.history import ItemReader
-from tailrace.gateway.apis.responses.items import typed
+from tailrace.gateway.apis.responses.items import (
+    COMPACTION_TRIGGER,
+    SUMMARY_REQUEST,
+    drop_compacted,
+    retained_items,
+    typed,
+)
 from tailrace.gateway.apis.responses.tools import Declared, ResponsesToolSet, ToolOrigin
-from tailrace.gateway.http.bodies import Json, convert, described_as, invalid, load
+from tailrace.gateway.http.bodies import Json, convert, described_as, invalid, load, unsupported
 from tailrace.protocol.jobs import Chat, Constraint, Generate, Steering, Tokenize
 
 _Limit = Annotated[int, Meta(ge=1)]
@@ -27,6 +35,8 @@ _NAMED_FORMAT: Json = {"name": "response", "description": None, "strict": False}
 
 
 class ResponseView(Struct, frozen=True, omit_defaults=True):
+    """The options that shape a response, and what storing it takes."""
+
     echo: Json  # The fields of the request that its response repeats.
     origins: dict[str, ToolOrigin] = {}
     seals_reasoning: bool = False
@@ -35,8 +45,12 @@ class ResponseView(Struct, frozen=True, omit_defaults=True):
     compacts: bool = False  # The model's text is a summary of the conversation.
 
     @property
+    def is_stored(self) -> bool:
+        return bool(self.echo["store"])
+
+    @property
     def format(self) -> int:
-        """Of its ticket. A gateway that knows only 1 would make other items of the same events."""
+        """The spec's version. A gateway that knows only 1 would make other items of the events."""
         return 2 if self.compacts or any(o.is_builtin for o in self.origins.values()) else 1
 
 
@@ -59,6 +73,8 @@ class ResponsesPrompt(PromptOptions, kw_only=True):
 
 
 class ResponsesBody(TextOptions, kw_only=True):
+    """The fields that say how to generate, and whether to store the response."""
+
     max_output_tokens: _Limit | None = None
     max_completion_tokens: _Limit | None = None  # Chat's two names.
     max_tokens: _Limit | None = None
@@ -84,15 +100,13 @@ class _ResolvedPrompt:
     ) -> None:
         before = [("previous_response_id", item) for item in recalled.earlier]
         own = [(f"input[{index}]", item) for index, item in enumerate(recalled.items)]
-        self.items = compaction.compacted(before + own)
-        self.compacts = compacts or any(
-            item["type"] == compaction.COMPACTION_TRIGGER for _, item in own[-1:]
-        )
-        self.toolbox = ResponsesToolSet(context.tools)
-        history = ItemReader(context.instructions, self.toolbox)
+        self.items = drop_compacted(before + own)
+        self.compacts = compacts or any(item["type"] == COMPACTION_TRIGGER for _, item in own[-1:])
+        self.toolset = ResponsesToolSet(context.tools)
+        history = ItemReader(context.instructions, self.toolset)
         history.read(self.items)
         if self.compacts:
-            history.turns.say("user", [compaction.SUMMARY_REQUEST])
+            history.turns.say("user", [SUMMARY_REQUEST])
         messages = history.turns.messages()
         if len(messages) <= self.compacts:
             raise invalid("input", "it holds nothing to answer")
@@ -103,8 +117,8 @@ class _ResolvedPrompt:
             verbosity=context.text.verbosity or context.verbosity,
             text=structs.replace(context.text, format=history.format or context.text.format),
         )
-        self._mode, self._chosen = self.toolbox.choose(context.tool_choice)
-        self.chat = context.apply(Chat(messages, tools=self.toolbox.tools(self._chosen)))
+        self._mode, self._chosen = self.toolset.choose(context.tool_choice)
+        self.chat = context.apply(Chat(messages, tools=self.toolset.tools(self._chosen)))
 
     def task(self, body: ResponsesBody, constraint: Constraint | None = None) -> Generate:
         chat = self.chat
@@ -148,16 +162,16 @@ def parse(data: bytes) -> ParsedRequest[ResponseView]:
         prompt = _ResolvedPrompt(context, recalled)
         view = ResponseView(
             echo=_echo(fields, body, prompt),
-            origins=prompt.toolbox.origins,
+            origins=prompt.toolset.origins,
             seals_reasoning="reasoning.encrypted_content" in body.include,
             input=recalled.items if body.store else [],
             ancestors=recalled.ancestors,
             compacts=prompt.compacts,
         )
-        call = body.wrap(prompt.task(body, constraint), view)
-        return structs.replace(call, background=body.background)
+        parsed = body.request(prompt.task(body, constraint), view)
+        return structs.replace(parsed, background=body.background)
 
-    return _call(context, resolve)
+    return _resolve_or_defer(context, resolve)
 
 
 def parse_count(data: bytes) -> ParsedRequest[None]:
@@ -168,7 +182,7 @@ def parse_count(data: bytes) -> ParsedRequest[None]:
             model=context.model, task=Tokenize(_ResolvedPrompt(context, recalled).chat), view=None
         )
 
-    return _call(context, resolve)
+    return _resolve_or_defer(context, resolve)
 
 
 def parse_compact(data: bytes) -> ParsedRequest[list[Json]]:
@@ -176,14 +190,14 @@ def parse_compact(data: bytes) -> ParsedRequest[list[Json]]:
     fields, context = _read(data)
     body = convert(fields, ResponsesBody)
     if body.stream or body.background:
-        reason = f"is not supported here; end a response's input with a '{compaction.COMPACTION_TRIGGER}' item"
+        reason = f"is not supported here; end a response's input with a '{COMPACTION_TRIGGER}' item"
         raise unsupported("stream" if body.stream else "background", reason)
 
     def resolve(recalled: ResolvedInput) -> ParsedRequest[list[Json]]:
         prompt = _ResolvedPrompt(context, recalled, compacts=True)
-        return body.wrap(prompt.task(body), [item for _, item in compaction.retained(prompt.items)])
+        return body.request(prompt.task(body), [item for _, item in retained_items(prompt.items)])
 
-    return _call(context, resolve)
+    return _resolve_or_defer(context, resolve)
 
 
 def _read(data: bytes) -> tuple[Json, ResponsesPrompt]:
@@ -192,7 +206,7 @@ def _read(data: bytes) -> tuple[Json, ResponsesPrompt]:
     return fields, convert(fields, ResponsesPrompt)
 
 
-def _call(
+def _resolve_or_defer(
     context: ResponsesPrompt, resolve: Callable[[ResolvedInput], ParsedRequest[Any]]
 ) -> ParsedRequest[Any]:
     """A request that refers to stored items has no task until those are fetched."""
@@ -232,7 +246,7 @@ def _echo(fields: Json, body: ResponsesBody, prompt: _ResolvedPrompt) -> Json:
         "temperature": body.temperature,
         "text": {"format": {"type": "text"} | form, "verbosity": context.verbosity or "medium"},
         "tool_choice": choice,
-        "tools": prompt.toolbox.kept,
+        "tools": prompt.toolset.kept,
         "top_p": body.top_p,
         "truncation": "disabled",
     }

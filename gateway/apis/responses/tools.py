@@ -1,11 +1,8 @@
-"""A custom tool's free-form input. To the model it is a function's one string argument.
+"""The tools of a Responses request, as the flat list of functions that a model knows.
 
-The tools that OpenAI defines and the client runs.
-
-OpenAI's models know these from training, so a request only names one. Any other model gets it as a
-function, whose arguments are one field of the call's item.
-
-The tools of a Responses request, as the flat list of functions that a model knows.
+A custom tool's free-form input is a function's one string argument. A built-in tool, which OpenAI
+defines and the client runs, is a function whose arguments are one field of the call's item. A
+request only names it, since OpenAI's models know it by training.
 """
 
 from __future__ import annotations
@@ -18,8 +15,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct, structs
 
-from tailrace.gateway.apis.common.prompt import Mode, ToolName, make_tool
-from tailrace.gateway.apis.common.unsupported import unsupported
+from tailrace.gateway.apis.common.options import Mode
+from tailrace.gateway.apis.common.prompt import ToolName, make_tool
 from tailrace.gateway.http.bodies import (
     Json,
     Kinds,
@@ -30,6 +27,7 @@ from tailrace.gateway.http.bodies import (
     missing,
     parse_object,
     quote,
+    unsupported,
 )
 from tailrace.protocol.jobs import InputGrammar, Tool
 
@@ -46,6 +44,18 @@ _CHARACTERS = re.compile(
     r"|\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})*+"
 )
 _unescape = json.JSONDecoder(strict=False).decode
+
+
+_Timeout = Annotated[int, Meta(description="The time limit, in milliseconds.")]
+_DIFF = (
+    "For create_file, the whole content, with '+' before each line. For update_file, hunks that "
+    "each begin with a line '@@', and have ' ' before a line of context, '-' before one to remove "
+    "and '+' before one to add. No file headers and no line numbers."
+)
+Declared = Annotated[Json, described_as("ResponsesTool")]
+_KINDS = ("function", "custom")
+_DEFAULT_NAMESPACE = "functions"
+_FUNCTION: Json = {"type": "function", "description": None, "parameters": None, "strict": False}
 
 
 def as_arguments(text: str) -> str:
@@ -74,14 +84,6 @@ class CustomInputStream:
         return "" if self._is_inside and _CLOSING.fullmatch(self._held) else self._held
 
 
-_Timeout = Annotated[int, Meta(description="The time limit, in milliseconds.")]
-_DIFF = (
-    "For create_file, the whole content, with '+' before each line. For update_file, hunks that "
-    "each begin with a line '@@', and have ' ' before a line of context, '-' before one to remove "
-    "and '+' before one to add. No file headers and no line numbers."
-)
-
-
 class _ShellArguments(Struct):
     commands: Annotated[list[str], Meta(description="Command lines, to be run in this order.")]
     timeout_ms: _Timeout | None = None
@@ -106,7 +108,7 @@ class _SearchArguments(Struct):
 
 
 class BuiltinTool(Struct, frozen=True):
-    """One such tool. Its calls are items of the type `NAME_call`."""
+    """A tool that OpenAI defines and the client runs. Its calls are items of type `NAME_call`."""
 
     description: str
     arguments: type[Struct]
@@ -158,14 +160,8 @@ BUILTINS = {
 }
 
 
-Declared = Annotated[Json, described_as("ResponsesTool")]
-
-_KINDS = ("function", "custom")
-_DEFAULT_NAMESPACE = "functions"
-
-
 class ToolOrigin(Struct, frozen=True, omit_defaults=True):
-    """What the client calls a tool."""
+    """A tool as the client knows it, which may not be by the name that the model sees."""
 
     name: str
     namespace: str | None = None
@@ -325,7 +321,6 @@ class ResponsesToolSet:
         return shown
 
 
-_FUNCTION: Json = {"type": "function", "description": None, "parameters": None, "strict": False}
 _Member = tuple[ToolOrigin, Tool, bool]  # The last says that it is hidden until it is found.
 
 

@@ -14,8 +14,9 @@ from structlog.testing import capture_logs
 
 from tailrace.cli.main import main
 from tailrace.protocol import events as ev
-from tests.gateway.conftest import MODEL, gateway, start_gateway, until, worker  # noqa: F401
+from tests.gateway.conftest import gateway, start_gateway, worker  # noqa: F401
 from tests.gateway.script import records, saying
+from tests.gateway.support import MODEL, until
 from tests.support.processes import TAILRACE, clean_env, free_port
 
 # ruff: noqa: F811

@@ -17,7 +17,7 @@ from tailrace.protocol.queue.consumer import Consumer
 from tests.deploy.helm.keda import Scaler
 from tests.deploy.helm.support import SCALING, Release, needs_helm
 from tests.gateway.batches.support import InboxProducer, finish, numbered, start_batch
-from tests.gateway.conftest import CHAT, until
+from tests.gateway.support import CHAT, until
 from tests.gateway.worker import ScriptedWorker
 from tests.protocol.support import report
 from tests.support.processes import TAILRACE, Process, RedisServer, clean_env, free_port

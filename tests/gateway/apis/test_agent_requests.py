@@ -6,8 +6,7 @@ from tailrace.gateway.http import limits
 from tailrace.protocol import jobs
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.jobs import Constraint, Message, Steering
-from tests.gateway.apis import test_requests
-from tests.gateway.apis.test_requests import AGENT_BASES, CHAT, HELLO, TEXT, assert_names
+from tests.gateway.apis.support import AGENT_BASES, CHAT, HELLO, TEXT, assert_names, parse
 
 MESSAGES, RESPONSES = AGENT_BASES
 SCHEMA = {"type": "object", "properties": {"z": {}, "a": {}}}
@@ -17,7 +16,7 @@ PDF = {"type": "document", "source": {"type": "base64", "data": ""}}
 
 def task(path, **fields):
     """As a worker reads it."""
-    call = test_requests.parse(path, **AGENT_BASES.get(path, {}) | fields)
+    call = parse(path, **AGENT_BASES.get(path, {}) | fields)
     return jobs.decode_job(jobs.encode_job(call.job("id"))).task
 
 

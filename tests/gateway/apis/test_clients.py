@@ -9,7 +9,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from tailrace.protocol.events import Failed, Text
 from tailrace.protocol.jobs import Message, ToolCall
 from tests.gateway import script
-from tests.gateway.conftest import CHAT, CHAT_PATH, MODEL, read_frames
+from tests.gateway.support import CHAT, CHAT_PATH, MODEL, read_frames
 
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": script.WEATHER}}]
 

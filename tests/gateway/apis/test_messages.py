@@ -10,7 +10,7 @@ from tailrace.protocol import jobs
 from tailrace.protocol.events import Failed, Text
 from tailrace.protocol.queue.cell import Keys
 from tests.gateway import script
-from tests.gateway.conftest import CHAT, MODEL, read_frames
+from tests.gateway.support import CHAT, MODEL, read_frames
 
 PATH = "/v1/messages"
 ASK = CHAT | {"max_tokens": 100}
@@ -139,7 +139,7 @@ async def test_anthropics_sdk_lists_models(gateway):
 async def test_omitted_thinking_shows_no_text_and_still_reaches_the_next_turn(gateway, worker):
     worker.script = script.AGENT_TURN
     omitted = {"type": "adaptive", "display": "omitted"}
-    headers = {"Idempotency-Key": "again"}  # A repeat is answered from the stored ticket.
+    headers = {"Idempotency-Key": "again"}  # A repeat is answered from the stored spec.
     await gateway.claude.messages.create(**ASK, thinking=omitted, extra_headers=headers)
     repeat = await gateway.claude.messages.create(**ASK, thinking=omitted, extra_headers=headers)
     for message in (repeat, *await both_forms(gateway, thinking=omitted)):
@@ -150,11 +150,11 @@ async def test_omitted_thinking_shows_no_text_and_still_reaches_the_next_turn(ga
 
 
 @pytest.mark.parametrize(("max_tokens", "version"), [(9, 1), (0, 2)])
-async def test_ticket_that_an_older_gateway_cannot_read_says_so(
+async def test_reply_spec_that_an_older_gateway_cannot_read_says_so(
     gateway, worker, redis_server, cell, max_tokens, version
 ):
     ask = ASK | {"max_tokens": max_tokens, "extra_headers": {"Idempotency-Key": "again"}}
     first = await gateway.claude.messages.create(**ask)
-    ticket = redis_server.client.hget(Keys(cell).job(worker.jobs[-1].id), "view")
-    assert json.loads(ticket)["format"] == version
+    spec = redis_server.client.hget(Keys(cell).job(worker.jobs[-1].id), "view")
+    assert json.loads(spec)["format"] == version
     assert await gateway.claude.messages.create(**ask) == first

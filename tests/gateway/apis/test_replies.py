@@ -13,7 +13,7 @@ from tailrace.gateway.apis.responses.tools import CustomInputStream
 from tailrace.gateway.apis.table import APIS
 from tailrace.protocol.events import Candidate, Scored
 from tests.gateway import script
-from tests.gateway.apis.test_requests import AGENT_BASES, CHAT, TEXT, parse
+from tests.gateway.apis.support import AGENT_BASES, CHAT, TEXT, parse
 
 STAMP = ReplyMeta("id", 1, 'a "model" %b')
 

@@ -4,31 +4,22 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tailrace.gateway.apis.common.options import ChoicesOptions
 from tailrace.gateway.apis.common.unsupported import NEUTRAL_VALUES
+from tailrace.gateway.apis.openai.choices import ChoicesOptions
 from tailrace.gateway.apis.table import APIS
 from tailrace.gateway.http import limits
 from tailrace.protocol import jobs
 from tailrace.protocol.errors import RequestError
-
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
-HELLO = [{"role": "user", "content": "Hi"}]
-BASES = {CHAT: {"model": "m", "messages": HELLO}, TEXT: {"model": "m", "prompt": "Hi"}}
-
-
-def parse(path, **fields):
-    return APIS[path].parse(json.dumps(BASES.get(path, {}) | fields).encode())
-
-
-def refusal(path, **fields):
-    with pytest.raises(RequestError) as caught:
-        parse(path, **fields)
-    return caught.value.event
-
-
-def assert_names(failure, param):
-    assert (failure.status, failure.param) == (400, param)
-    assert param in failure.message
+from tests.gateway.apis.support import (
+    AGENT_BASES,
+    BASES,
+    CHAT,
+    HELLO,
+    TEXT,
+    assert_names,
+    parse,
+    refusal,
+)
 
 
 @pytest.mark.parametrize("path", BASES)
@@ -245,10 +236,6 @@ def test_salt_of_a_client_stays_inside_its_tenant():
     assert len(set(salts)) == 4
 
 
-AGENT_BASES = {
-    "/v1/messages": BASES[CHAT] | {"max_tokens": 9},
-    "/v1/responses": {"model": "m", "input": "Hi"},
-}
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
     lambda inner: (

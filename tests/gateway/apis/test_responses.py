@@ -9,27 +9,17 @@ from tailrace.gateway.serving import relay
 from tailrace.protocol import jobs
 from tailrace.protocol.events import Failed, Text
 from tests.gateway import script
-from tests.gateway.conftest import MODEL, read_frames
+from tests.gateway.support import MODEL, RESPONSE, steps_of
 
-PATH = "/v1/responses"
-ASK = {"model": MODEL, "input": "Hi"}
 TOOLS = [{"type": "function", "name": "weather", "parameters": script.WEATHER}]
 EVENT = TypeAdapter(ResponseStreamEvent)
 
 
-async def steps_of(gateway, **fields):
-    response = await gateway.http.post(PATH, json=ASK | fields | {"stream": True})
-    assert response.status == 200
-    steps = read_frames(await response.read())
-    assert [step["sequence_number"] for step in steps] == list(range(len(steps)))
-    return steps
-
-
 async def test_turn_is_the_same_streamed_and_whole_and_is_accepted_back(gateway, worker):
     worker.script = script.AGENT_TURN
-    whole = await gateway.sdk.responses.create(**ASK, tools=TOOLS)
+    whole = await gateway.sdk.responses.create(**RESPONSE, tools=TOOLS)
     Response.model_validate(whole.to_dict(), strict=True)
-    async with gateway.sdk.responses.stream(**ASK, tools=TOOLS) as stream:
+    async with gateway.sdk.responses.stream(**RESPONSE, tools=TOOLS) as stream:
         streamed = await stream.get_final_response()
     for response in (whole, streamed):
         reasoning, _, *calls = response.output
@@ -101,7 +91,7 @@ async def test_custom_input_streams_unescaped_and_namespaces_come_back(gateway, 
 async def test_reasoning_comes_back_through_encrypted_content_alone(gateway, worker):
     worker.script = script.AGENT_TURN
     include = ["reasoning.encrypted_content"]
-    first = await gateway.sdk.responses.create(**ASK, store=False, include=include)
+    first = await gateway.sdk.responses.create(**RESPONSE, store=False, include=include)
     sealed = first.output[0].encrypted_content
     item = {"type": "reasoning", "summary": [], "content": None, "encrypted_content": sealed}
     await gateway.sdk.responses.create(model=MODEL, input=[item])
@@ -123,7 +113,7 @@ async def test_call_cut_by_the_limit_is_incomplete_and_stays_open(gateway, worke
 async def test_long_prompt_is_a_400_whole_and_a_failed_event_streamed(gateway):
     long = {"input": "a" * script.MAX_MODEL_LEN}
     with pytest.raises(openai.BadRequestError) as caught:
-        await gateway.sdk.responses.create(**ASK | long)
+        await gateway.sdk.responses.create(**RESPONSE | long)
     assert (caught.value.code, caught.value.param) == ("context_length_exceeded", "input")
     created, failed = await steps_of(gateway, **long)
     assert (created["type"], failed["type"]) == ("response.created", "response.failed")
@@ -146,7 +136,7 @@ async def test_ping_is_an_in_progress_event_that_the_sdk_takes(gateway, worker, 
     monkeypatch.setattr(relay, "PING_INTERVAL", 0.01)
     worker.script, worker.hold_back = script.saying(Text(0, "a"), Text(0, "b")), 2
     last = None
-    async with gateway.sdk.responses.stream(**ASK) as stream:
+    async with gateway.sdk.responses.stream(**RESPONSE) as stream:
         async for step in stream:
             if step.type == "response.in_progress" and last.type == "response.output_text.delta":
                 assert step.sequence_number == last.sequence_number

@@ -11,7 +11,7 @@ from tailrace.protocol.events import Reasoning, Text
 from tailrace.protocol.jobs import InputGrammar, Message, ToolCall
 from tailrace.protocol.queue.cell import Keys
 from tests.gateway import script
-from tests.gateway.conftest import MODEL, read_frames
+from tests.gateway.support import MODEL, read_frames
 from tests.support.openapi import check_reply
 
 EVENT = TypeAdapter(ResponseStreamEvent)
@@ -140,8 +140,8 @@ async def test_background_call_of_a_built_in_tool_is_kept_from_older_gateways(
     worker.script = script.saying(*script.calling(0, "shell", '{"commands": []}'))
     for tool, version in ((function("shell"), 1), ({"type": "shell"}, 2)):
         response, _ = await ask(tools=[tool], background=True)
-        ticket = redis_server.client.hget(Keys(cell).job(worker.jobs[-1].id), "view")
-        assert json.loads(ticket)["format"] == version
+        spec = redis_server.client.hget(Keys(cell).job(worker.jobs[-1].id), "view")
+        assert json.loads(spec)["format"] == version
         again = await gateway.http.get(f"/v1/responses/{response['id']}?stream=true")
         assert read_frames(await again.read())[-1]["response"] == response
 

@@ -1,8 +1,8 @@
 import openai
 import pytest
 
-from tests.gateway.conftest import CHAT, MODEL
 from tests.gateway.script import MAX_MODEL_LEN
+from tests.gateway.support import CHAT, MODEL
 
 # The SDK warns at each use of plain completions.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")

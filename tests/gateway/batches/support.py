@@ -2,7 +2,7 @@ import asyncio
 import json
 
 from tailrace.protocol.queue.cell import Keys
-from tests.gateway.conftest import BODIES, CHAT, CHAT_PATH, until
+from tests.gateway.support import BODIES, CHAT, CHAT_PATH, until
 
 ENDED = ("completed", "failed", "expired", "cancelled")
 

@@ -15,7 +15,7 @@ from tests.gateway.batches.support import (
     start_batch,
     timeless,
 )
-from tests.gateway.conftest import BODIES, CHAT_PATH, MODEL, until
+from tests.gateway.support import BODIES, CHAT_PATH, MODEL, until
 
 
 async def test_each_endpoint_answers_as_it_does_online(gateway, producer):

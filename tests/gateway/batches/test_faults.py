@@ -6,8 +6,7 @@ import openai
 import pytest
 import redis
 
-from tailrace.gateway.batches import dispatcher as pump
-from tailrace.gateway.batches import tasks as lifecycle
+from tailrace.gateway.batches import dispatcher, tasks
 from tailrace.gateway.batches.store import BatchStore
 from tests.gateway.batches.support import (
     InboxProducer,
@@ -18,15 +17,15 @@ from tests.gateway.batches.support import (
     reaching,
     start_batch,
 )
-from tests.gateway.conftest import MODEL, until
+from tests.gateway.support import MODEL, until
 from tests.gateway.worker import ScriptedWorker
 from tests.support.processes import Process, RedisServer, free_port
 
 
 @pytest.fixture(autouse=True)
 def short_leases(monkeypatch):
-    monkeypatch.setattr(pump, "_LEASE", 0.3)
-    for module in (pump, lifecycle):
+    monkeypatch.setattr(dispatcher, "_LEASE", 0.3)
+    for module in (dispatcher, tasks):
         monkeypatch.setattr(module, "TASK_LEASE", 1)
 
 
@@ -68,11 +67,11 @@ async def test_gateways_that_all_repeat_every_step_give_one_result_a_line(
 ):
     run = BatchStore.run
 
-    async def twice_and_with_no_lease(ledger, name, *arguments):
-        await ledger.client.delete(f"{ledger.prefix}pump")
-        reply = await run(ledger, name, *arguments)
+    async def twice_and_with_no_lease(store, name, *arguments):
+        await store.client.delete(f"{store.prefix}pump")
+        reply = await run(store, name, *arguments)
         if name in ("admit", "start", "settle") or "add" in arguments:
-            await run(ledger, name, *arguments)
+            await run(store, name, *arguments)
         return reply
 
     monkeypatch.setattr(BatchStore, "run", twice_and_with_no_lease)
@@ -89,12 +88,12 @@ async def test_another_gateway_takes_over_halfway_through_a_file(
 ):
     run, added = BatchStore.run, []
 
-    async def hanging_once(ledger, name, *arguments):
+    async def hanging_once(store, name, *arguments):
         if name == "advance" and "add" in arguments:
             added.append(arguments[5])
             if len(added) == 2:
                 await asyncio.Event().wait()
-        return await run(ledger, name, *arguments)
+        return await run(store, name, *arguments)
 
     monkeypatch.setattr(BatchStore, "run", hanging_once)
     first = await start_gateway()

@@ -6,7 +6,7 @@ import msgspec
 from tailrace.gateway.batches.feeder import SMALLEST_WINDOW
 from tailrace.protocol.jobs import Priority
 from tests.gateway.batches.support import line, numbered, outcomes, saying
-from tests.gateway.conftest import CHAT, CHAT_PATH, MODEL, until
+from tests.gateway.support import CHAT, CHAT_PATH, MODEL, until
 from tests.protocol.support import report
 
 

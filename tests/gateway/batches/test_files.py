@@ -4,9 +4,10 @@ import random
 import openai
 import pytest
 
+from tailrace.gateway.batches import store
 from tailrace.gateway.batches import store as files
 from tests.gateway.batches.support import line, start_batch
-from tests.gateway.conftest import until
+from tests.gateway.support import until
 
 FILE_PART = b'--b\r\nContent-Disposition: form-data; name="file"; filename="f"\r\n\r\n'
 PURPOSE_PART = b'--b\r\nContent-Disposition: form-data; name="purpose"\r\n\r\nbatch\r\n'
@@ -118,7 +119,7 @@ async def test_a_file_past_a_limit_is_refused_before_it_is_sent(start_gateway, p
 @pytest.mark.parametrize("cause", ["client leaves", "client stalls", "gateway dies"])
 async def test_an_abandoned_upload_is_cleaned_up(start_gateway, producer, monkeypatch, cause):
     if cause == "gateway dies":  # To Redis, that is an upload that stops growing.
-        monkeypatch.setattr(files, "PATIENCE", 0.5)
+        monkeypatch.setattr(store, "UPLOAD_TIMEOUT", 0.5)
     gateway = await start_gateway(send_timeout=0.5 if cause == "client stalls" else 60)
     reader, writer = await begin_upload(gateway, 1_000_000, 500_000)
     await until(lambda: stored(producer) > files.CHUNK)

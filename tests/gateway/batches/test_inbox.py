@@ -6,7 +6,7 @@ from tailrace.protocol.events import Failed
 from tailrace.protocol.jobs import Priority
 from tests.gateway import script
 from tests.gateway.batches.support import line, numbered, outcome, outcomes, timeless
-from tests.gateway.conftest import BODIES, CHAT_PATH, MODEL, until
+from tests.gateway.support import BODIES, CHAT_PATH, MODEL, until
 from tests.gateway.worker import ScriptedWorker
 
 

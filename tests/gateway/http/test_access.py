@@ -6,7 +6,7 @@ import pytest
 from tailrace.gateway.http.access import check_exposure
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.errors import SetupError
-from tests.gateway.conftest import BODIES, CHAT, CHAT_PATH
+from tests.gateway.support import BODIES, CHAT, CHAT_PATH
 from tests.support.browser import CHROMIUM, chromium
 
 HOST, ORIGIN = "host_not_allowed", "origin_not_allowed"

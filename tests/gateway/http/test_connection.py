@@ -12,7 +12,7 @@ import pytest
 from tailrace.gateway.http.bodies import parse_object
 from tailrace.protocol.events import Text
 from tests.gateway import script
-from tests.gateway.conftest import BODIES, CHAT, CHAT_PATH
+from tests.gateway.support import BODIES, CHAT, CHAT_PATH
 
 if sys.version_info >= (3, 14):
     from compression import zstd

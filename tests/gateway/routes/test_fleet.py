@@ -8,7 +8,7 @@ from tailrace.protocol.admin.snapshot import Snapshot
 from tailrace.protocol.queue.cell import Keys
 from tailrace.protocol.queue.connection import connect_async
 from tests.gateway.batches.support import InboxProducer, line, numbered, reaching, start_batch
-from tests.gateway.conftest import MODEL
+from tests.gateway.support import MODEL
 
 
 async def fleet_of(gateway, key="none", once=lambda fleet: True):

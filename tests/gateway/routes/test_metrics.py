@@ -6,7 +6,7 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from tailrace.protocol.queue.producer import Producer
-from tests.gateway.conftest import CHAT, CHAT_PATH, MODEL
+from tests.gateway.support import CHAT, CHAT_PATH, MODEL
 from tests.gateway.worker import ScriptedWorker
 from tests.protocol.support import CARD, Hands, job, report
 from tests.support.processes import RedisServer

@@ -9,11 +9,11 @@ import pytest
 import schemathesis
 
 from tailrace.gateway.app import create_app
-from tailrace.gateway.server import create_submitter
+from tailrace.gateway.server import create_producer
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol import events as ev
 from tests.gateway import script
-from tests.gateway.conftest import BODIES, CHAT, CHAT_PATH, MODEL
+from tests.gateway.support import BODIES, CHAT, CHAT_PATH, MODEL
 from tests.support.openapi import check_reply, document, operations
 
 CUSTOM_CALL = script.saying(*script.calling(0, "patch", '{"input": "a', 'b"}'), reason="tool_calls")
@@ -42,7 +42,7 @@ def test_the_document_is_valid_openapi():
 
 async def test_the_document_has_every_route_and_no_other():
     settings = GatewaySettings()
-    routes = create_app(settings, create_submitter(settings)).router.routes()
+    routes = create_app(settings, create_producer(settings)).router.routes()
     served = {f"{r.method} {r.resource.canonical}" for r in routes if r.method != "HEAD"}
     assert {route for route in served if not route.startswith("GET /console/")} == set(operations())
 

@@ -9,7 +9,7 @@ from tailrace.protocol.events import Failed, Text
 from tailrace.protocol.queue import log_reader as feed
 from tailrace.protocol.queue.cell import Keys
 from tests.gateway import script
-from tests.gateway.conftest import BODIES, CHAT, CHAT_PATH, MODEL, until
+from tests.gateway.support import BODIES, CHAT, CHAT_PATH, MODEL, until
 
 RESUMABLE = {"X-Resumable": "true"}
 
@@ -168,7 +168,9 @@ async def test_long_log_is_read_in_pieces_that_may_cut_its_records(gateway, work
     assert [chunk["choices"][0]["delta"]["content"] for chunk in chunks] == texts
 
 
-async def test_ticket_of_an_unknown_format_is_not_guessed_at(gateway, worker, redis_server, cell):
+async def test_reply_spec_of_an_unknown_format_is_not_guessed_at(
+    gateway, worker, redis_server, cell
+):
     _, address = await start(gateway)
     redis_server.client.hset(f"{Keys(cell).prefix}job:{worker.jobs[0].id}", "view", '{"format":3}')
     assert await problem(await gateway.http.get(address)) == (503, "unknown_format")

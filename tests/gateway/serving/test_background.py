@@ -6,10 +6,9 @@ from openai.types.responses import Response
 
 from tailrace.protocol.queue.cell import Keys
 from tests.gateway import script
-from tests.gateway.apis.test_responses import ASK, PATH
-from tests.gateway.conftest import CHAT, CHAT_PATH, MODEL, until
+from tests.gateway.support import CHAT, CHAT_PATH, MODEL, RESPONSE, RESPONSES_PATH, until
 
-BACKGROUND = ASK | {"background": True}
+BACKGROUND = RESPONSE | {"background": True}
 
 
 @pytest.fixture
@@ -29,7 +28,7 @@ async def test_response_goes_from_queued_to_completed(gateway, start_gateway, wo
     assert (await responses.retrieve(made.id)).status == "in_progress"
     assert (await responses.input_items.list(made.id)).data[0].content[0].text == "Hi"
     with pytest.raises(openai.BadRequestError, match="has not completed"):
-        await responses.create(**ASK, previous_response_id=made.id)
+        await responses.create(**RESPONSE, previous_response_id=made.id)
     worker.hold_back = 0
     await all_ended()
     done = await responses.retrieve(made.id)
@@ -45,7 +44,7 @@ async def test_reply_that_nobody_saw_end_is_stored_from_its_log(
     await all_ended()
     log = keys.log(worker.jobs[0].id)
     assert redis.ttl(log) > 86_000
-    await gateway.sdk.responses.create(**ASK, previous_response_id=made.id, store=False)
+    await gateway.sdk.responses.create(**RESPONSE, previous_response_id=made.id, store=False)
     assert [m.content for m in worker.jobs[1].task.prompts[0].messages] == ["Hi", "Olé 0", "Hi"]
     assert 0 < redis.ttl(log) <= 600
     redis.delete(log, f"{keys.prefix}job:{worker.jobs[0].id}")
@@ -79,7 +78,7 @@ async def test_stream_starts_again_after_any_sequence_number(gateway, start_gate
         assert [step async for step in rest] == steps[number + 1 :]
     async with responses.stream(response_id=made.id) as again:
         assert (await again.get_final_response()).output_text == "Let me look."
-    refusal = await gateway.http.get(f"{PATH}/{made.id}?stream=true&starting_after=x")
+    refusal = await gateway.http.get(f"{RESPONSES_PATH}/{made.id}?stream=true&starting_after=x")
     assert (await refusal.json())["error"]["param"] == "starting_after"
 
 
@@ -139,7 +138,7 @@ async def test_other_keys_and_other_jobs_are_not_found(worker, start_gateway):
 
 
 async def test_plain_response_can_be_neither_followed_nor_cancelled(gateway):
-    made = await gateway.sdk.responses.create(**ASK)
+    made = await gateway.sdk.responses.create(**RESPONSE)
     with pytest.raises(openai.BadRequestError, match="background"):
         await gateway.sdk.responses.cancel(made.id)
     with pytest.raises(openai.BadRequestError, match="background"):

@@ -7,7 +7,7 @@ import pytest
 from tailrace.protocol.events import Text
 from tailrace.protocol.queue.cell import Keys
 from tests.gateway import script
-from tests.gateway.conftest import BODIES, CHAT, CHAT_PATH, until
+from tests.gateway.support import BODIES, CHAT, CHAT_PATH, until
 
 ORIGIN = "https://app.example"
 PREFLIGHT = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "x-api-key"}

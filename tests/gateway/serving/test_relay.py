@@ -1,5 +1,4 @@
 import asyncio
-import json
 
 import pytest
 
@@ -8,17 +7,10 @@ from tailrace.protocol.events import Failed, Text
 from tailrace.protocol.queue.cell import Keys
 from tailrace.protocol.queue.producer import AdmissionLimits
 from tests.gateway import script
-from tests.gateway.conftest import CHAT, CHAT_PATH, MODEL, until
+from tests.gateway.support import CHAT, CHAT_PATH, MODEL, ending, until
 
 # The SDK warns at each use of plain completions.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
-
-
-async def ending(response):
-    """The error with which a stream ended."""
-    *_, failure, end, rest = (await response.text()).split("\n\n")
-    assert (end, rest) == ("data: [DONE]", "")
-    return json.loads(failure.removeprefix("data: "))["error"]
 
 
 @pytest.mark.parametrize("stream", [False, True])

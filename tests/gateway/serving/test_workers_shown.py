@@ -10,7 +10,7 @@ from tailrace.protocol.jobs import Priority, decode_job
 from tailrace.protocol.queue.cell import Keys
 from tailrace.protocol.queue.consumer import Capacity, Consumer
 from tests.gateway import script
-from tests.gateway.conftest import CHAT, CHAT_PATH, MODEL, until
+from tests.gateway.support import CHAT, CHAT_PATH, MODEL, until
 
 SHOWN = {"X-Show-Workers": "true"}
 MARK = re.compile(rb": worker (\w+)\n")

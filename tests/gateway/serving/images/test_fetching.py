@@ -5,12 +5,12 @@ import pytest
 from tailrace.gateway.batches import feeder
 from tailrace.gateway.batches.store import BatchStore
 from tailrace.gateway.http.limits import MAX_FETCHED_IMAGES, MAX_REDIRECTS
-from tailrace.gateway.serving import images as gatherer
+from tailrace.gateway.serving import images
 from tailrace.protocol.jobs import images_in
 from tests.gateway import script
 from tests.gateway.batches.support import InboxProducer, line, numbered, outcomes
-from tests.gateway.conftest import MODEL, until
-from tests.gateway.serving.images.conftest import received, show
+from tests.gateway.serving.images.support import received, show
+from tests.gateway.support import MODEL, until
 from tests.support.images import anthropic_part, asking, chat_part, responses_part
 
 
@@ -161,9 +161,9 @@ async def test_fetched_lines_go_to_redis_a_few_at_a_time(
 ):
     sizes, run = [], BatchStore.run
 
-    def measuring(ledger, script, *arguments):
+    def measuring(store, script, *arguments):
         sizes.append(sum(len(argument) for argument in arguments if isinstance(argument, bytes)))
-        return run(ledger, script, *arguments)
+        return run(store, script, *arguments)
 
     monkeypatch.setattr(BatchStore, "run", measuring)
     monkeypatch.setattr(feeder, "_ROUND_BYTES", 50_000)
@@ -178,7 +178,7 @@ async def test_fetched_lines_go_to_redis_a_few_at_a_time(
 async def test_all_requests_fetches_are_bounded_together_and_a_batch_waits_its_turn(
     start_gateway, worker, host, redis_server, cell, monkeypatch
 ):
-    monkeypatch.setattr(gatherer, "MAX_FETCHING_BYTES", 2 * gatherer._CONNECTION + 1000)
+    monkeypatch.setattr(images, "MAX_FETCHING_BYTES", 2 * images._CONNECTION + 1000)
     monkeypatch.setattr("random.uniform", lambda *bounds: 0.01)
     gateway = await start_gateway(picture_hosts=(host.name,), max_body_size=50_000)
     first = asyncio.create_task(show(gateway, f"{host.url}/slow/1"))
@@ -199,7 +199,7 @@ async def test_all_requests_fetches_are_bounded_together_and_a_batch_waits_its_t
 async def test_a_client_that_leaves_gives_back_the_room_that_its_fetches_held(
     start_gateway, worker, host, monkeypatch
 ):
-    monkeypatch.setattr(gatherer, "MAX_FETCHING_BYTES", 2 * gatherer._CONNECTION + 1000)
+    monkeypatch.setattr(images, "MAX_FETCHING_BYTES", 2 * images._CONNECTION + 1000)
     gateway = await start_gateway(picture_hosts=(host.name,), max_body_size=50_000)
     leaving = asyncio.create_task(show(gateway, f"{host.url}/zeros/600", f"{host.url}/slow/1"))
     await until(lambda: len(host.requests) == 2)

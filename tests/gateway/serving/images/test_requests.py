@@ -9,8 +9,8 @@ import pytest
 
 from tailrace.gateway.http.limits import MAX_IMAGES
 from tests.gateway import script
-from tests.gateway.conftest import MODEL
-from tests.gateway.serving.images.conftest import received, show
+from tests.gateway.serving.images.support import received, show
+from tests.gateway.support import MODEL
 from tests.support.images import anthropic_part, asking, chat_part, responses_part, text_part
 
 A, B = b"first", b"second"
