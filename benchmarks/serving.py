@@ -24,7 +24,7 @@ from benchmarks.memory import peak_memory
 from tailrace.cli.bench.client import BenchClient, BenchTarget
 from tailrace.cli.bench.measure import measure, prepare
 from tailrace.cli.bench.workloads import WORKLOADS, sweep_point, words
-from tailrace.cli.common.values import SIZE
+from tailrace.cli.common.flags import SIZE
 from tests.support.models import download
 from tests.support.processes import TAILRACE, Process, free_port
 

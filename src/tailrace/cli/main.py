@@ -10,7 +10,6 @@ from typing import Any
 import click
 from click.shell_completion import BashComplete, FishComplete, ZshComplete
 
-from tailrace.cli.batch.arguments import choose_deployment
 from tailrace.cli.bench.arguments import bench
 from tailrace.cli.chat.arguments import chat
 from tailrace.cli.common.exits import CommandGroup, require_torch
@@ -128,7 +127,7 @@ def batch_run(values: Values, source: Path, output: Path) -> None:
 
     The exit status is 3 if any line failed.
     """
-    from tailrace.cli.batch.command import run
+    from tailrace.cli.batch.command import choose_deployment, run
 
     values = choose_deployment(values, typed(values))
     click.get_current_context().exit(run(values, source, output, gateway=gateway, worker=worker))

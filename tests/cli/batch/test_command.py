@@ -9,8 +9,8 @@ import threading
 
 import pytest
 
-from tailrace.cli.batch import progress, transfer
-from tailrace.cli.batch.arguments import choose_deployment
+from tailrace.cli.batch import transfer
+from tailrace.cli.batch.command import choose_deployment
 from tailrace.cli.serve.private_redis import private_redis
 from tailrace.cli.serve.supervisor import Supervisor
 from tests.cli.batch.support import Files, ids
@@ -162,8 +162,8 @@ def test_a_pipe_will_do_for_the_input(files):
 def test_it_shows_its_progress_and_what_it_waits_for(files, gateway, monkeypatch, terminal):
     monkeypatch.setattr(transfer, "_STALLED_AFTER", 0)
     monkeypatch.setattr(transfer, "_LOOK_INTERVAL", 0)
-    monkeypatch.setattr(progress, "_LINE_INTERVAL", 0)
-    gateway.takes, gateway.quota, say = False, 5, progress.ProgressDisplay.say
+    monkeypatch.setattr(transfer, "_LINE_INTERVAL", 0)
+    gateway.takes, gateway.quota, say = False, 5, transfer.ProgressDisplay.say
 
     def mend(display, message):
         say(display, message)
@@ -172,7 +172,7 @@ def test_it_shows_its_progress_and_what_it_waits_for(files, gateway, monkeypatch
         if "no worker is running" in message:
             threading.Timer(0.2, setattr, (gateway, "quota", 10)).start()
 
-    monkeypatch.setattr(progress.ProgressDisplay, "say", mend)
+    monkeypatch.setattr(transfer.ProgressDisplay, "say", mend)
     shown = files.run(TTY_COMPATIBLE=terminal, TTY_INTERACTIVE=terminal, TERM="xterm").output
     assert shown.count("Waiting: ") == 2
     assert re.search(r"/10 lines, [1-9][\d,]* tokens/s, 0:\d\d:\d\d left", shown)

@@ -10,10 +10,9 @@ import click
 import pytest
 
 from tailrace.cli import main
-from tailrace.cli.common.flags import FLAGS
+from tailrace.cli.common.flags import FLAGS, IMAGE_HOST
 from tailrace.cli.common.options import build_settings, command_line, given
 from tailrace.cli.common.settings import LogSettings, ServeSettings
-from tailrace.cli.common.values import IMAGE_HOST
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.worker.settings import WorkerSettings
 from tests.cli.support import tailrace

@@ -13,9 +13,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tailrace.cli.doctor import host, kernels, machine, model
-from tailrace.cli.doctor import kernels as gpu
-from tailrace.cli.doctor.findings import Finding
+from tailrace.cli.doctor import host, kernels, model
+from tailrace.cli.doctor.runner import Finding
 from tailrace.cli.serve.private_redis import private_redis
 from tailrace.kernels.reference.backend import ReferenceBackend
 from tailrace.protocol.errors import SetupError
@@ -105,11 +104,11 @@ def test_a_port_that_another_program_holds_fails():
 def test_a_missing_torch_fails(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(SetupError, match="pip install torch"):
-        found(machine.pytorch)
+        found(host.pytorch)
 
 
 def test_more_threads_than_cores_is_a_warning():
-    assert "--threads 9999" in problems(machine.resources, threads=9999)[0][1]
+    assert "--threads 9999" in problems(host.resources, threads=9999)[0][1]
 
 
 def test_kernels_that_are_not_built_fail_only_if_they_were_asked_for(monkeypatch):
@@ -153,12 +152,12 @@ def test_a_card_is_listed_with_what_builds_its_kernels(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "flashinfer", None)
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
     monkeypatch.setenv("PATH", os.environ["PATH"])  # Loading FlashInfer changes it.
-    listed, flashinfer, nvcc, triton = found(gpu.cuda, device="auto")
+    listed, flashinfer, nvcc, triton = found(kernels.cuda, device="auto")
     assert listed.message == "cuda:0 is A card, compute capability 9.0, 64.0 GiB"
     assert flashinfer.remedy == "install Tailrace with its `cuda` extra"
     assert (nvcc.status, triton.status) == ("warning", "ok")
     program(tmp_path / "bin/nvcc", "Cuda compilation tools, release 12.8, V12.8.93")
-    assert (gpu.nvcc("12.6").status, gpu.nvcc("13.0").status) == ("ok", "warning")
+    assert (kernels.nvcc("12.6").status, kernels.nvcc("13.0").status) == ("ok", "warning")
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from tailrace.cli.doctor import command
-from tailrace.cli.doctor.command import Check, CheckRunner
-from tailrace.cli.doctor.findings import Finding
+from tailrace.cli.doctor.runner import Check, CheckRunner, Finding
 from tailrace.cli.main import main
 from tests.cli.support import tailrace
 from tests.support.processes import free_port
@@ -16,7 +15,7 @@ from tests.support.processes import free_port
 CHECKS = """
 import os, signal, time
 import structlog
-from tailrace.cli.doctor.findings import Finding, MoreTime
+from tailrace.cli.doctor.runner import Finding, MoreTime
 
 def fine(values):
     yield Finding("ok", "fine")

@@ -5,7 +5,7 @@ import jsonschema
 import pytest
 from msgspec.structs import replace
 
-from tailrace.cli.common.values import SAMPLING
+from tailrace.cli.common.flags import SAMPLING
 from tailrace.protocol.events import Accepted, Failed
 from tailrace.protocol.jobs import Constraint, InputGrammar, RawTokens, Tool
 from tailrace.worker.jobs.prepare import prepare

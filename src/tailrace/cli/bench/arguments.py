@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tailrace.cli.bench.workloads import SWEEP, WORKLOADS, Workload, sweep_point
+from tailrace.cli.common.flags import KEY
 from tailrace.cli.common.options import NumberRange
-from tailrace.cli.common.values import KEY
 
 if TYPE_CHECKING:
     from tailrace.cli.bench.client import BenchTarget

@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 import click
 from click.core import ParameterSource
 
+from tailrace.cli.common.flags import KEY
 from tailrace.cli.common.options import NumberRange, given
-from tailrace.cli.common.values import KEY
 
 
 def _root(context: click.Context, _: click.Parameter, url: str) -> str:

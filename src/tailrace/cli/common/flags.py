@@ -2,31 +2,173 @@
 
 from __future__ import annotations
 
+import ipaddress
+import json
+import math
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
 
-from tailrace.cli.common.values import (
-    CELL,
-    COUNT,
-    DEVICE,
-    FILE,
-    HOST,
-    HOST_NAME,
-    IMAGE_HOST,
-    JSON_OBJECT,
-    KEY,
-    NAME,
-    ORIGIN,
-    PATH,
-    PORT,
-    SAMPLING,
-    SIZE,
-    SWITCH,
-    TOKENS,
-    URL,
-    FlagType,
-    one_of,
-    seconds,
+_BINARY_UNITS = {"TiB": 2**40, "GiB": 2**30, "MiB": 2**20, "KiB": 2**10}
+_DECIMAL_UNITS = {"TB": 10**12, "GB": 10**9, "MB": 10**6, "kB": 10**3, "B": 1, "": 1}
+_UNITS = {name.lower(): size for name, size in (_BINARY_UNITS | _DECIMAL_UNITS).items()}
+
+# As in a request.
+_SAMPLING_RANGES = {
+    "temperature": (0, 2),
+    "top_k": (0, 2**31 - 1),
+    "top_p": (1e-9, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+}
+
+
+@dataclass(frozen=True)
+class FlagType:
+    """`parse` raises ValueError for bad text, and `show` is its inverse."""
+
+    metavar: str
+    expected: str
+    parse: Callable[[str], Any]
+    show: Callable[[Any], str] = str
+
+    @property
+    def choices(self) -> list[str]:
+        """The words that a metavar such as `[auto|cpu|cuda:N]` offers, without its patterns."""
+        listed = self.metavar[1:-1].split("|") if self.metavar.startswith("[") else []
+        return [word for word in listed if word.islower()]
+
+
+def matching(metavar: str, expected: str, pattern: str) -> FlagType:
+    def parse(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(text)
+        return text
+
+    return FlagType(metavar, expected, parse)
+
+
+def one_of(*choices: str) -> FlagType:
+    pattern = "|".join(choices)
+    return matching(f"[{pattern}]", f"one of {', '.join(choices)}", pattern)
+
+
+def _within(parse: Callable[[str], float], low: float, high: float) -> Callable[[str], float]:
+    def checked(text: str) -> float:
+        value = parse(text)
+        if not low <= value <= high:
+            raise ValueError(text)
+        return value
+
+    return checked
+
+
+def seconds(*, at_least: float) -> FlagType:
+    # Redis takes expiry times as integers, so "forever" needs a finite stand-in.
+    longest = 10**8
+    expected = f"a number of seconds from {at_least:g} to {longest:,}"
+    return FlagType("SECONDS", expected, _within(float, at_least, longest), "{:.12g}".format)
+
+
+def _parse_size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([a-z]*)", text.lower())
+    if not match or match[2] not in _UNITS:
+        raise ValueError(text)
+    return int(Fraction(match[1]) * _UNITS[match[2]])
+
+
+def _show_size(size: int) -> str:
+    for name, unit in _BINARY_UNITS.items():
+        if size % unit == 0:
+            return f"{size // unit}{name}"
+    return str(size)
+
+
+def _parse_object(text: str) -> dict[str, Any]:
+    value = json.loads(text)
+    if not isinstance(value, dict):
+        raise ValueError(text)
+    return value
+
+
+def _parse_sampling(text: str) -> dict[str, Any]:
+    values = _parse_object(text)
+    for name, value in values.items():
+        if name not in _SAMPLING_RANGES or type(value) not in (
+            (int,) if name == "top_k" else (int, float)
+        ):
+            raise ValueError(text)
+        low, high = _SAMPLING_RANGES[name]
+        if not low <= value <= high:
+            raise ValueError(text)
+    return values
+
+
+def _parse_switch(text: str) -> bool:
+    if text.lower() not in ("true", "false", "1", "0"):
+        raise ValueError(text)
+    return text.lower() in ("true", "1")
+
+
+def _parse_authority(text: str) -> str:
+    found = re.fullmatch(r"(?:[A-Za-z0-9_.-]+|\[([0-9A-Fa-f:.]+)\])(?::([0-9]+))?", text)
+    if not found or not 0 < int(found[2] or 80) < 2**16:
+        raise ValueError(text)
+    if found[1]:
+        ipaddress.IPv6Address(found[1])
+    return text
+
+
+def _parse_path(text: str) -> Path:
+    if not text:
+        raise ValueError(text)
+    try:
+        return Path(text).expanduser().absolute()
+    except RuntimeError as error:  # There is no such home folder.
+        raise ValueError(text) from error
+
+
+NAME = matching("NAME", "a name", r"\S.*")
+HOST = matching("HOST", "an address or a host name", r"\S+")
+HOST_NAME = matching(
+    "HOST",
+    "a name such as llm.example, with no scheme or port",
+    r"[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\]",
 )
+URL = matching("URL", "a URL such as redis://HOST:6379 or unix:///PATH", r"[a-z+]+://.+")
+# A key travels in an HTTP header, and in a comma-separated variable.
+KEY = matching("KEY", "printable ASCII with no space or comma", r"[!-+\--~]+")
+# A cell sits between the braces of a hash tag, and inside patterns for SCAN and ACLs.
+CELL = matching("NAME", "1 to 64 letters, digits, '_', '.' or '-'", r"[A-Za-z0-9_.-]{1,64}")
+DEVICE = matching("[auto|cpu|cuda|cuda:N]", "auto, cpu, cuda or cuda:N", r"auto|cpu|cuda(:[0-9]+)?")
+# As a browser sends it, which is with no path.
+ORIGIN = matching(
+    "ORIGIN", "an origin such as https://app.example, or *", r"\*|[a-z][a-z0-9+.-]*://[\w.:\[\]-]+"
+)
+IMAGE_HOST = FlagType(
+    "HOST[:PORT]", "a host such as images.example or 10.0.0.7:8080", _parse_authority
+)
+COUNT = FlagType("N", "a whole number, 1 or more", _within(int, 1, math.inf))
+TOKENS = FlagType("N", "a number of tokens, 0 or more", _within(int, 0, 2**31 - 1))
+PORT = FlagType("PORT", "a port from 1 to 65535", _within(int, 1, 65535))
+SIZE = FlagType(
+    "SIZE", "a size such as 4GiB or 500MB", _within(_parse_size, 1, math.inf), _show_size
+)
+JSON_OBJECT = FlagType("JSON", "a JSON object", _parse_object, json.dumps)
+SAMPLING = FlagType(
+    "JSON",
+    f"a JSON object that sets any of {', '.join(_SAMPLING_RANGES)} as a request could",
+    _parse_sampling,
+    json.dumps,
+)
+SWITCH = FlagType("[true|false]", "true or false", _parse_switch, json.dumps)
+PATH = FlagType("PATH", "a path", _parse_path)
+FILE = FlagType("FILE", "a file's path", _parse_path)
 
 
 @dataclass(frozen=True)

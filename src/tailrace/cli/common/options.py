@@ -11,8 +11,7 @@ import click
 from click.core import ParameterSource
 from click.shell_completion import CompletionItem
 
-from tailrace.cli.common.flags import FLAGS, Flag
-from tailrace.cli.common.values import FILE, PATH, SWITCH
+from tailrace.cli.common.flags import FILE, FLAGS, PATH, SWITCH, Flag
 
 Settings = TypeVar("Settings")
 Values = Mapping[str, Any]  # By field name. A flag that was not given is absent.

@@ -5,20 +5,26 @@ from __future__ import annotations
 import contextlib
 import errno
 import http.client
+import importlib
 import json
 import os
+import platform
 import shutil
 import tempfile
 
+import psutil
+
+from tailrace.cli.common.exits import require_torch
 from tailrace.cli.common.options import Values, build_settings
 from tailrace.cli.common.settings import ServeSettings
-from tailrace.cli.doctor.findings import Finding, Findings
+from tailrace.cli.doctor.runner import Finding, Findings
 from tailrace.cli.serve.command import check_port, local_host
 from tailrace.cli.serve.private_redis import find_server, is_locked, unusable
 from tailrace.gateway.http.access import check_exposure
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.errors import SetupError
 from tailrace.protocol.queue.connection import address, check_server
+from tailrace.worker.settings import WorkerSettings
 
 _NEARLY_FULL = 0.8
 _LITTLE_DISK = 2**30
@@ -101,3 +107,49 @@ def _is_ours(gateway: GatewaySettings) -> bool:
         except (OSError, ValueError, http.client.HTTPException):
             return False
     return healthy and "X-Request-Id" in reply.headers
+
+
+_LITTLE_MEMORY = 2 * 2**30
+
+
+def worker_settings(values: Values) -> WorkerSettings:
+    return build_settings(WorkerSettings, {"model": ServeSettings.model, **values})
+
+
+def pytorch(values: Values) -> Findings:
+    require_torch()
+    import torch
+
+    flavour = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
+    system = f"Python {platform.python_version()}, {platform.system()} {platform.machine()}"
+    yield Finding("ok", f"PyTorch {torch.__version__} {flavour}, on {system}")
+    for module in ("tailrace.gateway.server", "tailrace.worker.main"):
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            remedy = "reinstall Tailrace; `pip check` lists what is missing"
+            yield Finding("failure", f"A library does not load ({error})", remedy)
+
+
+def resources(values: Values) -> Findings:
+    import torch
+
+    from tailrace.kernels.cpu.host import usable_cores
+    from tailrace.worker.utils.devices import free_memory, gib
+
+    cores, threads = usable_cores(), worker_settings(values).threads
+    free, memory = free_memory(torch.device("cpu")), psutil.virtual_memory()
+    yield Finding(
+        "ok",
+        f"Within any container's limits, it may use {cores} of the physical cores "
+        f"({os.cpu_count()} logical in all) and {gib(free)} of memory ({gib(memory.total)} in all)",
+    )
+    if threads and threads > cores:
+        yield Finding(
+            "warning",
+            f"With --threads {threads}, threads would wait for a core",
+            f"leave --threads out, or lower it to {cores}",
+        )
+    if free < _LITTLE_MEMORY:
+        remedy = "free some, or raise the container's limit"
+        yield Finding("warning", "Only the smallest models fit in this memory", remedy)

@@ -17,8 +17,8 @@ from pathlib import Path
 import torch
 
 from tailrace.cli.common.options import Values
-from tailrace.cli.doctor.findings import COMPILING, Finding, Findings, MoreTime
-from tailrace.cli.doctor.machine import worker_settings
+from tailrace.cli.doctor.host import worker_settings
+from tailrace.cli.doctor.runner import COMPILING, Finding, Findings, MoreTime
 from tailrace.kernels.compare import CASES, TOLERANCE, difference
 from tailrace.kernels.interface.backend import Backend, PagedKV, State
 from tailrace.kernels.select import BackendError, select_backend

@@ -12,9 +12,9 @@ import huggingface_hub
 import torch
 
 from tailrace.cli.common.options import Values
-from tailrace.cli.doctor.findings import Finding, Findings
+from tailrace.cli.doctor.host import worker_settings
 from tailrace.cli.doctor.kernels import backend_for, time_to_compile
-from tailrace.cli.doctor.machine import worker_settings
+from tailrace.cli.doctor.runner import Finding, Findings
 from tailrace.kernels.interface.backend import Backend
 from tailrace.kernels.interface.packed import PACKINGS
 from tailrace.protocol.errors import SetupError
