@@ -3,19 +3,21 @@
     python -m benchmarks.chart RESULTS OUT.svg --ours LABEL... --peers LABEL... [--title TEXT]
 
 Servers are drawn in the order given. Write LABEL=NAME to show one under another name.
+It needs the `plot` extra.
 """
 
 from __future__ import annotations
 
 import argparse
+import math
 from pathlib import Path
 
+from matplotlib.figure import Figure
+
+from tailrace.cli.bench.plot import as_svg
 from tailrace.cli.bench.results import BenchResults
-from tailrace.cli.bench.svg import Drawing, colour, legend_width, ticks
 from tailrace.cli.bench.workloads import WORKLOADS
 
-LEFT, TOP, BOTTOM = 52, 76, 290
-BAR, GAP = 32, 28
 MEANINGS = {
     "single": "1 client",
     "batch": "16 clients",
@@ -34,31 +36,22 @@ def chart(results: BenchResults, names: dict[str, str], peers: list[str], title:
     if not ratios:
         raise SystemExit("No peer has finished a workload")
     workloads = list(dict.fromkeys(workload for workload, _ in ratios))
-    up = ticks(max(ratios.values()))
-    group = max(BAR * len(names), 96) + GAP
-    right = LEFT + group * len(workloads)
-
-    def y(ratio: float) -> float:
-        return BOTTOM - (BOTTOM - TOP) * ratio / up[-1]
-
-    labels = list(names.values())
-    drawing = Drawing(max(640, right + 16 + legend_width(labels)), BOTTOM + 52, title)
-    drawing.text(16, 48, "Speed relative to the faster peer. Higher is better.", "start")
-    for tick in up:
-        drawing.grid_line(LEFT, y(tick), right, y(tick))
-        drawing.text(LEFT - 8, y(tick) + 4, f"{tick:g}×", "end")
-    for place, workload in enumerate(workloads):
-        middle = LEFT + group * (place + 0.5)
-        drawing.text(middle, BOTTOM + 20, workload, font_weight="bold")
-        drawing.text(middle, BOTTOM + 37, MEANINGS[workload], font_size=11)
-        for series, server in enumerate(names):
-            if ratio := ratios.get((workload, server)):
-                x, top = middle + BAR * (series - len(names) / 2), y(ratio)
-                size = {"width": BAR - 4, "height": BOTTOM - top}
-                drawing.add("rect", x=x + 2, y=top, fill=colour(series), **size)
-                drawing.text(x + BAR / 2, top - 5, f"{ratio:.2f}", font_size=11)
-    drawing.legend(right + 16, TOP, labels)
-    return drawing.render()
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    axes, width = figure.subplots(), 0.8 / len(names)
+    for series, server in enumerate(names):
+        offset = width * (series - (len(names) - 1) / 2)
+        places = [place + offset for place in range(len(workloads))]
+        heights = [ratios.get((workload, server), math.nan) for workload in workloads]
+        axes.bar_label(axes.bar(places, heights, 0.9 * width), fmt="{:.2f}", size="small")
+    figure.suptitle(title, weight="bold")
+    figure.legend(axes.containers, names.values(), loc="outside right center")
+    axes.set_title("Speed relative to the faster peer. Higher is better.", size="medium")
+    axes.set_xticks(range(len(workloads)), [f"{each}\n{MEANINGS[each]}" for each in workloads])
+    axes.yaxis.set_major_formatter("{x:g}×")
+    axes.margins(y=0.1)
+    axes.set_axisbelow(True)
+    axes.grid(axis="y", alpha=0.3)
+    return as_svg(figure)
 
 
 def named(arguments: list[str]) -> dict[str, str]:

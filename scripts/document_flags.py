@@ -43,7 +43,7 @@ def shared_row(flag: Flag) -> list[str]:
         shown = "; ".join(f"{', '.join(names)}: {text}" for text, names in takers.items() if text)
     else:
         (shown,) = takers
-    usage = f"`--{flag.name} {flag.kind.metavar}`"
+    usage = f"`--{flag.name} {flag.type.metavar}`"
     return [usage, f"`{flag.variable}`", shown, option.description]
 
 

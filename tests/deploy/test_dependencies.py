@@ -10,8 +10,8 @@ from packaging.utils import canonicalize_name
 from tests.deploy.environments import ROOT, closure, declared, environment
 from tests.support.processes import Process, clean_env, free_port
 
-SOURCE = ["gateway", "kernels", "protocol", "worker", "src/tailrace/cli"]
-FROM_THE_CUDA_EXTRA = {"flashinfer"}
+SOURCE = ["gateway", "kernels", "protocol", "worker", "src/tailrace"]
+FROM_EXTRAS = {"flashinfer", "matplotlib"}
 FROM_TORCHS_CUDA_BUILD = {"triton"}
 
 
@@ -36,7 +36,7 @@ def test_every_import_of_the_source_is_a_declared_dependency():
     }
     imported = imported_packages(SOURCE)
     assert {"torch", "aiohttp"} <= imported
-    assert imported - provided <= FROM_THE_CUDA_EXTRA | FROM_TORCHS_CUDA_BUILD
+    assert imported - provided <= FROM_EXTRAS | FROM_TORCHS_CUDA_BUILD
 
 
 def test_every_declared_dependency_is_pinned():

@@ -22,7 +22,7 @@ def test_worker_answers_a_dead_letter_and_drains_without_cutting_a_stream(
     def ask(**options):
         return gateway.client.completions.create(model=MODEL, prompt="Hi", temperature=0, **options)
 
-    monkeypatch.setattr("tailrace.cli.fleet.drain._ABSENCE", 0.1)
+    monkeypatch.setattr("tailrace.cli.fleet.drain._GONE_AFTER", 0.1)
     with Deployment(tmp_path, redis_server.url, cell) as fleet:
         model = tiny_checkpoint(tmp_path / "model", tokenizer=smol)
         gateway, worker = fleet.gateway(), fleet.worker(model, "--lease", 1, "--grace-period", 120)

@@ -12,17 +12,9 @@ from click.shell_completion import BashComplete, FishComplete, ZshComplete
 
 from tailrace.cli.bench.arguments import bench
 from tailrace.cli.chat.arguments import chat
+from tailrace.cli.common import options
 from tailrace.cli.common.exits import CommandGroup, require_torch
-from tailrace.cli.common.options import (
-    Values,
-    build_settings,
-    commands,
-    given,
-    json_option,
-    options_for,
-    read_variables,
-    typed,
-)
+from tailrace.cli.common.options import Values, build_settings
 from tailrace.cli.common.settings import BatchSettings, LogSettings, ServeSettings
 from tailrace.cli.fleet.arguments import dead, drain, status
 from tailrace.gateway.settings import GatewaySettings
@@ -44,11 +36,8 @@ def main() -> None:
     """
 
 
-main.add_command(bench)
-main.add_command(status)
-main.add_command(drain)
-main.add_command(dead)
-main.add_command(chat)
+for each in (bench, status, drain, dead, chat):
+    main.add_command(each)
 
 
 @main.group()
@@ -60,15 +49,15 @@ def command(
     *settings: type[Any], group: click.Group = main, name: str | None = None
 ) -> Callable[[Callable[..., None]], click.Command]:
     """Add a command that has the flags of these settings classes, beside its own parameters."""
-    options = options_for(*settings, LogSettings)
+    flags = options.options_for(*settings, LogSettings)
 
     def add(run: Callable[..., None]) -> click.Command:
-        @group.command(name, params=list(options))
+        @group.command(name, params=list(flags))
         @functools.wraps(run)
         def invoke(**parameters: Any) -> None:
             from tailrace.logs import configure_logging
 
-            values = given({option.name: parameters.pop(option.name) for option in options})
+            values = options.given({flag.name: parameters.pop(flag.name) for flag in flags})
             level = build_settings(LogSettings, values).log_level
             configure_logging(level, log_prompts=values.get("log_prompts", False))
             run(values, **parameters)
@@ -106,7 +95,7 @@ def serve(values: Values) -> None:
     """Run a gateway, a worker and a private Redis together."""
     from tailrace.cli.serve.command import run
 
-    run(values, gateway=gateway, worker=worker)
+    run(values)
 
 
 @command(BatchSettings, WorkerSettings, group=batch, name="run")
@@ -127,14 +116,13 @@ def batch_run(values: Values, source: Path, output: Path) -> None:
 
     The exit status is 3 if any line failed.
     """
-    from tailrace.cli.batch.command import choose_deployment, run
+    from tailrace.cli.batch.command import run
 
-    values = choose_deployment(values, typed(values))
-    click.get_current_context().exit(run(values, source, output, gateway=gateway, worker=worker))
+    click.get_current_context().exit(run(values, source, output))
 
 
 @command(ServeSettings, GatewaySettings, WorkerSettings)
-@json_option
+@options.json_option
 @click.option(
     "--check-timeout",
     type=click.IntRange(1, 10**6),
@@ -168,6 +156,6 @@ def completion(shell: str) -> None:
 
 
 # It measures other programs too, so it must not pick up a deployment's key or model.
-read_variables(bench, prefix="TAILRACE_BENCH_")
-for _, each in commands(main):
-    read_variables(each)
+options.read_variables(bench, prefix="TAILRACE_BENCH_")
+for _, each in options.commands(main):
+    options.read_variables(each)

@@ -14,7 +14,6 @@ from tailrace.cli.batch.command import choose_deployment
 from tailrace.cli.serve.private_redis import private_redis
 from tailrace.cli.serve.supervisor import Supervisor
 from tests.cli.batch.support import Files, ids
-from tests.cli.support import tailrace
 from tests.support.inbox import StandIn, request
 from tests.support.processes import TAILRACE, clean_env, wait_until
 
@@ -161,7 +160,7 @@ def test_a_pipe_will_do_for_the_input(files):
 @pytest.mark.parametrize("terminal", ["0", "1"])
 def test_it_shows_its_progress_and_what_it_waits_for(files, gateway, monkeypatch, terminal):
     monkeypatch.setattr(transfer, "_STALLED_AFTER", 0)
-    monkeypatch.setattr(transfer, "_LOOK_INTERVAL", 0)
+    monkeypatch.setattr(transfer, "_CHECK_INTERVAL", 0)
     monkeypatch.setattr(transfer, "_LINE_INTERVAL", 0)
     gateway.takes, gateway.quota, say = False, 5, transfer.ProgressDisplay.say
 
@@ -208,11 +207,3 @@ def test_flags_for_two_deployments_are_refused(files, tmp_path):
 def test_a_typed_flag_overrules_the_variables_of_another_deployment(typed, kept):
     values = dict.fromkeys(["model", "dtype", "redis_url", "data_dir"], "set")
     assert set(choose_deployment(values, typed)) == kept
-
-
-def test_help_imports_no_torch():
-    ended = tailrace("batch", "run", "--help", PYTHONPROFILEIMPORTTIME="1")
-    imported = {line.rpartition("|")[2].strip() for line in ended.stderr.splitlines()}
-    assert "--kv-cache-size" in ended.stdout
-    assert "click" in imported
-    assert "torch" not in imported

@@ -1,5 +1,6 @@
 import json
 import signal
+import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -146,14 +147,25 @@ def test_ctrl_c_keeps_the_finished_runs_and_torch_was_never_imported(stand_in, t
 
 
 def test_the_plot_has_a_point_for_each_concurrency_and_keeps_a_label_as_text(stand_in, tmp_path):
-    label, file = '<script>&"</svg>', tmp_path / "plot.svg"
+    label, file = '_<script>&"</svg>$x^$ 河', tmp_path / "plot.svg"
     a, b = stand_in(per_chunk=16), stand_in(per_chunk=16)
     sweep = ["--rounds=1", "--workload=sweep", "--concurrency=3", "--concurrency=1", "--plot", file]
     result = bench(f"{label}={a.url}", f"b={b.url}", *sweep)
     assert {workload for workload, _ in rows(result.stdout)} == {"sweep-1", "sweep-3"}
-    image = ElementTree.parse(file)
-    assert len(image.findall("{*}circle")) == 4
-    assert label in [text.text for text in image.findall("{*}text")]
+    texts = [text.text for text in ElementTree.parse(file).findall(".//{*}text")]
+    assert texts[-2:] == [label, "b"]
+    assert ["1", "3", "1", "3"] in (texts[start : start + 4] for start in range(len(texts)))
+    assert "prefers-color-scheme: dark" in file.read_text()
+
+
+def test_a_plot_without_matplotlib_is_refused_before_any_request(stand_in, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    monkeypatch.delitem(sys.modules, "tailrace.cli.bench.plot", raising=False)
+    server = stand_in()
+    result = bench(server.url, "--plot", tmp_path / "plot.svg")
+    assert result.exit_code == 1
+    assert "install Tailrace with its `plot` extra" in result.stderr
+    assert not server.authorizations
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,8 @@
 import msgspec
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from tailrace.cli.bench.measure import percentile_ms
 from tailrace.cli.bench.results import BenchResults, BenchRun, table
-from tailrace.cli.bench.svg import ticks
 from tests.cli.bench.support import rows
 
 
@@ -37,10 +34,3 @@ def test_a_file_of_a_later_version_is_not_misread(tmp_path):
     file.write_text('{"version": 2}')
     with pytest.raises(msgspec.ValidationError, match="version"):
         BenchResults.load(file)
-
-
-@given(st.floats(1e-4, 1e7))
-def test_an_axis_covers_its_highest_value_in_a_few_steps(highest):
-    marks = ticks(highest)
-    assert 3 <= len(marks) <= 8
-    assert marks[-2] <= highest <= marks[-1] * (1 + 1e-9)

@@ -144,7 +144,7 @@ def test_serve_hands_each_child_its_settings_with_no_secret_in_the_arguments(
         *["--api-key=sesame1", "--api-key=sesame2", "--redis-url=redis://:sesame,3@127.0.0.1"],
         *["--kv-cache-size=1001", "--max-body-size=3MiB", "--lease=0.25", "--health-file=ready"],
     )
-    arguments, variables = command_line(command, values)
+    arguments, variables = command_line(settings, values)
     assert "sesame" not in " ".join(arguments)
     assert build_settings(settings, parse(command, *arguments, **variables)) == build_settings(
         settings, values

@@ -106,11 +106,11 @@ def test_checks_go_on_after_one_that_dies_or_hangs_and_warnings_do_not_fail(doct
 
 
 def test_a_narrow_terminal_loses_no_word_and_ctrl_c_is_no_failure(doctor, monkeypatch):
-    def examine(*_):
+    def run(*_):
         yield Finding("warning", "Only the smallest models fit in this memory", "free some")
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(CheckRunner, "examine", examine)
+    monkeypatch.setattr(CheckRunner, "run", run)
     result = doctor([check("fine")], columns=30)
     assert result.exit_code == 130
     assert result.output.splitlines() == [

@@ -4,7 +4,7 @@ from tests.protocol.admin.support import beat
 
 
 @pytest.fixture
-def orders(redis_server, cell):
+def asked_to_drain(redis_server, cell):
     """The ids of the workers that have been told to drain."""
 
     def heard():
@@ -24,28 +24,27 @@ def named(worker, worker_id):
 @pytest.mark.parametrize(
     ("wanted", "error"), [("", "No live worker"), ("zz", "No live worker"), ("a", "Several")]
 )
-def test_unclear_name_drains_nobody(operate, hands, orders, wanted, error):
+def test_unclear_name_drains_nobody(operate, hands, asked_to_drain, wanted, error):
     for worker_id in ("a1", "a2"):
-        beat(named(hands(), worker_id), hears_drain=True)
+        beat(named(hands(), worker_id))
     result = operate("drain", wanted)
-    assert (result.exit_code, orders()) == (1, set())
+    assert (result.exit_code, asked_to_drain()) == (1, set())
     assert error in result.stderr
 
 
-def test_host_stands_for_its_workers_and_a_released_one_gets_a_remedy(operate, hands, orders):
-    beat(named(hands(), "new"), hears_drain=True, draining=True)
-    beat(named(hands(), "old"), hears_drain=False)
-    beat(named(hands(), "elsewhere"), hears_drain=True, host="beta")
+def test_host_stands_for_its_workers(operate, hands, asked_to_drain):
+    for worker_id in ("one", "two"):
+        beat(named(hands(), worker_id), draining=True)
+    beat(named(hands(), "elsewhere"), host="beta")
     result = operate("drain", "alpha")
-    assert (result.exit_code, orders()) == (1, {"new"})
-    assert "Worker new on alpha is draining" in result.stdout
+    assert (result.exit_code, asked_to_drain()) == (0, {"one", "two"})
+    assert "Worker one on alpha is draining" in result.stdout
     assert "No other worker" not in result.stdout
-    assert "Worker old on alpha is of an older version" in result.stderr
-    assert "kill -TERM 7" in result.stderr
 
 
 def test_worker_that_does_not_answer_is_not_called_draining(operate, hands, monkeypatch):
-    monkeypatch.setattr("tailrace.cli.fleet.drain._PATIENCE", 0)
-    result = operate("drain", beat(hands(), hears_drain=True).id)
+    monkeypatch.setattr("tailrace.cli.fleet.drain._TIMEOUT", 0)
+    result = operate("drain", beat(hands()).id)
     assert (result.exit_code, result.stdout) == (1, "")
     assert "has not answered" in result.stderr
+    assert "kill -TERM 7" in result.stderr

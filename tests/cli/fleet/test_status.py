@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from rich.console import Console
 
 from tailrace.cli.fleet import status
-from tailrace.cli.fleet.status import screen
+from tailrace.cli.fleet.status import render
 from tailrace.cli.main import main
 from tailrace.protocol.admin.snapshot import Batch, Snapshot
 from tailrace.protocol.reports import ModelCard
@@ -27,7 +27,7 @@ def snapshot(operate):
 def drawn(*snapshots, width=80):
     console = Console(width=width, color_system=None)
     with console.capture() as page:
-        console.print(screen(*snapshots))
+        console.print(render(*snapshots))
     return page.get()
 
 

@@ -1,9 +1,4 @@
-"""The input file, which is read once to take stock and once to send what is missing.
-
-The input's requests by id. They are kept on disk, so that memory does not grow with the file.
-
-The files that a run writes, which are also its record of what is done.
-"""
+"""The files of a run. What it has written is also its record of what is done."""
 
 from __future__ import annotations
 
@@ -26,14 +21,18 @@ from tailrace.protocol.errors import RequestError, SetupError
 from tailrace.protocol.json_text import escape_line_breaks
 
 _CHUNK = 2**18
+_ID_PREFIX = "batch_req_"
+_LINE_START = b'{"id":"%s' % _ID_PREFIX.encode()
 
 
 class InputFile:
+    """The file of requests, which is read once to index it and once to send what is missing."""
+
     def __init__(self, path: Path, file: IO[bytes]) -> None:
         self.path = path
         self.digest = ""  # Known once the file was read to its end.
         self._file = file
-        self._stamp = self._take_stamp()
+        self._first_seen = self._size_and_time()
 
     def lines(self) -> Iterator[InputLine]:
         reader, digest = BatchFileReader(), hashlib.sha256()
@@ -41,7 +40,7 @@ class InputFile:
         try:
             while True:
                 chunk = self._file.read(_CHUNK)
-                if self._take_stamp() != self._stamp:
+                if self._size_and_time() != self._first_seen:
                     raise SetupError(f"{self.path} changed while it was read; run this again")
                 if not chunk:
                     break
@@ -52,7 +51,7 @@ class InputFile:
             raise SetupError(f"Cannot run {self.path}. {error}") from None
         self.digest = digest.hexdigest()
 
-    def _take_stamp(self) -> tuple[int, int]:
+    def _size_and_time(self) -> tuple[int, int]:
         status = os.fstat(self._file.fileno())
         return status.st_size, status.st_mtime_ns
 
@@ -69,10 +68,9 @@ def open_input(path: Path) -> Iterator[InputFile]:
             yield InputFile(path, copy)
 
 
-ID_PREFIX = "batch_req_"
-
-
 class IndexedRequest(NamedTuple):
+    """What the index knows of one request."""
+
     place: int  # Among the file's lines. Their numbers repeat in an array on one line.
     number: int
     result_id: str  # A hash of the request, which ties a result to it.
@@ -80,6 +78,8 @@ class IndexedRequest(NamedTuple):
 
 
 class RequestIndex:
+    """The input's requests by id. It is on disk, so that memory does not grow with the file."""
+
     def __init__(self) -> None:
         self._table = sqlite3.connect("")  # A temporary file that no crash leaves behind.
         self._table.execute(
@@ -92,7 +92,7 @@ class RequestIndex:
 
     def add(self, custom_id: str, place: int, line: InputLine) -> None:
         digest = hashlib.sha256(msgspec.json.format(line.data, indent=-1)).hexdigest()
-        row = (place, line.number, ID_PREFIX + digest[:32], custom_id)
+        row = (place, line.number, _ID_PREFIX + digest[:32], custom_id)
         self._table.execute("INSERT INTO requests VALUES (?, ?, ?, 0, ?)", row)
 
     def find(self, custom_id: str | None) -> IndexedRequest | None:
@@ -108,11 +108,8 @@ class RequestIndex:
         return self._table.execute(query, (place,)).fetchone() is not None
 
 
-_LINE_START = b'{"id":"%s' % ID_PREFIX.encode()
-
-
 class UnfinishedRun(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """What a run leaves for the next, should it be interrupted."""
+    """The content of a `.unfinished` file, which an interrupted run leaves for the next."""
 
     version: int
     batch: str
@@ -120,30 +117,41 @@ class UnfinishedRun(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class OutputFiles(contextlib.ExitStack):
-    """Changes no file until it has checked them all."""
+    """The answers, the errors and the `.unfinished` file. None changes until all are checked."""
 
     def __init__(self, source: InputFile, output: Path) -> None:
         super().__init__()
-        _check_paths(source.path, output)
+        if output.is_dir():
+            raise SetupError(f"{output} is a folder; give -o the name of a file")
         self.source = source
         self.output = output
-        self.errors = _errors_path(output)
+        self.errors = output.with_name(f"{output.stem}.errors{output.suffix}")
         self.total = self.succeeded = self.failed = 0
         self.earlier: UnfinishedRun | None = None
         self.resumes = False  # The earlier run had the same input, and its output is still there.
-        self._marker = _marker_path(output)
+        self._marker = output.with_name(f"{output.name}.unfinished")
+        for path in filter(Path.exists, (output, self.errors, self._marker)):
+            if path.samefile(source.path):
+                cause = f"{path} is the input, and would be overwritten"
+                raise SetupError(f"{cause}; choose another -o")
+            if not path.is_file():
+                raise SetupError(f"{path} is not a regular file; choose another -o")
+
+    @property
+    def done(self) -> int:
+        return self.succeeded + self.failed
 
     @property
     def missing(self) -> int:
-        return self.total - self.succeeded - self.failed
+        return self.total - self.done
 
     def load(self) -> None:
         self._index = self.enter_context(contextlib.closing(RequestIndex()))
         with tempfile.TemporaryFile() as failures:
             for place, line in enumerate(self.source.lines()):
                 self.total += 1
-                if refusal := self._admit(place, line):
-                    self._write_failure(failures, refusal)
+                if error := self._admit(place, line):
+                    self._write_failure(failures, error)
             had_output = self.output.exists()
             self._output = self.enter_context(self.output.open("a+b"))
             self._lock()
@@ -221,7 +229,7 @@ class OutputFiles(contextlib.ExitStack):
         try:
             return msgspec.json.decode(self._marker.read_bytes(), type=UnfinishedRun)
         except ValueError:
-            raise _in_the_way(self._marker, "is not the mark of an interrupted run") from None
+            raise _foreign_file(self._marker, "is not the mark of an interrupted run") from None
 
     def _load_answers(self) -> int:
         """Returns the size of the whole lines."""
@@ -230,19 +238,21 @@ class OutputFiles(contextlib.ExitStack):
             request = self._index.find(result.custom_id)
             if not result.ok or request is None or request.result_id != result.id:
                 finding = f"line {number} answers no request that is now in {self.source.path}"
-                raise _in_the_way(self.output, f"is another run's output: {finding}")
+                raise _foreign_file(self.output, f"is another run's output: {finding}")
             if request.is_done:
-                raise _in_the_way(self.output, f"repeats an answer on line {number}")
+                raise _foreign_file(self.output, f"repeats an answer on line {number}")
             self._index.finish(request)
             self.succeeded += 1
             end += len(line)
         return end
 
     def _load_failures(self, kept: IO[bytes]) -> None:
-        """Only an interrupted run's refusals stand. All else that failed gets another try."""
+        """Keep the lines that the API refused in an interrupted run. Other failures run again."""
         for number, line, result in self._read(self.errors) if self.errors.exists() else ():
             if result.ok:
-                raise _in_the_way(self.errors, f"is not an error file: line {number} is an answer")
+                raise _foreign_file(
+                    self.errors, f"is not an error file: line {number} is an answer"
+                )
             request = self._index.find(result.custom_id)
             if self.resumes and result.response and request and not request.is_done:
                 self._index.finish(request)
@@ -261,7 +271,7 @@ class OutputFiles(contextlib.ExitStack):
                 except ValueError:
                     result = None
                 if result is None:
-                    raise _in_the_way(path, f"is not this command's output (see line {number})")
+                    raise _foreign_file(path, f"is not this command's output (see line {number})")
                 yield number, line, result
 
 
@@ -269,23 +279,5 @@ def _as_line(data: bytes) -> bytes:
     return escape_line_breaks(data) + b"\n"
 
 
-def _errors_path(output: Path) -> Path:
-    return output.with_name(f"{output.stem}.errors{output.suffix}")
-
-
-def _marker_path(output: Path) -> Path:
-    return output.with_name(f"{output.name}.unfinished")
-
-
-def _check_paths(source: Path, output: Path) -> None:
-    if output.is_dir():
-        raise SetupError(f"{output} is a folder; give -o the name of a file")
-    for path in (output, _errors_path(output), _marker_path(output)):
-        if path.exists() and path.samefile(source):
-            raise SetupError(f"{path} is the input, and would be overwritten; choose another -o")
-        if path.exists() and not path.is_file():
-            raise SetupError(f"{path} is not a regular file; choose another -o")
-
-
-def _in_the_way(path: Path, finding: str) -> SetupError:
+def _foreign_file(path: Path, finding: str) -> SetupError:
     return SetupError(f"{path} {finding}; remove it, or choose another -o")

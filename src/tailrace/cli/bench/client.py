@@ -8,7 +8,7 @@ import os
 import time
 from collections.abc import AsyncIterator, Awaitable
 from dataclasses import dataclass, field
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import aiohttp
 import msgspec
@@ -31,6 +31,8 @@ class BenchError(Exception):
 
 @dataclass(frozen=True)
 class BenchTarget:
+    """A server to measure, and what every request to it says."""
+
     label: str
     url: str  # Ends in /v1.
     model: str = ""
@@ -78,13 +80,17 @@ _decode_chunk = msgspec.json.Decoder(_TextChunk).decode
 
 @dataclass(frozen=True)
 class TimedReply:
+    """A streamed completion, and when its chunks came."""
+
     sent: float  # On the clock of `time.perf_counter`, as are the arrivals.
     arrivals: list[float]  # Of each chunk that carried tokens; never empty.
     text: str
     usage: _ChunkUsage
 
 
-class BenchClient:
+class BenchClient(contextlib.AbstractAsyncContextManager["BenchClient"]):
+    """An HTTP client for one server. Any fault of the server raises `BenchError`."""
+
     def __init__(self, server: BenchTarget) -> None:
         self.server = server
         self._last_heard = time.perf_counter()
@@ -94,9 +100,6 @@ class BenchClient:
             headers={"Authorization": f"Bearer {server.api_key}"} if server.api_key else {},
             timeout=aiohttp.ClientTimeout(),
         )
-
-    async def __aenter__(self) -> Self:
-        return self
 
     async def __aexit__(self, *exception: object) -> None:
         await self._session.close()
@@ -127,10 +130,10 @@ class BenchClient:
 
     async def first_model(self) -> str:
         async with self._request("GET", "models") as response:
-            cards = msgspec.json.decode(await response.read(), type=_ListedModels).data
-        if not cards:
+            models = msgspec.json.decode(await response.read(), type=_ListedModels).data
+        if not models:
             raise BenchError("it lists no model; wait until one has loaded, or give --model")
-        return cards[0].id
+        return models[0].id
 
     async def complete(
         self, prompt: str, tokens: int, arrivals: list[float] | None = None

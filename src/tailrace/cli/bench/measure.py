@@ -26,12 +26,12 @@ async def prepare(server: BenchTarget, seed: int) -> BenchTarget:
 async def measure(server: BenchTarget, workload: Workload, seed: int) -> BenchRun:
     async with BenchClient(server) as client:
         started = time.perf_counter()
-        each = await client.watch(
-            *(_converse(client, workload, seed, index) for index in range(workload.clients))
+        by_client = await client.watch(
+            *(_run_client(client, workload, seed, index) for index in range(workload.clients))
         )
         seconds = time.perf_counter() - started
 
-    replies = list(itertools.chain.from_iterable(each))
+    replies = list(itertools.chain.from_iterable(by_client))
     waits = [reply.arrivals[0] - reply.sent for reply in replies]
     gaps = [gap for reply in replies for gap in token_gaps(reply)]
     output_tokens = sum(reply.usage.completion_tokens for reply in replies)
@@ -56,7 +56,7 @@ async def measure(server: BenchTarget, workload: Workload, seed: int) -> BenchRu
     )
 
 
-async def _converse(
+async def _run_client(
     client: BenchClient, workload: Workload, seed: int, index: int
 ) -> list[TimedReply]:
     history = words(workload.shared_words, workload.name, seed)
@@ -64,7 +64,7 @@ async def _converse(
     for turn in range(workload.requests):
         prompt = history + words(workload.new_words, workload.name, seed, index, turn)
         replies.append(await client.complete(prompt, workload.output_tokens))
-        if workload.converses:
+        if workload.multi_turn:
             history = prompt + replies[-1].text
     return replies
 

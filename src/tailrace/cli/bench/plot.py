@@ -1,68 +1,49 @@
-"""Throughput against latency: a line for each server, with a point for each concurrency."""
+"""The sweep as an SVG chart. This needs matplotlib, from the `plot` extra."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import io
+import warnings
+
+import matplotlib
+from matplotlib.figure import Figure
 
 from tailrace.cli.bench.results import BenchResults
-from tailrace.cli.bench.svg import LEGEND_ROW, Drawing, colour, legend_width, ticks
 from tailrace.cli.bench.workloads import SWEEP
 
-LEFT, RIGHT, TOP, BOTTOM = 76, 620, 72, 380
+# Labels stay text, whatever they hold, and the reader's fonts draw them.
+matplotlib.rcParams.update({"svg.fonttype": "none", "text.parse_math": False, "text.usetex": False})
+warnings.filterwarnings("ignore", "Glyph .* missing from")
+
+_DARK = "@media (prefers-color-scheme: dark) { svg { filter: invert(93%) hue-rotate(180deg) } }"
 
 
-class Point(NamedTuple):
-    clients: int
-    seconds: float
-    tokens_per_second: float
-
-
-def curve(results: BenchResults, server: str) -> list[Point]:
-    return sorted(
-        Point(
-            rounds[0].clients,
-            results.median(server, workload, "request_p50_ms") / 1000,
-            results.median(server, workload, "tokens_per_second"),
-        )
-        for workload in results.workloads
-        if workload.startswith(SWEEP) and (rounds := results.rounds(server, workload))
-    )
-
-
-def plot(results: BenchResults) -> str | None:
-    """None until a point of the sweep has been measured."""
-    curves = {server: points for server in results.models if (points := curve(results, server))}
-    if not curves:
+def plot_sweep(results: BenchResults) -> str | None:
+    """A line for each server and a point for each concurrency, or None before the first point."""
+    figure = Figure(figsize=(8, 4.5), layout="constrained")
+    axes, servers = figure.subplots(), []
+    for server in results.models:
+        if sweep := [x for x in results.workloads if SWEEP in x and results.rounds(server, x)]:
+            seconds = [results.median(server, each, "request_p50_ms") / 1000 for each in sweep]
+            speeds = [results.median(server, each, "tokens_per_second") for each in sweep]
+            axes.plot(seconds, speeds, marker="o")
+            servers.append(server)
+            for workload, point in zip(sweep, zip(seconds, speeds, strict=True), strict=True):
+                clients = results.rounds(server, workload)[0].clients
+                axes.annotate(str(clients), point, (-12, 5), textcoords="offset points")
+    if not servers:
         return None
-    every = [point for points in curves.values() for point in points]
-    across = ticks(max(point.seconds for point in every))
-    up = ticks(max(point.tokens_per_second for point in every))
+    figure.suptitle("Throughput against latency", weight="bold")
+    figure.legend(axes.lines, servers, loc="outside right center")
+    axes.set_title("Up and left is better. Each point shows its number of clients.", size="medium")
+    axes.set(xlabel="Seconds for a request (median)", ylabel="Output tokens a second")
+    axes.set(xlim=(0, None), ylim=(0, None))
+    axes.grid(alpha=0.3)
+    return as_svg(figure)
 
-    def x(seconds: float) -> float:
-        return LEFT + (RIGHT - LEFT) * seconds / across[-1]
 
-    def y(speed: float) -> float:
-        return BOTTOM - (BOTTOM - TOP) * speed / up[-1]
-
-    labels = list(curves)
-    height = max(BOTTOM + 56, TOP + LEGEND_ROW * len(labels))
-    drawing = Drawing(RIGHT + 20 + legend_width(labels), height, "Throughput against latency")
-    drawing.text(16, 48, "Up and left is better. Each point shows its number of clients.", "start")
-    for tick in across:
-        drawing.grid_line(x(tick), TOP, x(tick), BOTTOM)
-        drawing.text(x(tick), BOTTOM + 18, f"{tick:,g}")
-    for tick in up:
-        drawing.grid_line(LEFT, y(tick), RIGHT, y(tick))
-        drawing.text(LEFT - 8, y(tick) + 4, f"{tick:,g}", "end")
-    drawing.text((LEFT + RIGHT) / 2, BOTTOM + 42, "Seconds for a request (median)")
-    drawing.text(-(TOP + BOTTOM) / 2, 22, "Output tokens a second", transform="rotate(-90)")
-
-    for series, points in enumerate(curves.values()):
-        places = [(x(point.seconds), y(point.tokens_per_second)) for point in points]
-        path = " ".join(f"{left:.1f},{top:.1f}" for left, top in places)
-        drawing.add("polyline", points=path, fill="none", stroke=colour(series), stroke_width=2)
-        for point, (left, top) in zip(points, places, strict=True):
-            drawing.add("circle", cx=left, cy=top, r=4, fill=colour(series))
-            drawing.text(left - 5, top - 7, str(point.clients), "end", font_size=11)
-    drawing.legend(RIGHT + 20, TOP, labels)
-    return drawing.render()
+def as_svg(figure: Figure) -> str:
+    """An image that follows its reader's light or dark theme."""
+    svg = io.StringIO()
+    figure.savefig(svg, format="svg", metadata={"Date": None})
+    return svg.getvalue().replace("</style>", f"{_DARK}</style>", 1)

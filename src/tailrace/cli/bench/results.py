@@ -1,7 +1,4 @@
-"""What was measured, its file, and the comparisons drawn from it.
-
-The results as a table that reads in a terminal, and pastes into Markdown.
-"""
+"""What was measured: as a JSON file, and as a table for a terminal or for Markdown."""
 
 from __future__ import annotations
 
@@ -12,10 +9,25 @@ from typing import Literal
 
 import msgspec
 
-TIMED_BY_FIRST_TOKEN = "prefill"
+_FIGURES = {
+    "Tokens/s": "tokens_per_second",
+    "First p50": "first_token_p50_ms",
+    "First p99": "first_token_p99_ms",
+    "Inter mean": "inter_token_mean_ms",
+    "Inter p50": "inter_token_p50_ms",
+    "Inter p99": "inter_token_p99_ms",
+}
+_HEAD = ["Workload", "Server", "Rounds", *_FIGURES, "Cached", "Ratio"]
+_NAME_COLUMNS = 2
+_LEGEND = """
+Medians of the rounds. First and Inter are milliseconds to the first token and between tokens.
+Ratio is the speed against the fastest other server: by First p50 for prefill, else by Tokens/s."""
+_BUNDLED = 1.1  # Tokens a chunk. A few are always held back, as parts of a character.
 
 
 class BenchRun(msgspec.Struct, frozen=True, kw_only=True):
+    """The figures of one workload on one server, in one round."""
+
     server: str
     workload: str
     seed: int
@@ -35,7 +47,9 @@ class BenchRun(msgspec.Struct, frozen=True, kw_only=True):
     request_p50_ms: float
 
 
-class BenchFailure(msgspec.Struct, frozen=True, kw_only=True):
+class BenchFailure(msgspec.Struct, frozen=True):
+    """Why a server could not run a workload."""
+
     server: str
     workload: str
     seed: int
@@ -43,6 +57,8 @@ class BenchFailure(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class BenchResults(msgspec.Struct, kw_only=True):
+    """Every run and failure so far, as `--json` saves them."""
+
     version: Literal[1] = 1
     models: dict[str, str] = {}  # By the server's label.
     temperature: float = 0.0
@@ -78,25 +94,9 @@ class BenchResults(msgspec.Struct, kw_only=True):
         return self._speed(server, workload) / max(speeds) if speeds else None
 
     def _speed(self, server: str, workload: str) -> float:
-        if workload == TIMED_BY_FIRST_TOKEN:
+        if workload == "prefill":
             return 1 / self.median(server, workload, "first_token_p50_ms")
         return self.median(server, workload, "tokens_per_second")
-
-
-_FIGURES = {
-    "Tokens/s": "tokens_per_second",
-    "First p50": "first_token_p50_ms",
-    "First p99": "first_token_p99_ms",
-    "Inter mean": "inter_token_mean_ms",
-    "Inter p50": "inter_token_p50_ms",
-    "Inter p99": "inter_token_p99_ms",
-}
-_HEAD = ["Workload", "Server", "Rounds", *_FIGURES, "Cached", "Ratio"]
-_NAME_COLUMNS = 2
-_LEGEND = """
-Medians of the rounds. First and Inter are milliseconds to the first token and between tokens.
-Ratio is the speed against the fastest other server: by First p50 for prefill, else by Tokens/s."""
-_BUNDLED = 1.1  # Tokens a chunk. A few are always held back, as parts of a character.
 
 
 def table(results: BenchResults) -> str:

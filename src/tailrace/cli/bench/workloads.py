@@ -21,7 +21,7 @@ WORDS = _VOCABULARY.split()
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """Each client sends its next request as soon as its last one has ended."""
+    """A load of clients, each of which sends its next request as soon as its last has ended."""
 
     name: str
     clients: int
@@ -29,7 +29,7 @@ class Workload:
     new_words: int = 128
     output_tokens: int = 128
     shared_words: int = 0  # Begin every client's prompts.
-    converses: bool = False  # A prompt begins with the client's last prompt and its answer.
+    multi_turn: bool = False  # A prompt begins with the client's last prompt and its answer.
 
 
 WORKLOADS = {
@@ -45,7 +45,7 @@ WORKLOADS = {
             new_words=100,
             output_tokens=32,
             shared_words=1500,
-            converses=True,
+            multi_turn=True,
         ),
     )
 }

@@ -6,13 +6,12 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import click
-from click.core import ParameterSource
 
 from tailrace.cli.common.flags import KEY
-from tailrace.cli.common.options import NumberRange, given
+from tailrace.cli.common.options import TEMPERATURE, TOP_P, NumberRange
 
 
-def _root(context: click.Context, _: click.Parameter, url: str) -> str:
+def _base_url(context: click.Context, _: click.Parameter, url: str) -> str:
     try:
         parts = urlsplit(url)
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -38,20 +37,20 @@ def _first_key(context: click.Context, _: click.Parameter, keys: str | None) -> 
     metavar="URL",
     default="http://127.0.0.1:8000",
     show_default=True,
-    callback=_root,
+    callback=_base_url,
     help="The gateway to talk to.",
 )
 @click.option("--api-key", metavar="KEY", callback=_first_key, help="The key to present.")
 @click.option("--model", metavar="NAME", help="A served name. Unset, the first that is listed.")
 @click.option("--system", metavar="TEXT", help="The system prompt.")
 @click.option("--max-tokens", type=click.IntRange(1), metavar="N", help="Most tokens in an answer.")
-@click.option("--temperature", type=NumberRange(0, 2), metavar="T", help="0 is greedy.")
+@click.option("--temperature", type=TEMPERATURE, metavar="T", help="0 is greedy.")
 @click.option(
     "--top-k", type=click.IntRange(0), metavar="K", help="Sample from the K likeliest tokens."
 )
 @click.option(
     "--top-p",
-    type=NumberRange(0, 1, min_open=True),
+    type=TOP_P,
     metavar="P",
     help="Sample from the likeliest tokens that together hold this share.",
 )
@@ -65,26 +64,12 @@ def _first_key(context: click.Context, _: click.Parameter, keys: str | None) -> 
 @click.option(
     "--reasoning-effort", metavar="LEVEL", help="Such as none, low or high. Unset, the model's."
 )
-@click.pass_context
-def chat(
-    context: click.Context,
-    /,
-    words: tuple[str, ...],
-    url: str,
-    api_key: str | None,
-    model: str | None,
-    system: str | None,
-    **sampling: Any,
-) -> None:
+def chat(**options: Any) -> None:
     """Talk to a running server.
 
     With a PROMPT, or with piped input, it prints one answer and nothing else. In a PROMPT, `-`
     stands for the piped input.
     """
-    from tailrace.cli.chat.command import ChatHistory, ChatServer, run
+    from tailrace.cli.chat.command import run
 
-    gateway = ChatServer(url, api_key)
-    # The variable may be meant for `serve`, whose --served-name then replaces it.
-    inherited = context.get_parameter_source("model") is ParameterSource.ENVIRONMENT
-    name = gateway.choose_model(model, or_first=inherited)
-    run(ChatHistory(gateway, name, system, given(sampling)), words)
+    run(**options)

@@ -1,7 +1,4 @@
-"""The history of a chat, and the gateway that continues it.
-
-One answer for a script, or a chat for a person.
-"""
+"""`tailrace chat`: one answer for a script, or a conversation for a person."""
 
 from __future__ import annotations
 
@@ -18,17 +15,27 @@ import aiohttp
 import click
 import msgspec
 
+from tailrace.cli.common.options import given, typed
 from tailrace.cli.common.terminal import escape_controls
 from tailrace.client import ApiError, Client, Unreachable
 
 REASONING, CONTENT = "reasoning_content", "content"
 _LISTING_TIMEOUT = 10.0
+_CUT_SHORT = "The answer was cut short, by --max-tokens or by the end of the context."
+_HELP = """\
+/retry          Answer the last question again
+/undo           Forget the last question and its answer
+/clear          Forget them all
+/system [TEXT]  Set the system prompt, or remove it
+/model [NAME]   Switch to a model, or list them
+/exit           Leave, as Ctrl-D does
+Ctrl-C stops an answer. A backslash at the end of a line continues it."""
 
 Message = dict[str, str]
 
 
 class ChatError(click.ClickException):
-    """Its words may quote the server's."""
+    """An error that is safe to print, though its message may quote the server."""
 
     def __init__(self, message: str, code: str | None = None) -> None:
         super().__init__(escape_controls(message))
@@ -44,13 +51,15 @@ class _ServedIds(msgspec.Struct):
 
 
 class ChatServer:
+    """The gateway that a chat talks to, and the models that it serves."""
+
     def __init__(self, url: str, api_key: str | None) -> None:
         self.url = url
         self.client = Client(url, api_key)
         self._key = api_key
 
     def choose_model(self, wanted: str | None, or_first: bool = False) -> str:
-        """Fails at once where a stream would wait for a gateway to come back."""
+        """Ask the gateway, which fails at once if it is down. A stream would wait for it."""
         names = self.models()
         if wanted is not None and wanted in names:
             return wanted
@@ -89,6 +98,8 @@ class ChatServer:
 
 @dataclass
 class ChatHistory:
+    """A conversation: its model, its options and its turns so far."""
+
     gateway: ChatServer
     model: str
     system: str | None
@@ -120,29 +131,29 @@ class ChatHistory:
         return reason
 
     def _messages(self, question: str) -> list[Message]:
-        messages = [{"role": "system", CONTENT: _valid(self.system)}] if self.system else []
+        messages = [{"role": "system", CONTENT: _valid_unicode(self.system)}] if self.system else []
         for asked, answer in self.turns:
-            messages += [{"role": "user", CONTENT: _valid(asked)}, answer]
-        return [*messages, {"role": "user", CONTENT: _valid(question)}]
+            messages += [{"role": "user", CONTENT: _valid_unicode(asked)}, answer]
+        return [*messages, {"role": "user", CONTENT: _valid_unicode(question)}]
 
 
-def _valid(text: str) -> str:
+def _valid_unicode(text: str) -> str:
     """Python keeps an argument's bytes that are not UTF-8 as surrogates, which JSON cannot hold."""
     return text.encode(errors="surrogateescape").decode(errors="replace")
 
 
-_CUT_SHORT = "The answer was cut short, by --max-tokens or by the end of the context."
-_HELP = """\
-/retry          Answer the last question again
-/undo           Forget the last question and its answer
-/clear          Forget them all
-/system [TEXT]  Set the system prompt, or remove it
-/model [NAME]   Switch to a model, or list them
-/exit           Leave, as Ctrl-D does
-Ctrl-C stops an answer. A backslash at the end of a line continues it."""
-
-
-def run(conversation: ChatHistory, words: Sequence[str]) -> None:
+def run(
+    words: Sequence[str],
+    url: str,
+    api_key: str | None,
+    model: str | None,
+    system: str | None,
+    **sampling: Any,
+) -> None:
+    gateway = ChatServer(url, api_key)
+    # The variable may be meant for `serve`, whose --served-name then replaces it.
+    name = gateway.choose_model(model, or_first=not typed({"model": model}))
+    conversation = ChatHistory(gateway, name, system, given(sampling))
     if words or not sys.stdin.isatty():
         _answer_once(conversation, words or ["-"])
     else:
@@ -154,14 +165,14 @@ def _answer_once(conversation: ChatHistory, words: Sequence[str]) -> None:
     question = " ".join(piped.rstrip("\n") if word == "-" else word for word in words)
     if not question.strip():
         raise click.UsageError("The prompt is empty; give one as an argument, or pipe one in")
-    with AnswerPrinter(shown=[CONTENT]) as screen:
-        reason = conversation.ask(question, screen.show)
+    with AnswerPrinter(shown=[CONTENT]) as printer:
+        reason = conversation.ask(question, printer.show)
     if reason == "length":
         click.echo(_CUT_SHORT, err=True)
 
 
 class AnswerPrinter(contextlib.AbstractContextManager["AnswerPrinter"]):
-    """Writes one answer, and ends its last line."""
+    """A printer of one streamed answer, which ends its last line on exit."""
 
     def __init__(self, shown: Sequence[str] = (REASONING, CONTENT)) -> None:
         self._shown = shown
@@ -182,6 +193,8 @@ class AnswerPrinter(contextlib.AbstractContextManager["AnswerPrinter"]):
 
 
 class ChatRepl:
+    """The interactive loop, with its slash commands."""
+
     def __init__(self, conversation: ChatHistory) -> None:
         self._conversation = conversation
         self._unanswered: str | None = None
@@ -196,7 +209,7 @@ class ChatRepl:
         }
 
     def run(self) -> None:
-        _edit_lines()
+        _enable_line_editing()
         conversation = self._conversation
         _note(f"{conversation.model} at {conversation.gateway.url}. /help lists the commands.")
         while True:
@@ -225,8 +238,8 @@ class ChatRepl:
         turns = self._conversation.turns
         before = len(turns)
         try:
-            with AnswerPrinter() as screen:
-                reason = self._conversation.ask(question, screen.show)
+            with AnswerPrinter() as printer:
+                reason = self._conversation.ask(question, printer.show)
         finally:
             self._unanswered = question if len(turns) == before else None
         if reason == "length":
@@ -260,7 +273,7 @@ class ChatRepl:
             _note(f"{'*' if each == conversation.model else ' '} {each}")
 
 
-def _edit_lines() -> None:
+def _enable_line_editing() -> None:
     with contextlib.suppress(ImportError):  # Python can be built without it.
         import readline
 

@@ -1,7 +1,4 @@
-"""How a command ends. Click itself gives 2 for a wrong flag.
-
-What a gateway's installation may lack.
-"""
+"""How a command ends. Click itself gives 2 for a wrong flag."""
 
 from __future__ import annotations
 
@@ -19,7 +16,7 @@ INTERRUPTED = 130  # As a shell reports SIGINT.
 
 
 class CommandGroup(click.Group):
-    """Every command in it ends alike when it cannot start, or on Ctrl-C."""
+    """A group whose commands all end alike when they cannot start, or on Ctrl-C."""
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -32,5 +29,6 @@ class CommandGroup(click.Group):
 
 
 def require_torch() -> None:
+    """An installation that is meant only for a gateway lacks it."""
     if importlib.util.find_spec("torch") is None:
         raise SetupError("A worker needs PyTorch, which is missing; run `pip install torch`")

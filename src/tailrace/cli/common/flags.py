@@ -1,4 +1,7 @@
-"""Every flag. A command takes those whose field its settings have, with that field's default."""
+"""The table of flags, and the types of value that they take.
+
+A command has the flags whose fields its settings have, each with that field's default.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +33,7 @@ _SAMPLING_RANGES = {
 
 @dataclass(frozen=True)
 class FlagType:
-    """`parse` raises ValueError for bad text, and `show` is its inverse."""
+    """A type of value. `parse` raises ValueError for bad text, and `show` is its inverse."""
 
     metavar: str
     expected: str
@@ -69,7 +72,7 @@ def _within(parse: Callable[[str], float], low: float, high: float) -> Callable[
 
 
 def seconds(*, at_least: float) -> FlagType:
-    # Redis takes expiry times as integers, so "forever" needs a finite stand-in.
+    # Redis takes expiry times as integers, so "forever" needs a finite value.
     longest = 10**8
     expected = f"a number of seconds from {at_least:g} to {longest:,}"
     return FlagType("SECONDS", expected, _within(float, at_least, longest), "{:.12g}".format)
@@ -99,12 +102,9 @@ def _parse_object(text: str) -> dict[str, Any]:
 def _parse_sampling(text: str) -> dict[str, Any]:
     values = _parse_object(text)
     for name, value in values.items():
-        if name not in _SAMPLING_RANGES or type(value) not in (
-            (int,) if name == "top_k" else (int, float)
-        ):
-            raise ValueError(text)
-        low, high = _SAMPLING_RANGES[name]
-        if not low <= value <= high:
+        types = (int,) if name == "top_k" else (int, float)
+        low, high = _SAMPLING_RANGES.get(name, (math.inf, -math.inf))
+        if type(value) not in types or not low <= value <= high:
             raise ValueError(text)
     return values
 
@@ -173,8 +173,10 @@ FILE = FlagType("FILE", "a file's path", _parse_path)
 
 @dataclass(frozen=True)
 class Flag:
+    """A flag that fills a field of the settings, and has a variable of the same name."""
+
     name: str
-    kind: FlagType
+    type: FlagType
     help: str
     repeatable: bool = False  # Fills a tuple, whose field is named in the plural.
     secret: bool = False  # Kept out of error messages and of child processes' arguments.

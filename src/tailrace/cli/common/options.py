@@ -12,6 +12,7 @@ from click.core import ParameterSource
 from click.shell_completion import CompletionItem
 
 from tailrace.cli.common.flags import FILE, FLAGS, PATH, SWITCH, Flag
+from tailrace.cli.common.settings import LogSettings
 
 Settings = TypeVar("Settings")
 Values = Mapping[str, Any]  # By field name. A flag that was not given is absent.
@@ -20,11 +21,17 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON i
 
 
 class NumberRange(click.FloatRange):
+    """A range of floats that refuses NaN, which passes any comparison with a bound."""
+
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         number = super().convert(value, param, ctx)
-        if math.isnan(number):  # It passes any test of a range.
+        if math.isnan(number):
             self.fail("expected a number", param, ctx)
         return number
+
+
+TEMPERATURE = NumberRange(0, 2)
+TOP_P = NumberRange(0, 1, min_open=True)
 
 
 class CommandLineOnly(click.Option):
@@ -40,45 +47,48 @@ class _FlagParamType(click.ParamType[Any, str]):
 
     def __init__(self, flag: Flag) -> None:
         self.flag = flag
-        self.name = flag.kind.metavar
+        self.name = flag.type.metavar
 
     def split_envvar_value(self, rv: str) -> list[str]:
         return [item.strip() for item in super().split_envvar_value(rv)]
 
     def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         try:
-            return self.flag.kind.parse(value)
+            return self.flag.type.parse(value)
         except ValueError:
             given = "" if self.flag.secret else f", not {value!r}"
-            self.fail(f"expected {self.flag.kind.expected}{given}", param, ctx)
+            self.fail(f"expected {self.flag.type.expected}{given}", param, ctx)
 
     def shell_complete(
         self, ctx: click.Context, param: click.Parameter, incomplete: str
     ) -> list[CompletionItem]:
-        if self.flag.kind in (FILE, PATH):
+        if self.flag.type in (FILE, PATH):
             return [CompletionItem(incomplete, type="file")]
-        return [CompletionItem(x) for x in self.flag.kind.choices if x.startswith(incomplete)]
+        return [CompletionItem(x) for x in self.flag.type.choices if x.startswith(incomplete)]
 
 
 class FlagOption(click.Option):
-    """Click is told no default, so each settings class keeps its own for a flag that they share."""
+    """The option of a `Flag`.
+
+    Click is told no default, so each settings class keeps its own for a flag that they share.
+    """
 
     def __init__(self, flag: Flag, field: dataclasses.Field[Any]) -> None:
         self.flag = flag
         has_value = field.default not in (dataclasses.MISSING, None, ())
-        self.default_text = flag.kind.show(field.default) if has_value else ""
+        self.default_text = flag.type.show(field.default) if has_value else ""
         self.description = flag.help + (" Repeatable." if flag.repeatable else "")
         alone: dict[str, Any] = {"is_flag": False, "flag_value": "true"}
         super().__init__(
             [f"--{flag.name}", flag.field],
             type=_FlagParamType(flag),
-            metavar=flag.kind.metavar,
+            metavar=flag.type.metavar,
             multiple=flag.repeatable,
             required=field.default is field.default_factory is dataclasses.MISSING,
             envvar=flag.variable,
             show_envvar=True,
             help=self.description + (f" Default: {self.default_text}" if has_value else ""),
-            **(alone if flag.kind is SWITCH else {}),
+            **(alone if flag.type is SWITCH else {}),
         )
 
 
@@ -124,14 +134,13 @@ def build_settings(settings: type[Settings], values: Values) -> Settings:
     return settings(**{name: value for name, value in values.items() if name in fields})
 
 
-def command_line(command: click.Command, values: Values) -> tuple[list[str], dict[str, str]]:
-    """The arguments and the variables that give `command` its share of these values."""
+def command_line(settings: type[Any], values: Values) -> tuple[list[str], dict[str, str]]:
+    """The arguments and the variables that pass a child process its share of these values."""
+    fields = (_fields(settings) | _fields(LogSettings)).keys() & values.keys()
     arguments, variables = [], {}
-    for option in command.params:
-        if not isinstance(option, FlagOption) or option.flag.field not in values:
-            continue
-        flag, value = option.flag, values[option.flag.field]
-        texts = [flag.kind.show(item) for item in (value if flag.repeatable else [value])]
+    for flag in (flag for flag in FLAGS if flag.field in fields):
+        value = values[flag.field]
+        texts = [flag.type.show(item) for item in (value if flag.repeatable else [value])]
         if flag.secret:  # Any user of the machine can read a process's arguments.
             variables[flag.variable] = ",".join(texts)
         else:

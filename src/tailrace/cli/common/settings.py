@@ -10,6 +10,8 @@ from tailrace.gateway.settings import GatewaySettings
 
 @dataclass(frozen=True, kw_only=True)
 class LogSettings:
+    """The settings of the log, for every command that runs a gateway or a worker."""
+
     log_level: str = "info"
 
 
@@ -34,9 +36,13 @@ class FleetSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class BatchSettings(FleetSettings):
+    """Which deployment `batch run` uses."""
+
     model: str | None = None  # With one, `batch run` starts a deployment of its own.
 
 
 @dataclass(frozen=True, kw_only=True)
-class RetrySettings:
+class RetrySettings(FleetSettings):
+    """The settings of `dead retry`."""
+
     queue_timeout: float = GatewaySettings.queue_timeout

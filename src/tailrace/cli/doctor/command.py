@@ -1,7 +1,4 @@
-"""Runs checks in another process, so that one that crashes or hangs is itself a finding.
-
-The checks, in order, and their report.
-"""
+"""`tailrace doctor`: the checks, in order, and their report."""
 
 from __future__ import annotations
 
@@ -49,9 +46,9 @@ _NARROW = 60  # On a terminal with fewer columns, a message goes under its headi
 def run(values: Values, as_json: bool, timeout: float) -> int:
     """Returns the exit status."""
     found = []
-    with CheckRunner(values, timeout) as examiner:
+    with CheckRunner(values, timeout) as runner:
         for check in CHECKS:
-            for finding in examiner.examine(check):
+            for finding in runner.run(check):
                 found.append({"check": check.name, **asdict(finding)})
                 if not as_json:
                     _show(check, finding)

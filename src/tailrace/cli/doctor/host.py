@@ -1,4 +1,4 @@
-"""Redis, its folder and the port. None of these checks needs torch, or leaves anything behind."""
+"""The checks of Redis, the data folder, the port and the machine. They leave nothing behind."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from tailrace.cli.common.options import Values, build_settings
 from tailrace.cli.common.settings import ServeSettings
 from tailrace.cli.doctor.runner import Finding, Findings
 from tailrace.cli.serve.command import check_port, local_host
-from tailrace.cli.serve.private_redis import find_server, is_locked, unusable
+from tailrace.cli.serve.private_redis import find_server, is_locked, unusable_folder
 from tailrace.gateway.http.access import check_exposure
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.errors import SetupError
@@ -28,6 +28,7 @@ from tailrace.worker.settings import WorkerSettings
 
 _NEARLY_FULL = 0.8
 _LITTLE_DISK = 2**30
+_LITTLE_MEMORY = 2 * 2**30
 
 
 def redis(values: Values) -> Findings:
@@ -44,10 +45,9 @@ def redis(values: Values) -> Findings:
     memory = f"{used / 2**20:,.0f} MiB" + (f" of {limit / 2**20:,.0f}" if limit else ", no limit")
     yield Finding("ok", f"{server} at {address(url)} evicts nothing, and uses {memory}")
     if limit and used > _NEARLY_FULL * limit:
+        remedy = "raise its maxmemory, or delete files and batches"
         yield Finding(
-            "warning",
-            "Redis is nearly full, and new requests are refused when it is",
-            "raise its maxmemory, or delete files and batches",
+            "warning", "Redis is nearly full, and new requests are refused when it is", remedy
         )
     if info.get("role") == "slave":
         yield Finding("warning", "This Redis is a replica", "point --redis-url at its primary")
@@ -70,7 +70,7 @@ def data(values: Values) -> Findings:
         tempfile.TemporaryFile(dir=nearest).close()
         in_use = (folder / "lock").exists() and is_locked(folder)
     except OSError as error:
-        raise unusable(folder, error) from error
+        raise unusable_folder(folder, error) from error
     free = shutil.disk_usage(nearest).free
     yield Finding("ok", f"{folder} can be written, and has {free / 2**30:.1f} GiB free")
     if in_use:
@@ -98,18 +98,15 @@ def port(values: Values) -> Findings:
 
 
 def _is_ours(gateway: GatewaySettings) -> bool:
-    link = http.client.HTTPConnection(local_host(gateway), gateway.port, timeout=2)
-    with contextlib.closing(link):
+    connection = http.client.HTTPConnection(local_host(gateway), gateway.port, timeout=2)
+    with contextlib.closing(connection):
         try:
-            link.request("GET", "/health")
-            reply = link.getresponse()
+            connection.request("GET", "/health")
+            reply = connection.getresponse()
             healthy = json.loads(reply.read(100)) == {"status": "ok"}
         except (OSError, ValueError, http.client.HTTPException):
             return False
     return healthy and "X-Request-Id" in reply.headers
-
-
-_LITTLE_MEMORY = 2 * 2**30
 
 
 def worker_settings(values: Values) -> WorkerSettings:

@@ -1,7 +1,4 @@
-"""The cards, and what their kernels are built with. A worker can do without any of them.
-
-The back end that a worker would choose: whether it loads, and agrees with the reference.
-"""
+"""The checks of the GPUs and their compilers, and of the back end that a worker would choose."""
 
 from __future__ import annotations
 
@@ -18,13 +15,19 @@ import torch
 
 from tailrace.cli.common.options import Values
 from tailrace.cli.doctor.host import worker_settings
-from tailrace.cli.doctor.runner import COMPILING, Finding, Findings, MoreTime
+from tailrace.cli.doctor.runner import Finding, Findings, MoreTime
 from tailrace.kernels.compare import CASES, TOLERANCE, difference
 from tailrace.kernels.interface.backend import Backend, PagedKV, State
 from tailrace.kernels.select import BackendError, select_backend
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.distributed.placement import rank_devices, rank_threads
 from tailrace.worker.utils.devices import gib
+
+_COMPILE_TIME = 1800.0  # Seconds.
+# With a shape to try, a GPU's back end finds a missing compiler, as it does for any model.
+_USUAL = (PagedKV(heads=4, kv_heads=2, head_dim=64, scale=0.125),)
+
+_select = functools.cache(select_backend)
 
 
 def uses_gpu(values: Values) -> bool:
@@ -34,14 +37,14 @@ def uses_gpu(values: Values) -> bool:
 def cuda(values: Values) -> Findings:
     if not uses_gpu(values):
         if _wants_gpu(values) and shutil.which("nvidia-smi"):
-            yield _unseen_card()
+            yield _unusable_gpu()
         else:
             yield Finding("skipped", "No GPU is in use, so neither are FlashInfer, nvcc and Triton")
         return
     for index in range(torch.cuda.device_count()):
-        card = torch.cuda.get_device_properties(index)
-        ability = f"compute capability {card.major}.{card.minor}"
-        yield Finding("ok", f"cuda:{index} is {card.name}, {ability}, {gib(card.total_memory)}")
+        gpu = torch.cuda.get_device_properties(index)
+        ability = f"compute capability {gpu.major}.{gpu.minor}"
+        yield Finding("ok", f"cuda:{index} is {gpu.name}, {ability}, {gib(gpu.total_memory)}")
     if worker_settings(values).kernels != "reference":
         yield from (_flashinfer(), nvcc(torch.version.cuda or ""), _triton())
 
@@ -68,7 +71,7 @@ def _wants_gpu(values: Values) -> bool:
     return settings.device != "cpu" and settings.kernels != "native"
 
 
-def _unseen_card() -> Finding:
+def _unusable_gpu() -> Finding:
     if torch.version.cuda:
         cause = "PyTorch finds no GPU"
         remedy = f"check CUDA_VISIBLE_DEVICES, and that nvidia-smi shows CUDA {torch.version.cuda}+"
@@ -97,10 +100,6 @@ def _triton() -> Finding:
     return Finding("ok", f"Triton {triton.__version__}")
 
 
-# With a shape to try, a GPU's back end finds a missing compiler, as it does for any model.
-_USUAL = (PagedKV(heads=4, kv_heads=2, head_dim=64, scale=0.125),)
-
-
 def backend_for(
     values: Values, stored: torch.dtype = torch.bfloat16, shapes: Sequence[State] = _USUAL
 ) -> Backend:
@@ -119,11 +118,8 @@ def backend_for(
         raise SetupError(str(error)) from error
 
 
-_select = functools.cache(select_backend)
-
-
 def time_to_compile(values: Values) -> MoreTime:
-    return MoreTime(COMPILING if uses_gpu(values) else 0)
+    return MoreTime(_COMPILE_TIME if uses_gpu(values) else 0)
 
 
 def load(values: Values) -> Findings:

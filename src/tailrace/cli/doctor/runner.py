@@ -1,4 +1,4 @@
-"""The process in which checks run."""
+"""Run checks in a child process, so that one that crashes or hangs is itself a finding."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
-from typing import Literal, NoReturn, Self
+from typing import Literal, NoReturn
 from urllib.parse import unquote
 
 import structlog
@@ -24,11 +24,11 @@ from tailrace.protocol.errors import SetupError
 
 Status = Literal["ok", "skipped", "warning", "failure"]
 
-COMPILING = 1800.0  # Seconds.
-
 
 @dataclass(frozen=True)
 class Finding:
+    """One line of the report."""
+
     status: Status  # A failure is what would stop `serve`.
     message: str
     remedy: str | None = None
@@ -44,7 +44,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class MoreTime:
-    """Yielded before work that may outlast a check's timeout."""
+    """A request for more time, which a check yields before work that may outlast its timeout."""
 
     seconds: float
 
@@ -52,9 +52,21 @@ class MoreTime:
 Findings = Iterator[Finding | MoreTime]
 
 
+@dataclass(frozen=True)
+class Check:
+    """A function that yields findings, and what to say if it crashes."""
+
+    name: str
+    function: str  # As `module:name`, so that only the child imports it.
+    remedy: str  # If it crashes.
+    needs: str | None = None  # A check that must have run to its end with no failure.
+    crash: Status = "warning"  # A failure where `serve` does the very same.
+
+
 def run_checks(descriptor: int) -> None:
+    """The child: it runs each check that it is sent, and ends the findings with None."""
     os.set_inheritable(descriptor, False)  # Or a compiler that we started would hide our death.
-    link: Connection = Connection(descriptor)
+    pipe: Connection = Connection(descriptor)
     reported: list[EventDict] = []  # Two checks may run the same code.
 
     def report(_: object, level: str, entry: EventDict) -> NoReturn:
@@ -65,65 +77,50 @@ def run_checks(descriptor: int) -> None:
             details = ", ".join(f"{name}={value}" for name, value in entry.items())
             found = Finding.of("warning", f"{event}: {reason}" if reason else event)
             message = found.message[:1].upper() + found.message[1:]
-            link.send(Finding("warning", message + (details and f" ({details})"), found.remedy))
+            pipe.send(Finding("warning", message + (details and f" ({details})"), found.remedy))
         raise structlog.DropEvent
 
     structlog.configure(processors=[report])
     while True:
-        function, values = link.recv()
+        function, values = pipe.recv()
         try:
             for finding in pkgutil.resolve_name(function)(values):
-                link.send(finding)
+                pipe.send(finding)
         except SetupError as error:
-            link.send(Finding.of("failure", error))
+            pipe.send(Finding.of("failure", error))
         except Exception as error:
-            link.send(f"{type(error).__name__}: {error}")
+            pipe.send(f"{type(error).__name__}: {error}")
             continue
-        link.send(None)
+        pipe.send(None)
 
 
-@dataclass(frozen=True)
-class Check:
-    name: str
-    function: str  # As `module:name`, so that only the child imports it.
-    remedy: str  # If it crashes.
-    needs: str | None = None  # A check that must have run to its end with no failure.
-    crash: Status = "warning"  # A failure where `serve` does the very same.
-
-
-class CheckRunner:
-    """One child serves check after check, since importing torch takes seconds."""
+class CheckRunner(contextlib.ExitStack):
+    """The parent's end. One child runs check after check, since importing torch takes seconds."""
 
     def __init__(self, values: Values, timeout: float) -> None:
+        super().__init__()
         self._values = values
         self._timeout = timeout
         self._passed: set[str] = set()
         self._child: ChildProcess | None = None
-        self._resources = contextlib.ExitStack()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stop()
-
-    def examine(self, check: Check) -> Iterator[Finding]:
+    def run(self, check: Check) -> Iterator[Finding]:
         if check.needs and check.needs not in self._passed:
             yield Finding("skipped", f"Needs the {check.needs} check to pass")
             return
         child = self._child or self._start()
-        sound, patience = True, self._timeout
+        passed, timeout = True, self._timeout
         try:
-            self._link.send((check.function, dict(self._values)))
-            while self._link.poll(patience):
-                match self._link.recv():
+            self._pipe.send((check.function, dict(self._values)))
+            while self._pipe.poll(timeout):
+                match self._pipe.recv():
                     case None:
-                        self._passed |= {check.name} if sound else set()
+                        self._passed |= {check.name} if passed else set()
                         return
                     case MoreTime(seconds):
-                        patience = self._timeout + seconds
+                        timeout = self._timeout + seconds
                     case Finding() as finding:
-                        sound = sound and finding.status != "failure"
+                        passed = passed and finding.status != "failure"
                         # What the product logs does not always come with a remedy.
                         bare = finding.status in ("warning", "failure") and not finding.remedy
                         yield replace(finding, remedy=check.remedy) if bare else finding
@@ -132,17 +129,18 @@ class CheckRunner:
                         return
             # A slow disk looks the same, and `serve` would wait for that.
             remedy = f"raise --check-timeout, or {check.remedy}"
-            fault = Finding("warning", f"The check gave no answer in {patience:g} s", remedy)
+            fault = Finding("warning", f"The check gave no answer in {timeout:g} s", remedy)
         except (EOFError, OSError):
-            fault = self._crash(check, f"{describe_exit(child.wait())}{self._last_words()}")
-        self._stop()
+            fault = self._crash(check, f"{describe_exit(child.wait())}{self._last_output()}")
+        self.close()
+        self._child = None
         yield fault
 
     def _start(self) -> ChildProcess:
-        self._link, theirs = multiprocessing.Pipe()
-        self._resources.enter_context(self._link)
+        self._pipe, theirs = multiprocessing.Pipe()
+        self.enter_context(self._pipe)
         try:
-            self._output = self._resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+            self._output = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         except OSError as error:  # `serve` needs one too.
             raise SetupError("No temporary file can be written; set TMPDIR to a folder") from error
         with theirs:
@@ -153,20 +151,16 @@ class CheckRunner:
                 stdout=self._output,
                 stderr=self._output,
             )
-        self._resources.callback(self._child.kill)
+        self.callback(self._child.kill)
         return self._child
 
-    def _stop(self) -> None:
-        self._resources.close()
-        self._child = None
-
-    def _last_words(self) -> str:
+    def _last_output(self) -> str:
         self._output.seek(0)
         line = self._output.read().decode(errors="replace").strip().rpartition("\n")[2]
         return f" after printing: {line}" if line else ""
 
     def _crash(self, check: Check, what: str) -> Finding:
-        """These words are not ours, and may quote anything."""
+        """`what` comes from a library, and may quote a secret."""
         for secret in sorted(filter(None, self._secrets()), key=len, reverse=True):
             what = what.replace(secret, "***")
         return Finding(check.crash, f"The check {' '.join(what.split())[:400]}", check.remedy)

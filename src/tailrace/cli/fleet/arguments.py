@@ -23,10 +23,9 @@ def status(watch: bool, as_json: bool, **where: Any) -> None:
 
     It looks at the deployment at --redis-url, or else at the `tailrace serve` in --data-dir.
     """
-    from tailrace.cli.fleet import deployment as site
-    from tailrace.cli.fleet import status
+    from tailrace.cli.fleet import deployment, status
 
-    site.run(where, status.watch if watch else status.show, as_json)
+    deployment.run(where, status.watch if watch else status.show, as_json)
 
 
 @click.command(params=options_for(FleetSettings))
@@ -38,10 +37,9 @@ def drain(worker: str, wait: bool, **where: Any) -> None:
     WORKER is an id from `tailrace status`, the start of one, or a host, which stands for all its
     workers. This acts as SIGTERM does, so whatever supervises the worker may start it again.
     """
-    from tailrace.cli.fleet import deployment as site
-    from tailrace.cli.fleet import drain
+    from tailrace.cli.fleet import deployment, drain
 
-    site.run(where, drain.drain, worker, wait)
+    deployment.run(where, drain.drain, worker, wait)
 
 
 @click.group()
@@ -53,23 +51,21 @@ def dead() -> None:
 @json_option
 def list_letters(as_json: bool, **where: Any) -> None:
     """List the dead letters, without their prompts."""
-    from tailrace.cli.fleet import dead
-    from tailrace.cli.fleet import deployment as site
+    from tailrace.cli.fleet import dead, deployment
 
-    site.run(where, dead.list_letters, as_json)
+    deployment.run(where, dead.list_letters, as_json)
 
 
 @dead.command(params=options_for(FleetSettings))
 @click.argument("wanted", metavar="ID")
 def show(wanted: str, **where: Any) -> None:
     """Print a dead letter as JSON, with its prompt. ID may be the start of one."""
-    from tailrace.cli.fleet import dead
-    from tailrace.cli.fleet import deployment as site
+    from tailrace.cli.fleet import dead, deployment
 
-    site.run(where, dead.show, wanted)
+    deployment.run(where, dead.show, wanted)
 
 
-@dead.command(params=options_for(FleetSettings, RetrySettings))
+@dead.command(params=options_for(RetrySettings))
 @_ids
 @_every
 @json_option
@@ -83,11 +79,10 @@ def retry(
 
     The exit status is 3 if any letter stays.
     """
-    from tailrace.cli.fleet import dead
-    from tailrace.cli.fleet import deployment as site
+    from tailrace.cli.fleet import dead, deployment
 
     _require_choice(ids, every)
-    site.run(where, dead.retry, ids, as_json, queue_timeout or RetrySettings.queue_timeout)
+    deployment.run(where, dead.retry, ids, as_json, queue_timeout or RetrySettings.queue_timeout)
 
 
 @dead.command(params=options_for(FleetSettings))
@@ -95,11 +90,10 @@ def retry(
 @_every
 def delete(ids: tuple[str, ...], every: bool, **where: Any) -> None:
     """Delete dead letters for good."""
-    from tailrace.cli.fleet import dead
-    from tailrace.cli.fleet import deployment as site
+    from tailrace.cli.fleet import dead, deployment
 
     _require_choice(ids, every)
-    site.run(where, dead.delete, ids)
+    deployment.run(where, dead.delete, ids)
 
 
 def _require_choice(ids: tuple[str, ...], every: bool) -> None:

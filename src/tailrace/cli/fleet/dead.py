@@ -1,7 +1,4 @@
-"""What a retried job said. Its client has gone, and with it the API to say it in.
-
-`tailrace dead`. Where a command takes ids, none stands for all.
-"""
+"""`tailrace dead`. Where a command takes ids, none stands for all."""
 
 from __future__ import annotations
 
@@ -11,73 +8,18 @@ from collections.abc import Iterator, Sequence
 
 import click
 import msgspec
-from msgspec import Struct
 from rich.console import Console
 
 from tailrace.cli.common.exits import PARTLY_FAILED
 from tailrace.cli.common.terminal import escape_controls
-from tailrace.cli.fleet import formatting as wording
+from tailrace.cli.fleet import formatting
 from tailrace.cli.fleet.deployment import REDIS_ERRORS, Deployment
 from tailrace.protocol import events
+from tailrace.protocol.admin.client import AdminClient
 from tailrace.protocol.admin.dead_letters import DeadLetterEntry, DeadLetters, UnusableDeadLetter
 from tailrace.protocol.admin.reader import counted, read_members
 from tailrace.protocol.errors import SetupError
 from tailrace.protocol.events import Event, Failed
-
-
-class RetriedCall(Struct):
-    name: str
-    arguments: str = ""
-
-
-class RetriedChoice(Struct):
-    reasoning: str = ""
-    text: str = ""
-    calls: list[RetriedCall] = []
-    finish_reason: str | None = None
-
-
-def choices_of(log: Sequence[Event]) -> list[RetriedChoice]:
-    """A job that only renders or tokenizes has its answer as the text of one choice."""
-    choices: dict[int, RetriedChoice] = defaultdict(RetriedChoice)
-    pieces: dict[tuple[int, str | int], list[str]] = defaultdict(list)
-    for event in log:
-        match event:
-            case events.Text(index, text):
-                pieces[index, "text"].append(text)
-            case events.Reasoning(index, text):
-                pieces[index, "reasoning"].append(text)
-            case events.CallStart(index, _, _, name):
-                choices[index].calls.append(RetriedCall(name))
-            case events.Arguments(index, call, text):
-                pieces[index, call].append(text)
-            case events.Finish(index, reason):
-                choices[index].finish_reason = reason
-            case events.Rendered(text):
-                choices[0].text = text
-            case events.Tokenized(ids):
-                choices[0].text = " ".join(map(str, ids))
-    for (index, part), texts in pieces.items():
-        if isinstance(part, int):
-            choices[index].calls[part].arguments = "".join(texts)
-        else:
-            setattr(choices[index], part, "".join(texts))
-    return [choices[index] for index in sorted(choices)]
-
-
-def paragraphs(choices: Sequence[RetriedChoice]) -> Iterator[str]:
-    for index, choice in enumerate(choices):
-        if len(choices) > 1:
-            yield f"[choice {index}]"
-        if choice.reasoning:
-            yield f"[reasoning]\n{choice.reasoning}\n[answer]"
-        if choice.text:
-            yield choice.text
-        for call in choice.calls:
-            yield f"[call] {call.name} {call.arguments}"
-        if choice.finish_reason == "length":
-            yield "[cut off by its limit of tokens]"
-
 
 FORMAT = 1
 """The version of the JSON that these commands print."""
@@ -86,68 +28,64 @@ _SHORT_ID = 12
 _RESUME = "The letter is kept; the same command picks its retry up again."
 
 
-async def list_letters(site: Deployment, as_json: bool) -> int:
-    letters = [letter.summary for letter in await DeadLetters(site.link).every()]
+async def list_letters(deployment: Deployment, as_json: bool) -> None:
+    letters = [letter.summary for letter in await DeadLetters(deployment.admin).every()]
     if as_json:
-        click.echo(wording.as_json({"format": FORMAT, "dead_letters": letters}, indent=2))
+        click.echo(formatting.as_json({"format": FORMAT, "dead_letters": letters}, indent=2))
     elif letters:
-        now = (await read_members(site.link)).time
+        now = (await read_members(deployment.admin)).time
         rows = (
-            (each.id[:_SHORT_ID], each.model, wording.duration(now - each.time), each.cause)
+            (each.id[:_SHORT_ID], each.model, formatting.duration(now - each.time), each.cause)
             for each in letters
         )
         columns = {"Id": "word", "Model": "name", "Age": "figure", "Cause": "name"}
-        Console().print(wording.ResponsiveTable(columns, rows))
+        Console().print(formatting.ResponsiveTable(columns, rows))
     else:
         click.echo("There are no dead letters.")
-    return 0
 
 
-async def show(site: Deployment, wanted: str) -> int:
-    store = DeadLetters(site.link)
+async def show(deployment: Deployment, wanted: str) -> None:
+    store = DeadLetters(deployment.admin)
     letter = _choose(await store.every(), [wanted])[-1]
     try:
         job = await store.job(letter)
     except UnusableDeadLetter as error:
         raise SetupError(f"Cannot show {letter.summary.id}: {error}") from None
-    click.echo(wording.as_json(_document(letter, task=job.task), indent=2))
-    return 0
+    click.echo(formatting.as_json(_document(letter, task=job.task), indent=2))
 
 
-async def delete(site: Deployment, ids: Sequence[str]) -> int:
-    store = DeadLetters(site.link)
+async def delete(deployment: Deployment, ids: Sequence[str]) -> None:
+    store = DeadLetters(deployment.admin)
     letters = _choose(await store.every(), ids)
     for letter in letters:
         await store.delete(letter)
     click.echo(f"Deleted {counted(len(letters), 'dead letter')}.")
-    return 0
 
 
-async def retry(site: Deployment, ids: Sequence[str], as_json: bool, queue_timeout: float) -> int:
-    store, answered = DeadLetters(site.link), 0
-    letters = _choose(await store.every(), ids)
+async def retry(
+    deployment: Deployment, ids: Sequence[str], as_json: bool, queue_timeout: float
+) -> None:
+    letters, answered = _choose(await DeadLetters(deployment.admin).every(), ids), 0
     for letter in letters:
         try:
-            answered += await _retry(site, store, letter, as_json, queue_timeout)
+            answered += await _retry(deployment.admin, letter, as_json, queue_timeout)
         except UnusableDeadLetter as error:
             _print(letter, [Failed(400, "cannot_retry", f"It cannot run: {error}.")], as_json)
         except (asyncio.CancelledError, *REDIS_ERRORS):
             _say(_RESUME)
             raise
     _say(f"Answered and deleted {answered:,} of {counted(len(letters), 'dead letter')}.")
-    return 0 if answered == len(letters) else PARTLY_FAILED
+    if answered < len(letters):
+        raise click.exceptions.Exit(PARTLY_FAILED)
 
 
 async def _retry(
-    site: Deployment,
-    store: DeadLetters,
-    letter: DeadLetterEntry,
-    as_json: bool,
-    queue_timeout: float,
+    admin: AdminClient, letter: DeadLetterEntry, as_json: bool, queue_timeout: float
 ) -> bool:
+    store = DeadLetters(admin)
     job_id, model = await store.start_retry(letter, queue_timeout), letter.summary.model
     _say(f"Retrying {letter.summary.id} as request {job_id}.")
-    members = await read_members(site.link)
+    members = await read_members(admin)
     if not any(each.model == members.queues.get(model) for each in members.workers):
         _say(f"No worker serves {model}; start one, or the retry ends at --queue-timeout.")
     log = await store.outcome(job_id)
@@ -163,14 +101,14 @@ def _print(letter: DeadLetterEntry, log: Sequence[Event], as_json: bool) -> None
     failure = log[-1] if isinstance(log[-1], Failed) else None
     if failure and failure.code == "dead_letter":
         failure = Failed(failure.status, failure.code, "A worker died with it again.")
-    choices = [] if failure else choices_of(log)
+    choices = [] if failure else _choices_of(log)
     if as_json:
         error = failure and {"code": failure.code, "message": failure.message}
-        click.echo(wording.as_json(_document(letter, choices=choices, error=error)))
+        click.echo(formatting.as_json(_document(letter, choices=choices, error=error)))
     elif failure:
         _say(f"{letter.summary.id} stays ({failure.code}). {failure.message}")
     else:
-        click.echo(escape_controls("\n".join(paragraphs(choices))))
+        click.echo(escape_controls("\n".join(_paragraphs(choices))))
 
 
 def _document(letter: DeadLetterEntry, **more: object) -> dict[str, object]:
@@ -191,4 +129,60 @@ def _choose(letters: Sequence[DeadLetterEntry], ids: Sequence[str]) -> list[Dead
 
 
 def _say(message: str) -> None:
-    click.echo(wording.name(message), err=True)
+    click.echo(formatting.one_line(message), err=True)
+
+
+class _RetriedCall(msgspec.Struct):
+    name: str
+    arguments: str = ""
+
+
+class _RetriedChoice(msgspec.Struct):
+    """What a retried job said. Its client has gone, and with it the API to say it in."""
+
+    reasoning: str = ""
+    text: str = ""
+    calls: list[_RetriedCall] = []
+    finish_reason: str | None = None
+
+
+def _choices_of(log: Sequence[Event]) -> list[_RetriedChoice]:
+    """A job that only renders or tokenizes has its answer as the text of one choice."""
+    choices: dict[int, _RetriedChoice] = defaultdict(_RetriedChoice)
+    pieces: dict[tuple[int, str | int], list[str]] = defaultdict(list)
+    for event in log:
+        match event:
+            case events.Text(index, text):
+                pieces[index, "text"].append(text)
+            case events.Reasoning(index, text):
+                pieces[index, "reasoning"].append(text)
+            case events.CallStart(index, _, _, name):
+                choices[index].calls.append(_RetriedCall(name))
+            case events.Arguments(index, call, text):
+                pieces[index, call].append(text)
+            case events.Finish(index, reason):
+                choices[index].finish_reason = reason
+            case events.Rendered(text):
+                choices[0].text = text
+            case events.Tokenized(ids):
+                choices[0].text = " ".join(map(str, ids))
+    for (index, part), texts in pieces.items():
+        if isinstance(part, int):
+            choices[index].calls[part].arguments = "".join(texts)
+        else:
+            setattr(choices[index], part, "".join(texts))
+    return [choices[index] for index in sorted(choices)]
+
+
+def _paragraphs(choices: Sequence[_RetriedChoice]) -> Iterator[str]:
+    for index, choice in enumerate(choices):
+        if len(choices) > 1:
+            yield f"[choice {index}]"
+        if choice.reasoning:
+            yield f"[reasoning]\n{choice.reasoning}\n[answer]"
+        if choice.text:
+            yield choice.text
+        for call in choice.calls:
+            yield f"[call] {call.name} {call.arguments}"
+        if choice.finish_reason == "length":
+            yield "[cut off by its limit of tokens]"

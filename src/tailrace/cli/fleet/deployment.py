@@ -1,4 +1,4 @@
-"""Finds the deployment that a command is about, and runs the command against its Redis."""
+"""Find the deployment that a command is about, and run the command against its Redis."""
 
 from __future__ import annotations
 
@@ -24,7 +24,9 @@ REDIS_ERRORS = (redis.RedisError, TimeoutError)
 
 @dataclass(frozen=True)
 class Deployment:
-    link: AdminClient
+    """A connection to the Redis of a running deployment."""
+
+    admin: AdminClient
     address: str
     is_serve: bool  # It was found as the private Redis of a `tailrace serve`.
 
@@ -40,30 +42,23 @@ class Deployment:
         return f"Cannot reach {where} ({cause}); start it, or check --redis-url"
 
 
-def run(where: Mapping[str, Any], command: Callable[..., Awaitable[int]], *arguments: Any) -> None:
-    """Call `command(site, *arguments)`, and exit with the status that it returns."""
+def run(where: Mapping[str, Any], command: Callable[..., Awaitable[None]], *arguments: Any) -> None:
+    """Call `command(deployment, *arguments)`."""
     values = dict(given(where))
     if {"data_dir", "redis_url"} <= typed(values):
         raise click.UsageError("--data-dir and --redis-url each name a deployment; give only one")
     if "data_dir" in typed(values):  # It overrules a variable.
         values.pop("redis_url", None)
-    status = asyncio.run(_connected(build_settings(FleetSettings, values), command, arguments))
-    click.get_current_context().exit(status)
+    settings = build_settings(FleetSettings, values)
 
+    async def connect_and_run(url: str) -> None:
+        async with contextlib.aclosing(connect_async(url)) as client:
+            admin = AdminClient(client, Keys(settings.cell))
+            deployment = Deployment(admin, address(url), is_serve=not settings.redis_url)
+            try:
+                await command(deployment, *arguments)
+            except REDIS_ERRORS as error:
+                raise SetupError(deployment.explain(error)) from None
 
-async def _connected(
-    settings: FleetSettings, command: Callable[..., Awaitable[int]], arguments: tuple[Any, ...]
-) -> int:
-    async with contextlib.AsyncExitStack() as resources:
-        url = settings.redis_url or resources.enter_context(
-            running_redis(settings.data_dir.expanduser(), "--redis-url")
-        )
-        client = connect_async(url)
-        resources.push_async_callback(client.aclose)
-        site = Deployment(
-            AdminClient(client, Keys(settings.cell)), address(url), not settings.redis_url
-        )
-        try:
-            return await command(site, *arguments)
-        except REDIS_ERRORS as error:
-            raise SetupError(site.explain(error)) from None
+    with running_redis(settings, "--redis-url") as url:
+        asyncio.run(connect_and_run(url))

@@ -9,43 +9,32 @@ from collections.abc import Sequence
 import click
 
 from tailrace.cli.fleet.deployment import Deployment
-from tailrace.cli.fleet.formatting import SHORT_ID, name
+from tailrace.cli.fleet.formatting import SHORT_ID, one_line
 from tailrace.protocol.admin.client import AdminClient
 from tailrace.protocol.admin.reader import read_members
 from tailrace.protocol.admin.snapshot import Worker
 from tailrace.protocol.errors import SetupError
 
 _POLL = 0.1
-_PATIENCE = 10.0  # Seconds. A worker acts on the order at its next heartbeat.
-_ABSENCE = 1.0  # Seconds. A Redis that has stalled lacks every report until the next heartbeat.
+_TIMEOUT = 10.0  # Seconds. A worker acts on the request at its next heartbeat.
+_GONE_AFTER = 1.0  # Seconds. A Redis that has stalled lacks every report until the next heartbeat.
 
 
-async def drain(site: Deployment, wanted: str, wait: bool) -> int:
-    workers = (await read_members(site.link)).workers
+async def drain(deployment: Deployment, wanted: str, wait: bool) -> None:
+    workers = (await read_members(deployment.admin)).workers
     chosen = _choose(workers, wanted)
-    deaf = [each for each in chosen if not each.hears_drain and each.state != "draining"]
-    if reachable := [each for each in chosen if each not in deaf]:
-        await _order(site.link, reachable)
-        for worker in reachable:
-            _say(f"{_label(worker)} is draining: it takes no new job, and then exits.")
-        staying = {w.model for w in workers if w not in reachable and w.state != "draining"}
-        for model in sorted({each.model for each in reachable} - staying):
-            _say(f"No other worker serves {model}, so its requests will wait for one.")
-        if site.is_serve:
-            _say("`tailrace serve` will start a new worker. To stop for good, interrupt `serve`.")
-        else:
-            _say("A supervisor, such as Kubernetes, Docker or `tailrace serve`, may start another.")
-        if wait:
-            await _wait_until_gone(site.link, reachable)
-    if deaf:
-        raise SetupError(
-            ". ".join(
-                f"{_label(each)} is of an older version, which cannot hear this command; "
-                f"run `kill -TERM {each.pid}` there, which drains it too"
-                for each in deaf
-            )
-        )
-    return 0
+    await _request_drain(deployment.admin, chosen)
+    for worker in chosen:
+        _say(f"{_label(worker)} is draining: it takes no new job, and then exits.")
+    staying = {each.model for each in workers if each not in chosen and each.state != "draining"}
+    for model in sorted({each.model for each in chosen} - staying):
+        _say(f"No other worker serves {model}, so its requests will wait for one.")
+    if deployment.is_serve:
+        _say("`tailrace serve` will start a new worker. To stop for good, interrupt `serve`.")
+    else:
+        _say("A supervisor, such as Kubernetes, Docker or `tailrace serve`, may start another.")
+    if wait:
+        await _wait_until_gone(deployment.admin, chosen)
 
 
 def _choose(workers: Sequence[Worker], wanted: str) -> list[Worker]:
@@ -60,39 +49,39 @@ def _choose(workers: Sequence[Worker], wanted: str) -> list[Worker]:
     return found
 
 
-async def _order(link: AdminClient, workers: Sequence[Worker]) -> None:
+async def _request_drain(admin: AdminClient, workers: Sequence[Worker]) -> None:
     """A message can get lost, so it is repeated until the worker's report shows that it came."""
-    deadline, absent_since = time.monotonic() + _PATIENCE, time.monotonic()
+    deadline, absent_since = time.monotonic() + _TIMEOUT, time.monotonic()
     while True:
         for worker in workers:
-            await link.reply(link.client.publish(link.keys.drain(worker.id), b""))
+            await admin.reply(admin.client.publish(admin.keys.drain(worker.id), b""))
         await asyncio.sleep(_POLL)
-        states = await _states(link)
+        states = await _states(admin)
         if not (workers := [each for each in workers if states.get(each.id) != "draining"]):
             return
         if present := [each for each in workers if each.id in states]:
             absent_since = time.monotonic()
-        elif time.monotonic() > absent_since + _ABSENCE:  # An idle worker exits at once.
+        elif time.monotonic() > absent_since + _GONE_AFTER:  # An idle worker exits at once.
             return
         if present and time.monotonic() > deadline:
             raise SetupError(
-                f"{_label(present[0])} has not answered in {_PATIENCE:.0f} s; "
+                f"{_label(present[0])} has not answered in {_TIMEOUT:.0f} s; "
                 f"see its log, or run `kill -TERM {present[0].pid}` there"
             )
 
 
-async def _wait_until_gone(link: AdminClient, workers: Sequence[Worker]) -> None:
+async def _wait_until_gone(admin: AdminClient, workers: Sequence[Worker]) -> None:
     for worker in workers:
         last_seen = time.monotonic()
-        while time.monotonic() < last_seen + _ABSENCE:
+        while time.monotonic() < last_seen + _GONE_AFTER:
             await asyncio.sleep(_POLL)
-            if worker.id in await _states(link):
+            if worker.id in await _states(admin):
                 last_seen = time.monotonic()
         _say(f"{_label(worker)} has gone.")
 
 
-async def _states(link: AdminClient) -> dict[str, str]:
-    return {each.id: each.state for each in (await read_members(link)).workers}
+async def _states(admin: AdminClient) -> dict[str, str]:
+    return {each.id: each.state for each in (await read_members(admin)).workers}
 
 
 def _label(worker: Worker) -> str:
@@ -100,4 +89,4 @@ def _label(worker: Worker) -> str:
 
 
 def _say(message: str) -> None:
-    click.echo(name(message))
+    click.echo(one_line(message))

@@ -16,12 +16,12 @@ from tailrace.cli.common.terminal import escape_controls
 
 NOTHING = "-"
 SHORT_ID = 8  # Enough to name a worker to `drain`.
-_LEAST_NAME = 12  # A name that is folded into fewer columns cannot be read.
+_MIN_NAME_WIDTH = 12  # A name that is folded into fewer columns cannot be read.
 _GAP = 2
 
 
-def name(text: str) -> str:
-    """Anybody's text, kept to one line."""
+def one_line(text: str) -> str:
+    """Untrusted text, escaped and kept to one line."""
     return escape_controls(text).replace("\n", r"\n").replace("\t", r"\t")
 
 
@@ -56,10 +56,10 @@ class ResponsiveTable:
 
     def __init__(self, columns: Mapping[str, str], rows: Iterable[Sequence[str]]) -> None:
         self._columns = columns
-        self._rows = [[name(cell) for cell in row] for row in rows]
+        self._rows = [[one_line(cell) for cell in row] for row in rows]
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        if self._least_width() <= options.max_width:
+        if self._min_width() <= options.max_width:
             yield self._table()
             return
         for row in self._rows:
@@ -67,10 +67,10 @@ class ResponsiveTable:
             yield first
             yield Padding.indent(Group(*rest), _GAP)
 
-    def _least_width(self) -> int:
+    def _min_width(self) -> int:
         widths = (max(map(cell_len, x)) for x in zip(self._columns, *self._rows, strict=True))
         least = [
-            min(width, _LEAST_NAME) if kind == "name" else width
+            min(width, _MIN_NAME_WIDTH) if kind == "name" else width
             for width, kind in zip(widths, self._columns.values(), strict=True)
         ]
         return sum(least) + _GAP * (len(least) - 1)

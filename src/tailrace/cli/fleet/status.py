@@ -1,14 +1,11 @@
-"""A snapshot as a page of text, laid out for 80 columns.
-
-`tailrace status`.
-"""
+"""`tailrace status`: a snapshot of the fleet as a page of text, laid out for 80 columns."""
 
 from __future__ import annotations
 
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
-from itertools import groupby
+from itertools import chain, groupby
 
 import click
 from rich.console import Console, Group, RenderableType
@@ -16,43 +13,81 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from tailrace.cli.fleet import formatting as wording
+from tailrace.cli.fleet import formatting
 from tailrace.cli.fleet.deployment import REDIS_ERRORS, Deployment
-from tailrace.cli.fleet.formatting import (
-    NOTHING,
-    SHORT_ID,
-    ResponsiveTable,
-    duration,
-    name,
-    share,
-    size,
-)
+from tailrace.cli.fleet.formatting import NOTHING, ResponsiveTable, duration, one_line, share
 from tailrace.protocol.admin.reader import ENDS, counted, read_snapshot
 from tailrace.protocol.admin.snapshot import Batch, Snapshot, Worker
 from tailrace.protocol.metrics.totals import Totals
 
+_INTERVAL = 1.0
+_WINDOW = 10  # Readings that rates are taken over.
 _MOST_BATCHES, _MOST_ENDED = 10, 3
 
 
-def screen(fleet: Snapshot, earlier: Snapshot | None = None) -> Group:
+async def show(deployment: Deployment, as_json: bool) -> None:
+    fleet = await read_snapshot(deployment.admin)
+    if as_json:
+        click.echo(formatting.as_json(fleet, indent=2))
+    else:
+        Console().print(render(fleet))
+
+
+async def watch(deployment: Deployment, as_json: bool) -> None:
+    console = Console()
+    if as_json:
+        async for reading in _readings(deployment):
+            is_error = isinstance(reading, str)
+            click.echo(reading if is_error else formatting.as_json(reading), err=is_error)
+    elif console.is_terminal:
+        with Live(console=console, screen=True, auto_refresh=False) as live:
+            async for page in _pages(deployment):
+                live.update(page, refresh=True)
+    else:
+        async for page in _pages(deployment):
+            console.print(page, "")
+
+
+async def _readings(deployment: Deployment) -> AsyncIterator[Snapshot | str]:
+    """Only the first failure is fatal: a later one is what the operator is watching for."""
+    yield await read_snapshot(deployment.admin)
+    while True:
+        await asyncio.sleep(_INTERVAL)
+        try:
+            yield await read_snapshot(deployment.admin)
+        except REDIS_ERRORS as error:
+            yield one_line(f"{deployment.explain(error)}. Still trying.")
+
+
+async def _pages(deployment: Deployment) -> AsyncIterator[RenderableType]:
+    recent: deque[Snapshot] = deque(maxlen=_WINDOW)
+    async for reading in _readings(deployment):
+        if isinstance(reading, str):
+            recent.clear()
+            yield Text(reading)
+        else:
+            yield render(reading, recent[0] if recent else None)
+            recent.append(reading)
+
+
+def render(fleet: Snapshot, earlier: Snapshot | None = None) -> Group:
     """With an earlier snapshot it shows the traffic since then, in place of all so far."""
     parts: list[RenderableType] = [_summary(fleet)]
     sections = [_problems(fleet), _queues(fleet), _traffic(fleet, earlier), _workers(fleet)]
-    for section in (*sections, _gateways(fleet), _batches(fleet)):
-        for part in section:
-            parts += [Text(), part]
+    for part in chain(*sections, _gateways(fleet), _batches(fleet)):
+        parts += [Text(), part]
     return Group(*parts)
 
 
 def _titled(title: str, *body: RenderableType) -> Group:
-    return Group(Text(name(title), style="bold"), *body)
+    return Group(Text(one_line(title), style="bold"), *body)
 
 
 def _summary(fleet: Snapshot) -> Text:
     facts = [counted(len(fleet.workers), "worker"), counted(len(fleet.gateways), "gateway")]
     if memory := fleet.memory:
-        limit = f" of {size(memory.limit)}" if memory.limit else ""
-        facts.append(f"Redis uses {size(memory.used)}{limit}")
+        limit = f" of {formatting.size(memory.limit)}" if memory.limit else ""
+        facts.append(f"Redis uses {formatting.size(memory.used)}{limit}")
     line = f"Cell {fleet.cell}: {', '.join(facts)}."
     if not fleet.queues and any(each.code == "no_gateway" for each in fleet.problems):
         line += " If a fleet runs on this Redis, check --cell."
@@ -70,7 +105,7 @@ def _problems(fleet: Snapshot) -> Iterator[RenderableType]:
         grid.add_column(style="bold red")
         grid.add_column(overflow="fold")
         for problem in fleet.problems:
-            grid.add_row("!", Text(name(problem.message)))
+            grid.add_row("!", Text(one_line(problem.message)))
         yield grid
 
 
@@ -130,24 +165,24 @@ def _workers(fleet: Snapshot) -> Iterator[RenderableType]:
 def _worker(worker: Worker) -> tuple[str, ...]:
     device = worker.device, f"x{worker.ranks}" if worker.ranks > 1 else None, worker.kernels
     return (
-        worker.id[:SHORT_ID],
+        worker.id[: formatting.SHORT_ID],
         worker.host,
         " ".join(filter(None, device)) or NOTHING,
         worker.state,
         f"{worker.jobs:,}",
         share(worker.kv_pages_used, worker.kv_pages),
         duration(worker.uptime),
-        worker.version or "older",
+        worker.version or NOTHING,
     )
 
 
 def _gateways(fleet: Snapshot) -> Iterator[RenderableType]:
     rows = [
         (
-            each.id[:SHORT_ID],
+            each.id[: formatting.SHORT_ID],
             f"{each.host}:{each.port}" if each.host else NOTHING,
             duration(each.uptime),
-            each.version or "older",
+            each.version or NOTHING,
         )
         for each in fleet.gateways
     ]
@@ -164,7 +199,7 @@ def _batches(fleet: Snapshot) -> Iterator[RenderableType]:
         columns = {"Batch": "name", "Status": "word"}
         columns |= dict.fromkeys(("Done", "Lines", "Failed"), "figure")
         body.append(ResponsiveTable(columns, map(_batch, shown)))
-        body += [Text(name(f"{each.id}: {each.reason}.")) for each in shown if each.reason]
+        body += [Text(one_line(f"{each.id}: {each.reason}.")) for each in shown if each.reason]
     if len(running) > len(shown):
         body.append(Text(f"At least {len(running) - len(shown)} more are unfinished; see --json."))
     if fleet.inbox:
@@ -177,54 +212,3 @@ def _batch(batch: Batch) -> tuple[str, ...]:
     failed = NOTHING if batch.failed is None else f"{batch.failed:,}"
     total = f"{batch.total:,}{'+' * batch.may_grow}"
     return batch.id, batch.status, share(batch.done, batch.total), total, failed
-
-
-_INTERVAL = 1.0
-_WINDOW = 10  # Readings that rates are taken over.
-
-
-async def show(site: Deployment, as_json: bool) -> int:
-    fleet = await read_snapshot(site.link)
-    if as_json:
-        click.echo(wording.as_json(fleet, indent=2))
-    else:
-        Console().print(screen(fleet))
-    return 0
-
-
-async def watch(site: Deployment, as_json: bool) -> int:
-    console = Console()
-    if as_json:
-        async for reading in _readings(site):
-            is_error = isinstance(reading, str)
-            click.echo(reading if is_error else wording.as_json(reading), err=is_error)
-    elif console.is_terminal:
-        with Live(console=console, screen=True, auto_refresh=False) as live:
-            async for page in _pages(site):
-                live.update(page, refresh=True)
-    else:
-        async for page in _pages(site):
-            console.print(page, "")
-    return 0
-
-
-async def _readings(site: Deployment) -> AsyncIterator[Snapshot | str]:
-    """Only the first failure is fatal: a later one is what the operator is watching for."""
-    yield await read_snapshot(site.link)
-    while True:
-        await asyncio.sleep(_INTERVAL)
-        try:
-            yield await read_snapshot(site.link)
-        except REDIS_ERRORS as error:
-            yield wording.name(f"{site.explain(error)}. Still trying.")
-
-
-async def _pages(site: Deployment) -> AsyncIterator[RenderableType]:
-    recent: deque[Snapshot] = deque(maxlen=_WINDOW)
-    async for reading in _readings(site):
-        if isinstance(reading, str):
-            recent.clear()
-            yield Text(reading)
-        else:
-            yield screen(reading, recent[0] if recent else None)
-            recent.append(reading)

@@ -1,0 +1,1 @@
+"""`tailrace serve`, and the supervised processes that other commands also start."""

@@ -10,6 +10,7 @@ import signal
 import socket
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import click
@@ -33,28 +34,28 @@ from tailrace.worker.settings import WorkerSettings
 EXIT_MARGIN = 10.0  # Seconds past its grace period before a process is killed.
 
 
-def run(given: Values, *, gateway: click.Command, worker: click.Command) -> None:
+def run(given: Values) -> None:
     own = build_settings(ServeSettings, given)
     values = {"model": own.model, **given}
     names = build_settings(WorkerSettings, values).names
     values["expect_models"] = tuple(dict.fromkeys(names + given.get("expect_models", ())))
-    front = build_settings(GatewaySettings, values)
-    check_exposure(front)
-    check_port(front)
+    gateway = build_settings(GatewaySettings, values)
+    check_exposure(gateway)
+    check_port(gateway)
 
     with contextlib.ExitStack() as resources, Supervisor() as supervisor:
         if own.redis_url is None:
             redis = resources.enter_context(private_redis(own.data_dir.expanduser()))
             supervisor.start(redis.service)
             # Requests for the model of an earlier run would wait for a worker that never comes.
-            forget_models(redis.url, front.cell)
+            forget_models(redis.url, gateway.cell)
             values["redis_url"] = redis.url
         if "health_file" not in values:
             scratch = resources.enter_context(tempfile.TemporaryDirectory(prefix="tailrace-"))
             values["health_file"] = Path(scratch, "worker-ready")
-        supervisor.start(gateway_service(gateway, values))
-        supervisor.start(worker_service(worker, values))
-        click.echo(ready_message(front, names[0]))
+        supervisor.start(gateway_service(values))
+        supervisor.start(worker_service(values))
+        click.echo(ready_message(gateway, names[0]))
         supervisor.watch()
 
 
@@ -69,7 +70,7 @@ def ready_message(gateway: GatewaySettings, model: str) -> str:
     return f"\nServing {model} at {url}/v1\nThe console is at {url}/\nTry:\n\n{line}\n"
 
 
-def gateway_service(command: click.Command, values: Values) -> Service:
+def gateway_service(values: Values) -> Service:
     settings = build_settings(GatewaySettings, values)
 
     def listens() -> bool:
@@ -79,46 +80,45 @@ def gateway_service(command: click.Command, values: Values) -> Service:
         except OSError:
             return False
 
-    return Service(
-        role=ServiceRole.GATEWAY,
-        spawn=lambda: _spawn(command, values),
-        is_ready=listens,
-        failure=lambda status: _failure("gateway", status),
-        stop_timeout=settings.grace_period + EXIT_MARGIN,
-    )
+    return _service(ServiceRole.GATEWAY, settings, values, listens)
 
 
-def worker_service(command: click.Command, values: Values) -> Service:
+def worker_service(values: Values) -> Service:
     health_file: Path = values["health_file"]
 
-    def spawn() -> ChildProcess:
+    def remove_health_file() -> None:
         try:
             health_file.unlink(missing_ok=True)  # A killed worker leaves it behind.
         except OSError as error:
             raise SetupError(f"Cannot use {health_file} as a health file: {error}") from error
-        return _spawn(command, values)
 
-    return Service(
-        role=ServiceRole.WORKER,
-        spawn=spawn,
-        is_ready=health_file.exists,
-        failure=lambda status: _failure("worker", status),
-        stop_timeout=build_settings(WorkerSettings, values).grace_period + EXIT_MARGIN,
-    )
+    settings = build_settings(WorkerSettings, values)
+    return _service(ServiceRole.WORKER, settings, values, health_file.exists, remove_health_file)
 
 
-def _spawn(command: click.Command, values: Values) -> ChildProcess:
-    arguments, variables = command_line(command, values)
-    # -P keeps the working folder's modules from hiding installed ones.
-    program = [sys.executable, "-P", "-m", "tailrace", str(command.name)]
-    return ChildProcess(program + arguments, env=os.environ | variables)
+def _service(
+    role: ServiceRole,
+    settings: GatewaySettings | WorkerSettings,
+    values: Values,
+    is_ready: Callable[[], bool],
+    before_spawn: Callable[[], None] = lambda: None,
+) -> Service:
+    name = role.name.lower()
 
+    def spawn() -> ChildProcess:
+        before_spawn()
+        arguments, variables = command_line(type(settings), values)
+        # -P keeps the working folder's modules from hiding installed ones.
+        command = [sys.executable, "-P", "-m", "tailrace", name, *arguments]
+        return ChildProcess(command, env=os.environ | variables)
 
-def _failure(name: str, status: int) -> Exception:
-    if status > 0:  # It has already said why, on the standard error that we share.
-        return click.exceptions.Exit(status)
-    hint = "; the system may have run out of memory" if status == -signal.SIGKILL else ""
-    return SetupError(f"The {name} {describe_exit(status)} before it was ready{hint}")
+    def failure(status: int) -> Exception:
+        if status > 0:  # It has already said why, on the standard error that we share.
+            return click.exceptions.Exit(status)
+        hint = "; the system may have run out of memory" if status == -signal.SIGKILL else ""
+        return SetupError(f"The {name} {describe_exit(status)} before it was ready{hint}")
+
+    return Service(role, spawn, is_ready, failure, settings.grace_period + EXIT_MARGIN)
 
 
 def local_host(gateway: GatewaySettings) -> str:

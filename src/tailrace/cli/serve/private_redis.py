@@ -14,11 +14,11 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 from urllib.parse import quote
 
 import redis
 
+from tailrace.cli.common.settings import FleetSettings
 from tailrace.cli.serve.supervisor import ChildProcess, Service, ServiceRole, describe_exit
 from tailrace.protocol.errors import SetupError
 
@@ -29,12 +29,8 @@ STOP_TIMEOUT = 30.0
 _FILES = ("lock", "redis.log", "appendonlydir", "appendonlydir/*", "dump.rdb", "temp-*.aof")
 
 
-class RedisProgram(NamedTuple):
-    program: str
-    version: str
-
-
-def find_server() -> RedisProgram:
+def find_server() -> tuple[str, str]:
+    """The program and its version."""
     found = "Redis is not installed"
     # `make redis` puts one in the virtual environment, which need not be active.
     path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
@@ -43,7 +39,7 @@ def find_server() -> RedisProgram:
             banner = subprocess.run([program, "--version"], capture_output=True, text=True).stdout
             if version := re.search(r"v=((\d+)\.\d+)", banner):
                 if int(version[2]) >= 7:
-                    return RedisProgram(program, version[1])
+                    return program, version[1]
                 found = f"Redis {version[1]} is too old"
     raise SetupError(
         f"{found}; put Redis or Valkey 7.0 or later on PATH, run `make redis` in a clone, "
@@ -53,6 +49,8 @@ def find_server() -> RedisProgram:
 
 @dataclass(frozen=True)
 class PrivateRedis:
+    """A Redis that has a folder to itself, and listens only on a socket in it."""
+
     program: str
     folder: Path
     socket: Path
@@ -64,13 +62,7 @@ class PrivateRedis:
 
     @property
     def service(self) -> Service:
-        return Service(
-            role=ServiceRole.REDIS,
-            spawn=self._spawn,
-            is_ready=self._answers,
-            failure=self._failure,
-            stop_timeout=STOP_TIMEOUT,
-        )
+        return Service(ServiceRole.REDIS, self._spawn, self._answers, self._failure, STOP_TIMEOUT)
 
     @property
     def _log(self) -> Path:
@@ -94,22 +86,26 @@ class PrivateRedis:
             return False
 
     def _failure(self, status: int) -> SetupError:
-        last_words = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
-        cause = last_words.partition(" # ")[2] or last_words
+        last_line = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
+        cause = last_line.partition(" # ")[2] or last_line
         return SetupError(f"Redis {describe_exit(status)} at start: {cause} (see {self._log})")
 
 
 @contextlib.contextmanager
 def private_redis(folder: Path) -> Iterator[PrivateRedis]:
     """Reserve `folder` for one Redis, which the caller runs as a service."""
-    program = find_server().program
+    program, _ = find_server()
     with _locked(folder) as lock, _socket_path(folder) as socket:
         yield PrivateRedis(program, folder, socket, lock)
 
 
 @contextlib.contextmanager
-def running_redis(folder: Path, other_flags: str) -> Iterator[str]:
-    """The URL of the Redis that a `serve` runs in `folder`."""
+def running_redis(settings: FleetSettings, other_flags: str) -> Iterator[str]:
+    """The URL in `settings`, or else that of the Redis which a `serve` runs in their folder."""
+    if settings.redis_url:
+        yield settings.redis_url
+        return
+    folder = settings.data_dir.expanduser()
     with _socket_path(folder) as socket:
         if not socket.is_socket() or not is_locked(folder):
             raise SetupError(
@@ -129,7 +125,7 @@ def is_locked(folder: Path) -> bool:
         return not _try_lock(lock.fileno())
 
 
-def unusable(folder: Path, error: OSError) -> SetupError:
+def unusable_folder(folder: Path, error: OSError) -> SetupError:
     return SetupError(f"Cannot keep data in {folder}: {error.strerror}; choose another --data-dir")
 
 
@@ -139,7 +135,7 @@ def _locked(folder: Path) -> Iterator[int]:
         _make_private(folder)
         lock = (folder / "lock").open("a")
     except OSError as error:
-        raise unusable(folder, error) from error
+        raise unusable_folder(folder, error) from error
     with lock:
         deadline = time.monotonic() + LOCK_WAIT
         while not _try_lock(lock.fileno()):

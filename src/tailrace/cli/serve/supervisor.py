@@ -1,7 +1,4 @@
-"""Child processes that cannot outlive this one.
-
-Start services one by one, restart those that die, and stop them in order.
-"""
+"""Start services one by one, restart those that die, and stop them in order."""
 
 from __future__ import annotations
 
@@ -16,6 +13,13 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import structlog
+
+log = structlog.get_logger()
+
+POLL_INTERVAL = 0.05
+FIRST_RESTART_DELAY = 0.5
+LONGEST_RESTART_DELAY = 30.0
+STABLE_AFTER = 60.0  # Seconds of being ready that clear a service's record of crashes.
 
 # Only the parent holds the other end of the guard's input, so `read` returns when the parent is
 # gone, however it went. Unlike Linux's parent-death signal, this also works on macOS and reaches
@@ -65,24 +69,18 @@ def describe_exit(status: int) -> str:
     return f"exited with status {status}"
 
 
-log = structlog.get_logger()
-
-POLL_INTERVAL = 0.05
-FIRST_RESTART_DELAY = 0.5
-LONGEST_RESTART_DELAY = 30.0
-STABLE_AFTER = 60.0  # Seconds of being ready that clear a service's record of crashes.
-
-
 class ServiceRole(enum.IntEnum):
-    """In the order of stopping: open streams need the worker, and both need Redis."""
+    """What a service is, in the order of stopping: streams need the worker, and both need Redis."""
 
     GATEWAY = enum.auto()
     WORKER = enum.auto()
     REDIS = enum.auto()
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Service:
+    """How to start a process, and how to tell that it is ready."""
+
     role: ServiceRole
     spawn: Callable[[], ChildProcess]
     is_ready: Callable[[], bool]
@@ -125,7 +123,10 @@ class _Supervised:
 
 
 class Supervisor:
-    """The first signal ends the `with` block and drains each service. A second one kills them."""
+    """Keeps services running for as long as its `with` block lasts.
+
+    The first signal ends the block and drains each service. A second one kills them.
+    """
 
     def __init__(self) -> None:
         self._services: list[_Supervised] = []
