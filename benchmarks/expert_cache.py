@@ -8,6 +8,7 @@ shares and the kernel cannot drop: its anonymous pages.
 
 from __future__ import annotations
 
+import argparse
 import random
 import tempfile
 import time
@@ -89,6 +90,7 @@ def measure(deployment: Deployment, model: Path, *flags: object) -> list[tuple[s
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     with tempfile.TemporaryDirectory() as name, RedisServer(Path(name)) as redis:
         folder = Path(name)
         weights = Weights(write_checkpoint(folder / "model", **SIZES))

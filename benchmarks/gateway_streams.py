@@ -5,6 +5,7 @@ python -m benchmarks.gateway_streams
 
 from __future__ import annotations
 
+import argparse
 import asyncio
 import json
 import multiprocessing
@@ -19,7 +20,7 @@ import uvloop
 from aiohttp import web
 
 from benchmarks.memory import peak_memory
-from benchmarks.producer import CELL, MODEL, produce
+from benchmarks.scripted_worker import CELL, MODEL, produce
 from tests.support.deployment import Deployment
 from tests.support.processes import RedisServer, free_port
 
@@ -110,6 +111,7 @@ def measure_gateway(redis_url: str, port: int) -> float:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     resource.setrlimit(
         resource.RLIMIT_NOFILE, (4096, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
     )

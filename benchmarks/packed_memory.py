@@ -8,6 +8,7 @@ worker's anonymous pages after one answer, less those of a worker whose model ha
 
 from __future__ import annotations
 
+import argparse
 import shutil
 import tempfile
 from pathlib import Path
@@ -50,6 +51,7 @@ def measure(folder: Path, redis: RedisServer, model: Path) -> tuple[int, int]:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     with tempfile.TemporaryDirectory() as name, RedisServer(Path(name)) as redis:
         folder = Path(name)
         tiny_size, tiny_memory = measure(folder, redis, write_checkpoint(folder / "tiny"))

@@ -5,6 +5,7 @@ python -m benchmarks.prefix_reuse
 
 from __future__ import annotations
 
+import argparse
 import tempfile
 from pathlib import Path
 
@@ -29,6 +30,11 @@ def reuse(family: str) -> float:
     return sum(run.cached_tokens for run in runs) / sum(run.prompt_tokens for run in runs)
 
 
-if __name__ == "__main__":
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     for family in FAMILIES:
         print(f"{family}: {reuse(family):.1%}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

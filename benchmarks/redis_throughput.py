@@ -5,6 +5,7 @@ python -m benchmarks.redis_throughput
 
 from __future__ import annotations
 
+import argparse
 import asyncio
 import json
 import multiprocessing
@@ -14,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.producer import CELL, MODEL, produce
+from benchmarks.scripted_worker import CELL, MODEL, produce
 from tailrace.protocol.jobs import Generate, Job, RawTokens, new_job_id
 from tailrace.protocol.queue.producer import DetachOptions, Producer
 from tailrace.protocol.reports import ModelCard
@@ -28,19 +29,19 @@ async def measure(server: RedisServer, workers: int) -> dict[str, int]:
     context = multiprocessing.get_context("spawn")
     go, full = context.Event(), [context.Event() for _ in range(workers)]
     steps = TOKENS // (workers * SEQUENCES)
-    producers = [
+    processes = [
         context.Process(target=produce, args=(server.url, SEQUENCES, steps, event, go), daemon=True)
         for event in full
     ]
-    # The submitter stays subscribed, so Redis sends it every frame.
+    # The producer stays subscribed, so Redis sends it every frame.
     async with Producer(server.url, CELL) as producer:
         for _ in range(workers * SEQUENCES):
             job = Job(new_job_id(), Generate((RawTokens((1,)),)))
             terms = DetachOptions(view=b"", retention=1)
             async with producer.submit(job, ModelCard(MODEL, MODEL, 0), detached=terms):
                 pass
-        for producer in producers:
-            producer.start()
+        for process in processes:
+            process.start()
         for event in full:
             await asyncio.to_thread(event.wait)
         redis = psutil.Process(server.popen.pid)
@@ -57,6 +58,7 @@ async def measure(server: RedisServer, workers: int) -> dict[str, int]:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     with (
         tempfile.TemporaryDirectory() as folder,
         RedisServer(Path(folder), "--appendonly", "yes") as server,

@@ -21,8 +21,7 @@ import psutil
 import uvloop
 
 from benchmarks.memory import peak_memory
-from tailrace.cli.bench.client import BenchClient, BenchTarget
-from tailrace.cli.bench.measure import measure, prepare
+from tailrace.cli.bench.measure import BenchClient, BenchTarget, measure, prepare
 from tailrace.cli.bench.workloads import WORKLOADS, sweep_point, words
 from tailrace.cli.common.flags import SIZE
 from tests.support.models import download

@@ -24,6 +24,7 @@ class Gauge:
 
 GAUGES = (
     Gauge("gateway MiB", 2),
+    # The first 750 requests fill its KV cache and its 64 cached grammars.
     # Between two trims of its heap it rises with the largest step. A leak would lift the floor.
     Gauge("worker MiB", 5, fills_by=750, by_floor=True),
     Gauge("Redis MiB", 1, fills_for=PREFIX_MINUTES),

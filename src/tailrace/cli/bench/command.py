@@ -14,8 +14,7 @@ import click
 import uvloop
 from yarl import URL
 
-from tailrace.cli.bench.client import BenchError, BenchTarget
-from tailrace.cli.bench.measure import measure, prepare
+from tailrace.cli.bench.measure import BenchError, BenchTarget, measure, prepare
 from tailrace.cli.bench.results import BenchFailure, BenchResults, table
 from tailrace.cli.bench.workloads import SWEEP, WORKLOADS, Workload, sweep_point
 from tailrace.cli.common.exits import FAILED

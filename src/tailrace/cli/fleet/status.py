@@ -163,16 +163,16 @@ def _workers(fleet: Snapshot) -> Iterator[RenderableType]:
 
 
 def _worker(worker: Worker) -> tuple[str, ...]:
-    device = worker.device, f"x{worker.ranks}" if worker.ranks > 1 else None, worker.kernels
+    ranks = f" x{worker.ranks}" if worker.ranks > 1 else ""
     return (
         worker.id[: formatting.SHORT_ID],
         worker.host,
-        " ".join(filter(None, device)) or NOTHING,
+        f"{worker.device}{ranks} {worker.kernels}",
         worker.state,
         f"{worker.jobs:,}",
         share(worker.kv_pages_used, worker.kv_pages),
         duration(worker.uptime),
-        worker.version or NOTHING,
+        worker.version,
     )
 
 
