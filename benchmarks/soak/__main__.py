@@ -91,7 +91,7 @@ def soak(folder: Path, options: argparse.Namespace) -> bool:
     return not failed
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--minutes", type=int, default=20)
     parser.add_argument("--rate", type=float, default=20, help="exchanges that start each second")
@@ -105,3 +105,7 @@ if __name__ == "__main__":
     folder = Path(tempfile.mkdtemp(prefix="tailrace-soak-"))
     print(f"The processes log to {folder}", flush=True)
     sys.exit(0 if soak(folder, options) else 1)
+
+
+if __name__ == "__main__":
+    main()

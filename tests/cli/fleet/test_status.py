@@ -60,7 +60,7 @@ def test_narrow_terminal_gets_a_block_for_each_row(operate, hands, width):
     beat(hands(names=[model]), model=model, host="gpu-node-7", jobs=123, device="cuda:0")
     lines = [line.rstrip() for line in drawn(snapshot(operate), width=width).splitlines()]
     assert max(map(len, lines)) <= width
-    assert {f"Model: {model}", "  Batch: 0", "  Device: cuda:0", "  Jobs: 123"} <= set(lines)
+    assert {f"Model: {model}", "  Batch: 0", "  Device: cuda:0 native", "  Jobs: 123"} <= set(lines)
 
 
 def test_model_with_no_worker_and_no_work_is_neither_a_problem_nor_well(operate, hands):

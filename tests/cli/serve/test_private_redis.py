@@ -94,6 +94,6 @@ def test_an_old_redis_is_refused_and_valkey_serves_instead(tmp_path, monkeypatch
     with pytest.raises(SetupError, match=r"Redis 6\.2 is too old"):
         find_server()
     valkey = fake_server(tmp_path, "valkey-server", "10.0.1")
-    assert find_server().program == valkey
+    assert find_server()[0] == valkey
     fetched = fake_server(environment, "redis-server", "7.0.15")
-    assert find_server().program == fetched
+    assert find_server()[0] == fetched
