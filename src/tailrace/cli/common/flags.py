@@ -215,7 +215,11 @@ FLAGS = (
     Flag("quantize", QUANTIZE, "Round the weights to 8 or 4 bits as they are loaded."),
     Flag("kernels", KERNELS, "The back end; auto is native on a CPU and flashinfer on a GPU."),
     Flag("threads", COUNT, "CPU threads for the model. Unset, it follows the machine."),
-    Flag("max-model-len", COUNT, "Most tokens in a prompt and its answer. Unset, the model's."),
+    Flag(
+        "max-model-len",
+        COUNT,
+        "Most tokens in a prompt and its answer. Unset, the model's, or what the KV cache holds.",
+    ),
     Flag("kv-cache-size", SIZE, "Memory for the KV cache. Unset, it follows memory and context."),
     Flag("kv-cache-dtype", KV_DTYPE, "The KV cache's number format; auto follows --dtype."),
     Flag("expert-cache", SIZE, "Memory for experts; others are read on demand. Unset, all stay."),
