@@ -80,6 +80,7 @@ format: install
 
 docs: $(BASE) $(PACKAGE)
 	$(BIN)/python scripts/document_flags.py docs/configuration.md
+	$(BIN)/python -m scripts.openapi
 
 redis:
 	@sh scripts/ensure-redis.sh .venv
