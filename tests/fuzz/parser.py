@@ -7,10 +7,10 @@ from tailrace.gateway.apis.table import APIS
 from tailrace.gateway.http.bodies import dump
 from tailrace.protocol.events import Done, Finish
 from tailrace.protocol.jobs import Tool, ToolCall
-from tailrace.worker.text.dialects import DIALECTS
 from tailrace.worker.text.dialects.dialect import TurnState
-from tailrace.worker.text.parsing import OutputReader
-from tailrace.worker.text.parsing.reader import symbols_of
+from tailrace.worker.text.dialects.table import DIALECTS
+from tailrace.worker.text.parsing.cursor import symbols_of
+from tailrace.worker.text.parsing.reader import OutputReader
 from tests.fuzz.mutations import cut, json_schema
 from tests.support.openapi import check_reply
 from tests.worker.text.dialects import support

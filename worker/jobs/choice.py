@@ -23,7 +23,7 @@ from tailrace.protocol.events import (
 )
 from tailrace.worker.jobs.constraints import is_constrained
 from tailrace.worker.jobs.served import ServedModel
-from tailrace.worker.text.parsing import OutputReader
+from tailrace.worker.text.parsing.reader import OutputReader
 from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
 
 _LEAST_RESERVE = 16

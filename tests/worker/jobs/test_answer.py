@@ -13,7 +13,7 @@ from tailrace.gateway.http.bodies import dump
 from tailrace.protocol.events import Candidate, Done, Scored
 from tailrace.protocol.jobs import Reporting, Stopping, ToolCall
 from tailrace.worker.jobs.choice import ChoiceState
-from tailrace.worker.text.dialects import DIALECTS
+from tailrace.worker.text.dialects.table import DIALECTS
 from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
 from tests.support.tokenizers import sentencepiece
 from tests.worker.text.dialects.support import EOS, TOOLS, TURN, encode, job_for, tokenizer_for

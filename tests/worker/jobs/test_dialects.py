@@ -7,7 +7,7 @@ import pytest
 
 from tailrace.protocol.events import CallEnd
 from tailrace.protocol.jobs import Constraint, ToolCall
-from tailrace.worker.text.dialects import DIALECTS
+from tailrace.worker.text.dialects.table import DIALECTS
 from tests.support.scripted import scripted_checkpoint
 from tests.worker.scripts import ANSWER, CITIES, RAMBLING, SWITCH, THOUGHT, WEATHER
 from tests.worker.support import CHATML, Bench, chat

@@ -8,22 +8,21 @@ What a request and its prompt settle about a turn. The parser and the grammar sh
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal
+from typing import Any, Literal
 
 from tailrace.protocol.events import Accepted
-from tailrace.protocol.jobs import Tool
-from tailrace.worker.text.dialects import writing
+from tailrace.protocol.jobs import Tool, ToolCall
 from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
 
-if TYPE_CHECKING:
-    from tailrace.protocol.jobs import ToolCall
-    from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
-
 _MARKER = re.compile(r"<[^<>=\n]+[>=]|\[/?[A-Z_]+\]")
+
+Stage = Literal["fresh", "reasoning", "reasoned", "answering"]
+_ROLE = re.compile(r"\s*\w*\s*")
 
 
 @dataclass(frozen=True)
@@ -168,10 +167,9 @@ class Dialect:
     def write_calls(self, calls: Sequence[ToolCall]) -> str:
         if headers := self.headers:
             return self.calls.between.join(
-                headers.of_call(call.name) + writing.write_calls(self.calls, [call])
-                for call in calls
+                headers.of_call(call.name) + write_calls(self.calls, [call]) for call in calls
             )
-        return writing.write_calls(self.calls, calls)
+        return write_calls(self.calls, calls)
 
     def write_result(self, text: str) -> str:
         return text.join(self.result)
@@ -183,11 +181,6 @@ def _strings(values: Iterable[object]) -> Iterator[str]:
             yield value
         elif isinstance(value, tuple):
             yield from _strings(value)
-
-
-Stage = Literal["fresh", "reasoning", "reasoned", "answering"]
-
-_ROLE = re.compile(r"\s*\w*\s*")
 
 
 @dataclass(frozen=True)
@@ -255,3 +248,72 @@ def _stage(dialect: Dialect, written: str) -> tuple[Stage, str]:
         return ("reasoned", text.partition(closer)[2]) if closer in text else ("reasoning", text)
     head, marker, text = written.partition(closer)
     return ("reasoned", text) if marker and _ROLE.fullmatch(head) else ("fresh", "")
+
+
+def write_calls(syntax: CallSyntax, calls: Sequence[ToolCall]) -> str:
+    written = [_call(syntax, call) for call in calls]
+    if written and syntax.listed:
+        written = [f"[{', '.join(written)}]"]
+    elif written and syntax.grouped:
+        written = [syntax.between.join(written)]
+    opener = "" if syntax.unmarked else syntax.opener
+    return syntax.between.join(opener + text + syntax.closer for text in written)
+
+
+def envelope_head(syntax: CallSyntax, name: str) -> str:
+    space = "" if syntax.compact else " "
+    return f'{{"name":{space}{to_json(name)},{space}"{syntax.arguments_key}":{space}'
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    value = dict(pairs)
+    if len(value) < len(pairs):
+        raise ValueError("a repeated key would lose a value")
+    return value
+
+
+def _call(syntax: CallSyntax, call: ToolCall) -> str:
+    """Arguments that are no JSON object go back as the model wrote them."""
+    arguments = call.arguments if call.arguments.strip() else "{}"
+    named = syntax.written
+    if named is None:
+        return f"{envelope_head(syntax, call.name)}{arguments}}}"
+    try:
+        values = json.loads(arguments, object_pairs_hook=without_repeats)
+        if isinstance(values, dict) and named.pairs:
+            arguments = "".join(_pair(named.pairs, key, value) for key, value in values.items())
+        elif isinstance(values, dict) and named.braces:
+            arguments = _braced(named.braces.quote, values)
+        elif isinstance(values, dict) and named.keywords:
+            write = _python if named.keywords.python else to_json
+            arguments = ", ".join(f"{key}={write(value)}" for key, value in values.items())
+    except (ValueError, RecursionError):
+        pass
+    id = named.id_marker + call.id[-9:] if named.writes_id else ""
+    return named.before + call.name + id + named.after + arguments + named.end
+
+
+def _pair(pairs: PairSyntax, key: str, value: Any) -> str:
+    if isinstance(value, str):
+        marker, text = pairs.value, value
+    else:
+        marker, text = pairs.json_value or pairs.value, to_json(value)
+    return pairs.key + key + marker + pairs.frame + text + pairs.frame + pairs.end + pairs.gap
+
+
+def _braced(quote: str, value: Any) -> str:
+    if isinstance(value, str):
+        return quote + value + quote
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_braced(quote, x)}" for key, x in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(_braced(quote, item) for item in value) + "]"
+    return to_json(value)
+
+
+def _python(value: Any) -> str:
+    return repr(value) if value is None or isinstance(value, bool) else to_json(value)

@@ -1,0 +1,1 @@
+"""Constrained decoding: JSON Schemas, tools and patterns as llguidance grammars."""

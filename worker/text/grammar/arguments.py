@@ -12,14 +12,13 @@ from typing import Any
 
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.jobs import Tool
-from tailrace.worker.text.dialects.dialect import NamedCallSyntax, PairSyntax
+from tailrace.worker.text.dialects.dialect import NamedCallSyntax, PairSyntax, to_json
 from tailrace.worker.text.dialects.value_types import (
     ANNOTATIONS,
     argument_type,
     resolve,
     value_type,
 )
-from tailrace.worker.text.dialects.writing import to_json
 from tailrace.worker.text.grammar.lark import LarkBuilder, quote
 from tailrace.worker.text.grammar.schemas import json_rule
 

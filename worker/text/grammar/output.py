@@ -5,8 +5,13 @@ from __future__ import annotations
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.events import Accepted
 from tailrace.protocol.jobs import Tool
-from tailrace.worker.text.dialects.dialect import ChannelSyntax, Dialect, HeaderSyntax, TurnState
-from tailrace.worker.text.dialects.writing import envelope_head
+from tailrace.worker.text.dialects.dialect import (
+    ChannelSyntax,
+    Dialect,
+    HeaderSyntax,
+    TurnState,
+    envelope_head,
+)
 from tailrace.worker.text.grammar.arguments import arguments_rule
 from tailrace.worker.text.grammar.custom_tools import input_rule
 from tailrace.worker.text.grammar.lark import LarkBuilder, quote

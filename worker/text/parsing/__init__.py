@@ -1,5 +1,1 @@
-"""Reads a choice's tokens as reasoning, text and calls, as they are generated."""
-
-from tailrace.worker.text.parsing.reader import OutputReader
-
-__all__ = ["OutputReader"]
+"""From a choice's tokens to its reasoning, text and tool calls, as they are generated."""

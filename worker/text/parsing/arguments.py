@@ -13,9 +13,8 @@ from typing import Any
 
 from tailrace.worker.text.dialects.dialect import PairSyntax
 from tailrace.worker.text.dialects.value_types import ANY, ValueType, argument_type
-from tailrace.worker.text.parsing.cursor import Emit, Steps, TextCursor
+from tailrace.worker.text.parsing.cursor import Emit, Sink, Steps, TextCursor
 from tailrace.worker.text.parsing.json_text import RawValue, copy_string, copy_value, escape
-from tailrace.worker.text.parsing.sink import Sink
 from tailrace.worker.text.tokenizer.tokenizer import well_formed
 
 KEY = re.compile('[^<>"\n\ud800-\udfff]*')

@@ -8,13 +8,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Generator, Mapping
+from dataclasses import fields, is_dataclass, replace
 from functools import lru_cache
-from typing import TypeVar
+from typing import Any, Protocol, TypeVar
+
+from tailrace.worker.text.dialects.dialect import Dialect
+from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
 
 T = TypeVar("T")
 Steps = Generator[None, None, T]
 Emit = Callable[[str], object]
 
+_FIRST = 0xD800
 _SPACE = re.compile(r"[ \t\r\n]*")
 
 
@@ -143,3 +148,50 @@ def _searches(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str
     whole = f"(?P<whole>{'|'.join(map(re.escape, longest_first)) or '(?!)'})"
     start = "|".join(map(re.escape, sorted(starts))) or "(?!)"
     return re.compile(whole), re.compile(rf"(?:{start})\Z|{whole}")
+
+
+class MarkerSymbols:
+    def __init__(self, dialect: Dialect, tokenizer: Tokenizer) -> None:
+        # The tokens that end a turn or wrap a result are no business of the parser's.
+        read = "\0".join(replace(dialect, result=("", ""), stops=(), other_markers=()).markers)
+        tokens = {id: tokenizer.added_tokens[id] for id in sorted(tokenizer.special_ids)}
+        ids = [id for id, token in tokens.items() if len(token) > 2 and token in read]
+        self.by_id = {id: chr(_FIRST + index) for index, id in enumerate(ids)}
+        self.spellings = {ord(symbol): tokens[id] for id, symbol in self.by_id.items()}
+        self._by_token = {tokens[id]: symbol for id, symbol in self.by_id.items()}
+        longest_first = sorted(self._by_token, key=len, reverse=True)
+        self._token = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self.dialect: Dialect = self._respell(dialect)
+
+    def _respell(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._token.sub(lambda match: self._by_token[match[0]], value)
+        if is_dataclass(value) and not isinstance(value, type):
+            parts = {x.name: self._respell(getattr(value, x.name)) for x in fields(value)}
+            return replace(value, **parts)
+        return value
+
+
+symbols_of = lru_cache(maxsize=64)(MarkerSymbols)
+
+
+class Sink(Protocol):
+    """Each character that is read arrives once, as `text` or as `markup`.
+
+    A call's characters are markup, and arrive after its `begin`.
+    """
+
+    def text(self, text: str) -> None: ...
+    def markup(self, text: str) -> None: ...
+    def begin(self, name: str) -> None: ...
+    def arguments(self, text: str) -> None: ...
+    def end(self) -> None: ...
+    def fault(self, cause: str) -> None: ...
+
+
+class TurnSink(Sink, Protocol):
+    """The sink of a whole turn, which also takes reasoning."""
+
+    in_reasoning: bool
+
+    def reasoning(self, text: str) -> None: ...

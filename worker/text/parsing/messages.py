@@ -8,10 +8,9 @@ from __future__ import annotations
 import re
 
 from tailrace.worker.text.dialects.dialect import ChannelSyntax, Dialect, HeaderSyntax, TurnState
-from tailrace.worker.text.parsing.cursor import Steps, TextCursor
+from tailrace.worker.text.parsing.cursor import Steps, TextCursor, TurnSink
 from tailrace.worker.text.parsing.json_text import copy_arguments
 from tailrace.worker.text.parsing.parser import AnswerReader, read_reasoning_message
-from tailrace.worker.text.parsing.sink import EventSink
 
 _WORD = re.compile("[^ \t\r\n<{\ud800-\udfff]*")
 _PLAIN_WORDS = ("assistant", "analysis", "commentary", "final", "json", "code")
@@ -22,7 +21,7 @@ class ChannelReader:
     """Models often garble a header, so its words count in any order, and markers may be missing."""
 
     def __init__(
-        self, cursor: TextCursor, events: EventSink, channels: ChannelSyntax, turn: TurnState
+        self, cursor: TextCursor, events: TurnSink, channels: ChannelSyntax, turn: TurnState
     ) -> None:
         self._cursor = cursor
         self._events = events
@@ -118,7 +117,7 @@ class HeaderReader:
     def __init__(
         self,
         cursor: TextCursor,
-        events: EventSink,
+        events: TurnSink,
         dialect: Dialect,
         headers: HeaderSyntax,
         turn: TurnState,

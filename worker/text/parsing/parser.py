@@ -12,17 +12,15 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
-from tailrace.worker.text.dialects import Dialect
-from tailrace.worker.text.dialects.dialect import CallSyntax, NamedCallSyntax, TurnState
+from tailrace.worker.text.dialects.dialect import CallSyntax, Dialect, NamedCallSyntax, TurnState
 from tailrace.worker.text.parsing.arguments import KeywordReader, PairReader, copy_braces
-from tailrace.worker.text.parsing.cursor import Steps, TextCursor
+from tailrace.worker.text.parsing.cursor import Sink, Steps, TextCursor, TurnSink
 from tailrace.worker.text.parsing.json_text import (
     copy_arguments,
     copy_value,
     is_object,
     read_string,
 )
-from tailrace.worker.text.parsing.sink import EventSink, Sink
 
 _NAME = re.compile('[^\\s<>"{}\\[\\]\ud800-\udfff]*')
 _CALLED_NAME = re.compile('[^\\s<>"(){}\\[\\]\ud800-\udfff]*')  # A parenthesis ends it.
@@ -248,7 +246,7 @@ class AnswerReader:
 
 
 def read_reasoning(
-    cursor: TextCursor, events: EventSink, dialect: Dialect, turn: TurnState
+    cursor: TextCursor, events: TurnSink, dialect: Dialect, turn: TurnState
 ) -> Steps[None]:
     """Reads from after the opener to after the closer."""
     draft = _ReasoningSink(events, turn.tools)
@@ -270,7 +268,7 @@ def read_reasoning(
 
 
 def read_reasoning_message(
-    cursor: TextCursor, events: EventSink, ends: tuple[str, ...]
+    cursor: TextCursor, events: TurnSink, ends: tuple[str, ...]
 ) -> Steps[None]:
     """Reads up to any of `ends`, in a dialect whose calls are messages of their own."""
     events.in_reasoning = True
@@ -286,7 +284,7 @@ class _HeldText:
 
 
 class _ReasoningSink:
-    def __init__(self, events: EventSink, tools: Collection[str]) -> None:
+    def __init__(self, events: TurnSink, tools: Collection[str]) -> None:
         self._events = events
         self._tools = tools
         self._held: list[_HeldText] = []

@@ -10,51 +10,265 @@ One choice's whole way from tokens to events.
 
 from __future__ import annotations
 
+import hashlib
+import json
+import math
 import re
-from dataclasses import fields, is_dataclass, replace
-from functools import lru_cache
-from typing import Any
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
 
-from tailrace.protocol.events import Accepted, Output
-from tailrace.worker.text.dialects import Dialect
-from tailrace.worker.text.dialects.dialect import TurnState
-from tailrace.worker.text.parsing.cursor import Steps, TextCursor
+import structlog
+
+from tailrace.protocol.events import (
+    Accepted,
+    Arguments,
+    CallEnd,
+    CallStart,
+    Output,
+    Reasoning,
+    Text,
+)
+from tailrace.worker.text.dialects.dialect import Dialect, TurnState
+from tailrace.worker.text.parsing.cursor import Steps, TextCursor, symbols_of
+from tailrace.worker.text.parsing.json_text import is_object
 from tailrace.worker.text.parsing.messages import ChannelReader, HeaderReader
 from tailrace.worker.text.parsing.parser import AnswerReader, read_reasoning
-from tailrace.worker.text.parsing.sink import EventSink
-from tailrace.worker.text.tokenizer.detokenizer import ByteAlignment, Detokenizer
-from tailrace.worker.text.tokenizer.stops import StopMatcher
-from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
+from tailrace.worker.text.tokenizer.tokenizer import ByteAlignment, Detokenizer, TextSpan, Tokenizer
 
-_FIRST = 0xD800
-
-
-class MarkerSymbols:
-    def __init__(self, dialect: Dialect, tokenizer: Tokenizer) -> None:
-        # The tokens that end a turn or wrap a result are no business of the parser's.
-        read = "\0".join(replace(dialect, result=("", ""), stops=(), other_markers=()).markers)
-        tokens = {id: tokenizer.added_tokens[id] for id in sorted(tokenizer.special_ids)}
-        ids = [id for id, token in tokens.items() if len(token) > 2 and token in read]
-        self.by_id = {id: chr(_FIRST + index) for index, id in enumerate(ids)}
-        self.spellings = {ord(symbol): tokens[id] for id, symbol in self.by_id.items()}
-        self._by_token = {tokens[id]: symbol for id, symbol in self.by_id.items()}
-        longest_first = sorted(self._by_token, key=len, reverse=True)
-        self._token = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-        self.dialect: Dialect = self._respell(dialect)
-
-    def _respell(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self._token.sub(lambda match: self._by_token[match[0]], value)
-        if is_dataclass(value) and not isinstance(value, type):
-            parts = {x.name: self._respell(getattr(value, x.name)) for x in fields(value)}
-            return replace(value, **parts)
-        return value
-
-
-symbols_of = lru_cache(maxsize=64)(MarkerSymbols)
-
-
+log = structlog.get_logger()
 _NEWLINES = re.compile("\n*")
+
+
+class StopMatcher:
+    """The stop string that ends first wins; of those that end together, the longest.
+
+    Only a string that spells one of `specials` sees hidden text, so `end` does not stop at
+    `<|im_end|>`. With `include` the stop string is part of the output, hidden text and all.
+    """
+
+    def __init__(
+        self, strings: Collection[str], *, include: bool, specials: Collection[str] = ()
+    ) -> None:
+        self.matched: str | None = None
+        self._include = include
+        self._in_shown = _StringSearch(strings)
+        self._in_all = _StringSearch(x for x in strings if any(token in x for token in specials))
+        self._held: deque[TextSpan] = deque()  # One character each.
+
+    def push(self, span: TextSpan, armed: bool = True) -> list[TextSpan]:
+        """Returns the text that is safe to release, and nothing once a string has matched.
+
+        A stop string counts if its last character arrives armed, wherever it began.
+        """
+        if self.matched is not None:
+            return []
+        if self._in_shown.passes(span.text) and self._in_all.passes(span.text):
+            return [] if span.hidden else [span]
+        searches = [self._in_all] if span.hidden else [self._in_shown, self._in_all]
+        for offset, character in enumerate(span.text, span.start):
+            self._held.append(TextSpan(offset, character, span.hidden))
+            if matches := [x for search in searches if (x := search.add(offset, character, armed))]:
+                return self._stop(min(matches))
+        if self._include:  # All that is in doubt is whether hidden text will show.
+            return self._release(self._in_all.start)
+        return self._release(min(self._in_shown.start, self._in_all.start))
+
+    def flush(self) -> list[TextSpan]:
+        """Ends the text, and returns what was held back."""
+        self._in_shown.clear()
+        self._in_all.clear()
+        return self._release(math.inf)
+
+    def _stop(self, match: TextSpan) -> list[TextSpan]:
+        self.matched = match.text
+        released = self._release(match.start)
+        if self._include:
+            shows_hidden = "".join(span.text for span in self._held) == match.text
+            released += [span for span in self._held if shows_hidden or not span.hidden]
+        self._held.clear()
+        return released
+
+    def _release(self, end: float) -> list[TextSpan]:
+        released = []
+        while self._held and self._held[0].start < end:
+            if not (span := self._held.popleft()).hidden:
+                released.append(span)
+        return released
+
+
+class _StringSearch:
+    """Looks for some strings in a text that it gets one character at a time."""
+
+    def __init__(self, strings: Iterable[str]) -> None:
+        self._strings = tuple(sorted(set(strings) - {""}))
+        self._initials = frozenset(string[0] for string in self._strings)
+        self._partial = ""  # The longest end of the text that may yet grow into one of them.
+        self._offsets: deque[int] = deque()  # Of its characters.
+
+    @property
+    def start(self) -> float:
+        """No match can begin before this offset."""
+        return self._offsets[0] if self._offsets else math.inf
+
+    def passes(self, text: str) -> bool:
+        """Whether no string is under way, and none can begin in the text."""
+        return not self._partial and self._initials.isdisjoint(text)
+
+    def add(self, offset: int, character: str, armed: bool) -> TextSpan | None:
+        """Returns the longest string that the character completes."""
+        self._partial += character
+        self._offsets.append(offset)
+        if armed and self._partial.endswith(self._strings):
+            string = max(filter(self._partial.endswith, self._strings), key=len)
+            return TextSpan(self._offsets[-len(string)], string)
+        while self._partial and not self._may_grow():
+            self._partial = self._partial[1:]
+            self._offsets.popleft()
+        return None
+
+    def clear(self) -> None:
+        self._partial = ""
+        self._offsets.clear()
+
+    def _may_grow(self) -> bool:
+        # In sorted order, a string's extensions come straight after it.
+        index = bisect_right(self._strings, self._partial)
+        return index < len(self._strings) and self._strings[index].startswith(self._partial)
+
+
+class EventSink:
+    """Gathers one choice's events. Nothing that follows a stop string counts."""
+
+    def __init__(
+        self,
+        job_id: str,
+        choice: int,
+        tools: Collection[str],
+        stops: StopMatcher,
+        alignment: ByteAlignment | None = None,
+    ) -> None:
+        self.armed = True
+        self.in_reasoning = False
+        self.calls = self.malformed = self.undeclared = 0
+        self._job_id = job_id
+        self._choice = choice
+        self._tools = tools
+        self._stops = stops
+        self._alignment = alignment
+        self._events: list[Output] = []
+        self._index = -1
+        self._arguments: list[str] = []
+        self._space: list[TextSpan] = []  # It is only framing if a call comes next.
+        self._after_call = False
+        self._offset = 0  # Characters that the parser has handed on, and hidden ones among them.
+        self._hidden: deque[TextSpan] = deque()  # They wait for what the parser still holds.
+
+    @property
+    def in_answer(self) -> bool:
+        """Neither in reasoning nor in a call."""
+        return not self.in_reasoning and self.calls > self._index
+
+    def drain(self) -> list[Output]:
+        events, self._events = self._events, []
+        return events
+
+    def reasoning(self, text: str) -> None:
+        self._pass_over(text)
+        if text:
+            self._add(Reasoning(self._choice, text))
+
+    def text(self, text: str) -> None:
+        for span in self._spans(text):
+            if not self._tools:
+                self._say([span])
+            elif words := span.text.rstrip():
+                self._say([*self._space, TextSpan(span.start, words)])
+                self._space = [TextSpan(span.start + len(words), span.text[len(words) :])]
+                self._after_call = False
+            else:
+                self._space.append(span)
+
+    def markup(self, text: str) -> None:
+        self._pass_over(text)
+
+    def hide(self, token: TextSpan) -> None:
+        """Takes a special token that the parser does not get, for the stop strings to see."""
+        self._hidden.append(token._replace(hidden=True))
+        self._pass_over("")
+
+    def begin(self, name: str) -> None:
+        if self._stops.matched is not None:
+            return
+        self._space.clear()
+        self._release()
+        self._after_call = True
+        self._index += 1
+        self._arguments.clear()
+        self.undeclared += name not in self._tools
+        key = json.dumps([self._job_id, self._choice, self._index]).encode()
+        id = f"call_{hashlib.sha256(key).hexdigest()[:24]}"
+        self._add(CallStart(self._choice, self._index, id, name))
+
+    def arguments(self, text: str) -> None:
+        if text:
+            self._arguments.append(text)
+            self._add(Arguments(self._choice, self._index, text))
+
+    def end(self) -> None:
+        if self._stops.matched is None:
+            if not is_object("".join(self._arguments)):
+                self.fault("a call's arguments are not a JSON object")
+            self.calls += 1
+            self._add(CallEnd(self._choice, self._index))
+
+    def fault(self, cause: str) -> None:
+        if self._stops.matched is not None:
+            return
+        if not self.malformed:  # A model that has lost its way may err at every token.
+            log.warning("malformed output", request_id=self._job_id, cause=cause)
+        self.malformed += 1
+
+    def close(self) -> None:
+        if not self._after_call:
+            self._say(self._space)
+        self._release()
+
+    def _pass_over(self, text: str) -> None:
+        for _ in self._spans(text):
+            pass
+
+    def _spans(self, text: str) -> Iterator[TextSpan]:
+        """Cuts the parser's text at hidden tokens, and deals with each of those in its turn."""
+        while self._hidden and (before := self._hidden[0].start - self._offset) <= len(text):
+            yield TextSpan(self._offset, text[:before])
+            token, text = self._hidden.popleft(), text[before:]
+            self._offset = token.start + len(token.text)
+            if self.in_answer:
+                self._say([*(x._replace(hidden=self._after_call) for x in self._space), token])
+                self._space = []
+        yield TextSpan(self._offset, text)
+        self._offset += len(text)
+
+    def _say(self, spans: list[TextSpan]) -> None:
+        self._add_text([part for span in spans for part in self._stops.push(span, self.armed)])
+
+    def _release(self) -> None:
+        self._add_text(self._stops.flush())
+
+    def _add_text(self, spans: list[TextSpan]) -> None:
+        if text := "".join([span.text for span in spans]):
+            source = self._alignment.source(spans) if self._alignment else None
+            self._events.append(Text(self._choice, text, source))
+
+    def _add(self, event: Output) -> None:
+        if self._stops.matched is not None:
+            return
+        last = self._events[-1] if self._events else None
+        if isinstance(event, Arguments) and isinstance(last, Arguments):
+            self._events[-1] = Arguments(event.choice, event.index, last.text + event.text)
+        else:
+            self._events.append(event)
 
 
 def read_turn(

@@ -1,1 +1,1 @@
-"""Learns what a chat template can take, and fits each conversation to it."""
+"""From a chat to a prompt: learns what a template can take, and fits each chat to it."""

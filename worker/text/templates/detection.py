@@ -14,13 +14,11 @@ import jinja2
 
 from tailrace.protocol.events import Arguments, CallStart
 from tailrace.protocol.jobs import Tool, ToolCall
-from tailrace.worker.text.dialects import DIALECTS, Dialect
-from tailrace.worker.text.dialects.dialect import TurnState
+from tailrace.worker.text.dialects.dialect import Dialect, TurnState
+from tailrace.worker.text.dialects.table import DIALECTS
 from tailrace.worker.text.parsing.cursor import TextCursor
-from tailrace.worker.text.parsing.reader import read_turn
-from tailrace.worker.text.parsing.sink import EventSink
+from tailrace.worker.text.parsing.reader import EventSink, StopMatcher, read_turn
 from tailrace.worker.text.templates.tools import declare
-from tailrace.worker.text.tokenizer.stops import StopMatcher
 from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
 
 UNKNOWN = "unknown"

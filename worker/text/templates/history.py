@@ -23,11 +23,15 @@ from typing import Any, Literal
 from msgspec.structs import replace
 
 from tailrace.protocol.jobs import Chat, ImageRef, Message, ToolCall
-from tailrace.worker.text.dialects import Dialect
-from tailrace.worker.text.templates import arguments
+from tailrace.worker.text.dialects.dialect import Dialect
+from tailrace.worker.text.templates.tools import arguments_object, arguments_text
 from tailrace.worker.text.tokenizer.markers import new_tag
 
 NO_RESULT = "(no result)"
+
+_DIGITS = 6
+_SHORT_ID = re.compile("[A-Za-z0-9]{9}")
+_HARMONY_TURN = "<|start|>assistant"
 
 
 def pair(messages: Sequence[Message], *, expects_reply: bool) -> list[Message]:
@@ -114,9 +118,6 @@ def _unique(id: str, taken: set[str]) -> str:
     return id
 
 
-_DIGITS = 6
-
-
 class ImageMarks:
     """Drawn anew for each rendering, so no client's text can hold one."""
 
@@ -180,10 +181,6 @@ def with_first_images(chat: Chat, count: int) -> Chat:
             left = max(0, left - len(message.images))
 
     return replace(chat, messages=tuple(messages(count)))
-
-
-_SHORT_ID = re.compile("[A-Za-z0-9]{9}")
-_HARMONY_TURN = "<|start|>assistant"
 
 
 @dataclass(frozen=True)
@@ -295,7 +292,7 @@ class HistoryFitter:
 
     def _written_calls(self, turn: Message) -> Message:
         calls = [
-            ToolCall(self._id(call.id), call.name, arguments.as_text(call.arguments, self.escape))
+            ToolCall(self._id(call.id), call.name, arguments_text(call.arguments, self.escape))
             for call in turn.calls
         ]
         gap = "\n" if turn.content and not turn.content[-1].isspace() else ""
@@ -340,7 +337,7 @@ class HistoryFitter:
         if turn.call_id is not None:
             shaped["tool_call_id"] = self._id(turn.call_id)
         if turn.calls:
-            read = arguments.as_text if traits.calls == "text" else arguments.as_object
+            read = arguments_text if traits.calls == "text" else arguments_object
             shaped["tool_calls"] = [
                 {
                     "id": self._id(call.id),

@@ -9,7 +9,7 @@ from itertools import product
 from typing import Any
 
 from tailrace.protocol.jobs import Message, Tool, ToolCall
-from tailrace.worker.text.dialects import Dialect
+from tailrace.worker.text.dialects.dialect import Dialect
 from tailrace.worker.text.templates.history import HistoryFitter, TemplateTraits
 from tailrace.worker.text.templates.tools import declare
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from datetime import date
+from importlib.resources import files
 from typing import Any, NoReturn
 
 import jinja2
@@ -66,6 +67,10 @@ ENVIRONMENT = ImmutableSandboxedEnvironment(
 )
 ENVIRONMENT.filters["tojson"] = _tojson
 ENVIRONMENT.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
+
+
+def bundled_template(name: str) -> str:
+    return files(__package__).joinpath(f"{name}.jinja").read_text(encoding="utf-8")
 
 
 def words(template: nodes.Template) -> set[str]:

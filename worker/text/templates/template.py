@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 from msgspec.structs import replace
 
 from tailrace.protocol.errors import RequestError, SetupError
-from tailrace.protocol.jobs import Chat, Message
-from tailrace.worker.text import dialects
-from tailrace.worker.text.templates import sandbox, thinking
+from tailrace.protocol.jobs import Chat, Message, Tool
+from tailrace.worker.text.dialects.dialect import Dialect
+from tailrace.worker.text.dialects.table import DIALECTS, VERSION
+from tailrace.worker.text.templates import sandbox, tools
 from tailrace.worker.text.templates.detection import UNKNOWN, detect
-from tailrace.worker.text.templates.history import ImageMarks, pair
-from tailrace.worker.text.templates.renderer import TemplateRenderer
-from tailrace.worker.text.templates.sources import TemplateSources, find_sources
+from tailrace.worker.text.templates.history import HistoryFitter, ImageMarks, TemplateTraits, pair
+from tailrace.worker.text.templates.probe import probe
 from tailrace.worker.text.tokenizer.markers import (
     Escaper,
     MarkerEncoder,
@@ -29,11 +31,27 @@ from tailrace.worker.text.tokenizer.markers import (
     untag,
 )
 from tailrace.worker.text.tokenizer.tokenizer import Tokenizer, well_formed
-from tailrace.worker.utils.files import read_text
+from tailrace.worker.utils.files import malformed, read_settings, read_text
 
 _RESERVED = frozenset(
     {"messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template"}
 )
+
+# Models that publish their format, but no template, by the `model_type` in config.json.
+_OURS = ("deepseek_v4",)
+_GREETING = (Message("user", "Hello"),)
+_LEVELS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_SWITCHES = (
+    ("enable_thinking", False, True),
+    ("thinking", False, True),
+    ("thinking_mode", "chat", "thinking"),
+)
+_CLOSERS = {
+    "<think>\n": "\n</think>\n\n",
+    "<think>": "</think>",
+    "[THINK]": "[/THINK]",
+    "<|channel>thought\n": "<channel|>",
+}
 
 
 class ChatTemplate:
@@ -63,7 +81,7 @@ class ChatTemplate:
         if taken := sorted(self._reserved & self._defaults.keys()):
             raise SetupError(f"The server sets the template keyword `{taken[0]}`; leave it out")
         read_as = "hermes" if self.dialect.name == UNKNOWN else self.dialect.name
-        identity = [source, tool_use, read_as, dialects.VERSION, self._defaults]
+        identity = [source, tool_use, read_as, VERSION, self._defaults]
         self.fingerprint = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
 
         words = words_of[0] | words_of[-1]
@@ -148,12 +166,12 @@ class ChatTemplate:
             messages[-1] = replace(messages[-1], content=f"{messages[-1].content}{end_tag} ")
 
         own = {key: escape(value) for key, value in chat.template_kwargs.items()}
-        thinks, keywords = thinking.resolve(renderer.switches, self._defaults, chat, own)
+        thinks, keywords = resolve(renderer.switches, self._defaults, chat, own)
         variables = {**keywords, "add_generation_prompt": expects_reply}
         # Without a list of tools, a template would not say how to call one.
         listed = [tool for tool in chat.tools if not tool.deferred] or chat.tools
         rendered = renderer.render(messages, listed, variables, escape, tag, marks)
-        return thinking.close_reasoning(rendered) if expects_reply and thinks is False else rendered
+        return close_reasoning(rendered) if expects_reply and thinks is False else rendered
 
     def _check(self, chat: Chat) -> None:
         if self.source is None:
@@ -204,11 +222,11 @@ class ChatTemplate:
         return "messages"
 
 
-def _named(name: str) -> dialects.Dialect:
-    if name not in dialects.DIALECTS:
-        known = ", ".join(dialects.DIALECTS)
+def _named(name: str) -> Dialect:
+    if name not in DIALECTS:
+        known = ", ".join(DIALECTS)
         raise SetupError(f"There is no dialect `{name}`; choose one of {known}")
-    return dialects.DIALECTS[name]
+    return DIALECTS[name]
 
 
 def _leave_open(rendered: str, end_tag: str) -> str:
@@ -221,3 +239,204 @@ def _leave_open(rendered: str, end_tag: str) -> str:
         )
     # If the space after the tag is gone, the template trims, and would have trimmed the message.
     return before if after.startswith(" ") else before.rstrip()
+
+
+class TemplateSources(NamedTuple):
+    path: Path
+    default: str | None
+    tool_use: str | None = None  # Takes the default's place in a chat with tools.
+
+
+def find_sources(folder: Path) -> TemplateSources:
+    if (path := folder / "chat_template.jinja").exists():
+        extra = folder / "additional_chat_templates" / "tool_use.jinja"
+        return TemplateSources(path, read_text(path), read_text(extra) if extra.exists() else None)
+    for path in (folder / "chat_template.json", folder / "tokenizer_config.json"):
+        match read_settings(path).get("chat_template"):
+            case None | "" | []:
+                continue
+            case str(source):
+                return TemplateSources(path, source)
+            case dict(named):
+                pass
+            case list(entries):
+                named = {str(x.get("name")): x.get("template") for x in entries if type(x) is dict}
+            case _:
+                raise malformed(path, "`chat_template` is neither text nor a list of templates")
+        texts = {name: text for name, text in named.items() if isinstance(text, str)}
+        return TemplateSources(
+            path, texts.get("default", texts.get("tool_use")), texts.get("tool_use")
+        )
+    kind = read_settings(folder / "config.json").get("model_type")
+    return TemplateSources(folder, sandbox.bundled_template(kind) if kind in _OURS else None)
+
+
+class TemplateRenderer:
+    def __init__(
+        self, template: jinja2.Template, words: set[str], dialect: Dialect, fixed: Mapping[str, Any]
+    ) -> None:
+        """`fixed` holds the variables that never change, such as `bos_token`."""
+        self._template = template
+        self._dialect = dialect
+        self._fixed = {"tools": None, "documents": None, "add_generation_prompt": True, **fixed}
+        greeting = {"messages": [{"role": "user", "content": "Hello"}]}
+        self.switches = ThinkingSwitches.probe(
+            lambda keywords: self._try(greeting | keywords), words
+        )
+        self.traits = probe(self._try, dialect, self.switches.keywords(True, None))
+
+    def render(
+        self,
+        paired: Sequence[Message],
+        offered: Sequence[Tool],
+        variables: Mapping[str, Any],
+        escape: Callable[[Any], Any],
+        tag: str,
+        marks: ImageMarks,
+    ) -> str:
+        """Raises the template's first complaint if it takes the chat in no form."""
+
+        def attempt(
+            messages: Sequence[Message], traits: TemplateTraits, offered: Sequence[Tool]
+        ) -> str:
+            declared = escape([tools.declare(tool) for tool in offered]) or None
+            prompt = tools.write(declared, self._dialect) if declared and not traits.tools else ""
+            if declared and (names := traits.skipped_parameters):
+                declared = [tools.disguise(tool, names, tag) for tool in declared]
+            fitting = HistoryFitter(traits, self._dialect, escape, marks)
+            chat = {
+                "messages": fitting.messages(messages, prompt),
+                "tools": declared if traits.tools else None,
+            }
+            return fitting.finish(self._template.render({**self._fixed, **variables, **chat}))
+
+        try:
+            return attempt(paired, self.traits, offered)
+        except Exception:  # A template can raise whatever a Python expression can.
+            for traits, form in self._forms_of(offered):
+                # The tools' form is chosen without the history, so it is the same on every turn.
+                if _succeeds(attempt, _GREETING, traits, form) is None:
+                    continue
+                for fallback in (traits, _plainest(traits)):
+                    if (text := _succeeds(attempt, paired, fallback, form)) is not None:
+                        return text
+            raise
+
+    def _forms_of(self, offered: Sequence[Tool]) -> Iterator[tuple[TemplateTraits, Sequence[Tool]]]:
+        yield self.traits, offered
+        if offered and self.traits.tools:
+            yield self.traits, [tools.simplify(tool) for tool in offered]
+            yield dataclasses.replace(self.traits, tools=False), offered
+
+    def _try(self, variables: Mapping[str, Any]) -> str | None:
+        return _succeeds(self._template.render, {**self._fixed, **variables})
+
+
+def _plainest(traits: TemplateTraits) -> TemplateTraits:
+    """Turns that alternate, with calls and results as text, for what no probe foresaw."""
+    return TemplateTraits(
+        needs_parts=traits.needs_parts,
+        tools=traits.tools,
+        skipped_parameters=traits.skipped_parameters,
+        system=traits.system,
+        reasoning_key=traits.reasoning_key,
+    )
+
+
+def _succeeds(render: Callable[..., str], *arguments: Any) -> str | None:
+    try:
+        return render(*arguments)
+    except Exception:
+        return None
+
+
+@dataclass(frozen=True)
+class ThinkingSwitches:
+    off: dict[str, Any]
+    on: dict[str, Any]
+    effort_key: str = ""
+    levels: tuple[str, ...] = ()  # Those that the template knows, from least to most.
+
+    @classmethod
+    def probe(
+        cls, render: Callable[[dict[str, Any]], str | None], words: Collection[str]
+    ) -> ThinkingSwitches:
+        """`render` gives one fixed chat's prompt under some keywords, or `None` if they raise."""
+        off: dict[str, Any] = {}
+        on: dict[str, Any] = {}
+        for key, no, yes in _SWITCHES:
+            prompts = {render({key: no}), render({key: yes})}
+            if len(prompts - {None}) == 2:
+                off, on = {key: no}, {key: yes}
+                break
+
+        for key in ("reasoning_effort", "reasoning_strength"):
+            by_level = {level: render({**on, key: level}) for level in _LEVELS}
+            if len(set(by_level.values()) - {None}) < 2:
+                continue
+            # A template that prints any word it is given was trained on the usual three.
+            prints = "probe" in (render({**on, key: "probe"}) or "").lower()
+            known = {*words, *(("low", "medium", "high") if prints else ())}
+            levels = tuple(x for x in _LEVELS if x in known and by_level[x] is not None)
+            return cls(off, on, key, levels)
+        return cls(off, on)
+
+    def keywords(self, thinking: bool | None, effort: str | None) -> dict[str, Any]:
+        if thinking is None:
+            return {}
+        keywords = dict(self.on if thinking else self.off)
+        if self.levels and not thinking and not self.off:
+            keywords[self.effort_key] = self.levels[0]
+        elif thinking and (level := self._nearest(effort)):
+            keywords[self.effort_key] = level
+        return keywords
+
+    def _nearest(self, effort: str | None) -> str | None:
+        if effort not in _LEVELS:
+            if self.on or "none" not in self.levels:
+                return None
+            effort = "high"  # The effort is this template's only switch.
+        wanted = _LEVELS.index(effort)
+        levels = [level for level in reversed(self.levels) if level != "none"]
+        return min(levels, key=lambda level: abs(_LEVELS.index(level) - wanted), default=None)
+
+
+def resolve(
+    switches: ThinkingSwitches, defaults: Mapping[str, Any], chat: Chat, own: Mapping[str, Any]
+) -> tuple[bool | None, dict[str, Any]]:
+    """Whether the model is to reason, and the keywords: the request's `own` over the operator's.
+
+    A switch counts under any of its usual names, whichever one the template reads.
+    """
+    effort = chat.reasoning_effort or _effort(own)
+    wishes = [_switch(own), chat.thinking, _implied(effort), _switch(defaults)]
+    wishes.append(_implied(usual_effort := _effort(defaults)))
+    thinking = next((wish for wish in wishes if wish is not None), None)
+    if effort in (None, "none"):
+        effort = None if usual_effort == "none" else usual_effort
+
+    # The operator's switches are spent: left in, they could outvote the request's.
+    spent = {key for key, no, yes in _SWITCHES if defaults.get(key) in (no, yes)}
+    spent |= {"reasoning_effort"} if usual_effort and switches.levels else set()
+    kept = {key: value for key, value in defaults.items() if key not in spent}
+    return thinking, {**kept, **switches.keywords(thinking, effort), **own}
+
+
+def _switch(keywords: Mapping[str, Any]) -> bool | None:
+    for key, no, yes in _SWITCHES:
+        if keywords.get(key) in (no, yes):
+            return bool(keywords[key] == yes)
+    return None
+
+
+def _effort(keywords: Mapping[str, Any]) -> str | None:
+    effort = keywords.get("reasoning_effort")
+    return str(effort) if effort in _LEVELS else None
+
+
+def _implied(effort: str | None) -> bool | None:
+    return effort != "none" if effort else None
+
+
+def close_reasoning(prompt: str) -> str:
+    return prompt + next((end for start, end in _CLOSERS.items() if prompt.endswith(start)), "")

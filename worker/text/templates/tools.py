@@ -3,28 +3,30 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection
+import re
+from collections.abc import Callable, Collection
 from functools import cache
-from importlib.resources import files
 from typing import Any
 
 import jinja2
 
 from tailrace.protocol.jobs import Tool, ToolCall
-from tailrace.worker.text.dialects import Dialect
+from tailrace.protocol.json_text import replace_lone_surrogates
+from tailrace.worker.text.dialects.dialect import Dialect, without_repeats
 from tailrace.worker.text.templates import sandbox
+from tailrace.worker.text.templates.sandbox import RawArguments
 
-_DEEPEST = 12
+_DEEPEST_SCHEMA = 12
 _EXAMPLE = ToolCall("call00000", "tool_name", '{"parameter_name": "value"}')
 
-
-def own_template(name: str) -> str:
-    return files(__package__).joinpath(f"{name}.jinja").read_text(encoding="utf-8")
+_DEEPEST_ARGUMENTS = 32  # Templates walk values by recursion.
+_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+(")?|[\[\]{}]', re.DOTALL)
+_CLOSERS = {"{": "}", "[": "]"}
 
 
 @cache
 def _prompt(name: str) -> jinja2.Template:
-    return sandbox.ENVIRONMENT.from_string(own_template(name))
+    return sandbox.ENVIRONMENT.from_string(sandbox.bundled_template(name))
 
 
 def declare(tool: Tool) -> dict[str, Any]:
@@ -57,7 +59,7 @@ def disguise(schema: Any, names: Collection[str], tag: str) -> Any:
 
 def simplify(tool: Tool) -> Tool:
     """The tool with all that a template may take for granted, and nothing that may surprise it."""
-    parameters = _simple({"type": "object", **(tool.parameters or {})}, _DEEPEST)
+    parameters = _simple({"type": "object", **(tool.parameters or {})}, _DEEPEST_SCHEMA)
     return Tool(tool.name, tool.description or "", {"properties": {}, "required": [], **parameters})
 
 
@@ -85,3 +87,51 @@ def _simple(schema: Any, depth: int) -> dict[str, Any]:
         remark = json.dumps(rest, ensure_ascii=False)
         simple["description"] = f"{simple['description']} {remark}".lstrip()
     return simple
+
+
+def arguments_object(text: str, escape: Callable[[Any], Any]) -> dict[str, Any]:
+    """Escapes after decoding, as JSON can spell a marker in many ways.
+
+    Broken arguments stay as they are in a template that writes JSON. One that writes each
+    parameter gets those of a call that was cut short, or else the whole text as one.
+    """
+    if not text.strip():
+        return {}
+    ending = _ending(text)
+    value = None if ending is None else _decode(text + ending)
+    if value is not None and not ending:
+        return dict(escape(value))
+    return RawArguments(escape(value or {"arguments": text}), escape(text))
+
+
+def arguments_text(text: str, escape: Callable[[Any], Any]) -> str:
+    """The model's own spelling, unless that hides something to be escaped."""
+    value = arguments_object(text, escape)
+    if isinstance(value, RawArguments):
+        return str(value)
+    return text if value == _decode(text) else json.dumps(value, ensure_ascii=False)
+
+
+def _ending(text: str) -> str | None:
+    """What closes the open string and brackets, or `None` if they are nested too deeply."""
+    closers: list[str] = []
+    for match in _STRING_OR_BRACKET.finditer(text):
+        token = text[match.start()]
+        if token in _CLOSERS:
+            closers.append(_CLOSERS[token])
+            if len(closers) > _DEEPEST_ARGUMENTS:
+                return None
+        elif token != '"':
+            del closers[-1:]
+        elif not match[1]:
+            closers.append('"')
+    return "".join(reversed(closers))
+
+
+def _decode(text: str) -> dict[str, Any] | None:
+    try:
+        whole = replace_lone_surrogates(text.encode())
+        value = json.loads(whole.decode(), object_pairs_hook=without_repeats, strict=False)
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) else None

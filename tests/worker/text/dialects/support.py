@@ -9,8 +9,8 @@ from tokenizers import AddedToken, decoders, models, pre_tokenizers
 
 from tailrace.protocol.events import Accepted, Arguments, CallEnd, CallStart, Reasoning, Text
 from tailrace.protocol.jobs import Reporting, Sampling, Steering, Stopping, Tool
-from tailrace.worker.text.dialects import DIALECTS
-from tailrace.worker.text.parsing import OutputReader
+from tailrace.worker.text.dialects.table import DIALECTS
+from tailrace.worker.text.parsing.reader import OutputReader
 from tailrace.worker.text.tokenizer.tokenizer import PieceDecoder, Tokenizer
 
 KINDS = ["special", "added", "text"]  # What a dialect's markers are to its tokenizer.

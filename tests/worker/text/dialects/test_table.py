@@ -9,7 +9,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.jobs import Chat, Message, Tool, ToolCall
-from tailrace.worker.text.dialects import DIALECTS
+from tailrace.worker.text.dialects.table import DIALECTS
 from tailrace.worker.text.templates.template import ChatTemplate
 from tests.worker.text.dialects.support import KINDS, TOOLS, read, tokenizer_for
 from tests.worker.text.templates.support import NAMES, real, source

@@ -11,7 +11,7 @@ import pydantic
 import pytest
 
 from tailrace.protocol.jobs import Constraint, InputGrammar, Tool, ToolCall
-from tailrace.worker.text.dialects import DIALECTS
+from tailrace.worker.text.dialects.table import DIALECTS
 from tailrace.worker.text.grammar.custom_tools import input_error
 from tailrace.worker.text.grammar.matcher import GrammarError, Grammars
 from tailrace.worker.text.grammar.output import output_grammar

@@ -5,12 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tailrace.protocol.jobs import Constraint, ToolCall
-from tailrace.worker.text.dialects import DIALECTS
 from tailrace.worker.text.dialects.dialect import TurnState
-from tailrace.worker.text.parsing.cursor import TextCursor
-from tailrace.worker.text.parsing.reader import read_turn, symbols_of
-from tailrace.worker.text.parsing.sink import EventSink
-from tailrace.worker.text.tokenizer.stops import StopMatcher
+from tailrace.worker.text.dialects.table import DIALECTS
+from tailrace.worker.text.parsing.cursor import TextCursor, symbols_of
+from tailrace.worker.text.parsing.reader import EventSink, StopMatcher, read_turn
 from tests.worker.text.dialects.support import TOOLS, encode, gather, job_for, read, tokenizer_for
 
 CALLS = [

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tailrace.protocol.events import Arguments
 from tailrace.protocol.jobs import Tool, ToolCall
-from tailrace.worker.text.dialects import DIALECTS
+from tailrace.worker.text.dialects.table import DIALECTS
 from tests.worker.text.dialects.support import Result, encode, read, start, tokenizer_for
 
 TEXTS = st.text(st.sampled_from("ab'\"\\,)(]=<\n é😀") | st.characters(codec="utf-8"), max_size=8)

@@ -5,8 +5,8 @@ from structlog.testing import capture_logs
 
 from tailrace.protocol.events import Arguments, CallStart, Reasoning, Text
 from tailrace.protocol.jobs import Constraint, Tool, ToolCall
-from tailrace.worker.text.dialects import DIALECTS
-from tailrace.worker.text.parsing import OutputReader
+from tailrace.worker.text.dialects.table import DIALECTS
+from tailrace.worker.text.parsing.reader import OutputReader
 from tests.worker.text.dialects.support import (
     KINDS,
     TURN,

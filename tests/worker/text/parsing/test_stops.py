@@ -3,7 +3,8 @@ import re
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tailrace.worker.text.tokenizer.stops import StopMatcher, TextSpan
+from tailrace.worker.text.parsing.reader import StopMatcher
+from tailrace.worker.text.tokenizer.tokenizer import TextSpan
 
 stop_strings = st.lists(st.text("ab🦩", min_size=1, max_size=5), max_size=4)
 chunks = st.lists(st.text("ab🦩", max_size=5), max_size=8)

@@ -5,7 +5,6 @@ import re
 import pytest
 
 from tailrace.protocol.jobs import Chat, Tool
-from tailrace.worker.text.templates import renderer
 from tests.worker.text.templates.support import (
     NAMES,
     TOOLS,
@@ -117,7 +116,7 @@ def test_the_templates_were_found():
 
 def test_awkward_histories_lose_nothing(name, small, monkeypatch):
     # What the probes chose must do, without the last resort.
-    monkeypatch.setattr(renderer, "_plainest", lambda traits: traits)
+    monkeypatch.setattr("tailrace.worker.text.templates.template._plainest", lambda traits: traits)
     assert_nothing_is_lost(real(name, small))
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from tailrace.protocol.errors import SetupError
 from tailrace.protocol.jobs import Chat
-from tailrace.worker.text import dialects
+from tailrace.worker.text.dialects.table import DIALECTS
 from tailrace.worker.text.templates.template import ChatTemplate
 from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
 from tests.support.tokenizers import sentencepiece
@@ -81,11 +81,11 @@ def test_the_fingerprint_covers_the_dialect_its_version_and_the_defaults(small, 
     def fingerprint(**options):
         return ChatTemplate("x", small, **options).fingerprint
 
-    found = {fingerprint(dialect=name) for name in dialects.DIALECTS}
+    found = {fingerprint(dialect=name) for name in DIALECTS}
     assert fingerprint() in found
     found.add(fingerprint(defaults={"a": 1}))
-    monkeypatch.setattr(dialects, "VERSION", "next")
-    assert len({*found, fingerprint()}) == len(dialects.DIALECTS) + 2
+    monkeypatch.setattr("tailrace.worker.text.templates.template.VERSION", "next")
+    assert len({*found, fingerprint()}) == len(DIALECTS) + 2
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from structlog.testing import capture_logs
 
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.text.tokenizer.detokenizer import Detokenizer
-from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
+from tailrace.worker.text.tokenizer.tokenizer import Detokenizer, Tokenizer
 from tests.support.tokenizers import sentencepiece
 
 texts = st.lists(st.text() | st.sampled_from([" the", "<s>", "<|im_end|>", "<tool_call>"])).map(
