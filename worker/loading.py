@@ -23,7 +23,7 @@ from tailrace.worker.models.config.model import ModelConfig
 from tailrace.worker.models.config.parallel import check_size
 from tailrace.worker.models.loader import load_model
 from tailrace.worker.settings import WorkerSettings
-from tailrace.worker.text.grammar.matcher import Grammars
+from tailrace.worker.text.grammar.matcher import GrammarCompiler
 from tailrace.worker.text.templates.template import ChatTemplate
 from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
 from tailrace.worker.vision.vision import Vision, load_vision
@@ -194,7 +194,7 @@ def _served(
         max_model_len=max_model_len,
         stop_ids=stop_ids,
         stop_strings=checkpoint.generation.stop_strings,
-        grammars=Grammars(tokenizer, checkpoint.vocab_size, stop_ids),
+        grammars=GrammarCompiler(tokenizer, checkpoint.vocab_size, stop_ids),
         sampling_defaults=msgspec.structs.replace(
             checkpoint.generation.sampling, **settings.default_sampling
         ),

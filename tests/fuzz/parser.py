@@ -14,7 +14,7 @@ from tailrace.worker.text.parsing.reader import OutputReader
 from tests.fuzz.mutations import cut, json_schema
 from tests.support.openapi import check_reply
 from tests.worker.text.dialects import support
-from tests.worker.text.parsing.test_chunking import BITS, CALLS, REQUESTS, parse
+from tests.worker.text.parsing.support import BITS, CALLS, REQUESTS, parse
 
 _BITS = [*BITS, "\\ud800", "\\u00", "1e999", "NaN", "9" * 4400, "[" * 1100, '{"a":' * 400, "😀"]
 _BITS += ["\0", "\r\n", "'", "True", "None", "analysis", "commentary", "assistant", "```json\n"]
@@ -73,7 +73,7 @@ def check(rng):
             ids.insert(rng.randrange(len(ids) + 1), rng.randrange(280))
     reader = OutputReader(dialect, tokenizer, job, choice=0, job_id="job")
     events = [event for id in ids for event in reader.push(id)] + reader.close(cut_off)
-    assert support.gather(events, reader) == whole or not is_sound
+    assert support.gather(events, reader.sink) == whole or not is_sound
     ending = [Finish(0, "length" if cut_off else "stop"), Done(1, 0, len(ids))]
     _check_replies(*rng.choice(_VIEWS), [job, *events, *ending])
 

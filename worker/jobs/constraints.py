@@ -1,4 +1,4 @@
-"""From what a job demands of its output to a grammar, and to a matcher for each choice."""
+"""A job's constraints: resolved when it is accepted, and a matcher for each choice when it runs."""
 
 from __future__ import annotations
 
@@ -15,29 +15,18 @@ from tailrace.protocol.errors import RequestError
 from tailrace.protocol.events import Accepted
 from tailrace.protocol.jobs import Constraint, Tool
 from tailrace.worker.jobs.served import ServedModel
+from tailrace.worker.text.dialects.value_types import stated_types
 from tailrace.worker.text.grammar.custom_tools import input_error
-from tailrace.worker.text.grammar.matcher import GrammarError, Matcher
+from tailrace.worker.text.grammar.matcher import GrammarError, GrammarMatcher
 from tailrace.worker.text.grammar.output import output_grammar
 from tailrace.worker.text.grammar.schemas import Omission, json_rule, make_enforceable
-from tailrace.worker.text.grammar.validation import TOO_COMPLEX, compile_error, is_harmless
+from tailrace.worker.text.grammar.validation import TOO_COMPLEX, compile_error, is_simple
 
-_HARMLESS_RULES = 2000
+_SIMPLE_RULES = 2000
 _REPORT_LENGTH = 1000  # Characters. A proxy may take no more than 4 KiB of headers in all.
 
 
-def is_constrained(job: Accepted) -> bool:
-    """Whether the job may have a grammar. Unlike making that, this takes no time."""
-    steering = job.steering
-    steers_calls = (
-        steering.tool_choice != "auto"
-        or steering.allowed_tools
-        or not steering.parallel_calls
-        or any(tool.strict or tool.grammar for tool in job.tools)
-    )
-    return bool(steering.constraint or (job.parses and job.tools and steers_calls))
-
-
-def settle_constraints(job: Accepted, model: ServedModel) -> Accepted:
+def resolve_constraints(job: Accepted, model: ServedModel) -> Accepted:
     """The job with only what can be enforced, so that no later worker has to decide that again.
 
     Its schemas are rewritten in place. Raises `RequestError` for what may not be left out.
@@ -51,12 +40,12 @@ def settle_constraints(job: Accepted, model: ServedModel) -> Accepted:
                 raise omission.refusal(constraint.param)
             unenforced.append(constraint.param + omission.fragment)
     elif constraint and constraint.kind == "regex" and isinstance(constraint.value, str):
-        pattern = _respell(constraint.value, constraint.param, ascii_digits=True)
+        pattern = _escape_pattern(constraint.value, constraint.param, ascii_digits=True)
         steering = replace(steering, constraint=replace(constraint, value=pattern))
     tools, allowed = [], set(steering.allowed_tools)
     for tool in job.tools:
         if steering.tool_choice != "none" and (not allowed or tool.name in allowed):
-            tool, fragments = _settle_tool(tool, steering.tool_choice == "required", model)
+            tool, fragments = _resolve_tool(tool, steering.tool_choice == "required", model)
             unenforced += [f"tools/{quote(tool.name, safe='')}{x}" for x in fragments]
         tools.append(tool)
     job = replace(job, steering=steering, tools=tuple(tools), unenforced=_shorten(unenforced))
@@ -64,7 +53,7 @@ def settle_constraints(job: Accepted, model: ServedModel) -> Accepted:
     return job
 
 
-def _settle_tool(tool: Tool, forced: bool, model: ServedModel) -> tuple[Tool, list[str]]:
+def _resolve_tool(tool: Tool, forced: bool, model: ServedModel) -> tuple[Tool, list[str]]:
     if tool.grammar:
         named = model.template.dialect.calls.written
         if not (cause := input_error(model.tokenizer, named, tool.grammar)):
@@ -72,12 +61,14 @@ def _settle_tool(tool: Tool, forced: bool, model: ServedModel) -> tuple[Tool, li
         if tool.strict or forced:
             message = f"The grammar of the tool `{tool.name}` cannot be enforced: {cause}"
             raise RequestError(message, param="tools", code="invalid_constraint")
-        return replace(tool, grammar=None), ["#grammar"]  # An agent sends it on every turn.
+        return replace(tool, grammar=None), [
+            "#grammar"
+        ]  # A refusal would fail an agent's every turn.
     if (schema := tool.parameters) is None or not (tool.strict or forced):
         return tool, []
-    stated, schema["type"] = schema.get("type", "object"), "object"
+    stated, schema["type"] = stated_types(schema, "object"), "object"
     omissions = make_enforceable(schema, strict=tool.strict)
-    if "object" not in (stated if isinstance(stated, list) else [stated]):
+    if "object" not in stated:
         omissions.insert(0, Omission(("type",), "it must be `object`"))
     if omissions and tool.strict:
         raise omissions[0].refusal("tools", f"The tool `{tool.name}` cannot be strict. ")
@@ -96,11 +87,11 @@ def _check(job: Accepted, model: ServedModel) -> None:
     """Raises `RequestError` unless the job's grammar compiles, and leaves it in the cache."""
     constraint = job.steering.constraint
     if constraint and constraint.kind != "json":  # `json_rule` tries a schema itself.
-        answer = _answer(constraint)
+        answer = _answer_rule(constraint)
         own = _lark(constraint) if constraint.kind == "grammar" else f"start: {answer}"
-        if not is_harmless(own) and (cause := compile_error(own)):
+        if not is_simple(own) and (cause := compile_error(own)):
             raise _refusal(constraint.param, cause)
-    if is_constrained(job) and (source := _source(job, model)) is not None:
+    if job.is_constrained and (source := _grammar_source(job, model)) is not None:
         try:
             model.grammars.matcher(source)
         except GrammarError as error:
@@ -109,17 +100,17 @@ def _check(job: Accepted, model: ServedModel) -> None:
 
 def start_matchers(
     job: Accepted, model: ServedModel, tokens: Mapping[int, Sequence[int]]
-) -> Future[dict[int, Matcher]]:
+) -> Future[dict[int, GrammarMatcher]]:
     """For each choice, a matcher that has consumed its `tokens`, if there is a grammar.
 
     Each job has a thread of its own for this, so that a slow grammar holds up no other job.
     """
-    matchers: Future[dict[int, Matcher]] = Future()
+    matchers: Future[dict[int, GrammarMatcher]] = Future()
 
     def build() -> None:
         try:
             built = {}
-            if (source := _source(job, model)) is not None:
+            if (source := _grammar_source(job, model)) is not None:
                 for choice, consumed in tokens.items():
                     built[choice] = model.grammars.matcher(source)
                     built[choice].consume(consumed)
@@ -131,14 +122,14 @@ def start_matchers(
     return matchers
 
 
-def _source(job: Accepted, model: ServedModel) -> str | None:
+def _grammar_source(job: Accepted, model: ServedModel) -> str | None:
     constraint = job.steering.constraint
-    answer = _answer(constraint) if constraint else None
+    answer = _answer_rule(constraint) if constraint else None
     output = output_grammar(model.template.dialect, model.tokenizer, job, answer)
     if output is None:
         return None
     # A tool with thousands of parameters makes as many rules.
-    if output.count("\n") > _HARMLESS_RULES and compile_error(output) == TOO_COMPLEX:
+    if output.count("\n") > _SIMPLE_RULES and compile_error(output) == TOO_COMPLEX:
         raise _refusal("tools", TOO_COMPLEX)
     grammars = [{"lark_grammar": output}]
     if constraint and constraint.kind == "grammar":
@@ -146,13 +137,13 @@ def _source(job: Accepted, model: ServedModel) -> str | None:
     return json.dumps({"grammars": grammars})
 
 
-def _answer(constraint: Constraint) -> str:
+def _answer_rule(constraint: Constraint) -> str:
     """The right-hand side of a Lark rule."""
     match constraint.kind, constraint.value:
         case "json", schema:
             return json_rule(schema, constraint.param, constraint.whitespace)
         case "regex", str(pattern):
-            return f"/{_respell(pattern, constraint.param)}/" if pattern else '""'
+            return f"/{_escape_pattern(pattern, constraint.param)}/" if pattern else '""'
         case "choice", [*texts] if texts and all(isinstance(text, str) for text in texts):
             return f"({' | '.join(map(json.dumps, texts))})"
         case "grammar", str():
@@ -161,7 +152,7 @@ def _answer(constraint: Constraint) -> str:
     raise _refusal(constraint.param, f"it must be {expected}")
 
 
-def _respell(pattern: str, param: str, *, ascii_digits: bool = False) -> str:
+def _escape_pattern(pattern: str, param: str, *, ascii_digits: bool = False) -> str:
     """The same pattern, fit to stand between slashes. Doing it twice changes nothing more."""
     from llguidance import regex_to_lark
 

@@ -19,8 +19,7 @@ from tailrace.worker.engine.sequence import Media
 from tailrace.worker.jobs.served import ServedModel
 from tailrace.worker.text.templates.history import in_prompt_order, with_first_images
 from tailrace.worker.text.templates.template import ChatTemplate
-from tailrace.worker.vision import images as decoding
-from tailrace.worker.vision.images import ImageError
+from tailrace.worker.vision.images import CheckedImage, ImageError, ImageSize
 from tailrace.worker.vision.vision import Vision
 
 _TEXT_ONLY = (
@@ -37,41 +36,38 @@ def encode_chat(
     chat: Chat, model: ServedModel, image_data: ImageData, index: int, salt: str
 ) -> tuple[list[int], list[PromptImage]]:
     """For the job's prompt at this index. Raises `RequestError`, naming any image at fault."""
-    chat, checked = _showable(chat, model, image_data, salt)
+    chat, checked = _check_images(chat, model, image_data, salt)
+    ids = model.template.encode(chat, salt)
     if not (images := in_prompt_order(chat.messages)):
-        return model.template.encode(chat, salt), []
+        return ids, []
     assert model.vision is not None
     seen = [checked[image.source] for image in images]
-    ids, starts = model.vision.expand(model.template.encode(chat, salt), seen)
+    ids, starts = model.vision.expand(ids, seen)
     placed = zip(starts, images, seen, strict=True)
-    return ids, [
-        PromptImage(index, start, named.source, file.size) for start, named, file in placed
-    ]
+    return ids, [PromptImage(index, start, ref.source, file.size) for start, ref, file in placed]
 
 
 def render_chat(chat: Chat, model: ServedModel, image_data: ImageData) -> str:
     """The text of the prompt that `encode_chat` makes, with one placeholder for each image."""
-    return model.template.render(_showable(chat, model, image_data, None)[0])
+    return model.template.render(_check_images(chat, model, image_data, None)[0])
 
 
 def open_media(job: Accepted, stored_image_data: bytes, vision: Vision | None) -> dict[int, Media]:
     """For each prompt that has images, by its index."""
-    if not job.images:
-        return {}
     if vision is None:
         raise BrokenLog("the job has images, and this worker has no vision encoder")
     image_data = decode_image_data(stored_image_data)
-    by_prompt: dict[int, list[decoding.CheckedImage]] = {}
+    by_prompt: dict[int, list[CheckedImage]] = {}
     for shown in job.images:
         own = by_prompt.setdefault(shown.prompt, [])
-        digest, size = bytes.fromhex(shown.hash), decoding.ImageSize(*shown.size)
-        own.append(decoding.CheckedImage(len(own) + 1, image_data[shown.hash], digest, size))
+        digest, size = bytes.fromhex(shown.hash), ImageSize(*shown.size)
+        own.append(CheckedImage(len(own) + 1, image_data[shown.hash], digest, size))
     return {index: vision.media(job.prompts[index], own) for index, own in by_prompt.items()}
 
 
-def _showable(
+def _check_images(
     chat: Chat, model: ServedModel, image_data: ImageData, salt: str | None
-) -> tuple[Chat, dict[str, decoding.CheckedImage]]:
+) -> tuple[Chat, dict[str, CheckedImage]]:
     """The chat with notes for the images that the model cannot see, and the others by hash."""
     if not (images := in_prompt_order(chat.messages)):
         return chat, {}
@@ -88,15 +84,15 @@ def _showable(
     sources = {image.source for image in needed}
     optional = {n for n, image in enumerate(images, 1) if image.source not in sources}
     try:
-        verdicts = vision.check([image_data[image.source] for image in images], optional)
+        results = vision.check([image_data[image.source] for image in images], optional)
     except ImageError as error:
         raise _refusal(images[error.number - 1], str(error)) from error
     checked, causes = {}, {}
-    for image, verdict in zip(images, verdicts, strict=True):
-        if verdict is None:
+    for image, result in zip(images, results, strict=True):
+        if result is None:
             causes[image] = "it is damaged, too large or of an unknown format"
         else:
-            checked[image.source] = verdict
+            checked[image.source] = result
     return omit_images(chat, causes), checked
 
 
@@ -105,7 +101,7 @@ def _fit_to_template(
 ) -> Chat:
     """Gives up the images of tools' results if need be, and then all those of the history."""
 
-    def complaint(chat: Chat) -> str | None:
+    def error_of(chat: Chat) -> str | None:
         count = sum(len(message.images) for message in chat.messages)
         try:
             return None if template.encode(chat, salt).count(placeholder) == count else _NOT_SHOWN
@@ -117,13 +113,13 @@ def _fit_to_template(
     for roles in ((), ("tool",), ("tool", "user")):
         omitted = (p for turn in chat.messages if turn.role in roles for p in turn.images)
         chat = omit_images(chat, dict.fromkeys(omitted, "your prompt has no place for it"))
-        if not complaint(chat):
+        if not error_of(chat):
             return chat
     images = [image for message in chat.messages for image in message.images]
     count = bisect_left(
-        range(len(images)), True, key=lambda n: bool(complaint(with_first_images(chat, n)))
+        range(len(images)), True, key=lambda n: bool(error_of(with_first_images(chat, n)))
     )
-    reason = str(complaint(with_first_images(chat, count)))
+    reason = str(error_of(with_first_images(chat, count)))
     raise _refusal(images[max(count - 1, 0)], reason, "unsupported_content")
 
 

@@ -1,7 +1,4 @@
-"""Schemas as a job's log can hold them. MessagePack takes less than JSON does.
-
-Turns a stored job into its first event: renders, tokenizes and validates it.
-"""
+"""Turns a stored job into its first event: renders, tokenizes and validates it."""
 
 from __future__ import annotations
 
@@ -11,13 +8,13 @@ from collections.abc import Iterable
 from typing import Any
 
 import msgspec
+from msgspec.structs import asdict, replace
 
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.events import Accepted, Failed, PromptImage, Rendered, Terminal, Tokenized
 from tailrace.protocol.jobs import (
     ApplyTemplate,
     Chat,
-    Constraint,
     Detokenize,
     Generate,
     ImageData,
@@ -34,55 +31,24 @@ from tailrace.protocol.jobs import (
     decode_job,
     images_in,
 )
-from tailrace.worker.jobs.constraints import settle_constraints
+from tailrace.worker.jobs.constraints import resolve_constraints
 from tailrace.worker.jobs.images import encode_chat, render_chat
 from tailrace.worker.jobs.served import ServedModel
 from tailrace.worker.text.templates.history import with_first_images
 
-_DEEPEST = 120  # llguidance reads little more.
-_LARGEST = int(sys.float_info.max)
+_DEEPEST_SCHEMA = 120  # llguidance reads little more.
+_LARGEST_NUMBER = int(sys.float_info.max)
 
-
-def storable_tool(tool: Tool) -> Tool:
-    """Without its description, which only the prompt needed. Fails only for a strict tool."""
-    parameters = _storable(tool.parameters, "tools" if tool.strict else None)
-    return Tool(tool.name, parameters=parameters, strict=tool.strict, grammar=tool.grammar)
-
-
-def storable_constraint(constraint: Constraint) -> Constraint:
-    value = _storable(constraint.value, constraint.param)
-    return msgspec.structs.replace(constraint, value=value)
-
-
-def _storable(value: Any, enforced_as: str | None, depth: int = 0) -> Any:
-    if isinstance(value, int) and not -(2**63) <= value < 2**64:
-        return float(max(-_LARGEST, min(value, _LARGEST)))  # As llguidance would read it.
-    if not isinstance(value, dict | list):
-        return value
-    if depth == _DEEPEST:
-        if enforced_as is None:
-            return type(value)()
-        raise RequestError(
-            f"The JSON Schema in `{enforced_as}` is nested more than {_DEEPEST} levels deep.",
-            param=enforced_as,
-            code="invalid_schema",
-        )
-    if isinstance(value, list):
-        return [_storable(item, enforced_as, depth + 1) for item in value]
-    return {key: _storable(item, enforced_as, depth + 1) for key, item in value.items()}
-
-
-_LAST_RESORT = Sampling(temperature=1.0)
+_FALLBACK_SAMPLING = Sampling(temperature=1.0)
 _ALWAYS_TOKENIZED = 2**21  # Characters. Tokenizing takes some hundred bytes of memory for each.
-_SAMPLE = 2**16
+_SAMPLE_LENGTH = 2**16
 
 
 def prepare(stored: bytes, model: ServedModel, image_data: bytes = b"") -> Accepted | Terminal:
+    """A job that needs no engine, or that is refused, gets its terminal event at once."""
     try:
         job = decode_job(stored)
-        return _JobPreparer(model, len(stored), decode_image_data(image_data), job.cache_salt).of(
-            job
-        )
+        return _JobPreparer(job, len(stored), decode_image_data(image_data), model).first_event()
     except RequestError as error:
         return error.event
     except msgspec.DecodeError as error:
@@ -90,17 +56,17 @@ def prepare(stored: bytes, model: ServedModel, image_data: bytes = b"") -> Accep
 
 
 class _JobPreparer:
-    def __init__(self, model: ServedModel, job_size: int, image_data: ImageData, salt: str) -> None:
+    def __init__(self, job: Job, size: int, image_data: ImageData, model: ServedModel) -> None:
+        self._job = job
+        self._job_size = size
+        self._image_data = image_data
         self._model = model
         self._tokenizer = model.tokenizer
-        self._job_size = job_size
-        self._image_data = image_data
-        self._salt = salt
 
-    def of(self, job: Job) -> Accepted | Terminal:
-        match job.task:
+    def first_event(self) -> Accepted | Terminal:
+        match task := self._job.task:
             case Generate():
-                return self._accept(job, job.task)
+                return self._accept(task)
             case Tokenize(prompt, with_pieces):
                 ids, _ = self._encode(prompt)
                 pieces = tuple(map(self._tokenizer.piece, ids)) if with_pieces else ()
@@ -109,11 +75,11 @@ class _JobPreparer:
                 self._check_ids(ids, "tokens")
                 return Rendered(self._tokenizer.decode(ids))
             case ApplyTemplate(chat):
-                if images_in(job.task):
-                    self._refuse_hopeless(chat)  # Placing them takes tokenizing.
+                if images_in(task):
+                    self._refuse_oversized(chat)  # Placing them takes tokenizing.
                 return Rendered(render_chat(chat, self._model, self._image_data))
 
-    def _accept(self, job: Job, task: Generate) -> Accepted:
+    def _accept(self, task: Generate) -> Accepted:
         self._check_ids(task.sampling.logit_bias, "logit_bias")
         self._check_ids(task.stopping.token_ids, "stop_token_ids")
         if not task.prompts or task.n < 1:
@@ -135,33 +101,35 @@ class _JobPreparer:
         accepted = Accepted(
             prompts=tuple(prompts),
             n=task.n,
-            sampling=self._resolve(task.sampling),
+            sampling=self._sampling(task.sampling),
             stopping=stopping,
             reporting=task.reporting,
             fingerprint=self._model.fingerprint,
             max_model_len=self._model.max_model_len,
-            priority=job.priority,
-            cache_salt=job.cache_salt,
+            priority=self._job.priority,
+            cache_salt=self._job.cache_salt,
             is_chat=any(isinstance(p, Chat) and not p.continue_final_message for p in task.prompts),
             echoes=tuple(map(self._text, task.prompts)) if task.reporting.echo else (),
             parses=chat is not None,
-            tools=tuple(map(storable_tool, chat.tools)) if chat else (),
-            steering=self._steer(task.steering, chat),
+            tools=tuple(map(_storable_tool, chat.tools)) if chat else (),
+            steering=self._steering(task.steering, chat),
             images=tuple(images),
             stop_specials=self._tokenizer.specials_in(stopping.strings),
         )
-        return settle_constraints(accepted, self._model)
+        if accepted.tools or accepted.steering.constraint:
+            return resolve_constraints(accepted, self._model)
+        return accepted
 
     def _stopping(self, stopping: Stopping) -> Stopping:
         if not stopping.ignore_eos:
             strings = tuple(dict.fromkeys(stopping.strings + self._model.stop_strings))
-            stopping = msgspec.structs.replace(stopping, strings=strings)
+            stopping = replace(stopping, strings=strings)
         if (cap := self._model.max_output_tokens) is None:
             return stopping
         asked = cap if stopping.max_tokens is None else stopping.max_tokens
-        return msgspec.structs.replace(stopping, max_tokens=min(asked, cap))
+        return replace(stopping, max_tokens=min(asked, cap))
 
-    def _steer(self, steering: Steering, chat: Chat | None) -> Steering:
+    def _steering(self, steering: Steering, chat: Chat | None) -> Steering:
         names = {tool.name for tool in chat.tools} if chat else set()
         if steering.tool_choice == "required" and not names:
             raise RequestError("`tool_choice` needs a tool in `tools`.", param="tool_choice")
@@ -174,39 +142,42 @@ class _JobPreparer:
         budget = steering.thinking_budget
         if budget is None:
             budget = self._model.thinking_budget
-        return msgspec.structs.replace(
-            steering,
-            constraint=steering.constraint and storable_constraint(steering.constraint),
-            thinking_budget=None if budget is None else min(budget, self._model.max_model_len),
-        )
+        budget = budget and min(budget, self._model.max_model_len)
+        if constraint := steering.constraint:
+            constraint = replace(constraint, value=_storable(constraint.value, constraint.param))
+        return replace(steering, constraint=constraint, thinking_budget=budget)
 
-    def _resolve(self, sampling: Sampling) -> Sampling:
-        for defaults in (self._model.sampling_defaults, _LAST_RESORT):
-            given = msgspec.structs.asdict(defaults).items()
+    def _sampling(self, sampling: Sampling) -> Sampling:
+        for defaults in (self._model.sampling_defaults, _FALLBACK_SAMPLING):
+            given = asdict(defaults).items()
             unset = {name: value for name, value in given if getattr(sampling, name) is None}
-            sampling = msgspec.structs.replace(sampling, **unset)
+            sampling = replace(sampling, **unset)
         seed = secrets.randbits(64) if sampling.seed is None else sampling.seed % 2**64
         top_k = sampling.top_k if 0 < (sampling.top_k or 0) < self._model.vocab_size else 0
         biases = self._model.sampling_defaults.logit_bias | sampling.logit_bias
-        return msgspec.structs.replace(sampling, seed=seed, top_k=top_k, logit_bias=biases)
+        return replace(sampling, seed=seed, top_k=top_k, logit_bias=biases)
 
     def _encode(self, prompt: Prompt, index: int = 0) -> tuple[tuple[int, ...], list[PromptImage]]:
         if isinstance(prompt, RawTokens):
             return prompt.ids, []
-        self._refuse_hopeless(prompt)
-        if isinstance(prompt, Chat):
-            ids, shown = encode_chat(prompt, self._model, self._image_data, index, self._salt)
-            return tuple(ids), shown
-        ids = self._tokenizer.encode(prompt.text, add_special_tokens=prompt.add_special_tokens)
-        return tuple(ids), []
+        self._refuse_oversized(prompt)
+        images: list[PromptImage] = []
+        salt = self._job.cache_salt
+        if isinstance(prompt, RawText):
+            ids = self._tokenizer.encode(prompt.text, add_special_tokens=prompt.add_special_tokens)
+        elif any(message.images for message in prompt.messages):
+            ids, images = encode_chat(prompt, self._model, self._image_data, index, salt)
+        else:
+            ids = self._model.template.encode(prompt, salt)
+        return tuple(ids), images
 
-    def _refuse_hopeless(self, prompt: Chat | RawText) -> None:
-        """Estimate the tokens of a text that cannot fit however it is split."""
+    def _refuse_oversized(self, prompt: Chat | RawText) -> None:
+        """Refuses a text that cannot fit however it is split, and only estimates its tokens."""
         model = self._model
         limit = max(_ALWAYS_TOKENIZED, model.max_model_len * self._tokenizer.max_token_bytes)
         if self._job_size > limit and len(text := self._text(prompt)) > limit:
-            sample = self._tokenizer.encode(text[:_SAMPLE], add_special_tokens=False)
-            estimate = len(sample) * len(text) // _SAMPLE
+            sample = self._tokenizer.encode(text[:_SAMPLE_LENGTH], add_special_tokens=False)
+            estimate = len(sample) * len(text) // _SAMPLE_LENGTH
             raise self._too_long(prompt, max(estimate, model.max_model_len + 1))
 
     def _too_long(self, prompt: Prompt, tokens: int) -> RequestError:
@@ -239,3 +210,30 @@ class _JobPreparer:
 
 def _field(prompt: Prompt) -> str:
     return "messages" if isinstance(prompt, Chat) else "prompt"
+
+
+def _storable_tool(tool: Tool) -> Tool:
+    """Without its description, which only the prompt needed. Only a strict tool can fail."""
+    parameters = _storable(tool.parameters, "tools" if tool.strict else None)
+    return Tool(tool.name, parameters=parameters, strict=tool.strict, grammar=tool.grammar)
+
+
+def _storable(value: Any, enforced_as: str | None, depth: int = 0) -> Any:
+    """A schema as a job's log can hold it: MessagePack takes less than JSON does."""
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+        return float(
+            max(-_LARGEST_NUMBER, min(value, _LARGEST_NUMBER))
+        )  # As llguidance would read it.
+    if not isinstance(value, dict | list):
+        return value
+    if depth == _DEEPEST_SCHEMA:
+        if enforced_as is None:
+            return type(value)()
+        raise RequestError(
+            f"The JSON Schema in `{enforced_as}` is nested more than {_DEEPEST_SCHEMA} levels deep.",
+            param=enforced_as,
+            code="invalid_schema",
+        )
+    if isinstance(value, list):
+        return [_storable(item, enforced_as, depth + 1) for item in value]
+    return {key: _storable(item, enforced_as, depth + 1) for key, item in value.items()}

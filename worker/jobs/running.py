@@ -1,14 +1,10 @@
-"""What a run gives the engine to steer each of its sequences by.
-
-A claimed job: its log replayed, its choices in the engine, and its new events recorded.
-"""
+"""A claimed job: its log replayed, its choices in the engine, and its new events recorded."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Collection
 from concurrent.futures import Future, wait
-from typing import Protocol
 
 import structlog
 
@@ -30,85 +26,10 @@ from tailrace.protocol.records import BrokenLog
 from tailrace.worker.engine.engine import Engine
 from tailrace.worker.engine.sequence import Logprobs, Sequence, TokenLogprob
 from tailrace.worker.jobs.choice import ChoiceState
-from tailrace.worker.jobs.constraints import is_constrained, start_matchers
+from tailrace.worker.jobs.constraints import start_matchers
 from tailrace.worker.jobs.images import open_media
 from tailrace.worker.jobs.served import ServedModel
-from tailrace.worker.text.grammar.matcher import GrammarError, Matcher
-
-
-class Owner(Protocol):
-    def describe(self, score: Logprobs) -> Scored: ...
-
-    def prompt_scored(self, index: int, scores: list[Scored]) -> None: ...
-
-    def fail(self, error: BaseException) -> None: ...
-
-
-class GenerationController:
-    """A choice's controller, and its guide if it has a grammar or a thinking budget."""
-
-    def __init__(self, owner: Owner, choice: ChoiceState, matcher: Matcher | None) -> None:
-        self.sequence: Sequence | None = None  # Set if its cached tokens count as the choice's.
-        self._owner = owner
-        self._choice = choice
-        self._matcher = matcher
-
-    @property
-    def guides(self) -> bool:
-        return self._matcher is not None or self._choice.budget is not None
-
-    def forced(self) -> int | None:
-        return next(iter(self.forced_run()), None)
-
-    def forced_run(self) -> list[int]:
-        if self._matcher and (run := self._matcher.forced_run()):
-            return run
-        due = self._choice.budget.due if self._choice.budget else []
-        return due if due and self.allows(due[0]) else []
-
-    def allows(self, token: int) -> bool:
-        return self._matcher is None or self._matcher.allows(token)
-
-    def mask(self) -> bytes | None:
-        return self._matcher.mask() if self._matcher else None
-
-    def banned(self) -> Collection[int]:
-        return self._choice.banned()
-
-    def accept(self, token: int, score: Logprobs | None) -> bool:
-        if self._matcher and not self._choice.is_stop(token):
-            self._matcher.consume([token])
-        if self.sequence and not self._choice.tokens:
-            self._choice.cached_tokens = self.sequence.cached or 0
-        self._choice.push(token, (self._owner.describe(score),) if score else ())
-        return self._choice.finished
-
-    def fail(self, error: Exception) -> None:
-        # A broken matcher allows no token, which is all that the engine knows of it.
-        cause = self._matcher and self._matcher.error
-        self._owner.fail(GrammarError(cause) if cause else error)
-
-
-class ScoringController:
-    def __init__(self, owner: Owner, prompt: int, length: int) -> None:
-        self._owner = owner
-        self._prompt = prompt
-        self._length = length
-        self._scores: list[Scored] = []
-
-    def banned(self) -> Collection[int]:
-        return ()
-
-    def accept(self, token: int, score: Logprobs | None) -> bool:
-        assert score is not None
-        self._scores.append(self._owner.describe(score))  # All at the end would stall that step.
-        if finished := len(self._scores) == self._length - 1:
-            self._owner.prompt_scored(self._prompt, self._scores)
-        return finished
-
-    def fail(self, error: Exception) -> None:
-        self._owner.fail(error)
-
+from tailrace.worker.text.grammar.matcher import GrammarError, GrammarMatcher
 
 _IDLE_WAIT = 0.005  # Seconds that an engine with nothing else to do waits for a grammar.
 _LARGEST_LOG = 128 * 2**20  # Redis refuses a string of four times this, and with it a whole commit.
@@ -118,12 +39,14 @@ _TOO_LARGE = Failed(
     f"The output has passed {_LARGEST_LOG >> 20} MiB; ask for fewer choices, tokens or "
     "log-probabilities in one request.",
 )
-
 log = structlog.get_logger()
 
 
 class RunningJob:
-    """A new job and one that is taken over start alike: from whatever the log holds."""
+    """A job that this worker has claimed: it gives the engine sequences, and logs their events.
+
+    A new job and one that is taken over start alike, by replaying whatever the log holds.
+    """
 
     def __init__(
         self, claim: Claim, model: ServedModel, engine: Engine, gaps: InterTokenLatency
@@ -143,11 +66,11 @@ class RunningJob:
         self._failure: Failed | None = None
         self._sequences: list[Sequence] = []
         self._scored_prompts: set[int] = set()
-        self._compiling: Future[dict[int, Matcher]] | None = None
-        self._matchers: dict[int, Matcher] = {}
-        self._media = open_media(job, claim.image_data, model.vision)
+        self._compiling: Future[dict[int, GrammarMatcher]] | None = None
+        self._matchers: dict[int, GrammarMatcher] = {}
+        self._media = open_media(job, claim.image_data, model.vision) if job.images else {}
         self._choices = [
-            ChoiceState(index, job, claim.job_id, model, self._events.append)
+            ChoiceState(index, job, claim.job_id, model, self._events)
             for index in range(job.n * len(job.prompts))
         ]
         self._replay(logged)
@@ -158,11 +81,11 @@ class RunningJob:
         return len(self._choices) if self._compiling else 0
 
     def start(self) -> None:
-        if is_constrained(self.job):
+        if self.job.is_constrained:
             tokens = {c.index: c.tokens for c in self._choices if not c.finished}
             self._compiling = start_matchers(self.job, self._model, tokens)
         else:
-            self._enter()
+            self._add_to_engine()
 
     def poll(self) -> None:
         """Call before each step. Joins the engine if the job's grammar has become ready."""
@@ -174,11 +97,12 @@ class RunningJob:
                 self.fail(error)
             else:
                 self._matchers = compiling.result()
-                self._enter()
+                self._add_to_engine()
 
     def stop(self) -> None:
-        """Also unties the run's cycles: the collector cannot see how much a matcher or an image
-        weighs, and would leave hundreds of them lying.
+        """Takes the job out of the engine, and breaks its reference cycles.
+
+        The collector cannot see how large a matcher or an image is, and would let hundreds pile up.
         """
         self._compiling = None
         for sequence in self._sequences:
@@ -196,7 +120,7 @@ class RunningJob:
         elif len(self.claim.log) > _LARGEST_LOG:
             self._events.append(_TOO_LARGE)
         if self._events:
-            self._log_faults()
+            self._log_malformed()
             self._time_tokens()
             try:
                 self.claim.add(self._events)
@@ -246,7 +170,7 @@ class RunningJob:
         cause = str(error) if isinstance(error, FloatingPointError) else type(error).__name__
         return Failed(500, "generation_failed", f"Generation failed: {cause}.")
 
-    def _enter(self) -> None:
+    def _add_to_engine(self) -> None:
         for index, prompt in enumerate(self.job.prompts):
             if self.job.reporting.prompt_logprobs is None or index in self._scored_prompts:
                 self._generate(index)
@@ -264,7 +188,7 @@ class RunningJob:
                 gap = (self._last_token - before) * len(set(choices)) / len(choices)
                 self._gaps.observe("batch" if self.claim.batch else "online", gap, len(choices))
 
-    def _log_faults(self) -> None:
+    def _log_malformed(self) -> None:
         for event in self._events:
             if isinstance(event, Finish) and (event.malformed or event.undeclared):
                 log.warning(
@@ -286,7 +210,7 @@ class RunningJob:
                 self._events.append(event)
                 self._scored_prompts.add(event.prompt)
                 self._finish_empty(event.prompt)
-        if list(map(_essence, self._events)) != list(map(_essence, logged)):
+        if list(map(_comparable, self._events)) != list(map(_comparable, logged)):
             raise BrokenLog("this worker would have logged other events for the same tokens")
         self._events.clear()
 
@@ -337,10 +261,80 @@ class RunningJob:
             prompt_tokens=sum(map(len, self.job.prompts)),
             cached_tokens=sum(choice.cached_tokens for choice in self._choices[:: self.job.n]),
             completion_tokens=sum(len(choice.tokens) for choice in self._choices),
-            reasoning_tokens=sum(choice.reasoning_tokens for choice in self._choices),
+            reasoning_tokens=sum(choice.reader.reasoning_tokens for choice in self._choices),
         )
 
 
-def _essence(event: Event) -> Event:
-    """What two workers must agree on. The first logs did not give a text's source."""
+class GenerationController:
+    """The engine's `Controller` of one choice, and its `Guide` under a grammar or a budget."""
+
+    def __init__(
+        self, owner: RunningJob, choice: ChoiceState, matcher: GrammarMatcher | None
+    ) -> None:
+        self.sequence: Sequence | None = None  # Set if its cached tokens count as the choice's.
+        self._owner = owner
+        self._choice = choice
+        self._matcher = matcher
+
+    @property
+    def guides(self) -> bool:
+        return self._matcher is not None or self._choice.budget is not None
+
+    def forced(self) -> int | None:
+        return next(iter(self.forced_run()), None)
+
+    def forced_run(self) -> list[int]:
+        if self._matcher and (run := self._matcher.forced_run()):
+            return run
+        due = self._choice.budget.due if self._choice.budget else []
+        return due if due and self.allows(due[0]) else []
+
+    def allows(self, token: int) -> bool:
+        return self._matcher is None or self._matcher.allows(token)
+
+    def mask(self) -> bytes | None:
+        return self._matcher.mask() if self._matcher else None
+
+    def banned(self) -> Collection[int]:
+        return self._choice.banned()
+
+    def accept(self, token: int, score: Logprobs | None) -> bool:
+        if self._matcher and not self._choice.is_stop(token):
+            self._matcher.consume([token])
+        if self.sequence and not self._choice.tokens:
+            self._choice.cached_tokens = self.sequence.cached or 0
+        self._choice.push(token, (self._owner.describe(score),) if score else ())
+        return self._choice.finished
+
+    def fail(self, error: Exception) -> None:
+        # A broken matcher allows no token, which is all that the engine knows of it.
+        cause = self._matcher and self._matcher.error
+        self._owner.fail(GrammarError(cause) if cause else error)
+
+
+class ScoringController:
+    """The engine's `Controller` of a prompt whose log-probabilities were asked for."""
+
+    def __init__(self, owner: RunningJob, prompt: int, length: int) -> None:
+        self._owner = owner
+        self._prompt = prompt
+        self._length = length
+        self._scores: list[Scored] = []
+
+    def banned(self) -> Collection[int]:
+        return ()
+
+    def accept(self, token: int, score: Logprobs | None) -> bool:
+        assert score is not None
+        self._scores.append(self._owner.describe(score))  # All at the end would stall that step.
+        if finished := len(self._scores) == self._length - 1:
+            self._owner.prompt_scored(self._prompt, self._scores)
+        return finished
+
+    def fail(self, error: Exception) -> None:
+        self._owner.fail(error)
+
+
+def _comparable(event: Event) -> Event:
+    """What two workers must agree on. Logs of the first release do not give a text's source."""
     return Text(event.choice, event.text) if isinstance(event, Text) else event

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 
 from tailrace.protocol.jobs import Sampling
-from tailrace.worker.text.grammar.matcher import Grammars
+from tailrace.worker.text.grammar.matcher import GrammarCompiler
 from tailrace.worker.text.templates.template import ChatTemplate
 from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
 from tailrace.worker.vision.vision import Vision
@@ -14,6 +15,8 @@ from tailrace.worker.vision.vision import Vision
 
 @dataclass(frozen=True, kw_only=True)
 class ServedModel:
+    """A model's tokenizer, template, limits and defaults: all that jobs need but the engine."""
+
     tokenizer: Tokenizer
     template: ChatTemplate
     weights_fingerprint: str
@@ -21,15 +24,15 @@ class ServedModel:
     max_model_len: int
     stop_ids: frozenset[int]
     stop_strings: tuple[str, ...] = ()  # Of its generation config.
-    grammars: Grammars
+    grammars: GrammarCompiler
     sampling_defaults: Sampling
     thinking_budget: int | None = None
     max_output_tokens: int | None = None
     vision: Vision | None = None
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:
-        """Equal on workers that can continue each other's logs."""
+        """Equal on workers that can continue each other's logs. Stored logs hold it."""
         parts = [self.weights_fingerprint, self.tokenizer.fingerprint, self.template.fingerprint]
         if self.vision:
             parts.append(self.vision.fingerprint)

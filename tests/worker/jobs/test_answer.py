@@ -37,7 +37,7 @@ def events_of(ids, tokenizer, name="hermes", *, stop=(), tools=(), parses=True, 
     template = SimpleNamespace(dialect=DIALECTS[name])
     model = SimpleNamespace(tokenizer=tokenizer, template=template, stop_ids={tokenizer.eos_id})
     events = [job]
-    choice = ChoiceState(0, job, "job", model, events.append)
+    choice = ChoiceState(0, job, "job", model, events)
     for position, id in enumerate(ids):
         if not choice.finished:
             token = Candidate(id, tokenizer.piece(id), -position, 1)

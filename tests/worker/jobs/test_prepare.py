@@ -9,7 +9,7 @@ from tailrace.cli.common.flags import SAMPLING
 from tailrace.protocol.events import Accepted, Failed
 from tailrace.protocol.jobs import Constraint, InputGrammar, RawTokens, Tool
 from tailrace.worker.jobs.prepare import prepare
-from tailrace.worker.text.grammar import validation as trial
+from tailrace.worker.text.grammar import validation
 from tests.worker.scripts import CITY, SWITCH, WEATHER
 from tests.worker.support import CHATML, Bench, chat, task
 
@@ -224,13 +224,13 @@ def test_odd_schema_never_fails_a_tool_that_is_not_strict(bench, schema, steerin
 
 
 def test_pattern_that_takes_too_long_to_compile_is_refused(bench, monkeypatch):
-    monkeypatch.setattr(trial, "_SECONDS", 0.5)
+    monkeypatch.setattr(validation, "_SECONDS", 0.5)
     failed = bench.prepare(task("hi", constraint=Constraint("regex", "a?" * 50000, "regex")))
     assert (failed.status, "too large" in failed.message) == (400, True)
 
 
 def test_short_schema_whose_divisor_takes_too_long_to_compile_holds_no_thread(bench, monkeypatch):
-    monkeypatch.setattr(trial, "_SECONDS", 0.3)
+    monkeypatch.setattr(validation, "_SECONDS", 0.3)
     schema = holding({"type": "number", "multipleOf": 2**31})
     failed = bench.prepare(task("hi", constraint=Constraint("json", schema, "response_format")))
     assert (failed.status, "`multipleOf`" in failed.message) == (400, True)

@@ -28,6 +28,7 @@ def test_released_job_is_stored_again_as_it_was(name):
 @pytest.mark.parametrize("name", RELEASED)
 def test_released_log_goes_on_under_the_grammar_that_it_began_with(real, name):
     records = [record.events for record in unpack(base64.b64decode(RELEASED[name]["log"]))]
+    assert records[0][0].fingerprint == real.model.fingerprint  # Or it would be in another pool.
     (log,) = real.finish(real.resume(records[:-4]))
     assert log.events == [event for record in records for event in record]
     assert isinstance(log.end, Done)

@@ -7,7 +7,7 @@ import pytest
 from tailrace.protocol.events import Done, Text
 from tailrace.protocol.jobs import Constraint
 from tailrace.protocol.records import BrokenLog
-from tailrace.worker.text.grammar.matcher import Grammars
+from tailrace.worker.text.grammar.matcher import GrammarCompiler
 from tests.worker.scripts import PLAIN
 from tests.worker.support import TASKS, story, task
 
@@ -45,13 +45,13 @@ def test_log_that_this_worker_would_not_have_written_is_refused(bench):
 
 def test_slow_compile_holds_up_no_other_job(bench, monkeypatch):
     accepted = bench.prepare(task("x", constraint=Constraint("choice", ["slow"], "choice")))
-    release, matcher = threading.Event(), Grammars.matcher
+    release, matcher = threading.Event(), GrammarCompiler.matcher
 
     def slowly(self, source):
         assert "slow" not in source or release.wait(60)
         return matcher(self, source)
 
-    monkeypatch.setattr(Grammars, "matcher", slowly)
+    monkeypatch.setattr(GrammarCompiler, "matcher", slowly)
     slow = bench.resume([[accepted]])
     slow.poll()
     assert bench.run("[plain]").text() == PLAIN
@@ -80,7 +80,7 @@ def test_panic_while_compiling_fails_the_job(bench, monkeypatch):
 
     accepted = bench.prepare(task("x", constraint=Constraint("choice", ["panic"], "choice")))
     bench.model.grammars._cache.clear()
-    monkeypatch.setattr(Grammars, "_compile", panic)
+    monkeypatch.setattr(GrammarCompiler, "_compile", panic)
     run = bench.resume([[accepted]])
     assert run._compiling.exception(10)
     assert bench.finish(run)[0].end.status == 500

@@ -1,13 +1,12 @@
-"""The terms in which a dialect is declared. The parser, the grammars and the writer all read them.
+"""A dialect: how a family of models writes a turn. The parser and the grammars both read it.
 
 Each string is spelt as the model's template writes it. The parser takes any white space between
 the parts of a call; a grammar allows only what is spelt here.
-
-What a request and its prompt settle about a turn. The parser and the grammar share it.
 """
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,14 +18,16 @@ from tailrace.protocol.events import Accepted
 from tailrace.protocol.jobs import Tool, ToolCall
 from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
 
+_ROLE = re.compile(r"\s*\w*\s*")
 _MARKER = re.compile(r"<[^<>=\n]+[>=]|\[/?[A-Z_]+\]")
 
 Stage = Literal["fresh", "reasoning", "reasoned", "answering"]
-_ROLE = re.compile(r"\s*\w*\s*")
 
 
 @dataclass(frozen=True)
 class ReasoningSyntax:
+    """Reasoning as `opener` text `closer`."""
+
     opener: str
     closer: str
     gap: str = ""  # Between the closer and the answer.
@@ -44,6 +45,16 @@ class PairSyntax:
     gap: str = ""  # After each pair.
     json_value: str = ""  # Replaces `value` before JSON, in a dialect that tells the two apart.
 
+    def write(self, values: dict[str, Any]) -> str:
+        return "".join(self._write_pair(key, value) for key, value in values.items())
+
+    def _write_pair(self, key: str, value: Any) -> str:
+        if isinstance(value, str):
+            marker, text = self.value, value
+        else:
+            marker, text = self.json_value or self.value, to_json(value)
+        return self.key + key + marker + self.frame + text + self.frame + self.end + self.gap
+
 
 @dataclass(frozen=True)
 class BraceSyntax:
@@ -51,12 +62,27 @@ class BraceSyntax:
 
     quote: str
 
+    def write(self, value: Any) -> str:
+        if isinstance(value, str):
+            return self.quote + value + self.quote
+        if isinstance(value, dict):
+            return "{" + ",".join(f"{key}:{self.write(x)}" for key, x in value.items()) + "}"
+        if isinstance(value, list):
+            return "[" + ",".join(map(self.write, value)) + "]"
+        return to_json(value)
+
 
 @dataclass(frozen=True)
 class KeywordSyntax:
     """Arguments as in a Python call: K `=` V, with commas between, where V is JSON."""
 
     python: bool = False  # V may also be `True`, `False`, `None` or a string in single quotes.
+
+    def write(self, values: dict[str, Any]) -> str:
+        return ", ".join(
+            f"{key}={x if self.python and isinstance(x, bool | None) else to_json(x)}"
+            for key, x in values.items()
+        )
 
 
 @dataclass(frozen=True)
@@ -66,9 +92,7 @@ class NamedCallSyntax:
     before: str = ""
     after: str = ""
     end: str = ""
-    pairs: PairSyntax | None = None  # With none of these three, the arguments are JSON.
-    braces: BraceSyntax | None = None
-    keywords: KeywordSyntax | None = None
+    arguments: PairSyntax | BraceSyntax | KeywordSyntax | None = None  # `None` stands for JSON.
     id_marker: str = ""  # May follow F, with an id of the model's own.
     writes_id: bool = False
     stands_alone: bool = False  # At the start of a line, it is a call even without the opener.
@@ -76,9 +100,10 @@ class NamedCallSyntax:
 
 @dataclass(frozen=True)
 class CallSyntax:
-    """Between any opener and closer, the parser also reads JSON envelopes, alone or in a list.
+    """Tool calls, each as `opener` call `closer`, unless they are grouped.
 
-    An envelope is `{"name": F, "arguments": {...}}`.
+    A call is either `named` or an envelope, `{"name": F, "arguments": {...}}`. Between any opener
+    and closer, the parser also reads envelopes, alone or in a list.
     """
 
     opener: str
@@ -93,9 +118,38 @@ class CallSyntax:
     single: bool = False  # A turn has one call at most.
 
     @property
+    def has_keywords(self) -> bool:
+        return self.named is not None and isinstance(self.named.arguments, KeywordSyntax)
+
+    @property
     def written(self) -> NamedCallSyntax | None:
         """How the model writes a call, or `None` for an envelope."""
-        return None if self.listed and not (self.named and self.named.keywords) else self.named
+        return None if self.listed and not self.has_keywords else self.named
+
+    def envelope_head(self, name: str) -> str:
+        space = "" if self.compact else " "
+        return f'{{"name":{space}{to_json(name)},{space}"{self.arguments_key}":{space}'
+
+    def write(self, calls: Sequence[ToolCall]) -> str:
+        written = [self._write_call(call) for call in calls]
+        if written and self.listed:
+            written = [f"[{', '.join(written)}]"]
+        elif written and self.grouped:
+            written = [self.between.join(written)]
+        opener = "" if self.unmarked else self.opener
+        return self.between.join(opener + text + self.closer for text in written)
+
+    def _write_call(self, call: ToolCall) -> str:
+        arguments = call.arguments if call.arguments.strip() else "{}"
+        if (named := self.written) is None:
+            return f"{self.envelope_head(call.name)}{arguments}}}"
+        # Arguments that are not a JSON object go back as the model wrote them.
+        with contextlib.suppress(ValueError, RecursionError):
+            values = json.loads(arguments, object_pairs_hook=without_repeats)
+            if isinstance(values, dict) and (syntax := named.arguments):
+                arguments = syntax.write(values)
+        id = named.id_marker + call.id[-9:] if named.writes_id else ""
+        return named.before + call.name + id + named.after + arguments + named.end
 
 
 @dataclass(frozen=True)
@@ -115,8 +169,8 @@ class ChannelSyntax:
 class HeaderSyntax:
     """A turn as a series of messages, each with a header that is fixed but for a tool's name.
 
-    `ReasoningSyntax.opener` is the header of reasoning. Its `closer` ends any message, and its `gap`
-    starts the next.
+    `ReasoningSyntax.opener` is the header of reasoning. Its `closer` ends any message, and its
+    `gap` starts the next.
     """
 
     answer: str
@@ -130,13 +184,16 @@ class HeaderSyntax:
 
 @dataclass(frozen=True)
 class Dialect:
+    """The markup of one family of models: its reasoning, tool calls, results and end tokens."""
+
     name: str
-    signs: tuple[str, ...]  # A template that holds any of these is likely in this dialect.
+    signatures: tuple[str, ...]  # A template that holds one is likely in this dialect.
     calls: CallSyntax
-    result: tuple[str, str]  # Before and after a tool's result.
-    thinking: ReasoningSyntax
+    # Before and after a tool's result.
+    result: tuple[str, str] = ("<tool_response>\n", "\n</tool_response>")
+    thinking: ReasoningSyntax = ReasoningSyntax("<think>", "\n</think>", gap="\n\n")
     reasons: bool = True  # Whether a constraint leaves room for reasoning that the model opens.
-    tool_prompt: str = "tools"  # The file of history/ that lists tools, where a template does not.
+    tool_prompt: str = "tools"  # Our template that lists tools, where the model's does not.
     after_results: str = ""  # Follows the results of a turn, where the server writes them.
     channels: ChannelSyntax | None = None
     headers: HeaderSyntax | None = None
@@ -145,6 +202,7 @@ class Dialect:
 
     @cached_property
     def markers(self) -> tuple[str, ...]:
+        """Each tag of the markup that a tokenizer may have as one token."""
         parts = self.calls, self.thinking, self.channels, self.headers
         spelt = [*_strings(astuple(part) for part in parts if part), *self.result]
         found = [marker for text in spelt for marker in _MARKER.findall(text)]
@@ -160,16 +218,17 @@ class Dialect:
     def stop_ids(self, tokenizer: Tokenizer, model_stop_ids: Iterable[int]) -> frozenset[int]:
         added = tokenizer.added_tokens
         ids = {*model_stop_ids, *(id for id, token in added.items() if token in self.stops)}
-        if self.channels or self.headers:  # The end of a message is not that of the turn.
+        if self.channels or self.headers:  # There the closer ends a message, but not the turn.
             return frozenset(id for id in ids if added.get(id) != self.thinking.closer)
         return frozenset(ids)
 
     def write_calls(self, calls: Sequence[ToolCall]) -> str:
+        """Past calls as the model would write them, for a template that would drop them."""
         if headers := self.headers:
             return self.calls.between.join(
-                headers.of_call(call.name) + write_calls(self.calls, [call]) for call in calls
+                headers.of_call(call.name) + self.calls.write([call]) for call in calls
             )
-        return write_calls(self.calls, calls)
+        return self.calls.write(calls)
 
     def write_result(self, text: str) -> str:
         return text.join(self.result)
@@ -185,6 +244,8 @@ def _strings(values: Iterable[object]) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class TurnState:
+    """What a request and its prompt decide about the model's turn, before it writes a token."""
+
     stage: Stage  # How far the prompt has taken the turn.
     midway: bool  # The prompt holds some of that stage's text.
     tools: dict[str, Tool]  # Empty if the model may not call any.
@@ -250,23 +311,13 @@ def _stage(dialect: Dialect, written: str) -> tuple[Stage, str]:
     return ("reasoned", text) if marker and _ROLE.fullmatch(head) else ("fresh", "")
 
 
-def write_calls(syntax: CallSyntax, calls: Sequence[ToolCall]) -> str:
-    written = [_call(syntax, call) for call in calls]
-    if written and syntax.listed:
-        written = [f"[{', '.join(written)}]"]
-    elif written and syntax.grouped:
-        written = [syntax.between.join(written)]
-    opener = "" if syntax.unmarked else syntax.opener
-    return syntax.between.join(opener + text + syntax.closer for text in written)
-
-
-def envelope_head(syntax: CallSyntax, name: str) -> str:
-    space = "" if syntax.compact else " "
-    return f'{{"name":{space}{to_json(name)},{space}"{syntax.arguments_key}":{space}'
-
-
 def to_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
+
+
+def json_escape(text: str) -> str:
+    """The text as part of a JSON string."""
+    return to_json(text)[1:-1]
 
 
 def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -274,46 +325,3 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(value) < len(pairs):
         raise ValueError("a repeated key would lose a value")
     return value
-
-
-def _call(syntax: CallSyntax, call: ToolCall) -> str:
-    """Arguments that are no JSON object go back as the model wrote them."""
-    arguments = call.arguments if call.arguments.strip() else "{}"
-    named = syntax.written
-    if named is None:
-        return f"{envelope_head(syntax, call.name)}{arguments}}}"
-    try:
-        values = json.loads(arguments, object_pairs_hook=without_repeats)
-        if isinstance(values, dict) and named.pairs:
-            arguments = "".join(_pair(named.pairs, key, value) for key, value in values.items())
-        elif isinstance(values, dict) and named.braces:
-            arguments = _braced(named.braces.quote, values)
-        elif isinstance(values, dict) and named.keywords:
-            write = _python if named.keywords.python else to_json
-            arguments = ", ".join(f"{key}={write(value)}" for key, value in values.items())
-    except (ValueError, RecursionError):
-        pass
-    id = named.id_marker + call.id[-9:] if named.writes_id else ""
-    return named.before + call.name + id + named.after + arguments + named.end
-
-
-def _pair(pairs: PairSyntax, key: str, value: Any) -> str:
-    if isinstance(value, str):
-        marker, text = pairs.value, value
-    else:
-        marker, text = pairs.json_value or pairs.value, to_json(value)
-    return pairs.key + key + marker + pairs.frame + text + pairs.frame + pairs.end + pairs.gap
-
-
-def _braced(quote: str, value: Any) -> str:
-    if isinstance(value, str):
-        return quote + value + quote
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{_braced(quote, x)}" for key, x in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ",".join(_braced(quote, item) for item in value) + "]"
-    return to_json(value)
-
-
-def _python(value: Any) -> str:
-    return repr(value) if value is None or isinstance(value, bool) else to_json(value)

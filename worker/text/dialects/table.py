@@ -1,4 +1,4 @@
-"""The dialects."""
+"""The table of dialects. A new one is an entry here."""
 
 from __future__ import annotations
 
@@ -20,161 +20,27 @@ VERSION = 1
 """Raise it whenever the same tokens would give other events: a job's log is checked by replay."""
 
 _THINK = ReasoningSyntax("<think>", "</think>")
-_SPACED_THINK = ReasoningSyntax("<think>", "\n</think>", gap="\n\n")
-_TOOL_RESPONSE = ("<tool_response>\n", "\n</tool_response>")
 _DEEPSEEK_TURNS = ("<｜User｜>", "<｜Assistant｜>", "<｜System｜>")
 
-_HERMES = Dialect(
-    "hermes",
-    signs=("<tool_call>",),
-    calls=CallSyntax("<tool_call>\n", "\n</tool_call>", between="\n"),
-    result=_TOOL_RESPONSE,
-    thinking=_SPACED_THINK,
-)
 
-_SMOLLM2 = Dialect(
-    "smollm2",
-    signs=("named SmolLM, trained by Hugging Face<|im_end|>", "<tool_call>["),
-    calls=CallSyntax("<tool_call>", "</tool_call>", listed=True),
-    result=_TOOL_RESPONSE,
-    tool_prompt="tools_smollm2",
-    # Its tool prompt allows nothing but calls, so without this an agent's loop never ends.
-    after_results=(
-        "\nIf these results answer the question, reply in plain words, with no tool call."
-    ),
-    thinking=_SPACED_THINK,
-    reasons=False,
-)
-
-_LLAMA3 = Dialect(
-    "llama3",
-    signs=('"parameters": dictionary of argument name', "<|python_tag|>"),
-    calls=CallSyntax(
-        "<|python_tag|>", between="; ", arguments_key="parameters", unmarked=True, single=True
-    ),
-    result=("", ""),
-    thinking=_SPACED_THINK,
-    reasons=False,
-    stops=("<|eom_id|>", "<|eot_id|>"),
-)
-
-_HARMONY = Dialect(
-    "harmony",
-    signs=("<|channel|>",),
-    calls=CallSyntax(
-        "<|channel|>commentary to=functions.",
-        "<|call|>",
-        NamedCallSyntax(after=" <|constrain|>json<|message|>"),
-        between="<|start|>assistant",
-        single=True,
-    ),
-    result=("<|start|>functions to=assistant<|channel|>commentary<|message|>", "<|end|>"),
-    thinking=ReasoningSyntax("<|channel|>analysis<|message|>", "<|end|>", gap="<|start|>assistant"),
-    channels=ChannelSyntax(
-        start="<|start|>",
-        channel="<|channel|>",
-        constrain="<|constrain|>",
-        message="<|message|>",
-        end="<|end|>",
-        call="<|call|>",
-        finish="<|return|>",
-    ),
-    stops=("<|call|>", "<|return|>"),
-)
-
-_GEMMA4 = Dialect(
-    "gemma4",
-    signs=("<|tool_call>",),
-    calls=CallSyntax(
-        "<|tool_call>", "<tool_call|>", NamedCallSyntax("call:", braces=BraceSyntax('<|"|>'))
-    ),
-    result=("<|tool_response>", "<tool_response|>"),
-    thinking=ReasoningSyntax("<|channel>thought", "\n<channel|>"),
-    stops=("<|tool_response>", "<turn|>"),
-)
-
-_LFM2 = Dialect(
-    "lfm2",
-    signs=("<|tool_call_start|>", "<|tool_list_start|>", "List of tools: ["),
-    calls=CallSyntax(
-        "<|tool_call_start|>",
-        "<|tool_call_end|>",
-        NamedCallSyntax(after="(", end=")", keywords=KeywordSyntax(python=True)),
-        listed=True,
-    ),
-    result=("<|tool_response_start|>", "<|tool_response_end|>"),
-    thinking=_THINK,
-)
-
-_OLMO3 = Dialect(
-    "olmo3",
-    signs=("<function_calls>",),
-    calls=CallSyntax(
-        "<function_calls>",
-        "</function_calls>",
-        NamedCallSyntax(after="(", end=")", keywords=KeywordSyntax()),
-        between="\n",
-        grouped=True,
-    ),
-    result=_TOOL_RESPONSE,
-    thinking=_SPACED_THINK,
-)
-
-_MUSE = Dialect(
-    "muse",
-    signs=("<atem:function_calls>",),
-    calls=CallSyntax(
-        "<atem:function_calls>\n",
-        "\n</atem:function_calls>",
-        NamedCallSyntax(
-            '<atem:invoke name="',
-            '">\n',
-            "</atem:invoke>",
-            PairSyntax('<atem:parameter name="', '">', "</atem:parameter>", gap="\n"),
-        ),
-        between="<|eom|><|start|>assistant",
-    ),
-    result=("<tool_output>\n", "\n</tool_output>"),
-    thinking=ReasoningSyntax(" to=self<|message|>", "<|eom|>", gap="<|start|>assistant"),
-    headers=HeaderSyntax(" to=user<|message|>", " to=commentary<|message|>", " to=", "<|message|>"),
-    stops=("<|eot|>",),
-)
-
-_INKLING = Dialect(
-    "inkling",
-    signs=("<|content_invoke_tool_json|>",),
-    calls=CallSyntax(
-        "<|content_invoke_tool_json|>",
-        between="<|end_message|><|message_model|>",
-        arguments_key="args",
-        compact=True,
-    ),
-    result=_TOOL_RESPONSE,
-    thinking=ReasoningSyntax("<|content_thinking|>", "<|end_message|>", gap="<|message_model|>"),
-    headers=HeaderSyntax("<|content_text|>", "<|content_text|>"),
-    stops=("<|content_model_end_sampling|>",),
-)
-
-
-def _xml(name: str, sign: str, prefix: str = "") -> Dialect:
+def _xml(name: str, signature: str, prefix: str = "") -> Dialect:
     pairs = PairSyntax("<parameter=", ">", "</parameter>", frame="\n", gap="\n")
     named = NamedCallSyntax("<function=", ">\n", "</function>", pairs, stands_alone=True)
     return Dialect(
         name,
-        signs=(sign,),
-        calls=CallSyntax(f"<{prefix}tool_call>\n", f"\n</{prefix}tool_call>", named, between="\n"),
+        (signature,),
+        CallSyntax(f"<{prefix}tool_call>\n", f"\n</{prefix}tool_call>", named, between="\n"),
         result=(f"<{prefix}tool_response>\n", f"\n</{prefix}tool_response>"),
-        thinking=_SPACED_THINK,
     )
 
 
-def _glm(name: str, signs: tuple[str, ...], gap: str) -> Dialect:
+def _glm(name: str, signatures: tuple[str, ...], gap: str) -> Dialect:
     pairs = PairSyntax("<arg_key>", f"</arg_key>{gap}<arg_value>", "</arg_value>", gap=gap)
     return Dialect(
         name,
-        signs=signs,
-        calls=CallSyntax(
-            "<tool_call>", "</tool_call>", NamedCallSyntax(after=gap, pairs=pairs), between=gap
+        signatures,
+        CallSyntax(
+            "<tool_call>", "</tool_call>", NamedCallSyntax(after=gap, arguments=pairs), between=gap
         ),
         result=(f"<tool_response>{gap}", f"{gap}</tool_response>"),
         thinking=replace(_THINK, gap=gap, lead=gap),
@@ -183,21 +49,19 @@ def _glm(name: str, signs: tuple[str, ...], gap: str) -> Dialect:
 
 
 def _deepseek3(
-    name: str, signs: tuple[str, ...], named: NamedCallSyntax, between: str = ""
+    name: str, signatures: tuple[str, ...], named: NamedCallSyntax, between: str = ""
 ) -> Dialect:
     return Dialect(
         name,
-        signs=signs,
-        calls=CallSyntax(
-            "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>", named, between, grouped=True
-        ),
+        signatures,
+        CallSyntax("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>", named, between, grouped=True),
         result=("<｜tool▁output▁begin｜>", "<｜tool▁output▁end｜>"),
         thinking=_THINK,
         other_markers=(*_DEEPSEEK_TURNS, "<｜tool▁outputs▁begin｜>", "<｜tool▁outputs▁end｜>"),
     )
 
 
-def _deepseek4(name: str, signs: tuple[str, ...], tag: str, block: str) -> Dialect:
+def _deepseek4(name: str, signatures: tuple[str, ...], tag: str, block: str) -> Dialect:
     pairs = PairSyntax(
         f'<{tag}parameter name="',
         '" string="true">',
@@ -208,29 +72,64 @@ def _deepseek4(name: str, signs: tuple[str, ...], tag: str, block: str) -> Diale
     named = NamedCallSyntax(f'<{tag}invoke name="', '">\n', f"</{tag}invoke>", pairs)
     return Dialect(
         name,
-        signs=signs,
-        calls=CallSyntax(f"<{tag}{block}>\n", f"\n</{tag}{block}>", named, "\n", grouped=True),
+        signatures,
+        CallSyntax(f"<{tag}{block}>\n", f"\n</{tag}{block}>", named, "\n", grouped=True),
         result=("<tool_result>", "</tool_result>"),
         thinking=_THINK,
         other_markers=(*_DEEPSEEK_TURNS, "｜DSML｜"),
     )
 
 
-def _mistral(name: str, sign: str, *, writes_id: bool = False, listed: bool = False) -> Dialect:
+def _mistral(
+    name: str, signature: str, *, writes_id: bool = False, listed: bool = False
+) -> Dialect:
     named = NamedCallSyntax(after="[ARGS]", id_marker="[CALL_ID]", writes_id=writes_id)
     return Dialect(
         name,
-        signs=(sign,),
-        calls=CallSyntax("[TOOL_CALLS]", named=named, listed=listed),
+        (signature,),
+        CallSyntax("[TOOL_CALLS]", named=named, listed=listed),
         result=("[TOOL_RESULTS]", "[/TOOL_RESULTS]"),
         thinking=ReasoningSyntax("[THINK]", "[/THINK]"),
     )
 
 
-# Those whose signs a template holds are tried in this order, so the more particular come first.
+# Dialects whose signatures a template holds are tried in this order, so the narrower come first.
 _TABLE = (
-    _HARMONY,
-    _GEMMA4,
+    Dialect(
+        "harmony",
+        ("<|channel|>",),
+        CallSyntax(
+            "<|channel|>commentary to=functions.",
+            "<|call|>",
+            NamedCallSyntax(after=" <|constrain|>json<|message|>"),
+            between="<|start|>assistant",
+            single=True,
+        ),
+        result=("<|start|>functions to=assistant<|channel|>commentary<|message|>", "<|end|>"),
+        thinking=ReasoningSyntax(
+            "<|channel|>analysis<|message|>", "<|end|>", gap="<|start|>assistant"
+        ),
+        channels=ChannelSyntax(
+            start="<|start|>",
+            channel="<|channel|>",
+            constrain="<|constrain|>",
+            message="<|message|>",
+            end="<|end|>",
+            call="<|call|>",
+            finish="<|return|>",
+        ),
+        stops=("<|call|>", "<|return|>"),
+    ),
+    Dialect(
+        "gemma4",
+        ("<|tool_call>",),
+        CallSyntax(
+            "<|tool_call>", "<tool_call|>", NamedCallSyntax("call:", arguments=BraceSyntax('<|"|>'))
+        ),
+        result=("<|tool_response>", "<tool_response|>"),
+        thinking=ReasoningSyntax("<|channel>thought", "\n<channel|>"),
+        stops=("<|tool_response>", "<turn|>"),
+    ),
     _deepseek4("deepseek-v4.1", ("｜DSML｜ calls",), "｜DSML｜ ", "calls"),
     _deepseek4("deepseek-v4", ("｜DSML｜",), "｜DSML｜", "tool_calls"),
     _deepseek3(
@@ -253,12 +152,88 @@ _TABLE = (
     _mistral("mistral-call-id", "[CALL_ID]", writes_id=True),
     _mistral("mistral", "[ARGS]"),
     _mistral("mistral-list", "[TOOL_CALLS]", listed=True),
-    _SMOLLM2,
-    _HERMES,
-    _LLAMA3,
-    _LFM2,
-    _OLMO3,
-    _MUSE,
-    _INKLING,
+    Dialect(
+        "smollm2",
+        ("named SmolLM, trained by Hugging Face<|im_end|>", "<tool_call>["),
+        CallSyntax("<tool_call>", "</tool_call>", listed=True),
+        tool_prompt="tools_smollm2",
+        # Its tool prompt allows nothing but calls, so without this an agent's loop never ends.
+        after_results=(
+            "\nIf these results answer the question, reply in plain words, with no tool call."
+        ),
+        reasons=False,
+    ),
+    Dialect(
+        "hermes", ("<tool_call>",), CallSyntax("<tool_call>\n", "\n</tool_call>", between="\n")
+    ),
+    Dialect(
+        "llama3",
+        ('"parameters": dictionary of argument name', "<|python_tag|>"),
+        CallSyntax(
+            "<|python_tag|>", between="; ", arguments_key="parameters", unmarked=True, single=True
+        ),
+        result=("", ""),
+        reasons=False,
+        stops=("<|eom_id|>", "<|eot_id|>"),
+    ),
+    Dialect(
+        "lfm2",
+        ("<|tool_call_start|>", "<|tool_list_start|>", "List of tools: ["),
+        CallSyntax(
+            "<|tool_call_start|>",
+            "<|tool_call_end|>",
+            NamedCallSyntax(after="(", end=")", arguments=KeywordSyntax(python=True)),
+            listed=True,
+        ),
+        result=("<|tool_response_start|>", "<|tool_response_end|>"),
+        thinking=_THINK,
+    ),
+    Dialect(
+        "olmo3",
+        ("<function_calls>",),
+        CallSyntax(
+            "<function_calls>",
+            "</function_calls>",
+            NamedCallSyntax(after="(", end=")", arguments=KeywordSyntax()),
+            between="\n",
+            grouped=True,
+        ),
+    ),
+    Dialect(
+        "muse",
+        ("<atem:function_calls>",),
+        CallSyntax(
+            "<atem:function_calls>\n",
+            "\n</atem:function_calls>",
+            NamedCallSyntax(
+                '<atem:invoke name="',
+                '">\n',
+                "</atem:invoke>",
+                PairSyntax('<atem:parameter name="', '">', "</atem:parameter>", gap="\n"),
+            ),
+            between="<|eom|><|start|>assistant",
+        ),
+        result=("<tool_output>\n", "\n</tool_output>"),
+        thinking=ReasoningSyntax(" to=self<|message|>", "<|eom|>", gap="<|start|>assistant"),
+        headers=HeaderSyntax(
+            " to=user<|message|>", " to=commentary<|message|>", " to=", "<|message|>"
+        ),
+        stops=("<|eot|>",),
+    ),
+    Dialect(
+        "inkling",
+        ("<|content_invoke_tool_json|>",),
+        CallSyntax(
+            "<|content_invoke_tool_json|>",
+            between="<|end_message|><|message_model|>",
+            arguments_key="args",
+            compact=True,
+        ),
+        thinking=ReasoningSyntax(
+            "<|content_thinking|>", "<|end_message|>", gap="<|message_model|>"
+        ),
+        headers=HeaderSyntax("<|content_text|>", "<|content_text|>"),
+        stops=("<|content_model_end_sampling|>",),
+    ),
 )
 DIALECTS = {dialect.name: dialect for dialect in _TABLE}

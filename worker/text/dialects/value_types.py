@@ -23,6 +23,8 @@ _WORDS = frozenset({"null", "none", "true", "false"})
 
 @dataclass(frozen=True)
 class ValueType:
+    """The JSON types that a value may have, and whether raw text can express it."""
+
     types: frozenset[str]  # An integer counts as a number.
     any_string: bool  # Every string is valid, so one that looks like a number stays a string.
     free: bool  # Whatever raw text is written, it is read as a valid value.
@@ -39,7 +41,7 @@ ANY = ValueType(_TYPES, any_string=False, free=True, choices=())
 
 def argument_type(root: Any, key: str) -> ValueType:
     objects = [branch for branch, _ in branches(root, root)]
-    found = [x["properties"][key] for x in objects if key in _mapping(x.get("properties"))]
+    found = [x["properties"][key] for x in objects if key in as_mapping(x.get("properties"))]
     found = found or [x["additionalProperties"] for x in objects if "additionalProperties" in x]
     return value_type({"anyOf": found}, root) if found else ANY
 
@@ -60,7 +62,7 @@ def value_type(schema: Any, root: Any) -> ValueType:
         if plain and own == {"null"}:
             choices.append(None)
         elif whole and keywords - {"type"} in ({"enum"}, {"const"}):
-            choices += [value for value in listed(branch) if _type_of(value) in own]
+            choices += [value for value in listed_values(branch) if _type_of(value) in own]
         else:
             finite = False
     finite &= all(x is None or (isinstance(x, str) and _reads_back(x, types)) for x in choices)
@@ -73,15 +75,15 @@ def resolve(reference: Any, root: Any) -> Any:
     """The schema that a local `$ref` names, or `None`."""
     if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
         return None
-    for step in steps(reference):
+    for step in reference_steps(reference):
         if isinstance(root, list) and _INDEX.fullmatch(step) and int(step) < len(root):
             root = root[int(step)]
         else:
-            root = _mapping(root).get(step)
+            root = as_mapping(root).get(step)
     return root
 
 
-def steps(reference: str) -> tuple[str, ...]:
+def reference_steps(reference: str) -> tuple[str, ...]:
     """The keys and indices that a local `$ref` follows."""
     return tuple(x.replace("~1", "/").replace("~0", "~") for x in unquote(reference).split("/")[1:])
 
@@ -93,7 +95,7 @@ def branches(schema: Any, root: Any) -> Iterator[tuple[dict[str, Any], bool]]:
         if not pending:
             return
         schema, whole = pending.pop()
-        branch = _mapping(schema)
+        branch = as_mapping(schema)
         parts = [resolve(branch["$ref"], root)] if "$ref" in branch else []
         for keyword in ("anyOf", "oneOf", "allOf"):
             parts += branch[keyword] if isinstance(branch.get(keyword), list) else []
@@ -107,16 +109,19 @@ def branches(schema: Any, root: Any) -> Iterator[tuple[dict[str, Any], bool]]:
 
 
 def _types(branch: dict[str, Any]) -> frozenset[str]:
-    stated = branch.get("type")
-    names = [str(name) for name in (stated if isinstance(stated, list) else [stated])]
-    if known := _TYPES & {"number" if name == "integer" else name for name in names}:
+    if known := _TYPES & {"number" if x == "integer" else str(x) for x in stated_types(branch)}:
         return known
-    if values := listed(branch):
+    if values := listed_values(branch):
         return frozenset(map(_type_of, values))
     return frozenset({"object"}) if "properties" in branch else _TYPES
 
 
-def listed(branch: dict[str, Any]) -> list[Any]:
+def stated_types(schema: dict[str, Any], *default: str) -> list[Any]:
+    stated = schema.get("type", list(default))
+    return stated if isinstance(stated, list) else [stated]
+
+
+def listed_values(branch: dict[str, Any]) -> list[Any]:
     values = [branch["const"]] if "const" in branch else branch.get("enum")
     return values if isinstance(values, list) else []
 
@@ -133,5 +138,5 @@ def _reads_back(text: str, types: set[str]) -> bool:
     return "null" not in types or text.strip().lower() not in _WORDS
 
 
-def _mapping(value: Any) -> dict[str, Any]:
+def as_mapping(value: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}

@@ -12,11 +12,18 @@ from typing import Any
 
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.jobs import Tool
-from tailrace.worker.text.dialects.dialect import NamedCallSyntax, PairSyntax, to_json
+from tailrace.worker.text.dialects.dialect import (
+    BraceSyntax,
+    KeywordSyntax,
+    NamedCallSyntax,
+    PairSyntax,
+    to_json,
+)
 from tailrace.worker.text.dialects.value_types import (
     ANNOTATIONS,
     argument_type,
     resolve,
+    stated_types,
     value_type,
 )
 from tailrace.worker.text.grammar.lark import LarkBuilder, quote
@@ -37,7 +44,7 @@ _PYTHON_LITERALS = {
 
 
 class _Inexpressible(Exception):
-    pass
+    """The dialect's own syntax cannot be held to the schema."""
 
 
 def arguments_rule(
@@ -45,20 +52,20 @@ def arguments_rule(
 ) -> str:
     schema, as_json = _enforceable(tool) if enforced else (_ANY_OBJECT, json_rule(_ANY_OBJECT))
     with contextlib.suppress(_Inexpressible, RequestError, RecursionError):
-        if named and named.pairs:
-            return _pairs(lark, named.pairs, schema)
-        if named and named.braces:
-            return _BraceRules(lark, named.braces.quote, schema).value(schema)
-        if named and named.keywords:
-            return _keyword_arguments(lark, schema, python=named.keywords.python)
+        match named and named.arguments:
+            case PairSyntax() as pairs:
+                return _pairs(lark, pairs, schema)
+            case BraceSyntax(mark):
+                return _BraceRules(lark, mark, schema).value(schema)
+            case KeywordSyntax(python):
+                return _keyword_arguments(lark, schema, python=python)
     return lark.rule(as_json)
 
 
 def _enforceable(tool: Tool) -> tuple[dict[str, Any], str]:
     schema = _NO_ARGUMENTS if tool.parameters is None else tool.parameters
     try:
-        stated = schema.get("type", "object")
-        if "object" not in (stated if isinstance(stated, list) else [stated]):
+        if "object" not in stated_types(schema, "object"):
             raise RequestError("The keyword `type` of its parameters must be `object`.")
         schema = {**schema, "type": "object"}
         return schema, json_rule(schema)
@@ -88,17 +95,17 @@ def _pair_value(
     lark: LarkBuilder, pairs: PairSyntax, root: dict[str, Any], key: str, schema: Any
 ) -> str:
     """All that follows a key."""
-    shape = argument_type(root, key)
+    allowed = argument_type(root, key)
     raw = lark.literal(pairs.value + pairs.frame)
     typed = lark.literal((pairs.json_value or pairs.value) + pairs.frame)
     end = pairs.frame + pairs.end
     options = [
         f"{typed} {lark.literal('null' + end)}" if x is None else f"{raw} {lark.literal(x + end)}"
-        for x in shape.choices
+        for x in allowed.choices
     ]
-    if shape.free:
+    if allowed.free:
         options = [f"{raw} {lark.until(pairs.end)}"]
-    if shape.needs_json or (shape.free and pairs.json_value and shape.types != {"string"}):
+    if allowed.needs_json or (allowed.free and pairs.json_value and allowed.types != {"string"}):
         options.append(f"{typed} {_json(lark, schema, root)} {lark.literal(end)}")
     return f"{lark.either(options)} {lark.literal(pairs.gap)}"
 
@@ -122,13 +129,11 @@ def _in_python(schema: Any, root: dict[str, Any]) -> list[str]:
     """Valid values that Python spells otherwise than JSON, where it is plain which those are."""
     if choices := value_type(schema, root).choices:
         return [quote(repr(choice)) for choice in choices]
-    if schema is True or (isinstance(schema, dict) and not _keywords(schema)):
+    if (keywords := _keywords(schema)) == set():
         return list(_PYTHON_LITERALS.values())
-    keywords = _keywords(schema) if isinstance(schema, dict) else None
     if keywords == {"anyOf"}:
         return [literal for part in schema["anyOf"] for literal in _in_python(part, root)]
-    kinds = schema["type"] if keywords == {"type"} else []
-    kinds = kinds if isinstance(kinds, list) else [kinds]
+    kinds = stated_types(schema) if keywords == {"type"} else []
     return [literal for kind, literal in _PYTHON_LITERALS.items() if kind in kinds]
 
 
@@ -141,12 +146,12 @@ class _BraceRules:
 
     def value(self, schema: Any) -> str:
         lark = self._lark
-        if schema is True or (isinstance(schema, dict) and not _keywords(schema)):
+        if (keywords := _keywords(schema)) is None:
+            raise _Inexpressible
+        if not keywords:
             kinds = ["string", "number", "boolean", "null", "array", "object"]
             return self._once("", {"type": kinds})
-        if not isinstance(schema, dict):
-            raise _Inexpressible
-        keywords, kind = _keywords(schema), schema.get("type")
+        kind = schema.get("type")
         if keywords == {"$ref"} or (schema is self._root and keywords == {"$ref", "type"}):
             target = resolve(schema["$ref"], self._root)
             if schema is not self._root or _is_object(target):
@@ -220,7 +225,7 @@ def _referred(root: dict[str, Any]) -> Any:
 
 def _members(schema: Any) -> list[tuple[str, Any, bool]] | None:
     """An object's keys, with their schemas and whether each is required. `None` if any will do."""
-    if not _is_object(schema) or not _keywords(schema) <= _OBJECT_KEYWORDS:
+    if not _is_object(schema) or schema.keys() - ANNOTATIONS - _OBJECT_KEYWORDS:
         raise _Inexpressible
     properties, required = schema.get("properties", {}), schema.get("required", [])
     if not properties.keys() >= set(required):
@@ -234,8 +239,11 @@ def _is_object(schema: Any) -> bool:
     return isinstance(schema, dict) and schema.get("type") == "object"
 
 
-def _keywords(schema: dict[str, Any]) -> set[str]:
-    return schema.keys() - ANNOTATIONS
+def _keywords(schema: Any) -> set[str] | None:
+    """Those that restrict a value, or `None` for `false` and for what is no schema."""
+    if isinstance(schema, dict):
+        return schema.keys() - ANNOTATIONS
+    return set() if schema is True else None
 
 
 def _json(lark: LarkBuilder, part: Any, root: dict[str, Any]) -> str:

@@ -16,7 +16,13 @@ import json
 import re
 
 from tailrace.protocol.jobs import InputGrammar
-from tailrace.worker.text.dialects.dialect import NamedCallSyntax
+from tailrace.worker.text.dialects.dialect import (
+    BraceSyntax,
+    KeywordSyntax,
+    NamedCallSyntax,
+    PairSyntax,
+    json_escape,
+)
 from tailrace.worker.text.grammar.lark import LarkBuilder, quote
 from tailrace.worker.text.grammar.validation import TOO_COMPLEX, compile_error
 from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
@@ -75,17 +81,18 @@ class _UnsupportedSyntax(Exception):
 
 
 def input_rule(lark: LarkBuilder, named: NamedCallSyntax | None, grammar: InputGrammar) -> str:
-    """A call's arguments. The grammar must be one in which `input_fault` finds none."""
-    if named and (pairs := named.pairs):
-        opening = lark.literal(f"{pairs.key}input{pairs.value}{pairs.frame}")
-        text = _InputRules(lark, grammar, in_json=False).until(pairs.frame, pairs.end)
-        return lark.rule(f"{opening} {text} {lark.literal(pairs.gap)}")
-    if named and (braces := named.braces):
-        text = _InputRules(lark, grammar, in_json=False).until("", braces.quote)
-        return lark.rule(f'{lark.literal("{input:" + braces.quote)} {text} "}}"')
-    if named and named.keywords:
-        return _InputRules(lark, grammar, in_json=True).between(quote('input="'), quote('"'))
-    return _InputRules(lark, grammar, in_json=True).between(_JSON_OPENING, _JSON_CLOSING)
+    """A call's arguments. The grammar must be one in which `input_error` finds none."""
+    syntax = named and named.arguments
+    rules = _InputRules(lark, grammar, in_json=not isinstance(syntax, PairSyntax | BraceSyntax))
+    match syntax:
+        case PairSyntax(key, value, end, frame, gap):
+            opening = lark.literal(f"{key}input{value}{frame}")
+            return lark.rule(f"{opening} {rules.until(frame, end)} {lark.literal(gap)}")
+        case BraceSyntax(mark):
+            return lark.rule(f'{lark.literal("{input:" + mark)} {rules.until("", mark)} "}}"')
+        case KeywordSyntax():
+            return rules.between(quote('input="'), quote('"'))
+    return rules.between(_JSON_OPENING, _JSON_CLOSING)
 
 
 def input_error(tokenizer: Tokenizer, named: NamedCallSyntax | None, grammar: InputGrammar) -> str:
@@ -207,7 +214,7 @@ class _InputRules:
         raise _UnsupportedSyntax(token)
 
     def _text(self, text: str) -> str:
-        spelt = [_escape(x) if self._in_json else x for x in text]
+        spelt = [json_escape(x) if self._in_json else x for x in text]
         return " ".join(map(quote, ["".join(spelt)] if self._is_regular else spelt)) or '""'
 
     def _pattern(self, pattern: str, flags: set[str]) -> str:
@@ -238,14 +245,14 @@ class _InputRules:
         """A terminal for a pattern that matches one character."""
         options = []
         if self._in_json and (escaped := _escaped_matches(pattern)):
-            options = [quote(_escape(character)) for character in escaped]
+            options = [quote(json_escape(character)) for character in escaped]
             pattern = rf'[{pattern}&&[^"\\\x00-\x1f]]'
         return self._lark.terminal(" | ".join([f"/{pattern}/{'i' * any_case}", *options]))
 
 
 @functools.lru_cache(maxsize=1024)
 def _escaped_matches(pattern: str) -> tuple[str, ...]:
-    """Which of the characters that JSON escapes match. Only llguidance reads its syntax aright."""
+    """Which of the characters that JSON escapes match. Only llguidance knows its own syntax."""
     from llguidance import LLMatcher, LLTokenizer
 
     matcher = LLMatcher(LLTokenizer("byte"), f"start: /{pattern}/", log_level=0)
@@ -254,10 +261,6 @@ def _escaped_matches(pattern: str) -> tuple[str, ...]:
 
 def _as_json(escape: re.Match[str]) -> str:
     return escape[0] if escape[1] else r"\u00"
-
-
-def _escape(character: str) -> str:
-    return json.dumps(character, ensure_ascii=False)[1:-1]
 
 
 def _code(character: str) -> str:

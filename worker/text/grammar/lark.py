@@ -6,17 +6,19 @@ be a part of the other's start: spell each whole, in one call of `literal`.
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Iterable
 from functools import lru_cache
 
-from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
+from tailrace.worker.text.dialects.dialect import to_json
+from tailrace.worker.text.tokenizer.tokenizer import Tokenizer, any_of
 
 _ANY = "/(?s:.*)/"
 
 
 class LarkBuilder:
+    """The rules of one grammar, each added once under a generated name."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._ids, self._token = _marker_tokens(tokenizer)
         self._names: dict[str, str] = {}
@@ -62,8 +64,9 @@ class LarkBuilder:
     def until(self, marker: str, avoid: Iterable[str] = (), not_start: str = "") -> str:
         """The same, and then the marker."""
         lead, rest = self.split(marker)
-        if not rest:
-            return self._lazy(f"{_ANY} {quote(marker)}", avoid, not_start)
+        if not rest:  # A lazy rule ends where it first matches.
+            body = f"({_ANY} {quote(marker)}) & {self.avoiding(avoid, not_start)}"
+            return self.rule(self.terminal(body), "[lazy]")
         text = self.avoiding([marker, *avoid], not_start)
         head = self.terminal(f"{text} {quote(lead)}") if lead else f"{text}?"
         return f"{head} {self.literal(rest)}"
@@ -72,11 +75,6 @@ class LarkBuilder:
         """The same, for a marker that is only text and must start a line."""
         text = self.avoiding([marker, *avoid], not_start)
         return self.rule(self.terminal(f'({text} "\\n")? {quote(marker)}'), "[lazy]")
-
-    def _lazy(self, pattern: str, avoid: Iterable[str], not_start: str) -> str:
-        """Ends where the pattern first matches."""
-        body = f"({pattern}) & {self.avoiding(avoid, not_start)}"
-        return self.rule(self.terminal(body), "[lazy]")
 
     def avoiding(self, avoid: Iterable[str], not_start: str = "") -> str:
         """The terminal behind `text`."""
@@ -95,12 +93,11 @@ class LarkBuilder:
 
 
 def quote(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+    return to_json(text).replace("\x7f", "\\u007f")
 
 
 @lru_cache(maxsize=16)
 def _marker_tokens(tokenizer: Tokenizer) -> tuple[dict[str, int], re.Pattern[str]]:
     """The tokens that llguidance matches by id alone, and a pattern that splits text at them."""
     ids = {token: id for id, token in tokenizer.added_tokens.items() if id in tokenizer.marker_ids}
-    longest_first = sorted(ids, key=len, reverse=True)
-    return ids, re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+    return ids, re.compile(f"({any_of(ids)})")

@@ -1,4 +1,4 @@
-"""llguidance: compiled grammars, and one sequence's place in one."""
+"""Compiles grammars with llguidance, and follows a choice's tokens through them."""
 
 from __future__ import annotations
 
@@ -23,8 +23,11 @@ class GrammarError(Exception):
     """A grammar does not compile, or is too complex to follow."""
 
 
-class Matcher:
-    """llguidance's errors stick. After one, nothing is allowed and `consume` raises."""
+class GrammarMatcher:
+    """One choice's position in a grammar.
+
+    llguidance's errors are permanent: after one, nothing is allowed and `consume` raises.
+    """
 
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
@@ -33,9 +36,6 @@ class Matcher:
     @property
     def error(self) -> str:
         return explain(self._matcher.get_error())
-
-    def forced(self) -> int | None:
-        return next(iter(self.forced_run()), None)
 
     def forced_run(self) -> list[int]:
         if self._run is None:
@@ -57,7 +57,7 @@ class Matcher:
                 raise GrammarError(self.error)
 
 
-class Grammars:
+class GrammarCompiler:
     """Compiles grammars for one vocabulary, and keeps the latest. Threads may share it."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, stop_ids: Collection[int]) -> None:
@@ -69,7 +69,7 @@ class Grammars:
         self._cache: OrderedDict[bytes, tuple[Future[LLMatcher], int]] = OrderedDict()
         self._lock = threading.Lock()
 
-    def matcher(self, source: str) -> Matcher:
+    def matcher(self, source: str) -> GrammarMatcher:
         """A matcher at the grammar's start. Slow for a new grammar: not for the engine's thread."""
         key = hashlib.blake2b(source.encode()).digest()
         fresh: Future[LLMatcher] = Future()
@@ -84,7 +84,7 @@ class Grammars:
                 with self._lock:
                     self._cache.pop(key, None)
                 fresh.set_exception(error)
-        return Matcher(compiled.result().deep_copy())
+        return GrammarMatcher(compiled.result().deep_copy())
 
     def _compile(self, source: str) -> LLMatcher:
         from llguidance import LLMatcher, LLParserLimits

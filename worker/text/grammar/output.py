@@ -10,7 +10,6 @@ from tailrace.worker.text.dialects.dialect import (
     Dialect,
     HeaderSyntax,
     TurnState,
-    envelope_head,
 )
 from tailrace.worker.text.grammar.arguments import arguments_rule
 from tailrace.worker.text.grammar.custom_tools import input_rule
@@ -135,7 +134,7 @@ class _OutputRules:
     def _call(self, name: str) -> str:
         lark, named, arguments = self._lark, self._named, self._arguments[name]
         if named is None:
-            return f'{quote(envelope_head(self._syntax, name))} {arguments} "}}"'
+            return f'{quote(self._syntax.envelope_head(name))} {arguments} "}}"'
         head = lark.literal(name + named.after)
         if named.writes_id:
             id = "/[a-zA-Z0-9]{9}/"

@@ -1,4 +1,4 @@
-"""JSON Schemas as expressions of llguidance's Lark, and as much of a schema as can be one."""
+"""A JSON Schema as a rule of llguidance's Lark, less any keywords that cannot be enforced."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def json_rule(schema: Any, param: str = "tools", whitespace: str | None = None) 
     """A `%json` expression. Raises `RequestError` for a schema that does not compile as it is."""
     if not isinstance(schema, dict | bool):
         raise RequestError(f"The JSON Schema in `{param}` must be an object.", param=param)
-    if cause := _fault(schema, whitespace):
+    if cause := _schema_error(schema, whitespace):
         raise Omission((), cause).refusal(param)
     return _expression(schema, whitespace)
 
@@ -71,7 +71,7 @@ def make_enforceable(
         return loops[:1]
     if len(_expression(schema)) <= LARGEST:  # Rewrites can make it many times longer.
         simplify(schema, closed=closed)
-    if not (cause := _fault(schema)):
+    if not (cause := _schema_error(schema)):
         return loops
     if strict and cause == TOO_COMPLEX:
         return [Omission((), cause)]
@@ -120,27 +120,27 @@ class _OmissionSearch:
 
     def omissions(self) -> Iterator[Omission]:
         """Leaves the schema without them, once all are taken."""
-        suspects, omitted = [], set()
+        candidates, omitted = [], set()
         for number, part in enumerate(self._whole):
             for keyword, value in part.items():
-                if cause := self._own_fault(keyword, value):
+                if cause := self._keyword_error(keyword, value):
                     omitted.add((number, keyword))
                     yield Omission((*self._paths[number], keyword), cause)
                 elif not _is_structure(keyword, value):
-                    suspects.append((number, keyword))
-        if not self._fault_without(omitted):
+                    candidates.append((number, keyword))
+        if not self._error_without(omitted):
             return
-        omitted.update(suspects)
-        if cause := self._fault_without(omitted):
+        omitted.update(candidates)
+        if cause := self._error_without(omitted):
             self._schema.clear()
             if (kind := self._whole[0].get("type")) in ("object", "array"):
                 self._schema["type"] = kind
             yield Omission((), cause)
             return
-        groups = [sorted(suspects, key=lambda suspect: _RANKS.get(suspect[1], 0))]
+        groups = [sorted(candidates, key=lambda candidate: _RANKS.get(candidate[1], 0))]
         while groups:
             group, is_late = groups.pop(), time.monotonic() > self._deadline
-            if not (cause := TOO_COMPLEX if is_late else self._fault_without(omitted - {*group})):
+            if not (cause := TOO_COMPLEX if is_late else self._error_without(omitted - {*group})):
                 omitted -= {*group}
             elif is_late or len(group) == 1:
                 yield from (Omission((*self._paths[x], keyword), cause) for x, keyword in group)
@@ -148,15 +148,15 @@ class _OmissionSearch:
                 groups += [group[len(group) // 2 :], group[: len(group) // 2]]
         self._omit(omitted)
 
-    def _own_fault(self, keyword: str, value: Any) -> str:
+    def _keyword_error(self, keyword: str, value: Any) -> str:
         if keyword in UNIMPLEMENTED:
             return "no grammar can express it here"
         is_tried = keyword in _SELF_CONTAINED and time.monotonic() < self._deadline
-        return _fault({keyword: value}) if is_tried else ""
+        return _schema_error({keyword: value}) if is_tried else ""
 
-    def _fault_without(self, omitted: Set[_Keyword]) -> str:
+    def _error_without(self, omitted: Set[_Keyword]) -> str:
         self._omit(omitted)
-        return _fault(self._schema)
+        return _schema_error(self._schema)
 
     def _omit(self, omitted: Set[_Keyword]) -> None:
         for number, (part, whole) in enumerate(zip(self._parts, self._whole, strict=True)):
@@ -208,7 +208,7 @@ def _expression(schema: Schema | bool, whitespace: str | None = None) -> str:
     return "%json " + json.dumps({**keywords, "x-guidance": options})
 
 
-def _fault(schema: Schema | bool, whitespace: str | None = None) -> str:
+def _schema_error(schema: Schema | bool, whitespace: str | None = None) -> str:
     try:
         return compile_error(f"start: {_expression(schema, whitespace)}")
     except RecursionError:

@@ -1,7 +1,7 @@
 """Rewrites a JSON Schema, in place, into the keywords that llguidance implements.
 
-A rewrite never admits a value that the schema refused. What has no rewrite is left as it is.
-Schemas come from clients and need not be valid, so nothing here raises.
+A rewrite may rule out valid values, but never admits an invalid one. What has no rewrite is left as
+it is. Schemas come from clients and need not be valid, so nothing here raises.
 """
 
 from __future__ import annotations
@@ -15,7 +15,14 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from tailrace.worker.text.dialects.value_types import branches, listed, resolve, steps
+from tailrace.worker.text.dialects.value_types import (
+    as_mapping,
+    branches,
+    listed_values,
+    reference_steps,
+    resolve,
+    stated_types,
+)
 from tailrace.worker.text.grammar.patterns import FORMAT_PATTERNS, translate
 
 Schema = dict[str, Any]
@@ -34,7 +41,11 @@ _OF_OBJECTS = _DEPENDENCIES | {"propertyNames", "unevaluatedProperties"}
 UNIMPLEMENTED = _OF_ARRAYS | _OF_OBJECTS | {"not", "if", "$dynamicRef", "$recursiveRef"}
 
 _APPLICATORS = frozenset({"anyOf", "oneOf", "$ref", "$dynamicRef", "if", "dependentSchemas"})
-_INTRICATE = _APPLICATORS | {"patternProperties", "additionalProperties", "unevaluatedProperties"}
+_BEYOND_PROPERTIES = _APPLICATORS | {
+    "patternProperties",
+    "additionalProperties",
+    "unevaluatedProperties",
+}
 _BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
 _COUNTS = frozenset(
     end + kind for end in ("min", "max") for kind in ("Length", "Items", "Properties")
@@ -64,7 +75,7 @@ _NARROWER_FORMATS = {
     "name-email": "email",
 }
 # These mean something that no pattern here says in full. Any other unknown name is an annotation.
-_UNKEPT_FORMATS = frozenset(
+_UNENFORCED_FORMATS = frozenset(
     {"regex", "uri-reference", "iri-reference", "uri-template", "jwt", "json-string"}
     | {"ipv4network", "ipv6network", "ipvanynetwork"}
 )
@@ -77,7 +88,7 @@ def parts(root: Schema) -> Iterator[tuple[Path, Schema]]:
     definitions = [
         ((keyword, name), schema)
         for keyword in ("$defs", "definitions")
-        for name, schema in _mapping(root.get(keyword)).items()
+        for name, schema in as_mapping(root.get(keyword)).items()
     ]
     while pending:
         path, part = pending.popleft()
@@ -87,13 +98,13 @@ def parts(root: Schema) -> Iterator[tuple[Path, Schema]]:
         yield path, part
         for keyword, value in part.items():
             if keyword in _NAMED_SCHEMAS:
-                pending += [((*path, keyword, name), x) for name, x in _mapping(value).items()]
+                pending += [((*path, keyword, name), x) for name, x in as_mapping(value).items()]
             elif keyword in _SCHEMAS and isinstance(value, list):
                 pending += [((*path, keyword, str(index)), x) for index, x in enumerate(value)]
             elif keyword in _SCHEMAS:
                 pending.append(((*path, keyword), value))
             elif keyword == "$ref" and (target := resolve(value, root)) is not None:
-                pending.append((steps(value), target))
+                pending.append((reference_steps(value), target))
             elif keyword == "$ref":  # It may name an `$id` or an anchor.
                 pending += definitions
                 definitions = []
@@ -139,7 +150,7 @@ class _Rewriter:
 
     def rewrite(self, part: Schema) -> None:
         for keyword in part.keys() & UNIMPLEMENTED:
-            if _is_idle(part, keyword):
+            if _is_redundant(part, keyword):
                 del part[keyword]
         _rewrite_numbers(part)
         _rewrite_strings(part)
@@ -168,7 +179,7 @@ class _Rewriter:
         """By their JSON, a few values among which are all the valid ones."""
         values = []
         for branch, _ in self._branches(schema):
-            if not (own := listed(branch) or _FINITE_TYPES.get(str(branch.get("type")))):
+            if not (own := listed_values(branch) or _FINITE_TYPES.get(str(branch.get("type")))):
                 return None
             values += json.loads(json.dumps(own), parse_float=_number)
         return {json.dumps(value, sort_keys=True): value for value in values}
@@ -194,7 +205,7 @@ class _Rewriter:
         """The few values that a schema can take, or else that each of its required keys can."""
         places: dict[str | None, Any] = {None: branch}
         if branch["type"] == "object":
-            properties = _mapping(branch.get("properties"))
+            properties = as_mapping(branch.get("properties"))
             places |= {key: properties.get(key) for key in _required(branch)}
         return {key: set(values) for key, x in places.items() if (values := self._values(x))}
 
@@ -231,7 +242,7 @@ class _Rewriter:
                 least, most = part.get("minLength", 0), part.get("maxLength", "")
                 patterns.append(rf"^[\s\S]{{{least},{most}}}$")
             elif part.keys() in ({"enum"}, {"const"}):
-                names = [json.dumps(x) if is_numbered else x for x in listed(part)]
+                names = [json.dumps(x) if is_numbered else x for x in listed_values(part)]
                 if not names or not all(isinstance(name, str) for name in names):
                     return None
                 patterns.append(f"^(?:{'|'.join(map(re.escape, names))})$")
@@ -247,15 +258,15 @@ class _Rewriter:
         names: dict[str, Any] = {}
         for schema in merged:
             found = list(self._branches(schema))
-            if len(found) != 1 or not found[0][1] or found[0][0].keys() & _INTRICATE:
+            if len(found) != 1 or not found[0][1] or found[0][0].keys() & _BEYOND_PROPERTIES:
                 return
-            names |= dict.fromkeys(_mapping(found[0][0].get("properties")), True)
-        part["properties"] = names | _mapping(part.pop("properties", None))
+            names |= dict.fromkeys(as_mapping(found[0][0].get("properties")), True)
+        part["properties"] = names | as_mapping(part.pop("properties", None))
         part["additionalProperties"] = part.pop("unevaluatedProperties")
 
     def _rewrite_set(self, part: Schema) -> None:
         """A grammar has no memory, but it can list every arrangement of a few members."""
-        types = sorted(map(str, _types(part)))
+        types = sorted(map(str, stated_types(part)))
         if types not in (["array"], ["array", "null"]):
             return
         if not (members := self._values(part.get("items"))):
@@ -270,9 +281,9 @@ class _Rewriter:
             part["enum"] = [*map(list, itertools.chain(*arrangements)), *[None] * ("null" in types)]
 
 
-def _is_idle(part: Schema, keyword: str) -> bool:
+def _is_redundant(part: Schema, keyword: str) -> bool:
     """Whether a keyword that llguidance lacks holds for every value that the others allow."""
-    value, types = part[keyword], _types(part) or ["array", "object"]
+    value, types = part[keyword], stated_types(part) or ["array", "object"]
     if keyword in _OF_ARRAYS and "array" not in types:
         return True
     if keyword in _OF_OBJECTS and "object" not in types:
@@ -293,7 +304,7 @@ def _is_idle(part: Schema, keyword: str) -> bool:
     names = _required(part)
     return keyword in _DEPENDENCIES and all(
         needs in (True, {}) or (isinstance(needs, list) and names.issuperset(map(str, needs)))
-        for needs in _mapping(value).values()
+        for needs in as_mapping(value).values()
     )
 
 
@@ -332,7 +343,7 @@ def _rewrite_strings(part: Schema) -> None:
     else:
         if name in FORMAT_PATTERNS:  # zod 4 has a pattern of its own beside each of its formats.
             part.setdefault("pattern", f"^(?:{FORMAT_PATTERNS[name]})$")
-        if name not in _UNKEPT_FORMATS:
+        if name not in _UNENFORCED_FORMATS:
             part.pop("format", None)
 
 
@@ -346,8 +357,8 @@ def _rewrite_never(part: Schema) -> None:
 
 
 def _is_never(schema: Any) -> bool:
-    negated = _mapping(schema).get("not")
-    return negated in (True, {}) or str(_mapping(negated).get("$ref")).endswith("/OpenAiAnyType")
+    negated = as_mapping(schema).get("not")
+    return negated in (True, {}) or str(as_mapping(negated).get("$ref")).endswith("/OpenAiAnyType")
 
 
 def _number(text: str) -> float:
@@ -355,15 +366,6 @@ def _number(text: str) -> float:
     return int(value) if (value := float(text)).is_integer() else value
 
 
-def _types(part: Schema) -> list[Any]:
-    stated = part.get("type", [])
-    return stated if isinstance(stated, list) else [stated]
-
-
 def _required(part: Schema) -> set[str]:
     names = part.get("required")
     return set(map(str, names)) if isinstance(names, list) else set()
-
-
-def _mapping(value: Any) -> Schema:
-    return value if isinstance(value, dict) else {}

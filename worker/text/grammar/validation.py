@@ -1,4 +1,4 @@
-"""Tries a client's grammar before a worker relies on it.
+"""Compiles a client's grammar on trial, before a worker relies on it.
 
 llguidance recurses along a chain of rules or references, and a long one overflows the stack, which
 would end the worker. A large pattern or `multipleOf` can also take minutes. So a grammar that could
@@ -19,8 +19,8 @@ from concurrent.futures import ThreadPoolExecutor
 TOO_COMPLEX = "it is too large, or nested too deeply, to compile"
 LARGEST = 2**20  # Characters.
 
-_HARMLESS = 4096  # Characters.
-_HARMLESS_DIGITS = 4  # Of all divisors together, as `allOf` multiplies them.
+_SIMPLE_LENGTH = 4096  # Characters.
+_SIMPLE_DIGITS = 4  # Of all divisors together, as `allOf` multiplies them.
 _DIVISOR = re.compile(r'"multipleOf"\s*:\s*([\d.eE+-]+)')
 _TOKEN_ID = re.compile(r"(?<= )<\[\d+\]>(?=\s)")
 _SECONDS = 10.0
@@ -32,16 +32,17 @@ _LONGEST_CAUSE = 400
 def compile_error(lark: str) -> str:
     """Why a grammar does not compile, or nothing if it does."""
     lark = _TOKEN_ID.sub("<[0]>", lark)  # A trial knows no model's tokens.
-    if is_harmless(lark):
+    if is_simple(lark):
         from llguidance import LLMatcher  # A worker that sees no constraint never loads it.
 
         return explain(LLMatcher.validate_grammar(lark))
-    return _try_apart(lark) if len(lark) <= LARGEST else TOO_COMPLEX
+    return _compile_in_child(lark) if len(lark) <= LARGEST else TOO_COMPLEX
 
 
-def is_harmless(lark: str) -> bool:
+def is_simple(lark: str) -> bool:
+    """Whether a grammar is safe to compile in this process."""
     # llguidance may visit every remainder of a divisor, and its own limits come too late.
-    return len(lark) <= _HARMLESS and sum(map(len, _DIVISOR.findall(lark))) <= _HARMLESS_DIGITS
+    return len(lark) <= _SIMPLE_LENGTH and sum(map(len, _DIVISOR.findall(lark))) <= _SIMPLE_DIGITS
 
 
 def explain(error: str) -> str:
@@ -52,7 +53,7 @@ def explain(error: str) -> str:
 
 
 @functools.lru_cache(maxsize=64)
-def _try_apart(lark: str) -> str:
+def _compile_in_child(lark: str) -> str:
     command = [sys.executable, "-P", "-m", __name__]
     try:
         child = subprocess.run(command, input=lark.encode(), capture_output=True, timeout=_SECONDS)
@@ -77,5 +78,5 @@ if __name__ == "__main__":
             resource.setrlimit(kind, (limit, limit))
     threading.stack_size(_STACK)
     with ThreadPoolExecutor() as pool:
-        fault = pool.submit(_compile, sys.stdin.buffer.read().decode()).result()
-    sys.stdout.buffer.write(fault.encode())
+        cause = pool.submit(_compile, sys.stdin.buffer.read().decode()).result()
+    sys.stdout.buffer.write(cause.encode())

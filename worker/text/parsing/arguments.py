@@ -1,9 +1,4 @@
-"""Reads arguments that are written as tagged keys and values, and emits them as JSON.
-
-Reads arguments that are like JSON but for bare keys and raw strings, and emits them as JSON.
-
-Reads arguments that are written as in a Python call, and emits them as JSON.
-"""
+"""Reads a call's arguments in the syntaxes that are not JSON, and emits them as JSON."""
 
 from __future__ import annotations
 
@@ -11,22 +6,34 @@ import re
 import sys
 from typing import Any
 
-from tailrace.worker.text.dialects.dialect import PairSyntax
+from tailrace.worker.text.dialects.dialect import PairSyntax, json_escape
 from tailrace.worker.text.dialects.value_types import ANY, ValueType, argument_type
-from tailrace.worker.text.parsing.cursor import Emit, Sink, Steps, TextCursor
-from tailrace.worker.text.parsing.json_text import RawValue, copy_string, copy_value, escape
+from tailrace.worker.text.parsing.cursor import Emit, ParseCursor, Sink, Steps
+from tailrace.worker.text.parsing.json_text import RawValue, copy_string, copy_value
 from tailrace.worker.text.tokenizer.tokenizer import well_formed
 
-KEY = re.compile('[^<>"\n\ud800-\udfff]*')
+_PAIR_KEY = re.compile('[^<>"\n\ud800-\udfff]*')
 _STRING = ValueType(frozenset({"string"}), any_string=True, free=True, choices=())
 _JSON_OPENERS = {"{": "object", "[": "array", '"': "string"}
 
+_PUNCTUATION = ("{", "}", "[", "]", ",", ":")
+_KEY = "[^=,()\\[\\]{}<'\"\n\ud800-\udfff]"
+_KEYS = re.compile(f"{_KEY}*")
+_WORD = re.compile("[^,:()\\[\\]{}<'\"\ud800-\udfff]*")
+_QUOTES = ('"""', "'''", '"', "'")
+_BRACKETS = {"[": "[", "(": "[", "{": "{", "]": "]", ")": "]", "}": "}"}
+_ESCAPES = dict(zip("abfnrtv\\'\"", "\a\b\f\n\r\t\v\\'\"", strict=True)) | {"\n": ""}
+_CODES = {"x": 2, "u": 4, "U": 8}  # How many hexadecimal digits follow.
+_DIGITS = re.compile("[0-9a-fA-F]{0,8}")
+_UNDECIDED = re.compile("[^=(\\]<'\"\ud800-\udfff]{0,256}")
+_SPACE = re.compile(r"\s{0,256}")
+
 
 class PairReader:
-    """`stops` are the markers that may follow the last pair."""
+    """Reads arguments in a `PairSyntax`. `stops` are the markers that may follow the last pair."""
 
     def __init__(
-        self, cursor: TextCursor, sink: Sink, pairs: PairSyntax, stops: tuple[str, ...]
+        self, cursor: ParseCursor, sink: Sink, pairs: PairSyntax, stops: tuple[str, ...]
     ) -> None:
         self._cursor = cursor
         self._sink = sink
@@ -39,20 +46,20 @@ class PairReader:
         sink.arguments("{")
         comma = ""
         while True:
-            sink.markup(cursor.claim())
+            sink.markup(cursor.drain())
             yield from cursor.space()
             if not (yield from cursor.take(self._pairs.key)):
                 break
-            key = yield from cursor.span(KEY)
+            key = yield from cursor.span(_PAIR_KEY)
             marker = yield from self._value_marker()
             if not marker:
                 return self._break_off()
-            sink.arguments(f'{comma}"{escape(key)}": ')
+            sink.arguments(f'{comma}"{json_escape(key)}": ')
             comma = ", "
             if not (yield from self._value(marker, argument_type(schema, key), enforced)):
                 return False
         if not (yield from cursor.sees(*self._stops)):
-            cursor.take_stump(self._pairs.key, *self._stops)
+            cursor.take_partial(self._pairs.key, *self._stops)
             if cursor.cut_short:
                 return False
             if not cursor.exhausted:
@@ -62,8 +69,8 @@ class PairReader:
 
     def _break_off(self) -> bool:
         """What cannot be read goes into the arguments as it is, so that they do not look whole."""
-        self._cursor.take_stump(self._pairs.value, self._pairs.json_value)
-        source = self._cursor.claim()
+        self._cursor.take_partial(self._pairs.value, self._pairs.json_value)
+        source = self._cursor.drain()
         self._sink.markup(source)
         if not self._cursor.cut_short:
             self._sink.arguments(source)
@@ -77,36 +84,36 @@ class PairReader:
             if index:
                 yield from cursor.space()
             if not (yield from cursor.take(tag)):
-                cursor.take_stump(tag)
+                cursor.take_partial(tag)
                 return ""
         return pairs.value
 
-    def _value(self, marker: str, shape: ValueType, enforced: bool) -> Steps[bool]:
+    def _value(self, marker: str, allowed: ValueType, enforced: bool) -> Steps[bool]:
         cursor, pairs, emit = self._cursor, self._pairs, self._sink.arguments
         yield from cursor.take(pairs.frame)
         is_json = marker == pairs.json_value
         if is_json:
-            shape = ANY
+            allowed = ANY
         elif pairs.json_value:
-            shape = _STRING
+            allowed = _STRING
         else:
-            is_json = enforced and shape.needs_json
+            is_json = enforced and allowed.needs_json
 
-        # A grammar vouches for this JSON, so it can stream, and no marker in its strings counts.
-        if is_json and enforced and _JSON_OPENERS.get((yield from cursor.peek())) in shape.types:
+        # A grammar enforces this JSON, so it can stream, and no marker in its strings counts.
+        if is_json and enforced and _JSON_OPENERS.get((yield from cursor.peek())) in allowed.types:
             yield from copy_value(cursor, emit, (pairs.end,))
             ends = pairs.frame + pairs.end, pairs.end
-            return bool(cursor.skip((yield from cursor.scan(ends, emit, stumps=False))))
+            return bool(cursor.skip((yield from cursor.scan(ends, emit, partials=False))))
 
-        value = RawValue(shape, emit, quoted=is_json)
+        value = RawValue(allowed, emit, quoted=is_json)
         while end := (
-            yield from cursor.scan((pairs.frame + pairs.end, pairs.end), value.add, stumps=False)
+            yield from cursor.scan((pairs.frame + pairs.end, pairs.end), value.add, partials=False)
         ):
             # A value may mention its own end, so that counts only where the call goes on from it.
             text = cursor.skip(end) + (yield from cursor.space())
             follows = yield from cursor.sees(pairs.key, *self._stops)
             if not follows:
-                cursor.take_stump(pairs.key, *self._stops)
+                cursor.take_partial(pairs.key, *self._stops)
             if follows or cursor.exhausted:
                 value.close()
                 return True
@@ -122,23 +129,22 @@ def _tags(marker: str) -> list[str]:
     return re.findall("[\ud800-\udfff]|[^\\s>\ud800-\udfff]*>", marker)
 
 
-_PUNCTUATION = ("{", "}", "[", "]", ",", ":")
-
-
-def copy_braces(cursor: TextCursor, emit: Emit, quote: str, stops: tuple[str, ...]) -> Steps[bool]:
-    """Starts at the opening brace. Returns whether the arguments came to their end."""
+def copy_braces(cursor: ParseCursor, emit: Emit, quote: str, stops: tuple[str, ...]) -> Steps[bool]:
+    """Reads a `BraceSyntax` from its opening brace. Returns whether it came to its end."""
     nesting: list[str] = []
     last = ""
     while True:
         yield from cursor.space()
         if (yield from cursor.sees(*stops)):
             return False
-        cursor.take_stump(quote, *stops)
+        cursor.take_partial(quote, *stops)
         if cursor.exhausted:
             return False
         if (yield from cursor.take(quote)):
             emit('"')
-            if not (yield from cursor.scan((quote,), lambda x: emit(escape(x)), stumps=False)):
+            if not (
+                yield from cursor.scan((quote,), lambda x: emit(json_escape(x)), partials=False)
+            ):
                 return False
             cursor.skip(quote)
             emit('"')
@@ -160,39 +166,28 @@ def copy_braces(cursor: TextCursor, emit: Emit, quote: str, stops: tuple[str, ..
             ends = (":", "}") if is_key else (",", "}", "]")
             parts: list[str] = []
             if not (yield from cursor.scan((*ends, quote, *stops), parts.append)):
-                emit('"' * is_key + escape("".join(parts)))
+                emit('"' * is_key + json_escape("".join(parts)))
                 return False
-            emit_word("".join(parts).strip(), emit, is_key=is_key)
+            _emit_word("".join(parts).strip(), emit, is_key=is_key)
 
 
-def emit_word(word: str, emit: Emit, *, is_key: bool) -> None:
+def _emit_word(word: str, emit: Emit, *, is_key: bool) -> None:
     if is_key:
-        emit(f'"{escape(word)}"')
+        emit(f'"{json_escape(word)}"')
     else:
         value = RawValue(ANY, emit)
         value.add(word)
         value.close()
 
 
-_KEY = "[^=,()\\[\\]{}<'\"\n\ud800-\udfff]"
-_KEYS = re.compile(f"{_KEY}*")
-_WORD = re.compile("[^,:()\\[\\]{}<'\"\ud800-\udfff]*")
-_QUOTES = ('"""', "'''", '"', "'")
-_BRACKETS = {"[": "[", "(": "[", "{": "{", "]": "]", ")": "]", "}": "}"}
-_ESCAPES = dict(zip("abfnrtv\\'\"", "\a\b\f\n\r\t\v\\'\"", strict=True)) | {"\n": ""}
-_CODES = {"x": 2, "u": 4, "U": 8}  # How many hexadecimal digits follow.
-_DIGITS = re.compile("[0-9a-fA-F]{0,8}")
-_UNDECIDED = re.compile("[^=(\\]<'\"\ud800-\udfff]{0,256}")
-_SPACE = re.compile(r"\s{0,256}")
-
-
 class KeywordReader:
-    """Takes literals of Python and of JSON. `between` parts two calls, and `closer` ends them all.
+    """Reads arguments in a `KeywordSyntax`, with literals of Python and of JSON.
 
     Some templates escape nothing, so a quote ends a string only where the call goes on from it.
+    For that, `between` is what parts two calls, and `closer` what ends them all.
     """
 
-    def __init__(self, cursor: TextCursor, emit: Emit, between: str, closer: str) -> None:
+    def __init__(self, cursor: ParseCursor, emit: Emit, between: str, closer: str) -> None:
         self._cursor = cursor
         self._emit = emit
         self._closer = closer
@@ -216,7 +211,7 @@ class KeywordReader:
                 # What cannot be read goes into the arguments, so that they do not look whole.
                 emit("" if cursor.cut_short else comma + key)
                 return False
-            emit(f'{comma}"{escape(key.strip())}": ')
+            emit(f'{comma}"{json_escape(key.strip())}": ')
             comma = ", "
             if not (yield from self._value()):
                 return False
@@ -259,13 +254,13 @@ class KeywordReader:
         word = (yield from cursor.span(_WORD)).strip()
         if not word or cursor.cut_short:
             return False
-        emit_word(word, self._emit, is_key=is_key)
+        _emit_word(word, self._emit, is_key=is_key)
         return True
 
     def _string(self, quote: str, *, nested: bool) -> Steps[bool]:
         cursor, emit = self._cursor, self._emit
         emit('"')
-        while mark := (yield from cursor.scan((quote, "\\"), lambda x: emit(escape(x)))):
+        while mark := (yield from cursor.scan((quote, "\\"), lambda x: emit(json_escape(x)))):
             cursor.skip(mark)
             if mark != quote:
                 emit((yield from self._escaped(quote)))
@@ -273,7 +268,7 @@ class KeywordReader:
                 emit('"')
                 return True
             else:
-                emit(escape(quote))
+                emit(json_escape(quote))
         return False
 
     def _ends_string(self, *, nested: bool) -> Steps[bool]:
@@ -287,15 +282,15 @@ class KeywordReader:
         cursor = self._cursor
         letter = yield from cursor.peek()
         if letter in _ESCAPES or (letter == "/" and quote == '"'):
-            return escape(_ESCAPES.get(cursor.skip(letter), letter))
+            return json_escape(_ESCAPES.get(cursor.skip(letter), letter))
         if letter not in _CODES:
-            return "" if cursor.cut_short else escape("\\")
+            return "" if cursor.cut_short else json_escape("\\")
         cursor.skip(letter)
         text, _ = yield from cursor.ahead(_DIGITS)
         digits = text[: _CODES[letter]]
         is_code = len(digits) == _CODES[letter] and _DIGITS.fullmatch(digits)
         if not is_code or int(digits, 16) > sys.maxunicode:
-            return escape("\\" + letter)
+            return json_escape("\\" + letter)
         cursor.skip(digits)
         # JSON's own form stays, so that the halves of a surrogate pair meet again.
-        return f"\\u{digits}" if letter == "u" else escape(well_formed(chr(int(digits, 16))))
+        return f"\\u{digits}" if letter == "u" else json_escape(well_formed(chr(int(digits, 16))))

@@ -1,4 +1,4 @@
-"""Lets a parser be written as if all of its text had come.
+"""The cursor that a streaming parser reads from, and the sink that it writes to.
 
 Each step is a generator, which yields until enough text has come to be sure of its result. So no
 result depends on how the text was split, and no text is read again but the start of a marker.
@@ -13,25 +13,25 @@ from functools import lru_cache
 from typing import Any, Protocol, TypeVar
 
 from tailrace.worker.text.dialects.dialect import Dialect
-from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
+from tailrace.worker.text.tokenizer.tokenizer import Tokenizer, any_of
 
 T = TypeVar("T")
 Steps = Generator[None, None, T]
 Emit = Callable[[str], object]
 
-_FIRST = 0xD800
+_FIRST_SYMBOL = 0xD800
 _SPACE = re.compile(r"[ \t\r\n]*")
 
 
-class TextCursor:
-    """Text goes in with special tokens as symbols, and comes out with them spelt."""
+class ParseCursor:
+    """A position in streamed text. Special tokens go in as symbols, and come out spelt."""
 
     def __init__(self, spellings: Mapping[int, str]) -> None:
         self.spellings = spellings
         self.at_line_start = True
         self._text = ""
         self._at = 0
-        self._unclaimed: list[str] = []
+        self._read: list[str] = []
         self._ended = False
         self._cut_off = False
 
@@ -52,21 +52,21 @@ class TextCursor:
         """All is read, and the model had more to say."""
         return self._cut_off and self.exhausted
 
-    def claim(self) -> str:
-        """What was read since the last claim. A parser hands every claim on, so nothing is lost."""
-        return self.claim_symbols().translate(self.spellings)
+    def drain(self) -> str:
+        """What was read since the last call. A parser hands all of it on, so nothing is lost."""
+        return self.drain_symbols().translate(self.spellings)
 
-    def claim_symbols(self) -> str:
+    def drain_symbols(self) -> str:
         """The same, for another cursor to read."""
-        text = "".join(self._unclaimed)
-        self._unclaimed.clear()
+        text = "".join(self._read)
+        self._read.clear()
         return text
 
     def skip(self, seen: str) -> str:
         """Reads what a step has just seen."""
         if seen:
             self._at += len(seen)
-            self._unclaimed.append(seen)
+            self._read.append(seen)
             self.at_line_start = seen[-1] == "\n"
         return seen.translate(self.spellings)
 
@@ -99,7 +99,7 @@ class TextCursor:
         self.skip(seen)
         return seen
 
-    def take_stump(self, *literals: str) -> None:
+    def take_partial(self, *literals: str) -> None:
         """Reads the start of a literal, if the text is cut off within it."""
         if self._cut_off and any(map(self._is_start_of, literals)):
             self.skip(self._text[self._at :])
@@ -117,15 +117,15 @@ class TextCursor:
     def space(self) -> Steps[str]:
         return self.span(_SPACE)
 
-    def scan(self, markers: tuple[str, ...], emit: Emit, *, stumps: bool = True) -> Steps[str]:
+    def scan(self, markers: tuple[str, ...], emit: Emit, *, partials: bool = True) -> Steps[str]:
         """Emits all that comes before a marker. Returns the marker unread, or none at the end.
 
-        Without `stumps`, a marker that is cut off is read but not emitted.
+        Without `partials`, a marker that is cut off is read but not emitted.
         """
-        whole, hopeful = _searches(markers)
+        whole, or_start = _searches(markers)
         while True:
-            final = self._ended and (stumps or not self._cut_off)
-            match = (whole if final else hopeful).search(self._text, self._at)
+            final = self._ended and (partials or not self._cut_off)
+            match = (whole if final else or_start).search(self._text, self._at)
             if text := self._text[self._at : match.start() if match else None]:
                 emit(self.skip(text))
             if match and match.lastgroup == "whole":
@@ -135,6 +135,10 @@ class TextCursor:
                 return ""
             yield
 
+    def drain_until(self, markers: tuple[str, ...], emit: Emit) -> Steps[str]:
+        """As `scan`, but emits by `drain`, so with all that was read earlier."""
+        return self.scan(markers, lambda _: emit(self.drain()))
+
     def _is_start_of(self, literal: str) -> bool:
         left = len(self._text) - self._at
         return left < len(literal) and literal.startswith(self._text[self._at :])
@@ -143,24 +147,27 @@ class TextCursor:
 @lru_cache(maxsize=512)
 def _searches(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
     """Patterns for a whole marker, and for that or the start of one at the text's end."""
-    longest_first = sorted(filter(None, markers), key=len, reverse=True)
-    starts = {marker[:length] for marker in markers for length in range(1, len(marker))}
-    whole = f"(?P<whole>{'|'.join(map(re.escape, longest_first)) or '(?!)'})"
-    start = "|".join(map(re.escape, sorted(starts))) or "(?!)"
+    whole = f"(?P<whole>{any_of(markers)})"
+    start = any_of({marker[:length] for marker in markers for length in range(1, len(marker))})
     return re.compile(whole), re.compile(rf"(?:{start})\Z|{whole}")
 
 
 class MarkerSymbols:
+    """One character for each special token in a dialect's markers, and the dialect spelt in those.
+
+    The characters are lone surrogates, which decoded text never holds. So a parser can tell a
+    special token from text that spells it, and needs nothing but strings.
+    """
+
     def __init__(self, dialect: Dialect, tokenizer: Tokenizer) -> None:
-        # The tokens that end a turn or wrap a result are no business of the parser's.
+        # The tokens that end a turn or wrap a result do not concern the parser.
         read = "\0".join(replace(dialect, result=("", ""), stops=(), other_markers=()).markers)
         tokens = {id: tokenizer.added_tokens[id] for id in sorted(tokenizer.special_ids)}
         ids = [id for id, token in tokens.items() if len(token) > 2 and token in read]
-        self.by_id = {id: chr(_FIRST + index) for index, id in enumerate(ids)}
+        self.by_id = {id: chr(_FIRST_SYMBOL + index) for index, id in enumerate(ids)}
         self.spellings = {ord(symbol): tokens[id] for id, symbol in self.by_id.items()}
         self._by_token = {tokens[id]: symbol for id, symbol in self.by_id.items()}
-        longest_first = sorted(self._by_token, key=len, reverse=True)
-        self._token = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._token = re.compile(any_of(self._by_token))
         self.dialect: Dialect = self._respell(dialect)
 
     def _respell(self, value: Any) -> Any:
@@ -176,7 +183,7 @@ symbols_of = lru_cache(maxsize=64)(MarkerSymbols)
 
 
 class Sink(Protocol):
-    """Each character that is read arrives once, as `text` or as `markup`.
+    """Takes what a parser reads. Each character arrives once, as `text` or as `markup`.
 
     A call's characters are markup, and arrive after its `begin`.
     """
@@ -186,7 +193,7 @@ class Sink(Protocol):
     def begin(self, name: str) -> None: ...
     def arguments(self, text: str) -> None: ...
     def end(self) -> None: ...
-    def fault(self, cause: str) -> None: ...
+    def report_malformed(self, cause: str) -> None: ...
 
 
 class TurnSink(Sink, Protocol):

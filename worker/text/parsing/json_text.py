@@ -1,7 +1,4 @@
-"""Reads JSON as it comes, without changing it.
-
-Turns a value that was written as raw text into JSON, of a type that its schema allows.
-"""
+"""Reads JSON as it comes, without changing it, and turns raw values into JSON."""
 
 from __future__ import annotations
 
@@ -11,11 +8,17 @@ import re
 import warnings
 from typing import Any, NoReturn
 
+from tailrace.worker.text.dialects.dialect import json_escape
 from tailrace.worker.text.dialects.value_types import ValueType
-from tailrace.worker.text.parsing.cursor import Emit, Steps, TextCursor
+from tailrace.worker.text.parsing.cursor import Emit, ParseCursor, Steps
 from tailrace.worker.text.tokenizer.tokenizer import well_formed
 
 _SCALAR = re.compile(r"[\w.+-]*")
+
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
+_WORDS = {"true": "boolean", "false": "boolean", "null": "null", "none": "null"}
+_OPENERS = {"{": "object", "[": "array"} | dict.fromkeys("-0123456789", "number")
+_MAX_PYTHON = 100_000  # Python's own parser is not safe on texts of any size.
 
 
 def loads(text: str) -> Any:
@@ -33,12 +36,7 @@ def is_object(text: str) -> bool:
         return False
 
 
-def escape(text: str) -> str:
-    """The text as part of a JSON string."""
-    return json.dumps(text, ensure_ascii=False)[1:-1]
-
-
-def copy_value(cursor: TextCursor, emit: Emit, stops: tuple[str, ...] = ()) -> Steps[bool]:
+def copy_value(cursor: ParseCursor, emit: Emit, stops: tuple[str, ...] = ()) -> Steps[bool]:
     """Returns whether the value came to its end. `stops` break it off, except inside a string."""
     first = yield from cursor.peek()
     if first == '"':
@@ -61,7 +59,7 @@ def copy_value(cursor: TextCursor, emit: Emit, stops: tuple[str, ...] = ()) -> S
             return True
 
 
-def copy_string(cursor: TextCursor, emit: Emit) -> Steps[bool]:
+def copy_string(cursor: ParseCursor, emit: Emit) -> Steps[bool]:
     emit(cursor.skip('"'))
     while mark := (yield from cursor.scan(('"', "\\"), emit)):
         emit(cursor.skip(mark))
@@ -71,7 +69,7 @@ def copy_string(cursor: TextCursor, emit: Emit) -> Steps[bool]:
     return False
 
 
-def read_string(cursor: TextCursor) -> Steps[str | None]:
+def read_string(cursor: ParseCursor) -> Steps[str | None]:
     parts: list[str] = []
     if (yield from cursor.sees('"')):
         yield from copy_string(cursor, parts.append)
@@ -85,7 +83,7 @@ def decode_string(text: str) -> str | None:
         return None
 
 
-def copy_arguments(cursor: TextCursor, emit: Emit, stops: tuple[str, ...]) -> Steps[bool]:
+def copy_arguments(cursor: ParseCursor, emit: Emit, stops: tuple[str, ...]) -> Steps[bool]:
     """Reads what stands where a JSON object should. Returns whether it came to its end."""
     yield from cursor.space()
     if (yield from cursor.sees(*stops)) or (yield from cursor.take("null")) or cursor.exhausted:
@@ -107,18 +105,15 @@ def _refuse(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not JSON")
 
 
-_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
-_WORDS = {"true": "boolean", "false": "boolean", "null": "null", "none": "null"}
-_OPENERS = {"{": "object", "[": "array"} | dict.fromkeys("-0123456789", "number")
-_MAX_PYTHON = 100_000  # Python's own parser is not safe on texts of any size.
-
-
 class RawValue:
-    """Streams as soon as it can only be a string. All else waits, since it may fail to convert."""
+    """A value that is written as raw text, emitted as JSON of a type that its schema allows.
 
-    def __init__(self, shape: ValueType, emit: Emit, *, quoted: bool = False) -> None:
-        self._types = shape.types - {"string"}
-        if shape.any_string and not quoted:
+    It streams as soon as it can only be a string. All else waits, since it may fail to convert.
+    """
+
+    def __init__(self, allowed: ValueType, emit: Emit, *, quoted: bool = False) -> None:
+        self._types = allowed.types - {"string"}
+        if allowed.any_string and not quoted:
             self._types -= {"number"}
         self._emit = emit
         self._quoted = quoted  # A string, too, is written as JSON.
@@ -128,7 +123,7 @@ class RawValue:
 
     def add(self, text: str) -> None:
         if self._streams:
-            self._emit(escape(text))
+            self._emit(json_escape(text))
             return
         self._held.append(text)
         if self._waits:
@@ -151,7 +146,7 @@ class RawValue:
     def _stream(self) -> None:
         if not self._streams:
             self._streams = True
-            self._emit('"' + escape("".join(self._held)))
+            self._emit('"' + json_escape("".join(self._held)))
 
     def close(self) -> None:
         if not self._streams and (converted := self._convert("".join(self._held).strip())):

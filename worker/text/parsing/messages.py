@@ -1,49 +1,71 @@
-"""Reads a turn that is a series of messages, as in Harmony.
-
-Reads a turn that is a series of messages with fixed headers, as in Muse and Inkling.
-"""
+"""Parses a turn that is a series of messages, each with a header."""
 
 from __future__ import annotations
 
 import re
+from abc import ABC, abstractmethod
 
-from tailrace.worker.text.dialects.dialect import ChannelSyntax, Dialect, HeaderSyntax, TurnState
-from tailrace.worker.text.parsing.cursor import Steps, TextCursor, TurnSink
+from tailrace.worker.text.dialects.dialect import ChannelSyntax, Dialect, TurnState
+from tailrace.worker.text.parsing.cursor import ParseCursor, Steps, TurnSink
 from tailrace.worker.text.parsing.json_text import copy_arguments
-from tailrace.worker.text.parsing.parser import AnswerReader, read_reasoning_message
+from tailrace.worker.text.parsing.parser import AnswerReader
 
 _WORD = re.compile("[^ \t\r\n<{\ud800-\udfff]*")
 _PLAIN_WORDS = ("assistant", "analysis", "commentary", "final", "json", "code")
 _MAX_WORDS = 8
 
 
-class ChannelReader:
-    """Models often garble a header, so its words count in any order, and markers may be missing."""
+class _MessageReader(ABC):
+    _breaks: tuple[str, ...]  # The markers that end a message.
+    _verbatim_breaks: tuple[str, ...] = ()  # Those that also end an answer under a constraint.
 
-    def __init__(
-        self, cursor: TextCursor, events: TurnSink, channels: ChannelSyntax, turn: TurnState
-    ) -> None:
+    def __init__(self, cursor: ParseCursor, events: TurnSink, turn: TurnState) -> None:
         self._cursor = cursor
         self._events = events
-        self._channels = channels
         self._turn = turn
-        self._ends = channels.end, channels.call, channels.finish
-        self._breaks = *self._ends, channels.start, channels.channel
 
     def read(self) -> Steps[None]:
-        cursor = self._cursor
         if self._turn.stage == "reasoning":
             yield from self._reasoning()
         elif self._turn.stage == "answering":
             yield from self._answer()
-        while (yield from cursor.peek()):
-            if (yield from cursor.take(*self._ends)):
-                self._events.markup(cursor.claim())
-            else:
-                yield from self._message()
+        while (yield from self._cursor.peek()):
+            yield from self._message()
+
+    @abstractmethod
+    def _message(self) -> Steps[None]: ...
+
+    def _reasoning(self) -> Steps[None]:
+        self._events.in_reasoning = True
+        yield from self._cursor.drain_until(self._breaks, self._events.reasoning)
+        self._events.in_reasoning = False
+
+    def _answer(self) -> Steps[None]:
+        breaks = self._verbatim_breaks if self._turn.verbatim else self._breaks
+        yield from self._cursor.drain_until(breaks, self._events.text)
+
+
+class ChannelReader(_MessageReader):
+    """Reads messages in a `ChannelSyntax`, as in Harmony.
+
+    Models often garble a header, so its words count in any order, and markers may be missing.
+    """
+
+    def __init__(
+        self, cursor: ParseCursor, events: TurnSink, channels: ChannelSyntax, turn: TurnState
+    ) -> None:
+        super().__init__(cursor, events, turn)
+        self._channels = channels
+        self._ends = channels.end, channels.call, channels.finish
+        self._breaks = *self._ends, channels.start, channels.channel
+        # Only a special token can be told from text that a constraint allowed.
+        self._verbatim_breaks = tuple(marker for marker in self._breaks if len(marker) == 1)
 
     def _message(self) -> Steps[None]:
         cursor, events = self._cursor, self._events
+        if (yield from cursor.take(*self._ends)):
+            events.markup(cursor.drain())
+            return
         words = yield from self._header()
         begun = yield from cursor.take(self._channels.message)
         recipients = [x[3:] for x in words if x.startswith("to=") and x != "to=assistant"]
@@ -51,19 +73,19 @@ class ChannelReader:
         if name and self._turn.tools and (begun or (yield from cursor.sees("{"))):
             yield from self._call(name)
         elif begun and not name:
-            events.markup(cursor.claim())
+            events.markup(cursor.drain())
             is_thought = "final" not in words and any(x.startswith("analysis") for x in words)
             yield from self._reasoning() if is_thought else self._answer()
         elif cursor.exhausted and _says_nothing(words, cut_short=cursor.cut_short):
-            events.markup(cursor.claim())
+            events.markup(cursor.drain())
         else:
             if not begun:
-                events.fault("a message's header cannot be read")
+                events.report_malformed("a message's header cannot be read")
             if "analysis" in words and not name:
-                events.reasoning(cursor.claim())
+                events.reasoning(cursor.drain())
                 yield from self._reasoning()
             else:
-                events.text(cursor.claim())
+                events.text(cursor.drain())
                 yield from self._answer()
 
     def _header(self) -> Steps[list[str]]:
@@ -76,20 +98,11 @@ class ChannelReader:
                 continue
             if (yield from cursor.sees(channels.message, *self._ends)):
                 break
-            cursor.take_stump(*markers, channels.message)
+            cursor.take_partial(*markers, channels.message)
             if not (word := (yield from cursor.span(_WORD))):
                 break
             words.append(word)
         return words
-
-    def _reasoning(self) -> Steps[None]:
-        return read_reasoning_message(self._cursor, self._events, self._breaks)
-
-    def _answer(self) -> Steps[None]:
-        cursor = self._cursor
-        # Only a special token can be told from text that a constraint allowed.
-        breaks = tuple(x for x in self._breaks if len(x) == 1 or not self._turn.verbatim)
-        yield from cursor.scan(breaks, lambda _: self._events.text(cursor.claim()))
 
     def _call(self, name: str) -> Steps[None]:
         cursor, events = self._cursor, self._events
@@ -98,9 +111,9 @@ class ChannelReader:
         if whole or not cursor.cut_short:
             events.end()
         yield from cursor.space()
-        events.markup(cursor.claim())
+        events.markup(cursor.drain())
         if not (yield from cursor.sees(*self._breaks)) and not cursor.exhausted:
-            events.fault("text follows a call's arguments")
+            events.report_malformed("text follows a call's arguments")
             yield from self._answer()
 
 
@@ -111,46 +124,38 @@ def _says_nothing(words: list[str], *, cut_short: bool) -> bool:
     return words in ([], ["assistant"])
 
 
-class HeaderReader:
-    """A message whose header cannot be read is delivered as text, header and all."""
+class HeaderReader(_MessageReader):
+    """Reads messages in a `HeaderSyntax`, as in Muse and Inkling.
+
+    A message whose header cannot be read is delivered as text, header and all.
+    """
 
     def __init__(
-        self,
-        cursor: TextCursor,
-        events: TurnSink,
-        dialect: Dialect,
-        headers: HeaderSyntax,
-        turn: TurnState,
+        self, cursor: ParseCursor, events: TurnSink, dialect: Dialect, turn: TurnState
     ) -> None:
-        self._cursor = cursor
-        self._events = events
-        self._headers = headers
-        self._turn = turn
+        super().__init__(cursor, events, turn)
+        assert dialect.headers
+        self._headers = headers = dialect.headers
         self._calls = AnswerReader(cursor, events, dialect.calls, turn)
         self._thought = dialect.thinking.opener.lstrip()
         self._texts = headers.answer.lstrip(), headers.commentary.lstrip()
         self._breaks = dialect.thinking.closer, dialect.thinking.gap
         self._opener = dialect.calls.opener.strip()
 
-    def read(self) -> Steps[None]:
+    def _message(self) -> Steps[None]:
         cursor = self._cursor
-        if self._turn.stage == "reasoning":
+        yield from cursor.space()
+        fixed = *self._breaks, self._thought, *self._texts
+        if not (seen := (yield from cursor.take(*fixed))):
+            cursor.take_partial(*fixed)
+        if not seen and not cursor.exhausted:
+            yield from self._call()
+            return
+        self._events.markup(cursor.drain())
+        if seen == self._thought:
             yield from self._reasoning()
-        elif self._turn.stage == "answering":
+        elif seen in self._texts:
             yield from self._answer()
-        while (yield from cursor.peek()):
-            yield from cursor.space()
-            fixed = *self._breaks, self._thought, *self._texts
-            if not (seen := (yield from cursor.take(*fixed))):
-                cursor.take_stump(*fixed)
-            if not seen and not cursor.exhausted:
-                yield from self._call()
-                continue
-            self._events.markup(cursor.claim())
-            if seen == self._thought:
-                yield from self._reasoning()
-            elif seen in self._texts:
-                yield from self._answer()
 
     def _call(self) -> Steps[None]:
         cursor, headers = self._cursor, self._headers
@@ -162,16 +167,6 @@ class HeaderReader:
             if (yield from cursor.take(self._opener)):
                 yield from self._calls.block()
                 return
-            self._events.fault("a message's header cannot be read")
-        self._events.text(cursor.claim())
+            self._events.report_malformed("a message's header cannot be read")
+        self._events.text(cursor.drain())
         yield from self._answer()
-
-    def _reasoning(self) -> Steps[None]:
-        return read_reasoning_message(self._cursor, self._events, self._breaks)
-
-    def _answer(self) -> Steps[None]:
-        cursor = self._cursor
-        breaks = (
-            () if self._turn.verbatim else self._breaks
-        )  # A constraint allows no more messages.
-        yield from cursor.scan(breaks, lambda _: self._events.text(cursor.claim()))

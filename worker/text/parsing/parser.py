@@ -1,10 +1,4 @@
-"""Reads an answer: text, with calls in it.
-
-Reads reasoning, which may turn out to hold the turn's calls.
-
-Some models call a tool without closing their reasoning. Whether they have shows only at the end,
-so from a call to a declared tool onwards, reasoning is held back.
-"""
+"""Parses a turn that is optional reasoning and then an answer: text, with tool calls in it."""
 
 from __future__ import annotations
 
@@ -12,9 +6,16 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
-from tailrace.worker.text.dialects.dialect import CallSyntax, Dialect, NamedCallSyntax, TurnState
+from tailrace.worker.text.dialects.dialect import (
+    BraceSyntax,
+    CallSyntax,
+    Dialect,
+    NamedCallSyntax,
+    PairSyntax,
+    TurnState,
+)
 from tailrace.worker.text.parsing.arguments import KeywordReader, PairReader, copy_braces
-from tailrace.worker.text.parsing.cursor import Sink, Steps, TextCursor, TurnSink
+from tailrace.worker.text.parsing.cursor import ParseCursor, Sink, Steps, TurnSink
 from tailrace.worker.text.parsing.json_text import (
     copy_arguments,
     copy_value,
@@ -25,71 +26,108 @@ from tailrace.worker.text.parsing.json_text import (
 _NAME = re.compile('[^\\s<>"{}\\[\\]\ud800-\udfff]*')
 _CALLED_NAME = re.compile('[^\\s<>"(){}\\[\\]\ud800-\udfff]*')  # A parenthesis ends it.
 _SEPARATORS = re.compile(r"[ \t\r\n;]*")
-_ARGUMENT_KEYS = ("arguments", "parameters")
-_IDLE_KEYS = ("id", "type")
+_NEWLINES = re.compile("\n*")
+_IGNORED_KEYS = ("id", "type")
+
+
+def read_plain_turn(
+    cursor: ParseCursor, events: TurnSink, dialect: Dialect, turn: TurnState
+) -> Steps[None]:
+    thinking = dialect.thinking
+    opened = turn.stage == "reasoning"
+    if turn.stage == "fresh" and (dialect.reasons or not turn.verbatim):
+        if not turn.verbatim:
+            yield from cursor.space()
+        opened = bool((yield from cursor.take(thinking.opener, thinking.lead + thinking.opener)))
+
+    if opened:
+        events.in_reasoning = True
+        if not turn.midway:
+            if turn.stage == "reasoning":  # Models repeat what the prompt has opened.
+                yield from cursor.take(thinking.opener)
+            yield from cursor.span(_NEWLINES)
+        events.markup(cursor.drain())
+        yield from _read_reasoning(cursor, events, dialect, turn)
+        events.in_reasoning = False
+
+    if opened or (turn.stage == "reasoned" and not turn.midway):
+        if not turn.verbatim:
+            yield from cursor.span(_NEWLINES)
+        elif opened:  # The grammar put exactly this here, and any more is the answer's own.
+            yield from cursor.take(thinking.gap)
+        events.markup(cursor.drain())
+        cursor.at_line_start = True
+    events.text(cursor.drain())
+    yield from AnswerReader(cursor, events, dialect.calls, turn).read()
 
 
 class AnswerReader:
-    """Markup is held until it names a call. If it never does, it is delivered as text."""
+    """Reads an answer: text, with tool calls in it.
 
-    def __init__(self, cursor: TextCursor, sink: Sink, syntax: CallSyntax, turn: TurnState) -> None:
+    Markup is held back until it names a call. If it never does, it is delivered as text.
+    """
+
+    def __init__(
+        self, cursor: ParseCursor, sink: Sink, syntax: CallSyntax, turn: TurnState
+    ) -> None:
         self._cursor = cursor
         self._sink = sink
         self._syntax = syntax
         self._turn = turn
         self._opener = syntax.opener.strip()
         self._closer = syntax.closer.strip()
-        self._name = name = _CALLED_NAME if syntax.named and syntax.named.keywords else _NAME
+        self._argument_keys = "arguments", "parameters", syntax.arguments_key
+        self._name = name = _CALLED_NAME if syntax.has_keywords else _NAME
         self._odd_names = sorted((x for x in turn.tools if not name.fullmatch(x)), reverse=True)
 
     def read(self, *, at_start: bool = True) -> Steps[None]:
         cursor, turn, named = self._cursor, self._turn, self._syntax.named
         if not turn.tools or (turn.verbatim and not (yield from cursor.sees(self._opener))):
-            yield from cursor.scan((), self._say)
+            yield from cursor.drain_until((), self._sink.text)
             return
         if self._syntax.unmarked and at_start:
             yield from self._unmarked()
         alone = named.before if named and named.stands_alone else ""
-        strays = tuple(map(chr, cursor.spellings))
-        while marker := (yield from cursor.scan((self._opener, alone, *strays), self._say)):
+        markers = self._opener, alone, *map(chr, cursor.spellings)
+        while marker := (yield from cursor.drain_until(markers, self._sink.text)):
             if marker == self._opener:
                 cursor.skip(marker)
                 yield from self.block()
             elif named and marker == alone and cursor.at_line_start:
                 yield from self._alone(named)
             else:
-                self._say(cursor.skip(marker))
+                cursor.skip(marker)
+                self._as_text()
                 if marker != alone:
-                    self._sink.fault("a marker is out of place")
+                    self._sink.report_malformed("a marker is out of place")
 
-    def _say(self, _: str = "") -> None:
-        self._sink.text(self._cursor.claim())
+    def _as_text(self) -> None:
+        self._sink.text(self._cursor.drain())
 
-    def _accept(self) -> None:
-        self._sink.markup(self._cursor.claim())
+    def _as_markup(self) -> None:
+        self._sink.markup(self._cursor.drain())
 
-    def _give_up(self) -> None:
-        self._say()
-        self._sink.fault("a call cannot be read")
+    def _as_malformed(self) -> None:
+        self._as_text()
+        self._sink.report_malformed("a call cannot be read")
 
     def _unmarked(self) -> Steps[None]:
         cursor = self._cursor
         yield from cursor.space()
         while (yield from cursor.sees("{")) and (yield from self._envelope(marked=False)):
-            self._accept()
-            if not (yield from cursor.span(_SEPARATORS)).strip() and not (
-                yield from cursor.sees("{")
-            ):
+            self._as_markup()
+            separator = (yield from cursor.span(_SEPARATORS)).strip()
+            if not separator and not (yield from cursor.sees("{")):
                 break
-        self._say()
+        self._as_text()
 
     def _alone(self, named: NamedCallSyntax) -> Steps[None]:
         if (yield from self._named(named, marked=False)):
-            self._accept()
+            self._as_markup()
             yield from self._cursor.space()
             if (yield from self._cursor.take(self._closer)):
-                self._accept()
-        self._say()
+                self._as_markup()
+        self._as_text()
 
     def block(self) -> Steps[None]:
         """Reads from after the opener to after the closer."""
@@ -106,9 +144,9 @@ class AnswerReader:
             else:
                 break
             if not read:
-                return self._give_up()
+                return self._as_malformed()
             found = True
-            self._accept()
+            self._as_markup()
             if not listed and not self._closer:
                 return None
             yield from cursor.space()
@@ -116,18 +154,18 @@ class AnswerReader:
 
         if listed and (yield from cursor.take("]")):
             found = True  # An empty list says that no tool is needed.
-            self._accept()
+            self._as_markup()
             if not self._closer:
                 return None
             yield from cursor.space()
         if not found:
-            return self._give_up()
+            return self._as_malformed()
         closed = yield from cursor.take(self._closer)
         if not closed:
-            cursor.take_stump(self._closer, named.before if named else "")
+            cursor.take_partial(self._closer, named.before if named else "")
         if closed or cursor.exhausted or (yield from cursor.sees(self._opener)):
-            return self._accept()
-        return self._give_up()
+            return self._as_markup()
+        return self._as_malformed()
 
     def name(self) -> Steps[str]:
         cursor = self._cursor
@@ -136,7 +174,7 @@ class AnswerReader:
     def _may_be_named(self, named: NamedCallSyntax, listed: bool, found: bool) -> Steps[bool]:
         """Whether to read what comes next in a block as a call by name."""
         cursor = self._cursor
-        if named.keywords:  # Nothing but its name begins one.
+        if self._syntax.has_keywords:  # Nothing but its name begins one.
             odd = yield from cursor.sees(*self._odd_names)
             first = yield from cursor.peek()
             return bool(odd or (first and self._name.fullmatch(first)))
@@ -153,7 +191,8 @@ class AnswerReader:
             return False
         yield from cursor.space()
         after = named.after.strip()
-        starts = ("{", named.pairs.key, self._closer) if named.pairs else ("{",)
+        syntax = named.arguments
+        starts = ("{", syntax.key, self._closer) if isinstance(syntax, PairSyntax) else ("{",)
         if not (yield from cursor.take(after) if after else cursor.sees(*starts)):
             return False
 
@@ -164,23 +203,23 @@ class AnswerReader:
         if end:
             yield from cursor.space()
             if not (yield from cursor.take(end)):
-                cursor.take_stump(end)
+                cursor.take_partial(end)
         return True
 
     def _arguments(self, named: NamedCallSyntax, name: str, stops: tuple[str, ...]) -> Steps[bool]:
         cursor, emit = self._cursor, self._sink.arguments
-        if named.braces:
-            return (yield from copy_braces(cursor, emit, named.braces.quote, stops))
+        if isinstance(syntax := named.arguments, BraceSyntax):
+            return (yield from copy_braces(cursor, emit, syntax.quote, stops))
         yield from cursor.space()
-        if named.keywords and not (yield from cursor.sees("{")):
+        if self._syntax.has_keywords and not (yield from cursor.sees("{")):
             if (yield from KeywordReader(cursor, emit, self._syntax.between, self._closer).read()):
                 return True
-            return bool((yield from cursor.scan((self._closer,), emit, stumps=False)))
-        if named.pairs is None or (yield from cursor.sees("{")):
+            return bool((yield from cursor.scan((self._closer,), emit, partials=False)))
+        if not isinstance(syntax, PairSyntax) or (yield from cursor.sees("{")):
             return (yield from copy_arguments(cursor, emit, (*stops, self._opener)))
         tool = self._turn.tools.get(name)
         enforced = tool is not None and self._turn.enforces(tool)
-        reader = PairReader(cursor, self._sink, named.pairs, stops)
+        reader = PairReader(cursor, self._sink, syntax, stops)
         if (yield from reader.read(tool and tool.parameters, enforced=enforced)):
             return True
         return bool((yield from cursor.scan(stops, emit)))
@@ -205,17 +244,15 @@ class AnswerReader:
             if key == "name" and name is None:
                 if not (name := (yield from read_string(cursor))):
                     return False
-            elif (
-                key in (*_ARGUMENT_KEYS, self._syntax.arguments_key) and not delivered and not early
-            ):
+            elif key in self._argument_keys and not delivered and not early:
                 if name is None:
                     yield from copy_arguments(cursor, early.append, stops)
                 else:
                     sink.begin(name)
                     self._end((yield from copy_arguments(cursor, sink.arguments, stops)))
-                    self._accept()
+                    self._as_markup()
                     delivered = True
-            elif key in _IDLE_KEYS:
+            elif key in _IGNORED_KEYS:
                 yield from copy_value(cursor, lambda _: None, stops)
             else:
                 return False
@@ -245,35 +282,25 @@ class AnswerReader:
             self._sink.end()
 
 
-def read_reasoning(
-    cursor: TextCursor, events: TurnSink, dialect: Dialect, turn: TurnState
+def _read_reasoning(
+    cursor: ParseCursor, events: TurnSink, dialect: Dialect, turn: TurnState
 ) -> Steps[None]:
     """Reads from after the opener to after the closer."""
-    draft = _ReasoningSink(events, turn.tools)
-    inner = TextCursor(cursor.spellings)
-    steps = AnswerReader(inner, draft, dialect.calls, replace(turn, verbatim=False)).read(
-        at_start=False
-    )
+    sink = _ReasoningSink(events, turn.tools)
+    inner = ParseCursor(cursor.spellings)
+    reader = AnswerReader(inner, sink, dialect.calls, replace(turn, verbatim=False))
+    steps = reader.read(at_start=False)
 
     def forward(_: str) -> None:
-        inner.feed(cursor.claim_symbols())
+        inner.feed(cursor.drain_symbols())
         next(steps, None)
 
     closer = yield from cursor.scan((dialect.thinking.closer.strip(),), forward)
     inner.end(cut_off=False)
     next(steps, None)
-    draft.release(as_calls=not closer and not cursor.cut_short, closed=bool(closer))
+    sink.release(as_calls=not closer and not cursor.cut_short, closed=bool(closer))
     cursor.skip(closer)
-    events.markup(cursor.claim())
-
-
-def read_reasoning_message(
-    cursor: TextCursor, events: TurnSink, ends: tuple[str, ...]
-) -> Steps[None]:
-    """Reads up to any of `ends`, in a dialect whose calls are messages of their own."""
-    events.in_reasoning = True
-    yield from cursor.scan(ends, lambda _: events.reasoning(cursor.claim()))
-    events.in_reasoning = False
+    events.markup(cursor.drain())
 
 
 @dataclass
@@ -284,6 +311,12 @@ class _HeldText:
 
 
 class _ReasoningSink:
+    """Takes reasoning, which may turn out to hold the turn's calls.
+
+    Some models call a tool without closing their reasoning. Whether they have shows only at the
+    end, so from a call to a declared tool onwards, reasoning is held back.
+    """
+
     def __init__(self, events: TurnSink, tools: Collection[str]) -> None:
         self._events = events
         self._tools = tools
@@ -292,7 +325,7 @@ class _ReasoningSink:
 
     def text(self, text: str) -> None:
         if not self._held:
-            self._say(text)
+            self._emit(text)
         elif text:
             self._held.append(_HeldText(source=[text]))
 
@@ -300,7 +333,7 @@ class _ReasoningSink:
         if self._held:
             self._held[-1].source.append(text)
         else:
-            self._say(text)
+            self._emit(text)
 
     def begin(self, name: str) -> None:
         if self._held or name in self._tools:
@@ -312,19 +345,19 @@ class _ReasoningSink:
 
     def end(self) -> None:
         if len(self._held) == 1 and not self._is_call(self._held[0]):
-            self._say("".join(self._held.pop().source))
+            self._emit("".join(self._held.pop().source))
 
-    def fault(self, cause: str) -> None:
+    def report_malformed(self, cause: str) -> None:
         """Reasoning is free to mention markup."""
 
     def release(self, *, as_calls: bool, closed: bool) -> None:
         calls = []
-        for stretch in self._held:
-            if as_calls and stretch.name and self._is_call(stretch):
-                calls.append((stretch.name, "".join(stretch.arguments)))
-                self._events.markup("".join(stretch.source))
+        for held in self._held:
+            if as_calls and held.name and self._is_call(held):
+                calls.append((held.name, "".join(held.arguments)))
+                self._events.markup("".join(held.source))
             else:
-                self._say("".join(stretch.source))
+                self._emit("".join(held.source))
         if closed or calls:
             self._events.markup("\n" * self._newlines)
         else:
@@ -334,10 +367,10 @@ class _ReasoningSink:
             self._events.arguments(arguments)
             self._events.end()
 
-    def _is_call(self, stretch: _HeldText) -> bool:
-        return stretch.name in self._tools and is_object("".join(stretch.arguments))
+    def _is_call(self, held: _HeldText) -> bool:
+        return held.name in self._tools and is_object("".join(held.arguments))
 
-    def _say(self, text: str) -> None:
+    def _emit(self, text: str) -> None:
         if words := text.rstrip("\n"):
             self._events.reasoning("\n" * self._newlines + words)
             self._newlines = 0

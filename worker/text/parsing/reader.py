@@ -1,19 +1,10 @@
-"""Tells a special token from text that spells it.
-
-Each special token in a dialect's markers is given a lone surrogate as its symbol. Decoded text
-never holds one, so the parser needs nothing but strings.
-
-The parser: one turn, in any dialect.
-
-One choice's whole way from tokens to events.
-"""
+"""One choice's way from tokens to events: decoding, parsing, and then stop strings."""
 
 from __future__ import annotations
 
 import hashlib
 import json
 import math
-import re
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
@@ -30,19 +21,282 @@ from tailrace.protocol.events import (
     Text,
 )
 from tailrace.worker.text.dialects.dialect import Dialect, TurnState
-from tailrace.worker.text.parsing.cursor import Steps, TextCursor, symbols_of
+from tailrace.worker.text.parsing.cursor import ParseCursor, Steps, symbols_of
 from tailrace.worker.text.parsing.json_text import is_object
 from tailrace.worker.text.parsing.messages import ChannelReader, HeaderReader
-from tailrace.worker.text.parsing.parser import AnswerReader, read_reasoning
+from tailrace.worker.text.parsing.parser import read_plain_turn
 from tailrace.worker.text.tokenizer.tokenizer import ByteAlignment, Detokenizer, TextSpan, Tokenizer
 
 log = structlog.get_logger()
-_NEWLINES = re.compile("\n*")
+
+
+class OutputReader:
+    """Turns one choice's tokens into events of reasoning, text and tool calls.
+
+    Its state follows from the job and the tokens alone, so replaying them rebuilds it.
+    """
+
+    def __init__(
+        self, dialect: Dialect, tokenizer: Tokenizer, job: Accepted, *, choice: int, job_id: str
+    ) -> None:
+        self.reasoning_tokens = 0
+        self._dialect = dialect
+        self._tokenizer = tokenizer
+        self._job = job
+        alignment = None if job.reporting.logprobs is None else ByteAlignment()
+        self._detokenizer = Detokenizer(
+            tokenizer,
+            starts_text=job.is_chat,
+            skip_special_tokens=job.reporting.skip_special_tokens,
+            alignment=alignment,
+        )
+        stops = StopMatcher(
+            job.stopping.strings,
+            include=job.reporting.include_stop_string,
+            specials=[tokenizer.added_tokens[id] for id in job.stop_specials],
+        )
+        self._turn = turn = TurnState.of(dialect, tokenizer, job, choice) if job.parses else None
+        self.sink = EventSink(job_id, choice, turn.tools if turn else (), stops, alignment)
+        self._reasonings_ended = 0
+        if turn:
+            self._symbols = symbols = symbols_of(dialect, tokenizer)
+            self._cursor = ParseCursor(symbols.spellings)
+            self._steps = read_turn(self._cursor, self.sink, symbols.dialect, turn)
+            next(self._steps)
+
+    def push(self, token_id: int, may_stop: bool = True, *, last: bool = False) -> list[Output]:
+        """Stop strings count only in text that is released with `may_stop`.
+
+        `last` says that the token ends the choice, as an end token does.
+        """
+        self.sink.may_stop = may_stop
+        left_out = last and not self._job.reporting.include_stop_string
+        if self._is_hidden_stop(token_id, last, left_out):
+            self._hide(token_id, may_stop, last)
+        elif not left_out:
+            was_reasoning = self.sink.in_reasoning
+            self._read(self._spell(token_id) if self._turn else self._detokenizer.push(token_id))
+            self.reasoning_tokens += was_reasoning or self.sink.in_reasoning
+            self._reasonings_ended += was_reasoning and not self.sink.in_reasoning
+        return self.sink.drain()
+
+    def close(self, cut_off: bool) -> list[Output]:
+        """`cut_off` says that the model had not finished."""
+        self._read_rest(cut_off=cut_off)
+        self.sink.close()
+        return self.sink.drain()
+
+    def end_reasoning(self) -> list[int]:
+        """The tokens that close the reasoning by force."""
+        thinking = self._dialect.thinking
+        text = thinking.closer + thinking.gap
+        # Left at a header, the model can still call a tool, but it can also start to reason again.
+        may_call = self._turn and self._turn.tools and not self._reasonings_ended
+        if not may_call:
+            text += self._dialect.answer_header
+        return _continuation(self._tokenizer, text)
+
+    def _read(self, text: str) -> None:
+        if self._turn is None:
+            self.sink.text(text)
+        else:
+            self._cursor.feed(text)
+            next(self._steps, None)
+
+    def _read_rest(self, *, cut_off: bool) -> None:
+        if self._turn:
+            self._cursor.end(cut_off=cut_off)
+        self._read(self._detokenizer.flush())
+
+    def _is_hidden_stop(self, id: int, last: bool, left_out: bool) -> bool:
+        """Whether a stop string spells the token, and would not meet it in the text."""
+        if id not in self._job.stop_specials or self.sink.in_reasoning or self.sink.in_call:
+            return False
+        is_marker = not last and self._turn is not None and id in self._symbols.by_id
+        return left_out or (self._job.reporting.skip_special_tokens and not is_marker)
+
+    def _hide(self, id: int, may_stop: bool, last: bool) -> None:
+        # Where nothing will follow, the parser must give up what it holds before the token.
+        if last or (may_stop and self._tokenizer.added_tokens[id] in self._job.stopping.strings):
+            self._read_rest(cut_off=False)
+        else:
+            self._read(self._detokenizer.flush())
+        self.sink.hide(self._detokenizer.spell(id))
+
+    def _spell(self, id: int) -> str:
+        tokenizer = self._tokenizer
+        if symbol := self._symbols.by_id.get(id):
+            unfinished = self._detokenizer.flush()
+            self._detokenizer.spell(id)
+            return unfinished + symbol
+        text = self._detokenizer.push(id)
+        is_stop = (
+            id == tokenizer.eos_id
+            or id in self._job.stopping.token_ids
+            or tokenizer.added_tokens.get(id) in self._dialect.stops
+        )
+        if not text and not is_stop and (id in tokenizer.special_ids or id not in tokenizer):
+            self.sink.report_malformed(f"token {id} is special or unknown, and was left out")
+        return text
+
+
+def _continuation(tokenizer: Tokenizer, text: str) -> list[int]:
+    """Tokens for text that does not start a prompt, so without SentencePiece's leading space."""
+    ids = tokenizer.encode(text, add_special_tokens=False)
+    return [id for id in ids if " " in text or tokenizer.piece(id) != b" "]
+
+
+def read_turn(
+    cursor: ParseCursor, sink: EventSink, dialect: Dialect, turn: TurnState
+) -> Steps[None]:
+    """The parser of one turn. Advance it after each time that the cursor is fed."""
+    if dialect.channels:
+        return ChannelReader(cursor, sink, dialect.channels, turn).read()
+    if dialect.headers:
+        return HeaderReader(cursor, sink, dialect, turn).read()
+    return read_plain_turn(cursor, sink, dialect, turn)
+
+
+class EventSink:
+    """The `TurnSink` that gathers one choice's events. Nothing after a stop string counts."""
+
+    def __init__(
+        self,
+        job_id: str,
+        choice: int,
+        tools: Collection[str],
+        stops: StopMatcher,
+        alignment: ByteAlignment | None = None,
+    ) -> None:
+        self.may_stop = True
+        self.in_reasoning = False
+        self.calls = self.malformed = self.undeclared = 0  # A call counts once it is complete.
+        self._job_id = job_id
+        self._choice = choice
+        self._tools = tools
+        self._stops = stops
+        self._alignment = alignment
+        self._events: list[Output] = []
+        self._index = -1
+        self._arguments: list[str] = []
+        self._space: list[TextSpan] = []  # It is only framing if a call comes next.
+        self._after_call = False
+        self._offset = 0  # Characters that the parser has handed on, and hidden ones among them.
+        self._hidden: deque[TextSpan] = deque()  # They wait for what the parser still holds.
+
+    @property
+    def stop_matched(self) -> str | None:
+        return self._stops.matched
+
+    @property
+    def in_call(self) -> bool:
+        return self.calls <= self._index
+
+    def drain(self) -> list[Output]:
+        events, self._events = self._events, []
+        return events
+
+    def reasoning(self, text: str) -> None:
+        self.markup(text)
+        if text:
+            self._add(Reasoning(self._choice, text))
+
+    def text(self, text: str) -> None:
+        for span in self._spans(text):
+            if not self._tools:
+                self._emit_text([span])
+            elif words := span.text.rstrip():
+                self._emit_text([*self._space, TextSpan(span.start, words)])
+                self._space = [TextSpan(span.start + len(words), span.text[len(words) :])]
+                self._after_call = False
+            else:
+                self._space.append(span)
+
+    def markup(self, text: str) -> None:
+        for _ in self._spans(text):
+            pass
+
+    def hide(self, token: TextSpan) -> None:
+        """Takes a special token that the parser does not get, for the stop strings to see."""
+        self._hidden.append(token._replace(hidden=True))
+        self.markup("")
+
+    def begin(self, name: str) -> None:
+        if self.stop_matched is not None:
+            return
+        self._space.clear()
+        self._release()
+        self._after_call = True
+        self._index += 1
+        self._arguments.clear()
+        self.undeclared += name not in self._tools
+        key = json.dumps([self._job_id, self._choice, self._index]).encode()
+        id = f"call_{hashlib.sha256(key).hexdigest()[:24]}"
+        self._add(CallStart(self._choice, self._index, id, name))
+
+    def arguments(self, text: str) -> None:
+        if text:
+            self._arguments.append(text)
+            self._add(Arguments(self._choice, self._index, text))
+
+    def end(self) -> None:
+        if self.stop_matched is None:
+            if not is_object("".join(self._arguments)):
+                self.report_malformed("a call's arguments are not a JSON object")
+            self.calls += 1
+            self._add(CallEnd(self._choice, self._index))
+
+    def report_malformed(self, cause: str) -> None:
+        if self.stop_matched is not None:
+            return
+        if not self.malformed:  # A model that has lost its way may err at every token.
+            log.warning("malformed output", request_id=self._job_id, cause=cause)
+        self.malformed += 1
+
+    def close(self) -> None:
+        if not self._after_call:
+            self._emit_text(self._space)
+        self._release()
+
+    def _spans(self, text: str) -> Iterator[TextSpan]:
+        """Cuts the parser's text at hidden tokens, and deals with each of those in its turn."""
+        while self._hidden and (before := self._hidden[0].start - self._offset) <= len(text):
+            yield TextSpan(self._offset, text[:before])
+            token, text = self._hidden.popleft(), text[before:]
+            self._offset = token.start + len(token.text)
+            if not self.in_reasoning and not self.in_call:
+                self._emit_text(
+                    [*(x._replace(hidden=self._after_call) for x in self._space), token]
+                )
+                self._space = []
+        yield TextSpan(self._offset, text)
+        self._offset += len(text)
+
+    def _emit_text(self, spans: list[TextSpan]) -> None:
+        self._add_text([part for span in spans for part in self._stops.push(span, self.may_stop)])
+
+    def _release(self) -> None:
+        self._add_text(self._stops.flush())
+
+    def _add_text(self, spans: list[TextSpan]) -> None:
+        if text := "".join([span.text for span in spans]):
+            source = self._alignment.source(spans) if self._alignment else None
+            self._events.append(Text(self._choice, text, source))
+
+    def _add(self, event: Output) -> None:
+        if self.stop_matched is not None:
+            return
+        last = self._events[-1] if self._events else None
+        if isinstance(event, Arguments) and isinstance(last, Arguments):
+            self._events[-1] = Arguments(event.choice, event.index, last.text + event.text)
+        else:
+            self._events.append(event)
 
 
 class StopMatcher:
-    """The stop string that ends first wins; of those that end together, the longest.
+    """Finds stop strings in text that arrives in pieces.
 
+    The string that ends first wins, and of those that end together, the longest.
     Only a string that spells one of `specials` sees hidden text, so `end` does not stop at
     `<|im_end|>`. With `include` the stop string is part of the output, hidden text and all.
     """
@@ -56,10 +310,10 @@ class StopMatcher:
         self._in_all = _StringSearch(x for x in strings if any(token in x for token in specials))
         self._held: deque[TextSpan] = deque()  # One character each.
 
-    def push(self, span: TextSpan, armed: bool = True) -> list[TextSpan]:
+    def push(self, span: TextSpan, may_stop: bool = True) -> list[TextSpan]:
         """Returns the text that is safe to release, and nothing once a string has matched.
 
-        A stop string counts if its last character arrives armed, wherever it began.
+        A stop string counts if its last character arrives with `may_stop`, wherever it began.
         """
         if self.matched is not None:
             return []
@@ -68,7 +322,9 @@ class StopMatcher:
         searches = [self._in_all] if span.hidden else [self._in_shown, self._in_all]
         for offset, character in enumerate(span.text, span.start):
             self._held.append(TextSpan(offset, character, span.hidden))
-            if matches := [x for search in searches if (x := search.add(offset, character, armed))]:
+            if matches := [
+                x for search in searches if (x := search.add(offset, character, may_stop))
+            ]:
                 return self._stop(min(matches))
         if self._include:  # All that is in doubt is whether hidden text will show.
             return self._release(self._in_all.start)
@@ -115,11 +371,11 @@ class _StringSearch:
         """Whether no string is under way, and none can begin in the text."""
         return not self._partial and self._initials.isdisjoint(text)
 
-    def add(self, offset: int, character: str, armed: bool) -> TextSpan | None:
+    def add(self, offset: int, character: str, may_stop: bool) -> TextSpan | None:
         """Returns the longest string that the character completes."""
         self._partial += character
         self._offsets.append(offset)
-        if armed and self._partial.endswith(self._strings):
+        if may_stop and self._partial.endswith(self._strings):
             string = max(filter(self._partial.endswith, self._strings), key=len)
             return TextSpan(self._offsets[-len(string)], string)
         while self._partial and not self._may_grow():
@@ -135,309 +391,3 @@ class _StringSearch:
         # In sorted order, a string's extensions come straight after it.
         index = bisect_right(self._strings, self._partial)
         return index < len(self._strings) and self._strings[index].startswith(self._partial)
-
-
-class EventSink:
-    """Gathers one choice's events. Nothing that follows a stop string counts."""
-
-    def __init__(
-        self,
-        job_id: str,
-        choice: int,
-        tools: Collection[str],
-        stops: StopMatcher,
-        alignment: ByteAlignment | None = None,
-    ) -> None:
-        self.armed = True
-        self.in_reasoning = False
-        self.calls = self.malformed = self.undeclared = 0
-        self._job_id = job_id
-        self._choice = choice
-        self._tools = tools
-        self._stops = stops
-        self._alignment = alignment
-        self._events: list[Output] = []
-        self._index = -1
-        self._arguments: list[str] = []
-        self._space: list[TextSpan] = []  # It is only framing if a call comes next.
-        self._after_call = False
-        self._offset = 0  # Characters that the parser has handed on, and hidden ones among them.
-        self._hidden: deque[TextSpan] = deque()  # They wait for what the parser still holds.
-
-    @property
-    def in_answer(self) -> bool:
-        """Neither in reasoning nor in a call."""
-        return not self.in_reasoning and self.calls > self._index
-
-    def drain(self) -> list[Output]:
-        events, self._events = self._events, []
-        return events
-
-    def reasoning(self, text: str) -> None:
-        self._pass_over(text)
-        if text:
-            self._add(Reasoning(self._choice, text))
-
-    def text(self, text: str) -> None:
-        for span in self._spans(text):
-            if not self._tools:
-                self._say([span])
-            elif words := span.text.rstrip():
-                self._say([*self._space, TextSpan(span.start, words)])
-                self._space = [TextSpan(span.start + len(words), span.text[len(words) :])]
-                self._after_call = False
-            else:
-                self._space.append(span)
-
-    def markup(self, text: str) -> None:
-        self._pass_over(text)
-
-    def hide(self, token: TextSpan) -> None:
-        """Takes a special token that the parser does not get, for the stop strings to see."""
-        self._hidden.append(token._replace(hidden=True))
-        self._pass_over("")
-
-    def begin(self, name: str) -> None:
-        if self._stops.matched is not None:
-            return
-        self._space.clear()
-        self._release()
-        self._after_call = True
-        self._index += 1
-        self._arguments.clear()
-        self.undeclared += name not in self._tools
-        key = json.dumps([self._job_id, self._choice, self._index]).encode()
-        id = f"call_{hashlib.sha256(key).hexdigest()[:24]}"
-        self._add(CallStart(self._choice, self._index, id, name))
-
-    def arguments(self, text: str) -> None:
-        if text:
-            self._arguments.append(text)
-            self._add(Arguments(self._choice, self._index, text))
-
-    def end(self) -> None:
-        if self._stops.matched is None:
-            if not is_object("".join(self._arguments)):
-                self.fault("a call's arguments are not a JSON object")
-            self.calls += 1
-            self._add(CallEnd(self._choice, self._index))
-
-    def fault(self, cause: str) -> None:
-        if self._stops.matched is not None:
-            return
-        if not self.malformed:  # A model that has lost its way may err at every token.
-            log.warning("malformed output", request_id=self._job_id, cause=cause)
-        self.malformed += 1
-
-    def close(self) -> None:
-        if not self._after_call:
-            self._say(self._space)
-        self._release()
-
-    def _pass_over(self, text: str) -> None:
-        for _ in self._spans(text):
-            pass
-
-    def _spans(self, text: str) -> Iterator[TextSpan]:
-        """Cuts the parser's text at hidden tokens, and deals with each of those in its turn."""
-        while self._hidden and (before := self._hidden[0].start - self._offset) <= len(text):
-            yield TextSpan(self._offset, text[:before])
-            token, text = self._hidden.popleft(), text[before:]
-            self._offset = token.start + len(token.text)
-            if self.in_answer:
-                self._say([*(x._replace(hidden=self._after_call) for x in self._space), token])
-                self._space = []
-        yield TextSpan(self._offset, text)
-        self._offset += len(text)
-
-    def _say(self, spans: list[TextSpan]) -> None:
-        self._add_text([part for span in spans for part in self._stops.push(span, self.armed)])
-
-    def _release(self) -> None:
-        self._add_text(self._stops.flush())
-
-    def _add_text(self, spans: list[TextSpan]) -> None:
-        if text := "".join([span.text for span in spans]):
-            source = self._alignment.source(spans) if self._alignment else None
-            self._events.append(Text(self._choice, text, source))
-
-    def _add(self, event: Output) -> None:
-        if self._stops.matched is not None:
-            return
-        last = self._events[-1] if self._events else None
-        if isinstance(event, Arguments) and isinstance(last, Arguments):
-            self._events[-1] = Arguments(event.choice, event.index, last.text + event.text)
-        else:
-            self._events.append(event)
-
-
-def read_turn(
-    cursor: TextCursor, events: EventSink, dialect: Dialect, turn: TurnState
-) -> Steps[None]:
-    if dialect.channels:
-        yield from ChannelReader(cursor, events, dialect.channels, turn).read()
-        return
-    if dialect.headers:
-        yield from HeaderReader(cursor, events, dialect, dialect.headers, turn).read()
-        return
-
-    thinking = dialect.thinking
-    opened = turn.stage == "reasoning"
-    if turn.stage == "fresh" and (dialect.reasons or not turn.verbatim):
-        if not turn.verbatim:
-            yield from cursor.space()
-        opened = bool((yield from cursor.take(thinking.opener, thinking.lead + thinking.opener)))
-
-    if opened:
-        events.in_reasoning = True
-        if not turn.midway:
-            if turn.stage == "reasoning":  # Models repeat what the prompt has opened.
-                yield from cursor.take(thinking.opener)
-            yield from cursor.span(_NEWLINES)
-        events.markup(cursor.claim())
-        yield from read_reasoning(cursor, events, dialect, turn)
-        events.in_reasoning = False
-
-    if opened or (turn.stage == "reasoned" and not turn.midway):
-        if not turn.verbatim:
-            yield from cursor.span(_NEWLINES)
-        elif opened:  # The grammar put exactly this here, and any more is the answer's own.
-            yield from cursor.take(thinking.gap)
-        events.markup(cursor.claim())
-        cursor.at_line_start = True
-    events.text(cursor.claim())
-    yield from AnswerReader(cursor, events, dialect.calls, turn).read()
-
-
-class OutputReader:
-    """Its state follows from the job and the tokens alone, so replaying them rebuilds it."""
-
-    def __init__(
-        self, dialect: Dialect, tokenizer: Tokenizer, job: Accepted, *, choice: int, job_id: str
-    ) -> None:
-        self.reasoning_tokens = 0
-        self._dialect = dialect
-        self._tokenizer = tokenizer
-        self._job = job
-        alignment = None if job.reporting.logprobs is None else ByteAlignment()
-        self._detokenizer = Detokenizer(
-            tokenizer,
-            starts_text=job.is_chat,
-            skip_special_tokens=job.reporting.skip_special_tokens,
-            alignment=alignment,
-        )
-        self._stops = StopMatcher(
-            job.stopping.strings,
-            include=job.reporting.include_stop_string,
-            specials=[tokenizer.added_tokens[id] for id in job.stop_specials],
-        )
-        self._turn = turn = TurnState.of(dialect, tokenizer, job, choice) if job.parses else None
-        self._events = EventSink(job_id, choice, turn.tools if turn else (), self._stops, alignment)
-        self._thoughts_ended = 0
-        if turn:
-            self._symbols = symbols = symbols_of(dialect, tokenizer)
-            self._cursor = TextCursor(symbols.spellings)
-            self._steps = read_turn(self._cursor, self._events, symbols.dialect, turn)
-            next(self._steps)
-
-    @property
-    def stop_matched(self) -> str | None:
-        return self._stops.matched
-
-    @property
-    def in_reasoning(self) -> bool:
-        return self._events.in_reasoning
-
-    @property
-    def calls(self) -> int:
-        """How many calls are complete."""
-        return self._events.calls
-
-    @property
-    def malformed(self) -> int:
-        return self._events.malformed
-
-    @property
-    def undeclared(self) -> int:
-        return self._events.undeclared
-
-    def push(self, token_id: int, armed: bool = True, *, last: bool = False) -> list[Output]:
-        """Stop strings count only in text that is released while `armed`.
-
-        `last` says that the token ends the choice, as an end token does.
-        """
-        self._events.armed = armed
-        left_out = last and not self._job.reporting.include_stop_string
-        if self._is_hidden_stop(token_id, last, left_out):
-            self._hide(token_id, armed, last)
-        elif not left_out:
-            was_reasoning = self.in_reasoning
-            self._read(self._spell(token_id) if self._turn else self._detokenizer.push(token_id))
-            self.reasoning_tokens += was_reasoning or self.in_reasoning
-            self._thoughts_ended += was_reasoning and not self.in_reasoning
-        return self._events.drain()
-
-    def close(self, cut_off: bool) -> list[Output]:
-        """`cut_off` says that the model had not finished."""
-        self._read_rest(cut_off=cut_off)
-        self._events.close()
-        return self._events.drain()
-
-    def end_reasoning(self) -> list[int]:
-        """The tokens that close the reasoning by force."""
-        thinking = self._dialect.thinking
-        text = thinking.closer + thinking.gap
-        # Left at a header, the model can still call a tool, but it can also start to reason again.
-        may_call = self._turn and self._turn.tools and not self._thoughts_ended
-        if not may_call:
-            text += self._dialect.answer_header
-        return _continuation(self._tokenizer, text)
-
-    def _read(self, text: str) -> None:
-        if self._turn is None:
-            self._events.text(text)
-        else:
-            self._cursor.feed(text)
-            next(self._steps, None)
-
-    def _read_rest(self, *, cut_off: bool) -> None:
-        if self._turn:
-            self._cursor.end(cut_off=cut_off)
-        self._read(self._detokenizer.flush())
-
-    def _is_hidden_stop(self, id: int, last: bool, left_out: bool) -> bool:
-        """Whether a stop string spells the token, and would not meet it in the text."""
-        if id not in self._job.stop_specials or not self._events.in_answer:
-            return False
-        is_marker = not last and self._turn is not None and id in self._symbols.by_id
-        return left_out or (self._job.reporting.skip_special_tokens and not is_marker)
-
-    def _hide(self, id: int, armed: bool, last: bool) -> None:
-        # Where nothing will follow, the parser must give up what it holds before the token.
-        if last or (armed and self._tokenizer.added_tokens[id] in self._job.stopping.strings):
-            self._read_rest(cut_off=False)
-        else:
-            self._read(self._detokenizer.flush())
-        self._events.hide(self._detokenizer.spell(id))
-
-    def _spell(self, id: int) -> str:
-        tokenizer = self._tokenizer
-        if symbol := self._symbols.by_id.get(id):
-            unfinished = self._detokenizer.flush()
-            self._detokenizer.spell(id)
-            return unfinished + symbol
-        text = self._detokenizer.push(id)
-        is_stop = (
-            id == tokenizer.eos_id
-            or id in self._job.stopping.token_ids
-            or tokenizer.added_tokens.get(id) in self._dialect.stops
-        )
-        if not text and not is_stop and (id in tokenizer.special_ids or id not in tokenizer):
-            self._events.fault(f"token {id} is special or unknown, and was left out")
-        return text
-
-
-def _continuation(tokenizer: Tokenizer, text: str) -> list[int]:
-    """Tokens for text that does not start a prompt, so without SentencePiece's leading space."""
-    ids = tokenizer.encode(text, add_special_tokens=False)
-    return [id for id in ids if " " in text or tokenizer.piece(id) != b" "]

@@ -1,4 +1,4 @@
-"""Tells a template's dialect, by having it render a call and reading that back."""
+"""Detects a template's dialect, by having it render a call and parsing that back."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from tailrace.protocol.events import Arguments, CallStart
 from tailrace.protocol.jobs import Tool, ToolCall
 from tailrace.worker.text.dialects.dialect import Dialect, TurnState
 from tailrace.worker.text.dialects.table import DIALECTS
-from tailrace.worker.text.parsing.cursor import TextCursor
+from tailrace.worker.text.parsing.cursor import ParseCursor
 from tailrace.worker.text.parsing.reader import EventSink, StopMatcher, read_turn
 from tailrace.worker.text.templates.tools import declare
 from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
@@ -40,7 +40,7 @@ _HERMES = DIALECTS["hermes"]
 
 
 def detect(source: str, template: jinja2.Template, tokenizer: Tokenizer) -> Dialect:
-    """A template that lists no tools and has no known syntax gets Hermes, which is then taught."""
+    """A template that lists no tools and has no known syntax gets Hermes, which we prompt for."""
     dialect = _by_calls(source, template, tokenizer) or replace(_HERMES, name=UNKNOWN)
     opener = dialect.thinking.opener
     reasons = opener in source or any(
@@ -51,16 +51,18 @@ def detect(source: str, template: jinja2.Template, tokenizer: Tokenizer) -> Dial
 
 def _by_calls(source: str, template: jinja2.Template, tokenizer: Tokenizer) -> Dialect | None:
     samples = _Samples(template, tokenizer.named_tokens)
-    signed = [x for x in DIALECTS.values() if any(sign in source for sign in x.signs)]
+    hinted = [
+        x for x in DIALECTS.values() if any(signature in source for signature in x.signatures)
+    ]
     if turns := samples.calling_turns():
         # A parser takes more than its own syntax, so one that also writes the same goes first.
         exact = [x for x in DIALECTS.values() if any(x.write_calls([_CALL]) in t for t in turns)]
-        candidates = [*signed, *exact, _HERMES, *DIALECTS.values()]
+        candidates = [*hinted, *exact, _HERMES, *DIALECTS.values()]
         if read := next((x for x in candidates if any(_reads_back(x, t) for t in turns)), None):
             return read
     # Where the server lists the tools, it also says how to call them, and writes past calls so.
-    if not samples.list_tools() or (signed and not turns):
-        return next(iter(signed), _HERMES)
+    if not samples.list_tools() or (hinted and not turns):
+        return next(iter(hinted), _HERMES)
     if turns:
         return None
     # It lists tools and drops calls, so only the vocabulary can tell how the model makes them.
@@ -107,14 +109,14 @@ def _contents(text: str) -> Iterator[object]:
     yield [{"type": "text", "text": text}]
 
 
-class _QuietEvents(EventSink):
-    def fault(self, cause: str) -> None:
+class _QuietSink(EventSink):
+    def report_malformed(self, cause: str) -> None:
         """A sample holds more than the model would write, and most dialects are the wrong one."""
 
 
 def _reads_back(dialect: Dialect, text: str) -> bool:
     turn = TurnState("fresh", midway=False, tools={_TOOL.name: _TOOL}, forced=False, verbatim=False)
-    cursor, sink = TextCursor({}), _QuietEvents("", 0, turn.tools, StopMatcher((), include=False))
+    cursor, sink = ParseCursor({}), _QuietSink("", 0, turn.tools, StopMatcher((), include=False))
     cursor.feed(text)
     cursor.end(cut_off=False)
     next(read_turn(cursor, sink, dialect, turn), None)

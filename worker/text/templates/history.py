@@ -1,14 +1,9 @@
-"""Gives every call an id of its own and exactly one result, whatever the template.
+"""Rewrites a conversation into one that a template renders whole.
 
-Each step looks only at earlier turns and at the current one's results, so a conversation that
-grows keeps its beginning.
-
-Keeps each image's place while a conversation is paired, escaped and fitted.
-
-Those steps move and join plain text. So an image travels as a mark in its message's text, and
-becomes a part of its own only as the template is given the message.
-
-Rewrites a conversation into one that a template renders whole.
+`pair` first gives every call an id of its own and exactly one result. `HistoryFitter` then works
+around what the template cannot take. Each step looks only at earlier turns and at the current
+one's results, so the next prompt extends the last, and hits the prefix cache. A conversation
+that the template renders faithfully is left as it is, and gets the tokens that transformers gives.
 """
 
 from __future__ import annotations
@@ -27,9 +22,9 @@ from tailrace.worker.text.dialects.dialect import Dialect
 from tailrace.worker.text.templates.tools import arguments_object, arguments_text
 from tailrace.worker.text.tokenizer.markers import new_tag
 
-NO_RESULT = "(no result)"
+_NO_RESULT = "(no result)"
 
-_DIGITS = 6
+_MARK_DIGITS = 6
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 _HARMONY_TURN = "<|start|>assistant"
 
@@ -50,7 +45,7 @@ def pair(messages: Sequence[Message], *, expects_reply: bool) -> list[Message]:
             # Most templates tell results apart by position alone, so a gap would shift the rest.
             if rest or expects_reply or number < len(rounds):
                 paired += [
-                    Message("tool", answers.get(index, NO_RESULT), call.name, call_id=call.id)
+                    Message("tool", answers.get(index, _NO_RESULT), call.name, call_id=call.id)
                     for index, call in enumerate(calls)
                 ]
         paired += others
@@ -65,23 +60,23 @@ def _rounds(messages: Sequence[Message]) -> Iterator[tuple[Message | None, list[
         if message.role != "assistant":
             rest.append(message)
         elif turn and turn.calls and not rest:  # One turn, which the client replays in parts.
-            turn = joined(turn, message)
+            turn = _joined(turn, message)
         else:
             yield turn, rest
             turn, rest = message, []
     yield turn, rest
 
 
-def joined(first: Message, second: Message) -> Message:
+def _joined(first: Message, second: Message) -> Message:
     return replace(
         first,
-        content=paragraphs(first.content, second.content),
-        reasoning=paragraphs(first.reasoning, second.reasoning) or None,
+        content=_paragraphs(first.content, second.content),
+        reasoning=_paragraphs(first.reasoning, second.reasoning) or None,
         calls=first.calls + second.calls,
     )
 
 
-def paragraphs(*texts: str | None) -> str:
+def _paragraphs(*texts: str | None) -> str:
     return "\n\n".join(filter(None, texts))
 
 
@@ -119,7 +114,10 @@ def _unique(id: str, taken: set[str]) -> str:
 
 
 class ImageMarks:
-    """Drawn anew for each rendering, so no client's text can hold one."""
+    """Placeholders that keep each image's place while its message's text is moved and joined.
+
+    They are drawn anew for each rendering, so no client's text can hold one.
+    """
 
     def __init__(self) -> None:
         self._tag = new_tag()
@@ -131,14 +129,14 @@ class ImageMarks:
             return message
         text, start = "", 0
         for image in message.images:
-            mark = f"{self._tag}{len(self._images):0{_DIGITS}}"
+            mark = f"{self._tag}{len(self._images):0{_MARK_DIGITS}}"
             text += message.content[start : image.at] + mark
             start = image.at
             self._images.append(image)
         return replace(message, content=text + message.content[start:], images=())
 
     def read(self, text: str) -> list[ImageRef]:
-        return [self._images[int(mark[-_DIGITS:])] for mark in self._split(text)[1::2]]
+        return [self._images[int(mark[-_MARK_DIGITS:])] for mark in self._split(text)[1::2]]
 
     def around(self, text: str, change: Callable[[str], str]) -> str:
         """Changes each stretch between marks by itself, as a template may rearrange them."""
@@ -162,11 +160,11 @@ class ImageMarks:
     def _split(self, text: str) -> list[str]:
         if not self._images:
             return [text]
-        return re.split(rf"({self._tag}\d{{{_DIGITS}}})", text)
+        return re.split(rf"({self._tag}\d{{{_MARK_DIGITS}}})", text)
 
 
 def in_prompt_order(messages: Sequence[Message]) -> list[ImageRef]:
-    """Results move to their calls, and take their images along. Fitting keeps that order."""
+    """The images as the prompt shows them: a tool's result moves to its call, with its images."""
     if not any(message.images for message in messages):
         return []
     marks = ImageMarks()
@@ -185,32 +183,32 @@ def with_first_images(chat: Chat, count: int) -> Chat:
 
 @dataclass(frozen=True)
 class TemplateTraits:
-    """What a template renders faithfully. The defaults ask the least of it."""
+    """What a template renders faithfully. Comments say what is done for one that does not."""
 
-    needs_parts: bool = False  # Content must be a list of parts.
-    tools: bool = False
-    skipped_parameters: frozenset[str] = frozenset()  # Names that it mistakes for keywords.
-    system: bool = False
-    several_systems: bool = False
-    later_system: bool = False
-    repeated_roles: bool = False
-    empty_turns: bool = False
-    any_opening: bool = False  # No user turn has to come first.
-    calls: Literal["object", "text"] | None = None  # The form that arguments take.
-    long_ids: bool = False
-    parallel_calls: bool = False
+    needs_parts: bool = False  # If set, content becomes a list of parts.
+    tools: bool = False  # They are listed in the system prompt.
+    skipped_parameters: frozenset[str] = frozenset()  # These look like keywords, and are tagged.
+    system: bool = False  # The system prompt becomes a user's turn.
+    several_systems: bool = False  # They are joined.
+    later_system: bool = False  # It becomes a user's turn.
+    repeated_roles: bool = False  # The turns are joined.
+    empty_turns: bool = False  # They get a space.
+    any_opening: bool = False  # An empty user's turn comes first.
+    calls: Literal["object", "text"] | None = None  # The arguments' form. The dialect writes them.
+    long_ids: bool = False  # They are hashed to nine characters.
+    parallel_calls: bool = False  # Each call gets a turn.
     # Where text beside calls goes. With `None`, the dialect writes that turn's calls after it.
     beside_calls: Literal["content", "commentary", "own turn"] | None = None
-    results: bool = False
-    results_in_turn: bool = False  # They go in the calling turn's `tool_responses`.
-    user_after_result: bool = False
+    results: bool = False  # The dialect writes them into a user's turn.
+    results_in_turn: bool = False  # If set, they go in the calling turn's `tool_responses`.
+    user_after_result: bool = False  # An empty assistant's turn comes between.
     reasoning_key: str = "reasoning_content"
-    reasoning_needs_calls: bool = False  # It is kept only in a turn with calls.
+    reasoning_needs_calls: bool = False  # If set, reasoning stays in the turn with the calls.
 
 
 @dataclass
 class HistoryFitter:
-    """One conversation on its way through a template.
+    """Fits one conversation to a template's traits.
 
     Content and reasoning arrive escaped, so the markers that are added here count as markers.
     """
@@ -246,7 +244,7 @@ class HistoryFitter:
     def _system(self, leading: list[Message], tool_prompt: str) -> list[Message]:
         if not tool_prompt and (self.traits.several_systems or not leading):
             return leading
-        text = paragraphs(*(message.content for message in leading), tool_prompt)
+        text = _paragraphs(*(message.content for message in leading), tool_prompt)
         if not self.traits.system:
             return [Message("user", text)]
         return [replace(leading[0], content=text) if leading else Message("system", text)]
@@ -310,7 +308,7 @@ class HistoryFitter:
             last = ordered[-1].role if ordered else None
             same = turn.role == last and last in ("user", "assistant")
             if same and not traits.repeated_roles and not self._stands_alone(turn):
-                ordered[-1] = joined(ordered[-1], turn)
+                ordered[-1] = _joined(ordered[-1], turn)
                 continue
             if last == "tool" and turn.role in ("user", "system") and not traits.user_after_result:
                 ordered.append(Message("assistant"))

@@ -39,62 +39,64 @@ _UNFITTED = TemplateTraits(
 
 
 def probe(render: Render, dialect: Dialect, thinking_on: Mapping[str, Any]) -> TemplateTraits:
-    """Starts from the least that a template can take, and keeps each liberty that loses nothing."""
-    trial = _Prober(render, dialect)
-    if not (trial.adopt("u a u") or trial.adopt("u a u", needs_parts=True)):
+    """Starts from the least that a template can take, and keeps each trait that loses nothing."""
+    prober = _Prober(render, dialect)
+    if not (prober.adopt("u a u") or prober.adopt("u a u", needs_parts=True)):
         return _UNFITTED
-    if _NAME in trial.text("u", replace(trial.traits, tools=True), _TOOLS):
-        trial.traits = replace(trial.traits, tools=True)
-        _probe_parameters(trial)
-    if trial.adopt("s u", system=True):
-        trial.adopt("s s u", several_systems=True)
-    trial.adopt("u u a a u", repeated_roles=True)
-    if not trial.takes_opener_for_user():
-        trial.adopt("a u", "s a u", "s", "a", any_opening=True)
+    if _NAME in prober.text("u", replace(prober.traits, tools=True), _TOOLS):
+        prober.traits = replace(prober.traits, tools=True)
+        _probe_parameters(prober)
+    if prober.adopt("s u", system=True):
+        prober.adopt("s s u", several_systems=True)
+    prober.adopt("u u a a u", repeated_roles=True)
+    if not prober.takes_opener_for_user():
+        prober.adopt("a u", "s a u", "s", "a", any_opening=True)
 
-    _probe_calls(trial)
-    trial.adopt("u c u", user_after_result=True)
-    trial.adopt("s u a s u a u s", "u s a u", "u s u", "u c s", later_system=True)
-    trial.adopt("S U A u", "u C a u", empty_turns=True)
+    _probe_calls(prober)
+    prober.adopt("u c u", user_after_result=True)
+    prober.adopt("s u a s u a u s", "u s a u", "u s u", "u c s", later_system=True)
+    prober.adopt("S U A u", "u C a u", empty_turns=True)
 
     for script in ("u R c", "u r", "u R u", "u R"):
         for key in ("reasoning_content", "reasoning", "thinking"):
-            traits = replace(trial.traits, reasoning_key=key, reasoning_needs_calls=script == "u r")
-            if "probe_thought" in trial.text(script, traits, None, thinking_on):
+            traits = replace(
+                prober.traits, reasoning_key=key, reasoning_needs_calls=script == "u r"
+            )
+            if "probe_thought" in prober.text(script, traits, None, thinking_on):
                 return traits
-    return trial.traits
+    return prober.traits
 
 
-def _probe_parameters(trial: _Prober) -> None:
+def _probe_parameters(prober: _Prober) -> None:
     properties = {name: {"type": "string", "description": f"probe_{name}"} for name in _KEYWORDS}
     tool = Tool(_NAME, _PURPOSE, {"type": "object", "properties": properties})
-    text = trial.text("u", trial.traits, [declare(tool)])
+    text = prober.text("u", prober.traits, [declare(tool)])
     skipped = frozenset(name for name in _KEYWORDS if f"probe_{name}" not in text)
-    trial.traits = replace(trial.traits, skipped_parameters=skipped)
+    prober.traits = replace(prober.traits, skipped_parameters=skipped)
 
 
-def _probe_calls(trial: _Prober) -> None:
-    written = trial.traits
+def _probe_calls(prober: _Prober) -> None:
+    written = prober.traits
     for results, calls, long_ids in product((True, False), ("object", "text"), (True, False)):
         changes: dict[str, Any] = {"results": results, "calls": calls, "long_ids": long_ids}
-        if trial.adopt("u c c a u c", **changes):
-            if trial.writes_calls_well():
+        if prober.adopt("u c c a u c", **changes):
+            if prober.writes_calls_well():
                 break
-            trial.traits = written
+            prober.traits = written
     else:
         # A template that knows nothing of tools may still print any role that it is given.
         if written.tools:
-            trial.adopt("u c c a u", results=True)
+            prober.adopt("u c c a u", results=True)
         return
 
-    if not trial.marks_results(trial.traits) and trial.marks_results(
-        replace(trial.traits, results=True, results_in_turn=True)
+    if not prober.marks_results(prober.traits) and prober.marks_results(
+        replace(prober.traits, results=True, results_in_turn=True)
     ):
-        trial.adopt("u c c a u c", results=True, results_in_turn=True)
-    trial.adopt("u p p a u", parallel_calls=True)
-    harmony = "<|channel|>" in trial.text("u c", trial.traits, None)
+        prober.adopt("u c c a u c", results=True, results_in_turn=True)
+    prober.adopt("u p p a u", parallel_calls=True)
+    harmony = "<|channel|>" in prober.text("u c", prober.traits, None)
     for place in ("content", "commentary" if harmony else "own turn"):
-        if trial.adopt("u t", "u t t a u", beside_calls=place):
+        if prober.adopt("u t", "u t t a u", beside_calls=place):
             break
 
 

@@ -1,4 +1,4 @@
-"""Jinja, set up as chat templates expect it. A template is a stranger's code."""
+"""Jinja, set up as chat templates expect it, and sandboxed as a template is untrusted."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class _GenerationTag(Extension):
 
 
 class RawArguments(dict[str, Any]):
-    """An object that stands for broken JSON, and that `tojson` writes as it came."""
+    """A call's broken arguments: an object that `tojson` writes as the text that it came from."""
 
     def __init__(self, value: dict[str, Any], text: str) -> None:
         super().__init__(value)
@@ -70,6 +70,7 @@ ENVIRONMENT.globals.update(raise_exception=_raise_exception, strftime_now=_strft
 
 
 def bundled_template(name: str) -> str:
+    """The source of one of the templates in this folder."""
     return files(__package__).joinpath(f"{name}.jinja").read_text(encoding="utf-8")
 
 

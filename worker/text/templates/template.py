@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jinja2
 from msgspec.structs import replace
@@ -38,7 +38,7 @@ _RESERVED = frozenset(
 )
 
 # Models that publish their format, but no template, by the `model_type` in config.json.
-_OURS = ("deepseek_v4",)
+_BUNDLED = ("deepseek_v4",)
 _GREETING = (Message("user", "Hello"),)
 _LEVELS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _SWITCHES = (
@@ -55,9 +55,10 @@ _CLOSERS = {
 
 
 class ChatTemplate:
-    """Special tokens in a client's text stay text, as do the template's other added tokens.
+    """A model's chat template: renders a chat, and encodes it as a prompt.
 
-    So do the dialect's markers, except in what the model itself said.
+    Special tokens in a client's text stay text, as do the template's other added tokens. So do the
+    dialect's markers, except in what the model itself said.
     """
 
     def __init__(
@@ -75,12 +76,16 @@ class ChatTemplate:
         words_of = [sandbox.words(tree) for tree in trees]
         separators = {cut for tree in trees for cut in sandbox.separators(tree)}
         templates = [sandbox.ENVIRONMENT.from_string(tree) for tree in trees]
-        self.dialect = _named(dialect) if dialect else detect(texts[-1], templates[-1], tokenizer)
+        if dialect and dialect not in DIALECTS:
+            known = ", ".join(DIALECTS)
+            raise SetupError(f"There is no dialect `{dialect}`; choose one of {known}")
+        self.dialect = DIALECTS.get(dialect or "") or detect(texts[-1], templates[-1], tokenizer)
         self._defaults = dict(defaults)
         self._reserved = {*_RESERVED, *tokenizer.named_tokens, *sandbox.ENVIRONMENT.globals}
         if taken := sorted(self._reserved & self._defaults.keys()):
             raise SetupError(f"The server sets the template keyword `{taken[0]}`; leave it out")
         read_as = "hermes" if self.dialect.name == UNKNOWN else self.dialect.name
+        # Stored logs hold this hash, so it covers plain values only, and no class's name.
         identity = [source, tool_use, read_as, VERSION, self._defaults]
         self.fingerprint = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
 
@@ -93,15 +98,15 @@ class ChatTemplate:
         )
         markers = set(encoder.markers.values())
         special = {tokenizer.added_tokens[id] for id in tokenizer.special_ids}
-        never_said = special | (markers - of_dialect)
+        template_only = special | (markers - of_dialect)
         # Templates cut an answer at `</think>` and the like, and drop what stands before it.
         cuts = {cut for cut in separators if cut.startswith("<") and cut.endswith(">")}
         self._client_text = Escaper(markers | cuts, words, separators)
-        self._model_text = Escaper(never_said | cuts, words, separators)
-        self._inline_reasoning = Escaper(never_said, words, separators)
+        self._model_text = Escaper(template_only | cuts, words, separators)
+        self._inline_reasoning = Escaper(template_only, words, separators)
 
         renderers = [
-            TemplateRenderer(template, own_words, self.dialect, tokenizer.named_tokens)
+            _Renderer(template, own_words, self.dialect, tokenizer.named_tokens)
             for template, own_words in zip(templates, words_of, strict=True)
         ]
         self._without_tools, self._with_tools = renderers[0], renderers[-1]
@@ -117,19 +122,13 @@ class ChatTemplate:
         defaults: Mapping[str, Any] = {},
     ) -> ChatTemplate:
         """`defaults` are the operator's template keywords, which a request's own override."""
-        found = TemplateSources(override, read_text(override)) if override else find_sources(folder)
+        path, source, tool_use = _find_sources(folder, override)
         try:
-            return cls(
-                found.default,
-                tokenizer,
-                tool_use=found.tool_use,
-                dialect=dialect,
-                defaults=defaults,
-            )
+            return cls(source, tokenizer, tool_use=tool_use, dialect=dialect, defaults=defaults)
         except jinja2.TemplateSyntaxError as error:
             cause = " ".join(str(error.message).split()).rstrip(".")
             raise SetupError(
-                f"The chat template in {found.path} is broken at line {error.lineno} ({cause}); "
+                f"The chat template in {path} is broken at line {error.lineno} ({cause}); "
                 "pass a working one with --chat-template"
             ) from error
 
@@ -153,7 +152,7 @@ class ChatTemplate:
                 f"The model's chat template refused `{field}`: {cause[:500]}", param=field
             ) from error
         if chat.continue_final_message:
-            rendered = _leave_open(rendered, end_tag)
+            rendered = _cut_at_final_message(rendered, end_tag)
         return untag(well_formed(rendered), tag)
 
     def _tagged(self, chat: Chat, tag: str, end_tag: str, marks: ImageMarks) -> str:
@@ -166,12 +165,14 @@ class ChatTemplate:
             messages[-1] = replace(messages[-1], content=f"{messages[-1].content}{end_tag} ")
 
         own = {key: escape(value) for key, value in chat.template_kwargs.items()}
-        thinks, keywords = resolve(renderer.switches, self._defaults, chat, own)
+        thinks, keywords = renderer.switches.resolve(self._defaults, chat, own)
         variables = {**keywords, "add_generation_prompt": expects_reply}
         # Without a list of tools, a template would not say how to call one.
         listed = [tool for tool in chat.tools if not tool.deferred] or chat.tools
         rendered = renderer.render(messages, listed, variables, escape, tag, marks)
-        return close_reasoning(rendered) if expects_reply and thinks is False else rendered
+        if expects_reply and thinks is False:  # Some templates open reasoning regardless.
+            rendered += next((x for opener, x in _CLOSERS.items() if rendered.endswith(opener)), "")
+        return rendered
 
     def _check(self, chat: Chat) -> None:
         if self.source is None:
@@ -209,11 +210,11 @@ class ChatTemplate:
         )
 
     def _field_at_fault(self, chat: Chat) -> str:
-        suspects: dict[str, dict[str, Any]] = {
+        candidates: dict[str, dict[str, Any]] = {
             "chat_template_kwargs": {"template_kwargs": {}},
             "tools": {"tools": ()},
         }
-        for field, without in suspects.items():
+        for field, without in candidates.items():
             try:
                 self._tagged(replace(chat, **without), new_tag(), new_tag(), ImageMarks())
             except Exception:
@@ -222,15 +223,7 @@ class ChatTemplate:
         return "messages"
 
 
-def _named(name: str) -> Dialect:
-    if name not in DIALECTS:
-        known = ", ".join(DIALECTS)
-        raise SetupError(f"There is no dialect `{name}`; choose one of {known}")
-    return DIALECTS[name]
-
-
-def _leave_open(rendered: str, end_tag: str) -> str:
-    """Cuts the prompt where the final message ends."""
+def _cut_at_final_message(rendered: str, end_tag: str) -> str:
     before, found, after = rendered.rpartition(end_tag)
     if not found:
         raise RequestError(
@@ -241,22 +234,19 @@ def _leave_open(rendered: str, end_tag: str) -> str:
     return before if after.startswith(" ") else before.rstrip()
 
 
-class TemplateSources(NamedTuple):
-    path: Path
-    default: str | None
-    tool_use: str | None = None  # Takes the default's place in a chat with tools.
-
-
-def find_sources(folder: Path) -> TemplateSources:
+def _find_sources(folder: Path, override: Path | None) -> tuple[Path, str | None, str | None]:
+    """Where the template is, its source, and any other that is meant for a chat with tools."""
+    if override:
+        return override, read_text(override), None
     if (path := folder / "chat_template.jinja").exists():
         extra = folder / "additional_chat_templates" / "tool_use.jinja"
-        return TemplateSources(path, read_text(path), read_text(extra) if extra.exists() else None)
+        return path, read_text(path), read_text(extra) if extra.exists() else None
     for path in (folder / "chat_template.json", folder / "tokenizer_config.json"):
         match read_settings(path).get("chat_template"):
             case None | "" | []:
                 continue
             case str(source):
-                return TemplateSources(path, source)
+                return path, source, None
             case dict(named):
                 pass
             case list(entries):
@@ -264,14 +254,14 @@ def find_sources(folder: Path) -> TemplateSources:
             case _:
                 raise malformed(path, "`chat_template` is neither text nor a list of templates")
         texts = {name: text for name, text in named.items() if isinstance(text, str)}
-        return TemplateSources(
-            path, texts.get("default", texts.get("tool_use")), texts.get("tool_use")
-        )
+        return path, texts.get("default", texts.get("tool_use")), texts.get("tool_use")
     kind = read_settings(folder / "config.json").get("model_type")
-    return TemplateSources(folder, sandbox.bundled_template(kind) if kind in _OURS else None)
+    return folder, sandbox.bundled_template(kind) if kind in _BUNDLED else None, None
 
 
-class TemplateRenderer:
+class _Renderer:
+    """One Jinja template, with what probing it has shown."""
+
     def __init__(
         self, template: jinja2.Template, words: set[str], dialect: Dialect, fixed: Mapping[str, Any]
     ) -> None:
@@ -280,7 +270,7 @@ class TemplateRenderer:
         self._dialect = dialect
         self._fixed = {"tools": None, "documents": None, "add_generation_prompt": True, **fixed}
         greeting = {"messages": [{"role": "user", "content": "Hello"}]}
-        self.switches = ThinkingSwitches.probe(
+        self.switches = _ThinkingSwitches.probe(
             lambda keywords: self._try(greeting | keywords), words
         )
         self.traits = probe(self._try, dialect, self.switches.keywords(True, None))
@@ -294,31 +284,32 @@ class TemplateRenderer:
         tag: str,
         marks: ImageMarks,
     ) -> str:
-        """Raises the template's first complaint if it takes the chat in no form."""
+        """Raises the template's first error if it takes the chat in no form."""
 
         def attempt(
             messages: Sequence[Message], traits: TemplateTraits, offered: Sequence[Tool]
         ) -> str:
             declared = escape([tools.declare(tool) for tool in offered]) or None
-            prompt = tools.write(declared, self._dialect) if declared and not traits.tools else ""
+            needs_prompt = declared and not traits.tools
+            prompt = tools.write_prompt(declared, self._dialect) if needs_prompt else ""
             if declared and (names := traits.skipped_parameters):
-                declared = [tools.disguise(tool, names, tag) for tool in declared]
-            fitting = HistoryFitter(traits, self._dialect, escape, marks)
+                declared = [tools.tag_parameters(tool, names, tag) for tool in declared]
+            fitter = HistoryFitter(traits, self._dialect, escape, marks)
             chat = {
-                "messages": fitting.messages(messages, prompt),
+                "messages": fitter.messages(messages, prompt),
                 "tools": declared if traits.tools else None,
             }
-            return fitting.finish(self._template.render({**self._fixed, **variables, **chat}))
+            return fitter.finish(self._template.render({**self._fixed, **variables, **chat}))
 
         try:
             return attempt(paired, self.traits, offered)
         except Exception:  # A template can raise whatever a Python expression can.
             for traits, form in self._forms_of(offered):
                 # The tools' form is chosen without the history, so it is the same on every turn.
-                if _succeeds(attempt, _GREETING, traits, form) is None:
+                if _or_none(attempt, _GREETING, traits, form) is None:
                     continue
-                for fallback in (traits, _plainest(traits)):
-                    if (text := _succeeds(attempt, paired, fallback, form)) is not None:
+                for fallback in (traits, _minimal_traits(traits)):
+                    if (text := _or_none(attempt, paired, fallback, form)) is not None:
                         return text
             raise
 
@@ -329,10 +320,10 @@ class TemplateRenderer:
             yield dataclasses.replace(self.traits, tools=False), offered
 
     def _try(self, variables: Mapping[str, Any]) -> str | None:
-        return _succeeds(self._template.render, {**self._fixed, **variables})
+        return _or_none(self._template.render, {**self._fixed, **variables})
 
 
-def _plainest(traits: TemplateTraits) -> TemplateTraits:
+def _minimal_traits(traits: TemplateTraits) -> TemplateTraits:
     """Turns that alternate, with calls and results as text, for what no probe foresaw."""
     return TemplateTraits(
         needs_parts=traits.needs_parts,
@@ -343,7 +334,7 @@ def _plainest(traits: TemplateTraits) -> TemplateTraits:
     )
 
 
-def _succeeds(render: Callable[..., str], *arguments: Any) -> str | None:
+def _or_none(render: Callable[..., str], *arguments: Any) -> str | None:
     try:
         return render(*arguments)
     except Exception:
@@ -351,7 +342,9 @@ def _succeeds(render: Callable[..., str], *arguments: Any) -> str | None:
 
 
 @dataclass(frozen=True)
-class ThinkingSwitches:
+class _ThinkingSwitches:
+    """The keywords by which a template switches reasoning on and off, and sets its effort."""
+
     off: dict[str, Any]
     on: dict[str, Any]
     effort_key: str = ""
@@ -360,7 +353,7 @@ class ThinkingSwitches:
     @classmethod
     def probe(
         cls, render: Callable[[dict[str, Any]], str | None], words: Collection[str]
-    ) -> ThinkingSwitches:
+    ) -> _ThinkingSwitches:
         """`render` gives one fixed chat's prompt under some keywords, or `None` if they raise."""
         off: dict[str, Any] = {}
         on: dict[str, Any] = {}
@@ -380,6 +373,26 @@ class ThinkingSwitches:
             levels = tuple(x for x in _LEVELS if x in known and by_level[x] is not None)
             return cls(off, on, key, levels)
         return cls(off, on)
+
+    def resolve(
+        self, defaults: Mapping[str, Any], chat: Chat, own: Mapping[str, Any]
+    ) -> tuple[bool | None, dict[str, Any]]:
+        """Whether the model is to reason, and the keywords: the request's `own` over `defaults`.
+
+        A switch counts under any of its usual names, whichever one the template reads.
+        """
+        effort = chat.reasoning_effort or _effort(own)
+        settings = [_switch(own), chat.thinking, _implied(effort), _switch(defaults)]
+        settings.append(_implied(usual_effort := _effort(defaults)))
+        thinking = next((setting for setting in settings if setting is not None), None)
+        if effort in (None, "none"):
+            effort = None if usual_effort == "none" else usual_effort
+
+        # The operator's switches are left out, or they could override the request's.
+        used = {key for key, no, yes in _SWITCHES if defaults.get(key) in (no, yes)}
+        used |= {"reasoning_effort"} if usual_effort and self.levels else set()
+        kept = {key: value for key, value in defaults.items() if key not in used}
+        return thinking, {**kept, **self.keywords(thinking, effort), **own}
 
     def keywords(self, thinking: bool | None, effort: str | None) -> dict[str, Any]:
         if thinking is None:
@@ -401,27 +414,6 @@ class ThinkingSwitches:
         return min(levels, key=lambda level: abs(_LEVELS.index(level) - wanted), default=None)
 
 
-def resolve(
-    switches: ThinkingSwitches, defaults: Mapping[str, Any], chat: Chat, own: Mapping[str, Any]
-) -> tuple[bool | None, dict[str, Any]]:
-    """Whether the model is to reason, and the keywords: the request's `own` over the operator's.
-
-    A switch counts under any of its usual names, whichever one the template reads.
-    """
-    effort = chat.reasoning_effort or _effort(own)
-    wishes = [_switch(own), chat.thinking, _implied(effort), _switch(defaults)]
-    wishes.append(_implied(usual_effort := _effort(defaults)))
-    thinking = next((wish for wish in wishes if wish is not None), None)
-    if effort in (None, "none"):
-        effort = None if usual_effort == "none" else usual_effort
-
-    # The operator's switches are spent: left in, they could outvote the request's.
-    spent = {key for key, no, yes in _SWITCHES if defaults.get(key) in (no, yes)}
-    spent |= {"reasoning_effort"} if usual_effort and switches.levels else set()
-    kept = {key: value for key, value in defaults.items() if key not in spent}
-    return thinking, {**kept, **switches.keywords(thinking, effort), **own}
-
-
 def _switch(keywords: Mapping[str, Any]) -> bool | None:
     for key, no, yes in _SWITCHES:
         if keywords.get(key) in (no, yes):
@@ -436,7 +428,3 @@ def _effort(keywords: Mapping[str, Any]) -> str | None:
 
 def _implied(effort: str | None) -> bool | None:
     return effort != "none" if effort else None
-
-
-def close_reasoning(prompt: str) -> str:
-    return prompt + next((end for start, end in _CLOSERS.items() if prompt.endswith(start)), "")

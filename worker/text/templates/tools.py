@@ -1,4 +1,4 @@
-"""Tools as a template takes them, or as text where it takes none."""
+"""Tools and past calls' arguments, in the forms that templates take."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from tailrace.protocol.jobs import Tool, ToolCall
 from tailrace.protocol.json_text import replace_lone_surrogates
 from tailrace.worker.text.dialects.dialect import Dialect, without_repeats
 from tailrace.worker.text.templates import sandbox
-from tailrace.worker.text.templates.sandbox import RawArguments
 
 _DEEPEST_SCHEMA = 12
 _EXAMPLE = ToolCall("call00000", "tool_name", '{"parameter_name": "value"}')
@@ -35,13 +34,13 @@ def declare(tool: Tool) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
-def write(declared: list[dict[str, Any]], dialect: Dialect) -> str:
+def write_prompt(declared: list[dict[str, Any]], dialect: Dialect) -> str:
     """The part of a system prompt that lists the tools and shows how to call them."""
     prompt = _prompt(dialect.tool_prompt)
     return prompt.render(tools=declared, example=dialect.write_calls([_EXAMPLE]).strip())
 
 
-def disguise(schema: Any, names: Collection[str], tag: str) -> Any:
+def tag_parameters(schema: Any, names: Collection[str], tag: str) -> Any:
     """Tags the parameters that have these names, so that a template does not recognise them."""
     if not isinstance(schema, dict):
         return schema
@@ -49,11 +48,11 @@ def disguise(schema: Any, names: Collection[str], tag: str) -> Any:
     for key, value in schema.items():
         if key == "properties" and isinstance(value, dict):
             changed[key] = {
-                name + tag * (name in names): disguise(item, names, tag)
+                name + tag * (name in names): tag_parameters(item, names, tag)
                 for name, item in value.items()
             }
         else:
-            changed[key] = disguise(value, names, tag)
+            changed[key] = tag_parameters(value, names, tag)
     return changed
 
 
@@ -90,10 +89,11 @@ def _simple(schema: Any, depth: int) -> dict[str, Any]:
 
 
 def arguments_object(text: str, escape: Callable[[Any], Any]) -> dict[str, Any]:
-    """Escapes after decoding, as JSON can spell a marker in many ways.
+    """A past call's arguments, which may be anything that a model wrote, as an object.
 
-    Broken arguments stay as they are in a template that writes JSON. One that writes each
-    parameter gets those of a call that was cut short, or else the whole text as one.
+    They are escaped after decoding, as JSON can spell a marker in many ways. Broken arguments stay
+    as they are in a template that writes JSON. One that writes each parameter gets those of a call
+    that was cut short, or else the whole text as one.
     """
     if not text.strip():
         return {}
@@ -101,13 +101,13 @@ def arguments_object(text: str, escape: Callable[[Any], Any]) -> dict[str, Any]:
     value = None if ending is None else _decode(text + ending)
     if value is not None and not ending:
         return dict(escape(value))
-    return RawArguments(escape(value or {"arguments": text}), escape(text))
+    return sandbox.RawArguments(escape(value or {"arguments": text}), escape(text))
 
 
 def arguments_text(text: str, escape: Callable[[Any], Any]) -> str:
     """The model's own spelling, unless that hides something to be escaped."""
     value = arguments_object(text, escape)
-    if isinstance(value, RawArguments):
+    if isinstance(value, sandbox.RawArguments):
         return str(value)
     return text if value == _decode(text) else json.dumps(value, ensure_ascii=False)
 

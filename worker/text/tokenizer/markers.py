@@ -1,18 +1,11 @@
-"""Keeps track of a client's text on its way through a chat template.
+"""Tokenizes a rendered chat so that only the markers that the template wrote count as markers.
 
-A marker is a token that only the template may write. Before rendering, a tag is put after each
-character of the client's that could become part of one. Afterwards the tags are taken out, and
-their offsets tell `MarkerEncoder` which markers are mere text.
+A marker is a token that only the template may write. Before rendering, `Escaper` puts a tag after
+each character of the client's that could become part of one. Afterwards the tags are taken out,
+and their offsets tell `MarkerEncoder` which markers are mere text.
 
 The tag is drawn anew for each rendering, so no text can hold it. It is plain ASCII without letters,
 so `tojson`, `trim` and `upper` leave it whole. Most text gets none, and reaches the template as is.
-
-Tokenizes a rendered chat, in which only the markers that the template wrote count.
-
-Tokenizes a long chat section by section, and remembers the sections for its next turn.
-
-Sections also keep each call into the tokenizer short. Its results are read and freed with the GIL
-held, which for a whole long chat would hold up the engine.
 """
 
 from __future__ import annotations
@@ -28,8 +21,12 @@ from typing import Any
 
 import tokenizers
 
-from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
+from tailrace.worker.text.tokenizer.tokenizer import Tokenizer, any_of
 from tailrace.worker.utils.memory import LRUCache
+
+_MARKUP = re.compile(r"[^\w\s].*(?:[^\W_].*[^\w\s]|\|>)")
+_SHORTEST = 2048  # Characters in a section.
+_CACHED_TOKENS = 2**22  # Of four bytes each.
 
 
 def new_tag() -> str:
@@ -59,14 +56,14 @@ class Escaper:
         self._all = "\0".join(folded)
         self._heads = {marker[:n] for marker in folded for n in range(1, len(marker))}
         self._tails = {marker[n:] for marker in folded for n in range(1, len(marker))}
-        self._marker = re.compile(_any_of(folded), re.IGNORECASE)
-        self._opener = re.compile(_any_of({marker[0] for marker in folded}), re.IGNORECASE)
-        self._separator = re.compile(_any_of(set(separators)))
+        self._marker = re.compile(_trie_pattern(folded), re.IGNORECASE)
+        self._opener = re.compile(_trie_pattern({marker[0] for marker in folded}), re.IGNORECASE)
+        self._separator = re.compile(_trie_pattern(set(separators)))
 
     def escape(self, value: Any, tag: str) -> Any:
         """Escapes every string in a JSON value, keys included."""
         if isinstance(value, str):
-            ends = sorted({offset + 1 for offset in self._suspects(value)})
+            ends = sorted({offset + 1 for offset in self._offsets_to_tag(value)})
             return tag.join(value[start:end] for start, end in pairwise([0, *ends, len(value)]))
         if isinstance(value, dict):
             return {self.escape(key, tag): self.escape(item, tag) for key, item in value.items()}
@@ -74,7 +71,7 @@ class Escaper:
             return [self.escape(item, tag) for item in value]
         return value
 
-    def _suspects(self, text: str) -> Iterator[int]:
+    def _offsets_to_tag(self, text: str) -> Iterator[int]:
         yield from _starts(self._marker, text)
 
         # Templates trim, so the edges are looked for inside any white space.
@@ -100,14 +97,14 @@ class Escaper:
 
 
 def _starts(pattern: re.Pattern[str], text: str) -> Iterator[int]:
-    """Of all matches, overlapping ones too. A look-ahead would hold the GIL many times as long."""
+    """The start of every match, even overlapping. A look-ahead would hold the GIL far longer."""
     position = 0
     while position <= len(text) and (match := pattern.search(text, position)):
         yield match.start()
         position = match.start() + 1
 
 
-def _any_of(strings: Collection[str]) -> str:
+def _trie_pattern(strings: Collection[str]) -> str:
     """A pattern for where any of `strings` begins: a trie, as there may be thousands."""
     if not strings:
         return "(?!)"
@@ -116,13 +113,10 @@ def _any_of(strings: Collection[str]) -> str:
     if len(strings) == 1:
         return re.escape(*strings)
     branches = (
-        re.escape(first) + _any_of([string[1:] for string in group])
+        re.escape(first) + _trie_pattern([string[1:] for string in group])
         for first, group in groupby(sorted(strings), key=lambda string: string[0])
     )
     return f"(?:{'|'.join(branches)})"
-
-
-_MARKUP = re.compile(r"[^\w\s].*(?:[^\W_].*[^\w\s]|\|>)")
 
 
 def markup_in(texts: Collection[str], tokenizer: Tokenizer) -> set[str]:
@@ -133,10 +127,10 @@ def markup_in(texts: Collection[str], tokenizer: Tokenizer) -> set[str]:
 
 
 class MarkerEncoder:
-    """The markers are the special tokens, and those added tokens that `extra` names.
+    """Encodes a tagged prompt. Markers are the special tokens, and the added tokens in `extra`.
 
-    The model's own tokenizer reads the prompt, so a clean one gets exactly its usual ids. Where
-    a stretch between two true markers holds a false one, a tokenizer without markers reads it anew.
+    The model's own tokenizer reads the prompt, so a clean one gets exactly its usual ids. Text
+    between two true markers that holds an escaped one is read again, by a tokenizer without them.
     """
 
     def __init__(self, tokenizer: Tokenizer, extra: Collection[str] = ()) -> None:
@@ -164,21 +158,21 @@ class MarkerEncoder:
         ids: list[int] = encoding.ids
         result: list[int] = []
         first = offset = 0  # Where the current stretch begins, in `ids` and in `text`.
-        forged = False
+        escaped = False
         for index in [index for index, id in enumerate(ids) if id in self.markers]:
             span = encoding.token_to_chars(index)
             assert span is not None
             start, end = span
             marker = self.markers[ids[index]]
-            # The span may include stripped white space. It lacks a marker that normalising made.
+            # The span may include stripped white space. It lacks a marker that normalizing made.
             at = text.find(marker, start, end)
             if at < 0 or bisect_left(tagged, at) < bisect_left(tagged, at + len(marker)):
-                forged = True
+                escaped = True
                 continue
-            result += self._as_text(text, offset, start) if forged else ids[first:index]
+            result += self._as_text(text, offset, start) if escaped else ids[first:index]
             result.append(ids[index])
-            first, offset, forged = index + 1, end, False
-        return result + (self._as_text(text, offset, len(text)) if forged else ids[first:])
+            first, offset, escaped = index + 1, end, False
+        return result + (self._as_text(text, offset, len(text)) if escaped else ids[first:])
 
     def _as_text(self, text: str, start: int, end: int) -> list[int]:
         anchor = self._anchor if start else ""
@@ -198,22 +192,22 @@ class MarkerEncoder:
         return ids
 
 
-_SHORTEST = 2048  # Characters in a section.
-_REMEMBERED = 2**22  # Tokens, of four bytes each.
-
-
 class SectionEncoder:
-    """Gives the ids that `encoder` gives for the whole text. Threads may share it."""
+    """Encodes a long chat in sections, which it caches for the next turn. Threads may share it.
+
+    The ids are those that `encoder` gives for the whole text. Sections also keep each call into the
+    tokenizer short: its results are read and freed with the GIL held, which holds up the engine.
+    """
 
     def __init__(self, encoder: MarkerEncoder, tokenizer: Tokenizer, used: Collection[str]) -> None:
         """`used` holds the tokens that the template is likely to write."""
         self._encoder = encoder
-        seams = _seams(tokenizer, set(used) & set(encoder.markers.values()))
-        self._seam = re.compile("|".join(map(re.escape, seams)) or "(?!)")
-        self._known: LRUCache[bytes, array[int]] = LRUCache(_REMEMBERED)
+        markers = _split_markers(tokenizer, set(used) & set(encoder.markers.values()))
+        self._split_marker = re.compile(any_of(markers))
+        self._cache: LRUCache[bytes, array[int]] = LRUCache(_CACHED_TOKENS)
 
     def encode(self, text: str, tagged: Sequence[int], salt: str | None) -> list[int]:
-        """Only texts with the same `salt` share sections, so timing betrays nobody else's text."""
+        """Only texts with the same `salt` share sections, so timing reveals no other text."""
         ids: list[int] = []
         start = 0
         for end in (*self._cuts(text, tagged), len(text)):
@@ -222,28 +216,28 @@ class SectionEncoder:
             if salt is None or end == len(text):  # The last section grows with the next turn.
                 ids += self._encoder.encode(*section)
             else:
-                ids += self._recall(*section, salt)
+                ids += self._cached(*section, salt)
             start = end
         return ids
 
     def _cuts(self, text: str, tagged: Sequence[int]) -> Iterator[int]:
         """Each depends only on the text up to it, so a chat that grows keeps its cuts."""
         position = _SHORTEST
-        while match := self._seam.search(text, position):
+        while match := self._split_marker.search(text, position):
             position = match.end()
             if bisect_left(tagged, match.start()) == bisect_left(tagged, match.end()):
                 yield match.start()
                 position += _SHORTEST
 
-    def _recall(self, text: str, tagged: list[int], salt: str) -> array[int]:
+    def _cached(self, text: str, tagged: list[int], salt: str) -> array[int]:
         name = hashlib.blake2b(f"{salt!r}{tagged}{text}".encode(), digest_size=16).digest()
-        if (ids := self._known.get(name)) is None:
+        if (ids := self._cache.get(name)) is None:
             ids = array("I", self._encoder.encode(text, tagged))
-            self._known.put(name, ids, cost=len(ids))
+            self._cache.put(name, ids, cost=len(ids))
         return ids
 
 
-def _seams(tokenizer: Tokenizer, markers: Collection[str]) -> list[str]:
+def _split_markers(tokenizer: Tokenizer, markers: Collection[str]) -> list[str]:
     """The markers before which the tokenizer always splits, whatever stands around them."""
     added = tokenizer.backend.get_added_tokens_decoder().values()
     joined = "\0".join(token.content for token in added)

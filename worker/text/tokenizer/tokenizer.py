@@ -1,9 +1,4 @@
-"""How a vocabulary spells bytes, read from the decoder in tokenizer.json.
-
-The library decodes only to text, which loses the bytes of a token that is part of a character.
-
-A model's tokenizer, loaded without transformers.
-"""
+"""A model's tokenizer, loaded without transformers, and the decoding of its tokens one by one."""
 
 from __future__ import annotations
 
@@ -33,22 +28,36 @@ _TO_LATIN_1 = {0x100 + index: byte for index, byte in enumerate(_INVISIBLE)}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 log = structlog.get_logger()
-_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+def well_formed(text: str) -> str:
+    """Replaces lone surrogates, which have no UTF-8 form, and keeps every offset."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+def any_of(strings: Iterable[str]) -> str:
+    """A pattern that matches the longest of the strings, and never matches if there are none."""
+    return "|".join(map(re.escape, sorted(filter(None, strings), key=len, reverse=True))) or "(?!)"
 
 
 @dataclass
 class PieceDecoder:
+    """Turns a token of the vocabulary into its bytes, by the decoder in tokenizer.json.
+
+    The library decodes only to text, which loses the bytes of a token that is part of a character.
+    """
+
     byte_level: bool = False
     byte_fallback: bool = False
     drops_leading_space: bool = False
     replacements: list[tuple[str, str]] = field(default_factory=list)
 
-    def learn(self, decoder: dict[str, Any]) -> None:
+    def add_step(self, decoder: dict[str, Any]) -> None:
         """Raises ValueError for a decoder that does not work one token at a time."""
         match decoder:
             case {"type": "Sequence", "decoders": steps}:
                 for step in steps:
-                    self.learn(step)
+                    self.add_step(step)
             case {"type": "ByteLevel"}:
                 self.byte_level = True
             case {"type": "ByteFallback"}:
@@ -78,26 +87,21 @@ class PieceDecoder:
         return token.encode()
 
 
-def well_formed(text: str) -> str:
-    """Replaces lone surrogates, which have no UTF-8 form, and keeps every offset."""
-    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
-
-
 class Tokenizer:
-    """Never changes once built, so threads may share it."""
+    """Encodes text and decodes token ids. It never changes once built, so threads may share it."""
 
     def __init__(
         self,
         backend: tokenizers.Tokenizer,
-        spelling: PieceDecoder,
+        decoder: PieceDecoder,
         named_tokens: dict[str, str],
         fingerprint: str,
     ) -> None:
         self.backend = backend
         self.named_tokens = named_tokens  # `bos_token` and the like.
         self.fingerprint = fingerprint
-        self.drops_leading_space = spelling.drops_leading_space
-        self._spelling = spelling
+        self.drops_leading_space = decoder.drops_leading_space
+        self._decoder = decoder
 
         added = backend.get_added_tokens_decoder()
         self.added_tokens: dict[int, str] = {id: token.content for id, token in added.items()}
@@ -111,9 +115,9 @@ class Tokenizer:
 
         vocabulary = backend.get_vocab(with_added_tokens=False)
         self.size: int = max([*vocabulary.values(), *added], default=-1) + 1
-        spelled = vocabulary if spelling.byte_level else map(str.encode, vocabulary)
+        spelled = vocabulary if decoder.byte_level else map(str.encode, vocabulary)
         # No piece is longer. A token may still stand for more of a prompt than this, where the
-        # tokenizer normalises text or strips white space.
+        # tokenizer normalizes text or strips white space.
         self.max_token_bytes: int = max(
             max(map(len, spelled), default=1),
             max((len(token.encode()) for token in self.added_tokens.values()), default=1),
@@ -133,10 +137,10 @@ class Tokenizer:
         backend.no_truncation()
         backend.no_padding()
 
-        spelling = PieceDecoder()
+        decoder = PieceDecoder()
         try:
             if backend.decoder is not None:
-                spelling.learn(json.loads(backend.decoder.__getstate__()))
+                decoder.add_step(json.loads(backend.decoder.__getstate__()))
         except ValueError as error:
             raise SetupError(
                 f"Cannot use {path}: {error}; use a byte-level or SentencePiece tokenizer"
@@ -155,7 +159,7 @@ class Tokenizer:
         added = sorted(backend.get_added_tokens_decoder().items())
         tokens = [(id, token.content, token.special) for id, token in added]
         digest.update(json.dumps([named_tokens, tokens], sort_keys=True).encode())
-        return cls(backend, spelling, named_tokens, digest.hexdigest())
+        return cls(backend, decoder, named_tokens, digest.hexdigest())
 
     def __contains__(self, id: int) -> bool:
         return 0 <= id < self.size and self.backend.id_to_token(id) is not None
@@ -183,9 +187,9 @@ class Tokenizer:
         if (token := self.added_tokens.get(id)) is not None:
             if id in self.special_ids:
                 return token.encode()
-            return self._spelling.to_bytes(token, added=True)
+            return self._decoder.to_bytes(token, added=True)
         token = self.backend.id_to_token(id) if 0 <= id < self.size else None
-        return b"" if token is None else self._spelling.to_bytes(token)
+        return b"" if token is None else self._decoder.to_bytes(token)
 
 
 def _add_configured_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> dict[str, str]:
@@ -225,7 +229,7 @@ def _content(entry: str | dict[str, str]) -> str:
 
 
 class TextSpan(NamedTuple):
-    """A stretch of all that a model wrote, with the offset of its first character."""
+    """A part of a model's output, with the offset of its first character in the whole."""
 
     start: int
     text: str
@@ -233,7 +237,7 @@ class TextSpan(NamedTuple):
 
 
 class Detokenizer:
-    """Yields whole characters, and U+FFFD for bytes that cannot be one.
+    """Decodes generated tokens into whole characters, with U+FFFD for bytes that cannot be one.
 
     SentencePiece puts a space before the first word of a text. `starts_text` drops it, as a chat
     answer needs; a completion continues its prompt, and keeps it.
@@ -251,7 +255,7 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
         self._drop_space = starts_text and tokenizer.drops_leading_space
-        self._decoder = _Utf8Decoder(errors="replace")
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._alignment = alignment
 
     def push(self, id: int) -> str:
@@ -267,7 +271,7 @@ class Detokenizer:
         return self._decode(piece[dropped:], dropped=dropped)
 
     def spell(self, id: int) -> TextSpan:
-        """A special token, even if those are skipped. Call `flush` first."""
+        """The text of a special token, even if those are skipped. Call `flush` first."""
         return TextSpan(self.length, self._decode(self._tokenizer.piece(id)))
 
     def flush(self) -> str:
@@ -283,7 +287,7 @@ class Detokenizer:
 
 
 class ByteAlignment:
-    """Which bytes of the tokens' pieces, end to end, each character was decoded from."""
+    """A map from each decoded character to its bytes in the tokens' pieces, laid end to end."""
 
     def __init__(self) -> None:
         self._size = 0

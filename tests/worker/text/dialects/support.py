@@ -32,9 +32,9 @@ def tokenizer_for(name, kind="text"):
     if kind != "text":
         add = backend.add_special_tokens if kind == "special" else backend.add_tokens
         add([AddedToken(marker, normalized=False) for marker in markers])
-    spelling = PieceDecoder()
-    spelling.learn(json.loads(backend.decoder.__getstate__()))
-    return Tokenizer(backend, spelling, {"eos_token": EOS}, "")
+    decoder = PieceDecoder()
+    decoder.add_step(json.loads(backend.decoder.__getstate__()))
+    return Tokenizer(backend, decoder, {"eos_token": EOS}, "")
 
 
 def encode(tokenizer, text):
@@ -110,4 +110,4 @@ def read(name, output, kind="text", *, cut_off=False, **options):
     reader = start(name, kind, **options)
     ids = encode(tokenizer_for(name, kind), output) if isinstance(output, str) else output
     events = [event for id in ids for event in reader.push(id, True)]
-    return gather(events + reader.close(cut_off), reader)
+    return gather(events + reader.close(cut_off), reader.sink)

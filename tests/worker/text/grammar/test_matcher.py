@@ -9,7 +9,7 @@ import torch
 from tailrace.kernels.reference.backend import ReferenceBackend
 from tailrace.worker.engine.sampling import Sampler
 from tailrace.worker.text.grammar import matcher as grammar
-from tailrace.worker.text.grammar.matcher import GrammarError, Grammars
+from tailrace.worker.text.grammar.matcher import GrammarError, GrammarCompiler
 from tailrace.worker.text.grammar.schemas import json_rule
 from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
 from tests.support.tokenizers import LAYOUTS, sentencepiece
@@ -36,7 +36,7 @@ def tokenizer(smol):
 
 @pytest.fixture(scope="module")
 def grammars(tokenizer):
-    return Grammars(tokenizer, tokenizer.size + PADDING, STOPS)
+    return GrammarCompiler(tokenizer, tokenizer.size + PADDING, STOPS)
 
 
 @pytest.fixture
@@ -129,9 +129,9 @@ def test_json_takes_all_of_unicode_and_little_white_space(grammars, tokenizer, t
 @pytest.mark.parametrize("text", ["the ﬁn", " in the é", "a</s><tool_call>"])
 def test_forced_text_is_spelt_exactly_by_a_sentencepiece_vocabulary(tmp_path, layout, text):
     tokenizer = Tokenizer.load(sentencepiece(tmp_path, layout, nfkc=layout == "metaspace"))
-    matcher = Grammars(tokenizer, tokenizer.size, {2}).matcher(f'start: "{text}"')
+    matcher = GrammarCompiler(tokenizer, tokenizer.size, {2}).matcher(f'start: "{text}"')
     tokens, choose = [], random.Random(0).choice
-    while (token := matcher.forced() or choose(allowed(matcher))) != 2:
+    while (token := next(iter(matcher.forced_run()), None) or choose(allowed(matcher))) != 2:
         matcher.consume([token])
         tokens.append(token)
     assert b"".join(map(tokenizer.piece, tokens)).decode() == text
@@ -149,7 +149,7 @@ def test_cache_keeps_only_the_latest_grammars(grammars, monkeypatch):
 
 def test_model_without_an_end_token_cannot_be_constrained(tokenizer):
     with pytest.raises(GrammarError, match="no end token"):
-        Grammars(tokenizer, tokenizer.size, ()).matcher('start: "a"')
+        GrammarCompiler(tokenizer, tokenizer.size, ()).matcher('start: "a"')
 
 
 def test_llguidance_is_not_loaded_until_a_grammar_is():

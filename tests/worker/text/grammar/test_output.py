@@ -11,9 +11,10 @@ import pydantic
 import pytest
 
 from tailrace.protocol.jobs import Constraint, InputGrammar, Tool, ToolCall
+from tailrace.worker.text.dialects.dialect import PairSyntax
 from tailrace.worker.text.dialects.table import DIALECTS
 from tailrace.worker.text.grammar.custom_tools import input_error
-from tailrace.worker.text.grammar.matcher import GrammarError, Grammars
+from tailrace.worker.text.grammar.matcher import GrammarCompiler, GrammarError
 from tailrace.worker.text.grammar.output import output_grammar
 from tailrace.worker.text.grammar.schemas import json_rule, make_enforceable
 from tests.worker.text.dialects.support import KINDS, encode, job_for, read, start, tokenizer_for
@@ -62,7 +63,7 @@ every_kind = pytest.mark.parametrize("kind", KINDS)
 @functools.cache
 def grammars_for(name, kind):
     tokenizer = tokenizer_for(name, kind)
-    return Grammars(tokenizer, tokenizer.size, [tokenizer.eos_id])
+    return GrammarCompiler(tokenizer, tokenizer.size, [tokenizer.eos_id])
 
 
 def grammar(name, kind="special", answer=None, **options):
@@ -88,7 +89,7 @@ def walk(name, kind, source, seed):
     matcher = grammars_for(name, kind).matcher(source)
     phrases = [*dialect.markers, dialect.thinking.opener, *'""""""}],:\n', "null", "12", "é"]
     phrases += ["\\n", "\\nEND"]
-    if pairs := dialect.calls.named and dialect.calls.named.pairs:
+    if isinstance(pairs := dialect.calls.named and dialect.calls.named.arguments, PairSyntax):
         phrases += [pairs.end, dialect.calls.closer] * 4
     phrases = [encode(tokenizer, phrase) for phrase in phrases]
     ids, wanted = [], []

@@ -4,36 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tailrace.protocol.jobs import Constraint, ToolCall
 from tailrace.worker.text.dialects.dialect import TurnState
 from tailrace.worker.text.dialects.table import DIALECTS
-from tailrace.worker.text.parsing.cursor import TextCursor, symbols_of
-from tailrace.worker.text.parsing.reader import EventSink, StopMatcher, read_turn
-from tests.worker.text.dialects.support import TOOLS, encode, gather, job_for, read, tokenizer_for
-
-CALLS = [
-    ToolCall("abcdefghi", "f", '{"s": " é\\"\\n", "n": 12, "o": {"k": [true, null]}}'),
-    ToolCall("abcdefghi", "other", "{}"),
-]
-BITS = [*'{}[]",:\\<>\n f1é', '{"name": "f"', '"arguments": ', "null", "final", " to=functions.f"]
-REQUESTS = [{}, {}, {}, {"tools": ()}, {"constraint": Constraint("regex", ".*", "regex")}]
-
-
-class Audited(EventSink):
-    """Records what the parser hands on."""
-
-    seen = ""
-
-    def text(self, text):
-        self.seen += text
-        super().text(text)
-
-    def reasoning(self, text):
-        self.seen += text
-        super().reasoning(text)
-
-    def markup(self, text):
-        self.seen += text
+from tailrace.worker.text.parsing.cursor import symbols_of
+from tests.worker.text.dialects.support import TOOLS, encode, job_for, read, tokenizer_for
+from tests.worker.text.parsing.support import BITS, CALLS, REQUESTS, parse
 
 
 def outputs(dialect):
@@ -47,19 +22,6 @@ def outputs(dialect):
 
 
 _CUTS = st.integers(0, 120), st.booleans()
-
-
-def parse(symbols, turn, chunks, cut_off):
-    cursor = TextCursor(symbols.spellings)
-    events = Audited("job", 0, turn.tools, StopMatcher((), include=False))
-    steps = read_turn(cursor, events, symbols.dialect, turn)
-    for chunk in chunks:
-        cursor.feed(chunk)
-        next(steps, None)
-    cursor.end(cut_off=cut_off)
-    assert next(steps, "finished") == "finished"
-    events.close()
-    return gather(events.drain(), events), events.seen
 
 
 @pytest.mark.parametrize("kind", ["special", "text"])

@@ -199,9 +199,9 @@ def test_any_other_call_in_reasoning_is_only_reasoning():
 def test_reasoning_streams_and_is_counted():
     reader = start("hermes", "added")
     assert push(reader, "hermes", "<think>a", "added") == [Reasoning(0, "a")]
-    assert reader.in_reasoning
+    assert reader.sink.in_reasoning
     assert push(reader, "hermes", "</think>b", "added") == [Text(0, "b")]
-    assert (reader.in_reasoning, reader.reasoning_tokens) == (False, 3)
+    assert (reader.sink.in_reasoning, reader.reasoning_tokens) == (False, 3)
 
 
 @pytest.mark.parametrize("kind", KINDS)

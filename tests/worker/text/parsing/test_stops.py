@@ -15,8 +15,8 @@ class Matcher(StopMatcher):
 
     offset = 0
 
-    def push(self, text, armed=True, hidden=False):
-        spans = super().push(TextSpan(self.offset, text, hidden), armed)
+    def push(self, text, may_stop=True, hidden=False):
+        spans = super().push(TextSpan(self.offset, text, hidden), may_stop)
         self.offset += len(text)
         return "".join(span.text for span in spans)
 
@@ -34,11 +34,11 @@ def search(text, strings, include, unarmed):
 
 @settings(max_examples=400)
 @given(stop_strings, chunks, chunks, st.booleans())
-def test_any_chunking_equals_a_search_of_the_whole_text(strings, unarmed, armed, include):
+def test_any_chunking_equals_a_search_of_the_whole_text(strings, unarmed, may_stop, include):
     matcher = Matcher(strings, include=include)
-    released = [matcher.push(chunk, armed=False) for chunk in unarmed]
-    released += [*map(matcher.push, armed), matcher.flush()]
-    expected = search("".join(unarmed + armed), strings, include, len("".join(unarmed)))
+    released = [matcher.push(chunk, may_stop=False) for chunk in unarmed]
+    released += [*map(matcher.push, may_stop), matcher.flush()]
+    expected = search("".join(unarmed + may_stop), strings, include, len("".join(unarmed)))
     assert ("".join(released), matcher.matched) == expected
 
 

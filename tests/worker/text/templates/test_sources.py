@@ -11,6 +11,7 @@ from tests.support.tokenizers import sentencepiece
 from tests.worker.text.templates.support import (
     SCHEMA,
     TOOLS,
+    assert_nothing_is_lost,
     assistant,
     call,
     result,
@@ -18,7 +19,6 @@ from tests.worker.text.templates.support import (
     system,
     user,
 )
-from tests.worker.text.templates.test_real_templates import assert_nothing_is_lost
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from tokenizers import AddedToken
 
 from tailrace.protocol.jobs import Chat, Message, Tool, ToolCall
 from tailrace.worker.text.templates.template import ChatTemplate
-from tailrace.worker.text.tokenizer import markers as sections
+from tailrace.worker.text.tokenizer import markers
 from tailrace.worker.text.tokenizer.markers import MarkerEncoder, SectionEncoder
 from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
 from tests.support.tokenizers import sentencepiece
@@ -131,10 +131,10 @@ LONG = "the tailrace " * 200
 @pytest.fixture
 def counted(small):
     """Encodes sections of `LONG` and a mark. Returns how many of them were tokenized."""
-    markers, read = MarkerEncoder(small), []
-    whole = markers.encode
-    markers.encode = lambda text, tagged: read.append(text) or whole(text, tagged)
-    encoder = SectionEncoder(markers, small, ["[INST]"])
+    inner, read = MarkerEncoder(small), []
+    whole = inner.encode
+    inner.encode = lambda text, tagged: read.append(text) or whole(text, tagged)
+    encoder = SectionEncoder(inner, small, ["[INST]"])
 
     def counted(marks, salt=""):
         read.clear()
@@ -150,7 +150,7 @@ def test_sections_give_the_ids_of_the_whole_text(tokenizer, template, data):
     texts = data.draw(st.lists(hostile(tokenizer), min_size=1, max_size=4))
     chat = Chat(tuple(map(Message, ["user", "assistant"] * 2, texts)))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sections, "_SHORTEST", 1)
+        patch.setattr(markers, "_SHORTEST", 1)
         rendered = template._render(chat)
         assert list(template._encoder._cuts(*rendered))
         whole = template._encoder._encoder.encode(*rendered)
@@ -165,7 +165,7 @@ def test_next_turn_tokenizes_only_its_end_unless_it_has_another_salt(counted):
 
 def test_sections_are_forgotten_beyond_a_bound(request, small, monkeypatch):
     monkeypatch.setattr(
-        sections, "_REMEMBERED", 2.5 * len(small.encode(LONG, add_special_tokens=False))
+        markers, "_CACHED_TOKENS", 2.5 * len(small.encode(LONG, add_special_tokens=False))
     )
     counted = request.getfixturevalue("counted")  # An encoder takes the bound when it is made.
     counted("abcd")
@@ -186,4 +186,4 @@ def test_sections_are_forgotten_beyond_a_bound(request, small, monkeypatch):
 def test_text_is_not_cut_at_a_marker_that_depends_on_its_neighbours(tmp_path, added):
     tokenizer = Tokenizer.load(sentencepiece(tmp_path))
     tokenizer.backend.add_tokens(added)
-    assert sections._seams(tokenizer, {"<x>", "[INST]"}) == ["[INST]"]
+    assert markers._split_markers(tokenizer, {"<x>", "[INST]"}) == ["[INST]"]
