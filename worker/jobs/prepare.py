@@ -36,7 +36,7 @@ from tailrace.worker.jobs.images import encode_chat, render_chat
 from tailrace.worker.jobs.served import ServedModel
 from tailrace.worker.text.templates.history import with_first_images
 
-_DEEPEST_SCHEMA = 120  # llguidance reads little more.
+_MAX_DEPTH = 120  # llguidance reads little more.
 _LARGEST_NUMBER = int(sys.float_info.max)
 
 _FALLBACK_SAMPLING = Sampling(temperature=1.0)
@@ -226,11 +226,11 @@ def _storable(value: Any, enforced_as: str | None, depth: int = 0) -> Any:
         )  # As llguidance would read it.
     if not isinstance(value, dict | list):
         return value
-    if depth == _DEEPEST_SCHEMA:
+    if depth == _MAX_DEPTH:
         if enforced_as is None:
             return type(value)()
         raise RequestError(
-            f"The JSON Schema in `{enforced_as}` is nested more than {_DEEPEST_SCHEMA} levels deep.",
+            f"The JSON Schema in `{enforced_as}` is nested more than {_MAX_DEPTH} levels deep.",
             param=enforced_as,
             code="invalid_schema",
         )

@@ -62,7 +62,7 @@ class LarkBuilder:
         return self.avoiding(avoid, not_start) + "?"
 
     def until(self, marker: str, avoid: Iterable[str] = (), not_start: str = "") -> str:
-        """The same, and then the marker."""
+        """Text as in `text`, and then the marker."""
         lead, rest = self.split(marker)
         if not rest:  # A lazy rule ends where it first matches.
             body = f"({_ANY} {quote(marker)}) & {self.avoiding(avoid, not_start)}"
@@ -72,7 +72,7 @@ class LarkBuilder:
         return f"{head} {self.literal(rest)}"
 
     def until_line(self, marker: str, avoid: Iterable[str], not_start: str) -> str:
-        """The same, for a marker that is only text and must start a line."""
+        """As `until`, for a marker that is only text and must start a line."""
         text = self.avoiding([marker, *avoid], not_start)
         return self.rule(self.terminal(f'({text} "\\n")? {quote(marker)}'), "[lazy]")
 

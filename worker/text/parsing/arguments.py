@@ -1,22 +1,33 @@
-"""Reads a call's arguments in the syntaxes that are not JSON, and emits them as JSON."""
+"""Reads a call's arguments as they come, in any dialect's syntax, and emits them as JSON.
+
+Arguments that are JSON already are copied unchanged.
+"""
 
 from __future__ import annotations
 
+import ast
+import json
 import re
 import sys
-from typing import Any
+import warnings
+from typing import Any, NoReturn
 
 from tailrace.worker.text.dialects.dialect import PairSyntax, json_escape
 from tailrace.worker.text.dialects.value_types import ANY, ValueType, argument_type
-from tailrace.worker.text.parsing.cursor import Emit, ParseCursor, Sink, Steps
-from tailrace.worker.text.parsing.json_text import RawValue, copy_string, copy_value
+from tailrace.worker.text.parsing.cursor import Cursor, Emit, Sink, Steps
 from tailrace.worker.text.tokenizer.tokenizer import well_formed
 
+_SCALAR = re.compile(r"[\w.+-]*")
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
+_LITERAL_TYPES = {"true": "boolean", "false": "boolean", "null": "null", "none": "null"}
+_OPENER_TYPES = {"{": "object", "[": "array"} | dict.fromkeys("-0123456789", "number")
+_MAX_PYTHON = 100_000  # Python's own parser is not safe on texts of any size.
 _PAIR_KEY = re.compile('[^<>"\n\ud800-\udfff]*')
 _STRING = ValueType(frozenset({"string"}), any_string=True, free=True, choices=())
 _JSON_OPENERS = {"{": "object", "[": "array", '"': "string"}
-
 _PUNCTUATION = ("{", "}", "[", "]", ",", ":")
+
+# Of arguments that are written as keywords.
 _KEY = "[^=,()\\[\\]{}<'\"\n\ud800-\udfff]"
 _KEYS = re.compile(f"{_KEY}*")
 _WORD = re.compile("[^,:()\\[\\]{}<'\"\ud800-\udfff]*")
@@ -29,11 +40,175 @@ _UNDECIDED = re.compile("[^=(\\]<'\"\ud800-\udfff]{0,256}")
 _SPACE = re.compile(r"\s{0,256}")
 
 
+def _loads(text: str) -> Any:
+    """Raises `ValueError` for all that is not JSON, which includes Python's `NaN`."""
+    try:
+        return json.loads(text, parse_constant=_refuse)
+    except RecursionError as error:
+        raise ValueError("nested too deeply") from error
+
+
+def is_object(text: str) -> bool:
+    try:
+        return isinstance(_loads(text), dict)
+    except ValueError:
+        return False
+
+
+def copy_value(cursor: Cursor, emit: Emit, stops: tuple[str, ...] = ()) -> Steps[bool]:
+    """Returns whether the value came to its end. `stops` break it off, except inside a string."""
+    first = yield from cursor.peek()
+    if first == '"':
+        return (yield from _copy_string(cursor, emit))
+    if first not in ("{", "["):
+        scalar = yield from cursor.span(_SCALAR)
+        emit(scalar)
+        return bool(scalar) and not cursor.exhausted
+    depth = 0
+    while True:
+        mark = yield from cursor.scan(('"', "{", "}", "[", "]", *stops), emit)
+        if not mark or mark in stops:
+            return False
+        if mark == '"':
+            yield from _copy_string(cursor, emit)
+            continue
+        emit(cursor.skip(mark))
+        depth += 1 if mark in "{[" else -1
+        if not depth:
+            return True
+
+
+def _copy_string(cursor: Cursor, emit: Emit) -> Steps[bool]:
+    emit(cursor.skip('"'))
+    while mark := (yield from cursor.scan(('"', "\\"), emit)):
+        emit(cursor.skip(mark))
+        if mark == '"':
+            return True
+        emit(cursor.skip((yield from cursor.peek())))
+    return False
+
+
+def read_string(cursor: Cursor) -> Steps[str | None]:
+    parts: list[str] = []
+    if (yield from cursor.sees('"')):
+        yield from _copy_string(cursor, parts.append)
+    return _decode_string("".join(parts))
+
+
+def _decode_string(text: str) -> str | None:
+    try:
+        return well_formed(json.loads(text, strict=False))
+    except ValueError:
+        return None
+
+
+def copy_arguments(cursor: Cursor, emit: Emit, stops: tuple[str, ...]) -> Steps[bool]:
+    """Reads what stands where a JSON object should. Returns whether it came to its end."""
+    yield from cursor.space()
+    if (yield from cursor.sees(*stops)) or (yield from cursor.take("null")) or cursor.exhausted:
+        emit("" if cursor.cut_short else "{}")
+        return not cursor.cut_short
+    first = yield from cursor.peek()
+    if first == '"':  # Models that learnt from OpenAI's wire format put the object in a string.
+        parts: list[str] = []
+        whole = yield from _copy_string(cursor, parts.append)
+        decoded = _decode_string("".join(parts))
+        emit("".join(parts) if decoded is None else decoded or "{}")
+        return whole
+    if first in "{[":
+        return (yield from copy_value(cursor, emit, stops))
+    return bool((yield from cursor.scan(stops, emit)))
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not JSON")
+
+
+class _RawValue:
+    """A value that is written as raw text, emitted as JSON of a type that its schema allows.
+
+    It streams as soon as it can only be a string. All else waits, since it may fail to convert.
+    """
+
+    def __init__(self, allowed: ValueType, emit: Emit, *, quoted: bool = False) -> None:
+        self._types = allowed.types - {"string"}
+        if allowed.any_string and not quoted:
+            self._types -= {"number"}
+        self._emit = emit
+        self._quoted = quoted  # A string, too, is written as JSON.
+        self._held: list[str] = []
+        self._streams = False
+        self._waits = quoted
+
+    def add(self, text: str) -> None:
+        if self._streams:
+            self._emit(json_escape(text))
+            return
+        self._held.append(text)
+        if self._waits:
+            return
+        head = "".join(self._held)
+        word = head.strip().lower()
+        if _OPENER_TYPES.get(word[:1]) in self._types:
+            self._waits = True
+        elif self._types and (
+            not word
+            or any(x.startswith(word) for x, kind in _LITERAL_TYPES.items() if kind in self._types)
+        ):
+            self._waits = len(head) > 32  # All but a few characters are white space.
+        else:
+            self._stream()
+
+    def leave_open(self) -> None:
+        if not self._streams:
+            self._emit("".join(self._held))
+
+    def _stream(self) -> None:
+        if not self._streams:
+            self._streams = True
+            self._emit('"' + json_escape("".join(self._held)))
+
+    def close(self) -> None:
+        if not self._streams and (converted := self._convert("".join(self._held).strip())):
+            self._emit(converted)
+        else:
+            self._stream()
+            self._emit('"')
+
+    def _convert(self, text: str) -> str | None:
+        kind = _LITERAL_TYPES.get(text.lower()) or _OPENER_TYPES.get(text[:1])
+        if kind not in self._types and not (self._quoted and text.startswith('"')):
+            return None
+        if kind in ("boolean", "null"):
+            return "null" if kind == "null" else text.lower()
+        if kind == "number":
+            return text if _NUMBER.fullmatch(text) else None
+        try:
+            _loads(text)
+        except ValueError:
+            return _from_python(text)
+        return text
+
+
+def _from_python(text: str) -> str | None:
+    """Some templates print lists and objects as Python does, and their models follow."""
+    if len(text) > _MAX_PYTHON:
+        return None
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            value = ast.literal_eval(text)
+        if not isinstance(value, list | dict):
+            return None
+        return well_formed(json.dumps(value, ensure_ascii=False, allow_nan=False))
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError, OverflowError):
+        return None
+
+
 class PairReader:
     """Reads arguments in a `PairSyntax`. `stops` are the markers that may follow the last pair."""
 
     def __init__(
-        self, cursor: ParseCursor, sink: Sink, pairs: PairSyntax, stops: tuple[str, ...]
+        self, cursor: Cursor, sink: Sink, pairs: PairSyntax, stops: tuple[str, ...]
     ) -> None:
         self._cursor = cursor
         self._sink = sink
@@ -105,7 +280,7 @@ class PairReader:
             ends = pairs.frame + pairs.end, pairs.end
             return bool(cursor.skip((yield from cursor.scan(ends, emit, partials=False))))
 
-        value = RawValue(allowed, emit, quoted=is_json)
+        value = _RawValue(allowed, emit, quoted=is_json)
         while end := (
             yield from cursor.scan((pairs.frame + pairs.end, pairs.end), value.add, partials=False)
         ):
@@ -129,7 +304,7 @@ def _tags(marker: str) -> list[str]:
     return re.findall("[\ud800-\udfff]|[^\\s>\ud800-\udfff]*>", marker)
 
 
-def copy_braces(cursor: ParseCursor, emit: Emit, quote: str, stops: tuple[str, ...]) -> Steps[bool]:
+def copy_braces(cursor: Cursor, emit: Emit, quote: str, stops: tuple[str, ...]) -> Steps[bool]:
     """Reads a `BraceSyntax` from its opening brace. Returns whether it came to its end."""
     nesting: list[str] = []
     last = ""
@@ -150,7 +325,7 @@ def copy_braces(cursor: ParseCursor, emit: Emit, quote: str, stops: tuple[str, .
             emit('"')
             last = quote
         elif (yield from cursor.sees('"')):
-            yield from copy_string(cursor, emit)
+            yield from _copy_string(cursor, emit)
             last = quote
         elif mark := (yield from cursor.take(*_PUNCTUATION)):
             emit(mark + " " * (mark in ",:"))
@@ -175,7 +350,7 @@ def _emit_word(word: str, emit: Emit, *, is_key: bool) -> None:
     if is_key:
         emit(f'"{json_escape(word)}"')
     else:
-        value = RawValue(ANY, emit)
+        value = _RawValue(ANY, emit)
         value.add(word)
         value.close()
 
@@ -187,7 +362,7 @@ class KeywordReader:
     For that, `between` is what parts two calls, and `closer` what ends them all.
     """
 
-    def __init__(self, cursor: ParseCursor, emit: Emit, between: str, closer: str) -> None:
+    def __init__(self, cursor: Cursor, emit: Emit, between: str, closer: str) -> None:
         self._cursor = cursor
         self._emit = emit
         self._closer = closer

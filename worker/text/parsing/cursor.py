@@ -23,7 +23,7 @@ _FIRST_SYMBOL = 0xD800
 _SPACE = re.compile(r"[ \t\r\n]*")
 
 
-class ParseCursor:
+class Cursor:
     """A position in streamed text. Special tokens go in as symbols, and come out spelt."""
 
     def __init__(self, spellings: Mapping[int, str]) -> None:
@@ -57,7 +57,7 @@ class ParseCursor:
         return self.drain_symbols().translate(self.spellings)
 
     def drain_symbols(self) -> str:
-        """The same, for another cursor to read."""
+        """As `drain`, but with symbols, for another cursor to read."""
         text = "".join(self._read)
         self._read.clear()
         return text

@@ -6,8 +6,8 @@ import re
 from abc import ABC, abstractmethod
 
 from tailrace.worker.text.dialects.dialect import ChannelSyntax, Dialect, TurnState
-from tailrace.worker.text.parsing.cursor import ParseCursor, Steps, TurnSink
-from tailrace.worker.text.parsing.json_text import copy_arguments
+from tailrace.worker.text.parsing.arguments import copy_arguments
+from tailrace.worker.text.parsing.cursor import Cursor, Steps, TurnSink
 from tailrace.worker.text.parsing.parser import AnswerReader
 
 _WORD = re.compile("[^ \t\r\n<{\ud800-\udfff]*")
@@ -19,7 +19,7 @@ class _MessageReader(ABC):
     _breaks: tuple[str, ...]  # The markers that end a message.
     _verbatim_breaks: tuple[str, ...] = ()  # Those that also end an answer under a constraint.
 
-    def __init__(self, cursor: ParseCursor, events: TurnSink, turn: TurnState) -> None:
+    def __init__(self, cursor: Cursor, events: TurnSink, turn: TurnState) -> None:
         self._cursor = cursor
         self._events = events
         self._turn = turn
@@ -52,7 +52,7 @@ class ChannelReader(_MessageReader):
     """
 
     def __init__(
-        self, cursor: ParseCursor, events: TurnSink, channels: ChannelSyntax, turn: TurnState
+        self, cursor: Cursor, events: TurnSink, channels: ChannelSyntax, turn: TurnState
     ) -> None:
         super().__init__(cursor, events, turn)
         self._channels = channels
@@ -130,9 +130,7 @@ class HeaderReader(_MessageReader):
     A message whose header cannot be read is delivered as text, header and all.
     """
 
-    def __init__(
-        self, cursor: ParseCursor, events: TurnSink, dialect: Dialect, turn: TurnState
-    ) -> None:
+    def __init__(self, cursor: Cursor, events: TurnSink, dialect: Dialect, turn: TurnState) -> None:
         super().__init__(cursor, events, turn)
         assert dialect.headers
         self._headers = headers = dialect.headers

@@ -14,14 +14,16 @@ from tailrace.worker.text.dialects.dialect import (
     PairSyntax,
     TurnState,
 )
-from tailrace.worker.text.parsing.arguments import KeywordReader, PairReader, copy_braces
-from tailrace.worker.text.parsing.cursor import ParseCursor, Sink, Steps, TurnSink
-from tailrace.worker.text.parsing.json_text import (
+from tailrace.worker.text.parsing.arguments import (
+    KeywordReader,
+    PairReader,
     copy_arguments,
+    copy_braces,
     copy_value,
     is_object,
     read_string,
 )
+from tailrace.worker.text.parsing.cursor import Cursor, Sink, Steps, TurnSink
 
 _NAME = re.compile('[^\\s<>"{}\\[\\]\ud800-\udfff]*')
 _CALLED_NAME = re.compile('[^\\s<>"(){}\\[\\]\ud800-\udfff]*')  # A parenthesis ends it.
@@ -31,8 +33,9 @@ _IGNORED_KEYS = ("id", "type")
 
 
 def read_plain_turn(
-    cursor: ParseCursor, events: TurnSink, dialect: Dialect, turn: TurnState
+    cursor: Cursor, events: TurnSink, dialect: Dialect, turn: TurnState
 ) -> Steps[None]:
+    """Reads any reasoning, and then the answer."""
     thinking = dialect.thinking
     opened = turn.stage == "reasoning"
     if turn.stage == "fresh" and (dialect.reasons or not turn.verbatim):
@@ -67,9 +70,7 @@ class AnswerReader:
     Markup is held back until it names a call. If it never does, it is delivered as text.
     """
 
-    def __init__(
-        self, cursor: ParseCursor, sink: Sink, syntax: CallSyntax, turn: TurnState
-    ) -> None:
+    def __init__(self, cursor: Cursor, sink: Sink, syntax: CallSyntax, turn: TurnState) -> None:
         self._cursor = cursor
         self._sink = sink
         self._syntax = syntax
@@ -283,11 +284,11 @@ class AnswerReader:
 
 
 def _read_reasoning(
-    cursor: ParseCursor, events: TurnSink, dialect: Dialect, turn: TurnState
+    cursor: Cursor, events: TurnSink, dialect: Dialect, turn: TurnState
 ) -> Steps[None]:
     """Reads from after the opener to after the closer."""
     sink = _ReasoningSink(events, turn.tools)
-    inner = ParseCursor(cursor.spellings)
+    inner = Cursor(cursor.spellings)
     reader = AnswerReader(inner, sink, dialect.calls, replace(turn, verbatim=False))
     steps = reader.read(at_start=False)
 

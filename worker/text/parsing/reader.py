@@ -21,8 +21,8 @@ from tailrace.protocol.events import (
     Text,
 )
 from tailrace.worker.text.dialects.dialect import Dialect, TurnState
-from tailrace.worker.text.parsing.cursor import ParseCursor, Steps, symbols_of
-from tailrace.worker.text.parsing.json_text import is_object
+from tailrace.worker.text.parsing.arguments import is_object
+from tailrace.worker.text.parsing.cursor import Cursor, Steps, symbols_of
 from tailrace.worker.text.parsing.messages import ChannelReader, HeaderReader
 from tailrace.worker.text.parsing.parser import read_plain_turn
 from tailrace.worker.text.tokenizer.tokenizer import ByteAlignment, Detokenizer, TextSpan, Tokenizer
@@ -33,6 +33,7 @@ log = structlog.get_logger()
 class OutputReader:
     """Turns one choice's tokens into events of reasoning, text and tool calls.
 
+    Events only append, and how the text is split into tokens never changes what they add up to.
     Its state follows from the job and the tokens alone, so replaying them rebuilds it.
     """
 
@@ -60,7 +61,7 @@ class OutputReader:
         self._reasonings_ended = 0
         if turn:
             self._symbols = symbols = symbols_of(dialect, tokenizer)
-            self._cursor = ParseCursor(symbols.spellings)
+            self._cursor = Cursor(symbols.spellings)
             self._steps = read_turn(self._cursor, self.sink, symbols.dialect, turn)
             next(self._steps)
 
@@ -146,9 +147,7 @@ def _continuation(tokenizer: Tokenizer, text: str) -> list[int]:
     return [id for id in ids if " " in text or tokenizer.piece(id) != b" "]
 
 
-def read_turn(
-    cursor: ParseCursor, sink: EventSink, dialect: Dialect, turn: TurnState
-) -> Steps[None]:
+def read_turn(cursor: Cursor, sink: EventSink, dialect: Dialect, turn: TurnState) -> Steps[None]:
     """The parser of one turn. Advance it after each time that the cursor is fed."""
     if dialect.channels:
         return ChannelReader(cursor, sink, dialect.channels, turn).read()
@@ -249,7 +248,7 @@ class EventSink:
     def report_malformed(self, cause: str) -> None:
         if self.stop_matched is not None:
             return
-        if not self.malformed:  # A model that has lost its way may err at every token.
+        if not self.malformed:  # One line for each choice, as every token may be at fault.
             log.warning("malformed output", request_id=self._job_id, cause=cause)
         self.malformed += 1
 
@@ -265,9 +264,8 @@ class EventSink:
             token, text = self._hidden.popleft(), text[before:]
             self._offset = token.start + len(token.text)
             if not self.in_reasoning and not self.in_call:
-                self._emit_text(
-                    [*(x._replace(hidden=self._after_call) for x in self._space), token]
-                )
+                space = [span._replace(hidden=self._after_call) for span in self._space]
+                self._emit_text([*space, token])
                 self._space = []
         yield TextSpan(self._offset, text)
         self._offset += len(text)
@@ -322,9 +320,8 @@ class StopMatcher:
         searches = [self._in_all] if span.hidden else [self._in_shown, self._in_all]
         for offset, character in enumerate(span.text, span.start):
             self._held.append(TextSpan(offset, character, span.hidden))
-            if matches := [
-                x for search in searches if (x := search.add(offset, character, may_stop))
-            ]:
+            found = (search.add(offset, character, may_stop) for search in searches)
+            if matches := list(filter(None, found)):
                 return self._stop(min(matches))
         if self._include:  # All that is in doubt is whether hidden text will show.
             return self._release(self._in_all.start)

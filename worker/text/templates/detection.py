@@ -16,7 +16,7 @@ from tailrace.protocol.events import Arguments, CallStart
 from tailrace.protocol.jobs import Tool, ToolCall
 from tailrace.worker.text.dialects.dialect import Dialect, TurnState
 from tailrace.worker.text.dialects.table import DIALECTS
-from tailrace.worker.text.parsing.cursor import ParseCursor
+from tailrace.worker.text.parsing.cursor import Cursor
 from tailrace.worker.text.parsing.reader import EventSink, StopMatcher, read_turn
 from tailrace.worker.text.templates.tools import declare
 from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
@@ -116,7 +116,7 @@ class _QuietSink(EventSink):
 
 def _reads_back(dialect: Dialect, text: str) -> bool:
     turn = TurnState("fresh", midway=False, tools={_TOOL.name: _TOOL}, forced=False, verbatim=False)
-    cursor, sink = ParseCursor({}), _QuietSink("", 0, turn.tools, StopMatcher((), include=False))
+    cursor, sink = Cursor({}), _QuietSink("", 0, turn.tools, StopMatcher((), include=False))
     cursor.feed(text)
     cursor.end(cut_off=False)
     next(read_turn(cursor, sink, dialect, turn), None)

@@ -1,7 +1,7 @@
 """Pieces of markup, and a parser that records all that it hands on."""
 
 from tailrace.protocol.jobs import Constraint, ToolCall
-from tailrace.worker.text.parsing.cursor import ParseCursor
+from tailrace.worker.text.parsing.cursor import Cursor
 from tailrace.worker.text.parsing.reader import EventSink, StopMatcher, read_turn
 from tests.worker.text.dialects.support import gather
 
@@ -31,7 +31,7 @@ class Audited(EventSink):
 
 
 def parse(symbols, turn, chunks, cut_off):
-    cursor = ParseCursor(symbols.spellings)
+    cursor = Cursor(symbols.spellings)
     events = Audited("job", 0, turn.tools, StopMatcher((), include=False))
     steps = read_turn(cursor, events, symbols.dialect, turn)
     for chunk in chunks:
