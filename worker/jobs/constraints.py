@@ -61,9 +61,8 @@ def _resolve_tool(tool: Tool, forced: bool, model: ServedModel) -> tuple[Tool, l
         if tool.strict or forced:
             message = f"The grammar of the tool `{tool.name}` cannot be enforced: {cause}"
             raise RequestError(message, param="tools", code="invalid_constraint")
-        return replace(tool, grammar=None), [
-            "#grammar"
-        ]  # A refusal would fail an agent's every turn.
+        # An agent sends it on every turn, so a refusal would fail them all.
+        return replace(tool, grammar=None), ["#grammar"]
     if (schema := tool.parameters) is None or not (tool.strict or forced):
         return tool, []
     stated, schema["type"] = stated_types(schema, "object"), "object"
