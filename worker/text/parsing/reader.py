@@ -196,7 +196,7 @@ class EventSink:
         return events
 
     def reasoning(self, text: str) -> None:
-        self.markup(text)
+        self._advance(text)
         if text:
             self._add(Reasoning(self._choice, text))
 
@@ -212,13 +212,12 @@ class EventSink:
                 self._space.append(span)
 
     def markup(self, text: str) -> None:
-        for _ in self._spans(text):
-            pass
+        self._advance(text)
 
     def hide(self, token: TextSpan) -> None:
         """Takes a special token that the parser does not get, for the stop strings to see."""
         self._hidden.append(token._replace(hidden=True))
-        self.markup("")
+        self._advance("")
 
     def begin(self, name: str) -> None:
         if self.stop_matched is not None:
@@ -256,6 +255,10 @@ class EventSink:
         if not self._after_call:
             self._emit_text(self._space)
         self._release()
+
+    def _advance(self, text: str) -> None:
+        for _ in self._spans(text):
+            pass
 
     def _spans(self, text: str) -> Iterator[TextSpan]:
         """Cuts the parser's text at hidden tokens, and deals with each of those in its turn."""
