@@ -280,9 +280,6 @@ class GenerationController:
     def guides(self) -> bool:
         return self._matcher is not None or self._choice.budget is not None
 
-    def forced(self) -> int | None:
-        return next(iter(self.forced_run()), None)
-
     def forced_run(self) -> list[int]:
         if self._matcher and (run := self._matcher.forced_run()):
             return run

@@ -9,7 +9,7 @@ import torch
 from tailrace.kernels.reference.backend import ReferenceBackend
 from tailrace.worker.engine.sampling import Sampler
 from tailrace.worker.text.grammar import matcher as grammar
-from tailrace.worker.text.grammar.matcher import GrammarError, GrammarCompiler
+from tailrace.worker.text.grammar.matcher import GrammarCompiler, GrammarError
 from tailrace.worker.text.grammar.schemas import json_rule
 from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
 from tests.support.tokenizers import LAYOUTS, sentencepiece
