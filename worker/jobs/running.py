@@ -39,6 +39,7 @@ _TOO_LARGE = Failed(
     f"The output has passed {_LARGEST_LOG >> 20} MiB; ask for fewer choices, tokens or "
     "log-probabilities in one request.",
 )
+
 log = structlog.get_logger()
 
 
@@ -49,7 +50,7 @@ class RunningJob:
     """
 
     def __init__(
-        self, claim: Claim, model: ServedModel, engine: Engine, gaps: InterTokenLatency
+        self, claim: Claim, model: ServedModel, engine: Engine, latency: InterTokenLatency
     ) -> None:
         job, *logged = (event for record in claim.replay() for event in record.events)
         if not isinstance(job, Accepted):
@@ -59,7 +60,7 @@ class RunningJob:
         self.resumed = bool(logged)
         self._model = model
         self._engine = engine
-        self._gaps = gaps
+        self._latency = latency
         self._started = time.monotonic()
         self._last_token: float | None = None  # When this worker last recorded one.
         self._events: list[Event] = []
@@ -186,7 +187,7 @@ class RunningJob:
             before, self._last_token = self._last_token, time.monotonic()
             if before is not None:
                 gap = (self._last_token - before) * len(set(choices)) / len(choices)
-                self._gaps.observe("batch" if self.claim.batch else "online", gap, len(choices))
+                self._latency.observe("batch" if self.claim.batch else "online", gap, len(choices))
 
     def _log_malformed(self) -> None:
         for event in self._events:

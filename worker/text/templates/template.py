@@ -289,7 +289,7 @@ class _Renderer:
         def attempt(
             messages: Sequence[Message], traits: TemplateTraits, offered: Sequence[Tool]
         ) -> str:
-            declared = escape([tools.declare(tool) for tool in offered]) or None
+            declared = escape([tools.declare(tool) for tool in offered])
             needs_prompt = declared and not traits.tools
             prompt = tools.write_prompt(declared, self._dialect) if needs_prompt else ""
             if declared and (names := traits.skipped_parameters):
@@ -297,7 +297,7 @@ class _Renderer:
             fitter = HistoryFitter(traits, self._dialect, escape, marks)
             chat = {
                 "messages": fitter.messages(messages, prompt),
-                "tools": declared if traits.tools else None,
+                "tools": declared if declared and traits.tools else None,
             }
             return fitter.finish(self._template.render({**self._fixed, **variables, **chat}))
 
