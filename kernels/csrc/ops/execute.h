@@ -1,5 +1,9 @@
 // Every operation. Each file of isa/ includes this once, in a namespace of its own, after its
 // vector layer. Nothing in ops/ or simd/ may include a system header: see context.h.
+//
+// A row's result is the same bit for bit whatever its batch, the number of threads and the chunks
+// of its prompt. NaN in one token reaches no other sequence and no earlier token, and stale cache
+// slots reach nothing.
 #pragma once
 
 #include "attention.h"

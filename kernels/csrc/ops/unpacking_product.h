@@ -3,6 +3,7 @@
 // A few rows unpack codes in registers. More rows share a slab of a panel, unpacked into the
 // first-level cache. Either way each group is summed in the order of its inputs, and then scaled
 // and added to the groups before it, so a row's result does not depend on its batch.
+// Unpacking is extra arithmetic: it speeds up steps that wait on memory, and slows large batches.
 #pragma once
 
 #include "groups.h"
