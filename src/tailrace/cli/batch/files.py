@@ -146,6 +146,7 @@ class OutputFiles(contextlib.ExitStack):
         return self.total - self.done
 
     def load(self) -> None:
+        """Index the input, and find out what earlier runs have done."""
         self._index = self.enter_context(contextlib.closing(RequestIndex()))
         with tempfile.TemporaryFile() as failures:
             for place, line in enumerate(self.source.lines()):
@@ -167,7 +168,7 @@ class OutputFiles(contextlib.ExitStack):
             self._errors.flush()
 
     def missing_lines(self) -> Iterator[bytes | None]:
-        """`None` stands for a line that needs nothing, so that no step takes long."""
+        """`None` stands for a line that is done, so that the caller can yield to other tasks."""
         for place, line in enumerate(self.source.lines()):
             yield line.data if self._index.is_missing(place) else None
 
@@ -229,18 +230,18 @@ class OutputFiles(contextlib.ExitStack):
         try:
             return msgspec.json.decode(self._marker.read_bytes(), type=UnfinishedRun)
         except ValueError:
-            raise _foreign_file(self._marker, "is not the mark of an interrupted run") from None
+            raise _conflict(self._marker, "is not the mark of an interrupted run") from None
 
     def _load_answers(self) -> int:
-        """Returns the size of the whole lines."""
+        """Mark the answered lines as done. Returns the size of the output, less a torn line."""
         end = 0
         for number, line, result in self._read(self.output):
             request = self._index.find(result.custom_id)
             if not result.ok or request is None or request.result_id != result.id:
                 finding = f"line {number} answers no request that is now in {self.source.path}"
-                raise _foreign_file(self.output, f"is another run's output: {finding}")
+                raise _conflict(self.output, f"is another run's output: {finding}")
             if request.is_done:
-                raise _foreign_file(self.output, f"repeats an answer on line {number}")
+                raise _conflict(self.output, f"repeats an answer on line {number}")
             self._index.finish(request)
             self.succeeded += 1
             end += len(line)
@@ -250,9 +251,7 @@ class OutputFiles(contextlib.ExitStack):
         """Keep the lines that the API refused in an interrupted run. Other failures run again."""
         for number, line, result in self._read(self.errors) if self.errors.exists() else ():
             if result.ok:
-                raise _foreign_file(
-                    self.errors, f"is not an error file: line {number} is an answer"
-                )
+                raise _conflict(self.errors, f"is not an error file: line {number} is an answer")
             request = self._index.find(result.custom_id)
             if self.resumes and result.response and request and not request.is_done:
                 self._index.finish(request)
@@ -271,7 +270,7 @@ class OutputFiles(contextlib.ExitStack):
                 except ValueError:
                     result = None
                 if result is None:
-                    raise _foreign_file(path, f"is not this command's output (see line {number})")
+                    raise _conflict(path, f"is not this command's output (see line {number})")
                 yield number, line, result
 
 
@@ -279,5 +278,5 @@ def _as_line(data: bytes) -> bytes:
     return escape_line_breaks(data) + b"\n"
 
 
-def _foreign_file(path: Path, finding: str) -> SetupError:
+def _conflict(path: Path, finding: str) -> SetupError:
     return SetupError(f"{path} {finding}; remove it, or choose another -o")

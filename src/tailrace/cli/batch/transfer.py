@@ -132,7 +132,7 @@ class Transfer:
                 raise
 
     def _progress(self) -> RunProgress:
-        """Of the whole file, with what earlier runs have done."""
+        """It counts the whole file, including what earlier runs have done."""
         files = self._files
         return RunProgress(total=files.total, done=files.done, failed=files.failed)
 
@@ -156,7 +156,7 @@ class Transfer:
             await self._take(await window.exchange())
 
     async def _collect(self, batch: str) -> None:
-        """The lines of a run that was killed have gone on without it."""
+        """Collect the results of an earlier run, whose lines went on after it was killed."""
         self._batch = batch
         reader = ResultReader(self._inbox, batch, count=None, delete=True)
         while not reader.is_over:
