@@ -45,7 +45,6 @@ _LEASE = 2.0
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.16
 _BUSY = 128  # Lines in one round that suggest more are there already.
 
-
 log = structlog.get_logger()
 
 

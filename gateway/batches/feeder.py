@@ -33,17 +33,13 @@ from tailrace.protocol.reports import ModelCard
 
 LineKey = tuple[bytes, bytes]  # A batch, and a line's key in it.
 
-_AT_ONCE = 16  # Lines of one batch.
+_AT_ONCE = 16  # Lines of one batch whose images are being fetched.
 _MOST_POSTPONED = 1024  # Of one batch. Every look for lines has to step over them.
 _RESULT_LIFETIME = 300.0  # Seconds. A line that is cancelled never comes for its images.
 
-
 SMALLEST_WINDOW = 64  # Also with no worker, so that an autoscaler sees the demand.
 _ROUND_BYTES = 8 * 2**20  # A short line may stand for large images, so `pick` cannot bound this.
-_REFUSAL_MEMORY = (
-    10.0  # Seconds after a refusal in which more lines for that name do not wait again.
-)
-
+_REFUSAL_MEMORY = 10.0  # Seconds after a refusal in which lines for that name do not wait again.
 
 log = structlog.get_logger()
 

@@ -26,7 +26,6 @@ _HALTS = {
     b"expired": ("batch_expired", "The batch expired before this request finished."),
 }
 
-
 ENDPOINTS = tuple(path for path, api in APIS.items() if api.generates)
 _PROMPT = ("cache_salt", "tools", "instructions", "system", "messages", "input", "prompt")
 _PREFIXES = tuple(round(96 * 1.25**step) for step in range(32))  # Bytes, up to some 100,000.

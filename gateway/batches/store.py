@@ -28,7 +28,6 @@ Fields = dict[str, str]
 
 _PAGE = 100
 
-
 FILE = "file-"
 CHUNK = 2**16 - 256  # With its header, it still fits one of the allocator's sizes.
 UPLOAD_TIMEOUT = 120.0  # Seconds after which an upload that has stopped growing is dropped.

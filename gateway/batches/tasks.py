@@ -51,10 +51,8 @@ _CODEC: dict[str, Any] = {
     "job_deserializer": msgspec.msgpack.decode,
 }
 
-
 _LINES, _BYTES = 256, 2**20  # In one call to Redis, which serves nobody else meanwhile.
 _PIECE = CHUNK // 4  # Bytes that are split into lines without a pause.
-
 
 log = structlog.get_logger()
 

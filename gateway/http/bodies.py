@@ -29,7 +29,6 @@ _TOO_DEEP = (
     f"arrays and objects may be nested {MAX_DEPTH} deep at most, and {MAX_TOOLS_DEPTH} in 'tools'"
 )
 
-
 dump = msgspec.json.Encoder().encode
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _TYPES | {

@@ -29,14 +29,12 @@ SHOW_WORKERS = "X-Show-Workers"
 ENCODINGS = ("gzip", "deflate", "br", "zstd")  # aiohttp decodes these, and passes any other on.
 _UNENCODED = ("", "identity", "utf-8")  # Some clients put the charset in this header.
 
-
 _LINGER = 10.0  # Seconds that a client gets to send the rest of a body that nobody wants.
 _NOT_HTTP = Failed(400, "invalid_http", "The request is not valid HTTP/1.1; check its headers")
 _TOO_LONG = Failed(431, "header_too_large", "The request's URL or one of its headers is too long")
 _EXPECTS = Failed(417, "invalid_http", "The header 'Expect' may only be 100-continue")
 _FAULT = Failed(500, "internal_error", "The gateway failed; see its log")
 _LOGGER = logging.Logger("tailrace.http", logging.WARNING)
-
 
 log = structlog.get_logger()
 

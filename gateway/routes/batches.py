@@ -26,9 +26,8 @@ LONGEST_LIFETIME = 30 * 86_400
 
 PURPOSES = ("batch", "assistants", "evals", "fine-tune", "user_data", "vision")
 _MOST_FIELDS, _LONGEST_FIELD = 16, 1024
-_FORM = 2**16  # Bytes that a form may take besides its file.
 _SECONDS, _ANCHOR = "expires_after[seconds]", "expires_after[anchor]"
-
+_FORM = 2**16  # Bytes that a form may take besides its file.
 
 FILES_PAGE = PageSize(default=10_000, most=10_000)
 BATCHES_PAGE = PageSize(default=20, most=100)

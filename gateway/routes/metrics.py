@@ -34,7 +34,6 @@ from tailrace.protocol.metrics.totals import (
 
 RequestCounts = collections.Counter[tuple[str, int]]  # By route and status.
 
-
 _HISTOGRAMS: dict[Timing, tuple[str, str]] = {
     "queue": ("queue_time", "From a job's arrival until a worker first claims it."),
     "first_token": ("time_to_first_token", "From a job's arrival to its first token."),

@@ -15,7 +15,6 @@ from collections.abc import (
     Sequence,
 )
 from contextlib import AbstractContextManager
-from typing import Self
 
 import aiohttp
 from aiohttp import web
@@ -51,7 +50,6 @@ _REDIRECTS = frozenset({301, 302, 303, 307, 308})
 _HEADERS = {"Accept": "image/png, image/jpeg, image/webp, image/gif", "User-Agent": "tailrace"}
 _CHUNK = 2**16
 
-
 ResolvedTask = tuple[Task, ImageData]
 _Trying = Callable[[ImageRef], AbstractContextManager[None]]
 _CONNECTION = 2**17  # Bytes that a fetch holds in buffers.
@@ -75,7 +73,7 @@ class ImageFetcher:
         listed = [URL(f"{scheme}://{host}") for host in hosts for scheme in ("http", "https")]
         self._origins = {_origin(url) for url in listed}
 
-    async def __aenter__(self) -> Self:
+    async def running(self, app: web.Application) -> AsyncIterator[None]:
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),  # Or slow fetches would queue the others.
             cookie_jar=aiohttp.DummyCookieJar(),  # One client's cookies must not serve another.
@@ -83,10 +81,8 @@ class ImageFetcher:
             timeout=aiohttp.ClientTimeout(),  # The caller times all of a request's images.
             trust_env=False,
         )
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        await self._session.close()
+        async with self._session:
+            yield
 
     def check(self, link: str, base: URL | None = None) -> URL:
         """The very object that is checked is then fetched, so no two parsers can disagree."""
@@ -144,13 +140,10 @@ class ImageResolver:
 
     def __init__(self, settings: GatewaySettings) -> None:
         self._fetcher = ImageFetcher(settings.picture_hosts)
+        self.running = self._fetcher.running  # For the application's `cleanup_ctx`.
         self._timeout = settings.picture_timeout
         self._max_size = settings.max_body_size  # Links stand for no more than a body could hold.
         self._free = max(MAX_FETCHING_BYTES, 2 * self._max_size)  # For all requests' fetches.
-
-    async def running(self, app: web.Application) -> AsyncIterator[None]:
-        async with self._fetcher:
-            yield
 
     async def resolve(self, task: Task) -> ResolvedTask:
         """Raises `RequestError`, which names the image at fault, or `TooManyRequests`.

@@ -36,7 +36,6 @@ SPEC_FORMAT = 2
 A spec has 1, so that older gateways can resume it, unless its view's `format` asks for more.
 """
 
-
 LAST_EVENT_ID = "Last-Event-ID"
 _TAG_LENGTH = 8  # Of the job's id, to tell another stream's event from a log that has changed.
 _EVENT_ID = re.compile(r"([0-9a-f]{8})-([0-9]{1,10})-([0-9]{1,10})-([0-9a-f]{8})")

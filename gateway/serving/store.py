@@ -16,7 +16,7 @@ from typing import Any
 
 from tailrace.gateway.apis.common.api import ParsedRequest, ResolvedInput
 from tailrace.gateway.apis.responses.items import job_of_item, listed
-from tailrace.gateway.apis.responses.reply import ID_PREFIX, complete, unfinished, whole
+from tailrace.gateway.apis.responses.reply import ID_PREFIX, complete, unfinished
 from tailrace.gateway.apis.responses.request import ResponseView
 from tailrace.gateway.http.bodies import Json, decode, dump, invalid, quote
 from tailrace.gateway.serving.relay import ReplySpec, decode_spec
@@ -67,7 +67,7 @@ class ResponseStore:
 
     async def save(self, spec: ReplySpec, events: Sequence[Event], tenant: str) -> None:
         """Store the response of a job that succeeded. Doing so twice is harmless."""
-        await self._write(spec, _fields(spec, whole(spec.meta, spec.view, events)), tenant)
+        await self._write(spec, _fields(spec, spec.api.whole(spec.meta, spec.view, events)), tenant)
 
     async def response(self, response_id: str, tenant: str) -> Json:
         stored = await self._read(_job_of(response_id), tenant, "response", "output", as_is=True)
@@ -195,7 +195,7 @@ class ResponseStore:
             events = [e async for records in job_log for record in records for e in record.events]
         if isinstance(events[-1], Failed) and not job_log.saw_job_end:
             raise RequestError.from_event(events[-1])
-        fields = _fields(spec, whole(spec.meta, spec.view, events))
+        fields = _fields(spec, spec.api.whole(spec.meta, spec.view, events))
         if succeeded := isinstance(events[-1], Done):
             with contextlib.suppress(RequestError):  # The log goes on standing in.
                 await self._write(spec, fields, tenant)

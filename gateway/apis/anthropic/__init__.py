@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tailrace.gateway.apis.anthropic.reply import MessageReply, MessageView, counted, whole
+from tailrace.gateway.apis.anthropic.reply import MessageReply, MessageView, counted
 from tailrace.gateway.apis.anthropic.request import MessagesBody, MessagesPrompt, parse, parse_count
 from tailrace.gateway.apis.common.api import Api
 from tailrace.gateway.http.bodies import anthropic_error
@@ -10,7 +10,7 @@ from tailrace.gateway.http.bodies import anthropic_error
 API = Api(
     parse=parse,
     reads=(MessagesPrompt, MessagesBody),
-    whole=whole,
+    whole=MessageReply.fold,
     stream=MessageReply,
     view_type=MessageView | None,
     error=anthropic_error,

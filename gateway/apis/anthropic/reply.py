@@ -183,10 +183,6 @@ class MessageReply(BlocksReply):
         return is_full and written != job.stopping.max_tokens
 
 
-def whole(meta: ReplyMeta, view: MessageView | None, events: Sequence[Event]) -> Json:
-    return MessageReply(meta, view).fold(events)
-
-
 def counted(meta: ReplyMeta, view: None, events: Sequence[Event]) -> Json:
     answer = events[-1]
     assert isinstance(answer, Tokenized)

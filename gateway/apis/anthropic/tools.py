@@ -21,14 +21,13 @@ from tailrace.protocol.jobs import Tool
 Definition = tuple[str, Json]
 """A description, and the schema of the input."""
 
-
 _FILE_COMMANDS = {
     "view": "show a file with line numbers, or list a directory",
     "create": "write file_text to a file",
     "str_replace": "replace old_str with new_str",
     "insert": "add text after insert_line",
 }
-_ACTIONS = {
+_COMPUTER_ACTIONS = {
     "screenshot": "capture the screen",
     "cursor_position": "report where the pointer is",
     "key": "press the keys in text, named as for xdotool, such as Return or ctrl+s",
@@ -138,7 +137,7 @@ def _computer(tool: ClientToolSettings, *, is_first: bool = False) -> Definition
     )
     if tool.display_width_px and tool.display_height_px:
         description += f" The screen is {tool.display_width_px} by {tool.display_height_px} pixels."
-    actions = _ACTIONS
+    actions = _COMPUTER_ACTIONS
     properties = {
         "coordinate": _integers(2, "For mouse_move and left_click_drag: the x and y to go to."),
         "text": _field("string", "The text to type, or the keys to press."),

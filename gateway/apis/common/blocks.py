@@ -8,7 +8,9 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
+from tailrace.gateway.apis.common.api import ReplyMeta
 from tailrace.gateway.http.bodies import Json, dump
 from tailrace.protocol.events import (
     Accepted,
@@ -49,6 +51,9 @@ class BlocksReply(ABC):
     _opened_by: type[Opener] | None = None
 
     @abstractmethod
+    def __init__(self, meta: ReplyMeta, view: Any) -> None: ...
+
+    @abstractmethod
     def begin(self, accepted: Accepted) -> list[Json]: ...
 
     @abstractmethod
@@ -66,10 +71,13 @@ class BlocksReply(ABC):
     def encode(self, step: Json) -> bytes:
         return frame(step)
 
-    def fold(self, events: Sequence[Event]) -> Json:
+    @classmethod
+    def fold(cls, meta: ReplyMeta, view: Any, events: Sequence[Event]) -> Json:
+        """The whole reply."""
+        reply = cls(meta, view)
         for event in events:
-            self.steps(event)
-        return self.body
+            reply.steps(event)
+        return reply.body
 
     def steps(self, event: Event) -> list[Json]:
         if isinstance(event, Text | Reasoning | Arguments):

@@ -36,7 +36,6 @@ _Stop = Annotated[str, Meta(min_length=1, max_length=limits.MAX_STOP_LENGTH)]
 _BY_ID = Meta(extra_json_schema={"propertyNames": {"pattern": "^(0|[1-9][0-9]{0,9})$"}})
 Stops = Annotated[tuple[_Stop, ...], Meta(max_length=limits.MAX_STOP_STRINGS)]
 
-
 _UNSUPPORTED = {"structured_outputs.structural_tag": ("",)}
 _SPACE = r"(?:[ \t\r\n]|\\[ stnr]|\\x(?:20|0[9aAdD]))"
 # With any other character, an answer would no longer be JSON.

@@ -25,12 +25,10 @@ from tailrace.protocol.jobs import (
 ToolName = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_LENGTH)]
 Effort = Annotated[str, Meta(pattern=r"^[a-z_]{1,32}\Z")]  # A template writes it into the prompt.
 Budget = Annotated[int, Meta(ge=-1)]
+Verbosity = Literal["low", "medium", "high"]
+T = TypeVar("T")
 
 _BILLING_HEADER = "x-anthropic-billing-header:"
-
-
-T = TypeVar("T")
-Verbosity = Literal["low", "medium", "high"]
 # No open model has a setting for this, so it is told in words. `medium` is how it talks anyway.
 _LENGTHS = {
     "low": "Keep your answers brief, and leave out what was not asked for.",
@@ -202,10 +200,9 @@ def _assemble(pieces: Iterable[Piece]) -> tuple[str, tuple[ImageRef, ...]]:
             images.append(structs.replace(piece, at=length))
             gap = ""
         else:
-            text = (
-                piece if isinstance(piece, str) else omission_note(piece.what, "it cannot be read")
-            )
-            texts.append(gap + text)
+            if isinstance(piece, UnreadablePart):
+                piece = omission_note(piece.what, "it cannot be read")
+            texts.append(gap + piece)
             length, gap = length + len(texts[-1]), "\n"
     return "".join(texts), tuple(images)
 

@@ -111,22 +111,67 @@ class ChatPrompt(PromptOptions, kw_only=True):
     tools: tuple[_ChatTool, ...] = ()
 
 
-class _ChatToolSet:
-    """A chat's tools. As in SGLang, a deferred one is hidden until a `tool_reference` loads it."""
+class _FunctionName(Struct):
+    name: str
 
-    def __init__(self, declared: Sequence[_ChatTool], chosen: Collection[str]) -> None:
-        tools = [_tool(tool, f"tools[{index}]") for index, tool in enumerate(declared)]
-        self._hidden = {t.name: t for t in tools if t.deferred and t.name not in chosen}
-        self.shown = [
-            structs.replace(t, deferred=False) for t in tools if t.name not in self._hidden
-        ]
-        self._names = {tool.name for tool in tools}
 
-    def load(self, name: str) -> str:
-        if tool := self._hidden.pop(name, None):
-            self.shown.append(tool)
-            return define_tool(tool)
-        return f"The tool {quote(name)} is {'' if name in self._names else 'not '}available."
+class _NamedTool(Struct):
+    function: _FunctionName
+
+
+class _AllowedTools(Struct):
+    tools: list[_NamedTool]
+    mode: Literal["auto", "required"] = "auto"
+
+
+class _ChatToolChoice(Struct):
+    type: Literal["function", "allowed_tools"] = "function"
+    function: _FunctionName | None = None
+    allowed_tools: _AllowedTools | None = None
+
+
+class _ChatBody(ChoicesOptions, kw_only=True):
+    max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+    tool_choice: Mode | _ChatToolChoice = "auto"
+    parallel_tool_calls: bool = True
+
+
+def parse(data: bytes) -> ParsedRequest[ChoicesView]:
+    fields = load(data)
+    body = convert(fields, _ChatBody)
+    refuse_unsupported(fields)
+    if body.top_logprobs and not body.logprobs:
+        raise invalid("top_logprobs", "it needs 'logprobs' to be true")
+    mode, chosen = _choose(body.tool_choice)
+    chat = parse_chat(fields, chosen)
+    is_named = isinstance(body.tool_choice, _ChatToolChoice) and body.tool_choice.type == "function"
+    steering = steer(
+        chat.tools,
+        mode,
+        chosen,
+        parallel=body.parallel_tool_calls and not is_named,
+        constraint=parse_constraint(fields),
+        budget=convert(fields, PromptOptions).budget,
+    )
+    return body.generate(
+        (chat,),
+        steering,
+        max_tokens=body.max_tokens,
+        logprobs=body.top_logprobs if body.logprobs else None,
+    )
+
+
+def _choose(choice: Mode | _ChatToolChoice) -> tuple[Mode, list[str]]:
+    if isinstance(choice, str):
+        return choice, []
+    if choice.type == "function" and choice.function:
+        return "required", [choice.function.name]
+    if choice.type == "allowed_tools" and (allowed := choice.allowed_tools):
+        names = [tool.function.name for tool in allowed.tools]
+        return allowed.mode if names else "none", names
+    raise missing(f"tool_choice.{choice.type}")
 
 
 def parse_chat(fields: Json, chosen: Collection[str] = ()) -> Chat:
@@ -150,6 +195,24 @@ def parse_chat(fields: Json, chosen: Collection[str] = ()) -> Chat:
         tools=tuple(tools.shown),
     )
     return body.apply(chat)
+
+
+class _ChatToolSet:
+    """A chat's tools. As in SGLang, a deferred one is hidden until a `tool_reference` loads it."""
+
+    def __init__(self, declared: Sequence[_ChatTool], chosen: Collection[str]) -> None:
+        tools = [_tool(tool, f"tools[{index}]") for index, tool in enumerate(declared)]
+        self._hidden = {t.name: t for t in tools if t.deferred and t.name not in chosen}
+        self.shown = [
+            structs.replace(t, deferred=False) for t in tools if t.name not in self._hidden
+        ]
+        self._names = {tool.name for tool in tools}
+
+    def load(self, name: str) -> str:
+        if tool := self._hidden.pop(name, None):
+            self.shown.append(tool)
+            return define_tool(tool)
+        return f"The tool {quote(name)} is {'' if name in self._names else 'not '}available."
 
 
 def _tool(tool: _ChatTool, path: str) -> Tool:
@@ -215,69 +278,6 @@ def _call(call: _ChatToolCall) -> ToolCall:
     if not isinstance(arguments, str):
         arguments = dump(arguments or {}).decode()
     return ToolCall(id=call.id or "", name=call.function.name, arguments=arguments)
-
-
-class _FunctionName(Struct):
-    name: str
-
-
-class _NamedTool(Struct):
-    function: _FunctionName
-
-
-class _AllowedTools(Struct):
-    tools: list[_NamedTool]
-    mode: Literal["auto", "required"] = "auto"
-
-
-class _ChatToolChoice(Struct):
-    type: Literal["function", "allowed_tools"] = "function"
-    function: _FunctionName | None = None
-    allowed_tools: _AllowedTools | None = None
-
-
-class _ChatBody(ChoicesOptions, kw_only=True):
-    max_tokens: Annotated[int, Meta(ge=1)] | None = None
-    logprobs: bool = False
-    top_logprobs: Alternatives = 0
-    tool_choice: Mode | _ChatToolChoice = "auto"
-    parallel_tool_calls: bool = True
-
-
-def parse(data: bytes) -> ParsedRequest[ChoicesView]:
-    fields = load(data)
-    body = convert(fields, _ChatBody)
-    refuse_unsupported(fields)
-    if body.top_logprobs and not body.logprobs:
-        raise invalid("top_logprobs", "it needs 'logprobs' to be true")
-    mode, chosen = _choose(body.tool_choice)
-    chat = parse_chat(fields, chosen)
-    is_named = isinstance(body.tool_choice, _ChatToolChoice) and body.tool_choice.type == "function"
-    steering = steer(
-        chat.tools,
-        mode,
-        chosen,
-        parallel=body.parallel_tool_calls and not is_named,
-        constraint=parse_constraint(fields),
-        budget=convert(fields, PromptOptions).budget,
-    )
-    return body.generate(
-        (chat,),
-        steering,
-        max_tokens=body.max_tokens,
-        logprobs=body.top_logprobs if body.logprobs else None,
-    )
-
-
-def _choose(choice: Mode | _ChatToolChoice) -> tuple[Mode, list[str]]:
-    if isinstance(choice, str):
-        return choice, []
-    if choice.type == "function" and choice.function:
-        return "required", [choice.function.name]
-    if choice.type == "allowed_tools" and (allowed := choice.allowed_tools):
-        names = [tool.function.name for tool in allowed.tools]
-        return allowed.mode if names else "none", names
-    raise missing(f"tool_choice.{choice.type}")
 
 
 class ChatReply(ChoicesReply):

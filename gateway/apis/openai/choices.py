@@ -39,7 +39,6 @@ from tailrace.protocol.jobs import Generate, Prompt, Reporting, Steering
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
-
 _END = b"data: [DONE]\n\n"
 
 

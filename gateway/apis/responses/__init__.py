@@ -10,7 +10,7 @@ from tailrace.gateway.apis.responses.request import ResponsesBody, ResponsesProm
 API = Api(
     parse=request.parse,
     reads=(ResponsesPrompt, ResponsesBody, ConstraintFields),
-    whole=reply.whole,
+    whole=reply.ResponseReply.fold,
     stream=reply.ResponseReply,
     error=reply.error,
     view_type=ResponseView,

@@ -28,7 +28,6 @@ _PREFIXES = {
 }
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_[io][0-9]+")
 
-
 SUMMARY_REQUEST = (
     "This conversation is about to be replaced by a summary, from which you will go on. Write that "
     "summary now, and nothing else. Say what the user wants, what has been done and found so far, "

@@ -300,10 +300,6 @@ class ResponseReply(BlocksReply):
         return {"type": f"response.{status}", "response": self.body}
 
 
-def whole(meta: ReplyMeta, view: ResponseView, events: Sequence[Event]) -> Json:
-    return ResponseReply(meta, view).fold(events)
-
-
 def unfinished(meta: ReplyMeta, view: ResponseView, status: str = "queued") -> Json:
     return ResponseReply(meta, view).unfinished(status)
 
@@ -323,7 +319,7 @@ def counted(meta: ReplyMeta, view: None, events: Sequence[Event]) -> Json:
 
 def compacted(meta: ReplyMeta, retained: list[Json], events: Sequence[Event]) -> Json:
     """The client puts this in place of its history, so no summary is better than half of one."""
-    response = whole(meta, ResponseView({"background": False}, compacts=True), events)
+    response = ResponseReply.fold(meta, ResponseView({"background": False}, compacts=True), events)
     if response["status"] != "completed":
         message = "The summary was cut off for lack of room; compact fewer items at a time"
         raise RequestError(message, param="input", code="context_length_exceeded")

@@ -45,7 +45,6 @@ _CHARACTERS = re.compile(
 )
 _unescape = json.JSONDecoder(strict=False).decode
 
-
 _Timeout = Annotated[int, Meta(description="The time limit, in milliseconds.")]
 _DIFF = (
     "For create_file, the whole content, with '+' before each line. For update_file, hunks that "

@@ -87,3 +87,13 @@ async def test_streams_side_by_side_keep_to_their_own_text(gateway):
 
     prompts = [f"prompt {i}\n\ndata: [DONE]\n\n" for i in range(20)]
     assert await asyncio.gather(*map(ask, prompts)) == [f"{p}Olé 0" for p in prompts]
+
+
+def test_reply_spec_keeps_the_form_in_which_it_is_stored():
+    stored = (
+        b'{"format":1,"path":"/v1/chat/completions","stamp":{"id":"a","created":7,"model":"m"},'
+        b'"view":{"include_usage":true},"stream":true}'
+    )
+    spec = relay.decode_spec(stored)
+    assert (spec.meta.created, spec.view.include_usage) == (7, True)
+    assert relay.encode_spec(spec) == stored

@@ -95,9 +95,9 @@ async function follow(generation, reply) {
 }
 
 function userTurn({ text, images }) {
-  const album = images.length > 0 && el("div.album", {}, ...images.map(thumbnail));
+  const thumbnails = images.length > 0 && el("div.thumbnails", {}, ...images.map(thumbnail));
   const said = text.trim() && el("div.text", { dir: "auto" }, text);
-  return el("li.turn.user", {}, el("h3", {}, "You"), el("div.blocks", {}, album, said));
+  return el("li.turn.user", {}, el("h3", {}, "You"), el("div.blocks", {}, thumbnails, said));
 }
 
 /** Send and Stop have a place each, so that a second or a late click never meets the other. */
