@@ -115,13 +115,13 @@ class Framer:
         with_ids: bool = False,
         after: EventPosition | None = None,
         skip: int = 0,
-        shifts: WorkerTracker | None = None,
+        workers: WorkerTracker | None = None,
     ) -> None:
         self.stream = stream
         self._tag = job_id[:_TAG_LENGTH].encode() if with_ids else b""
         self._after = after
         self._skip = skip
-        self._shifts = shifts
+        self._workers = workers
         self._worker = b""  # The last that the client was told of.
         self._index = -1
         self._checksum = 0
@@ -140,8 +140,8 @@ class Framer:
                 output += frames[first:]
             else:
                 output += [self._label(frames[at], at) for at in range(first, len(frames))]
-        if self._shifts and output and self._shifts.worker != self._worker:
-            self._worker = self._shifts.worker
+        if self._workers and output and self._workers.worker != self._worker:
+            self._worker = self._workers.worker
             output.insert(0, b": worker %b\n" % self._worker)  # No blank line; see `ping`.
         return escape_line_breaks(b"".join(output))
 
@@ -255,7 +255,12 @@ class Relay:
         assert api.stream is not None
         stream = api.stream(spec.meta, spec.view)
         framer = Framer(
-            stream, job_log.job_id, with_ids=with_ids, after=after, skip=skip, shifts=job_log.shifts
+            stream,
+            job_log.job_id,
+            with_ids=with_ids,
+            after=after,
+            skip=skip,
+            workers=job_log.shifts,
         )
 
         # No header goes out before a worker has accepted the job and the client's place in its log

@@ -86,8 +86,8 @@ class ResponseStore:
         self, response_id: str, tenant: str
     ) -> AsyncIterator[tuple[ReplySpec, LogReader]]:
         job_id = _job_of(response_id)
-        standing = job_id and await self._producer.standing(job_id, owner=tenant)
-        if not job_id or not standing or not (spec := _stored_spec(standing.view)):
+        job = job_id and await self._producer.standing(job_id, owner=tenant)
+        if not job_id or not job or not (spec := _stored_spec(job.view)):
             await self.response(response_id, tenant)
             raise invalid(
                 "stream", "only a background or resumable response has one, until it expires"
@@ -105,10 +105,10 @@ class ResponseStore:
         if (job_id := _job_of(response_id)) is None:
             raise _not_found(response_id)
         producer, was_in_log = self._producer, False
-        standing = await producer.standing(job_id, owner=tenant)
-        if standing and _stored_spec(standing.view):  # First, so that nobody stores it afresh.
+        job = await producer.standing(job_id, owner=tenant)
+        if job and _stored_spec(job.view):  # First, so that nobody stores it afresh.
             await producer.forget(job_id, owner=tenant)
-            was_in_log = not standing.is_settled
+            was_in_log = not job.is_settled
         was_stored = await producer.call(lambda: producer.client.unlink(self._key(job_id, tenant)))
         if not (was_stored or was_in_log):
             raise _not_found(response_id)
@@ -179,13 +179,13 @@ class ResponseStore:
         if job_id is None:
             return None
         # The job comes first: the other way round, one that settled in between would be missed.
-        standing = await self._producer.standing(job_id, owner=tenant)
-        if not standing or standing.is_settled or not (spec := _stored_spec(standing.view)):
+        job = await self._producer.standing(job_id, owner=tenant)
+        if not job or job.is_settled or not (spec := _stored_spec(job.view)):
             return await self._read_stored(job_id, tenant, names)
-        if standing.state == "ended":
+        if job.state == "ended":
             fields, succeeded = await self._settle(spec, tenant)
         else:
-            status = "in_progress" if standing.state == "running" else "queued"
+            status = "in_progress" if job.state == "running" else "queued"
             fields, succeeded = _fields(spec, unfinished(spec.meta, spec.view, status)), False
         return {name: fields[name] for name in names} if succeeded or as_is else None
 

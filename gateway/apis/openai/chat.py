@@ -290,7 +290,7 @@ class ChatReply(ChoicesReply):
     _opened = False
 
     def deltas(self, buffer: ChoiceBuffer) -> list[Json]:
-        # A stream empties its draft at every event, so a delta holds one thing.
+        # A stream empties its buffer at every event, so a delta holds one thing.
         delta: Json = {}
         if buffer.texts:
             delta["content"] = buffer.take_text()

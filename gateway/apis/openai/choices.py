@@ -299,11 +299,11 @@ class ChoicesReply(ABC):
 
     @abstractmethod
     def deltas(self, buffer: ChoiceBuffer) -> list[Json]:
-        """Empty a draft into choices for a stream, each to be a chunk."""
+        """Empty a buffer into choices for a stream, each to be a chunk."""
 
     @abstractmethod
     def choice(self, buffer: ChoiceBuffer) -> Json:
-        """Empty a finished draft into a choice of the whole reply."""
+        """Empty a finished buffer into a choice of the whole reply."""
 
     def frames(self, event: Event) -> Sequence[bytes]:
         if (buffer := self._add(event)) is not None:
@@ -342,7 +342,7 @@ class ChoicesReply(ABC):
         return {"prompt_logprobs": prompt_logprobs(self.prompt_scores[prompt], top)}
 
     def _add(self, event: Event) -> ChoiceBuffer | None:
-        """Returns a draft that is worth sending. Scores wait for the text that they belong to."""
+        """Returns a buffer that is worth sending. Scores wait for the text that they belong to."""
         if type(event) is Tokens:
             if event.scores:
                 self.buffers[event.choice].scores.add(event.scores)
