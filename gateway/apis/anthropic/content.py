@@ -154,10 +154,10 @@ def read_messages(
     system: Content, messages: Sequence[InputMessage], tools: MessagesToolSet
 ) -> tuple[Message, ...]:
     """Also tells `tools` which of them the conversation loads and removes."""
-    return _MessageReader(tools).read(system, messages)
+    return _ConversationReader(tools).read(system, messages)
 
 
-class _MessageReader:
+class _ConversationReader:
     """Reads one conversation, in order."""
 
     def __init__(self, tools: MessagesToolSet) -> None:
