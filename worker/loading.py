@@ -9,7 +9,6 @@ from typing import Any
 import msgspec
 import structlog
 
-from tailrace.kernels.interface.backend import Backend
 from tailrace.kernels.select import BackendError, select_backend
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.distributed.group import RankGroup
@@ -58,7 +57,19 @@ def load(settings: WorkerSettings, group: RankGroup | None = None) -> tuple[Engi
     if not isinstance(checkpoint, NativeCheckpoint):
         settings = transformers_options(settings)
     drafts = choose_drafts(settings, tokenizer)
-    backend = _backend(settings, device, checkpoint, drafts)
+    draft_shapes = drafts.shapes if isinstance(drafts, Checkpoint) else []
+    try:
+        backend = select_backend(
+            device=device,
+            dtype=settings.dtype,
+            kernels=settings.kernels,
+            threads=rank_threads(settings),
+            stored_dtype=checkpoint.dtype,
+            shapes=checkpoint.rank_shapes(settings.tensor_parallel_size) + draft_shapes,
+            kv_cache_dtype=settings.kv_cache_dtype,
+        )
+    except BackendError as error:
+        raise SetupError(str(error)) from error
     loader: Loader = load_model
     if others:
         assert group is not None
@@ -154,24 +165,6 @@ def load_text(settings: WorkerSettings, checkpoint: Checkpoint) -> tuple[Tokeniz
         defaults=settings.default_template_kwargs,
     )
     return tokenizer, template
-
-
-def _backend(
-    settings: WorkerSettings, device: str, checkpoint: Checkpoint, drafts: Drafts
-) -> Backend:
-    draft_shapes = drafts.shapes if isinstance(drafts, Checkpoint) else []
-    try:
-        return select_backend(
-            device=device,
-            dtype=settings.dtype,
-            kernels=settings.kernels,
-            threads=rank_threads(settings),
-            stored_dtype=checkpoint.dtype,
-            shapes=checkpoint.rank_shapes(settings.tensor_parallel_size) + draft_shapes,
-            kv_cache_dtype=settings.kv_cache_dtype,
-        )
-    except BackendError as error:
-        raise SetupError(str(error)) from error
 
 
 def _served(

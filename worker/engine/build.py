@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import asdict, replace
-from functools import partial
 from typing import Literal
 
 import structlog
@@ -60,19 +59,20 @@ def build_engine(
     load: Loader = load_model,
 ) -> tuple[Engine, int]:
     """Returns a warm engine, and the most tokens that one of its sequences may hold."""
-    default = _DEFAULT_BUDGETS[backend.device.type]
     budget = step_budget(backend, max_sequences, max_step_tokens)
     length = wanted_context(checkpoint.max_positions, max_model_len)
     model = load(checkpoint, backend, length, expert_cache, quantize)
     sizing = CacheSizing(model.footprint, backend.page_size)
 
-    profiled = [ProfiledModel(model, checkpoint.vocab_size, length, lambda budget: budget)]
+    profiled = [ProfiledModel(model, checkpoint.vocab_size, length, budget.tokens)]
     if isinstance(drafts, Checkpoint):
         draft_length = min(length, drafts.max_positions)
         draft = load_model(drafts, backend, draft_length, quantize=quantize)
-        profiled.append(
-            ProfiledModel(draft, drafts.vocab_size, draft_length, partial(_draft_budget, default))
-        )
+        # Its prefill holds up every stream, and the watchdog allows no time for it. So a larger
+        # --max-step-tokens does not apply.
+        default = _DEFAULT_BUDGETS[backend.device.type]
+        draft_tokens = min(default.tokens, default.prompt_tokens)
+        profiled.append(ProfiledModel(draft, drafts.vocab_size, draft_length, draft_tokens))
 
     model.room()  # What loading took for a while does not count.
     free = model.room()
@@ -100,9 +100,7 @@ def build_engine(
         size -= share
         if not (draft_length := draft_sizing.longest(share, draft_length)):
             raise SetupError(f"The KV cache has no room for the draft model; {remedy}")
-        state = _allocate(
-            draft, backend, share, draft_length, _draft_budget(default, budget), "draft"
-        )
+        state = _allocate(draft, backend, share, draft_length, budget.capped(draft_tokens), "draft")
         proposer = DraftModelProposer(*state, backend, drafts.vocab_size, checkpoint.vocab_size)
     length = fit_context(sizing, size, length, remedy, required=max_model_len is not None)
 
@@ -111,13 +109,6 @@ def build_engine(
         log.warning(f"the KV cache limits the batch; {remedy}", max_sequences=sequences)
     runner, speculator = ModelRunner(backend, executor), Speculator(scheduler, proposer)
     return Engine(model, scheduler, runner, Sampler(backend), speculator), length
-
-
-def _draft_budget(default: StepBudget, budget: StepBudget) -> StepBudget:
-    # A draft model's prefill holds up every stream, and the watchdog allows no time for it. So a
-    # larger --max-step-tokens does not apply.
-    tokens = max(budget.sequences, min(budget.tokens, default.tokens, default.prompt_tokens))
-    return replace(budget, tokens=tokens)
 
 
 def _allocate(

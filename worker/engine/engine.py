@@ -1,4 +1,9 @@
-"""Continuous batching: add sequences at any time, and step."""
+"""Continuous batching: add sequences at any time, and step.
+
+A step has four stages. The scheduler chooses a batch, the runner computes its logits, the sampler
+draws from them, and `_finish` gives the tokens to their sequences. Only the first and the last
+change a sequence or the cache.
+"""
 
 from __future__ import annotations
 
@@ -61,7 +66,7 @@ class Engine:
             self._speculator.forget(sequence)
 
     def step(self) -> None:
-        """Schedule, forward, sample and finish. Raises only if the model itself is broken."""
+        """Raises only if the model itself is broken. Any other fault fails its own sequence."""
         for batch in self._schedule():
             if not self._run(batch):  # The error is gone by now, and the tensors that it held.
                 self._recovery.back_off(batch)

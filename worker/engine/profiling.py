@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -37,7 +37,7 @@ class ProfiledModel(NamedTuple):
     model: LanguageModel
     vocab_size: int
     length: int  # The most tokens that a sequence holds.
-    budget: Callable[[StepBudget], StepBudget]  # Its own, given the served model's.
+    step_tokens: int  # The most that a step computes, beyond one for each sequence.
 
 
 def gpu_cache_size(
@@ -82,15 +82,18 @@ def gpu_cache_size(
 def _free_memory(
     backend: Backend, models: list[ProfiledModel], vision: Vision | None, budget: StepBudget
 ) -> int:
-    """The memory that stays free through every kind of work."""
+    """The memory that stays free through every kind of work.
+
+    This does not cover the reference back end's attention, whose memory grows with the context.
+    """
     room = models[0].model.room
     room()
     # All are held to the end, as their graphs will be.
     runners = []
-    for model, vocab_size, length, own_budget in models:
+    for model, vocab_size, length, step_tokens in models:
         state = CacheSizing(model.footprint, backend.page_size).least(1)
         runners.append(ModelRunner(backend, model.executor(state, budget.sequences)))
-        _DummySteps(runners[-1], vocab_size, length).run(own_budget(budget))
+        _DummySteps(runners[-1], vocab_size, length).run(budget.capped(step_tokens))
     left = room()
     if vision is None:
         return left

@@ -40,6 +40,9 @@ class StepBudget:
     starvation_steps: int = 256
     promoted_tokens: int = 64
 
+    def capped(self, tokens: int) -> StepBudget:
+        return replace(self, tokens=max(self.sequences, min(self.tokens, tokens)))
+
 
 class ScheduledSequence(NamedTuple):
     """The tokens of one sequence that a step computes."""

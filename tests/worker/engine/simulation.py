@@ -200,7 +200,7 @@ class Simulation:
         held |= {("slot", slot) for s in live for slot in (s.snapshot, s.source, s.target)}
         held |= {("full", page) for s in live for page in s.pages if self.capacity.pages}
         private = sum(len(s.pages) for s in live) * self.private
-        in_use = private + sum(unit != NOWHERE for _, unit in held)
+        in_use = private + sum(block != NOWHERE for _, block in held)
         assert self.cache.size - self.cache.available == in_use
 
 

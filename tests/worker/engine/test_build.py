@@ -63,6 +63,6 @@ def test_sampler_has_run_before_the_first_request(tiny):
     assert backend.sample.call_args.args[0].shape == (1, checkpoint.vocab_size)
 
 
-def test_context_shrinks_to_a_small_pool_unless_it_was_asked_for(tiny):
+def test_context_shrinks_to_a_small_cache_unless_it_was_asked_for(tiny):
     _, length = build_engine(*open_model(tiny, "reference"), kv_cache_size=2**16)
     assert length == 128

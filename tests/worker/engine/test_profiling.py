@@ -34,7 +34,7 @@ class Card:
 
     def __init__(self, folder, free, kernels="native"):
         self.free = self.least = free
-        self.steps, self.pools = [], []
+        self.steps, self.caches = [], []
         self.checkpoint, self.backend = open_model(folder, kernels)
 
     def build(self, **options):
@@ -61,8 +61,8 @@ class Card:
         return least
 
     def _executor(self, model, capacity, max_spans):
-        self.pools.append(CacheSizing(model.footprint, self.backend.page_size).bytes_of(capacity))
-        self.take(held := self.pools[-1] + GRAPHS)
+        self.caches.append(CacheSizing(model.footprint, self.backend.page_size).bytes_of(capacity))
+        self.take(held := self.caches[-1] + GRAPHS)
         self.free -= held
         inner = model.executor(capacity, max_spans)
 
@@ -96,11 +96,11 @@ def crowd():
 @pytest.mark.usefixtures("small_scale")
 class TestOnAccounts:
     @pytest.mark.parametrize("family", ["llama", "gpt_oss", "qwen3_next"])
-    def test_pool_takes_what_the_largest_step_leaves_and_real_steps_fit(self, folder, family):
+    def test_cache_takes_what_the_largest_step_leaves_and_real_steps_fit(self, folder, family):
         card = Card(folder(family), free := 2000 * KIB)
         engine = card.build(drafts="ngram")
-        trial, pool = card.pools
-        assert 0 <= free - trial - PEAK - MARGIN - pool < trial
+        trial, cache = card.caches
+        assert 0 <= free - trial - PEAK - MARGIN - cache < trial
         assert engine.budget.tokens == 100
         assert [len(tokens) for tokens in finish(engine, *crowd())] == [59] + [5] * 10
         assert engine.budget.tokens == 100
@@ -141,7 +141,7 @@ class TestOnAccounts:
         card = Card(folder("llama"), free := 2000 * KIB)
         monkeypatch.setattr(build, "load_model", card.load)
         card.build(drafts=card.checkpoint)
-        assert free - PEAK - GRAPHS - MARGIN - sum(card.pools) in range(sum(card.pools[:2]))
+        assert free - PEAK - GRAPHS - MARGIN - sum(card.caches) in range(sum(card.caches[:2]))
 
     def test_model_that_runs_through_transformers_is_warmed_up_too(self, folder):
         engine = Card(folder("olmo2"), 2000 * KIB, "reference").build(max_step_tokens=16)
@@ -158,7 +158,7 @@ class TestOnAccounts:
         with capture_logs() as logs:
             card.build(vision=vision)
         needed = GRAPHS + image + 100 * KIB if image < free else PEAK
-        assert free - needed - MARGIN - sum(card.pools) in range(card.pools[0])
+        assert free - needed - MARGIN - sum(card.caches) in range(card.caches[0])
         assert ("largest images" in str(logs)) == (image > free)
 
 
@@ -190,7 +190,7 @@ def whole_card():
 @pytest.mark.cuda
 @pytest.mark.timeout(1800)
 @pytest.mark.usefixtures("whole_card")
-def test_on_a_card_the_pool_fills_memory_and_the_largest_steps_still_fit(smol):
+def test_on_a_card_the_cache_fills_memory_and_the_largest_steps_still_fit(smol):
     engine = on_card(smol, "bfloat16")
     assert torch.cuda.mem_get_info()[0] < 3 * 2**30
     scoring = sequence(range(2000), 1999, scores_prompt=True, logprobs=20)

@@ -123,14 +123,14 @@ def test_large_sequence_is_not_passed_for_ever_by_small_ones():
 
 
 @pytest.mark.parametrize("mix", ["full", "full window slots"])
-def test_sequence_sits_out_while_its_image_is_encoded_and_its_twin_waits(mix):
+def test_sequence_sits_out_while_its_image_is_encoded_and_an_equal_one_waits(mix):
     world = simulate(mix)
-    _, twin = (world.add([1] * 17, media=SlowMedia()) for _ in range(2))
+    _, equal = (world.add([1] * 17, media=SlowMedia()) for _ in range(2))
     text = world.add([2], count=9)
     world.step()
     assert [part.sequence for part in world.step()] == [text]
     world.finish()
-    assert twin.cached == 16
+    assert equal.cached == 16
 
 
 def test_image_that_cannot_be_encoded_fails_its_sequence_alone():

@@ -16,7 +16,7 @@ from tailrace.worker.utils.devices import is_out_of_memory
 
 # A guide works its whole run out anew after each token, so a step takes less of a longer run.
 _FORCING_WORK = 2**14
-_MAX_FAULTS = 8  # Then the proposer is dropped. Each draft that it delivers makes up for a tenth.
+_MAX_FAULTS = 8  # Then drafting stops. Each draft that it delivers makes up for a tenth.
 _MAX_PAUSE = 1024  # Steps without drafts, after the proposer has run out of memory.
 
 log = structlog.get_logger()
@@ -45,14 +45,13 @@ class Speculator:
         self._started = 0.0
         self._guessed: set[Sequence] = set()  # Those whose draft is the proposer's.
         self._drafted = self._accepted = 0
-        self._has_proposer = proposer is not None
         self._faults = 0.0
         self._pause = 0  # Steps in which the proposer is not asked.
         self._next_pause = 1
         self.oom_count = 0
 
     def counters(self) -> dict[str, int]:
-        if not self._has_proposer:
+        if self._proposer is None:
             return {}
         return {"drafted_tokens": self._drafted, "accepted_tokens": self._accepted}
 
@@ -111,7 +110,7 @@ class Speculator:
                 free.append(sequence)
         if self._pause:
             self._pause -= 1
-        elif self._proposer and rows < limit:
+        elif self._proposer and rows < limit and self._faults < _MAX_FAULTS:
             try:
                 self._guess(self._proposer, free, rows, limit)
             except Exception as error:
@@ -140,7 +139,6 @@ class Speculator:
         self._faults += 1
         if self._faults >= _MAX_FAULTS:
             log.error("drafting keeps failing; it is off until the worker restarts")
-            self._proposer = None
 
 
 def verify(

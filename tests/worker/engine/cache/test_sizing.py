@@ -44,7 +44,7 @@ def test_model_with_only_windows_gives_them_everything():
 
 
 @pytest.mark.parametrize(
-    ("free", "length", "required", "pool"),
+    ("free", "length", "required", "size"),
     [
         pytest.param(256, 1024, False, 4, id="short context"),
         pytest.param(8, 1024, False, 2, id="short context, small host"),
@@ -56,6 +56,6 @@ def test_model_with_only_windows_gives_them_everything():
         pytest.param(80, 262144, True, 32, id="the context asked for"),
     ],
 )
-def test_cpu_cache_follows_the_free_memory_and_the_context(free, length, required, pool):
+def test_cpu_cache_follows_the_free_memory_and_the_context(free, length, required, size):
     sizing = CacheSizing(Footprint(page=2 * MIB), 16)  # 8,192 tokens in each GiB.
-    assert cpu_cache_size(free * GIB, [sizing], length, required=required) == pool * GIB
+    assert cpu_cache_size(free * GIB, [sizing], length, required=required) == size * GIB
