@@ -52,6 +52,7 @@ class Engine:
         self._runner = runner
         self._sampler = sampler
         self._speculator = speculator
+        self._proposer = speculator.proposer
         self._recovery = Recovery(scheduler, runner, self.abort)
         # These keep their blocks until the cache knows how much of the step was right.
         self._ended: dict[Sequence, Exception | None] = {}
@@ -63,7 +64,8 @@ class Engine:
         """Does nothing to a sequence that has ended."""
         if sequence in self._scheduler.sequences:
             self._scheduler.remove(sequence)
-            self._speculator.forget(sequence)
+            if self._proposer:
+                self._proposer.forget(sequence)
 
     def step(self) -> None:
         """Raises only if the model itself is broken. Any other fault fails its own sequence."""
@@ -93,7 +95,7 @@ class Engine:
         return {
             "preemptions": self._scheduler.preemptions,
             **self.model.counters(),
-            **self._speculator.counters(),
+            **self._speculator.counters,
             "out_of_memory": self._recovery.oom_count + self._speculator.oom_count,
         }
 
@@ -103,7 +105,8 @@ class Engine:
         batch = self._scheduler.schedule()
         if self._scheduler.image_errors:
             self._recovery.handle_image_errors()
-        batch = self._speculator.add_drafts(batch)
+        if self._proposer or any(part.sequence.guide for part in batch):
+            batch = self._speculator.add_drafts(batch)
         self.step_tokens = sum(end - start for _, start, end in batch)
         if alone := [[part] for part in batch if part.sequence.is_isolated]:
             batch = [part for part in batch if not part.sequence.is_isolated]
@@ -117,7 +120,8 @@ class Engine:
         except Exception as error:
             return self._recovery.contain(batch, error)
         self._recovery.pauses = 0
-        self._speculator.record_step(batch)
+        if self._proposer:
+            self._speculator.record_step(batch)
         self._finish(sampled)
         return True
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from weakref import WeakSet
 
 import structlog
 
@@ -39,28 +40,23 @@ class Speculator:
     ) -> None:
         self._cache = scheduler.cache
         self._scheduler = scheduler
-        self._proposer = proposer
+        self.proposer = proposer
         self._clock = clock
         self._costs = StepCostModel()
         self._started = 0.0
-        self._guessed: set[Sequence] = set()  # Those whose draft is the proposer's.
-        self._drafted = self._accepted = 0
+        self._guessed = WeakSet[Sequence]()  # Those whose draft is the proposer's.
+        self.counters = {"drafted_tokens": 0, "accepted_tokens": 0} if proposer else {}
         self._faults = 0.0
         self._pause = 0  # Steps in which the proposer is not asked.
         self._next_pause = 1
         self.oom_count = 0
-
-    def counters(self) -> dict[str, int]:
-        if self._proposer is None:
-            return {}
-        return {"drafted_tokens": self._drafted, "accepted_tokens": self._accepted}
 
     def add_drafts(self, batch: Batch) -> Batch:
         """Each sequence that gets a `draft` must be accepted or released before the next step."""
         candidates = [
             sequence
             for sequence, _, end in batch
-            if (self._proposer or sequence.guide)
+            if (self.proposer or sequence.guide)
             and end == len(sequence.tokens)
             and not (sequence.scores_prompt or sequence.is_isolated)
         ]
@@ -76,7 +72,7 @@ class Speculator:
 
     def record_step(self, batch: Batch) -> None:
         """The model has just run what `add_drafts` returned."""
-        if self._proposer is not None and not batch[0].sequence.is_isolated:
+        if not batch[0].sequence.is_isolated:
             seconds = self._clock() - self._started
             rows = sum(end - start for _, start, end in batch)
             known = rows - sum(len(part.sequence.draft) for part in batch)
@@ -88,14 +84,9 @@ class Speculator:
         """Keep so many tokens of a draft in the cache, and roll back the rest."""
         sequence, _, end = part
         if sequence in self._guessed:
-            self._drafted += len(sequence.draft)
-            self._accepted += accepted
+            self.counters["drafted_tokens"] += len(sequence.draft)
+            self.counters["accepted_tokens"] += accepted
         self._cache.roll_back(sequence, end, end - len(sequence.draft) + accepted)
-
-    def forget(self, sequence: Sequence) -> None:
-        self._guessed.discard(sequence)
-        if self._proposer is not None:
-            self._proposer.forget(sequence)
 
     def _draft(self, sequences: list[Sequence], rows: int) -> None:
         budget = self._scheduler.budget
@@ -110,9 +101,9 @@ class Speculator:
                 free.append(sequence)
         if self._pause:
             self._pause -= 1
-        elif self._proposer and rows < limit and self._faults < _MAX_FAULTS:
+        elif self.proposer and rows < limit and self._faults < _MAX_FAULTS:
             try:
-                self._guess(self._proposer, free, rows, limit)
+                self._guess(self.proposer, free, rows, limit)
             except Exception as error:
                 self._handle_failure(error)
 
