@@ -1,190 +1,47 @@
-"""A place in text that arrives in pieces.
-
-From a file's bytes to UTF-8 with plain newlines, and what to say of a file that is no batch.
-
-One line of batch input, and one of output.
-
-Finding where each request starts and ends.
-
-Brackets end a sound object. Those of a broken one cannot be trusted, so its layout ends it.
-
-The reader of batch files.
-
-Batch files as people save them, and single lines of batch input and output.
-"""
+"""Batch files as people save them, and single lines of batch input and output."""
 
 from __future__ import annotations
 
 import codecs
+import io
+import json
 import re
 import secrets
-from collections.abc import Callable, Generator
-from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from collections.abc import Generator, Iterator
+from typing import NamedTuple
 
 import msgspec
 
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.json_text import replace_lone_surrogates
 
-T = TypeVar("T")
-Waits = Generator[None, None, T]
-"""Yields whenever it needs more text, so no result depends on where a piece ended."""
+MAX_LINE = 64 * 2**20
+_EXCERPT = 1024  # Bytes that are kept of a broken line.
+_PREAMBLE = 100  # Lines with no request, after which a file is taken for another format.
+_NOT_A_BATCH = (
+    "The file holds no request that can be read; a batch file is uncompressed JSON Lines, "
+    'with an object such as {"custom_id": "1", "url": "...", "body": {...}} on each line'
+)
 
-_SPACE = re.compile(rb"[ \t\n]*")
+# Between objects may stand an array's punctuation, the padding that a crash or an old editor
+# leaves, and the byte-order marks of files that were joined.
+_NEXT_START = re.compile(rb"(?!\xef\xbb\xbf)[^ \t\n,\[\]\0\x1a\xbb\xbf]")
+_AFTER_OBJECT = re.compile(rb"[ \t]*+,?[ \t]*+(?:[\n{\[\]\0\x1a]|\xef\xbb\xbf)")
+_END_OF_BROKEN = re.compile(rb'\n|\}, ?(?=\{"custom_id")')  # The latter in an array on one line.
+_DEEPEST_INDENT = 100
+_INDENTED_OBJECT = re.compile(rb"\{[ \t]*\n([ \t]{1,%d})" % _DEEPEST_INDENT)
+_ID_IN_BROKEN_LINE = re.compile(
+    rb'"custom_id"\s*:\s*("(?:[^"\\]|\\.){0,512}"|-?\d[\d.eE+-]*(?=[\s,}]))'
+)
 
-
-class _TextCursor:
-    def __init__(self, limit: int) -> None:
-        self.ended = False
-        self.line = 1
-        self.indent = 0  # Of the current line.
-        self.kept = bytearray()  # What was passed since `mark`, up to the limit.
-        self.size = 0  # How much was passed since `mark`.
-        self._limit = limit
-        self._text = b""
-        self._at = 0
-        self._is_new = True
-
-    def extend(self, text: bytes) -> None:
-        self._text, self._at = self._text[self._at :] + text, 0
-
-    def mark(self) -> None:
-        self.kept.clear()
-        self.size = 0
-
-    def advance(self, count: int = 1) -> None:
-        if self.size < self._limit:
-            self.kept += self._text[self._at : self._at + min(count, self._limit - self.size)]
-        self.size += count
-        self._at += count
-
-    def line_at_hand(self) -> bytes | None:
-        """The rest of this line, if all of it has arrived."""
-        end = self._text.find(b"\n", self._at)
-        return self._text[self._at : end] if end >= 0 else None
-
-    def peek(self, count: int = 1) -> Waits[bytes]:
-        """Gives fewer bytes only at the end."""
-        while len(self._text) - self._at < count and not self.ended:
-            yield
-        return self._text[self._at : self._at + count]
-
-    def skip(self, run: re.Pattern[bytes]) -> Waits[bytes]:
-        """Pass a run that holds no newline, and give the byte that follows it."""
-        while True:
-            self.advance(len(self._match(run)))
-            if self._at < len(self._text) or self.ended:
-                return self._text[self._at : self._at + 1]
-            yield
-
-    def skip_space(self) -> Waits[bytes]:
-        """Pass blanks and newlines, and give the byte that follows them."""
-        in_margin, self._is_new = self._is_new, False
-        while True:
-            space = self._match(_SPACE)
-            self.advance(len(space))
-            if newlines := space.count(b"\n"):
-                self.line, self.indent, in_margin = self.line + newlines, 0, True
-            if in_margin:
-                self.indent += len(space) - space.rfind(b"\n") - 1
-            if self._at < len(self._text) or self.ended:
-                return self._text[self._at : self._at + 1]
-            yield
-
-    def _match(self, run: re.Pattern[bytes]) -> bytes:
-        found = run.match(self._text, self._at)
-        return found[0] if found else b""
-
-
-_SNIFFED = 16
-_BINARY = {
-    rb"\x1f\x8b": "a gzip archive",
-    rb"\x28\xb5\x2f\xfd": "a Zstandard archive",
-    rb"BZh[1-9]": "a bzip2 archive",
-    rb"\xfd7zXZ": "an xz archive",
-    rb"7z\xbc\xaf": "a 7-Zip archive",
-    rb"PK[\x03\x05\x07]": "a zip archive, or an Excel or Word file",
-    rb"\xd0\xcf\x11\xe0": "an Excel or Word file",
-    rb"PAR1": "a Parquet file",
-    rb"ARROW1": "an Arrow file",
-    rb"SQLite format": "an SQLite database",
-    rb"%PDF-": "a PDF",
-    rb"\{\\rtf": "rich text (RTF)",
-    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a": "an image",
-}
-# With no BOM, the zero bytes of the first characters give the encoding away.
-_WIDE = {
-    rb"\xff\xfe\0\0|([^\0]\0\0\0){2}": "utf-32-le",
-    rb"\0\0\xfe\xff|(\0\0\0[^\0]){2}": "utf-32-be",
-    rb"\xff\xfe|([^\0]\0){2}": "utf-16-le",
-    rb"\xfe\xff|(\0[^\0]){2}": "utf-16-be",
-}
-
-# A lone surrogate is not valid in UTF-8 either, so the line that holds the fault is refused.
+# A lone surrogate is not valid in UTF-8 either, so only the line that holds the fault is refused.
 _KEEP_FAULT = "tailrace-keep-fault"
 codecs.register_error(_KEEP_FAULT, lambda error: ("\ud800", getattr(error, "end", 0)))
 
 
-class _TextDecoder:
-    def __init__(self) -> None:
-        self._head: bytes | None = b""  # `None` once the encoding is known.
-        self._wide: codecs.IncrementalDecoder | None = None
-        self._after_return = False
-
-    def decode(self, chunk: bytes, *, final: bool = False) -> bytes:
-        if self._head is not None:
-            self._head += chunk
-            if len(self._head) < _SNIFFED and not final:
-                return b""
-            chunk, self._head = self._head, None
-            if kind := _look_up(_BINARY, chunk):
-                raise wrong_format(f"looks like {kind}")
-            if encoding := _look_up(_WIDE, chunk):
-                self._wide = codecs.getincrementaldecoder(encoding)(_KEEP_FAULT)
-        if self._wide:
-            chunk = self._wide.decode(chunk, final).encode(errors="surrogatepass")
-        if not chunk:
-            return b""
-        text = chunk.removeprefix(b"\n") if self._after_return else chunk
-        self._after_return = chunk.endswith(b"\r")
-        return text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-
-
-def describe(lines: list[bytes]) -> str:
-    """What a file is, given its first lines, none of which opens a JSON object."""
-    if not lines:
-        return "is empty"
-    if any(re.search(rb"[\0-\x08]", line) for line in lines):
-        return "looks like binary data"
-    if lines[0].startswith(b"<"):
-        return "looks like HTML or XML"
-    if all(line.startswith((b"[", b'"{')) for line in lines):
-        return "looks like JSON, but not like a list of objects"
-    for separator in (b"\t", b",", b";"):
-        if 2 * sum(separator in line for line in lines) > len(lines):
-            return "looks like a table (CSV or TSV)"
-    return "looks like plain text"
-
-
-def wrong_format(finding: str) -> RequestError:
-    return RequestError(
-        f"The file {finding}; a batch needs JSON Lines, with one request on each line",
-        code="invalid_file_format",
-    )
-
-
-def _look_up(table: dict[bytes, str], head: bytes) -> str | None:
-    return next((name for start, name in table.items() if re.match(start, head)), None)
-
-
-_ID_IN_BROKEN_LINE = re.compile(
-    rb'"custom_id"\s*:\s*("(?:[^"\\]|\\.){0,512}"|-?\d[\d.eE+-]*(?=[\s,}]))'
-)
-EXCERPT = 1024  # Bytes that are kept of a broken line.
-
-
 class InputLine(NamedTuple):
+    """One request of a batch file, or what stood in the place of one."""
+
     number: int  # Where it starts in the file, from 1. An array on one line gives many the same.
     data: bytes  # One JSON object, as UTF-8 on one line. Of a broken line, only its first bytes.
     error: str | None = None  # Why it is broken, to follow "Line 7: ".
@@ -194,10 +51,130 @@ class _Identified(msgspec.Struct):
     custom_id: msgspec.Raw = msgspec.Raw(b"null")
 
 
+# It checks the syntax of all the rest, but builds nothing from it.
 _decode = msgspec.json.Decoder(_Identified).decode
 
 
-def fault(data: bytes) -> str | None:
+class BatchFileReader:
+    """An incremental reader of JSON Lines, JSON arrays and objects over several lines.
+
+    It gives the same lines however the file is cut into chunks, and its memory is bounded by the
+    longest line. A file in another format raises `RequestError` before it has given any line.
+    """
+
+    def __init__(self, max_line: int = MAX_LINE) -> None:
+        self._limit = max_line
+        self._decoder: io.IncrementalNewlineDecoder | None = None
+        self._pending = bytearray()  # As in the file until its encoding is known, and then UTF-8.
+        self._wanted = 4  # How long `_pending` must be before another look at it.
+        self._number = 1  # Of the line at which it starts.
+        self._skip_to: re.Pattern[bytes] | None = None  # The end of what was reported as broken.
+        self._preamble: list[InputLine] | None = []  # `None` once a request has been seen.
+
+    def feed(self, chunk: bytes, *, final: bool = False) -> Iterator[InputLine]:
+        """Read all of the result before the next call."""
+        if not self._decoder:
+            self._pending += chunk
+            if len(self._pending) < self._wanted and not final:
+                return
+            chunk, self._pending = bytes(self._pending), bytearray()
+            decoder = codecs.getincrementaldecoder(json.detect_encoding(chunk))(_KEEP_FAULT)
+            self._decoder = io.IncrementalNewlineDecoder(decoder, translate=True)
+        self._pending += self._decoder.decode(chunk, final).encode(errors="surrogatepass")
+        if len(self._pending) < self._wanted and not final:
+            return
+        for line in self._split(final):
+            if self._preamble is None:
+                yield line
+            elif not line.error or re.match(rb'\{\s*"', line.data):
+                yield from (*self._preamble, line)
+                self._preamble = None
+            elif len(self._preamble) < _PREAMBLE and not re.search(rb"[\0-\x08]", line.data):
+                self._preamble.append(line)
+            else:
+                raise RequestError(_NOT_A_BATCH, code="invalid_file_format")
+        if final and self._preamble is not None:
+            raise RequestError(_NOT_A_BATCH, code="invalid_file_format")
+
+    def close(self) -> Iterator[InputLine]:
+        return self.feed(b"", final=True)
+
+    def _split(self, final: bool) -> Iterator[InputLine]:
+        """Take from `_pending` every line that no further text could change."""
+        text = replace_lone_surrogates(bytes(self._pending)) + b"\n" * final
+        at = 0
+        while (at := self._next_start(text, at)) < len(text) and not self._skip_to:
+            stop = min(len(text), at + self._limit + 1)
+            end, is_object = _scan(text, at, stop)
+            if is_object:
+                yield self._check(text[at:end])
+                at = self._advance(text, at, end)
+            elif final or stop > at + self._limit or _END_OF_BROKEN.search(text, end, stop):
+                at = yield from self._report_broken(text, at, end, stop)
+            else:
+                break
+        del self._pending[:at]
+        self._wanted = min(2 * len(self._pending), self._limit)  # Doubling keeps the time linear.
+
+    def _next_start(self, text: bytes, at: int) -> int:
+        if self._skip_to:
+            if not (found := self._skip_to.search(text, at)):
+                return self._advance(text, at, max(at, len(text) - _DEEPEST_INDENT - 1))
+            at, self._skip_to = self._advance(text, at, found.end()), None
+        found = _NEXT_START.search(text, at)
+        return self._advance(text, at, found.start() if found else len(text))
+
+    def _report_broken(
+        self, text: bytes, at: int, fault: int, stop: int
+    ) -> Generator[InputLine, None, int]:
+        """Report what starts at `at` and is no JSON from `fault` on. Returns where to go on."""
+        before_fault = text.rfind(b"\n", at, fault)
+        indented = _INDENTED_OBJECT.match(text, at, stop)
+        # An indented object ends at the first line that is indented less than its members.
+        end = indented and re.compile(rb"\n[ \t]{0,%d}(?:\}|(?=\S))" % (len(indented[1]) - 1))
+        if before_fault < 0 or (end and not end.search(text, at, before_fault)):
+            found = _END_OF_BROKEN.search(text, fault, stop)
+            yield self._check(text[at : found.start() if found else stop])
+            self._skip_to = end or _END_OF_BROKEN
+            return at if end else fault
+        # A line that was cut short has taken in those after it, which may be requests themselves.
+        while at < before_fault:
+            line_end = text.index(b"\n", at)
+            yield self._check(text[at:line_end].rstrip(b" \t,"))
+            at = self._next_start(text, line_end)
+        return at
+
+    def _advance(self, text: bytes, at: int, to: int) -> int:
+        self._number += text.count(b"\n", at, to)
+        return to
+
+    def _check(self, data: bytes) -> InputLine:
+        too_long = len(data) > self._limit and f"longer than the limit of {self._limit:,} bytes"
+        if error := too_long or _fault(data):
+            return InputLine(self._number, data[:_EXCERPT].rstrip(), error)
+        if b"\n" in data:
+            data = msgspec.json.format(data, indent=-1)
+        return InputLine(self._number, data)
+
+
+def _scan(text: bytes, start: int, stop: int) -> tuple[int, bool]:
+    """Whether an object begins at `start`, and where it ends, or else where it stops being JSON."""
+    if not text.startswith(b"{", start):
+        return start, False
+    try:
+        _decode(memoryview(text)[start:stop])
+    except (ValueError, RecursionError) as error:
+        # Only its message tells how far the library has read.
+        found = re.search(r"(trailing characters )?\(byte (\d+)\)$", str(error))
+        if not found or not found[1]:
+            return start + int(found[2]) if found else stop, False
+        end = text.rindex(b"}", start, start + int(found[2]) - 1) + 1
+    else:
+        end = text.rindex(b"}", start, stop) + 1
+    return end, bool(_AFTER_OBJECT.match(text, end, stop))
+
+
+def _fault(data: bytes) -> str | None:
     """Why these bytes are not one JSON object, if they are not."""
     try:
         data.decode()
@@ -219,7 +196,7 @@ def custom_id(data: bytes) -> str | None:
     try:
         written = bytes(_decode(data).custom_id)
     except (ValueError, RecursionError):
-        found = _ID_IN_BROKEN_LINE.search(data, 0, EXCERPT)
+        found = _ID_IN_BROKEN_LINE.search(data, 0, _EXCERPT)
         written = found[1] if found else b"null"
     if written[0] in b"-0123456789":
         return written.decode()
@@ -239,230 +216,3 @@ def error_line(custom_id: str | None, code: str, message: str) -> bytes:
             "error": {"code": code, "message": message},
         }
     )
-
-
-_BLANKS = re.compile(rb"[ \t]*")
-_PADDING = re.compile(rb"[\0\x1a]*")  # What a crash or an old editor leaves at a file's end.
-_REST_OF_LINE = re.compile(rb"[^\n]*")
-_UP_TO_OBJECT = re.compile(rb"[^{\n]*")
-_IN_STRING = re.compile(rb'[^"\\\n]*(?:\\.[^"\\\n]*)*')
-_UP_TO_BRACKET = re.compile(rb'(?:[^"{}\[\]\n]+|"' + _IN_STRING.pattern + rb'")*')
-_MOST_WRAPPED = 100_000  # Lines. If their object is broken, all are reported at once.
-_AFTER_OBJECT = (b"", b"\n", b"{", b"\0", b"\x1a", codecs.BOM_UTF8[:1])
-
-
-@dataclass
-class _Layout:
-    line: int
-    indent: int
-    is_block: bool  # Its opening brace ends a line, as a pretty-printer's does.
-    is_indented: bool | None = None  # Known from its second line.
-
-
-class Splitter:
-    def __init__(self, cursor: _TextCursor, limit: int, found: Callable[[InputLine], None]) -> None:
-        self._cursor = cursor
-        self._limit = limit
-        self._found = found
-        self._in_array = False
-
-    def run(self) -> Waits[None]:
-        cursor = self._cursor
-        while head := (yield from cursor.skip_space()):
-            cursor.mark()
-            if head == b"{":
-                if not self._take_plain_line():
-                    yield from self._take_object()
-            elif not (yield from self._skip_punctuation(head)):
-                yield from cursor.skip(_UP_TO_OBJECT if self._in_array else _REST_OF_LINE)
-                self._found(self._judge(cursor.line, bytes(cursor.kept), cursor.size))
-
-    def _take_plain_line(self) -> bool:
-        """A shortcut for the usual line, to the result that `_take_object` would give."""
-        data = None if self._in_array else self._cursor.line_at_hand()
-        if data is None or len(data) > self._limit or fault(data):
-            return False
-        self._cursor.advance(len(data))
-        self._found(InputLine(self._cursor.line, data.rstrip()))
-        return True
-
-    def _skip_punctuation(self, head: bytes) -> Waits[bool]:
-        cursor = self._cursor
-        if head == b"[":
-            cursor.advance()
-            if (yield from cursor.skip(_BLANKS)) not in (b"{", b"]", b"\n"):
-                return False
-            self._in_array = True
-        elif self._in_array and head in b",]":
-            cursor.advance()
-            self._in_array = head == b","
-        elif (yield from cursor.peek(3)) == codecs.BOM_UTF8:
-            cursor.advance(3)
-        else:
-            yield from cursor.skip(_PADDING)
-        return cursor.size > 0
-
-    def _take_object(self) -> Waits[None]:
-        cursor = self._cursor
-        cursor.advance()
-        layout = _Layout(cursor.line, cursor.indent, (yield from cursor.skip(_BLANKS)) == b"\n")
-        if (yield from self._skip_members(layout)):
-            size = cursor.size
-            ends_well = yield from self._skip_separator()
-            line = self._judge(layout.line, bytes(cursor.kept[:size]), size)
-            if ends_well and not line.error:
-                self._found(line)
-                return
-            if not (ends_well and self._in_array):
-                yield from cursor.skip(_REST_OF_LINE)
-            if layout.is_block:
-                yield from self._skip_block(layout)
-            if ends_well and (layout.is_block or cursor.line == layout.line):
-                self._found(line)
-                return
-        self._report_broken(layout)
-
-    def _skip_members(self, layout: _Layout) -> Waits[bool]:
-        """Whether the object's brackets closed."""
-        cursor, depth = self._cursor, 1
-        while depth:
-            head = yield from cursor.skip(_UP_TO_BRACKET)
-            if head == b'"':
-                yield from self._skip_string()
-            elif head in (b"", b"\n"):
-                if not (yield from self._goes_on(layout)):
-                    return False
-            else:
-                depth += 1 if head in b"{[" else -1
-                cursor.advance()
-        return True
-
-    def _skip_string(self) -> Waits[None]:
-        cursor = self._cursor
-        cursor.advance()
-        while (head := (yield from cursor.skip(_IN_STRING))) == b"\\":
-            cursor.advance(len((yield from cursor.peek(2)).removesuffix(b"\n")))
-        if head == b'"':
-            cursor.advance()
-
-    def _goes_on(self, layout: _Layout) -> Waits[bool]:
-        """At the end of a line, whether the next belongs to the object that is still open."""
-        cursor = self._cursor
-        lacks_value = cursor.kept[-80:].rstrip().endswith((b"[", b",", b":"))
-        head = yield from cursor.skip_space()
-        is_deeper = cursor.indent > layout.indent
-        if layout.is_indented is None:
-            layout.is_indented = is_deeper and head != b"{"
-        is_endless = cursor.size > self._limit or cursor.line - layout.line > _MOST_WRAPPED
-        if not head or (is_endless and not layout.is_block):
-            return False
-        if layout.is_block and layout.is_indented:
-            # Some printers open an array's next object on the line that closes this one.
-            if self._in_array and not is_deeper and (yield from cursor.peek(4)) == b"}, {":
-                cursor.advance()
-                return False
-            return is_deeper or head in b'"}],'
-        if head == b"{":
-            return lacks_value and (is_deeper or layout.is_block or not self._in_array)
-        return lacks_value or is_deeper or head in b'"}],'
-
-    def _skip_separator(self) -> Waits[bool]:
-        """Whether what follows an object's last brace may follow an object."""
-        head = yield from self._cursor.skip(_BLANKS)
-        has_comma = head == b","
-        if has_comma:
-            self._cursor.advance()
-            head = yield from self._cursor.skip(_BLANKS)
-        return head in _AFTER_OBJECT or (self._in_array and (has_comma or head == b"]"))
-
-    def _skip_block(self, layout: _Layout) -> Waits[None]:
-        """Pass what is left of a block whose brackets closed too soon."""
-        cursor = self._cursor
-        while (head := (yield from cursor.skip_space())) and cursor.indent > layout.indent:
-            yield from cursor.skip(_REST_OF_LINE)
-        if head == b"}":
-            cursor.advance()
-
-    def _report_broken(self, layout: _Layout) -> None:
-        kept, size = bytes(self._cursor.kept), self._cursor.size
-        if layout.is_block or size > self._limit:
-            self._found(self._judge(layout.line, kept, size))
-            return
-        # A line that was cut short has taken in those after it, which may be requests themselves.
-        for number, text in enumerate(kept.split(b"\n"), layout.line):
-            data = text.strip().removeprefix(codecs.BOM_UTF8).removesuffix(b",")
-            is_inner = len(text) - len(text.lstrip()) > layout.indent or data[:1] in b"}]"
-            if number == layout.line or not is_inner or custom_id(data) is not None:
-                self._found(self._judge(number, data, len(data)))
-
-    def _judge(self, number: int, data: bytes, size: int) -> InputLine:
-        data = replace_lone_surrogates(data)
-        line = InputLine(number, data.rstrip())
-        if size > self._limit:
-            return _broken(line, f"longer than the limit of {self._limit:,} bytes")
-        if cause := fault(line.data):
-            return _broken(line, cause)
-        return InputLine(number, msgspec.json.format(data, indent=-1)) if b"\n" in data else line
-
-
-def _broken(line: InputLine, cause: str) -> InputLine:
-    return InputLine(line.number, line.data[:EXCERPT], cause)
-
-
-MAX_LINE = 64 * 2**20
-_PIECE = 2**16  # Bounds what one match of a pattern can cost.
-_PREAMBLE = 100  # Lines with no object, after which a file is taken for another format.
-
-
-class BatchFileReader:
-    """Gives the same lines however the file is cut into chunks, and holds one line at most.
-
-    A file in another format raises `RequestError`, once and before it has given any line.
-    """
-
-    def __init__(self, max_line: int = MAX_LINE) -> None:
-        self._decoder = _TextDecoder()
-        self._cursor = _TextCursor(max_line)
-        self._splitting = Splitter(self._cursor, max_line, self._found).run()
-        self._lines: list[InputLine] = []
-        self._is_batch = False
-
-    def feed(self, chunk: bytes) -> list[InputLine]:
-        for start in range(0, len(chunk), _PIECE):
-            self._read(chunk[start : start + _PIECE], final=False)
-        return self._hand_over()
-
-    def close(self) -> list[InputLine]:
-        self._read(b"", final=True)
-        return self._hand_over()
-
-    def _read(self, piece: bytes, *, final: bool) -> None:
-        if self._cursor.ended:
-            return
-        try:
-            self._cursor.extend(self._decoder.decode(piece, final=final))
-            self._cursor.ended = final
-            next(self._splitting, None)
-            if final and not self._is_batch:
-                raise self._refusal()
-        except RequestError:
-            self._cursor.ended = True
-            raise
-
-    def _found(self, line: InputLine) -> None:
-        self._lines.append(line)
-        self._is_batch = self._is_batch or line.data.startswith(b"{")
-        if not self._is_batch and len(self._lines) > _PREAMBLE:
-            raise self._refusal()
-
-    def _refusal(self) -> RequestError:
-        return wrong_format(describe([line.data for line in self._lines]))
-
-    def _hand_over(self) -> list[InputLine]:
-        if not self._is_batch:
-            return []
-        lines, self._lines = self._lines, []
-        return lines
-
-
-__all__ = ["BatchFileReader", "InputLine", "custom_id", "error_line"]

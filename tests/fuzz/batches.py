@@ -49,7 +49,7 @@ REQUESTS = [(path, _COMMON | body) for path, body in _BODIES.items()]
 def _read(chunks, limit):
     reader = BatchFileReader(limit)
     try:
-        return [line for chunk in chunks for line in reader.feed(chunk)] + reader.close()
+        return [line for chunk in chunks for line in reader.feed(chunk)] + list(reader.close())
     except RequestError as refusal:
         return str(refusal)
 

@@ -47,7 +47,7 @@ def read(data, cuts=(2**20,), **options):
     while file.tell() < len(data):
         for size in cuts:
             lines += reader.feed(file.read(size))
-    return lines + reader.close()
+    return [*lines, *reader.close()]
 
 
 def outline(lines):
@@ -127,6 +127,12 @@ def test_an_error_names_its_cause_and_the_line_keeps_its_id(broken, cause):
     assert outline([second]) == [(2, "c")]
 
 
+@pytest.mark.parametrize("content", [float("nan"), "x" * 9000], ids=["NaN", "too long"])
+def test_a_bad_request_in_an_array_on_one_line_costs_only_itself(content):
+    data = dumps([THREE[0], request("b", content), THREE[2]]).encode()
+    assert outline(read(data, [7], max_line=8000)) == [(1, "a"), (1, None), (1, "c")]
+
+
 def test_deep_nesting_is_a_broken_line():
     deep = b'{"a":' + b"[" * 50_000 + b"]" * 50_000 + b"}\n"
     assert [line.error for line in read(deep + b"{}")] == ["nested too deeply", None]
@@ -154,34 +160,38 @@ def zipped():
     return file.getvalue()
 
 
-@pytest.mark.parametrize(
-    ("data", "finding"),
-    [
-        (b"", "is empty"),
-        (codecs.BOM_UTF8 + b"\r\n \r\n", "is empty"),
-        (b"[]", "is empty"),
-        (b'custom_id,body\na,"{""n"": 1}"\n', "CSV"),
-        (("id;prompt\n" + "1;Hi\n" * 5000).encode("utf-16"), "CSV"),
-        (gzip.compress(b"{}", mtime=0), "gzip"),
-        (zipped(), "zip archive"),
-        (b"PAR1\x15\x04", "Parquet"),
-        (b"%PDF-1.7\n{}", "PDF"),
-        (b"<!doctype html>\n<p>Not found", "HTML"),
-        (b'["Hi", "there"]', "not like a list of objects"),
-        (b"Name a river.\nName a lake.", "plain text"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_another_format_is_refused_once_by_name(data, finding):
-    reader, refusals, lines = BatchFileReader(), [], []
-    for step in (lambda: reader.feed(data), lambda: reader.feed(b""), reader.close, reader.close):
-        try:
-            lines += step()
-        except RequestError as refusal:
-            refusals.append(str(refusal))
-    (message,) = refusals
-    assert finding in message
-    assert not lines
+OTHER_FORMATS = {
+    "nothing": b"",
+    "blank": codecs.BOM_UTF8 + b"\r\n \r\n",
+    "empty array": b"[]",
+    "CSV": b'custom_id,body\na,"{""n"": 1}"\n',
+    "long CSV": ("id;prompt\n" + "1;Hi\n" * 5000).encode("utf-16"),
+    "gzip": gzip.compress(LAYOUTS["lines"](THREE).encode(), mtime=0),
+    "zip that stores its file as it is": zipped(),
+    "Parquet": b'PAR1\x15\x04\n{"a": 1}',
+    "PDF": b"%PDF-1.7\n%\xe2\xe3\n1 0 obj",
+    "RTF": b"{\\rtf1\\ansi\n{\\fonttbl}}",
+    "HTML": b"<!doctype html>\n<p>Not found",
+    "array of strings": b'["Hi", "there"]',
+    "text": b"Name a river.\nName a lake.",
+}
+
+
+@pytest.mark.parametrize("name", OTHER_FORMATS)
+def test_another_format_gets_one_message_and_gives_no_line(name):
+    with pytest.raises(RequestError, match="a batch file is uncompressed JSON Lines"):
+        next(BatchFileReader().feed(OTHER_FORMATS[name], final=True))
+
+
+def test_a_title_above_the_requests_is_one_broken_line():
+    assert outline(read(b"Requests\n" + dumps(THREE[0]).encode())) == [(1, None), (2, "a")]
+
+
+@pytest.mark.parametrize("line", [b'{"a":\n', b'{\n "a":\n', b'{"a": [\n'])
+def test_lines_that_each_leave_an_object_open_each_get_an_error(line):
+    lines = read(b"{}" + line * 5000 + b"oops\n" + dumps(THREE[2]).encode())
+    assert len(lines) == 5000 * line.count(b"\n") + 3
+    assert [custom_id(each.data) for each in lines if not each.error] == [None, "c"]
 
 
 @pytest.mark.parametrize(
@@ -191,10 +201,10 @@ def test_another_format_is_refused_once_by_name(data, finding):
 )
 def test_memory_does_not_grow_with_the_file(start, filling):
     reader, chunk = BatchFileReader(max_line=10_000), filling * (50_000 // len(filling))
-    reader.feed(start)
+    list(reader.feed(start))
     tracemalloc.start()
     for _ in range(100):
-        reader.feed(chunk)
+        list(reader.feed(chunk))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 10**6

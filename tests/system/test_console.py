@@ -441,7 +441,7 @@ def test_the_overview_shows_a_runs_whole_total_and_why_batches_ended(
         input_file_id=table.id, endpoint="/v1/completions", completion_window="24h"
     )
     page.get_by_role("link", name="Overview").click()
-    expect(page.locator("#batches tr", has_text=failed.id)).to_contain_text("looks like a table")
+    expect(page.locator("#batches tr", has_text=failed.id)).to_contain_text("a batch file is")
 
     files = Files(tmp_path, "--redis-url", redis_server.url, "--cell", CELL)
     waiting = (line(str(number), model="unserved").decode() for number in range(4999))

@@ -143,7 +143,7 @@ def test_the_input_is_never_written(files, name):
 
 def test_an_input_that_cannot_be_read_gets_one_line_and_no_output(files):
     files.source.write_bytes(gzip.compress(b"{}"))
-    assert "looks like a gzip archive" in error_of(files.run())
+    assert "a batch file is uncompressed JSON Lines" in error_of(files.run())
     files.source.unlink()
     assert "No such file" in error_of(files.run())
     assert not list(files.folder.iterdir())

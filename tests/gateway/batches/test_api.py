@@ -88,7 +88,11 @@ async def test_files_as_people_save_them_give_the_same_results(gateway):
 
 async def test_a_fault_of_the_whole_file_gets_one_message_and_runs_nothing(start_gateway, worker):
     gateway = await start_gateway(max_batch_lines=3)
-    cases = {b"id,prompt\n1,Hi\n2,Ho\n": "CSV", b"\n": "", b"\n".join(numbered(4)): "limit of 3"}
+    cases = {
+        b"id,prompt\n1,Hi\n2,Ho\n": "JSON Lines",
+        b"\n": "",
+        b"\n".join(numbered(4)): "limit of 3",
+    }
     for content, cause in cases.items():
         batch, output, errors = await finish(gateway.sdk, await start_batch(gateway.sdk, content))
         (error,) = batch.errors.data
