@@ -1,7 +1,4 @@
-"""Diagnostic logging, set up alike in every process. No line holds a prompt or an output.
-
-Brings into the log all else that a long-running process would write to its output.
-"""
+"""Diagnostic logging, set up alike in every process. No line holds a prompt or an output."""
 
 from __future__ import annotations
 
@@ -24,7 +21,7 @@ from tailrace.protocol.errors import SetupError
 
 # An exception's message may quote whatever its code was working on. These never see users' text.
 _HARMLESS_TYPES = (SetupError, OSError, ImportError, MemoryError, redis.ConnectionError)
-_HARMLESS_PACKAGES = (
+HARMLESS_MODULES = (
     "flashinfer.",
     "huggingface_hub.",
     "torch.",
@@ -32,12 +29,18 @@ _HARMLESS_PACKAGES = (
     "triton.",
     "tailrace.kernels.",
     "tailrace.worker.engine.engine.",
+    "tailrace.worker.engine.recovery.",
     "tailrace.worker.engine.runner.",
     "tailrace.worker.models.",
     "tailrace.worker.distributed.",
+    "tailrace.worker.utils.devices.",
+    "tailrace.worker.utils.tensor_files.",
 )
 _WITHHELD = "(--log-prompts shows the message)"
 _LONGEST_CHAIN = 8
+_CURSOR_MOVES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+
+log = structlog.get_logger()
 
 
 def configure_logging(level: str = "info", *, log_prompts: bool = False) -> None:
@@ -51,7 +54,7 @@ def configure_logging(level: str = "info", *, log_prompts: bool = False) -> None
             structlog.contextvars.merge_contextvars,
             structlog.processors.add_log_level,
             structlog.processors.TimeStamper(fmt="iso"),
-            structlog.processors.format_exc_info if log_prompts else _describe_discreetly,
+            structlog.processors.format_exc_info if log_prompts else _format_without_prompts,
             renderer,
         ],
         wrapper_class=structlog.make_filtering_bound_logger(
@@ -62,7 +65,7 @@ def configure_logging(level: str = "info", *, log_prompts: bool = False) -> None
     )
 
 
-def _describe_discreetly(_logger: object, _method: str, line: EventDict) -> EventDict:
+def _format_without_prompts(_logger: object, _method: str, line: EventDict) -> EventDict:
     given = line.pop("exc_info", None)
     error = sys.exception() if given is True else given
     parts: list[str] = []
@@ -81,18 +84,16 @@ def _describe_discreetly(_logger: object, _method: str, line: EventDict) -> Even
 def _is_harmless(error: BaseException) -> bool:
     modules = [f.f_globals.get("__name__") for f, _ in traceback.walk_tb(error.__traceback__)]
     origin = f"{modules[-1]}." if modules else ""
-    return isinstance(error, _HARMLESS_TYPES) or origin.startswith(_HARMLESS_PACKAGES)
-
-
-_CURSOR_MOVES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-
-log = structlog.get_logger()
+    return isinstance(error, _HARMLESS_TYPES) or origin.startswith(HARMLESS_MODULES)
 
 
 @contextlib.contextmanager
 def capture_output() -> Iterator[None]:
-    """Enter it after `configure_logging`, and before importing a library that may talk."""
-    _adopt_loggers()
+    """Turn libraries' loggers, warnings, prints and crashes into lines of the log.
+
+    Enter it after `configure_logging`, and before importing those libraries.
+    """
+    _forward_loggers()
     warnings.showwarning = _log_warning
     threading.excepthook = lambda args: log.error("a thread failed", exc_info=args.exc_value)
     sys.unraisablehook = lambda args: log.warning("a clean-up failed", exc_info=args.exc_value)
@@ -132,7 +133,7 @@ class _ForwardingLogger(logging.Logger):
         _FORWARDER.handle(record)
 
 
-def _adopt_loggers() -> None:
+def _forward_loggers() -> None:
     logging.setLoggerClass(_ForwardingLogger)
     logging.root.handlers = [_FORWARDER]
     for logger in logging.root.manager.loggerDict.values():
@@ -152,7 +153,7 @@ def _log_warning(
 
 
 class _LineLogger(io.StringIO):
-    """Logs each finished line. Of a progress bar that leaves only its last state."""
+    """A stream that logs each finished line, and so only the last state of a progress bar."""
 
     def __init__(self, replaced: TextIO) -> None:
         super().__init__()
