@@ -6,11 +6,11 @@ from tailrace.protocol.events import Failed
 
 
 class SetupError(Exception):
-    """A process cannot start. The message is one line: the cause, then the remedy."""
+    """The reason why a process cannot start, in one line: the cause, then the remedy."""
 
 
 class RequestError(Exception):
-    """One request cannot be served. `param` names the field of the request that is at fault."""
+    """The reason why one request cannot be served. `param` names its field that is at fault."""
 
     def __init__(
         self,

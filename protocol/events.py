@@ -29,7 +29,7 @@ class PromptImage(_Stored, frozen=True):
 
 
 class Accepted(_Stored, frozen=True, tag=0):
-    """The request is valid. Holds all that a worker needs to run it, or to take it over."""
+    """A valid request, with all that a worker needs to run it or to take it over."""
 
     prompts: tuple[tuple[int, ...], ...]
     n: int
@@ -63,6 +63,8 @@ class Accepted(_Stored, frozen=True, tag=0):
 
 
 class Candidate(_Stored, frozen=True):
+    """A token, with its log-probability at one position."""
+
     id: int
     piece: bytes  # May be part of a character.
     logprob: float  # Finite, and taken before temperature, penalties and bias.
@@ -70,12 +72,14 @@ class Candidate(_Stored, frozen=True):
 
 
 class Scored(_Stored, frozen=True):
+    """The token at one position, and its likeliest alternatives."""
+
     token: Candidate
     top: tuple[Candidate, ...] = ()  # Most likely first.
 
 
 class PromptScores(_Stored, frozen=True, tag=1):
-    """One entry per token of a prompt, logged before any token of that prompt's choices.
+    """The score of each token of a prompt, logged before any token of that prompt's choices.
 
     Nothing predicts the first token, so its entry has rank 0 and no meaningful `logprob`.
     """
@@ -94,6 +98,8 @@ class Tokens(_Stored, frozen=True, tag=2):
 
 
 class Text(_Stored, frozen=True, tag=3):
+    """More of a choice's answer."""
+
     choice: int
     text: str  # Whole characters, and never empty.
     # With log-probabilities: the ranges of bytes that spell it, in its choice's pieces end to end.
@@ -101,12 +107,14 @@ class Text(_Stored, frozen=True, tag=3):
 
 
 class Reasoning(_Stored, frozen=True, tag=9):
+    """More of a choice's reasoning."""
+
     choice: int
     text: str  # Whole characters, and never empty.
 
 
 class CallStart(_Stored, frozen=True, tag=10):
-    """A call's whole name is known. Only its `Arguments` may follow, until its `CallEnd`."""
+    """The start of a tool call, once its name is whole. Only `Arguments` follow until `CallEnd`."""
 
     choice: int
     index: int  # Counts the choice's calls, from 0.
@@ -123,13 +131,15 @@ class Arguments(_Stored, frozen=True, tag=11):
 
 
 class CallEnd(_Stored, frozen=True, tag=12):
-    """A call that is cut off has none: `Finish` follows its last `Arguments`."""
+    """The end of a tool call. One that is cut off has none: `Finish` follows its `Arguments`."""
 
     choice: int
     index: int
 
 
 class Finish(_Stored, frozen=True, tag=4):
+    """The end of one choice."""
+
     choice: int
     reason: Literal["stop", "length", "tool_calls"]
     stop: str | int | None = None  # The request's own stop string or token, if one was met.
@@ -138,7 +148,7 @@ class Finish(_Stored, frozen=True, tag=4):
 
 
 class Done(_Stored, frozen=True, tag=5):
-    """Every choice has finished. A prompt counts once, however many choices it has."""
+    """The end of a job whose choices have all finished. A prompt counts once, whatever `n` is."""
 
     prompt_tokens: int
     cached_tokens: int
@@ -147,6 +157,8 @@ class Done(_Stored, frozen=True, tag=5):
 
 
 class Failed(_Stored, frozen=True, tag=6):
+    """The end of a job that was refused, or that could not go on."""
+
     status: int  # As in HTTP.
     code: str
     message: str
@@ -154,6 +166,8 @@ class Failed(_Stored, frozen=True, tag=6):
 
 
 class Tokenized(_Stored, frozen=True, tag=7):
+    """The answer to `Tokenize`."""
+
     ids: tuple[int, ...]
     max_model_len: int
     pieces: tuple[bytes, ...] = ()

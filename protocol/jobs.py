@@ -2,16 +2,6 @@
 
 Jobs are stored as JSON. A new field needs a default, so that stored jobs still open; if an older
 worker would give a wrong answer by ignoring it, it needs a new `FORMAT` as well.
-
-A job as its queue stores it, beside the bytes of the images that it names.
-
-They share the job's entry in the stream, so they last exactly as long as the job is unfinished,
-whichever version of Tailrace ends it.
-
-What becomes of a part that the model cannot be shown, such as an image or a PDF.
-
-A client sends its history again on every turn, so to refuse a part of it would end the
-conversation. There, a note takes the part's place. Only what the client asks about now is refused.
 """
 
 from __future__ import annotations
@@ -37,12 +27,16 @@ TEXT_FORMAT = 1
 
 
 class Priority(enum.IntEnum):
+    """A job's class. A lower number is served first."""
+
     HIGH = 0
     NORMAL = 1
     BATCH = 2
 
 
 class ToolCall(Struct, frozen=True):
+    """A call that the assistant made in an earlier turn."""
+
     id: str
     name: str
     arguments: str  # As the model wrote them, which need not be valid JSON.
@@ -56,6 +50,8 @@ class InputGrammar(Struct, frozen=True):
 
 
 class Tool(Struct, frozen=True, omit_defaults=True):
+    """A function that the model may call."""
+
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None  # A JSON Schema, in the client's order of keys.
@@ -65,12 +61,16 @@ class Tool(Struct, frozen=True, omit_defaults=True):
 
 
 class ImageRef(Struct, frozen=True):
+    """An image's place in a message. Its bytes are stored beside the job."""
+
     source: str  # The hash of its bytes. Until a gateway has gathered those, a URL.
     param: str  # The request's field, for errors.
     at: int = 0  # Characters of its message's content that come before it.
 
 
 class Message(Struct, frozen=True, omit_defaults=True):
+    """One turn of a chat."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str = ""
     name: str | None = None
@@ -100,6 +100,8 @@ class RawText(Struct, frozen=True, omit_defaults=True, tag="text"):
 
 
 class RawTokens(Struct, frozen=True, tag="tokens"):
+    """A prompt that the client tokenized itself."""
+
     ids: tuple[int, ...]
 
 
@@ -162,7 +164,7 @@ class Steering(Struct, frozen=True, omit_defaults=True, kw_only=True):
 
 
 class Generate(Struct, frozen=True, omit_defaults=True, tag="generate"):
-    """Continue each prompt `n` times. Choice `i` continues prompt `i // n`."""
+    """The task of continuing each prompt `n` times. Choice `i` continues prompt `i // n`."""
 
     prompts: tuple[Prompt, ...]
     n: int = 1
@@ -173,15 +175,21 @@ class Generate(Struct, frozen=True, omit_defaults=True, tag="generate"):
 
 
 class Tokenize(Struct, frozen=True, omit_defaults=True, tag="tokenize"):
+    """The task of turning a prompt into token ids."""
+
     prompt: Prompt
     with_pieces: bool = False
 
 
 class Detokenize(Struct, frozen=True, tag="detokenize"):
+    """The task of turning token ids into text."""
+
     ids: tuple[int, ...]
 
 
 class ApplyTemplate(Struct, frozen=True, tag="apply_template"):
+    """The task of rendering a chat as the model's prompt."""
+
     chat: Chat
 
 
@@ -189,19 +197,12 @@ Task = Generate | Tokenize | Detokenize | ApplyTemplate
 
 
 class Job(Struct, frozen=True, omit_defaults=True):
-    id: str  # Made by the submitter, never by its client: it becomes part of Redis keys.
+    """A task, and the terms on which it is queued."""
+
+    id: str  # Made by the gateway, never by its client: it becomes part of Redis keys.
     task: Task
     priority: Priority = Priority.NORMAL
     cache_salt: str = ""  # Jobs share cached prefixes only if their salts are equal.
-
-
-def needs_newest_format(task: Task) -> bool:
-    if not isinstance(task, Generate):
-        return False
-    constraint = task.steering.constraint
-    if constraint and (constraint.whitespace is not None or constraint.closed):
-        return True
-    return any(tool.grammar for x in task.prompts if isinstance(x, Chat) for tool in x.tools)
 
 
 def new_job_id() -> str:
@@ -210,15 +211,15 @@ def new_job_id() -> str:
 
 encode_job = msgspec.json.Encoder().encode
 decode_job = msgspec.json.Decoder(Job).decode
-
+_decode_image_data = msgspec.msgpack.Decoder(dict[str, bytes]).decode
 
 ImageData = Mapping[str, bytes]
 """The bytes of images, by hash."""
 
-_decode_image_data = msgspec.msgpack.Decoder(dict[str, bytes]).decode
-
 
 class StoredJob(NamedTuple):
+    """A job as its entry in the queue's stream holds it, so its images last as long as it does."""
+
     format: int
     body: bytes
     image_data: bytes
@@ -227,7 +228,16 @@ class StoredJob(NamedTuple):
 def to_stored(job: Job, image_data: ImageData) -> StoredJob:
     images = msgspec.msgpack.encode(image_data) if images_in(job.task) else b""
     oldest = IMAGE_FORMAT if images else TEXT_FORMAT
-    return StoredJob(FORMAT if needs_newest_format(job.task) else oldest, encode_job(job), images)
+    return StoredJob(FORMAT if _needs_newest_format(job.task) else oldest, encode_job(job), images)
+
+
+def _needs_newest_format(task: Task) -> bool:
+    if not isinstance(task, Generate):
+        return False
+    constraint = task.steering.constraint
+    if constraint and (constraint.whitespace is not None or constraint.closed):
+        return True
+    return any(tool.grammar for chat in chats_in(task) for tool in chat.tools)
 
 
 def decode_image_data(stored: bytes) -> ImageData:
@@ -253,6 +263,11 @@ def images_in(task: Task) -> list[ImageRef]:
 
 
 def omission_note(what: str, cause: str) -> str:
+    """What the model is shown in place of a part that it cannot take, such as an image or a PDF.
+
+    A client sends its history again on every turn, so to refuse a part of it would end the
+    conversation. Only the parts of `essential_messages` are refused.
+    """
     return f"[{what} is left out here, because {cause}. You cannot see it.]"
 
 

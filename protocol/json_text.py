@@ -1,4 +1,4 @@
-"""Two things that JSON's grammar allows, and that its readers fail on."""
+"""Mends two things that JSON allows and its readers fail on: lone surrogates and line breaks."""
 
 from __future__ import annotations
 

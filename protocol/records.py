@@ -23,12 +23,14 @@ _decode = msgspec.msgpack.Decoder(tuple[Event, ...]).decode
 
 
 class Record(NamedTuple):
+    """The events of one step of a job, as its log holds them."""
+
     events: tuple[Event, ...]
     checksum: int
 
 
 class BrokenLog(Exception):
-    """These bytes do not continue the records before them."""
+    """The error for bytes that do not continue the records before them."""
 
 
 def pack(events: Sequence[Event], previous: int) -> tuple[bytes, int]:
@@ -60,6 +62,16 @@ def unpack(data: bytes, previous: int = 0) -> list[Record]:
         records.append(Record(events, checksum))
         previous = checksum
     return records
+
+
+def whole_length(data: bytes | bytearray) -> int:
+    """How many of these bytes are whole records."""
+    length = 0
+    while length + _HEADER.size <= len(data):
+        if (end := length + _HEADER.size + _HEADER.unpack_from(data, length)[0]) > len(data):
+            break
+        length = end
+    return length
 
 
 def deliveries(frame: bytes) -> Iterator[tuple[bytes, int, bytes]]:

@@ -1,1 +1,1 @@
-"""The operator's view of a cell: one snapshot of it, draining a worker, and the dead letters."""
+"""The operator's view of a cell: a snapshot of its fleet, and its dead letters."""

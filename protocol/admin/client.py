@@ -1,4 +1,4 @@
-"""A cell's Redis, and the scripts in `lua/` here."""
+"""An operator's connection to a cell."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from tailrace.protocol.queue.connection import TIMEOUT
 
 
 class AdminClient:
-    """Its coroutines raise the library's errors, or `TimeoutError` if Redis is silent."""
+    """A runner of the scripts in `lua/` here. It raises `TimeoutError` if Redis is silent."""
 
     def __init__(self, client: redis.asyncio.Redis, keys: Keys) -> None:
         self.client = client

@@ -24,33 +24,37 @@ _LOST = Failed(503, "job_lost", "Redis has lost the retry, or a part of its log.
 
 
 class UnusableDeadLetter(Exception):
-    """A letter's job cannot be read or run. The message completes a sentence that says so."""
+    """The reason why a dead letter cannot be read or run, as the end of a sentence."""
 
 
 @dataclass(frozen=True)
 class DeadLetterEntry:
+    """A dead letter, with its place in the stream."""
+
     entry: str  # In the stream. An idempotency key can give two letters one request id.
     summary: DeadLetter
 
 
 class DeadLetters:
-    def __init__(self, link: AdminClient) -> None:
-        self._link = link
-        self._queue_scripts = Scripts(link.client, link.keys)
+    """The jobs that kept killing workers, which an operator can list, retry and delete."""
+
+    def __init__(self, admin: AdminClient) -> None:
+        self._admin = admin
+        self._queue_scripts = Scripts(admin.client, admin.keys)
 
     async def newest(self) -> tuple[int, list[DeadLetterEntry]]:
         """How many letters there are, and a few of them, newest first."""
-        known, kept = self._link.newest_letters
-        total, stamp, rows = await self._link.run("letters", "+", _NEWEST, known)
+        known, kept = self._admin.newest_letters
+        total, stamp, rows = await self._admin.run("letters", "+", _NEWEST, known)
         rows = kept if stamp == known else rows
-        self._link.newest_letters = stamp, rows
+        self._admin.newest_letters = stamp, rows
         return total, [_letter(*row) for row in rows]
 
     async def every(self) -> list[DeadLetterEntry]:
         """Oldest first."""
         letters: list[DeadLetterEntry] = []
         before = "+"
-        while rows := (await self._link.run("letters", before, _PAGE))[2]:
+        while rows := (await self._admin.run("letters", before, _PAGE))[2]:
             letters += (_letter(*row) for row in rows)
             before = f"({letters[-1].entry}"
         return letters[::-1]
@@ -63,30 +67,30 @@ class DeadLetters:
 
         The retry is tied to no process, so it goes on whatever becomes of this one.
         """
-        link = self._link
+        admin = self._admin
         version, job = await self._open(letter)
-        image_data = link.keys.dead_images(letter.entry)
-        if images_in(job.task) and not await link.reply(link.client.exists(image_data)):
-            raise UnusableDeadLetter(
-                "an older version of Tailrace stored it without its images; "
-                "its client must send it again"
-            )
+        image_data = admin.keys.dead_images(letter.entry)
+        if images_in(job.task) and not await admin.reply(admin.client.exists(image_data)):
+            raise UnusableDeadLetter("its images have expired; its client must send it again")
         job = msgspec.structs.replace(job, id=new_job_id())
         stored = job.id, escape(letter.summary.model), version, encode_job(job)
         terms = milliseconds(queue_timeout), _RESULT_LIFETIME
-        if (retry := await link.run("retry", letter.entry, *stored, *terms)) is None:
+        if (retry := await admin.run("retry", letter.entry, *stored, *terms)) is None:
             raise UnusableDeadLetter(_GONE)
         return str(retry.decode())
 
     async def outcome(self, retry: str) -> list[Event]:
         """Wait for a retry's end, and give all its events."""
-        link, keys = self._link, self._link.keys
-        while await link.reply(link.client.hget(keys.job(retry), "state")) not in (b"ended", None):
+        admin, keys = self._admin, self._admin.keys
+        while await admin.reply(admin.client.hget(keys.job(retry), "state")) not in (
+            b"ended",
+            None,
+        ):
             # The retry may have killed the last process that would notice.
-            await link.reply(self._queue_scripts.run("sweep", *SWEEP_ARGUMENTS))
+            await admin.reply(self._queue_scripts.run("sweep", *SWEEP_ARGUMENTS))
             await asyncio.sleep(_POLL)
         try:
-            records = unpack(await link.reply(link.client.get(keys.log(retry))) or b"")
+            records = unpack(await admin.reply(admin.client.get(keys.log(retry))) or b"")
         except BrokenLog:
             return [_LOST]
         events = [event for record in records for event in record.events]
@@ -94,16 +98,16 @@ class DeadLetters:
 
     async def keep(self, letter: DeadLetterEntry, retry: str) -> None:
         """Forget a retry that has failed, so that the next one starts afresh."""
-        await self._link.run("settle", letter.entry, retry, 0, CANCELLED)
+        await self._admin.run("settle", letter.entry, retry, 0, CANCELLED)
 
     async def delete(self, letter: DeadLetterEntry) -> None:
         """With its images, and any retry of it."""
-        await self._link.run("settle", letter.entry, "", 1, CANCELLED)
+        await self._admin.run("settle", letter.entry, "", 1, CANCELLED)
 
     async def _open(self, letter: DeadLetterEntry) -> tuple[int, Job]:
-        link = self._link
-        stream, entry = link.keys.dead_letters, letter.entry
-        if not (found := await link.reply(link.client.xrange(stream, entry, entry))):
+        admin = self._admin
+        stream, entry = admin.keys.dead_letters, letter.entry
+        if not (found := await admin.reply(admin.client.xrange(stream, entry, entry))):
             raise UnusableDeadLetter(_GONE)
         fields = found[0][1]
         if (version := int(fields[b"format"])) > FORMAT:
@@ -117,9 +121,7 @@ class DeadLetters:
 def _letter(
     entry: bytes, job_id: bytes, queue: bytes, state: bytes, deaths: bytes
 ) -> DeadLetterEntry:
-    cause = "workers kept dying with it"  # Older letters say no more.
-    if state:
-        cause = f"{int(deaths)} workers died while {state.decode()} it"
+    cause = f"{int(deaths)} workers died while {state.decode()} it"
     time = int(entry.split(b"-")[0]) / 1000
     summary = DeadLetter(id=job_id.decode(), model=unquote(queue), time=time, cause=cause)
     return DeadLetterEntry(entry.decode(), summary)

@@ -1,11 +1,4 @@
-"""What workers and gateways say of themselves, and the models that they know.
-
-How far batches have come. `gateway/batches/lua/` and the runs write what is read here.
-
-What is wrong with a fleet, in plain words.
-
-Reads a snapshot, at a cost that follows the number of processes and models, not of jobs.
-"""
+"""Reads a snapshot in a few calls, however long the queues are, and even from a full Redis."""
 
 from __future__ import annotations
 
@@ -30,7 +23,6 @@ from tailrace.protocol.admin.snapshot import (
     Waiting,
     Worker,
 )
-from tailrace.protocol.metrics.totals import read_totals
 from tailrace.protocol.queue.cell import escape
 from tailrace.protocol.queue.connection import why_read_only
 from tailrace.protocol.reports import (
@@ -41,77 +33,6 @@ from tailrace.protocol.reports import (
     read_cards,
     read_report,
 )
-
-_Report = TypeVar("_Report")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Members:
-    time: float
-    workers: tuple[Worker, ...]
-    gateways: tuple[Gateway, ...]
-    queues: dict[str, str]  # For each name that requests may use.
-    default_queue: str | None  # For any other name.
-    queued_bytes: dict[str, int]  # By queue.
-    wanted: tuple[str, ...]  # Names that waiting batch lines use, right or wrong.
-
-
-async def read_members(link: AdminClient) -> Members:
-    micros, of_workers, of_gateways, cards, sizes, wanted = await link.run("members")
-    workers = [_worker(*found) for found in _reports(of_workers, WorkerReport).items()]
-    fronts = {
-        id: each
-        for id, each in _reports(of_gateways, GatewayReport).items()
-        if not each.has_stopped
-    }
-    gateways = [
-        Gateway(id=id, host=each.host, port=each.port, version=each.version, uptime=each.uptime)
-        for id, each in fronts.items()
-    ]
-    queues = {name: name for each in fronts.values() for name in each.expected_models}
-    queues |= {worker.model: worker.model for worker in workers}
-    queues |= {name: card.queue for name, card in read_cards(cards).items()}
-    defaults = (queues.get(each.default_model) for each in fronts.values() if each.default_model)
-    return Members(
-        time=micros / 1e6,
-        workers=tuple(sorted(workers, key=lambda each: (each.model, each.host, each.id))),
-        gateways=tuple(sorted(gateways, key=lambda each: (each.host or "", each.id))),
-        queues=queues,
-        default_queue=next(defaults, None),
-        queued_bytes={
-            unquote(key): int(size)
-            for key, size in zip(sizes[::2], sizes[1::2], strict=True)
-            if int(size)
-        },
-        wanted=tuple(name.decode(errors="replace") for name in wanted if name),
-    )
-
-
-def _reports(rows: list[list[bytes]], kind: type[_Report]) -> dict[str, _Report]:
-    reports = {member.decode(): read_report(stored, kind) for member, stored in rows}
-    return {member: report for member, report in reports.items() if report}
-
-
-def _worker(worker_id: str, report: WorkerReport) -> Worker:
-    return Worker(
-        id=worker_id,
-        model=report.model,
-        host=report.host,
-        pid=report.pid,
-        state="draining" if report.draining else "busy" if report.jobs else "idle",
-        jobs=report.jobs,
-        sequences=report.sequences,
-        max_sequences=report.max_sequences,
-        kv_pages=report.pages,
-        kv_pages_used=report.pages - report.free_pages,
-        ranks=report.ranks,
-        device=report.device,
-        kernels=report.kernels,
-        version=report.version,
-        uptime=report.uptime,
-        hears_drain=report.hears_drain,
-    )
-
 
 ENDS = ("completed", "failed", "expired", "cancelled")
 
@@ -124,6 +45,90 @@ _STATUSES = {
     "run": "in_progress",
     "finalise": "finalizing",
 }
+_SLOW = 30.0  # Seconds that a request has waited.
+_NEARLY_FULL = 0.9
+
+_Report = TypeVar("_Report")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Members:
+    """A cell's live processes, and the models that they know."""
+
+    time: float
+    workers: tuple[Worker, ...]
+    gateways: tuple[Gateway, ...]
+    queues: dict[str, str]  # For each name that requests may use.
+    default_queue: str | None  # For any other name.
+    queued_bytes: dict[str, int]  # By queue.
+    wanted: tuple[str, ...]  # Names that waiting batch lines use, right or wrong.
+
+
+async def read_snapshot(admin: AdminClient, *, owner: str | None = None) -> Snapshot:
+    """With an `owner`, it holds nothing that another API key has written."""
+    members = await read_members(admin)
+    inbox, batches = await read_batches(admin, owner)
+    letter_count, letters = await DeadLetters(admin).newest()
+    queues = await _read_queues(admin, members, with_unknown=owner is None)
+    fleet = Snapshot(
+        cell=admin.keys.cell,
+        time=members.time,
+        problems=(),
+        workers=members.workers,
+        gateways=members.gateways,
+        queues=queues,
+        memory=await _read_memory(admin),
+        inbox=inbox,
+        batches=batches,
+        dead_letter_count=letter_count,
+        dead_letters=tuple(letter.summary for letter in letters),
+        totals=await _read_totals(admin, [queue.model for queue in queues]),
+    )
+    problems = find_problems(fleet, await admin.reply(why_read_only(admin.client)))
+    return msgspec.structs.replace(fleet, problems=tuple(problems))
+
+
+async def read_members(admin: AdminClient) -> Members:
+    micros, of_workers, of_gateways, cards, sizes, wanted = await admin.run("members")
+    workers = [_worker(*found) for found in _reports(of_workers, WorkerReport).items()]
+    reports = _reports(of_gateways, GatewayReport)
+    running = {id: each for id, each in reports.items() if not each.has_stopped}
+    gateways = [
+        Gateway(id=id, host=each.host, port=each.port, version=each.version, uptime=each.uptime)
+        for id, each in running.items()
+    ]
+    queues = {name: name for each in running.values() for name in each.expected_models}
+    queues |= {worker.model: worker.model for worker in workers}
+    queues |= {name: card.queue for name, card in read_cards(cards).items()}
+    defaults = (queues.get(each.default_model) for each in running.values() if each.default_model)
+    return Members(
+        time=micros / 1e6,
+        workers=tuple(sorted(workers, key=lambda each: (each.model, each.host, each.id))),
+        gateways=tuple(sorted(gateways, key=lambda each: (each.host or "", each.id))),
+        queues=queues,
+        default_queue=next(defaults, None),
+        queued_bytes={
+            unquote(key): int(size)
+            for key, size in zip(sizes[::2], sizes[1::2], strict=True)
+            if int(size)
+        },
+        wanted=tuple(text(name) for name in wanted if name),
+    )
+
+
+def _reports(rows: list[list[bytes]], kind: type[_Report]) -> dict[str, _Report]:
+    reports = {member.decode(): read_report(stored, kind) for member, stored in rows}
+    return {member: report for member, report in reports.items() if report}
+
+
+def _worker(worker_id: str, report: WorkerReport) -> Worker:
+    derived = {
+        "id": worker_id,
+        "state": "draining" if report.draining else "busy" if report.jobs else "idle",
+        "kv_pages": report.pages,
+        "kv_pages_used": report.pages - report.free_pages,
+    }
+    return msgspec.convert(msgspec.structs.asdict(report) | derived, Worker)
 
 
 def batch_status(fields: Mapping[str, str]) -> str:
@@ -135,10 +140,10 @@ def batch_status(fields: Mapping[str, str]) -> str:
     return _STATUSES.get(fields["stage"], "in_progress")
 
 
-async def read_batches(link: AdminClient, owner: str | None) -> tuple[int, tuple[Batch, ...]]:
-    """The inbox's length, and the batches."""
+async def read_batches(admin: AdminClient, owner: str | None) -> tuple[int, tuple[Batch, ...]]:
+    """The inbox's length, and the batches, as `gateway/batches/` and the runs have stored them."""
     owners = [] if owner is None else [owner]
-    inbox, micros, runs, named, filed = await link.run("batches", _MOST, *owners)
+    inbox, micros, runs, named, filed = await admin.run("batches", _MOST, *owners)
     by_name = {row[0]: _of_inbox(*row) for row in named}
     for name, millis, stored in runs:
         if (report := read_report(stored, RunReport)) and report.format <= RUN_FORMAT:
@@ -193,12 +198,8 @@ def _of_file(batch_id: bytes, stored: list[bytes]) -> Batch:
     )
 
 
-_SLOW = 30.0  # Seconds that a request has waited.
-_NEARLY_FULL = 0.9
-
-
 def find_problems(fleet: Snapshot, why_read_only: str | None = None) -> Iterator[Problem]:
-    """The gravest first."""
+    """What is wrong with a fleet, in plain words, the gravest first."""
     if why_read_only:
         effect = "Until then requests get 503, and running workers and gateways may not be listed"
         yield Problem(code="redis_read_only", message=f"{why_read_only}. {effect}.")
@@ -249,51 +250,30 @@ def _of_queue(queue: Queue) -> Iterator[Problem]:
         yield Problem(code="slow_queue", message=message)
 
 
-async def read_snapshot(link: AdminClient, *, owner: str | None = None) -> Snapshot:
-    """With an `owner`, it holds nothing that another API key has written."""
-    members = await read_members(link)
-    inbox, batches = await read_batches(link, owner)
-    letter_count, letters = await DeadLetters(link).newest()
-    queues = await _read_queues(link, members, with_unknown=owner is None)
-    totals = await link.reply(read_totals(link.client, link.keys, [each.model for each in queues]))
-    fleet = Snapshot(
-        cell=link.keys.cell,
-        time=members.time,
-        problems=(),
-        workers=members.workers,
-        gateways=members.gateways,
-        queues=queues,
-        memory=await _read_memory(link),
-        inbox=inbox,
-        batches=batches,
-        dead_letter_count=letter_count,
-        dead_letters=tuple(letter.summary for letter in letters),
-        totals={model: dict(each.fields) for model, each in totals.items()},
-    )
-    problems = find_problems(fleet, await link.reply(why_read_only(link.client)))
-    return msgspec.structs.replace(fleet, problems=tuple(problems))
-
-
 async def _read_queues(
-    link: AdminClient, members: Members, *, with_unknown: bool
+    admin: AdminClient, members: Members, *, with_unknown: bool
 ) -> tuple[Queue, ...]:
     names: dict[str, list[str]] = defaultdict(list, {model: [] for model in members.queued_bytes})
     for name in dict.fromkeys([*members.queues, *members.wanted]):
         model = members.queues.get(name, members.default_queue)
         if model or with_unknown:
             names[model or name].append(name)
-    staff = {model: [w for w in members.workers if w.model == model] for model in sorted(names)}
+    workers_of = {
+        model: [w for w in members.workers if w.model == model] for model in sorted(names)
+    }
     wanted = [
         {
             "key": escape(model),
             "names": names[model],
             "workers": [each.id for each in workers],
-            "first": link.first_waiting.get(model, ""),
+            "first": admin.first_waiting.get(model, ""),
         }
-        for model, workers in staff.items()
+        for model, workers in workers_of.items()
     ]
-    rows = await link.run("queues", msgspec.json.encode(wanted))
-    link.first_waiting = {model: text(row.pop()) for model, row in zip(staff, rows, strict=True)}
+    rows = await admin.run("queues", msgspec.json.encode(wanted))
+    admin.first_waiting = {
+        model: text(row.pop()) for model, row in zip(workers_of, rows, strict=True)
+    }
 
     def since(micros: int | None) -> float | None:
         return None if micros is None else round(max(0, members.time - micros / 1e6), 3)
@@ -302,7 +282,7 @@ async def _read_queues(
         Queue(
             model=model,
             aliases=tuple(sorted(n for n, queue in members.queues.items() if queue == model != n)),
-            workers=sum(each.state != "draining" for each in staff[model]),
+            workers=sum(each.state != "draining" for each in workers_of[model]),
             waiting=Waiting(*waiting),
             running=running,
             oldest_wait=since(oldest),
@@ -310,13 +290,24 @@ async def _read_queues(
             backlog=backlog,
             bytes=members.queued_bytes.get(model, 0),
         )
-        for model, (waiting, running, oldest, online, backlog) in zip(staff, rows, strict=True)
+        for model, (waiting, running, oldest, online, backlog) in zip(workers_of, rows, strict=True)
     )
 
 
-async def _read_memory(link: AdminClient) -> Memory | None:
+async def _read_totals(admin: AdminClient, models: list[str]) -> dict[str, dict[str, int]]:
+    async with admin.client.pipeline(transaction=False) as pipeline:
+        for model in models:
+            pipeline.hgetall(admin.keys.totals(model))
+        stored = await admin.reply(pipeline.execute())
+    return {
+        model: {name.decode(): int(value) for name, value in fields.items()}
+        for model, fields in zip(models, stored, strict=True)
+    }
+
+
+async def _read_memory(admin: AdminClient) -> Memory | None:
     try:
-        info = await link.reply(link.client.info("memory"))
+        info = await admin.reply(admin.client.info("memory"))
     except redis.ResponseError:  # An ACL, or a managed Redis, may forbid the command.
         return None
     used = info["used_memory"] - info.get("mem_not_counted_for_evict", 0)

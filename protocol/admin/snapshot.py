@@ -1,7 +1,7 @@
 """What the fleet is doing at one moment: `GET /v1/fleet` and `tailrace status --json`.
 
-Times are Unix seconds on Redis's clock, and durations are seconds. `None` is a fact that an older
-process does not report. A new field leaves `FORMAT` as it is; a change of meaning raises it.
+Times are Unix seconds on Redis's clock, and durations are seconds. A new field leaves `FORMAT` as
+it is; a change of meaning raises it.
 """
 
 from __future__ import annotations
@@ -14,6 +14,8 @@ FORMAT = 1
 
 
 class Worker(Struct, frozen=True, kw_only=True):
+    """A live worker."""
+
     id: str
     model: str
     host: str
@@ -33,6 +35,8 @@ class Worker(Struct, frozen=True, kw_only=True):
 
 
 class Gateway(Struct, frozen=True, kw_only=True):
+    """A live gateway. Only its id is known until its first report."""
+
     id: str
     host: str | None
     port: int | None
@@ -54,6 +58,8 @@ class Waiting(Struct, frozen=True):
 
 
 class Queue(Struct, frozen=True, kw_only=True):
+    """One model's unfinished work."""
+
     model: str
     aliases: tuple[str, ...] = ()  # The other names under which it is served.
     workers: int  # That take new jobs: a draining one does not count.
@@ -66,11 +72,15 @@ class Queue(Struct, frozen=True, kw_only=True):
 
 
 class Memory(Struct, frozen=True, kw_only=True):
+    """Redis's memory."""
+
     used: int  # Bytes, as Redis counts them towards `limit`.
     limit: int | None
 
 
 class Batch(Struct, frozen=True, kw_only=True):
+    """The progress of a batch, or of a run."""
+
     id: str  # For an inbox batch, the name that its producer chose.
     source: Literal["inbox", "file"]
     status: str  # As in the Batch API.
@@ -84,6 +94,8 @@ class Batch(Struct, frozen=True, kw_only=True):
 
 
 class DeadLetter(Struct, frozen=True, kw_only=True):
+    """A request that kept killing workers."""
+
     id: str  # The request's.
     model: str
     time: float
@@ -91,6 +103,8 @@ class DeadLetter(Struct, frozen=True, kw_only=True):
 
 
 class Problem(Struct, frozen=True, kw_only=True):
+    """Something that an operator should act on."""
+
     code: Literal[
         "no_worker", "no_gateway", "slow_queue", "redis_memory", "redis_read_only", "dead_letters"
     ]
@@ -98,6 +112,8 @@ class Problem(Struct, frozen=True, kw_only=True):
 
 
 class Snapshot(Struct, frozen=True, kw_only=True):
+    """A cell at one moment."""
+
     format: int = FORMAT
     cell: str
     time: float

@@ -1,10 +1,4 @@
-"""What a job's records add to the totals.
-
-The amounts travel with their records, and count only when Redis appends those. So a commit that is
-repeated, a worker that has lost its claim, and a replay after a takeover all count nothing.
-
-The time between tokens, which only a worker sees. Its heartbeat takes the figures to Redis.
-"""
+"""What a worker adds to its model's totals."""
 
 from __future__ import annotations
 
@@ -23,13 +17,19 @@ from tailrace.protocol.metrics.totals import (
 
 
 class JobUsage:
+    """A job's token counts, kept up as its records are made.
+
+    The amounts travel with their records, and count only when Redis appends those. So a repeated
+    commit, a worker that has lost its claim, and a replay after a takeover all count nothing.
+    """
+
     def __init__(self) -> None:
         self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
         self.outcome = ""  # One of `OUTCOMES`, once the job has ended.
         self._job: Accepted | None = None
 
-    def enter(self, events: Sequence[Event]) -> str:
-        """Returns names and amounts, as lua/commit.lua reads them."""
+    def add(self, events: Sequence[Event]) -> str:
+        """Count one record. Returns names and amounts, as commit.lua reads them."""
         entry, tokens = "", 0
         for event in events:
             if type(event) is Tokens:
@@ -60,7 +60,7 @@ def _outcome(last: Terminal) -> str:
 
 
 class InterTokenLatency:
-    """One thread observes, and another may read."""
+    """A histogram of the time between tokens. The loop observes, and the heartbeat reads it."""
 
     def __init__(self) -> None:
         self._counts = {kind: [0] * (len(BOUNDS) + 1) for kind in KINDS}

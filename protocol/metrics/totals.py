@@ -1,20 +1,14 @@
-"""How a model's totals are stored: one hash of integers, which `lua/common.lua` adds to.
+"""A model's totals: one hash of integers in Redis, which the queue's scripts add to.
 
 A field is a counter's name and its labels' values, joined by colons. A histogram has a field for
 each bucket, named by its upper bound, and one for its sum. Times are in microseconds.
-
-Reads the totals. The difference of two readings gives rates and recent percentiles.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
-
-import redis.asyncio
-
-from tailrace.protocol.queue.cell import Keys
 
 RequestKind = Literal["online", "batch"]
 Timing = Literal["queue", "first_token", "inter_token", "request"]
@@ -34,7 +28,9 @@ TAKEOVER_CAUSES = ("death", "handover")
 
 MICROSECONDS = 10**6
 BOUNDS = tuple(step * 10**power for power in range(3, 9) for step in (1, 2, 3, 5, 7))
-"""From 1 ms to 700 s. `observe` in lua/common.lua walks the same ladder."""
+"""From 1 ms to 700 s. `bound_of` in common.lua has the same bounds."""
+
+SECONDS: tuple[float, ...] = tuple(bound / MICROSECONDS for bound in BOUNDS)
 
 
 def bucket_fields(timing: Timing, kind: RequestKind) -> list[str]:
@@ -45,11 +41,10 @@ def sum_field(timing: Timing, kind: RequestKind) -> str:
     return f"{timing}:{kind}:sum"
 
 
-SECONDS: tuple[float, ...] = tuple(bound / MICROSECONDS for bound in BOUNDS)
-
-
 @dataclass(frozen=True)
 class Histogram:
+    """How many timings fell in each bucket."""
+
     counts: tuple[int, ...]  # Up to each of `SECONDS` from the one before, and then all beyond.
     seconds: float  # The sum.
 
@@ -67,6 +62,8 @@ class Histogram:
 
 @dataclass(frozen=True)
 class Totals:
+    """One reading of a model's totals. The difference of two gives rates and recent percentiles."""
+
     fields: Mapping[str, int] = field(default_factory=dict)
 
     def count(self, name: str, *labels: str) -> int:
@@ -85,18 +82,3 @@ class Totals:
     def since(self, earlier: Totals) -> Totals:
         """Never negative, although a Redis that has lost data starts lower."""
         return Totals({name: max(0, n - earlier.count(name)) for name, n in self.fields.items()})
-
-
-async def read_totals(
-    client: redis.asyncio.Redis, keys: Keys, models: Iterable[str]
-) -> dict[str, Totals]:
-    """A model goes by its card's `queue`. One that has done nothing yet reads as zeros."""
-    names = sorted(set(models))
-    async with client.pipeline(transaction=False) as pipeline:
-        for name in names:
-            pipeline.hgetall(keys.totals(name))
-        stored = await pipeline.execute()
-    return {
-        name: Totals({key.decode(): int(value) for key, value in fields.items()})
-        for name, fields in zip(names, stored, strict=True)
-    }

@@ -14,8 +14,32 @@ import redis.asyncio
 from tailrace.protocol.events import Failed
 from tailrace.protocol.records import final_record
 
+TICK = 0.5
+"""Seconds between heartbeats, at most. The scripts' clock stands still in much longer gaps."""
+
+PROBATION = 512
+"""Bytes of log, some twenty tokens, by which a job shows that it does not kill its workers."""
+
+CANCELLED = final_record(Failed(499, "cancelled", "The request was cancelled."))
+
+_TIMED_OUT = "No worker took the request within the queue timeout."
+_STRANDED = (
+    "No worker with the same weights, tokenizer and template had room for the request "
+    "within the queue timeout."
+)
+_POISONED = "Workers kept dying while they ran this request, so it was moved to the dead letters."
+SWEEP_ARGUMENTS = (
+    final_record(Failed(503, "queue_timeout", _TIMED_OUT)),
+    final_record(Failed(503, "queue_timeout", _STRANDED)),
+    final_record(Failed(500, "dead_letter", _POISONED)),
+    final_record(Failed(503, "gateway_lost", "The request's gateway lost its lease in Redis.")),
+    PROBATION,
+)
+
 
 class Keys:
+    """The names of the keys and channels that Python uses. The scripts have the rest."""
+
     def __init__(self, cell: str) -> None:
         self.cell = cell
         self.prefix = f"tailrace:{{{cell}}}:"
@@ -58,38 +82,6 @@ class Keys:
 def escape(name: str) -> str:
     """Make a name that a user chose safe as one part of a key."""
     return quote(name, safe="/")
-
-
-TICK = 0.5
-"""Seconds between heartbeats, at most. The scripts' clock stands still in much longer gaps."""
-
-PROBATION = 512
-"""Bytes of log, some twenty tokens, by which a job shows that it does not kill its workers."""
-
-CANCELLED = final_record(Failed(499, "cancelled", "The request was cancelled."))
-
-SWEEP_ARGUMENTS = (
-    final_record(
-        Failed(503, "queue_timeout", "No worker took the request within the queue timeout.")
-    ),
-    final_record(
-        Failed(
-            503,
-            "queue_timeout",
-            "No worker with the same weights, tokenizer and template had room for the request "
-            "within the queue timeout.",
-        )
-    ),
-    final_record(
-        Failed(
-            500,
-            "dead_letter",
-            "Workers kept dying while they ran this request, so it was moved to the dead letters.",
-        )
-    ),
-    final_record(Failed(503, "gateway_lost", "The request's gateway lost its lease in Redis.")),
-    PROBATION,
-)
 
 
 class Scripts:

@@ -1,9 +1,4 @@
-"""A worker's hold on a job, and the terms in which it asks for more.
-
-Runs one script again and again, without waiting for Redis in between.
-
-The worker's end of the queue. Its methods may be called from several threads.
-"""
+"""The worker's end of the queue: take a job, offer it once prepared, claim it, commit its log."""
 
 from __future__ import annotations
 
@@ -41,23 +36,28 @@ PREFIX_BLOCK = 64
 """Tokens per hash of a prompt, for finding the worker that has its prefix."""
 
 _ANSWER_ALLOWANCE = 64  # Tokens. More would idle the pool; less would preempt at once.
+_PREFIX_LIFETIME = milliseconds(600)
+_RETRY = 0.1
+_LOAN = 0.5  # Seconds. Only the pool notices that a connection was closed, or that a master moved.
+
+log = structlog.get_logger()
 
 
 class Claim:
-    """The right to write one job's log. It keeps all of it, in case Redis loses the end."""
+    """A worker's right to write one job's log, with a copy in case Redis loses the log's end."""
 
     def __init__(
         self,
         job_id: str,
         token: str,
         log: bytes = b"",
-        suspect: bool = False,
+        isolated: bool = False,
         image_data: bytes = b"",
         batch: str = "",
     ) -> None:
         self.job_id = job_id
         self.token = token
-        self.image_data = image_data  # The job's images, for `open_album`.
+        self.image_data = image_data  # The job's images, for `decode_image_data`.
         self.batch = batch  # The id of the batch that the job is a line of, if any.
         self.account = JobUsage()
         self.log = bytearray(log)
@@ -65,9 +65,9 @@ class Claim:
         self.complete = False  # The terminal event has been added.
         self.lost = False  # Cancelled, or given to another worker.
         self._checksum = 0
-        self._entries: list[tuple[int, str]] = []  # Where a record ends, and its account's entry.
-        self._alone_until = len(log) + PROBATION if suspect else 0
-        self._first_words = math.inf  # Where the first added record that shows something ends.
+        self._entries: list[tuple[int, str]] = []  # Where a record ends, and what it counts.
+        self._alone_until = len(log) + PROBATION if isolated else 0
+        self._first_output = math.inf  # Where the first added record that shows something ends.
 
     @property
     def must_run_alone(self) -> bool:
@@ -77,7 +77,7 @@ class Claim:
     @property
     def is_awaited(self) -> bool:
         """The client lacks the first output under this claim, or the job has ended."""
-        return self.complete or self.committed < self._first_words
+        return self.complete or self.committed < self._first_output
 
     @property
     def log_fields(self) -> dict[str, str]:
@@ -100,17 +100,17 @@ class Claim:
         self._checksum = records[-1].checksum if records else 0
         self.account = JobUsage()
         for record in records:
-            self.account.enter(record.events)
+            self.account.add(record.events)
         return records
 
     def add(self, events: Sequence[Event]) -> None:
         """Add one record, for the next commit."""
         record, self._checksum = pack(events, self._checksum)
         self.log += record
-        self._entries.append((len(self.log), self.account.enter(events)))
+        self._entries.append((len(self.log), self.account.add(events)))
         self.complete = isinstance(events[-1], Terminal)
-        if len(self.log) < self._first_words and any(type(e) is not Tokens for e in events):
-            self._first_words = len(self.log)
+        if len(self.log) < self._first_output and any(type(e) is not Tokens for e in events):
+            self._first_output = len(self.log)
 
 
 class Capacity(NamedTuple):
@@ -122,6 +122,8 @@ class Capacity(NamedTuple):
 
 
 class Demand(NamedTuple):
+    """What a job needs of a worker."""
+
     slots: int
     tokens: int  # Of cache, to get started.
     length: int  # The most that one sequence can reach.
@@ -152,11 +154,8 @@ def prefix_hashes(job: Accepted) -> str:
     return "".join(hashes)
 
 
-_LOAN = 0.5  # Seconds. Only the pool notices that a connection was closed, or that a master moved.
-
-
 class _PipelinedScript:
-    """For one thread, which calls `send` and `receive` in turn."""
+    """A script whose reply is read later. One thread calls `send` and `receive` in turn."""
 
     def __init__(self, pool: redis.ConnectionPool, source: str, key: str) -> None:
         self._pool = pool
@@ -198,14 +197,11 @@ class _PipelinedScript:
             self._connection = None
 
 
-_RETRY = 0.1
-_PREFIX_LIFETIME = milliseconds(600)
-
-log = structlog.get_logger()
-
-
 class Consumer:
-    """While Redis is away, calls that write a log wait for it, and the others find nothing."""
+    """A worker's connection to the queue. Several threads may call it.
+
+    While Redis is away, calls that write a log wait for it, and the others find nothing.
+    """
 
     def __init__(
         self,
@@ -235,7 +231,7 @@ class Consumer:
         self._keys = Keys(cell)
         self._client = connect(redis_url)
         self._scripts = Scripts(self._client, self._keys)
-        self._line = _PipelinedScript(
+        self._commit_script = _PipelinedScript(
             self._client.connection_pool, self._scripts.source("commit"), self._keys.prefix
         )
         self._unsettled: Sequence[Claim] = ()
@@ -252,7 +248,7 @@ class Consumer:
             self._scripts.run("announce", CARD_LIFETIME, *encode_cards(cards))
 
     def listen(self) -> None:
-        """Set the three events on news, until `give_up`. Poll too: news can get lost."""
+        """Set the three events on signals, until `give_up`. Poll too: a signal can get lost."""
         signals = {self._keys.queue(name).encode(): self.queued for name in self._names}
         signals[self._keys.ready(self._pool).encode()] = self.prepared
         signals[self._keys.drain(self.id).encode()] = self.drain_asked
@@ -263,7 +259,7 @@ class Consumer:
                 # A dead link raises nothing, so a long silence ends in a new subscription.
                 while not self._given_up.is_set() and (message := channel.get_message(timeout=30)):
                     signal = signals[message["channel"]]
-                    # A new subscription stands for the news that was missed, but is no order.
+                    # A new subscription stands for the signals that were missed, except to drain.
                     if message["type"] == "message" or signal is not self.drain_asked:
                         signal.set()
             self._given_up.wait(_RETRY)
@@ -273,7 +269,7 @@ class Consumer:
         token = secrets.token_hex(8)
         queues = (escape(name) for name in self._names)
         terms = self.id, token, self._lease_ms, FORMAT, +self._has_vision
-        if not (taken := self._try("take", *terms, *queues)):
+        if not (taken := self._run("take", *terms, *queues)):
             return None
         job_id, batch, stored, image_data = taken
         claim = Claim(job_id.decode(), token, image_data=image_data, batch=batch.decode())
@@ -283,7 +279,7 @@ class Consumer:
     def offer(self, claim: Claim, job: Accepted) -> None:
         """Log that a job is accepted, and let any worker of this pool claim it."""
         claim.add([job])
-        self._insist(
+        self._run_with_retries(
             "offer",
             *(claim.job_id, claim.token, bytes(claim.log), self._pool, int(job.priority)),
             *(*Demand.of(job), prefix_hashes(job), PREFIX_BLOCK, _PREFIX_LIFETIME),
@@ -291,18 +287,18 @@ class Consumer:
         self._held.discard(claim)
         self.prepared.set()
 
-    def claim(self, rooms: Sequence[Capacity]) -> list[Claim]:
-        """Claim prepared jobs. `rooms` has one entry per priority class, highest first."""
+    def claim(self, capacities: Sequence[Capacity]) -> list[Claim]:
+        """Claim prepared jobs. `capacities` has one entry per priority class, highest first."""
         token = secrets.token_hex(8)
         arguments = [self.id, token, self._lease_ms, self._pool, _PREFIX_LIFETIME]
         arguments += [self._max_model_len, PROBATION, FORMAT]
-        for slots, tokens, overdue in rooms:
+        for slots, tokens, overdue in capacities:
             arguments += [slots, tokens, -1 if overdue is None else milliseconds(overdue)]
-        claimed, left = self._try("claim", *arguments) or ((), True)
+        claimed, left = self._run("claim", *arguments) or ((), True)
         self.jobs_wait = bool(left)
         claims = [
-            Claim(job_id.decode(), token, records, bool(suspect), image_data, batch.decode())
-            for job_id, records, suspect, image_data, batch in claimed
+            Claim(job_id.decode(), token, records, bool(isolated), image_data, batch.decode())
+            for job_id, records, isolated, image_data, batch in claimed
         ]
         self._held.update(claims)
         return claims
@@ -310,27 +306,29 @@ class Consumer:
     def commit(self, claims: Sequence[Claim]) -> None:
         """Store and publish what was added to each claim, or mark it lost."""
         while claims:
-            lengths = self._insist("commit", *self._additions(claims)) or [-1] * len(claims)
+            lengths = self._run_with_retries("commit", *self._additions(claims)) or [-1] * len(
+                claims
+            )
             claims = self._unwritten(claims, lengths)
 
     def start_commit(self, claims: Sequence[Claim]) -> None:
         """Like `commit`, but leaves the reply for `settle`. One thread calls both, in turn."""
         if claims:
-            self._line.send(self._additions(claims))
+            self._commit_script.send(self._additions(claims))
             self._unsettled = claims
 
     def settle(self) -> None:
         """Finish the commit that is under way, if any. One that got no reply is repeated."""
         claims, self._unsettled = self._unsettled, ()
         if claims:
-            lengths = self._line.receive()
+            lengths = self._commit_script.receive()
             self.commit(claims if lengths is None else self._unwritten(claims, lengths))
 
     def release(self, claims: Iterable[Claim], *, for_good: bool = False) -> None:
         """Hand jobs over at once. Should Redis be away, they move when their leases end."""
         claims = list(claims)
         self._held.difference_update(claims)
-        self._try("release", self.id if for_good else "", *_fences(claims))
+        self._run("release", self.id if for_good else "", *_fences(claims))
 
     def heartbeat(
         self,
@@ -348,20 +346,20 @@ class Consumer:
         claims = list(self._held)
         lease = self._lease_ms if alive else 0
         about = msgspec.json.encode(report and {**msgspec.structs.asdict(report), **counters})
-        held = self._try("heartbeat", self.id, lease, self._pool, slots, about, *_fences(claims))
+        held = self._run("heartbeat", self.id, lease, self._pool, slots, about, *_fences(claims))
         if held is None:
             return False
         for claim, still in zip(claims, held, strict=True):
             if not still:
                 claim.lost = True
                 self._held.discard(claim)
-        self._try("sweep", *SWEEP_ARGUMENTS)
+        self._run("sweep", *SWEEP_ARGUMENTS)
         return True
 
     def count(self, counters: Mapping[str, int]) -> None:
         """Bring the model's totals up to date with what this worker has counted since its start."""
         pairs = (part for pair in counters.items() if pair[1] for part in pair)
-        self._try("count", self._model, self.id, *pairs)
+        self._run("count", self._model, self.id, *pairs)
 
     def give_up(self) -> None:
         """Stop listening, and stop waiting for a Redis that is away."""
@@ -393,12 +391,12 @@ class Consumer:
                 unwritten.append(claim)
         return unwritten
 
-    def _insist(self, name: str, *arguments: object) -> Any:
-        while (reply := self._try(name, *arguments)) is None and not self._given_up.wait(_RETRY):
+    def _run_with_retries(self, name: str, *arguments: object) -> Any:
+        while (reply := self._run(name, *arguments)) is None and not self._given_up.wait(_RETRY):
             pass
         return reply
 
-    def _try(self, name: str, *arguments: Any) -> Any:
+    def _run(self, name: str, *arguments: Any) -> Any:
         try:
             reply = self._scripts.run(name, *arguments)
         except redis.RedisError as error:

@@ -1,12 +1,4 @@
-"""Which worker wrote which stretch of a log.
-
-The log does not say. A claim notes its worker and the log's length in the job's hash, and from the
-second on it also sends each reader a delivery with no records.
-
-One reader's way through one job's log.
-
-A gateway's one subscription, which serves every stream.
-"""
+"""How a gateway follows jobs' logs: a reader for each stream, and one subscription for all."""
 
 from __future__ import annotations
 
@@ -20,38 +12,10 @@ import structlog
 
 from tailrace.protocol.events import Failed, Terminal
 from tailrace.protocol.queue.connection import TIMEOUT
-from tailrace.protocol.records import BrokenLog, Record, deliveries, unpack
-
-ReadShifts = Callable[[], Awaitable[bytes | None]]  # `None` while Redis is away.
-
-
-class WorkerTracker:
-    """Looks at the job's hash only after a hint that it has changed, so not for every token."""
-
-    def __init__(self, read: ReadShifts) -> None:
-        self.worker = b""  # Wrote the last stretch. Empty if that is unknown.
-        self.may_have_changed = True
-        self._read = read
-        self._starts: list[tuple[int, bytes]] = []
-
-    async def stretch(self, offset: int, size: int) -> int:
-        """How many of the `size` bytes at `offset` are one worker's."""
-        if self.may_have_changed:
-            self.may_have_changed = False  # Before the read, during which a hint may come.
-            if (noted := await self._read()) is not None:
-                words = noted.split()
-                self._starts = list(zip(map(int, words[::2]), words[1::2], strict=True))
-            # The first claim that is noted sends no hint, and older workers note none.
-            self.may_have_changed |= not noted
-        for start, worker in self._starts:
-            if start > offset:
-                return min(size, start - offset)
-            self.worker = worker
-        return size
-
+from tailrace.protocol.records import BrokenLog, Record, deliveries, unpack, whole_length
 
 _BUFFER = 32 * 1024  # Bytes held for a slow reader. The rest stays in the log until it is due.
-_LENGTH, _HEADER = 4, 8  # A record starts with its payload's length, and then its checksum.
+_RETRY = 0.1
 _LOST = Failed(503, "stream_lost", "Redis lost this request's state, so its answer cannot go on.")
 
 log = structlog.get_logger()
@@ -59,23 +23,49 @@ log = structlog.get_logger()
 ReadLog = Callable[[int, int], Awaitable[bytes | None]]  # From an offset, at most so many bytes.
 
 
-class LogReader:
-    """Yields each record once and in order, up to the terminal one, which always comes.
+class WorkerTracker:
+    """A record of which worker wrote which part of a log, since the log does not say.
 
-    Frames only deliver records sooner. Whenever one is missing, the feed reads the log.
+    Each claim notes its worker and the log's length in the job's hash. From the second on it also
+    sends each reader an empty delivery as a hint, so the hash is not read for every token.
+    """
+
+    def __init__(self, read: Callable[[], Awaitable[bytes | None]]) -> None:
+        self.worker = b""  # Wrote the last records. Empty if that is unknown.
+        self.may_have_changed = True
+        self._read = read  # Gives `None` while Redis is away.
+        self._starts: list[tuple[int, bytes]] = []
+
+    async def of_one_worker(self, offset: int, size: int) -> int:
+        """How many of the `size` bytes at `offset` are one worker's."""
+        if self.may_have_changed:
+            self.may_have_changed = False  # Before the read, during which a hint may come.
+            if (noted := await self._read()) is not None:
+                words = noted.split()
+                self._starts = list(zip(map(int, words[::2]), words[1::2], strict=True))
+            self.may_have_changed |= not noted  # A job's first claim sends no hint.
+        for start, worker in self._starts:
+            if start > offset:
+                return min(size, start - offset)
+            self.worker = worker
+        return size
+
+
+class LogReader:
+    """An iterator of one job's records, each once and in order. The terminal one always comes.
+
+    Published frames only deliver records sooner. Whenever one is missing, it reads the log.
     """
 
     def __init__(self, job_id: str, read_log: ReadLog) -> None:
         self.job_id = job_id
-        self.view = b""  # What the job's submitter stored with it.
+        self.view = b""  # What the job's gateway stored with it.
         self.exists = False  # Redis is known to have had the job.
         self.ended = False
         self.saw_job_end = False  # The terminal record came from the log, not from this reader.
         self.silent = False  # Nothing has arrived since the last look at the log.
         self.behind = False  # The log has records that no frame will bring.
-        self.shifts: WorkerTracker | None = (
-            None  # If set, `next` gives one worker's records at a time.
-        )
+        self.shifts: WorkerTracker | None = None  # If set, `next` never mixes workers' records.
         self._read_log = read_log
         self._buffer = bytearray()
         self._received = 0  # The offset in the log at which the buffer ends.
@@ -106,13 +96,13 @@ class LogReader:
             else:
                 await self._wait(loop, deadline)
         if self.shifts and size:
-            size = await self.shifts.stretch(self._received - len(self._buffer), size)
+            size = await self.shifts.of_one_worker(self._received - len(self._buffer), size)
         return self._drain(size)
 
     def deliver(self, offset: int, records: bytes) -> None:
         """Take a frame's part. This never waits for the reader."""
         if not records:
-            self.doubt_worker()
+            self.recheck_worker()
         if offset > self._received or len(self._buffer) > _BUFFER:
             self.fall_behind()
         else:
@@ -129,12 +119,12 @@ class LogReader:
         self.behind = True
         self._wake()
 
-    def doubt_worker(self) -> None:
+    def recheck_worker(self) -> None:
         if self.shifts:
             self.shifts.may_have_changed = True
 
     def fail(self, failure: Failed) -> None:
-        """End the feed after the records that it has."""
+        """End after the records that have arrived."""
         self._failure = failure
         self._wake()
 
@@ -151,19 +141,11 @@ class LogReader:
         if (piece := await self._read_log(offset, _BUFFER)) is not None:
             self._may_be_cut = len(piece) == _BUFFER
             self.behind |= self._may_be_cut
-            self.doubt_worker()
+            self.recheck_worker()
             self._extend(offset, piece)
 
     def _whole_records(self) -> int:
-        """How many of the buffer's bytes are whole records."""
-        if not self._may_be_cut:
-            return len(self._buffer)
-        size = 0
-        while True:
-            end = size + _HEADER + int.from_bytes(self._buffer[size : size + _LENGTH])
-            if end > len(self._buffer):
-                return size
-            size = end
+        return whole_length(self._buffer) if self._may_be_cut else len(self._buffer)
 
     async def _wait(self, loop: asyncio.AbstractEventLoop, deadline: float | None) -> None:
         self._waiter = loop.create_future()
@@ -196,33 +178,32 @@ class LogReader:
         return [Record((failure,), 0)]
 
 
-_RETRY = 0.1
-
-
 class Subscriber:
+    """A gateway's one subscription, which hands published frames to every `LogReader`."""
+
     def __init__(self, client: redis.asyncio.Redis, channel: str) -> None:
         self.subscribed = asyncio.Event()
         self._client = client
         self._channel = channel
-        self._feeds: dict[bytes, list[LogReader]] = {}
+        self._readers: dict[bytes, list[LogReader]] = {}
 
     @contextlib.contextmanager
-    def feeding(self, feed: LogReader) -> Iterator[LogReader]:
-        job_id = feed.job_id.encode()
-        readers = self._feeds.setdefault(job_id, [])
-        readers.append(feed)
+    def serving(self, reader: LogReader) -> Iterator[LogReader]:
+        job_id = reader.job_id.encode()
+        readers = self._readers.setdefault(job_id, [])
+        readers.append(reader)
         try:
-            yield feed
+            yield reader
         finally:
-            readers.remove(feed)
+            readers.remove(reader)
             if not readers:
-                del self._feeds[job_id]
+                del self._readers[job_id]
 
-    def open_feeds(self) -> list[LogReader]:
-        return [feed for feeds in self._feeds.values() for feed in feeds if feed.exists]
+    def open_readers(self) -> list[LogReader]:
+        return [reader for readers in self._readers.values() for reader in readers if reader.exists]
 
     async def run(self) -> None:
-        """Hand each frame's records to their feeds, until cancelled."""
+        """Hand each frame's records to their readers, until cancelled."""
         while True:
             with contextlib.suppress(redis.RedisError, OSError):
                 await self._listen()
@@ -237,8 +218,8 @@ class Subscriber:
                 self.subscribed.set()
                 if message["type"] == "message":
                     for job_id, offset, records in deliveries(message["data"]):
-                        for feed in self._feeds.get(job_id, ()):
-                            feed.deliver(offset, records)
+                        for reader in self._readers.get(job_id, ()):
+                            reader.deliver(offset, records)
                 else:  # Hints may have been sent while there was no subscription.
-                    for feed in self.open_feeds():
-                        feed.doubt_worker()
+                    for reader in self.open_readers():
+                        reader.recheck_worker()

@@ -66,7 +66,7 @@ class DetachOptions:
 
 @dataclass(frozen=True)
 class JobStatus:
-    """Where a detached job stands."""
+    """What Redis knows of a detached job."""
 
     view: bytes
     state: str  # As in docs/architecture.md.
@@ -74,6 +74,8 @@ class JobStatus:
 
 
 class Producer:
+    """A gateway's connection to the queue. While entered, it keeps the gateway's lease."""
+
     def __init__(
         self,
         redis_url: str,
@@ -97,7 +99,7 @@ class Producer:
         self._outage_timeout = min(outage_timeout, queue_timeout)
         self._expected = {name: ModelCard(name, name, int(time.time())) for name in expect_models}
         self._cards: dict[str, ModelCard] = {}
-        self._listener = Subscriber(self.client, self.keys.frames(self.id))
+        self._subscriber = Subscriber(self.client, self.keys.frames(self.id))
         self._scripts = Scripts(self.client, self.keys)
         self._connections = asyncio.Semaphore(_CONNECTIONS)
         self._loops: list[asyncio.Task[None]] = []
@@ -105,9 +107,10 @@ class Producer:
 
     async def __aenter__(self) -> Self:
         await asyncio.to_thread(check_server, self._url)
-        self._loops = [asyncio.create_task(loop()) for loop in (self._listener.run, self._keep_up)]
+        loops = self._subscriber.run(), self._maintain()
+        self._loops = [asyncio.create_task(loop) for loop in loops]
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._listener.subscribed.wait(), TIMEOUT)
+            await asyncio.wait_for(self._subscriber.subscribed.wait(), TIMEOUT)
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -155,19 +158,19 @@ class Producer:
         detached: DetachOptions | None = None,
     ) -> AsyncIterator[LogReader]:
         """Queue a job. Unless it is detached, leaving the block before its end cancels it."""
-        with self._follow(job.id) as feed:
+        with self._follow(job.id) as reader:
             # A task of its own, so that a cancellation can never overtake the submission.
             submission = asyncio.create_task(self._enqueue(job, image_data, card, owner, detached))
             try:
                 is_new = await asyncio.shield(submission)
-                feed.exists = True
+                reader.exists = True
                 if detached:
-                    feed.view = detached.view
+                    reader.view = detached.view
                     if not is_new:
-                        await self._attach(feed, owner)
-                yield feed
+                        await self._attach(reader, owner)
+                yield reader
             finally:
-                if not detached and not feed.saw_job_end:
+                if not detached and not reader.saw_job_end:
                     task = asyncio.create_task(self._abandon(job.id, owner, submission))
                     self._cancelling.add(task)
                     task.add_done_callback(self._cancelling.discard)
@@ -175,20 +178,20 @@ class Producer:
     @contextlib.asynccontextmanager
     async def attach(self, job_id: str, *, owner: str = "") -> AsyncIterator[LogReader]:
         """Follow a detached job from its first record."""
-        with self._follow(job_id) as feed:
-            await self._attach(feed, owner)
-            yield feed
+        with self._follow(job_id) as reader:
+            await self._attach(reader, owner)
+            yield reader
 
-    def track_workers(self, feed: LogReader) -> None:
-        """Let a feed tell which worker wrote its records. Call it before reading any."""
+    def track_workers(self, reader: LogReader) -> None:
+        """Let a reader tell which worker wrote its records. Call it before reading any."""
 
         async def read() -> bytes | None:
             with contextlib.suppress(RequestError):
-                key = self.keys.job(feed.job_id)
+                key = self.keys.job(reader.job_id)
                 return await self.call(lambda: self.client.hget(key, "shifts")) or b""
             return None
 
-        feed.shifts = WorkerTracker(read)
+        reader.shifts = WorkerTracker(read)
 
     async def cancel(self, job_id: str, *, owner: str = "") -> bool:
         """Returns whether this owner has such a job."""
@@ -249,13 +252,13 @@ class Producer:
             raise TooManyRequests(_REFUSALS[code], code, math.ceil(wait / 1000))
         return bool(outcome == b"queued")
 
-    async def _attach(self, feed: LogReader, owner: str) -> None:
-        view = await self._run("attach", feed.job_id, owner, self.id)
+    async def _attach(self, reader: LogReader, owner: str) -> None:
+        view = await self._run("attach", reader.job_id, owner, self.id)
         if view is None:
             raise RequestError.from_event(NO_SUCH_STREAM)
-        feed.exists = True
-        feed.view = view
-        feed.fall_behind()
+        reader.exists = True
+        reader.view = view
+        reader.fall_behind()
 
     async def _abandon(self, job_id: str, owner: str, submission: asyncio.Task[bool]) -> None:
         try:
@@ -279,13 +282,13 @@ class Producer:
                 return bytes(await self.call(lambda: self.client.getrange(key, offset, last)))
             return None
 
-        return self._listener.feeding(LogReader(job_id, read_log))
+        return self._subscriber.serving(LogReader(job_id, read_log))
 
-    async def _keep_up(self) -> None:
+    async def _maintain(self) -> None:
         away_since = None
         while True:
             try:
-                await self._look_at_silent_logs()
+                await self._check_silent_logs()
                 await self._run("sweep", *SWEEP_ARGUMENTS)
                 await self.models()
                 if away_since:
@@ -296,17 +299,17 @@ class Producer:
                     away_since = time.monotonic()
                     log.warning("Redis is away", cause=repr(error.__cause__))
                 if time.monotonic() - away_since > self._outage_timeout:
-                    for feed in self._listener.open_feeds():
-                        feed.fail(REDIS_UNAVAILABLE)
+                    for reader in self._subscriber.open_readers():
+                        reader.fail(REDIS_UNAVAILABLE)
             await asyncio.sleep(TICK)
 
-    async def _look_at_silent_logs(self) -> None:
-        feeds = self._listener.open_feeds()
+    async def _check_silent_logs(self) -> None:
+        readers = self._subscriber.open_readers()
         # The look also keeps a finished log from expiring under a reader that is behind.
-        silent = [feed for feed in feeds if feed.silent or feed.behind]
-        for feed in feeds:
-            feed.silent = True
-        ids = (feed.job_id for feed in silent)
+        silent = [reader for reader in readers if reader.silent or reader.behind]
+        for reader in readers:
+            reader.silent = True
+        ids = (reader.job_id for reader in silent)
         found = await self._run("watch", self.id, milliseconds(self._lease), *ids)
-        for feed, length, goes_on in zip(silent, found[::2], found[1::2], strict=True):
-            feed.compare(length, bool(goes_on))
+        for reader, length, goes_on in zip(silent, found[::2], found[1::2], strict=True):
+            reader.compare(length, bool(goes_on))

@@ -1,5 +1,6 @@
 """Tailrace: an LLM server built on a queue. Its public Python names are those of the clients."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 __all__ = [
@@ -17,26 +18,15 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from tailrace.client import (
-        ApiError,
-        AsyncClient,
-        AsyncStream,
-        Client,
-        Stream,
-        TailraceError,
-        Unreachable,
-    )
-    from tailrace.client.batches import AsyncBatchClient, Backlog, BatchClient, BatchResult
+    from tailrace.client.batches import AsyncBatchClient, BatchClient
+    from tailrace.client.errors import ApiError, TailraceError, Unreachable
+    from tailrace.client.inbox import Backlog, BatchResult
+    from tailrace.client.streams import AsyncClient, AsyncStream, Client, Stream
 else:
 
     def __getattr__(name):
         """Every command imports this package, and few of them need a client's libraries."""
-        if name not in __all__:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from tailrace import client
-
-        if name in client.__all__:
-            return getattr(client, name)
-        from tailrace.client import batches
-
-        return getattr(batches, name)
+        for module in ("errors", "streams", "batches") if name in __all__ else ():
+            if found := getattr(import_module(f"tailrace.client.{module}"), name, None):
+                return found
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

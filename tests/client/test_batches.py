@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tailrace import AsyncBatchClient, Backlog, BatchClient, TailraceError, Unreachable
-from tailrace.client import runs as window
+from tailrace.client import runs
 from tests.support.inbox import StandIn, request
 from tests.support.processes import RedisServer, wait_until
 
@@ -137,7 +137,7 @@ async def test_a_lost_reply_neither_doubles_nor_loses_a_line(redis_server, cell)
 
 @pytest.mark.parametrize("persists", ["yes", "no"])
 def test_run_rides_out_a_restart_of_redis(tmp_path, monkeypatch, persists):
-    monkeypatch.setattr(window, "_LOST_AFTER", 0.2)
+    monkeypatch.setattr(runs, "_LOST_AFTER", 0.2)
     with (
         RedisServer(tmp_path, "--appendonly", persists, "--appendfsync", "always") as server,
         StandIn(server.url, "main", takes=False) as gateway,

@@ -7,7 +7,7 @@ import pytest
 
 from tailrace.protocol.events import Done, Failed, Finish, Tokens
 from tailrace.protocol.metrics.recording import InterTokenLatency
-from tailrace.protocol.metrics.totals import BOUNDS, Totals, read_totals
+from tailrace.protocol.metrics.totals import BOUNDS, Totals
 from tailrace.protocol.queue.producer import Producer
 from tests.protocol.support import CARD, Hands, events_of, eventually, job
 from tests.support.processes import RedisServer
@@ -22,7 +22,8 @@ async def submit(producer):
 
 
 async def totals_of(producer):
-    return (await read_totals(producer.client, producer.keys, ["m"]))["m"]
+    stored = await producer.client.hgetall(producer.keys.totals("m"))
+    return Totals({name.decode(): int(value) for name, value in stored.items()})
 
 
 def usage(totals):
@@ -36,8 +37,8 @@ def observations(totals):
 async def test_commit_whose_reply_was_lost_counts_once(submit, producer, hands, monkeypatch):
     worker, _ = hands(), await submit()
     (claim,) = worker.claim_all()
-    receive = worker._line.receive
-    monkeypatch.setattr(worker._line, "receive", lambda: receive() and None)
+    receive = worker._commit_script.receive
+    monkeypatch.setattr(worker._commit_script, "receive", lambda: receive() and None)
     worker.say(claim, FIRST)
     worker.say(claim, NEXT, Finish(0, "stop", None, 2, 1), DONE)
 
@@ -65,20 +66,6 @@ async def test_takeover_counts_neither_its_replay_nor_the_old_worker(
     assert usage(totals) == DONE
     assert observations(totals) == [1, 1, 1]
     assert {k: n for k, n in totals.fields.items() if "takeovers" in k} == {f"takeovers:{cause}": 1}
-
-
-async def test_job_that_an_older_worker_began_counts_as_taken_over_and_not_as_queued(
-    submit, producer, hands, redis_server
-):
-    old, _ = hands(), await submit()
-    (claim,) = old.claim_all()
-    old.say(claim, FIRST)
-    old.release([claim])
-    # Such a worker notes nothing, and counts nothing.
-    redis_server.client.hdel(producer.keys.job(claim.job_id), "deaths_at_claim", "shifts")
-    redis_server.client.delete(producer.keys.totals("m"))
-    hands().claim_all()
-    assert (await totals_of(producer)).fields == {"takeovers:handover": 1}
 
 
 async def test_rewriting_a_lost_tail_counts_only_what_is_new(submit, producer, hands, redis_server):

@@ -5,7 +5,8 @@ local SAMPLE, BATCHES = 128, 256
 local BATCH_CLASS = 2
 local queues = cjson.decode(ARGV[1])
 
--- Prepared jobs are indexed by pool, which may outlive its workers, so pools are learnt from jobs.
+-- Prepared jobs are indexed by pool, which may outlive its workers, so pools are learnt from a
+-- sample of jobs. The jobs of a pool that it misses count as unprepared.
 local pools = {}
 local function learn_pools(ids)
   for _, id in ipairs(ids) do

@@ -10,8 +10,8 @@ if earlier and get(earlier, 'state').state then
 elseif not call('XRANGE', cell .. 'dead', entry, entry)[1] then
   return nil
 end
-local album = call('GET', cell .. 'album:' .. entry) or ''
-enqueue(id, queue, format, body, album, '', 'operator', timeout) -- No API key is that owner.
+local images = call('GET', cell .. 'album:' .. entry) or ''
+enqueue(id, queue, format, body, images, '', 'operator', timeout) -- No API key is that owner.
 set(id, 'gateway', '', 'retention', lifetime, 'letter', entry)
 -- It has killed workers before: it starts alone, and the next death ends it. See sweep.lua.
 set(id, 'strikes', ONE_LEFT, 'mark', NEVER)

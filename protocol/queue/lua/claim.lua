@@ -6,8 +6,7 @@ local worker, token, lease, pool, prefix_lifetime = unpack(ARGV, 1, 5)
 local max_length, probation = tonumber(ARGV[6]), tonumber(ARGV[7])
 local newest_format = tonumber(ARGV[8])
 local SCAN, STRIKES_TO_RUN_ALONE = 128, 2
-local LONGEST_RESERVATION = 10000
-local RECORD_HEADER = 8
+local LONGEST_RESERVATION = 10000 -- Milliseconds after which any worker may take a job.
 local claimed, slots_taken, tokens_taken, left = {}, 0, 0, 0
 
 local function load(member, more)
@@ -15,7 +14,8 @@ local function load(member, more)
   return slots and (call('SCARD', cell .. 'held:' .. member) + more) / slots
 end
 
--- A worker in a long step is late for its jobs, but they are no better off with a busier one.
+-- A job waits for the worker that offer.lua chose. After its patience, one that is no busier may
+-- take it, and any may once the chosen one has passed it for lack of room.
 local function may_take(job, waited)
   if not job.worker or job.worker == worker then
     return true
@@ -34,7 +34,7 @@ local function pass(id, job)
 end
 
 -- Notes where this worker's part of the log begins, for protocol/queue/log_reader.py.
-local function note_shift(id)
+local function note_writer(id)
   local earlier, start = get(id, 'shifts').shifts, ' ' .. log_length(id) .. ' '
   set(id, 'shifts', (earlier or ''):gsub(start .. '%S+$', '') .. start .. worker)
   if earlier then
@@ -42,18 +42,12 @@ local function note_shift(id)
   end
 end
 
--- Whether a log goes on after its first record, which starts with its length: see records.py.
-local function has_begun(log)
-  return #log > RECORD_HEADER and #log > RECORD_HEADER + struct.unpack('>I4', log)
-end
-
 -- A job's first claim ends its wait, and each later one is a takeover.
-local function count_claim(id, log)
+local function count_claim(id)
   local job = get(id, 'queue', 'deaths', 'deaths_at_claim')
   local deaths = job.deaths or '0'
-  local before = job.deaths_at_claim or has_begun(log) and '0' -- Older workers note no claim.
-  if before then
-    tally(job.queue, 'takeovers:' .. (deaths == before and 'handover' or 'death'), 1)
+  if job.deaths_at_claim then
+    tally(job.queue, 'takeovers:' .. (deaths == job.deaths_at_claim and 'handover' or 'death'), 1)
   else
     observe(id, 'queue')
   end
@@ -67,11 +61,11 @@ local function take(ready, id, job, alone)
   end
   grant(id, 'running', worker, token, lease)
   local log = call('GET', cell .. 'log:' .. id) or ''
-  note_shift(id)
-  count_claim(id, log)
+  note_writer(id)
+  count_claim(id)
   slots_taken, tokens_taken = slots_taken + job.choices, tokens_taken + job.tokens
-  local album = job.pictures and select(2, stored_job(id)) or ''
-  table.insert(claimed, { id, log, alone and 1 or 0, album, job.batch or '' })
+  local images = job.pictures and select(2, stored_job(id)) or ''
+  table.insert(claimed, { id, log, alone and 1 or 0, images, job.batch or '' })
 end
 
 for class = 0, (#ARGV - 8) / 3 - 1 do
@@ -93,8 +87,8 @@ for class = 0, (#ARGV - 8) / 3 - 1 do
         pass(id, job)
         break
       end
-      local is_suspect = tonumber(job.strikes or 0) >= STRIKES_TO_RUN_ALONE
-      if is_suspect and log_length(id) < job.mark + probation then
+      local has_strikes = tonumber(job.strikes or 0) >= STRIKES_TO_RUN_ALONE
+      if has_strikes and log_length(id) < job.mark + probation then
         if #claimed == 0 then
           take(ready, id, job, true)
         end

@@ -44,7 +44,7 @@ end
 
 local renewed = {}
 
--- Adds to a model's totals (protocol/metrics/). They are not worth failing a job for, hence `pcall`.
+-- Adds to a model's totals (protocol/metrics/). They are not worth failing a job for, so `pcall`.
 local function tally(queue, field, amount)
   local key = totals_key(queue)
   redis.pcall('HINCRBY', key, field, amount)
@@ -124,7 +124,7 @@ local function requeue(id)
   end
 end
 
--- Returns the job, and the bytes of its pictures.
+-- Returns the job, and the bytes of its images.
 local function stored_job(id)
   local job = get(id, 'queue', 'entry')
   local entry = call('XRANGE', cell .. 'queue:' .. job.queue, job.entry, job.entry)[1]
@@ -185,10 +185,10 @@ local function finish(id, outcome)
 end
 
 -- Ends a job from outside, whoever holds it.
-local function abort(id, verdict, outcome)
+local function abort(id, final_record, outcome)
   local state = get(id, 'state').state
   if state and state ~= 'ended' then
-    append(id, log_length(id), verdict)
+    append(id, log_length(id), final_record)
     finish(id, outcome or 'cancelled')
   end
 end
@@ -200,11 +200,11 @@ local function has_room(queue, size, max_jobs, max_bytes)
 end
 
 -- Adds a job to its model's queue. The caller sets the job's other fields, and wakes the workers.
-local function enqueue(id, queue, format, body, album, view, owner, timeout)
-  local stream, size = cell .. 'queue:' .. queue, #body + #album + #view
+local function enqueue(id, queue, format, body, images, view, owner, timeout)
+  local stream, size = cell .. 'queue:' .. queue, #body + #images + #view
   local fields = { 'id', id, 'format', format, 'job', body }
-  if album ~= '' then
-    fields[7], fields[8] = 'pictures', album
+  if images ~= '' then
+    fields[7], fields[8] = 'pictures', images
     set(id, 'pictures', 1)
   end
   local entry = call('XADD', stream, '*', unpack(fields))

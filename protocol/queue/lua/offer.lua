@@ -1,7 +1,9 @@
--- Logs a prepared job's first record, and indexes it with the worker that should run it.
+-- Logs a prepared job's first record, and indexes it with the worker that should run it:
+-- the one with the fewest jobs for its slots.
 local id, token, record, pool, class, choices, tokens, length, prefixes = unpack(ARGV, 1, 9)
 local block = tonumber(ARGV[10])
 local TOKENS_PER_JOB = 128 -- A cached prefix of this length makes up for one more job of load.
+-- Milliseconds for which the job waits for that worker: one more for each cached token.
 local SHORTEST_WAIT, LONGEST_WAIT = 100, 2000
 
 if not holds(id, token) then

@@ -1,15 +1,17 @@
 #!lua
 -- Admits a job to its model's queue. Returns why not, and the milliseconds after which to retry.
-local id, queue, format, body, album, route, gateway, gateway_lease = unpack(ARGV, 1, 8)
+local id, queue, format, body, images, route, gateway, gateway_lease = unpack(ARGV, 1, 8)
 local owner, digest, view, timeout, retention = unpack(ARGV, 9, 13)
 local max_jobs, max_bytes = tonumber(ARGV[14]), tonumber(ARGV[15])
 local max_open, per_minute = tonumber(ARGV[16]), tonumber(ARGV[17])
 
+-- An id names one job and one log, whatever the outcome. Otherwise a late retry could undo a
+-- cancellation, or two clients could hold different answers under one id.
 local first = get(id, 'digest').digest
 if first then
   return { first == digest and 'exists' or 'differs', 0 }
 end
-if not has_room(queue, #body + #album + #view, max_jobs, max_bytes) then
+if not has_room(queue, #body + #images + #view, max_jobs, max_bytes) then
   return { 'queue_full', 1000 }
 end
 if max_open > 0 and call('SCARD', cell .. 'open:' .. owner) >= max_open then
@@ -25,7 +27,7 @@ if per_minute > 0 then
   call('SET', bucket, '', 'PX', math.max(1, math.floor(debt)))
 end
 
-enqueue(id, queue, format, body, album, view, owner, timeout)
+enqueue(id, queue, format, body, images, view, owner, timeout)
 set(id, 'routes', route, 'gateway', gateway, 'digest', digest, 'retention', retention)
 if gateway ~= '' then
   call('SADD', cell .. 'tied:' .. gateway, id)

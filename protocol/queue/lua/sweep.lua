@@ -7,6 +7,7 @@ local function overdue(key)
   return call('ZRANGE', cell .. key, '-inf', now(), 'BYSCORE', 'LIMIT', 0, BATCH)
 end
 
+-- A death counts against every job that the worker held; a drain or an outage of Redis is none.
 -- A strike is a death with hardly any progress since the one before.
 local function has_killed_too_many(id)
   local job, length = get(id, 'strikes', 'mark', 'deaths'), log_length(id)
@@ -18,18 +19,18 @@ local function has_killed_too_many(id)
   return strikes >= allowed or deaths >= MAX_DEATHS
 end
 
-local function bury(id, job)
+local function dead_letter(id, job)
   local letters = cell .. 'dead'
   local record = get(id, 'deaths', 'letter')
   if not record.letter then -- An operator's retry has its letter already.
     if call('XLEN', letters) >= DEAD_LETTERS then
       call('UNLINK', cell .. 'album:' .. call('XRANGE', letters, '-', '+', 'COUNT', 1)[1][1])
     end
-    local body, album = stored_job(id)
+    local body, images = stored_job(id)
     local entry = call('XADD', letters, 'MAXLEN', DEAD_LETTERS, '*', 'id', id, 'format', job.format,
       'job', body, 'queue', job.queue, 'state', job.state, 'deaths', record.deaths)
-    if album ~= '' then -- Apart, or each look at the letters would copy the pictures.
-      call('SET', cell .. 'album:' .. entry, album, 'PX', DEAD_LETTER_LIFETIME)
+    if images ~= '' then -- Apart, or each look at the letters would copy the images.
+      call('SET', cell .. 'album:' .. entry, images, 'PX', DEAD_LETTER_LIFETIME)
     end
     call('XTRIM', letters, 'MINID', math.floor(wall_micros() / 1000) - DEAD_LETTER_LIFETIME)
     call('PEXPIRE', letters, DEAD_LETTER_LIFETIME)
@@ -46,7 +47,7 @@ for _, id in ipairs(overdue('due')) do
   elseif job.state == 'ready' then
     abort(id, stranded, 'queue_timeout')
   elseif not is_alive(job.worker) and has_killed_too_many(id) then
-    bury(id, job)
+    dead_letter(id, job)
   else
     requeue(id)
   end

@@ -3,7 +3,7 @@ local worker, token, lease, newest_format = ARGV[1], ARGV[2], ARGV[3], tonumber(
 local has_vision = ARGV[5] == '1'
 local SCAN, VISION_LIFETIME = 256, 30000
 
--- A worker without vision can only refuse pictures, so it leaves them while another may come.
+-- A worker without vision can only refuse images, so it leaves them while another may come.
 local function is_for_me(job, queue)
   return tonumber(job.format) <= newest_format
     and (not job.pictures or has_vision or call('EXISTS', cell .. 'vision:' .. queue) == 0)

@@ -1,9 +1,4 @@
-"""The batch client for asyncio.
-
-The batch client for plain code. Only Redis's calls leave the caller's thread.
-
-A client for batches, which speaks to Redis and to no gateway.
-"""
+"""The clients for batches, which speak to Redis and to no gateway."""
 
 from __future__ import annotations
 
@@ -27,16 +22,19 @@ from tailrace.client.streams import PATIENCE
 
 
 class AsyncBatchClient:
-    """`patience` is the seconds for which a call waits for a Redis that is away or full."""
+    """A batch client for asyncio.
+
+    `patience` is the seconds for which a call waits for a Redis that is away or full.
+    """
 
     def __init__(self, redis_url: str, cell: str = "main", *, patience: float = PATIENCE) -> None:
-        self._link = InboxClient(redis_url, cell, patience)
+        self._inbox = InboxClient(redis_url, cell, patience)
 
     async def submit(self, batch: str, requests: Iterable[Request]) -> int:
         """Add each request to the inbox once, and return their number."""
         count = 0
         for group in groups(requests):
-            await self._link.add(batch, group)
+            await self._inbox.add(batch, group)
             count += len(group)
         return count
 
@@ -47,22 +45,22 @@ class AsyncBatchClient:
 
         With `delete`, a result leaves Redis only after the next was asked for.
         """
-        pages = ResultReader(self._link, batch, count, delete)
-        while not pages.is_over:
-            page, used = await pages.turn(), 0
+        reader = ResultReader(self._inbox, batch, count, delete)
+        while not reader.is_over:
+            page, used = await reader.next_page(), 0
             try:
                 for result in page:
                     yield result
                     used += 1
             finally:
-                await pages.release(used)
+                await reader.release(used)
 
     async def backlog(self, batch: str) -> Backlog:
-        return (await self._link.look(batch)).backlog
+        return (await self._inbox.look(batch)).backlog
 
     async def cancel(self, batch: str) -> None:
         """Each unfinished line that was submitted so far gets a `batch_cancelled` result."""
-        await self._link.cancel(batch)
+        await self._inbox.cancel(batch)
 
     async def run(
         self,
@@ -73,10 +71,10 @@ class AsyncBatchClient:
     ) -> AsyncGenerator[BatchResult, None]:
         """One result for each request, as they finish. Closing it cancels those in flight."""
         check_many(requests)
-        window, source = SendWindow(self._link, max_lines, max_bytes), _encoded(requests)
+        window, source = SendWindow(self._inbox, max_lines, max_bytes), _encoded(requests)
         await window.open()
         try:
-            async with RunReporter(self._link, window.name, lambda: window.progress(requests)):
+            async with RunReporter(self._inbox, window.name, lambda: window.progress(requests)):
                 while True:
                     while window.has_room and (line := await anext(source, None)) is not None:
                         window.add(line)
@@ -89,7 +87,7 @@ class AsyncBatchClient:
             await window.close()
 
     async def aclose(self) -> None:
-        await self._link.close()
+        await self._inbox.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -110,17 +108,20 @@ async def _encoded(
 
 
 class BatchClient:
-    """`AsyncBatchClient`, blocking. Threads may share one."""
+    """`AsyncBatchClient`, blocking. Threads may share one.
+
+    Only its calls to Redis leave the caller's thread, so `requests` is iterated there.
+    """
 
     def __init__(self, redis_url: str, cell: str = "main", *, patience: float = PATIENCE) -> None:
         self._arguments = (redis_url, cell, patience)
-        self._links = {os.getpid(): InboxClient(*self._arguments)}
+        self._inboxes = {os.getpid(): InboxClient(*self._arguments)}
 
     def submit(self, batch: str, requests: Iterable[Request]) -> int:
         """Add each request to the inbox once, and return their number."""
         count = 0
         for group in groups(requests):
-            wait_for(self._link.add(batch, group))
+            wait_for(self._inbox.add(batch, group))
             count += len(group)
         return count
 
@@ -131,31 +132,31 @@ class BatchClient:
 
         With `delete`, a result leaves Redis only after the next was asked for.
         """
-        pages = ResultReader(self._link, batch, count, delete)
-        while not pages.is_over:
-            page, used = wait_for(pages.turn()), 0
+        reader = ResultReader(self._inbox, batch, count, delete)
+        while not reader.is_over:
+            page, used = wait_for(reader.next_page()), 0
             try:
                 for result in page:
                     yield result
                     used += 1
             finally:
-                wait_for(pages.release(used))
+                wait_for(reader.release(used))
 
     def backlog(self, batch: str) -> Backlog:
-        return wait_for(self._link.look(batch)).backlog
+        return wait_for(self._inbox.look(batch)).backlog
 
     def cancel(self, batch: str) -> None:
         """Each unfinished line that was submitted so far gets a `batch_cancelled` result."""
-        wait_for(self._link.cancel(batch))
+        wait_for(self._inbox.cancel(batch))
 
     def run(
         self, requests: Iterable[Request], *, max_lines: int = LINES, max_bytes: int = SIZE
     ) -> Generator[BatchResult, None, None]:
         """One result for each request, as they finish. Closing it cancels those in flight."""
         check_many(requests)
-        window, source = SendWindow(self._link, max_lines, max_bytes), map(encode, requests)
+        window, source = SendWindow(self._inbox, max_lines, max_bytes), map(encode, requests)
         wait_for(window.open())
-        reporter = RunReporter(self._link, window.name, lambda: window.progress(requests))
+        reporter = RunReporter(self._inbox, window.name, lambda: window.progress(requests))
         with contextlib.ExitStack() as ending:
             ending.callback(lambda: wait_for(window.close()))
             wait_for(reporter.__aenter__())
@@ -169,7 +170,7 @@ class BatchClient:
                 yield from wait_for(window.exchange())
 
     def close(self) -> None:
-        wait_for(self._link.close())
+        wait_for(self._inbox.close())
 
     def __enter__(self) -> Self:
         return self
@@ -178,11 +179,8 @@ class BatchClient:
         self.close()
 
     @property
-    def _link(self) -> InboxClient:
+    def _inbox(self) -> InboxClient:
         """A forked process that numbered its calls as its parent does would lose lines."""
-        if os.getpid() not in self._links:
-            self._links[os.getpid()] = InboxClient(*self._arguments)
-        return self._links[os.getpid()]
-
-
-__all__ = ["AsyncBatchClient", "Backlog", "BatchClient", "BatchResult"]
+        if os.getpid() not in self._inboxes:
+            self._inboxes[os.getpid()] = InboxClient(*self._arguments)
+        return self._inboxes[os.getpid()]

@@ -1,4 +1,4 @@
-"""What the client raises."""
+"""What the clients raise."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ from typing import Any
 
 
 class TailraceError(Exception):
-    pass
+    """The base of the errors that the clients raise."""
 
 
 class ApiError(TailraceError):
-    """The request was refused, or its job failed. `body` is the API's own error or last event."""
+    """A refusal of the request, or its job's failure. `body` is the API's error or last event."""
 
     def __init__(self, body: dict[str, Any], status: int | None = None) -> None:
         super().__init__(body, status)
@@ -25,4 +25,4 @@ class ApiError(TailraceError):
 
 
 class Unreachable(TailraceError):
-    """No gateway carried the request on within the client's patience."""
+    """The error when no gateway, or no Redis, served the request within the client's patience."""

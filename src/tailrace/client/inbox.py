@@ -1,7 +1,4 @@
-"""What the batch client takes and gives.
-
-The Redis commands of a producer, each repeated until it has taken effect once.
-"""
+"""The inbox of batches in Redis, as a client sees it: what goes in, and what comes back."""
 
 from __future__ import annotations
 
@@ -41,6 +38,8 @@ class BatchResult(msgspec.Struct, frozen=True):
 
 
 class Backlog(NamedTuple):
+    """How much work is still ahead of a batch."""
+
     inbox: int  # Lines that no gateway has taken, of all batches.
     unfinished: int  # Lines of this batch that were taken and have no result yet.
 
@@ -83,8 +82,8 @@ def groups(requests: Iterable[Request]) -> Iterator[list[bytes]]:
         yield group
 
 
-# A producer numbers its calls, so one that is repeated after a lost reply adds nothing. Redis
-# refuses a script for lack of memory only at its first write.
+# A client numbers its calls, and `producer:ID` keeps the last number for a day, so a call that is
+# repeated after a lost reply adds nothing. A full Redis refuses a script only at its first write.
 _ADD = """
 if tonumber(redis.call('GET', KEYS[2]) or 0) >= tonumber(ARGV[1]) then return end
 redis.call('SET', KEYS[2], ARGV[1], 'EX', 86400)
@@ -128,11 +127,15 @@ START: EntryId = (0, 0)  # Precedes every entry, and stands for none.
 
 
 class ResultEntry(NamedTuple):
+    """One entry of a batch's stream of results."""
+
     id: EntryId
     line: bytes
 
 
 class InboxState(NamedTuple):
+    """One look at the inbox and at a batch's results."""
+
     backlog: Backlog
     oldest_line: EntryId
     newest_line: EntryId
@@ -140,6 +143,8 @@ class InboxState(NamedTuple):
 
 
 class InboxClient:
+    """A batch client's Redis commands, each repeated until it has taken effect once."""
+
     def __init__(self, url: str, cell: str, patience: float) -> None:
         try:
             self._redis = connect_async(url)

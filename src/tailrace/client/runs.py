@@ -1,9 +1,4 @@
-"""Reading a batch's results, a page at a time.
-
-Any number of lines, passed through Redis a few at a time.
-
-Showing a run's progress in the snapshot of the fleet.
-"""
+"""The parts of a batch run: sending lines, reading results, and reporting progress."""
 
 from __future__ import annotations
 
@@ -31,15 +26,27 @@ from tailrace.client.inbox import (
 from tailrace.protocol.batchfile import custom_id
 from tailrace.protocol.reports import RunProgress, RunReport, RunStatus
 
-_WAIT = 0.25  # Seconds.
+LINES, SIZE = 4096, 32 * 2**20
+
+# A line is also held as a job, a log and a result, and others need Redis too.
+_SHARE_OF_MEMORY = 8
+_LARGEST_SHARE = 4
+_OVERHEAD = 1024  # Bytes that even the shortest line counts for.
+_LOST_AFTER = 2.0  # Seconds for which Redis must show no trace of lines that it took.
+_ATTEMPTS = 5
+_WAIT = 0.25  # Seconds for which a read waits for results.
+_REPORT_INTERVAL = 1.0  # Seconds.
 
 
 class ResultReader:
-    """Ends after `count` results, or else once all that was submitted before it has been read."""
+    """A reader of one batch's results, a page at a time.
 
-    def __init__(self, link: InboxClient, name: str, count: int | None, delete: bool) -> None:
+    It ends after `count` results, or else once all that was submitted before it has been read.
+    """
+
+    def __init__(self, inbox: InboxClient, name: str, count: int | None, delete: bool) -> None:
         self.is_over = count is not None and count <= 0
-        self._link = link
+        self._inbox = inbox
         self._name = name
         self._left = count
         self._delete = delete
@@ -47,12 +54,12 @@ class ResultReader:
         self._after = START
         self._newest_line: EntryId | None = None
 
-    async def turn(self) -> list[BatchResult]:
+    async def next_page(self) -> list[BatchResult]:
         """The next results, which may be none yet."""
         if self._left is None and not self._page and await self._is_all_read():
             self.is_over = True
             return []
-        self._page = (await self._link.read(self._name, self._after, _WAIT))[: self._left]
+        self._page = (await self._inbox.read(self._name, self._after, _WAIT))[: self._left]
         if self._page:
             self._after = self._page[-1].id
         if self._left is not None:
@@ -63,24 +70,14 @@ class ResultReader:
     async def release(self, count: int) -> None:
         """The reader has dealt with this many of the page's results."""
         if self._delete:
-            await self._link.delete(self._name, self._page[:count])
+            await self._inbox.delete(self._name, self._page[:count])
 
     async def _is_all_read(self) -> bool:
-        now = await self._link.look(self._name)
+        now = await self._inbox.look(self._name)
         if self._newest_line is None:
             self._newest_line = now.newest_line
         is_all_taken = not START < now.oldest_line <= self._newest_line
         return is_all_taken and not now.backlog.unfinished and now.newest_result <= self._after
-
-
-LINES, SIZE = 4096, 32 * 2**20
-
-# A line is also held as a job, a log and a result, and others need Redis too.
-_SHARE_OF_MEMORY = 8
-_LARGEST_SHARE = 4
-_OVERHEAD = 1024  # Bytes that even the shortest line counts for.
-_LOST_AFTER = 2.0  # Seconds for which Redis must show no trace of lines that it took.
-_ATTEMPTS = 5
 
 
 @dataclass
@@ -91,16 +88,16 @@ class _PendingLine:
 
 
 class SendWindow:
-    """Holds each line until its result is back, so that it can replace what Redis loses."""
+    """A run's lines in flight, each held until its result is back in case Redis loses it."""
 
-    def __init__(self, link: InboxClient, lines: int = LINES, size: int = SIZE) -> None:
+    def __init__(self, inbox: InboxClient, lines: int = LINES, size: int = SIZE) -> None:
         if min(lines, size) < 1:
             raise ValueError("A window needs room for at least one line and one byte")
         self.name = f"run-{secrets.token_hex(16)}"
         self.is_blocked = False  # Redis is too full for the next lines.
         self.has_all = False  # Its owner has no more lines to add.
         self._added = self._done = self._failed = 0
-        self._link = link
+        self._inbox = inbox
         self._max_lines, self._max_size = lines, size
         self._memory: int | None = None
         self._size = 0
@@ -125,7 +122,7 @@ class SendWindow:
         return RunProgress(total=total, done=self._done, failed=self._failed, may_grow=may_grow)
 
     async def open(self) -> None:
-        self._memory = await self._link.memory_limit()
+        self._memory = await self._inbox.memory_limit()
         if self._memory:
             self._max_size = min(self._max_size, self._memory // _SHARE_OF_MEMORY)
 
@@ -144,8 +141,8 @@ class SendWindow:
     async def exchange(self) -> list[BatchResult]:
         """Send what Redis has room for, and give the results that have come, which may be none."""
         await self._send()
-        entries = await self._link.read(self.name, START, 0 if self._refused else _WAIT)
-        await self._link.delete(self.name, entries)
+        entries = await self._inbox.read(self.name, START, 0 if self._refused else _WAIT)
+        await self._inbox.delete(self.name, entries)
         if entries:
             self._missing_since, self._moved_at = None, time.monotonic()
         elif self._sent:
@@ -161,17 +158,17 @@ class SendWindow:
 
     async def close(self) -> None:
         """Cancelling also frees what gateways remember of the batch, so a finished one does too."""
-        await self._link.try_to_cancel(self.name)
+        await self._inbox.try_to_cancel(self.name)
 
     async def _send(self) -> None:
         self.is_blocked = False
         while group := self._next_group():
-            if not await self._link.try_to_add(self.name, [line.data for line in group]):
+            if not await self._inbox.try_to_add(self.name, [line.data for line in group]):
                 self.is_blocked = True
                 self._unsent.extendleft(self._sent.pop(line.custom_id) for line in reversed(group))
-                if not self._sent and time.monotonic() - self._moved_at > self._link.patience:
+                if not self._sent and time.monotonic() - self._moved_at > self._inbox.patience:
                     raise Unreachable(
-                        f"Gave up after {self._link.patience:g} s: {self._link.where} is full"
+                        f"Gave up after {self._inbox.patience:g} s: {self._inbox.where} is full"
                     )
                 return
             self._missing_since, self._moved_at = None, time.monotonic()
@@ -191,7 +188,7 @@ class SendWindow:
 
     async def _replace_lost(self) -> None:
         """A Redis that fails over, or restarts without its last writes, forgets lines."""
-        now = await self._link.look(self.name)
+        now = await self._inbox.look(self.name)
         if any(now.backlog) or now.newest_result != START:
             self._missing_since = None
         elif self._missing_since is None:
@@ -212,15 +209,12 @@ class SendWindow:
         self._refused.append(never_ran(name, code, message))
 
 
-_INTERVAL = 1.0  # Seconds.
-
-
 class RunReporter:
-    """Reports a run's progress once a second, and at the end of its block how it ended."""
+    """A context that reports a run's progress once a second, and at its exit how the run ended."""
 
-    def __init__(self, link: InboxClient, name: str, progress: Callable[[], RunProgress]) -> None:
+    def __init__(self, inbox: InboxClient, name: str, progress: Callable[[], RunProgress]) -> None:
         self.failure: str | None = None  # For a caller that can name the cause of its error.
-        self._link = link
+        self._inbox = inbox
         self._name = name
         self._progress = progress
         self._started = time.monotonic()
@@ -242,12 +236,12 @@ class RunReporter:
     async def _repeat(self) -> None:
         while True:
             await self._report("in_progress")
-            await asyncio.sleep(_INTERVAL)
+            await asyncio.sleep(_REPORT_INTERVAL)
 
     async def _report(self, status: RunStatus, reason: str | None = None) -> None:
         age = round(time.monotonic() - self._started, 3)
         report = RunReport(status=status, reason=reason, progress=self._progress(), age=age)
-        await self._link.try_to_report(self._name, msgspec.json.encode(report))
+        await self._inbox.try_to_report(self._name, msgspec.json.encode(report))
 
 
 def _explain(error: Exception) -> str:

@@ -1,13 +1,4 @@
-"""Reading server-sent events, however their bytes are split.
-
-The gateways that a client may use, and how it moves from one to the next.
-
-One request, followed over as many connections as it takes.
-
-The client for asyncio.
-
-The client for plain code. It runs the other on a thread, so it works inside a notebook too.
-"""
+"""The clients for gateways, whose streams go on through the loss of any gateway."""
 
 from __future__ import annotations
 
@@ -27,6 +18,19 @@ import msgspec
 from tailrace.client.background import wait_for
 from tailrace.client.errors import ApiError, Unreachable
 
+PATIENCE = 60.0
+SILENCE = 25.0  # A gateway pings after 10 s.
+
+Event = dict[str, Any]
+
+_BRIEF = 3.0  # Seconds for connecting, and for requests that a healthy gateway answers at once.
+_TRANSIENT = frozenset({408, 429, 502, 503, 504})
+_DONE = b"[DONE]"
+_PINGS = frozenset({"ping", "response.in_progress"})
+_ENDINGS = frozenset({"message_stop", "response.completed", "response.incomplete"})
+_LINK_ERRORS = (aiohttp.ClientError, OSError)
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
+
 
 class _SseFrame(NamedTuple):
     id: str | None
@@ -34,7 +38,7 @@ class _SseFrame(NamedTuple):
 
 
 class _SseParser:
-    """A frame that the end of the connection cuts short is never given out."""
+    """An incremental parser of server-sent events. It never gives a frame that was cut short."""
 
     def __init__(self) -> None:
         self._rest = bytearray()
@@ -64,10 +68,9 @@ class _SseParser:
         return None
 
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
-
-
 class _Gateways:
+    """The gateways that a client may use, and its terms for them."""
+
     def __init__(
         self, urls: str | Sequence[str], api_key: str | None, patience: float, silence: float
     ) -> None:
@@ -127,16 +130,6 @@ def _root(url: str) -> str:
     return url.rstrip("/").removesuffix("/v1")
 
 
-Event = dict[str, Any]
-
-_BRIEF = 3.0  # Seconds for connecting, and for requests that a healthy gateway answers at once.
-_TRANSIENT = frozenset({408, 429, 502, 503, 504})
-_DONE = b"[DONE]"
-_PINGS = frozenset({"ping", "response.in_progress"})
-_ENDINGS = frozenset({"message_stop", "response.completed", "response.incomplete"})
-_LINK_ERRORS = (aiohttp.ClientError, OSError)
-
-
 class _Reconnect(Exception):
     """This connection is over, but another may do."""
 
@@ -146,11 +139,13 @@ class _Reconnect(Exception):
 
 
 class _ResumableRequest:
+    """One request, followed over as many connections as it takes."""
+
     def __init__(self, gateways: _Gateways, path: str, body: bytes, idempotency_key: str) -> None:
         self.job_id: str | None = None
         self.reconnections = 0
         self._gateways = gateways
-        self._rotation = _Failover(gateways)
+        self._failover = _Failover(gateways)
         self._path = path
         self._body = body
         self._key = {"Idempotency-Key": idempotency_key}
@@ -169,8 +164,8 @@ class _ResumableRequest:
                                 for frame in parser.feed(await self._read(response)):
                                     if (event := self._accept(frame)) is not None:
                                         yield event
-                    except _Reconnect as setback:
-                        await self._rotation.move_on(setback.cause, setback.wait)
+                    except _Reconnect as reconnect:
+                        await self._failover.move_on(reconnect.cause, reconnect.wait)
                         self.reconnections += 1
             except (ApiError, Unreachable):  # The job is over, out of reach, or somebody else's.
                 raise
@@ -192,8 +187,8 @@ class _ResumableRequest:
             if type(failure) is not TimeoutError:
                 raise _Reconnect(failure) from None
             # No headers come while a job waits for a worker, which the queue timeout bounds.
-            if await self._ask(http, "GET", f"{self._rotation.url}/ready") == 200:
-                self._rotation.succeeded()
+            if await self._ask(http, "GET", f"{self._failover.url}/ready") == 200:
+                self._failover.succeeded()
             raise _Reconnect(TimeoutError("it did not answer")) from None
         if response.status not in _TRANSIENT or response.headers.get("X-Should-Retry") == "false":
             raise error
@@ -202,7 +197,7 @@ class _ResumableRequest:
         raise _Reconnect(error, int(wait) if wait.isdecimal() else 0)
 
     async def _send(self, http: aiohttp.ClientSession) -> aiohttp.ClientResponse:
-        root = self._rotation.url
+        root = self._failover.url
         if self._last_event_id:
             url, place = f"{root}/v1/streams/{self.job_id}", {"Last-Event-ID": self._last_event_id}
             return await http.get(url, headers=place, allow_redirects=False)
@@ -228,7 +223,7 @@ class _ResumableRequest:
         kind = event.get("type")
         if frame.id is None and frame.data and kind not in _PINGS:
             raise _Reconnect(ApiError(event))
-        self._rotation.succeeded()
+        self._failover.succeeded()
         if frame.id is None:
             return None
         self._last_event_id = frame.id
@@ -238,7 +233,7 @@ class _ResumableRequest:
         return event or None
 
     async def _cancel(self, http: aiohttp.ClientSession) -> None:
-        for root in self._rotation.all_urls():
+        for root in self._failover.all_urls():
             if await self._ask(http, "DELETE", f"{root}/v1/streams") in (200, 404):
                 return
 
@@ -261,26 +256,22 @@ def _api_error(data: bytes, status: int) -> ApiError:
     return ApiError({"error": {"message": message}}, status)
 
 
-PATIENCE = 60.0
-SILENCE = 25.0  # A gateway pings after 10 s.
-
-
 class AsyncStream:
-    """The API's own events, each once and in order. Closing it before its end cancels the job."""
+    """An iterator of the API's own events, each once and in order. Closing it cancels the job."""
 
-    def __init__(self, exchange: _ResumableRequest) -> None:
-        self._exchange = exchange
-        self._events = exchange.events()
+    def __init__(self, request: _ResumableRequest) -> None:
+        self._request = request
+        self._events = request.events()
         self._turn = asyncio.Lock()  # A generator cannot be closed while it runs.
 
     @property
     def id(self) -> str | None:
         """The job's id, once a gateway has answered."""
-        return self._exchange.job_id
+        return self._request.job_id
 
     @property
     def reconnections(self) -> int:
-        return self._exchange.reconnections
+        return self._request.reconnections
 
     def __aiter__(self) -> Self:
         return self
@@ -301,7 +292,9 @@ class AsyncStream:
 
 
 class AsyncClient:
-    """`patience` is the seconds of failed attempts, in a row, after which a stream gives up.
+    """A client for asyncio, of one or more gateways that share a Redis.
+
+    `patience` is the seconds of failed attempts, in a row, after which a stream gives up.
     `silence` is the seconds without a byte after which a connection counts as dead.
     """
 
@@ -325,7 +318,7 @@ class AsyncClient:
 
 
 class Stream:
-    """The API's own events, each once and in order. Closing it before its end cancels the job."""
+    """`AsyncStream`, blocking."""
 
     def __init__(self, stream: AsyncStream) -> None:
         self._stream = stream
@@ -359,7 +352,7 @@ class Stream:
 
 
 class Client:
-    """`AsyncClient`, blocking. Threads may share one."""
+    """`AsyncClient`, blocking. Threads may share one, and it works inside a notebook too."""
 
     def __init__(
         self,

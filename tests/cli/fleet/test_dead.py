@@ -151,7 +151,7 @@ def test_letters_that_cannot_run_say_why_and_stay(operate, bury):
     bury(with_images(), format=2), bury(format=99), bury(job=b"{"), bury(queue="gone")
     result = operate("dead", "retry", "--all", "--queue-timeout", "0.1")
     assert (result.exit_code, len(listed(operate))) == (3, 4)
-    causes = "without its images", "newer version", "damaged", "No worker serves gone"
+    causes = "its images have expired", "newer version", "damaged", "No worker serves gone"
     assert all(cause in result.stderr for cause in (*causes, "(queue_timeout)"))
 
 

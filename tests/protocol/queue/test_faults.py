@@ -222,7 +222,7 @@ async def test_commit_that_gets_no_reply_is_logged_once(own_redis, cell, arrived
         worker.start_commit([claim])
         if arrived:
             assert await read(feed, 1) == [B]  # Delivery waits for no `settle`.
-            worker._line._connection._sock.close()
+            worker._commit_script._connection._sock.close()
         worker.settle()
         worker.say(claim, DONE)
         assert await events_of(feed) == ([DONE] if arrived else [B, DONE])

@@ -136,7 +136,7 @@ async def test_cancelled_job_gets_one_more_step_only_if_steps_are_short(
 ):
     def during(worker, step):
         if step == 2:
-            worker.queue._try("cancel", worker.runs[0].claim.job_id, "", CANCELLED)
+            worker.queue._run("cancel", worker.runs[0].claim.job_id, "", CANCELLED)
 
     monkeypatch.setattr("tailrace.worker.runtime.loop._LONG_STEP", long_step)
     taken, events = await work(during)

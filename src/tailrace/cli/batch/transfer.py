@@ -160,7 +160,7 @@ class Transfer:
         self._batch = batch
         reader = ResultReader(self._inbox, batch, count=None, delete=True)
         while not reader.is_over:
-            page = await reader.turn()
+            page = await reader.next_page()
             await self._take([result for result in page if result.response])
             await reader.release(len(page))
 

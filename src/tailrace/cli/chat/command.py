@@ -17,7 +17,8 @@ import msgspec
 
 from tailrace.cli.common.options import given, typed
 from tailrace.cli.common.terminal import escape_controls
-from tailrace.client import ApiError, Client, Unreachable
+from tailrace.client.errors import ApiError, Unreachable
+from tailrace.client.streams import Client
 
 REASONING, CONTENT = "reasoning_content", "content"
 _LISTING_TIMEOUT = 10.0
