@@ -260,7 +260,7 @@ class Relay:
             with_ids=with_ids,
             after=after,
             skip=skip,
-            workers=job_log.shifts,
+            workers=job_log.tracker,
         )
 
         # No header goes out before a worker has accepted the job and the client's place in its log

@@ -58,7 +58,7 @@ class ResponseStore:
         """Refuse an id whose response has outlasted its job: a new job would overwrite it."""
         producer, key = self._producer, self._key(job_id, tenant)
         is_stored = await producer.call(lambda: producer.client.exists(key))
-        if is_stored and not await producer.standing(job_id, owner=tenant):
+        if is_stored and not await producer.status(job_id, owner=tenant):
             message = (
                 f"This idempotency key made the stored response {ID_PREFIX}{job_id}. "
                 "Retrieve that, or use a new key."
@@ -86,7 +86,7 @@ class ResponseStore:
         self, response_id: str, tenant: str
     ) -> AsyncIterator[tuple[ReplySpec, LogReader]]:
         job_id = _job_of(response_id)
-        job = job_id and await self._producer.standing(job_id, owner=tenant)
+        job = job_id and await self._producer.status(job_id, owner=tenant)
         if not job_id or not job or not (spec := _stored_spec(job.view)):
             await self.response(response_id, tenant)
             raise invalid(
@@ -105,7 +105,7 @@ class ResponseStore:
         if (job_id := _job_of(response_id)) is None:
             raise _not_found(response_id)
         producer, was_in_log = self._producer, False
-        job = await producer.standing(job_id, owner=tenant)
+        job = await producer.status(job_id, owner=tenant)
         if job and _stored_spec(job.view):  # First, so that nobody stores it afresh.
             await producer.forget(job_id, owner=tenant)
             was_in_log = not job.is_settled
@@ -179,7 +179,7 @@ class ResponseStore:
         if job_id is None:
             return None
         # The job comes first: the other way round, one that settled in between would be missed.
-        job = await self._producer.standing(job_id, owner=tenant)
+        job = await self._producer.status(job_id, owner=tenant)
         if not job or job.is_settled or not (spec := _stored_spec(job.view)):
             return await self._read_stored(job_id, tenant, names)
         if job.state == "ended":

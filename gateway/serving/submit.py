@@ -130,7 +130,7 @@ class RequestSubmitter:
     ) -> ResolvedTask:
         """A repeat only joins its job, which has the images even if their links have expired."""
         job_id, tenant = request[REQUEST_ID], request[TENANT]
-        if may_repeat and has_links(task) and await self._producer.standing(job_id, owner=tenant):
+        if may_repeat and has_links(task) and await self._producer.status(job_id, owner=tenant):
             return task, {}
         return await self._images.resolve(task)
 

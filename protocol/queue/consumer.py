@@ -59,7 +59,7 @@ class Claim:
         self.token = token
         self.image_data = image_data  # The job's images, for `decode_image_data`.
         self.batch = batch  # The id of the batch that the job is a line of, if any.
-        self.account = JobUsage()
+        self.usage = JobUsage()
         self.log = bytearray(log)
         self.committed = len(log)
         self.complete = False  # The terminal event has been added.
@@ -98,16 +98,16 @@ class Claim:
         """The records so far. Call it before adding to a log that has any."""
         records = unpack(bytes(self.log))
         self._checksum = records[-1].checksum if records else 0
-        self.account = JobUsage()
+        self.usage = JobUsage()
         for record in records:
-            self.account.add(record.events)
+            self.usage.add(record.events)
         return records
 
     def add(self, events: Sequence[Event]) -> None:
         """Add one record, for the next commit."""
         record, self._checksum = pack(events, self._checksum)
         self.log += record
-        self._entries.append((len(self.log), self.account.add(events)))
+        self._entries.append((len(self.log), self.usage.add(events)))
         self.complete = isinstance(events[-1], Terminal)
         if len(self.log) < self._first_output and any(type(e) is not Tokens for e in events):
             self._first_output = len(self.log)
@@ -374,7 +374,7 @@ class Consumer:
         for claim in claims:
             fresh = bytes(claim.log[claim.committed :])
             arguments += (claim.job_id, claim.token, claim.committed, fresh)
-            arguments += (claim.uncounted, claim.account.outcome)
+            arguments += (claim.uncounted, claim.usage.outcome)
         return arguments
 
     def _unwritten(self, claims: Sequence[Claim], lengths: list[int]) -> list[Claim]:

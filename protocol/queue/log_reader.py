@@ -65,7 +65,7 @@ class LogReader:
         self.saw_job_end = False  # The terminal record came from the log, not from this reader.
         self.silent = False  # Nothing has arrived since the last look at the log.
         self.behind = False  # The log has records that no frame will bring.
-        self.shifts: WorkerTracker | None = None  # If set, `next` never mixes workers' records.
+        self.tracker: WorkerTracker | None = None  # If set, `next` never mixes workers' records.
         self._read_log = read_log
         self._buffer = bytearray()
         self._received = 0  # The offset in the log at which the buffer ends.
@@ -95,8 +95,8 @@ class LogReader:
                 break
             else:
                 await self._wait(loop, deadline)
-        if self.shifts and size:
-            size = await self.shifts.of_one_worker(self._received - len(self._buffer), size)
+        if self.tracker and size:
+            size = await self.tracker.of_one_worker(self._received - len(self._buffer), size)
         return self._drain(size)
 
     def deliver(self, offset: int, records: bytes) -> None:
@@ -120,8 +120,8 @@ class LogReader:
         self._wake()
 
     def recheck_worker(self) -> None:
-        if self.shifts:
-            self.shifts.may_have_changed = True
+        if self.tracker:
+            self.tracker.may_have_changed = True
 
     def fail(self, failure: Failed) -> None:
         """End after the records that have arrived."""

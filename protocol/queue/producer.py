@@ -191,13 +191,13 @@ class Producer:
                 return await self.call(lambda: self.client.hget(key, "shifts")) or b""
             return None
 
-        reader.shifts = WorkerTracker(read)
+        reader.tracker = WorkerTracker(read)
 
     async def cancel(self, job_id: str, *, owner: str = "") -> bool:
         """Returns whether this owner has such a job."""
         return bool(await self._run("cancel", job_id, owner, CANCELLED))
 
-    async def standing(self, job_id: str, *, owner: str = "") -> JobStatus | None:
+    async def status(self, job_id: str, *, owner: str = "") -> JobStatus | None:
         """`None` unless this owner has such a job, and it is detached."""
         key, fields = self.keys.job(job_id), ["owner", "view", "state", "settled"]
         holder, view, state, settled = await self.call(lambda: self.client.hmget(key, fields))

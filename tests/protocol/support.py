@@ -2,14 +2,18 @@ import asyncio
 
 from tailrace.protocol.events import Accepted
 from tailrace.protocol.jobs import (
+    Chat,
     Generate,
+    ImageRef,
     Job,
+    Message,
     Priority,
     RawTokens,
     Reporting,
     Sampling,
     Stopping,
     decode_job,
+    image_hash,
     new_job_id,
 )
 from tailrace.protocol.queue.consumer import Capacity, Consumer
@@ -17,6 +21,15 @@ from tailrace.protocol.reports import ModelCard, WorkerReport
 
 CARD = ModelCard("m", "m", 0)
 ROOMY = [Capacity(100, 10**6)] * 3
+DATA = bytes(range(256)) * 40
+HASH = image_hash(DATA)
+IMAGE_DATA = {HASH: DATA}
+ACCEPTED = Accepted(((1, 2, 3),), 1, Sampling(seed=7), Stopping(), Reporting(), "f", 4096)
+
+
+def with_images():
+    message = Message("user", images=(ImageRef(HASH, "messages[0].content[0]"),))
+    return Job(new_job_id(), Generate((Chat((message,)),)))
 
 
 def report(**fields):

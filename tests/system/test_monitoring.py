@@ -68,7 +68,7 @@ def run_with_bugs(arguments):
     from tailrace.worker.runtime import preprocess as intake
 
     def record(run, sound=RunningJob.record):
-        if not run.resumed and run.claim.account.generated_tokens >= 30:
+        if not run.resumed and run.claim.usage.generated_tokens >= 30:
             os._exit(9)
         sound(run)
 

@@ -131,7 +131,7 @@ class RunningJob:
 
     def summary(self) -> dict[str, object]:
         """For the log. The tokens are the whole job's, and the seconds are this worker's."""
-        account = self.claim.account
+        account = self.claim.usage
         return {
             **self.claim.log_fields,
             "outcome": account.outcome or None,

@@ -89,4 +89,4 @@ class PreprocessPool:
             claim.add([event])
             self._queue.commit([claim])
             error = event.code if isinstance(event, Failed) else None
-            log.info("job ended", outcome=claim.account.outcome, error=error)
+            log.info("job ended", outcome=claim.usage.outcome, error=error)

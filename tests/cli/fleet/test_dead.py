@@ -9,8 +9,7 @@ from tailrace.protocol.events import Arguments, CallStart, Done, Failed, Finish,
 from tailrace.protocol.jobs import decode_image_data
 from tailrace.protocol.queue.cell import Keys
 from tests.protocol.admin.support import bury_as_released, leave
-from tests.protocol.queue.test_images import ACCEPTED, ALBUM, with_images
-from tests.protocol.support import ROOMY, job
+from tests.protocol.support import ACCEPTED, IMAGE_DATA, ROOMY, job, with_images
 from tests.support.processes import wait_until
 
 ANSWER = Text(0, "Hel"), Text(0, "lo\x1b[2J"), Finish(0, "stop"), Done(3, 0, 2)
@@ -92,14 +91,14 @@ def test_failure_keeps_the_letter_and_the_next_retry_starts_afresh(operate, bury
 def test_images_are_retried_and_a_new_death_makes_no_second_letter(
     operate, retry, hands, redis_server, cell
 ):
-    leave(redis_server.url, cell, dead := with_images(), image_data=ALBUM)
+    leave(redis_server.url, cell, dead := with_images(), image_data=IMAGE_DATA)
     while (victim := hands(has_vision=True)).take():
         victim.heartbeat(0, alive=False)
     (letter,) = listed(operate)
     assert (letter["id"], letter["cause"]) == (dead.id, "3 workers died while preparing it")
 
     result = retry("--all")
-    assert decode_image_data(claim_next(victim).image_data) == ALBUM
+    assert decode_image_data(claim_next(victim).image_data) == IMAGE_DATA
     victim.heartbeat(0, alive=False)
     assert result().exit_code == 3
     assert "A worker died with it again" in result().stderr
@@ -112,7 +111,7 @@ def test_images_are_retried_and_a_new_death_makes_no_second_letter(
 
 def test_letter_that_makes_way_for_a_newer_one_takes_its_images_along(hands, redis_server, cell):
     def kill_workers():
-        leave(redis_server.url, cell, with_images(), image_data=ALBUM)
+        leave(redis_server.url, cell, with_images(), image_data=IMAGE_DATA)
         while (victim := hands(has_vision=True)).take():
             victim.heartbeat(0, alive=False)
         return redis_server.client.keys(Keys(cell).dead_images("*"))

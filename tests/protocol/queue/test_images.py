@@ -4,31 +4,20 @@ import pytest
 from msgspec.structs import replace
 
 from tailrace.protocol.errors import TooManyRequests
-from tailrace.protocol.events import Accepted, Done, PromptImage
+from tailrace.protocol.events import Done, PromptImage
 from tailrace.protocol.jobs import (
     Chat,
     Generate,
-    ImageRef,
     Job,
     Message,
-    Reporting,
-    Sampling,
-    Stopping,
     decode_image_data,
     decode_job,
-    image_hash,
-    new_job_id,
     to_stored,
 )
 from tailrace.protocol.queue.consumer import prefix_hashes
 from tailrace.protocol.queue.producer import AdmissionLimits, Producer
 from tailrace.protocol.records import unpack
-from tests.protocol.support import CARD, ROOMY, job
-
-DATA = bytes(range(256)) * 40
-HASH = image_hash(DATA)
-ALBUM = {HASH: DATA}
-ACCEPTED = Accepted(((1, 2, 3),), 1, Sampling(seed=7), Stopping(), Reporting(), "f", 4096)
+from tests.protocol.support import ACCEPTED, CARD, DATA, HASH, IMAGE_DATA, ROOMY, job, with_images
 
 # Written by the first release.
 RELEASED_JOB = (
@@ -38,11 +27,6 @@ RELEASED_JOB = (
 RELEASED_LOG = "0000001e8ef412a6919f0091930102030181a473656564078080a166cd100001a0c290c29080"
 RELEASED_PREFIXES = "425b14914726b36cdb97a929304ce5be"
 RELEASED_POOL = "9635adb0993f307f"
-
-
-def with_images():
-    message = Message("user", images=(ImageRef(HASH, "messages[0].content[0]"),))
-    return Job(new_job_id(), Generate((Chat((message,)),)))
 
 
 def test_released_job_and_log_open_and_a_text_job_is_stored_as_it_was():
@@ -72,13 +56,13 @@ def test_prefixes_differ_from_the_block_in_which_images_do():
 async def test_each_holder_gets_the_images_and_they_go_with_the_job(producer, hands, redis_server):
     redis, keys = redis_server.client, producer.keys
     first, second = hands(has_vision=True), hands(has_vision=True)
-    async with producer.submit(with_images(), CARD, image_data=ALBUM):
+    async with producer.submit(with_images(), CARD, image_data=IMAGE_DATA):
         claim, _ = first.take()
-        assert decode_image_data(claim.image_data) == ALBUM
+        assert decode_image_data(claim.image_data) == IMAGE_DATA
         first.offer(claim, replace(ACCEPTED, images=(PromptImage(0, 1, HASH, (1, 1)),)))
         first.release(first.claim(ROOMY))
         (claim,) = second.claim(ROOMY)
-        assert decode_image_data(claim.image_data) == ALBUM
+        assert decode_image_data(claim.image_data) == IMAGE_DATA
         assert len(claim.log) < 200
         claim.replay()
         second.say(claim, Done(3, 0, 0))
@@ -91,16 +75,16 @@ async def test_images_count_towards_admission(redis_server, cell):
     limits = AdmissionLimits(queue_bytes=3 * len(DATA) // 2)
     async with (
         Producer(redis_server.url, cell, limits=limits) as producer,
-        producer.submit(with_images(), CARD, image_data=ALBUM),
+        producer.submit(with_images(), CARD, image_data=IMAGE_DATA),
         producer.submit(job(), CARD),
     ):
         with pytest.raises(TooManyRequests, match="queue is full"):
-            async with producer.submit(with_images(), CARD, image_data=ALBUM):
+            async with producer.submit(with_images(), CARD, image_data=IMAGE_DATA):
                 pass
 
 
 async def test_worker_of_the_first_format_leaves_images_alone(producer, hands, monkeypatch):
-    async with producer.submit(with_images(), CARD, image_data=ALBUM) as feed:
+    async with producer.submit(with_images(), CARD, image_data=IMAGE_DATA) as feed:
         monkeypatch.setattr("tailrace.protocol.queue.consumer.FORMAT", 1)
         assert hands().take() is None
         monkeypatch.undo()
@@ -111,7 +95,7 @@ async def test_worker_without_vision_leaves_images_to_one_that_has_it(producer, 
     blind, seeing = hands(), hands(has_vision=True)
     assert seeing.take() is None
     async with (
-        producer.submit(with_images(), CARD, image_data=ALBUM) as image,
+        producer.submit(with_images(), CARD, image_data=IMAGE_DATA) as image,
         producer.submit(job(), CARD) as text,
     ):
         assert blind.take()[0].job_id == text.job_id

@@ -57,7 +57,7 @@ def leave(producer, bench):
 
 
 async def end_of(producer, job_id):
-    assert (await producer.standing(job_id)).state == "ended"
+    assert (await producer.status(job_id)).state == "ended"
     async with producer.attach(job_id) as feed:
         return (await events_of(feed))[-1]
 
