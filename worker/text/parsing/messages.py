@@ -15,7 +15,7 @@ _PLAIN_WORDS = ("assistant", "analysis", "commentary", "final", "json", "code")
 _MAX_WORDS = 8
 
 
-class _MessageReader(ABC):
+class _MessageSeriesReader(ABC):
     _breaks: tuple[str, ...]  # The markers that end a message.
     _verbatim_breaks: tuple[str, ...] = ()  # Those that also end an answer under a constraint.
 
@@ -45,7 +45,7 @@ class _MessageReader(ABC):
         yield from self._cursor.drain_until(breaks, self._events.text)
 
 
-class ChannelReader(_MessageReader):
+class ChannelReader(_MessageSeriesReader):
     """Reads messages in a `ChannelSyntax`, as in Harmony.
 
     Models often garble a header, so its words count in any order, and markers may be missing.
@@ -124,7 +124,7 @@ def _says_nothing(words: list[str], *, cut_short: bool) -> bool:
     return words in ([], ["assistant"])
 
 
-class HeaderReader(_MessageReader):
+class HeaderReader(_MessageSeriesReader):
     """Reads messages in a `HeaderSyntax`, as in Muse and Inkling.
 
     A message whose header cannot be read is delivered as text, header and all.
