@@ -7,7 +7,7 @@ from multiprocessing.synchronize import Event
 
 from tailrace.protocol.events import Accepted, Done, Text, Tokens
 from tailrace.protocol.jobs import Priority, Reporting, Sampling, Stopping
-from tailrace.protocol.queue.consumer import Capacity, Claim, Consumer
+from tailrace.protocol.queue.consumer import Claim, Consumer, FreeCapacity
 
 CELL = MODEL = "bench"
 ACCEPTED = Accepted(((1,),), 1, Sampling(), Stopping(), Reporting(), "", 2**20)
@@ -24,7 +24,7 @@ def produce(redis_url: str, jobs: int, steps: int, full: Event, go: Event) -> No
             queue.offer(taken[0], ACCEPTED)
         else:
             time.sleep(0.01)
-        claims += queue.claim([Capacity(jobs - len(claims), 2**30)] * len(Priority))
+        claims += queue.claim([FreeCapacity(jobs - len(claims), 2**30)] * len(Priority))
     for claim in claims:
         claim.replay()
     full.set()

@@ -113,7 +113,7 @@ class Claim:
             self._first_output = len(self.log)
 
 
-class Capacity(NamedTuple):
+class FreeCapacity(NamedTuple):
     """What a worker can take of one priority class. Work that it could preempt counts as free."""
 
     slots: int
@@ -287,7 +287,7 @@ class Consumer:
         self._held.discard(claim)
         self.prepared.set()
 
-    def claim(self, capacities: Sequence[Capacity]) -> list[Claim]:
+    def claim(self, capacities: Sequence[FreeCapacity]) -> list[Claim]:
         """Claim prepared jobs. `capacities` has one entry per priority class, highest first."""
         token = secrets.token_hex(8)
         arguments = [self.id, token, self._lease_ms, self._pool, _PREFIX_LIFETIME]

@@ -4,7 +4,7 @@ import threading
 
 from tailrace.protocol.events import Accepted
 from tailrace.protocol.jobs import Priority, decode_image_data, decode_job
-from tailrace.protocol.queue.consumer import Capacity, Consumer
+from tailrace.protocol.queue.consumer import Consumer, FreeCapacity
 from tests.gateway import script
 from tests.protocol.support import report
 
@@ -50,7 +50,7 @@ class ScriptedWorker:
             self._queue.heartbeat(64, self._report)
             if self.takes_jobs and (taken := self._queue.take()):
                 self._prepare(*taken)
-            self._claims += self._queue.claim([Capacity(64, 10**6)] * len(Priority))
+            self._claims += self._queue.claim([FreeCapacity(64, 10**6)] * len(Priority))
             self._step()
 
     def _prepare(self, claim, stored):

@@ -16,11 +16,11 @@ from tailrace.protocol.jobs import (
     image_hash,
     new_job_id,
 )
-from tailrace.protocol.queue.consumer import Capacity, Consumer
+from tailrace.protocol.queue.consumer import Consumer, FreeCapacity
 from tailrace.protocol.reports import ModelCard, WorkerReport
 
 CARD = ModelCard("m", "m", 0)
-ROOMY = [Capacity(100, 10**6)] * 3
+ROOMY = [FreeCapacity(100, 10**6)] * 3
 DATA = bytes(range(256)) * 40
 HASH = image_hash(DATA)
 IMAGE_DATA = {HASH: DATA}

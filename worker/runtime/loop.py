@@ -17,7 +17,7 @@ import structlog
 from tailrace.protocol.jobs import Priority
 from tailrace.protocol.metrics.recording import InterTokenLatency
 from tailrace.protocol.queue.cell import TICK
-from tailrace.protocol.queue.consumer import Capacity, Claim, Consumer, Demand
+from tailrace.protocol.queue.consumer import Claim, Consumer, Demand, FreeCapacity
 from tailrace.protocol.reports import WorkerReport
 from tailrace.version import version
 from tailrace.worker.distributed.group import RankGroup
@@ -123,7 +123,7 @@ class WorkerLoop:
         run.start()
         self.runs.append(run)
 
-    def _capacity(self, priority: Priority) -> Capacity:
+    def _capacity(self, priority: Priority) -> FreeCapacity:
         slots, tokens = self.engine.free_capacity(priority)
         slots -= sum(run.waiting for run in self.runs)
         tokens -= sum(Demand.of(run.job).tokens for run in self.runs if run.waiting)
@@ -135,7 +135,7 @@ class WorkerLoop:
         elif slots > 0 and tokens > 0:
             # Nothing passes a job in the queue, so a large one would idle every worker's room.
             overdue = _STARVATION
-        return Capacity(slots, tokens, overdue)
+        return FreeCapacity(slots, tokens, overdue)
 
     def _commit(self) -> None:
         """Reads the reply to the commit before, and leaves this one's for after the next step."""

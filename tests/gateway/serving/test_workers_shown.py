@@ -8,7 +8,7 @@ import pytest
 from tailrace.protocol import events as ev
 from tailrace.protocol.jobs import Priority, decode_job
 from tailrace.protocol.queue.cell import Keys
-from tailrace.protocol.queue.consumer import Capacity, Consumer
+from tailrace.protocol.queue.consumer import Consumer, FreeCapacity
 from tests.gateway import script
 from tests.gateway.support import CHAT, CHAT_PATH, MODEL, until
 
@@ -34,7 +34,7 @@ async def start(gateway, worker, headers):
 
 
 def shift(worker, *texts, ends=False):
-    (claim,) = worker.claim([Capacity(1, 1000)] * len(Priority))
+    (claim,) = worker.claim([FreeCapacity(1, 1000)] * len(Priority))
     claim.replay()
     for text in texts:
         claim.add([ev.Text(0, text)])
@@ -72,7 +72,7 @@ async def test_each_worker_is_named_before_its_first_event(start_gateway, worker
 
 async def test_heir_of_an_older_worker_is_named(start_gateway, workers, redis_server, cell):
     response = await start(await start_gateway(), workers[0], SHOWN)
-    (claim,) = workers[0].claim([Capacity(1, 1000)] * len(Priority))
+    (claim,) = workers[0].claim([FreeCapacity(1, 1000)] * len(Priority))
     redis_server.client.hdel(Keys(cell).job(claim.job_id), "shifts")  # Such a worker notes none.
     claim.replay()
     claim.add([ev.Text(0, "a")])

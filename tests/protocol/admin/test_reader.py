@@ -9,7 +9,7 @@ from tailrace.protocol.admin.reader import find_problems, read_snapshot
 from tailrace.protocol.admin.snapshot import Memory, Waiting
 from tailrace.protocol.jobs import Priority
 from tailrace.protocol.queue.connection import connect_async
-from tailrace.protocol.queue.consumer import Capacity
+from tailrace.protocol.queue.consumer import FreeCapacity
 from tailrace.protocol.queue.producer import DetachOptions, Producer
 from tailrace.protocol.reports import ModelCard
 from tests.protocol.admin.support import beat, bury_as_released
@@ -41,7 +41,7 @@ def own_redis(tmp_path_factory):
 async def test_each_job_is_counted_once_as_waiting_or_running(producer, hands, link):
     worker = beat(hands(lease=60))
     await queue_up(producer, *[Priority.HIGH] * 2, *[Priority.NORMAL] * 3, *[Priority.BATCH] * 4)
-    assert len(worker.claim_all([Capacity(1, 10**6)] * 3)) == 1
+    assert len(worker.claim_all([FreeCapacity(1, 10**6)] * 3)) == 1
     await queue_up(producer, Priority.NORMAL, Priority.HIGH)
     fleet = await read_snapshot(link)
     (queue,) = fleet.queues

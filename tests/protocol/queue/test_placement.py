@@ -7,7 +7,7 @@ import pytest
 
 from tailrace.protocol.errors import RequestError, TooManyRequests
 from tailrace.protocol.events import Done
-from tailrace.protocol.queue.consumer import Capacity
+from tailrace.protocol.queue.consumer import FreeCapacity
 from tailrace.protocol.queue.producer import AdmissionLimits, DetachOptions, Producer
 from tests.protocol.support import CARD, events_of, eventually, job
 
@@ -50,7 +50,7 @@ async def test_late_worker_keeps_its_share_unless_it_has_no_room(producer, pair)
     assert len(prompt.claim_all()) == 2
     await asyncio.sleep(0.2)
     assert prompt.claim_all() == []
-    assert late.claim_all([Capacity(0, 0)] * 3) == []
+    assert late.claim_all([FreeCapacity(0, 0)] * 3) == []
     assert len(prompt.claim_all()) == 1
 
 
@@ -128,7 +128,7 @@ async def test_repeated_id_attaches_to_the_first_job_unless_the_request_differs(
 async def test_claim_says_whether_it_left_a_job_to_poll_for(producer, hands):
     async with producer.submit(job(), CARD):
         worker = hands()
-        assert not worker.claim_all([Capacity(0, 0)] * 3)
+        assert not worker.claim_all([FreeCapacity(0, 0)] * 3)
         assert worker.jobs_wait
         assert worker.claim_all()
         assert not worker.jobs_wait

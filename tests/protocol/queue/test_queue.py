@@ -8,7 +8,7 @@ import pytest
 from tailrace.protocol.events import Done, Text
 from tailrace.protocol.jobs import Priority
 from tailrace.protocol.queue.connection import forget_models
-from tailrace.protocol.queue.consumer import Capacity, Claim
+from tailrace.protocol.queue.consumer import Claim, FreeCapacity
 from tailrace.protocol.queue.producer import Producer
 from tailrace.protocol.reports import ModelCard
 from tests.protocol.support import CARD, events_of, eventually, job
@@ -105,15 +105,17 @@ async def test_cancelled_submission_leaves_no_job(producer, redis_server):
 async def test_claims_follow_priority_then_arrival_within_the_room(submit, hands):
     order = [Priority.BATCH, Priority.NORMAL, Priority.HIGH, Priority.NORMAL]
     ids = [(await submit(job(priority=priority))).job_id for priority in order]
-    claims = hands().claim_all([Capacity(2, 1000)] * 3)
+    claims = hands().claim_all([FreeCapacity(2, 1000)] * 3)
     assert [claim.job_id for claim in claims] == [ids[2], ids[1]]
 
 
 async def test_job_too_large_for_the_room_is_not_passed_but_taken_when_overdue(submit, hands):
     large, _ = await submit(job(range(500))), await submit(job())
     worker = hands()
-    assert worker.claim_all([Capacity(9, 400)] * 3) == []
-    assert [c.job_id for c in worker.claim_all([Capacity(9, 400, overdue=0)] * 3)] == [large.job_id]
+    assert worker.claim_all([FreeCapacity(9, 400)] * 3) == []
+    assert [c.job_id for c in worker.claim_all([FreeCapacity(9, 400, overdue=0)] * 3)] == [
+        large.job_id
+    ]
 
 
 async def test_job_goes_only_to_a_worker_that_can_continue_it(submit, hands):
