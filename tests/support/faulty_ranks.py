@@ -11,21 +11,23 @@ from tailrace.kernels.interface.ranks import Ranks
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.distributed import __main__ as entry
 from tailrace.worker.distributed import follower, group
-from tailrace.worker.distributed.lockstep import NotingRanks
+from tailrace.worker.distributed.executor import TrackedRanks
 from tailrace.worker.models.loader import NativeModel
 
 # A fault needs a step in which its token comes three times running.
-TOO_LARGE = {0: 100, 1: 101}  # That rank has no memory for such a step, if it is long.
-LONG = {0: 48, 1: 8}  # Steps that have shrunk for rank 0 are still too long for rank 1.
-BAD_FOR = {(0,): 110, (1,): 111, (0, 1): 112}  # Those ranks raise.
+TOO_LARGE, LONG = 100, 16  # No rank has memory for such a step, if it is long.
+TOO_LARGE_FOR_RANK_1 = 101
+BAD_FOR_ALL = 112
+BAD_FOR_RANK_1 = 111
+BAD_AT_DIFFERENT_POINTS = 113  # Rank 0 raises one collective before rank 1 would.
 BROKEN_LINK = 120  # Rank 1's collective itself fails.
 STALL, GO_ON = 130, signal.SIGUSR2  # Rank 1 hangs until it gets this signal.
 UNLOADABLE = "unloadable"  # Rank 1 cannot load a model whose folder has this name.
 
 
 def install(rank):
-    executor, noted_sum, plain_sum = NativeModel.executor, NotingRanks.sum, Ranks.sum
-    tokens = []
+    executor, tracked_sum, plain_sum = NativeModel.executor, TrackedRanks.sum, Ranks.sum
+    tokens, sums = [], []
     released = threading.Event()
     signal.signal(GO_ON, lambda *_: released.set())
 
@@ -36,31 +38,31 @@ def install(rank):
         execute = executor(model, *arguments)
 
         def run(step):
-            tokens[:] = step.tokens
+            tokens[:], sums[:] = step.tokens, []
             return execute(step)
 
         return run
 
     def failing_kernel(ranks, x):
-        if len(ranks.made) == 1 + rank:
-            if has(TOO_LARGE[rank]) and len(tokens) >= LONG[rank]:
+        sums.append(x.shape)
+        if len(sums) == 2 + rank and has(BAD_AT_DIFFERENT_POINTS):
+            raise ValueError("a bad step")
+        if len(sums) == 2:
+            if (has(TOO_LARGE) and len(tokens) >= LONG) or (rank and has(TOO_LARGE_FOR_RANK_1)):
                 raise torch.OutOfMemoryError("no room")
-            if any(has(token) for where, token in BAD_FOR.items() if rank in where):
+            if has(BAD_FOR_ALL) or (rank and has(BAD_FOR_RANK_1)):
                 raise ValueError("a bad step")
             while rank == 1 and has(STALL) and not released.is_set():
                 time.sleep(0.02)
-        noted_sum(ranks, x)
+        tracked_sum(ranks, x)
 
     def failing_link(ranks, x):
         if rank == 1 and has(BROKEN_LINK):
             raise RuntimeError("the link is down")
         plain_sum(ranks, x)
 
-    NativeModel.executor, NotingRanks.sum, Ranks.sum = (
-        watched_executor,
-        failing_kernel,
-        failing_link,
-    )
+    NativeModel.executor, TrackedRanks.sum = watched_executor, failing_kernel
+    Ranks.sum = failing_link
 
 
 def lead(arguments):

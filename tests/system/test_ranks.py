@@ -105,18 +105,17 @@ def test_ranks_listen_on_loopback_alone_and_meet_in_a_private_folder(pair):
     assert pair.store.stat().st_mode & 0o077 == 0
 
 
-@pytest.mark.parametrize("where", faulty_ranks.BAD_FOR, ids=str)
-def test_request_that_raises_in_mid_step_harms_no_other(fleet, pair, uninterrupted, where):
+def test_request_that_raises_on_every_rank_harms_no_other(fleet, pair, uninterrupted):
     mate = stream(fleet, "two")
     first = next(mate)
     with pytest.raises(openai.APIError):
-        tokens(stream(fleet, "two", [faulty_ranks.BAD_FOR[where]] * 3))
+        tokens(stream(fleet, "two", [faulty_ranks.BAD_FOR_ALL] * 3))
     assert tokens([first, *mate]) == uninterrupted[:ANSWER]
+    assert not pair.logged(FAILURE)
 
 
-@pytest.mark.parametrize("rank", [0, 1])
-def test_rank_that_runs_out_of_memory_shrinks_the_step(fleet, rank, pair):
-    prompt = [faulty_ranks.TOO_LARGE[rank]] * 60
+def test_step_that_no_rank_has_memory_for_shrinks(fleet, pair):
+    prompt = [faulty_ranks.TOO_LARGE] * 60
     before = report(fleet, "two")["out_of_memory"]
     assert tokens(stream(fleet, "two", prompt, 20)) == tokens(stream(fleet, "one", prompt, 20))
     wait_until(lambda: report(fleet, "two")["out_of_memory"] > before, timeout=10)
@@ -163,15 +162,44 @@ def test_fault_of_any_rank_ends_all_and_loses_no_token(fleet, uninterrupted, cel
     assert tokens([first]) + finished_elsewhere(fleet, cell, chunks) == uninterrupted
 
 
-def test_collective_that_fails_ends_the_group_and_not_the_request(fleet, cell):
+@pytest.mark.parametrize(
+    ("token", "rank", "cause"),
+    [
+        (faulty_ranks.BROKEN_LINK, 1, "the link is down"),
+        (faulty_ranks.TOO_LARGE_FOR_RANK_1, 1, "no room; lower --max-step-tokens"),
+        (faulty_ranks.BAD_AT_DIFFERENT_POINTS, 0, "ValueError: a bad step"),
+    ],
+)
+def test_step_that_fails_on_one_rank_ends_the_group_and_not_the_request(
+    fleet, cell, token, rank, cause
+):
     worker = start_group(fleet, cell, main=faulty_ranks.lead).wait_ready()
-    prompt = [faulty_ranks.BROKEN_LINK] * 3
+    prompt = [token] * 3
     chunks = stream(fleet, cell, prompt, 20)
     assert ended(worker) == 1
     (line,) = worker.logged(FAILURE)
-    assert (line["rank"], "the link is down" in line["cause"]) == (1, True)
+    assert (line["rank"], cause in line["cause"]) == (rank, True)
     with fleet.worker(fleet.model, *OPTIONS, name=cell):
         assert tokens(chunks) == tokens(stream(fleet, "one", prompt, 20))
+
+
+def test_request_that_ends_every_group_becomes_a_dead_letter_after_four(fleet, cell, uninterrupted):
+    def start():
+        return start_group(fleet, cell, main=faulty_ranks.lead).wait_ready()
+
+    worker = start()
+    mate = stream(fleet, cell, length=LONG_ANSWER)
+    first = next(mate)
+    bad = stream(fleet, cell, [faulty_ranks.BAD_FOR_RANK_1] * 3)
+    for _ in range(4):
+        assert ended(worker) == 1
+        worker = start()
+    with pytest.raises(openai.APIError) as failure:
+        tokens(bad)
+    assert failure.value.code == "dead_letter"
+    assert tokens([first, *mate]) == uninterrupted
+    worker.popen.terminate()
+    assert ended(worker) == 0
 
 
 def test_follower_that_is_killed_while_it_starts_is_named(fleet, cell):

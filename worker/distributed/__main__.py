@@ -37,7 +37,7 @@ def main(arguments: list[str]) -> NoReturn:
     folder = Path(arguments[3])
     configure_logging("error")  # All else would repeat what rank 0 says.
     _leave_signals_to(leader)
-    threading.Thread(target=_watch, args=(leader, folder), name="vigil", daemon=True).start()
+    threading.Thread(target=_watch, args=(leader, folder), name="liveness", daemon=True).start()
     with capture_output():
         _follow(rank, descriptor, folder)
 
@@ -69,9 +69,9 @@ def _leave_signals_to(leader: int) -> None:
 
 
 def _watch(leader: int, folder: Path) -> NoReturn:
-    stillness, cause = StopDetector(leader), "it has ended"
+    detector, cause = StopDetector(leader), "it has ended"
     while os.getppid() == leader:
-        if stillness.has_lasted():
+        if detector.has_lasted():
             cause = "it was stopped"
             os.kill(leader, signal.SIGKILL)
             break

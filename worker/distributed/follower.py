@@ -1,4 +1,4 @@
-"""A follower's work: hold a share of the model, and carry out rank 0's orders."""
+"""A follower's work: hold a share of the model, and carry out rank 0's commands."""
 
 from __future__ import annotations
 
@@ -10,89 +10,70 @@ from typing import NoReturn
 
 import torch
 
-from tailrace.kernels.interface.backend import Backend
+from tailrace.kernels.interface.backend import Backend, ForwardBatch
 from tailrace.kernels.select import BackendError, select_backend
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.distributed import messages as orders
+from tailrace.worker.distributed import messages
+from tailrace.worker.distributed.executor import RankExecutor, RanksDiverged, TrackedRanks
 from tailrace.worker.distributed.liveness import RankProgress
-from tailrace.worker.distributed.lockstep import Lockstep, NotingRanks, OutOfStep
 from tailrace.worker.distributed.placement import join
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model
-from tailrace.worker.utils.devices import is_out_of_memory
 
 
 @torch.no_grad()
 def follow(rank: int, leader: Connection, folder: Path) -> NoReturn:
-    def receive() -> orders.Command:
-        order: orders.Command = orders.decode_order(leader.recv_bytes())
-        return order
-
-    def answer(outcome: orders.Answer) -> None:
-        leader.send_bytes(orders.encode(outcome))
-
-    opening = receive()
-    assert isinstance(opening, orders.OpenCheckpoint)
+    opening: messages.OpenCheckpoint = leader.recv()
     checkpoint, backend = _open(opening)
-    answer(orders.Ack())
+    leader.send(0)
 
-    load = receive()
-    assert isinstance(load, orders.LoadModel)
-    ranks = NotingRanks(rank, opening.size, progress=RankProgress(folder, rank, opening.size))
+    load: messages.LoadModel = leader.recv()
+    progress = RankProgress(folder, rank, opening.size)
+    ranks = TrackedRanks(rank, opening.size, progress=progress)
     join(ranks, backend.device, folder)
-    model = load_model(
-        checkpoint, backend, load.max_positions, load.expert_cache, load.quantize, ranks
-    )
+    model = load_model(checkpoint, backend, *load, ranks)
     gc.freeze()  # A full collection here would stall every stream, as one on rank 0 would.
-    answer(orders.Ack())
+    leader.send(0)
 
-    executors: dict[int, Lockstep] = {}
+    executors: dict[int, RankExecutor] = {}
     while True:
-        match order := receive():
-            case orders.RunStep():
-                answer(_run(executors[order.executor], order))
-            case orders.CreateExecutor(number, capacity, max_spans):
-                executors[number] = Lockstep(model, ranks, backend.device, capacity, max_spans)
-                answer(orders.Ack())
-            case orders.DropExecutor(number):
+        answer = 0
+        match leader.recv():
+            case messages.RunStep(number, batch):
+                _run(executors[number], batch, backend.device)
+            case messages.CreateExecutor(number, capacity, spans):
+                executors[number] = RankExecutor(model, progress, backend.device, capacity, spans)
+            case messages.DropExecutor(number):
                 del executors[number]
-            case orders.MeasureMemory():
-                answer(orders.Ack(model.room()))
+            case messages.MeasureMemory():
+                answer = model.room()
+        leader.send(answer)
 
 
-def _open(order: orders.OpenCheckpoint) -> tuple[Checkpoint, Backend]:
-    checkpoint = Checkpoint.open(order.folder, overrides=order.overrides)
-    if checkpoint.fingerprint != order.fingerprint:
-        raise SetupError(f"The files in {order.folder} changed during the start; start again")
+def _open(command: messages.OpenCheckpoint) -> tuple[Checkpoint, Backend]:
+    checkpoint = Checkpoint.open(command.folder, overrides=command.overrides)
+    if checkpoint.fingerprint != command.fingerprint:
+        raise SetupError(f"The files in {command.folder} changed during the start; start again")
+    options, shapes = command.backend_options, checkpoint.rank_shapes(command.size)
     try:
-        backend = select_backend(
-            device=order.device,
-            dtype=order.dtype,
-            kernels=order.kernels,
-            threads=order.threads,
-            stored_dtype=checkpoint.dtype,
-            shapes=checkpoint.rank_shapes(order.size),
-            kv_cache_dtype=order.kv_cache_dtype,
-        )
+        backend = select_backend(**options, stored_dtype=checkpoint.dtype, shapes=shapes)
     except BackendError as error:
         raise SetupError(str(error)) from error
-    if backend.name != order.backend:
+    if backend.name != command.backend:
         raise SetupError(
-            f"{order.device} takes the {backend.name} kernels, and rank 0 the {order.backend} "
-            "kernels; use cards of one kind, or --kernels reference"
+            f"{options['device']} takes the {backend.name} kernels, and rank 0 the "
+            f"{command.backend} kernels; use cards of one kind, or --kernels reference"
         )
     return checkpoint, backend
 
 
-def _run(executor: Lockstep, order: orders.RunStep) -> orders.Answer:
+def _run(executor: RankExecutor, batch: ForwardBatch, device: torch.device) -> None:
     try:
-        executor(order.step())
-    except OutOfStep:
+        executor(batch)
+    except RanksDiverged:
         raise
-    except Exception as error:
-        trace = traceback.format_exc()
-        return orders.StepFailed(
-            str(error), trace, is_out_of_memory(error), setup=isinstance(error, SetupError)
-        )
-    executor.finish()  # So a fault of this device shows before rank 0 uses the step.
-    return orders.Ack()
+    except Exception as error:  # Rank 0 has raised too, and its engine deals with that.
+        traceback.clear_frames(error.__traceback__)  # They hold the step's activations.
+        torch.cuda.empty_cache()
+    if device.type == "cuda":  # So that a fault of this device shows before rank 0 uses the step.
+        torch.cuda.synchronize(device)

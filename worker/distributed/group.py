@@ -1,8 +1,9 @@
-"""Rank 0's hold on its followers: it starts them, talks to them, and ends with them."""
+"""Rank 0's side of the group: it starts the followers, talks to them, and exits with them."""
 
 from __future__ import annotations
 
 import os
+import pickle
 import shutil
 import signal
 import socket
@@ -19,7 +20,7 @@ from typing import NoReturn, Self
 import structlog
 
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.distributed import messages as orders
+from tailrace.worker.distributed import messages
 from tailrace.worker.distributed.liveness import (
     FAILURE,
     POLL_INTERVAL,
@@ -31,7 +32,7 @@ from tailrace.worker.distributed.liveness import (
 # -P keeps the working folder's modules from hiding installed ones.
 FOLLOWER = [sys.executable, "-P", "-m", "tailrace.worker.distributed"]
 # An error here may come of a follower's end, which `RankGroup._watch` is about to see and name.
-_TIME_TO_FIND_A_CULPRIT = 10 * POLL_INTERVAL
+_TIME_TO_FIND_THE_CAUSE = 10 * POLL_INTERVAL
 _TIME_TO_LEAVE = 1.0  # Seconds.
 
 log = structlog.get_logger()
@@ -47,14 +48,14 @@ class _Follower:
                 [*FOLLOWER, *arguments], stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]
             )
         self.connection = Connection(ours.detach())
-        self._stillness = StopDetector(self.process.pid)
-        self._last_words = exit_note(folder, rank)
+        self._stop_detector = StopDetector(self.process.pid)
+        self._exit_note = exit_note(folder, rank)
 
     def fault(self) -> str | None:
         if (status := self.process.poll()) is None:
-            return "it was stopped" if self._stillness.has_lasted() else None
-        if self._last_words.exists():
-            return self._last_words.read_text()
+            return "it was stopped" if self._stop_detector.has_lasted() else None
+        if self._exit_note.exists():
+            return self._exit_note.read_text()
         if status >= 0:
             return f"it exited with status {status}"
         hint = "; the system may have run out of memory" if status == -signal.SIGKILL else ""
@@ -62,10 +63,11 @@ class _Follower:
 
 
 class RankGroup:
-    """Once followers have started, the end of the `with` block or of any rank ends this process.
+    """The follower processes of a worker. It has none unless the model is split.
 
-    It ends abruptly, from whichever thread finds out. The main one may be stuck in a collective,
-    and NCCL's own teardown waits for peers and for CUDA graphs.
+    Once they have started, the end of the `with` block or of any rank ends this process. It ends
+    abruptly, from whichever thread finds out: the main one may be stuck in a collective, and NCCL's
+    own teardown waits for peers and for CUDA graphs.
     """
 
     folder: Path
@@ -83,7 +85,7 @@ class RankGroup:
         if not self._followers:
             return
         if isinstance(error, Exception) and not isinstance(error, SetupError):
-            time.sleep(_TIME_TO_FIND_A_CULPRIT)
+            time.sleep(_TIME_TO_FIND_THE_CAUSE)
         self._ending.acquire()
         if isinstance(error, SetupError):
             _refuse(str(error))
@@ -91,7 +93,7 @@ class RankGroup:
             log.error(FAILURE, rank=0, exc_info=error)
         self._exit(0 if error is None else 1)
 
-    def start(self, openings: Sequence[orders.OpenCheckpoint]) -> None:
+    def start(self, openings: Sequence[messages.OpenCheckpoint]) -> None:
         """One follower for each, from rank 1 on. `answers` tells when they are ready to load."""
         try:
             self.folder = Path(tempfile.mkdtemp(prefix="tailrace-ranks-"))
@@ -102,26 +104,26 @@ class RankGroup:
             raise SetupError(
                 f"Cannot start the other ranks ({error}); check TMPDIR and the limit on processes"
             ) from error
-        threading.Thread(target=self._watch, name="vigil", daemon=True).start()
+        threading.Thread(target=self._watch, name="liveness", daemon=True).start()
         for follower, opening in zip(self._followers, openings, strict=True):
-            self._send(follower, orders.encode(opening))
+            self._send(follower, pickle.dumps(opening))
         log.info("ranks started", pids=[os.getpid(), *(f.process.pid for f in self._followers)])
 
-    def tell(self, order: orders.Command) -> None:
-        data = orders.encode(order)
+    def tell(self, command: messages.Command) -> None:
+        data = pickle.dumps(command)
         for follower in self._followers:
             self._send(follower, data)
 
-    def answers(self) -> list[orders.Answer]:
+    def answers(self) -> list[int]:
         """From rank 1 on."""
         try:
-            return [orders.decode_answer(f.connection.recv_bytes()) for f in self._followers]
+            return [follower.connection.recv() for follower in self._followers]
         except (EOFError, OSError):
             self.abandon("a follower does not answer")
 
     def abandon(self, cause: str) -> NoReturn:
-        """Raises nothing, which the engine would take for a request's fault."""
-        time.sleep(_TIME_TO_FIND_A_CULPRIT)
+        """Ends the group. It raises nothing, as the engine would blame a request and go on."""
+        time.sleep(_TIME_TO_FIND_THE_CAUSE)
         self._fail(0, cause)
 
     def laggard(self) -> int | None:

@@ -18,9 +18,9 @@ from tailrace.protocol.errors import SetupError
 from tailrace.worker.settings import WorkerSettings
 
 # A rank may wait this long while another compiles kernels. Faults are found by other means.
-_PATIENCE = timedelta(hours=1)
+_TIMEOUT = timedelta(hours=1)
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-_PRIVATE = {
+_LOOPBACK_ONLY = {
     "GLOO_SOCKET_IFNAME": _LOOPBACK,
     "NCCL_SOCKET_IFNAME": _LOOPBACK,
     "NCCL_IB_DISABLE": "1",
@@ -52,22 +52,22 @@ def rank_threads(settings: WorkerSettings) -> int:
 
 def join(ranks: Ranks, device: torch.device, folder: Path) -> None:
     """Returns once every rank has joined. `folder` is one that only this user can open."""
-    os.environ.update(_PRIVATE)
+    os.environ.update(_LOOPBACK_ONLY)
     store = distributed.FileStore(str(folder / "store"), ranks.size)  # type: ignore[attr-defined]
     on_gpu = device.type == "cuda"
-    with nullcontext() if on_gpu else _polite_threads():
+    with nullcontext() if on_gpu else _batch_scheduling():
         distributed.init_process_group(
             "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
             store=store,
             rank=ranks.rank,
             world_size=ranks.size,
-            timeout=_PATIENCE,
+            timeout=_TIMEOUT,
             device_id=device if on_gpu else None,  # NCCL then connects, and takes its memory, now.
         )
 
 
 @contextmanager
-def _polite_threads() -> Iterator[None]:
+def _batch_scheduling() -> Iterator[None]:
     """Threads that start in the block do not take a core from another thread when they wake.
 
     gloo's would take it from the one whose lock it then spins on, for a whole time slice.
