@@ -1,9 +1,7 @@
-"""A small use of each kind of kernel. A case yields the same results on every back end.
+"""Compares any back end with the reference, so that users can verify kernels on their hardware.
 
-Compares any back end with the reference, so that users can verify kernels on their hardware.
+Each case is a small use of one kind of kernel, and yields the same results on every back end.
 """
-
-from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -38,6 +36,8 @@ _FULL = PagedKV(heads=4, kv_heads=2, head_dim=_HEAD, scale=0.125)
 _WINDOWED = PagedKV(heads=4, kv_heads=2, head_dim=_HEAD, scale=0.125, window=5, sinks=True)
 _HEADS = [4, 2, 2]  # Of queries, keys and values.
 _DELTA_HEAD = 128  # The one size that FlashInfer's kernels take.
+TOLERANCE = 0.03
+"""A few roundings of bfloat16, or one of activations or cached keys to 8 bits."""
 
 
 class RandomOperands:
@@ -133,7 +133,7 @@ def _attention(given: RandomOperands) -> Iterator[Tensor]:
         cache, sinks = given.cache(shape), given.constant(shape.heads) if shape.sinks else None
         for spans in given.steps():
             q, k, v = _split_heads(given.activations(_tokens(spans), sum(_HEADS) * _HEAD), _HEADS)
-            yield given.backend.plan(spans, [cache]).run(q, k, v, cache, sinks)
+            yield given.backend.plan(spans, [cache]).attend(q, k, v, cache, sinks)
 
 
 def _experts(given: RandomOperands) -> Iterator[Tensor]:
@@ -186,7 +186,7 @@ def _replay(given: RandomOperands) -> Iterator[Tensor]:
         x = backend.rms_norm(vocabulary.embed(inputs.tokens), norm, _EPS)
         q, k, v = _split_heads(qkv(x), _HEADS)
         backend.rope(q, k, inputs.positions, table)
-        x = out(inputs.plan.run(q, k, v, caches[0]))
+        x = out(inputs.plan.attend(q, k, v, caches[0]))
         return vocabulary.logits(backend.select(x, inputs.rows))
 
     execute = backend.executor(forward, [given.cache(_FULL)], max_spans=2)
@@ -207,10 +207,6 @@ CASES: dict[str, Callable[[RandomOperands], Iterator[Tensor]]] = {
     "sampling": _sampling,
     "replay": _replay,
 }
-
-
-TOLERANCE = 0.03
-"""A few roundings of bfloat16, or one of activations or cached keys to 8 bits."""
 
 
 def difference(backend: Backend, case: str) -> float:

@@ -1,7 +1,5 @@
 """Picks the device, the dtype and the back end."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 
@@ -19,7 +17,7 @@ _TUNED = {"cpu": "native", "cuda": "flashinfer"}
 
 
 class BackendError(Exception):
-    """A choice cannot be met. The message is one line: the cause, then the remedy."""
+    """A choice of back end that cannot be met, in one line: the cause, then the remedy."""
 
 
 def select_backend(

@@ -1,0 +1,1 @@
+"""The `native` back end: C++ kernels over packed weights, with float32 activations."""

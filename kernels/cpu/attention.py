@@ -1,6 +1,4 @@
-"""The operations that carry state from one step to the next."""
-
-from __future__ import annotations
+"""The CPU's operations that carry state between steps: attention, convolution and DeltaNet."""
 
 from collections.abc import Sequence
 
@@ -45,12 +43,14 @@ def page_format(shape: State, dtype: torch.dtype) -> tuple[tuple[int, ...], torc
 
 
 class CpuMetadata:
-    def __init__(self, machine: KernelRunner, spans: Sequence[SequenceMetadata]) -> None:
+    """The CPU's `AttentionMetadata`: a step's sequences as one table of integers."""
+
+    def __init__(self, runner: KernelRunner, spans: Sequence[SequenceMetadata]) -> None:
         self.table = torch.frombuffer(encode_plan(spans), dtype=torch.int64)
-        self._machine = machine
+        self._runner = runner
         self._tokens = sum(span.length for span in spans)
 
-    def run(
+    def attend(
         self, q: Tensor, k: Tensor, v: Tensor, cache: Cache, sinks: Tensor | None = None
     ) -> Tensor:
         shape = cache.shape
@@ -60,11 +60,9 @@ class CpuMetadata:
         check("k", k, (self._tokens, shape.kv_heads, shape.head_dim))
         check("v", v, k.shape)
         fixed = [self._data(cache, shape), optional("sinks", sinks, shape.heads)]
-        out = self._machine.output(*q.shape)
+        out = self._runner.output(*q.shape)
         parameters = (shape.scale, min(shape.window or 0, _WIDEST_WINDOW), _in_bytes(cache))
-        self._machine.submit(
-            KernelCall(Op.ATTENTION, [out, q, k, v, self.table], fixed, parameters)
-        )
+        self._runner.submit(KernelCall(Op.ATTENTION, [out, q, k, v, self.table], fixed, parameters))
         return out.flatten(1)
 
     def convolve(self, x: Tensor, convolution: Convolution, cache: Cache) -> Tensor:
@@ -75,8 +73,8 @@ class CpuMetadata:
             raise ValueError(f"the native kernels cannot convolve with {list(weight.shape)}")
         slots = self._data(cache, Recurrent.of_convolution(channels, taps)).flatten(1)
         fixed = [weight, optional("bias", convolution.bias, channels), slots]
-        out = self._machine.output(*x.shape)
-        self._machine.submit(
+        out = self._runner.output(*x.shape)
+        self._runner.submit(
             KernelCall(Op.CONVOLVE, [out, x, self.table], fixed, (convolution.silu,))
         )
         return out
@@ -94,12 +92,12 @@ class CpuMetadata:
         check("b", b, a.shape)
         slots = self._data(cache, Recurrent.of_delta_rule(heads, key_dim, value_dim)).flatten(1)
         fixed = [constant("rate", decay.rate, heads), constant("bias", decay.bias, heads), slots]
-        out = self._machine.output(*v.shape)
-        self._machine.submit(KernelCall(Op.DELTA_RULE, [out, q, k, v, a, b, self.table], fixed))
+        out = self._runner.output(*v.shape)
+        self._runner.submit(KernelCall(Op.DELTA_RULE, [out, q, k, v, a, b, self.table], fixed))
         return out
 
     def _data(self, cache: Cache, shape: State) -> Tensor:
-        size, dtype = page_format(shape, torch.int8 if _in_bytes(cache) else self._machine.dtype)
+        size, dtype = page_format(shape, torch.int8 if _in_bytes(cache) else self._runner.dtype)
         check("the cache", cache.data, (None, *size), dtype)
         return cache.data
 

@@ -1,11 +1,4 @@
-"""The native CPU back end: C++ kernels over packed weights, with float32 activations.
-
-Importing this package raises ImportError if the extension was not built.
-
-The native back end's operations that have no state.
-"""
-
-from __future__ import annotations
+"""The CPU back end. Importing it raises ImportError if the C++ extension was not built."""
 
 import math
 import os
@@ -31,7 +24,7 @@ from tailrace.kernels.cpu.calls import (
     panel_widths,
 )
 from tailrace.kernels.cpu.executor import RecordedExecutor
-from tailrace.kernels.cpu.linear import CpuEmbedding, CpuExpertBank, CpuLinear, slot_bytes
+from tailrace.kernels.cpu.linear import CpuEmbedding, CpuExpertBank, CpuLinear, expert_part_bytes
 from tailrace.kernels.cpu.memory import WeightMemory, reserve
 from tailrace.kernels.interface.backend import (
     Activation,
@@ -62,6 +55,8 @@ def instruction_sets() -> list[str]:
 
 
 class CpuBackend:
+    """The `Backend` that turns each operation into a call of a C++ kernel."""
+
     name = "native"
     page_size = PAGE_SIZE
     unpacks = False
@@ -81,17 +76,17 @@ class CpuBackend:
         self.device = torch.device("cpu")
         self.dtype = dtype
         self._page_dtype = torch.int8 if int8_cache else dtype
-        self._machine = KernelRunner(self.isa, threads, dtype)
+        self._runner = KernelRunner(self.isa, threads, dtype)
         self._memory = WeightMemory()
 
     def linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
-        return CpuLinear(self._machine, self._memory, [weight], bias)
+        return CpuLinear(self._runner, self._memory, [weight], bias)
 
     def gated_linear(self, gate: Matrix, up: Matrix) -> Linear:
-        return CpuLinear(self._machine, self._memory, [gate, up])
+        return CpuLinear(self._runner, self._memory, [gate, up])
 
     def vocabulary(self, weight: Matrix) -> EmbeddingTable:
-        return CpuEmbedding(self._machine, self._memory, [weight])
+        return CpuEmbedding(self._runner, self._memory, [weight])
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self._map(Op.RMS_NORM, [x], [constant("weight", weight, x.shape[-1])], eps)
@@ -112,7 +107,7 @@ class CpuBackend:
             raise ValueError(f"a table {table.shape[1]} wide cannot turn heads of {q.shape[2]}")
         if axes is not None:
             check("axes", axes, (table.shape[1] // 2,), torch.int64)
-        self._machine.submit(KernelCall(Op.ROPE, [q, k, positions], [table, axes]))
+        self._runner.submit(KernelCall(Op.ROPE, [q, k, positions], [table, axes]))
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         check("y", y, x.shape)
@@ -139,39 +134,39 @@ class CpuBackend:
         if not 0 < router.top_k <= width:
             raise ValueError(f"a router cannot pick {router.top_k} of {width} logits")
         bias = optional("bias", router.bias, width)
-        experts = self._machine.output(tokens, router.top_k, dtype=torch.int32)
-        weights = self._machine.output(tokens, router.top_k)
+        experts = self._runner.output(tokens, router.top_k, dtype=torch.int32)
+        weights = self._runner.output(tokens, router.top_k)
         held = router.local
         parameters = (held.start, held.stop, router.normalize)
-        self._machine.submit(KernelCall(Op.ROUTE, [experts, weights, logits], [bias], parameters))
+        self._runner.submit(KernelCall(Op.ROUTE, [experts, weights, logits], [bias], parameters))
         return Routing(experts, weights)
 
     def expert_bytes(self, shape: ExpertShape) -> int:
-        return slot_bytes(self._machine, shape)
+        return sum(expert_part_bytes(self._runner, shape))
 
     def expert_bank(self, shape: ExpertShape, slots: int) -> ExpertBank:
-        return CpuExpertBank(self._machine, shape, slots)
+        return CpuExpertBank(self._runner, shape, slots)
 
     def mix_experts(self, outputs: Tensor, routing: Routing) -> Tensor:
         check("outputs", outputs, (None, None, None))
         check("experts", routing.experts, outputs.shape[:2], torch.int32)
         check("weights", routing.weights, outputs.shape[:2])
-        out = self._machine.output(len(outputs), outputs.shape[2])
-        self._machine.submit(KernelCall(Op.MIX_EXPERTS, [out, outputs, *routing]))
+        out = self._runner.output(len(outputs), outputs.shape[2])
+        self._runner.submit(KernelCall(Op.MIX_EXPERTS, [out, outputs, *routing]))
         return out
 
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
         check_rows(x)
         check("rows", rows, (None,), torch.int64)
-        out = self._machine.output(len(rows), *x.shape[1:])
-        self._machine.submit(KernelCall(Op.SELECT, [out, x, rows]))
+        out = self._runner.output(len(rows), *x.shape[1:])
+        self._runner.submit(KernelCall(Op.SELECT, [out, x, rows]))
         return out
 
     def select_columns(self, x: Tensor, columns: Tensor) -> Tensor:
         check("x", x, (None, None))
         check("columns", columns, (None,), torch.int64)
-        out = self._machine.output(len(x), len(columns))
-        self._machine.submit(KernelCall(Op.SELECT_COLUMNS, [out, x], [columns.contiguous()]))
+        out = self._runner.output(len(x), len(columns))
+        self._runner.submit(KernelCall(Op.SELECT_COLUMNS, [out, x], [columns.contiguous()]))
         return out
 
     def join_columns(self, parts: Sequence[Tensor]) -> Tensor:
@@ -179,20 +174,20 @@ class CpuBackend:
         for part in parts:
             check("a part", part, (len(parts[0]), None), dtype)
         widths = [part.shape[1] for part in parts]
-        out = self._machine.output(len(parts[0]), sum(widths), dtype=dtype)
+        out = self._runner.output(len(parts[0]), sum(widths), dtype=dtype)
         for place, part in zip(out.split_with_sizes(widths, dim=1), parts, strict=True):
-            self._machine.submit(KernelCall(Op.COPY, [place, part]))
+            self._runner.submit(KernelCall(Op.COPY, [place, part]))
         return out
 
     def blank(self, like: Tensor, width: int | None = None) -> Tensor:
         shape = like.shape if width is None else (len(like), width)
-        return self._machine.output(*shape, dtype=like.dtype)
+        return self._runner.output(*shape, dtype=like.dtype)
 
     def collective(self, function: Callable[..., None], *operands: Tensor) -> None:
-        if self._machine.recording is None:
+        if self._runner.recording is None:
             function(*operands)
         else:
-            self._machine.recording.calls.append(CollectiveCall(function, operands))
+            self._runner.recording.calls.append(CollectiveCall(function, operands))
 
     def page_bytes(self, shape: State) -> int:
         size, dtype = page_format(shape, self._page_dtype)
@@ -205,7 +200,7 @@ class CpuBackend:
         return Cache(shape, memory.view(dtype).view(pages, *size))
 
     def plan(self, spans: Sequence[SequenceMetadata], caches: Sequence[Cache]) -> AttentionMetadata:
-        return CpuMetadata(self._machine, spans)
+        return CpuMetadata(self._runner, spans)
 
     def inputs(self, step: ForwardBatch, caches: Sequence[Cache]) -> ModelInputs:
         tensors = ReferenceBackend(self.device, self.dtype).inputs(step, caches)
@@ -214,14 +209,14 @@ class CpuBackend:
     def executor(
         self, forward: Forward, caches: Sequence[Cache], max_spans: int, agree: Agree | None = None
     ) -> Executor:
-        return RecordedExecutor(self._machine, forward, caches, max_spans)
+        return RecordedExecutor(self._runner, forward, caches, max_spans)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         check("logits", logits, (len(draws), None))
         if not draws:
             return []
         tokens = torch.empty(len(draws), dtype=torch.int64)
-        self._machine.submit(
+        self._runner.submit(
             KernelCall(Op.SAMPLE, [tokens, logits.contiguous(), encode_draws(draws)])
         )
         return tokens.tolist()
@@ -235,8 +230,8 @@ class CpuBackend:
     ) -> Tensor:
         """An operation whose result has the shape of its first input."""
         check_rows(inputs[0])
-        out = self._machine.output(*inputs[0].shape)
-        self._machine.submit(KernelCall(op, [out, *inputs], fixed, parameters))
+        out = self._runner.output(*inputs[0].shape)
+        self._runner.submit(KernelCall(op, [out, *inputs], fixed, parameters))
         return out
 
 

@@ -1,6 +1,6 @@
-"""The kernels trust the shapes that they are given, so every operand passes one of these.
+"""Calls into the C++ extension, encoded as csrc/call.h lays them out.
 
-Calls into the extension, encoded as csrc/call.h lays them out.
+The kernels trust the shapes that they are given, so every operand first passes a `check`.
 """
 
 from __future__ import annotations
@@ -17,6 +17,20 @@ from torch import Tensor
 import tailrace.kernels._native as extension
 from tailrace.kernels.interface.backend import Activation, Draw, SequenceMetadata
 from tailrace.kernels.interface.packed import PACKINGS, Codes, Packing
+
+PAGE_SIZE = 16
+NO_SLOT = -1
+ACTIVATIONS: tuple[Activation, ...] = ("silu", "sigmoid", "gelu")
+FORMATS = (torch.float32, torch.bfloat16, torch.float16)
+SCALE_FORMATS = (*FORMATS, torch.float8_e4m3fn, torch.float8_e8m0fnu)
+_MAX_OPERANDS = 10
+_MAX_PARAMETERS = 4
+_HEADER = struct.Struct(f"q{_MAX_PARAMETERS}d")
+_OPERAND = struct.Struct("7q")
+_LEFT_OUT = _OPERAND.pack(NO_SLOT, 0, 0, 0, 0, 0, 0)
+_DRAW = struct.Struct("Qdqdd")
+_SPAN_WORDS = 8
+_CODES: tuple[Codes | None, ...] = (None, "int8", "int4", "fp8", "fp4")
 
 
 def check(
@@ -47,23 +61,9 @@ def optional(name: str, values: Tensor | None, *shape: int) -> Tensor | None:
     return None if values is None else constant(name, values, *shape)
 
 
-PAGE_SIZE = 16
-NO_SLOT = -1
-ACTIVATIONS: tuple[Activation, ...] = ("silu", "sigmoid", "gelu")
-FORMATS = (torch.float32, torch.bfloat16, torch.float16)
-SCALE_FORMATS = (*FORMATS, torch.float8_e4m3fn, torch.float8_e8m0fnu)
-
-_MAX_OPERANDS = 10
-_MAX_PARAMETERS = 4
-_HEADER = struct.Struct(f"q{_MAX_PARAMETERS}d")
-_OPERAND = struct.Struct("7q")
-_LEFT_OUT = _OPERAND.pack(NO_SLOT, 0, 0, 0, 0, 0, 0)
-_DRAW = struct.Struct("Qdqdd")
-_SPAN_WORDS = 8
-_CODES: tuple[Codes | None, ...] = (None, "int8", "int4", "fp8", "fp4")
-
-
 class Op(enum.IntEnum):
+    """The C++ kernels, by their numbers in csrc/call.h."""
+
     LINEAR = 0
     GATED_LINEAR = 1
     EMBED = 2
@@ -90,7 +90,7 @@ class Op(enum.IntEnum):
 
 
 class KernelCall(NamedTuple):
-    """The kernel's operands are `varying`, which differ from step to step, and then `fixed`."""
+    """One call of a kernel. Its operands are `varying`, which each step changes, then `fixed`."""
 
     op: Op
     varying: Sequence[Tensor | None]
@@ -107,13 +107,15 @@ class KernelCall(NamedTuple):
 
 
 class CollectiveCall(NamedTuple):
-    """Python that runs between two kernels."""
+    """A Python function that runs between two kernels, for ranks to exchange results."""
 
     function: Callable[..., None]
     varying: Sequence[Tensor]
 
 
 class Recording(NamedTuple):
+    """The calls of one forward pass, and the activations that they write."""
+
     calls: list[KernelCall | CollectiveCall]
     outputs: list[Tensor]
 

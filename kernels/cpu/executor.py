@@ -4,7 +4,7 @@ The recording names activations by slot, not by address. A slot is a place in a 
 row for each of the step's tokens, or for each row whose logits are wanted. Once an activation has
 been read for the last time, the next one of its width takes over the slot.
 
-Only a detour comes back to Python, and the calls between two detours are still made at once.
+Only a collective comes back to Python. All the calls between two of them are made at once.
 """
 
 from __future__ import annotations
@@ -61,26 +61,22 @@ class _Operand(NamedTuple):
 
 
 class _Segment(NamedTuple):
-    calls: bytes  # Those since the stop before.
+    calls: bytes  # Those since the last collective.
     function: Callable[..., None]
     operands: list[_Operand]
 
 
 class _Program(NamedTuple):
-    stops: list[_Segment]
+    segments: list[_Segment]
     last_calls: bytes
     slots: list[_ArenaSlot]  # Of the arena.
 
 
 class RecordedExecutor:
-    """An `Executor`. The slots are the step's inputs, the logits, and then the arena."""
+    """An `Executor` of recorded calls. Its slots are the inputs, the logits, and then the arena."""
 
     def __init__(
-        self,
-        machine: KernelRunner,
-        forward: Forward,
-        caches: Sequence[Cache],
-        max_spans: int,
+        self, runner: KernelRunner, forward: Forward, caches: Sequence[Cache], max_spans: int
     ) -> None:
         tokens, positions, rows = (
             torch.zeros(size, dtype=torch.int64)
@@ -88,18 +84,18 @@ class RecordedExecutor:
         )
         places = torch.zeros(_SAMPLE_SPAN.length, AXES, dtype=torch.int64)
         embeddings = torch.zeros(1, dtype=torch.float32)
-        plan = CpuMetadata(machine, [_SAMPLE_SPAN])
-        recording = machine.recording = Recording([], [])
+        plan = CpuMetadata(runner, [_SAMPLE_SPAN])
+        recording = runner.recording = Recording([], [])
         try:
             logits = forward(ModelInputs(tokens, positions, rows, plan, places, embeddings), caches)
         finally:
-            machine.recording = None
+            runner.recording = None
         if logits.dim() != 2 or len(logits) != _SAMPLE_ROWS or not logits.is_contiguous():
             raise ValueError("a model must return one whole row of logits for each of `rows`")
 
-        self._machine = machine
+        self._runner = runner
         inputs = [tokens, positions, rows, plan.table, places, embeddings]
-        self._stops, self._last_calls, self._slots = _compile(recording, inputs, logits)
+        self._segments, self._last_calls, self._slots = _compile(recording, inputs, logits)
         self._reads_places = any(_storage(places) in _storages(c.varying) for c in recording.calls)
         self._embedding_width = _embedding_width(recording)
         self._fixed = [call.fixed for call in _kernels(recording)]  # Calls hold only addresses.
@@ -134,16 +130,16 @@ class RecordedExecutor:
         table[-1] //= AXES
         table.extend((embeddings.data_ptr(), embeddings.numel(), logits.data_ptr(), rows))
         table.extend(self._lay_out_arena(tokens, rows))
-        if self._stops:
-            self._run_stops(table)
-        self._machine.run(self._last_calls, table.tobytes())
+        if self._segments:
+            self._run_segments(table)
+        self._runner.run(self._last_calls, table.tobytes())
         return logits
 
-    def _run_stops(self, table: array[int]) -> None:
+    def _run_segments(self, table: array[int]) -> None:
         slots = table.tobytes()
         tensors: dict[_Operand, Tensor] = {}  # Most layers use the same few.
-        for calls, function, operands in self._stops:
-            self._machine.run(calls, slots)
+        for calls, function, operands in self._segments:
+            self._runner.run(calls, slots)
             for operand in operands:
                 if operand not in tensors:
                     address, rows = table[2 * operand.slot : 2 * operand.slot + 2]
@@ -219,14 +215,14 @@ def _compile(recording: Recording, inputs: Sequence[Tensor], logits: Tensor) -> 
     def whole(x: Tensor) -> _Operand:
         number, _ = locate(x)
         if x.shape != owners[_storage(x)].shape:
-            raise ValueError("a detour takes whole activations, not views")
+            raise ValueError("a collective takes whole activations, not views")
         return _Operand(number, x.dtype, tuple(x.shape[1:]))
 
-    stops: list[_Segment] = []
+    segments: list[_Segment] = []
     encoded: list[bytes] = []
     for call in recording.calls:
         if isinstance(call, CollectiveCall):
-            stops.append(
+            segments.append(
                 _Segment(b"".join(encoded), call.function, [whole(x) for x in call.varying])
             )
             encoded.clear()
@@ -237,7 +233,7 @@ def _compile(recording: Recording, inputs: Sequence[Tensor], logits: Tensor) -> 
         for storage in dict.fromkeys(_storages(call.varying)):
             if last_use[storage] is call and numbers[storage] >= first_in_arena:
                 free[slots[numbers[storage] - first_in_arena]].append(numbers[storage])
-    return _Program(stops, b"".join(encoded), slots)
+    return _Program(segments, b"".join(encoded), slots)
 
 
 def _storages(operands: Iterable[Tensor | None]) -> list[int]:

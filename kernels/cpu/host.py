@@ -1,7 +1,5 @@
 """What the system lets this process have of the machine."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Iterator
@@ -12,6 +10,8 @@ import psutil
 
 
 class ControlGroup(NamedTuple):
+    """A Linux cgroup that may limit this process."""
+
     folder: Path  # In a container it may not exist.
     version: int
 

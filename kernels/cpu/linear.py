@@ -1,11 +1,7 @@
-"""Lays weights out as csrc/ops/product.h reads them, or codes.h or groups.h if they are packed.
+"""The CPU's matrices: dense layers, the embedding table, and banks of experts.
 
-Dense layers, and the vocabulary.
-
-A bank of experts. A slot is the packed gate and up matrices, the down one, and any biases.
+Weights lie as csrc/ops/product.h reads them, or codes.h or groups.h if they are packed.
 """
-
-from __future__ import annotations
 
 import math
 from collections.abc import Sequence
@@ -29,12 +25,13 @@ from tailrace.kernels.interface.backend import Expert, ExpertShape
 from tailrace.kernels.interface.packed import GROUPS, Matrix, Packed, Packing, packing_of
 
 _LANE_BYTES = 4
+_UNCLAMPED = (math.nan, math.nan)
 
 
 class PanelLayout(NamedTuple):
-    """Of `parts` matrices, each `[outputs, inputs]`, that take equal shares of every panel."""
+    """The layout of `parts` matrices of `[outputs, inputs]`, which share each panel equally."""
 
-    machine: KernelRunner
+    runner: KernelRunner
     outputs: int
     inputs: int
     packing: Packing | None = None
@@ -42,7 +39,7 @@ class PanelLayout(NamedTuple):
 
     @property
     def share(self) -> int:
-        return self.machine.panel_width // self.parts
+        return self.runner.panel_width // self.parts
 
     @property
     def panels(self) -> int:
@@ -50,18 +47,18 @@ class PanelLayout(NamedTuple):
 
     @property
     def columns(self) -> int:
-        return self.panels * self.machine.panel_width
+        return self.panels * self.runner.panel_width
 
     @property
     def nbytes(self) -> int:
         if self.packing is not None:
             return self.packing.nbytes(self.columns, self.inputs)
-        steps = -(-self.inputs * self.machine.dtype.itemsize // _LANE_BYTES)
+        steps = -(-self.inputs * self.runner.dtype.itemsize // _LANE_BYTES)
         return self.columns * steps * _LANE_BYTES
 
     def view(self, memory: Tensor) -> Tensor:
         """Turns a last axis of `nbytes` bytes into panels."""
-        dtype = self.machine.dtype if self.packing is None else torch.uint8
+        dtype = self.runner.dtype if self.packing is None else torch.uint8
         return torch.unflatten(memory.view(dtype), -1, (self.panels, -1))
 
     def pack(self, packed: Tensor, matrices: Sequence[Matrix]) -> None:
@@ -78,7 +75,7 @@ class PanelLayout(NamedTuple):
                 matrix = given.cpu() if given.dtype in FORMATS else given.cpu().float()
                 source = FORMATS.index(matrix.dtype)
                 call = KernelCall(Op.PACK, [packed, matrix[..., None]], (), (source, *place))
-            self.machine.run_now(call)
+            self.runner.run_now(call)
 
     def pack_bias(self, biases: Sequence[Tensor]) -> Tensor:
         padded = torch.zeros(self.parts, self.panels * self.share, dtype=torch.float32)
@@ -87,7 +84,7 @@ class PanelLayout(NamedTuple):
         return padded.view(self.parts, self.panels, self.share).transpose(0, 1).flatten()
 
 
-def layout_of(machine: KernelRunner, matrices: Sequence[Matrix]) -> PanelLayout:
+def layout_of(runner: KernelRunner, matrices: Sequence[Matrix]) -> PanelLayout:
     shape = matrices[0].shape
     if len(shape) != 2 or 0 in shape or any(matrix.shape != shape for matrix in matrices):
         shapes = " and ".join(str(list(matrix.shape)) for matrix in matrices)
@@ -96,7 +93,7 @@ def layout_of(machine: KernelRunner, matrices: Sequence[Matrix]) -> PanelLayout:
     if any(packing_of(matrix) != packing for matrix in matrices):
         raise ValueError("a gate and the matrix that it gates must be packed alike")
     check_packing(packing)
-    return PanelLayout(machine, shape[0], shape[1], packing, len(matrices))
+    return PanelLayout(runner, shape[0], shape[1], packing, len(matrices))
 
 
 def check_packing(packing: Packing | None) -> None:
@@ -115,18 +112,18 @@ def _as_bytes(part: Tensor) -> Tensor:
 
 
 class CpuLinear:
-    """Of one matrix, or of a gate and the matrix that it gates."""
+    """The CPU's `Linear`, of one matrix, or of a gate and the matrix that it gates."""
 
     def __init__(
         self,
-        machine: KernelRunner,
+        runner: KernelRunner,
         memory: WeightMemory,
         matrices: Sequence[Matrix],
         bias: Tensor | None = None,
     ) -> None:
-        self._machine = machine
+        self._runner = runner
         self._op = Op.LINEAR if len(matrices) == 1 else Op.GATED_LINEAR
-        self._layout = layout_of(machine, matrices)
+        self._layout = layout_of(runner, matrices)
         self._packing = encode_packing(self._layout.packing)
         self._bias = None if bias is None else self._layout.pack_bias([bias])
         self._weights = self._layout.view(memory.take(self._layout.nbytes))
@@ -134,22 +131,24 @@ class CpuLinear:
 
     def __call__(self, x: Tensor) -> Tensor:
         check("x", x, (None, self._layout.inputs))
-        out = self._machine.output(len(x), self._layout.outputs)
+        out = self._runner.output(len(x), self._layout.outputs)
         fixed = [self._weights, self._bias]
-        self._machine.submit(KernelCall(self._op, [out, x], fixed, (self._packing,)))
+        self._runner.submit(KernelCall(self._op, [out, x], fixed, (self._packing,)))
         return out
 
 
 class CpuEmbedding(CpuLinear):
+    """The CPU's `EmbeddingTable`."""
+
     def embed(self, tokens: Tensor, embeddings: Tensor | None = None) -> Tensor:
         size, width = self._layout.outputs, self._layout.inputs
         check("tokens", tokens, (None,), torch.int64)
         # A recording has only a stand-in, and the executor flattens each step's own.
-        if embeddings is not None and self._machine.recording is None:
+        if embeddings is not None and self._runner.recording is None:
             embeddings = flat_embeddings(embeddings, width)
-        out = self._machine.output(len(tokens), width)
+        out = self._runner.output(len(tokens), width)
         parameters = (self._packing, size)
-        self._machine.submit(
+        self._runner.submit(
             KernelCall(Op.EMBED, [out, tokens, embeddings], [self._weights], parameters)
         )
         return out
@@ -163,21 +162,16 @@ def flat_embeddings(embeddings: Tensor, width: int) -> Tensor:
     return embeddings.cpu().contiguous().view(-1)
 
 
-_UNCLAMPED = (math.nan, math.nan)
-
-
-def slot_bytes(machine: KernelRunner, shape: ExpertShape) -> int:
-    return sum(_part_bytes(machine, shape))
-
-
 class CpuExpertBank:
-    def __init__(self, machine: KernelRunner, shape: ExpertShape, slots: int) -> None:
-        self._machine = machine
+    """The CPU's `ExpertBank`. A slot is the gate and up matrices, the down one, and any biases."""
+
+    def __init__(self, runner: KernelRunner, shape: ExpertShape, slots: int) -> None:
+        self._runner = runner
         self._shape = shape
         self._slots = slots
-        self._layouts = _layouts(machine, shape)
+        self._layouts = _layouts(runner, shape)
         self._packing = encode_packing(shape.packing)
-        sizes = _part_bytes(machine, shape)
+        sizes = expert_part_bytes(runner, shape)
         memory = reserve(slots * sum(sizes), huge_pages=True).view(slots, sum(sizes))
         gated, down, *biases = memory.split_with_sizes(sizes, dim=1)
         self._weights = [self._layouts[0].view(gated), self._layouts[1].view(down)]
@@ -187,7 +181,7 @@ class CpuExpertBank:
         self._check(slot, expert)
         gated, down = self._layouts
         if expert.biases is not None:
-            biases = [bias.to("cpu", self._machine.dtype) for bias in expert.biases]
+            biases = [bias.to("cpu", self._runner.dtype) for bias in expert.biases]
             packed = gated.pack_bias(biases[:2]), down.pack_bias(biases[2:])
             with torch.inference_mode():  # The bank may have been made in that mode.
                 self._biases[0][slot], self._biases[1][slot] = packed
@@ -199,12 +193,12 @@ class CpuExpertBank:
         check("x", x, (None, shape.hidden))
         check("slots", slots, (len(x), None), torch.int32)
         if out is None:
-            out = self._machine.output(*slots.shape, shape.hidden)
+            out = self._runner.output(*slots.shape, shape.hidden)
         check("out", out, (*slots.shape, shape.hidden))
         gated_bias, down_bias = self._biases or (None, None)
         fixed = [self._weights[0], gated_bias, self._weights[1], down_bias]
         parameters = (self._packing, shape.inner, *(shape.clamped or _UNCLAMPED))
-        self._machine.submit(KernelCall(Op.EXPERTS, [out, x, slots], fixed, parameters))
+        self._runner.submit(KernelCall(Op.EXPERTS, [out, x, slots], fixed, parameters))
         return out
 
     def _check(self, slot: int, expert: Expert) -> None:
@@ -227,15 +221,15 @@ class CpuExpertBank:
             )
 
 
-def _layouts(machine: KernelRunner, shape: ExpertShape) -> tuple[PanelLayout, PanelLayout]:
+def _layouts(runner: KernelRunner, shape: ExpertShape) -> tuple[PanelLayout, PanelLayout]:
     if min(shape.hidden, shape.inner) < 1:
         raise ValueError(f"the native kernels cannot serve {shape}")
     check_packing(shape.packing)
-    gated = PanelLayout(machine, shape.inner, shape.hidden, shape.packing, parts=2)
-    return gated, PanelLayout(machine, shape.hidden, shape.inner, shape.packing)
+    gated = PanelLayout(runner, shape.inner, shape.hidden, shape.packing, parts=2)
+    return gated, PanelLayout(runner, shape.hidden, shape.inner, shape.packing)
 
 
-def _part_bytes(machine: KernelRunner, shape: ExpertShape) -> list[int]:
-    layouts = _layouts(machine, shape)
+def expert_part_bytes(runner: KernelRunner, shape: ExpertShape) -> list[int]:
+    layouts = _layouts(runner, shape)
     biases = [layout.columns * torch.float32.itemsize for layout in layouts if shape.bias]
     return [layout.nbytes for layout in layouts] + biases

@@ -1,7 +1,5 @@
 """Memory for weights and pages, straight from the operating system."""
 
-from __future__ import annotations
-
 import contextlib
 import mmap
 
@@ -26,7 +24,7 @@ def reserve(size: int, *, huge_pages: bool) -> Tensor:
 
 
 class WeightMemory:
-    """Hands out zeroed bytes end to end, so that matrices share huge pages.
+    """An allocator that hands out zeroed bytes end to end, so that matrices share huge pages.
 
     They stay out of the allocator's heap, where they would pin the holes left by the originals.
     """

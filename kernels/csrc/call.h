@@ -1,4 +1,4 @@
-// What Python asks of the kernels. native/calls.py writes these structures, and its callers check
+// What Python asks of the kernels. cpu/calls.py writes these structures, and its callers check
 // every shape beforehand; the kernels check the indices that they read from memory.
 #pragma once
 

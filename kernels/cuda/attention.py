@@ -26,7 +26,7 @@ def attention_shapes(caches: Iterable[Cache]) -> set[PagedKV]:
 
 
 class AttentionPlanner:
-    """Makes FlashInfer's wrappers, and plans steps on them.
+    """The owner of FlashInfer's attention wrappers, on which it plans steps.
 
     A wrapper holds one plan, for one shape, so a plan lasts only until the next on its wrapper.
     """
@@ -108,6 +108,8 @@ class AttentionPlanner:
 
 @dataclass(frozen=True)
 class PlannedAttention:
+    """A wrapper that is planned for one step and one shape of attention."""
+
     library: ModuleType
     wrapper: Any
     tables: PageTables  # On the device.

@@ -1,7 +1,5 @@
 """FlashInfer's attention and CUDA graphs, around the reference's other operations."""
 
-from __future__ import annotations
-
 import importlib
 import os
 import shutil
@@ -39,10 +37,12 @@ HEAD_DIMS = (64, 128, 256, 512)
 
 
 class FlashInferUnavailable(Exception):
-    """FlashInfer cannot serve here. The message is one line: the cause, then the remedy."""
+    """A reason why FlashInfer cannot serve here, in one line: the cause, then the remedy."""
 
 
 class FlashInferBackend(ReferenceBackend):
+    """The `Backend` for cards before SM80, and the base of `FusedBackend`."""
+
     name = "flashinfer"
 
     def __init__(self, device: torch.device, dtype: torch.dtype, shapes: Sequence[State]) -> None:
@@ -126,8 +126,8 @@ class FlashInferBackend(ReferenceBackend):
         ):
             qkv = torch.randn(span.length, sum(heads), shape.head_dim, generator=generator)
             q, k, v = qkv.to(self.device, self.dtype).split_with_sizes(heads, dim=1)
-            actual = self.plan([span], [ours]).run(q, k, v, ours, sinks)
-            expected = reference.plan([span], [theirs]).run(q, k, v, theirs, sinks)
+            actual = self.plan([span], [ours]).attend(q, k, v, ours, sinks)
+            expected = reference.plan([span], [theirs]).attend(q, k, v, theirs, sinks)
             differences.append(actual - expected)
         return float(torch.cat(differences).abs().max())
 

@@ -1,6 +1,7 @@
-"""Gated DeltaNet on FlashInfer's kernels where they serve, and on ours elsewhere."""
+"""Gated DeltaNet on FlashInfer's kernels where they serve, and on ours elsewhere.
 
-from __future__ import annotations
+FlashInfer's need the CuTe DSL, and CUDA 13 on compute capability 10.x.
+"""
 
 import importlib
 from collections.abc import Callable, Iterator
@@ -26,6 +27,8 @@ PROBE_STATES = (1, 65, 384)  # Its decode is compiled for three ranges of sequen
 
 
 class DeltaOperands(NamedTuple):
+    """The arguments of `AttentionMetadata.delta_rule`."""
+
     q: Tensor
     k: Tensor
     v: Tensor
@@ -45,28 +48,28 @@ class FlashInferDeltaKernels(NamedTuple):
 
 
 class DeltaKernels:
-    """Chooses when it first sees a shape of layer, which is in the warm-up before any capture.
+    """The choice of kernels for each shape of DeltaNet layer, made when the warm-up meets it.
 
     Only then is the number of key heads known, for which FlashInfer compiles. If either of its
     kernels serves, ours too keeps a head's state as FlashInfer does: a row for each value.
     """
 
     def __init__(self) -> None:
-        self.borrowed: dict[tuple[torch.Size, torch.Size], FlashInferDeltaKernels] = {}
+        self.delegated: dict[tuple[torch.Size, torch.Size], FlashInferDeltaKernels] = {}
         self._log_rates = WeakTensorKeyDictionary()
 
     def run(self, x: DeltaOperands, states: Tensor, slots: SlotTables, resumes: bool) -> Tensor:
         """`resumes` says that every span whose result matters has a source."""
         shape = x.k.shape[1:], x.v.shape[1:]
-        if shape not in self.borrowed:
-            self.borrowed[shape] = self._choose(x)
-        borrowed = self.borrowed[shape]
+        if shape not in self.delegated:
+            self.delegated[shape] = self._choose(x)
+        delegated = self.delegated[shape]
         if len(x.v) > len(slots.sources):
-            kernel = borrowed.prefill
+            kernel = delegated.prefill
         else:  # FlashInfer's decode takes a span with no source for padding, and skips it.
-            kernel = borrowed.decode if resumes else None
+            kernel = delegated.decode if resumes else None
         if kernel is None:
-            return delta_rule(*x, states, slots, key_last=any(borrowed))
+            return delta_rule(*x, states, slots, key_last=any(delegated))
         return kernel(x, states, slots)
 
     def _prefill(self, x: DeltaOperands, states: Tensor, slots: SlotTables) -> Tensor:

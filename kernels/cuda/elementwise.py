@@ -1,9 +1,4 @@
-"""`x * activation(by)`.
-
-RMS norm, of any mix of dtypes, with or without a residual.
-
-RoPE in place, on part of a head or all of it, by one axis or several.
-"""
+"""Triton kernels that work on each row alone: gating, RMS norm and RoPE."""
 
 import torch
 import triton

@@ -1,10 +1,6 @@
-"""Picks each token's experts.
+"""A mixture of experts in Triton: route, group the picks by expert, multiply, and mix.
 
-Groups a step's picks by expert, on the device, into arrays whose sizes the host knows.
-
-A bank of experts, run as two grouped products whatever the routing.
-
-The weighted sum of each token's experts.
+All of it stays on the device, in arrays whose sizes the host knows, so a graph can capture it.
 """
 
 from typing import NamedTuple
@@ -20,6 +16,8 @@ from tailrace.kernels.interface.backend import NO_EXPERT, Expert, ExpertShape, R
 from tailrace.kernels.interface.packed import Matrix, copy_matrix, empty_matrix
 
 _NO_EXPERT = tl.constexpr(NO_EXPERT)
+_BLOCK = 1024
+_FEW_TOKENS = 128  # They are spread over the experts, so each has far fewer.
 
 
 def route(logits: Tensor, router: Router) -> Routing:
@@ -87,10 +85,9 @@ def _route(
     tl.store(weights + token * TOP_K + rank, probability, picked)
 
 
-_BLOCK = 1024
-
-
 class ExpertGroups(NamedTuple):
+    """A step's picks, sorted by expert and cut into tiles."""
+
     order: Tensor  # Indices into the flattened picks, by slot. Those of `NO_EXPERT` are left out.
     tiles: Tensor  # Rows of a slot, and a range of `order` of which a tile takes the first `rows`.
 
@@ -130,9 +127,6 @@ def _group(slots, order, tiles, picks, tile_count, rows, BLOCK: tl.constexpr):
         tl.store(tiles + 3 * tile + 2, end, tile < end_tile)
 
 
-_FEW_TOKENS = 128  # They are spread over the experts, so each has far fewer.
-
-
 class _ExpertProjection(NamedTuple):
     outputs: int
     matrices: Matrix  # The rows of one slot after those of another.
@@ -141,6 +135,8 @@ class _ExpertProjection(NamedTuple):
 
 
 class GroupedExpertBank:
+    """An `ExpertBank` that runs as two grouped products, whatever the routing."""
+
     def __init__(
         self, shape: ExpertShape, slots: int, device: torch.device, dtype: torch.dtype
     ) -> None:

@@ -1,13 +1,4 @@
-"""Finds the float32 weights of norms that FlashInfer's Gemma kernels can take without rounding.
-
-Small uses of FlashInfer's stateless kernels, to compare with the reference's at start.
-
-Each covers every use of one compiled module. It takes a back end and `[3, 256]` values of its own.
-
-The back end from SM80 up: one kernel for each operation that torch would take several for.
-"""
-
-from __future__ import annotations
+"""The back end from SM80 up: one kernel for each operation that torch would take several for."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -40,9 +31,14 @@ from tailrace.kernels.interface.backend import (
 from tailrace.kernels.interface.packed import Matrix, Packed, require_plain
 from tailrace.kernels.reference.backend import ReferenceBackend
 
+log = structlog.get_logger()
+
 
 class CenteredWeights:
-    """Those kernels take 16-bit weights and add one, which is how Qwen's hybrids store theirs."""
+    """A cache of float32 norm weights less one, where 16 bits hold that exactly.
+
+    FlashInfer's Gemma kernels take them in that form, which is how Qwen's hybrids store theirs.
+    """
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
@@ -76,6 +72,7 @@ def _rope(backend: Backend, x: Tensor) -> Tensor:
     return x
 
 
+# Each covers every use of one of FlashInfer's compiled modules, on `[3, 256]` values of its own.
 PROBES: dict[str, Callable[[Backend, Tensor], Tensor]] = {
     "rmsnorm": _norms,
     "rope": _rope,
@@ -83,25 +80,25 @@ PROBES: dict[str, Callable[[Backend, Tensor], Tensor]] = {
 }
 
 
-log = structlog.get_logger()
-
-
 class FusedBackend(FlashInferBackend):
-    """FlashInfer's kernel serves if it takes the operands and passed at start. Else ours does."""
+    """The `Backend` that uses FlashInfer's kernels where it can, and our Triton ones elsewhere.
+
+    One of FlashInfer's serves if it takes the operands, and passed its probe at start.
+    """
 
     unpacks = False
 
     def __init__(self, device: torch.device, dtype: torch.dtype, shapes: Sequence[State]) -> None:
         super().__init__(device, dtype, shapes)
         self._check_triton()
-        self._centred = CenteredWeights(dtype)
-        self.borrowed = set(PROBES)
+        self._centered = CenteredWeights(dtype)
+        self.delegated = set(PROBES)
         with ThreadPoolExecutor() as pool:  # Each waits for a compiler of its own.
             faults = dict(zip(PROBES, pool.map(self._fault, PROBES.values()), strict=True))
         for name, fault in faults.items():
             if fault is not None:
                 log.info("Using our kernel in place of FlashInfer's", kernel=name, reason=fault)
-                self.borrowed.remove(name)
+                self.delegated.remove(name)
 
     def linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
         if isinstance(weight, Packed):
@@ -116,7 +113,7 @@ class FusedBackend(FlashInferBackend):
         def project(x: Tensor) -> Tensor:
             pairs = functional.linear(x, both)
             gated, plain = pairs.chunk(2, dim=-1)
-            if not self._borrows("silu_and_mul", plain):
+            if not self._delegates("silu_and_mul", plain):
                 return self.gate(plain, gated, "silu")
             out: Tensor = self._library.silu_and_mul(pairs)
             return out
@@ -129,20 +126,20 @@ class FusedBackend(FlashInferBackend):
         return super().vocabulary(weight)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        if self._borrows("rmsnorm", x, weight):
+        if self._delegates("rmsnorm", x, weight):
             # Its other kernels need compilers that may be missing, and vary with the row count.
             out: Tensor = self._library.rmsnorm(x, weight, eps, backend="cuda")
             return out
-        if (stored := self._centred_for(weight, x)) is not None:
-            centred: Tensor = self._library.gemma_rmsnorm(x, stored, eps)
-            return centred
+        if (stored := self._centered_for(weight, x)) is not None:
+            centered: Tensor = self._library.gemma_rmsnorm(x, stored, eps)
+            return centered
         return rms_norm(x, None, weight, eps, self.dtype)
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        if x.ndim == 2 and self._borrows("rmsnorm", x, residual, weight):
+        if x.ndim == 2 and self._delegates("rmsnorm", x, residual, weight):
             self._library.fused_add_rmsnorm(x, residual, weight, eps)
             return x
-        if (stored := self._centred_for(weight, x, residual)) is not None:
+        if (stored := self._centered_for(weight, x, residual)) is not None:
             self._library.gemma_fused_add_rmsnorm(x, residual, stored, eps)
             return x
         return rms_norm(x, residual, weight, eps, self.dtype)
@@ -153,7 +150,7 @@ class FusedBackend(FlashInferBackend):
         size = q.shape[-1]
         # Each half of what turns must be whole vectors, of up to 16 elements.
         plain = axes is None and table.shape[1] % 32 == 0 and q.stride(1) == k.stride(1) == size
-        if plain and size in HEAD_DIMS and self._borrows("rope", q, k):
+        if plain and size in HEAD_DIMS and self._delegates("rope", q, k):
             self._library.apply_rope_with_cos_sin_cache_inplace(
                 positions.contiguous(), q.flatten(1), k.flatten(1), size, table
             )
@@ -176,15 +173,15 @@ class FusedBackend(FlashInferBackend):
         with torch.cuda.device(self.device):
             return sample(logits, draws)
 
-    def _borrows(self, kernel: str, *operands: Tensor) -> bool:
-        return kernel in self.borrowed and all(
+    def _delegates(self, kernel: str, *operands: Tensor) -> bool:
+        return kernel in self.delegated and all(
             x.dtype == self.dtype and x.numel() and x.shape[-1] % 8 == 0 and is_aligned(x)
             for x in operands
         )
 
-    def _centred_for(self, weight: Tensor, *operands: Tensor) -> Tensor | None:
-        takes = operands[0].ndim == 2 and self._borrows("rmsnorm", *operands)
-        return self._centred.less_one(weight) if takes else None
+    def _centered_for(self, weight: Tensor, *operands: Tensor) -> Tensor | None:
+        takes = operands[0].ndim == 2 and self._delegates("rmsnorm", *operands)
+        return self._centered.less_one(weight) if takes else None
 
     def _check_triton(self) -> None:
         try:

@@ -1,9 +1,4 @@
-"""The operations that carry state from one step to the next.
-
-Decode steps as CUDA graphs, which spare the host the launch of each kernel.
-"""
-
-from __future__ import annotations
+"""Decode steps as CUDA graphs, which spare the host the launch of each kernel."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -42,15 +37,22 @@ from tailrace.kernels.interface.backend import (
     State,
 )
 
+# Past the largest, a step takes so long that launches no longer matter.
+BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+# Sequences that share a prefix each list its pages, so the pool's size is no bound on a table's.
+MAX_TABLE_PAGES = 2**22
+
 
 @dataclass(frozen=True)
 class CudaMetadata:
+    """The GPU's `AttentionMetadata`, for a graph or for a step without one."""
+
     attention: dict[State, PlannedAttention]
     slots: SlotTables
     delta: DeltaKernels
     resumes: bool  # Every span but a graph's padding has a source.
 
-    def run(
+    def attend(
         self, q: Tensor, k: Tensor, v: Tensor, cache: Cache, sinks: Tensor | None = None
     ) -> Tensor:
         return self.attention[cache.shape].run(q, k, v, cache.data, sinks)
@@ -66,14 +68,8 @@ class CudaMetadata:
         )
 
 
-# Past the largest, a step takes so long that launches no longer matter.
-BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
-# Sequences that share a prefix each list its pages, so the pool's size is no bound on a table's.
-MAX_TABLE_PAGES = 2**22
-
-
 class NotCaptured(Exception):
-    """Raised on every rank or on none, after the same collectives."""
+    """A failure to capture graphs, raised on every rank or on none, after the same collectives."""
 
 
 class _Graph(NamedTuple):
@@ -83,7 +79,7 @@ class _Graph(NamedTuple):
 
 
 class DecodeGraphs:
-    """One graph for each batch size. All of them share their page tables and their logits.
+    """One CUDA graph for each batch size. All of them share their page tables and their logits.
 
     A step is padded to the next size with one-token sequences on each cache's last page or slot.
     That changes the size of its collectives, so all ranks must replay the same steps.

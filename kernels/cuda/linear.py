@@ -30,7 +30,7 @@ _EMBED_ROWS, _EMBED_DEPTH = 8, 256
 
 
 class PackedLinear:
-    """If `gated`, rows of the gate and of the up matrix alternate."""
+    """A `Linear` of packed weights. If `gated`, rows of the gate and the up matrix alternate."""
 
     def __init__(
         self,
@@ -113,6 +113,8 @@ class PackedLinear:
 
 
 class PackedEmbedding:
+    """An `EmbeddingTable` of packed weights."""
+
     def __init__(self, weight: Packed, dtype: torch.dtype) -> None:
         weight = weight.contiguous()
         self._matrix = matrix_arguments(weight)

@@ -1,4 +1,4 @@
-"""How a kernel that is tried at start is judged, and its failure told."""
+"""Judges a kernel that is tried at start, and words its failure."""
 
 from torch import Tensor
 

@@ -1,11 +1,10 @@
-"""Reads tiles of a packed matrix, as `Packed.unpack` defines them. No other kernel knows the codes.
+"""One tile of `x @ matrix.T`, which each kernel wraps in its own choice of rows and ending.
 
-Codes are read as 32-bit words, and become floats by moving bits: a card converts integers at a
-fraction of that rate, and SM80 has no 8-bit floats. A weight is worked out in float32 and then
-rounded once, so a scale may lie far outside the range of float16. E4M3's NaN, which no sound
-checkpoint holds, reads as 480: looking for it would slow every product.
-
-One tile of `x @ matrix.T`: the loop that a kernel wraps in its own choice of rows and ending.
+Only this file knows the codes of a packed matrix, as `Packed.unpack` defines them. They are read as
+32-bit words, and become floats by moving bits: a card converts integers at a fraction of that rate,
+and SM80 has no 8-bit floats. A weight is worked out in float32 and then rounded once, so a scale
+may lie far outside the range of float16. E4M3's NaN, which no sound checkpoint holds, reads as 480:
+looking for it would slow every product.
 """
 
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ import triton.language as tl
 from tailrace.kernels.interface.packed import CODINGS, Matrix, Packed
 
 _BYTE_SCALES = {torch.float8_e4m3fn: "e4m3", torch.float8_e8m0fnu: "e8m0"}
+_STAGES = 3  # This many of any tile fit the smallest cards' 99 KiB of shared memory.
 
 
 def matrix_arguments(matrix: Matrix) -> dict[str, Any]:
@@ -155,10 +155,9 @@ def _small_float(words, AT: tl.constexpr, BITS: tl.constexpr):
     return (halves >> (AT - AT % 16)).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
 
 
-_STAGES = 3  # This many of any tile fit the smallest cards' 99 KiB of shared memory.
-
-
 class Tile(NamedTuple):
+    """One program's part of a product. Its sizes follow from a card's limits, not from timing."""
+
     rows: int
     columns: int
     depth_bytes: int  # Of a row of activations.

@@ -1,6 +1,6 @@
-"""A causal convolution over each span, which begins from the inputs that its slot holds.
+"""Triton kernels with recurrent state: the causal convolution, and Gated DeltaNet.
 
-Gated DeltaNet. A program keeps some columns of one head's state in registers over a span.
+For DeltaNet, a program keeps some columns of one head's state in registers over a span.
 """
 
 import triton
@@ -14,6 +14,7 @@ from tailrace.kernels.interface.backend import Convolution, Decay
 _TOKENS = 8
 _CHANNELS = 128
 _GROUP_INPUTS = 8
+_COLUMNS = 16
 
 
 def convolve(x: Tensor, convolution: Convolution, states: Tensor, slots: SlotTables) -> Tensor:
@@ -42,7 +43,7 @@ def convolve(x: Tensor, convolution: Convolution, states: Tensor, slots: SlotTab
         BLOCK=block,
     )
     # A launch of its own, since a span's target may be the source that other programs read.
-    _remember[(len(slots.sources), blocks(channels, _CHANNELS))](
+    _store_inputs[(len(slots.sources), blocks(channels, _CHANNELS))](
         x,
         x.stride(),
         states,
@@ -103,7 +104,7 @@ def _convolve(
 
 
 @triton.jit
-def _remember(
+def _store_inputs(
     x,
     strides,
     states,
@@ -134,9 +135,6 @@ def _input(
     new = tl.load(x + at * strides[0] + channel * strides[1], mask & (at >= first), 0.0)
     past = states + (source * KEPT + KEPT + at - first) * CHANNELS + channel
     return new.to(tl.float32) + tl.load(past, mask & (tl.where(at < first, source, -1) >= 0), 0.0)
-
-
-_COLUMNS = 16
 
 
 def delta_rule(

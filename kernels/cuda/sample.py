@@ -1,4 +1,4 @@
-"""`kernels.sampling` in one launch. A program takes a row, and finds its cutoffs by bisection."""
+"""`reference.sampling` in one launch. A program takes a row, and finds its cutoffs by bisection."""
 
 from collections.abc import Sequence
 

@@ -1,0 +1,1 @@
+"""What models and back ends have in common. It imports no back end."""

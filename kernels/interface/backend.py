@@ -1,8 +1,4 @@
-"""What a layer keeps of a sequence's past, and how a step says where that lies.
-
-The vocabulary of a mixture of experts: route, run the chosen experts, and mix their outputs.
-
-What a model may ask of a back end.
+"""What a model may ask of a back end, and how a step says where each sequence's state lies.
 
 Activations are tensors with one row per token of the step. A back end picks their dtype, and may
 record a step's calls and replay them. So between calls a model takes views (`view`, `split`,
@@ -96,10 +92,10 @@ NO_EXPERT = -1
 
 @dataclass(frozen=True)
 class Router:
-    """Takes the softmax of a row of logits, and picks the `top_k` highest of that plus `bias`.
+    """A layer's rule for picking experts: the `top_k` highest of `softmax(logits) + bias`.
 
-    Of equals, the first wins. A pick's weight is its probability, without the bias. Logits past
-    the first `experts` stand for skipping the layer, and give `NO_EXPERT`.
+    Of equals, the first wins. A pick's weight is its probability, without the bias. Logits past the
+    first `experts` stand for skipping the layer, and give `NO_EXPERT`.
 
     Where a device has only the experts `held`, they are numbered from the first of these. Any other
     pick is `NO_EXPERT`, and still counts when the weights are normalised.
@@ -117,12 +113,14 @@ class Router:
 
 
 class Routing(NamedTuple):
+    """The experts that each token picked, and their weights."""
+
     experts: Tensor  # `[tokens, top_k]`, int32, best first. In range even where logits are NaN.
     weights: Tensor  # `[tokens, top_k]`, float32.
 
 
 class Clamped(NamedTuple):
-    """`g * sigmoid(alpha * g) * (u + 1)`, where the gate `g <= limit`, and `|u| <= limit`."""
+    """gpt-oss's activation, `g * sigmoid(alpha * g) * (u + 1)`, with `g` and `|u|` clamped."""
 
     limit: float
     alpha: float
@@ -130,6 +128,8 @@ class Clamped(NamedTuple):
 
 @dataclass(frozen=True)
 class ExpertShape:
+    """The sizes and format that all experts of a bank share."""
+
     hidden: int
     inner: int
     bias: bool = False
@@ -138,7 +138,7 @@ class ExpertShape:
 
 
 class Expert(NamedTuple):
-    """`gate` and `up` are `[inner, hidden]`, and `down` is `[hidden, inner]`."""
+    """One expert's weights. `gate` and `up` are `[inner, hidden]`, `down` is `[hidden, inner]`."""
 
     gate: Matrix
     up: Matrix
@@ -168,6 +168,8 @@ Activation = Literal["silu", "sigmoid", "gelu"]  # The exact GELU, not its tanh 
 
 @dataclass
 class ForwardBatch:
+    """The tokens of one step, on the host: an `Executor`'s argument."""
+
     tokens: list[int]  # The spans' new tokens, end to end. `-1 - i` is row `i` of `embeddings`.
     spans: list[SequenceMetadata]
     rows: list[int]  # Indices into `tokens` whose logits are wanted, ascending. May be empty.
@@ -176,7 +178,7 @@ class ForwardBatch:
 
 
 class Draw(NamedTuple):
-    """How to pick one token from one row of logits. `kernels.sampling` defines the result."""
+    """How to pick one token from one row of logits. `reference.sampling` defines the result."""
 
     key: int  # Unsigned, 64 bits.
     temperature: float = 0.0  # 0 takes the first of the highest logits.
@@ -206,7 +208,7 @@ class EmbeddingTable(Protocol):
 
 
 class Convolution(NamedTuple):
-    """Causal, over tokens, with zeros before a sequence's first. The tensors are float32."""
+    """The float32 weights of a causal convolution over tokens, with zeros before the first."""
 
     weight: Tensor  # `[taps, inputs of a group, channels]`. The last tap takes the current token.
     bias: Tensor | None = None
@@ -214,7 +216,7 @@ class Convolution(NamedTuple):
 
 
 class Decay(NamedTuple):
-    """A head keeps `exp(-rate * softplus(a + bias))` of its state. Float32, for each value head."""
+    """DeltaNet's float32 decay: a head keeps `exp(-rate * softplus(a + bias))` of its state."""
 
     rate: Tensor
     bias: Tensor
@@ -223,7 +225,7 @@ class Decay(NamedTuple):
 class AttentionMetadata(Protocol):
     """Where a step's sequences keep their state, prepared once for all layers."""
 
-    def run(
+    def attend(
         self, q: Tensor, k: Tensor, v: Tensor, cache: Cache, sinks: Tensor | None = None
     ) -> Tensor:
         """Append `k` and `v` to the cache, then attend causally over each span's pages.
@@ -249,7 +251,7 @@ class AttentionMetadata(Protocol):
 
 @dataclass(frozen=True)
 class ModelInputs:
-    """A step, on the device. The tensors of indices are int64."""
+    """A `ForwardBatch` on the device. The tensors of indices are int64."""
 
     tokens: Tensor
     positions: Tensor
@@ -270,7 +272,10 @@ Agree = Callable[[bool], bool]
 
 
 class Backend(Protocol):
-    """Weights are given on the device, in `dtype` or packed. The caller keeps no copy of them."""
+    """The kernels of one kind of device: every operation that a model is written in.
+
+    Weights are given on the device, in `dtype` or packed. The caller keeps no copy of them.
+    """
 
     name: str
     device: torch.device
@@ -340,7 +345,7 @@ class Backend(Protocol):
         """`[tokens, width]` tensors of one dtype, side by side."""
 
     def blank(self, like: Tensor, width: int | None = None) -> Tensor:
-        """Room for a detour's result. It has the dtype and shape of `like`, or `width` columns."""
+        """Room for a collective's result: a tensor as `like`, or with `width` columns."""
 
     def collective(self, function: Callable[..., None], *operands: Tensor) -> None:
         """Calls `function(*operands)` at this point of every step, for ranks to exchange results.

@@ -1,6 +1,6 @@
-"""Weights in fewer bits, in a form that belongs to no back end. `Packed.unpack` defines them.
+"""Quantized weights, in a form that belongs to no back end. `Packed.unpack` defines them.
 
-Rounds weights to a few bits as they are loaded, with no calibration.
+`quantize_matrix` makes them for `--quantize`, as they are loaded and with no calibration.
 """
 
 from __future__ import annotations
@@ -24,6 +24,8 @@ RUN = 16
 
 
 class Coding(NamedTuple):
+    """How one kind of code is written into bytes, and read back."""
+
     bits: int
     encode: Callable[[Tensor], Tensor]  # From values that the codes hold exactly, to bytes.
     decode: Callable[[Tensor], Tensor]
@@ -61,11 +63,13 @@ CODINGS: dict[Codes, Coding] = {
 
 @dataclass(frozen=True)
 class Packing:
+    """The format of a quantized matrix: its codes, and what scales them."""
+
     codes: Codes
     group: int  # Neighbouring inputs of one output that share a scale.
     scale_dtype: torch.dtype  # Of 16 or 32 bits; for fp4 codes, float8_e4m3fn or float8_e8m0fnu.
     # Lets a back end round them to 8 bits, for integer products. It is all that tells the int4 of
-    # `quantise` from a checkpoint's.
+    # `quantize_matrix` from a checkpoint's.
     rounds_activations: bool = False
     # A promise about the Euclidean length of each `RUN` of codes, which bounds their products.
     max_norm: int | None = None
@@ -98,7 +102,7 @@ class Packing:
 
 @dataclass(frozen=True)
 class Packed:
-    """An `[outputs, inputs]` matrix. Each row's last group is filled up with finite codes."""
+    """A quantized `[outputs, inputs]` matrix. A row's last group is filled up with finite codes."""
 
     packing: Packing
     inputs: int

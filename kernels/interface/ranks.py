@@ -1,7 +1,5 @@
 """The processes that run one model together, and how they combine their results."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

@@ -1,9 +1,4 @@
-"""The layout of the reference's KV pages, and what an 8-bit cache makes of keys and values.
-
-The operations that carry state from one step to the next, a span at a time.
-"""
-
-from __future__ import annotations
+"""Attention, convolution and DeltaNet in torch, and the layout of KV pages."""
 
 from collections.abc import Iterator, Sequence
 
@@ -24,6 +19,7 @@ _HEAD_MULTIPLE = 16
 _LARGEST = 127
 _SMALLEST_TOP = 1e-20  # Spares a head of zeros a division by zero.
 _SCALE_BYTES = torch.float32.itemsize
+_CHUNK = 64
 
 
 def page_layout(shape: PagedKV, page_size: int, dtype: torch.dtype) -> tuple[int, ...]:
@@ -74,10 +70,9 @@ def _rotate(x: Tensor) -> Tensor:
     return (x.reshape(-1, size) @ matrix).view(x.shape)
 
 
-_CHUNK = 64
-
-
 class ReferenceMetadata:
+    """The reference's `AttentionMetadata`."""
+
     def __init__(
         self, spans: Sequence[SequenceMetadata], page_size: int, device: torch.device
     ) -> None:
@@ -86,7 +81,7 @@ class ReferenceMetadata:
         self._device = device
         self._histories: dict[PagedKV, list[tuple[Tensor, Tensor, Tensor]]] = {}
 
-    def run(
+    def attend(
         self, q: Tensor, k: Tensor, v: Tensor, cache: Cache, sinks: Tensor | None = None
     ) -> Tensor:
         shape = cache.shape

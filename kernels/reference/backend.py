@@ -1,7 +1,5 @@
 """The reference's operations that have no state."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 
@@ -11,6 +9,7 @@ from torch.nn import functional
 
 from tailrace.kernels.interface.backend import (
     AXES,
+    NO_EXPERT,
     Activation,
     Agree,
     AttentionMetadata,
@@ -31,9 +30,9 @@ from tailrace.kernels.interface.backend import (
     State,
 )
 from tailrace.kernels.interface.packed import Matrix, concatenate
-from tailrace.kernels.reference import experts, sampling
+from tailrace.kernels.reference import sampling
 from tailrace.kernels.reference.attention import ReferenceMetadata, page_layout
-from tailrace.kernels.reference.linear import ReferenceEmbedding, project
+from tailrace.kernels.reference.linear import ReferenceEmbedding, ReferenceExpertBank, project
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -43,6 +42,8 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 class ReferenceBackend:
+    """The `Backend` in plain torch, to which the others are held."""
+
     name = "reference"
     page_size = 16
     unpacks = True
@@ -103,16 +104,27 @@ class ReferenceBackend:
         return (matrix @ x.float()).to(x.dtype)
 
     def route(self, logits: Tensor, router: Router) -> Routing:
-        return experts.route(logits, router)
+        probabilities = logits.float().softmax(dim=-1)
+        scores = probabilities if router.bias is None else probabilities + router.bias
+        picks = scores.argsort(dim=-1, descending=True, stable=True)[:, : router.top_k]
+        weights = probabilities.gather(-1, picks)
+        if router.normalize:
+            weights = weights / weights.sum(dim=-1, keepdim=True)
+        held = router.local
+        elsewhere = (picks < held.start) | (picks >= held.stop)
+        return Routing((picks - held.start).masked_fill(elsewhere, NO_EXPERT).int(), weights)
 
     def expert_bytes(self, shape: ExpertShape) -> int:
-        return experts.slot_bytes(shape, self.dtype)
+        bank = ReferenceExpertBank(shape, 1, torch.device("meta"), self.dtype)
+        return sum(stack.nbytes for stack in bank.stacks)
 
     def expert_bank(self, shape: ExpertShape, slots: int) -> ExpertBank:
-        return experts.ReferenceExpertBank(shape, slots, self.device, self.dtype)
+        return ReferenceExpertBank(shape, slots, self.device, self.dtype)
 
     def mix_experts(self, outputs: Tensor, routing: Routing) -> Tensor:
-        return experts.mix(outputs, routing)
+        weighted = outputs * routing.weights[..., None]
+        skipped = routing.experts[..., None] == NO_EXPERT
+        return weighted.masked_fill(skipped, 0).sum(dim=1).to(outputs.dtype)
 
     def select(self, x: Tensor, rows: Tensor) -> Tensor:
         return x[rows]

@@ -1,14 +1,13 @@
 """Products with a matrix, packed or not. Activations are never rounded here."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tailrace.kernels.interface.packed import Matrix, Packed
+from tailrace.kernels.interface.backend import NO_EXPERT, Expert, ExpertShape
+from tailrace.kernels.interface.packed import Matrix, Packed, copy_matrix, empty_matrix
 
 _UNPACKED_AT_ONCE = 1 << 22  # Weights. A vocabulary unpacked whole would take gigabytes.
 
@@ -27,6 +26,8 @@ def project(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
 
 @dataclass(frozen=True)
 class ReferenceEmbedding:
+    """The reference's `EmbeddingTable`."""
+
     weight: Matrix
     dtype: torch.dtype
 
@@ -43,3 +44,47 @@ class ReferenceEmbedding:
     def _rows(self, tokens: Tensor) -> Tensor:
         rows = self.weight[tokens]
         return rows.unpack(self.dtype) if isinstance(rows, Packed) else rows
+
+
+class ReferenceExpertBank:
+    """An `ExpertBank` that runs one expert at a time."""
+
+    def __init__(
+        self, shape: ExpertShape, slots: int, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        sizes = [(slots * shape.inner, shape.hidden)] * 2 + [(slots * shape.hidden, shape.inner)]
+        self._shape = shape
+        self._biases = [torch.empty(n, device=device, dtype=dtype) for n, _ in sizes if shape.bias]
+        # The gate, up and down matrices, then any biases. Each has the rows of every slot in turn.
+        self.stacks = [empty_matrix(shape.packing, *size, device, dtype) for size in sizes]
+        self.stacks += self._biases
+
+    def load(self, slot: int, expert: Expert) -> None:
+        parts = (expert.gate, expert.up, expert.down, *(expert.biases or ()))
+        for index, (stack, part) in enumerate(zip(self.stacks, parts, strict=True)):
+            copy_matrix(stack[self._rows(slot, index % 3)], part)
+
+    def __call__(self, x: Tensor, slots: Tensor, out: Tensor | None = None) -> Tensor:
+        if out is None:
+            out = x.new_empty(*slots.shape, self._shape.hidden)
+        for slot in set(slots.flatten().tolist()) - {NO_EXPERT}:
+            tokens, picks = torch.where(slots == slot)
+            out[tokens, picks] = self._run(slot, x[tokens])
+        return out
+
+    def _rows(self, slot: int, part: int) -> slice:
+        outputs = self._shape.hidden if part == 2 else self._shape.inner
+        return slice(slot * outputs, (slot + 1) * outputs)
+
+    def _run(self, slot: int, x: Tensor) -> Tensor:
+        def apply(part: int, x: Tensor) -> Tensor:
+            rows = self._rows(slot, part)
+            bias = self._biases[part][rows] if self._shape.bias else None
+            return project(x, self.stacks[part][rows], bias)
+
+        gate, up = apply(0, x), apply(1, x)
+        if self._shape.clamped is None:
+            return apply(2, functional.silu(gate) * up)
+        limit, alpha = self._shape.clamped
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        return apply(2, gate * torch.sigmoid(alpha * gate) * (up + 1))

@@ -5,8 +5,6 @@ and take the highest. The noise is a hash of the draw's key and the token's id, 
 neither the batch nor any earlier draw. Logs are replayed against this definition: do not change it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

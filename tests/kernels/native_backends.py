@@ -94,3 +94,9 @@ def _built(command, folders):
             subprocess.run([*command, "-o", unfinished], check=True)
             unfinished.rename(library)
     return library
+
+
+def arm_cases(*rows):
+    """Smaller cases for the NEON path, under qemu-user. Each is a test and its last arguments."""
+    named = [pytest.param(test, rest, id=test.__name__[len("test_") :]) for test, *rest in rows]
+    return pytest.mark.parametrize(("check", "arguments"), named)

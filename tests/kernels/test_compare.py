@@ -4,7 +4,7 @@ import torch
 from tailrace.kernels.compare import CASES, TOLERANCE, difference
 from tailrace.kernels.reference.attention import ReferenceMetadata
 from tailrace.kernels.reference.backend import ReferenceBackend
-from tailrace.kernels.reference.experts import ReferenceExpertBank
+from tailrace.kernels.reference.linear import ReferenceExpertBank
 from tests.kernels.cuda import flashinfer_stand_in
 
 CPU = torch.device("cpu")
@@ -21,7 +21,7 @@ def wrong_cases(backend):
 def test_native_kernels_agree_on_every_instruction_set(dtype, int8_cache):
     native = pytest.importorskip("tailrace.kernels.cpu.backend")
     for isa in native.instruction_sets():
-        assert not wrong_cases(native.NativeBackend(dtype, 1, isa, int8_cache=int8_cache))
+        assert not wrong_cases(native.CpuBackend(dtype, 1, isa, int8_cache=int8_cache))
 
 
 def test_rounding_to_bfloat16_is_within_the_tolerance():
@@ -72,7 +72,7 @@ def swapped_slots(real, shape, slots):
 
 def without_sinks(real, spans, caches):
     plan = real(spans, caches)
-    plan.run = lambda q, k, v, cache, sinks=None: ReferenceMetadata.run(plan, q, k, v, cache)
+    plan.attend = lambda q, k, v, cache, sinks=None: ReferenceMetadata.attend(plan, q, k, v, cache)
     return plan
 
 

@@ -1,7 +1,5 @@
 """A follower's process. It lasts as long as rank 0, which is its parent, and no longer."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import os

@@ -20,7 +20,7 @@ from tailrace.worker.utils.devices import is_out_of_memory
 
 
 class RanksDiverged(Exception):
-    """The ranks can no longer tell which of their collectives belong together."""
+    """A failure after which the ranks cannot tell which of their collectives belong together."""
 
 
 @dataclass(frozen=True)

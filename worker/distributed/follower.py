@@ -1,7 +1,5 @@
 """A follower's work: hold a share of the model, and carry out rank 0's commands."""
 
-from __future__ import annotations
-
 import gc
 import traceback
 from multiprocessing.connection import Connection

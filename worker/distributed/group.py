@@ -1,7 +1,5 @@
 """Rank 0's side of the group: it starts the followers, talks to them, and exits with them."""
 
-from __future__ import annotations
-
 import os
 import pickle
 import shutil

@@ -1,7 +1,5 @@
 """How ranks watch each other. It needs no torch, so a follower watches from its first moment."""
 
-from __future__ import annotations
-
 import mmap
 import signal
 import time

@@ -1,7 +1,5 @@
 """A model whose shares lie with a group's ranks. To the engine it is like any other."""
 
-from __future__ import annotations
-
 import itertools
 import weakref
 from collections import deque

@@ -1,7 +1,5 @@
 """Where each rank runs, and how the ranks find each other."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Iterator

@@ -1,1 +1,1 @@
-"""The loader, and the layers over the kernel interface from which `families` are built."""
+"""Models: `checkpoint` opens one, `loader` builds it, and `interface` is what the engine sees."""

@@ -42,15 +42,17 @@ Vet = Callable[[ModelConfig | None], None]
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint(ABC):
+    """A folder of config and weights, and what can be known of its model without loading it."""
+
     folder: Path
     fields: dict[str, Any]  # Of config.json, with the overrides.
     weights: Weights
-    spare: UnusedTensors
+    unused: UnusedTensors
     dtype: torch.dtype  # As stored.
     vocab_size: int
     max_positions: int
     generation: GenerationConfig
-    fingerprint: str  # Equal for the same config and weights, wherever they lie.
+    fingerprint: str  # Of the config and samples of the weights. It is part of a pool's id.
 
     @staticmethod
     def open(
@@ -70,14 +72,18 @@ class Checkpoint(ABC):
         family = find_family(source.fields)
         if family is None:
             vet(None)
-            return _open_fallback(source, "The architecture has no native file", trust_remote_code)
+            return _open_through_transformers(
+                source, "The architecture has no native file", trust_remote_code
+            )
         methods.parse(methods.in_config(source.fields))  # Refuses before any download.
         try:
             config = native_config(family.config, source.written, overrides or {})
         except NotNative as error:
             vet(None)
             cause = str(error).partition("; ")[0]
-            return _open_fallback(source, f"{cause} by the native file", trust_remote_code)
+            return _open_through_transformers(
+                source, f"{cause} by the native file", trust_remote_code
+            )
         vet(config)
         described = source.complete(config.vocab_size, config.max_positions, config.eos_token_id)
         return NativeCheckpoint(family=family, config=config, **described)
@@ -106,6 +112,8 @@ class Checkpoint(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class NativeCheckpoint(Checkpoint):
+    """A checkpoint that one of our own families runs."""
+
     family: Family
     config: ModelConfig
 
@@ -138,6 +146,8 @@ class NativeCheckpoint(Checkpoint):
 
 @dataclass(frozen=True, kw_only=True)
 class TransformersCheckpoint(Checkpoint):
+    """A checkpoint that runs through transformers' model code."""
+
     architecture: Architecture
     reason: str  # Why it does not run natively.
 
@@ -192,7 +202,7 @@ class _CheckpointFolder:
             "folder": self.folder,
             "fields": self.fields,
             "weights": weights,
-            "spare": UnusedTensors(weights, self.written, self.fields),
+            "unused": UnusedTensors(weights, self.written, self.fields),
             "dtype": weights.dtype,
             "vocab_size": vocab_size,
             "max_positions": max_positions,
@@ -201,7 +211,7 @@ class _CheckpointFolder:
         }
 
 
-def _open_fallback(
+def _open_through_transformers(
     source: _CheckpointFolder, reason: str, trust_remote_code: bool
 ) -> TransformersCheckpoint:
     if scheme := methods.in_config(source.fields):

@@ -1,7 +1,5 @@
 """A loaded model, as the engine sees it: how much memory its state takes, and how to run it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,7 +8,7 @@ from tailrace.kernels.interface.backend import Executor
 
 @dataclass(frozen=True)
 class Footprint:
-    """Bytes over all layers. Zero means that the model has no state of that kind."""
+    """The bytes of one page or slot, over all layers. Zero means no state of that kind."""
 
     page: int = 0
     window_page: int = 0
@@ -21,7 +19,7 @@ class Footprint:
 
 @dataclass(frozen=True)
 class Capacity:
-    """A step's spans name only pages and slots below these numbers."""
+    """The size of a KV cache, in pages and slots. A step names only those below these numbers."""
 
     pages: int
     window_pages: int = 0
@@ -29,6 +27,8 @@ class Capacity:
 
 
 class LanguageModel(Protocol):
+    """A model whose weights are loaded, on one rank or several."""
+
     @property
     def implementation(self) -> str:
         """`native` or `transformers`."""

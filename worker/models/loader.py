@@ -1,11 +1,4 @@
-"""How much memory a native model's weights will take, before any is read.
-
-A model of one of our own families, built on a back end.
-
-Builds a checkpoint's model, by whichever implementation can run it.
-"""
-
-from __future__ import annotations
+"""Builds a checkpoint's model on a back end, once it is known that the weights will fit."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -37,8 +30,12 @@ from tailrace.worker.utils.memory import trim_heap
 
 _WORTH_NAMING = 0.9  # Rounding what a quantised checkpoint left plain seldom saves more.
 
+log = structlog.get_logger()
+
 
 class MemoryNeed(NamedTuple):
+    """The bytes that a model's weights will take on each rank."""
+
     size: int
     remedy: str  # If that is too much.
 
@@ -109,11 +106,10 @@ def _layer(expert_tensor: str) -> str:
     return expert_tensor.partition(".experts.")[0] + ".experts"
 
 
-log = structlog.get_logger()
-
-
 @dataclass(frozen=True)
 class NativeModel:
+    """The `LanguageModel` of one of our own families, or one rank's share of it."""
+
     backend: Backend
     state: Sequence[State]  # `forward` takes one cache for each.
     forward: Forward
@@ -181,8 +177,8 @@ def load_model(
     builder = Builder(checkpoint.config, matrices, max_positions, ranks, checkpoint.shared_table)
     try:
         forward = checkpoint.family.build(checkpoint.config, builder)
-        checkpoint.spare.check_text(builder.unread)
-        builder.pool.load(expert_cache)
+        checkpoint.unused.check_text(builder.unread)
+        builder.expert_loader.load(expert_cache)
     except (MemoryError, OSError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
@@ -194,7 +190,7 @@ def load_model(
     torch.cuda.empty_cache()
     trim_heap()
     state = checkpoint.rank_shapes(ranks.size)
-    return NativeModel(backend, state, forward, builder.pool.cache, ranks)
+    return NativeModel(backend, state, forward, builder.expert_loader.cache, ranks)
 
 
 def _load_through_transformers(
@@ -207,7 +203,7 @@ def _load_through_transformers(
     )
     require_room(checkpoint.parameters * backend.dtype.itemsize, backend.device)
     architecture, files = checkpoint.architecture, checkpoint.weights.files
-    module = architecture.load(files, checkpoint.spare, backend.device, backend.dtype)
+    module = architecture.load(files, checkpoint.unused, backend.device, backend.dtype)
     runner = SequenceRunner(module, backend.device, checkpoint.vocab_size)
     traits = probe(runner, backend.dtype, checkpoint.max_positions)
     if not (traits.takes_chunks and traits.copies):

@@ -1,7 +1,5 @@
 """How much memory a device has free."""
 
-from __future__ import annotations
-
 import gc
 from collections.abc import Iterator
 from pathlib import Path

@@ -4,12 +4,10 @@ They are read, not mapped: a mapped page would count against the worker's memory
 that a back end packs from it.
 """
 
-from __future__ import annotations
-
 import hashlib
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from io import BufferedReader
@@ -43,7 +41,7 @@ _COMPARED_AT_ONCE = 1 << 22  # Elements.
 
 
 class NoWeights(SetupError):
-    """All that the config decides has passed by the time this is raised."""
+    """A folder without weights. Its config has passed every check by the time this is raised."""
 
 
 class _ShardIndex(msgspec.Struct):
@@ -58,6 +56,8 @@ class _HeaderEntry(msgspec.Struct):
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """Where a tensor lies in a safetensors file, and its dtype and shape."""
+
     path: Path
     offset: int
     size: int
@@ -91,6 +91,8 @@ def _read_index(folder: Path) -> dict[str, str]:
 
 
 class TensorFiles:
+    """The index of all tensors in a folder's safetensors files, from which it reads them."""
+
     def __init__(self, folder: Path) -> None:
         names = weight_files(folder)
         if names == [SINGLE_FILE] and not (folder / SINGLE_FILE).exists():
@@ -143,6 +145,31 @@ class TensorFiles:
         if (entry := self.stored.get(name)) is None:
             raise SetupError(f"The weights in {self.folder} lack the tensor {name}; {MISMATCH}")
         return entry
+
+    def expect(self, name: str, dtypes: Collection[str], *shape: int | None) -> StoredTensor:
+        """The entry of a quantized tensor, checked. `None` is any size, and no shape is any."""
+        entry = self.entry(name)
+        fits = not shape or (
+            len(shape) == len(entry.shape)
+            and all(wanted in (None, size) for wanted, size in zip(shape, entry.shape, strict=True))
+        )
+        if entry.dtype not in dtypes or not fits or not entry.size:
+            raise self.bad_tensor(name)
+        return entry
+
+    def bad_tensor(self, name: str) -> SetupError:
+        entry = self.stored[name]
+        return SetupError(
+            f"The tensor {name} is {entry.dtype} {list(entry.shape)}, which does not fit its "
+            f"matrix and the config's quantisation; {MISMATCH}"
+        )
+
+    def stems(self, end: str) -> Iterator[str]:
+        """What comes before `end`, in the names that have it."""
+        return (name.removesuffix(end) for name in self.stored if name.endswith(end))
+
+    def if_stored(self, name: str) -> str | None:
+        return name if name in self.stored else None
 
     def are_equal(self, one: str, other: str) -> bool:
         return _are_equal(one, self.stored[one], self.stored[other])

@@ -1,9 +1,4 @@
-"""Runs a tower in the engine's thread, a short while at a time, and remembers the results.
-
-The images of one prompt, as the engine sees them.
-"""
-
-from __future__ import annotations
+"""Encodes a prompt's images in the engine's thread, a short while at a time between steps."""
 
 import math
 import time
@@ -27,6 +22,8 @@ _WARM_UP_SECONDS = 10  # Layers are alike, so the first few show the memory that
 
 
 class VisionEncoder:
+    """A tower that runs in short pieces, and a cache of its latest embeddings."""
+
     def __init__(self, tower: VisionTower, device: torch.device, threads: int) -> None:
         self.encoded = 0  # Parts.
         self._tower = tower
@@ -88,7 +85,7 @@ class ImagePart:
 
 
 class PromptMedia:
-    """For the engine's thread alone. A job's choices may share one."""
+    """The images of one prompt, for the engine's thread alone. A job's choices may share one."""
 
     def __init__(self, parts: list[ImagePart], encoder: VisionEncoder) -> None:
         self._parts = parts

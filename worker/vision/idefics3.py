@@ -1,7 +1,5 @@
 """The tower of Idefics3 and SmolVLM: square tiles, then the whole image as one more tile."""
 
-from __future__ import annotations
-
 import math
 
 import torch
@@ -69,6 +67,8 @@ class _Idefics3Processor(ProcessorConfig, frozen=True, kw_only=True):
 
 
 class Idefics3Tower:
+    """The `VisionTower` of Idefics3 and SmolVLM: SigLIP, and a pixel shuffle."""
+
     roots: tuple[str, ...] = (_ROOT, _CONNECTOR)
 
     def __init__(self, source: TowerSource) -> None:

@@ -35,7 +35,7 @@ _TURNS = {  # By EXIF orientation. From 5 on, width and height change places.
 
 
 class ImageError(ValueError):
-    """The request is at fault. The message is for its client."""
+    """An image that cannot be used. The request is at fault, and the message is for its client."""
 
     def __init__(self, number: int, complaint: str) -> None:
         super().__init__(f"Image {number} {complaint}")
@@ -43,6 +43,8 @@ class ImageError(ValueError):
 
 
 class ImageSize(NamedTuple):
+    """A width and a height."""
+
     width: int
     height: int
 
@@ -55,20 +57,20 @@ class DecodeBudget:
 
 
 class _Metered(io.BytesIO):
-    def __init__(self, number: int, data: bytes, allowance: DecodeBudget) -> None:
+    def __init__(self, number: int, data: bytes, budget: DecodeBudget) -> None:
         super().__init__(data)
         self._number = number
-        self._allowance = allowance
+        self._budget = budget
 
     def read(self, size: int | None = -1) -> bytes:
-        if time.thread_time() > self._allowance.ends:
+        if time.thread_time() > self._budget.ends:
             raise ImageError(self._number, "takes too long to read; save it without metadata")
         return super().read(size)
 
 
 @dataclass(frozen=True)
 class CheckedImage:
-    """Holds no pixels, so a request's images take only the memory of their files."""
+    """An image's file, with its header checked. It holds no pixels, and so little memory."""
 
     number: int  # In its request, from 1.
     data: bytes = field(repr=False)
@@ -76,9 +78,9 @@ class CheckedImage:
     size: ImageSize  # Once upright.
 
     @classmethod
-    def open(cls, number: int, data: bytes, allowance: DecodeBudget | None = None) -> CheckedImage:
+    def open(cls, number: int, data: bytes, budget: DecodeBudget | None = None) -> CheckedImage:
         """Reads the header alone, which is as slow as its author wants it to be."""
-        with _opened(number, data, allowance) as image:
+        with _opened(number, data, budget) as image:
             width, height = image.size
             orientation = _orientation(image)
             scans = data.count(_START_OF_SCAN) if image.format in ("JPEG", "MPO") else 0
@@ -95,11 +97,11 @@ class CheckedImage:
         size = ImageSize(height, width) if orientation >= 5 else ImageSize(width, height)
         return cls(number, data, hashlib.sha256(data).digest(), size)
 
-    def decode(self, allowance: DecodeBudget | None = None) -> Image.Image:
+    def decode(self, budget: DecodeBudget | None = None) -> Image.Image:
         """The first frame, on white where it is transparent."""
-        if allowance:
-            allowance.ends += math.prod(self.size) * _SECONDS_PER_PIXEL
-        with _opened(self.number, self.data, allowance) as image:
+        if budget:
+            budget.ends += math.prod(self.size) * _SECONDS_PER_PIXEL
+        with _opened(self.number, self.data, budget) as image:
             orientation = _orientation(image)  # As in `open`, before loading finds more metadata.
             image.load()
             flat = _flatten(image)
@@ -107,8 +109,8 @@ class CheckedImage:
 
 
 @contextmanager
-def _opened(number: int, data: bytes, allowance: DecodeBudget | None) -> Iterator[Image.Image]:
-    file = _Metered(number, data, allowance) if allowance else io.BytesIO(data)
+def _opened(number: int, data: bytes, budget: DecodeBudget | None) -> Iterator[Image.Image]:
+    file = _Metered(number, data, budget) if budget else io.BytesIO(data)
     try:
         yield Image.open(file, formats=_FORMATS)
     except UnidentifiedImageError as error:

@@ -1,7 +1,5 @@
 """Qwen3.5's tower: the whole image at about its own size, with places by row and column."""
 
-from __future__ import annotations
-
 import math
 from typing import Literal
 
@@ -86,6 +84,8 @@ class _QwenProcessor(ProcessorConfig, frozen=True, kw_only=True):
 
 
 class Qwen35Tower:
+    """The `VisionTower` of Qwen3.5."""
+
     roots: tuple[str, ...] = (_ROOT,)
 
     def __init__(self, source: TowerSource) -> None:

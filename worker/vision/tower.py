@@ -1,7 +1,4 @@
-"""What a kind of vision tower must say about itself, and what it is built from.
-
-The transformer that the towers share, run a few patches at a time.
-"""
+"""The interface of a vision tower, and the layers that towers share."""
 
 from __future__ import annotations
 
@@ -26,6 +23,10 @@ T = TypeVar("T")
 
 Work = Generator[None, None, T]
 """Pauses after each short piece, so that the engine can step in between."""
+Activation = Literal["gelu", "gelu_pytorch_tanh"]
+_CPU_PIECE = 2**31  # Multiplications between two pauses: about 0.1 s of one core.
+_GPU_PIECE = 2**39
+_LEAST_ROWS = 32
 
 
 class ImageLayout(NamedTuple):
@@ -38,6 +39,8 @@ class ImageLayout(NamedTuple):
 
 
 class VisionTower(Protocol):
+    """One family's preprocessing and vision transformer: from an image to embeddings."""
+
     placeholder_id: int
     roots: tuple[str, ...]  # What the names of its tensors start with.
 
@@ -53,6 +56,8 @@ class VisionTower(Protocol):
 
 @dataclass(frozen=True)
 class TowerSource:
+    """The configs and weights from which a tower is built."""
+
     folder: Path
     config: dict[str, Any]
     preprocessor: dict[str, Any]
@@ -108,15 +113,10 @@ def by_squares(grid: Tensor, side: int) -> Tensor:
     return squares.transpose(1, 2).flatten(0, 3)
 
 
-Activation = Literal["gelu", "gelu_pytorch_tanh"]
-
-_CPU_PIECE = 2**31  # Multiplications between two pauses: about 0.1 s of one core.
-_GPU_PIECE = 2**39
-_LEAST_ROWS = 32
-
-
 @dataclass(frozen=True)
 class VisionLinear:
+    """A tower's linear layer, whose weights are widened on each use."""
+
     weight: Tensor
     bias: Tensor | None = None
 
@@ -131,6 +131,8 @@ class VisionLinear:
 
 
 class LayerNorm:
+    """A tower's layer norm."""
+
     def __init__(self, source: TowerSource, name: str, width: int, eps: float) -> None:
         self._weight = source.read(f"{name}.weight", width).to(source.dtype)
         self._bias = source.read(f"{name}.bias", width).to(source.dtype)
@@ -141,6 +143,8 @@ class LayerNorm:
 
 
 class VisionMLP:
+    """A tower's feed-forward layer, with a GELU."""
+
     def __init__(
         self, source: TowerSource, stem: str, widths: tuple[int, int, int], activation: Activation
     ) -> None:
@@ -155,6 +159,8 @@ class VisionMLP:
 
 @dataclass(frozen=True, kw_only=True)
 class VisionBlock:
+    """One layer of a vision transformer, in which every patch attends to all."""
+
     heads: int
     attention_norm: LayerNorm
     qkv: VisionLinear

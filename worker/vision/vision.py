@@ -1,9 +1,4 @@
-"""What a worker asks of a model that sees.
-
-The table of vision towers, and their loader.
-"""
-
-from __future__ import annotations
+"""What a worker asks of a vision model, and the table of towers."""
 
 import hashlib
 import json
@@ -33,11 +28,19 @@ from tailrace.worker.vision.images import (
 from tailrace.worker.vision.qwen3_5 import Qwen35Tower
 from tailrace.worker.vision.tower import TowerSource, VisionTower
 
-MAX_REQUEST_PIXELS = 8 * MAX_PIXELS  # Bounds the time that one request takes from the intake.
-_SOUND_IMAGES = 4096
+MAX_REQUEST_PIXELS = 8 * MAX_PIXELS  # Bounds the time that one request takes to preprocess.
+_VERIFIED_IMAGES = 4096
+TOWERS: dict[str, Callable[[TowerSource], VisionTower]] = {  # By `model_type`.
+    "idefics3": Idefics3Tower,
+    "smolvlm": Idefics3Tower,
+    "qwen3_5": Qwen35Tower,
+    "qwen3_5_moe": Qwen35Tower,
+}
 
 
 class Vision:
+    """A model's support for images: it checks a request's, and makes room for them in a prompt."""
+
     def __init__(
         self, tower: VisionTower, encoder: VisionEncoder, max_tokens: int, fingerprint: str
     ) -> None:
@@ -46,7 +49,7 @@ class Vision:
         self.encoder = encoder
         self._tower = tower
         self._max_tokens = max_tokens
-        self._sound = LRUCache[bytes, bool](_SOUND_IMAGES)  # Each turn sends them all again.
+        self._verified = LRUCache[bytes, bool](_VERIFIED_IMAGES)  # Each turn sends them all again.
 
     def check(
         self, files: Sequence[bytes], optional: Collection[int] = ()
@@ -66,21 +69,21 @@ class Vision:
 
         opened: dict[bytes, CheckedImage] = {}
         admitted: dict[int, CheckedImage] = {}
-        allowance, used = DecodeBudget(), (0, 0)
+        budget, used = DecodeBudget(), (0, 0)
         # If room runs out, the oldest of the optional files go without.
         required = [number for number in range(1, len(files) + 1) if number not in optional]
         for number in [*required, *sorted(optional, reverse=True)]:
             with trying(number):
                 if (data := files[number - 1]) not in opened:
-                    opened[data] = CheckedImage.open(number, data, allowance)
+                    opened[data] = CheckedImage.open(number, data, budget)
                 used = self._add(number, opened[data].size, *used)
                 admitted[number] = opened[data]
         checked: list[CheckedImage | None] = [None] * len(files)
         for number, image in admitted.items():
             with trying(number):
-                if not self._sound.get(image.digest):
-                    image.decode(allowance)
-                    self._sound.put(image.digest, True)
+                if not self._verified.get(image.digest):
+                    image.decode(budget)
+                    self._verified.put(image.digest, True)
                 checked[number - 1] = image
         return checked
 
@@ -128,14 +131,6 @@ class Vision:
         return PromptMedia(parts, self.encoder)
 
 
-TOWERS: dict[str, Callable[[TowerSource], VisionTower]] = {  # By `model_type`.
-    "idefics3": Idefics3Tower,
-    "smolvlm": Idefics3Tower,
-    "qwen3_5": Qwen35Tower,
-    "qwen3_5_moe": Qwen35Tower,
-}
-
-
 def load_vision(
     checkpoint: Checkpoint, backend: Backend, threads: int | None = None
 ) -> Vision | None:
@@ -152,7 +147,7 @@ def load_vision(
         source = TowerSource(folder, config, preprocessor, checkpoint.weights, device, dtype)
         tower = build(source)
         unread = checkpoint.weights.stored.keys() - source.names_read
-        checkpoint.spare.check(name for name in unread if name.startswith(tower.roots))
+        checkpoint.unused.check(name for name in unread if name.startswith(tower.roots))
     except SetupError as error:
         raise SetupError(f"{error}. To serve text alone, give --language-model-only") from error
     encoder = VisionEncoder(tower, device, threads or usable_cores())

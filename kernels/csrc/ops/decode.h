@@ -1,7 +1,7 @@
 // Turns each kind of code, and of scale, into float32 in registers. No value is rounded.
 //
 // A run is `kRunSteps` inputs of every column of a panel. A column's codes lie `kLaneBytes` at a
-// time, in the order of kernels/interface/packed.py, and those of the next column follow. `values` are the
+// time, in the order of packed.py, and those of the next column follow. `values` are the
 // codes' own divided by `kUnit`, a power of two, which saves the shifts that would put it right.
 //
 // The vector layer gives `widen_halves`, from float16. It may give `shuffle_bytes(table, places)`,

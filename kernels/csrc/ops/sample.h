@@ -1,4 +1,4 @@
-// Keyed sampling, as sampling.py defines it, without sorting.
+// Keyed sampling, as reference/sampling.py defines it, without sorting.
 //
 // Top-p needs no cutoff. If the winner among a superset of the nucleus lies in the nucleus, it is
 // the winner there too. If not, nothing as unlikely lies in it either, and the race is run again

@@ -76,7 +76,7 @@ def test_a_wrong_shape_is_named_before_any_kernel_runs(call, message):
 
 def test_importing_without_the_extension_raises_import_error(monkeypatch):
     monkeypatch.setitem(sys.modules, "tailrace.kernels._native", None)
-    for name in [name for name in sys.modules if name.startswith("tailrace.kernels.cpu.backend")]:
+    for name in [name for name in sys.modules if name.startswith("tailrace.kernels.cpu.")]:
         monkeypatch.delitem(sys.modules, name)
     with pytest.raises(ImportError, match="_native"):
         __import__("tailrace.kernels.cpu.backend")
@@ -89,7 +89,7 @@ def test_a_page_takes_memory_only_once_written():
     before = resident()
     cache = backend.allocate(shape, pages)
     spans = [SequenceMetadata(0, 1, [page]) for page in range(0, pages, pages // 64)]
-    backend.plan(spans, [cache]).run(*noise(3, len(spans), 2, 64), cache)
+    backend.plan(spans, [cache]).attend(*noise(3, len(spans), 2, 64), cache)
     assert cache.data.nbytes == 256 * MIB
     assert resident() - before < 16 * MIB
 

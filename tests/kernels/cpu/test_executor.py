@@ -55,7 +55,7 @@ def small_model(backend, dtype):
             q, k, v = qkv(x).view(-1, 8, 10).split([4, 2, 2], dim=1)
             k = backend.rms_norm(k, head_norm, 1e-5)
             backend.rope(q, k, inputs.positions, table)
-            x = output(inputs.plan.run(q, k, v, cache))
+            x = output(inputs.plan.attend(q, k, v, cache))
             x = backend.add_rms_norm(x, residual, norm, 1e-5)
             x = backend.add_rms_norm(down(up(x)), residual, norm, 1e-5)
         return vocabulary.logits(backend.rms_norm(backend.select(x, inputs.rows), norm, 1e-5))
@@ -85,7 +85,7 @@ def hybrid_model(backend):
         y = inputs.plan.delta_rule(q, k, v, mixed[:, 36:38], mixed[:, 38:], decay, caches[1])
         y = backend.mix_heads(backend.gate(y, v, "silu"), noise(2, 2))
         backend.rope(q, k, inputs.places, table, axes)
-        x = backend.add(x, inputs.plan.run(q, k, y, caches[2], noise(2)))
+        x = backend.add(x, inputs.plan.attend(q, k, y, caches[2], noise(2)))
         x = backend.activate(backend.affine(x, noise(12), noise(12, seed=1)), "gelu")
         routing = backend.route(mixed[:, :4], router)
         x = backend.mix_experts(bank(x, routing.experts), routing)
@@ -210,7 +210,7 @@ def test_a_bad_step_is_named_and_the_next_one_runs(step, message):
     assert torch.equal(replay(STEPS[0]), expected)
 
 
-def test_a_detour_sees_each_step_between_the_kernels():
+def test_a_collective_sees_each_step_between_the_kernels():
     backend, table = native("portable"), noise(5, 4)
     vocabulary = backend.vocabulary(table)
 
@@ -229,7 +229,7 @@ def test_a_detour_sees_each_step_between_the_kernels():
         )
 
 
-def test_a_detour_that_takes_a_view_is_refused():
+def test_a_collective_that_takes_a_view_is_refused():
     backend = native("portable")
     vocabulary = backend.vocabulary(noise(5, 4))
 

@@ -11,7 +11,9 @@ from tailrace.kernels.interface.backend import (
     Routing,
 )
 from tests.kernels.native_backends import (
+    ARM,
     REFERENCE,
+    arm_cases,
     every_dtype,
     every_isa,
     native,
@@ -138,3 +140,17 @@ def test_a_slot_is_the_size_of_its_weights(dtype):
 def test_a_wrong_slot_or_shape_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call(native("portable").expert_bank(ODD, 2))
+
+
+@every_dtype
+@arm_cases((test_a_bank_matches_the_reference_and_skips_rows_of_no_expert, ODD))
+def test_in_each_dtype_on_arm(check, arguments, dtype):
+    check(ARM, dtype, *arguments)
+
+
+@arm_cases(
+    (test_routing_matches_the_reference_with_ties_and_nan, 131, Router(120, 10, True)),
+    (test_mixing_ignores_what_lies_in_rows_of_no_expert,),
+)
+def test_on_arm(check, arguments):
+    check(ARM, *arguments)

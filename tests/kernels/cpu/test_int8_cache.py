@@ -6,14 +6,14 @@ from torch.testing import assert_close
 
 from tailrace.kernels.interface.backend import PagedKV
 from tailrace.kernels.reference.backend import ReferenceBackend
-from tests.kernels.cpu.test_attention import (
+from tests.kernels.cpu.support import (
     SHAPES,
     SMALL,
     assert_sharing_changes_nothing,
     attend,
     sequences,
 )
-from tests.kernels.native_backends import REFERENCE, every_isa, native
+from tests.kernels.native_backends import ARM, REFERENCE, arm_cases, every_isa, native
 
 IN_BYTES = ReferenceBackend(torch.device("cpu"), torch.float32, int8_cache=True)
 
@@ -70,3 +70,8 @@ def test_what_is_not_finite_spoils_only_the_tokens_that_see_it(isa, poison, head
     expected[0][7:12] = torch.nan
     actual = attend(backend, shape, inputs, [(30,), (1,)])
     assert_close(actual, expected, atol=0, rtol=0, equal_nan=True)
+
+
+@arm_cases((test_native_matches_the_reference, replace(SMALL, window=21, sinks=True)))
+def test_on_arm(check, arguments):
+    check(ARM, *arguments)

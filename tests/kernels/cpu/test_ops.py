@@ -3,15 +3,15 @@ import torch
 from torch.testing import assert_close
 
 from tests.kernels.native_backends import (
+    ARM,
     REFERENCE,
+    arm_cases,
     every_dtype,
     every_isa,
     native,
     noise,
     rounds_activations,
 )
-
-pytestmark = every_isa
 
 # Outputs and inputs: below, at and past a vector and a panel, odd and even.
 MATRICES = [(1, 1), (3, 2), (7, 5), (16, 16), (33, 31), (64, 96), (101, 67)]
@@ -24,6 +24,7 @@ def as_multiplied(backend, x):
 
 @every_dtype
 @pytest.mark.parametrize("biased", [False, True])
+@every_isa
 def test_linear_matches_the_reference(isa, dtype, biased):
     backend = native(isa, dtype)
     for outputs, inputs in MATRICES:
@@ -37,6 +38,7 @@ def test_linear_matches_the_reference(isa, dtype, biased):
 
 
 @every_dtype
+@every_isa
 def test_linear_takes_rows_in_several_blocks(isa, dtype):
     backend = native(isa, dtype)
     weight, x = noise(37, 2050, dtype=dtype), noise(131, 2050, seed=1)
@@ -45,6 +47,7 @@ def test_linear_takes_rows_in_several_blocks(isa, dtype):
 
 
 @every_dtype
+@every_isa
 def test_weights_may_be_any_view(isa, dtype):
     backend = native(isa, dtype)
     values, x = noise(9 * 12 + 1, dtype=dtype).to(dtype), noise(2, 12, dtype=dtype)
@@ -53,6 +56,7 @@ def test_weights_may_be_any_view(isa, dtype):
 
 
 @every_dtype
+@every_isa
 def test_gated_linear_matches_the_reference(isa, dtype):
     backend = native(isa, dtype)
     for outputs, inputs in MATRICES:
@@ -64,6 +68,7 @@ def test_gated_linear_matches_the_reference(isa, dtype):
             assert_close(project(x), expected, atol=3e-4, rtol=1e-5)
 
 
+@every_isa
 def test_silu_is_accurate_over_the_whole_range(isa):
     gates = torch.cat([torch.linspace(-120, 120, 4001), torch.tensor([-1e30, -1e-30, 1e30])])
     project = native(isa).gated_linear(gates[:, None], torch.ones(len(gates), 1))
@@ -73,6 +78,7 @@ def test_silu_is_accurate_over_the_whole_range(isa):
 
 @every_dtype
 @pytest.mark.parametrize("width", [77, 78, 1024], ids=["padded", "in_place", "spread_out"])
+@every_isa
 def test_a_row_is_the_same_bit_for_bit_in_any_batch(isa, dtype, width):
     backend = native(isa, dtype)
     gate, up = (noise(77, width, seed=seed).to(dtype) for seed in (0, 1))
@@ -84,6 +90,7 @@ def test_a_row_is_the_same_bit_for_bit_in_any_batch(isa, dtype, width):
 
 
 @every_dtype
+@every_isa
 def test_nan_stays_in_its_row(isa, dtype):
     project = native(isa, dtype).linear(noise(20, 33).to(dtype))
     x = noise(5, 33, seed=1)
@@ -94,6 +101,7 @@ def test_nan_stays_in_its_row(isa, dtype):
 
 
 @every_dtype
+@every_isa
 def test_one_table_serves_as_embedding_and_as_head(isa, dtype):
     backend = native(isa, dtype)
     for size, width in MATRICES:
@@ -106,6 +114,7 @@ def test_one_table_serves_as_embedding_and_as_head(isa, dtype):
 
 @every_dtype
 @pytest.mark.parametrize("shape", [(1, 1), (3, 7), (40, 576), (5, 3, 21), (0, 8)], ids=str)
+@every_isa
 def test_norms_match_the_reference(isa, dtype, shape):
     backend = native(isa, dtype)
     x = noise(*shape[:-1], shape[-1] + 2)[..., 1:-1]
@@ -119,6 +128,7 @@ def test_norms_match_the_reference(isa, dtype, shape):
 
 
 @pytest.mark.parametrize(("head_dim", "turning"), [(2, 2), (64, 64), (38, 38), (41, 18)])
+@every_isa
 def test_rope_turns_views_in_place_and_leaves_the_rest(isa, head_dim, turning):
     table, positions = noise(50, turning), torch.arange(37).flip(0) + 13
     fused, expected = noise(37, 7, head_dim, seed=1), noise(37, 7, head_dim, seed=1)
@@ -128,12 +138,14 @@ def test_rope_turns_views_in_place_and_leaves_the_rest(isa, head_dim, turning):
 
 
 @pytest.mark.parametrize("rows", [[], [4], [0, 0, 8, 3]], ids=str)
+@every_isa
 def test_select_copies_rows(isa, rows):
     rows = torch.tensor(rows, dtype=torch.int64)
     for x in (noise(9, 13)[:, 2:], noise(9, 3, 5)[:, 1:]):
         assert torch.equal(native(isa).select(x, rows), x[rows])
 
 
+@every_isa
 def test_rope_follows_each_angles_axis(isa):
     table, axes = noise(50, 22), torch.arange(11) % 3
     places = torch.arange(27).view(9, 3) * 7 % 50
@@ -146,6 +158,7 @@ def test_rope_follows_each_angles_axis(isa):
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (0, 8), (70, 67), (5, 3, 21), (2, 4, 32)], ids=str)
+@every_isa
 def test_elementwise_operations_match_the_reference(isa, shape):
     x, y = (noise(2, *shape[:-1], shape[-1] + 2) * 4)[..., 1:-1]
     scale, shift = noise(2, *shape[1:], seed=1)
@@ -160,6 +173,7 @@ def test_elementwise_operations_match_the_reference(isa, shape):
         assert_close(getattr(native(isa), name)(*arguments), expected, atol=2e-5, rtol=1e-5)
 
 
+@every_isa
 def test_columns_are_selected_and_joined(isa):
     backend, x, columns = native(isa), noise(5, 40)[:, 3:], torch.tensor([36, 9, 0, 9, 0, 9])[::2]
     assert torch.equal(backend.select_columns(x, columns), x[:, columns])
@@ -169,3 +183,25 @@ def test_columns_are_selected_and_joined(isa):
         assert torch.equal(backend.join_columns(parts), torch.cat(parts, dim=1))
     with pytest.raises(ValueError, match=r"a part must be torch.float32 \[5, any\]"):
         backend.join_columns([x, x[1:]])
+
+
+@every_dtype
+@arm_cases(
+    (test_linear_matches_the_reference, True),
+    (test_gated_linear_matches_the_reference,),
+    (test_one_table_serves_as_embedding_and_as_head,),
+    (test_nan_stays_in_its_row,),
+    (test_norms_match_the_reference, (5, 3, 21)),
+)
+def test_in_each_dtype_on_arm(check, arguments, dtype):
+    check(ARM, dtype, *arguments)
+
+
+@arm_cases(
+    (test_rope_turns_views_in_place_and_leaves_the_rest, 41, 18),
+    (test_rope_follows_each_angles_axis,),
+    (test_select_copies_rows, [0, 0, 8, 3]),
+    (test_elementwise_operations_match_the_reference, (5, 3, 21)),
+)
+def test_on_arm(check, arguments):
+    check(ARM, *arguments)

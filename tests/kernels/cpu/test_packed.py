@@ -5,7 +5,7 @@ import torch
 
 from tailrace.kernels.interface.backend import NO_EXPERT, Clamped, Expert, ExpertShape
 from tailrace.kernels.interface.packed import CODINGS, PACKINGS, Packed, Packing, quantize_matrix
-from tests.kernels.native_backends import REFERENCE, every_isa, native, noise
+from tests.kernels.native_backends import ARM, REFERENCE, arm_cases, every_isa, native, noise
 
 every_scheme = pytest.mark.parametrize("scheme", PACKINGS)
 
@@ -136,3 +136,16 @@ def test_packings_that_the_kernels_cannot_serve_are_refused():
     bank = backend.expert_bank(ExpertShape(32, 32, packing=weight.packing), 1)
     with pytest.raises(ValueError, match="down must have the bank's packing"):
         bank.load(0, Expert(weight, weight, noise(32, 32)))
+
+
+@every_scheme
+@arm_cases(
+    (test_products_are_near_the_reference, 70, 133),
+    (test_activations_that_need_no_rounding_give_exact_products,),
+    (test_no_sum_overflows_when_activations_line_up_with_the_weights,),
+    (test_a_value_that_is_not_finite_spoils_its_own_row_and_no_other, torch.inf),
+    (test_one_packed_vocabulary_embeds_and_scores,),
+    (test_packed_experts_are_near_the_reference_in_any_batch, Clamped(1.5, 1.7)),
+)
+def test_on_arm(check, arguments, scheme):
+    check(ARM, scheme, *arguments)

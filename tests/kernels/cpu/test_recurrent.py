@@ -9,7 +9,7 @@ from tailrace.kernels.interface.backend import (
     Recurrent,
     SequenceMetadata,
 )
-from tests.kernels.native_backends import REFERENCE, every_isa, native, noise
+from tests.kernels.native_backends import ARM, REFERENCE, arm_cases, every_isa, native, noise
 
 SLOTS = 5
 # Each span's length, source and target: fresh, in place, forked, and from a slot that was a source.
@@ -121,3 +121,12 @@ def test_a_slot_out_of_range_is_named(layer, source, target, message):
     state, operation, width = LAYERS[layer]
     with pytest.raises(ValueError, match=message):
         through(native("portable"), state, [[(1, source, target)]], operation, noise(1, width))
+
+
+@arm_cases(
+    (test_state_passes_between_slots_as_in_the_reference, "depthwise"),
+    (test_state_passes_between_slots_as_in_the_reference, "groups of 3"),
+    (test_state_passes_between_slots_as_in_the_reference, "delta, odd"),
+)
+def test_on_arm(check, arguments):
+    check(ARM, *arguments)

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from tailrace.kernels.interface.backend import NO_EXPERT, Clamped, Expert, ExpertShape
 from tailrace.kernels.interface.packed import Packed, Packing, quantize_matrix
-from tests.kernels.native_backends import REFERENCE, every_isa, native, noise
+from tests.kernels.native_backends import ARM, REFERENCE, arm_cases, every_isa, native, noise
 
 PACKINGS = {
     "awq": Packing("int4", 128, torch.float16, has_zeros=True),
@@ -143,3 +143,12 @@ def test_parts_may_have_any_strides():
     weight = replace(weight, scales=weight.scales.T.contiguous().T)
     weight = replace(weight, row_scales=torch.tensor(0.7).expand(20, 1))
     assert_same(native("portable").vocabulary(weight).embed(torch.arange(20)), weight.unpack())
+
+
+@every_packing
+@arm_cases(
+    (test_every_code_and_scale_has_its_exact_value,),
+    (test_products_match_the_reference_and_are_the_same_in_any_batch, 37, 150),
+)
+def test_on_arm(check, arguments, packing):
+    check(ARM, packing, *arguments)

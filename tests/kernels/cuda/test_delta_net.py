@@ -8,9 +8,7 @@ from structlog.testing import capture_logs
 
 pytest.importorskip("triton", reason="Triton is built for Linux only")
 
-from tailrace.kernels.cuda import delta_net as delta_choice
-from tailrace.kernels.cuda import graphs
-from tailrace.kernels.cuda import recurrent as delta_rule
+from tailrace.kernels.cuda import delta_net, graphs, recurrent
 from tailrace.kernels.cuda.backend import FlashInferBackend
 from tailrace.kernels.interface.backend import (
     NOWHERE,
@@ -39,9 +37,9 @@ STEPS = [
 @pytest.fixture
 def stand_in(monkeypatch):
     # The interpreter takes milliseconds for each token of each program.
-    monkeypatch.setattr(delta_rule, "_COLUMNS", 128)
-    monkeypatch.setattr(delta_choice, "PROBE_LENGTHS", (2, 1, 1, 1))
-    monkeypatch.setattr(delta_choice, "PROBE_STATES", (3,))
+    monkeypatch.setattr(recurrent, "_COLUMNS", 128)
+    monkeypatch.setattr(delta_net, "PROBE_LENGTHS", (2, 1, 1, 1))
+    monkeypatch.setattr(delta_net, "PROBE_STATES", (3,))
     return flashinfer_stand_in.install(monkeypatch)
 
 

@@ -139,7 +139,7 @@ def attend(backend, spans, qkv, cache):
     heads = [shape.heads, shape.kv_heads, shape.kv_heads]
     q, k, v = qkv.to(backend.device, backend.dtype).split(heads, dim=1)
     sinks = torch.linspace(-1, 5, shape.heads, device=backend.device) if shape.sinks else None
-    return backend.plan(spans, [cache]).run(q, k, v, cache, sinks).to(CPU, torch.float32)
+    return backend.plan(spans, [cache]).attend(q, k, v, cache, sinks).to(CPU, torch.float32)
 
 
 def test_long_window_equals_the_reference_where_flashinfer_splits_it(device):
@@ -158,11 +158,11 @@ def test_long_window_equals_the_reference_where_flashinfer_splits_it(device):
 def test_flashinfers_other_kernels_pass_their_probes(device):
     with capture_logs() as logs:
         backend = FusedBackend(device, torch.float16, [])
-    assert backend.borrowed == {"rmsnorm", "rope", "silu_and_mul"}, logs
+    assert backend.delegated == {"rmsnorm", "rope", "silu_and_mul"}, logs
 
 
 @pytest.mark.parametrize(
-    ("size", "weight_of", "borrowed"),
+    ("size", "weight_of", "delegated"),
     [
         ((5, 72), lambda stored: stored, True),
         ((5, 3, 64), lambda stored: stored, True),
@@ -172,7 +172,7 @@ def test_flashinfers_other_kernels_pass_their_probes(device):
     ],
 )
 def test_norms_are_flashinfers_where_it_takes_the_weight_as_it_is(
-    device, monkeypatch, size, weight_of, borrowed
+    device, monkeypatch, size, weight_of, delegated
 ):
     sides = FusedBackend(device, torch.float16, []), ReferenceBackend(device, torch.float16)
     monkeypatch.setattr(fused, "rms_norm", ours := Mock(wraps=fused.rms_norm))
@@ -185,11 +185,11 @@ def test_norms_are_flashinfers_where_it_takes_the_weight_as_it_is(
         return plain, len(size) == 2 and backend.add_rms_norm(x, residual, weight, 1e-6), residual
 
     torch.testing.assert_close(*map(results, sides), atol=0.01, rtol=0.01)
-    assert ours.called != borrowed
+    assert ours.called != delegated
 
 
-@pytest.mark.parametrize(("turned", "borrowed"), [(256, True), (64, True), (24, False)])
-def test_rope_is_flashinfers_on_whole_vectors_of_a_head(device, monkeypatch, turned, borrowed):
+@pytest.mark.parametrize(("turned", "delegated"), [(256, True), (64, True), (24, False)])
+def test_rope_is_flashinfers_on_whole_vectors_of_a_head(device, monkeypatch, turned, delegated):
     sides = FusedBackend(device, torch.float16, []), ReferenceBackend(device, torch.float16)
     monkeypatch.setattr(fused, "rope", ours := Mock(wraps=fused.rope))
     generator = torch.Generator().manual_seed(0)
@@ -198,14 +198,14 @@ def test_rope_is_flashinfers_on_whole_vectors_of_a_head(device, monkeypatch, tur
     for backend, x in zip(sides, heads, strict=True):
         backend.rope(x[:, :3], x[:, 3:4], torch.tensor([8, 0, 3], device=device), table)
     torch.testing.assert_close(*heads, atol=0.01, rtol=0)
-    assert ours.called != borrowed
+    assert ours.called != delegated
 
 
 @pytest.mark.parametrize("fault", [lambda call: call.input * 0, lambda call: 1 / 0])
 def test_our_kernel_replaces_one_that_fails_its_probe(stand_in, monkeypatch, fault):
     monkeypatch.setattr(flashinfer_stand_in, "rmsnorm", fault)
     backend = FusedBackend(CPU, torch.float16, [])
-    assert backend.borrowed == {"rope", "silu_and_mul"}
+    assert backend.delegated == {"rope", "silu_and_mul"}
     x = torch.full((2, 64), 3, dtype=torch.float16)
     torch.testing.assert_close(backend.rms_norm(x, x[0], 1e-6), x)
 

@@ -174,7 +174,7 @@ def recurrent_steps(on, shape):
 
 
 @pytest.mark.parametrize(("taps", "inputs", "channels"), [(4, 1, 150), (2, 12, 36)])
-@checks("_convolve", "_remember")
+@checks("_convolve", "_store_inputs")
 def test_convolution_equals_the_reference(on, taps, inputs, channels):
     bias = on.wide(channels) if inputs > 1 else None
     convolution = Convolution(on.wide(channels, inputs, taps).permute(2, 1, 0), bias, inputs == 1)

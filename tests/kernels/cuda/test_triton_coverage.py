@@ -33,7 +33,7 @@ def kernels():
 def test_every_kernel_is_held_to_the_reference():
     checked = set()
     for path in Path(__file__).parent.glob("test_triton*.py"):
-        module = importlib.import_module(f"tests.kernels.{path.stem}")
+        module = importlib.import_module(f"tests.kernels.cuda.{path.stem}")
         for name, test in vars(module).items():
             if name.startswith("test_"):
                 checked |= getattr(test, "kernels", set())
@@ -43,7 +43,7 @@ def test_every_kernel_is_held_to_the_reference():
 @pytest.mark.timeout(600)
 def test_every_kernel_compiles_at_first_use_and_fits_each_card():
     command = [sys.executable, "-m", "tests.kernels.cuda.triton_compiler", *map(str, SHARED_KIB)]
-    reports = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
+    reports = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[3]))
     for capability, limit in SHARED_KIB.items():
         report = reports[str(capability)]
         assert {kernel["name"] for kernel in report["kernels"]} == kernels()

@@ -13,14 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from tailrace.kernels.cuda import elementwise as gate
-from tailrace.kernels.cuda import elementwise as norm
-from tailrace.kernels.cuda import elementwise as rope
-from tailrace.kernels.cuda import experts as mix
-from tailrace.kernels.cuda import experts as route
-from tailrace.kernels.cuda import recurrent as convolve
-from tailrace.kernels.cuda import recurrent as delta_rule
-from tailrace.kernels.cuda import sample
+from tailrace.kernels.cuda import elementwise, recurrent, sample
 from tailrace.kernels.cuda.experts import GroupedExpertBank
 from tailrace.kernels.cuda.linear import PackedEmbedding, PackedLinear
 from tailrace.kernels.cuda.tables import SlotTables, slot_columns, upload
@@ -59,17 +52,17 @@ def launches(capability):
         wide = torch.empty
         slots = SlotTables(*upload(slot_columns([SequenceMetadata(0, n, [])]), CPU))
         places, axes = wide(n, 3, dtype=torch.int64), wide(32, dtype=torch.int64)
-        norm.rms_norm(half(n, 2880), half(n, 2880), wide(2880), 1e-6, dtype)
-        rope.rope(half(n, 2, 256), half(n, 2, 256), places, wide(8, 64), axes)
-        gate.gate(half(n, 2048), half(n, 2048), "gelu")
-        routing = route.route(half(n, 512), Router(512, 10, True, wide(512), range(256, 512)))
-        mix.mix(half(n, 10, 2048), routing)
+        elementwise.rms_norm(half(n, 2880), half(n, 2880), wide(2880), 1e-6, dtype)
+        elementwise.rope(half(n, 2, 256), half(n, 2, 256), places, wide(8, 64), axes)
+        elementwise.gate(half(n, 2048), half(n, 2048), "gelu")
+        routing = experts.route(half(n, 512), Router(512, 10, True, wide(512), range(256, 512)))
+        experts.mix(half(n, 10, 2048), routing)
         taps = Convolution(wide(2, 128, 1280), wide(1280), True)
-        convolve.convolve(half(n, 1280), taps, wide(1), slots)
+        recurrent.convolve(half(n, 1280), taps, wide(1), slots)
         keys, values, rates = half(n, 16, 128), half(n, 32, 128), half(n, 32)
         decay = Decay(wide(32), wide(32))
         operands = keys, keys, values, rates, rates, decay, wide(1), slots
-        delta_rule.delta_rule(*operands, key_last=capability == 90)
+        recurrent.delta_rule(*operands, key_last=capability == 90)
         sample.sample(wide(n, 151936), [Draw(0)] * n)
 
     def experts(packing):

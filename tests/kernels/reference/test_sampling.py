@@ -7,7 +7,7 @@ import torch
 from tailrace.kernels.cpu.backend import instruction_sets
 from tailrace.kernels.interface.backend import NO_TOKEN, Draw
 from tailrace.kernels.reference import sampling
-from tests.kernels.native_backends import every_isa, native, noise
+from tests.kernels.native_backends import ARM, arm_cases, every_isa, native, noise
 
 CHANCES = [0.1, 0.4, 0.05, 0.25, 0.2]
 LOGITS = torch.tensor(CHANCES).log()
@@ -135,3 +135,8 @@ def test_native_draws_equal_the_definition(isa, size, rows):
     logits[::2] = logits[::2].round()
     logits[::3, 1::2] = -torch.inf
     assert native(isa).sample(logits, draws) == sampling.sample(logits, draws)
+
+
+@arm_cases((test_native_draws_equal_the_definition, 1001, 60))
+def test_on_arm(check, arguments):
+    check(ARM, *arguments)

@@ -21,7 +21,7 @@ def cpu_backend(name, dtype=torch.float32):
     if name == "reference":
         return ReferenceBackend(torch.device("cpu"), dtype)
     native = pytest.importorskip("tailrace.kernels.cpu.backend", exc_type=ImportError)
-    return native.NativeBackend(dtype, 1)
+    return native.CpuBackend(dtype, 1)
 
 
 def random_tokens(*lengths, vocab_size=256):

@@ -114,12 +114,35 @@ def test_fingerprint_follows_config_and_weights_but_not_the_place(original, fold
     assert fingerprint(folder) != fingerprint(original)
 
 
-def test_fingerprint_is_that_of_the_first_release(tmp_path):
+@pytest.mark.parametrize(
+    ("model_type", "overrides", "is_packed", "expected"),
+    [
+        ("llama", {}, False, "069d9923a552f2d9e2e2aca9909d4642"),
+        (
+            "llama",
+            {"rope_scaling": {"type": "linear", "factor": 2}},
+            False,
+            "abb4c511e1e87c5610224a1002c05140",
+        ),
+        ("llama", {}, True, "63aee51d41648f3f561eecd751581386"),
+        ("gemma", {}, False, "4aea6809b16ce255c8dc022bbf563bf6"),
+    ],
+    ids=["plain", "overridden", "quantized by a side file", "through transformers"],
+)
+def test_fingerprint_is_that_of_the_first_release(
+    tmp_path, model_type, overrides, is_packed, expected
+):
+    """It is part of a pool's id, so another value would strand the jobs of a running fleet."""
     sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
-    config = dict.fromkeys(sizes, 8) | {"model_type": "llama", "num_attention_heads": 2}
+    config = dict.fromkeys(sizes, 8) | {"model_type": model_type, "num_attention_heads": 2}
     (tmp_path / "config.json").write_text(json.dumps(config | {"rope_theta": 500}))
-    save_file({NORM: torch.arange(8.0)}, tmp_path / "model.safetensors")
-    assert Checkpoint.open(str(tmp_path)).fingerprint == "069d9923a552f2d9e2e2aca9909d4642"
+    tensors = {NORM: torch.arange(8.0)}
+    if is_packed:
+        (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+        tensors["lm_head.weight"] = torch.eye(8).to(torch.float8_e4m3fn)
+        tensors["lm_head.weight_scale"] = torch.ones(1)
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert Checkpoint.open(str(tmp_path), overrides=overrides).fingerprint == expected
 
 
 @pytest.mark.parametrize(

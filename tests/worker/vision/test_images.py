@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageOps
 
-from tailrace.worker.vision import images as decoding
+from tailrace.worker.vision import images
 from tailrace.worker.vision.images import CheckedImage, DecodeBudget, ImageError
 from tests.support.vision import image, saved
 
@@ -145,11 +145,11 @@ def _chunk(kind, content):
 )
 def test_endless_metadata_is_refused_when_its_time_is_up(monkeypatch, format, at, filling):
     def check(data):
-        allowance = DecodeBudget()
-        return CheckedImage.open(3, data, allowance).decode(allowance)
+        budget = DecodeBudget()
+        return CheckedImage.open(3, data, budget).decode(budget)
 
     data = saved(plain("RGB", RED), format)
     assert check(data[:at] + filling + data[at:]).size == (16, 8)
-    monkeypatch.setattr(decoding, "SECONDS", 0.02)
+    monkeypatch.setattr(images, "SECONDS", 0.02)
     with pytest.raises(ImageError, match=r"^Image 3 takes too long"):
         check(data[:at] + filling * (2**24 // len(filling)) + data[at:])

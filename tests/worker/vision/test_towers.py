@@ -10,7 +10,7 @@ import torch
 
 from tailrace.kernels.interface.backend import ForwardBatch, SequenceMetadata
 from tailrace.protocol.errors import SetupError
-from tailrace.worker.vision import tower as layers
+from tailrace.worker.vision import tower
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.vision import image, tiny_vision_checkpoint
 from tests.worker.models.running import edit_config, edit_weights
@@ -45,7 +45,7 @@ def test_images_of_any_shape(sighted, family):
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen3_5"])
 def test_work_cut_into_the_smallest_pieces(sighted, family, monkeypatch):
-    monkeypatch.setattr(layers, "_CPU_PIECE", 1)
+    monkeypatch.setattr(tower, "_CPU_PIECE", 1)
     assert_same_as_transformers(sighted(family), [(90, 70)])
 
 

@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from tailrace.kernels.interface.backend import ForwardBatch, SequenceMetadata
-from tailrace.worker.vision import encoder
-from tailrace.worker.vision import tower as layers
+from tailrace.worker.vision import encoder, tower
 from tailrace.worker.vision import vision as limits
 from tailrace.worker.vision.images import ImageError
 from tests.support.vision import image
@@ -34,7 +33,7 @@ def filled(ids, media):
 
 def test_damaged_image_is_named_every_time(vision):
     for _ in range(2):
-        with pytest.raises(ImageError, match="ImageRef 2 is damaged"):
+        with pytest.raises(ImageError, match="Image 2 is damaged"):
             vision.check([image(), image()[:500]])
 
 
@@ -45,7 +44,7 @@ def test_images_past_the_context_are_refused_before_any_is_decoded(vision):
 
 def test_pixels_of_a_request_are_limited(vision, monkeypatch):
     monkeypatch.setattr(limits, "MAX_REQUEST_PIXELS", 250)
-    with pytest.raises(ImageError, match="ImageRef 3 takes the request past 250 pixels"):
+    with pytest.raises(ImageError, match="Image 3 takes the request past 250 pixels"):
         vision.check([image(size=(10, 10))] * 3)
 
 
@@ -94,7 +93,19 @@ def test_encoding_stops_at_the_deadline_and_goes_on_later(sighted, vision, monke
 def test_encoding_that_failed_can_be_tried_again(vision, monkeypatch):
     ids, media = prompt(vision)
     with monkeypatch.context() as patch:
-        patch.setattr(layers.VisionMLP, "__call__", lambda *_: 1 / 0)
+        patch.setattr(tower.VisionMLP, "__call__", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             filled(ids, media)
     assert len(filled(ids, media).embeddings) == 45
+
+
+@pytest.mark.parametrize(
+    ("family", "expected"),
+    [
+        ("idefics3", "a21dd44e163fc7bea89fb0dc607904c9"),
+        ("qwen3_5", "383b653757435e4304bfadf7fb5cfc3a"),
+    ],
+)
+def test_fingerprint_is_that_of_the_first_release(sighted, family, expected):
+    """It is part of a pool's id, so another value would strand the jobs of a running fleet."""
+    assert sighted(family).vision().fingerprint == expected

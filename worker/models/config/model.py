@@ -1,7 +1,5 @@
 """config.json: overrides, the fields that every family has, and what Tailrace refuses."""
 
-from __future__ import annotations
-
 import json
 from typing import Any, ClassVar, Self
 
@@ -27,7 +25,7 @@ class _DualChunks(Struct, frozen=True):
 
 
 class NotNative(SetupError):
-    """The config is valid, but asks for something that its family's file does not implement."""
+    """A valid config that asks for something that its family's file does not implement."""
 
 
 def invalid(cause: str) -> SetupError:
@@ -44,7 +42,7 @@ def unsupported_field(name: str, value: object, remedy: str = "") -> SetupError:
 
 
 class ModelConfig(Struct, frozen=True, kw_only=True):
-    """Named as in config.json. A family's subclass adds its own fields and defaults."""
+    """The fields of config.json that every family has. A subclass adds its own, and defaults."""
 
     known_layer_types: ClassVar[tuple[str, ...]] = (FULL, SLIDING)
     # Only a family that gives `partial_rotary_factor` a default here may rotate part of a head.

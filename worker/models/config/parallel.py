@@ -1,6 +1,8 @@
-"""Over how many ranks a model can be split, and which part of it each takes."""
+"""Tensor parallelism: over how many ranks a model can be split, and which part each takes.
 
-from __future__ import annotations
+Heads with their state, MLP widths, whole routed experts and the vocabulary are split. Every rank
+has the norms and the routers.
+"""
 
 from typing import TypeVar
 

@@ -1,7 +1,5 @@
 """Rotary position embeddings: one class for each `rope_type`."""
 
-from __future__ import annotations
-
 import math
 from typing import Annotated
 
@@ -13,6 +11,8 @@ from tailrace.worker.utils.files import Count, Positive
 
 
 class Rope(Struct, frozen=True, kw_only=True):
+    """The parameters of plain RoPE, and the table of angles that follows from them."""
+
     rope_theta: Annotated[float, Meta(gt=1)] = 10000.0
     partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
 

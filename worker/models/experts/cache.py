@@ -1,45 +1,32 @@
-"""Keeps the experts that were used last on the device, and reads the others when they are due.
-
-Where a model's experts live: all on the device, or behind a cache.
-"""
-
-from __future__ import annotations
+"""Where a model's experts live: all on the device, or behind a cache of those used last."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
 
 import structlog
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface.backend import NO_EXPERT, Backend, Expert, ExpertBank, ExpertShape
+from tailrace.kernels.interface.backend import NO_EXPERT, Backend, ExpertBank
 from tailrace.kernels.interface.ranks import Ranks
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.experts.stored import StoredExperts
 
+RunExperts = Callable[[Tensor, Tensor], Tensor]
+"""Takes tokens and the experts that each picked, and returns `[tokens, top_k, hidden]`."""
 
-class LayerExperts(Protocol):
-    """Those of one layer that a device is to run, numbered from 0."""
-
-    @property
-    def shape(self) -> ExpertShape: ...
-
-    @property
-    def count(self) -> int: ...
-
-    def read(self, index: int, /) -> Expert: ...
+log = structlog.get_logger()
 
 
 class ExpertCache:
-    """A bank for each shape of expert: a quantised checkpoint may pack some layers differently.
+    """An LRU cache of experts on the device, with a bank for each shape of expert.
 
-    Each has a share of the slots for each of its layers, which must come to one or more.
+    A quantized checkpoint may pack some layers differently. Each bank has a share of the slots for
+    each of its layers, which must come to one or more.
     """
 
-    def __init__(self, backend: Backend, layers: Sequence[LayerExperts], slots: int) -> None:
+    def __init__(self, backend: Backend, layers: Sequence[StoredExperts], slots: int) -> None:
         self._banks: list[_CachedBank] = []
         self._places: dict[int, tuple[_CachedBank, int]] = {}
         for shape in dict.fromkeys(experts.shape for experts in layers):
@@ -63,7 +50,7 @@ class ExpertCache:
 class _CachedBank:
     """For layers that have as many experts as each other, of one shape."""
 
-    def __init__(self, backend: Backend, layers: Sequence[LayerExperts], slots: int) -> None:
+    def __init__(self, backend: Backend, layers: Sequence[StoredExperts], slots: int) -> None:
         self._layers = layers
         self._bank = backend.expert_bank(layers[0].shape, slots)
         self._slot_bytes = backend.expert_bytes(layers[0].shape)
@@ -97,7 +84,7 @@ class _CachedBank:
     def _wave(
         self, layer: int, experts: list[int], x: Tensor, picks: Tensor, out: Tensor | None
     ) -> Tensor:
-        slots = [NO_EXPERT] * (self._layers[layer].count + 1)  # `NO_EXPERT` indexes the last.
+        slots = [NO_EXPERT] * (len(self._layers[layer].held) + 1)  # `NO_EXPERT` indexes the last.
         for expert in experts:
             slots[expert] = self._fetch(layer, expert)
         table = torch.tensor(slots, dtype=picks.dtype, device=picks.device)
@@ -121,43 +108,20 @@ class _CachedBank:
         self._slots[layer, expert] = self._free.pop()
 
 
-log = structlog.get_logger()
-
-RunExperts = Callable[[Tensor, Tensor], Tensor]
-"""Takes tokens and the experts that each picked, and returns `[tokens, top_k, hidden]`."""
-
-
-@dataclass(frozen=True)
-class _RankExperts:
-    stored: StoredExperts
-    numbers: range
-
-    @property
-    def shape(self) -> ExpertShape:
-        return self.stored.shape
-
-    @property
-    def count(self) -> int:
-        return len(self.numbers)
-
-    def read(self, index: int) -> Expert:
-        return self.stored.read(self.numbers[index])
-
-
 class ExpertLoader:
-    """Layers are added while the model is built. Only then is it known whether all fit."""
+    """A list of a model's layers of experts, which loads them once it knows whether all fit."""
 
     def __init__(self, backend: Backend, ranks: Ranks) -> None:
         self.cache: ExpertCache | None = None
         self._backend = backend
         self._ranks = ranks
-        self._layers: list[_RankExperts] = []
+        self._layers: list[StoredExperts] = []
         self._runs: list[RunExperts] = []
 
     def add(self, experts: StoredExperts) -> RunExperts:
         """The result may be called after `load`. It numbers this rank's experts from 0."""
         layer = len(self._layers)
-        self._layers.append(_RankExperts(experts, self._ranks.share(experts.count)))
+        self._layers.append(experts)
         return lambda x, picks: self._runs[layer](x, picks)
 
     def load(self, cache_size: int | None) -> None:
@@ -178,7 +142,7 @@ class ExpertLoader:
         shapes = Counter(experts.shape for experts in self._layers)
         each = -(-sum(map(self._backend.expert_bytes, shapes.elements())) // shapes.total())
         least = -(-shapes.total() // min(shapes.values()))  # Gives the rarest shape a slot.
-        slots, total = size // each, sum(experts.count for experts in self._layers)
+        slots, total = size // each, sum(len(experts.held) for experts in self._layers)
         if slots < least:
             raise SetupError(
                 f"--expert-cache of {size} bytes cannot hold one of this model's experts; give it "
@@ -186,15 +150,15 @@ class ExpertLoader:
                 "memory"
             )
         # All ranks have a cache or none has, because with one a rank cannot replay padded steps.
-        if slots >= sum(-(-x.stored.count // self._ranks.size) for x in self._layers):
+        if slots >= sum(-(-x.total // self._ranks.size) for x in self._layers):
             log.info("--expert-cache holds every expert, so all are loaded now", experts=total)
             return None
         slots = min(slots, total)
         log.info("Experts are read on demand", cached=slots, experts=total)
         return slots
 
-    def _whole(self, experts: _RankExperts) -> ExpertBank:
-        bank = self._backend.expert_bank(experts.shape, experts.count)
-        for index in range(experts.count):
+    def _whole(self, experts: StoredExperts) -> ExpertBank:
+        bank = self._backend.expert_bank(experts.shape, len(experts.held))
+        for index in range(len(experts.held)):
             bank.load(index, experts.read(index))
         return bank

@@ -1,7 +1,5 @@
 """Reads one expert at a time, from each of the layouts in which checkpoints store them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
@@ -10,6 +8,7 @@ from torch import Tensor
 
 from tailrace.kernels.interface.backend import Expert, ExpertShape
 from tailrace.kernels.interface.packed import Matrix, Packed, Packing, common_packing
+from tailrace.kernels.interface.ranks import ALONE, Ranks
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.quantization.matrix import StoredMatrix, unsupported
 from tailrace.worker.models.weights.reader import MatrixReader
@@ -33,24 +32,35 @@ def bank_packing(layer: str, matrices: Iterable[StoredMatrix]) -> Packing:
 class StoredExperts:
     """One layer's experts. Every tensor is checked at once, though some may be read much later."""
 
-    def __init__(self, matrices: MatrixReader, name: str, shape: ExpertShape, count: int) -> None:
+    def __init__(
+        self,
+        matrices: MatrixReader,
+        name: str,
+        shape: ExpertShape,
+        count: int,
+        ranks: Ranks = ALONE,
+    ) -> None:
         self.shape = shape
-        self.count = count
+        self.total = count
+        self.held = ranks.share(count)
         self.tensors: set[str] = set()
         self._weights = matrices.weights
         self._round = matrices.round
         self._name = name
         self._packed: list[StoredMatrix | None] = []
-        self.read: Callable[[int], Expert]
         if any(f"{name}.gate_up_proj{end}" in self._weights.stored for end in _PACKED_STACKS):
             raise unsupported("all of a layer's experts packed into one tensor")
         if shape.clamped:
-            self.read = self._interleaved()
+            self._read = self._interleaved()
         elif f"{name}.gate_up_proj" in self._weights.stored:
-            self.read = self._stacked()
+            self._read = self._stacked()
         else:
-            self.read = self._separate()
+            self._read = self._separate()
         self.shape = replace(shape, packing=self._packing() or matrices.packing)
+
+    def read(self, index: int) -> Expert:
+        """One of those that this rank holds, which it numbers from 0."""
+        return self._read(self.held[index])
 
     def _packing(self) -> Packing | None:
         if not (packed := [matrix for matrix in self._packed if matrix]):
@@ -67,7 +77,7 @@ class StoredExperts:
         sizes = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
         experts = [
             [self._matrix(f"{index}.{part}_proj.weight", *size) for part, size in sizes.items()]
-            for index in range(self.count)
+            for index in range(self.total)
         ]
 
         def read(index: int) -> Expert:
@@ -78,8 +88,8 @@ class StoredExperts:
 
     def _stacked(self) -> Callable[[int], Expert]:
         hidden, inner = self.shape.hidden, self.shape.inner
-        gate_up = self._matrix("gate_up_proj", self.count, 2 * inner, hidden)
-        down = self._matrix("down_proj", self.count, hidden, inner)
+        gate_up = self._matrix("gate_up_proj", self.total, 2 * inner, hidden)
+        down = self._matrix("down_proj", self.total, hidden, inner)
 
         def read(index: int) -> Expert:
             both = gate_up(index)
@@ -110,7 +120,7 @@ class StoredExperts:
                     f"{packed.name} is packed as {packed.coding}; use a release of this model "
                     "whose experts are plain or in MXFP4"
                 )
-            return self._matrix(part, self.count, outputs, inputs)
+            return self._matrix(part, self.total, outputs, inputs)
         self._packed.append(None)
         stack = self._stack(part, inputs, outputs)
         return lambda index: self._round(stack(index).T)
@@ -135,7 +145,7 @@ class StoredExperts:
         return matrix.widen(self.shape.packing)
 
     def _stack(self, part: str, *size: int) -> Callable[[int], Tensor]:
-        name = self._claim(part, shape := (self.count, *size))
+        name = self._claim(part, shape := (self.total, *size))
         return lambda index: self._weights.read_rows(name, shape, range(index, index + 1))[0]
 
     def _claim(self, part: str, size: tuple[int, ...]) -> str:

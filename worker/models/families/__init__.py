@@ -1,7 +1,5 @@
 """One file for each family of models, and their table."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,6 +21,8 @@ from tailrace.worker.models.layers.builder import Builder
 
 
 class Family(NamedTuple):
+    """One row of the table: the names that config.json gives a model, and what builds it."""
+
     architecture: str
     model_type: str
     config: type[ModelConfig]

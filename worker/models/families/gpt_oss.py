@@ -1,7 +1,5 @@
 """gpt-oss: attention sinks, a window in every other layer, and experts with clamped gates."""
 
-from __future__ import annotations
-
 from typing import Any, ClassVar
 
 from tailrace.kernels.interface.backend import Clamped, ExpertShape, Router
@@ -20,6 +18,8 @@ _YARN = {
 
 
 class GptOssConfig(ModelConfig, frozen=True, kw_only=True):
+    """The config of gpt-oss."""
+
     rope_defaults: ClassVar[dict[str, Any]] = {"rope_theta": 150000.0}
     sinks: ClassVar[bool] = True
     aliases: ClassVar[dict[str, str]] = {
@@ -58,7 +58,7 @@ def build(config: GptOssConfig, builder: Builder) -> TransformerDecoder:
     router = Router(config.num_local_experts, config.num_experts_per_tok, normalize=True)
 
     def layer(name: str, index: int) -> tuple[Attention, FeedForward]:
-        attention = Attention(builder, f"{name}.self_attn", index, qkv_bias=bias, output_bias=bias)
+        attention = Attention(builder, name, index, bias=bias)
         mix = MoE(builder, f"{name}.mlp", shape, router)
         gate = Projection(f"{name}.mlp.router", router.experts, hidden, bias=True)
         logits = builder.linear(gate, exact=True)

@@ -1,13 +1,13 @@
 """The language model of Idefics3 and SmolVLM: a Llama, stored beside a vision tower."""
 
-from __future__ import annotations
-
 from tailrace.worker.models.config.model import NotNative
 from tailrace.worker.models.families import llama
 from tailrace.worker.utils.files import Count
 
 
 class Idefics3Config(llama.LlamaConfig, frozen=True, kw_only=True):
+    """The `text_config` of Idefics3 and SmolVLM."""
+
     model_type: str = "llama"  # That of `text_config`.
     # A nested config is saved without the fields that equal Llama's defaults.
     vocab_size: Count = 32000

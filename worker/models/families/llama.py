@@ -1,7 +1,5 @@
 """Llama, and the many models that share its layout, such as SmolLM2."""
 
-from __future__ import annotations
-
 from tailrace.worker.models.config.model import FULL, ModelConfig
 from tailrace.worker.models.layers.builder import Builder
 from tailrace.worker.models.layers.decoder import MLP, Attention, TransformerDecoder
@@ -9,6 +7,8 @@ from tailrace.worker.utils.files import Count
 
 
 class LlamaConfig(ModelConfig, frozen=True, kw_only=True):
+    """The config of Llama."""
+
     max_position_embeddings: Count = 2048
     attention_bias: bool = False
     mlp_bias: bool = False
@@ -26,10 +26,7 @@ class LlamaConfig(ModelConfig, frozen=True, kw_only=True):
 
 def build(config: LlamaConfig, builder: Builder) -> TransformerDecoder:
     def layer(name: str, index: int) -> tuple[Attention, MLP]:
-        bias = config.attention_bias
-        return (
-            Attention(builder, f"{name}.self_attn", index, qkv_bias=bias, output_bias=bias),
-            MLP(builder, f"{name}.mlp", bias=config.mlp_bias),
-        )
+        attention = Attention(builder, name, index, bias=config.attention_bias)
+        return attention, MLP(builder, f"{name}.mlp", bias=config.mlp_bias)
 
     return TransformerDecoder(builder, layer)

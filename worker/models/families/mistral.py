@@ -1,7 +1,5 @@
 """Mistral: Llama, whose layers may see only a window of the latest tokens."""
 
-from __future__ import annotations
-
 from tailrace.worker.models.config.model import SLIDING, ModelConfig
 from tailrace.worker.models.layers.builder import Builder
 from tailrace.worker.models.layers.decoder import MLP, Attention, TransformerDecoder
@@ -9,6 +7,8 @@ from tailrace.worker.utils.files import Count
 
 
 class MistralConfig(ModelConfig, frozen=True, kw_only=True):
+    """The config of Mistral."""
+
     num_key_value_heads: Count | None = 8
     max_position_embeddings: Count = 131072
     sliding_window: int | None = 4096
@@ -19,6 +19,6 @@ class MistralConfig(ModelConfig, frozen=True, kw_only=True):
 
 def build(config: MistralConfig, builder: Builder) -> TransformerDecoder:
     def layer(name: str, index: int) -> tuple[Attention, MLP]:
-        return Attention(builder, f"{name}.self_attn", index), MLP(builder, f"{name}.mlp")
+        return Attention(builder, name, index), MLP(builder, f"{name}.mlp")
 
     return TransformerDecoder(builder, layer)

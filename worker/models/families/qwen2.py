@@ -1,13 +1,13 @@
 """Qwen2 and Qwen2.5: Llama, with a bias on queries, keys and values."""
 
-from __future__ import annotations
-
 from tailrace.worker.models.config.model import FULL, SLIDING, ModelConfig
 from tailrace.worker.models.layers.builder import Builder
 from tailrace.worker.models.layers.decoder import MLP, Attention, TransformerDecoder
 
 
 class Qwen2Config(ModelConfig, frozen=True, kw_only=True):
+    """The config of Qwen2 and Qwen2.5."""
+
     use_sliding_window: bool = False
     sliding_window: int | None = 4096
     max_window_layers: int = 28
@@ -21,7 +21,7 @@ class Qwen2Config(ModelConfig, frozen=True, kw_only=True):
 
 def build(config: Qwen2Config, builder: Builder) -> TransformerDecoder:
     def layer(name: str, index: int) -> tuple[Attention, MLP]:
-        attention = Attention(builder, f"{name}.self_attn", index, qkv_bias=True)
+        attention = Attention(builder, name, index, qkv_bias=True)
         return attention, MLP(builder, f"{name}.mlp")
 
     return TransformerDecoder(builder, layer)

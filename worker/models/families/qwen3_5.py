@@ -1,21 +1,21 @@
 """Qwen3.5, dense or with experts: Qwen3-Next, whose RoPE also follows rows and columns."""
 
-from __future__ import annotations
-
 from itertools import pairwise
 from typing import Any, ClassVar
 
 from tailrace.kernels.interface.backend import AXES
 from tailrace.worker.models.config.model import REMEDY
-from tailrace.worker.models.families.qwen_hybrid import HybridConfig, decoder
+from tailrace.worker.models.families.qwen3_next import HybridConfig, decoder
 from tailrace.worker.models.layers.builder import Builder, Projection
 from tailrace.worker.models.layers.decoder import TransformerDecoder
 from tailrace.worker.utils.files import Count, convert
 
 
 class Qwen35Config(HybridConfig, frozen=True, kw_only=True):
+    """The config of dense Qwen3.5."""
+
     rope_extras: ClassVar[dict[str, tuple[Any, ...] | None]] = HybridConfig.rope_extras | {
-        "mrope_interleaved": (True,),
+        "mrope_interleaved": (True,)
     }
 
     num_key_value_heads: Count | None = 4
@@ -38,6 +38,8 @@ class Qwen35Config(HybridConfig, frozen=True, kw_only=True):
 
 
 class Qwen35MoeConfig(Qwen35Config, frozen=True, kw_only=True):
+    """The config of Qwen3.5 with experts."""
+
     intermediate_size: Count = 1  # No layer is dense, so the published configs have none.
     num_key_value_heads: Count | None = 2
     num_experts: int = 256

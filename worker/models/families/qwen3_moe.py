@@ -1,7 +1,8 @@
 """Qwen3-MoE: Qwen3, with a mixture of experts in place of some or all of its MLPs."""
 
-from __future__ import annotations
+from collections.abc import Container
 
+from tailrace.kernels.interface.backend import Router
 from tailrace.worker.models.config.model import ModelConfig
 from tailrace.worker.models.layers.builder import Builder
 from tailrace.worker.models.layers.decoder import (
@@ -9,13 +10,14 @@ from tailrace.worker.models.layers.decoder import (
     Attention,
     FeedForward,
     TransformerDecoder,
-    is_sparse,
-    mixture,
+    routed_moe,
 )
 from tailrace.worker.utils.files import Count
 
 
 class Qwen3MoeConfig(ModelConfig, frozen=True, kw_only=True):
+    """The config of Qwen3-MoE."""
+
     num_key_value_heads: Count | None = 4
     attention_bias: bool = False
     use_sliding_window: bool = False
@@ -37,23 +39,17 @@ class Qwen3MoeConfig(ModelConfig, frozen=True, kw_only=True):
 
 
 def build(config: Qwen3MoeConfig, builder: Builder) -> TransformerDecoder:
-    def feed_forward(name: str, index: int) -> FeedForward:
-        if not is_sparse(index, config.decoder_sparse_step, config.mlp_only_layers):
-            return MLP(builder, name)
-        return mixture(
-            builder,
-            name,
-            experts=config.routed_experts,
-            top_k=config.num_experts_per_tok,
-            inner=config.moe_intermediate_size,
-            normalize=config.norm_topk_prob,
-        )
+    router = Router(config.routed_experts, config.num_experts_per_tok, config.norm_topk_prob)
 
     def layer(name: str, index: int) -> tuple[Attention, FeedForward]:
-        bias = config.attention_bias
-        attention = Attention(
-            builder, f"{name}.self_attn", index, qkv_bias=bias, output_bias=bias, head_norms=True
-        )
-        return attention, feed_forward(f"{name}.mlp", index)
+        attention = Attention(builder, name, index, bias=config.attention_bias, head_norms=True)
+        if not is_sparse(index, config.decoder_sparse_step, config.mlp_only_layers):
+            return attention, MLP(builder, f"{name}.mlp")
+        return attention, routed_moe(builder, f"{name}.mlp", config.moe_intermediate_size, router)
 
     return TransformerDecoder(builder, layer)
+
+
+def is_sparse(index: int, step: int, dense_layers: Container[int] | None) -> bool:
+    """Qwen's rule for which layers have experts: every `step`th, except those listed."""
+    return (index + 1) % step == 0 and index not in (dense_layers or ())

@@ -1,7 +1,5 @@
 """ZAYA: convolutional attention, routers that build on the layer before, and scaled residuals."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
@@ -33,6 +31,8 @@ _THETAS = {"hybrid": 5e6, "hybrid_sliding": 1e4}
 
 
 class ZayaConfig(ModelConfig, frozen=True, kw_only=True):
+    """The config of ZAYA."""
+
     known_layer_types: ClassVar[tuple[str, ...]] = tuple(_THETAS)
     rope_defaults: ClassVar[dict[str, Any]] = {"partial_rotary_factor": 1.0}
 
@@ -169,9 +169,11 @@ class _ZayaLayer:
 
 
 class Zaya:
+    """ZAYA's forward pass, whose residuals and routers do not fit `TransformerDecoder`."""
+
     def __init__(self, config: ZayaConfig, builder: Builder) -> None:
         self._backend = builder.backend
-        self._total = builder.total
+        self._all_reduce = builder.all_reduce
         self._embedding, self._head = builder.vocabularies()
         self._scale = _Scale(builder, "model.input_hidden_states")
         self._layers = [
@@ -185,7 +187,7 @@ class Zaya:
         routed = residual  # The first router does not read it.
         for layer, own in zip(self._layers, self._cache_slices, strict=True):
             x = layer.attention(layer.first_norm(residual), inputs, caches[own])
-            residual = layer.first_sum(self._total(x), residual)
+            residual = layer.first_sum(self._all_reduce(x), residual)
             x, routed = layer.experts(layer.second_norm(residual), routed)
-            residual = layer.second_sum(self._total(x), residual)
+            residual = layer.second_sum(self._all_reduce(x), residual)
         return self._head.logits(self._norm(self._backend.select(residual, inputs.rows)))

@@ -1,0 +1,1 @@
+"""The layers from which families are built, written over the kernel interface."""

@@ -1,11 +1,9 @@
-"""How a family names a matrix of its checkpoint, whatever the format in which that is kept.
-
-Turns a checkpoint's tensors into a back end's weights.
-"""
+"""Turns the tensors that a family names into a back end's weights."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -22,10 +20,13 @@ from tailrace.worker.models.layers.linears import VocabParallelEmbedding, held_t
 from tailrace.worker.models.quantization.columns import Weight
 from tailrace.worker.models.weights.reader import MatrixReader, Weights
 
+HEAD = "lm_head.weight"
+_NESTED_ROOTS = ("model.language_model", "model.text_model")
+
 
 @dataclass(frozen=True, eq=False)
 class Projection:
-    """The checkpoint's `NAME.weight`, and perhaps `NAME.bias`. Nothing is read by naming them."""
+    """The name of a matrix (`NAME.weight`, perhaps `NAME.bias`), or of a part of one."""
 
     name: str
     outputs: int  # As stored.
@@ -53,11 +54,6 @@ class Projection:
         return range(self.outputs) if self.rows is None else self.rows
 
 
-HEAD = "lm_head.weight"
-
-_NESTED_ROOTS = ("model.language_model", "model.text_model")
-
-
 def language_root(weights: Weights) -> str:
     """What the names of the language model's tensors start with. Vision models nest it."""
     nested = (root for root in _NESTED_ROOTS if f"{root}.norm.weight" in weights.stored)
@@ -69,10 +65,10 @@ def embedding_name(weights: Weights) -> str:
 
 
 class Builder:
-    """Hands a checkpoint's tensors to a back end, one layer's worth at a time.
+    """A family's source of weights, which hands tensors to a back end one layer at a time.
 
-    A family only names its matrices, so it never depends on their format. Each of several
-    `ranks` builds its share of every layer, whose output is then a part that `total` completes.
+    A family only names its matrices, so it never depends on their format. Each of several `ranks`
+    builds its share of every layer, whose output is then a part that `all_reduce` completes.
     """
 
     def __init__(
@@ -86,11 +82,11 @@ class Builder:
         """`shared_table` names the one tensor that is both embedding and head, if any is."""
         self.config = config
         self.ranks = ranks
-        self.total = AllReduce(matrices.backend, ranks)
+        self.all_reduce = partial(_all_reduce, matrices.backend, ranks)
         self.backend = matrices.backend
         self.root = language_root(matrices.weights)
         self.unread = set(matrices.weights.stored)
-        self.pool = ExpertLoader(self.backend, ranks)
+        self.expert_loader = ExpertLoader(self.backend, ranks)
         self._matrices = matrices
         self._weights = matrices.weights
         self._max_positions = max_positions
@@ -132,9 +128,7 @@ class Builder:
             if part.bias or name in self._weights.stored:
                 whole = self._tensor(name, part.outputs)
             else:
-                whole = torch.zeros(
-                    part.outputs, dtype=self.backend.dtype, device=self.backend.device
-                )
+                whole = torch.zeros(part.outputs).to(self.backend.device, self.backend.dtype)
             return whole if part.rows is None else whole[torch.as_tensor(part.rows)]
 
         # Quantisers store zeros for a layer that has none, which would cost it the fused kernels.
@@ -145,10 +139,10 @@ class Builder:
         return None if columns and columns.start else joined
 
     def experts(self, name: str, shape: ExpertShape, count: int) -> RunExperts:
-        """This rank's share of them. Their weights are read by `pool.load`, at the end."""
-        stored = StoredExperts(self._matrices, name, shape, count)
+        """This rank's share of them. Their weights are read by `expert_loader.load`."""
+        stored = StoredExperts(self._matrices, name, shape, count, self.ranks)
         self.unread -= stored.tensors
-        return self.pool.add(stored)
+        return self.expert_loader.add(stored)
 
     def norm(self, name: str, width: int) -> RMSNorm:
         if self.config.centered_norms:
@@ -193,20 +187,9 @@ class Builder:
 
 
 @dataclass(frozen=True)
-class AllReduce:
-    """Adds up the ranks' parts of a layer's output, in place."""
-
-    backend: Backend
-    ranks: Ranks
-
-    def __call__(self, x: Tensor) -> Tensor:
-        if self.ranks.size > 1:
-            self.backend.collective(self.ranks.sum, x)
-        return x
-
-
-@dataclass(frozen=True)
 class RMSNorm:
+    """An RMS norm with its weight."""
+
     backend: Backend
     weight: Tensor
     eps: float
@@ -217,3 +200,10 @@ class RMSNorm:
     def of_sum(self, x: Tensor, residual: Tensor) -> Tensor:
         """Adds `x` to `residual` in place."""
         return self.backend.add_rms_norm(x, residual, self.weight, self.eps)
+
+
+def _all_reduce(backend: Backend, ranks: Ranks, x: Tensor) -> Tensor:
+    """Adds up the ranks' parts of a layer's output, in place."""
+    if ranks.size > 1:
+        backend.collective(ranks.sum, x)
+    return x

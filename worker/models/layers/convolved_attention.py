@@ -1,7 +1,5 @@
 """ZAYA's compressed convolutional attention, whose inputs also draw on the last few tokens."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch
@@ -33,6 +31,8 @@ def convolved_state(shape: PagedKV, taps: tuple[int, int]) -> tuple[State, ...]:
 
 
 class ConvolvedAttention:
+    """A `Mixer` that convolves queries and keys, and delays half of the values by a token."""
+
     def __init__(
         self,
         builder: Builder,
@@ -83,7 +83,7 @@ class ConvolvedAttention:
         q, k = qk.split_with_sizes(self._heads, dim=1)
         v = plan.convolve(self._v(x), self._delay, v_cache).view(-1, *k.shape[1:])
         backend.rope(q, k, inputs.positions, self._table)
-        return self._output(plan.run(q, k, v, pages))
+        return self._output(plan.attend(q, k, v, pages))
 
 
 def _values(

@@ -1,17 +1,13 @@
-"""The layers that families share, written over the kernel interface.
+"""Attention, the MLP, the mixture of experts, and the decoder that stacks them.
 
 A back end may record one forward pass and replay it for other steps. So between its calls these
 only take views, and never look at a tensor's values or its number of rows.
 
 A mixer or a feed-forward layer returns its rank's part of the output, which is linear in what the
-rank holds. So parts may be scaled and added, and one `Builder.total` completes them all.
-
-A layer in which each token goes through a few of many experts.
+rank holds. So parts may be scaled and added, and one `Builder.all_reduce` completes them all.
 """
 
-from __future__ import annotations
-
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
@@ -30,25 +26,27 @@ FeedForward = Callable[[Tensor], Tensor]
 
 
 class Attention:
-    """With `gated`, `q_proj` also yields a gate for each head's output.
+    """A layer's self-attention, with RoPE and a paged KV cache.
 
-    `axes` gives, for each pair that RoPE turns, the axis of the token's place that it follows.
+    With `gated`, `q_proj` also yields a gate for each head's output. `axes` gives, for each pair
+    that RoPE turns, the axis of the token's place that it follows.
     """
 
     def __init__(
         self,
         builder: Builder,
-        name: str,
+        layer: str,
         index: int,
         *,
+        bias: bool = False,
         qkv_bias: bool = False,
-        output_bias: bool = False,
         head_norms: bool = False,
         gated: bool = False,
         axes: Sequence[int] | None = None,
     ) -> None:
         config, backend, ranks = builder.config, builder.backend, builder.ranks
         hidden, shape = config.hidden_size, config.attention(index)
+        name, qkv_bias = f"{layer}.self_attn", qkv_bias or bias
         self._backend = backend
         self._table = builder.rope_table(config.rope)
         self._axes = None if axes is None else torch.tensor(axes, device=backend.device)
@@ -64,7 +62,7 @@ class Attention:
         self._qkv = builder.linear(*(part.share(ranks, count) for part, count in parts))
         own = head_share(ranks, shape.heads, width)
         self._output = builder.linear(
-            Projection(f"{name}.o_proj", hidden, queries, bias=output_bias, columns=own)
+            Projection(f"{name}.o_proj", hidden, queries, bias=bias, columns=own)
         )
         self._norms = [builder.norm(f"{name}.{part}_norm", width) for part in "qk" if head_norms]
         self._sinks = builder.of_heads(f"{name}.sinks", shape.heads) if shape.sinks else None
@@ -76,13 +74,15 @@ class Attention:
             q, k = self._norms[0](q), self._norms[1](k)
         positions = inputs.positions if self._axes is None else inputs.places
         self._backend.rope(q, k, positions, self._table, self._axes)
-        attended = inputs.plan.run(q, k, v, caches[0], self._sinks)
+        attended = inputs.plan.attend(q, k, v, caches[0], self._sinks)
         if gates:
             attended = self._backend.gate(attended, gates[0].flatten(1), "sigmoid")
         return self._output(attended)
 
 
 class MLP:
+    """A feed-forward layer with a SiLU gate."""
+
     def __init__(
         self, builder: Builder, name: str, inner: int | None = None, *, bias: bool = False
     ) -> None:
@@ -117,7 +117,7 @@ class TransformerDecoder:
         hidden = config.hidden_size
         names = [f"{builder.root}.layers.{index}" for index in range(config.num_hidden_layers)]
         self._backend = builder.backend
-        self._total = builder.total
+        self._all_reduce = builder.all_reduce
         self._cache_slices = cache_slices(config)
         # First, so that the copy made while packing the largest tensor is not the memory's peak.
         self._embedding, self._head = builder.vocabularies()
@@ -140,13 +140,13 @@ class TransformerDecoder:
             x = mix(x, inputs, caches[own])
             if own is self._cache_slices[-1]:  # No later layer looks at the other tokens.
                 x, residual = (self._backend.select(y, inputs.rows) for y in (x, residual))
-            x = feed_forward(middle_norm.of_sum(self._total(x), residual))
-            x = next_norm.of_sum(self._total(x), residual)
+            x = feed_forward(middle_norm.of_sum(self._all_reduce(x), residual))
+            x = next_norm.of_sum(self._all_reduce(x), residual)
         return self._head.logits(x)
 
 
 class MoE:
-    """Takes tokens, and the logits that a family's own router gave them."""
+    """A mixture of experts. It takes tokens, and the logits that a family's router gave them."""
 
     def __init__(self, builder: Builder, name: str, shape: ExpertShape, router: Router) -> None:
         if router.top_k > router.experts:
@@ -165,16 +165,9 @@ class MoE:
         return self._backend.mix_experts(self._experts(x, routing.experts), routing)
 
 
-def mixture(
-    builder: Builder, name: str, *, experts: int, top_k: int, inner: int, normalize: bool
-) -> Callable[[Tensor], Tensor]:
-    """The usual kind, whose router is one matrix named `gate`."""
+def routed_moe(builder: Builder, name: str, inner: int, router: Router) -> FeedForward:
+    """The usual `MoE`, whose logits come from one matrix named `gate`."""
     hidden = builder.config.hidden_size
-    mix = MoE(builder, name, ExpertShape(hidden, inner), Router(experts, top_k, normalize))
-    gate = builder.linear(Projection(f"{name}.gate", experts, hidden), exact=True)
-    return lambda x: mix(x, gate(x))
-
-
-def is_sparse(index: int, step: int, dense_layers: Container[int] | None) -> bool:
-    """Qwen's rule for which layers have experts: every `step`th, except those listed."""
-    return (index + 1) % step == 0 and index not in (dense_layers or ())
+    moe = MoE(builder, name, ExpertShape(hidden, inner), router)
+    gate = builder.linear(Projection(f"{name}.gate", router.experts, hidden), exact=True)
+    return lambda x: moe(x, gate(x))

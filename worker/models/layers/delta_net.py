@@ -1,7 +1,5 @@
 """Gated DeltaNet, which keeps a state of fixed size where attention keeps every past token."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Annotated, ClassVar
 
@@ -26,7 +24,7 @@ LINEAR = "linear_attention"
 
 
 class DeltaNetConfig(ModelConfig, frozen=True, kw_only=True):
-    """A model in which some layers are DeltaNet, and the rest attention."""
+    """The config of a model in which some layers are DeltaNet, and the rest attention."""
 
     known_layer_types: ClassVar[tuple[str, ...]] = (FULL, LINEAR)
     split_fields: ClassVar[tuple[str, ...]] = (
@@ -78,7 +76,7 @@ class DeltaNetConfig(ModelConfig, frozen=True, kw_only=True):
 
 
 class DeltaNet:
-    """`projections` give, one each: queries, keys, values, the output's gate, `b` and `a`."""
+    """A Gated DeltaNet layer. `projections` give q, k, v, the output's gate, `b` and `a`."""
 
     def __init__(
         self, config: DeltaNetConfig, builder: Builder, name: str, projections: Sequence[Projection]
@@ -100,7 +98,7 @@ class DeltaNet:
             rate=builder.of_heads(f"{name}.A_log", heads).exp(),
             bias=builder.of_heads(f"{name}.dt_bias", heads),
         )
-        # Unlike the other norms of these models, this one is not centred.
+        # Unlike the other norms of these models, this one is not centered.
         scale = builder.constant(f"{name}.norm.weight", config.linear_value_head_dim)
         self._norm = RMSNorm(backend, scale, config.rms_norm_eps)
         own = head_share(ranks, heads, config.linear_value_head_dim)

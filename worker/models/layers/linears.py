@@ -1,9 +1,4 @@
-"""Makes one product of several matrices, which a checkpoint may keep in different formats.
-
-A vocabulary of which each rank holds a run of tokens.
-"""
-
-from __future__ import annotations
+"""Linear layers and embedding tables, of matrices in mixed formats or split over ranks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -94,7 +89,7 @@ def held_tokens(ranks: Ranks, tokens: int) -> range:
 
 
 class VocabParallelEmbedding:
-    """`table` has the rows of `held_tokens`."""
+    """An `EmbeddingTable` split over ranks. `table` has the rows of `held_tokens`."""
 
     def __init__(self, backend: Backend, ranks: Ranks, table: EmbeddingTable, tokens: int) -> None:
         self._backend = backend

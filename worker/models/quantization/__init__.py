@@ -1,1 +1,1 @@
-"""Reads quantised checkpoints into the packings of `kernels.packed`, and rounds nothing."""
+"""Reads quantized checkpoints into the kernels' `Packed` matrices, and rounds nothing."""

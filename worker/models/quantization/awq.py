@@ -1,7 +1,5 @@
 """AWQ in its GEMM layout: a row for each input, in which a word holds eight outputs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import torch
@@ -12,10 +10,7 @@ from tailrace.worker.models.quantization.matrix import (
     ScaleBlock,
     StoredMatrix,
     TransposedMatrix,
-    bad_tensor,
     ceil,
-    expect,
-    stems,
     unsupported,
     values_of_words,
 )
@@ -25,7 +20,7 @@ _FIELDS = [0, 4, 1, 5, 2, 6, 3, 7]  # Where in its word each of eight outputs li
 
 
 class Awq(Struct):
-    """`zero_point` is not read: symmetric weights, for which it is false, have them stored too."""
+    """AWQ's settings. `zero_point` is not read, as symmetric weights have them stored too."""
 
     bits: int = 4
     group_size: int = 128
@@ -45,13 +40,13 @@ class Awq(Struct):
 
     def matrices(self, files: TensorFiles) -> Iterator[StoredMatrix]:
         blocks = [ScaleBlock.of_group(self.group_size)]
-        for layer in stems(files, ".qweight"):
+        for layer in files.stems(".qweight"):
             codes, scales, zeros = (f"{layer}.{x}" for x in ("qweight", "scales", "qzeros"))
-            inputs, words = expect(files, codes, ("I32",), None, None).shape
-            groups, outputs = expect(files, scales, FLOATS, None, None).shape
+            inputs, words = files.expect(codes, ("I32",), None, None).shape
+            groups, outputs = files.expect(scales, FLOATS, None, None).shape
             if words != ceil(outputs, 8) or inputs % 8:
-                raise bad_tensor(files, codes)
-            expect(files, zeros, ("I32",), groups, words)
+                raise files.bad_tensor(codes)
+            files.expect(zeros, ("I32",), groups, words)
             yield _AwqMatrix(
                 files=files,
                 name=f"{layer}.weight",

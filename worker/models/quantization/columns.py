@@ -12,7 +12,7 @@ from tailrace.kernels.interface.packed import CODINGS, RUN, Matrix, Packed
 
 @dataclass(frozen=True, eq=False)
 class Reordered:
-    """Column `i` of the matrix takes input `order[i]`, so that each group's inputs are together."""
+    """A packed matrix in activation order: its column `i` takes input `order[i]`."""
 
     matrix: Packed
     order: Tensor  # Int64. A column of zeros, which fills up a group, may name any input.

@@ -1,7 +1,5 @@
 """compressed-tensors, which llm-compressor writes: integers, FP8, NVFP4 and MXFP4."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,13 +12,9 @@ from tailrace.worker.models.quantization.matrix import (
     TENSOR,
     ScaleBlock,
     StoredMatrix,
-    bad_tensor,
     ceil,
-    expect,
     fitting,
     from_words,
-    if_stored,
-    stems,
     unsupported,
     values_of_words,
 )
@@ -84,6 +78,8 @@ class _Sparsity(Struct):
 
 
 class CompressedTensors(Struct):
+    """The settings of compressed-tensors."""
+
     config_groups: dict[str, _ConfigGroup] | None = None
     format: str | None = None
     sparsity_config: _Sparsity | None = None
@@ -105,7 +101,7 @@ class CompressedTensors(Struct):
 
     def matrices(self, files: TensorFiles) -> Iterator[StoredMatrix]:
         kinds = self._kinds()
-        for layer in stems(files, ".weight_scale"):
+        for layer in files.stems(".weight_scale"):
             yield _matrix(files, f"{layer}.weight", kinds)
 
     def _kinds(self) -> set[tuple[Codes, ScaleBlock, bool]]:
@@ -116,22 +112,22 @@ class CompressedTensors(Struct):
 def _matrix(
     files: TensorFiles, name: str, kinds: set[tuple[Codes, ScaleBlock, bool]]
 ) -> StoredMatrix:
-    codes, scales = if_stored(files, f"{name}_packed") or name, f"{name}_scale"
+    codes, scales = files.if_stored(f"{name}_packed") or name, f"{name}_scale"
     layout, coding, shape = _layout(files, name, codes)
     stored = files.stored[scales].shape
     # Four-bit integers that are not packed take a byte each.
     meant = (coding, "int4") if (layout, coding) == (StoredMatrix, "int8") else (coding,)
     matches = [x for x in kinds if x[0] in meant and fitting([x[1]], shape, stored)]
     if not matches:
-        raise bad_tensor(files, scales if any(x[0] in meant for x in kinds) else codes)
+        raise files.bad_tensor(scales if any(x[0] in meant for x in kinds) else codes)
     # Older writers store zero points for symmetric weights too.
     symmetries, points = {symmetric for _, _, symmetric in matches}, f"{name}_zero_point"
     has_zeros = points in files.stored if len(symmetries) > 1 else not symmetries.pop()
     if has_zeros and layout is _Words and files.entry(points).dtype == "I32":
         bits = 4 if coding == "int4" else 8
-        expect(files, points, ("I32",), ceil(shape[0] * bits, 32), *stored[1:])
-    elif has_zeros and expect(files, points, ("I8",)).shape != stored:
-        raise bad_tensor(files, points)
+        files.expect(points, ("I32",), ceil(shape[0] * bits, 32), *stored[1:])
+    elif has_zeros and files.expect(points, ("I8",)).shape != stored:
+        raise files.bad_tensor(points)
     has_multiplier = coding == "fp4" and files.stored[scales].dtype == "F8_E4M3"
     return layout(
         files=files,
@@ -143,7 +139,7 @@ def _matrix(
         scales=scales,
         zeros=points if has_zeros else None,
         multiplier=f"{name}_global_scale" if has_multiplier else None,
-        groups=if_stored(files, f"{name}_g_idx"),
+        groups=files.if_stored(f"{name}_g_idx"),
         others=(points, f"{name}_shape"),
     )
 
@@ -152,16 +148,16 @@ def _layout(
     files: TensorFiles, name: str, codes: str
 ) -> tuple[type[StoredMatrix], Codes, tuple[int, int]]:
     dtypes = ("I8", "F8_E4M3") if codes == name else ("U8", "I32")
-    entry = expect(files, codes, dtypes, None, None)
+    entry = files.expect(codes, dtypes, None, None)
     outputs, width = entry.shape
     if entry.dtype == "U8":
         return _Divided, "fp4", (outputs, 2 * width)
     if entry.dtype != "I32":
         return StoredMatrix, "int8" if entry.dtype == "I8" else "fp8", (outputs, width)
-    expect(files, f"{name}_shape", ("I32", "I64"), 2)
+    files.expect(f"{name}_shape", ("I32", "I64"), 2)
     rows, inputs = files.read(f"{name}_shape").tolist()
     if rows != outputs or width not in (ceil(inputs, 8), ceil(inputs, 4)):
-        raise bad_tensor(files, codes)
+        raise files.bad_tensor(codes)
     return _Words, "int4" if width == ceil(inputs, 8) else "int8", (outputs, inputs)
 
 

@@ -1,11 +1,4 @@
-"""`quant_method: fp8`, as DeepSeek and Qwen publish it: a scale for each block, or each tensor.
-
-NVIDIA Model Optimizer's NVFP4 and FP8.
-
-MXFP4 as gpt-oss stores its experts: four-bit floats, with a power of two for each 32.
-"""
-
-from __future__ import annotations
+"""The methods whose codes are floats, stored row by row: FP8, ModelOpt and MXFP4."""
 
 from collections.abc import Collection, Iterator
 
@@ -18,15 +11,17 @@ from tailrace.worker.models.quantization.matrix import (
     TENSOR,
     ScaleBlock,
     StoredMatrix,
-    expect,
-    if_stored,
-    stems,
     unsupported,
 )
 from tailrace.worker.utils.tensor_files import TensorFiles
 
+_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4")
+_GROUP = 32
+
 
 class Fp8(Struct):
+    """The settings of FP8 as DeepSeek and Qwen publish it: a scale for each block or tensor."""
+
     fmt: str | None = None
     weight_block_size: tuple[int, int] | None = None
 
@@ -45,7 +40,7 @@ def fp8_matrices(files: TensorFiles, blocks: Collection[ScaleBlock]) -> Iterator
     for name, entry in files.stored.items():
         if entry.dtype == "F8_E4M3" and len(entry.shape) > 1 and not name.endswith("_scale"):
             # Despite its name, the first multiplies the codes too.
-            scales = if_stored(files, f"{name}_scale_inv") or f"{name}_scale"
+            scales = files.if_stored(f"{name}_scale_inv") or f"{name}_scale"
             yield StoredMatrix(
                 files=files,
                 name=name,
@@ -57,14 +52,13 @@ def fp8_matrices(files: TensorFiles, blocks: Collection[ScaleBlock]) -> Iterator
             )
 
 
-_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4")
-
-
 class _QuantizedLayer(Struct):
     quant_algo: str
 
 
 class ModelOpt(Struct):
+    """The settings of NVIDIA Model Optimizer's NVFP4 and FP8."""
+
     quant_algo: str
     quantized_layers: dict[str, _QuantizedLayer] = {}
 
@@ -76,11 +70,11 @@ class ModelOpt(Struct):
                 raise unsupported(f"ModelOpt's {layer.quant_algo!r}")
 
     def matrices(self, files: TensorFiles) -> Iterator[StoredMatrix]:
-        if any(stems(files, ".pre_quant_scale")):
+        if any(files.stems(".pre_quant_scale")):
             raise unsupported("ModelOpt's pre_quant_scale")
         yield from fp8_matrices(files, [TENSOR, CHANNEL])
-        for layer in stems(files, ".weight_scale_2"):
-            outputs, pairs = expect(files, f"{layer}.weight", ("U8",), None, None).shape
+        for layer in files.stems(".weight_scale_2"):
+            outputs, pairs = files.expect(f"{layer}.weight", ("U8",), None, None).shape
             yield StoredMatrix(
                 files=files,
                 name=f"{layer}.weight",
@@ -93,20 +87,19 @@ class ModelOpt(Struct):
             )
 
 
-_GROUP = 32
-
-
 class Mxfp4(Struct):
+    """The format of gpt-oss's experts: four-bit floats, with a power of two for each 32."""
+
     def check(self) -> None:
         """The format has no settings."""
 
     def matrices(self, files: TensorFiles) -> Iterator[StoredMatrix]:
-        for name in stems(files, "_proj_blocks"):
+        for name in files.stems("_proj_blocks"):
             codes, scales = f"{name}_proj_blocks", f"{name}_proj_scales"
-            experts, outputs, groups, _ = expect(
-                files, codes, ("U8",), None, None, None, _GROUP // 2
+            experts, outputs, groups, _ = files.expect(
+                codes, ("U8",), None, None, None, _GROUP // 2
             ).shape
-            expect(files, scales, POWERS, experts, outputs, groups)
+            files.expect(scales, POWERS, experts, outputs, groups)
             yield StoredMatrix(
                 files=files,
                 name=f"{name}_proj",

@@ -1,7 +1,5 @@
 """GPTQ: a column for each output, in which a word holds neighbouring inputs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -16,12 +14,8 @@ from tailrace.worker.models.quantization.matrix import (
     ScaleBlock,
     StoredMatrix,
     TransposedMatrix,
-    bad_tensor,
     ceil,
-    expect,
     from_words,
-    if_stored,
-    stems,
     unsupported,
     values_of_words,
 )
@@ -38,6 +32,8 @@ class _Override(Struct):
 
 
 class Gptq(Struct):
+    """GPTQ's settings."""
+
     bits: int
     group_size: int = -1
     sym: bool = True
@@ -75,19 +71,19 @@ class Gptq(Struct):
         widths = {x.bits for x in self.settings if x.bits}
         blocks = {ScaleBlock.of_group(x.group_size) for x in self.settings if x.group_size}
         symmetric = all(x.sym is not False for x in self.settings)
-        for layer in stems(files, ".qweight"):
+        for layer in files.stems(".qweight"):
             codes, scales, zeros = (f"{layer}.{x}" for x in ("qweight", "scales", "qzeros"))
-            words, outputs = expect(files, codes, ("I32",), None, None).shape
-            count = expect(files, scales, FLOATS, None, outputs).shape[0]
-            across = expect(files, zeros, ("I32",), count, None).shape[1]
+            words, outputs = files.expect(codes, ("I32",), None, None).shape
+            count = files.expect(scales, FLOATS, None, outputs).shape[0]
+            across = files.expect(zeros, ("I32",), count, None).shape[1]
             fits = [bits for bits in widths if ceil(outputs * bits, 32) == across]
             if len(fits) != 1:
-                raise bad_tensor(files, zeros)
-            bits, groups = fits[0], if_stored(files, f"{layer}.g_idx")
+                raise files.bad_tensor(zeros)
+            bits, groups = fits[0], files.if_stored(f"{layer}.g_idx")
             inputs = words * 32 // bits
             if groups:  # The last word may not be full.
-                inputs = expect(files, groups, ("I32", "I64"), None).shape[0]
-                expect(files, codes, ("I32",), ceil(inputs * bits, 32), outputs)
+                inputs = files.expect(groups, ("I32", "I64"), None).shape[0]
+                files.expect(codes, ("I32",), ceil(inputs * bits, 32), outputs)
             yield _GptqMatrix(
                 files=files,
                 name=f"{layer}.weight",

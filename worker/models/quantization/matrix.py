@@ -16,7 +16,7 @@ from tailrace.kernels.interface.packed import CODINGS, GROUPS, Codes, Packed, Pa
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.quantization.columns import Reordered, permute
 from tailrace.worker.utils.files import RESTORE
-from tailrace.worker.utils.tensor_files import DTYPES, FLOATS, MISMATCH, StoredTensor, TensorFiles
+from tailrace.worker.utils.tensor_files import DTYPES, FLOATS, TensorFiles
 
 POWERS = ("U8", "F8_E8M0")  # Either holds the exponent of a scale, plus 127.
 DRAFTING_HEAD = "mtp."  # Never run, so whatever scheme it has must not refuse the model.
@@ -49,37 +49,6 @@ def unsupported(what: str) -> SetupError:
     )
 
 
-def bad_tensor(files: TensorFiles, name: str) -> SetupError:
-    entry = files.stored[name]
-    return SetupError(
-        f"The tensor {name} is {entry.dtype} {list(entry.shape)}, which does not fit its matrix "
-        f"and the config's quantisation; {MISMATCH}"
-    )
-
-
-def expect(
-    files: TensorFiles, name: str, dtypes: Collection[str], *shape: int | None
-) -> StoredTensor:
-    """Without a shape, any will do. `None` is any size but zero."""
-    entry = files.entry(name)
-    fits = not shape or (
-        len(shape) == len(entry.shape)
-        and all(wanted in (None, size) for wanted, size in zip(shape, entry.shape, strict=True))
-    )
-    if entry.dtype not in dtypes or not fits or not entry.size:
-        raise bad_tensor(files, name)
-    return entry
-
-
-def stems(files: TensorFiles, end: str) -> Iterator[str]:
-    """What comes before `end`, in the names that have it."""
-    return (name.removesuffix(end) for name in files.stored if name.endswith(end))
-
-
-def if_stored(files: TensorFiles, name: str) -> str | None:
-    return name if name in files.stored else None
-
-
 def ceil(count: int, size: int) -> int:
     return -(-count // size)
 
@@ -100,10 +69,10 @@ def fitting(
 
 @dataclass(kw_only=True)
 class StoredMatrix:
-    """As it stands, for codes that are stored as ours are, row by row, with a grid of scales.
+    """A quantized matrix in a checkpoint: codes row by row, and a grid of scales.
 
-    Its own tensors' shapes tell which of the config's `blocks` a matrix has. So no pattern of
-    names is ever matched, and a layer that was left unquantised needs no list to say so.
+    Its own tensors' shapes tell which of the config's `blocks` a matrix has. So no pattern of names
+    is ever matched, and a layer that was left unquantised needs no list to say so.
     """
 
     files: TensorFiles
@@ -121,16 +90,16 @@ class StoredMatrix:
 
     def __post_init__(self) -> None:
         dtypes = (*POWERS, "F8_E4M3") if self.coding == "fp4" else (*POWERS, *FLOATS)
-        stored = expect(self.files, self.scales, dtypes).dtype
+        stored = self.files.expect(self.scales, dtypes).dtype
         sizes = fitting(self.blocks, self.shape, self.scales_shape)
         if len(sizes) != 1:
-            raise bad_tensor(self.files, self.scales)
+            raise self.files.bad_tensor(self.scales)
         self._high, self._wide = sizes.pop()
         inputs = self.shape[-1]
         if self.groups:
-            expect(self.files, self.groups, ("I32", "I64"), inputs)
-        if self.multiplier and expect(self.files, self.multiplier, ("F32",)).size != 4:
-            raise bad_tensor(self.files, self.multiplier)
+            self.files.expect(self.groups, ("I32", "I64"), inputs)
+        if self.multiplier and self.files.expect(self.multiplier, ("F32",)).size != 4:
+            raise self.files.bad_tensor(self.multiplier)
         powers = torch.float8_e8m0fnu if self.coding == "fp4" else torch.bfloat16
         self.packing = Packing(
             self.coding,
@@ -221,7 +190,7 @@ class StoredMatrix:
 
 
 class TransposedMatrix(StoredMatrix):
-    """Its scales are `[groups, outputs]`."""
+    """A `StoredMatrix` whose scales are `[groups, outputs]`."""
 
     @property
     def scales_shape(self) -> tuple[int, ...]:

@@ -1,7 +1,5 @@
 """Finds how a checkpoint says that it is quantised, and the file that reads that method."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -10,7 +8,7 @@ from tailrace.worker.models.quantization.awq import Awq
 from tailrace.worker.models.quantization.compressed_tensors import FORMATS, CompressedTensors
 from tailrace.worker.models.quantization.floats import Fp8, ModelOpt, Mxfp4
 from tailrace.worker.models.quantization.gptq import Gptq
-from tailrace.worker.models.quantization.matrix import StoredMatrix, stems, unsupported
+from tailrace.worker.models.quantization.matrix import StoredMatrix, unsupported
 from tailrace.worker.utils.files import convert, read_json
 from tailrace.worker.utils.tensor_files import MISMATCH, TensorFiles
 
@@ -18,6 +16,8 @@ QuantizationConfig = dict[str, Any]  # A `quantization_config`.
 
 
 class QuantizationMethod(Protocol):
+    """A parsed `quantization_config`, which finds its matrices in a checkpoint."""
+
     def check(self) -> None:
         """Refuses settings that cannot be read, from the config alone."""
 
@@ -71,7 +71,7 @@ def in_config(fields: dict[str, Any]) -> QuantizationConfig | None:
 def in_side_file(files: TensorFiles) -> QuantizationConfig | None:
     """A file that was left beside plain weights means nothing."""
     for file, (method, end) in SIDE_FILES.items():
-        if (files.folder / file).exists() and any(stems(files, end)):
+        if (files.folder / file).exists() and any(files.stems(end)):
             fields = read_json(files.folder / file)
             scheme = convert(
                 fields.get("quantization", fields), QuantizationConfig, file, "correct the file"

@@ -41,6 +41,8 @@ _DEFAULT_POSITIONS = 32768  # For models with no limit of their own, such as Mam
 
 @dataclass(frozen=True)
 class Architecture:
+    """A model class of transformers, with the config to build it from."""
+
     model_class: Any
     config: Any
 
@@ -110,7 +112,7 @@ class Architecture:
         return rope.get("original_max_position_embeddings") if switches else None
 
     def load(
-        self, files: TensorFiles, spare: UnusedTensors, device: torch.device, dtype: torch.dtype
+        self, files: TensorFiles, unused: UnusedTensors, device: torch.device, dtype: torch.dtype
     ) -> Any:
         folder = files.folder
         logging.disable_progress_bar()  # type: ignore[no-untyped-call]
@@ -140,7 +142,7 @@ class Architecture:
                 f"{list(implied)}; {MISMATCH}"
             )
         # Older versions saved buffers that the model now computes.
-        spare.check_text({*report["unexpected_keys"]} - dict(module.named_buffers()).keys())
+        unused.check_text({*report["unexpected_keys"]} - dict(module.named_buffers()).keys())
         return module
 
 

@@ -1,13 +1,7 @@
-"""Calls a transformers model on one sequence.
-
-Finds out by trial what a model's cache can do, and how large it is.
+"""A transformers model behind the engine: a step's sequences run one after the other.
 
 transformers itself only ever extends one cache by one token. Used in any other way, some caches
-raise, and some give wrong logits without a sign.
-
-What the engine's slots hold: token ids always, and a transformers cache while there is room.
-
-A transformers model behind the engine: a step's sequences run one after the other.
+raise, and some give wrong logits without a sign. So `probe` finds out by trial what one can do.
 """
 
 from __future__ import annotations
@@ -29,21 +23,27 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tailrace.kernels.interface.backend import (
-    NOWHERE,
-    Executor,
-    ForwardBatch,
-    SequenceMetadata,
-)
+from tailrace.kernels.interface.backend import NOWHERE, Executor, ForwardBatch, SequenceMetadata
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.interface import Capacity, Footprint
 from tailrace.worker.models.transformers.architecture import explained
 from tailrace.worker.utils.devices import least_free_memory
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+_LENGTH = 24
+_TAIL = 5
+# Errors are relative to the spread of the logits.
+_EXACT = 1e-4
+_ROUNDING = {torch.float32: 1e-3, torch.float16: 0.1, torch.bfloat16: 0.25}
+_NOISE_MARGIN = 3
+_CHUNK = 512  # Bounds the activations of a recomputation.
+_TOKENS_PER_CALL = 32  # Roughly the tokens of a long pass that cost as much as a call for one.
+_LEAST_TOKEN_BYTES = 1024  # Or a model with no growing state would get pages without number.
 
 
 class SequenceRunner:
+    """A transformers module, called on one sequence at a time."""
+
     def __init__(self, module: Any, device: torch.device, vocab_size: int) -> None:
         self.device = device
         self.vocab_size = vocab_size
@@ -87,17 +87,9 @@ class SequenceRunner:
         return logits, next(caches, None)
 
 
-_LENGTH = 24
-_TAIL = 5
-# Errors are relative to the spread of the logits.
-_EXACT = 1e-4
-_ROUNDING = {torch.float32: 1e-3, torch.float16: 0.1, torch.bfloat16: 0.25}
-_NOISE_MARGIN = 3
-
-
 @dataclass(frozen=True)
 class CacheTraits:
-    """The defaults are those of a model whose cache is of no use."""
+    """What a model's cache can do, and its size. The defaults describe one that is of no use."""
 
     continues: bool = False  # By one token.
     takes_chunks: bool = False
@@ -109,16 +101,16 @@ class CacheTraits:
         return self.fixed_bytes + tokens * self.token_bytes
 
 
-def probe(network: SequenceRunner, dtype: torch.dtype, max_positions: int) -> CacheTraits:
+def probe(runner: SequenceRunner, dtype: torch.dtype, max_positions: int) -> CacheTraits:
     length = max(min(_LENGTH, max_positions), _TAIL + 1)
     split = length - _TAIL
     tokens, other = (
-        random.Random(seed).choices(range(network.vocab_size), k=length) for seed in (0, 1)
+        random.Random(seed).choices(range(runner.vocab_size), k=length) for seed in (0, 1)
     )
     head, tail = tokens[:split], tokens[split:]
     with explained("run this model on text", "use another model, or another --dtype"):
-        whole, _ = network(tokens, range(length), use_cache=False)
-        changed, _ = network(head + other[split:], range(split), use_cache=False)
+        whole, _ = runner(tokens, range(length), use_cache=False)
+        changed, _ = runner(head + other[split:], range(split), use_cache=False)
     if not (whole < torch.inf).all():
         raise SetupError("The model's logits are not finite; check its weights, or change --dtype")
     if _error(lambda: changed, whole[:split]) > _ROUNDING[dtype]:
@@ -128,23 +120,23 @@ def probe(network: SequenceRunner, dtype: torch.dtype, max_positions: int) -> Ca
         )
 
     def begun() -> Any:
-        return network(head, [])[1]
+        return runner(head, [])[1]
 
     def interrupted() -> Tensor:
         """Shows up a model that keeps state outside its cache."""
         cache = begun()
-        network(other, [])
+        runner(other, [])
         return stepped(cache)
 
     def stepped(cache: Any) -> Tensor:
         rows = []
         for position, token in enumerate(tail, split):
-            logits, cache = network([token], [0], cache, position)
+            logits, cache = runner([token], [0], cache, position)
             rows.append(logits)
         return torch.cat(rows)
 
     def chunked(cache: Any) -> Tensor:
-        return network(tail, range(_TAIL), cache, split)[0]
+        return runner(tail, range(_TAIL), cache, split)[0]
 
     def copied() -> Tensor:
         original = begun()
@@ -158,7 +150,7 @@ def probe(network: SequenceRunner, dtype: torch.dtype, max_positions: int) -> Ca
     tolerance = max(_EXACT, _NOISE_MARGIN * noise, _NOISE_MARGIN * torch.finfo(dtype).eps)
     if noise > _ROUNDING[dtype] or _error(interrupted, expected) > tolerance or begun() is None:
         return CacheTraits()
-    small, large = _bytes(begun(), set()), _bytes(network(tokens, [])[1], set())
+    small, large = _bytes(begun(), set()), _bytes(runner(tokens, [])[1], set())
     token_bytes = max(0, math.ceil((large - small) / _TAIL))
     return CacheTraits(
         continues=True,
@@ -202,6 +194,8 @@ class Past(NamedTuple):
 
 
 class CacheSlots:
+    """The engine's slots: token ids always, and a transformers cache while there is room."""
+
     def __init__(self, traits: CacheTraits, budget: int) -> None:
         self.used = 0  # Bytes.
         self._traits = traits
@@ -245,18 +239,16 @@ class CacheSlots:
             self.used -= self._traits.size(past.length)
 
 
-_CHUNK = 512  # Bounds the activations of a recomputation.
-_TOKENS_PER_CALL = 32  # Roughly the tokens of a long pass that cost as much as a call for one.
-_LEAST_TOKEN_BYTES = 1024  # Or a model with no growing state would get pages without number.
-
-
 class TransformersModel:
-    """Its pages hold nothing. They stand for the caches' growth, so that admission bounds it."""
+    """The `LanguageModel` that runs through transformers.
+
+    Its pages hold nothing. They stand for the caches' growth, so that admission bounds it.
+    """
 
     implementation = "transformers"
 
     def __init__(
-        self, network: SequenceRunner, traits: CacheTraits, page_size: int, rope_switch: int | None
+        self, runner: SequenceRunner, traits: CacheTraits, page_size: int, rope_switch: int | None
     ) -> None:
         self.traits = traits
         self.footprint = Footprint(
@@ -264,7 +256,7 @@ class TransformersModel:
             slot=max(traits.fixed_bytes, _LEAST_TOKEN_BYTES),
             private_pages=True,
         )
-        self._network = network
+        self._runner = runner
         self._rope_switch = rope_switch
         self._recomputed = 0
 
@@ -273,14 +265,14 @@ class TransformersModel:
         return partial(self._run, CacheSlots(self.traits, budget))
 
     def room(self) -> int:
-        return least_free_memory(self._network.device)
+        return least_free_memory(self._runner.device)
 
     def counters(self) -> dict[str, int]:
         return {"recomputed_tokens": self._recomputed}
 
     def _run(self, slots: CacheSlots, step: ForwardBatch) -> Tensor:
         busy = Counter(slot for span in step.spans for slot in (span.source, span.target))
-        logits = [torch.empty(0, self._network.vocab_size, device=self._network.device)]
+        logits = [torch.empty(0, self._runner.vocab_size, device=self._runner.device)]
         first = 0
         for span in step.spans:
             tokens, past = slots.take(span)
@@ -293,7 +285,7 @@ class TransformersModel:
                 self._recomputed += span.start - past.length
                 for start, end in self._calls(past.length, len(tokens)):
                     wanted = _within(rows, start, end)
-                    part, cache = self._network(
+                    part, cache = self._runner(
                         tokens[start:end].tolist(), wanted, past.cache, start, self.traits.continues
                     )
                     logits.append(part)

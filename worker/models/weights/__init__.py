@@ -1,0 +1,1 @@
+"""Downloads a checkpoint's weights, and reads them."""

@@ -1,7 +1,5 @@
 """Fetches a model from the Hugging Face Hub, or finds it in the Hub's cache."""
 
-from __future__ import annotations
-
 import glob
 from collections.abc import Iterator
 from contextlib import contextmanager

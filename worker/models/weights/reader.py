@@ -1,9 +1,4 @@
-"""A checkpoint's tensors by the names that the model gives them, whether plain or packed.
-
-Reads a checkpoint's matrices, in the format in which a back end is to keep them.
-
-Refuses a checkpoint with a tensor that its model did not read, unless that changes nothing.
-"""
+"""Reads a checkpoint's tensors by the names that the model gives them, whether plain or packed."""
 
 from __future__ import annotations
 
@@ -42,10 +37,25 @@ _UNDESCRIBED = (
     "use the model's bfloat16, float16 or float32 release, or one whose config.json describes "
     "its quantisation"
 )
+_READ_AT_ONCE = 1 << 22  # Weights. A vocabulary read whole would take gigabytes.
+# Buffers that follow from the config: RoPE's tables, positions, and the causal masks of old GPTs.
+_DERIVED = re.compile(
+    r"(^|[._])(inv_freq|cos_cached|sin_cached|position_ids|extra_state)$"
+    r"|\.(attn|attention)\.(bias|masked_bias|causal_mask)$"
+)
+# Modules that text does not pass through: towers, their projectors, and further heads. Some
+# versions of transformers save them inside the language model.
+_BESIDE_TEXT = re.compile(
+    r"((language_)?model\.)*("
+    r"visual|(vision|audio)_\w+|embed_(vision|audio)|connector|(multi_modal|mm)_projector"
+    r"|mtp\w*|medusa_head|v_head|value_head|score"
+    r")\."
+)
+_LAYER = re.compile(r"\.layers\.(\d+)\.")
 
 
 class Weights:
-    """The several tensors of a packed matrix appear as one, named as if it were plain."""
+    """A checkpoint's tensors. Those of a packed matrix appear as one, named as if it were plain."""
 
     def __init__(self, folder: Path, scheme: methods.QuantizationConfig | None = None) -> None:
         """`scheme` is the one in config.json."""
@@ -129,11 +139,10 @@ def _float_dtype(name: str) -> torch.dtype:
     return FLOATS[name]
 
 
-_READ_AT_ONCE = 1 << 22  # Weights. A vocabulary read whole would take gigabytes.
-
-
 @dataclass(frozen=True)
 class MatrixReader:
+    """A reader of matrices, in the format in which a back end is to keep them."""
+
     weights: Weights
     backend: Backend
     scheme: Scheme | None = None  # For the plain ones. Those that are packed stay as they are.
@@ -208,22 +217,6 @@ class MatrixReader:
                 first += count
 
 
-# Buffers that follow from the config: RoPE's tables, positions, and the causal masks of old GPTs.
-_DERIVED = re.compile(
-    r"(^|[._])(inv_freq|cos_cached|sin_cached|position_ids|extra_state)$"
-    r"|\.(attn|attention)\.(bias|masked_bias|causal_mask)$"
-)
-# Modules that text does not pass through: towers, their projectors, and further heads. Some
-# versions of transformers save them inside the language model.
-_BESIDE_TEXT = re.compile(
-    r"((language_)?model\.)*("
-    r"visual|(vision|audio)_\w+|embed_(vision|audio)|connector|(multi_modal|mm)_projector"
-    r"|mtp\w*|medusa_head|v_head|value_head|score"
-    r")\."
-)
-_LAYER = re.compile(r"\.layers\.(\d+)\.")
-
-
 class _DeclaredLayers(Struct):
     num_hidden_layers: int | None = None
     num_nextn_predict_layers: int | None = None  # They draft tokens, and follow the last layer.
@@ -231,7 +224,7 @@ class _DeclaredLayers(Struct):
 
 
 class UnusedTensors:
-    """The tensors that a checkpoint may hold without its model reading them."""
+    """The tensors that a model may leave unread. Any other could change its answers."""
 
     def __init__(self, weights: Weights, written: dict[str, Any], fields: dict[str, Any]) -> None:
         """`written` is config.json, and `fields` has the overrides too."""
@@ -250,7 +243,7 @@ class UnusedTensors:
         self.check(name for name in unread if not _BESIDE_TEXT.match(name))
 
     def check(self, unread: Iterable[str]) -> None:
-        if names := sorted(name for name in unread if not self._is_spare(name)):
+        if names := sorted(name for name in unread if not self._is_harmless(name)):
             more = f" and {len(names) - 1} more" if names[1:] else ""
             raise SetupError(
                 f"The weights in {self._weights.files.folder} hold the tensor {names[0]}{more}, "
@@ -258,7 +251,7 @@ class UnusedTensors:
                 """no answer in --hf-overrides '{"unused_tensors": ["PATTERN"]}'"""
             )
 
-    def _is_spare(self, name: str) -> bool:
+    def _is_harmless(self, name: str) -> bool:
         layer = _LAYER.search(name)
         return bool(
             _DERIVED.search(name)

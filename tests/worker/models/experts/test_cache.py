@@ -13,7 +13,7 @@ from tailrace.worker.models.experts.cache import ExpertCache
 from tailrace.worker.models.experts.stored import StoredExperts
 from tailrace.worker.models.loader import load_model
 from tailrace.worker.models.weights.reader import MatrixReader, Weights
-from tailrace.worker.utils import devices as memory
+from tailrace.worker.utils import devices
 from tests.support.checkpoints import tiny_checkpoint
 from tests.worker.engine.support import finish, sequence
 from tests.worker.models.running import cpu_backend, edit_weights, our_logits, random_tokens
@@ -158,7 +158,7 @@ def test_dense_model_says_that_the_flag_does_nothing(tmp_path):
 
 def test_only_the_cache_counts_against_free_memory(folder, monkeypatch):
     free = 4 * Checkpoint.open(str(folder)).parameters - 12 * EXPERT_BYTES
-    monkeypatch.setattr(memory, "free_memory", lambda device: free)
+    monkeypatch.setattr(devices, "free_memory", lambda device: free)
     assert load(folder, 4 * EXPERT_BYTES).counters()
     for size in (None, 5 * EXPERT_BYTES):
         with pytest.raises(SetupError, match="fewer experts in memory with --expert-cache"):

@@ -8,9 +8,9 @@ from tokenizers import Tokenizer
 from torch.nn import functional
 
 from tests.support.checkpoints import tiny_checkpoint
-from tests.worker.models.running import cpu_backend, expected_logits, our_logits, random_tokens
+from tests.worker.models.families.support import SEQUENCES, assert_same
+from tests.worker.models.running import cpu_backend, expected_logits, our_logits
 
-SEQUENCES = random_tokens(75, 3, 40)
 LLAMA3 = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -45,10 +45,6 @@ VARIANTS = {
     ),
     "yarn_mscale": ("qwen2", {"rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}}),
 }
-
-
-def assert_same(actual, expected):
-    torch.testing.assert_close(actual, expected, atol=5e-4, rtol=0)
 
 
 @pytest.fixture(scope="module", params=VARIANTS)

@@ -13,7 +13,7 @@ from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.interface import Capacity
 from tailrace.worker.models.loader import load_model
 from tests.support.checkpoints import tiny_checkpoint
-from tests.worker.models.families.test_families import SEQUENCES, assert_same
+from tests.worker.models.families.support import SEQUENCES, assert_same
 from tests.worker.models.running import cpu_backend, expected_logits, our_logits, random_tokens
 
 

@@ -11,7 +11,7 @@ from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model, memory_need
 from tailrace.worker.models.weights.reader import MatrixReader
-from tailrace.worker.utils import devices as memory
+from tailrace.worker.utils import devices
 from tests.support.quantised import FORMATS
 from tests.worker.models.running import cpu_backend
 
@@ -48,7 +48,7 @@ def test_model_holds_the_packed_size_that_was_checked(write, form):
 
 def test_model_that_cannot_fit_is_refused_before_a_weight_is_read(write, monkeypatch):
     checkpoint = Checkpoint.open(str(write("awq", plain="gate$")))
-    monkeypatch.setattr(memory, "free_memory", lambda device: 1000)
+    monkeypatch.setattr(devices, "free_memory", lambda device: 1000)
     monkeypatch.delattr("tailrace.worker.utils.tensor_files._read")
     with pytest.raises(SetupError, match=r"need 0.1 MiB, but cpu .*--expert-cache") as caught:
         load_model(checkpoint, cpu_backend("reference"), 16)

@@ -166,7 +166,7 @@ def test_caches_stay_within_the_budget_and_idle_ones_go_first():
 def test_only_the_rows_asked_for_reach_the_output_head(folder_of):
     checkpoint = Checkpoint.open(str(folder_of("gemma4")))
     module = checkpoint.architecture.load(
-        checkpoint.weights.files, checkpoint.spare, CPU, torch.float32
+        checkpoint.weights.files, checkpoint.unused, CPU, torch.float32
     )
     rows = []
     module.lm_head.register_forward_hook(lambda _, inputs, output: rows.append(output.shape[1]))

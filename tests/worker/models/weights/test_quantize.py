@@ -11,10 +11,10 @@ from tailrace.worker.loading import load
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.layers.builder import Builder, Projection
 from tailrace.worker.models.loader import load_model
-from tailrace.worker.models.weights import reader as matrices
+from tailrace.worker.models.weights import reader
 from tailrace.worker.models.weights.reader import Weights
 from tailrace.worker.settings import WorkerSettings
-from tailrace.worker.utils import devices as memory
+from tailrace.worker.utils import devices
 from tests.support.checkpoints import tiny_checkpoint
 from tests.worker.engine.support import finish, sequence
 from tests.worker.models.running import (
@@ -106,7 +106,7 @@ def test_rounding_activations_does_not_shrink_a_gated_bias(folders):
     names = ("model.layers.0.mlp.gate_proj", "model.layers.0.mlp.up_proj")
     gate, up = (Projection(name, 72, 64, bias=True) for name in names)
     for kernels in ("reference", "native"):
-        source = matrices.MatrixReader(Weights(folders["llama"]), cpu_backend(kernels), "int8")
+        source = reader.MatrixReader(Weights(folders["llama"]), cpu_backend(kernels), "int8")
         project = Builder(checkpoint.config, source, 16).gated_linear(gate, up)
         outputs.append(project(torch.zeros(1, 64)))
     assert outputs[0].all()
@@ -117,9 +117,9 @@ def test_large_matrix_is_never_read_whole(folders, monkeypatch):
     weights, name = Weights(folders["llama"]), "lm_head.weight"
     expected = quantize_matrix(weights.read(name, (256, 64)), "int4").unpack()
     sizes, read = [], weights.read_rows
-    monkeypatch.setattr(matrices, "_READ_AT_ONCE", 100 * 64)
+    monkeypatch.setattr(reader, "_READ_AT_ONCE", 100 * 64)
     monkeypatch.setattr(weights, "read_rows", lambda *x: sizes.append(len(x[2])) or read(*x))
-    packed = matrices.MatrixReader(weights, cpu_backend("reference"), "int4").read(name, 256, 64)
+    packed = reader.MatrixReader(weights, cpu_backend("reference"), "int4").read(name, 256, 64)
     assert torch.equal(packed.unpack(), expected)
     assert sizes == [100, 100, 56]
 
@@ -127,7 +127,7 @@ def test_large_matrix_is_never_read_whole(folders, monkeypatch):
 def test_model_that_does_not_fit_is_told_of_the_smaller_formats(folders, monkeypatch):
     folder = folders["qwen3_moe"]
     free = Checkpoint.open(str(folder)).parameters  # A byte for each.
-    monkeypatch.setattr(memory, "free_memory", lambda device: free)
+    monkeypatch.setattr(devices, "free_memory", lambda device: free)
     with pytest.raises(SetupError, match=r"--quantize int8 \(0.2 MiB\) or int4 .*--expert-cache"):
         load_tiny(folder, None)
     with pytest.raises(SetupError, match=r"--quantize int4 \(0.1 MiB\), or keep"):
