@@ -240,13 +240,13 @@ def rmsnorm(call):
     assert_vectors(call.input, call.weight)
     assert call.backend == "cuda"
     assert call.input.ndim in (2, 3)
-    return normalised(call.input.float(), call)
+    return normalized(call.input.float(), call)
 
 
 def gemma_rmsnorm(call):
     assert_vectors(call.input, call.weight)
     assert call.input.ndim == 2
-    return normalised(call.input.float(), call, shift=1)
+    return normalized(call.input.float(), call, shift=1)
 
 
 def fused_add_rmsnorm(call, shift=0):
@@ -255,10 +255,10 @@ def fused_add_rmsnorm(call, shift=0):
     assert call.input.shape == call.residual.shape
     total = call.input.float() + call.residual
     call.residual.copy_(total)
-    call.input.copy_(normalised(total, call, shift))
+    call.input.copy_(normalized(total, call, shift))
 
 
-def normalised(x, call, shift=0):
+def normalized(x, call, shift=0):
     assert call.weight.shape == x.shape[-1:]
     unit = x * (x.square().mean(-1, keepdim=True) + call.eps).rsqrt()
     return (unit * (call.weight.float() + shift)).to(call.input.dtype)

@@ -77,7 +77,7 @@ def test_gate_equals_the_reference(on, activation, size, by):
 
 
 @pytest.mark.parametrize(
-    ("width", "experts", "top_k", "normalise", "biased"),
+    ("width", "experts", "top_k", "normalize", "biased"),
     [(5, 5, 5, False, False), (130, 130, 3, True, False), (9, 8, 1, False, True)],
 )
 @checks("_route")
