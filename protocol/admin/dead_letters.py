@@ -121,7 +121,9 @@ class DeadLetters:
 def _letter(
     entry: bytes, job_id: bytes, queue: bytes, state: bytes, deaths: bytes
 ) -> DeadLetterEntry:
-    cause = f"{int(deaths)} workers died while {state.decode()} it"
+    cause = "workers kept dying with it"  # The stored format does not require the details.
+    if state:
+        cause = f"{int(deaths)} workers died while {state.decode()} it"
     time = int(entry.split(b"-")[0]) / 1000
     summary = DeadLetter(id=job_id.decode(), model=unquote(queue), time=time, cause=cause)
     return DeadLetterEntry(entry.decode(), summary)

@@ -15,7 +15,7 @@ while stamp ~= known and #rows < count and bytes > 0 do
   for i = 1, #entry[2], 2 do
     letter[entry[2][i]] = entry[2][i + 1]
   end
-  table.insert(rows, { entry[1], letter.id, letter.queue, letter.state, letter.deaths })
+  table.insert(rows, { entry[1], letter.id, letter.queue, letter.state or '', letter.deaths or 0 })
   before, bytes = '(' .. entry[1], bytes - #letter.job
 end
 return { total, stamp, rows }

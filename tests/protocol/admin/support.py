@@ -14,7 +14,6 @@ def beat(worker, **fields):
 
 def bury_as_released(client, cell, dead, queue="m", **fields):
     letter = {"id": dead.id, "format": 1, "job": encode_job(dead), "queue": queue}
-    letter |= {"state": "running", "deaths": 4}
     client.xadd(Keys(cell).dead_letters, letter | fields)
 
 
