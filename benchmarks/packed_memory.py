@@ -18,7 +18,7 @@ from benchmarks.memory import MIB, own_memory
 from tailrace.worker.utils.tensor_files import SINGLE_FILE
 from tests.support.deployment import MODEL, Deployment
 from tests.support.processes import RedisServer
-from tests.support.quantised import FORMATS, Awq, Compressed, Fp8, Gptq, quantised_checkpoint
+from tests.support.quantized import FORMATS, Awq, Compressed, Fp8, Gptq, quantized_checkpoint
 
 SIZES = {
     "hidden_size": 512,
@@ -64,7 +64,7 @@ def main() -> None:
         print("| Format | File | Memory |\n| --- | --- | --- |")
         report("bfloat16", plain := write_checkpoint(folder / "plain", **SIZES))
         for index, (label, writer) in enumerate(WRITERS.items()):
-            report(label, packed := quantised_checkpoint(plain, folder / f"packed{index}", writer))
+            report(label, packed := quantized_checkpoint(plain, folder / f"packed{index}", writer))
             shutil.rmtree(packed)
 
 

@@ -51,7 +51,7 @@ def load(settings: WorkerSettings, group: RankGroup | None = None) -> tuple[Engi
         settings.revision,
         settings.hf_overrides,
         settings.trust_remote_code,
-        vet=partial(check_options, settings),
+        check_config=partial(check_options, settings),
     )
     tokenizer, template = load_text(settings, checkpoint)
     if not isinstance(checkpoint, NativeCheckpoint):

@@ -17,7 +17,7 @@ PLAIN = r"lm_head|visual|vision_model|mlp\.(gate|router|shared_expert_gate)\b|in
 """The layers that published checkpoints leave alone."""
 
 
-def quantised_checkpoint(
+def quantized_checkpoint(
     source, folder, form="w4a16", twin=None, plain=PLAIN, mixed=None, embeddings=False
 ):
     """Save the checkpoint in `source` in `folder`, as `form`: a key of `FORMATS`, or a writer.

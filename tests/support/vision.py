@@ -19,7 +19,7 @@ _TEMPLATE = (
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
 _TILE_TOKENS = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
-_NORMALISATION = {"image_mean": [0.5, 0.4, 0.3], "image_std": [0.5, 0.3, 0.4]}
+_NORMALIZATION = {"image_mean": [0.5, 0.4, 0.3], "image_std": [0.5, 0.3, 0.4]}
 
 
 def image(seed=0, size=(48, 40), format="PNG"):
@@ -40,7 +40,7 @@ def tiny_vision_checkpoint(folder, family="idefics3", **preprocessor):
     (source := folder / "tokenizer").mkdir(parents=True)
     outer, settings = (_qwen if family.startswith("qwen") else _idefics)(source)
     tiny_checkpoint(folder, family, tokenizer=source, outer=outer)
-    settings |= _NORMALISATION | preprocessor
+    settings |= _NORMALIZATION | preprocessor
     (folder / "preprocessor_config.json").write_text(json.dumps(settings))
     return folder
 

@@ -44,7 +44,7 @@ def follow(rank: int, leader: Connection, folder: Path) -> NoReturn:
             case messages.DropExecutor(number):
                 del executors[number]
             case messages.MeasureMemory():
-                answer = model.room()
+                answer = model.spare_memory()
         leader.send(answer)
 
 

@@ -31,7 +31,7 @@ class LoadModel(NamedTuple):
 
 
 class MeasureMemory(NamedTuple):
-    """A request for `LanguageModel.room`."""
+    """A request for `LanguageModel.spare_memory`."""
 
 
 class CreateExecutor(NamedTuple):

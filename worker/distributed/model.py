@@ -78,8 +78,10 @@ class DistributedModel:
         # An executor may be collected in any thread, and in the middle of another command.
         self._dropped: deque[int] = deque()
 
-    def room(self) -> int:
-        own = self._share.room()  # First, because it collects garbage, and so may drop an executor.
+    def spare_memory(self) -> int:
+        own = (
+            self._share.spare_memory()
+        )  # First, because it collects garbage, and so may drop an executor.
         self._tell(messages.MeasureMemory())
         return min(own, *self._group.answers()) // self._sharing_memory
 

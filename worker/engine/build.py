@@ -74,8 +74,8 @@ def build_engine(
         draft_tokens = min(default.tokens, default.prompt_tokens)
         profiled.append(ProfiledModel(draft, drafts.vocab_size, draft_length, draft_tokens))
 
-    model.room()  # What loading took for a while does not count.
-    free = model.room()
+    model.spare_memory()  # What loading took for a while does not count.
+    free = model.spare_memory()
     size = min_cache_size(backend.device, free, kv_cache_size)
     remedy = "raise --kv-cache-size"
     if backend.device.type == "cuda":
@@ -83,7 +83,7 @@ def build_engine(
         if max_model_len and kv_cache_size is None:  # It was asked for, so the step gives way.
             size = max(size, sizing.bytes_for(length))
         left, budget = gpu_cache_size(backend, profiled, vision, budget, size)
-        model.room()  # Hands back what the warm-up held.
+        model.spare_memory()  # Hands back what the warm-up held.
         if kv_cache_size is None:
             size, remedy = left, "add GPU memory (see --tensor-parallel-size)"
     elif kv_cache_size is None:

@@ -86,7 +86,7 @@ def _free_memory(
 
     This does not cover the reference back end's attention, whose memory grows with the context.
     """
-    room = models[0].model.room
+    room = models[0].model.spare_memory
     room()
     # All are held to the end, as their graphs will be.
     runners = []

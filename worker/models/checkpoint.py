@@ -36,7 +36,7 @@ from tailrace.worker.utils.tensor_files import INDEX_FILE, SINGLE_FILE
 if TYPE_CHECKING:
     from tailrace.worker.models.transformers.architecture import Architecture
 
-Vet = Callable[[ModelConfig | None], None]
+ConfigCheck = Callable[[ModelConfig | None], None]
 """May refuse a model by its native config, which one that runs through transformers lacks."""
 
 
@@ -60,18 +60,18 @@ class Checkpoint(ABC):
         revision: str | None = None,
         overrides: dict[str, Any] | None = None,
         trust_remote_code: bool = False,
-        vet: Vet = lambda config: None,
+        check_config: ConfigCheck = lambda config: None,
     ) -> Checkpoint:
         """`model` is a folder or a hub name. `overrides` replace fields of config.json.
 
-        `vet` is called before any weight is downloaded.
+        `check_config` is called before any weight is downloaded.
         """
         local = local_folder(model, revision)
         folder = local or hub.fetch_config(model, revision or None)
         source = _CheckpointFolder(None if local else model, folder, overrides or {})
         family = find_family(source.fields)
         if family is None:
-            vet(None)
+            check_config(None)
             return _open_through_transformers(
                 source, "The architecture has no native file", trust_remote_code
             )
@@ -79,12 +79,12 @@ class Checkpoint(ABC):
         try:
             config = native_config(family.config, source.written, overrides or {})
         except NotNative as error:
-            vet(None)
+            check_config(None)
             cause = str(error).partition("; ")[0]
             return _open_through_transformers(
                 source, f"{cause} by the native file", trust_remote_code
             )
-        vet(config)
+        check_config(config)
         described = source.complete(config.vocab_size, config.max_positions, config.eos_token_id)
         return NativeCheckpoint(family=family, config=config, **described)
 

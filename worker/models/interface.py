@@ -39,7 +39,7 @@ class LanguageModel(Protocol):
     def executor(self, capacity: Capacity, max_spans: int) -> Executor:
         """Allocates the state."""
 
-    def room(self) -> int:
+    def spare_memory(self) -> int:
         """The fewest bytes that a GPU has had free since the last call, or what a CPU has now.
 
         Memory that is no longer in use, as that of a dropped executor, is then handed back.

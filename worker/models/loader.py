@@ -24,7 +24,7 @@ from tailrace.worker.utils.devices import (
     gib,
     is_out_of_memory,
     least_free_memory,
-    require_room,
+    require_memory,
 )
 from tailrace.worker.utils.memory import trim_heap
 
@@ -134,7 +134,7 @@ class NativeModel:
         # The cache looks at each layer's routing, so the calls cannot be recorded.
         return lambda step: self.forward(self.backend.inputs(step, caches), caches)
 
-    def room(self) -> int:
+    def spare_memory(self) -> int:
         return least_free_memory(self.backend.device)
 
     def counters(self) -> dict[str, int]:
@@ -167,7 +167,7 @@ def load_model(
     check_size(checkpoint.config, ranks.size)
     matrices = MatrixReader(checkpoint.weights, backend, quantize)
     weights, remedy = memory_need(checkpoint, matrices, expert_cache, ranks.size)
-    _require_room(weights, backend.device, remedy, ranks)
+    _require_memory(weights, backend.device, remedy, ranks)
     if (quantize or checkpoint.weights.packed) and backend.unpacks:
         log.warning(
             "Packing saves memory but costs speed here: these kernels unpack each matrix at every "
@@ -201,7 +201,7 @@ def _load_through_transformers(
     log.warning(
         "Running the model through transformers, which is the slower path", reason=checkpoint.reason
     )
-    require_room(checkpoint.parameters * backend.dtype.itemsize, backend.device)
+    require_memory(checkpoint.parameters * backend.dtype.itemsize, backend.device)
     architecture, files = checkpoint.architecture, checkpoint.weights.files
     module = architecture.load(files, checkpoint.unused, backend.device, backend.dtype)
     runner = SequenceRunner(module, backend.device, checkpoint.vocab_size)
@@ -222,12 +222,12 @@ def _unit(shape: State) -> str:
     return "page" if shape.window is None else "window_page"
 
 
-def _require_room(weights: int, device: torch.device, remedy: str, ranks: Ranks) -> None:
+def _require_memory(weights: int, device: torch.device, remedy: str, ranks: Ranks) -> None:
     if ranks.size == 1 or device.type != "cpu":
-        require_room(weights, device, remedy)
+        require_memory(weights, device, remedy)
         return
     # They all draw on one memory, so none may start to fill it before the last has looked.
     try:
-        require_room(weights * ranks.size, device, remedy)
+        require_memory(weights * ranks.size, device, remedy)
     finally:
         ranks.agree(True)

@@ -24,11 +24,11 @@ _CGROUP_NAMES = {
 def free_memory(device: torch.device, root: Path = Path("/")) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
-    return max(0, min([psutil.virtual_memory().available, *_room_in_control_groups(root)]))
+    return max(0, min([psutil.virtual_memory().available, *_free_in_control_groups(root)]))
 
 
 def least_free_memory(device: torch.device) -> int:
-    """`Model.room`, for one device."""
+    """`LanguageModel.spare_memory`, for one device."""
     if device.type != "cuda":
         return free_memory(device)
     # What libraries and graphs take outside torch's allocator, they keep.
@@ -47,7 +47,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError | OSError) and any(sign in text for sign in _NO_MEMORY)
 
 
-def require_room(weights: int, device: torch.device, remedy: str = SMALLER_MODEL) -> None:
+def require_memory(weights: int, device: torch.device, remedy: str = SMALLER_MODEL) -> None:
     if weights > (free := free_memory(device)):
         raise SetupError(
             f"The weights need {gib(weights)}, but {device} has only {gib(free)} free; {remedy}"
@@ -58,7 +58,7 @@ def gib(size: int) -> str:
     return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
 
 
-def _room_in_control_groups(root: Path) -> Iterator[int]:
+def _free_in_control_groups(root: Path) -> Iterator[int]:
     for folder, version in control_groups("memory", root):
         limit, usage, reclaimable = _CGROUP_NAMES[version]
         try:

@@ -133,7 +133,7 @@ def test_an_expert_takes_its_packed_size(isa, packing):
 
 @every_isa
 @pytest.mark.parametrize("scheme", ["int8", "int4"])
-def test_quantised_weights_that_were_cut_inside_a_group_are_multiplied_exactly(isa, scheme):
+def test_quantized_weights_that_were_cut_inside_a_group_are_multiplied_exactly(isa, scheme):
     weight, x = quantize_matrix(noise(20, 96) / 8, scheme).columns(48, 90), noise(3, 42, seed=1)
     assert_near(native(isa).linear(weight)(x), x @ weight.unpack().T)
 

@@ -11,7 +11,7 @@ from tailrace.kernels.interface.packed import Packed
 from tailrace.kernels.reference.backend import ReferenceBackend
 from tests.kernels.cuda import flashinfer_stand_in
 from tests.support.checkpoints import tiny_checkpoint
-from tests.support.quantised import quantised_checkpoint
+from tests.support.quantized import quantized_checkpoint
 from tests.worker.models.running import our_logits, random_tokens
 
 pytestmark = pytest.mark.timeout(1800)  # On a card, the first use of each kernel compiles it.
@@ -37,7 +37,7 @@ def test_packed_model_equals_the_reference_and_is_never_unpacked(
     layers = 1 if place == "cpu" else 2  # The interpreter is slow.
     folder = tiny_checkpoint(tmp_path / "plain", family, num_hidden_layers=layers, **SMALL)
     if form is not None:
-        folder = quantised_checkpoint(folder, tmp_path / "packed", form)
+        folder = quantized_checkpoint(folder, tmp_path / "packed", form)
     sequences = random_tokens(*((20,) if place == "cpu" else (170, 21, 45)), vocab_size=64)
     chunks = (19, 1) if place == "cpu" else (140, 1, 1, 40, 1, 1, 1)
 

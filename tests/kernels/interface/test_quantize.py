@@ -51,6 +51,6 @@ def test_zeros_stay_zero_and_faults_stay_visible(scheme):
 
 
 @pytest.mark.parametrize("shape", [(4,), (0, 4), (2, 3, 4)])
-def test_only_matrices_are_quantised(shape):
+def test_only_matrices_are_quantized(shape):
     with pytest.raises(ValueError, match="cannot quantise weights of shape"):
         quantize_matrix(torch.ones(shape), "int8")

@@ -49,7 +49,9 @@ class Card:
     def load(self, checkpoint, _, length, *options, **named):
         model = load_model(checkpoint, self.backend, length)
         executor = functools.partial(self._executor, model)
-        return SimpleNamespace(footprint=model.footprint, executor=executor, room=self._room)
+        return SimpleNamespace(
+            footprint=model.footprint, executor=executor, spare_memory=self._room
+        )
 
     def take(self, size):
         if size > self.free:

@@ -11,7 +11,7 @@ from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.config.parallel import check_size, inner_share
 from tailrace.worker.models.families import FAMILIES
 from tests.support.checkpoints import tiny_checkpoint
-from tests.support.quantised import quantised_checkpoint
+from tests.support.quantized import quantized_checkpoint
 from tests.support.ranks import Group
 from tests.worker.models import sharing
 from tests.worker.models.running import cpu_backend
@@ -55,7 +55,7 @@ def folder(tmp_path_factory):
     def write(family, form, **changes):
         path = tmp_path_factory.mktemp(family)
         if form is not None:
-            return quantised_checkpoint(write(family, None, **changes), path, form)
+            return quantized_checkpoint(write(family, None, **changes), path, form)
         return tiny_checkpoint(path, family, **EXTRAS.get(family, {}) | changes)
 
     return lambda family, form=None, **changes: write(family, form, **changes)

@@ -264,7 +264,7 @@ class TransformersModel:
         budget = capacity.pages * self.footprint.page + capacity.slots * self.footprint.slot
         return partial(self._run, CacheSlots(self.traits, budget))
 
-    def room(self) -> int:
+    def spare_memory(self) -> int:
         return least_free_memory(self._runner.device)
 
     def counters(self) -> dict[str, int]:

@@ -36,7 +36,7 @@ from tailrace.worker.models.weights import hub
 from tailrace.worker.models.weights.reader import MatrixReader
 from tailrace.worker.settings import WorkerSettings
 from tailrace.worker.text.templates.detection import UNKNOWN
-from tailrace.worker.utils.devices import SMALLER_MODEL, free_memory, gib, require_room
+from tailrace.worker.utils.devices import SMALLER_MODEL, free_memory, gib, require_memory
 from tailrace.worker.utils.files import read_json
 from tailrace.worker.utils.tensor_files import NoWeights, weight_files
 
@@ -72,14 +72,14 @@ def _examine(values: Values, folder: Path, downloads: bool) -> Findings:
     """`downloads` says that a worker would fetch the weights that the folder lacks."""
     settings, config = worker_settings(values), None
 
-    def vet(found: ModelConfig | None) -> None:
+    def check_config(found: ModelConfig | None) -> None:
         nonlocal config
         check_options(settings, config := found)
 
     checkpoint = None
     try:
         checkpoint = Checkpoint.open(
-            os.fspath(folder), None, settings.hf_overrides, settings.trust_remote_code, vet
+            os.fspath(folder), None, settings.hf_overrides, settings.trust_remote_code, check_config
         )
     except NoWeights as error:
         if local_folder(settings.model, settings.revision):
@@ -167,7 +167,7 @@ def _fit(
     device, ranks = backend.device, settings.tensor_parallel_size
     sharing = ranks if device.type == "cpu" else 1
     weights = need.size * sharing
-    require_room(weights, device, need.remedy)
+    require_memory(weights, device, need.remedy)
     free = free_memory(device)
     fits = f"Its weights take {about}{gib(weights)} of the {gib(free)} free on {device}"
     left = max(free - weights, 0) // sharing

@@ -3,7 +3,7 @@ import functools
 import pytest
 
 from tests.support.checkpoints import tiny_checkpoint
-from tests.support.quantised import quantised_checkpoint
+from tests.support.quantized import quantized_checkpoint
 
 SIZES = {
     "llama": {"attention_bias": True, "mlp_bias": True, "num_hidden_layers": 1},
@@ -26,6 +26,6 @@ def write(plain, tmp_path):
 
     def write(form, family="qwen3_moe", **options):
         twin = tmp_path / "twin"
-        return quantised_checkpoint(plain(family), tmp_path / "packed", form, twin, **options)
+        return quantized_checkpoint(plain(family), tmp_path / "packed", form, twin, **options)
 
     return write

@@ -9,7 +9,7 @@ from structlog.testing import capture_logs
 from tailrace.kernels.interface.packed import quantize_matrix
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.weights.reader import Weights
-from tests.support.quantised import FORMATS, PLAIN, Awq, Gptq
+from tests.support.quantized import FORMATS, PLAIN, Awq, Gptq
 from tests.worker.models.running import (
     cpu_backend,
     edit_weights,
@@ -46,7 +46,7 @@ def edit_config(folder, change):
 
 
 @pytest.mark.parametrize("form", FORMATS)
-def test_checkpoint_gives_the_logprobs_of_its_dequantised_weights(write, form):
+def test_checkpoint_gives_the_logprobs_of_its_dequantized_weights(write, form):
     family = "gpt_oss" if form == "gpt-oss" else "qwen3_moe"
     assert_equals_twin(write(form, family, plain=EXPERTS_PLAIN if "ordered" in form else PLAIN))
 

@@ -12,7 +12,7 @@ from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model, memory_need
 from tailrace.worker.models.weights.reader import MatrixReader
 from tailrace.worker.utils import devices
-from tests.support.quantised import FORMATS
+from tests.support.quantized import FORMATS
 from tests.worker.models.running import cpu_backend
 
 ROPE_TABLE = 32 * 4  # Of one position.

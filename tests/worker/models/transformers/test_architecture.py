@@ -132,7 +132,7 @@ def test_config_that_cannot_be_served_is_named(gpt2, overrides, cause):
         },
     ],
 )
-def test_quantised_config_never_reaches_transformers_which_would_fetch_kernels(tmp_path, fields):
+def test_quantized_config_never_reaches_transformers_which_would_fetch_kernels(tmp_path, fields):
     (tmp_path / "config.json").write_text(json.dumps(fields))
     assert "Quantised" in refusal(tmp_path)
 
