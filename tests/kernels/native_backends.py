@@ -23,7 +23,7 @@ SOURCES = Path(__file__).parents[2] / "kernels/csrc"
 BUILDS = Path(__file__).parents[2] / "build/emulated"
 FLAGS = ["-std=c++17", f"-I{sysconfig.get_path('include')}", "-DPy_LIMITED_API=0x030B0000"]
 EMULATED = "avx512_emulated"
-ARM = "neon_emulated"  # Too slow for every test: test_native_arm.py picks some.
+ARM = "neon_emulated"  # Too slow for every test: `arm_cases` pick some.
 CROSS_COMPILER = "aarch64-linux-gnu-g++"
 REFERENCE = ReferenceBackend(torch.device("cpu"), torch.float32)
 

@@ -14,7 +14,7 @@ from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
 from tailrace.kernels.cuda import elementwise, recurrent, sample
-from tailrace.kernels.cuda.experts import GroupedExpertBank
+from tailrace.kernels.cuda.experts import GroupedExpertBank, mix, route
 from tailrace.kernels.cuda.linear import PackedEmbedding, PackedLinear
 from tailrace.kernels.cuda.tables import SlotTables, slot_columns, upload
 from tailrace.kernels.interface.backend import (
@@ -55,8 +55,8 @@ def launches(capability):
         elementwise.rms_norm(half(n, 2880), half(n, 2880), wide(2880), 1e-6, dtype)
         elementwise.rope(half(n, 2, 256), half(n, 2, 256), places, wide(8, 64), axes)
         elementwise.gate(half(n, 2048), half(n, 2048), "gelu")
-        routing = experts.route(half(n, 512), Router(512, 10, True, wide(512), range(256, 512)))
-        experts.mix(half(n, 10, 2048), routing)
+        routing = route(half(n, 512), Router(512, 10, True, wide(512), range(256, 512)))
+        mix(half(n, 10, 2048), routing)
         taps = Convolution(wide(2, 128, 1280), wide(1280), True)
         recurrent.convolve(half(n, 1280), taps, wide(1), slots)
         keys, values, rates = half(n, 16, 128), half(n, 32, 128), half(n, 32)
