@@ -27,7 +27,13 @@ _NOT_A_BATCH = (
 # leaves, and the byte-order marks of files that were joined.
 _NEXT_START = re.compile(rb"(?!\xef\xbb\xbf)[^ \t\n,\[\]\0\x1a\xbb\xbf]")
 _AFTER_OBJECT = re.compile(rb"[ \t]*+,?[ \t]*+(?:[\n{\[\]\0\x1a]|\xef\xbb\xbf)")
-_END_OF_BROKEN = re.compile(rb'\n|\}, ?(?=\{"custom_id")')  # The latter in an array on one line.
+# In an array, any value may follow a comma. A member's name there shows that a brace is missing.
+_BEFORE_VALUE = re.compile(rb'[ \t]*+,[ \t]*+(?:[^"]|"(?:[^"\\\n]|\\.)*+"[ \t]*+[^:])')
+_END_OF_LINE = re.compile(rb"\n")
+# A broken item's brackets and quotes cannot be trusted, so it ends where another request starts.
+_REQUEST_MEMBER = rb'"(?:custom_id|method|url|body)"'
+_END_OF_ITEM = re.compile(rb"\n|, {0,4}(?=\{ ?%s)" % _REQUEST_MEMBER)
+_LOOK_BACK = 8  # Bytes of the next request that can pass for more of one that was cut short.
 _DEEPEST_INDENT = 100
 _INDENTED_OBJECT = re.compile(rb"\{[ \t]*\n([ \t]{1,%d})" % _DEEPEST_INDENT)
 _ID_IN_BROKEN_LINE = re.compile(
@@ -68,6 +74,7 @@ class BatchFileReader:
         self._pending = bytearray()  # As in the file until its encoding is known, and then UTF-8.
         self._wanted = 4  # How long `_pending` must be before another look at it.
         self._number = 1  # Of the line at which it starts.
+        self._in_array = False
         self._skip_to: re.Pattern[bytes] | None = None  # The end of what was reported as broken.
         self._preamble: list[InputLine] | None = []  # `None` once a request has been seen.
 
@@ -105,24 +112,35 @@ class BatchFileReader:
         at = 0
         while (at := self._next_start(text, at)) < len(text) and not self._skip_to:
             stop = min(len(text), at + self._limit + 1)
-            end, is_object = _scan(text, at, stop)
-            if is_object:
+            end, is_closed = _scan(text, at, stop)
+            if is_closed and self._may_follow_object(text, end, stop):
                 yield self._check(text[at:end])
                 at = self._advance(text, at, end)
-            elif final or stop > at + self._limit or _END_OF_BROKEN.search(text, end, stop):
+            elif final or stop > at + self._limit or self._end_of_broken.search(text, end, stop):
                 at = yield from self._report_broken(text, at, end, stop)
             else:
                 break
         del self._pending[:at]
         self._wanted = min(2 * len(self._pending), self._limit)  # Doubling keeps the time linear.
 
+    def _may_follow_object(self, text: bytes, at: int, stop: int) -> bool:
+        is_item = self._in_array and _BEFORE_VALUE.match(text, at, stop)
+        return bool(is_item or _AFTER_OBJECT.match(text, at, stop))
+
+    @property
+    def _end_of_broken(self) -> re.Pattern[bytes]:
+        return _END_OF_ITEM if self._in_array else _END_OF_LINE
+
     def _next_start(self, text: bytes, at: int) -> int:
         if self._skip_to:
             if not (found := self._skip_to.search(text, at)):
-                return self._advance(text, at, max(at, len(text) - _DEEPEST_INDENT - 1))
+                return self._advance(text, at, max(at, len(text) - 2 * _DEEPEST_INDENT))
             at, self._skip_to = self._advance(text, at, found.end()), None
         found = _NEXT_START.search(text, at)
-        return self._advance(text, at, found.start() if found else len(text))
+        start = found.start() if found else len(text)
+        if brackets := re.findall(rb"[\[\]]", text[at:start]):
+            self._in_array = brackets[-1] == b"["
+        return self._advance(text, at, start)
 
     def _report_broken(
         self, text: bytes, at: int, fault: int, stop: int
@@ -130,17 +148,17 @@ class BatchFileReader:
         """Report what starts at `at` and is no JSON from `fault` on. Returns where to go on."""
         before_fault = text.rfind(b"\n", at, fault)
         indented = _INDENTED_OBJECT.match(text, at, stop)
-        # An indented object ends at the first line that is indented less than its members.
-        end = indented and re.compile(rb"\n[ \t]{0,%d}(?:\}|(?=\S))" % (len(indented[1]) - 1))
+        end = indented and _end_of_indented(indented[1])
         if before_fault < 0 or (end and not end.search(text, at, before_fault)):
-            found = _END_OF_BROKEN.search(text, fault, stop)
+            fault = max(at, before_fault + 1, fault - _LOOK_BACK)
+            found = self._end_of_broken.search(text, fault, stop)
             yield self._check(text[at : found.start() if found else stop])
-            self._skip_to = end or _END_OF_BROKEN
+            self._skip_to = end or self._end_of_broken
             return at if end else fault
         # A line that was cut short has taken in those after it, which may be requests themselves.
         while at < before_fault:
             line_end = text.index(b"\n", at)
-            yield self._check(text[at:line_end].rstrip(b" \t,"))
+            yield self._check(text[at:line_end].rstrip(b" \t,]"))
             at = self._next_start(text, line_end)
         return at
 
@@ -151,10 +169,17 @@ class BatchFileReader:
     def _check(self, data: bytes) -> InputLine:
         too_long = len(data) > self._limit and f"longer than the limit of {self._limit:,} bytes"
         if error := too_long or _fault(data):
+            if self._may_hide_requests(data):
+                error += "; other requests on this line may not have been read"
             return InputLine(self._number, data[:_EXCERPT].rstrip(), error)
         if b"\n" in data:
             data = msgspec.json.format(data, indent=-1)
         return InputLine(self._number, data)
+
+    def _may_hide_requests(self, broken: bytes) -> bool:
+        if self._in_array:  # Where it may have been cut short before its own id.
+            return len(broken) > self._limit or b"custom_id" in broken[1:].partition(b"{")[2]
+        return broken.count(b"custom_id") > 1
 
 
 def _scan(text: bytes, start: int, stop: int) -> tuple[int, bool]:
@@ -168,10 +193,14 @@ def _scan(text: bytes, start: int, stop: int) -> tuple[int, bool]:
         found = re.search(r"(trailing characters )?\(byte (\d+)\)$", str(error))
         if not found or not found[1]:
             return start + int(found[2]) if found else stop, False
-        end = text.rindex(b"}", start, start + int(found[2]) - 1) + 1
-    else:
-        end = text.rindex(b"}", start, stop) + 1
-    return end, bool(_AFTER_OBJECT.match(text, end, stop))
+        stop = start + int(found[2]) - 1
+    return text.rindex(b"}", start, stop) + 1, True
+
+
+def _end_of_indented(indent: bytes) -> re.Pattern[bytes]:
+    """An object ends at a line that is indented less than its members, or at the next request."""
+    outer_line = rb"\n[ \t]{0,%d}(?:\}|(?=\S))" % (len(indent) - 1)
+    return re.compile(rb"%s|, ?(?=\{\n%s%s)" % (outer_line, indent, _REQUEST_MEMBER))
 
 
 def _fault(data: bytes) -> str | None:

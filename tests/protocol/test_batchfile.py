@@ -39,6 +39,7 @@ LAYOUTS = {
     "array on one line": dumps,
     "array of lines": lambda items: "[\n" + ",\n".join(map(dumps, items)) + "\n]",
     "tight array": lambda items: "[" + ", ".join(dumps(item, indent=2) for item in items) + "]",
+    "hanging braces": lambda items: LAYOUTS["tight array"](items).replace("\n}", "}"),
 }
 
 
@@ -98,7 +99,9 @@ def test_broken_lines_in_a_row_each_get_an_error():
     assert outline(read("\n".join(rows).encode())) == [(1, None), (2, None), (3, None), (4, "c")]
 
 
-@pytest.mark.parametrize("layout", ["objects", "array", "tight array", "array of lines"])
+@pytest.mark.parametrize(
+    "layout", ["objects", "array", "tight array", "hanging braces", "array of lines"]
+)
 @pytest.mark.parametrize(
     ("old", "new"),
     [('"b",', '"b"'), ('"b"', '"b'), ('"body": {', 'body": {'), ("]", ""), ('"x"', "{")],
@@ -127,10 +130,36 @@ def test_an_error_names_its_cause_and_the_line_keeps_its_id(broken, cause):
     assert outline([second]) == [(2, "c")]
 
 
-@pytest.mark.parametrize("content", [float("nan"), "x" * 9000], ids=["NaN", "too long"])
-def test_a_bad_request_in_an_array_on_one_line_costs_only_itself(content):
-    data = dumps([THREE[0], request("b", content), THREE[2]]).encode()
+@pytest.mark.parametrize("comma", [",", ", ", " ,  "])
+@pytest.mark.parametrize("first", ["custom_id", "method", "url", "body"])
+@pytest.mark.parametrize(
+    "bad",
+    [request("b", float("nan")), request("b", "x" * 9000), None, 7, "text", [1]],
+    ids=["NaN", "too long", "null", "number", "string", "array"],
+)
+def test_a_bad_request_in_an_array_on_one_line_costs_only_itself(bad, first, comma):
+    items = [{first: ""} | THREE[0], bad, {first: ""} | THREE[2]]
+    data = dumps(items, separators=(comma, ":")).encode()
     assert outline(read(data, [7], max_line=8000)) == [(1, "a"), (1, None), (1, "c")]
+
+
+@pytest.mark.parametrize("layout", ["[{}, {}, {}]", "[\n{},{},\n{}]", "[{}, {} {}]", "{}{}{}"])
+@pytest.mark.parametrize("first", ["custom_id", "body", "note"])
+def test_a_request_on_the_line_of_a_broken_one_is_read_or_said_to_be_unread(layout, first):
+    before, whole, after = (dumps({first: ""} | item) for item in THREE)
+    start = 1 if "[" in layout else whole.index('"b"')  # Joined files have no other sign of a cut.
+    cut = [whole[:end] for end in range(start, len(whole))]
+    holed = [whole[:at] + whole[at + 1 :] for at in range(len(whole)) if whole[at] in '{}[]",:']
+    for broken in [*cut, *holed]:
+        lines = read(layout.format(before, broken, after).encode())
+        sound = {custom_id(line.data) for line in lines if not line.error}
+        errors = " ".join(line.error or "" for line in lines)
+        assert sound >= {"a", "c"} or "may not have been read" in errors, broken
+
+
+def test_a_request_that_a_broken_line_quotes_is_not_run():
+    quoting = dumps(request("b", "QUOTE")).replace("QUOTE", dumps(THREE))
+    assert outline(read(f"{dumps(THREE[0])}\n{quoting}".encode())) == [(1, "a"), (2, None)]
 
 
 def test_deep_nesting_is_a_broken_line():
