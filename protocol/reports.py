@@ -34,23 +34,23 @@ class _StoredCard(Struct, frozen=True):
 
 
 class WorkerReport(Struct, frozen=True, kw_only=True):
-    """What a worker says of itself in each heartbeat."""
+    """What a worker says of itself in each heartbeat. Older releases omit what has a default."""
 
     model: str
     host: str
     pid: int
-    version: str
-    uptime: float
-    device: str
-    kernels: str
-    ranks: int
+    version: str | None = None
+    uptime: float | None = None
+    device: str | None = None
+    kernels: str | None = None
+    ranks: int = 1
     draining: bool
     jobs: int
     sequences: int
     max_sequences: int
     pages: int
     free_pages: int
-    hears_drain: bool = True  # The first release's `tailrace drain` asks for this.
+    hears_drain: bool = False
 
 
 class GatewayReport(Struct, frozen=True, kw_only=True):

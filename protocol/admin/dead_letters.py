@@ -71,7 +71,10 @@ class DeadLetters:
         version, job = await self._open(letter)
         image_data = admin.keys.dead_images(letter.entry)
         if images_in(job.task) and not await admin.reply(admin.client.exists(image_data)):
-            raise UnusableDeadLetter("its images have expired; its client must send it again")
+            raise UnusableDeadLetter(
+                "its images have expired, or an older version of Tailrace did not store them; "
+                "its client must send it again"
+            )
         job = msgspec.structs.replace(job, id=new_job_id())
         stored = job.id, escape(letter.summary.model), version, encode_job(job)
         terms = milliseconds(queue_timeout), _RESULT_LIFETIME

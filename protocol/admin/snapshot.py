@@ -27,11 +27,11 @@ class Worker(Struct, frozen=True, kw_only=True):
     kv_pages: int
     kv_pages_used: int  # By running sequences. Cached prefixes give way, so they do not count.
     ranks: int
-    device: str
-    kernels: str
-    version: str
-    uptime: float
-    hears_drain: bool  # Always true.
+    device: str | None  # This and the next three are unknown of an older release's worker.
+    kernels: str | None
+    version: str | None
+    uptime: float | None
+    hears_drain: bool  # Or only SIGTERM drains it.
 
 
 class Gateway(Struct, frozen=True, kw_only=True):

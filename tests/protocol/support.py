@@ -36,7 +36,7 @@ def report(**fields):
     who = {"model": "m", "host": "alpha", "pid": 7, "version": "0.1.0", "uptime": 1.0}
     where = {"device": "cpu", "kernels": "native", "ranks": 1, "draining": False}
     load = {"jobs": 0, "sequences": 0, "max_sequences": 8, "pages": 100, "free_pages": 75}
-    return WorkerReport(**who | where | load | fields)
+    return WorkerReport(**who | where | load | {"hears_drain": True} | fields)
 
 
 def job(ids=(1, 2, 3), priority=Priority.NORMAL, **fields):

@@ -294,6 +294,7 @@ class Heartbeat:
             uptime=round(time.monotonic() - self._started, 1),
             device=str(engine.backend.device),
             kernels=engine.backend.name,
+            hears_drain=True,
             ranks=self._settings.tensor_parallel_size,
             draining=self._worker.draining,
             jobs=len(self._worker.runs),

@@ -19,6 +19,8 @@ from tests.support.processes import RedisServer
 RELEASED_REPORT = """{"model": "m", "host": "alpha", "pid": 7, "version": "0.1.0", "uptime": 1.0,
 "device": "cpu", "kernels": "native", "hears_drain": true, "ranks": 1, "draining": false, "jobs": 0,
 "sequences": 0, "max_sequences": 8, "pages": 100, "free_pages": 75, "preemptions": 0}"""
+FIRST_RELEASED_REPORT = """{"model": "m", "host": "alpha", "pid": 7, "draining": false, "jobs": 0,
+"sequences": 0, "max_sequences": 8, "pages": 100, "free_pages": 75, "preemptions": 0}"""
 
 
 async def queue_up(producer, *priorities, card=CARD):
@@ -88,6 +90,14 @@ async def test_released_report_is_read_and_an_unreadable_one_left_out(hands, lin
     assert (first.id, first.state, first.kv_pages_used) == (released.id, "idle", 25)
     assert (second.state, second.hears_drain) == ("draining", True)
     assert fleet.queues[0].workers == 1
+
+
+async def test_worker_of_the_first_release_is_listed_and_its_slots_count(hands, producer, link):
+    old = beat(hands(lease=60))
+    await producer.client.set(link.keys.worker(old.id), FIRST_RELEASED_REPORT)
+    (worker,) = (await read_snapshot(link)).workers
+    assert (worker.id, worker.version, worker.ranks, worker.hears_drain) == (old.id, None, 1, False)
+    assert [each.max_sequences for each in await producer.reports()] == [8]
 
 
 async def test_counters_are_stored_beside_the_fields_of_a_report(hands, link, redis_server):

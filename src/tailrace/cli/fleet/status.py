@@ -163,16 +163,16 @@ def _workers(fleet: Snapshot) -> Iterator[RenderableType]:
 
 
 def _worker(worker: Worker) -> tuple[str, ...]:
-    ranks = f" x{worker.ranks}" if worker.ranks > 1 else ""
+    device = worker.device, f"x{worker.ranks}" if worker.ranks > 1 else None, worker.kernels
     return (
         worker.id[: formatting.SHORT_ID],
         worker.host,
-        f"{worker.device}{ranks} {worker.kernels}",
+        " ".join(filter(None, device)) or NOTHING,
         worker.state,
         f"{worker.jobs:,}",
         share(worker.kv_pages_used, worker.kv_pages),
         duration(worker.uptime),
-        worker.version,
+        worker.version or NOTHING,
     )
 
 
