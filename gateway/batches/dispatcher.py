@@ -123,7 +123,7 @@ class Dispatcher:
         self._wakeup.set()
 
     async def running(self, app: web.Application) -> AsyncIterator[None]:
-        """Runs for as long as the application does, and the tasks beside it."""
+        """Run this loop and the batches' tasks for as long as the application runs."""
         loops = [asyncio.create_task(loop()) for loop in (self._run, self._tasks.run)]
         yield
         for loop in loops:  # In this order, because the first assigns tasks to the second.
@@ -179,12 +179,10 @@ class Dispatcher:
                 arguments += (entry, "drop", "", *ParsedLine())
             elif line is None and cancel == b"1":
                 arguments += (entry, "cancel", name, *ParsedLine())
+            elif line is None:
+                refusal = broken(b"", None, "invalid_line", "the entry has no field 'line'")
+                arguments += (entry, "line", name, *refusal)
             else:
-                arguments += (entry, "line", name, *self._read(line))
+                arguments += (entry, "line", name, *read_line(line, self._longest_line))
         if arguments:
             await self._store.run("admit", FORMAT, self._expiry, CANCELLED, *arguments)
-
-    def _read(self, line: bytes | None) -> ParsedLine:
-        if line is None:
-            return broken(b"", None, "invalid_line", "the entry has no field 'line'")
-        return read_line(line, self._longest_line)

@@ -109,7 +109,7 @@ class Upload:
         self._pending = bytearray()
 
     async def expect(self, size: int) -> None:
-        """Refuse at once a file that is known to have at least this many bytes too many."""
+        """Refuse the file before it arrives if `size` bytes exceed the limit or the quota."""
         self._check(size)
         await self._append(b"", size)
 
@@ -149,12 +149,8 @@ class Upload:
 class FileStore:
     """Uploaded files and batches' outputs, as OpenAI's API describes them."""
 
-    def __init__(self, store: BatchStore, settings: GatewaySettings) -> None:
+    def __init__(self, store: BatchStore) -> None:
         self._store = store
-        self._settings = settings
-
-    def upload(self, tenant: str) -> Upload:
-        return Upload(self._store, self._settings, tenant)
 
     async def describe(self, file_id: str, tenant: str) -> Json:
         fields = await self._store.record("file", file_id) if _FILE_ID.fullmatch(file_id) else {}

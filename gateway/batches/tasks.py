@@ -38,9 +38,8 @@ from tailrace.protocol.queue.cell import CANCELLED, Keys, milliseconds
 from tailrace.protocol.queue.connection import TIMEOUT, connect_async
 from tailrace.protocol.queue.producer import REDIS_UNAVAILABLE
 
-BatchTask = Callable[
-    [str, int], Awaitable[None]
-]  # Takes a batch's or a file's id, and the attempt.
+BatchTask = Callable[[str, int], Awaitable[None]]
+"""Takes the id of a batch or a file, and the number of the attempt."""
 
 _AT_ONCE = 4
 _POLL = 0.1
@@ -172,7 +171,7 @@ class BatchTasks:
 
     def __init__(self, store: BatchStore, settings: GatewaySettings) -> None:
         self._store = store
-        self._files = FileStore(store, settings)
+        self._files = FileStore(store)
         self._settings = settings
         self._record_lifetime = milliseconds(settings.file_expiry)
         self.tasks: dict[str, BatchTask] = {

@@ -67,11 +67,12 @@ class BatchRoutes:
     def __init__(
         self, settings: GatewaySettings, store: BatchStore, wake: Callable[[], None]
     ) -> None:
-        self._files = FileStore(store, settings)
+        self._settings = settings
+        self._store = store
+        self._files = FileStore(store)
         self._batches = FileBatches(store, settings.file_quota)
         self._wake = wake  # Tells the dispatcher that there is work.
         self._lifetime = math.ceil(settings.file_expiry)
-        self._timeout = settings.send_timeout
 
     def install(self, app: web.Application) -> None:
         app.router.add_post("/v1/files", self._upload)
@@ -85,8 +86,21 @@ class BatchRoutes:
         app.router.add_post("/v1/batches/{id}/cancel", self._cancel)
 
     async def _upload(self, request: web.Request) -> web.Response:
-        upload = self._files.upload(request[TENANT])
-        return json_response(await _receive_upload(request, upload, self._lifetime, self._timeout))
+        """Read the form, with the file going to Redis as it comes."""
+        if request.content_type != "multipart/form-data":
+            raise RequestError("Send the file as multipart/form-data, with 'file' and 'purpose'")
+        upload = Upload(self._store, self._settings, request[TENANT])
+        try:
+            await upload.expect(max(0, (request.content_length or 0) - _FORM))
+            fields = await _read_form(request, upload, self._settings.send_timeout)
+            for required in ("file", "purpose"):
+                if required not in fields:
+                    raise missing(required)
+            lifetime = int(fields.get(_SECONDS, self._lifetime))
+            return json_response(await upload.complete(fields["file"], fields["purpose"], lifetime))
+        except BaseException:
+            await asyncio.shield(upload.abandon())
+            raise
 
     async def _list_files(self, request: web.Request) -> web.Response:
         paging = convert(dict(request.query), ListQuery)
@@ -144,9 +158,8 @@ class BatchRoutes:
         return await _page(batches, BATCHES_PAGE.read(paging.limit))
 
     async def _batch(self, request: web.Request) -> web.Response:
-        return json_response(
-            await self._batches.describe(request.match_info["id"], request[TENANT])
-        )
+        batch = await self._batches.describe(request.match_info["id"], request[TENANT])
+        return json_response(batch)
 
     async def _cancel(self, request: web.Request) -> web.Response:
         batch = await self._batches.cancel(request.match_info["id"], request[TENANT])
@@ -170,27 +183,8 @@ async def _page(items: AsyncIterator[Json], size: int) -> web.Response:
     return first_page(read, size)
 
 
-async def _receive_upload(
-    request: web.Request, upload: Upload, lifetime: int, timeout: float
-) -> Json:
-    """Read the form of `POST /v1/files`, with the file going to Redis as it comes."""
-    if request.content_type != "multipart/form-data":
-        raise RequestError("Send the file as multipart/form-data, with 'file' and 'purpose'")
-    try:
-        await upload.expect(max(0, (request.content_length or 0) - _FORM))
-        fields = await _read_form(request, upload, timeout)
-        for required in ("file", "purpose"):
-            if required not in fields:
-                raise missing(required)
-        lifetime = int(fields.get(_SECONDS, lifetime))
-        return await upload.complete(fields["file"], fields["purpose"], lifetime)
-    except BaseException:
-        await asyncio.shield(upload.abandon())
-        raise
-
-
 async def _read_form(request: web.Request, upload: Upload, timeout: float) -> dict[str, str]:
-    """The fields may come in any order. That of the file holds its name."""
+    """The form's fields, which may come in any order. The value of `file` is the file's name."""
     fields: dict[str, str] = {}
     try:
         reader = await request.multipart()
@@ -230,7 +224,7 @@ async def _text(part: BodyPartReader, timeout: float) -> str:
 
 
 def _names(part: BodyPartReader) -> tuple[str, str]:
-    """Of the field and of its file. aiohttp's own parser gives up on a name with two semicolons."""
+    """The names of a field and its file. aiohttp's parser gives up on one with two semicolons."""
     header, message = "Content-Disposition", email.message.Message()
     message[header] = part.headers.get(header, "").encode(errors="replace").decode()
     if len(filename := message.get_filename() or "upload") > MAX_NAME_LENGTH:

@@ -6,7 +6,6 @@ import collections
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import msgspec
 from aiohttp import web
@@ -54,49 +53,37 @@ _OF_QUEUES = {
     "backlog": ("batch_backlog_lines", "Batch lines that are not jobs yet."),
     "bytes": ("queue_bytes", "The size of the unfinished jobs."),
 }
-
-
-class _CounterSpec(NamedTuple):
-    field: str
-    name: str
-    help: str
-    labels: Mapping[str, Sequence[str]] = {}
-
-
-_COUNTERS = (
-    _CounterSpec(
-        "requests", "requests", "Jobs that have ended.", {"kind": KINDS, "outcome": OUTCOMES}
-    ),
-    _CounterSpec("prompt_tokens", "prompt_tokens", "Prompt tokens, cached or not."),
-    _CounterSpec("cached_tokens", "cached_tokens", "Prompt tokens found in the prefix cache."),
-    _CounterSpec("generated_tokens", "generated_tokens", "Generated tokens."),
-    _CounterSpec(
-        "takeovers", "takeovers", "Jobs that changed workers.", {"cause": TAKEOVER_CAUSES}
-    ),
-    _CounterSpec(
-        "preemptions", "preemptions", "Sequences that gave up their place in the KV cache."
-    ),
-    _CounterSpec(
-        "malformed_calls", "malformed_calls", "Stretches of markup that could not be read."
-    ),
-    _CounterSpec("undeclared_calls", "undeclared_calls", "Calls to tools that the request lacked."),
-    _CounterSpec("drafted_tokens", "drafted_tokens", "Tokens that speculation guessed."),
-    _CounterSpec("accepted_tokens", "accepted_tokens", "Guessed tokens that were right."),
-    _CounterSpec(
-        "expert_cache_hits", "expert_cache_hits", "Experts that a step found in the cache."
-    ),
-    _CounterSpec("expert_cache_misses", "expert_cache_misses", "Experts that a step had to read."),
-    _CounterSpec("expert_cache_bytes_copied", "expert_cache_copied_bytes", "Bytes read for those."),
-    _CounterSpec("out_of_memory", "out_of_memory_steps", "Steps that ran out of memory."),
-    _CounterSpec(
-        "recomputed_tokens", "recomputed_tokens", "Tokens that transformers computed again."
-    ),
-)
+_COUNTERS = {
+    "requests": "Jobs that have ended.",
+    "prompt_tokens": "Prompt tokens, cached or not.",
+    "cached_tokens": "Prompt tokens found in the prefix cache.",
+    "generated_tokens": "Generated tokens.",
+    "takeovers": "Jobs that changed workers.",
+    "preemptions": "Sequences that gave up their place in the KV cache.",
+    "malformed_calls": "Stretches of markup that could not be read.",
+    "undeclared_calls": "Calls to tools that the request lacked.",
+    "drafted_tokens": "Tokens that speculation guessed.",
+    "accepted_tokens": "Guessed tokens that were right.",
+    "expert_cache_hits": "Experts that a step found in the cache.",
+    "expert_cache_misses": "Experts that a step had to read.",
+    "expert_cache_copied_bytes": "Bytes read for those.",
+    "out_of_memory_steps": "Steps that ran out of memory.",
+    "recomputed_tokens": "Tokens that transformers computed again.",
+}
+_COUNTER_LABELS: dict[str, Mapping[str, Sequence[str]]] = {
+    "requests": {"kind": KINDS, "outcome": OUTCOMES},
+    "takeovers": {"cause": TAKEOVER_CAUSES},
+}
+_COUNTER_FIELDS = {  # Where the stored total has another name than its metric.
+    "expert_cache_copied_bytes": "expert_cache_bytes_copied",
+    "out_of_memory_steps": "out_of_memory",
+}
 
 
 def _counters(cell: str, models: Mapping[str, Totals]) -> Iterator[Metric]:
     """Every series is there from zero, or `increase` would miss its first event."""
-    for field, name, help, labels in _COUNTERS:
+    for name, help in _COUNTERS.items():
+        field, labels = _COUNTER_FIELDS.get(name, name), _COUNTER_LABELS.get(name, {})
         family = CounterMetricFamily(f"tailrace_{name}", help, labels=["cell", "model", *labels])
         for model, *values in itertools.product(models, *labels.values()):
             family.add_metric([cell, model, *values], models[model].count(field, *values))
@@ -168,10 +155,10 @@ class _Scrape:
 class MetricsRoute:
     """Prometheus's route. Each scrape reads Redis anew, so every gateway reports the same fleet."""
 
-    def __init__(self, cell: str, fleet: FleetRoutes, answers: RequestCounts) -> None:
+    def __init__(self, cell: str, fleet: FleetRoutes, counts: RequestCounts) -> None:
         self._cell = cell
         self._fleet = fleet
-        self._answers = answers
+        self._counts = counts
         self._process = ProcessCollector(registry=None)
 
     def install(self, app: web.Application) -> None:
@@ -198,12 +185,12 @@ class MetricsRoute:
         )
         up.add_metric([self._cell], redis_is_up)
         yield up
-        answers = CounterMetricFamily(
+        counts = CounterMetricFamily(
             "tailrace_gateway_http_requests",
             "HTTP requests that this gateway has answered.",
             labels=["cell", "route", "status"],
         )
-        for (route, status), count in self._answers.items():
-            answers.add_metric([self._cell, route, str(status)], count)
-        yield answers
+        for (route, status), count in self._counts.items():
+            counts.add_metric([self._cell, route, str(status)], count)
+        yield counts
         yield from self._process.collect()

@@ -31,9 +31,9 @@ from tailrace.protocol.queue.log_reader import LogReader, WorkerTracker
 from tailrace.protocol.records import Record
 
 SPEC_FORMAT = 2
-"""The version of stored specs, and of the frames that each API makes of a record, which ids count.
+"""The newest version of stored specs, and of how APIs split a reply into the frames that have ids.
 
-A spec has 1, so that older gateways can resume it, unless its view's `format` asks for more.
+A spec is written as version 1, which older gateways can resume, unless its view's `format` is more.
 """
 
 LAST_EVENT_ID = "Last-Event-ID"

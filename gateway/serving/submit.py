@@ -36,12 +36,12 @@ from tailrace.protocol.reports import ModelCard
 class ModelResolver:
     """Finds the served model that a request means."""
 
-    def __init__(self, producer: Producer, default: str | None = None) -> None:
+    def __init__(self, producer: Producer, default: str | None) -> None:
         self._producer = producer
         self._default = default
 
     async def resolve(self, name: str | None) -> ModelCard:
-        """The model of that name, or else the default. Failing that, `None` is the only model."""
+        """The model of that name, or else the default. With neither, the only one served."""
         for wanted in (name, self._default):
             if wanted and (card := await self._producer.find_model(wanted)):
                 return card

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import re
 
+from tailrace.gateway.apis.common.prompt import as_text_or_json
 from tailrace.gateway.http.bodies import Json, decode, dump
 from tailrace.gateway.http.limits import MAX_DEPTH
 
@@ -43,12 +44,10 @@ _BEGINNINGS = {
 
 
 def written(tool_input: object) -> str:
-    """The arguments behind an `input` that has come back."""
+    """The arguments as the model wrote them, from an `input` that a client sends back."""
     if isinstance(tool_input, dict) and isinstance(tool_input.get(INVALID), str):
         tool_input = tool_input[INVALID]
-    if isinstance(tool_input, str):
-        return tool_input
-    return dump({} if tool_input is None else tool_input).decode()
+    return as_text_or_json({} if tool_input is None else tool_input)
 
 
 class ToolInputStream:
@@ -57,8 +56,8 @@ class ToolInputStream:
     def __init__(self) -> None:
         self._sent: list[str] = []
         self._held = ""
-        self._scanned = 0  # Of `_held`, as is the next.
-        self._safe = 0
+        self._scanned = 0  # How much of `_held` has been read.
+        self._safe = 0  # How much of it may be sent.
         self._state = "start"
         self._closers: list[str] = []
         self._is_empty = False  # The innermost array or object has only just opened.

@@ -150,15 +150,8 @@ BLOCKS: Kinds = {
 }
 
 
-def read_messages(
-    system: Content, messages: Sequence[InputMessage], tools: MessagesToolSet
-) -> tuple[Message, ...]:
-    """Also tells `tools` which of them the conversation loads and removes."""
-    return _ConversationReader(tools).read(system, messages)
-
-
-class _ConversationReader:
-    """Reads one conversation, in order."""
+class ConversationReader:
+    """Reads one conversation in order, and tells `tools` which of them it loads and removes."""
 
     def __init__(self, tools: MessagesToolSet) -> None:
         self._tools = tools

@@ -23,7 +23,6 @@ from tailrace.protocol.events import (
     Failed,
     Finish,
     Output,
-    Reasoning,
     Text,
     Tokenized,
 )
@@ -34,7 +33,7 @@ _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool
 class MessageView(Struct, frozen=True, omit_defaults=True):
     """The options that shape a message. A reply spec holds `None` if neither is set."""
 
-    format: ClassVar[int] = 2  # Of its spec. A gateway that knows only 1 expects `None`.
+    format: ClassVar[int] = 2  # The reply spec's version. In version 1 the view is `None`.
 
     only_caches: bool = False  # `max_tokens` is 0, so the job's one token is left out.
     omits_thinking: bool = False
@@ -63,41 +62,31 @@ class _ContentBlock(ReplyBlock):
 
 
 class _TextBlock(_ContentBlock):
-    """Text or thinking."""
+    """Text or thinking. Hidden thinking shows no text, and travels in its signature instead."""
 
-    def __init__(self, index: int, kind: str) -> None:
+    def __init__(self, index: int, kind: str, *, is_hidden: bool = False) -> None:
         signature = {"signature": ""} if kind == "thinking" else {}
         super().__init__(index, {"type": kind, kind: ""} | signature)
         self._kind = kind
+        self._is_hidden = is_hidden
         self._texts: list[str] = []
 
     def add(self, text: str) -> list[Json]:
         self._texts.append(text)
-        return self._delta(self._kind, self._kind, text)
+        return [] if self._is_hidden else self._delta(self._kind, self._kind, text)
 
     def _complete(self, complete: bool) -> list[Json]:
-        self.whole[self._kind] = text = "".join(self._texts)
+        text = "".join(self._texts)
+        self.whole[self._kind] = "" if self._is_hidden else text
         if self._kind == "text":
             return []
-        # Nothing checks it, but clients drop thinking that has none.
-        signature = base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
-        self.whole["signature"] = signature
-        return self._delta("signature", "signature", signature)
+        self.whole["signature"] = encode_opaque(text) if self._is_hidden else _sign(text)
+        return self._delta("signature", "signature", self.whole["signature"])
 
 
-class _OmittedThinking(_TextBlock):
-    """Thinking that shows no text. The signature carries it to the next turn."""
-
-    def __init__(self, index: int) -> None:
-        super().__init__(index, "thinking")
-
-    def add(self, text: str) -> list[Json]:
-        super().add(text)
-        return []
-
-    def _complete(self, complete: bool) -> list[Json]:
-        self.whole["signature"] = signature = encode_opaque("".join(self._texts))
-        return self._delta("signature", "signature", signature)
+def _sign(thinking: str) -> str:
+    """Nothing checks a signature, but clients drop thinking that has none."""
+    return base64.b64encode(hashlib.sha256(thinking.encode()).digest()).decode()
 
 
 class _ToolUseBlock(_ContentBlock):
@@ -140,10 +129,10 @@ class MessageReply(BlocksReply):
         block: _ContentBlock
         if isinstance(opener, CallStart):
             block = _ToolUseBlock(index, opener)
-        elif isinstance(opener, Reasoning) and self._view.omits_thinking:
-            block = _OmittedThinking(index)
+        elif isinstance(opener, Text):
+            block = _TextBlock(index, "text")
         else:
-            block = _TextBlock(index, "text" if isinstance(opener, Text) else "thinking")
+            block = _TextBlock(index, "thinking", is_hidden=self._view.omits_thinking)
         self._content.append(block.whole)
         return block
 
@@ -159,9 +148,6 @@ class MessageReply(BlocksReply):
 
     def fail(self, failure: Failed) -> list[Json]:
         return [anthropic_error(failure)]
-
-    def interruption(self, failure: Failed) -> Sequence[bytes]:
-        return self.frames(failure)
 
     def ping(self) -> bytes:
         return frame({"type": "ping"})

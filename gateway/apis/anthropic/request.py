@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, structs
 
-from tailrace.gateway.apis.anthropic.content import Content, InputMessage, read_messages
+from tailrace.gateway.apis.anthropic.content import Content, ConversationReader, InputMessage
 from tailrace.gateway.apis.anthropic.reply import MessageView
 from tailrace.gateway.apis.anthropic.tools import MessagesDeclaration, MessagesToolSet
 from tailrace.gateway.apis.common.api import ParsedRequest
@@ -116,9 +116,8 @@ def parse_count(data: bytes) -> ParsedRequest[None]:
     fields = load(data)
     refuse_unsupported(fields, _NEUTRAL_VALUES)
     prompt = convert(fields, MessagesPrompt)
-    return ParsedRequest(
-        model=prompt.model, task=Tokenize(_chat(prompt, MessagesToolSet(prompt.tools))), view=None
-    )
+    chat = _chat(prompt, MessagesToolSet(prompt.tools))
+    return ParsedRequest(model=prompt.model, task=Tokenize(chat), view=None)
 
 
 def _choose(choice: _MessagesToolChoice, toolset: MessagesToolSet) -> tuple[Mode, list[str]]:
@@ -135,7 +134,7 @@ def _choose(choice: _MessagesToolChoice, toolset: MessagesToolSet) -> tuple[Mode
 
 
 def _chat(prompt: MessagesPrompt, toolset: MessagesToolSet) -> Chat:
-    messages = read_messages(prompt.system, prompt.messages, toolset)
+    messages = ConversationReader(toolset).read(prompt.system, prompt.messages)
     if messages[-1:] == (Message("assistant"),):  # An empty prefill.
         messages = messages[:-1]
     if not messages:
@@ -166,8 +165,8 @@ def _edited(messages: tuple[Message, ...], edit: _ContextEdit, path: str) -> tup
     if keep.type == "all":
         return messages
     turns = list(accumulate(int(message.role == "user") for message in messages))
-    thoughtful = {turn for turn, message in zip(turns, messages, strict=True) if message.reasoning}
-    kept = set(sorted(thoughtful, reverse=True)[: keep.value])
+    reasoned = {turn for turn, message in zip(turns, messages, strict=True) if message.reasoning}
+    kept = set(sorted(reasoned, reverse=True)[: keep.value])
     return tuple(
         message if turn in kept else structs.replace(message, reasoning=None)
         for turn, message in zip(turns, messages, strict=True)

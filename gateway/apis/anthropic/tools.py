@@ -218,7 +218,7 @@ class MessagesToolSet:
         return define_tool(tool)
 
     def add(self, entry: MessagesDeclaration, path: str) -> str:
-        """The same, for a tool that a message defines."""
+        """Declare a tool that a message defines, and `load` it."""
         if (tool := self._read(entry, path)) is None:
             return ""
         if (known := self._offered.get(tool.name)) and not known.deferred:
@@ -228,7 +228,7 @@ class MessagesToolSet:
         return self.load(tool.name)
 
     def unload(self) -> None:
-        """The messages that defined the deferred tools are gone from the prompt."""
+        """Defer the loaded tools again, as a compaction has dropped their definitions."""
         while self._loaded:
             name = self._loaded.pop()
             self._deferred[name] = self._offered.pop(name)

@@ -8,13 +8,14 @@ reply byte for byte, without the request or its connection.
 from __future__ import annotations
 
 import hashlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
 
-from tailrace.gateway.http.bodies import Json, invalid
+from tailrace.gateway.http.bodies import Json, invalid, openai_error
 from tailrace.protocol.events import Event, Failed
 from tailrace.protocol.jobs import Job, Priority, Task
 
@@ -50,7 +51,7 @@ class ParsedRequest(Struct, Generic[V], frozen=True, kw_only=True):
 
     model: str | None  # None stands for the only model that is served.
     task: Task
-    view: V  # The few options that shape the reply but not the work, fit to be stored.
+    view: V  # It is stored with a detached job.
     stream: bool = False
     background: bool = False  # The job is detached, and the client does not wait for its end.
     priority: Priority = Priority.NORMAL
@@ -58,7 +59,7 @@ class ParsedRequest(Struct, Generic[V], frozen=True, kw_only=True):
     refers_to: StoredReferences | None = None  # If so, only `model` is known yet.
 
     def job(self, job_id: str, tenant: str = "") -> Job:
-        """A client's salt divides its tenant's prefix cache, and never reaches another's."""
+        """The job. Its salt is mixed with the tenant, so tenants never share cached prefixes."""
         if self.refers_to:
             param = "previous_response_id" if self.refers_to.previous else "input"
             raise invalid(param, "stored responses cannot be used here")
@@ -68,15 +69,18 @@ class ParsedRequest(Struct, Generic[V], frozen=True, kw_only=True):
         return Job(id=job_id, task=self.task, priority=self.priority, cache_salt=salt)
 
 
-class ReplyStream(Protocol):
+class ReplyStream(ABC):
     """A state machine from a job's events to server-sent events."""
 
+    @abstractmethod
     def frames(self, event: Event) -> Sequence[bytes]:
         """What to send for the next event: whole frames, each with its closing blank line."""
 
     def interruption(self, failure: Failed) -> Sequence[bytes]:
-        """An error of this connection alone. The job goes on, so it must take no event's place."""
+        """An error that ends this connection but not the job, so it uses up no event's number."""
+        return self.frames(failure)
 
+    @abstractmethod
     def ping(self) -> bytes:
         """A frame that keeps the connection alive and changes no state."""
 
@@ -87,10 +91,8 @@ class Api(Generic[V]):
 
     parse: Callable[[bytes], ParsedRequest[V]]  # Raises `RequestError`.
     reads: tuple[type, ...]  # The structs that `parse` checks a body against.
-    whole: Callable[
-        [ReplyMeta, V, Sequence[Event]], Json
-    ]  # From all events of a job that succeeded.
-    error: Callable[[Failed], Json]
+    whole: Callable[[ReplyMeta, V, Sequence[Event]], Json]  # The reply when it is not streamed.
+    error: Callable[[Failed], Json] = openai_error
     stream: Callable[[ReplyMeta, V], ReplyStream] | None = None
     view_type: Any = None  # `V`, to read a stored view by. Every API that streams needs it.
     queued: Callable[[ReplyMeta, V], Json] | None = None  # The reply to a call in the background.

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from tailrace.gateway.apis.common.api import ReplyMeta
+from tailrace.gateway.apis.common.api import ReplyMeta, ReplyStream
 from tailrace.gateway.http.bodies import Json, dump
 from tailrace.protocol.events import (
     Accepted,
@@ -41,7 +41,7 @@ class ReplyBlock(ABC):
     def close(self, complete: bool) -> list[Json]: ...
 
 
-class BlocksReply(ABC):
+class BlocksReply(ReplyStream):
     """A reply that is built block by block. A subclass gives the events of its own API."""
 
     finish: Finish

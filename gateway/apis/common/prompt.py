@@ -128,7 +128,7 @@ def _first(*values: T | None) -> T | None:
 
 
 def _count_instructions(messages: Sequence[Message]) -> int:
-    """The system messages at the top."""
+    """How many system messages there are at the top."""
     others = (i for i, m in enumerate(messages) if m.role not in ("system", "developer"))
     return next(others, len(messages))
 
@@ -250,16 +250,20 @@ def make_tool(
     name: str, description: object, schema: object, strict: bool | None, path: str
 ) -> Tool:
     """A schema that a template could not walk reaches the model as text, unless it is strict."""
-    text = description if isinstance(description, str | None) else dump(description).decode()
+    text = None if description is None else as_text_or_json(description)
     if isinstance(schema, dict) and not is_deeper(schema, MAX_DEPTH):
         return Tool(name, text, schema, bool(strict))
     if not schema or schema is True:
         return Tool(name, text, None, bool(strict))
     if strict:
         raise invalid(path, f"a strict schema is an object, nested {MAX_DEPTH} deep at most")
-    written = schema if isinstance(schema, str) else dump(schema).decode()
-    text = f"{text or ''}\n\nThe schema of the arguments: {written}".lstrip()
+    text = f"{text or ''}\n\nThe schema of the arguments: {as_text_or_json(schema)}".lstrip()
     return Tool(name, text, {"type": "object"})
+
+
+def as_text_or_json(value: object) -> str:
+    """A field that clients send either as text or as the JSON value that the text would hold."""
+    return value if isinstance(value, str) else dump(value).decode()
 
 
 def define_tool(tool: Tool) -> str:

@@ -7,7 +7,7 @@ only tunes one of these, such as `mirostat_tau`, needs no entry.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from tailrace.gateway.http.bodies import Json, unsupported
 
@@ -162,20 +162,14 @@ _INSTEAD = {
 
 
 def refuse_unsupported(fields: Json, table: Neutrals = NEUTRAL_VALUES) -> None:
-    for name, value in _given(fields, table):
-        # The best `n` of `n` are all of them.
-        if value in table[name] or (name == "best_of" and value == fields.get("n")):
-            continue
-        if name in _INSTEAD:
-            raise unsupported(name, f"is not supported; use {_INSTEAD[name]}")
-        raise unsupported(name)
-
-
-def _given(fields: Json, names: Neutrals) -> Iterator[tuple[str, object]]:
-    for name in names:
+    for name, neutrals in table.items():
         outer, _, inner = name.partition(".")
         value = fields.get(outer)
         if inner:
             value = value.get(inner) if isinstance(value, dict) else None
-        if value is not None:
-            yield name, value
+        # The best `n` of `n` are all of them.
+        if value is None or value in neutrals or (name == "best_of" and value == fields.get("n")):
+            continue
+        if name in _INSTEAD:
+            raise unsupported(name, f"is not supported; use {_INSTEAD[name]}")
+        raise unsupported(name)

@@ -20,6 +20,7 @@ from tailrace.gateway.apis.common.prompt import (
     Piece,
     PromptOptions,
     ToolName,
+    as_text_or_json,
     define_tool,
     drop_billing_header,
     make_tool,
@@ -27,25 +28,17 @@ from tailrace.gateway.apis.common.prompt import (
 )
 from tailrace.gateway.apis.common.unsupported import NEUTRAL_VALUES_IN_CHAT, refuse_unsupported
 from tailrace.gateway.apis.openai.choices import (
-    CallBuffer,
     ChoiceBuffer,
     ChoicesOptions,
     ChoicesReply,
     ChoicesView,
-    chat_logprobs,
+    Delta,
+    ShownToken,
     make_choice,
+    token_text,
 )
-from tailrace.gateway.http.bodies import (
-    Json,
-    convert,
-    dump,
-    invalid,
-    load,
-    missing,
-    openai_error,
-    quote,
-    unsupported,
-)
+from tailrace.gateway.http.bodies import Json, convert, invalid, load, missing, quote, unsupported
+from tailrace.protocol.events import Arguments, CallStart, Reasoning, Text
 from tailrace.protocol.jobs import Chat, ImageRef, Message, Tool, ToolCall
 
 
@@ -274,10 +267,8 @@ def _piece(part: _ChatPart, path: str, tools: _ChatToolSet) -> Piece:
 
 
 def _call(call: _ChatToolCall) -> ToolCall:
-    arguments = call.function.arguments
-    if not isinstance(arguments, str):
-        arguments = dump(arguments or {}).decode()
-    return ToolCall(id=call.id or "", name=call.function.name, arguments=arguments)
+    arguments = {} if call.function.arguments is None else call.function.arguments
+    return ToolCall(call.id or "", call.function.name, as_text_or_json(arguments))
 
 
 class ChatReply(ChoicesReply):
@@ -289,16 +280,10 @@ class ChatReply(ChoicesReply):
 
     _opened = False
 
-    def deltas(self, buffer: ChoiceBuffer) -> list[Json]:
-        # A stream empties its buffer at every event, so a delta holds one thing.
-        delta: Json = {}
-        if buffer.texts:
-            delta["content"] = buffer.take_text()
-        elif buffer.reasoning:
-            delta["reasoning_content"] = buffer.take_reasoning()
-        elif buffer.calls:
-            delta["tool_calls"] = [{"index": c.index} | _call_json(c) for c in buffer.take_calls()]
-        logprobs = chat_logprobs(buffer.scores.take()) if buffer.scores else None
+    def chunks(self, buffer: ChoiceBuffer) -> list[Json]:
+        # A stream empties its buffer at every event, so it holds one delta, or none at the finish.
+        delta = _delta(*buffer.take()) if buffer.deltas else {}
+        logprobs = _logprobs(buffer.scores.take()) if buffer.scores else None
         choice = make_choice(buffer, "delta", delta, logprobs)
         if self._opened:
             return [choice]
@@ -312,26 +297,59 @@ class ChatReply(ChoicesReply):
         ]
 
     def choice(self, buffer: ChoiceBuffer) -> Json:
-        message: Json = {"role": "assistant", "content": buffer.take_text(), "refusal": None}
-        if buffer.reasoning:
-            message["reasoning_content"] = buffer.take_reasoning()
-        if buffer.calls:
-            message["content"] = message["content"] or None
-            message["tool_calls"] = [_call_json(call) for call in buffer.take_calls()]
         scored = self.accepted.reporting.logprobs is not None
-        logprobs = chat_logprobs(buffer.scores.take()) if scored else None
-        return make_choice(buffer, "message", message, logprobs)
+        logprobs = _logprobs(buffer.scores.take()) if scored else None
+        return make_choice(buffer, "message", _assistant_message(buffer.take()), logprobs)
 
     def whole(self) -> Json:
         return super().whole() | self.prompt_logprobs(0)
 
 
-def _call_json(call: CallBuffer) -> Json:
-    function = {"arguments": "".join(call.arguments)}
-    if call.start is None:
-        return {"function": function}
-    function = {"name": call.start.name} | function
-    return {"id": call.start.id, "type": "function", "function": function}
+def _delta(event: Delta) -> Json:
+    if isinstance(event, Text):
+        return {"content": event.text}
+    if isinstance(event, Reasoning):
+        return {"reasoning_content": event.text}
+    if isinstance(event, CallStart):
+        return {"tool_calls": [{"index": event.index} | _call_json(event, "")]}
+    return {"tool_calls": [{"index": event.index, "function": {"arguments": event.text}}]}
+
+
+def _assistant_message(events: Sequence[Delta]) -> Json:
+    content = "".join(event.text for event in events if isinstance(event, Text))
+    message: Json = {"role": "assistant", "content": content, "refusal": None}
+    if reasoning := [event.text for event in events if isinstance(event, Reasoning)]:
+        message["reasoning_content"] = "".join(reasoning)
+    calls: list[tuple[CallStart, list[str]]] = []
+    for event in events:
+        if isinstance(event, CallStart):
+            calls.append((event, []))
+        elif isinstance(event, Arguments):
+            calls[-1][1].append(event.text)
+    if calls:
+        message["content"] = content or None
+        message["tool_calls"] = [_call_json(call, "".join(texts)) for call, texts in calls]
+    return message
+
+
+def _call_json(call: CallStart, arguments: str) -> Json:
+    function = {"name": call.name, "arguments": arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _logprobs(entries: Sequence[ShownToken]) -> Json:
+    """Joined together, the bytes of the entries are the message's text."""
+    content = [
+        _candidate(entry.shown, entry.scored.token.logprob)
+        | {"top_logprobs": [_candidate(x.piece, x.logprob) for x in entry.scored.top]}
+        for entry in entries
+        if entry.shown
+    ]
+    return {"content": content, "refusal": None}
+
+
+def _candidate(piece: bytes, logprob: float) -> Json:
+    return {"token": token_text(piece), "logprob": logprob, "bytes": list(piece)}
 
 
 API = Api(
@@ -339,6 +357,5 @@ API = Api(
     reads=(_ChatBody, ChatPrompt, ConstraintFields),
     whole=ChatReply.fold,
     stream=ChatReply,
-    error=openai_error,
     view_type=ChoicesView,
 )

@@ -6,8 +6,7 @@ whole reply sends it once, at the end, so the two cannot differ.
 
 from __future__ import annotations
 
-import codecs
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from typing import Annotated, ClassVar
 import orjson
 from msgspec import Meta, Struct, field, structs
 
-from tailrace.gateway.apis.common.api import ParsedRequest, ReplyMeta
+from tailrace.gateway.apis.common.api import ParsedRequest, ReplyMeta, ReplyStream
 from tailrace.gateway.apis.common.options import Alternatives, TextOptions
 from tailrace.gateway.http.bodies import Json, openai_error, unsupported
 from tailrace.gateway.http.limits import MAX_N
@@ -35,11 +34,11 @@ from tailrace.protocol.events import (
     Text,
     Tokens,
 )
-from tailrace.protocol.jobs import Generate, Prompt, Reporting, Steering
-
-_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+from tailrace.protocol.jobs import Generate, Prompt, Steering
 
 _END = b"data: [DONE]\n\n"
+
+Delta = Text | Reasoning | CallStart | Arguments
 
 
 class ChoicesView(Struct, frozen=True, omit_defaults=True):
@@ -79,24 +78,21 @@ class ChoicesOptions(TextOptions, kw_only=True):
             max_tokens = self.max_completion_tokens
         elif self.n_predict is not None:
             max_tokens = None if self.n_predict < 0 else self.n_predict
+        prompt_logprobs = self.prompt_logprobs
+        if echo and logprobs is not None:
+            prompt_logprobs = max(logprobs, prompt_logprobs or 0)
         task = Generate(
             prompts=prompts,
             n=self.n,
             sampling=self.sampling(),
             stopping=self.stopping(max_tokens, self.stops),
-            reporting=self._reporting(logprobs, echo),
+            reporting=structs.replace(
+                self.reporting(), logprobs=logprobs, prompt_logprobs=prompt_logprobs, echo=echo
+            ),
             steering=steering,
         )
         view = ChoicesView(bool(self.stream_options.include_usage), self.prompt_logprobs)
         return self.request(task, view)
-
-    def _reporting(self, logprobs: int | None, echo: bool) -> Reporting:
-        prompt_logprobs = self.prompt_logprobs
-        if echo and logprobs is not None:
-            prompt_logprobs = max(logprobs, prompt_logprobs or 0)
-        return structs.replace(
-            self.reporting(), logprobs=logprobs, prompt_logprobs=prompt_logprobs, echo=echo
-        )
 
 
 def token_text(piece: bytes) -> str:
@@ -125,7 +121,7 @@ class TextScores:
     def __init__(self) -> None:
         self._settled: list[ShownToken] = []
         self._waiting: deque[ShownToken] = deque()
-        self._start = 0  # Of the first that waits, in the bytes of all the tokens.
+        self._start = 0  # The byte offset of the first waiting token, counted over all tokens.
 
     def __bool__(self) -> bool:
         """Whether `take` would give any of the text."""
@@ -138,7 +134,7 @@ class TextScores:
         if not self._waiting:
             return
         source = text.source
-        if source is None:  # The first logs give none, so every token so far counts.
+        if source is None:  # An early release's log gives none, so every token so far counts.
             size = sum(len(entry.scored.token.piece) for entry in self._waiting)
             source = ((self._start, self._start + size),)
         for start, end in source:
@@ -160,21 +156,6 @@ class TextScores:
         return entries
 
 
-def chat_logprobs(entries: Sequence[ShownToken]) -> Json:
-    """End to end, the bytes in `content` are the text."""
-    content = [
-        _candidate(entry.shown, entry.scored.token.logprob)
-        | {"top_logprobs": [_candidate(x.piece, x.logprob) for x in entry.scored.top]}
-        for entry in entries
-        if entry.shown
-    ]
-    return {"content": content, "refusal": None}
-
-
-def _candidate(piece: bytes, logprob: float) -> Json:
-    return {"token": token_text(piece), "logprob": logprob, "bytes": list(piece)}
-
-
 def prompt_logprobs(scores: Sequence[Scored], top: int) -> list[Json | None]:
     return [
         {
@@ -187,97 +168,21 @@ def prompt_logprobs(scores: Sequence[Scored], top: int) -> list[Json | None]:
     ]
 
 
-def completion_logprobs(scores: Sequence[Scored], offsets: list[int], top: int) -> Json:
-    return {
-        "tokens": [token_text(scored.token.piece) for scored in scores],
-        "token_logprobs": [s.token.logprob if s.token.rank else None for s in scores],
-        "top_logprobs": [_alternatives(s, top) if s.token.rank else None for s in scores],
-        "text_offset": offsets,
-    }
-
-
-def _alternatives(scored: Scored, top: int) -> dict[str, float]:
-    alternatives: dict[str, float] = {}
-    for candidate in (*scored.top[:top], scored.token):
-        # Two ids may share a spelling. Harnesses look for the maximum, so the likelier stays.
-        alternatives.setdefault(token_text(candidate.piece), candidate.logprob)
-    return alternatives
-
-
-class TextOffsets:
-    """Counts characters through a run of tokens. The parts of one character share its offset."""
-
-    def __init__(self, start: int = 0) -> None:
-        self.position = start
-        self._decoder = _Utf8Decoder(errors="replace")
-
-    def advance(self, piece: bytes) -> int:
-        """Pass a token, and return where it began."""
-        start = self.position
-        self.position += len(self._decoder.decode(piece))
-        return start
-
-
-def prompt_offsets(scores: Sequence[Scored], text: str) -> list[int]:
-    counter = TextOffsets()
-    offsets = []
-    for scored in scores:
-        offsets.append(min(start := counter.advance(scored.token.piece), len(text)))
-        if start == 0 and counter.position:
-            # A tokenizer may put a start token and a space before the text. They take no room.
-            seen = text[: counter.position]
-            piece = scored.token.piece.decode(errors="ignore")
-            if piece not in seen:
-                counter.position = counter.position - 1 if piece.removeprefix(" ") in seen else 0
-    return offsets
-
-
-class CallBuffer(Struct):
-    """What a tool call has gained since it was last sent."""
-
-    index: int
-    start: CallStart | None = None  # None once it has been sent.
-    arguments: list[str] = []
-
-
 class ChoiceBuffer(Struct):
     """What a choice has gained since it was last sent."""
 
     index: int
-    texts: list[str] = []
-    reasoning: list[str] = []
-    calls: list[CallBuffer] = []
-    awaits_arguments: bool = False
+    deltas: list[Delta] = []
+    awaits_arguments: bool = False  # Its latest call has none yet.
     scores: TextScores = field(default_factory=TextScores)
     finish: Finish | None = None
 
-    def take_text(self) -> str:
-        text = "".join(self.texts)
-        self.texts.clear()
-        return text
-
-    def add(self, event: Reasoning | CallStart | Arguments) -> None:
-        self.awaits_arguments = type(event) is CallStart
-        if isinstance(event, Reasoning):
-            self.reasoning.append(event.text)
-        elif isinstance(event, CallStart):
-            self.calls.append(CallBuffer(event.index, event))
-        elif self.calls:
-            self.calls[-1].arguments.append(event.text)
-        else:
-            self.calls.append(CallBuffer(event.index, arguments=[event.text]))
-
-    def take_reasoning(self) -> str:
-        text = "".join(self.reasoning)
-        self.reasoning.clear()
-        return text
-
-    def take_calls(self) -> list[CallBuffer]:
-        calls, self.calls = self.calls, []
-        return calls
+    def take(self) -> list[Delta]:
+        deltas, self.deltas = self.deltas, []
+        return deltas
 
 
-class ChoicesReply(ABC):
+class ChoicesReply(ReplyStream):
     """A reply that is a list of choices. A subclass gives the shape of one choice."""
 
     ID_PREFIX: ClassVar[str]
@@ -298,7 +203,7 @@ class ChoicesReply(ABC):
         self._after = b'],"usage":null}\n\n' if view.include_usage else b"]}\n\n"
 
     @abstractmethod
-    def deltas(self, buffer: ChoiceBuffer) -> list[Json]:
+    def chunks(self, buffer: ChoiceBuffer) -> list[Json]:
         """Empty a buffer into choices for a stream, each to be a chunk."""
 
     @abstractmethod
@@ -307,7 +212,7 @@ class ChoicesReply(ABC):
 
     def frames(self, event: Event) -> Sequence[bytes]:
         if (buffer := self._add(event)) is not None:
-            return [self._before + orjson.dumps(d) + self._after for d in self.deltas(buffer)]
+            return [self._before + orjson.dumps(c) + self._after for c in self.chunks(buffer)]
         if type(event) is Done:
             if not self.view.include_usage:
                 return (_END,)
@@ -315,9 +220,6 @@ class ChoicesReply(ABC):
         if type(event) is Failed:
             return (b"data: %b\n\n" % orjson.dumps(openai_error(event)), _END)
         return ()
-
-    def interruption(self, failure: Failed) -> Sequence[bytes]:
-        return self.frames(failure)
 
     def ping(self) -> bytes:
         return b": ping\n\n"
@@ -348,12 +250,13 @@ class ChoicesReply(ABC):
                 self.buffers[event.choice].scores.add(event.scores)
         elif type(event) is Text:
             buffer = self.buffers[event.choice]
-            buffer.texts.append(event.text)
+            buffer.deltas.append(event)
             buffer.scores.show(event)
             return buffer
         elif isinstance(event, Reasoning | CallStart | Arguments):
             buffer = self.buffers[event.choice]
-            buffer.add(event)
+            buffer.deltas.append(event)
+            buffer.awaits_arguments = type(event) is CallStart
             return buffer
         elif type(event) is CallEnd:
             if self.buffers[event.choice].awaits_arguments:  # Clients parse them, and "" fails.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import codecs
+from collections.abc import Sequence
 from typing import Annotated
 
 from msgspec import Meta
@@ -22,13 +24,12 @@ from tailrace.gateway.apis.openai.choices import (
     ChoicesOptions,
     ChoicesReply,
     ChoicesView,
-    TextOffsets,
-    completion_logprobs,
     make_choice,
-    prompt_offsets,
+    token_text,
 )
-from tailrace.gateway.http.bodies import Json, convert, invalid, load, openai_error
+from tailrace.gateway.http.bodies import Json, convert, invalid, load
 from tailrace.gateway.http.limits import MAX_CHOICES
+from tailrace.protocol.events import Scored, Text
 from tailrace.protocol.jobs import Prompt, RawText, RawTokens, Steering
 
 _Tokens = Annotated[tuple[TokenId, ...], Meta(min_length=1)]
@@ -72,6 +73,42 @@ def _prompts(body: _CompletionBody) -> tuple[Prompt, ...]:
     )
 
 
+def _alternatives(scored: Scored, top: int) -> dict[str, float]:
+    alternatives: dict[str, float] = {}
+    for candidate in (*scored.top[:top], scored.token):
+        # Two ids may share a spelling. Harnesses look for the maximum, so the likelier stays.
+        alternatives.setdefault(token_text(candidate.piece), candidate.logprob)
+    return alternatives
+
+
+class TextOffsets:
+    """Counts characters through a run of tokens. The parts of one character share its offset."""
+
+    def __init__(self, start: int = 0) -> None:
+        self.position = start
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def advance(self, piece: bytes) -> int:
+        """Pass a token, and return where it began."""
+        start = self.position
+        self.position += len(self._decoder.decode(piece))
+        return start
+
+
+def prompt_offsets(scores: Sequence[Scored], text: str) -> list[int]:
+    counter = TextOffsets()
+    offsets = []
+    for scored in scores:
+        offsets.append(min(start := counter.advance(scored.token.piece), len(text)))
+        if start == 0 and counter.position:
+            # A tokenizer may put a start token and a space before the text. They take no room.
+            seen = text[: counter.position]
+            piece = scored.token.piece.decode(errors="ignore")
+            if piece not in seen:
+                counter.position = counter.position - 1 if piece.removeprefix(" ") in seen else 0
+    return offsets
+
+
 class CompletionReply(ChoicesReply):
     """A plain completion, whole or in chunks."""
 
@@ -82,24 +119,21 @@ class CompletionReply(ChoicesReply):
         super().__init__(meta, view)
         self._offsets: dict[int, TextOffsets] = {}  # Of the choices that have begun.
 
-    def deltas(self, buffer: ChoiceBuffer) -> list[Json]:
+    def chunks(self, buffer: ChoiceBuffer) -> list[Json]:
         return [self._take(buffer)]
 
     def choice(self, buffer: ChoiceBuffer) -> Json:
         return self._take(buffer) | self.prompt_logprobs(buffer.index // self.accepted.n)
 
     def _take(self, buffer: ChoiceBuffer) -> Json:
-        echo = None if buffer.index in self._offsets else self._begin(buffer.index)
-        top = self.accepted.reporting.logprobs
+        accepted, echo = self.accepted, None
+        if buffer.index not in self._offsets:  # Only a choice's first chunk echoes its prompt.
+            echo = accepted.echoes[buffer.index // accepted.n] if accepted.reporting.echo else None
+            self._offsets[buffer.index] = TextOffsets(len(echo or ""))
+        top = accepted.reporting.logprobs
         logprobs = None if top is None else self._logprobs(buffer, echo, top)
-        return make_choice(buffer, "text", (echo or "") + buffer.take_text(), logprobs)
-
-    def _begin(self, choice: int) -> str | None:
-        """Returns the prompt, if it is to be echoed."""
-        accepted = self.accepted
-        echo = accepted.echoes[choice // accepted.n] if accepted.reporting.echo else None
-        self._offsets[choice] = TextOffsets(len(echo or ""))
-        return echo
+        text = "".join(event.text for event in buffer.take() if isinstance(event, Text))
+        return make_choice(buffer, "text", (echo or "") + text, logprobs)
 
     def _logprobs(self, buffer: ChoiceBuffer, echo: str | None, top: int) -> Json:
         # Harnesses drop the generated tokens by their number, so even an end token is listed.
@@ -109,7 +143,12 @@ class CompletionReply(ChoicesReply):
         if echo is not None:
             before = self.prompt_scores[buffer.index // self.accepted.n]
             scores, offsets = [*before, *scores], prompt_offsets(before, echo) + offsets
-        return completion_logprobs(scores, offsets, top)
+        return {
+            "tokens": [token_text(scored.token.piece) for scored in scores],
+            "token_logprobs": [s.token.logprob if s.token.rank else None for s in scores],
+            "top_logprobs": [_alternatives(s, top) if s.token.rank else None for s in scores],
+            "text_offset": offsets,
+        }
 
 
 API = Api(
@@ -117,6 +156,5 @@ API = Api(
     reads=(_CompletionBody, ConstraintFields),
     whole=CompletionReply.fold,
     stream=CompletionReply,
-    error=openai_error,
     view_type=ChoicesView,
 )

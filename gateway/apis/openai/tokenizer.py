@@ -58,9 +58,8 @@ def _parse_tokenize(data: bytes) -> ParsedRequest[TokenizeView]:
     else:
         raise missing("prompt")
     view = TokenizeView(body.return_token_strs, body.with_pieces)
-    return ParsedRequest(
-        model=body.model, task=Tokenize(prompt, view.token_strs or view.pieces), view=view
-    )
+    task = Tokenize(prompt, view.token_strs or view.pieces)
+    return ParsedRequest(model=body.model, task=task, view=view)
 
 
 def _tokenized(meta: ReplyMeta, view: TokenizeView, events: Sequence[Event]) -> Json:
@@ -96,7 +95,7 @@ def _detokenized(meta: ReplyMeta, view: None, events: Sequence[Event]) -> Json:
 
 
 def _detokenize_error(failure: Failed) -> Json:
-    """A worker calls any token ids the prompt."""
+    """A worker's errors name the field `prompt`, which is `tokens` here."""
     if failure.param == "prompt":
         failure = structs.replace(invalid("tokens", failure.message).event, code=failure.code)
     return openai_error(failure)
@@ -115,15 +114,8 @@ def _rendered(meta: ReplyMeta, view: None, events: Sequence[Event]) -> Json:
     return {"prompt": answer.text}
 
 
-TOKENIZE = Api(
-    parse=_parse_tokenize, reads=(_TokenizeBody, ChatPrompt), whole=_tokenized, error=openai_error
-)
+TOKENIZE = Api(parse=_parse_tokenize, reads=(_TokenizeBody, ChatPrompt), whole=_tokenized)
 DETOKENIZE = Api(
     parse=_parse_detokenize, reads=(_DetokenizeBody,), whole=_detokenized, error=_detokenize_error
 )
-APPLY_TEMPLATE = Api(
-    parse=_parse_apply_template,
-    reads=(_ModelField, ChatPrompt),
-    whole=_rendered,
-    error=openai_error,
-)
+APPLY_TEMPLATE = Api(parse=_parse_apply_template, reads=(_ModelField, ChatPrompt), whole=_rendered)

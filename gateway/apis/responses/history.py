@@ -14,6 +14,7 @@ from tailrace.gateway.apis.common.prompt import (
     ReasoningOptions,
     UnreadablePart,
     as_text,
+    as_text_or_json,
     decode_opaque,
     define_tool,
     unreadable,
@@ -25,23 +26,8 @@ from tailrace.gateway.apis.responses.items import (
     PlacedItem,
     is_instruction,
 )
-from tailrace.gateway.apis.responses.tools import (
-    BUILTINS,
-    Declared,
-    ResponsesToolSet,
-    ToolOrigin,
-    as_arguments,
-)
-from tailrace.gateway.http.bodies import (
-    Json,
-    Kinds,
-    convert,
-    dump,
-    invalid,
-    missing,
-    quote,
-    unsupported,
-)
+from tailrace.gateway.apis.responses.tools import BUILTINS, Declared, ResponsesToolSet, ToolOrigin
+from tailrace.gateway.http.bodies import Json, Kinds, convert, invalid, missing, quote, unsupported
 from tailrace.protocol.jobs import ImageRef, Message, ToolCall, omission_note
 
 # What hosted tools did in turns that OpenAI served.
@@ -200,7 +186,7 @@ class ItemReader:
             self.turns.assistant.reasoning.append(text)
 
     def _call(self, item: _InputCall, path: str) -> None:
-        arguments = as_arguments(item.input) if item.type == "custom_tool_call" else item.arguments
+        arguments = {"input": item.input} if item.type == "custom_tool_call" else item.arguments
         self._add_call(item.call_id, ToolOrigin(item.name, item.namespace), arguments)
 
     def _builtin_call(self, item: _InputBuiltinCall, path: str) -> None:
@@ -215,8 +201,8 @@ class ItemReader:
         self._add_call(call_id, ToolOrigin(name, is_builtin=True), arguments)
 
     def _add_call(self, call_id: str, origin: ToolOrigin, arguments: str | Json) -> None:
-        text = arguments if isinstance(arguments, str) else dump(arguments).decode()
-        self.turns.assistant.calls.append(ToolCall(call_id, self._toolset.name_of(origin), text))
+        call = ToolCall(call_id, self._toolset.name_of(origin), as_text_or_json(arguments))
+        self.turns.assistant.calls.append(call)
 
     def _result(self, item: _CallOutput, path: str) -> None:
         """A tool may report without having been called, and then only its name is given."""
@@ -243,7 +229,7 @@ class ItemReader:
             self.turns.say("developer", definitions)
 
     def _more_tools(self, item: _ToolList, path: str) -> None:
-        """Later ones are defined where they arrive, so the prompt before them stays cached."""
+        """Tools added in mid-conversation are defined there, so the prefix stays cached."""
         added = self._toolset.add(item.tools, f"{path}.tools", deferred=not self._is_at_top)
         if added and not self._is_at_top:
             self.turns.say("developer", map(define_tool, added))
@@ -253,9 +239,8 @@ class ItemReader:
         if (summary := decode_opaque(item.encrypted_content, at)) is not None:
             self.turns.say("user", [SUMMARY_PREFACE, summary])
         elif item.encrypted_content:
-            self.turns.say(
-                "user", [omission_note("A summary of the past", "another server encrypted it")]
-            )
+            note = omission_note("A summary of the past", "another server encrypted it")
+            self.turns.say("user", [note])
         elif item.type != "context_compaction":  # Codex's may only mark the place.
             raise missing(at)
 
@@ -286,10 +271,7 @@ _BY_PATTERN: dict[str, _Reader] = {
     "additional_tools": (_ToolList, ItemReader._more_tools),
     "compaction|compaction_summary|context_compaction": (_InputCompaction, ItemReader._compaction),
     "configuration_update": (_ConfigurationUpdate, ItemReader._update),
-    "|".join(["item_reference", COMPACTION_TRIGGER, *_HOSTED]): (
-        ItemHeader,
-        ItemReader._skip,
-    ),
+    "|".join(["item_reference", COMPACTION_TRIGGER, *_HOSTED]): (ItemHeader, ItemReader._skip),
 }
 _READERS = {kind: reader for kinds, reader in _BY_PATTERN.items() for kind in kinds.split("|")}
 ITEMS: Kinds = {

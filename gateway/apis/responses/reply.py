@@ -242,7 +242,7 @@ class ResponseReply(BlocksReply):
         return frame(step | {"sequence_number": self._sent - 1})
 
     def ping(self) -> bytes:
-        """It repeats the last number, so that numbers depend on the events alone."""
+        """A ping repeats the last sequence number, so that numbers depend on the events alone."""
         return frame(self._progress("in_progress") | {"sequence_number": self._sent - 1})
 
     def interruption(self, failure: Failed) -> Sequence[bytes]:
@@ -333,7 +333,7 @@ def compacted(meta: ReplyMeta, retained: list[Json], events: Sequence[Event]) ->
 
 
 def error(failure: Failed) -> Json:
-    """A worker calls any conversation `messages`."""
+    """A worker's errors name the field `messages`, which is `input` here."""
     if failure.param == "messages":
         failure = structs.replace(failure, param="input")
     return openai_error(failure)

@@ -50,7 +50,7 @@ class ResponseView(Struct, frozen=True, omit_defaults=True):
 
     @property
     def format(self) -> int:
-        """The spec's version. A gateway that knows only 1 would make other items of the events."""
+        """The reply spec's version. Version 1 has no compactions and no built-in tools."""
         return 2 if self.compacts or any(o.is_builtin for o in self.origins.values()) else 1
 
 
@@ -96,29 +96,29 @@ class _ResolvedPrompt:
     """A request's conversation, with the responses that it continues."""
 
     def __init__(
-        self, context: ResponsesPrompt, recalled: ResolvedInput, *, compacts: bool = False
+        self, options: ResponsesPrompt, resolved: ResolvedInput, *, compacts: bool = False
     ) -> None:
-        before = [("previous_response_id", item) for item in recalled.earlier]
-        own = [(f"input[{index}]", item) for index, item in enumerate(recalled.items)]
+        before = [("previous_response_id", item) for item in resolved.earlier]
+        own = [(f"input[{index}]", item) for index, item in enumerate(resolved.items)]
         self.items = drop_compacted(before + own)
         self.compacts = compacts or any(item["type"] == COMPACTION_TRIGGER for _, item in own[-1:])
-        self.toolset = ResponsesToolSet(context.tools)
-        history = ItemReader(context.instructions, self.toolset)
-        history.read(self.items)
+        self.toolset = ResponsesToolSet(options.tools)
+        reader = ItemReader(options.instructions, self.toolset)
+        reader.read(self.items)
         if self.compacts:
-            history.turns.say("user", [SUMMARY_REQUEST])
-        messages = history.turns.messages()
+            reader.turns.say("user", [SUMMARY_REQUEST])
+        messages = reader.turns.messages()
         if len(messages) <= self.compacts:
             raise invalid("input", "it holds nothing to answer")
 
-        self.context = context = structs.replace(
-            context,
-            reasoning_effort=history.effort or context.reasoning_effort,
-            verbosity=context.text.verbosity or context.verbosity,
-            text=structs.replace(context.text, format=history.format or context.text.format),
+        self.options = options = structs.replace(
+            options,
+            reasoning_effort=reader.effort or options.reasoning_effort,
+            verbosity=options.text.verbosity or options.verbosity,
+            text=structs.replace(options.text, format=reader.format or options.text.format),
         )
-        self._mode, self._chosen = self.toolset.choose(context.tool_choice)
-        self.chat = context.apply(Chat(messages, tools=self.toolset.tools(self._chosen)))
+        self._mode, self._chosen = self.toolset.choose(options.tool_choice)
+        self.chat = options.apply(Chat(messages, tools=self.toolset.tools(self._chosen)))
 
     def task(self, body: ResponsesBody, constraint: Constraint | None = None) -> Generate:
         chat = self.chat
@@ -135,8 +135,8 @@ class _ResolvedPrompt:
         )
 
     def _steering(self, other: Constraint | None) -> Steering:
-        context, choice = self.context, self.context.tool_choice
-        own = context.text.format.constraint("text.format") if context.text.format else None
+        options, choice = self.options, self.options.tool_choice
+        own = options.text.format.constraint("text.format") if options.text.format else None
         if own and other:
             raise invalid(other.param, "it cannot go with 'text.format'")
         is_named = isinstance(choice, dict) and choice.get("type") != "allowed_tools"
@@ -144,60 +144,59 @@ class _ResolvedPrompt:
             self.chat.tools,
             self._mode,
             self._chosen,
-            parallel=context.parallel_tool_calls and not is_named,
+            parallel=options.parallel_tool_calls and not is_named,
             constraint=own or other,
-            budget=context.budget,
+            budget=options.budget,
         )
 
 
 def parse(data: bytes) -> ParsedRequest[ResponseView]:
-    fields, context = _read(data)
+    fields, options = _read(data)
     body, constraint = convert(fields, ResponsesBody), parse_constraint(fields)
     if "message.output_text.logprobs" in body.include:
         raise unsupported("include", "cannot ask for log-probabilities; chat completions have them")
     if body.background and not body.store:
         raise invalid("background", "it needs 'store' to be true")
 
-    def resolve(recalled: ResolvedInput) -> ParsedRequest[ResponseView]:
-        prompt = _ResolvedPrompt(context, recalled)
+    def resolve(resolved: ResolvedInput) -> ParsedRequest[ResponseView]:
+        prompt = _ResolvedPrompt(options, resolved)
         view = ResponseView(
             echo=_echo(fields, body, prompt),
             origins=prompt.toolset.origins,
             seals_reasoning="reasoning.encrypted_content" in body.include,
-            input=recalled.items if body.store else [],
-            ancestors=recalled.ancestors,
+            input=resolved.items if body.store else [],
+            ancestors=resolved.ancestors,
             compacts=prompt.compacts,
         )
         parsed = body.request(prompt.task(body, constraint), view)
         return structs.replace(parsed, background=body.background)
 
-    return _resolve_or_defer(context, resolve)
+    return _resolve_or_defer(options, resolve)
 
 
 def parse_count(data: bytes) -> ParsedRequest[None]:
-    _, context = _read(data)
+    _, options = _read(data)
 
-    def resolve(recalled: ResolvedInput) -> ParsedRequest[None]:
-        return ParsedRequest(
-            model=context.model, task=Tokenize(_ResolvedPrompt(context, recalled).chat), view=None
-        )
+    def resolve(resolved: ResolvedInput) -> ParsedRequest[None]:
+        chat = _ResolvedPrompt(options, resolved).chat
+        return ParsedRequest(model=options.model, task=Tokenize(chat), view=None)
 
-    return _resolve_or_defer(context, resolve)
+    return _resolve_or_defer(options, resolve)
 
 
 def parse_compact(data: bytes) -> ParsedRequest[list[Json]]:
     """Its view is the items that are to come before the summary."""
-    fields, context = _read(data)
+    fields, options = _read(data)
     body = convert(fields, ResponsesBody)
     if body.stream or body.background:
         reason = f"is not supported here; end a response's input with a '{COMPACTION_TRIGGER}' item"
         raise unsupported("stream" if body.stream else "background", reason)
 
-    def resolve(recalled: ResolvedInput) -> ParsedRequest[list[Json]]:
-        prompt = _ResolvedPrompt(context, recalled, compacts=True)
+    def resolve(resolved: ResolvedInput) -> ParsedRequest[list[Json]]:
+        prompt = _ResolvedPrompt(options, resolved, compacts=True)
         return body.request(prompt.task(body), [item for _, item in retained_items(prompt.items)])
 
-    return _resolve_or_defer(context, resolve)
+    return _resolve_or_defer(options, resolve)
 
 
 def _read(data: bytes) -> tuple[Json, ResponsesPrompt]:
@@ -207,44 +206,44 @@ def _read(data: bytes) -> tuple[Json, ResponsesPrompt]:
 
 
 def _resolve_or_defer(
-    context: ResponsesPrompt, resolve: Callable[[ResolvedInput], ParsedRequest[Any]]
+    options: ResponsesPrompt, resolve: Callable[[ResolvedInput], ParsedRequest[Any]]
 ) -> ParsedRequest[Any]:
     """A request that refers to stored items has no task until those are fetched."""
-    given = context.input
+    given = options.input
     if isinstance(given, str):
         given = ({"role": "user", "content": given},)
     items = [typed(item, f"input[{index}]") for index, item in enumerate(given)]
-    previous = context.previous_response_id
+    previous = options.previous_response_id
     if not previous and not any(item["type"] == "item_reference" for item in items):
         return resolve(ResolvedInput(items))
     reference = StoredReferences(previous, items, resolve)
-    return ParsedRequest(model=context.model, task=Generate(()), view=None, refers_to=reference)
+    return ParsedRequest(model=options.model, task=Generate(()), view=None, refers_to=reference)
 
 
 def _echo(fields: Json, body: ResponsesBody, prompt: _ResolvedPrompt) -> Json:
-    context = prompt.context
+    options = prompt.options
     form = fields.get("text", {}).get("format") or {}
     if form.get("type") == "json_schema":
         form = _NAMED_FORMAT | {name: value for name, value in form.items() if value is not None}
-    choice = context.tool_choice
+    choice = options.tool_choice
     if isinstance(choice, dict) and choice["type"] == "allowed_tools":
         choice = {"mode": "auto", "tools": []} | choice
     return {
         "background": body.background,
         "frequency_penalty": body.frequency_penalty,
-        "instructions": context.instructions,
+        "instructions": options.instructions,
         "max_output_tokens": body.limit,
         "max_tool_calls": body.max_tool_calls,
         "metadata": body.metadata,
-        "parallel_tool_calls": context.parallel_tool_calls,
+        "parallel_tool_calls": options.parallel_tool_calls,
         "presence_penalty": body.presence_penalty,
-        "previous_response_id": context.previous_response_id or None,
+        "previous_response_id": options.previous_response_id or None,
         "prompt_cache_key": body.prompt_cache_key,
-        "reasoning": {"effort": context.effort, "summary": None},
+        "reasoning": {"effort": options.effort, "summary": None},
         "safety_identifier": body.safety_identifier,
         "store": body.store,
         "temperature": body.temperature,
-        "text": {"format": {"type": "text"} | form, "verbosity": context.verbosity or "medium"},
+        "text": {"format": {"type": "text"} | form, "verbosity": options.verbosity or "medium"},
         "tool_choice": choice,
         "tools": prompt.toolset.kept,
         "top_p": body.top_p,

@@ -22,7 +22,6 @@ from tailrace.gateway.http.bodies import (
     Kinds,
     convert,
     described_as,
-    dump,
     invalid,
     missing,
     parse_object,
@@ -55,10 +54,6 @@ Declared = Annotated[Json, described_as("ResponsesTool")]
 _KINDS = ("function", "custom")
 _DEFAULT_NAMESPACE = "functions"
 _FUNCTION: Json = {"type": "function", "description": None, "parameters": None, "strict": False}
-
-
-def as_arguments(text: str) -> str:
-    return dump({"input": text}).decode()
 
 
 class CustomInputStream:
@@ -252,7 +247,7 @@ class ResponsesToolSet:
     def add(
         self, declared: Sequence[Json], path: str, *, deferred: bool, found: bool = False
     ) -> list[Tool]:
-        """Take an item's tools, and return those that it shows. A search has `found` them."""
+        """Declare an item's tools, and return those shown. If a search `found` them, all are."""
         added = (self._declare(f, f"{path}[{i}]", deferred, found) for i, f in enumerate(declared))
         return [tool for tools in added for tool in tools or ()]
 

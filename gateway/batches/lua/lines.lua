@@ -1,4 +1,4 @@
--- A line's way: `add_line`, `wait`, a job, `retire`.
+-- A line is stored by `add_line`, waits in `wait`, runs as a job, and is removed by `retire`.
 --
 -- A line's key sorts by model, by generation, by the hashes of its prefixes, and then by arrival.
 -- Generations keep a producer that never stops from holding back the lines that sort last.

@@ -1,6 +1,6 @@
 #!lua
 -- Adds a chunk to an upload, and with a name completes it. `expected` bytes must still fit.
-local id, owner, format, quota, patience, offset, expected, chunk = unpack(ARGV, 1, 8)
+local id, owner, format, quota, timeout, offset, expected, chunk = unpack(ARGV, 1, 8)
 local name, purpose, lifetime = unpack(ARGV, 9, 11)
 local key = file_key(id)
 
@@ -18,7 +18,7 @@ if #chunk > 0 then
   call('XADD', cell .. 'content:' .. id, '*', 'data', chunk)
 end
 if not name then
-  call('ZADD', AGENDA, wall_millis() + patience, id) -- Should its gateway die.
+  call('ZADD', AGENDA, wall_millis() + timeout, id) -- Should its gateway die.
   return 'added'
 end
 list_file(id, owner, name, purpose, lifetime)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tailrace.gateway.apis.common.api import ReplyMeta
-from tailrace.gateway.apis.openai.choices import prompt_offsets
+from tailrace.gateway.apis.openai.completions import prompt_offsets
 from tailrace.gateway.apis.responses.tools import CustomInputStream
 from tailrace.gateway.apis.table import APIS
 from tailrace.protocol.events import Candidate, Scored
