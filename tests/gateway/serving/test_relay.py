@@ -57,8 +57,9 @@ async def test_failure_after_the_first_tokens_reaches_the_client(gateway, worker
 
 async def test_fault_in_a_translation_ends_the_stream_and_cancels_the_job(gateway, worker):
     worker.script = lambda job: [script.records(job)[0], [Text(7, "no such choice")], []]
-    worker.hold_back = 1
+    worker.hold_back = 2  # Until the headers are out, a fault would be a plain 500.
     response = await gateway.http.post(CHAT_PATH, json=CHAT | {"stream": True})
+    worker.hold_back = 1
     assert (await ending(response))["code"] == "internal_error"
     await until(lambda: worker.lost)
 
