@@ -59,7 +59,7 @@ _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _ESCAPES = {form % byte: bytes([byte]) for byte in b"+/= \t\r\n" for form in (b"%%%02X", b"%%%02x")}
 
 
-class ImageError(Exception):
+class ImageLoadError(Exception):
     """An image cannot be fetched or decoded. The message is for the client."""
 
 
@@ -88,7 +88,7 @@ class ImageFetcher:
         """The very object that is checked is then fetched, so no two parsers can disagree."""
         subject = "it redirects to a URL that" if base else "its URL"
         if not self._origins:
-            raise ImageError(
+            raise ImageLoadError(
                 "this server fetches no images; send it in base64, "
                 "or have its host listed with --picture-host"
             )
@@ -96,13 +96,13 @@ class ImageFetcher:
             url = base.join(URL(link)) if base else URL(link)
             origin = _origin(url)
         except (ValueError, IndexError):
-            raise ImageError(f"{subject} is malformed") from None
+            raise ImageLoadError(f"{subject} is malformed") from None
         if url.scheme not in ("http", "https") or not url.raw_host:
-            raise ImageError(f"{subject} does not begin with http:// or https:// and a host")
+            raise ImageLoadError(f"{subject} does not begin with http:// or https:// and a host")
         if url.raw_user is not None or url.raw_password is not None:
-            raise ImageError(f"{subject} holds a user name or a password")
+            raise ImageLoadError(f"{subject} holds a user name or a password")
         if origin not in self._origins:
-            raise ImageError(
+            raise ImageLoadError(
                 f"{subject} is on {quote(f'{url.raw_host}:{url.port}')}, "
                 "which is not listed with --picture-host; send the image in base64"
             )
@@ -117,14 +117,14 @@ class ImageFetcher:
                         url = self.check(response.headers["Location"], url)
                         continue
                     if response.status != 200:
-                        raise ImageError(f"its host answered with status {response.status}")
+                        raise ImageLoadError(f"its host answered with status {response.status}")
                     async for chunk in response.content.iter_chunked(_CHUNK):
                         yield chunk
                     return
         except (aiohttp.ClientError, OSError, ValueError) as error:
             # The error's own text may tell of addresses that only the gateway should know.
-            raise ImageError(f"fetching it failed ({type(error).__name__})") from error
-        raise ImageError(f"it redirects more than {MAX_REDIRECTS} times")
+            raise ImageLoadError(f"fetching it failed ({type(error).__name__})") from error
+        raise ImageLoadError(f"it redirects more than {MAX_REDIRECTS} times")
 
 
 def _origin(url: URL) -> tuple[str, str | None, int | None]:
@@ -156,7 +156,7 @@ class ImageResolver:
         def trying(image: ImageRef) -> AbstractContextManager[None]:
             if image.source in needed:
                 return _raising_for(needed[image.source])
-            return contextlib.suppress(ImageError)
+            return contextlib.suppress(ImageLoadError)
 
         with self._holding() as hold:
             fetched = await self._fetch(links, needed, hold, trying) if links else {}
@@ -235,14 +235,14 @@ class ImageResolver:
                     ):
                         async for chunk in chunks:
                             if (room := room - len(chunk)) < 0:
-                                raise ImageError(
+                                raise ImageLoadError(
                                     f"a request's fetched images may take {self._max_size} "
                                     "bytes together, and these take more"
                                 )
                             hold(len(chunk))
                             body += chunk
                 except TimeoutError:
-                    raise ImageError(f"it did not arrive within {self._timeout:g} s") from None
+                    raise ImageLoadError(f"it did not arrive within {self._timeout:g} s") from None
                 fetched[image.source] = bytes(body)
 
         try:
@@ -269,7 +269,7 @@ def _is_link(image: ImageRef) -> bool:
 def _raising_for(image: ImageRef) -> Iterator[None]:
     try:
         yield
-    except ImageError as error:
+    except ImageLoadError as error:
         code = "invalid_image_url" if _is_link(image) else "invalid_image"
         raise invalid(image.param, str(error), code=code) from error
 
@@ -290,7 +290,7 @@ def _decode(image: ImageRef) -> bytes:
     """The media type is not read: clients often get it wrong, and the bytes say what they are."""
     header, _, text = image.source.partition(",")
     if not header.lower().endswith(";base64"):
-        raise ImageError("expected data:MEDIA_TYPE;base64,DATA")
+        raise ImageLoadError("expected data:MEDIA_TYPE;base64,DATA")
     # Encoders differ in line breaks, padding and alphabet. Anything else would be skipped silently.
     digits = text.encode()
     if b"%" in digits:
@@ -300,9 +300,9 @@ def _decode(image: ImageRef) -> bytes:
     try:
         data = binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
     except binascii.Error:
-        raise ImageError("the image's data is not valid base64") from None
+        raise ImageLoadError("the image's data is not valid base64") from None
     if not data:
-        raise ImageError("the image's data is empty")
+        raise ImageLoadError("the image's data is empty")
     return data
 
 
