@@ -52,7 +52,6 @@ class Engine:
         self._runner = runner
         self._sampler = sampler
         self._speculator = speculator
-        self._proposer = speculator.proposer
         self._recovery = Recovery(scheduler, runner, self.abort)
         # These keep their blocks until the cache knows how much of the step was right.
         self._ended: dict[Sequence, Exception | None] = {}
@@ -64,8 +63,8 @@ class Engine:
         """Does nothing to a sequence that has ended."""
         if sequence in self._scheduler.sequences:
             self._scheduler.remove(sequence)
-            if self._proposer:
-                self._proposer.forget(sequence)
+            if proposer := self._speculator.proposer:
+                proposer.forget(sequence)
 
     def step(self) -> None:
         """Raises only if the model itself is broken. Any other fault fails its own sequence."""
@@ -105,7 +104,7 @@ class Engine:
         batch = self._scheduler.schedule()
         if self._scheduler.image_errors:
             self._recovery.handle_image_errors()
-        if self._proposer or any(part.sequence.guide for part in batch):
+        if self._speculator.proposer or any(part.sequence.guide for part in batch):
             batch = self._speculator.add_drafts(batch)
         self.step_tokens = sum(end - start for _, start, end in batch)
         if alone := [[part] for part in batch if part.sequence.is_isolated]:
@@ -120,7 +119,7 @@ class Engine:
         except Exception as error:
             return self._recovery.contain(batch, error)
         self._recovery.pauses = 0
-        if self._proposer:
+        if self._speculator.proposer:
             self._speculator.record_step(batch)
         self._finish(sampled)
         return True

@@ -101,7 +101,7 @@ class Speculator:
                 free.append(sequence)
         if self._pause:
             self._pause -= 1
-        elif self.proposer and rows < limit and self._faults < _MAX_FAULTS:
+        elif self.proposer and rows < limit:
             try:
                 self._guess(self.proposer, free, rows, limit)
             except Exception as error:
@@ -130,6 +130,7 @@ class Speculator:
         self._faults += 1
         if self._faults >= _MAX_FAULTS:
             log.error("drafting keeps failing; it is off until the worker restarts")
+            self.proposer = None  # This frees a draft model's weights and cache.
 
 
 def verify(

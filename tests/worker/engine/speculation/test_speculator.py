@@ -1,5 +1,7 @@
 """Drafts, for every mix of state, with no model."""
 
+import gc
+import weakref
 from unittest.mock import Mock
 
 import pytest
@@ -111,11 +113,18 @@ def test_draft_stops_short_of_the_end_of_the_context():
 
 
 def test_proposer_that_keeps_raising_harms_no_request_and_is_switched_off(monkeypatch):
-    monkeypatch.setattr("tailrace.worker.engine.speculation.speculator.log", Mock())
+    monkeypatch.setattr("tailrace.worker.engine.speculation.speculator.log", log := Mock())
     seer = Seer()
     seer.propose = Mock(side_effect=ZeroDivisionError)
-    assert Simulation(proposer=seer).ask([1], 40).generated == 40
+    world = Simulation(proposer=seer)
+    assert world.ask([1], 40).generated == 40
     assert seer.propose.call_count == 8
+
+    held = weakref.ref(seer)  # A draft model's memory goes with it.
+    del seer
+    log.reset_mock()
+    gc.collect()
+    assert held() is None
 
 
 def test_sampling_that_raises_halfway_through_a_draft_costs_only_time():
