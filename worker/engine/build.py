@@ -80,7 +80,7 @@ def build_engine(
     remedy = "raise --kv-cache-size"
     if backend.device.type == "cuda":
         log.info("warming up; the first start compiles kernels, which takes minutes")
-        if max_model_len and kv_cache_size is None:  # It was asked for, so the step gives way.
+        if max_model_len and kv_cache_size is None:  # Shrink the step rather than the context.
             size = max(size, sizing.bytes_for(length))
         left, budget = gpu_cache_size(backend, profiled, vision, budget, size)
         model.spare_memory()  # Hands back what the warm-up held.

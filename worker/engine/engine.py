@@ -150,7 +150,7 @@ class Engine:
     def _verify(
         self, drafted: list[tuple[ScheduledSequence, Sampled]], sampled: SampledBatch
     ) -> list[Sequence]:
-        """Takes the right part of each draft. Returns the sequences whose step was sound."""
+        """Takes the right part of each draft. Returns the sequences that need no isolation."""
 
         def sample(sequences: list[Sequence], accepted: int) -> list[Sampled]:
             work = partial(self._sampler.sample_after_draft, sampled, sequences, accepted)

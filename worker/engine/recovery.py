@@ -45,7 +45,7 @@ class Recovery:
         self._attempts: WeakKeyDictionary[Sequence, int] = WeakKeyDictionary()
 
     def contain(self, batch: Batch, error: Exception) -> bool:
-        """Deals with a step that raised. Returns false if memory ran out: `back_off` then."""
+        """Deals with a step that raised. If memory ran out, returns false: call `back_off`."""
         if is_out_of_memory(error):
             return False
         sequence = batch[0].sequence

@@ -102,7 +102,7 @@ class ThinkingBudget:
         self._latest_close = max_tokens - reserve
         self._reader = reader
         self._tokenizer = tokenizer
-        self.due: list[int] = []  # The tokens that close it. If another comes, they start afresh.
+        self.due: list[int] = []  # Closing tokens still to be forced. Any other token resets them.
         self.update(())
 
     def update(self, tokens: Sequence[int]) -> None:

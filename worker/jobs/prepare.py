@@ -221,9 +221,8 @@ def _storable_tool(tool: Tool) -> Tool:
 def _storable(value: Any, enforced_as: str | None, depth: int = 0) -> Any:
     """A schema as a job's log can hold it: MessagePack takes less than JSON does."""
     if isinstance(value, int) and not -(2**63) <= value < 2**64:
-        return float(
-            max(-_LARGEST_NUMBER, min(value, _LARGEST_NUMBER))
-        )  # As llguidance would read it.
+        # As llguidance would read it.
+        return float(max(-_LARGEST_NUMBER, min(value, _LARGEST_NUMBER)))
     if not isinstance(value, dict | list):
         return value
     if depth == _MAX_DEPTH:

@@ -131,13 +131,13 @@ class RunningJob:
 
     def summary(self) -> dict[str, object]:
         """For the log. The tokens are the whole job's, and the seconds are this worker's."""
-        account = self.claim.usage
+        usage = self.claim.usage
         return {
             **self.claim.log_fields,
-            "outcome": account.outcome or None,
+            "outcome": usage.outcome or None,
             "prompt_tokens": sum(map(len, self.job.prompts)),
-            "cached_tokens": account.cached_tokens,
-            "completion_tokens": account.generated_tokens,
+            "cached_tokens": usage.cached_tokens,
+            "completion_tokens": usage.generated_tokens,
             "seconds": round(time.monotonic() - self._started, 3),
         }
 
@@ -227,12 +227,13 @@ class RunningJob:
         self._finish_empty(prompt)
         for choice in self._choices_of(prompt):
             if not choice.finished:
-                controller = GenerationController(self, choice, self._matchers.get(choice.index))
+                matcher = self._matchers.get(choice.index)
+                controller = GenerationController(self, choice, matcher)
                 sequence = self._add(controller, prompt, self.job.reporting.logprobs)
                 sequence.tokens += choice.tokens
                 sequence.choice = choice.index % self.job.n
-                sequence.guide = controller if controller.guides else None
-                # What scoring has just put in the cache was computed for this very request.
+                sequence.guide = controller if matcher or choice.budget else None
+                # A hit on what scoring has just computed does not count as cached tokens.
                 if prompt not in self._scored_prompts:
                     controller.sequence = sequence
 
@@ -276,10 +277,6 @@ class GenerationController:
         self._owner = owner
         self._choice = choice
         self._matcher = matcher
-
-    @property
-    def guides(self) -> bool:
-        return self._matcher is not None or self._choice.budget is not None
 
     def forced_run(self) -> list[int]:
         if self._matcher and (run := self._matcher.forced_run()):

@@ -244,7 +244,7 @@ class FullPages(_SharedPages):
         self._insert(sequence, sequence.pages, filled)
 
     def protect(self, sequence: Sequence, boundary: int) -> None:
-        """Every page serves all the boundaries after it, so none is preferred."""
+        """Does nothing: every page serves all the boundaries after it, so none is preferred."""
 
     def release(self, sequence: Sequence) -> None:
         # A page is of no use without those before it, so the last is to be evicted first.
@@ -276,7 +276,7 @@ class PrivatePages(CacheGroup):
             self._pages[sequence].append(self.pool.allocate())
 
     def advance(self, sequence: Sequence, filled: range) -> None:
-        """They hold nothing to cache."""
+        """Does nothing: these pages are never cached."""
 
     def release(self, sequence: Sequence) -> None:
         self.pool.release(self._pages.pop(sequence))

@@ -152,7 +152,7 @@ class KVCacheManager:
         while not all(group.can_restore(sequence, boundary) for group in self._groups):
             boundary -= 1
         ahead = range(boundary, min(matched + 1, limit))
-        if any(self._hash(sequence, index) in filling for index in ahead):
+        if any(page in filling for page in sequence.page_hashes(ahead, self.page_size)):
             return None
         self._checkpoints.mark(sequence, matched)  # An earlier request diverged here.
         return boundary
@@ -212,7 +212,7 @@ class KVCacheManager:
     def upcoming_hashes(self, sequence: Sequence, end: int) -> list[bytes]:
         """The hashes of the pages that a step up to `end` completes, and of the next if known."""
         last = min(end + self.page_size, len(sequence.tokens))
-        return [self._hash(sequence, index) for index in self._filled(sequence, last)]
+        return sequence.page_hashes(self._filled(sequence, last), self.page_size)
 
     def advance(self, sequence: Sequence, end: int) -> None:
         filled = self._filled(sequence, end)
@@ -220,7 +220,7 @@ class KVCacheManager:
         for group in self._groups:
             group.advance(sequence, filled)
         for index in filled:
-            if self._hash(sequence, index) in self._checkpoints:
+            if sequence.page_hash(index, self.page_size) in self._checkpoints:
                 self._protect(sequence, index + 1)
 
     def release(self, sequence: Sequence) -> None:
@@ -235,9 +235,10 @@ class KVCacheManager:
 
     def evict(self, sequence: Sequence) -> None:
         """Take all that a sequence has read or written out of the cache."""
-        for index in range(sequence.computed // self.page_size):
+        computed = range(sequence.computed // self.page_size)
+        for page in sequence.page_hashes(computed, self.page_size):
             for group in self._groups:
-                group.pool.evict(self._hash(sequence, index))
+                group.pool.evict(page)
 
     def _protect(self, sequence: Sequence, boundary: int) -> None:
         for group in self._groups:
@@ -245,6 +246,3 @@ class KVCacheManager:
 
     def _filled(self, sequence: Sequence, end: int) -> range:
         return range(sequence.computed // self.page_size, end // self.page_size)
-
-    def _hash(self, sequence: Sequence, index: int) -> bytes:
-        return sequence.page_hash(index, self.page_size)

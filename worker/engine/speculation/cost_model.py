@@ -52,7 +52,7 @@ class StepCostModel:
         return math.exp(self._levels[index] + part * self._slopes[index])
 
     def plan(self, odds: dict[Sequence, list[float]], rows: int, room: int) -> dict[Sequence, int]:
-        """The drafts, of up to `room` tokens in all, that give a step of `rows` the best yield."""
+        """Draft lengths, up to `room` in all, that give a step of `rows` most tokens a second."""
         guesses = [
             (chance, depth, sequence)
             for sequence, chances in odds.items()

@@ -81,7 +81,7 @@ class _UnsupportedSyntax(Exception):
 
 
 def input_rule(lark: LarkBuilder, named: NamedCallSyntax | None, grammar: InputGrammar) -> str:
-    """A call's arguments. The grammar must be one in which `input_error` finds none."""
+    """The rule for a call's arguments. The grammar must have passed `input_error`."""
     syntax = named and named.arguments
     rules = _InputRules(lark, grammar, in_json=not isinstance(syntax, PairSyntax | BraceSyntax))
     match syntax:

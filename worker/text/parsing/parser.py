@@ -349,7 +349,7 @@ class _ReasoningSink:
             self._emit("".join(self._held.pop().source))
 
     def report_malformed(self, cause: str) -> None:
-        """Reasoning is free to mention markup."""
+        """Does nothing: reasoning is free to mention markup."""
 
     def release(self, *, as_calls: bool, closed: bool) -> None:
         calls = []

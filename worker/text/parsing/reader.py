@@ -223,7 +223,7 @@ class EventSink:
         if self.stop_matched is not None:
             return
         self._space.clear()
-        self._release()
+        self._add_text(self._stops.flush())
         self._after_call = True
         self._index += 1
         self._arguments.clear()
@@ -254,7 +254,7 @@ class EventSink:
     def close(self) -> None:
         if not self._after_call:
             self._emit_text(self._space)
-        self._release()
+        self._add_text(self._stops.flush())
 
     def _advance(self, text: str) -> None:
         for _ in self._spans(text):
@@ -275,9 +275,6 @@ class EventSink:
 
     def _emit_text(self, spans: list[TextSpan]) -> None:
         self._add_text([part for span in spans for part in self._stops.push(span, self.may_stop)])
-
-    def _release(self) -> None:
-        self._add_text(self._stops.flush())
 
     def _add_text(self, spans: list[TextSpan]) -> None:
         if text := "".join([span.text for span in spans]):

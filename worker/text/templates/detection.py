@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import product
 from os.path import commonprefix
@@ -25,6 +25,7 @@ UNKNOWN = "unknown"
 """Names the dialect of a model whose calls no parser reads. All else is read as in Hermes."""
 
 _QUESTION, _PURPOSE, _VALUE = "probe_question", "probe_purpose", "probe value"
+_QUESTIONS = _QUESTION, [{"type": "text", "text": _QUESTION}]  # Some templates need parts.
 _ARGUMENTS = {"count": 3, "text": _VALUE}
 _SCHEMA = {
     "type": "object",
@@ -80,12 +81,12 @@ class _Samples:
         self._fixed = fixed
 
     def list_tools(self) -> bool:
-        return any(_PURPOSE in self._render(question) for question in _contents(_QUESTION))
+        return any(_PURPOSE in self._render(question) for question in _QUESTIONS)
 
     def calling_turns(self) -> list[str]:
         """Texts that hold a call: all after the question, and all that an answer would not have."""
         turns = []
-        for question in _contents(_QUESTION):
+        for question in _QUESTIONS:
             answered = self._render(question, {"role": "assistant", "content": question})
             for content, arguments in product(("", None), (_ARGUMENTS, _CALL.arguments)):
                 function = {"name": _CALL.name, "arguments": arguments}
@@ -104,14 +105,9 @@ class _Samples:
         return ""
 
 
-def _contents(text: str) -> Iterator[object]:
-    yield text
-    yield [{"type": "text", "text": text}]
-
-
 class _QuietSink(EventSink):
     def report_malformed(self, cause: str) -> None:
-        """A sample holds more than the model would write, and most dialects are the wrong one."""
+        """Logs nothing: most dialects that are tried on a sample are the wrong one."""
 
 
 def _reads_back(dialect: Dialect, text: str) -> bool:

@@ -183,7 +183,7 @@ def with_first_images(chat: Chat, count: int) -> Chat:
 
 @dataclass(frozen=True)
 class TemplateTraits:
-    """What a template renders faithfully. Comments say what is done for one that does not."""
+    """What a template renders faithfully. Each comment says what is done if a trait is absent."""
 
     needs_parts: bool = False  # If set, content becomes a list of parts.
     tools: bool = False  # They are listed in the system prompt.

@@ -210,16 +210,12 @@ class ChatTemplate:
         )
 
     def _field_at_fault(self, chat: Chat) -> str:
-        candidates: dict[str, dict[str, Any]] = {
-            "chat_template_kwargs": {"template_kwargs": {}},
-            "tools": {"tools": ()},
-        }
-        for field, without in candidates.items():
-            try:
-                self._tagged(replace(chat, **without), new_tag(), new_tag(), ImageMarks())
-            except Exception:
-                continue
-            return field
+        for field, without in (
+            ("chat_template_kwargs", replace(chat, template_kwargs={})),
+            ("tools", replace(chat, tools=())),
+        ):
+            if _or_none(self._tagged, without, new_tag(), new_tag(), ImageMarks()) is not None:
+                return field
         return "messages"
 
 
