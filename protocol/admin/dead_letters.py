@@ -19,6 +19,7 @@ _NEWEST = 10
 _PAGE = 100
 _POLL = 0.1
 _RESULT_LIFETIME = milliseconds(7 * 86_400)  # As long as any letter lasts.
+_OVER = (b"ended", None)  # The states of a job that has ended, and of one that Redis has lost.
 _GONE = "it has just been deleted, or has expired"
 _LOST = Failed(503, "job_lost", "Redis has lost the retry, or a part of its log.")
 
@@ -85,10 +86,7 @@ class DeadLetters:
     async def outcome(self, retry: str) -> list[Event]:
         """Wait for a retry's end, and give all its events."""
         admin, keys = self._admin, self._admin.keys
-        while await admin.reply(admin.client.hget(keys.job(retry), "state")) not in (
-            b"ended",
-            None,
-        ):
+        while await admin.reply(admin.client.hget(keys.job(retry), "state")) not in _OVER:
             # The retry may have killed the last process that would notice.
             await admin.reply(self._queue_scripts.run("sweep", *SWEEP_ARGUMENTS))
             await asyncio.sleep(_POLL)

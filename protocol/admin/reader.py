@@ -39,6 +39,7 @@ ENDS = ("completed", "failed", "expired", "cancelled")
 _MOST = 50  # Of each source.
 _LONGEST_SILENCE = 30.0  # Seconds. A run reports once a second.
 _SILENT = "It has stopped reporting: it was killed, suspended or cut off from Redis"
+_NO_GATEWAY = "No gateway is running, so no request or batch gets in; start `tailrace gateway`."
 _STATUSES = {
     "validate": "validating",
     "feed": "in_progress",
@@ -206,7 +207,10 @@ def find_problems(fleet: Snapshot, why_read_only: str | None = None) -> Iterator
     if fleet.memory:
         yield from _of_memory(fleet.memory)
     if not why_read_only:  # Or nobody can renew a lease, and so everyone seems to be gone.
-        yield from _of_members(fleet)
+        if not fleet.gateways:
+            yield Problem(code="no_gateway", message=_NO_GATEWAY)
+        for queue in fleet.queues:
+            yield from _of_queue(queue)
     if count := fleet.dead_letter_count:
         message = (
             f"{counted(count, 'request')} kept killing workers and got no answer; "
@@ -228,14 +232,6 @@ def _of_memory(memory: Memory) -> Iterator[Problem]:
         cause = f"Redis is nearly full ({int(100 * share)}%), and will then refuse new requests"
     remedy = "raise its maxmemory, or delete files and results of batches"
     yield Problem(code="redis_memory", message=f"{cause}; {remedy}.")
-
-
-def _of_members(fleet: Snapshot) -> Iterator[Problem]:
-    if not fleet.gateways:
-        message = "No gateway is running, so no request or batch gets in; start `tailrace gateway`."
-        yield Problem(code="no_gateway", message=message)
-    for queue in fleet.queues:
-        yield from _of_queue(queue)
 
 
 def _of_queue(queue: Queue) -> Iterator[Problem]:

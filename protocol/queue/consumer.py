@@ -306,10 +306,8 @@ class Consumer:
     def commit(self, claims: Sequence[Claim]) -> None:
         """Store and publish what was added to each claim, or mark it lost."""
         while claims:
-            lengths = self._run_with_retries("commit", *self._additions(claims)) or [-1] * len(
-                claims
-            )
-            claims = self._unwritten(claims, lengths)
+            lengths = self._run_with_retries("commit", *self._additions(claims))
+            claims = self._unwritten(claims, lengths or [-1] * len(claims))
 
     def start_commit(self, claims: Sequence[Claim]) -> None:
         """Like `commit`, but leaves the reply for `settle`. One thread calls both, in turn."""

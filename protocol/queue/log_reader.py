@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Iterator
-from typing import Self
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 
 import redis.asyncio
 import structlog
@@ -51,7 +50,7 @@ class WorkerTracker:
         return size
 
 
-class LogReader:
+class LogReader(AsyncIterator[list[Record]]):
     """An iterator of one job's records, each once and in order. The terminal one always comes.
 
     Published frames only deliver records sooner. Whenever one is missing, it reads the log.
@@ -73,9 +72,6 @@ class LogReader:
         self._may_be_cut = False  # The last read of the log may have stopped inside a record.
         self._failure: Failed | None = None
         self._waiter: asyncio.Future[None] | None = None
-
-    def __aiter__(self) -> Self:
-        return self
 
     async def __anext__(self) -> list[Record]:
         if self.ended:

@@ -264,9 +264,8 @@ class Producer:
         try:
             await submission
         except RequestError as error:
-            if (
-                error.event != REDIS_UNAVAILABLE
-            ):  # Without a reply, the job may have been queued all the same.
+            # Without a reply, the job may have been queued all the same.
+            if error.event != REDIS_UNAVAILABLE:
                 return
         deadline = time.monotonic() + self._outage_timeout
         while time.monotonic() < deadline:

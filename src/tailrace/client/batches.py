@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable
-from typing import Self
+from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable, Iterator, Mapping
+from typing import Any
+
+import msgspec
 
 from tailrace.client.background import wait_for
-from tailrace.client.inbox import (
-    Backlog,
-    BatchResult,
-    InboxClient,
-    Request,
-    check_many,
-    encode,
-    groups,
-)
+from tailrace.client.inbox import Backlog, BatchResult, InboxClient, is_full_group
 from tailrace.client.runs import LINES, SIZE, ResultReader, RunReporter, SendWindow
 from tailrace.client.streams import PATIENCE
 
+Request = Mapping[str, Any] | str | bytes
+"""One line of an OpenAI batch file."""
 
-class AsyncBatchClient:
+
+class AsyncBatchClient(contextlib.AbstractAsyncContextManager["AsyncBatchClient"]):
     """A batch client for asyncio.
 
     `patience` is the seconds for which a call waits for a Redis that is away or full.
@@ -33,7 +30,7 @@ class AsyncBatchClient:
     async def submit(self, batch: str, requests: Iterable[Request]) -> int:
         """Add each request to the inbox once, and return their number."""
         count = 0
-        for group in groups(requests):
+        for group in _groups(requests):
             await self._inbox.add(batch, group)
             count += len(group)
         return count
@@ -70,7 +67,7 @@ class AsyncBatchClient:
         max_bytes: int = SIZE,
     ) -> AsyncGenerator[BatchResult, None]:
         """One result for each request, as they finish. Closing it cancels those in flight."""
-        check_many(requests)
+        _check_many(requests)
         window, source = SendWindow(self._inbox, max_lines, max_bytes), _encoded(requests)
         await window.open()
         try:
@@ -89,25 +86,11 @@ class AsyncBatchClient:
     async def aclose(self) -> None:
         await self._inbox.close()
 
-    async def __aenter__(self) -> Self:
-        return self
-
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
 
 
-async def _encoded(
-    requests: Iterable[Request] | AsyncIterable[Request],
-) -> AsyncGenerator[bytes, None]:
-    if isinstance(requests, AsyncIterable):
-        async for request in requests:
-            yield encode(request)
-    else:
-        for request in requests:
-            yield encode(request)
-
-
-class BatchClient:
+class BatchClient(contextlib.AbstractContextManager["BatchClient"]):
     """`AsyncBatchClient`, blocking. Threads may share one.
 
     Only its calls to Redis leave the caller's thread, so `requests` is iterated there.
@@ -120,7 +103,7 @@ class BatchClient:
     def submit(self, batch: str, requests: Iterable[Request]) -> int:
         """Add each request to the inbox once, and return their number."""
         count = 0
-        for group in groups(requests):
+        for group in _groups(requests):
             wait_for(self._inbox.add(batch, group))
             count += len(group)
         return count
@@ -153,8 +136,8 @@ class BatchClient:
         self, requests: Iterable[Request], *, max_lines: int = LINES, max_bytes: int = SIZE
     ) -> Generator[BatchResult, None, None]:
         """One result for each request, as they finish. Closing it cancels those in flight."""
-        check_many(requests)
-        window, source = SendWindow(self._inbox, max_lines, max_bytes), map(encode, requests)
+        _check_many(requests)
+        window, source = SendWindow(self._inbox, max_lines, max_bytes), map(_encode, requests)
         wait_for(window.open())
         reporter = RunReporter(self._inbox, window.name, lambda: window.progress(requests))
         with contextlib.ExitStack() as ending:
@@ -172,9 +155,6 @@ class BatchClient:
     def close(self) -> None:
         wait_for(self._inbox.close())
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *exception: object) -> None:
         self.close()
 
@@ -184,3 +164,40 @@ class BatchClient:
         if os.getpid() not in self._inboxes:
             self._inboxes[os.getpid()] = InboxClient(*self._arguments)
         return self._inboxes[os.getpid()]
+
+
+def _encode(request: Request) -> bytes:
+    if isinstance(request, Mapping):
+        return msgspec.json.encode(dict(request))
+    return request.encode(errors="surrogatepass") if isinstance(request, str) else request
+
+
+def _check_many(requests: object) -> None:
+    """A string or a dict would pass for an iterable of lines."""
+    if isinstance(requests, str | bytes | Mapping):
+        raise TypeError("Expected an iterable of requests; put a single request in a list")
+
+
+def _groups(requests: Iterable[Request]) -> Iterator[list[bytes]]:
+    _check_many(requests)
+    group: list[bytes] = []
+    size = 0
+    for line in map(_encode, requests):
+        group.append(line)
+        size += len(line)
+        if is_full_group(len(group), size):
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+async def _encoded(
+    requests: Iterable[Request] | AsyncIterable[Request],
+) -> AsyncGenerator[bytes, None]:
+    if isinstance(requests, AsyncIterable):
+        async for request in requests:
+            yield _encode(request)
+    else:
+        for request in requests:
+            yield _encode(request)

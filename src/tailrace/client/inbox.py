@@ -6,20 +6,16 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 from redis import exceptions
 
 from tailrace.client.errors import TailraceError, Unreachable
-from tailrace.protocol.batchfile import error_line
 from tailrace.protocol.errors import SetupError
 from tailrace.protocol.queue.cell import Keys
 from tailrace.protocol.queue.connection import TIMEOUT, address, connect_async
-
-Request = Mapping[str, Any] | str | bytes
-"""One line of an OpenAI batch file."""
 
 _GROUP_LINES, _GROUP_SIZE = 256, 2**17
 
@@ -47,39 +43,9 @@ class Backlog(NamedTuple):
 decode_result = msgspec.json.Decoder(BatchResult).decode
 
 
-def never_ran(custom_id: str | None, code: str, message: str) -> BatchResult:
-    return decode_result(error_line(custom_id, code, message))
-
-
-def encode(request: Request) -> bytes:
-    if isinstance(request, Mapping):
-        return msgspec.json.encode(dict(request))
-    return request.encode(errors="surrogatepass") if isinstance(request, str) else request
-
-
-def check_many(requests: object) -> None:
-    """A string or a dict would pass for an iterable of lines."""
-    if isinstance(requests, str | bytes | Mapping):
-        raise TypeError("Expected an iterable of requests; put a single request in a list")
-
-
 def is_full_group(count: int, size: int) -> bool:
     """Redis takes a group whole even if that overfills it, so groups are small."""
     return count >= _GROUP_LINES or size >= _GROUP_SIZE
-
-
-def groups(requests: Iterable[Request]) -> Iterator[list[bytes]]:
-    check_many(requests)
-    group: list[bytes] = []
-    size = 0
-    for line in map(encode, requests):
-        group.append(line)
-        size += len(line)
-        if is_full_group(len(group), size):
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
 
 
 # A client numbers its calls, and `producer:ID` keeps the last number for a day, so a call that is

@@ -21,9 +21,8 @@ from tailrace.client.inbox import (
     ResultEntry,
     decode_result,
     is_full_group,
-    never_ran,
 )
-from tailrace.protocol.batchfile import custom_id
+from tailrace.protocol.batchfile import custom_id, error_line
 from tailrace.protocol.reports import RunProgress, RunReport, RunStatus
 
 LINES, SIZE = 4096, 32 * 2**20
@@ -206,7 +205,7 @@ class SendWindow:
                     self._refuse(line.custom_id, "line_lost", message)
 
     def _refuse(self, name: str | None, code: str, message: str) -> None:
-        self._refused.append(never_ran(name, code, message))
+        self._refused.append(decode_result(error_line(name, code, message)))
 
 
 class RunReporter:

@@ -8,8 +8,8 @@ import io
 import random
 import secrets
 import time
-from collections.abc import AsyncGenerator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -256,7 +256,7 @@ def _api_error(data: bytes, status: int) -> ApiError:
     return ApiError({"error": {"message": message}}, status)
 
 
-class AsyncStream:
+class AsyncStream(AsyncIterator[Event], contextlib.AbstractAsyncContextManager["AsyncStream"]):
     """An iterator of the API's own events, each once and in order. Closing it cancels the job."""
 
     def __init__(self, request: _ResumableRequest) -> None:
@@ -273,9 +273,6 @@ class AsyncStream:
     def reconnections(self) -> int:
         return self._request.reconnections
 
-    def __aiter__(self) -> Self:
-        return self
-
     async def __anext__(self) -> Event:
         async with self._turn:
             return await anext(self._events)
@@ -283,9 +280,6 @@ class AsyncStream:
     async def aclose(self) -> None:
         async with self._turn:
             await self._events.aclose()
-
-    async def __aenter__(self) -> Self:
-        return self
 
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
@@ -317,7 +311,7 @@ class AsyncClient:
         return AsyncStream(_ResumableRequest(self._gateways, f"/{path.lstrip('/')}", data, key))
 
 
-class Stream:
+class Stream(Iterator[Event], contextlib.AbstractContextManager["Stream"]):
     """`AsyncStream`, blocking."""
 
     def __init__(self, stream: AsyncStream) -> None:
@@ -332,9 +326,6 @@ class Stream:
     def reconnections(self) -> int:
         return self._stream.reconnections
 
-    def __iter__(self) -> Self:
-        return self
-
     def __next__(self) -> Event:
         try:
             return wait_for(self._stream.__anext__())
@@ -343,9 +334,6 @@ class Stream:
 
     def close(self) -> None:
         wait_for(self._stream.aclose())
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
