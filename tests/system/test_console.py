@@ -489,21 +489,21 @@ def test_messages_about_an_outage_end_with_it(page):
 
 
 def test_the_console_works_under_a_proxys_prefix(fleet, page):
-    root, strays = f"{fleet.front.url}/llm/", []
+    root, outside = f"{fleet.front.url}/llm/", []
 
     def proxy(route):
         if not (url := route.request.url).startswith(root):
-            strays.append(url)
+            outside.append(url)
         route.continue_(url=url.replace("/llm/", "/"))
 
-    page.goto("about:blank")  # Or this page's polling would pass for strays.
+    page.goto("about:blank")  # Or this page's polling would count as requests outside the prefix.
     with page.route("**", proxy):
         page.goto(f"{root}#/playground")
         unlock(page)  # Another prefix may be another deployment.
         expect(page.get_by_label("Model")).to_have_value(MODEL)
         say(page, "[plain]")
         assert pieces(finished(page)) == [PLAIN]
-        assert strays == []
+        assert outside == []
         page.goto(f"{fleet.front.url}/#/playground")
         expect(page.get_by_label("Model")).to_have_value(MODEL)
 

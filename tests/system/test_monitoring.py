@@ -65,17 +65,17 @@ class Prometheus(Process):
 def run_with_bugs(arguments):
     """It raises, quoting the job, if a job says `crash`, and dies at a new job's 30th token."""
     from tailrace.worker.jobs.running import RunningJob
-    from tailrace.worker.runtime import preprocess as intake
+    from tailrace.worker.runtime import preprocess
 
     def record(run, sound=RunningJob.record):
         if not run.resumed and run.claim.usage.generated_tokens >= 30:
             os._exit(9)
         sound(run)
 
-    def prepare(stored, *rest, sound=intake.prepare):
+    def prepare(stored, *rest, sound=preprocess.prepare):
         return {}[stored] if b"crash" in stored else sound(stored, *rest)
 
-    intake.prepare, RunningJob.record = prepare, record
+    preprocess.prepare, RunningJob.record = prepare, record
     run_once(arguments)
 
 
