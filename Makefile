@@ -20,10 +20,10 @@ BASE := .venv/.base
 DEV := .venv/.dev
 CUDA := .venv/.cuda
 
-.PHONY: run install test pytest weights test-cuda test-gpu chaos fuzz soak lint types format docs redis clean
+.PHONY: run install check test pytest weights test-cuda test-gpu chaos fuzz soak lint types format docs redis clean
 
 # They start the Redis that `make redis` may have put there.
-pytest test-cuda test-gpu chaos fuzz soak: export PATH := $(CURDIR)/$(BIN):$(PATH)
+check pytest test-cuda test-gpu chaos fuzz soak: export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 run: redis $(BASE) $(PACKAGE)
 	@ls kernels/*.so >/dev/null 2>&1 || echo 'With no C++ compiler, a CPU runs the slower reference.' >&2
@@ -33,6 +33,9 @@ endif
 	@exec $(BIN)/tailrace serve $(ARGS)
 
 install: $(PACKAGE) $(DEV)
+
+check: lint redis install
+	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow' $(ARGS)
 
 test: lint pytest
 

@@ -9,24 +9,13 @@ from hypothesis import HealthCheck, settings
 from tests.support.models import download
 from tests.support.processes import RedisServer
 
-pytest_plugins = ["tests.support.skips"]
+pytest_plugins = ["tests.support.skips", "tests.support.slow"]
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # The cores are shared with other tests, and a thread that spins while it waits takes one of them.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 gc.set_threshold(20_000)  # At the default, a sixth of each large import goes on collections.
-
-# These take longest, and start first so that parallel runs end together.
-SLOWEST = [
-    "tests/deploy/test_install.py",
-    "tests/kernels/cpu/test_ops.py",
-    "tests/system/",
-    "tests/cli/",
-    "tests/kernels/",
-    "tests/worker/models/",
-    "tests/worker/text/",
-]
 
 settings.register_profile(
     "seeded",
@@ -38,12 +27,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(items):
-    def rank(item):
-        ranks = (rank for rank, start in enumerate(SLOWEST) if item.nodeid.startswith(start))
-        return next(ranks, len(SLOWEST))
-
-    items.sort(key=rank)
+def pytest_collection_finish():
     gc.freeze()  # Or each full collection would walk all that the tests import.
 
 
