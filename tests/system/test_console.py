@@ -11,8 +11,9 @@ from playwright.sync_api import expect
 
 from tailrace.protocol.events import Text
 from tailrace.protocol.metrics.totals import Totals, bucket_fields
+from tailrace.protocol.queue.cell import Scripts
 from tailrace.protocol.records import unpack
-from tailrace.protocol.reports import ModelCard, announce
+from tailrace.protocol.reports import CARD_LIFETIME, ModelCard, encode_cards
 from tests.cli.batch.support import Files
 from tests.gateway.batches.support import InboxProducer, line
 from tests.support.browser import CHROMIUM, chromium
@@ -457,7 +458,7 @@ def test_the_overview_shows_a_runs_whole_total_and_why_batches_ended(
 
 def test_a_live_model_is_chosen_over_one_with_no_worker_unless_the_user_picks(fleet, page):
     cards = [ModelCard("!gone", "!gone", 0, 4096), ModelCard("!other-name", MODEL, 0, 4096)]
-    announce(fleet.redis, fleet.keys, cards)
+    Scripts(fleet.redis, fleet.keys).run("announce", CARD_LIFETIME, *encode_cards(cards))
     reload(page)
     picker = page.get_by_label("Model")
     expect(picker.locator("option").first).to_have_text("!gone (no worker)")
