@@ -15,7 +15,6 @@ from tailrace.kernels.interface.backend import (
     Cache,
     Convolution,
     Decay,
-    Draw,
     Expert,
     ExpertShape,
     ForwardBatch,
@@ -27,6 +26,7 @@ from tailrace.kernels.interface.backend import (
     State,
 )
 from tailrace.kernels.interface.packed import PACKINGS, quantize_matrix
+from tailrace.kernels.interface.sampling import Draw
 from tailrace.kernels.reference.backend import ReferenceBackend
 
 _HEAD = 64

@@ -31,7 +31,6 @@ from tailrace.kernels.interface.backend import (
     Agree,
     AttentionMetadata,
     Cache,
-    Draw,
     EmbeddingTable,
     Executor,
     ExpertBank,
@@ -46,7 +45,9 @@ from tailrace.kernels.interface.backend import (
     State,
 )
 from tailrace.kernels.interface.packed import Matrix
+from tailrace.kernels.interface.sampling import Draw, SamplerLimits, TokenSampler
 from tailrace.kernels.reference.backend import ReferenceBackend
+from tailrace.kernels.reference.sampling import HostSampler
 
 
 def instruction_sets() -> list[str]:
@@ -60,6 +61,7 @@ class CpuBackend:
     name = "native"
     page_size = PAGE_SIZE
     unpacks = False
+    runs_ahead = False
 
     def __init__(
         self, dtype: torch.dtype, threads: int, isa: str | None = None, *, int8_cache: bool = False
@@ -220,6 +222,9 @@ class CpuBackend:
             KernelCall(Op.SAMPLE, [tokens, logits.contiguous(), encode_draws(draws)])
         )
         return tokens.tolist()
+
+    def sampler(self, limits: SamplerLimits) -> TokenSampler:
+        return HostSampler(self.sample)
 
     def _map(
         self,

@@ -19,7 +19,6 @@ from tailrace.kernels.cuda.sample import sample
 from tailrace.kernels.interface.backend import (
     Activation,
     Backend,
-    Draw,
     EmbeddingTable,
     ExpertBank,
     ExpertShape,
@@ -29,6 +28,7 @@ from tailrace.kernels.interface.backend import (
     State,
 )
 from tailrace.kernels.interface.packed import Matrix, Packed, require_plain
+from tailrace.kernels.interface.sampling import Draw
 from tailrace.kernels.reference.backend import ReferenceBackend
 
 log = structlog.get_logger()

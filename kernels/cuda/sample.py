@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tailrace.kernels.cuda.launch import power_of_two
-from tailrace.kernels.interface.backend import NO_TOKEN, Draw
+from tailrace.kernels.interface.sampling import NO_TOKEN, Draw
 
 _BLOCK = 4096
 _NO_TOKEN = tl.constexpr(NO_TOKEN)

@@ -8,13 +8,14 @@ slices) and does no arithmetic of its own.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from tailrace.kernels.interface.packed import Matrix, Packing
+from tailrace.kernels.interface.sampling import Draw, SamplerLimits, TokenSampler
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,9 @@ class SequenceMetadata(NamedTuple):
     # a source, but no span's target is another's source or target.
     source: int = NOWHERE
     target: int = NOWHERE
+    # Lets a device keep the tables. Those of two successive spans with one key are the same before
+    # the page of the lower `start`, apart from pages that a window has left behind.
+    key: int | None = None
 
     def table(self, shape: PagedKV) -> Sequence[int]:
         return self.pages if shape.window is None else self.window_pages
@@ -175,20 +179,10 @@ class ForwardBatch:
     rows: list[int]  # Indices into `tokens` whose logits are wanted, ascending. May be empty.
     places: list[int] | None = None  # `AXES` for each token. Unset, each is the token's position.
     embeddings: Tensor | None = None  # `[rows, hidden]`, float32, on the device: from images.
-
-
-class Draw(NamedTuple):
-    """How to pick one token from one row of logits. `reference.sampling` defines the result."""
-
-    key: int  # Unsigned, 64 bits.
-    temperature: float = 0.0  # 0 takes the first of the highest logits.
-    top_k: int = 0  # 0 is no limit.
-    top_p: float = 1.0
-    min_p: float = 0.0
-
-
-NO_TOKEN = -1
-"""Drawn from a row that holds NaN or +inf, or nothing but -inf."""
+    # Tokens that the host has not seen yet, for a back end that `runs_ahead`: for an index into
+    # `tokens`, which holds 0 there, the index into `sampled`. `NO_TOKEN` counts as 0.
+    pending: dict[int, int] = field(default_factory=dict)
+    sampled: Tensor | None = None  # `PendingTokens.on_device`.
 
 
 class Linear(Protocol):
@@ -282,6 +276,7 @@ class Backend(Protocol):
     dtype: torch.dtype
     page_size: int
     unpacks: bool  # Whether it unpacks a packed matrix at every step, to multiply by it.
+    runs_ahead: bool  # Whether a step's work goes on after its calls have returned.
 
     def linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
         """`x @ weight.T + bias`."""
@@ -377,3 +372,5 @@ class Backend(Protocol):
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         """One token, or `NO_TOKEN`, for each row. Leaves `logits` as they are."""
+
+    def sampler(self, limits: SamplerLimits) -> TokenSampler: ...

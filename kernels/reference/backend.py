@@ -14,7 +14,6 @@ from tailrace.kernels.interface.backend import (
     Agree,
     AttentionMetadata,
     Cache,
-    Draw,
     EmbeddingTable,
     Executor,
     ExpertBank,
@@ -30,6 +29,7 @@ from tailrace.kernels.interface.backend import (
     State,
 )
 from tailrace.kernels.interface.packed import Matrix, concatenate
+from tailrace.kernels.interface.sampling import Draw, SamplerLimits, TokenSampler
 from tailrace.kernels.reference import sampling
 from tailrace.kernels.reference.attention import ReferenceMetadata, page_layout
 from tailrace.kernels.reference.linear import ReferenceEmbedding, ReferenceExpertBank, project
@@ -53,6 +53,7 @@ class ReferenceBackend:
     ) -> None:
         self.device = device
         self.dtype = dtype
+        self.runs_ahead = False
         self._page_dtype = torch.int8 if int8_cache else dtype
 
     def linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
@@ -163,6 +164,7 @@ class ReferenceBackend:
             torch.tensor(values, dtype=torch.int64, device=self.device)
             for values in (step.tokens, flat, step.rows, step.places or [])
         )
+        take_pending(step, tokens)
         places = places.view(-1, AXES) if step.places else positions[:, None].repeat(1, AXES)
         plan = self.plan(step.spans, caches)
         return ModelInputs(tokens, positions, rows, plan, places, step.embeddings)
@@ -174,3 +176,14 @@ class ReferenceBackend:
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         return sampling.sample(logits, draws)
+
+    def sampler(self, limits: SamplerLimits) -> TokenSampler:
+        return sampling.HostSampler(self.sample)
+
+
+def take_pending(step: ForwardBatch, tokens: Tensor) -> None:
+    """Copies a step's pending tokens into its other ones, on the device."""
+    if step.sampled is not None and step.pending:
+        indices = torch.tensor([list(step.pending), list(step.pending.values())])
+        at, source = indices.to(tokens.device, non_blocking=True)
+        tokens[at] = step.sampled[source].clamp(min=0)

@@ -10,7 +10,7 @@ from __future__ import annotations
 from functools import partial
 from typing import NamedTuple
 
-from tailrace.kernels.interface.backend import NO_TOKEN
+from tailrace.kernels.interface.sampling import NO_TOKEN
 from tailrace.protocol.jobs import Priority
 from tailrace.worker.engine.recovery import Recovery
 from tailrace.worker.engine.runner import ModelRunner

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import structlog
 
 from tailrace.kernels.interface.backend import NOWHERE, Backend
+from tailrace.kernels.interface.sampling import Logprobs
 from tailrace.protocol.errors import SetupError
 from tailrace.protocol.jobs import Sampling
 from tailrace.worker.engine.cache.groups import pages_for
@@ -18,7 +19,7 @@ from tailrace.worker.engine.recovery import unless_out_of_memory
 from tailrace.worker.engine.runner import ModelRunner
 from tailrace.worker.engine.sampling import Sampler
 from tailrace.worker.engine.scheduler import Batch, ScheduledSequence, StepBudget
-from tailrace.worker.engine.sequence import Logprobs, Sequence
+from tailrace.worker.engine.sequence import Sequence
 from tailrace.worker.models.interface import LanguageModel
 from tailrace.worker.vision.vision import Vision
 

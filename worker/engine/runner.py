@@ -10,11 +10,11 @@ from torch import Tensor
 from tailrace.kernels.interface.backend import (
     AXES,
     Backend,
-    Draw,
     Executor,
     ForwardBatch,
     SequenceMetadata,
 )
+from tailrace.kernels.interface.sampling import Draw
 from tailrace.worker.engine.scheduler import Batch
 
 

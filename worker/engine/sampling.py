@@ -12,11 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface.backend import NO_TOKEN, Backend, Draw
+from tailrace.kernels.interface.backend import Backend
+from tailrace.kernels.interface.sampling import NO_TOKEN, Draw, Logprobs, TokenLogprob
 from tailrace.protocol.jobs import Sampling
 from tailrace.worker.engine.runner import ForwardOutput
 from tailrace.worker.engine.scheduler import Batch
-from tailrace.worker.engine.sequence import Guide, Logprobs, Sampled, Sequence, TokenLogprob
+from tailrace.worker.engine.sequence import Guide, Sampled, Sequence
 
 _GREEDY = Draw(key=0)
 _MIN_TEMPERATURE = 1e-5  # Dividing by a lower temperature could overflow.

@@ -6,26 +6,11 @@ import hashlib
 from array import array
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from tailrace.kernels.interface.backend import NOWHERE, ForwardBatch, SequenceMetadata
+from tailrace.kernels.interface.sampling import Logprobs
 from tailrace.protocol.jobs import Priority, Sampling
-
-
-class TokenLogprob(NamedTuple):
-    """A token's log-probability as the model gives it: before temperature, penalties and bias."""
-
-    token: int
-    logprob: float
-    rank: int
-
-
-class Logprobs(NamedTuple):
-    """The log-probabilities at one position: of the chosen token, and of the likeliest."""
-
-    chosen: TokenLogprob
-    top: list[TokenLogprob]
-
 
 Sampled = tuple[int, Logprobs | None]
 """A token, and its logprobs if they are wanted. `NO_TOKEN` means logits that are not finite."""

@@ -8,6 +8,7 @@ from concurrent.futures import Future, wait
 
 import structlog
 
+from tailrace.kernels.interface.sampling import Logprobs, TokenLogprob
 from tailrace.protocol.events import (
     Accepted,
     Candidate,
@@ -24,7 +25,7 @@ from tailrace.protocol.metrics.recording import InterTokenLatency
 from tailrace.protocol.queue.consumer import Claim
 from tailrace.protocol.records import BrokenLog
 from tailrace.worker.engine.engine import Engine
-from tailrace.worker.engine.sequence import Logprobs, Sequence, TokenLogprob
+from tailrace.worker.engine.sequence import Sequence
 from tailrace.worker.jobs.choice import ChoiceState
 from tailrace.worker.jobs.constraints import start_matchers
 from tailrace.worker.jobs.images import open_media

@@ -14,12 +14,10 @@ from tailrace.kernels.cuda.recurrent import convolve, delta_rule
 from tailrace.kernels.cuda.tables import SlotTables, slot_columns, upload
 from tailrace.kernels.interface.backend import (
     NO_EXPERT,
-    NO_TOKEN,
     NOWHERE,
     Clamped,
     Convolution,
     Decay,
-    Draw,
     Expert,
     ExpertShape,
     Recurrent,
@@ -27,6 +25,7 @@ from tailrace.kernels.interface.backend import (
     Routing,
     SequenceMetadata,
 )
+from tailrace.kernels.interface.sampling import NO_TOKEN, Draw
 from tailrace.kernels.reference import sampling
 from tests.kernels.cuda.triton_operands import checks
 

@@ -21,12 +21,12 @@ from tailrace.kernels.interface.backend import (
     Clamped,
     Convolution,
     Decay,
-    Draw,
     ExpertShape,
     Router,
     SequenceMetadata,
 )
 from tailrace.kernels.interface.packed import Packed, Packing
+from tailrace.kernels.interface.sampling import Draw
 
 CPU = torch.device("cpu")
 FEW, MANY = 1, 200  # Tokens, for the smallest tiles and for the largest.

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tailrace.kernels.cpu.backend import instruction_sets
-from tailrace.kernels.interface.backend import NO_TOKEN, Draw
+from tailrace.kernels.interface.sampling import NO_TOKEN, Draw
 from tailrace.kernels.reference import sampling
 from tests.kernels.native_backends import ARM, arm_cases, every_isa, native, noise
 

@@ -6,7 +6,8 @@ from unittest.mock import Mock
 import torch
 from hypothesis import strategies as st
 
-from tailrace.kernels.interface.backend import NO_TOKEN, NOWHERE
+from tailrace.kernels.interface.backend import NOWHERE
+from tailrace.kernels.interface.sampling import NO_TOKEN
 from tailrace.protocol.jobs import Priority
 from tailrace.worker.engine.cache.manager import KVCacheManager
 from tailrace.worker.engine.engine import Engine

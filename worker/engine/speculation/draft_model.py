@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from tailrace.kernels.interface.backend import NO_TOKEN, Backend, Executor, ForwardBatch
+from tailrace.kernels.interface.backend import Backend, Executor, ForwardBatch
+from tailrace.kernels.interface.sampling import NO_TOKEN
 from tailrace.worker.engine.sampling import Sampler
 from tailrace.worker.engine.scheduler import ScheduledSequence, Scheduler
 from tailrace.worker.engine.sequence import Sequence

@@ -8,7 +8,7 @@ from weakref import WeakSet
 
 import structlog
 
-from tailrace.kernels.interface.backend import NO_TOKEN
+from tailrace.kernels.interface.sampling import NO_TOKEN
 from tailrace.worker.engine.scheduler import Batch, ScheduledSequence, Scheduler
 from tailrace.worker.engine.sequence import Sampled, Sequence
 from tailrace.worker.engine.speculation.cost_model import StepCostModel, StepTiming
