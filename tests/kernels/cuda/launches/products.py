@@ -1,0 +1,43 @@
+import torch
+
+from tailrace.kernels.cuda.experts import GroupedExpertBank, mix, route
+from tailrace.kernels.cuda.linear import PackedEmbedding, PackedLinear
+from tailrace.kernels.interface.backend import Clamped, ExpertShape, Router
+from tailrace.kernels.interface.packed import Packed, Packing
+from tests.kernels.cuda.launches import CPU, DTYPES, FEW, MANY, activations
+
+AWQ = Packing("int4", 128, torch.float16, has_zeros=True)
+MXFP4 = Packing("fp4", 32, torch.float8_e8m0fnu)
+NVFP4 = Packing("fp4", 16, torch.float8_e4m3fn, has_row_scales=True)
+# 8-bit codes, which need the most shared memory; 4-bit codes; those of experts.
+FORMATS = {
+    80: (Packing("fp8", 128, torch.float32), NVFP4, AWQ),
+    90: (Packing("int8", 32, torch.bfloat16), AWQ, MXFP4),
+    120: (Packing("int8", 16, torch.float32, has_zeros=True), MXFP4, NVFP4),
+}
+
+
+def launches(capability):
+    wide_codes, narrow_codes, expert_codes = FORMATS[capability]
+    dtype, half = DTYPES[capability], activations(capability)
+
+    def routing(n):
+        picks = route(half(n, 512), Router(512, 10, True, torch.empty(512), range(256, 512)))
+        mix(half(n, 10, 2048), picks)
+
+    def experts(packing):
+        bank = GroupedExpertBank(
+            ExpertShape(2880, 2880, True, Clamped(7.0, 1.7), packing), 2, CPU, dtype
+        )
+        return lambda n: bank(half(n, 2880), torch.empty(n, 4, dtype=torch.int32))
+
+    table = PackedEmbedding(Packed.empty(wide_codes, 151936, 2048, CPU), dtype)
+    linear = PackedLinear(Packed.empty(narrow_codes, 5120, 2880, CPU), half(5120))
+    return [
+        (routing, FEW),
+        (experts(None), FEW if capability == 90 else MANY),
+        (experts(expert_codes), FEW if capability == 120 else MANY),
+        (lambda n: table.embed(torch.empty(n, dtype=torch.int64)), FEW),
+        (lambda n: table.logits(half(n, 2048)), MANY),
+        (lambda n: linear(half(n, 2880)), FEW),
+    ]
