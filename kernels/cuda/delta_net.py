@@ -4,8 +4,9 @@ FlashInfer's need the CuTe DSL, and CUDA 13 on compute capability 10.x.
 """
 
 import importlib
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple, Self
 
 import structlog
 import torch
@@ -22,6 +23,7 @@ from tailrace.kernels.interface.backend import NOWHERE, Decay, SequenceMetadata
 log = structlog.get_logger()
 
 HEAD_DIM = 128  # Of keys and of values. FlashInfer's prefill has no other.
+SHORTEST_PROMPT = 32
 PROBE_LENGTHS = (70, 1, 67, 3)  # Its chunks are of 64 tokens.
 PROBE_STATES = (1, 65, 384)  # Its decode is compiled for three ranges of sequences times heads.
 
@@ -35,6 +37,32 @@ class DeltaOperands(NamedTuple):
     a: Tensor
     b: Tensor
     decay: Decay
+
+
+class Prompts(NamedTuple):
+    """Long spans that lie next to each other in a step."""
+
+    first_span: int
+    first_token: int
+    lengths: list[int]
+
+
+class DeltaStep(NamedTuple):
+    """What the host knows of a step's spans. A graph can capture a step that has no `prompts`."""
+
+    decodes: bool = False  # Each span has one token, and a source unless it is padding.
+    prompts: tuple[Prompts, ...] = ()
+
+    @classmethod
+    def of(cls, spans: Sequence[SequenceMetadata], shortest: int = SHORTEST_PROMPT) -> Self:
+        prompts, span, token = [], 0, 0
+        for is_long, run in groupby((span.length for span in spans), lambda n: n >= shortest):
+            lengths = list(run)
+            if is_long:
+                prompts.append(Prompts(span, token, lengths))
+            span, token = span + len(lengths), token + sum(lengths)
+        decodes = all(span.length == 1 and span.source != NOWHERE for span in spans)
+        return cls(decodes, tuple(prompts))
 
 
 Kernel = Callable[[DeltaOperands, Tensor, SlotTables], Tensor]
@@ -58,19 +86,27 @@ class DeltaKernels:
         self.delegated: dict[tuple[torch.Size, torch.Size], FlashInferDeltaKernels] = {}
         self._log_rates = WeakTensorKeyDictionary()
 
-    def run(self, x: DeltaOperands, states: Tensor, slots: SlotTables, resumes: bool) -> Tensor:
-        """`resumes` says that every span whose result matters has a source."""
+    def run(
+        self,
+        x: DeltaOperands,
+        states: Tensor,
+        slots: SlotTables,
+        step: DeltaStep | bool,
+        out: Tensor | None = None,
+    ) -> Tensor:
         shape = x.k.shape[1:], x.v.shape[1:]
         if shape not in self.delegated:
             self.delegated[shape] = self._choose(x)
         delegated = self.delegated[shape]
-        if len(x.v) > len(slots.sources):
+        if isinstance(step, DeltaStep):
+            kernel = delegated.decode if step.decodes else None
+        elif len(x.v) > len(slots.sources):
             kernel = delegated.prefill
         else:  # FlashInfer's decode takes a span with no source for padding, and skips it.
-            kernel = delegated.decode if resumes else None
+            kernel = delegated.decode if step else None
         if kernel is None:
-            return delta_rule(*x, states, slots, key_last=any(delegated))
-        return kernel(x, states, slots)
+            return delta_rule(*x, states, slots, key_last=any(delegated), out=out)
+        return kernel(x, states, slots) if out is None else out.copy_(kernel(x, states, slots))
 
     def _prefill(self, x: DeltaOperands, states: Tensor, slots: SlotTables) -> Tensor:
         library = importlib.import_module("flashinfer.gdn_prefill")

@@ -17,9 +17,15 @@ _GROUP_INPUTS = 8
 _COLUMNS = 16
 
 
-def convolve(x: Tensor, convolution: Convolution, states: Tensor, slots: SlotTables) -> Tensor:
+def convolve(
+    x: Tensor,
+    convolution: Convolution,
+    states: Tensor,
+    slots: SlotTables,
+    out: Tensor | None = None,
+) -> Tensor:
     taps, group, channels = convolution.weight.shape
-    out = x.new_empty(x.shape)
+    out = x.new_empty(x.shape) if out is None else out
     inputs = min(power_of_two(group), _GROUP_INPUTS)
     block = _CHANNELS if group == 1 else _CHANNELS // 4
     _convolve[(blocks(len(x), _TOKENS), blocks(channels, block))](
@@ -120,8 +126,10 @@ def _store_inputs(
     row = tl.arange(0, ROWS)[:, None]
     channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     inside = (row < KEPT) & (channel < CHANNELS)
-    first, source = tl.load(token_offsets + span), tl.load(sources + span)
-    at = tl.load(token_offsets + span + 1) - KEPT + row
+    first, end = tl.load(token_offsets + span), tl.load(token_offsets + span + 1)
+    if first == end:
+        return
+    source, at = tl.load(sources + span), end - KEPT + row
     value = _input(x, strides, states, source, first, at, channel, inside, KEPT, CHANNELS)
     tl.debug_barrier()
     tl.store(states + (tl.load(targets + span) * KEPT + row) * CHANNELS + channel, value, inside)
@@ -147,10 +155,11 @@ def delta_rule(
     states: Tensor,
     slots: SlotTables,
     key_last: bool = False,
+    out: Tensor | None = None,
 ) -> Tensor:
     """A head's state is `[key_dim, value_dim]`, or with `key_last` the transpose of that."""
     (_, key_heads, key_dim), (_, heads, value_dim) = k.shape, v.shape
-    out = v.new_empty(v.shape)
+    out = v.new_empty(v.shape) if out is None else out
     _delta_rule[(blocks(value_dim, _COLUMNS), heads, len(slots.sources))](
         *(argument for x in (q, k, v, a, b) for argument in (x, x.stride())),
         decay.rate,
@@ -200,6 +209,9 @@ def _delta_rule(
     COLUMNS: tl.constexpr,
 ):
     head, span = tl.program_id(1), tl.program_id(2)
+    token, end = tl.load(token_offsets + span), tl.load(token_offsets + span + 1)
+    if token == end:
+        return
     row = tl.arange(0, ROWS)
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     in_key, in_value = row < KEY_DIM, column < VALUE_DIM
@@ -212,7 +224,6 @@ def _delta_rule(
     stored = tl.where(inside, source, -1) >= 0
     state = tl.load(cells + source * (HEADS * KEY_DIM * VALUE_DIM), stored, 0.0)
     rate, bias = tl.load(rates + head), tl.load(biases + head)
-    token, end = tl.load(token_offsets + span), tl.load(token_offsets + span + 1)
     while token < end:
         query = tl.load(q + offset(q_strides, token, head // SHARING, row), in_key, 0.0)
         key = tl.load(k + offset(k_strides, token, head // SHARING, row), in_key, 0.0)
