@@ -140,6 +140,8 @@ class CpuLinear:
 class CpuEmbedding(CpuLinear):
     """The CPU's `EmbeddingTable`."""
 
+    precision = torch.float32
+
     def embed(self, tokens: Tensor, embeddings: Tensor | None = None) -> Tensor:
         size, width = self._layout.outputs, self._layout.inputs
         check("tokens", tokens, (None,), torch.int64)

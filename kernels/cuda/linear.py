@@ -115,6 +115,8 @@ class PackedLinear:
 class PackedEmbedding:
     """An `EmbeddingTable` of packed weights."""
 
+    precision = torch.float32
+
     def __init__(self, weight: Packed, dtype: torch.dtype) -> None:
         weight = weight.contiguous()
         self._matrix = matrix_arguments(weight)

@@ -31,6 +31,10 @@ class ReferenceEmbedding:
     weight: Matrix
     dtype: torch.dtype
 
+    @property
+    def precision(self) -> torch.dtype:
+        return self.dtype
+
     def embed(self, tokens: Tensor, embeddings: Tensor | None = None) -> Tensor:
         if embeddings is None:
             return self._rows(tokens)
