@@ -241,14 +241,14 @@ def store(
     if GATED:
         gate, up = tl.split(tl.reshape(total, (total.shape[0], COLUMNS // 2, 2)))
         pair = block * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
-        inner = _activate(gate, up, LIMIT, ALPHA)
+        inner = activate(gate, up, LIMIT, ALPHA)
         tl.store(targets[:, None] + pair, inner, live[:, None] & (pair < OUTPUTS // 2))
     else:
         tl.store(targets[:, None] + column, total, live[:, None] & (column < OUTPUTS))
 
 
 @triton.jit
-def _activate(gate, up, LIMIT: tl.constexpr, ALPHA: tl.constexpr):
+def activate(gate, up, LIMIT: tl.constexpr, ALPHA: tl.constexpr):
     if LIMIT is None:
         inner = gate * tl.sigmoid(gate) * up
     else:

@@ -68,13 +68,14 @@ class Packing:
     codes: Codes
     group: int  # Neighbouring inputs of one output that share a scale.
     scale_dtype: torch.dtype  # Of 16 or 32 bits; for fp4 codes, float8_e4m3fn or float8_e8m0fnu.
-    # Lets a back end round them to 8 bits, for integer products. It is all that tells the int4 of
-    # `quantize_matrix` from a checkpoint's.
+    # Lets a back end round them to 8 bits: to integers, or for fp8 codes by `round_to_fp8`. It is
+    # all that tells the int4 of `quantize_matrix` from a checkpoint's.
     rounds_activations: bool = False
     # A promise about the Euclidean length of each `RUN` of codes, which bounds their products.
     max_norm: int | None = None
     has_zeros: bool = False  # Only integer codes may.
     has_row_scales: bool = False
+    uniform_rows: bool = False  # A promise that all the groups of a row have the same scale.
 
     def groups(self, inputs: int) -> int:
         return -(-inputs // self.group)
@@ -238,6 +239,8 @@ def common_packing(packings: Collection[Packing]) -> Packing | None:
             group=min(x.group for x in packings),
             scale_dtype=packing.scale_dtype if len(dtypes) == 1 else torch.float32,
             has_zeros=packing.codes.startswith("int") and any(x.has_zeros for x in packings),
+            rounds_activations=all(x.rounds_activations for x in packings),
+            uniform_rows=all(x.uniform_rows for x in packings),
         )
         for packing in packings
     }
@@ -282,7 +285,25 @@ PACKINGS: dict[Scheme, Packing] = {
 
 _CHUNK = 1 << 18  # Weights rounded at a time, so that the passes over them stay in cache.
 _GPU_CHUNK = 1 << 22  # There a pass over fewer would take less time than its launch.
-_TINY = 2.0**-100  # The least scale. Its reciprocal is finite.
+LEAST_SCALE = 2.0**-100  # Its reciprocal is finite.
+FP8_MAX = 448.0
+
+
+class Fp8Rows(NamedTuple):
+    """A matrix in FP8, with a scale for each row."""
+
+    codes: Tensor  # `[rows, width]`, float8_e4m3fn.
+    scales: Tensor  # `[rows, 1]`, float32.
+
+    def unpack(self) -> Tensor:
+        return self.codes.float() * self.scales
+
+
+def round_to_fp8(x: Tensor) -> Fp8Rows:
+    """Each row's largest magnitude becomes the largest code. No row depends on another."""
+    wide = x.float()
+    scales = (wide.abs().amax(-1, keepdim=True) * (1 / FP8_MAX)).clamp_(min=LEAST_SCALE)
+    return Fp8Rows((wide * scales.reciprocal()).to(torch.float8_e4m3fn), scales)
 
 
 def quantize_matrix(weight: Tensor, scheme: Scheme) -> Packed:
@@ -307,7 +328,9 @@ def _round_to_int8(groups: Tensor) -> tuple[Tensor, Tensor]:
     norms = torch.linalg.vector_norm(groups.view(len(groups), -1, RUN), dim=-1)
     # Rounding moves each code by up to a half, and so a run by up to half the root of its length.
     by_norm = norms.amax(-1, keepdim=True) / (_MAX_NORM - RUN**0.5 / 2)
-    least = torch.maximum(groups.abs().amax(-1, keepdim=True) / 127, by_norm).clamp_(min=_TINY)
+    least = torch.maximum(groups.abs().amax(-1, keepdim=True) / 127, by_norm).clamp_(
+        min=LEAST_SCALE
+    )
     scales = (least * (1 + 2**-8)).bfloat16().float()  # Never rounded to less than `least`.
     return (groups / scales).round_(), scales
 
@@ -316,7 +339,7 @@ def _round_to_int4(groups: Tensor) -> tuple[Tensor, Tensor]:
     """Tries a few sets of codes, and keeps the one that points most nearly along the group."""
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     extreme = torch.where(high > -low, high, low)
-    extreme = torch.where(extreme.abs() < _TINY, _TINY, extreme)
+    extreme = torch.where(extreme.abs() < LEAST_SCALE, LEAST_SCALE, extreme)
     unit, codes = groups / extreme, torch.empty_like(groups)
     best, chosen = torch.zeros_like(extreme), torch.full_like(extreme, _EXTREMES[0])
     for code in _EXTREMES:
