@@ -14,6 +14,7 @@ class Ranks:
     """One process's place in the default group of `torch.distributed`.
 
     Every rank must make the same calls in the same order, with contiguous tensors of one shape.
+    On a GPU an exchange of tensors takes its place in the current stream, and the host goes on.
     """
 
     rank: int = 0
@@ -51,6 +52,15 @@ class Ranks:
             _wait(distributed.isend(x, 0))
         else:
             _wait(*(distributed.irecv(part, peer) for peer, part in enumerate(others, 1)))
+
+    def broadcast(self, x: Tensor) -> None:
+        """In place, from rank 0."""
+        if not x.is_cpu:
+            distributed.broadcast(x, src=0)
+        elif self.rank:
+            _wait(distributed.irecv(x, 0))
+        else:
+            _wait(*(distributed.isend(x, peer) for peer in range(1, self.size)))
 
     def agree(self, yes: bool) -> bool:
         """Whether all ranks say yes. It goes through gloo, so a GPU's state does not matter."""

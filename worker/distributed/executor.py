@@ -3,6 +3,9 @@
 If every rank raises at the same point, as for a request that is bad in itself, no rank is left in a
 collective, and the engine recovers as it does on one device. After any other failure the group
 exits. That counts as a death for each of its jobs, so a job that causes it becomes a dead letter.
+
+Rank 0 does not wait to hear that a step went well. Its next logits need every rank's share of all
+the work before them, so it never gets to use what follows another rank's failure.
 """
 
 from collections.abc import Callable
@@ -35,6 +38,9 @@ class TrackedRanks(Ranks):
     def gather(self, x: Tensor, *others: Tensor) -> None:
         self._enter(super().gather, x, *others)
 
+    def broadcast(self, x: Tensor) -> None:
+        self._enter(super().broadcast, x)
+
     def _enter(self, collective: Callable[..., None], *tensors: Tensor) -> None:
         self.progress.mark()
         try:
@@ -49,12 +55,13 @@ class RankExecutor:
     def __init__(
         self,
         model: LanguageModel,
-        progress: RankProgress,
+        ranks: TrackedRanks,
         device: torch.device,
         capacity: Capacity,
         max_spans: int,
     ) -> None:
-        self._progress = progress
+        self._ranks = ranks
+        self._progress = ranks.progress
         self._device = device
         try:
             self._execute = model.executor(capacity, max_spans)
@@ -70,7 +77,9 @@ class RankExecutor:
         self._progress.next_stage()
         try:
             if batch.embeddings is not None:
-                batch.embeddings = batch.embeddings.to(self._device)
+                batch.embeddings = self._from_rank_0(batch.embeddings)
+            if batch.pending and batch.sampled is not None:
+                batch.sampled = self._from_rank_0(batch.sampled)
             logits = self._execute(batch)
         except Exception as error:
             if isinstance(error, RanksDiverged) or self._progress.all_fail_here():
@@ -80,3 +89,7 @@ class RankExecutor:
             raise RanksDiverged(f"a step failed on this rank and not on all: {cause}") from error
         self._progress.next_stage()
         return logits
+
+    def _from_rank_0(self, x: Tensor) -> Tensor:
+        self._ranks.broadcast(x := x.to(self._device).contiguous())
+        return x

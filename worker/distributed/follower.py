@@ -2,6 +2,7 @@
 
 import gc
 import traceback
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NoReturn
@@ -13,8 +14,9 @@ from tailrace.kernels.select import BackendError, select_backend
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.distributed import messages
 from tailrace.worker.distributed.executor import RankExecutor, RanksDiverged, TrackedRanks
-from tailrace.worker.distributed.liveness import RankProgress
+from tailrace.worker.distributed.liveness import POLL_INTERVAL, RankProgress
 from tailrace.worker.distributed.placement import join
+from tailrace.worker.distributed.steps import StepDecoder
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model
 
@@ -33,19 +35,35 @@ def follow(rank: int, leader: Connection, folder: Path) -> NoReturn:
     gc.freeze()  # A full collection here would stall every stream, as one on rank 0 would.
     leader.send(0)
 
+    device = backend.device
+    is_idle = torch.cuda.current_stream(device).query if device.type == "cuda" else lambda: True
     executors: dict[int, RankExecutor] = {}
+    decoders: dict[int, StepDecoder] = {}
     while True:
         answer = 0
-        match leader.recv():
-            case messages.RunStep(number, batch):
-                _run(executors[number], batch, backend.device)
+        match next_command(leader, is_idle):
+            case messages.RunStep(number, step):
+                if _succeeds(executors[number], decoders[number](step)):
+                    continue
             case messages.CreateExecutor(number, capacity, spans):
-                executors[number] = RankExecutor(model, progress, backend.device, capacity, spans)
+                executors[number] = RankExecutor(model, ranks, device, capacity, spans)
+                decoders[number] = StepDecoder(device)
             case messages.DropExecutor(number):
-                del executors[number]
+                del executors[number], decoders[number]
             case messages.MeasureMemory():
                 answer = model.spare_memory()
         leader.send(answer)
+
+
+def next_command(leader: Connection, is_idle: Callable[[], bool]) -> messages.Command:
+    """`is_idle` raises if the device has met a fault.
+
+    Nothing else would show one, while rank 0 waits for that device and sends nothing more.
+    """
+    while not (is_idle() or leader.poll(POLL_INTERVAL)):
+        pass
+    command: messages.Command = leader.recv()
+    return command
 
 
 def _open(command: messages.OpenCheckpoint) -> tuple[Checkpoint, Backend]:
@@ -65,7 +83,7 @@ def _open(command: messages.OpenCheckpoint) -> tuple[Checkpoint, Backend]:
     return checkpoint, backend
 
 
-def _run(executor: RankExecutor, batch: ForwardBatch, device: torch.device) -> None:
+def _succeeds(executor: RankExecutor, batch: ForwardBatch) -> bool:
     try:
         executor(batch)
     except RanksDiverged:
@@ -73,5 +91,5 @@ def _run(executor: RankExecutor, batch: ForwardBatch, device: torch.device) -> N
     except Exception as error:  # Rank 0 has raised too, and its engine deals with that.
         traceback.clear_frames(error.__traceback__)  # They hold the step's activations.
         torch.cuda.empty_cache()
-    if device.type == "cuda":  # So that a fault of this device shows before rank 0 uses the step.
-        torch.cuda.synchronize(device)
+        return False
+    return True

@@ -1,13 +1,14 @@
 """What rank 0 tells a follower. Both run the same code, so messages are pickled and unversioned.
 
 They go over a private pair of sockets, not through `torch.distributed`, so that waiting for one
-takes no CPU, has no time limit, and ends if the other side dies. Each is answered with a number.
+takes no CPU, has no time limit, and ends if the other side dies. Each is answered with a number,
+but a step only if it raises: rank 0 must be free to run ahead of the devices.
 """
 
 from typing import Any, NamedTuple
 
-from tailrace.kernels.interface.backend import ForwardBatch
 from tailrace.kernels.interface.packed import Scheme
+from tailrace.worker.distributed.steps import EncodedStep
 from tailrace.worker.models.interface import Capacity
 
 
@@ -49,10 +50,10 @@ class DropExecutor(NamedTuple):
 
 
 class RunStep(NamedTuple):
-    """A request to run a batch, whose embeddings are on the CPU."""
+    """A request to run a batch."""
 
     executor: int
-    batch: ForwardBatch
+    step: EncodedStep
 
 
 Command = OpenCheckpoint | LoadModel | MeasureMemory | CreateExecutor | DropExecutor | RunStep

@@ -3,10 +3,8 @@
 import itertools
 import weakref
 from collections import deque
-from dataclasses import replace
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from tailrace.kernels.interface.backend import Backend, Executor, ForwardBatch
@@ -16,6 +14,7 @@ from tailrace.worker.distributed.executor import RankExecutor, RanksDiverged, Tr
 from tailrace.worker.distributed.group import RankGroup
 from tailrace.worker.distributed.liveness import cause_of
 from tailrace.worker.distributed.placement import join, rank_devices, rank_threads
+from tailrace.worker.distributed.steps import StepEncoder
 from tailrace.worker.engine.build import Loader
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.interface import Capacity, LanguageModel
@@ -56,7 +55,7 @@ def start_ranks(
             group.abandon(f"the ranks cannot connect ({error})")
         share = load_model(checkpoint, backend, max_positions, expert_cache, quantize, ranks)
         group.answers()
-        return DistributedModel(group, share, size, backend.device)
+        return DistributedModel(group, share, ranks, backend)
 
     return load
 
@@ -65,23 +64,23 @@ class DistributedModel:
     """A `LanguageModel` that runs rank 0's share, and has every follower run its own."""
 
     def __init__(
-        self, group: RankGroup, share: LanguageModel, size: int, device: torch.device
+        self, group: RankGroup, share: LanguageModel, ranks: TrackedRanks, backend: Backend
     ) -> None:
         self.implementation = share.implementation
         self.footprint = share.footprint
         self.counters = share.counters
         self._group = group
         self._share = share
-        self._sharing_memory = size if device.type == "cpu" else 1
-        self._device = device
+        self._ranks = ranks
+        self._sharing_memory = ranks.size if backend.device.type == "cpu" else 1
+        self._backend = backend
         self._numbers = itertools.count()
         # An executor may be collected in any thread, and in the middle of another command.
         self._dropped: deque[int] = deque()
 
     def spare_memory(self) -> int:
-        own = (
-            self._share.spare_memory()
-        )  # First, because it collects garbage, and so may drop an executor.
+        # First, because it collects garbage, and so may drop an executor.
+        own = self._share.spare_memory()
         self._tell(messages.MeasureMemory())
         return min(own, *self._group.answers()) // self._sharing_memory
 
@@ -89,27 +88,25 @@ class DistributedModel:
         number = next(self._numbers)
         self._tell(messages.CreateExecutor(number, capacity, max_spans))
         try:
-            own = RankExecutor(self._share, self._group.progress, self._device, capacity, max_spans)
+            own = RankExecutor(self._share, self._ranks, self._backend.device, capacity, max_spans)
         except Exception as error:  # The others may be inside a collective, so there is no retry.
             self._group.abandon(cause_of(error))
         self._group.answers()
-        execute = partial(self._run, number, own)
+        execute = partial(self._run, number, own, StepEncoder(self._backend.page_size))
         weakref.finalize(execute, self._dropped.append, number)
         return execute
 
-    def _run(self, number: int, own: RankExecutor, batch: ForwardBatch) -> Tensor:
-        # A copy, because a view would be pickled with all that it is a view of.
-        rows = None if batch.embeddings is None else batch.embeddings.to("cpu", copy=True)
-        self._tell(messages.RunStep(number, replace(batch, embeddings=rows)))
+    def _run(
+        self, number: int, own: RankExecutor, encode: StepEncoder, batch: ForwardBatch
+    ) -> Tensor:
+        self._tell(messages.RunStep(number, encode(batch)))
         try:
-            logits = own(batch)
+            return own(batch)
         except RanksDiverged as error:
             self._group.abandon(str(error))
         except Exception:
-            self._group.answers()
+            self._group.answers()  # Or a follower could take our next step for a sign of success.
             raise
-        self._group.answers()
-        return logits
 
     def _tell(self, command: messages.Command) -> None:
         while self._dropped:

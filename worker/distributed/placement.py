@@ -62,6 +62,8 @@ def join(ranks: Ranks, device: torch.device, folder: Path) -> None:
             timeout=_TIMEOUT,
             device_id=device if on_gpu else None,  # NCCL then connects, and takes its memory, now.
         )
+    if on_gpu:  # It sets up each kind of exchange at first use, and no warm-up step has this one.
+        ranks.broadcast(torch.zeros(1, dtype=torch.int64, device=device))
 
 
 @contextmanager
