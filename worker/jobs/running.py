@@ -291,6 +291,9 @@ class GenerationController:
     def mask(self) -> bytes | None:
         return self._matcher.mask() if self._matcher else None
 
+    def masks_along(self, draft: list[int]) -> list[bytes | None]:
+        return self._matcher.masks_along(draft) if self._matcher else [None] * len(draft)
+
     def banned(self) -> Collection[int]:
         return self._choice.banned()
 

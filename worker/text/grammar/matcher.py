@@ -7,6 +7,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Collection, Iterable
 from concurrent.futures import Future
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from tailrace.worker.text.grammar.validation import explain
@@ -49,6 +50,14 @@ class GrammarMatcher:
     def mask(self) -> bytes:
         mask = self._matcher.compute_bitmask()
         return bytes(len(mask)) if self._matcher.is_error() else mask
+
+    def masks_along(self, draft: Iterable[int]) -> list[bytes | None]:
+        """The mask after each token, up to the first that is not allowed. Changes nothing.
+
+        It works on a copy, since llguidance cannot roll back through every grammar.
+        """
+        ahead = GrammarMatcher(self._matcher.deep_copy())
+        return [ahead.mask() for _ in takewhile(ahead._matcher.consume_token, draft)]
 
     def consume(self, tokens: Iterable[int]) -> None:
         self._run = None
