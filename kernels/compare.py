@@ -61,8 +61,13 @@ class RandomOperands:
 
     def activations(self, tokens: int, width: int) -> Tensor:
         """Looked up as embeddings, which gives them the dtype that the back end picks."""
-        table = self.backend.vocabulary(self.constant(tokens, width).to(self.backend.dtype))
-        return table.embed(torch.arange(tokens, device=self.backend.device))
+        return self._embedded(self.constant(tokens, width))
+
+    def coarse(self, tokens: int, width: int) -> Tensor:
+        """`activations` that FP8 holds exactly, with a power of two as each row's scale."""
+        values = self.random(tokens, width).clamp(-3.5, 3.5).to(torch.float8_e4m3fn).float()
+        values[:, 0] = 3.5
+        return self._embedded(values.to(self.backend.device))
 
     def cache(self, shape: State) -> Cache:
         cache = self.backend.allocate(shape, 3)
@@ -84,6 +89,10 @@ class RandomOperands:
     def rope_table(self, width: int) -> Tensor:
         angles = self.constant(2 * self.backend.page_size, width // 2, scale=2.0)
         return torch.cat([angles.cos(), angles.sin()], dim=1)
+
+    def _embedded(self, rows: Tensor) -> Tensor:
+        table = self.backend.vocabulary(rows.to(self.backend.dtype))
+        return table.embed(torch.arange(len(rows), device=self.backend.device))
 
 
 def _tokens(spans: Sequence[SequenceMetadata]) -> int:
@@ -108,8 +117,8 @@ def _packed_products(given: RandomOperands) -> Iterator[Tensor]:
             quantize_matrix(given.random(32, _WIDTH, scale=0.125), scheme).to(backend.device)
             for _ in range(2)
         )
-        yield backend.gated_linear(gate, up)(given.activations(1, _WIDTH))
-        yield backend.linear(up)(given.activations(19, _WIDTH))
+        yield backend.gated_linear(gate, up)(given.coarse(1, _WIDTH))
+        yield backend.linear(up)(given.coarse(19, _WIDTH))
 
 
 def _norms(given: RandomOperands) -> Iterator[Tensor]:
