@@ -13,6 +13,7 @@ from tailrace.kernels.reference.backend import ReferenceBackend
 log = structlog.get_logger()
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+_PAGE_DTYPES = {"auto": None, "int8": torch.int8, "fp8": torch.float8_e4m3fn}
 _TUNED = {"cpu": "native", "cuda": "flashinfer"}
 
 
@@ -35,9 +36,9 @@ def select_backend(
         raise BackendError(
             f"Unknown kernels {kernels!r}; use auto, reference, native or flashinfer"
         )
-    if kv_cache_dtype not in ("auto", "int8"):
-        raise BackendError(f"Unknown KV cache dtype {kv_cache_dtype!r}; use auto or int8")
-    int8_cache = kv_cache_dtype == "int8"
+    if kv_cache_dtype not in _PAGE_DTYPES:
+        raise BackendError(f"Unknown KV cache dtype {kv_cache_dtype!r}; use auto, int8 or fp8")
+    page_dtype = _PAGE_DTYPES[kv_cache_dtype]
     if threads is not None and threads < 1:
         raise BackendError(f"Cannot run on {threads} threads; give --threads 1 or more")
     place = _device("cpu" if (device, kernels) == ("auto", "native") else device)
@@ -45,32 +46,35 @@ def select_backend(
     threads = threads or usable_cores()
     torch.set_num_threads(threads)
     if kernels == "reference":
-        return ReferenceBackend(place, precision, int8_cache=int8_cache)
+        return ReferenceBackend(place, precision, page_dtype)
     tuned = _TUNED[place.type]
     if kernels not in ("auto", tuned):
         raise BackendError(
             f"The {kernels} kernels do not run on {place}; change --device, or use --kernels auto"
         )
-    if int8_cache and tuned != "native":
-        raise BackendError(
-            f"The {tuned} kernels have no 8-bit KV cache; leave out --kv-cache-dtype"
-        )
+    if page_dtype == torch.int8 and tuned != "native":
+        raise BackendError(f"The {tuned} kernels have no int8 KV cache; use --kv-cache-dtype fp8")
     try:
         if tuned == "native":
-            return _native(precision, threads, int8_cache)
+            return _native(precision, threads, page_dtype)
         return _flashinfer(place, precision, shapes)
     except BackendError as error:
         if kernels != "auto":
             raise
         log.warning("Using the torch reference kernels, which are slower", reason=str(error))
-        return ReferenceBackend(place, precision, int8_cache=int8_cache)
+        return ReferenceBackend(place, precision, page_dtype)
 
 
-def _native(dtype: torch.dtype, threads: int, int8_cache: bool) -> Backend:
+def _native(dtype: torch.dtype, threads: int, page_dtype: torch.dtype | None) -> Backend:
+    if page_dtype == torch.float8_e4m3fn:
+        raise BackendError(
+            "The native kernels have no fp8 KV cache; use --kv-cache-dtype int8, which is as small "
+            "and more exact"
+        )
     try:
         from tailrace.kernels.cpu.backend import CpuBackend
 
-        backend = CpuBackend(dtype, threads, int8_cache=int8_cache)
+        backend = CpuBackend(dtype, threads, int8_cache=page_dtype == torch.int8)
     except ImportError as error:
         raise BackendError(
             f"The native kernels are not built ({error}), most likely because there was "

@@ -28,12 +28,12 @@ class WorkerSettings:
     device: str = "auto"  # auto, cpu, cuda or cuda:N
     tensor_parallel_size: int = 1  # Processes, each with a share of the model.
     dtype: str = "auto"  # auto, bfloat16, float16 or float32
-    quantize: Literal["int8", "int4"] | None = None
+    quantize: Literal["fp8", "int8", "int4"] | None = None
     kernels: str = "auto"  # auto, reference, native or flashinfer
     threads: int | None = None
     max_model_len: int | None = None
     kv_cache_size: int | None = None  # Bytes.
-    kv_cache_dtype: str = "auto"  # auto or int8
+    kv_cache_dtype: str = "auto"  # auto, int8 or fp8
     expert_cache: int | None = None  # Bytes.
     max_sequences: int | None = None  # Choices that run at once.
     max_step_tokens: int | None = None

@@ -30,6 +30,7 @@ from tailrace.kernels.interface.backend import (
     Activation,
     Agree,
     AttentionMetadata,
+    AttentionWeights,
     Cache,
     EmbeddingTable,
     Executor,
@@ -39,13 +40,16 @@ from tailrace.kernels.interface.backend import (
     ForwardBatch,
     Linear,
     ModelInputs,
+    PagedKV,
     Router,
     Routing,
+    SelfAttention,
     SequenceMetadata,
     State,
 )
 from tailrace.kernels.interface.packed import Matrix
 from tailrace.kernels.interface.sampling import Draw, SamplerLimits, TokenSampler
+from tailrace.kernels.reference.attention import SeparateAttention
 from tailrace.kernels.reference.backend import ReferenceBackend
 from tailrace.kernels.reference.sampling import HostSampler
 
@@ -77,7 +81,7 @@ class CpuBackend:
             )
         self.device = torch.device("cpu")
         self.dtype = dtype
-        self._page_dtype = torch.int8 if int8_cache else dtype
+        self.page_dtype = torch.int8 if int8_cache else dtype
         self._runner = KernelRunner(self.isa, threads, dtype)
         self._memory = WeightMemory()
 
@@ -89,6 +93,9 @@ class CpuBackend:
 
     def vocabulary(self, weight: Matrix) -> EmbeddingTable:
         return CpuEmbedding(self._runner, self._memory, [weight])
+
+    def attention(self, shape: PagedKV, weights: AttentionWeights) -> SelfAttention:
+        return SeparateAttention(self, weights)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self._map(Op.RMS_NORM, [x], [constant("weight", weight, x.shape[-1])], eps)
@@ -192,11 +199,11 @@ class CpuBackend:
             self._runner.recording.calls.append(CollectiveCall(function, operands))
 
     def page_bytes(self, shape: State) -> int:
-        size, dtype = page_format(shape, self._page_dtype)
+        size, dtype = page_format(shape, self.page_dtype)
         return math.prod(size) * dtype.itemsize
 
     def allocate(self, shape: State, pages: int) -> Cache:
-        size, dtype = page_format(shape, self._page_dtype)
+        size, dtype = page_format(shape, self.page_dtype)
         # With huge pages, the first token would cost two megabytes in every layer.
         memory = reserve(pages * self.page_bytes(shape), huge_pages=False)
         return Cache(shape, memory.view(dtype).view(pages, *size))

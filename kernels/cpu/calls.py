@@ -165,7 +165,8 @@ def encode_packing(packing: Packing | None) -> int:
         SCALE_FORMATS.index(packing.scale_dtype),
         packing.has_zeros,
         packing.has_row_scales,
-        packing in PACKINGS.values(),  # Integer products are written for these alone.
+        # Integer products are written for these alone.
+        packing in (PACKINGS["int8"], PACKINGS["int4"]),
     )
     return int.from_bytes(bytes(fields), "little")
 

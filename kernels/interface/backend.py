@@ -58,6 +58,7 @@ class Cache:
 
     shape: State
     data: Tensor
+    scales: Tensor | None = None  # Of pages in FP8.
 
 
 NOWHERE = -1
@@ -194,6 +195,10 @@ class Linear(Protocol):
 class EmbeddingTable(Protocol):
     """A `[tokens, hidden]` table. One copy serves as embedding and as output head if tied."""
 
+    @property
+    def precision(self) -> torch.dtype:
+        """The dtype that logits are computed in, which holds them exactly."""
+
     def embed(self, tokens: Tensor, embeddings: Tensor | None = None) -> Tensor:
         """Token `-1 - i` takes row `i` of `embeddings`."""
 
@@ -255,6 +260,31 @@ class ModelInputs:
     embeddings: Tensor | None = None
 
 
+class HeadNorms(NamedTuple):
+    """The RMS norms of each head of the queries and of the keys. Weights are `[head_dim]`."""
+
+    q: Tensor
+    k: Tensor
+    eps: float
+
+
+class AttentionWeights(NamedTuple):
+    """What a layer's attention needs beside its projections. See `Backend.rope` and `attend`."""
+
+    table: Tensor
+    axes: Tensor | None = None
+    norms: HeadNorms | None = None
+    sinks: Tensor | None = None
+
+
+class SelfAttention(Protocol):
+    """Head norms, RoPE and `AttentionMetadata.attend`, in that order. May overwrite `q` and `k`."""
+
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, inputs: ModelInputs, cache: Cache
+    ) -> Tensor: ...
+
+
 Forward = Callable[[ModelInputs, Sequence[Cache]], Tensor]
 """A model: returns float32 logits, one row for each of `ModelInputs.rows`."""
 
@@ -275,6 +305,7 @@ class Backend(Protocol):
     device: torch.device
     dtype: torch.dtype
     page_size: int
+    page_dtype: torch.dtype  # Of cached keys and values: `dtype`, int8 or float8_e4m3fn.
     unpacks: bool  # Whether it unpacks a packed matrix at every step, to multiply by it.
     runs_ahead: bool  # Whether a step's work goes on after its calls have returned.
 
@@ -285,6 +316,9 @@ class Backend(Protocol):
         """`silu(x @ gate.T) * (x @ up.T)`. Both are packed alike, or neither is."""
 
     def vocabulary(self, weight: Matrix) -> EmbeddingTable: ...
+
+    def attention(self, shape: PagedKV, weights: AttentionWeights) -> SelfAttention:
+        """For caches of that shape."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Normalise the last axis of `[tokens, width]` or of a `[tokens, heads, head_dim]` view.

@@ -1,6 +1,7 @@
 """Attention, convolution and DeltaNet in torch, and the layout of KV pages."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -8,24 +9,71 @@ from torch.nn import functional
 
 from tailrace.kernels.interface.backend import (
     NOWHERE,
+    AttentionWeights,
+    Backend,
     Cache,
     Convolution,
     Decay,
+    ModelInputs,
     PagedKV,
     SequenceMetadata,
 )
 
+FP8 = torch.float8_e4m3fn
+FP8_LARGEST = 448.0
+SMALLEST_TOP = 1e-20  # Spares a head of zeros a division by zero.
 _HEAD_MULTIPLE = 16
 _LARGEST = 127
-_SMALLEST_TOP = 1e-20  # Spares a head of zeros a division by zero.
 _SCALE_BYTES = torch.float32.itemsize
 _CHUNK = 64
 
 
-def page_layout(shape: PagedKV, page_size: int, dtype: torch.dtype) -> tuple[int, ...]:
-    """Keys, then values. In 8 bits each head is padded, and followed by its float32 scale."""
+def allocate_pages(
+    shape: PagedKV, pages: int, page_size: int, dtype: torch.dtype, device: torch.device
+) -> Cache:
+    """`[pages, 2, page_size, kv_heads, width]`: keys, then values.
+
+    In 8 bits each head has a float32 scale. In int8 that follows the head, which is padded. In FP8
+    the scales lie apart, which keeps the heads aligned for a GPU.
+    """
+    heads = pages, 2, page_size, shape.kv_heads
     width = _padded(shape.head_dim) + _SCALE_BYTES if dtype == torch.int8 else shape.head_dim
-    return 2, page_size, shape.kv_heads, width
+    scales = torch.empty(heads, dtype=torch.float32, device=device) if dtype == FP8 else None
+    return Cache(shape, torch.empty(*heads, width, dtype=dtype, device=device), scales)
+
+
+def append(k: Tensor, v: Tensor, cache: Cache, slots: Tensor) -> None:
+    """Writes each token's key and value to its slot, which is `page * page_size + offset`."""
+    place = _place(cache, slots)
+    stored = torch.stack(to_bytes(k, v) if cache.data.dtype == torch.int8 else (k, v), dim=1)
+    if cache.scales is not None:
+        stored, cache.scales[place] = _to_fp8(stored)
+    cache.data[place] = stored
+
+
+def cached(cache: Cache, slots: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
+    """The keys and values in these slots, in the dtype and head size of `like`."""
+    place = _place(cache, slots)
+    stored = cache.data[place]
+    if cache.scales is not None:
+        stored = (stored.float() * cache.scales[place][..., None]).to(like.dtype)
+    keys, values = stored.unbind(1)
+    return from_bytes(keys, values, like) if stored.dtype == torch.int8 else (keys, values)
+
+
+def _place(cache: Cache, slots: Tensor) -> tuple[Tensor, slice, Tensor]:
+    page_size = cache.data.shape[2]
+    return slots // page_size, slice(None), slots % page_size
+
+
+def _to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Each head's largest element takes the largest code, so nothing overflows.
+
+    A head that is not finite is marked by its scale: FlashInfer reads the code of NaN as 480.
+    """
+    wide = x.float()
+    scales = wide.abs().amax(-1).clamp(min=SMALLEST_TOP) / FP8_LARGEST
+    return (wide / scales[..., None]).nan_to_num(0).to(FP8), scales
 
 
 def to_bytes(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -48,7 +96,7 @@ def _padded(head_dim: int) -> int:
 
 
 def _round(x: Tensor) -> Tensor:
-    scale = x.abs().amax(-1, keepdim=True).clamp(min=_SMALLEST_TOP) / _LARGEST
+    scale = x.abs().amax(-1, keepdim=True).clamp(min=SMALLEST_TOP) / _LARGEST
     codes = (x / scale).nan_to_num(0).round().to(torch.int8)
     return torch.cat([codes, scale.view(torch.int8)], dim=-1)
 
@@ -70,6 +118,33 @@ def _rotate(x: Tensor) -> Tensor:
     return (x.reshape(-1, size) @ matrix).view(x.shape)
 
 
+@dataclass(frozen=True)
+class SeparateAttention:
+    """The `SelfAttention` that calls a back end's operations one by one."""
+
+    backend: Backend
+    weights: AttentionWeights
+
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, inputs: ModelInputs, cache: Cache
+    ) -> Tensor:
+        q, k = self.rotate(q, k, positions_for(self.weights, inputs))
+        return inputs.plan.attend(q, k, v, cache, self.weights.sinks)
+
+    def rotate(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The queries and keys after their norms and RoPE."""
+        table, axes, norms, _ = self.weights
+        if norms is not None:
+            q = self.backend.rms_norm(q, norms.q, norms.eps)
+            k = self.backend.rms_norm(k, norms.k, norms.eps)
+        self.backend.rope(q, k, positions, table, axes)
+        return q, k
+
+
+def positions_for(weights: AttentionWeights, inputs: ModelInputs) -> Tensor:
+    return inputs.positions if weights.axes is None else inputs.places
+
+
 class ReferenceMetadata:
     """The reference's `AttentionMetadata`."""
 
@@ -79,7 +154,7 @@ class ReferenceMetadata:
         self._spans = spans
         self._page_size = page_size
         self._device = device
-        self._histories: dict[PagedKV, list[tuple[Tensor, Tensor, Tensor]]] = {}
+        self._histories: dict[PagedKV, list[tuple[Tensor, Tensor]]] = {}
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, cache: Cache, sinks: Tensor | None = None
@@ -88,19 +163,13 @@ class ReferenceMetadata:
         assert isinstance(shape, PagedKV)
         if shape not in self._histories:
             self._histories[shape] = [self._history(span, shape) for span in self._spans]
-        if in_bytes := cache.data.dtype == torch.int8:
-            k, v = to_bytes(k, v)
-        parts = list(zip(self._split(q, k, v), self._histories[shape], strict=True))
-        keys, values = cache.data.unbind(1)
+        parts = list(zip(self._split(q), self._histories[shape], strict=True))
         # All spans append first, because one may read a page that another fills in the same step.
-        for (span, (_, new_keys, new_values)), (pages, slots, _) in parts:
-            place = pages[-span.length :], slots[-span.length :]
-            keys[place], values[place] = new_keys, new_values
-        outputs = []
-        for (_, (queries, _, _)), (pages, slots, visible) in parts:
-            past = keys[pages, slots], values[pages, slots]
-            past = from_bytes(*past, like=q) if in_bytes else past
-            outputs.append(_attend(queries, *past, visible, shape.scale, sinks))
+        append(k, v, cache, torch.cat([slots[-span.length :] for (span, _), (slots, _) in parts]))
+        outputs = [
+            _attend(queries, *cached(cache, slots, like=q), visible, shape.scale, sinks)
+            for (_, (queries,)), (slots, visible) in parts
+        ]
         return torch.cat(outputs)
 
     def convolve(self, x: Tensor, convolution: Convolution, cache: Cache) -> Tensor:
@@ -136,13 +205,14 @@ class ReferenceMetadata:
             yield span, [x[first : first + span.length] for x in columns]
             first += span.length
 
-    def _history(self, span: SequenceMetadata, shape: PagedKV) -> tuple[Tensor, Tensor, Tensor]:
-        """The page and slot of each position in reach, and which of them each new token sees."""
+    def _history(self, span: SequenceMetadata, shape: PagedKV) -> tuple[Tensor, Tensor]:
+        """The slot of each position in reach, and which of them each new token sees."""
         end = span.start + span.length
         position = torch.arange(span.first_visible(shape), end, device=self._device)
         pages = torch.tensor(span.table(shape), device=self._device)[position // self._page_size]
         age = position[-span.length :, None] - position
-        return pages, position % self._page_size, (age >= 0) & (age < (shape.window or end))
+        slots = pages * self._page_size + position % self._page_size
+        return slots, (age >= 0) & (age < (shape.window or end))
 
 
 def _attend(

@@ -13,6 +13,7 @@ from tailrace.kernels.interface.backend import (
     Activation,
     Agree,
     AttentionMetadata,
+    AttentionWeights,
     Cache,
     EmbeddingTable,
     Executor,
@@ -22,16 +23,22 @@ from tailrace.kernels.interface.backend import (
     ForwardBatch,
     Linear,
     ModelInputs,
+    PagedKV,
     Recurrent,
     Router,
     Routing,
+    SelfAttention,
     SequenceMetadata,
     State,
 )
 from tailrace.kernels.interface.packed import Matrix, concatenate
 from tailrace.kernels.interface.sampling import Draw, SamplerLimits, TokenSampler
 from tailrace.kernels.reference import sampling
-from tailrace.kernels.reference.attention import ReferenceMetadata, page_layout
+from tailrace.kernels.reference.attention import (
+    ReferenceMetadata,
+    SeparateAttention,
+    allocate_pages,
+)
 from tailrace.kernels.reference.linear import ReferenceEmbedding, ReferenceExpertBank, project
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -47,14 +54,14 @@ class ReferenceBackend:
     name = "reference"
     page_size = 16
     unpacks = True
+    runs_ahead = False
 
     def __init__(
-        self, device: torch.device, dtype: torch.dtype, *, int8_cache: bool = False
+        self, device: torch.device, dtype: torch.dtype, page_dtype: torch.dtype | None = None
     ) -> None:
         self.device = device
         self.dtype = dtype
-        self.runs_ahead = False
-        self._page_dtype = torch.int8 if int8_cache else dtype
+        self.page_dtype = page_dtype or dtype
 
     def linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
         return lambda x: project(x, weight, bias)
@@ -70,6 +77,9 @@ class ReferenceBackend:
 
     def vocabulary(self, weight: Matrix) -> EmbeddingTable:
         return ReferenceEmbedding(weight, self.dtype)
+
+    def attention(self, shape: PagedKV, weights: AttentionWeights) -> SelfAttention:
+        return SeparateAttention(self, weights)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         wide = x.float()
@@ -145,15 +155,14 @@ class ReferenceBackend:
     def page_bytes(self, shape: State) -> int:
         if isinstance(shape, Recurrent):
             return math.prod(shape.size) * torch.float32.itemsize
-        size = page_layout(shape, self.page_size, self._page_dtype)
-        return math.prod(size) * self._page_dtype.itemsize
+        page = allocate_pages(shape, 1, self.page_size, self.page_dtype, torch.device("meta"))
+        return page.data.nbytes + (0 if page.scales is None else page.scales.nbytes)
 
     def allocate(self, shape: State, pages: int) -> Cache:
         if isinstance(shape, Recurrent):
             slots = torch.empty(pages, *shape.size, dtype=torch.float32, device=self.device)
             return Cache(shape, slots)
-        size = (pages, *page_layout(shape, self.page_size, self._page_dtype))
-        return Cache(shape, torch.empty(size, dtype=self._page_dtype, device=self.device))
+        return allocate_pages(shape, pages, self.page_size, self.page_dtype, self.device)
 
     def plan(self, spans: Sequence[SequenceMetadata], caches: Sequence[Cache]) -> AttentionMetadata:
         return ReferenceMetadata(spans, self.page_size, self.device)

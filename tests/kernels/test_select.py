@@ -143,12 +143,23 @@ def test_cuda_without_a_card_names_the_way_out(monkeypatch):
 
 
 @pytest.mark.parametrize("kernels", ["auto", "reference"])
-def test_an_int8_cache_has_smaller_pages(kernels):
+@pytest.mark.parametrize("eight_bits", ["int8", "fp8"])
+def test_an_8_bit_cache_has_smaller_pages(kernels, eight_bits):
     shape = PagedKV(4, 2, 80, 0.1)
-    small, full = (select(kernels=kernels, kv_cache_dtype=name) for name in ("int8", "auto"))
+    small, full = (select(kernels=kernels, kv_cache_dtype=name) for name in (eight_bits, "auto"))
     assert small.page_bytes(shape) < 0.55 * full.page_bytes(shape)
 
 
 def test_an_int8_cache_is_refused_on_flashinfer(two_cards):
-    with pytest.raises(BackendError, match="no 8-bit KV cache; leave out --kv-cache-dtype"):
+    with pytest.raises(BackendError, match="no int8 KV cache; use --kv-cache-dtype fp8"):
         select(device="cuda", kv_cache_dtype="int8")
+
+
+def test_an_fp8_cache_on_a_cpu_takes_the_reference_and_names_the_better_choice():
+    remedy = "no fp8 KV cache; use --kv-cache-dtype int8"
+    with capture_logs() as logs:
+        backend = select(kv_cache_dtype="fp8")
+    assert (backend.name, backend.page_dtype) == ("reference", torch.float8_e4m3fn)
+    assert remedy in logs[0]["reason"]
+    with pytest.raises(BackendError, match=remedy):
+        select(kernels="native", kv_cache_dtype="fp8")

@@ -15,7 +15,7 @@ from tests.kernels.cpu.support import (
 )
 from tests.kernels.native_backends import ARM, REFERENCE, arm_cases, every_isa, native
 
-IN_BYTES = ReferenceBackend(torch.device("cpu"), torch.float32, int8_cache=True)
+IN_BYTES = ReferenceBackend(torch.device("cpu"), torch.float32, torch.int8)
 
 
 def test_a_large_element_in_every_key_costs_little_precision():

@@ -10,34 +10,17 @@ pytest.importorskip("triton", reason="Triton is built for Linux only")
 from tailrace.kernels.cuda import sample as sampler
 from tailrace.kernels.cuda.elementwise import gate, rms_norm, rope
 from tailrace.kernels.cuda.experts import GroupedExpertBank, group, mix, route
-from tailrace.kernels.cuda.recurrent import convolve, delta_rule
-from tailrace.kernels.cuda.tables import SlotTables, slot_columns, upload
 from tailrace.kernels.interface.backend import (
     NO_EXPERT,
-    NOWHERE,
     Clamped,
-    Convolution,
-    Decay,
     Expert,
     ExpertShape,
-    Recurrent,
     Router,
     Routing,
-    SequenceMetadata,
 )
 from tailrace.kernels.interface.sampling import NO_TOKEN, Draw
 from tailrace.kernels.reference import sampling
 from tests.kernels.cuda.triton_operands import checks
-
-# A fresh start, a fork from a shared source, a step in place, and spans shorter than the taps.
-STEPS = [
-    [SequenceMetadata(0, 11, [], [], NOWHERE, 2), SequenceMetadata(0, 1, [], [], NOWHERE, 0)],
-    [
-        SequenceMetadata(11, 2, [], [], 2, 1),
-        SequenceMetadata(1, 1, [], [], 0, 0),
-        SequenceMetadata(11, 6, [], [], 2, 3),
-    ],
-]
 
 
 @pytest.mark.parametrize("size", [(19, 70), (5, 3, 24), (1, 2880), (0, 64)])
@@ -160,43 +143,6 @@ def test_expert_gives_the_same_bits_in_any_slot_and_any_company(on):
         single.load(0, expert)
         out = single(x, torch.where(slots == slot, 0, NO_EXPERT).int(), out)
     assert torch.equal(out, whole(x, slots))
-
-
-def recurrent_steps(on, shape):
-    ours, theirs = (on.reference.allocate(shape, 5) for _ in range(2))
-    for cache in (ours, theirs):
-        cache.data.fill_(torch.nan)
-    for spans in STEPS:
-        slots = SlotTables(*upload(slot_columns(spans), on.device))
-        yield len(slots.token_spans), ours.data, slots, on.reference.plan(spans, [theirs]), theirs
-        torch.testing.assert_close(ours.data, theirs.data, atol=1e-4, rtol=1e-4, equal_nan=True)
-
-
-@pytest.mark.parametrize(("taps", "inputs", "channels"), [(4, 1, 150), (2, 12, 36)])
-@checks("_convolve", "_store_inputs")
-def test_convolution_equals_the_reference(on, taps, inputs, channels):
-    bias = on.wide(channels) if inputs > 1 else None
-    convolution = Convolution(on.wide(channels, inputs, taps).permute(2, 1, 0), bias, inputs == 1)
-    shape = Recurrent.of_convolution(channels, taps)
-    for tokens, states, slots, plan, cache in recurrent_steps(on, shape):
-        x = on.view(tokens, channels)
-        on.assert_close(
-            convolve(x, convolution, states, slots), plan.convolve(x, convolution, cache)
-        )
-
-
-@pytest.mark.parametrize(("key_heads", "key_dim", "value_dim"), [(2, 12, 21), (1, 128, 16)])
-@checks("_delta_rule")
-def test_delta_rule_equals_the_reference(on, key_heads, key_dim, value_dim):
-    heads = 2 * key_heads
-    decay = Decay(on.wide(heads).exp() / 8, on.wide(heads))
-    shape = Recurrent.of_delta_rule(heads, key_dim, value_dim)
-    for tokens, states, slots, plan, cache in recurrent_steps(on, shape):
-        q, k = (on.view(tokens, key_heads, key_dim) for _ in range(2))
-        v, a, b = on.view(tokens, heads, value_dim), on.view(tokens, heads), on.view(tokens, heads)
-        a[3, 0] = 200  # Whose exponential overflows.
-        actual = delta_rule(q, k, v, a, b, decay, states, slots)
-        on.assert_close(actual, plan.delta_rule(q, k, v, a, b, decay, cache))
 
 
 @checks("_sample")

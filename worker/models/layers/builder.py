@@ -8,7 +8,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface.backend import Backend, EmbeddingTable, ExpertShape, Linear
+from tailrace.kernels.interface.backend import (
+    AttentionWeights,
+    Backend,
+    EmbeddingTable,
+    ExpertShape,
+    Linear,
+    PagedKV,
+    SelfAttention,
+)
 from tailrace.kernels.interface.ranks import ALONE, Ranks
 from tailrace.worker.models.config.model import ModelConfig
 from tailrace.worker.models.config.parallel import head_share
@@ -137,6 +145,11 @@ class Builder:
             return None
         joined, columns = torch.cat([read(part) for part in parts]), parts[0].columns
         return None if columns and columns.start else joined
+
+    def attention(self, shape: PagedKV, weights: AttentionWeights) -> SelfAttention:
+        """Of this rank's heads. `shape` has all of them."""
+        heads, kv_heads = (len(head_share(self.ranks, x)) for x in (shape.heads, shape.kv_heads))
+        return self.backend.attention(replace(shape, heads=heads, kv_heads=kv_heads), weights)
 
     def experts(self, name: str, shape: ExpertShape, count: int) -> RunExperts:
         """This rank's share of them. Their weights are read by `expert_loader.load`."""

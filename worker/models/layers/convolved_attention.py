@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tailrace.kernels.interface.backend import (
+    AttentionWeights,
     Cache,
     Convolution,
     Linear,
@@ -49,7 +50,7 @@ class ConvolvedAttention:
         own_q, own_k = (head_share(ranks, heads) for heads in (shape.heads, shape.kv_heads))
         self._backend = builder.backend
         self._heads, self._head_dim = [len(own_q), len(own_k)], width
-        self._table = builder.rope_table(rope)
+        self._attend = builder.attention(shape, AttentionWeights(builder.rope_table(rope)))
         # A key takes in the mean of all its queries, of which another rank may attend with some.
         group = shape.heads // shape.kv_heads
         lent = [x for x in range(own_k.start * group, own_k.stop * group) if x not in own_q]
@@ -82,8 +83,7 @@ class ConvolvedAttention:
         qk = backend.mix_heads(backend.rms_norm(qk, self._ones, _EPS), self._gains)
         q, k = qk.split_with_sizes(self._heads, dim=1)
         v = plan.convolve(self._v(x), self._delay, v_cache).view(-1, *k.shape[1:])
-        backend.rope(q, k, inputs.positions, self._table)
-        return self._output(plan.attend(q, k, v, pages))
+        return self._output(self._attend(q, k, v, inputs, pages))
 
 
 def _values(

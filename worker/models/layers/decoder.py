@@ -14,7 +14,14 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface.backend import Cache, ExpertShape, ModelInputs, Router
+from tailrace.kernels.interface.backend import (
+    AttentionWeights,
+    Cache,
+    ExpertShape,
+    HeadNorms,
+    ModelInputs,
+    Router,
+)
 from tailrace.worker.models.config.model import ModelConfig, invalid
 from tailrace.worker.models.config.parallel import head_share, inner_share
 from tailrace.worker.models.layers.builder import Builder, Projection
@@ -48,8 +55,6 @@ class Attention:
         hidden, shape = config.hidden_size, config.attention(index)
         name, qkv_bias = f"{layer}.self_attn", qkv_bias or bias
         self._backend = backend
-        self._table = builder.rope_table(config.rope)
-        self._axes = None if axes is None else torch.tensor(axes, device=backend.device)
         self._head_dim = width = shape.head_dim
         heads = shape.heads, shape.kv_heads, shape.kv_heads, *[shape.heads] * gated
         self._heads = [len(head_share(ranks, count)) for count in heads]
@@ -64,17 +69,19 @@ class Attention:
         self._output = builder.linear(
             Projection(f"{name}.o_proj", hidden, queries, bias=bias, columns=own)
         )
-        self._norms = [builder.norm(f"{name}.{part}_norm", width) for part in "qk" if head_norms]
-        self._sinks = builder.of_heads(f"{name}.sinks", shape.heads) if shape.sinks else None
+        norms = [builder.norm(f"{name}.{part}_norm", width).weight for part in "qk" if head_norms]
+        weights = AttentionWeights(
+            builder.rope_table(config.rope),
+            None if axes is None else torch.tensor(axes, device=backend.device),
+            HeadNorms(norms[0], norms[1], config.rms_norm_eps) if norms else None,
+            builder.of_heads(f"{name}.sinks", shape.heads) if shape.sinks else None,
+        )
+        self._attend = builder.attention(shape, weights)
 
     def __call__(self, x: Tensor, inputs: ModelInputs, caches: Sequence[Cache]) -> Tensor:
         heads = self._qkv(x).view(-1, sum(self._heads), self._head_dim)
         q, k, v, *gates = heads.split_with_sizes(self._heads, dim=1)
-        if self._norms:
-            q, k = self._norms[0](q), self._norms[1](k)
-        positions = inputs.positions if self._axes is None else inputs.places
-        self._backend.rope(q, k, positions, self._table, self._axes)
-        attended = inputs.plan.attend(q, k, v, caches[0], self._sinks)
+        attended = self._attend(q, k, v, inputs, caches[0])
         if gates:
             attended = self._backend.gate(attended, gates[0].flatten(1), "sigmoid")
         return self._output(attended)

@@ -191,8 +191,8 @@ class Flag:
 
 
 DTYPE = one_of("auto", "bfloat16", "float16", "float32")
-QUANTIZE = one_of("int8", "int4")
-KV_DTYPE = one_of("auto", "int8")
+QUANTIZE = one_of("fp8", "int8", "int4")
+KV_DTYPE = one_of("auto", "int8", "fp8")
 KERNELS = one_of("auto", "reference", "native", "flashinfer")
 LEVEL = one_of("debug", "info", "warning", "error")
 
@@ -221,7 +221,7 @@ FLAGS = (
         "Most tokens in a prompt and its answer. Unset, the model's, or what the KV cache holds.",
     ),
     Flag("kv-cache-size", SIZE, "Memory for the KV cache. Unset, it follows memory and context."),
-    Flag("kv-cache-dtype", KV_DTYPE, "The KV cache's number format; auto follows --dtype."),
+    Flag("kv-cache-dtype", KV_DTYPE, "auto follows --dtype; int8 is for CPUs, and fp8 for GPUs."),
     Flag("expert-cache", SIZE, "Memory for experts; others are read on demand. Unset, all stay."),
     Flag("max-sequences", COUNT, "Most choices that run at once. Unset, it follows the device."),
     Flag("max-step-tokens", COUNT, "Most tokens in an engine step. Unset, it follows the device."),
