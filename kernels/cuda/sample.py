@@ -12,9 +12,9 @@ from tailrace.kernels.interface.sampling import NO_TOKEN, Draw
 
 _BLOCK = 4096
 _NO_TOKEN = tl.constexpr(NO_TOKEN)
-_INF = tl.constexpr(float("inf"))
-_LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
-_COLDEST = tl.constexpr(torch.finfo(torch.float32).tiny)  # A card may take less for zero.
+INF = tl.constexpr(float("inf"))
+LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
+COLDEST = tl.constexpr(torch.finfo(torch.float32).tiny)  # A card may take less for zero.
 
 
 def sample(logits: Tensor, draws: Sequence[Draw]) -> list[int]:
@@ -36,20 +36,20 @@ def _sample(logits, settings, tokens, size, BLOCK: tl.constexpr):
     row = logits + tl.program_id(0).to(tl.int64) * size
     draw = settings + tl.program_id(0) * 6
     lane = tl.arange(0, BLOCK)
-    highest, holder = tl.full((BLOCK,), -_INF, tl.float32), lane
+    highest, holder = tl.full((BLOCK,), -INF, tl.float32), lane
     for base in range(0, size, BLOCK):
-        x = tl.load(row + base + lane, base + lane < size, -_INF)
-        x = tl.where(x == x, x, _INF)
+        x = tl.load(row + base + lane, base + lane < size, -INF)
+        x = tl.where(x == x, x, INF)
         holder = tl.where(x > highest, base + lane, holder)
         highest = tl.maximum(x, highest)
-    best, token = _first_highest(highest, holder, size)
+    best, token = first_highest(highest, holder, size)
     temperature = tl.load(draw + 2).to(tl.float32)
-    if tl.abs(best) == _INF:
+    if tl.abs(best) == INF:
         token = tl.full((), _NO_TOKEN, tl.int32)
-    elif temperature >= _COLDEST:
+    elif temperature >= COLDEST:
         scaling = (row, size, best, temperature)
         top_k, top_p = tl.load(draw + 3), tl.load(draw + 4)
-        cutoff = tl.full((), _LOWEST, tl.float32)
+        cutoff = tl.full((), LOWEST, tl.float32)
         if top_k > 0:
             cutoff = _lowest_kept(scaling, cutoff, top_k, False, BLOCK)
         if top_p < 1:
@@ -62,22 +62,22 @@ def _sample(logits, settings, tokens, size, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _scaled(scaling, token):
+def scaled(scaling, token):
     row, size, best, temperature = scaling
-    return tl.div_rn(tl.load(row + token, token < size, -_INF) - best, temperature)
+    return tl.div_rn(tl.load(row + token, token < size, -INF) - best, temperature)
 
 
 @triton.jit
-def _first_highest(values, tokens, size):
-    best = tl.max(values, 0)
-    return best, tl.min(tl.where(values == best, tokens, size), 0)
+def first_highest(values, tokens, size):
+    best = tl.max(values)
+    return best, tl.min(tl.where(values == best, tokens, size))
 
 
 @triton.jit
 def _mass(scaling, cutoff, BLOCK: tl.constexpr):
     mass = tl.zeros((BLOCK,), tl.float32)
     for base in range(0, scaling[1], BLOCK):
-        x = _scaled(scaling, base + tl.arange(0, BLOCK))
+        x = scaled(scaling, base + tl.arange(0, BLOCK))
         mass += tl.where(x >= cutoff, tl.exp(x), 0.0)
     return tl.sum(mass.to(tl.float64), 0)
 
@@ -90,12 +90,11 @@ def _lowest_kept(scaling, low, limit, BY_MASS: tl.constexpr, BLOCK: tl.constexpr
     """
     high = tl.zeros((), tl.float32)
     while low < high:
-        middle = low * 0.5 + high * 0.5
-        pivot = tl.where((low < middle) & (middle < high), middle, low)
+        pivot = between(low, high)
         weight = tl.zeros((BLOCK,), tl.float32)
-        above, below = tl.zeros((BLOCK,), tl.float32), tl.full((BLOCK,), -_INF, tl.float32)
+        above, below = tl.zeros((BLOCK,), tl.float32), tl.full((BLOCK,), -INF, tl.float32)
         for base in range(0, scaling[1], BLOCK):
-            x = _scaled(scaling, base + tl.arange(0, BLOCK))
+            x = scaled(scaling, base + tl.arange(0, BLOCK))
             if BY_MASS:
                 weight += tl.where(x > pivot, tl.exp(x), 0.0)
             else:
@@ -112,17 +111,29 @@ def _lowest_kept(scaling, low, limit, BY_MASS: tl.constexpr, BLOCK: tl.constexpr
 @triton.jit
 def _noisy_best(scaling, cutoff, key_low, key_high, BLOCK: tl.constexpr):
     low, high = key_low.to(tl.int64).to(tl.uint32), key_high.to(tl.int64).to(tl.uint32)
-    highest, holder = tl.full((BLOCK,), -_INF, tl.float32), tl.arange(0, BLOCK)
+    highest, holder = tl.full((BLOCK,), -INF, tl.float32), tl.arange(0, BLOCK)
     for base in range(0, scaling[1], BLOCK):
         token = base + tl.arange(0, BLOCK)
-        x = _scaled(scaling, token)
-        bits = _hash(_hash(token.to(tl.uint32) ^ low) ^ high)
-        uniform = ((bits >> 9).to(tl.float32) + 0.5) * 2.0**-23
-        score = tl.where(x >= cutoff, x - tl.log(-tl.log(uniform)), -_INF)
+        x = scaled(scaling, token)
+        score = tl.where(x >= cutoff, noisy(x, token, (low, high)), -INF)
         holder = tl.where(score > highest, token, holder)
         highest = tl.maximum(score, highest)
-    _, winner = _first_highest(highest, holder, scaling[1])
+    _, winner = first_highest(highest, holder, scaling[1])
     return winner
+
+
+@triton.jit
+def between(low, high):
+    """A pivot from `low` up to, but never at, `high`."""
+    middle = low * 0.5 + high * 0.5
+    return tl.where((low < middle) & (middle < high), middle, low)
+
+
+@triton.jit
+def noisy(x, token, key):
+    bits = _hash(_hash(token.to(tl.uint32) ^ key[0]) ^ key[1])
+    uniform = ((bits >> 9).to(tl.float32) + 0.5) * 2.0**-23
+    return x - tl.log(-tl.log(uniform))
 
 
 @triton.jit
