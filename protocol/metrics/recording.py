@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Sequence
 
-from tailrace.protocol.events import Accepted, Done, Event, Failed, Finish, Terminal, Tokens
+from tailrace.protocol.events import Accepted, Done, Event, Failed, Finish, Terminal, Text, Tokens
 from tailrace.protocol.metrics.totals import (
     BOUNDS,
     KINDS,
@@ -32,6 +32,8 @@ class JobUsage:
         """Count one record. Returns names and amounts, as commit.lua reads them."""
         entry, tokens = "", 0
         for event in events:
+            if type(event) is Text:
+                continue
             if type(event) is Tokens:
                 tokens += len(event.ids)
                 # As in `usage`, a prompt counts once, however many choices it has.
@@ -42,13 +44,15 @@ class JobUsage:
                 entry += f"malformed_calls {event.malformed} undeclared_calls {event.undeclared} "
             elif type(event) is Accepted:
                 self._job = event
-        if isinstance(last := events[-1], Terminal):
-            self.outcome = _outcome(last)
-        if not self.prompt_tokens and self._job and (tokens or type(last) is Done):
+            elif isinstance(event, Terminal):
+                self.outcome = _outcome(event)
+        if not self.prompt_tokens and self._job and (tokens or type(events[-1]) is Done):
             self.prompt_tokens = sum(map(len, self._job.prompts))
             entry += f"prompt_tokens {self.prompt_tokens} "
         if tokens:
-            entry += f"generated_tokens {tokens} {'' if self.generated_tokens else 'first 1 '}"
+            entry += "generated_tokens 1 " if tokens == 1 else f"generated_tokens {tokens} "
+            if not self.generated_tokens:
+                entry += "first 1 "
             self.generated_tokens += tokens
         return entry
 

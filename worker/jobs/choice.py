@@ -34,16 +34,17 @@ class ChoiceState:
         self.finished = False
         self._events = events
         self._stopping = stopping = job.stopping
+        self._min_tokens = stopping.min_tokens
         room = job.max_model_len - len(self.prompt)
         self.max_tokens = room if stopping.max_tokens is None else min(room, stopping.max_tokens)
 
-        self._stop_ids = frozenset(stopping.token_ids)
+        self.stop_ids = frozenset(stopping.token_ids)
         self._banned_ids: frozenset[int] = frozenset()
         if not stopping.ignore_eos:
-            self._stop_ids |= model.stop_ids
+            self.stop_ids |= model.stop_ids
         elif job.is_constrained:
             # No grammar goes on after an end token, so one comes only when nothing else can.
-            self._stop_ids |= model.stop_ids
+            self.stop_ids |= model.stop_ids
             self._banned_ids = model.stop_ids - set(stopping.token_ids)
 
         self.reader = OutputReader(
@@ -54,22 +55,18 @@ class ChoiceState:
             self.budget = ThinkingBudget(budget, self.max_tokens, self.reader, model.tokenizer)
 
     def banned(self) -> Collection[int]:
-        return self._stop_ids if len(self.tokens) < self._stopping.min_tokens else self._banned_ids
-
-    def is_stop(self, token: int) -> bool:
-        return token in self._stop_ids
+        return self.stop_ids if len(self.tokens) < self._min_tokens else self._banned_ids
 
     def push(self, token: int, scores: tuple[Scored, ...] = ()) -> None:
-        cached = 0 if self.tokens else self.cached_tokens
-        self._events.append(Tokens(self.index, (token,), scores, cached))
         self.tokens.append(token)
-        may_stop = len(self.tokens) >= self._stopping.min_tokens
-        self._events += self.reader.push(token, may_stop, last=self.is_stop(token))
-        if self.is_stop(token):
+        count, events, is_stop = len(self.tokens), self._events, token in self.stop_ids
+        events.append(Tokens(self.index, (token,), scores, 0 if count > 1 else self.cached_tokens))
+        events += self.reader.push(token, count >= self._min_tokens, last=is_stop)
+        if is_stop:
             self.finish("stop", token if token in self._stopping.token_ids else None)
-        elif self.reader.sink.stop_matched is not None:
+        elif self._stopping.strings and self.reader.sink.stop_matched is not None:
             self.finish("stop")
-        elif len(self.tokens) >= self.max_tokens:
+        elif count >= self.max_tokens:
             self.finish("length")
         elif self.budget:
             self.budget.update(self.tokens)

@@ -97,23 +97,27 @@ def _check(job: Accepted, model: ServedModel) -> None:
             raise _refusal(constraint.param if constraint else "tools", error) from error
 
 
+def build_matchers(
+    job: Accepted, model: ServedModel, tokens: Mapping[int, Sequence[int]]
+) -> dict[int, GrammarMatcher]:
+    """For each choice, a matcher that has consumed its `tokens`, if there is a grammar."""
+    matchers = {}
+    if (source := _grammar_source(job, model)) is not None:
+        for choice, consumed in tokens.items():
+            matchers[choice] = model.grammars.matcher(source)
+            matchers[choice].consume(consumed)
+    return matchers
+
+
 def start_matchers(
     job: Accepted, model: ServedModel, tokens: Mapping[int, Sequence[int]]
 ) -> Future[dict[int, GrammarMatcher]]:
-    """For each choice, a matcher that has consumed its `tokens`, if there is a grammar.
-
-    Each job has a thread of its own for this, so that a slow grammar holds up no other job.
-    """
+    """`build_matchers` on a thread of its own, so that a slow grammar holds up no other job."""
     matchers: Future[dict[int, GrammarMatcher]] = Future()
 
     def build() -> None:
         try:
-            built = {}
-            if (source := _grammar_source(job, model)) is not None:
-                for choice, consumed in tokens.items():
-                    built[choice] = model.grammars.matcher(source)
-                    built[choice].consume(consumed)
-            matchers.set_result(built)
+            matchers.set_result(build_matchers(job, model, tokens))
         except BaseException as error:  # A panic in a Rust library is no `Exception`.
             matchers.set_exception(error)
 

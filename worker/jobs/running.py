@@ -47,7 +47,8 @@ log = structlog.get_logger()
 class RunningJob:
     """A job that this worker has claimed: it gives the engine sequences, and logs their events.
 
-    A new job and one that is taken over start alike, by replaying whatever the log holds.
+    A new job and one that is taken over start alike, by replaying whatever the log holds. Any
+    thread may make one; its methods are for the engine's.
     """
 
     def __init__(
@@ -115,20 +116,22 @@ class RunningJob:
 
     def record(self) -> None:
         """Add what has happened since the last call to the claim, as one record."""
+        claim, events = self.claim, self._events
         if self._failure:
-            self._events.append(self._failure)
-        elif self._events and all(choice.finished for choice in self._choices):
-            self._events.append(self._usage())
-        elif len(self.claim.log) > _LARGEST_LOG:
-            self._events.append(_TOO_LARGE)
-        if self._events:
-            self._log_malformed()
-            self._time_tokens()
+            events.append(self._failure)
+        elif events and type(events[-1]) is Finish and all(c.finished for c in self._choices):
+            events.append(self._usage())
+        elif len(claim.log) > _LARGEST_LOG:
+            events.append(_TOO_LARGE)
+        if events and not claim.complete:
+            before = claim.usage.generated_tokens
             try:
-                self.claim.add(self._events)
+                claim.add(events)
             except Exception as error:
-                self.claim.add([self._failure_from(error)])
-            self._events.clear()
+                claim.add([self._failure_from(error)])
+            if tokens := claim.usage.generated_tokens - before:
+                self._time_tokens(tokens)
+        events.clear()
 
     def summary(self) -> dict[str, object]:
         """For the log. The tokens are the whole job's, and the seconds are this worker's."""
@@ -161,6 +164,17 @@ class RunningJob:
         own, *top = (Candidate(i, piece(i), p, rank) for i, p, rank in [score.chosen, *score.top])
         return Scored(own, tuple(top))
 
+    def choice_finished(self, choice: ChoiceState) -> None:
+        sink = choice.reader.sink
+        if sink.malformed or sink.undeclared:
+            log.warning(
+                "the model wrote malformed markup or called an undeclared tool",
+                **self.claim.log_fields,
+                choice=choice.index,
+                malformed=sink.malformed,
+                undeclared=sink.undeclared,
+            )
+
     def fail(self, error: BaseException) -> None:
         self._failure = self._failure_from(error)
 
@@ -182,24 +196,14 @@ class RunningJob:
                 scoring = ScoringController(self, index, len(prompt))
                 self._add(scoring, index, self.job.reporting.prompt_logprobs)
 
-    def _time_tokens(self) -> None:
+    def _time_tokens(self, tokens: int) -> None:
         """Tokens that one step gives a choice, as with drafts, share that step's time."""
-        if choices := [event.choice for event in self._events if type(event) is Tokens]:
-            before, self._last_token = self._last_token, time.monotonic()
-            if before is not None:
-                gap = (self._last_token - before) * len(set(choices)) / len(choices)
-                self._latency.observe("batch" if self.claim.batch else "online", gap, len(choices))
-
-    def _log_malformed(self) -> None:
-        for event in self._events:
-            if isinstance(event, Finish) and (event.malformed or event.undeclared):
-                log.warning(
-                    "the model wrote malformed markup or called an undeclared tool",
-                    **self.claim.log_fields,
-                    choice=event.choice,
-                    malformed=event.malformed,
-                    undeclared=event.undeclared,
-                )
+        before, self._last_token = self._last_token, time.monotonic()
+        if before is not None:
+            gap = self._last_token - before
+            if tokens > 1:
+                gap *= len({e.choice for e in self._events if type(e) is Tokens}) / tokens
+            self._latency.observe("batch" if self.claim.batch else "online", gap, tokens)
 
     def _replay(self, logged: list[Event]) -> None:
         for event in logged:
@@ -298,12 +302,15 @@ class GenerationController:
         return self._choice.banned()
 
     def accept(self, token: int, score: Logprobs | None) -> bool:
-        if self._matcher and not self._choice.is_stop(token):
-            self._matcher.consume([token])
-        if self.sequence and not self._choice.tokens:
-            self._choice.cached_tokens = self.sequence.cached or 0
-        self._choice.push(token, (self._owner.describe(score),) if score else ())
-        return self._choice.finished
+        choice = self._choice
+        if self._matcher and token not in choice.stop_ids:
+            self._matcher.consume((token,))
+        if not choice.tokens and self.sequence:
+            choice.cached_tokens = self.sequence.cached or 0
+        choice.push(token, (self._owner.describe(score),) if score else ())
+        if choice.finished:
+            self._owner.choice_finished(choice)
+        return choice.finished
 
     def fail(self, error: Exception) -> None:
         # A broken matcher allows no token, which is all that the engine knows of it.

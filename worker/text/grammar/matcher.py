@@ -7,6 +7,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Collection, Iterable
 from concurrent.futures import Future
+from functools import lru_cache
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
 _CACHED_GRAMMARS = 64
 _CACHED_CHARACTERS = 2**21  # A compiled grammar's size goes with that of its source.
+_CACHED_SPELLINGS = 4096
+_LONGEST_CACHED_SPELLING = 256  # Bytes.
 
 
 class GrammarError(Exception):
@@ -130,6 +133,7 @@ class _MatcherVocabulary:
         # As many as the output head has. A padding id has no bytes, and is never allowed.
         self.tokens = [tokenizer.piece(id) for id in range(size)]
         self._tokenizer = tokenizer
+        self._recall = lru_cache(_CACHED_SPELLINGS)(self._spell)
         self.special_token_ids = [id for id in tokenizer.marker_ids if id < size]
 
         from llguidance import LLTokenizer, TokenizerWrapper
@@ -138,6 +142,11 @@ class _MatcherVocabulary:
         self.tokens.clear()  # llguidance has its own copy by now.
 
     def __call__(self, text: bytes) -> list[int]:
+        """llguidance asks at every forced token, and a grammar forces the same few texts."""
+        is_kept = len(text) <= _LONGEST_CACHED_SPELLING and not self.tokens
+        return self._recall(text) if is_kept else self._spell(text)
+
+    def _spell(self, text: bytes) -> list[int]:
         """Tokens that spell exactly this text: the tokenizer's own, wherever those do."""
         # SentencePiece puts a space before a text, but not after a line break within it.
         for lead in ("", "\n"):

@@ -34,6 +34,7 @@ class Cursor:
         self._read: list[str] = []
         self._ended = False
         self._cut_off = False
+        self._draining: tuple[Emit, frozenset[str]] | None = None  # Whereto, and markers' initials.
 
     def feed(self, text: str) -> None:
         self._text = self._text[self._at :] + text
@@ -51,6 +52,13 @@ class Cursor:
     def cut_short(self) -> bool:
         """All is read, and the model had more to say."""
         return self._cut_off and self.exhausted
+
+    def passes_to(self, emit: Emit) -> frozenset[str] | None:
+        """If it would hand a word straight to `emit`: the characters that the word must lack."""
+        is_at_rest = self._at == len(self._text) and not (self._read or self.at_line_start)
+        if is_at_rest and self._draining and self._draining[0] == emit:
+            return self._draining[1]
+        return None
 
     def drain(self) -> str:
         """What was read since the last call. A parser hands all of it on, so nothing is lost."""
@@ -137,7 +145,10 @@ class Cursor:
 
     def drain_until(self, markers: tuple[str, ...], emit: Emit) -> Steps[str]:
         """As `scan`, but emits by `drain`, so with all that was read earlier."""
-        return self.scan(markers, lambda _: emit(self.drain()))
+        self._draining = emit, frozenset(marker[0] for marker in markers if marker)
+        marker = yield from self.scan(markers, lambda _: emit(self.drain()))
+        self._draining = None
+        return marker
 
     def _is_start_of(self, literal: str) -> bool:
         left = len(self._text) - self._at

@@ -44,6 +44,10 @@ class OutputReader:
         self._dialect = dialect
         self._tokenizer = tokenizer
         self._job = job
+        self._choice = choice
+        self._words = tokenizer.words
+        # While nothing is held back anywhere, a word that lacks these characters is plain text.
+        self._initials: frozenset[str] | None = None
         alignment = None if job.reporting.logprobs is None else ByteAlignment()
         self._detokenizer = Detokenizer(
             tokenizer,
@@ -51,7 +55,7 @@ class OutputReader:
             skip_special_tokens=job.reporting.skip_special_tokens,
             alignment=alignment,
         )
-        stops = StopMatcher(
+        self._stops = stops = StopMatcher(
             job.stopping.strings,
             include=job.reporting.include_stop_string,
             specials=[tokenizer.added_tokens[id] for id in job.stop_specials],
@@ -70,6 +74,12 @@ class OutputReader:
 
         `last` says that the token ends the choice, as an end token does.
         """
+        if self._initials is not None and not last:
+            # Most tokens. The stages count characters only to agree with each other, so all
+            # of them can be passed by.
+            word = self._words[token_id]
+            if word and self._initials.isdisjoint(word):
+                return [Text(self._choice, word)]
         self.sink.may_stop = may_stop
         left_out = last and not self._job.reporting.include_stop_string
         if self._is_hidden_stop(token_id, last, left_out):
@@ -79,6 +89,7 @@ class OutputReader:
             self._read(self._spell(token_id) if self._turn else self._detokenizer.push(token_id))
             self.reasoning_tokens += was_reasoning or self.sink.in_reasoning
             self._reasonings_ended += was_reasoning and not self.sink.in_reasoning
+        self._initials = self._initials_at_rest()
         return self.sink.drain()
 
     def close(self, cut_off: bool) -> list[Output]:
@@ -96,6 +107,12 @@ class OutputReader:
         if not may_call:
             text += self._dialect.answer_header
         return _continuation(self._tokenizer, text)
+
+    def _initials_at_rest(self) -> frozenset[str] | None:
+        markers = self._cursor.passes_to(self.sink.text) if self._turn else frozenset()
+        if markers is None or not self._detokenizer.is_at_rest or not self.sink.is_at_rest:
+            return None
+        return markers | self._stops.initials
 
     def _read(self, text: str) -> None:
         if self._turn is None:
@@ -191,6 +208,12 @@ class EventSink:
     def in_call(self) -> bool:
         return self.calls <= self._index
 
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether it is in the answer's text, and holds nothing back."""
+        is_busy = self.in_reasoning or self._after_call or self._space or self._hidden
+        return not is_busy and self._stops.is_at_rest
+
     def drain(self) -> list[Output]:
         events, self._events = self._events, []
         return events
@@ -206,7 +229,8 @@ class EventSink:
                 self._emit_text([span])
             elif words := span.text.rstrip():
                 self._emit_text([*self._space, TextSpan(span.start, words)])
-                self._space = [TextSpan(span.start + len(words), span.text[len(words) :])]
+                space = span.text[len(words) :]
+                self._space = [TextSpan(span.start + len(words), space)] if space else []
                 self._after_call = False
             else:
                 self._space.append(span)
@@ -307,6 +331,12 @@ class StopMatcher:
         self._in_shown = _StringSearch(strings)
         self._in_all = _StringSearch(x for x in strings if any(token in x for token in specials))
         self._held: deque[TextSpan] = deque()  # One character each.
+        self.initials = self._in_shown.initials
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether no string has matched, and none is under way."""
+        return self.matched is None and self._in_shown.passes("") and self._in_all.passes("")
 
     def push(self, span: TextSpan, may_stop: bool = True) -> list[TextSpan]:
         """Returns the text that is safe to release, and nothing once a string has matched.
@@ -355,7 +385,7 @@ class _StringSearch:
 
     def __init__(self, strings: Iterable[str]) -> None:
         self._strings = tuple(sorted(set(strings) - {""}))
-        self._initials = frozenset(string[0] for string in self._strings)
+        self.initials = frozenset(string[0] for string in self._strings)
         self._partial = ""  # The longest end of the text that may yet grow into one of them.
         self._offsets: deque[int] = deque()  # Of its characters.
 
@@ -366,7 +396,7 @@ class _StringSearch:
 
     def passes(self, text: str) -> bool:
         """Whether no string is under way, and none can begin in the text."""
-        return not self._partial and self._initials.isdisjoint(text)
+        return not self._partial and self.initials.isdisjoint(text)
 
     def add(self, offset: int, character: str, may_stop: bool) -> TextSpan | None:
         """Returns the longest string that the character completes."""

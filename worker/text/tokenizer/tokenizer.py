@@ -88,7 +88,7 @@ class PieceDecoder:
 
 
 class Tokenizer:
-    """Encodes text and decodes token ids. It never changes once built, so threads may share it."""
+    """Encodes text and decodes token ids. Its answers never change, so threads may share it."""
 
     def __init__(
         self,
@@ -101,6 +101,7 @@ class Tokenizer:
         self.named_tokens = named_tokens  # `bos_token` and the like.
         self.fingerprint = fingerprint
         self.drops_leading_space = decoder.drops_leading_space
+        self.words = _Words(self)
         self._decoder = decoder
 
         added = backend.get_added_tokens_decoder()
@@ -192,6 +193,21 @@ class Tokenizer:
         return b"" if token is None else self._decoder.to_bytes(token)
 
 
+class _Words(dict[int, str]):
+    """The text of each token that is a word: not special, whole characters, and no space last.
+
+    Any other token has none. A token is decoded when it is first looked up.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+
+    def __missing__(self, id: int) -> str:
+        text = self._tokenizer.piece(id).decode(errors="replace")
+        is_word = not (id in self._tokenizer.special_ids or "\ufffd" in text or text[-1:].isspace())
+        return self.setdefault(id, text if is_word else "")
+
+
 def _add_configured_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> dict[str, str]:
     """Adds what the configuration has and tokenizer.json lacks. Returns the named tokens."""
     known = {token.content for token in backend.get_added_tokens_decoder().values()}
@@ -257,6 +273,11 @@ class Detokenizer:
         self._drop_space = starts_text and tokenizer.drops_leading_space
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._alignment = alignment
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether a word would come out as it is, and nothing but `length` would change."""
+        return not (self._alignment or self._drop_space or self._decoder.getstate()[0])
 
     def push(self, id: int) -> str:
         piece = self._tokenizer.piece(id)

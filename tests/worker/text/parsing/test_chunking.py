@@ -1,5 +1,7 @@
 """Any text, split in any way, is read alike, and every character of it is accounted for."""
 
+from collections import defaultdict
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -7,7 +9,16 @@ from hypothesis import strategies as st
 from tailrace.worker.text.dialects.dialect import TurnState
 from tailrace.worker.text.dialects.table import DIALECTS
 from tailrace.worker.text.parsing.cursor import symbols_of
-from tests.worker.text.dialects.support import TOOLS, encode, job_for, read, tokenizer_for
+from tests.worker.text.dialects.support import (
+    KINDS,
+    TOOLS,
+    TURN,
+    encode,
+    job_for,
+    read,
+    start,
+    tokenizer_for,
+)
 from tests.worker.text.parsing.support import BITS, CALLS, REQUESTS, parse
 
 
@@ -51,6 +62,28 @@ def test_any_chunking_gives_the_same_result_and_loses_nothing(name, kind):
         assert parse(symbols, turn, chunks, cut_off) == (whole, seen)
         assert read(name, ids, kind, cut_off=cut_off, prompt=prompt, **request) == whole
         assert cut_off or not whole.open
+
+    check()
+
+
+@pytest.mark.parametrize("name", DIALECTS)
+def test_words_that_pass_the_parser_by_give_the_same_events(name, monkeypatch):
+    @settings(max_examples=20)
+    @given(
+        st.lists(outputs(DIALECTS[name]).map("".join), max_size=3).map("an é, or ".join),
+        st.sampled_from(KINDS),
+        st.sampled_from([*REQUESTS, {"parses": False}]),
+        st.sampled_from([(), ("r x", "null"), (f"or {TURN}",)]),
+    )
+    def check(output, kind, request, stop):
+        tokenizer = tokenizer_for(name, kind)
+        ids, quick = encode(tokenizer, output), start(name, kind, stop=stop, **request)
+        with monkeypatch.context() as patch:
+            patch.setattr(tokenizer, "words", defaultdict(str))
+            slow = start(name, kind, stop=stop, **request)
+        assert list(map(quick.push, ids)) == list(map(slow.push, ids))
+        assert quick.close(True) == slow.close(True)
+        assert quick.reasoning_tokens == slow.reasoning_tokens
 
     check()
 
