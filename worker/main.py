@@ -42,13 +42,18 @@ def _serve(settings: WorkerSettings, group: RankGroup) -> None:
     )
     worker = WorkerLoop(queue, engine, model, settings.stream_interval, settings.log_prompts)
     _drain_on_signals(worker, settings.grace_period)
-    sys.setswitchinterval(0.0005)  # Rendering a long chat must not keep the engine from the GIL.
-    gc.freeze()  # Or each full collection would walk torch's objects, and stall every stream.
+    tune_interpreter()
     with Heartbeat(worker, settings, group) as heartbeat, PreprocessPool(worker, model):
         group.leave = heartbeat.stop
         log.info("worker ready", worker=queue.id, model=settings.names[0])
         worker.run()
     log.info("worker stopped", worker=queue.id)
+
+
+def tune_interpreter() -> None:
+    """Call it once the model is loaded."""
+    sys.setswitchinterval(0.0005)  # Rendering a long chat must not keep the engine from the GIL.
+    gc.freeze()  # Or each full collection would walk torch's objects, and stall every stream.
 
 
 def _drain_on_signals(worker: WorkerLoop, grace_period: float) -> None:

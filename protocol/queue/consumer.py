@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import math
 import secrets
+import sys
 import threading
 import time
 from array import array
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ import redis
 import structlog
 from redis.client import PubSub
 
-from tailrace.protocol.events import Accepted, Event, Terminal, Tokens
+from tailrace.protocol.events import Accepted, Event, Tokens
 from tailrace.protocol.jobs import FORMAT, TEXT_FORMAT
 from tailrace.protocol.metrics.recording import JobUsage
 from tailrace.protocol.queue.cell import (
@@ -65,9 +66,10 @@ class Claim:
         self.complete = False  # The terminal event has been added.
         self.lost = False  # Cancelled, or given to another worker.
         self._checksum = 0
-        self._entries: list[tuple[int, str]] = []  # Where a record ends, and what it counts.
+        self._entries: list[str] = []  # What each record that Redis lacks counts.
+        self._ends: list[int] = []  # And where it ends.
         self._alone_until = len(log) + PROBATION if isolated else 0
-        self._first_output = math.inf  # Where the first added record that shows something ends.
+        self._first_output = sys.maxsize  # Where the first added record that shows anything ends.
 
     @property
     def must_run_alone(self) -> bool:
@@ -80,6 +82,11 @@ class Claim:
         return self.complete or self.committed < self._first_output
 
     @property
+    def is_over(self) -> bool:
+        """Redis holds the job's last record, or the job is no longer this worker's."""
+        return self.lost or (self.complete and self.committed == len(self.log))
+
+    @property
     def log_fields(self) -> dict[str, str]:
         """What names the job in a diagnostic line."""
         return {"request_id": self.job_id} | ({"batch": self.batch} if self.batch else {})
@@ -87,12 +94,13 @@ class Claim:
     @property
     def uncounted(self) -> str:
         """What the records that Redis lacks will add to the totals."""
-        return "".join([entry for _, entry in self._entries])
+        return "".join(self._entries)
 
     def confirm(self, length: int) -> None:
         """Redis holds this much of the log."""
         self.committed = length
-        self._entries = [each for each in self._entries if each[0] > length]
+        held = bisect_right(self._ends, length)
+        del self._entries[:held], self._ends[:held]
 
     def replay(self) -> list[Record]:
         """The records so far. Call it before adding to a log that has any."""
@@ -107,10 +115,11 @@ class Claim:
         """Add one record, for the next commit."""
         record, self._checksum = pack(events, self._checksum)
         self.log += record
-        self._entries.append((len(self.log), self.usage.add(events)))
-        self.complete = isinstance(events[-1], Terminal)
-        if len(self.log) < self._first_output and any(type(e) is not Tokens for e in events):
-            self._first_output = len(self.log)
+        self._entries.append(self.usage.add(events))
+        self._ends.append(end := len(self.log))
+        self.complete = self.usage.outcome != ""
+        if end < self._first_output and any(type(e) is not Tokens for e in events):
+            self._first_output = end
 
 
 class FreeCapacity(NamedTuple):
@@ -178,6 +187,14 @@ class _PipelinedScript:
         except redis.RedisError:
             self._hang_up()
 
+    def is_running(self) -> bool:
+        """Whether `receive` would have to wait. After a failure it would not."""
+        try:
+            return bool(self._connection) and not self._connection.can_read()
+        except redis.RedisError:
+            self._hang_up()
+            return False
+
     def receive(self) -> Any:
         """The reply, or `None` if the script may or may not have run."""
         with contextlib.suppress(redis.RedisError):
@@ -234,7 +251,7 @@ class Consumer:
         self._commit_script = _PipelinedScript(
             self._client.connection_pool, self._scripts.source("commit"), self._keys.prefix
         )
-        self._unsettled: Sequence[Claim] = ()
+        self._unsettled: dict[Claim, int] = {}  # How long each log was when it was sent.
         self._held: set[Claim] = set()
         self._away = False
         self._given_up = threading.Event()
@@ -313,14 +330,19 @@ class Consumer:
         """Like `commit`, but leaves the reply for `settle`. One thread calls both, in turn."""
         if claims:
             self._commit_script.send(self._additions(claims))
-            self._unsettled = claims
+            self._unsettled = {claim: len(claim.log) for claim in claims}
+
+    def is_committing(self) -> bool:
+        """Whether `settle` would have to wait for Redis's reply."""
+        return bool(self._unsettled) and self._commit_script.is_running()
 
     def settle(self) -> None:
         """Finish the commit that is under way, if any. One that got no reply is repeated."""
-        claims, self._unsettled = self._unsettled, ()
-        if claims:
-            lengths = self._commit_script.receive()
-            self.commit(claims if lengths is None else self._unwritten(claims, lengths))
+        sent, self._unsettled = self._unsettled, {}
+        if claims := list(sent):
+            if (lengths := self._commit_script.receive()) is not None:
+                claims = [c for c in self._unwritten(claims, lengths) if c.committed < sent[c]]
+            self.commit(claims)
 
     def release(self, claims: Iterable[Claim], *, for_good: bool = False) -> None:
         """Hand jobs over at once. Should Redis be away, they move when their leases end."""
@@ -383,9 +405,9 @@ class Consumer:
                 claim.confirm(length)
             else:
                 claim.lost = True
-            if claim.lost or (claim.complete and length == len(claim.log)):
+            if claim.is_over:
                 self._held.discard(claim)
-            elif length < len(claim.log):  # It has lost its end in a restart or a failover.
+            elif length < len(claim.log):  # As when it has lost its end in a restart or a failover.
                 unwritten.append(claim)
         return unwritten
 

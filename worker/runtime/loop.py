@@ -1,6 +1,7 @@
 """The worker's loop, and the watchdog and heartbeat that keep its leases while it makes progress.
 
-The loop claims, steps and commits. Redis works on each commit during the next step.
+The loop claims, steps and commits. Redis works on each commit during the next step, and another
+thread makes the claims and replays their logs. While a GPU has work, the loop waits for neither.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import os
 import socket
 import threading
 import time
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Self
 
 import structlog
@@ -17,7 +19,7 @@ import structlog
 from tailrace.protocol.jobs import Priority
 from tailrace.protocol.metrics.recording import InterTokenLatency
 from tailrace.protocol.queue.cell import TICK
-from tailrace.protocol.queue.consumer import Claim, Consumer, Demand, FreeCapacity
+from tailrace.protocol.queue.consumer import Consumer, Demand, FreeCapacity
 from tailrace.protocol.reports import WorkerReport
 from tailrace.version import version
 from tailrace.worker.distributed.group import RankGroup
@@ -30,6 +32,7 @@ _POLL = 0.1  # Seconds between claims while jobs wait: another worker's may be f
 _SLOW_POLL = 0.5  # The same while none does, in case a notification gets lost.
 _STARVATION = 5.0  # Seconds after which a job that does not fit may be taken all the same.
 _LONG_STEP = 0.1  # Seconds. Waiting for Redis is then cheaper than a step for a cancelled job.
+_MOST_LAG = 0.1  # Seconds by which steps may run ahead of a commit that Redis has not answered.
 
 _HUNG_FACTOR = 10  # A step hangs once it has taken so many times as long as expected.
 _MIN_TIMEOUT = 3.0  # Seconds.
@@ -64,6 +67,8 @@ class WorkerLoop:
         self._latency = InterTokenLatency()
         self._stream_interval = stream_interval
         self._log_prompts = log_prompts
+        self._claimer = ThreadPoolExecutor(1, "claim")
+        self._claiming: Future[list[RunningJob]] | None = None
         self._next_poll = 0.0
         self._last_commit = 0.0
         self._holds_back = False  # Some records wait for the next commit.
@@ -89,39 +94,63 @@ class WorkerLoop:
             with self.watchdog:
                 self.engine.step()
             self._commit()
+        self._admit()
         self._hand_over()
 
     def drain(self, grace_period: float) -> None:
         """Safe in a signal handler. A second call ends the grace period."""
         self.deadline = time.monotonic() + (0 if self.draining else grace_period)
 
+    @property
+    def _is_ahead(self) -> bool:
+        """The device is at work on a step, and would run dry if this thread waited."""
+        return self.engine.backend.runs_ahead and self.engine.has_sequences
+
     def _claim(self) -> None:
+        """Asks for jobs when it is time to, and admits those that have come."""
+        waits = not self.runs
+        if self._claiming is None and self._is_time_to_claim():
+            self.queue.prepared.clear()
+            self._next_poll = time.monotonic() + _SLOW_POLL
+            capacities = [self._capacity(priority) for priority in Priority]
+            self._claiming = self._claimer.submit(self._claim_and_replay, capacities)
+            waits = not self._is_ahead  # On a CPU, missing a step would cost a new job far more.
+        if self._claiming and wait([self._claiming], _POLL if waits else 0).done:
+            self._admit()
+
+    def _is_time_to_claim(self) -> bool:
         if not self.runs:
             self.queue.prepared.wait(_POLL)
         is_due = self.queue.prepared.is_set() or time.monotonic() >= self._next_poll
-        if not is_due or not self.open_to_jobs:
-            return
-        self.queue.prepared.clear()
-        claims = self.queue.claim([self._capacity(priority) for priority in Priority])
-        self._next_poll = time.monotonic() + (_POLL if self.queue.jobs_wait else _SLOW_POLL)
-        for claim in claims:
-            self._start(claim)
-        if claims and self._holds_back:
-            self._commit()  # Or those records would wait for a prefill.
+        return is_due and self.open_to_jobs
 
-    def _start(self, claim: Claim) -> None:
-        if claim.must_run_alone:
-            log.warning("running a job alone: workers died under it", **claim.log_fields)
-            self._hand_over()
-        try:
-            run = RunningJob(claim, self._model, self.engine, self._latency)
-        except Exception:
-            log.exception("cannot continue a job; leaving it to others", **claim.log_fields)
-            self.queue.release([claim], for_good=True)
+    def _claim_and_replay(self, capacities: list[FreeCapacity]) -> list[RunningJob]:
+        """Runs on the claimer's thread, and so leaves the engine and `runs` alone."""
+        runs = []
+        for claim in self.queue.claim(capacities):
+            try:
+                runs.append(RunningJob(claim, self._model, self.engine, self._latency))
+            except Exception:
+                log.exception("cannot continue a job; leaving it to others", **claim.log_fields)
+                self.queue.release([claim], for_good=True)
+        return runs
+
+    def _admit(self) -> None:
+        """Starts the jobs of the claim that is under way, if any."""
+        if self._claiming is None:
             return
-        log.info("job resumed" if run.resumed else "job started", **claim.log_fields)
-        run.start()
-        self.runs.append(run)
+        runs, self._claiming = self._claiming.result(), None
+        if self.queue.jobs_wait:
+            self._next_poll = min(self._next_poll, time.monotonic() + _POLL)
+        for run in runs:
+            if run.claim.must_run_alone:
+                log.warning("running a job alone: workers died under it", **run.claim.log_fields)
+                self._hand_over()
+            log.info("job resumed" if run.resumed else "job started", **run.claim.log_fields)
+            run.start()
+            self.runs.append(run)
+        if runs and self._holds_back:
+            self._commit()  # Or those records would wait for a prefill.
 
     def _capacity(self, priority: Priority) -> FreeCapacity:
         slots, tokens = self.engine.free_capacity(priority)
@@ -139,25 +168,28 @@ class WorkerLoop:
 
     def _commit(self) -> None:
         """Reads the reply to the commit before, and leaves this one's for after the next step."""
-        self._settle()
+        is_recent = time.monotonic() < self._last_commit + _MOST_LAG
+        is_unanswered = self._is_ahead and is_recent and self.queue.is_committing()
+        if not is_unanswered:
+            self._settle()
         for run in self.runs:
             run.record()
         claims = [run.claim for run in self.runs]
         now, step = time.monotonic(), self.watchdog.last_step
         # Each commit wakes Redis and a gateway, at a cost that short steps had better share.
         has_time = now + step < self._last_commit + self._stream_interval
-        self._holds_back = has_time and not any(claim.is_awaited for claim in claims)
+        self._holds_back = is_unanswered or (has_time and not any(c.is_awaited for c in claims))
         if self._holds_back:
             return
         self._last_commit = now
         self.queue.start_commit(claims)
         # A job that has ended makes room for the next claim, and there may be no next step.
-        if step > _LONG_STEP or any(claim.complete for claim in claims):
+        if not self._is_ahead and (step > _LONG_STEP or any(claim.complete for claim in claims)):
             self._settle()
 
     def _settle(self) -> None:
         self.queue.settle()
-        for run in [run for run in self.runs if run.claim.complete or run.claim.lost]:
+        for run in [run for run in self.runs if run.claim.is_over]:
             outcome = "job ended" if run.claim.complete else "job cancelled or moved"
             texts = run.texts() if self._log_prompts else {}
             log.info(outcome, **run.summary(), **texts)
@@ -167,7 +199,9 @@ class WorkerLoop:
 
     def _hand_over(self) -> None:
         self._settle()  # A release that overtook the last commit would fence it out.
-        self.queue.commit([run.claim for run in self.runs] if self._holds_back else [])
+        if self._holds_back:
+            self.queue.start_commit([run.claim for run in self.runs])
+            self._settle()
         for run in self.runs:
             log.info("job handed over", **run.summary())
             run.stop()

@@ -229,6 +229,22 @@ async def test_commit_that_gets_no_reply_is_logged_once(own_redis, cell, arrived
         assert own_redis.client.get(worker._keys.log(claim.job_id)) == claim.log
 
 
+async def test_reply_can_be_looked_for_and_settles_only_what_was_sent(own_redis, cell):
+    async with running(own_redis, cell) as (_, _, worker, claim):
+        own_redis.client.client_pause(2000, all=False)
+        claim.add([B])
+        worker.start_commit([claim])
+        sent = len(claim.log)
+        claim.add([DONE])
+        assert worker.is_committing()
+        own_redis.client.client_unpause()
+        await eventually(lambda: not worker.is_committing())
+        worker.settle()
+        assert (claim.committed, claim.is_over) == (sent, False)
+        worker.commit([claim])
+        assert claim.is_over
+
+
 def lose_last_record(server, producer, claim):
     first = 8 + int.from_bytes(claim.log[:4])
     server.client.set(producer.keys.log(claim.job_id), bytes(claim.log[:first]))

@@ -13,6 +13,7 @@ from tailrace.protocol.queue.producer import DetachOptions, Producer
 from tailrace.protocol.records import unpack
 from tailrace.worker.engine.cache.manager import KVCacheManager
 from tailrace.worker.engine.scheduler import Scheduler, StepBudget
+from tailrace.worker.jobs.running import RunningJob
 from tailrace.worker.models.interface import Capacity
 from tailrace.worker.runtime.loop import Heartbeat, WorkerLoop
 from tailrace.worker.runtime.preprocess import PreprocessPool
@@ -89,6 +90,11 @@ def work(bench, redis_server, cell, leave, monkeypatch):
     return work
 
 
+def claim(worker):
+    worker._claim()
+    worker._admit()
+
+
 def unconfirmed(worker):
     """How many records of its first job a worker does not know to be in Redis."""
     claim = worker.runs[0].claim
@@ -112,13 +118,13 @@ async def test_output_that_is_held_back_does_not_wait_for_a_new_jobs_prefill(
 ):
     worker = WorkerLoop(new_worker().queue, bench.engine, bench.model, 60)
     await leave(task("[plain]"), worker)
-    worker._claim()
+    claim(worker)
     for _ in range(3):
         bench.engine.step()
         worker._commit()
     assert unconfirmed(worker) == 2
     await leave(task("y"), worker)
-    worker._claim()
+    claim(worker)
     worker._settle()
     assert unconfirmed(worker) == 0
     worker._hand_over()
@@ -143,6 +149,51 @@ async def test_cancelled_job_gets_one_more_step_only_if_steps_are_short(
     assert (taken, events[-1].code) == (steps, "cancelled")
 
 
+@pytest.fixture
+def ahead(bench, monkeypatch):
+    """The loop takes the engine for one that leaves a GPU at work."""
+    monkeypatch.setattr(bench.engine.backend, "runs_ahead", True)
+
+
+@pytest.mark.parametrize(
+    ("lag", "expected"), [(math.inf, [0, 1, 2, 3, 4, 5]), (0, [0, 1, 1, 1, 1, 1])]
+)
+async def test_gpu_steps_on_for_a_while_without_redis_reply(
+    work, ahead, monkeypatch, lag, expected
+):
+    monkeypatch.setattr("tailrace.worker.runtime.loop._MOST_LAG", lag)
+    monkeypatch.setattr(Hands, "is_committing", lambda queue: bool(queue._unsettled))
+    seen = []
+    _, events = await work(lambda worker, _: seen.append(unconfirmed(worker)))
+    assert seen == expected
+    assert events[-1].completion_tokens == sum(isinstance(e, Tokens) for e in events) == 6
+
+
+async def test_hand_over_keeps_the_tokens_that_waited_for_redis_reply(work, ahead, monkeypatch):
+    monkeypatch.setattr("tailrace.worker.runtime.loop._MOST_LAG", math.inf)
+    monkeypatch.setattr(Hands, "is_committing", lambda queue: bool(queue._unsettled))
+    steps, events = await work(lambda worker, step: step == 4 and worker.drain(0))
+    assert steps == sum(isinstance(event, Tokens) for event in events) == 4
+
+
+async def test_slow_replay_holds_up_no_step_and_its_job_is_handed_over_at_a_drain(
+    producer, leave, new_worker, bench, redis_server, monkeypatch
+):
+    worker = WorkerLoop(new_worker().queue, bench.engine, bench.model)
+    first = await leave(task("[plain]", max_tokens=3), worker)
+    claim(worker)
+    (run,), ended = worker.runs, threading.Event()
+    monkeypatch.setattr(RunningJob, "_replay", lambda *_: ended.wait(20))
+    monkeypatch.setattr(run, "stop", ended.set)
+    second = await leave(task("y"), worker)
+    worker._claim()
+    worker.drain(60)
+    worker.run()
+    assert isinstance(await end_of(producer, first), Done)
+    stored = redis_server.client.hmget(producer.keys.job(second), "state", "deaths")
+    assert stored == [b"ready", None]
+
+
 async def test_job_that_breaks_every_device_becomes_a_dead_letter(producer, leave, new_worker):
     job_id = await leave(task("x"), new_worker())
     for _ in range(4):
@@ -159,7 +210,7 @@ async def test_job_larger_than_a_worker_does_not_wait_for_it_to_empty(
     worker, ids = new_worker(), []
     for n in (1, 8, 1):
         ids.append(await leave(task("x", n=n), worker))
-        worker._claim()
+        claim(worker)
     assert [run.claim.job_id for run in worker.runs] == ids[:2]
 
 
@@ -168,7 +219,7 @@ async def test_job_that_waits_for_its_grammar_keeps_its_room(leave, new_worker, 
     worker = new_worker(pages=8)
     for _ in range(2):
         await leave(task("x" * 40, constraint=Constraint("choice", ["a"], "choice")), worker)
-        worker._claim()
+        claim(worker)
     assert len(worker.runs) == 1
 
 
