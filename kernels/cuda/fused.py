@@ -1,7 +1,9 @@
 """The back end from SM80 up: one kernel for each operation that torch would take several for."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import compress
 
 import structlog
 import torch
@@ -13,9 +15,11 @@ from tailrace.kernels.cuda.attention import is_aligned
 from tailrace.kernels.cuda.backend import HEAD_DIMS, FlashInferBackend, FlashInferUnavailable
 from tailrace.kernels.cuda.elementwise import gate, rms_norm, rope
 from tailrace.kernels.cuda.experts import GroupedExpertBank, mix, route
+from tailrace.kernels.cuda.gated import compare_gated, gated_product, tile_for
 from tailrace.kernels.cuda.linear import PackedEmbedding, PackedLinear
-from tailrace.kernels.cuda.probing import differs, summary
+from tailrace.kernels.cuda.probing import Comparison, Results, passes, summary
 from tailrace.kernels.cuda.sample import sample
+from tailrace.kernels.cuda.sampler import checked_sampler
 from tailrace.kernels.interface.backend import (
     Activation,
     Backend,
@@ -28,7 +32,7 @@ from tailrace.kernels.interface.backend import (
     State,
 )
 from tailrace.kernels.interface.packed import Matrix, Packed, require_plain
-from tailrace.kernels.interface.sampling import Draw
+from tailrace.kernels.interface.sampling import Draw, SamplerLimits, TokenSampler
 from tailrace.kernels.reference.backend import ReferenceBackend
 
 log = structlog.get_logger()
@@ -55,13 +59,13 @@ class CenteredWeights:
         return found
 
 
-def _norms(backend: Backend, x: Tensor) -> Tensor:
-    results = [backend.rms_norm(x.view(3, 4, 64)[:, 1:], x[0, :64], 1e-6).flatten(1)]
+def _norms(backend: Backend, x: Tensor) -> list[Tensor]:
+    results = [backend.rms_norm(x.view(3, 4, 64)[:, 1:], x[0, :64], 1e-6)]
     for weight in (x[0], 1 + x[0].float()):
         residual = x.flip(1)
         summed = backend.add_rms_norm(x.flip(0), residual, weight, 1e-6)
         results += [backend.rms_norm(x, weight, 1e-6), summed, residual]
-    return torch.cat(results, dim=1)
+    return results
 
 
 def _rope(backend: Backend, x: Tensor) -> Tensor:
@@ -72,18 +76,11 @@ def _rope(backend: Backend, x: Tensor) -> Tensor:
     return x
 
 
-# Each covers every use of one of FlashInfer's compiled modules, on `[3, 256]` values of its own.
-PROBES: dict[str, Callable[[Backend, Tensor], Tensor]] = {
-    "rmsnorm": _norms,
-    "rope": _rope,
-    "silu_and_mul": lambda backend, x: backend.gated_linear(x.repeat(8, 1), -x.repeat(8, 1))(x),
-}
-
-
 class FusedBackend(FlashInferBackend):
     """The `Backend` that uses FlashInfer's kernels where it can, and our Triton ones elsewhere.
 
-    One of FlashInfer's serves if it takes the operands, and passed its probe at start.
+    A kernel with a plainer one behind it serves only once it `passes` its comparison. FlashInfer's
+    are compared here, and ours, which are compiled for a layer's sizes, as that layer is built.
     """
 
     unpacks = False
@@ -92,13 +89,18 @@ class FusedBackend(FlashInferBackend):
         super().__init__(device, dtype, shapes)
         self._check_triton()
         self._centered = CenteredWeights(dtype)
-        self.delegated = set(PROBES)
+        self._reference = ReferenceBackend(device, dtype, self.page_dtype)
+        self._passed: dict[Hashable, bool] = {}
+        # Each covers every use of one of FlashInfer's compiled modules.
+        comparisons: dict[str, Comparison] = {
+            "rmsnorm": partial(self._compare, _norms),
+            "rope": partial(self._compare, _rope),
+            "silu_and_mul": self._compare_silu,
+        }
+        self.delegated = set(comparisons)
         with ThreadPoolExecutor() as pool:  # Each waits for a compiler of its own.
-            faults = dict(zip(PROBES, pool.map(self._fault, PROBES.values()), strict=True))
-        for name, fault in faults.items():
-            if fault is not None:
-                log.info("Using our kernel in place of FlashInfer's", kernel=name, reason=fault)
-                self.delegated.remove(name)
+            passed = list(pool.map(self._passes, comparisons, comparisons.values()))
+        self.delegated = set(compress(comparisons, passed))
 
     def linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
         if isinstance(weight, Packed):
@@ -109,14 +111,12 @@ class FusedBackend(FlashInferBackend):
         if isinstance(gate, Packed):
             return PackedLinear.of_gate(gate, up)
         both = torch.cat([gate, require_plain(up)])
+        fuses = self._passes("gated_product", partial(compare_gated, both), both.shape)
 
         def project(x: Tensor) -> Tensor:
-            pairs = functional.linear(x, both)
-            gated, plain = pairs.chunk(2, dim=-1)
-            if not self._delegates("silu_and_mul", plain):
-                return self.gate(plain, gated, "silu")
-            out: Tensor = self._library.silu_and_mul(pairs)
-            return out
+            if fuses and (tile := tile_for(len(x))):
+                return gated_product(x, both, tile)
+            return self._silu_and_mul(functional.linear(x, both))
 
         return project
 
@@ -173,6 +173,16 @@ class FusedBackend(FlashInferBackend):
         with torch.cuda.device(self.device):
             return sample(logits, draws)
 
+    def sampler(self, limits: SamplerLimits) -> TokenSampler:
+        return checked_sampler(limits, self.device, super().sampler(limits))
+
+    def _silu_and_mul(self, pairs: Tensor) -> Tensor:
+        gated, plain = pairs.chunk(2, dim=-1)
+        if not self._delegates("silu_and_mul", plain):
+            return self.gate(plain, gated, "silu")
+        out: Tensor = self._library.silu_and_mul(pairs)
+        return out
+
     def _delegates(self, kernel: str, *operands: Tensor) -> bool:
         return kernel in self.delegated and all(
             x.dtype == self.dtype and x.numel() and x.shape[-1] % 8 == 0 and is_aligned(x)
@@ -195,14 +205,21 @@ class FusedBackend(FlashInferBackend):
                 "it needs a C compiler and Python's headers"
             ) from error
 
-    def _fault(self, probe: Callable[[Backend, Tensor], Tensor]) -> str | None:
-        x = torch.rand(3, 256, generator=torch.Generator().manual_seed(0)) - 0.5
-        try:
+    def _passes(self, name: str, comparison: Comparison, *sizes: Hashable) -> bool:
+        """Compares a kernel once for each of the `sizes` that it is compiled for."""
+        if (name, sizes) not in self._passed:
             with torch.cuda.device(self.device):
-                actual, expected = (
-                    probe(backend, x.to(self.device, self.dtype))
-                    for backend in (self, ReferenceBackend(self.device, self.dtype))
-                )
-                return "it differs from the reference" if differs(actual, expected) else None
-        except Exception as failure:  # As for attention, the types are many.
-            return summary(failure)
+                self._passed[name, sizes] = passes(name, comparison)
+        return self._passed[name, sizes]
+
+    def _values(self) -> Tensor:
+        x = torch.rand(3, 256, generator=torch.Generator().manual_seed(0)) - 0.5
+        return x.to(self.device, self.dtype)
+
+    def _compare(self, use: Callable[[Backend, Tensor], Results]) -> tuple[Results, Results]:
+        return use(self, self._values()), use(self._reference, self._values())
+
+    def _compare_silu(self) -> tuple[Results, Results]:
+        pairs = self._values()
+        gated, plain = pairs.chunk(2, dim=-1)
+        return self._silu_and_mul(pairs), self._reference.gate(plain, gated, "silu")

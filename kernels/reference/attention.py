@@ -18,12 +18,12 @@ from tailrace.kernels.interface.backend import (
     PagedKV,
     SequenceMetadata,
 )
+from tailrace.kernels.interface.packed import round_to_fp8
 
 FP8 = torch.float8_e4m3fn
-FP8_LARGEST = 448.0
-SMALLEST_TOP = 1e-20  # Spares a head of zeros a division by zero.
 _HEAD_MULTIPLE = 16
 _LARGEST = 127
+_SMALLEST_TOP = 1e-20  # Spares a head of zeros a division by zero.
 _SCALE_BYTES = torch.float32.itemsize
 _CHUNK = 64
 
@@ -33,8 +33,10 @@ def allocate_pages(
 ) -> Cache:
     """`[pages, 2, page_size, kv_heads, width]`: keys, then values.
 
-    In 8 bits each head has a float32 scale. In int8 that follows the head, which is padded. In FP8
-    the scales lie apart, which keeps the heads aligned for a GPU.
+    In 8 bits each head has a float32 scale of its own, so nothing overflows, and a checkpoint's
+    `k_scale` and `v_scale` have no use. In int8 the scale follows the head, which is padded. In FP8
+    the scales lie apart, which keeps the heads aligned for a GPU. There only the scale marks a head
+    that is not finite: FlashInfer reads the code of NaN as 480.
     """
     heads = pages, 2, page_size, shape.kv_heads
     width = _padded(shape.head_dim) + _SCALE_BYTES if dtype == torch.int8 else shape.head_dim
@@ -47,7 +49,8 @@ def append(k: Tensor, v: Tensor, cache: Cache, slots: Tensor) -> None:
     place = _place(cache, slots)
     stored = torch.stack(to_bytes(k, v) if cache.data.dtype == torch.int8 else (k, v), dim=1)
     if cache.scales is not None:
-        stored, cache.scales[place] = _to_fp8(stored)
+        stored, scales = round_to_fp8(stored)
+        cache.scales[place] = scales.squeeze(-1)
     cache.data[place] = stored
 
 
@@ -64,16 +67,6 @@ def cached(cache: Cache, slots: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
 def _place(cache: Cache, slots: Tensor) -> tuple[Tensor, slice, Tensor]:
     page_size = cache.data.shape[2]
     return slots // page_size, slice(None), slots % page_size
-
-
-def _to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Each head's largest element takes the largest code, so nothing overflows.
-
-    A head that is not finite is marked by its scale: FlashInfer reads the code of NaN as 480.
-    """
-    wide = x.float()
-    scales = wide.abs().amax(-1).clamp(min=SMALLEST_TOP) / FP8_LARGEST
-    return (wide / scales[..., None]).nan_to_num(0).to(FP8), scales
 
 
 def to_bytes(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -96,7 +89,7 @@ def _padded(head_dim: int) -> int:
 
 
 def _round(x: Tensor) -> Tensor:
-    scale = x.abs().amax(-1, keepdim=True).clamp(min=SMALLEST_TOP) / _LARGEST
+    scale = x.abs().amax(-1, keepdim=True).clamp(min=_SMALLEST_TOP) / _LARGEST
     codes = (x / scale).nan_to_num(0).round().to(torch.int8)
     return torch.cat([codes, scale.view(torch.int8)], dim=-1)
 

@@ -1,16 +1,39 @@
+from functools import partial
+
 import torch
 
-from tailrace.kernels.cuda import elementwise
-from tests.kernels.cuda.launches import DTYPES, FEW, activations
+from tailrace.kernels.cuda import elementwise, gated, heads
+from tailrace.kernels.interface.backend import AttentionWeights, HeadNorms, PagedKV
+from tailrace.kernels.reference.attention import FP8, allocate_pages
+from tests.kernels.cuda.launches import CPU, DTYPES, FEW, activations
 
 
 def launches(capability):
     half, wide = activations(capability), torch.empty
+    indices = partial(torch.empty, dtype=torch.int64)
 
     def launch(n):
-        places, axes = wide(n, 3, dtype=torch.int64), wide(32, dtype=torch.int64)
         elementwise.rms_norm(half(n, 2880), half(n, 2880), wide(2880), 1e-6, DTYPES[capability])
-        elementwise.rope(half(n, 2, 256), half(n, 2, 256), places, wide(8, 64), axes)
+        elementwise.rope(half(n, 2, 256), half(n, 2, 256), indices(n, 3), wide(8, 64), indices(32))
         elementwise.gate(half(n, 2048), half(n, 2048), "gelu")
+        heads.apply_sinks(half(n, 64, 64), wide(n, 64), wide(64))
 
-    return [(launch, FEW)]
+    def rope_and_append(shape, weights, page_dtype, n):
+        counts = [shape.heads, shape.kv_heads, shape.kv_heads]
+        qkv = half(n, sum(counts), shape.head_dim).split(counts, dim=1)
+        positions = indices(n) if weights.axes is None else indices(n, 3)
+        cache = allocate_pages(shape, 1, 16, page_dtype, CPU)
+        heads.rope_and_append(*qkv, weights, positions, cache, indices(n))
+
+    def gated_product(tile, n):
+        gated.gated_product(half(n, 4096), half(2 * 12288, 4096), tile)
+
+    qwen3 = AttentionWeights(wide(8, 128), norms=HeadNorms(half(128), half(128), 1e-6))
+    qwen3_5 = AttentionWeights(wide(8, 64), indices(32), HeadNorms(wide(256), wide(256), 1e-6))
+    functions = [
+        launch,
+        partial(rope_and_append, PagedKV(32, 8, 128, 1.0), qwen3, FP8),
+        partial(rope_and_append, PagedKV(16, 2, 256, 1.0), qwen3_5, DTYPES[capability]),
+        *(partial(gated_product, tile) for tile in gated.TILES),
+    ]
+    return [(function, FEW) for function in functions]
