@@ -1,7 +1,12 @@
 """Triton kernels with recurrent state: the causal convolution, and Gated DeltaNet.
 
 For DeltaNet, a program keeps some columns of one head's state in registers over a span.
+
+They learn a step's spans from the device alone, so a graph can capture them. An empty span touches
+no state. Rows past the last span may be padding, whose results mean nothing.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -23,12 +28,14 @@ def convolve(
     states: Tensor,
     slots: SlotTables,
     out: Tensor | None = None,
+    tile: int = _TOKENS,
 ) -> Tensor:
+    """A program takes `tile` tokens."""
     taps, group, channels = convolution.weight.shape
     out = x.new_empty(x.shape) if out is None else out
     inputs = min(power_of_two(group), _GROUP_INPUTS)
     block = _CHANNELS if group == 1 else _CHANNELS // 4
-    _convolve[(blocks(len(x), _TOKENS), blocks(channels, block))](
+    _convolve[(blocks(len(x), tile), blocks(channels, block))](
         x,
         x.stride(),
         convolution.weight,
@@ -44,7 +51,7 @@ def convolve(
         GROUP=group,
         CHANNELS=channels,
         SILU=convolution.silu,
-        TOKENS=_TOKENS,
+        TOKENS=tile,
         INPUTS=inputs,
         BLOCK=block,
     )
@@ -145,43 +152,55 @@ def _input(
     return new.to(tl.float32) + tl.load(past, mask & (tl.where(at < first, source, -1) >= 0), 0.0)
 
 
+class DeltaOperands(NamedTuple):
+    """The arguments of `AttentionMetadata.delta_rule`."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    a: Tensor
+    b: Tensor
+    decay: Decay
+
+    def arguments(self) -> list[object]:
+        """For a kernel: each tensor and its strides, then the decay's."""
+        return [*(each for x in self[:5] for each in (x, x.stride())), *self.decay]
+
+
 def delta_rule(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    a: Tensor,
-    b: Tensor,
-    decay: Decay,
+    x: DeltaOperands,
     states: Tensor,
     slots: SlotTables,
+    out: Tensor,
     key_last: bool = False,
-    out: Tensor | None = None,
-) -> Tensor:
-    """A head's state is `[key_dim, value_dim]`, or with `key_last` the transpose of that."""
-    (_, key_heads, key_dim), (_, heads, value_dim) = k.shape, v.shape
-    out = v.new_empty(v.shape) if out is None else out
-    _delta_rule[(blocks(value_dim, _COLUMNS), heads, len(slots.sources))](
-        *(argument for x in (q, k, v, a, b) for argument in (x, x.stride())),
-        decay.rate,
-        decay.bias,
+    longest: int | None = None,
+    columns: int = _COLUMNS,
+) -> None:
+    """Token by token, for the spans of up to `longest`.
+
+    A head's state is `[key_dim, value_dim]`, or with `key_last` the transpose of that.
+    """
+    (tokens, key_heads, key_dim), (_, heads, value_dim) = x.k.shape, x.v.shape
+    _delta_rule[(blocks(value_dim, columns), heads, len(slots.sources))](
+        *x.arguments(),
         states,
         slots.token_offsets,
         slots.sources,
         slots.targets,
         out,
+        tokens if longest is None else longest,
         HEADS=heads,
         SHARING=heads // key_heads,
         KEY_DIM=key_dim,
         VALUE_DIM=value_dim,
         KEY_LAST=key_last,
         ROWS=power_of_two(key_dim),
-        COLUMNS=_COLUMNS,
+        COLUMNS=columns,
         num_warps=1,  # The sums of each token then need no shared memory and no barrier.
     )
-    return out
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["longest"])
 def _delta_rule(
     q,
     q_strides,
@@ -200,6 +219,7 @@ def _delta_rule(
     sources,
     targets,
     out,
+    longest,
     HEADS: tl.constexpr,
     SHARING: tl.constexpr,
     KEY_DIM: tl.constexpr,
@@ -210,16 +230,13 @@ def _delta_rule(
 ):
     head, span = tl.program_id(1), tl.program_id(2)
     token, end = tl.load(token_offsets + span), tl.load(token_offsets + span + 1)
-    if token == end:
+    if (token == end) | (end - token > longest):
         return
     row = tl.arange(0, ROWS)
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     in_key, in_value = row < KEY_DIM, column < VALUE_DIM
     inside = in_key[:, None] & in_value[None, :]
-    if KEY_LAST:
-        cells = states + (head * VALUE_DIM + column[None, :]) * KEY_DIM + row[:, None]
-    else:
-        cells = states + (head * KEY_DIM + row[:, None]) * VALUE_DIM + column[None, :]
+    cells = states + state_cells(head, row, column, KEY_DIM, VALUE_DIM, KEY_LAST)
     source, target = tl.load(sources + span), tl.load(targets + span)
     stored = tl.where(inside, source, -1) >= 0
     state = tl.load(cells + source * (HEADS * KEY_DIM * VALUE_DIM), stored, 0.0)
@@ -228,9 +245,9 @@ def _delta_rule(
         query = tl.load(q + offset(q_strides, token, head // SHARING, row), in_key, 0.0)
         key = tl.load(k + offset(k_strides, token, head // SHARING, row), in_key, 0.0)
         value = tl.load(v + offset(v_strides, token, head, column), in_value, 0.0)
-        time = tl.load(a + token * a_strides[0] + head * a_strides[1]).to(tl.float32) + bias
+        time = tl.load(a + token * a_strides[0] + head * a_strides[1])
         strength = tl.load(b + token * b_strides[0] + head * b_strides[1]).to(tl.float32)
-        state *= tl.exp(-rate * (tl.maximum(time, 0.0) + tl.log(1 + tl.exp(-tl.abs(time)))))
+        state *= retention(time, rate, bias)
         unit_key = _unit(key)[:, None]
         update = tl.sigmoid(strength) * (value.to(tl.float32) - tl.sum(unit_key * state, 0))
         state += unit_key * update[None, :]
@@ -239,6 +256,25 @@ def _delta_rule(
         token += 1
     tl.debug_barrier()
     tl.store(cells + target * (HEADS * KEY_DIM * VALUE_DIM), state, inside)
+
+
+@triton.jit
+def state_cells(
+    head, row, column, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, KEY_LAST: tl.constexpr
+):
+    """Within a slot, as `[row, column]`: a row for each element of a key."""
+    if KEY_LAST:
+        cells = (head * VALUE_DIM + column[None, :]) * KEY_DIM + row[:, None]
+    else:
+        cells = (head * KEY_DIM + row[:, None]) * VALUE_DIM + column[None, :]
+    return cells
+
+
+@triton.jit
+def retention(a, rate, bias):
+    """The share of its state that a head keeps."""
+    time = a.to(tl.float32) + bias
+    return tl.exp(-rate * (tl.maximum(time, 0.0) + tl.log(1 + tl.exp(-tl.abs(time)))))
 
 
 @triton.jit

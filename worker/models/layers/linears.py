@@ -46,13 +46,14 @@ def gated_linear(backend: Backend, gate: Weight, up: Weight, bias: Tensor | None
 def vocabulary(backend: Backend, weight: Weight) -> EmbeddingTable:
     table = backend.vocabulary(_matrix(weight))
     if isinstance(weight, Reordered):
-        return _ReorderedHead(_in_order(backend, weight, table.logits))
+        return _ReorderedHead(_in_order(backend, weight, table.logits), table.precision)
     return table
 
 
 @dataclass(frozen=True)
 class _ReorderedHead:
     project: Linear
+    precision: torch.dtype
 
     def embed(self, tokens: Tensor, embeddings: Tensor | None = None) -> Tensor:
         raise SetupError(
@@ -92,6 +93,7 @@ class VocabParallelEmbedding:
     """An `EmbeddingTable` split over ranks. `table` has the rows of `held_tokens`."""
 
     def __init__(self, backend: Backend, ranks: Ranks, table: EmbeddingTable, tokens: int) -> None:
+        self.precision = table.precision
         self._backend = backend
         self._ranks = ranks
         self._table = table
@@ -110,7 +112,7 @@ class VocabParallelEmbedding:
         """Only rank 0 samples, so the others keep just their own columns."""
         own = self._table.logits(x)
         if self._ranks.rank:
-            self._backend.collective(self._ranks.gather, own)
+            self._backend.collective(self._send, own)
             return own
         whole = self._backend.blank(own, self._tokens)
         self._backend.collective(self._collect, whole, own)
@@ -128,8 +130,11 @@ class VocabParallelEmbedding:
             foreign |= tokens < self._own.start
         self._ranks.sum(rows.masked_fill_(foreign[:, None], 0))
 
+    def _send(self, own: Tensor) -> None:
+        self._ranks.gather(own.to(self.precision))
+
     def _collect(self, whole: Tensor, own: Tensor) -> None:
-        parts = [own, *(torch.empty_like(own) for _ in self._shares[1:])]
-        self._ranks.gather(*parts)
-        for share, part in zip(self._shares, parts, strict=True):
+        parts = [torch.empty_like(own, dtype=self.precision) for _ in self._shares]
+        self._ranks.gather(*parts)  # Rank 0's part only gives the size.
+        for share, part in zip(self._shares, [own, *parts[1:]], strict=True):
             whole[:, share.start : share.stop] = part[:, : len(share)]
