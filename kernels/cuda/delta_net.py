@@ -5,12 +5,11 @@ FlashInfer's kernels need the CuTe DSL, and CUDA 13 on compute capability 10.x.
 """
 
 import importlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple, Self
 
-import structlog
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
@@ -18,14 +17,12 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from tailrace.kernels.cuda.attention import aligned
 from tailrace.kernels.cuda.delta_chunks import PromptOperands, Prompts, chunked_delta_rule, prepare
 from tailrace.kernels.cuda.launch import blocks
-from tailrace.kernels.cuda.probing import differs, summary
+from tailrace.kernels.cuda.probing import passes
 from tailrace.kernels.cuda.recurrent import DeltaOperands as DeltaOperands
 from tailrace.kernels.cuda.recurrent import delta_rule
 from tailrace.kernels.cuda.tables import SlotTables, slot_columns, upload
 from tailrace.kernels.interface.backend import NOWHERE, Cache, Decay, Recurrent, SequenceMetadata
 from tailrace.kernels.reference.attention import ReferenceMetadata
-
-log = structlog.get_logger()
 
 HEAD_DIM = 128  # Of keys and of values. FlashInfer's prefill has no other.
 SHORTEST_PROMPT = 32  # The recurrence does fewer tokens in the time of three more launches.
@@ -191,45 +188,36 @@ def _choose(x: DeltaOperands) -> DeltaChoice:
     decode = chunked = parallel = None
     if x.k.shape[2] == x.v.shape[2] == HEAD_DIM:
         tried = DeltaChoice(True, chunked=flashinfer_chunked)
-        if _checked("FlashInfer's delta_prefill", tried, x, [prompts]):
+        if _checked("flashinfer_delta_prefill", tried, x, [prompts]):
             chunked = flashinfer_chunked
         # On Ampere its parallel prefill pays only from 8,192 tokens, and with few heads.
         if chunked and capability >= (9, 0):
             tried = DeltaChoice(True, chunked=flashinfer_parallel)
-            if _checked("FlashInfer's parallel delta_prefill", tried, x, [prompts[:1], prompts]):
+            if _checked("flashinfer_parallel_prefill", tried, x, [prompts[:1], prompts]):
                 parallel = flashinfer_parallel
         # Its decode rounds float16 to bfloat16, and is not made for cards before Hopper.
         if x.v.dtype == torch.bfloat16 and capability >= (9, 0):
             tried = DeltaChoice(True, FlashInferDecode())
             steps = [_decode_spans(blocks(states, heads)) for states in PROBE_STATES]
-            if _checked("FlashInfer's delta_decode", tried, x, steps):
+            if _checked("flashinfer_delta_decode", tried, x, steps):
                 decode = tried.decode
     choice = DeltaChoice(bool(decode or chunked), decode, chunked, parallel)
     if chunked:
         return choice
     tried = choice._replace(chunked=partial(chunked_delta_rule, key_last=choice.key_last))
-    return tried if _checked("our delta_prefill", tried, x, [prompts]) else choice
+    return tried if _checked("delta_chunks", tried, x, [prompts]) else choice
 
 
 def _checked(
     name: str, choice: DeltaChoice, like: DeltaOperands, steps: list[list[SequenceMetadata]]
 ) -> bool:
-    """Whether its kernels build, and give the reference's outputs and states."""
-    try:
-        if not any(differs(*pair) for spans in steps for pair in _results(choice, like, spans)):
-            return True
-        reason = "it differs from the reference"
-    except Exception as error:  # Compilers, the driver and FlashInfer each raise their own types.
-        log.debug("A kernel failed", exc_info=True)
-        reason = summary(error)
-    log.warning("Doing without a kernel, which is slower", kernel=name, reason=reason)
-    return False
+    return all(passes(name, partial(_results, choice, like, spans)) for spans in steps)
 
 
 def _results(
     choice: DeltaChoice, like: DeltaOperands, spans: list[SequenceMetadata]
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Its outputs and states, each beside the reference's."""
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Its outputs and states, then the reference's."""
     device, heads = like.v.device, like.v.shape[1]
     x = random_operands(like, sum(span.length for span in spans))
     shape = Recurrent.of_delta_rule(heads, like.k.shape[2], like.v.shape[2])
@@ -240,8 +228,8 @@ def _results(
     out = x.v.new_full(x.v.shape, torch.nan)
     slots = SlotTables(*upload(slot_columns(spans), device))
     choice.run(x, ours, slots, DeltaStep.of(spans), out)
-    yield out, ReferenceMetadata(spans, 1, device).delta_rule(*x, theirs)
-    yield (ours.mT if choice.key_last else ours), theirs.data
+    expected = ReferenceMetadata(spans, 1, device).delta_rule(*x, theirs)
+    return [out, ours.mT if choice.key_last else ours], [expected, theirs.data]
 
 
 def random_operands(like: DeltaOperands, tokens: int) -> DeltaOperands:

@@ -9,9 +9,8 @@ from pathlib import Path
 
 import torch
 
-PREFILL = """q k v g beta use_qk_l2norm_in_kernel use_gate_in_kernel A_log dt_bias beta_is_logit
-cu_seqlens initial_state state_indices output_final_state output_state output_state_indices
-backend"""
+PREFILL = """q k v g beta cu_seqlens max_seqlen output initial_state state_indices
+output_final_state output_state output_state_indices use_cp backend"""
 DECODE = """q k v state A_log a dt_bias b output use_qk_l2norm initial_state initial_state_indices
 output_state_indices backend"""
 
@@ -36,8 +35,7 @@ def check_operands(q, k, v, pool, call):
     assert all(x.stride(-1) == 1 and x.data_ptr() % 16 == 0 for x in (q, k, v))
     assert pool.shape[1:] == (v.shape[-2], 128, 128)
     assert pool.is_contiguous()
-    assert pool.dtype == call.A_log.dtype == call.dt_bias.dtype == torch.float32
-    assert call.A_log.shape == call.dt_bias.shape == (v.shape[-2],)
+    assert pool.dtype == torch.float32
     assert call.backend == "flashinfer"
 
 
@@ -48,15 +46,16 @@ def check_slots(sources, targets, count):
         assert indices.dtype in (torch.int32, torch.int64)
 
 
-def advance(reference, call, q, k, v, a, b, source, target):
-    """One sequence. The reference takes queries and keys of unit length."""
-    pool = call.initial_state
-    q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q.float(), k.float()))
-    state = pool[source] if source >= 0 else torch.zeros_like(pool[0])
-    offsets = torch.tensor([0, len(q)])
-    out, states = reference(q, k, v, state[None], call.A_log, a, call.dt_bias, b, offsets, None)
-    pool[target] = states[0]
-    return out
+def advance(reference, q, k, v, state, gates):
+    """One sequence's outputs and final state. Queries and keys are of unit length."""
+    out, states = reference(q, k, v, state[None], *gates, torch.tensor([0, len(q)]), None)
+    return out, states[0]
+
+
+def raw_gates(alpha, beta):
+    """The reference takes `A_log`, `a`, `dt_bias` and `b`."""
+    zeros, time = torch.zeros(alpha.shape[1]), -(alpha.double() + 1e-10).clamp(max=1).log()
+    return zeros, time.expm1().log().float(), zeros, beta.logit()
 
 
 def rows(offsets, sources, targets):
@@ -68,27 +67,40 @@ def rows(offsets, sources, targets):
 
 
 def prefill(device, reference, call):
+    count, initial = len(call.cu_seqlens) - 1, call.initial_state
     assert device.capability >= (8, 0)
-    check_operands(call.q, call.k, call.v, call.initial_state, call)
-    check_slots(call.state_indices, call.output_state_indices, len(call.cu_seqlens) - 1)
-    assert all(x.is_contiguous() for x in (call.q, call.k, call.v, call.cu_seqlens))
+    check_operands(call.q, call.k, call.v, initial, call)
+    tensors = call.q, call.k, call.v, call.g, call.beta, call.output, call.cu_seqlens
+    assert all(x.is_contiguous() for x in (*tensors, call.output_state))
     assert call.g.shape == call.beta.shape == call.v.shape[:2]
-    assert call.output_state is call.initial_state
+    assert call.g.dtype == call.beta.dtype == call.output_state.dtype == torch.float32
+    assert (call.output.shape, call.output.dtype) == (call.v.shape, call.v.dtype)
+    assert call.output.data_ptr() % 16 == 0
+    assert call.output_state.shape == initial.shape
     assert call.output_final_state
-    assert call.use_qk_l2norm_in_kernel
-    assert call.use_gate_in_kernel
-    assert call.beta_is_logit
-    out = torch.empty_like(call.v)
+    assert type(call.max_seqlen) is int
+    assert call.use_cp in (True, False), "its own choice would compile in the middle of a request"
+    if call.use_cp:
+        assert call.state_indices is call.output_state_indices is None, "they switch it off"
+        assert len(initial) == count
+        sources = targets = torch.arange(count)
+    else:
+        check_slots(sources := call.state_indices, targets := call.output_state_indices, count)
 
     def kernel():
-        device.delta_kernels.append("prefill")
+        device.delta_kernels.append("parallel" if call.use_cp else "prefill")
         offsets = call.cu_seqlens.tolist()
-        for own, source, target in rows(offsets, call.state_indices, call.output_state_indices):
-            operands = (x[own] for x in (call.q, call.k, call.v, call.g, call.beta))
-            out[own] = advance(reference, call, *operands, source, target)
+        assert (offsets[0], offsets[-1]) == (0, len(call.q))
+        assert call.cu_seqlens.diff().max() <= call.max_seqlen <= len(call.q)
+        for own, source, target in rows(offsets, sources, targets):
+            state = initial[source] if source >= 0 else torch.zeros_like(initial[0])
+            gates = raw_gates(call.g[own], call.beta[own])
+            call.output[own], call.output_state[target] = advance(
+                reference, call.q[own], call.k[own], call.v[own], state, gates
+            )
 
     device.launch(kernel)
-    return out, call.output_state
+    return call.output, call.output_state
 
 
 def decode(device, reference, call):
@@ -98,6 +110,8 @@ def decode(device, reference, call):
     check_slots(call.initial_state_indices, call.output_state_indices, len(call.q))
     assert call.a.shape == call.b.shape == call.v.shape[:3] == (len(call.q), 1, len(call.A_log))
     assert (call.output.shape, call.output.dtype) == (call.v.shape, torch.bfloat16)
+    assert call.A_log.dtype == call.dt_bias.dtype == torch.float32
+    assert call.A_log.shape == call.dt_bias.shape == (call.v.shape[-2],)
     assert call.state is None
     assert call.use_qk_l2norm
 
@@ -107,8 +121,12 @@ def decode(device, reference, call):
         live = (call.initial_state_indices >= 0).nonzero()[:, 0]  # The rest are skipped.
         slots = call.initial_state_indices[live], call.output_state_indices[live]
         for row, (_, source, target) in zip(live, rows(range(len(live) + 1), *slots), strict=True):
-            operands = (x[row] for x in (call.q, call.k, call.v, call.a, call.b))
-            call.output[row] = advance(reference, call, *operands, source, target)
+            q, k = (x[row].float() for x in (call.q, call.k))
+            q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
+            gates = call.A_log, call.a[row], call.dt_bias, call.b[row]
+            call.output[row], call.initial_state[target] = advance(
+                reference, q, k, call.v[row], call.initial_state[source], gates
+            )
 
     device.launch(kernel)
     return call.output, call.initial_state
