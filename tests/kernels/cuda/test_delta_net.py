@@ -10,21 +10,15 @@ from structlog.testing import capture_logs
 pytest.importorskip("triton", reason="Triton is built for Linux only")
 
 from tailrace.kernels.cuda import delta_chunks, delta_net, recurrent
-from tailrace.kernels.cuda.backend import FlashInferBackend
-from tailrace.kernels.cuda.delta_net import DeltaStep
-from tailrace.kernels.interface.backend import (
-    NOWHERE,
-    Decay,
-    ForwardBatch,
-    Recurrent,
-    SequenceMetadata,
-)
-from tailrace.kernels.reference.backend import ReferenceBackend
+from tailrace.kernels.cuda.delta_net import DeltaKernels, DeltaStep
+from tailrace.kernels.cuda.recurrent import DeltaOperands
+from tailrace.kernels.cuda.tables import SlotTables, slot_columns, upload
+from tailrace.kernels.interface.backend import NOWHERE, Decay, Recurrent, SequenceMetadata
 from tests.kernels.cuda import flashinfer_delta_stand_in, flashinfer_stand_in
+from tests.kernels.cuda.triton_operands import Operands
 
 pytestmark = pytest.mark.timeout(1800)  # On a card, the first use of each kernel compiles it.
 
-CPU = torch.device("cpu")
 SLOTS = 5
 # The length, source and target of each span. A length of 3 stands for a prompt, 4 for a long one.
 STEPS = [
@@ -55,43 +49,30 @@ def stand_in(monkeypatch):
     return (device := flashinfer_stand_in.install(monkeypatch))
 
 
-class Layer:
-    """A model of one DeltaNet, whose operands are looked up by token."""
-
-    def __init__(self, backend, key_heads, dim):
-        generator = torch.Generator().manual_seed(0)
-        self.backend, self.heads = backend, [key_heads, key_heads, 2 * key_heads]
-        *tables, rate, bias = (
-            torch.randn(size, generator=generator).to(backend.device)
-            for size in [(256, 4 * key_heads, dim), (256, 4 * key_heads), *[2 * key_heads] * 2]
-        )
-        self.qkv, self.gates = (table.bfloat16().to(backend.dtype) for table in tables)
-        self.decay = Decay(rate.exp() / 8, bias)
-        self.cache = backend.allocate(Recurrent.of_delta_rule(2 * key_heads, dim, dim), SLOTS)
-        self.cache.data.fill_(torch.nan)
-
-    def __call__(self, parts, turn=0):
-        spans = [SequenceMetadata(0, length, (), (), *slots) for length, *slots in parts]
-        tokens = [(7 * turn + row) % 256 for row in range(sum(span.length for span in spans))]
-        inputs = self.backend.inputs(ForwardBatch(tokens, spans, []), [self.cache])
-        q, k, v = self.qkv[inputs.tokens].split(self.heads, dim=1)
-        a, b = self.gates[inputs.tokens].chunk(2, dim=1)
-        return inputs.plan.delta_rule(q, k, v, a, b, self.decay, self.cache).float().cpu()
-
-
 def check(device, dtype, key_heads=1, dim=128, ready=lambda: None):
     """Runs `STEPS` beside the reference, and returns why each kernel gave way at start."""
-    ours = Layer(FlashInferBackend(device, dtype, []), key_heads, dim)
-    theirs = Layer(ReferenceBackend(CPU, torch.float32), key_heads, dim)
-    with capture_logs() as logs:
-        ours([(1, NOWHERE, 0)])
-    ready()
-    for turn, parts in enumerate(STEPS):
-        if device != CPU:
-            parts = [(ON_A_CARD.get(length, length), *slots) for length, *slots in parts]
-        expected = theirs(parts, turn)
+    on, kernels, heads = Operands(device, dtype), DeltaKernels(), 2 * key_heads
+    theirs = on.reference.allocate(Recurrent.of_delta_rule(heads, dim, dim), SLOTS)
+    states = theirs.data.fill_(torch.nan).clone()
+    decay = Decay(on.wide(heads).exp() / 8, on.wide(heads))
+
+    def compare(parts):
+        lengths = ON_A_CARD if device == "cuda" else {}
+        spans = [SequenceMetadata(0, lengths.get(n, n), (), (), *slots) for n, *slots in parts]
+        slots = SlotTables(*upload(slot_columns(spans), on.device))
+        qkv = on.wide(len(slots.token_spans), 2 * heads, dim).to(dtype)
+        gates = on.wide(len(qkv), 2 * heads).to(dtype).chunk(2, dim=1)
+        x = DeltaOperands(*qkv.split([key_heads, key_heads, heads], dim=1), *gates, decay)
+        expected = on.reference.plan(spans, [theirs]).delta_rule(*x, theirs)
+        actual = kernels.run(x, states, slots, DeltaStep.of(spans))
         tolerance = 0.03 * float(expected.abs().max())
-        torch.testing.assert_close(ours(parts, turn), expected, atol=tolerance, rtol=0)
+        torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
+
+    with capture_logs() as logs:
+        compare([(1, NOWHERE, 0)])
+    ready()
+    for parts in STEPS:
+        compare(parts)
     return {entry["kernel"]: entry["reason"] for entry in logs if "reason" in entry}
 
 
@@ -107,7 +88,7 @@ def check(device, dtype, key_heads=1, dim=128, ready=lambda: None):
 )
 def test_each_card_gets_its_kernels_and_they_share_state(stand_in, capability, dtype, dim, used):
     stand_in.capability = capability
-    assert not check(CPU, dtype, dim=dim, ready=stand_in.delta_kernels.clear)
+    assert not check("cpu", dtype, dim=dim, ready=stand_in.delta_kernels.clear)
     assert stand_in.delta_kernels == used.split()
 
 
@@ -115,19 +96,19 @@ def test_each_card_gets_its_kernels_and_they_share_state(stand_in, capability, d
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_flashinfers_kernels_pass_their_probes_and_equal_the_reference(dtype):
     pytest.importorskip("cutlass.cute", reason="FlashInfer's DeltaNet needs the CuTe DSL")
-    assert not check(torch.device("cuda", 0), dtype, key_heads=16)
+    assert not check("cuda", dtype, key_heads=16)
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_our_kernels_pass_their_probe_and_equal_the_reference(monkeypatch, dtype):
     monkeypatch.setitem(sys.modules, "flashinfer.gdn_prefill", None)
-    assert "delta_chunks" not in check(torch.device("cuda", 0), dtype, key_heads=16)
+    assert "delta_chunks" not in check("cuda", dtype, key_heads=16)
 
 
 def test_our_chunks_serve_when_flashinfers_do_not_load(stand_in, monkeypatch):
     monkeypatch.setitem(sys.modules, "flashinfer.gdn_prefill", None)
-    reasons = check(CPU, torch.float16, ready=stand_in.delta_kernels.clear)
+    reasons = check("cpu", torch.float16, ready=stand_in.delta_kernels.clear)
     assert list(reasons) == ["flashinfer_delta_prefill"]
     assert "gdn_prefill" in reasons["flashinfer_delta_prefill"]
     assert stand_in.delta_kernels == ["ours"] * 3
@@ -142,7 +123,7 @@ def test_the_recurrence_serves_when_all_others_differ(stand_in, monkeypatch):
 
     monkeypatch.setattr(flashinfer_delta_stand_in, "advance", transposing)
     monkeypatch.setattr(delta_net, "chunked_delta_rule", lambda *_, key_last: None)
-    reasons = check(CPU, torch.bfloat16, ready=stand_in.delta_kernels.clear)
+    reasons = check("cpu", torch.bfloat16, ready=stand_in.delta_kernels.clear)
     assert list(reasons) == ["flashinfer_delta_prefill", "flashinfer_delta_decode", "delta_chunks"]
     assert set(reasons.values()) == {"it differs from the reference"}
     assert not stand_in.delta_kernels

@@ -17,16 +17,18 @@ CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Mirrored(Ranks):
-    """Its peer has the same results."""
+    """Its peer has the same sums, and logits of 1."""
 
     votes: list = field(default_factory=list)
+    gathered: set = field(default_factory=set)
 
     def sum(self, x):
         x.mul_(2)
 
     def gather(self, x, *others):
+        self.gathered.update(part.dtype for part in (x, *others))
         for other in others:
-            other.copy_(x)
+            other.fill_(1)
 
     def agree(self, yes):
         self.votes.append(yes)
@@ -47,4 +49,5 @@ def test_a_share_is_captured_with_its_collectives(tmp_path, monkeypatch, rank):
     )
     torch.testing.assert_close(actual, expected, atol=0.05, rtol=0)
     assert stand_in.replays == 4
+    assert ranks.gathered == {torch.float16}
     assert len(ranks.votes) > 2  # One for each load, and the rest for the graphs.

@@ -59,7 +59,9 @@ def tune(trial):
     prompts = [(1, 2048), (4, 2048), (1, 8192), (1, 512), (1, 64), (1, 32), (1, 16)]
     for count, length in trial.sizes(prompts, toy=[(1, 2)]):
         step = Step(trial, count, length)
-        choices = {str(tuple(tile)): partial(step.ours, tile) for tile in trial.sizes(TILES, TILES[2:3])}
+        choices = {
+            str(tuple(tile)): partial(step.ours, tile) for tile in trial.sizes(TILES, TILES[2:3])
+        }
         choices |= {kernel.__name__: partial(step.in_chunks, kernel) for kernel in theirs}
         trial.compare(f"Prompts, {step.name}", choices | {"recurrence": step.recurrence})
     for count, length in trial.sizes([(1, 1), (64, 1), (16, 4)], toy=[(1, 1)]):
