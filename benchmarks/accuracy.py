@@ -2,6 +2,9 @@
 
     python -m benchmarks.accuracy [--llama-perplexity PATH --gguf FILE ...]
 
+`fp8-activations` is `--quantize fp8` as a card with 8-bit tensor cores computes it. It and `kv-fp8`
+run on the reference.
+
 The prose is Python's `pydoc_data.topics`, and the code its `argparse.py`. Each is cut into chunks
 of 512 tokens, whose second halves are scored, as llama-perplexity does. The float32 predictions go
 to a temporary file in that program's format, so GGUF files are scored on the same tokens against
@@ -29,6 +32,7 @@ from torch import Tensor
 
 from tailrace.kernels.cpu.host import usable_cores
 from tailrace.kernels.interface.backend import NOWHERE, ForwardBatch, SequenceMetadata
+from tailrace.kernels.reference.fp8 import Fp8ReferenceBackend
 from tailrace.kernels.select import select_backend
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.interface import Capacity
@@ -42,9 +46,12 @@ DEPTH = 16  # The file resolves log-probabilities down to this far below the hig
 TEXTS = {"prose": "\n".join(topics.values()), "code": inspect.getsource(argparse)}
 FORMATS = {
     "bfloat16": {},
+    "fp8": {"quantize": "fp8"},
+    "fp8-activations": {"quantize": "fp8", "kernels": "rounding"},
     "int8": {"quantize": "int8"},
     "int4": {"quantize": "int4"},
     "kv-int8": {"kv_cache_dtype": "int8"},
+    "kv-fp8": {"kv_cache_dtype": "fp8", "kernels": "reference"},
 }
 
 
@@ -66,18 +73,21 @@ def predict(
     threads: int,
     dtype: str = "bfloat16",
     quantize: str | None = None,
+    kernels: str = "native",
     **options: str,
 ) -> Iterator[Tensor]:
     """Each chunk's log-probabilities at the scored positions."""
     backend = select_backend(
         device="cpu",
         dtype=dtype,
-        kernels="native",
+        kernels="reference" if kernels == "rounding" else kernels,
         threads=threads,
         stored_dtype=checkpoint.dtype,
         shapes=checkpoint.shapes,
         **options,
     )
+    if kernels == "rounding":
+        backend = Fp8ReferenceBackend(backend.device, backend.dtype)
     model = load_model(checkpoint, backend, CONTEXT, quantize=quantize)
     pages = list(range(CONTEXT // backend.page_size))
     execute = model.executor(Capacity(len(pages), len(pages), 1), 1)

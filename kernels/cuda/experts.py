@@ -3,6 +3,7 @@
 All of it stays on the device, in arrays whose sizes the host knows, so a graph can capture it.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -10,23 +11,50 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tailrace.kernels.cuda.launch import blocks, offset, power_of_two, rows_at_once
-from tailrace.kernels.cuda.product import MEDIUM, SMALL, Tile, matrix_arguments, product, store
+from tailrace.kernels.cuda import fp8
+from tailrace.kernels.cuda.fp8 import Fp8Matrix, fp8_product
+from tailrace.kernels.cuda.launch import blocks, offset, power_of_two
+from tailrace.kernels.cuda.product import (
+    LARGE,
+    MEDIUM,
+    SMALL,
+    Tile,
+    Tiles,
+    matrix_arguments,
+    product,
+    store,
+    tile_for,
+)
+from tailrace.kernels.cuda.rounding import rounded
 from tailrace.kernels.interface.backend import NO_EXPERT, Expert, ExpertShape, Router, Routing
-from tailrace.kernels.interface.packed import Matrix, copy_matrix, empty_matrix
+from tailrace.kernels.interface.packed import Matrix, Packed, copy_matrix, empty_matrix
 
 _NO_EXPERT = tl.constexpr(NO_EXPERT)
-_BLOCK = 1024
-_FEW_TOKENS = 128  # They are spread over the experts, so each has far fewer.
+_ROUTE_ROWS = 4  # One for each warp: the turns cannot overlap, so each must be short.
+_GROUP_BLOCK, _GROUP_WARPS = 4096, 8  # Each block of picks costs a wait for memory.
+_MIX_BLOCK = 1024
+
+
+class ExpertPlan(NamedTuple):
+    """How a bank runs a step. It goes by the step's size alone, so that all banks sum alike."""
+
+    tiles: Tiles  # The tokens are spread over the experts, so each has far fewer.
+    unsorted: int = 0  # With up to so many picks (a power of two), each tile finds its own.
+    fp8: bool = False  # Rounds the activations, for the 8-bit tensor cores.
+
+
+BASIC_PLAN = ExpertPlan({0: SMALL, 129: MEDIUM})
+# Even when it is mostly empty, a tile of 128 rows takes about as long as reading its weights.
+PLAN = ExpertPlan({0: SMALL, 129: MEDIUM, 513: LARGE}, unsorted=128)
+FP8_PLAN = ExpertPlan({0: fp8.SMALL, 129: fp8.MEDIUM, 513: fp8.LARGE}, unsorted=128, fp8=True)
 
 
 def route(logits: Tensor, router: Router) -> Routing:
     tokens, width = logits.shape
     experts = logits.new_empty(tokens, router.top_k, dtype=torch.int32)
     weights = logits.new_empty(tokens, router.top_k, dtype=torch.float32)
-    rows = rows_at_once(width)
     held = router.local
-    _route[(blocks(tokens, rows),)](
+    _route[(blocks(tokens, _ROUTE_ROWS),)](
         logits,
         logits.stride(),
         router.bias,
@@ -38,7 +66,7 @@ def route(logits: Tensor, router: Router) -> Routing:
         END=held.stop,
         TOP_K=router.top_k,
         NORMALIZE=router.normalize,
-        ROWS=rows,
+        ROWS=_ROUTE_ROWS,
         BLOCK=power_of_two(width),
     )
     return Routing(experts, weights)
@@ -97,7 +125,16 @@ def group(slots: Tensor, bank_size: int, rows: int) -> ExpertGroups:
     picks = slots.numel()
     order = slots.new_empty(picks, dtype=torch.int32)
     tiles = order.new_empty(min(picks, picks // rows + bank_size), 3)
-    _group[(bank_size,)](slots.contiguous(), order, tiles, picks, len(tiles), rows, BLOCK=_BLOCK)
+    _group[(bank_size,)](
+        slots.contiguous(),
+        order,
+        tiles,
+        picks,
+        len(tiles),
+        rows,
+        BLOCK=_GROUP_BLOCK,
+        num_warps=_GROUP_WARPS,
+    )
     return ExpertGroups(order, tiles)
 
 
@@ -138,15 +175,25 @@ class GroupedExpertBank:
     """An `ExpertBank` that runs as two grouped products, whatever the routing."""
 
     def __init__(
-        self, shape: ExpertShape, slots: int, device: torch.device, dtype: torch.dtype
+        self,
+        shape: ExpertShape,
+        slots: int,
+        device: torch.device,
+        dtype: torch.dtype,
+        plan: ExpertPlan = PLAN,
     ) -> None:
+        packing = shape.packing
+        if plan.fp8 and packing and not packing.uniform_rows:
+            packing = replace(packing, scale_dtype=torch.float32)  # See `fp8_product`.
+
         def projection(outputs: int, inputs: int, gated: bool) -> _ExpertProjection:
-            matrices = empty_matrix(shape.packing, slots * outputs, inputs, device, dtype)
+            matrices = empty_matrix(packing, slots * outputs, inputs, device, dtype)
             biases = torch.empty(len(matrices), device=device, dtype=dtype) if shape.bias else None
             return _ExpertProjection(outputs, matrices, biases, gated)
 
         self._shape = shape
         self._slots = slots
+        self._plan = plan
         self._up = projection(2 * shape.inner, shape.hidden, gated=True)
         self._down = projection(shape.hidden, shape.inner, gated=False)
         self._compiled = False
@@ -156,7 +203,10 @@ class GroupedExpertBank:
             pairs = up[slot * self._up.outputs : (slot + 1) * self._up.outputs]
             last = down[slot * self._down.outputs : (slot + 1) * self._down.outputs]
             for place, part in zip((pairs[::2], pairs[1::2], last), parts, strict=True):
-                copy_matrix(place, part)
+                if self._plan.fp8 and isinstance(place, Packed) and isinstance(part, Packed):
+                    place.copy_(part.widen(place.packing))
+                else:
+                    copy_matrix(place, part)
 
         fill(self._up.matrices, self._down.matrices, (expert.gate, expert.up, expert.down))
         if self._up.biases is not None and self._down.biases is not None:
@@ -166,63 +216,79 @@ class GroupedExpertBank:
     def __call__(self, x: Tensor, slots: Tensor, out: Tensor | None = None) -> Tensor:
         if out is None:
             out = x.new_empty(*slots.shape, self._shape.hidden)
-        x, inner = x.contiguous(), x.new_empty(slots.numel(), self._shape.inner)
-        rows = out.view(-1, out.shape[-1])
-
-        def run(groups: ExpertGroups, tile: Tile) -> None:
-            self._project(self._up, x, inner, groups, tile, picks_per_row=slots.shape[1])
-            self._project(self._down, inner, rows, groups, tile, picks_per_row=1)
-
-        tile, other = (SMALL, MEDIUM) if len(x) <= _FEW_TOKENS else (MEDIUM, SMALL)
-        groups = group(slots, self._slots, tile.rows)
-        run(groups, tile)
+        plan, slots = self._plan, slots.contiguous()
         if not self._compiled:  # Or a later step of another size would wait.
-            run(groups._replace(tiles=groups.tiles[:0]), other)
-            self._compiled = True
+            self._compile(x[:0], slots[:0], out[:0])
+        tile = tile_for(plan.tiles, len(x))
+        is_few = 0 < slots.numel() <= plan.unsorted
+        self._run(x, slots, out, tile, None if is_few else group(slots, self._slots, tile.rows))
         return out
 
-    def _project(
-        self,
-        by: _ExpertProjection,
-        x: Tensor,
-        out: Tensor,
-        groups: ExpertGroups,
-        tile: Tile,
-        picks_per_row: int,
+    def _compile(self, x: Tensor, slots: Tensor, out: Tensor) -> None:
+        groups = group(slots, self._slots, 1)
+        for tile in self._plan.tiles.values():
+            self._run(x, slots, out, tile, groups)
+        if self._plan.unsorted:
+            self._run(x, slots, out, self._plan.tiles[0], None)
+        self._compiled = True
+
+    def _run(
+        self, x: Tensor, slots: Tensor, out: Tensor, tile: Tile, groups: ExpertGroups | None
     ) -> None:
         limit, alpha = self._shape.clamped or (None, None)
-        _grouped_product[(len(groups.tiles) * blocks(by.outputs, tile.columns),)](
-            x,
-            by.biases,
-            out,
-            out.stride(0),
-            groups.order,
-            groups.tiles,
-            PICKS_PER_ROW=picks_per_row,
-            OUTPUTS=by.outputs,
-            INPUTS=by.matrices.shape[1],
-            GATED=by.gated,
-            LIMIT=limit,
-            ALPHA=alpha,
-            **matrix_arguments(by.matrices),
-            **tile.arguments(x.itemsize),
-        )
+        order, tiles = groups or (slots, None)
+        picks = slots.numel()
+
+        def project(by: _ExpertProjection, x: Tensor, out: Tensor, picks_per_row: int) -> None:
+            if self._plan.fp8:
+                assert isinstance(by.matrices, Packed)
+                (x, token_scales), matrix = rounded(x), Fp8Matrix.of(by.matrices).arguments()
+            else:
+                x, token_scales, matrix = x.contiguous(), None, matrix_arguments(by.matrices)
+            count = picks if tiles is None else len(tiles)
+            _grouped_product[(count * blocks(by.outputs, tile.columns),)](
+                x,
+                token_scales,
+                by.biases,
+                out,
+                out.stride(0),
+                order,
+                tiles,
+                picks,
+                picks_per_row,
+                UNSORTED=self._plan.unsorted,
+                OUTPUTS=by.outputs,
+                INPUTS=by.matrices.shape[1],
+                GATED=by.gated,
+                LIMIT=limit,
+                ALPHA=alpha,
+                STAGES=tile.stages,
+                **{"zeros": None, "row_scales": None} | matrix,
+                **tile.arguments(x.itemsize),
+            )
+
+        inner = x.new_empty(picks, self._shape.inner)
+        project(self._up, x, inner, picks_per_row=slots.shape[1])
+        project(self._down, inner, out.view(picks, self._shape.hidden), picks_per_row=1)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["picks", "picks_per_row"], do_not_specialize_on_alignment=["order"])
 def _grouped_product(
     x,
+    token_scales,
     biases,
     out,
     out_stride,
     order,
     tiles,
+    picks,
+    picks_per_row,
     matrix,
     scales,
     zeros,
     row_scales,
     FORMAT: tl.constexpr,
-    PICKS_PER_ROW: tl.constexpr,
+    UNSORTED: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     GATED: tl.constexpr,
@@ -231,72 +297,103 @@ def _grouped_product(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
 ):
+    """With no `tiles`, `order` holds each pick's slot."""
     # Programs that run together share rows of `x` and an expert, which the cache then holds.
     across = (OUTPUTS + COLUMNS - 1) // COLUMNS
-    tile, block = tiles + 3 * (tl.program_id(0) // across), tl.program_id(0) % across
-    slot, first, end = tl.load(tile).to(tl.int64), tl.load(tile + 1), tl.load(tile + 2)
-    if first >= end:
+    tile, block = tl.program_id(0) // across, tl.program_id(0) % across
+    if tiles is None:
+        slot, count, pick = _unsorted_tile(order, picks, tile, ROWS, UNSORTED)
+    else:
+        slot, count, pick = _sorted_tile(order, tiles + 3 * tile, ROWS)
+    if count <= 0:
         return
-    entry = first + tl.arange(0, ROWS)
-    live = entry < end
-    pick = tl.load(order + entry, live, 0).to(tl.int64)
+    live, first = tl.arange(0, ROWS) < count, slot.to(tl.int64) * OUTPUTS
+    token = (pick // picks_per_row).to(tl.int64)
     column = block * COLUMNS + tl.arange(0, COLUMNS)
-    total = product(
-        x + pick // PICKS_PER_ROW * INPUTS,
-        live,
-        matrix,
-        scales,
-        zeros,
-        row_scales,
-        slot * OUTPUTS + column,
-        column < OUTPUTS,
-        0,
-        INPUTS,
-        INPUTS,
-        DEPTH,
-        FORMAT,
-    )
+    row, wanted = first + column, column < OUTPUTS
+    if token_scales is None:
+        rows = x + token * INPUTS
+        total = product(
+            rows,
+            live,
+            matrix,
+            scales,
+            zeros,
+            row_scales,
+            row,
+            wanted,
+            0,
+            INPUTS,
+            INPUTS,
+            DEPTH,
+            FORMAT,
+        )
+    else:
+        total = fp8_product(
+            x, token_scales, token, live, matrix, scales, row, wanted, INPUTS, DEPTH, STAGES, FORMAT
+        )
     if biases is not None:
-        biases += slot * OUTPUTS
-    store(total, out + pick * out_stride, live, biases, block, OUTPUTS, GATED, LIMIT, ALPHA)
+        biases += first
+    targets = out + pick.to(tl.int64) * out_stride
+    store(total, targets, live, biases, block, OUTPUTS, GATED, LIMIT, ALPHA)
+
+
+@triton.jit
+def _sorted_tile(order, tile, ROWS: tl.constexpr):
+    """A slot, how many picks it has left, and the first `ROWS` of those."""
+    slot, first, end = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
+    entry = first + tl.arange(0, ROWS)
+    return slot, end - first, tl.load(order + entry, entry < end, 0)
+
+
+@triton.jit
+def _unsorted_tile(slots, picks, own, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    """As `_sorted_tile`, from pick `own` on. Of a slot's picks, one in `ROWS` starts a tile."""
+    index = tl.arange(0, BLOCK)
+    slot = tl.load(slots + own)
+    same = tl.load(slots + index, index < picks, _NO_EXPERT) == slot
+    earlier = tl.sum((same & (index < own)).to(tl.int32), 0)
+    ours = (same & (index >= own)).to(tl.int32)
+    # The pick of row `r` is preceded by all that have at most `r` of ours up to themselves.
+    before = tl.cumsum(ours, 0)[None, :] <= tl.arange(0, ROWS)[:, None]
+    starts = (slot != _NO_EXPERT) & (earlier % ROWS == 0)
+    return slot, tl.where(starts, tl.sum(ours, 0), 0), tl.sum(before.to(tl.int32), 1)
 
 
 def mix(outputs: Tensor, routing: Routing) -> Tensor:
     tokens, top_k, width = outputs.shape
     out = outputs.new_empty(tokens, width)
-    _mix[(blocks(out.numel(), _BLOCK),)](
+    _mix[(tokens, blocks(width, _MIX_BLOCK))](
         outputs,
         outputs.stride(),
         routing.experts.contiguous(),
         routing.weights.contiguous(),
         out,
-        tokens,
         TOP_K=top_k,
         WIDTH=width,
-        BLOCK=_BLOCK,
+        BLOCK=_MIX_BLOCK,
     )
     return out
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit
 def _mix(
     outputs,
     strides,
     experts,
     weights,
     out,
-    tokens,
     TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    token, column = index // WIDTH, index % WIDTH
-    inside = token < tokens
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     for k in tl.static_range(TOP_K):
-        used = tl.load(experts + token * TOP_K + k, inside, _NO_EXPERT) != _NO_EXPERT
-        output = tl.load(outputs + offset(strides, token, k, column), used, 0.0)
+        used = tl.load(experts + token * TOP_K + k) != _NO_EXPERT
+        output = tl.load(outputs + offset(strides, token, k, column), used & (column < WIDTH), 0.0)
         total += output.to(tl.float32) * tl.load(weights + token * TOP_K + k, used, 0.0)
-    tl.store(out + index, total, inside)
+    tl.store(out + token * WIDTH + column, total, column < WIDTH)

@@ -14,6 +14,7 @@ from tailrace.kernels.cuda.product import (
     SMALL,
     Tile,
     matrix_arguments,
+    place_in_bands,
     product,
     read_groups,
     read_row_scales,
@@ -24,9 +25,16 @@ from tailrace.kernels.interface.packed import Matrix, Packed
 
 _PROGRAMS = 512  # A few for each multiprocessor of a large card, so that one hides another's waits.
 _INPUTS_PER_ROW = 16  # With fewer in a part, its sums would take more bytes than its weights.
-_BAND = 8  # Tiles of tokens that pass over the matrix together, and so share it in the cache.
+_BAND = 8
 _SUM_ROWS, _SUM_COLUMNS = 4, 128
 _EMBED_ROWS, _EMBED_DEPTH = 8, 256
+
+
+def interleave(gate: Packed, up: Matrix) -> Packed:
+    both = Packed.empty(gate.packing, 2 * len(gate), gate.inputs, gate.codes.device)
+    both[::2].copy_(gate)
+    both[1::2].copy_(up)
+    return both
 
 
 class PackedLinear:
@@ -49,10 +57,7 @@ class PackedLinear:
 
     @classmethod
     def of_gate(cls, gate: Packed, up: Matrix) -> PackedLinear:
-        both = Packed.empty(gate.packing, 2 * len(gate), gate.inputs, gate.codes.device)
-        both[::2].copy_(gate)
-        both[1::2].copy_(up)
-        return cls(both, gated=True)
+        return cls(interleave(gate, up), gated=True)
 
     def __call__(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, self._inputs).contiguous()
@@ -164,11 +169,8 @@ def _product(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ):
-    IN_BAND: tl.constexpr = BAND * ((OUTPUTS + COLUMNS - 1) // COLUMNS)
-    top, index = tl.program_id(0) // IN_BAND * BAND, tl.program_id(0) % IN_BAND
-    height = tl.minimum(BAND, tl.cdiv(tokens, ROWS) - top)
-    token = (top + index % height).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    block, part = index // height, tl.program_id(1)
+    token, block = place_in_bands(tokens, OUTPUTS, BAND, ROWS, COLUMNS)
+    part = tl.program_id(1)
     column = block.to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     live = token < tokens
     total = product(

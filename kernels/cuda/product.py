@@ -7,6 +7,7 @@ may lie far outside the range of float16. E4M3's NaN, which no sound checkpoint 
 looking for it would slow every product.
 """
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,6 @@ import triton.language as tl
 from tailrace.kernels.interface.packed import CODINGS, Matrix, Packed
 
 _BYTE_SCALES = {torch.float8_e4m3fn: "e4m3", torch.float8_e8m0fnu: "e8m0"}
-_STAGES = 3  # This many of any tile fit the smallest cards' 99 KiB of shared memory.
 
 
 def matrix_arguments(matrix: Matrix) -> dict[str, Any]:
@@ -162,6 +162,7 @@ class Tile(NamedTuple):
     columns: int
     depth_bytes: int  # Of a row of activations.
     warps: int = 4
+    stages: int = 3  # Those of any default fit the smallest cards' 99 KiB of shared memory.
 
     def arguments(self, itemsize: int) -> dict[str, int]:
         return {
@@ -169,13 +170,35 @@ class Tile(NamedTuple):
             "COLUMNS": self.columns,
             "DEPTH": self.depth_bytes // itemsize,
             "num_warps": self.warps,
-            "num_stages": _STAGES,
+            "num_stages": self.stages,
         }
+
+
+Tiles = Mapping[int, Tile]
+"""Each tile under the least number of tokens that it serves, which for one of them is 0."""
+
+
+def tile_for(tiles: Tiles, tokens: int) -> Tile:
+    return tiles[max(least for least in tiles if least <= tokens)]
 
 
 # Few tokens wait for the weights, which narrow tiles read with more of the card. Many wait for
 # the arithmetic, and tall tiles decode each weight fewer times.
 SMALL, MEDIUM, LARGE = Tile(16, 64, 256), Tile(64, 128, 128), Tile(128, 128, 128, warps=8)
+
+
+@triton.jit
+def place_in_bands(
+    tokens, OUTPUTS: tl.constexpr, BAND: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):
+    """This program's tokens (int64), and its block of columns.
+
+    `BAND` tiles of tokens pass over the matrix together, and so share it in the cache.
+    """
+    IN_BAND: tl.constexpr = BAND * ((OUTPUTS + COLUMNS - 1) // COLUMNS)
+    top, index = tl.program_id(0) // IN_BAND * BAND, tl.program_id(0) % IN_BAND
+    height = tl.minimum(BAND, tl.cdiv(tokens, ROWS) - top)
+    return (top + index % height).to(tl.int64) * ROWS + tl.arange(0, ROWS), index // height
 
 
 @triton.jit

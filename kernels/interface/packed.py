@@ -19,6 +19,9 @@ Codes = Literal["int8", "int4", "fp8", "fp4"]  # The floats are E4M3 and E2M1.
 GROUPS = (16, 32, 64, 128)
 """The sizes of group that back ends take. A wider one is kept as several with the same scale."""
 
+FP8_GROUP = 128
+"""The least number of inputs that the 8-bit tensor cores sum before a scale is applied."""
+
 RUN = 16
 """The number of neighbouring codes that `Packing.max_norm` speaks of."""
 
@@ -76,6 +79,12 @@ class Packing:
     has_zeros: bool = False  # Only integer codes may.
     has_row_scales: bool = False
     uniform_rows: bool = False  # A promise that all the groups of a row have the same scale.
+
+    @property
+    def takes_fp8_activations(self) -> bool:
+        """Whether a card with 8-bit tensor cores multiplies on them."""
+        scaled = (self.uniform_rows or self.group == FP8_GROUP) and not self.has_row_scales
+        return self.codes == "fp8" and self.rounds_activations and scaled
 
     def groups(self, inputs: int) -> int:
         return -(-inputs // self.group)
@@ -271,7 +280,7 @@ def concatenate(matrices: Sequence[Matrix]) -> Matrix:
     return Packed(first.packing, first.inputs, **joined)
 
 
-Scheme = Literal["int8", "int4"]
+Scheme = Literal["fp8", "int8", "int4"]
 
 # Lets the native kernels add products up in 16 bits. csrc/ops/round.h says how.
 _MAX_NORM = 200
@@ -279,6 +288,7 @@ _MAX_NORM = 200
 _EXTREMES = (-7.0, -7.5, -8.0, -8.5)
 
 PACKINGS: dict[Scheme, Packing] = {
+    "fp8": Packing("fp8", FP8_GROUP, torch.float32, rounds_activations=True, uniform_rows=True),
     "int8": Packing("int8", 32, torch.bfloat16, rounds_activations=True, max_norm=_MAX_NORM),
     "int4": Packing("int4", 32, torch.bfloat16, rounds_activations=True),
 }
@@ -317,7 +327,8 @@ def quantize_matrix(weight: Tensor, scheme: Scheme) -> Packed:
         rows = weight[first : first + step].detach()
         if inputs % packing.group:
             rows = functional.pad(rows, (0, -inputs % packing.group))
-        values, scales = _ROUNDINGS[scheme](rows.float().reshape(-1, packing.group))
+        groups = rows if packing.uniform_rows else rows.reshape(-1, packing.group)
+        values, scales = _ROUNDINGS[scheme](groups.float())
         codes = CODINGS[packing.codes].encode(values.view(len(rows), -1))
         packed.codes[first : first + step] = codes
         packed.scales[first : first + step] = scales.view(len(rows), -1)
@@ -357,6 +368,7 @@ def _round_to_int4(groups: Tensor) -> tuple[Tensor, Tensor]:
 
 
 _ROUNDINGS: dict[Scheme, Callable[[Tensor], tuple[Tensor, Tensor]]] = {
+    "fp8": round_to_fp8,
     "int8": _round_to_int8,
     "int4": _round_to_int4,
 }

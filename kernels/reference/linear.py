@@ -1,5 +1,6 @@
-"""Products with a matrix, packed or not. Activations are never rounded here."""
+"""Products with a matrix, packed or not."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -54,10 +55,16 @@ class ReferenceExpertBank:
     """An `ExpertBank` that runs one expert at a time."""
 
     def __init__(
-        self, shape: ExpertShape, slots: int, device: torch.device, dtype: torch.dtype
+        self,
+        shape: ExpertShape,
+        slots: int,
+        device: torch.device,
+        dtype: torch.dtype,
+        product: Callable[[Tensor, Matrix, Tensor | None], Tensor] = project,
     ) -> None:
         sizes = [(slots * shape.inner, shape.hidden)] * 2 + [(slots * shape.hidden, shape.inner)]
         self._shape = shape
+        self._product = product
         self._biases = [torch.empty(n, device=device, dtype=dtype) for n, _ in sizes if shape.bias]
         # The gate, up and down matrices, then any biases. Each has the rows of every slot in turn.
         self.stacks = [empty_matrix(shape.packing, *size, device, dtype) for size in sizes]
@@ -84,7 +91,7 @@ class ReferenceExpertBank:
         def apply(part: int, x: Tensor) -> Tensor:
             rows = self._rows(slot, part)
             bias = self._biases[part][rows] if self._shape.bias else None
-            return project(x, self.stacks[part][rows], bias)
+            return self._product(x, self.stacks[part][rows], bias)
 
         gate, up = apply(0, x), apply(1, x)
         if self._shape.clamped is None:

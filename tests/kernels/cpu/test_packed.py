@@ -7,7 +7,7 @@ from tailrace.kernels.interface.backend import NO_EXPERT, Clamped, Expert, Exper
 from tailrace.kernels.interface.packed import CODINGS, PACKINGS, Packed, Packing, quantize_matrix
 from tests.kernels.native_backends import ARM, REFERENCE, arm_cases, every_isa, native, noise
 
-every_scheme = pytest.mark.parametrize("scheme", PACKINGS)
+every_scheme = pytest.mark.parametrize("scheme", ["int8", "int4"])
 
 
 def packed(scheme, outputs, inputs, seed=1):

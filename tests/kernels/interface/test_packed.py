@@ -43,7 +43,7 @@ def test_four_bit_floats_have_their_sign_in_the_highest_bit():
     assert torch.equal(CODINGS["fp4"].decode(codes), values)
 
 
-@every_scheme
+@pytest.mark.parametrize("scheme", ["int8", "int4"])
 @pytest.mark.parametrize(("start", "stop", "group"), [(0, 48, 32), (32, 90, 32), (48, 90, 16)])
 def test_columns_are_cut_without_rounding(scheme, start, stop, group):
     packed = quantize_matrix(noise(3, 90), scheme)

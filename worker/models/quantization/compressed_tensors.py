@@ -70,6 +70,7 @@ class _WeightScheme(Struct):
 
 class _ConfigGroup(Struct):
     weights: _WeightScheme | None = None
+    input_activations: dict[str, Any] | None = None
     format: str | None = None
 
 
@@ -101,8 +102,10 @@ class CompressedTensors(Struct):
 
     def matrices(self, files: TensorFiles) -> Iterator[StoredMatrix]:
         kinds = self._kinds()
+        fp8 = (x for x in self.groups if x.weights and x.weights.coding == "fp8")
+        fp8_activations = all(group.input_activations for group in fp8)
         for layer in files.stems(".weight_scale"):
-            yield _matrix(files, f"{layer}.weight", kinds)
+            yield _matrix(files, f"{layer}.weight", kinds, fp8_activations)
 
     def _kinds(self) -> set[tuple[Codes, ScaleBlock, bool]]:
         roundings = filter(None, (group.weights for group in self.groups))
@@ -110,7 +113,7 @@ class CompressedTensors(Struct):
 
 
 def _matrix(
-    files: TensorFiles, name: str, kinds: set[tuple[Codes, ScaleBlock, bool]]
+    files: TensorFiles, name: str, kinds: set[tuple[Codes, ScaleBlock, bool]], fp8_activations: bool
 ) -> StoredMatrix:
     codes, scales = files.if_stored(f"{name}_packed") or name, f"{name}_scale"
     layout, coding, shape = _layout(files, name, codes)
@@ -141,6 +144,7 @@ def _matrix(
         multiplier=f"{name}_global_scale" if has_multiplier else None,
         groups=files.if_stored(f"{name}_g_idx"),
         others=(points, f"{name}_shape"),
+        fp8_activations=fp8_activations,
     )
 
 

@@ -49,6 +49,7 @@ def fp8_matrices(files: TensorFiles, blocks: Collection[ScaleBlock]) -> Iterator
                 blocks=blocks,
                 codes=name,
                 scales=scales,
+                fp8_activations=True,
             )
 
 

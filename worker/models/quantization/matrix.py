@@ -87,6 +87,7 @@ class StoredMatrix:
     multiplier: str | None = None  # One number for the whole matrix.
     groups: str | None = None  # The group of each input.
     others: tuple[str | None, ...] = ()  # Those that say nothing more.
+    fp8_activations: bool = False  # Whether its maker meant them to be rounded so.
 
     def __post_init__(self) -> None:
         dtypes = (*POWERS, "F8_E4M3") if self.coding == "fp4" else (*POWERS, *FLOATS)
@@ -101,12 +102,15 @@ class StoredMatrix:
         if self.multiplier and self.files.expect(self.multiplier, ("F32",)).size != 4:
             raise self.files.bad_tensor(self.multiplier)
         powers = torch.float8_e8m0fnu if self.coding == "fp4" else torch.bfloat16
+        is_fp8 = self.coding == "fp8"
         self.packing = Packing(
             self.coding,
             max(math.gcd(self._wide, GROUPS[-1]), GROUPS[0]),
             powers if stored in POWERS else DTYPES[stored],
+            rounds_activations=is_fp8 and self.fp8_activations,
             has_zeros=self.zeros is not None,
             has_row_scales=self.multiplier is not None,
+            uniform_rows=is_fp8 and self._wide == inputs,
         )
 
     @property
