@@ -365,12 +365,13 @@ def _unsorted_tile(slots, picks, own, ROWS: tl.constexpr, BLOCK: tl.constexpr):
 def mix(outputs: Tensor, routing: Routing) -> Tensor:
     tokens, top_k, width = outputs.shape
     out = outputs.new_empty(tokens, width)
-    _mix[(tokens, blocks(width, _MIX_BLOCK))](
+    _mix[(blocks(out.numel(), _MIX_BLOCK),)](
         outputs,
         outputs.stride(),
         routing.experts.contiguous(),
         routing.weights.contiguous(),
         out,
+        tokens,
         TOP_K=top_k,
         WIDTH=width,
         BLOCK=_MIX_BLOCK,
@@ -378,22 +379,24 @@ def mix(outputs: Tensor, routing: Routing) -> Tensor:
     return out
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens"])
 def _mix(
     outputs,
     strides,
     experts,
     weights,
     out,
+    tokens,
     TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    token = tl.program_id(0).to(tl.int64)
-    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    token, column = index // WIDTH, index % WIDTH
+    inside = token < tokens
     total = tl.zeros((BLOCK,), tl.float32)
     for k in tl.static_range(TOP_K):
-        used = tl.load(experts + token * TOP_K + k) != _NO_EXPERT
-        output = tl.load(outputs + offset(strides, token, k, column), used & (column < WIDTH), 0.0)
+        used = tl.load(experts + token * TOP_K + k, inside, _NO_EXPERT) != _NO_EXPERT
+        output = tl.load(outputs + offset(strides, token, k, column), used, 0.0)
         total += output.to(tl.float32) * tl.load(weights + token * TOP_K + k, used, 0.0)
-    tl.store(out + token * WIDTH + column, total, column < WIDTH)
+    tl.store(out + index, total, inside)

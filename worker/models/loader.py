@@ -57,10 +57,12 @@ def memory_need(
     sizes, ways = _sizes(checkpoint, matrices), []
     size = sizes.total(ranks, expert_cache)
     more = [x for x in valid_sizes(checkpoint.config) if x > ranks][:2]
-    if more and matrices.backend.device.type == "cuda":
+    on_gpu = matrices.backend.device.type == "cuda"
+    if more and on_gpu:
         each = (f"{x} ({gib(sizes.total(x, expert_cache))} on each)" for x in more)
         ways.append(f"split them over GPUs with --tensor-parallel-size {' or '.join(each)}")
-    rounded = {x: _sizes(checkpoint, replace(matrices, scheme=x)) for x in PACKINGS}
+    schemes = [x for x in PACKINGS if x != "fp8" or on_gpu]  # On a CPU, int8 is faster.
+    rounded = {x: _sizes(checkpoint, replace(matrices, scheme=x)) for x in schemes}
     totals = {scheme: x.total(ranks, expert_cache) for scheme, x in rounded.items()}
     if smaller := [f"{x} ({gib(y)})" for x, y in totals.items() if y < _WORTH_NAMING * size]:
         ways.append(f"round them with --quantize {' or '.join(smaller)}")

@@ -9,7 +9,7 @@ from structlog.testing import capture_logs
 pytest.importorskip("triton", reason="Triton is built for Linux only")
 
 from tailrace.kernels.cuda import experts, fp8
-from tailrace.kernels.cuda.experts import FP8_PLAN, GroupedExpertBank
+from tailrace.kernels.cuda.experts import FP8_PLAN, ExpertPlan, GroupedExpertBank
 from tailrace.kernels.cuda.fp8 import Fp8Linear
 from tailrace.kernels.cuda.linear import interleave
 from tailrace.kernels.cuda.matrices import MatrixKernels
@@ -120,11 +120,13 @@ def filled(on, shape, *banks):
 
 
 @checks("_grouped_product")
-@every_packing
-@pytest.mark.parametrize("tokens", [3, 70, 131])
-def test_experts_equal_the_reference(on, packing, tokens):
+@pytest.mark.parametrize(
+    ("packing", "tile", "unsorted"), [(ROWS, 0, 128), (BLOCKS, 129, 0), (ROWS, 513, 0)]
+)
+def test_experts_equal_the_reference(on, packing, tile, unsorted):
+    tokens, plan = 9, ExpertPlan({0: FP8_PLAN.tiles[tile]}, unsorted, fp8=True)
     shape = ExpertShape(140, 130, bias=True, packing=packing)
-    ours = GroupedExpertBank(shape, 2, on.device, on.dtype, FP8_PLAN)
+    ours = GroupedExpertBank(shape, 2, on.device, on.dtype, plan)
     ours, theirs = filled(on, shape, ours, on.rounding.expert_bank(shape, 2))
     x, slots = on.view(tokens, 140), on.integers(-2, 2, tokens, 2).clamp(min=NO_EXPERT).int()
     x[1], slots[:2] = torch.nan, 1
@@ -163,12 +165,10 @@ def test_a_product_is_the_fastest_that_works(
     assert_near(linears[1](x), reference.linear(weight)(x), 0.01)
 
 
-@pytest.mark.parametrize("broken", [None, "rounded", "_unsorted_tile"])
+@pytest.mark.parametrize("broken", [False, True])
 def test_experts_run_by_the_fastest_plan_that_works(on, monkeypatch, broken):
-    if broken == "_unsorted_tile" and on.device.type == "cuda":
-        pytest.skip("a kernel that is compiled for a GPU cannot be patched")
     if broken:
-        monkeypatch.setattr(experts, broken, fail)
+        monkeypatch.setattr(experts, "rounded", fail)
     kernels, shape = MatrixKernels(on.device, on.dtype, (9, 0)), ExpertShape(32, 16, packing=BLOCKS)
     reference = on.reference if broken else on.rounding
     ours, theirs = filled(on, shape, kernels.expert_bank(shape, 2), reference.expert_bank(shape, 2))
