@@ -1,140 +1,220 @@
-"""FlashInfer's paged attention, with windows and sinks."""
+"""FlashInfer's paged attention, by kind of row: short spans apart from prompts.
+
+Short spans go to FA2, in tiles of 16 queries, on wrappers that a graph can replay. Prompts go to
+FA3 where the card has it and they fill the card, and to FA2 otherwise. Both load zeros in place of
+values past a sequence's end, where stale slots may hold NaN.
+
+A wrapper's `plan` keeps two pinned buffers, and so waits only for the upload of its plan before
+last, which is over when the host is one step ahead.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tailrace.kernels.cuda.tables import PageTables
-from tailrace.kernels.interface.backend import Cache, PagedKV, SequenceMetadata, State
+from tailrace.kernels.cuda.launch import blocks
+from tailrace.kernels.cuda.page_tables import PageLists
+from tailrace.kernels.cuda.staging import Staged
+from tailrace.kernels.cuda.tables import Spans, padded
+from tailrace.kernels.interface.backend import Cache, PagedKV
 
+FA3_HEAD_DIMS = (64, 128, 256)
 _LAYOUT = "NHD"
-# Stale slots may hold NaN. These kernels load zeros in place of values past a sequence's end, and
-# serve both prefill and decode from one compiled module.
-_KERNELS = "fa2"
 _WORKSPACE_BYTES = 128 * 2**20  # The size that FlashInfer recommends.
+# FlashInfer's own figures. A tile is of queries times the heads that share their keys.
+_SHORT_TILE = 16
+_FA3_TILE = 128
+_BLOCKS_PER_SM = 2
 
-
-def attention_shapes(caches: Iterable[Cache]) -> set[PagedKV]:
-    return {cache.shape for cache in caches if isinstance(cache.shape, PagedKV)}
-
-
-class AttentionPlanner:
-    """The owner of FlashInfer's attention wrappers, on which it plans steps.
-
-    A wrapper holds one plan, for one shape, so a plan lasts only until the next on its wrapper.
-    """
-
-    def __init__(
-        self, library: ModuleType, device: torch.device, dtype: torch.dtype, page_size: int
-    ) -> None:
-        self.device = device
-        self.page_size = page_size
-        self._library = library
-        self._dtype = dtype
-        self._workspace = torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
-        self._wrappers: dict[tuple[PagedKV, bool], Any] = {}
-        self._plans_uploaded = torch.cuda.Event()
-
-    def plan(
-        self, spans: Sequence[SequenceMetadata], shapes: Iterable[PagedKV]
-    ) -> dict[State, PlannedAttention]:
-        tables = {shape: PageTables.of(spans, shape, self.page_size) for shape in shapes}
-        planned: dict[State, PlannedAttention] = {
-            shape: PlannedAttention(
-                self._library, self._eager_wrapper(shape, table.is_decode), table.to(self.device)
-            )
-            for shape, table in tables.items()
-        }
-        self.prepare(planned, tables)
-        return planned
-
-    def prepare(
-        self, planned: dict[State, PlannedAttention], tables: dict[PagedKV, PageTables]
-    ) -> None:
-        """`tables` are on the host, where FlashInfer divides up the work. `pages` need not be."""
-        # Planning overwrites a pinned buffer, so the previous plan must have left it. It did so
-        # before its step's first kernel: this never waits for that step.
-        self._plans_uploaded.synchronize()
-        for shape, table in tables.items():
-            wrapper = planned[shape].wrapper
-            pages = (table.page_offsets, table.pages, table.last_page_fill)
-            sizes = (shape.heads, shape.kv_heads, shape.head_dim, self.page_size)
-            options = {
-                "sm_scale": shape.scale,
-                "window_left": -1 if shape.window is None else shape.window - 1,
-                "q_data_type": self._dtype,
-                "kv_data_type": self._dtype,
-            }
-            if table.is_decode:
-                wrapper.plan(*pages, *sizes, **options)
-            else:
-                wrapper.plan(table.token_offsets, *pages, *sizes, causal=True, **options)
-        self._plans_uploaded.record()
-
-    def for_graph(self, buffers: PageTables) -> PlannedAttention:
-        """For decode steps of one batch size. `prepare` copies their pages into `buffers`."""
-        wrapper = self._decode_wrapper(
-            use_cuda_graph=True,
-            paged_kv_indptr_buffer=buffers.page_offsets,
-            paged_kv_indices_buffer=buffers.pages,
-            paged_kv_last_page_len_buffer=buffers.last_page_fill,
-        )
-        return PlannedAttention(self._library, wrapper, buffers)
-
-    def _eager_wrapper(self, shape: PagedKV, decode: bool) -> Any:
-        if (shape, decode) not in self._wrappers:
-            make = self._decode_wrapper if decode else self._prefill_wrapper
-            self._wrappers[shape, decode] = make()
-        return self._wrappers[shape, decode]
-
-    def _prefill_wrapper(self) -> Any:
-        return self._library.BatchPrefillWithPagedKVCacheWrapper(
-            self._workspace, _LAYOUT, backend=_KERNELS
-        )
-
-    def _decode_wrapper(self, **options: object) -> Any:
-        # Without tensor cores, only some ratios of query heads to KV heads have a kernel.
-        return self._library.BatchDecodeWithPagedKVCacheWrapper(
-            self._workspace, _LAYOUT, use_tensor_cores=True, backend=_KERNELS, **options
-        )
+Wrapper = Any
 
 
 @dataclass(frozen=True)
-class PlannedAttention:
-    """A wrapper that is planned for one step and one shape of attention."""
+class AttentionOptions:
+    """The paths that attention may take, and where it changes from one to another."""
 
-    library: ModuleType
-    wrapper: Any
-    tables: PageTables  # On the device.
+    graphs: bool = True
+    short_rows: bool = True  # Without, short spans go with the prompts, between a step's graphs.
+    kept_tables: bool = True
+    fa3: frozenset[PagedKV] = frozenset()
+    # FA3 never splits a context, so prompts that fill less than this share of the SMs go to FA2.
+    fa3_fill: float = 0.5
+    # FlashInfer splits contexts only until one wave of blocks is full. Past this share of a wave
+    # that leaves a long one nearly whole, so we cut the work into `waves` waves ourselves.
+    crowded: float = 0.5
+    waves: int = 4
+    least_chunk: int = 512  # Tokens. A shorter chunk costs more to start and merge than it saves.
 
-    def run(self, q: Tensor, k: Tensor, v: Tensor, pages: Tensor, sinks: Tensor | None) -> Tensor:
-        q, k, v = map(aligned, (q, k, v))
-        self.library.append_paged_kv_cache(
-            k,
-            v,
-            batch_indices=self.tables.token_spans,
-            positions=self.tables.token_positions,
-            paged_kv_cache=pages,
-            kv_indices=self.tables.pages,
-            kv_indptr=self.tables.page_offsets,
-            kv_last_page_len=self.tables.last_page_fill,
-            kv_layout=_LAYOUT,
+
+class Planned(NamedTuple):
+    """A wrapper that is planned for some of a step's tokens. That lasts until its next plan."""
+
+    wrapper: Wrapper
+    tokens: slice
+
+    def run(self, q: Tensor, cache: Cache, out: Tensor, log2_mass: Tensor | None) -> None:
+        options: dict[str, object] = {}
+        if log2_mass is not None:
+            options |= {"lse": log2_mass[self.tokens], "return_lse": True}
+        if cache.scales is not None:
+            options["kv_cache_sf"] = cache.scales.unbind(1)
+        self.wrapper.run(q[self.tokens], cache.data, out=out[self.tokens], **options)
+
+
+class AttentionPlanner:
+    """A card's FlashInfer, with the wrappers for prompts, which all of its models share."""
+
+    def __init__(
+        self,
+        library: ModuleType,
+        device: torch.device,
+        dtype: torch.dtype,
+        page_dtype: torch.dtype,
+        page_size: int,
+    ) -> None:
+        self.device = device
+        self.page_size = page_size
+        self.sms: int = torch.cuda.get_device_properties(device).multi_processor_count
+        self.wrapper = library.BatchPrefillWithPagedKVCacheWrapper
+        self._dtype = dtype
+        self._page_dtype = page_dtype
+        self._workspace = torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
+        self._wrappers: dict[tuple[PagedKV, str], Wrapper] = {}
+
+    def prompts(
+        self, shape: PagedKV, spans: Spans, lists: PageLists, first: int, options: AttentionOptions
+    ) -> Planned:
+        """Plans the spans from `first` on, whatever their lengths."""
+        lengths = spans.lengths[first:]
+        fa3_blocks = shape.heads * int((-(-lengths[spans.prompts[first:]] // _FA3_TILE)).sum())
+        fa3 = shape in options.fa3 and fa3_blocks > options.fa3_fill * self.sms
+        key = shape, "fa3" if fa3 else "fa2"
+        if key not in self._wrappers:
+            self._wrappers[key] = self.wrapper(self._workspace, _LAYOUT, backend=key[1])
+        tokens, pages = spans.token_offsets[first:], lists.offsets[first:]
+        columns = tokens - tokens[0], pages - pages[0], lists.last_page_fill[first:]
+        tables = Staged(columns, self.device, torch.int32)
+        self.plan(self._wrappers[key], shape, tables, lists.pages[int(pages[0]) :])
+        return Planned(self._wrappers[key], slice(int(tokens[0]), spans.tokens))
+
+    def plan(
+        self,
+        wrapper: Wrapper,
+        shape: PagedKV,
+        tables: Staged,
+        pages: Tensor,
+        chunk: int | None = None,
+    ) -> None:
+        """FlashInfer divides the work by `tables`, on the host. It would wait to copy `pages`."""
+        token_offsets, page_offsets, last_page_fill = tables.split(tables.host)
+        wrapper.plan(
+            token_offsets,
+            page_offsets,
+            pages,
+            last_page_fill,
+            shape.heads,
+            shape.kv_heads,
+            shape.head_dim,
+            self.page_size,
+            causal=True,
+            sm_scale=shape.scale,
+            window_left=-1 if shape.window is None else shape.window - 1,
+            q_data_type=self._dtype,
+            kv_data_type=self._page_dtype,
+            use_token_head_sf=self._page_dtype == torch.float8_e4m3fn,
+            fixed_split_size=chunk,
         )
-        if sinks is None:
-            attended = self.wrapper.run(q, pages)
-        else:
-            # The tokens keep `mass / (mass + exp(sink))` of the softmax.
-            attended, log2_mass = self.wrapper.run(q, pages, return_lse=True)
-            attended.mul_(torch.sigmoid(log2_mass * math.log(2) - sinks)[..., None])
-        out: Tensor = attended.flatten(1)
-        return out
+
+
+class ShortRows:
+    """One shape's attention for short spans, in any mix, with a wrapper for each number of tokens.
+
+    A graph fixes a wrapper's tile and grid, which FlashInfer derives from its numbers of requests
+    and of tokens. With as many of one as of the other it takes its smallest tile, and a longer span
+    takes several. The requests that are left empty make room in the grid for chunks of contexts.
+    """
+
+    def __init__(
+        self,
+        planner: AttentionPlanner,
+        shape: PagedKV,
+        pages: Tensor,
+        sizes: set[int],
+        options: AttentionOptions,
+    ) -> None:
+        self._planner = planner
+        self._shape = shape
+        self._options = options
+        self._group = shape.heads // shape.kv_heads
+        self._wave = max(1, _BLOCKS_PER_SM * planner.sms // shape.kv_heads)
+        # Each block has a float32 result and a sum for every query of its tile.
+        small = self._group <= _SHORT_TILE and torch.cuda.get_device_capability(pages.device)[0] > 7
+        tile = _SHORT_TILE if small else max(64, 2 * self._group)
+        queries = (self._grid(max(sizes)) * tile + self._group) * shape.kv_heads
+        self._workspace = pages.new_zeros(queries * (shape.head_dim + 1) + 16).view(torch.uint8)
+        self._wrappers = {size: self._wrapper(size, pages) for size in sizes}
+
+    def plan(self, size: int, spans: Spans, lists: PageLists, count: int) -> Planned:
+        """Plans the first `count` spans, which have at most `size` tokens."""
+        requests, tokens = self._requests(size), int(spans.token_offsets[count])
+        columns = (
+            padded(spans.token_offsets[:count], requests + 1, tokens),
+            padded(lists.offsets[:count], requests + 1, lists.offsets[count]),
+            padded(lists.last_page_fill[:count], requests),
+        )
+        tables = Staged(columns, self._planner.device, torch.int32)
+        chunk = self._chunk(spans, lists, count) if requests > size else None
+        self._planner.plan(self._wrappers[size], self._shape, tables, lists.pages, chunk)
+        return Planned(self._wrappers[size], slice(0, tokens))
+
+    def _chunk(self, spans: Spans, lists: PageLists, count: int) -> int | None:
+        """The pages of context that one block takes, or `None` to leave that to FlashInfer."""
+        options, page_size = self._options, self._planner.page_size
+        tiles = -(-spans.lengths[:count] * self._group // _SHORT_TILE)
+        if tiles.sum() <= options.crowded * self._wave:
+            return None
+        pages = lists.offsets[1 : count + 1] - lists.offsets[:count]
+        # This adds fewer blocks than there are spare requests.
+        chunk = blocks(int(tiles @ pages), options.waves * self._wave)
+        chunk = max(chunk, options.least_chunk // page_size)
+        longest = int(pages.max())
+        if self._shape.window is not None:
+            longest = min(longest, self._shape.window // page_size)
+        # A size that cuts nothing would plan no merge of chunks, and the graph has one.
+        return chunk if chunk < longest else None
+
+    def _requests(self, size: int) -> int:
+        crowded = size > self._options.crowded * self._wave
+        return size + crowded * self._options.waves * self._wave
+
+    def _grid(self, size: int) -> int:
+        """No fewer than FlashInfer's blocks for one head of keys."""
+        requests = self._requests(size)
+        return max(self._wave, requests + blocks(requests * self._group, _SHORT_TILE))
+
+    def _wrapper(self, size: int, pages: Tensor) -> Wrapper:
+        requests = self._requests(size)
+        wrapper = self._planner.wrapper(
+            self._workspace,
+            _LAYOUT,
+            use_cuda_graph=True,
+            qo_indptr_buf=pages.new_zeros(requests + 1),
+            paged_kv_indptr_buf=pages.new_zeros(requests + 1),
+            paged_kv_indices_buf=pages,
+            paged_kv_last_page_len_buf=pages.new_zeros(requests),
+            backend="fa2",
+            max_total_num_rows=requests,
+        )
+        # A plan has at most six numbers for a block. The default is 8 MiB, and twice that pinned.
+        plans = pages.new_zeros(6 * self._grid(size) + 64).view(torch.uint8)
+        wrapper.reset_workspace_buffer(self._workspace, plans)
+        return wrapper
 
 
 def is_aligned(x: Tensor) -> bool:

@@ -4,28 +4,35 @@ import importlib
 import os
 import shutil
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
 from types import ModuleType
+from typing import Any
 
 import structlog
 import torch
 from torch import Tensor
 
-from tailrace.kernels.cuda.attention import AttentionPlanner, attention_shapes
+from tailrace.kernels.cuda.attention import FA3_HEAD_DIMS, AttentionOptions, AttentionPlanner
 from tailrace.kernels.cuda.delta_net import DeltaKernels
-from tailrace.kernels.cuda.graphs import CudaMetadata, DecodeGraphs, NotCaptured
-from tailrace.kernels.cuda.probing import PROBE_TOLERANCE, summary
-from tailrace.kernels.cuda.tables import SlotTables, all_resume, slot_columns, token_columns, upload
+from tailrace.kernels.cuda.executor import CudaExecutor, NotCaptured, StepPlanner, together
+from tailrace.kernels.cuda.graphs import GraphSize, graph_sizes
+from tailrace.kernels.cuda.launch import blocks
+from tailrace.kernels.cuda.probing import differs, passes, summary
+from tailrace.kernels.cuda.tables import Spans
 from tailrace.kernels.interface.backend import (
-    AXES,
     Agree,
     AttentionMetadata,
+    Backend,
     Cache,
     Executor,
     Forward,
     ForwardBatch,
     ModelInputs,
     PagedKV,
+    Recurrent,
     SequenceMetadata,
     State,
 )
@@ -34,6 +41,9 @@ from tailrace.kernels.reference.backend import ReferenceBackend
 log = structlog.get_logger()
 
 HEAD_DIMS = (64, 128, 256, 512)
+_PLAINEST = AttentionOptions(graphs=False, short_rows=False, kept_tables=False)
+_PROBE_PROMPT = 200  # Tokens: more than FA3's largest tile, and than a chunk of the context.
+_PROBE_CHUNK = 128
 
 
 class FlashInferUnavailable(Exception):
@@ -45,8 +55,15 @@ class FlashInferBackend(ReferenceBackend):
 
     name = "flashinfer"
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, shapes: Sequence[State]) -> None:
-        super().__init__(device, dtype)
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        shapes: Sequence[State],
+        page_dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(device, dtype, page_dtype)
+        self.runs_ahead = True
         paged = {shape for shape in shapes if isinstance(shape, PagedKV)}
         _check_supported(dtype, paged)
         self._library = import_flashinfer()
@@ -54,8 +71,10 @@ class FlashInferBackend(ReferenceBackend):
         log.info("Loading FlashInfer's kernels; the first start compiles them, which takes minutes")
         try:
             with torch.cuda.device(device):
-                self._attention = AttentionPlanner(self._library, device, dtype, self.page_size)
-                errors = [self._probe(shape) for shape in paged]
+                self._planner = AttentionPlanner(
+                    self._library, device, dtype, self.page_dtype, self.page_size
+                )
+                wrong = any(map(differs, *self._probe(paged, _PLAINEST)))
         # Compilers, the driver and FlashInfer's own checks each raise types of their own.
         except Exception as error:
             log.debug("FlashInfer failed", exc_info=True)
@@ -63,73 +82,135 @@ class FlashInferBackend(ReferenceBackend):
                 f"FlashInfer could not compile or run its kernels ({summary(error)}); it needs "
                 "nvcc, from the CUDA toolkit of torch's version, on PATH or under CUDA_HOME"
             ) from error
-        if not all(error < PROBE_TOLERANCE for error in errors):
+        if wrong:
             raise FlashInferUnavailable(
                 "FlashInfer's attention differs from the reference's on this GPU; "
                 "use --kernels reference, and send us the report of `make test-gpu`"
             )
+        with torch.cuda.device(device):
+            self.options = self._best_options(paged)
 
     def allocate(self, shape: State, pages: int) -> Cache:
         """The page or slot past those asked for takes the writes of a graph's padding."""
         return super().allocate(shape, pages + 1)
 
     def plan(self, spans: Sequence[SequenceMetadata], caches: Sequence[Cache]) -> AttentionMetadata:
-        # Kernels run on the current device, which is set for each thread.
-        torch.cuda.set_device(self.device)
-        attention = self._attention.plan(spans, attention_shapes(caches))
-        slots = SlotTables(*upload(slot_columns(spans), self.device))
-        return CudaMetadata(attention, slots, self.delta, all_resume(spans))
+        tokens = [0] * sum(span.length for span in spans)
+        return self.inputs(ForwardBatch(tokens, list(spans), []), caches).plan
 
     def inputs(self, step: ForwardBatch, caches: Sequence[Cache]) -> ModelInputs:
-        plan = self.plan(step.spans, caches)
-        tokens, positions, rows, places = upload(token_columns(step), self.device)
-        return ModelInputs(tokens, positions, rows, plan, places.view(-1, AXES), step.embeddings)
+        # Kernels run on the current device, which is set for each thread.
+        torch.cuda.set_device(self.device)
+        planner = StepPlanner(self._planner, self.delta, caches, self.options)
+        spans = Spans(step.spans)
+        return planner.eager(step, spans, planner.list_pages(spans))
 
     def executor(
         self, forward: Forward, caches: Sequence[Cache], max_spans: int, agree: Agree | None = None
     ) -> Executor:
-        graphs = self._capture(forward, caches, max_spans, agree)
+        options = self.options
+        if agree is not None:  # These two decide how a step is padded.
+            graphs, short_rows = agree(options.graphs), agree(options.short_rows)
+            options = replace(options, graphs=graphs, short_rows=short_rows)
+        recurrent = any(isinstance(cache.shape, Recurrent) for cache in caches)
+        sizes = graph_sizes(max_spans, recurrent=recurrent, short_rows=options.short_rows)
+        bind = partial(self._executor, forward, caches, max_spans, options)
+        with torch.cuda.device(self.device):
+            # The graphs for prompts take the most memory, and matter the least.
+            for lost, kept in [("prompts", sizes), ("steps", [x for x in sizes if not x.prompts])]:
+                if options.graphs and kept:
+                    try:
+                        return bind(kept, agree)
+                    except NotCaptured as error:
+                        message = f"Running {lost} without CUDA graphs, which is slower"
+                        log.warning(message, reason=summary(error))
+            return bind([])
 
-        def execute(step: ForwardBatch) -> Tensor:
-            with torch.cuda.device(self.device):
-                logits = graphs.run(step) if graphs else None
-                return forward(self.inputs(step, caches), caches) if logits is None else logits
+    def _executor(
+        self,
+        forward: Forward,
+        caches: Sequence[Cache],
+        max_spans: int,
+        options: AttentionOptions,
+        sizes: Sequence[GraphSize],
+        agree: Agree | None = None,
+    ) -> Executor:
+        with together(agree) if sizes else nullcontext():
+            planner = StepPlanner(self._planner, self.delta, caches, options, max_spans, sizes)
+        return CudaExecutor(planner, forward, caches, sizes, agree)
 
-        return execute
+    def _best_options(self, shapes: set[PagedKV]) -> AttentionOptions:
+        """Takes each faster path that the card has, if it gives the reference's results."""
+        major, _ = torch.cuda.get_device_capability(self.device)
+        # FA3 reads an 8-bit cache only with 8-bit queries.
+        has_fa3 = major == 9 and self.page_dtype == self.dtype
+        fa3 = frozenset(shape for shape in shapes if has_fa3 and shape.head_dim in FA3_HEAD_DIMS)
+        paths: dict[str, Any] = {
+            "graphs": True,
+            "short_rows": True,
+            "kept_tables": major >= 8,  # Triton needs SM80.
+            "fa3": fa3,
+        }
+        best = replace(_PLAINEST, **paths)
+        if passes("attention by kind of row", partial(self._probe, shapes, best)):
+            return best
+        best = _PLAINEST
+        for name, wanted in paths.items():
+            tried = replace(best, **{name: wanted})
+            if wanted and passes(name, partial(self._probe, shapes, tried)):
+                best = tried
+        return best
 
-    def _capture(
-        self, forward: Forward, caches: Sequence[Cache], max_spans: int, agree: Agree | None
-    ) -> DecodeGraphs | None:
-        try:
-            with torch.cuda.device(self.device):
-                return DecodeGraphs(self._attention, self.delta, forward, caches, max_spans, agree)
-        except NotCaptured as error:
-            log.warning("Decoding without CUDA graphs, which is slower", reason=summary(error))
-            return None
-
-    def _probe(self, shape: PagedKV) -> float:
-        """The largest difference from the reference, over a prefill and a decode among NaN.
+    def _probe(
+        self, shapes: set[PagedKV], options: AttentionOptions
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """Our results and the reference's, with thresholds so low that small steps take each path.
 
         FlashInfer compiles on first use, so this also finds a missing compiler before any request.
         """
-        reference = ReferenceBackend(self.device, self.dtype)
-        ours, theirs = self.allocate(shape, 2), reference.allocate(shape, 2)
-        ours.data.fill_(torch.nan)
-        heads = [shape.heads, shape.kv_heads, shape.kv_heads]
-        generator = torch.Generator().manual_seed(0)
-        sinks = torch.linspace(-2, 4, shape.heads, device=self.device) if shape.sinks else None
-        prompt, pages = self.page_size + 3, [1, 0]
-        differences = []
-        for span in (
-            SequenceMetadata(0, prompt, pages, pages),
-            SequenceMetadata(prompt, 1, pages, pages),
-        ):
-            qkv = torch.randn(span.length, sum(heads), shape.head_dim, generator=generator)
-            q, k, v = qkv.to(self.device, self.dtype).split_with_sizes(heads, dim=1)
-            actual = self.plan([span], [ours]).attend(q, k, v, ours, sinks)
-            expected = reference.plan([span], [theirs]).attend(q, k, v, theirs, sinks)
-            differences.append(actual - expected)
-        return float(torch.cat(differences).abs().max())
+        options = replace(options, fa3_fill=0, crowded=0, least_chunk=_PROBE_CHUNK)
+        short = 16 * options.short_rows
+        sizes = [
+            GraphSize(16, 2, 16, short, prompts=not short),
+            GraphSize(_PROBE_PROMPT + 16, 2, 16, short, prompts=True),
+        ]
+        bind = partial(self._executor, options=options, sizes=sizes * options.graphs)
+        reference = ReferenceBackend(self.device, self.dtype, self.page_dtype)
+        return (
+            [x for shape in shapes for x in _attend(self, bind, shape)],
+            [x for shape in shapes for x in _attend(reference, reference.executor, shape)],
+        )
+
+
+def _attend(backend: Backend, bind: Callable[..., Executor], shape: PagedKV) -> Iterator[Tensor]:
+    """Attention among stale NaN: a prompt, then drafts and single tokens."""
+    pages = list(range(blocks(_PROBE_PROMPT + 16, backend.page_size), 0, -1))
+    cache = backend.allocate(shape, len(pages) + 1)
+    for stored in (cache.data, cache.scales):
+        if stored is not None:
+            stored.fill_(torch.nan)
+    heads = [shape.heads, shape.kv_heads, shape.kv_heads]
+    qkv = torch.randn(61, sum(heads), shape.head_dim, generator=torch.Generator().manual_seed(0))
+    qkv = qkv.to(backend.device, backend.dtype)
+    sinks = torch.linspace(-2, 4, shape.heads, device=backend.device) if shape.sinks else None
+
+    def forward(inputs: ModelInputs, caches: Sequence[Cache]) -> Tensor:
+        q, k, v = qkv[inputs.tokens].split_with_sizes(heads, dim=1)
+        return inputs.plan.attend(q, k, v, caches[0], sinks)[inputs.rows].float()
+
+    execute = bind(forward, [cache], 2)
+    starts = [0, 0]
+    for lengths in [(_PROBE_PROMPT, 3), (1, 5), (9, 1)]:
+        spans = [
+            SequenceMetadata(starts[key], lengths[key], table, table, key=key)
+            for key, table in enumerate((pages, [0]))
+        ]
+        tokens = [(sum(starts) + index) % len(qkv) for index in range(sum(lengths))]
+        rows = list(range(len(tokens)))[-16:]
+        logits = execute(ForwardBatch(tokens, spans, rows)).clone()
+        # Apart, since a long context's results are the smaller, and a share of the largest counts.
+        yield from logits.tensor_split([len(rows) - lengths[1]])
+        starts = [start + length for start, length in zip(starts, lengths, strict=True)]
 
 
 def _check_supported(dtype: torch.dtype, shapes: set[PagedKV]) -> None:

@@ -2,69 +2,94 @@
 
 from __future__ import annotations
 
-import struct
-from array import array
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from tailrace.kernels.interface.backend import (
-    AXES,
-    NOWHERE,
-    ForwardBatch,
-    PagedKV,
-    SequenceMetadata,
-)
+from tailrace.kernels.cuda.staging import Column, Staged
+from tailrace.kernels.interface.backend import AXES, ForwardBatch, PagedKV, SequenceMetadata
 
-Columns = list[list[int]]
+Indices = NDArray[np.int64]
+
+SHORT_SPAN = 32  # Tokens. Up to here a span is a decode, a draft or a forced run; then a prompt.
 
 
-class PageTables(NamedTuple):
-    """A step's spans, as the int32 arrays that FlashInfer reads.
+def indices(values: Sequence[int]) -> Indices:
+    return np.fromiter(values, np.int64, len(values))
 
-    Pages out of a window's reach are left out, and positions count from the first that is left.
+
+def offsets_of(counts: Indices) -> Indices:
+    """Where each of a row of runs begins, and where the last ends."""
+    offsets = np.zeros(len(counts) + 1, np.int64)
+    counts.cumsum(out=offsets[1:])
+    return offsets
+
+
+def padded(values: Indices | Sequence[int], size: int, fill: int = 0) -> Indices:
+    result = np.empty(size, np.int64)
+    result[: len(values)], result[len(values) :] = values, fill
+    return result
+
+
+class Spans:
+    """A step's `SequenceMetadata`, at least one, in columns."""
+
+    def __init__(self, spans: Sequence[SequenceMetadata]) -> None:
+        starts, lengths, self._pages, self._window_pages, *rest = zip(*spans, strict=True)
+        self.sources, self.targets, self.keys = rest
+        self.each = spans
+        self.starts, self.lengths = indices(starts), indices(lengths)
+        self.token_offsets = offsets_of(self.lengths)
+        self.tokens = int(self.token_offsets[-1])
+        self.token_spans = np.arange(len(spans)).repeat(self.lengths)
+        shifts = self.starts - self.token_offsets[:-1]
+        self.positions = np.arange(self.tokens) + shifts[self.token_spans]
+        self.prompts = self.lengths > SHORT_SPAN
+        self.leading_short = int(self.prompts.argmax()) if self.prompts.any() else len(spans)
+
+    def __len__(self) -> int:
+        return len(self.each)
+
+    def tables(self, shape: PagedKV) -> Sequence[Sequence[int]]:
+        return self._pages if shape.window is None else self._window_pages
+
+
+def short_first(step: ForwardBatch) -> tuple[ForwardBatch, Spans]:
+    """The step with its prompts last. Its logits keep their order, so `rows` may not ascend."""
+    spans = Spans(step.spans)
+    if spans.prompts[spans.leading_short :].all():
+        return step, spans
+    order = spans.prompts[spans.token_spans].argsort(kind="stable")
+    moved = order.argsort()
+    step = replace(
+        step,
+        tokens=indices(step.tokens)[order].tolist(),
+        spans=sorted(step.spans, key=lambda span: span.length > SHORT_SPAN),
+        rows=moved[indices(step.rows)].tolist(),
+        places=step.places and indices(step.places).reshape(-1, AXES)[order].ravel().tolist(),
+        pending={int(moved[at]): source for at, source in step.pending.items()},
+    )
+    return step, Spans(step.spans)
+
+
+def token_columns(
+    step: ForwardBatch, spans: Spans, tokens: int, rows: int, first: int
+) -> list[Indices]:
+    """Tokens, origins, positions, rows and places, padded to so many tokens and rows.
+
+    An origin is a token's index in an array of `step.sampled` and, from `first` on, the tokens.
     """
-
-    token_offsets: Tensor  # Where each span's new tokens begin, and where the last span's end.
-    page_offsets: Tensor  # The same, within `pages`.
-    pages: Tensor
-    last_page_fill: Tensor  # From 1 to the page size.
-    token_spans: Tensor  # The span of each new token.
-    token_positions: Tensor
-
-    @classmethod
-    def of(cls, spans: Sequence[SequenceMetadata], shape: PagedKV, page_size: int) -> PageTables:
-        columns: Columns = [[0], [0], [], [], [], []]
-        token_offsets, page_offsets, pages, fills, owners, positions = columns
-        for index, span in enumerate(spans):
-            first_page = span.first_visible(shape) // page_size
-            last_page, last_slot = divmod(span.start + span.length - 1, page_size)
-            # FlashInfer takes a sequence's length from its pages, so spare ones must stay out.
-            pages.extend(span.table(shape)[first_page : last_page + 1])
-            fills.append(last_slot + 1)
-            owners.extend([index] * span.length)
-            start = span.start - first_page * page_size
-            positions.extend(range(start, start + span.length))
-            token_offsets.append(len(positions))
-            page_offsets.append(len(pages))
-        return cls(*map(_int32, columns))
-
-    @property
-    def is_decode(self) -> bool:
-        return len(self.token_spans) == len(self.last_page_fill)
-
-    def to(self, device: torch.device) -> PageTables:
-        together = torch.cat(self).to(device, non_blocking=True)
-        return PageTables(*together.split_with_sizes([len(column) for column in self]))
-
-
-def _int32(values: list[int]) -> Tensor:
-    # A full batch lists tens of thousands of pages, which `struct` converts faster than `array`.
-    packed = bytearray(struct.Struct(f"{len(values)}i").pack(*values))
-    return torch.frombuffer(packed, dtype=torch.int32)
+    origins = np.arange(first, first + tokens)
+    origins[indices(list(step.pending))] = indices(list(step.pending.values()))
+    positions = padded(spans.positions, tokens)
+    places = padded(step.places, tokens * AXES) if step.places else positions.repeat(AXES)
+    return [padded(step.tokens, tokens), origins, positions, padded(step.rows, rows), places]
 
 
 class SlotTables(NamedTuple):
@@ -76,7 +101,7 @@ class SlotTables(NamedTuple):
     targets: Tensor
 
 
-def slot_columns(spans: Sequence[SequenceMetadata]) -> Columns:
+def slot_columns(spans: Sequence[SequenceMetadata]) -> list[list[int]]:
     """In the order of `SlotTables`."""
     return [
         list(accumulate((span.length for span in spans), initial=0)),
@@ -86,31 +111,5 @@ def slot_columns(spans: Sequence[SequenceMetadata]) -> Columns:
     ]
 
 
-def all_resume(spans: Sequence[SequenceMetadata]) -> bool:
-    return all(span.source != NOWHERE for span in spans)
-
-
-def token_columns(step: ForwardBatch) -> Columns:
-    """Tokens, positions, rows and places."""
-    positions = [p for span in step.spans for p in range(span.start, span.start + span.length)]
-    places = step.places or [position for position in positions for _ in range(AXES)]
-    return [step.tokens, positions, step.rows, places]
-
-
-def pack(columns: Columns) -> Tensor:
-    """Each column begins on 16 bytes, or Triton would compile for each mix of alignments."""
-    packed = array("q")
-    for column in columns:
-        packed.fromlist(column)
-        if len(column) % 2:
-            packed.append(0)
-    return torch.frombuffer(packed, dtype=torch.int64)
-
-
-def unpack(packed: Tensor, columns: Columns) -> list[Tensor]:
-    sizes = [size for column in columns for size in (len(column), len(column) % 2)]
-    return list(packed.split_with_sizes(sizes)[::2])
-
-
-def upload(columns: Columns, device: torch.device) -> list[Tensor]:
-    return unpack(pack(columns).to(device, non_blocking=True), columns)
+def upload(columns: Sequence[Column], device: torch.device) -> list[Tensor]:
+    return Staged(columns, device).upload()

@@ -4,12 +4,14 @@ Each call is bound against the installed FlashInfer's signature, and takes its d
 A graph replays the recorded operations on the recorded memory, and runs no Python of the caller's.
 """
 
+import bisect
 import contextlib
 import inspect
 import itertools
 import math
 import sys
 import types
+from typing import NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -17,7 +19,8 @@ from torch.utils._pytree import tree_leaves
 
 from tests.kernels.cuda import flashinfer_delta_stand_in, triton_interpreter
 
-PLAIN_DECODE_GROUPS = (1, 2, 3, 4, 6, 8, 16)
+# Few and small, since the interpreter runs a warm-up for each.
+SIZES = {"BATCH_SIZES": (1, 4, 8), "PROMPT_SIZES": (40,)}
 
 
 def bind(function, args, kwargs, known):
@@ -47,11 +50,13 @@ class Device:
     def __init__(self):
         self.capability = (9, 0)
         self.capturing = None
+        self.in_graph = False
         self.stream = "default"
         self.replays = 0
         self.stalls = 0  # Waits for all of the queue.
         self.delta_kernels = []  # Those of FlashInfer's that ran.
-        self.copying = set()  # Wrappers whose pinned buffer is still being read.
+        self.sms = 132
+        self.attention = []  # The back end and the `Schedule` of each attention kernel that ran.
 
     def launch(self, kernel):
         with _disable_current_modes():
@@ -71,20 +76,18 @@ class Device:
     def synchronize(self, device=None):
         assert self.capturing is None
         self.stalls += 1
-        self.copying.clear()
 
 
 class Event:
+    """All work is over once it is launched."""
+
     def __init__(self, device):
-        self.device, self.after = device, set()
+        self.device = device
 
     def record(self):
-        self.after = set(self.device.copying)
-
-    def synchronize(self):
         assert self.device.capturing is None
-        self.device.copying -= self.after
-        self.after = set()
+
+    synchronize = record
 
 
 class Recorder(TorchDispatchMode):
@@ -107,87 +110,160 @@ class Recorder(TorchDispatchMode):
         return result
 
 
-class Wrapper:
-    def __init__(self, device, real, options):
-        assert options.kv_layout == "NHD"
-        assert options.backend == "fa2", "only these kernels are known to mask stale slots"
-        assert not options.float_workspace_buffer.any()
-        self.device, self.real = device, real
-        self.planned = None
+class Graph:
+    real = torch.cuda.CUDAGraph
 
-    def start_plan(self, call, head_dim):
+    def __init__(self, device):
+        self.device, self.kernels = device, []
+
+    def capture_begin(self, **options):
+        inspect.signature(self.real.capture_begin).bind(self, **options)
+        assert self.device.stream != "default"
+        assert self.device.capturing is None
+        self.device.capturing, self.device.in_graph = self.kernels, True
+        self.recorder = Recorder(self.kernels).__enter__()
+
+    def capture_end(self):
+        self.recorder.__exit__(None, None, None)
+        self.device.capturing, self.device.in_graph = None, False
+
+    def replay(self):
+        assert self.device.capturing is None
+        self.device.replays += 1
+        for kernel in self.kernels:
+            kernel()
+
+
+class Schedule(NamedTuple):
+    """How FA2 divides a step, for one head of keys. A launch fixes all but `chunks`."""
+
+    tile: int
+    grid: int
+    merges: bool
+    chunks: list  # The pages that each block reads.
+
+
+def schedule(call, sms, max_rows):
+    """Follows `PrefillSplitQOKVIndptr`. `max_rows` is given for a wrapper of graphs."""
+    group, wave = call.num_qo_heads // call.num_kv_heads, 2 * sms // call.num_kv_heads
+    queries, pages = (call.qo_indptr.diff() * group).tolist(), call.paged_kv_indptr.diff().tolist()
+    assert min(queries + pages) >= 0
+    typical = (max_rows - len(pages) + 1) * group if max_rows else sum(queries) // len(pages)
+    assert typical > 0
+    tile = 128 if typical > 64 and call.head_dim_qk < 256 else 64 if typical > 16 else 16
+    if call.window_left >= 0:
+        pages = [min(n, math.ceil((call.window_left + tile) / call.page_size)) for n in pages]
+
+    def chunks(size):
+        return [
+            min(size, length - first)
+            for count, length in zip(queries, pages, strict=True)
+            for _ in range(0, count, tile)
+            for first in range(0, length, size)
+        ]
+
+    if (size := call.fixed_split_size) is None:
+        sizes = range(128 // call.page_size, max(*pages, 128 // call.page_size))
+        size = sizes.start + bisect.bisect_left(sizes, True, key=lambda n: len(chunks(n)) <= wave)
+    merges = size < max(pages) or bool(max_rows and call.fixed_split_size is None)
+    grid = len(blocks := chunks(size))
+    if max_rows:
+        grid = max(wave, math.ceil(max_rows * group / tile) + len(pages) - 1)
+    assert len(blocks) <= grid, "new batch size should not exceed padded batch size"
+    return Schedule(tile, grid, merges, blocks)
+
+
+class Prefill:
+    TABLES = "qo_indptr paged_kv_indptr paged_kv_indices paged_kv_last_page_len".split()
+
+    def __init__(self, device, real, *args, **kwargs):
+        buffers = [f"{name}_buf" for name in self.TABLES]
+        known = "float_workspace_buffer kv_layout backend use_cuda_graph max_total_num_rows"
+        options = bind(real.__init__, (self, *args), kwargs, " ".join([known, *buffers]))
+        assert device.capturing is None
+        assert options.kv_layout == "NHD"
+        assert options.backend in ("fa2", "fa3"), "only these are known to mask stale slots"
+        assert options.backend == "fa2" or device.capability == (9, 0)
+        assert options.use_cuda_graph == (options.max_total_num_rows is not None)
+        self.device, self.real, self.options = device, real, options
+        self.tables = [getattr(options, name) for name in buffers]
+        self.workspaces = None
+
+    def reset_workspace_buffer(self, *args, **kwargs):
+        known = "float_workspace_buffer int_workspace_buffer"
+        call = bind(self.real.reset_workspace_buffer, (self, *args), kwargs, known)
+        self.workspaces = call.float_workspace_buffer.nbytes, call.int_workspace_buffer.nbytes
+
+    def plan(self, *args, **kwargs):
+        known = """num_qo_heads num_kv_heads head_dim_qk page_size causal sm_scale window_left
+            q_data_type kv_data_type use_token_head_sf fixed_split_size"""
+        call = bind(self.real.plan, (self, *args), kwargs, " ".join([known, *self.TABLES]))
         assert self.device.capturing is None, "plan cannot be captured"
-        assert self not in self.device.copying, "planned again without synchronising"
-        assert head_dim in (64, 128, 256, 512)
         assert call.q_data_type in (torch.float16, torch.bfloat16)
-        self.device.copying.add(self)
-        self.planned, self.head_dim = call, head_dim
+        assert call.use_token_head_sf == (call.kv_data_type == torch.float8_e4m3fn)
+        assert call.head_dim_qk in (64, 128, 256, 512)
+        tables = [getattr(call, name) for name in self.TABLES]
+        assert_int32(*tables)
+        assert call.qo_indptr[0] == 0
+        self.planned, self.schedule = call, None
+        if self.options.backend == "fa3":
+            assert call.kv_data_type == call.q_data_type
+            assert call.head_dim_qk < 512
+        else:
+            self.schedule = schedule(call, self.device.sms, self.options.max_total_num_rows)
+        if not self.options.use_cuda_graph:
+            self.tables = [x if x is call.paged_kv_indices else x.clone() for x in tables]
+            return
+        assert call.qo_indptr[-1] <= self.options.max_total_num_rows
+        assert call.paged_kv_indices is self.tables[2], "it would copy them, and may wait"
+        for buffer, table in zip(self.tables, tables, strict=True):
+            assert buffer.shape == table.shape
+            buffer.copy_(table)
+        if self.workspaces:
+            tile, grid, *_ = self.schedule
+            rows = math.ceil(grid * tile * call.num_kv_heads / call.num_qo_heads)
+            assert self.workspaces[0] >= 4 * rows * call.num_qo_heads * (call.head_dim_qk + 1) + 16
+            lists = len(call.qo_indptr) + self.options.max_total_num_rows + 3
+            assert self.workspaces[1] >= 13 * grid + 4 * lists + 7 * 16
 
     def run(self, *args, **kwargs):
-        call = bind(self.real.run, (self, *args), kwargs, "q paged_kv_cache return_lse")
-        q, cache, plan = call.q, call.paged_kv_cache, self.planned
-        assert (q.dtype, cache.dtype) == (plan.q_data_type, plan.kv_data_type or plan.q_data_type)
-        assert q.shape[1:] == (plan.num_qo_heads, self.head_dim)
-        assert_vectors(q)
-        assert getattr(call, "lse_base", "log2") == "log2"
-        assert cache.shape[1:] == (2, plan.page_size, plan.num_kv_heads, self.head_dim)
-        # A launch fixes the addresses of the tables, not their contents.
-        tables, causal, scale = self.tables, self.causal, plan.sm_scale or self.head_dim**-0.5
+        known = "q paged_kv_cache out lse return_lse kv_cache_sf"
+        call = bind(self.real.run, (self, *args), kwargs, known)
+        q, cache, out, plan = call.q, call.paged_kv_cache, call.out, self.planned
+        assert (q.dtype, cache.dtype) == (plan.q_data_type, plan.kv_data_type)
         with _disable_current_modes():
-            out = torch.full(q.shape, torch.nan, dtype=q.dtype)
-            lse = torch.full(q.shape[:2], torch.nan)
+            assert q.shape == (plan.qo_indptr[-1], plan.num_qo_heads, plan.head_dim_qk) == out.shape
+        assert_vectors(q, out)
+        assert out.is_contiguous()
+        assert call.return_lse == (call.lse is not None)
+        assert call.lse is None or (call.lse.shape, call.lse.dtype) == (q.shape[:2], torch.float32)
+        assert call.lse_base == "log2"
+        assert cache.shape[1:] == (2, plan.page_size, plan.num_kv_heads, plan.head_dim_qk)
+        assert plan.use_token_head_sf == (call.kv_cache_sf is not None)
+        assert self.options.use_cuda_graph or not self.device.in_graph
+        # A launch fixes the addresses of the tables, not their contents.
+        tables, launched = self.tables, self.schedule
 
         def kernel():
-            results = paged_attention(q, cache, *tables, causal, scale, plan.window_left)
-            out[:], lse[:] = results
+            assert launched is None or launched[:3] == self.schedule[:3], "the graph is stale"
+            self.device.attention.append((self.options.backend, self.schedule))
+            if not (rows := int(tables[0][-1])):
+                return
+            assert rows <= len(q)
+            pages = cache if call.kv_cache_sf is None else scaled(cache, call.kv_cache_sf)
+            out[:rows], lse = paged_attention(
+                q[:rows], pages, *tables, plan.causal, plan.sm_scale, plan.window_left
+            )
+            if call.lse is not None:
+                call.lse[:rows] = lse
 
         self.device.launch(kernel)
-        return (out, lse) if call.return_lse else out
+        return (out, call.lse) if call.return_lse else out
 
 
-class Prefill(Wrapper):
-    def __init__(self, device, real, *args, **kwargs):
-        known = "float_workspace_buffer kv_layout backend"
-        super().__init__(device, real, bind(real.__init__, (self, *args), kwargs, known))
-
-    def plan(self, *args, **kwargs):
-        tables = "qo_indptr paged_kv_indptr paged_kv_indices paged_kv_last_page_len"
-        rest = "num_qo_heads num_kv_heads head_dim_qk page_size causal sm_scale"
-        known = f"{tables} {rest} window_left q_data_type kv_data_type"
-        call = bind(self.real.plan, (self, *args), kwargs, known)
-        self.start_plan(call, call.head_dim_qk)
-        self.tables = [getattr(call, name).clone() for name in tables.split()]
-        self.causal = call.causal
-
-
-class Decode(Wrapper):
-    causal = False
-
-    def __init__(self, device, real, *args, **kwargs):
-        buffers = "paged_kv_indptr_buffer paged_kv_indices_buffer paged_kv_last_page_len_buffer"
-        known = (
-            f"float_workspace_buffer kv_layout backend use_tensor_cores use_cuda_graph {buffers}"
-        )
-        self.options = bind(real.__init__, (self, *args), kwargs, known)
-        super().__init__(device, real, self.options)
-        self.buffers = [getattr(self.options, name) for name in buffers.split()]
-
-    def plan(self, *args, **kwargs):
-        tables = "indptr indices last_page_len"
-        rest = "num_qo_heads num_kv_heads head_dim page_size sm_scale q_data_type kv_data_type"
-        # The public method takes any keyword, and passes it on.
-        call = bind(self.real._plan_impl, (self, *args), kwargs, f"{tables} {rest} window_left")
-        self.start_plan(call, call.head_dim)
-        group = call.num_qo_heads // call.num_kv_heads
-        assert self.options.use_tensor_cores or group in PLAIN_DECODE_GROUPS
-        pages = [getattr(call, name).clone() for name in tables.split()]
-        assert_int32(*pages)
-        if self.options.use_cuda_graph:
-            assert len(call.last_page_len) == len(self.buffers[2]) == len(self.buffers[0]) - 1
-            for buffer, table in zip(self.buffers, pages, strict=True):
-                buffer[: len(table)] = table
-            pages = self.buffers
-        self.tables = [torch.arange(len(call.indptr), dtype=torch.int32), *pages]
+def scaled(cache, scales):
+    assert all(x.dtype == torch.float32 and x.shape == cache[:, 0, ..., 0].shape for x in scales)
+    return cache.float().nan_to_num(480) * torch.stack(scales, dim=1)[..., None]
 
 
 def paged_attention(q, cache, qo_indptr, indptr, indices, last_page_len, causal, scale, left=-1):
@@ -202,6 +278,8 @@ def paged_attention(q, cache, qo_indptr, indptr, indices, last_page_len, causal,
         last_page_len.tolist(),
         strict=True,
     ):
+        if first == last:
+            continue
         assert 1 <= fill <= page_size
         assert (indices[begin:end] >= 0).all()
         length = (end - begin - 1) * page_size + fill
@@ -219,21 +297,6 @@ def paged_attention(q, cache, qo_indptr, indptr, indices, last_page_len, causal,
         sums.append(scores.logsumexp(dim=-1).T / math.log(2))
         outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(dim=-1), values))
     return torch.cat(outputs), torch.cat(sums)
-
-
-def append(call):
-    assert_int32(
-        call.batch_indices, call.positions, call.kv_indices, call.kv_indptr, call.kv_last_page_len
-    )
-    assert call.kv_layout == "NHD"
-    assert len(call.kv_indptr) == len(call.kv_last_page_len) + 1
-    assert len(call.append_key) == len(call.batch_indices) == len(call.positions)
-    assert_vectors(call.append_key, call.append_value)
-    cache, page_size = call.paged_kv_cache, call.paged_kv_cache.shape[2]
-    entries = call.kv_indptr[call.batch_indices] + call.positions // page_size
-    assert (entries < call.kv_indptr[call.batch_indices + 1]).all()
-    pages, slots = call.kv_indices[entries], call.positions % page_size
-    cache[pages, 0, slots], cache[pages, 1, slots] = call.append_key, call.append_value
 
 
 def rmsnorm(call):
@@ -285,40 +348,28 @@ def rope(call):
         heads.copy_(torch.cat([turned.real, turned.imag], dim=-1))
 
 
-def install(monkeypatch):
+def install(monkeypatch, sizes=SIZES):
     """Put the stand-ins in place of `flashinfer` and of what it needs from `torch.cuda`."""
     import flashinfer as real
 
     device = Device()
-
-    def append_paged_kv_cache(*args, **kwargs):
-        known = " ".join(inspect.signature(real.append_paged_kv_cache).parameters)
-        call = bind(real.append_paged_kv_cache, args, kwargs, known)
-        device.launch(lambda: append(call))
-
-    class Graph:
-        def replay(self):
-            device.replays += 1
-            for kernel in self.kernels:
-                kernel()
-
+    for name, value in (sizes or {}).items():
+        monkeypatch.setattr(f"tailrace.kernels.cuda.graphs.{name}", value)
     real_capture = inspect.signature(torch.cuda.graph)
 
     @contextlib.contextmanager
     def capture(graph, **options):
         real_capture.bind(graph, **options)
         device.synchronize()
-        device.capturing = graph.kernels = []
         before, device.stream = device.stream, "capture"
+        graph.capture_begin()
         try:
-            with Recorder(graph.kernels):
-                yield
+            yield
         finally:
-            device.capturing = None
+            graph.capture_end()
         device.stream = before  # As in torch, only if the capture ended well.
 
     library = types.ModuleType("flashinfer")
-    library.append_paged_kv_cache = append_paged_kv_cache
     library.rmsnorm = lambda *args, **kwargs: rmsnorm(
         bind(real.rmsnorm, args, kwargs, "input weight eps backend")
     )
@@ -341,13 +392,15 @@ def install(monkeypatch):
     library.BatchPrefillWithPagedKVCacheWrapper = lambda *args, **kwargs: Prefill(
         device, real.BatchPrefillWithPagedKVCacheWrapper, *args, **kwargs
     )
-    library.BatchDecodeWithPagedKVCacheWrapper = lambda *args, **kwargs: Decode(
-        device, real.BatchDecodeWithPagedKVCacheWrapper, *args, **kwargs
-    )
     flashinfer_delta_stand_in.install(monkeypatch, real, device, bind)
     monkeypatch.setitem(sys.modules, "flashinfer", library)
     monkeypatch.setattr("tailrace.kernels.cuda.attention._WORKSPACE_BYTES", 16)  # Unused here.
-    monkeypatch.setattr(torch.cuda, "Event", lambda: Event(device))
+    monkeypatch.setattr(torch.cuda, "Event", lambda **_: Event(device))
+    monkeypatch.setattr(
+        torch.cuda,
+        "get_device_properties",
+        lambda _=None: types.SimpleNamespace(multi_processor_count=device.sms),
+    )
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _=None: device.capability)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     triton_interpreter.install(monkeypatch, device.launch)
@@ -355,7 +408,8 @@ def install(monkeypatch):
     monkeypatch.setattr(torch.cuda, "synchronize", device.synchronize)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: device.stream)
     monkeypatch.setattr(torch.cuda, "stream", device.on_stream)
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     monkeypatch.setattr(torch.cuda, "graph", capture)
+    monkeypatch.setattr(torch.cuda, "Stream", object)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: Graph(device))
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
     return device

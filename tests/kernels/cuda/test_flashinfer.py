@@ -15,10 +15,11 @@ from structlog.testing import capture_logs
 
 pytest.importorskip("triton", reason="Triton is built for Linux only")
 
-from tailrace.kernels.cuda import fused, graphs
+from tailrace.kernels.cuda import fused
 from tailrace.kernels.cuda.backend import FlashInferBackend, FlashInferUnavailable
 from tailrace.kernels.cuda.fused import FusedBackend
-from tailrace.kernels.cuda.tables import PageTables
+from tailrace.kernels.cuda.page_tables import PageTable
+from tailrace.kernels.cuda.tables import Spans
 from tailrace.kernels.interface.backend import NOWHERE, ForwardBatch, PagedKV, SequenceMetadata
 from tailrace.kernels.reference.backend import ReferenceBackend
 from tailrace.kernels.select import select_backend
@@ -257,18 +258,6 @@ def test_flashinfer_is_the_default_on_a_card():
     assert backend.name == "flashinfer"
 
 
-def test_only_decode_steps_that_fit_are_replayed(stand_in, folder, monkeypatch):
-    monkeypatch.setattr(graphs, "BATCH_SIZES", (1, 2))
-    monkeypatch.setattr(graphs, "MAX_TABLE_PAGES", 3)
-    served = Served(folder, CPU, max_spans=8)
-    served.check([SequenceMetadata(0, 17, [0, 1]), SequenceMetadata(0, 17, [2, 3])])
-    served.check([SequenceMetadata(0, 1, [page]) for page in (4, 5, 6)])
-    served.check([SequenceMetadata(17, 1, [0, 1]), SequenceMetadata(17, 1, [2, 3])])
-    assert stand_in.replays == 0
-    served.check([SequenceMetadata(18, 1, [0, 1]), SequenceMetadata(1, 1, [4])])
-    assert stand_in.replays == 1
-
-
 def test_model_that_cannot_be_captured_runs_eagerly(stand_in):
     backend = FlashInferBackend(CPU, torch.float16, [SHAPE])
 
@@ -281,6 +270,13 @@ def test_model_that_cannot_be_captured_runs_eagerly(stand_in):
     assert execute(ForwardBatch([7], [SequenceMetadata(0, 1, [0])], [0])) == 7
 
 
+def flashinfer_tables(spans, page_size):
+    spans = Spans(spans)
+    lists = PageTable(SHAPE, page_size, CPU, 0, keeps=False).update(spans)
+    columns = spans.token_offsets, lists.offsets, lists.pages, lists.last_page_fill
+    return [torch.as_tensor(column).int() for column in columns]
+
+
 def test_page_tables_mean_to_flashinfer_what_they_mean_to_us():
     from flashinfer.page import get_seq_lens
 
@@ -289,9 +285,9 @@ def test_page_tables_mean_to_flashinfer_what_they_mean_to_us():
         SequenceMetadata(16, 1, [2, 3]),
         SequenceMetadata(30, 2, [0, 5, 6]),
     ]
-    tables = PageTables.of(spans, SHAPE, 16)
-    assert get_seq_lens(tables.page_offsets, tables.last_page_fill, 16).tolist() == [16, 17, 32]
-    assert tables.pages.tolist() == [4, 2, 3, 0, 5]
+    _, offsets, pages, fill = flashinfer_tables(spans, 16)
+    assert get_seq_lens(offsets, fill, 16).tolist() == [16, 17, 32]
+    assert pages.tolist() == [4, 2, 3, 0, 5]
 
 
 def test_stand_in_equals_flashinfers_own_reference_at_page_size_one():
@@ -300,12 +296,9 @@ def test_stand_in_equals_flashinfers_own_reference_at_page_size_one():
     generator = torch.Generator().manual_seed(0)
     q, cache = (torch.randn(size, generator=generator) for size in [(5, 4, 64), (9, 2, 1, 2, 64)])
     spans = [SequenceMetadata(2, 3, [8, 1, 4, 0, 6]), SequenceMetadata(1, 2, [3, 7, 2])]
-    t = PageTables.of(spans, SHAPE, page_size=1)
-    tables = (t.token_offsets, t.page_offsets, t.pages)
+    *tables, fill = flashinfer_tables(spans, page_size=1)
     expected, expected_lse = _gqa_paged_prefill_reference(q, *cache.unbind(1), *tables, 0.2)
-    actual, lse = flashinfer_stand_in.paged_attention(
-        q, cache, *tables, t.last_page_fill, True, 0.2
-    )
+    actual, lse = flashinfer_stand_in.paged_attention(q, cache, *tables, fill, True, 0.2)
     torch.testing.assert_close((actual.bfloat16(), lse), (expected, expected_lse))
 
 
@@ -325,10 +318,10 @@ def test_missing_package_names_the_extra(monkeypatch):
 
 
 def test_failed_compilation_is_found_at_start(stand_in, monkeypatch):
-    def fail(call):
+    def fail(*args, **kwargs):
         raise RuntimeError("Ninja build failed. Ninja output:\nnvcc: not found")
 
-    monkeypatch.setattr(flashinfer_stand_in, "append", fail)
+    monkeypatch.setattr(flashinfer_stand_in.Prefill, "plan", fail)
     with pytest.raises(FlashInferUnavailable, match=r"^[^\n]*Ninja build failed[^\n]*CUDA_HOME$"):
         FlashInferBackend(CPU, torch.float16, [SHAPE])
 

@@ -182,7 +182,7 @@ def test_steps_never_wait_for_the_whole_device(stand_in):
     stalls = stand_in.stalls
     for step in (step_of([0, 1], 0, 3), step_of([0, 1], 3), step_of([0, 1], 4), step_of([2], 0, 2)):
         assert execute(step).flatten().tolist() == step.tokens
-    assert (stand_in.stalls, stand_in.replays) == (stalls, 2)
+    assert (stand_in.stalls, stand_in.replays) == (stalls, 4)
 
 
 def start_rank(stand_in, others, fail=lambda inputs: False):
@@ -207,12 +207,12 @@ def start_rank(stand_in, others, fail=lambda inputs: False):
 
 def test_capture_that_fails_on_one_rank_leaves_all_of_them_eager_and_in_step(stand_in):
     def fail(inputs):
-        return stand_in.capturing is not None and len(inputs.tokens) == 2
+        return stand_in.capturing is not None and len(inputs.tokens) == 4
 
     failing_votes, failing_passes = start_rank(stand_in, iter([]), fail)
     votes, passes = start_rank(stand_in, iter(failing_votes))
     assert votes == [True] * len(failing_votes)
-    assert passes == failing_passes == [4, 2, 3]
+    assert passes == failing_passes == [40, 8, 4, 8, 4, 3]
     assert stand_in.replays == 0
 
 
@@ -222,7 +222,7 @@ def test_failed_capture_leaves_the_worker_on_its_own_stream(stand_in):
 
 
 def test_ranks_that_all_capture_replay(stand_in):
-    assert start_rank(stand_in, iter([]))[1] == [4, 2, 1]
+    assert start_rank(stand_in, iter([]))[1] == [40, 8, 4, 1]
     assert stand_in.replays == 1
 
 
@@ -245,7 +245,8 @@ def no_synchronising():
 def test_replay_equals_an_eager_step_and_neither_synchronises(
     checkpoint, monkeypatch, family, quantize
 ):
-    monkeypatch.setattr(graphs, "BATCH_SIZES", (1, 4))
+    monkeypatch.setattr(graphs, "BATCH_SIZES", (1, 4, 24))
+    monkeypatch.setattr(graphs, "PROMPT_SIZES", ())
     backend = FusedBackend(torch.device("cuda", 0), torch.float16, [])
     model = load_model(checkpoint(family), backend, 16, quantize=quantize)
     caches = [backend.allocate(shape, PLACES) for shape in model.state]
