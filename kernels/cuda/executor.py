@@ -409,6 +409,7 @@ class CudaExecutor:
         step = self._planner.dummy(size)
         spans = Spans(step.spans)
         lists = self._planner.list_pages(spans)
+        spans.positions[:] = 0  # The model's context may be shorter than the spans.
         staged = self._send(step, spans, lists, size)
         return self._planner.plan(spans, lists, size), staged.split(self._columns(staged))
 

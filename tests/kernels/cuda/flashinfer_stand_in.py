@@ -81,9 +81,6 @@ class Device:
 class Event:
     """All work is over once it is launched."""
 
-    def __init__(self, device):
-        self.device = device
-
     def record(self):
         assert self.device.capturing is None
 
@@ -113,8 +110,8 @@ class Recorder(TorchDispatchMode):
 class Graph:
     real = torch.cuda.CUDAGraph
 
-    def __init__(self, device):
-        self.device, self.kernels = device, []
+    def __init__(self):
+        self.kernels = []
 
     def capture_begin(self, **options):
         inspect.signature(self.real.capture_begin).bind(self, **options)
@@ -174,7 +171,7 @@ def schedule(call, sms, max_rows):
 
 
 class Prefill:
-    TABLES = "qo_indptr paged_kv_indptr paged_kv_indices paged_kv_last_page_len".split()
+    TABLES = ["qo_indptr", "paged_kv_indptr", "paged_kv_indices", "paged_kv_last_page_len"]
 
     def __init__(self, device, real, *args, **kwargs):
         buffers = [f"{name}_buf" for name in self.TABLES]
@@ -395,7 +392,7 @@ def install(monkeypatch, sizes=SIZES):
     flashinfer_delta_stand_in.install(monkeypatch, real, device, bind)
     monkeypatch.setitem(sys.modules, "flashinfer", library)
     monkeypatch.setattr("tailrace.kernels.cuda.attention._WORKSPACE_BYTES", 16)  # Unused here.
-    monkeypatch.setattr(torch.cuda, "Event", lambda **_: Event(device))
+    monkeypatch.setattr(torch.cuda, "Event", type("Event", (Event,), {"device": device}))
     monkeypatch.setattr(
         torch.cuda,
         "get_device_properties",
@@ -410,6 +407,6 @@ def install(monkeypatch, sizes=SIZES):
     monkeypatch.setattr(torch.cuda, "stream", device.on_stream)
     monkeypatch.setattr(torch.cuda, "graph", capture)
     monkeypatch.setattr(torch.cuda, "Stream", object)
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: Graph(device))
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", type("CUDAGraph", (Graph,), {"device": device}))
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
     return device
