@@ -87,7 +87,8 @@ class GraphSampler:
             logits = logits.clone(memory_format=torch.contiguous_format)
         padded = min(power_of_two(count), self._limits.draws)
         noise = any(draw.temperature for draw in batch.draws)
-        graph = self._graphs[padded, Stages(bool(batch.penalties), noise, bool(batch.logprobs))]
+        edits = bool(batch.penalties or batch.overrides or batch.banned)
+        graph = self._graphs[padded, Stages(edits, noise, bool(listed))]
         with torch.cuda.device(self._device):
             try:
                 in_use = self._upload(logits, batch, padded)
@@ -173,7 +174,7 @@ class GraphSampler:
         return masks
 
     def _lists(self, records: Records, batch: SampleBatch) -> "array[float]":
-        """Their addresses are written as if they began at 0. Float32 holds any token exactly."""
+        """Their addresses are written as if they began at 0."""
         lists = array("f")
         if batch.penalties:
             self._slots.describe(batch.penalties, records, lists)
@@ -226,7 +227,7 @@ class DeviceTokens(NamedTuple):
 
 @dataclass(slots=True)
 class _Slot:
-    number: int  # From 1.
+    number: int
     sent: int = 0  # Of its `Penalties.changes`.
 
 
@@ -246,26 +247,28 @@ class PenaltySlots:
         """The first draw of each sequence carries what its copy lacks."""
         start, numbers, counts = len(lists), [], []
         spare = self._spare(needed.values())
-        for index, penalties in needed.items():
+        for penalties in needed.values():
             tokens, divisors, offsets = penalties.tokens, penalties.divisors, penalties.offsets
             if (slot := self._slots.get(penalties)) is None:
                 slot = self._slots[penalties] = _Slot(next(spare))
-                records[index, fields.FRESH.value] = 1
-                lists.frombytes(np.array([tokens, divisors, offsets], np.float32).T.tobytes())
+                columns = [np.arange(len(tokens)), tokens, divisors, offsets]
+                lists.frombytes(np.array(columns, np.float32).T.tobytes())
                 counts.append(len(tokens))
             else:
                 changed = penalties.changes[slot.sent :]
                 for entry in changed:
-                    lists.fromlist([tokens[entry], divisors[entry], offsets[entry]])
+                    lists.fromlist([entry, tokens[entry], divisors[entry], offsets[entry]])
                 counts.append(len(changed))
             slot.sent = len(penalties.changes)
             numbers.append(slot.number)
-        records[list(needed), fields.SLOT.value] = numbers
-        _point(records, fields.CHANGES.value, needed, counts, start, width=3)
+        draws = np.fromiter(needed, np.int64)
+        records[draws, fields.SLOT.value] = numbers
+        records[draws, fields.ENTRIES.value] = [len(each.tokens) for each in needed.values()]
+        _point(records, fields.CHANGES.value, needed, counts, start, width=4)
 
     def _spare(self, needed: Iterable[Penalties]) -> Iterator[int]:
         """Slots never used, and then those of the oldest sequences that this step is without."""
-        yield from range(len(self._slots) + 1, self._count + 1)
+        yield from range(len(self._slots), self._count)
         kept = set(needed)
         for idle in [penalties for penalties in self._slots if penalties not in kept]:
             yield self._slots.pop(idle).number

@@ -23,10 +23,11 @@ LISTED = tl.constexpr(7)  # How many alternatives.
 FORCED = tl.constexpr(8)  # The token plus one.
 MASK = tl.constexpr(9)  # An address.
 YIELDS = tl.constexpr(10)  # The mask allows only banned tokens.
-SLOT = tl.constexpr(11)  # Of the penalties, plus one.
-FRESH = tl.constexpr(12)  # The slot was another sequence's.
-# Lists in float32, each as an address and then a length: of `Penalty`, `Penalty` and tokens.
-CHANGES, OVERRIDES, BANS = map(tl.constexpr, (13, 15, 17))
+SLOT, ENTRIES = map(tl.constexpr, (11, 12))  # Where its `Penalties` are kept, and their length.
+# Lists in float32, which holds any token exactly. Each is an address and then a length.
+CHANGES = tl.constexpr(13)  # For each, an index into the slot and a `Penalty`.
+OVERRIDES = tl.constexpr(15)
+BANS = tl.constexpr(17)
 FIELDS = tl.constexpr(20)
 
 # A draw's logprobs, in float32: its token's and that one's rank, then the alternatives'.
@@ -35,6 +36,7 @@ TOP_TOKENS, TOP_LOGPROBS, SCORE_FIELDS = (
     tl.constexpr(2 + n * ALTERNATIVES.value) for n in range(3)
 )
 
+_LANES, _LIST_WARPS = 1024, 16  # Of a program that works through a list.
 _NO_TOKEN = tl.constexpr(NO_TOKEN)
 _LAST_PLACE = tl.constexpr(-(2**63))
 
@@ -52,7 +54,7 @@ class Tiles(NamedTuple):
 class Stages(NamedTuple):
     """The kernels that a step needs beyond those of greedy draws."""
 
-    penalties: bool
+    edits: bool  # Penalties, overrides or bans.
     noise: bool
     logprobs: bool
 
@@ -69,7 +71,7 @@ class SamplerKernels:
             return torch.zeros(draws, self._blocks * width, dtype=dtype, device=device)
 
         groups = tiles.block // tiles.group
-        self._penalties = torch.empty(sequences, 2, size, device=device)  # Divisors and offsets.
+        self._penalties = torch.empty(sequences, 3, size, device=device)  # `Penalties` columns.
         self._peaks, self._scores, self._holders = (summary(groups) for _ in range(3))
         self._places, self._listed = summary(groups, torch.int64), summary(groups, torch.int32)
         self._block_peaks, self._masses = summary(1), summary(1)
@@ -86,6 +88,7 @@ class SamplerKernels:
         """Fills `tokens` and `logprobs` for the first records of `table`."""
         size, tiles, split = self._size, self._tiles, (self._blocks, draws)
         shape = {"ALIGNED": size % 16 == 0, "GROUP": tiles.group, "BLOCK": tiles.block}
+        by_list = {"LANES": _LANES, "num_warps": _LIST_WARPS}
         by_block = {**shape, "num_warps": tiles.block_warps}
         by_row = {
             **shape,
@@ -95,13 +98,13 @@ class SamplerKernels:
         }
         raw = (self._places, self._raw_peaks, self._raw_masses)
         race = (self._scores, self._holders, self._masses)
-        if stages.penalties:
-            _update_penalties[(draws,)](table, self._penalties, size, BLOCK=tiles.block)
         if stages.logprobs:
             _survey_raw[split](table, *raw, size, **by_block)
-        peaks = (self._peaks, self._block_peaks)
-        # A fused multiply-add would round a penalty otherwise than the reference does.
-        _survey[split](table, self._penalties, *peaks, size, **by_block, enable_fp_fusion=False)
+        if stages.edits:
+            _update_penalties[(draws,)](table, self._penalties, size, **by_list)
+            # A fused multiply-add would round a penalty otherwise than the reference does.
+            _edit[(draws,)](table, self._penalties, size, **by_list, enable_fp_fusion=False)
+        _survey[split](table, self._peaks, self._block_peaks, size, **by_block)
         if stages.noise:
             _race[split](table, self._block_peaks, *race, size, **by_block)
         _settle[(draws,)](table, self._peaks, *race, self._listed, tokens, size, **by_row)
@@ -110,65 +113,73 @@ class SamplerKernels:
 
 
 @triton.jit
-def _update_penalties(table, penalties, size, BLOCK: tl.constexpr):
-    draw = table + tl.program_id(0) * FIELDS
-    divisors = penalties + (tl.load(draw + SLOT) - 1) * 2 * size
-    lane = tl.arange(0, BLOCK)
-    if tl.load(draw + FRESH) != 0:
-        for base in range(0, size, BLOCK):
-            tl.store(divisors + base + lane, 1.0, base + lane < size)
-            tl.store(divisors + size + base + lane, 0.0, base + lane < size)
-        tl.debug_barrier()
+def _update_penalties(table, penalties, size, LANES: tl.constexpr):
+    draw, lane = table + tl.program_id(0) * FIELDS, tl.arange(0, LANES)
+    columns = penalties + tl.load(draw + SLOT) * 3 * size
     changes, count = _list(draw + CHANGES)
-    for base in range(0, count, BLOCK):
-        change, given = changes + 3 * (base + lane), base + lane < count
-        token = tl.load(change, given, 0.0).to(tl.int32)
-        tl.store(divisors + token, tl.load(change + 1, given), given & (token < size))
-        tl.store(divisors + size + token, tl.load(change + 2, given), given & (token < size))
+    for base in range(0, count, LANES):
+        change = changes + 4 * (base + lane)
+        entry = _index(change, base + lane < count, size)
+        for column in tl.static_range(3):
+            value = tl.load(change + 1 + column, entry < size)
+            tl.store(columns + column * size + entry, value, entry < size)
+
+
+@triton.jit
+def _edit(table, penalties, size, LANES: tl.constexpr):
+    """Applies a draw's penalties, overrides and bans to its row, in place."""
+    draw, lane = table + tl.program_id(0) * FIELDS, tl.arange(0, LANES)
+    row, columns = _row(draw + ROW, False), penalties + tl.load(draw + SLOT) * 3 * size
+    entries = tl.minimum(tl.load(draw + ENTRIES).to(tl.int32), size)
+    overrides, overridden = _list(draw + OVERRIDES)
+    bans, banned = _list(draw + BANS)
+    # An override starts from the unpenalized logit, so its result waits in its divisor's place.
+    for base in range(0, overridden, LANES):
+        override = overrides + 3 * (base + lane)
+        token = _index(override, base + lane < overridden, size)
+        x = _penalized(row + token, override + 1, override + 2, token < size)
+        tl.debug_barrier()
+        tl.store(override + 1, x, token < size)
+    for base in range(0, entries, LANES):
+        entry = columns + base + lane
+        token = _index(entry, base + lane < entries, size)
+        x = _penalized(row + token, entry + size, entry + 2 * size, token < size)
+        tl.debug_barrier()
+        tl.store(row + token, x, token < size)
+    tl.debug_barrier()
+    for base in range(0, overridden, LANES):
+        override = overrides + 3 * (base + lane)
+        token = _index(override, base + lane < overridden, size)
+        tl.store(row + token, tl.load(override + 1, token < size), token < size)
+    tl.debug_barrier()
+    for base in range(0, banned, LANES):
+        token = _index(bans + base + lane, base + lane < banned, size)
+        tl.store(row + token, -INF, token < size)
 
 
 @triton.jit
 def _survey(
-    table, penalties, peaks, block_peaks, size,
+    table, peaks, block_peaks, size,
     ALIGNED: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Edits a block in place, and notes the highest logit of each group, with +inf for NaN."""
+    """Masks a block in place, and notes the highest logit of each group, with +inf for NaN."""
     draw, block, group, token = _block(table, GROUP, BLOCK)
-    slot, mask = tl.load(draw + SLOT), tl.load(draw + MASK)
-    overrides, overridden = _list(draw + OVERRIDES)
-    bans, banned = _list(draw + BANS)
+    mask = tl.load(draw + MASK)
     if tl.load(draw + ROW) != 0:
         row, inside = _row(draw + ROW, ALIGNED), token < size
-        raw = tl.load(row + token, inside, -INF)
-        x = raw
-        if slot != 0:
-            divisors = penalties + (slot - 1) * 2 * size + token
-            x = _penalized(
-                raw, tl.load(divisors, inside, 1.0), tl.load(divisors + size, inside, 0.0)
-            )
-        for index in range(overridden):
-            override = overrides + 3 * index
-            own = tl.load(override).to(tl.int32)
-            if own // BLOCK == tl.program_id(0):
-                changed = _penalized(raw, tl.load(override + 1), tl.load(override + 2))
-                x = tl.where(token == own, changed, x)
-        for index in range(banned):
-            ban = tl.load(bans + index).to(tl.int32)
-            if ban // BLOCK == tl.program_id(0):
-                x = tl.where(token == ban, -INF, x)
-        x = tl.where(x == x, x, INF)
         if mask != 0:
+            unmasked = tl.load(row + token, inside)
             bits = tl.load(mask.to(tl.pointer_type(tl.int32)) + (token >> 5), inside, 0)
             allowed = (bits >> (token & 31)) & 1 != 0
-            masked = tl.where(allowed, tl.where(tl.load(draw + YIELDS) != 0, 0.0, x), -INF)
+            masked = tl.where(allowed, tl.where(tl.load(draw + YIELDS) != 0, 0.0, unmasked), -INF)
             # The reference masks these draws only after a first try, which a fault anywhere ends.
             if _real(draw + TOP_K) + _real(draw + MIN_P) == 0 and _real(draw + TOP_P) >= 1:
-                masked = tl.where(x == INF, INF, masked)
-            x = masked
-        if (slot | mask) != 0 or (overridden | banned) != 0:
+                masked = tl.where(unmasked < INF, masked, INF)
             tl.debug_barrier()
-            tl.store(row + token, x, inside & (x != raw))
-        highest = tl.max(x, 1)
+            tl.store(row + token, masked, inside)
+            tl.debug_barrier()
+        x = tl.load(row + token, inside, -INF)
+        highest = tl.max(tl.where(x == x, x, INF), 1)
         tl.store(peaks + group, highest)
         tl.store(block_peaks + block, tl.max(highest, 0))
 
@@ -291,7 +302,7 @@ def _mass(scaling, groups, floor, GROUP: tl.constexpr, TILE: tl.constexpr):
     for base in range(0, groups[1], TILE):
         x = scaled(scaling, _members(groups, base, scaling[1], GROUP, TILE))
         mass += tl.where(x >= floor, tl.exp(x), 0.0)
-    return tl.sum(mass.to(tl.float64))
+    return tl.sum(tl.sum(mass, 1).to(tl.float64), 0)
 
 
 @triton.jit
@@ -417,8 +428,15 @@ def _members(groups, base, size, GROUP: tl.constexpr, TILE: tl.constexpr):
 
 
 @triton.jit
-def _penalized(x, divisor, offset):
-    return tl.where(x > 0, tl.div_rn(x, divisor), x * divisor) + offset
+def _penalized(logits, divisors, offsets, given):
+    x, divisor = tl.load(logits, given), tl.load(divisors, given)
+    return tl.where(x > 0, tl.div_rn(x, divisor), x * divisor) + tl.load(offsets, given)
+
+
+@triton.jit
+def _index(floats, given, size):
+    """`size` where none is given."""
+    return tl.where(given, tl.load(floats, given).to(tl.int32), size)
 
 
 @triton.jit

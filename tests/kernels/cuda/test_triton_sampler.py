@@ -143,7 +143,7 @@ def test_draws_equal_their_definition(bench):
     bench.assert_same(bench.sampler(size, 1, rows), random_logits(bench.on, rows, size), batch)
 
 
-@checks("_update_penalties", "_survey_raw", "_score")
+@checks("_update_penalties", "_edit", "_survey_raw", "_score")
 def test_edits_and_logprobs_equal_their_definition_as_sequences_come_and_go(bench):
     steps, size = bench.pick((8, 144), (200, 151936))
     rng, sampler = random.Random(1), bench.sampler(size, 2, 6)
@@ -204,7 +204,7 @@ def test_step_is_one_replay_and_sends_only_the_penalties_that_changed(monkeypatc
             penalties.set(token, 2.0, 0.0)
         sampler(torch.ones(1, 96), SampleBatch([0], [Draw(0)], penalties={0: penalties})).read()
     first, second, third = sizes[::2]
-    assert (first - third, second - third) == (50 * 12, 12)
+    assert (first - third, second - third) == (50 * 16, 16)
     assert (device.replays, device.stalls, len(sizes)) == (3, stalls, 6)
 
 
