@@ -157,15 +157,19 @@ class Bench:
         run.start()
         return run
 
+    def step(self, runs):
+        left = [run for run in runs if not run.claim.complete]
+        for run in left:
+            run.poll()
+        self.engine.step()
+        for run in left:
+            run.record()
+            if run.claim.complete:
+                run.stop()
+
     def finish(self, *runs):
-        while left := [run for run in runs if not run.claim.complete]:
-            for run in left:
-                run.poll()
-            self.engine.step()
-            for run in left:
-                run.record()
-                if run.claim.complete:
-                    run.stop()
+        while not all(run.claim.complete for run in runs):
+            self.step(runs)
         return [Log(run.claim) for run in runs]
 
     def run(self, prompt, **fields):

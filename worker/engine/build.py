@@ -101,14 +101,18 @@ def build_engine(
         if not (draft_length := draft_sizing.longest(share, draft_length)):
             raise SetupError(f"The KV cache has no room for the draft model; {remedy}")
         state = _allocate(draft, backend, share, draft_length, budget.capped(draft_tokens), "draft")
-        proposer = DraftModelProposer(*state, backend, drafts.vocab_size, checkpoint.vocab_size)
+        sampler = Sampler(backend.sampler(budget.sampler_limits(checkpoint.vocab_size)))
+        proposer = DraftModelProposer(*state, sampler, drafts.vocab_size, checkpoint.vocab_size)
     length = fit_context(sizing, size, length, remedy, required=max_model_len is not None)
 
     scheduler, executor = _allocate(model, backend, size, length, budget, "served")
     if (sequences := scheduler.budget.sequences) < budget.sequences and max_sequences:
         log.warning(f"the KV cache limits the batch; {remedy}", max_sequences=sequences)
     runner, speculator = ModelRunner(backend, executor), Speculator(scheduler, proposer)
-    return Engine(model, scheduler, runner, Sampler(backend), speculator), length
+    sampler = Sampler(backend.sampler(scheduler.budget.sampler_limits(checkpoint.vocab_size)))
+    # The transformers library is handed token ids on the host.
+    runs_ahead = backend.runs_ahead and model.implementation == "native"
+    return Engine(model, scheduler, runner, sampler, speculator, runs_ahead=runs_ahead), length
 
 
 def _allocate(

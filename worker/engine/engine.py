@@ -1,23 +1,25 @@
 """Continuous batching: add sequences at any time, and step.
 
 A step has four stages. The scheduler chooses a batch, the runner computes its logits, the sampler
-draws from them, and `_finish` gives the tokens to their sequences. Only the first and the last
-change a sequence or the cache.
+draws from them, and `_finish` gives the tokens to their sequences.
+
+On a GPU the host runs one step ahead. It enqueues a forward pass whose input tokens are still being
+drawn, and finishes the step before while the device works on that. A sequence that turns out to
+have ended wastes a row, which is never sampled.
 """
 
 from __future__ import annotations
 
-from functools import partial
 from typing import NamedTuple
 
-from tailrace.kernels.interface.sampling import NO_TOKEN
+from tailrace.kernels.interface.sampling import NO_TOKEN, DrawnTokens, Logprobs
 from tailrace.protocol.jobs import Priority
 from tailrace.worker.engine.recovery import Recovery
 from tailrace.worker.engine.runner import ModelRunner
 from tailrace.worker.engine.sampling import SampledBatch, Sampler
 from tailrace.worker.engine.scheduler import Batch, ScheduledSequence, Scheduler, StepBudget
-from tailrace.worker.engine.sequence import Sampled, Sequence
-from tailrace.worker.engine.speculation.speculator import Speculator, forced_run, verify
+from tailrace.worker.engine.sequence import Sequence
+from tailrace.worker.engine.speculation.speculator import Speculator, forced_run
 from tailrace.worker.models.interface import LanguageModel
 
 
@@ -43,16 +45,20 @@ class Engine:
         runner: ModelRunner,
         sampler: Sampler,
         speculator: Speculator,
+        *,
+        runs_ahead: bool = False,
     ) -> None:
         self.model = model
         self.backend = runner.backend
-        self.step_tokens = 0  # The size of the latest step, from when it is scheduled.
+        self.step_tokens = 0  # Of the largest step that `step` may be waiting for.
         self._scheduler = scheduler
         self._cache = scheduler.cache
         self._runner = runner
         self._sampler = sampler
         self._speculator = speculator
         self._recovery = Recovery(scheduler, runner, self.abort)
+        self._runs_ahead = runs_ahead
+        self._in_flight: SampledBatch | None = None
         # These keep their blocks until the cache knows how much of the step was right.
         self._ended: dict[Sequence, Exception | None] = {}
 
@@ -60,8 +66,8 @@ class Engine:
         self._scheduler.add(sequence)
 
     def abort(self, sequence: Sequence) -> None:
-        """Does nothing to a sequence that has ended."""
-        if sequence in self._scheduler.sequences:
+        """Its controller hears no more. Does nothing to a sequence that has ended."""
+        if sequence.in_engine:
             self._scheduler.remove(sequence)
             if proposer := self._speculator.proposer:
                 proposer.forget(sequence)
@@ -69,7 +75,8 @@ class Engine:
     def step(self) -> None:
         """Raises only if the model itself is broken. Any other fault fails its own sequence."""
         for batch in self._schedule():
-            if not self._run(batch):  # The error is gone by now, and the tensors that it held.
+            # By then the error is gone, and the tensors that it held.
+            if not self._run(batch) and (batch := self._running(batch)):
                 self._recovery.back_off(batch)
 
     @property
@@ -99,46 +106,90 @@ class Engine:
         }
 
     def _schedule(self) -> list[Batch]:
-        """One batch, and after a failure one more for each sequence that is isolated."""
-        self.step_tokens = 0
+        """One batch, which may be empty, and after a failure one for each isolated sequence."""
+        self.step_tokens = _size(self._in_flight.batch) if self._in_flight else 0
         batch = self._scheduler.schedule()
         if self._scheduler.image_errors:
             self._recovery.handle_image_errors()
         if self._speculator.proposer or any(part.sequence.guide for part in batch):
-            batch = self._speculator.add_drafts(batch)
-        self.step_tokens = sum(end - start for _, start, end in batch)
+            batch = self._speculator.add_drafts(batch, self._in_flight is not None)
+        self.step_tokens = max(self.step_tokens, _size(batch))
         if alone := [[part] for part in batch if part.sequence.is_isolated]:
             batch = [part for part in batch if not part.sequence.is_isolated]
-        return [batch, *alone] if batch else alone
+        return [batch, *alone]
 
     def _run(self, batch: Batch) -> bool:
         """Returns whether there was memory for the batch."""
+        if not (batch := self._running(batch)):
+            self._finish_in_flight()
+            return True
         try:
-            forward = self._runner.forward(batch)
-            sampled = self._sampler.sample(forward)
+            forward = self._runner.forward(batch, self._in_flight and self._in_flight.pending)
         except Exception as error:
-            return self._recovery.contain(batch, error)
+            return self._contain(batch, error)
+        self._finish_in_flight()
+        # The next step depends on how much of a draft was right, and on whether a suspect fails.
+        waits = not self._runs_ahead or any(s.draft or s.is_isolated for s, _, _ in batch)
+        try:
+            sampled = self._sampler.sample(forward.only(self._cache.running))
+            drawn = sampled.read() if waits else None
+        except Exception as error:
+            return self._contain(batch, error)
         self._recovery.pauses = 0
-        if self._speculator.proposer:
-            self._speculator.record_step(batch)
-        self._finish(sampled)
+        # A device runs steps in order, so the next can count on this one's state.
+        for sequence, _, end in sampled.batch:
+            if not sequence.draft:
+                self._cache.advance(sequence, end)
+        if drawn is None:
+            self._leave_in_flight(sampled)
+        else:
+            self._finish(sampled, drawn)
         return True
 
-    def _finish(self, sampled: SampledBatch) -> None:
-        """Advance the cache, hand out the tokens, and remove the sequences that have ended."""
-        drafted, grown = [], []
-        for part, tokens in zip(sampled.batch, sampled.tokens, strict=True):
-            sequence = part.sequence
-            if sequence.draft:
-                drafted.append((part, tokens[0]))
+    def _running(self, batch: Batch) -> Batch:
+        running = self._cache.running
+        return [part for part in batch if part.sequence in running]
+
+    def _contain(self, batch: Batch, error: Exception) -> bool:
+        self._finish_in_flight()
+        return not (batch := self._running(batch)) or self._recovery.contain(batch, error)
+
+    def _leave_in_flight(self, sampled: SampledBatch) -> None:
+        self._in_flight = sampled
+        for part, draws in zip(sampled.batch, sampled.draws, strict=True):
+            if draws and not part.sequence.scores_prompt:
+                part.sequence.pending = draws.start
+
+    def _finish_in_flight(self) -> None:
+        if (sampled := self._in_flight) is None:
+            return
+        self._in_flight = None
+        for part in sampled.batch:
+            part.sequence.pending = None
+        try:
+            drawn = sampled.read()
+        except Exception as error:
+            self._recovery.contain_late(sampled.batch, error)
+        else:
+            self._finish(sampled, drawn)
+
+    def _finish(self, sampled: SampledBatch, drawn: DrawnTokens) -> None:
+        """Hand out the tokens, and remove the sequences that have ended."""
+        if self._speculator.proposer and sampled.pending:  # Or nothing has waited for the step.
+            self._speculator.record_step(sampled.batch)
+        guided = []
+        for part, draws in zip(sampled.batch, sampled.draws, strict=True):
+            if not (draws and (sequence := part.sequence).in_engine):
+                continue
+            if part.end > len(sequence.tokens):
+                self._verify(part, draws, sampled, drawn)
             else:
-                self._cache.advance(sequence, part.end)
-                if tokens and all(self._append(sequence, token) for token in tokens):
-                    grown.append(sequence)
-        if drafted:
-            grown += self._verify(drafted, sampled)
-        # A forced token needs no logits, unless it is to be scored: then it becomes a draft.
-        guided = [s for s in grown if s.guide and s.logprobs is None and s not in self._ended]
+                for draw in draws:
+                    if not self._append(sequence, drawn.tokens[draw], drawn.logprobs.get(draw)):
+                        break
+            # A forced token needs no logits, unless it is to be scored.
+            if sequence.guide and sequence.logprobs is None and sequence not in self._ended:
+                guided.append(sequence)
         for sequence in guided:
             self._append_forced(sequence, len(guided))
         for sequence, error in self._ended.items():
@@ -148,26 +199,27 @@ class Engine:
         self._ended.clear()
 
     def _verify(
-        self, drafted: list[tuple[ScheduledSequence, Sampled]], sampled: SampledBatch
-    ) -> list[Sequence]:
-        """Takes the right part of each draft. Returns the sequences that need no isolation."""
+        self, part: ScheduledSequence, draws: range, sampled: SampledBatch, drawn: DrawnTokens
+    ) -> None:
+        """Takes the tokens that were drawn along a draft, up to the first that differs from it."""
+        sequence, taken = part.sequence, 0
+        for draw, guess in zip(draws, [*sequence.draft, None], strict=False):
+            if (token := drawn.tokens[draw]) == NO_TOKEN:  # The draft itself may be the cause.
+                self._recovery.isolate(sequence, len(sequence.tokens))
+                return
+            try:
+                if taken and not sampled.holds(draw, token, sequence):
+                    break
+            except Exception as error:
+                self._ended[sequence] = error
+                break
+            taken += 1
+            if not self._append(sequence, token, drawn.logprobs.get(draw)) or token != guess:
+                break
+        self._speculator.accept(part, taken - 1)
 
-        def sample(sequences: list[Sequence], accepted: int) -> list[Sampled]:
-            work = partial(self._sampler.sample_after_draft, sampled, sequences, accepted)
-            tokens = self._recovery.try_sampling(work, self.step_tokens, len(sequences))
-            return tokens or [(NO_TOKEN, None)] * len(sequences)
-
-        counts = verify({part.sequence: first for part, first in drafted}, sample, self._append)
-        for part, _ in drafted:
-            if part.sequence in counts:
-                self._speculator.accept(part, counts[part.sequence])
-            else:
-                self._recovery.isolate(part.sequence, len(part.sequence.tokens))
-        return [part.sequence for part, _ in drafted if part.sequence in counts]
-
-    def _append(self, sequence: Sequence, sampled: Sampled) -> bool:
+    def _append(self, sequence: Sequence, token: int, logprobs: Logprobs | None) -> bool:
         """Gives a sequence its next token. Returns whether it goes on."""
-        token, logprobs = sampled
         try:
             if token == NO_TOKEN:
                 self._cache.evict(sequence)  # Its state may hold NaN.
@@ -188,7 +240,11 @@ class Engine:
         assert guide is not None
         try:
             for _ in forced_run(sequence, sharers):
-                if not (run := guide.forced_run()) or not self._append(sequence, (run[0], None)):
+                if not (run := guide.forced_run()) or not self._append(sequence, run[0], None):
                     return
         except Exception as error:
             self._ended[sequence] = error
+
+
+def _size(batch: Batch) -> int:
+    return sum(end - start for _, start, end in batch)

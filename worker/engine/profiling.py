@@ -90,11 +90,13 @@ def _free_memory(
     room = models[0].model.spare_memory
     room()
     # All are held to the end, as their graphs will be.
-    runners = []
+    held = []
     for model, vocab_size, length, step_tokens in models:
         state = CacheSizing(model.footprint, backend.page_size).least(1)
-        runners.append(ModelRunner(backend, model.executor(state, budget.sequences)))
-        _DummySteps(runners[-1], vocab_size, length).run(budget.capped(step_tokens))
+        runner = ModelRunner(backend, model.executor(state, budget.sequences))
+        sampler = Sampler(backend.sampler(budget.sampler_limits(vocab_size)))
+        held.append(_DummySteps(runner, sampler, vocab_size, length))
+        held[-1].run(budget.capped(step_tokens))
     left = room()
     if vision is None:
         return left
@@ -109,6 +111,7 @@ class _DummySteps:
     """Every span writes page 0 and slot 0, so its results mean nothing, and its state is tiny."""
 
     runner: ModelRunner
+    sampler: Sampler
     vocab_size: int
     length: int
 
@@ -142,7 +145,7 @@ class _DummySteps:
         self._run(batch)
 
     def _run(self, batch: Batch) -> None:
-        Sampler(self.runner.backend).sample(self.runner.forward(batch))
+        self.sampler.sample(self.runner.forward(batch)).read()
 
     def _sequence(self, index: int, length: int, source: int) -> Sequence:
         pages = [0] * pages_for(length, self.runner.backend.page_size)

@@ -64,6 +64,15 @@ class Recovery:
         self._fail(sequence, error)
         return True
 
+    def contain_late(self, batch: Batch, error: Exception) -> None:
+        """Deals with a step whose fault showed only after the next was built on it."""
+        log.error("a step failed; running its sequences one by one", exc_info=error)
+        for sequence, _, end in batch:
+            self._cache.evict(sequence)
+            self.isolate(sequence, end)
+        for sequence in list(self._cache.running):  # They may share what that step wrote.
+            self._cache.release(sequence)
+
     def isolate(self, sequence: Sequence, end: int) -> None:
         """Restart a sequence from the cache, and run it alone and with no draft up to `end`."""
         self._cache.release(sequence)
@@ -89,16 +98,6 @@ class Recovery:
             else:
                 self._fail(sequence, error)
         self._scheduler.image_errors.clear()
-
-    def try_sampling(self, sample: Callable[[], T], tokens: int, sequences: int) -> T | None:
-        """Samples further rows of a step of this size. Returns `None` if that fails."""
-        try:
-            if (sampled := unless_out_of_memory(sample)) is None:
-                self._shrink(tokens, sequences)
-            return sampled
-        except Exception:
-            log.exception("sampling failed; running its sequences one by one")
-            return None
 
     def _dummy_step_fits(self, sequence: Sequence) -> bool:
         """Overwrites the sequence's last pages. Nobody shares those, as they are not computed."""

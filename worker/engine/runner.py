@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import NamedTuple
 
 import torch
@@ -14,8 +15,9 @@ from tailrace.kernels.interface.backend import (
     ForwardBatch,
     SequenceMetadata,
 )
-from tailrace.kernels.interface.sampling import Draw
+from tailrace.kernels.interface.sampling import Draw, PendingTokens
 from tailrace.worker.engine.scheduler import Batch
+from tailrace.worker.engine.sequence import Sequence
 
 
 class ForwardOutput(NamedTuple):
@@ -24,6 +26,12 @@ class ForwardOutput(NamedTuple):
     batch: Batch
     logits: Tensor  # `[rows, vocabulary]`
     rows: list[range]  # For each sequence. Empty for a chunk in the middle of a prompt.
+
+    def only(self, sequences: Container[Sequence]) -> ForwardOutput:
+        kept = [index for index, part in enumerate(self.batch) if part.sequence in sequences]
+        if len(kept) == len(self.batch):
+            return self
+        return self._replace(batch=[self.batch[i] for i in kept], rows=[self.rows[i] for i in kept])
 
 
 class ModelRunner:
@@ -34,21 +42,26 @@ class ModelRunner:
         self._execute = executor
 
     @torch.no_grad()
-    def forward(self, batch: Batch) -> ForwardOutput:
+    def forward(self, batch: Batch, in_flight: PendingTokens | None = None) -> ForwardOutput:
         """Changes no sequence. If it raises, whatever the step was to write may hold anything."""
         inputs, rows = ForwardBatch([], [], []), []
         for sequence, start, end in batch:
-            # The last token of a scored prompt predicts nothing.
-            last = min(end, len(sequence.tokens) - 1) if sequence.scores_prompt else end
-            wanted = range(max(start, sequence.first_wanted), last)
+            wanted = sequence.wanted(start, end)
             rows.append(range(len(inputs.rows), len(inputs.rows) + len(wanted)))
-            inputs.rows.extend(len(inputs.tokens) + position - start for position in wanted)
-            inputs.tokens.extend(sequence.tokens[start:end] + sequence.draft)
+            shift = len(inputs.tokens) - start
+            inputs.rows += range(wanted.start + shift, wanted.stop + shift)
+            inputs.tokens += sequence.tokens[start:end]
+            if sequence.pending is not None and end > len(sequence.tokens):
+                inputs.pending[len(inputs.tokens)] = sequence.pending
+                inputs.tokens.append(0)
+            inputs.tokens += sequence.draft
             inputs.spans.append(sequence.span(start, end))
             if sequence.media is not None:
                 sequence.media.fill(inputs, start, end)
             elif inputs.places is not None:
                 inputs.places.extend(place for place in range(start, end) for _ in range(AXES))
+        if in_flight and inputs.pending:
+            inputs.sampled = in_flight.on_device
         return ForwardOutput(batch, self._execute(inputs), rows)
 
     @torch.no_grad()

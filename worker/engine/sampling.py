@@ -1,183 +1,169 @@
-"""The sample stage of a step: from logits to tokens, and their log-probabilities."""
+"""The sample stage of a step: what each row of logits is to be drawn with."""
 
 from __future__ import annotations
 
 import hashlib
 import struct
-from array import array
+from collections import Counter
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from tailrace.kernels.interface.backend import Backend
-from tailrace.kernels.interface.sampling import NO_TOKEN, Draw, Logprobs, TokenLogprob
+from tailrace.kernels.interface.sampling import (
+    Draw,
+    DrawnTokens,
+    Penalties,
+    Penalty,
+    PendingTokens,
+    SampleBatch,
+    TokenSampler,
+)
 from tailrace.protocol.jobs import Sampling
 from tailrace.worker.engine.runner import ForwardOutput
 from tailrace.worker.engine.scheduler import Batch
-from tailrace.worker.engine.sequence import Guide, Sampled, Sequence
+from tailrace.worker.engine.sequence import Sequence
 
 _GREEDY = Draw(key=0)
 _MIN_TEMPERATURE = 1e-5  # Dividing by a lower temperature could overflow.
-_LOWEST_LOGPROB = -9999.0  # JSON has no -inf, and this is what OpenAI sends for it.
+_PLACE = struct.Struct("<QQQ")
 
 
 class SampledBatch(NamedTuple):
-    """The tokens that a step has sampled, before any sequence has taken them."""
+    """A step's draws, which a GPU may still be making, and which no sequence has taken yet."""
 
     batch: Batch
-    # For each sequence: its next token, none in the middle of a prompt, or several if it is scored.
-    tokens: list[list[Sampled]]
-    draft_logits: dict[Sequence, Tensor]  # `[1 + draft, vocabulary]`
+    # For each sequence: one, none in the middle of a prompt, or several if it is scored or drafted.
+    draws: list[range]
+    request: SampleBatch
+    pending: PendingTokens | None  # Unset if there is no draw.
+
+    def read(self) -> DrawnTokens:
+        return self.pending.read() if self.pending else DrawnTokens([], {})
+
+    def holds(self, draw: int, token: int, sequence: Sequence) -> bool:
+        """Whether a token that was drawn after a draft stands, now that the draft is taken.
+
+        Bans and a thinking budget follow the parser, which cannot be asked about a guess.
+        """
+        if sequence.guide and (run := sequence.guide.forced_run()):
+            return token == run[0]
+        banned = set(self.request.banned.get(draw, ()))
+        return draw not in self.request.forced and banned == set(sequence.controller.banned())
 
 
 class Sampler:
-    """Applies penalties, bans and grammars to logits, and has the back end draw from them."""
+    """Gathers each sequence's settings, penalties, bans and grammar for the back end's sampler."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self._penalties: WeakKeyDictionary[Sequence, _Penalties] = WeakKeyDictionary()
+    def __init__(self, sample: TokenSampler) -> None:
+        self._sample = sample
+        self._penalties: WeakKeyDictionary[Sequence, _PenaltyCounts] = WeakKeyDictionary()
 
     def sample(self, forward: ForwardOutput) -> SampledBatch:
-        """Changes no sequence. One with a draft gets only its first token here."""
-        batch, logits, row_ranges = forward
-        sampled = SampledBatch(batch, [[] for _ in batch], {})
-        first_rows = {}
-        for index, ((sequence, _, _), rows) in enumerate(zip(batch, row_ranges, strict=True)):
-            if rows and sequence.scores_prompt:
-                sampled.tokens[index] = _score_prompt(logits[rows.start : rows.stop], sequence)
-            elif rows:
-                first_rows[index] = rows.start
-                if sequence.draft:
-                    sampled.draft_logits[sequence] = logits[rows.start : rows.stop]
-        if first_rows:
-            if len(first_rows) < row_ranges[-1].stop:
-                logits = logits[list(first_rows.values())]
-            tokens = self.sample_rows(logits, [batch[index].sequence for index in first_rows])
-            for index, token in zip(first_rows, tokens, strict=True):
-                sampled.tokens[index].append(token)
-        return sampled
-
-    def sample_after_draft(
-        self, sampled: SampledBatch, sequences: list[Sequence], accepted: int
-    ) -> list[Sampled]:
-        """The next token of each, now that it has taken so many tokens of its draft."""
-        rows = [sampled.draft_logits[sequence][accepted : accepted + 1] for sequence in sequences]
-        return self.sample_rows(torch.cat(rows) if len(rows) > 1 else rows[0], sequences)
-
-    def sample_rows(self, logits: Tensor, sequences: list[Sequence]) -> list[Sampled]:
-        """A token from each row, or `NO_TOKEN` if it is not finite. Overwrites `logits`."""
-        wanted = {row: s.logprobs for row, s in enumerate(sequences) if s.logprobs is not None}
-        raw = logits[list(wanted)] if wanted else logits  # A copy, which no penalty changes.
-        self._penalize(logits, sequences)
-        _ban(logits, sequences)
-        tokens = self._choose(logits, sequences)
-        scores: dict[int, Logprobs | None] = {}
-        if wanted:
-            chosen = [0 if tokens[row] == NO_TOKEN else tokens[row] for row in wanted]
-            scores = dict(zip(wanted, _logprobs(raw, chosen, list(wanted.values())), strict=True))
-        return [(token, scores.get(row)) for row, token in enumerate(tokens)]
+        """Changes no sequence. None may have a token pending."""
+        request, draws = SampleBatch(), []
+        for (sequence, start, end), rows in zip(forward.batch, forward.rows, strict=True):
+            first = len(request.rows)
+            if sequence.scores_prompt:
+                _add_prompt(request, sequence, sequence.wanted(start, end), rows)
+            # Tokens that a guide has forced since the step began leave its row of no use.
+            elif end >= len(sequence.tokens):
+                self._add_answer(request, sequence, rows)
+            draws.append(range(first, len(request.rows)))
+        pending = self._sample(forward.logits, request) if request.rows else None
+        return SampledBatch(forward.batch, draws, request, pending)
 
     def sample_draft(self, logits: Tensor, sequences: list[Sequence], ahead: int) -> list[int]:
         """Draw from a draft model's logits, with the noise of the token `ahead` of the next one.
 
         Penalties and bans are those of the next token, and no guide is asked.
         """
-        self._penalize(logits, sequences)
-        _ban(logits, sequences)
-        return self._backend.sample(logits, [_draw(sequence, ahead) for sequence in sequences])
-
-    def _choose(self, logits: Tensor, sequences: list[Sequence]) -> list[int]:
-        """Computes a guide's mask, which is costly, only where it could change the result.
-
-        Without top-k, top-p or min-p, a token that wins unmasked and is allowed wins masked too.
-        """
-        draws = [_draw(sequence) for sequence in sequences]
-        forced: dict[int, int] = {}
-        unchecked: list[tuple[int, Guide]] = []
+        request = SampleBatch()
         for row, sequence in enumerate(sequences):
-            if (guide := sequence.guide) is None:
-                continue
-            if run := guide.forced_run():
-                forced[row], draws[row] = run[0], _GREEDY
-            elif _truncates(draws[row]):
-                _mask(logits[row], sequence)
-            else:
-                unchecked.append((row, guide))
-        tokens = self._backend.sample(logits, draws)
+            self._add(request, sequence, row, ahead)
+        return self._sample(logits, request).read().tokens
 
-        drawn = ((row, guide) for row, guide in unchecked if tokens[row] != NO_TOKEN)
-        if refused := [row for row, guide in drawn if not guide.allows(tokens[row])]:
-            for row in refused:
-                _mask(logits[row], sequences[row])
-            again = self._backend.sample(logits[refused], [draws[row] for row in refused])
-            for row, token in zip(refused, again, strict=True):
-                tokens[row] = token
-        return [t if t == NO_TOKEN else forced.get(row, t) for row, t in enumerate(tokens)]
+    def _add_answer(self, request: SampleBatch, sequence: Sequence, rows: range) -> None:
+        """The next token, and the one after each token of a draft."""
+        guide, draft = sequence.guide, sequence.draft
+        forced = guide.forced_run() if guide else []
+        masks = guide.masks_along(draft) if guide and draft else [None] * len(draft)
+        for ahead in range(1 + len(masks)):
+            draw = self._add(request, sequence, rows[ahead], ahead)
+            if sequence.logprobs is not None:
+                request.logprobs[draw] = sequence.logprobs
+            if ahead < len(forced):
+                request.forced[draw], request.draws[draw] = forced[ahead], _GREEDY
+            elif guide and not ahead:
+                request.filters[draw] = guide
+            elif ahead and (mask := masks[ahead - 1]) is not None:
+                request.filters[draw] = _KnownMask(mask)
+            if ahead and draw in request.penalties:
+                request.overrides[draw] = self._penalties[sequence].after(draft[:ahead])
 
-    def _penalize(self, logits: Tensor, sequences: list[Sequence]) -> None:
-        """Changes all rows in place, with one gather and one scatter."""
-        if not (penalized := [r for r, s in enumerate(sequences) if _has_penalties(s.sampling)]):
-            return
-        rows, tokens, divisors, offsets = array("q"), array("q"), array("f"), array("f")
-        for row in penalized:
-            sequence = sequences[row]
-            if (penalties := self._penalties.get(sequence)) is None:
-                penalties = self._penalties[sequence] = _Penalties(sequence.sampling)
-            penalties.update(sequence)
-            rows += array("q", [row]) * len(penalties.tokens)
-            tokens += penalties.tokens
-            divisors += penalties.divisors
-            offsets += penalties.offsets
-        if rows:
-            at = _tensor(rows, logits), _tensor(tokens, logits)
-            values, divisor = logits[at], _tensor(divisors, logits)
-            scaled = torch.where(values > 0, values / divisor, values * divisor)
-            logits[at] = scaled + _tensor(offsets, logits)
+    def _add(self, request: SampleBatch, sequence: Sequence, row: int, ahead: int) -> int:
+        draw = len(request.rows)
+        request.rows.append(row)
+        request.draws.append(_draw(sequence, ahead))
+        if banned := sequence.controller.banned():
+            request.banned[draw] = banned
+        if _has_penalties(sequence.sampling):
+            if (counts := self._penalties.get(sequence)) is None:
+                counts = self._penalties[sequence] = _PenaltyCounts(sequence.sampling)
+            request.penalties[draw] = counts.update(sequence)
+        return draw
 
 
-class _Penalties:
-    """A divisor and an offset for each token that one sequence treats specially.
+class _KnownMask(NamedTuple):
+    """The `TokenFilter` of a row after a draft."""
+
+    bits: bytes
+
+    def allows(self, token: int) -> bool:
+        return bool(self.bits[token // 8] >> token % 8 & 1)
+
+    def mask(self) -> bytes:
+        return self.bits
+
+
+class _PenaltyCounts:
+    """How often one sequence has used each token, and the `Penalties` that follow from that.
 
     The repetition penalty counts the prompt's tokens; the other two count only generated ones.
     """
 
     def __init__(self, sampling: Sampling) -> None:
-        self.tokens = array("q")
-        self.divisors = array("f")
-        self.offsets = array("f")
         self._sampling = sampling
-        self._entries: dict[int, int] = {}
+        self._divisor = sampling.repetition_penalty or 1.0
+        self._penalties = Penalties()
         self._counts: dict[int, int] = {}
         self._seen = 0
         for token, bias in sampling.logit_bias.items():
-            self.offsets[self._entry(token)] = bias
+            self._penalties.set(token, 1.0, bias)
 
-    def update(self, sequence: Sequence) -> None:
-        sampling = self._sampling
-        divisor = sampling.repetition_penalty or 1.0
-        first = self._seen if divisor != 1 else max(self._seen, sequence.prompt_length)
-        for position, token in enumerate(sequence.tokens[first:], first):
-            entry = self._entry(token)
-            self.divisors[entry] = divisor
-            if position >= sequence.prompt_length:
-                count = self._counts[token] = self._counts.get(token, 0) + 1
-                self.offsets[entry] = (
-                    sampling.logit_bias.get(token, 0.0)
-                    - (sampling.presence_penalty or 0.0)
-                    - (sampling.frequency_penalty or 0.0) * count
-                )
+    def update(self, sequence: Sequence) -> Penalties:
+        if not self._seen and self._divisor != 1:
+            for token in set(sequence.tokens[: sequence.prompt_length]):
+                self._penalties.set(token, self._divisor, self._offset(token, 0))
+        for token in sequence.tokens[self._seen or sequence.prompt_length :]:
+            count = self._counts[token] = self._counts.get(token, 0) + 1
+            self._penalties.set(token, self._divisor, self._offset(token, count))
         self._seen = len(sequence.tokens)
+        return self._penalties
 
-    def _entry(self, token: int) -> int:
-        if token not in self._entries:
-            self._entries[token] = len(self.tokens)
-            self.tokens.append(token)
-            self.divisors.append(1.0)
-            self.offsets.append(0.0)
-        return self._entries[token]
+    def after(self, draft: list[int]) -> list[Penalty]:
+        """What would change if the sequence went on with these tokens."""
+        return [
+            Penalty(token, self._divisor, self._offset(token, self._counts.get(token, 0) + more))
+            for token, more in Counter(draft).items()
+        ]
+
+    def _offset(self, token: int, count: int) -> float:
+        sampling = self._sampling
+        bias = sampling.logit_bias.get(token, 0.0)
+        if not count:
+            return bias
+        return bias - (sampling.presence_penalty or 0) - (sampling.frequency_penalty or 0) * count
 
 
 def _has_penalties(sampling: Sampling) -> bool:
@@ -189,66 +175,22 @@ def _has_penalties(sampling: Sampling) -> bool:
     )
 
 
-def _tensor(values: array[int] | array[float], beside: Tensor) -> Tensor:
-    dtype = torch.int64 if values.typecode == "q" else torch.float32
-    return torch.frombuffer(values, dtype=dtype).to(beside.device)
-
-
-def _ban(logits: Tensor, sequences: list[Sequence]) -> None:
-    width = logits.shape[1]
-    banned = [row * width + id for row, s in enumerate(sequences) for id in s.controller.banned()]
-    if banned:
-        # Indexing by lists takes several times as long, and would wait for a GPU to finish.
-        at = torch.frombuffer(array("q", banned), dtype=torch.int64)
-        logits.put_(at.to(logits.device, non_blocking=True), logits.new_full(at.shape, -torch.inf))
-
-
-def _mask(logits: Tensor, sequence: Sequence) -> None:
-    if sequence.guide is None or (mask := sequence.guide.mask()) is None:
-        return
-    refused = np.unpackbits(~np.frombuffer(mask, np.uint8), count=len(logits), bitorder="little")
-    banned = [token for token in sequence.controller.banned() if not refused[token]]
-    if banned and len(banned) + np.count_nonzero(refused) == len(refused):
-        logits[banned] = 0  # A ban yields to a guide that leaves nothing else.
-    logits.masked_fill_(torch.from_numpy(refused.view(np.bool_)).to(logits.device), -torch.inf)
-
-
-def _truncates(draw: Draw) -> bool:
-    return draw.top_k > 0 or draw.top_p < 1 or draw.min_p > 0
-
-
-def _draw(sequence: Sequence, ahead: int = 0) -> Draw:
+def _draw(sequence: Sequence, ahead: int) -> Draw:
     sampling = sequence.sampling
     if (temperature := sampling.temperature or 0.0) < _MIN_TEMPERATURE:
         return _GREEDY
     # Stored jobs continue under this key in later releases: do not change it.
-    place = struct.pack("<QQQ", sampling.seed or 0, sequence.choice, sequence.generated + ahead)
+    place = _PLACE.pack(sampling.seed or 0, sequence.choice, sequence.generated + ahead)
     key = int.from_bytes(hashlib.blake2b(place, digest_size=8).digest(), "little")
     top_p = 1.0 if sampling.top_p is None else sampling.top_p
     return Draw(key, temperature, sampling.top_k or 0, top_p, sampling.min_p or 0.0)
 
 
-def _score_prompt(logits: Tensor, sequence: Sequence) -> list[Sampled]:
-    tokens = sequence.tokens[sequence.scored + 1 :][: len(logits)]
-    scores = _logprobs(logits, tokens, [sequence.logprobs or 0] * len(logits))
-    return [(score.chosen.token if score else NO_TOKEN, score) for score in scores]
-
-
-def _logprobs(logits: Tensor, tokens: list[int], alternatives: list[int]) -> list[Logprobs | None]:
-    """Of one token in each row, with so many alternatives. `None` if the row is not finite."""
-    logprobs = logits.log_softmax(dim=-1)
-    chosen = logprobs[range(len(tokens)), tokens]
-    ranks = (logprobs > chosen[:, None]).sum(dim=-1) + 1
-    top = logprobs.topk(min(max(alternatives), logprobs.shape[-1]), dim=-1)
-    rows = zip(
-        map(TokenLogprob, tokens, chosen.clamp(min=_LOWEST_LOGPROB).tolist(), ranks.tolist()),
-        top.indices.tolist(),
-        top.values.clamp(min=_LOWEST_LOGPROB).tolist(),
-        alternatives,
-        chosen.isnan().tolist(),
-        strict=True,
-    )
-    return [
-        None if broken else Logprobs(own, list(map(TokenLogprob, ids, values, range(1, count + 1))))
-        for own, ids, values, count, broken in rows
-    ]
+def _add_prompt(request: SampleBatch, sequence: Sequence, positions: range, rows: range) -> None:
+    """Scores the token after each position. The step before may have scored the first rows."""
+    for position, row in zip(positions, rows[len(rows) - len(positions) :], strict=True):
+        draw = len(request.rows)
+        request.rows.append(row)
+        request.draws.append(_GREEDY)
+        request.forced[draw] = sequence.tokens[position + 1]
+        request.logprobs[draw] = sequence.logprobs or 0

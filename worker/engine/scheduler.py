@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import structlog
 
+from tailrace.kernels.interface.sampling import SamplerLimits
 from tailrace.protocol.jobs import Priority
 from tailrace.worker.engine.cache.manager import KVCacheManager
 from tailrace.worker.engine.sequence import Sequence
@@ -39,6 +40,10 @@ class StepBudget:
     # A sequence that higher priorities keep out for this many steps goes first for a few tokens.
     starvation_steps: int = 256
     promoted_tokens: int = 64
+
+    def sampler_limits(self, vocabulary: int) -> SamplerLimits:
+        """A scored prompt and drafts may each take `scored_tokens` rows, beside everyone's own."""
+        return SamplerLimits(vocabulary, self.sequences, self.sequences + 2 * self.scored_tokens)
 
     def capped(self, tokens: int) -> StepBudget:
         return replace(self, tokens=max(self.sequences, min(self.tokens, tokens)))
@@ -75,12 +80,15 @@ class Scheduler:
         return self.backoff.budget
 
     def add(self, sequence: Sequence) -> None:
+        sequence.in_engine = True
         sequence.arrival = next(self._arrivals)
         sequence.last_step = self._steps
+        sequence.max_length = min(sequence.max_length, self.cache.max_length)
         self.cache.add(sequence)
         bisect.insort(self.sequences, sequence, key=self._order)
 
     def remove(self, sequence: Sequence) -> None:
+        sequence.in_engine = False
         self.cache.remove(sequence)
         self.sequences.remove(sequence)
         if sequence is self._promoted:
@@ -112,6 +120,8 @@ class Scheduler:
         filling: set[bytes] = set()  # The pages that sequences in this step are computing.
         admitting = True
         for sequence in self.sequences:
+            if sequence.is_ending:
+                continue
             if sequence in cache.running:
                 spare += 1
                 if not self._grow(sequence):
@@ -126,7 +136,7 @@ class Scheduler:
                 if sequence not in cache.running:
                     continue
             start = sequence.computed
-            end = min(len(sequence.tokens), start + spare)
+            end = min(sequence.length, start + spare)
             if sequence.scores_prompt:
                 end = min(end, max(start, sequence.scored) + max(scored, 1))
             if sequence.media is not None:
@@ -238,5 +248,5 @@ class OomBackoff:
 
 
 def _is_decoding(sequence: Sequence, budget: StepBudget) -> bool:
-    lag = len(sequence.tokens) - sequence.computed
-    return sequence.generated > 0 and lag <= budget.prompt_tokens
+    lag = sequence.length - sequence.computed
+    return sequence.length > sequence.prompt_length and lag <= budget.prompt_tokens

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
+import sys
 from array import array
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from tailrace.kernels.interface.backend import NOWHERE, ForwardBatch, SequenceMetadata
-from tailrace.kernels.interface.sampling import Logprobs
+from tailrace.kernels.interface.sampling import Logprobs, TokenFilter
 from tailrace.protocol.jobs import Priority, Sampling
 
-Sampled = tuple[int, Logprobs | None]
-"""A token, and its logprobs if they are wanted. `NO_TOKEN` means logits that are not finite."""
+_TABLE_KEYS = itertools.count()
 
 
 class Controller(Protocol):
@@ -29,7 +30,7 @@ class Controller(Protocol):
         """The sequence has left the engine before its end."""
 
 
-class Guide(Protocol):
+class Guide(TokenFilter, Protocol):
     """A constraint on the next token, such as a grammar. Asking it changes nothing."""
 
     def forced_run(self) -> list[int]:
@@ -38,11 +39,8 @@ class Guide(Protocol):
         `allows` and `mask` are asked only if there is none.
         """
 
-    def allows(self, token: int) -> bool:
-        """Cheaper than `mask`, and never true of a token that is not in it."""
-
-    def mask(self) -> bytes | None:
-        """A bit for each token that may come next, lowest first, or `None` if any may."""
+    def masks_along(self, draft: list[int]) -> list[bytes | None]:
+        """The `mask` after each token of a draft, up to the first that is not allowed."""
 
 
 class Media(Protocol):
@@ -75,27 +73,45 @@ class Sequence:
     logprobs: int | None = None  # How many alternatives to list for each token.
     priority: Priority = Priority.NORMAL
     salt: str = ""
+    max_length: int = sys.maxsize  # The controller is sure to end it at this many tokens.
 
     # A sequence may be scored instead of continued: its controller is then given the prompt's
     # own tokens, from the second on.
     scores_prompt: bool = False
     scored: int = 0
 
+    # While the device is still drawing the next token: which of its step's draws that is.
+    pending: int | None = None
+
     # Set by the cache manager. A sequence that waits holds nothing.
-    computed: int = 0  # How many of `tokens` the model has run.
+    computed: int = 0  # How many tokens the model has run, or has been told to.
     draft: list[int] = field(default_factory=list)  # Guesses that this step computes as well.
     pages: list[int] = field(default_factory=list)
     window_pages: list[int] = field(default_factory=list)
+    table_key: int | None = None  # See `SequenceMetadata.key`.
     snapshot: int = NOWHERE  # The slot with the state at a page boundary. It is never written.
     source: int = NOWHERE  # The slot with the state at `computed`.
     target: int = NOWHERE  # The slot that the next step writes.
 
     # Set by the scheduler and by recovery.
+    in_engine: bool = False
     cached: int | None = None  # Tokens that the prefix cache had when the sequence first ran.
     arrival: int = 0
     last_step: int = 0
     isolate_until: int = 0  # The end of its part in a step that raised. Up to there it runs alone.
     _hashes: list[bytes] = field(default_factory=list)
+
+    @property
+    def length(self) -> int:
+        """Counts a pending token."""
+        return len(self.tokens) + (self.pending is not None)
+
+    @property
+    def is_ending(self) -> bool:
+        """Whether the step in flight is sure to be its last."""
+        if self.pending is None:
+            return self.computed == len(self.tokens)
+        return len(self.tokens) + 1 >= self.max_length
 
     @property
     def generated(self) -> int:
@@ -108,12 +124,22 @@ class Sequence:
     @property
     def first_wanted(self) -> int:
         """The first position whose logits are needed, so that no cache can stand in for it."""
-        return self.scored if self.scores_prompt else len(self.tokens) - 1
+        return self.scored if self.scores_prompt else self.length - 1
+
+    def wanted(self, start: int, end: int) -> range:
+        """The positions of a span whose logits are needed. A scored prompt's last predicts none."""
+        last = min(end, len(self.tokens) - 1) if self.scores_prompt else end
+        return range(max(start, self.first_wanted), last)
 
     def span(self, start: int, end: int) -> SequenceMetadata:
+        tables = self.pages, self.window_pages
         return SequenceMetadata(
-            start, end - start, self.pages, self.window_pages, self.source, self.target
+            start, end - start, *tables, self.source, self.target, self.table_key
         )
+
+    def renew_tables(self) -> None:
+        """Pages that the model has already seen have been replaced."""
+        self.table_key = next(_TABLE_KEYS)
 
     def page_hash(self, index: int, page_size: int) -> bytes:
         """A full page's hash, of the salt and every token up to the page's end."""

@@ -1,17 +1,19 @@
 """The engine with no model: each piece of state holds the prefix that it stands for."""
 
 import random
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import torch
 from hypothesis import strategies as st
 
 from tailrace.kernels.interface.backend import NOWHERE
-from tailrace.kernels.interface.sampling import NO_TOKEN
+from tailrace.kernels.interface.sampling import NO_TOKEN, DrawnTokens
 from tailrace.protocol.jobs import Priority
 from tailrace.worker.engine.cache.manager import KVCacheManager
 from tailrace.worker.engine.engine import Engine
-from tailrace.worker.engine.sampling import SampledBatch
+from tailrace.worker.engine.runner import ForwardOutput
+from tailrace.worker.engine.sampling import Sampler
 from tailrace.worker.engine.scheduler import Scheduler, StepBudget
 from tailrace.worker.engine.speculation.speculator import Speculator
 from tailrace.worker.models.interface import Capacity
@@ -36,11 +38,12 @@ def successor(tokens):
 
 
 class Simulation:
-    """Stands in for runner and sampler, and checks that each span reads its own prefix's state."""
+    """Stands in for runner and device, and checks that each span reads its own prefix's state."""
 
     def __init__(
         self, pages=16, sequences=4, tokens=16, *, window_pages=0, window=0, slots=0, page=PAGE,
-        private=False, max_length=0, proposer=None, cost=lambda rows: 1.0, **budget,
+        private=False, max_length=0, proposer=None, cost=lambda rows: 1.0, runs_ahead=False,
+        **budget,
     ):  # fmt: skip
         budget = {"scored_tokens": 3} | budget
         self.capacity = Capacity(pages, window_pages, slots)
@@ -57,15 +60,20 @@ class Simulation:
         self.time, self.cost = 0.0, cost  # Seconds, and those that a step of so many rows takes.
         speculator = Speculator(self.scheduler, proposer, lambda: self.time)
         self.backend = None
-        self.engine = Engine(Mock(counters=dict), self.scheduler, self, self, speculator)
+        parts = self.scheduler, self, Sampler(self._sample), speculator
+        self.engine = Engine(Mock(counters=dict), *parts, runs_ahead=runs_ahead)
         self.memory = {}
         self.computed = 0
         self.fault = False  # The next step of several sequences raises halfway.
+        self.late_fault = False  # The same, but it shows only when the tokens are read.
         self.fits = lambda batch: True  # Or the step runs out of memory halfway.
         self.spans = []
         self._batch = []
         self._prefixes = {}
-        self._drawn = {}
+        self._tables = {}
+        self._unread = self._spoilt = None
+        self._step_time = 0.0
+        self._runs_ahead = runs_ahead
 
     def add(self, prompt, count=1, **fields):
         if fields.get("scores_prompt"):
@@ -96,6 +104,8 @@ class Simulation:
                 added.append(self.add(**event))
             elif event == "fault":
                 self.fault = True
+            elif event == "late fault":
+                self.late_fault = True
             elif event != "step" and live:
                 added.remove(aborted := live[event % len(live)])
                 self.engine.abort(aborted)
@@ -108,44 +118,87 @@ class Simulation:
             if not self.scheduler.sequences:
                 assert self.cache.available == self.cache.size
                 return
-            assert self.step()
+            was_busy = self._unread or self._batch
+            assert self.step() or (self._runs_ahead and was_busy)
         raise AssertionError("a sequence starves")
 
-    def forward(self, batch):
+    def forward(self, batch, in_flight):
+        """Each row of its logits is the token that is to be drawn from it."""
         self._batch += batch
+        known = {s: s.tokens + self._pending(s, in_flight) + s.draft for s, _, _ in batch}
         parts = [(s, s.span(start, end)) for s, start, end in batch]
         written = [cell for _, span in parts for cell in self._writes(span)]
         require(len(set(written)) == len(written), "two spans write one place")
         for s, span in parts:
-            require(span.length > 0 and span.start <= s.first_wanted, "a span has no use")
+            is_due = span.start <= s.first_wanted or (s.scores_prompt and in_flight)
+            require(span.length > 0 and is_due, "a span has no use")
             end = span.start + span.length
-            require(end <= len(s.tokens) + len(s.draft), "a span passes its tokens")
+            require(end <= len(known[s]), "a span passes its tokens")
             require(end < self.cache.max_length, "a span passes the context")
+            self._check_key(span)
         self.memory |= dict.fromkeys(set(written) - {("slot", span.source) for _, span in parts})
-        self._drawn = {s: self._compute(s, span) for s, span in parts}
-        self.time += self.cost(sum(span.length for _, span in parts))
+        logits, rows = [], []
+        for s, span in parts:
+            first = len(logits)
+            logits += self._compute(s, span, known[s])
+            rows.append(range(first, len(logits)))
+        self._step_time = self.cost(sum(span.length for _, span in parts))
         if not self.fits(batch):
             self.memory |= dict.fromkeys(written)
             raise torch.OutOfMemoryError
-        raises = any(RAISES in (s.tokens + s.draft)[start:end] for s, start, end in batch)
+        raises = any(RAISES in known[s][start:end] for s, start, end in batch)
         if raises or (self.fault and len(batch) > 1):
             self.fault = False
             self.memory |= dict.fromkeys(written)
             raise RuntimeError("a step failed")
-        return batch, [drawn[:1] if s.draft else drawn for s, drawn in self._drawn.items()]
+        self._spoilt = written if self.late_fault and len(batch) > 1 else None
+        return ForwardOutput(batch, logits, rows)
 
-    def sample(self, forward):
-        return SampledBatch(*forward, {})
-
-    def sample_after_draft(self, sampled, sequences, accepted):
-        return [self._drawn[s][accepted] for s in sequences]
+    def forward_without_state(self, batch, in_flight):
+        """A quicker `forward` that checks nothing, and whose every token is 0."""
+        self._step_time = self.cost(sum(end - start for _, start, end in batch))
+        return ForwardOutput(batch, [0] * 32, [range(32)] * len(batch))
 
     def dummy_step(self, span):
         self.memory |= dict.fromkeys(self._writes(span))
 
-    def _compute(self, s, span):
+    def _sample(self, logits, request):
+        require(self._unread is None, "the sampler was called before its last tokens were read")
+        tokens = [
+            NO_TOKEN if logits[row] == NO_TOKEN else request.forced.get(draw, logits[row])
+            for draw, row in enumerate(request.rows)
+        ]
+        seconds, spoilt = self._step_time, self._spoilt
+
+        def read():
+            self._unread = None
+            self.time += seconds
+            if spoilt:
+                self.late_fault = False
+                self.memory |= dict.fromkeys(spoilt)
+                raise RuntimeError("a step had failed")
+            return DrawnTokens(tokens, {})
+
+        self._unread = SimpleNamespace(on_device=tokens, read=read)
+        return self._unread
+
+    def _pending(self, s, in_flight):
+        if s.pending is None:
+            return []
+        require(in_flight is self._unread, "a pending token is not of the latest draws")
+        return [max(0, in_flight.on_device[s.pending])]
+
+    def _check_key(self, span):
+        start, *before = self._tables.get(span.key, (0, (), ()))
+        settled = min(start, span.start) // self.page
+        for old, new in zip(before, (span.pages, span.window_pages), strict=True):
+            pairs = zip(old[:settled], new, strict=False)
+            require(all(now in (was, NOWHERE) for was, now in pairs), "a key outlived its tables")
+        self._tables[span.key] = span.start, list(span.pages), list(span.window_pages)
+
+    def _compute(self, s, span, known):
         end = span.start + span.length
-        prefixes = self._prefixes_of(s)
+        prefixes = self._prefixes_of(s, known)
         reads = self._cells(span, 0, span.start)
         if self.capacity.slots:
             require((span.source == NOWHERE) == (span.start == 0), "a span has the wrong source")
@@ -155,21 +208,15 @@ class Simulation:
         self.memory |= {cell: prefixes[position] for cell, position in self._writes(span).items()}
         self.computed += span.length
         self.spans.append(span)
-        known = s.tokens + s.draft
-        wanted = range(max(span.start, s.first_wanted), min(end, len(known) - s.scores_prompt))
-        if s.scores_prompt:
-            tokens = [s.tokens[position + 1] for position in wanted]
-        else:
-            tokens = [successor(known[: position + 1]) for position in wanted]
         # A kernel may let a draft's NaN into the rows before it.
-        poisoned = [prefixes[-1 if s.draft else position] is NAN for position in wanted]
         return [
-            (NO_TOKEN if bad else token, None) for token, bad in zip(tokens, poisoned, strict=True)
+            NO_TOKEN if prefixes[-1 if s.draft else at] is NAN else successor(known[: at + 1])
+            for at in s.wanted(span.start, end)
         ]
 
-    def _prefixes_of(self, s):
+    def _prefixes_of(self, s, known):
         prefixes = self._prefixes.setdefault(s, [])
-        for token in (s.tokens + s.draft)[len(prefixes) :]:
+        for token in known[len(prefixes) :]:
             before = prefixes[-1] if prefixes else s.salt
             prefixes.append(NAN if token == POISONS or before is NAN else hash((before, token)))
         self._prefixes[s] = prefixes[: len(s.tokens)]
@@ -225,7 +272,8 @@ ARRIVAL = st.fixed_dictionaries(
         "scores_prompt": st.sampled_from([False, False, False, True]),
     }
 )
-EVENT = ARRIVAL | ARRIVAL | st.sampled_from(["step", "step", "fault"]) | st.integers(0, 9)
+_STEP = st.sampled_from(["step", "step", "step", "fault", "late fault"])
+EVENT = ARRIVAL | ARRIVAL | _STEP | st.integers(0, 9)
 
 
 def simulate(mix, pages=32, window_pages=32, window=6, slots=12, **budget):

@@ -1,18 +1,22 @@
 from dataclasses import replace
 
+from tailrace.kernels.interface.sampling import SamplerLimits
+from tailrace.kernels.reference.sampling import HostSampler, sample
 from tailrace.kernels.select import select_backend
 from tailrace.protocol.jobs import Sampling
 from tailrace.worker.engine.cache.manager import KVCacheManager
 from tailrace.worker.engine.cache.sizing import CacheSizing
 from tailrace.worker.engine.engine import Engine
-from tailrace.worker.engine.runner import ModelRunner
+from tailrace.worker.engine.runner import ForwardOutput, ModelRunner
 from tailrace.worker.engine.sampling import Sampler
-from tailrace.worker.engine.scheduler import Scheduler, StepBudget
+from tailrace.worker.engine.scheduler import ScheduledSequence, Scheduler, StepBudget
 from tailrace.worker.engine.sequence import Sequence
 from tailrace.worker.engine.speculation.speculator import Speculator
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.interface import Capacity
 from tailrace.worker.models.loader import load_model
+
+_REFERENCE = Sampler(HostSampler(sample))
 
 
 class Collector:
@@ -96,4 +100,17 @@ class Bench:
 
 def engine_of(model, backend, scheduler, execute, proposer=None):
     runner = ModelRunner(backend, execute)
-    return Engine(model, scheduler, runner, Sampler(backend), Speculator(scheduler, proposer))
+    parts = scheduler, runner, sampler_of(backend), Speculator(scheduler, proposer)
+    return Engine(model, *parts, runs_ahead=backend.runs_ahead)
+
+
+def sampler_of(backend):
+    return Sampler(backend.sampler(SamplerLimits(256, 4, 20)))
+
+
+def draw(logits, sequences):
+    """The token and the logprobs that each sequence gets from its row, which is changed."""
+    batch = [ScheduledSequence(s, len(s.tokens) - 1, len(s.tokens)) for s in sequences]
+    rows = [range(row, row + 1) for row in range(len(batch))]
+    tokens, logprobs = _REFERENCE.sample(ForwardOutput(batch, logits, rows)).read()
+    return [(token, logprobs.get(row)) for row, token in enumerate(tokens)]

@@ -42,6 +42,8 @@ class Card:
             device=torch.device("cuda"),
             page_size=self.backend.page_size,
             sample=self.backend.sample,
+            sampler=self.backend.sampler,
+            runs_ahead=False,
         )
         options = {"max_model_len": 64} | options
         return build.build_engine(self.checkpoint, disguised, load=self.load, **options)[0]

@@ -52,9 +52,12 @@ def test_each_allocators_failure_is_recognised(error):
     largest=st.integers(1, 12),
     prompts=st.lists(st.integers(14, 30), min_size=1, max_size=6),
     drafts=st.booleans(),
+    runs_ahead=st.booleans(),
 )
-def test_whatever_size_fits_nobody_fails_and_no_token_changes(mix, largest, prompts, drafts):
-    world = world_of(mix, largest, proposer=Seer(0.3) if drafts else None)
+def test_whatever_size_fits_nobody_fails_and_no_token_changes(
+    mix, largest, prompts, drafts, runs_ahead
+):
+    world = world_of(mix, largest, proposer=Seer(0.3) if drafts else None, runs_ahead=runs_ahead)
     added = [world.add([index % 2] * length, 9) for index, length in enumerate(prompts)]
     added.append(scoring := world.add([1, 0] * 6, scores_prompt=True))
     world.finish()
@@ -138,13 +141,6 @@ def test_image_is_tried_again_with_fewer_sequences_beside_it(failures, is_answer
     check(*others, *[seeing] * is_answered)
     assert ("no memory for an image" in str(seeing.controller.error)) != is_answered
     assert count(world) == min(failures, 4)
-
-
-def test_sampling_of_a_draft_that_runs_out_is_counted_and_costs_only_time():
-    world = world_of(proposer=Seer())
-    world.sample_after_draft = Mock(side_effect=torch.OutOfMemoryError)
-    check(world.ask([1], 9))
-    assert count(world) == world.sample_after_draft.call_count > 0
 
 
 def test_proposer_that_runs_out_rests_and_comes_back():

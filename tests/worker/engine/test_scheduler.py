@@ -15,6 +15,7 @@ from tests.worker.engine.simulation import (
     Simulation,
     SlowMedia,
     simulate,
+    successor,
 )
 
 
@@ -27,18 +28,23 @@ from tests.worker.engine.simulation import (
     slots=st.integers(2, 14),
     sequences=st.integers(1, 5),
     spare=st.integers(0, 12),
+    runs_ahead=st.booleans(),
     events=st.lists(EVENT, min_size=8, max_size=40),
 )
 def test_no_order_of_events_leaks_state_corrupts_it_or_starves_a_sequence(
-    mix, pages, window, spare_window_pages, slots, sequences, spare, events
+    mix, pages, window, spare_window_pages, slots, sequences, spare, runs_ahead, events
 ):
     window_pages = pages_per_window(window, PAGE) + spare_window_pages
     budget = {"sequences": sequences, "tokens": sequences + spare, "starvation_steps": 4}
-    world = simulate(mix, pages, window_pages, window, slots, promoted_tokens=2, **budget)
+    world = simulate(
+        mix, pages, window_pages, window, slots, promoted_tokens=2, runs_ahead=runs_ahead, **budget
+    )
     added = world.play(events)
     for s in added:
         if {RAISES, POISONS}.isdisjoint(s.tokens):
             assert len(s.controller.tokens) == s.controller.count
+            answer = range(s.prompt_length, len(s.tokens))
+            assert all(s.tokens[at] == successor(s.tokens[:at]) for at in answer)
         elif not s.scores_prompt:
             assert s.controller.error
     for pool in world.cache.pools:

@@ -207,7 +207,9 @@ class _SharedPages(CacheGroup):
     def _insert(self, sequence: Sequence, table: list[int], filled: range) -> None:
         for index in filled:
             key = sequence.page_hash(index, self.page_size)
-            table[index] = self.pool.insert(table[index], key)
+            if (page := self.pool.insert(table[index], key)) != table[index]:
+                table[index] = page
+                sequence.renew_tables()
 
 
 class FullPages(_SharedPages):
@@ -217,7 +219,7 @@ class FullPages(_SharedPages):
         return range(boundary)
 
     def required(self, sequence: Sequence) -> int:
-        return pages_for(len(sequence.tokens), self.page_size)
+        return pages_for(sequence.length, self.page_size)
 
     def held(self, sequence: Sequence) -> int:
         return len(sequence.pages)
@@ -230,7 +232,7 @@ class FullPages(_SharedPages):
             sequence.pages.append(self.pool.allocate())
 
     def draft_room(self, sequence: Sequence) -> int:
-        return (len(sequence.pages) + self.free) * self.page_size - len(sequence.tokens)
+        return (len(sequence.pages) + self.free) * self.page_size - sequence.length
 
     def reserve_draft(self, sequence: Sequence, end: int) -> None:
         for _ in range(len(sequence.pages), pages_for(end, self.page_size)):
@@ -263,7 +265,7 @@ class PrivatePages(CacheGroup):
         return range(0)
 
     def required(self, sequence: Sequence) -> int:
-        return pages_for(len(sequence.tokens), self.page_size)
+        return pages_for(sequence.length, self.page_size)
 
     def held(self, sequence: Sequence) -> int:
         return len(self._pages.get(sequence, ()))
@@ -303,7 +305,7 @@ class WindowPages(_SharedPages):
         return range(max(0, boundary + 1 - self._width), boundary)
 
     def required(self, sequence: Sequence) -> int:
-        return min(pages_for(len(sequence.tokens), self.page_size), self._width)
+        return min(pages_for(sequence.length, self.page_size), self._width)
 
     def held(self, sequence: Sequence) -> int:
         return len(sequence.window_pages) - self._first(sequence)
@@ -325,7 +327,7 @@ class WindowPages(_SharedPages):
             self._margin_left -= 1
 
     def draft_room(self, sequence: Sequence) -> int:
-        return self.limit_step(sequence, UNLIMITED) - len(sequence.tokens)
+        return self.limit_step(sequence, UNLIMITED) - sequence.length
 
     def reserve_draft(self, sequence: Sequence, end: int) -> None:
         self.extend(sequence, end)
@@ -385,7 +387,7 @@ class RecurrentSlots(CacheGroup):
     def limit_step(self, sequence: Sequence, end: int) -> int:
         """The state exists only where a step ends, so one must end at each place worth keeping."""
         size = self.page_size
-        last = (len(sequence.tokens) - 1) // size
+        last = (sequence.length - 1) // size
         for boundary in range(sequence.computed // size + 1, pages_for(end, size)):
             if boundary == last or sequence.page_hash(boundary - 1, size) in self._checkpoints:
                 return boundary * size
@@ -395,7 +397,7 @@ class RecurrentSlots(CacheGroup):
         """A draft stops at the next boundary, so that every boundary still gets its snapshot."""
         if sequence.source == sequence.target and not self.free:
             return 0
-        return -len(sequence.tokens) % self.page_size
+        return -sequence.length % self.page_size
 
     def reserve_draft(self, sequence: Sequence, end: int) -> None:
         if sequence.source == sequence.target:

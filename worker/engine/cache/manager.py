@@ -164,6 +164,7 @@ class KVCacheManager:
             if group.required(sequence) - sum(map(group.pool.in_use, keys)) > group.free:
                 return False
         self.running.add(sequence)
+        sequence.renew_tables()
         sequence.computed = boundary * self.page_size
         for group, keys in needs:
             group.restore(sequence, [group.pool.share(key) for key in keys])
@@ -191,7 +192,7 @@ class KVCacheManager:
 
     def draft_room(self, sequence: Sequence) -> int:
         """How long a draft may follow a step's last known token. It takes nothing from others."""
-        room = self.max_length - 1 - len(sequence.tokens)  # A token follows even a whole draft.
+        room = self.max_length - 1 - sequence.length  # A token follows even a whole draft.
         return max(0, min(room, *(group.draft_room(sequence) for group in self._groups)))
 
     def reserve_draft(self, sequence: Sequence, draft: list[int]) -> int:
@@ -199,7 +200,7 @@ class KVCacheManager:
         sequence.draft = draft[: self.draft_room(sequence)]
         if sequence.draft:
             for group in self._groups:
-                group.reserve_draft(sequence, len(sequence.tokens) + len(sequence.draft))
+                group.reserve_draft(sequence, sequence.length + len(sequence.draft))
         return len(sequence.draft)
 
     def roll_back(self, sequence: Sequence, end: int, kept: int) -> None:
@@ -234,9 +235,9 @@ class KVCacheManager:
             sequence.computed, sequence.draft = 0, []
 
     def evict(self, sequence: Sequence) -> None:
-        """Take all that a sequence has read or written out of the cache."""
-        computed = range(sequence.computed // self.page_size)
-        for page in sequence.page_hashes(computed, self.page_size):
+        """Take all that a sequence may have read or written out of the cache."""
+        pages = range(len(sequence.tokens) // self.page_size)
+        for page in sequence.page_hashes(pages, self.page_size):
             for group in self._groups:
                 group.pool.evict(page)
 

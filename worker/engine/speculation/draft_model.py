@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from tailrace.kernels.interface.backend import Backend, Executor, ForwardBatch
+from tailrace.kernels.interface.backend import Executor, ForwardBatch
 from tailrace.kernels.interface.sampling import NO_TOKEN
 from tailrace.worker.engine.sampling import Sampler
 from tailrace.worker.engine.scheduler import ScheduledSequence, Scheduler
@@ -34,7 +34,7 @@ class DraftModelProposer:
         self,
         scheduler: Scheduler,
         executor: Executor,
-        backend: Backend,
+        sampler: Sampler,
         vocab_size: int,
         served_vocab_size: int,
     ) -> None:
@@ -42,7 +42,7 @@ class DraftModelProposer:
         self._scheduler = scheduler
         self._cache = scheduler.cache
         self._execute = executor
-        self._sampler = Sampler(backend)
+        self._sampler = sampler
         self._vocab_size = vocab_size
         self._padding = served_vocab_size - vocab_size
         self._shared = AcceptanceRates([_FIRST_CHANCE])

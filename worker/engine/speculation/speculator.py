@@ -1,4 +1,4 @@
-"""Adds drafts to a scheduled step, in whatever room it has left, and verifies them afterwards."""
+"""Adds drafts to a scheduled step, in whatever room it has left."""
 
 from __future__ import annotations
 
@@ -8,9 +8,8 @@ from weakref import WeakSet
 
 import structlog
 
-from tailrace.kernels.interface.sampling import NO_TOKEN
 from tailrace.worker.engine.scheduler import Batch, ScheduledSequence, Scheduler
-from tailrace.worker.engine.sequence import Sampled, Sequence
+from tailrace.worker.engine.sequence import Sequence
 from tailrace.worker.engine.speculation.cost_model import StepCostModel, StepTiming
 from tailrace.worker.engine.speculation.proposer import Proposer
 from tailrace.worker.utils.devices import is_out_of_memory
@@ -51,13 +50,14 @@ class Speculator:
         self._next_pause = 1
         self.oom_count = 0
 
-    def add_drafts(self, batch: Batch) -> Batch:
+    def add_drafts(self, batch: Batch, is_ahead: bool) -> Batch:
         """Each sequence that gets a `draft` must be accepted or released before the next step."""
         candidates = [
             sequence
             for sequence, _, end in batch
-            if (self.proposer or sequence.guide)
-            and end == len(sequence.tokens)
+            # A guide knows nothing of a pending token, and may force others after it.
+            if (sequence.pending is None if sequence.guide else self.proposer)
+            and end == sequence.length
             and not (sequence.scores_prompt or sequence.is_isolated)
         ]
         if candidates:
@@ -67,18 +67,18 @@ class Speculator:
             except Exception:
                 log.exception("finding forced tokens failed; the step goes on without")
             batch = [ScheduledSequence(s, start, end + len(s.draft)) for s, start, end in batch]
-        self._started = self._clock()
+        if not is_ahead:  # Or the device starts on it when the step before has ended.
+            self._started = self._clock()
         return batch
 
     def record_step(self, batch: Batch) -> None:
-        """The model has just run what `add_drafts` returned."""
-        if not batch[0].sequence.is_isolated:
-            seconds = self._clock() - self._started
-            rows = sum(end - start for _, start, end in batch)
-            known = rows - sum(len(part.sequence.draft) for part in batch)
-            # A prompt's tokens need no logits, so they say little about the cost of a draft's.
-            if known < len(batch) + self._cache.page_size:
-                self._costs.record_step(StepTiming(len(batch), rows, seconds))
+        """The tokens of a step have just been read."""
+        started, self._started = self._started, self._clock()
+        rows = sum(end - start for _, start, end in batch)
+        known = sum(min(end, len(sequence.tokens)) - start for sequence, start, end in batch)
+        # A prompt's tokens need no logits, so they say little about the cost of a draft's.
+        if known < len(batch) + self._cache.page_size and not batch[0].sequence.is_isolated:
+            self._costs.record_step(StepTiming(len(batch), rows, self._started - started))
 
     def accept(self, part: ScheduledSequence, accepted: int) -> None:
         """Keep so many tokens of a draft in the cache, and roll back the rest."""
@@ -108,18 +108,21 @@ class Speculator:
                 self._handle_failure(error)
 
     def _guess(self, proposer: Proposer, sequences: list[Sequence], rows: int, limit: int) -> None:
+        """A proposer guesses a pending token like any other. That guess takes no row."""
         odds = {
             sequence: chances[: self._cache.draft_room(sequence)]
             for sequence in sequences
-            if (chances := proposer.odds(sequence))
+            if (chances := proposer.odds(sequence)[_unknown(sequence) :])
         }
         if odds and (wanted := self._costs.plan(odds, rows, limit - rows)):
             started = self._clock()
-            drafts = proposer.propose(wanted)
+            drafts = proposer.propose({s: _unknown(s) + count for s, count in wanted.items()})
             if depth := max(map(len, drafts.values()), default=0):
                 self._costs.record_drafting(len(drafts), depth, self._clock() - started)
                 self._faults, self._next_pause = max(0.0, self._faults - 0.1), 1
-            self._guessed.update(s for s in drafts if self._cache.reserve_draft(s, drafts[s]))
+            for sequence, draft in drafts.items():
+                if self._cache.reserve_draft(sequence, draft[_unknown(sequence) :]):
+                    self._guessed.add(sequence)
 
     def _handle_failure(self, error: Exception) -> None:
         if is_out_of_memory(error):
@@ -133,28 +136,5 @@ class Speculator:
             self.proposer = None  # This frees a draft model's weights and cache.
 
 
-def verify(
-    latest: dict[Sequence, Sampled],
-    sample: Callable[[list[Sequence], int], list[Sampled]],
-    append: Callable[[Sequence, Sampled], bool],
-) -> dict[Sequence, int]:
-    """How many tokens of each draft are the very ones that the sampler draws.
-
-    `latest` has each sequence's next token, `sample` gives those after so many of a draft, and
-    `append` returns whether a sequence goes on. A row is sampled only once every token before it
-    is appended, so penalties, bans and grammars never see a draft, and have nothing to undo.
-    A sequence is left out if a row gave no token, which the draft itself may have caused.
-    """
-    accepted, depth = {}, 0
-    while latest:
-        right = []
-        for sequence, sampled in latest.items():
-            if (token := sampled[0]) == NO_TOKEN:
-                continue
-            if append(sequence, sampled) and token in sequence.draft[depth:][:1]:
-                right.append(sequence)
-            else:
-                accepted[sequence] = depth
-        depth += 1
-        latest = dict(zip(right, sample(right, depth), strict=True)) if right else {}
-    return accepted
+def _unknown(sequence: Sequence) -> int:
+    return sequence.length - len(sequence.tokens)

@@ -121,7 +121,7 @@ def test_fault_outside_the_model_leaves_a_shared_prefix_in_the_cache():
 def reused_by_agents(retokenised, stagger, **state):
     """Four conversations of six turns on one prefix, which start `stagger` steps apart."""
     world = Simulation(2048, 16, 512, page=16, **state)
-    world.forward = lambda batch: (batch, [[(7, None)] * (e == len(s.tokens)) for s, _, e in batch])
+    world.forward = world.forward_without_state
     rng = random.Random(0)
 
     def words(count):

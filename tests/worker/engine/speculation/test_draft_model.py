@@ -5,7 +5,7 @@ import torch
 
 from tailrace.worker.engine.speculation.draft_model import DraftModelProposer
 from tests.support.checkpoints import tiny_checkpoint
-from tests.worker.engine.support import Bench, finish, sequence
+from tests.worker.engine.support import Bench, finish, sampler_of, sequence
 
 SAMPLING = {"temperature": 1.0, "top_p": 0.9, "seed": 5}
 
@@ -17,7 +17,7 @@ def bench(request, tmp_path_factory):
 
 def drafter(bench, scheduler, served_vocab_size=256):
     execute = bench.model.executor(bench.capacity, 4)
-    return DraftModelProposer(scheduler, execute, bench.backend, 256, served_vocab_size)
+    return DraftModelProposer(scheduler, execute, sampler_of(bench.backend), 256, served_vocab_size)
 
 
 def test_guesses_are_the_models_own_draws_whatever_became_of_earlier_ones(bench):
@@ -47,7 +47,7 @@ def test_draft_model_that_runs_out_of_memory_reads_in_smaller_steps(bench):
             raise torch.OutOfMemoryError
         return logits
 
-    proposer = DraftModelProposer(bench.scheduler(32), execute, bench.backend, 256, 256)
+    proposer = DraftModelProposer(bench.scheduler(32), execute, sampler_of(bench.backend), 256, 256)
     asked = sequence(range(45), sampling=SAMPLING)
     with pytest.raises(torch.OutOfMemoryError):
         proposer.propose({asked: 4})

@@ -47,14 +47,16 @@ def steps_to_finish(world):
     sequences=st.integers(1, 5),
     spare=st.integers(1, 12),
     errors=st.sampled_from([0.0, 0.2, 0.6]),
+    runs_ahead=st.booleans(),
     events=st.lists(EVENT, min_size=8, max_size=30),
 )
 def test_no_draft_changes_an_answer_or_leaves_a_trace_in_the_state(
-    mix, pages, window, spare_window_pages, slots, sequences, spare, errors, events
+    mix, pages, window, spare_window_pages, slots, sequences, spare, errors, runs_ahead, events
 ):
     seer = Braggart(errors, wrong=[0, 1, 7, 7, RAISES, POISONS], seed=pages)
     window_pages = pages_per_window(window, PAGE) + spare_window_pages
     options = {"sequences": sequences, "tokens": sequences + spare, "scored_tokens": 9}
+    options["runs_ahead"] = runs_ahead
     world = simulate(
         mix, pages, window_pages, window, slots, proposer=seer, max_length=LONGEST, **options
     )
@@ -127,12 +129,6 @@ def test_proposer_that_keeps_raising_harms_no_request_and_is_switched_off(monkey
     assert held() is None
 
 
-def test_sampling_that_raises_halfway_through_a_draft_costs_only_time():
-    world = Simulation(proposer=Seer())
-    world.sample_after_draft = lambda _, sequences, accepted: 1 / 0
-    assert world.ask([1], 5).controller.tokens == [1, 0, 0, 0, 0]
-
-
 def cpu(rows):
     return max(rows, 4) / 4
 
@@ -144,18 +140,12 @@ def gpu(rows):
 def seconds(cost, streams, proposer, tokens=400):
     """To write so many tokens in each stream."""
     world = Simulation(2048, 32, 512, page=16, proposer=proposer, cost=cost, scored_tokens=256)
-    world.forward = lambda batch: run_without_state(world, batch)
-    world.sample_after_draft = lambda _, sequences, accepted: [(0, None)] * len(sequences)
+    world.forward = world.forward_without_state
     for _ in range(streams):
         world.add([0], tokens)
     while world.engine.has_sequences:
         world.engine.step()
     return world.time
-
-
-def run_without_state(world, batch):
-    world.time += world.cost(sum(end - start for _, start, end in batch))
-    return batch, [[(0, None)] for _ in batch]
 
 
 @pytest.mark.parametrize(

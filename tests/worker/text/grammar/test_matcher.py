@@ -6,14 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from tailrace.kernels.reference.backend import ReferenceBackend
-from tailrace.worker.engine.sampling import Sampler
 from tailrace.worker.text.grammar import matcher as grammar
 from tailrace.worker.text.grammar.matcher import GrammarCompiler, GrammarError
 from tailrace.worker.text.grammar.schemas import json_rule
 from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
 from tests.support.tokenizers import LAYOUTS, sentencepiece
-from tests.worker.engine.support import sequence
+from tests.worker.engine.support import draw, sequence
 
 PADDING = 37
 STOPS = {0, 2}
@@ -39,11 +37,6 @@ def grammars(tokenizer):
     return GrammarCompiler(tokenizer, tokenizer.size + PADDING, STOPS)
 
 
-@pytest.fixture
-def sampler():
-    return Sampler(ReferenceBackend(torch.device("cpu"), torch.float32))
-
-
 def allowed(matcher):
     bits = np.unpackbits(np.frombuffer(matcher.mask(), np.uint8), bitorder="little")
     return np.flatnonzero(bits).tolist()
@@ -62,7 +55,7 @@ def matches(matcher, tokenizer, text):
     [{}, {"temperature": 1.0}, {"temperature": 1.0, "top_k": 3}, {"temperature": 1, "min_p": 0.5}],
     ids=str,
 )
-def test_draw_equals_that_under_the_full_mask(grammars, tokenizer, sampler, sampling):
+def test_draw_equals_that_under_the_full_mask(grammars, tokenizer, sampling):
     generator = torch.Generator().manual_seed(0)
     matcher = grammars.matcher(f"start: {json_rule(SCHEMA)}")
     guided = sequence([1], sampling=sampling, guide=matcher)
@@ -72,33 +65,33 @@ def test_draw_equals_that_under_the_full_mask(grammars, tokenizer, sampler, samp
         # Tempt the draw with every spelling that the shortcut's check would take.
         for token in range(400):
             logits[0, token] += 3 * matcher.allows(token)
-        ((token, _),) = sampler.sample_rows(logits.clone(), [guided])
+        ((token, _),) = draw(logits.clone(), [guided])
         masked = torch.full_like(logits, -torch.inf)
         kept = torch.tensor(allowed(matcher))
         masked[0, kept] = logits[0, kept]
-        assert sampler.sample_rows(masked, [plain]) == [(token, None)]
+        assert draw(masked, [plain]) == [(token, None)]
         matcher.consume([token])
         guided.tokens.append(token)
         plain.tokens.append(token)
 
 
-def test_no_mask_is_computed_for_a_token_that_is_allowed(grammars, tokenizer, sampler):
+def test_no_mask_is_computed_for_a_token_that_is_allowed(grammars, tokenizer):
     matcher = grammars.matcher("start: /[a-z]+/")
     matcher.mask = None
     (word,) = tokenizer.encode("the", add_special_tokens=False)
     logits = torch.zeros(1, tokenizer.size + PADDING)
     logits[0, word] = 1
-    assert sampler.sample_rows(logits, [sequence([1], guide=matcher)]) == [(word, None)]
+    assert draw(logits, [sequence([1], guide=matcher)]) == [(word, None)]
 
 
-def test_ban_yields_only_to_a_grammar_that_leaves_nothing_else(grammars, tokenizer, sampler):
+def test_ban_yields_only_to_a_grammar_that_leaves_nothing_else(grammars, tokenizer):
     (a,) = tokenizer.encode("a", add_special_tokens=False)
     matchers = [grammars.matcher(source) for source in ("start: /a{1,2}/", 'start: "a"')]
     for matcher in matchers:
         matcher.consume([a])
     logits = torch.zeros(2, tokenizer.size + PADDING)
     logits[:, 2] = 9
-    drawn = sampler.sample_rows(logits, [sequence([1], banned=STOPS, guide=m) for m in matchers])
+    drawn = draw(logits, [sequence([1], banned=STOPS, guide=m) for m in matchers])
     assert drawn[0][0] == a
     assert drawn[1][0] in STOPS
 
