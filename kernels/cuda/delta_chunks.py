@@ -38,7 +38,11 @@ class Prompts(NamedTuple):
 
 
 class PromptOperands(NamedTuple):
-    """The rows of some `Prompts`, contiguous, as both our kernels and FlashInfer's take them."""
+    """The rows of some `Prompts`, contiguous, as both our kernels and FlashInfer's take them.
+
+    Its kernels read past a prompt's end, and multiply those keys and values by zero. So that one
+    prompt's fault does not reach another, they are all finite, and `beta` is NaN in their place.
+    """
 
     q: Tensor  # Of unit length, as `k` is.
     k: Tensor
@@ -111,25 +115,33 @@ def _prepare_prompts(
     row = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
     head, column = tl.program_id(1), tl.arange(0, WIDTH)[None, :]
     token, live = first + row, row < tokens
+    in_value, own = live & (column < VALUE_DIM), row * HEADS + head
+    value, faults = _finite(tl.load(v + offset(v_strides, token, head, column), in_value, 0.0))
+    tl.store(values + own * VALUE_DIM + column, value, in_value)
     if head < KEY_HEADS:
         in_key, at = live & (column < KEY_DIM), (row * KEY_HEADS + head) * KEY_DIM + column
         query = tl.load(q + offset(q_strides, token, head, column), in_key, 0.0)
-        key = tl.load(k + offset(k_strides, token, head, column), in_key, 0.0)
-        tl.store(queries + at, _unit_rows(query), in_key)
+        key, key_faults = _finite(tl.load(k + offset(k_strides, token, head, column), in_key, 0.0))
+        tl.store(queries + at, _unit_rows(query.to(tl.float32)), in_key)
         tl.store(keys + at, _unit_rows(key), in_key)
-    in_value, own = live & (column < VALUE_DIM), row * HEADS + head
-    value = tl.load(v + offset(v_strides, token, head, column), in_value)
+        faults += key_faults
     time = tl.load(a + token * a_strides[0] + head * a_strides[1], live)
-    strength = tl.load(b + token * b_strides[0] + head * b_strides[1], live)
-    tl.store(values + own * VALUE_DIM + column, value, in_value)
+    strength = tl.load(b + token * b_strides[0] + head * b_strides[1], live).to(tl.float32)
     tl.store(alphas + own, retention(time, tl.load(rates + head), tl.load(biases + head)), live)
-    tl.store(betas + own, tl.sigmoid(strength.to(tl.float32)), live)
+    tl.store(betas + own, tl.where(faults == 0, tl.sigmoid(strength), float("nan")), live)
+
+
+@triton.jit
+def _finite(x):
+    """In float32, with zeros for what is not finite, and how many of those each row had."""
+    wide = x.to(tl.float32)
+    is_finite = tl.abs(wide) < float("inf")
+    return tl.where(is_finite, wide, 0.0), tl.sum(tl.where(is_finite, 0, 1), 1)[:, None]
 
 
 @triton.jit
 def _unit_rows(x):
-    wide = x.to(tl.float32)
-    return wide * tl.rsqrt(tl.sum(wide * wide, 1) + 1e-6)[:, None]
+    return x * tl.rsqrt(tl.sum(x * x, 1) + 1e-6)[:, None]
 
 
 def chunked_delta_rule(

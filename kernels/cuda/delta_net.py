@@ -96,11 +96,9 @@ class DeltaKernels:
         x: DeltaOperands,
         states: Tensor,
         slots: SlotTables,
-        step: DeltaStep | bool,
+        step: DeltaStep,
         out: Tensor | None = None,
     ) -> Tensor:
-        if isinstance(step, bool):
-            step = DeltaStep(decodes=step and len(x.v) == len(slots.sources))
         shape = x.k.shape[1:], x.v.shape[1:]
         if shape not in self._choices:
             self._choices[shape] = _choose(x)

@@ -27,12 +27,11 @@ def convolve(
     convolution: Convolution,
     states: Tensor,
     slots: SlotTables,
-    out: Tensor | None = None,
     tile: int = _TOKENS,
 ) -> Tensor:
     """A program takes `tile` tokens."""
     taps, group, channels = convolution.weight.shape
-    out = x.new_empty(x.shape) if out is None else out
+    out = x.new_empty(x.shape)
     inputs = min(power_of_two(group), _GROUP_INPUTS)
     block = _CHANNELS if group == 1 else _CHANNELS // 4
     _convolve[(blocks(len(x), tile), blocks(channels, block))](

@@ -95,8 +95,11 @@ def prefill(device, reference, call):
         for own, source, target in rows(offsets, sources, targets):
             state = initial[source] if source >= 0 else torch.zeros_like(initial[0])
             gates = raw_gates(call.g[own], call.beta[own])
+            # Hopper's kernel loads whole chunks, and gives the rows past the end a weight of zero.
+            beyond = slice(own.stop, own.stop + (own.start - own.stop) % 64)
+            leak = sum((0 * x[beyond]).sum() for x in (call.k, call.v))
             call.output[own], call.output_state[target] = advance(
-                reference, call.q[own], call.k[own], call.v[own], state, gates
+                reference, call.q[own], call.k[own], call.v[own] + leak, state, gates
             )
 
     device.launch(kernel)

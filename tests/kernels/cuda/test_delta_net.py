@@ -2,6 +2,7 @@
 
 import sys
 from functools import partial
+from itertools import accumulate
 
 import pytest
 import torch
@@ -10,10 +11,17 @@ from structlog.testing import capture_logs
 pytest.importorskip("triton", reason="Triton is built for Linux only")
 
 from tailrace.kernels.cuda import delta_chunks, delta_net, recurrent
+from tailrace.kernels.cuda.backend import FlashInferBackend
 from tailrace.kernels.cuda.delta_net import DeltaKernels, DeltaStep
 from tailrace.kernels.cuda.recurrent import DeltaOperands
 from tailrace.kernels.cuda.tables import SlotTables, slot_columns, upload
-from tailrace.kernels.interface.backend import NOWHERE, Decay, Recurrent, SequenceMetadata
+from tailrace.kernels.interface.backend import (
+    NOWHERE,
+    Decay,
+    ForwardBatch,
+    Recurrent,
+    SequenceMetadata,
+)
 from tests.kernels.cuda import flashinfer_delta_stand_in, flashinfer_stand_in
 from tests.kernels.cuda.triton_operands import Operands
 
@@ -29,6 +37,7 @@ STEPS = [
     [(1, 2, 2), (1, 0, 0), (1, 1, 1)],
 ]
 ON_A_CARD = {3: 100, 4: 1500}
+SIZES = {"BATCH_SIZES": (4,), "PROMPT_SIZES": (40,)}
 
 
 @pytest.fixture
@@ -46,7 +55,7 @@ def stand_in(monkeypatch):
     monkeypatch.setattr(delta_net, "PARALLEL_FROM_TOKENS", 4)
     monkeypatch.setattr(delta_net, "PROBE_LENGTHS", (3, 3, 3))
     monkeypatch.setattr(delta_net, "PROBE_STATES", (3,))
-    return (device := flashinfer_stand_in.install(monkeypatch))
+    return (device := flashinfer_stand_in.install(monkeypatch, SIZES))
 
 
 def check(device, dtype, key_heads=1, dim=128, ready=lambda: None):
@@ -127,6 +136,45 @@ def test_the_recurrence_serves_when_all_others_differ(stand_in, monkeypatch):
     assert list(reasons) == ["flashinfer_delta_prefill", "flashinfer_delta_decode", "delta_chunks"]
     assert set(reasons.values()) == {"it differs from the reference"}
     assert not stand_in.delta_kernels
+
+
+def test_flashinfers_kernels_serve_in_and_between_padded_graphs(stand_in):
+    on = Operands("cpu", torch.bfloat16)
+    qkv, gates = on.wide(40, 3, 128).bfloat16(), on.wide(40, 2).bfloat16()
+    decay = Decay(on.wide(1).exp() / 8, on.wide(1))
+
+    def forward(inputs, caches):
+        operands = *qkv[inputs.tokens].chunk(3, dim=1), *gates[inputs.tokens].chunk(2, dim=1)
+        return inputs.plan.delta_rule(*operands, decay, caches[0]).flatten(1)[inputs.rows].float()
+
+    ours, theirs = (
+        backend.executor(forward, [backend.allocate(Recurrent.of_delta_rule(1, 128, 128), 3)], 4)
+        for backend in (FlashInferBackend(on.device, on.dtype, []), on.reference)
+    )
+    stand_in.delta_kernels.clear()
+    for parts in ([(35, NOWHERE, 0), (1, NOWHERE, 1)], [(2, 0, 2), (1, 1, 1)], [(1, 2, 2)]):
+        spans = [SequenceMetadata(0, length, (), (), *slots) for length, *slots in parts]
+        ends = [end - 1 for end in accumulate(span.length for span in spans)]
+        step = ForwardBatch(list(range(ends[-1] + 1)), spans, ends)
+        expected = theirs(step)
+        torch.testing.assert_close(ours(step), expected, atol=0.03 * expected.abs().max(), rtol=0)
+    assert stand_in.delta_kernels == ["parallel", "decode"]
+    assert stand_in.replays == 4  # The prompt's step has two pieces.
+
+
+@pytest.mark.parametrize("length", [3, 4], ids=["chunked", "parallel"])
+def test_a_fault_in_one_prompt_fails_it_and_not_its_neighbour(stand_in, length):
+    on = Operands("cpu", torch.float16)
+    spans = [SequenceMetadata(0, length, (), (), NOWHERE, slot) for slot in range(3)]
+    q, k, v = (on.view(3 * length, 1, 128) for _ in range(3))
+    k[length, 0, 5], v[2 * length, 0, 7] = torch.nan, torch.inf
+    gates, decay = on.view(3 * length, 2).chunk(2, dim=1), Decay(torch.ones(1), torch.ones(1))
+    states, slots = torch.zeros(3, 1, 128, 128), SlotTables(*upload(slot_columns(spans), on.device))
+    out = DeltaKernels().run(
+        DeltaOperands(q, k, v, *gates, decay), states, slots, DeltaStep.of(spans)
+    )
+    assert [bool(part.isfinite().all()) for part in out.chunk(3)] == [True, False, False]
+    assert [bool(state.isfinite().all()) for state in states] == [True, False, False]
 
 
 def test_decode_rows_beside_prompts_stay_out_of_the_chunked_kernels():

@@ -37,7 +37,7 @@ class Mirrored(Ranks):
 
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_share_is_captured_with_its_collectives(tmp_path, monkeypatch, rank):
-    stand_in = flashinfer_stand_in.install(monkeypatch)
+    stand_in = flashinfer_stand_in.install(monkeypatch, {"BATCH_SIZES": (4,), "PROMPT_SIZES": ()})
     folder = tiny_checkpoint(tmp_path, head_dim=64, num_hidden_layers=1)
     ranks = Mirrored(rank, 2)
     expected, actual = (
@@ -48,6 +48,6 @@ def test_a_share_is_captured_with_its_collectives(tmp_path, monkeypatch, rank):
         )
     )
     torch.testing.assert_close(actual, expected, atol=0.05, rtol=0)
-    assert stand_in.replays == 4
+    assert stand_in.replays == 5
     assert ranks.gathered == {torch.float16}
     assert len(ranks.votes) > 2  # One for each load, and the rest for the graphs.

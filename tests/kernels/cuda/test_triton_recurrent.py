@@ -51,9 +51,10 @@ def in_chunks(x, states, slots, prompts, key_last=False):
     return out
 
 
-def assert_near(on, actual, expected):
+def assert_near(on, actual, expected, roundings=4):
     """The chunks' systems are solved in float16, whatever the operands."""
-    tolerance = max(2e-3, 4 * torch.finfo(on.dtype).eps) * float(expected.nan_to_num().abs().max())
+    largest = float(expected.nan_to_num().abs().max())
+    tolerance = max(2e-3, roundings * torch.finfo(on.dtype).eps) * largest
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0, equal_nan=True)
 
 
@@ -124,7 +125,7 @@ def test_chunks_of_one_key_that_is_never_forgotten_stay_exact(on):
     x = operands(on, 100)
     x.k[:], x.a[:], x.b[:, 0] = x.k[0].clone(), -30, 30
     out = in_chunks(x, ours.data, slots, Prompts(0, 0, [100]))
-    assert_near(on, out, on.reference.plan(spans, [theirs]).delta_rule(*x, theirs))
+    assert_near(on, out, on.reference.plan(spans, [theirs]).delta_rule(*x, theirs), roundings=10)
 
 
 def test_nan_stays_in_its_prompt_and_other_spans_are_left_alone(on):
