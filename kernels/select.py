@@ -57,7 +57,7 @@ def select_backend(
     try:
         if tuned == "native":
             return _native(precision, threads, page_dtype)
-        return _flashinfer(place, precision, shapes)
+        return _flashinfer(place, precision, shapes, page_dtype)
     except BackendError as error:
         if kernels != "auto":
             raise
@@ -89,7 +89,12 @@ def _native(dtype: torch.dtype, threads: int, page_dtype: torch.dtype | None) ->
     return backend
 
 
-def _flashinfer(device: torch.device, dtype: torch.dtype, shapes: Sequence[State]) -> Backend:
+def _flashinfer(
+    device: torch.device,
+    dtype: torch.dtype,
+    shapes: Sequence[State],
+    page_dtype: torch.dtype | None,
+) -> Backend:
     try:
         from tailrace.kernels.cuda.backend import FlashInferBackend, FlashInferUnavailable
         from tailrace.kernels.cuda.fused import FusedBackend
@@ -104,9 +109,12 @@ def _flashinfer(device: torch.device, dtype: torch.dtype, shapes: Sequence[State
             "use --kernels reference"
         )
     try:
-        return (FusedBackend if runs_triton else FlashInferBackend)(device, dtype, shapes)
+        return (FusedBackend if runs_triton else FlashInferBackend)(
+            device, dtype, shapes, page_dtype
+        )
     except FlashInferUnavailable as error:
-        raise BackendError(str(error)) from error
+        other_way = "" if page_dtype is None else ", or try without --kv-cache-dtype"
+        raise BackendError(f"{error}{other_way}") from error
 
 
 def _device(name: str) -> torch.device:

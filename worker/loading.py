@@ -99,6 +99,7 @@ def load(settings: WorkerSettings, group: RankGroup | None = None) -> tuple[Engi
         ranks=settings.tensor_parallel_size,
         dtype=str(backend.dtype).removeprefix("torch."),
         quantize=settings.quantize,
+        kv_cache_dtype=settings.kv_cache_dtype,
         dialect=template.dialect.name,
         max_model_len=max_model_len,
     )

@@ -6,9 +6,11 @@ import triton.language as tl
 from torch import Tensor
 
 from tailrace.kernels.cuda.launch import blocks, by_head, offset, power_of_two, rows_at_once
+from tailrace.kernels.cuda.rounding import rounded_twin, store_rounded
 from tailrace.kernels.interface.backend import Activation
 
 _BLOCK = 1024
+_PER_WARP = 512  # Elements of a row. A step of few tokens waits for one program, so it is short.
 
 
 def gate(x: Tensor, by: Tensor, activation: Activation) -> Tensor:
@@ -57,9 +59,17 @@ def _gate(
 
 
 def rms_norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    dtype: torch.dtype,
+    *,
+    twin: bool = False,
 ) -> Tensor:
+    """A `twin` in FP8, of `[tokens, width]`, saves the product that follows a launch."""
     out = torch.empty(x.shape, dtype=dtype, device=x.device)
+    codes, scales = rounded_twin(out) if twin else (None, None)
     x = by_head(x)
     tokens, heads, width = x.shape
     rows = rows_at_once(width)
@@ -70,12 +80,15 @@ def rms_norm(
         by_head(x if residual is None else residual).stride(),
         weight,
         out,
+        codes,
+        scales,
         tokens * heads,
         eps,
         HEADS=heads,
         WIDTH=width,
         ROWS=rows,
         BLOCK=power_of_two(width),
+        num_warps=min(max(power_of_two(width) // _PER_WARP, 4), 16),
     )
     return out
 
@@ -88,6 +101,8 @@ def _rms_norm(
     residual_strides,
     weight,
     out,
+    codes,
+    scales,
     count,
     eps,
     HEADS: tl.constexpr,
@@ -100,6 +115,7 @@ def _rms_norm(
     inside = (row < count) & (column < WIDTH)
     x += offset(x_strides, row // HEADS, row % HEADS, column)
     wide = tl.load(x, inside, 0.0).to(tl.float32)
+    gain = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
     if residual is not None:
         sums = residual + offset(residual_strides, row // HEADS, row % HEADS, column)
         total = (wide + tl.load(sums, inside, 0.0).to(tl.float32)).to(residual.dtype.element_ty)
@@ -107,8 +123,10 @@ def _rms_norm(
         tl.store(sums, total, inside)
         wide = total.to(tl.float32)
     unit = wide * tl.rsqrt(tl.sum(wide * wide, 1)[:, None] / WIDTH + eps)
-    scale = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + column, unit * scale, inside)
+    normed = (unit * gain).to(out.dtype.element_ty)
+    tl.store(out + row * WIDTH + column, normed, inside)
+    if codes is not None:
+        store_rounded(normed, codes, scales, row, row < count, WIDTH)
 
 
 def rope(q: Tensor, k: Tensor, positions: Tensor, table: Tensor, axes: Tensor | None) -> None:

@@ -14,21 +14,27 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from tailrace.kernels.cuda.attention import is_aligned
 from tailrace.kernels.cuda.backend import HEAD_DIMS, FlashInferBackend, FlashInferUnavailable
 from tailrace.kernels.cuda.elementwise import gate, rms_norm, rope
-from tailrace.kernels.cuda.experts import GroupedExpertBank, mix, route
+from tailrace.kernels.cuda.experts import mix, route
 from tailrace.kernels.cuda.gated import compare_gated, gated_product, tile_for
-from tailrace.kernels.cuda.linear import PackedEmbedding, PackedLinear
+from tailrace.kernels.cuda.heads import FusedAttention, compare_heads
+from tailrace.kernels.cuda.linear import PackedEmbedding
+from tailrace.kernels.cuda.matrices import MatrixKernels
 from tailrace.kernels.cuda.probing import Comparison, Results, passes, summary
+from tailrace.kernels.cuda.rounding import rounded
 from tailrace.kernels.cuda.sample import sample
 from tailrace.kernels.cuda.sampler import checked_sampler
 from tailrace.kernels.interface.backend import (
     Activation,
+    AttentionWeights,
     Backend,
     EmbeddingTable,
     ExpertBank,
     ExpertShape,
     Linear,
+    PagedKV,
     Router,
     Routing,
+    SelfAttention,
     State,
 )
 from tailrace.kernels.interface.packed import Matrix, Packed, require_plain
@@ -85,10 +91,17 @@ class FusedBackend(FlashInferBackend):
 
     unpacks = False
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, shapes: Sequence[State]) -> None:
-        super().__init__(device, dtype, shapes)
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        shapes: Sequence[State],
+        page_dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(device, dtype, shapes, page_dtype)
         self._check_triton()
         self._centered = CenteredWeights(dtype)
+        self._matrices = MatrixKernels(device, dtype, torch.cuda.get_device_capability(device))
         self._reference = ReferenceBackend(device, dtype, self.page_dtype)
         self._passed: dict[Hashable, bool] = {}
         # Each covers every use of one of FlashInfer's compiled modules.
@@ -104,12 +117,12 @@ class FusedBackend(FlashInferBackend):
 
     def linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
         if isinstance(weight, Packed):
-            return PackedLinear(weight, bias)
+            return self._matrices.linear(weight, bias)
         return super().linear(weight, bias)
 
     def gated_linear(self, gate: Matrix, up: Matrix) -> Linear:
         if isinstance(gate, Packed):
-            return PackedLinear.of_gate(gate, up)
+            return self._matrices.gated_linear(gate, up)
         both = torch.cat([gate, require_plain(up)])
         fuses = self._passes("gated_product", partial(compare_gated, both), both.shape)
 
@@ -125,7 +138,16 @@ class FusedBackend(FlashInferBackend):
             return PackedEmbedding(weight, self.dtype)
         return super().vocabulary(weight)
 
+    def attention(self, shape: PagedKV, weights: AttentionWeights) -> SelfAttention:
+        comparison = partial(compare_heads, self._reference, shape, weights)
+        sizes = shape, weights.table.shape, weights.axes is None, weights.norms is None
+        if self._passes("rope_and_append", comparison, *sizes):
+            return FusedAttention(weights)
+        return super().attention(shape, weights)
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        if self._norm_rounds(x):
+            return rms_norm(x, None, weight, eps, self.dtype, twin=True)
         if self._delegates("rmsnorm", x, weight):
             # Its other kernels need compilers that may be missing, and vary with the row count.
             out: Tensor = self._library.rmsnorm(x, weight, eps, backend="cuda")
@@ -136,6 +158,8 @@ class FusedBackend(FlashInferBackend):
         return rms_norm(x, None, weight, eps, self.dtype)
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        if self._norm_rounds(x):
+            return rms_norm(x, residual, weight, eps, self.dtype, twin=True)
         if x.ndim == 2 and self._delegates("rmsnorm", x, residual, weight):
             self._library.fused_add_rmsnorm(x, residual, weight, eps)
             return x
@@ -164,7 +188,7 @@ class FusedBackend(FlashInferBackend):
         return route(logits, router)
 
     def expert_bank(self, shape: ExpertShape, slots: int) -> ExpertBank:
-        return GroupedExpertBank(shape, slots, self.device, self.dtype)
+        return self._matrices.expert_bank(shape, slots)
 
     def mix_experts(self, outputs: Tensor, routing: Routing) -> Tensor:
         return mix(outputs, routing)
@@ -182,6 +206,11 @@ class FusedBackend(FlashInferBackend):
             return self.gate(plain, gated, "silu")
         out: Tensor = self._library.silu_and_mul(pairs)
         return out
+
+    def _norm_rounds(self, x: Tensor) -> bool:
+        """Whether it also gives the FP8 that a product will want. First asked in the warm-up."""
+        wanted, width = self._matrices.rounds_activations and x.ndim == 2, x.shape[-1]
+        return wanted and self._passes("rounding norm", partial(self._compare_twin, width), width)
 
     def _delegates(self, kernel: str, *operands: Tensor) -> bool:
         return kernel in self.delegated and all(
@@ -212,8 +241,8 @@ class FusedBackend(FlashInferBackend):
                 self._passed[name, sizes] = passes(name, comparison)
         return self._passed[name, sizes]
 
-    def _values(self) -> Tensor:
-        x = torch.rand(3, 256, generator=torch.Generator().manual_seed(0)) - 0.5
+    def _values(self, width: int = 256) -> Tensor:
+        x = torch.rand(3, width, generator=torch.Generator().manual_seed(0)) - 0.5
         return x.to(self.device, self.dtype)
 
     def _compare(self, use: Callable[[Backend, Tensor], Results]) -> tuple[Results, Results]:
@@ -223,3 +252,10 @@ class FusedBackend(FlashInferBackend):
         pairs = self._values()
         gated, plain = pairs.chunk(2, dim=-1)
         return self._silu_and_mul(pairs), self._reference.gate(plain, gated, "silu")
+
+    def _compare_twin(self, width: int) -> tuple[Results, Results]:
+        x = self._values(width)
+        ours, theirs = x.flip(1), x.flip(1)
+        out = rms_norm(x, ours, x[0], 1e-6, self.dtype, twin=True)
+        expected = self._reference.add_rms_norm(x, theirs, x[0], 1e-6)
+        return (out, rounded(out).unpack(), ours), (expected, expected, theirs)

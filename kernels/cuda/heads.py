@@ -1,6 +1,7 @@
 """The work on either side of attention: head norms, RoPE and the cache's append, and the sinks."""
 
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -8,11 +9,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tailrace.kernels.cuda.executor import CudaMetadata
 from tailrace.kernels.cuda.launch import blocks, offset, power_of_two
 from tailrace.kernels.cuda.probing import Results
-from tailrace.kernels.interface.backend import AXES, AttentionWeights, Cache, PagedKV
+from tailrace.kernels.interface.backend import AXES, AttentionWeights, Cache, ModelInputs, PagedKV
 from tailrace.kernels.interface.packed import FP8_MAX, LEAST_SCALE
-from tailrace.kernels.reference.attention import SeparateAttention, cached
+from tailrace.kernels.reference.attention import SeparateAttention, cached, positions_for
 from tailrace.kernels.reference.backend import ReferenceBackend
 
 _FP8_MAX, _LEAST_SCALE = tl.constexpr(FP8_MAX), tl.constexpr(LEAST_SCALE)
@@ -30,6 +32,26 @@ class HeadTile(NamedTuple):
 
 
 TILE = HeadTile(1024, 4)  # Each thread moves 16 bytes, in one instruction.
+
+
+@dataclass(frozen=True)
+class FusedAttention:
+    """The `SelfAttention` with one kernel before FlashInfer's, and one after it for sinks."""
+
+    weights: AttentionWeights
+
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, inputs: ModelInputs, cache: Cache
+    ) -> Tensor:
+        plan, weights = inputs.plan, self.weights
+        assert isinstance(plan, CudaMetadata)
+        positions, slots = positions_for(weights, inputs), plan.token_slots(cache)
+        q = rope_and_append(q, k, v, weights, positions, cache, slots)
+        attended, log2_mass = plan.attend_cached(q, cache)
+        if weights.sinks is not None:
+            assert log2_mass is not None
+            attended = apply_sinks(attended, log2_mass, weights.sinks)
+        return attended.flatten(1)
 
 
 def compare_heads(
@@ -100,7 +122,7 @@ def rope_and_append(
     return out
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["positions", "slots"])
 def _rope_and_append(
     q,
     q_strides,

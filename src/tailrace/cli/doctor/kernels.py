@@ -126,6 +126,8 @@ def load(values: Values) -> Findings:
     yield time_to_compile(values)
     backend = backend_for(values)
     chosen = f"{backend.name} on {backend.device}, in {str(backend.dtype).removeprefix('torch.')}"
+    if backend.page_dtype != backend.dtype:
+        chosen += f", with an {values['kv_cache_dtype']} KV cache"
     if backend.name == "native":
         import tailrace.kernels._native as extension
         from tailrace.kernels.cpu.backend import CpuBackend, instruction_sets

@@ -13,7 +13,8 @@ def launches(capability):
     indices = partial(torch.empty, dtype=torch.int64)
 
     def launch(n):
-        elementwise.rms_norm(half(n, 2880), half(n, 2880), wide(2880), 1e-6, DTYPES[capability])
+        norm = half(n, 2880), half(n, 2880), wide(2880), 1e-6, DTYPES[capability]
+        elementwise.rms_norm(*norm, twin=capability >= 89)
         elementwise.rope(half(n, 2, 256), half(n, 2, 256), indices(n, 3), wide(8, 64), indices(32))
         elementwise.gate(half(n, 2048), half(n, 2048), "gelu")
         heads.apply_sinks(half(n, 64, 64), wide(n, 64), wide(64))
