@@ -26,8 +26,10 @@ from tailrace.kernels.interface.backend import (
     State,
 )
 from tailrace.kernels.interface.packed import PACKINGS, quantize_matrix
-from tailrace.kernels.interface.sampling import Draw
+from tailrace.kernels.interface.sampling import SamplerLimits
 from tailrace.kernels.reference.backend import ReferenceBackend
+from tailrace.kernels.reference.sampling import HostSampler
+from tailrace.kernels.reference.trial import trial
 
 _HEAD = 64
 _WIDTH = 128
@@ -171,16 +173,13 @@ def _delta_net(given: RandomOperands) -> Iterator[Tensor]:
 
 
 def _sampling(given: RandomOperands) -> Iterator[Tensor]:
-    draws = [
-        Draw(1),
-        Draw(2**63 + 2, temperature=1.5),
-        Draw(3, temperature=2.0, top_k=3),
-        Draw(6, temperature=2.0, top_p=0.1),
-        Draw(5, temperature=2.0, min_p=0.7),
-    ]
-    logits = given.constant(len(draws), 300)
-    tokens = torch.tensor(given.backend.sample(logits, draws))
-    yield functional.one_hot(tokens + 1, 301)  # So that a neighbour is as wrong as any other.
+    backend, limits = given.backend, SamplerLimits(vocabulary=300, sequences=1, draws=6)
+    # A GPU's sampler has kernels of its own, and `sample` is what it falls back on.
+    for sampler in (backend.sampler(limits), HostSampler(backend.sample)):
+        tokens, logprobs = trial(sampler, limits, backend.device)
+        # So that a neighbour is as wrong as any other.
+        yield functional.one_hot(tokens + 1, limits.vocabulary + 2)
+        yield logprobs
 
 
 def _replay(given: RandomOperands) -> Iterator[Tensor]:

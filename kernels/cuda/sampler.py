@@ -99,12 +99,14 @@ class GraphSampler:
             del in_use  # Whatever takes their memory next comes after the graph in the stream.
             return self._download(count, listed)
 
+    def launch(self, draws: int, stages: Stages) -> None:
+        """What a graph holds: the kernels, over the first records of the last message."""
+        table, logprobs = self._message.view(torch.int64), self._results[2 * self._limits.draws :]
+        self._kernels.launch(table, self._tokens, logprobs, draws, stages)
+
     def _capture(self) -> dict[tuple[int, Stages], torch.cuda.CUDAGraph]:
-        most = self._limits.draws
-        table, logprobs = self._message.view(torch.int64), self._results[2 * most :]
-        launch = functools.partial(self._kernels.launch, table, self._tokens, logprobs)
-        launch(1, Stages(True, True, True))  # Compiles and loads, which capture forbids.
-        graphs = {}
+        self.launch(1, Stages(True, True, True))  # Compiles and loads, which capture forbids.
+        most, graphs = self._limits.draws, {}
         for draws in {min(2**power, most) for power in range(most.bit_length() + 1)}:
             for stages in itertools.starmap(Stages, itertools.product((False, True), repeat=3)):
                 graph = graphs[draws, stages] = torch.cuda.CUDAGraph()
@@ -114,7 +116,7 @@ class GraphSampler:
                     # In the default mode, a query from NCCL's watchdog would spoil the capture.
                     torch.cuda.graph(graph, capture_error_mode="thread_local"),
                 ):
-                    launch(draws, stages)
+                    self.launch(draws, stages)
         return graphs
 
     def _upload(self, logits: Tensor, batch: SampleBatch, padded: int) -> list[Tensor]:

@@ -20,10 +20,10 @@ _HOT = 6.0  # So that the noise, and not the logits, picks among the tokens that
 _DRAWS = (
     Draw(1),
     Draw(2**63 + 2, _HOT),
-    Draw(3, _HOT, top_k=3),
+    Draw(13, _HOT, top_k=3),
     Draw(4, _HOT, top_p=0.05),
     Draw(5, _HOT, min_p=0.7),
-    Draw(6, _HOT, top_k=20, top_p=0.3),
+    Draw(16, _HOT, top_k=20, top_p=0.3),
 )
 
 

@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 import torch
 
@@ -35,8 +37,12 @@ def test_gpu_kernels_agree_over_the_stand_in_and_replay_a_graph(monkeypatch):
     device = flashinfer_stand_in.install(monkeypatch)
     # The probe of FlashInfer's DeltaNet is slow in the interpreter, and has tests of its own.
     monkeypatch.setattr("tailrace.kernels.cuda.delta_net._checked", lambda _, kernel, *a: kernel)
-    assert not wrong_cases(FusedBackend(CPU, torch.float16, []))
-    assert device.replays == 1
+    backend, replaying = FusedBackend(CPU, torch.float16, []), []
+    for case in CASES:
+        before = device.replays
+        assert difference(backend, case) <= TOLERANCE, case
+        replaying += [case] * (device.replays > before)
+    assert replaying == ["sampling", "replay"]
 
 
 @pytest.mark.cuda
@@ -80,6 +86,14 @@ def without(**filters):
     return lambda real, logits, draws: real(logits, [x._replace(**filters) for x in draws])
 
 
+def ignoring(edit):
+    def build(real, limits):
+        sampler = real(limits)
+        return lambda logits, batch: sampler(logits, dataclasses.replace(batch, **{edit: {}}))
+
+    return build
+
+
 @pytest.mark.parametrize(
     ("method", "fault", "cases"),
     [
@@ -94,6 +108,10 @@ def without(**filters):
         ("sample", without(top_k=0), ["sampling"]),
         ("sample", without(top_p=1), ["sampling"]),
         ("sample", without(min_p=0), ["sampling"]),
+        *(
+            ("sampler", ignoring(edit), ["sampling"])
+            for edit in ("penalties", "overrides", "banned", "filters", "forced", "logprobs")
+        ),
         ("executor", stale_tokens, ["replay"]),
     ],
 )
