@@ -17,6 +17,7 @@ from tailrace.kernels import cuda
 
 # SM80 has more, but SM86 and SM89 take the same tiles and instructions, and have only this.
 SHARED_KIB = {80: 99, 90: 227, 120: 99}
+FP8_KERNELS = {"_round_rows", "_fp8_product"}  # SM80 has no 8-bit floats.
 
 
 def kernels():
@@ -46,7 +47,8 @@ def test_every_kernel_compiles_at_first_use_and_fits_each_card():
     reports = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[3]))
     for capability, limit in SHARED_KIB.items():
         report = reports[str(capability)]
-        assert {kernel["name"] for kernel in report["kernels"]} == kernels()
+        expected = kernels() - (FP8_KERNELS if capability == 80 else set())
+        assert {kernel["name"] for kernel in report["kernels"]} == expected
         assert not report["late"], "a step of another size would wait for the compiler"
         for kernel in report["kernels"]:
             assert kernel["shared"] <= limit * 1024, kernel
