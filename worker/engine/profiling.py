@@ -118,7 +118,6 @@ class _DummySteps:
     def run(self, budget: StepBudget) -> None:
         """The largest steps come first, so that the others fit into the memory that they leave."""
         for tokens in _sizes(min(budget.tokens, budget.sequences * self.length)):
-            # With two tokens or more to a sequence, no graph takes the step.
             fewest = -(-tokens // self.length)
             sequences = min(budget.sequences, max(tokens // 2, fewest))
             self._step(tokens, sequences, budget.scored_tokens, scores=True)

@@ -45,16 +45,23 @@ class ModelRunner:
     def forward(self, batch: Batch, in_flight: PendingTokens | None = None) -> ForwardOutput:
         """Changes no sequence. If it raises, whatever the step was to write may hold anything."""
         inputs, rows = ForwardBatch([], [], []), []
+        tokens = inputs.tokens
         for sequence, start, end in batch:
-            wanted = sequence.wanted(start, end)
-            rows.append(range(len(inputs.rows), len(inputs.rows) + len(wanted)))
-            shift = len(inputs.tokens) - start
-            inputs.rows += range(wanted.start + shift, wanted.stop + shift)
-            inputs.tokens += sequence.tokens[start:end]
-            if sequence.pending is not None and end > len(sequence.tokens):
-                inputs.pending[len(inputs.tokens)] = sequence.pending
-                inputs.tokens.append(0)
-            inputs.tokens += sequence.draft
+            first_row = len(inputs.rows)
+            if (pending := sequence.pending) is not None and end > len(sequence.tokens):
+                tokens += sequence.tokens[start:]
+                inputs.pending[len(tokens)] = pending
+                inputs.rows.append(len(tokens))
+                tokens.append(0)
+            else:
+                shift = len(tokens) - start
+                known = sequence.wanted(start, end - len(sequence.draft))
+                inputs.rows += range(known.start + shift, known.stop + shift)
+                tokens += sequence.tokens[start:end]
+            if draft := sequence.draft:
+                inputs.rows += range(len(tokens), len(tokens) + len(draft))
+                tokens += draft
+            rows.append(range(first_row, len(inputs.rows)))
             inputs.spans.append(sequence.span(start, end))
             if sequence.media is not None:
                 sequence.media.fill(inputs, start, end)

@@ -119,8 +119,16 @@ class Scheduler:
         scored = budget.scored_tokens
         filling: set[bytes] = set()  # The pages that sequences in this step are computing.
         admitting = True
+        last_slot = cache.page_size - 1
         for sequence in self.sequences:
             if sequence.is_ending:
+                continue
+            # Most of a step: one token in the middle of a page needs nothing from the cache.
+            start = sequence.computed
+            is_inside = 0 < start % cache.page_size < last_slot
+            if is_inside and sequence.length == start + 1 and sequence.media is None:
+                sequence.last_step = self._steps
+                batch.append(ScheduledSequence(sequence, start, start + 1))
                 continue
             if sequence in cache.running:
                 spare += 1

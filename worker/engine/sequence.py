@@ -59,7 +59,7 @@ class Media(Protocol):
         """Put embeddings and places into a step whose last tokens are those of these positions."""
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True, slots=True, weakref_slot=True)
 class Sequence:
     """One continuation of one prompt, and where its state lies in the cache."""
 
@@ -88,7 +88,7 @@ class Sequence:
     draft: list[int] = field(default_factory=list)  # Guesses that this step computes as well.
     pages: list[int] = field(default_factory=list)
     window_pages: list[int] = field(default_factory=list)
-    table_key: int | None = None  # See `SequenceMetadata.key`.
+    key: int | None = None  # See `SequenceMetadata.key`.
     snapshot: int = NOWHERE  # The slot with the state at a page boundary. It is never written.
     source: int = NOWHERE  # The slot with the state at `computed`.
     target: int = NOWHERE  # The slot that the next step writes.
@@ -132,14 +132,13 @@ class Sequence:
         return range(max(start, self.first_wanted), last)
 
     def span(self, start: int, end: int) -> SequenceMetadata:
-        tables = self.pages, self.window_pages
         return SequenceMetadata(
-            start, end - start, *tables, self.source, self.target, self.table_key
+            start, end - start, self.pages, self.window_pages, self.source, self.target, self.key
         )
 
     def renew_tables(self) -> None:
         """Pages that the model has already seen have been replaced."""
-        self.table_key = next(_TABLE_KEYS)
+        self.key = next(_TABLE_KEYS)
 
     def page_hash(self, index: int, page_size: int) -> bytes:
         """A full page's hash, of the salt and every token up to the page's end."""

@@ -147,7 +147,7 @@ class CacheGroup(ABC):
 
     @abstractmethod
     def advance(self, sequence: Sequence, filled: range) -> None:
-        """A step has moved `computed` on, and completed these pages."""
+        """A step has moved `computed` on, and completed these pages: at least one."""
 
     @abstractmethod
     def release(self, sequence: Sequence) -> None: ...
@@ -412,7 +412,6 @@ class RecurrentSlots(CacheGroup):
         return kept if kept == end else sequence.computed
 
     def advance(self, sequence: Sequence, filled: range) -> None:
-        sequence.source = sequence.target
         if sequence.computed % self.page_size == 0:
             key = sequence.page_hash(filled[-1], self.page_size)
             snapshot = self.pool.insert(sequence.target, key)

@@ -213,11 +213,15 @@ class KVCacheManager:
     def upcoming_hashes(self, sequence: Sequence, end: int) -> list[bytes]:
         """The hashes of the pages that a step up to `end` completes, and of the next if known."""
         last = min(end + self.page_size, len(sequence.tokens))
-        return sequence.page_hashes(self._filled(sequence, last), self.page_size)
+        pages = range(sequence.computed // self.page_size, last // self.page_size)
+        return sequence.page_hashes(pages, self.page_size)
 
     def advance(self, sequence: Sequence, end: int) -> None:
-        filled = self._filled(sequence, end)
-        sequence.computed = end
+        start, sequence.computed = sequence.computed, end
+        sequence.source = sequence.target
+        if start // self.page_size == end // self.page_size:
+            return
+        filled = range(start // self.page_size, end // self.page_size)
         for group in self._groups:
             group.advance(sequence, filled)
         for index in filled:
@@ -244,6 +248,3 @@ class KVCacheManager:
     def _protect(self, sequence: Sequence, boundary: int) -> None:
         for group in self._groups:
             group.protect(sequence, boundary)
-
-    def _filled(self, sequence: Sequence, end: int) -> range:
-        return range(sequence.computed // self.page_size, end // self.page_size)
