@@ -236,6 +236,9 @@ class RunningJob:
                 controller = GenerationController(self, choice, matcher)
                 sequence = self._add(controller, prompt, self.job.reporting.logprobs)
                 sequence.tokens += choice.tokens
+                sequence.max_length = min(
+                    sequence.max_length, len(choice.prompt) + choice.max_tokens
+                )
                 sequence.choice = choice.index % self.job.n
                 sequence.guide = controller if matcher or choice.budget else None
                 # A hit on what scoring has just computed does not count as cached tokens.
