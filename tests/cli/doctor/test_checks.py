@@ -142,6 +142,13 @@ def test_a_wrong_kernel_and_one_that_raises_are_named():
     assert rest.message.endswith("attention, DeltaNet, replay")
 
 
+def test_an_fp8_cache_is_named_and_its_rounding_is_not_a_wrong_result():
+    assert found(kernels.load, kv_cache_dtype="fp8")[-1].message.endswith("with an fp8 KV cache")
+    backend = ReferenceBackend(torch.device("cpu"), torch.bfloat16, torch.float8_e4m3fn)
+    (agreed,) = kernels.compare(backend)
+    assert agreed.message.endswith("attention, experts, DeltaNet, sampling, replay")
+
+
 def test_a_card_is_listed_with_what_builds_its_kernels(tmp_path, monkeypatch):
     pytest.importorskip("triton", reason="Triton is built for Linux only")
     card = SimpleNamespace(name="A card", major=9, minor=0, total_memory=2**36)

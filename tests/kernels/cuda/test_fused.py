@@ -121,13 +121,28 @@ def test_dense_layer_takes_eight_launches(device, checkpoints, monkeypatch, fami
 
 
 def test_many_tokens_go_to_cublas_for_one_launch_more(device, checkpoints, monkeypatch):
-    monkeypatch.setattr(gated, "TILES", gated.TILES[:1])
-    monkeypatch.setattr(fused, "tile_for", lambda tokens: gated.tile_for(16 * tokens))
+    # The interpreter is slow, so a token stands for 33.
+    monkeypatch.setattr(fused, "tile_for", lambda tokens: gated.tile_for(33 * tokens))
     step = step_of(checkpoints["llama"], FusedBackend(device, torch.float16, []), 2)
     with Launches(monkeypatch, device) as launches:
         logits = step()
     assert launches.of_a_layer() == [*ATTENTION, "mm", "silu_and_mul", *DENSE[-3:]]
     assert_as_the_reference(logits, checkpoints["llama"], 0.01)
+
+
+def test_norms_round_the_activations_of_fp8_products(device, checkpoints, monkeypatch):
+    if device == CPU:
+        # Their comparisons are slow in the interpreter, and have tests of their own.
+        monkeypatch.setattr("tailrace.kernels.cuda.matrices.passes", lambda *_: True)
+    elif torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs a GPU with 8-bit tensor cores")
+    step = step_of(checkpoints["llama"], FusedBackend(device, torch.float16, []), 2, quantize="fp8")
+    step()  # The warm-up, in which the norm is compared.
+    with Launches(monkeypatch, device) as launches:
+        logits = step()
+    layer = launches.of_a_layer()
+    assert (len(layer), layer.count("_rms_norm"), layer.count("_round_rows")) == (10, 2, 2), layer
+    assert_as_the_reference(logits, checkpoints["llama"], 0.15, quantize="fp8")
 
 
 def fails(*args, **kwargs):

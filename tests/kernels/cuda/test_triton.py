@@ -10,6 +10,7 @@ pytest.importorskip("triton", reason="Triton is built for Linux only")
 from tailrace.kernels.cuda import sample as sampler
 from tailrace.kernels.cuda.elementwise import gate, rms_norm, rope
 from tailrace.kernels.cuda.experts import GroupedExpertBank, group, mix, route
+from tailrace.kernels.cuda.rounding import rounded
 from tailrace.kernels.interface.backend import (
     NO_EXPERT,
     Clamped,
@@ -18,6 +19,7 @@ from tailrace.kernels.interface.backend import (
     Router,
     Routing,
 )
+from tailrace.kernels.interface.packed import round_to_fp8
 from tailrace.kernels.interface.sampling import NO_TOKEN, Draw
 from tailrace.kernels.reference import sampling
 from tests.kernels.cuda.triton_operands import checks
@@ -37,6 +39,15 @@ def test_norm_adds_to_the_residual_in_place(on, wide):
     theirs = ours.clone()
     expected = on.reference.add_rms_norm(x, theirs, weight, 1e-6)
     on.assert_close((rms_norm(x, ours, weight, 1e-6, on.dtype), ours), (expected, theirs))
+
+
+def test_norms_twin_is_its_result_in_fp8(on):
+    if on.device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs a GPU with 8-bit floats")
+    out = rms_norm(on.view(19, 70), on.view(19, 70), on.wide(70), 1e-6, on.dtype, twin=True)
+    expected = round_to_fp8(out).unpack()
+    out.zero_()
+    assert torch.equal(rounded(out).unpack(), expected)
 
 
 @pytest.mark.parametrize(("half", "by_axis"), [(12, False), (5, False), (5, True)])

@@ -127,7 +127,7 @@ def load(values: Values) -> Findings:
     backend = backend_for(values)
     chosen = f"{backend.name} on {backend.device}, in {str(backend.dtype).removeprefix('torch.')}"
     if backend.page_dtype != backend.dtype:
-        chosen += f", with an {values['kv_cache_dtype']} KV cache"
+        chosen += f", with an {worker_settings(values).kv_cache_dtype} KV cache"
     if backend.name == "native":
         import tailrace.kernels._native as extension
         from tailrace.kernels.cpu.backend import CpuBackend, instruction_sets
@@ -170,6 +170,8 @@ def parity(values: Values) -> Findings:
 def compare(backend: Backend) -> Findings:
     """A worker would start with a wrong kernel, so that is no failure, however grave."""
     remedy = "use --kernels reference, and send us the output of `tailrace doctor --json`"
+    # The reference's cache is exact, and FP8 alone may move a value by 3.6% of the largest.
+    tolerance = 2 * TOLERANCE if backend.page_dtype == torch.float8_e4m3fn else TOLERANCE
     agreed = {}
     for case in CASES:
         try:
@@ -178,7 +180,7 @@ def compare(backend: Backend) -> Findings:
             cause = f"{type(failure).__name__}: {failure}".strip().partition("\n")[0]
             yield Finding("warning", f"Cannot run {case} ({cause})", remedy)
             continue
-        if error <= TOLERANCE:
+        if error <= tolerance:
             agreed[case] = error
         else:
             how = f"off by {error:.0%}" if math.isfinite(error) else "not finite"
