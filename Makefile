@@ -20,7 +20,7 @@ BASE := .venv/.base
 DEV := .venv/.dev
 CUDA := .venv/.cuda
 
-.PHONY: run install check test pytest weights test-cuda test-gpu chaos fuzz soak lint types format docs redis clean
+.PHONY: run install check test pytest weights test-cuda test-gpu gpu-bundle chaos fuzz soak lint types format docs redis clean
 
 # They start the Redis that `make redis` may have put there.
 check pytest test-cuda test-gpu chaos fuzz soak: export PATH := $(CURDIR)/$(BIN):$(PATH)
@@ -57,6 +57,9 @@ test-gpu:
 	@$(MAKE) redis install
 	@$(MAKE) -s $(CUDA) || echo 'FlashInfer did not install, so its checks will fail.' >&2
 	$(BIN)/python -m tests.support.card $(ARGS)
+
+gpu-bundle: redis install
+	$(BIN)/python -m scripts.gpu_bundle dist/gpu-bundle.tar.gz
 
 chaos: redis install
 	$(BIN)/python -m tests.support.chaos $(ARGS)

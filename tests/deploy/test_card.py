@@ -1,5 +1,6 @@
-"""`make test-gpu`: its refusal, and the whole path of its report on a CPU."""
+"""`make test-gpu` and the bundle's commands: the whole path of their reports, on a CPU."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -7,10 +8,15 @@ import socket
 import subprocess
 from pathlib import Path
 
+import psutil
+import pytest
+
 from tests.deploy.environments import ROOT
-from tests.support.card import checks
+from tests.support.card import checks, profiler, runner, targets
 from tests.support.card.__main__ import main
 from tests.support.card.report import Report, redact
+from tests.support.card.trial import Trial
+from tests.support.processes import wait_until
 from tests.support.scripted import scripted_checkpoint
 from tests.worker.scripts import HERMES
 
@@ -49,7 +55,7 @@ def test_report_goes_on_past_failures_and_holds_every_outcome(tmp_path, monkeypa
     model = scripted_checkpoint(tmp_path / "model", {"France is": " Paris."}, **HERMES)
     monkeypatch.setenv("HF_TOKEN", "open-sesame")
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
-    monkeypatch.setattr(checks, "ROOT", tmp_path)
+    monkeypatch.setattr(runner, "ROOT", tmp_path)
     (tmp_path / "test_a.py").write_text(CRASHING)
     (tmp_path / "test_b.py").write_text(FAILING)
     path = tmp_path / "report.md"
@@ -76,8 +82,71 @@ def test_report_goes_on_past_failures_and_holds_every_outcome(tmp_path, monkeypa
     assert str(Path.home()) not in report
 
 
+@pytest.fixture
+def no_nvcc(monkeypatch):
+    monkeypatch.setattr(checks, "_is_installed", lambda name: False)
+
+
+@pytest.mark.usefixtures("no_nvcc")
+def test_bench_measures_and_profiles_each_target_of_a_server(tmp_path):
+    assert main(["bench", "--device=cpu", "--only=smol", f"--out={tmp_path / 'new'}"]) == 0
+    report = (tmp_path / "new/gpu-bench.md").read_text()
+    goals = re.findall(r"^- measured: Smol.*\. [\d,.]+ .*the target of (\S+)", report, re.M)
+    assert goals == ["650", "7,000", "22", "1,400", "90"]
+    assert len(re.findall(r"^- measured: Profile .* lies between kernels", report, re.M)) == 5
+
+
+@pytest.mark.usefixtures("no_nvcc")
+def test_served_tokens_are_transformers_own(tmp_path):
+    arguments = ["tests", "--device=cpu", "--tests=", "--serve=--threads 1", f"--out={tmp_path}"]
+    assert main(arguments) == 0
+    assert float(re.search(r"Worst: (\S+)", (tmp_path / "gpu-tests.md").read_text())[1]) < 0.1
+
+
+def test_process_that_outlasts_the_deadline_ends_with_its_children_and_keeps_its_output(tmp_path):
+    with runner.Runner(Report(tmp_path / "report.md"), "cpu", seconds=1) as limited:
+        passed, output = limited.run(["sh", "-c", "sleep 600 & echo $!; wait"])
+        assert limited.run(["true"]) == (False, "[not run: no time was left]")
+    child, verdict = output.split(maxsplit=1)
+    assert not passed
+    assert verdict.startswith("[out of time")
+    with contextlib.suppress(psutil.NoSuchProcess):
+        wait_until(lambda: psutil.Process(int(child)).status() == psutil.STATUS_ZOMBIE, 10)
+
+
+@pytest.mark.parametrize(
+    ("server", "card", "goals"),
+    [
+        ("smol", "NVIDIA H200", [650, 7000, 22, 1400, 90]),
+        ("smol", "NVIDIA H100 80GB HBM3", [455, 4900, 22, 980, 90]),
+        ("qwen", "NVIDIA H200", [4.41]),
+        ("qwen", "NVIDIA L4", [6.3]),
+        ("llama-fp8", "NVIDIA H200", [19518]),
+    ],
+)
+def test_only_targets_of_decoding_follow_the_cards_bandwidth(server, card, goals):
+    assert [each.goal(card) for each in targets.SERVERS[server].targets] == pytest.approx(goals)
+
+
+def test_profile_counts_as_idle_only_the_time_in_which_no_kernel_runs():
+    spans = [("b", 110, 40), ("a", 0, 100), ("a", 20, 10), ("a", 190, 10)]
+    events = [{"cat": "kernel", "name": name, "ts": ts, "dur": dur} for name, ts, dur in spans]
+    text = profiler.summary([*events, {"cat": "cuda_runtime"}], 2, "cuda")
+    assert "100 us and 2 kernels. 25.0% of it lies between kernels, 20.0% in gaps" in text
+    assert text.splitlines()[-2].split() == ["60.0", "1.5", "20.0", "a"]
+
+
+def test_trial_goes_on_past_a_choice_that_raises_and_marks_one_that_differs(capsys):
+    trial = Trial("cpu")
+    x = trial.random(4)
+    choices = {"old": lambda: x, "broken": lambda: 1 / 0, "wrong": lambda: -x, "new": x.clone}
+    assert list(trial.compare("case", choices)) == ["old", "wrong", "new"]
+    assert re.findall(r"^  (\w+).*FAILED", capsys.readouterr().out, re.M) == ["broken", "wrong"]
+    assert trial.failures == 2
+
+
 def test_report_says_why_torch_cannot_use_the_card(tmp_path, monkeypatch):
-    monkeypatch.setattr(checks, "_COUNT_CARDS", "raise SystemExit('The driver is too old')")
+    monkeypatch.setattr(checks, "_NAME_CARDS", "raise SystemExit('The driver is too old')")
     assert main([f"--report={tmp_path / 'report.md'}"]) == 1
     report = (tmp_path / "report.md").read_text()
     assert "1 failed, on cuda" in report

@@ -1,1 +1,1 @@
-"""`make test-gpu`: checks a real card, and writes one report that is fit to send."""
+"""Checks a real card, for `make test-gpu` and the bundle's `run.sh`, and writes reports to send."""

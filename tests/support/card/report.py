@@ -3,6 +3,7 @@
 import os
 import re
 import socket
+import threading
 from pathlib import Path
 
 ROOT = Path(__file__).parents[3]
@@ -49,17 +50,21 @@ class Report:
         self.path = path
         self.failures = 0
         self._verdicts, self._sections = [], []
+        self._lock = threading.Lock()
         self.save("unfinished")
 
-    def add(self, title, text, passed=None, note=""):
+    def add(self, title, text, passed=None, note="", success="passed"):
         """A section with no verdict only describes."""
-        if passed is not None:
-            self.failures += not passed
-            success = "skipped" if re.match(r"\d+ skipped", note) else "passed"
-            self._verdicts.append(f"- {success if passed else 'FAILED'}: {title}. {note}".strip())
-            print(self._verdicts[-1], flush=True)
-        self._sections.append(f"## {title}\n\n````\n{text.strip()}\n````")
-        self.save("unfinished")
+        with self._lock:
+            if passed is not None:
+                self.failures += not passed
+                success = "skipped" if re.match(r"\d+ skipped", note) else success
+                verdict = f"- {success if passed else 'FAILED'}: {title}. {note}".strip()
+                self._verdicts.append(verdict)
+                print(verdict, flush=True)
+            if text:
+                self._sections.append(f"## {title}\n\n````\n{text.strip()}\n````")
+            self.save("unfinished")
 
     def save(self, outcome):
         parts = [f"# Tailrace GPU report, format 1: {outcome}", "\n".join(self._verdicts)]

@@ -20,11 +20,12 @@ _FLUSH_BYTES = 256 * 2**20  # Several times any card's L2 cache.
 class Trial:
     """What an area's `tune` is given. With no card, sizes are toys and each choice runs once."""
 
-    def __init__(self, device):
+    def __init__(self, device, timed=True):
         self.toy = device == "cpu"
         self.device = torch.device("cpu" if self.toy else "cuda:0")
         self.dtype = torch.float16 if self.toy else torch.bfloat16
         self.failures = 0
+        self._timed = timed and not self.toy
 
     def sizes(self, real, toy):
         return toy if self.toy else real
@@ -66,7 +67,7 @@ class Trial:
         return times
 
     def _time(self, choice, graph):
-        if self.toy:
+        if not self._timed:
             started = time.perf_counter()
             choice()
             return time.perf_counter() - started
@@ -111,8 +112,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("area", choices=tuning.areas())
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
+    parser.add_argument("--untimed", action="store_true", help="only compile each choice")
     options = parser.parse_args()
-    trial = Trial(options.device)
+    trial = Trial(options.device, not options.untimed)
     with pytest.MonkeyPatch.context() as monkeypatch:
         if trial.toy:
             triton_interpreter.install(monkeypatch)

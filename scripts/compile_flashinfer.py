@@ -1,0 +1,101 @@
+"""Compile the modules of FlashInfer that Tailrace calls, on all cores. This needs no card."""
+
+import argparse
+import itertools
+import os
+import shlex
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import torch
+
+from tailrace.kernels.cuda import toolkit
+
+
+class Attention(NamedTuple):
+    """What FlashInfer compiles a module of attention for. Only Hopper has FA3."""
+
+    kernels: str
+    head_dim: int
+    window: bool = False
+    fp8_cache: bool = False
+    dtype: torch.dtype = torch.bfloat16
+
+
+def _each(*choices):
+    return [Attention(*fields) for fields in itertools.product(*choices)]
+
+
+_BOTH, _EITHER = ("fa2", "fa3"), (False, True)
+_SERVED = [*_each(_BOTH, (128, 64)), Attention("fa2", 128, fp8_cache=True)]
+# In the order of need. Any other is compiled when it is first called.
+MODULES = {
+    "bench": _SERVED,
+    "tune": _SERVED,
+    "tests": _SERVED + _each(["fa2"], [64], _EITHER, [False], [torch.float16]),
+}
+
+
+def specs(modules, is_hopper):
+    from flashinfer.jit import activation, norm, page, rope
+    from flashinfer.jit.attention import modules as attention
+
+    # FA2's wrappers load the variant for equal strides, which has no public name.
+    generate = {
+        "fa2": attention._gen_batch_prefill_primary_module,
+        "fa3": attention.gen_batch_prefill_module,
+    }
+    found = [norm.gen_norm_module(), page.gen_page_module(), rope.gen_rope_module()]
+    found.append(activation.gen_act_and_mul_module("silu"))
+    for kernels, head_dim, window, fp8_cache, dtype in modules:
+        if kernels == "fa2" or is_hopper:
+            dtypes = dtype, torch.float8_e4m3fn if fp8_cache else dtype, dtype, torch.int32
+            options = 0, window, False, False, fp8_cache
+            found.append(generate[kernels](kernels, *dtypes, head_dim, head_dim, *options))
+    return found
+
+
+def find_headers(spec):
+    """Runs the preprocessor alone, on all but the kernels that differ only by their mask."""
+    for unit in spec.get_compile_commands():
+        if "_ragged_" not in unit["file"] and not unit["file"].endswith(("0.cu", "2.cu", "3.cu")):
+            command = shlex.split(unit["command"].partition(" -o ")[0].replace(" -c ", " -M "))
+            done = subprocess.run(command, capture_output=True, text=True)
+            if done.returncode:
+                raise RuntimeError(done.stderr)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--for", dest="purpose", choices=MODULES, required=True)
+    add("--cards", metavar="CAPABILITY", help="such as 9.0 (default: that of the card here)")
+    add("--sources-only", action="store_true", help="only see that every header is found")
+    options = parser.parse_args()
+    capability = options.cards or "{}.{}".format(*torch.cuda.get_device_capability())
+    os.environ["FLASHINFER_CUDA_ARCH_LIST"] = capability
+    toolkit.configure()
+    modules = MODULES[options.purpose]
+    if options.sources_only:  # Modules of the same kernels have the same headers.
+        modules = {module.kernels: module for module in modules}.values()
+    started = time.monotonic()
+
+    def build(spec):
+        try:
+            find_headers(spec) if options.sources_only else spec.build(need_lock=True)
+        except RuntimeError as error:
+            print(f"FAILED: {spec.name}\n{str(error)[-3000:]}", flush=True)
+            return False
+        print(f"{time.monotonic() - started:4.0f} s  {spec.name}", flush=True)
+        return True
+
+    # A module keeps about three cores busy.
+    with ThreadPoolExecutor(max(1, os.cpu_count() // 3)) as threads:
+        return int(not all(list(threads.map(build, specs(modules, capability == "9.0")))))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
