@@ -32,7 +32,7 @@ from tailrace.kernels.interface.packed import Matrix, Packed, copy_matrix, empty
 _NO_EXPERT = tl.constexpr(NO_EXPERT)
 _ROUTE_ROWS = 4  # One for each warp: the turns cannot overlap, so each must be short.
 _GROUP_BLOCK, _GROUP_WARPS = 4096, 8  # Each block of picks costs a wait for memory.
-_MIX_BLOCK = 1024
+_MIXED_AT_ONCE = 1024
 
 
 class ExpertPlan(NamedTuple):
@@ -256,7 +256,7 @@ class GroupedExpertBank:
                 tiles,
                 picks,
                 picks_per_row,
-                UNSORTED=self._plan.unsorted,
+                UNSORTED=self._plan.unsorted if tiles is None else None,
                 OUTPUTS=by.outputs,
                 INPUTS=by.matrices.shape[1],
                 GATED=by.gated,
@@ -365,7 +365,9 @@ def _unsorted_tile(slots, picks, own, ROWS: tl.constexpr, BLOCK: tl.constexpr):
 def mix(outputs: Tensor, routing: Routing) -> Tensor:
     tokens, top_k, width = outputs.shape
     out = outputs.new_empty(tokens, width)
-    _mix[(blocks(out.numel(), _MIX_BLOCK),)](
+    block = min(power_of_two(width), _MIXED_AT_ONCE)
+    rows = _MIXED_AT_ONCE // block
+    _mix[(blocks(tokens, rows), blocks(width, block))](
         outputs,
         outputs.stride(),
         routing.experts.contiguous(),
@@ -374,7 +376,8 @@ def mix(outputs: Tensor, routing: Routing) -> Tensor:
         tokens,
         TOP_K=top_k,
         WIDTH=width,
-        BLOCK=_MIX_BLOCK,
+        ROWS=rows,
+        BLOCK=block,
     )
     return out
 
@@ -389,14 +392,14 @@ def _mix(
     tokens,
     TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    token, column = index // WIDTH, index % WIDTH
-    inside = token < tokens
-    total = tl.zeros((BLOCK,), tl.float32)
+    token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    total = tl.zeros((ROWS, BLOCK), tl.float32)
     for k in tl.static_range(TOP_K):
-        used = tl.load(experts + token * TOP_K + k, inside, _NO_EXPERT) != _NO_EXPERT
-        output = tl.load(outputs + offset(strides, token, k, column), used, 0.0)
+        used = tl.load(experts + token * TOP_K + k, token < tokens, _NO_EXPERT) != _NO_EXPERT
+        output = tl.load(outputs + offset(strides, token, k, column), used & (column < WIDTH), 0.0)
         total += output.to(tl.float32) * tl.load(weights + token * TOP_K + k, used, 0.0)
-    tl.store(out + index, total, inside)
+    tl.store(out + token * WIDTH + column, total, (token < tokens) & (column < WIDTH))

@@ -178,29 +178,37 @@ def fp8_product(
 ):
     """Float32, of each `live` token and each `wanted` row of an `Fp8Matrix`. Indices are int64.
 
-    The weights are the left operand: Hopper takes 64 rows on the left, and only 8 on the right.
     The scales of groups should be float32, since Triton fetches nothing smaller ahead.
     """
     CODE_STRIDE: tl.constexpr = FORMAT[0]
     SCALE_STRIDE: tl.constexpr = FORMAT[1]
     GROUP_STRIDE: tl.constexpr = FORMAT[2]
-    PART: tl.constexpr = DEPTH if GROUP_STRIDE is None else _GROUP
+    UNIFORM: tl.constexpr = GROUP_STRIDE is None
+    PART: tl.constexpr = DEPTH if UNIFORM else _GROUP
+    # Hopper takes 64 rows on the left and only 8 on the right, and a thread holds two of the left.
+    # So the weights go there if the tokens are few, or if each step has scales to apply.
+    TRANSPOSED: tl.constexpr = token.shape[0] < 64 or not UNIFORM
     scales += row * SCALE_STRIDE
-    total = tl.zeros((row.shape[0], token.shape[0]), tl.float32)
+    total = tl.zeros((token.shape[0], row.shape[0]), tl.float32)
+    if TRANSPOSED:
+        total = total.T
     for base in tl.range(0, INPUTS, DEPTH, num_stages=STAGES):  # Set here, it covers the scales.
         for offset in tl.static_range(0, DEPTH, PART):
-            k = base + offset + tl.arange(0, PART)[None, :]
+            first = base + offset
+            k = first + tl.arange(0, PART)[None, :]
             inside = (k < INPUTS) | (INPUTS % DEPTH == 0)
-            left = tl.load(matrix + row[:, None] * CODE_STRIDE + k, wanted[:, None] & inside, 0.0)
-            right = tl.load(x + token[:, None] * INPUTS + k, live[:, None] & inside, 0.0)
-            if GROUP_STRIDE is None:
-                total = tl.dot(left, right.T, total)
+            codes = tl.load(matrix + row[:, None] * CODE_STRIDE + k, wanted[:, None] & inside, 0.0)
+            values = tl.load(x + token[:, None] * INPUTS + k, live[:, None] & inside, 0.0)
+            if not UNIFORM:
+                place = scales + first // _GROUP * GROUP_STRIDE
+                scale = tl.load(place, wanted & (first < INPUTS), 0.0)
+                total += tl.dot(codes, values.T) * scale[:, None]
+            elif TRANSPOSED:
+                total = tl.dot(codes, values.T, total)
             else:
-                group = (base + offset) // _GROUP
-                scale = tl.load(
-                    scales + group * GROUP_STRIDE, wanted & (base + offset < INPUTS), 0.0
-                )
-                total += tl.dot(left, right.T) * scale[:, None]
-    if GROUP_STRIDE is None:
-        total *= tl.load(scales, wanted, 0.0).to(tl.float32)[:, None]
-    return (total * tl.load(token_scales + token, live, 0.0)[None, :]).T
+                total = tl.dot(values, codes.T, total)
+    if TRANSPOSED:
+        total = total.T
+    if UNIFORM:
+        total *= tl.load(scales, wanted, 0.0).to(tl.float32)[None, :]
+    return total * tl.load(token_scales + token, live, 0.0)[:, None]
