@@ -200,8 +200,8 @@ def fp8_product(
             codes = tl.load(matrix + row[:, None] * CODE_STRIDE + k, wanted[:, None] & inside, 0.0)
             values = tl.load(x + token[:, None] * INPUTS + k, live[:, None] & inside, 0.0)
             if not UNIFORM:
-                place = scales + first // _GROUP * GROUP_STRIDE
-                scale = tl.load(place, wanted & (first < INPUTS), 0.0)
+                group = tl.minimum(first, INPUTS - 1) // _GROUP
+                scale = tl.load(scales + group * GROUP_STRIDE, wanted, 0.0)
                 total += tl.dot(codes, values.T) * scale[:, None]
             elif TRANSPOSED:
                 total = tl.dot(codes, values.T, total)

@@ -9,22 +9,23 @@ from tailrace.kernels.reference.backend import ReferenceBackend
 from tailrace.kernels.reference.linear import ReferenceExpertBank, project
 
 
-def project_rounded(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
-    packing = packing_of(weight)
-    if packing is None or not packing.takes_fp8_activations:
-        return project(x, weight, bias)
-    wide_bias = None if bias is None else bias.float()
-    return project(round_to_fp8(x).unpack(), weight, wide_bias).to(x.dtype)
-
-
 class Fp8ReferenceBackend(ReferenceBackend):
     """The reference, with activations rounded wherever such a card rounds them."""
 
     def linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
-        return lambda x: project_rounded(x, weight, bias)
+        return lambda x: self._project(x, weight, bias).to(x.dtype)
 
     def gated_linear(self, gate: Matrix, up: Matrix) -> Linear:
-        return lambda x: functional.silu(project_rounded(x, gate)) * project_rounded(x, up)
+        by = self._project
+        return lambda x: (functional.silu(by(x, gate)) * by(x, up)).to(x.dtype)
 
     def expert_bank(self, shape: ExpertShape, slots: int) -> ExpertBank:
-        return ReferenceExpertBank(shape, slots, self.device, self.dtype, project_rounded)
+        return ReferenceExpertBank(shape, slots, self.device, self.dtype, self._project)
+
+    def _project(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
+        """Sums stay in float32 until they are activated: a last bit can decide the next code."""
+        packing = packing_of(weight)
+        if packing is None or not packing.takes_fp8_activations:
+            return project(x, weight, bias)
+        values = round_to_fp8(x.to(self.dtype)).unpack()
+        return project(values, weight, None if bias is None else bias.float())

@@ -80,7 +80,7 @@ class ReferenceExpertBank:
             out = x.new_empty(*slots.shape, self._shape.hidden)
         for slot in set(slots.flatten().tolist()) - {NO_EXPERT}:
             tokens, picks = torch.where(slots == slot)
-            out[tokens, picks] = self._run(slot, x[tokens])
+            out[tokens, picks] = self._run(slot, x[tokens]).to(out.dtype)
         return out
 
     def _rows(self, slot: int, part: int) -> slice:

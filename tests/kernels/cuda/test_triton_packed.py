@@ -9,7 +9,7 @@ import torch
 pytest.importorskip("triton", reason="Triton is built for Linux only")
 
 from tailrace.kernels.cuda import linear
-from tailrace.kernels.cuda.experts import GroupedExpertBank
+from tailrace.kernels.cuda.experts import BASIC_PLAN, PLAN, GroupedExpertBank
 from tailrace.kernels.cuda.linear import PackedEmbedding, PackedLinear
 from tailrace.kernels.interface.backend import NO_EXPERT, Clamped, Expert, ExpertShape
 from tailrace.kernels.interface.packed import (
@@ -158,8 +158,8 @@ def test_vocabulary_takes_images_and_gives_float32_logits(on, rows):
     on.assert_close(ours.logits(x), theirs.logits(x))
 
 
-def banks(on, shape, slots, filled):
-    ours = GroupedExpertBank(shape, slots, on.device, on.dtype)
+def banks(on, shape, slots, filled, plan=PLAN):
+    ours = GroupedExpertBank(shape, slots, on.device, on.dtype, plan)
     theirs = on.reference.expert_bank(shape, len(filled))
     sizes = [(shape.inner, shape.hidden)] * 2 + [(shape.hidden, shape.inner)]
     for index, slot in enumerate(filled):
@@ -184,6 +184,18 @@ def test_experts_equal_the_reference(on, packing, tokens, clamped):
     slots[0, 0] = 1
     out = x.new_full((tokens, 3, 70), torch.nan)
     on.assert_close(ours(x, slots, out.clone()), theirs(x, slots, out))
+
+
+def test_few_picks_give_the_same_bits_unsorted(on):
+    shape, x = ExpertShape(64, 32, packing=MXFP4), on.view(16, 64)
+    slots = on.integers(NO_EXPERT, 6, 16, 4).clamp(max=1).int()  # One slot gets several tiles.
+    results = []
+    for plan in (PLAN, BASIC_PLAN):
+        on.generator.manual_seed(1)
+        bank, _ = banks(on, shape, 2, range(2), plan)
+        results.append(bank(x, slots, x.new_zeros(16, 4, 64)))
+    assert torch.equal(*results)
+    assert torch.equal(results[0].any(-1), slots != NO_EXPERT)
 
 
 @pytest.mark.cuda

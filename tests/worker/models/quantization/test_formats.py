@@ -9,7 +9,8 @@ from structlog.testing import capture_logs
 from tailrace.kernels.interface.packed import quantize_matrix
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.weights.reader import Weights
-from tests.support.quantized import FORMATS, PLAIN, Awq, Gptq
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.quantized import FORMATS, PLAIN, Awq, Compressed, Fp8, Gptq, quantized_checkpoint
 from tests.worker.models.running import (
     cpu_backend,
     edit_weights,
@@ -45,6 +46,10 @@ def edit_config(folder, change):
     (folder / "config.json").write_text(json.dumps(config))
 
 
+def for_weights_only(config):
+    config["quantization_config"]["config_groups"]["group_0"]["input_activations"] = None
+
+
 @pytest.mark.parametrize("form", FORMATS)
 def test_checkpoint_gives_the_logprobs_of_its_dequantized_weights(write, form):
     family = "gpt_oss" if form == "gpt-oss" else "qwen3_moe"
@@ -66,6 +71,26 @@ def test_checkpoint_gives_the_logprobs_of_its_dequantized_weights(write, form):
 )
 def test_layers_of_one_product_or_expert_may_differ_in_format(write, form, family, options):
     assert_equals_twin(write(form, family, **options))
+
+
+@pytest.mark.parametrize(
+    ("form", "rounds", "uniform"),
+    [
+        ("fp8-channel", True, True),
+        ("tensor-fp8", True, True),
+        (Fp8([64, 128]), True, False),
+        ("fp8-block", False, False),  # Its blocks are too narrow.
+        (Compressed("FP8_DYNAMIC", "float-quantized"), False, True),
+        ("w8a8", False, False),
+    ],
+)
+def test_fp8_activations_are_for_checkpoints_made_for_them(tmp_path, form, rounds, uniform):
+    plain = tiny_checkpoint(tmp_path / "plain", "llama", num_hidden_layers=1, intermediate_size=256)
+    folder = quantized_checkpoint(plain, tmp_path / "packed", form)
+    if isinstance(form, Compressed):
+        edit_config(folder, for_weights_only)
+    packing = Checkpoint.open(str(folder)).weights.packed[f"{DOWN}.weight"].packing
+    assert (packing.takes_fp8_activations, packing.uniform_rows) == (rounds, uniform)
 
 
 def test_vision_model_may_nest_the_scheme_and_pack_its_tower(write, tmp_path):

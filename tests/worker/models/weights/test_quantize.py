@@ -69,7 +69,8 @@ def load_tiny(folder, scheme, kernels="reference", **options):
 @pytest.mark.parametrize(
     ("family", "scheme"),
     [(family, "int4") for family in FAMILIES]
-    + [(family, "int8") for family in ("llama", "qwen3_next", "gpt_oss")],
+    + [(family, "int8") for family in ("llama", "qwen3_next", "gpt_oss")]
+    + [(family, "fp8") for family in ("llama", "gpt_oss")],
 )
 def test_logits_equal_transformers_on_the_rounded_weights(folders, tmp_path, family, scheme):
     copy = shutil.copytree(folders[family], tmp_path / "rounded")
