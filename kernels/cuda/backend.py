@@ -1,5 +1,6 @@
 """FlashInfer's attention and CUDA graphs, around the reference's other operations."""
 
+import gc
 import importlib
 import os
 import shutil
@@ -124,6 +125,7 @@ class FlashInferBackend(ReferenceBackend):
                     except NotCaptured as error:
                         message = f"Running {lost} without CUDA graphs, which is slower"
                         log.warning(message, reason=summary(error))
+                    gc.collect()  # Freeing the failed graphs during a capture would spoil it.
             return bind([])
 
     def _executor(

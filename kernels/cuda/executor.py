@@ -66,6 +66,7 @@ class HostPlan(NamedTuple):
     short: dict[State, Planned]
     prompts: dict[State, Planned]
     delta: DeltaStep
+    spans: int  # Those of the `SlotTables` that DeltaNet goes through.
 
 
 @dataclass(frozen=True)
@@ -147,6 +148,9 @@ def _delta_rule(
     *tokens: Tensor,
 ) -> None:
     q, k, v, a, b = tokens
+    if (spans := host.spans) < len(slots.sources):  # Even an empty span costs its programs.
+        offsets, owners, sources, targets = slots
+        slots = SlotTables(offsets[: spans + 1], owners, sources[:spans], targets[:spans])
     kernels.run(DeltaOperands(q, k, v, a, b, decay), cache.data, slots, host.delta, out)
 
 
@@ -203,7 +207,8 @@ class StepPlanner:
         size = GraphSize(spans.tokens, len(spans), len(step.rows), short_tokens, prompts=True)
         delta = DeltaStep() if self._scratch_slot is None else DeltaStep.of(spans.each)
         short, prompts = self._plan_attention(spans, lists, size)
-        host = HostPlan({shape: x for shape, x in short.items() if x.tokens.stop}, prompts, delta)
+        short = {shape: planned for shape, planned in short.items() if planned.tokens.stop}
+        host = HostPlan(short, prompts, delta, len(spans))
         sampled = step.sampled if step.pending else None
         columns = self.columns(step, spans, lists, size, 0 if sampled is None else len(sampled))
         tokens, origins, *rest = upload(columns, self.device)
@@ -216,7 +221,8 @@ class StepPlanner:
         delta = DeltaStep(decodes=size.decodes)
         if size.prompts and self._scratch_slot is not None:
             delta = DeltaStep.of(spans.each)._replace(decodes=False)
-        return HostPlan(*self._plan_attention(spans, lists, size), delta)
+        count = len(spans) if size.prompts else size.spans
+        return HostPlan(*self._plan_attention(spans, lists, size), delta, count)
 
     def columns(
         self,
@@ -381,7 +387,6 @@ class CudaExecutor:
                     graphs[size] = self._capture(size, Recording(pool))
         finally:
             torch.cuda.synchronize()
-            torch.cuda.empty_cache()
         self._graphs = [graphs[size] for size in sizes]
 
     def _capture(self, size: GraphSize, recording: Recording) -> _Graph:

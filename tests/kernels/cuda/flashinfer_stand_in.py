@@ -171,7 +171,7 @@ def schedule(call, sms, max_rows):
 
 
 class Prefill:
-    TABLES = ["qo_indptr", "paged_kv_indptr", "paged_kv_indices", "paged_kv_last_page_len"]
+    TABLES = ("qo_indptr", "paged_kv_indptr", "paged_kv_indices", "paged_kv_last_page_len")
 
     def __init__(self, device, real, *args, **kwargs):
         buffers = [f"{name}_buf" for name in self.TABLES]
