@@ -46,7 +46,7 @@ def cases(interpreted):
 @pytest.fixture
 def backend(place, monkeypatch):
     if place == "cpu":
-        flashinfer_stand_in.install(monkeypatch)
+        flashinfer_stand_in.install(monkeypatch, {"BATCH_SIZES": (1,), "PROMPT_SIZES": (28,)})
     return FusedBackend(CPU if place == "cpu" else torch.device("cuda", 0), torch.float16, [])
 
 
@@ -73,7 +73,8 @@ def test_family_equals_the_reference_and_is_captured(backend, folder):
 
 @cases(["qwen3_5_moe_text"])
 def test_graph_equals_an_eager_step_and_padding_touches_no_live_state(backend, folder, monkeypatch):
-    monkeypatch.setattr("tailrace.kernels.cuda.graphs.BATCH_SIZES", (3,))
+    monkeypatch.setattr("tailrace.kernels.cuda.graphs.BATCH_SIZES", (4,))
+    monkeypatch.setattr("tailrace.kernels.cuda.graphs.PROMPT_SIZES", (8,))
     model = load_model(Checkpoint.open(str(folder)), backend, 64)
     counts = [
         3 if isinstance(shape, Recurrent) else 4 if shape.window is None else 2
@@ -82,7 +83,7 @@ def test_graph_equals_an_eager_step_and_padding_touches_no_live_state(backend, f
     ours, theirs = (list(map(backend.allocate, model.state, counts)) for _ in range(2))
     for cache in ours + theirs:
         cache.data.fill_(torch.nan)
-    execute = backend.executor(model.forward, ours, 3)
+    execute = backend.executor(model.forward, ours, 4)
     for step in (
         ForwardBatch(
             [5, 6],
@@ -97,6 +98,12 @@ def test_graph_equals_an_eager_step_and_padding_touches_no_live_state(backend, f
             [SequenceMetadata(1, 1, [0], [0], 0, 1), SequenceMetadata(1, 1, [3], [1], 2, 2)],
             [1],
             [9, 3, 40] * 2,
+        ),
+        ForwardBatch([9, 10, 11], [SequenceMetadata(2, 3, [0], [0], 1, 0)], [0, 2]),
+        ForwardBatch(
+            [1, 2, 3, 4, 5],
+            [SequenceMetadata(2, 4, [3], [1], 2, 1), SequenceMetadata(5, 1, [0], [0], 0, 0)],
+            [3, 4],
         ),
     ):
         expected = model.forward(backend.inputs(step, theirs), theirs)

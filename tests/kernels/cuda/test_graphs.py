@@ -216,6 +216,15 @@ def test_capture_that_fails_on_one_rank_leaves_all_of_them_eager_and_in_step(sta
     assert stand_in.replays == 0
 
 
+def test_short_spans_keep_their_graphs_when_those_for_prompts_do_not_fit(stand_in):
+    with capture_logs() as logs:
+        _, passes = start_rank(
+            stand_in, iter([]), lambda inputs: stand_in.in_graph and len(inputs.tokens) == 40
+        )
+    assert "prompts without CUDA graphs" in logs[-1]["event"]
+    assert (passes, stand_in.replays) == ([40, 8, 4, 1], 1)
+
+
 def test_failed_capture_leaves_the_worker_on_its_own_stream(stand_in):
     start_rank(stand_in, iter([]), fail=lambda inputs: stand_in.capturing is not None)
     assert stand_in.stream == "default"
@@ -246,7 +255,7 @@ def test_replay_equals_an_eager_step_and_neither_synchronises(
     checkpoint, monkeypatch, family, quantize
 ):
     monkeypatch.setattr(graphs, "BATCH_SIZES", (1, 4, 24))
-    monkeypatch.setattr(graphs, "PROMPT_SIZES", ())
+    monkeypatch.setattr(graphs, "PROMPT_SIZES", (64,))
     backend = FusedBackend(torch.device("cuda", 0), torch.float16, [])
     model = load_model(checkpoint(family), backend, 16, quantize=quantize)
     caches = [backend.allocate(shape, PLACES) for shape in model.state]
@@ -259,10 +268,14 @@ def test_replay_equals_an_eager_step_and_neither_synchronises(
     with capture_logs() as logs:
         execute = backend.executor(forward, caches, 4)
     assert not [entry for entry in logs if "graphs" in entry["event"]]
-    execute(step_of(range(4), 0, 5))
     eager_passes.clear()
-    for start, sequences in enumerate([[0, 1, 2, 3], [3, 1, 0, 2], [2, 0, 3], [3]], start=5):
-        step = step_of(sequences, start)
+    for step in (
+        step_of(range(4), 0, 7),  # In pieces.
+        step_of([0, 1, 2, 3], 7),
+        step_of([3, 1, 0, 2], 8, 3),
+        step_of([2, 0, 3], 11),
+        step_of([3], 12),
+    ):
         spare, copies = ([Cache(c.shape, c.data.clone()) for c in caches] for _ in range(2))
         model.forward(backend.inputs(step, spare), spare)  # First use may compile.
         with no_synchronising():
