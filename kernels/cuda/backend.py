@@ -3,8 +3,6 @@
 import gc
 import importlib
 import os
-import shutil
-import sysconfig
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -16,6 +14,7 @@ import structlog
 import torch
 from torch import Tensor
 
+from tailrace.kernels.cuda import toolkit
 from tailrace.kernels.cuda.attention import FA3_HEAD_DIMS, AttentionOptions, AttentionPlanner
 from tailrace.kernels.cuda.delta_net import DeltaKernels
 from tailrace.kernels.cuda.executor import CudaExecutor, NotCaptured, StepPlanner, together
@@ -230,12 +229,10 @@ def _check_supported(dtype: torch.dtype, shapes: set[PagedKV]) -> None:
 
 
 def import_flashinfer() -> ModuleType:
-    # FlashInfer runs the ninja that pip put beside us, in an environment that need not be active.
-    if shutil.which("ninja") is None:
-        os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
     # Its other norms are compiled for each width, so a probe would not speak for the model's.
     os.environ.setdefault("FLASHINFER_USE_CUDA_NORM", "1")
     try:
+        toolkit.configure()
         return importlib.import_module("flashinfer")
     # It loads shared libraries, checks versions and makes folders as it is imported.
     except Exception as error:

@@ -23,12 +23,12 @@ from tailrace.kernels.cuda.attention import (
     ShortRows,
     aligned,
 )
-from tailrace.kernels.cuda.delta_net import DeltaKernels, DeltaOperands, DeltaStep
+from tailrace.kernels.cuda.delta_net import DeltaKernels, DeltaStep
 from tailrace.kernels.cuda.graphs import GraphSize, Recording, borrowed
 from tailrace.kernels.cuda.launch import blocks
 from tailrace.kernels.cuda.page_tables import PageLists, PageTable
 from tailrace.kernels.cuda.probing import summary
-from tailrace.kernels.cuda.recurrent import convolve
+from tailrace.kernels.cuda.recurrent import DeltaOperands, convolve
 from tailrace.kernels.cuda.staging import Staged
 from tailrace.kernels.cuda.tables import (
     Indices,
@@ -71,7 +71,10 @@ class HostPlan(NamedTuple):
 
 @dataclass(frozen=True)
 class CudaMetadata:
-    """The GPU's `AttentionMetadata`, for one forward pass, which a graph may be capturing."""
+    """The GPU's `AttentionMetadata`, for one forward pass, which a graph may be capturing.
+
+    In a graph, a layer's result lasts only until the next layer's attention or DeltaNet.
+    """
 
     host: HostPlan
     kv_slots: dict[State, Tensor]
@@ -79,7 +82,7 @@ class CudaMetadata:
     delta: DeltaKernels
     padded: bool = False
     pieces: Recording | None = None  # To be cut wherever the work depends on the prompts.
-    _results: dict[State, tuple[Tensor, Tensor | None]] = field(default_factory=dict, init=False)
+    _results: dict[tuple[torch.Size, torch.dtype], Tensor] = field(default_factory=dict, init=False)
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, cache: Cache, sinks: Tensor | None = None
@@ -96,22 +99,15 @@ class CudaMetadata:
         return self.kv_slots[cache.shape]
 
     def attend_cached(self, q: Tensor, cache: Cache) -> tuple[Tensor, Tensor | None]:
-        """Attends over what is in the pages. For sinks, also gives the log2 of each softmax's sum.
-
-        The next call may overwrite both results.
-        """
+        """Attends over the pages alone. For sinks, also gives the log2 of each softmax's sum."""
         q, shape = aligned(q), cache.shape
         assert isinstance(shape, PagedKV)
-        if (results := self._results.get(shape)) is None:
-            # No kernel writes the rows of padding. As zeros they all pick the same few experts.
-            make = q.new_zeros if self.padded else q.new_empty
-            results = make(q.shape), make(q.shape[:2], dtype=torch.float32) if shape.sinks else None
-            if self.padded:
-                self._results[shape] = results
+        out = self._result(q, q.shape, q.dtype)
+        log2_mass = self._result(q, q.shape[:2], torch.float32) if shape.sinks else None
         if shape in self.host.short:
-            self.host.short[shape].run(q, cache, *results)
-        self._outside(_attend_prompts, q, cache, *results)
-        return results
+            self.host.short[shape].run(q, cache, out, log2_mass)
+        self._outside(_attend_prompts, q, cache, out, log2_mass)
+        return out, log2_mass
 
     def convolve(self, x: Tensor, convolution: Convolution, cache: Cache) -> Tensor:
         assert self.slots is not None
@@ -120,9 +116,17 @@ class CudaMetadata:
     def delta_rule(
         self, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, decay: Decay, cache: Cache
     ) -> Tensor:
-        out = v.new_empty(v.shape)
+        out = self._result(v, v.shape, v.dtype)
         self._outside(_delta_rule, self.delta, cache, self.slots, decay, out, q, k, v, a, b)
         return out
+
+    def _result(self, like: Tensor, size: torch.Size, dtype: torch.dtype) -> Tensor:
+        """No kernel writes the rows of padding. As zeros they all pick the same few experts."""
+        if not self.padded:
+            return like.new_empty(size, dtype=dtype)
+        if (size, dtype) not in self._results:
+            self._results[size, dtype] = like.new_zeros(size, dtype=dtype)
+        return self._results[size, dtype]
 
     def _outside(self, function: Callable[..., None], *operands: object) -> None:
         if self.pieces is None:

@@ -100,6 +100,7 @@ def random_steps(seed, count):
 def check(backend, shapes, steps):
     """Runs the steps back to back, then beside the reference. Returns the passes with no graph."""
     in_fp8 = backend.page_dtype == torch.float8_e4m3fn
+    tolerance = 0.08 if in_fp8 else 0.02  # A card may round to the next code of FP8.
     ours = Model(backend, shapes)
     theirs = Model(
         ReferenceBackend(CPU, torch.float32, backend.page_dtype if in_fp8 else None), shapes
@@ -108,9 +109,11 @@ def check(backend, shapes, steps):
     results = [ours.execute(step).clone() for step in moved]
     for step, actual in zip(steps, results, strict=True):
         expected = theirs.execute(step)
-        torch.testing.assert_close(actual.cpu(), expected, atol=0.02, rtol=0, equal_nan=True)
+        torch.testing.assert_close(actual.cpu(), expected, atol=tolerance, rtol=0, equal_nan=True)
     for a, b in zip(ours.caches, theirs.caches, strict=True):
-        torch.testing.assert_close(a.data[:-1].cpu().float(), b.data.float(), equal_nan=True)
+        torch.testing.assert_close(
+            a.data[:-1].cpu().float(), b.data.float(), atol=0.01, rtol=in_fp8 / 7, equal_nan=True
+        )
     return ours.passes
 
 

@@ -59,15 +59,14 @@ class Step:
             shape, trial.random(sum(counts), 2, PAGE, shape.kv_heads, shape.head_dim)
         )
         self.q = trial.random(self.spans.tokens, shape.heads, shape.head_dim)
-        self.out = torch.empty_like(self.q)
 
     def choice(self, plan):
         """Plans at its first call, which is not timed, so that a failure is that choice's alone."""
-        planned = cache(plan)
+        planned, out = cache(plan), torch.zeros_like(self.q)
 
         def run():
-            planned().run(self.q, self.cache, self.out, None)
-            return self.out
+            planned().run(self.q, self.cache, out, None)
+            return out
 
         return run
 
