@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from tailrace.kernels.interface.backend import (
     NOWHERE,
+    AttentionWeights,
     Backend,
     Cache,
     Convolution,
@@ -188,13 +189,13 @@ def _replay(given: RandomOperands) -> Iterator[Tensor]:
     vocabulary = backend.vocabulary(given.weight(size, _WIDTH))
     norm, table = given.weight(_WIDTH), given.rope_table(_HEAD)
     qkv = backend.linear(given.weight(sum(_HEADS) * _HEAD, _WIDTH))
+    attend = backend.attention(_FULL, AttentionWeights(table))
     out = backend.linear(given.weight(_WIDTH, _FULL.heads * _HEAD))
 
     def forward(inputs: ModelInputs, caches: Sequence[Cache]) -> Tensor:
         x = backend.rms_norm(vocabulary.embed(inputs.tokens), norm, _EPS)
         q, k, v = _split_heads(qkv(x), _HEADS)
-        backend.rope(q, k, inputs.positions, table)
-        x = out(inputs.plan.attend(q, k, v, caches[0]))
+        x = out(attend(q, k, v, inputs, caches[0]))
         return vocabulary.logits(backend.select(x, inputs.rows))
 
     execute = backend.executor(forward, [given.cache(_FULL)], max_spans=2)

@@ -5,7 +5,7 @@ import itertools
 import struct
 from array import array
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -74,13 +74,9 @@ class GraphSampler:
 
     def __call__(self, logits: Tensor, batch: SampleBatch) -> "DeviceTokens":
         count, size = len(batch.draws), self._limits.vocabulary
-        if logits.shape[1] != size or logits.dtype != torch.float32 or count > self._limits.draws:
-            raise ValueError(
-                f"{count} draws from {logits.dtype} {logits.shape} exceed {self._limits}"
-            )
-        listed = {index: min(wanted, size) for index, wanted in batch.logprobs.items()}
-        if max(listed.values(), default=0) > fields.ALTERNATIVES.value:
-            raise ValueError(f"At most {fields.ALTERNATIVES.value} alternatives can be listed")
+        if batch.logprobs:
+            batch = replace(batch, logprobs={i: min(n, size) for i, n in batch.logprobs.items()})
+        self._check(logits, batch)
         # Where the size lets them, the kernels read 16 bytes at a time.
         unaligned = size % 16 == 0 and (logits.data_ptr() % 16 or logits.stride(0) % 4)
         if unaligned or logits.stride(1) != 1:
@@ -88,7 +84,7 @@ class GraphSampler:
         padded = min(power_of_two(count), self._limits.draws)
         noise = any(draw.temperature for draw in batch.draws)
         edits = bool(batch.penalties or batch.overrides or batch.banned)
-        graph = self._graphs[padded, Stages(edits, noise, bool(listed))]
+        graph = self._graphs[padded, Stages(edits, noise, bool(batch.logprobs))]
         with torch.cuda.device(self._device):
             try:
                 in_use = self._upload(logits, batch, padded)
@@ -97,12 +93,22 @@ class GraphSampler:
                 self._slots.clear()  # Changes that were taken for sent may not have been.
                 raise
             del in_use  # Whatever takes their memory next comes after the graph in the stream.
-            return self._download(count, listed)
+            return self._download(count, batch.logprobs)
 
     def launch(self, draws: int, stages: Stages) -> None:
         """What a graph holds: the kernels, over the first records of the last message."""
         table, logprobs = self._message.view(torch.int64), self._results[2 * self._limits.draws :]
         self._kernels.launch(table, self._tokens, logprobs, draws, stages)
+
+    def _check(self, logits: Tensor, batch: SampleBatch) -> None:
+        """The kernels go by addresses, and would read or write past a buffer's end."""
+        size, _, most = self._limits
+        if logits.dtype != torch.float32 or logits.shape[1] != size:
+            raise ValueError(f"The logits must be rows of {size} in float32")
+        if len(batch.draws) > most or batch.rows[-1] >= len(logits):
+            raise ValueError(f"A step may have {most} draws, each from a row of its logits")
+        if max(batch.logprobs.values(), default=0) > fields.ALTERNATIVES.value:
+            raise ValueError(f"At most {fields.ALTERNATIVES.value} alternatives can be listed")
 
     def _capture(self) -> dict[tuple[int, Stages], torch.cuda.CUDAGraph]:
         self.launch(1, Stages(True, True, True))  # Compiles and loads, which capture forbids.
@@ -126,9 +132,9 @@ class GraphSampler:
         struct.pack_into(_RECORD * count, table, 0, *itertools.chain.from_iterable(batch.draws))
         records: Records = np.frombuffer(table, np.int64).reshape(padded, _FIELDS)
         rows = np.array(batch.rows) * (4 * logits.stride(0)) + logits.data_ptr()
-        records[:count, fields.ROW.value] = rows
+        records[:count, fields.ROW] = rows
         if batch.forced:
-            records[list(batch.forced), fields.FORCED.value] = np.add([*batch.forced.values()], 1)
+            records[list(batch.forced), fields.FORCED] = np.add([*batch.forced.values()], 1)
         copies = self._ask_for_logprobs(records, logits, batch)
         masks = self._masks(records, batch)
         lists = self._lists(records, batch)
@@ -141,8 +147,9 @@ class GraphSampler:
         starts = range(len(table), lists_start, self._mask_bytes)
         for start, (index, mask) in zip(starts, masks.items(), strict=True):
             memory[start : start + len(mask)] = mask
-            records[index, fields.MASK.value] = address + start
-        records[:, fields.CHANGES.value : fields.BANS.value + 1 : 2] += address + lists_start
+            records[index, fields.MASK] = address + start
+        for field in (fields.CHANGES, fields.OVERRIDES, fields.BANS):
+            records[:, field] += address + lists_start
         memory[: len(table)], memory[lists_start:] = table, memoryview(lists).cast("B")
         message.copy_(host, non_blocking=True)
         if not fits:
@@ -152,18 +159,16 @@ class GraphSampler:
     def _ask_for_logprobs(
         self, records: Records, logits: Tensor, batch: SampleBatch
     ) -> list[Tensor]:
-        """A row that is edited needs a copy. That is as large as the logits, and so is not kept."""
+        """Returns room for the rows that edits would change, which is too large to keep."""
         if not (wanted := list(batch.logprobs)):
             return []
-        records[wanted, fields.LISTED.value] = np.minimum(
-            [*batch.logprobs.values()], logits.shape[1]
-        )
-        records[wanted, fields.RAW.value] = records[wanted, fields.ROW.value]
+        records[wanted, fields.LISTED] = list(batch.logprobs.values())
+        records[wanted, fields.RAW] = records[wanted, fields.ROW]
         edited = {*batch.penalties, *batch.overrides, *batch.banned, *batch.filters}
         copied = [index for index in wanted if index in edited]
         copies = logits.new_empty(len(copied), logits.shape[1])
         addresses = np.arange(len(copied)) * (4 * logits.shape[1]) + copies.data_ptr()
-        records[copied, fields.RAW.value] = addresses
+        records[copied, fields.RAW] = addresses
         return [copies]
 
     def _masks(self, records: Records, batch: SampleBatch) -> dict[int, memoryview]:
@@ -172,7 +177,7 @@ class GraphSampler:
             if (mask := allowed.mask()) is not None:
                 masks[index] = memoryview(mask)[: blocks(size, 8)]
                 if (bans := batch.banned.get(index)) and _allows_only(mask, bans, size):
-                    records[index, fields.YIELDS.value] = 1
+                    records[index, fields.YIELDS] = 1
         return masks
 
     def _lists(self, records: Records, batch: SampleBatch) -> "array[float]":
@@ -182,11 +187,11 @@ class GraphSampler:
             self._slots.describe(batch.penalties, records, lists)
         if batch.overrides:
             counts = map(len, batch.overrides.values())
-            _point(records, fields.OVERRIDES.value, batch.overrides, counts, len(lists), width=3)
+            _point(records, fields.OVERRIDES, batch.overrides, counts, len(lists), width=3)
             lists.fromlist([x for each in batch.overrides.values() for one in each for x in one])
         if batch.banned:
             counts = map(len, batch.banned.values())
-            _point(records, fields.BANS.value, batch.banned, counts, len(lists), width=1)
+            _point(records, fields.BANS, batch.banned, counts, len(lists), width=1)
             lists.fromlist(list(itertools.chain.from_iterable(batch.banned.values())))
         return lists
 
@@ -220,8 +225,8 @@ class DeviceTokens(NamedTuple):
             chosen = zip(wanted, scores[:, 0].tolist(), scores[:, 1].tolist(), strict=True)
             for (index, logprob, rank), row in zip(chosen, scores, strict=True):
                 count = self.wanted[index]
-                ids = map(int, row[fields.TOP_TOKENS.value :][:count].tolist())
-                values = row[fields.TOP_LOGPROBS.value :][:count].tolist()
+                ids = map(int, row[fields.TOP_TOKENS :][:count].tolist())
+                values = row[fields.TOP_LOGPROBS :][:count].tolist()
                 top = list(map(TokenLogprob, ids, values, itertools.count(1)))
                 logprobs[index] = Logprobs(TokenLogprob(tokens[index], logprob, int(rank)), top)
         return DrawnTokens(tokens, logprobs)
@@ -264,9 +269,9 @@ class PenaltySlots:
             slot.sent = len(penalties.changes)
             numbers.append(slot.number)
         draws = np.fromiter(needed, np.int64)
-        records[draws, fields.SLOT.value] = numbers
-        records[draws, fields.ENTRIES.value] = [len(each.tokens) for each in needed.values()]
-        _point(records, fields.CHANGES.value, needed, counts, start, width=4)
+        records[draws, fields.SLOT] = numbers
+        records[draws, fields.ENTRIES] = [len(each.tokens) for each in needed.values()]
+        _point(records, fields.CHANGES, needed, counts, start, width=4)
 
     def _spare(self, needed: Iterable[Penalties]) -> Iterator[int]:
         """Slots never used, and then those of the oldest sequences that this step is without."""

@@ -28,7 +28,7 @@ SLOT, ENTRIES = map(tl.constexpr, (11, 12))  # Where its `Penalties` are kept, a
 CHANGES = tl.constexpr(13)  # For each, an index into the slot and a `Penalty`.
 OVERRIDES = tl.constexpr(15)
 BANS = tl.constexpr(17)
-FIELDS = tl.constexpr(20)
+FIELDS = tl.constexpr(19)
 
 # A draw's logprobs, in float32: its token's and that one's rank, then the alternatives'.
 ALTERNATIVES = tl.constexpr(20)
@@ -435,8 +435,9 @@ def _penalized(logits, divisors, offsets, given):
 
 @triton.jit
 def _index(floats, given, size):
-    """`size` where none is given."""
-    return tl.where(given, tl.load(floats, given).to(tl.int32), size)
+    """`size`, which is past the end, where none is given or it is negative."""
+    index = tl.load(floats, given, -1.0).to(tl.int32)
+    return tl.where(index >= 0, index, size)
 
 
 @triton.jit

@@ -100,7 +100,7 @@ def ignoring(edit):
         ("gated_linear", lambda real, gate, up: real(up, gate), ["products", "packed products"]),
         ("add_rms_norm", lambda real, x, sum, *rest: real(x, sum.clone(), *rest), ["norms"]),
         ("rms_norm", lambda real, *operands: real(*operands) * torch.nan, ["norms", "replay"]),
-        ("rope", lambda real, q, k, at, table: real(q, k.clone(), at, table), ["RoPE", "replay"]),
+        ("rope", lambda real, q, k, *rest: real(q, k.clone(), *rest), ["RoPE", "replay"]),
         ("plan", without_sinks, ["attention"]),
         ("plan", forgetful, ["DeltaNet"]),
         ("expert_bank", swapped_slots, ["experts"]),

@@ -193,6 +193,22 @@ def test_step_that_is_refused_loses_no_change_of_a_penalty(bench):
     assert sampler(bench.on.wide(1, 96), alone).read().tokens == [17]
 
 
+@pytest.mark.parametrize(
+    ("logits", "batch", "complaint"),
+    [
+        (torch.ones(1, 95), SampleBatch([0], [Draw(0)]), "rows of 96"),
+        (torch.ones(1, 96).half(), SampleBatch([0], [Draw(0)]), "float32"),
+        (torch.ones(2, 96), SampleBatch([0, 1], [Draw(0)] * 2), "1 draws"),
+        (torch.ones(1, 96), SampleBatch([1], [Draw(0)]), "a row of its logits"),
+        (torch.ones(1, 96), SampleBatch([0], [Draw(0)], {0: 21}), "20 alternatives"),
+    ],
+)
+def test_step_that_would_pass_a_buffers_end_is_refused(monkeypatch, logits, batch, complaint):
+    flashinfer_stand_in.install(monkeypatch)
+    with pytest.raises(ValueError, match=complaint):
+        GraphSampler(SamplerLimits(96, 1, 1), logits.device)(logits, batch)
+
+
 def test_step_is_one_replay_and_sends_only_the_penalties_that_changed(monkeypatch):
     device, cpu, sizes = flashinfer_stand_in.install(monkeypatch), torch.device("cpu"), []
     sampler, penalties = GraphSampler(SamplerLimits(96, 1, 1), cpu), Penalties()
