@@ -23,7 +23,10 @@ from torch.overrides import TorchFunctionMode
 CUDA, META = torch.device("cuda", 0), torch.device("meta")
 MEMORY = 80 * 2**30
 
-_PRODUCTS = {"linear": 1, "mm": 1, "matmul": 1, "addmm": 2}  # Which argument is the weight.
+_PRODUCTS = {"linear": 1, "mm": 1, "_gated_product": 1}  # Which argument is the weight.
+# Of a tensor's layout, and views of it. They are listed only to be answered sooner.
+_DESCRIPTIONS = {"__get__", "dim", "size", "numel", "stride", "data_ptr", "view"}
+_DESCRIPTIONS |= {"split_with_sizes", "is_contiguous", "storage_offset", "element_size"}
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty"}
 _READS = {"item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__index__"}
 _COMPARISONS = {"equal", "allclose"}
@@ -68,27 +71,33 @@ class SimulatedDevice:
         from triton.runtime.jit import JITFunction
 
         def launch_triton(kernel, *args, **kwargs):
-            self.launch(kernel.fn.__name__)
+            name = kernel.fn.__name__
+            self.launch(name, _weights(name, args))
 
         def load_module(spec):
             return _Module(self)
 
         def run_thread(thread, run=threading.Thread.run):
-            with _Tensors(self, pinned):
+            with _Tensors(self):
                 run(thread)
 
-        pinned = {}
         with (
             mock.patch.multiple(torch.cuda, **_Cuda(self).names()),
+            mock.patch.object(torch, "Generator", _Generator),
             mock.patch.object(JITFunction, "run", launch_triton),
             mock.patch.object(flashinfer.jit.core.JitSpec, "build_and_load", load_module),
             mock.patch.object(threading.Thread, "run", run_thread),
-            _Tensors(self, pinned),
+            _Tensors(self),
         ):
             try:
                 yield self
             finally:
                 _forget_modules()
+
+
+class _Generator(torch.Generator):
+    def __new__(cls, device=None):
+        return super().__new__(cls)
 
 
 class _Module:
@@ -227,16 +236,16 @@ def _always(answer):
 class _Tensors(TorchFunctionMode):
     """Makes meta tensors pass for the device's, and counts what is done to them."""
 
-    def __init__(self, device, pinned):
+    def __init__(self, device):
         super().__init__()
         self._device = device
-        self._pinned = pinned  # Storages, by address. Holding them keeps the addresses unique.
         self._results = {}
         self._special = {
             torch.Tensor.device.__get__: lambda x: CUDA if x.is_meta else x.device,
             torch.Tensor.is_cuda.__get__: lambda x: x.is_meta,
-            torch.Tensor.is_pinned: self._is_pinned,
-            torch.Tensor.pin_memory: lambda x: self._pin(x.clone()),
+            torch.Tensor.is_pinned: _is_pinned,
+            torch.Tensor.pin_memory: lambda x: _pin(x.clone()),
+            torch.Tensor.__len__: lambda x: x.shape[0],
             torch.Tensor.copy_: self._copy,
             torch.Tensor.to: self._to,
             torch.Tensor.cpu: lambda x: self._to(x, "cpu"),
@@ -247,10 +256,10 @@ class _Tensors(TorchFunctionMode):
         if special := self._special.get(function):
             return special(*args, **kwargs)
         name = function.__name__
-        if name == "__get__":
-            return function(*args)
+        if name in _DESCRIPTIONS:
+            return function(*args, **kwargs)
         if kwargs.get("pin_memory"):
-            return self._pin(function(*args, **kwargs | {"pin_memory": False}).zero_())
+            return _pin(function(*args, **kwargs | {"pin_memory": False}))
         if _is_cuda(kwargs.get("device")):
             if name == "as_tensor" and hasattr(args[0], "__cuda_array_interface__"):
                 size = args[0].__cuda_array_interface__["shape"]
@@ -270,7 +279,6 @@ class _Tensors(TorchFunctionMode):
             self._device.wait(name)
         if name in ("__getitem__", "__setitem__"):
             self._check_index(args[1])
-        weights = args[_PRODUCTS[name]].numel() if name in _PRODUCTS else 0
         in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
         if in_place or kwargs.get("out") is not None:
             result = kwargs.get("out", args[0])
@@ -280,12 +288,12 @@ class _Tensors(TorchFunctionMode):
             is_new = _on_device(first) and first._base is None and first is not (*args, None)[0]
             if not is_new or name in _ALLOCATIONS:
                 return result
-        self._device.launch(name, weights)
+        self._device.launch(name, _weights(name, args))
         return result
 
     def _result(self, function, args, kwargs):
         """torch works out some results' shapes in Python, which takes longer than a launch."""
-        if function.__name__ in ("__getitem__", "dim", "size", "numel", "stride", "view"):
+        if function.__name__ in ("__getitem__", *_ALLOCATIONS):
             return function(*args, **kwargs)
         key = function, _signature(args), _signature(tuple(kwargs.items()))
         if known := self._results.get(key):
@@ -309,7 +317,7 @@ class _Tensors(TorchFunctionMode):
             place = META if to_device else None
             target = torch.zeros(x.shape, dtype=dtype or x.dtype, device=place)
             if non_blocking and not to_device:
-                self._pin(target)  # As torch does.
+                _pin(target)  # As torch does.
             return self._copy(target, x, non_blocking)
         result = x.to(dtype or x.dtype, copy=kwargs.get("copy", False))
         if to_device and result is not x:
@@ -320,20 +328,27 @@ class _Tensors(TorchFunctionMode):
         if not (target.is_meta or source.is_meta):
             return target.copy_(source)
         self._device.launch("copy")
+        if not target.is_meta:
+            target.zero_()
         if target.is_meta != source.is_meta:
-            if not self._is_pinned(source if target.is_meta else target):
+            if not _is_pinned(source if target.is_meta else target):
                 self._device.wait("pageable copy")
             elif not non_blocking:
                 self._device.wait("blocking copy")
         return target
 
-    def _pin(self, x):
-        storage = x.untyped_storage()
-        self._pinned[storage.data_ptr()] = storage
-        return x
 
-    def _is_pinned(self, x):
-        return x.untyped_storage().data_ptr() in self._pinned
+def _pin(x):
+    x.untyped_storage().pinned = True
+    return x
+
+
+def _is_pinned(x):
+    return hasattr(x.untyped_storage(), "pinned")
+
+
+def _weights(name, args):
+    return args[_PRODUCTS[name]].numel() if name in _PRODUCTS else 0
 
 
 def _is_cuda(place):

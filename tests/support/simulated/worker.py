@@ -7,6 +7,7 @@ an answer that was written beforehand.
 import asyncio
 import contextlib
 import itertools
+import math
 import sys
 import time
 import uuid
@@ -65,6 +66,7 @@ class SimulatedWorker:
     def __init__(self, device, settings, step_seconds):
         self._device = device
         self._settings = settings
+        self._step_seconds = step_seconds
         self._load = self._loop = None
         self._spoken = []  # For each row of the latest logits.
         with (
@@ -86,7 +88,7 @@ class SimulatedWorker:
     def serve(self, load, clients):
         """Returns the measured steps. The requests are sent from `clients`, an executor."""
         settings, cell = self._settings, uuid.uuid4().hex[:8]
-        job = prepare(encode_job(_job(load, 0)), self.model)
+        job = prepare(encode_job(_job(load, 0, cell)), self.model)
         self._prompt = len(job.prompts[0])
         self._answers = [
             answers.answer(load.kind, job, self.model, load.tokens, n) for n in range(_ANSWERS)
@@ -115,6 +117,7 @@ class SimulatedWorker:
         assert not any(name.endswith((b":failed", b":rejected")) for name in totals), totals
         steps = self._steps[_SETTLING : _SETTLING + load.steps]
         assert len(steps) == load.steps, "the batch never filled"
+        assert all(math.isclose(step.busy, self._step_seconds) for step in steps), "unknown product"
         return steps
 
     def _watch(self, execute):
@@ -205,11 +208,13 @@ def _passing_comparisons():
         yield
 
 
-def _job(load, number):
+def _job(load, number, salt):
     """The first answers are cut short by different amounts, so that requests end one by one."""
     lasts = load.tokens > 2 * load.steps
     early = 0 if lasts or number >= load.clients else number * load.tokens * 3 // (4 * load.clients)
-    return Job(new_job_id(), answers.request(load.kind, number, load.tokens - early))
+    return Job(
+        new_job_id(), answers.request(load.kind, number, load.tokens - early), cache_salt=salt
+    )
 
 
 def _send(redis_url, cell, load):
@@ -220,7 +225,8 @@ def _send(redis_url, cell, load):
             client, keys = producer.client, producer.keys
             while not await client.exists(keys.prefix + "served"):
                 for _ in range(load.clients - await client.xlen(keys.queue(_NAME))):
-                    async with producer.submit(_job(load, next(numbers)), card, detached=terms):
+                    job = _job(load, next(numbers), cell)
+                    async with producer.submit(job, card, detached=terms):
                         pass
                 await asyncio.sleep(0.01)
 
