@@ -100,6 +100,7 @@ class MatrixKernels:
         for tokens in (*_in_each(plan.tiles), plan.unsorted // _PROBE_PICKS + 1):
             x = self._random(tokens, shape.hidden)
             slots = self._integers(NO_EXPERT, _PROBE_SLOTS, tokens, _PROBE_PICKS).int()
+            slots[0] = 1
             blank = x.new_zeros(*slots.shape, shape.hidden)
             actual.append(ours(x, slots, blank.clone()))
             expected.append(theirs(x, slots, blank))
