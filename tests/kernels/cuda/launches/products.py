@@ -36,13 +36,15 @@ def launches(capability):
 
     table = PackedEmbedding(Packed.empty(wide_codes, 151936, 2048, CPU), dtype)
     linear = PackedLinear(Packed.empty(narrow_codes, 5120, 2880, CPU), half(5120))
+    def gated(packing):
+        product = Fp8Linear(Packed.empty(packing, 6144, 4096, CPU), gated=True, cublas_from=None)
+        return lambda n: product(half(n, 4096))
+
     eight_bits = []
     if fp8_codes := FP8_FORMATS.get(capability):
-        weight = Packed.empty(fp8_codes, 6144, 4096, CPU)
-        gated = Fp8Linear(weight, gated=True, cublas_from=None)
         eight_bits = [
-            (lambda n: gated(half(n, 4096)), FEW),
-            (lambda n: gated(half(n, 4096)), MANY),
+            (gated(fp8_codes), FEW),
+            (gated(fp8_codes), MANY),
             (lambda n: gate_and_round(half(n, 28672)), FEW),
             (experts(fp8_codes, FP8_PLAN), FEW),
         ]
