@@ -404,7 +404,7 @@ class CudaExecutor:
 
         # First use compiles, loads and connects, which capture forbids. A rank that fails halfway
         # leaves the others waiting in a collective, so there is then no carrying on.
-        with together(self._agree) if self._agree is None else nullcontext():
+        with together(None) if self._agree is None else nullcontext():
             forward(None)
         with together(self._agree):
             torch.cuda.synchronize()

@@ -55,7 +55,7 @@ def graph_sizes(max_spans: int, *, recurrent: bool, short_rows: bool) -> list[Gr
         rows = min(tokens, max_spans + _DRAFT_ROWS)
         short_tokens = min(rows, most) if short_rows else 0
         pieces.append(GraphSize(tokens, min(tokens, max_spans), rows, short_tokens, prompts=True))
-    return whole + sorted(pieces)
+    return whole + sorted(set(pieces))
 
 
 class Recording:
