@@ -169,6 +169,8 @@ def test_short_spans_are_one_graph_and_a_prompt_adds_two_calls_a_layer(stand_in)
     model.execute(step_of(span_of(3, 0, 50), span_of(1, 1, 1)))
     assert stand_in.replays == 1 + 4
     assert [schedule.tile for _, schedule in stand_in.attention] == [16, 128] * 3
+    model.execute(step_of(span_of(3, 50, 40)))
+    assert not stand_in.attention[-2][1].chunks, "the graph ran the last step's short spans"
     assert model.passes == 0
 
 
