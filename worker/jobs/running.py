@@ -100,6 +100,9 @@ class RunningJob:
                 self.fail(error)
             else:
                 self._matchers = compiling.result()
+                if self._engine.backend.runs_ahead:  # Its sampler cannot try a token first.
+                    for matcher in self._matchers.values():
+                        matcher.pool = self._model.grammars.pool
                 self._add_to_engine()
 
     def stop(self) -> None:

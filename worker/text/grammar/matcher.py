@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import threading
 from collections import OrderedDict
 from collections.abc import Collection, Iterable
 from concurrent.futures import Future
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import takewhile
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from tailrace.worker.text.grammar.validation import explain
 from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
@@ -21,6 +24,8 @@ _CACHED_GRAMMARS = 64
 _CACHED_CHARACTERS = 2**21  # A compiled grammar's size goes with that of its source.
 _CACHED_SPELLINGS = 4096
 _LONGEST_CACHED_SPELLING = 256  # Bytes.
+_MASK_THREADS = 8
+_FEWEST_SHARED = 32  # Masks. For fewer, waking the threads takes as long as they save.
 
 
 class GrammarError(Exception):
@@ -34,8 +39,10 @@ class GrammarMatcher:
     """
 
     def __init__(self, matcher: LLMatcher) -> None:
+        self.pool: MaskPool | None = None  # Set it only if every mask will be asked for.
         self._matcher = matcher
         self._run: list[int] | None = None
+        self._mask: bytes | None = None
 
     @property
     def error(self) -> str:
@@ -44,6 +51,8 @@ class GrammarMatcher:
     def forced_run(self) -> list[int]:
         if self._run is None:
             self._run = self._matcher.compute_ff_tokens()
+            if self.pool and not self._run:
+                self.pool.due.add(self)
         return self._run
 
     def allows(self, token: int) -> bool:
@@ -51,7 +60,9 @@ class GrammarMatcher:
         return self._matcher.validate_tokens([token]) == 1
 
     def mask(self) -> bytes:
-        mask = self._matcher.compute_bitmask()
+        if self.pool and self.pool.due:
+            self.pool.compute()
+        mask = self._mask or self._matcher.compute_bitmask()
         return bytes(len(mask)) if self._matcher.is_error() else mask
 
     def masks_along(self, draft: Iterable[int]) -> list[bytes | None]:
@@ -63,10 +74,33 @@ class GrammarMatcher:
         return [ahead.mask() for _ in takewhile(ahead._matcher.consume_token, draft)]
 
     def consume(self, tokens: Iterable[int]) -> None:
-        self._run = None
+        self._run = self._mask = None
+        if self.pool:
+            self.pool.due.discard(self)
         for token in tokens:
             if not self._matcher.consume_token(token):
                 raise GrammarError(self.error)
+
+
+class MaskPool:
+    """Threads that compute all the masks of a step, as soon as the first is asked for."""
+
+    def __init__(self, vocab_size: int, threads: int) -> None:
+        from llguidance import LLExecutor
+
+        self.due: set[GrammarMatcher] = set()  # They have found that no token is forced.
+        self._size = 4 * -(-vocab_size // 32)
+        self._executor = LLExecutor(threads)
+
+    def compute(self) -> None:
+        due, self.due = self.due, set()
+        if len(due) < _FEWEST_SHARED:
+            return
+        masks = np.empty((len(due), self._size), np.uint8)
+        rows = [(each._matcher, row) for row, each in enumerate(due)]
+        self._executor.unsafe_compute_mask_ptr(rows, masks.ctypes.data, self._size, len(due))
+        for each, mask in zip(due, masks, strict=True):
+            each._mask = mask.tobytes()
 
 
 class GrammarCompiler:
@@ -80,6 +114,10 @@ class GrammarCompiler:
         self._loading = threading.Lock()
         self._cache: OrderedDict[bytes, tuple[Future[LLMatcher], int]] = OrderedDict()
         self._lock = threading.Lock()
+
+    @cached_property
+    def pool(self) -> MaskPool:
+        return MaskPool(self._vocab_size, min(os.cpu_count() or 1, _MASK_THREADS))
 
     def matcher(self, source: str) -> GrammarMatcher:
         """A matcher at the grammar's start. Slow for a new grammar: not for the engine's thread."""

@@ -42,6 +42,22 @@ def allowed(matcher):
     return np.flatnonzero(bits).tolist()
 
 
+def test_masks_computed_together_equal_those_computed_alone(grammars, tokenizer, monkeypatch):
+    monkeypatch.setattr(grammar, "_FEWEST_SHARED", 2)
+    source, chance = f"start: {json_rule(SCHEMA, 'schema', None)}", random.Random(0)
+    pairs = [(grammars.matcher(source), grammars.matcher(source)) for _ in range(4)]
+    for pooled, _ in pairs:
+        pooled.pool = grammars.pool
+    while pairs:
+        assert all(pooled.forced_run() == alone.forced_run() for pooled, alone in pairs)
+        assert all(pooled.mask() == alone.mask() for pooled, alone in pairs)
+        pairs = [pair for pair in pairs if STOPS.isdisjoint(allowed(pair[1]))]
+        for pooled, alone in pairs:
+            token = chance.choice(allowed(alone))
+            pooled.consume([token])
+            alone.consume([token])
+
+
 def matches(matcher, tokenizer, text):
     try:
         matcher.consume(tokenizer.encode(text, add_special_tokens=False))
