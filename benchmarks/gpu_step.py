@@ -9,6 +9,7 @@ simulation leaves out. Run it on an idle machine.
 from __future__ import annotations
 
 import argparse
+import gc
 import json
 import multiprocessing
 import statistics
@@ -78,9 +79,12 @@ def run(folder: Path, redis_url: str, clients: Executor, options: argparse.Names
         report_idle("Idle at 16 sequences, with n-gram drafts", steps, None)
 
     layers = json.loads((folder / "config.json").read_text())["num_hidden_layers"]
-    most = max(step.calls.total() for step in seen if step.has_prompt)
+    prompts = [step for step in seen if step.has_prompt]
+    most = max(step.host_calls for step in prompts)
     measure, limit = f"Host calls in a step with a prompt, {layers} layers", 2 * layers + 10
     report(measure, f"at most {most}", f"at most {limit}", most <= limit)
+    copies = max(step.plan_copies for step in prompts)
+    report("  and copies that FlashInfer makes within its calls of plan", f"at most {copies}")
     waits = sum((step.waits for step in seen), Counter[str]())
     causes = ", ".join(f"{count} {cause}" for cause, count in waits.items())
     measure = f"Waits besides the read of a step's tokens, in {len(seen)} steps"
@@ -100,6 +104,7 @@ def main() -> None:
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as clients,
     ):
         run(download(), server.url, clients, options)
+    gc.unfreeze()  # Or Triton would report its objects as leaked.
 
 
 if __name__ == "__main__":

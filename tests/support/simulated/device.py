@@ -22,6 +22,7 @@ from torch.overrides import TorchFunctionMode
 
 CUDA, META = torch.device("cuda", 0), torch.device("meta")
 MEMORY = 80 * 2**30
+PLAN_COPY = "copy within FlashInfer's plan"
 
 _PRODUCTS = {"linear": 1, "mm": 1, "_gated_product": 1}  # Which argument is the weight.
 # Of a tensor's layout, and views of it. They are listed only to be answered sooner.
@@ -70,9 +71,17 @@ class SimulatedDevice:
         import flashinfer.jit.core
         from triton.runtime.jit import JITFunction
 
+        wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper
+
         def launch_triton(kernel, *args, **kwargs):
             name = kernel.fn.__name__
             self.launch(name, _weights(name, args))
+
+        def plan(*args, plan=wrapper.plan, **kwargs):
+            copies = self.calls["copy"]
+            plan(*args, **kwargs)
+            self.calls[PLAN_COPY] += self.calls["copy"] - copies
+            self.calls["copy"] = copies
 
         def load_module(spec):
             return _Module(self)
@@ -81,11 +90,13 @@ class SimulatedDevice:
             with _Tensors(self):
                 run(thread)
 
+        _forget_modules()
         with (
             mock.patch.multiple(torch.cuda, **_Cuda(self).names()),
             mock.patch.object(torch, "Generator", _Generator),
             mock.patch.object(JITFunction, "run", launch_triton),
             mock.patch.object(flashinfer.jit.core.JitSpec, "build_and_load", load_module),
+            mock.patch.object(wrapper, "plan", plan),
             mock.patch.object(threading.Thread, "run", run_thread),
             _Tensors(self),
         ):

@@ -29,7 +29,7 @@ from tailrace.worker.runtime.preprocess import PreprocessPool
 from tailrace.worker.settings import WorkerSettings
 from tests.support.processes import wait_until
 from tests.support.simulated import answers
-from tests.support.simulated.device import SimulatedDevice
+from tests.support.simulated.device import PLAN_COPY, SimulatedDevice
 
 _NAME = "simulated"
 _ANSWERS = 13  # A prime, so that evenly spaced pages pick all of them.
@@ -53,11 +53,21 @@ class Step:
     has_prompt: bool
     is_one_graph: bool
     sequences: int
+    tokens: int
     seconds: float = 0.0
     cpu_seconds: float = 0.0  # Of the engine's thread.
     busy: float = 0.0  # Seconds of work that the device was given.
     calls: Counter = field(default_factory=Counter)
     waits: Counter = field(default_factory=Counter)  # But for one in reading tokens.
+
+    @property
+    def plan_copies(self):
+        return self.calls[PLAN_COPY]
+
+    @property
+    def host_calls(self):
+        """A call of FlashInfer's counts once, whatever it does within."""
+        return self.calls.total() - self.plan_copies
 
 
 class SimulatedWorker:
@@ -147,7 +157,7 @@ class SimulatedWorker:
         spans, load = batch.spans, self._load
         has_prompt = min(spans).start < self._prompt
         if self._steps or (len(spans) == load.clients and not has_prompt):
-            self._steps.append(Step(has_prompt, is_one_graph, len(spans)))
+            self._steps.append(Step(has_prompt, is_one_graph, len(spans), len(batch.tokens)))
         if len(self._steps) > _SETTLING + load.steps or time.monotonic() > self._deadline:
             self._loop.drain(0)
 
