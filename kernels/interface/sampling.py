@@ -118,7 +118,7 @@ class PendingTokens(Protocol):
         """The tokens, in int64, for a step enqueued before the sampler's next call."""
 
     def read(self) -> DrawnTokens:
-        """Waits for these draws, and for no later work. Call it before the sampler's next call."""
+        """Waits for these draws, and for no later work."""
 
 
 TokenSampler = Callable[[Tensor, SampleBatch], PendingTokens]

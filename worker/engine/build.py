@@ -102,7 +102,8 @@ def build_engine(
             raise SetupError(f"The KV cache has no room for the draft model; {remedy}")
         state = _allocate(draft, backend, share, draft_length, budget.capped(draft_tokens), "draft")
         sampler = Sampler(backend.sampler(budget.sampler_limits(checkpoint.vocab_size)))
-        proposer = DraftModelProposer(*state, sampler, drafts.vocab_size, checkpoint.vocab_size)
+        sizes = drafts.vocab_size, checkpoint.vocab_size
+        proposer = DraftModelProposer(*state, sampler, *sizes, runs_ahead=backend.runs_ahead)
     length = fit_context(sizing, size, length, remedy, required=max_model_len is not None)
 
     scheduler, executor = _allocate(model, backend, size, length, budget, "served")

@@ -73,7 +73,7 @@ class Sampler:
         pending = self._sample(forward.logits, request) if request.rows else None
         return SampledBatch(forward.batch, draws, request, pending)
 
-    def sample_draft(self, logits: Tensor, sequences: list[Sequence], ahead: int) -> list[int]:
+    def sample_draft(self, logits: Tensor, sequences: list[Sequence], ahead: int) -> PendingTokens:
         """Draw from a draft model's logits, with the noise of the token `ahead` of the next one.
 
         Penalties and bans are those of the next token, and no guide is asked.
@@ -81,7 +81,7 @@ class Sampler:
         request = SampleBatch()
         for row, sequence in enumerate(sequences):
             self._add(request, sequence, row, ahead)
-        return self._sample(logits, request).read().tokens
+        return self._sample(logits, request)
 
     def _add_answer(self, request: SampleBatch, sequence: Sequence, rows: range) -> None:
         """The next token, and the one after each token of a draft."""

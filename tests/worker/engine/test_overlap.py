@@ -1,6 +1,7 @@
 """An engine that runs a step ahead logs what a plain one does."""
 
 import functools
+import itertools
 from unittest.mock import patch
 
 import pytest
@@ -124,10 +125,14 @@ def test_all_kinds_at_once_are_preempted_and_drafted_for(family):
     assert bench.engine.counters()["preemptions"] or bench.engine.model.footprint.slot
 
 
-def test_reasoning_budgets_and_calls_are_the_same(bench, reciter):
-    engine = ahead(reciter)
+@pytest.mark.parametrize("drafts", [False, True])
+def test_reasoning_budgets_and_calls_are_the_same(bench, reciter, drafts):
+    engine = ahead(reciter, draft_model=str(reciter) if drafts else None)
+    steps = itertools.count()
+    engine.engine._speculator._clock = steps.__next__  # On which rows are free.
     logs = [each.finish(*map(each.start, TASKS.values())) for each in (engine, bench)]
     assert list(map(story, logs[0])) == list(map(story, logs[1]))
+    assert not drafts or engine.engine.counters()["accepted_tokens"] > 10
 
 
 @pytest.mark.parametrize("mix", MIXES)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from tailrace.kernels.interface.backend import Executor, ForwardBatch
-from tailrace.kernels.interface.sampling import NO_TOKEN
+from tailrace.kernels.interface.sampling import NO_TOKEN, PendingTokens
 from tailrace.worker.engine.sampling import Sampler
 from tailrace.worker.engine.scheduler import ScheduledSequence, Scheduler
 from tailrace.worker.engine.sequence import Sequence
@@ -37,12 +37,15 @@ class DraftModelProposer:
         sampler: Sampler,
         vocab_size: int,
         served_vocab_size: int,
+        *,
+        runs_ahead: bool = False,
     ) -> None:
         """The two models may pad one vocabulary to different sizes."""
         self._scheduler = scheduler
         self._cache = scheduler.cache
         self._execute = executor
         self._sampler = sampler
+        self._runs_ahead = runs_ahead
         self._vocab_size = vocab_size
         self._padding = served_vocab_size - vocab_size
         self._shared = AcceptanceRates([_FIRST_CHANCE])
@@ -92,41 +95,50 @@ class DraftModelProposer:
             else:
                 prefilling.append(part)
             step.spans.append(copy.span(start, end))
-        depth = 0
-        while step.spans:
-            tokens = self._draw(step, guessing, depth)
-            step, guessing = self._follow(dict(zip(guessing, tokens, strict=True)))
-            depth += 1
+        drawn: list[tuple[list[Sequence], PendingTokens]] = []
+        while step.spans and (pending := self._draw(step, guessing, len(drawn))):
+            drawn.append((guessing, pending))
+            step, guessing = self._follow(guessing, pending, len(drawn))
+        for depth, (sequences, pending) in enumerate(drawn):
+            for sequence, token in zip(sequences, pending.read().tokens, strict=True):
+                if token != NO_TOKEN and len(guesses := self._states[sequence].guesses) == depth:
+                    guesses.append(token)
         for copy, _, end in prefilling:
             self._cache.advance(copy, end)
 
     @torch.no_grad()
-    def _draw(self, step: ForwardBatch, sequences: list[Sequence], depth: int) -> list[int]:
+    def _draw(
+        self, step: ForwardBatch, sequences: list[Sequence], depth: int
+    ) -> PendingTokens | None:
         try:
             logits = self._execute(step)
             if self._padding:
                 logits = torch.nn.functional.pad(logits, (0, self._padding), value=-torch.inf)
-            return self._sampler.sample_draft(logits, sequences, depth) if sequences else []
+            return self._sampler.sample_draft(logits, sequences, depth) if sequences else None
         except Exception as error:
             if is_out_of_memory(error):
                 self._scheduler.backoff.shrink(len(step.tokens), len(step.spans))
             raise
 
-    def _follow(self, tokens: dict[Sequence, int]) -> tuple[ForwardBatch, list[Sequence]]:
-        """Take a guess for each. Returns the step that gives the next, and who is in it."""
-        step, guessing = ForwardBatch([], [], []), []
-        for sequence, token in tokens.items():
-            if token == NO_TOKEN:
-                continue
-            state = self._states[sequence]
-            state.guesses.append(token)
-            if len(state.guesses) <= len(state.copy.draft):
+    def _follow(
+        self, sequences: list[Sequence], guesses: PendingTokens, depth: int
+    ) -> tuple[ForwardBatch, list[Sequence]]:
+        """The step that runs these guesses and gives the next, and who is in it."""
+        step, guessing, draws = ForwardBatch([], [], []), [], []
+        for draw, sequence in enumerate(sequences):
+            if depth <= len((state := self._states[sequence]).copy.draft):
                 span = state.copy.span(state.end, state.end + 1)
                 state.end += 1
-                step.rows.append(len(step.tokens))
-                step.tokens.append(token)
                 step.spans.append(span._replace(source=span.target))
                 guessing.append(sequence)
+                draws.append(draw)
+        step.rows = list(range(len(draws)))
+        if self._runs_ahead:
+            step.tokens, step.pending = [0] * len(draws), dict(enumerate(draws))
+            step.sampled = guesses.on_device
+        else:
+            tokens = guesses.read().tokens
+            step.tokens = [max(0, tokens[draw]) for draw in draws]
         return step, guessing
 
     def _update(self, state: _DraftState, sequence: Sequence) -> None:

@@ -36,6 +36,7 @@ def launches(capability):
 
     table = PackedEmbedding(Packed.empty(wide_codes, 151936, 2048, CPU), dtype)
     linear = PackedLinear(Packed.empty(narrow_codes, 5120, 2880, CPU), half(5120))
+
     def gated(packing):
         product = Fp8Linear(Packed.empty(packing, 6144, 4096, CPU), gated=True, cublas_from=None)
         return lambda n: product(half(n, 4096))
