@@ -221,7 +221,11 @@ FLAGS = (
         "Most tokens in a prompt and its answer. Unset, the model's, or what the KV cache holds.",
     ),
     Flag("kv-cache-size", SIZE, "Memory for the KV cache. Unset, it follows memory and context."),
-    Flag("kv-cache-dtype", KV_DTYPE, "auto follows --dtype; int8 is for CPUs, and fp8 for GPUs."),
+    Flag(
+        "kv-cache-dtype",
+        KV_DTYPE,
+        "The KV cache's number format: auto follows --dtype, int8 is for CPUs, and fp8 for GPUs.",
+    ),
     Flag("expert-cache", SIZE, "Memory for experts; others are read on demand. Unset, all stay."),
     Flag("max-sequences", COUNT, "Most choices that run at once. Unset, it follows the device."),
     Flag("max-step-tokens", COUNT, "Most tokens in an engine step. Unset, it follows the device."),
