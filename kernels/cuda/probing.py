@@ -15,11 +15,11 @@ Comparison = Callable[[], tuple[Results, Results]]
 """Runs a kernel on operands of its own. Returns what it gave, and what it should have given."""
 
 
-def passes(name: str, comparison: Comparison) -> bool:
+def passes(name: str, comparison: Comparison, tolerance: float = PROBE_TOLERANCE) -> bool:
     """Logs why, if not. It waits for the device, so it belongs before the first step."""
     try:
         actual, expected = ([x] if isinstance(x, Tensor) else x for x in comparison())
-        if not any(differs(*pair) for pair in zip(actual, expected, strict=True)):
+        if not any(differs(x, y, tolerance) for x, y in zip(actual, expected, strict=True)):
             return True
         reason = "it differs from the reference"
     except Exception as error:  # Compilers, the driver and libraries each have types of their own.
@@ -29,14 +29,14 @@ def passes(name: str, comparison: Comparison) -> bool:
     return False
 
 
-def differs(actual: Tensor, expected: Tensor) -> bool:
+def differs(actual: Tensor, expected: Tensor, tolerance: float = PROBE_TOLERANCE) -> bool:
     """Floats relative to the largest value, and integers exactly. NaN differs from everything."""
     if actual.shape != expected.shape:
         return True
     if not expected.is_floating_point():
         return not torch.equal(actual, expected)
     error = (actual.float() - expected.float()).abs().max()
-    return not error <= PROBE_TOLERANCE * expected.float().abs().max() < torch.inf
+    return not error <= tolerance * expected.float().abs().max() < torch.inf
 
 
 def summary(error: Exception) -> str:

@@ -18,6 +18,7 @@ from tailrace.kernels.cuda.probing import passes
 from tailrace.kernels.interface.backend import ForwardBatch, SequenceMetadata
 from tailrace.kernels.reference.attention import FP8
 from tailrace.kernels.reference.backend import ReferenceBackend
+from tailrace.kernels.reference.fp8 import Fp8ReferenceBackend
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model
 from tests.kernels.cuda import flashinfer_stand_in
@@ -103,9 +104,9 @@ def step_of(checkpoint, backend, tokens, **loading):
     return lambda: model.forward(inputs, caches).cpu()
 
 
-def assert_as_the_reference(logits, checkpoint, tolerance, page_dtype=None, **loading):
+def assert_as_the_reference(logits, checkpoint, tolerance, page_dtype=None):
     reference = ReferenceBackend(CPU, torch.float32, page_dtype)
-    expected = step_of(checkpoint, reference, len(logits), **loading)()
+    expected = step_of(checkpoint, reference, len(logits))()
     assert (logits - expected).norm() < tolerance * expected.norm()
 
 
@@ -120,6 +121,22 @@ def test_dense_layer_takes_eight_launches(device, checkpoints, monkeypatch, fami
     assert_as_the_reference(logits, checkpoints[family], 0.05, page_dtype)
 
 
+def test_fp8_layer_takes_two_launches_more(device, checkpoints, monkeypatch):
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs a GPU with 8-bit tensor cores")
+    if device == CPU:  # The products' comparisons are slow here, and have tests of their own.
+        monkeypatch.setattr("tailrace.kernels.cuda.matrices.passes", lambda *_, **__: True)
+    step = step_of(checkpoints["qwen3"], FusedBackend(device, torch.float16, []), 2, quantize="fp8")
+    step()  # The warm-up, in which the norm is compared.
+    with Launches(monkeypatch, device) as launches:
+        logits = step()
+    half = ["_round_rows", "_fp8_product", "_rms_norm", "_fp8_product"]
+    assert launches.of_a_layer() == [*ATTENTION[:2], *half, *half]
+    reference = Fp8ReferenceBackend(CPU, torch.float16)
+    expected = step_of(checkpoints["qwen3"], reference, 2, quantize="fp8")()
+    assert (logits - expected).norm() < 0.05 * expected.norm()
+
+
 def test_many_tokens_go_to_cublas_for_one_launch_more(device, checkpoints, monkeypatch):
     # The interpreter is slow, so a token stands for 33.
     monkeypatch.setattr(fused, "tile_for", lambda tokens: gated.tile_for(33 * tokens))
@@ -128,21 +145,6 @@ def test_many_tokens_go_to_cublas_for_one_launch_more(device, checkpoints, monke
         logits = step()
     assert launches.of_a_layer() == [*ATTENTION, "mm", "silu_and_mul", *DENSE[-3:]]
     assert_as_the_reference(logits, checkpoints["llama"], 0.01)
-
-
-def test_norms_round_the_activations_of_fp8_products(device, checkpoints, monkeypatch):
-    if device == CPU:
-        # Their comparisons are slow in the interpreter, and have tests of their own.
-        monkeypatch.setattr("tailrace.kernels.cuda.matrices.passes", lambda *_: True)
-    elif torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("needs a GPU with 8-bit tensor cores")
-    step = step_of(checkpoints["llama"], FusedBackend(device, torch.float16, []), 2, quantize="fp8")
-    step()  # The warm-up, in which the norm is compared.
-    with Launches(monkeypatch, device) as launches:
-        logits = step()
-    layer = launches.of_a_layer()
-    assert (len(layer), layer.count("_rms_norm"), layer.count("_round_rows")) == (10, 2, 2), layer
-    assert_as_the_reference(logits, checkpoints["llama"], 0.15, quantize="fp8")
 
 
 def fails(*args, **kwargs):

@@ -100,7 +100,7 @@ def test_mix_leaves_out_skipped_picks(on):
     on.assert_close(mix(outputs, routing), on.reference.mix_experts(outputs, routing))
 
 
-@pytest.mark.parametrize(("picks", "used"), [(1, 9), (7, 9), (64, 1), (1100, 0), (1100, 9)])
+@pytest.mark.parametrize(("picks", "used"), [(1, 9), (7, 9), (64, 1), (4200, 0), (4200, 9)])
 @checks("_group")
 def test_tiles_hold_each_pick_once_under_its_own_slot(on, picks, used):
     slots = on.integers(NO_EXPERT, used, picks).int()
@@ -109,7 +109,7 @@ def test_tiles_hold_each_pick_once_under_its_own_slot(on, picks, used):
     assert sorted(found) == [pair for pair in enumerate(slots.tolist()) if pair[1] != NO_EXPERT]
 
 
-@pytest.mark.parametrize("picks", [5, 1100])
+@pytest.mark.parametrize("picks", [5, 4200])
 def test_tiles_hold_the_few_picks_that_this_card_serves(on, picks):
     slots = torch.full((picks,), NO_EXPERT, dtype=torch.int32)
     slots[1], slots[-2], slots[-1] = 7, 2, 7

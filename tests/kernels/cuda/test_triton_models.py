@@ -9,6 +9,8 @@ pytest.importorskip("triton", reason="Triton is built for Linux only")
 from tailrace.kernels.cuda.fused import FusedBackend
 from tailrace.kernels.interface.packed import Packed
 from tailrace.kernels.reference.backend import ReferenceBackend
+from tailrace.worker.models.checkpoint import Checkpoint
+from tailrace.worker.models.loader import load_model
 from tests.kernels.cuda import flashinfer_stand_in
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.quantized import quantized_checkpoint
@@ -48,6 +50,8 @@ def test_packed_model_equals_the_reference_and_is_never_unpacked(
     if place == "cpu":
         flashinfer_stand_in.install(monkeypatch)
     backend = FusedBackend(CPU if place == "cpu" else torch.device("cuda", 0), torch.float16, [])
+    # The comparisons at start unpack, once for each shape.
+    load_model(Checkpoint.open(str(folder)), backend, 16, quantize=quantize)
     monkeypatch.delattr(Packed, "unpack")
     with capture_logs() as logs:
         actual = logits(backend)
