@@ -217,7 +217,7 @@ def _results(
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Its outputs and states, then the reference's."""
     device, heads = like.v.device, like.v.shape[1]
-    x = random_operands(like, sum(span.length for span in spans))
+    x = _random_operands(like, sum(span.length for span in spans))
     shape = Recurrent.of_delta_rule(heads, like.k.shape[2], like.v.shape[2])
     states = torch.randn(len(spans) + 1, *shape.size, generator=torch.Generator().manual_seed(0))
     states[[span.target for span in spans if span.target != span.source]] = torch.nan
@@ -230,7 +230,7 @@ def _results(
     return [out, ours.mT if choice.key_last else ours], [expected, theirs.data]
 
 
-def random_operands(like: DeltaOperands, tokens: int) -> DeltaOperands:
+def _random_operands(like: DeltaOperands, tokens: int) -> DeltaOperands:
     """Views, as a model's are. Keys are alike, or tokens would hardly affect each other."""
     generator, heads = torch.Generator().manual_seed(0), like.v.shape[1]
 

@@ -5,9 +5,11 @@ import sys
 import threading
 import time
 
+import structlog
 import torch
 
 from tailrace.kernels.interface.ranks import Ranks
+from tailrace.kernels.reference.backend import ReferenceBackend
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.distributed import __main__ as entry
 from tailrace.worker.distributed import follower, group
@@ -20,9 +22,13 @@ TOO_LARGE_FOR_RANK_1 = 101
 BAD_FOR_ALL = 112
 BAD_FOR_RANK_1 = 111
 BAD_AT_DIFFERENT_POINTS = 113  # Rank 0 raises one collective before rank 1 would.
+BAD_AT_THE_END = 114  # Rank 1 raises after the last collective, so rank 0 gets its logits.
 BROKEN_LINK = 120  # Rank 1's collective itself fails.
 STALL, GO_ON = 130, signal.SIGUSR2  # Rank 1 hangs until it gets this signal.
 UNLOADABLE = "unloadable"  # Rank 1 cannot load a model whose folder has this name.
+RAN_AHEAD = "a step took tokens from the device"
+
+log = structlog.get_logger()
 
 
 def install(rank):
@@ -39,7 +45,12 @@ def install(rank):
 
         def run(step):
             tokens[:], sums[:] = step.tokens, []
-            return execute(step)
+            logits = execute(step)
+            if rank and has(BAD_AT_THE_END):
+                raise ValueError("a bad end")
+            if step.pending and not rank:
+                log.info(RAN_AHEAD)
+            return logits
 
         return run
 
@@ -71,6 +82,12 @@ def lead(arguments):
     install(0)
     group.FOLLOWER = [sys.executable, "-m", __name__]
     run_once(arguments)
+
+
+def lead_ahead(arguments):
+    """The engine takes the reference back end for one that works on after its calls return."""
+    ReferenceBackend.runs_ahead = True
+    lead([*arguments, "--kernels", "reference"])
 
 
 def _fussy(load):

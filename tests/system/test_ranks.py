@@ -82,6 +82,30 @@ def pair(fleet):
     ).wait_ready()
 
 
+@pytest.fixture(scope="module")
+def ahead(fleet):
+    return start_group(fleet, "ahead", main=faulty_ranks.lead_ahead).wait_ready()
+
+
+@pytest.fixture(params=["two", "ahead"])
+def name(request):
+    """Of a group that reads each step before the next, then of one that runs ahead."""
+    return request.param
+
+
+@pytest.fixture
+def group(request, name):
+    return request.getfixturevalue("pair" if name == "two" else name)
+
+
+def test_two_ranks_that_run_ahead_give_the_tokens_of_one(fleet, ahead, uninterrupted):
+    prompt = range(20, 60)
+    first, second = stream(fleet, "ahead"), stream(fleet, "ahead", prompt, 30)
+    assert tokens(first) == uninterrupted[:ANSWER]
+    assert tokens(second) == tokens(stream(fleet, "one", prompt, 30))
+    assert len(ahead.logged(faulty_ranks.RAN_AHEAD)) > ANSWER / 2
+
+
 def test_two_ranks_with_drafts_give_the_tokens_of_one(fleet, pair, uninterrupted):
     assert tokens(stream(fleet, "two")) == uninterrupted[:ANSWER]
     wait_until(lambda: report(fleet, "two")["drafted_tokens"])
@@ -105,28 +129,28 @@ def test_ranks_listen_on_loopback_alone_and_meet_in_a_private_folder(pair):
     assert pair.store.stat().st_mode & 0o077 == 0
 
 
-def test_request_that_raises_on_every_rank_harms_no_other(fleet, pair, uninterrupted):
-    mate = stream(fleet, "two")
+def test_request_that_raises_on_every_rank_harms_no_other(fleet, group, name, uninterrupted):
+    mate = stream(fleet, name)
     first = next(mate)
     with pytest.raises(openai.APIError):
-        tokens(stream(fleet, "two", [faulty_ranks.BAD_FOR_ALL] * 3))
+        tokens(stream(fleet, name, [faulty_ranks.BAD_FOR_ALL] * 3))
     assert tokens([first, *mate]) == uninterrupted[:ANSWER]
-    assert not pair.logged(FAILURE)
+    assert not group.logged(FAILURE)
 
 
-def test_step_that_no_rank_has_memory_for_shrinks(fleet, pair):
+def test_step_that_no_rank_has_memory_for_shrinks(fleet, group, name):
     prompt = [faulty_ranks.TOO_LARGE] * 60
-    before = report(fleet, "two")["out_of_memory"]
-    assert tokens(stream(fleet, "two", prompt, 20)) == tokens(stream(fleet, "one", prompt, 20))
-    wait_until(lambda: report(fleet, "two")["out_of_memory"] > before, timeout=10)
+    before = report(fleet, name)["out_of_memory"]
+    assert tokens(stream(fleet, name, prompt, 20)) == tokens(stream(fleet, "one", prompt, 20))
+    wait_until(lambda: report(fleet, name)["out_of_memory"] > before, timeout=10)
 
 
-def test_rank_that_hangs_is_named_and_may_still_finish(fleet, pair):
-    tokens(stream(fleet, "two", length=8))  # Until it knows the pace, the watchdog allows minutes.
+def test_rank_that_hangs_is_named_and_may_still_finish(fleet, ahead):
+    tokens(stream(fleet, "ahead", length=8))  # Until it knows the pace, the watchdog waits long.
     prompt = [faulty_ranks.STALL] * 3
-    chunks = stream(fleet, "two", prompt, 20)
-    (line,) = pair.wait_until(lambda: pair.logged("the engine hangs; giving up its jobs"))
-    pair.ranks[1].send_signal(faulty_ranks.GO_ON)
+    chunks = stream(fleet, "ahead", prompt, 20)
+    (line,) = ahead.wait_until(lambda: ahead.logged("the engine hangs; giving up its jobs"))
+    ahead.ranks[1].send_signal(faulty_ranks.GO_ON)
     assert line["rank"] == 1
     assert tokens(chunks) == tokens(stream(fleet, "one", prompt, 20))
 
@@ -168,12 +192,13 @@ def test_fault_of_any_rank_ends_all_and_loses_no_token(fleet, uninterrupted, cel
         (faulty_ranks.BROKEN_LINK, 1, "the link is down"),
         (faulty_ranks.TOO_LARGE_FOR_RANK_1, 1, "no room; lower --max-step-tokens"),
         (faulty_ranks.BAD_AT_DIFFERENT_POINTS, 0, "ValueError: a bad step"),
+        (faulty_ranks.BAD_AT_THE_END, 1, "ValueError: a bad end"),
     ],
 )
 def test_step_that_fails_on_one_rank_ends_the_group_and_not_the_request(
     fleet, cell, token, rank, cause
 ):
-    worker = start_group(fleet, cell, main=faulty_ranks.lead).wait_ready()
+    worker = start_group(fleet, cell, main=faulty_ranks.lead_ahead).wait_ready()
     prompt = [token] * 3
     chunks = stream(fleet, cell, prompt, 20)
     assert ended(worker) == 1
