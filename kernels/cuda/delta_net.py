@@ -18,14 +18,13 @@ from tailrace.kernels.cuda.attention import aligned
 from tailrace.kernels.cuda.delta_chunks import PromptOperands, Prompts, chunked_delta_rule, prepare
 from tailrace.kernels.cuda.launch import blocks
 from tailrace.kernels.cuda.probing import passes
-from tailrace.kernels.cuda.recurrent import DeltaOperands as DeltaOperands
-from tailrace.kernels.cuda.recurrent import delta_rule
+from tailrace.kernels.cuda.recurrent import DeltaOperands, delta_rule
 from tailrace.kernels.cuda.tables import SlotTables, slot_columns, upload
 from tailrace.kernels.interface.backend import NOWHERE, Cache, Decay, Recurrent, SequenceMetadata
 from tailrace.kernels.reference.attention import ReferenceMetadata
 
 HEAD_DIM = 128  # Of keys and of values. FlashInfer's prefill has no other.
-SHORTEST_PROMPT = 32  # The recurrence does fewer tokens in the time of three more launches.
+SHORTEST_PROMPT = 32  # A shorter span is not worth the three launches of a chunked kernel.
 # FlashInfer gives each head of each prompt one SM. Its parallel prefill cuts prompts into pieces,
 # which pays for twice the arithmetic where they are long, and would leave half of an H100 idle.
 PARALLEL_FROM_TOKENS, PARALLEL_UP_TO_STATES = 1024, 64

@@ -91,5 +91,6 @@ class RankExecutor:
         return logits
 
     def _from_rank_0(self, x: Tensor) -> Tensor:
-        self._ranks.broadcast(x := x.to(self._device).contiguous())
+        x = x.to(self._device).contiguous()
+        self._ranks.broadcast(x)
         return x

@@ -66,7 +66,9 @@ class StepDecoder:
             span = SequenceMetadata(start, length, pages, window_pages, source, target, key)
             batch.spans.append(span)
         if step.embeddings is not None:
-            batch.embeddings = torch.empty(step.embeddings, device=self._device)
+            batch.embeddings = torch.empty(
+                step.embeddings, dtype=torch.float32, device=self._device
+            )
         if step.sampled:
             batch.sampled = torch.empty(step.sampled, dtype=torch.int64, device=self._device)
         return batch
