@@ -61,7 +61,8 @@ class OutputReader:
             specials=[tokenizer.added_tokens[id] for id in job.stop_specials],
         )
         self._turn = turn = TurnState.of(dialect, tokenizer, job, choice) if job.parses else None
-        self.sink = EventSink(job_id, choice, turn.tools if turn else (), stops, alignment)
+        self._tools = turn.tools if turn else ()
+        self.sink = EventSink(job_id, choice, self._tools, stops, alignment)
         self._reasonings_ended = 0
         if turn:
             self._symbols = symbols = symbols_of(dialect, tokenizer)
@@ -78,7 +79,8 @@ class OutputReader:
             # Most tokens. The stages count characters only to agree with each other, so all
             # of them can be passed by.
             word = self._words[token_id]
-            if word and self._initials.isdisjoint(word):
+            may_frame_call = self._tools and word[-1:].isspace()
+            if word and not may_frame_call and self._initials.isdisjoint(word):
                 return [Text(self._choice, word)]
         self.sink.may_stop = may_stop
         left_out = last and not self._job.reporting.include_stop_string

@@ -194,7 +194,7 @@ class Tokenizer:
 
 
 class _Words(dict[int, str]):
-    """The text of each token that is a word: not special, whole characters, and no space last.
+    """The text of each token that is a word: not special, whole characters, and no line's end.
 
     Any other token has none. A token is decoded when it is first looked up.
     """
@@ -204,7 +204,7 @@ class _Words(dict[int, str]):
 
     def __missing__(self, id: int) -> str:
         text = self._tokenizer.piece(id).decode(errors="replace")
-        is_word = not (id in self._tokenizer.special_ids or "\ufffd" in text or text[-1:].isspace())
+        is_word = not (id in self._tokenizer.special_ids or "\ufffd" in text or text.endswith("\n"))
         return self.setdefault(id, text if is_word else "")
 
 
