@@ -74,10 +74,11 @@ class Engine:
 
     def step(self) -> None:
         """Raises only if the model itself is broken. Any other fault fails its own sequence."""
-        for batch in self._schedule():
-            # By then the error is gone, and the tensors that it held.
-            if not self._run(batch) and (batch := self._running(batch)):
-                self._recovery.back_off(batch)
+        batch, isolated = self._schedule()
+        # The next step depends on how much of a draft was right, and on whether a suspect fails.
+        self._attempt(batch, waits=not self._runs_ahead or self._speculator.has_drafts)
+        for part in isolated:
+            self._attempt(self._running([part]), waits=True)
 
     @property
     def has_sequences(self) -> bool:
@@ -105,33 +106,37 @@ class Engine:
             "out_of_memory": self._recovery.oom_count + self._speculator.oom_count,
         }
 
-    def _schedule(self) -> list[Batch]:
-        """One batch, which may be empty, and after a failure one for each isolated sequence."""
+    def _schedule(self) -> tuple[Batch, Batch]:
+        """A batch, and the sequences that a failure has made run one by one."""
         self.step_tokens = _size(self._in_flight.batch) if self._in_flight else 0
         batch = self._scheduler.schedule()
         if self._scheduler.image_errors:
             self._recovery.handle_image_errors()
-        if self._speculator.proposer or any(part.sequence.guide for part in batch):
-            batch = self._speculator.add_drafts(batch, self._in_flight is not None)
+        batch = self._speculator.add_drafts(batch, self._in_flight is not None)
         self.step_tokens = max(self.step_tokens, _size(batch))
-        if alone := [[part] for part in batch if part.sequence.is_isolated]:
+        if isolated := [part for part in batch if part.start < part.sequence.isolate_until]:
             batch = [part for part in batch if not part.sequence.is_isolated]
-        return [batch, *alone]
+        return batch, isolated
 
-    def _run(self, batch: Batch) -> bool:
-        """Returns whether there was memory for the batch."""
-        if not (batch := self._running(batch)):
+    def _attempt(self, batch: Batch, *, waits: bool) -> None:
+        if not batch:
             self._finish_in_flight()
-            return True
+        # By now the error is gone, and the tensors that it held.
+        elif not self._run(batch, waits) and (batch := self._running(batch)):
+            self._recovery.back_off(batch)
+
+    def _run(self, batch: Batch, waits: bool) -> bool:
+        """Returns whether there was memory for the batch."""
         try:
             forward = self._runner.forward(batch, self._in_flight and self._in_flight.pending)
         except Exception as error:
             return self._contain(batch, error)
+        running = len(self._cache.running)
         self._finish_in_flight()
-        # The next step depends on how much of a draft was right, and on whether a suspect fails.
-        waits = not self._runs_ahead or any(s.draft or s.is_isolated for s, _, _ in batch)
+        if len(self._cache.running) < running:
+            forward = forward.only(self._cache.running)
         try:
-            sampled = self._sampler.sample(forward.only(self._cache.running))
+            sampled = self._sampler.sample(forward)
             drawn = sampled.read() if waits else None
         except Exception as error:
             return self._contain(batch, error)
@@ -247,4 +252,4 @@ class Engine:
 
 
 def _size(batch: Batch) -> int:
-    return sum(end - start for _, start, end in batch)
+    return sum([end - start for _, start, end in batch])

@@ -29,8 +29,6 @@ class ForwardOutput(NamedTuple):
 
     def only(self, sequences: Container[Sequence]) -> ForwardOutput:
         kept = [index for index, part in enumerate(self.batch) if part.sequence in sequences]
-        if len(kept) == len(self.batch):
-            return self
         return self._replace(batch=[self.batch[i] for i in kept], rows=[self.rows[i] for i in kept])
 
 

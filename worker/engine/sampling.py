@@ -4,22 +4,18 @@ from __future__ import annotations
 
 import hashlib
 import struct
-from collections import Counter
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
 from tailrace.kernels.interface.sampling import (
     Draw,
     DrawnTokens,
-    Penalties,
-    Penalty,
     PendingTokens,
     SampleBatch,
+    TokenFilter,
     TokenSampler,
 )
-from tailrace.protocol.jobs import Sampling
 from tailrace.worker.engine.runner import ForwardOutput
 from tailrace.worker.engine.scheduler import Batch
 from tailrace.worker.engine.sequence import Sequence
@@ -57,7 +53,6 @@ class Sampler:
 
     def __init__(self, sample: TokenSampler) -> None:
         self._sample = sample
-        self._penalties: WeakKeyDictionary[Sequence, _PenaltyCounts] = WeakKeyDictionary()
 
     def sample(self, forward: ForwardOutput) -> SampledBatch:
         """Changes no sequence. None may have a token pending."""
@@ -68,7 +63,9 @@ class Sampler:
                 _add_prompt(request, sequence, sequence.wanted(start, end), rows)
             # Tokens that a guide has forced since the step began leave its row of no use.
             elif end >= len(sequence.tokens):
-                self._add_answer(request, sequence, rows)
+                _add_draw(request, sequence, rows.start, 0)
+                if sequence.guide or sequence.draft or sequence.logprobs is not None:
+                    _complete_answer(request, sequence, rows)
             draws.append(range(first, len(request.rows)))
         pending = self._sample(forward.logits, request) if request.rows else None
         return SampledBatch(forward.batch, draws, request, pending)
@@ -80,38 +77,8 @@ class Sampler:
         """
         request = SampleBatch()
         for row, sequence in enumerate(sequences):
-            self._add(request, sequence, row, ahead)
+            _add_draw(request, sequence, row, ahead)
         return self._sample(logits, request)
-
-    def _add_answer(self, request: SampleBatch, sequence: Sequence, rows: range) -> None:
-        """The next token, and the one after each token of a draft."""
-        guide, draft = sequence.guide, sequence.draft
-        forced = guide.forced_run() if guide else []
-        masks = guide.masks_along(draft) if guide and draft else [None] * len(draft)
-        for ahead in range(1 + len(masks)):
-            draw = self._add(request, sequence, rows[ahead], ahead)
-            if sequence.logprobs is not None:
-                request.logprobs[draw] = sequence.logprobs
-            if ahead < len(forced):
-                request.forced[draw], request.draws[draw] = forced[ahead], _GREEDY
-            elif guide and not ahead:
-                request.filters[draw] = guide
-            elif ahead and (mask := masks[ahead - 1]) is not None:
-                request.filters[draw] = _KnownMask(mask)
-            if ahead and draw in request.penalties:
-                request.overrides[draw] = self._penalties[sequence].after(draft[:ahead])
-
-    def _add(self, request: SampleBatch, sequence: Sequence, row: int, ahead: int) -> int:
-        draw = len(request.rows)
-        request.rows.append(row)
-        request.draws.append(_draw(sequence, ahead))
-        if banned := sequence.controller.banned():
-            request.banned[draw] = banned
-        if _has_penalties(sequence.sampling):
-            if (counts := self._penalties.get(sequence)) is None:
-                counts = self._penalties[sequence] = _PenaltyCounts(sequence.sampling)
-            request.penalties[draw] = counts.update(sequence)
-        return draw
 
 
 class _KnownMask(NamedTuple):
@@ -126,64 +93,46 @@ class _KnownMask(NamedTuple):
         return self.bits
 
 
-class _PenaltyCounts:
-    """How often one sequence has used each token, and the `Penalties` that follow from that.
-
-    The repetition penalty counts the prompt's tokens; the other two count only generated ones.
-    """
-
-    def __init__(self, sampling: Sampling) -> None:
-        self._sampling = sampling
-        self._divisor = sampling.repetition_penalty or 1.0
-        self._penalties = Penalties()
-        self._counts: dict[int, int] = {}
-        self._seen = 0
-        for token, bias in sampling.logit_bias.items():
-            self._penalties.set(token, 1.0, bias)
-
-    def update(self, sequence: Sequence) -> Penalties:
-        if not self._seen and self._divisor != 1:
-            for token in set(sequence.tokens[: sequence.prompt_length]):
-                self._penalties.set(token, self._divisor, self._offset(token, 0))
-        for token in sequence.tokens[self._seen or sequence.prompt_length :]:
-            count = self._counts[token] = self._counts.get(token, 0) + 1
-            self._penalties.set(token, self._divisor, self._offset(token, count))
-        self._seen = len(sequence.tokens)
-        return self._penalties
-
-    def after(self, draft: list[int]) -> list[Penalty]:
-        """What would change if the sequence went on with these tokens."""
-        return [
-            Penalty(token, self._divisor, self._offset(token, self._counts.get(token, 0) + more))
-            for token, more in Counter(draft).items()
-        ]
-
-    def _offset(self, token: int, count: int) -> float:
-        sampling = self._sampling
-        bias = sampling.logit_bias.get(token, 0.0)
-        if not count:
-            return bias
-        return bias - (sampling.presence_penalty or 0) - (sampling.frequency_penalty or 0) * count
-
-
-def _has_penalties(sampling: Sampling) -> bool:
-    return bool(
-        sampling.logit_bias
-        or sampling.presence_penalty
-        or sampling.frequency_penalty
-        or sampling.repetition_penalty not in (None, 1)
-    )
-
-
-def _draw(sequence: Sequence, ahead: int) -> Draw:
-    sampling = sequence.sampling
+def _add_draw(request: SampleBatch, sequence: Sequence, row: int, ahead: int) -> None:
+    """For the token that lies `ahead` of the sequence's next."""
+    draw, sampling = len(request.rows), sequence.sampling
+    request.rows.append(row)
     if (temperature := sampling.temperature or 0.0) < _MIN_TEMPERATURE:
-        return _GREEDY
-    # Stored jobs continue under this key in later releases: do not change it.
-    place = _PLACE.pack(sampling.seed or 0, sequence.choice, sequence.generated + ahead)
-    key = int.from_bytes(hashlib.blake2b(place, digest_size=8).digest(), "little")
-    top_p = 1.0 if sampling.top_p is None else sampling.top_p
-    return Draw(key, temperature, sampling.top_k or 0, top_p, sampling.min_p or 0.0)
+        request.draws.append(_GREEDY)
+    else:
+        # Stored jobs continue under this key in later releases: do not change it.
+        place = _PLACE.pack(sampling.seed or 0, sequence.choice, sequence.generated + ahead)
+        key = int.from_bytes(hashlib.blake2b(place, digest_size=8).digest(), "little")
+        top_p = 1.0 if sampling.top_p is None else sampling.top_p
+        request.draws.append(
+            Draw(key, temperature, sampling.top_k or 0, top_p, sampling.min_p or 0)
+        )
+    if banned := sequence.controller.banned():
+        request.banned[draw] = banned
+    if sequence.counts:
+        request.penalties[draw] = sequence.counts.update(sequence.tokens)
+
+
+def _complete_answer(request: SampleBatch, sequence: Sequence, rows: range) -> None:
+    """Follows the latest draw with one for each token of a draft, and guides and scores them."""
+    guide, draft, first = sequence.guide, sequence.draft, len(request.rows) - 1
+    forced = guide.forced_run() if guide else []
+    filters: list[TokenFilter | None] = [guide]
+    if draft:
+        masks = guide.masks_along(draft) if guide else [None] * len(draft)
+        filters += [None if mask is None else _KnownMask(mask) for mask in masks]
+    for ahead, allowed in enumerate(filters):
+        draw = first + ahead
+        if ahead:
+            _add_draw(request, sequence, rows[ahead], ahead)
+            if sequence.counts:
+                request.overrides[draw] = sequence.counts.after(draft[:ahead])
+        if sequence.logprobs is not None:
+            request.logprobs[draw] = sequence.logprobs
+        if ahead < len(forced):
+            request.forced[draw], request.draws[draw] = forced[ahead], _GREEDY
+        elif allowed:
+            request.filters[draw] = allowed
 
 
 def _add_prompt(request: SampleBatch, sequence: Sequence, positions: range, rows: range) -> None:

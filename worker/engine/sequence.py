@@ -13,6 +13,7 @@ from typing import Protocol
 from tailrace.kernels.interface.backend import NOWHERE, ForwardBatch, SequenceMetadata
 from tailrace.kernels.interface.sampling import Logprobs, TokenFilter
 from tailrace.protocol.jobs import Priority, Sampling
+from tailrace.worker.engine.penalties import TokenCounts, has_penalties
 
 _TABLE_KEYS = itertools.count()
 
@@ -99,7 +100,13 @@ class Sequence:
     arrival: int = 0
     last_step: int = 0
     isolate_until: int = 0  # The end of its part in a step that raised. Up to there it runs alone.
+
+    counts: TokenCounts | None = field(init=False, default=None)  # If it has penalties.
     _hashes: list[bytes] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if has_penalties(self.sampling):
+            self.counts = TokenCounts(self.sampling, self.prompt_length)
 
     @property
     def length(self) -> int:

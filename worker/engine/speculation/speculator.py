@@ -42,6 +42,7 @@ class Speculator:
         self.proposer = proposer
         self._clock = clock
         self._costs = StepCostModel()
+        self.has_drafts = False  # Of the latest step.
         self._started = 0.0
         self._guessed = WeakSet[Sequence]()  # Those whose draft is the proposer's.
         self.counters = {"drafted_tokens": 0, "accepted_tokens": 0} if proposer else {}
@@ -60,12 +61,15 @@ class Speculator:
             and end == sequence.length
             and not (sequence.scores_prompt or sequence.is_isolated)
         ]
+        self.has_drafts = False
         if candidates:
             self._guessed.clear()
             try:
                 self._draft(candidates, sum(end - start for _, start, end in batch))
             except Exception:
                 log.exception("finding forced tokens failed; the step goes on without")
+            self.has_drafts = any(sequence.draft for sequence in candidates)
+        if self.has_drafts:
             batch = [ScheduledSequence(s, start, end + len(s.draft)) for s, start, end in batch]
         if not is_ahead:  # Or the device starts on it when the step before has ended.
             self._started = self._clock()
