@@ -3,7 +3,6 @@
 All of it stays on the device, in arrays whose sizes the host knows, so a graph can capture it.
 """
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -182,12 +181,8 @@ class GroupedExpertBank:
         dtype: torch.dtype,
         plan: ExpertPlan = PLAN,
     ) -> None:
-        packing = shape.packing
-        if plan.fp8 and packing and not packing.uniform_rows:
-            packing = replace(packing, scale_dtype=torch.float32)  # See `fp8_product`.
-
         def projection(outputs: int, inputs: int, gated: bool) -> _ExpertProjection:
-            matrices = empty_matrix(packing, slots * outputs, inputs, device, dtype)
+            matrices = empty_matrix(shape.packing, slots * outputs, inputs, device, dtype)
             biases = torch.empty(len(matrices), device=device, dtype=dtype) if shape.bias else None
             return _ExpertProjection(outputs, matrices, biases, gated)
 
@@ -203,10 +198,7 @@ class GroupedExpertBank:
             pairs = up[slot * self._up.outputs : (slot + 1) * self._up.outputs]
             last = down[slot * self._down.outputs : (slot + 1) * self._down.outputs]
             for place, part in zip((pairs[::2], pairs[1::2], last), parts, strict=True):
-                if self._plan.fp8 and isinstance(place, Packed) and isinstance(part, Packed):
-                    place.copy_(part.widen(place.packing))
-                else:
-                    copy_matrix(place, part)
+                copy_matrix(place, part)
 
         fill(self._up.matrices, self._down.matrices, (expert.gate, expert.up, expert.down))
         if self._up.biases is not None and self._down.biases is not None:

@@ -78,7 +78,8 @@ class Fp8Linear:
 
     def __call__(self, x: Tensor) -> Tensor:
         if x.ndim != 2:
-            return self(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
+            out = self(x.flatten(0, -2))
+            return out.view(*x.shape[:-1], out.shape[1])
         rows, tokens = rounded(x), len(x)
         if not self._compiled:  # Or a later step of another size would wait.
             self._compile(Fp8Rows(rows.codes[:0], rows.scales[:0]), x.dtype)

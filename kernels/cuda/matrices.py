@@ -109,7 +109,7 @@ class MatrixKernels:
     def _random_matrix(self, packing: Packing | None, outputs: int, inputs: int) -> Matrix:
         """Products with it are of about 1."""
         if packing is None:
-            return self._random(outputs, inputs) * inputs**-0.5
+            return self._random(outputs, inputs).mul(inputs**-0.5)
         matrix = Packed.empty(packing, outputs, inputs, self._device)
         matrix.codes.copy_(self._integers(0, 256, *matrix.codes.shape))
         if packing.codes == "fp8":

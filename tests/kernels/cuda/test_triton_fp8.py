@@ -20,8 +20,8 @@ from tailrace.kernels.reference.fp8 import Fp8ReferenceBackend
 from tests.kernels.cuda import cublas_stand_in
 from tests.kernels.cuda.triton_operands import Operands, checks
 
-ROWS = PACKINGS["fp8"]
-BLOCKS = Packing("fp8", 128, torch.bfloat16, rounds_activations=True)
+ROWS = replace(PACKINGS["fp8"], scale_dtype=torch.bfloat16)
+BLOCKS = Packing("fp8", 128, torch.float32, rounds_activations=True)
 every_packing = pytest.mark.parametrize("packing", [ROWS, BLOCKS], ids=["rows", "blocks"])
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -112,6 +112,9 @@ class StoredMatrix:
             has_row_scales=self.multiplier is not None,
             uniform_rows=is_fp8 and self._wide == inputs,
         )
+        if self.packing.takes_fp8_activations and not self.packing.uniform_rows:
+            # A card fetches smaller scales only when it needs them, and would wait for each.
+            self.packing = replace(self.packing, scale_dtype=torch.float32)
 
     @property
     def tensors(self) -> Iterator[str]:
@@ -135,7 +138,8 @@ class StoredMatrix:
         grid, spread = self._grid(rows)
         scales = self.read_scales(grid)
         if self.files.stored[self.scales].dtype in POWERS:
-            scales = scales.view(torch.float8_e8m0fnu).to(packing.scale_dtype)
+            scales = scales.view(torch.float8_e8m0fnu)
+        scales = scales.to(packing.scale_dtype)
         packed = Packed(
             packing,
             inputs,

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import torch
 
 from tailrace.kernels.cuda.experts import FP8_PLAN, PLAN, GroupedExpertBank, mix, route
@@ -18,7 +20,7 @@ FORMATS = {
     90: (Packing("int8", 32, torch.bfloat16), AWQ, MXFP4),
     120: (Packing("int8", 16, torch.float32, has_zeros=True), MXFP4, NVFP4),
 }
-FP8_FORMATS = {90: PACKINGS["fp8"], 120: Packing("fp8", 128, torch.bfloat16, True)}
+FP8_FORMATS = {90: PACKINGS["fp8"], 120: replace(PACKINGS["fp8"], uniform_rows=False)}
 
 
 def launches(capability):

@@ -93,6 +93,17 @@ def test_fp8_activations_are_for_checkpoints_made_for_them(tmp_path, form, round
     assert (packing.takes_fp8_activations, packing.uniform_rows) == (rounds, uniform)
 
 
+def test_block_scales_for_fp8_activations_are_widened_exactly(tmp_path):
+    plain = tiny_checkpoint(tmp_path / "plain", "llama", num_hidden_layers=1, intermediate_size=256)
+    folder = quantized_checkpoint(plain, tmp_path / "packed", Fp8([64, 128]))
+    with edit_weights(folder) as tensors:
+        stored = tensors[f"{DOWN}.weight_scale_inv"] = tensors[
+            f"{DOWN}.weight_scale_inv"
+        ].bfloat16()
+    scales = Checkpoint.open(str(folder)).weights.packed[f"{DOWN}.weight"].read(range(1)).scales
+    torch.testing.assert_close(scales, stored.float(), atol=0, rtol=0)
+
+
 def test_vision_model_may_nest_the_scheme_and_pack_its_tower(write, tmp_path):
     folder = write("w8a8", "qwen3_5_moe", plain=PLAIN.replace("visual", "merger"))
 
