@@ -9,7 +9,7 @@ from torch import Tensor
 from tailrace.kernels.cuda.experts import BASIC_PLAN, FP8_PLAN, PLAN, ExpertPlan, GroupedExpertBank
 from tailrace.kernels.cuda.fp8 import CUBLAS_FROM, TILES, Fp8Linear
 from tailrace.kernels.cuda.linear import PackedLinear, interleave
-from tailrace.kernels.cuda.probing import Comparison, passes
+from tailrace.kernels.cuda.probing import PROBE_TOLERANCE, Comparison, passes
 from tailrace.kernels.cuda.product import Tiles
 from tailrace.kernels.interface.backend import NO_EXPERT, Expert, ExpertBank, ExpertShape, Linear
 from tailrace.kernels.interface.packed import CODINGS, Matrix, Packed, Packing
@@ -19,6 +19,7 @@ from tailrace.kernels.reference.fp8 import Fp8ReferenceBackend
 _FP8_CAPABILITY = (8, 9)
 _CUBLAS_FROM = {"FP8 products with cuBLAS": CUBLAS_FROM, "FP8 products": None}
 _PROBE_SLOTS, _PROBE_PICKS = 2, 2
+_ROUNDED_TWICE = 0.15  # A tolerance: an inner value may get the next code, an eighth away.
 
 
 class MatrixKernels:
@@ -50,7 +51,8 @@ class MatrixKernels:
         plans = {"FP8 experts": FP8_PLAN} if self._rounds(shape.packing) else {}
         plans["tiles of experts"] = PLAN
         comparisons = {name: partial(self._run_experts, shape, x) for name, x in plans.items()}
-        name = self._choose(shape, comparisons)
+        tolerance = _ROUNDED_TWICE if self._rounds(shape.packing) else PROBE_TOLERANCE
+        name = self._choose(shape, comparisons, tolerance)
         plan = BASIC_PLAN if name is None else plans[name]
         self.rounds_activations |= plan.fp8
         return GroupedExpertBank(shape, slots, self._device, self._dtype, plan)
@@ -76,11 +78,18 @@ class MatrixKernels:
     def _rounds(self, packing: Packing | None) -> bool:
         return self._has_fp8 and packing is not None and packing.takes_fp8_activations
 
-    def _choose(self, kind: Hashable, comparisons: Mapping[str, Comparison]) -> str | None:
+    def _choose(
+        self,
+        kind: Hashable,
+        comparisons: Mapping[str, Comparison],
+        tolerance: float = PROBE_TOLERANCE,
+    ) -> str | None:
         """The first that passes."""
         if kind not in self._chosen:
-            passing = (name for name, each in comparisons.items() if passes(name, each))
-            self._chosen[kind] = next(passing, None)
+            passing = (name for name, each in comparisons.items() if passes(name, each, tolerance))
+            # Kernels run on the current device, which is set for each thread.
+            with torch.cuda.device(self._device if self._device.type == "cuda" else -1):
+                self._chosen[kind] = next(passing, None)
         return self._chosen[kind]
 
     def _run_experts(
