@@ -19,6 +19,7 @@ PACKAGE := .venv/.package$(if $(shell command -v $(firstword $(CXX))),-native)
 BASE := .venv/.base
 DEV := .venv/.dev
 CUDA := .venv/.cuda
+OLDEST_TRITON := .venv/.oldest-triton
 
 .PHONY: run install check test pytest weights test-cuda test-gpu gpu-bundle chaos fuzz soak lint types format docs redis clean
 
@@ -39,7 +40,7 @@ check: lint redis install
 
 test: lint pytest
 
-pytest: redis install
+pytest: redis install $(OLDEST_TRITON)
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 # The tests fetch these themselves, but idle while they do.
@@ -116,6 +117,10 @@ $(DEV): $(PINS) tests/requirements-no-deps.txt | $(BASE)
 	if $(BIN)/python -m pip show torch | grep -q '^Requires:.*triton'; \
 		then grep -v '^triton=='; else cat; fi < tests/requirements-no-deps.txt > $@.txt
 	$(INSTALL) --no-deps -r $@.txt
+	@touch $@
+
+$(OLDEST_TRITON): tests/requirements-oldest-triton.txt | $(BIN)/pip
+	$(INSTALL) --no-deps --upgrade --target .venv/oldest-triton -r $<
 	@touch $@
 
 $(CUDA): $(PINS) | $(BASE)

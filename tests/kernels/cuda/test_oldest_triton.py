@@ -1,0 +1,35 @@
+"""The tests of Triton's kernels again, on the oldest Triton that we support.
+
+The other tests run on the newest, and torch's CUDA builds bring these or one in between.
+"""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+OLDEST = Path(sys.prefix, "oldest-triton")
+HERE = Path(__file__).parent
+
+pytestmark = [
+    pytest.mark.skipif(not OLDEST.exists(), reason="`make test` fetches it, on Linux"),
+    pytest.mark.timeout(900),
+]
+
+
+def python(*arguments):
+    env = os.environ | {"PYTHONPATH": str(OLDEST)}
+    command = [sys.executable, *arguments]
+    done = subprocess.run(command, env=env, cwd=HERE.parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
+    return done.stdout
+
+
+def test_kernels_compile_for_each_card_and_equal_the_reference():
+    assert python("-c", "import triton; print(triton.__version__)").startswith("3.6.")
+    files = sorted(set(HERE.glob("test_triton*.py")) - {HERE / "test_triton_models.py"})
+    output = python("-m", "pytest", "-q", "-m", "not cuda", "-p", "no:cacheprovider", *files)
+    assert re.search(r"^\d+ passed, \d+ deselected", output, re.MULTILINE)
