@@ -4,7 +4,9 @@
 set -eu
 
 if [ -z "${FLASHINFER_REPO:-}${FLASHINFER_COMMIT:-}" ]; then
-    exec python3 "$(dirname "$0")/../scripts/requirements.py" cuda
+    # The image has a CUDA toolkit of its own.
+    python3 "$(dirname "$0")/../scripts/requirements.py" cuda | grep '^flashinfer'
+    exit
 fi
 repo=${FLASHINFER_REPO:-https://github.com/flashinfer-ai/flashinfer.git}
-echo "flashinfer-python @ git+${repo#git+}${FLASHINFER_COMMIT:+@$FLASHINFER_COMMIT}"
+echo "flashinfer-python[cu13] @ git+${repo#git+}${FLASHINFER_COMMIT:+@$FLASHINFER_COMMIT}"

@@ -129,9 +129,9 @@ def test_flashinfer_comes_from_git_when_asked_and_else_from_the_pinned_release()
         command = ["sh", ROOT / "deploy/flashinfer-source.sh"]
         return subprocess.check_output(command, env=env, text=True).strip()
 
-    assert [source("", "")] == declared("cuda")
-    assert source("file:///fork", "abc") == "flashinfer-python @ git+file:///fork@abc"
-    assert source("file:///fork", "") == "flashinfer-python @ git+file:///fork"
+    assert source("", "") == declared("cuda")[0]
+    assert source("file:///fork", "abc") == "flashinfer-python[cu13] @ git+file:///fork@abc"
+    assert source("file:///fork", "") == "flashinfer-python[cu13] @ git+file:///fork"
     assert source("", "abc").endswith("/flashinfer-ai/flashinfer.git@abc")
 
 
