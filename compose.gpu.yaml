@@ -7,6 +7,7 @@ services:
     build:
       dockerfile: deploy/cuda.Dockerfile
       args:
+        CARDS: ${CARDS:-8.0 9.0 12.0}
         FLASHINFER_REPO: ${FLASHINFER_REPO:-}
         FLASHINFER_COMMIT: ${FLASHINFER_COMMIT:-}
     environment:
@@ -20,7 +21,7 @@ services:
     ulimits:
       memlock: -1
     healthcheck:
-      # The first start downloads tens of gigabytes, and then compiles kernels.
+      # The first start downloads tens of gigabytes, and may then compile kernels.
       start_period: 3h
     deploy:
       resources:

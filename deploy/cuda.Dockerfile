@@ -1,6 +1,6 @@
-# Kernels are compiled on first use, so the image that runs keeps nvcc, the CUDA headers and a C++
-# compiler for FlashInfer, and a C compiler and Python's headers for Triton. The CUDA version must
-# match that of the torch in constraints.txt, which brings its own NCCL.
+# Kernels that the build has not compiled are compiled on first use, so the image that runs keeps
+# nvcc, the CUDA headers and a C++ compiler for FlashInfer, and a C compiler and Python's headers for
+# Triton. The CUDA version must match that of the torch in constraints.txt, which brings its own NCCL.
 FROM nvidia/cuda:13.0.2-devel-ubuntu24.04
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
@@ -23,6 +23,11 @@ RUN sh deploy/flashinfer-source.sh > requirements.txt \
 
 COPY . .
 RUN pip install --no-deps .
+
+# Compute capabilities. Each adds many minutes to the build.
+ARG CARDS="8.0 9.0 12.0"
+RUN sh deploy/compile-kernels.sh /opt/kernels $CARDS
+ENV PYTHONPATH=/opt/kernels TRITON_CACHE_MANAGER=triton_cache:CompiledFirst
 
 RUN useradd --uid 10001 --create-home tailrace && install -d -o tailrace -g tailrace /cache
 ENV HF_HOME=/cache/huggingface FLASHINFER_WORKSPACE_BASE=/cache/flashinfer \

@@ -4,10 +4,12 @@ import argparse
 import itertools
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -30,17 +32,21 @@ def _each(*choices):
 
 
 _BOTH, _EITHER = ("fa2", "fa3"), (False, True)
-_SERVED = [*_each(_BOTH, (128, 64)), Attention("fa2", 128, fp8_cache=True)]
+_FP8 = _each(["fa2"], (128, 64), [False], [True])
+_SERVED = [*_each(_BOTH, (128, 64)), _FP8[0]]
+_TESTED = _each(_BOTH, [64], _EITHER, [False], [torch.float16])
+_TESTED += [Attention("fa2", 64, fp8_cache=True, dtype=torch.float16)]
 # In the order of need. Any other is compiled when it is first called.
 MODULES = {
     "bench": _SERVED,
     "tune": _SERVED,
-    "tests": _SERVED + _each(["fa2"], [64], _EITHER, [False], [torch.float16]),
+    "tests": _TESTED + _SERVED,
+    "image": _each(_BOTH, (64, 128, 256)) + _each(_BOTH, (64, 128), [True]) + _FP8,
 }
 
 
 def specs(modules, is_hopper):
-    from flashinfer.jit import activation, norm, page, rope
+    from flashinfer.jit import activation, norm, rope
     from flashinfer.jit.attention import modules as attention
 
     # FA2's wrappers load the variant for equal strides, which has no public name.
@@ -48,7 +54,7 @@ def specs(modules, is_hopper):
         "fa2": attention._gen_batch_prefill_primary_module,
         "fa3": attention.gen_batch_prefill_module,
     }
-    found = [norm.gen_norm_module(), page.gen_page_module(), rope.gen_rope_module()]
+    found = [norm.gen_norm_module(), rope.gen_rope_module()]
     found.append(activation.gen_act_and_mul_module("silu"))
     for kernels, head_dim, window, fp8_cache, dtype in modules:
         if kernels == "fa2" or is_hopper:
@@ -68,14 +74,24 @@ def find_headers(spec):
                 raise RuntimeError(done.stderr)
 
 
+def keep(spec, folder):
+    from flashinfer.compilation_context import CompilationContext
+
+    ((major, minor),) = CompilationContext().TARGET_CUDA_ARCHS
+    folder = folder / f"sm{major}{minor}" / spec.name
+    folder.mkdir(parents=True, exist_ok=True)
+    shutil.copy(spec.jit_library_path, folder)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--for", dest="purpose", choices=MODULES, required=True)
-    add("--cards", metavar="CAPABILITY", help="such as 9.0 (default: that of the card here)")
+    add("--card", metavar="CAPABILITY", help="such as 9.0 (default: that of the card here)")
+    add("--into", type=Path, metavar="FOLDER", help="copy each library to FOLDER/ARCH/NAME/")
     add("--sources-only", action="store_true", help="only see that every header is found")
     options = parser.parse_args()
-    capability = options.cards or "{}.{}".format(*torch.cuda.get_device_capability())
+    capability = options.card or "{}.{}".format(*torch.cuda.get_device_capability())
     os.environ["FLASHINFER_CUDA_ARCH_LIST"] = capability
     toolkit.configure()
     modules = MODULES[options.purpose]
@@ -89,6 +105,8 @@ def main():
         except RuntimeError as error:
             print(f"FAILED: {spec.name}\n{str(error)[-3000:]}", flush=True)
             return False
+        if options.into:
+            keep(spec, options.into)
         print(f"{time.monotonic() - started:4.0f} s  {spec.name}", flush=True)
         return True
 

@@ -78,5 +78,6 @@ jobs:
       - name: Make room for CUDA
         if: matrix.image == 'cuda'
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /opt/hostedtoolcache
-      - run: docker build --file "deploy/$IMAGE.Dockerfile" --tag "tailrace-$IMAGE" .
+      # One card's kernels show that they compile.
+      - run: docker build --file "deploy/$IMAGE.Dockerfile" --build-arg CARDS=9.0 --tag "tailrace-$IMAGE" .
       - run: docker run --rm --read-only --entrypoint tailrace "tailrace-$IMAGE" --version

@@ -76,12 +76,13 @@ def compiling(runner, purpose):
     runner.env["FLASHINFER_NVCC_LAUNCHER"] = f"sh {ROOT / 'scripts/lean-nvcc.sh'}"
     command = module("scripts.compile_flashinfer", "--for", purpose)
     if runner.toy:
-        command += ["--cards", "9.0", "--sources-only"]
+        command += ["--card", "9.0", "--sources-only"]
 
     def build():
-        # FlashInfer includes headers that come with torch's CUDA build.
-        if runner.toy and not (shutil.which("nvcc") and _is_installed("nvidia-curand")):
-            runner.report.add("FlashInfer's modules", "With no CUDA toolkit, none was checked.")
+        # With no card there are only headers to find, some of which torch's CUDA build brings.
+        has_toolkit = shutil.which("nvcc") and _is_installed("nvidia-curand")
+        if runner.toy and not (has_toolkit and purpose == "tests"):
+            runner.report.add("FlashInfer's modules", "None was checked.")
             return
         passed, output = runner.run(command)
         runner.report.add("FlashInfer's modules", abridged(output, 60), passed)

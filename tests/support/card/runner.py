@@ -132,8 +132,8 @@ class Server(contextlib.AbstractContextManager):
         notes = [f"Ready within {time.monotonic() - self._started:.0f} s."]
         if "flashinfer" not in re.findall(r"kernels\W+(\w+)", log):
             notes.append("These figures are not of the GPU kernels.")
-        if warnings := len(re.findall(r"\bwarning\b", log)):
-            notes.append(f"Its log has {warnings} warnings.")
+        if warnings := len(re.findall(r'"warning"|gives way', log)):
+            notes.append(f"Warnings and fallbacks in its log: {warnings}.")
         return " ".join(notes)
 
 
