@@ -10,7 +10,7 @@ from tailrace.kernels.cuda.rounding import rounded_twin, store_rounded
 from tailrace.kernels.interface.backend import Activation
 
 _BLOCK = 1024
-_PER_WARP = 512  # Elements of a row. A step of few tokens waits for one program, so it is short.
+_PER_WARP = 512  # Elements of a norm's row. Few, since a small step waits for one program.
 
 
 def gate(x: Tensor, by: Tensor, activation: Activation) -> Tensor:

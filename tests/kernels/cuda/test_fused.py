@@ -15,7 +15,13 @@ from triton.runtime.jit import JITFunction
 from tailrace.kernels.cuda import fused, gated, heads
 from tailrace.kernels.cuda.fused import FusedBackend
 from tailrace.kernels.cuda.probing import passes
-from tailrace.kernels.interface.backend import ForwardBatch, SequenceMetadata
+from tailrace.kernels.interface.backend import (
+    AttentionWeights,
+    ForwardBatch,
+    HeadNorms,
+    PagedKV,
+    SequenceMetadata,
+)
 from tailrace.kernels.reference.attention import FP8
 from tailrace.kernels.reference.backend import ReferenceBackend
 from tailrace.kernels.reference.fp8 import Fp8ReferenceBackend
@@ -145,6 +151,18 @@ def test_many_tokens_go_to_cublas_for_one_launch_more(device, checkpoints, monke
         logits = step()
     assert launches.of_a_layer() == [*ATTENTION, "mm", "silu_and_mul", *DENSE[-3:]]
     assert_as_the_reference(logits, checkpoints["llama"], 0.01)
+
+
+@pytest.mark.parametrize("page_dtype", [None, FP8])
+def test_every_option_of_attention_passes_its_comparison_at_once(device, page_dtype):
+    random = partial(torch.rand, generator=torch.Generator().manual_seed(0))
+    table, gains, sinks = (random(size).to(device) for size in [(9, 16), (2, 64), (3,)])
+    axes = torch.arange(8, device=device) % 3
+    weights = AttentionWeights(table, axes, HeadNorms(*(1 + gains), 1e-6), sinks)
+    dtype = torch.float16 if device == CPU else torch.bfloat16
+    backend = FusedBackend(device, dtype, [], page_dtype)
+    attention = backend.attention(PagedKV(3, 1, 64, 0.125, sinks=True), weights)
+    assert isinstance(attention, heads.FusedAttention)
 
 
 def fails(*args, **kwargs):

@@ -50,8 +50,8 @@ def test_packed_model_equals_the_reference_and_is_never_unpacked(
     if place == "cpu":
         flashinfer_stand_in.install(monkeypatch)
     backend = FusedBackend(CPU if place == "cpu" else torch.device("cuda", 0), torch.float16, [])
-    # The comparisons at start unpack, once for each shape.
-    load_model(Checkpoint.open(str(folder)), backend, 16, quantize=quantize)
+    with capture_logs() as at_start:  # The comparisons unpack, once for each shape.
+        load_model(Checkpoint.open(str(folder)), backend, 16, quantize=quantize)
     monkeypatch.delattr(Packed, "unpack")
     with capture_logs() as logs:
         actual = logits(backend)
@@ -60,3 +60,4 @@ def test_packed_model_equals_the_reference_and_is_never_unpacked(
     # Among a card's many rows, rounding may turn a close choice of experts, and with it a few.
     assert errors.max() < 0.06 if place == "cpu" else errors.quantile(0.8) < 0.15
     assert actual.isfinite().all()
+    assert not [entry for entry in at_start if "gives way" in entry["event"]]
