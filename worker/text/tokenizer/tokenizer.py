@@ -101,7 +101,7 @@ class Tokenizer:
         self.named_tokens = named_tokens  # `bos_token` and the like.
         self.fingerprint = fingerprint
         self.drops_leading_space = decoder.drops_leading_space
-        self.words = _Words(self)
+        self.words = _WordTable(self)
         self._decoder = decoder
 
         added = backend.get_added_tokens_decoder()
@@ -193,7 +193,7 @@ class Tokenizer:
         return b"" if token is None else self._decoder.to_bytes(token)
 
 
-class _Words(dict[int, str]):
+class _WordTable(dict[int, str]):
     """The text of each token that is a word: not special, whole characters, and no line's end.
 
     Any other token has none. A token is decoded when it is first looked up.
