@@ -20,7 +20,7 @@ GROUPS = (16, 32, 64, 128)
 """The sizes of group that back ends take. A wider one is kept as several with the same scale."""
 
 FP8_GROUP = 128
-"""The least number of inputs that the 8-bit tensor cores sum before a scale is applied."""
+"""The one size of group whose scales the products on 8-bit tensor cores apply."""
 
 RUN = 16
 """The number of neighbouring codes that `Packing.max_norm` speaks of."""
@@ -339,9 +339,8 @@ def _round_to_int8(groups: Tensor) -> tuple[Tensor, Tensor]:
     norms = torch.linalg.vector_norm(groups.view(len(groups), -1, RUN), dim=-1)
     # Rounding moves each code by up to a half, and so a run by up to half the root of its length.
     by_norm = norms.amax(-1, keepdim=True) / (_MAX_NORM - RUN**0.5 / 2)
-    least = torch.maximum(groups.abs().amax(-1, keepdim=True) / 127, by_norm).clamp_(
-        min=LEAST_SCALE
-    )
+    least = torch.maximum(groups.abs().amax(-1, keepdim=True) / 127, by_norm)
+    least.clamp_(min=LEAST_SCALE)
     scales = (least * (1 + 2**-8)).bfloat16().float()  # Never rounded to less than `least`.
     return (groups / scales).round_(), scales
 
