@@ -24,7 +24,7 @@ from tailrace.kernels.cuda.attention import (
     aligned,
 )
 from tailrace.kernels.cuda.delta_net import DeltaKernels, DeltaStep
-from tailrace.kernels.cuda.graphs import GraphSize, Recording, borrowed
+from tailrace.kernels.cuda.graphs import GraphSize, CapturedPass, borrowed
 from tailrace.kernels.cuda.launch import blocks
 from tailrace.kernels.cuda.page_tables import PageLists, PageTable
 from tailrace.kernels.cuda.probing import summary
@@ -81,7 +81,7 @@ class CudaMetadata:
     slots: SlotTables | None
     delta: DeltaKernels
     padded: bool = False
-    pieces: Recording | None = None  # To be cut wherever the work depends on the prompts.
+    pieces: CapturedPass | None = None  # To be cut wherever the work depends on the prompts.
     _results: dict[tuple[torch.Size, torch.dtype], Tensor] = field(default_factory=dict, init=False)
 
     def attend(
@@ -263,7 +263,7 @@ class StepPlanner:
         host: HostPlan,
         *,
         padded: bool = False,
-        pieces: Recording | None = None,
+        pieces: CapturedPass | None = None,
     ) -> ModelInputs:
         """Takes the `columns` that come after the tokens and their origins."""
         positions, rows, places, *rest = columns
@@ -308,7 +308,7 @@ class NotCaptured(Exception):
 
 class _Graph(NamedTuple):
     size: GraphSize
-    recording: Recording
+    recording: CapturedPass
     logits: Tensor
 
 
@@ -388,16 +388,16 @@ class CudaExecutor:
             with torch.cuda.stream(torch.cuda.Stream()):
                 # Largest first, so that the others fit into the memory that it leaves in the pool.
                 for size in sorted(sizes, reverse=True):
-                    graphs[size] = self._capture(size, Recording(pool))
+                    graphs[size] = self._capture(size, CapturedPass(pool))
         finally:
             torch.cuda.synchronize()
         self._graphs = [graphs[size] for size in sizes]
 
-    def _capture(self, size: GraphSize, recording: Recording) -> _Graph:
+    def _capture(self, size: GraphSize, recording: CapturedPass) -> _Graph:
         with together(self._agree):
             host, (_, origins, *columns) = self._load_dummy(size)
 
-        def forward(pieces: Recording | None) -> Tensor:
+        def forward(pieces: CapturedPass | None) -> Tensor:
             tokens = self._buffer.index_select(0, origins)
             inputs = self._planner.inputs(tokens, columns, host, padded=True, pieces=pieces)
             return self._forward(inputs, self._caches)

@@ -58,10 +58,10 @@ def graph_sizes(max_spans: int, *, recurrent: bool, short_rows: bool) -> list[Gr
     return whole + sorted(set(pieces))
 
 
-class Recording:
+class CapturedPass:
     """A forward pass as CUDA graphs, with a call on the host between each and the next.
 
-    It owns none of the pass's tensors, so recordings that share a pool share all their memory. One
+    It owns none of the pass's tensors, so passes that share a pool share all their memory. One
     replay's results therefore last only until the next, of any of them.
     """
 

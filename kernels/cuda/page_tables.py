@@ -38,6 +38,7 @@ class _Listed(NamedTuple):
     first: Indices  # The first entry of its table that is listed.
     settled: Indices  # The entries before this one do not change.
     offsets: Indices
+    message: tuple[object, ...]  # If the next step's is equal, so is its list.
 
 
 class PageTable:
@@ -83,10 +84,12 @@ class PageTable:
 
         pages, device = self.pages, self.pages.device
         if fits and self._copies:
-            edits = Staged([offsets, kept, sources, sent_offsets, sent], device, torch.int32)
-            splice(*edits.upload(), *self._copies, pages)
-            self._copies.reverse()
-            self._last = _Listed(spans.keys, first, settled, offsets)
+            message = spans.keys, first.tobytes(), kept.tobytes(), offsets.tobytes(), fresh
+            if last is None or message != last.message:
+                edits = Staged([offsets, kept, sources, sent_offsets, sent], device, torch.int32)
+                splice(*edits.upload(), *self._copies, pages)
+                self._copies.reverse()
+            self._last = _Listed(spans.keys, first, settled, offsets, message)
         elif fits:
             whole = Staged([sent], device, torch.int32).host[: len(sent)]
             pages[: len(sent)].copy_(whole, non_blocking=True)

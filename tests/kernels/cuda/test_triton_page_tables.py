@@ -1,4 +1,5 @@
 import random
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -64,6 +65,20 @@ def test_host_reads_only_the_end_of_a_table_that_is_kept(on):
         lists = kept.update(Spans([SequenceMetadata(start, 1, table, key=7)]))
     assert table.read == 2
     assert torch.equal(lists.pages[:5001].cpu(), torch.arange(5001, dtype=torch.int32))
+
+
+def test_list_is_sent_only_when_it_changes(on, monkeypatch):
+    monkeypatch.setattr(page_tables, "splice", spliced := Mock(wraps=page_tables.splice))
+    kept = PageTable(PagedKV(1, 1, 64, 1.0), PAGE, on.device, 8, keeps=True)
+    for start, table, launches in [
+        (4, [5, 6], 1),
+        (5, [5, 6], 2),
+        (6, [5, 6], 2),
+        (7, [5, 7], 3),
+        (8, [5, 7, 2], 4),
+    ]:
+        lists = kept.update(Spans([SequenceMetadata(start, 1, table, key=0)]))
+        assert (lists.pages[: len(table)].tolist(), spliced.call_count) == (table, launches)
 
 
 def test_table_that_ends_early_is_refused():
