@@ -196,12 +196,10 @@ def _race(
     draw, block, group, token = _block(table, GROUP, BLOCK)
     temperature = _real(draw + TEMPERATURE).to(tl.float32)
     if temperature >= COLDEST and not _has_top_k(draw, size):
-        first, lane = block - tl.program_id(0), tl.arange(0, 128)
+        first, count, lane = block - tl.program_id(0), tl.num_programs(0), tl.arange(0, 128)
         highest = tl.full((128,), -INF, tl.float32)
-        for base in range(0, tl.num_programs(0), 128):
-            others = tl.load(
-                block_peaks + first + base + lane, base + lane < tl.num_programs(0), -INF
-            )
+        for base in range(0, count, 128):
+            others = tl.load(block_peaks + first + base + lane, base + lane < count, -INF)
             highest = tl.maximum(highest, others)
         best = tl.max(highest, 0)
         if tl.abs(best) != INF:
@@ -219,6 +217,7 @@ def _settle(
     ALIGNED: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
     BLOCKS: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
+    """Picks a draw's token. `floor` is the lowest scaled logit that can still win."""
     draw = table + tl.program_id(0) * FIELDS
     if tl.load(draw + ROW) != 0:
         row, temperature = _row(draw + ROW, ALIGNED), _real(draw + TEMPERATURE).to(tl.float32)
@@ -239,9 +238,8 @@ def _settle(
             floor, raced = tl.full((), LOWEST, tl.float32), not _has_top_k(draw, size)
             if raced:
                 first_block, block, real_block = _summaries(size, BLOCK, 1, BLOCKS)
-                total = tl.sum(
-                    tl.load(masses + first_block + block, real_block, 0.0).to(tl.float64), 0
-                )
+                parts = tl.load(masses + first_block + block, real_block, 0.0)
+                total = tl.sum(parts.to(tl.float64), 0)
             else:
                 floor = _kth_highest(scaling, highest, own, _real(draw + TOP_K), GROUP, TILE)
                 total = tl.zeros((), tl.float64)
@@ -259,11 +257,9 @@ def _settle(
                 rivals = _select(own, (highest >= floor) & (score >= assured))
                 token = _winner(scaling, rivals, floor, _key(draw), GROUP, TILE)
                 x = scaled(scaling, token)
-                unsure = (top_p < 1) & (x < 0)
+                unsure = (top_p < 1) & (x < 0) & (x >= floor)  # The floor can only rise.
                 if unsure:
-                    floor = (x.to(tl.int32, bitcast=True) - 1).to(
-                        tl.float32, bitcast=True
-                    )  # Next up.
+                    floor = _next_up(x)
                     likelier = _mass(scaling, _select(own, highest >= floor), floor, GROUP, TILE)
                     unsure = likelier >= top_p * total
         tl.store(tokens + tl.program_id(0), token.to(tl.int64))
@@ -341,6 +337,7 @@ def _score(
     ALIGNED: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
     BLOCKS: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
+    """Ranks a draw's token, and lists alternatives by taking the best leader, one at a time."""
     draw, out = table + tl.program_id(0) * FIELDS, logprobs + tl.program_id(0) * SCORE_FIELDS
     token = tl.load(tokens + tl.program_id(0))
     if tl.load(draw + RAW) != 0 and token != _NO_TOKEN:
@@ -438,6 +435,11 @@ def _index(floats, given, size):
     """`size`, which is past the end, where none is given or it is negative."""
     index = tl.load(floats, given, -1.0).to(tl.int32)
     return tl.where(index >= 0, index, size)
+
+
+@triton.jit
+def _next_up(negative):
+    return (negative.to(tl.int32, bitcast=True) - 1).to(tl.float32, bitcast=True)
 
 
 @triton.jit

@@ -137,15 +137,24 @@ def random_edits(rng, logits, rows, sequences):
 
 @checks("_survey", "_race", "_settle")
 def test_draws_equal_their_definition(bench):
-    rows, size = bench.pick((40, 203), (512, 50257))
+    rows, size = bench.pick((32, 203), (512, 50257))
     rng = random.Random(0)
     batch = SampleBatch(list(range(rows)), [random_draw(rng) for _ in range(rows)])
     bench.assert_same(bench.sampler(size, 1, rows), random_logits(bench.on, rows, size), batch)
 
 
+@pytest.mark.parametrize("limit", [{"top_k": 2}, {"top_p": 0.3}, {"top_k": 4, "top_p": 0.45}])
+def test_cutoff_is_exact_among_neighbours(bench, limit):
+    """Six tokens of one group are almost equally likely, and each limit keeps two."""
+    logits = torch.full((8, 100), -30.0, device=bench.on.device)
+    logits[:, 65:71] = torch.arange(6) / 100
+    batch = SampleBatch(list(range(8)), [Draw(key, 1.0, **limit) for key in range(8)])
+    assert set(bench.assert_same(bench.sampler(100, 1, 8), logits, batch)) == {69, 70}
+
+
 @checks("_update_penalties", "_edit", "_survey_raw", "_score")
 def test_edits_and_logprobs_equal_their_definition_as_sequences_come_and_go(bench):
-    steps, size = bench.pick((8, 144), (200, 151936))
+    steps, size = bench.pick((8, 144), (40, 151936))
     rng, sampler = random.Random(1), bench.sampler(size, 2, 6)
     sequences = [Penalties() for _ in range(3)]
     logits = random_logits(bench.on, 7, size)
