@@ -24,7 +24,7 @@ from tailrace.kernels.cuda.attention import (
     aligned,
 )
 from tailrace.kernels.cuda.delta_net import DeltaKernels, DeltaStep
-from tailrace.kernels.cuda.graphs import GraphSize, CapturedPass, borrowed
+from tailrace.kernels.cuda.graphs import CapturedPass, GraphSize, borrowed
 from tailrace.kernels.cuda.launch import blocks
 from tailrace.kernels.cuda.page_tables import PageLists, PageTable
 from tailrace.kernels.cuda.probing import summary
