@@ -156,7 +156,7 @@ def test_decode_never_reaches_the_host_and_has_no_loop_over_sequences_or_experts
     # No kernel runs, so none can pass its probe.
     monkeypatch.setattr(FusedBackend, "_check_triton", lambda self: None)
     for module in ("fused", "matrices", "delta_net"):
-        monkeypatch.setattr(f"tailrace.kernels.cuda.{module}.passes", lambda name, comparison: True)
+        monkeypatch.setattr(f"tailrace.kernels.cuda.{module}.passes", lambda *comparison: True)
     backend = FusedBackend(CPU, torch.bfloat16, [])
     counted = []
     for experts, sequences in [(8, 2), (8, 7), (3, 2)][: 3 if family in MIXTURES else 2]:
