@@ -11,6 +11,7 @@ TESTS = Path(__file__).parents[1]
 
 # Folders and files, the slowest first, so that parallel runs end together.
 SLOW = [
+    "kernels/cuda/test_oldest_triton.py",
     "deploy/test_install.py",
     "kernels/cpu/test_ops.py",
     "system",
@@ -38,6 +39,7 @@ SLOW = [
     "kernels/test_compare.py",
     "kernels/test_select.py",
     "worker/engine/test_engine.py",
+    "worker/engine/test_overlap.py",
     "worker/models/experts",
     "worker/models/families/test_families.py",
     "worker/models/quantization/test_formats.py",
