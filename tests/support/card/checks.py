@@ -34,7 +34,6 @@ for index in range(torch.cuda.device_count()):
 """
 
 _PYTEST = module("pytest", "-p", "no:cacheprovider", "--color=no")
-_HAS_CARD_TESTS = re.compile(r"mark\.cuda|def test_\w+\([^)]*\bon\b")
 _PASSED_ON_A_CARD = ("test_triton.py", "test_families.py")  # So they can wait.
 _FILLS_THE_CARD = ("test_profiling.py",)
 _TESTS_IN_A_PROCESS = 24  # Most of a test's time is one core's, compiling.
@@ -96,13 +95,17 @@ def _is_installed(name):
     return any(metadata.distributions(name=name))
 
 
+def _may_need_a_card(path):
+    return path.parent.name == "cuda" or "mark.cuda" in path.read_text()
+
+
 def run_tests(runner, selection, *sharing):
     """Several processes share the card. Those that fill it wait for them, and for `sharing`."""
     if not selection:
         return
     if selection == ["-m", "cuda"]:  # Other files import what only development installs.
         paths = sorted(Path(ROOT, "tests").rglob("test_*.py"))
-        selection = selection + [path for path in paths if _HAS_CARD_TESTS.search(path.read_text())]
+        selection = [*selection, *filter(_may_need_a_card, paths)]
     passed, listing = runner.run([*_PYTEST, "--collect-only", "-q", *selection])
     if not passed:
         runner.report.add("Collecting the tests", abridged(listing, 100), False)

@@ -122,10 +122,11 @@ class Server(contextlib.AbstractContextManager):
         log = _ROUTINE.sub("", self._process.output)
         self._runner.report.add(f"The log of {self.title}", abridged(log, 60))
 
-    def wait(self):
-        """Returns what a reader of its figures should know."""
+    def wait(self, spared=0):
+        """Gives up with `spared` seconds left. Returns what a reader of its figures should know."""
         while not self._ready.exists():
-            if self._process.popen.poll() is not None or not self._runner.left:
+            if self._process.popen.poll() is not None or self._runner.left <= spared:
+                self._process.kill()
                 raise ChildProcessError("the server did not become ready")
             time.sleep(0.1)
         log = self._process.output

@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import itertools
 import statistics
 import time
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from tests.support.card.profiler import Profiler, summary
 from tests.support.card.runner import Server, complete
 
 _BANDWIDTH = {"H100": 0.7, "H200": 1.0}
+_PATIENCE = 60  # Seconds for which a server may be silent.
 _FIGURES = {
     "ms a token": "inter_token_mean_ms",
     "tokens/s": "tokens_per_second",
@@ -68,6 +70,13 @@ class Served(NamedTuple):
     targets: list[Target]
 
 
+class _Started(NamedTuple):
+    served: Served
+    server: Server
+    profiler: Profiler
+    ready: Future
+
+
 _FOUR = Workload(name="4 clients", clients=4, requests=1, output_tokens=256)
 _SATURATED = Workload(name="saturated", clients=384, requests=1, new_words=1000, output_tokens=1000)
 _JSON = Workload(name="16 streams under a JSON Schema", clients=16, requests=1, output_tokens=256)
@@ -112,32 +121,29 @@ def measure_all(runner, names):
                 with runner.going_on(f"{served.shape} {served.flags}"):
                     profiler, model = Profiler(runner.folder()), models[served.shape].result()
                     # The worker holds the interpreter while it saves a trace.
-                    flags = f"{served.flags} --lease 60"
+                    flags = f"{served.flags} --lease 60" + " --kv-cache-size 64MiB" * runner.toy
                     server = Server(runner, served.shape, model, flags, **profiler.env)
-                    started.append((served, stack.enter_context(server), profiler))
-            # Nothing is timed while another server starts.
-            readiness = [runner.submit(server.wait) for _, server, _ in started]
-            wait([*readiness, *models.values()])
-            for (served, server, _), ready in zip(started, readiness, strict=True):
-                for target in served.targets:
-                    with runner.going_on(title := _title(served, target)):
-                        notes = ready.result()
-                        verdict = _verdict(runner, server, target)
-                        runner.report.add(title, "", True, f"{verdict} {notes}", success="measured")
-            for served, server, profiler in started:
-                for target in served.targets:
-                    with runner.going_on(title := f"Profile of {_title(served, target)}"):
-                        text = _profile(runner, server, profiler, target)
-                        runner.report.add(
-                            title, text, True, text.splitlines()[0], success="measured"
-                        )
+                    stack.enter_context(server)
+                    ready = runner.submit(server.wait, spared=runner.left / 4)
+                    started.append(_Started(served, server, profiler, ready))
+            wait([*(each.ready for each in started), *models.values()])  # They would slow the rest.
+            # Profiles come last, since the profiler slows a process for good.
+            for check, each in itertools.product([_measure, _profile], started):
+                for target in each.served.targets:
+                    title = f"{'Profile of ' * (check is _profile)}{_title(each.served, target)}"
+                    with runner.going_on(title):
+                        notes = each.ready.result()
+                        verdict, _, table = check(runner, each, target).partition("\n")
+                        note = f"{verdict} {notes}" if check is _measure else verdict
+                        runner.report.add(title, table, True, note, success="measured")
 
 
 def _title(served, target):
     return f"{served.shape}{' in FP8' * ('fp8' in served.flags)}, {target.load.name}"
 
 
-def _verdict(runner, server, target):
+def _measure(runner, started, target):
+    server = started.server
     _run(runner, server, target, _shortened(target.load, 8), seed=0)  # Warms it up.
     seeds = range(1, 2 if runner.toy else target.rounds + 1)
     figure = statistics.median(_figure(runner, server, target, seed) for seed in seeds)
@@ -153,9 +159,9 @@ def _figure(runner, server, target, seed):
     return getattr(result, _FIGURES[target.unit])
 
 
-def _profile(runner, server, profiler, target):
+def _profile(runner, started, target):
+    server, profiler = started.server, started.profiler
     skipped, steps = (1, 2) if runner.toy else target.traced
-    server.wait()
     profiler.ask(skipped, steps)
     for seed in range(100, 110):
         _run(runner, server, target, _shortened(target.load, 2 * (skipped + steps)), seed)
@@ -178,7 +184,7 @@ def _run(runner, server, target, load, seed):
     load = _sized(runner, load)
     if target.unit == _OF_FREE_TEXT:
         return _unstreamed(runner, server, load, seed, structured_outputs={"json": _PEOPLE})
-    bench = BenchTarget("tailrace", f"{server.url}/v1", Server.NAME)
+    bench = BenchTarget("tailrace", f"{server.url}/v1", Server.NAME, timeout=_PATIENCE)
     return uvloop.run(asyncio.wait_for(measure(bench, load, seed), runner.left))
 
 
@@ -186,8 +192,9 @@ def _unstreamed(runner, server, load, seed, **more):
     """Tokens a second. `tailrace bench` sends no schema."""
 
     def tokens(client):
-        request = server.url, words(load.new_words, seed, client), load.output_tokens, runner.left
-        return complete(*request, ignore_eos=True, **more)["usage"]["completion_tokens"]
+        request = server.url, words(load.new_words, seed, client), load.output_tokens
+        reply = complete(*request, min(_PATIENCE, runner.left), ignore_eos=True, **more)
+        return reply["usage"]["completion_tokens"]
 
     started = time.perf_counter()
     replies = [runner.submit(tokens, client) for client in range(load.clients)]
