@@ -7,6 +7,7 @@ import math
 import os
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -21,6 +22,8 @@ from tests.support.card.report import ROOT, abridged
 from tests.support.processes import TAILRACE, Process, clean_env, free_port
 
 _GRACE = 5  # Seconds for a process to end by itself.
+_MEMORY = Path("/dev/shm")
+_WEIGHTS_BYTES = 40 * 2**30  # Of all the shapes together.
 _ROUTINE = re.compile(r'^.*("job started"|"outcome": "completed"|"status": 200).*\n', re.MULTILINE)
 
 
@@ -39,7 +42,9 @@ class Runner(contextlib.AbstractContextManager):
         self.card = "CPU"
         self.env = clean_env(PYTHONUNBUFFERED="1", HF_HUB_DISABLE_TELEMETRY="1")
         self._deadline = time.monotonic() + seconds
-        self._scratch = tempfile.TemporaryDirectory()
+        # A disk takes minutes over the weights, which memory takes in seconds.
+        is_roomy = _MEMORY.exists() and shutil.disk_usage(_MEMORY).free > _WEIGHTS_BYTES
+        self._scratch = tempfile.TemporaryDirectory(dir=_MEMORY if is_roomy else None)
         self._numbers = itertools.count()
         self._threads = ThreadPoolExecutor(64)
         self.submit = self._threads.submit
