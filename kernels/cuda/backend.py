@@ -124,7 +124,6 @@ class FlashInferBackend(ReferenceBackend):
                     except NotCaptured as error:
                         message = f"Running {lost} without CUDA graphs, which is slower"
                         log.warning(message, reason=summary(error))
-                    gc.collect()  # Freeing the failed graphs during a capture would spoil it.
             return bind([])
 
     def _executor(
@@ -136,6 +135,7 @@ class FlashInferBackend(ReferenceBackend):
         sizes: Sequence[GraphSize],
         agree: Agree | None = None,
     ) -> Executor:
+        gc.collect()  # Freeing graphs that have failed would spoil a capture under way.
         with together(agree) if sizes else nullcontext():
             planner = StepPlanner(self._planner, self.delta, caches, options, max_spans, sizes)
         return CudaExecutor(planner, forward, caches, sizes, agree)

@@ -78,13 +78,13 @@ class CapturedPass:
             yield
         except BaseException:
             with suppress(RuntimeError):  # Ending a spoilt capture raises too, and says less.
-                self._graphs[-1].capture_end()
+                self._end()
             raise
-        self._graphs[-1].capture_end()
+        self._end()
 
     def cut(self, function: Callable[..., None], *operands: object) -> None:
         """Has each replay call `function(argument, *operands)` at this point of the capture."""
-        self._graphs[-1].capture_end()
+        self._end()
         self._calls.append((function, [borrowed(x) if torch.is_tensor(x) else x for x in operands]))
         self._begin()
 
@@ -98,6 +98,15 @@ class CapturedPass:
         self._graphs.append(torch.cuda.CUDAGraph())
         # In the default mode, a query from NCCL's watchdog thread would spoil the capture.
         self._graphs[-1].capture_begin(pool=self._pool, capture_error_mode="thread_local")
+
+    def _end(self) -> None:
+        try:
+            self._graphs[-1].capture_end()
+        except RuntimeError:
+            # Or torch's allocator takes the capture for running, and never hands memory back.
+            with suppress(Exception):
+                torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
+            raise
 
 
 def borrowed(x: Tensor) -> Tensor:

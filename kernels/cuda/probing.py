@@ -40,4 +40,6 @@ def differs(actual: Tensor, expected: Tensor, tolerance: float = PROBE_TOLERANCE
 
 
 def summary(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".:") or type(error).__name__
+    """Its first line, or a compiler's complaint if it quotes a failed build."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return next((line for line in lines if "error:" in line), lines[0]).strip().rstrip(".:")

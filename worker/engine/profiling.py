@@ -117,7 +117,10 @@ class _DummySteps:
 
     def run(self, budget: StepBudget) -> None:
         """The largest steps come first, so that the others fit into the memory that they leave."""
-        for tokens in _sizes(min(budget.tokens, budget.sequences * self.length)):
+        most = min(budget.tokens, budget.sequences * self.length)
+        # FlashInfer's DeltaNet grows its buffers for a longer prompt, and keeps the old ones.
+        self._step(min(most, self.length), 1, budget.scored_tokens, scores=False)
+        for tokens in _sizes(most):
             fewest = -(-tokens // self.length)
             sequences = min(budget.sequences, max(tokens // 2, fewest))
             self._step(tokens, sequences, budget.scored_tokens, scores=True)
