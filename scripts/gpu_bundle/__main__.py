@@ -24,6 +24,7 @@ LIMIT = 56 * 2**20
 PROJECT = ["benchmarks", "gateway", "kernels", "protocol", "scripts", "src", "tests", "worker"]
 PROJECT += ["LICENSE", "pyproject.toml"]
 TOOLS = ["pytest", "pytest-asyncio", "pytest-timeout", "pytest-xdist", "apache-tvm-ffi"]
+PACKERS = ["auto-round", "compressed-tensors", "loguru"]  # Tests need none of their dependencies.
 # Large, and any recent version will do. Tests and FlashInfer also import hypothesis, einops,
 # ninja, nvidia-ml-py, requests and tabulate.
 EXPECTED = {"hf-xet", "numpy", "pillow", "psutil", "pygments", "pyyaml", "regex", "safetensors"}
@@ -49,7 +50,7 @@ def carried():
     """Pinned as they are installed here, which is how they were tested."""
     there = EXPECTED | {canonicalize_name(each.name) for each in closure(["torch"])}
     there -= {"typing-extensions", "filelock"}  # Others need newer ones than torch does.
-    found = closure(declared("base") + TOOLS)
+    found = closure(declared("base") + TOOLS) + list(map(distribution, PACKERS))
     return [f"{x.name}=={x.version}" for x in found if canonicalize_name(x.name) not in there]
 
 
