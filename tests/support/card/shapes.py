@@ -57,6 +57,14 @@ CONFIGS = {
         "tie_word_embeddings": True,
     },
 }
+CONFIGS["SmolLM2-360M"] = CONFIGS["SmolLM2-1.7B"] | {
+    "hidden_size": 960,
+    "num_attention_heads": 15,
+    "num_key_value_heads": 5,
+    "num_hidden_layers": 32,
+    "intermediate_size": 2560,
+    "rope_theta": 100000.0,
+}
 _TOY = {
     "hidden_size": 256,
     "num_attention_heads": 2,
