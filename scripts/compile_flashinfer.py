@@ -31,12 +31,12 @@ def _each(*choices):
     return [Attention(*fields) for fields in itertools.product(*choices)]
 
 
-_BOTH, _EITHER = ("fa2", "fa3"), (False, True)
+_BOTH = ("fa3", "fa2")  # The first takes minutes, so it starts first.
 _FP8 = _each(["fa2"], (128, 64), [False], [True])
 _SERVED = [*_each(_BOTH, (128, 64)), _FP8[0]]
-_TESTED = _each(_BOTH, [64], _EITHER, [False], [torch.float16])
+_TESTED = _each(_BOTH, [64], (False, True), [False], [torch.float16])
 _TESTED += [Attention("fa2", 64, fp8_cache=True, dtype=torch.float16)]
-# In the order of need. Any other is compiled when it is first called.
+# Any other is compiled when it is first called.
 MODULES = {
     "bench": _SERVED,
     "tune": _SERVED,
@@ -110,8 +110,8 @@ def main():
         print(f"{time.monotonic() - started:4.0f} s  {spec.name}", flush=True)
         return True
 
-    # A module keeps about three cores busy.
-    with ThreadPoolExecutor(max(1, os.cpu_count() // 3)) as threads:
+    # A module keeps two to four cores busy.
+    with ThreadPoolExecutor(max(1, os.cpu_count() // 2)) as threads:
         return int(not all(list(threads.map(build, specs(modules, capability == "9.0")))))
 
 
