@@ -18,6 +18,7 @@ from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model
 from tailrace.worker.vision import encoder
 from tailrace.worker.vision.vision import load_vision
+from tests.support.card import shapes
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.vision import tiny_vision_checkpoint
 from tests.worker.engine.support import finish, open_model, sequence
@@ -194,8 +195,8 @@ def whole_card():
 @pytest.mark.cuda
 @pytest.mark.timeout(1800)
 @pytest.mark.usefixtures("whole_card")
-def test_on_a_card_the_cache_fills_memory_and_the_largest_steps_still_fit(smol):
-    engine = on_card(smol, "bfloat16")
+def test_on_a_card_the_cache_fills_memory_and_the_largest_steps_still_fit(tmp_path):
+    engine = on_card(shapes.write(tmp_path, "SmolLM2-360M"), "bfloat16")
     assert torch.cuda.mem_get_info()[0] < 3 * 2**30
     scoring = sequence(range(2000), 1999, scores_prompt=True, logprobs=20)
     streams = [sequence([index], 40, logprobs=20) for index in range(240)]
@@ -206,12 +207,12 @@ def test_on_a_card_the_cache_fills_memory_and_the_largest_steps_still_fit(smol):
 @pytest.mark.cuda
 @pytest.mark.timeout(1800)
 @pytest.mark.usefixtures("whole_card")
-def test_on_a_card_a_step_that_runs_out_shrinks_and_gives_the_same_tokens(smol):
+def test_on_a_card_a_step_that_runs_out_shrinks_and_gives_the_same_tokens(tmp_path):
     # In 16 bits, the size of a step changes the rounding, and with it a close choice.
-    engine = on_card(smol, "float32", kv_cache_size=2**30)
+    engine = on_card(shapes.write(tmp_path, "SmolLM2-360M"), "float32", kv_cache_size=2**30)
     expected = finish(engine, *long_prompts(8))
     torch.cuda.empty_cache()
-    # A step of 8,000 tokens takes 94 MiB for one MLP's projection alone.
+    # A step of 8,000 tokens takes 156 MiB for one MLP's projection alone.
     allowed = torch.cuda.memory_reserved() + 64 * 2**20
     torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
     again = long_prompts(8)
