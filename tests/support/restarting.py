@@ -19,14 +19,14 @@ def break_engine(latch):
 
     forward = ModelRunner.forward
 
-    def faulty(runner, batch):
+    def faulty(runner, batch, in_flight):
         for sequence, _, _ in batch:
             if sequence.tokens[0] == POISON and sequence.generated >= 3:
                 os._exit(9)
             if sequence.tokens[0] == HANG and sequence.generated >= 10 and not latch.exists():
                 latch.touch()
                 threading.Event().wait()
-        return forward(runner, batch)
+        return forward(runner, batch, in_flight)
 
     ModelRunner.forward = faulty
 

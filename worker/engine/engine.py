@@ -51,6 +51,7 @@ class Engine:
         self.model = model
         self.backend = runner.backend
         self.step_tokens = 0  # Of the largest step that `step` may be waiting for.
+        self.has_waited = not runs_ahead  # Until then, a step's time says nothing of the device.
         self._scheduler = scheduler
         self._cache = scheduler.cache
         self._runner = runner
@@ -59,6 +60,7 @@ class Engine:
         self._recovery = Recovery(scheduler, runner, self.abort)
         self._runs_ahead = runs_ahead
         self._in_flight: SampledBatch | None = None
+        self._unread_tokens = 0  # Of the largest step since the last tokens that were read.
         # These keep their blocks until the cache knows how much of the step was right.
         self._ended: dict[Sequence, Exception | None] = {}
 
@@ -108,7 +110,7 @@ class Engine:
 
     def _schedule(self) -> tuple[Batch, Batch]:
         """A batch, and the sequences that a failure has made run one by one."""
-        self.step_tokens = _size(self._in_flight.batch) if self._in_flight else 0
+        self.step_tokens = self._unread_tokens
         batch = self._scheduler.schedule()
         if self._scheduler.image_errors:
             self._recovery.handle_image_errors()
@@ -161,6 +163,7 @@ class Engine:
 
     def _leave_in_flight(self, sampled: SampledBatch) -> None:
         self._in_flight = sampled
+        self._unread_tokens = max(self._unread_tokens, _size(sampled.batch))
         for part, draws in zip(sampled.batch, sampled.draws, strict=True):
             if draws and not part.sequence.scores_prompt:
                 part.sequence.pending = draws.start
@@ -180,8 +183,10 @@ class Engine:
 
     def _finish(self, sampled: SampledBatch, drawn: DrawnTokens) -> None:
         """Hand out the tokens, and remove the sequences that have ended."""
-        if self._speculator.proposer and sampled.pending:  # Or nothing has waited for the step.
-            self._speculator.record_step(sampled.batch)
+        if sampled.pending:  # Or nothing has waited for the step.
+            self.has_waited, self._unread_tokens = True, 0
+            if self._speculator.proposer:
+                self._speculator.record_step(sampled.batch)
         guided = []
         for part, draws in zip(sampled.batch, sampled.draws, strict=True):
             if not (draws and (sequence := part.sequence).in_engine):
@@ -227,7 +232,8 @@ class Engine:
         """Gives a sequence its next token. Returns whether it goes on."""
         try:
             if token == NO_TOKEN:
-                self._cache.evict(sequence)  # Its state may hold NaN.
+                if self._recovery.retry_unshared(sequence):
+                    return False
                 raise FloatingPointError("the model's logits hold NaN, or allow no token")
             if sequence.scores_prompt:
                 sequence.scored += 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from typing import TypeVar
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import structlog
 import torch
@@ -42,6 +42,7 @@ class Recovery:
         self._cache = scheduler.cache
         self._runner = runner
         self._abort = abort
+        self._unshared = WeakSet[Sequence]()
         self._attempts: WeakKeyDictionary[Sequence, int] = WeakKeyDictionary()
 
     def contain(self, batch: Batch, error: Exception) -> bool:
@@ -72,6 +73,21 @@ class Recovery:
             self.isolate(sequence, end)
         for sequence in list(self._cache.running):  # They may share what that step wrote.
             self._cache.release(sequence)
+
+    def retry_unshared(self, sequence: Sequence) -> bool:
+        """After logits that gave no token. Returns false if the sequence itself is the cause.
+
+        Attention lets a token's NaN into the earlier pages of its step, which others may have
+        taken from the cache by now. So a sequence gets one more try, on pages of its own.
+        """
+        self._cache.evict(sequence)
+        if sequence in self._unshared:
+            return False
+        self._unshared.add(sequence)
+        self._cache.remove(sequence)
+        sequence.unshare()
+        self._cache.add(sequence)
+        return True
 
     def isolate(self, sequence: Sequence, end: int) -> None:
         """Restart a sequence from the cache, and run it alone and with no draft up to `end`."""

@@ -81,18 +81,6 @@ class Sampler:
         return self._sample(logits, request)
 
 
-class _KnownMask(NamedTuple):
-    """The `TokenFilter` of a row after a draft."""
-
-    bits: bytes
-
-    def allows(self, token: int) -> bool:
-        return bool(self.bits[token // 8] >> token % 8 & 1)
-
-    def mask(self) -> bytes:
-        return self.bits
-
-
 def _add_draw(request: SampleBatch, sequence: Sequence, row: int, ahead: int) -> None:
     """For the token that lies `ahead` of the sequence's next."""
     draw, sampling = len(request.rows), sequence.sampling
@@ -119,8 +107,7 @@ def _complete_answer(request: SampleBatch, sequence: Sequence, rows: range) -> N
     forced = guide.forced_run() if guide else []
     filters: list[TokenFilter | None] = [guide]
     if draft:
-        masks = guide.masks_along(draft) if guide else [None] * len(draft)
-        filters += [None if mask is None else _KnownMask(mask) for mask in masks]
+        filters += guide.filters_along(draft) if guide else [None] * len(draft)
     for ahead, allowed in enumerate(filters):
         draw = first + ahead
         if ahead:

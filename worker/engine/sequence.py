@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import secrets
 import sys
 from array import array
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -40,8 +41,8 @@ class Guide(TokenFilter, Protocol):
         `allows` and `mask` are asked only if there is none.
         """
 
-    def masks_along(self, draft: list[int]) -> list[bytes | None]:
-        """The `mask` after each token of a draft, up to the first that is not allowed."""
+    def filters_along(self, draft: list[int]) -> Iterable[TokenFilter | None]:
+        """What would be allowed after each token of a draft."""
 
 
 class Media(Protocol):
@@ -146,6 +147,10 @@ class Sequence:
     def renew_tables(self) -> None:
         """Pages that the model has already seen have been replaced."""
         self.key = next(_TABLE_KEYS)
+
+    def unshare(self) -> None:
+        """From now on its pages are equal to no other sequence's."""
+        self.salt, self._hashes = secrets.token_hex(), []
 
     def page_hash(self, index: int, page_size: int) -> bytes:
         """A full page's hash, of the salt and every token up to the page's end."""

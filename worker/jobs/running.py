@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from concurrent.futures import Future, wait
 
 import structlog
 
-from tailrace.kernels.interface.sampling import Logprobs, TokenLogprob
+from tailrace.kernels.interface.sampling import Logprobs, TokenFilter, TokenLogprob
 from tailrace.protocol.events import (
     Accepted,
     Candidate,
@@ -301,8 +301,8 @@ class GenerationController:
     def mask(self) -> bytes | None:
         return self._matcher.mask() if self._matcher else None
 
-    def masks_along(self, draft: list[int]) -> list[bytes | None]:
-        return self._matcher.masks_along(draft) if self._matcher else [None] * len(draft)
+    def filters_along(self, draft: list[int]) -> Iterable[TokenFilter | None]:
+        return self._matcher.filters_along(draft) if self._matcher else [None] * len(draft)
 
     def banned(self) -> Collection[int]:
         return self._choice.banned()

@@ -226,7 +226,7 @@ class Watchdog:
     def __exit__(self, *exception: object) -> None:
         started, self._started = self._started, None
         self.last_step = 0.0 if started is None else self._now() - started
-        if self._engine.step_tokens:
+        if self._engine.step_tokens and self._engine.has_waited:
             pace = self.last_step / (self._engine.step_tokens + _STEP_COST)
             self._slowest = max(pace, self._slowest * _DECAY) if self._measured else pace
             self._measured = True

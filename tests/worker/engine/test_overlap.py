@@ -8,13 +8,15 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
 from structlog.testing import capture_logs
 
 from tailrace.kernels.reference.backend import ReferenceBackend
-from tailrace.protocol.events import Failed
+from tailrace.protocol.events import Done, Failed
 from tailrace.protocol.jobs import Constraint, RawTokens
 from tailrace.worker.engine.cache.sizing import CacheSizing
 from tailrace.worker.engine.runner import ModelRunner
+from tailrace.worker.runtime.loop import Watchdog
 from tests.support.checkpoints import tiny_checkpoint
 from tests.worker.engine.simulation import MIXES, Seer, simulate
 from tests.worker.support import JSON, TASKS, Bench, Log, story, task
@@ -164,3 +166,39 @@ def test_draft_follows_a_token_that_is_still_being_drawn():
     seer.length = 8
     world.step()
     assert asked.generated == 1 + 8
+
+
+@pytest.fixture(scope="module")
+def poisonous(tmp_path_factory, reciter):
+    """One token's embedding is NaN, which spreads to the earlier positions of its step."""
+    folder = tiny_checkpoint(tmp_path_factory.mktemp("nan"), "llama", tokenizer=reciter)
+    weights = {name: x.clone() for name, x in load_file(folder / "model.safetensors").items()}
+    weights.setdefault("lm_head.weight", weights["model.embed_tokens.weight"].clone())
+    weights["model.embed_tokens.weight"][3] = torch.nan
+    save_file(weights, folder / "model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize("step_tokens", [512, 36], ids=["whole", "in chunks"])
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_nan_in_a_shared_prefix_fails_only_its_source(poisonous, step_tokens, is_cancelled):
+    bench, prefix = ahead(poisonous, max_step_tokens=step_tokens), b"shared, " * 4
+    bad = bench.start(task(RawTokens((*prefix, 3, *prefix)), max_tokens=3))
+    if is_cancelled:
+        bench.step([bad])
+        bad.stop()
+    good = bench.start(task(RawTokens((*prefix, 66)), max_tokens=3, logit_bias=FEW))
+    logs = bench.finish(good, *[bad] * (not is_cancelled))
+    assert [type(log.end) for log in logs] == [Done, Failed][: len(logs)]
+
+
+def test_watchdog_allows_a_first_prompt_its_time():
+    world = simulate("full", runs_ahead=True, cost=lambda rows: 4.0 if rows > 1 else 0.02)
+    watchdog = Watchdog(world.engine)
+    watchdog._now = lambda: world.time
+    asked = world.add([1] * 40, 3)
+    while world.engine.has_sequences:
+        with watchdog:
+            world.engine.step()
+            assert not watchdog.overrun
+    assert asked.generated == 3

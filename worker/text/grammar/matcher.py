@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import os
+import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Collection, Iterable
 from concurrent.futures import Future
 from functools import cached_property, lru_cache
-from itertools import takewhile
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -65,13 +65,9 @@ class GrammarMatcher:
         mask = self._mask or self._matcher.compute_bitmask()
         return bytes(len(mask)) if self._matcher.is_error() else mask
 
-    def masks_along(self, draft: Iterable[int]) -> list[bytes | None]:
-        """The mask after each token, up to the first that is not allowed. Changes nothing.
-
-        It works on a copy, since llguidance cannot roll back through every grammar.
-        """
-        ahead = GrammarMatcher(self._matcher.deep_copy())
-        return [ahead.mask() for _ in takewhile(ahead._matcher.consume_token, draft)]
+    def filters_along(self, draft: list[int]) -> list[DraftFilter]:
+        walk = _DraftWalk(self._matcher, draft)
+        return [DraftFilter(walk, taken) for taken in range(1, len(draft) + 1)]
 
     def consume(self, tokens: Iterable[int]) -> None:
         self._run = self._mask = None
@@ -80,6 +76,36 @@ class GrammarMatcher:
         for token in tokens:
             if not self._matcher.consume_token(token):
                 raise GrammarError(self.error)
+
+
+class _DraftWalk:
+    """A copy of a matcher that follows a draft, since llguidance cannot roll back every grammar."""
+
+    def __init__(self, start: LLMatcher, draft: list[int]) -> None:
+        self._start = self._copy = start
+        self._draft = draft
+        self._taken = sys.maxsize
+
+    def after(self, count: int) -> GrammarMatcher | None:
+        """`None` if the grammar refuses one of these tokens, so that what follows is of no use."""
+        if count < self._taken:
+            self._copy, self._taken = self._start.deep_copy(), 0
+        tokens, self._taken = self._draft[self._taken : count], count
+        self._copy.consume_tokens(tokens)
+        return None if self._copy.is_error() else GrammarMatcher(self._copy)
+
+
+class DraftFilter(NamedTuple):
+    """What a grammar would allow after so many tokens of a draft. Cheapest if asked in order."""
+
+    walk: _DraftWalk
+    taken: int
+
+    def allows(self, token: int) -> bool:
+        return (matcher := self.walk.after(self.taken)) is None or matcher.allows(token)
+
+    def mask(self) -> bytes | None:
+        return (matcher := self.walk.after(self.taken)) and matcher.mask()
 
 
 class MaskPool:
