@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tailrace.kernels.cuda import sampler_kernels as fields
+from tailrace.kernels.cuda.graphs import CapturedPass
 from tailrace.kernels.cuda.launch import blocks, power_of_two
 from tailrace.kernels.cuda.probing import passes
 from tailrace.kernels.cuda.sampler_kernels import SamplerKernels, Stages, Tiles
@@ -88,7 +89,7 @@ class GraphSampler:
         with torch.cuda.device(self._device):
             try:
                 in_use = self._upload(logits, batch, padded)
-                graph.replay()
+                graph.replay(None)
             except BaseException:
                 self._slots.clear()  # Changes that were taken for sent may not have been.
                 raise
@@ -110,19 +111,16 @@ class GraphSampler:
         if max(batch.logprobs.values(), default=0) > fields.ALTERNATIVES.value:
             raise ValueError(f"At most {fields.ALTERNATIVES.value} alternatives can be listed")
 
-    def _capture(self) -> dict[tuple[int, Stages], torch.cuda.CUDAGraph]:
+    def _capture(self) -> dict[tuple[int, Stages], CapturedPass]:
         self.launch(1, Stages(True, True, True))  # Compiles and loads, which capture forbids.
-        most, graphs = self._limits.draws, {}
-        for draws in {min(2**power, most) for power in range(most.bit_length() + 1)}:
-            for stages in itertools.starmap(Stages, itertools.product((False, True), repeat=3)):
-                graph = graphs[draws, stages] = torch.cuda.CUDAGraph()
-                with (
-                    # A spoilt capture raises before torch has gone back from its own stream.
-                    torch.cuda.stream(torch.cuda.current_stream()),
-                    # In the default mode, a query from NCCL's watchdog would spoil the capture.
-                    torch.cuda.graph(graph, capture_error_mode="thread_local"),
-                ):
-                    self.launch(draws, stages)
+        torch.cuda.synchronize()
+        most, pool, graphs = self._limits.draws, torch.cuda.graph_pool_handle(), {}
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for draws in {min(2**power, most) for power in range(most.bit_length() + 1)}:
+                for stages in itertools.starmap(Stages, itertools.product((False, True), repeat=3)):
+                    graph = graphs[draws, stages] = CapturedPass(pool)
+                    with graph.capture():
+                        self.launch(draws, stages)
         return graphs
 
     def _upload(self, logits: Tensor, batch: SampleBatch, padded: int) -> list[Tensor]:
