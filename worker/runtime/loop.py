@@ -19,7 +19,7 @@ import structlog
 from tailrace.protocol.jobs import Priority
 from tailrace.protocol.metrics.recording import InterTokenLatency
 from tailrace.protocol.queue.cell import TICK
-from tailrace.protocol.queue.consumer import Consumer, Demand, FreeCapacity
+from tailrace.protocol.queue.consumer import Claim, Consumer, Demand, FreeCapacity
 from tailrace.protocol.reports import WorkerReport
 from tailrace.version import version
 from tailrace.worker.distributed.group import RankGroup
@@ -68,7 +68,7 @@ class WorkerLoop:
         self._stream_interval = stream_interval
         self._log_prompts = log_prompts
         self._claimer = ThreadPoolExecutor(1, "claim")
-        self._claiming: Future[list[RunningJob]] | None = None
+        self._claiming: Future[list[RunningJob | Claim]] | None = None
         self._next_poll = 0.0
         self._last_commit = 0.0
         self._holds_back = False  # Some records wait for the next commit.
@@ -124,33 +124,41 @@ class WorkerLoop:
         is_due = self.queue.prepared.is_set() or time.monotonic() >= self._next_poll
         return is_due and self.open_to_jobs
 
-    def _claim_and_replay(self, capacities: list[FreeCapacity]) -> list[RunningJob]:
-        """Runs on the claimer's thread, and so leaves the engine and `runs` alone."""
-        runs = []
-        for claim in self.queue.claim(capacities):
-            try:
-                runs.append(RunningJob(claim, self._model, self.engine, self._latency))
-            except Exception:
-                log.exception("cannot continue a job; leaving it to others", **claim.log_fields)
-                self.queue.release([claim], for_good=True)
-        return runs
+    def _claim_and_replay(self, capacities: list[FreeCapacity]) -> list[RunningJob | Claim]:
+        """Runs on the claimer's thread, and so leaves the engine and `runs` alone.
+
+        A job that workers have died under is not replayed while others could die with it.
+        """
+        claims = self.queue.claim(capacities)
+        return list(filter(None, (c if c.must_run_alone else self._replay(c) for c in claims)))
+
+    def _replay(self, claim: Claim) -> RunningJob | None:
+        try:
+            return RunningJob(claim, self._model, self.engine, self._latency)
+        except Exception:
+            log.exception("cannot continue a job; leaving it to others", **claim.log_fields)
+            self.queue.release([claim], for_good=True)
+            return None
 
     def _admit(self) -> None:
         """Starts the jobs of the claim that is under way, if any."""
         if self._claiming is None:
             return
-        runs, self._claiming = self._claiming.result(), None
+        jobs, self._claiming = self._claiming.result(), None
         if self.queue.jobs_wait:
             self._next_poll = min(self._next_poll, time.monotonic() + _POLL)
-        for run in runs:
-            if run.claim.must_run_alone:
-                log.warning("running a job alone: workers died under it", **run.claim.log_fields)
-                self._hand_over()
-            log.info("job resumed" if run.resumed else "job started", **run.claim.log_fields)
-            run.start()
-            self.runs.append(run)
-        if runs and self._holds_back:
+        for job in jobs:
+            if run := self._replay_alone(job) if isinstance(job, Claim) else job:
+                log.info("job resumed" if run.resumed else "job started", **run.claim.log_fields)
+                run.start()
+                self.runs.append(run)
+        if jobs and self._holds_back:
             self._commit()  # Or those records would wait for a prefill.
+
+    def _replay_alone(self, claim: Claim) -> RunningJob | None:
+        log.warning("running a job alone: workers died under it", **claim.log_fields)
+        self._hand_over()
+        return self._replay(claim)
 
     def _capacity(self, priority: Priority) -> FreeCapacity:
         slots, tokens = self.engine.free_capacity(priority)
