@@ -10,6 +10,7 @@ them, such as FlashInfer's planner, and Triton's and the driver's work for each 
 
 import contextlib
 import functools
+import select
 import sys
 import threading
 import time
@@ -45,6 +46,7 @@ class SimulatedDevice:
         self.ends = 0.0  # When that work will be done, by `time.perf_counter`.
         self.calls = Counter()  # Launches, copies and replays, by name.
         self.waits = Counter()  # By cause.
+        self.spun = 0.0  # Seconds of CPU time that went on waiting.
         self.capturing = None
 
     def launch(self, name, weights=0):
@@ -62,8 +64,11 @@ class SimulatedDevice:
         if self.capturing is not None:
             raise RuntimeError(f"operation not permitted when stream is capturing: {cause}")
         self.waits[cause] += 1
-        if (left := (self.ends if until is None else until) - time.perf_counter()) > 0:
-            time.sleep(left)
+        started = time.thread_time()
+        # As CUDA does by default, it spins without the GIL. A core that slept would wake up cold.
+        while time.perf_counter() < (self.ends if until is None else until):
+            select.select((), (), (), 0)
+        self.spun += time.thread_time() - started
 
     @contextlib.contextmanager
     def installed(self):

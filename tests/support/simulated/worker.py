@@ -14,6 +14,7 @@ import uuid
 from bisect import bisect_right
 from collections import Counter
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import NamedTuple
 from unittest import mock
 
@@ -55,7 +56,7 @@ class Step:
     sequences: int
     tokens: int
     seconds: float = 0.0
-    cpu_seconds: float = 0.0  # Of the engine's thread.
+    cpu_seconds: float = 0.0  # Of the engine's thread, but for its waits.
     busy: float = 0.0  # Seconds of work that the device was given.
     calls: Counter = field(default_factory=Counter)
     waits: Counter = field(default_factory=Counter)  # But for one in reading tokens.
@@ -146,7 +147,8 @@ class SimulatedWorker:
         return watched
 
     def _close_step(self):
-        device, now = self._device, (time.perf_counter(), time.thread_time(), self._device.busy)
+        device = self._device
+        now = time.perf_counter(), time.thread_time() - device.spun, device.busy
         if self._steps:
             step = self._steps[-1]
             step.seconds, step.cpu_seconds, step.busy = map(float.__sub__, now, self._opened)
@@ -155,14 +157,14 @@ class SimulatedWorker:
 
     def _open_step(self, batch, is_one_graph):
         spans, load = batch.spans, self._load
-        has_prompt = min(spans).start < self._prompt
+        has_prompt = min(map(attrgetter("start"), spans)) < self._prompt
         if self._steps or (len(spans) == load.clients and not has_prompt):
             self._steps.append(Step(has_prompt, is_one_graph, len(spans), len(batch.tokens)))
         if len(self._steps) > _SETTLING + load.steps or time.monotonic() > self._deadline:
             self._loop.drain(0)
 
         if len(batch.rows) == len(spans) == len(batch.tokens):
-            places = [(span.pages, span.start) for span in spans]
+            places = map(attrgetter("pages", "start"), spans)
         else:
             starts = list(itertools.accumulate((span.length for span in spans), initial=0))
             owners = [(bisect_right(starts, row) - 1, row) for row in batch.rows]
