@@ -19,6 +19,8 @@ from tailrace.worker.runtime.loop import Heartbeat, WorkerLoop
 from tailrace.worker.runtime.preprocess import PreprocessPool
 from tailrace.worker.settings import WorkerSettings
 
+_YOUNG_OBJECTS = 5000  # More than a full step makes and frees, so that none sets off a collection.
+
 log = structlog.get_logger()
 
 
@@ -54,6 +56,7 @@ def tune_interpreter() -> None:
     """Call it once the model is loaded."""
     sys.setswitchinterval(0.0005)  # Rendering a long chat must not keep the engine from the GIL.
     gc.freeze()  # Or each full collection would walk torch's objects, and stall every stream.
+    gc.set_threshold(_YOUNG_OBJECTS)
 
 
 def _drain_on_signals(worker: WorkerLoop, grace_period: float) -> None:

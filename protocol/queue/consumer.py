@@ -78,8 +78,8 @@ class Claim:
 
     @property
     def is_awaited(self) -> bool:
-        """The client lacks the first output under this claim, or the job has ended."""
-        return self.complete or self.committed < self._first_output
+        """The client lacks the first output under this claim, or the job is done with here."""
+        return self.complete or self.lost or self.committed < self._first_output
 
     @property
     def is_over(self) -> bool:
@@ -336,13 +336,14 @@ class Consumer:
         """Whether `settle` would have to wait for Redis's reply."""
         return bool(self._unsettled) and self._commit_script.is_running()
 
-    def settle(self) -> None:
-        """Finish the commit that is under way, if any. One that got no reply is repeated."""
+    def settle(self) -> bool:
+        """Finish the commit that is under way, or return false. One with no reply is repeated."""
         sent, self._unsettled = self._unsettled, {}
         if claims := list(sent):
             if (lengths := self._commit_script.receive()) is not None:
                 claims = [c for c in self._unwritten(claims, lengths) if c.committed < sent[c]]
             self.commit(claims)
+        return bool(sent)
 
     def release(self, claims: Iterable[Claim], *, for_good: bool = False) -> None:
         """Hand jobs over at once. Should Redis be away, they move when their leases end."""

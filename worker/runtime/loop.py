@@ -69,6 +69,7 @@ class WorkerLoop:
         self._log_prompts = log_prompts
         self._claimer = ThreadPoolExecutor(1, "claim")
         self._claiming: Future[list[RunningJob | Claim]] | None = None
+        self._compiling: list[RunningJob] = []  # Those of `runs` that may wait for a grammar.
         self._next_poll = 0.0
         self._last_commit = 0.0
         self._holds_back = False  # Some records wait for the next commit.
@@ -89,8 +90,7 @@ class WorkerLoop:
         """If this raises, a job may be the cause. None is handed over, so each counts a death."""
         while not self.draining or (self.runs and time.monotonic() < self.deadline):
             self._claim()
-            for run in self.runs:
-                run.poll()
+            self._poll_grammars()
             with self.watchdog:
                 self.engine.step()
             self._commit()
@@ -152,6 +152,7 @@ class WorkerLoop:
                 log.info("job resumed" if run.resumed else "job started", **run.claim.log_fields)
                 run.start()
                 self.runs.append(run)
+                self._compiling.append(run)
         if jobs and self._holds_back:
             self._commit()  # Or those records would wait for a prefill.
 
@@ -159,6 +160,11 @@ class WorkerLoop:
         log.warning("running a job alone: workers died under it", **claim.log_fields)
         self._hand_over()
         return self._replay(claim)
+
+    def _poll_grammars(self) -> None:
+        for run in self._compiling:
+            run.poll()
+        self._compiling = [run for run in self._compiling if run.waiting]
 
     def _capacity(self, priority: Priority) -> FreeCapacity:
         slots, tokens = self.engine.free_capacity(priority)
@@ -180,23 +186,25 @@ class WorkerLoop:
         is_unanswered = self._is_ahead and is_recent and self.queue.is_committing()
         if not is_unanswered:
             self._settle()
+        is_awaited = False
         for run in self.runs:
             run.record()
-        claims = [run.claim for run in self.runs]
+            is_awaited = is_awaited or run.claim.is_awaited
         now, step = time.monotonic(), self.watchdog.last_step
         # Each commit wakes Redis and a gateway, at a cost that short steps had better share.
         has_time = now + step < self._last_commit + self._stream_interval
-        self._holds_back = is_unanswered or (has_time and not any(c.is_awaited for c in claims))
+        self._holds_back = is_unanswered or (has_time and not is_awaited)
         if self._holds_back:
             return
-        self._last_commit = now
+        self._last_commit, claims = now, [run.claim for run in self.runs]
         self.queue.start_commit(claims)
         # A job that has ended makes room for the next claim, and there may be no next step.
         if not self._is_ahead and (step > _LONG_STEP or any(claim.complete for claim in claims)):
             self._settle()
 
     def _settle(self) -> None:
-        self.queue.settle()
+        if not self.queue.settle():
+            return
         for run in [run for run in self.runs if run.claim.is_over]:
             outcome = "job ended" if run.claim.complete else "job cancelled or moved"
             texts = run.texts() if self._log_prompts else {}
