@@ -3,13 +3,16 @@
 python -m benchmarks.gpu_step
 
 It needs the `cuda` extra and Redis, and no card. tests/support/simulated/device.py says what the
-simulation leaves out. Run it on an idle machine.
+simulation leaves out. Other work on the machine only adds to the device's idle share, so that is
+given for the best of several rounds, and then for the worst. `host` is the engine's thread's CPU
+time in a step of the best.
 """
 
 from __future__ import annotations
 
 import argparse
 import gc
+import itertools
 import json
 import multiprocessing
 import statistics
@@ -28,22 +31,25 @@ if TYPE_CHECKING:
 
 STEP = 0.003  # Seconds.
 KINDS = {"greedy": "greedy", "penalties": "with penalties", "json": "under a JSON Schema"}
-ANSWER = 500  # Tokens, where requests come and go.
 
 
 def report(measure: str, value: str, target: str = "", met: bool = True) -> None:
-    print(f"{measure:<62}{value:>30}   {target}{'' if met else '   MISSED'}", flush=True)
+    print(f"{measure:<60}{value:>36}   {target}{'' if met else '   MISSED'}", flush=True)
 
 
-def report_idle(measure: str, steps: list[Step], target: float | None) -> None:
-    seconds = sum(step.seconds for step in steps)
-    idle = max(0.0, 1 - sum(step.busy for step in steps) / seconds)
-    host = 1000 * statistics.mean(step.cpu_seconds for step in steps)
-    value = f"{idle:.1%} (host {host:.2f} ms a step)"
+def idle_share(steps: list[Step]) -> float:
+    return max(0.0, 1 - sum(step.busy for step in steps) / sum(step.seconds for step in steps))
+
+
+def report_idle(measure: str, rounds: list[list[Step]], target: float | None = None) -> None:
+    best, worst = min(rounds, key=idle_share), max(map(idle_share, rounds))
+    host = 1000 * statistics.mean(step.cpu_seconds for step in best)
+    spread = f" (up to {worst:.1%})" if len(rounds) > 1 else ""
+    value = f"{idle_share(best):.1%}{spread}, host {host:.2f} ms"
     if target is None:
         report(measure, value)
     else:
-        report(measure, value, f"under {target:.0%}", idle < target)
+        report(measure, value, f"under {target:.0%}", idle_share(best) < target)
 
 
 def report_graphs(measure: str, steps: list[Step]) -> None:
@@ -64,19 +70,20 @@ def run(folder: Path, redis_url: str, clients: Executor, options: argparse.Names
 
     with SimulatedWorker.start(folder, redis_url, STEP) as worker:
         tune_interpreter()
-        for count in options.sequences:
-            for kind in options.kinds:
-                measure = f"Idle at {count} sequences, {KINDS[kind]}"
-                report_idle(measure, serve(kind, count), 0.05 if count <= 64 else 0.15)
+        loads = list(itertools.product(options.sequences, options.kinds))
+        rounds = [[serve(kind, count) for count, kind in loads] for _ in range(options.rounds)]
+        for (count, kind), *each in zip(loads, *rounds, strict=True):
+            measure = f"Idle at a batch of {count}, {KINDS[kind]}"
+            report_idle(measure, each, 0.05 if count <= 64 else 0.15)
         for count in options.sequences[-2:]:
-            measure = f"Idle at {count} sequences, greedy, as answers of {ANSWER} tokens end"
-            report_idle(measure, serve("greedy", count, ANSWER), None)
+            measure = f"Idle at a batch of {count}, greedy, as requests come and go"
+            report_idle(measure, [serve("greedy", count, options.steps)])
         report_graphs("with 16 JSON streams", serve("json", 16))
         serve("json", 16, options.steps // 2)
     with SimulatedWorker.start(folder, redis_url, STEP, speculate="ngram") as worker:
         steps = serve("repetitive", 16, 10 * options.steps)
         report_graphs("with n-gram drafts", steps)
-        report_idle("Idle at 16 sequences, with n-gram drafts", steps, None)
+        report_idle("Idle at a batch of 16, with n-gram drafts", [steps])
 
     layers = json.loads((folder / "config.json").read_text())["num_hidden_layers"]
     prompts = [step for step in seen if step.has_prompt]
@@ -93,7 +100,8 @@ def run(folder: Path, redis_url: str, clients: Executor, options: argparse.Names
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=500, help="measured for each line")
+    parser.add_argument("--steps", type=int, default=300, help="measured in each round")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--sequences", type=int, nargs="+", default=[1, 16, 64, 256])
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
     options = parser.parse_args()
