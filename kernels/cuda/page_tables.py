@@ -87,7 +87,7 @@ class PageTable:
             message = spans.keys, first.tobytes(), kept.tobytes(), offsets.tobytes(), fresh
             if last is None or message != last.message:
                 edits = Staged([offsets, kept, sources, sent_offsets, sent], device, torch.int32)
-                splice(*edits.upload(), *self._copies, pages)
+                splice(*[*edits.upload(), *self._copies, pages])
                 self._copies.reverse()
             self._last = _Listed(spans.keys, first, settled, offsets, message)
         elif fits:

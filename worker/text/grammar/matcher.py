@@ -105,7 +105,8 @@ class DraftFilter(NamedTuple):
         return (matcher := self.walk.after(self.taken)) is None or matcher.allows(token)
 
     def mask(self) -> bytes | None:
-        return (matcher := self.walk.after(self.taken)) and matcher.mask()
+        matcher = self.walk.after(self.taken)
+        return matcher.mask() if matcher else None
 
 
 class MaskPool:
