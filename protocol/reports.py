@@ -43,6 +43,9 @@ class WorkerReport(Struct, frozen=True, kw_only=True):
     uptime: float | None = None
     device: str | None = None
     kernels: str | None = None
+    fingerprint: str | None = None  # As in the `Accepted` events that it logs.
+    max_model_len: int | None = None
+    pool: str | None = None
     ranks: int = 1
     draining: bool
     jobs: int
@@ -86,6 +89,11 @@ class RunReport(Struct, frozen=True, kw_only=True):
     reason: str | None
     progress: RunProgress
     age: float  # Seconds since the run began. Its own clock need not agree with Redis's.
+
+
+def system_fingerprint(fingerprint: str) -> str:
+    """What replies and operators call the weights, tokenizer and template of a worker."""
+    return f"fp_{fingerprint[:10]}"
 
 
 def read_report(stored: bytes | None, kind: type[_Report]) -> _Report | None:
