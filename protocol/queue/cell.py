@@ -22,6 +22,8 @@ PROBATION = 512
 
 CANCELLED = final_record(Failed(499, "cancelled", "The request was cancelled."))
 
+_PRELUDE = "common", "accounts"
+
 _TIMED_OUT = "No worker took the request within the queue timeout."
 _STRANDED = (
     "No worker with the same weights, tokenizer and template had room for the request "
@@ -87,9 +89,9 @@ def escape(name: str) -> str:
 class Scripts:
     """The scripts in a package's `lua` folder, bound to a client and a cell.
 
-    Each is preceded by the queue's common.lua, and then by the package's own `libraries`. It runs
-    even in a full Redis, which could otherwise never empty, unless it has a `#!lua` line that
-    gives other flags.
+    Each is preceded by the queue's common.lua and accounts.lua, and then by the package's own
+    `libraries`. It runs even in a full Redis, which could otherwise never empty, unless it has a
+    `#!lua` line that gives other flags.
     """
 
     def __init__(
@@ -109,8 +111,8 @@ class Scripts:
         return self._script(name)([self._prefix, *keys], arguments)
 
     def source(self, name: str) -> str:
-        common = resources.files(__package__) / "lua" / "common.lua"
-        files = [common, *(self._folder / f"{part}.lua" for part in (*self._libraries, name))]
+        files = [resources.files(__package__) / "lua" / f"{part}.lua" for part in _PRELUDE]
+        files += [self._folder / f"{part}.lua" for part in (*self._libraries, name)]
         *libraries, script = (file.read_text() for file in files)
         if not script.startswith("#!"):
             script = f"#!lua flags=allow-oom\n{script}"

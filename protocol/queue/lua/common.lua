@@ -8,6 +8,8 @@ local LONGEST_TICK = 750
 local LARGEST_DELIVERY = 2 ^ 20 -- Redis drops a subscriber that has 32 times this pending.
 local TOTALS_LIFETIME = 24 * 3600 -- As long as a model's card outlives its workers.
 
+local accounts = {} -- accounts.lua follows this file, and fills it.
+
 local function wall_micros()
   local time = call('TIME')
   return time[1] * 1000000 + time[2]
@@ -135,6 +137,7 @@ local frames = {}
 
 local function append(id, offset, records)
   call('APPEND', cell .. 'log:' .. id, records)
+  accounts.appended(id, #records)
   if #records > LARGEST_DELIVERY then -- Show a gap instead, which its reader fills from the log.
     offset, records = offset + #records, ''
   end
@@ -154,8 +157,7 @@ end
 
 -- Follows a job's last record. Whatever remains of the job expires.
 local function finish(id, outcome)
-  local job = get(id, 'queue', 'entry', 'pool', 'class', 'gateway', 'owner', 'size', 'retention',
-    'batch')
+  local job = get(id, 'queue', 'entry', 'pool', 'class', 'gateway', 'size', 'retention', 'batch')
   if not (job.batch and outcome == 'queue_timeout') then -- Such a line gets another job.
     tally(job.queue, 'requests:' .. kind_of(job) .. ':' .. outcome, 1)
   end
@@ -171,7 +173,6 @@ local function finish(id, outcome)
   end
   call('ZREM', cell .. 'due', id)
   call('SREM', cell .. 'tied:' .. job.gateway, id)
-  call('SREM', cell .. 'open:' .. job.owner, id)
   call('HINCRBY', cell .. 'bytes', job.queue, -job.size)
   assign(id, nil)
   call('HDEL', cell .. 'job:' .. id, 'claim')
@@ -182,6 +183,7 @@ local function finish(id, outcome)
   else -- A batch's job stays until a gateway has made a result of it, however long none is up.
     call('ZADD', cell .. 'ended', now(), id)
   end
+  accounts.finished(id, outcome)
 end
 
 -- Ends a job from outside, whoever holds it.
@@ -212,7 +214,7 @@ local function enqueue(id, queue, format, body, images, view, owner, timeout)
     'arrival', wall_micros(), 'owner', owner, 'view', view, 'timeout', timeout)
   call('ZADD', cell .. 'due', now() + timeout, id)
   call('HINCRBY', cell .. 'bytes', queue, size)
-  call('SADD', cell .. 'open:' .. owner, id)
+  accounts.enqueued(id, owner, size)
 end
 
 -- Which worker last ran a prefix. `prefixes` is one hash per block of a prompt, end to end.
