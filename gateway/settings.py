@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,6 +15,9 @@ class GatewaySettings:
     host: str = "127.0.0.1"
     port: int = 8000
     api_keys: tuple[str, ...] = field(default=(), repr=False)
+    key_file: Path | None = None
+    ssl_certfile: Path | None = None
+    ssl_keyfile: Path | None = None  # Unset, the private key is in the certificate's file.
     no_auth: bool = False  # With no key, it may still listen anywhere, and answers to any name.
     allowed_hosts: tuple[str, ...] = ()
     published_host: str | None = None  # Where a container's port is reached from outside.
@@ -41,3 +45,12 @@ class GatewaySettings:
     file_expiry: float = 30 * 86_400.0
     result_expiry: float = 7 * 86_400.0  # Seconds after an inbox batch's last result.
     batch_model_wait: float = 10.0  # Seconds that lines wait for their model once a worker is up.
+
+    @property
+    def has_keys(self) -> bool:
+        """Whether callers need a key. A key file that lists none admits nobody."""
+        return bool(self.api_keys or self.key_file)
+
+    @property
+    def scheme(self) -> str:
+        return "https" if self.ssl_certfile else "http"

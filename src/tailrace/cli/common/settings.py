@@ -22,6 +22,7 @@ class ServeSettings:
     model: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
     redis_url: str | None = field(default=None, repr=False)
     data_dir: Path = Path("~/.local/share/tailrace")
+    redis_memory: int = 4 * 2**30
     grace_period: float | None = None  # Unset, the gateway and the worker each keep their own.
 
 
