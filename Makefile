@@ -21,10 +21,10 @@ DEV := .venv/.dev
 CUDA := .venv/.cuda
 OLDEST_TRITON := .venv/.oldest-triton
 
-.PHONY: run install check test pytest weights test-cuda test-gpu gpu-bundle chaos fuzz soak lint types format docs redis clean
+.PHONY: run install check test pytest weights test-cuda test-gpu gpu-bundle chaos hostile fuzz soak lint types format docs redis clean
 
 # They start the Redis that `make redis` may have put there.
-check pytest test-cuda test-gpu chaos fuzz soak: export PATH := $(CURDIR)/$(BIN):$(PATH)
+check pytest test-cuda test-gpu chaos hostile fuzz soak: export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 run: redis $(BASE) $(PACKAGE)
 	@ls kernels/*.so >/dev/null 2>&1 || echo 'With no C++ compiler, a CPU runs the slower reference.' >&2
@@ -64,6 +64,9 @@ gpu-bundle: redis install
 
 chaos: redis install
 	$(BIN)/python -m tests.support.chaos $(ARGS)
+
+hostile: redis install
+	$(BIN)/python -m tests.support.hostile $(ARGS)
 
 fuzz: redis install
 	$(BIN)/python -m tests.fuzz $(ARGS)
