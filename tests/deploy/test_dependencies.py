@@ -11,7 +11,7 @@ from tests.deploy.environments import ROOT, closure, declared, environment
 from tests.support.processes import Process, clean_env, free_port
 
 SOURCE = ["gateway", "kernels", "protocol", "worker", "src/tailrace"]
-FROM_EXTRAS = {"flashinfer", "matplotlib"}
+FROM_EXTRAS = {"flashinfer", "matplotlib", "opentelemetry"}
 FROM_TORCHS_CUDA_BUILD = {"triton"}
 
 

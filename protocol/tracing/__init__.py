@@ -1,0 +1,1 @@
+"""Where a request came from, for the logs, and its spans, for OpenTelemetry."""

@@ -1,0 +1,160 @@
+"""A request's trace: the gateway's span, and under it one for each stage of the request's job.
+
+No span descends from a worker's, because a worker that is killed exports nothing. Redis notes each
+stage, and so the next worker can report the one that was cut short.
+
+A job's `trace` field in Redis is its `Origin` as a line of JSON. `note_stage` in common.lua adds a
+line for each stage.
+"""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple, Self
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+if TYPE_CHECKING:
+    from tailrace.protocol.metrics.recording import JobUsage
+    from tailrace.protocol.tracing.sdk import OpenSpan, SpanRecorder
+
+recorder: SpanRecorder | None = None
+"""Set while this process exports spans."""
+
+_TRACEPARENT = re.compile(
+    r"(?!ff)([0-9a-f]{2})-(?!0{32})([0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2})(-.*)?"
+)
+_LONGEST_REQUEST_ID = 128
+_LONGEST_TRACESTATE = 512  # As much as W3C Trace Context asks everybody to pass on.
+
+_OUTCOME_ATTRIBUTES = {  # No other field of a request's line in the log is exported.
+    "key": "tailrace.key",
+    "model": "gen_ai.request.model",
+    "error": "error.type",
+    "prompt_tokens": "gen_ai.usage.input_tokens",
+    "cached_tokens": "gen_ai.usage.cache_read.input_tokens",
+    "completion_tokens": "gen_ai.usage.output_tokens",
+}
+_SPAN_NAMES = {"preparing": "prepare", "running": "run"}  # In any other stage, the job waits.
+
+
+class Origin(Struct, frozen=True, omit_defaults=True):
+    """What ties a job to its client's logs and trace."""
+
+    client_request_id: str = ""
+    traceparent: str = ""  # The client's.
+    parent: str = ""  # The `traceparent` of the workers' spans, if the request is sampled.
+    tracestate: str = ""
+    key: str = ""  # The key's name.
+
+    @classmethod
+    def of(cls, headers: Mapping[str, str]) -> Self:
+        """A header that is malformed fails no request: W3C Trace Context has it ignored."""
+        given = headers.get("X-Request-Id", "")[:_LONGEST_REQUEST_ID]
+        request_id = "".join(c if c.isprintable() else "\N{REPLACEMENT CHARACTER}" for c in given)
+        match = _TRACEPARENT.fullmatch(headers.get("traceparent", ""))
+        if not match or (match[1] == "00" and match[3]):  # Only later versions may have more.
+            return cls(request_id)
+        traceparent, state = f"00-{match[2]}", headers.get("tracestate", "")
+        if len(state) > _LONGEST_TRACESTATE or not state.isascii():
+            state = ""
+        is_sampled = int(traceparent[-2:], 16) & 1
+        return cls(request_id, traceparent, traceparent if is_sampled else "", state)
+
+    @property
+    def log_fields(self) -> dict[str, str]:
+        fields = {
+            "client_request_id": self.client_request_id,
+            "traceparent": self.traceparent,
+            "trace_id": (self.traceparent or self.parent)[3:35],
+        }
+        return {name: value for name, value in fields.items() if value}
+
+
+class RequestTrace:
+    """The gateway's part of a trace. One that is never ended exports nothing."""
+
+    def __init__(self, headers: Mapping[str, str], method: str, route: str | None) -> None:
+        self.origin = origin = Origin.of(headers)
+        self._span = None
+        if recorder:
+            name = f"{method} {route}" if route else method
+            about = {"http.request.method": method, "http.route": route}
+            self._span = recorder.start(
+                name, origin.traceparent, origin.tracestate, about, is_server=True
+            )
+            self.origin = replace(origin, parent=self._span.traceparent)
+
+    def stored(self, key: str) -> bytes:
+        """What goes with the job of the key that has this name. Empty if no worker needs any."""
+        return msgspec.json.encode(replace(self.origin, key=key)) if self.origin.log_fields else b""
+
+    def end(self, request_id: str, status: int, outcome: Mapping[str, object]) -> None:
+        """`outcome` has the fields of the request's line in the log."""
+        if self._span:
+            about = {name: outcome.get(field) for field, name in _OUTCOME_ATTRIBUTES.items()}
+            about["http.response.status_code"] = status
+            about["tailrace.request_id"] = request_id
+            about["tailrace.client_request_id"] = self.origin.client_request_id or None
+            # A stream that fails has long since been given its status.
+            self._span.end(about, failed=status >= 500 or (status < 400 and "error" in outcome))
+
+
+class _Stage(NamedTuple):
+    start: int  # Nanoseconds, on Redis's clock.
+    name: str  # `preparing`, `running`, `waiting`, or `expired` for a wait after a lease ran out.
+    worker: str  # Empty for a wait.
+
+
+class ClaimTrace:
+    """A worker's part of a trace: its hold on a job, the wait before, and any hold cut short."""
+
+    def __init__(self, stored: bytes = b"") -> None:
+        head, *self._stages = stored.split(b"\n")
+        self.origin = msgspec.json.decode(head, type=Origin) if head else Origin()
+        self._span: OpenSpan | None = None
+
+    def start(self, job_id: str, model: str) -> None:
+        if not recorder or not self.origin.parent:
+            return
+        origin, start = self.origin, recorder.start
+        job = {
+            "tailrace.request_id": job_id,
+            "tailrace.key": origin.key,
+            "gen_ai.request.model": model,
+        }
+        *earlier, previous, own = map(_read_stage, self._stages)
+        skew = time.time_ns() - own.start
+
+        def span_of(stage: _Stage) -> OpenSpan:
+            about = job | {"tailrace.worker": stage.worker or None}
+            name = _SPAN_NAMES.get(stage.name, "queue")
+            return start(name, origin.parent, origin.tracestate, about, at=stage.start + skew)
+
+        if previous.name == "expired" and earlier[-1].worker:
+            lost = {"tailrace.outcome": "worker_lost"}
+            span_of(earlier[-1]).end(lost, failed=True, at=previous.start + skew)
+        if not previous.worker:
+            span_of(previous).end({}, at=own.start + skew)
+        self._span = span_of(own)
+
+    def end(self, outcome: str, usage: JobUsage, replayed_tokens: int) -> None:
+        """The tokens are the whole job's so far. This worker replayed some, and made the rest."""
+        if self._span:
+            about = {
+                "tailrace.outcome": outcome,
+                "tailrace.prompt_tokens": usage.prompt_tokens or None,
+                "tailrace.cached_tokens": usage.cached_tokens or None,
+                "tailrace.completion_tokens": usage.generated_tokens or None,
+                "tailrace.replayed_tokens": replayed_tokens or None,
+            }
+            self._span.end(about, failed=outcome == "failed")
+
+
+def _read_stage(line: bytes) -> _Stage:
+    start, name, worker = line.decode().split(" ")
+    return _Stage(1000 * int(start), name, worker)
