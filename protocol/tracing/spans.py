@@ -116,6 +116,7 @@ class ClaimTrace:
     def __init__(self, stored: bytes = b"") -> None:
         head, *self._stages = stored.split(b"\n")
         self.origin = msgspec.json.decode(head, type=Origin) if head else Origin()
+        self.replayed_tokens = 0  # Those that earlier workers generated.
         self._span: OpenSpan | None = None
 
     def start(self, job_id: str, model: str) -> None:
@@ -142,17 +143,19 @@ class ClaimTrace:
             span_of(previous).end({}, at=own.start + skew)
         self._span = span_of(own)
 
-    def end(self, outcome: str, usage: JobUsage, replayed_tokens: int) -> None:
-        """The tokens are the whole job's so far. This worker replayed some, and made the rest."""
-        if self._span:
+    def end(self, usage: JobUsage, how: str = "") -> None:
+        """`how` is for a job that goes on elsewhere. Only the first call counts."""
+        span, self._span = self._span, None
+        if span:
+            outcome = how or usage.outcome or "cancelled_or_moved"
             about = {
                 "tailrace.outcome": outcome,
                 "tailrace.prompt_tokens": usage.prompt_tokens or None,
                 "tailrace.cached_tokens": usage.cached_tokens or None,
                 "tailrace.completion_tokens": usage.generated_tokens or None,
-                "tailrace.replayed_tokens": replayed_tokens or None,
+                "tailrace.replayed_tokens": self.replayed_tokens or None,
             }
-            self._span.end(about, failed=outcome == "failed")
+            span.end(about, failed=outcome == "failed")
 
 
 def _read_stage(line: bytes) -> _Stage:
