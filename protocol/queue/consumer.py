@@ -32,6 +32,7 @@ from tailrace.protocol.queue.cell import (
 from tailrace.protocol.queue.connection import connect
 from tailrace.protocol.records import Record, pack, unpack
 from tailrace.protocol.reports import CARD_LIFETIME, ModelCard, WorkerReport, encode_cards
+from tailrace.protocol.tracing.spans import ClaimTrace
 
 PREFIX_BLOCK = 64
 """Tokens per hash of a prompt, for finding the worker that has its prefix."""
@@ -55,11 +56,13 @@ class Claim:
         isolated: bool = False,
         image_data: bytes = b"",
         batch: str = "",
+        trace: bytes = b"",
     ) -> None:
         self.job_id = job_id
         self.token = token
         self.image_data = image_data  # The job's images, for `decode_image_data`.
         self.batch = batch  # The id of the batch that the job is a line of, if any.
+        self.trace = ClaimTrace(trace)
         self.usage = JobUsage()
         self.log = bytearray(log)
         self.committed = len(log)
@@ -89,7 +92,8 @@ class Claim:
     @property
     def log_fields(self) -> dict[str, str]:
         """What names the job in a diagnostic line."""
-        return {"request_id": self.job_id} | ({"batch": self.batch} if self.batch else {})
+        batch = {"batch": self.batch} if self.batch else {}
+        return {"request_id": self.job_id, **batch, **self.trace.origin.log_fields}
 
     @property
     def uncounted(self) -> str:
@@ -109,6 +113,7 @@ class Claim:
         self.usage = JobUsage()
         for record in records:
             self.usage.add(record.events)
+        self.trace.replayed_tokens = self.usage.generated_tokens
         return records
 
     def add(self, events: Sequence[Event]) -> None:
@@ -288,9 +293,9 @@ class Consumer:
         terms = self.id, token, self._lease_ms, FORMAT, +self._has_vision
         if not (taken := self._run("take", *terms, *queues)):
             return None
-        job_id, batch, stored, image_data = taken
-        claim = Claim(job_id.decode(), token, image_data=image_data, batch=batch.decode())
-        self._held.add(claim)
+        job_id, batch, trace, stored, image_data = taken
+        claim = Claim(job_id.decode(), token, b"", False, image_data, batch.decode(), trace)
+        self._hold(claim)
         return claim, stored
 
     def offer(self, claim: Claim, job: Accepted) -> None:
@@ -301,7 +306,7 @@ class Consumer:
             *(claim.job_id, claim.token, bytes(claim.log), self._pool, int(job.priority)),
             *(*Demand.of(job), prefix_hashes(job), PREFIX_BLOCK, _PREFIX_LIFETIME),
         )
-        self._held.discard(claim)
+        self._let_go(claim, "accepted")
         self.prepared.set()
 
     def claim(self, capacities: Sequence[FreeCapacity]) -> list[Claim]:
@@ -314,10 +319,11 @@ class Consumer:
         claimed, left = self._run("claim", *arguments) or ((), True)
         self.jobs_wait = bool(left)
         claims = [
-            Claim(job_id.decode(), token, records, bool(isolated), image_data, batch.decode())
-            for job_id, records, isolated, image_data, batch in claimed
+            Claim(job_id.decode(), token, records, bool(alone), image_data, batch.decode(), trace)
+            for job_id, records, alone, image_data, batch, trace in claimed
         ]
-        self._held.update(claims)
+        for claim in claims:
+            self._hold(claim)
         return claims
 
     def commit(self, claims: Sequence[Claim]) -> None:
@@ -348,7 +354,8 @@ class Consumer:
     def release(self, claims: Iterable[Claim], *, for_good: bool = False) -> None:
         """Hand jobs over at once. Should Redis be away, they move when their leases end."""
         claims = list(claims)
-        self._held.difference_update(claims)
+        for claim in claims:
+            self._let_go(claim, "handed_over")
         self._run("release", self.id if for_good else "", *_fences(claims))
 
     def heartbeat(
@@ -373,7 +380,7 @@ class Consumer:
         for claim, still in zip(claims, held, strict=True):
             if not still:
                 claim.lost = True
-                self._held.discard(claim)
+                self._let_go(claim)
         self._run("sweep", *SWEEP_ARGUMENTS)
         return True
 
@@ -389,6 +396,14 @@ class Consumer:
     @property
     def _lease_ms(self) -> int:
         return milliseconds(self.lease)
+
+    def _hold(self, claim: Claim) -> None:
+        claim.trace.start(claim.job_id, self._names[0])
+        self._held.add(claim)
+
+    def _let_go(self, claim: Claim, how: str = "") -> None:
+        self._held.discard(claim)
+        claim.trace.end(claim.usage, how)
 
     def _additions(self, claims: Sequence[Claim]) -> list[object]:
         arguments: list[object] = [self._model]
@@ -407,7 +422,7 @@ class Consumer:
             else:
                 claim.lost = True
             if claim.is_over:
-                self._held.discard(claim)
+                self._let_go(claim)
             elif length < len(claim.log):  # As when it has lost its end in a restart or a failover.
                 unwritten.append(claim)
         return unwritten

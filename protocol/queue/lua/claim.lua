@@ -65,7 +65,8 @@ local function take(ready, id, job, alone)
   count_claim(id)
   slots_taken, tokens_taken = slots_taken + job.choices, tokens_taken + job.tokens
   local images = job.pictures and select(2, stored_job(id)) or ''
-  table.insert(claimed, { id, log, alone and 1 or 0, images, job.batch or '' })
+  local trace = get(id, 'trace').trace or '' -- With the stage that `grant` has added.
+  table.insert(claimed, { id, log, alone and 1 or 0, images, job.batch or '', trace })
 end
 
 for class = 0, (#ARGV - 8) / 3 - 1 do

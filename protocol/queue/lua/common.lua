@@ -102,8 +102,17 @@ local function assign(id, worker)
   end
 end
 
+-- Adds to the history of a job that has a trace, which protocol/tracing/spans.py reads.
+local function note_stage(id, stage, worker)
+  local trace = get(id, 'trace').trace
+  if trace then
+    set(id, 'trace', string.format('%s\n%d %s %s', trace, wall_micros(), stage, worker or ''))
+  end
+end
+
 local function grant(id, state, worker, token, lease)
   assign(id, worker)
+  note_stage(id, state, worker)
   set(id, 'state', state, 'claim', token)
   call('ZADD', cell .. 'due', now() + lease, id)
 end
@@ -112,7 +121,10 @@ end
 local function requeue(id)
   local job = get(id, 'queue', 'pool', 'class', 'arrival', 'timeout')
   assign(id, nil)
-  call('HDEL', cell .. 'job:' .. id, 'claim')
+  if call('HDEL', cell .. 'job:' .. id, 'claim') == 1 then
+    local lease_end = tonumber(call('ZSCORE', cell .. 'due', id) or 0)
+    note_stage(id, lease_end <= now() and 'expired' or 'waiting')
+  end
   call('ZADD', cell .. 'due', now() + job.timeout, id)
   if job.pool then
     set(id, 'state', 'ready', 'since', now())

@@ -62,7 +62,7 @@ for i = 6, #ARGV do
     or oldest(cell .. 'deferred:' .. queue, queue)
   if id then
     grant(id, 'preparing', worker, token, lease)
-    return { id, get(id, 'batch').batch or '', stored_job(id) }
+    return { id, get(id, 'batch').batch or '', get(id, 'trace').trace or '', stored_job(id) }
   end
 end
 return nil
