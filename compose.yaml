@@ -5,8 +5,6 @@ x-tailrace: &tailrace
   user: tailrace
   init: true
   restart: unless-stopped
-  # 15 s above either --grace-period, so that the drain ends before Docker's SIGKILL.
-  stop_grace_period: ${TAILRACE_GRACE_PERIOD:-30}s15s
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
   depends_on:
@@ -20,6 +18,28 @@ x-environment: &environment
   TAILRACE_GRACE_PERIOD: ${TAILRACE_GRACE_PERIOD:-}
   TAILRACE_LOG_LEVEL: ${TAILRACE_LOG_LEVEL:-}
   TAILRACE_LOG_PROMPTS: ${TAILRACE_LOG_PROMPTS:-}
+  # With no value, each is passed on only if it is set.
+  OTEL_SDK_DISABLED:
+  OTEL_SERVICE_NAME:
+  OTEL_RESOURCE_ATTRIBUTES:
+  OTEL_PROPAGATORS:
+  OTEL_TRACES_EXPORTER:
+  OTEL_TRACES_SAMPLER:
+  OTEL_TRACES_SAMPLER_ARG:
+  OTEL_EXPORTER_OTLP_ENDPOINT:
+  OTEL_EXPORTER_OTLP_PROTOCOL:
+  OTEL_EXPORTER_OTLP_HEADERS:
+  OTEL_EXPORTER_OTLP_TIMEOUT:
+  OTEL_EXPORTER_OTLP_COMPRESSION:
+  OTEL_EXPORTER_OTLP_TRACES_ENDPOINT:
+  OTEL_EXPORTER_OTLP_TRACES_PROTOCOL:
+  OTEL_EXPORTER_OTLP_TRACES_HEADERS:
+  OTEL_EXPORTER_OTLP_TRACES_TIMEOUT:
+  OTEL_EXPORTER_OTLP_TRACES_COMPRESSION:
+  OTEL_BSP_SCHEDULE_DELAY:
+  OTEL_BSP_EXPORT_TIMEOUT:
+  OTEL_BSP_MAX_QUEUE_SIZE:
+  OTEL_BSP_MAX_EXPORT_BATCH_SIZE:
 
 services:
   # No port is published: this Redis has no password, and holds prompts and answers.
@@ -27,7 +47,9 @@ services:
     image: redis:7.2-alpine
     user: redis
     restart: unless-stopped
-    command: [redis-server, --dir, /data, --appendonly, "yes", --save, "", --maxmemory-policy, noeviction]
+    command: >-
+      redis-server --dir /data --appendonly yes --save ""
+      --maxmemory ${REDIS_MAXMEMORY:-4gb} --maxmemory-policy noeviction
     volumes:
       - redis:/data
     healthcheck:
@@ -42,6 +64,8 @@ services:
       context: .
       dockerfile: deploy/gateway.Dockerfile
     command: [tailrace, gateway, --host, 0.0.0.0, --port, "8000"]
+    # 15 s above --grace-period, so that the drain ends before Docker's SIGKILL.
+    stop_grace_period: ${TAILRACE_GRACE_PERIOD:-30}s15s
     environment:
       <<: *environment
       # With no key, the gateway starts only if this is loopback.
@@ -50,6 +74,9 @@ services:
       TAILRACE_ALLOWED_HOST: ${TAILRACE_ALLOWED_HOST:+${TAILRACE_ALLOWED_HOST},}gateway,${COMPOSE_PROJECT_NAME}-gateway-1,host.docker.internal
       TAILRACE_EXPECT_MODEL: ${TAILRACE_EXPECT_MODEL:+${TAILRACE_EXPECT_MODEL},}${TAILRACE_SERVED_NAME:-${TAILRACE_MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}}
       TAILRACE_API_KEY: ${TAILRACE_API_KEY:-}
+      TAILRACE_KEY_FILE: ${TAILRACE_KEY_FILE:-}
+      TAILRACE_SSL_CERTFILE: ${TAILRACE_SSL_CERTFILE:-}
+      TAILRACE_SSL_KEYFILE: ${TAILRACE_SSL_KEYFILE:-}
       TAILRACE_NO_AUTH: ${TAILRACE_NO_AUTH:-}
       TAILRACE_DEFAULT_MODEL: ${TAILRACE_DEFAULT_MODEL:-}
       TAILRACE_STORE_EXPIRY: ${TAILRACE_STORE_EXPIRY:-}
@@ -74,14 +101,21 @@ services:
       TAILRACE_BATCH_MODEL_WAIT: ${TAILRACE_BATCH_MODEL_WAIT:-}
     ports:
       - ${PUBLISH_HOST:-127.0.0.1}:${PUBLISH_PORT:-${TAILRACE_PORT:-8000}}:8000
+    volumes:
+      # A folder, since a file that is mounted alone goes stale once an editor replaces it.
+      - ${SECRETS_DIR:-no-secrets}:/run/secrets:ro
     healthcheck:
       test:
         - CMD
         - python
         - -c
         - |
-          import http.client, sys
-          gateway = http.client.HTTPConnection("127.0.0.1", 8000, timeout=3)
+          import http.client, os, ssl, sys
+          if os.environ["TAILRACE_SSL_CERTFILE"]:  # It does not name this address.
+              unverified = ssl._create_unverified_context()
+              gateway = http.client.HTTPSConnection("127.0.0.1", 8000, timeout=3, context=unverified)
+          else:
+              gateway = http.client.HTTPConnection("127.0.0.1", 8000, timeout=3)
           gateway.request("GET", "/ready")
           sys.exit(gateway.getresponse().status != 200)
       interval: 5s
@@ -94,6 +128,8 @@ services:
       context: .
       dockerfile: deploy/worker.Dockerfile
     command: [tailrace, worker, --health-file, /tmp/worker-ready]
+    # After --grace-period, a worker stays to finish the jobs that no other can continue.
+    stop_grace_period: ${TAILRACE_GRACE_PERIOD:-20}s${FINISH_SECONDS:-1800}s
     environment:
       <<: *environment
       TAILRACE_MODEL: ${TAILRACE_MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}
@@ -144,3 +180,4 @@ services:
 volumes:
   redis:
   cache: # Weights and compiled kernels.
+  no-secrets: # Empty. It stands in for SECRETS_DIR.

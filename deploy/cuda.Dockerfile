@@ -13,6 +13,7 @@ WORKDIR /source
 COPY pyproject.toml constraints.txt ./
 COPY scripts/requirements.py scripts/
 RUN python scripts/requirements.py base > requirements.txt \
+    && python scripts/requirements.py tracing >> requirements.txt \
     && pip install -c constraints.txt -r requirements.txt
 
 ARG FLASHINFER_REPO

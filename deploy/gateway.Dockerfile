@@ -6,6 +6,7 @@ WORKDIR /source
 COPY pyproject.toml constraints.txt ./
 COPY scripts/requirements.py scripts/
 RUN python scripts/requirements.py gateway > requirements.txt \
+    && python scripts/requirements.py tracing >> requirements.txt \
     && pip install -c constraints.txt -r requirements.txt
 
 # This stage has no compiler, so the kernels are left out.

@@ -10,6 +10,7 @@ COPY scripts/requirements.py scripts/
 ARG TORCH_INDEX_URL=https://download.pytorch.org/whl/cpu
 RUN pip install -c constraints.txt --no-deps --index-url "$TORCH_INDEX_URL" torch \
     && python scripts/requirements.py base > requirements.txt \
+    && python scripts/requirements.py tracing >> requirements.txt \
     && pip install -c constraints.txt -r requirements.txt
 
 COPY . .

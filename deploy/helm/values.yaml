@@ -13,6 +13,8 @@ images:
 # Keeps this release's keys apart from others in the same Redis.
 cell: main
 clusterDomain: cluster.local
+# Variables for gateways and workers alike, such as OTEL_EXPORTER_OTLP_ENDPOINT for tracing.
+env: []
 
 # One for each model. A pool may set anything that poolDefaults has.
 pools:
@@ -30,6 +32,7 @@ poolDefaults:
   sharedMemory: 2Gi # /dev/shm, through which cards with no direct link talk.
   flags: {} # Of `tailrace worker`, such as {max-model-len: 8192}. Null unsets one.
   gracePeriod: 20 # Seconds that jobs run on after SIGTERM, before they are handed over.
+  finishSeconds: 1800 # Beyond that, for jobs that workers with other weights cannot continue.
   startupSeconds: 10800 # For the download, the compiler and the warm-up.
   # A new worker may need the GPU or the volume that an old one holds.
   strategy:
@@ -62,6 +65,7 @@ gateway:
   flags:
     queue-timeout: 900 # A request may have to wait for a pool's first worker to start.
   gracePeriod: 30 # Seconds that streams run on after SIGTERM.
+  tlsSecret: "" # A Secret with tls.crt and tls.key, with which the gateways speak only HTTPS.
   resources:
     requests: {cpu: 250m, memory: 256Mi}
   env: []
@@ -91,6 +95,8 @@ ingress:
 secrets:
   # Several may be separated by commas. With neither, one is generated.
   apiKey: {value: "", existingSecret: "", key: api-key}
+  # The TOML text of a key file. Gateways follow a change to it with no restart.
+  keyFile: {value: "", existingSecret: "", key: keys.toml}
   # One more API key, for the ServiceMonitor. With neither, it is generated.
   metricsKey: {value: "", existingSecret: "", key: metrics-key}
   hfToken: {value: "", existingSecret: "", key: hf-token}
@@ -126,3 +132,5 @@ monitoring:
   rules: false
   labels: {} # Those by which your Prometheus selects them.
   interval: 15s # The rules need 30s or less.
+  # The ServiceMonitor's, with a gateway.tlsSecret. Its serverName defaults to NAME-gateway.NAMESPACE.svc.
+  tlsConfig: {}

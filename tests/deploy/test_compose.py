@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import ssl
 import subprocess
 import sys
 import urllib.error
@@ -12,6 +13,7 @@ import urllib.request
 from pathlib import Path
 
 import pytest
+import redis
 
 from tailrace.cli.common.flags import FLAGS
 from tailrace.cli.common.settings import ServeSettings
@@ -20,10 +22,11 @@ from tailrace.gateway.settings import GatewaySettings
 from tailrace.worker.settings import WorkerSettings
 from tests.cli.support import ask_capital
 from tests.deploy.environments import ROOT, declared
+from tests.support.certificates import self_signed
 from tests.support.processes import TAILRACE, Process, clean_env, free_port, wait_until
 
 GPU = ("compose.yaml", "compose.gpu.yaml")
-OTHERS = ("HF_", "CUDA_", "NCCL_")  # Variables that libraries read.
+OTHERS = ("HF_", "CUDA_", "NCCL_", "OTEL_")  # Variables that libraries read.
 
 
 @pytest.fixture(scope="module")
@@ -44,9 +47,18 @@ def services(compose):
             [*command, "config", "--format=json"], cwd=ROOT, env=env, capture_output=True, text=True
         )
         assert (result.returncode, result.stderr) == (0, "")
-        return json.loads(result.stdout)["services"]
+        found = json.loads(result.stdout)["services"]
+        for service in found.values():  # A container lacks a variable that has no value.
+            given = service.get("environment", {}).items()
+            service["environment"] = {name: text for name, text in given if text is not None}
+        return found
 
     return services
+
+
+def stop_seconds(service):
+    parts = re.findall(r"(\d+)([hms])", service["stop_grace_period"])
+    return sum(int(number) * {"h": 3600, "m": 60, "s": 1}[unit] for number, unit in parts)
 
 
 @pytest.mark.parametrize("files", [GPU[:1], GPU], ids=["cpu", "gpu"])
@@ -58,7 +70,7 @@ def test_services_are_checked_unprivileged_and_given_time_to_drain(services, fil
         assert service["user"] not in ("root", "0")
     for name, settings in [("gateway", GatewaySettings), ("worker", WorkerSettings)]:
         service = found[name]
-        assert int(service["stop_grace_period"].removesuffix("s")) > settings.grace_period
+        assert stop_seconds(service) > settings.grace_period
         assert (ROOT / service["build"]["dockerfile"]).is_file()
         ours = {name for name in service["environment"] if not name.startswith(OTHERS)}
         assert ours <= flags
@@ -89,8 +101,8 @@ def test_every_flag_in_the_env_file_reaches_the_services_that_take_it(services, 
         given = found[name]["environment"]
         passed = {key for key, text in values.items() if text in given.get(key, "").split(",")}
         assert passed == {option.envvar for option in main.commands[name].params} - fixed
-        minutes, seconds = re.findall(r"\d+", found[name]["stop_grace_period"])
-        assert 60 * int(minutes) + int(seconds) == int(values["TAILRACE_GRACE_PERIOD"]) + 15
+        margin = {"gateway": 15, "worker": 1800}[name]
+        assert stop_seconds(found[name]) == int(values["TAILRACE_GRACE_PERIOD"]) + margin
     assert found["gateway"]["ports"][0]["published"] == values["TAILRACE_PORT"]
 
 
@@ -104,6 +116,16 @@ def test_variables_reach_only_the_service_that_needs_them(services):
     assert worker["deploy"]["resources"]["reservations"]["devices"][0]["device_ids"] == ["2"]
     assert worker["build"]["dockerfile"] == "deploy/cuda.Dockerfile"
     assert worker["build"]["args"]["FLASHINFER_COMMIT"] == "abc123"
+
+
+def test_tracing_variables_in_the_env_file_reach_both_services_and_unset_ones_neither(
+    services, tmp_path
+):
+    (tmp_path / "env").write_text("OTEL_EXPORTER_OTLP_ENDPOINT=http://collector:4318\n")
+    found = services(env_file=tmp_path / "env")
+    for name in ("gateway", "worker"):
+        passed = {k: v for k, v in found[name]["environment"].items() if k.startswith("OTEL_")}
+        assert passed == {"OTEL_EXPORTER_OTLP_ENDPOINT": "http://collector:4318"}
 
 
 def test_the_recipe_for_two_cards_needs_only_its_env_file(services, tmp_path):
@@ -142,11 +164,13 @@ class Stack(contextlib.ExitStack):
         super().__init__()
         self.services, self.folder = services, folder
         self.port, redis_port = free_port(), str(free_port())
+        self.redis = redis.Redis("127.0.0.1", int(redis_port))
         self.swaps = {
             "redis:6379": f"127.0.0.1:{redis_port}",
             "0.0.0.0": "127.0.0.1",
             "8000": str(self.port),
             "/data": str(folder),
+            "/run/secrets": str(folder),
             "/tmp/worker-ready": str(folder / "worker-ready"),
         }
         flavour = "redis" if shutil.which("redis-server") else "valkey"
@@ -163,15 +187,20 @@ class Stack(contextlib.ExitStack):
     def command(self, words):
         return self.programs[words[0]] + [self.swap(word) for word in words[1:]]
 
+    def env(self, name):
+        given = self.services[name]["environment"]
+        paths = (key for key in given if key.endswith(("_URL", "FILE")))
+        return clean_env(**given | {key: self.swap(given[key]) for key in paths})
+
     def healthy(self, name):
         _, *words = self.services[name]["healthcheck"]["test"]
-        return subprocess.run(self.command(words), capture_output=True).returncode == 0
+        return (
+            subprocess.run(self.command(words), env=self.env(name), capture_output=True).returncode
+            == 0
+        )
 
     def up(self, name):
-        service = self.services[name]
-        env = clean_env(**service.get("environment", {}))
-        if "TAILRACE_REDIS_URL" in env:
-            env["TAILRACE_REDIS_URL"] = self.swap(env["TAILRACE_REDIS_URL"])
+        service, env = self.services[name], self.env(name)
         assert not self.healthy(name)
         command, log = self.command(service["command"]), self.folder / f"{name}.log"
         process = self.enter_context(Process(command, log, env=env, cwd=self.folder))
@@ -194,6 +223,36 @@ def test_with_no_key_the_gateway_answers_to_composes_names_and_no_other(services
         stack.up("gateway")
         names = ["gateway:8000", "tailrace-gateway-1:8000", "llm.example", "other.example"]
         assert [*map(status, names)] == [200, 200, 200, 403]
+
+
+def test_gateway_with_mounted_keys_and_certificate_is_healthy_and_redis_has_a_limit(
+    services, tmp_path
+):
+    certificate, key = self_signed(tmp_path)
+    (tmp_path / "keys.toml").write_text('[team]\nkey = "sesame"\n')
+    found = services(
+        SECRETS_DIR=str(tmp_path),
+        PUBLISH_HOST="0.0.0.0",
+        TAILRACE_KEY_FILE="/run/secrets/keys.toml",
+        TAILRACE_SSL_CERTFILE=f"/run/secrets/{certificate.name}",
+        TAILRACE_SSL_KEYFILE=f"/run/secrets/{key.name}",
+    )
+    (mount,) = found["gateway"]["volumes"]
+    assert (mount["source"], mount["target"]) == (str(tmp_path), "/run/secrets")
+    with Stack(found, tmp_path) as stack:
+        stack.up("redis")
+        stack.up("gateway")
+        url, trust = (
+            f"https://127.0.0.1:{stack.port}/v1/models",
+            ssl.create_default_context(cafile=certificate),
+        )
+        with urllib.request.urlopen(
+            urllib.request.Request(url, headers={"X-Api-Key": "sesame"}), context=trust
+        ) as reply:
+            assert json.load(reply)["data"]
+        memory = stack.redis.info("memory")
+        assert (memory["maxmemory"], memory["maxmemory_policy"]) == (4 * 2**30, "noeviction")
+    assert "9gb" in services(REDIS_MAXMEMORY="9gb")["redis"]["command"]
 
 
 @pytest.mark.parametrize(
@@ -220,14 +279,14 @@ def test_the_services_own_commands_answer_and_their_health_checks_tell_the_truth
 ):
     found = services(TAILRACE_MODEL=str(smol), TAILRACE_THREADS="1", TAILRACE_API_KEY="sesame")
     with Stack(found, tmp_path) as stack:
-        redis, gateway, worker = map(stack.up, ["redis", "gateway", "worker"])
+        server, gateway, worker = map(stack.up, ["redis", "gateway", "worker"])
         assert "Paris" in ask_capital(stack.port, str(smol), key="sesame")
         assert (tmp_path / "appendonlydir").is_dir()
 
         worker.kill()
         os.utime(tmp_path / "worker-ready", (0, 0))  # As if it had died long ago.
         assert not stack.healthy("worker")
-        redis.kill()
+        server.kill()
         wait_until(lambda: not stack.healthy("gateway"))
         gateway.popen.terminate()
         assert gateway.popen.wait(60) == 0

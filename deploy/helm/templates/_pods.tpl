@@ -50,7 +50,7 @@ securityContext:
 - {name: HOME, value: /tmp}
 - {name: TAILRACE_CELL, value: {{ quote (first .).Values.cell }}}
 {{- include "tailrace.redisVariables" (first .) }}
-{{- with (last .).env }}
+{{- with concat (first .).Values.env (last .).env }}
 {{ toYaml . }}
 {{- end }}
 {{- end -}}

@@ -1,6 +1,7 @@
 {{- $gateway := .Values.gateway }}
 {{- $component := list . "gateway" }}
 {{- $secrets := include "tailrace.secrets" . | fromJson }}
+{{- $scheme := ternary "HTTP" "HTTPS" (empty $gateway.tlsSecret) }}
 {{- /* A gateway stops listening at SIGTERM, and proxies need a moment to stop sending to it. */}}
 {{- $leaving := 5 }}
 apiVersion: apps/v1
@@ -39,6 +40,13 @@ spec:
             {{- $expected = append $expected .servedName }}
             {{- end }}
             {{- $ours := dict "host" "0.0.0.0" "port" 8000 "grace-period" $gateway.gracePeriod }}
+            {{- if $secrets.keyFile }}
+            {{- $_ = set $ours "key-file" "/etc/tailrace/keys/keys.toml" }}
+            {{- end }}
+            {{- if $gateway.tlsSecret }}
+            {{- $_ = set $ours "ssl-certfile" "/etc/tailrace/tls/tls.crt" }}
+            {{- $_ = set $ours "ssl-keyfile" "/etc/tailrace/tls/tls.key" }}
+            {{- end }}
             {{- include "tailrace.arguments" (dict "expect-model" $expected) | trim | nindent 12 }}
             {{- include "tailrace.arguments" (mergeOverwrite $ours $gateway.flags) | trim | nindent 12 }}
           env:
@@ -53,16 +61,16 @@ spec:
             - {name: http, containerPort: 8000}
           # It does not listen while Redis loads its file, which it awaits for ten minutes.
           startupProbe:
-            httpGet: {path: /health, port: http}
+            httpGet: {path: /health, port: http, scheme: {{ $scheme }}}
             periodSeconds: 2
             failureThreshold: 330
           readinessProbe:
-            httpGet: {path: /ready, port: http}
+            httpGet: {path: /ready, port: http, scheme: {{ $scheme }}}
             periodSeconds: 5
             timeoutSeconds: 5
           # A restart would not bring Redis back, and would end streams that can outlast its absence.
           livenessProbe:
-            httpGet: {path: /health, port: http}
+            httpGet: {path: /health, port: http, scheme: {{ $scheme }}}
             timeoutSeconds: 5
             failureThreshold: 6
           lifecycle:
@@ -73,8 +81,27 @@ spec:
           {{- include "tailrace.containerSecurity" . | nindent 10 }}
           volumeMounts:
             {{- include "tailrace.mounts" (list . $gateway) | nindent 12 }}
+            {{- /* With a subPath, the kubelet would never update the file. */}}
+            {{- if $secrets.keyFile }}
+            - {name: key-file, mountPath: /etc/tailrace/keys, readOnly: true}
+            {{- end }}
+            {{- if $gateway.tlsSecret }}
+            - {name: gateway-tls, mountPath: /etc/tailrace/tls, readOnly: true}
+            {{- end }}
       volumes:
         {{- include "tailrace.volumes" (list . $gateway) | nindent 8 }}
+        {{- with $secrets.keyFile }}
+        - name: key-file
+          secret:
+            secretName: {{ quote .name }}
+            items: [{key: {{ quote .key }}, path: keys.toml}]
+        {{- end }}
+        {{- with $gateway.tlsSecret }}
+        - name: gateway-tls
+          secret:
+            secretName: {{ quote . }}
+            items: [{key: tls.crt, path: tls.crt}, {key: tls.key, path: tls.key}]
+        {{- end }}
 ---
 apiVersion: v1
 kind: Service
@@ -89,6 +116,6 @@ spec:
   selector:
     {{- include "tailrace.selector" $component | nindent 4 }}
   ports:
-    - {name: http, port: {{ int .Values.service.port }}, targetPort: http}
+    - {name: http, port: {{ int .Values.service.port }}, targetPort: http, appProtocol: {{ lower $scheme }}}
 ---
 {{ include "tailrace.disruptionBudget" (append $component $gateway.replicas) }}

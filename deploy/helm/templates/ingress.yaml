@@ -4,7 +4,8 @@ apiVersion: networking.k8s.io/v1
 kind: Ingress
 metadata:
   {{- include "tailrace.metadata" (list $ "gateway") | nindent 2 }}
-  {{- with .annotations }}
+  {{- $backend := dict "nginx.ingress.kubernetes.io/backend-protocol" "HTTPS" }}
+  {{- with mergeOverwrite (ternary dict $backend (empty $.Values.gateway.tlsSecret)) (.annotations | default dict) }}
   annotations:
     {{- toYaml . | nindent 4 }}
   {{- end }}

@@ -16,6 +16,13 @@ spec:
     - port: http
       path: /metrics
       interval: {{ $monitoring.interval }}
+      {{- if $.Values.gateway.tlsSecret }}
+      scheme: https
+      {{- /* Prometheus dials each pod's address, which no certificate names. */}}
+      {{- $service := printf "%s-gateway.%s.svc" (include "tailrace.name" $) $.Release.Namespace }}
+      tlsConfig:
+        {{- mergeOverwrite (dict "serverName" $service) $monitoring.tlsConfig | toYaml | nindent 8 }}
+      {{- end }}
       authorization:
         credentials: {name: {{ quote .name }}, key: {{ quote .key }}}
 {{- end }}

@@ -38,7 +38,7 @@ spec:
     spec:
       {{- /* As process 1, a worker that is still loading would ignore SIGTERM. */}}
       {{- include "tailrace.podSpec" (list $ 10001 (dict "shareProcessNamespace" true) .podSpec) | nindent 6 }}
-      terminationGracePeriodSeconds: {{ add .gracePeriod 15 }}
+      terminationGracePeriodSeconds: {{ add .gracePeriod .finishSeconds 15 }}
       containers:
         - name: worker
           {{- include "tailrace.image" (list $ (ternary "worker" "cudaWorker" (empty .gpus))) | nindent 10 }}

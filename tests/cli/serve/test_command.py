@@ -7,7 +7,8 @@ import pytest
 
 from tailrace.cli.serve.command import ready_message
 from tailrace.gateway.settings import GatewaySettings
-from tests.cli.support import Serve, ask_capital, running
+from tests.cli.support import Serve, ask_capital, running, tailrace
+from tests.support.certificates import self_signed
 from tests.support.processes import clean_env, wait_until
 
 
@@ -58,6 +59,18 @@ def test_with_a_redis_url_no_redis_starts_and_no_child_shows_a_secret(
     assert "sesame" not in shown + serve.output
     assert redis_server.url not in shown
     assert not serve.data.exists()
+
+
+def test_key_file_certificate_and_memory_limit_reach_the_children(smol, tmp_path):
+    certificate, key = self_signed(tmp_path)
+    (tmp_path / "keys.toml").write_text('[team]\nkey = "sesame"\n')
+    flags = ["--key-file=keys.toml", "--redis-memory=200MiB"]
+    flags += ["--ssl-certfile", certificate, "--ssl-keyfile", key]
+    with Serve(tmp_path, smol, *flags) as serve:
+        env = clean_env(API_KEY="sesame", CURL_CA_BUNDLE=str(certificate))
+        reply = subprocess.check_output(serve.curl_line(), shell=True, env=env, timeout=120)
+        assert json.loads(reply)["choices"][0]["message"]["content"]
+        assert " of 200 MiB. All is well." in tailrace("status", "--data-dir", serve.data).stdout
 
 
 def offered(serve, key="none"):

@@ -13,8 +13,8 @@ from tests.support.processes import wait_until
 
 
 @contextlib.contextmanager
-def started(folder):
-    with private_redis(folder) as server:
+def started(folder, *memory):
+    with private_redis(folder, *memory) as server:
         child = server.service.spawn()
         try:
             wait_until(server.service.is_ready)
@@ -28,6 +28,7 @@ def test_it_is_persistent_never_evicts_and_is_closed_to_others(tmp_path):
     folder = tmp_path / "data"
     with started(folder) as client:
         assert client.config_get("maxmemory-policy") == {"maxmemory-policy": "noeviction"}
+        assert client.info("memory")["maxmemory"] == 4 * 2**30
         assert psutil.Process(client.info()["process_id"]).net_connections("inet") == []
         assert stat.S_IMODE((folder / "redis.sock").stat().st_mode) == 0o600
         client.config_set("appendfsync", "always")  # A busy disk may otherwise delay the write.
@@ -35,6 +36,20 @@ def test_it_is_persistent_never_evicts_and_is_closed_to_others(tmp_path):
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
     with started(folder) as client:
         assert client.get("kept") == "yes"
+
+
+def test_data_beyond_a_lowered_limit_loads_whole_and_only_new_data_is_refused(tmp_path):
+    write = "for i = 1, 40 do redis.call('APPEND', ARGV[1] .. i, string.rep('x', 1e5)) end"
+    with started(tmp_path) as client:
+        client.config_set("appendfsync", "always")
+        client.eval(write, 0, "in the base file")
+        client.bgrewriteaof()
+        wait_until(lambda: not client.info("persistence")["aof_rewrite_in_progress"])
+        client.eval(write, 0, "in a transaction after it")
+    with started(tmp_path, 2 * 2**20) as client:
+        assert [client.strlen(key) for key in client.keys()] == [10**5] * 80
+        with pytest.raises(redis.OutOfMemoryError):
+            client.set("more", "")
 
 
 def test_its_files_are_private_in_a_folder_that_is_not_even_if_they_once_were(tmp_path):

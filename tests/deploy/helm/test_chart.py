@@ -23,6 +23,7 @@ pytestmark = needs_helm
 ODD_NAME = "my org/modèl: 50%2F+{v1}~$(HOME)"
 FULL = SCALING | {
     "cell": "1",
+    "env": [{"name": "OTEL_EXPORTER_OTLP_ENDPOINT", "value": "http://collector:4318"}],
     "images": {"registry": "registry.example/llm", "tag": "7", "pullSecrets": ["pull"]},
     "pools": [
         {
@@ -56,12 +57,14 @@ FULL = SCALING | {
     ],
     "gateway": {
         "replicas": 1,
+        "tlsSecret": "inner-tls",
         "flags": {"cors-origin": ["https://a.example", "https://b.example"]},
     },
     "ingress": {"enabled": True, "className": "nginx", "host": "llm.example", "tlsSecret": "tls"},
     "monitoring": {"serviceMonitor": True, "rules": True, "labels": {"release": "prometheus"}},
     "secrets": {
         "apiKey": {"value": "sesame-1,sesame-2"},
+        "keyFile": {"value": '[team]\nkey = "sesame-3"\n', "key": "teams"},
         "hfToken": {"value": "sesame-hub"},
         "redisPassword": {"value": "sesame/@:"},
     },
@@ -137,6 +140,8 @@ def test_each_process_can_drain_before_it_is_killed(release):
         needed = release.settings(component).grace_period + 2 * LAST_WRITE_TIMEOUT
         if hooks := release.container(component).get("lifecycle"):
             needed += int(hooks["preStop"]["exec"]["command"][1])
+        if component != "gateway":
+            needed += 1800  # For the jobs that no other worker can continue.
         assert release.pod(component)["terminationGracePeriodSeconds"] > needed
 
 
@@ -261,6 +266,46 @@ def test_secrets_are_only_in_a_secret_and_reach_only_who_needs_them(full):
         assert "sesame" not in str(command)
         assert ("sesame-1" in str(env)) == (component == "gateway")
         assert (env.get("HF_TOKEN") == "sesame-hub") == component.startswith("worker")
+
+
+def mounted(release, path):
+    """The Secret and the key that the gateway finds at `path`."""
+    mounts, volumes = (
+        release.container("gateway")["volumeMounts"],
+        release.pod("gateway")["volumes"],
+    )
+    (mount,) = (each for each in mounts if each["mountPath"] == str(path.parent))
+    assert "subPath" not in mount
+    (secret,) = (each["secret"] for each in volumes if each["name"] == mount["name"])
+    (key,) = (item["key"] for item in secret["items"] if item["path"] == path.name)
+    return {"name": secret["secretName"], "key": key}
+
+
+def test_key_file_is_mounted_and_changes_with_no_restart(full):
+    path = full.settings("gateway").key_file
+    assert full.secret(mounted(full, path)) == FULL["secrets"]["keyFile"]["value"]
+    edit = {"keyFile": {"value": "# Nobody.", "key": "teams"}}
+    edited = Release(FULL | {"secrets": FULL["secrets"] | edit})
+    assert edited.get("Deployment", "gateway") == full.get("Deployment", "gateway")
+
+
+def test_with_a_certificate_whatever_calls_the_gateway_uses_https(full):
+    settings = full.settings("gateway")
+    assert mounted(full, settings.ssl_certfile) == {"name": "inner-tls", "key": "tls.crt"}
+    assert mounted(full, settings.ssl_keyfile) == {"name": "inner-tls", "key": "tls.key"}
+    for release, scheme in ((full, "HTTPS"), (Release({}), "HTTP")):
+        probes = [v for k, v in release.container("gateway").items() if k.endswith("Probe")]
+        assert [probe["httpGet"]["scheme"] for probe in probes] == [scheme] * 3
+    (endpoint,) = full.get("ServiceMonitor", "monitoring")["spec"]["endpoints"]
+    assert endpoint["scheme"] == "https"
+    assert endpoint["tlsConfig"] == {"serverName": "tailrace-gateway.llm.svc"}
+    annotations = full.get("Ingress", "gateway")["metadata"]["annotations"]
+    assert annotations["nginx.ingress.kubernetes.io/backend-protocol"] == "HTTPS"
+
+
+def test_shared_variables_reach_gateways_and_workers(full):
+    for component in components(full, "Deployment"):
+        assert full.process(component)[1]["OTEL_EXPORTER_OTLP_ENDPOINT"] == "http://collector:4318"
 
 
 def test_existing_secrets_and_an_external_redis_replace_the_charts_own():

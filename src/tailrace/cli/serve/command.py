@@ -15,7 +15,7 @@ from pathlib import Path
 
 import click
 
-from tailrace.cli.common.options import Values, build_settings, command_line
+from tailrace.cli.common.options import Values, build_settings, command_line, typed
 from tailrace.cli.common.settings import ServeSettings
 from tailrace.cli.serve.private_redis import private_redis
 from tailrace.cli.serve.supervisor import (
@@ -40,12 +40,15 @@ def run(given: Values) -> None:
     names = build_settings(WorkerSettings, values).names
     values["expect_models"] = tuple(dict.fromkeys(names + given.get("expect_models", ())))
     gateway = build_settings(GatewaySettings, values)
+    if own.redis_url and "redis_memory" in typed(given):
+        raise click.UsageError("--redis-memory is for the private Redis; set maxmemory on yours")
     check_exposure(gateway)
     check_port(gateway)
 
     with contextlib.ExitStack() as resources, Supervisor() as supervisor:
         if own.redis_url is None:
-            redis = resources.enter_context(private_redis(own.data_dir.expanduser()))
+            folder = own.data_dir.expanduser()
+            redis = resources.enter_context(private_redis(folder, own.redis_memory))
             supervisor.start(redis.service)
             # Requests for the model of an earlier run would wait for a worker that never comes.
             forget_models(redis.url, gateway.cell)
@@ -61,11 +64,12 @@ def run(given: Values) -> None:
 
 def ready_message(gateway: GatewaySettings, model: str) -> str:
     host = local_host(gateway)
-    url = f"http://{f'[{host}]' if ':' in host else host}:{gateway.port}"
+    scheme = "https" if gateway.ssl_certfile else "http"
+    url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{gateway.port}"
     question = {"role": "user", "content": "In one sentence, what is a river?"}
     body = {"model": model, "messages": [question], "max_tokens": 50}
     curl = ["curl", f"{url}/v1/chat/completions", "-H", "Content-Type: application/json"]
-    key = ' -H "Authorization: Bearer $API_KEY"' if gateway.api_keys else ""
+    key = ' -H "Authorization: Bearer $API_KEY"' if gateway.api_keys or gateway.key_file else ""
     line = f"{shlex.join(curl)}{key} -d {shlex.quote(json.dumps(body))}"
     return f"\nServing {model} at {url}/v1\nThe console is at {url}/\nTry:\n\n{line}\n"
 

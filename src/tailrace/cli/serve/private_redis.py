@@ -18,7 +18,7 @@ from urllib.parse import quote
 
 import redis
 
-from tailrace.cli.common.settings import FleetSettings
+from tailrace.cli.common.settings import FleetSettings, ServeSettings
 from tailrace.cli.serve.supervisor import ChildProcess, Service, ServiceRole, describe_exit
 from tailrace.protocol.errors import SetupError
 
@@ -55,6 +55,7 @@ class PrivateRedis:
     folder: Path
     socket: Path
     lock: int
+    memory: int  # Bytes beyond which it refuses new work. It loads its file whatever the size.
 
     @property
     def url(self) -> str:
@@ -70,8 +71,9 @@ class PrivateRedis:
 
     def _spawn(self) -> ChildProcess:
         listen = ["--port", "0", "--unixsocket", str(self.socket), "--unixsocketperm", "600"]
-        keep = ["--appendonly", "yes", "--save", "", "--maxmemory-policy", "noeviction"]
-        command = [self.program, *listen, *keep, "--loglevel", "warning"]
+        keep = ["--appendonly", "yes", "--save", ""]
+        limit = ["--maxmemory", str(self.memory), "--maxmemory-policy", "noeviction"]
+        command = [self.program, *listen, *keep, *limit, "--loglevel", "warning"]
         with self._log.open("ab") as log:
             # Redis shares the lock, so the folder stays taken for as long as it can be written.
             return ChildProcess(
@@ -92,11 +94,11 @@ class PrivateRedis:
 
 
 @contextlib.contextmanager
-def private_redis(folder: Path) -> Iterator[PrivateRedis]:
+def private_redis(folder: Path, memory: int = ServeSettings.redis_memory) -> Iterator[PrivateRedis]:
     """Reserve `folder` for one Redis, which the caller runs as a service."""
     program, _ = find_server()
     with _locked(folder) as lock, _socket_path(folder) as socket:
-        yield PrivateRedis(program, folder, socket, lock)
+        yield PrivateRedis(program, folder, socket, lock, memory)
 
 
 @contextlib.contextmanager
