@@ -26,6 +26,12 @@ groups:
         expr: max by (namespace, cell, model) (rate(tailrace_cached_tokens_total[2m]))
       - record: fleet:tailrace_generated_tokens:rate2m
         expr: max by (namespace, cell, model) (rate(tailrace_generated_tokens_total[2m]))
+      - record: fleet:tailrace_key_requests:rate2m
+        expr: max by (namespace, cell, model, key) (rate(tailrace_key_requests_total[2m]))
+      - record: fleet:tailrace_key_prompt_tokens:rate2m
+        expr: max by (namespace, cell, model, key) (rate(tailrace_key_prompt_tokens_total[2m]))
+      - record: fleet:tailrace_key_generated_tokens:rate2m
+        expr: max by (namespace, cell, model, key) (rate(tailrace_key_generated_tokens_total[2m]))
       - record: fleet:tailrace_takeovers:rate2m
         expr: max by (namespace, cell, model, cause) (rate(tailrace_takeovers_total[2m]))
       - record: fleet:tailrace_preemptions:rate2m

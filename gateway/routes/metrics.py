@@ -30,6 +30,7 @@ from tailrace.protocol.metrics.totals import (
     Timing,
     Totals,
 )
+from tailrace.protocol.metrics.usage import Usage
 
 RequestCounts = collections.Counter[tuple[str, int]]  # By route and status.
 
@@ -78,6 +79,12 @@ _COUNTER_FIELDS = {  # Where the stored total has another name than its metric.
     "expert_cache_copied_bytes": "expert_cache_bytes_copied",
     "out_of_memory_steps": "out_of_memory",
 }
+_OF_KEYS = {  # Apart from the models' counters, so that a query of those still finds one series.
+    "requests": ("key_requests", "A key's completed requests."),
+    "prompt_tokens": ("key_prompt_tokens", "A key's prompt tokens, cached or not."),
+    "cached_tokens": ("key_cached_tokens", "A key's prompt tokens found in the prefix cache."),
+    "completion_tokens": ("key_generated_tokens", "Tokens generated for a key."),
+}
 
 
 def _counters(cell: str, models: Mapping[str, Totals]) -> Iterator[Metric]:
@@ -87,6 +94,14 @@ def _counters(cell: str, models: Mapping[str, Totals]) -> Iterator[Metric]:
         family = CounterMetricFamily(f"tailrace_{name}", help, labels=["cell", "model", *labels])
         for model, *values in itertools.product(models, *labels.values()):
             family.add_metric([cell, model, *values], models[model].count(field, *values))
+        yield family
+
+
+def _key_counters(cell: str, usage: Sequence[Usage]) -> Iterator[Metric]:
+    for field, (name, help) in _OF_KEYS.items():
+        family = CounterMetricFamily(f"tailrace_{name}", help, labels=["cell", "model", "key"])
+        for row in usage:
+            family.add_metric([cell, row.model, row.key], getattr(row, field))
         yield family
 
 
@@ -177,7 +192,12 @@ class MetricsRoute:
     async def _of_fleet(self) -> list[Metric]:
         fleet = await self._fleet.snapshot(owner="")
         totals = {model: Totals(fields) for model, fields in fleet.totals.items()}
-        return [*_counters(self._cell, totals), *_histograms(self._cell, totals), *_gauges(fleet)]
+        return [
+            *_counters(self._cell, totals),
+            *_key_counters(self._cell, await self._fleet.total_usage()),
+            *_histograms(self._cell, totals),
+            *_gauges(fleet),
+        ]
 
     def _own(self, *, redis_is_up: bool) -> Iterator[Metric]:
         up = GaugeMetricFamily(

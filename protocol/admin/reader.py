@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 from urllib.parse import unquote
@@ -32,6 +32,7 @@ from tailrace.protocol.reports import (
     WorkerReport,
     read_cards,
     read_report,
+    system_fingerprint,
 )
 
 ENDS = ("completed", "failed", "expired", "cancelled")
@@ -60,6 +61,7 @@ class Members:
     workers: tuple[Worker, ...]
     gateways: tuple[Gateway, ...]
     queues: dict[str, str]  # For each name that requests may use.
+    expected: frozenset[str]  # The names that gateways queue for, served or not.
     default_queue: str | None  # For any other name.
     queued_bytes: dict[str, int]  # By queue.
     wanted: tuple[str, ...]  # Names that waiting batch lines use, right or wrong.
@@ -98,7 +100,8 @@ async def read_members(admin: AdminClient) -> Members:
         Gateway(id=id, host=each.host, port=each.port, version=each.version, uptime=each.uptime)
         for id, each in running.items()
     ]
-    queues = {name: name for each in running.values() for name in each.expected_models}
+    expected = frozenset(name for each in running.values() for name in each.expected_models)
+    queues = {name: name for name in expected}
     queues |= {worker.model: worker.model for worker in workers}
     queues |= {name: card.queue for name, card in read_cards(cards).items()}
     defaults = (queues.get(each.default_model) for each in running.values() if each.default_model)
@@ -107,6 +110,7 @@ async def read_members(admin: AdminClient) -> Members:
         workers=tuple(sorted(workers, key=lambda each: (each.model, each.host, each.id))),
         gateways=tuple(sorted(gateways, key=lambda each: (each.host or "", each.id))),
         queues=queues,
+        expected=expected,
         default_queue=next(defaults, None),
         queued_bytes={
             unquote(key): int(size)
@@ -126,6 +130,7 @@ def _worker(worker_id: str, report: WorkerReport) -> Worker:
     derived = {
         "id": worker_id,
         "state": "draining" if report.draining else "busy" if report.jobs else "idle",
+        "system_fingerprint": report.fingerprint and system_fingerprint(report.fingerprint),
         "kv_pages": report.pages,
         "kv_pages_used": report.pages - report.free_pages,
     }
@@ -211,6 +216,7 @@ def find_problems(fleet: Snapshot, why_read_only: str | None = None) -> Iterator
             yield Problem(code="no_gateway", message=_NO_GATEWAY)
         for queue in fleet.queues:
             yield from _of_queue(queue)
+            yield from _of_weights(queue.model, fleet.workers)
     if count := fleet.dead_letter_count:
         message = (
             f"{counted(count, 'request')} kept killing workers and got no answer; "
@@ -244,6 +250,18 @@ def _of_queue(queue: Queue) -> Iterator[Problem]:
     elif (waited := queue.oldest_online_wait or 0) >= _SLOW:
         message = f"A request for {queue.model} has waited {waited:.0f} s; add a worker."
         yield Problem(code="slow_queue", message=message)
+
+
+def _of_weights(model: str, workers: Iterable[Worker]) -> Iterator[Problem]:
+    counts = Counter(w.system_fingerprint for w in workers if w.model == model)
+    del counts[None]
+    if len(counts) > 1:
+        sets = ", ".join(f"{name} on {counted(n, 'worker')}" for name, n in sorted(counts.items()))
+        message = (
+            f"{model} has {len(counts)} sets of weights ({sets}), so its answers differ; "
+            "drain the old workers to finish the rollout."
+        )
+        yield Problem(code="mixed_weights", message=message)
 
 
 async def _read_queues(

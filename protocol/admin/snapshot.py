@@ -27,10 +27,12 @@ class Worker(Struct, frozen=True, kw_only=True):
     kv_pages: int
     kv_pages_used: int  # By running sequences. Cached prefixes give way, so they do not count.
     ranks: int
-    device: str | None  # This and the next three are unknown of an older release's worker.
+    device: str | None  # This and the next five are unknown of an older release's worker.
     kernels: str | None
     version: str | None
     uptime: float | None
+    system_fingerprint: str | None = None  # Of its weights, as replies give it.
+    max_model_len: int | None = None
     hears_drain: bool  # Or only SIGTERM drains it.
 
 
@@ -106,7 +108,13 @@ class Problem(Struct, frozen=True, kw_only=True):
     """Something that an operator should act on."""
 
     code: Literal[
-        "no_worker", "no_gateway", "slow_queue", "redis_memory", "redis_read_only", "dead_letters"
+        "no_worker",
+        "no_gateway",
+        "slow_queue",
+        "redis_memory",
+        "redis_read_only",
+        "dead_letters",
+        "mixed_weights",
     ]
     message: str  # The cause, then the remedy.
 

@@ -16,7 +16,7 @@ from tailrace.cli.common import options
 from tailrace.cli.common.exits import CommandGroup, require_torch
 from tailrace.cli.common.options import Values, build_settings
 from tailrace.cli.common.settings import BatchSettings, LogSettings, ServeSettings
-from tailrace.cli.fleet.arguments import dead, drain, status
+from tailrace.cli.fleet.arguments import dead, drain, retire, status, usage
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.worker.settings import WorkerSettings
 
@@ -36,7 +36,7 @@ def main() -> None:
     """
 
 
-for each in (bench, status, drain, dead, chat):
+for each in (bench, status, usage, drain, retire, dead, chat):
     main.add_command(each)
 
 
@@ -71,8 +71,10 @@ def command(
 def gateway(values: Values) -> None:
     """Serve the HTTP APIs, and queue their requests in Redis."""
     from tailrace.logs import capture_output
+    from tailrace.protocol.tracing.export import exporting_spans
+    from tailrace.version import version
 
-    with capture_output():
+    with capture_output(), exporting_spans("tailrace-gateway", version()):
         from tailrace.gateway.server import run
 
         run(build_settings(GatewaySettings, values))
@@ -82,9 +84,11 @@ def gateway(values: Values) -> None:
 def worker(values: Values) -> None:
     """Load a model, and answer the requests queued for it."""
     from tailrace.logs import capture_output
+    from tailrace.protocol.tracing.export import exporting_spans
+    from tailrace.version import version
 
     require_torch()
-    with capture_output():
+    with capture_output(), exporting_spans("tailrace-worker", version()):
         from tailrace.worker.main import run
 
         run(build_settings(WorkerSettings, values))

@@ -103,7 +103,7 @@ async def test_worker_of_the_first_release_is_listed_and_its_slots_count(hands, 
 async def test_counters_are_stored_beside_the_fields_of_a_report(hands, link, redis_server):
     (worker := hands(lease=60)).heartbeat(8, report(), {"preemptions": 0})
     stored = redis_server.client.get(link.keys.worker(worker.id))
-    assert json.loads(stored) == json.loads(RELEASED_REPORT)
+    assert json.loads(stored).items() >= json.loads(RELEASED_REPORT).items()
 
 
 async def test_last_gateway_is_missed_although_nobody_winds_the_clock(redis_server, cell):

@@ -5,18 +5,31 @@ import { byId, patch } from "./dom.js";
 import { loadModels } from "./models.js";
 import { showOutage, showSnapshot } from "./overview.js";
 import { noteFleet } from "./playground.js";
+import { loadUsage } from "./usage.js";
 
 const FLEET_INTERVAL = 1000;
-const MODELS_INTERVAL = 5000;
+const SLOW_INTERVAL = 5000;
+const FORBIDDEN_INTERVAL = 30_000; // The key file may give the key another role.
+
+let isForbidden = false; // The key's role shows it neither the fleet nor usage.
 
 function showView() {
-  const current = location.hash === "#/playground" ? "playground" : "overview";
+  const current = ["playground", "usage"].find((view) => location.hash === `#/${view}`) ?? "overview";
+  const isBarred = isForbidden && current !== "playground";
+  byId("forbidden").hidden = !isBarred;
   for (const link of document.querySelectorAll("nav a")) {
     const view = link.hash.slice("#/".length);
-    byId(view).hidden = view !== current;
+    byId(view).hidden = view !== current || isBarred;
     link.ariaCurrent = view === current ? "page" : null;
     if (view === current) document.title = `${link.textContent} · Tailrace`;
   }
+  loadUsage();
+}
+
+function setForbidden(forbidden) {
+  if (forbidden === isForbidden) return;
+  isForbidden = forbidden;
+  showView();
 }
 
 async function readFleet() {
@@ -24,10 +37,17 @@ async function readFleet() {
   try {
     snapshot = await fetchJson("v1/fleet", { patience: 10 });
   } catch (error) {
-    showLink(error.status === 503 ? "Unavailable" : "Offline", "bad");
-    showOutage(explain(error));
+    const isTheGateways = Boolean(error.code); // A proxy's own refusal has no code.
+    if (error.status === 403 && isTheGateways) {
+      setForbidden(true);
+      showLink("Connected", "good");
+    } else {
+      showLink(error.status === 503 ? "Unavailable" : "Offline", "bad");
+      showOutage(explain(error));
+    }
     return noteFleet(null);
   }
+  setForbidden(false);
   showLink("Live", "good");
   showSnapshot(snapshot);
   await noteFleet(snapshot);
@@ -47,11 +67,12 @@ async function poll(read, interval) {
       );
     }
     await read().catch(reportError);
-    await new Promise((wake) => setTimeout(wake, interval));
+    await new Promise((wake) => setTimeout(wake, interval()));
   }
 }
 
 addEventListener("hashchange", showView);
 showView();
-poll(readFleet, FLEET_INTERVAL);
-poll(loadModels, MODELS_INTERVAL);
+poll(readFleet, () => (isForbidden ? FORBIDDEN_INTERVAL : FLEET_INTERVAL));
+poll(loadModels, () => SLOW_INTERVAL);
+poll(loadUsage, () => SLOW_INTERVAL);

@@ -1,4 +1,4 @@
-// The overview's tables. Each is a list of columns: a heading, a cell for a row, and a class.
+// The console's tables. Each is a list of columns: a heading, a cell for a row, and a class.
 
 import { el, prose } from "./dom.js";
 import { UNKNOWN, age, count, percent, plural } from "./format.js";
@@ -42,6 +42,7 @@ export function workers({ workers }) {
     ["Worker", ({ id }) => el("code", {}, id), "half"],
     ["State", ({ state }) => badge(state)],
     ["Model", ({ model }) => model, "name"],
+    ["Weights", ({ system_fingerprint: id }) => (id ? el("code", {}, id) : UNKNOWN), "half"],
     ["Host", ({ host, pid }) => [host, " ", aside(`pid ${pid}`)], "name.half"],
     ["Device", device],
     ["Sequences", sequences],
@@ -88,6 +89,38 @@ export function deadLetters({ dead_letters: letters, dead_letter_count: all, tim
   ]);
   const more = `These are the newest of ${plural(all, "dead letter")}.`;
   return all > letters.length ? [...listed, el("p.empty", {}, more)] : listed;
+}
+
+const NO_USAGE = "No request was answered in this period.";
+const MOST_USAGE_ROWS = 300;
+const USAGE = Object.entries({
+  Requests: "requests",
+  "Prompt tokens": "prompt_tokens",
+  "Of them cached": "cached_tokens",
+  "Output tokens": "completion_tokens",
+}).map(([name, field]) => [name, (row) => count(row[field]), "number"]);
+
+export function usageByKey(rows) {
+  const tokens = (row) => row.prompt_tokens + row.completion_tokens;
+  const all = rows.reduce((sum, row) => sum + tokens(row), 0);
+  const share = (row) => gauge("Share of tokens", tokens(row), all, percent(tokens(row) / all));
+  const largestFirst = rows.toSorted((a, b) => tokens(b) - tokens(a));
+  return table(largestFirst, NO_USAGE, [
+    ["Key", ({ key }) => key, "name.half"],
+    ...USAGE,
+    ["Share of tokens", share, "wide"],
+  ]);
+}
+
+export function usageByDay(rows) {
+  const listed = table(rows.slice(0, MOST_USAGE_ROWS), NO_USAGE, [
+    ["Day", ({ day }) => day],
+    ["Key", ({ key }) => key, "name.half"],
+    ["Model", ({ model }) => model, "name.half"],
+    ...USAGE,
+  ]);
+  const more = `These are the newest of ${count(rows.length)} rows; \`tailrace usage\` prints all.`;
+  return rows.length > MOST_USAGE_ROWS ? [...listed, el("p.empty", {}, ...prose(more))] : listed;
 }
 
 /** The roles are spelled out, because on a phone the style sheet stops treating it as a table. */

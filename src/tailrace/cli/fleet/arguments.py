@@ -29,6 +29,23 @@ def status(watch: bool, as_json: bool, **where: Any) -> None:
 
 
 @click.command(params=options_for(FleetSettings))
+@click.option(
+    "--days",
+    type=click.IntRange(min=1),
+    metavar="N",
+    default=30,
+    show_default=True,
+    help="How many days to show, today included.",
+)
+@json_option
+def usage(days: int, as_json: bool, **where: Any) -> None:
+    """Show requests and tokens by key, model and day."""
+    from tailrace.cli.fleet import deployment, usage
+
+    deployment.run(where, usage.show, days, as_json)
+
+
+@click.command(params=options_for(FleetSettings))
 @click.argument("worker")
 @click.option("--wait", is_flag=True, help="Return only once the worker has gone.")
 def drain(worker: str, wait: bool, **where: Any) -> None:
@@ -40,6 +57,18 @@ def drain(worker: str, wait: bool, **where: Any) -> None:
     from tailrace.cli.fleet import deployment, drain
 
     deployment.run(where, drain.drain, worker, wait)
+
+
+@click.command(params=options_for(FleetSettings))
+@click.argument("model")
+def retire(model: str, **where: Any) -> None:
+    """Remove a model that has no worker, with its other names.
+
+    Requests that wait for it end with 404. A worker that starts later brings it back.
+    """
+    from tailrace.cli.fleet import deployment, retire
+
+    deployment.run(where, retire.retire, model)
 
 
 @click.group()

@@ -6,10 +6,8 @@ import asyncio
 import time
 from collections.abc import Sequence
 
-import click
-
 from tailrace.cli.fleet.deployment import Deployment
-from tailrace.cli.fleet.formatting import SHORT_ID, one_line
+from tailrace.cli.fleet.formatting import SHORT_ID, say
 from tailrace.protocol.admin.client import AdminClient
 from tailrace.protocol.admin.reader import read_members
 from tailrace.protocol.admin.snapshot import Worker
@@ -25,14 +23,14 @@ async def drain(deployment: Deployment, wanted: str, wait: bool) -> None:
     chosen = _choose(workers, wanted)
     await _request_drain(deployment.admin, chosen)
     for worker in chosen:
-        _say(f"{_label(worker)} is draining: it takes no new job, and then exits.")
+        say(f"{_label(worker)} is draining: it takes no new job, and then exits.")
     staying = {each.model for each in workers if each not in chosen and each.state != "draining"}
     for model in sorted({each.model for each in chosen} - staying):
-        _say(f"No other worker serves {model}, so its requests will wait for one.")
+        say(f"No other worker serves {model}, so its requests will wait for one.")
     if deployment.is_serve:
-        _say("`tailrace serve` will start a new worker. To stop for good, interrupt `serve`.")
+        say("`tailrace serve` will start a new worker. To stop for good, interrupt `serve`.")
     else:
-        _say("A supervisor, such as Kubernetes, Docker or `tailrace serve`, may start another.")
+        say("A supervisor, such as Kubernetes, Docker or `tailrace serve`, may start another.")
     if wait:
         await _wait_until_gone(deployment.admin, chosen)
 
@@ -77,7 +75,7 @@ async def _wait_until_gone(admin: AdminClient, workers: Sequence[Worker]) -> Non
             await asyncio.sleep(_POLL)
             if worker.id in await _states(admin):
                 last_seen = time.monotonic()
-        _say(f"{_label(worker)} has gone.")
+        say(f"{_label(worker)} has gone.")
 
 
 async def _states(admin: AdminClient) -> dict[str, str]:
@@ -86,7 +84,3 @@ async def _states(admin: AdminClient) -> dict[str, str]:
 
 def _label(worker: Worker) -> str:
     return f"Worker {worker.id[:SHORT_ID]} on {worker.host}"
-
-
-def _say(message: str) -> None:
-    click.echo(one_line(message))

@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Mapping, Sequence
 
+import click
 import msgspec
 from rich.cells import cell_len
-from rich.console import Console, ConsoleOptions, Group, JustifyMethod, RenderResult
+from rich.console import Console, ConsoleOptions, Group, JustifyMethod, RenderableType, RenderResult
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
@@ -23,6 +24,10 @@ _GAP = 2
 def one_line(text: str) -> str:
     """Untrusted text, escaped and kept to one line."""
     return escape_controls(text).replace("\n", r"\n").replace("\t", r"\t")
+
+
+def say(message: str) -> None:
+    click.echo(one_line(message))
 
 
 def as_json(value: object, indent: int | None = None) -> str:
@@ -46,6 +51,10 @@ def size(count: int) -> str:
 def share(part: int, whole: int) -> str:
     """Rounded down, so that 100% means all."""
     return f"{100 * part // whole}%" if whole else NOTHING
+
+
+def titled(title: str, *body: RenderableType) -> Group:
+    return Group(Text(one_line(title), style="bold"), *body)
 
 
 class ResponsiveTable:

@@ -15,7 +15,14 @@ from rich.text import Text
 
 from tailrace.cli.fleet import formatting
 from tailrace.cli.fleet.deployment import REDIS_ERRORS, Deployment
-from tailrace.cli.fleet.formatting import NOTHING, ResponsiveTable, duration, one_line, share
+from tailrace.cli.fleet.formatting import (
+    NOTHING,
+    ResponsiveTable,
+    duration,
+    one_line,
+    share,
+    titled,
+)
 from tailrace.protocol.admin.reader import ENDS, counted, read_snapshot
 from tailrace.protocol.admin.snapshot import Batch, Snapshot, Worker
 from tailrace.protocol.metrics.totals import Totals
@@ -79,10 +86,6 @@ def render(fleet: Snapshot, earlier: Snapshot | None = None) -> Group:
     return Group(*parts)
 
 
-def _titled(title: str, *body: RenderableType) -> Group:
-    return Group(Text(one_line(title), style="bold"), *body)
-
-
 def _summary(fleet: Snapshot) -> Text:
     facts = [counted(len(fleet.workers), "worker"), counted(len(fleet.gateways), "gateway")]
     if memory := fleet.memory:
@@ -123,7 +126,7 @@ def _queues(fleet: Snapshot) -> Iterator[RenderableType]:
         for each in fleet.queues
     ]
     if rows:
-        yield _titled(
+        yield titled(
             "Queues", ResponsiveTable({"Model": "name"} | dict.fromkeys(figures, "figure"), rows)
         )
 
@@ -150,7 +153,7 @@ def _traffic(fleet: Snapshot, earlier: Snapshot | None) -> Iterator[RenderableTy
     if rows:
         title = f"Traffic in the last {span:.0f} s" if span > 0 else "Traffic so far"
         figures = ("Requests", "Tokens/s" if span > 0 else "Tokens", "First token", "Cached")
-        yield _titled(
+        yield titled(
             title, ResponsiveTable({"Model": "name"} | dict.fromkeys(figures, "figure"), rows)
         )
 
@@ -158,8 +161,13 @@ def _traffic(fleet: Snapshot, earlier: Snapshot | None) -> Iterator[RenderableTy
 def _workers(fleet: Snapshot) -> Iterator[RenderableType]:
     columns = {"Id": "word", "Host": "name", "Device": "name", "State": "word"}
     columns |= dict.fromkeys(("Jobs", "KV", "Up"), "figure") | {"Version": "name"}
-    for model, workers in groupby(fleet.workers, lambda each: each.model):
-        yield _titled(f"Workers of {model}", ResponsiveTable(columns, map(_worker, workers)))
+    for (model, weights), workers in groupby(sorted(fleet.workers, key=_served), _served):
+        title = f"Workers of {model}" + (f", with weights {weights}" if weights else "")
+        yield titled(title, ResponsiveTable(columns, map(_worker, workers)))
+
+
+def _served(worker: Worker) -> tuple[str, str]:
+    return worker.model, worker.system_fingerprint or ""
 
 
 def _worker(worker: Worker) -> tuple[str, ...]:
@@ -188,7 +196,7 @@ def _gateways(fleet: Snapshot) -> Iterator[RenderableType]:
     ]
     if rows:
         columns = {"Id": "word", "Host": "name", "Up": "figure", "Version": "name"}
-        yield _titled("Gateways", ResponsiveTable(columns, rows))
+        yield titled("Gateways", ResponsiveTable(columns, rows))
 
 
 def _batches(fleet: Snapshot) -> Iterator[RenderableType]:
@@ -205,7 +213,7 @@ def _batches(fleet: Snapshot) -> Iterator[RenderableType]:
     if fleet.inbox:
         body.append(Text(f"Not yet read from the inbox: {counted(fleet.inbox, 'line')}."))
     if body:
-        yield _titled("Batches", *body)
+        yield titled("Batches", *body)
 
 
 def _batch(batch: Batch) -> tuple[str, ...]:

@@ -1,0 +1,49 @@
+"""`tailrace usage`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import groupby
+from operator import attrgetter
+
+import click
+from rich.console import Console
+
+from tailrace.cli.fleet import formatting
+from tailrace.cli.fleet.deployment import Deployment
+from tailrace.cli.fleet.formatting import ResponsiveTable, titled
+from tailrace.protocol.admin.usage import read_usage_report
+from tailrace.protocol.metrics.usage import Usage
+
+_FIELDS = {
+    "Requests": "requests",
+    "Prompt": "prompt_tokens",
+    "Cached": "cached_tokens",
+    "Output": "completion_tokens",
+}
+
+
+async def show(deployment: Deployment, days: int, as_json: bool) -> None:
+    report = await read_usage_report(deployment.admin, days)
+    period = "today" if days == 1 else f"in the last {days} days"
+    if as_json:
+        click.echo(formatting.as_json(report, indent=2))
+    elif not report.usage:
+        click.echo(f"Cell {report.cell} has no usage {period}.")
+    else:
+        by_day = _table(report.usage, {"Day": "word", "Key": "name", "Model": "name"})
+        by_key = _table(report.usage, {"Key": "name"})
+        Console().print(titled("By day, in UTC", by_day), "", titled(f"In all, {period}", by_key))
+
+
+def _table(usage: Sequence[Usage], columns: dict[str, str]) -> ResponsiveTable:
+    """The sums of the rows that agree in the fields which `columns` name."""
+
+    def group(row: Usage) -> list[str]:
+        return [str(getattr(row, column.lower())) for column in columns]
+
+    lines = []
+    for names, members in groupby(sorted(usage, key=group), group):
+        figures = zip(*map(attrgetter(*_FIELDS.values()), members), strict=True)
+        lines.append([*names, *(f"{sum(each):,}" for each in figures)])
+    return ResponsiveTable(columns | dict.fromkeys(_FIELDS, "figure"), lines)
