@@ -14,20 +14,22 @@ from tailrace.gateway.apis.table import APIS
 from tailrace.gateway.batches.dispatcher import Dispatcher
 from tailrace.gateway.batches.feeder import LineFeeder
 from tailrace.gateway.batches.store import BatchStore
-from tailrace.gateway.http.access import ApiKeys, Cors, OriginGuard
+from tailrace.gateway.http.access import Cors, OriginGuard
 from tailrace.gateway.http.bodies import anthropic_error, openai_error, quote
 from tailrace.gateway.http.connection import (
     API_PATH,
     ENCODINGS,
     OUTCOME,
     REQUEST_ID,
-    TENANT,
     StallWatch,
     check_encoding,
     json_response,
     speaks_anthropic,
     to_failure,
 )
+from tailrace.gateway.http.connection import TENANT as OWNER
+from tailrace.gateway.http.keys import RATE_HEADERS, TENANT, ApiKeys
+from tailrace.gateway.http.tracing import TRACE, RequestTrace
 from tailrace.gateway.routes import health, openapi
 from tailrace.gateway.routes.batches import BatchRoutes
 from tailrace.gateway.routes.console import page
@@ -35,6 +37,7 @@ from tailrace.gateway.routes.fleet import FleetRoutes
 from tailrace.gateway.routes.metrics import MetricsRoute, RequestCounts
 from tailrace.gateway.routes.models import ModelRoutes
 from tailrace.gateway.routes.responses import ResponseRoutes
+from tailrace.gateway.routes.roles import check_role
 from tailrace.gateway.routes.streams import StreamRoutes
 from tailrace.gateway.serving.images import ImageResolver
 from tailrace.gateway.serving.relay import Relay
@@ -54,7 +57,7 @@ _API_KEYS = web.AppKey("api_keys", ApiKeys)
 _GUARD = web.AppKey("guard", OriginGuard)
 
 _KEYLESS = page.PATHS | health.PATHS | {openapi.PATH}
-_POLLED = frozenset({"/metrics", "/v1/fleet", "/v1/models"})
+_POLLED = frozenset({"/metrics", "/v1/fleet", "/v1/usage", "/v1/models"})
 _CLIENT_LEFT = 499  # As nginx logs it.
 _ERROR_HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
@@ -68,10 +71,10 @@ def create_app(settings: GatewaySettings, producer: Producer) -> web.Application
         middlewares=[_record, _shape_errors, _admit], client_max_size=settings.max_body_size
     )
     app[_COUNTS] = RequestCounts()
-    app[_API_KEYS] = ApiKeys(settings.api_keys)
-    if not settings.api_keys:
+    app[_API_KEYS] = keys = ApiKeys(settings, producer)
+    if not settings.has_keys:
         app[_GUARD] = OriginGuard(settings)
-    app.on_response_prepare.append(_send_request_id)
+    app.on_response_prepare.append(_add_headers)
     StallWatch(settings.send_timeout).install(app)
     if settings.cors_origins:
         Cors(settings.cors_origins).install(app, app.middlewares.index(_admit))
@@ -86,7 +89,7 @@ def create_app(settings: GatewaySettings, producer: Producer) -> web.Application
     batches = BatchStore(producer)
     feeder = LineFeeder(settings, producer, batches, models, responses, images)
     dispatcher = Dispatcher(settings, batches, feeder, responses)
-    app.cleanup_ctx.extend([images.running, dispatcher.running])
+    app.cleanup_ctx.extend([keys.running, images.running, dispatcher.running])
 
     for path in APIS:
         app.router.add_post(path, partial(submitter.handle, path))
@@ -103,7 +106,8 @@ def create_app(settings: GatewaySettings, producer: Producer) -> web.Application
     return app
 
 
-async def _send_request_id(request: web.Request, response: web.StreamResponse) -> None:
+async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:
+    response.headers.update(request.get(RATE_HEADERS, {}))
     if REQUEST_ID in request:
         response.headers["X-Request-Id"] = request[REQUEST_ID]
         if speaks_anthropic(request):
@@ -112,20 +116,24 @@ async def _send_request_id(request: web.Request, response: web.StreamResponse) -
 
 @web.middleware
 async def _record(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """Give the request an id and one line in the log. No text of the client's goes into it."""
+    """Give the request an id and one line in the log. Neither path nor body goes into it."""
     request[REQUEST_ID] = new_job_id()
     request[OUTCOME] = {}
     resource = request.match_info.route.resource
+    route = resource.canonical if resource else None
+    request[TRACE] = trace = RequestTrace(request.headers, request.method, route)
+    names = {"request_id": request[REQUEST_ID], **trace.origin.log_fields}
     status, start = _CLIENT_LEFT, time.monotonic()
-    with structlog.contextvars.bound_contextvars(request_id=request[REQUEST_ID]):
+    with structlog.contextvars.bound_contextvars(**names):
         try:
             response = await handler(request)
             status = response.status
             return response
         finally:
-            route = resource.canonical if resource else None
             request.app[_COUNTS][route or "unknown", status] += 1  # Never a path of the client's.
             is_routine = request.path in _KEYLESS or (request.path in _POLLED and status == 200)
+            if not is_routine:
+                trace.end(request[REQUEST_ID], status, request[OUTCOME])
             (log.debug if is_routine else log.info)(
                 "request",
                 method=request.method,
@@ -166,7 +174,12 @@ async def _admit(request: web.Request, handler: Handler) -> web.StreamResponse:
     if _GUARD in request.app and request.path not in health.PATHS:
         request.app[_GUARD].check(request)
     if request.path not in _KEYLESS:
-        request[TENANT] = request.app[_API_KEYS].tenant(request.headers)
+        # /metrics shows nothing that a key owns, and has to answer while Redis is away.
+        keys, bind = request.app[_API_KEYS], request.path != "/metrics"
+        request[TENANT] = tenant = await keys.authenticate(request.headers, bind=bind)
+        request[OWNER] = tenant.owner
+        request[OUTCOME]["key"] = tenant.name
+        check_role(request, tenant)
     check_encoding(request)
     return await handler(request)
 

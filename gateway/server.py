@@ -14,8 +14,9 @@ import uvloop
 from aiohttp import web
 
 from tailrace.gateway.app import RELAY, create_app
-from tailrace.gateway.http.access import check_exposure
+from tailrace.gateway.http.access import check_settings
 from tailrace.gateway.http.connection import HttpRunner
+from tailrace.gateway.http.tls import tls_context
 from tailrace.gateway.serving.relay import LAST_WRITE_TIMEOUT
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.errors import SetupError
@@ -29,7 +30,7 @@ _OPEN_FILES = 65_536
 
 def run(settings: GatewaySettings) -> None:
     """Serve until SIGTERM or SIGINT. A second signal cuts the grace period short."""
-    check_exposure(settings)
+    check_settings(settings)
     _raise_file_limit()
     warnings.filterwarnings("ignore", module="aiohttp.multipart")  # They quote a client's headers.
     uvloop.run(_serve(settings))
@@ -88,12 +89,13 @@ def create_runner(settings: GatewaySettings, producer: Producer) -> web.AppRunne
 
 
 async def _listen(runner: web.AppRunner, settings: GatewaySettings) -> None:
+    host, port, tls = settings.host, settings.port, tls_context(settings)
     try:
-        await web.TCPSite(runner, settings.host, settings.port, backlog=_BACKLOG).start()
+        await web.TCPSite(runner, host, port, ssl_context=tls, backlog=_BACKLOG).start()
     except (OSError, OverflowError) as error:
         if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
             reason = "the port is in use; stop what holds it, or choose another with --port"
         else:
             reason = f"{error}; check --host and --port"
-        raise SetupError(f"Cannot listen on {settings.host}:{settings.port}: {reason}") from None
-    log.info("gateway listening", host=settings.host, port=runner.addresses[0][1])
+        raise SetupError(f"Cannot listen on {host}:{port}: {reason}") from None
+    log.info("gateway listening", scheme=settings.scheme, host=host, port=runner.addresses[0][1])

@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
+from fractions import Fraction
 from pathlib import Path
+
+_BINARY_UNITS = {"TiB": 2**40, "GiB": 2**30, "MiB": 2**20, "KiB": 2**10}
+_DECIMAL_UNITS = {"TB": 10**12, "GB": 10**9, "MB": 10**6, "kB": 10**3, "B": 1, "": 1}
+_UNITS = {name.lower(): size for name, size in (_BINARY_UNITS | _DECIMAL_UNITS).items()}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,3 +60,17 @@ class GatewaySettings:
     @property
     def scheme(self) -> str:
         return "https" if self.ssl_certfile else "http"
+
+
+def parse_size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([a-z]*)", text.lower())
+    if not match or match[2] not in _UNITS:
+        raise ValueError(text)
+    return int(Fraction(match[1]) * _UNITS[match[2]])
+
+
+def show_size(size: int) -> str:
+    for name, unit in _BINARY_UNITS.items():
+        if size % unit == 0:
+            return f"{size // unit}{name}"
+    return str(size)

@@ -1,67 +1,47 @@
-"""Who may call the gateway: API keys, the checks that stand in for a key, and CORS."""
+"""Who may call the gateway: the checks that stand in for an API key, and CORS."""
 
 from __future__ import annotations
 
 import contextlib
-import hashlib
-import hmac
 import ipaddress
 import re
 import socket
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from yarl import URL
 
 from tailrace.gateway.http.bodies import quote
+from tailrace.gateway.http.key_file import parse_key_file, read_key_file
+from tailrace.gateway.http.tls import tls_context
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.errors import RequestError, SetupError
 
-_EXPOSED = "X-Request-Id, Request-Id, Retry-After, X-Should-Retry, X-Unenforced"
+_EXPOSED = (
+    "X-Request-Id, Request-Id, Retry-After, X-Should-Retry, X-Unenforced, "
+    "X-RateLimit-Limit-Requests, X-RateLimit-Remaining-Requests, X-RateLimit-Reset-Requests, "
+    "X-RateLimit-Limit-Tokens, X-RateLimit-Remaining-Tokens, X-RateLimit-Reset-Tokens"
+)
 _HEADER_NAMES = re.compile(r"[A-Za-z0-9_, -]+")
 
 
-class ApiKeys:
-    """The accepted API keys, each of which stands for a tenant."""
-
-    def __init__(self, keys: Iterable[str]) -> None:
-        self._digests = []
-        for key in keys:
-            if not key.strip():
-                raise SetupError("An API key is empty; give it a value, or leave the option out")
-            self._digests.append(_digest(key))
-
-    def tenant(self, headers: Mapping[str, str]) -> str:
-        """The hash of the caller's key, which is fit to store. Empty if no key is needed."""
-        if not self._digests:
-            return ""
-        scheme, _, token = headers.get("Authorization", "").partition(" ")
-        # Some clients fill both headers, one of them with a placeholder.
-        for key in (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
-            offered = _digest(key)
-            if sum(hmac.compare_digest(offered, known) for known in self._digests):
-                return offered
-        raise RequestError(
-            "The API key is missing or wrong; send it as 'Authorization: Bearer' or 'x-api-key'",
-            code="invalid_api_key",
-            status=401,
-        )
-
-
-def _digest(key: str) -> str:
-    """Digests have one length, so comparing them does not reveal a key's."""
-    secret = key.strip().encode(errors="surrogateescape")
-    return hashlib.sha256(b"tailrace api key:" + secret).hexdigest()
+def check_settings(settings: GatewaySettings) -> None:
+    """Raise `SetupError` for a bad key file or certificate, or for no guard at all."""
+    check_exposure(settings)
+    if path := settings.key_file:
+        parse_key_file(path, read_key_file(path), settings.api_keys)
+    tls_context(settings)
 
 
 def check_exposure(settings: GatewaySettings) -> None:
     """Raise `SetupError` if other machines could call the gateway with no key."""
     host = settings.published_host or settings.host
-    if not settings.api_keys and not settings.no_auth and not _is_loopback(host):
+    if not settings.has_keys and not settings.no_auth and not _is_loopback(host):
         raise SetupError(
             f"With no API key, anyone who can reach {host} could use this server; set --api-key "
-            "(TAILRACE_API_KEY), or --no-auth (TAILRACE_NO_AUTH=true) if something else guards it"
+            "(TAILRACE_API_KEY) or --key-file, or --no-auth (TAILRACE_NO_AUTH=true) if something "
+            "else guards it"
         )
 
 

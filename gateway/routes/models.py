@@ -8,6 +8,7 @@ from aiohttp import web
 
 from tailrace.gateway.http.bodies import Json
 from tailrace.gateway.http.connection import json_response, speaks_anthropic
+from tailrace.gateway.http.keys import TENANT
 from tailrace.gateway.serving.submit import ModelResolver
 from tailrace.protocol.queue.producer import Producer
 from tailrace.protocol.reports import ModelCard
@@ -25,7 +26,8 @@ class ModelRoutes:
         app.router.add_get("/v1/models/{name:.+}", self._retrieve)
 
     async def _list(self, request: web.Request) -> web.Response:
-        cards = sorted(await self._producer.models(), key=lambda card: card.name)
+        served = sorted(await self._producer.models(), key=lambda card: card.name)
+        cards = [card for card in served if request[TENANT].may_use(card.name, card.queue)]
         if not speaks_anthropic(request):
             return json_response({"object": "list", "data": [_describe(card) for card in cards]})
         first, last = (cards[0].name, cards[-1].name) if cards else (None, None)

@@ -8,7 +8,8 @@ from aiohttp import web
 from msgspec import Meta, Struct
 
 from tailrace.gateway.http.bodies import convert, invalid, quote
-from tailrace.gateway.http.connection import TENANT, json_response
+from tailrace.gateway.http.connection import json_response
+from tailrace.gateway.http.keys import TENANT
 from tailrace.gateway.http.paging import PageSize, first_page
 from tailrace.gateway.serving.relay import Relay
 from tailrace.gateway.serving.store import ResponseStore
@@ -46,25 +47,27 @@ class ResponseRoutes:
 
     async def _retrieve(self, request: web.Request) -> web.StreamResponse:
         query = convert(dict(request.query), RetrieveQuery)
-        response_id, tenant = request.match_info["id"], request[TENANT]
+        response_id, owner = request.match_info["id"], request[TENANT].owner
         if query.stream == "false":
-            return json_response(await self._store.response(response_id, tenant))
-        async with self._store.follow(response_id, tenant) as (spec, job_log):
+            return json_response(await self._store.response(response_id, owner))
+        async with self._store.follow(response_id, owner) as (spec, job_log):
             skip = int(query.starting_after) + 1  # Each frame has the next number, from 0.
             return await self._relay.stream(request, spec, job_log, skip=skip)
 
     async def _cancel(self, request: web.Request) -> web.Response:
-        return json_response(await self._store.cancel(request.match_info["id"], request[TENANT]))
+        return json_response(
+            await self._store.cancel(request.match_info["id"], request[TENANT].owner)
+        )
 
     async def _delete(self, request: web.Request) -> web.Response:
         response_id = request.match_info["id"]
-        await self._store.delete(response_id, request[TENANT])
+        await self._store.delete(response_id, request[TENANT].owner)
         return json_response({"id": response_id, "object": "response", "deleted": True})
 
     async def _input_items(self, request: web.Request) -> web.Response:
         paging = convert(dict(request.query), ItemsQuery)
         size = ITEMS_PAGE.read(paging.limit)
-        items = await self._store.input_items(request.match_info["id"], request[TENANT])
+        items = await self._store.input_items(request.match_info["id"], request[TENANT].owner)
         if paging.order == "desc":
             items.reverse()
         if paging.after is not None:

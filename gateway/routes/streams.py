@@ -10,12 +10,10 @@ from tailrace.gateway.http.bodies import missing
 from tailrace.gateway.http.connection import (
     API_PATH,
     IDEMPOTENCY_KEY,
-    SHOW_WORKERS,
-    TENANT,
     adopt_id,
-    is_set,
     json_response,
 )
+from tailrace.gateway.http.keys import TENANT, shows_workers
 from tailrace.gateway.serving.relay import LAST_EVENT_ID, Relay, decode_spec, read_position
 from tailrace.gateway.serving.submit import idempotent_id
 from tailrace.protocol.errors import RequestError
@@ -38,20 +36,20 @@ class StreamRoutes:
 
     async def _resume(self, request: web.Request) -> web.StreamResponse:
         job_id = _job_id(request)
-        async with self._producer.attach(job_id, owner=request[TENANT]) as job_log:
+        async with self._producer.attach(job_id, owner=request[TENANT].owner) as job_log:
             spec = decode_spec(job_log.view)
             request[API_PATH] = spec.path
             event_id = request.headers.get(LAST_EVENT_ID)
             after = read_position(event_id, job_id) if event_id else None
             if spec.stream or after or "text/event-stream" in request.headers.get("Accept", ""):
-                if is_set(request, SHOW_WORKERS):
+                if shows_workers(request):
                     self._producer.track_workers(job_log)
                 return await self._relay.stream(request, spec, job_log, with_ids=True, after=after)
             return await self._relay.whole(request, spec, job_log)
 
     async def _cancel(self, request: web.Request) -> web.Response:
         job_id = _job_id(request)
-        if not await self._producer.cancel(job_id, owner=request[TENANT]):
+        if not await self._producer.cancel(job_id, owner=request[TENANT].owner):
             raise RequestError.from_event(NO_SUCH_STREAM)
         return json_response({"id": job_id, "object": "stream", "ended": True})
 

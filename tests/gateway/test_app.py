@@ -3,7 +3,6 @@ import json
 
 import pytest
 
-from tailrace.gateway.http.access import ApiKeys
 from tailrace.protocol.errors import SetupError
 from tests.gateway.script import MAX_MODEL_LEN
 from tests.gateway.support import CHAT, CHAT_PATH, MODEL
@@ -99,9 +98,9 @@ async def test_each_key_has_a_salt_of_its_own(worker, start_gateway):
     assert "first" not in first
 
 
-def test_empty_key_is_refused_because_it_would_admit_anyone():
+async def test_empty_key_is_refused_because_it_would_admit_anyone(start_gateway):
     with pytest.raises(SetupError, match="empty"):
-        ApiKeys([" "])
+        await start_gateway(api_keys=(" ",))
 
 
 async def test_without_redis_the_gateway_is_alive_but_not_ready(start_gateway, tmp_path):

@@ -11,13 +11,10 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-_BINARY_UNITS = {"TiB": 2**40, "GiB": 2**30, "MiB": 2**20, "KiB": 2**10}
-_DECIMAL_UNITS = {"TB": 10**12, "GB": 10**9, "MB": 10**6, "kB": 10**3, "B": 1, "": 1}
-_UNITS = {name.lower(): size for name, size in (_BINARY_UNITS | _DECIMAL_UNITS).items()}
+from tailrace.gateway.settings import parse_size, show_size
 
 # As in a request.
 _SAMPLING_RANGES = {
@@ -76,20 +73,6 @@ def seconds(*, at_least: float) -> FlagType:
     longest = 10**8
     expected = f"a number of seconds from {at_least:g} to {longest:,}"
     return FlagType("SECONDS", expected, _within(float, at_least, longest), "{:.12g}".format)
-
-
-def _parse_size(text: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([a-z]*)", text.lower())
-    if not match or match[2] not in _UNITS:
-        raise ValueError(text)
-    return int(Fraction(match[1]) * _UNITS[match[2]])
-
-
-def _show_size(size: int) -> str:
-    for name, unit in _BINARY_UNITS.items():
-        if size % unit == 0:
-            return f"{size // unit}{name}"
-    return str(size)
 
 
 def _parse_object(text: str) -> dict[str, Any]:
@@ -156,9 +139,7 @@ IMAGE_HOST = FlagType(
 COUNT = FlagType("N", "a whole number, 1 or more", _within(int, 1, math.inf))
 TOKENS = FlagType("N", "a number of tokens, 0 or more", _within(int, 0, 2**31 - 1))
 PORT = FlagType("PORT", "a port from 1 to 65535", _within(int, 1, 65535))
-SIZE = FlagType(
-    "SIZE", "a size such as 4GiB or 500MB", _within(_parse_size, 1, math.inf), _show_size
-)
+SIZE = FlagType("SIZE", "a size such as 4GiB or 500MB", _within(parse_size, 1, math.inf), show_size)
 JSON_OBJECT = FlagType("JSON", "a JSON object", _parse_object, json.dumps)
 SAMPLING = FlagType(
     "JSON",

@@ -10,6 +10,7 @@ import json
 import os
 import platform
 import shutil
+import ssl
 import tempfile
 
 import psutil
@@ -20,7 +21,7 @@ from tailrace.cli.common.settings import ServeSettings
 from tailrace.cli.doctor.runner import Finding, Findings
 from tailrace.cli.serve.command import check_port, local_host
 from tailrace.cli.serve.private_redis import find_server, is_locked, unusable_folder
-from tailrace.gateway.http.access import check_exposure
+from tailrace.gateway.http.access import check_settings
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.errors import SetupError
 from tailrace.protocol.queue.connection import address, check_server
@@ -84,7 +85,7 @@ def data(values: Values) -> Findings:
 def port(values: Values) -> Findings:
     gateway = build_settings(GatewaySettings, values)
     place = f"{gateway.host}:{gateway.port}"
-    check_exposure(gateway)
+    check_settings(gateway)
     try:
         check_port(gateway)
     except SetupError as error:
@@ -98,7 +99,13 @@ def port(values: Values) -> Findings:
 
 
 def _is_ours(gateway: GatewaySettings) -> bool:
-    connection = http.client.HTTPConnection(local_host(gateway), gateway.port, timeout=2)
+    host, port = local_host(gateway), gateway.port
+    connection = http.client.HTTPConnection(host, port, timeout=2)
+    if gateway.ssl_certfile:
+        # The certificate is for a public name, and nothing secret is sent.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        connection = http.client.HTTPSConnection(host, port, timeout=2, context=context)
     with contextlib.closing(connection):
         try:
             connection.request("GET", "/health")
