@@ -104,8 +104,6 @@ def _entries(tables: dict[str, Any], api_keys: Collection[str]) -> dict[str, Key
             raise ValueError("every field belongs under a key's name, as in [search]")
         if not _NAME.fullmatch(name):
             raise ValueError(f"the name of key {number} must be 1 to 64 letters, digits or ._-@+")
-        if name == table.get("key"):
-            raise ValueError(f"key {number} has its secret as its name, which logs would show")
         if _TAKEN.fullmatch(name):
             raise ValueError(f"the name [{name}] is reserved; choose another")
         entry = _entry(name, table)

@@ -41,6 +41,13 @@ def shows_workers(request: web.Request) -> bool:
     return is_set(request, SHOW_WORKERS) and request[TENANT].role != "user"
 
 
+class _Binding(msgspec.Struct, frozen=True):
+    """What Redis keeps under the owner of a name: its entry in the file, as last read."""
+
+    tenant: Tenant
+    sha256: str
+
+
 class ApiKeys:
     """The accepted keys: those of `--api-key`, and those that the key file lists now.
 
@@ -57,7 +64,8 @@ class ApiKeys:
         # The 1 is the version of their formats.
         self._owners_key = f"{producer.keys.prefix}owners:1"
         self._tenants_key = f"{producer.keys.prefix}tenants:1"
-        self._digests = {digest_of(key.strip()) for key in settings.api_keys}
+        secrets = [key.strip() for key in settings.api_keys]
+        self._flags = {digest_of(secret): sha256_of(secret) for secret in secrets}
         self._entries: dict[str, KeyEntry] = {}  # By sha256.
         self._owners: dict[str, str] = {}  # By name.
         self._content: bytes | str = b""  # The file as last judged, or why it could not be read.
@@ -74,7 +82,7 @@ class ApiKeys:
         for offered in (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
             # Only hashes are compared, so the time that it takes reveals nothing of a secret.
             secret = offered.strip()
-            if (digest := digest_of(secret)) in self._digests:
+            if (digest := digest_of(secret)) in self._flags:
                 return unnamed(digest)
             if entry := self._entries.get(sha256_of(secret)):
                 name = entry.tenant.name
@@ -91,13 +99,13 @@ class ApiKeys:
         """An owner's tenant as any gateway last knew it, for work that outlasts a request."""
         if owner == INBOX.owner:
             return INBOX
-        if owner and owner not in self._digests:
-            client = self._producer.client
-            if stored := await self._producer.call(lambda: client.hget(self._tenants_key, owner)):
-                return replace(msgspec.json.decode(stored, type=Tenant), owner=owner)
+        if owner and owner not in self._flags and (binding := await self._binding(owner)):
+            return replace(binding.tenant, owner=owner)
         return unnamed(owner)
 
     async def running(self, app: web.Application) -> AsyncIterator[None]:
+        with contextlib.suppress(RequestError):  # The producer logs that Redis is away.
+            await self._refuse_replaced_secrets()
         if not (path := self._settings.key_file):
             yield
             return
@@ -106,6 +114,19 @@ class ApiKeys:
         yield
         task.cancel()
         await asyncio.wait([task])
+
+    async def _refuse_replaced_secrets(self) -> None:
+        for digest, sha256 in self._flags.items():
+            if (binding := await self._binding(digest)) and binding.sha256 != sha256:
+                raise SetupError(
+                    f"An --api-key is a secret that [{binding.tenant.name}] has replaced, and "
+                    "would open what that key has stored; choose another"
+                )
+
+    async def _binding(self, owner: str) -> _Binding | None:
+        client = self._producer.client
+        stored = await self._producer.call(lambda: client.hget(self._tenants_key, owner))
+        return msgspec.json.decode(stored, type=_Binding) if stored else None
 
     async def _watch(self, path: Path) -> None:
         """Reading by name, and comparing content, follows renames and swaps of symlinks."""
@@ -136,7 +157,7 @@ class ApiKeys:
             log.info("key file read", keys=len(self._entries))
 
     async def _bind_all(self) -> None:
-        with contextlib.suppress(RequestError):  # The producer logs that Redis is away.
+        with contextlib.suppress(RequestError):  # A later poll, or a key's request, tries again.
             await self._bind(self._entries.values())
 
     async def _bind(self, entries: Iterable[KeyEntry]) -> None:
@@ -144,7 +165,7 @@ class ApiKeys:
         for entry in entries:
             names.append(name := entry.tenant.name)
             wanted = self._owners.get(name) or entry.digest or ""
-            terms = msgspec.json.encode(entry.tenant, order="deterministic")
+            terms = msgspec.json.encode(_Binding(entry.tenant, entry.sha256), order="deterministic")
             arguments += (name, wanted, _spare_owner(name), terms)
         keys = self._owners_key, self._tenants_key
         owners = await self._producer.call(lambda: self._scripts.run("bind", *arguments, keys=keys))

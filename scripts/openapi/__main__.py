@@ -43,10 +43,23 @@ _KEYS = {
 }
 _HEADERS = {"X-Request-Id": {"description": "The id of the request and its job.", "schema": _TEXT}}
 _UNENFORCED = {"description": "The keywords of schemas that were not enforced.", "schema": _TEXT}
-_ERROR_HEADERS = _HEADERS | {
-    "Retry-After": {"description": "Seconds, with 429 and 503.", "schema": {"type": "integer"}},
-    "X-Should-Retry": {"description": "`false` if a repeat would fail alike.", "schema": _TEXT},
+_RATE_HEADERS = {
+    f"X-RateLimit-{figure}-{unit}": {"description": meaning.format(unit.lower()), "schema": _TEXT}
+    for unit in ("Requests", "Tokens")
+    for figure, meaning in (
+        ("Limit", "The key's {} a minute, if it has such a limit."),
+        ("Remaining", "The {} that it has left."),
+        ("Reset", "The time until it has all its {} again, as in `1.5s`."),
+    )
 }
+_ERROR_HEADERS = (
+    _HEADERS
+    | _RATE_HEADERS
+    | {
+        "Retry-After": {"description": "Seconds, with 429 and 503.", "schema": {"type": "integer"}},
+        "X-Should-Retry": {"description": "`false` if a repeat would fail alike.", "schema": _TEXT},
+    }
+)
 
 
 def build() -> Json:
@@ -66,7 +79,7 @@ def build() -> Json:
         "openapi": "3.1.0",
         "info": {"title": "Tailrace", "version": version(), "description": _DESCRIPTION},
         "tags": [{"name": section} for section in SECTIONS],
-        "security": [*({name: []} for name in _KEYS), {}],  # The last is without `--api-key`.
+        "security": [*({name: []} for name in _KEYS), {}],  # The last is for no keys.
         "paths": paths,
         "components": {
             "securitySchemes": _KEYS,
@@ -99,6 +112,8 @@ def _describe(path: str, operation: Operation, schemas: Schemas) -> Json:
         body = schemas.define(name, schemas.merged(operation.body, operation.optional))
         described["requestBody"] = {"required": True, "content": {_JSON: {"schema": body}}}
     headers = _HEADERS | {"X-Unenforced": _UNENFORCED} if operation.events else _HEADERS
+    if path in APIS:
+        headers = headers | _RATE_HEADERS
     success = {"description": "Success.", "headers": headers}
     replies: Json = {"200": success | {"content": _content(operation, schemas)}}
     if operation.resumes:

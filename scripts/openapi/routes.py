@@ -13,6 +13,7 @@ from tailrace.gateway.routes import responses as stored
 from tailrace.gateway.routes.batches import LONGEST_LIFETIME, PURPOSES
 from tailrace.gateway.serving.relay import LAST_EVENT_ID
 from tailrace.protocol.admin.snapshot import Snapshot
+from tailrace.protocol.admin.usage import UsageReport
 
 _KEY = Parameter(
     IDEMPOTENCY_KEY,
@@ -21,10 +22,17 @@ _KEY = Parameter(
 )
 _SWITCH = {"type": "string", "enum": ["true", "false"]}
 _RESUMABLE = Parameter(RESUMABLE, _SWITCH, "The job outlives its client, and events have ids.")
-_WORKERS = Parameter(SHOW_WORKERS, _SWITCH, "Comments in a stream name the workers that wrote it.")
+_WORKERS = Parameter(
+    SHOW_WORKERS, _SWITCH, "Comments in a stream name its workers, unless the key's role is `user`."
+)
 _LAST_EVENT = Parameter(LAST_EVENT_ID, {"type": "string"}, "The id of the last event received.")
 _ANTHROPIC = Parameter(
     "anthropic-version", {"type": "string"}, "With any value, the reply has Anthropic's shape."
+)
+_DAYS = Parameter(
+    "days",
+    {"type": "integer", "minimum": 1, "maximum": 99_999, "default": 30},
+    "How many days to cover, up to today in UTC.",
 )
 _UPLOAD: Json = {
     "type": "object",
@@ -185,6 +193,9 @@ _MODELS = {
 
 _OPERATING = {
     "GET /v1/fleet": Operation("getFleet", "Describe workers, queues and batches", (Snapshot,)),
+    "GET /v1/usage": Operation(
+        "getUsage", "Usage by key, model and day", (UsageReport,), in_query=(_DAYS,)
+    ),
     "GET /metrics": Operation("getMetrics", "Metrics for Prometheus", media_types=("text/plain",)),
     "GET /": Operation("getConsole", "The console", media_types=("text/html",), needs_key=False),
     "GET /health": Operation(
