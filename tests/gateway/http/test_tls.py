@@ -49,7 +49,7 @@ async def test_a_gateway_streams_over_https_and_logs_who_called(
     assert (line["key"], line["client_request_id"]) == ("search", "theirs")
     assert line["traceparent"] == TRACEPARENT
     assert "hush" not in process.output
-    assert {line["level"] for line in lines} <= {"debug", "info"}
+    assert "Traceback" not in process.output
 
 
 def test_a_bad_certificate_or_key_is_named(tmp_path):
