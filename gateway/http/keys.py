@@ -109,6 +109,7 @@ class ApiKeys:
         if not (path := self._settings.key_file):
             yield
             return
+        self._log_keys()
         await self._bind_all()
         task = asyncio.create_task(self._watch(path))
         yield
@@ -154,7 +155,13 @@ class ApiKeys:
         except SetupError as error:
             log.error("keeping the old keys", cause=str(error))
         else:
+            self._log_keys()
+
+    def _log_keys(self) -> None:
+        if self._entries:
             log.info("key file read", keys=len(self._entries))
+        else:
+            log.warning("the key file lists no keys, so it admits nobody")
 
     async def _bind_all(self) -> None:
         with contextlib.suppress(RequestError):  # A later poll, or a key's request, tries again.
