@@ -47,7 +47,11 @@ def final_record(failure: Failed) -> bytes:
 
 def unpack(data: bytes, previous: int = 0) -> list[Record]:
     """Read whole records that follow one with checksum `previous`."""
-    records = []
+    return list(iter_records(data, previous))
+
+
+def iter_records(data: bytes | bytearray, previous: int = 0) -> Iterator[Record]:
+    """`unpack`, a record at a time: a long log is millions of objects."""
     position = 0
     while position < len(data):
         try:
@@ -59,19 +63,21 @@ def unpack(data: bytes, previous: int = 0) -> list[Record]:
             raise BrokenLog(str(error)) from error
         if checksum != zlib.crc32(payload, previous) and not _is_final_record(events):
             raise BrokenLog("a record's checksum does not follow from the one before")
-        records.append(Record(events, checksum))
+        yield Record(events, checksum)
         previous = checksum
-    return records
+
+
+def record_ends(data: bytes | bytearray) -> Iterator[int]:
+    """Where each whole record ends."""
+    end = 0
+    while end + _HEADER.size <= len(data):
+        if (end := end + _HEADER.size + _HEADER.unpack_from(data, end)[0]) <= len(data):
+            yield end
 
 
 def whole_length(data: bytes | bytearray) -> int:
     """How many of these bytes are whole records."""
-    length = 0
-    while length + _HEADER.size <= len(data):
-        if (end := length + _HEADER.size + _HEADER.unpack_from(data, length)[0]) > len(data):
-            break
-        length = end
-    return length
+    return max(record_ends(data), default=0)
 
 
 def deliveries(frame: bytes) -> Iterator[tuple[bytes, int, bytes]]:
