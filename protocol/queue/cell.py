@@ -22,17 +22,22 @@ PROBATION = 512
 
 CANCELLED = final_record(Failed(499, "cancelled", "The request was cancelled."))
 
-_PRELUDE = "common", "accounts"
+_PRELUDE = "common", "placement", "accounts"
 
 _TIMED_OUT = "No worker took the request within the queue timeout."
 _STRANDED = (
-    "No worker with the same weights, tokenizer and template had room for the request "
-    "within the queue timeout."
+    "No worker with the same weights, tokenizer and template, and a long enough context, had room "
+    "for the request within the queue timeout."
+)
+_REPLACED = (
+    "The workers that began this request have gone, and the model's others have different weights "
+    "or another tokenizer or template. Send the request again."
 )
 _POISONED = "Workers kept dying while they ran this request, so it was moved to the dead letters."
 SWEEP_ARGUMENTS = (
     final_record(Failed(503, "queue_timeout", _TIMED_OUT)),
     final_record(Failed(503, "queue_timeout", _STRANDED)),
+    final_record(Failed(503, "model_replaced", _REPLACED)),
     final_record(Failed(500, "dead_letter", _POISONED)),
     final_record(Failed(503, "gateway_lost", "The request's gateway lost its lease in Redis.")),
     PROBATION,
@@ -89,9 +94,9 @@ def escape(name: str) -> str:
 class Scripts:
     """The scripts in a package's `lua` folder, bound to a client and a cell.
 
-    Each is preceded by the queue's common.lua and accounts.lua, and then by the package's own
-    `libraries`. It runs even in a full Redis, which could otherwise never empty, unless it has a
-    `#!lua` line that gives other flags.
+    Each is preceded by the queue's common.lua, placement.lua and accounts.lua, and then by the
+    package's own `libraries`. It runs even in a full Redis, which could otherwise never empty,
+    unless it has a `#!lua` line that gives other flags.
     """
 
     def __init__(

@@ -10,7 +10,7 @@ import threading
 import time
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -18,8 +18,8 @@ import redis
 import structlog
 from redis.client import PubSub
 
-from tailrace.protocol.events import Accepted, Event, Tokens
-from tailrace.protocol.jobs import FORMAT, TEXT_FORMAT
+from tailrace.protocol.events import Accepted, Event, Failed, Tokens
+from tailrace.protocol.jobs import FORMAT, TEXT_FORMAT, Priority
 from tailrace.protocol.metrics.recording import JobUsage
 from tailrace.protocol.queue.cell import (
     PROBATION,
@@ -30,7 +30,7 @@ from tailrace.protocol.queue.cell import (
     milliseconds,
 )
 from tailrace.protocol.queue.connection import connect
-from tailrace.protocol.records import Record, pack, unpack
+from tailrace.protocol.records import Record, final_record, pack, unpack
 from tailrace.protocol.reports import CARD_LIFETIME, ModelCard, WorkerReport, encode_cards
 from tailrace.protocol.tracing.spans import ClaimTrace
 
@@ -39,6 +39,7 @@ PREFIX_BLOCK = 64
 
 _ANSWER_ALLOWANCE = 64  # Tokens. More would idle the pool; less would preempt at once.
 _PREFIX_LIFETIME = milliseconds(600)
+_RUN_AGAIN = 1  # A reply of take.lua.
 _RETRY = 0.1
 _LOAN = 0.5  # Seconds. Only the pool notices that a connection was closed, or that a master moved.
 
@@ -57,19 +58,22 @@ class Claim:
         image_data: bytes = b"",
         batch: str = "",
         trace: bytes = b"",
+        owner: str = "",
     ) -> None:
         self.job_id = job_id
         self.token = token
         self.image_data = image_data  # The job's images, for `decode_image_data`.
         self.batch = batch  # The id of the batch that the job is a line of, if any.
         self.trace = ClaimTrace(trace)
+        self.owner = owner  # Whose share of the worker the job uses.
+        self.largest_context = 0  # Among the workers that could have prepared the job.
         self.usage = JobUsage()
         self.log = bytearray(log)
         self.committed = len(log)
         self.complete = False  # The terminal event has been added.
         self.lost = False  # Cancelled, or given to another worker.
         self._checksum = 0
-        self._entries: list[str] = []  # What each record that Redis lacks counts.
+        self._entries: list[str] = []  # What each record counts.
         self._ends: list[int] = []  # And where it ends.
         self._alone_until = len(log) + PROBATION if isolated else 0
         self._first_output = sys.maxsize  # Where the first added record that shows anything ends.
@@ -98,13 +102,7 @@ class Claim:
     @property
     def uncounted(self) -> str:
         """What the records that Redis lacks will add to the totals."""
-        return "".join(self._entries)
-
-    def confirm(self, length: int) -> None:
-        """Redis holds this much of the log."""
-        self.committed = length
-        held = bisect_right(self._ends, length)
-        del self._entries[:held], self._ends[:held]
+        return "".join(self._entries[bisect_right(self._ends, self.committed) :])
 
     def replay(self) -> list[Record]:
         """The records so far. Call it before adding to a log that has any."""
@@ -133,6 +131,17 @@ class FreeCapacity(NamedTuple):
     slots: int
     tokens: int
     overdue: float | None = None  # Seconds after which a waiting job is taken, fit or not.
+
+
+class Occupancy(NamedTuple):
+    """A worker's size, and what its jobs hold of it. One owner's excess makes way for another."""
+
+    slots: int = sys.maxsize
+    tokens: int = sys.maxsize
+    holdings: Sequence[tuple[str, Priority, int, int]] = ()  # Owner, class, slots and tokens.
+
+
+_EMPTY = Occupancy()
 
 
 class Demand(NamedTuple):
@@ -242,13 +251,14 @@ class Consumer:
         self.prepared = threading.Event()  # There may be a job to claim.
         self.drain_asked = threading.Event()  # By an operator.
         self.jobs_wait = False  # The last claim left some behind, or got no reply.
+        self.draining = False  # Then it claims only what no other worker can run.
         self._names = names
         self._model = escape(names[0])
         # Workers in one pool can continue each other's logs.
         pool = repr((names[0], fingerprint, TEXT_FORMAT))
-        self._pool = hashlib.sha256(pool.encode()).hexdigest()[:16]
+        self.pool = hashlib.sha256(pool.encode()).hexdigest()[:16]
         self._has_vision = has_vision
-        self._max_model_len = max_model_len
+        self._max_model_len = self._largest_context = max_model_len
         self._created = int(time.time())
         self._keys = Keys(cell)
         self._client = connect(redis_url)
@@ -263,7 +273,7 @@ class Consumer:
 
     def announce(self, implementation: str = "native") -> None:
         cards = [
-            ModelCard(name, self._names[0], self._created, self._max_model_len, implementation)
+            ModelCard(name, self._names[0], self._created, self._largest_context, implementation)
             for name in self._names
         ]
         with contextlib.suppress(redis.RedisError):
@@ -272,7 +282,7 @@ class Consumer:
     def listen(self) -> None:
         """Set the three events on signals, until `give_up`. Poll too: a signal can get lost."""
         signals = {self._keys.queue(name).encode(): self.queued for name in self._names}
-        signals[self._keys.ready(self._pool).encode()] = self.prepared
+        signals[self._keys.ready(self.pool).encode()] = self.prepared
         signals[self._keys.drain(self.id).encode()] = self.drain_asked
         pool = self._client.connection_pool
         while not self._given_up.is_set():
@@ -286,41 +296,63 @@ class Consumer:
                         signal.set()
             self._given_up.wait(_RETRY)
 
-    def take(self) -> tuple[Claim, bytes] | None:
-        """A job to prepare, and its stored form. Then `offer` it, or `commit` its last record."""
+    def take(self, pass_over: Collection[str] = ()) -> tuple[Claim, bytes] | None:
+        """A job to prepare, of any owner but these, and its stored form.
+
+        Unless `pass_on` then takes it back, `offer` it or `commit` its last record.
+        """
         token = secrets.token_hex(8)
-        queues = (escape(name) for name in self._names)
-        terms = self.id, token, self._lease_ms, FORMAT, +self._has_vision
-        if not (taken := self._run("take", *terms, *queues)):
+        terms = self._offer(), token, self._lease_ms, *pass_over
+        while (taken := self._run("take", *terms)) == _RUN_AGAIN:
+            pass
+        if not taken:
             return None
-        job_id, batch, trace, stored, image_data = taken
-        claim = Claim(job_id.decode(), token, b"", False, image_data, batch.decode(), trace)
+        job_id, owner, batch, trace, largest_context, stored, images = taken
+        claim = Claim(
+            job_id.decode(), token, b"", False, images, batch.decode(), trace, owner.decode()
+        )
+        claim.largest_context = largest_context
         self._hold(claim)
         return claim, stored
+
+    def pass_on(self, claim: Claim, first: Event) -> bool:
+        """Hand a job back unprepared, if its first event shows that another worker should have it.
+
+        That is one with a larger context, or any that will still be there to run it.
+        """
+        if claim.largest_context > self._max_model_len and _outgrows_context(first):
+            self.release([claim], context=self._max_model_len + 1)
+        elif self.draining and isinstance(first, Accepted):
+            self.release([claim])
+        else:
+            return False
+        return True
 
     def offer(self, claim: Claim, job: Accepted) -> None:
         """Log that a job is accepted, and let any worker of this pool claim it."""
         claim.add([job])
         self._run_with_retries(
             "offer",
-            *(claim.job_id, claim.token, bytes(claim.log), self._pool, int(job.priority)),
+            *(claim.job_id, claim.token, bytes(claim.log), self.pool, int(job.priority)),
             *(*Demand.of(job), prefix_hashes(job), PREFIX_BLOCK, _PREFIX_LIFETIME),
         )
         self._let_go(claim, "accepted")
         self.prepared.set()
 
-    def claim(self, capacities: Sequence[FreeCapacity]) -> list[Claim]:
+    def claim(
+        self, capacities: Sequence[FreeCapacity], occupancy: Occupancy = _EMPTY
+    ) -> list[Claim]:
         """Claim prepared jobs. `capacities` has one entry per priority class, highest first."""
         token = secrets.token_hex(8)
-        arguments = [self.id, token, self._lease_ms, self._pool, _PREFIX_LIFETIME]
-        arguments += [self._max_model_len, PROBATION, FORMAT]
-        for slots, tokens, overdue in capacities:
-            arguments += [slots, tokens, -1 if overdue is None else milliseconds(overdue)]
-        claimed, left = self._run("claim", *arguments) or ((), True)
+        terms = self._offer(), token, self._lease_ms, _PREFIX_LIFETIME, PROBATION
+        room = map(msgspec.json.encode, (capacities, occupancy))
+        claimed, left = self._run("claim", *terms, *room) or ((), True)
         self.jobs_wait = bool(left)
         claims = [
-            Claim(job_id.decode(), token, records, bool(alone), image_data, batch.decode(), trace)
-            for job_id, records, alone, image_data, batch, trace in claimed
+            Claim(
+                id_.decode(), token, log, bool(alone), images, batch.decode(), trace, owner.decode()
+            )
+            for id_, log, alone, images, batch, trace, owner in claimed
         ]
         for claim in claims:
             self._hold(claim)
@@ -351,12 +383,24 @@ class Consumer:
             self.commit(claims)
         return bool(sent)
 
-    def release(self, claims: Iterable[Claim], *, for_good: bool = False) -> None:
-        """Hand jobs over at once. Should Redis be away, they move when their leases end."""
+    def release(self, claims: Iterable[Claim], *, context: int | None = None) -> None:
+        """Hand jobs over at once, to workers with at least this `context`.
+
+        Should Redis be away, they move when their leases end.
+        """
         claims = list(claims)
         for claim in claims:
             self._let_go(claim, "handed_over")
-        self._run("release", self.id if for_good else "", *_fences(claims))
+        self._run("release", context or "", *_fences(claims))
+
+    def refuse(self, claim: Claim, failure: Failed) -> None:
+        """Leave a job to the workers that have yet to try it, or end it if there are none."""
+        self._let_go(claim, "handed_over")
+        self._run("refuse", self._offer(), claim.job_id, claim.token, final_record(failure))
+
+    def is_needed(self) -> bool:
+        """Whether the model has other workers, and a job that none but this one can finish."""
+        return bool(self._run("needed", self._offer()))
 
     def heartbeat(
         self,
@@ -374,9 +418,11 @@ class Consumer:
         claims = list(self._held)
         lease = self._lease_ms if alive else 0
         about = msgspec.json.encode(report and {**msgspec.structs.asdict(report), **counters})
-        held = self._run("heartbeat", self.id, lease, self._pool, slots, about, *_fences(claims))
-        if held is None:
+        reply = self._run("heartbeat", self._offer(), lease, slots, about, *_fences(claims))
+        if reply is None:
             return False
+        largest, held = reply
+        self._largest_context = largest or self._max_model_len
         for claim, still in zip(claims, held, strict=True):
             if not still:
                 claim.lost = True
@@ -396,6 +442,19 @@ class Consumer:
     @property
     def _lease_ms(self) -> int:
         return milliseconds(self.lease)
+
+    def _offer(self) -> bytes:
+        """What this worker can run. lua/placement.lua compares it with what a job needs."""
+        offer = {
+            "worker": self.id,
+            "queues": [escape(name) for name in self._names],
+            "pool": self.pool,
+            "format": FORMAT,
+            "context": self._max_model_len,
+            "vision": self._has_vision,
+            "draining": self.draining,
+        }
+        return msgspec.json.encode(offer)
 
     def _hold(self, claim: Claim) -> None:
         claim.trace.start(claim.job_id, self._names[0])
@@ -418,7 +477,7 @@ class Consumer:
         unwritten = []
         for claim, length in zip(claims, lengths, strict=True):
             if 0 <= length <= len(claim.log):
-                claim.confirm(length)
+                claim.committed = length
             else:
                 claim.lost = True
             if claim.is_over:
@@ -446,6 +505,12 @@ class Consumer:
             self._away = False
             log.info("Redis is back")
         return reply
+
+
+def _outgrows_context(first: Event) -> bool:
+    if isinstance(first, Accepted):
+        return Demand.of(first).length == first.max_model_len
+    return isinstance(first, Failed) and first.code == "context_length_exceeded"
 
 
 def _fences(claims: Sequence[Claim]) -> list[str]:

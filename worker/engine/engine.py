@@ -10,6 +10,7 @@ have ended wastes a row, which is never sampled.
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import NamedTuple
 
 from tailrace.kernels.interface.sampling import NO_TOKEN, DrawnTokens, Logprobs
@@ -50,6 +51,7 @@ class Engine:
     ) -> None:
         self.model = model
         self.backend = runner.backend
+        self.cache_tokens = scheduler.cache_tokens
         self.step_tokens = 0  # Of the largest step that `step` may be waiting for.
         self.has_waited = not runs_ahead  # Until then, a step's time says nothing of the device.
         self._scheduler = scheduler
@@ -94,6 +96,14 @@ class Engine:
     def free_capacity(self, priority: Priority) -> tuple[int, int]:
         """How many new sequences of this priority could run, and how many tokens they may hold."""
         return self._scheduler.free_capacity(priority)
+
+    def holdings(self) -> tuple[Counter[tuple[str, Priority]], Counter[tuple[str, Priority]]]:
+        """How many sequences each owner has at each priority, and how many tokens those hold."""
+        slots, tokens = Counter[tuple[str, Priority]](), Counter[tuple[str, Priority]]()
+        for sequence in self._scheduler.sequences:
+            slots[sequence.owner, sequence.priority] += 1
+            tokens[sequence.owner, sequence.priority] += sequence.length
+        return slots, tokens
 
     def stats(self) -> EngineStats:
         sequences, cache = self._scheduler.sequences, self._cache

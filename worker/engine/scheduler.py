@@ -1,16 +1,22 @@
 """The schedule stage of a step: which tokens of which sequences it computes.
 
 There are no phases. A step spends its budget on sequences whose computed tokens lag their known
-ones, in order of priority and then arrival. A sequence that lacks room takes it from the last in
-that order, which is recomputed later. So the first always advances, and each becomes the first.
+ones, in one order. A sequence that lacks room takes it from the last in that order, which is
+recomputed later. So the first always advances, and each becomes the first.
+
+One owner's sequences go by priority and then arrival. Among owners, a sequence goes by how much of
+the engine its owner's earlier ones take, in slots or in cache, whichever is more: this is dominant
+resource fairness. Any request may ask for a high priority, so that counts for nothing against
+another owner. The lowest priority makes way for everyone.
 """
 
 from __future__ import annotations
 
-import bisect
 import itertools
+import math
 import sys
 import time
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -60,6 +66,13 @@ class ScheduledSequence(NamedTuple):
 Batch = list[ScheduledSequence]
 
 
+class _Party(NamedTuple):
+    """An owner's sequences of the lowest priority, or all its others. They have one share."""
+
+    yields: bool
+    owner: str
+
+
 class Scheduler:
     """Keeps the sequences in order, admits and preempts them, and fills each step."""
 
@@ -69,7 +82,11 @@ class Scheduler:
         self.backoff = OomBackoff(replace(budget, sequences=sequences), role)
         self.image_errors: dict[Sequence, Exception] = {}  # Left by `schedule`, for recovery.
         self.sequences: list[Sequence] = []
+        self.cache_tokens = max(1, cache.free_tokens([], [], sequences))
         self.preemptions = 0
+        self._is_sorted = True
+        self._is_shared = False  # Among several owners.
+        self._priorities: set[Priority] = set()
         self._steps = 0
         self._arrivals = itertools.count()
         self._promoted: Sequence | None = None
@@ -85,12 +102,14 @@ class Scheduler:
         sequence.last_step = self._steps
         sequence.max_length = min(sequence.max_length, self.cache.max_length)
         self.cache.add(sequence)
-        bisect.insort(self.sequences, sequence, key=self._order)
+        self.sequences.append(sequence)
+        self._is_sorted = False
 
     def remove(self, sequence: Sequence) -> None:
         sequence.in_engine = False
         self.cache.remove(sequence)
         self.sequences.remove(sequence)
+        self._is_sorted = False
         if sequence is self._promoted:
             self._promoted = None
 
@@ -106,17 +125,15 @@ class Scheduler:
         cache, budget = self.cache, self.backoff.begin_step()
         deadline = time.monotonic() + _ENCODING_TIME
         self._steps += 1
+        self._sort()
         self._promote_starved()
         while len(cache.running) > budget.sequences:  # The budget has shrunk.
-            self._preempt(max(cache.running, key=self._order))
+            self._preempt(next(s for s in reversed(self.sequences) if s in cache.running))
         cache.begin_step()
         batch = []
-        spare = budget.tokens - len(cache.running)  # Each of those is sure of one token.
-        if budget.prompt_tokens < budget.tokens:
-            prompts = sum(not _is_decoding(sequence, budget) for sequence in cache.running)
-            if prompts < len(cache.running):
-                spare = min(spare, max(0, budget.prompt_tokens - prompts))
-        scored = budget.scored_tokens
+        tokens, rows = self._wants()
+        spare = _Allowance(self._spare_tokens(budget), tokens)
+        scored = _Allowance(budget.scored_tokens, rows)
         filling: set[bytes] = set()  # The pages that sequences in this step are computing.
         admitting = True
         last_slot = cache.page_size - 1
@@ -130,23 +147,23 @@ class Scheduler:
                 sequence.last_step = self._steps
                 batch.append(ScheduledSequence(sequence, start, start + 1))
                 continue
-            if sequence in cache.running:
-                spare += 1
+            party, is_running = self._party(sequence), sequence in cache.running
+            if is_running:
                 if not self._grow(sequence):
                     self._preempt(sequence)
                     admitting = False
                     continue
-            else:
-                prefix = cache.cached_prefix(sequence, filling) if admitting and spare else None
+            elif admitting and (spare.left_for(party) or len(cache.running) == budget.tokens):
+                prefix = cache.cached_prefix(sequence, filling)
                 if prefix is not None:
                     # Nobody passes a sequence that does not fit, or a large one would never run.
                     admitting = self._admit(sequence, prefix)
-                if sequence not in cache.running:
-                    continue
+            if sequence not in cache.running:
+                continue
             start = sequence.computed
-            end = min(sequence.length, start + spare)
+            end = min(sequence.length, start + max(1, is_running + spare.left_for(party)))
             if sequence.scores_prompt:
-                end = min(end, max(start, sequence.scored) + max(scored, 1))
+                end = min(end, max(start, sequence.scored) + max(scored.left_for(party), 1))
             if sequence.media is not None:
                 try:
                     end = sequence.media.reach(start, end, deadline)
@@ -154,13 +171,33 @@ class Scheduler:
                     self.image_errors[sequence], end = error, start
             end = cache.extend(sequence, end)
             if sequence.scores_prompt:
-                scored -= max(0, end - max(start, sequence.scored))
-            spare -= end - start
+                scored.spend(party, max(0, end - max(start, sequence.scored)))
+            spare.spend(party, end - start - is_running)
             sequence.last_step = self._steps
             filling.update(cache.upcoming_hashes(sequence, end))
             if end > start:
                 batch.append(ScheduledSequence(sequence, start, end))
         return batch
+
+    def _spare_tokens(self, budget: StepBudget) -> int:
+        """What a step has left, once each running sequence is sure of one token."""
+        running = self.cache.running
+        spare = budget.tokens - len(running)
+        if budget.prompt_tokens < budget.tokens:
+            prompts = sum(not _is_decoding(sequence, budget) for sequence in running)
+            if prompts < len(running):
+                return min(spare, max(0, budget.prompt_tokens - prompts))
+        return spare
+
+    def _wants(self) -> tuple[Counter[_Party], Counter[_Party]]:
+        """The spare tokens and the scored rows that each party could use, if owners compete."""
+        tokens, rows = Counter[_Party](), Counter[_Party]()
+        for sequence in self.sequences[: self.budget.sequences] if self._is_shared else ():
+            if (lag := sequence.length - sequence.computed - (sequence in self.cache.running)) > 0:
+                tokens[self._party(sequence)] += lag
+                if sequence.scores_prompt:
+                    rows[self._party(sequence)] += lag
+        return tokens, rows
 
     def _admit(self, sequence: Sequence, prefix: int) -> bool:
         cache = self.cache
@@ -189,22 +226,67 @@ class Scheduler:
         self.cache.release(sequence)
 
     def _promote_starved(self) -> None:
-        """Let one starved sequence at a time go first."""
+        """Let one starved sequence at a time go before all others of its owner."""
         before = self._promoted
         if before is not None:
             if before.generated >= self._promoted_until:
                 self._promoted = None
-        elif self.sequences and (top := self.sequences[0].priority) < self.sequences[-1].priority:
+        elif len(self._priorities) > 1:
+            top = min(self._priorities)
             lower = (sequence for sequence in self.sequences if sequence.priority > top)
             oldest = min(lower, key=lambda sequence: sequence.last_step)
             if self._steps - oldest.last_step > self.budget.starvation_steps:
                 self._promoted = oldest
                 self._promoted_until = oldest.generated + self.budget.promoted_tokens
         if self._promoted is not before:
-            self.sequences.sort(key=self._order)
+            self._is_sorted = False
+            self._sort()
 
-    def _order(self, sequence: Sequence) -> tuple[bool, int, int]:
-        return sequence is not self._promoted, sequence.priority, sequence.arrival
+    def _sort(self) -> None:
+        """Only when sequences come or go: two that grew past each other would keep swapping."""
+        if self._is_sorted:
+            return
+        sequences, promoted = self.sequences, self._promoted
+        self._is_sorted = True
+        self._is_shared = len({sequence.owner for sequence in sequences}) > 1
+        self._priorities = {sequence.priority for sequence in sequences}
+        sequences.sort(key=lambda s: (s is not promoted, s.priority, s.arrival))
+        if not self._is_shared:
+            return
+        slots, tokens, order = Counter[_Party](), Counter[_Party](), {}
+        for sequence in sequences:
+            party = self._party(sequence)
+            share = max(slots[party] / self.budget.sequences, tokens[party] / self.cache_tokens)
+            order[sequence] = party.yields, share, sequence.arrival
+            slots[party] += 1
+            tokens[party] += sequence.length
+        sequences.sort(key=order.__getitem__)
+
+    def _party(self, sequence: Sequence) -> _Party:
+        yields = sequence.priority == Priority.BATCH and sequence is not self._promoted
+        return _Party(yields, sequence.owner)
+
+
+class _Allowance:
+    """So many tokens of a step. Each party that wants some has an equal part set aside for it."""
+
+    def __init__(self, tokens: int, wants: Counter[_Party]) -> None:
+        self._free = tokens
+        self._parts: dict[_Party, int] = {}
+        for yields in (False, True) if wants else ():
+            parties = sorted((p for p in wants if p.yields == yields), key=wants.__getitem__)
+            for served, party in enumerate(parties):
+                equal = math.ceil(self._free / (len(parties) - served))
+                self._parts[party] = min(wants[party], equal)
+                self._free -= self._parts[party]
+
+    def left_for(self, party: _Party) -> int:
+        return max(0, self._free + self._parts.get(party, 0))
+
+    def spend(self, party: _Party, tokens: int) -> None:
+        part = self._parts.get(party, 0)
+        self._parts[party] = max(0, part - tokens)
+        self._free -= max(0, tokens - part)
 
 
 class OomBackoff:

@@ -1,4 +1,4 @@
-"""A sequence, and what its owner gives the engine to steer it by."""
+"""A sequence, and what its job gives the engine to steer it by."""
 
 from __future__ import annotations
 
@@ -74,6 +74,7 @@ class Sequence:
     choice: int = 0  # Among those of its prompt. Keys the draws, with the seed and the position.
     logprobs: int | None = None  # How many alternatives to list for each token.
     priority: Priority = Priority.NORMAL
+    owner: str = ""  # Whose share of the engine it uses.
     salt: str = ""
     max_length: int = sys.maxsize  # The controller is sure to end it at this many tokens.
 

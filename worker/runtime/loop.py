@@ -11,15 +11,17 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Self
 
 import structlog
 
+from tailrace.protocol.events import Failed
 from tailrace.protocol.jobs import Priority
 from tailrace.protocol.metrics.recording import InterTokenLatency
 from tailrace.protocol.queue.cell import TICK
-from tailrace.protocol.queue.consumer import Claim, Consumer, Demand, FreeCapacity
+from tailrace.protocol.queue.consumer import Claim, Consumer, Demand, FreeCapacity, Occupancy
 from tailrace.protocol.reports import WorkerReport
 from tailrace.version import version
 from tailrace.worker.distributed.group import RankGroup
@@ -60,16 +62,18 @@ class WorkerLoop:
     ) -> None:
         self.queue = queue
         self.engine = engine
+        self.model = model
         self.watchdog = Watchdog(engine)
         self.runs: list[RunningJob] = []
         self.deadline = math.inf  # When a draining worker hands over what it has not finished.
-        self._model = model
         self._latency = InterTokenLatency()
         self._stream_interval = stream_interval
         self._log_prompts = log_prompts
         self._claimer = ThreadPoolExecutor(1, "claim")
         self._claiming: Future[list[RunningJob | Claim]] | None = None
         self._compiling: list[RunningJob] = []  # Those of `runs` that may wait for a grammar.
+        self._is_cut_short = False  # By a second request to drain.
+        self._needed_until = 0.0
         self._next_poll = 0.0
         self._last_commit = 0.0
         self._holds_back = False  # Some records wait for the next commit.
@@ -80,7 +84,17 @@ class WorkerLoop:
 
     @property
     def open_to_jobs(self) -> bool:
-        return not self.draining and not any(run.claim.must_run_alone for run in self.runs)
+        return not self.draining and not self._runs_alone
+
+    @property
+    def _runs_alone(self) -> bool:
+        return any(run.claim.must_run_alone for run in self.runs)
+
+    def is_needed(self) -> bool:
+        """Whether a job would fail if this worker left now. Any thread may ask."""
+        if time.monotonic() >= self._needed_until and self.queue.is_needed():
+            self._needed_until = time.monotonic() + _SLOW_POLL
+        return not self._is_cut_short and time.monotonic() < self._needed_until
 
     def counters(self) -> dict[str, int]:
         """What no job's log shows, since this worker's start. Called from another thread."""
@@ -88,7 +102,11 @@ class WorkerLoop:
 
     def run(self) -> None:
         """If this raises, a job may be the cause. None is handed over, so each counts a death."""
-        while not self.draining or (self.runs and time.monotonic() < self.deadline):
+        while (
+            not self.draining
+            or (self.runs and time.monotonic() < self.deadline)
+            or self.is_needed()
+        ):
             self._claim()
             self._poll_grammars()
             with self.watchdog:
@@ -98,7 +116,8 @@ class WorkerLoop:
         self._hand_over()
 
     def drain(self, grace_period: float) -> None:
-        """Safe in a signal handler. A second call ends the grace period."""
+        """Safe in a signal handler. A second call ends the grace period, and any time beyond."""
+        self._is_cut_short, self.queue.draining = self.draining, True
         self.deadline = time.monotonic() + (0 if self.draining else grace_period)
 
     @property
@@ -112,8 +131,8 @@ class WorkerLoop:
         if self._claiming is None and self._is_time_to_claim():
             self.queue.prepared.clear()
             self._next_poll = time.monotonic() + _SLOW_POLL
-            capacities = [self._capacity(priority) for priority in Priority]
-            self._claiming = self._claimer.submit(self._claim_and_replay, capacities)
+            room = [self._capacity(priority) for priority in Priority], self._occupancy()
+            self._claiming = self._claimer.submit(self._claim_and_replay, *room)
             waits = not self._is_ahead  # On a CPU, missing a step would cost a new job far more.
         if self._claiming and wait([self._claiming], _POLL if waits else 0).done:
             self._admit()
@@ -122,22 +141,25 @@ class WorkerLoop:
         if not self.runs:
             self.queue.prepared.wait(_POLL)
         is_due = self.queue.prepared.is_set() or time.monotonic() >= self._next_poll
-        return is_due and self.open_to_jobs
+        return is_due and not self._runs_alone
 
-    def _claim_and_replay(self, capacities: list[FreeCapacity]) -> list[RunningJob | Claim]:
+    def _claim_and_replay(
+        self, capacities: list[FreeCapacity], occupancy: Occupancy
+    ) -> list[RunningJob | Claim]:
         """Runs on the claimer's thread, and so leaves the engine and `runs` alone.
 
         A job that workers have died under is not replayed while others could die with it.
         """
-        claims = self.queue.claim(capacities)
+        claims = self.queue.claim(capacities, occupancy)
         return list(filter(None, (c if c.must_run_alone else self._replay(c) for c in claims)))
 
     def _replay(self, claim: Claim) -> RunningJob | None:
         try:
-            return RunningJob(claim, self._model, self.engine, self._latency)
-        except Exception:
+            return RunningJob(claim, self.model, self.engine, self._latency)
+        except Exception as error:
             log.exception("cannot continue a job; leaving it to others", **claim.log_fields)
-            self.queue.release([claim], for_good=True)
+            message = f"No worker could run the request: {type(error).__name__}."
+            self.queue.refuse(claim, Failed(500, "generation_failed", message))
             return None
 
     def _admit(self) -> None:
@@ -150,7 +172,7 @@ class WorkerLoop:
         for job in jobs:
             if run := self._replay_alone(job) if isinstance(job, Claim) else job:
                 log.info("job resumed" if run.resumed else "job started", **run.claim.log_fields)
-                run.start()
+                _contain(run, run.start)
                 self.runs.append(run)
                 self._compiling.append(run)
         if jobs and self._holds_back:
@@ -163,11 +185,12 @@ class WorkerLoop:
 
     def _poll_grammars(self) -> None:
         for run in self._compiling:
-            run.poll()
+            _contain(run, run.poll)
         self._compiling = [run for run in self._compiling if run.waiting]
 
     def _capacity(self, priority: Priority) -> FreeCapacity:
-        slots, tokens = self.engine.free_capacity(priority)
+        # What a high priority displaces depends on its owner, and so is left to `_occupancy`.
+        slots, tokens = self.engine.free_capacity(max(priority, Priority.NORMAL))
         slots -= sum(run.waiting for run in self.runs)
         tokens -= sum(Demand.of(run.job).tokens for run in self.runs if run.waiting)
         held = {run.job.priority for run in self.runs}
@@ -179,6 +202,15 @@ class WorkerLoop:
             # Nothing passes a job in the queue, so a large one would idle every worker's room.
             overdue = _STARVATION
         return FreeCapacity(slots, tokens, overdue)
+
+    def _occupancy(self) -> Occupancy:
+        slots, tokens = self.engine.holdings()
+        for run in self._compiling:
+            if run.waiting:
+                slots[run.claim.owner, run.job.priority] += run.waiting
+                tokens[run.claim.owner, run.job.priority] += Demand.of(run.job).tokens
+        holdings = [(*holder, count, tokens[holder]) for holder, count in slots.items()]
+        return Occupancy(self.engine.budget.sequences, self.engine.cache_tokens, holdings)
 
     def _commit(self) -> None:
         """Reads the reply to the commit before, and leaves this one's for after the next step."""
@@ -223,6 +255,13 @@ class WorkerLoop:
             run.stop()
         self.queue.release(run.claim for run in self.runs)
         self.runs = []
+
+
+def _contain(run: RunningJob, action: Callable[[], None]) -> None:
+    try:
+        action()
+    except Exception as error:
+        run.fail(error)
 
 
 class Watchdog:
@@ -319,7 +358,7 @@ class Heartbeat:
         if overrun and not self._hung:
             log.error("the engine hangs; giving up its jobs", rank=self._group.laggard())
         self._hung = bool(overrun)
-        if time.monotonic() > worker.deadline:
+        if time.monotonic() > worker.deadline and not worker.is_needed():
             queue.give_up()
         if overrun > _EXIT_WHEN_HUNG_FOR or (overrun and time.monotonic() > worker.deadline):
             log.error("the engine still hangs; exiting")
@@ -344,6 +383,9 @@ class Heartbeat:
             uptime=round(time.monotonic() - self._started, 1),
             device=str(engine.backend.device),
             kernels=engine.backend.name,
+            fingerprint=self._worker.model.fingerprint,
+            max_model_len=self._worker.model.max_model_len,
+            pool=self._worker.queue.pool,
             hears_drain=True,
             ranks=self._settings.tensor_parallel_size,
             draining=self._worker.draining,

@@ -1,13 +1,76 @@
--- Claims prepared jobs, class by class and in order of arrival, while they fit.
--- Each class has three arguments: free slots, free tokens, and the wait after which its first job
--- is taken although it does not fit (negative for never).
+-- Claims prepared jobs while they fit, each from the owner that holds the least of this worker.
+-- The high class orders only its own owner's jobs, as any request may ask for it. The lowest class
+-- makes way for everyone's. worker/engine/scheduler.py puts sequences in the same order.
 -- Returns the claimed jobs, and a count that is 0 if no other waits.
-local worker, token, lease, pool, prefix_lifetime = unpack(ARGV, 1, 5)
-local max_length, probation = tonumber(ARGV[6]), tonumber(ARGV[7])
-local newest_format = tonumber(ARGV[8])
+local offer, token, lease = cjson.decode(ARGV[1]), ARGV[2], ARGV[3]
+local prefix_lifetime, probation = ARGV[4], tonumber(ARGV[5])
+local free, occupancy = cjson.decode(ARGV[6]), cjson.decode(ARGV[7]) -- As consumer.py has them.
+local worker, pool = offer.worker, offer.pool
 local SCAN, STRIKES_TO_RUN_ALONE = 128, 2
 local LONGEST_RESERVATION = 10000 -- Milliseconds after which any worker may take a job.
-local claimed, slots_taken, tokens_taken, left = {}, 0, 0, 0
+local claimed, slots_taken, tokens_taken = {}, 0, 0
+local all_slots, all_tokens, holdings = unpack(occupancy)
+
+-- The slots and tokens that each owner holds in each class, and those of all owners.
+local held, total = {}, {}
+
+local function hold(owner, class, slots, tokens)
+  held[owner] = held[owner] or {}
+  for _, sums in ipairs({ held[owner], total }) do
+    local before = sums[class] or { 0, 0 }
+    sums[class] = { before[1] + slots, before[2] + tokens }
+  end
+end
+
+-- Slots and tokens over a range of classes, and the larger of the two as a part of the worker.
+local function amount(sums, first, last)
+  local slots, tokens = 0, 0
+  for class = first, last do
+    local sum = sums and sums[class] or { 0, 0 }
+    slots, tokens = slots + sum[1], tokens + sum[2]
+  end
+  return slots, tokens, math.max(slots / all_slots, tokens / all_tokens)
+end
+
+-- The classes among which owners share equally.
+local function tier_of(class)
+  if class == LOWEST_CLASS then
+    return class, class
+  end
+  return 0, LOWEST_CLASS - 1
+end
+
+local function share(lane)
+  return select(3, amount(held[lane.owner], tier_of(lane.class), lane.class))
+end
+
+local function fits(lane, job)
+  local slots, tokens = unpack(free[lane.class + 1])
+  return slots_taken + job.choices <= slots and tokens_taken + job.tokens <= tokens
+end
+
+-- Whether the job would start at once, in place of those of owners that hold more than its own.
+local function displaces(lane, job)
+  local first, last = tier_of(lane.class)
+  local slots, tokens = amount(total, 0, last)
+  local level, makes_room = share(lane), false
+  for owner, sums in pairs(held) do
+    local their_slots, their_tokens, theirs = amount(sums, first, last)
+    local behind_slots, behind_tokens = amount(sums, lane.class + 1, last)
+    if owner ~= lane.owner and their_slots > 0 then
+      local part = math.max(0, 1 - level / theirs - 1 / their_slots)
+      behind_slots, behind_tokens = math.floor(part * their_slots + 1e-6), part * their_tokens
+    end
+    slots, tokens = slots - behind_slots, tokens - behind_tokens
+    makes_room = makes_room or behind_slots > 0
+  end
+  return makes_room and slots < all_slots and tokens + job.tokens / job.choices <= all_tokens
+end
+
+local function is_overdue(lane, job)
+  local overdue = free[lane.class + 1][3]
+  return #claimed == 0 and overdue ~= cjson.null and job.waited >= 1000 * overdue
+end
 
 local function load(member, more)
   local slots = call('HGET', cell .. 'pool:' .. pool, member)
@@ -16,14 +79,14 @@ end
 
 -- A job waits for the worker that offer.lua chose. After its patience, one that is no busier may
 -- take it, and any may once the chosen one has passed it for lack of room.
-local function may_take(job, waited)
+local function may_take(job)
   if not job.worker or job.worker == worker then
     return true
-  elseif waited < tonumber(job.patience) then
+  elseif job.waited < tonumber(job.patience) then
     return false
   end
   local theirs = is_alive(job.worker) and load(job.worker, 0)
-  return not theirs or job.passed == job.worker or waited >= LONGEST_RESERVATION
+  return not theirs or job.passed == job.worker or job.waited >= LONGEST_RESERVATION
     or (load(worker, 1) or 0) <= theirs
 end
 
@@ -54,8 +117,8 @@ local function count_claim(id)
   set(id, 'deaths_at_claim', deaths)
 end
 
-local function take(ready, id, job, alone)
-  call('ZREM', ready, id)
+local function take(lane, id, job, alone)
+  delist(id)
   if job.worker ~= worker then
     note_prefixes(pool, get(id, 'prefixes').prefixes, worker, prefix_lifetime)
   end
@@ -64,42 +127,110 @@ local function take(ready, id, job, alone)
   note_writer(id)
   count_claim(id)
   slots_taken, tokens_taken = slots_taken + job.choices, tokens_taken + job.tokens
+  hold(lane.owner, lane.class, job.choices, job.tokens)
   local images = job.pictures and select(2, stored_job(id)) or ''
   local trace = get(id, 'trace').trace or '' -- With the stage that `grant` has added.
-  table.insert(claimed, { id, log, alone and 1 or 0, images, job.batch or '', trace })
+  table.insert(claimed, { id, log, alone and 1 or 0, images, job.batch or '', trace, lane.owner })
 end
 
-for class = 0, (#ARGV - 8) / 3 - 1 do
-  local slots, tokens = tonumber(ARGV[9 + 3 * class]), tonumber(ARGV[10 + 3 * class])
-  local overdue = tonumber(ARGV[11 + 3 * class])
-  local ready = cell .. 'ready:' .. pool .. ':' .. class
-  for _, id in ipairs(call('ZRANGE', ready, 0, SCAN - 1)) do
-    local job = get(id, 'choices', 'tokens', 'length', 'true_length', 'format', 'worker', 'since',
-      'patience', 'passed', 'strikes', 'mark', 'pictures', 'batch', 'refused:' .. worker)
-    local waited = job.since and now() - job.since
-    if not waited then
-      call('ZREM', ready, id)
-    elseif tonumber(job.true_length or job.length) > max_length
-      or tonumber(job.format) > newest_format or job['refused:' .. worker] then
+-- A lane's first job that this worker may take. One that is too long moves to a lane that says so.
+local function front(lane)
+  while lane.place < SCAN do
+    local id = job_at(lane, lane.place)
+    if not id then
+      return nil
+    end
+    local job = get(id, 'choices', 'tokens', 'worker', 'since', 'patience', 'passed', 'strikes',
+      'mark', 'pictures', 'batch')
+    job.waited = job.since and now() - job.since
+    if not job.waited then
+      call('ZREM', cell .. lane.index, id)
+    elseif length_of(id) > offer.context then
       pass(id, job)
-    elseif may_take(job, waited) then
-      local fits = slots_taken + job.choices <= slots and tokens_taken + job.tokens <= tokens
-      if not fits and (#claimed > 0 or overdue < 0 or waited < overdue) then
-        pass(id, job)
-        break
-      end
-      local has_strikes = tonumber(job.strikes or 0) >= STRIKES_TO_RUN_ALONE
-      if has_strikes and log_length(id) < job.mark + probation then
-        if #claimed == 0 then
-          take(ready, id, job, true)
-        end
-        publish()
-        return { claimed, 1 }
-      end
-      take(ready, id, job, false)
+      set(id, 'context', offer.context + 1)
+      enlist(id)
+      moves = moves + 1
+    elseif may_take(job) then
+      return id, job
+    else
+      lane.place = lane.place + 1
     end
   end
-  left = left + call('ZCARD', ready)
+end
+
+local function precedes(a, b)
+  for i, mine in ipairs(a) do
+    if mine ~= b[i] then
+      return mine < b[i]
+    end
+  end
+end
+
+-- Owners with equal shares take turns, and one owner's jobs go in order of arrival.
+local function next_lane(lanes)
+  local best, lowest
+  for _, lane in ipairs(lanes) do
+    if not lane.is_closed then
+      local arrival = call('ZRANGE', lane.key, lane.place, lane.place, 'WITHSCORES')[2]
+      local rank = { tier_of(lane.class), share(lane), lane.turn, lane.class, tonumber(arrival) or 0 }
+      if not best or precedes(rank, lowest) then
+        best, lowest = lane, rank
+      end
+    end
+  end
+  return best
+end
+
+-- No job passes an earlier one of its owner that does not fit, or a large one would never run.
+local function close_lanes(lanes, blocked)
+  for _, lane in ipairs(lanes) do
+    lane.is_closed = lane.is_closed or (lane.owner == blocked.owner and lane.class == blocked.class)
+  end
+end
+
+local function open_lanes()
+  local lanes, turns = {}, {}
+  for class = 0, LOWEST_CLASS do
+    for _, lane in ipairs(complete_lanes(ready_index(pool, class))) do
+      lane.class, lane.place = class, 0
+      if meets(offer, lane.needs) and (not offer.draining or depends_on(offer, lane.needs)) then
+        table.insert(lanes, lane)
+        turns[lane.owner] = math.min(turns[lane.owner] or lane.turn, lane.turn)
+      end
+    end
+  end
+  for _, lane in ipairs(lanes) do
+    lane.turn = turns[lane.owner]
+  end
+  return lanes
+end
+
+for _, holding in ipairs(holdings) do
+  hold(unpack(holding))
+end
+local lanes = open_lanes()
+for lane in next_lane, lanes do
+  local id, job = front(lane)
+  if not id then
+    lane.is_closed = true
+  elseif fits(lane, job) or displaces(lane, job) or is_overdue(lane, job) then
+    local has_strikes = tonumber(job.strikes or 0) >= STRIKES_TO_RUN_ALONE
+    if has_strikes and log_length(id) < job.mark + probation then
+      if #claimed == 0 then
+        take(lane, id, job, true)
+      end
+      break
+    end
+    take(lane, id, job, false)
+    end_turn(lane.owner, lanes)
+  else
+    pass(id, job)
+    close_lanes(lanes, lane)
+  end
 end
 publish()
+local left = 0
+for class = 0, LOWEST_CLASS do
+  left = left + call('ZCARD', cell .. ready_index(pool, class))
+end
 return { claimed, left }

@@ -117,23 +117,76 @@ local function grant(id, state, worker, token, lease)
   call('ZADD', cell .. 'due', now() + lease, id)
 end
 
+-- What a job requires of a worker. `context` is as much as has been found out: see placement.lua.
+local function needs_of(id)
+  local job = get(id, 'format', 'pictures', 'context', 'refusers')
+  return { format = tonumber(job.format), images = job.pictures and true,
+    context = tonumber(job.context or 0), refusers = job.refusers or '' }
+end
+
+-- Whose share of the workers a job uses. A batch line's is that of the key that sent it.
+local function owner_of(id)
+  local job = get(id, 'account', 'owner')
+  return job.account or job.owner
+end
+
+-- A waiting job is in one index, and in one of that index's lanes. A lane holds the jobs of one
+-- owner that have the same needs, so a worker looks only at the front of those that it can serve.
+local function lane_key(index, name)
+  return cell .. 'lane:' .. index .. ':' .. name
+end
+
+local function leave_lane(id, index, name)
+  call('ZREM', lane_key(index, name), id)
+  if call('EXISTS', lane_key(index, name)) == 0 then
+    call('ZREM', cell .. 'lanes:' .. index, name)
+  end
+end
+
+local function delist(id)
+  local job = get(id, 'queue', 'pool', 'class', 'index', 'lane')
+  call('ZREM', cell .. 'returned:' .. job.queue, id)
+  call('ZREM', cell .. 'deferred:' .. job.queue, id)
+  if job.pool then
+    call('ZREM', cell .. 'ready:' .. job.pool .. ':' .. job.class, id)
+  end
+  if job.lane then
+    leave_lane(id, job.index, job.lane)
+    call('HDEL', cell .. 'job:' .. id, 'index', 'lane')
+  end
+end
+
+local function enlist(id)
+  delist(id)
+  local job, needs = get(id, 'queue', 'pool', 'class', 'arrival', 'batch'), needs_of(id)
+  local index = (job.batch and 'deferred:' or 'returned:') .. job.queue
+  if job.pool then
+    index = 'ready:' .. job.pool .. ':' .. job.class
+    call('ZADD', cell .. 'pools', 'NX', now(), job.pool)
+  end
+  local name = cjson.encode({ owner_of(id), needs.format, needs.images, needs.context,
+    needs.refusers })
+  call('ZADD', cell .. index, job.arrival, id)
+  call('ZADD', lane_key(index, name), job.arrival, id)
+  call('ZADD', cell .. 'lanes:' .. index, 'NX', wall_micros(), name)
+  set(id, 'index', index, 'lane', name)
+end
+
 -- Takes a job from its holder, and lets it wait for the next one until its queue timeout.
 local function requeue(id)
-  local job = get(id, 'queue', 'pool', 'class', 'arrival', 'timeout')
+  local job = get(id, 'queue', 'pool', 'timeout')
   assign(id, nil)
   if call('HDEL', cell .. 'job:' .. id, 'claim') == 1 then
     local lease_end = tonumber(call('ZSCORE', cell .. 'due', id) or 0)
     note_stage(id, lease_end <= now() and 'expired' or 'waiting')
   end
   call('ZADD', cell .. 'due', now() + job.timeout, id)
+  enlist(id)
   if job.pool then
     set(id, 'state', 'ready', 'since', now())
-    call('ZADD', cell .. 'ready:' .. job.pool .. ':' .. job.class, job.arrival, id)
     call('PUBLISH', cell .. 'ready:' .. job.pool, '')
   else
-    -- The consumer group has delivered this entry, and will not do so again.
     set(id, 'state', 'queued')
-    call('ZADD', cell .. 'returned:' .. job.queue, job.arrival, id)
     call('PUBLISH', cell .. 'queue:' .. job.queue, '')
   end
 end
@@ -169,7 +222,7 @@ end
 
 -- Follows a job's last record. Whatever remains of the job expires.
 local function finish(id, outcome)
-  local job = get(id, 'queue', 'entry', 'pool', 'class', 'gateway', 'size', 'retention', 'batch')
+  local job = get(id, 'queue', 'entry', 'gateway', 'size', 'retention', 'batch')
   if not (job.batch and outcome == 'queue_timeout') then -- Such a line gets another job.
     tally(job.queue, 'requests:' .. kind_of(job) .. ':' .. outcome, 1)
   end
@@ -178,11 +231,7 @@ local function finish(id, outcome)
   end
   call('XACK', cell .. 'queue:' .. job.queue, GROUP, job.entry)
   call('XDEL', cell .. 'queue:' .. job.queue, job.entry)
-  call('ZREM', cell .. 'returned:' .. job.queue, id)
-  call('ZREM', cell .. 'deferred:' .. job.queue, id)
-  if job.pool then
-    call('ZREM', cell .. 'ready:' .. job.pool .. ':' .. job.class, id)
-  end
+  delist(id)
   call('ZREM', cell .. 'due', id)
   call('SREM', cell .. 'tied:' .. job.gateway, id)
   call('HINCRBY', cell .. 'bytes', job.queue, -job.size)
@@ -227,31 +276,4 @@ local function enqueue(id, queue, format, body, images, view, owner, timeout)
   call('ZADD', cell .. 'due', now() + timeout, id)
   call('HINCRBY', cell .. 'bytes', queue, size)
   accounts.enqueued(id, owner, size)
-end
-
--- Which worker last ran a prefix. `prefixes` is one hash per block of a prompt, end to end.
-local HASH = 16
-
-local function prefix_key(pool, prefixes, blocks)
-  return cell .. 'prefix:' .. pool .. ':' .. prefixes:sub((blocks - 1) * HASH + 1, blocks * HASH)
-end
-
--- Returns the worker with the longest known prefix, and its length in blocks.
-local function prefix_holder(pool, prefixes)
-  for blocks = #prefixes / HASH, 1, -1 do
-    local worker = call('GET', prefix_key(pool, prefixes, blocks))
-    if worker then
-      return worker, blocks
-    end
-  end
-  return nil, 0
-end
-
--- Notes the whole prompt, for its next turn, and a few shorter prefixes, for its siblings.
-local function note_prefixes(pool, prefixes, worker, lifetime)
-  local blocks, back = #prefixes / HASH, 0
-  while back < blocks do
-    call('SET', prefix_key(pool, prefixes, blocks - back), worker, 'PX', lifetime)
-    back = back * 2 + 1
-  end
 end

@@ -1,7 +1,8 @@
--- Renews a worker's lease and those of its claims, given as pairs of id and token.
--- Returns 1 for each claim that still holds, else 0.
-local worker, lease, pool, slots, report = unpack(ARGV, 1, 5)
-local members = cell .. 'pool:' .. pool
+-- Renews a worker's lease and offer, and the leases of its claims, given as pairs of id and token.
+-- Returns the largest context among its model's workers, and for each claim 1 if it still holds.
+local offer = cjson.decode(ARGV[1])
+local worker, lease, slots, report = offer.worker, unpack(ARGV, 2, 4)
+local members, MEMBERSHIP = cell .. 'pool:' .. offer.pool, 60
 
 call('ZADD', cell .. 'workers', now() + lease, worker)
 call('SET', cell .. 'worker:' .. worker, report, 'PX', lease + 1)
@@ -9,14 +10,19 @@ if slots == '0' then
   call('HDEL', members, worker)
 else
   call('HSET', members, worker, slots)
-  call('EXPIRE', members, 60)
+  call('EXPIRE', members, MEMBERSHIP)
+end
+for _, queue in ipairs(offer.queues) do
+  local offers = cell .. 'offers:' .. queue
+  call('HSET', offers, worker, ARGV[1])
+  call('EXPIRE', offers, MEMBERSHIP)
 end
 local held = {}
-for i = 6, #ARGV, 2 do
+for i = 5, #ARGV, 2 do
   local still = holds(ARGV[i], ARGV[i + 1])
   if still then
     call('ZADD', cell .. 'due', now() + lease, ARGV[i])
   end
   table.insert(held, still and 1 or 0)
 end
-return held
+return { largest_context(offer.queues[1], NO_NEEDS), held }

@@ -1,5 +1,5 @@
 -- Logs a prepared job's first record, and indexes it with the worker that should run it:
--- the one with the fewest jobs for its slots.
+-- of those that can, the one with the fewest jobs for its slots.
 local id, token, record, pool, class, choices, tokens, length, prefixes = unpack(ARGV, 1, 9)
 local block = tonumber(ARGV[10])
 local TOKENS_PER_JOB = 128 -- A cached prefix of this length makes up for one more job of load.
@@ -16,6 +16,13 @@ set(id, 'pool', pool, 'class', class, 'choices', choices, 'tokens', tokens, 'len
 if tonumber(get(id, 'format').format) >= 3 then
   set(id, 'true_length', length, 'length', '1e18')
 end
+local too_small, context = {}, 0
+for _, offer in ipairs(offers_of(get(id, 'queue').queue)) do
+  if offer.pool == pool and offer.context < tonumber(length) then
+    too_small[offer.worker], context = true, math.max(context, offer.context + 1)
+  end
+end
+set(id, 'context', context)
 requeue(id)
 
 local holder, cached = prefix_holder(pool, prefixes)
@@ -23,14 +30,14 @@ cached = cached * block
 local members, best, lowest = call('HGETALL', cell .. 'pool:' .. pool), nil, math.huge
 for i = 1, #members, 2 do
   local worker, slots = members[i], members[i + 1]
-  if is_alive(worker) then
+  if not is_alive(worker) then
+    call('HDEL', cell .. 'pool:' .. pool, worker)
+  elseif not too_small[worker] then
     local credit = worker == holder and cached / TOKENS_PER_JOB or 0
     local load = (call('SCARD', cell .. 'held:' .. worker) + 1 - credit) / slots
     if load < lowest then
       best, lowest = worker, load
     end
-  else
-    call('HDEL', cell .. 'pool:' .. pool, worker)
   end
 end
 if best then

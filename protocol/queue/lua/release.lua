@@ -1,10 +1,10 @@
 -- Hands jobs back, given as pairs of id and token. This counts as no death.
-local refuser = ARGV[1] -- A worker that must not be given them again, if any.
+local context = ARGV[1] -- What they have turned out to need, if anything.
 for i = 2, #ARGV, 2 do
   local id = ARGV[i]
   if holds(id, ARGV[i + 1]) then
-    if refuser ~= '' then
-      set(id, 'refused:' .. refuser, 1)
+    if context ~= '' then
+      set(id, 'context', context)
     end
     requeue(id)
   end

@@ -1,7 +1,8 @@
 -- Acts on whatever is overdue. Every worker and gateway runs this, so none has to stay alive.
-local timed_out, stranded, poisoned, orphaned, probation = unpack(ARGV)
+local timed_out, stranded, replaced, poisoned, orphaned, probation = unpack(ARGV)
 local BATCH, MAX_STRIKES, MAX_DEATHS = 256, 4, 12
 local DEAD_LETTERS, DEAD_LETTER_LIFETIME = 1000, 7 * 24 * 3600 * 1000
+local LONGEST_ABSENCE = 5000 -- Milliseconds without a worker, after which a pool counts as replaced.
 
 local function overdue(key)
   return call('ZRANGE', cell .. key, '-inf', now(), 'BYSCORE', 'LIMIT', 0, BATCH)
@@ -38,6 +39,52 @@ local function dead_letter(id, job)
   abort(id, poisoned, 'dead_letter')
 end
 
+-- A pool with no worker may be restarting or scaled to zero, unless others serve its model.
+local function is_replaced(pool, queue)
+  for _, member in ipairs(call('HKEYS', cell .. 'pool:' .. pool)) do
+    if is_alive(member) then
+      return false
+    end
+  end
+  local has_others = false
+  for _, offer in ipairs(offers_of(queue)) do
+    if offer.pool == pool then
+      return false
+    end
+    has_others = has_others or not offer.draining
+  end
+  return has_others
+end
+
+local function first_ready(pool, count)
+  for class = 0, LOWEST_CLASS do
+    local ids = call('ZRANGE', cell .. ready_index(pool, class), 0, count - 1)
+    if ids[1] then
+      return ids
+    end
+  end
+  return {}
+end
+
+-- A pool's score is when it was last known not to be replaced.
+local function review(pool)
+  local first = first_ready(pool, 1)[1]
+  local queue = first and get(first, 'queue').queue
+  if not queue then
+    call('ZREM', cell .. 'pools', pool)
+  elseif not is_replaced(pool, queue) then
+    call('ZADD', cell .. 'pools', now(), pool)
+  elseif now() - call('ZSCORE', cell .. 'pools', pool) > LONGEST_ABSENCE then
+    for _, id in ipairs(first_ready(pool, BATCH)) do
+      if get(id, 'batch').batch then
+        abort(id, stranded, 'queue_timeout') -- The line gets another job, on the new weights.
+      else
+        abort(id, replaced, 'failed')
+      end
+    end
+  end
+end
+
 for _, id in ipairs(overdue('due')) do
   local job = get(id, 'state', 'worker', 'queue', 'format')
   if not job.state then
@@ -53,6 +100,10 @@ for _, id in ipairs(overdue('due')) do
   end
 end
 call('ZREMRANGEBYSCORE', cell .. 'workers', '-inf', now())
+
+for _, pool in ipairs(call('ZRANGE', cell .. 'pools', 0, -1)) do
+  review(pool)
+end
 
 for _, gateway in ipairs(overdue('gateways')) do
   local ids = call('SPOP', cell .. 'tied:' .. gateway, BATCH)

@@ -1,12 +1,10 @@
--- Takes one job to prepare, from any of the queues that follow the fixed arguments.
-local worker, token, lease, newest_format = ARGV[1], ARGV[2], ARGV[3], tonumber(ARGV[4])
-local has_vision = ARGV[5] == '1'
-local SCAN, VISION_LIFETIME = 256, 30000
-
--- A worker without vision can only refuse images, so it leaves them while another may come.
-local function is_for_me(job, queue)
-  return tonumber(job.format) <= newest_format
-    and (not job.pictures or has_vision or call('EXISTS', cell .. 'vision:' .. queue) == 0)
+-- Takes one job to prepare, from the owner whose turn it is. Batch lines wait for all other jobs.
+-- Returns 1 in place of a job if it has only sorted some into lanes, and should be run again.
+local offer, token, lease = cjson.decode(ARGV[1]), ARGV[2], ARGV[3]
+local VISION_LIFETIME, MOST_BYTES = 30000, 2 ^ 22
+local passed_over = {}
+for i = 4, #ARGV do
+  passed_over[ARGV[i]] = true
 end
 
 local function undelivered(stream)
@@ -18,51 +16,62 @@ local function undelivered(stream)
   return read and read[1] and read[1][2][1]
 end
 
-local function oldest(index, queue)
-  for _, id in ipairs(call('ZRANGE', index, 0, SCAN - 1)) do
-    local job = get(id, 'format', 'pictures')
-    if not job.format or is_for_me(job, queue) then
-      call('ZREM', index, id)
-      if job.format then
-        return id
-      end
-    end
-  end
-end
-
-local function next_in_stream(queue)
-  local stream = cell .. 'queue:' .. queue
-  for _ = 1, SCAN do
+-- A stream gives its entries only in order, so all go into lanes before any is chosen.
+local function sort_new_jobs(queue)
+  local stream, bytes = cell .. 'queue:' .. queue, 0
+  while moves < MOST_MOVES do
     local entry = undelivered(stream)
     if not entry then
-      return nil
+      return
     end
     local id = entry[2][2]
-    local job = get(id, 'entry', 'format', 'pictures', 'batch', 'arrival')
-    if job.entry ~= entry[1] then -- Not written by `submit`, so nobody waits for it.
+    local job = get(id, 'entry', 'size')
+    if job.entry == entry[1] then
+      enlist(id)
+      bytes = bytes + job.size
+    else -- Not written by `enqueue`, so nobody waits for it.
       call('XACK', stream, GROUP, entry[1])
       call('XDEL', stream, entry[1])
-    elseif job.batch then -- No other job waits while a window of these is prepared.
-      call('ZADD', cell .. 'deferred:' .. queue, job.arrival, id)
-    elseif not is_for_me(job, queue) then
-      requeue(id)
-    else
-      return id
+    end
+    moves = bytes > MOST_BYTES and MOST_MOVES or moves + 1
+  end
+end
+
+-- A need that no worker meets is dropped, so that the job gets its answer: a refusal, as a rule.
+local function attainable(needs, queue)
+  needs.images = needs.images and call('EXISTS', cell .. 'vision:' .. queue) == 1
+  local largest = largest_context(queue, needs)
+  needs.context = math.min(needs.context, largest)
+  return needs, largest
+end
+
+local function take_from(index, queue)
+  local lanes = complete_lanes(index)
+  for _, lane in ipairs(lanes) do
+    local needs, largest = attainable(lane.needs, queue)
+    local id = not passed_over[lane.owner] and meets(offer, needs) and job_at(lane, 0)
+    if id then
+      delist(id)
+      end_turn(lane.owner, lanes)
+      grant(id, 'preparing', offer.worker, token, lease)
+      local job = get(id, 'batch', 'trace')
+      return { id, lane.owner, job.batch or '', job.trace or '', largest, stored_job(id) }
     end
   end
 end
 
-for i = 6, has_vision and #ARGV or 0 do
-  call('SET', cell .. 'vision:' .. ARGV[i], '', 'PX', VISION_LIFETIME)
+for _, queue in ipairs(offer.queues) do
+  if offer.vision then
+    call('SET', cell .. 'vision:' .. queue, '', 'PX', VISION_LIFETIME)
+  end
+  sort_new_jobs(queue)
 end
-for i = 6, #ARGV do
-  local queue = ARGV[i]
-  local id = oldest(cell .. 'returned:' .. queue, queue)
-    or next_in_stream(queue)
-    or oldest(cell .. 'deferred:' .. queue, queue)
-  if id then
-    grant(id, 'preparing', worker, token, lease)
-    return { id, get(id, 'batch').batch or '', get(id, 'trace').trace or '', stored_job(id) }
+for _, kind in ipairs({ 'returned:', 'deferred:' }) do
+  for _, queue in ipairs(offer.queues) do
+    local taken = take_from(kind .. queue, queue)
+    if taken then
+      return taken
+    end
   end
 end
-return nil
+return moves >= MOST_MOVES and 1 or nil

@@ -124,9 +124,7 @@ async def test_job_goes_only_to_a_worker_that_can_continue_it(submit, hands):
     fit.prepare_all()
     for unfit in (hands(fingerprint="other"), hands(max_model_len=64), hands(names=["other"])):
         assert unfit.claim_all() == []
-    fit.release(fit.claim_all(), for_good=True)
-    assert fit.claim_all() == []
-    assert len(hands().claim_all()) == 1
+    assert len(fit.claim_all()) == 1
 
 
 async def test_models_have_queues_of_their_own_whatever_their_names(submit, hands):
