@@ -126,8 +126,8 @@ end
 
 -- Whose share of the workers a job uses. A batch line's is that of the key that sent it.
 local function owner_of(id)
-  local job = get(id, 'account', 'owner')
-  return job.account or job.owner
+  local job = get(id, 'tenant', 'owner')
+  return job.tenant or job.owner
 end
 
 -- A waiting job is in one index, and in one of that index's lanes. A lane holds the jobs of one
@@ -202,7 +202,7 @@ local frames = {}
 
 local function append(id, offset, records)
   call('APPEND', cell .. 'log:' .. id, records)
-  accounts.appended(id, #records)
+  accounts.appended(id, #records, offset)
   if #records > LARGEST_DELIVERY then -- Show a gap instead, which its reader fills from the log.
     offset, records = offset + #records, ''
   end

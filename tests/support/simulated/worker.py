@@ -115,7 +115,7 @@ class SimulatedWorker:
         self._loop = loop = WorkerLoop(queue, self.engine, self.model, settings.stream_interval)
         self._load, self._steps = load, []
         sending = clients.submit(_send, settings.redis_url, cell, load)
-        ready = f"{queue._keys.ready(queue._pool)}:{int(Priority.NORMAL)}"
+        ready = f"{queue._keys.ready(queue.pool)}:{int(Priority.NORMAL)}"
         with Heartbeat(loop, settings), PreprocessPool(loop, self.model):
             wait_until(lambda: queue._client.zcard(ready) == load.clients)
             self._deadline = time.monotonic() + _PATIENCE
