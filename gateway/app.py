@@ -87,7 +87,7 @@ def create_app(settings: GatewaySettings, producer: Producer) -> web.Application
         producer, models, relay, responses, images, settings.stream_retention
     )
     batches = BatchStore(producer)
-    feeder = LineFeeder(settings, producer, batches, models, responses, images)
+    feeder = LineFeeder(settings, producer, batches, models, responses, images, keys.tenant_of)
     dispatcher = Dispatcher(settings, batches, feeder, responses)
     app.cleanup_ctx.extend([keys.running, images.running, dispatcher.running])
 

@@ -37,6 +37,7 @@ from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.errors import RequestError, TooManyRequests
 from tailrace.protocol.events import Done, Failed
 from tailrace.protocol.jobs import new_job_id
+from tailrace.protocol.metrics.recording import JobUsage
 from tailrace.protocol.queue.cell import CANCELLED, milliseconds
 from tailrace.protocol.queue.producer import REDIS_UNAVAILABLE
 from tailrace.protocol.records import unpack
@@ -57,7 +58,7 @@ class EndedJob(NamedTuple):
     custom_id: bytes
     spec: bytes
     log: bytes
-    owner: bytes | None
+    owner: bytes
     halt: bytes | None
 
 
@@ -84,14 +85,17 @@ async def _read_result(job: EndedJob, responses: ResponseStore) -> LineResult:
     if isinstance(last, Failed):
         if last.code == "queue_timeout":  # A line waits for as long as its batch does.
             return LineResult(*place, "again")
-        if last.code == "cancelled" and job.halt:
-            return LineResult(*place, "errors", halted(custom_id, job.halt))
-        return LineResult(*place, "errors", refused(*ids, spec.path, last))
+        halt = job.halt if last.code == "cancelled" else None
+        result = halted(custom_id, halt) if halt else refused(*ids, spec.path, last)
+        used = JobUsage()
+        used.add(events)
+        tokens = used.prompt_tokens, used.cached_tokens, used.generated_tokens
+        return LineResult(*place, "errors", result, *tokens)
 
     assert isinstance(last, Done)
     if spec.is_stored:
         with contextlib.suppress(TooManyRequests):  # A full Redis must not cost the answer.
-            await responses.save(spec, events, (job.owner or b"").decode())
+            await responses.save(spec, events, job.owner.decode())
     result = answered(*ids, 200, spec.api.whole(meta, spec.view, events))
     prompt = (last.prompt_tokens, last.cached_tokens)
     output = (last.completion_tokens, last.reasoning_tokens)
@@ -167,6 +171,7 @@ class Dispatcher:
             async for batch, key, line, halt in paced(leftovers)
         ]
         await settle(self._store, results, self._expiry)
+        self._feeder.forget((batch, key) for batch, key, *_ in leftovers)
         return len(entries) + fed + len(results)
 
     async def _admit(self, entries: Sequence[Any]) -> None:

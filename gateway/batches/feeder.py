@@ -5,9 +5,10 @@ from __future__ import annotations
 import asyncio
 import collections
 import functools
+import itertools
 import random
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -17,7 +18,8 @@ from tailrace.gateway.apis.common.api import ReplyMeta
 from tailrace.gateway.apis.table import APIS
 from tailrace.gateway.batches.concurrency import cancel_all, paced
 from tailrace.gateway.batches.lines import LineResult, StoredLine, decode_line, refused, settle
-from tailrace.gateway.batches.store import Argument, BatchStore
+from tailrace.gateway.batches.store import Argument, BatchStore, account
+from tailrace.gateway.http.bodies import quote
 from tailrace.gateway.http.connection import to_failure
 from tailrace.gateway.serving.images import ImageResolver, ResolvedTask, has_links
 from tailrace.gateway.serving.relay import ReplySpec, encode_spec
@@ -25,11 +27,12 @@ from tailrace.gateway.serving.store import ResponseStore
 from tailrace.gateway.serving.submit import ModelResolver
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol import jobs
-from tailrace.protocol.errors import TooManyRequests
+from tailrace.protocol.errors import RequestError, TooManyRequests
 from tailrace.protocol.jobs import Task, to_stored
 from tailrace.protocol.queue.cell import TICK, escape, milliseconds
 from tailrace.protocol.queue.producer import REDIS_UNAVAILABLE, Producer
 from tailrace.protocol.reports import ModelCard
+from tailrace.protocol.tenants import INBOX, Tenant
 
 LineKey = tuple[bytes, bytes]  # A batch, and a line's key in it.
 
@@ -40,6 +43,9 @@ _RESULT_LIFETIME = 300.0  # Seconds. A line that is cancelled never comes for it
 SMALLEST_WINDOW = 64  # Also with no worker, so that an autoscaler sees the demand.
 _ROUND_BYTES = 8 * 2**20  # A short line may stand for large images, so `pick` cannot bound this.
 _REFUSAL_MEMORY = 10.0  # Seconds after a refusal in which lines for that name do not wait again.
+
+_TOKEN_SIZE, _SCORE_SIZE = 64, 128  # Bytes in a log and a result, of a token and of each logprob.
+_LIKELY_ANSWER = 2048  # Tokens, for a line with no `max_tokens`.
 
 log = structlog.get_logger()
 
@@ -66,7 +72,7 @@ class ImagePrefetcher:
         for name, batch in self._batches.items():
             yield from ((name, key) for key in (*batch.running, *batch.postponed))
 
-    async def resolve(self, place: LineKey, task: Task) -> ResolvedTask | None:
+    async def resolve(self, place: LineKey, task: Task, owner: str) -> ResolvedTask | None:
         """`None` while the line's images are on their way. Raises what the online API would."""
         if not has_links(task):
             return await self._images.resolve(task)
@@ -122,6 +128,7 @@ class LineFeeder:
         models: ModelResolver,
         responses: ResponseStore,
         images: ImageResolver,
+        tenant_of: Callable[[str], Awaitable[Tenant]],
     ) -> None:
         self.served: list[str] = []
         self._settings = settings
@@ -129,6 +136,7 @@ class LineFeeder:
         self._store = store
         self._models = models
         self._responses = responses
+        self._tenant_of = tenant_of
         self._prefetcher = ImagePrefetcher(images)
         # The other half of what a queue admits is left to interactive requests.
         self._share = [max(1, n // 2) for n in (settings.max_queued_jobs, settings.max_queued_size)]
@@ -148,6 +156,10 @@ class LineFeeder:
             if card or not name or self._gives_up_on(name, waited / 1000):
                 moved += await self._feed_model(name, card)
         return moved
+
+    def forget(self, places: Iterable[LineKey]) -> None:
+        """These lines no longer wait."""
+        self._prefetcher.forget(places)
 
     async def close(self) -> None:
         await self._prefetcher.close()
@@ -188,26 +200,29 @@ class LineFeeder:
         window = max(SMALLEST_WINDOW, 2 * self._slots[card.queue]) if card else SMALLEST_WINDOW
         queue = escape(card.queue) if card else ""
         busy = (part for place in self._prefetcher.busy() for part in place)
-        rows = await self._store.run("pick", name, queue, window, *self._share, *busy)
+        rows, paused = await self._store.run("pick", name, queue, window, *self._share, *busy)
+        for owner in paused:  # Its limit may have been raised since.
+            await self._store.run("enrol", *account(await self._tenant(owner)))
+        tenants = {owner: await self._tenant(owner) for owner in {row[-1] for row in rows}}
         starts: list[Argument] = []
         places = []
         refusals = []
         size = 0
         async for batch, key, stored, owner in paced(rows):
-            line = decode_line(stored)
+            line, tenant = decode_line(stored), tenants[owner]
             try:
-                job = await self._job((batch, key), line, card, (owner or b"").decode())
+                job = await self._job((batch, key), line, card, tenant)
             except Exception as error:
                 if (failure := to_failure(error)) == REDIS_UNAVAILABLE:
                     raise
                 result = refused(line.id, line.custom_id, line.id, line.path, failure)
                 refusals.append(LineResult(batch, key, b"", "errors", result))
-                self._prefetcher.forget([(batch, key)])
+                self.forget([(batch, key)])
             else:
                 if not card:  # It has been announced this very moment.
                     break
                 if job:
-                    starts += (batch, key, *job, line.custom_id)
+                    starts += (batch, key, *job, line.custom_id, tenant.name, tenant.limits.storage)
                     places.append((batch, key))
                     size += sum(len(part) for part in job if isinstance(part, bytes))
                     if size >= _ROUND_BYTES:
@@ -216,26 +231,47 @@ class LineFeeder:
         if not starts:
             return len(refusals)
         terms = (name, queue, milliseconds(self._settings.queue_timeout))
-        started = int(await self._store.run("start", *terms, *self._share, *starts))
-        self._prefetcher.forget(places[:started])
-        return len(refusals) + started
+        started: list[int] = await self._store.run("start", *terms, *self._share, *starts)
+        self.forget(itertools.compress(places, started))
+        return len(refusals) + sum(started)
+
+    async def _tenant(self, owner: bytes) -> Tenant:
+        return INBOX if owner.decode() == INBOX.owner else await self._tenant_of(owner.decode())
 
     async def _job(
-        self, place: LineKey, line: StoredLine, card: ModelCard | None, tenant: str
+        self, place: LineKey, line: StoredLine, card: ModelCard | None, tenant: Tenant
     ) -> tuple[Argument, ...] | None:
-        """Its id, its stored form and its reply spec, or `None` while its images are fetched.
+        """Its id, stored form, reply spec and reserved bytes, or `None` while images are fetched.
 
         Raises what the online API would.
         """
         parsed = APIS[line.path].parse(line.body)
         card = card or await self._models.resolve(parsed.model)
+        if not tenant.may_use(card.name, card.queue):
+            message = f"The model {quote(parsed.model or card.name)} does not exist; see /v1/models"
+            raise RequestError(message, param="model", code="model_not_found", status=404)
         if parsed.refers_to:
-            parsed = await self._responses.resolve(parsed, tenant)
-        if (resolved := await self._prefetcher.resolve(place, parsed.task)) is None:
+            parsed = await self._responses.resolve(parsed, tenant.owner)
+        if (resolved := await self._prefetcher.resolve(place, parsed.task, tenant.owner)) is None:
             return None
         task, image_data = resolved
         parsed = msgspec.structs.replace(parsed, task=task, priority=jobs.Priority.BATCH)
-        job = parsed.job(jobs.new_job_id(), tenant)
+        job = parsed.job(jobs.new_job_id(), tenant.owner)
         meta = ReplyMeta(line.id, int(time.time()), parsed.model or card.name)
         spec = ReplySpec(line.path, meta, parsed.view, stream=False)
-        return job.id, *to_stored(job, image_data), encode_spec(spec)
+        reserved = _likely_output(task, len(line.body), card.max_model_len)
+        return job.id, *to_stored(job, image_data), encode_spec(spec), reserved
+
+
+def _likely_output(task: Task, body_size: int, context: int | None) -> int:
+    """Bytes for a line's log and then its result. A line starts only once these are reserved."""
+    assert isinstance(task, jobs.Generate)
+
+    def token_size(alternatives: int | None) -> int:
+        return _TOKEN_SIZE + (0 if alternatives is None else _SCORE_SIZE * (alternatives + 1))
+
+    tokens = min(task.stopping.max_tokens or _LIKELY_ANSWER, context or _LIKELY_ANSWER)
+    size = len(task.prompts) * task.n * tokens * token_size(task.reporting.logprobs)
+    if (alternatives := task.reporting.prompt_logprobs) is not None:
+        size += body_size // 4 * token_size(alternatives)
+    return size + 2 * body_size  # The log holds the prompt's ids, and a result may echo it.

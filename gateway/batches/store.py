@@ -14,8 +14,10 @@ from tailrace.gateway.http.bodies import Json, decode, dump, quote
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.admin.reader import ENDS, batch_status
 from tailrace.protocol.errors import RequestError
+from tailrace.protocol.queue.admission import REFUSALS, refusal
 from tailrace.protocol.queue.cell import CANCELLED, Scripts, milliseconds
 from tailrace.protocol.queue.producer import Producer
+from tailrace.protocol.tenants import Tenant
 
 FORMAT = 1
 """The version of stored files, batches and lines. A new version of specs needs a new one too."""
@@ -100,7 +102,7 @@ class BatchStore:
 class Upload:
     """A file that is being written to Redis, a chunk at a time."""
 
-    def __init__(self, store: BatchStore, settings: GatewaySettings, tenant: str) -> None:
+    def __init__(self, store: BatchStore, settings: GatewaySettings, tenant: Tenant) -> None:
         self.id = new_id(FILE)
         self._store = store
         self._settings = settings
@@ -126,7 +128,7 @@ class Upload:
 
     async def abandon(self) -> None:
         with contextlib.suppress(RequestError):  # Then it expires.
-            await self._store.run("delete", self.id, self._tenant)
+            await self._store.run("delete", self.id, self._tenant.owner)
 
     def _check(self, size: int) -> None:
         if size > (limit := self._settings.max_file_size):
@@ -135,13 +137,13 @@ class Upload:
 
     async def _append(self, chunk: bytes, expected: int, *listing: Argument) -> Fields:
         quota = self._settings.file_quota
-        terms = (self.id, self._tenant, FORMAT, quota, milliseconds(UPLOAD_TIMEOUT))
+        terms = (self.id, *account(self._tenant), FORMAT, quota, milliseconds(UPLOAD_TIMEOUT))
         outcome = await self._store.run("upload", *terms, self._stored, expected, chunk, *listing)
-        if outcome == b"quota":
-            raise over_quota(quota)
         if outcome == b"lost":
             message = "The upload stalled, or Redis lost part of it; send it again"
             raise RequestError(message, code="upload_lost", status=503)
+        if isinstance(outcome, bytes) and outcome != b"added":
+            raise no_room(outcome, quota)
         self._stored += len(chunk)
         return as_fields(outcome) if listing else {}
 
@@ -191,9 +193,19 @@ def no_such_file(file_id: str) -> RequestError:
     return RequestError(message, code="not_found", status=404)
 
 
-def over_quota(quota: int) -> RequestError:
-    message = f"Files and running batches may take {quota} bytes in all; delete some files"
-    return RequestError(message, code="file_quota_exceeded", status=413)
+def no_room(shortage: bytes, quota: int) -> RequestError:
+    """The error for what `refusal` in lua/files.lua returns."""
+    if shortage == b"quota":
+        message = f"Files and running batches may take {quota} bytes in all; delete some files"
+        return RequestError(message, code="file_quota_exceeded", status=413)
+    if shortage == b"storage":
+        return RequestError(REFUSALS["storage"], code="storage", status=413)
+    return refusal(shortage.decode())
+
+
+def account(tenant: Tenant) -> tuple[str, str, int]:
+    """The arguments of `accounts.open` in the scripts."""
+    return tenant.owner, tenant.name, tenant.limits.storage
 
 
 def _is_listed(fields: Fields) -> bool:
@@ -222,16 +234,16 @@ class FileBatches:
         self._quota = quota
 
     async def create(
-        self, tenant: str, file_id: str, terms: Json, *, window: int, output_lifetime: int
+        self, tenant: Tenant, file_id: str, terms: Json, *, window: int, output_lifetime: int
     ) -> Json:
         """`terms` are the fields of the request that the batch repeats."""
         batch_id = new_id(_BATCH)
-        arguments = (batch_id, tenant, FORMAT, self._quota, file_id, window, output_lifetime)
-        outcome = await self._store.run("create", *arguments, dump(terms))
+        arguments = (*account(tenant), FORMAT, self._quota, file_id, window, output_lifetime)
+        outcome = await self._store.run("create", batch_id, *arguments, dump(terms))
         if outcome == b"lost":
             raise no_such_file(file_id)
-        if outcome == b"quota":
-            raise over_quota(self._quota)
+        if isinstance(outcome, bytes):
+            raise no_room(outcome, self._quota)
         return _describe_batch(batch_id, as_fields(outcome))
 
     async def describe(self, batch_id: str, tenant: str) -> Json:

@@ -29,6 +29,7 @@ from tailrace.gateway.batches.store import (
     BatchStore,
     FileStore,
     new_id,
+    no_room,
 )
 from tailrace.gateway.http.bodies import decode, dump
 from tailrace.gateway.settings import GatewaySettings
@@ -189,6 +190,8 @@ class BatchTasks:
             batch = await self._store.record("batch", batch_id)
             try:
                 total, model = await self._count(batch["file"], _endpoint(batch["terms"]), attempt)
+                if shortage := await self._store.run("room", batch["owner"], total):
+                    raise no_room(shortage, self._settings.file_quota)
             except RequestError as error:
                 if (failure := error.event) == REDIS_UNAVAILABLE:
                     raise

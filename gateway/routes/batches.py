@@ -16,7 +16,8 @@ from msgspec import Meta, Struct
 from tailrace.gateway.batches.lines import ENDPOINTS
 from tailrace.gateway.batches.store import CHUNK, BatchStore, FileBatches, FileStore, Upload
 from tailrace.gateway.http.bodies import Json, convert, invalid, load, missing
-from tailrace.gateway.http.connection import TENANT, json_response, read_body
+from tailrace.gateway.http.connection import json_response, read_body
+from tailrace.gateway.http.keys import TENANT
 from tailrace.gateway.http.limits import MAX_NAME_LENGTH
 from tailrace.gateway.http.paging import PageSize, first_page
 from tailrace.gateway.settings import GatewaySettings
@@ -105,20 +106,22 @@ class BatchRoutes:
     async def _list_files(self, request: web.Request) -> web.Response:
         paging = convert(dict(request.query), ListQuery)
         files = self._files.listing(
-            request[TENANT], paging.after, descending=paging.order == "desc"
+            request[TENANT].owner, paging.after, descending=paging.order == "desc"
         )
         wanted = (file async for file in files if paging.purpose in (None, file["purpose"]))
         return await _page(wanted, FILES_PAGE.read(paging.limit))
 
     async def _file(self, request: web.Request) -> web.Response:
-        return json_response(await self._files.describe(request.match_info["id"], request[TENANT]))
+        return json_response(
+            await self._files.describe(request.match_info["id"], request[TENANT].owner)
+        )
 
     async def _delete(self, request: web.Request) -> web.Response:
-        await self._files.delete(file_id := request.match_info["id"], request[TENANT])
+        await self._files.delete(file_id := request.match_info["id"], request[TENANT].owner)
         return json_response({"id": file_id, "object": "file", "deleted": True})
 
     async def _content(self, request: web.Request) -> web.StreamResponse:
-        file = await self._files.describe(request.match_info["id"], request[TENANT])
+        file = await self._files.describe(request.match_info["id"], request[TENANT].owner)
         response = web.StreamResponse(headers={"X-Content-Type-Options": "nosniff"})
         response.content_type = "application/octet-stream"
         response.content_length = unsent = file["bytes"]
@@ -138,7 +141,7 @@ class BatchRoutes:
         if body.endpoint not in ENDPOINTS:
             raise invalid("endpoint", f"expected one of {', '.join(ENDPOINTS)}")
         window = _seconds(body.completion_window)
-        file = await self._files.describe(body.input_file_id, tenant)
+        file = await self._files.describe(body.input_file_id, tenant.owner)
         if file["purpose"] != "batch":
             raise invalid("input_file_id", "the file's purpose must be 'batch'")
         terms = {
@@ -154,15 +157,15 @@ class BatchRoutes:
 
     async def _list_batches(self, request: web.Request) -> web.Response:
         paging = convert(dict(request.query), ListQuery)
-        batches = self._batches.listing(request[TENANT], paging.after)
+        batches = self._batches.listing(request[TENANT].owner, paging.after)
         return await _page(batches, BATCHES_PAGE.read(paging.limit))
 
     async def _batch(self, request: web.Request) -> web.Response:
-        batch = await self._batches.describe(request.match_info["id"], request[TENANT])
+        batch = await self._batches.describe(request.match_info["id"], request[TENANT].owner)
         return json_response(batch)
 
     async def _cancel(self, request: web.Request) -> web.Response:
-        batch = await self._batches.cancel(request.match_info["id"], request[TENANT])
+        batch = await self._batches.cancel(request.match_info["id"], request[TENANT].owner)
         self._wake()
         return json_response(batch)
 

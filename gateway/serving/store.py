@@ -26,11 +26,13 @@ from tailrace.protocol.events import Done, Event, Failed
 from tailrace.protocol.queue.cell import Scripts, milliseconds
 from tailrace.protocol.queue.log_reader import LogReader
 from tailrace.protocol.queue.producer import Producer
+from tailrace.protocol.tenants import ANONYMOUS, INBOX
 
 FORMAT = b"1"
 
 _RESPONSE_ID = re.compile(rf"{ID_PREFIX}([0-9a-f]{{32}})")
 _GONE = "it has expired, was deleted, or was never stored"
+_TOO_FULL = {b"redis_full": "Redis is too full", b"storage": "This API key's storage is too full"}
 
 
 class ResponseStore:
@@ -109,21 +111,21 @@ class ResponseStore:
         if job and _stored_spec(job.view):  # First, so that nobody stores it afresh.
             await producer.forget(job_id, owner=tenant)
             was_in_log = not job.is_settled
-        was_stored = await producer.call(lambda: producer.client.unlink(self._key(job_id, tenant)))
+        keys = [self._key(job_id, tenant)]
+        was_stored = await producer.call(lambda: self._scripts.run("discard", keys=keys))
         if not (was_stored or was_in_log):
             raise _not_found(response_id)
 
     async def _write(self, spec: ReplySpec, fields: Json, tenant: str) -> None:
-        producer = self._producer
-        keys = [producer.keys.job(spec.meta.id), producer.keys.log(spec.meta.id)]
-        keys += [self._key(job_id, tenant) for job_id in (spec.meta.id, *spec.view.ancestors)]
+        keys = [self._key(job_id, tenant) for job_id in (spec.meta.id, *spec.view.ancestors)]
         pairs = [part for name, value in fields.items() for part in (name, dump(value))]
-        try:
-            arguments = *self._lifetimes, "format", FORMAT, *pairs
-            await producer.call(lambda: self._scripts.run("keep", *arguments, keys=keys))
-        except TooManyRequests as error:
-            message = "Redis is too full to store the response; 'store': false needs no room."
-            raise TooManyRequests(message, error.event.code, error.retry_after) from error
+        arguments = spec.meta.id, tenant, *self._lifetimes, "format", FORMAT, *pairs
+        shortage = await self._producer.call(
+            lambda: self._scripts.run("keep", *arguments, keys=keys)
+        )
+        if shortage:
+            message = f"{_TOO_FULL[shortage]} to store the response; 'store': false needs no room."
+            raise TooManyRequests(message, shortage.decode(), 1)
 
     async def _renew(self, job_ids: Sequence[str], tenant: str) -> None:
         async with self._producer.client.pipeline(transaction=False) as pipeline:
@@ -212,7 +214,9 @@ class ResponseStore:
         return dict(zip(names, map(decode, values), strict=True))
 
     def _key(self, job_id: str, tenant: str) -> str:
-        return f"{self._producer.keys.prefix}response:{tenant}:{job_id}"
+        # The inbox pays for its responses, but has no way to retrieve them except with no key.
+        owner = ANONYMOUS.owner if tenant == INBOX.owner else tenant
+        return f"{self._producer.keys.prefix}response:{owner}:{job_id}"
 
 
 def _stored_spec(encoded: bytes) -> ReplySpec | None:

@@ -49,7 +49,7 @@ function steps.finalise(output, errors, record_lifetime)
     if bytes then
       call('RENAME', cell .. side .. ':' .. id, cell .. 'content:' .. file)
       call('HSET', file_key(file), 'format', batch.format, 'owner', batch.owner, 'bytes', bytes)
-      charge(file_key(file), bytes + OVERHEAD) -- Finished work is kept, even beyond the quota.
+      charge_file(file, batch.owner, bytes + OVERHEAD) -- Finished work is kept, room or not.
       list_file(file, batch.owner, id .. '_' .. side .. '.jsonl', 'batch_output', batch.lifetime)
       call('HSET', key, side .. '_file', file)
     end
@@ -62,4 +62,5 @@ if (step == 'add' or step == 'run') and tonumber(ARGV[6]) > tonumber(batch.added
 end
 call('ZADD', AGENDA, renewed, id)
 steps[step](ARGV[6], ARGV[7], ARGV[8])
+hold_batch(id)
 return 1

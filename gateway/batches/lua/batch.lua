@@ -2,10 +2,8 @@
 -- A batch with a `name` came through the inbox; one with an `owner` came from a file.
 
 local AGENDA, TOTALS = cell .. 'agenda', cell .. 'batching'
-
-local function wall_millis()
-  return math.floor(wall_micros() / 1000)
-end
+local INBOX = 'inbox' -- The owner and the name of its tenant.
+local LINE_OVERHEAD = 256 -- Bytes that a waiting line takes besides its text.
 
 local function read(key, ...)
   local names, record = { ... }, {}
@@ -17,6 +15,26 @@ end
 
 local function batch_key(id)
   return cell .. 'batch:' .. id
+end
+
+local function owner_of(id)
+  return read(batch_key(id), 'owner').owner or INBOX
+end
+
+-- Charges a file's batch to its owner: its record, its results, and its lines that have none yet.
+local function hold_batch(id)
+  local key = batch_key(id)
+  local batch = read(key, 'owner', 'stage', 'charged', 'total', 'left', 'output_bytes',
+    'errors_bytes')
+  local bytes = accounts.measure(key)
+  if batch.stage ~= 'done' then
+    local lines = batch.charged + (batch.total or 0) * LINE_OVERHEAD
+    if batch.stage == 'run' or batch.stage == 'finalise' then
+      lines = lines * (batch.left or 0) / batch.total
+    end
+    bytes = bytes + lines + (batch.output_bytes or 0) + (batch.errors_bytes or 0)
+  end
+  accounts.hold(batch.owner, key, bytes)
 end
 
 -- Keeps gateways that know only older formats away from the work; see survey.lua.

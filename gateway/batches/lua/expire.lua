@@ -14,4 +14,5 @@ elseif batch.stage == 'done' then
   call('ZREM', cell .. 'batches:' .. batch.owner, id)
   call('ZREM', AGENDA, id)
   call('DEL', batch_key(id))
+  accounts.release(batch_key(id))
 end

@@ -6,14 +6,24 @@ local function file_key(id)
   return cell .. 'file:' .. id
 end
 
-local function fits(bytes, quota)
-  return (call('HGET', TOTALS, 'stored') or 0) + bytes <= tonumber(quota)
+-- Why an owner may not add `bytes` of files: 'quota', or a shortage of memory. Nil if it may.
+local function refusal(owner, bytes, quota, storage)
+  local is_over = (call('HGET', TOTALS, 'stored') or 0) + bytes > tonumber(quota)
+  if is_over and not accounts.is_within_share(owner, bytes, quota) then
+    return 'quota'
+  end
+  return accounts.refusal(owner, bytes, storage)
 end
 
 -- Counts bytes towards the quota, in the name of a file's record or a batch's.
 local function charge(key, bytes)
   call('HINCRBY', key, 'charged', bytes)
   call('HINCRBY', TOTALS, 'stored', bytes)
+end
+
+local function charge_file(id, owner, bytes)
+  charge(file_key(id), bytes)
+  accounts.hold(owner, file_key(id), tonumber(read(file_key(id), 'charged').charged))
 end
 
 local function refund(key)
@@ -40,6 +50,7 @@ local function drop_file(id)
     call('HSET', file_key(id), 'deleted', 1)
   else
     refund(file_key(id))
+    accounts.release(file_key(id))
     call('UNLINK', file_key(id), cell .. 'content:' .. id)
   end
 end

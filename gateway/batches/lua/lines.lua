@@ -25,12 +25,28 @@ local function is_repeated(id, name, digest)
   return false
 end
 
+-- Puts a batch last among its owner's, but no further back, so each owner gets as many turns.
+local function take_turn(id, tag, owner)
+  local turns, latest = cell .. 'turns:' .. tag, cell .. 'turned:' .. tag
+  call('ZREM', turns, id)
+  local first = call('ZRANGE', turns, 0, 0, 'WITHSCORES')[2]
+  if not first then
+    call('DEL', latest)
+  end
+  local turn = math.max(first or 0, (call('HGET', latest, owner) or 0) + 1)
+  call('ZADD', turns, turn, id)
+  call('HSET', latest, owner, turn)
+end
+
 local function wait(id, key, model)
   call('ZADD', cell .. 'waiting:' .. id, 0, key)
   if call('HEXISTS', batch_key(id), 'halt') == 1 then
     call('SADD', cell .. 'halted', id)
   else
-    call('ZADD', cell .. 'turns:' .. model_tag(model), 'NX', 0, id)
+    local tag = model_tag(model)
+    if not call('ZSCORE', cell .. 'turns:' .. tag, id) then
+      take_turn(id, tag, owner_of(id))
+    end
     call('ZADD', cell .. 'wanted', 'NX', now(), model)
   end
 end
@@ -91,4 +107,5 @@ local function tidy(id, name, expiry)
       call('PEXPIRE', key, expiry)
     end
   end
+  accounts.hold_stream(INBOX, cell .. 'results:' .. name)
 end

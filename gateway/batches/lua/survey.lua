@@ -50,8 +50,8 @@ local function endings()
     end
     local batch = read(batch_key(job.batch), 'owner', 'halt')
     local log = call('GET', cell .. 'log:' .. id) or ''
-    return { id, job.batch, job.line, job.custom_id, job.view, log, batch.owner, batch.halt },
-      #log + #job.view
+    return { id, job.batch, job.line, job.custom_id, job.view, log, batch.owner or INBOX,
+      batch.halt }, #log + #job.view
   end)
 end
 

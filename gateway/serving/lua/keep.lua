@@ -1,17 +1,29 @@
-#!lua
 -- Stores a job's response, once: a later replay of its log must not bring back a deleted one.
-local job, log, response = unpack(KEYS, 2, 4)
-local expiry, log_retention = unpack(ARGV, 1, 2)
-if redis.call('HEXISTS', job, 'settled') == 1 then
+-- Returns why there is no room for it, if there is none.
+local response = KEYS[2]
+local id, owner, expiry, log_retention = unpack(ARGV, 1, 4)
+local job, log = cell .. 'job:' .. id, cell .. 'log:' .. id
+if call('HEXISTS', job, 'settled') == 1 then
   return
 end
-redis.call('HSET', response, unpack(ARGV, 3))
-redis.call('PEXPIRE', response, expiry)
-for i = 5, #KEYS do -- A chain's start lasts as long as its end.
-  redis.call('PEXPIRE', KEYS[i], expiry, 'GT')
+local size = 0
+for i = 5, #ARGV do
+  size = size + #ARGV[i]
 end
-if redis.call('EXISTS', job) == 1 then -- Its log no longer has to stand in for the response.
-  redis.call('HSET', job, 'settled', 1)
-  redis.call('PEXPIRE', job, log_retention, 'LT')
-  redis.call('PEXPIRE', log, log_retention, 'LT')
+local shortage = accounts.refusal(owner, size)
+if shortage then
+  return shortage
+end
+call('HSET', response, unpack(ARGV, 5))
+call('PEXPIRE', response, expiry)
+accounts.hold(owner, response, accounts.measure(response))
+accounts.expires(response)
+for i = 3, #KEYS do -- A chain's start lasts as long as its end.
+  call('PEXPIRE', KEYS[i], expiry, 'GT')
+end
+if call('EXISTS', job) == 1 then -- Its log no longer has to stand in for the response.
+  call('HSET', job, 'settled', 1)
+  call('PEXPIRE', job, log_retention, 'LT')
+  call('PEXPIRE', log, log_retention, 'LT')
+  accounts.expires(job)
 end

@@ -1,36 +1,69 @@
 -- Appends to each job's log, behind the fence, if the log is as long as its worker believes.
 -- Returns each log's real length, or -1 where the claim no longer holds.
-local queue, lengths, sums = ARGV[1], {}, {}
+local queue, lengths = ARGV[1], {}
+local USAGE = { requests = 'requests', prompt_tokens = 'prompt_tokens',
+  cached_tokens = 'cached_tokens', generated_tokens = 'completion_tokens' }
+local BATCHES = {} -- In place of a key's name. A line's usage is counted with its result.
 
--- What the records add to the totals: see protocol/metrics/recording.py.
-local function enter(id, entries)
+local sums = {} -- By the name of a key, and then of a counter.
+
+-- Adds up what the records count: see protocol/metrics/recording.py. Returns their tokens.
+local function enter(id, entries, sum)
+  local tokens = 0
   for name, amount in string.gmatch(entries, '(%S+) (%d+)') do
     if name == 'first' then
       observe(id, 'first_token')
     else
-      sums[name] = (sums[name] or 0) + amount
+      sum[name] = (sum[name] or 0) + amount
+      if name == 'generated_tokens' or name == 'prompt_tokens' then
+        tokens = tokens + amount
+      end
     end
   end
+  return tokens
+end
+
+-- A last record, as `final_record` in protocol/records.py makes one of a `Failed`.
+local function out_of_storage()
+  local message = "The reply outgrew the share of Redis's memory that this API key may hold."
+  local payload = cmsgpack.pack({ { 6, 429, 'storage', message } })
+  return struct.pack('>I4I4', #payload, 0) .. payload
 end
 
 for i = 2, #ARGV, 6 do
   local id, token, offset, records, entries, outcome = unpack(ARGV, i, i + 5)
-  local length = -1
-  if holds(id, token) then
-    length = log_length(id)
-    if length == tonumber(offset) and #records > 0 then
-      append(id, length, records)
-      length = length + #records
-      enter(id, entries)
-      if outcome ~= '' then
-        finish(id, outcome) -- XACK ignores ownership, so it too runs behind the fence.
-      end
+  local claim, key, batch, token_rate =
+    unpack(call('HMGET', cell .. 'job:' .. id, 'claim', 'key', 'batch', 'token_rate'))
+  local length = claim == token and log_length(id) or -1
+  if length == tonumber(offset) and #records > 0 then
+    append(id, length, records)
+    length = length + #records
+    key = batch and BATCHES or key
+    local sum = sums[key] or { requests = 0 }
+    sums[key] = sum
+    local tokens = enter(id, entries, sum)
+    if token_rate then
+      accounts.spend_tokens(id, tokens)
+    end
+    if outcome ~= '' then
+      sum.requests = sum.requests + (outcome == 'completed' and 1 or 0)
+      finish(id, outcome) -- XACK ignores ownership, so it too runs behind the fence.
+    elseif accounts.must_stop(id) then
+      abort(id, out_of_storage(), 'rejected')
+      length = -1
     end
   end
   table.insert(lengths, length)
 end
 publish()
-for name, amount in pairs(sums) do
-  tally(queue, name, amount)
+for key, sum in pairs(sums) do
+  for name, amount in pairs(sum) do
+    if name ~= 'requests' then -- `finish` has counted these, by their outcome.
+      tally(queue, name, amount)
+    end
+    if USAGE[name] and key ~= BATCHES then
+      accounts.count(key, queue, USAGE[name], amount)
+    end
+  end
 end
 return lengths

@@ -5,5 +5,6 @@ if get(id, 'owner').owner == owner then
   set(id, 'settled', 1)
   call('HDEL', cell .. 'job:' .. id, 'view')
   call('UNLINK', cell .. 'log:' .. id)
+  accounts.hold_job(id)
   publish()
 end

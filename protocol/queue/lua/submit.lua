@@ -1,12 +1,27 @@
-#!lua
--- Admits a job to its model's queue. Returns why not, and the milliseconds after which to retry.
+-- Admits a job to its model's queue. protocol/queue/admission.py reads the reply.
 local id, queue, format, body, images, route, gateway, gateway_lease = unpack(ARGV, 1, 8)
 local owner, digest, view, timeout, retention = unpack(ARGV, 9, 13)
-local max_jobs, max_bytes = tonumber(ARGV[14]), tonumber(ARGV[15])
-local max_open, per_minute = tonumber(ARGV[16]), tonumber(ARGV[17])
+local max_jobs, max_bytes, max_open = tonumber(ARGV[14]), tonumber(ARGV[15]), tonumber(ARGV[16])
+local request_rate, token_rate = tonumber(ARGV[17]), tonumber(ARGV[18] or 0)
+local likely_tokens, storage, name, trace = ARGV[19], ARGV[20] or 0, ARGV[21] or 'unknown', ARGV[22] or ''
+local MINUTE = accounts.MINUTE
+
+local request_debt = request_rate > 0 and accounts.debt('rate', owner) or 0
+local token_debt = token_rate > 0 and accounts.debt('token_rate', owner) or 0
+
+local function allowance(rate, debt)
+  return { rate, math.max(0, math.floor(rate * (1 - debt / MINUTE))), math.ceil(debt) }
+end
 
 local function reply(outcome, wait)
-  return ARGV[18] and { outcome, wait, { 0, 0, 0 }, { 0, 0, 0 } } or { outcome, wait }
+  if not ARGV[18] then return { outcome, math.ceil(wait) } end
+  return { outcome, math.ceil(wait), allowance(request_rate, request_debt),
+    allowance(token_rate, token_debt) }
+end
+
+-- Milliseconds until a bucket has one more to give.
+local function wait_for(rate, debt)
+  return rate > 0 and debt + MINUTE / rate - MINUTE or 0
 end
 
 -- An id names one job and one log, whatever the outcome. Otherwise a late retry could undo a
@@ -15,24 +30,38 @@ local first = get(id, 'digest').digest
 if first then
   return reply(first == digest and 'exists' or 'differs', 0)
 end
-if not has_room(queue, #body + #images + #view, max_jobs, max_bytes) then
+local size = #body + #images + #view
+if not accounts.has_place(queue, size, max_jobs, max_bytes, owner) then
   return reply('queue_full', 1000)
 end
 if max_open > 0 and call('SCARD', cell .. 'open:' .. owner) >= max_open then
   return reply('concurrency', 1000)
 end
-if per_minute > 0 then
-  -- A bucket of one minute's requests, kept as the time until it is full again.
-  local bucket, cost = cell .. 'rate:' .. owner, 60000 / per_minute
-  local debt = math.max(call('PTTL', bucket), 0) + cost
-  if debt > 60000 then
-    return reply('rate', math.ceil(debt - 60000))
-  end
-  call('SET', bucket, '', 'PX', math.max(1, math.floor(debt)))
+local request_wait = wait_for(request_rate, request_debt)
+local token_wait = wait_for(token_rate, token_debt)
+if request_wait > 0 or token_wait > 0 then
+  return reply(request_wait > 0 and 'rate' or 'token_rate', math.max(request_wait, token_wait))
+end
+accounts.audit(4) -- So that refunds keep up with any rate of requests.
+local shortage = accounts.job_refusal(owner, size, storage)
+if shortage then
+  return reply(shortage, 1000)
 end
 
+accounts.open(owner, name, storage)
 enqueue(id, queue, format, body, images, view, owner, timeout)
-set(id, 'routes', route, 'gateway', gateway, 'digest', digest, 'retention', retention)
+set(id, 'routes', route, 'gateway', gateway, 'digest', digest, 'retention', retention, 'key', name)
+if trace ~= '' then -- With the job's first stage, to which `note_stage` adds the others.
+  set(id, 'trace', string.format('%s\n%d waiting ', trace, wall_micros()))
+end
+if request_rate > 0 then
+  request_debt = accounts.spend('rate', owner, 1, request_rate)
+end
+if token_rate > 0 then
+  local prepaid = math.min(likely_tokens, token_rate)
+  set(id, 'token_rate', token_rate, 'prepaid', prepaid)
+  token_debt = accounts.spend('token_rate', owner, prepaid, token_rate)
+end
 if gateway ~= '' then
   call('SADD', cell .. 'tied:' .. gateway, id)
   call('ZADD', cell .. 'gateways', now() + gateway_lease, gateway)

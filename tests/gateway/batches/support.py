@@ -92,6 +92,8 @@ class InboxProducer:
             "models",
             "pool",
             "totals",
+            "usage",
+            "storage",
             "prefix",
         }
         return kinds - bookkeeping - {"pump", "queue", "tasks", "worker", "workers"}
