@@ -42,6 +42,17 @@ def test_host_stands_for_its_workers(operate, hands, asked_to_drain):
     assert "No other worker" not in result.stdout
 
 
+def test_weights_stand_for_their_workers_unless_several_models_have_them(
+    operate, hands, asked_to_drain
+):
+    for worker_id in ("one", "two"):
+        beat(named(hands(), worker_id), fingerprint="old", draining=True)
+    beat(named(hands(), "three"), fingerprint="new")
+    assert (operate("drain", "fp_old").exit_code, asked_to_drain()) == (0, {"one", "two"})
+    beat(hands(names=["n"]), model="n", fingerprint="old")
+    assert (operate("drain", "fp_old").exit_code, asked_to_drain()) == (1, set())
+
+
 def test_worker_that_does_not_answer_is_not_called_draining(operate, hands, monkeypatch):
     monkeypatch.setattr("tailrace.cli.fleet.drain._TIMEOUT", 0)
     result = operate("drain", beat(hands()).id)

@@ -47,7 +47,7 @@ def test_data_beyond_a_lowered_limit_loads_whole_and_only_new_data_is_refused(tm
         wait_until(lambda: not client.info("persistence")["aof_rewrite_in_progress"])
         client.eval(write, 0, "in a transaction after it")
     with started(tmp_path, 2 * 2**20) as client:
-        assert [client.strlen(key) for key in client.keys()] == [10**5] * 80
+        assert [client.strlen(key) for key in client.keys("in *")] == [10**5] * 80
         with pytest.raises(redis.OutOfMemoryError):
             client.set("more", "")
 

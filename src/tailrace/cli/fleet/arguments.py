@@ -51,8 +51,9 @@ def usage(days: int, as_json: bool, **where: Any) -> None:
 def drain(worker: str, wait: bool, **where: Any) -> None:
     """Let a worker finish or hand over its jobs, and exit.
 
-    WORKER is an id from `tailrace status`, the start of one, or a host, which stands for all its
-    workers. This acts as SIGTERM does, so whatever supervises the worker may start it again.
+    WORKER is an id from `tailrace status` or the start of one. A host, or the fingerprint of some
+    weights, stands for all its workers. This acts as SIGTERM does, so whatever supervises the
+    worker may start it again.
     """
     from tailrace.cli.fleet import deployment, drain
 

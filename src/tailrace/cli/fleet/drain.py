@@ -38,9 +38,13 @@ async def drain(deployment: Deployment, wanted: str, wait: bool) -> None:
 def _choose(workers: Sequence[Worker], wanted: str) -> list[Worker]:
     if on_host := [each for each in workers if each.host == wanted]:
         return on_host
+    if with_weights := [each for each in workers if each.system_fingerprint == wanted]:
+        if len(models := sorted({each.model for each in with_weights})) > 1:
+            raise SetupError(f"Several models have those weights ({models}); give workers' ids")
+        return with_weights
     found = [each for each in workers if wanted and each.id.startswith(wanted)]
     if not found:
-        raise SetupError(f"No live worker has the id or host {wanted!r}; see `tailrace status`")
+        raise SetupError(f"No live worker has the id, host or weights {wanted!r}; see `tailrace status`")
     if len(found) > 1:
         ids = ", ".join(each.id for each in found)
         raise SetupError(f"Several workers' ids start with {wanted!r} ({ids}); give more of one")
