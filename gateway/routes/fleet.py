@@ -13,7 +13,7 @@ import msgspec
 from aiohttp import web
 
 from tailrace.gateway.http.bodies import invalid
-from tailrace.gateway.http.connection import TENANT
+from tailrace.gateway.http.keys import TENANT
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.admin.client import AdminClient
 from tailrace.protocol.admin.reader import read_snapshot
@@ -54,7 +54,7 @@ class FleetRoutes:
         return rows
 
     async def _get(self, request: web.Request) -> web.Response:
-        return _uncached(await self.snapshot(request[TENANT]))
+        return _uncached(await self.snapshot(request[TENANT].owner))
 
     async def _get_usage(self, request: web.Request) -> web.Response:
         days = request.query.get("days", "30")

@@ -26,7 +26,7 @@ from tests.worker.scripts import ANSWER, CITIES, HERMES, PLAIN, SCRIPTS, THOUGHT
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
 expect.set_options(timeout=30_000)
 
-CELL, KEY = "console", "open-sesame"
+CELL, KEY, USER_KEY = "console", "open-sesame", "side-door"
 MODEL = "<u>model</u>&amp;" + "wide" * 10
 BATCH = "<s>batch</s>"
 MUSING = "<marquee>Hmm</marquee>"
@@ -57,7 +57,9 @@ def fleet(tmp_path_factory, redis_server):
     with Deployment(folder, redis_server.url, CELL) as fleet:
         options = ["--dtype", "float32", "--lease", 1.5, "--kv-cache-size", "16MiB"]
         fleet.reciter, fleet.options = reciter, options
-        fleet.front = fleet.gateway("--api-key", KEY, "--expect-model", "unserved")
+        (folder / "keys.toml").write_text(f'[search]\nkey = "{USER_KEY}"')
+        keys = ["--api-key", KEY, "--key-file", folder / "keys.toml"]
+        fleet.front = fleet.gateway(*keys, "--expect-model", "unserved")
         fleet.workers = [fleet.worker(reciter, *options, name=MODEL) for _ in range(2)]
         seer = fleet.worker(tiny_vision_checkpoint(folder / "seer"), *options, name="seer")
         for process in (fleet.front, *fleet.workers, seer):
@@ -226,6 +228,33 @@ def test_markup_stays_text_and_nothing_scrolls_sideways_on_a_phone(fleet, page):
     assert page.locator(INJECTED).count() == 0
     assert page.evaluate("document.documentElement.scrollWidth") == 360
     page.set_viewport_size({"width": 1280, "height": 720})
+
+
+def test_a_users_key_gets_only_the_playground_and_an_admin_sees_what_it_used(page):
+    def enter(key):
+        button(page, "Forget key").click()
+        unlock(page, key)
+
+    page.tolerated += "|status of 403"
+    enter(USER_KEY)
+    try:
+        for view in ("Overview", "Usage"):
+            page.get_by_role("link", name=view).click()
+            expect(page.get_by_text("This key does not see the fleet")).to_be_visible()
+            expect(page.locator("table:visible, .problem:visible:not(:empty)")).to_have_count(0)
+        page.get_by_role("link", name="Open the playground").click()
+        page.get_by_label("Model").select_option(MODEL)
+        say(page, "[markup]")
+        expect(finished(page)).to_contain_text(SAYING)
+    finally:
+        enter(KEY)
+    page.get_by_role("link", name="Usage").click()
+    cells = page.locator("#usage-by-day tr", has_text="search").get_by_role("cell")
+    expect(cells.nth(2)).to_have_text(MODEL)
+    expect(cells.nth(3)).to_have_text("1")
+    expect(page.locator("#usage-by-key")).to_contain_text("search")
+    page.get_by_role("link", name="Overview").click()
+    expect(page.locator("#workers")).to_contain_text("fp_")
 
 
 def test_the_policy_lets_no_string_become_markup(page):

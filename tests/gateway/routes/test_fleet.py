@@ -1,14 +1,20 @@
 import asyncio
+import json
+import operator
+import re
 
 import msgspec
+import pytest
+from click.testing import CliRunner
 
+from tailrace.cli.main import main
 from tailrace.protocol.admin.client import AdminClient
 from tailrace.protocol.admin.reader import read_snapshot
 from tailrace.protocol.admin.snapshot import Snapshot
 from tailrace.protocol.queue.cell import Keys
 from tailrace.protocol.queue.connection import connect_async
 from tests.gateway.batches.support import InboxProducer, line, numbered, reaching, start_batch
-from tests.gateway.support import MODEL
+from tests.gateway.support import CHAT, MODEL
 
 
 async def fleet_of(gateway, key="none", once=lambda fleet: True):
@@ -74,3 +80,39 @@ async def test_gateway_is_listed_until_it_stops(start_gateway):
     await fleet_of(first, once=lambda fleet: len(fleet.gateways) == 2)
     await second.stop()
     assert [each.id for each in (await fleet_of(first)).gateways] == [staying.id]
+
+
+async def test_usage_is_the_same_in_the_route_the_command_and_the_metrics(
+    worker, start_gateway, redis_server, cell, tmp_path
+):
+    keys = tmp_path / "keys.toml"
+    keys.write_text('[ads]\nkey = "a"\n[search]\nkey = "s"\n[ops]\nkey = "o"\nrole = "monitor"')
+    gateway, monitor = await start_gateway(key_file=keys), {"x-api-key": "o"}
+
+    async def command(*flags):
+        words = ["usage", "--redis-url", redis_server.url, "--cell", cell, *flags]
+        return (await asyncio.to_thread(CliRunner().invoke, main, words)).stdout
+
+    assert await command("--days=1") == f"Cell {cell} has no usage today.\n"
+    for key in "ass":
+        reply = await gateway.sdk.with_options(api_key=key).chat.completions.create(**CHAT)
+    prompt, output = reply.usage.prompt_tokens, reply.usage.completion_tokens
+
+    report = await (await gateway.http.get("/v1/usage", headers=monitor)).json()
+    fields = operator.itemgetter("key", "model", "requests", "prompt_tokens", "completion_tokens")
+    assert [*map(fields, report["usage"])] == [
+        ("ads", MODEL, 1, prompt, output),
+        ("search", MODEL, 2, 2 * prompt, 2 * output),
+    ]
+    assert json.loads(await command("--json")) == report
+    assert re.search(rf"\nsearch +2 +{2 * prompt} +\d+ +{2 * output}\n", await command())
+    metrics = await (await gateway.http.get("/metrics", headers=monitor)).text()
+    labels = f'cell="{cell}",key="search",model="{MODEL}"'
+    assert f"tailrace_key_generated_tokens_total{{{labels}}} {2 * output}.0" in metrics
+    assert (await gateway.http.get("/v1/usage", headers={"x-api-key": "s"})).status == 403
+
+
+@pytest.mark.parametrize("days", ["0", "-1", "", "1.5", "٣", "9" * 99])
+async def test_usage_refuses_a_bad_number_of_days(start_gateway, days):
+    reply = await (await start_gateway()).http.get("/v1/usage", params={"days": days})
+    assert (reply.status, (await reply.json())["error"]["param"]) == (400, "days")

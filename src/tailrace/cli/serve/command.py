@@ -25,7 +25,7 @@ from tailrace.cli.serve.supervisor import (
     Supervisor,
     describe_exit,
 )
-from tailrace.gateway.http.access import check_exposure
+from tailrace.gateway.http.access import check_settings
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.errors import SetupError
 from tailrace.protocol.queue.connection import forget_models
@@ -42,7 +42,7 @@ def run(given: Values) -> None:
     gateway = build_settings(GatewaySettings, values)
     if own.redis_url and "redis_memory" in typed(given):
         raise click.UsageError("--redis-memory is for the private Redis; set maxmemory on yours")
-    check_exposure(gateway)
+    check_settings(gateway)
     check_port(gateway)
 
     with contextlib.ExitStack() as resources, Supervisor() as supervisor:
@@ -64,12 +64,11 @@ def run(given: Values) -> None:
 
 def ready_message(gateway: GatewaySettings, model: str) -> str:
     host = local_host(gateway)
-    scheme = "https" if gateway.ssl_certfile else "http"
-    url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{gateway.port}"
+    url = f"{gateway.scheme}://{f'[{host}]' if ':' in host else host}:{gateway.port}"
     question = {"role": "user", "content": "In one sentence, what is a river?"}
     body = {"model": model, "messages": [question], "max_tokens": 50}
     curl = ["curl", f"{url}/v1/chat/completions", "-H", "Content-Type: application/json"]
-    key = ' -H "Authorization: Bearer $API_KEY"' if gateway.api_keys or gateway.key_file else ""
+    key = ' -H "Authorization: Bearer $API_KEY"' if gateway.has_keys else ""
     line = f"{shlex.join(curl)}{key} -d {shlex.quote(json.dumps(body))}"
     return f"\nServing {model} at {url}/v1\nThe console is at {url}/\nTry:\n\n{line}\n"
 
