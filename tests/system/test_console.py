@@ -225,6 +225,9 @@ def test_markup_stays_text_and_nothing_scrolls_sideways_on_a_phone(fleet, page):
     expect(page.locator("#workers tr", has_text=MODEL)).to_have_count(2)
     expect(page.locator("#problems")).to_contain_text("unserved")
     expect(page.locator("#dead")).to_contain_text(letter["id"])
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    page.get_by_role("link", name="Usage").click()
+    expect(page.locator("#usage-by-day")).to_contain_text(MODEL)
     assert page.locator(INJECTED).count() == 0
     assert page.evaluate("document.documentElement.scrollWidth") == 360
     page.set_viewport_size({"width": 1280, "height": 720})

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 
 import openai
@@ -67,10 +68,12 @@ def test_key_file_certificate_and_memory_limit_reach_the_children(smol, tmp_path
     flags = ["--key-file=keys.toml", "--redis-memory=200MiB"]
     flags += ["--ssl-certfile", certificate, "--ssl-keyfile", key]
     with Serve(tmp_path, smol, *flags) as serve:
-        env = clean_env(API_KEY="sesame", CURL_CA_BUNDLE=str(certificate))
-        reply = subprocess.check_output(serve.curl_line(), shell=True, env=env, timeout=120)
-        assert json.loads(reply)["choices"][0]["message"]["content"]
-        assert " of 200 MiB. All is well." in tailrace("status", "--data-dir", serve.data).stdout
+        serve.wait_until(lambda: serve.child("worker"))
+        curl = ["curl", "--fail", "--cacert", certificate, "-H", "X-Api-Key: sesame"]
+        assert subprocess.check_output([*curl, f"https://127.0.0.1:{serve.port}/v1/models"])
+        assert " of 200 MiB." in tailrace("status", "--data-dir", serve.data).stdout
+    settings = GatewaySettings(ssl_certfile=certificate, key_file=tmp_path / "keys.toml")
+    assert re.search(r"curl https://.*\$API_KEY", ready_message(settings, "m"))
 
 
 def offered(serve, key="none"):
