@@ -253,7 +253,6 @@ function accounts.enqueued(id, owner)
 end
 
 function accounts.appended(id, bytes, offset)
-  offset = offset or log_length(id) - bytes
   if offset % LOG_STEP + bytes >= LOG_STEP then
     outgrown[id] = accounts.hold_job(id)
   end

@@ -256,12 +256,6 @@ local function abort(id, final_record, outcome)
   end
 end
 
-local function has_room(queue, size, max_jobs, max_bytes)
-  local waiting = call('XLEN', cell .. 'queue:' .. queue)
-  local bytes = call('HGET', cell .. 'bytes', queue) or 0
-  return waiting < max_jobs and (waiting == 0 or bytes + size <= max_bytes)
-end
-
 -- Adds a job to its model's queue. The caller sets the job's other fields, and wakes the workers.
 local function enqueue(id, queue, format, body, images, view, owner, timeout)
   local stream, size = cell .. 'queue:' .. queue, #body + #images + #view

@@ -114,4 +114,5 @@ for _, gateway in ipairs(overdue('gateways')) do
     call('ZREM', cell .. 'gateways', gateway)
   end
 end
+accounts.audit(512)
 publish()
