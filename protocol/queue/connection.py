@@ -23,6 +23,7 @@ _WRITE_REFUSALS = {
     "MISCONF": "Redis cannot write to its disk, which may be full; make room, and read its log",
     "NOREPLICAS": "Redis has fewer replicas than its min-replicas-to-write; bring them back",
 }
+_OUTAGES = {*_WRITE_REFUSALS, "BUSY", "CLUSTERDOWN", "MASTERDOWN"}
 
 log = structlog.get_logger()
 
@@ -69,6 +70,16 @@ async def why_read_only(client: redis.asyncio.Redis) -> str | None:
             return cause
         raise
     return None
+
+
+def is_outage(error: Exception) -> bool:
+    """Whether Redis is away or serves nobody for now. If not, the command itself has failed."""
+    if isinstance(
+        error, OSError | redis.ConnectionError | redis.TimeoutError | redis.ReadOnlyError
+    ):
+        return True
+    # A pipeline puts words of its own before the server's.
+    return str(error).rpartition("caused error: ")[2].partition(" ")[0] in _OUTAGES
 
 
 def forget_models(url: str, cell: str) -> None:

@@ -10,11 +10,14 @@ import redis.asyncio
 import structlog
 
 from tailrace.protocol.events import Failed, Terminal
+from tailrace.protocol.queue.background import repeat
 from tailrace.protocol.queue.connection import TIMEOUT
 from tailrace.protocol.records import BrokenLog, Record, deliveries, unpack, whole_length
 
 _BUFFER = 32 * 1024  # Bytes held for a slow reader. The rest stays in the log until it is due.
 _RETRY = 0.1
+_LOOKS = (2, 3, 5, 9)  # Ticks of silence at which a log is looked at, and then every `_RARELY`.
+_RARELY = 16
 _LOST = Failed(503, "stream_lost", "Redis lost this request's state, so its answer cannot go on.")
 
 log = structlog.get_logger()
@@ -62,10 +65,10 @@ class LogReader(AsyncIterator[list[Record]]):
         self.exists = False  # Redis is known to have had the job.
         self.ended = False
         self.saw_job_end = False  # The terminal record came from the log, not from this reader.
-        self.silent = False  # Nothing has arrived since the last look at the log.
         self.behind = False  # The log has records that no frame will bring.
         self.tracker: WorkerTracker | None = None  # If set, `next` never mixes workers' records.
         self._read_log = read_log
+        self._silence = 0  # Ticks since anything arrived.
         self._buffer = bytearray()
         self._received = 0  # The offset in the log at which the buffer ends.
         self._checksum = 0
@@ -104,6 +107,19 @@ class LogReader(AsyncIterator[list[Record]]):
         else:
             self._extend(offset, records)
 
+    def tick(self) -> bool:
+        """Whether it is time to look at the log. Most silent jobs just wait, so ever less often.
+
+        The look also keeps a finished log from expiring under a reader that is behind.
+        """
+        self._silence += 1
+        return self.behind or self._silence in _LOOKS or self._silence % _RARELY == 0
+
+    def suspect_gap(self) -> None:
+        """Frames and hints may have been missed."""
+        self._silence = min(self._silence, 1)
+        self.recheck_worker()
+
     def compare(self, log_length: int, goes_on: bool) -> None:
         """Take what a look at the log has found."""
         if log_length > self._received:
@@ -128,13 +144,15 @@ class LogReader(AsyncIterator[list[Record]]):
         if fresh := records[self._received - offset :]:
             self._buffer += fresh
             self._received += len(fresh)
-            self.silent = False
+            self._silence = 0
             self._wake()
 
     async def _catch_up(self) -> None:
         self.behind = False
         offset = self._received
-        if (piece := await self._read_log(offset, _BUFFER)) is not None:
+        if (piece := await self._read_log(offset, _BUFFER)) is None:
+            self.suspect_gap()  # The next look at the log leads to another try.
+        else:
             self._may_be_cut = len(piece) == _BUFFER
             self.behind |= self._may_be_cut
             self.recheck_worker()
@@ -200,10 +218,11 @@ class Subscriber:
 
     async def run(self) -> None:
         """Hand each frame's records to their readers, until cancelled."""
-        while True:
-            with contextlib.suppress(redis.RedisError, OSError):
-                await self._listen()
-            await asyncio.sleep(_RETRY)
+        await repeat("subscription", self._listen_until_lost, _RETRY)
+
+    async def _listen_until_lost(self) -> None:
+        with contextlib.suppress(redis.RedisError, OSError):
+            await self._listen()
 
     async def _listen(self) -> None:
         async with self._client.pubsub() as channel:
@@ -216,6 +235,6 @@ class Subscriber:
                     for job_id, offset, records in deliveries(message["data"]):
                         for reader in self._readers.get(job_id, ()):
                             reader.deliver(offset, records)
-                else:  # Hints may have been sent while there was no subscription.
+                else:  # The subscription is new.
                     for reader in self.open_readers():
-                        reader.recheck_worker()
+                        reader.suspect_gap()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import math
 import secrets
 import time
@@ -17,6 +18,7 @@ import structlog
 from tailrace.protocol.errors import RequestError, TooManyRequests
 from tailrace.protocol.events import Failed
 from tailrace.protocol.jobs import ImageData, Job, to_stored
+from tailrace.protocol.queue.background import repeat
 from tailrace.protocol.queue.cell import (
     CANCELLED,
     SWEEP_ARGUMENTS,
@@ -26,14 +28,22 @@ from tailrace.protocol.queue.cell import (
     escape,
     milliseconds,
 )
-from tailrace.protocol.queue.connection import TIMEOUT, check_server, connect_async, why_read_only
+from tailrace.protocol.queue.connection import (
+    TIMEOUT,
+    check_server,
+    connect_async,
+    is_outage,
+    why_read_only,
+)
 from tailrace.protocol.queue.log_reader import LogReader, Subscriber, WorkerTracker
+from tailrace.protocol.queue.turns import Turns
 from tailrace.protocol.reports import ModelCard, WorkerReport, read_cards, read_report
 
-_CONNECTIONS = 16
+_LOOKS_AT_ONCE = 256  # Logs in one script.
 REDIS_UNAVAILABLE = Failed(
     503, "redis_unavailable", "Redis is unreachable or takes no writes. Try again shortly."
 )
+_COMMAND_FAILED = Failed(500, "internal_error", "A command failed in Redis; see the gateway's log.")
 NO_SUCH_STREAM = Failed(404, "not_found", "No resumable stream has this id; it may have expired.")
 _REFUSALS = {
     "queue_full": "The model's queue is full.",
@@ -43,6 +53,8 @@ _REFUSALS = {
 }
 
 log = structlog.get_logger()
+
+Command = Callable[[], Awaitable[Any] | Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +86,11 @@ class JobStatus:
 
 
 class Producer:
-    """A gateway's connection to the queue. While entered, it keeps the gateway's lease."""
+    """A gateway's connection to the queue. While entered, it keeps the gateway's lease.
+
+    Each kind of work has connections of its own, so no number of new requests holds up the lease,
+    a running stream or a probe. Within a kind, owners take turns.
+    """
 
     def __init__(
         self,
@@ -101,13 +117,18 @@ class Producer:
         self._cards: dict[str, ModelCard] = {}
         self._subscriber = Subscriber(self.client, self.keys.frames(self.id))
         self._scripts = Scripts(self.client, self.keys)
-        self._connections = asyncio.Semaphore(_CONNECTIONS)
+        self._for_requests = Turns(16)
+        self._for_logs = Turns(8)
+        self._for_probes = Turns(2)
+        self._for_upkeep = Turns(1)
+        self._answered_at = 0.0  # When Redis last answered a call.
+        self._away_since: float | None = None
         self._loops: list[asyncio.Task[None]] = []
         self._cancelling: set[asyncio.Task[None]] = set()
 
     async def __aenter__(self) -> Self:
         await asyncio.to_thread(check_server, self._url)
-        loops = self._subscriber.run(), self._maintain()
+        loops = self._subscriber.run(), repeat("upkeep", self._maintain, TICK)
         self._loops = [asyncio.create_task(loop) for loop in loops]
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._subscriber.subscribed.wait(), TIMEOUT)
@@ -125,15 +146,16 @@ class Producer:
     async def why_not_ready(self) -> str | None:
         """What keeps every job from being queued, if anything does."""
         try:
-            cause: str | None = await self.call(lambda: why_read_only(self.client))
-        except RequestError:
-            return "Redis cannot be reached"
+            cause: str | None = await self._call(
+                self._for_probes, lambda: why_read_only(self.client)
+            )
+        except RequestError as error:
+            is_away = error.event == REDIS_UNAVAILABLE
+            return "Redis cannot be reached" if is_away else error.event.message
         return cause
 
     async def models(self) -> list[ModelCard]:
-        stored = await self.call(lambda: self.client.hvals(self.keys.models))
-        self._cards = self._expected | read_cards(stored)
-        return list(self._cards.values())
+        return await self._read_models(self._for_requests)
 
     async def find_model(self, name: str) -> ModelCard | None:
         if name not in self._cards:
@@ -158,9 +180,16 @@ class Producer:
         detached: DetachOptions | None = None,
     ) -> AsyncIterator[LogReader]:
         """Queue a job. Unless it is detached, leaving the block before its end cancels it."""
+        asked_at = time.monotonic()
         with self._follow(job.id) as reader:
+            await self._for_requests.acquire()  # Whoever leaves before this costs Redis nothing.
             # A task of its own, so that a cancellation can never overtake the submission.
-            submission = asyncio.create_task(self._enqueue(job, image_data, card, owner, detached))
+            submission = asyncio.create_task(
+                self._enqueue(job, image_data, card, owner, detached, asked_at)
+            )
+            submission.add_done_callback(self._end_submission)
+            job_id = job.id
+            del job, image_data  # They may be large, and this frame lasts as long as the stream.
             try:
                 is_new = await asyncio.shield(submission)
                 reader.exists = True
@@ -171,7 +200,7 @@ class Producer:
                 yield reader
             finally:
                 if not detached and not reader.saw_job_end:
-                    task = asyncio.create_task(self._abandon(job.id, owner, submission))
+                    task = asyncio.create_task(self._abandon(job_id, owner, submission))
                     self._cancelling.add(task)
                     task.add_done_callback(self._cancelling.discard)
 
@@ -188,7 +217,8 @@ class Producer:
         async def read() -> bytes | None:
             with contextlib.suppress(RequestError):
                 key = self.keys.job(reader.job_id)
-                return await self.call(lambda: self.client.hget(key, "shifts")) or b""
+                noted = await self._call(self._for_logs, lambda: self.client.hget(key, "shifts"))
+                return noted or b""
             return None
 
         reader.tracker = WorkerTracker(read)
@@ -209,17 +239,42 @@ class Producer:
         """Cancel a detached job, and let nobody attach to it again."""
         await self._run("forget", job_id, owner, CANCELLED)
 
-    async def call(self, command: Callable[[], Awaitable[Any] | Any]) -> Any:
-        """Run a command of `client`. Raises `RequestError`, within seconds, if Redis refuses."""
+    async def call(self, command: Command) -> Any:
+        """Run a command of `client`, in the current owner's turn.
+
+        Raises `RequestError` if Redis refuses it, and within seconds if Redis is away.
+        """
+        return await self._call(self._for_requests, command)
+
+    async def _call(self, connections: Turns, command: Command) -> Any:
+        asked_at = time.monotonic()
+        async with connections:
+            return await self._send(command, asked_at)
+
+    async def _send(self, command: Command, asked_at: float) -> Any:
+        """The wait for a turn counts towards the timeout only while Redis answered nobody."""
+        patience = max(asked_at, self._answered_at) + TIMEOUT + 1 - time.monotonic()
         try:
-            async with asyncio.timeout(TIMEOUT + 1), self._connections:
-                return await command()
+            if patience <= 0:
+                raise TimeoutError
+            async with asyncio.timeout(patience):
+                reply = await command()
         except redis.OutOfMemoryError as error:
             raise TooManyRequests(_REFUSALS["redis_full"], "redis_full", 1) from error
         except (redis.RedisError, OSError) as error:
+            if not is_outage(error):
+                log.exception("a command failed in Redis")
+                raise RequestError.from_event(_COMMAND_FAILED) from error
             if isinstance(error, redis.ReadOnlyError):  # The address may lead to a new master.
                 await self.client.connection_pool.disconnect(inuse_connections=False)
             raise RequestError.from_event(REDIS_UNAVAILABLE) from error
+        self._answered_at = time.monotonic()
+        return reply
+
+    async def _read_models(self, connections: Turns) -> list[ModelCard]:
+        stored = await self._call(connections, lambda: self.client.hvals(self.keys.models))
+        self._cards = self._expected | read_cards(stored)
+        return list(self._cards.values())
 
     async def _run(self, name: str, *arguments: str | bytes | int) -> Any:
         return await self.call(lambda: self._scripts.run(name, *arguments))
@@ -231,17 +286,18 @@ class Producer:
         card: ModelCard,
         owner: str,
         detached: DetachOptions | None,
+        asked_at: float,
     ) -> bool:
         terms = detached or DetachOptions(view=b"", retention=self._retention)
         limits = self._limits
-        outcome, wait = await self._run(
-            "submit",
+        arguments = (
             *(job.id, escape(card.queue), *to_stored(job, image_data), self.id),
             *("" if detached else self.id, milliseconds(self._lease)),
             *(owner, terms.digest, terms.view),
             *(milliseconds(self._queue_timeout), milliseconds(terms.retention)),
             *(limits.queue_jobs, limits.queue_bytes, limits.key_concurrency, limits.key_rate),
         )
+        outcome, wait = await self._send(lambda: self._scripts.run("submit", *arguments), asked_at)
         if outcome == b"differs":
             raise RequestError(
                 "This idempotency key was first used for a different request.",
@@ -251,6 +307,11 @@ class Producer:
         if (code := outcome.decode()) in _REFUSALS:
             raise TooManyRequests(_REFUSALS[code], code, math.ceil(wait / 1000))
         return bool(outcome == b"queued")
+
+    def _end_submission(self, submission: asyncio.Task[bool]) -> None:
+        self._for_requests.release()
+        if not submission.cancelled():
+            submission.exception()  # Or asyncio would log it, should its client have left.
 
     async def _attach(self, reader: LogReader, owner: str) -> None:
         view = await self._run("attach", reader.job_id, owner, self.id)
@@ -265,50 +326,58 @@ class Producer:
             await submission
         except RequestError as error:
             # Without a reply, the job may have been queued all the same.
-            if error.event != REDIS_UNAVAILABLE:
+            if error.event not in (REDIS_UNAVAILABLE, _COMMAND_FAILED):
                 return
         deadline = time.monotonic() + self._outage_timeout
         while time.monotonic() < deadline:
-            with contextlib.suppress(RequestError):
+            try:
                 await self.cancel(job_id, owner=owner)
                 return
+            except RequestError as error:
+                if error.event != REDIS_UNAVAILABLE:
+                    return
             await asyncio.sleep(TICK)
 
     def _follow(self, job_id: str) -> contextlib.AbstractContextManager[LogReader]:
         async def read_log(offset: int, size: int) -> bytes | None:
             with contextlib.suppress(RequestError):  # The next look at the log tries again.
                 key, last = self.keys.log(job_id), offset + size - 1
-                return bytes(await self.call(lambda: self.client.getrange(key, offset, last)))
+                read = functools.partial(self.client.getrange, key, offset, last)
+                return bytes(await self._call(self._for_logs, read))
             return None
 
         return self._subscriber.serving(LogReader(job_id, read_log))
 
     async def _maintain(self) -> None:
-        away_since = None
-        while True:
-            try:
-                await self._check_silent_logs()
-                await self._run("sweep", *SWEEP_ARGUMENTS)
-                await self.models()
-                if away_since:
-                    log.info("Redis is back")
-                away_since = None
-            except RequestError as error:
-                if not away_since:
-                    away_since = time.monotonic()
-                    log.warning("Redis is away", cause=repr(error.__cause__))
-                if time.monotonic() - away_since > self._outage_timeout:
-                    for reader in self._subscriber.open_readers():
-                        reader.fail(REDIS_UNAVAILABLE)
-            await asyncio.sleep(TICK)
+        try:
+            await self._check_silent_logs()
+            await self._run_upkeep("sweep", *SWEEP_ARGUMENTS)
+            await self._read_models(self._for_upkeep)
+        except RequestError as error:
+            if error.event == REDIS_UNAVAILABLE:  # Any other fault has been logged.
+                self._note_outage(error)
+                return
+        if self._away_since:
+            log.info("Redis is back")
+        self._away_since = None
+
+    def _note_outage(self, error: RequestError) -> None:
+        if not self._away_since:
+            self._away_since = time.monotonic()
+            log.warning("Redis is away", cause=repr(error.__cause__))
+        if time.monotonic() - self._away_since > self._outage_timeout:
+            for reader in self._subscriber.open_readers():
+                reader.fail(REDIS_UNAVAILABLE)
 
     async def _check_silent_logs(self) -> None:
-        readers = self._subscriber.open_readers()
-        # The look also keeps a finished log from expiring under a reader that is behind.
-        silent = [reader for reader in readers if reader.silent or reader.behind]
-        for reader in readers:
-            reader.silent = True
-        ids = (reader.job_id for reader in silent)
-        found = await self._run("watch", self.id, milliseconds(self._lease), *ids)
-        for reader, length, goes_on in zip(silent, found[::2], found[1::2], strict=True):
-            reader.compare(length, bool(goes_on))
+        """Also renews the lease, so the script runs even with no log to look at."""
+        due = [reader for reader in self._subscriber.open_readers() if reader.tick()]
+        for start in range(0, len(due) or 1, _LOOKS_AT_ONCE):
+            readers = due[start : start + _LOOKS_AT_ONCE]
+            ids = (reader.job_id for reader in readers)
+            found = await self._run_upkeep("watch", self.id, milliseconds(self._lease), *ids)
+            for reader, length, goes_on in zip(readers, found[::2], found[1::2], strict=True):
+                reader.compare(length, bool(goes_on))
+
+    async def _run_upkeep(self, name: str, *arguments: str | bytes | int) -> Any:
+        return await self._call(self._for_upkeep, lambda: self._scripts.run(name, *arguments))
