@@ -28,6 +28,7 @@ from tailrace.gateway.http.connection import (
     to_failure,
 )
 from tailrace.gateway.http.connection import TENANT as OWNER
+from tailrace.gateway.http.intake import Intake
 from tailrace.gateway.http.keys import RATE_HEADERS, TENANT, ApiKeys
 from tailrace.gateway.http.tracing import TRACE, RequestTrace
 from tailrace.gateway.routes import health, openapi
@@ -75,6 +76,7 @@ def create_app(settings: GatewaySettings, producer: Producer) -> web.Application
     if not settings.has_keys:
         app[_GUARD] = OriginGuard(settings)
     app.on_response_prepare.append(_add_headers)
+    Intake(settings).install(app)
     StallWatch(settings.send_timeout).install(app)
     if settings.cors_origins:
         Cors(settings.cors_origins).install(app, app.middlewares.index(_admit))

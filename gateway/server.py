@@ -20,7 +20,8 @@ from tailrace.gateway.http.tls import tls_context
 from tailrace.gateway.serving.relay import LAST_WRITE_TIMEOUT
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.errors import SetupError
-from tailrace.protocol.queue.producer import AdmissionLimits, Producer
+from tailrace.protocol.queue.admission import AdmissionLimits
+from tailrace.protocol.queue.producer import Producer
 
 log = structlog.get_logger()
 

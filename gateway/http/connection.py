@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import logging
+import socket
 import time
-from collections.abc import AsyncIterator
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
 
 import structlog
 from aiohttp import web
+from aiohttp.abc import AbstractStreamWriter
 from aiohttp.http import HttpProcessingError
 from aiohttp.http_exceptions import LineTooLong
 
 from tailrace.gateway.http.bodies import Json, anthropic_error, dump, invalid, quote
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.events import Failed
+from tailrace.protocol.queue.background import repeat
 
 REQUEST_ID = web.RequestKey("request_id", str)  # Also the id of the request's job.
 TENANT = web.RequestKey("tenant", str)
@@ -30,6 +36,8 @@ ENCODINGS = ("gzip", "deflate", "br", "zstd")  # aiohttp decodes these, and pass
 _UNENCODED = ("", "identity", "utf-8")  # Some clients put the charset in this header.
 
 _LINGER = 10.0  # Seconds that a client gets to send the rest of a body that nobody wants.
+_UNSENT_IN_KERNEL = 2**15  # Bytes.
+_DEPARTURES_AT_ONCE = 16
 _NOT_HTTP = Failed(400, "invalid_http", "The request is not valid HTTP/1.1; check its headers")
 _TOO_LONG = Failed(431, "header_too_large", "The request's URL or one of its headers is too long")
 _EXPECTS = Failed(417, "invalid_http", "The header 'Expect' may only be 100-continue")
@@ -107,18 +115,59 @@ class HttpRunner(web.AppRunner):
         )
 
 
+class _Departures:
+    """Closed connections, a few of which are cleared away in each round of the event loop.
+
+    Thousands may close at once, and ending a request costs about as much as beginning it.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: deque[Callable[[], None]] = deque()
+
+    def add(self, clear: Callable[[], None]) -> None:
+        if not self._waiting:
+            asyncio.get_running_loop().call_soon(self._clear_some)
+        self._waiting.append(clear)
+
+    def _clear_some(self) -> None:
+        loop = asyncio.get_running_loop()
+        for _ in range(min(len(self._waiting), _DEPARTURES_AT_ONCE)):
+            loop.call_soon(self._waiting.popleft())
+        if self._waiting:
+            loop.call_soon(self._clear_some)
+
+
 class _HttpServer(web.Server):
+    @functools.cached_property
+    def _departures(self) -> _Departures:
+        return _Departures()
+
     def __call__(self) -> web.RequestHandler:
-        return _HttpConnection(
-            self,
-            loop=asyncio.get_running_loop(),
-            access_log=None,  # type: ignore[arg-type]  # aiohttp documents None for no log.
-            logger=_LOGGER,
-        )
+        return _HttpConnection(self, self._departures)
 
 
 class _HttpConnection(web.RequestHandler):
     """One client's connection. aiohttp sets TCP_NODELAY on it by itself."""
+
+    def __init__(self, server: web.Server, departures: _Departures) -> None:
+        super().__init__(
+            server,
+            loop=asyncio.get_running_loop(),
+            access_log=None,  # type: ignore[arg-type]  # aiohttp documents None for no log.
+            logger=_LOGGER,
+        )
+        self._departures = departures
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        # Or the kernel takes megabytes, and then nothing until a third of them have been read. To
+        # `StallWatch`, a slow client would look like one that has stopped.
+        transport.get_extra_info("socket").setsockopt(
+            socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_IN_KERNEL
+        )
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        self._departures.add(functools.partial(super().connection_lost, exc))
 
     def handle_error(
         self,
@@ -172,12 +221,21 @@ class _TypeOnlyHandler(logging.Handler):
 _LOGGER.addHandler(_TypeOnlyHandler())
 
 
+@dataclass
+class _Sending:
+    """How far a connection's reply has come."""
+
+    writer: AbstractStreamWriter
+    progress: tuple[int, int] = (0, 0)  # Bytes written, and those of them that wait.
+    since: float = 0.0
+
+
 class StallWatch:
     """Drops clients that have stopped reading. One task watches all, so a write costs no more."""
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
-        self._unsent: dict[asyncio.Transport, tuple[int, float]] = {}  # Bytes, and since when.
+        self._replies: dict[asyncio.Transport, _Sending] = {}
 
     def install(self, app: web.Application) -> None:
         app.on_response_prepare.append(self._add)
@@ -185,27 +243,23 @@ class StallWatch:
 
     async def _add(self, request: web.Request, response: web.StreamResponse) -> None:
         if request.transport:
-            self._unsent[request.transport] = (0, 0.0)
+            self._replies[request.transport] = _Sending(request.writer)
 
     async def _running(self, app: web.Application) -> AsyncIterator[None]:
-        task = asyncio.create_task(self._watch())
+        task = asyncio.create_task(repeat("stall watch", self._look, min(1, self._timeout / 4)))
         yield
         task.cancel()
         await asyncio.wait([task])
 
-    async def _watch(self) -> None:
-        while True:
-            await asyncio.sleep(min(1, self._timeout / 4))
-            self._look(time.monotonic())
-
-    def _look(self, now: float) -> None:
-        for transport, (before, since) in list(self._unsent.items()):
-            size = transport.get_write_buffer_size()
-            if not size and transport.is_closing():
-                del self._unsent[transport]
-            elif size != before:
-                self._unsent[transport] = (size, now)
-            elif size and now - since >= self._timeout:
-                log.info("dropped a client that reads nothing", unsent=size)
-                del self._unsent[transport]
+    async def _look(self) -> None:
+        now = time.monotonic()
+        for transport, reply in list(self._replies.items()):
+            unsent = transport.get_write_buffer_size()
+            if not unsent and transport.is_closing():
+                del self._replies[transport]
+            elif (progress := (reply.writer.output_size, unsent)) != reply.progress:
+                reply.progress, reply.since = progress, now
+            elif unsent and now - reply.since >= self._timeout:
+                log.info("dropped a client that reads nothing", unsent=unsent)
+                del self._replies[transport]
                 transport.abort()

@@ -36,7 +36,7 @@ class ModelRoutes:
 
     async def _retrieve(self, request: web.Request) -> web.Response:
         name = request.match_info["name"]
-        card = await self._models.resolve(name)
+        card = await self._models.resolve(name, request[TENANT])
         describe = _describe_to_anthropic if speaks_anthropic(request) else _describe
         return json_response(describe(card) | ({"id": name} if name.isprintable() else {}))
 

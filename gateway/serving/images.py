@@ -28,8 +28,8 @@ from tailrace.gateway.http.limits import (
     MAX_IMAGES,
     MAX_REDIRECTS,
 )
+from tailrace.gateway.http.sharing import Budget, Hold, compute
 from tailrace.gateway.settings import GatewaySettings
-from tailrace.protocol.errors import TooManyRequests
 from tailrace.protocol.jobs import (
     ApplyTemplate,
     Chat,
@@ -139,12 +139,15 @@ class ImageResolver:
         self.running = self._fetcher.running  # For the application's `cleanup_ctx`.
         self._timeout = settings.picture_timeout
         self._max_size = settings.max_body_size  # Links stand for no more than a body could hold.
-        self._free = max(MAX_FETCHING_BYTES, 2 * self._max_size)  # For all requests' fetches.
+        room = max(MAX_FETCHING_BYTES, 2 * self._max_size)
+        message = "The gateway is fetching as many of this API key's images as it has room for."
+        self.holding = Budget(room, room, message, "too_many_fetches").holding
 
-    async def resolve(self, task: Task) -> ResolvedTask:
+    async def resolve(self, task: Task, hold: Hold | None = None) -> ResolvedTask:
         """Raises `RequestError`, which names the image at fault, or `TooManyRequests`.
 
         An image in the history that cannot be had, or that there is no room for, becomes a note.
+        With a `hold` from `holding`, what was fetched counts until the caller is done with it.
         """
         if not images_in(task):
             return task, {}
@@ -158,11 +161,10 @@ class ImageResolver:
                 return _raising_for(needed[image.source])
             return contextlib.suppress(ImageLoadError)
 
-        with self._holding() as hold:
+        with contextlib.nullcontext(hold) if hold else self.holding() as hold:
             fetched = await self._fetch(links, needed, hold, trying) if links else {}
-            hashes, image_data = await asyncio.to_thread(
-                _hash, list(distinct.values()), fetched, trying
-            )
+            size = sum(map(len, [*distinct, *fetched.values()]))
+            hashes, image_data = await compute(size, _hash, [*distinct.values()], fetched, trying)
         return _with_chats(task, lambda chat: _renamed(chat, hashes)), image_data
 
     def _within_limits(self, chat: Chat) -> Chat:
@@ -192,29 +194,11 @@ class ImageResolver:
                 return count, f"images may take {self._max_size} bytes together in base64"
         return len(images), ""
 
-    @contextlib.contextmanager
-    def _holding(self) -> Iterator[Callable[[int], None]]:
-        """Refuses rather than waits: fetches that each held a part would wait for each other."""
-        held = 0
-
-        def hold(size: int) -> None:
-            nonlocal held
-            if size > self._free:
-                message = "The gateway is fetching as many images as it has room for."
-                raise TooManyRequests(message, "too_many_fetches", 1)
-            self._free -= size
-            held += size
-
-        try:
-            yield hold
-        finally:
-            self._free += held
-
     async def _fetch(
         self,
         links: Sequence[ImageRef],
         needed: Container[str],
-        hold: Callable[[int], None],
+        hold: Hold,
         trying: _Trying,
     ) -> dict[str, bytes]:
         urls = []

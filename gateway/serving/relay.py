@@ -10,25 +10,28 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
+import structlog
 from aiohttp import web
 from msgspec import Struct
 
 from tailrace.gateway.apis.common.api import Api, ReplyMeta, ReplyStream
 from tailrace.gateway.apis.responses.request import ResponseView
-from tailrace.gateway.apis.table import APIS
+from tailrace.gateway.apis.table import APIS, RESPONSES
 from tailrace.gateway.http.bodies import decode, dump, invalid
 from tailrace.gateway.http.connection import (
     IDEMPOTENCY_KEY,
     OUTCOME,
-    TENANT,
     json_response,
     to_failure,
 )
+from tailrace.gateway.http.keys import TENANT
+from tailrace.gateway.http.sharing import Budget, Hold, compute, take_turn
+from tailrace.gateway.serving.replies import WholeReply, build_reply, events_in
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.events import Accepted, Done, Event, Failed, Terminal
 from tailrace.protocol.json_text import escape_line_breaks
-from tailrace.protocol.queue.log_reader import LogReader, WorkerTracker
-from tailrace.protocol.records import Record
+from tailrace.protocol.queue.log_reader import LOST, LogReader, WorkerTracker
+from tailrace.protocol.records import BrokenLog, Record
 
 SPEC_FORMAT = 2
 """The newest version of stored specs, and of how APIs split a reply into the frames that have ids.
@@ -46,6 +49,10 @@ _SSE_HEADERS = {
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",  # Or nginx holds chunks back.
 }
+_PIECE = 2**16  # Bytes that are written, or rendered on the event loop, at once.
+_HELD_LOGS = 2**30  # Bytes of the logs whose whole replies one key awaits, or has yet to read.
+
+log = structlog.get_logger()
 
 
 class ReplySpec(Struct, frozen=True, rename={"meta": "stamp"}):
@@ -185,38 +192,47 @@ def _unknown_event_id() -> RequestError:
     return invalid(LAST_EVENT_ID, "it is not the id of an event of this stream")
 
 
-class _ReplyReader:
-    """Reads a job's logged records, and stores the response before it gives the last."""
+class _StreamReader:
+    """Reads a job's log as a stream's bytes, and stores the response before it gives the last."""
 
     def __init__(
-        self, job_log: LogReader, spec: ReplySpec, save: SaveResponse, tenant: str
+        self, job_log: LogReader, spec: ReplySpec, framer: Framer, save: SaveResponse, owner: str
     ) -> None:
         self.job_log = job_log
+        self.framer = framer
         self.is_detached = bool(job_log.view)
-        self.events: list[Event] = []  # All so far, if they are needed again.
+        self.first: Event | None = None
         self.last: Event | None = None
+        self._events: list[Event] = []  # All so far, if they are to be stored.
         self._spec = spec
         self._save = save if spec.is_stored else None
-        self._tenant = tenant
+        self._owner = owner
 
-    async def next(self, timeout: float | None, *, collect: bool = False) -> list[Record]:
-        if not (records := await self.job_log.next(timeout)):
-            return records
+    async def next(self, timeout: float | None) -> bytes:
+        job_log, start = self.job_log, self.job_log.offset
+        if not (records := await job_log.next(timeout)):
+            return b""
+        self.first = self.first or records[0].events[0]
         self.last = last = records[-1].events[-1]
-        if isinstance(last, Failed) and not self.job_log.saw_job_end:
+        if isinstance(last, Failed) and not job_log.saw_job_end:
             raise RequestError.from_event(last)
-        if collect or self._save:
-            self.events += [event for record in records for event in record.events]
-        if self._save and isinstance(last, Done):  # A client may use the reply's id at once.
+        if self._save:
+            await self._keep(records, self._save)
+        if job_log.ended and self._spec.path == RESPONSES:  # Its last frames repeat everything.
+            start = 0
+        if (size := job_log.offset - start) > _PIECE:
+            return await compute(size, self.framer.render, records)
+        return self.framer.render(records)
+
+    async def _keep(self, records: list[Record], save: SaveResponse) -> None:
+        self._events += [event for record in records for event in record.events]
+        if isinstance(self.last, Done):  # A client may use the reply's id at once.
             try:
-                await self._save(self._spec, self.events, self._tenant)
+                await save(self._spec, self._events, self._owner)
             except RequestError as error:
                 if not self.is_detached:  # Otherwise the log stands in for the stored reply.
-                    if not self._spec.stream:
-                        raise
                     self.last = error.event
                     records[-1] = Record((*records[-1].events[:-1], error.event), 0)
-        return records
 
 
 class Relay:
@@ -226,20 +242,45 @@ class Relay:
         self._save = save
         self._deadline: float | None = None
         self._timers: set[asyncio.Timeout] = set()
+        message = "This API key waits for too many large replies at once; stream them instead."
+        self._logs = Budget(_HELD_LOGS, _HELD_LOGS, message, "too_many_replies")
 
     async def whole(
         self, request: web.Request, spec: ReplySpec, job_log: LogReader
-    ) -> web.Response:
-        reader = _ReplyReader(job_log, spec, self._save, request[TENANT])
-        async with self._until_shutdown():
-            while not job_log.ended:
-                await reader.next(None, collect=True)
-        if isinstance(reader.last, Failed):
-            return _refusal(request, spec, reader.last)
-        _log_outcome(request, reader.last)
-        response = json_response(spec.api.whole(spec.meta, spec.view, reader.events))
-        response.headers.update(_unenforced_header(reader.events[0]))
-        return response
+    ) -> web.StreamResponse:
+        with self._logs.holding() as hold:
+            async with self._until_shutdown():
+                reply = await self._build(request, spec, job_log, hold)
+            if isinstance(reply.last, Failed):
+                return _refusal(request, spec, reply.last)
+            _log_outcome(request, reply.last)
+            headers = {"Content-Type": "application/json"} | _unenforced_header(reply.unenforced)
+            if len(reply.body) <= _PIECE:
+                return web.Response(body=reply.body, headers=headers)
+            response = web.StreamResponse(headers=headers)
+            response.content_length = len(reply.body)
+            await response.prepare(request)
+            await _write(response, reply.body)
+            return response
+
+    async def _build(
+        self, request: web.Request, spec: ReplySpec, job_log: LogReader, hold: Hold
+    ) -> WholeReply:
+        records = await job_log.read_whole(hold)
+        try:
+            reply = await build_reply(spec.path, spec.meta, spec.view, records)
+        except BrokenLog as error:
+            log.error("the job's log has diverged", cause=str(error))
+            job_log.saw_job_end = False
+            raise RequestError.from_event(LOST) from None
+        if spec.is_stored and isinstance(reply.last, Done):  # A client may use its id at once.
+            events = await compute(len(records), events_in, bytes(records))
+            try:
+                await self._save(spec, events, request[TENANT].owner)
+            except RequestError:
+                if not job_log.view:  # A detached job's log stands in for the stored reply.
+                    raise
+        return reply
 
     async def stream(
         self,
@@ -251,7 +292,7 @@ class Relay:
         after: EventPosition | None = None,
         skip: int = 0,
     ) -> web.StreamResponse:
-        api, reader = spec.api, _ReplyReader(job_log, spec, self._save, request[TENANT])
+        api = spec.api
         assert api.stream is not None
         stream = api.stream(spec.meta, spec.view)
         framer = Framer(
@@ -262,25 +303,26 @@ class Relay:
             skip=skip,
             workers=job_log.tracker,
         )
+        reader = _StreamReader(job_log, spec, framer, self._save, request[TENANT].owner)
 
         # No header goes out before a worker has accepted the job and the client's place in its log
         # is found, so that a refusal has its own status.
         async with self._until_shutdown():
-            records = await reader.next(None)
-            first = records[0].events[0]
+            data = await reader.next(None)
+            first = reader.first
             if isinstance(first, Failed) and not after and first.code not in api.streamed_refusals:
                 return _refusal(request, spec, first)
-            data = framer.render(records)
             while framer.is_skipping and not job_log.ended:
-                data = framer.render(await reader.next(None))
+                data = await reader.next(None)
         if job_log.ended and not data:
             return web.Response(status=204)  # This also stops an EventSource from reconnecting.
 
-        response = web.StreamResponse(headers=_SSE_HEADERS | _unenforced_header(first))
+        unenforced = first.unenforced if isinstance(first, Accepted) else ()
+        response = web.StreamResponse(headers=_SSE_HEADERS | _unenforced_header(unenforced))
         await response.prepare(request)
         try:
             async with self._until_shutdown():
-                data = await _forward(data, reader, framer, response)
+                data = await _forward(data, reader, response)
         except ConnectionError:
             raise
         except Exception as error:
@@ -288,7 +330,8 @@ class Relay:
             frames = stream.interruption(failure) if reader.is_detached else stream.frames(failure)
             await _write_or_hang_up(request, response, b"".join(frames))
         else:
-            await response.write_eof(data)
+            await _write(response, data[:-_PIECE])
+            await response.write_eof(data[-_PIECE:])
         _log_outcome(request, reader.last)
         return response
 
@@ -315,19 +358,25 @@ class Relay:
             self._timers.discard(timer)
 
 
-async def _forward(
-    data: bytes, reader: _ReplyReader, framer: Framer, response: web.StreamResponse
-) -> bytes:
+async def _forward(data: bytes, reader: _StreamReader, response: web.StreamResponse) -> bytes:
     """Send `data` and what follows. Returns the last part unsent, to go with the EOF."""
     ping_at = time.monotonic() + PING_INTERVAL
     while not reader.job_log.ended:
         now = time.monotonic()
         if data or now >= ping_at:  # Tokens may keep coming and still show nothing.
-            await response.write(data or framer.ping())
+            await _write(response, data or reader.framer.ping())
             ping_at = now + PING_INTERVAL
         # All that has arrived goes in one write, so a busy gateway catches up.
-        data = framer.render(await reader.next(ping_at - now))
+        data = await reader.next(ping_at - now)
     return data
+
+
+async def _write(response: web.StreamResponse, data: bytes | bytearray) -> None:
+    """In pieces, so that none is long to copy or encrypt, and a slow client's progress shows."""
+    for start in range(0, len(data), _PIECE):
+        if start:
+            await take_turn()
+        await response.write(data[start : start + _PIECE])
 
 
 async def _write_or_hang_up(request: web.Request, response: web.StreamResponse, end: bytes) -> None:
@@ -340,11 +389,9 @@ async def _write_or_hang_up(request: web.Request, response: web.StreamResponse, 
         raise ConnectionResetError from None
 
 
-def _unenforced_header(first: Event) -> dict[str, str]:
+def _unenforced_header(keywords: Sequence[str]) -> dict[str, str]:
     """The worker has already escaped these names, and bounded their length."""
-    if isinstance(first, Accepted) and first.unenforced:
-        return {"X-Unenforced": ", ".join(first.unenforced)}
-    return {}
+    return {"X-Unenforced": ", ".join(keywords)} if keywords else {}
 
 
 def _refusal(request: web.Request, spec: ReplySpec, failure: Failed) -> web.Response:

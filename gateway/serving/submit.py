@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import time
+from typing import Any
 
 from aiohttp import web
 from msgspec.structs import replace
 
-from tailrace.gateway.apis.common.api import ReplyMeta
+from tailrace.gateway.apis.common.api import ParsedRequest, ReplyMeta
 from tailrace.gateway.apis.table import APIS, RESPONSES
 from tailrace.gateway.http.bodies import invalid, quote
 from tailrace.gateway.http.connection import (
@@ -16,21 +18,24 @@ from tailrace.gateway.http.connection import (
     OUTCOME,
     REQUEST_ID,
     RESUMABLE,
-    SHOW_WORKERS,
-    TENANT,
     adopt_id,
     is_set,
     json_response,
-    read_body,
 )
+from tailrace.gateway.http.intake import reading_body
+from tailrace.gateway.http.keys import RATE_HEADERS, TENANT, shows_workers
 from tailrace.gateway.http.limits import MAX_IDEMPOTENCY_KEY
+from tailrace.gateway.http.sharing import Budget, Hold, compute
+from tailrace.gateway.http.tracing import TRACE
 from tailrace.gateway.serving.images import ImageResolver, ResolvedTask, has_links
 from tailrace.gateway.serving.relay import Relay, ReplySpec, decode_spec, encode_spec
 from tailrace.gateway.serving.store import ResponseStore
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.jobs import ImageData, Task, images_in
+from tailrace.protocol.queue.log_reader import LogReader
 from tailrace.protocol.queue.producer import DetachOptions, Producer
 from tailrace.protocol.reports import ModelCard
+from tailrace.protocol.tenants import ANONYMOUS, Tenant
 
 
 class ModelResolver:
@@ -40,16 +45,21 @@ class ModelResolver:
         self._producer = producer
         self._default = default
 
-    async def resolve(self, name: str | None) -> ModelCard:
-        """The model of that name, or else the default. With neither, the only one served."""
-        for wanted in (name, self._default):
-            if wanted and (card := await self._producer.find_model(wanted)):
-                return card
-        if self._default:
-            raise _not_found(f"The default model {quote(self._default)} is not served yet")
+    async def resolve(self, name: str | None, tenant: Tenant = ANONYMOUS) -> ModelCard:
+        """The model of that name, or else the default. With neither, the only one served.
+
+        To a tenant, the models that it may not use do not exist.
+        """
+        card = await self._producer.find_model(name) if name else None
+        if not card and self._default:
+            card = await self._producer.find_model(self._default)
+            if not card and tenant.may_use(self._default):
+                raise _not_found(f"The default model {quote(self._default)} is not served yet")
+        if card and tenant.may_use(card.name, card.queue):
+            return card
         if name is not None:
             raise _not_found(f"The model {quote(name)} does not exist; see /v1/models")
-        cards = await self._producer.models()
+        cards = [c for c in await self._producer.models() if tenant.may_use(c.name, c.queue)]
         if not cards:
             raise _not_found("No model is served yet; start a worker")
         if len({card.queue for card in cards}) > 1:
@@ -80,59 +90,87 @@ class RequestSubmitter:
         self._responses = responses
         self._images = images
         self._retention = retention
+        # A short request may stand for long stored responses, so few are read at a time.
+        message = "This API key has too many requests that wait for stored responses."
+        self._readings = Budget(16, 16, message, "concurrency")
 
     async def handle(self, path: str, request: web.Request) -> web.StreamResponse:
-        api, tenant = APIS[path], request[TENANT]
-        body = await read_body(request)
+        api = APIS[path]
         is_resumable = api.generates and is_set(request, RESUMABLE)
-        shows_workers = api.generates and is_set(request, SHOW_WORKERS)
-        digest = ""
-        if api.generates and (job_id := idempotent_id(request)):
-            adopt_id(request, job_id)
-            digest = hashlib.sha256(b"%b %b" % (path.encode(), body)).hexdigest()
-        parsed = api.parse(body)
-        del body  # It may be large, and this frame lasts as long as the stream.
-
-        card = await self._models.resolve(parsed.model)
-        request[OUTCOME]["model"] = card.name
-        if digest and path == RESPONSES:
-            await self._responses.check_id(request[REQUEST_ID], tenant)
-        if parsed.refers_to:
-            parsed = await self._responses.resolve(parsed, tenant)
-        image_data: ImageData = {}
-        if images_in(parsed.task):
-            task, image_data = await self._resolve_images(parsed.task, request, bool(digest))
-            parsed = replace(parsed, task=task)
-        job = parsed.job(request[REQUEST_ID], tenant)
-        meta = ReplyMeta(job.id, int(time.time()), parsed.model or card.name)
-        spec = ReplySpec(path, meta, parsed.view, parsed.stream and api.generates)
-        detached = None
-        if is_resumable or digest or parsed.background:
-            detached = self._detach(spec, digest)
-
+        tracks_workers = api.generates and shows_workers(request)
         # A client that disconnects cancels this task, and so a job that is not detached.
-        submission = self._producer.submit(
-            job, card, image_data=image_data, owner=tenant, detached=detached
-        )
-        async with submission as job_log:
-            if detached and job_log.view != detached.view:  # An earlier request made the job.
-                spec = decode_spec(job_log.view)
+        async with contextlib.AsyncExitStack() as following:
+            spec, job_log, is_background = await self._submit(
+                path, request, is_resumable, following
+            )
             if spec.stream:
-                if shows_workers:
+                if tracks_workers:
                     self._producer.track_workers(job_log)
                 return await self._relay.stream(request, spec, job_log, with_ids=is_resumable)
-            if parsed.background and api.queued:
+            if is_background and api.queued:
                 return json_response(api.queued(spec.meta, spec.view))
             return await self._relay.whole(request, spec, job_log)
 
+    async def _submit(
+        self,
+        path: str,
+        request: web.Request,
+        is_resumable: bool,
+        following: contextlib.AsyncExitStack,
+    ) -> tuple[ReplySpec, LogReader, bool]:
+        """Queue the job, and say if it runs in the background. Its body and images end here."""
+        api, tenant = APIS[path], request[TENANT]
+        async with contextlib.AsyncExitStack() as memory:
+            body = await memory.enter_async_context(reading_body(request))
+            digest = ""
+            if api.generates and (job_id := idempotent_id(request)):
+                adopt_id(request, job_id)
+                digest = await compute(len(body), _digest, path, body)
+            parsed: ParsedRequest[Any] = await compute(len(body), api.parse, body)
+
+            card = await self._models.resolve(parsed.model, tenant)
+            request[OUTCOME]["model"] = card.name
+            if digest and path == RESPONSES:
+                await self._responses.check_id(request[REQUEST_ID], tenant.owner)
+            if parsed.refers_to:
+                await memory.enter_async_context(self._readings.reserving(1))
+                parsed = await self._responses.resolve(parsed, tenant.owner)
+            image_data: ImageData = {}
+            if images_in(parsed.task):
+                hold = memory.enter_context(self._images.holding())
+                task, image_data = await self._resolve_images(
+                    parsed.task, request, hold, may_repeat=bool(digest)
+                )
+                parsed = replace(parsed, task=task)
+            job = parsed.job(request[REQUEST_ID], tenant.owner)
+            meta = ReplyMeta(job.id, int(time.time()), parsed.model or card.name)
+            spec = ReplySpec(path, meta, parsed.view, parsed.stream and api.generates)
+            detached = None
+            if is_resumable or digest or parsed.background:
+                detached = self._detach(spec, digest)
+
+            submission = self._producer.submit(
+                job,
+                card,
+                image_data=image_data,
+                tenant=tenant,
+                detached=detached,
+                trace=request[TRACE].stored(tenant.name),
+                note=lambda admission: request.setdefault(RATE_HEADERS, admission.headers),
+            )
+            job_log = await following.enter_async_context(submission)
+        if detached and job_log.view != detached.view:  # An earlier request made the job.
+            spec = decode_spec(job_log.view)
+        return spec, job_log, parsed.background
+
     async def _resolve_images(
-        self, task: Task, request: web.Request, may_repeat: bool
+        self, task: Task, request: web.Request, hold: Hold, *, may_repeat: bool
     ) -> ResolvedTask:
         """A repeat only joins its job, which has the images even if their links have expired."""
-        job_id, tenant = request[REQUEST_ID], request[TENANT]
-        if may_repeat and has_links(task) and await self._producer.status(job_id, owner=tenant):
+        job_id, owner = request[REQUEST_ID], request[TENANT].owner
+        if may_repeat and has_links(task) and await self._producer.status(job_id, owner=owner):
             return task, {}
-        return await self._images.resolve(task)
+        return await self._images.resolve(task, hold)
 
     def _detach(self, spec: ReplySpec, digest: str) -> DetachOptions:
         retention = self._retention
@@ -141,11 +179,15 @@ class RequestSubmitter:
         return DetachOptions(view=encode_spec(spec), retention=retention, digest=digest)
 
 
+def _digest(path: str, body: bytes) -> str:
+    return hashlib.sha256(b"%b %b" % (path.encode(), body)).hexdigest()
+
+
 def idempotent_id(request: web.Request) -> str | None:
     """The id of the job that this caller's `Idempotency-Key` stands for, on every gateway."""
     if (key := request.headers.get(IDEMPOTENCY_KEY)) is None:
         return None
     if not 0 < len(key) <= MAX_IDEMPOTENCY_KEY:
         raise invalid(IDEMPOTENCY_KEY, f"expected 1 to {MAX_IDEMPOTENCY_KEY} characters")
-    named = f"tailrace idempotency key:{request[TENANT]}:{key}"
+    named = f"tailrace idempotency key:{request[TENANT].owner}:{key}"
     return hashlib.sha256(named.encode(errors="surrogateescape")).hexdigest()[:32]

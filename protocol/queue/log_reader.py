@@ -5,10 +5,13 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from typing import get_args
 
+import msgspec
 import redis.asyncio
 import structlog
 
+from tailrace.protocol.errors import RequestError
 from tailrace.protocol.events import Failed, Terminal
 from tailrace.protocol.queue.background import repeat
 from tailrace.protocol.queue.connection import TIMEOUT
@@ -18,7 +21,7 @@ _BUFFER = 32 * 1024  # Bytes held for a slow reader. The rest stays in the log u
 _RETRY = 0.1
 _LOOKS = (2, 3, 5, 9)  # Ticks of silence at which a log is looked at, and then every `_RARELY`.
 _RARELY = 16
-_LOST = Failed(503, "stream_lost", "Redis lost this request's state, so its answer cannot go on.")
+LOST = Failed(503, "stream_lost", "Redis lost this request's state, so its answer cannot go on.")
 
 log = structlog.get_logger()
 
@@ -76,6 +79,11 @@ class LogReader(AsyncIterator[list[Record]]):
         self._failure: Failed | None = None
         self._waiter: asyncio.Future[None] | None = None
 
+    @property
+    def offset(self) -> int:
+        """How many bytes of the log have been read."""
+        return self._received - len(self._buffer)
+
     async def __anext__(self) -> list[Record]:
         if self.ended:
             raise StopAsyncIteration
@@ -83,20 +91,28 @@ class LogReader(AsyncIterator[list[Record]]):
 
     async def next(self, timeout: float | None) -> list[Record]:
         """The records that have arrived. Empty if `timeout` seconds pass without one."""
-        loop = asyncio.get_running_loop()
-        deadline = None if timeout is None else loop.time() + timeout
-        while not (size := self._whole_records()) and not self.ended:
-            if self.behind:
-                await self._catch_up()
-            elif self._failure:
-                return self._end_with(self._failure)
-            elif deadline is not None and loop.time() >= deadline:
-                break
-            else:
-                await self._wait(loop, deadline)
+        size = await self._arrival(timeout)
+        if not size and self._failure and not self.ended:
+            return self._end_with(self._failure)
         if self.tracker and size:
-            size = await self.tracker.of_one_worker(self._received - len(self._buffer), size)
+            size = await self.tracker.of_one_worker(self.offset, size)
         return self._drain(size)
+
+    async def read_whole(self, hold: Callable[[int], None]) -> bytearray:
+        """The log as bytes, once it has ended. `hold` is told of each part before it is kept.
+
+        Raises `RequestError` if the log cannot be had.
+        """
+        whole = bytearray()
+        while not self.ended:
+            size = await self._arrival(None)
+            if not size:
+                raise RequestError.from_event(self._failure or LOST)
+            hold(size)
+            records = self._take(size)
+            self.ended = self.saw_job_end = _ends_job(records)
+            whole += records
+        return whole
 
     def deliver(self, offset: int, records: bytes) -> None:
         """Take a frame's part. This never waits for the reader."""
@@ -125,7 +141,7 @@ class LogReader(AsyncIterator[list[Record]]):
         if log_length > self._received:
             self.fall_behind()
         elif not goes_on:
-            self.fail(_LOST)  # Unless the terminal record is already in the buffer.
+            self.fail(LOST)  # Unless the terminal record is already in the buffer.
 
     def fall_behind(self) -> None:
         self.behind = True
@@ -139,6 +155,19 @@ class LogReader(AsyncIterator[list[Record]]):
         """End after the records that have arrived."""
         self._failure = failure
         self._wake()
+
+    async def _arrival(self, timeout: float | None) -> int:
+        """Wait for whole records, and return their size: 0 after a timeout or a failure."""
+        loop = asyncio.get_running_loop()
+        deadline = None if timeout is None else loop.time() + timeout
+        while not (size := self._whole_records()) and not self.ended:
+            if self.behind:
+                await self._catch_up()
+            elif self._failure or (deadline is not None and loop.time() >= deadline):
+                break
+            else:
+                await self._wait(loop, deadline)
+        return size
 
     def _extend(self, offset: int, records: bytes) -> None:
         if fresh := records[self._received - offset :]:
@@ -174,14 +203,17 @@ class LogReader(AsyncIterator[list[Record]]):
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
+    def _take(self, size: int) -> bytes:
+        records = bytes(self._buffer[:size])
+        del self._buffer[:size]
+        return records
+
     def _drain(self, size: int) -> list[Record]:
         try:
-            records = unpack(bytes(self._buffer[:size]), self._checksum)
+            records = unpack(self._take(size), self._checksum)
         except BrokenLog as error:
             log.error("the job's log has diverged", request_id=self.job_id, cause=str(error))
-            return self._end_with(_LOST)
-        finally:
-            del self._buffer[:size]
+            return self._end_with(LOST)
         if records:
             self._checksum = records[-1].checksum
             self.ended = self.saw_job_end = isinstance(records[-1].events[-1], Terminal)
@@ -190,6 +222,26 @@ class LogReader(AsyncIterator[list[Record]]):
     def _end_with(self, failure: Failed) -> list[Record]:
         self.ended = True
         return [Record((failure,), 0)]
+
+
+class _Tagged(msgspec.Struct, array_like=True):
+    """Any event, of which only the tag is decoded."""
+
+    tag: int
+
+
+_decode_tags = msgspec.msgpack.Decoder(list[_Tagged]).decode
+_TERMINAL_TAGS = {kind.__struct_config__.tag for kind in get_args(Terminal)}
+_HEADER_SIZE = 8
+
+
+def _ends_job(records: bytes) -> bool:
+    """Whether the last of these records is terminal, or is so broken that nothing can follow."""
+    start = whole_length(records[:-1]) + _HEADER_SIZE
+    try:
+        return _decode_tags(memoryview(records)[start:])[-1].tag in _TERMINAL_TAGS
+    except (msgspec.DecodeError, IndexError):
+        return True
 
 
 class Subscriber:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-import math
 import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
@@ -15,9 +14,10 @@ from typing import Any, Self
 import redis
 import structlog
 
-from tailrace.protocol.errors import RequestError, TooManyRequests
+from tailrace.protocol.errors import RequestError
 from tailrace.protocol.events import Failed
 from tailrace.protocol.jobs import ImageData, Job, to_stored
+from tailrace.protocol.queue.admission import Admission, AdmissionLimits, refusal
 from tailrace.protocol.queue.background import repeat
 from tailrace.protocol.queue.cell import (
     CANCELLED,
@@ -38,6 +38,7 @@ from tailrace.protocol.queue.connection import (
 from tailrace.protocol.queue.log_reader import LogReader, Subscriber, WorkerTracker
 from tailrace.protocol.queue.turns import Turns
 from tailrace.protocol.reports import ModelCard, WorkerReport, read_cards, read_report
+from tailrace.protocol.tenants import ANONYMOUS, Tenant
 
 _LOOKS_AT_ONCE = 256  # Logs in one script.
 REDIS_UNAVAILABLE = Failed(
@@ -45,26 +46,10 @@ REDIS_UNAVAILABLE = Failed(
 )
 _COMMAND_FAILED = Failed(500, "internal_error", "A command failed in Redis; see the gateway's log.")
 NO_SUCH_STREAM = Failed(404, "not_found", "No resumable stream has this id; it may have expired.")
-_REFUSALS = {
-    "queue_full": "The model's queue is full.",
-    "redis_full": "Redis is out of memory.",
-    "concurrency": "This API key has too many open requests.",
-    "rate": "This API key has sent too many requests in the last minute.",
-}
 
 log = structlog.get_logger()
 
 Command = Callable[[], Awaitable[Any] | Any]
-
-
-@dataclass(frozen=True, kw_only=True)
-class AdmissionLimits:
-    """What all gateways admit, together. A key's limits are off at 0."""
-
-    queue_jobs: int = 10_000  # Unfinished, per model.
-    queue_bytes: int = 2**30
-    key_concurrency: int = 0
-    key_rate: int = 0  # Requests a minute.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,7 +103,7 @@ class Producer:
         self._subscriber = Subscriber(self.client, self.keys.frames(self.id))
         self._scripts = Scripts(self.client, self.keys)
         self._for_requests = Turns(16)
-        self._for_logs = Turns(8)
+        self._for_logs = Turns(4)
         self._for_probes = Turns(2)
         self._for_upkeep = Turns(1)
         self._answered_at = 0.0  # When Redis last answered a call.
@@ -176,26 +161,32 @@ class Producer:
         card: ModelCard,
         *,
         image_data: Mapping[str, bytes] = {},
-        owner: str = "",
+        tenant: Tenant = ANONYMOUS,
         detached: DetachOptions | None = None,
+        trace: bytes = b"",
+        note: Callable[[Admission], object] = lambda admission: None,
     ) -> AsyncIterator[LogReader]:
-        """Queue a job. Unless it is detached, leaving the block before its end cancels it."""
-        asked_at = time.monotonic()
+        """Queue a job. Unless it is detached, leaving the block before its end cancels it.
+
+        `note` is told what Redis made of the job, even if that is a refusal.
+        """
+        owner, asked_at = tenant.owner, time.monotonic()
         with self._follow(job.id) as reader:
             await self._for_requests.acquire()  # Whoever leaves before this costs Redis nothing.
             # A task of its own, so that a cancellation can never overtake the submission.
             submission = asyncio.create_task(
-                self._enqueue(job, image_data, card, owner, detached, asked_at)
+                self._enqueue(job, image_data, card, tenant, detached, trace, asked_at)
             )
             submission.add_done_callback(self._end_submission)
             job_id = job.id
             del job, image_data  # They may be large, and this frame lasts as long as the stream.
             try:
-                is_new = await asyncio.shield(submission)
+                note(admission := await asyncio.shield(submission))
+                admission.check()
                 reader.exists = True
                 if detached:
                     reader.view = detached.view
-                    if not is_new:
+                    if not admission.is_new:
                         await self._attach(reader, owner)
                 yield reader
             finally:
@@ -260,7 +251,7 @@ class Producer:
             async with asyncio.timeout(patience):
                 reply = await command()
         except redis.OutOfMemoryError as error:
-            raise TooManyRequests(_REFUSALS["redis_full"], "redis_full", 1) from error
+            raise refusal("redis_full") from error
         except (redis.RedisError, OSError) as error:
             if not is_outage(error):
                 log.exception("a command failed in Redis")
@@ -284,31 +275,25 @@ class Producer:
         job: Job,
         image_data: ImageData,
         card: ModelCard,
-        owner: str,
+        tenant: Tenant,
         detached: DetachOptions | None,
+        trace: bytes,
         asked_at: float,
-    ) -> bool:
+    ) -> Admission:
         terms = detached or DetachOptions(view=b"", retention=self._retention)
-        limits = self._limits
+        stored = to_stored(job, image_data)
         arguments = (
-            *(job.id, escape(card.queue), *to_stored(job, image_data), self.id),
+            *(job.id, escape(card.queue), *stored, self.id),
             *("" if detached else self.id, milliseconds(self._lease)),
-            *(owner, terms.digest, terms.view),
+            *(tenant.owner, terms.digest, terms.view),
             *(milliseconds(self._queue_timeout), milliseconds(terms.retention)),
-            *(limits.queue_jobs, limits.queue_bytes, limits.key_concurrency, limits.key_rate),
+            *self._limits.terms(tenant, job, stored.body),
+            trace,
         )
-        outcome, wait = await self._send(lambda: self._scripts.run("submit", *arguments), asked_at)
-        if outcome == b"differs":
-            raise RequestError(
-                "This idempotency key was first used for a different request.",
-                code="idempotency_key_reused",
-                status=422,
-            )
-        if (code := outcome.decode()) in _REFUSALS:
-            raise TooManyRequests(_REFUSALS[code], code, math.ceil(wait / 1000))
-        return bool(outcome == b"queued")
+        reply = await self._send(lambda: self._scripts.run("submit", *arguments), asked_at)
+        return Admission.from_reply(reply)
 
-    def _end_submission(self, submission: asyncio.Task[bool]) -> None:
+    def _end_submission(self, submission: asyncio.Task[Admission]) -> None:
         self._for_requests.release()
         if not submission.cancelled():
             submission.exception()  # Or asyncio would log it, should its client have left.
@@ -321,9 +306,9 @@ class Producer:
         reader.view = view
         reader.fall_behind()
 
-    async def _abandon(self, job_id: str, owner: str, submission: asyncio.Task[bool]) -> None:
+    async def _abandon(self, job_id: str, owner: str, submission: asyncio.Task[Admission]) -> None:
         try:
-            await submission
+            (await submission).check()
         except RequestError as error:
             # Without a reply, the job may have been queued all the same.
             if error.event not in (REDIS_UNAVAILABLE, _COMMAND_FAILED):

@@ -9,8 +9,8 @@ from tailrace import ApiError, AsyncClient, Client, Unreachable
 from tailrace.client.streams import _SseFrame, _SseParser
 from tailrace.gateway.serving import relay
 from tailrace.protocol.events import Failed
+from tailrace.protocol.queue.admission import AdmissionLimits
 from tailrace.protocol.queue.cell import Keys
-from tailrace.protocol.queue.producer import AdmissionLimits
 from tests.gateway import script
 from tests.gateway.conftest import gateway, start_gateway, worker  # noqa: F401
 from tests.gateway.support import BODIES, CHAT, CHAT_PATH, MODEL, read_frames, until

@@ -35,6 +35,7 @@ from tailrace.protocol.events import (
     Tokens,
 )
 from tailrace.protocol.jobs import Generate, Prompt, Steering
+from tailrace.protocol.reports import system_fingerprint
 
 _END = b"data: [DONE]\n\n"
 
@@ -190,6 +191,7 @@ class ChoicesReply(ReplyStream):
     CHUNK_OBJECT: ClassVar[str]
 
     accepted: Accepted
+    _before: bytes
     _done: Done
 
     def __init__(self, meta: ReplyMeta, view: ChoicesView) -> None:
@@ -197,9 +199,6 @@ class ChoicesReply(ReplyStream):
         self.view = view
         self.buffers: list[ChoiceBuffer] = []
         self.prompt_scores: dict[int, tuple[Scored, ...]] = {}
-        # Chunks differ only in their choice, so the rest is encoded once.
-        envelope = orjson.dumps(self._envelope(self.CHUNK_OBJECT))
-        self._before = b'data: %b,"choices":[' % envelope[:-1]
         self._after = b'],"usage":null}\n\n' if view.include_usage else b"]}\n\n"
 
     @abstractmethod
@@ -268,6 +267,9 @@ class ChoicesReply(ReplyStream):
             return buffer
         elif type(event) is Accepted:
             self.accepted = event
+            # Chunks differ only in their choice, so the rest is encoded once.
+            envelope = orjson.dumps(self._envelope(self.CHUNK_OBJECT))
+            self._before = b'data: %b,"choices":[' % envelope[:-1]
             self.buffers = [ChoiceBuffer(index) for index in range(len(event.prompts) * event.n)]
         elif type(event) is PromptScores:
             self.prompt_scores[event.prompt] = event.scores
@@ -281,6 +283,8 @@ class ChoicesReply(ReplyStream):
             "object": kind,
             "created": self.meta.created,
             "model": self.meta.model,
+            # Only a worker with this fingerprint may add to the log.
+            "system_fingerprint": system_fingerprint(self.accepted.fingerprint),
         }
 
 

@@ -4,8 +4,8 @@ import pytest
 
 from tailrace.gateway.serving import relay
 from tailrace.protocol.events import Failed, Text
+from tailrace.protocol.queue.admission import AdmissionLimits
 from tailrace.protocol.queue.cell import Keys
-from tailrace.protocol.queue.producer import AdmissionLimits
 from tests.gateway import script
 from tests.gateway.support import CHAT, CHAT_PATH, MODEL, ending, until
 

@@ -14,6 +14,7 @@ from tailrace.protocol.jobs import FORMAT, Constraint, Steering, decode_job
 from tailrace.protocol.queue.cell import PROBATION, Keys
 from tailrace.protocol.queue.connection import connect
 from tailrace.protocol.queue.producer import DetachOptions, Producer
+from tailrace.protocol.tenants import unnamed
 from tests.protocol.support import CARD, ROOMY, Hands, events_of, eventually, job
 from tests.support.processes import RedisServer
 
@@ -150,7 +151,7 @@ async def test_dead_gateway_loses_its_jobs_but_a_resumable_one_moves(
     dying, worker = Producer(redis_server.url, cell, lease=0.2), hands()  # It never renews.
     async with (
         dying.submit(job(), CARD) as tied,
-        dying.submit(job(), CARD, owner="me", detached=RESUMABLE) as detached,
+        dying.submit(job(), CARD, tenant=unnamed("me"), detached=RESUMABLE) as detached,
     ):
         claims = {claim.job_id: claim for claim in worker.claim_all()}
         worker.say(claims[detached.job_id], A)

@@ -14,8 +14,9 @@ from tailrace.protocol.jobs import (
     decode_job,
     to_stored,
 )
+from tailrace.protocol.queue.admission import AdmissionLimits
 from tailrace.protocol.queue.consumer import prefix_hashes
-from tailrace.protocol.queue.producer import AdmissionLimits, Producer
+from tailrace.protocol.queue.producer import Producer
 from tailrace.protocol.records import unpack
 from tests.protocol.support import ACCEPTED, CARD, DATA, HASH, IMAGE_DATA, ROOMY, job, with_images
 

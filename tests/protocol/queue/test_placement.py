@@ -7,8 +7,10 @@ import pytest
 
 from tailrace.protocol.errors import RequestError, TooManyRequests
 from tailrace.protocol.events import Done
+from tailrace.protocol.queue.admission import AdmissionLimits
 from tailrace.protocol.queue.consumer import FreeCapacity
-from tailrace.protocol.queue.producer import AdmissionLimits, DetachOptions, Producer
+from tailrace.protocol.queue.producer import DetachOptions, Producer
+from tailrace.protocol.tenants import unnamed
 from tests.protocol.support import CARD, events_of, eventually, job
 
 KEPT = DetachOptions(view=b"", retention=60, digest="same")
@@ -16,7 +18,7 @@ CONVERSATION = list(range(4000))
 
 
 async def leave(producer, job, owner="", terms=KEPT):
-    async with producer.submit(job, CARD, owner=owner, detached=terms):
+    async with producer.submit(job, CARD, tenant=unnamed(owner), detached=terms):
         return job.id
 
 
