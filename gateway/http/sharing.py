@@ -90,7 +90,8 @@ class Budget:
     def holding(self) -> Iterator[Hold]:
         """Gives a function that takes more until the block ends, or raises `TooManyRequests`.
 
-        A negative size gives back. It cannot wait: tasks that each held a part would wait for each other.
+        It never waits: tasks that each held a part would wait for each other. A negative size
+        gives some back.
         """
         owner, held = CURRENT_OWNER.get(), 0
 

@@ -50,7 +50,7 @@ _SSE_HEADERS = {
     "X-Accel-Buffering": "no",  # Or nginx holds chunks back.
 }
 _PIECE = 2**16  # Bytes that are written, or rendered on the event loop, at once.
-_HELD_LOGS = 2**30  # Bytes of the logs whose whole replies one key awaits, or has yet to read.
+_HELD = 2**30  # Bytes of one key's whole replies: logs as they arrive, then bodies until read.
 
 log = structlog.get_logger()
 
@@ -243,12 +243,12 @@ class Relay:
         self._deadline: float | None = None
         self._timers: set[asyncio.Timeout] = set()
         message = "This API key waits for too many large replies at once; stream them instead."
-        self._logs = Budget(_HELD_LOGS, _HELD_LOGS, message, "too_many_replies")
+        self._memory = Budget(_HELD, _HELD, message, "too_many_replies")
 
     async def whole(
         self, request: web.Request, spec: ReplySpec, job_log: LogReader
     ) -> web.StreamResponse:
-        with self._logs.holding() as hold:
+        with self._memory.holding() as hold:
             async with self._until_shutdown():
                 reply = await self._build(request, spec, job_log, hold)
             if isinstance(reply.last, Failed):
@@ -280,6 +280,7 @@ class Relay:
             except RequestError:
                 if not job_log.view:  # A detached job's log stands in for the stored reply.
                     raise
+        hold(len(reply.body) - len(records))
         return reply
 
     async def stream(

@@ -175,7 +175,7 @@ async def test_fetched_lines_go_to_redis_a_few_at_a_time(
     assert max(sizes) < 90_000
 
 
-async def test_all_requests_fetches_are_bounded_together_and_a_batch_waits_its_turn(
+async def test_a_keys_fetches_are_bounded_together_and_leave_room_for_others(
     start_gateway, worker, host, redis_server, cell, monkeypatch
 ):
     monkeypatch.setattr(images, "MAX_FETCHING_BYTES", 2 * images._CONNECTION + 1000)
@@ -189,10 +189,9 @@ async def test_all_requests_fetches_are_bounded_together_and_a_batch_waits_its_t
 
     producer = InboxProducer(redis_server.client, cell)
     producer.send([line("a", messages=asking(chat_part(f"{host.url}/zeros/2000")))])
-    await until(lambda: len(host.requests) > 3)
+    assert outcomes(await producer.results(1)) == {"a": 200}
     host.release.set()
     assert await first == (200, None)
-    assert outcomes(await producer.results(1)) == {"a": 200}
     assert await show(gateway, f"{host.url}/a", f"{host.url}/b") == (200, None)
 
 
