@@ -20,12 +20,19 @@ from tailrace.worker.text.grammar.custom_tools import input_error
 from tailrace.worker.text.grammar.matcher import GrammarError, GrammarMatcher
 from tailrace.worker.text.grammar.output import output_grammar
 from tailrace.worker.text.grammar.schemas import Omission, json_rule, make_enforceable
-from tailrace.worker.text.grammar.validation import TOO_COMPLEX, compile_error, is_simple
+from tailrace.worker.text.grammar.validation import (
+    TOO_COMPLEX,
+    compile_error,
+    is_simple,
+    one_request,
+)
+from tailrace.worker.utils.budget import checkpoint
 
 _SIMPLE_RULES = 2000
 _REPORT_LENGTH = 1000  # Characters. A proxy may take no more than 4 KiB of headers in all.
 
 
+@one_request()
 def resolve_constraints(job: Accepted, model: ServedModel) -> Accepted:
     """The job with only what can be enforced, so that no later worker has to decide that again.
 
@@ -91,12 +98,14 @@ def _check(job: Accepted, model: ServedModel) -> None:
         if not is_simple(own) and (cause := compile_error(own)):
             raise _refusal(constraint.param, cause)
     if job.is_constrained and (source := _grammar_source(job, model)) is not None:
+        checkpoint()
         try:
             model.grammars.matcher(source)
         except GrammarError as error:
             raise _refusal(constraint.param if constraint else "tools", error) from error
 
 
+@one_request()
 def build_matchers(
     job: Accepted, model: ServedModel, tokens: Mapping[int, Sequence[int]]
 ) -> dict[int, GrammarMatcher]:
@@ -104,6 +113,7 @@ def build_matchers(
     matchers = {}
     if (source := _grammar_source(job, model)) is not None:
         for choice, consumed in tokens.items():
+            checkpoint()
             matchers[choice] = model.grammars.matcher(source)
             matchers[choice].consume(consumed)
     return matchers

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import secrets
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -29,19 +29,21 @@ from tailrace.protocol.jobs import (
     Tool,
     decode_image_data,
     decode_job,
-    images_in,
 )
 from tailrace.worker.jobs.constraints import resolve_constraints
 from tailrace.worker.jobs.images import encode_chat, render_chat
 from tailrace.worker.jobs.served import ServedModel
 from tailrace.worker.text.templates.history import with_first_images
+from tailrace.worker.utils.budget import checkpoint
 
 _MAX_DEPTH = 120  # llguidance reads little more.
 _LARGEST_NUMBER = int(sys.float_info.max)
 
 _FALLBACK_SAMPLING = Sampling(temperature=1.0)
-_ALWAYS_TOKENIZED = 2**21  # Characters. Tokenizing takes some hundred bytes of memory for each.
-_SAMPLE_LENGTH = 2**16
+_ALWAYS_TOKENIZED = 2**16  # Bytes. Tokenizing takes some hundred bytes of memory for each.
+_BYTES_PER_TOKEN = 5  # A little more than prose has, so that most prompts are tokenized only once.
+_TOKENIZER_TOKENS = 2**17  # The tokenizer's routes take this many, or twice the context.
+_FIRST_SKETCH = 512  # Messages or tools.
 
 
 def prepare(stored: bytes, model: ServedModel, image_data: bytes = b"") -> Accepted | Terminal:
@@ -62,6 +64,9 @@ class _JobPreparer:
         self._image_data = image_data
         self._model = model
         self._tokenizer = model.tokenizer
+        self._limit = model.max_model_len  # Tokens.
+        if not isinstance(job.task, Generate):  # Agents count a prompt to learn how much to cut.
+            self._limit = max(_TOKENIZER_TOKENS, 2 * self._limit)
 
     def first_event(self) -> Accepted | Terminal:
         match task := self._job.task:
@@ -69,14 +74,17 @@ class _JobPreparer:
                 return self._accept(task)
             case Tokenize(prompt, with_pieces):
                 ids, _ = self._encode(prompt)
+                if len(ids) > self._limit:
+                    raise self._too_long(prompt, len(ids))
                 pieces = tuple(map(self._tokenizer.piece, ids)) if with_pieces else ()
                 return Tokenized(ids, self._model.max_model_len, pieces)
             case Detokenize(ids):
+                if len(ids) > self._limit:
+                    raise self._too_long(RawTokens(ids), len(ids))
                 self._check_ids(ids, "tokens")
                 return Rendered(self._tokenizer.decode(ids))
             case ApplyTemplate(chat):
-                if images_in(task):
-                    self._refuse_oversized(chat)  # Placing them takes tokenizing.
+                self._refuse_oversized(chat)
                 return Rendered(render_chat(chat, self._model, self._image_data))
 
     def _accept(self, task: Generate) -> Accepted:
@@ -88,6 +96,7 @@ class _JobPreparer:
         prompts = []
         images: list[PromptImage] = []
         for index, prompt in enumerate(task.prompts):
+            checkpoint()
             ids, shown = self._encode(prompt, index)
             images += shown
             if not ids:
@@ -172,25 +181,40 @@ class _JobPreparer:
         return tuple(ids), images
 
     def _refuse_oversized(self, prompt: Chat | RawText) -> None:
-        """Refuses a text that cannot fit however it is split, and only estimates its tokens."""
-        model = self._model
-        limit = max(_ALWAYS_TOKENIZED, model.max_model_len * self._tokenizer.max_token_bytes)
-        if self._job_size > limit and len(text := self._text(prompt)) > limit:
-            sample = self._tokenizer.encode(text[:_SAMPLE_LENGTH], add_special_tokens=False)
-            estimate = len(sample) * len(text) // _SAMPLE_LENGTH
-            raise self._too_long(prompt, max(estimate, model.max_model_len + 1))
+        """Refuses what is far too long before it is tokenized, and only estimates its tokens."""
+        harmless = max(_ALWAYS_TOKENIZED, _BYTES_PER_TOKEN * self._model.max_model_len)
+        if self._job_size <= harmless:
+            return
+        for text, share in self._samples(prompt):
+            is_long = len(text) > harmless or len(text.encode(errors="replace")) > harmless
+            if is_long and (tokens := self._tokenizer.estimate_past(text, self._limit)):
+                raise self._too_long(prompt, round(tokens / share))
+
+    def _samples(self, prompt: Chat | RawText) -> Iterator[tuple[str, float]]:
+        """Ever more of a prompt's text, each time with about what share of the whole it is.
+
+        A chat's own length says nothing, since its template may leave out much of it.
+        """
+        if isinstance(prompt, Chat):
+            count, parts = _FIRST_SKETCH, max(len(prompt.messages), len(prompt.tools))
+            while count < parts:
+                yield self._model.template.sketch(prompt, count), count / parts
+                count *= 4
+            yield self._model.template.sketch(prompt, parts), 1.0
+        yield self._text(prompt), 1.0
 
     def _too_long(self, prompt: Prompt, tokens: int) -> RequestError:
         context = self._model.max_model_len
         # Agents match on this wording. A prompt that fills the context leaves no room to answer.
         return RequestError(
-            f"prompt is too long: {tokens} tokens > {min(context, tokens - 1)} maximum "
+            f"prompt is too long: {tokens} tokens > {min(self._limit, tokens - 1)} maximum "
             f"(maximum context length is {context} tokens)",
             param=_field(prompt),
             code="context_length_exceeded",
         )
 
     def _text(self, prompt: Prompt) -> str:
+        checkpoint()
         match prompt:
             case Chat():
                 return self._model.template.render(with_first_images(prompt, 0))
@@ -225,6 +249,7 @@ def _storable(value: Any, enforced_as: str | None, depth: int = 0) -> Any:
         return float(max(-_LARGEST_NUMBER, min(value, _LARGEST_NUMBER)))
     if not isinstance(value, dict | list):
         return value
+    checkpoint()
     if depth == _MAX_DEPTH:
         if enforced_as is None:
             return type(value)()

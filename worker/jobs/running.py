@@ -262,6 +262,7 @@ class RunningJob:
             sampling=self.job.sampling,
             logprobs=logprobs,
             priority=self.job.priority,
+            owner=self.claim.owner,
             salt=self.job.cache_salt,
             scores_prompt=isinstance(controller, ScoringController),
         )

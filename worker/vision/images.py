@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import hashlib
 import io
+import itertools
 import math
+import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
+
+from tailrace.worker.utils.budget import checkpoint
 
 MAX_PIXELS = 8192 * 8192
 MAX_ASPECT = 200
@@ -20,6 +24,8 @@ MAX_SCANS = 1000  # Of a JPEG. Each is a pass over all the pixels, and may take 
 SECONDS = 2.0  # Of processor time for a request's files, apart from their pixels.
 
 _SECONDS_PER_PIXEL = 250e-9  # Several times what the slowest format takes.
+_MAX_STEPS = 2**20  # Calls and returns in reading one file. A PNG takes 50 for each of its chunks.
+_STEPS_PER_CHECK = 64
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # JPEG's reader also opens MPO.
 _START_OF_SCAN = b"\xff\xda"  # Compressed pixels never hold it.
 _TOO_LARGE = f"has more than {MAX_PIXELS:,} pixels; scale it down"
@@ -49,23 +55,35 @@ class ImageSize(NamedTuple):
     height: int
 
 
+class _TooSlow(BaseException):
+    """It is no `Exception`, as Pillow takes those for damaged metadata, and reads on."""
+
+
 class DecodeBudget:
     """A thread's time for reading files: Pillow walks any amount of metadata, in Python."""
 
     def __init__(self) -> None:
+        Image.init()  # Or its imports would count, and could be cut short.
         self.ends = time.thread_time() + SECONDS
 
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Stops the reading of one file, at whichever call finds that it has gone on too long."""
+        steps = itertools.count()
 
-class _Metered(io.BytesIO):
-    def __init__(self, number: int, data: bytes, budget: DecodeBudget) -> None:
-        super().__init__(data)
-        self._number = number
-        self._budget = budget
+        def watch(*_: object) -> None:
+            step = next(steps)
+            if step % _STEPS_PER_CHECK == 0 and (
+                step > _MAX_STEPS or time.thread_time() > self.ends
+            ):
+                raise _TooSlow
 
-    def read(self, size: int | None = -1) -> bytes:
-        if time.thread_time() > self._budget.ends:
-            raise ImageError(self._number, "takes too long to read; save it without metadata")
-        return super().read(size)
+        profiler = sys.getprofile()
+        sys.setprofile(watch)
+        try:
+            yield
+        finally:
+            sys.setprofile(profiler)
 
 
 @dataclass(frozen=True)
@@ -110,9 +128,12 @@ class CheckedImage:
 
 @contextmanager
 def _opened(number: int, data: bytes, budget: DecodeBudget | None) -> Iterator[Image.Image]:
-    file = _Metered(number, data, budget) if budget else io.BytesIO(data)
+    checkpoint()
     try:
-        yield Image.open(file, formats=_FORMATS)
+        with budget.watching() if budget else nullcontext():
+            yield Image.open(io.BytesIO(data), formats=_FORMATS)
+    except _TooSlow:
+        raise ImageError(number, "takes too long to read; save it without metadata") from None
     except UnidentifiedImageError as error:
         raise ImageError(
             number,
@@ -121,7 +142,7 @@ def _opened(number: int, data: bytes, budget: DecodeBudget | None) -> Iterator[I
         ) from error
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise ImageError(number, _TOO_LARGE) from error
-    except (MemoryError, ImageError):
+    except MemoryError:
         raise
     except Exception as error:  # Pillow's readers raise whatever the damage leads them to.
         complaint = f"is damaged or cut short ({error}); send the whole file"

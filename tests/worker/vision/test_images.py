@@ -153,3 +153,19 @@ def test_endless_metadata_is_refused_when_its_time_is_up(monkeypatch, format, at
     monkeypatch.setattr(images, "SECONDS", 0.02)
     with pytest.raises(ImageError, match=r"^Image 3 takes too long"):
         check(data[:at] + filling * (2**24 // len(filling)) + data[at:])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("format", ["PNG", "WEBP"])
+def test_metadata_that_is_read_at_once_and_parsed_slowly_is_refused(format):
+    fractions = 10**6
+    orientation = struct.pack("<4sIHHHIII", b"II*\0", 8, 1, 0x112, 5, fractions, 26, 0)
+    data = saved(plain("RGB", RED), format, exif=orientation + b"\1" * 8 * fractions)
+    with pytest.raises(ImageError, match="takes too long"):
+        CheckedImage.open(1, data, DecodeBudget())
+
+
+def test_largest_png_in_the_usual_small_chunks_is_read():
+    data = saved(plain("RGB", RED), "PNG")
+    data = data[:33] + _chunk(b"IDAT", b"") * (32 * 2**20 // 8192) + data[33:]
+    assert CheckedImage.open(1, data, budget := DecodeBudget()).decode(budget).size == (16, 8)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import time
 from collections.abc import Iterator, Set
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -11,7 +10,7 @@ from urllib.parse import quote
 from tailrace.protocol.errors import RequestError
 from tailrace.worker.text.dialects.value_types import resolve
 from tailrace.worker.text.grammar.simplify import UNIMPLEMENTED, Path, Schema, parts, simplify
-from tailrace.worker.text.grammar.validation import LARGEST, TOO_COMPLEX, compile_error
+from tailrace.worker.text.grammar.validation import LARGEST, TOO_COMPLEX, compile_error, is_late
 
 # Room for pretty-printing. Given endless white space, a small model gets lost in it.
 _WHITESPACE = r" |\n[ \t]{0,32}"
@@ -56,13 +55,11 @@ def json_rule(schema: Any, param: str = "tools", whitespace: str | None = None) 
     return _expression(schema, whitespace)
 
 
-def make_enforceable(
-    schema: Schema, *, strict: bool, closed: bool = False, seconds: float = 10.0
-) -> list[Omission]:
+def make_enforceable(schema: Schema, *, strict: bool, closed: bool = False) -> list[Omission]:
     """Rewrites a schema in place so that it compiles, and returns what that took out of it.
 
     If it is `strict`, the first omission is all that is sought, and the schema is then of no use.
-    The search for omissions takes `seconds` at most, after which all that is in doubt is one.
+    Once the request has no time left for trials, all that is in doubt is an omission.
     """
     written = list(parts(schema))  # Kept, so that no other object takes the `id` of one.
     places = {id(part): path for path, part in written}
@@ -75,7 +72,7 @@ def make_enforceable(
         return loops
     if strict and cause == TOO_COMPLEX:
         return [Omission((), cause)]
-    omissions = _OmissionSearch(schema, places, time.monotonic() + seconds).omissions()
+    omissions = _OmissionSearch(schema, places).omissions()
     return [next(omissions, Omission((), cause))] if strict else [*loops, *omissions]
 
 
@@ -105,9 +102,8 @@ def _unwrap(schema: Any) -> Any:
 class _OmissionSearch:
     """Finds keywords without which a schema compiles, each of which would stop it again."""
 
-    def __init__(self, schema: Schema, places: dict[int, Path], deadline: float) -> None:
+    def __init__(self, schema: Schema, places: dict[int, Path]) -> None:
         self._schema = schema
-        self._deadline = deadline
         self._parts: list[Schema] = []
         self._paths: list[Path] = []
         origins: dict[Path, Path] = {}
@@ -139,10 +135,10 @@ class _OmissionSearch:
             return
         groups = [sorted(candidates, key=lambda candidate: _RANKS.get(candidate[1], 0))]
         while groups:
-            group, is_late = groups.pop(), time.monotonic() > self._deadline
-            if not (cause := TOO_COMPLEX if is_late else self._error_without(omitted - {*group})):
+            group, late = groups.pop(), is_late()
+            if not (cause := TOO_COMPLEX if late else self._error_without(omitted - {*group})):
                 omitted -= {*group}
-            elif is_late or len(group) == 1:
+            elif late or len(group) == 1:
                 yield from (Omission((*self._paths[x], keyword), cause) for x, keyword in group)
             else:
                 groups += [group[len(group) // 2 :], group[: len(group) // 2]]
@@ -151,7 +147,7 @@ class _OmissionSearch:
     def _keyword_error(self, keyword: str, value: Any) -> str:
         if keyword in UNIMPLEMENTED:
             return "no grammar can express it here"
-        is_tried = keyword in _SELF_CONTAINED and time.monotonic() < self._deadline
+        is_tried = keyword in _SELF_CONTAINED and not is_late()
         return _schema_error({keyword: value}) if is_tried else ""
 
     def _error_without(self, omitted: Set[_Keyword]) -> str:

@@ -21,6 +21,7 @@ from tailrace.protocol.jobs import Chat, ImageRef, Message, ToolCall
 from tailrace.worker.text.dialects.dialect import Dialect
 from tailrace.worker.text.templates.tools import arguments_object, arguments_text
 from tailrace.worker.text.tokenizer.markers import new_tag
+from tailrace.worker.utils.budget import checkpoint
 
 _NO_RESULT = "(no result)"
 
@@ -68,6 +69,7 @@ def _rounds(messages: Sequence[Message]) -> Iterator[tuple[Message | None, list[
 
 
 def _joined(first: Message, second: Message) -> Message:
+    checkpoint()
     return replace(
         first,
         content=_paragraphs(first.content, second.content),
@@ -108,6 +110,7 @@ def _match(calls: Sequence[ToolCall], rest: list[Message]) -> tuple[dict[int, st
 def _unique(id: str, taken: set[str]) -> str:
     number = len(taken)
     while not id or id in taken:
+        checkpoint()
         id, number = f"call{number:05}", number + 1
     taken.add(id)
     return id
@@ -235,6 +238,7 @@ class HistoryFitter:
     def finish(self, rendered: str) -> str:
         """Adds what Harmony says beside a call, for which its template has no field."""
         for tag, text in self._commentary.items():
+            checkpoint()
             before, _, after = rendered.partition(tag)
             earlier, turn, header = before.rpartition(_HARMONY_TURN)
             message = f"{turn}<|channel|>commentary<|message|>{text}<|end|>" if turn else ""

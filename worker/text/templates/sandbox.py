@@ -13,6 +13,8 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from tailrace.worker.utils.budget import checkpoint
+
 _CUTTERS = frozenset({"replace", "split", "rsplit", "partition", "rpartition", "removesuffix"})
 
 
@@ -62,7 +64,19 @@ def _strftime_now(format: str) -> str:
     return date.today().strftime(format)
 
 
-ENVIRONMENT = ImmutableSandboxedEnvironment(
+class _Environment(ImmutableSandboxedEnvironment):
+    """A template can be stopped wherever it looks into a value, as each of its loops does."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        checkpoint()
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        checkpoint()
+        return super().getitem(obj, argument)
+
+
+ENVIRONMENT = _Environment(
     trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
 )
 ENVIRONMENT.filters["tojson"] = _tojson

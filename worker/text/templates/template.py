@@ -136,6 +136,19 @@ class ChatTemplate:
         """The prompt's text. Do not tokenize it: only `encode` knows whose each marker is."""
         return self._render(chat)[0]
 
+    def sketch(self, chat: Chat, count: int) -> str:
+        """About the text of the last `count` messages and the first `count` tools.
+
+        Nothing is escaped, so a text that is full of markers takes no longer than another. What
+        the template refuses has no text.
+        """
+        self._check(chat)
+        renderer = self._with_tools if chat.tools else self._without_tools
+        _, keywords = renderer.switches.resolve(self._defaults, chat, chat.template_kwargs)
+        messages, listed = pair(chat.messages[-count:], expects_reply=False), _listed(chat)[:count]
+        arguments = messages, listed, keywords, lambda value: value, "", ImageMarks()
+        return _or_none(renderer.render, *arguments) or ""
+
     def encode(self, chat: Chat, salt: str | None = None) -> list[int]:
         """With a `salt`, most of the work is remembered for later chats that have the same."""
         return self._encoder.encode(*self._render(chat), salt)
@@ -167,9 +180,7 @@ class ChatTemplate:
         own = {key: escape(value) for key, value in chat.template_kwargs.items()}
         thinks, keywords = renderer.switches.resolve(self._defaults, chat, own)
         variables = {**keywords, "add_generation_prompt": expects_reply}
-        # Without a list of tools, a template would not say how to call one.
-        listed = [tool for tool in chat.tools if not tool.deferred] or chat.tools
-        rendered = renderer.render(messages, listed, variables, escape, tag, marks)
+        rendered = renderer.render(messages, _listed(chat), variables, escape, tag, marks)
         if expects_reply and thinks is False:  # Some templates open reasoning regardless.
             rendered += next((x for opener, x in _CLOSERS.items() if rendered.endswith(opener)), "")
         return rendered
@@ -217,6 +228,11 @@ class ChatTemplate:
             if _or_none(self._tagged, without, new_tag(), new_tag(), ImageMarks()) is not None:
                 return field
         return "messages"
+
+
+def _listed(chat: Chat) -> Sequence[Tool]:
+    # Without a list of tools, a template would not say how to call one.
+    return [tool for tool in chat.tools if not tool.deferred] or chat.tools
 
 
 def _cut_at_final_message(rendered: str, end_tag: str) -> str:

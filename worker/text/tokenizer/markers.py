@@ -22,6 +22,7 @@ from typing import Any
 import tokenizers
 
 from tailrace.worker.text.tokenizer.tokenizer import Tokenizer, any_of
+from tailrace.worker.utils.budget import checkpoint
 from tailrace.worker.utils.memory import LRUCache
 
 _MARKUP = re.compile(r"[^\w\s].*(?:[^\W_].*[^\w\s]|\|>)")
@@ -62,6 +63,7 @@ class Escaper:
 
     def escape(self, value: Any, tag: str) -> Any:
         """Escapes every string in a JSON value, keys included."""
+        checkpoint()
         if isinstance(value, str):
             ends = sorted({offset + 1 for offset in self._offsets_to_tag(value)})
             return tag.join(value[start:end] for start, end in pairwise([0, *ends, len(value)]))
@@ -100,6 +102,7 @@ def _starts(pattern: re.Pattern[str], text: str) -> Iterator[int]:
     """The start of every match, even overlapping. A look-ahead would hold the GIL far longer."""
     position = 0
     while position <= len(text) and (match := pattern.search(text, position)):
+        checkpoint()
         yield match.start()
         position = match.start() + 1
 
@@ -211,6 +214,7 @@ class SectionEncoder:
         ids: list[int] = []
         start = 0
         for end in (*self._cuts(text, tagged), len(text)):
+            checkpoint()
             own = tagged[bisect_left(tagged, start) : bisect_left(tagged, end)]
             section = text[start:end], [offset - start for offset in own]
             if salt is None or end == len(text):  # The last section grows with the next turn.

@@ -8,7 +8,7 @@ import json
 import os
 import re
 from array import array
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ import structlog
 import tokenizers
 
 from tailrace.protocol.errors import SetupError
+from tailrace.worker.utils.budget import checkpoint
 from tailrace.worker.utils.files import malformed, read_settings
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -24,6 +25,10 @@ _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # A byte-level vocabulary writes visible Latin-1 bytes as they are, and the others from U+0100 on.
 _INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _TO_LATIN_1 = {0x100 + index: byte for index, byte in enumerate(_INVISIBLE)}
+
+_CHUNK = 2**14  # Characters. Tokenizing takes some hundred bytes of memory for each.
+_CUT_TOKENS = 16  # What a cut may add to a text's tokens, as may one part in `_MARGIN` of them all.
+_MARGIN = 8
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -111,18 +116,12 @@ class Tokenizer:
         self.marker_ids = self.special_ids | {
             id for id, text in self.added_tokens.items() if text[:1] == "<" and text[-1:] == ">"
         }
+        self._swallowed = _swallowed_space(added.values())
         eos = named_tokens.get("eos_token")
         self.eos_id: int | None = backend.token_to_id(eos) if eos else None
 
         vocabulary = backend.get_vocab(with_added_tokens=False)
         self.size: int = max([*vocabulary.values(), *added], default=-1) + 1
-        spelled = vocabulary if decoder.byte_level else map(str.encode, vocabulary)
-        # No piece is longer. A token may still stand for more of a prompt than this, where the
-        # tokenizer normalizes text or strips white space.
-        self.max_token_bytes: int = max(
-            max(map(len, spelled), default=1),
-            max((len(token.encode()) for token in self.added_tokens.values()), default=1),
-        )
 
     @classmethod
     def load(cls, folder: Path) -> Tokenizer:
@@ -174,6 +173,23 @@ class Tokenizer:
         ids: list[int] = encoding.ids
         return ids
 
+    def estimate_past(self, text: str, limit: int) -> int | None:
+        """About how many tokens the text has, if those are clearly more than `limit`.
+
+        It reads a chunk at a time and only as far as it must, however long the text is.
+        """
+        if self._swallowed:  # A cut would part it from its token, and it would count.
+            text = self._swallowed.sub(r"\1", text)
+        counted = least = 0
+        for start in range(0, len(text), _CHUNK):
+            checkpoint()
+            count = len(self.encode(text[start : start + _CHUNK], add_special_tokens=False))
+            counted += count
+            least += max(0, count - _CUT_TOKENS)
+            if least > limit + limit // _MARGIN:
+                return counted * len(text) // min(start + _CHUNK, len(text))
+        return None
+
     def decode(self, ids: Iterable[int]) -> str:
         text = b"".join(map(self.piece, ids)).decode(errors="replace")
         return text.removeprefix(" ") if self.drops_leading_space else text
@@ -191,6 +207,15 @@ class Tokenizer:
             return self._decoder.to_bytes(token, added=True)
         token = self.backend.id_to_token(id) if 0 <= id < self.size else None
         return b"" if token is None else self._decoder.to_bytes(token)
+
+
+def _swallowed_space(added: Collection[tokenizers.AddedToken]) -> re.Pattern[str] | None:
+    """Long white space that a token beside it strips. Group 1 is such a token before it."""
+    space = rf"\s{{{_CUT_TOKENS},}}+"
+    pattern = f"({any_of(token.content for token in added if token.rstrip)}){space}"
+    if following := [token.content for token in added if token.lstrip]:
+        pattern += rf"|(?<!\s){space}(?={any_of(following)})"
+    return re.compile(pattern) if any(token.lstrip or token.rstrip for token in added) else None
 
 
 class _WordTable(dict[int, str]):

@@ -22,6 +22,7 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
 from tailrace.worker.text.dialects.value_types import resolve
+from tailrace.worker.text.grammar import validation
 from tailrace.worker.text.grammar.schemas import json_rule, make_enforceable
 from tailrace.worker.text.grammar.simplify import simplify
 
@@ -395,8 +396,10 @@ def test_omission_is_named_where_the_client_wrote_it():
     ]
 
 
-def test_past_the_deadline_all_that_is_in_doubt_is_left_out_and_named():
-    matcher, unenforced = settle(shape(a=string(r"\b")), strict=False, seconds=0)
+def test_past_the_deadline_all_that_is_in_doubt_is_left_out_and_named(monkeypatch):
+    monkeypatch.setattr(validation, "_SECONDS", 0)
+    with validation.one_request():
+        matcher, unenforced = settle(shape(a=string(r"\b")), strict=False)
     assert {"#/required", "#/properties/a/pattern"} <= set(unenforced)
     assert allows(matcher, {})
 

@@ -38,9 +38,17 @@ def test_pieces_hold_the_parts_of_a_character(tokenizer):
     assert b"".join(pieces).lstrip() == "🦩".encode()
 
 
-def test_no_piece_is_longer_than_max_token_bytes(tokenizer):
-    longest = max(len(tokenizer.piece(id)) for id in range(tokenizer.size))
-    assert longest == tokenizer.max_token_bytes
+@pytest.mark.parametrize(
+    "unit",
+    ["some words ", " ", "\n", "=", "1", "🦩", "e\u0301", "</s>", "<|end|>" + " " * 40_000],
+    ids=lambda unit: ascii(unit[:8]),
+)
+def test_estimate_finds_a_text_too_long_only_if_it_is(tokenizer, unit):
+    text = unit * (2**17 // len(unit))
+    count = len(tokenizer.encode(text, add_special_tokens=False))
+    assert tokenizer.estimate_past(text, count) is None
+    if count > 1000:
+        assert tokenizer.estimate_past(text, count // 2) == pytest.approx(count, rel=0.1)
 
 
 def test_an_id_outside_the_vocabulary_has_no_piece(tokenizer):
