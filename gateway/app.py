@@ -27,7 +27,6 @@ from tailrace.gateway.http.connection import (
     speaks_anthropic,
     to_failure,
 )
-from tailrace.gateway.http.connection import TENANT as OWNER
 from tailrace.gateway.http.intake import Intake
 from tailrace.gateway.http.keys import RATE_HEADERS, TENANT, ApiKeys
 from tailrace.gateway.http.tracing import TRACE, RequestTrace
@@ -179,7 +178,6 @@ async def _admit(request: web.Request, handler: Handler) -> web.StreamResponse:
         # /metrics shows nothing that a key owns, and has to answer while Redis is away.
         keys, bind = request.app[_API_KEYS], request.path != "/metrics"
         request[TENANT] = tenant = await keys.authenticate(request.headers, bind=bind)
-        request[OWNER] = tenant.owner
         request[OUTCOME]["key"] = tenant.name
         check_role(request, tenant)
     check_encoding(request)

@@ -16,6 +16,7 @@ from aiohttp import web
 from tailrace.gateway.app import RELAY, create_app
 from tailrace.gateway.http.access import check_settings
 from tailrace.gateway.http.connection import HttpRunner
+from tailrace.gateway.http.sharing import tune_interpreter
 from tailrace.gateway.http.tls import tls_context
 from tailrace.gateway.serving.relay import LAST_WRITE_TIMEOUT
 from tailrace.gateway.settings import GatewaySettings
@@ -34,6 +35,7 @@ def run(settings: GatewaySettings) -> None:
     check_settings(settings)
     _raise_file_limit()
     warnings.filterwarnings("ignore", module="aiohttp.multipart")  # They quote a client's headers.
+    tune_interpreter()
     uvloop.run(_serve(settings))
 
 

@@ -235,7 +235,7 @@ FLAGS = (
     Flag("job-retention", seconds(at_least=1), "How long a request's log stays after its end."),
     Flag("stream-retention", seconds(at_least=1), "How long an ended stream can still be resumed."),
     Flag("gateway-lease", seconds(at_least=1), "How long a silent gateway's requests go on."),
-    Flag("send-timeout", seconds(at_least=1), "How long a client may leave its reply unread."),
+    Flag("send-timeout", seconds(at_least=1), "How long a client may stall, sending or reading."),
     Flag("cors-origin", ORIGIN, "An origin whose pages may call the gateway.", repeatable=True),
     Flag("max-body-size", SIZE, "The largest request body."),
     Flag("picture-host", IMAGE_HOST, "A host that images may come from.", repeatable=True),
