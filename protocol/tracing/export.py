@@ -50,7 +50,7 @@ def _start(service: str, version: str) -> SpanRecorder | None:
     except ImportError as error:
         log.error(
             "tracing is off: OTEL_* asks for it, but the OpenTelemetry SDK is not installed; "
-            "run `pip install '.[tracing]'` in Tailrace's folder",
+            "install Tailrace with its `tracing` extra",
             missing=error.name,
         )
         return None

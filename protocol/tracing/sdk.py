@@ -16,7 +16,7 @@ from opentelemetry.trace import Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 _OTLP_EXPORTERS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
-_EXPORT_DELAY = 500  # Milliseconds. The SDK's 5 s are so much more for a killed process to lose.
+_EXPORT_DELAY = 500  # Milliseconds. A killed process loses this much, and would lose the SDK's 5 s.
 _LAST_EXPORT_TIMEOUT = 2.0  # Seconds. The SDK would wait 30 for a collector that is down.
 # Their warnings quote a client's `tracestate`, and the credentials for the collector.
 _QUOTING_LOGGERS = "opentelemetry.trace.span", "opentelemetry.util.re"
@@ -51,7 +51,8 @@ class SpanRecorder:
     def __init__(self, service: str, version: str) -> None:
         for name in _QUOTING_LOGGERS:
             logging.getLogger(name).addFilter(_withhold_arguments)
-        exporters = [_exporter(name.strip()) for name in _exporter_names().split(",")]
+        names = (os.environ.get("OTEL_TRACES_EXPORTER") or "otlp").lower().split(",")
+        exporters = [_exporter(name.strip()) for name in names]
         defaults = {"service.name": service, "service.version": version}
         resource = Resource.create(defaults).merge(OTELResourceDetector().detect())
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
@@ -79,10 +80,6 @@ class SpanRecorder:
         last_export = threading.Thread(target=self._provider.shutdown, daemon=True)
         last_export.start()
         last_export.join(_LAST_EXPORT_TIMEOUT)
-
-
-def _exporter_names() -> str:
-    return (os.environ.get("OTEL_TRACES_EXPORTER") or "otlp").lower()
 
 
 def _exporter(name: str) -> SpanExporter:

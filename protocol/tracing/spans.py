@@ -4,7 +4,7 @@ No span descends from a worker's, because a worker that is killed exports nothin
 stage, and so the next worker can report the one that was cut short.
 
 A job's `trace` field in Redis is its `Origin` as a line of JSON. `note_stage` in common.lua adds a
-line for each stage.
+line for each stage. Another layout would need a field of another name.
 """
 
 from __future__ import annotations
@@ -80,6 +80,7 @@ class ClaimTrace:
         self.origin = msgspec.json.decode(head, type=Origin) if head else Origin()
         self.replayed_tokens = 0  # Those that earlier workers generated.
         self._span: OpenSpan | None = None
+        self._offset = 0  # From this process's clock to Redis's, which keeps all stages in order.
 
     def start(self, job_id: str, model: str) -> None:
         if not recorder or not self.origin.parent:
@@ -91,18 +92,18 @@ class ClaimTrace:
             "gen_ai.request.model": model,
         }
         *earlier, previous, own = map(_read_stage, self._stages)
-        skew = time.time_ns() - own.start
+        self._offset = own.start - time.monotonic_ns()
 
         def span_of(stage: _Stage) -> OpenSpan:
             about = job | {"tailrace.worker": stage.worker or None}
             name = _SPAN_NAMES.get(stage.name, "queue")
-            return start(name, origin.parent, origin.tracestate, about, at=stage.start + skew)
+            return start(name, origin.parent, origin.tracestate, about, at=stage.start)
 
         if previous.name == "expired" and earlier[-1].worker:
             lost = {"tailrace.outcome": "worker_lost"}
-            span_of(earlier[-1]).end(lost, failed=True, at=previous.start + skew)
+            span_of(earlier[-1]).end(lost, failed=True, at=previous.start)
         if not previous.worker:
-            span_of(previous).end({}, at=own.start + skew)
+            span_of(previous).end({}, at=own.start)
         self._span = span_of(own)
 
     def end(self, usage: JobUsage, how: str = "") -> None:
@@ -117,7 +118,7 @@ class ClaimTrace:
                 "tailrace.completion_tokens": usage.generated_tokens or None,
                 "tailrace.replayed_tokens": self.replayed_tokens or None,
             }
-            span.end(about, failed=outcome == "failed")
+            span.end(about, failed=outcome == "failed", at=time.monotonic_ns() + self._offset)
 
 
 def _read_stage(line: bytes) -> _Stage:

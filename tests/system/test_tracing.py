@@ -17,7 +17,6 @@ from tests.support.otlp import Receiver
 
 CLIENT_SPAN = "b" * 16
 PROMPT, SECRET = "Marmalade", "sk-quince"
-CLOCK_ERROR = 10**9  # Nanoseconds that Redis's reply may take to reach a worker.
 
 
 @pytest.fixture(scope="module")
@@ -94,6 +93,7 @@ def test_repeat_in_another_trace_joins_the_job_and_a_new_one_shares_its_prefix(f
 
 
 def test_takeover_is_one_trace_with_no_orphan(fleet):
+    """It comes last, because it leaves one worker."""
     trace, headers = new_trace()
     usage = {"stream_options": {"include_usage": True}}
     chunks = complete(fleet, headers, max_tokens=1000, stream=True, **usage)
@@ -111,7 +111,8 @@ def test_takeover_is_one_trace_with_no_orphan(fleet):
     ]
     assert root.parent == CLIENT_SPAN
     assert {span.parent for span in stages} == {root.id}
-    assert all(abs(b.start - a.end) < CLOCK_ERROR for a, b in itertools.pairwise(stages))
+    assert all(a.end == b.start for a, b in itertools.pairwise(stages[2:]))
+    assert root.start < stages[0].start < stages[-1].start < root.end
     assert [span for span in (root, *stages) if span.failed] == [stages[3]]
     for span in (root, *stages):
         assert (span.about["tailrace.key"], span.about["gen_ai.request.model"]) == ("search", MODEL)

@@ -45,7 +45,7 @@ def test_without_the_variables_nothing_of_opentelemetry_is_imported():
 
 def test_variables_without_the_extra_name_the_remedy_and_stop_nothing():
     missing = "sys.modules['opentelemetry'] = None"
-    assert "pip install '.[tracing]'" in serve_in_new_process(missing, OTEL_TRACES_EXPORTER="otlp")
+    assert "`tracing` extra" in serve_in_new_process(missing, OTEL_TRACES_EXPORTER="otlp")
 
 
 @pytest.mark.parametrize(
