@@ -31,6 +31,14 @@ groups:
           summary: Redis is {{ $value | humanizePercentage }} full in cell {{ $labels.cell }}.
           description: A full Redis refuses new jobs. Delete files and results, or raise maxmemory.
 
+      - alert: TailraceKeyStorageFull
+        expr: max by (namespace, cell, key) (tailrace_key_storage_full) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The key {{ $labels.key }} holds as much of Redis as it may in cell {{ $labels.cell }}.
+          description: Its work is refused or paused. Delete its files and results, or raise its limit.
+
       - alert: TailraceNoWorker
         expr: |
           sum by (namespace, cell, model) (fleet:tailrace_workers:now{state!="draining"}) == 0

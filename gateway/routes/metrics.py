@@ -146,6 +146,13 @@ def _gauges(fleet: Snapshot) -> Iterator[Metric]:
         values = (([queue.model], getattr(queue, field) or 0) for queue in fleet.queues)
         yield gauge(name, help, ["model"], values)
 
+    stranded = (([queue.model], queue.too_long + queue.other_weights) for queue in fleet.queues)
+    yield gauge("stranded_jobs", "Waiting jobs that no live worker can take.", ["model"], stranded)
+    held = (([each.key], each.bytes) for each in fleet.storage)
+    yield gauge("key_storage_bytes", "What a key holds of Redis's memory.", ["key"], held)
+    full = (([each.key], each.is_full) for each in fleet.storage)
+    yield gauge("key_storage_full", "Whether a key holds all that it may.", ["key"], full)
+
     memory = fleet.memory
     for name, help, value in (
         ("gateways", "Live gateways.", len(fleet.gateways)),

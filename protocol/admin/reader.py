@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 from urllib.parse import unquote
 
 import msgspec
@@ -25,6 +25,7 @@ from tailrace.protocol.admin.snapshot import (
 )
 from tailrace.protocol.queue.cell import escape
 from tailrace.protocol.queue.connection import why_read_only
+from tailrace.protocol.queue.storage import KeyStorage, read_storage
 from tailrace.protocol.reports import (
     RUN_FORMAT,
     GatewayReport,
@@ -34,6 +35,7 @@ from tailrace.protocol.reports import (
     read_report,
     system_fingerprint,
 )
+from tailrace.protocol.tenants import INBOX
 
 ENDS = ("completed", "failed", "expired", "cancelled")
 
@@ -81,6 +83,7 @@ async def read_snapshot(admin: AdminClient, *, owner: str | None = None) -> Snap
         gateways=members.gateways,
         queues=queues,
         memory=await _read_memory(admin),
+        storage=tuple(await admin.reply(read_storage(admin.client, admin.keys))),
         inbox=inbox,
         batches=batches,
         dead_letter_count=letter_count,
@@ -211,6 +214,7 @@ def find_problems(fleet: Snapshot, why_read_only: str | None = None) -> Iterator
         yield Problem(code="redis_read_only", message=f"{why_read_only}. {effect}.")
     if fleet.memory:
         yield from _of_memory(fleet.memory)
+    yield from (_of_full_key(each) for each in fleet.storage if each.is_full)
     if not why_read_only:  # Or nobody can renew a lease, and so everyone seems to be gone.
         if not fleet.gateways:
             yield Problem(code="no_gateway", message=_NO_GATEWAY)
@@ -240,6 +244,20 @@ def _of_memory(memory: Memory) -> Iterator[Problem]:
     yield Problem(code="redis_memory", message=f"{cause}; {remedy}.")
 
 
+def _of_full_key(held: KeyStorage) -> Problem:
+    if held.key == INBOX.name:
+        cause = "The inbox holds as much of Redis as it may, so its batches are paused"
+        remedy = "read and delete their results, or raise maxmemory"
+    else:
+        cause = (
+            f"The key {held.key} holds as much of Redis as it may, "
+            "so its requests get 429 and its batches are paused"
+        )
+        limit = "its storage in the key file, or maxmemory" if held.limit else "maxmemory"
+        remedy = f"delete its files and stored responses, or raise {limit}"
+    return Problem(code="storage_full", message=f"{cause}; {remedy}.")
+
+
 def _of_queue(queue: Queue) -> Iterator[Problem]:
     lines = queue.waiting.batch
     amounts = {"request": queue.waiting.total - lines, "batch line": lines + queue.backlog}
@@ -247,6 +265,17 @@ def _of_queue(queue: Queue) -> Iterator[Problem]:
     if work and not queue.workers:
         message = f"No worker serves {queue.model}, which has {work} waiting; start one."
         yield Problem(code="no_worker", message=message)
+    elif queue.too_long or queue.other_weights:
+        for jobs, lack, remedy in (
+            (queue.too_long, "a context that is long enough", "a larger --max-model-len"),
+            (queue.other_weights, "the weights", "the earlier weights"),
+        ):
+            if jobs:
+                message = (
+                    f"No worker of {queue.model} has {lack} for {counted(jobs, 'waiting job')}; "
+                    f"start one with {remedy}, or those will fail."
+                )
+                yield Problem(code="no_suitable_worker", message=message)
     elif (waited := queue.oldest_online_wait or 0) >= _SLOW:
         message = f"A request for {queue.model} has waited {waited:.0f} s; add a worker."
         yield Problem(code="slow_queue", message=message)
@@ -292,20 +321,38 @@ async def _read_queues(
     def since(micros: int | None) -> float | None:
         return None if micros is None else round(max(0, members.time - micros / 1e6), 3)
 
-    return tuple(
-        Queue(
+    def queue_of(model: str, row: list[Any]) -> Queue:
+        waiting, running, oldest, online, backlog, needs = row
+        too_long, other_weights = _count_stranded(needs, workers_of[model])
+        return Queue(
             model=model,
             aliases=tuple(sorted(n for n, queue in members.queues.items() if queue == model != n)),
             workers=sum(each.state != "draining" for each in workers_of[model]),
             waiting=Waiting(*waiting),
+            too_long=too_long,
+            other_weights=other_weights,
             running=running,
             oldest_wait=since(oldest),
             oldest_online_wait=since(online),
             backlog=backlog,
             bytes=members.queued_bytes.get(model, 0),
         )
-        for model, (waiting, running, oldest, online, backlog) in zip(workers_of, rows, strict=True)
-    )
+
+    return tuple(map(queue_of, workers_of, rows))
+
+
+def _count_stranded(needs: list[list[Any]], workers: Sequence[Worker]) -> tuple[int, int]:
+    """The prepared jobs that are too long for a model's workers, and those of other weights."""
+    if not workers or not all(each.pool for each in workers):  # An older release does not say.
+        return 0, 0
+    too_long = other_weights = 0
+    for pool, context, jobs in needs:
+        contexts = [each.max_model_len or 0 for each in workers if each.pool == text(pool)]
+        if not contexts:
+            other_weights += jobs
+        elif max(contexts) < context:
+            too_long += jobs
+    return too_long, other_weights
 
 
 async def _read_totals(admin: AdminClient, models: list[str]) -> dict[str, dict[str, int]]:

@@ -10,6 +10,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from tailrace.protocol.queue.storage import KeyStorage
+
 FORMAT = 1
 
 
@@ -27,12 +29,13 @@ class Worker(Struct, frozen=True, kw_only=True):
     kv_pages: int
     kv_pages_used: int  # By running sequences. Cached prefixes give way, so they do not count.
     ranks: int
-    device: str | None  # This and the next five are unknown of an older release's worker.
+    device: str | None  # This and the next six are unknown of an older release's worker.
     kernels: str | None
     version: str | None
     uptime: float | None
     system_fingerprint: str | None = None  # Of its weights, as replies give it.
     max_model_len: int | None = None
+    pool: str | None = None  # Workers of one pool can continue each other's jobs.
     hears_drain: bool  # Or only SIGTERM drains it.
 
 
@@ -66,6 +69,8 @@ class Queue(Struct, frozen=True, kw_only=True):
     aliases: tuple[str, ...] = ()  # The other names under which it is served.
     workers: int  # That take new jobs: a draining one does not count.
     waiting: Waiting
+    too_long: int = 0  # Waiting jobs that no context of a worker with their weights can hold.
+    other_weights: int = 0  # Waiting jobs that were prepared for weights which no worker has.
     running: int
     oldest_wait: float | None  # Since the oldest waiting job arrived, if one waits.
     oldest_online_wait: float | None  # The same without batch jobs, which wait by design.
@@ -115,6 +120,8 @@ class Problem(Struct, frozen=True, kw_only=True):
         "redis_read_only",
         "dead_letters",
         "mixed_weights",
+        "no_suitable_worker",
+        "storage_full",
     ]
     message: str  # The cause, then the remedy.
 
@@ -130,6 +137,7 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     gateways: tuple[Gateway, ...]
     queues: tuple[Queue, ...]
     memory: Memory | None  # Redis's, unless its user may not run INFO.
+    storage: tuple[KeyStorage, ...] = ()  # What each key holds of it, the largest first.
     inbox: int  # Entries that producers have sent and no gateway has read.
     batches: tuple[Batch, ...]  # Unfinished ones first, then the newest. Not all, if many.
     dead_letter_count: int

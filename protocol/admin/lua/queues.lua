@@ -5,8 +5,8 @@ local SAMPLE, BATCHES = 128, 256
 local BATCH_CLASS = 2
 local queues = cjson.decode(ARGV[1])
 
--- Prepared jobs are indexed by pool, which may outlive its workers, so pools are learnt from a
--- sample of jobs. The jobs of a pool that it misses count as unprepared.
+-- Prepared jobs are indexed by pool. An earlier release lists no pools, so they are also learnt from
+-- a sample of jobs. The jobs of a pool that it misses count as unprepared.
 local pools = {}
 local function learn_pools(ids)
   for _, id in ipairs(ids) do
@@ -17,6 +17,11 @@ local function learn_pools(ids)
   end
 end
 
+for _, pool in ipairs(call('ZRANGE', cell .. 'pools', 0, -1)) do
+  for class = 0, BATCH_CLASS do
+    learn_pools(call('ZRANGE', cell .. ready_index(pool, class), 0, 0))
+  end
+end
 learn_pools(call('ZRANDMEMBER', cell .. 'due', SAMPLE))
 for _, queue in ipairs(queues) do
   for _, worker in ipairs(queue.workers) do
@@ -76,10 +81,18 @@ local function measure(queue)
   end
 
   local classes = { 0, 0, count('deferred:' .. queue.key, true) }
+  local needs = {} -- Rows of a pool, the least context that a worker must have, and a count of jobs.
   for pool, key in pairs(pools) do
     for class = 0, key == queue.key and BATCH_CLASS or -1 do
-      local ready = count('ready:' .. pool .. ':' .. class, class == BATCH_CLASS)
+      local ready = count(ready_index(pool, class), class == BATCH_CLASS)
       classes[class + 1] = classes[class + 1] + ready
+      for _, lane in ipairs(lanes_of(ready_index(pool, class))) do
+        if lane.needs.context > 0 then
+          table.insert(needs, { pool, lane.needs.context, lane.size })
+          ready = ready - lane.size
+        end
+      end
+      table.insert(needs, { pool, 0, math.max(0, ready) })
     end
   end
   local prepared, returned = classes[1] + classes[2] + classes[3], count('returned:' .. queue.key)
@@ -101,7 +114,7 @@ local function measure(queue)
   end
   local running = math.max(0, math.min(held, taken - prepared - returned))
   classes[4] = math.max(0, unfinished - prepared - running)
-  return { classes, running, oldest, oldest_online, backlog(queue.names), first }
+  return { classes, running, oldest, oldest_online, backlog(queue.names), needs, first }
 end
 
 local rows = {}

@@ -4,6 +4,7 @@ import operator
 import re
 
 import msgspec
+import openai
 import pytest
 from click.testing import CliRunner
 
@@ -15,6 +16,8 @@ from tailrace.protocol.queue.cell import Keys
 from tailrace.protocol.queue.connection import connect_async
 from tests.gateway.batches.support import InboxProducer, line, numbered, reaching, start_batch
 from tests.gateway.support import CHAT, MODEL
+from tests.gateway.worker import ScriptedWorker
+from tests.support.processes import RedisServer
 
 
 async def fleet_of(gateway, key="none", once=lambda fleet: True):
@@ -116,3 +119,38 @@ async def test_usage_is_the_same_in_the_route_the_command_and_the_metrics(
 async def test_usage_refuses_a_bad_number_of_days(start_gateway, days):
     reply = await (await start_gateway()).http.get("/v1/usage", params={"days": days})
     assert (reply.status, (await reply.json())["error"]["param"]) == (400, "days")
+
+
+async def test_inbox_that_is_paused_for_room_is_a_problem_until_its_results_are_read(
+    start_gateway, tmp_path, cell
+):
+    def is_paused(fleet):
+        return any("The inbox holds" in problem.message for problem in fleet.problems)
+
+    with (
+        RedisServer(tmp_path, "--maxmemory", "8mb") as server,
+        ScriptedWorker(server.url, cell, MODEL),
+    ):
+        gateway, inbox = await start_gateway(server.url), InboxProducer(server.client, cell)
+        inbox.send([line("first")])
+        await inbox.results(1)
+        assert not is_paused(await fleet_of(gateway))
+        while server.client.info("memory")["used_memory"] < 7.2 * 2**20:
+            server.client.xadd(inbox.key(), {"line": "x" * 50_000})  # As if nobody had read them.
+        inbox.send([line("second"), line("third")])
+        await fleet_of(gateway, once=is_paused)
+        server.client.delete(inbox.key())
+        await fleet_of(gateway, once=lambda fleet: not is_paused(fleet) and not inbox.backlog())
+        await gateway.stop()
+
+
+async def test_key_that_is_refused_at_its_own_limit_is_a_problem(worker, start_gateway, tmp_path):
+    keys = tmp_path / "keys.toml"
+    keys.write_text('[ads]\nkey = "a"\nstorage = "100kB"')
+    gateway = await start_gateway(key_file=keys, api_keys=("admin",))
+    sdk = gateway.sdk.with_options(api_key="a")
+    with pytest.raises(openai.RateLimitError):
+        for _ in range(100):
+            await sdk.responses.create(model=MODEL, input="x" * 9000)
+    problems = (await fleet_of(gateway, "admin")).problems
+    assert [each.code for each in problems if "ads" in each.message] == ["storage_full"]

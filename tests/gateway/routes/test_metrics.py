@@ -80,6 +80,7 @@ async def test_with_redis_away_the_fleets_figures_are_absent_not_zero(
 
 
 async def test_manual_lists_each_metric_with_its_labels(gateway):
+    await gateway.sdk.chat.completions.create(**CHAT)  # A key's series begin with its first.
     await scrape(gateway)
     exposed = {}
     for family in await scrape(gateway):

@@ -80,6 +80,43 @@ async def test_jobs_of_a_worker_that_has_gone_wait_and_that_is_a_problem(produce
     assert "No worker serves m, which has 2 requests waiting" in fleet.problems[1].message
 
 
+def serving(hands, fingerprint="f", max_model_len=4096):
+    worker = hands(lease=60, fingerprint=fingerprint, max_model_len=max_model_len)
+    return beat(worker, fingerprint=fingerprint, max_model_len=max_model_len, pool=worker.pool)
+
+
+@pytest.mark.parametrize(
+    ("successor", "counts", "remedy"),
+    [
+        ({"max_model_len": 8}, (1, 0), "a larger --max-model-len"),
+        ({"fingerprint": "new"}, (0, 2), "the earlier weights"),
+    ],
+)
+async def test_jobs_that_no_worker_can_take_are_a_problem_until_one_can(
+    producer, hands, link, successor, counts, remedy
+):
+    first = serving(hands)
+    async with producer.submit(job(range(20)), CARD), producer.submit(job(), CARD):
+        first.prepare_all()
+        first.heartbeat(0, alive=False)
+        serving(hands, **successor).claim_all()
+        fleet = await read_snapshot(link)
+        assert (fleet.queues[0].too_long, fleet.queues[0].other_weights) == counts
+        (problem,) = (each for each in fleet.problems if each.code == "no_suitable_worker")
+        assert remedy in problem.message
+        serving(hands)
+        assert "no_suitable_worker" not in codes(await read_snapshot(link))
+
+
+async def test_two_sets_of_weights_are_named_only_under_one_name(hands, link):
+    serving(hands, "a"), serving(hands, "a"), beat(hands(lease=60))
+    beat(hands(names=["n"], lease=60), model="n", fingerprint="b")
+    assert "mixed_weights" not in codes(await read_snapshot(link))
+    serving(hands, "b")
+    message = (await read_snapshot(link)).problems[-1].message
+    assert "m has 2 sets of weights (fp_a on 2 workers, fp_b on 1 worker)" in message
+
+
 async def test_released_report_is_read_and_an_unreadable_one_left_out(hands, link, redis_server):
     released = beat(hands(lease=60))
     redis_server.client.set(link.keys.worker(released.id), RELEASED_REPORT)

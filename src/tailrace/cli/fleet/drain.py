@@ -44,7 +44,9 @@ def _choose(workers: Sequence[Worker], wanted: str) -> list[Worker]:
         return with_weights
     found = [each for each in workers if wanted and each.id.startswith(wanted)]
     if not found:
-        raise SetupError(f"No live worker has the id, host or weights {wanted!r}; see `tailrace status`")
+        raise SetupError(
+            f"No live worker has the id, host or weights {wanted!r}; see `tailrace status`"
+        )
     if len(found) > 1:
         ids = ", ".join(each.id for each in found)
         raise SetupError(f"Several workers' ids start with {wanted!r} ({ids}); give more of one")

@@ -21,6 +21,7 @@ from tailrace.cli.fleet.formatting import (
     duration,
     one_line,
     share,
+    size,
     titled,
 )
 from tailrace.protocol.admin.reader import ENDS, counted, read_snapshot
@@ -29,7 +30,7 @@ from tailrace.protocol.metrics.totals import Totals
 
 _INTERVAL = 1.0
 _WINDOW = 10  # Readings that rates are taken over.
-_MOST_BATCHES, _MOST_ENDED = 10, 3
+_MOST_BATCHES, _MOST_ENDED, _MOST_KEYS = 10, 3, 5
 
 
 async def show(deployment: Deployment, as_json: bool) -> None:
@@ -81,7 +82,7 @@ def render(fleet: Snapshot, earlier: Snapshot | None = None) -> Group:
     """With an earlier snapshot it shows the traffic since then, in place of all so far."""
     parts: list[RenderableType] = [_summary(fleet)]
     sections = [_problems(fleet), _queues(fleet), _traffic(fleet, earlier), _workers(fleet)]
-    for part in chain(*sections, _gateways(fleet), _batches(fleet)):
+    for part in chain(*sections, _gateways(fleet), _batches(fleet), _storage(fleet)):
         parts += [Text(), part]
     return Group(*parts)
 
@@ -89,8 +90,8 @@ def render(fleet: Snapshot, earlier: Snapshot | None = None) -> Group:
 def _summary(fleet: Snapshot) -> Text:
     facts = [counted(len(fleet.workers), "worker"), counted(len(fleet.gateways), "gateway")]
     if memory := fleet.memory:
-        limit = f" of {formatting.size(memory.limit)}" if memory.limit else ""
-        facts.append(f"Redis uses {formatting.size(memory.used)}{limit}")
+        limit = f" of {size(memory.limit)}" if memory.limit else ""
+        facts.append(f"Redis uses {size(memory.used)}{limit}")
     line = f"Cell {fleet.cell}: {', '.join(facts)}."
     if not fleet.queues and any(each.code == "no_gateway" for each in fleet.problems):
         line += " If a fleet runs on this Redis, check --cell."
@@ -214,6 +215,16 @@ def _batches(fleet: Snapshot) -> Iterator[RenderableType]:
         body.append(Text(f"Not yet read from the inbox: {counted(fleet.inbox, 'line')}."))
     if body:
         yield titled("Batches", *body)
+
+
+def _storage(fleet: Snapshot) -> Iterator[RenderableType]:
+    rows = [
+        (each.key, size(each.bytes), size(each.limit) if each.limit else NOTHING)
+        for each in fleet.storage[:_MOST_KEYS]
+    ]
+    if rows:
+        columns = {"Key": "name", "Holds": "figure", "Limit": "figure"}
+        yield titled("Keys that hold the most of Redis", ResponsiveTable(columns, rows))
 
 
 def _batch(batch: Batch) -> tuple[str, ...]:

@@ -1,0 +1,80 @@
+"""The manual's recipe for new weights, with real processes under load."""
+
+import re
+import shlex
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from click.testing import CliRunner
+
+from tailrace.cli.main import main
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.deployment import MODEL, Deployment, Worker
+from tests.support.processes import wait_until
+
+MANUAL = Path(__file__).parents[2] / "docs/operating.md"
+CALLERS, TOKENS = 8, 200
+# Jobs wait as well as run, and none ends within the grace period.
+OPTIONS = ["--max-sequences", 2, "--grace-period", 0, "--kv-cache-size", "16MiB"]
+
+
+def recipe():
+    block = re.search(r"## New weights\n.*?```sh\n(.*?)```", MANUAL.read_text(), re.S)[1]
+    return [shlex.split(line.replace("&", ""), comments=True)[1:] for line in block.splitlines()]
+
+
+def weights_of_an_answer(client):
+    options = {"stream_options": {"include_usage": True}, "extra_body": {"ignore_eos": True}}
+    chunks = list(
+        client.completions.create(
+            model=MODEL, prompt="Hello", max_tokens=TOKENS, stream=True, timeout=60, **options
+        )
+    )
+    assert chunks[-1].usage.completion_tokens == TOKENS
+    (weights,) = {chunk.system_fingerprint for chunk in chunks}
+    return weights
+
+
+def test_recipe_for_new_weights_fails_no_request(tmp_path, redis_server, cell, smol):
+    before, after = (tiny_checkpoint(tmp_path / f"{n}", seed=n, tokenizer=smol) for n in (0, 1))
+    start, look, drain, look_again = recipe()
+    blanks, answers, done = {"NEW": after, "NAME": MODEL}, [], threading.Event()
+
+    def filled(words):
+        where = ["--redis-url", redis_server.url, "--cell", cell]
+        return [*(blanks.get(word, word) for word in words), *where]
+
+    def operate(words):
+        result = CliRunner().invoke(main, filled(words), env={"COLUMNS": "200"})
+        assert result.exit_code == 0, result.output
+        return result.stdout
+
+    def call():
+        while not done.is_set():
+            answers.append(weights_of_an_answer(gateway.client))
+
+    with Deployment(tmp_path, redis_server.url, cell) as fleet, ThreadPoolExecutor(CALLERS) as pool:
+        gateway, old = fleet.gateway(), [fleet.worker(before, *OPTIONS) for _ in range(2)]
+        for process in (gateway, *old):
+            process.wait_ready()
+        blanks["OLD"] = weights_of_an_answer(gateway.client)
+        callers = [pool.submit(call) for _ in range(CALLERS)]
+        try:
+            assert start[0] == "worker"
+            fleet.enter_context(Worker(tmp_path / "new.log", [*filled(start[1:]), *OPTIONS]))
+            wait_until(lambda: "has 2 sets of weights" in operate(look), 120)
+            assert f"with weights {blanks['OLD']}" in operate(look)
+            operate(drain)
+            assert [worker.popen.wait(60) for worker in old] == [0, 0]
+            so_far = len(answers)
+            wait_until(lambda: len(answers) > so_far + CALLERS or any(c.done() for c in callers))
+        finally:
+            done.set()
+        for caller in callers:
+            caller.result()
+        page = operate(look_again)
+
+    assert "All is well." in page
+    assert re.findall(r"with weights (\w+)", page) == [answers[-1]] != [blanks["OLD"]]
+    assert any("job ended" in worker.output.partition("draining")[2] for worker in old)
