@@ -21,6 +21,7 @@ from tailrace.protocol.admin.snapshot import Snapshot
 from tailrace.protocol.admin.usage import read_usage_report
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.metrics.usage import Usage, read_total_usage
+from tailrace.protocol.queue.background import repeat
 from tailrace.protocol.queue.cell import milliseconds
 from tailrace.protocol.queue.producer import Producer
 from tailrace.protocol.reports import GatewayReport
@@ -64,13 +65,8 @@ class FleetRoutes:
         return _uncached(report)
 
     async def _reporting(self, app: web.Application) -> AsyncIterator[None]:
-        async def repeat() -> None:
-            while True:
-                await asyncio.sleep(_REPORT_EVERY)
-                await self._report()
-
         await self._report()
-        task = asyncio.create_task(repeat())
+        task = asyncio.create_task(repeat("report", self._report, _REPORT_EVERY))
         yield
         task.cancel()
         await asyncio.wait([task])

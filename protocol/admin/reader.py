@@ -214,7 +214,8 @@ def find_problems(fleet: Snapshot, why_read_only: str | None = None) -> Iterator
         yield Problem(code="redis_read_only", message=f"{why_read_only}. {effect}.")
     if fleet.memory:
         yield from _of_memory(fleet.memory)
-    yield from (_of_full_key(each) for each in fleet.storage if each.is_full)
+    for held in fleet.storage:
+        yield from _of_storage(held)
     if not why_read_only:  # Or nobody can renew a lease, and so everyone seems to be gone.
         if not fleet.gateways:
             yield Problem(code="no_gateway", message=_NO_GATEWAY)
@@ -244,18 +245,22 @@ def _of_memory(memory: Memory) -> Iterator[Problem]:
     yield Problem(code="redis_memory", message=f"{cause}; {remedy}.")
 
 
-def _of_full_key(held: KeyStorage) -> Problem:
+def _of_storage(held: KeyStorage) -> Iterator[Problem]:
+    """A key is refused what would take it past its limit, so it may never quite reach that."""
+    if not held.is_full and not (held.limit and held.bytes >= _NEARLY_FULL * held.limit):
+        return
     if held.key == INBOX.name:
         cause = "The inbox holds as much of Redis as it may, so its batches are paused"
         remedy = "read and delete their results, or raise maxmemory"
     else:
-        cause = (
-            f"The key {held.key} holds as much of Redis as it may, "
-            "so its requests get 429 and its batches are paused"
+        cause = f"The key {held.key} holds " + (
+            "as much of Redis as it may, so its requests get 429 and its batches are paused"
+            if held.is_full
+            else "nearly as much of Redis as it may, so its larger requests get 429"
         )
         limit = "its storage in the key file, or maxmemory" if held.limit else "maxmemory"
         remedy = f"delete its files and stored responses, or raise {limit}"
-    return Problem(code="storage_full", message=f"{cause}; {remedy}.")
+    yield Problem(code="storage_full", message=f"{cause}; {remedy}.")
 
 
 def _of_queue(queue: Queue) -> Iterator[Problem]:

@@ -14,8 +14,7 @@ from tests.support.deployment import MODEL, Deployment, Worker
 from tests.support.processes import wait_until
 
 MANUAL = Path(__file__).parents[2] / "docs/operating.md"
-CALLERS, TOKENS = 8, 200
-# Jobs wait as well as run, and none ends within the grace period.
+CALLERS = 8  # More than the workers have room for, so jobs wait as well as run.
 OPTIONS = ["--max-sequences", 2, "--grace-period", 0, "--kv-cache-size", "16MiB"]
 
 
@@ -24,16 +23,19 @@ def recipe():
     return [shlex.split(line.replace("&", ""), comments=True)[1:] for line in block.splitlines()]
 
 
-def weights_of_an_answer(client):
+def answer(client, tokens=16):
+    """Yields its weights as it begins, and again once it is whole."""
     options = {"stream_options": {"include_usage": True}, "extra_body": {"ignore_eos": True}}
-    chunks = list(
-        client.completions.create(
-            model=MODEL, prompt="Hello", max_tokens=TOKENS, stream=True, timeout=60, **options
-        )
-    )
-    assert chunks[-1].usage.completion_tokens == TOKENS
-    (weights,) = {chunk.system_fingerprint for chunk in chunks}
-    return weights
+    request = {"model": MODEL, "messages": [{"role": "user", "content": "Hello"}]}
+    with client.chat.completions.create(
+        **request, max_tokens=tokens, stream=True, timeout=60, **options
+    ) as stream:
+        weights = next(stream).system_fingerprint
+        yield weights
+        chunks = list(stream)
+    assert chunks[-1].usage.completion_tokens == tokens
+    assert {chunk.system_fingerprint for chunk in chunks} == {weights}
+    yield weights
 
 
 def test_recipe_for_new_weights_fails_no_request(tmp_path, redis_server, cell, smol):
@@ -52,20 +54,24 @@ def test_recipe_for_new_weights_fails_no_request(tmp_path, redis_server, cell, s
 
     def call():
         while not done.is_set():
-            answers.append(weights_of_an_answer(gateway.client))
+            _, weights = answer(gateway.client)
+            answers.append(weights)
 
     with Deployment(tmp_path, redis_server.url, cell) as fleet, ThreadPoolExecutor(CALLERS) as pool:
         gateway, old = fleet.gateway(), [fleet.worker(before, *OPTIONS) for _ in range(2)]
         for process in (gateway, *old):
             process.wait_ready()
-        blanks["OLD"] = weights_of_an_answer(gateway.client)
+        _, blanks["OLD"] = answer(gateway.client)
         callers = [pool.submit(call) for _ in range(CALLERS)]
         try:
             assert start[0] == "worker"
             fleet.enter_context(Worker(tmp_path / "new.log", [*filled(start[1:]), *OPTIONS]))
             wait_until(lambda: "has 2 sets of weights" in operate(look), 120)
             assert f"with weights {blanks['OLD']}" in operate(look)
+            while next(long := answer(gateway.client, 600)) != blanks["OLD"]:
+                long.close()
             operate(drain)
+            assert next(long) == blanks["OLD"]
             assert [worker.popen.wait(60) for worker in old] == [0, 0]
             so_far = len(answers)
             wait_until(lambda: len(answers) > so_far + CALLERS or any(c.done() for c in callers))
@@ -77,4 +83,3 @@ def test_recipe_for_new_weights_fails_no_request(tmp_path, redis_server, cell, s
 
     assert "All is well." in page
     assert re.findall(r"with weights (\w+)", page) == [answers[-1]] != [blanks["OLD"]]
-    assert any("job ended" in worker.output.partition("draining")[2] for worker in old)

@@ -151,6 +151,8 @@ async def test_key_that_is_refused_at_its_own_limit_is_a_problem(worker, start_g
     sdk = gateway.sdk.with_options(api_key="a")
     with pytest.raises(openai.RateLimitError):
         for _ in range(100):
-            await sdk.responses.create(model=MODEL, input="x" * 9000)
+            await sdk.responses.create(
+                model=MODEL, input="Hi", metadata=dict.fromkeys("abcd", "x" * 500)
+            )
     problems = (await fleet_of(gateway, "admin")).problems
     assert [each.code for each in problems if "ads" in each.message] == ["storage_full"]

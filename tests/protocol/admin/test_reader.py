@@ -88,7 +88,7 @@ def serving(hands, fingerprint="f", max_model_len=4096):
 @pytest.mark.parametrize(
     ("successor", "counts", "remedy"),
     [
-        ({"max_model_len": 8}, (1, 0), "a larger --max-model-len"),
+        ({"max_model_len": 8}, (2, 0), "a larger --max-model-len"),
         ({"fingerprint": "new"}, (0, 2), "the earlier weights"),
     ],
 )
@@ -96,7 +96,7 @@ async def test_jobs_that_no_worker_can_take_are_a_problem_until_one_can(
     producer, hands, link, successor, counts, remedy
 ):
     first = serving(hands)
-    async with producer.submit(job(range(20)), CARD), producer.submit(job(), CARD):
+    async with producer.submit(job(), CARD), producer.submit(job(), CARD):
         first.prepare_all()
         first.heartbeat(0, alive=False)
         serving(hands, **successor).claim_all()
@@ -229,7 +229,7 @@ async def test_full_redis_is_read_and_named(own_redis, cell):
             fleet = await read_snapshot(AdminClient(producer.client, producer.keys))
         finally:
             own_redis.client.config_set("maxmemory", 0)
-    assert codes(fleet) == ["redis_memory", "no_worker", "dead_letters"]
+    assert codes(fleet) == ["redis_memory", "storage_full", "no_worker", "dead_letters"]
     assert fleet.problems[0].message.startswith("Redis is full")
 
 
