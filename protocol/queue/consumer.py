@@ -30,7 +30,7 @@ from tailrace.protocol.queue.cell import (
     milliseconds,
 )
 from tailrace.protocol.queue.connection import connect
-from tailrace.protocol.records import Record, final_record, pack, unpack
+from tailrace.protocol.records import Record, final_record, pack, record_ends, unpack
 from tailrace.protocol.reports import CARD_LIFETIME, ModelCard, WorkerReport, encode_cards
 from tailrace.protocol.tracing.spans import ClaimTrace
 
@@ -109,8 +109,8 @@ class Claim:
         records = unpack(bytes(self.log))
         self._checksum = records[-1].checksum if records else 0
         self.usage = JobUsage()
-        for record in records:
-            self.usage.add(record.events)
+        self._entries = [self.usage.add(record.events) for record in records]
+        self._ends = list(record_ends(self.log))
         self.trace.replayed_tokens = self.usage.generated_tokens
         return records
 

@@ -40,8 +40,11 @@ local function tier_of(class)
   return 0, LOWEST_CLASS - 1
 end
 
+-- What the owner's jobs that come before this lane's take of the worker.
 local function share(lane)
-  return select(3, amount(held[lane.owner], tier_of(lane.class), lane.class))
+  local first = tier_of(lane.class)
+  local _, _, part = amount(held[lane.owner], first, lane.class)
+  return part
 end
 
 local function fits(lane, job)
@@ -58,6 +61,7 @@ local function displaces(lane, job)
     local their_slots, their_tokens, theirs = amount(sums, first, last)
     local behind_slots, behind_tokens = amount(sums, lane.class + 1, last)
     if owner ~= lane.owner and their_slots > 0 then
+      -- They keep as much as this owner has, and one sequence more, which came earlier.
       local part = math.max(0, 1 - level / theirs - 1 / their_slots)
       behind_slots, behind_tokens = math.floor(part * their_slots + 1e-6), part * their_tokens
     end
@@ -146,6 +150,9 @@ local function front(lane)
     if not job.waited then
       call('ZREM', cell .. lane.index, id)
     elseif length_of(id) > offer.context then
+      if moves >= MOST_MOVES then
+        return nil
+      end
       pass(id, job)
       set(id, 'context', offer.context + 1)
       enlist(id)
@@ -172,7 +179,8 @@ local function next_lane(lanes)
   for _, lane in ipairs(lanes) do
     if not lane.is_closed then
       local arrival = call('ZRANGE', lane.key, lane.place, lane.place, 'WITHSCORES')[2]
-      local rank = { tier_of(lane.class), share(lane), lane.turn, lane.class, tonumber(arrival) or 0 }
+      local tier = tier_of(lane.class)
+      local rank = { tier, share(lane), lane.turn, lane.class, tonumber(arrival or 0) }
       if not best or precedes(rank, lowest) then
         best, lowest = lane, rank
       end

@@ -109,14 +109,14 @@ end
 
 -- The job at this place in a lane. An earlier release takes jobs from the index alone.
 local function job_at(lane, place)
-  while moves < MOST_MOVES do
+  repeat
     local id = call('ZRANGE', lane.key, place, place)[1]
     if not id or call('ZSCORE', cell .. lane.index, id) then
       return id
     end
     moves = moves + 1
     leave_lane(id, lane.index, lane.name)
-  end
+  until moves >= MOST_MOVES
 end
 
 -- Sends all of an owner's lanes to the back.

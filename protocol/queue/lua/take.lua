@@ -1,7 +1,7 @@
 -- Takes one job to prepare, from the owner whose turn it is. Batch lines wait for all other jobs.
--- Returns 1 in place of a job if it has only sorted some into lanes, and should be run again.
 local offer, token, lease = cjson.decode(ARGV[1]), ARGV[2], ARGV[3]
 local VISION_LIFETIME, MOST_BYTES = 30000, 2 ^ 22
+local RUN_AGAIN = 1 -- The reply if it has only sorted some jobs into lanes.
 local passed_over = {}
 for i = 4, #ARGV do
   passed_over[ARGV[i]] = true
@@ -66,6 +66,9 @@ for _, queue in ipairs(offer.queues) do
   end
   sort_new_jobs(queue)
 end
+if moves >= MOST_MOVES then
+  return RUN_AGAIN
+end
 for _, kind in ipairs({ 'returned:', 'deferred:' }) do
   for _, queue in ipairs(offer.queues) do
     local taken = take_from(kind .. queue, queue)
@@ -74,4 +77,4 @@ for _, kind in ipairs({ 'returned:', 'deferred:' }) do
     end
   end
 end
-return moves >= MOST_MOVES and 1 or nil
+return moves >= MOST_MOVES and RUN_AGAIN or nil

@@ -268,6 +268,7 @@ ARRIVAL = st.fixed_dictionaries(
         "prompt": st.builds(lambda a, b: [0] * a + b, st.integers(2, 14), TAIL),
         "count": st.integers(1, 12),
         "priority": st.sampled_from(Priority),
+        "owner": st.sampled_from("aabc"),
         "salt": st.sampled_from(["", "", "other"]),
         "scores_prompt": st.sampled_from([False, False, False, True]),
     }

@@ -11,6 +11,7 @@ from tailrace.protocol.jobs import Constraint, Job, new_job_id
 from tailrace.protocol.queue.cell import CANCELLED
 from tailrace.protocol.queue.producer import DetachOptions, Producer
 from tailrace.protocol.records import unpack
+from tailrace.protocol.tenants import unnamed
 from tailrace.worker.engine.cache.manager import KVCacheManager
 from tailrace.worker.engine.scheduler import Scheduler, StepBudget
 from tailrace.worker.jobs.running import RunningJob
@@ -48,9 +49,10 @@ async def producer(redis_server, cell):
 def leave(producer, bench):
     """Queues a job, has `preparer` prepare it, and returns its id."""
 
-    async def leave(task, preparer=None):
+    async def leave(task, preparer=None, owner=""):
         job = Job(new_job_id(), task)
-        async with producer.submit(job, CARD, detached=DetachOptions(view=b"view", retention=60)):
+        terms = DetachOptions(view=b"view", retention=60)
+        async with producer.submit(job, CARD, tenant=unnamed(owner), detached=terms):
             assert not preparer or PreprocessPool(preparer, bench.model)._prepare_one()
         return job.id
 
@@ -221,6 +223,43 @@ async def test_job_that_waits_for_its_grammar_keeps_its_room(leave, new_worker, 
         await leave(task("x" * 40, constraint=Constraint("choice", ["a"], "choice")), worker)
         claim(worker)
     assert len(worker.runs) == 1
+
+
+@pytest.mark.parametrize("method", ["_replay", "start", "poll"])
+async def test_job_that_raises_before_its_first_step_fails_with_the_cause(
+    producer, leave, new_worker, monkeypatch, method
+):
+    monkeypatch.setattr(RunningJob, method, lambda *_: 1 / 0)
+    worker = new_worker()
+    job_id = await leave(task("x"), worker)
+    claim(worker)
+    worker._poll_grammars()
+    worker._commit()
+    failure = await end_of(producer, job_id)
+    assert (failure.status, "ZeroDivisionError" in failure.message) == (500, True)
+
+
+async def test_full_worker_claims_for_another_key_up_to_half_of_itself(leave, new_worker):
+    worker = new_worker()
+    for owner in "ab":
+        for _ in range(6):
+            await leave(task("x"), worker, owner)
+        claim(worker)
+    assert [run.claim.owner for run in worker.runs] == [*"aaaabb"]
+
+
+@pytest.mark.parametrize(("signals", "steps"), [(1, 6), (2, 2)])
+async def test_drain_outlasts_its_grace_period_beside_new_weights_until_a_second_signal(
+    work, redis_server, cell, signals, steps
+):
+    def during(worker, step):
+        if step == 2:
+            worker.deadline = 0
+            for _ in range(signals - 1):
+                worker.drain(0)
+
+    Hands(redis_server.url, cell, fingerprint="new", lease=60).heartbeat(4)
+    assert (await work(during))[0] == steps
 
 
 class Panic(BaseException):
