@@ -92,9 +92,13 @@ class WorkerLoop:
 
     def is_needed(self) -> bool:
         """Whether a job would fail if this worker left now. Any thread may ask."""
-        if time.monotonic() >= self._needed_until and self.queue.is_needed():
+        if self._is_cut_short:
+            return False
+        if not self.runs or time.monotonic() >= self._needed_until:
+            if not self.queue.is_needed():
+                return False
             self._needed_until = time.monotonic() + _SLOW_POLL
-        return not self._is_cut_short and time.monotonic() < self._needed_until
+        return True
 
     def counters(self) -> dict[str, int]:
         """What no job's log shows, since this worker's start. Called from another thread."""

@@ -53,7 +53,7 @@ def leave(producer, bench):
         job = Job(new_job_id(), task)
         terms = DetachOptions(view=b"view", retention=60)
         async with producer.submit(job, CARD, tenant=unnamed(owner), detached=terms):
-            assert not preparer or PreprocessPool(preparer, bench.model)._prepare_one()
+            assert not preparer or not PreprocessPool(preparer, bench.model)._take().result()
         return job.id
 
     return leave
@@ -298,4 +298,4 @@ async def test_drain_hands_over_a_job_that_is_still_being_prepared(
 async def test_worker_whose_engine_hangs_prepares_nothing(leave, new_worker, bench, monkeypatch):
     monkeypatch.setattr("tailrace.worker.runtime.loop.Watchdog.overrun", 1.0)
     await leave(task("x"))
-    assert not PreprocessPool(new_worker(), bench.model)._prepare_one()
+    assert not PreprocessPool(new_worker(), bench.model)._take()
