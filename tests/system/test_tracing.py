@@ -15,6 +15,8 @@ pytest.importorskip("opentelemetry.sdk")
 
 from tests.support.otlp import Receiver
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 CLIENT_SPAN = "b" * 16
 PROMPT, SECRET = "Marmalade", "sk-quince"
 
