@@ -12,6 +12,8 @@ from tests.support.processes import RedisServer
 pytest_plugins = ["tests.support.skips", "tests.support.slow"]
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+for name in [name for name in os.environ if name.startswith("OTEL_")]:
+    del os.environ[name]  # Or the tests' spans would go to a developer's own collector.
 # The cores are shared with other tests, and a thread that spins while it waits takes one of them.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")

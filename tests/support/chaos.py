@@ -14,7 +14,10 @@ import time
 from collections import Counter, defaultdict
 from pathlib import Path
 
+import redis.asyncio
+
 from tailrace import AsyncClient
+from tailrace.protocol.metrics.usage import read_usage
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.deployment import MODEL, Deployment
 from tests.support.models import download
@@ -62,6 +65,18 @@ def steady(value):
     if isinstance(value, dict):
         return {key: steady(item) for key, item in value.items() if key not in VARYING}
     return [steady(item) for item in value] if isinstance(value, list) else value
+
+
+def usage_in(event):
+    """The prompt's and the answer's tokens, if this event of any API sums them up."""
+    if not (usage := event.get("usage") or event.get("response", {}).get("usage")):
+        return {}
+    prompt = usage.get("prompt_tokens") or usage["input_tokens"]
+    return {
+        "prompt_tokens": prompt + usage.get("cache_read_input_tokens", 0),
+        "completion_tokens": usage.get("completion_tokens") or usage["output_tokens"],
+        "requests": 1,
+    }
 
 
 class Relay:
@@ -115,7 +130,7 @@ class Chaos:
             "drain a gateway": lambda: self._end(self.gateways, signal.SIGTERM),
             "kill both gateways and a worker": self._kill_most,
         }
-        self.tally = Counter()
+        self.tally, self.usage = Counter(), Counter()
         self.longest_pause = 0.0
 
     async def run(self, streams, faults):
@@ -138,13 +153,21 @@ class Chaos:
             if f != expected[p]
         ]
         assert not wrong, f"{len(wrong)} streams differ. The first: {wrong[0]}"
+        await self._check_usage()
         return {
             "streams": streams,
+            "usage": dict(self.usage),
             "faults": dict(Counter(names)),
             "takeovers": sum(len(worker.logged("job resumed")) for worker in self.workers),
             "longest_pause": round(self.longest_pause, 1),
             **self.tally,
         }
+
+    async def _check_usage(self):
+        async with redis.asyncio.from_url(self.redis.url) as client:
+            days = await read_usage(client, self.deployment.keys.prefix)
+        counted = {name: sum(getattr(day, name) for day in days) for name in self.usage}
+        assert counted == self.usage, f"Redis counted {counted}, and the replies {self.usage}"
 
     async def _follow_all(self, requests, faults, spacing):
         """Each fault strikes as a stream starts, and the next waits until all is whole again."""
@@ -174,6 +197,7 @@ class Chaos:
                 self.longest_pause = max(self.longest_pause, time.monotonic() - last if last else 0)
                 last = time.monotonic()
                 self.tally["events"] += 1
+                self.usage.update(usage_in(event))
                 by_choice[next((c["index"] for c in event.get("choices", [])), None)].append(
                     steady(event)
                 )
@@ -213,14 +237,10 @@ class Chaos:
         wait_until(lambda: len(deployment.reports()) == 2 and deployment.is_idle())
         prefix = deployment.keys.prefix
         if wait_for_expiry:
-            wait_until(
-                lambda: not client.keys(f"{prefix}job:*") + client.keys(f"{prefix}log:*"),
-                3 * RETENTION,
-                1,
-            )
-        lasting = {
-            key.decode().removeprefix(prefix) for key in client.scan_iter() if client.ttl(key) == -1
-        }
+            patterns = [f"{prefix}{kind}:*" for kind in ("job", "log", "storage")]
+            wait_until(lambda: not any(map(client.keys, patterns)), 3 * RETENTION, 1)
+        names = (key.decode() for key in client.scan_iter() if client.ttl(key) == -1)
+        lasting = {name.removeprefix(prefix) for name in names if ":storage:" not in name}
         assert lasting <= {"clock", "bytes", "workers", "gateways", f"queue:{MODEL}"}, lasting
         assert client.hvals(f"{prefix}bytes") == [b"0"]
         assert client.xpending(deployment.keys.queue(MODEL), "workers")["pending"] == 0

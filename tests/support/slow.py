@@ -26,6 +26,7 @@ SLOW = [
     "cli/doctor",
     "cli/serve",
     "cli/test_errors.py",
+    "protocol/tracing/test_export.py",
     "kernels/cpu/test_arm.py",
     "kernels/cpu/test_attention.py",
     "kernels/cpu/test_backend.py",

@@ -73,6 +73,11 @@ class ChatServer:
     def models(self) -> list[str]:
         try:
             status, body = asyncio.run(self._get("/v1/models"))
+        except aiohttp.ClientConnectorCertificateError as error:
+            raise ChatError(
+                f"The certificate of {self.url} is not trusted ({error.certificate_error}); "
+                "check --url, or name its authority's file in SSL_CERT_FILE"
+            ) from error
         except (aiohttp.ClientError, OSError) as error:
             raise ChatError(
                 f"No server answers at {self.url} ({str(error) or 'it is silent'}); "
