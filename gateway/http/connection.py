@@ -6,9 +6,10 @@ import asyncio
 import contextlib
 import functools
 import logging
+import re
 import socket
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
@@ -37,7 +38,11 @@ _UNENCODED = ("", "identity", "utf-8")  # Some clients put the charset in this h
 
 _LINGER = 10.0  # Seconds that a client gets to send the rest of a body that nobody wants.
 _UNSENT_IN_KERNEL = 2**15  # Bytes.
-_DEPARTURES_AT_ONCE = 16
+_EVENTS_AT_ONCE = 8
+_LONGEST_HELD = 2**16  # Bytes of a request that wait, unparsed, for its turn.
+_LONGEST_HEAD = 2**12  # Bytes that are searched for a credential.
+_REQUEST_LINE = re.compile(rb"[A-Z]{3,7} /")
+_CREDENTIAL = re.compile(rb"\r\n(?:authorization|x-api-key):([^\r]*)", re.IGNORECASE)
 _NOT_HTTP = Failed(400, "invalid_http", "The request is not valid HTTP/1.1; check its headers")
 _TOO_LONG = Failed(431, "header_too_large", "The request's URL or one of its headers is too long")
 _EXPECTS = Failed(417, "invalid_http", "The header 'Expect' may only be 100-continue")
@@ -115,48 +120,55 @@ class HttpRunner(web.AppRunner):
         )
 
 
-class _Departures:
-    """Closed connections, a few of which are cleared away in each round of the event loop.
+class _Backlog:
+    """Requests that have come and connections that have gone, a few for each round of the loop.
 
-    Thousands may close at once, and ending a request costs about as much as beginning it.
+    Thousands may come or go at once. Nothing is known of them yet but the credential that they
+    show, right or wrong, so it is credentials that take turns.
     """
 
     def __init__(self) -> None:
-        self._waiting: deque[Callable[[], None]] = deque()
+        self._lines: OrderedDict[bytes, deque[Callable[[], None]]] = OrderedDict()
 
-    def add(self, clear: Callable[[], None]) -> None:
-        if not self._waiting:
-            asyncio.get_running_loop().call_soon(self._clear_some)
-        self._waiting.append(clear)
+    def add(self, credential: bytes, handle: Callable[[], None]) -> None:
+        if not self._lines:
+            asyncio.get_running_loop().call_soon(self._handle_some)
+        self._lines.setdefault(credential, deque()).append(handle)
 
-    def _clear_some(self) -> None:
+    def _handle_some(self) -> None:
         loop = asyncio.get_running_loop()
-        for _ in range(min(len(self._waiting), _DEPARTURES_AT_ONCE)):
-            loop.call_soon(self._waiting.popleft())
-        if self._waiting:
-            loop.call_soon(self._clear_some)
+        for _ in range(_EVENTS_AT_ONCE):
+            credential, line = self._lines.popitem(last=False)
+            loop.call_soon(line.popleft())
+            if line:
+                self._lines[credential] = line
+            elif not self._lines:
+                return
+        loop.call_soon(self._handle_some)
 
 
 class _HttpServer(web.Server):
     @functools.cached_property
-    def _departures(self) -> _Departures:
-        return _Departures()
+    def _backlog(self) -> _Backlog:
+        return _Backlog()
 
     def __call__(self) -> web.RequestHandler:
-        return _HttpConnection(self, self._departures)
+        return _HttpConnection(self, self._backlog)
 
 
 class _HttpConnection(web.RequestHandler):
     """One client's connection. aiohttp sets TCP_NODELAY on it by itself."""
 
-    def __init__(self, server: web.Server, departures: _Departures) -> None:
+    def __init__(self, server: web.Server, backlog: _Backlog) -> None:
         super().__init__(
             server,
             loop=asyncio.get_running_loop(),
             access_log=None,  # type: ignore[arg-type]  # aiohttp documents None for no log.
             logger=_LOGGER,
         )
-        self._departures = departures
+        self._backlog = backlog
+        self._credential = b""
+        self._unparsed = b""
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -166,8 +178,26 @@ class _HttpConnection(web.RequestHandler):
             socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_IN_KERNEL
         )
 
+    def data_received(self, data: bytes) -> None:
+        if self._unparsed:
+            self._unparsed += data
+        elif _REQUEST_LINE.match(data):
+            found = _CREDENTIAL.search(data, 0, _LONGEST_HEAD)
+            self._credential, self._unparsed = found[1] if found else b"", data
+            self._backlog.add(self._credential, self._parse)
+        else:
+            super().data_received(data)
+        if len(self._unparsed) > _LONGEST_HELD:  # Only aiohttp can hold its client back.
+            self._parse()
+
     def connection_lost(self, exc: BaseException | None) -> None:
-        self._departures.add(functools.partial(super().connection_lost, exc))
+        self._unparsed = b""
+        self._backlog.add(self._credential, functools.partial(super().connection_lost, exc))
+
+    def _parse(self) -> None:
+        data, self._unparsed = self._unparsed, b""
+        if data:
+            super().data_received(data)
 
     def handle_error(
         self,
