@@ -12,6 +12,7 @@ import time
 from collections import OrderedDict, deque
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
+from typing import cast
 
 import structlog
 from aiohttp import web
@@ -25,7 +26,6 @@ from tailrace.protocol.events import Failed
 from tailrace.protocol.queue.background import repeat
 
 REQUEST_ID = web.RequestKey("request_id", str)  # Also the id of the request's job.
-TENANT = web.RequestKey("tenant", str)
 OUTCOME = web.RequestKey("outcome", Json)  # Fields for the request's line in the log.
 API_PATH = web.RequestKey("api_path", str)  # The API that shapes errors, if the route does not say.
 
@@ -37,7 +37,7 @@ ENCODINGS = ("gzip", "deflate", "br", "zstd")  # aiohttp decodes these, and pass
 _UNENCODED = ("", "identity", "utf-8")  # Some clients put the charset in this header.
 
 _LINGER = 10.0  # Seconds that a client gets to send the rest of a body that nobody wants.
-_UNSENT_IN_KERNEL = 2**15  # Bytes.
+_UNSENT = 2**15  # Bytes of a reply that each layer below a handler may hold.
 _EVENTS_AT_ONCE = 8
 _LONGEST_HELD = 2**16  # Bytes of a request that wait, unparsed, for its turn.
 _LONGEST_HEAD = 2**12  # Bytes that are searched for a credential.
@@ -175,8 +175,10 @@ class _HttpConnection(web.RequestHandler):
         # Or the kernel takes megabytes, and then nothing until a third of them have been read. To
         # `StallWatch`, a slow client would look like one that has stopped.
         transport.get_extra_info("socket").setsockopt(
-            socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_IN_KERNEL
+            socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT
         )
+        # So would TLS, which gathers 512 KiB and passes them to a buffer that cannot be seen.
+        cast(asyncio.Transport, transport).set_write_buffer_limits(_UNSENT)
 
     def data_received(self, data: bytes) -> None:
         if self._unparsed:

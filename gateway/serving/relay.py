@@ -26,7 +26,7 @@ from tailrace.gateway.http.connection import (
 )
 from tailrace.gateway.http.keys import TENANT
 from tailrace.gateway.http.sharing import Budget, Hold, compute, take_turn
-from tailrace.gateway.serving.replies import WholeReply, build_reply, events_in
+from tailrace.gateway.serving.replies import WholeReply, build_reply, events_in, repeats
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.events import Accepted, Done, Event, Failed, Terminal
 from tailrace.protocol.json_text import escape_line_breaks
@@ -218,9 +218,11 @@ class _StreamReader:
             raise RequestError.from_event(last)
         if self._save:
             await self._keep(records, self._save)
-        if job_log.ended and self._spec.path == RESPONSES:  # Its last frames repeat everything.
+        # An echo, and the last frames of a response, are made of earlier records too.
+        is_echoed = isinstance(self.first, Accepted) and self.first.reporting.echo
+        if is_echoed or (job_log.ended and self._spec.path == RESPONSES):
             start = 0
-        if (size := job_log.offset - start) > _PIECE:
+        if (size := (job_log.offset - start) * repeats(self.first)) > _PIECE:
             return await compute(size, self.framer.render, records)
         return self.framer.render(records)
 
@@ -274,7 +276,7 @@ class Relay:
             job_log.saw_job_end = False
             raise RequestError.from_event(LOST) from None
         if spec.is_stored and isinstance(reply.last, Done):  # A client may use its id at once.
-            events = await compute(len(records), events_in, bytes(records))
+            events = await compute(len(records), events_in, records)
             try:
                 await self._save(spec, events, request[TENANT].owner)
             except RequestError:

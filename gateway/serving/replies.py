@@ -21,7 +21,7 @@ from tailrace.gateway.http.bodies import Json, dump
 from tailrace.gateway.http.sharing import compute
 from tailrace.protocol.events import Accepted, Done, Event, Failed
 from tailrace.protocol.queue.turns import Turns
-from tailrace.protocol.records import BrokenLog, unpack
+from tailrace.protocol.records import BrokenLog, iter_records
 
 LARGE_LOG = 2**21  # Bytes, whose reply takes longer to make than a process to start.
 _EVENT_SIZE = 256  # Bytes that an event has in a log with log-probabilities.
@@ -40,8 +40,10 @@ class WholeReply(NamedTuple):
 
 async def build_reply(path: str, meta: ReplyMeta, view: Any, log: bytes | bytearray) -> WholeReply:
     """The reply of the API at `path`, in the current owner's turn. Raises `BrokenLog`."""
-    if len(log) < LARGE_LOG:
-        return await compute(len(log), _build, path, meta, view, bytes(log))
+    if (size := len(log)) < LARGE_LOG:
+        size *= repeats(next(iter_records(log)).events[0])
+    if size < LARGE_LOG:
+        return await compute(size, _build, path, meta, view, log)
     async with _PROCESSES:
         return await _build_in_process(path, meta, view, log)
 
@@ -51,11 +53,18 @@ async def fold_events(path: str, meta: ReplyMeta, view: Any, events: Sequence[Ev
     return await compute(_EVENT_SIZE * len(events), APIS[path].whole, meta, view, events)
 
 
-def events_in(log: bytes) -> list[Event]:
-    return [event for record in unpack(log) for event in record.events]
+def repeats(first: Event | None) -> int:
+    """How often a reply may hold a part of its log: each choice gets its prompt's echo."""
+    if not isinstance(first, Accepted):
+        return 1
+    return first.n if first.reporting.echo or first.reporting.prompt_logprobs is not None else 1
 
 
-def _build(path: str, meta: ReplyMeta, view: Any, log: bytes) -> WholeReply:
+def events_in(log: bytes | bytearray) -> list[Event]:
+    return [event for record in iter_records(log) for event in record.events]
+
+
+def _build(path: str, meta: ReplyMeta, view: Any, log: bytes | bytearray) -> WholeReply:
     events = events_in(log)
     first, last = events[0], events[-1]
     if isinstance(last, Failed):

@@ -113,6 +113,16 @@ async def test_reply_to_a_large_log_is_the_same_from_its_own_process(
     assert apart == usual
 
 
+async def test_short_log_whose_reply_repeats_its_echo_is_built_apart_too(
+    gateway, worker, monkeypatch
+):
+    monkeypatch.setattr(replies, "LARGE_LOG", 100_000)
+    monkeypatch.setattr(replies, "_build", None)
+    body = BODIES["/v1/completions"] | {"prompt": "a" * 400, "echo": True, "n": 64}
+    reply = await (await gateway.http.post("/v1/completions", json=body)).json()
+    assert [choice["text"][:400] for choice in reply["choices"]] == ["a" * 400] * 64
+
+
 async def test_process_of_a_reply_reports_a_broken_log_and_ends_with_its_request():
     def processes():
         children = psutil.Process().children()
