@@ -10,16 +10,26 @@ from __future__ import annotations
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import msgspec
 
-from tailrace.protocol.events import Event, Failed
+from tailrace.protocol.events import Event, Failed, Terminal
 
 _HEADER = struct.Struct(">II")
 _DELIVERY = struct.Struct(">BII")
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(tuple[Event, ...]).decode
+
+
+class _Tagged(msgspec.Struct, array_like=True):
+    """Any event, of which only the tag is decoded."""
+
+    tag: int
+
+
+_decode_tags = msgspec.msgpack.Decoder(list[_Tagged]).decode
+_TERMINAL_TAGS = {kind.__struct_config__.tag for kind in get_args(Terminal)}
 
 
 class Record(NamedTuple):
@@ -78,6 +88,15 @@ def record_ends(data: bytes | bytearray) -> Iterator[int]:
 def whole_length(data: bytes | bytearray) -> int:
     """How many of these bytes are whole records."""
     return max(record_ends(data), default=0)
+
+
+def ends_job(records: bytes) -> bool:
+    """Whether the last of these records is terminal, or is so broken that nothing can follow."""
+    start = whole_length(records[:-1]) + _HEADER.size
+    try:
+        return _decode_tags(memoryview(records)[start:])[-1].tag in _TERMINAL_TAGS
+    except (msgspec.DecodeError, IndexError):
+        return True
 
 
 def deliveries(frame: bytes) -> Iterator[tuple[bytes, int, bytes]]:

@@ -44,6 +44,7 @@ _ALWAYS_TOKENIZED = 2**16  # Bytes. Tokenizing takes some hundred bytes of memor
 _BYTES_PER_TOKEN = 5  # A little more than prose has, so that most prompts are tokenized only once.
 _TOKENIZER_TOKENS = 2**17  # The tokenizer's routes take this many, or twice the context.
 _FIRST_SKETCH = 512  # Messages or tools.
+_MOST_REPEATED = 2**22  # Prompt tokens and their alternatives, in all of a reply's choices.
 
 
 def prepare(stored: bytes, model: ServedModel, image_data: bytes = b"") -> Accepted | Terminal:
@@ -106,6 +107,8 @@ class _JobPreparer:
             self._check_ids(ids, _field(prompt))
             prompts.append(ids)
         chat = task.prompts[0] if isinstance(task.prompts[0], Chat) else None
+        if chat is None:
+            _check_repetition(task, sum(map(len, prompts)))
         stopping = self._stopping(task.stopping)
         accepted = Accepted(
             prompts=tuple(prompts),
@@ -230,6 +233,19 @@ class _JobPreparer:
                 f"`{field}` holds token id {bad}, but the vocabulary's ids are 0 to {size - 1}.",
                 param=field,
             )
+
+
+def _check_repetition(task: Generate, prompt_tokens: int) -> None:
+    """A completion's choices each repeat what the log holds once, so its limit misses them."""
+    top = task.reporting.prompt_logprobs
+    repeats = task.n > 1 and (task.reporting.echo or top is not None)
+    if repeats and task.n * prompt_tokens * (1 + (top or 0)) > _MOST_REPEATED:
+        raise RequestError(
+            "Each choice repeats its prompt, which makes the reply too large; "
+            "ask for fewer choices or log-probabilities.",
+            param="n",
+            code="output_too_large",
+        )
 
 
 def _field(prompt: Prompt) -> str:

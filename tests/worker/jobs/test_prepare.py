@@ -66,6 +66,7 @@ def test_seed_and_temperature_are_fixed_at_acceptance(bench):
         (task(""), "prompt"),
         (task(RawTokens((10**6,))), "prompt"),
         (task("x" * 9000), "prompt"),
+        (task("x" * 8000, n=128, prompt_logprobs=20), "n"),
         (task("hi", logit_bias={10**6: 1.0}), "logit_bias"),
         (task("hi", token_ids=(10**6,)), "stop_token_ids"),
         (task(chat("hi"), tool_choice="required"), "tool_choice"),
