@@ -113,6 +113,7 @@ class _Envelope(Struct, tag_field="object"):
     id: str
     created: int
     model: str
+    system_fingerprint: str
 
 
 class ChatCompletion(_Envelope, tag="chat.completion"):
