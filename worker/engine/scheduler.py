@@ -132,8 +132,8 @@ class Scheduler:
         cache.begin_step()
         batch = []
         tokens, rows = self._wants()
-        spare = _Allowance(self._spare_tokens(budget), tokens)
-        scored = _Allowance(budget.scored_tokens, rows)
+        spare = _TokenShares(self._spare_tokens(budget), tokens)
+        scored = _TokenShares(budget.scored_tokens, rows)
         filling: set[bytes] = set()  # The pages that sequences in this step are computing.
         admitting = True
         last_slot = cache.page_size - 1
@@ -267,7 +267,7 @@ class Scheduler:
         return _Party(yields, sequence.owner)
 
 
-class _Allowance:
+class _TokenShares:
     """So many tokens of a step. Each party that wants some has an equal part set aside for it."""
 
     def __init__(self, tokens: int, wants: Counter[_Party]) -> None:

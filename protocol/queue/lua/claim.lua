@@ -13,9 +13,10 @@ local all_slots, all_tokens, holdings = unpack(occupancy)
 
 -- The slots and tokens that each owner holds in each class, and those of all owners.
 local held, total = {}, {}
+local known_rivals = {}
 
 local function hold(owner, class, slots, tokens)
-  held[owner] = held[owner] or {}
+  held[owner], known_rivals = held[owner] or {}, {}
   for _, sums in ipairs({ held[owner], total }) do
     local before = sums[class] or { 0, 0 }
     sums[class] = { before[1] + slots, before[2] + tokens }
@@ -26,8 +27,9 @@ end
 local function amount(sums, first, last)
   local slots, tokens = 0, 0
   for class = first, last do
-    local sum = sums and sums[class] or { 0, 0 }
-    slots, tokens = slots + sum[1], tokens + sum[2]
+    if sums and sums[class] then
+      slots, tokens = slots + sums[class][1], tokens + sums[class][2]
+    end
   end
   return slots, tokens, math.max(slots / all_slots, tokens / all_tokens)
 end
@@ -52,23 +54,35 @@ local function fits(lane, job)
   return slots_taken + job.choices <= slots and tokens_taken + job.tokens <= tokens
 end
 
--- Whether the job would start at once, in place of those of owners that hold more than its own.
+-- The owners that could give way within a tier. None gives up its first sequence.
+local function rivals(first, last)
+  if not known_rivals[first] then
+    known_rivals[first] = {}
+    for owner, sums in pairs(held) do
+      local slots, tokens, part = amount(sums, first, last)
+      if slots > 1 then
+        known_rivals[first][owner] = { slots = slots, tokens = tokens, share = part }
+      end
+    end
+  end
+  return known_rivals[first]
+end
+
+-- Whether the job would start at once, in place of sequences that would come after it: its
+-- owner's of a lower class, and what others hold beyond its owner's share.
 local function displaces(lane, job)
   local first, last = tier_of(lane.class)
-  local slots, tokens = amount(total, 0, last)
-  local level, makes_room = share(lane), false
-  for owner, sums in pairs(held) do
-    local their_slots, their_tokens, theirs = amount(sums, first, last)
-    local behind_slots, behind_tokens = amount(sums, lane.class + 1, last)
-    if owner ~= lane.owner and their_slots > 0 then
-      -- They keep as much as this owner has, and one sequence more, which came earlier.
-      local part = math.max(0, 1 - level / theirs - 1 / their_slots)
-      behind_slots, behind_tokens = math.floor(part * their_slots + 1e-6), part * their_tokens
+  local level, slots, tokens = share(lane), amount(held[lane.owner], lane.class + 1, last)
+  for owner, rival in pairs(rivals(first, last)) do
+    local excess = 1 - level / rival.share - 1 / rival.slots -- Of two that tie, the earlier stays.
+    if owner ~= lane.owner and excess > 0 then
+      slots = slots + math.floor(excess * rival.slots + 1e-6)
+      tokens = tokens + excess * rival.tokens
     end
-    slots, tokens = slots - behind_slots, tokens - behind_tokens
-    makes_room = makes_room or behind_slots > 0
   end
-  return makes_room and slots < all_slots and tokens + job.tokens / job.choices <= all_tokens
+  local held_slots, held_tokens = amount(total, 0, last)
+  return slots > 0 and held_slots - slots < all_slots
+    and held_tokens - tokens + job.tokens / job.choices <= all_tokens
 end
 
 local function is_overdue(lane, job)
@@ -165,37 +179,23 @@ local function front(lane)
   end
 end
 
-local function precedes(a, b)
-  for i, mine in ipairs(a) do
-    if mine ~= b[i] then
-      return mine < b[i]
-    end
-  end
-end
-
 -- Owners with equal shares take turns, and one owner's jobs go in order of arrival.
-local function next_lane(lanes)
-  local best, lowest
-  for _, lane in ipairs(lanes) do
-    if not lane.is_closed then
-      local arrival = call('ZRANGE', lane.key, lane.place, lane.place, 'WITHSCORES')[2]
-      local tier = tier_of(lane.class)
-      local rank = { tier, share(lane), lane.turn, lane.class, tonumber(arrival or 0) }
-      if not best or precedes(rank, lowest) then
-        best, lowest = lane, rank
-      end
+local function rank(lane)
+  local arrival = call('ZRANGE', lane.key, lane.place, lane.place, 'WITHSCORES')[2]
+  local tier = tier_of(lane.class)
+  lane.rank = { tier, share(lane), lane.turn, lane.class, tonumber(arrival or 0) }
+end
+
+local function follows(a, b)
+  for i, mine in ipairs(a.rank) do
+    if mine ~= b.rank[i] then
+      return mine > b.rank[i]
     end
   end
-  return best
+  return false
 end
 
--- No job passes an earlier one of its owner that does not fit, or a large one would never run.
-local function close_lanes(lanes, blocked)
-  for _, lane in ipairs(lanes) do
-    lane.is_closed = lane.is_closed or (lane.owner == blocked.owner and lane.class == blocked.class)
-  end
-end
-
+-- The lanes that this worker may serve. The next is the last.
 local function open_lanes()
   local lanes, turns = {}, {}
   for class = 0, LOWEST_CLASS do
@@ -209,18 +209,40 @@ local function open_lanes()
   end
   for _, lane in ipairs(lanes) do
     lane.turn = turns[lane.owner]
+    rank(lane)
   end
+  table.sort(lanes, follows)
   return lanes
+end
+
+local function send_back(owner, lanes)
+  end_turn(owner, lanes)
+  local own = {}
+  for i = #lanes, 1, -1 do
+    if lanes[i].owner == owner then
+      table.insert(own, table.remove(lanes, i))
+    end
+  end
+  for _, lane in ipairs(own) do
+    rank(lane)
+    local place = 1
+    while lanes[place] and follows(lanes[place], lane) do
+      place = place + 1
+    end
+    table.insert(lanes, place, lane)
+  end
 end
 
 for _, holding in ipairs(holdings) do
   hold(unpack(holding))
 end
-local lanes = open_lanes()
-for lane in next_lane, lanes do
+-- No job passes an earlier one of its owner that does not fit, or a large one would never run.
+local lanes, blocked = open_lanes(), {}
+while #lanes > 0 do
+  local lane = lanes[#lanes]
   local id, job = front(lane)
-  if not id then
-    lane.is_closed = true
+  if not id or blocked[lane.class .. lane.owner] then
+    table.remove(lanes)
   elseif fits(lane, job) or displaces(lane, job) or is_overdue(lane, job) then
     local has_strikes = tonumber(job.strikes or 0) >= STRIKES_TO_RUN_ALONE
     if has_strikes and log_length(id) < job.mark + probation then
@@ -230,10 +252,11 @@ for lane in next_lane, lanes do
       break
     end
     take(lane, id, job, false)
-    end_turn(lane.owner, lanes)
+    send_back(lane.owner, lanes)
   else
     pass(id, job)
-    close_lanes(lanes, lane)
+    blocked[lane.class .. lane.owner] = true
+    table.remove(lanes)
   end
 end
 publish()
