@@ -10,7 +10,7 @@ import threading
 import time
 from array import array
 from bisect import bisect_right
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -30,7 +30,7 @@ from tailrace.protocol.queue.cell import (
     milliseconds,
 )
 from tailrace.protocol.queue.connection import connect
-from tailrace.protocol.records import Record, final_record, pack, record_ends, unpack
+from tailrace.protocol.records import Record, final_record, iter_records, pack, record_ends
 from tailrace.protocol.reports import CARD_LIFETIME, ModelCard, WorkerReport, encode_cards
 from tailrace.protocol.tracing.spans import ClaimTrace
 
@@ -104,15 +104,20 @@ class Claim:
         """What the records that Redis lacks will add to the totals."""
         return "".join(self._entries[bisect_right(self._ends, self.committed) :])
 
-    def replay(self) -> list[Record]:
-        """The records so far. Call it before adding to a log that has any."""
-        records = unpack(bytes(self.log))
-        self._checksum = records[-1].checksum if records else 0
+    def replay(self) -> None:
+        """Read the records so far. Do this before adding to a log that has any."""
+        for _ in self.replayed():
+            pass
+
+    def replayed(self) -> Iterator[Record]:
+        """`replay`, a record at a time."""
         self.usage = JobUsage()
-        self._entries = [self.usage.add(record.events) for record in records]
-        self._ends = list(record_ends(self.log))
-        self.trace.replayed_tokens = self.usage.generated_tokens
-        return records
+        self._ends, self._entries = list(record_ends(self.log)), []
+        for record in iter_records(self.log):
+            self._checksum = record.checksum
+            self._entries.append(self.usage.add(record.events))
+            self.trace.replayed_tokens = self.usage.generated_tokens
+            yield record
 
     def add(self, events: Sequence[Event]) -> None:
         """Add one record, for the next commit."""

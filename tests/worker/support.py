@@ -147,13 +147,12 @@ class Bench:
         assert isinstance(accepted, Accepted), accepted
         return self.resume([[accepted]])
 
-    def resume(self, records):
+    def resume(self, records, owner=""):
         written = Claim(JOB_ID, "token")
         for record in records:
             written.add(record)
-        run = RunningJob(
-            Claim(JOB_ID, "token", bytes(written.log)), self.model, self.engine, InterTokenLatency()
-        )
+        claim = Claim(JOB_ID, "token", bytes(written.log), owner=owner)
+        run = RunningJob(claim, self.model, self.engine, InterTokenLatency())
         run.start()
         return run
 

@@ -36,7 +36,7 @@ class TokenCounts:
     def update(self, tokens: list[int]) -> Penalties:
         """Takes all of the sequence's tokens, and reads those that are new."""
         if not self._seen:
-            self._start(tokens[: self._prompt_length])
+            self._start(tokens[: self._prompt_length], tokens[self._prompt_length :])
         for token in tokens[self._seen :]:
             count = self._counts[token] = self._counts.get(token, 0) + 1
             self._penalties.set(token, self._divisor, self._offset(token, count))
@@ -50,13 +50,16 @@ class TokenCounts:
             for token, more in Counter(draft).items()
         ]
 
-    def _start(self, prompt: list[int]) -> None:
+    def _start(self, prompt: list[int], generated: list[int]) -> None:
         for token, bias in self._bias.items():
             self._penalties.set(token, 1.0, bias)
         if self._divisor != 1:
             for token in set(prompt):
                 self._penalties.set(token, self._divisor, self._bias.get(token, 0.0))
-        self._seen = len(prompt)
+        self._counts = dict(Counter(generated))  # After a takeover, there may be very many.
+        for token, count in self._counts.items():
+            self._penalties.set(token, self._divisor, self._offset(token, count))
+        self._seen = len(prompt) + len(generated)
 
     def _offset(self, token: int, count: int) -> float:
         return self._bias.get(token, 0.0) - self._presence - self._frequency * count

@@ -140,6 +140,8 @@ class Scheduler:
         for sequence in self.sequences:
             if sequence.is_ending:
                 continue
+            if self._is_shared and sequence.must_rest and sequence.must_rest():
+                continue
             # Most of a step: one token in the middle of a page needs nothing from the cache.
             start = sequence.computed
             is_inside = 0 < start % cache.page_size < last_slot

@@ -7,7 +7,7 @@ import itertools
 import secrets
 import sys
 from array import array
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -69,6 +69,8 @@ class Sequence:
     prompt_length: int
     controller: Controller
     guide: Guide | None = None
+    # Asked before each step while owners compete: whether its guide has had its share of time.
+    must_rest: Callable[[], bool] | None = None
     media: Media | None = None
     sampling: Sampling = field(default_factory=Sampling)  # `None` is neutral here.
     choice: int = 0  # Among those of its prompt. Keys the draws, with the seed and the position.

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
-import threading
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
 from urllib.parse import quote
 
 from msgspec.structs import replace
@@ -116,22 +114,6 @@ def build_matchers(
             checkpoint()
             matchers[choice] = model.grammars.matcher(source)
             matchers[choice].consume(consumed)
-    return matchers
-
-
-def start_matchers(
-    job: Accepted, model: ServedModel, tokens: Mapping[int, Sequence[int]]
-) -> Future[dict[int, GrammarMatcher]]:
-    """`build_matchers` on a thread of its own, so that a slow grammar holds up no other job."""
-    matchers: Future[dict[int, GrammarMatcher]] = Future()
-
-    def build() -> None:
-        try:
-            matchers.set_result(build_matchers(job, model, tokens))
-        except BaseException as error:  # A panic in a Rust library is no `Exception`.
-            matchers.set_exception(error)
-
-    threading.Thread(target=build, name="grammar", daemon=True).start()
     return matchers
 
 

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import threading
 import time
-from collections.abc import Collection, Iterable
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, wait
+from functools import partial
+from typing import TypeVar
 
 import structlog
 
 from tailrace.kernels.interface.sampling import Logprobs, TokenFilter, TokenLogprob
+from tailrace.protocol.errors import RequestError
 from tailrace.protocol.events import (
     Accepted,
     Candidate,
@@ -23,16 +28,26 @@ from tailrace.protocol.events import (
 )
 from tailrace.protocol.metrics.recording import InterTokenLatency
 from tailrace.protocol.queue.consumer import Claim
-from tailrace.protocol.records import BrokenLog
+from tailrace.protocol.records import BrokenLog, Record, iter_records
 from tailrace.worker.engine.engine import Engine
 from tailrace.worker.engine.sequence import Sequence
 from tailrace.worker.jobs.choice import ChoiceState
-from tailrace.worker.jobs.constraints import start_matchers
+from tailrace.worker.jobs.constraints import build_matchers
 from tailrace.worker.jobs.images import open_media
 from tailrace.worker.jobs.served import ServedModel
 from tailrace.worker.text.grammar.matcher import GrammarError, GrammarMatcher
+from tailrace.worker.utils.budget import Cancelled, CpuShares, WorkBudget, checkpoint
 
-_IDLE_WAIT = 0.005  # Seconds that an engine with nothing else to do waits for a grammar.
+T = TypeVar("T")
+
+_IDLE_WAIT = 0.005  # Seconds that an engine with nothing else to do waits for a job to load.
+_FEW_CHOICES = 8  # So many are set up at once, with no thread of their own.
+_REPLAY_TURN = 0.002  # Seconds.
+_ADMITTED_TOKENS = 2**17  # In a job's sequences that join one step. Their pages must be hashed.
+_BIAS_COST = 8  # Tokens.
+# Seconds of the engine's thread for a job's grammar: what is usual for a token, the most that its
+# tokens may take on average, and by how much they may exceed that for a while.
+_USUAL_GRAMMAR_TIME, _MOST_GRAMMAR_TIME, _GRAMMAR_BURST = 0.0005, 0.02, 0.5
 _LARGEST_LOG = 128 * 2**20  # Redis refuses a string of four times this, and with it a whole commit.
 _TOO_LARGE = Failed(
     400,
@@ -41,25 +56,31 @@ _TOO_LARGE = Failed(
     "log-probabilities in one request.",
 )
 
+# Python's threads share its lock alike, so many replays at once would crowd out the engine's.
+_replaying = threading.Lock()
+
 log = structlog.get_logger()
 
 
 class RunningJob:
     """A job that this worker has claimed: it gives the engine sequences, and logs their events.
 
-    A new job and one that is taken over start alike, by replaying whatever the log holds. Any
-    thread may make one; its methods are for the engine's.
+    A new job and one that is taken over start alike, by loading: replaying whatever the log holds,
+    and compiling any grammar. That has a thread of its own, unless it is sure to be quick. Any
+    thread may make a job; its methods are for the engine's.
     """
 
     def __init__(
         self, claim: Claim, model: ServedModel, engine: Engine, latency: InterTokenLatency
     ) -> None:
-        job, *logged = (event for record in claim.replay() for event in record.events)
+        records = iter_records(claim.log)
+        job = next(records).events[0]
         if not isinstance(job, Accepted):
             raise BrokenLog("the log does not begin with the accepted job")
         self.claim = claim
         self.job = job
-        self.resumed = bool(logged)
+        self.resumed = next(records, None) is not None
+        self.grammar_time = _GRAMMAR_BURST  # What is left, for all of its choices.
         self._model = model
         self._engine = engine
         self._latency = latency
@@ -69,37 +90,43 @@ class RunningJob:
         self._failure: Failed | None = None
         self._sequences: list[Sequence] = []
         self._scored_prompts: set[int] = set()
-        self._compiling: Future[dict[int, GrammarMatcher]] | None = None
+        self._loading: Future[None] | None = None
+        self._is_stopped = False
+        self._choices: list[ChoiceState] = []
+        self._unadmitted: deque[Callable[[], Sequence]] = deque()
         self._matchers: dict[int, GrammarMatcher] = {}
         self._media = open_media(job, claim.image_data, model.vision) if job.images else {}
-        self._choices = [
-            ChoiceState(index, job, claim.job_id, model, self._events)
-            for index in range(job.n * len(job.prompts))
-        ]
-        self._replay(logged)
 
     @property
     def waiting(self) -> int:
-        """Choices that will join the engine once their grammar is ready."""
-        return len(self._choices) if self._compiling else 0
+        """Sequences that have yet to join the engine."""
+        return self.job.n * len(self.job.prompts) if self._loading else len(self._unadmitted)
 
     def start(self) -> None:
-        if self.job.is_constrained:
-            tokens = {c.index: c.tokens for c in self._choices if not c.finished}
-            self._compiling = start_matchers(self.job, self._model, tokens)
+        job = self.job
+        if self.resumed or job.is_constrained or job.n * len(job.prompts) > _FEW_CHOICES:
+            self._loading = loading = Future()
+            threading.Thread(target=self._load_into, args=[loading], daemon=True).start()
         else:
+            self._load()
             self._add_to_engine()
 
     def poll(self) -> None:
-        """Call before each step. Joins the engine if the job's grammar has become ready."""
-        if (compiling := self._compiling) is None:
+        """Call before each step. Joins the engine once the job has loaded.
+
+        Raises if this worker cannot continue the job, though another may.
+        """
+        if (loading := self._loading) is None:
             return
-        if wait([compiling], 0 if self._engine.has_sequences else _IDLE_WAIT).done:
-            self._compiling = None
-            if error := compiling.exception():
+        if wait([loading], 0 if self._engine.has_sequences else _IDLE_WAIT).done:
+            self._loading = None
+            if error := loading.exception():
+                if isinstance(error, Exception) and not isinstance(
+                    error, GrammarError | RequestError
+                ):
+                    raise error
                 self.fail(error)
             else:
-                self._matchers = compiling.result()
                 if self._engine.backend.runs_ahead:  # Its sampler cannot try a token first.
                     for matcher in self._matchers.values():
                         matcher.pool = self._model.grammars.pool
@@ -110,7 +137,8 @@ class RunningJob:
 
         The collector cannot see how large a matcher or an image is, and would let hundreds pile up.
         """
-        self._compiling = None
+        self._is_stopped, self._loading = True, None
+        self._unadmitted.clear()
         for sequence in self._sequences:
             self._engine.abort(sequence)
             if isinstance(sequence.controller, GenerationController):
@@ -119,6 +147,10 @@ class RunningJob:
 
     def record(self) -> None:
         """Add what has happened since the last call to the claim, as one record."""
+        if self._loading or self._is_stopped:
+            return
+        if self._unadmitted:
+            self._admit()
         claim, events = self.claim, self._events
         if self._failure:
             events.append(self._failure)
@@ -185,6 +217,8 @@ class RunningJob:
         if isinstance(error, GrammarError):
             log.warning("a constraint failed", **self.claim.log_fields)
             return Failed(400, "constraint_failed", f"The constraint failed: {error}")
+        if isinstance(error, RequestError):
+            return error.event
         log.error("generation failed", exc_info=error, **self.claim.log_fields)
         cause = str(error) if isinstance(error, FloatingPointError) else type(error).__name__
         return Failed(500, "generation_failed", f"Generation failed: {cause}.")
@@ -197,7 +231,20 @@ class RunningJob:
                 self.prompt_scored(index, [])
             else:
                 scoring = ScoringController(self, index, len(prompt))
-                self._add(scoring, index, self.job.reporting.prompt_logprobs)
+                logprobs = self.job.reporting.prompt_logprobs
+                self._unadmitted.append(partial(self._sequence, scoring, index, logprobs))
+        self._admit()
+
+    def _admit(self) -> None:
+        """Gives the engine only so many sequences as it can take in without a pause."""
+        room = _ADMITTED_TOKENS
+        while self._unadmitted and room > 0:
+            sequence = self._unadmitted.popleft()()
+            if sequence.counts:  # Or all choices would do it in the step that ends their prompt.
+                sequence.counts.update(sequence.tokens)
+            self._sequences.append(sequence)
+            self._engine.add(sequence)
+            room -= len(sequence.tokens) + _BIAS_COST * len(self.job.sampling.logit_bias)
 
     def _time_tokens(self, tokens: int) -> None:
         """Tokens that one step gives a choice, as with drafts, share that step's time."""
@@ -208,7 +255,41 @@ class RunningJob:
                 gap *= len({e.choice for e in self._events if type(e) is Tokens}) / tokens
             self._latency.observe("batch" if self.claim.batch else "online", gap, tokens)
 
-    def _replay(self, logged: list[Event]) -> None:
+    def _load_into(self, loading: Future[None]) -> None:
+        try:
+            with WorkBudget(is_cancelled=lambda: self._is_stopped):
+                self._load()
+            loading.set_result(None)
+        except Cancelled:
+            loading.cancel()
+        except BaseException as error:  # A panic in a Rust library is no `Exception`.
+            loading.set_exception(error)
+
+    def _load(self) -> None:
+        job, job_id = self.job, self.claim.job_id
+        for index in range(job.n * len(job.prompts)):
+            checkpoint()
+            self._choices.append(ChoiceState(index, job, job_id, self._model, self._events))
+        records = self.claim.replayed()
+        next(records)
+        while self.resumed and self._replay_turn(records):
+            time.sleep(_REPLAY_TURN / 4)  # Another replay's turn, or the engine's.
+            checkpoint()
+        if job.is_constrained:
+            tokens = {c.index: c.tokens for c in self._choices if not c.finished}
+            self._matchers = build_matchers(job, self._model, tokens)
+
+    def _replay_turn(self, records: Iterator[Record]) -> bool:
+        """Returns whether any records may be left."""
+        with _replaying:
+            end = time.monotonic() + _REPLAY_TURN
+            for record in records:
+                self._replay(record.events)
+                if time.monotonic() > end:
+                    return True
+        return False
+
+    def _replay(self, logged: tuple[Event, ...]) -> None:
         for event in logged:
             if isinstance(event, Tokens):
                 choice = self._choices[event.choice]
@@ -233,28 +314,30 @@ class RunningJob:
 
     def _generate(self, prompt: int) -> None:
         self._finish_empty(prompt)
-        for choice in self._choices_of(prompt):
-            if not choice.finished:
-                matcher = self._matchers.get(choice.index)
-                controller = GenerationController(self, choice, matcher)
-                sequence = self._add(controller, prompt, self.job.reporting.logprobs)
-                sequence.tokens += choice.tokens
-                sequence.max_length = min(
-                    sequence.max_length, len(choice.prompt) + choice.max_tokens
-                )
-                sequence.choice = choice.index % self.job.n
-                sequence.guide = controller if matcher or choice.budget else None
-                # A hit on what scoring has just computed does not count as cached tokens.
-                if prompt not in self._scored_prompts:
-                    controller.sequence = sequence
+        left = (choice for choice in self._choices_of(prompt) if not choice.finished)
+        self._unadmitted.extend(partial(self._continuation, choice) for choice in left)
 
-    def _add(
+    def _continuation(self, choice: ChoiceState) -> Sequence:
+        prompt, matcher = choice.index // self.job.n, self._matchers.get(choice.index)
+        controller = GenerationController(self, choice, matcher, self._model.grammars.shares)
+        sequence = self._sequence(controller, prompt, self.job.reporting.logprobs)
+        sequence.tokens += choice.tokens
+        sequence.max_length = min(sequence.max_length, len(choice.prompt) + choice.max_tokens)
+        sequence.choice = choice.index % self.job.n
+        sequence.guide = controller if matcher or choice.budget else None
+        sequence.must_rest = controller.must_rest if matcher else None
+        # A hit on what scoring has just computed does not count as cached tokens.
+        if prompt not in self._scored_prompts:
+            controller.sequence = sequence
+        return sequence
+
+    def _sequence(
         self,
         controller: GenerationController | ScoringController,
         prompt: int,
         logprobs: int | None,
     ) -> Sequence:
-        sequence = Sequence(
+        return Sequence(
             tokens=list(self.job.prompts[prompt]),
             prompt_length=len(self.job.prompts[prompt]),
             media=self._media.get(prompt),
@@ -266,9 +349,6 @@ class RunningJob:
             salt=self.job.cache_salt,
             scores_prompt=isinstance(controller, ScoringController),
         )
-        self._sequences.append(sequence)
-        self._engine.add(sequence)
-        return sequence
 
     def _usage(self) -> Done:
         return Done(
@@ -283,24 +363,42 @@ class GenerationController:
     """The engine's `Controller` of one choice, and its `Guide` under a grammar or a budget."""
 
     def __init__(
-        self, owner: RunningJob, choice: ChoiceState, matcher: GrammarMatcher | None
+        self,
+        owner: RunningJob,
+        choice: ChoiceState,
+        matcher: GrammarMatcher | None,
+        shares: CpuShares,
     ) -> None:
         self.sequence: Sequence | None = None  # Set if its cached tokens count as the choice's.
         self._owner = owner
         self._choice = choice
         self._matcher = matcher
+        self._shares = shares
+        self._spent = 0.0  # Seconds, by the grammar on the next token.
+        self._excess = 0.0  # What it took for the last one, beyond the usual.
+
+    def must_rest(self) -> bool:
+        """Whether to sit out a step, as its owner's slow grammars have had their share of time.
+
+        If not, it pays for the step in advance, so that not all of them crowd into one.
+        """
+        if self._excess > 0:
+            if self._shares.is_overdrawn(owner := self._owner.claim.owner):
+                return True
+            self._shares.charge(owner, self._excess)
+        return False
 
     def forced_run(self) -> list[int]:
-        if self._matcher and (run := self._matcher.forced_run()):
+        if self._matcher and (run := self._timed(self._matcher.forced_run)):
             return run
         due = self._choice.budget.due if self._choice.budget else []
         return due if due and self.allows(due[0]) else []
 
     def allows(self, token: int) -> bool:
-        return self._matcher is None or self._matcher.allows(token)
+        return not self._matcher or self._timed(self._matcher.allows, token) is not False
 
     def mask(self) -> bytes | None:
-        return self._matcher.mask() if self._matcher else None
+        return self._timed(self._matcher.mask) if self._matcher else None
 
     def filters_along(self, draft: list[int]) -> Iterable[TokenFilter | None]:
         return self._matcher.filters_along(draft) if self._matcher else [None] * len(draft)
@@ -310,8 +408,10 @@ class GenerationController:
 
     def accept(self, token: int, score: Logprobs | None) -> bool:
         choice = self._choice
-        if self._matcher and token not in choice.stop_ids:
-            self._matcher.consume((token,))
+        if self._matcher:
+            self._pay()
+            if token not in choice.stop_ids:
+                self._timed(self._matcher.consume, (token,))
         if not choice.tokens and self.sequence:
             choice.cached_tokens = self.sequence.cached or 0
         choice.push(token, (self._owner.describe(score),) if score else ())
@@ -323,6 +423,26 @@ class GenerationController:
         # A broken matcher allows no token, which is all that the engine knows of it.
         cause = self._matcher and self._matcher.error
         self._owner.fail(GrammarError(cause) if cause else error)
+
+    def _timed(self, call: Callable[..., T], *arguments: object) -> T | None:
+        """Once the job's time is up nothing is called, and `_pay` takes no more tokens."""
+        if self._owner.grammar_time < 0:
+            return None
+        start = time.thread_time()
+        result = call(*arguments)
+        spent = time.thread_time() - start
+        self._spent += spent
+        self._owner.grammar_time -= spent
+        return result
+
+    def _pay(self) -> None:
+        job = self._owner
+        if job.grammar_time < 0:
+            raise GrammarError(
+                "it takes too long for each token; make it simpler or less ambiguous"
+            )
+        job.grammar_time = min(job.grammar_time + _MOST_GRAMMAR_TIME, _GRAMMAR_BURST)
+        self._excess, self._spent = self._spent - _USUAL_GRAMMAR_TIME, 0.0
 
 
 class ScoringController:

@@ -1,7 +1,7 @@
 """The worker's loop, and the watchdog and heartbeat that keep its leases while it makes progress.
 
 The loop claims, steps and commits. Redis works on each commit during the next step, and another
-thread makes the claims and replays their logs. While a GPU has work, the loop waits for neither.
+thread makes the claims. While a GPU has work, the loop waits for neither.
 """
 
 from __future__ import annotations
@@ -71,7 +71,9 @@ class WorkerLoop:
         self._log_prompts = log_prompts
         self._claimer = ThreadPoolExecutor(1, "claim")
         self._claiming: Future[list[RunningJob | Claim]] | None = None
-        self._compiling: list[RunningJob] = []  # Those of `runs` that may wait for a grammar.
+        self._loading: list[
+            RunningJob
+        ] = []  # Those of `runs` that may have yet to join the engine.
         self._is_cut_short = False  # By a second request to drain.
         self._needed_until = 0.0
         self._next_poll = 0.0
@@ -112,7 +114,7 @@ class WorkerLoop:
             or self.is_needed()
         ):
             self._claim()
-            self._poll_grammars()
+            self._poll_loading()
             with self.watchdog:
                 self.engine.step()
             self._commit()
@@ -136,7 +138,7 @@ class WorkerLoop:
             self.queue.prepared.clear()
             self._next_poll = time.monotonic() + _SLOW_POLL
             room = [self._capacity(priority) for priority in Priority], self._occupancy()
-            self._claiming = self._claimer.submit(self._claim_and_replay, *room)
+            self._claiming = self._claimer.submit(self._claim_and_open, *room)
             waits = not self._is_ahead  # On a CPU, missing a step would cost a new job far more.
         if self._claiming and wait([self._claiming], _POLL if waits else 0).done:
             self._admit()
@@ -147,24 +149,35 @@ class WorkerLoop:
         is_due = self.queue.prepared.is_set() or time.monotonic() >= self._next_poll
         return is_due and not self._runs_alone
 
-    def _claim_and_replay(
+    def _claim_and_open(
         self, capacities: list[FreeCapacity], occupancy: Occupancy
     ) -> list[RunningJob | Claim]:
         """Runs on the claimer's thread, and so leaves the engine and `runs` alone.
 
-        A job that workers have died under is not replayed while others could die with it.
+        A job that workers have died under is not opened while others could die with it.
         """
         claims = self.queue.claim(capacities, occupancy)
-        return list(filter(None, (c if c.must_run_alone else self._replay(c) for c in claims)))
+        return list(filter(None, (c if c.must_run_alone else self._open(c) for c in claims)))
 
-    def _replay(self, claim: Claim) -> RunningJob | None:
+    def _open(self, claim: Claim) -> RunningJob | None:
         try:
             return RunningJob(claim, self.model, self.engine, self._latency)
         except Exception as error:
-            log.exception("cannot continue a job; leaving it to others", **claim.log_fields)
-            message = f"No worker could run the request: {type(error).__name__}."
-            self.queue.refuse(claim, Failed(500, "generation_failed", message))
+            self._refuse(claim, error)
             return None
+
+    def _refuse(self, claim: Claim, error: Exception) -> None:
+        log.error("cannot continue a job; leaving it to others", exc_info=error, **claim.log_fields)
+        message = f"No worker could run the request: {type(error).__name__}."
+        self.queue.refuse(claim, Failed(500, "generation_failed", message))
+
+    def _contain(self, run: RunningJob, action: Callable[[], None]) -> None:
+        try:
+            action()
+        except Exception as error:
+            run.stop()
+            self.runs.remove(run)
+            self._refuse(run.claim, error)
 
     def _admit(self) -> None:
         """Starts the jobs of the claim that is under way, if any."""
@@ -174,23 +187,23 @@ class WorkerLoop:
         if self.queue.jobs_wait:
             self._next_poll = min(self._next_poll, time.monotonic() + _POLL)
         for job in jobs:
-            if run := self._replay_alone(job) if isinstance(job, Claim) else job:
+            if run := self._open_alone(job) if isinstance(job, Claim) else job:
                 log.info("job resumed" if run.resumed else "job started", **run.claim.log_fields)
-                _contain(run, run.start)
                 self.runs.append(run)
-                self._compiling.append(run)
+                self._loading.append(run)
+                self._contain(run, run.start)
         if jobs and self._holds_back:
             self._commit()  # Or those records would wait for a prefill.
 
-    def _replay_alone(self, claim: Claim) -> RunningJob | None:
+    def _open_alone(self, claim: Claim) -> RunningJob | None:
         log.warning("running a job alone: workers died under it", **claim.log_fields)
         self._hand_over()
-        return self._replay(claim)
+        return self._open(claim)
 
-    def _poll_grammars(self) -> None:
-        for run in self._compiling:
-            _contain(run, run.poll)
-        self._compiling = [run for run in self._compiling if run.waiting]
+    def _poll_loading(self) -> None:
+        for run in self._loading:
+            self._contain(run, run.poll)
+        self._loading = [run for run in self._loading if run.waiting]
 
     def _capacity(self, priority: Priority) -> FreeCapacity:
         # What a high priority displaces depends on its owner, and so is left to `_occupancy`.
@@ -209,7 +222,7 @@ class WorkerLoop:
 
     def _occupancy(self) -> Occupancy:
         slots, tokens = self.engine.holdings()
-        for run in self._compiling:
+        for run in self._loading:
             if run.waiting:
                 slots[run.claim.owner, run.job.priority] += run.waiting
                 tokens[run.claim.owner, run.job.priority] += Demand.of(run.job).tokens
@@ -259,13 +272,6 @@ class WorkerLoop:
             run.stop()
         self.queue.release(run.claim for run in self.runs)
         self.runs = []
-
-
-def _contain(run: RunningJob, action: Callable[[], None]) -> None:
-    try:
-        action()
-    except Exception as error:
-        run.fail(error)
 
 
 class Watchdog:

@@ -19,7 +19,7 @@ from tailrace.protocol.queue.consumer import Claim
 from tailrace.worker.jobs.prepare import prepare
 from tailrace.worker.jobs.served import ServedModel
 from tailrace.worker.runtime.loop import WorkerLoop
-from tailrace.worker.utils.budget import Budget, Cancelled, CpuShares, OutOfTime
+from tailrace.worker.utils.budget import Cancelled, CpuShares, OutOfTime, WorkBudget
 from tailrace.worker.utils.memory import trim_heap
 
 _THREADS = 32
@@ -102,7 +102,7 @@ class PreprocessPool:
         return is_overdrawn and any(run.claim.owner != owner for run in self._worker.runs)
 
     def _prepare(self, claim: Claim, stored: bytes) -> None:
-        budget = Budget(
+        budget = WorkBudget(
             is_cancelled=lambda: claim.lost or self._stopped,
             seconds=_SECONDS,
             charge=partial(self._shares.charge, claim.owner),

@@ -14,7 +14,7 @@ from contextvars import ContextVar
 _CHECK_EVERY = 0.005  # Seconds.
 _LONGEST_DEBT = 5.0  # Seconds. An owner that had the processor to itself owes little for that.
 
-_current: ContextVar[Budget | None] = ContextVar("budget", default=None)
+_current: ContextVar[WorkBudget | None] = ContextVar("budget", default=None)
 
 
 class Cancelled(BaseException):
@@ -25,7 +25,7 @@ class OutOfTime(BaseException):
     """The work has used all of its budget."""
 
 
-class Budget:
+class WorkBudget:
     """The terms on which a thread works for one request. `checkpoint` enforces them."""
 
     def __init__(
@@ -71,7 +71,7 @@ class Budget:
 
 
 def checkpoint(elsewhere: float = 0.0) -> None:
-    """Where work under a `Budget` may wait or be stopped, so call it with no lock held.
+    """Where work under a `WorkBudget` may wait or be stopped, so call it with no lock held.
 
     `elsewhere` is time that another process has spent on the request.
     """

@@ -1,5 +1,8 @@
 import json
+import os
 import re
+import signal
+import time
 
 import jsonschema
 import pytest
@@ -7,9 +10,23 @@ from msgspec.structs import replace
 
 from tailrace.cli.common.flags import SAMPLING
 from tailrace.protocol.events import Accepted, Failed
-from tailrace.protocol.jobs import Constraint, InputGrammar, RawTokens, Tool
+from tailrace.protocol.jobs import (
+    ApplyTemplate,
+    Chat,
+    Constraint,
+    Detokenize,
+    InputGrammar,
+    Message,
+    RawText,
+    RawTokens,
+    Tokenize,
+    Tool,
+)
 from tailrace.worker.jobs.prepare import prepare
 from tailrace.worker.text.grammar import validation
+from tailrace.worker.text.templates import template
+from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
+from tailrace.worker.utils.budget import Cancelled, OutOfTime, WorkBudget
 from tests.worker.scripts import CITY, SWITCH, WEATHER
 from tests.worker.support import CHATML, Bench, chat, task
 
@@ -237,6 +254,111 @@ def test_short_schema_whose_divisor_takes_too_long_to_compile_holds_no_thread(be
     assert (failed.status, "`multipleOf`" in failed.message) == (400, True)
     lenient = chat("hi", [Tool("weather", parameters=schema)])
     assert isinstance(bench.prepare(task(lenient, tool_choice="required")), Accepted)
+
+
+def divisible(divisor, comment=""):
+    return holding({"type": "integer", "multipleOf": divisor, "$comment": comment})
+
+
+def formatted(schema):
+    return task("hi", constraint=Constraint("json", schema, "response_format"))
+
+
+@pytest.fixture
+def trials(monkeypatch):
+    """The child processes that try grammars, each with the seconds that it was given."""
+    children, communicate = {}, validation._communicate
+
+    def watched(child, source):
+        children[child] = float(child.args[-1])
+        return communicate(child, source)
+
+    monkeypatch.setattr(validation, "_communicate", watched)
+    return children
+
+
+def test_slow_tools_of_one_request_share_one_allowance(bench, monkeypatch, trials):
+    monkeypatch.setattr(validation, "_SECONDS", 0.3)
+    tools = [Tool(f"f{n}", parameters=divisible(2**31, str(n))) for n in range(20)]
+    accepted = bench.prepare(task(chat("hi", tools), tool_choice="required"))
+    assert "tools/f0#/properties/second/multipleOf" in accepted.unenforced
+    assert 0 < sum(trials.values()) <= 0.3
+
+
+def test_trial_ends_with_its_cancelled_job(bench, trials):
+    with pytest.raises(Cancelled), WorkBudget(is_cancelled=lambda: bool(trials)):
+        bench.prepare(formatted(divisible(2**31)))
+    assert [child.returncode for child in trials] == [-signal.SIGKILL]
+
+
+def test_trial_that_was_cut_short_is_not_remembered(bench, monkeypatch):
+    job = formatted(divisible(10**6, "cut short"))
+    with monkeypatch.context() as patch:
+        patch.setattr(validation, "_communicate", lambda child, _: (b"", b""))
+        assert "too large" in bench.prepare(job).message
+    assert isinstance(bench.prepare(job), Accepted)
+
+
+def test_pause_during_a_trial_is_not_taken_for_a_slow_grammar(bench, monkeypatch):
+    communicate = validation._communicate
+
+    def paused(child, source):
+        os.kill(child.pid, signal.SIGSTOP)
+        time.sleep(0.5)
+        os.kill(child.pid, signal.SIGCONT)
+        return communicate(child, source)
+
+    monkeypatch.setattr(validation, "_SECONDS", 0.4)
+    monkeypatch.setattr(validation, "_communicate", paused)
+    assert isinstance(bench.prepare(formatted(divisible(10**6, "paused"))), Accepted)
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        RawText("word " * 400_000),
+        RawText("🦩" * 500_000),
+        chat(" " * 2_000_000),
+        chat("<|im_start|>" * 170_000),
+        Chat((Message("user", "a"), Message("assistant", "b")) * 30_000),
+        Chat((Message("user", "a" * 30),) * 30_000),
+        chat("hi", [Tool(f"f{n}", parameters=CITY) for n in range(15_000)]),
+    ],
+    ids=["words", "emoji", "spaces", "markers", "turns", "one turn", "tools"],
+)
+@pytest.mark.parametrize("route", [task, Tokenize])
+def test_huge_prompt_is_refused_after_a_small_part_of_the_work(bench, monkeypatch, prompt, route):
+    read, encode = [], Tokenizer.encode
+
+    def counted(self, text, **options):
+        read.append(len(text))
+        return encode(self, text, **options)
+
+    monkeypatch.setattr(Tokenizer, "encode", counted)
+    monkeypatch.setattr(template.ChatTemplate, "_render", None)
+    monkeypatch.setattr("tailrace.worker.jobs.prepare._TOKENIZER_TOKENS", 0)
+    assert bench.prepare(route(prompt)).code == "context_length_exceeded"
+    assert max(read) <= 2**14
+    assert sum(read) <= 2**18
+
+
+def test_huge_chat_that_its_template_makes_short_is_accepted(operated):
+    history = (Message("user", "a"), Message("assistant", "b", reasoning="hm " * 50_000))
+    accepted = operated.prepare(task(Chat((*history * 10, Message("user", "c")))))
+    assert len(accepted.prompts[0]) < 1000
+
+
+def test_tokenizer_routes_take_more_than_the_context_but_not_any_length(bench):
+    assert len(bench.prepare(Tokenize(RawText("x" * 100_000))).ids) == 100_000
+    for huge in Detokenize((1,) * 200_000), ApplyTemplate(chat("x" * 200_000)):
+        assert "> 131072 maximum" in bench.prepare(huge).message
+
+
+def test_slow_template_is_stopped_when_its_time_is_up(bench):
+    loops = "{% for m in messages %}" * 3 + "{{ m.name }}" + "{% endfor %}" * 3
+    slow = template.ChatTemplate(loops + CHATML, bench.model.tokenizer, dialect="hermes")
+    with pytest.raises(OutOfTime), WorkBudget(is_cancelled=lambda: False, seconds=0.05):
+        slow.render(Chat((Message("user", "a"), Message("assistant", "b")) * 1000))
 
 
 def test_large_divisor_that_compiles_in_time_is_accepted(bench):

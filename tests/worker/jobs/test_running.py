@@ -1,15 +1,23 @@
 import gc
+import itertools
 import threading
+import time
+from types import SimpleNamespace
 
 import msgspec
 import pytest
 
-from tailrace.protocol.events import Done, Text
+from tailrace.protocol.events import Done, Text, Tokens
 from tailrace.protocol.jobs import Constraint
 from tailrace.protocol.records import BrokenLog
+from tailrace.worker.jobs import running
+from tailrace.worker.jobs.choice import ChoiceState
 from tailrace.worker.text.grammar.matcher import GrammarCompiler
+from tailrace.worker.utils.budget import CpuShares
 from tests.worker.scripts import PLAIN
 from tests.worker.support import TASKS, story, task
+
+BIASES = dict.fromkeys(range(8), 1.0)
 
 
 @pytest.mark.parametrize("name", TASKS)
@@ -40,7 +48,66 @@ def test_log_of_the_first_release_is_continued_as_it_began(bench):
 def test_log_that_this_worker_would_not_have_written_is_refused(bench):
     accepted, (tokens, _), *_ = bench.run("[plain]").records
     with pytest.raises(BrokenLog):
-        bench.resume([accepted, [tokens, Text(0, "other")]])
+        bench.finish(bench.resume([accepted, [tokens, Text(0, "other")]]))
+
+
+def test_long_replay_holds_up_no_other_and_ends_when_its_job_does(bench, monkeypatch):
+    records, pushed, push = bench.run("[plain]").records, [], ChoiceState.push
+    long = [[bench.prepare(task("x"))], *[[Tokens(0, (ord("a"),)), Text(0, "a")]] * 8000]
+
+    def slowly(self, token, scores=()):
+        if len(self.prompt) == 1:
+            pushed.append(threading.current_thread())
+            time.sleep(0.01)
+        push(self, token, scores)
+
+    monkeypatch.setattr(ChoiceState, "push", slowly)
+    slow = bench.resume(long)
+    slow.record()
+    assert bench.finish(bench.resume(records[:3]))[0].text() == PLAIN
+    slow.stop()
+    pushed[0].join(10)
+    assert not pushed[0].is_alive()
+    assert slow.claim.committed == len(slow.claim.log)
+
+
+@pytest.mark.parametrize("fields", [{"prompt": "x" * 64}, {"prompt": "x", "logit_bias": BIASES}])
+def test_many_large_choices_join_the_engine_over_several_steps(bench, monkeypatch, fields):
+    job = task(n=8, max_tokens=3, temperature=1.0, **fields)
+    (at_once,) = bench.finish(bench.start(job))
+    monkeypatch.setattr(running, "_ADMITTED_TOKENS", 128)
+    run = bench.start(job)
+    assert (bench.engine.stats().sequences, run.waiting) == (2, 6)
+    assert story(bench.finish(run)[0]) == story(at_once)
+
+
+def slow_grammars(monkeypatch, seconds):
+    """Each call of a grammar seems to take so long."""
+    ticks = itertools.count(0, seconds)
+    clocks = SimpleNamespace(thread_time=ticks.__next__, monotonic=time.monotonic)
+    monkeypatch.setattr(running, "time", clocks)
+    return task("x", n=4, max_tokens=40, constraint=Constraint("regex", "[ab]{99}", "regex"))
+
+
+def test_grammar_that_is_slow_at_every_token_fails_alone(bench, monkeypatch):
+    failing = bench.start(slow_grammars(monkeypatch, 0.05))
+    failed, other = bench.finish(failing, bench.start(task("[plain]")))
+    assert (failed.end.code, "too long" in failed.end.message) == ("constraint_failed", True)
+    assert set(failed.text()) <= set("ab")
+    assert other.text() == PLAIN
+
+
+def test_slow_grammars_sit_out_steps_only_while_another_owner_waits(bench, monkeypatch):
+    monkeypatch.setattr(bench.model.grammars, "shares", CpuShares(1e-3, 1e-3))
+    slow = bench.start(slow_grammars(monkeypatch, 0.001))
+    while slow.claim.usage.generated_tokens < 8:
+        bench.step([slow])
+    before = slow.claim.usage.generated_tokens
+    other = bench.resume([[bench.prepare(task("[plain]"))]], owner="other")
+    while not other.claim.complete:
+        bench.step([slow, other])
+    assert slow.claim.usage.generated_tokens == before + 1
+    assert bench.finish(slow)[0].end.completion_tokens == 160
 
 
 def test_slow_compile_holds_up_no_other_job(bench, monkeypatch):
@@ -82,7 +149,7 @@ def test_panic_while_compiling_fails_the_job(bench, monkeypatch):
     bench.model.grammars._cache.clear()
     monkeypatch.setattr(GrammarCompiler, "_compile", panic)
     run = bench.resume([[accepted]])
-    assert run._compiling.exception(10)
+    assert run._loading.exception(10)
     assert bench.finish(run)[0].end.status == 500
     assert not bench.model.grammars._cache
 

@@ -2,7 +2,6 @@
 
 import math
 import threading
-from concurrent.futures import Future
 
 import pytest
 
@@ -184,11 +183,10 @@ async def test_slow_replay_holds_up_no_step_and_its_job_is_handed_over_at_a_drai
     worker = WorkerLoop(new_worker().queue, bench.engine, bench.model)
     first = await leave(task("[plain]", max_tokens=3), worker)
     claim(worker)
-    (run,), ended = worker.runs, threading.Event()
-    monkeypatch.setattr(RunningJob, "_replay", lambda *_: ended.wait(20))
-    monkeypatch.setattr(run, "stop", ended.set)
-    second = await leave(task("y"), worker)
-    worker._claim()
+    monkeypatch.setattr(RunningJob, "_load_into", lambda *_: None)
+    monkeypatch.setattr(worker.runs[0], "stop", lambda: worker.drain(0))
+    second = await leave(task("y", n=9), worker)
+    claim(worker)
     worker.drain(60)
     worker.run()
     assert isinstance(await end_of(producer, first), Done)
@@ -217,7 +215,7 @@ async def test_job_larger_than_a_worker_does_not_wait_for_it_to_empty(
 
 
 async def test_job_that_waits_for_its_grammar_keeps_its_room(leave, new_worker, monkeypatch):
-    monkeypatch.setattr("tailrace.worker.jobs.running.start_matchers", lambda *_: Future())
+    monkeypatch.setattr(RunningJob, "_load_into", lambda *_: None)
     worker = new_worker(pages=8)
     for _ in range(2):
         await leave(task("x" * 40, constraint=Constraint("choice", ["a"], "choice")), worker)
@@ -225,7 +223,7 @@ async def test_job_that_waits_for_its_grammar_keeps_its_room(leave, new_worker, 
     assert len(worker.runs) == 1
 
 
-@pytest.mark.parametrize("method", ["_replay", "start", "poll"])
+@pytest.mark.parametrize("method", ["__init__", "start", "poll"])
 async def test_job_that_raises_before_its_first_step_fails_with_the_cause(
     producer, leave, new_worker, monkeypatch, method
 ):
@@ -233,7 +231,7 @@ async def test_job_that_raises_before_its_first_step_fails_with_the_cause(
     worker = new_worker()
     job_id = await leave(task("x"), worker)
     claim(worker)
-    worker._poll_grammars()
+    worker._poll_loading()
     worker._commit()
     failure = await end_of(producer, job_id)
     assert (failure.status, "ZeroDivisionError" in failure.message) == (500, True)

@@ -6,6 +6,7 @@ import hashlib
 import os
 import sys
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Collection, Iterable
 from concurrent.futures import Future
@@ -16,6 +17,7 @@ import numpy as np
 
 from tailrace.worker.text.grammar.validation import explain
 from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
+from tailrace.worker.utils.budget import CpuShares
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -26,6 +28,9 @@ _CACHED_SPELLINGS = 4096
 _LONGEST_CACHED_SPELLING = 256  # Bytes.
 _MASK_THREADS = 8
 _FEWEST_SHARED = 32  # Masks. For fewer, waking the threads takes as long as they save.
+_SLOW_MASKS = 0.001  # Seconds for each, though the threads share them.
+_SHARE = 0.2  # Of the engine's thread, for one owner's slow grammars while others wait.
+_BURST = 0.02  # Seconds.
 
 
 class GrammarError(Exception):
@@ -118,14 +123,18 @@ class MaskPool:
         self.due: set[GrammarMatcher] = set()  # They have found that no token is forced.
         self._size = 4 * -(-vocab_size // 32)
         self._executor = LLExecutor(threads)
+        self._was_slow = False
 
     def compute(self) -> None:
         due, self.due = self.due, set()
-        if len(due) < _FEWEST_SHARED:
+        if len(due) < _FEWEST_SHARED or self._was_slow:
+            self._was_slow = False  # Computed one by one, they show whose grammar is at fault.
             return
+        start = time.monotonic()
         masks = np.empty((len(due), self._size), np.uint8)
         rows = [(each._matcher, row) for row, each in enumerate(due)]
         self._executor.unsafe_compute_mask_ptr(rows, masks.ctypes.data, self._size, len(due))
+        self._was_slow = time.monotonic() - start > _SLOW_MASKS * len(due)
         for each, mask in zip(due, masks, strict=True):
             each._mask = mask.tobytes()
 
@@ -134,6 +143,7 @@ class GrammarCompiler:
     """Compiles grammars for one vocabulary, and keeps the latest. Threads may share it."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, stop_ids: Collection[int]) -> None:
+        self.shares = CpuShares(_SHARE, _BURST)
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._stop_ids = stop_ids
