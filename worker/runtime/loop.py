@@ -71,9 +71,7 @@ class WorkerLoop:
         self._log_prompts = log_prompts
         self._claimer = ThreadPoolExecutor(1, "claim")
         self._claiming: Future[list[RunningJob | Claim]] | None = None
-        self._loading: list[
-            RunningJob
-        ] = []  # Those of `runs` that may have yet to join the engine.
+        self._loading: list[RunningJob] = []  # Those of `runs` that may not be in the engine yet.
         self._is_cut_short = False  # By a second request to drain.
         self._needed_until = 0.0
         self._next_poll = 0.0

@@ -85,7 +85,7 @@ async def test_shared_system_prompt_does_not_funnel_every_job_to_one_worker(
 @pytest.mark.parametrize(
     ("limits", "code", "others_get_in"),
     [
-        (AdmissionLimits(queue_jobs=2), "queue_full", False),
+        (AdmissionLimits(queue_jobs=2), "queue_full", True),
         (AdmissionLimits(queue_bytes=300), "queue_full", False),
         (AdmissionLimits(key_concurrency=2), "concurrency", True),
     ],
@@ -102,7 +102,8 @@ async def test_limit_is_shared_by_gateways_and_lifts_when_a_job_ends(
             await leave(first, job(), "me")
         assert (refusal.value.event.code, refusal.value.retry_after) == (code, 1)
         with contextlib.nullcontext() if others_get_in else pytest.raises(TooManyRequests):
-            await leave(first, job(), "you")
+            ids.append(await leave(first, job(), "you"))
+            await second.cancel(ids[-1], owner="you")
         await second.cancel(ids[0], owner="me")
         await leave(first, job(), "me")
 
