@@ -3,7 +3,7 @@
     python -m benchmarks.fairness [--backlog 5000] [FLAGS OF `tailrace worker`]
 
 It starts a deployment of its own. A key is busy while it has enough requests open to fill half
-of the worker's slots. Slots that one key leaves empty go to the other.
+of a step that saturates the device: 16 on a CPU, and half of the slots on a GPU.
 """
 
 from __future__ import annotations
@@ -112,6 +112,7 @@ async def measure(url: str, redis_url: str, slots: int, backlog: int, seconds: f
             print(f"a {load}: b's first token in {median:.2f} s, {worst:.2f} at worst", flush=True)
         for a, b in [
             (Load(backlog, 64), Load(slots, 64)),
+            (Load(2 * slots, 64), Load(24, 64)),
             (Load(2 * slots, 256), Load(2 * slots, 16)),
             (Load(2 * slots, 64, priority=-1), Load(slots, 64)),
         ]:

@@ -37,7 +37,9 @@ Loader = Callable[[Checkpoint, Backend, int, int | None, Scheme | None], Languag
 Drafts = Checkpoint | Literal["ngram"] | None  # Where drafts come from.
 
 _DEFAULT_BUDGETS = {
-    "cpu": StepBudget(sequences=128, tokens=512, scored_tokens=64, prompt_tokens=192),
+    "cpu": StepBudget(
+        sequences=128, tokens=512, scored_tokens=64, prompt_tokens=192, saturating_sequences=32
+    ),
     "cuda": StepBudget(sequences=256, tokens=8192, scored_tokens=256),
 }
 

@@ -12,6 +12,7 @@ another owner. The lowest priority makes way for everyone.
 
 from __future__ import annotations
 
+import heapq
 import itertools
 import math
 import sys
@@ -43,6 +44,8 @@ class StepBudget:
     scored_tokens: int  # Each takes a row of logits, which is as wide as the vocabulary.
     # While a stream waits for each step to end, prompts get no more than this of one.
     prompt_tokens: int = sys.maxsize
+    # Beyond so many, a step takes longer in proportion, so one owner's sequences slow another's.
+    saturating_sequences: int = sys.maxsize
     # A sequence that higher priorities keep out for this many steps goes first for a few tokens.
     starvation_steps: int = 256
     promoted_tokens: int = 64
@@ -135,12 +138,13 @@ class Scheduler:
         spare = _TokenShares(self._spare_tokens(budget), tokens)
         scored = _TokenShares(budget.scored_tokens, rows)
         filling: set[bytes] = set()  # The pages that sequences in this step are computing.
+        resting = self._resting(budget)
         admitting = True
         last_slot = cache.page_size - 1
         for sequence in self.sequences:
             if sequence.is_ending:
                 continue
-            if self._is_shared and sequence.must_rest and sequence.must_rest():
+            if self._is_shared and (sequence in resting or _guide_must_rest(sequence)):
                 continue
             # Most of a step: one token in the middle of a page needs nothing from the cache.
             start = sequence.computed
@@ -200,6 +204,23 @@ class Scheduler:
                 if sequence.scores_prompt:
                     rows[self._party(sequence)] += lag
         return tokens, rows
+
+    def _resting(self, budget: StepBudget) -> set[Sequence]:
+        """The streams that sit this step out, so that their party has no more of it than the next.
+
+        They take turns, and the step stays large enough to saturate the device.
+        """
+        running = self.cache.running
+        if not self._is_shared or len(running) <= budget.saturating_sequences:
+            return set()
+        (largest, count), *others = Counter(map(self._party, running)).most_common()
+        rivals = [n for party, n in others if party.yields <= largest.yields]
+        if not rivals:
+            return set()
+        excess = min(count - rivals[0], len(running) - budget.saturating_sequences)
+        own = (s for s in self.sequences if s in running and self._party(s) == largest)
+        streams = [s for s in own if _is_decoding(s, budget)]
+        return set(heapq.nlargest(excess, reversed(streams), key=lambda s: s.last_step))
 
     def _admit(self, sequence: Sequence, prefix: int) -> bool:
         cache = self.cache
@@ -337,6 +358,10 @@ class OomBackoff:
         tokens = min(tokens, self._full.tokens)
         sequences = min(sequences, tokens, self._full.sequences)
         self.budget = replace(self._full, tokens=tokens, sequences=sequences)
+
+
+def _guide_must_rest(sequence: Sequence) -> bool:
+    return sequence.must_rest is not None and sequence.must_rest()
 
 
 def _is_decoding(sequence: Sequence, budget: StepBudget) -> bool:

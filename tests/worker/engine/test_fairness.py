@@ -41,6 +41,18 @@ def test_owners_split_the_slots_however_many_sequences_each_has():
     assert tokens_by_owner(world.step()) == {"a": 3, "b": 2, "c": 1}
 
 
+@pytest.mark.parametrize(("others", "rows"), [(0, 12), (1, 3), (2, 2), (3, 3)])
+def test_owner_with_more_streams_gets_no_more_of_a_step_that_saturates_the_device(others, rows):
+    world = Simulation(pages=128, sequences=16, saturating_sequences=4)
+    many = [world.add([1], count=20, owner="a") for _ in range(12)]
+    for _ in range(others):
+        world.add([2], count=20, owner="b")
+    world.step()
+    for _ in range(12):
+        assert tokens_by_owner(world.step()) == Counter(a=rows, b=others)
+    assert {len(sequence.controller.tokens) for sequence in many} == {1 + rows}
+
+
 def test_owner_of_long_sequences_gets_its_share_of_the_cache_and_not_of_the_slots():
     world = Simulation(pages=24, sequences=8, tokens=128)
     for token in range(4):

@@ -36,9 +36,8 @@ def test_no_order_of_events_leaks_state_corrupts_it_or_starves_a_sequence(
 ):
     window_pages = pages_per_window(window, PAGE) + spare_window_pages
     budget = {"sequences": sequences, "tokens": sequences + spare, "starvation_steps": 4}
-    world = simulate(
-        mix, pages, window_pages, window, slots, promoted_tokens=2, runs_ahead=runs_ahead, **budget
-    )
+    budget |= {"promoted_tokens": 2, "saturating_sequences": 2}
+    world = simulate(mix, pages, window_pages, window, slots, runs_ahead=runs_ahead, **budget)
     added = world.play(events)
     for s in added:
         if {RAISES, POISONS}.isdisjoint(s.tokens):

@@ -162,7 +162,6 @@ class DraftModelProposer:
             prompt_length=sequence.prompt_length,
             controller=sequence.controller,
             priority=sequence.priority,
-            owner=sequence.owner,
             salt=sequence.salt,
         )
         self._states[sequence] = _DraftState(copy)
