@@ -45,6 +45,7 @@ _FEW_CHOICES = 8  # So many are set up at once, with no thread of their own.
 _REPLAY_TURN = 0.002  # Seconds.
 _ADMITTED_TOKENS = 2**17  # In a job's sequences that join one step. Their pages must be hashed.
 _BIAS_COST = 8  # Tokens.
+_LONGEST_STEP = 2.0  # Seconds, as a rule.
 # Seconds of the engine's thread for a job's grammar: what is usual for a token, the most that its
 # tokens may take on average, and by how much they may exceed that for a while.
 _USUAL_GRAMMAR_TIME, _MOST_GRAMMAR_TIME, _GRAMMAR_BURST = 0.0005, 0.02, 0.5
@@ -376,16 +377,20 @@ class GenerationController:
         self._shares = shares
         self._spent = 0.0  # Seconds, by the grammar on the next token.
         self._excess = 0.0  # What it took for the last one, beyond the usual.
+        self._prepaid = 0.0
+        self._competes_until = 0.0  # Its owner pays only for time that another could have had.
 
     def must_rest(self) -> bool:
         """Whether to sit out a step, as its owner's slow grammars have had their share of time.
 
         If not, it pays for the step in advance, so that not all of them crowd into one.
         """
-        if self._excess > 0:
+        self._competes_until = time.monotonic() + _LONGEST_STEP
+        if self._excess > 0 or not self._choice.tokens:
             if self._shares.is_overdrawn(owner := self._owner.claim.owner):
                 return True
-            self._shares.charge(owner, self._excess)
+            self._prepaid = max(0.0, self._excess)
+            self._shares.charge(owner, self._prepaid)
         return False
 
     def forced_run(self) -> list[int]:
@@ -433,6 +438,10 @@ class GenerationController:
         spent = time.thread_time() - start
         self._spent += spent
         self._owner.grammar_time -= spent
+        if spent > _USUAL_GRAMMAR_TIME and time.monotonic() < self._competes_until:
+            covered = min(spent, self._prepaid)
+            self._prepaid -= covered
+            self._shares.charge(self._owner.claim.owner, spent - covered)
         return result
 
     def _pay(self) -> None:

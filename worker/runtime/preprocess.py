@@ -96,16 +96,22 @@ class PreprocessPool:
         self._preparing.add(taken[0])
         return self._threads.submit(self._prepare, *taken)
 
+    def _competes(self, owner: str) -> bool:
+        """An owner that has the worker to itself may take all that it can, and owes nothing."""
+        return any(run.claim.owner != owner for run in self._worker.runs)
+
+    def _charge(self, owner: str, seconds: float) -> None:
+        if self._competes(owner):
+            self._shares.charge(owner, seconds)
+
     def _must_wait(self, owner: str) -> bool:
-        """An owner that has the worker to itself may take all that it can."""
-        is_overdrawn = self._shares.is_overdrawn(owner)
-        return is_overdrawn and any(run.claim.owner != owner for run in self._worker.runs)
+        return self._shares.is_overdrawn(owner) and self._competes(owner)
 
     def _prepare(self, claim: Claim, stored: bytes) -> None:
         budget = WorkBudget(
             is_cancelled=lambda: claim.lost or self._stopped,
             seconds=_SECONDS,
-            charge=partial(self._shares.charge, claim.owner),
+            charge=partial(self._charge, claim.owner),
             must_wait=partial(self._must_wait, claim.owner),
         )
         with structlog.contextvars.bound_contextvars(**claim.log_fields):

@@ -12,7 +12,6 @@ from collections.abc import Callable
 from contextvars import ContextVar
 
 _CHECK_EVERY = 0.005  # Seconds.
-_LONGEST_DEBT = 5.0  # Seconds. An owner that had the processor to itself owes little for that.
 
 _current: ContextVar[WorkBudget | None] = ContextVar("budget", default=None)
 
@@ -99,8 +98,7 @@ class CpuShares:
             now = time.monotonic()
             if owner not in self._full_at:
                 self._full_at = {name: at for name, at in self._full_at.items() if at > now}
-            full_at = max(now, self._full_at.get(owner, now)) + seconds / self._share
-            self._full_at[owner] = min(full_at, now + self._refill + _LONGEST_DEBT)
+            self._full_at[owner] = max(now, self._full_at.get(owner, now)) + seconds / self._share
 
     def is_overdrawn(self, owner: str) -> bool:
         return self._full_at.get(owner, 0.0) > time.monotonic() + self._refill

@@ -110,6 +110,22 @@ def test_slow_grammars_sit_out_steps_only_while_another_owner_waits(bench, monke
     assert bench.finish(slow)[0].end.completion_tokens == 160
 
 
+def test_slow_grammar_whose_job_has_ended_delays_its_owners_next(bench, monkeypatch):
+    monkeypatch.setattr(bench.model.grammars, "shares", CpuShares(1e-3, 1e-3))
+    brief = task("x", max_tokens=1, constraint=slow_grammars(monkeypatch, 0.1).steering.constraint)
+    other = bench.resume([[bench.prepare(task("x", max_tokens=999, ignore_eos=True))]], "other")
+    first = bench.start(brief)
+    first._loading.result(10)
+    bench.finish(first)
+    second = bench.start(brief)
+    second._loading.result(10)
+    for _ in range(5):
+        bench.step([second, other])
+    assert not second.claim.usage.generated_tokens
+    other.stop()
+    assert bench.finish(second)[0].end.completion_tokens == 1
+
+
 def test_slow_compile_holds_up_no_other_job(bench, monkeypatch):
     accepted = bench.prepare(task("x", constraint=Constraint("choice", ["slow"], "choice")))
     release, matcher = threading.Event(), GrammarCompiler.matcher

@@ -1,5 +1,6 @@
 """How owners share a worker's preprocessing, on a real Redis."""
 
+import math
 import time
 from collections import Counter
 from types import SimpleNamespace
@@ -63,17 +64,18 @@ async def test_owner_with_slow_jobs_leaves_threads_for_others_and_stops_when_it_
     await eventually(lambda: site.working == set(slow[2:4]))
 
 
-async def test_owner_waits_after_its_share_only_while_another_has_a_job_running(site):
-    site.cost = 0.2
+async def test_owner_waits_after_its_share_only_while_another_has_a_job_running(site, monkeypatch):
+    site.cost = 1.0
+    monkeypatch.setattr(preprocess, "_SECONDS", math.inf)
     slow = await site.leave("a", "slow")
     await eventually(lambda: site.turns[slow] > 30)
     site.worker.runs = [SimpleNamespace(claim=Claim("job", "token", owner="b"))]
     before = site.turns[slow]
     own, other = await site.leave("a", "quick"), await site.leave("b", "quick")
     await eventually(lambda: other in site.done)
-    assert site.turns[slow] <= before + 1
+    assert site.turns[slow] <= before + 4
     site.worker.runs = []
-    await eventually(lambda: own in site.done and site.turns[slow] > before + 2)
+    await eventually(lambda: own in site.done and site.turns[slow] > before + 4)
 
 
 async def test_job_that_uses_up_its_time_is_refused(site):
