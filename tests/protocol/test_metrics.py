@@ -68,12 +68,13 @@ async def test_takeover_counts_neither_its_replay_nor_the_old_worker(
     assert {k: n for k, n in totals.fields.items() if "takeovers" in k} == {f"takeovers:{cause}": 1}
 
 
-async def test_rewriting_a_lost_tail_counts_only_what_is_new(submit, producer, hands, redis_server):
+async def test_a_lost_tail_counts_as_it_is_rewritten(submit, producer, hands, redis_server):
     worker, _ = hands(), await submit()
     (claim,) = worker.claim_all()
     accepted = bytes(claim.log)
     worker.say(claim, FIRST)
     redis_server.client.set(producer.keys.log(claim.job_id), accepted)
+    redis_server.client.delete(producer.keys.totals("m"))  # Redis loses both, or neither.
     worker.say(claim, NEXT, DONE)
     assert usage(await totals_of(producer)) == DONE
 
