@@ -11,6 +11,7 @@ import contextlib
 from collections.abc import AsyncIterator, Sequence
 from typing import Any, NamedTuple
 
+import msgspec
 import structlog
 from aiohttp import web
 
@@ -31,7 +32,9 @@ from tailrace.gateway.batches.lines import (
 from tailrace.gateway.batches.store import FORMAT, TASK_LEASE, Argument, BatchStore
 from tailrace.gateway.batches.tasks import BatchTasks, TaskRunner
 from tailrace.gateway.http.connection import to_failure
+from tailrace.gateway.http.sharing import compute
 from tailrace.gateway.serving.relay import decode_spec
+from tailrace.gateway.serving.replies import build_reply, events_in
 from tailrace.gateway.serving.store import ResponseStore
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.errors import RequestError, TooManyRequests
@@ -40,7 +43,9 @@ from tailrace.protocol.jobs import new_job_id
 from tailrace.protocol.metrics.recording import JobUsage
 from tailrace.protocol.queue.cell import CANCELLED, milliseconds
 from tailrace.protocol.queue.producer import REDIS_UNAVAILABLE
-from tailrace.protocol.records import unpack
+from tailrace.protocol.queue.turns import Turns, on_behalf_of
+from tailrace.protocol.records import iter_records
+from tailrace.protocol.tenants import INBOX
 
 _LEASE = 2.0
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.16
@@ -57,17 +62,17 @@ class EndedJob(NamedTuple):
     key: bytes
     custom_id: bytes
     spec: bytes
-    log: bytes
+    log: bytes | None  # `None` if it is large.
     owner: bytes
     halt: bytes | None
 
 
-async def _line_result(job: EndedJob, responses: ResponseStore) -> LineResult:
+async def _line_result(job: EndedJob, job_log: bytes, responses: ResponseStore) -> LineResult:
     """The result of an ended job's line. A fault costs that line alone, unless Redis is away."""
     names = {"request_id": job.job_id.decode(), "batch": job.batch.decode()}
-    with structlog.contextvars.bound_contextvars(**names):
+    with structlog.contextvars.bound_contextvars(**names), on_behalf_of(job.owner.decode()):
         try:
-            return await _read_result(job, responses)
+            return await _read_result(job, job_log, responses)
         except Exception as error:
             if (failure := to_failure(error)) == REDIS_UNAVAILABLE:
                 raise
@@ -75,31 +80,37 @@ async def _line_result(job: EndedJob, responses: ResponseStore) -> LineResult:
             return LineResult(job.batch, job.key, job.job_id, "errors", result)
 
 
-async def _read_result(job: EndedJob, responses: ResponseStore) -> LineResult:
-    spec, custom_id = decode_spec(job.spec), job.custom_id.decode()
+async def _read_result(job: EndedJob, job_log: bytes, responses: ResponseStore) -> LineResult:
+    spec, custom_id = await compute(len(job.spec), decode_spec, job.spec), job.custom_id.decode()
     meta, place = spec.meta, (job.batch, job.key, job.job_id)
     ids = (meta.id, custom_id, job.job_id.decode())
-    events = [event for record in unpack(job.log) for event in record.events]
-    last = events[-1]
+    reply = await build_reply(spec.path, meta, spec.view, job_log)
+    last = reply.last
     log.info("batch line", route=spec.path, error=last.code if isinstance(last, Failed) else None)
     if isinstance(last, Failed):
         if last.code == "queue_timeout":  # A line waits for as long as its batch does.
             return LineResult(*place, "again")
         halt = job.halt if last.code == "cancelled" else None
         result = halted(custom_id, halt) if halt else refused(*ids, spec.path, last)
-        used = JobUsage()
-        used.add(events)
-        tokens = used.prompt_tokens, used.cached_tokens, used.generated_tokens
-        return LineResult(*place, "errors", result, *tokens)
+        return LineResult(*place, "errors", result, *await _tokens_in(job_log))
 
     assert isinstance(last, Done)
     if spec.is_stored:
+        events = await compute(len(job_log), events_in, job_log)
         with contextlib.suppress(TooManyRequests):  # A full Redis must not cost the answer.
             await responses.save(spec, events, job.owner.decode())
-    result = answered(*ids, 200, spec.api.whole(meta, spec.view, events))
+    result = await compute(len(reply.body), answered, *ids, 200, msgspec.Raw(reply.body))
     prompt = (last.prompt_tokens, last.cached_tokens)
     output = (last.completion_tokens, last.reasoning_tokens)
     return LineResult(*place, "output", result, *prompt, *output)
+
+
+async def _tokens_in(job_log: bytes) -> tuple[int, int, int]:
+    """The usage of a job that failed, whose last record does not state it."""
+    used = JobUsage()
+    async for record in paced(iter_records(job_log)):
+        used.add(record.events)
+    return used.prompt_tokens, used.cached_tokens, used.generated_tokens
 
 
 class Dispatcher:
@@ -122,6 +133,8 @@ class Dispatcher:
         self._expiry = milliseconds(settings.result_expiry)
         self._terms = (new_job_id(), milliseconds(_LEASE), milliseconds(TASK_LEASE), FORMAT)
         self._wakeup = asyncio.Event()
+        self._large: dict[bytes, asyncio.Task[None]] = {}  # By job.
+        self._large_turns = Turns(2)
 
     def wake(self) -> None:
         self._wakeup.set()
@@ -132,6 +145,7 @@ class Dispatcher:
         yield
         for loop in loops:  # In this order, because the first assigns tasks to the second.
             await cancel_all([loop])
+        await cancel_all(self._large.values())
         await self._feeder.close()
 
     async def _run(self) -> None:
@@ -163,9 +177,12 @@ class Dispatcher:
             await self._tasks.assign(subject.decode(), (stage or b"").decode(), attempt)
         await self._admit(entries)
         fed = await self._feeder.feed(demand)
-        results = [
-            await _line_result(EndedJob(*row), self._responses) async for row in paced(ended)
-        ]
+        results = []
+        async for job in paced(map(EndedJob._make, ended)):
+            if job.log is not None:
+                results.append(await _line_result(job, job.log, self._responses))
+            elif job.job_id not in self._large:
+                self._large[job.job_id] = asyncio.create_task(self._settle_large(job))
         results += [
             LineResult(batch, key, b"", "errors", halted(decode_line(line).custom_id, halt))
             async for batch, key, line, halt in paced(leftovers)
@@ -173,6 +190,19 @@ class Dispatcher:
         await settle(self._store, results, self._expiry)
         self._feeder.forget((batch, key) for batch, key, *_ in leftovers)
         return len(entries) + fed + len(results)
+
+    async def _settle_large(self, job: EndedJob) -> None:
+        """This may take seconds, for which no other line waits."""
+        try:
+            with on_behalf_of(job.owner.decode()):
+                async with self._large_turns:
+                    if job_log := await self._store.read_log(job.job_id.decode()):
+                        result = await _line_result(job, job_log, self._responses)
+                        await settle(self._store, [result], self._expiry)
+        except RequestError as error:  # The next round lists the job again.
+            log.warning("a line's result is held up", cause=repr(error.__cause__ or error))
+        finally:
+            del self._large[job.job_id]
 
     async def _admit(self, entries: Sequence[Any]) -> None:
         arguments: list[Argument] = []
@@ -188,6 +218,8 @@ class Dispatcher:
                 refusal = broken(b"", None, "invalid_line", "the entry has no field 'line'")
                 arguments += (entry, "line", name, *refusal)
             else:
-                arguments += (entry, "line", name, *read_line(line, self._longest_line))
+                with on_behalf_of(INBOX.owner):
+                    parsed = await compute(len(line), read_line, line, self._longest_line)
+                arguments += (entry, "line", name, *parsed)
         if arguments:
             await self._store.run("admit", FORMAT, self._expiry, CANCELLED, *arguments)

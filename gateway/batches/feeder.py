@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import collections
+import contextlib
 import functools
 import itertools
 import random
@@ -19,18 +20,19 @@ from tailrace.gateway.apis.table import APIS
 from tailrace.gateway.batches.concurrency import cancel_all, paced
 from tailrace.gateway.batches.lines import LineResult, StoredLine, decode_line, refused, settle
 from tailrace.gateway.batches.store import Argument, BatchStore, account
-from tailrace.gateway.http.bodies import quote
 from tailrace.gateway.http.connection import to_failure
+from tailrace.gateway.http.sharing import compute
 from tailrace.gateway.serving.images import ImageResolver, ResolvedTask, has_links
 from tailrace.gateway.serving.relay import ReplySpec, encode_spec
 from tailrace.gateway.serving.store import ResponseStore
 from tailrace.gateway.serving.submit import ModelResolver
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol import jobs
-from tailrace.protocol.errors import RequestError, TooManyRequests
+from tailrace.protocol.errors import TooManyRequests
 from tailrace.protocol.jobs import Task, to_stored
 from tailrace.protocol.queue.cell import TICK, escape, milliseconds
 from tailrace.protocol.queue.producer import REDIS_UNAVAILABLE, Producer
+from tailrace.protocol.queue.turns import on_behalf_of
 from tailrace.protocol.reports import ModelCard
 from tailrace.protocol.tenants import INBOX, Tenant
 
@@ -38,7 +40,7 @@ LineKey = tuple[bytes, bytes]  # A batch, and a line's key in it.
 
 _AT_ONCE = 16  # Lines of one batch whose images are being fetched.
 _MOST_POSTPONED = 1024  # Of one batch. Every look for lines has to step over them.
-_RESULT_LIFETIME = 300.0  # Seconds. A line that is cancelled never comes for its images.
+_RESULT_LIFETIME = 300.0  # Seconds. Another gateway may have started the line.
 
 SMALLEST_WINDOW = 64  # Also with no worker, so that an autoscaler sees the demand.
 _ROUND_BYTES = 8 * 2**20  # A short line may stand for large images, so `pick` cannot bound this.
@@ -60,19 +62,21 @@ class ImagePrefetcher:
     """Fetches lines' images in the background, while the lines behind them go ahead.
 
     Such a line stays among the waiting ones in Redis, so a gateway that dies here loses nothing.
+    Its images count towards its key's share of the gateway's memory until it is forgotten.
     """
 
     def __init__(self, images: ImageResolver) -> None:
         self._images = images
         self._batches: dict[bytes, _BatchFetches] = {}
         self._ended: dict[LineKey, asyncio.Task[ResolvedTask]] = {}
+        self._held: dict[LineKey, contextlib.ExitStack] = {}
 
     def busy(self) -> Iterator[LineKey]:
         """The lines that are not worth asking about yet."""
         for name, batch in self._batches.items():
             yield from ((name, key) for key in (*batch.running, *batch.postponed))
 
-    async def resolve(self, place: LineKey, task: Task, owner: str) -> ResolvedTask | None:
+    async def resolve(self, place: LineKey, task: Task) -> ResolvedTask | None:
         """`None` while the line's images are on their way. Raises what the online API would."""
         if not has_links(task):
             return await self._images.resolve(task)
@@ -81,26 +85,35 @@ class ImagePrefetcher:
         name, key = place
         batch = self._batches.setdefault(name, _BatchFetches())
         if len(batch.running) < _AT_ONCE:
-            batch.running[key] = asyncio.create_task(self._fetch(task))
+            batch.running[key] = asyncio.create_task(self._fetch(place, task))
             batch.running[key].add_done_callback(functools.partial(self._end, place))
         elif len(batch.postponed) < _MOST_POSTPONED:
             batch.postponed.append(key)
         return None
 
     def forget(self, places: Iterable[LineKey]) -> None:
-        for place in places:
-            self._ended.pop(place, None)
+        """Drop these lines' images, or stop fetching them."""
+        for name, key in places:
+            self._ended.pop((name, key), None)
+            if held := self._held.pop((name, key), None):
+                held.close()
+            if name in self._batches and (fetch := self._batches[name].running.get(key)):
+                fetch.cancel()
 
     async def close(self) -> None:
         await cancel_all(
             [task for batch in self._batches.values() for task in batch.running.values()]
         )
 
-    async def _fetch(self, task: Task) -> ResolvedTask:
+    async def _fetch(self, place: LineKey, task: Task) -> ResolvedTask:
         """A line does not fail because the gateway is busy."""
         while True:
             try:
-                return await self._images.resolve(task)
+                with contextlib.ExitStack() as stack:
+                    hold = stack.enter_context(self._images.holding())
+                    resolved = await self._images.resolve(task, hold)
+                    self._held[place] = stack.pop_all()
+                    return resolved
             except TooManyRequests as busy:
                 pause = random.uniform(0, 2 * busy.retry_after)  # Or lines would collide again.
             await asyncio.sleep(pause)
@@ -211,7 +224,8 @@ class LineFeeder:
         async for batch, key, stored, owner in paced(rows):
             line, tenant = decode_line(stored), tenants[owner]
             try:
-                job = await self._job((batch, key), line, card, tenant)
+                with on_behalf_of(tenant.owner):
+                    job = await self._job((batch, key), line, card, tenant)
             except Exception as error:
                 if (failure := to_failure(error)) == REDIS_UNAVAILABLE:
                     raise
@@ -245,14 +259,12 @@ class LineFeeder:
 
         Raises what the online API would.
         """
-        parsed = APIS[line.path].parse(line.body)
-        card = card or await self._models.resolve(parsed.model)
-        if not tenant.may_use(card.name, card.queue):
-            message = f"The model {quote(parsed.model or card.name)} does not exist; see /v1/models"
-            raise RequestError(message, param="model", code="model_not_found", status=404)
+        parsed = await compute(len(line.body), APIS[line.path].parse, line.body)
+        if not card or not tenant.may_use(card.name, card.queue):
+            card = await self._models.resolve(parsed.model, tenant)
         if parsed.refers_to:
             parsed = await self._responses.resolve(parsed, tenant.owner)
-        if (resolved := await self._prefetcher.resolve(place, parsed.task, tenant.owner)) is None:
+        if (resolved := await self._prefetcher.resolve(place, parsed.task)) is None:
             return None
         task, image_data = resolved
         parsed = msgspec.structs.replace(parsed, task=task, priority=jobs.Priority.BATCH)

@@ -52,7 +52,7 @@ async def settle(store: BatchStore, results: Sequence[LineResult], expiry_ms: in
         await store.run("settle", expiry_ms, *(part for one in results for part in one))
 
 
-def answered(line_id: str, custom_id: str, request_id: str, status: int, body: Json) -> bytes:
+def answered(line_id: str, custom_id: str, request_id: str, status: int, body: Json | Raw) -> bytes:
     response = {"status_code": status, "request_id": request_id, "body": body}
     line = {"id": f"batch_req_{line_id}", "custom_id": custom_id, "response": response}
     return escape_line_breaks(dump(line | {"error": None}))

@@ -72,6 +72,15 @@ class BatchStore:
     async def run(self, name: str, *arguments: Argument) -> Any:
         return await self.call(lambda: self._scripts.run(name, *arguments))
 
+    async def read_log(self, job_id: str) -> bytes:
+        """An ended job's log, a piece at a time. Empty if another gateway has removed it."""
+        key, pieces = f"{self.prefix}log:{job_id}", []
+        length = await self.call(lambda: self.client.strlen(key))
+        for start in range(0, length, _READ):
+            read = functools.partial(self.client.getrange, key, start, start + _READ - 1)
+            pieces.append(await self.call(read))
+        return b"".join(pieces) if sum(map(len, pieces)) == length else b""
+
     async def record(self, kind: str, record_id: str) -> Fields:
         return (await self._records(kind, [record_id]))[0]
 

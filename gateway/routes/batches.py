@@ -16,10 +16,12 @@ from msgspec import Meta, Struct
 from tailrace.gateway.batches.lines import ENDPOINTS
 from tailrace.gateway.batches.store import CHUNK, BatchStore, FileBatches, FileStore, Upload
 from tailrace.gateway.http.bodies import Json, convert, invalid, load, missing
-from tailrace.gateway.http.connection import json_response, read_body
+from tailrace.gateway.http.connection import json_response
+from tailrace.gateway.http.intake import reading_body
 from tailrace.gateway.http.keys import TENANT
 from tailrace.gateway.http.limits import MAX_NAME_LENGTH
 from tailrace.gateway.http.paging import PageSize, first_page
+from tailrace.gateway.http.sharing import compute
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.errors import RequestError
 
@@ -137,7 +139,9 @@ class BatchRoutes:
         return response
 
     async def _create(self, request: web.Request) -> web.Response:
-        body, tenant = convert(load(await read_body(request)), BatchRequest), request[TENANT]
+        async with reading_body(request) as data:
+            body = convert(await compute(len(data), load, data), BatchRequest)
+        tenant = request[TENANT]
         if body.endpoint not in ENDPOINTS:
             raise invalid("endpoint", f"expected one of {', '.join(ENDPOINTS)}")
         window = _seconds(body.completion_window)

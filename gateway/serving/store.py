@@ -19,7 +19,9 @@ from tailrace.gateway.apis.responses.items import job_of_item, listed
 from tailrace.gateway.apis.responses.reply import ID_PREFIX, complete, unfinished
 from tailrace.gateway.apis.responses.request import ResponseView
 from tailrace.gateway.http.bodies import Json, decode, dump, invalid, quote
+from tailrace.gateway.http.sharing import compute
 from tailrace.gateway.serving.relay import ReplySpec, decode_spec
+from tailrace.gateway.serving.replies import fold_events
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.errors import RequestError, TooManyRequests
 from tailrace.protocol.events import Done, Event, Failed
@@ -69,7 +71,8 @@ class ResponseStore:
 
     async def save(self, spec: ReplySpec, events: Sequence[Event], tenant: str) -> None:
         """Store the response of a job that succeeded. Doing so twice is harmless."""
-        await self._write(spec, _fields(spec, spec.api.whole(spec.meta, spec.view, events)), tenant)
+        response = await fold_events(spec.path, spec.meta, spec.view, events)
+        await self._write(spec, _fields(spec, response), tenant)
 
     async def response(self, response_id: str, tenant: str) -> Json:
         stored = await self._read(_job_of(response_id), tenant, "response", "output", as_is=True)
@@ -197,7 +200,7 @@ class ResponseStore:
             events = [e async for records in job_log for record in records for e in record.events]
         if isinstance(events[-1], Failed) and not job_log.saw_job_end:
             raise RequestError.from_event(events[-1])
-        fields = _fields(spec, spec.api.whole(spec.meta, spec.view, events))
+        fields = _fields(spec, await fold_events(spec.path, spec.meta, spec.view, events))
         if succeeded := isinstance(events[-1], Done):
             with contextlib.suppress(RequestError):  # The log goes on standing in.
                 await self._write(spec, fields, tenant)
@@ -211,7 +214,8 @@ class ResponseStore:
         if version != FORMAT:
             message = "A gateway of another version stored this response; upgrade this one"
             raise RequestError(message, code="unknown_format", status=503)
-        return dict(zip(names, map(decode, values), strict=True))
+        decoded = await compute(sum(map(len, values)), lambda: [*map(decode, values)])
+        return dict(zip(names, decoded, strict=True))
 
     def _key(self, job_id: str, tenant: str) -> str:
         # The inbox pays for its responses, but has no way to retrieve them except with no key.

@@ -15,6 +15,11 @@ local function close(record_lifetime)
   enter(id, 'done', wall_millis() + record_lifetime)
 end
 
+local function leave_file()
+  stop_reading(batch.file)
+  call('SREM', cell .. 'reading:' .. batch.owner, id)
+end
+
 function steps.renew() end
 
 function steps.accept(total, model)
@@ -24,7 +29,7 @@ end
 
 function steps.reject(failure, record_lifetime)
   call('HSET', key, 'failure', failure)
-  stop_reading(batch.file)
+  leave_file()
   close(record_lifetime)
 end
 
@@ -38,7 +43,7 @@ end
 -- Its argument is the number of lines.
 function steps.run()
   call('UNLINK', seen_key(id, false))
-  stop_reading(batch.file)
+  leave_file()
   enter(id, 'run', batch.expires_at * 1000)
   finalise_if_answered(id)
 end

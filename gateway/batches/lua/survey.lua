@@ -3,6 +3,7 @@
 local gateway, lease, task_lease = ARGV[1], ARGV[2], ARGV[3]
 local format, longest_line = tonumber(ARGV[4]), tonumber(ARGV[5])
 local COUNT, BYTES, TASKS, UNSERVED = 256, 2 ^ 20, 16, 64
+local READS, READERS, READERS_PAUSE = { validate = true, feed = true }, 2, 20
 
 if (call('GET', cell .. 'pump') or gateway) ~= gateway
   or tonumber(call('HGET', TOTALS, 'format') or 0) > format
@@ -41,6 +42,7 @@ local function arrivals()
   return rows
 end
 
+-- A log beyond the budget is left out for the gateway to fetch, and its job goes to the back.
 local function endings()
   return collect(call('ZRANGE', cell .. 'ended', 0, COUNT - 1), function(id)
     local job = get(id, 'batch', 'line', 'custom_id', 'view')
@@ -49,9 +51,13 @@ local function endings()
       return nil, 0
     end
     local batch = read(batch_key(job.batch), 'owner', 'halt')
-    local log = call('GET', cell .. 'log:' .. id) or ''
+    local is_large = log_length(id) > BYTES
+    local log = not is_large and (call('GET', cell .. 'log:' .. id) or '')
+    if is_large then
+      call('ZADD', cell .. 'ended', now(), id)
+    end
     return { id, job.batch, job.line, job.custom_id, job.view, log, batch.owner or INBOX,
-      batch.halt }, #log + #job.view
+      batch.halt }, #(log or '') + #job.view
   end)
 end
 
@@ -83,13 +89,28 @@ local function demand()
   return rows
 end
 
+-- Only so many of an owner's files are read at once, which leaves the tasks' slots to others.
+local function may_read(id, owner)
+  local reading = cell .. 'reading:' .. owner
+  for _, other in ipairs(call('SMEMBERS', reading)) do
+    if other == id or not READS[read(batch_key(other), 'stage').stage] then
+      call('SREM', reading, other)
+    end
+  end
+  return call('SCARD', reading) < READERS and call('SADD', reading, id)
+end
+
 -- Each is put off by a lease, so it falls due again unless its task makes progress.
 local function tasks()
   local rows, time = {}, wall_millis()
   for _, id in ipairs(call('ZRANGE', AGENDA, '-inf', time, 'BYSCORE', 'LIMIT', 0, TASKS)) do
-    call('ZADD', AGENDA, time + task_lease, id)
-    local stage = read(batch_key(id), 'stage').stage
-    rows[#rows + 1] = { id, stage, stage and call('HINCRBY', batch_key(id), 'attempt', 1) or 0 }
+    local stage, owner = unpack(call('HMGET', batch_key(id), 'stage', 'owner'))
+    if READS[stage] and not may_read(id, owner) then
+      call('ZADD', AGENDA, time + READERS_PAUSE, id)
+    else
+      call('ZADD', AGENDA, time + task_lease, id)
+      rows[#rows + 1] = { id, stage, stage and call('HINCRBY', batch_key(id), 'attempt', 1) or 0 }
+    end
   end
   return rows
 end

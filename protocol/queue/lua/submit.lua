@@ -2,8 +2,8 @@
 local id, queue, format, body, images, route, gateway, gateway_lease = unpack(ARGV, 1, 8)
 local owner, digest, view, timeout, retention = unpack(ARGV, 9, 13)
 local max_jobs, max_bytes, max_open = tonumber(ARGV[14]), tonumber(ARGV[15]), tonumber(ARGV[16])
-local request_rate, token_rate = tonumber(ARGV[17]), tonumber(ARGV[18] or 0)
-local likely_tokens, storage, name, trace = ARGV[19], ARGV[20] or 0, ARGV[21] or 'unknown', ARGV[22] or ''
+local request_rate, token_rate = tonumber(ARGV[17]), tonumber(ARGV[18])
+local likely_tokens, storage, name, trace = unpack(ARGV, 19, 22)
 local MINUTE = accounts.MINUTE
 
 local request_debt = request_rate > 0 and accounts.debt('rate', owner) or 0
@@ -14,7 +14,6 @@ local function allowance(rate, debt)
 end
 
 local function reply(outcome, wait)
-  if not ARGV[18] then return { outcome, math.ceil(wait) } end
   return { outcome, math.ceil(wait), allowance(request_rate, request_debt),
     allowance(token_rate, token_debt) }
 end

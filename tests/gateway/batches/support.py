@@ -90,6 +90,7 @@ class InboxProducer:
             "gateways",
             "inbox",
             "models",
+            "offers",
             "pool",
             "totals",
             "usage",

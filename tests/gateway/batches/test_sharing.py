@@ -1,15 +1,20 @@
 """Whatever one key stores, only that key is refused or paused, and only until it frees room."""
 
 import asyncio
+import contextlib
 
 import openai
 import pytest
 
+from tailrace.gateway.batches.store import BatchStore
+from tailrace.gateway.batches.tasks import BatchTasks
 from tailrace.gateway.http import keys
+from tailrace.protocol.events import Text
 from tailrace.protocol.metrics.usage import read_total_usage
 from tailrace.protocol.queue.cell import Keys
 from tailrace.protocol.queue.connection import connect_async
 from tailrace.protocol.queue.storage import read_storage
+from tests.gateway import script
 from tests.gateway.batches.support import (
     InboxProducer,
     finish,
@@ -21,6 +26,7 @@ from tests.gateway.batches.support import (
 )
 from tests.gateway.support import CHAT, MODEL, RESPONSE, until
 from tests.gateway.worker import ScriptedWorker
+from tests.protocol.support import Hands
 from tests.support.processes import RedisServer
 
 MIB = 2**20
@@ -52,9 +58,9 @@ class Deployment:
         async with asyncio.timeout(30):
             while True:
                 await self.becomes(lambda held: name in held and held[name].is_full)
-                if not await self.client.keys(f"{self.keys.prefix}running:*"):
-                    if (await self.storage())[name].is_full:
-                        return
+                running = await self.client.keys(f"{self.keys.prefix}running:*")
+                if not running and (await self.storage())[name].is_full:
+                    return
 
 
 @pytest.fixture
@@ -76,7 +82,7 @@ async def deploy(start_gateway, redis_server, cell, tmp_path, monkeypatch):
 @pytest.fixture
 def small_redis(tmp_path, cell):
     with (
-        RedisServer(tmp_path, "--maxmemory", "16mb") as server,
+        RedisServer(tmp_path, "--maxmemory", "8mb") as server,
         ScriptedWorker(server.url, cell, MODEL),
     ):
         yield server
@@ -91,11 +97,11 @@ async def is_served(sdk):
 
 async def test_stored_responses_stop_at_their_keys_bound(small_redis, deploy):
     _, a, b = await deploy(small_redis.url)
-    large, stored = RESPONSE | {"metadata": {"note": "x" * MIB}}, []
-    with pytest.raises(openai.RateLimitError):
-        for _ in range(16):
+    large, stored = RESPONSE | {"metadata": {"note": "x" * (MIB // 4)}}, []
+    with contextlib.suppress(openai.RateLimitError):
+        for _ in range(32):
             stored.append(await a.responses.create(**large))
-    assert len(stored) >= 5
+    assert 8 <= len(stored) < 32
     assert await is_served(b)
     for response in stored:
         await a.responses.delete(response.id)
@@ -105,10 +111,10 @@ async def test_stored_responses_stop_at_their_keys_bound(small_redis, deploy):
 async def test_the_inbox_pauses_while_its_results_are_unread(small_redis, deploy, cell):
     deployment, _, b = await deploy(small_redis.url)
     producer = InboxProducer(small_redis.client, cell)
-    producer.send(numbered(80, **SCORED))
+    producer.send(numbered(30, **SCORED))
     await deployment.pauses("inbox")
     assert producer.backlog() > 0
-    assert small_redis.client.info()["used_memory"] < 16 * MIB
+    assert small_redis.client.info()["used_memory"] < 8 * MIB
     assert await is_served(b)
 
     read = []
@@ -116,7 +122,7 @@ async def test_the_inbox_pauses_while_its_results_are_unread(small_redis, deploy
     def has_read_all():
         for entry, _ in small_redis.client.xrange(producer.key()):
             read.append(small_redis.client.xdel(producer.key(), entry))
-        return len(read) == 80
+        return len(read) == 30
 
     await until(has_read_all)
     await deployment.becomes(lambda held: "inbox" not in held)
@@ -130,7 +136,7 @@ async def test_a_batch_pauses_at_its_keys_storage_and_goes_on_with_more(worker, 
     assert (await deployment.storage())["a"].bytes < 1.5 * MIB
     with pytest.raises(openai.RateLimitError, match="as much of Redis's memory"):
         await a.chat.completions.create(**CHAT)
-    with pytest.raises(openai.APIStatusError, match="413.*as much of Redis's memory"):
+    with pytest.raises(openai.APIStatusError, match=r"413.*as much of Redis's memory"):
         await a.files.create(file=b"x", purpose="batch")
     assert await is_served(b)
 
@@ -162,13 +168,14 @@ async def test_a_key_cannot_fill_the_file_quota_against_another(deploy):
 async def test_keys_take_turns_however_many_batches_each_has(deploy, redis_server, cell):
     _, a, b = await deploy()
     batches = [(a, await start_batch(a, numbered(8))) for _ in range(8)]
-    batches.append((b, await start_batch(b, [line(f"b{n}", seed=1) for n in range(64)])))
+    batches.append((b, await start_batch(b, numbered(64))))
     prefix = Keys(cell).prefix
     waiting = [f"{prefix}waiting:{batch.id}" for _, batch in batches]
     await until(lambda: sum(map(redis_server.client.zcard, waiting)) == 128)
-    with ScriptedWorker(redis_server.url, cell, MODEL) as worker:
-        await until(lambda: len(worker.jobs) >= 64)
-    assert 30 <= sum(job.task.sampling.seed == 1 for job in worker.jobs[:64]) <= 34
+    Hands(redis_server.url, cell, names=[MODEL]).announce()
+    running = f"{prefix}open:batch:{MODEL}"
+    await until(lambda: redis_server.client.scard(running) == 64)
+    assert 30 <= redis_server.client.zcard(waiting[-1]) <= 34
 
 
 async def test_lines_count_as_usage_and_not_against_the_rates(worker, deploy, producer):
@@ -189,3 +196,53 @@ async def test_lines_count_as_usage_and_not_against_the_rates(worker, deploy, pr
     assert own.completion_tokens == batch.usage.output_tokens > 0
     assert inbox.completion_tokens == result["response"]["body"]["usage"]["completion_tokens"]
     await a.chat.completions.create(**CHAT)
+
+
+async def test_a_cancelled_line_counts_the_tokens_that_it_got(worker, deploy, producer):
+    worker.hold_back = 1
+    deployment, _, _ = await deploy()
+    producer.send(numbered(1))
+    totals = deployment.keys.totals(MODEL)
+    await until(lambda: producer.redis.hget(totals, "generated_tokens") == b"6")
+    producer.add({"batch": "b", "cancel": "1"})
+    await producer.results(1)
+    (used,) = await read_total_usage(deployment.client, deployment.keys.prefix)
+    assert (used.requests, used.completion_tokens) == (0, 6)
+
+
+async def test_one_keys_files_do_not_take_all_who_read_them(worker, deploy, monkeypatch):
+    count, stalled = BatchTasks._count, []
+
+    async def stalling(tasks, *arguments):
+        if (await count(tasks, *arguments))[0] == 2:
+            stalled.append(arguments)
+            await asyncio.Event().wait()
+        return await count(tasks, *arguments)
+
+    monkeypatch.setattr(BatchTasks, "_count", stalling)
+    _, a, b = await deploy()
+    for _ in range(5):
+        await start_batch(a, numbered(2))
+    await until(lambda: len(stalled) >= 2)
+    assert await is_served(b)
+    assert len({file for file, *_ in stalled}) == 2
+
+
+async def test_no_line_waits_for_the_result_of_a_large_log(worker, deploy, producer, monkeypatch):
+    read_log, asked, release = BatchStore.read_log, asyncio.Event(), asyncio.Event()
+
+    async def slowly(*arguments):
+        asked.set()
+        await release.wait()
+        return await read_log(*arguments)
+
+    monkeypatch.setattr(BatchStore, "read_log", slowly)
+    _, _, b = await deploy()
+    worker.script = script.saying(Text(0, "x" * MIB))
+    producer.send(numbered(1))
+    await asked.wait()
+    worker.script = script.records
+    assert await is_served(b)
+    release.set()
+    (result,) = await producer.results(1)
+    assert result["response"]["body"]["choices"][0]["message"]["content"] == "x" * MIB
