@@ -6,7 +6,8 @@ local stream = cell .. 'queue:' .. queue
 
 for _, worker in ipairs(call('ZRANGE', cell .. 'workers', 0, -1)) do
   local report = cjson.decode(call('GET', cell .. 'worker:' .. worker) or 'null')
-  if type(report) == 'table' and report.model == model then
+  local takes_its_jobs = call('HEXISTS', cell .. 'offers:' .. queue, worker) == 1 -- As an alias's.
+  if type(report) == 'table' and (report.model == model or takes_its_jobs) then
     return nil
   end
 end

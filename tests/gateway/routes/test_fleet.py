@@ -156,3 +156,17 @@ async def test_key_that_is_refused_at_its_own_limit_is_a_problem(worker, start_g
             )
     problems = (await fleet_of(gateway, "admin")).problems
     assert [each.code for each in problems if "ads" in each.message] == ["storage_full"]
+
+
+async def test_retiring_answers_a_waiting_request_and_names_gateways_that_expect_the_model(
+    start_gateway, redis_server, cell
+):
+    gateway = await start_gateway(expect_models=(MODEL,))
+    waiting = asyncio.create_task(gateway.sdk.chat.completions.create(**CHAT))
+    await fleet_of(gateway, once=lambda fleet: any(each.waiting.total for each in fleet.queues))
+    words = ["retire", MODEL, "--redis-url", redis_server.url, "--cell", cell]
+    result = await asyncio.to_thread(CliRunner().invoke, main, words)
+    with pytest.raises(openai.NotFoundError, match="retired the model"):
+        await waiting
+    assert "ended 1 waiting job" in result.stdout
+    assert "--expect-model" in result.stdout

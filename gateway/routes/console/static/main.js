@@ -40,11 +40,10 @@ async function readFleet() {
     const isTheGateways = Boolean(error.code); // A proxy's own refusal has no code.
     if (error.status === 403 && isTheGateways) {
       setForbidden(true);
-      showLink("Connected", "good");
-    } else {
-      showLink(error.status === 503 ? "Unavailable" : "Offline", "bad");
-      showOutage(explain(error));
+      return showLink("Connected", "good");
     }
+    showLink(error.status === 503 ? "Unavailable" : "Offline", "bad");
+    showOutage(explain(error));
     return noteFleet(null);
   }
   setForbidden(false);

@@ -221,6 +221,7 @@ def _storage(fleet: Snapshot) -> Iterator[RenderableType]:
     rows = [
         (each.key, size(each.bytes), size(each.limit) if each.limit else NOTHING)
         for each in fleet.storage[:_MOST_KEYS]
+        if each.bytes >= 2**20
     ]
     if rows:
         columns = {"Key": "name", "Holds": "figure", "Limit": "figure"}

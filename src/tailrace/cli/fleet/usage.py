@@ -31,9 +31,12 @@ async def show(deployment: Deployment, days: int, as_json: bool) -> None:
     elif not report.usage:
         click.echo(f"Cell {report.cell} has no usage {period}.")
     else:
-        by_day = _table(report.usage, {"Day": "word", "Key": "name", "Model": "name"})
-        by_key = _table(report.usage, {"Key": "name"})
-        Console().print(titled("By day, in UTC", by_day), "", titled(f"In all, {period}", by_key))
+        console = Console()
+        for model in sorted({row.model for row in report.usage}):
+            rows = [row for row in report.usage if row.model == model]
+            by_day = _table(rows, {"Day": "word", "Key": "name"})
+            console.print(titled(f"{model}, by day in UTC", by_day), "")
+        console.print(titled(f"All models, {period}", _table(report.usage, {"Key": "name"})))
 
 
 def _table(usage: Sequence[Usage], columns: dict[str, str]) -> ResponsiveTable:
