@@ -5,8 +5,8 @@ local SAMPLE, BATCHES = 128, 256
 local BATCH_CLASS = 2
 local queues = cjson.decode(ARGV[1])
 
--- Prepared jobs are indexed by pool. An earlier release lists no pools, so they are also learnt from
--- a sample of jobs. The jobs of a pool that it misses count as unprepared.
+-- Prepared jobs are indexed by pool. An earlier release lists no pools, so they are also learnt
+-- from a sample of jobs. The jobs of a pool that it misses count as unprepared.
 local pools = {}
 local function learn_pools(ids)
   for _, id in ipairs(ids) do
@@ -81,7 +81,7 @@ local function measure(queue)
   end
 
   local classes = { 0, 0, count('deferred:' .. queue.key, true) }
-  local needs = {} -- Rows of a pool, the least context that a worker must have, and a count of jobs.
+  local needs = {} -- Each row is a pool, the least context that will do, and a count of jobs.
   for pool, key in pairs(pools) do
     for class = 0, key == queue.key and BATCH_CLASS or -1 do
       local ready = count(ready_index(pool, class), class == BATCH_CLASS)

@@ -46,3 +46,11 @@ def test_refusal_changes_nothing(operate, hands, redis_server, cell, wanted, dra
     assert error in result.stderr
     assert redis_server.client.hexists(f"tailrace:{{{cell}}}:models", "m")
     assert worker.claim_all()
+
+
+def test_queue_is_kept_for_a_worker_that_has_its_name_as_an_alias(
+    operate, hands, redis_server, cell
+):
+    leave(redis_server.url, cell, job())
+    beat(hands(names=["n", "m"]), model="n")
+    assert "has a worker" in operate("retire", "m").stderr

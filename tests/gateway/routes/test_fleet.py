@@ -149,11 +149,14 @@ async def test_key_that_is_refused_at_its_own_limit_is_a_problem(worker, start_g
     keys.write_text('[ads]\nkey = "a"\nstorage = "100kB"')
     gateway = await start_gateway(key_file=keys, api_keys=("admin",))
     sdk = gateway.sdk.with_options(api_key="a")
-    with pytest.raises(openai.RateLimitError):
+    request = {"model": MODEL, "input": "Hi", "metadata": dict.fromkeys("abcd", "x" * 500)}
+
+    async def fill():
         for _ in range(100):
-            await sdk.responses.create(
-                model=MODEL, input="Hi", metadata=dict.fromkeys("abcd", "x" * 500)
-            )
+            await sdk.responses.create(**request)
+
+    with pytest.raises(openai.RateLimitError):
+        await fill()
     problems = (await fleet_of(gateway, "admin")).problems
     assert [each.code for each in problems if "ads" in each.message] == ["storage_full"]
 

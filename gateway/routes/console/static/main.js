@@ -14,7 +14,8 @@ const FORBIDDEN_INTERVAL = 30_000; // The key file may give the key another role
 let isForbidden = false; // The key's role shows it neither the fleet nor usage.
 
 function showView() {
-  const current = ["playground", "usage"].find((view) => location.hash === `#/${view}`) ?? "overview";
+  const current =
+    ["playground", "usage"].find((view) => location.hash === `#/${view}`) ?? "overview";
   const isBarred = isForbidden && current !== "playground";
   byId("forbidden").hidden = !isBarred;
   for (const link of document.querySelectorAll("nav a")) {
