@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import time
+from collections.abc import AsyncIterator
 from typing import Any, cast
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -16,6 +19,7 @@ from tailrace.protocol.queue.cell import Keys
 TIMEOUT = 3.0
 """Seconds after which a silent Redis counts as away."""
 
+_STEPS = 16  # Of `patience`.
 _STARTUP_WAIT = 5.0
 _LOADING_WAIT = 600.0
 _SENTINEL_TIMEOUTS = {"socket_timeout": 0.5, "socket_connect_timeout": 0.5}  # There are others.
@@ -29,12 +33,39 @@ log = structlog.get_logger()
 
 
 def connect(url: str) -> redis.Redis:
-    return cast(redis.Redis, _client(redis, url, socket_timeout=TIMEOUT))
+    return cast(
+        redis.Redis, _client(redis, url, socket_timeout=TIMEOUT, socket_connect_timeout=TIMEOUT)
+    )
 
 
-def connect_async(url: str) -> redis.asyncio.Redis:
+def connect_async(url: str, connect_timeout: float = TIMEOUT) -> redis.asyncio.Redis:
     """The caller sets its own timeouts: the library's can swallow a task's cancellation."""
-    return cast(redis.asyncio.Redis, _client(redis.asyncio, url))
+    return cast(
+        redis.asyncio.Redis, _client(redis.asyncio, url, socket_connect_timeout=connect_timeout)
+    )
+
+
+@contextlib.asynccontextmanager
+async def patience(seconds: float) -> AsyncIterator[None]:
+    """A timeout that hardly counts the stalls of its own event loop, which are no fault of Redis.
+
+    It passes in steps, and a stall of any length uses up one of them.
+    """
+    loop = asyncio.get_running_loop()
+
+    def step(left: int) -> None:
+        nonlocal timer
+        if left:
+            timer = loop.call_later(seconds / _STEPS, step, left - 1)
+        else:
+            timeout.reschedule(loop.time())
+
+    async with asyncio.timeout(None) as timeout:
+        timer = loop.call_later(seconds / _STEPS, step, _STEPS - 1)
+        try:
+            yield
+        finally:
+            timer.cancel()
 
 
 def check_server(url: str) -> dict[str, Any]:
@@ -121,7 +152,6 @@ def _info(url: str) -> dict[str, Any]:
 
 
 def _client(library: Any, url: str, **options: Any) -> Any:
-    options["socket_connect_timeout"] = TIMEOUT
     if url.startswith("rediss"):
         options["ssl_check_hostname"] = True  # The library leaves this off.
     try:

@@ -5,9 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from typing import get_args
 
-import msgspec
 import redis.asyncio
 import structlog
 
@@ -15,7 +13,7 @@ from tailrace.protocol.errors import RequestError
 from tailrace.protocol.events import Failed, Terminal
 from tailrace.protocol.queue.background import repeat
 from tailrace.protocol.queue.connection import TIMEOUT
-from tailrace.protocol.records import BrokenLog, Record, deliveries, unpack, whole_length
+from tailrace.protocol.records import BrokenLog, Record, deliveries, ends_job, unpack, whole_length
 
 _BUFFER = 32 * 1024  # Bytes held for a slow reader. The rest stays in the log until it is due.
 _RETRY = 0.1
@@ -110,7 +108,7 @@ class LogReader(AsyncIterator[list[Record]]):
                 raise RequestError.from_event(self._failure or LOST)
             hold(size)
             records = self._take(size)
-            self.ended = self.saw_job_end = _ends_job(records)
+            self.ended = self.saw_job_end = ends_job(records)
             whole += records
         return whole
 
@@ -222,26 +220,6 @@ class LogReader(AsyncIterator[list[Record]]):
     def _end_with(self, failure: Failed) -> list[Record]:
         self.ended = True
         return [Record((failure,), 0)]
-
-
-class _Tagged(msgspec.Struct, array_like=True):
-    """Any event, of which only the tag is decoded."""
-
-    tag: int
-
-
-_decode_tags = msgspec.msgpack.Decoder(list[_Tagged]).decode
-_TERMINAL_TAGS = {kind.__struct_config__.tag for kind in get_args(Terminal)}
-_HEADER_SIZE = 8
-
-
-def _ends_job(records: bytes) -> bool:
-    """Whether the last of these records is terminal, or is so broken that nothing can follow."""
-    start = whole_length(records[:-1]) + _HEADER_SIZE
-    try:
-        return _decode_tags(memoryview(records)[start:])[-1].tag in _TERMINAL_TAGS
-    except (msgspec.DecodeError, IndexError):
-        return True
 
 
 class Subscriber:

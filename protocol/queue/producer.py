@@ -33,6 +33,7 @@ from tailrace.protocol.queue.connection import (
     check_server,
     connect_async,
     is_outage,
+    patience,
     why_read_only,
 )
 from tailrace.protocol.queue.log_reader import LogReader, Subscriber, WorkerTracker
@@ -91,7 +92,8 @@ class Producer:
     ) -> None:
         self.id = secrets.token_hex(8)
         self.keys = Keys(cell)
-        self.client = connect_async(redis_url)
+        # `call` gives up sooner than this, unless the gateway itself has stalled.
+        self.client = connect_async(redis_url, connect_timeout=4 * TIMEOUT)
         self._url = redis_url
         self._queue_timeout = queue_timeout
         self._limits = limits or AdmissionLimits()
@@ -107,6 +109,7 @@ class Producer:
         self._for_probes = Turns(2)
         self._for_upkeep = Turns(1)
         self._answered_at = 0.0  # When Redis last answered a call.
+        self._silent_at = 0.0  # When a call last timed out with none answered in its time.
         self._away_since: float | None = None
         self._loops: list[asyncio.Task[None]] = []
         self._cancelling: set[asyncio.Task[None]] = set()
@@ -243,12 +246,12 @@ class Producer:
             return await self._send(command, asked_at)
 
     async def _send(self, command: Command, asked_at: float) -> Any:
-        """The wait for a turn counts towards the timeout only while Redis answered nobody."""
-        patience = max(asked_at, self._answered_at) + TIMEOUT + 1 - time.monotonic()
+        """No wait for a turn is too long, unless Redis has been found silent in the meantime."""
+        sent_at = time.monotonic()
+        if self._silent_at > max(asked_at, self._answered_at):
+            raise RequestError.from_event(REDIS_UNAVAILABLE) from TimeoutError()
         try:
-            if patience <= 0:
-                raise TimeoutError
-            async with asyncio.timeout(patience):
+            async with patience(TIMEOUT + 1):
                 reply = await command()
         except redis.OutOfMemoryError as error:
             raise refusal("redis_full") from error
@@ -256,6 +259,8 @@ class Producer:
             if not is_outage(error):
                 log.exception("a command failed in Redis")
                 raise RequestError.from_event(_COMMAND_FAILED) from error
+            if isinstance(error, TimeoutError) and self._answered_at < sent_at:
+                self._silent_at = time.monotonic()
             if isinstance(error, redis.ReadOnlyError):  # The address may lead to a new master.
                 await self.client.connection_pool.disconnect(inuse_connections=False)
             raise RequestError.from_event(REDIS_UNAVAILABLE) from error

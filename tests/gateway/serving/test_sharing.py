@@ -146,7 +146,8 @@ async def test_client_that_reads_slowly_gets_the_whole_stream(worker, start_gate
         client.setblocking(False)
         client.sendall(raw_request(CHAT | {"stream": True}))
         while not received.endswith(b"\r\n0\r\n\r\n"):
-            assert (piece := await loop.sock_recv(client, 2**15))
+            piece = await loop.sock_recv(client, 2**15)
+            assert piece
             received += piece
             if len(received) < 2**20:  # Less than a third of a socket's usual buffer.
                 await asyncio.sleep(0.04)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import time
 from unittest.mock import Mock
 
 import pytest
@@ -76,7 +77,15 @@ async def test_waiting_is_an_outage_only_while_redis_answers_nobody(
     unanswered = (producer.call(lambda: sent.append(1) or asyncio.sleep(60)) for _ in range(800))
     errors = await asyncio.gather(*unanswered, return_exceptions=True)
     assert {error.event.code for error in errors} == {"redis_unavailable"}
-    assert len(sent) < 400
+    assert len(sent) == 16
+
+
+async def test_stall_of_the_gateway_itself_is_no_outage(redis_server, cell, monkeypatch):
+    producer = Producer(redis_server.url, cell)
+    monkeypatch.setattr(producer_module, "TIMEOUT", -0.2)  # A call has 0.8 s.
+    asyncio.get_running_loop().call_soon(time.sleep, 1)
+    assert await producer.call(producer.client.ping)
+    await producer.client.aclose()
 
 
 async def test_request_that_leaves_before_its_turn_never_reaches_redis(redis_server, cell):
