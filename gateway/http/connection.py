@@ -1,4 +1,4 @@
-"""A client's connection: reading requests, writing JSON, and closing on those who misbehave."""
+"""A client's connection: parsing in turns, writing JSON, and closing on those who misbehave."""
 
 from __future__ import annotations
 
@@ -75,22 +75,6 @@ def check_encoding(request: web.Request) -> None:
         )
 
 
-async def read_body(request: web.Request) -> bytes:
-    limit = request.client_max_size
-    try:
-        if (request.content_length or 0) <= limit:
-            return await request.read()
-    except web.HTTPRequestEntityTooLarge:
-        pass
-    except web.RequestPayloadError:
-        raise RequestError("The request body does not match its encoding headers") from None
-    raise RequestError(
-        f"The request body is larger than the limit of {limit} bytes",
-        code="request_too_large",
-        status=413,
-    )
-
-
 def speaks_anthropic(request: web.Request) -> bool:
     """Only its header tells Anthropic's SDK from OpenAI's on the routes that they share."""
     return f"{request.path}/".startswith("/v1/messages/") or "anthropic-version" in request.headers
@@ -120,7 +104,7 @@ class HttpRunner(web.AppRunner):
         )
 
 
-class _Backlog:
+class _ConnectionEvents:
     """Requests that have come and connections that have gone, a few for each round of the loop.
 
     Thousands may come or go at once. Nothing is known of them yet but the credential that they
@@ -149,24 +133,24 @@ class _Backlog:
 
 class _HttpServer(web.Server):
     @functools.cached_property
-    def _backlog(self) -> _Backlog:
-        return _Backlog()
+    def _events(self) -> _ConnectionEvents:
+        return _ConnectionEvents()
 
     def __call__(self) -> web.RequestHandler:
-        return _HttpConnection(self, self._backlog)
+        return _HttpConnection(self, self._events)
 
 
 class _HttpConnection(web.RequestHandler):
     """One client's connection. aiohttp sets TCP_NODELAY on it by itself."""
 
-    def __init__(self, server: web.Server, backlog: _Backlog) -> None:
+    def __init__(self, server: web.Server, events: _ConnectionEvents) -> None:
         super().__init__(
             server,
             loop=asyncio.get_running_loop(),
             access_log=None,  # type: ignore[arg-type]  # aiohttp documents None for no log.
             logger=_LOGGER,
         )
-        self._backlog = backlog
+        self._events = events
         self._credential = b""
         self._unparsed = b""
 
@@ -186,7 +170,7 @@ class _HttpConnection(web.RequestHandler):
         elif _REQUEST_LINE.match(data):
             found = _CREDENTIAL.search(data, 0, _LONGEST_HEAD)
             self._credential, self._unparsed = found[1] if found else b"", data
-            self._backlog.add(self._credential, self._parse)
+            self._events.add(self._credential, self._parse)
         else:
             super().data_received(data)
         if len(self._unparsed) > _LONGEST_HELD:  # Only aiohttp can hold its client back.
@@ -194,7 +178,7 @@ class _HttpConnection(web.RequestHandler):
 
     def connection_lost(self, exc: BaseException | None) -> None:
         self._unparsed = b""
-        self._backlog.add(self._credential, functools.partial(super().connection_lost, exc))
+        self._events.add(self._credential, functools.partial(super().connection_lost, exc))
 
     def _parse(self) -> None:
         data, self._unparsed = self._unparsed, b""
