@@ -44,6 +44,7 @@ _IDLE_WAIT = 0.005  # Seconds that an engine with nothing else to do waits for a
 _FEW_CHOICES = 8  # So many are set up at once, with no thread of their own.
 _REPLAY_TURN = 0.002  # Seconds.
 _ADMITTED_TOKENS = 2**17  # In a job's sequences that join one step. Their pages must be hashed.
+_MOST_MASKS = 256  # Of one job in a step.
 _BIAS_COST = 8  # Tokens.
 _LONGEST_STEP = 2.0  # Seconds, as a rule.
 # Seconds of the engine's thread for a job's grammar: what is usual for a token, the most that its
@@ -81,7 +82,10 @@ class RunningJob:
         self.claim = claim
         self.job = job
         self.resumed = next(records, None) is not None
-        self.grammar_time = _GRAMMAR_BURST  # What is left, for all of its choices.
+        choices = job.n * len(job.prompts)
+        # A step asks the grammars of all its choices before any of them takes a token.
+        self.grammar_burst = _GRAMMAR_BURST + min(choices, _MOST_MASKS) * _MOST_GRAMMAR_TIME / 4
+        self.grammar_time = self.grammar_burst  # What is left.
         self._model = model
         self._engine = engine
         self._latency = latency
@@ -97,6 +101,9 @@ class RunningJob:
         self._unadmitted: deque[Callable[[], Sequence]] = deque()
         self._matchers: dict[int, GrammarMatcher] = {}
         self._media = open_media(job, claim.image_data, model.vision) if job.images else {}
+        self._loads_apart = self.resumed or job.is_constrained or choices > _FEW_CHOICES
+        if not self._loads_apart:
+            self._load()
 
     @property
     def waiting(self) -> int:
@@ -104,12 +111,10 @@ class RunningJob:
         return self.job.n * len(self.job.prompts) if self._loading else len(self._unadmitted)
 
     def start(self) -> None:
-        job = self.job
-        if self.resumed or job.is_constrained or job.n * len(job.prompts) > _FEW_CHOICES:
-            self._loading = loading = Future()
+        if self._loads_apart:
+            self._loading = loading = Future[None]()
             threading.Thread(target=self._load_into, args=[loading], daemon=True).start()
         else:
-            self._load()
             self._add_to_engine()
 
     def poll(self) -> None:
@@ -121,17 +126,15 @@ class RunningJob:
             return
         if wait([loading], 0 if self._engine.has_sequences else _IDLE_WAIT).done:
             self._loading = None
-            if error := loading.exception():
-                if isinstance(error, Exception) and not isinstance(
-                    error, GrammarError | RequestError
-                ):
-                    raise error
+            try:
+                loading.result()
+            except (GrammarError, RequestError) as error:
                 self.fail(error)
-            else:
-                if self._engine.backend.runs_ahead:  # Its sampler cannot try a token first.
-                    for matcher in self._matchers.values():
-                        matcher.pool = self._model.grammars.pool
-                self._add_to_engine()
+                return
+            if self._engine.backend.runs_ahead:  # Its sampler cannot try a token first.
+                for matcher in self._matchers.values():
+                    matcher.pool = self._model.grammars.pool
+            self._add_to_engine()
 
     def stop(self) -> None:
         """Takes the job out of the engine, and breaks its reference cycles.
@@ -263,8 +266,10 @@ class RunningJob:
             loading.set_result(None)
         except Cancelled:
             loading.cancel()
-        except BaseException as error:  # A panic in a Rust library is no `Exception`.
+        except Exception as error:
             loading.set_exception(error)
+        except BaseException as error:  # A panic in a Rust library is no `Exception`.
+            loading.set_exception(RequestError.from_event(self._failure_from(error)))
 
     def _load(self) -> None:
         job, job_id = self.job, self.claim.job_id
@@ -414,7 +419,7 @@ class GenerationController:
     def accept(self, token: int, score: Logprobs | None) -> bool:
         choice = self._choice
         if self._matcher:
-            self._pay()
+            self._close_token()
             if token not in choice.stop_ids:
                 self._timed(self._matcher.consume, (token,))
         if not choice.tokens and self.sequence:
@@ -430,27 +435,28 @@ class GenerationController:
         self._owner.fail(GrammarError(cause) if cause else error)
 
     def _timed(self, call: Callable[..., T], *arguments: object) -> T | None:
-        """Once the job's time is up nothing is called, and `_pay` takes no more tokens."""
-        if self._owner.grammar_time < 0:
+        """Once the job's time is up nothing is called, and no further token is accepted."""
+        job = self._owner
+        if job.grammar_time < 0:
             return None
         start = time.thread_time()
         result = call(*arguments)
         spent = time.thread_time() - start
         self._spent += spent
-        self._owner.grammar_time -= spent
+        job.grammar_time -= spent
         if spent > _USUAL_GRAMMAR_TIME and time.monotonic() < self._competes_until:
             covered = min(spent, self._prepaid)
             self._prepaid -= covered
-            self._shares.charge(self._owner.claim.owner, spent - covered)
+            self._shares.charge(job.claim.owner, spent - covered)
         return result
 
-    def _pay(self) -> None:
+    def _close_token(self) -> None:
         job = self._owner
         if job.grammar_time < 0:
             raise GrammarError(
                 "it takes too long for each token; make it simpler or less ambiguous"
             )
-        job.grammar_time = min(job.grammar_time + _MOST_GRAMMAR_TIME, _GRAMMAR_BURST)
+        job.grammar_time = min(job.grammar_time + _MOST_GRAMMAR_TIME, job.grammar_burst)
         self._excess, self._spent = self._spent - _USUAL_GRAMMAR_TIME, 0.0
 
 
