@@ -38,5 +38,6 @@ INBOX = Tenant(owner="inbox", name="inbox")
 
 
 def unnamed(owner: str) -> Tenant:
-    """The tenant of a key that has no entry in a key file, from the key's digest."""
-    return Tenant(owner=owner, name=f"key-{owner[:8]}", role="admin") if owner else ANONYMOUS
+    """The tenant of an owner that has no entry in a key file, such as a key's digest."""
+    fixed = {tenant.owner: tenant for tenant in (ANONYMOUS, INBOX)}
+    return fixed.get(owner) or Tenant(owner=owner, name=f"key-{owner[:8]}", role="admin")

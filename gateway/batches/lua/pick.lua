@@ -49,6 +49,7 @@ local function next_line(id, batch)
   end
 end
 
+-- A miss is a turn that gave no line. After a whole round of them, no batch has one to give.
 local rows, misses = {}, 0
 for _ = 1, TURNS do
   if #rows == room or bytes <= 0 or misses >= math.min(COUNT, call('ZCARD', turns)) then

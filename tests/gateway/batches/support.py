@@ -94,6 +94,7 @@ class InboxProducer:
             "pool",
             "totals",
             "usage",
+            "vision",
             "storage",
             "prefix",
         }
