@@ -209,6 +209,7 @@ def test_tokenizer_routes_agree_and_special_tokens_in_a_message_stay_text(deploy
 @pytest.mark.parametrize("stream", [False, True])
 def test_disconnect_cancels_the_job_and_frees_its_pages(deployment, stream):
     body = {"model": MODEL, "prompt": "Go", "max_tokens": 500, "ignore_eos": True, "n": 32}
+    wait_until(deployment.is_idle)  # Or a report might still show an earlier test's sequences.
     connection = send(deployment, "/v1/completions", body | {"stream": stream})
     wait_until(lambda: any(report["sequences"] for report in deployment.reports()))
     (entry,) = deployment.redis.xrange(deployment.keys.queue(MODEL))
