@@ -2,8 +2,9 @@
 
     python -m benchmarks.fairness [--backlog 5000] [FLAGS OF `tailrace worker`]
 
-It starts a deployment of its own. A key is busy while it has enough requests open to fill half
-of a step that saturates the device: 16 on a CPU, and half of the slots on a GPU.
+It starts a deployment of its own, whose worker has one thread unless `--threads` gives more.
+A key is busy while it has enough requests open to fill half of a step that saturates the device:
+16 on a CPU, and half of the slots on a GPU.
 """
 
 from __future__ import annotations

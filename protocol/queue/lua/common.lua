@@ -118,9 +118,10 @@ local function grant(id, state, worker, token, lease)
 end
 
 -- What a job requires of a worker. `context` is as much as has been found out: see placement.lua.
+-- A pool's workers all have vision, or all leave the images out.
 local function needs_of(id)
-  local job = get(id, 'format', 'pictures', 'context', 'refusers')
-  return { format = tonumber(job.format), images = job.pictures and true,
+  local job = get(id, 'format', 'pictures', 'pool', 'context', 'refusers')
+  return { format = tonumber(job.format), images = job.pictures and not job.pool,
     context = tonumber(job.context or 0), refusers = job.refusers or '' }
 end
 

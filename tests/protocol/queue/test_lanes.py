@@ -10,7 +10,7 @@ from tailrace.protocol.jobs import Priority, Stopping
 from tailrace.protocol.queue.consumer import FreeCapacity, Occupancy
 from tailrace.protocol.queue.producer import DetachOptions
 from tailrace.protocol.tenants import unnamed
-from tests.protocol.support import ACCEPTED, CARD, ROOMY, events_of, job
+from tests.protocol.support import ACCEPTED, CARD, IMAGE_DATA, ROOMY, events_of, job, with_images
 from tests.support.processes import RedisServer
 
 KEPT = DetachOptions(view=b"view", retention=60)
@@ -199,6 +199,13 @@ async def test_long_jobs_are_not_kept_for_a_worker_that_is_too_small(leave, live
     live(max_model_len=512)
     queued = await leave(count=4)
     assert ids(live().claim_all()) == queued
+
+
+async def test_worker_without_vision_runs_a_job_whose_images_it_left_out(producer, hands):
+    async with producer.submit(with_images(), CARD, image_data=IMAGE_DATA) as feed:
+        blind = hands()
+        blind.offer(blind.take()[0], ACCEPTED)
+        assert ids(blind.claim(ROOMY)) == [feed.job_id]
 
 
 async def test_card_shows_the_largest_context(producer, live):
