@@ -16,7 +16,7 @@ PREFLIGHT = {"Access-Control-Request-Method": "POST", "Access-Control-Request-He
 @pytest.mark.parametrize(
     ("setting", "code", "for_another_key"),
     [
-        ("max_queued_jobs", "queue_full", 429),
+        ("max_queued_jobs", "queue_full", 200),  # A full queue has a place for a key with few jobs.
         ("max_queued_size", "queue_full", 429),
         ("key_concurrency", "concurrency", 200),
         ("key_rate", "rate", 200),
