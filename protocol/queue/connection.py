@@ -52,6 +52,7 @@ async def patience(seconds: float) -> AsyncIterator[None]:
     It passes in steps, and a stall of any length uses up one of them.
     """
     loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
 
     def step(left: int) -> None:
         nonlocal timer
