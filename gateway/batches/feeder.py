@@ -260,8 +260,11 @@ class LineFeeder:
         Raises what the online API would.
         """
         parsed = await compute(len(line.body), APIS[line.path].parse, line.body)
-        if not card or not tenant.may_use(card.name, card.queue):
+        if not card:
             card = await self._models.resolve(parsed.model, tenant)
+        elif not tenant.may_use(card.name, card.queue):
+            await self._models.resolve(parsed.model, tenant)
+            return None  # Its model has just been announced, and this round is another model's.
         if parsed.refers_to:
             parsed = await self._responses.resolve(parsed, tenant.owner)
         if (resolved := await self._prefetcher.resolve(place, parsed.task)) is None:

@@ -254,12 +254,12 @@ def _of_storage(held: KeyStorage) -> Iterator[Problem]:
         remedy = "read and delete their results, or raise maxmemory"
     else:
         cause = f"The key {held.key} holds " + (
-            "as much of Redis as it may, so its requests get 429 and its batches are paused"
+            "as much of Redis as it may, so its batches are paused and its requests may get 429"
             if held.is_full
             else "nearly as much of Redis as it may, so its larger requests get 429"
         )
         limit = "its storage in the key file, or maxmemory" if held.limit else "maxmemory"
-        remedy = f"delete its files and stored responses, or raise {limit}"
+        remedy = f"delete its files and stored responses, cancel its batches, or raise {limit}"
     yield Problem(code="storage_full", message=f"{cause}; {remedy}.")
 
 

@@ -325,7 +325,8 @@ class Consumer:
 
         That is one with a larger context, or any that will still be there to run it.
         """
-        if claim.largest_context > self._max_model_len and _outgrows_context(first):
+        largest = claim.largest_context
+        if largest > self._max_model_len and _outgrows_context(first, largest):
             self.release([claim], context=self._max_model_len + 1)
         elif self.draining and isinstance(first, Accepted):
             self.release([claim])
@@ -403,9 +404,10 @@ class Consumer:
         self._let_go(claim, "handed_over")
         self._run("refuse", self._offer(), claim.job_id, claim.token, final_record(failure))
 
-    def is_needed(self) -> bool:
+    def is_needed(self) -> bool | None:
         """Whether the model has other workers, and a job that none but this one can finish."""
-        return bool(self._run("needed", self._offer()))
+        reply = self._run("needed", self._offer())
+        return None if reply is None else bool(reply)
 
     def heartbeat(
         self,
@@ -512,9 +514,13 @@ class Consumer:
         return reply
 
 
-def _outgrows_context(first: Event) -> bool:
+def _outgrows_context(first: Event, largest: int) -> bool:
     if isinstance(first, Accepted):
-        return Demand.of(first).length == first.max_model_len
+        own, prompt = first.max_model_len, max(map(len, first.prompts))
+        if (wanted := first.stopping.max_tokens) is not None:
+            return prompt + wanted > own
+        # Like workers differ a little in context, and their largest cannot run every job.
+        return 2 * (own - prompt) <= largest - prompt
     return isinstance(first, Failed) and first.code == "context_length_exceeded"
 
 

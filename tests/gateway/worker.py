@@ -24,7 +24,6 @@ class ScriptedWorker:
             fingerprint="scripted",
             max_model_len=script.MAX_MODEL_LEN,
             lease=60,
-            has_vision=True,
         )
         self._report = report(model=names[0], max_sequences=0)
         self._remaining = {}

@@ -139,12 +139,12 @@ class Scheduler:
         scored = _TokenShares(budget.scored_tokens, rows)
         filling: set[bytes] = set()  # The pages that sequences in this step are computing.
         resting = self._resting(budget)
+        if self._is_shared:
+            resting |= self._resting_guides(resting)
         admitting = True
         last_slot = cache.page_size - 1
         for sequence in self.sequences:
-            if sequence.is_ending:
-                continue
-            if self._is_shared and (sequence in resting or _guide_must_rest(sequence)):
+            if sequence.is_ending or sequence in resting:
                 continue
             # Most of a step: one token in the middle of a page needs nothing from the cache.
             start = sequence.computed
@@ -221,6 +221,13 @@ class Scheduler:
         own = (s for s in self.sequences if s in running and self._party(s) == largest)
         streams = [s for s in own if _is_decoding(s, budget)]
         return set(heapq.nlargest(excess, reversed(streams), key=lambda s: s.last_step))
+
+    def _resting_guides(self, resting: set[Sequence]) -> set[Sequence]:
+        """The longest wait is asked first, or an owner's first slow grammar takes all its time."""
+        running = self.cache.running
+        guided = [s for s in self.sequences if s.must_rest and not (s.is_ending or s in resting)]
+        guided.sort(key=lambda s: (s not in running and s.generated > 0, s.last_step))
+        return set(filter(_guide_must_rest, guided))
 
     def _admit(self, sequence: Sequence, prefix: int) -> bool:
         cache = self.cache

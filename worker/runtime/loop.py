@@ -33,6 +33,7 @@ from tailrace.worker.settings import WorkerSettings
 _POLL = 0.1  # Seconds between claims while jobs wait: another worker's may be free by now.
 _SLOW_POLL = 0.5  # The same while none does, in case a notification gets lost.
 _STARVATION = 5.0  # Seconds after which a job that does not fit may be taken all the same.
+_OUTAGE = 60.0  # Seconds for which a worker that was needed waits for a Redis that is away.
 _LONG_STEP = 0.1  # Seconds. Waiting for Redis is then cheaper than a step for a cancelled job.
 _MOST_LAG = 0.1  # Seconds by which steps may run ahead of a commit that Redis has not answered.
 
@@ -73,7 +74,7 @@ class WorkerLoop:
         self._claiming: Future[list[RunningJob | Claim]] | None = None
         self._loading: list[RunningJob] = []  # Those of `runs` that may not be in the engine yet.
         self._is_cut_short = False  # By a second request to drain.
-        self._needed_until = 0.0
+        self._needed_until = -math.inf
         self._next_poll = 0.0
         self._last_commit = 0.0
         self._holds_back = False  # Some records wait for the next commit.
@@ -95,7 +96,10 @@ class WorkerLoop:
         if self._is_cut_short:
             return False
         if not self.runs or time.monotonic() >= self._needed_until:
-            if not self.queue.is_needed():
+            if (needed := self.queue.is_needed()) is None:
+                return time.monotonic() < self._needed_until + _OUTAGE
+            if not needed:
+                self._needed_until = -math.inf
                 return False
             self._needed_until = time.monotonic() + _SLOW_POLL
         return True

@@ -13,7 +13,8 @@ for i = 6, #ARGV, 11 do
     and not accounts.is_paused(tenant) and call('ZREM', cell .. 'waiting:' .. batch, key) == 1
   if starts then
     accounts.open(tenant, name, storage)
-    set(id, 'tenant', tenant, 'key', name, 'reserved', size + JOB_OVERHEAD + reserved)
+    reserved = accounts.reservable(tenant, size + JOB_OVERHEAD + reserved)
+    set(id, 'tenant', tenant, 'key', name, 'reserved', reserved)
     enqueue(id, queue, format, body, image_data, view, 'batch:' .. queue, timeout)
     set(id, 'gateway', '', 'batch', batch, 'line', key, 'model', model, 'custom_id', custom_id)
     set(id, 'arrival', wall_micros() + count) -- A tie would lose the order of the lines.

@@ -15,6 +15,7 @@ end
 
 local SPARE = 1 / 8 -- Of Redis's memory, which is left to the keys that hold little.
 local GRACE = 1 / 16 -- Of a bound, by which the jobs that are already running may pass it.
+local HEADROOM = 1 / 8 -- Of a bound, which a key's lines leave to its online requests.
 local LINES_FLOOR = 2 ^ 20 -- However full Redis is, lines run while their key holds less.
 local CHARGE_OVERHEAD = 384 -- Bytes of a charge itself.
 local JOB_OVERHEAD = 2048 -- Bytes of a job's hash, its places in indexes, and its log's first step.
@@ -147,7 +148,13 @@ end
 
 -- Whether an owner's batch lines have to wait for room.
 function accounts.is_paused(owner)
-  return accounts.lines_refusal(owner, 0) ~= nil
+  return shortage(owner, 0, accounts.terms(owner), -HEADROOM, LINES_FLOOR) ~= nil
+end
+
+-- No line reserves more than its key may hold, or it could take all keys' room with nothing.
+function accounts.reservable(owner, bytes)
+  local limit, size = accounts.terms(owner), redis_memory()
+  return math.min(bytes, limit > 0 and limit or bytes, size > 0 and math.ceil(size / 4) or bytes)
 end
 
 -- Whether an owner is within its share of a quota that all keys have in common.

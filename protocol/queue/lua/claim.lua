@@ -81,8 +81,9 @@ local function displaces(lane, job)
     end
   end
   local held_slots, held_tokens = amount(total, 0, last)
-  return slots > 0 and held_slots - slots < all_slots
-    and held_tokens - tokens + job.tokens / job.choices <= all_tokens
+  -- Holdings count a shared prefix once for each sequence, and the free tokens do not.
+  local room = math.max(all_tokens - held_tokens, free[lane.class + 1][2] - tokens_taken)
+  return slots > 0 and held_slots - slots < all_slots and job.tokens / job.choices <= room + tokens
 end
 
 local function is_overdue(lane, job)

@@ -18,9 +18,27 @@ for _, id in ipairs(call('SMEMBERS', cell .. 'held:' .. offer.worker)) do
     end
   end
 end
+
+-- A lane says nothing of a smaller worker that came after its jobs were prepared.
+local function hides_long_jobs(lane)
+  local whole = setmetatable({ context = offer.context }, { __index = lane.needs })
+  if not depends_on(offer, whole) then
+    return false
+  end
+  for _, id in ipairs(call('ZRANGE', lane.key, 0, -1)) do
+    whole.context = length_of(id)
+    if depends_on(offer, whole) and call('ZSCORE', cell .. lane.index, id) then
+      set(id, 'context', whole.context)
+      enlist(id)
+      return true
+    end
+  end
+  return false
+end
+
 for class = 0, LOWEST_CLASS do
   for _, lane in ipairs(lanes_of(ready_index(offer.pool, class))) do
-    if depends_on(offer, lane.needs) then
+    if depends_on(offer, lane.needs) or hides_long_jobs(lane) then
       return 1
     end
   end

@@ -246,3 +246,25 @@ async def test_no_line_waits_for_the_result_of_a_large_log(worker, deploy, produ
     release.set()
     (result,) = await producer.results(1)
     assert result["response"]["body"]["choices"][0]["message"]["content"] == "x" * MIB
+
+
+@pytest.mark.parametrize(
+    ("lines", "key"),
+    [
+        (numbered(60, max_tokens=2000), "a"),
+        ([line("x", n=128, logprobs=True, top_logprobs=20, max_tokens=2000)], "b"),
+    ],
+    ids=["many leave room for their own key", "a huge one leaves room for another"],
+)
+async def test_room_that_lines_reserve(tmp_path, cell, deploy, lines, key):
+    with (
+        RedisServer(tmp_path, "--maxmemory", "32mb") as server,
+        ScriptedWorker(server.url, cell, MODEL) as worker,
+    ):
+        deployment, a, b = await deploy(server.url, storage="1MiB")
+        await b.files.create(file=b"x" * 3 * MIB, purpose="batch")
+        worker.hold_back = 99
+        await start_batch(a, lines)
+        await deployment.becomes(lambda held: held["a"].is_full)
+        worker.hold_back = 0
+        assert (await {"a": a, "b": b}[key].chat.completions.create(**CHAT)).choices

@@ -293,3 +293,29 @@ async def test_long_prompt_finds_its_prefix_in_a_few_reads(
     assert calls(redis_server, worker.prepare_all, "get") < 50
     patience = int(redis_server.client.hget(producer.keys.job(job_id), "patience"))
     assert patience == min(100 + known, 2000)
+
+
+@pytest.mark.parametrize(("max_tokens", "is_passed_on"), [(None, False), (30_010, True)])
+async def test_slightly_larger_context_gets_only_jobs_that_need_it(
+    leave, live, max_tokens, is_passed_on
+):
+    smaller, _ = (live(max_model_len=length) for length in (30_000, 30_048))
+    await leave()
+    accepted = replace(ACCEPTED, max_model_len=30_000, stopping=Stopping(max_tokens=max_tokens))
+    assert smaller.pass_on(smaller.take()[0], accepted) == is_passed_on
+
+
+async def test_high_priority_displaces_though_sequences_share_a_prefix(leave, live):
+    await leave(priority=Priority.HIGH)
+    (worker := live()).prepare_all()
+    held = Occupancy(8, 8192, [("", Priority.HIGH, 3, 9000), ("", Priority.NORMAL, 5, 500)])
+    assert worker.claim([FreeCapacity(0, 4600)] * 3, held)
+
+
+async def test_draining_worker_is_needed_for_long_jobs_from_before_a_smaller_one(leave, live):
+    larger = live()
+    await leave(count=2)
+    larger.prepare_all()
+    live(max_model_len=512)
+    larger.draining = True
+    assert larger.is_needed()

@@ -95,3 +95,16 @@ def test_lowest_priority_makes_way_for_everyone_and_takes_only_its_share_once_st
     world.add([2] * 200, owner="b")
     steps = [tokens_by_owner(world.step()) for _ in range(6)]
     assert (steps[0], steps[-1]) == ({"b": 16}, {"a": 8, "b": 8})
+
+
+def test_an_owners_slow_grammars_take_turns():
+    world = Simulation(pages=64, sequences=8, tokens=64)
+    world.add([1], count=99, owner="b")
+    slow = [world.add([2 + index], count=99, owner="a") for index in range(3)]
+    allowance = []
+    for sequence in slow:
+        sequence.must_rest = lambda: not (allowance and allowance.pop())
+    for _ in range(30):
+        allowance[:] = [True]
+        world.step()
+    assert [sequence.generated for sequence in slow] == [10] * 3

@@ -2,6 +2,7 @@
 
 import math
 import threading
+from unittest.mock import Mock
 
 import pytest
 
@@ -297,3 +298,8 @@ async def test_worker_whose_engine_hangs_prepares_nothing(leave, new_worker, ben
     monkeypatch.setattr("tailrace.worker.runtime.loop.Watchdog.overrun", 1.0)
     await leave(task("x"))
     assert not PreprocessPool(new_worker(), bench.model)._take()
+
+
+def test_worker_that_was_needed_outlasts_a_redis_that_is_away():
+    worker = WorkerLoop(Mock(is_needed=Mock(side_effect=[True, None, False, None])), None, None)
+    assert [worker.is_needed() for _ in range(4)] == [True, True, False, False]
