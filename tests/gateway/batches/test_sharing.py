@@ -135,9 +135,9 @@ async def test_a_batch_pauses_at_its_keys_storage_and_goes_on_with_more(worker, 
     assert 0 < (await a.batches.retrieve(batch.id)).request_counts.completed < 8
     assert (await deployment.storage())["a"].bytes < 1.5 * MIB
     with pytest.raises(openai.RateLimitError, match="as much of Redis's memory"):
-        await a.chat.completions.create(**CHAT)
+        await a.completions.create(model=MODEL, prompt="x" * (MIB // 8))
     with pytest.raises(openai.APIStatusError, match=r"413.*as much of Redis's memory"):
-        await a.files.create(file=b"x", purpose="batch")
+        await a.files.create(file=b"x" * (MIB // 8), purpose="batch")
     assert await is_served(b)
 
     deployment.limit("100MiB")
