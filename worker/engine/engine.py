@@ -18,7 +18,13 @@ from tailrace.protocol.jobs import Priority
 from tailrace.worker.engine.recovery import Recovery
 from tailrace.worker.engine.runner import ModelRunner
 from tailrace.worker.engine.sampling import SampledBatch, Sampler
-from tailrace.worker.engine.scheduler import Batch, ScheduledSequence, Scheduler, StepBudget
+from tailrace.worker.engine.scheduler import (
+    Batch,
+    ScheduledSequence,
+    Scheduler,
+    StepBudget,
+    token_count,
+)
 from tailrace.worker.engine.sequence import Sequence
 from tailrace.worker.engine.speculation.speculator import Speculator, forced_run
 from tailrace.worker.models.interface import LanguageModel
@@ -125,7 +131,7 @@ class Engine:
         if self._scheduler.image_errors:
             self._recovery.handle_image_errors()
         batch = self._speculator.add_drafts(batch, self._in_flight is not None)
-        self.step_tokens = max(self.step_tokens, _size(batch))
+        self.step_tokens = max(self.step_tokens, token_count(batch))
         if isolated := [part for part in batch if part.start < part.sequence.isolate_until]:
             batch = [part for part in batch if not part.sequence.is_isolated]
         return batch, isolated
@@ -173,7 +179,7 @@ class Engine:
 
     def _leave_in_flight(self, sampled: SampledBatch) -> None:
         self._in_flight = sampled
-        self._unread_tokens = max(self._unread_tokens, _size(sampled.batch))
+        self._unread_tokens = max(self._unread_tokens, token_count(sampled.batch))
         for part, draws in zip(sampled.batch, sampled.draws, strict=True):
             if draws and not part.sequence.scores_prompt:
                 part.sequence.pending = draws.start
@@ -265,7 +271,3 @@ class Engine:
                     return
         except Exception as error:
             self._ended[sequence] = error
-
-
-def _size(batch: Batch) -> int:
-    return sum([end - start for _, start, end in batch])

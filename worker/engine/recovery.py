@@ -13,7 +13,7 @@ import torch
 from tailrace.kernels.interface.backend import NOWHERE, SequenceMetadata
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.engine.runner import ModelRunner
-from tailrace.worker.engine.scheduler import Batch, Scheduler
+from tailrace.worker.engine.scheduler import Batch, Scheduler, token_count
 from tailrace.worker.engine.sequence import Sequence
 from tailrace.worker.utils.devices import is_out_of_memory
 
@@ -96,7 +96,7 @@ class Recovery:
 
     def back_off(self, batch: Batch) -> None:
         """Restart the sequences of a batch that ran out of memory, in smaller steps."""
-        tokens = sum(end - start for _, start, end in batch)
+        tokens = token_count(batch)
         self._shrink(tokens, len(batch))
         if tokens == 1 and self._dummy_step_fits(batch[0].sequence):
             self._count_attempt(batch[0].sequence, "a single token")

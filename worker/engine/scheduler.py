@@ -69,6 +69,10 @@ class ScheduledSequence(NamedTuple):
 Batch = list[ScheduledSequence]
 
 
+def token_count(batch: Batch) -> int:
+    return sum([end - start for _, start, end in batch])
+
+
 class _Party(NamedTuple):
     """An owner's sequences of the lowest priority, or all its others. They have one share."""
 

@@ -8,7 +8,7 @@ from weakref import WeakSet
 
 import structlog
 
-from tailrace.worker.engine.scheduler import Batch, ScheduledSequence, Scheduler
+from tailrace.worker.engine.scheduler import Batch, ScheduledSequence, Scheduler, token_count
 from tailrace.worker.engine.sequence import Sequence
 from tailrace.worker.engine.speculation.cost_model import StepCostModel, StepTiming
 from tailrace.worker.engine.speculation.proposer import Proposer
@@ -65,7 +65,7 @@ class Speculator:
         if candidates:
             self._guessed.clear()
             try:
-                self._draft(candidates, sum(end - start for _, start, end in batch))
+                self._draft(candidates, token_count(batch))
             except Exception:
                 log.exception("finding forced tokens failed; the step goes on without")
             self.has_drafts = any(sequence.draft for sequence in candidates)
@@ -78,7 +78,7 @@ class Speculator:
     def record_step(self, batch: Batch) -> None:
         """The tokens of a step have just been read."""
         started, self._started = self._started, self._clock()
-        rows = sum(end - start for _, start, end in batch)
+        rows = token_count(batch)
         known = sum(min(end, len(sequence.tokens)) - start for sequence, start, end in batch)
         # A prompt's tokens need no logits, so they say little about the cost of a draft's.
         if known < len(batch) + self._cache.page_size and not batch[0].sequence.is_isolated:
