@@ -236,6 +236,7 @@ class Chaos:
         deployment, client = self.deployment, self.redis.client
         wait_until(lambda: len(deployment.reports()) == 2 and deployment.is_idle())
         prefix = deployment.keys.prefix
+        wait_until(lambda: not client.exists(f"{prefix}pools"), 5)  # The next sweep empties it.
         if wait_for_expiry:
             patterns = [f"{prefix}{kind}:*" for kind in ("job", "log", "storage")]
             wait_until(lambda: not any(map(client.keys, patterns)), 3 * RETENTION, 1)
