@@ -7,7 +7,8 @@ from multiprocessing.synchronize import Event
 
 from tailrace.protocol.events import Accepted, Done, Text, Tokens
 from tailrace.protocol.jobs import Priority, Reporting, Sampling, Stopping
-from tailrace.protocol.queue.consumer import Claim, Consumer, FreeCapacity
+from tailrace.protocol.queue.claim import Claim
+from tailrace.protocol.queue.consumer import Consumer, FreeCapacity
 
 CELL = MODEL = "bench"
 ACCEPTED = Accepted(((1,),), 1, Sampling(), Stopping(), Reporting(), "", 2**20)

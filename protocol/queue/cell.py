@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import hashlib
+import time
 from collections.abc import Sequence
 from importlib import resources
 from typing import Any
@@ -19,6 +22,8 @@ TICK = 0.5
 
 PROBATION = 512
 """Bytes of log, some twenty tokens, by which a job shows that it does not kill its workers."""
+
+_LOAN = 0.5  # Seconds. Only the pool notices that a connection was closed, or that a master moved.
 
 CANCELLED = final_record(Failed(499, "cancelled", "The request was cancelled."))
 
@@ -123,6 +128,57 @@ class Scripts:
             script = f"#!lua flags=allow-oom\n{script}"
         shebang, _, body = script.partition("\n")
         return "\n".join([shebang, *libraries, body])
+
+
+class PipelinedScript:
+    """A script whose reply is read later. One thread calls `send` and `receive` in turn."""
+
+    def __init__(self, pool: redis.ConnectionPool, source: str, key: str) -> None:
+        self._pool = pool
+        self._first = b"EVAL", source.encode(), b"1", key.encode()  # This also caches the script.
+        digest = hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
+        self._again = b"EVALSHA", digest.encode(), b"1", key.encode()
+        self._connection: Any = None
+        self._due = 0.0
+
+    def send(self, arguments: list[object]) -> None:
+        """A failure shows in `receive`."""
+        try:
+            if self._connection and time.monotonic() < self._due:
+                self._connection.send_command(*self._again, *arguments)
+            else:
+                self._give_back()
+                self._connection = self._pool.get_connection()
+                self._due = time.monotonic() + _LOAN
+                self._connection.send_command(*self._first, *arguments)
+        except redis.RedisError:
+            self._hang_up()
+
+    def is_running(self) -> bool:
+        """Whether `receive` would have to wait. After a failure it would not."""
+        try:
+            return bool(self._connection) and not self._connection.can_read()
+        except redis.RedisError:
+            self._hang_up()
+            return False
+
+    def receive(self) -> Any:
+        """The reply, or `None` if the script may or may not have run."""
+        with contextlib.suppress(redis.RedisError):
+            if self._connection:
+                return self._connection.read_response()
+        self._hang_up()
+        return None
+
+    def _hang_up(self) -> None:
+        if self._connection:
+            self._connection.disconnect()  # Or a late reply would answer the next command.
+        self._give_back()
+
+    def _give_back(self) -> None:
+        if self._connection:
+            self._pool.release(self._connection)
+            self._connection = None
 
 
 def milliseconds(seconds: float) -> int:

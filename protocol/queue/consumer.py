@@ -9,8 +9,7 @@ import sys
 import threading
 import time
 from array import array
-from bisect import bisect_right
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -18,21 +17,21 @@ import redis
 import structlog
 from redis.client import PubSub
 
-from tailrace.protocol.events import Accepted, Event, Failed, Tokens
+from tailrace.protocol.events import Accepted, Event, Failed
 from tailrace.protocol.jobs import FORMAT, TEXT_FORMAT, Priority
-from tailrace.protocol.metrics.recording import JobUsage
 from tailrace.protocol.queue.cell import (
     PROBATION,
     SWEEP_ARGUMENTS,
     Keys,
+    PipelinedScript,
     Scripts,
     escape,
     milliseconds,
 )
+from tailrace.protocol.queue.claim import Claim
 from tailrace.protocol.queue.connection import connect
-from tailrace.protocol.records import Record, final_record, iter_records, pack, record_ends
+from tailrace.protocol.records import final_record
 from tailrace.protocol.reports import CARD_LIFETIME, ModelCard, WorkerReport, encode_cards
-from tailrace.protocol.tracing.spans import ClaimTrace
 
 PREFIX_BLOCK = 64
 """Tokens per hash of a prompt, for finding the worker that has its prefix."""
@@ -41,93 +40,8 @@ _ANSWER_ALLOWANCE = 64  # Tokens. More would idle the pool; less would preempt a
 _PREFIX_LIFETIME = milliseconds(600)
 _RUN_AGAIN = 1  # A reply of take.lua.
 _RETRY = 0.1
-_LOAN = 0.5  # Seconds. Only the pool notices that a connection was closed, or that a master moved.
 
 log = structlog.get_logger()
-
-
-class Claim:
-    """A worker's right to write one job's log, with a copy in case Redis loses the log's end."""
-
-    def __init__(
-        self,
-        job_id: str,
-        token: str,
-        log: bytes = b"",
-        isolated: bool = False,
-        image_data: bytes = b"",
-        batch: str = "",
-        trace: bytes = b"",
-        owner: str = "",
-    ) -> None:
-        self.job_id = job_id
-        self.token = token
-        self.image_data = image_data  # The job's images, for `decode_image_data`.
-        self.batch = batch  # The id of the batch that the job is a line of, if any.
-        self.trace = ClaimTrace(trace)
-        self.owner = owner  # Whose share of the worker the job uses.
-        self.largest_context = 0  # Among the workers that could have prepared the job.
-        self.usage = JobUsage()
-        self.log = bytearray(log)
-        self.committed = len(log)
-        self.complete = False  # The terminal event has been added.
-        self.lost = False  # Cancelled, or given to another worker.
-        self._checksum = 0
-        self._entries: list[str] = []  # What each record counts.
-        self._ends: list[int] = []  # And where it ends.
-        self._alone_until = len(log) + PROBATION if isolated else 0
-        self._first_output = sys.maxsize  # Where the first added record that shows anything ends.
-
-    @property
-    def must_run_alone(self) -> bool:
-        """Workers have died under this job, and it has yet to show that it was not the cause."""
-        return self.committed < self._alone_until
-
-    @property
-    def is_awaited(self) -> bool:
-        """The client lacks the first output under this claim, or the job is done with here."""
-        return self.complete or self.lost or self.committed < self._first_output
-
-    @property
-    def is_over(self) -> bool:
-        """Redis holds the job's last record, or the job is no longer this worker's."""
-        return self.lost or (self.complete and self.committed == len(self.log))
-
-    @property
-    def log_fields(self) -> dict[str, str]:
-        """What names the job in a diagnostic line."""
-        batch = {"batch": self.batch} if self.batch else {}
-        return {"request_id": self.job_id, **batch, **self.trace.origin.log_fields}
-
-    @property
-    def uncounted(self) -> str:
-        """What the records that Redis lacks will add to the totals."""
-        return "".join(self._entries[bisect_right(self._ends, self.committed) :])
-
-    def replay(self) -> None:
-        """Read the records so far. Do this before adding to a log that has any."""
-        for _ in self.replayed():
-            pass
-
-    def replayed(self) -> Iterator[Record]:
-        """`replay`, a record at a time."""
-        self.usage = JobUsage()
-        self._ends, self._entries = list(record_ends(self.log)), []
-        for record in iter_records(self.log):
-            self._checksum = record.checksum
-            self._entries.append(self.usage.add(record.events))
-            self.trace.replayed_tokens = self.usage.generated_tokens
-            yield record
-
-    def add(self, events: Sequence[Event]) -> None:
-        """Add one record, for the next commit."""
-        record, self._checksum = pack(events, self._checksum)
-        self.log += record
-        self._entries.append(self.usage.add(events))
-        self._ends.append(end := len(self.log))
-        self.complete = self.usage.outcome != ""
-        if end < self._first_output and any(type(e) is not Tokens for e in events):
-            self._first_output = end
 
 
 class FreeCapacity(NamedTuple):
@@ -182,57 +96,6 @@ def prefix_hashes(job: Accepted) -> str:
     return "".join(hashes)
 
 
-class _PipelinedScript:
-    """A script whose reply is read later. One thread calls `send` and `receive` in turn."""
-
-    def __init__(self, pool: redis.ConnectionPool, source: str, key: str) -> None:
-        self._pool = pool
-        self._first = b"EVAL", source.encode(), b"1", key.encode()  # This also caches the script.
-        digest = hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
-        self._again = b"EVALSHA", digest.encode(), b"1", key.encode()
-        self._connection: Any = None
-        self._due = 0.0
-
-    def send(self, arguments: list[object]) -> None:
-        """A failure shows in `receive`."""
-        try:
-            if self._connection and time.monotonic() < self._due:
-                self._connection.send_command(*self._again, *arguments)
-            else:
-                self._give_back()
-                self._connection = self._pool.get_connection()
-                self._due = time.monotonic() + _LOAN
-                self._connection.send_command(*self._first, *arguments)
-        except redis.RedisError:
-            self._hang_up()
-
-    def is_running(self) -> bool:
-        """Whether `receive` would have to wait. After a failure it would not."""
-        try:
-            return bool(self._connection) and not self._connection.can_read()
-        except redis.RedisError:
-            self._hang_up()
-            return False
-
-    def receive(self) -> Any:
-        """The reply, or `None` if the script may or may not have run."""
-        with contextlib.suppress(redis.RedisError):
-            if self._connection:
-                return self._connection.read_response()
-        self._hang_up()
-        return None
-
-    def _hang_up(self) -> None:
-        if self._connection:
-            self._connection.disconnect()  # Or a late reply would answer the next command.
-        self._give_back()
-
-    def _give_back(self) -> None:
-        if self._connection:
-            self._pool.release(self._connection)
-            self._connection = None
-
-
 class Consumer:
     """A worker's connection to the queue. Several threads may call it.
 
@@ -268,7 +131,7 @@ class Consumer:
         self._keys = Keys(cell)
         self._client = connect(redis_url)
         self._scripts = Scripts(self._client, self._keys)
-        self._commit_script = _PipelinedScript(
+        self._commit_script = PipelinedScript(
             self._client.connection_pool, self._scripts.source("commit"), self._keys.prefix
         )
         self._unsettled: dict[Claim, int] = {}  # How long each log was when it was sent.

@@ -29,7 +29,7 @@ from tailrace.protocol.jobs import (
     encode_job,
 )
 from tailrace.protocol.metrics.recording import InterTokenLatency
-from tailrace.protocol.queue.consumer import Claim
+from tailrace.protocol.queue.claim import Claim
 from tailrace.protocol.records import unpack
 from tailrace.worker.jobs.prepare import prepare
 from tailrace.worker.jobs.running import RunningJob

@@ -27,7 +27,7 @@ from tailrace.protocol.events import (
     Tokens,
 )
 from tailrace.protocol.metrics.recording import InterTokenLatency
-from tailrace.protocol.queue.consumer import Claim
+from tailrace.protocol.queue.claim import Claim
 from tailrace.protocol.records import BrokenLog, Record, iter_records
 from tailrace.worker.engine.engine import Engine
 from tailrace.worker.engine.sequence import Sequence

@@ -21,7 +21,8 @@ from tailrace.protocol.events import Failed
 from tailrace.protocol.jobs import Priority
 from tailrace.protocol.metrics.recording import InterTokenLatency
 from tailrace.protocol.queue.cell import TICK
-from tailrace.protocol.queue.consumer import Claim, Consumer, Demand, FreeCapacity, Occupancy
+from tailrace.protocol.queue.claim import Claim
+from tailrace.protocol.queue.consumer import Consumer, Demand, FreeCapacity, Occupancy
 from tailrace.protocol.reports import WorkerReport
 from tailrace.version import version
 from tailrace.worker.distributed.group import RankGroup

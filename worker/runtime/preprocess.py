@@ -15,7 +15,7 @@ from functools import partial
 import structlog
 
 from tailrace.protocol.events import Accepted, Failed, Terminal
-from tailrace.protocol.queue.consumer import Claim
+from tailrace.protocol.queue.claim import Claim
 from tailrace.worker.jobs.prepare import prepare
 from tailrace.worker.jobs.served import ServedModel
 from tailrace.worker.runtime.loop import WorkerLoop

@@ -7,8 +7,9 @@ import pytest
 
 from tailrace.protocol.events import Done, Text
 from tailrace.protocol.jobs import Priority
+from tailrace.protocol.queue.claim import Claim
 from tailrace.protocol.queue.connection import forget_models
-from tailrace.protocol.queue.consumer import Claim, FreeCapacity
+from tailrace.protocol.queue.consumer import FreeCapacity
 from tailrace.protocol.queue.producer import Producer
 from tailrace.protocol.reports import ModelCard
 from tests.protocol.support import CARD, events_of, eventually, job

@@ -9,7 +9,7 @@ import pytest
 
 from tailrace.protocol.events import Rendered
 from tailrace.protocol.jobs import Job, decode_job, new_job_id
-from tailrace.protocol.queue.consumer import Claim
+from tailrace.protocol.queue.claim import Claim
 from tailrace.protocol.queue.producer import DetachOptions, Producer
 from tailrace.protocol.tenants import unnamed
 from tailrace.worker.runtime import preprocess
