@@ -39,21 +39,25 @@ local function dead_letter(id, job)
   abort(id, poisoned, 'dead_letter')
 end
 
--- A pool with no worker may be restarting or scaled to zero, unless others serve its model.
+-- What no worker has may be restarting or scaled to zero, unless others serve its model.
+local function is_gone(queue, has_it)
+  local has_others = false
+  for _, offer in ipairs(offers_of(queue)) do
+    if has_it(offer) then
+      return false
+    end
+    has_others = has_others or not offer.draining
+  end
+  return has_others
+end
+
 local function is_replaced(pool, queue)
   for _, member in ipairs(call('HKEYS', cell .. 'pool:' .. pool)) do
     if is_alive(member) then
       return false
     end
   end
-  local has_others = false
-  for _, offer in ipairs(offers_of(queue)) do
-    if offer.pool == pool then
-      return false
-    end
-    has_others = has_others or not offer.draining
-  end
-  return has_others
+  return is_gone(queue, function(offer) return offer.pool == pool end)
 end
 
 local function first_ready(pool, count)
@@ -92,22 +96,10 @@ local function end_as_replaced(id)
   end
 end
 
--- As with a pool, an adapter that no worker has may be on its way back, unless others serve.
-local function is_withdrawn(adapter, queue)
-  local has_others = false
-  for _, offer in ipairs(offers_of(queue)) do
-    if has_adapter(offer, adapter) then
-      return false
-    end
-    has_others = has_others or not offer.draining
-  end
-  return has_others
-end
-
 local function review_adapters(pool, queue)
   for class = 0, LOWEST_CLASS do
     for _, lane in ipairs(lanes_of(ready_index(pool, class))) do
-      if is_withdrawn(lane.needs.adapter, queue) then
+      if is_gone(queue, function(offer) return has_adapter(offer, lane.needs.adapter) end) then
         for _, id in ipairs(call('ZRANGE', lane.key, 0, BATCH - 1)) do
           local job = get(id, 'state', 'since')
           if job.state == 'ready' and now() - job.since > LONGEST_ABSENCE then
