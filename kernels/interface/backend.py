@@ -34,6 +34,30 @@ class PagedKV:
 
 
 @dataclass(frozen=True)
+class LatentKV:
+    """The state of latent attention: one entry for past tokens, which all heads share, in pages.
+
+    All of an entry is its key, and its first `latent` elements are also its value. Entry `e` stands
+    for the `stride` tokens from `e * stride` on. The last of them writes it to that token's own
+    page, and is the first to see it.
+    """
+
+    heads: int
+    latent: int
+    rope: int  # The elements that are only a key.
+    scale: float
+    window: int | None = None  # As in `PagedKV`. Only with a stride of one.
+    stride: int = 1  # A power of two.
+
+    @property
+    def width(self) -> int:
+        return self.latent + self.rope
+
+    def page_entries(self, page_size: int) -> int:
+        return max(page_size // self.stride, 1)
+
+
+@dataclass(frozen=True)
 class Recurrent:
     """State of a fixed size, in float32. Each copy of it takes a slot."""
 
@@ -49,7 +73,8 @@ class Recurrent:
         return cls((value_heads, key_dim, value_dim))
 
 
-State = PagedKV | Recurrent
+Paged = PagedKV | LatentKV
+State = Paged | Recurrent
 
 
 @dataclass(frozen=True)
@@ -62,6 +87,17 @@ class Cache:
     shape: State
     data: Tensor
     scales: Tensor | None = None  # Of pages in FP8.
+
+
+class Entries(NamedTuple):
+    """A cache of `LatentKV` to attend to: all that a token sees of it, or only those `chosen`.
+
+    `chosen` is `[tokens, count]`, int32, and names no entry twice. Those that are negative, or that
+    the token cannot see yet, are passed over. A cache with a window has none.
+    """
+
+    cache: Cache
+    chosen: Tensor | None = None
 
 
 NOWHERE = -1
@@ -88,10 +124,10 @@ class SequenceMetadata(NamedTuple):
     key: int | None = None
     adapter: int = NO_ADAPTER  # Its slot in every `LoraBank`.
 
-    def table(self, shape: PagedKV) -> Sequence[int]:
+    def table(self, shape: Paged) -> Sequence[int]:
         return self.pages if shape.window is None else self.window_pages
 
-    def first_visible(self, shape: PagedKV) -> int:
+    def first_visible(self, shape: Paged) -> int:
         """The first position that any of the new tokens attends to."""
         return 0 if shape.window is None else max(0, self.start + 1 - shape.window)
 
@@ -260,6 +296,26 @@ class AttentionMetadata(Protocol):
         is float32, one for each head, and is given if the cache's shape says so.
         """
 
+    def append_latent(self, latent: Tensor, rope: Tensor | None, cache: Cache) -> None:
+        """Writes the entries that the step's tokens complete, from those tokens' rows.
+
+        Takes `[tokens, latent]` and `[tokens, rope]` views, or no second one if it would be empty.
+        """
+
+    def attend_latent(
+        self,
+        q: Tensor,
+        q_rope: Tensor | None,
+        sources: Sequence[Entries],
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """Attends to what was appended to one cache, or to two under one softmax.
+
+        Takes `[tokens, heads, latent]` and `[tokens, heads, rope]` views, and returns a tensor of
+        the first's shape. Two caches differ only in their windows and strides. `sinks` are as in
+        `attend`. A token that sees nothing gives zeros.
+        """
+
     def convolve(self, x: Tensor, convolution: Convolution, cache: Cache) -> Tensor:
         """Takes and returns `[tokens, channels]`."""
 
@@ -356,6 +412,9 @@ class Backend(Protocol):
 
     def gated_linear(self, gate: Matrix, up: Matrix) -> Linear:
         """`silu(x @ gate.T) * (x @ up.T)`. Both are packed alike, or neither is."""
+
+    def head_linear(self, weight: Tensor) -> Linear:
+        """`x[:, h] @ weight[h].T` for each head of a `[tokens, heads, inputs]` view."""
 
     def vocabulary(self, weight: Matrix) -> EmbeddingTable: ...
 

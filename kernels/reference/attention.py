@@ -14,11 +14,13 @@ from tailrace.kernels.interface.backend import (
     Cache,
     Convolution,
     Decay,
+    Entries,
     ModelInputs,
     PagedKV,
     SequenceMetadata,
 )
 from tailrace.kernels.interface.packed import round_to_fp8
+from tailrace.kernels.reference.latent import append_entries, attend_to_entries, joined
 
 FP8 = torch.float8_e4m3fn
 _HEAD_MULTIPLE = 16
@@ -168,6 +170,24 @@ class ReferenceMetadata:
             _attend(queries, *cached(cache, slots, like=q), visible, shape.scale, sinks)
             for (_, (queries,)), (slots, visible) in parts
         ]
+        return torch.cat(outputs)
+
+    def append_latent(self, latent: Tensor, rope: Tensor | None, cache: Cache) -> None:
+        for span, (new,) in self._split(joined(latent, rope)):
+            append_entries(span, new, cache, self._page_size)
+
+    def attend_latent(
+        self,
+        q: Tensor,
+        q_rope: Tensor | None,
+        sources: Sequence[Entries],
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        outputs = []
+        rows = torch.arange(len(q), device=self._device)
+        for span, (queries, own) in self._split(joined(q, q_rope), rows):
+            parts = [Entries(cache, x if x is None else x[own]) for cache, x in sources]
+            outputs.append(attend_to_entries(span, queries, parts, sinks, self._page_size))
         return torch.cat(outputs)
 
     def convolve(self, x: Tensor, convolution: Convolution, cache: Cache) -> Tensor:

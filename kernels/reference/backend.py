@@ -23,8 +23,10 @@ from tailrace.kernels.interface.backend import (
     ExpertShape,
     Forward,
     ForwardBatch,
+    LatentKV,
     Linear,
     ModelInputs,
+    Paged,
     PagedKV,
     Recurrent,
     Router,
@@ -43,6 +45,7 @@ from tailrace.kernels.reference.attention import (
     allocate_pages,
     attend_within,
 )
+from tailrace.kernels.reference.latent import allocate_entries, project_heads
 from tailrace.kernels.reference.linear import ReferenceEmbedding, ReferenceExpertBank, project
 from tailrace.kernels.reference.lora import ReferenceLoraBank
 
@@ -80,6 +83,9 @@ class ReferenceBackend:
             return functional.silu(gated) * plain
 
         return gated_product
+
+    def head_linear(self, weight: Tensor) -> Linear:
+        return partial(project_heads, weight.contiguous())
 
     def vocabulary(self, weight: Matrix) -> EmbeddingTable:
         return ReferenceEmbedding(weight, self.dtype)
@@ -181,14 +187,19 @@ class ReferenceBackend:
     def page_bytes(self, shape: State) -> int:
         if isinstance(shape, Recurrent):
             return math.prod(shape.size) * torch.float32.itemsize
-        page = allocate_pages(shape, 1, self.page_size, self.page_dtype, torch.device("meta"))
+        page = self._allocate_pages(shape, 1, torch.device("meta"))
         return page.data.nbytes + (0 if page.scales is None else page.scales.nbytes)
 
     def allocate(self, shape: State, pages: int) -> Cache:
         if isinstance(shape, Recurrent):
             slots = torch.empty(pages, *shape.size, dtype=torch.float32, device=self.device)
             return Cache(shape, slots)
-        return allocate_pages(shape, pages, self.page_size, self.page_dtype, self.device)
+        return self._allocate_pages(shape, pages, self.device)
+
+    def _allocate_pages(self, shape: Paged, pages: int, device: torch.device) -> Cache:
+        if isinstance(shape, LatentKV):
+            return allocate_entries(shape, pages, self.page_size, self.dtype, device)
+        return allocate_pages(shape, pages, self.page_size, self.page_dtype, device)
 
     def plan(self, spans: Sequence[SequenceMetadata], caches: Sequence[Cache]) -> AttentionMetadata:
         return ReferenceMetadata(spans, self.page_size, self.device)

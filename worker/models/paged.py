@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tailrace.kernels.interface.backend import Backend, Executor, Forward, PagedKV, Recurrent, State
+from tailrace.kernels.interface.backend import Backend, Executor, Forward, Paged, Recurrent, State
 from tailrace.kernels.interface.ranks import ALONE, Ranks
 from tailrace.worker.models.experts.cache import ExpertCache
 from tailrace.worker.models.interface import Capacity, Footprint
@@ -53,7 +53,7 @@ def footprint_of(state: Sequence[State], backend: Backend) -> Footprint:
     sizes = Counter[str]()
     for shape in state:
         sizes[_unit(shape)] += backend.page_bytes(shape)
-    window = max((shape.window or 0 for shape in state if isinstance(shape, PagedKV)), default=0)
+    window = max((shape.window or 0 for shape in state if isinstance(shape, Paged)), default=0)
     return Footprint(sizes["page"], sizes["window_page"], sizes["slot"], window)
 
 
