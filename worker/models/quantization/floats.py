@@ -37,7 +37,8 @@ class Fp8(Struct):
 
     def matrices(self, files: TensorFiles) -> Iterator[StoredMatrix]:
         size = self.weight_block_size
-        return fp8_matrices(files, [ScaleBlock(*size)] if size else [TENSOR, CHANNEL])
+        yield from fp8_matrices(files, [ScaleBlock(*size)] if size else [TENSOR, CHANNEL])
+        yield from _nvfp4_matrices(files)  # NVIDIA may convert the experts alone.
 
 
 def fp8_matrices(files: TensorFiles, blocks: Collection[ScaleBlock]) -> Iterator[StoredMatrix]:
@@ -82,13 +83,18 @@ class ModelOpt(Struct):
     def matrices(self, files: TensorFiles) -> Iterator[StoredMatrix]:
         if any(files.stems(".pre_quant_scale")):
             raise unsupported("ModelOpt's pre_quant_scale")
-        yield from fp8_matrices(files, [TENSOR, CHANNEL])
-        for layer in files.stems(".weight_scale_2"):
-            files.expect(f"{layer}.weight", ("U8",), None, None)
-            yield _nvfp4_matrix(files, f"{layer}.weight", f"{layer}.weight_scale")
-        for stack in files.stems("_weight_scale_2"):
-            files.expect(stack, ("U8",), None, None, None)
-            yield _nvfp4_matrix(files, stack, f"{stack}_weight_scale")
+        # A layer that it left alone keeps the blocks of the release that was converted.
+        yield from fp8_matrices(files, [TENSOR, CHANNEL, ScaleBlock(128, 128)])
+        yield from _nvfp4_matrices(files)
+
+
+def _nvfp4_matrices(files: TensorFiles) -> Iterator[StoredMatrix]:
+    for layer in files.stems(".weight_scale_2"):
+        files.expect(f"{layer}.weight", ("U8",), None, None)
+        yield _nvfp4_matrix(files, f"{layer}.weight", f"{layer}.weight_scale")
+    for stack in files.stems("_weight_scale_2"):
+        files.expect(stack, ("U8",), None, None, None)
+        yield _nvfp4_matrix(files, stack, f"{stack}_weight_scale")
 
 
 def _nvfp4_matrix(files: TensorFiles, codes: str, scales: str) -> StoredMatrix:
