@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import get_args
 
 import torch
 from torch import Tensor
@@ -24,7 +25,13 @@ from tailrace.kernels.cpu.calls import (
     panel_widths,
 )
 from tailrace.kernels.cpu.executor import RecordedExecutor
-from tailrace.kernels.cpu.linear import CpuEmbedding, CpuExpertBank, CpuLinear, expert_part_bytes
+from tailrace.kernels.cpu.linear import (
+    CpuEmbedding,
+    CpuExpertBank,
+    CpuLinear,
+    Float32Linear,
+    expert_part_bytes,
+)
 from tailrace.kernels.cpu.lora import CpuLoraBank
 from tailrace.kernels.cpu.memory import WeightMemory, reserve
 from tailrace.kernels.interface.backend import (
@@ -45,6 +52,7 @@ from tailrace.kernels.interface.backend import (
     PagedKV,
     Router,
     Routing,
+    Scoring,
     SelfAttention,
     SequenceMetadata,
     State,
@@ -90,6 +98,9 @@ class CpuBackend:
 
     def linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
         return CpuLinear(self._runner, self._memory, [weight], bias)
+
+    def float32_linear(self, weight: Tensor) -> Linear:
+        return Float32Linear(self._runner, weight.contiguous())
 
     def gated_linear(self, gate: Matrix, up: Matrix) -> Linear:
         return CpuLinear(self._runner, self._memory, [gate, up])
@@ -165,11 +176,14 @@ class CpuBackend:
         tokens, width = logits.shape
         if not 0 < router.top_k <= width:
             raise ValueError(f"a router cannot pick {router.top_k} of {width} logits")
+        if router.groups > 1 and (width % router.groups or width < 2 * router.groups):
+            raise ValueError(f"a router cannot form {router.groups} groups of {width} logits")
         fixed = [optional("bias", router.bias, width), optional("scales", router.scales, width)]
         experts = self._runner.output(tokens, router.top_k, dtype=torch.int32)
         weights = self._runner.output(tokens, router.top_k)
-        held = router.local
-        parameters = (held.start, held.stop, router.normalize)
+        held, scoring = router.local, get_args(Scoring).index(router.scoring)
+        groups = router.groups, router.top_groups
+        parameters = (held.start, held.stop, router.normalize, scoring, *groups)
         self._runner.submit(KernelCall(Op.ROUTE, [experts, weights, logits], fixed, parameters))
         return Routing(experts, weights)
 

@@ -92,6 +92,7 @@ class Op(enum.IntEnum):
     ADD_LAYER_NORM = 24
     ENCODER_ATTENTION = 25
     LORA = 26
+    FLOAT32_LINEAR = 27
 
 
 class KernelCall(NamedTuple):

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tailrace.kernels.cpu.calls import (
     FORMATS,
@@ -149,6 +150,23 @@ class CpuLinear:
         out = self._runner.output(len(x), self._layout.outputs)
         fixed = [self._weights, self._bias]
         self._runner.submit(KernelCall(self._op, [out, x], fixed, (self._packing,)))
+        return out
+
+
+class Float32Linear:
+    """A `Linear` whose weights stay in float32, whatever the dtype of the others."""
+
+    def __init__(self, runner: KernelRunner, weight: Tensor) -> None:
+        check("weight", weight, (None, None))
+        self._runner = runner
+        self._outputs, self._inputs = weight.shape
+        padded = functional.pad(weight, (0, 0, 0, -len(weight) % runner.panel_width))
+        self._panels = padded.view(-1, runner.panel_width, self._inputs).mT.contiguous().flatten(1)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        check("x", x, (None, self._inputs))
+        out = self._runner.output(len(x), self._outputs)
+        self._runner.submit(KernelCall(Op.FLOAT32_LINEAR, [out, x], [self._panels]))
         return out
 
 

@@ -40,9 +40,11 @@ enum class Op : int64_t {
   kAddLayerNorm,
   kEncoderAttention,
   kLora,
+  kFloat32Linear,
 };
 
 enum class Activation { kSilu, kSigmoid, kGelu, kGeluTanh };
+enum class Scoring { kSoftmax, kSigmoid, kSqrtSoftplus };
 enum class Format : uint8_t {
   kFloat32,
   kBfloat16,

@@ -70,6 +70,9 @@ def route(logits: Tensor, router: Router) -> Routing:
         END=held.stop,
         TOP_K=router.top_k,
         NORMALIZE=router.normalize,
+        SCORING=router.scoring,
+        GROUPS=router.groups,
+        TOP_GROUPS=router.top_groups,
         ROWS=_ROUTE_ROWS,
         BLOCK=power_of_two(width),
     )
@@ -90,6 +93,9 @@ def _route(
     END: tl.constexpr,
     TOP_K: tl.constexpr,
     NORMALIZE: tl.constexpr,
+    SCORING: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
@@ -98,26 +104,65 @@ def _route(
     inside = (token < tokens) & (column < WIDTH)
     x = tl.load(logits + token * strides[0] + column * strides[1], inside, 0.0).to(tl.float32)
     x = tl.where(column < WIDTH, x, -float("inf"))
-    mass = tl.exp(x - tl.max(x, 1)[:, None])
-    probability = mass / tl.sum(mass, 1)[:, None]
-    score = probability
+    weight = _scores(x, SCORING)
+    score = weight
     if bias is not None:
         score += tl.load(bias + column, column < WIDTH, 0.0)
     score = tl.where(score == score, score, -float("inf"))  # NaN would match no column below.
+    if TOP_GROUPS < GROUPS:
+        score = _in_best_groups(score, column, WIDTH // GROUPS, GROUPS, TOP_GROUPS, BLOCK)
     rank = tl.full((ROWS, BLOCK), TOP_K, tl.int32)
     for turn in range(TOP_K):
-        free = inside & (rank == TOP_K)
-        best = tl.max(tl.where(free, score, -float("inf")), 1)[:, None]
-        pick = tl.min(tl.where(free & (score == best), column, BLOCK), 1)[:, None]
+        pick = _highest(score, inside & (rank == TOP_K), column, BLOCK)[1]
         rank = tl.where(column == pick, turn, rank)
     picked = rank < TOP_K
     if NORMALIZE:
-        probability /= tl.sum(tl.where(picked, probability, 0.0), 1)[:, None]
+        weight /= tl.sum(tl.where(picked, weight, 0.0), 1)[:, None] + 1e-20
     if scales is not None:
-        probability *= tl.load(scales + column, column < WIDTH, 0.0)
+        weight *= tl.load(scales + column, column < WIDTH, 0.0)
     expert = tl.where((column >= FIRST) & (column < END), column - FIRST, _NO_EXPERT)
     tl.store(experts + token * TOP_K + rank, expert, picked)
-    tl.store(weights + token * TOP_K + rank, probability, picked)
+    tl.store(weights + token * TOP_K + rank, weight, picked)
+
+
+@triton.jit
+def _scores(x, SCORING: tl.constexpr):
+    if SCORING == "softmax":
+        mass = tl.exp(x - tl.max(x, 1)[:, None])
+        scores = mass / tl.sum(mass, 1)[:, None]
+    elif SCORING == "sigmoid":
+        scores = tl.sigmoid(x)
+    else:
+        small = tl.exp(-tl.abs(x))
+        # The series of `log(1 + small)`, where the sum would round most of `small` away.
+        series = small * (1 - small * (1 / 2 - small * (1 / 3 - small / 4)))
+        softplus = tl.maximum(x, 0.0) + tl.where(small < 0.03, series, tl.log(1 + small))
+        scores = tl.sqrt(softplus)
+    return scores
+
+
+@triton.jit
+def _highest(score, among, column, BLOCK: tl.constexpr):
+    """Each row's best score, and the first column that has it."""
+    best = tl.max(tl.where(among, score, -float("inf")), 1)[:, None]
+    return best, tl.min(tl.where(among & (score == best), column, BLOCK), 1)[:, None]
+
+
+@triton.jit
+def _in_best_groups(
+    score, column, SIZE: tl.constexpr, GROUPS: tl.constexpr, TOP: tl.constexpr, BLOCK: tl.constexpr
+):
+    group = column // SIZE
+    sums = tl.zeros_like(score)  # Each column has its group's.
+    for index in range(GROUPS):
+        best, first = _highest(score, group == index, column, BLOCK)
+        second = tl.max(tl.where((group == index) & (column != first), score, -float("inf")), 1)
+        sums = tl.where(group == index, best + second[:, None], sums)
+    kept = tl.zeros(score.shape, tl.int1)
+    for _ in range(TOP):
+        leader = _highest(sums, (group < GROUPS) & ~kept, column, BLOCK)[1]
+        kept |= group == leader // SIZE
+    return tl.where(kept, score, -float("inf"))
 
 
 class ExpertGroups(NamedTuple):

@@ -1,6 +1,7 @@
 """The back end from SM80 up: one kernel for each operation that torch would take several for."""
 
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import structlog
@@ -135,7 +136,11 @@ class FusedBackend(FlashInferBackend):
         return gate(x, by, activation)
 
     def route(self, logits: Tensor, router: Router) -> Routing:
-        return route(logits, router)
+        rule = router.experts, router.top_k, router.scoring, router.groups, router.top_groups
+        comparison = partial(self._compare_routing, logits.shape[1], router)
+        if router.scoring == "softmax" or self._passes("routing", comparison, *rule):
+            return route(logits, router)
+        return super().route(logits, router)
 
     def expert_bank(self, shape: ExpertShape, slots: int) -> ExpertBank:
         return self._matrices.expert_bank(shape, slots)
@@ -182,6 +187,12 @@ class FusedBackend(FlashInferBackend):
             with torch.cuda.device(self.device):
                 self._passed[name, sizes] = passes(name, comparison)
         return self._passed[name, sizes]
+
+    def _compare_routing(self, width: int, router: Router) -> tuple[Results, Results]:
+        logits = torch.randn(5, width, generator=torch.Generator().manual_seed(0)).to(self.device)
+        if router.bias is not None:  # The model's own may leave scores that only rounding parts.
+            router = replace(router, bias=logits[0].flip(0) / 8)
+        return route(logits, router), self._reference.route(logits, router)
 
     def _compare_twin(self, width: int) -> tuple[Results, Results]:
         x = torch.rand(3, width, generator=torch.Generator().manual_seed(0)) - 0.5

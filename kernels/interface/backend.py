@@ -134,13 +134,18 @@ class SequenceMetadata(NamedTuple):
 
 NO_EXPERT = -1
 
+Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
+
 
 @dataclass(frozen=True)
 class Router:
-    """A layer's rule for picking experts: the `top_k` highest of `softmax(logits) + bias`.
+    """A layer's rule for picking experts: the `top_k` highest of `scoring(logits) + bias`.
 
-    Of equals, the first wins. A pick's weight is its probability, without the bias. Logits past the
+    Of equals, the first wins. A pick's weight is its score, without the bias. Logits past the
     first `experts` stand for skipping the layer, and give `NO_EXPERT`.
+
+    Neighbouring logits may form `groups` of one size. Picks then come only from the `top_groups`
+    whose two highest, with the bias, add up to the most.
 
     Where a device has only the experts `held`, they are numbered from the first of these. Any other
     pick is `NO_EXPERT`, and still counts when the weights are normalised.
@@ -152,6 +157,9 @@ class Router:
     bias: Tensor | None = None  # Float32.
     held: range | None = None
     scales: Tensor | None = None  # Float32. Each multiplies its expert's weight, at the very end.
+    scoring: Scoring = "softmax"
+    groups: int = 1
+    top_groups: int = 1
 
     @property
     def local(self) -> range:
@@ -409,6 +417,9 @@ class Backend(Protocol):
 
     def linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
         """`x @ weight.T + bias`."""
+
+    def float32_linear(self, weight: Tensor) -> Linear:
+        """`x @ weight.T`, with weights, sums and result in float32: for a router's logits."""
 
     def gated_linear(self, gate: Matrix, up: Matrix) -> Linear:
         """`silu(x @ gate.T) * (x @ up.T)`. Both are packed alike, or neither is."""

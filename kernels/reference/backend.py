@@ -31,6 +31,7 @@ from tailrace.kernels.interface.backend import (
     Recurrent,
     Router,
     Routing,
+    Scoring,
     SelfAttention,
     SequenceMetadata,
     State,
@@ -55,6 +56,12 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
 }
+_SCORINGS: dict[Scoring, Callable[[Tensor], Tensor]] = {
+    "softmax": partial(torch.softmax, dim=-1),
+    "sigmoid": torch.sigmoid,
+    "sqrtsoftplus": lambda x: functional.softplus(x).sqrt(),
+}
+_LEAST_SUM = 1e-20  # Every score but a softmax's may round to zero.
 
 
 class ReferenceBackend:
@@ -74,6 +81,9 @@ class ReferenceBackend:
 
     def linear(self, weight: Matrix, bias: Tensor | None = None) -> Linear:
         return lambda x: project(x, weight, bias)
+
+    def float32_linear(self, weight: Tensor) -> Linear:
+        return lambda x: functional.linear(x.float(), weight)
 
     def gated_linear(self, gate: Matrix, up: Matrix) -> Linear:
         both = concatenate([gate, up])
@@ -145,12 +155,17 @@ class ReferenceBackend:
         return (matrix @ x.float()).to(x.dtype)
 
     def route(self, logits: Tensor, router: Router) -> Routing:
-        probabilities = logits.float().softmax(dim=-1)
-        scores = probabilities if router.bias is None else probabilities + router.bias
-        picks = scores.argsort(dim=-1, descending=True, stable=True)[:, : router.top_k]
-        weights = probabilities.gather(-1, picks)
+        scores = _SCORINGS[router.scoring](logits.float())
+        biased = scores if router.bias is None else scores + router.bias
+        if router.top_groups < router.groups:
+            groups = biased.view(len(biased), router.groups, biased.shape[1] // router.groups)
+            order = groups.topk(2).values.sum(dim=-1).argsort(descending=True, stable=True)
+            dropped = order[:, router.top_groups :, None].expand(-1, -1, groups.shape[2])
+            biased = groups.scatter(1, dropped, -math.inf).flatten(1)
+        picks = biased.argsort(dim=-1, descending=True, stable=True)[:, : router.top_k]
+        weights = scores.gather(-1, picks)
         if router.normalize:
-            weights = weights / weights.sum(dim=-1, keepdim=True)
+            weights = weights / (weights.sum(dim=-1, keepdim=True) + _LEAST_SUM)
         if router.scales is not None:
             weights = weights * router.scales[picks]
         held = router.local

@@ -36,6 +36,8 @@ void execute_as(Context& context, Op op, const View* v, const double* parameters
         const Ending ending{op == Op::kLinear ? Ending::kPlain : Ending::kGated};
         linear(context, kind, v[0], v[1], v[2], v[3], ending);
       });
+    case Op::kFloat32Linear:
+      return linear(context, PlainWeights<float>{}, v[0], v[1], v[2], {}, {Ending::kPlain});
     case Op::kEmbed:
       return with_weights<T>(
           packing(0), [&](auto kind) { embed(context, kind, v[0], v[1], v[2], v[3], whole(1)); });
@@ -82,7 +84,9 @@ void execute_as(Context& context, Op op, const View* v, const double* parameters
       return delta_rule(context, {v[0], v[1], v[2], v[3], v[4], v[5], v[7].at(), v[8].at(), v[9]},
                         v[6].at<int64_t>());
     case Op::kRoute:
-      return route(context, v[0], v[1], v[2], v[3].at(), v[4].at(), whole(0), whole(1), whole(2));
+      return route(context, v[0], v[1], v[2],
+                   {v[3].at(), v[4].at(), whole(0), whole(1), whole(2) != 0,
+                    static_cast<Scoring>(whole(3)), whole(4), whole(5)});
     case Op::kMixExperts:
       return mix_experts(context, v[0], v[1], v[2], v[3]);
     case Op::kAdd:

@@ -1,6 +1,7 @@
 // The two ends of a mixture of experts: picking them, and mixing what they give.
 #pragma once
 
+#include "activation.h"
 #include "elementwise.h"
 #include "exp.h"
 
@@ -19,34 +20,80 @@ void softmax(float* out, const float* logits, int64_t width) {
   for (int64_t i = 0; i < width; i += kLanes) store(out + i, load(out + i) / sum);
 }
 
+// `out` has room for whole vectors.
+void score_experts(float* out, const float* logits, int64_t width, Scoring scoring) {
+  switch (scoring) {
+    case Scoring::kSoftmax:
+      return softmax(out, logits, width);
+    case Scoring::kSigmoid:
+      for (int64_t i = 0; i < width; i += kLanes) {
+        store(out + i, sigmoid(load_first(logits + i, width - i)));
+      }
+      return;
+    case Scoring::kSqrtSoftplus:
+      for (int64_t i = 0; i < width; ++i) {
+        out[i] = std::sqrt(std::max(logits[i], 0.0f) + std::log1p(std::exp(-std::abs(logits[i]))));
+      }
+  }
+}
+
 // An insertion sort that keeps `count`. It fills every place, whatever NaN does to comparisons.
-void pick_highest(int32_t* picks, int64_t count, const float* values, const float* bias,
-                  int64_t width) {
-  const auto score = [&](int64_t i) { return bias ? values[i] + bias[i] : values[i]; };
+void pick_highest(int32_t* picks, int64_t count, const float* values, int64_t width) {
   for (int64_t i = 0; i < width; ++i) {
     int64_t place = std::min(i, count);
-    for (; place > 0 && score(i) > score(picks[place - 1]); --place) {
+    for (; place > 0 && values[i] > values[picks[place - 1]]; --place) {
       if (place < count) picks[place] = picks[place - 1];
     }
     if (place < count) picks[place] = static_cast<int32_t>(i);
   }
 }
 
-// Numbers the experts from `first`. Those before it, or from `end` on, are no expert.
-// `bias` and `scales` may be null.
+// `Router` of interface/backend.py.
+struct Router {
+  const float *bias, *scales;  // Either may be null.
+  int64_t first, end;          // Of the experts held, which are numbered from `first`.
+  bool normalize;
+  Scoring scoring;
+  int64_t groups, top_groups;
+};
+
+// Puts all but the best groups out of reach. `sums` has room for each group.
+void drop_groups(float* values, int64_t width, float* sums, const Router& router) {
+  const int64_t size = width / router.groups;
+  for (int64_t group = 0; group < router.groups; ++group) {
+    const float* own = values + group * size;
+    int32_t best[2];
+    pick_highest(best, 2, own, size);
+    sums[group] = own[best[0]] + own[best[1]];
+  }
+  for (int64_t group = 0; group < router.groups; ++group) {
+    int64_t ahead = 0;
+    for (int64_t other = 0; other < router.groups; ++other) {
+      ahead += other < group ? sums[other] >= sums[group] : sums[other] > sums[group];
+    }
+    if (ahead >= router.top_groups) std::fill_n(values + group * size, size, -kInfinity);
+  }
+}
+
 void route(Context& context, const View& picks, const View& weights, const View& logits,
-           const float* bias, const float* scales, int64_t first, int64_t end, bool normalise) {
-  const int64_t stride = round_up(logits.width, kLanes), count = picks.width;
-  float* scratch = context.scratch.reserve<float>(logits.rows * stride);
-  context.for_rows(logits.rows, count * logits.width, [&](int64_t row) {
-    float *probabilities = scratch + row * stride, *weight = weights.at(row), sum = 0;
+           const Router& router) {
+  constexpr float kLeastSum = 1e-20f;  // Every score but a softmax's may round to zero.
+  const int64_t width = logits.width, stride = round_up(width, kLanes), count = picks.width;
+  float* scratch = context.scratch.reserve<float>(logits.rows * 3 * stride);
+  context.for_rows(logits.rows, count * width, [&](int64_t row) {
+    float *scores = scratch + row * 3 * stride, *biased = scores + stride;
+    float *weight = weights.at(row), sum = 0;
     int32_t* pick = picks.at<int32_t>(row);
-    softmax(probabilities, logits.at(row), logits.width);
-    pick_highest(pick, count, probabilities, bias, logits.width);
-    for (int64_t k = 0; k < count; ++k) sum += probabilities[pick[k]];
+    score_experts(scores, logits.at(row), width, router.scoring);
+    for (int64_t i = 0; i < width; ++i) biased[i] = scores[i] + (router.bias ? router.bias[i] : 0);
+    if (router.top_groups < router.groups) drop_groups(biased, width, biased + stride, router);
+    pick_highest(pick, count, biased, width);
+    for (int64_t k = 0; k < count; ++k) sum += scores[pick[k]];
     for (int64_t k = 0; k < count; ++k) {
-      weight[k] = probabilities[pick[k]] / (normalise ? sum : 1) * (scales ? scales[pick[k]] : 1);
-      pick[k] = pick[k] >= first && pick[k] < end ? pick[k] - first : kNoExpert;
+      const float scale = router.scales ? router.scales[pick[k]] : 1;
+      weight[k] = scores[pick[k]] / (router.normalize ? sum + kLeastSum : 1) * scale;
+      const bool held = pick[k] >= router.first && pick[k] < router.end;
+      pick[k] = held ? pick[k] - router.first : kNoExpert;
     }
   });
 }

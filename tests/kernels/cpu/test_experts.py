@@ -115,6 +115,26 @@ def test_routing_matches_the_reference_with_ties_and_nan(isa, width, router):
 
 
 @every_isa
+@pytest.mark.parametrize(
+    ("scoring", "groups", "top_groups"),
+    [("sigmoid", 1, 1), ("sigmoid", 7, 3), ("sigmoid", 21, 2), ("sqrtsoftplus", 1, 1)],
+)
+def test_other_scores_and_groups_match_the_reference(isa, scoring, groups, top_groups):
+    logits, bias = noise(60, 42) * 3, noise(42, seed=1) / 4 - 1
+    logits[0], logits[1] = -200, logits[1] - 12
+    router = Router(42, 4, True, bias, None, noise(42), scoring, groups, top_groups)
+    assert_close(native(isa).route(logits, router), REFERENCE.route(logits, router))
+    assert native(isa).route(logits * torch.nan, router).experts.unique().tolist() == [0, 1, 2, 3]
+
+
+@every_isa
+@pytest.mark.parametrize("tokens", [1, 37])
+def test_a_router_keeps_float32_in_a_bfloat16_model(isa, tokens):
+    x, weight = noise(tokens, 71), noise(45, 71, seed=1)
+    assert_close(native(isa, torch.bfloat16).float32_linear(weight)(x), x @ weight.T)
+
+
+@every_isa
 def test_mixing_ignores_what_lies_in_rows_of_no_expert(isa):
     routing, outputs = Routing(picks(30, 3, 2), noise(30, 3)), noise(30, 3, 37, seed=1)
     outputs[routing.experts == NO_EXPERT] = torch.nan

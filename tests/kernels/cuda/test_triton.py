@@ -88,6 +88,19 @@ def test_routing_numbers_the_experts_held_and_skips_the_rest(on, held):
     torch.testing.assert_close(route(logits, router), on.reference.route(logits, router))
 
 
+@pytest.mark.parametrize(
+    ("scoring", "groups", "top_groups"),
+    [("sigmoid", 1, 1), ("sigmoid", 7, 3), ("sqrtsoftplus", 1, 1)],
+)
+@checks("_route")
+def test_routing_by_other_scores_and_groups_equals_the_reference(on, scoring, groups, top_groups):
+    logits, bias = on.wide(9, 42) * 3, on.wide(42) / 4 - 1
+    logits[0], logits[1] = -200, logits[1] - 12
+    router = Router(42, 4, True, bias, None, on.wide(42), scoring, groups, top_groups)
+    torch.testing.assert_close(route(logits, router), on.reference.route(logits, router))
+    assert route(logits * torch.nan, router).experts.unique().tolist() == [0, 1, 2, 3]
+
+
 def test_routing_of_nan_stays_in_range(on):
     routing = route(on.view(2, 5) * torch.nan, Router(5, 2, True))
     assert routing.experts.tolist() == [[0, 1]] * 2

@@ -23,7 +23,8 @@ from tailrace.worker.models.config.model import (
 from tailrace.worker.models.config.rope import ROPE_TYPES, ProportionalRope, Rope
 from tailrace.worker.models.families.gemma3 import GemmaConfig
 from tailrace.worker.models.layers.builder import Builder, Projection, RMSNorm
-from tailrace.worker.models.layers.decoder import MLP, MoE
+from tailrace.worker.models.layers.decoder import MLP
+from tailrace.worker.models.layers.moe import MoE
 from tailrace.worker.models.layers.sandwich import (
     PerLayerEmbeddings,
     SandwichDecoder,

@@ -6,7 +6,8 @@ from tailrace.kernels.interface.backend import Clamped, ExpertShape, Router
 from tailrace.worker.models.config.model import FULL, SLIDING, ModelConfig
 from tailrace.worker.models.config.rope import Rope
 from tailrace.worker.models.layers.builder import Builder, Projection
-from tailrace.worker.models.layers.decoder import Attention, FeedForward, MoE, TransformerDecoder
+from tailrace.worker.models.layers.decoder import Attention, FeedForward, TransformerDecoder
+from tailrace.worker.models.layers.moe import MoE
 from tailrace.worker.utils.files import Count, Positive
 
 _YARN = {

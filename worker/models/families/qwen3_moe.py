@@ -5,13 +5,8 @@ from collections.abc import Container
 from tailrace.kernels.interface.backend import Router
 from tailrace.worker.models.config.model import ModelConfig
 from tailrace.worker.models.layers.builder import Builder
-from tailrace.worker.models.layers.decoder import (
-    MLP,
-    Attention,
-    FeedForward,
-    TransformerDecoder,
-    routed_moe,
-)
+from tailrace.worker.models.layers.decoder import MLP, Attention, FeedForward, TransformerDecoder
+from tailrace.worker.models.layers.moe import routed_moe
 from tailrace.worker.utils.files import Count
 
 

@@ -12,9 +12,9 @@ from tailrace.worker.models.layers.decoder import (
     FeedForward,
     Mixer,
     TransformerDecoder,
-    routed_moe,
 )
 from tailrace.worker.models.layers.delta_net import LINEAR, DeltaNet, DeltaNetConfig
+from tailrace.worker.models.layers.moe import routed_moe
 from tailrace.worker.utils.files import Count
 
 

@@ -24,7 +24,8 @@ from tailrace.worker.models.config.model import (
 from tailrace.worker.models.config.rope import Rope
 from tailrace.worker.models.layers.builder import Builder, Projection
 from tailrace.worker.models.layers.convolved_attention import ConvolvedAttention, convolved_state
-from tailrace.worker.models.layers.decoder import MoE, cache_slices
+from tailrace.worker.models.layers.decoder import cache_slices
+from tailrace.worker.models.layers.moe import MoE
 from tailrace.worker.utils.files import Count, Positive
 
 _THETAS = {"hybrid": 5e6, "hybrid_sliding": 1e4}

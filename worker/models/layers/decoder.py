@@ -1,4 +1,4 @@
-"""Attention, the MLP, the mixture of experts, and the decoder that stacks them.
+"""Attention, the MLP, and the decoder that stacks them.
 
 A back end may record one forward pass and replay it for other steps. So between its calls these
 only take views, and never look at a tensor's values or its number of rows.
@@ -8,21 +8,13 @@ rank holds. So parts may be scaled and added, and one `Builder.all_reduce` compl
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface.backend import (
-    AttentionWeights,
-    Cache,
-    ExpertShape,
-    HeadNorms,
-    ModelInputs,
-    Router,
-)
-from tailrace.worker.models.config.model import ModelConfig, invalid
+from tailrace.kernels.interface.backend import AttentionWeights, Cache, HeadNorms, ModelInputs
+from tailrace.worker.models.config.model import ModelConfig
 from tailrace.worker.models.config.parallel import head_share, inner_share
 from tailrace.worker.models.layers import linears
 from tailrace.worker.models.layers.builder import Builder, Projection
@@ -159,31 +151,3 @@ class TransformerDecoder:
             x = feed_forward(middle_norm.of_sum(self._all_reduce(x), residual))
             x = next_norm.of_sum(self._all_reduce(x), residual)
         return self._head.logits(x)
-
-
-class MoE:
-    """A mixture of experts. It takes tokens, and the logits that a family's router gave them."""
-
-    def __init__(self, builder: Builder, name: str, shape: ExpertShape, router: Router) -> None:
-        if router.top_k > router.experts:
-            raise invalid(
-                f"num_experts_per_tok ({router.top_k}) exceeds the number of experts "
-                f"({router.experts})"
-            )
-        self._backend = builder.backend
-        self._router = router
-        if builder.ranks.size > 1:
-            self._router = replace(router, held=builder.ranks.share(router.experts))
-        self._experts = builder.experts(f"{name}.experts", shape, router.experts)
-
-    def __call__(self, x: Tensor, logits: Tensor) -> Tensor:
-        routing = self._backend.route(logits, self._router)
-        return self._backend.mix_experts(self._experts(x, routing.experts), routing)
-
-
-def routed_moe(builder: Builder, name: str, inner: int, router: Router) -> FeedForward:
-    """The usual `MoE`, whose logits come from one matrix named `gate`."""
-    hidden = builder.config.hidden_size
-    moe = MoE(builder, name, ExpertShape(hidden, inner), router)
-    gate = builder.linear(Projection(f"{name}.gate", router.experts, hidden), exact=True)
-    return lambda x: moe(x, gate(x))

@@ -30,6 +30,9 @@ def launches(capability):
     def routing(n):
         picks = route(half(n, 512), Router(512, 10, True, torch.empty(512), range(256, 512)))
         mix(half(n, 10, 2048), picks)
+        grouped = Router(256, 8, True, torch.empty(256), scoring="sigmoid", groups=8, top_groups=4)
+        route(torch.empty(n, 256), grouped)
+        route(torch.empty(n, 384), Router(384, 6, True, scoring="sqrtsoftplus"))
 
     def experts(packing, plan=PLAN):
         shape = ExpertShape(2880, 2880, True, Clamped(7.0, 1.7), packing)
