@@ -89,6 +89,9 @@ class Cache:
     scales: Tensor | None = None  # Of pages in FP8.
 
 
+NO_ENTRY = -1
+
+
 class Entries(NamedTuple):
     """A cache of `LatentKV` to attend to: all that a token sees of it, or only those `chosen`.
 
@@ -308,6 +311,14 @@ class AttentionMetadata(Protocol):
         """Writes the entries that the step's tokens complete, from those tokens' rows.
 
         Takes `[tokens, latent]` and `[tokens, rope]` views, or no second one if it would be empty.
+        """
+
+    def choose_entries(self, q: Tensor, weights: Tensor, cache: Cache, count: int) -> Tensor:
+        """An indexer's `Entries.chosen`: the `count` best of the entries that each token sees.
+
+        Takes `[tokens, heads, width]` and `[tokens, heads]` views, and a cache of `LatentKV` with
+        no window. An entry scores the sum over heads of `weight * relu(q @ entry)`, in float32. NaN
+        counts as infinity, and of equals the first wins. A row ascends, and `NO_ENTRY` fills it up.
         """
 
     def attend_latent(

@@ -20,6 +20,7 @@ from tailrace.kernels.interface.backend import (
     SequenceMetadata,
 )
 from tailrace.kernels.interface.packed import round_to_fp8
+from tailrace.kernels.reference.indexer import choose_for_span
 from tailrace.kernels.reference.latent import append_entries, attend_to_entries, joined
 
 FP8 = torch.float8_e4m3fn
@@ -175,6 +176,13 @@ class ReferenceMetadata:
     def append_latent(self, latent: Tensor, rope: Tensor | None, cache: Cache) -> None:
         for span, (new,) in self._split(joined(latent, rope)):
             append_entries(span, new, cache, self._page_size)
+
+    def choose_entries(self, q: Tensor, weights: Tensor, cache: Cache, count: int) -> Tensor:
+        chosen = [
+            choose_for_span(span, queries, own, cache, count, self._page_size)
+            for span, (queries, own) in self._split(q, weights)
+        ]
+        return torch.cat(chosen)
 
     def attend_latent(
         self,
