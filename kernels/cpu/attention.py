@@ -16,10 +16,13 @@ from tailrace.kernels.cpu.calls import (
     encode_plan,
     optional,
 )
+from tailrace.kernels.cpu.latent import append_latent, attend_latent, entry_format
 from tailrace.kernels.interface.backend import (
     Cache,
     Convolution,
     Decay,
+    Entries,
+    LatentKV,
     PagedKV,
     Recurrent,
     SequenceMetadata,
@@ -35,6 +38,8 @@ def page_format(shape: State, dtype: torch.dtype) -> tuple[tuple[int, ...], torc
     """The size and dtype of one page or slot. csrc/ops/pages.h has a page's layout."""
     if isinstance(shape, Recurrent):
         return shape.size, torch.float32
+    if isinstance(shape, LatentKV):
+        return entry_format(shape), dtype
     window = 1 if shape.window is None else shape.window
     if min(shape.heads, shape.kv_heads, shape.head_dim, window) < 1 or shape.heads % shape.kv_heads:
         raise ValueError(f"the native kernels cannot serve {shape}")
@@ -71,6 +76,18 @@ class CpuMetadata:
         parameters = (shape.scale, window, _in_bytes(cache), shape.bidirectional)
         self._runner.submit(KernelCall(Op.ATTENTION, [out, q, k, v, self.table], fixed, parameters))
         return out.flatten(1)
+
+    def append_latent(self, latent: Tensor, rope: Tensor | None, cache: Cache) -> None:
+        append_latent(self._runner, self.table, self._tokens, latent, rope, cache)
+
+    def attend_latent(
+        self,
+        q: Tensor,
+        q_rope: Tensor | None,
+        sources: Sequence[Entries],
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        return attend_latent(self._runner, self.table, self._tokens, q, q_rope, sources, sinks)
 
     def convolve(self, x: Tensor, convolution: Convolution, cache: Cache) -> Tensor:
         check("x", x, (self._tokens, None))

@@ -25,6 +25,7 @@ from tailrace.kernels.cpu.calls import (
     panel_widths,
 )
 from tailrace.kernels.cpu.executor import RecordedExecutor
+from tailrace.kernels.cpu.latent import CpuHeadLinear
 from tailrace.kernels.cpu.linear import (
     CpuEmbedding,
     CpuExpertBank,
@@ -104,6 +105,9 @@ class CpuBackend:
 
     def gated_linear(self, gate: Matrix, up: Matrix) -> Linear:
         return CpuLinear(self._runner, self._memory, [gate, up])
+
+    def head_linear(self, weight: Tensor) -> Linear:
+        return CpuHeadLinear(self._runner, self._memory, weight)
 
     def vocabulary(self, weight: Matrix) -> EmbeddingTable:
         return CpuEmbedding(self._runner, self._memory, [weight])

@@ -93,6 +93,9 @@ class Op(enum.IntEnum):
     ENCODER_ATTENTION = 25
     LORA = 26
     FLOAT32_LINEAR = 27
+    APPEND_LATENT = 27
+    LATENT_ATTENTION = 28
+    HEAD_LINEAR = 29
 
 
 class KernelCall(NamedTuple):

@@ -41,6 +41,9 @@ enum class Op : int64_t {
   kEncoderAttention,
   kLora,
   kFloat32Linear,
+  kAppendLatent,
+  kLatentAttention,
+  kHeadLinear,
 };
 
 enum class Activation { kSilu, kSigmoid, kGelu, kGeluTanh };

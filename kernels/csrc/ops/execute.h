@@ -13,6 +13,8 @@
 #include "embed.h"
 #include "encoder_attention.h"
 #include "experts.h"
+#include "head_linear.h"
+#include "latent_attention.h"
 #include "linear.h"
 #include "lora.h"
 #include "norm.h"
@@ -71,6 +73,15 @@ void execute_as(Context& context, Op op, const View* v, const double* parameters
       return (whole(2) ? attend<Byte> : attend<T>)(context, v[0], v[1], v[2], v[3], v[5],
                                                    v[4].at<int64_t>(), {whole(1), whole(3) != 0},
                                                    v[6].at(), real(0));
+    case Op::kAppendLatent:
+      return append_latent<T>(context, v[0], v[1], v[2].at<int64_t>(), {v[3], whole(0), whole(1)});
+    case Op::kLatentAttention:
+      return attend_latent<T>(
+          context, v[0], v[1], v[2], v[3].at<int64_t>(),
+          {{{v[6], whole(1), whole(2)}, v[4]}, {{v[7], whole(3), whole(4)}, v[5]}}, v[8].at(),
+          real(0));
+    case Op::kHeadLinear:
+      return head_linear<T>(context, v[0], v[1], v[2]);
     case Op::kSample:
       return sample(context, v[0], v[1], v[2].at<Draw>());
     case Op::kPack:
