@@ -16,6 +16,7 @@ from tailrace.kernels.cpu.calls import (
     encode_plan,
     optional,
 )
+from tailrace.kernels.cpu.indexer import choose_entries
 from tailrace.kernels.cpu.latent import append_latent, attend_latent, entry_format
 from tailrace.kernels.interface.backend import (
     Cache,
@@ -79,6 +80,9 @@ class CpuMetadata:
 
     def append_latent(self, latent: Tensor, rope: Tensor | None, cache: Cache) -> None:
         append_latent(self._runner, self.table, self._tokens, latent, rope, cache)
+
+    def choose_entries(self, q: Tensor, weights: Tensor, cache: Cache, count: int) -> Tensor:
+        return choose_entries(self._runner, self.table, self._tokens, q, weights, cache, count)
 
     def attend_latent(
         self,

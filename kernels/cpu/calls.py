@@ -93,9 +93,10 @@ class Op(enum.IntEnum):
     ENCODER_ATTENTION = 25
     LORA = 26
     FLOAT32_LINEAR = 27
-    APPEND_LATENT = 27
-    LATENT_ATTENTION = 28
-    HEAD_LINEAR = 29
+    APPEND_LATENT = 28
+    LATENT_ATTENTION = 29
+    HEAD_LINEAR = 30
+    CHOOSE_ENTRIES = 31
 
 
 class KernelCall(NamedTuple):

@@ -44,6 +44,7 @@ enum class Op : int64_t {
   kAppendLatent,
   kLatentAttention,
   kHeadLinear,
+  kChooseEntries,
 };
 
 enum class Activation { kSilu, kSigmoid, kGelu, kGeluTanh };

@@ -31,15 +31,6 @@ struct EncoderHead {
   }
 };
 
-template <int Rows>
-TAILRACE_INLINE void multiply_panel(Tile<Rows>& tile, const float* left, int64_t stride,
-                                    const float* panel, int64_t steps) {
-  const float* columns[kTileVectors];
-  TAILRACE_UNROLL for (int v = 0; v < kTileVectors; ++v) columns[v] = panel + v * kLanes;
-  clear(tile);
-  for (int64_t i = 0; i < steps; ++i) add_step(tile, left + i, stride, columns, i * kPanelWidth);
-}
-
 // Turns a row of products into weights, and returns their sum. `bias` may be null.
 inline float weigh_keys(float* scores, int64_t length, float scale, const float* bias) {
   Vec top = splat(-kInfinity), sum{};

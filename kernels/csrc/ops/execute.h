@@ -14,6 +14,7 @@
 #include "encoder_attention.h"
 #include "experts.h"
 #include "head_linear.h"
+#include "indexer.h"
 #include "latent_attention.h"
 #include "linear.h"
 #include "lora.h"
@@ -80,6 +81,8 @@ void execute_as(Context& context, Op op, const View* v, const double* parameters
           context, v[0], v[1], v[2], v[3].at<int64_t>(),
           {{{v[6], whole(1), whole(2)}, v[4]}, {{v[7], whole(3), whole(4)}, v[5]}}, v[8].at(),
           real(0));
+    case Op::kChooseEntries:
+      return Indexer<T>(v[0], v[1], v[2], v[3].at<int64_t>(), {v[4], 0, whole(0)}).run(context);
     case Op::kHeadLinear:
       return head_linear<T>(context, v[0], v[1], v[2]);
     case Op::kSample:

@@ -91,3 +91,13 @@ TAILRACE_INLINE void add_step(Tile<Rows>& tile, const Bf16* left, int64_t left_s
   }
 }
 #endif
+
+// The whole product with a float32 panel, which is `[steps][kPanelWidth]`.
+template <int Rows>
+TAILRACE_INLINE void multiply_panel(Tile<Rows>& tile, const float* left, int64_t stride,
+                                    const float* panel, int64_t steps) {
+  const float* columns[kTileVectors];
+  TAILRACE_UNROLL for (int v = 0; v < kTileVectors; ++v) columns[v] = panel + v * kLanes;
+  clear(tile);
+  for (int64_t i = 0; i < steps; ++i) add_step(tile, left + i, stride, columns, i * kPanelWidth);
+}
