@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from tailrace.kernels.interface.backend import Backend
+from tailrace.kernels.interface.ranks import Ranks
 from tailrace.worker.engine.build import Drafts, step_budget
 from tailrace.worker.engine.cache.sizing import (
     CacheSizing,
@@ -32,7 +33,9 @@ def preflight(
     wanted_context(checkpoint.max_positions, settings.max_model_len)
     check_tensors(settings, checkpoint, backend)
     if isinstance(drafts, Checkpoint):
-        text_alone = replace(settings, language_model_only=True, expert_cache=None)
+        text_alone = replace(
+            settings, language_model_only=True, expert_cache=None, tensor_parallel_size=1
+        )
         check_tensors(text_alone, drafts, backend)
     _check_memory(settings, checkpoint, backend)
 
@@ -52,7 +55,8 @@ def check_tensors(settings: WorkerSettings, checkpoint: Checkpoint, backend: Bac
         return
     assert isinstance(checkpoint, NativeCheckpoint)
     matrices = OutlineReader.of(checkpoint.weights, settings.quantize)
-    builder = Builder(checkpoint.config, matrices, 1, shared_table=checkpoint.shared_table)
+    ranks = Ranks(0, settings.tensor_parallel_size)
+    builder = Builder(checkpoint.config, matrices, 1, ranks, checkpoint.shared_table)
     checkpoint.family.build(checkpoint.config, builder)
     checkpoint.unused.check_text(builder.unread)
     if settings.expert_cache is not None:

@@ -87,9 +87,10 @@ class Checkpoint(ABC):
         trust_remote_code: bool = False,
         check_config: ConfigCheck = lambda config: None,
         native: bool = True,
+        folder_source: type[FolderSource] = FolderSource,
     ) -> Checkpoint:
         """As `open`, but weights that are on the hub stay there. Only their headers are read."""
-        source = open_source(model, revision, overrides or {})
+        source = open_source(model, revision, overrides or {}, folder_source)
         methods.parse(methods.in_config(source.fields))  # Refuses before any download.
         if pooling := source.pooling():
             return _open_pooling(source, pooling, check_config, native)
@@ -260,10 +261,15 @@ class TransformersCheckpoint(Checkpoint):
         return examine(self.architecture).gpu_state
 
 
-def open_source(model: str, revision: str | None, overrides: dict[str, Any]) -> Source:
+def open_source(
+    model: str,
+    revision: str | None,
+    overrides: dict[str, Any],
+    folder_source: type[FolderSource] = FolderSource,
+) -> Source:
     folder, name = locate(model, revision)
     if name is None:
-        return FolderSource(folder, overrides)
+        return folder_source(folder, overrides)
     from tailrace.worker.models.gguf.source import GgufSource
 
     return GgufSource(folder, name, overrides)

@@ -15,6 +15,7 @@ from tailrace.worker.models.config.model import (
 )
 from tailrace.worker.models.config.pooling import PoolingConfig, read_pooling
 from tailrace.worker.models.quantization import methods
+from tailrace.worker.models.weights.assumed import AssumedWeights
 from tailrace.worker.models.weights.formats import FORMATS, SAFETENSORS, weight_files
 from tailrace.worker.models.weights.hub import CONFIG, HubCommit
 from tailrace.worker.models.weights.reader import Weights
@@ -115,3 +116,10 @@ class FolderSource(Source):
             self._folder.fetch_code()
         files = sorted(self.path.glob("*.py"))
         return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+class AssumedSource(FolderSource):
+    """A folder with no weights, whose model can still be built as a trial."""
+
+    def weights(self, native: bool) -> Weights:
+        return AssumedWeights(self._folder, self.fields, rename=native)

@@ -249,5 +249,3 @@ def test_a_config_alone_says_whether_a_model_would_fit(smol, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config | {"intermediate_size": 2**30}))
     with pytest.raises(SetupError, match="The weights need"):
         found(model.model, model=str(tmp_path))
-    (tmp_path / "hf_quant_config.json").write_text("{}")
-    assert found(model.model, model=str(tmp_path))[-1].status == "skipped"

@@ -1,6 +1,7 @@
 """Finds how a checkpoint says that it is quantised, and the file that reads that method."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any, Protocol
 
 from tailrace.protocol.errors import SetupError
@@ -74,13 +75,19 @@ def in_config(fields: dict[str, Any]) -> QuantizationConfig | None:
 
 def in_side_file(files: TensorFiles) -> QuantizationConfig | None:
     """A file that was left beside plain weights means nothing."""
-    for file, (method, end) in SIDE_FILES.items():
-        if (files.folder.path / file).exists() and any(files.stems(end)):
-            fields = read_json(files.folder.path / file)
+    fitting = (file for file, (_, end) in SIDE_FILES.items() if any(files.stems(end)))
+    return beside_config(files.folder.path, fitting)
+
+
+def beside_config(folder: Path, files: Iterable[str] = SIDE_FILES) -> QuantizationConfig | None:
+    """The scheme in the first of those files that is there."""
+    for file in files:
+        if (folder / file).exists():
+            fields = read_json(folder / file)
             scheme = convert(
                 fields.get("quantization", fields), QuantizationConfig, file, "correct the file"
             )
-            return {"quant_method": method} | scheme
+            return {"quant_method": SIDE_FILES[file][0]} | scheme
     return None
 
 

@@ -42,6 +42,7 @@ from tailrace.worker.models.transformers.experts import (
     use_experts,
 )
 from tailrace.worker.models.transformers.kernels import ExpertLayer, MixExperts, Part
+from tailrace.worker.models.weights.assumed import AssumedWeights
 from tailrace.worker.models.weights.names import usual_name
 from tailrace.worker.models.weights.reader import MatrixReader, UnusedTensors, Weights
 from tailrace.worker.utils.tensor_files import MISMATCH
@@ -108,7 +109,24 @@ class _Loaded(NamedTuple):
 
 def check_tensors(architecture: Architecture, weights: Weights, unused: UnusedTensors) -> None:
     """Refuses tensors that do not fit the model, from their names and shapes alone."""
-    _load(architecture, weights, unused, torch.float32, reads=False)
+    if isinstance(weights, AssumedWeights):
+        _assume(architecture.skeleton(torch.float32), weights, unused)
+    else:
+        _load(architecture, weights, unused, torch.float32, reads=False)
+
+
+def _assume(skeleton: Any, weights: AssumedWeights, unused: UnusedTensors) -> None:
+    """Holds the names in any index to the model's, and then gives `weights` the model's own."""
+    names, own = _Names(skeleton), dict(skeleton.named_parameters())
+    if weights.index:
+        _, stacks = _separate_experts(weights, names, torch.float32)
+        spare = weights.stored.keys() - {x for y in stacks.values() for z in y.experts for x in z}
+        targets = {name: names.target(name)[0] for name in spare}
+        for name in sorted(own.keys() - stacks.keys() - {*targets.values()})[:1]:
+            weights.check(name, tuple(own[name].shape))
+        known = names.state.keys() | dict(skeleton.named_buffers()).keys()
+        unused.check_text(name for name, target in targets.items() if target not in known)
+    weights.reset({name: tuple(parameter.shape) for name, parameter in own.items()})
 
 
 def check_expert_cache(architecture: Architecture, matrices: MatrixReader, size: int) -> None:

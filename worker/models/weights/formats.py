@@ -19,6 +19,10 @@ _LFS_POINTER = b"version https://git-lfs"
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 
 
+class NoWeights(SetupError):
+    """A folder that has none of the files of its weights."""
+
+
 class _ShardIndex(msgspec.Struct):
     weight_map: dict[str, str]
 
@@ -108,9 +112,14 @@ def weight_files(folder: Folder) -> tuple[WeightFormat, list[str]]:
 def open_tensors(folder: Folder) -> TensorFiles:
     form, names = weight_files(folder)
     if not names:
-        raise SetupError(
+        raise NoWeights(
             f"{folder} has no {' or '.join(x.single for x in FORMATS)}, and no index of shards; "
             "use a release that transformers' save_pretrained wrote"
+        )
+    if not any(map(folder.has, names)):
+        raise NoWeights(
+            f"{folder} has none of the files that {form.index} lists, such as {names[0]}; "
+            "download or copy them"
         )
     for adapter in _ADAPTER_FILES:
         if (folder.path / adapter).exists():

@@ -5,9 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface.packed import Scheme
+from tailrace.kernels.interface.packed import Matrix, Packed, Scheme
 from tailrace.kernels.reference.backend import ReferenceBackend
 from tailrace.worker.models.weights.reader import MatrixReader, Weights
+
+_META = torch.device("meta")
 
 
 class WeightsOutline(Weights):
@@ -32,12 +34,13 @@ class WeightsOutline(Weights):
 
 
 class OutlineReader(MatrixReader):
-    """Its matrices are plain and take no memory, whatever their format."""
+    """Its matrices lie on the meta device, each in the format that it would have."""
 
     @staticmethod
     def of(weights: Weights, scheme: Scheme | None) -> OutlineReader:
         backend = ReferenceBackend(torch.device("cpu"), torch.float32)
-        return OutlineReader(WeightsOutline(weights), backend, scheme)
+        outline = weights if isinstance(weights, WeightsOutline) else WeightsOutline(weights)
+        return OutlineReader(outline, backend, scheme)
 
     def read(
         self,
@@ -46,7 +49,10 @@ class OutlineReader(MatrixReader):
         inputs: int,
         rows: range | Tensor | None = None,
         columns: range | None = None,
-    ) -> Tensor:
+    ) -> Matrix:
         self.weights.check(name, (outputs, inputs))
         shape = outputs if rows is None else len(rows), inputs if columns is None else len(columns)
-        return torch.empty(shape, device="meta")
+        stored = self.weights.packed.get(name)
+        if packing := stored.packing if stored else self.packing:
+            return Packed.empty(packing, *shape, _META)
+        return torch.empty(shape, device=_META)

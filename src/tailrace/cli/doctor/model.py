@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
 
 import huggingface_hub
-import torch
 
 from tailrace.cli.common.options import Values
 from tailrace.cli.doctor.host import worker_settings
@@ -14,8 +15,6 @@ from tailrace.cli.doctor.runner import Finding, Findings, MoreTime
 from tailrace.cli.serve.demands import measure
 from tailrace.cli.serve.memory import divide
 from tailrace.kernels.interface.backend import Backend
-from tailrace.kernels.interface.packed import PACKINGS
-from tailrace.protocol.errors import SetupError
 from tailrace.worker.engine.build import step_budget
 from tailrace.worker.engine.cache.sizing import (
     CacheSizing,
@@ -34,19 +33,19 @@ from tailrace.worker.loading import (
     transformers_options,
 )
 from tailrace.worker.models.adapters import is_adapter
-from tailrace.worker.models.checkpoint import Checkpoint, open_source
+from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.config.encoder import BertConfig
 from tailrace.worker.models.config.model import ModelConfig
-from tailrace.worker.models.config.parallel import config_share
 from tailrace.worker.models.loader import MemoryNeed, memory_need, obstacle_to_batching, state_on
 from tailrace.worker.models.paged import footprint_of
 from tailrace.worker.models.pooling.text import PoolingText
-from tailrace.worker.models.quantization import methods
-from tailrace.worker.models.source import Source
+from tailrace.worker.models.source import AssumedSource
+from tailrace.worker.models.weights.assumed import AssumedWeights
+from tailrace.worker.models.weights.formats import NoWeights
 from tailrace.worker.models.weights.reader import MatrixReader
 from tailrace.worker.settings import WorkerSettings
 from tailrace.worker.text.templates.detection import UNKNOWN
-from tailrace.worker.utils.devices import SMALLER_MODEL, bytes_of, free_memory, gib, require_memory
+from tailrace.worker.utils.devices import bytes_of, free_memory, gib, require_memory
 
 if TYPE_CHECKING:
     from tailrace.worker.models.transformers.architecture import Architecture
@@ -62,48 +61,46 @@ def model(values: Values) -> Findings:
         return
     if is_adapter(settings.model, settings.revision):
         settings, _ = base_of(settings)
-    configs: list[ModelConfig | Architecture] = []
-    checkpoint, arguments = None, (settings.model, settings.revision, settings.hf_overrides)
+    describe = partial(
+        Checkpoint.describe,
+        settings.model,
+        settings.revision,
+        settings.hf_overrides,
+        settings.trust_remote_code,
+        native=settings.model_impl != "transformers",
+    )
     try:
-        native = settings.model_impl != "transformers"
-        checkpoint = Checkpoint.describe(
-            *arguments, settings.trust_remote_code, configs.append, native
-        )
-    except SetupError as error:
-        if not configs:
-            raise
+        checkpoint = describe()
+    except NoWeights as error:
         yield Finding.of("failure", error)
-    yield _implementation(settings.model, config := configs[0])
-    if checkpoint and checkpoint.pooling:
+        checkpoint = describe(folder_source=AssumedSource)
+        # A tower cannot be built without the settings for its images.
+        if not any(checkpoint.folder.glob("*processor_config.json")):
+            settings = replace(settings, language_model_only=True)
+    config, weights = checkpoint.description, checkpoint.weights
+    if checkpoint.pooling:
         check_pooling_options(settings, checkpoint)
     check_options(settings, config)
+    if not isinstance(config, ModelConfig):
+        settings = transformers_options(settings, config)
 
-    ranks = settings.tensor_parallel_size
-    if isinstance(config, ModelConfig):
-        shapes = config_share(config, ranks).state
-    else:
-        from tailrace.worker.models.transformers.batching import examine
-
-        settings, shapes = transformers_options(settings, config), examine(config).gpu_state
-    source = checkpoint.source if checkpoint else open_source(*arguments)
-    stored = checkpoint.dtype if checkpoint else _declared_dtype(source.fields)
-    values = {**values, "kernels": settings.kernels}
-    is_encoder = isinstance(config, BertConfig)
-    backend = backend_for(values, stored, shapes, config.overflows_float16, is_encoder)
+    ranks, values = settings.tensor_parallel_size, {**values, "kernels": settings.kernels}
+    shapes, is_encoder = checkpoint.rank_shapes(ranks), isinstance(config, BertConfig)
+    backend = backend_for(values, checkpoint.dtype, shapes, config.overflows_float16, is_encoder)
+    index = weights.index if isinstance(weights, AssumedWeights) else None
+    check_tensors(settings, checkpoint, backend)
+    yield _implementation(settings.model, config)
+    if index:
+        yield Finding("ok", f"The model reads the tensors that {index.name} lists")
     step_budget(backend, settings.max_sequences, settings.max_step_tokens)
-    wanted = wanted_context((checkpoint or config).max_positions, settings.max_model_len)
-    if checkpoint:
-        check_tensors(settings, checkpoint, backend)
-        matrices = MatrixReader(checkpoint.weights, backend, settings.quantize)
-        need = memory_need(checkpoint, matrices, settings.expert_cache, ranks)
-        yield _fit(settings, config, backend, need, wanted)
-        yield from (
-            _pooling(checkpoint, wanted) if checkpoint.pooling else _text(settings, checkpoint)
-        )
-    elif estimate := _estimated(settings, source, backend):
-        yield _fit(settings, config, backend, estimate, wanted, "about ")
-    else:
-        yield Finding("skipped", "Its size cannot be told without its weights")
+    wanted = wanted_context(checkpoint.max_positions, settings.max_model_len)
+    matrices = MatrixReader(weights, backend, settings.quantize)
+    need = memory_need(checkpoint, matrices, settings.expert_cache, ranks)
+    if isinstance(weights, AssumedWeights):
+        yield _fit(settings, config, backend, need, wanted, "about ")
+        return
+    yield _fit(settings, config, backend, need, wanted)
+    yield from _pooling(checkpoint, wanted) if checkpoint.pooling else _text(settings, checkpoint)
 
 
 def sharing(values: Values) -> Findings:
@@ -149,29 +146,6 @@ def _pooling(checkpoint: Checkpoint, length: int) -> Findings:
         does = f"embeds inputs of up to {length:,} tokens in {checkpoint.dimensions} dimensions"
         facts["dimensions"] = checkpoint.dimensions
     yield Finding("ok", f"Its tokenizer loads, and it {does}", facts=facts)
-
-
-def _declared_dtype(fields: dict[str, Any]) -> torch.dtype:
-    name = fields.get("dtype") or fields.get("torch_dtype")
-    return {"float32": torch.float32, "float16": torch.float16}.get(str(name), torch.bfloat16)
-
-
-def _estimated(settings: WorkerSettings, source: Source, backend: Backend) -> MemoryNeed | None:
-    """Counts the parameters of transformers' own model, built with no memory behind it."""
-    from tailrace.worker.models.transformers.architecture import Architecture
-
-    fields, beside = source.original_spelling, [source.path / x for x in methods.SIDE_FILES]
-    if settings.expert_cache or methods.in_config(fields) or any(x.exists() for x in beside):
-        return None  # It takes each tensor's own size.
-    try:
-        count = Architecture.built_in(fields).skeleton(backend.dtype).num_parameters()
-    except SetupError:  # transformers does not know every family of ours.
-        return None
-    count //= settings.tensor_parallel_size
-    if settings.quantize:
-        return MemoryNeed(PACKINGS[settings.quantize].nbytes(1, count), SMALLER_MODEL)
-    remedy = "free some, round them with --quantize, or use a smaller model"
-    return MemoryNeed(count * backend.dtype.itemsize, remedy)
 
 
 def _fit(
