@@ -95,6 +95,17 @@ def token_columns(
     return [ids, origins, positions, wanted, places, adapters]
 
 
+class LatentTables(NamedTuple):
+    """Where a step's tokens find their entries in one shape of latent pages.
+
+    Token `t` has position `p` in page `pages[bases[t] + p // page_size]`.
+    """
+
+    pages: Tensor  # Int32.
+    bases: Tensor  # `[tokens]`, int64.
+    positions: Tensor  # `[tokens]`, int64. A padding token has -1, and sees nothing.
+
+
 class SlotTables(NamedTuple):
     """A step's spans, as the int64 arrays that the recurrent kernels read."""
 
