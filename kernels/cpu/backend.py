@@ -32,6 +32,7 @@ from tailrace.kernels.cpu.linear import (
     CpuLinear,
     Float32Linear,
     expert_part_bytes,
+    given_rows,
 )
 from tailrace.kernels.cpu.lora import CpuLoraBank
 from tailrace.kernels.cpu.memory import WeightMemory, reserve
@@ -153,6 +154,12 @@ class CpuBackend:
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         check("y", y, x.shape)
         return self._map(Op.ADD, [x, y])
+
+    def add_embeddings(self, x: Tensor, inputs: ModelInputs, offset: int) -> None:
+        check("x", x, (None, None))
+        check("tokens", inputs.tokens, (len(x),), torch.int64)
+        given = given_rows(self._runner, inputs.embeddings, x.shape[1])
+        self._runner.submit(KernelCall(Op.ADD_EMBEDDINGS, [x, inputs.tokens, given], (), (offset,)))
 
     def affine(self, x: Tensor, scale: Tensor, shift: Tensor | None = None) -> Tensor:
         shift = None if shift is None else _as_row("shift", shift, x)

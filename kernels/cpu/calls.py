@@ -97,6 +97,7 @@ class Op(enum.IntEnum):
     LATENT_ATTENTION = 29
     HEAD_LINEAR = 30
     CHOOSE_ENTRIES = 31
+    ADD_EMBEDDINGS = 32
 
 
 class KernelCall(NamedTuple):

@@ -178,9 +178,7 @@ class CpuEmbedding(CpuLinear):
     def embed(self, tokens: Tensor, embeddings: Tensor | None = None) -> Tensor:
         size, width = self._layout.outputs, self._layout.inputs
         check("tokens", tokens, (None,), torch.int64)
-        # A recording has only a stand-in, and the executor flattens each step's own.
-        if embeddings is not None and self._runner.recording is None:
-            embeddings = flat_embeddings(embeddings, width)
+        embeddings = given_rows(self._runner, embeddings, width)
         out = self._runner.output(len(tokens), width)
         parameters = (self._packing, size)
         self._runner.submit(
@@ -190,6 +188,13 @@ class CpuEmbedding(CpuLinear):
 
     def logits(self, x: Tensor) -> Tensor:
         return self(x)
+
+
+def given_rows(runner: KernelRunner, embeddings: Tensor | None, width: int) -> Tensor | None:
+    """A recording has only a stand-in, and the executor flattens each step's own."""
+    if embeddings is None or runner.recording is not None:
+        return embeddings
+    return flat_embeddings(embeddings, width)
 
 
 def flat_embeddings(embeddings: Tensor, width: int) -> Tensor:

@@ -45,6 +45,7 @@ enum class Op : int64_t {
   kLatentAttention,
   kHeadLinear,
   kChooseEntries,
+  kAddEmbeddings,
 };
 
 enum class Activation { kSilu, kSigmoid, kGelu, kGeluTanh };

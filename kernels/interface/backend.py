@@ -476,6 +476,9 @@ class Backend(Protocol):
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         """Of two tensors of one shape, in the wider of their dtypes."""
 
+    def add_embeddings(self, x: Tensor, inputs: ModelInputs, offset: int) -> None:
+        """In place, token `-1 - i` gains row `i + offset` of the step's `embeddings`."""
+
     def affine(self, x: Tensor, scale: Tensor, shift: Tensor | None = None) -> Tensor:
         """`x * scale + shift`, in float32. The constants are float32, and shaped as a row."""
 

@@ -136,6 +136,11 @@ class ReferenceBackend:
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
 
+    def add_embeddings(self, x: Tensor, inputs: ModelInputs, offset: int) -> None:
+        if inputs.embeddings is not None:
+            rows = inputs.embeddings[(-1 - inputs.tokens).clamp(min=0) + offset]
+            x.add_(rows.masked_fill_(inputs.tokens[:, None] >= 0, 0))
+
     def affine(self, x: Tensor, scale: Tensor, shift: Tensor | None = None) -> Tensor:
         return x * scale if shift is None else x * scale + shift
 

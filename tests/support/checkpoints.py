@@ -30,6 +30,11 @@ _DELTA_NET = {
 }
 _SHARED_EXPERT = _EXPERTS | {"shared_expert_intermediate_size": 64}
 _AXES = {"rope_parameters": {"mrope_section": [3, 3, 2], "partial_rotary_factor": 0.5}}
+_QWEN3_VL = {
+    "num_hidden_layers": 3,
+    "head_dim": 32,
+    "rope_parameters": {"mrope_section": [8, 4, 4], "rope_theta": 100.0},
+}
 _GEMMA = _WINDOW | {"head_dim": 32, "layer_types": ["sliding_attention", "full_attention"]}
 _PRESETS = {
     "mistral": _WINDOW,
@@ -38,6 +43,25 @@ _PRESETS = {
     "qwen3_next": _DELTA_NET | _SHARED_EXPERT,
     "qwen3_5_text": _DELTA_NET | _AXES,
     "qwen3_5_moe_text": _DELTA_NET | _AXES | _SHARED_EXPERT,
+    "qwen3_vl_text": _QWEN3_VL,
+    # Not square, or transformers could not tell which way round the experts were saved.
+    "qwen3_vl_moe_text": _QWEN3_VL | _EXPERTS | {"moe_intermediate_size": 96},
+    "glm4_moe": {
+        "head_dim": 32,
+        "attention_bias": True,
+        "use_qk_norm": True,
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "routed_scaling_factor": 2.5,
+    },
+    "minimax_m2": {
+        "head_dim": 32,
+        "rotary_dim": 16,
+        "intermediate_size": 32,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+    },
     "gpt_oss": _WINDOW | {"head_dim": 32, "num_local_experts": 8, "num_experts_per_tok": 2},
     "gemma3_text": _GEMMA | {"query_pre_attn_scalar": 24},
     # All that any size of it has.
@@ -77,6 +101,7 @@ _QWEN_TOWER = {
     "num_position_embeddings": 16,
 }
 _WRAPPED = {"qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"}
+_WRAPPED |= {"qwen3_vl": "qwen3_vl_text", "qwen3_vl_moe": "qwen3_vl_moe_text"}
 _WRAPPED |= {"idefics3": "llama", "smolvlm": "llama"}  # Their towers come in `outer`.
 _GEMMA_TOWER = {
     "hidden_size": 32,
@@ -111,6 +136,7 @@ _GEMMAS = {
 _WRAPPED |= {family: f"{family}_text" for family in _GEMMAS}
 _CENTRED_NORMS = ("qwen3_next", "qwen3_5", "gemma3")
 _LEARNED_BUFFERS = ("balancing_biases", "layer_scalar", "std_bias", "std_scale", "_min", "_max")
+_LEARNED_BUFFERS += ("e_score_correction_bias",)
 
 
 def tiny_checkpoint(folder, family="llama", seed=0, tokenizer=None, outer=None, **config):
@@ -141,6 +167,8 @@ def tiny_checkpoint(folder, family="llama", seed=0, tokenizer=None, outer=None, 
             | copy.deepcopy(_GEMMAS.get(family, {}))
             | (outer or {})
         )
+    if family.startswith("qwen3_vl"):
+        fields["vision_config"].setdefault("deepstack_visual_indexes", [0])
     settings = AutoConfig.for_model(family, **fields)
     model = auto_model(settings).from_config(settings)
     generator = torch.Generator().manual_seed(seed)

@@ -40,6 +40,8 @@ def tiny_vision_checkpoint(folder, family="idefics3", **preprocessor):
     folder = Path(folder)
     (source := folder / "tokenizer").mkdir(parents=True)
     outer, settings = _FAMILIES.get(family[:6], _idefics)(source)
+    if family.startswith("qwen3_vl"):
+        outer["vision_config"] |= {"depth": 3, "deepstack_visual_indexes": [1, 0]}
     tiny_checkpoint(folder, family, tokenizer=source, outer=outer)
     settings |= _NORMALIZATION | preprocessor
     (folder / "preprocessor_config.json").write_text(json.dumps(settings))

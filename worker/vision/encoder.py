@@ -122,13 +122,13 @@ class PromptMedia:
         offset = len(step.tokens) - end
         for part in self._within(start, end):
             first, last = max(start, part.start), min(end, part.end)
-            rows = self._held[part][first - part.start : last - part.start]
+            rows = self._held[part][first - part.start : last - part.start].flatten(0, -2)
             before = 0 if step.embeddings is None else len(step.embeddings)
             step.embeddings = (
                 rows if step.embeddings is None else torch.cat([step.embeddings, rows])
             )
             step.tokens[offset + first : offset + last] = [
-                -1 - row for row in range(before, before + len(rows))
+                -1 - row for row in range(before, before + len(rows), len(rows) // (last - first))
             ]
         if step.places is None and self._has_places:
             step.places = [

@@ -85,6 +85,26 @@ class _QwenProcessor(ProcessorConfig, frozen=True, kw_only=True):
     merge_size: Count | None = None
 
 
+class Merger:
+    """Makes a token of each square of patches. A `joint_norm` spans the square, not each patch."""
+
+    def __init__(
+        self, source: TowerSource, config: _QwenVisionConfig, name: str, *, joint_norm: bool = False
+    ) -> None:
+        merged = config.hidden_size * config.spatial_merge_size**2
+        width = merged if joint_norm else config.hidden_size
+        self._shape = -1, merged // width, width
+        self._norm = LayerNorm(source, f"{_ROOT}.{name}.norm", width, _EPS)
+        widths = merged, merged, config.out_hidden_size
+        self._mlp = VisionMLP(source, f"{_ROOT}.{name}.linear_fc", widths, "gelu")
+
+    def __call__(self, x: Tensor) -> Work[Tensor]:
+        return map_rows(self._merge, x.view(self._shape), self._mlp.cost)
+
+    def _merge(self, squares: Tensor) -> Tensor:
+        return self._mlp(self._norm(squares).flatten(1))
+
+
 class Qwen35Tower(VisionTower):
     """The `VisionTower` of Qwen3.5."""
 
@@ -92,7 +112,7 @@ class Qwen35Tower(VisionTower):
 
     def __init__(self, source: TowerSource) -> None:
         config = source.parse_config(_QwenFields)
-        encoder = config.vision_config
+        self._config = encoder = config.vision_config
         width, patch = encoder.hidden_size, encoder.patch_size
         self.placeholder_id = config.image_token_id
         self._source = source
@@ -117,10 +137,7 @@ class Qwen35Tower(VisionTower):
         self._frequencies = 1 / theta ** (torch.arange(0, half, 2, device=source.device) / half)
         depth = encoder.num_hidden_layers or encoder.depth
         self._blocks = [_block(source, encoder, index) for index in range(depth)]
-        self._norm = LayerNorm(source, f"{_ROOT}.merger.norm", width, _EPS)
-        merged = width * self._merge**2
-        widths = merged, merged, encoder.out_hidden_size
-        self._merger = VisionMLP(source, f"{_ROOT}.merger.linear_fc", widths, "gelu")
+        self._merger = Merger(source, encoder, "merger")
 
     def layout(self, size: ImageSize) -> ImageLayout:
         columns, rows = self._grid(size)
@@ -132,6 +149,13 @@ class Qwen35Tower(VisionTower):
         return [image.resize((columns * unit, rows * unit), self._settings.resample)]
 
     def encode(self, part: Image.Image) -> Work[Tensor]:
+        x, angles = yield from self._embed_patches(part)
+        for block in self._blocks:
+            yield from block(x, angles)
+        return (yield from self._merger(x))
+
+    def _embed_patches(self, part: Image.Image) -> Work[tuple[Tensor, Tensor]]:
+        """The first block's input, square by square, and each patch's angles."""
         device, dtype = self._source.device, self._source.dtype
         grid = cut_patches(part, self._patch).to(device)
         shape = grid.shape[:2]
@@ -143,14 +167,7 @@ class Qwen35Tower(VisionTower):
             x[rows] = self._embed(self._settings.normalize(patches[rows], dtype))
             x[rows] += self._interpolate(cells[rows], shape)
             yield
-        angles = (cells[..., None] * self._frequencies).flatten(1)
-        for block in self._blocks:
-            yield from block(x, angles)
-        squares = x.view(-1, self._merge**2, x.shape[1])
-        return (yield from map_rows(self._merge_squares, squares, self._merger.cost))
-
-    def _merge_squares(self, squares: Tensor) -> Tensor:
-        return self._merger(self._norm(squares).flatten(1))
+        return x, (cells[..., None] * self._frequencies).flatten(1)
 
     def _interpolate(self, cells: Tensor, shape: torch.Size) -> Tensor:
         """The learnt positions at these cells, with their table stretched over the whole grid."""

@@ -66,7 +66,7 @@ class VisionTower(ABC):
 
     @abstractmethod
     def encode(self, part: Image.Image) -> Work[Tensor]:
-        """`[part_length, hidden]`."""
+        """`[part_length, hidden]`, or `[part_length, rows, hidden]`: see `add_embeddings`."""
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ from tailrace.worker.vision.images import (
     ImageSize,
 )
 from tailrace.worker.vision.qwen3_5 import Qwen35Tower
+from tailrace.worker.vision.qwen3_vl import Qwen3VLTower
 from tailrace.worker.vision.tower import TowerSource, VisionTower
 
 MAX_REQUEST_PIXELS = 8 * MAX_PIXELS  # Bounds the time that one request takes to preprocess.
@@ -40,6 +41,8 @@ TOWERS: dict[str, Callable[[TowerSource], VisionTower]] = {  # By `model_type`.
     "smolvlm": Idefics3Tower,
     "qwen3_5": Qwen35Tower,
     "qwen3_5_moe": Qwen35Tower,
+    "qwen3_vl": Qwen3VLTower,
+    "qwen3_vl_moe": Qwen3VLTower,
 }
 
 

@@ -44,6 +44,8 @@ void execute_as(Context& context, Op op, const View* v, const double* parameters
     case Op::kEmbed:
       return with_weights<T>(
           packing(0), [&](auto kind) { embed(context, kind, v[0], v[1], v[2], v[3], whole(1)); });
+    case Op::kAddEmbeddings:
+      return add_embeddings(context, v[0], v[1], v[2], whole(0));
     case Op::kExperts:
       return experts<T>(context, v[0], v[1], v[2],
                         {{v[3], v[4], packing(0)},

@@ -12,6 +12,7 @@ from tailrace.kernels.interface.ranks import ALONE, Ranks
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.experts.ordered import StoredExpert
 from tailrace.worker.models.quantization.columns import Weight
+from tailrace.worker.models.quantization.floats import turned_stack
 from tailrace.worker.models.quantization.matrix import unsupported
 from tailrace.worker.models.weights.reader import MatrixReader, PackedMatrix
 
@@ -76,13 +77,15 @@ class StoredExperts:
 
     def _separate(self) -> Callable[[int], StoredExpert]:
         hidden, inner = self.shape.hidden, self.shape.inner
-        sizes = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
+        is_numbered = f"{self._name}.0.w1.weight" in self._weights.stored
+        names = ("w1", "w3", "w2") if is_numbered else ("gate_proj", "up_proj", "down_proj")
+        sizes = dict(zip(names, [(inner, hidden), (inner, hidden), (hidden, inner)], strict=True))
         experts = [
-            [self._matrix(f"{index}.{part}_proj.weight", *size) for part, size in sizes.items()]
+            [self._matrix(f"{index}.{part}.weight", *size) for part, size in sizes.items()]
             for index in range(self.total)
         ]
         biases = [
-            [self._vector(f"{index}.{part}_proj.bias", size[0]) for part, size in sizes.items()]
+            [self._vector(f"{index}.{part}.bias", size[0]) for part, size in sizes.items()]
             for index in range(self.total if self.shape.bias else 0)
         ]
 
@@ -98,8 +101,14 @@ class StoredExperts:
 
     def _stacked(self) -> Callable[[int], StoredExpert]:
         hidden, inner = self.shape.hidden, self.shape.inner
-        gate_up = self._matrix("gate_up_proj", self.total, 2 * inner, hidden)
-        down = self._matrix("down_proj", self.total, hidden, inner)
+        sizes = {"gate_up_proj": (2 * inner, hidden), "down_proj": (hidden, inner)}
+        stored = (self._weights.stored.get(f"{self._name}.{part}") for part in sizes)
+        # Qwen3-VL's have a row for each input. At most one of the two is square.
+        is_turned = [x and x.shape[:0:-1] for x in stored] == [*sizes.values()]
+        gate_up, down = (
+            self._turned(part, *size) if is_turned else self._matrix(part, self.total, *size)
+            for part, size in sizes.items()
+        )
 
         def read(index: int) -> StoredExpert:
             both = gate_up(index)
@@ -131,6 +140,14 @@ class StoredExperts:
                     "model whose experts are plain or in MXFP4"
                 )
             return self._matrix(part, self.total, outputs, inputs)
+        return self._turned(part, outputs, inputs)
+
+    def _turned(self, part: str, outputs: int, inputs: int) -> Callable[[int], Weight]:
+        """A stack of matrices with a row for each input."""
+        name = self._claim(part, (self.total, inputs, outputs))
+        if packed := self._weights.packed.get(name):
+            self._packed.append(packed := turned_stack(packed))
+            return partial(self._read_packed, packed)
         self._packed.append(None)
         stack = self._stack(part, inputs, outputs)
         return lambda index: self._round(stack(index).T)

@@ -8,15 +8,18 @@ from tailrace.worker.models.config.model import ModelConfig, architectures
 from tailrace.worker.models.families import (
     gemma3,
     gemma4,
+    glm4_moe,
     gpt_oss,
     idefics3,
     llama,
+    minimax_m2,
     mistral,
     qwen2,
     qwen3,
     qwen3_5,
     qwen3_moe,
     qwen3_next,
+    qwen3_vl,
     zaya,
 )
 from tailrace.worker.models.layers.builder import Builder
@@ -44,6 +47,15 @@ FAMILIES = [
         "Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe", qwen3_5.Qwen35MoeConfig, qwen3_5.build
     ),
     Family("Qwen3MoeForCausalLM", "qwen3_moe", qwen3_moe.Qwen3MoeConfig, qwen3_moe.build),
+    Family("Qwen3VLForConditionalGeneration", "qwen3_vl", qwen3_vl.Qwen3VLConfig, qwen3_vl.build),
+    Family(
+        "Qwen3VLMoeForConditionalGeneration",
+        "qwen3_vl_moe",
+        qwen3_vl.Qwen3VLMoeConfig,
+        qwen3_vl.build,
+    ),
+    Family("Glm4MoeForCausalLM", "glm4_moe", glm4_moe.Glm4MoeConfig, glm4_moe.build),
+    Family("MiniMaxM2ForCausalLM", "minimax_m2", minimax_m2.MiniMaxM2Config, minimax_m2.build),
     Family("GptOssForCausalLM", "gpt_oss", gpt_oss.GptOssConfig, gpt_oss.build),
     Family("ZayaForCausalLM", "zaya", zaya.ZayaConfig, zaya.Zaya),
     Family("Gemma3ForCausalLM", "gemma3_text", gemma3.Gemma3Config, gemma3.build),

@@ -3,12 +3,11 @@
 from itertools import pairwise
 from typing import Any, ClassVar
 
-from tailrace.kernels.interface.backend import AXES
-from tailrace.worker.models.config.model import REMEDY
+from tailrace.worker.models.config.axes import interleaved_axes
 from tailrace.worker.models.families.qwen3_next import HybridConfig, decoder
 from tailrace.worker.models.layers.builder import Builder, Projection
 from tailrace.worker.models.layers.decoder import TransformerDecoder
-from tailrace.worker.utils.files import Count, convert
+from tailrace.worker.utils.files import Count
 
 
 class Qwen35Config(HybridConfig, frozen=True, kw_only=True):
@@ -22,19 +21,11 @@ class Qwen35Config(HybridConfig, frozen=True, kw_only=True):
 
     @property
     def axes(self) -> list[int]:
-        """Pairs take the axes in turn. Those left over when an axis has its share follow time."""
-        shares = self._shares()
-        pairs = self.rope.width(self.attention(0).head_dim) // 2
-        turns = (divmod(pair, AXES) for pair in range(pairs))
-        return [axis if turn < shares[axis] else 0 for turn, axis in turns]
+        return interleaved_axes(self, (11, 11, 10))
 
     def check(self) -> None:
         super().check()
-        self._shares()
-
-    def _shares(self) -> tuple[int, int, int]:
-        section = self.rope_parameters.get("mrope_section") or (11, 11, 10)
-        return convert(section, tuple[int, int, int], "The model's mrope_section", REMEDY)
+        _ = self.axes
 
 
 class Qwen35MoeConfig(Qwen35Config, frozen=True, kw_only=True):

@@ -117,13 +117,21 @@ def cache_slices(config: ModelConfig) -> list[slice]:
 
 
 class TransformerDecoder:
-    """A pre-norm transformer. `layer` builds both halves of a layer, given its name and index."""
+    """A pre-norm transformer. `layer` builds both halves of a layer, given its name and index.
+
+    The first `image_layers`, which are not all, each add one more row of an image's tokens.
+    """
 
     def __init__(
-        self, builder: Builder, layer: Callable[[str, int], tuple[Mixer, FeedForward]]
+        self,
+        builder: Builder,
+        layer: Callable[[str, int], tuple[Mixer, FeedForward]],
+        image_layers: int = 0,
     ) -> None:
         config = builder.config
         hidden, names = config.hidden_size, builder.layer_names
+        self._backend = builder.backend
+        self._image_layers = image_layers
         self._select = builder.row_selector()
         self._all_reduce = builder.all_reduce
         self._cache_slices = cache_slices(config)
@@ -142,12 +150,15 @@ class TransformerDecoder:
     def __call__(self, inputs: ModelInputs, caches: Sequence[Cache]) -> Tensor:
         residual = self._embedding.embed(inputs.tokens, inputs.embeddings)
         x = self._first_norm(residual)
-        for (mix, feed_forward), middle_norm, next_norm, own in zip(
+        layers = zip(
             self._layers, self._middle_norms, self._next_norms, self._cache_slices, strict=True
-        ):
+        )
+        for index, ((mix, feed_forward), middle_norm, next_norm, own) in enumerate(layers):
             x = mix(x, inputs, caches[own])
             if own is self._cache_slices[-1]:  # No later layer looks at the other tokens.
                 x, residual = (self._select(y, inputs) for y in (x, residual))
             x = feed_forward(middle_norm.of_sum(self._all_reduce(x), residual))
+            if index < self._image_layers:
+                self._backend.add_embeddings(residual, inputs, 1 + index)
             x = next_norm.of_sum(self._all_reduce(x), residual)
         return self._head.logits(x)

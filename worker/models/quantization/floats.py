@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator
+from dataclasses import fields
 
 import torch
 from msgspec import Struct
@@ -132,6 +133,25 @@ class _TransposedStack(StoredMatrix):
         wanted = range(rows.start // outputs, ceil(rows.stop, outputs))
         stored = self.files.read_rows(name, experts, wanted).view(len(wanted), -1, outputs)
         return stored.mT.flatten(0, 1)[rows.start % outputs :][: len(rows)]
+
+
+def turned_stack(stack: object) -> StoredMatrix:
+    """Of experts in FP8 that prove to have a row for each input, as Qwen3-VL's have."""
+    if type(stack) is not StoredMatrix or stack.coding != "fp8" or len(stack.scales_shape) != 3:
+        raise unsupported("a stack of experts with a row for each input, unless in blocks of FP8")
+    experts, inputs, outputs = stack.shape
+    changes = {
+        "shape": (experts, outputs, inputs),
+        "blocks": [ScaleBlock(x.inputs, x.outputs).checked() for x in stack.blocks],
+    }
+    return _TurnedBlocks(**{x.name: getattr(stack, x.name) for x in fields(stack)} | changes)
+
+
+class _TurnedBlocks(_TransposedStack):
+    """Its grid of scales has fewer rows than its codes."""
+
+    def read_scales(self, grid: range) -> Tensor:
+        return self.files.read(self.scales).mT.flatten(0, 1)[grid.start : grid.stop]
 
 
 class _Fp8Stack(_TransposedStack):

@@ -36,6 +36,7 @@ FOR_TRAINING = {
     "output_router_logits",
     "pad_token_id",
     "router_aux_loss_coef",
+    "router_jitter_noise",
 }
 
 
@@ -79,6 +80,8 @@ def test_every_field_that_transformers_reads_is_known(saved, family, monkeypatch
 @pytest.mark.parametrize("family", TEXT_FAMILIES)
 def test_field_that_is_left_out_has_transformers_default(family):
     theirs = AutoConfig.for_model(family).to_dict()
+    if family == "glm4_moe":  # Its default sizes leave half a pair to rotate.
+        theirs["num_attention_heads"] = 32
     kind = TEXT_FAMILIES[family]
     sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
     bare = kind.parse({x: theirs[x] for x in (*sizes, "num_attention_heads") if x in theirs})
