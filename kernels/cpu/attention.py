@@ -93,6 +93,21 @@ class CpuMetadata:
     ) -> Tensor:
         return attend_latent(self._runner, self.table, self._tokens, q, q_rope, sources, sinks)
 
+    def compress(
+        self, values: Tensor, gates: Tensor, bias: Tensor, positions: Tensor, cache: Cache
+    ) -> Tensor:
+        check("values", values, (self._tokens, None, None))
+        check("gates", gates, values.shape)
+        _, series, width = values.shape
+        if 0 in (bias := constant("bias", bias, None, series, width)).shape:
+            raise ValueError(f"the native kernels cannot compress with {list(bias.shape)}")
+        slots = self._data(cache, Recurrent.of_compressor(series, width)).flatten(1)
+        out = self._runner.output(self._tokens, width)
+        self._runner.submit(
+            KernelCall(Op.COMPRESS, [out, values, gates, self.table], [bias, slots])
+        )
+        return out
+
     def convolve(self, x: Tensor, convolution: Convolution, cache: Cache) -> Tensor:
         check("x", x, (self._tokens, None))
         weight = constant("weight", convolution.weight, None, None, x.shape[1])

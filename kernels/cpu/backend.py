@@ -49,6 +49,7 @@ from tailrace.kernels.interface.backend import (
     ExpertShape,
     Forward,
     ForwardBatch,
+    HyperConnection,
     Linear,
     ModelInputs,
     PagedKV,
@@ -144,12 +145,45 @@ class CpuBackend:
         check("q", q, (None, None, None))
         check("k", k, (len(q), None, q.shape[2]))
         check("positions", positions, (len(q),) if axes is None else (len(q), None), torch.int64)
-        check("table", table, (None, None))
-        if not 0 < table.shape[1] <= q.shape[2] or table.shape[1] % 2:
-            raise ValueError(f"a table {table.shape[1]} wide cannot turn heads of {q.shape[2]}")
+        _check_angles(table, q)
         if axes is not None:
             check("axes", axes, (table.shape[1] // 2,), torch.int64)
         self._runner.submit(KernelCall(Op.ROPE, [q, k, positions], [table, axes]))
+
+    def rope_pairs(
+        self, x: Tensor, positions: Tensor, table: Tensor, lag: int = 0, inverse: bool = False
+    ) -> None:
+        check("x", x, (None, None, None))
+        check("positions", positions, (len(x),), torch.int64)
+        _check_angles(table, x)
+        self._runner.submit(KernelCall(Op.ROPE_PAIRS, [x, positions], [table], (lag, inverse)))
+
+    def collapse_streams(
+        self, streams: Tensor, products: Tensor, connection: HyperConnection
+    ) -> tuple[Tensor, Tensor]:
+        check("streams", streams, (None, None, None))
+        (tokens, count, width), (scale, bias, *parameters) = streams.shape, connection
+        check("products", products, (tokens, logits := (count + 2) * count))
+        fixed = [constant("scale", scale, logits), constant("bias", bias, logits)]
+        x, mixing = (
+            self._runner.output(tokens, width),
+            self._runner.output(tokens, count + 1, count),
+        )
+        operands = [x, mixing, streams, products]
+        self._runner.submit(KernelCall(Op.COLLAPSE_STREAMS, operands, fixed, parameters))
+        return x, mixing
+
+    def expand_streams(self, x: Tensor, streams: Tensor, mixing: Tensor) -> Tensor:
+        check("streams", streams, (None, None, None))
+        tokens, count, width = streams.shape
+        check("x", x, (tokens, width))
+        check("mixing", mixing, (tokens, count + 1, count))
+        out = self._runner.output(tokens, count, width)
+        self._runner.submit(KernelCall(Op.EXPAND_STREAMS, [out, x, streams, mixing]))
+        return out
+
+    def clamp(self, x: Tensor, low: float, high: float) -> Tensor:
+        return self._map(Op.CLAMP, [x], [], low, high)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         check("y", y, x.shape)
@@ -184,19 +218,22 @@ class CpuBackend:
 
     def route(self, logits: Tensor, router: Router) -> Routing:
         check("logits", logits, (None, None))
-        tokens, width = logits.shape
+        width = logits.shape[1]
         if not 0 < router.top_k <= width:
             raise ValueError(f"a router cannot pick {router.top_k} of {width} logits")
         if router.groups > 1 and (width % router.groups or width < 2 * router.groups):
             raise ValueError(f"a router cannot form {router.groups} groups of {width} logits")
         fixed = [optional("bias", router.bias, width), optional("scales", router.scales, width)]
-        experts = self._runner.output(tokens, router.top_k, dtype=torch.int32)
-        weights = self._runner.output(tokens, router.top_k)
-        held, scoring = router.local, get_args(Scoring).index(router.scoring)
-        groups = router.groups, router.top_groups
-        parameters = (held.start, held.stop, router.normalize, scoring, *groups)
-        self._runner.submit(KernelCall(Op.ROUTE, [experts, weights, logits], fixed, parameters))
-        return Routing(experts, weights)
+        return self._route(Op.ROUTE, [logits], fixed, router)
+
+    def route_by_token(
+        self, logits: Tensor, tokens: Tensor, table: Tensor, router: Router
+    ) -> Routing:
+        check("logits", logits, (None, None))
+        check("tokens", tokens, (len(logits),), torch.int64)
+        check("table", table, (None, router.top_k), torch.int32)
+        fixed = [table, optional("scales", router.scales, logits.shape[1])]
+        return self._route(Op.ROUTE_BY_TOKEN, [logits, tokens], fixed, router)
 
     def expert_bytes(self, shape: ExpertShape) -> int:
         return sum(expert_part_bytes(self._runner, shape))
@@ -281,6 +318,17 @@ class CpuBackend:
     def sampler(self, limits: SamplerLimits) -> TokenSampler:
         return HostSampler(self.sample)
 
+    def _route(
+        self, op: Op, inputs: Sequence[Tensor], fixed: Sequence[Tensor | None], router: Router
+    ) -> Routing:
+        experts = self._runner.output(len(inputs[0]), router.top_k, dtype=torch.int32)
+        weights = self._runner.output(len(inputs[0]), router.top_k)
+        held, scoring = router.local, get_args(Scoring).index(router.scoring)
+        groups = router.groups, router.top_groups
+        parameters = (held.start, held.stop, router.normalize, scoring, *groups)
+        self._runner.submit(KernelCall(op, [experts, weights, *inputs], fixed, parameters))
+        return Routing(experts, weights)
+
     def _map(
         self,
         op: Op,
@@ -293,6 +341,12 @@ class CpuBackend:
         out = self._runner.output(*inputs[0].shape)
         self._runner.submit(KernelCall(op, [out, *inputs], fixed, parameters))
         return out
+
+
+def _check_angles(table: Tensor, x: Tensor) -> None:
+    check("table", table, (None, None))
+    if not 0 < table.shape[1] <= x.shape[2] or table.shape[1] % 2:
+        raise ValueError(f"a table {table.shape[1]} wide cannot turn heads of {x.shape[2]}")
 
 
 def _as_row(name: str, values: Tensor, x: Tensor) -> Tensor:

@@ -98,6 +98,12 @@ class Op(enum.IntEnum):
     HEAD_LINEAR = 30
     CHOOSE_ENTRIES = 31
     ADD_EMBEDDINGS = 32
+    COMPRESS = 33
+    ROPE_PAIRS = 34
+    COLLAPSE_STREAMS = 35
+    EXPAND_STREAMS = 36
+    CLAMP = 37
+    ROUTE_BY_TOKEN = 38
 
 
 class KernelCall(NamedTuple):

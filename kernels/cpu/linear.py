@@ -30,7 +30,7 @@ from tailrace.kernels.interface.packed import BLOCK, GROUPS, Matrix, Packed, Pac
 
 _LANE_BYTES = 4
 _PARTS = ("codes", "scales", "zeros", "row_scales", "minimums", "subscales")
-_UNCLAMPED = (math.nan, math.nan)
+_UNCLAMPED = (math.nan, math.nan, math.nan)
 
 
 class PanelLayout(NamedTuple):

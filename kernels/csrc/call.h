@@ -46,6 +46,12 @@ enum class Op : int64_t {
   kHeadLinear,
   kChooseEntries,
   kAddEmbeddings,
+  kCompress,
+  kRopePairs,
+  kCollapseStreams,
+  kExpandStreams,
+  kClamp,
+  kRouteByToken,
 };
 
 enum class Activation { kSilu, kSigmoid, kGelu, kGeluTanh };

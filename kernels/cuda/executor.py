@@ -23,6 +23,7 @@ from tailrace.kernels.cuda.attention import (
     PlannedImages,
     aligned,
 )
+from tailrace.kernels.cuda.compressor import compress
 from tailrace.kernels.cuda.decode import DecodeAttention, PlannedDecode
 from tailrace.kernels.cuda.delta_net import DeltaKernels, DeltaStep
 from tailrace.kernels.cuda.graphs import CapturedPass, GraphSize, borrowed
@@ -110,6 +111,12 @@ class CudaMetadata:
             self.host.short[shape].run(q, cache, out, log2_mass)
         self._outside(_attend_prompts, q, cache, out, log2_mass)
         return out, log2_mass
+
+    def compress(
+        self, values: Tensor, gates: Tensor, bias: Tensor, positions: Tensor, cache: Cache
+    ) -> Tensor:
+        assert self.slots is not None
+        return compress(values, gates, bias, positions, cache.data, self.slots)
 
     def convolve(self, x: Tensor, convolution: Convolution, cache: Cache) -> Tensor:
         assert self.slots is not None

@@ -125,6 +125,61 @@ def _route(
     tl.store(weights + token * TOP_K + rank, weight, picked)
 
 
+def route_by_token(logits: Tensor, tokens: Tensor, table: Tensor, router: Router) -> Routing:
+    experts = logits.new_empty(len(logits), router.top_k, dtype=torch.int32)
+    weights = logits.new_empty(len(logits), router.top_k, dtype=torch.float32)
+    _route_by_token[(len(logits),)](
+        logits,
+        logits.stride(),
+        tokens,
+        table.contiguous(),
+        router.scales,
+        experts,
+        weights,
+        WIDTH=logits.shape[1],
+        FIRST=router.local.start,
+        END=router.local.stop,
+        TOP_K=router.top_k,
+        NORMALIZE=router.normalize,
+        SCORING=router.scoring,
+        PICKS=power_of_two(router.top_k),
+        BLOCK=power_of_two(logits.shape[1]),
+    )
+    return Routing(experts, weights)
+
+
+@triton.jit
+def _route_by_token(
+    logits,
+    strides,
+    tokens,
+    table,
+    scales,
+    experts,
+    weights,
+    WIDTH: tl.constexpr,
+    FIRST: tl.constexpr,
+    END: tl.constexpr,
+    TOP_K: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+    SCORING: tl.constexpr,
+    PICKS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    token, rank = tl.program_id(0).to(tl.int64), tl.arange(0, PICKS)
+    column = tl.arange(0, BLOCK)[None, :]
+    x = tl.load(logits + token * strides[0] + column * strides[1], column < WIDTH, -float("inf"))
+    pick = tl.load(table + tl.load(tokens + token) * TOP_K + rank, rank < TOP_K, -1)
+    weight = tl.sum(tl.where(column == pick[:, None], _scores(x.to(tl.float32), SCORING), 0.0), 1)
+    if NORMALIZE:
+        weight /= tl.sum(weight, 0) + 1e-20
+    if scales is not None:
+        weight *= tl.load(scales + pick, rank < TOP_K, 0.0)
+    expert = tl.where((pick >= FIRST) & (pick < END), pick - FIRST, _NO_EXPERT)
+    tl.store(experts + token * TOP_K + rank, expert, rank < TOP_K)
+    tl.store(weights + token * TOP_K + rank, weight, rank < TOP_K)
+
+
 @triton.jit
 def _scores(x, SCORING: tl.constexpr):
     if SCORING == "softmax":
@@ -294,7 +349,7 @@ class GroupedExpertBank:
     def _run(
         self, x: Tensor, slots: Tensor, out: Tensor, tile: Tile, groups: ExpertGroups | None
     ) -> None:
-        limit, alpha = self._shape.clamped or (None, None)
+        clamped = self._shape.clamped and tuple(self._shape.clamped)
         order, tiles = groups or (slots, None)
         picks = slots.numel()
 
@@ -319,8 +374,7 @@ class GroupedExpertBank:
                 OUTPUTS=by.outputs,
                 INPUTS=by.matrices.shape[1],
                 GATE=by.gate,
-                LIMIT=limit,
-                ALPHA=alpha,
+                CLAMPED=clamped,
                 GELU=self._shape.gelu,
                 STAGES=tile.stages,
                 **NO_PARTS | matrix,
@@ -355,8 +409,7 @@ def _grouped_product(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     GATE: tl.constexpr,
-    LIMIT: tl.constexpr,
-    ALPHA: tl.constexpr,
+    CLAMPED: tl.constexpr,
     GELU: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -408,9 +461,9 @@ def _grouped_product(
         if biases is not None:
             total += tl.load(biases + column, wanted, 0.0).to(tl.float32)[None, :]
         gate = tl.load(places, inside, 0.0).to(tl.float32)
-        tl.store(places, activate(gate, total, LIMIT, ALPHA, GELU), inside)
+        tl.store(places, activate(gate, total, CLAMPED, GELU), inside)
     else:
-        store(total, targets, live, biases, block, OUTPUTS, GATE == "pairs", LIMIT, ALPHA, GELU)
+        store(total, targets, live, biases, block, OUTPUTS, GATE == "pairs", CLAMPED, GELU)
 
 
 @triton.jit

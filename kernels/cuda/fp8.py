@@ -164,7 +164,7 @@ def _fp8_product(
         x, token_scales, token, live, matrix, scales, row, wanted, INPUTS, DEPTH, STAGES, FORMAT
     )
     targets = out + token * (OUTPUTS // 2 if GATED else OUTPUTS)
-    store(total, targets, live, biases, block, OUTPUTS, GATED, None, None)
+    store(total, targets, live, biases, block, OUTPUTS, GATED, None)
 
 
 @triton.jit

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tailrace.kernels.cuda import encoder
+from tailrace.kernels.cuda import encoder, hyper, rope_pairs
 from tailrace.kernels.cuda.backend import FlashInferBackend, FlashInferUnavailable
 from tailrace.kernels.cuda.elementwise import gate, rms_norm, rope
-from tailrace.kernels.cuda.experts import mix, route
+from tailrace.kernels.cuda.experts import mix, route, route_by_token
 from tailrace.kernels.cuda.heads import FusedAttention, compare_heads
 from tailrace.kernels.cuda.linear import PackedEmbedding
 from tailrace.kernels.cuda.lora import TritonLoraBank, compare_lora
@@ -29,6 +29,7 @@ from tailrace.kernels.interface.backend import (
     EncoderAttention,
     ExpertBank,
     ExpertShape,
+    HyperConnection,
     Linear,
     PagedKV,
     Router,
@@ -132,6 +133,29 @@ class FusedBackend(FlashInferBackend):
     ) -> None:
         rope(q, k, positions, table, axes)
 
+    def rope_pairs(
+        self, x: Tensor, positions: Tensor, table: Tensor, lag: int = 0, inverse: bool = False
+    ) -> None:
+        sizes = x.shape[1], table.shape[1], lag, inverse
+        serves = self._passes("rope", partial(rope_pairs.compare, self._reference, *sizes), *sizes)
+        (rope_pairs.rotate if serves else super().rope_pairs)(x, positions, table, lag, inverse)
+
+    def collapse_streams(
+        self, streams: Tensor, products: Tensor, connection: HyperConnection
+    ) -> tuple[Tensor, Tensor]:
+        sizes = streams.shape[1], streams.shape[2], connection.iterations
+        comparison = partial(hyper.compare_collapse, self._reference, *sizes)
+        if self._passes("collapse of streams", comparison, *sizes):
+            return hyper.collapse(streams, products, connection)
+        return super().collapse_streams(streams, products, connection)
+
+    def expand_streams(self, x: Tensor, streams: Tensor, mixing: Tensor) -> Tensor:
+        sizes = streams.shape[1], streams.shape[2]
+        comparison = partial(hyper.compare_expand, self._reference, *sizes)
+        if self._passes("expansion of streams", comparison, *sizes):
+            return hyper.expand(x, streams, mixing)
+        return super().expand_streams(x, streams, mixing)
+
     def gate(self, x: Tensor, by: Tensor, activation: Activation) -> Tensor:
         return gate(x, by, activation)
 
@@ -141,6 +165,21 @@ class FusedBackend(FlashInferBackend):
         if router.scoring == "softmax" or self._passes("routing", comparison, *rule):
             return route(logits, router)
         return super().route(logits, router)
+
+    def route_by_token(
+        self, logits: Tensor, tokens: Tensor, table: Tensor, router: Router
+    ) -> Routing:
+        def comparison() -> tuple[Results, Results]:
+            drawn = torch.randn(5, logits.shape[1], generator=torch.Generator().manual_seed(0))
+            some = torch.arange(len(drawn), device=self.device) * len(table) // len(drawn)
+            operands = drawn.to(logits), some, table, router
+            return route_by_token(*operands), self._reference.route_by_token(*operands)
+
+        if self._passes(
+            "routing by token", comparison, router.experts, router.top_k, router.scoring
+        ):
+            return route_by_token(logits, tokens, table, router)
+        return super().route_by_token(logits, tokens, table, router)
 
     def expert_bank(self, shape: ExpertShape, slots: int) -> ExpertBank:
         return self._matrices.expert_bank(shape, slots)

@@ -196,7 +196,7 @@ def _product(
         FORMAT,
     )
     targets = out + (part * tokens + token) * (OUTPUTS // 2 if GATED else OUTPUTS)
-    store(total, targets, live, biases, block, OUTPUTS, GATED, None, None)
+    store(total, targets, live, biases, block, OUTPUTS, GATED, None)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -219,7 +219,7 @@ def _sum_parts(
         rows = sums + (part * tokens + token[:, None]) * OUTPUTS
         total += tl.load(rows + column, live[:, None] & (column < OUTPUTS), 0.0)
     targets = out + token * (OUTPUTS // 2 if GATED else OUTPUTS)
-    store(total, targets, live, biases, block, OUTPUTS, GATED, None, None)
+    store(total, targets, live, biases, block, OUTPUTS, GATED, None)
 
 
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["tokens"])

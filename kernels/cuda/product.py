@@ -359,8 +359,7 @@ def store(
     block,
     OUTPUTS: tl.constexpr,
     GATED: tl.constexpr,
-    LIMIT: tl.constexpr,
-    ALPHA: tl.constexpr,
+    CLAMPED: tl.constexpr,
     GELU: tl.constexpr = False,
 ):
     """Ends block `block` of the columns. If `GATED`, those of the gate and of `up` alternate."""
@@ -371,23 +370,24 @@ def store(
     if GATED:
         gate, up = tl.split(tl.reshape(total, (total.shape[0], COLUMNS // 2, 2)))
         pair = block * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
-        inner = activate(gate, up, LIMIT, ALPHA, GELU)
+        inner = activate(gate, up, CLAMPED, GELU)
         tl.store(targets[:, None] + pair, inner, live[:, None] & (pair < OUTPUTS // 2))
     else:
         tl.store(targets[:, None] + column, total, live[:, None] & (column < OUTPUTS))
 
 
 @triton.jit
-def activate(gate, up, LIMIT: tl.constexpr, ALPHA: tl.constexpr, GELU: tl.constexpr = False):
+def activate(gate, up, CLAMPED: tl.constexpr, GELU: tl.constexpr = False):
     if GELU:
         inner = gelu_tanh(gate) * up
-    elif LIMIT is None:
+    elif CLAMPED is None:
         inner = gate * tl.sigmoid(gate) * up
     else:
+        LIMIT: tl.constexpr = CLAMPED[0]
         # Comparisons let NaN through, where `tl.minimum` would hide it.
         gate = tl.where(gate > LIMIT, LIMIT, gate)
         up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
-        inner = gate * tl.sigmoid(ALPHA * gate) * (up + 1)
+        inner = gate * tl.sigmoid(CLAMPED[1] * gate) * (up + CLAMPED[2])
     return inner
 
 

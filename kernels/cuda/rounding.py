@@ -82,7 +82,7 @@ def _round_rows(
         both = tl.arange(0, 2 * BLOCK)[None, :]
         pairs = tl.load(x + token * (2 * WIDTH) + both, live & (both < 2 * WIDTH), 0.0)
         gate, up = tl.split(tl.reshape(pairs, (ROWS, BLOCK, 2)))
-        y = activate(gate.to(tl.float32), up.to(tl.float32), None, None).to(pairs.dtype)
+        y = activate(gate.to(tl.float32), up.to(tl.float32), None).to(pairs.dtype)
         tl.store(gated + token * WIDTH + column, y, live & (column < WIDTH))
     store_rounded(y, codes, scales, token, live, WIDTH)
 

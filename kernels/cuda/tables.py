@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from torch import Tensor
 from tailrace.kernels.cuda.staging import Column, Staged
 from tailrace.kernels.interface.backend import AXES, ForwardBatch, PagedKV, SequenceMetadata
 from tailrace.kernels.interface.lora import NO_ADAPTER
+from tailrace.kernels.reference.attention import slot_columns as slot_columns
 
 Indices = NDArray[np.int64]
 
@@ -113,16 +113,6 @@ class SlotTables(NamedTuple):
     token_spans: Tensor
     sources: Tensor
     targets: Tensor
-
-
-def slot_columns(spans: Sequence[SequenceMetadata]) -> list[list[int]]:
-    """In the order of `SlotTables`."""
-    return [
-        list(accumulate((span.length for span in spans), initial=0)),
-        [index for index, span in enumerate(spans) for _ in range(span.length)],
-        [span.source for span in spans],
-        [span.target for span in spans],
-    ]
 
 
 def upload(columns: Sequence[Column], device: torch.device) -> list[Tensor]:

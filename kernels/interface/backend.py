@@ -69,6 +69,11 @@ class Recurrent:
         return cls((taps - 1, channels))
 
     @classmethod
+    def of_compressor(cls, series: int, width: int) -> Recurrent:
+        """The entries that have begun, each as a softmax under way."""
+        return cls((series, 3, width))
+
+    @classmethod
     def of_delta_rule(cls, value_heads: int, key_dim: int, value_dim: int) -> Recurrent:
         return cls((value_heads, key_dim, value_dim))
 
@@ -177,10 +182,11 @@ class Routing(NamedTuple):
 
 
 class Clamped(NamedTuple):
-    """gpt-oss's activation, `g * sigmoid(alpha * g) * (u + 1)`, with `g` and `|u|` clamped."""
+    """The activation `g * sigmoid(alpha * g) * (u + shift)`, with `g` and `|u|` clamped."""
 
     limit: float
     alpha: float
+    shift: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -295,6 +301,22 @@ class Decay(NamedTuple):
     bias: Tensor
 
 
+class HyperConnection(NamedTuple):
+    """How a block reads and writes `n` residual streams, which each token decides for itself.
+
+    A token's `(n + 2) * n` logits are `products / rms(streams) * scale + bias`, in rows of `n`. The
+    block reads the streams by `sigmoid(row 0) + eps`, and writes to them by `2 * sigmoid(row 1)`.
+    The other rows' `softmax + eps` mixes the streams, once Sinkhorn's `iterations` have divided its
+    rows (but for the first time) and then its columns by `sum + eps`.
+    """
+
+    scale: Tensor  # Float32, as is `bias`.
+    bias: Tensor
+    norm_eps: float
+    eps: float
+    iterations: int
+
+
 class AttentionMetadata(Protocol):
     """Where a step's sequences keep their state, prepared once for all layers."""
 
@@ -333,6 +355,16 @@ class AttentionMetadata(Protocol):
         Takes `[tokens, heads, latent]` and `[tokens, heads, rope]` views, and returns a tensor of
         the first's shape. Two caches differ only in their windows and strides. `sinks` are as in
         `attend`. A token that sees nothing gives zeros.
+        """
+
+    def compress(
+        self, values: Tensor, gates: Tensor, bias: Tensor, positions: Tensor, cache: Cache
+    ) -> Tensor:
+        """Pools each run of `stride` tokens into the row of its last. The other rows are zeros.
+
+        Takes `[tokens, series, width]` views and a float32 `[stride, series, width]`, and returns
+        `[tokens, width]`. A token's last series goes to its own run, and the one before that to the
+        next run. Each column is the mean of its values, weighed by the softmax of `gate + bias`.
         """
 
     def convolve(self, x: Tensor, convolution: Convolution, cache: Cache) -> Tensor:
@@ -473,6 +505,24 @@ class Backend(Protocol):
         `axes` (int64), `positions` are places, and element `i` follows their axis `axes[i]`.
         """
 
+    def rope_pairs(
+        self, x: Tensor, positions: Tensor, table: Tensor, lag: int = 0, inverse: bool = False
+    ) -> None:
+        """As `rope`, but each head's last elements turn, and each with its neighbour.
+
+        The angles are those of `max(position - lag, 0)`.
+        """
+
+    def collapse_streams(
+        self, streams: Tensor, products: Tensor, connection: HyperConnection
+    ) -> tuple[Tensor, Tensor]:
+        """What a block reads of `[tokens, n, width]`, and a float32 `[tokens, n + 1, n]` mixing."""
+
+    def expand_streams(self, x: Tensor, streams: Tensor, mixing: Tensor) -> Tensor:
+        """The streams after a block that gave `x`: `mixing[t].T @ [x[t], *streams[t]]`."""
+
+    def clamp(self, x: Tensor, low: float, high: float) -> Tensor: ...
+
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         """Of two tensors of one shape, in the wider of their dtypes."""
 
@@ -497,6 +547,11 @@ class Backend(Protocol):
         """`matrix @ x[t]` for `[tokens, heads, width]`. The matrix is float32, and square."""
 
     def route(self, logits: Tensor, router: Router) -> Routing: ...
+
+    def route_by_token(
+        self, logits: Tensor, tokens: Tensor, table: Tensor, router: Router
+    ) -> Routing:
+        """As `route`, but the picks are `table[tokens]`, which is int32, in their order there."""
 
     def expert_bytes(self, shape: ExpertShape) -> int:
         """The size of one slot of a bank."""

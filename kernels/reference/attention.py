@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ from tailrace.kernels.interface.backend import (
     SequenceMetadata,
 )
 from tailrace.kernels.interface.packed import round_to_fp8
+from tailrace.kernels.reference import compressor
 from tailrace.kernels.reference.indexer import choose_for_span
 from tailrace.kernels.reference.latent import append_entries, attend_to_entries, joined
 
@@ -198,6 +200,12 @@ class ReferenceMetadata:
             outputs.append(attend_to_entries(span, queries, parts, sinks, self._page_size))
         return torch.cat(outputs)
 
+    def compress(
+        self, values: Tensor, gates: Tensor, bias: Tensor, positions: Tensor, cache: Cache
+    ) -> Tensor:
+        slots = (torch.tensor(x, device=self._device) for x in slot_columns(self._spans))
+        return compressor.compress(values, gates, bias, positions, cache.data, *slots)
+
     def convolve(self, x: Tensor, convolution: Convolution, cache: Cache) -> Tensor:
         weight = convolution.weight.permute(2, 1, 0)
         groups = len(weight) // weight.shape[1]
@@ -256,6 +264,16 @@ def _attend(
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
     attended = functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
     return attended[0].transpose(0, 1).flatten(1).to(dtype)
+
+
+def slot_columns(spans: Sequence[SequenceMetadata]) -> list[list[int]]:
+    """Where each span's tokens begin, each token's span, and the sources and targets."""
+    return [
+        list(accumulate((span.length for span in spans), initial=0)),
+        [index for index, span in enumerate(spans) for _ in range(span.length)],
+        [span.source for span in spans],
+        [span.target for span in spans],
+    ]
 
 
 def _source(span: SequenceMetadata, cache: Cache) -> Tensor:

@@ -23,6 +23,7 @@ from tailrace.kernels.interface.backend import (
     ExpertShape,
     Forward,
     ForwardBatch,
+    HyperConnection,
     LatentKV,
     Linear,
     ModelInputs,
@@ -39,7 +40,7 @@ from tailrace.kernels.interface.backend import (
 from tailrace.kernels.interface.lora import LoraBank, LoraShape
 from tailrace.kernels.interface.packed import Matrix, concatenate
 from tailrace.kernels.interface.sampling import Draw, SamplerLimits, TokenSampler
-from tailrace.kernels.reference import sampling
+from tailrace.kernels.reference import hyper, sampling
 from tailrace.kernels.reference.attention import (
     ReferenceMetadata,
     SeparateAttention,
@@ -133,6 +134,25 @@ class ReferenceBackend:
             a, b = turning.float().chunk(2, dim=-1)
             turning.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1))
 
+    def rope_pairs(
+        self, x: Tensor, positions: Tensor, table: Tensor, lag: int = 0, inverse: bool = False
+    ) -> None:
+        cos, sin = table[(positions - lag).clamp(min=0), None].chunk(2, dim=-1)
+        pairs, sin = x[..., -table.shape[-1] :].unflatten(-1, (-1, 2)), -sin if inverse else sin
+        a, b = pairs.float().unbind(-1)
+        pairs.copy_(torch.stack([a * cos - b * sin, b * cos + a * sin], dim=-1))
+
+    def collapse_streams(
+        self, streams: Tensor, products: Tensor, connection: HyperConnection
+    ) -> tuple[Tensor, Tensor]:
+        return hyper.collapse(streams, products, connection)
+
+    def expand_streams(self, x: Tensor, streams: Tensor, mixing: Tensor) -> Tensor:
+        return hyper.expand(x, streams, mixing)
+
+    def clamp(self, x: Tensor, low: float, high: float) -> Tensor:
+        return x.clamp(low, high)
+
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
 
@@ -168,14 +188,12 @@ class ReferenceBackend:
             dropped = order[:, router.top_groups :, None].expand(-1, -1, groups.shape[2])
             biased = groups.scatter(1, dropped, -math.inf).flatten(1)
         picks = biased.argsort(dim=-1, descending=True, stable=True)[:, : router.top_k]
-        weights = scores.gather(-1, picks)
-        if router.normalize:
-            weights = weights / (weights.sum(dim=-1, keepdim=True) + _LEAST_SUM)
-        if router.scales is not None:
-            weights = weights * router.scales[picks]
-        held = router.local
-        elsewhere = (picks < held.start) | (picks >= held.stop)
-        return Routing((picks - held.start).masked_fill(elsewhere, NO_EXPERT).int(), weights)
+        return _weighed(picks, scores, router)
+
+    def route_by_token(
+        self, logits: Tensor, tokens: Tensor, table: Tensor, router: Router
+    ) -> Routing:
+        return _weighed(table[tokens].long(), _SCORINGS[router.scoring](logits.float()), router)
 
     def expert_bytes(self, shape: ExpertShape) -> int:
         bank = ReferenceExpertBank(shape, 1, torch.device("meta"), self.dtype)
@@ -246,6 +264,17 @@ class ReferenceBackend:
 
     def sampler(self, limits: SamplerLimits) -> TokenSampler:
         return sampling.HostSampler(self.sample)
+
+
+def _weighed(picks: Tensor, scores: Tensor, router: Router) -> Routing:
+    weights = scores.gather(-1, picks)
+    if router.normalize:
+        weights = weights / (weights.sum(dim=-1, keepdim=True) + _LEAST_SUM)
+    if router.scales is not None:
+        weights = weights * router.scales[picks]
+    held = router.local
+    elsewhere = (picks < held.start) | (picks >= held.stop)
+    return Routing((picks - held.start).masked_fill(elsewhere, NO_EXPERT).int(), weights)
 
 
 def take_pending(step: ForwardBatch, tokens: Tensor) -> None:

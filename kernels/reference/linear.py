@@ -101,6 +101,6 @@ class ReferenceExpertBank:
             return apply(2, functional.gelu(gate, approximate="tanh") * up)
         if self._shape.clamped is None:
             return apply(2, functional.silu(gate) * up)
-        limit, alpha = self._shape.clamped
+        limit, alpha, shift = self._shape.clamped
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-        return apply(2, gate * torch.sigmoid(alpha * gate) * (up + 1))
+        return apply(2, gate * torch.sigmoid(alpha * gate) * (up + shift))

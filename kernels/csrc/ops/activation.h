@@ -41,8 +41,8 @@ TAILRACE_INLINE Vec activated(Vec x, Activation activation) {
   return activation == Activation::kSilu ? silu(x) : sigmoid(x);
 }
 
-TAILRACE_INLINE Vec clamped_gate(Vec gate, Vec up, float limit, float alpha) {
+TAILRACE_INLINE Vec clamped_gate(Vec gate, Vec up, float limit, float alpha, float shift) {
   gate = gate > limit ? splat(limit) : gate;
   up = larger(up > limit ? splat(limit) : up, splat(-limit));
-  return times_sigmoid(gate, alpha * gate) * (up + 1.0f);
+  return times_sigmoid(gate, alpha * gate) * (up + shift);
 }

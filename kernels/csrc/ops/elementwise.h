@@ -44,6 +44,13 @@ void soft_cap(Context& context, const View& out, const View& x, float cap) {
   });
 }
 
+void clamp(Context& context, const View& out, const View& x, float low, float high) {
+  fill(context, out, [&](int64_t row, int64_t head, int64_t i, int64_t left) {
+    const Vec value = load_first(x.at(row, head) + i, left);
+    return larger(value > high ? splat(high) : value, splat(low));
+  });
+}
+
 void gate(Context& context, const View& out, const View& x, const View& by, Activation activation) {
   fill(context, out, [&](int64_t row, int64_t head, int64_t i, int64_t left) {
     const float* gates = by.at(row, head);

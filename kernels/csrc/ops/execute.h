@@ -7,6 +7,7 @@
 #pragma once
 
 #include "attention.h"
+#include "compressor.h"
 #include "convolve.h"
 #include "delta_rule.h"
 #include "elementwise.h"
@@ -14,6 +15,7 @@
 #include "encoder_attention.h"
 #include "experts.h"
 #include "head_linear.h"
+#include "hyper.h"
 #include "indexer.h"
 #include "latent_attention.h"
 #include "linear.h"
@@ -21,6 +23,7 @@
 #include "norm.h"
 #include "pack.h"
 #include "rope.h"
+#include "rope_pairs.h"
 #include "route.h"
 #include "sample.h"
 #include "select.h"
@@ -52,7 +55,7 @@ void execute_as(Context& context, Op op, const View* v, const double* parameters
                          {v[5], v[6], packing(1)},
                          {v[7], v[8], packing(2)},
                          whole(3),
-                         gating(real(4), real(5), whole(6))});
+                         gating(real(4), real(5), real(6), whole(7))});
     case Op::kRmsNorm:
       return rms_norm(context, v[0], v[1], v[2], nullptr, real(0));
     case Op::kAddRmsNorm:
@@ -103,10 +106,25 @@ void execute_as(Context& context, Op op, const View* v, const double* parameters
       return route(context, v[0], v[1], v[2],
                    {v[3].at(), v[4].at(), whole(0), whole(1), whole(2) != 0,
                     static_cast<Scoring>(whole(3)), whole(4), whole(5)});
+    case Op::kRouteByToken:
+      return route_by_token(context, v[0], v[1], v[2], v[3], v[4],
+                            {nullptr, v[5].at(), whole(0), whole(1), whole(2) != 0,
+                             static_cast<Scoring>(whole(3)), 1, 1});
     case Op::kMixExperts:
       return mix_experts(context, v[0], v[1], v[2], v[3]);
     case Op::kAdd:
       return add(context, v[0], v[1], v[2]);
+    case Op::kCompress:
+      return compress(context, v[0], v[1], v[2], v[3].at<int64_t>(), v[4], v[5]);
+    case Op::kRopePairs:
+      return rope_pairs(context, v[0], v[1], v[2], whole(0), whole(1));
+    case Op::kCollapseStreams:
+      return collapse_streams(context, v[0], v[1], v[2], v[3],
+                              {v[4].at(), v[5].at(), real(0), real(1), whole(2)});
+    case Op::kExpandStreams:
+      return expand_streams(context, v[0], v[1], v[2], v[3]);
+    case Op::kClamp:
+      return clamp(context, v[0], v[1], real(0), real(1));
     case Op::kAffine:
       return affine(context, v[0], v[1], v[2].at(), v[3].at());
     case Op::kActivate:

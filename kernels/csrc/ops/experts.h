@@ -21,9 +21,9 @@ struct Bank {
 };
 
 // A limit of NaN stands for an expert that does not clamp.
-Ending gating(float limit, float alpha, bool gelu) {
+Ending gating(float limit, float alpha, float shift, bool gelu) {
   if (gelu) return {Ending::kGeluGated};
-  return {std::isnan(limit) ? Ending::kGated : Ending::kClamped, limit, alpha};
+  return {std::isnan(limit) ? Ending::kGated : Ending::kClamped, limit, alpha, shift};
 }
 
 // A slot in the high half, and an index into `[tokens, top_k]` in the low.

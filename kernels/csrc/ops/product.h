@@ -25,7 +25,7 @@ constexpr int panels_at_once(int64_t rows) {
 // What becomes of the sums as they are stored.
 struct Ending {
   enum Kind { kPlain, kGated, kGeluGated, kClamped } kind = kPlain;
-  float limit = 0, alpha = 0;
+  float limit = 0, alpha = 0, shift = 0;
 };
 
 struct Output {
@@ -76,9 +76,10 @@ void finish_rows(const float* sums, int64_t first_row, int rows, int64_t panel, 
       if constexpr (Kind != Ending::kPlain) {
         Vec up = load(sums + kWidth + i);
         if (bias) up += load(bias + panel * kPanelWidth + kWidth + i);
-        value = Kind == Ending::kGated       ? silu(value) * up
-                : Kind == Ending::kGeluGated ? gelu_tanh(value) * up
-                                             : clamped_gate(value, up, ending.limit, ending.alpha);
+        value = Kind == Ending::kGated ? silu(value) * up
+                : Kind == Ending::kGeluGated
+                    ? gelu_tanh(value) * up
+                    : clamped_gate(value, up, ending.limit, ending.alpha, ending.shift);
       }
       store_first(to + i, value, left - i);
     }

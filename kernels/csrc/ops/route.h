@@ -75,26 +75,48 @@ void drop_groups(float* values, int64_t width, float* sums, const Router& router
   }
 }
 
+// Gives the picks their weights, and their numbers among the experts held.
+void weigh_picks(int32_t* picks, float* weights, int64_t count, const float* scores,
+                 const Router& router) {
+  constexpr float kLeastSum = 1e-20f;  // Every score but a softmax's may round to zero.
+  float sum = 0;
+  for (int64_t k = 0; k < count; ++k) sum += scores[picks[k]];
+  for (int64_t k = 0; k < count; ++k) {
+    const float scale = router.scales ? router.scales[picks[k]] : 1;
+    weights[k] = scores[picks[k]] / (router.normalize ? sum + kLeastSum : 1) * scale;
+    const bool held = picks[k] >= router.first && picks[k] < router.end;
+    picks[k] = held ? picks[k] - router.first : kNoExpert;
+  }
+}
+
 void route(Context& context, const View& picks, const View& weights, const View& logits,
            const Router& router) {
-  constexpr float kLeastSum = 1e-20f;  // Every score but a softmax's may round to zero.
   const int64_t width = logits.width, stride = round_up(width, kLanes), count = picks.width;
   float* scratch = context.scratch.reserve<float>(logits.rows * 3 * stride);
   context.for_rows(logits.rows, count * width, [&](int64_t row) {
     float *scores = scratch + row * 3 * stride, *biased = scores + stride;
-    float *weight = weights.at(row), sum = 0;
-    int32_t* pick = picks.at<int32_t>(row);
     score_experts(scores, logits.at(row), width, router.scoring);
     for (int64_t i = 0; i < width; ++i) biased[i] = scores[i] + (router.bias ? router.bias[i] : 0);
     if (router.top_groups < router.groups) drop_groups(biased, width, biased + stride, router);
-    pick_highest(pick, count, biased, width);
-    for (int64_t k = 0; k < count; ++k) sum += scores[pick[k]];
-    for (int64_t k = 0; k < count; ++k) {
-      const float scale = router.scales ? router.scales[pick[k]] : 1;
-      weight[k] = scores[pick[k]] / (router.normalize ? sum + kLeastSum : 1) * scale;
-      const bool held = pick[k] >= router.first && pick[k] < router.end;
-      pick[k] = held ? pick[k] - router.first : kNoExpert;
-    }
+    pick_highest(picks.at<int32_t>(row), count, biased, width);
+    weigh_picks(picks.at<int32_t>(row), weights.at(row), count, scores, router);
+  });
+}
+
+void route_by_token(Context& context, const View& picks, const View& weights, const View& logits,
+                    const View& tokens, const View& table, const Router& router) {
+  for (int64_t row = 0; row < logits.rows; ++row) {
+    check_index("token", *tokens.at<int64_t>(row), table.rows);
+    const int32_t* listed = table.at<int32_t>(*tokens.at<int64_t>(row));
+    for (int64_t k = 0; k < picks.width; ++k) check_index("expert", listed[k], logits.width);
+    std::copy_n(listed, picks.width, picks.at<int32_t>(row));
+  }
+  const int64_t stride = round_up(logits.width, kLanes);
+  float* scratch = context.scratch.reserve<float>(logits.rows * stride);
+  context.for_rows(logits.rows, logits.width, [&](int64_t row) {
+    float* scores = scratch + row * stride;
+    score_experts(scores, logits.at(row), logits.width, router.scoring);
+    weigh_picks(picks.at<int32_t>(row), weights.at(row), picks.width, scores, router);
   });
 }
 
