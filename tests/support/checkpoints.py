@@ -38,6 +38,7 @@ _QWEN3_VL = {
 _GEMMA = _WINDOW | {"head_dim": 32, "layer_types": ["sliding_attention", "full_attention"]}
 _PRESETS = {
     "mistral": _WINDOW,
+    "nemotron-nas": {"num_hidden_layers": 4},
     "qwen3": {"head_dim": 32},
     "qwen3_moe": _EXPERTS | {"head_dim": 32, "norm_topk_prob": True},
     "qwen3_next": _DELTA_NET | _SHARED_EXPERT,
@@ -148,6 +149,8 @@ def tiny_checkpoint(folder, family="llama", seed=0, tokenizer=None, outer=None, 
     """
     import torch
     from transformers import AutoConfig
+
+    import tests.support.decilm  # noqa: F401
 
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)

@@ -6,6 +6,7 @@ import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -22,6 +23,7 @@ from tailrace.worker.models.config.generation import GenerationConfig, listed
 from tailrace.worker.models.config.model import (
     ModelConfig,
     NotNative,
+    UnknownArchitecture,
     architectures,
     native_config,
     unsupported_field,
@@ -102,7 +104,9 @@ class Checkpoint(ABC):
         try:
             config = native_config(family.config, source.written, overrides or {})
         except NotNative as error:
-            return through(f"{str(error).partition('; ')[0]} by the native file")
+            with suppress(UnknownArchitecture):
+                return through(f"{str(error).partition('; ')[0]} by the native file")
+            raise
         check_config(config)
         limits = config.vocab_size, config.max_positions
         described = _described(source, source.weights(native=True), *limits, config.eos_token_id)

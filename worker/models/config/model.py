@@ -28,6 +28,10 @@ class NotNative(SetupError):
     """A valid config that asks for something that its family's file does not implement."""
 
 
+class UnknownArchitecture(SetupError):
+    """A model that transformers has no code for."""
+
+
 def invalid(cause: str) -> SetupError:
     return SetupError(f"{SOURCE} is not valid: {cause}; {REMEDY}")
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from tailrace.kernels.interface.backend import Forward
 from tailrace.worker.models.config.model import ModelConfig, architectures
 from tailrace.worker.models.families import (
+    decilm,
     gemma3,
     gemma4,
     glm4_moe,
@@ -37,6 +38,8 @@ class Family(NamedTuple):
 FAMILIES = [
     Family("LlamaForCausalLM", "llama", llama.LlamaConfig, llama.build),
     Family("Qwen2ForCausalLM", "qwen2", qwen2.Qwen2Config, qwen2.build),
+    Family("MiMoForCausalLM", "qwen2", qwen2.Qwen2Config, qwen2.build),  # With a drafting layer.
+    Family("DeciLMForCausalLM", "nemotron-nas", decilm.DeciLMConfig, decilm.build),
     Family("Qwen3ForCausalLM", "qwen3", qwen3.Qwen3Config, qwen3.build),
     Family("MistralForCausalLM", "mistral", mistral.MistralConfig, mistral.build),
     Family("Qwen3NextForCausalLM", "qwen3_next", qwen3_next.Qwen3NextConfig, qwen3_next.build),

@@ -1,4 +1,4 @@
-"""Qwen2 and Qwen2.5: Llama, with a bias on queries, keys and values."""
+"""Qwen2, Qwen2.5 and MiMo-7B: Llama, with a bias on queries, keys and values."""
 
 from tailrace.worker.models.config.model import FULL, SLIDING, ModelConfig
 from tailrace.worker.models.layers.builder import Builder

@@ -8,6 +8,7 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
+from tailrace.worker.models.quantization.joined import joined_matrices
 from tailrace.worker.models.quantization.matrix import (
     CHANNEL,
     DRAFTING_HEAD,
@@ -38,12 +39,18 @@ class Fp8(Struct):
 
     def matrices(self, files: TensorFiles) -> Iterator[StoredMatrix]:
         size = self.weight_block_size
-        yield from fp8_matrices(files, [ScaleBlock(*size)] if size else [TENSOR, CHANNEL])
+        joined = {x.name: x for x in joined_matrices(files, *size)} if size else {}
+        yield from joined.values()
+        yield from fp8_matrices(files, [ScaleBlock(*size)] if size else [TENSOR, CHANNEL], joined)
         yield from _nvfp4_matrices(files)  # NVIDIA may convert the experts alone.
 
 
-def fp8_matrices(files: TensorFiles, blocks: Collection[ScaleBlock]) -> Iterator[StoredMatrix]:
+def fp8_matrices(
+    files: TensorFiles, blocks: Collection[ScaleBlock], but: Collection[str] = ()
+) -> Iterator[StoredMatrix]:
     for name, entry in files.stored.items():
+        if name in but:
+            continue
         if entry.dtype == "F8_E4M3" and len(entry.shape) > 1 and not name.endswith("_scale"):
             # Despite its name, the first multiplies the codes too.
             scales = files.if_stored(f"{name}_scale_inv") or f"{name}_scale"

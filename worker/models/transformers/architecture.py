@@ -20,7 +20,7 @@ from transformers.utils import logging
 
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.config.generation import OVERRIDE
-from tailrace.worker.models.config.model import REMEDY, SOURCE, architectures
+from tailrace.worker.models.config.model import REMEDY, SOURCE, UnknownArchitecture, architectures
 from tailrace.worker.models.config.rope import ROPE_TYPES
 from tailrace.worker.models.families import FAMILIES
 from tailrace.worker.utils.files import Count, convert, explained
@@ -53,12 +53,12 @@ class Architecture:
             fields = fields | {"model_type": same}
         name, kind = _class_name(fields), str(fields.get("model_type"))
         if kind not in transformers.CONFIG_MAPPING or not hasattr(transformers, name):
-            remedy = (
-                "it brings code of its own: read that, then pass --trust-remote-code"
-                if has_own_code(fields)
-                else "upgrade transformers, or use another model"
-            )
-            raise SetupError(
+            remedy = "upgrade transformers, or use another model"
+            if has_own_code(fields):
+                remedy = "it brings code of its own: read that, then pass --trust-remote-code"
+            elif usual := next((table[kind] for table in _GENERATORS if kind in table), None):
+                remedy = f"use the config.json of the model's own release, which names {usual}"
+            raise UnknownArchitecture(
                 f"Architecture {name!r} of model_type {kind!r} is unknown to Tailrace and to "
                 f"transformers {transformers.__version__}; {remedy}"
             )

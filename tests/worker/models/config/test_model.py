@@ -77,7 +77,7 @@ def test_every_field_that_transformers_reads_is_known(saved, family, monkeypatch
     assert sorted(fields - known - FOR_TRAINING - {"use_cache", "kv_sharing_modes"}) == []
 
 
-@pytest.mark.parametrize("family", TEXT_FAMILIES)
+@pytest.mark.parametrize("family", [x for x in TEXT_FAMILIES if x != "nemotron-nas"])
 def test_field_that_is_left_out_has_transformers_default(family):
     theirs = AutoConfig.for_model(family).to_dict()
     if family == "glm4_moe":  # Its default sizes leave half a pair to rotate.
