@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import tokenizers
 
 from tailrace.protocol.errors import SetupError
+from tailrace.worker.text.tokenizer import kimi
 from tailrace.worker.utils.files import explained
 
 # Mistral's, SentencePiece's or tiktoken's, GPT-2's, and BERT's.
@@ -35,6 +36,11 @@ class Converted(NamedTuple):
 
 def convert_vocabulary(folder: Path, config: dict[str, Any]) -> Converted:
     """`config` is that of tokenizer_config.json."""
+    os.environ.setdefault("TIKTOKEN_CACHE_DIR", "")  # Or each start leaves a copy of its file.
+    if kimi.is_named_in(config):
+        ranks = folder / kimi.VOCABULARY
+        with explained(f"make a tokenizer from {ranks}", f"download it again, or {_REMEDY}"):
+            return Converted(ranks, kimi.build(ranks, config), config)
     # transformers would make up a tokenizer: an empty one, or one that splits words another way.
     if (code := config.get("auto_map")) and (isinstance(code, list) or "AutoTokenizer" in code):
         raise SetupError(f"The tokenizer in {folder} is Python code of its own; {_REMEDY}")
@@ -47,7 +53,6 @@ def convert_vocabulary(folder: Path, config: dict[str, Any]) -> Converted:
         )
     import transformers
 
-    os.environ.setdefault("TIKTOKEN_CACHE_DIR", "")  # Or each start leaves a copy of its file.
     with (
         TemporaryDirectory() as copy,
         explained(f"make a tokenizer from {origin}", f"download it again, or {_REMEDY}"),
