@@ -29,6 +29,11 @@ TEMPLATES = {
     "olmo3": "f826e7c9f193e3b30ff7a55d7a786c33add324f7107f260b091f546ad48d8f32",
     "muse": "97c461f7e915ec31f08ef9efb836d8e4db4dbcb2ab0bfcf49b097f6db127cd3d",
     "inkling": "4a9e56f0e8c5e72c5fd6deea4d526825e5c750c59cf11fc009ae0669ac81b1e2",
+    "deepseek-v3.2": "8eb4a0217df248ae96b2bacf20fd33705318b347657dce2b0a5eb11c10a83bd5",
+    "kimi-k2": "ddf453d9d511e6a12498d5b4b94a9a54d1d763a73b2d5a7c4c05b80404170c03",
+    "minimax-m2": "96e4c7c3968b7e08cd405cdd1d035b40738d4b9a88ebd5453b6c8fe657d55114",
+    "nemotron": "c0ae9e42686ed833a614ba584dbff613363354deb7b66f639b3d42e5fd9a47de",
+    "mimo": "6d0e3650de29ee6b5645b17d36453d89cbdc7d3362542afd87bf683c990b83eb",
 }
 
 

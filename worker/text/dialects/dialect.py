@@ -32,6 +32,7 @@ class ReasoningSyntax:
     closer: str
     gap: str = ""  # Between the closer and the answer.
     lead: str = ""  # May come before the opener.
+    skipped: str = ""  # No reasoning at all, where the model knows only one spelling of that.
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,11 @@ class NamedCallSyntax:
     id_marker: str = ""  # May follow F, with an id of the model's own.
     writes_id: bool = False
     stands_alone: bool = False  # At the start of a line, it is a call even without the opener.
+    namespace: str = ""  # With one, a call's id stands for F: this, F, a colon and its number.
+
+    def numbered(self, name: str, number: int | str) -> str:
+        """The id of a call, where a conversation's calls are counted from 0."""
+        return f"{self.namespace}{name}:{number}"
 
 
 @dataclass(frozen=True)
@@ -148,8 +154,11 @@ class CallSyntax:
             values = json.loads(arguments, object_pairs_hook=without_repeats)
             if isinstance(values, dict) and (syntax := named.arguments):
                 arguments = syntax.write(values)
-        id = named.id_marker + call.id[-9:] if named.writes_id else ""
-        return named.before + call.name + id + named.after + arguments + named.end
+        head = call.name + (named.id_marker + call.id[-9:] if named.writes_id else "")
+        if named.namespace:
+            number = call.id.rpartition(":")[2]
+            head = named.numbered(call.name, number if number.isdecimal() else 0)
+        return named.before + head + named.after + arguments + named.end
 
 
 @dataclass(frozen=True)
@@ -194,6 +203,7 @@ class Dialect:
     thinking: ReasoningSyntax = ReasoningSyntax("<think>", "\n</think>", gap="\n\n")
     reasons: bool = True  # Whether a constraint leaves room for reasoning that the model opens.
     tool_prompt: str = "tools"  # Our template that lists tools, where the model's does not.
+    sorts_tools: bool = False  # The model's own code sorts their keys before its template runs.
     after_results: str = ""  # Follows the results of a turn, where the server writes them.
     channels: ChannelSyntax | None = None
     headers: HeaderSyntax | None = None
@@ -217,7 +227,9 @@ class Dialect:
 
     def stop_ids(self, tokenizer: Tokenizer, model_stop_ids: Iterable[int]) -> frozenset[int]:
         added = tokenizer.added_tokens
-        ids = {*model_stop_ids, *(id for id, token in added.items() if token in self.stops)}
+        own = {id for id, token in added.items() if token in self.stops}
+        # Beside those, an ordinary token is a stale default: MiniMax M2's NVFP4 releases list 2.
+        ids = own | {id for id in model_stop_ids if id in added or not own}
         if self.channels or self.headers:  # There the closer ends a message, but not the turn.
             return frozenset(id for id in ids if added.get(id) != self.thinking.closer)
         return frozenset(ids)

@@ -23,8 +23,8 @@ _THINK = ReasoningSyntax("<think>", "</think>")
 _DEEPSEEK_TURNS = ("<｜User｜>", "<｜Assistant｜>", "<｜System｜>")
 
 
-def _xml(name: str, signature: str, prefix: str = "") -> Dialect:
-    pairs = PairSyntax("<parameter=", ">", "</parameter>", frame="\n", gap="\n")
+def _xml(name: str, signature: str, prefix: str = "", frame: str = "\n") -> Dialect:
+    pairs = PairSyntax("<parameter=", ">", "</parameter>", frame, gap="\n")
     named = NamedCallSyntax("<function=", ">\n", "</function>", pairs, stands_alone=True)
     return Dialect(
         name,
@@ -49,7 +49,11 @@ def _glm(name: str, signatures: tuple[str, ...], gap: str) -> Dialect:
 
 
 def _deepseek3(
-    name: str, signatures: tuple[str, ...], named: NamedCallSyntax, between: str = ""
+    name: str,
+    signatures: tuple[str, ...],
+    named: NamedCallSyntax,
+    between: str = "",
+    tool_prompt: str = "tools",
 ) -> Dialect:
     return Dialect(
         name,
@@ -57,11 +61,12 @@ def _deepseek3(
         CallSyntax("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>", named, between, grouped=True),
         result=("<｜tool▁output▁begin｜>", "<｜tool▁output▁end｜>"),
         thinking=_THINK,
+        tool_prompt=tool_prompt,
         other_markers=(*_DEEPSEEK_TURNS, "<｜tool▁outputs▁begin｜>", "<｜tool▁outputs▁end｜>"),
     )
 
 
-def _deepseek4(name: str, signatures: tuple[str, ...], tag: str, block: str) -> Dialect:
+def _dsml(name: str, signature: str, tag: str, block: str, result: str = "tool_result") -> Dialect:
     pairs = PairSyntax(
         f'<{tag}parameter name="',
         '" string="true">',
@@ -72,11 +77,11 @@ def _deepseek4(name: str, signatures: tuple[str, ...], tag: str, block: str) -> 
     named = NamedCallSyntax(f'<{tag}invoke name="', '">\n', f"</{tag}invoke>", pairs)
     return Dialect(
         name,
-        signatures,
+        (signature,),
         CallSyntax(f"<{tag}{block}>\n", f"\n</{tag}{block}>", named, "\n", grouped=True),
-        result=("<tool_result>", "</tool_result>"),
+        result=(f"<{result}>", f"</{result}>"),
         thinking=_THINK,
-        other_markers=(*_DEEPSEEK_TURNS, "｜DSML｜"),
+        other_markers=(*_DEEPSEEK_TURNS, "<｜latest_reminder｜>", "｜DSML｜"),
     )
 
 
@@ -130,8 +135,9 @@ _TABLE = (
         thinking=ReasoningSyntax("<|channel>thought", "\n<channel|>"),
         stops=("<|tool_response>", "<turn|>"),
     ),
-    _deepseek4("deepseek-v4.1", ("｜DSML｜ calls",), "｜DSML｜ ", "calls"),
-    _deepseek4("deepseek-v4", ("｜DSML｜",), "｜DSML｜", "tool_calls"),
+    _dsml("deepseek-v3.2", "｜DSML｜function_calls", "｜DSML｜", "function_calls", "result"),
+    _dsml("deepseek-v4.1", "｜DSML｜ calls", "｜DSML｜ ", "calls"),
+    _dsml("deepseek-v4", "｜DSML｜", "｜DSML｜", "tool_calls"),
     _deepseek3(
         "deepseek-v3",
         ("'```' + '<｜tool▁call▁end｜>", "```<｜tool▁call▁end｜>"),
@@ -144,8 +150,55 @@ _TABLE = (
         "deepseek-v3.1",
         ("<｜tool▁calls▁begin｜>",),
         NamedCallSyntax("<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"),
+        tool_prompt="tools_deepseek_v31",
+    ),
+    Dialect(
+        "kimi-k2",
+        ("<|tool_calls_section_begin|>",),
+        CallSyntax(
+            "<|tool_calls_section_begin|>",
+            "<|tool_calls_section_end|>",
+            NamedCallSyntax(
+                "<|tool_call_begin|>",
+                "<|tool_call_argument_begin|>",
+                "<|tool_call_end|>",
+                namespace="functions.",
+            ),
+            grouped=True,
+        ),
+        result=("## Return of\n", ""),
+        thinking=_THINK,
+        sorts_tools=True,
+        stops=("<|im_end|>",),
+    ),
+    Dialect(
+        "minimax-m2",
+        ("<minimax:tool_call>",),
+        CallSyntax(
+            "<minimax:tool_call>\n",
+            "\n</minimax:tool_call>",
+            NamedCallSyntax(
+                '<invoke name="',
+                '">\n',
+                "</invoke>",
+                PairSyntax('<parameter name="', '">', "</parameter>", gap="\n"),
+            ),
+            between="\n",
+            grouped=True,
+        ),
+        result=("<response>", "</response>"),
+        stops=("[e~[",),
+    ),
+    Dialect(
+        "nemotron",
+        ("<TOOLCALL>",),
+        CallSyntax("<TOOLCALL>", "</TOOLCALL>", between="\n", listed=True),
+        result=("<TOOL_RESPONSE>[", "]</TOOL_RESPONSE>"),
+        thinking=ReasoningSyntax("<think>", "\n</think>", gap="\n\n", skipped="<think></think>"),
+        stops=("<SPECIAL_12>",),
     ),
     _xml("zaya", "<zyphra_tool_call>", "zyphra_"),
+    replace(_xml("mimo", "_1>value_1</parameter>", frame=""), thinking=_THINK),
     _xml("qwen-xml", "<parameter="),
     _glm("glm-4.5", ("</arg_key>\n<arg_value>", "</arg_key>\\n<arg_value>"), "\n"),
     _glm("glm", ("<arg_key>",), ""),

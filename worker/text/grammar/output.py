@@ -103,12 +103,14 @@ class _OutputRules:
         if headers := self._dialect.headers:
             return lark.source(self._headed_messages(headers))
         if self._turn.forced:
-            gap = r"/\n{1,2}/?"
+            gap = r"/\n{1,3}/?"
         else:
             gap = lark.literal(thinking.gap) if self._answer else ""
         reasoned = f"{lark.until(thinking.closer.strip())} {gap} {self._body()}"
         if stage == "reasoning":
             return lark.source(reasoned)
+        if stage == "reasoned" and self._turn.forced:
+            return lark.source(f"{gap} {self._body()}")
         if stage != "fresh":
             return lark.source(self._body())
         unreasoned = self._body(not_start=f"{_SPACE} {quote(thinking.opener)}")
@@ -158,7 +160,9 @@ class _OutputRules:
         elif syntax.grouped:
             calls = f"{call} ({lark.literal(syntax.between + self._before())} {call})* {closer}"
         else:
-            again = lark.literal(syntax.between + syntax.opener + self._before())
+            # Models that share a syntax differ in whether a call starts a line.
+            gaps = dict.fromkeys([syntax.between, syntax.between.removesuffix("\n")])
+            again = lark.either(lark.literal(gap + syntax.opener + self._before()) for gap in gaps)
             calls = f"{call} {closer} ({again} {call} {closer})*"
         # Some models end the last call's line. If that could only lead to a call, they would loop.
         newline = '"\\n"?' if syntax.between == "\n" and not syntax.grouped else ""
@@ -172,6 +176,9 @@ class _OutputRules:
         if named.writes_id:
             id = "/[a-zA-Z0-9]{9}/"
             head = f"{lark.literal(name + named.id_marker)} {id} {lark.literal(named.after)}"
+        elif named.namespace:
+            id = lark.terminal(f"{quote(named.numbered(name, ''))} /[0-9]{{1,6}}/")
+            head = f"{id} {lark.literal(named.after)}"
         return f"{head} {arguments} {lark.literal(named.end)}"
 
     def _messages(self, channels: ChannelSyntax) -> str:
@@ -295,6 +302,9 @@ def _pair_value(
     ]
     if allowed.free:
         options = [f"{raw} {lark.until(pairs.end)}"]
+    elif not pairs.json_value and _keywords(schema) == {"type"} and allowed.types == {"boolean"}:
+        # Some templates print them as Python does, and their models follow.
+        options.append(f"{raw} ({_PYTHON_LITERALS['boolean']}) {lark.literal(end)}")
     if allowed.needs_json or (allowed.free and pairs.json_value and allowed.types != {"string"}):
         options.append(f"{typed} {_json(lark, schema, root)} {lark.literal(end)}")
     return f"{lark.either(options)} {lark.literal(pairs.gap)}"

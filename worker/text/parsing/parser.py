@@ -28,6 +28,7 @@ from tailrace.worker.text.parsing.cursor import Cursor, Sink, Steps, TurnSink
 _NAME = re.compile('[^\\s<>"{}\\[\\]\ud800-\udfff]*')
 _CALLED_NAME = re.compile('[^\\s<>"(){}\\[\\]\ud800-\udfff]*')  # A parenthesis ends it.
 _SEPARATORS = re.compile(r"[ \t\r\n;]*")
+_CALL_NUMBER = re.compile(r":[0-9]+\Z")
 _NEWLINES = re.compile("\n*")
 _IGNORED_KEYS = ("id", "type")
 
@@ -185,7 +186,7 @@ class AnswerReader:
         cursor = self._cursor
         if named.before and not (yield from cursor.take(named.before)):
             return False
-        name = yield from self.name()
+        name = yield from self._name_in_id(named) if named.namespace else self.name()
         if (yield from cursor.take(named.id_marker)):
             yield from cursor.span(_NAME)
         if not name or not (marked or name in self._turn.tools):
@@ -206,6 +207,13 @@ class AnswerReader:
             if not (yield from cursor.take(end)):
                 cursor.take_partial(end)
         return True
+
+    def _name_in_id(self, named: NamedCallSyntax) -> Steps[str]:
+        cursor = self._cursor
+        yield from cursor.space()
+        yield from cursor.take(named.namespace)
+        name = yield from self.name()
+        return _CALL_NUMBER.sub("", name + (yield from cursor.span(_NAME)))
 
     def _arguments(self, named: NamedCallSyntax, name: str, stops: tuple[str, ...]) -> Steps[bool]:
         cursor, emit = self._cursor, self._sink.arguments

@@ -55,7 +55,10 @@ def _by_calls(source: str, template: jinja2.Template, tokenizer: Tokenizer) -> D
     hinted = [
         x for x in DIALECTS.values() if any(signature in source for signature in x.signatures)
     ]
-    if turns := samples.calling_turns():
+    # Kimi's templates write a call's id in place of its name.
+    syntaxes = (x.calls.named for x in hinted)
+    numbered = [x.numbered(_CALL.name, 0) for x in syntaxes if x and x.namespace]
+    if turns := samples.calling_turns(next(iter(numbered), _CALL.id)):
         # A parser takes more than its own syntax, so one that also writes the same goes first.
         exact = [x for x in DIALECTS.values() if any(x.write_calls([_CALL]) in t for t in turns)]
         candidates = [*hinted, *exact, _HERMES, *DIALECTS.values()]
@@ -83,14 +86,14 @@ class _Samples:
     def list_tools(self) -> bool:
         return any(_PURPOSE in self._render(question) for question in _QUESTIONS)
 
-    def calling_turns(self) -> list[str]:
+    def calling_turns(self, id: str) -> list[str]:
         """Texts that hold a call: all after the question, and all that an answer would not have."""
         turns = []
         for question in _QUESTIONS:
             answered = self._render(question, {"role": "assistant", "content": question})
             for content, arguments in product(("", None), (_ARGUMENTS, _CALL.arguments)):
                 function = {"name": _CALL.name, "arguments": arguments}
-                call = {"id": _CALL.id, "type": "function", "function": function}
+                call = {"id": id, "type": "function", "function": function}
                 turn = {"role": "assistant", "content": content, "tool_calls": [call]}
                 if _VALUE in (text := self._render(question, turn)):
                     turns.append(text.rpartition(_QUESTION)[2])

@@ -221,9 +221,14 @@ class HistoryFitter:
     escape: Callable[[Any], Any]
     marks: ImageMarks = field(default_factory=ImageMarks)
     _commentary: dict[str, str] = field(default_factory=dict)
+    _numbered_ids: dict[str, str] = field(default_factory=dict)
 
     def messages(self, paired: Sequence[Message], tool_prompt: str = "") -> list[dict[str, Any]]:
         """`paired` comes from `pair`, and `tool_prompt` joins the system prompt."""
+        if (named := self.dialect.calls.named) and named.namespace:
+            # The model reads a tool's name from the id, and imitates whatever ids it is shown.
+            calls = enumerate(call for message in paired for call in message.calls)
+            self._numbered_ids = {call.id: named.numbered(call.name, n) for n, call in calls}
         leading = list(takewhile(lambda message: message.role == "system", paired))
         turns = [*self._system(leading, tool_prompt), *self._turns(paired[len(leading) :])]
         shaped: list[dict[str, Any]] = []
@@ -351,6 +356,8 @@ class HistoryFitter:
         return shaped
 
     def _id(self, id: str) -> str:
+        if id in self._numbered_ids:
+            return self._numbered_ids[id]
         if self.traits.long_ids or _SHORT_ID.fullmatch(id):
             return str(self.escape(id))
         return hashlib.sha256(id.encode(errors="replace")).hexdigest()[:9]

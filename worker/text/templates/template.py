@@ -16,9 +16,9 @@ from msgspec.structs import replace
 
 from tailrace.protocol.errors import RequestError, SetupError
 from tailrace.protocol.jobs import Chat, Message, Tool
-from tailrace.worker.text.dialects.dialect import Dialect
+from tailrace.worker.text.dialects.dialect import Dialect, ReasoningSyntax
 from tailrace.worker.text.dialects.table import DIALECTS, VERSION
-from tailrace.worker.text.templates import sandbox, tools
+from tailrace.worker.text.templates import sandbox, tools, typescript
 from tailrace.worker.text.templates.detection import UNKNOWN, detect
 from tailrace.worker.text.templates.history import HistoryFitter, ImageMarks, TemplateTraits, pair
 from tailrace.worker.text.templates.probe import probe
@@ -38,7 +38,12 @@ _RESERVED = frozenset(
 )
 
 # Models that publish their format, but no template, by the `model_type` in config.json.
-_BUNDLED = ("deepseek_v4",)
+_BUNDLED = {
+    "deepseek_v32": "deepseek_v32",
+    "deepseek_v4": "deepseek_v4",
+    "deepseek_ref": "deepseek_v4",  # SGLang's FP8 releases.
+}
+_TYPESCRIPT = "tools_ts_str"  # Kimi's tokenizer code gives its template the tools in this form too.
 _GREETING = (Message("user", "Hello"),)
 _LEVELS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _SWITCHES = (
@@ -114,8 +119,10 @@ class ChatTemplate:
         self._inline_reasoning = Escaper(template_only, words, separators)
 
         renderers = [
-            _Renderer(template, own_words, self.dialect, tokenizer.named_tokens)
-            for template, own_words in zip(templates, words_of, strict=True)
+            _Renderer(
+                template, own_words, self.dialect, tokenizer.named_tokens, _TYPESCRIPT in text
+            )
+            for template, own_words, text in zip(templates, words_of, texts, strict=True)
         ]
         self._without_tools, self._with_tools = renderers[0], renderers[-1]
 
@@ -195,7 +202,7 @@ class ChatTemplate:
         variables = {**keywords, "add_generation_prompt": expects_reply}
         rendered = renderer.render(messages, _listed(chat), variables, escape, tag, marks)
         if expects_reply and thinks is False:  # Some templates open reasoning regardless.
-            rendered += next((x for opener, x in _CLOSERS.items() if rendered.endswith(opener)), "")
+            return _without_reasoning(rendered, self.dialect.thinking)
         return rendered
 
     def _check(self, chat: Chat) -> None:
@@ -248,6 +255,12 @@ def _listed(chat: Chat) -> Sequence[Tool]:
     return [tool for tool in chat.tools if not tool.deferred] or chat.tools
 
 
+def _without_reasoning(prompt: str, thinking: ReasoningSyntax) -> str:
+    if thinking.skipped and (opened := prompt.rstrip()).endswith(thinking.opener):
+        return opened.removesuffix(thinking.opener) + thinking.skipped
+    return prompt + next((x for opener, x in _CLOSERS.items() if prompt.endswith(opener)), "")
+
+
 def _cut_at_final_message(rendered: str, end_tag: str) -> str:
     before, found, after = rendered.rpartition(end_tag)
     if not found:
@@ -278,19 +291,25 @@ def find_sources(folder: Path) -> TemplateSources:
         texts = {name: text for name, text in named.items() if isinstance(text, str)}
         tool_use = texts.get("tool_use")
         return TemplateSources(path, texts.get("default", tool_use), tool_use)
-    kind = read_settings(folder / "config.json").get("model_type")
-    return TemplateSources(folder, sandbox.bundled_template(kind) if kind in _BUNDLED else None)
+    name = _BUNDLED.get(str(read_settings(folder / "config.json").get("model_type")))
+    return TemplateSources(folder, name and sandbox.bundled_template(name))
 
 
 class _Renderer:
     """One Jinja template, with what probing it has shown."""
 
     def __init__(
-        self, template: jinja2.Template, words: set[str], dialect: Dialect, fixed: Mapping[str, Any]
+        self,
+        template: jinja2.Template,
+        words: set[str],
+        dialect: Dialect,
+        fixed: Mapping[str, Any],
+        reads_typescript: bool,
     ) -> None:
         """`fixed` holds the variables that never change, such as `bos_token`."""
         self._template = template
         self._dialect = dialect
+        self._reads_typescript = reads_typescript
         self._fixed = {"tools": None, "documents": None, "add_generation_prompt": True, **fixed}
         greeting = {"messages": [{"role": "user", "content": "Hello"}]}
         self.switches = _ThinkingSwitches.probe(
@@ -312,7 +331,10 @@ class _Renderer:
         def attempt(
             messages: Sequence[Message], traits: TemplateTraits, offered: Sequence[Tool]
         ) -> str:
-            declared = escape([tools.declare(tool) for tool in offered])
+            plain = [tools.declare(tool) for tool in offered]
+            if self._dialect.sorts_tools:
+                plain = json.loads(json.dumps(plain, sort_keys=True))
+            declared = escape(plain)
             needs_prompt = declared and not traits.tools
             prompt = tools.write_prompt(declared, self._dialect) if needs_prompt else ""
             if declared and (names := traits.skipped_parameters):
@@ -322,6 +344,8 @@ class _Renderer:
                 "messages": fitter.messages(messages, prompt),
                 "tools": declared if declared and traits.tools else None,
             }
+            if self._reads_typescript and plain:
+                chat[_TYPESCRIPT] = escape(typescript.declare(plain))
             return fitter.finish(self._template.render({**self._fixed, **variables, **chat}))
 
         try:

@@ -26,6 +26,7 @@ from tailrace.worker.utils.budget import checkpoint
 from tailrace.worker.utils.memory import LRUCache
 
 _MARKUP = re.compile(r"[^\w\s].*(?:[^\W_].*[^\w\s]|\|>)")
+_COMMAND = re.compile(r"/\w+")
 _SHORTEST = 2048  # Characters in a section.
 _CACHED_TOKENS = 2**22  # Of four bytes each.
 
@@ -59,7 +60,10 @@ class Escaper:
         self._tails = {marker[n:] for marker in folded for n in range(1, len(marker))}
         self._marker = re.compile(_trie_pattern(folded), re.IGNORECASE)
         self._opener = re.compile(_trie_pattern({marker[0] for marker in folded}), re.IGNORECASE)
-        self._separator = re.compile(_trie_pattern(set(separators)))
+        self._separator = re.compile(_trie_pattern(cuts := set(separators)))
+        # Templates obey and delete a command such as `/think`, even where it is part of a path.
+        command = _trie_pattern(set(filter(_COMMAND.fullmatch, cuts)))
+        self._false_command = re.compile(rf"(?<=[\w/~]){command}|{command}\S", re.ASCII)
 
     def escape(self, value: Any, tag: str) -> Any:
         """Escapes every string in a JSON value, keys included."""
@@ -75,6 +79,7 @@ class Escaper:
 
     def _offsets_to_tag(self, text: str) -> Iterator[int]:
         yield from _starts(self._marker, text)
+        yield from _starts(self._false_command, text)
 
         # Templates trim, so the edges are looked for inside any white space.
         core = text.strip()
