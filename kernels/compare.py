@@ -19,6 +19,7 @@ from tailrace.kernels.interface.backend import (
     Expert,
     ExpertShape,
     ForwardBatch,
+    HeadMatrices,
     ModelInputs,
     PagedKV,
     Recurrent,
@@ -213,6 +214,18 @@ def _delta_net(given: RandomOperands) -> Iterator[Tensor]:
         yield plan.delta_rule(q, k, v, a, b, decay, state)
 
 
+def _mamba(given: RandomOperands) -> Iterator[Tensor]:
+    heads = 2
+    state = given.cache(HeadMatrices((heads, _HEAD, _HEAD)))
+    decay = Decay(given.constant(heads).exp() / 16, given.constant(heads))
+    for spans in given.steps():
+        plan, tokens = given.backend.plan(spans, [state]), _tokens(spans)
+        x, b, c = _split_heads(given.activations(tokens, (heads + 2) * _HEAD), [heads, 1, 1])
+        dt = given.activations(tokens, heads)
+        y = plan.selective_scan(x, b, c, dt, decay, given.constant(heads), state)
+        yield given.backend.rms_norm(y, given.constant(heads, _HEAD), _EPS)
+
+
 def _sampling(given: RandomOperands) -> Iterator[Tensor]:
     backend, limits = given.backend, SamplerLimits(vocabulary=300, sequences=1, draws=6)
     # A GPU's sampler has kernels of its own, and `sample` is what it falls back on.
@@ -255,6 +268,7 @@ CASES: dict[str, Callable[[RandomOperands], Iterator[Tensor]]] = {
     "experts": _experts,
     "adapters": _adapters,
     "DeltaNet": _delta_net,
+    "Mamba-2": _mamba,
     "sampling": _sampling,
     "replay": _replay,
 }

@@ -1,4 +1,4 @@
-"""The CPU's operations that mix a sequence's tokens: attention, convolution and DeltaNet."""
+"""The CPU's operations that mix a sequence's tokens: attention, convolution, DeltaNet, Mamba-2."""
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
@@ -23,6 +23,7 @@ from tailrace.kernels.interface.backend import (
     Convolution,
     Decay,
     Entries,
+    HeadMatrices,
     LatentKV,
     PagedKV,
     Recurrent,
@@ -32,11 +33,16 @@ from tailrace.kernels.interface.backend import (
 
 _HEAD_MULTIPLE = 16  # The widest vector.
 _SCALE_BYTES = 4  # For each key and value in 8 bits.
+_SCAN_CHUNK, _KEY_MULTIPLE, _VALUE_MULTIPLE = 8, 16, 32
 _WIDEST_WINDOW = 2**40  # Beyond any position, and far from overflow.
 
 
 def page_format(shape: State, dtype: torch.dtype) -> tuple[tuple[int, ...], torch.dtype]:
-    """The size and dtype of one page or slot. csrc/ops/pages.h has a page's layout."""
+    """The size and dtype of one page or slot. csrc/ops/pages.h and scan.h have their layouts."""
+    if isinstance(shape, HeadMatrices):
+        heads, keys, values = shape.size
+        keys, values = keys + -keys % _KEY_MULTIPLE, values + -values % _VALUE_MULTIPLE
+        return (heads, _KEY_MULTIPLE + _SCAN_CHUNK * (keys + values) + keys * values), torch.float32
     if isinstance(shape, Recurrent):
         return shape.size, torch.float32
     if isinstance(shape, LatentKV):
@@ -125,6 +131,25 @@ class CpuMetadata:
     def delta_rule(
         self, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, decay: Decay, cache: Cache
     ) -> Tensor:
+        fixed = self._scanned(q, k, v, a, decay, cache)
+        check("b", b, a.shape)
+        out = self._runner.output(*v.shape)
+        self._runner.submit(KernelCall(Op.DELTA_RULE, [out, q, k, v, a, b, self.table], fixed))
+        return out
+
+    def selective_scan(
+        self, x: Tensor, b: Tensor, c: Tensor, dt: Tensor, decay: Decay, skip: Tensor, cache: Cache
+    ) -> Tensor:
+        fixed = self._scanned(c, b, x, dt, decay, cache)
+        fixed.insert(0, constant("skip", skip, x.shape[1]))
+        out = self._runner.output(*x.shape)
+        self._runner.submit(KernelCall(Op.SELECTIVE_SCAN, [out, c, b, x, dt, self.table], fixed))
+        return out
+
+    def _scanned(
+        self, q: Tensor, k: Tensor, v: Tensor, a: Tensor, decay: Decay, cache: Cache
+    ) -> list[Tensor]:
+        """Checks what DeltaNet and Mamba-2 both take, and returns their fixed operands."""
         check("q", q, (self._tokens, None, None))
         check("k", k, q.shape)
         check("v", v, (self._tokens, None, None))
@@ -132,12 +157,8 @@ class CpuMetadata:
         if not key_heads or heads % key_heads:
             raise ValueError(f"{key_heads} key heads cannot serve {heads} value heads")
         check("a", a, (self._tokens, heads))
-        check("b", b, a.shape)
-        slots = self._data(cache, Recurrent.of_delta_rule(heads, key_dim, value_dim)).flatten(1)
-        fixed = [constant("rate", decay.rate, heads), constant("bias", decay.bias, heads), slots]
-        out = self._runner.output(*v.shape)
-        self._runner.submit(KernelCall(Op.DELTA_RULE, [out, q, k, v, a, b, self.table], fixed))
-        return out
+        slots = self._data(cache, HeadMatrices((heads, key_dim, value_dim)))
+        return [constant("rate", decay.rate, heads), constant("bias", decay.bias, heads), slots]
 
     def _data(self, cache: Cache, shape: State) -> Tensor:
         size, dtype = page_format(shape, torch.int8 if _in_bytes(cache) else self._runner.dtype)

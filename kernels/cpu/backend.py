@@ -132,7 +132,8 @@ class CpuBackend:
         return self._map(Op.ADD_LAYER_NORM, [x, residual], fixed, eps)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return self._map(Op.RMS_NORM, [x], [constant("weight", weight, x.shape[-1])], eps)
+        weight = constant("weight", weight, *(x.shape[1:] if weight.dim() > 1 else x.shape[-1:]))
+        return self._map(Op.RMS_NORM, [x], [weight[None]], eps)
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         check("residual", residual, x.shape)

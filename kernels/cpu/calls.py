@@ -21,7 +21,7 @@ from tailrace.kernels.interface.sampling import Draw
 
 PAGE_SIZE = 16
 NO_SLOT = -1
-ACTIVATIONS: tuple[Activation, ...] = ("silu", "sigmoid", "gelu", "gelu_tanh")
+ACTIVATIONS: tuple[Activation, ...] = ("silu", "sigmoid", "gelu", "gelu_tanh", "relu2")
 FORMATS = (torch.float32, torch.bfloat16, torch.float16)
 SCALE_FORMATS = (*FORMATS, torch.float8_e4m3fn, torch.float8_e8m0fnu)
 _MAX_OPERANDS = 10
@@ -104,6 +104,7 @@ class Op(enum.IntEnum):
     EXPAND_STREAMS = 36
     CLAMP = 37
     ROUTE_BY_TOKEN = 38
+    SELECTIVE_SCAN = 39
 
 
 class KernelCall(NamedTuple):

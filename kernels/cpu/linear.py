@@ -203,7 +203,7 @@ def flat_embeddings(embeddings: Tensor, width: int) -> Tensor:
 
 
 class CpuExpertBank:
-    """The CPU's `ExpertBank`. A slot is the gate, up and down matrices, and any biases."""
+    """The CPU's `ExpertBank`. A slot is any gate, the up and down matrices, and any biases."""
 
     def __init__(self, runner: KernelRunner, shape: ExpertShape, slots: int) -> None:
         self._runner = runner
@@ -225,7 +225,7 @@ class CpuExpertBank:
                 biases = [bias.to("cpu", self._runner.dtype) for bias in expert.biases[shared]]
                 with torch.inference_mode():  # The bank may have been made in that mode.
                     self._biases[first][slot] = layout.pack_bias(biases)
-            layout.pack(self._weights[first][slot], matrices[shared])
+            layout.pack(self._weights[first][slot], [x for x in matrices[shared] if x is not None])
 
     def __call__(self, x: Tensor, slots: Tensor, out: Tensor | None = None) -> Tensor:
         shape = self._shape
@@ -244,6 +244,10 @@ class CpuExpertBank:
         shape = self._shape
         if not 0 <= slot < self._slots:
             raise ValueError(f"expert slot {slot} is out of range; there are {self._slots}")
+        if (expert.gate is not None) != shape.gated:
+            raise ValueError(
+                f"an expert of this bank must have {'a' if shape.gated else 'no'} gate"
+            )
         wide = [shape.inner, shape.hidden]
         for name, matrix, size, packing in zip(
             ("gate", "up", "down"),
@@ -252,6 +256,8 @@ class CpuExpertBank:
             shape.packings,
             strict=True,
         ):
+            if matrix is None:
+                continue
             if list(matrix.shape) != size:
                 raise ValueError(f"{name} must be {size}, not {list(matrix.shape)}")
             if packing_of(matrix) != packing:
@@ -270,7 +276,10 @@ def _layouts(runner: KernelRunner, shape: ExpertShape) -> dict[int, PanelLayout]
         check_packing(packing)
     gate, up, down = shape.packings
     wide = partial(PanelLayout, runner, shape.inner, shape.hidden)
-    first = {0: wide(gate, parts=2)} if gate == up else {0: wide(gate), 1: wide(up)}
+    if not shape.gated:
+        first = {1: wide(up)}
+    else:
+        first = {0: wide(gate, parts=2)} if gate == up else {0: wide(gate), 1: wide(up)}
     return first | {2: PanelLayout(runner, shape.hidden, shape.inner, down)}
 
 

@@ -52,9 +52,10 @@ enum class Op : int64_t {
   kExpandStreams,
   kClamp,
   kRouteByToken,
+  kSelectiveScan,
 };
 
-enum class Activation { kSilu, kSigmoid, kGelu, kGeluTanh };
+enum class Activation { kSilu, kSigmoid, kGelu, kGeluTanh, kRelu2 };
 enum class Scoring { kSoftmax, kSigmoid, kSqrtSoftplus };
 enum class Format : uint8_t {
   kFloat32,

@@ -181,7 +181,7 @@ def _choose(x: DeltaOperands) -> DeltaChoice:
     capability, heads = torch.cuda.get_device_capability(x.v.device), x.v.shape[1]
     if capability < (8, 0):  # Neither FlashInfer nor Triton uses its tensor cores.
         return DeltaChoice()
-    prompts = _prompt_spans()
+    prompts = prompt_spans()
     decode = chunked = parallel = None
     if x.k.shape[2] == x.v.shape[2] == HEAD_DIM:
         tried = DeltaChoice(True, chunked=flashinfer_chunked)
@@ -245,7 +245,7 @@ def _random_operands(like: DeltaOperands, tokens: int) -> DeltaOperands:
     return DeltaOperands(q, k, v, a, b, Decay(random(heads).exp() / 64, random(heads)))
 
 
-def _prompt_spans() -> list[SequenceMetadata]:
+def prompt_spans() -> list[SequenceMetadata]:
     """A fork of slot 0, a step in place, and a fresh start."""
     pairs = enumerate(zip(PROBE_LENGTHS, (0, 2, NOWHERE), strict=True), start=1)
     return [SequenceMetadata(0, length, (), (), source, slot) for slot, (length, source) in pairs]

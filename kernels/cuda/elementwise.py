@@ -14,7 +14,7 @@ from tailrace.kernels.cuda.launch import (
     rows_at_once,
     wait_for_inputs,
 )
-from tailrace.kernels.cuda.product import gelu_tanh
+from tailrace.kernels.cuda.product import gelu_tanh, relu2
 from tailrace.kernels.cuda.rounding import rounded_twin, store_rounded
 from tailrace.kernels.interface.backend import Activation
 
@@ -64,6 +64,8 @@ def _gate(
         share = tl.sigmoid(z)
     elif ACTIVATION == "silu":
         share = z * tl.sigmoid(z)
+    elif ACTIVATION == "relu2":
+        share = relu2(z)
     elif ACTIVATION == "gelu_tanh":
         share = gelu_tanh(z)
     else:
@@ -99,6 +101,7 @@ def rms_norm(
         eps,
         HEADS=heads,
         WIDTH=width,
+        BY_HEAD=weight.ndim > 1,
         ROWS=rows,
         BLOCK=power_of_two(width),
         num_warps=min(max(power_of_two(width) // _PER_WARP, 4), 16),
@@ -121,6 +124,7 @@ def _rms_norm(
     eps,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
+    BY_HEAD: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
@@ -130,7 +134,10 @@ def _rms_norm(
     x += offset(x_strides, row // HEADS, row % HEADS, column)
     wait_for_inputs()
     wide = tl.load(x, inside, 0.0).to(tl.float32)
-    gain = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
+    if BY_HEAD:
+        gain = tl.load(weight + row % HEADS * WIDTH + column, inside, 0.0).to(tl.float32)
+    else:
+        gain = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
     if residual is not None:
         sums = residual + offset(residual_strides, row // HEADS, row % HEADS, column)
         total = (wide + tl.load(sums, inside, 0.0).to(tl.float32)).to(residual.dtype.element_ty)

@@ -28,6 +28,7 @@ from tailrace.kernels.cuda.decode import DecodeAttention, PlannedDecode
 from tailrace.kernels.cuda.delta_net import DeltaKernels, DeltaStep
 from tailrace.kernels.cuda.graphs import CapturedPass, GraphSize, borrowed
 from tailrace.kernels.cuda.launch import blocks
+from tailrace.kernels.cuda.mamba import MambaKernels, ScanOperands
 from tailrace.kernels.cuda.page_tables import PageLists, PageTable
 from tailrace.kernels.cuda.probing import summary
 from tailrace.kernels.cuda.recurrent import DeltaOperands, convolve
@@ -68,7 +69,7 @@ class HostPlan(NamedTuple):
     short: dict[State, PlannedDecode]
     prompts: dict[State, Planned]
     delta: DeltaStep
-    spans: int  # Those of the `SlotTables` that DeltaNet goes through.
+    spans: int  # Those of the `SlotTables` that DeltaNet and Mamba-2 go through.
     images: dict[State, PlannedImages]  # A step that has any is never a graph.
 
 
@@ -76,13 +77,14 @@ class HostPlan(NamedTuple):
 class CudaMetadata:
     """The GPU's `AttentionMetadata`, for one forward pass, which a graph may be capturing.
 
-    In a graph, a layer's result lasts only until the next layer's attention or DeltaNet.
+    In a graph, a layer's result lasts only until the next layer's attention or recurrence.
     """
 
     host: HostPlan
     kv_slots: dict[State, Tensor]
     slots: SlotTables | None
     delta: DeltaKernels
+    mamba: MambaKernels
     padded: bool = False
     pieces: CapturedPass | None = None  # To be cut wherever the work depends on the prompts.
     _results: dict[tuple[torch.Size, torch.dtype], Tensor] = field(default_factory=dict, init=False)
@@ -129,6 +131,13 @@ class CudaMetadata:
         self._outside(_delta_rule, self.delta, cache, self.slots, decay, out, q, k, v, a, b)
         return out
 
+    def selective_scan(
+        self, x: Tensor, b: Tensor, c: Tensor, dt: Tensor, decay: Decay, skip: Tensor, cache: Cache
+    ) -> Tensor:
+        out = self._result(x, x.shape, x.dtype)
+        self._outside(_selective_scan, self.mamba, cache, self.slots, decay, skip, out, x, b, c, dt)
+        return out
+
     def _result(self, like: Tensor, size: torch.Size, dtype: torch.dtype) -> Tensor:
         """No kernel writes the rows of padding. As zeros they all pick the same few experts."""
         if not self.padded:
@@ -163,10 +172,31 @@ def _delta_rule(
     *tokens: Tensor,
 ) -> None:
     q, k, v, a, b = tokens
-    if (spans := host.spans) < len(slots.sources):  # Even an empty span costs its programs.
-        offsets, owners, sources, targets = slots
-        slots = SlotTables(offsets[: spans + 1], owners, sources[:spans], targets[:spans])
-    kernels.run(DeltaOperands(q, k, v, a, b, decay), cache.data, slots, host.delta, out)
+    operands = DeltaOperands(q, k, v, a, b, decay)
+    kernels.run(operands, cache.data, _filled(slots, host.spans), host.delta, out)
+
+
+def _selective_scan(
+    host: HostPlan,
+    kernels: MambaKernels,
+    cache: Cache,
+    slots: SlotTables,
+    decay: Decay,
+    skip: Tensor,
+    out: Tensor,
+    *tokens: Tensor,
+) -> None:
+    x, b, c, dt = tokens
+    operands = ScanOperands(x, b, c, dt, decay, skip)
+    kernels.run(operands, cache.data, _filled(slots, host.spans), host.delta, out)
+
+
+def _filled(slots: SlotTables, spans: int) -> SlotTables:
+    """Only the first `spans`, since even an empty one costs its programs."""
+    if spans >= len(slots.sources):
+        return slots
+    offsets, owners, sources, targets = slots
+    return SlotTables(offsets[: spans + 1], owners, sources[:spans], targets[:spans])
 
 
 class StepPlanner:
@@ -188,6 +218,7 @@ class StepPlanner:
         self.device = attention.device
         self._attention = attention
         self._delta = delta
+        self._mamba = MambaKernels()
         self._options = options
         self._scratch = {cache.shape: len(cache.data) - 1 for cache in caches}
         self._scratch_slot = next(
@@ -288,7 +319,7 @@ class StepPlanner:
         positions, rows, places, adapters, *rest = columns
         kv_slots: dict[State, Tensor] = dict(zip(self._tables, rest, strict=False))
         slots = None if self._scratch_slot is None else SlotTables(*rest[len(kv_slots) :])
-        plan = CudaMetadata(host, kv_slots, slots, self._delta, padded, pieces)
+        plan = CudaMetadata(host, kv_slots, slots, self._delta, self._mamba, padded, pieces)
         return ModelInputs(tokens, positions, rows, plan, places.view(-1, AXES), adapters=adapters)
 
     def dummy(self, size: GraphSize) -> ForwardBatch:

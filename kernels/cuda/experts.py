@@ -25,6 +25,7 @@ from tailrace.kernels.cuda.product import (
     activate,
     matrix_arguments,
     product,
+    relu2,
     store,
     tile_for,
 )
@@ -272,8 +273,8 @@ def _group(slots, order, tiles, picks, tile_count, rows, BLOCK: tl.constexpr):
 
 
 # Where an up matrix finds its gate. Packed alike, their rows alternate, so that a tile holds pairs.
-# Otherwise the gate's product is taken first, and waits in the output.
-_Gate = Literal["pairs", "output"] | None
+# Otherwise the gate's product is taken first, and waits in the output. With no gate, it is its own.
+_Gate = Literal["pairs", "output", "relu2"] | None
 
 
 class _ExpertProjection(NamedTuple):
@@ -314,7 +315,9 @@ class GroupedExpertBank:
         self._slots = slots
         self._plan = plan
         (gate, up, down), inner, hidden = shape.packings, shape.inner, shape.hidden
-        if gate == up:
+        if not shape.gated:
+            self._up = [projection(up, inner, hidden, "relu2")]
+        elif gate == up:
             self._up = [projection(gate, 2 * inner, hidden, "pairs")]
         else:
             self._up = [projection(gate, inner, hidden), projection(up, inner, hidden, "output")]
@@ -322,8 +325,8 @@ class GroupedExpertBank:
         self._compiled = False
 
     def load(self, slot: int, expert: Expert) -> None:
-        matrices = expert.gate, expert.up, expert.down
-        bounds = pairwise((0, 2, 3) if len(self._up) == 1 else range(4))
+        matrices = [x for x in (expert.gate, expert.up, expert.down) if x is not None]
+        bounds = pairwise((0, len(matrices) - 1, len(matrices)) if len(self._up) == 1 else range(4))
         for projection, (first, end) in zip((*self._up, self._down), bounds, strict=True):
             projection.fill(slot, matrices[first:end], expert.biases and expert.biases[first:end])
 
@@ -456,6 +459,8 @@ def _grouped_product(
     if biases is not None:
         biases += first
     targets = out + pick.to(tl.int64) * out_stride
+    if GATE == "relu2":
+        total = relu2(total)
     if GATE == "output":
         places, inside = targets[:, None] + column[None, :], live[:, None] & wanted[None, :]
         if biases is not None:

@@ -96,7 +96,8 @@ class FusedBackend(FlashInferBackend):
 
     def attention(self, shape: PagedKV, weights: AttentionWeights) -> SelfAttention:
         comparison = partial(compare_heads, self._reference, shape, weights)
-        sizes = shape, weights.table.shape, weights.axes is None, weights.norms is None
+        table = None if weights.table is None else weights.table.shape
+        sizes = shape, table, weights.axes is None, weights.norms is None
         if self._passes("rope_and_append", comparison, *sizes):
             return FusedAttention(weights)
         return super().attention(shape, weights)

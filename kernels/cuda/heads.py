@@ -69,7 +69,8 @@ def compare_heads(
     qkv = torch.randn(3, sum(heads), shape.head_dim, generator=generator)
     q, k, v = qkv.to(device, reference.dtype).split_with_sizes(heads, dim=1)
     size = (3,) if weights.axes is None else (3, AXES)
-    positions = torch.randint(len(weights.table), size, generator=generator).to(device)
+    reach = 1 if weights.table is None else len(weights.table)
+    positions = torch.randint(reach, size, generator=generator).to(device)
     slots = torch.tensor([reference.page_size + 1, 0, reference.page_size - 1], device=device)
     cache = reference.allocate(shape, 2)
     cache.data.fill_(torch.nan)
@@ -119,7 +120,7 @@ def rope_and_append(
         HEADS=heads,
         KV_HEADS=k.shape[1],
         WIDTH=width,
-        HALF=weights.table.shape[1] // 2,
+        HALF=0 if weights.table is None else weights.table.shape[1] // 2,
         PAGE_SIZE=cache.data.shape[2],
         ROWS=rows,
         BLOCK=power_of_two(width),
@@ -167,7 +168,7 @@ def _rope_and_append(
     place = positions + token * position_strides[0]
     if axes is not None:
         place += tl.load(axes + column % HALF) * position_strides[1]
-    angles = table + tl.load(place) * (2 * HALF) + column % HALF
+    angles = None if table is None else table + tl.load(place) * (2 * HALF) + column % HALF
     if block < Q_BLOCKS:
         head = block * ROWS + row
         inside = (head < HEADS) & (column < WIDTH)
@@ -209,19 +210,22 @@ def _rotated(
 ):
     """Each element reads the one that it turns with for itself, so threads exchange only sums."""
     DTYPE: tl.constexpr = x.dtype.element_ty
-    partner = (column + HALF) % (2 * HALF)
     own = tl.load(x + offset(strides, token, head, column), inside, 0.0).to(tl.float32)
-    other = tl.load(x + offset(strides, token, head, partner), inside, 0.0).to(tl.float32)
-    cos, sin = tl.load(angles), tl.load(angles + HALF)
+    if HALF > 0:
+        partner = (column + HALF) % (2 * HALF)
+        other = tl.load(x + offset(strides, token, head, partner), inside, 0.0).to(tl.float32)
+        cos, sin = tl.load(angles), tl.load(angles + HALF)
     if norm is not None:
         own_gain = tl.load(norm + column, column < WIDTH, 0.0).to(tl.float32)
-        other_gain = tl.load(norm + partner).to(tl.float32)
         unit = tl.rsqrt(tl.sum(own * own, 1)[:, None] / WIDTH + eps)
         # Rounded where the separate kernels round.
         own = (own * unit * own_gain).to(DTYPE).to(tl.float32)
-        other = (other * unit * other_gain).to(DTYPE).to(tl.float32)
-    turned = own * cos + other * tl.where(column < HALF, -sin, sin)
-    return tl.where(column < 2 * HALF, turned, own).to(DTYPE)
+        if HALF > 0:
+            other = (other * unit * tl.load(norm + partner).to(tl.float32)).to(DTYPE).to(tl.float32)
+    if HALF > 0:
+        turned = own * cos + other * tl.where(column < HALF, -sin, sin)
+        own = tl.where(column < 2 * HALF, turned, own)
+    return own.to(DTYPE)
 
 
 @triton.jit

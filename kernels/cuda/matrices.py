@@ -103,7 +103,8 @@ class MatrixKernels:
         for slot in range(_PROBE_SLOTS):
             gate, up, down = map(self._random_matrix, shape.packings, sizes)
             first, second, third = (self._random(outputs) for outputs, _ in sizes)
-            expert = Expert(gate, up, down, (first, second, third) if shape.bias else None)
+            biases = (first, second, third) if shape.bias else None
+            expert = Expert(gate if shape.gated else None, up, down, biases)
             ours.load(slot, expert)
             theirs.load(slot, expert)
         actual, expected = [], []

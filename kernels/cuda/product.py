@@ -395,3 +395,9 @@ def activate(gate, up, CLAMPED: tl.constexpr, GELU: tl.constexpr = False):
 def gelu_tanh(x):
     """`(1 + tanh(z)) / 2` is `sigmoid(2 z)`."""
     return x * tl.sigmoid(x * (1.59576912 + 0.0713548163 * x * x))
+
+
+@triton.jit
+def relu2(x):
+    """The comparison lets NaN through."""
+    return tl.where(x < 0, 0.0, x * x)

@@ -272,8 +272,14 @@ def state_cells(
 @triton.jit
 def retention(a, rate, bias):
     """The share of its state that a head keeps."""
+    return tl.exp(-rate * time_step(a, bias))
+
+
+@triton.jit
+def time_step(a, bias):
+    """`softplus(a + bias)`."""
     time = a.to(tl.float32) + bias
-    return tl.exp(-rate * (tl.maximum(time, 0.0) + tl.log(1 + tl.exp(-tl.abs(time)))))
+    return tl.maximum(time, 0.0) + tl.log(1 + tl.exp(-tl.abs(time)))
 
 
 @triton.jit

@@ -75,7 +75,12 @@ class Recurrent:
 
     @classmethod
     def of_delta_rule(cls, value_heads: int, key_dim: int, value_dim: int) -> Recurrent:
-        return cls((value_heads, key_dim, value_dim))
+        return HeadMatrices((value_heads, key_dim, value_dim))
+
+
+@dataclass(frozen=True)
+class HeadMatrices(Recurrent):
+    """The state of DeltaNet or Mamba-2, whose size is `[heads, key_dim, value_dim]`."""
 
 
 Paged = PagedKV | LatentKV
@@ -199,6 +204,7 @@ class ExpertShape:
     clamped: Clamped | None = None  # In place of `silu(g) * u`.
     packing: Packing | tuple[Packing | None, ...] | None = None  # Of all three matrices, or each.
     gelu: bool = False  # `gelu_tanh` in place of `silu`.
+    gated: bool = True  # Otherwise there is no gate and no bias, and the activation is `relu2`.
 
     @property
     def packings(self) -> tuple[Packing | None, ...]:
@@ -209,7 +215,7 @@ class ExpertShape:
 class Expert(NamedTuple):
     """One expert's weights. `gate` and `up` are `[inner, hidden]`, `down` is `[hidden, inner]`."""
 
-    gate: Matrix
+    gate: Matrix | None
     up: Matrix
     down: Matrix
     biases: tuple[Tensor, Tensor, Tensor] | None = None  # In the same order.
@@ -232,7 +238,8 @@ class ExpertBank(Protocol):
 AXES = 3
 """A token's place has a time, a row and a column. They differ only inside an image."""
 
-Activation = Literal["silu", "sigmoid", "gelu", "gelu_tanh"]  # The last approximates GELU.
+Activation = Literal["silu", "sigmoid", "gelu", "gelu_tanh", "relu2"]
+"""`gelu_tanh` approximates GELU, and `relu2` is the square of ReLU."""
 
 
 @dataclass
@@ -295,7 +302,7 @@ class Convolution(NamedTuple):
 
 
 class Decay(NamedTuple):
-    """DeltaNet's float32 decay: a head keeps `exp(-rate * softplus(a + bias))` of its state."""
+    """In float32. For each token, a head keeps `exp(-rate * softplus(a + bias))` of its state."""
 
     rate: Tensor
     bias: Tensor
@@ -381,6 +388,16 @@ class AttentionMetadata(Protocol):
         and gives `q S / sqrt(key_dim)`.
         """
 
+    def selective_scan(
+        self, x: Tensor, b: Tensor, c: Tensor, dt: Tensor, decay: Decay, skip: Tensor, cache: Cache
+    ) -> Tensor:
+        """Mamba-2. Returns a tensor of `x`'s shape, `[tokens, heads, head_dim]`.
+
+        `b` and `c` are `[tokens, groups, state_size]`, each group serving neighbouring heads. `dt`
+        is `[tokens, heads]`, and `skip` is float32, one for each head. For each token, the state
+        `S` decays by `dt`, gains `softplus(dt + bias) * outer(b, x)`, and gives `c S + skip * x`.
+        """
+
 
 @dataclass(frozen=True)
 class ModelInputs:
@@ -406,7 +423,7 @@ class HeadNorms(NamedTuple):
 class AttentionWeights(NamedTuple):
     """What a layer's attention needs beside its projections. See `Backend.rope` and `attend`."""
 
-    table: Tensor
+    table: Tensor | None  # Without one, there is no RoPE.
     axes: Tensor | None = None
     norms: HeadNorms | None = None
     sinks: Tensor | None = None
@@ -489,7 +506,8 @@ class Backend(Protocol):
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Normalise the last axis of `[tokens, width]` or of a `[tokens, heads, head_dim]` view.
 
-        `x` and `weight` may be float32. The result has the dtype of other activations.
+        `weight` may have a row for each head. `x` and `weight` may be float32. The result has the
+        dtype of other activations.
         """
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -1,6 +1,6 @@
-"""Attention, convolution and DeltaNet in torch, and the layout of KV pages."""
+"""Attention, convolution, DeltaNet and Mamba-2 in torch, and the layout of KV pages."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -135,7 +135,8 @@ class SeparateAttention:
         if norms is not None:
             q = self.backend.rms_norm(q, norms.q, norms.eps)
             k = self.backend.rms_norm(k, norms.k, norms.eps)
-        self.backend.rope(q, k, positions, table, axes)
+        if table is not None:
+            self.backend.rope(q, k, positions, table, axes)
         return q, k
 
 
@@ -223,15 +224,29 @@ class ReferenceMetadata:
         q, k = (_unit(x.float()).repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q, k))
         log_decay = -decay.rate * functional.softplus(a.float() + decay.bias)
         columns = (q * q.shape[-1] ** -0.5, k, v.float(), log_decay, b.float().sigmoid())
+        return self._in_chunks(_delta_chunk, cache, *columns).to(v.dtype)
+
+    def selective_scan(
+        self, x: Tensor, b: Tensor, c: Tensor, dt: Tensor, decay: Decay, skip: Tensor, cache: Cache
+    ) -> Tensor:
+        q, k = (y.float().repeat_interleave(x.shape[1] // y.shape[1], 1) for y in (c, b))
+        step = functional.softplus(dt.float() + decay.bias)
+        out = self._in_chunks(_decay_chunk, cache, q, k, x * step[..., None], -decay.rate * step)
+        return (out + skip[:, None] * x[: len(out)]).to(x.dtype)
+
+    def _in_chunks(
+        self, advance: Callable[..., tuple[Tensor, Tensor]], cache: Cache, *columns: Tensor
+    ) -> Tensor:
+        """`advance` takes a state and a chunk of each column, and gives outputs and a new state."""
         outputs = []
         for span, parts in self._split(*columns):
             state = _source(span, cache)
             for first in range(0, span.length, _CHUNK):
                 chunk = (x[first : first + _CHUNK].transpose(0, 1) for x in parts)
-                out, state = _delta_chunk(state, *chunk)
+                out, state = advance(state, *chunk)
                 outputs.append(out.transpose(0, 1))
             cache.data[span.target] = state
-        return torch.cat(outputs).to(v.dtype)
+        return torch.cat(outputs)
 
     def _split(self, *columns: Tensor) -> Iterator[tuple[SequenceMetadata, list[Tensor]]]:
         first = 0
@@ -288,17 +303,30 @@ def _delta_chunk(
     state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Heads come first. Each token's update depends on those before it: a triangular system."""
-    # Sums of what lies between two tokens. A difference of running sums would lose precision.
-    between = log_decay[..., None].expand(-1, -1, q.shape[1]).tril(-1).cumsum(1).exp().tril()
-    since_start = log_decay.cumsum(1).exp()[..., None]
+    between, since_start = _decays(log_decay)
     updates = torch.linalg.solve_triangular(
         beta[..., None] * (k @ k.mT) * between,
         beta[..., None] * (v - since_start * (k @ state)),
         upper=False,
         unitriangular=True,
     )
+    return _decay_chunk(state, q, k, updates, log_decay)
+
+
+def _decay_chunk(
+    state: Tensor, q: Tensor, k: Tensor, updates: Tensor, log_decay: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Heads come first. For each token, the state decays and gains `outer(k, update)`."""
+    between, since_start = _decays(log_decay)
     out = since_start * (q @ state) + ((q @ k.mT) * between) @ updates
     return out, since_start[:, -1:] * state + (k * between[:, -1, :, None]).mT @ updates
+
+
+def _decays(log_decay: Tensor) -> tuple[Tensor, Tensor]:
+    """What each token still has of each token before it, and of the state before them all."""
+    # Sums of what lies between two tokens. A difference of running sums would lose precision.
+    between = log_decay[..., None].expand(-1, -1, log_decay.shape[1]).tril(-1).cumsum(1)
+    return between.exp().tril(), log_decay.cumsum(1).exp()[..., None]
 
 
 def attend_within(

@@ -56,6 +56,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu2": lambda x: x.relu().square(),
 }
 _SCORINGS: dict[Scoring, Callable[[Tensor], Tensor]] = {
     "softmax": partial(torch.softmax, dim=-1),

@@ -62,7 +62,8 @@ class ReferenceExpertBank:
         dtype: torch.dtype,
         product: Callable[[Tensor, Matrix, Tensor | None], Tensor] = project,
     ) -> None:
-        sizes = [(slots * shape.inner, shape.hidden)] * 2 + [(slots * shape.hidden, shape.inner)]
+        wide = [(count * shape.inner, shape.hidden) for count in (slots * shape.gated, slots)]
+        sizes = [*wide, (slots * shape.hidden, shape.inner)]
         self._shape = shape
         self._product = product
         self._biases = [torch.empty(n, device=device, dtype=dtype) for n, _ in sizes if shape.bias]
@@ -76,7 +77,8 @@ class ReferenceExpertBank:
     def load(self, slot: int, expert: Expert) -> None:
         parts = (expert.gate, expert.up, expert.down, *(expert.biases or ()))
         for index, (stack, part) in enumerate(zip(self.stacks, parts, strict=True)):
-            copy_matrix(stack[self._rows(slot, index % 3)], part)
+            if part is not None:
+                copy_matrix(stack[self._rows(slot, index % 3)], part)
 
     def __call__(self, x: Tensor, slots: Tensor, out: Tensor | None = None) -> Tensor:
         if out is None:
@@ -96,6 +98,8 @@ class ReferenceExpertBank:
             bias = self._biases[part][rows] if self._shape.bias else None
             return self._product(x, self.stacks[part][rows], bias)
 
+        if not self._shape.gated:
+            return apply(2, apply(1, x).relu().square())
         gate, up = apply(0, x), apply(1, x)
         if self._shape.gelu:
             return apply(2, functional.gelu(gate, approximate="tanh") * up)

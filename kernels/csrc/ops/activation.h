@@ -35,7 +35,10 @@ TAILRACE_INLINE Vec hyperbolic_tangent(Vec x) {
   return x < 0.0f ? -size : size;
 }
 
+TAILRACE_INLINE Vec relu2(Vec x) { return x < 0.0f ? Vec{} : x * x; }
+
 TAILRACE_INLINE Vec activated(Vec x, Activation activation) {
+  if (activation == Activation::kRelu2) return relu2(x);
   if (activation == Activation::kGeluTanh) return gelu_tanh(x);
   if (activation == Activation::kGelu) return gelu(x);
   return activation == Activation::kSilu ? silu(x) : sigmoid(x);

@@ -9,7 +9,6 @@
 #include "attention.h"
 #include "compressor.h"
 #include "convolve.h"
-#include "delta_rule.h"
 #include "elementwise.h"
 #include "embed.h"
 #include "encoder_attention.h"
@@ -26,6 +25,7 @@
 #include "rope_pairs.h"
 #include "route.h"
 #include "sample.h"
+#include "scan.h"
 #include "select.h"
 
 Packing packing_from(int64_t parameter) { return load<Packing>(&parameter); }
@@ -100,8 +100,11 @@ void execute_as(Context& context, Op op, const View* v, const double* parameters
     case Op::kConvolve:
       return convolve(context, v[0], v[1], v[2].at<int64_t>(), v[3], v[4].at(), v[5], whole(0));
     case Op::kDeltaRule:
-      return delta_rule(context, {v[0], v[1], v[2], v[3], v[4], v[5], v[7].at(), v[8].at(), v[9]},
+      return scan<true>(context, {v[0], v[1], v[2], v[3], v[4], v[5], v[7].at(), v[8].at(), v[9]},
                         v[6].at<int64_t>());
+    case Op::kSelectiveScan:
+      return scan<false>(context, {v[0], v[1], v[2], v[3], v[4], v[6], v[7].at(), v[8].at(), v[9]},
+                         v[5].at<int64_t>());
     case Op::kRoute:
       return route(context, v[0], v[1], v[2],
                    {v[3].at(), v[4].at(), whole(0), whole(1), whole(2) != 0,

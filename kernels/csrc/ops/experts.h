@@ -1,6 +1,7 @@
 // Runs the experts that tokens picked. Picks are sorted by slot, so an expert is one product.
 #pragma once
 
+#include "elementwise.h"
 #include "weights.h"
 
 // A long prompt's picks are taken in waves, which bounds the working memory.
@@ -15,7 +16,9 @@ struct Stacked {
 };
 
 struct Bank {
-  Stacked gate, up, down;  // If they are packed alike, `up` is left out and shares `gate`'s panels.
+  // If they are packed alike, `up` is left out and shares `gate`'s panels. Experts that have no
+  // gate leave that out, and square the ReLU of `up`.
+  Stacked gate, up, down;
   int64_t inner;
   Ending ending;
 };
@@ -95,7 +98,7 @@ void gate_by(Context& context, const Output& gate, const Output& up, int64_t row
 template <typename T>
 void run_wave(Context& context, const View& out, const View& x, const Bank& bank, const Pick* picks,
               int64_t count) {
-  const bool apart = bank.up.weights.rows > 0;
+  const bool has_gate = bank.gate.weights.rows > 0, apart = has_gate && bank.up.weights.rows > 0;
   const int64_t top_k = out.heads, inner = bank.inner, stride = staged_stride<float>(inner);
   // No kind of weights stages a row in more.
   const int64_t staged = count * staged_stride<float>(round_up(std::max(x.width, inner), kBlock));
@@ -110,7 +113,13 @@ void run_wave(Context& context, const View& out, const View& x, const Bank& bank
 
   const auto token = [&](int64_t row) { return x.at(index_of(picks[row]) / top_k); };
   const Output gated{scratch + staged, inner, 0, offsets.data()};
-  project<T>(context, wave, bank.gate, token, x.width, gated, apart ? Ending{} : bank.ending);
+  if (has_gate) {
+    project<T>(context, wave, bank.gate, token, x.width, gated, apart ? Ending{} : bank.ending);
+  } else {
+    project<T>(context, wave, bank.up, token, x.width, gated, {});
+    const View rows{reinterpret_cast<int64_t>(gated.base), count, 1, inner, stride, 0};
+    activate(context, rows, rows, Activation::kRelu2);
+  }
   if (apart) {
     const Output up{gated.base + count * stride, inner, 0, offsets.data()};
     project<T>(context, wave, bank.up, token, x.width, up, {});
@@ -124,7 +133,7 @@ void run_wave(Context& context, const View& out, const View& x, const Bank& bank
 template <typename T>
 void experts(Context& context, const View& out, const View& x, const View& slots,
              const Bank& bank) {
-  const std::vector<Pick> picks = sorted_picks(slots, bank.gate.weights.rows);
+  const std::vector<Pick> picks = sorted_picks(slots, bank.down.weights.rows);
   const int64_t count = picks.size(), row_bytes = (x.width + bank.inner) * sizeof(float);
   const int64_t wave = std::max(kMinWave, kWaveBytes / row_bytes);
   for (int64_t first = 0; first < count; first += wave) {

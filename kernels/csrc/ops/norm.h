@@ -20,12 +20,14 @@ void normalise(float* out, const float* x, float* residual, const float* weight,
   }
 }
 
+// `weight` is one row, or `[1, heads, width]`.
 void rms_norm(Context& context, const View& out, const View& x, const View& weight,
               const View* residual, float eps) {
   context.for_rows(x.rows, x.heads * x.width, [&](int64_t row) {
     for (int64_t head = 0; head < x.heads; ++head) {
       float* sum = residual ? residual->at(row, head) : nullptr;
-      normalise(out.at(row, head), x.at(row, head), sum, weight.at(), x.width, eps);
+      const float* gains = weight.at(0, head);
+      normalise(out.at(row, head), x.at(row, head), sum, gains, x.width, eps);
     }
   });
 }

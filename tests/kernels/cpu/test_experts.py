@@ -23,13 +23,16 @@ from tests.kernels.native_backends import (
 
 ODD = ExpertShape(33, 21, bias=True, clamped=Clamped(limit=1.0, alpha=1.702))
 SHAPES = [ExpertShape(1, 1), ExpertShape(64, 32), ExpertShape(7, 50, bias=True), ODD]
+SHAPES += [ExpertShape(35, 19, gated=False)]
 
 
 def expert(shape, seed, dtype=torch.float32):
     sizes = [(shape.inner, shape.hidden)] * 2 + [(shape.hidden, shape.inner)]
     matrices = [noise(*size, seed=3 * seed + i, dtype=dtype) / 4 for i, size in enumerate(sizes)]
     biases = tuple(matrix[:, 0] * 2 for matrix in matrices)
-    return Expert(*matrices, biases if shape.bias else None)
+    return Expert(
+        matrices[0] if shape.gated else None, *matrices[1:], biases if shape.bias else None
+    )
 
 
 def bank_of(backend, shape, experts):

@@ -6,6 +6,7 @@ from tailrace.kernels.interface.backend import (
     NOWHERE,
     Convolution,
     Decay,
+    HeadMatrices,
     Recurrent,
     SequenceMetadata,
 )
@@ -58,6 +59,18 @@ def delta_rule(key_heads, heads, key_dim, value_dim):
     return Recurrent.of_delta_rule(heads, key_dim, value_dim), operation, sum(widths)
 
 
+def mamba(groups, heads, state_size, head_dim):
+    decay, skip = Decay(torch.logspace(-3, 1.2, heads), noise(heads, seed=1)), noise(heads, seed=2)
+    widths = [heads * head_dim, *[groups * state_size] * 2, heads]
+
+    def operation(plan, x, cache):
+        x, b, c, dt = x.split(widths, dim=1)
+        b, c = (part.unflatten(1, (groups, -1)) / state_size**0.5 for part in (b, c))
+        return plan.selective_scan(x.unflatten(1, (heads, -1)), b, c, dt, decay, skip, cache)
+
+    return HeadMatrices((heads, state_size, head_dim)), operation, sum(widths)
+
+
 LAYERS = {
     "one tap": convolving(5, 1, 1),
     "depthwise": convolving(37, 1, 4),
@@ -68,6 +81,9 @@ LAYERS = {
     "delta, least": delta_rule(1, 1, 1, 1),
     "delta, odd": delta_rule(2, 6, 13, 37),
     "delta, whole": delta_rule(1, 2, 32, 64),
+    "mamba, least": mamba(1, 1, 1, 1),
+    "mamba, odd": mamba(2, 24, 13, 37),
+    "mamba, whole": mamba(1, 2, 32, 64),
 }
 
 
@@ -81,7 +97,7 @@ def test_state_passes_between_slots_as_in_the_reference(isa, layer):
 
 
 @every_isa
-@pytest.mark.parametrize("layer", ["depthwise", "groups of 41", "delta, odd"])
+@pytest.mark.parametrize("layer", ["depthwise", "groups of 41", "delta, odd", "mamba, odd"])
 def test_result_does_not_depend_on_chunks_or_threads(isa, layer):
     state, operation, width = LAYERS[layer]
     x = noise(80, width)
@@ -90,9 +106,20 @@ def test_result_does_not_depend_on_chunks_or_threads(isa, layer):
     assert torch.equal(through(native(isa), state, steps, operation, x), whole)
 
 
-def test_delta_rule_stays_accurate_over_32k_tokens():
-    state, operation, width = delta_rule(1, 2, 8, 16)
-    x, steps = noise(32768, width) * 10, [[(32768, NOWHERE, 0)]]
+@every_isa
+@pytest.mark.parametrize("layer", ["delta, odd", "mamba, odd"])
+def test_nan_reaches_no_earlier_token_of_its_chunk(isa, layer):
+    state, operation, width = LAYERS[layer]
+    x = noise(8, width)
+    x[5] = torch.nan
+    out = through(native(isa), state, [[(8, NOWHERE, 0)]], operation, x)
+    assert out.isnan().flatten(1).any(1).tolist() == [False] * 5 + [True] * 3
+
+
+@pytest.mark.parametrize(("layer", "size"), [(delta_rule, 10), (mamba, 2)])
+def test_state_stays_accurate_over_32k_tokens(layer, size):
+    state, operation, width = layer(1, 2, 8, 16)
+    x, steps = noise(32768, width) * size, [[(32768, NOWHERE, 0)]]
     expected = through(REFERENCE, state, steps, operation, x)
     actual = through(native("portable"), state, steps, operation, x)
     assert_close(actual, expected, atol=1e-3, rtol=1e-4)
@@ -102,13 +129,14 @@ def test_a_fading_state_skips_subnormals_but_the_caller_keeps_them():
     backend, (state, operation, width) = native("portable", threads=1), delta_rule(1, 1, 4, 4)
     cache, plan = (
         backend.allocate(state, 1),
-        backend.plan([SequenceMetadata(0, 1, (), (), 0, 0)], []),
+        backend.plan([SequenceMetadata(0, 8, (), (), 0, 0)], []),
     )
     cache.data.fill_(2e-38)
-    x = torch.zeros(1, width)
+    x = torch.zeros(8, width)
     x[0, -2] = 2000
     operation(plan, x, cache)
-    assert not cache.data.any()
+    assert not ((cache.data > 0) & (cache.data < torch.finfo().smallest_normal)).any()
+    assert not cache.data[0, 0, -16 * 32 :][:4].any()  # The matrix comes last.
     assert torch.tensor(2e-38) / 8 > 0
 
 
@@ -127,6 +155,7 @@ def test_a_slot_out_of_range_is_named(layer, source, target, message):
     (test_state_passes_between_slots_as_in_the_reference, "depthwise"),
     (test_state_passes_between_slots_as_in_the_reference, "groups of 3"),
     (test_state_passes_between_slots_as_in_the_reference, "delta, odd"),
+    (test_state_passes_between_slots_as_in_the_reference, "mamba, odd"),
 )
 def test_on_arm(check, arguments):
     check(ARM, *arguments)

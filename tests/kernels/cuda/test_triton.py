@@ -136,12 +136,19 @@ def test_tiles_hold_the_few_picks_that_this_card_serves(on, picks):
 def random_expert(on, shape):
     sizes = [(shape.inner, shape.hidden)] * 2 + [(shape.hidden, shape.inner)]
     biases = tuple(on.wide(size[0]) for size in sizes) if shape.bias else None
-    return Expert(*(on.wide(*size).cpu() / size[1] ** 0.5 for size in sizes), biases)
+    gate, up, down = (on.wide(*size).cpu() / size[1] ** 0.5 for size in sizes)
+    return Expert(gate if shape.gated else None, up, down, biases)
 
 
 @pytest.mark.parametrize("tokens", [1, 29, 131])
 @pytest.mark.parametrize(
-    "shape", [ExpertShape(144, 48), ExpertShape(70, 37, True, Clamped(1.0, 1.702))], ids=str
+    "shape",
+    [
+        ExpertShape(144, 48),
+        ExpertShape(70, 37, True, Clamped(1.0, 1.702)),
+        ExpertShape(40, 21, gated=False),
+    ],
+    ids=str,
 )
 @checks("_grouped_product")
 def test_experts_equal_the_reference(on, shape, tokens):

@@ -32,6 +32,8 @@ def poisoned(on, shape, dtype, pages=3):
         pytest.param([10, 9, 9], 128, 128, "stored", False, id="head norms"),
         pytest.param([2, 1, 1, 2], 256, 64, "centred", True, id="partial, by axis, beside gates"),
         pytest.param([3, 1, 1], 24, 10, "stored", False, id="no powers of two"),
+        pytest.param([4, 2, 2], 64, 0, None, False, id="no RoPE"),
+        pytest.param([4, 2, 2], 64, 0, "stored", False, id="head norms alone"),
     ],
 )
 @checks("_rope_and_append")
@@ -39,7 +41,8 @@ def test_rope_and_append_equals_the_separate_operations(on, counts, width, turne
     q, k, v, *_ = on.view(3, sum(counts), width).split(counts, dim=1)
     gains = on.wide(2, width).to(on.dtype) if norms == "stored" else 1 + on.wide(2, width) / 8
     axes, places = on.integers(0, 3, turned // 2) if by_axis else None, on.integers(0, 50, 3, 3)
-    weights = AttentionWeights(on.wide(50, turned).tanh(), axes, norms and HeadNorms(*gains, 0.1))
+    table = on.wide(50, turned).tanh() if turned else None
+    weights = AttentionWeights(table, axes, norms and HeadNorms(*gains, 0.1))
     positions = places if by_axis else places[:, 1]
     slots = torch.tensor([47, 0, 17], device=on.device)
     ours, theirs = (poisoned(on, PagedKV(*counts[:2], width, 1.0), on.dtype) for _ in range(2))

@@ -13,7 +13,7 @@ from tailrace.worker.models.quantization.matrix import unsupported
 class StoredExpert(NamedTuple):
     """An `Expert` whose matrices may each take their inputs in an order of their own."""
 
-    gate: Weight
+    gate: Weight | None
     up: Weight
     down: Weight
     biases: tuple[Tensor, Tensor, Tensor] | None = None
@@ -36,18 +36,20 @@ class ReorderingBank:
         gate, up, down, biases = expert
         if isinstance(down, Reordered):
             assert biases is None
-            gate, up, down = gate[down.order], up[down.order], down.matrix
+            gate = None if gate is None else gate[down.order]
+            up, down = up[down.order], down.matrix
         unchanged = torch.arange(self._hidden)
         order, other = (
-            x.order.cpu() if isinstance(x, Reordered) else unchanged for x in (gate, up)
+            x.order.cpu() if isinstance(x, Reordered) else unchanged for x in (up, gate)
         )
-        if order is not other and not torch.equal(order, other):
+        if gate is not None and order is not other and not torch.equal(order, other):
             raise unsupported("an expert's gate and up projections in different orders")
         if self._orders is None and order is not unchanged:
             self._orders = unchanged.repeat(self._slots, 1).to(self._backend.device)
         if self._orders is not None:
             self._orders[slot] = order
-        gate, up = (x.matrix if isinstance(x, Reordered) else x for x in (gate, up))
+        gate = gate.matrix if isinstance(gate, Reordered) else gate
+        up = up.matrix if isinstance(up, Reordered) else up
         self._bank.load(slot, Expert(gate, up, down, biases))
 
     def __call__(self, x: Tensor, slots: Tensor, out: Tensor | None = None) -> Tensor:

@@ -53,7 +53,9 @@ class StoredExperts:
         self._round = matrices.round
         self._name = name
         self._packed: list[PackedMatrix | None] = []
-        if shape.clamped and f"{name}.0.gate_proj.weight" not in self._weights.stored:
+        if not shape.gated:
+            self._read = self._ungated()
+        elif shape.clamped and f"{name}.0.gate_proj.weight" not in self._weights.stored:
             self._read = self._interleaved()
         elif f"{name}.gate_up_proj" in self._weights.stored:
             self._read = self._stacked()
@@ -98,6 +100,16 @@ class StoredExperts:
             return expert._replace(biases=(of_gate(), of_up(), of_down()))
 
         return read
+
+    def _ungated(self) -> Callable[[int], StoredExpert]:
+        hidden, inner = self.shape.hidden, self.shape.inner
+        if f"{self._name}.up_proj" in self._weights.stored:
+            up = self._matrix("up_proj", self.total, inner, hidden)
+            down = self._matrix("down_proj", self.total, hidden, inner)
+            return lambda index: StoredExpert(None, up(index), down(index))
+        ups = [self._matrix(f"{x}.up_proj.weight", inner, hidden) for x in range(self.total)]
+        downs = [self._matrix(f"{x}.down_proj.weight", hidden, inner) for x in range(self.total)]
+        return lambda index: StoredExpert(None, ups[index](0), downs[index](0))
 
     def _stacked(self) -> Callable[[int], StoredExpert]:
         hidden, inner = self.shape.hidden, self.shape.inner
