@@ -84,6 +84,21 @@ _PRESETS = {
         "use_bidirectional_attention": "vision",
     },
     "gemma4_unified_text": _GEMMA | {"global_head_dim": 64, "final_logit_softcapping": 4.0},
+    "nemotron_h": {
+        "layers_block_type": ["mamba", "mlp", "attention", "mamba", "moe"],
+        "num_hidden_layers": 5,
+        "head_dim": 32,
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 32,
+        "n_groups": 2,
+        "ssm_state_size": 16,
+        "chunk_size": 16,
+        "moe_intermediate_size": 32,
+        "moe_shared_expert_intermediate_size": 64,
+        "moe_latent_size": 32,
+        "routed_scaling_factor": 2.5,
+        "pad_token_id": None,
+    },
     "zaya": _EXPERTS
     | _WINDOW
     | {

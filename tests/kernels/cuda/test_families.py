@@ -29,10 +29,12 @@ pytestmark = pytest.mark.timeout(1800)  # On a card, the first use of each kerne
 
 CPU = torch.device("cpu")
 # The interpreter is slow, and these use every Triton kernel of a forward pass between them.
-INTERPRETED = ["qwen3_5_moe_text", "gpt_oss", "gemma4_text"]
+INTERPRETED = ["nemotron_h", "qwen3_5_moe_text", "gpt_oss", "gemma4_text"]
 FAMILIES = ["llama", "qwen2", "qwen3", "mistral", "qwen3_moe", "qwen3_next", "qwen3_5_text", "zaya"]
 FAMILIES += ["gemma3_text", "gemma4_unified_text"]
 CHANGES = {
+    "nemotron_h": {"layers_block_type": ["mamba", "attention", "moe"], "num_hidden_layers": 3}
+    | {"mamba_num_heads": 2, "mamba_head_dim": 16},
     "gemma3_text": {"head_dim": 256, "query_pre_attn_scalar": 256},
     "gemma4_text": {"num_hidden_layers": 3, "num_kv_shared_layers": 1, "global_head_dim": 128}
     | {"layer_types": ["sliding_attention", "full_attention", "full_attention"]},

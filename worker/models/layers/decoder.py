@@ -43,10 +43,12 @@ class Attention:
         head_norms: bool = False,
         gated: bool = False,
         axes: Sequence[int] | None = None,
+        rope: bool = True,
+        module: str = "self_attn",
     ) -> None:
         config, backend, ranks = builder.config, builder.backend, builder.ranks
         hidden, shape = config.hidden_size, config.attention(index)
-        name, qkv_bias = f"{layer}.self_attn", qkv_bias or bias
+        name, qkv_bias = f"{layer}.{module}", qkv_bias or bias
         self._backend = backend
         self._head_dim = width = shape.head_dim
         heads = shape.heads, shape.kv_heads, shape.kv_heads, *[shape.heads] * gated
@@ -64,7 +66,7 @@ class Attention:
         )
         norms = [builder.norm(f"{name}.{part}_norm", width).weight for part in "qk" if head_norms]
         weights = AttentionWeights(
-            builder.rope_table(config.layer_rope(index), shape),
+            builder.rope_table(config.layer_rope(index), shape) if rope else None,
             None if axes is None else torch.tensor(axes, device=backend.device),
             HeadNorms(norms[0], norms[1], config.rms_norm_eps) if norms else None,
             builder.of_heads(f"{name}.sinks", shape.heads) if shape.sinks else None,
