@@ -14,9 +14,10 @@ from tailrace.kernels.interface.backend import Backend
 from tailrace.kernels.select import BackendError, select_backend
 from tailrace.protocol.errors import SetupError
 from tailrace.protocol.jobs import Sampling
+from tailrace.worker.distributed import rendezvous
 from tailrace.worker.distributed.group import RankGroup
 from tailrace.worker.distributed.model import start_ranks
-from tailrace.worker.distributed.placement import rank_devices, rank_threads
+from tailrace.worker.distributed.placement import Node, rank_devices, rank_threads
 from tailrace.worker.engine.adapters import AdapterSlots
 from tailrace.worker.engine.build import Drafts, Loader, build_engine
 from tailrace.worker.engine.engine import Engine
@@ -63,7 +64,7 @@ def load(
     settings: WorkerSettings, group: RankGroup | None = None
 ) -> tuple[Engine | PoolingEngine, ServedModel]:
     """Several ranks need a `group`."""
-    device, *others = rank_devices(settings)
+    device = rank_devices(settings)[0]
     settings, checkpoint, adapters = describe(settings)
     layers = adapters.layers if adapters else None
     if checkpoint.task != "generate":
@@ -77,7 +78,7 @@ def load(
     checkpoint = checkpoint.downloaded()
     drafts = drafts.downloaded() if isinstance(drafts, Checkpoint) else drafts
     loader: Loader = partial(load_model, adapters=layers)
-    if others:
+    if settings.tensor_parallel_size > 1:
         assert group is not None
         loader = start_ranks(group, settings, checkpoint, backend, layers)
     vision = None
@@ -116,6 +117,19 @@ def load(
     return engine, _served(
         settings, checkpoint, tokenizer, template, vision, max_model_len, adapters
     )
+
+
+def attend(settings: WorkerSettings) -> tuple[Node, rendezvous.Peer]:
+    """For a node other than 0: gets the weights, and waits until the group is complete."""
+    rank_devices(settings)
+    # Adapters come from rank 0.
+    settings, checkpoint, _ = describe(replace(settings, loras=(), lora_dir=None))
+    if checkpoint.task != "generate":
+        check_pooling_options(settings, checkpoint)
+    checkpoint = checkpoint.downloaded()
+    terms = rendezvous.terms_of(settings, checkpoint.fingerprint)
+    network, leader = rendezvous.attend(settings, terms)
+    return Node.of(settings, checkpoint, network), leader
 
 
 def describe(settings: WorkerSettings) -> tuple[WorkerSettings, Checkpoint, AdapterCatalog | None]:

@@ -6,7 +6,9 @@ import gc
 import itertools
 import signal
 import sys
+import time
 from contextlib import nullcontext
+from typing import NoReturn
 
 import structlog
 
@@ -15,21 +17,50 @@ from tailrace.protocol.queue.connection import check_server
 from tailrace.protocol.queue.consumer import AdapterOffer, Consumer
 from tailrace.worker.distributed.group import RankGroup
 from tailrace.worker.distributed.liveness import DRAIN
-from tailrace.worker.loading import load
+from tailrace.worker.loading import attend, load
 from tailrace.worker.runtime.loop import Heartbeat, WorkerLoop
 from tailrace.worker.runtime.preprocess import PreprocessPool
 from tailrace.worker.settings import WorkerSettings
 
 _YOUNG_OBJECTS = 5000  # More than a full step makes and frees, so that none sets off a collection.
+_DRAINING = signal.SIGTERM, signal.SIGINT, DRAIN
 
 log = structlog.get_logger()
 
 
 def run(settings: WorkerSettings) -> None:
-    check_server(settings.redis_url)
     _clear_health_file(settings)
     with RankGroup() as group:
+        if settings.node_rank:
+            _follow(settings, group)
+        check_server(settings.redis_url)
         _serve(settings, group)
+
+
+def _follow(settings: WorkerSettings, group: RankGroup) -> NoReturn:
+    """A node other than 0 has no queue and no engine. It is ready while node 0 is."""
+    node, leader = attend(settings)
+    received, health_file = itertools.count(), settings.health_file
+
+    def drain(number: int, _: object) -> None:
+        if number != DRAIN and next(received) > 0:
+            raise KeyboardInterrupt
+        group.draining = True
+
+    def leave() -> None:
+        if health_file:
+            health_file.unlink(missing_ok=True)
+
+    for number in _DRAINING:
+        signal.signal(number, drain)
+    group.follow(node, leader)
+    group.serving.wait()
+    group.leave = leave
+    log.info("node ready", node=node.number, ranks=[*node.ranks])
+    while True:
+        if health_file:
+            health_file.touch()
+        time.sleep(1)
 
 
 def _serve(settings: WorkerSettings, group: RankGroup) -> None:
@@ -73,7 +104,7 @@ def _drain_on_signals(worker: WorkerLoop, grace_period: float) -> None:
         if is_second or not worker.draining:
             worker.drain(grace_period)
 
-    for number in (signal.SIGTERM, signal.SIGINT, DRAIN):
+    for number in _DRAINING:
         signal.signal(number, drain)
 
 

@@ -32,6 +32,12 @@ class WorkerSettings:
     max_output_tokens: int | None = None  # Caps every request's `max_tokens`.
     device: str = "auto"  # auto, cpu, cuda or cuda:N
     tensor_parallel_size: int = 1  # Processes, each with a share of the model.
+    nnodes: int = 1  # Machines, among which those processes are divided.
+    node_rank: int = 0
+    master_addr: str = "127.0.0.1"  # Of node 0.
+    master_port: int = 29501
+    node_secret: str | None = field(default=None, repr=False)
+    headless: bool = False  # As every node but 0 is anyway.
     dtype: str = "auto"  # auto, bfloat16, float16 or float32
     quantize: Literal["fp8", "int8", "int4"] | None = None
     kernels: str = "auto"  # auto, reference, native or flashinfer
@@ -55,3 +61,8 @@ class WorkerSettings:
     def names(self) -> tuple[str, ...]:
         """The names that requests may use. The first one also names the queue."""
         return self.served_names or (self.model,)
+
+    @property
+    def node_size(self) -> int:
+        """The ranks on this machine."""
+        return self.tensor_parallel_size // self.nnodes

@@ -19,6 +19,11 @@ class Ranks:
 
     rank: int = 0
     size: int = 1
+    nodes: int = 1  # Machines, each with as many of the ranks.
+
+    @property
+    def node_size(self) -> int:
+        return self.size // self.nodes
 
     def share(self, count: int, unit: int = 1) -> range:
         """This rank's run of `count` things, which starts at a multiple of `unit`."""

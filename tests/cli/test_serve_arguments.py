@@ -64,6 +64,11 @@ def logged(line):
             "--served-model-name a b -tp 2",
             "--served-name a --served-name b --tensor-parallel-size 2",
         ),
+        (
+            "-tp 16 -n 2 -r 1 --master_addr a --master-port 7 --headless",
+            "--tensor-parallel-size 16 --nnodes 2 --node-rank 1 --master-addr a --master-port 7 "
+            "--headless true",
+        ),
         ("-tp=2 --max_num_seqs=4", "--tensor-parallel-size 2 --max-sequences 4"),
         ("--tensor-parallel 2 --trust-remote", "--tensor-parallel-size 2 --trust-remote-code"),
         ("--max-model-len 8k", "--max-model-len 8000"),

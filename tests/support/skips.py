@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-_CANNOT_BE_INSTALLED = re.compile(r"GPU|x86|TEST_LARGE_MODELS")
+_CANNOT_BE_INSTALLED = re.compile(r"GPU|x86|TEST_LARGE_MODELS|privilege")
 
 
 def _judge(report):

@@ -1,10 +1,9 @@
 """A follower's work: hold a share of the model, and carry out rank 0's commands."""
 
 import gc
-import pickle
+import os
 import traceback
 from collections.abc import Callable
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NoReturn
 
@@ -14,9 +13,11 @@ from tailrace.kernels.interface.backend import Backend, ForwardBatch
 from tailrace.kernels.select import BackendError, select_backend
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.distributed import messages
+from tailrace.worker.distributed.channel import Channel
 from tailrace.worker.distributed.executor import RankExecutor, RanksDiverged, TrackedRanks
 from tailrace.worker.distributed.liveness import POLL_INTERVAL, RankProgress
-from tailrace.worker.distributed.placement import join
+from tailrace.worker.distributed.placement import Node
+from tailrace.worker.distributed.process_group import join
 from tailrace.worker.distributed.steps import StepDecoder
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.layers.lora import AdapterLayers
@@ -25,17 +26,20 @@ from tailrace.worker.utils.devices import limit_memory
 
 
 @torch.no_grad()
-def follow(rank: int, leader: Connection, folder: Path) -> NoReturn:
-    opening: messages.OpenCheckpoint = leader.recv()
-    checkpoint, backend = _open(opening)
+def follow(rank: int, leader: Channel, folder: Path) -> NoReturn:
+    node, opening = Node.read(folder), leader.receive(messages.COMMAND)
+    assert isinstance(opening, messages.OpenCheckpoint)
+    checkpoint, backend = _open(node, node.devices[node.ranks.index(rank)], opening)
     leader.send(0)
 
-    load: messages.LoadModel = leader.recv()
-    progress = RankProgress(folder, rank, opening.size)
-    ranks = TrackedRanks(rank, opening.size, progress=progress)
-    join(ranks, backend.device, folder)
+    load = leader.receive(messages.COMMAND)
+    assert isinstance(load, messages.LoadModel)
+    progress = RankProgress(folder, rank, node.group_size)
+    ranks = TrackedRanks(rank, node.group_size, node.nodes, progress=progress)
+    join(ranks, backend.device, folder, node.network)
     adapters = AdapterLayers(load.adapters)
-    model = load_model(checkpoint, backend, *load[:-1], ranks, adapters)
+    options = load.max_positions, load.expert_cache, load.quantize
+    model = load_model(checkpoint, backend, *options, ranks, adapters)
     gc.freeze()  # A full collection here would stall every stream, as one on rank 0 would.
     leader.send(0)
 
@@ -54,44 +58,47 @@ def follow(rank: int, leader: Connection, folder: Path) -> NoReturn:
                 decoders[number] = StepDecoder(device)
             case messages.DropExecutor(number):
                 del executors[number], decoders[number]
-            case messages.LoadAdapter(slot, weights):
-                adapters.load(slot, pickle.loads(weights))
+            case messages.LoadAdapter(slot, fingerprint):
+                adapters.load(slot, messages.decode_adapter(fingerprint, leader.receive_bytes()))
             case messages.MeasureMemory():
                 answer = model.spare_memory()
         leader.send(answer)
 
 
-def next_command(leader: Connection, is_idle: Callable[[], bool]) -> messages.Command:
+def next_command(leader: Channel, is_idle: Callable[[], bool]) -> messages.Command:
     """`is_idle` raises if the device has met a fault.
 
     Nothing else would show one, while rank 0 waits for that device and sends nothing more.
     """
     while not (is_idle() or leader.poll(POLL_INTERVAL)):
         pass
-    command: messages.Command = leader.recv()
-    return command
+    return leader.receive(messages.COMMAND)
 
 
-def _open(command: messages.OpenCheckpoint) -> tuple[Checkpoint, Backend]:
-    checkpoint = Checkpoint.open(command.folder, overrides=command.overrides)
-    if checkpoint.fingerprint != command.fingerprint:
-        raise SetupError(f"The files in {command.folder} changed during the start; start again")
-    options, shapes = command.backend_options, checkpoint.rank_shapes(command.size)
+def _open(node: Node, device: str, command: messages.OpenCheckpoint) -> tuple[Checkpoint, Backend]:
+    path = os.fsdecode(node.checkpoint)
+    checkpoint = Checkpoint.open(path, overrides=node.overrides)
+    if checkpoint.fingerprint != node.fingerprint:
+        raise SetupError(f"The files in {path} changed during the start; start again")
     try:
         backend = select_backend(
-            **options,
+            device=device,
+            dtype=command.dtype,
+            kernels=command.kernels,
+            threads=node.threads,
+            kv_cache_dtype=command.kv_cache_dtype,
             stored_dtype=checkpoint.dtype,
-            shapes=shapes,
+            shapes=checkpoint.rank_shapes(node.group_size),
             overflows_float16=checkpoint.description.overflows_float16,
         )
     except BackendError as error:
         raise SetupError(str(error)) from error
     if backend.name != command.backend:
         raise SetupError(
-            f"{options['device']} takes the {backend.name} kernels, and rank 0 the "
+            f"{device} takes the {backend.name} kernels, and rank 0 the "
             f"{command.backend} kernels; use cards of one kind, or --kernels reference"
         )
-    limit_memory(backend.device, command.device_memory)
+    limit_memory(backend.device, node.device_memory)
     return checkpoint, backend
 
 

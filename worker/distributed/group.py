@@ -1,7 +1,6 @@
-"""Rank 0's side of the group: it starts the followers, talks to them, and exits with them."""
+"""A node's side of the group: it starts the node's followers, watches all, and exits with them."""
 
 import os
-import pickle
 import shutil
 import signal
 import socket
@@ -10,22 +9,28 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
-from multiprocessing.connection import Connection
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn, Self
 
 import structlog
+from msgspec import msgpack
 
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.distributed import messages
+from tailrace.worker.distributed.channel import Channel
+from tailrace.worker.distributed.link import End, Link
 from tailrace.worker.distributed.liveness import (
+    DRAIN,
     FAILURE,
     POLL_INTERVAL,
     RankProgress,
     StopDetector,
     exit_note,
 )
+from tailrace.worker.distributed.placement import Node
+from tailrace.worker.distributed.rendezvous import Peer
 
 # -P keeps the working folder's modules from hiding installed ones.
 FOLLOWER = [sys.executable, "-P", "-m", "tailrace.worker.distributed"]
@@ -37,15 +42,14 @@ log = structlog.get_logger()
 
 
 class _Follower:
-    def __init__(self, rank: int, folder: Path) -> None:
+    def __init__(self, node: int, rank: int, commands: Channel, folder: Path) -> None:
+        """It takes `commands` over."""
         self.rank = rank
-        ours, theirs = socket.socketpair()
-        with theirs:
-            arguments = map(str, (rank, os.getpid(), theirs.fileno(), folder))
-            self.process = subprocess.Popen(
-                [*FOLLOWER, *arguments], stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]
-            )
-        self.connection = Connection(ours.detach())
+        arguments = map(str, (node, rank, os.getpid(), commands.fileno(), folder))
+        self.process = subprocess.Popen(
+            [*FOLLOWER, *arguments], stdin=subprocess.DEVNULL, pass_fds=[commands.fileno()]
+        )
+        commands.close()
         self._stop_detector = StopDetector(self.process.pid)
         self._exit_note = exit_note(folder, rank)
 
@@ -61,7 +65,9 @@ class _Follower:
 
 
 class RankGroup:
-    """The follower processes of a worker. It has none unless the model is split.
+    """A node's follower processes and links. It has neither unless the model is split.
+
+    On node 0 this process is rank 0, and commands every follower. On another node it only watches.
 
     Once they have started, the end of the `with` block or of any rank ends this process. It ends
     abruptly, from whichever thread finds out: the main one may be stuck in a collective, and NCCL's
@@ -70,17 +76,22 @@ class RankGroup:
 
     folder: Path
     progress: RankProgress
+    _first_rank: int
 
     def __init__(self) -> None:
         self.leave: Callable[[], None] | None = None  # Gives up the worker's jobs, once it serves.
+        self.serving = threading.Event()  # On another node, set once node 0 serves.
+        self.draining = False  # On another node, set it to have node 0 drain.
         self._followers: list[_Follower] = []
+        self._links: list[Link] = []
+        self._commands: list[Channel] = []  # From rank 1 on.
         self._ending = threading.Lock()  # Never released: one thread ends the group, and says why.
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if not self._followers:
+        if not self._has_started:
             return
         if isinstance(error, Exception) and not isinstance(error, SetupError):
             time.sleep(_TIME_TO_FIND_THE_CAUSE)
@@ -88,34 +99,35 @@ class RankGroup:
         if isinstance(error, SetupError):
             _refuse(str(error))
         elif isinstance(error, Exception):
-            log.error(FAILURE, rank=0, exc_info=error)
-        self._exit(0 if error is None else 1)
+            log.error(FAILURE, rank=self._first_rank, exc_info=error)
+        self._exit(End() if error is None else End(self._first_rank, _public_cause(error)))
 
-    def start(self, openings: Sequence[messages.OpenCheckpoint]) -> None:
-        """One follower for each, from rank 1 on. `answers` tells when they are ready to load."""
-        try:
-            self.folder = Path(tempfile.mkdtemp(prefix="tailrace-ranks-"))
-            self.progress = RankProgress(self.folder, 0, len(openings) + 1)
-            for rank in range(1, len(openings) + 1):
-                self._followers.append(_Follower(rank, self.folder))
-        except OSError as error:
-            raise SetupError(
-                f"Cannot start the other ranks ({error}); check TMPDIR and the limit on processes"
-            ) from error
-        threading.Thread(target=self._watch, name="liveness", daemon=True).start()
-        for follower, opening in zip(self._followers, openings, strict=True):
-            self._send(follower, pickle.dumps(opening))
-        log.info("ranks started", pids=[os.getpid(), *(f.process.pid for f in self._followers)])
+    def lead(self, node: Node, peers: Sequence[Peer]) -> None:
+        """For node 0. `peers` are the other nodes, in order."""
+        with _starting():
+            pairs = [[*map(Channel.over, socket.socketpair())] for _ in node.ranks[1:]]
+            self._commands = [ours for ours, _ in pairs] + [x for y in peers for x in y.commands]
+            self._start(node, {n: theirs for n, (_, theirs) in enumerate(pairs, 1)}, peers)
+
+    def follow(self, node: Node, leader: Peer) -> None:
+        """For any other node. Its followers take their commands straight from rank 0."""
+        with _starting():
+            self._start(node, dict(zip(node.ranks, leader.commands, strict=True)), [leader])
 
     def tell(self, command: messages.Command) -> None:
-        data = pickle.dumps(command)
-        for follower in self._followers:
-            self._send(follower, data)
+        self.send(msgpack.encode(command))
+
+    def send(self, data: bytes) -> None:
+        try:
+            for channel in self._commands:
+                channel.send_bytes(data)
+        except OSError:
+            self.abandon("a follower takes no orders")
 
     def answers(self) -> list[int]:
         """From rank 1 on."""
         try:
-            return [follower.connection.recv() for follower in self._followers]
+            return [channel.receive(messages.ANSWER) for channel in self._commands]
         except (EOFError, OSError):
             self.abandon("a follower does not answer")
 
@@ -126,19 +138,52 @@ class RankGroup:
 
     def laggard(self) -> int | None:
         """The rank that a hung step waits for, if there are several and that shows."""
-        return self.progress.laggard() if self._followers else None
+        return self.progress.laggard() if self._has_started else None
 
     def end_hung(self) -> NoReturn:
         """Were this process just to exit, the followers would blame it."""
-        if self._followers:
+        if self._has_started:
             self._fail(self.laggard(), "a step hangs")
         os._exit(1)
 
-    def _send(self, follower: _Follower, data: bytes) -> None:
-        try:
-            follower.connection.send_bytes(data)
-        except OSError:
-            self.abandon("a follower takes no orders")
+    @property
+    def _has_started(self) -> bool:
+        return bool(self._followers or self._links)
+
+    def _start(self, node: Node, commands: dict[int, Channel], peers: Sequence[Peer]) -> None:
+        """`commands` has the channel of each follower to start, by its rank."""
+        self._first_rank = node.ranks.start
+        self.folder = Path(tempfile.mkdtemp(prefix="tailrace-ranks-"))
+        self.progress = RankProgress(self.folder, self._first_rank, node.group_size)
+        node.write(self.folder)
+        self._links = [Link(peer.link, self.folder, self.progress) for peer in peers]
+        for rank, channel in commands.items():
+            self._followers.append(_Follower(node.number, rank, channel, self.folder))
+        threading.Thread(target=self._watch, name="liveness", daemon=True).start()
+        for peer, link in zip(peers, self._links, strict=True):
+            far_end = link, peer.node, peer.node * len(node.ranks)
+            threading.Thread(target=self._keep, args=far_end, name="link", daemon=True).start()
+        log.info("ranks started", pids=[os.getpid(), *(f.process.pid for f in self._followers)])
+
+    def _keep(self, link: Link, node: int, first_rank: int) -> NoReturn:
+        """`node` and `first_rank` are at the far end."""
+        while True:
+            try:
+                word = link.exchange(serving=self.leave is not None, draining=self.draining)
+            except Exception as error:
+                cause = str(error) or "it has closed"
+                self._fail(first_rank, f"the link to node {node} is lost ({cause})")
+            if isinstance(word, End):
+                if word.cause is not None:
+                    self._fail(word.rank, word.cause)
+                self._ending.acquire()
+                self._exit(word)
+            if word.serving:
+                self.serving.set()
+            if word.draining and not self.draining:
+                self.draining = True
+                os.kill(os.getpid(), DRAIN)
+            time.sleep(POLL_INTERVAL)
 
     def _watch(self) -> NoReturn:
         while True:
@@ -155,10 +200,12 @@ class RankGroup:
             else:
                 log.error(FAILURE, rank=rank, cause=cause)
         finally:
-            self._exit(1)
+            self._exit(End(rank, cause))
 
-    def _exit(self, status: int) -> NoReturn:
+    def _exit(self, end: End) -> NoReturn:
         try:
+            for link in self._links:
+                link.send(end)
             for follower in self._followers:
                 follower.process.kill()
             shutil.rmtree(self.folder, ignore_errors=True)
@@ -169,7 +216,22 @@ class RankGroup:
             for follower in self._followers:
                 follower.process.wait(_TIME_TO_LEAVE)
         finally:
-            os._exit(status)
+            os._exit(0 if end.cause is None else 1)
+
+
+@contextmanager
+def _starting() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SetupError(
+            f"Cannot start the other ranks ({error}); check TMPDIR and the limit on processes"
+        ) from error
+
+
+def _public_cause(error: BaseException) -> str:
+    """For the other nodes' logs. An unforeseen error's message could quote a prompt."""
+    return str(error) if isinstance(error, SetupError) else f"it raised {type(error).__name__}"
 
 
 def _refuse(message: str) -> None:

@@ -50,14 +50,26 @@ def exit_note(folder: Path, rank: int) -> Path:
 
 
 class RankProgress:
-    """How far each rank has come, in a file that all of them map, as a stuck one cannot answer."""
+    """How far each rank has come, in a file that all of them map, as a stuck one cannot answer.
+
+    What it says of another node's ranks is late by a moment, which only makes a verdict later.
+    """
 
     def __init__(self, folder: Path, rank: int, size: int) -> None:
         with (folder / "progress").open("a+b") as file:
             file.truncate(2 * 8 * size)
-            words = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
-        self._marks, self._failures = words[:size], words[size:]
+            self._words = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
+        self._marks, self._failures = self._words[:size], self._words[size:]
         self._rank = rank
+
+    def snapshot(self) -> list[int]:
+        return list(self._words)
+
+    def merge(self, snapshot: list[int]) -> None:
+        """Takes in another node's. Words only grow, so no rank's own is ever written over."""
+        for index, word in enumerate(snapshot):
+            if word > self._words[index]:
+                self._words[index] = word
 
     def next_stage(self) -> None:
         """At a step's start and end. It evens out the marks that a failed capture left out."""

@@ -1,31 +1,35 @@
-"""What rank 0 tells a follower. Both run the same code, so messages are pickled and unversioned.
+"""What rank 0 tells a follower. Both run the same code, so messages have no version.
 
-They go over a private pair of sockets, not through `torch.distributed`, so that waiting for one
+They go over a connection of their own, not through `torch.distributed`, so that waiting for one
 takes no CPU, has no time limit, and ends if the other side dies. Each is answered with a number,
 but a step only if it raises: rank 0 must be free to run ahead of the devices.
 """
 
-from typing import Any, NamedTuple
+import safetensors.torch
+from msgspec import Struct, msgpack
 
+from tailrace.kernels.interface.lora import LowRank
 from tailrace.kernels.interface.packed import Scheme
 from tailrace.worker.distributed.steps import EncodedStep
+from tailrace.worker.models.adapters import AdapterWeights
 from tailrace.worker.models.interface import Capacity
 from tailrace.worker.models.layers.lora import LoraLimits
 
 
-class OpenCheckpoint(NamedTuple):
-    """The first message: the checkpoint that rank 0 has, and a back end like its own."""
+class _Command(Struct, tag=True, array_like=True):
+    """A message of rank 0's, which goes under its class's name."""
 
-    size: int
-    folder: str
-    overrides: dict[str, Any]
-    fingerprint: str
-    backend_options: dict[str, Any]  # For `select_backend`.
+
+class OpenCheckpoint(_Command):
+    """The first message: open the node's checkpoint, and a back end like rank 0's."""
+
+    dtype: str
+    kernels: str
+    kv_cache_dtype: str
     backend: str  # The name of rank 0's.
-    device_memory: int | float | None = None
 
 
-class LoadModel(NamedTuple):
+class LoadModel(_Command):
     """The second message: join the process group, and load a share."""
 
     max_positions: int
@@ -34,18 +38,18 @@ class LoadModel(NamedTuple):
     adapters: LoraLimits
 
 
-class LoadAdapter(NamedTuple):
-    """A request to put an adapter in a slot."""
+class LoadAdapter(_Command):
+    """A request to put an adapter in a slot. Its tensors follow, as they may outgrow a message."""
 
     slot: int
-    weights: bytes  # Pickled already, or torch would move each tensor to shared memory.
+    fingerprint: str
 
 
-class MeasureMemory(NamedTuple):
+class MeasureMemory(_Command):
     """A request for `LanguageModel.spare_memory`."""
 
 
-class CreateExecutor(NamedTuple):
+class CreateExecutor(_Command):
     """A request to allocate a KV cache, and to keep its executor under a number."""
 
     executor: int
@@ -53,13 +57,13 @@ class CreateExecutor(NamedTuple):
     max_spans: int
 
 
-class DropExecutor(NamedTuple):
+class DropExecutor(_Command):
     """A request to free an executor, which rank 0 no longer has."""
 
     executor: int
 
 
-class RunStep(NamedTuple):
+class RunStep(_Command):
     """A request to run a batch."""
 
     executor: int
@@ -75,3 +79,19 @@ Command = (
     | DropExecutor
     | RunStep
 )
+COMMAND: "msgpack.Decoder[Command]" = msgpack.Decoder(Command)
+ANSWER = msgpack.Decoder(int)
+
+
+def encode_adapter(weights: AdapterWeights) -> bytes:
+    tensors = {"head": weights.head}
+    for key, (down, up) in weights.modules.items():
+        tensors |= {f"down.{key}": down, f"up.{key}": up}
+    return safetensors.torch.save({k: x.contiguous() for k, x in tensors.items() if x is not None})
+
+
+def decode_adapter(fingerprint: str, data: bytes) -> AdapterWeights:
+    tensors = safetensors.torch.load(data)
+    keys = (name.removeprefix("down.") for name in tensors if name.startswith("down."))
+    modules = {key: LowRank(tensors[f"down.{key}"], tensors.get(f"up.{key}")) for key in keys}
+    return AdapterWeights(fingerprint, modules, tensors.get("head"))

@@ -1,7 +1,6 @@
 """A model whose shares lie with a group's ranks. To the engine it is like any other."""
 
 import itertools
-import pickle
 import weakref
 from collections import deque
 from functools import partial
@@ -10,11 +9,12 @@ from torch import Tensor
 
 from tailrace.kernels.interface.backend import Backend, Executor, ForwardBatch
 from tailrace.kernels.interface.packed import Scheme
-from tailrace.worker.distributed import messages
+from tailrace.worker.distributed import messages, rendezvous
 from tailrace.worker.distributed.executor import RankExecutor, RanksDiverged, TrackedRanks
 from tailrace.worker.distributed.group import RankGroup
 from tailrace.worker.distributed.liveness import cause_of
-from tailrace.worker.distributed.placement import join, rank_devices, rank_threads
+from tailrace.worker.distributed.placement import Network, Node
+from tailrace.worker.distributed.process_group import join
 from tailrace.worker.distributed.steps import StepEncoder
 from tailrace.worker.engine.build import Loader
 from tailrace.worker.models.adapters import AdapterWeights
@@ -32,26 +32,24 @@ def start_ranks(
     backend: Backend,
     adapters: AdapterLayers | None = None,
 ) -> Loader:
-    """Returns at once, with what loads the model on every rank."""
-    size = settings.tensor_parallel_size
+    """Returns once the other nodes are there, with what loads the model on every rank."""
+    network = Network()
+    peers: list[rendezvous.Peer] = []
+    if settings.nnodes > 1:
+        terms = rendezvous.terms_of(settings, checkpoint.fingerprint)
+        network, peers = rendezvous.gather(settings, terms)
+    group.lead(node := Node.of(settings, checkpoint, network), peers)
     # A draft model's shapes, which only rank 0 knows, may have ruled out the faster kernels.
     kernels = "reference" if backend.name == "reference" else settings.kernels
-    options = {
-        "dtype": str(backend.dtype).removeprefix("torch."),
-        "kernels": kernels,
-        "threads": rank_threads(settings),
-        "kv_cache_dtype": settings.kv_cache_dtype,
-    }
-    files = str(checkpoint.folder), settings.hf_overrides, checkpoint.fingerprint
-    each = (options | {"device": device} for device in rank_devices(settings)[1:])
-    alike = backend.name, settings.device_memory
-    group.start([messages.OpenCheckpoint(size, *files, own, *alike) for own in each])
-    ranks = TrackedRanks(0, size, progress=group.progress)
+    dtype = str(backend.dtype).removeprefix("torch.")
+    group.tell(messages.OpenCheckpoint(dtype, kernels, settings.kv_cache_dtype, backend.name))
+    ranks = TrackedRanks(0, node.group_size, node.nodes, progress=group.progress)
     layers = adapters or AdapterLayers()
 
     def load_adapter(slot: int, weights: AdapterWeights) -> None:
         layers.load_share(slot, weights)
-        group.tell(messages.LoadAdapter(slot, pickle.dumps(weights)))
+        group.tell(messages.LoadAdapter(slot, weights.fingerprint))
+        group.send(messages.encode_adapter(weights))
         group.answers()
 
     layers.load = load_adapter
@@ -66,7 +64,7 @@ def start_ranks(
         group.answers()
         group.tell(messages.LoadModel(max_positions, expert_cache, quantize, layers.limits))
         try:
-            join(ranks, backend.device, group.folder)
+            join(ranks, backend.device, group.folder, network)
         except RuntimeError as error:
             group.abandon(f"the ranks cannot connect ({error})")
         share = load_model(
@@ -91,7 +89,7 @@ class DistributedModel:
         self._group = group
         self._share = share
         self._ranks = ranks
-        self._sharing_memory = ranks.size if backend.device.type == "cpu" else 1
+        self._sharing_memory = ranks.node_size if backend.device.type == "cpu" else 1
         self._backend = backend
         self._numbers = itertools.count()
         # An executor may be collected in any thread, and in the middle of another command.

@@ -1,34 +1,73 @@
-"""Where each rank runs, and how the ranks find each other."""
+"""Where each rank runs: on which node, and on which of its devices."""
 
 import os
+import secrets
+import socket
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from datetime import timedelta
 from pathlib import Path
+from typing import Any, Self
 
+import psutil
 import torch
-from torch import distributed
+from msgspec import Struct, field, msgpack
 
 from tailrace.kernels.cpu.host import usable_cores
-from tailrace.kernels.interface.ranks import Ranks
 from tailrace.protocol.errors import SetupError
+from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.settings import WorkerSettings
 
-# A rank may wait this long while another compiles kernels. Faults are found by other means.
-_TIMEOUT = timedelta(hours=1)
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-_LOOPBACK_ONLY = {
-    "GLOO_SOCKET_IFNAME": _LOOPBACK,
-    "NCCL_SOCKET_IFNAME": _LOOPBACK,
-    "NCCL_IB_DISABLE": "1",
-    "NCCL_RAS_ENABLE": "0",  # A diagnostic service, on a fixed port.
-}
+_SHORTEST_SECRET, _FEWEST_DISTINCT = 32, 8  # Characters.
+
+
+class Network(Struct, frozen=True):
+    """How a node's ranks reach the others. The defaults are for a group on one machine."""
+
+    key: bytes = field(default_factory=secrets.token_bytes)  # Only this group's ranks have it.
+    interface: str = _LOOPBACK
+    members: list[str] = field(default_factory=list)  # The addresses of all nodes.
+
+
+class Node(Struct, frozen=True):
+    """One machine's part in a group. Its followers read it from their private folder."""
+
+    number: int
+    nodes: int
+    devices: list[str]  # One for each of its ranks.
+    threads: int  # For each rank.
+    device_memory: int | float | None
+    checkpoint: bytes  # Its path on this machine, which need not be text.
+    overrides: dict[str, Any]
+    fingerprint: str
+    network: Network
+
+    @classmethod
+    def of(cls, settings: WorkerSettings, checkpoint: Checkpoint, network: Network) -> Self:
+        hardware = rank_devices(settings), rank_threads(settings), settings.device_memory
+        files = os.fsencode(checkpoint.folder), settings.hf_overrides, checkpoint.fingerprint
+        return cls(settings.node_rank, settings.nnodes, *hardware, *files, network)
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        return msgpack.decode((folder / "node").read_bytes(), type=cls)
+
+    def write(self, folder: Path) -> None:
+        (folder / "node").write_bytes(msgpack.encode(self))
+
+    @property
+    def ranks(self) -> range:
+        return range(self.number * len(self.devices), (self.number + 1) * len(self.devices))
+
+    @property
+    def group_size(self) -> int:
+        return self.nodes * len(self.devices)
 
 
 def rank_devices(settings: WorkerSettings) -> list[str]:
-    size, device = settings.tensor_parallel_size, settings.device
-    if size == 1:
+    """Of the ranks on this node."""
+    _check_nodes(settings)
+    size, device = settings.node_size, settings.device
+    if settings.tensor_parallel_size == 1:
         return [device]
     if device == "auto":
         device = "cuda" if settings.kernels != "native" and torch.cuda.is_available() else "cpu"
@@ -37,54 +76,50 @@ def rank_devices(settings: WorkerSettings) -> list[str]:
     first, count = int(device.partition(":")[2] or 0), torch.cuda.device_count()
     if first + size > count:
         raise SetupError(
-            f"--tensor-parallel-size {size} needs the GPUs cuda:{first} to "
-            f"cuda:{first + size - 1}, and torch finds {count}; lower it, or check --device and "
-            "CUDA_VISIBLE_DEVICES"
+            f"--tensor-parallel-size {settings.tensor_parallel_size} needs the GPUs cuda:{first} "
+            f"to cuda:{first + size - 1}, and torch finds {count}; lower it, use more machines "
+            "with --nnodes, or check --device and CUDA_VISIBLE_DEVICES"
         )
     return [f"cuda:{first + rank}" for rank in range(size)]
 
 
 def rank_threads(settings: WorkerSettings) -> int:
-    return max(1, (settings.threads or usable_cores()) // settings.tensor_parallel_size)
+    return max(1, (settings.threads or usable_cores()) // settings.node_size)
 
 
-def join(ranks: Ranks, device: torch.device, folder: Path) -> None:
-    """Returns once every rank has joined. `folder` is one that only this user can open."""
-    os.environ.update(_LOOPBACK_ONLY)
-    store = distributed.FileStore(str(folder / "store"), ranks.size)  # type: ignore[attr-defined]
-    on_gpu = device.type == "cuda"
-    with nullcontext() if on_gpu else _batch_scheduling():
-        distributed.init_process_group(
-            "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
-            store=store,
-            rank=ranks.rank,
-            world_size=ranks.size,
-            timeout=_TIMEOUT,
-            device_id=device if on_gpu else None,  # NCCL then connects, and takes its memory, now.
+def interface_of(address: str) -> tuple[str, list[str]]:
+    """The name and all the addresses of the interface that has one of this machine's addresses."""
+    families = socket.AF_INET, socket.AF_INET6
+    interfaces = {
+        name: [each.address.partition("%")[0] for each in entries if each.family in families]
+        for name, entries in psutil.net_if_addrs().items()
+    }
+    holders = (name for name, own in interfaces.items() if address.partition("%")[0] in own)
+    name = next(holders, _LOOPBACK)  # It answers to all of 127.0.0.0/8, and lists only one.
+    return name, interfaces[name]
+
+
+def _check_nodes(settings: WorkerSettings) -> None:
+    nodes, size, secret = settings.nnodes, settings.tensor_parallel_size, settings.node_secret or ""
+    if settings.node_rank >= nodes:
+        raise SetupError(
+            f"--node-rank {settings.node_rank} is not below --nnodes {nodes}; number the nodes "
+            "from 0, and give each the same --nnodes"
         )
-    if on_gpu:  # It sets up each kind of exchange at first use, and no warm-up step has this one.
-        ranks.broadcast(torch.zeros(1, dtype=torch.int64, device=device))
-
-
-@contextmanager
-def _batch_scheduling() -> Iterator[None]:
-    """Threads that start in the block do not take a core from another thread when they wake.
-
-    gloo's would take it from the one whose lock it then spins on, for a whole time slice.
-    """
-    changed = sys.platform == "linux" and _schedule_as(os.SCHED_BATCH, instead_of=os.SCHED_OTHER)
-    try:
-        yield
-    finally:
-        if changed:
-            _schedule_as(os.SCHED_OTHER, instead_of=os.SCHED_BATCH)
-
-
-def _schedule_as(policy: int, instead_of: int) -> bool:
-    try:
-        if os.sched_getscheduler(0) != instead_of:
-            return False
-        os.sched_setscheduler(0, policy, os.sched_param(0))
-    except OSError:  # Some sandboxes have one policy only.
-        return False
-    return True
+    if settings.headless and not settings.node_rank:
+        raise SetupError("--headless is for the nodes after 0; leave it out, or give --node-rank")
+    if nodes == 1:
+        return
+    if size % nodes:
+        raise SetupError(
+            f"--tensor-parallel-size {size} counts the ranks of all nodes together; make it a "
+            f"multiple of --nnodes {nodes}"
+        )
+    if sys.platform != "linux":
+        raise SetupError("Only Linux can share a model among machines; leave out --nnodes")
+    if len(secret) < _SHORTEST_SECRET or len(set(secret)) < _FEWEST_DISTINCT:
+        raise SetupError(
+            f"--nnodes {nodes} needs a --node-secret of {_SHORTEST_SECRET} or more random "
+            "characters, to keep strangers out; make one with `openssl rand -hex 32`, and set "
+            "TAILRACE_NODE_SECRET to it on every node"
+        )

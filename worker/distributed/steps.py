@@ -8,7 +8,7 @@ import torch
 from tailrace.kernels.interface.backend import NOWHERE, ForwardBatch, SequenceMetadata
 
 # A span whose tables lack their first entries, then how many of them that is, and how many pages
-# its window has left behind. It is a plain tuple because those pickle several times faster.
+# its window has left behind. It is a plain tuple because those are made several times faster.
 _Span = tuple[int, int, list[int], list[int], int, int, int | None, int, int, int]
 
 

@@ -69,7 +69,7 @@ def _check_memory(settings: WorkerSettings, checkpoint: Checkpoint, backend: Bac
     device, ranks = backend.device, settings.tensor_parallel_size
     matrices = MatrixReader(checkpoint.weights, backend, settings.quantize)
     weights, remedy = memory_need(checkpoint, matrices, settings.expert_cache, ranks)
-    require_memory(weights * (ranks if device.type == "cpu" else 1), device, remedy)
+    require_memory(weights * (settings.node_size if device.type == "cpu" else 1), device, remedy)
     free = free_memory(device) - weights
     if settings.kv_cache_size is None:
         size, remedy = free, "free some memory"  # A bound: loading decides how much is less.

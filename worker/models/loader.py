@@ -218,8 +218,8 @@ def _require_memory(weights: int, device: torch.device, remedy: str, ranks: Rank
     if ranks.size == 1 or device.type != "cpu":
         require_memory(weights, device, remedy)
         return
-    # They all draw on one memory, so none may start to fill it before the last has looked.
+    # Those of a node draw on one memory, so none may start to fill it before the last has looked.
     try:
-        require_memory(weights * ranks.size, device, remedy)
+        require_memory(weights * ranks.node_size, device, remedy)
     finally:
         ranks.agree(True)

@@ -1,11 +1,11 @@
-import pickle
 import random
 
 import pytest
 import torch
+from msgspec import msgpack
 
 from tailrace.kernels.interface.backend import NOWHERE, ForwardBatch, SequenceMetadata
-from tailrace.worker.distributed.steps import StepDecoder, StepEncoder
+from tailrace.worker.distributed.steps import EncodedStep, StepDecoder, StepEncoder
 
 PAGE = 4
 CPU = torch.device("cpu")
@@ -42,13 +42,15 @@ def test_a_follower_rebuilds_every_step(seed):
             sequences[rng.randrange(6)] = Growing(rng)
         spans = [each.span() for each in rng.sample(sequences, rng.randint(4, 6))]
         batch = ForwardBatch([rng.randrange(99)], spans, [0], rng.choice([None, [1, 2, 3]]))
-        assert decode(pickle.loads(pickle.dumps(encode(batch)))) == batch
+        assert decode(msgpack.decode(msgpack.encode(encode(batch)), type=EncodedStep)) == batch
 
 
 def test_a_decode_step_carries_one_page_however_long_its_sequence():
     encode, pages = StepEncoder(PAGE), list(range(1000, 5000))
     first, second = (
-        pickle.dumps(encode(ForwardBatch([0], [SequenceMetadata(at, 1, pages, pages, key=7)], [0])))
+        msgpack.encode(
+            encode(ForwardBatch([0], [SequenceMetadata(at, 1, pages, pages, key=7)], [0]))
+        )
         for at in (PAGE * len(pages) - 2, PAGE * len(pages) - 1)
     )
     assert len(first) > 2 * len(pages)

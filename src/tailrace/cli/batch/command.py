@@ -109,6 +109,8 @@ def choose_deployment(values: Values, names: set[str]) -> Values:
     if own and "model" not in values:
         raise click.UsageError(f"{_name(own)} needs --model")
     if own or ("model" in values and not running and "redis_url" not in values):
+        if values.get("node_rank"):
+            raise click.UsageError("Only node 0 takes a batch; run `tailrace worker` on the others")
         return {name: value for name, value in values.items() if name not in _RUNNING}
     kept = _EITHER | (running or _RUNNING)
     return {name: value for name, value in values.items() if name in kept}

@@ -149,6 +149,7 @@ IMAGE_HOST = FlagType(
 )
 COUNT = FlagType("N", "a whole number, 1 or more", _within(int, 1, math.inf))
 TOKENS = FlagType("N", "a number of tokens, 0 or more", _within(int, 0, 2**31 - 1))
+INDEX = FlagType("N", "a whole number, 0 or more", _within(int, 0, math.inf))
 PORT = FlagType("PORT", "a port from 1 to 65535", _within(int, 1, 65535))
 SIZE = FlagType("SIZE", "a size such as 4GiB or 500MB", _within(parse_size, 1, math.inf), show_size)
 SIZE_OR_SHARE = FlagType(
@@ -260,6 +261,14 @@ _HARDWARE = (
     Flag("speculate", one_of("off", "ngram"), "With ngram, draft tokens from the text so far."),
     Flag("draft-model", NAME, "A smaller model that drafts tokens: its hub name, or its folder."),
 )
+_NODES = (
+    Flag("nnodes", COUNT, "How many machines the --tensor-parallel-size is divided among."),
+    Flag("node-rank", INDEX, "Which of those machines this is. Node 0 takes the jobs."),
+    Flag("master-addr", HOST, "The address of node 0, on the network that the nodes are to use."),
+    Flag("master-port", PORT, "The port at which node 0 waits for the others."),
+    Flag("node-secret", KEY, "32 or more random characters, the same on each node.", secret=True),
+    Flag("headless", SWITCH, "Run no gateway and no Redis, as every node but 0 does anyway."),
+)
 _WORKER = (
     Flag("lease", seconds(at_least=0.1), "How long a silent worker keeps its claim on a job."),
     Flag("health-file", PATH, "A file that the worker keeps touching once it is ready."),
@@ -316,6 +325,7 @@ FLAG_GROUPS = {
     "Adapters": _ADAPTERS,
     "Answers": _ANSWERS,
     "Hardware": _HARDWARE,
+    "Nodes": _NODES,
     "Worker": _WORKER,
     "Address and access": _ADDRESS,
     "Requests": _REQUESTS,

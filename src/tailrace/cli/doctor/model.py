@@ -157,7 +157,7 @@ def _fit(
     about: str = "",
 ) -> Finding:
     device, ranks = backend.device, settings.tensor_parallel_size
-    sharing = ranks if device.type == "cpu" else 1
+    sharing = settings.node_size if device.type == "cpu" else 1
     weights = need.size * sharing
     free = free_memory(device)
     if settings.device_memory is not None:

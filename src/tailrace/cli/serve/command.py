@@ -51,7 +51,7 @@ _EXAMPLES: dict[ModelTask, tuple[str, dict[str, object]]] = {
 
 
 def run(given: Values, models: Sequence[Values]) -> None:
-    """`models` has all the values of each worker."""
+    """`models` has all the values of each worker. On a node other than 0, only those run."""
     own = build_settings(ServeSettings, given)
     models = [{"model": own.model, **each} for each in models]
     workers = [build_settings(WorkerSettings, each) for each in models]
@@ -61,8 +61,10 @@ def run(given: Values, models: Sequence[Values]) -> None:
     gateway = build_settings(GatewaySettings, values)
     if own.redis_url and "redis_memory" in typed(given):
         raise click.UsageError("--redis-memory is for the private Redis; set maxmemory on yours")
-    check_settings(gateway)
-    check_port(gateway)
+    is_headless = all(worker.node_rank for worker in workers)
+    if not is_headless:
+        check_settings(gateway)
+        check_port(gateway)
     if len(models) > 1:
         limits = memory_limits(workers, given.get("device_memory"))
         models = [{**each, "device_memory": x} for each, x in zip(models, limits, strict=True)]
@@ -70,7 +72,7 @@ def run(given: Values, models: Sequence[Values]) -> None:
         os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
     with contextlib.ExitStack() as resources, Supervisor() as supervisor:
-        if own.redis_url is None:
+        if own.redis_url is None and not is_headless:
             folder = own.data_dir.expanduser()
             redis = resources.enter_context(private_redis(folder, own.redis_memory))
             supervisor.start(redis.service)
@@ -78,15 +80,18 @@ def run(given: Values, models: Sequence[Values]) -> None:
             forget_models(redis.url, gateway.cell)
             values["redis_url"] = redis.url
         scratch = resources.enter_context(tempfile.TemporaryDirectory(prefix="tailrace-"))
+        queue = {} if is_headless else {"redis_url": values["redis_url"]}
         models = [
-            {"health_file": Path(scratch, f"ready-{n}"), **each, "redis_url": values["redis_url"]}
+            {"health_file": Path(scratch, f"ready-{n}"), **each, **queue}
             for n, each in enumerate(models)
         ]
-        supervisor.start(gateway_service(values))
+        if not is_headless:
+            supervisor.start(gateway_service(values))
         supervisor.start(*(worker_service(each, alone=len(models) == 1) for each in models))
-        served = [worker.names[0] for worker in workers]
-        task = _task_of(served[0], values["redis_url"], gateway.cell)
-        click.echo(ready_message(gateway, served, task))
+        if not is_headless:
+            served = [worker.names[0] for worker in workers]
+            task = _task_of(served[0], values["redis_url"], gateway.cell)
+            click.echo(ready_message(gateway, served, task))
         supervisor.watch()
 
 

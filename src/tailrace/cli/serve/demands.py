@@ -86,7 +86,7 @@ def _demand(settings: WorkerSettings) -> MemoryDemand:
         fills = on_gpu and checkpoint.task == "generate"  # Others take at most half of the rest.
         cache = sizing.bytes_for(settings.max_model_len) * (1 if fills else 2)
     least = weights + cache + _SMALLEST_STEP
-    least = least + CUDA_OVERHEAD + GPU_MARGIN if on_gpu else least * ranks
+    least = least + CUDA_OVERHEAD + GPU_MARGIN if on_gpu else least * settings.node_size
     grows = bool(state) and settings.kv_cache_size is None
     return MemoryDemand(settings.names[0], devices, weights, least, grows)
 

@@ -199,6 +199,11 @@ SAME = (
     "trust-remote-code",
     "language-model-only",
     "tensor-parallel-size",
+    "nnodes",
+    "node-rank",
+    "master-addr",
+    "master-port",
+    "headless",
     "device",
     "max-loras",
     "max-lora-rank",
@@ -405,13 +410,19 @@ TABLE = (
         "It is for vLLM's platform plugins, such as Ascend's, and has no effect here",
     ),
     _refused(
-        "pipeline-parallel-size= decode-context-parallel-size= prefill-context-parallel-size=",
+        "pipeline-parallel-size=",
+        "Tailrace splits every layer, and has no pipeline. Leave it out, and multiply "
+        "`--tensor-parallel-size` by it, which may span the machines of `--nnodes`",
+        "1",
+    ),
+    _refused(
+        "decode-context-parallel-size= prefill-context-parallel-size=",
         "Leave it out, and split a model over GPUs with `--tensor-parallel-size`",
         "1",
     ),
     _refused(
-        "data-parallel-size= data-parallel-size-local= nnodes= node-rank= master-addr= "
-        "master-port= data-parallel-address= data-parallel-rpc-port= headless",
+        "data-parallel-size= data-parallel-size-local= data-parallel-address= "
+        "data-parallel-rpc-port=",
         "Leave it out, and start a `tailrace worker` for each copy, with one `--redis-url` for all",
         "1",
     ),
