@@ -63,6 +63,32 @@ _PRESETS = {
         "num_local_experts": 8,
         "num_experts_per_tok": 2,
     },
+    "deepseek_v4": _WINDOW
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": [
+            "sliding_attention",
+            "compressed_sparse_attention",
+            "heavily_compressed_attention",
+        ],
+        "mlp_layer_types": ["hash_moe", "moe", "moe"],
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 32},
+        "rope_scaling": {"type": "yarn", "factor": 16.0, "original_max_position_embeddings": 128},
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "qk_rope_head_dim": 8,
+        "q_lora_rank": 32,
+        "o_groups": 2,
+        "o_lora_rank": 32,
+        "index_n_heads": 32,  # With few, scores tie at zero, and ties are broken anyhow.
+        "index_head_dim": 16,
+        "index_topk": 6,
+        "intermediate_size": 32,
+        "moe_intermediate_size": 32,
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 2,
+        "swiglu_limit": 1.5,
+    },
     "gpt_oss": _WINDOW | {"head_dim": 32, "num_local_experts": 8, "num_experts_per_tok": 2},
     "gemma3_text": _GEMMA | {"query_pre_attn_scalar": 24},
     # All that any size of it has.
@@ -194,6 +220,9 @@ def tiny_checkpoint(folder, family="llama", seed=0, tokenizer=None, outer=None, 
     with torch.no_grad():
         for name, weight in [*model.named_parameters(), *buffers]:
             weight.normal_(*mean_and_spread(family, name, weight), generator=generator)
+        for table in (x for name, x in model.named_buffers() if name.endswith("tid2eid")):
+            chances = torch.ones(len(table), settings.n_routed_experts)
+            table.copy_(chances.multinomial(table.shape[1], generator=generator))
     model.save_pretrained(folder)
     return folder
 

@@ -55,7 +55,11 @@ class StoredExperts:
         self._packed: list[PackedMatrix | None] = []
         if not shape.gated:
             self._read = self._ungated()
-        elif shape.clamped and f"{name}.0.gate_proj.weight" not in self._weights.stored:
+        elif (
+            shape.clamped
+            and shape.bias
+            and f"{name}.0.gate_proj.weight" not in self._weights.stored
+        ):
             self._read = self._interleaved()
         elif f"{name}.gate_up_proj" in self._weights.stored:
             self._read = self._stacked()

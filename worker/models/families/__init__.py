@@ -7,6 +7,7 @@ from tailrace.kernels.interface.backend import Forward
 from tailrace.worker.models.config.model import ModelConfig, architectures
 from tailrace.worker.models.families import (
     decilm,
+    deepseek_v4,
     gemma3,
     gemma4,
     glm4_moe,
@@ -60,6 +61,7 @@ FAMILIES = [
     ),
     Family("Glm4MoeForCausalLM", "glm4_moe", glm4_moe.Glm4MoeConfig, glm4_moe.build),
     Family("MiniMaxM2ForCausalLM", "minimax_m2", minimax_m2.MiniMaxM2Config, minimax_m2.build),
+    Family("DeepseekV4ForCausalLM", "deepseek_v4", deepseek_v4.DeepseekV4Config, deepseek_v4.build),
     Family("GptOssForCausalLM", "gpt_oss", gpt_oss.GptOssConfig, gpt_oss.build),
     Family("NemotronHForCausalLM", "nemotron_h", nemotron_h.NemotronHConfig, nemotron_h.build),
     Family("ZayaForCausalLM", "zaya", zaya.ZayaConfig, zaya.Zaya),

@@ -90,6 +90,11 @@ class Builder:
         self.unread.discard(name)
         return self._weights.read(name, shape).to(self.backend.device, torch.float32)
 
+    def indices(self, name: str, *shape: int, below: int) -> Tensor:
+        """In int32."""
+        self.unread.discard(name)
+        return self._weights.read_indices(name, shape, below).to(self.backend.device, torch.int32)
+
     def of_heads(self, name: str, heads: int) -> Tensor:
         """A `constant` with one value for each head, of which this rank's are returned."""
         own = head_share(self.ranks, heads)

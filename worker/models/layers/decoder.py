@@ -83,7 +83,10 @@ class Attention:
 
 
 class MLP:
-    """A feed-forward layer with a gate, whose activation is SiLU, or else `gelu_tanh`."""
+    """A feed-forward layer with a gate, whose activation is SiLU, or else `gelu_tanh`.
+
+    A `limit` clamps both inputs of the activation, as in `Clamped`.
+    """
 
     def __init__(
         self,
@@ -93,6 +96,7 @@ class MLP:
         *,
         bias: bool = False,
         gelu: bool = False,
+        limit: float | None = None,
     ) -> None:
         hidden, inner = builder.config.hidden_size, inner or builder.config.intermediate_size
         own = inner_share(builder.ranks, inner)
@@ -102,6 +106,8 @@ class MLP:
         )
         if gelu:
             self._up = linears.gated(builder.backend, builder.linear(up, gate), "gelu_tanh")
+        elif limit is not None:
+            self._up = linears.clamped(builder.backend, builder.linear(up, gate), limit)
         else:
             self._up = builder.gated_linear(gate, up)
         self._down = builder.linear(

@@ -86,6 +86,17 @@ def gated(backend: Backend, both: Linear, activation: Activation) -> Linear:
     return gated_product
 
 
+def clamped(backend: Backend, both: Linear, limit: float) -> Linear:
+    """As `gated` by SiLU, with both halves clamped. The gate has no lower limit."""
+
+    def clamped_product(x: Tensor) -> Tensor:
+        plain, by = both(x).chunk(2, dim=1)
+        plain, by = backend.clamp(plain, -limit, limit), backend.clamp(by, -torch.inf, limit)
+        return backend.gate(plain, by, "silu")
+
+    return clamped_product
+
+
 def vocabulary(backend: Backend, weight: Weight) -> EmbeddingTable:
     table = backend.vocabulary(_matrix(weight))
     if isinstance(weight, Reordered):

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface.backend import ExpertShape, Router, Scoring
+from tailrace.kernels.interface.backend import ExpertShape, Router, Routing, Scoring
 from tailrace.worker.models.config.model import ModelConfig, invalid
 from tailrace.worker.models.layers.builder import Builder, Projection
 from tailrace.worker.models.layers.decoder import MLP, FeedForward
@@ -29,7 +29,13 @@ class MoE:
         self._experts = builder.experts(f"{name}.experts", shape, router.experts)
 
     def __call__(self, x: Tensor, logits: Tensor) -> Tensor:
-        routing = self._backend.route(logits, self._router)
+        return self._mix(x, self._backend.route(logits, self._router))
+
+    def by_token(self, x: Tensor, logits: Tensor, tokens: Tensor, table: Tensor) -> Tensor:
+        """With the experts that `table` lists for each token id. The logits only weigh them."""
+        return self._mix(x, self._backend.route_by_token(logits, tokens, table, self._router))
+
+    def _mix(self, x: Tensor, routing: Routing) -> Tensor:
         return self._backend.mix_experts(self._experts(x, routing.experts), routing)
 
 

@@ -42,7 +42,25 @@ class Fp8(Struct):
         joined = {x.name: x for x in joined_matrices(files, *size)} if size else {}
         yield from joined.values()
         yield from fp8_matrices(files, [ScaleBlock(*size)] if size else [TENSOR, CHANNEL], joined)
+        yield from _fp4_matrices(files)
         yield from _nvfp4_matrices(files)  # NVIDIA may convert the experts alone.
+
+
+def _fp4_matrices(files: TensorFiles) -> Iterator[StoredMatrix]:
+    """The experts of DeepSeek V4: MXFP4, whose pairs of codes are stored as signed bytes."""
+    for name in files.stems("_scale_inv"):
+        if name in files.stored and files.stored[name].dtype == "I8":
+            outputs, pairs = files.expect(name, ("I8",), None, None).shape
+            files.expect(scales := f"{name}_scale_inv", POWERS)
+            yield StoredMatrix(
+                files=files,
+                name=name,
+                shape=(outputs, 2 * pairs),
+                coding="fp4",
+                blocks=[ScaleBlock(1, _GROUP)],
+                codes=name,
+                scales=scales,
+            )
 
 
 def fp8_matrices(

@@ -21,8 +21,11 @@ _NVFP4 = Packing("fp4", 16, torch.float8_e4m3fn, has_row_scales=True)
 _MXFP4 = Packing("fp4", 32, torch.float8_e8m0fnu)
 _FP8 = Packing("fp8", GROUPS[-1], torch.float32, rounds_activations=True)
 _ROOTS = re.compile(r"((model|language_model|backbone)\.)*")
-# Tables and routers stay plain, whether or not a config says so.
-_PLAIN = re.compile(r"embed|(^|\.)(lm_head|head|gate|router|shared_expert_gate)($|\.proj$)")
+# Tables, routers and compressors stay plain, whether or not a config says so.
+_PLAIN = re.compile(
+    r"compressor\.(indexer\.)?(kv|gate|scorer)|"
+    r"embed|(^|\.)(lm_head|head|gate|router|shared_expert_gate)($|\.proj$)"
+)
 
 
 class _Layers(Struct):
@@ -38,15 +41,17 @@ class _Layers(Struct):
 class QuantizationPlan:
     """What a quantizer with these settings would have made of each matrix."""
 
-    def __init__(self, scheme: methods.QuantizationConfig) -> None:
+    def __init__(self, scheme: methods.QuantizationConfig, expert_dtype: object = None) -> None:
+        """DeepSeek V4 has its `expert_dtype` beside the scheme."""
         layers = convert(scheme, _Layers, "The model's quantization_config", "correct it")
         method = methods.parse(scheme)
         self.usual = _usual_packing(method)
         self._named = {
-            _rootless(name): _of_algorithm(str(layer.get("quant_algo")))
+            _rootless(name).replace(".ffn.", ".mlp."): _of_algorithm(str(layer.get("quant_algo")))
             for name, layer in layers.quantized_layers.items()
         }
         self._only_experts = self.usual is _MXFP4 and not isinstance(method, CompressedTensors)
+        self._of_experts = _MXFP4 if expert_dtype == "fp4" else self.usual
         self._only_named = isinstance(method, ModelOpt) and bool(self._named)
         lists = layers.modules_to_not_convert, layers.ignored_layers, layers.exclude_modules
         # Beside FP8's own settings, `ignore` lists what ModelOpt left in FP8.
@@ -66,7 +71,9 @@ class QuantizationPlan:
     def _unnamed(self, layer: str, is_experts: bool) -> Packing | None:
         if self._only_named or (self._only_experts and not is_experts) or _PLAIN.search(layer):
             return None
-        return None if self._excluded.match(f"model.{layer}") else self.usual
+        if self._excluded.match(f"model.{layer}"):
+            return None
+        return self._of_experts if is_experts else self.usual
 
 
 def _rootless(name: str) -> str:

@@ -17,7 +17,7 @@ from tailrace.worker.models.quantization import methods
 from tailrace.worker.models.quantization.matrix import DRAFTING_HEAD
 from tailrace.worker.models.quantization.planned import QuantizationPlan
 from tailrace.worker.models.weights.formats import weight_files
-from tailrace.worker.models.weights.names import usual_name
+from tailrace.worker.models.weights.names import renaming
 from tailrace.worker.models.weights.outline import WeightsOutline
 from tailrace.worker.models.weights.reader import Weights
 from tailrace.worker.utils.files import Folder
@@ -56,14 +56,14 @@ class AssumedWeights(WeightsOutline):
     def __init__(self, folder: Folder, fields: dict[str, Any], rename: bool) -> None:
         super().__init__(Weights(TensorFiles(folder, {})))
         scheme = methods.in_config(fields) or methods.beside_config(folder.path)
-        self._plan = QuantizationPlan(scheme) if scheme else None
+        self._plan = QuantizationPlan(scheme, fields.get("expert_dtype")) if scheme else None
         declared = language_fields(fields) | fields
         self._dtype = str(declared.get("dtype") or declared.get("torch_dtype"))
         form, _ = weight_files(folder)
         listed = [x for x in form.places(folder) if not (scheme and x.startswith(DRAFTING_HEAD))]
         self.index = folder.path / form.index if listed else None
         self._with_scales: set[str] = set()
-        for name in map(usual_name if rename else str, listed):
+        for name in map(renaming(listed) if rename else str, listed):
             if scheme and (matrix := _matrix_of(name)):
                 self._with_scales.add(matrix)
                 self._assume(matrix, ())
@@ -81,6 +81,9 @@ class AssumedWeights(WeightsOutline):
         if self.index and name not in self.stored:
             raise SetupError(f"{self.index} does not list the tensor {name}; {MISMATCH}")
         self._assume(name, shape)
+
+    def check_indices(self, name: str, shape: tuple[int, ...]) -> None:
+        self.check(name, shape)
 
     def reset(self, shapes: dict[str, tuple[int, ...]]) -> None:
         """Has these tensors in place of any that an index listed."""

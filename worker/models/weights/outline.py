@@ -29,6 +29,10 @@ class WeightsOutline(Weights):
         self.check(name, shape)
         return torch.ones(()).expand(shape)
 
+    def read_indices(self, name: str, shape: tuple[int, ...], below: int) -> Tensor:
+        self.check_indices(name, shape)
+        return torch.zeros((), dtype=torch.int32).expand(shape)
+
     def read_rows(self, name: str, shape: tuple[int, ...], rows: range) -> Tensor:
         return self.read(name, shape)[rows.start : rows.stop]
 

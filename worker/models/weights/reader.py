@@ -31,7 +31,7 @@ from tailrace.worker.models.quantization.columns import Reordered, Weight, cut
 from tailrace.worker.models.quantization.matrix import DRAFTING_HEAD
 from tailrace.worker.models.quantization.methods import is_for_activations
 from tailrace.worker.models.weights.formats import open_tensors
-from tailrace.worker.models.weights.names import usual_name
+from tailrace.worker.models.weights.names import renaming
 from tailrace.worker.utils.files import RESTORE, Folder, convert
 from tailrace.worker.utils.tensor_files import FLOATS, MISMATCH, StoredTensor, TensorFiles
 
@@ -115,7 +115,7 @@ class Weights:
         if method:
             files.leave_out(DRAFTING_HEAD)
         if rename:
-            files.rename(usual_name)
+            files.rename(renaming(files.stored))
         return Weights(files, methods.matrices(files, method), side_scheme)
 
     @property
@@ -171,6 +171,22 @@ class Weights:
         if isinstance(weight, Reordered):
             return weight.matrix.unpack()[:, weight.order.argsort()].view(shape)
         return weight.unpack().reshape(shape)
+
+    def check_indices(self, name: str, shape: tuple[int, ...]) -> None:
+        """As `check`, for a tensor of integers."""
+        entry = self.files.entry(name)
+        if entry.dtype not in ("I32", "I64") or entry.shape != shape:
+            raise SetupError(
+                f"The tensor {name} is {entry.dtype} {list(entry.shape)}, where the config implies "
+                f"integers {list(shape)}; {MISMATCH}"
+            )
+
+    def read_indices(self, name: str, shape: tuple[int, ...], below: int) -> Tensor:
+        self.check_indices(name, shape)
+        indices = self.files.read(name)
+        if indices.min() < 0 or indices.max() >= below:
+            raise SetupError(f"The tensor {name} has values outside 0 to {below - 1}; {MISMATCH}")
+        return indices
 
     def read_rows(self, name: str, shape: tuple[int, ...], rows: range) -> Tensor:
         """A run of neighbours along the first axis of a plain tensor."""
