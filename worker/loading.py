@@ -327,7 +327,7 @@ def _served(
         adapters=adapters,
         tokenizer=tokenizer,
         template=template,
-        weights_fingerprint=checkpoint.fingerprint + own_adapter,
+        weights_fingerprint=checkpoint.pool_fingerprint + own_adapter,
         vocab_size=checkpoint.vocab_size,
         max_model_len=max_model_len,
         stop_ids=stop_ids,

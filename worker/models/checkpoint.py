@@ -46,6 +46,11 @@ ConfigCheck = Callable[["ModelConfig | Architecture"], None]
 
 # How the names of the architectures end whose hidden states can be pooled.
 _POOLED = ("Model", "ForCausalLM", "ForMaskedLM", "ForPreTraining", "ForSequenceClassification")
+# The types that the first release ran natively, and so never with a checkpoint's own code.
+_ALWAYS_NATIVE = {
+    *("gpt_oss", "idefics3", "llama", "mistral", "qwen2", "qwen3", "qwen3_5", "qwen3_5_moe"),
+    *("qwen3_5_moe_text", "qwen3_5_text", "qwen3_moe", "qwen3_next", "smolvlm", "zaya"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +66,7 @@ class Checkpoint(ABC):
     max_positions: int
     generation: GenerationConfig
     code: tuple[str, ...] = ()  # The hash of its own Python files, if they run.
+    unrun_code: tuple[str, ...] = ()  # The same, if they would have run in an earlier release.
     pooling: PoolingConfig | None = None  # Unless it generates.
     stage_weights: dict[str, Weights] = field(default_factory=dict)  # By `Dense.folder`.
 
@@ -110,6 +116,8 @@ class Checkpoint(ABC):
         check_config(config)
         limits = config.vocab_size, config.max_positions
         described = _described(source, source.weights(native=True), *limits, config.eos_token_id)
+        if trust_remote_code and family.model_type not in _ALWAYS_NATIVE:
+            described["unrun_code"] = _own_code(source)
         return NativeCheckpoint(family=family, config=config, **described)
 
     @property
@@ -129,9 +137,17 @@ class Checkpoint(ABC):
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the config and samples of the weights. It is part of a pool's id."""
+        """Of the config, samples of the weights, and any code that runs."""
+        return self._fingerprint(self.code)
+
+    @property
+    def pool_fingerprint(self) -> str:
+        """Its part of a pool's id, which must not change when a model gains a native file."""
+        return self._fingerprint(self.unrun_code) if self.unrun_code else self.fingerprint
+
+    def _fingerprint(self, code: tuple[str, ...]) -> str:
         side = [self.weights.side_scheme] if self.weights.side_scheme else []
-        identity = [self.fields, self.weights.files.digest(), *self.code, *side]
+        identity = [self.fields, self.weights.files.digest(), *code, *side]
         if self.pooling is not None:
             stages = (weights.files.digest() for weights in self.stage_weights.values())
             identity += [msgspec.to_builtins(self.pooling), *stages]
@@ -348,14 +364,19 @@ def _pooled_config(source: Source) -> tuple[Family | None, ModelConfig]:
     return family, config
 
 
+def _own_code(source: Source) -> tuple[str, ...]:
+    from tailrace.worker.models.transformers.architecture import has_own_code
+
+    return (source.code(),) if has_own_code(source.original_spelling) else ()
+
+
 def _open_through_transformers(
     source: Source, trust_remote_code: bool, check_config: ConfigCheck, reason: str
 ) -> TransformersCheckpoint:
-    from tailrace.worker.models.transformers.architecture import Architecture, has_own_code
+    from tailrace.worker.models.transformers.architecture import Architecture
 
-    fields, code = source.original_spelling, []
-    if trust_remote_code and has_own_code(fields):
-        code.append(source.code())
+    fields, code = source.original_spelling, _own_code(source) if trust_remote_code else ()
+    if code:
         architecture = Architecture.own(fields, source.path)
     else:
         architecture = Architecture.built_in(fields)
@@ -364,6 +385,4 @@ def _open_through_transformers(
     eos = [token for config in configs for token in listed(getattr(config, "eos_token_id", None))]
     limits = architecture.vocab_size, architecture.max_positions
     described = _described(source, source.weights(native=False), *limits, eos)
-    return TransformersCheckpoint(
-        architecture=architecture, reason=reason, code=tuple(code), **described
-    )
+    return TransformersCheckpoint(architecture=architecture, reason=reason, code=code, **described)

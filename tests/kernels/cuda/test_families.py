@@ -32,6 +32,7 @@ CPU = torch.device("cpu")
 INTERPRETED = ["nemotron_h", "qwen3_5_moe_text", "gpt_oss", "gemma4_text"]
 FAMILIES = ["llama", "qwen2", "qwen3", "mistral", "qwen3_moe", "qwen3_next", "qwen3_5_text", "zaya"]
 FAMILIES += ["gemma3_text", "gemma4_unified_text"]
+FAMILIES += ["glm4_moe", "minimax_m2", "qwen3_vl", "qwen3_vl_moe"]
 CHANGES = {
     "nemotron_h": {"layers_block_type": ["mamba", "attention", "moe"], "num_hidden_layers": 3}
     | {"mamba_num_heads": 2, "mamba_head_dim": 16},

@@ -35,10 +35,10 @@ class Mirrored(Ranks):
         return yes
 
 
-@pytest.mark.parametrize("rank", [0, 1])
-def test_a_share_is_captured_with_its_collectives(tmp_path, monkeypatch, rank):
+@pytest.mark.parametrize(("rank", "family"), [(0, "llama"), (1, "llama"), (1, "minimax_m2")])
+def test_a_share_is_captured_with_its_collectives(tmp_path, monkeypatch, rank, family):
     stand_in = flashinfer_stand_in.install(monkeypatch, {"BATCH_SIZES": (4,), "PROMPT_SIZES": ()})
-    folder = tiny_checkpoint(tmp_path, head_dim=64, num_hidden_layers=1)
+    folder = tiny_checkpoint(tmp_path, family, head_dim=64, num_hidden_layers=1)
     ranks = Mirrored(rank, 2)
     expected, actual = (
         our_logits(folder, backend, random_tokens(8), (4, 1, 1, 1, 1), ranks=ranks)

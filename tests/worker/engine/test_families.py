@@ -120,7 +120,9 @@ def test_when_only_small_steps_fit_in_memory(bench):
     assert engine.counters()["out_of_memory"]
 
 
-@pytest.mark.parametrize("family", ["mistral", "qwen3_next", "nemotron_h", "zaya"])
+@pytest.mark.parametrize(
+    "family", ["glm4_moe", "minimax_m2", "mistral", "qwen3_next", "nemotron_h", "zaya"]
+)
 def test_another_worker_takes_over_from_the_log(family, tmp_path, reciter):
     folder = tiny_checkpoint(tmp_path, family, tokenizer=reciter)
     options = {"max_tokens": ANSWER, "ignore_eos": True, "logprobs": 0, "temperature": 1.0}

@@ -25,9 +25,9 @@ def logprobs(ranks, folder, kernels, on_card=None, **options):
 
 def with_image(ranks, folder, kernels):
     model = load_model(Checkpoint.open(str(folder)), cpu_backend(kernels), 16, ranks=ranks)
-    image = torch.randn(2, 64, generator=torch.Generator().manual_seed(0))
+    image = torch.randn(4, 64, generator=torch.Generator().manual_seed(0))
     span = SequenceMetadata(0, 5, [0], [0], NOWHERE, 0)
-    step = ForwardBatch([3, -1, -2, 255, 128], [span], list(range(5)), embeddings=image)
+    step = ForwardBatch([3, -1, -3, 255, 128], [span], list(range(5)), embeddings=image)
     return model.executor(Capacity(1, 1, 1), 1)(step).clone()
 
 

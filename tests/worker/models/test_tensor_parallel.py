@@ -50,6 +50,7 @@ PACKED = [
     ("qwen3_moe", "gptq-ordered"),
     ("qwen3_5_text", "gptq-ordered"),
     ("gpt_oss", "gpt-oss"),
+    ("minimax_m2", "modelopt-nvfp4"),
     ("gemma3_text", "w4a16"),
 ]
 MODELS = [*((family, None) for family in MODEL_TYPES), *PACKED]
@@ -130,7 +131,7 @@ def test_each_of_two_ranks_keeps_half_of_the_state(two, folder):
         assert (2 * own.page, 2 * own.slot) == (whole.page, whole.slot)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt_oss", "zaya"])
+@pytest.mark.parametrize("family", ["llama", "gpt_oss", "zaya", "minimax_m2"])
 def test_four_ranks_repeat_two_kv_heads(four, folder, family, kernels):
     assert_as_on_one_rank(four, sharing.logprobs, folder(family), kernels)
 
@@ -143,7 +144,7 @@ def test_steps_that_want_no_logits_keep_the_ranks_in_step(two, folder, kernels):
     assert_as_on_one_rank(two, sharing.logprobs, folder("qwen3_moe"), kernels, every=20)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "gemma3", "gemma4"])
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_vl", "gemma3", "gemma4"])
 def test_an_image_counts_once(two, folder, family, kernels):
     assert_as_on_one_rank(two, sharing.with_image, folder(family), kernels)
 

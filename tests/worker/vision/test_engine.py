@@ -61,6 +61,8 @@ class Scene:
         "smolvlm-auto",
         "qwen3_5-reference",
         "qwen3_5_moe-auto",
+        "qwen3_vl-reference",
+        "qwen3_vl_moe-auto",
         "gemma3-reference",
         "gemma3-auto",
         "gemma4-reference",

@@ -35,12 +35,16 @@ def assert_same_as_transformers(model, sizes):
     with torch.no_grad():
         features = oracle.model.get_image_features(*(inputs[x] for x in names if x in inputs))
     scale = getattr(oracle.model.get_input_embeddings(), "embed_scale", 1)
+    rows = [torch.cat(list(features.pooler_output)), *(features.get("deepstack_features") or ())]
+    expected = torch.stack([x if torch.is_tensor(x) else torch.cat(x) for x in rows], dim=1)
     torch.testing.assert_close(
-        step.embeddings * scale, torch.cat(list(features.pooler_output)), atol=1e-4, rtol=1e-4
+        step.embeddings * scale, expected.flatten(0, 1), atol=1e-4, rtol=1e-4
     )
 
 
-@pytest.mark.parametrize("family", ["idefics3", "smolvlm", "qwen3_5", "qwen3_5_moe", *GEMMAS])
+@pytest.mark.parametrize(
+    "family", ["idefics3", "smolvlm", "qwen3_5", "qwen3_5_moe", "qwen3_vl", *GEMMAS]
+)
 def test_images_of_any_shape(sighted, family):
     assert_same_as_transformers(sighted(family), SIZES)
 
@@ -104,6 +108,15 @@ def test_tensor_with_no_place_in_the_tower_is_refused(sighted, tmp_path, family,
     with edit_weights(folder) as tensors:
         tensors[name] = torch.ones(64)
     with pytest.raises(SetupError, match=f"hold the tensor {name}.*--language-model-only"):
+        Sighted(folder).vision()
+
+
+@pytest.mark.parametrize("blocks", [[0, 0], [0, 3]])
+def test_features_of_a_block_that_the_tower_lacks_are_refused(sighted, tmp_path, blocks):
+    folder = shutil.copytree(sighted("qwen3_vl").folder, tmp_path / "model")
+    with edit_config(folder) as config:
+        config["vision_config"]["deepstack_visual_indexes"] = blocks
+    with pytest.raises(SetupError, match="must name different blocks of the tower's 3"):
         Sighted(folder).vision()
 
 
