@@ -27,7 +27,8 @@ pools:
 
 poolDefaults:
   replicas: 1 # Unless autoscaling is enabled.
-  gpus: 0 # For each worker. Several share the model by tensor parallelism.
+  gpus: 0 # For each pod. Several share the model by tensor parallelism.
+  nodes: 1 # With more, the pool is one worker whose model so many pods share.
   gpuResource: nvidia.com/gpu
   sharedMemory: 2Gi # /dev/shm, through which cards with no direct link talk.
   flags: {} # Of `tailrace worker`, such as {max-model-len: 8192}. Null unsets one.
@@ -100,6 +101,8 @@ secrets:
   # One more API key, for the ServiceMonitor. With neither, it is generated.
   metricsKey: {value: "", existingSecret: "", key: metrics-key}
   hfToken: {value: "", existingSecret: "", key: hf-token}
+  # Of pools with several nodes: 32 or more random characters. With neither, it is generated.
+  nodeSecret: {value: "", existingSecret: "", key: node-secret}
   # These go into a URL. If an existing one has other characters than letters, digits and -._~,
   # `encodedKey` names a percent-encoded copy. With neither, the chart's Redis gets a generated one.
   redisPassword: {value: "", existingSecret: "", key: redis-password, encodedKey: ""}

@@ -51,12 +51,20 @@ labels:
 {{- if gt $pool.fewest $pool.most -}}
 {{- fail (printf "The pool %s has a minReplicas above its maxReplicas" $pool.name) -}}
 {{- end -}}
+{{- if gt (int $pool.nodes) 1 -}}
+{{- if or $scaling.enabled (gt $pool.most 1) -}}
+{{- fail (printf "The pool %s spans nodes, and so is one worker; give it at most 1 replica, and no autoscaling" $pool.name) -}}
+{{- end -}}
+{{- if gt (len (print (include "tailrace.name" $) "-worker-" $pool.name)) 52 -}}
+{{- fail (printf "The name of the pool %s is too long for a StatefulSet of this release; shorten it" $pool.name) -}}
+{{- end -}}
+{{- end -}}
 {{- $slots := get $pool.flags "max-sequences" | int -}}
 {{- if and $scaling.enabled $slots (gt (int $scaling.jobsPerWorker) $slots) -}}
 {{- fail (printf "A batch might never scale the pool %s up; set its autoscaling.jobsPerWorker to %d, its max-sequences, or less" $pool.name $slots) -}}
 {{- end -}}
 {{- /* Workers on two nodes cannot share a ReadWriteOnce claim: the second would never start. */ -}}
-{{- $shared := or (le $pool.most 1) (eq $pool.cache.accessMode "ReadWriteMany") -}}
+{{- $shared := or (le (mul $pool.most $pool.nodes) 1) (eq $pool.cache.accessMode "ReadWriteMany") -}}
 {{- $_ = set $pool.cache "kind" (ternary "given" (ternary "shared" "perPod" $shared) (not (empty $pool.cache.volume))) -}}
 {{- $pools = append $pools $pool -}}
 {{- end -}}

@@ -1,7 +1,12 @@
 {{/* Where each secret in use is kept, as a JSON object of {name, key, encodedKey, ours}. */}}
 {{- define "tailrace.secrets" -}}
-{{- $generated := dict "apiKey" true "metricsKey" true "redisPassword" (empty .Values.redis.external.addresses) -}}
+{{- $generated := dict "apiKey" true "metricsKey" true "nodeSecret" true "redisPassword" (empty .Values.redis.external.addresses) -}}
 {{- $unused := dict "metricsKey" (not .Values.monitoring.serviceMonitor) "sentinelPassword" (empty .Values.redis.external.sentinelMaster) -}}
+{{- $nodes := 1 -}}
+{{- range include "tailrace.pools" . | fromJsonArray -}}
+{{- $nodes = max $nodes .nodes -}}
+{{- end -}}
+{{- $_ := set $unused "nodeSecret" (eq $nodes 1) -}}
 {{- $places := dict -}}
 {{- range $id, $secret := .Values.secrets -}}
 {{- if and .value .existingSecret -}}

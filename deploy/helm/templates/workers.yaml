@@ -10,12 +10,36 @@
 {{- $_ := set .podSpec "tolerations" (append (.podSpec.tolerations | default list) $toleration) }}
 {{- $resources = mergeOverwrite $resources (dict "limits" (dict .gpuResource .gpus)) }}
 {{- end }}
+{{- $isGroup := gt (int .nodes) 1 }}
+{{- $name := print (include "tailrace.name" $) "-worker-" .name }}
+{{- if $isGroup }}
+{{- $master := printf "%s-0.%s.%s.svc.%s" $name $name $.Release.Namespace $.Values.clusterDomain }}
+{{- $ranks := mul .nodes (max .gpus 1) }}
+{{- $flags = mergeOverwrite $flags (dict "nnodes" .nodes "tensor-parallel-size" $ranks "master-addr" $master) }}
 ---
-apiVersion: apps/v1
-kind: Deployment
+apiVersion: v1
+kind: Service
 metadata:
   {{- include "tailrace.metadata" $component | nindent 2 }}
 spec:
+  clusterIP: None
+  publishNotReadyAddresses: true # Node 0 is not ready until the others have found it.
+  selector:
+    {{- include "tailrace.selector" $component | nindent 4 }}
+{{- end }}
+---
+apiVersion: apps/v1
+kind: {{ ternary "StatefulSet" "Deployment" $isGroup }}
+metadata:
+  {{- include "tailrace.metadata" $component | nindent 2 }}
+spec:
+  {{- if $isGroup }}
+  replicas: {{ mul .replicas .nodes }}
+  serviceName: {{ $name }}
+  podManagementPolicy: Parallel
+  # A rolling update would wait for ever on a pod that the older ones refuse.
+  updateStrategy: {type: OnDelete}
+  {{- else }}
   {{- /* Or each upgrade would undo the autoscaler's choice. */}}
   {{- if not .autoscaling.enabled }}
   replicas: {{ int .replicas }}
@@ -23,6 +47,7 @@ spec:
   progressDeadlineSeconds: {{ add .startupSeconds 600 }}
   strategy:
     {{- toYaml .strategy | nindent 4 }}
+  {{- end }}
   selector:
     matchLabels:
       {{- include "tailrace.selector" $component | nindent 6 }}
@@ -50,6 +75,12 @@ spec:
             {{- with $secrets.hfToken }}
             {{- include "tailrace.secretVariable" (list "HF_TOKEN" .name .key) | nindent 12 }}
             {{- end }}
+            {{- if $isGroup }}
+            {{- include "tailrace.secretVariable" (list "TAILRACE_NODE_SECRET" $secrets.nodeSecret.name $secrets.nodeSecret.key) | nindent 12 }}
+            - name: TAILRACE_NODE_RANK
+              valueFrom:
+                fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}
+            {{- end }}
             {{- include "tailrace.variables" (list $ $pool) | nindent 12 }}
           startupProbe:
             {{- include "tailrace.workerProbe" 10 | nindent 12 }}
@@ -75,7 +106,7 @@ spec:
           {{- if eq .cache.kind "given" }}
           {{- toYaml .cache.volume | nindent 10 }}
           {{- else if eq .cache.kind "shared" }}
-          persistentVolumeClaim: {claimName: {{ include "tailrace.name" $ }}-worker-{{ .name }}}
+          persistentVolumeClaim: {claimName: {{ $name }}}
           {{- else }}
           ephemeral:
             volumeClaimTemplate:

@@ -20,6 +20,7 @@ from tests.deploy.environments import ROOT
 
 CHART = ROOT / "deploy/helm"
 SCALING = {"poolDefaults": {"autoscaling": {"enabled": True}}}
+_POD_INDEX = "metadata.labels['apps.kubernetes.io/pod-index']"
 
 needs_helm = pytest.mark.skipif(not shutil.which("helm"), reason="needs helm")
 
@@ -62,7 +63,8 @@ class Release:
         return found
 
     def pod(self, component):
-        kind = "StatefulSet" if component == "redis" else "Deployment"
+        is_set = any(i["metadata"]["name"].endswith(component) for i in self.all("StatefulSet"))
+        kind = "StatefulSet" if is_set else "Deployment"
         return self.get(kind, component)["spec"]["template"]["spec"]
 
     def container(self, component):
@@ -81,6 +83,8 @@ class Release:
         for variable in container["env"]:
             if "value" in variable:
                 env[variable["name"]] = expand(variable["value"])
+            elif field := variable["valueFrom"].get("fieldRef"):  # As in a set's second pod.
+                env[variable["name"]] = {_POD_INDEX: "1"}[field["fieldPath"]]
             else:
                 env[variable["name"]] = self.secret(variable["valueFrom"]["secretKeyRef"])
         return [expand(word) for word in container["command"] + container.get("args", [])], env

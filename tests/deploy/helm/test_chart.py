@@ -201,6 +201,22 @@ def test_flag_that_is_null_is_left_out():
     assert release.settings("gateway").cors_origins == ()
 
 
+def test_pool_over_nodes_is_one_group_whose_pods_find_the_first_and_share_a_secret():
+    pool = {"name": "big", "model": "m", "gpus": 8, "nodes": 2}
+    release = Release({"pools": [pool]})
+    for item in release.objects:
+        kubernetes_validate.validate(item, "1.37", strict=True)
+    group, service = (release.get(kind, "worker-big") for kind in ("StatefulSet", "Service"))
+    name, settings = service["metadata"]["name"], release.settings("worker-big")
+    assert (group["spec"]["replicas"], group["spec"]["serviceName"]) == (2, name)
+    assert settings.master_addr == f"{group['metadata']['name']}-0.{name}.llm.svc.cluster.local"
+    assert (settings.nnodes, settings.node_rank, settings.tensor_parallel_size) == (2, 1, 16)
+    assert len(settings.node_secret) >= 32
+    assert "ephemeral" in release.pod("worker-big")["volumes"][0]
+    with pytest.raises(Refused, match="at most 1 replica"):
+        Release({"pools": [pool | {"replicas": 2}]})
+
+
 def test_pool_with_gpus_gets_them_with_the_cuda_image_and_shared_memory(full):
     pod, container = full.pod("worker-large"), full.container("worker-large")
     settings = full.settings("worker-large")
