@@ -234,6 +234,21 @@ def test_a_list_may_follow_a_file_that_names_the_model():
     assert found == [{"model": "m", "served_names": ("a", "b")}]
 
 
+@pytest.mark.parametrize(
+    ("calls", "reasoning"),
+    [
+        ("deepseek_v32", "deepseek_v3"),
+        ("kimi_k2", "kimi_k2"),
+        ("glm47", "glm45"),
+        ("minimax_m2", "minimax_m2_append_think"),
+        ("qwen3_coder", "nemotron_v3"),
+    ],
+)
+def test_vllms_names_of_parsers_are_accepted_and_leave_the_dialect_to_be_detected(calls, reasoning):
+    line = f"m --enable-auto-tool-choice --tool-call-parser {calls} --reasoning-parser {reasoning}"
+    assert plan(line).models == plan("m").models
+
+
 def test_the_manuals_file_and_line_are_accepted():
     manual = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
     Path("f").write_text(re.search(r"```yaml\n(.*?)```", manual, re.DOTALL)[1])
