@@ -7,7 +7,7 @@ import structlog
 import torch
 
 from tailrace.kernels.cpu.host import usable_cores
-from tailrace.kernels.interface.backend import Backend, Recurrent, State
+from tailrace.kernels.interface.backend import Backend, LatentKV, Recurrent, State
 from tailrace.kernels.reference.backend import ReferenceBackend
 
 log = structlog.get_logger()
@@ -44,6 +44,11 @@ def select_backend(
     if kv_cache_dtype not in _PAGE_DTYPES:
         raise BackendError(f"Unknown KV cache dtype {kv_cache_dtype!r}; use auto, int8 or fp8")
     page_dtype = _PAGE_DTYPES[kv_cache_dtype]
+    if page_dtype is not None and any(isinstance(shape, LatentKV) for shape in shapes):
+        raise BackendError(
+            f"This model's cache holds compressed latents, which have no {kv_cache_dtype} form; "
+            "leave out --kv-cache-dtype"
+        )
     if threads is not None and threads < 1:
         raise BackendError(f"Cannot run on {threads} threads; give --threads 1 or more")
     place = _device("cpu" if (device, kernels) == ("auto", "native") else device)
@@ -114,10 +119,10 @@ def _flashinfer(
             f"Triton does not load ({error}); install the version that torch's CUDA build requires"
         ) from error
     runs_triton = torch.cuda.get_device_capability(device) >= (8, 0)
-    if not runs_triton and any(isinstance(shape, Recurrent) for shape in shapes):
+    if not runs_triton and any(isinstance(shape, Recurrent | LatentKV) for shape in shapes):
         raise BackendError(
-            "The kernels for recurrent layers need a GPU of compute capability 8.0 or later; "
-            "use --kernels reference"
+            "The kernels for recurrent layers and latent attention need a GPU of compute "
+            "capability 8.0 or later; use --kernels reference"
         )
     try:
         return (FusedBackend if runs_triton else FlashInferBackend)(

@@ -50,6 +50,8 @@ from tailrace.kernels.interface.backend import (
     Forward,
     ForwardBatch,
     HyperConnection,
+    LatentHeads,
+    LatentKV,
     Linear,
     ModelInputs,
     PagedKV,
@@ -65,6 +67,7 @@ from tailrace.kernels.interface.packed import Matrix
 from tailrace.kernels.interface.sampling import Draw, SamplerLimits, TokenSampler
 from tailrace.kernels.reference.attention import SeparateAttention
 from tailrace.kernels.reference.backend import ReferenceBackend
+from tailrace.kernels.reference.latent import AbsorbedAttention
 from tailrace.kernels.reference.sampling import HostSampler
 
 
@@ -119,6 +122,9 @@ class CpuBackend:
 
     def attention(self, shape: PagedKV, weights: AttentionWeights) -> SelfAttention:
         return SeparateAttention(self, weights)
+
+    def latent_attention(self, shape: LatentKV, keys: Tensor, values: Tensor) -> LatentHeads:
+        return AbsorbedAttention(self, keys, values)
 
     def encoder_attention(self, lengths: Sequence[int]) -> EncoderAttention:
         return CpuEncoderAttention(self._runner, lengths)

@@ -48,6 +48,9 @@ class LatentKV:
     scale: float
     window: int | None = None  # As in `PagedKV`. Only with a stride of one.
     stride: int = 1  # A power of two.
+    # The widths of the key and the value that a head makes of a latent, if every token sees all the
+    # entries before it. A back end may then expand them, where that is cheaper.
+    expanded: tuple[int, int] | None = None
 
     @property
     def width(self) -> int:
@@ -440,6 +443,18 @@ class SelfAttention(Protocol):
     ) -> Tensor: ...
 
 
+class LatentHeads(Protocol):
+    """`attend_latent` for heads whose keys and values are products of the latents.
+
+    Takes `[tokens, heads, key]` and `[tokens, heads, rope]` views, and returns `[tokens, heads *
+    value]`.
+    """
+
+    def __call__(
+        self, q: Tensor, q_rope: Tensor, plan: AttentionMetadata, entries: Entries
+    ) -> Tensor: ...
+
+
 class EncoderAttention(Protocol):
     """Attention in which a token sees its whole sequence, scaled by `head_dim ** -0.5`.
 
@@ -494,6 +509,9 @@ class Backend(Protocol):
 
     def attention(self, shape: PagedKV, weights: AttentionWeights) -> SelfAttention:
         """For caches of that shape."""
+
+    def latent_attention(self, shape: LatentKV, keys: Tensor, values: Tensor) -> LatentHeads:
+        """The matrices are `[heads, key, latent]` and `[heads, value, latent]`."""
 
     def encoder_attention(self, lengths: Sequence[int]) -> EncoderAttention:
         """For one step, whose sequences lie end to end. None is empty. It cannot be replayed."""

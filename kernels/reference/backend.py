@@ -24,6 +24,7 @@ from tailrace.kernels.interface.backend import (
     Forward,
     ForwardBatch,
     HyperConnection,
+    LatentHeads,
     LatentKV,
     Linear,
     ModelInputs,
@@ -47,7 +48,7 @@ from tailrace.kernels.reference.attention import (
     allocate_pages,
     attend_within,
 )
-from tailrace.kernels.reference.latent import allocate_entries, project_heads
+from tailrace.kernels.reference.latent import AbsorbedAttention, allocate_entries, project_heads
 from tailrace.kernels.reference.linear import ReferenceEmbedding, ReferenceExpertBank, project
 from tailrace.kernels.reference.lora import ReferenceLoraBank
 
@@ -107,6 +108,9 @@ class ReferenceBackend:
 
     def attention(self, shape: PagedKV, weights: AttentionWeights) -> SelfAttention:
         return SeparateAttention(self, weights)
+
+    def latent_attention(self, shape: LatentKV, keys: Tensor, values: Tensor) -> LatentHeads:
+        return AbsorbedAttention(self, keys, values)
 
     def encoder_attention(self, lengths: Sequence[int]) -> EncoderAttention:
         return partial(attend_within, list(lengths))

@@ -5,7 +5,31 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface.backend import Cache, Entries, LatentKV, SequenceMetadata
+from tailrace.kernels.interface.backend import (
+    AttentionMetadata,
+    Backend,
+    Cache,
+    Entries,
+    LatentKV,
+    SequenceMetadata,
+)
+
+
+class AbsorbedAttention:
+    """The `LatentHeads` that expands no entry.
+
+    A query takes the product that its keys would have taken, and a result that of its values.
+    """
+
+    def __init__(self, backend: Backend, keys: Tensor, values: Tensor) -> None:
+        self._to_latent = backend.head_linear(keys.mT)
+        self._to_values = backend.head_linear(values)
+
+    def __call__(
+        self, q: Tensor, q_rope: Tensor, plan: AttentionMetadata, entries: Entries
+    ) -> Tensor:
+        attended = plan.attend_latent(self._to_latent(q), q_rope, [entries])
+        return self._to_values(attended).flatten(1)
 
 
 def allocate_entries(

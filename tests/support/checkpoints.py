@@ -36,7 +36,32 @@ _QWEN3_VL = {
     "rope_parameters": {"mrope_section": [8, 4, 4], "rope_theta": 100.0},
 }
 _GEMMA = _WINDOW | {"head_dim": 32, "layer_types": ["sliding_attention", "full_attention"]}
+LATENT = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 64,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 16,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+}
 _PRESETS = {
+    "deepseek_v3": LATENT
+    | {
+        "first_k_dense_replace": 1,
+        "n_group": 4,
+        "topk_group": 2,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "factor": 32.0,
+            "original_max_position_embeddings": 64,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+        },
+    },
+    "glm4_moe_lite": LATENT | {"q_lora_rank": None, "v_head_dim": 32},
     "mistral": _WINDOW,
     "nemotron-nas": {"num_hidden_layers": 4},
     "qwen3": {"head_dim": 32},
@@ -144,6 +169,7 @@ _QWEN_TOWER = {
 }
 _WRAPPED = {"qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"}
 _WRAPPED |= {"qwen3_vl": "qwen3_vl_text", "qwen3_vl_moe": "qwen3_vl_moe_text"}
+_WRAPPED |= {"kimi_k25": "deepseek_v3"}
 _WRAPPED |= {"idefics3": "llama", "smolvlm": "llama"}  # Their towers come in `outer`.
 _GEMMA_TOWER = {
     "hidden_size": 32,

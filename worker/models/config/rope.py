@@ -35,6 +35,10 @@ class Rope(Struct, frozen=True, kw_only=True):
     def amplitude(self) -> float:
         return 1.0
 
+    def logit_gain(self) -> float:
+        """A factor of latent attention's whole logits, beside the `amplitude` of what turns."""
+        return 1.0
+
     def reach(self, declared: int) -> int:
         """The longest sequence, given the config's `max_position_embeddings`."""
         return declared
@@ -123,6 +127,9 @@ class _Yarn(_Scaled, frozen=True, kw_only=True):
         if self.mscale and self.mscale_all_dim:
             return self.attn_factor * (1 + gain * self.mscale) / (1 + gain * self.mscale_all_dim)
         return self.attn_factor * (1 + gain)
+
+    def logit_gain(self) -> float:
+        return (1 + 0.1 * math.log(max(self.factor, 1)) * self.mscale_all_dim) ** 2
 
     def reach(self, declared: int) -> int:
         # Model cards tell users to switch YaRN on and leave the declared length as it is.

@@ -7,10 +7,12 @@ from tailrace.kernels.interface.backend import Forward
 from tailrace.worker.models.config.model import ModelConfig, architectures
 from tailrace.worker.models.families import (
     decilm,
+    deepseek_v3,
     deepseek_v4,
     gemma3,
     gemma4,
     glm4_moe,
+    glm4_moe_lite,
     gpt_oss,
     idefics3,
     llama,
@@ -64,6 +66,23 @@ FAMILIES = [
     Family("DeepseekV4ForCausalLM", "deepseek_v4", deepseek_v4.DeepseekV4Config, deepseek_v4.build),
     Family("GptOssForCausalLM", "gpt_oss", gpt_oss.GptOssConfig, gpt_oss.build),
     Family("NemotronHForCausalLM", "nemotron_h", nemotron_h.NemotronHConfig, nemotron_h.build),
+    Family("DeepseekV3ForCausalLM", "deepseek_v3", deepseek_v3.DeepseekV3Config, deepseek_v3.build),
+    # Its publisher's name for it, and that of transformers.
+    *(
+        Family(
+            f"{name}ForConditionalGeneration",
+            "kimi_k25",
+            deepseek_v3.KimiK25Config,
+            deepseek_v3.build,
+        )
+        for name in ("KimiK25", "Kimi_K25")
+    ),
+    Family(
+        "Glm4MoeLiteForCausalLM",
+        "glm4_moe_lite",
+        glm4_moe_lite.Glm4MoeLiteConfig,
+        deepseek_v3.build,
+    ),
     Family("ZayaForCausalLM", "zaya", zaya.ZayaConfig, zaya.Zaya),
     Family("Gemma3ForCausalLM", "gemma3_text", gemma3.Gemma3Config, gemma3.build),
     Family("Gemma3ForConditionalGeneration", "gemma3", gemma3.Gemma3Config, gemma3.build),

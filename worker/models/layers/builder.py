@@ -28,7 +28,7 @@ from tailrace.worker.models.layers import linears
 from tailrace.worker.models.layers.linears import Projection as Projection
 from tailrace.worker.models.layers.linears import VocabParallelEmbedding, held_tokens
 from tailrace.worker.models.layers.lora import AdapterLayers
-from tailrace.worker.models.quantization.columns import Weight
+from tailrace.worker.models.quantization.columns import Weight, unpack
 from tailrace.worker.models.weights.reader import MatrixReader, Weights
 
 HEAD = "lm_head.weight"
@@ -115,6 +115,10 @@ class Builder:
             return linears.gated(self.backend, self.linear(up, gate), "silu")
         halves = self._weight(gate, self._matrices), self._weight(up, self._matrices)
         return linears.gated_linear(self.backend, *halves, self.bias(gate, up))
+
+    def unpacked(self, part: Projection) -> Tensor:
+        """In the back end's dtype however it is stored, for a product that takes no packing."""
+        return unpack(self._weight(part, self._matrices.exact)).to(self.backend.dtype)
 
     def bias(self, *parts: Projection) -> Tensor | None:
         """Of the parts side by side. One that is stored counts, though the config omits it."""

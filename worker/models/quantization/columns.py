@@ -31,6 +31,13 @@ class Reordered:
 Weight = Matrix | Reordered
 
 
+def unpack(weight: Weight) -> Tensor:
+    """Of a matrix whose columns were not cut. A packed one comes in float32."""
+    if isinstance(weight, Reordered):
+        return weight.matrix.unpack()[:, weight.order.argsort()]
+    return weight.unpack() if isinstance(weight, Packed) else weight
+
+
 def permute(packed: Packed, order: Tensor) -> Packed:
     """Moves the codes alone: the scales are already those of the new order."""
     spare = packed.packing.groups(packed.inputs) * packed.packing.group - packed.inputs

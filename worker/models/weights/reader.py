@@ -27,7 +27,7 @@ from tailrace.kernels.interface.packed import (
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.config.model import REMEDY, SOURCE, language_fields
 from tailrace.worker.models.quantization import methods
-from tailrace.worker.models.quantization.columns import Reordered, Weight, cut
+from tailrace.worker.models.quantization.columns import Reordered, Weight, cut, unpack
 from tailrace.worker.models.quantization.matrix import DRAFTING_HEAD
 from tailrace.worker.models.quantization.methods import is_for_activations
 from tailrace.worker.models.weights.formats import open_tensors
@@ -40,6 +40,7 @@ _UNDESCRIBED = (
     "its quantisation"
 )
 _READ_AT_ONCE = 1 << 22  # Weights. A vocabulary read whole would take gigabytes.
+_NEAR_ROWS = 2  # Rows this close share a read, though those between them are not wanted.
 # Buffers that follow from the config: RoPE's tables, positions, and the causal masks of old GPTs.
 _DERIVED = re.compile(
     r"(^|[._])(inv_freq|cos_cached|sin_cached|position_ids|extra_state)$"
@@ -167,10 +168,7 @@ class Weights:
         self.check(name, shape)
         if name not in self.packed:
             return self.files.read(name)
-        weight = self.packed[name].read(range(math.prod(shape[:-1])))
-        if isinstance(weight, Reordered):
-            return weight.matrix.unpack()[:, weight.order.argsort()].view(shape)
-        return weight.unpack().reshape(shape)
+        return unpack(self.packed[name].read(range(math.prod(shape[:-1])))).reshape(shape)
 
     def check_indices(self, name: str, shape: tuple[int, ...]) -> None:
         """As `check`, for a tensor of integers."""
@@ -270,12 +268,15 @@ class MatrixReader:
     ) -> Iterator[tuple[slice, Tensor]]:
         """Neighbouring rows of a plain matrix, a few at a time, and their place among `rows`."""
         first = 0
-        for run in rows.tensor_split((rows.diff() != 1).nonzero().flatten() + 1):
+        for run in rows.tensor_split((rows.diff().abs() > _NEAR_ROWS).nonzero().flatten() + 1):
             for skipped in range(0, len(run), step := max(_READ_AT_ONCE // shape[1], 1)):
-                start, count = int(run[skipped]), min(step, len(run) - skipped)
-                part = self.weights.read_rows(name, shape, range(start, start + count))
-                yield slice(first, first + count), part
-                first += count
+                wanted = run[skipped : skipped + step]
+                span = range(int(wanted.min()), int(wanted.max()) + 1)
+                part = self.weights.read_rows(name, shape, span)
+                if (wanted.diff() != 1).any():
+                    part = part[wanted - span.start]
+                yield slice(first, first + len(wanted)), part
+                first += len(wanted)
 
 
 class _DeclaredLayers(Struct):
