@@ -47,19 +47,29 @@ LATENT = {
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 32,
 }
+_DEEPSEEK = LATENT | {
+    "first_k_dense_replace": 1,
+    "n_group": 4,
+    "topk_group": 2,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "factor": 32.0,
+        "original_max_position_embeddings": 64,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    },
+}
+# With fewer heads, scores often tie at zero, and transformers breaks ties in no fixed way.
+_INDEXER = {"index_n_heads": 32, "index_head_dim": 16, "index_topk": 12}
 _PRESETS = {
-    "deepseek_v3": LATENT
+    "deepseek_v3": _DEEPSEEK,
+    "deepseek_v32": _DEEPSEEK | _INDEXER,
+    "glm_moe_dsa": LATENT
+    | _INDEXER
     | {
-        "first_k_dense_replace": 1,
-        "n_group": 4,
-        "topk_group": 2,
-        "rope_parameters": {
-            "rope_type": "yarn",
-            "factor": 32.0,
-            "original_max_position_embeddings": 64,
-            "mscale": 1.0,
-            "mscale_all_dim": 1.0,
-        },
+        "num_hidden_layers": 4,
+        "first_k_dense_replace": 3,
+        "indexer_types": ["full", "full", "shared", "shared"],
     },
     "glm4_moe_lite": LATENT | {"q_lora_rank": None, "v_head_dim": 32},
     "mistral": _WINDOW,

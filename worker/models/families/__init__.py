@@ -9,10 +9,12 @@ from tailrace.worker.models.families import (
     decilm,
     deepseek_v3,
     deepseek_v4,
+    deepseek_v32,
     gemma3,
     gemma4,
     glm4_moe,
     glm4_moe_lite,
+    glm_moe_dsa,
     gpt_oss,
     idefics3,
     llama,
@@ -83,6 +85,10 @@ FAMILIES = [
         glm4_moe_lite.Glm4MoeLiteConfig,
         deepseek_v3.build,
     ),
+    Family(
+        "DeepseekV32ForCausalLM", "deepseek_v32", deepseek_v32.DeepseekV32Config, deepseek_v32.build
+    ),
+    Family("GlmMoeDsaForCausalLM", "glm_moe_dsa", glm_moe_dsa.GlmMoeDsaConfig, deepseek_v32.build),
     Family("ZayaForCausalLM", "zaya", zaya.ZayaConfig, zaya.Zaya),
     Family("Gemma3ForCausalLM", "gemma3_text", gemma3.Gemma3Config, gemma3.build),
     Family("Gemma3ForConditionalGeneration", "gemma3", gemma3.Gemma3Config, gemma3.build),
