@@ -46,11 +46,11 @@ ConfigCheck = Callable[["ModelConfig | Architecture"], None]
 
 # How the names of the architectures end whose hidden states can be pooled.
 _POOLED = ("Model", "ForCausalLM", "ForMaskedLM", "ForPreTraining", "ForSequenceClassification")
-# The types that the first release ran natively, and so never with a checkpoint's own code.
-_ALWAYS_NATIVE = {
-    *("gpt_oss", "idefics3", "llama", "mistral", "qwen2", "qwen3", "qwen3_5", "qwen3_5_moe"),
-    *("qwen3_5_moe_text", "qwen3_5_text", "qwen3_moe", "qwen3_next", "smolvlm", "zaya"),
-}
+# The families that the first release ran natively, and so never with a checkpoint's own code.
+_ALWAYS_NATIVE = (
+    *("GptOss", "Idefics3", "Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3_5", "Qwen3_5Moe"),
+    *("Qwen3Moe", "Qwen3Next", "SmolVLM", "Zaya"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,7 +116,7 @@ class Checkpoint(ABC):
         check_config(config)
         limits = config.vocab_size, config.max_positions
         described = _described(source, source.weights(native=True), *limits, config.eos_token_id)
-        if trust_remote_code and family.model_type not in _ALWAYS_NATIVE:
+        if trust_remote_code and family.architecture.partition("For")[0] not in _ALWAYS_NATIVE:
             described["unrun_code"] = _own_code(source)
         return NativeCheckpoint(family=family, config=config, **described)
 

@@ -18,6 +18,7 @@ from tailrace.worker.models.source import AssumedSource
 from tailrace.worker.models.weights.reader import MatrixReader
 from tailrace.worker.settings import WorkerSettings
 from tests.support.checkpoints import tiny_checkpoint
+from tests.support.pooling import tiny_encoder
 from tests.support.published import LAYOUTS, published_checkpoint
 from tests.support.quantized import quantized_checkpoint
 from tests.worker.models.running import cpu_backend, edit_config
@@ -112,3 +113,13 @@ def test_a_model_far_larger_than_memory_is_built_before_it_is_found_too_large(pl
     assert [next(found).facts for _ in range(2)][1] == {"implementation": "native", "batched": True}
     with pytest.raises(SetupError, match=r"need 1,?58\d\.\d GiB"):
         next(found)
+
+
+def test_a_scheme_that_was_left_beside_a_plain_index_means_nothing(plain, tmp_path):
+    (without_weights(plain("llama"), tmp_path, set) / "quantize_config.json").write_text("{}")
+    assert size(tmp_path, folder_source=AssumedSource) == size(plain("llama"))
+
+
+def test_an_encoder_is_built_from_its_config_too(tmp_path):
+    (tiny_encoder(tmp_path) / "model.safetensors").unlink()
+    assert [x.status for x in findings(tmp_path)] == ["failure", "ok", "ok"]

@@ -31,7 +31,7 @@ CPU = torch.device("cpu")
 # The interpreter is slow, and these use every Triton kernel of a forward pass between them.
 INTERPRETED = ["nemotron_h", "qwen3_5_moe_text", "gpt_oss", "gemma4_text"]
 FAMILIES = ["llama", "qwen2", "qwen3", "mistral", "qwen3_moe", "qwen3_next", "qwen3_5_text", "zaya"]
-FAMILIES += ["gemma3_text", "gemma4_unified_text"]
+FAMILIES += ["nemotron-nas", "gemma3_text", "gemma4_unified_text"]
 FAMILIES += ["glm4_moe", "minimax_m2", "qwen3_vl", "qwen3_vl_moe"]
 CHANGES = {
     "nemotron_h": {"layers_block_type": ["mamba", "attention", "moe"], "num_hidden_layers": 3}

@@ -149,10 +149,10 @@ class StoredExperts:
 
     def _transposed(self, part: str, outputs: int, inputs: int) -> Callable[[int], Weight]:
         """Unless it is in MXFP4, such a matrix has a row for each input."""
-        if packed := self._weights.packed.get(f"{self._name}.{part}"):
-            if packed.packing.codes != "fp4":
+        if packing := self._weights.packing(name := f"{self._name}.{part}"):
+            if packing.codes != "fp4":
                 raise SetupError(
-                    f"{packed.name} is packed as {packed.packing.codes}; use a release of this "
+                    f"{name} is packed as {packing.codes}; use a release of this "
                     "model whose experts are plain or in MXFP4"
                 )
             return self._matrix(part, self.total, outputs, inputs)

@@ -1,6 +1,6 @@
 """Finds how a checkpoint says that it is quantised, and the file that reads that method."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -73,21 +73,15 @@ def in_config(fields: dict[str, Any]) -> QuantizationConfig | None:
     return in_config(nested) if isinstance(nested, dict) else None
 
 
-def in_side_file(files: TensorFiles) -> QuantizationConfig | None:
-    """A file that was left beside plain weights means nothing."""
-    fitting = (file for file, (_, end) in SIDE_FILES.items() if any(files.stems(end)))
-    return beside_config(files.folder.path, fitting)
-
-
-def beside_config(folder: Path, files: Iterable[str] = SIDE_FILES) -> QuantizationConfig | None:
-    """The scheme in the first of those files that is there."""
-    for file in files:
-        if (folder / file).exists():
+def in_side_file(folder: Path, tensors: Collection[str]) -> QuantizationConfig | None:
+    """A file that was left beside plain weights means nothing. With no tensors, it is believed."""
+    for file, (method, end) in SIDE_FILES.items():
+        if (folder / file).exists() and (not tensors or any(x.endswith(end) for x in tensors)):
             fields = read_json(folder / file)
             scheme = convert(
                 fields.get("quantization", fields), QuantizationConfig, file, "correct the file"
             )
-            return {"quant_method": SIDE_FILES[file][0]} | scheme
+            return {"quant_method": method} | scheme
     return None
 
 

@@ -47,7 +47,7 @@ class QuantizationPlan:
         method = methods.parse(scheme)
         self.usual = _usual_packing(method)
         self._named = {
-            _rootless(name).replace(".ffn.", ".mlp."): _of_algorithm(str(layer.get("quant_algo")))
+            _layer_of(name).replace(".ffn.", ".mlp."): _of_algorithm(str(layer.get("quant_algo")))
             for name, layer in layers.quantized_layers.items()
         }
         self._only_experts = self.usual is _MXFP4 and not isinstance(method, CompressedTensors)
@@ -62,13 +62,13 @@ class QuantizationPlan:
 
     def packing(self, tensor: str) -> Packing | None:
         """Of a matrix, or of a stack of experts."""
-        layer, experts, _ = _rootless(tensor).removesuffix(".weight").partition(".experts.")
-        layer += experts.removesuffix(".")
+        layer = _layer_of(tensor)
         if layer not in self._known:
-            self._known[layer] = self._named.get(layer) or self._unnamed(layer, bool(experts))
+            self._known[layer] = self._named.get(layer) or self._unnamed(layer)
         return self._known[layer]
 
-    def _unnamed(self, layer: str, is_experts: bool) -> Packing | None:
+    def _unnamed(self, layer: str) -> Packing | None:
+        is_experts = layer.endswith(".experts")
         if self._only_named or (self._only_experts and not is_experts) or _PLAIN.search(layer):
             return None
         if self._excluded.match(f"model.{layer}"):
@@ -78,6 +78,12 @@ class QuantizationPlan:
 
 def _rootless(name: str) -> str:
     return _ROOTS.sub("", name, count=1)
+
+
+def _layer_of(name: str) -> str:
+    """The routed experts of a layer count as one."""
+    layer, experts, _ = _rootless(name).removesuffix(".weight").partition(".experts.")
+    return layer + experts.removesuffix(".")
 
 
 def _regex(pattern: str) -> str:

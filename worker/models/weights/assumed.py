@@ -55,12 +55,13 @@ class AssumedWeights(WeightsOutline):
 
     def __init__(self, folder: Folder, fields: dict[str, Any], rename: bool) -> None:
         super().__init__(Weights(TensorFiles(folder, {})))
-        scheme = methods.in_config(fields) or methods.beside_config(folder.path)
+        form, _ = weight_files(folder)
+        places = form.places(folder)
+        scheme = methods.in_config(fields) or methods.in_side_file(folder.path, places)
         self._plan = QuantizationPlan(scheme, fields.get("expert_dtype")) if scheme else None
         declared = language_fields(fields) | fields
         self._dtype = str(declared.get("dtype") or declared.get("torch_dtype"))
-        form, _ = weight_files(folder)
-        listed = [x for x in form.places(folder) if not (scheme and x.startswith(DRAFTING_HEAD))]
+        listed = [x for x in places if not (scheme and x.startswith(DRAFTING_HEAD))]
         self.index = folder.path / form.index if listed else None
         self._with_scales: set[str] = set()
         for name in map(renaming(listed) if rename else str, listed):
@@ -73,6 +74,11 @@ class AssumedWeights(WeightsOutline):
     @property
     def dtype(self) -> torch.dtype:
         return {"float32": torch.float32, "float16": torch.float16}.get(self._dtype, torch.bfloat16)
+
+    def packing(self, name: str) -> Packing | None:
+        if self._plan is None or (self.index and name not in self._with_scales):
+            return None
+        return self._plan.packing(name) or (self._plan.usual if self.index else None)
 
     def are_equal(self, one: str, other: str) -> bool:
         return True
@@ -93,21 +99,14 @@ class AssumedWeights(WeightsOutline):
 
     def _assume(self, name: str, shape: tuple[int, ...]) -> None:
         """Adds a tensor, or gives it its shape."""
-        if packing := self._packing(name, shape):
+        is_matrix = len(shape) == 2 and name.endswith(".weight")
+        is_stack = len(shape) == 3 and ".experts." in name
+        if (is_matrix or is_stack or self.index) and (packing := self.packing(name)):
             if shape and shape[-1] % packing.group:
                 packing = replace(packing, group=max(math.gcd(shape[-1], packing.group), GROUPS[0]))
             self.stored[name] = self.packed[name] = _PlannedMatrix(name, shape, packing)
         else:
             self.stored[name] = StoredTensor(self.files.folder.path, 0, 0, "BF16", shape)
-
-    def _packing(self, name: str, shape: tuple[int, ...]) -> Packing | None:
-        if self._plan is None:
-            return None
-        if name in self._with_scales:
-            return self._plan.packing(name) or self._plan.usual
-        is_matrix = len(shape) == 2 and name.endswith(".weight")
-        is_stack = len(shape) == 3 and ".experts." in name
-        return self._plan.packing(name) if (is_matrix or is_stack) and not self.index else None
 
 
 def _matrix_of(part: str) -> str | None:

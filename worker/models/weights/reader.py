@@ -111,7 +111,7 @@ class Weights:
         Native families know tensors by their usual names. transformers does its own renaming.
         """
         files = open_tensors(Folder(folder) if isinstance(folder, Path) else folder)
-        side_scheme = None if scheme else methods.in_side_file(files)
+        side_scheme = None if scheme else methods.in_side_file(files.folder.path, files.stored)
         method = methods.parse(scheme or side_scheme)
         if method:
             files.leave_out(DRAFTING_HEAD)
@@ -133,6 +133,10 @@ class Weights:
     def parameters(self) -> dict[str, int]:
         """How many each tensor holds."""
         return {name: math.prod(entry.shape) for name, entry in self.stored.items()}
+
+    def packing(self, name: str) -> Packing | None:
+        """Of a matrix, or of a stack of experts."""
+        return self.packed[name].packing if name in self.packed else None
 
     def are_equal(self, one: str, other: str) -> bool:
         """A packed matrix equals only one that is packed in the same way."""
