@@ -16,9 +16,16 @@ from torch import Tensor
 from tailrace.kernels.cuda import toolkit
 from tailrace.kernels.cuda.attention import FA3_HEAD_DIMS, AttentionOptions, AttentionPlanner
 from tailrace.kernels.cuda.delta_net import DeltaKernels
-from tailrace.kernels.cuda.executor import CudaExecutor, NotCaptured, StepPlanner, together
+from tailrace.kernels.cuda.executor import (
+    CudaExecutor,
+    NotCaptured,
+    RecurrentKernels,
+    StepPlanner,
+    together,
+)
 from tailrace.kernels.cuda.graphs import GraphSize, graph_sizes
 from tailrace.kernels.cuda.launch import blocks
+from tailrace.kernels.cuda.mamba import MambaKernels
 from tailrace.kernels.cuda.probing import differs, passes, summary
 from tailrace.kernels.cuda.tables import Spans
 from tailrace.kernels.interface.backend import (
@@ -66,7 +73,7 @@ class FlashInferBackend(ReferenceBackend):
         paged = {shape for shape in shapes if isinstance(shape, PagedKV)}
         _check_supported(dtype, paged)
         library = import_flashinfer()
-        self.delta = DeltaKernels()
+        self._recurrent = RecurrentKernels(DeltaKernels(), MambaKernels())
         log.info("Loading FlashInfer's kernels; the first start compiles them, which takes minutes")
         try:
             with torch.cuda.device(device):
@@ -100,7 +107,7 @@ class FlashInferBackend(ReferenceBackend):
     def inputs(self, step: ForwardBatch, caches: Sequence[Cache]) -> ModelInputs:
         # Kernels run on the current device, which is set for each thread.
         torch.cuda.set_device(self.device)
-        planner = StepPlanner(self._planner, self.delta, caches, self.options)
+        planner = StepPlanner(self._planner, self._recurrent, caches, self.options)
         spans = Spans(step.spans)
         return planner.eager(step, spans, planner.list_pages(spans))
 
@@ -136,7 +143,7 @@ class FlashInferBackend(ReferenceBackend):
     ) -> Executor:
         gc.collect()  # Freeing graphs that have failed would spoil a capture under way.
         with together(agree) if sizes else nullcontext():
-            planner = StepPlanner(self._planner, self.delta, caches, options, max_spans, sizes)
+            planner = StepPlanner(self._planner, self._recurrent, caches, options, max_spans, sizes)
         return CudaExecutor(planner, forward, caches, sizes, agree)
 
     def _best_options(self, shapes: set[PagedKV]) -> AttentionOptions:

@@ -63,6 +63,13 @@ from tailrace.kernels.reference.attention import append
 MAX_TABLE_PAGES = 2**22
 
 
+class RecurrentKernels(NamedTuple):
+    """Each compares its kernels on first use, so a back end keeps these for all its steps."""
+
+    delta: DeltaKernels
+    mamba: MambaKernels
+
+
 class HostPlan(NamedTuple):
     """What the host has planned for one step."""
 
@@ -83,8 +90,7 @@ class CudaMetadata:
     host: HostPlan
     kv_slots: dict[State, Tensor]
     slots: SlotTables | None
-    delta: DeltaKernels
-    mamba: MambaKernels
+    kernels: RecurrentKernels
     padded: bool = False
     pieces: CapturedPass | None = None  # To be cut wherever the work depends on the prompts.
     _results: dict[tuple[torch.Size, torch.dtype], Tensor] = field(default_factory=dict, init=False)
@@ -128,14 +134,16 @@ class CudaMetadata:
         self, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, decay: Decay, cache: Cache
     ) -> Tensor:
         out = self._result(v, v.shape, v.dtype)
-        self._outside(_delta_rule, self.delta, cache, self.slots, decay, out, q, k, v, a, b)
+        self._outside(_delta_rule, self.kernels.delta, cache, self.slots, decay, out, q, k, v, a, b)
         return out
 
     def selective_scan(
         self, x: Tensor, b: Tensor, c: Tensor, dt: Tensor, decay: Decay, skip: Tensor, cache: Cache
     ) -> Tensor:
         out = self._result(x, x.shape, x.dtype)
-        self._outside(_selective_scan, self.mamba, cache, self.slots, decay, skip, out, x, b, c, dt)
+        self._outside(
+            _selective_scan, self.kernels.mamba, cache, self.slots, decay, skip, out, x, b, c, dt
+        )
         return out
 
     def _result(self, like: Tensor, size: torch.Size, dtype: torch.dtype) -> Tensor:
@@ -209,7 +217,7 @@ class StepPlanner:
     def __init__(
         self,
         attention: AttentionPlanner,
-        delta: DeltaKernels,
+        recurrent: RecurrentKernels,
         caches: Sequence[Cache],
         options: AttentionOptions,
         max_spans: int = 0,
@@ -217,8 +225,7 @@ class StepPlanner:
     ) -> None:
         self.device = attention.device
         self._attention = attention
-        self._delta = delta
-        self._mamba = MambaKernels()
+        self._recurrent = recurrent
         self._options = options
         self._scratch = {cache.shape: len(cache.data) - 1 for cache in caches}
         self._scratch_slot = next(
@@ -319,7 +326,7 @@ class StepPlanner:
         positions, rows, places, adapters, *rest = columns
         kv_slots: dict[State, Tensor] = dict(zip(self._tables, rest, strict=False))
         slots = None if self._scratch_slot is None else SlotTables(*rest[len(kv_slots) :])
-        plan = CudaMetadata(host, kv_slots, slots, self._delta, self._mamba, padded, pieces)
+        plan = CudaMetadata(host, kv_slots, slots, self._recurrent, padded, pieces)
         return ModelInputs(tokens, positions, rows, plan, places.view(-1, AXES), adapters=adapters)
 
     def dummy(self, size: GraphSize) -> ForwardBatch:

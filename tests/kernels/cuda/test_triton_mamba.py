@@ -7,6 +7,7 @@ from structlog.testing import capture_logs
 pytest.importorskip("triton", reason="Triton is built for Linux only")
 
 from tailrace.kernels.cuda import mamba
+from tailrace.kernels.cuda.backend import FlashInferBackend
 from tailrace.kernels.cuda.delta_chunks import Prompts
 from tailrace.kernels.cuda.delta_net import DeltaStep
 from tailrace.kernels.cuda.tables import SlotTables, slot_columns, upload
@@ -17,6 +18,7 @@ from tailrace.kernels.interface.backend import (
     HeadMatrices,
     SequenceMetadata,
 )
+from tests.kernels.cuda import flashinfer_stand_in
 from tests.kernels.cuda.triton_operands import checks
 
 # The length, source and target of each span: fresh starts, forks of one source, and steps in place.
@@ -92,3 +94,15 @@ def test_kernel_that_differs_at_start_gives_way_to_a_plainer_one(on, monkeypatch
     with capture_logs() as logs:
         assert_as_the_reference(on, mamba.MambaKernels().run, MIXED, (1, 1, 16, 16))
     assert [entry["kernel"] for entry in logs] == dropped
+
+
+def test_steps_that_are_no_graphs_compare_the_kernels_only_once(monkeypatch):
+    flashinfer_stand_in.install(monkeypatch)
+    backend, compared = FlashInferBackend(torch.device("cpu"), torch.float16, []), []
+    monkeypatch.setattr(mamba, "passes", lambda name, comparison: not compared.append(name))
+    cache, ones = backend.allocate(HeadMatrices((1, 16, 16)), 1), torch.ones(1)
+    x = torch.ones(1, 1, 16, dtype=torch.float16)
+    for source in (NOWHERE, 0):
+        plan = backend.plan([SequenceMetadata(0, 1, (), (), source, 0)], [cache])
+        plan.selective_scan(x, x, x, x[..., 0], Decay(ones, ones), ones, cache)
+    assert compared == ["mamba_tokens", "mamba_chunks"]

@@ -2,10 +2,19 @@ import torch
 
 from tailrace.kernels.cuda import elementwise, heads, mamba
 from tailrace.kernels.cuda.delta_chunks import Prompts
+from tailrace.kernels.cuda.experts import ExpertPlan, GroupedExpertBank
+from tailrace.kernels.cuda.product import SMALL
 from tailrace.kernels.cuda.tables import SlotTables, slot_columns, upload
-from tailrace.kernels.interface.backend import AttentionWeights, Decay, PagedKV, SequenceMetadata
+from tailrace.kernels.interface.backend import (
+    AttentionWeights,
+    Decay,
+    ExpertShape,
+    PagedKV,
+    SequenceMetadata,
+)
 from tailrace.kernels.reference.attention import allocate_pages
 from tests.kernels.cuda.launches import CPU, DTYPES, FEW, activations
+from tests.kernels.cuda.launches.products import NVFP4
 
 
 def launches(capability):
@@ -23,4 +32,6 @@ def launches(capability):
         qkv, indices = half(n, 36, 128).split([32, 2, 2], dim=1), wide(n, dtype=torch.int64)
         heads.rope_and_append(*qkv, AttentionWeights(None), indices, cache, indices)
 
-    return [(launch, FEW)]
+    shape = ExpertShape(2688, 1856, packing=NVFP4, gated=False)
+    bank = GroupedExpertBank(shape, 2, CPU, dtype, ExpertPlan({0: SMALL}))
+    return [(launch, FEW), (lambda n: bank(half(n, 2688), wide(n, 6, dtype=torch.int32)), FEW)]
