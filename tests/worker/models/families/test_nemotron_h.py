@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from tailrace.kernels.cpu.backend import CpuBackend
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.checkpoint import Checkpoint, NativeCheckpoint
 from tailrace.worker.models.config.parallel import check_size
@@ -101,3 +102,9 @@ def test_quantize_rounds_the_matrices(folder, expected):
         for x in ("int8", "int4")
     )
     assert 0 < fine.median() < min(0.05 * exact.std(), coarse.median() / 2)
+
+
+def test_8_bit_cache_stays_close(folder, expected):
+    backend = CpuBackend(torch.float32, 1, int8_cache=True)
+    errors = (torch.cat(our_logits(folder, backend, SEQUENCES)) - torch.cat(expected)).abs()
+    assert 0.0001 < errors.median() < 0.05

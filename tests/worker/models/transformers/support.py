@@ -97,6 +97,9 @@ BATCHED = {
 _OTHERS = {
     "gemma2": {"head_dim": 16, "attn_logit_softcapping": 2.0},
     "nemotron_h": {
+        "mlp_hidden_act": "gelu",  # Which its native file lacks.
+        "num_hidden_layers": 3,
+        "moe_latent_size": None,
         "layers_block_type": ["mamba", "moe", "attention"],
         "head_dim": 16,
         "mamba_num_heads": 4,
