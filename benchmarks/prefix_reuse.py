@@ -17,7 +17,16 @@ from tailrace.cli.bench.workloads import WORKLOADS
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.models import download
 
-FAMILIES = ["glm4_moe", "minimax_m2", "qwen3_vl", "llama", "qwen3_next", "zaya"]
+FAMILIES = [
+    "glm4_moe",
+    "minimax_m2",
+    "qwen3_vl",
+    "llama",
+    "qwen3_next",
+    "nemotron_h",
+    "granitemoehybrid",
+    "zaya",
+]
 SEEDS = range(3)
 
 

@@ -63,6 +63,8 @@ def test_a_row_does_not_depend_on_its_slot_or_its_neighbours(base, adapters):
         ("gemma4_text", [*ATTENTION, "gate_proj", "per_layer_projection"]),  # Reordered rows.
         ("minimax_m2", ATTENTION),  # Corrected before the norms over all heads.
         ("qwen3_vl", [*ATTENTION, "down_proj"]),
+        ("nemotron_h", [*ATTENTION, "in_proj", "fc1_latent_proj", "fc2_latent_proj"]),
+        ("granitemoehybrid", [*ATTENTION, "in_proj"]),
         ("zaya", [*ATTENTION, "v_proj_current", "v_proj_delayed", "fc1"]),
         ("qwen3_5_moe", [*ATTENTION, "shared_expert_gate"]),  # A layer with one output.
     ],

@@ -37,6 +37,7 @@ EXTRAS = {
     "qwen3_moe": {"num_experts": 7},
     "qwen3_next": {"attention_bias": True},
     "zaya": {"attention_bias": True},
+    "granitemoehybrid": {"mamba_proj_bias": True, "attention_bias": True},
     "nemotron_h": {"mlp_bias": True, "use_bias": True, "mamba_num_heads": 8, "n_groups": 4},
     # Every rank has the whole of a lone head, and of the layers' own embeddings' projections.
     "gemma4": {"intermediate_size": 512, "attention_bias": True},

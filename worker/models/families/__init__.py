@@ -16,6 +16,7 @@ from tailrace.worker.models.families import (
     glm4_moe_lite,
     glm_moe_dsa,
     gpt_oss,
+    granite_hybrid,
     idefics3,
     llama,
     minimax_m2,
@@ -89,6 +90,12 @@ FAMILIES = [
         "DeepseekV32ForCausalLM", "deepseek_v32", deepseek_v32.DeepseekV32Config, deepseek_v32.build
     ),
     Family("GlmMoeDsaForCausalLM", "glm_moe_dsa", glm_moe_dsa.GlmMoeDsaConfig, deepseek_v32.build),
+    Family(
+        "GraniteMoeHybridForCausalLM",
+        "granitemoehybrid",
+        granite_hybrid.GraniteHybridConfig,
+        granite_hybrid.build,
+    ),
     Family("ZayaForCausalLM", "zaya", zaya.ZayaConfig, zaya.Zaya),
     Family("Gemma3ForCausalLM", "gemma3_text", gemma3.Gemma3Config, gemma3.build),
     Family("Gemma3ForConditionalGeneration", "gemma3", gemma3.Gemma3Config, gemma3.build),

@@ -25,8 +25,15 @@ class Block(NamedTuple):
 class BlockStack:
     """A pre-norm decoder. `layer` builds any number of blocks, given a layer's name and index."""
 
-    def __init__(self, builder: Builder, layer: Callable[[str, int], Iterable[Block]]) -> None:
+    def __init__(
+        self,
+        builder: Builder,
+        layer: Callable[[str, int], Iterable[Block]],
+        embedding_scale: float = 1,
+    ) -> None:
         config, slices = builder.config, cache_slices(builder.config)
+        self._backend = builder.backend
+        self._embedding_scale = embedding_scale
         self._select = builder.row_selector()
         self._all_reduce = builder.all_reduce
         self._embedding, self._head = builder.vocabularies()
@@ -41,6 +48,8 @@ class BlockStack:
 
     def __call__(self, inputs: ModelInputs, caches: Sequence[Cache]) -> Tensor:
         residual = self._embedding.embed(inputs.tokens, inputs.embeddings)
+        if self._embedding_scale != 1:
+            residual = self._backend.scale(residual, self._embedding_scale)
         x = self._first_norm(residual)
         for index, (block, own) in enumerate(self._blocks):
             x = block.run(x, inputs, caches[own])

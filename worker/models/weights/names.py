@@ -7,6 +7,11 @@ _WRAPPERS = re.compile(r"((_orig_mod|module|model|language_model|backbone)\.)*")
 _TOWER = re.compile(r"(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\.")
 _DECODER = re.compile(r"(embed_tokens|layers|norm)\.")
 _MAMBA_NAMES = {"embeddings.weight": "embed_tokens.weight", "norm_f.weight": "norm.weight"}
+_GRANITE_NAMES = {
+    "moe.input_linear.weight": "moe.experts.gate_up_proj",
+    "moe.output_linear.weight": "moe.experts.down_proj",
+    "moe.router.layer.": "moe.router.",
+}
 
 # From the names in DeepSeek's own code for V4 to transformers', in the order in which they apply.
 _DEEPSEEK_V4 = [
@@ -56,6 +61,8 @@ def usual_name(name: str) -> str:
     """
     rest = _WRAPPERS.sub("", name, count=1)
     rest = _MAMBA_NAMES.get(rest, rest)
+    for saved, usual in _GRANITE_NAMES.items():
+        rest = rest.replace(saved, usual)
     if rest.startswith("lm_head."):
         return rest
     if _TOWER.match(rest):
