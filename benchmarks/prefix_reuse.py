@@ -33,7 +33,7 @@ SEEDS = range(3)
 def reuse(family: str) -> float:
     with tempfile.TemporaryDirectory() as name:
         model = tiny_checkpoint(name, family, tokenizer=download(), max_position_embeddings=4096)
-        with serve(Path(model), ["--kv-cache-size=256MiB"]) as (server, _):
+        with serve(Path(model), ["--kv-cache-size=256MiB", "--language-model-only"]) as (server, _):
             server = uvloop.run(prepare(server, 0))
             runs = [uvloop.run(measure(server, WORKLOADS["agent"], seed)) for seed in SEEDS]
     return sum(run.cached_tokens for run in runs) / sum(run.prompt_tokens for run in runs)

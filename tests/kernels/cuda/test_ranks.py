@@ -35,10 +35,10 @@ class Mirrored(Ranks):
         return yes
 
 
-@pytest.mark.parametrize(("rank", "family"), [(0, "llama"), (1, "llama"), (1, "minimax_m2")])
-def test_a_share_is_captured_with_its_collectives(tmp_path, monkeypatch, rank, family):
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_share_is_captured_with_its_collectives(tmp_path, monkeypatch, rank):
     stand_in = flashinfer_stand_in.install(monkeypatch, {"BATCH_SIZES": (4,), "PROMPT_SIZES": ()})
-    folder = tiny_checkpoint(tmp_path, family, head_dim=64, num_hidden_layers=1)
+    folder = tiny_checkpoint(tmp_path, head_dim=64, num_hidden_layers=1)
     ranks = Mirrored(rank, 2)
     expected, actual = (
         our_logits(folder, backend, random_tokens(8), (4, 1, 1, 1, 1), ranks=ranks)
@@ -51,3 +51,16 @@ def test_a_share_is_captured_with_its_collectives(tmp_path, monkeypatch, rank, f
     assert stand_in.replays == 5
     assert ranks.gathered == {torch.float16}
     assert len(ranks.votes) > 2  # One for each load, and the rest for the graphs.
+
+
+def test_norms_over_the_heads_of_all_ranks_are_captured(tmp_path, monkeypatch):
+    fused = pytest.importorskip("tailrace.kernels.cuda.fused")  # Plainer experts wait for the host.
+    stand_in = flashinfer_stand_in.install(monkeypatch, {"BATCH_SIZES": (1,), "PROMPT_SIZES": ()})
+    monkeypatch.setattr(fused, "passes", lambda *comparison: False)
+    folder = tiny_checkpoint(tmp_path, "minimax_m2", head_dim=64, num_hidden_layers=1)
+    backends = ReferenceBackend(CPU, torch.float16), fused.FusedBackend(CPU, torch.float16, [])
+    expected, actual = (
+        our_logits(folder, x, random_tokens(2), (1,), ranks=Mirrored(1, 2)) for x in backends
+    )
+    torch.testing.assert_close(actual, expected, atol=0.05, rtol=0)
+    assert stand_in.replays == 2
