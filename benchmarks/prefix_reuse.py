@@ -18,6 +18,7 @@ from tests.support.checkpoints import tiny_checkpoint
 from tests.support.models import download
 
 FAMILIES = [
+    "deepseek_v4",
     "glm4_moe",
     "minimax_m2",
     "qwen3_vl",

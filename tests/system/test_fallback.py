@@ -14,7 +14,7 @@ from tests.worker.models.transformers.support import tiny
 ANSWER = 4
 
 
-@pytest.mark.parametrize(("family", "batched"), [("deepseek_v4", False), ("mixtral", True)])
+@pytest.mark.parametrize(("family", "batched"), [("gemma2", False), ("mixtral", True)])
 def test_sixty_requests_on_shared_prefixes(tmp_path, redis_server, cell, family, batched):
     folder = tiny(tmp_path / "model", family, tokenizer=sentencepiece(tmp_path / "words"))
     draw = random.Random(0)

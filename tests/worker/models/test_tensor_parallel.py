@@ -11,6 +11,7 @@ from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.config.parallel import check_size, inner_share
 from tailrace.worker.models.families import FAMILIES
 from tests.support.checkpoints import tiny_checkpoint
+from tests.support.deepseek_v4 import RELEASES, plain_checkpoint, released
 from tests.support.quantized import quantized_checkpoint
 from tests.support.ranks import Group
 from tests.worker.models import sharing
@@ -42,6 +43,12 @@ EXTRAS = {
     # Every rank has the whole of a lone head, and of the layers' own embeddings' projections.
     "gemma4": {"intermediate_size": 512, "attention_bias": True},
     "gemma4_text": {"intermediate_size": 512},
+    # Every rank has the whole of the compressors and of the indexer.
+    "deepseek_v4": {
+        "moe_intermediate_size": 256,
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8},
+        "index_topk": 3,
+    },
     "idefics3": {"outer": TOWER},
     "smolvlm": {"outer": TOWER},
 }
@@ -98,6 +105,12 @@ def assert_as_on_one_rank(group, function, *arguments, **options):
 @pytest.mark.parametrize(("family", "form"), MODELS)
 def test_two_ranks_match_one(two, folder, family, form, kernels):
     assert_as_on_one_rank(two, sharing.logprobs, folder(family, form), kernels)
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_two_ranks_match_one_on_the_releases_of_deepseek_v4(two, tmp_path, release):
+    folder = released(plain_checkpoint(tmp_path / "plain"), tmp_path / "packed", release)
+    assert_as_on_one_rank(two, sharing.logprobs, folder, "native")
 
 
 @pytest.mark.cuda

@@ -64,7 +64,9 @@ def checkpoint(tmp_path_factory, reciter):
     return make
 
 
-@pytest.fixture(scope="module", params=["llama", "mistral", "nemotron_h", "qwen3_next"])
+@pytest.fixture(
+    scope="module", params=["deepseek_v4", "llama", "mistral", "nemotron_h", "qwen3_next"]
+)
 def plain(request, checkpoint):
     folder = checkpoint(request.param)
     return folder, run_all(Bench(folder), RANDOM_TASKS)

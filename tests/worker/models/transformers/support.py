@@ -14,27 +14,6 @@ _GEMMA = {
     "tie_word_embeddings": False,
 }
 CONFIGS = {
-    "deepseek_v4": {
-        "num_key_value_heads": 1,
-        "head_dim": 32,
-        "intermediate_size": 32,
-        "moe_intermediate_size": 32,
-        "q_lora_rank": 32,
-        "o_groups": 2,
-        "o_lora_rank": 16,
-        "n_routed_experts": 4,
-        "num_experts_per_tok": 2,
-        "hc_mult": 2,
-        "hc_sinkhorn_iters": 2,
-        "sliding_window": 12,
-        "layer_types": ["compressed_sparse_attention", "heavily_compressed_attention"],
-        "mlp_layer_types": ["hash_moe", "moe"],
-        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 16},
-        # With few heads, the indexer's scores tie at zero, and its choice among ties is arbitrary.
-        "index_n_heads": 32,
-        "index_head_dim": 16,
-        "index_topk": 6,
-    },
     "gemma4_text": _GEMMA
     | {
         "num_hidden_layers": 4,

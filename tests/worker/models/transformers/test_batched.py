@@ -223,7 +223,6 @@ def test_llama_layers_make_no_call_of_torch(tmp_path, monkeypatch):
     ("family", "config", "obstacle"),
     [
         ("mamba", {}, "more than keys and values"),
-        ("deepseek_v4", {}, "more than keys and values"),
         ("gemma2", {}, "`softcap`"),
         ("bloom", {}, "in a way of its own"),
         ("falcon", {"alibi": True}, "its own"),

@@ -81,7 +81,7 @@ def test_model_that_does_not_count_positions_from_zero_numbers_them_itself(tmp_p
 
 
 def test_caches_that_do_not_fit_are_recomputed(folder_of):
-    folder = folder_of("deepseek_v4")
+    folder = folder_of("gemma2")
     assert check(load(folder), Oracle(folder), Capacity(pages=2, slots=1))
 
 
@@ -145,7 +145,7 @@ def test_flawed_cache_is_found_out_and_worked_around(folder_of, flaw, abilities)
     assert check(TransformersModel(network, traits, 16, None), oracle)
 
 
-@pytest.mark.parametrize("family", ["deepseek_v4", "gemma4"])
+@pytest.mark.parametrize("family", ["gemma2", "gemma4"])
 def test_rounding_is_not_taken_for_a_flaw(folder_of, family):
     traits = load(folder_of(family), ReferenceBackend(CPU, torch.bfloat16), native=False).traits
     assert (traits.continues, traits.takes_chunks, traits.copies) == (True, True, True)
