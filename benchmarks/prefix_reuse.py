@@ -22,6 +22,8 @@ FAMILIES = [
     "glm4_moe",
     "minimax_m2",
     "qwen3_vl",
+    "deepseek_v32",
+    "glm_moe_dsa",
     "llama",
     "qwen3_next",
     "nemotron_h",

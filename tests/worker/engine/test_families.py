@@ -122,7 +122,17 @@ def test_when_only_small_steps_fit_in_memory(bench):
 
 @pytest.mark.parametrize(
     "family",
-    ["deepseek_v4", "glm4_moe", "minimax_m2", "mistral", "qwen3_next", "nemotron_h", "zaya"],
+    [
+        "deepseek_v4",
+        "deepseek_v32",
+        "glm_moe_dsa",
+        "glm4_moe",
+        "minimax_m2",
+        "mistral",
+        "qwen3_next",
+        "nemotron_h",
+        "zaya",
+    ],
 )
 def test_another_worker_takes_over_from_the_log(family, tmp_path, reciter):
     folder = tiny_checkpoint(tmp_path, family, tokenizer=reciter)

@@ -49,6 +49,9 @@ EXTRAS = {
         "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8},
         "index_topk": 3,
     },
+    # Every rank has the whole indexer.
+    "deepseek_v32": {"intermediate_size": 2560},
+    "glm_moe_dsa": {"intermediate_size": 1024},
     "idefics3": {"outer": TOWER},
     "smolvlm": {"outer": TOWER},
 }
@@ -59,6 +62,7 @@ PACKED = [
     ("qwen3_5_text", "gptq-ordered"),
     ("gpt_oss", "gpt-oss"),
     ("minimax_m2", "modelopt-nvfp4"),
+    ("glm_moe_dsa", "modelopt-nvfp4"),
     ("gemma3_text", "w4a16"),
 ]
 MODELS = [*((family, None) for family in MODEL_TYPES), *PACKED]
