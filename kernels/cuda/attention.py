@@ -11,7 +11,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -22,14 +23,22 @@ from tailrace.kernels.cuda.launch import Card
 from tailrace.kernels.cuda.page_tables import PageLists
 from tailrace.kernels.cuda.staging import Staged
 from tailrace.kernels.cuda.tables import Spans
-from tailrace.kernels.interface.backend import Cache, PagedKV
+from tailrace.kernels.interface.backend import Cache, LatentKV, Paged, PagedKV
 
 FA3_HEAD_DIMS = (64, 128, 256)
+FA3_TILE = 128  # Queries.
 _LAYOUT = "NHD"
 _WORKSPACE_BYTES = 128 * 2**20  # The size that FlashInfer recommends.
-_FA3_TILE = 128  # Queries.
+_EXPANSION_BYTES = 512 * 2**20  # Four of DeepSeek's heads, for 128,000 tokens.
 
 Wrapper = Any
+
+
+class MlaPath(NamedTuple):
+    """How FlashInfer attends to one shape of latent pages."""
+
+    kernels: str
+    expands: bool  # Whether a long prompt may have its context expanded.
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,7 @@ class AttentionOptions:
     fa3: frozenset[PagedKV] = frozenset()
     # FA3 never splits a context, so prompts that fill less than this share of the SMs go to FA2.
     fa3_fill: float = 0.5
+    mla: Mapping[LatentKV, MlaPath] = field(default_factory=dict)  # Others take our own kernel.
 
 
 class Planned(NamedTuple):
@@ -86,18 +96,32 @@ class AttentionPlanner:
         self.device = device
         self.page_size = page_size
         self.card = Card.of(device)
-        self._new_wrapper = library.BatchPrefillWithPagedKVCacheWrapper
-        self._dtype = dtype
+        self.library = library
+        self.dtype = dtype
         self.page_dtype = page_dtype
-        self._workspace = torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
-        self._wrappers: dict[tuple[PagedKV, str, bool], Wrapper] = {}
+        self.workspace = torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
+        self._wrappers: dict[tuple[Paged, str, bool], Wrapper] = {}
+
+    @cached_property
+    def expansion_room(self) -> Tensor:
+        """For expanded latents. The comparison at start takes it, before the cache is sized."""
+        size = _EXPANSION_BYTES // self.dtype.itemsize
+        with torch.inference_mode(False):
+            return torch.empty(size, dtype=self.dtype, device=self.device)
+
+    def ragged_wrapper(self, shape: LatentKV, backend: str) -> Wrapper:
+        """For keys and values that lie end to end."""
+        if (key := (shape, backend, True)) not in self._wrappers:
+            new = self.library.BatchPrefillWithRaggedKVCacheWrapper
+            self._wrappers[key] = new(self.workspace, _LAYOUT, backend=backend)
+        return self._wrappers[key]
 
     def prompts(
         self, shape: PagedKV, spans: Spans, lists: PageLists, first: int, options: AttentionOptions
     ) -> Planned:
         """Plans the spans from `first` on, whatever their lengths."""
         lengths = spans.lengths[first:]
-        fa3_blocks = shape.heads * int((-(-lengths[spans.prompts[first:]] // _FA3_TILE)).sum())
+        fa3_blocks = shape.heads * int((-(-lengths[spans.prompts[first:]] // FA3_TILE)).sum())
         fa3 = shape in options.fa3 and fa3_blocks > options.fa3_fill * self.card.sms
         wrapper = self._wrapper_for(shape, "fa3" if fa3 else "fa2")
         tokens, pages = spans.token_offsets[first:], lists.offsets[first:]
@@ -153,7 +177,7 @@ class AttentionPlanner:
             causal=causal,
             sm_scale=shape.scale,
             window_left=-1 if shape.window is None else shape.window - 1,
-            q_data_type=self._dtype,
+            q_data_type=self.dtype,
             kv_data_type=self.page_dtype,
             use_token_head_sf=self.page_dtype == torch.float8_e4m3fn,
             disable_split_kv=not causal,  # Chunks cover a window only up to a tile's last query.
@@ -161,7 +185,8 @@ class AttentionPlanner:
 
     def _wrapper_for(self, shape: PagedKV, backend: str, *, causal: bool = True) -> Wrapper:
         if (key := (shape, backend, causal)) not in self._wrappers:
-            self._wrappers[key] = self._new_wrapper(self._workspace, _LAYOUT, backend=backend)
+            new = self.library.BatchPrefillWithPagedKVCacheWrapper
+            self._wrappers[key] = new(self.workspace, _LAYOUT, backend=backend)
         return self._wrappers[key]
 
 

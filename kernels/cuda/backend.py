@@ -2,7 +2,7 @@
 
 import gc
 import importlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -18,14 +18,17 @@ from tailrace.kernels.cuda.attention import FA3_HEAD_DIMS, AttentionOptions, Att
 from tailrace.kernels.cuda.delta_net import DeltaKernels
 from tailrace.kernels.cuda.executor import (
     CudaExecutor,
+    CudaLatentHeads,
     NotCaptured,
     RecurrentKernels,
     StepPlanner,
     together,
 )
 from tailrace.kernels.cuda.graphs import GraphSize, graph_sizes
+from tailrace.kernels.cuda.latent_probe import attend_latent
 from tailrace.kernels.cuda.launch import blocks
 from tailrace.kernels.cuda.mamba import MambaKernels
+from tailrace.kernels.cuda.mla import paths_for
 from tailrace.kernels.cuda.probing import differs, passes, summary
 from tailrace.kernels.cuda.tables import Spans
 from tailrace.kernels.interface.backend import (
@@ -36,6 +39,8 @@ from tailrace.kernels.interface.backend import (
     Executor,
     Forward,
     ForwardBatch,
+    LatentHeads,
+    LatentKV,
     ModelInputs,
     PagedKV,
     Recurrent,
@@ -72,6 +77,8 @@ class FlashInferBackend(ReferenceBackend):
         self.runs_ahead = True
         paged = {shape for shape in shapes if isinstance(shape, PagedKV)}
         _check_supported(dtype, paged)
+        # A cache with no heads is only storage.
+        latent = list(dict.fromkeys(x for x in shapes if isinstance(x, LatentKV) and x.heads))
         library = import_flashinfer()
         self._recurrent = RecurrentKernels(DeltaKernels(), MambaKernels())
         log.info("Loading FlashInfer's kernels; the first start compiles them, which takes minutes")
@@ -95,6 +102,10 @@ class FlashInferBackend(ReferenceBackend):
             )
         with torch.cuda.device(device):
             self.options = self._best_options(paged)
+            self.options = self._with_latent(latent)
+
+    def latent_attention(self, shape: LatentKV, keys: Tensor, values: Tensor) -> LatentHeads:
+        return CudaLatentHeads(self, keys, values)
 
     def allocate(self, shape: State, pages: int) -> Cache:
         """The page or slot past those asked for takes the writes of a graph's padding."""
@@ -168,8 +179,38 @@ class FlashInferBackend(ReferenceBackend):
                 best = tried
         return best
 
+    def _with_latent(self, shapes: Sequence[LatentKV]) -> AttentionOptions:
+        """Gives each shape the best of FlashInfer's paths that is right, or else our kernel."""
+        options, is_hopper = self.options, torch.cuda.get_device_capability(self.device)[0] == 9
+        alike: dict[LatentKV, list[LatentKV]] = {}
+        for shape in shapes:
+            alike.setdefault(replace(shape, window=None, stride=1), []).append(shape)
+        for shape, own in alike.items():
+            tries = [
+                (f"latent attention by {path}", replace(options, mla={**options.mla, shape: path}))
+                for path in paths_for(shape, is_hopper=is_hopper)
+            ]
+            for name, tried in [*tries, ("latent attention", options)]:
+                if passes(name, partial(self._compare, attend_latent, [own], tried)):
+                    options = tried
+                    break
+            else:
+                raise FlashInferUnavailable(
+                    "No kernel for latent attention gives the reference's results on this GPU; "
+                    "use --kernels reference, and send us the report of `make test-gpu`"
+                )
+        return options
+
     def _probe(
         self, shapes: set[PagedKV], options: AttentionOptions
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        return self._compare(_attend, shapes, options)
+
+    def _compare(
+        self,
+        attend: Callable[..., Iterator[Tensor]],
+        shapes: Collection[object],
+        options: AttentionOptions,
     ) -> tuple[list[Tensor], list[Tensor]]:
         """Our results and the reference's, with thresholds so low that small steps take each path.
 
@@ -184,8 +225,8 @@ class FlashInferBackend(ReferenceBackend):
         bind = partial(self._executor, options=options, sizes=sizes * options.graphs)
         reference = ReferenceBackend(self.device, self.dtype, self.page_dtype)
         return (
-            [x for shape in shapes for x in _attend(self, bind, shape)],
-            [x for shape in shapes for x in _attend(reference, reference.executor, shape)],
+            [x for shape in shapes for x in attend(self, bind, shape)],
+            [x for shape in shapes for x in attend(reference, reference.executor, shape)],
         )
 
 

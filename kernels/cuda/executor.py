@@ -27,14 +27,18 @@ from tailrace.kernels.cuda.compressor import compress
 from tailrace.kernels.cuda.decode import DecodeAttention, PlannedDecode
 from tailrace.kernels.cuda.delta_net import DeltaKernels, DeltaStep
 from tailrace.kernels.cuda.graphs import CapturedPass, GraphSize, borrowed
+from tailrace.kernels.cuda.indexer import choose_entries
+from tailrace.kernels.cuda.latent_attention import attend as attend_latent
 from tailrace.kernels.cuda.launch import blocks
 from tailrace.kernels.cuda.mamba import MambaKernels, ScanOperands
+from tailrace.kernels.cuda.mla import HeadMatrices, MlaPlanner, PlannedMla
 from tailrace.kernels.cuda.page_tables import PageLists, PageTable
 from tailrace.kernels.cuda.probing import summary
 from tailrace.kernels.cuda.recurrent import DeltaOperands, convolve
 from tailrace.kernels.cuda.staging import Staged
 from tailrace.kernels.cuda.tables import (
     Indices,
+    LatentTables,
     SlotTables,
     Spans,
     padded,
@@ -46,18 +50,24 @@ from tailrace.kernels.interface.backend import (
     AXES,
     NOWHERE,
     Agree,
+    AttentionMetadata,
+    Backend,
     Cache,
     Convolution,
     Decay,
+    Entries,
     Forward,
     ForwardBatch,
+    LatentKV,
     ModelInputs,
+    Paged,
     PagedKV,
     Recurrent,
     SequenceMetadata,
     State,
 )
 from tailrace.kernels.reference.attention import append
+from tailrace.kernels.reference.latent import AbsorbedAttention, joined
 
 # Sequences that share a prefix each list its pages, so the pool's size is no bound on a table's.
 MAX_TABLE_PAGES = 2**22
@@ -78,6 +88,8 @@ class HostPlan(NamedTuple):
     delta: DeltaStep
     spans: int  # Those of the `SlotTables` that DeltaNet and Mamba-2 go through.
     images: dict[State, PlannedImages]  # A step that has any is never a graph.
+    mla: dict[State, PlannedMla]
+    pages: dict[Paged, Tensor]  # Those of each `PageLists`.
 
 
 @dataclass(frozen=True)
@@ -89,6 +101,8 @@ class CudaMetadata:
 
     host: HostPlan
     kv_slots: dict[State, Tensor]
+    latent_tables: dict[State, LatentTables]
+    page_size: int
     slots: SlotTables | None
     kernels: RecurrentKernels
     padded: bool = False
@@ -119,6 +133,33 @@ class CudaMetadata:
             self.host.short[shape].run(q, cache, out, log2_mass)
         self._outside(_attend_prompts, q, cache, out, log2_mass)
         return out, log2_mass
+
+    def append_latent(self, latent: Tensor, rope: Tensor | None, cache: Cache) -> None:
+        cache.data.flatten(0, 1).index_copy_(0, self.token_slots(cache), joined(latent, rope))
+
+    def attend_latent(
+        self,
+        q: Tensor,
+        q_rope: Tensor | None,
+        sources: Sequence[Entries],
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        tables, out = [self.latent_tables[x.cache.shape] for x in sources], q.new_empty(q.shape)
+        attend_latent(q, q_rope, sources, tables, sinks, out, self.page_size)
+        return out
+
+    def attend_mla(self, q: Tensor, q_rope: Tensor, cache: Cache, matrices: HeadMatrices) -> Tensor:
+        """For a shape that the host has planned `mla` for."""
+        size = torch.Size((*q.shape[:2], matrices.values.shape[1]))
+        out = self._result(q, size, q.dtype)
+        if short := self.host.mla[cache.shape].short:
+            short.run(q, q_rope, cache, matrices, out)
+        self._outside(_attend_mla_prompts, q, q_rope, cache, matrices, out)
+        return out.flatten(1)
+
+    def choose_entries(self, q: Tensor, weights: Tensor, cache: Cache, count: int) -> Tensor:
+        tables = self.latent_tables[cache.shape]
+        return choose_entries(q, weights, cache, count, tables, self.page_size)
 
     def compress(
         self, values: Tensor, gates: Tensor, bias: Tensor, positions: Tensor, cache: Cache
@@ -159,6 +200,29 @@ class CudaMetadata:
             function(self.host, *operands)
         else:
             self.pieces.cut(function, *operands)
+
+
+class CudaLatentHeads:
+    """The GPU's `LatentHeads`: FlashInfer where the step has a plan for it, or else our kernel."""
+
+    def __init__(self, backend: Backend, keys: Tensor, values: Tensor) -> None:
+        self._matrices = HeadMatrices(keys, values)
+        self._absorbed = AbsorbedAttention(backend, keys, values)
+
+    def __call__(
+        self, q: Tensor, q_rope: Tensor, plan: AttentionMetadata, entries: Entries
+    ) -> Tensor:
+        if isinstance(plan, CudaMetadata) and entries.cache.shape in plan.host.mla:
+            assert entries.chosen is None
+            return plan.attend_mla(q, q_rope, entries.cache, self._matrices)
+        return self._absorbed(q, q_rope, plan, entries)
+
+
+def _attend_mla_prompts(
+    host: HostPlan, q: Tensor, q_rope: Tensor, cache: Cache, matrices: HeadMatrices, out: Tensor
+) -> None:
+    if prompts := host.mla[cache.shape].prompts:
+        prompts.run(q, q_rope, cache, matrices, out)
 
 
 def _attend_prompts(
@@ -233,42 +297,49 @@ class StepPlanner:
         )
         keeps = options.kept_tables and max_spans > 0
         self._most_short = max((size.short_tokens for size in sizes), default=0)
-        self._tables: dict[PagedKV, PageTable] = {}
+        self._tables: dict[Paged, PageTable] = {}
         self._short: dict[PagedKV, DecodeAttention] = {}
+        self._mla: dict[State, MlaPlanner] = {}
         for shape, last in self._scratch.items():
-            if isinstance(shape, PagedKV):
-                capacity = min(max_spans * (last + 2), MAX_TABLE_PAGES)
-                table = PageTable(shape, attention.page_size, self.device, capacity, keeps=keeps)
-                self._tables[shape] = table
-                if self._most_short:
-                    self._short[shape] = DecodeAttention(
-                        shape,
-                        table.pages,
-                        attention.page_size,
-                        attention.page_dtype,
-                        self._most_short,
-                        attention.card,
-                    )
+            if isinstance(shape, Recurrent):
+                continue
+            capacity = min(max_spans * (last + 2), MAX_TABLE_PAGES)
+            table = PageTable(shape, attention.page_size, self.device, capacity, keeps=keeps)
+            self._tables[shape] = table
+            if isinstance(shape, LatentKV):
+                if path := options.mla.get(shape):
+                    padded_capacity = capacity + self._most_short
+                    self._mla[shape] = MlaPlanner(attention, shape, path, last, padded_capacity)
+            elif self._most_short:
+                self._short[shape] = DecodeAttention(
+                    shape,
+                    table.pages,
+                    attention.page_size,
+                    attention.page_dtype,
+                    self._most_short,
+                    attention.card,
+                )
+        self._latent = [shape for shape in self._tables if isinstance(shape, LatentKV)]
 
-    def list_pages(self, spans: Spans) -> dict[PagedKV, PageLists]:
+    def list_pages(self, spans: Spans) -> dict[Paged, PageLists]:
         return {shape: table.update(spans) for shape, table in self._tables.items()}
 
-    def in_place(self, lists: dict[PagedKV, PageLists]) -> bool:
+    def in_place(self, lists: dict[Paged, PageLists]) -> bool:
         """Whether the lists are where graphs read them."""
         return all(lists[shape].pages is table.pages for shape, table in self._tables.items())
 
-    def eager(
-        self, step: ForwardBatch, spans: Spans, lists: dict[PagedKV, PageLists]
-    ) -> ModelInputs:
+    def eager(self, step: ForwardBatch, spans: Spans, lists: dict[Paged, PageLists]) -> ModelInputs:
         """For a pass without a graph, and without padding."""
         short_tokens = self._most_short if self.in_place(lists) else 0
         size = GraphSize(spans.tokens, len(spans), len(step.rows), short_tokens, prompts=True)
         delta = DeltaStep() if self._scratch_slot is None else DeltaStep.of(spans.each)
         short, prompts = self._plan_attention(spans, lists, size)
         short = {shape: planned for shape, planned in short.items() if planned.tokens.stop}
-        host = HostPlan(short, prompts, delta, len(spans), {})
+        served = ((shape, x) for shape, x in self._mla.items() if x.serves(spans))
+        mla = {shape: x.plan(spans, spans.leading_short) for shape, x in served}
+        host = HostPlan(short, prompts, delta, len(spans), {}, mla, _pages_of(lists))
         if images := step.images():
-            for shape in (shape for shape in lists if shape.bidirectional):
+            for shape in (x for x in lists if isinstance(x, PagedKV) and x.bidirectional):
                 host.images[shape] = self._attention.images(shape, spans, images)
         sampled = step.sampled if step.pending else None
         columns = self.columns(step, spans, lists, size, 0 if sampled is None else len(sampled))
@@ -277,27 +348,40 @@ class StepPlanner:
             tokens = torch.cat([sampled.clamp(min=0), tokens])[origins]
         return replace(self.inputs(tokens, rest, host), embeddings=step.embeddings)
 
-    def plan(self, spans: Spans, lists: dict[PagedKV, PageLists], size: GraphSize) -> HostPlan:
+    def plan(self, spans: Spans, lists: dict[Paged, PageLists], size: GraphSize) -> HostPlan:
         """For a graph."""
         delta = DeltaStep(decodes=size.decodes)
         if size.prompts and self._scratch_slot is not None:
             delta = DeltaStep.of(spans.each)._replace(decodes=False)
         count = len(spans) if size.prompts else size.spans
-        return HostPlan(*self._plan_attention(spans, lists, size), delta, count, {})
+        short, prompts = self._plan_attention(spans, lists, size)
+        graphed = _short_spans(spans, size), size.short_tokens
+        mla = {shape: x.plan(spans, *graphed) for shape, x in self._mla.items()}
+        return HostPlan(short, prompts, delta, count, {}, mla, _pages_of(lists))
 
     def columns(
         self,
         step: ForwardBatch,
         spans: Spans,
-        lists: dict[PagedKV, PageLists],
+        lists: dict[Paged, PageLists],
         size: GraphSize,
         first: int,
     ) -> list[Indices]:
-        """The `token_columns`, each shape's token slots, and any `SlotTables`."""
+        """The `token_columns`, each shape's slots, any `LatentTables` and any `SlotTables`."""
         columns = token_columns(step, spans, size.tokens, size.rows, first)
+        page_size = self._attention.page_size
         for shape, own in lists.items():
-            scratch = self._scratch[shape] * self._attention.page_size
-            columns.append(padded(own.token_slots, size.tokens, scratch))
+            slots = padded(own.token_slots, size.tokens, self._scratch[shape] * page_size)
+            if isinstance(shape, LatentKV):
+                # A token that completes no entry writes the scratch page too.
+                idle = np.flatnonzero((spans.positions + 1) % shape.stride)
+                slots[idle] = self._scratch[shape] * page_size
+                slots //= min(shape.stride, page_size)
+            columns.append(slots)
+        for shape in self._latent:
+            reached = -(-(spans.starts + spans.lengths) // page_size)
+            bases = (lists[shape].offsets[1:] - reached)[spans.token_spans]
+            columns += padded(bases, size.tokens), padded(spans.positions, size.tokens, -1)
         if self._scratch_slot is None:
             return columns
         if size.decodes:  # Each padding token is a span. Otherwise it is in none.
@@ -311,7 +395,8 @@ class StepPlanner:
 
     def most_columns(self, size: GraphSize) -> int:
         """A bound on the length of the `columns` once they are staged: none outgrows the tokens."""
-        return (5 + AXES + len(self._tables) + len(SlotTables._fields)) * (size.tokens + 2)
+        tables = len(self._tables) + 2 * len(self._latent) + len(SlotTables._fields)
+        return (5 + AXES + tables) * (size.tokens + 2)
 
     def inputs(
         self,
@@ -324,9 +409,16 @@ class StepPlanner:
     ) -> ModelInputs:
         """Takes the `columns` that come after the tokens and their origins."""
         positions, rows, places, adapters, *rest = columns
-        kv_slots: dict[State, Tensor] = dict(zip(self._tables, rest, strict=False))
-        slots = None if self._scratch_slot is None else SlotTables(*rest[len(kv_slots) :])
-        plan = CudaMetadata(host, kv_slots, slots, self._recurrent, padded, pieces)
+        kv_slots: dict[State, Tensor] = {shape: rest.pop(0) for shape in self._tables}
+        latent: dict[State, LatentTables] = {
+            shape: LatentTables(host.pages[shape], rest.pop(0), rest.pop(0))
+            for shape in self._latent
+        }
+        slots = None if self._scratch_slot is None else SlotTables(*rest)
+        page_size = self._attention.page_size
+        plan = CudaMetadata(
+            host, kv_slots, latent, page_size, slots, self._recurrent, padded, pieces
+        )
         return ModelInputs(tokens, positions, rows, plan, places.view(-1, AXES), adapters=adapters)
 
     def dummy(self, size: GraphSize) -> ForwardBatch:
@@ -344,19 +436,29 @@ class StepPlanner:
         return ForwardBatch([0] * tokens, spans, [])
 
     def _plan_attention(
-        self, spans: Spans, lists: dict[PagedKV, PageLists], size: GraphSize
+        self, spans: Spans, lists: dict[Paged, PageLists], size: GraphSize
     ) -> tuple[dict[State, PlannedDecode], dict[State, Planned]]:
-        # Short spans for which there is no room go with the prompts.
-        room = int(spans.token_offsets.searchsorted(size.short_tokens, side="right")) - 1
-        count = min(spans.leading_short, room)
+        count = _short_spans(spans, size)
         short: dict[State, PlannedDecode] = {}
         prompts: dict[State, Planned] = {}
         for shape, own in lists.items():
+            if not isinstance(shape, PagedKV):
+                continue
             if size.short_tokens:  # Even with no such span, or a graph would run the last plan.
                 short[shape] = self._short[shape].plan(size.short_tokens, spans, own, count)
             if count < len(spans):
                 prompts[shape] = self._attention.prompts(shape, spans, own, count, self._options)
         return short, prompts
+
+
+def _short_spans(spans: Spans, size: GraphSize) -> int:
+    """Those for which there is no room go with the prompts."""
+    room = int(spans.token_offsets.searchsorted(size.short_tokens, side="right")) - 1
+    return min(spans.leading_short, room)
+
+
+def _pages_of(lists: dict[Paged, PageLists]) -> dict[Paged, Tensor]:
+    return {shape: own.pages for shape, own in lists.items()}
 
 
 class NotCaptured(Exception):
@@ -425,7 +527,7 @@ class CudaExecutor:
         return None
 
     def _send(
-        self, step: ForwardBatch, spans: Spans, lists: dict[PagedKV, PageLists], size: GraphSize
+        self, step: ForwardBatch, spans: Spans, lists: dict[Paged, PageLists], size: GraphSize
     ) -> Staged:
         if step.pending and step.sampled is not None:
             torch.clamp(step.sampled, min=0, out=self._buffer[: len(step.sampled)])

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from tailrace.kernels.cuda.staging import Staged
 from tailrace.kernels.cuda.tables import Indices, Spans, indices, offsets_of
-from tailrace.kernels.interface.backend import PagedKV
+from tailrace.kernels.interface.backend import Paged
 
 _BLOCK = 2048
 
@@ -48,7 +48,7 @@ class PageTable:
     """
 
     def __init__(
-        self, shape: PagedKV, page_size: int, device: torch.device, capacity: int, *, keeps: bool
+        self, shape: Paged, page_size: int, device: torch.device, capacity: int, *, keeps: bool
     ) -> None:
         self.pages = torch.zeros(capacity, dtype=torch.int32, device=device)
         self._shape = shape

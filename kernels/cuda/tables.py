@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tailrace.kernels.cuda.staging import Column, Staged
-from tailrace.kernels.interface.backend import AXES, ForwardBatch, PagedKV, SequenceMetadata
+from tailrace.kernels.interface.backend import AXES, ForwardBatch, Paged, SequenceMetadata
 from tailrace.kernels.interface.lora import NO_ADAPTER
 from tailrace.kernels.reference.attention import slot_columns as slot_columns
 
@@ -57,7 +57,7 @@ class Spans:
     def __len__(self) -> int:
         return len(self.each)
 
-    def tables(self, shape: PagedKV) -> Sequence[Sequence[int]]:
+    def tables(self, shape: Paged) -> Sequence[Sequence[int]]:
         return self._pages if shape.window is None else self._window_pages
 
 

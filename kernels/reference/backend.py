@@ -98,7 +98,7 @@ class ReferenceBackend:
         return gated_product
 
     def head_linear(self, weight: Tensor) -> Linear:
-        return partial(project_heads, weight.contiguous())
+        return partial(project_heads, weight)
 
     def vocabulary(self, weight: Matrix) -> EmbeddingTable:
         return ReferenceEmbedding(weight, self.dtype)

@@ -105,8 +105,9 @@ def joined(latent: Tensor, rope: Tensor | None) -> Tensor:
     return latent if rope is None else torch.cat([latent, rope], dim=-1)
 
 
-def project_heads(weight: Tensor, x: Tensor) -> Tensor:
-    """The result is contiguous, though the product has the heads first."""
-    out = x.new_empty(*x.shape[:2], weight.shape[1])
+def project_heads(weight: Tensor, x: Tensor, out: Tensor | None = None) -> Tensor:
+    """A new result is contiguous, though the product has the heads first."""
+    if out is None:
+        out = x.new_empty(*x.shape[:2], weight.shape[1])
     torch.bmm(x.transpose(0, 1), weight.mT, out=out.transpose(0, 1))
     return out

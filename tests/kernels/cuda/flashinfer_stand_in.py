@@ -16,7 +16,11 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from tailrace.kernels.cuda.decode import Chunks, DecodeAttention
-from tests.kernels.cuda import flashinfer_delta_stand_in, triton_interpreter
+from tests.kernels.cuda import (
+    flashinfer_delta_stand_in,
+    flashinfer_mla_stand_in,
+    triton_interpreter,
+)
 
 # Few and small, since the interpreter runs a warm-up for each.
 SIZES = {"BATCH_SIZES": (1, 4, 8), "PROMPT_SIZES": (40,)}
@@ -269,8 +273,9 @@ def install(monkeypatch, sizes=SIZES):
         device, real.BatchPrefillWithPagedKVCacheWrapper, *args, **kwargs
     )
     flashinfer_delta_stand_in.install(monkeypatch, real, device, bind)
+    flashinfer_mla_stand_in.install(monkeypatch, real, library, device, bind)
     monkeypatch.setitem(sys.modules, "flashinfer", library)
-    monkeypatch.setattr("tailrace.kernels.cuda.attention._WORKSPACE_BYTES", 16)  # Unused here.
+    monkeypatch.setattr("tailrace.kernels.cuda.attention._WORKSPACE_BYTES", 2**21)  # Unused here.
     monkeypatch.setattr(torch.cuda, "Event", type("Event", (Event,), {"device": device}))
     monkeypatch.setattr(
         torch.cuda,
