@@ -45,7 +45,7 @@ EXTRAS = {
     "gemma4_text": {"intermediate_size": 512},
     # Every rank has the whole of the compressors and of the indexer.
     "deepseek_v4": {
-        "moe_intermediate_size": 256,
+        **dict.fromkeys(("intermediate_size", "moe_intermediate_size"), 128),
         "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8},
         "index_topk": 3,
     },

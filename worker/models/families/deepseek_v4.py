@@ -1,7 +1,7 @@
 """DeepSeek V4: compressed attention, hyper-connections, and first layers that route by token id."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from tailrace.worker.models.layers.hyper import HyperDecoder, Streams
 from tailrace.worker.models.layers.moe import DeepseekMoeConfig, MoE
 from tailrace.worker.utils.files import Count, Positive
 
-_PRO_EXPERTS, _PRO_SCALING, _FLASH_SCALING = 384, 2.5, 1.5
+_PRO_EXPERTS, _PRO_SCALING = 384, 2.5
 
 
 class DeepseekV4Config(CompressedConfig, frozen=True, kw_only=True):
@@ -34,7 +34,7 @@ class DeepseekV4Config(CompressedConfig, frozen=True, kw_only=True):
     n_routed_experts: Count = 256
     num_experts_per_tok: Count = 6
     moe_intermediate_size: Count = 2048
-    routed_scaling_factor: Positive | None = None
+    routed_scaling_factor: Positive = 1.5
     swiglu_limit: Positive = 10.0
     num_hash_layers: int = 3
     mlp_layer_types: list[Literal["hash_moe", "moe"]] | None = None
@@ -42,15 +42,16 @@ class DeepseekV4Config(CompressedConfig, frozen=True, kw_only=True):
     hc_eps: Positive = 1e-6
     hc_sinkhorn_iters: Count = 20
 
+    @classmethod
+    def parse(cls, fields: dict[str, Any]) -> Self:
+        """sgl-project's configs omit the experts' scaling, though it differs between the sizes."""
+        if fields.get("n_routed_experts") == _PRO_EXPERTS:
+            fields = {"routed_scaling_factor": _PRO_SCALING} | fields
+        return super().parse(fields)
+
     @property
     def routed_experts(self) -> int:
         return self.n_routed_experts
-
-    @property
-    def routed_scaling(self) -> float:
-        """sgl-project's configs omit it, though it differs between the two sizes."""
-        usual = _PRO_SCALING if self.n_routed_experts == _PRO_EXPERTS else _FLASH_SCALING
-        return self.routed_scaling_factor or usual
 
     def routes_by_token(self, index: int) -> bool:
         kinds = self.mlp_layer_types
@@ -72,7 +73,7 @@ def _feed_forward(
         table = builder.indices(f"{name}.gate.tid2eid", config.vocab_size, top_k, below=count)
     else:
         bias = builder.constant(f"{name}.gate.e_score_correction_bias", count)
-    scales = torch.full((count,), config.routed_scaling, dtype=torch.float32, device=backend.device)
+    scales = torch.full((count,), config.routed_scaling_factor, device=backend.device)
     router = Router(count, top_k, True, bias, scales=scales, scoring="sqrtsoftplus")
     gate = backend.float32_linear(builder.constant(f"{name}.gate.weight", count, hidden))
     shape = ExpertShape(hidden, inner, clamped=Clamped(limit, alpha=1.0, shift=0.0))

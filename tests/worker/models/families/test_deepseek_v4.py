@@ -147,7 +147,7 @@ def test_cache_of_the_real_model_is_compressed():
     [({}, 1.5), ({"n_routed_experts": 384}, 2.5), ({"routed_scaling_factor": 2.0}, 2.0)],
 )
 def test_scaling_that_a_config_omits_is_that_of_the_models_size(fields, factor):
-    assert DeepseekV4Config.parse(FLASH | fields).routed_scaling == factor
+    assert DeepseekV4Config.parse(FLASH | fields).routed_scaling_factor == factor
 
 
 @pytest.mark.parametrize(
