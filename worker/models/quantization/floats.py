@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import fields
+from typing import Any
 
 import torch
 from msgspec import Struct
@@ -165,7 +166,7 @@ def turned_stack(stack: object) -> StoredMatrix:
     if type(stack) is not StoredMatrix or stack.coding != "fp8" or len(stack.scales_shape) != 3:
         raise unsupported("a stack of experts with a row for each input, unless in blocks of FP8")
     experts, inputs, outputs = stack.shape
-    changes = {
+    changes: dict[str, Any] = {
         "shape": (experts, outputs, inputs),
         "blocks": [ScaleBlock(x.inputs, x.outputs).checked() for x in stack.blocks],
     }
