@@ -17,11 +17,12 @@ from tailrace.worker.models.quantization.matrix import unsupported
 from tailrace.worker.models.weights.reader import MatrixReader, PackedMatrix
 
 ExpertPackings = tuple[Packing | None, Packing | None, Packing | None]
+_STEP_STACKS = tuple(f".moe.{part}_proj.weight" for part in ("gate", "up", "down"))
 
 
 def is_expert(name: str) -> bool:
     """Whether a tensor belongs to routed experts."""
-    return ".experts." in name
+    return ".experts." in name or name.endswith(_STEP_STACKS)
 
 
 def bank_packing(layer: str, matrices: Iterable[PackedMatrix]) -> Packing | None:

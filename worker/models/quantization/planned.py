@@ -21,10 +21,10 @@ _NVFP4 = Packing("fp4", 16, torch.float8_e4m3fn, has_row_scales=True)
 _MXFP4 = Packing("fp4", 32, torch.float8_e8m0fnu)
 _FP8 = Packing("fp8", GROUPS[-1], torch.float32, rounds_activations=True)
 _ROOTS = re.compile(r"((model|language_model|backbone)\.)*")
-# Tables, routers and compressors stay plain, whether or not a config says so.
+# Tables, routers, compressors and an indexer's `weights_proj` stay plain, whatever a config says.
 _PLAIN = re.compile(
-    r"compressor\.(indexer\.)?(kv|gate|scorer)|"
-    r"embed|(^|\.)(lm_head|head|gate|router|shared_expert_gate)($|\.proj$)"
+    r"compressor\.(indexer\.)?(kv|gate)|"
+    r"embed|(^|\.)(lm_head|head|gate|router|shared_expert_gate|weights_proj)($|\.proj$)"
 )
 
 

@@ -59,11 +59,16 @@ def placeholder(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 
 class _StoredParameter(NamedTuple):
-    """Where a parameter is stored: as one tensor, or as the matrices of each expert in turn."""
+    """Where a parameter is stored: as one tensor, or as parts that transformers would join."""
 
     name: str = ""
     swapped: bool = False  # Its last two axes are.
     experts: Sequence[Sequence[str]] = ()
+    halves: Sequence[str] = ()  # Step's stacks: of the experts' gates, and of their up matrices.
+
+    @property
+    def parts(self) -> list[str]:
+        return [*self.halves, *(name for matrices in self.experts for name in matrices)]
 
 
 class _Names:
@@ -120,7 +125,9 @@ def _assume(skeleton: Any, weights: AssumedWeights, unused: UnusedTensors) -> No
     names, own = _Names(skeleton), dict(skeleton.named_parameters())
     if weights.index:
         _, stacks = _separate_experts(weights, names, torch.float32)
-        spare = weights.stored.keys() - {x for y in stacks.values() for z in y.experts for x in z}
+        spare = weights.stored.keys() - {
+            name for source in stacks.values() for name in source.parts
+        }
         targets = {name: names.target(name)[0] for name in spare}
         for name in sorted(own.keys() - stacks.keys() - {*targets.values()})[:1]:
             weights.check(name, tuple(own[name].shape))
@@ -160,11 +167,11 @@ def _load(
 ) -> _Loaded:
     names = _Names(architecture.skeleton(dtype))
     tensors, sources = _separate_experts(weights, names, dtype)
-    taken = {name for source in sources.values() for parts in source.experts for name in parts}
+    taken = {name for source in sources.values() for name in source.parts}
     stacked = {name.rpartition(".")[0] for name in tensors}
     spare = {x for x in weights.stored if x.rsplit(".", 3)[0] in stacked and _ONE_EXPERT.match(x)}
     unused.check_text(spare - taken)
-    for name in (name for name in weights.stored if name not in spare):
+    for name in (name for name in weights.stored if name not in spare and name not in taken):
         (target, operations), shape = names.target(name), weights.stored[name].shape
         tensors[name] = placeholder(shape, dtype)
         if (own := names.state.get(target)) is None:
@@ -212,7 +219,7 @@ def _only_swaps(operations: list[Any], stored: Sequence[int], own: Sequence[int]
 def _separate_experts(
     weights: Weights, names: _Names, dtype: torch.dtype
 ) -> tuple[dict[str, Tensor], dict[str, _StoredParameter]]:
-    """A placeholder and a source for each stack whose experts are stored one by one."""
+    """A placeholder and a source for each stack that is stored in parts."""
     layers: defaultdict[str, dict[tuple[int, str], str]] = defaultdict(dict)
     for match in filter(None, map(_ONE_EXPERT.fullmatch, weights.stored)):
         layers[match[1]][int(match[2]), _ROLES.get(match[3], match[3])] = match[0]
@@ -231,6 +238,14 @@ def _separate_experts(
                 weights.check(name, (outputs // len(roles), inputs))
             tensors[f"{layer}.{stack}"] = placeholder(own.shape, dtype)
             sources[target] = _StoredParameter(experts=experts)
+    for gate in [x for x in weights.stored if x.endswith(".moe.gate_proj.weight")]:
+        target, _ = names.target(gate)
+        if (own := names.state.get(target)) is not None and target.endswith(".gate_up_proj"):
+            halves = gate, gate.removesuffix("gate_proj.weight") + "up_proj.weight"
+            for name, half in zip(halves, own.chunk(2, dim=1), strict=True):
+                weights.check(name, tuple(half.shape))
+            tensors[target] = placeholder(own.shape, dtype)
+            sources[target] = _StoredParameter(halves=halves)
     return tensors, sources
 
 
@@ -291,6 +306,8 @@ class StoredLayers:
             return parameter.detach()  # type: ignore[no-any-return]
         if source.experts:
             whole = torch.stack([torch.cat([*map(self._plain, x)]) for x in source.experts])
+        elif source.halves:
+            whole = torch.cat([*map(self._plain, source.halves)], dim=1)
         else:
             whole = self._plain(source.name)
         return (whole.mT if source.swapped else whole).to(parameter.dtype).contiguous()
@@ -377,15 +394,19 @@ class StoredLayers:
         if source.experts:
             shape = self._weights.stored[source.experts[index][0]].shape
             return [self._matrices.read(x, shape[0], shape[1]) for x in source.experts[index]]
-        shape, turned = self._weights.stored[source.name].shape, layer.transposed != source.swapped
-        if packed := self._weights.packed.get(source.name):
+        turned = layer.transposed != source.swapped
+        return [self._of_stack(x, index, turned) for x in source.halves or [source.name]]
+
+    def _of_stack(self, name: str, index: int, turned: bool) -> Weight:
+        shape = self._weights.stored[name].shape
+        if packed := self._weights.packed.get(name):
             weight = packed.read(range(index * shape[1], (index + 1) * shape[1]))
             if not turned:
-                return [weight]
+                return weight
             matrix = _unpacked(weight, torch.float32)
         else:
-            matrix = self._weights.read_rows(source.name, shape, range(index, index + 1))[0]
-        return [self._matrices.round(matrix.T if turned else matrix)]
+            matrix = self._weights.read_rows(name, shape, range(index, index + 1))[0]
+        return self._matrices.round(matrix.T if turned else matrix)
 
     def _bank(self, layer: ExpertLayer) -> MixExperts | None:
         down = self._parameters[f"{layer.name}.down_proj"]
