@@ -83,7 +83,8 @@ class Mamba:
         self._time_steps = builder.linear(dt, exact=True)
 
         def of_channels(tensor: str, *size: int) -> Tensor:
-            each = builder.constant(f"{name}.conv1d.{tensor}", channels, *size).split(widths)
+            stored = builder.constant(f"{name}.conv1d.{tensor}", channels, *size)
+            each = stored.split_with_sizes(widths)
             return torch.cat([part.chunk(ranks.size)[ranks.rank] for part in each])
 
         self._convolution = Convolution(

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from tailrace.kernels.cpu.backend import CpuBackend
@@ -60,6 +61,15 @@ def test_config_may_name_its_layers_as_each_release_does(folder, expected, tmp_p
     (tmp_path / "config.json").write_text(json.dumps(fields | layers))
     (tmp_path / "model.safetensors").symlink_to(folder / "model.safetensors")
     assert isinstance(Checkpoint.open(str(tmp_path)), NativeCheckpoint)
+    assert_same(our_logits(tmp_path, cpu_backend("native"), SEQUENCES), expected)
+
+
+def test_drafting_layers_are_left_unread(folder, expected, tmp_path):
+    tensors = load_file(folder / "model.safetensors")
+    assert "backbone.layers.4.mixer.experts.0.up_proj.weight" in tensors  # As published.
+    tensors["mtp.layers.0.eh_proj.weight"] = torch.full((64, 128), torch.nan)
+    save_file(tensors, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").symlink_to(folder / "config.json")
     assert_same(our_logits(tmp_path, cpu_backend("native"), SEQUENCES), expected)
 
 
