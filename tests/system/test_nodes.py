@@ -37,7 +37,7 @@ def fleet(tmp_path_factory, smol):
         RedisServer(folder, "--unixsocket", path),
         Deployment(folder, f"unix://{path}", "nodes") as fleet,
     ):
-        fleet.model = tiny_checkpoint(folder / "model", "qwen3_moe", tokenizer=smol)
+        fleet.model = tiny_checkpoint(folder / "model", "deepseek_v3", tokenizer=smol)
         fleet.front = fleet.gateway()
         fleet.worker(fleet.model, *OPTIONS, name="one").wait_ready()
         fleet.front.wait_ready()

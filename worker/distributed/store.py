@@ -32,7 +32,7 @@ class Entries:
         return self._folder / f"{name.hex()}.entry"
 
 
-class FolderStore(distributed.Store):
+class FolderStore(distributed.Store):  # type: ignore[name-defined, misc]
     """As much of a store as Gloo and NCCL use, who set each key once. torch keeps no reference.
 
     It waits without a limit, since the group ends if the rank that it waits for does.
