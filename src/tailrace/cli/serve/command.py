@@ -51,48 +51,59 @@ _EXAMPLES: dict[ModelTask, tuple[str, dict[str, object]]] = {
 
 
 def run(given: Values, models: Sequence[Values]) -> None:
-    """`models` has all the values of each worker. On a node other than 0, only those run."""
+    """`models` has all the values of each worker."""
     own = build_settings(ServeSettings, given)
     models = [{"model": own.model, **each} for each in models]
     workers = [build_settings(WorkerSettings, each) for each in models]
+    if all(worker.node_rank for worker in workers):  # Node 0 has the gateway and the queue.
+        models = _sharing_memory(models, given)
+        with contextlib.ExitStack() as resources, Supervisor() as supervisor:
+            supervisor.start(*_worker_services(models, resources))
+            supervisor.watch()
+        return
     names = tuple(name for worker in workers for name in worker.names)
     values = dict(given)
     values["expect_models"] = tuple(dict.fromkeys(names + given.get("expect_models", ())))
     gateway = build_settings(GatewaySettings, values)
     if own.redis_url and "redis_memory" in typed(given):
         raise click.UsageError("--redis-memory is for the private Redis; set maxmemory on yours")
-    is_headless = all(worker.node_rank for worker in workers)
-    if not is_headless:
-        check_settings(gateway)
-        check_port(gateway)
-    if len(models) > 1:
-        limits = memory_limits(workers, given.get("device_memory"))
-        models = [{**each, "device_memory": x} for each, x in zip(models, limits, strict=True)]
-        # Or one worker's idle threads would spin on the cores that another needs.
-        os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    check_settings(gateway)
+    check_port(gateway)
+    models = _sharing_memory(models, given)
 
     with contextlib.ExitStack() as resources, Supervisor() as supervisor:
-        if own.redis_url is None and not is_headless:
+        if own.redis_url is None:
             folder = own.data_dir.expanduser()
             redis = resources.enter_context(private_redis(folder, own.redis_memory))
             supervisor.start(redis.service)
             # Requests for the model of an earlier run would wait for a worker that never comes.
             forget_models(redis.url, gateway.cell)
             values["redis_url"] = redis.url
-        scratch = resources.enter_context(tempfile.TemporaryDirectory(prefix="tailrace-"))
-        queue = {} if is_headless else {"redis_url": values["redis_url"]}
-        models = [
-            {"health_file": Path(scratch, f"ready-{n}"), **each, **queue}
-            for n, each in enumerate(models)
-        ]
-        if not is_headless:
-            supervisor.start(gateway_service(values))
-        supervisor.start(*(worker_service(each, alone=len(models) == 1) for each in models))
-        if not is_headless:
-            served = [worker.names[0] for worker in workers]
-            task = _task_of(served[0], values["redis_url"], gateway.cell)
-            click.echo(ready_message(gateway, served, task))
+        models = [{**each, "redis_url": values["redis_url"]} for each in models]
+        supervisor.start(gateway_service(values))
+        supervisor.start(*_worker_services(models, resources))
+        served = [worker.names[0] for worker in workers]
+        task = _task_of(served[0], values["redis_url"], gateway.cell)
+        click.echo(ready_message(gateway, served, task))
         supervisor.watch()
+
+
+def _sharing_memory(models: Sequence[Values], given: Values) -> Sequence[Values]:
+    if len(models) == 1:
+        return models
+    workers = [build_settings(WorkerSettings, each) for each in models]
+    limits = memory_limits(workers, given.get("device_memory"))
+    # Or one worker's idle threads would spin on the cores that another needs.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    return [{**each, "device_memory": x} for each, x in zip(models, limits, strict=True)]
+
+
+def _worker_services(models: Sequence[Values], resources: contextlib.ExitStack) -> list[Service]:
+    scratch = resources.enter_context(tempfile.TemporaryDirectory(prefix="tailrace-"))
+    return [
+        worker_service({"health_file": Path(scratch, f"ready-{n}"), **each}, alone=len(models) == 1)
+        for n, each in enumerate(models)
+    ]
 
 
 def _task_of(model: str, url: str, cell: str) -> ModelTask:
