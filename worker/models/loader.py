@@ -88,7 +88,11 @@ def _sizes(checkpoint: Checkpoint, matrices: MatrixReader) -> _WeightSizes:
     if isinstance(checkpoint, NativeCheckpoint):
         # A vision tower is loaded before this, and a head that drafts further tokens never.
         language = f"{language_root(weights)}.", HEAD
-        counts = {name: x for name, x in counts.items() if name.startswith(language)}
+        counts = {
+            name: x
+            for name, x in counts.items()
+            if name.startswith(language) and not checkpoint.unused.is_past_last_layer(name)
+        }
     tables = HEAD, embedding_name(weights).removesuffix(".weight")
     banks, sizes = _bank_packings(weights, counts), Counter[bool]()
     for name, count in counts.items():

@@ -317,12 +317,15 @@ class UnusedTensors:
                 """no answer in --hf-overrides '{"unused_tensors": ["PATTERN"]}'"""
             )
 
-    def _is_harmless(self, name: str) -> bool:
+    def is_past_last_layer(self, name: str) -> bool:
         layer = _LAYER.search(name)
+        return layer is not None and int(layer[1]) in self._layers
+
+    def _is_harmless(self, name: str) -> bool:
         return bool(
             _DERIVED.search(name)
             or is_for_activations(name)
-            or (layer and int(layer[1]) in self._layers)
+            or self.is_past_last_layer(name)
             or any(fnmatchcase(name, pattern) for pattern in self._patterns)
             or (name.endswith(".bias") and self._weights.is_zero(name))
         )

@@ -8,6 +8,8 @@ import torch
 
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.checkpoint import Checkpoint
+from tailrace.worker.models.loader import memory_need
+from tailrace.worker.models.weights.reader import MatrixReader
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.published import published_checkpoint
 from tests.support.quantized import quantized_checkpoint
@@ -68,11 +70,14 @@ def test_release_gives_the_logits_of_its_dequantized_weights(folder, tmp_path, l
 
 
 @pytest.mark.parametrize("family", ["glm4_moe"])
-def test_glms_drafting_layer_is_left_unread(plain, family, folder):
+def test_glms_drafting_layer_is_neither_read_nor_counted(plain, family, folder):
     with edit_weights(folder) as tensors:
         tensors["model.layers.2.eh_proj.weight"] = torch.ones(64, 128)
         tensors["model.layers.2.shared_head.head.weight"] = torch.ones(256, 64)
     assert_same(logits(folder), logits(plain(family)))
+    opened = (Checkpoint.open(str(x)) for x in (folder, plain(family)))
+    needs = {memory_need(x, MatrixReader(x.weights, cpu_backend("native")), None) for x in opened}
+    assert len(needs) == 1
 
 
 @pytest.mark.parametrize("family", ["minimax_m2"])
