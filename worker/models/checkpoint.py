@@ -376,10 +376,7 @@ def _open_through_transformers(
     from tailrace.worker.models.transformers.architecture import Architecture
 
     fields, code = source.original_spelling, _own_code(source) if trust_remote_code else ()
-    if code:
-        architecture = Architecture.own(fields, source.path)
-    else:
-        architecture = Architecture.built_in(fields)
+    architecture = Architecture.own(fields, source.path) if code else Architecture.built_in(fields)
     check_config(architecture)
     configs = (architecture.config, architecture.text)
     eos = [token for config in configs for token in listed(getattr(config, "eos_token_id", None))]
