@@ -97,6 +97,9 @@ def test_field_that_is_left_out_has_transformers_default(family):
         "layer_types",
         "sliding_window",
         "rope_parameters",
+        "qk_rope_head_dim",
+        "compress_rates",
+        "mlp_layer_types",
     }
     for name in {*kind.__struct_fields__} - derived - {"eos_token_id", "num_local_experts"}:
         assert (getattr(bare, name) or None) == (getattr(full, name) or None), name
