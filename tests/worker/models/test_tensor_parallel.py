@@ -38,8 +38,8 @@ EXTRAS = {
     "qwen3_moe": {"num_experts": 7},
     "qwen3_next": {"attention_bias": True},
     "zaya": {"attention_bias": True},
-    "granitemoehybrid": {"mamba_proj_bias": True, "attention_bias": True},
-    "nemotron_h": {"mlp_bias": True, "use_bias": True, "mamba_num_heads": 8, "n_groups": 4},
+    "granitemoehybrid": {"mamba_n_groups": 1, "mamba_proj_bias": True, "attention_bias": True},
+    "nemotron_h": {"mlp_bias": True, "use_bias": True, "mamba_num_heads": 8},
     # Every rank has the whole of a lone head, and of the layers' own embeddings' projections.
     "gemma4": {"intermediate_size": 512, "attention_bias": True},
     "gemma4_text": {"intermediate_size": 512},
@@ -149,7 +149,7 @@ def test_each_of_two_ranks_keeps_half_of_the_state(two, folder):
         assert (2 * own.page, 2 * own.slot) == (whole.page, whole.slot)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt_oss", "zaya", "minimax_m2"])
+@pytest.mark.parametrize("family", ["llama", "gpt_oss", "zaya", "minimax_m2", "nemotron_h"])
 def test_four_ranks_repeat_two_kv_heads(four, folder, family, kernels):
     assert_as_on_one_rank(four, sharing.logprobs, folder(family), kernels)
 

@@ -71,6 +71,9 @@ def _obstacle(config: ModelConfig, size: int) -> str | None:
     for count in {config.attention(index).kv_heads for index in range(config.num_hidden_layers)}:
         if count % size and size % count:
             return f"num_key_value_heads is {count}, which can be neither split nor repeated evenly"
+    for field in config.kv_head_fields:
+        if (count := getattr(config, field)) and count % size and size % count:
+            return f"{field} is {count}, which can be neither split nor repeated evenly"
     if 0 < config.routed_experts < size:
         return f"a layer has only {config.routed_experts} experts"
     return None

@@ -22,11 +22,8 @@ class GraniteHybridConfig(ModelConfig, frozen=True, kw_only=True):
     """The config of Granite 4.0-H."""
 
     known_layer_types: ClassVar[tuple[str, ...]] = (FULL, LINEAR)
-    split_fields: ClassVar[tuple[str, ...]] = (
-        *ModelConfig.split_fields,
-        "mamba_n_heads",
-        "mamba_n_groups",
-    )
+    split_fields: ClassVar[tuple[str, ...]] = ("num_attention_heads", "mamba_n_heads")
+    kv_head_fields: ClassVar[tuple[str, ...]] = ("mamba_n_groups",)
     fixed_fields: ClassVar[dict[str, tuple[Any, ...]]] = {
         name: values for name, values in ModelConfig.fixed_fields.items() if name not in _FACTORS
     }

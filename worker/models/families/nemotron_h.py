@@ -31,7 +31,8 @@ class NemotronHConfig(DeepseekMoeConfig, frozen=True, kw_only=True):
 
     known_layer_types: ClassVar[tuple[str, ...]] = tuple(_LETTERS.values())
     activations: ClassVar[tuple[str, ...]] = ("relu2",)
-    split_fields: ClassVar[tuple[str, ...]] = ("num_attention_heads", "mamba_num_heads", "n_groups")
+    split_fields: ClassVar[tuple[str, ...]] = ("num_attention_heads", "mamba_num_heads")
+    kv_head_fields: ClassVar[tuple[str, ...]] = ("n_groups",)
 
     num_key_value_heads: Count | None = 8
     head_dim: Count | None = 128

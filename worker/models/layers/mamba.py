@@ -20,7 +20,7 @@ from tailrace.kernels.interface.backend import (
 )
 from tailrace.worker.models.config.model import FULL, ModelConfig, NotNative, invalid
 from tailrace.worker.models.config.parallel import head_share
-from tailrace.worker.models.layers.builder import Builder, Projection, RMSNorm
+from tailrace.worker.models.layers.builder import Builder, Projection
 from tailrace.worker.models.layers.delta_net import LINEAR
 
 # transformers 5 writes infinity as an object.
@@ -68,24 +68,29 @@ def layer_kind(name: str) -> str:
 
 
 class Mamba:
-    """A Mamba-2 layer. Its norm takes each group of heads alone, so ranks hold whole groups."""
+    """A Mamba-2 layer. Where groups are fewer than ranks, neighbours repeat one's B and C."""
 
     def __init__(self, builder: Builder, name: str, shape: MambaShape) -> None:
         config, ranks, heads, groups = builder.config, builder.ranks, shape.heads, shape.groups
         hidden, widths, bias = config.hidden_size, shape.widths, shape.bias
         inner, channels = widths[0], sum(widths)
-        self._shape = replace(shape, heads=heads // ranks.size, groups=groups // ranks.size)
-        self._backend = backend = builder.backend
+        self._shape = replace(
+            shape, heads=heads // ranks.size, groups=len(head_share(ranks, groups))
+        )
+        self._backend = builder.backend
         whole = Projection(f"{name}.in_proj", inner + channels + heads, hidden, bias=bias)
-        *parts, dt = (x.share(ranks, groups) for x in whole.split(inner, *widths, heads, groups=1))
-        self._project = builder.linear(*parts)
+        gate, x, b, c, dt = whole.split(inner, *widths, heads, groups=1)
+        own = head_share(ranks, heads, shape.head_dim)
+        own_groups = head_share(ranks, groups, shape.state_size)
+        runs = own, own_groups, own_groups
+        self._project = builder.linear(gate.take(own), *map(Projection.take, (x, b, c), runs))
         # They are few rows, and an error in a decay compounds over every later token.
-        self._time_steps = builder.linear(dt, exact=True)
+        self._time_steps = builder.linear(dt.share(ranks, heads), exact=True)
 
         def of_channels(tensor: str, *size: int) -> Tensor:
             stored = builder.constant(f"{name}.conv1d.{tensor}", channels, *size)
-            each = stored.split_with_sizes(widths)
-            return torch.cat([part.chunk(ranks.size)[ranks.rank] for part in each])
+            each = zip(stored.split_with_sizes(widths), runs, strict=True)
+            return torch.cat([part[run.start : run.stop] for part, run in each])
 
         self._convolution = Convolution(
             of_channels("weight", 1, shape.taps).permute(2, 1, 0).contiguous(),
@@ -97,9 +102,8 @@ class Mamba:
             bias=builder.of_heads(f"{name}.dt_bias", heads),
         )
         self._skip = builder.of_heads(f"{name}.D", heads)
-        own = head_share(ranks, heads, shape.head_dim)
         scale = builder.constant(f"{name}.norm.weight", inner)[own.start : own.stop]
-        self._norm = RMSNorm(backend, scale.view(-1, inner // groups), config.rms_norm_eps)
+        self._norm = _GroupNorm(builder, scale, groups)
         self._output = builder.linear(
             Projection(f"{name}.out_proj", hidden, inner, bias=bias, columns=own)
         )
@@ -113,5 +117,28 @@ class Mamba:
         x = torch.unflatten(x, 1, (shape.heads, -1))
         b, c = (torch.unflatten(part, 1, groups) for part in (b, c))
         y = inputs.plan.selective_scan(x, b, c, dt, self._decay, self._skip, memory)
-        y = self._backend.gate(y.flatten(1), gate, "silu")
-        return self._output(self._norm(torch.unflatten(y, 1, groups)).flatten(1))
+        return self._output(self._norm(self._backend.gate(y.flatten(1), gate, "silu")))
+
+
+class _GroupNorm:
+    """An RMS norm of each of `groups` runs of columns. `weight` is of this rank's columns."""
+
+    def __init__(self, builder: Builder, weight: Tensor, groups: int) -> None:
+        self._backend, self._ranks, self._groups = builder.backend, builder.ranks, groups
+        self._own = head_share(builder.ranks, groups)
+        self._weight = weight.view(len(self._own), -1)
+        self._eps = builder.config.rms_norm_eps
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self._groups < self._ranks.size:
+            self._backend.collective(self._across_ranks, x)
+            return x
+        groups = torch.unflatten(x, 1, self._weight.shape)
+        return self._backend.rms_norm(groups, self._weight, self._eps).flatten(1)
+
+    def _across_ranks(self, x: Tensor) -> None:
+        wide, own = x.float(), self._own.start
+        means = wide.new_zeros(len(x), self._groups)
+        means[:, own] = wide.square().mean(1) * (self._groups / self._ranks.size)
+        self._ranks.sum(means)
+        x.copy_(wide * torch.rsqrt(means[:, own, None] + self._eps) * self._weight)

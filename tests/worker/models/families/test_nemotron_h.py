@@ -78,9 +78,10 @@ def test_limit_on_time_steps_is_left_to_transformers(folder):
     assert "time_step_limit" in checkpoint.reason
 
 
-def test_ranks_must_hold_whole_groups(folder):
-    with pytest.raises(SetupError, match="n_groups is 2; use 1 or 2"):
-        check_size(Checkpoint.open(str(folder)).config, 4)
+def test_ranks_must_share_the_groups_evenly(folder):
+    config = Checkpoint.open(str(folder), overrides={"mamba_num_heads": 6, "n_groups": 3}).config
+    with pytest.raises(SetupError, match=r"n_groups is 3, .*; use 1$"):
+        check_size(config, 2)
 
 
 @both_kernels
