@@ -18,6 +18,9 @@ from tests.support.checkpoints import tiny_checkpoint
 from tests.support.models import download
 
 FAMILIES = [
+    "deepseek_v3",
+    "kimi_k25",
+    "glm4_moe_lite",
     "deepseek_v4",
     "glm4_moe",
     "minimax_m2",

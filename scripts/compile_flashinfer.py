@@ -25,6 +25,16 @@ class Attention(NamedTuple):
     window: bool = False
     fp8_cache: bool = False
     dtype: torch.dtype = torch.bfloat16
+    value_dim: int | None = None  # If it is not `head_dim`.
+
+
+class Mla(NamedTuple):
+    """The same, for attention over latent pages."""
+
+    kernels: str
+    latent: int = 512
+    rope: int = 64
+    dtype: torch.dtype = torch.bfloat16
 
 
 def _each(*choices):
@@ -34,14 +44,16 @@ def _each(*choices):
 _BOTH = ("fa3", "fa2")  # The first takes minutes, so it starts first.
 _FP8 = _each(["fa2"], (128, 64), [False], [True])
 _SERVED = [*_each(_BOTH, (128, 64)), _FP8[0]]
+# With the attention to DeepSeek's expanded heads. GLM-4.7-Flash's are 256 wide.
+_LATENT = [x for name in _BOTH for x in (Mla(name), Attention(name, 192, value_dim=128))]
 _TESTED = _each(_BOTH, [64], (False, True), [False], [torch.float16])
 _TESTED += [Attention("fa2", 64, fp8_cache=True, dtype=torch.float16)]
 # Any other is compiled when it is first called.
 MODULES = {
     "bench": _SERVED,
     "tune": _SERVED,
-    "tests": _TESTED + _SERVED,
-    "image": [*_each(_BOTH, (64, 128, 256), (False, True)), Attention("fa2", 512), *_FP8],
+    "tests": _TESTED + _SERVED + _LATENT,
+    "image": [*_each(_BOTH, (64, 128, 256), (False, True)), Attention("fa2", 512), *_FP8, *_LATENT],
 }
 
 
@@ -53,13 +65,18 @@ def specs(modules, is_hopper):
         "fa2": attention._gen_batch_prefill_primary_module,
         "fa3": attention.gen_batch_prefill_module,
     }
-    found = []
-    for kernels, head_dim, window, fp8_cache, dtype in modules:
-        if kernels == "fa2" or is_hopper:
-            dtypes = dtype, torch.float8_e4m3fn if fp8_cache else dtype, dtype, torch.int32
-            options = 0, window, False, False, fp8_cache
-            found.append(generate[kernels](kernels, *dtypes, head_dim, head_dim, *options))
-    return found
+
+    def spec(module):
+        if isinstance(module, Mla):
+            kernels, latent, rope, dtype = module
+            dtypes = dtype, dtype, dtype, torch.int32
+            return attention.gen_batch_mla_module(kernels, *dtypes, latent, rope, False)
+        kernels, head_dim, window, fp8_cache, dtype, value_dim = module
+        dtypes = dtype, torch.float8_e4m3fn if fp8_cache else dtype, dtype, torch.int32
+        options = 0, window, False, False, fp8_cache
+        return generate[kernels](kernels, *dtypes, head_dim, value_dim or head_dim, *options)
+
+    return [spec(module) for module in modules if module.kernels == "fa2" or is_hopper]
 
 
 def find_headers(spec):
@@ -94,7 +111,7 @@ def main():
     toolkit.configure()
     modules = MODULES[options.purpose]
     if options.sources_only:  # Modules of the same kernels have the same headers.
-        modules = {module.kernels: module for module in modules}.values()
+        modules = {(type(module), module.kernels): module for module in modules}.values()
     started = time.monotonic()
 
     def build(spec):

@@ -36,7 +36,7 @@ WHEELS += ["--platform=manylinux2014_x86_64", "--platform=manylinux1_x86_64"]
 TO_COMPILE = re.compile(
     r"flashinfer/(jit|data/(include|spdlog|cutlass|cccl))/.*"
     r"|flashinfer/data/csrc/"
-    r"(\w+\.(h|cuh|inc|jinja)|batch_prefill\w*\.cu)"
+    r"(\w+\.(h|cuh|inc|jinja)|batch_(prefill|mla)\w*\.cu)"
 )
 LIST_MODULES = """
 import sys, flashinfer

@@ -226,6 +226,12 @@ _GEMMAS = {
     },
 }
 _WRAPPED |= {family: f"{family}_text" for family in _GEMMAS}
+_OUTER = _GEMMAS | {
+    "kimi_k25": {
+        "vision_config": _GEMMA_TOWER | {"pos_emb_height": 2, "pos_emb_width": 2},
+        "projection_hidden_size": 32,
+    }
+}
 _CENTRED_NORMS = ("qwen3_next", "qwen3_5", "gemma3")
 _LEARNED_BUFFERS = ("balancing_biases", "layer_scalar", "std_bias", "std_scale", "_min", "_max")
 _LEARNED_BUFFERS += ("e_score_correction_bias",)
@@ -258,7 +264,7 @@ def tiny_checkpoint(folder, family="llama", seed=0, tokenizer=None, outer=None, 
                 "vision_config": _QWEN_TOWER | {"out_hidden_size": fields["hidden_size"]},
                 "tie_word_embeddings": fields.get("tie_word_embeddings", False),
             }
-            | copy.deepcopy(_GEMMAS.get(family, {}))
+            | copy.deepcopy(_OUTER.get(family, {}))
             | (outer or {})
         )
     if family.startswith("qwen3_vl"):

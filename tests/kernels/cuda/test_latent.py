@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from structlog.testing import capture_logs
 from torch.testing import assert_close
 
 pytest.importorskip("triton", reason="Triton is built for Linux only")
@@ -12,10 +13,14 @@ pytest.importorskip("triton", reason="Triton is built for Linux only")
 from tailrace.kernels.cuda import mla
 from tailrace.kernels.cuda.attention import MlaPath
 from tailrace.kernels.cuda.backend import FlashInferBackend, FlashInferUnavailable
+from tailrace.kernels.cuda.fused import FusedBackend
 from tailrace.kernels.interface.backend import Entries, ForwardBatch, LatentKV, SequenceMetadata
 from tailrace.kernels.reference.backend import ReferenceBackend
+from tailrace.worker.models.checkpoint import Checkpoint
 from tests.kernels.cuda import flashinfer_stand_in
 from tests.kernels.latent import Case, Source, attend, tokens_of
+from tests.support.checkpoints import tiny_checkpoint
+from tests.worker.models.running import expected_logits, our_logits, random_tokens
 
 pytestmark = pytest.mark.timeout(1800)  # On a card, the first use of each kernel compiles it.
 
@@ -28,6 +33,7 @@ SIZES = {"BATCH_SIZES": (1, 4, 32), "PROMPT_SIZES": (128,)}
 
 @pytest.fixture
 def device(monkeypatch):
+    monkeypatch.setattr("gc.collect", lambda: 0)  # It would take most of the time.
     return flashinfer_stand_in.install(monkeypatch, SIZES)
 
 
@@ -176,6 +182,34 @@ def test_windows_strides_and_lists_find_their_pages(request, place, second):
     inputs = tokens_of(case, map(sum, zip(*STEPS, strict=True)), torch.bfloat16)
     actual = attend(backend, case, inputs, STEPS, activations=torch.bfloat16, executor=True)
     assert_close(actual, attend(REFERENCE, case, inputs, STEPS), atol=0.04, rtol=0)
+
+
+def test_a_page_takes_the_bytes_of_its_entries(device):
+    backend = half()
+    assert backend.page_bytes(DEEPSEEK) == backend.page_size * (512 + 64) * 2
+    scratch = 1
+    assert backend.allocate(DEEPSEEK, 3).data.nbytes == (3 + scratch) * backend.page_bytes(DEEPSEEK)
+
+
+@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_deepseek_v3_equals_transformers_in_graphs(monkeypatch, tmp_path, place):
+    sizes = {"kv_lora_rank": 128, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128}
+    sizes |= {"v_head_dim": 128, "num_attention_heads": 2, "num_key_value_heads": 2}
+    if place == "cpu":  # The interpreter is slow, and other families run the experts.
+        flashinfer_stand_in.install(monkeypatch, {"BATCH_SIZES": (1,), "PROMPT_SIZES": (36,)})
+        sizes["num_hidden_layers"] = 1
+    else:
+        sizes["kv_lora_rank"] = 512
+    folder, sequences = tiny_checkpoint(tmp_path, "deepseek_v3", **sizes), random_tokens(36)
+    shapes = Checkpoint.open(str(folder)).shapes
+    card = CPU if place == "cpu" else torch.device("cuda", 0)
+    backend = FusedBackend(card, torch.float16 if place == "cpu" else torch.bfloat16, shapes)
+    with capture_logs() as logs:
+        [actual] = our_logits(folder, backend, sequences, (34, 1, 1))
+    assert list(backend.options.mla) == shapes[:1]
+    assert not [entry for entry in logs if "reason" in entry]
+    errors = (actual - expected_logits(folder, sequences)[0]).abs().amax(dim=1)
+    assert errors.quantile(0.8) < (0.1 if place == "cpu" else 0.8)
 
 
 @pytest.mark.cuda

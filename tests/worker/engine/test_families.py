@@ -123,6 +123,8 @@ def test_when_only_small_steps_fit_in_memory(bench):
 @pytest.mark.parametrize(
     "family",
     [
+        "deepseek_v3",
+        "glm4_moe_lite",
         "deepseek_v4",
         "deepseek_v32",
         "glm_moe_dsa",

@@ -62,6 +62,7 @@ def test_a_row_does_not_depend_on_its_slot_or_its_neighbours(base, adapters):
         ("qwen3_5", ATTENTION + DELTA_NET),  # Nested in a vision model, with gates among queries.
         ("gemma4_text", [*ATTENTION, "gate_proj", "per_layer_projection"]),  # Reordered rows.
         ("minimax_m2", ATTENTION),  # Corrected before the norms over all heads.
+        ("deepseek_v3", ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]),
         ("deepseek_v4", ["q_a_proj", "q_b_proj", "kv_proj", "o_b_proj", "up_proj"]),
         ("qwen3_vl", [*ATTENTION, "down_proj"]),
         ("nemotron_h", [*ATTENTION, "in_proj", "fc1_latent_proj", "fc2_latent_proj"]),

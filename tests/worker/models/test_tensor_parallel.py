@@ -18,7 +18,7 @@ from tests.worker.models import sharing
 from tests.worker.models.running import cpu_backend
 
 TOLERANCE = 1e-3
-MODEL_TYPES = [family.model_type for family in FAMILIES]
+MODEL_TYPES = list(dict.fromkeys(family.model_type for family in FAMILIES))
 TOWER = {
     "vision_config": {
         "hidden_size": 16,
@@ -49,6 +49,10 @@ EXTRAS = {
         "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8},
         "index_topk": 3,
     },
+    # Every rank has the whole of the latents' projections.
+    "deepseek_v3": {"intermediate_size": 512, "attention_bias": True},
+    "kimi_k25": {"intermediate_size": 512},
+    "glm4_moe_lite": {"intermediate_size": 512},
     # Every rank has the whole indexer.
     "deepseek_v32": {"intermediate_size": 2560},
     "glm_moe_dsa": {"intermediate_size": 1024},
@@ -61,6 +65,7 @@ PACKED = [
     ("qwen3_moe", "gptq-ordered"),
     ("qwen3_5_text", "gptq-ordered"),
     ("gpt_oss", "gpt-oss"),
+    ("deepseek_v3", "modelopt-nvfp4"),
     ("minimax_m2", "modelopt-nvfp4"),
     ("glm_moe_dsa", "modelopt-nvfp4"),
     ("gemma3_text", "w4a16"),

@@ -68,5 +68,6 @@ def usual_name(name: str) -> str:
     if _TOWER.match(rest):
         return f"model.{rest}"
     if "language_model" in name.removesuffix(rest):
-        return f"model.language_model.{rest}"
+        # transformers saves Kimi K2.5's layers under the name that its tower has for its own.
+        return "model.language_model." + re.sub(r"^blocks\.", "layers.", rest)
     return f"model.{rest}" if _DECODER.match(rest) else name

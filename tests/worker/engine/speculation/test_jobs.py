@@ -65,7 +65,8 @@ def checkpoint(tmp_path_factory, reciter):
 
 
 @pytest.fixture(
-    scope="module", params=["deepseek_v4", "llama", "mistral", "nemotron_h", "qwen3_next"]
+    scope="module",
+    params=["deepseek_v3", "deepseek_v4", "llama", "mistral", "nemotron_h", "qwen3_next"],
 )
 def plain(request, checkpoint):
     folder = checkpoint(request.param)

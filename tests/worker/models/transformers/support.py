@@ -61,6 +61,7 @@ BATCHED = {
     "cohere2": _WINDOWED | _NO_PAD,
     "opt": {"ffn_dim": 64, "word_embed_proj_dim": 32},
     "deepseek_v3": {
+        "hidden_act": "gelu",  # Which its native file lacks.
         "num_key_value_heads": 4,
         **dict.fromkeys(("q_lora_rank", "kv_lora_rank", "moe_intermediate_size"), 32),
         "qk_nope_head_dim": 16,
