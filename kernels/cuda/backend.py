@@ -17,14 +17,15 @@ from tailrace.kernels.cuda import toolkit
 from tailrace.kernels.cuda.attention import FA3_HEAD_DIMS, AttentionOptions, AttentionPlanner
 from tailrace.kernels.cuda.delta_net import DeltaKernels
 from tailrace.kernels.cuda.executor import (
+    ComparedKernels,
     CudaExecutor,
     CudaLatentHeads,
     NotCaptured,
-    RecurrentKernels,
     StepPlanner,
     together,
 )
 from tailrace.kernels.cuda.graphs import GraphSize, graph_sizes
+from tailrace.kernels.cuda.indexer import IndexerKernels
 from tailrace.kernels.cuda.latent_probe import attend_latent
 from tailrace.kernels.cuda.launch import blocks
 from tailrace.kernels.cuda.mamba import MambaKernels
@@ -80,7 +81,7 @@ class FlashInferBackend(ReferenceBackend):
         # A cache with no heads is only storage.
         latent = list(dict.fromkeys(x for x in shapes if isinstance(x, LatentKV) and x.heads))
         library = import_flashinfer()
-        self._recurrent = RecurrentKernels(DeltaKernels(), MambaKernels())
+        self._kernels = ComparedKernels(DeltaKernels(), MambaKernels(), IndexerKernels())
         log.info("Loading FlashInfer's kernels; the first start compiles them, which takes minutes")
         try:
             with torch.cuda.device(device):
@@ -118,7 +119,7 @@ class FlashInferBackend(ReferenceBackend):
     def inputs(self, step: ForwardBatch, caches: Sequence[Cache]) -> ModelInputs:
         # Kernels run on the current device, which is set for each thread.
         torch.cuda.set_device(self.device)
-        planner = StepPlanner(self._planner, self._recurrent, caches, self.options)
+        planner = StepPlanner(self._planner, self._kernels, caches, self.options)
         spans = Spans(step.spans)
         return planner.eager(step, spans, planner.list_pages(spans))
 
@@ -154,7 +155,7 @@ class FlashInferBackend(ReferenceBackend):
     ) -> Executor:
         gc.collect()  # Freeing graphs that have failed would spoil a capture under way.
         with together(agree) if sizes else nullcontext():
-            planner = StepPlanner(self._planner, self._recurrent, caches, options, max_spans, sizes)
+            planner = StepPlanner(self._planner, self._kernels, caches, options, max_spans, sizes)
         return CudaExecutor(planner, forward, caches, sizes, agree)
 
     def _best_options(self, shapes: set[PagedKV]) -> AttentionOptions:

@@ -27,7 +27,7 @@ from tailrace.kernels.cuda.compressor import compress
 from tailrace.kernels.cuda.decode import DecodeAttention, PlannedDecode
 from tailrace.kernels.cuda.delta_net import DeltaKernels, DeltaStep
 from tailrace.kernels.cuda.graphs import CapturedPass, GraphSize, borrowed
-from tailrace.kernels.cuda.indexer import choose_entries
+from tailrace.kernels.cuda.indexer import IndexerKernels
 from tailrace.kernels.cuda.latent_attention import attend as attend_latent
 from tailrace.kernels.cuda.launch import blocks
 from tailrace.kernels.cuda.mamba import MambaKernels, ScanOperands
@@ -73,11 +73,12 @@ from tailrace.kernels.reference.latent import AbsorbedAttention, joined
 MAX_TABLE_PAGES = 2**22
 
 
-class RecurrentKernels(NamedTuple):
+class ComparedKernels(NamedTuple):
     """Each compares its kernels on first use, so a back end keeps these for all its steps."""
 
     delta: DeltaKernels
     mamba: MambaKernels
+    indexer: IndexerKernels
 
 
 class HostPlan(NamedTuple):
@@ -104,7 +105,7 @@ class CudaMetadata:
     latent_tables: dict[State, LatentTables]
     page_size: int
     slots: SlotTables | None
-    kernels: RecurrentKernels
+    kernels: ComparedKernels
     padded: bool = False
     pieces: CapturedPass | None = None  # To be cut wherever the work depends on the prompts.
     _results: dict[tuple[torch.Size, torch.dtype], Tensor] = field(default_factory=dict, init=False)
@@ -159,7 +160,7 @@ class CudaMetadata:
 
     def choose_entries(self, q: Tensor, weights: Tensor, cache: Cache, count: int) -> Tensor:
         tables = self.latent_tables[cache.shape]
-        return choose_entries(q, weights, cache, count, tables, self.page_size)
+        return self.kernels.indexer.run(q, weights, cache, count, tables, self.page_size)
 
     def compress(
         self, values: Tensor, gates: Tensor, bias: Tensor, positions: Tensor, cache: Cache
@@ -281,7 +282,7 @@ class StepPlanner:
     def __init__(
         self,
         attention: AttentionPlanner,
-        recurrent: RecurrentKernels,
+        kernels: ComparedKernels,
         caches: Sequence[Cache],
         options: AttentionOptions,
         max_spans: int = 0,
@@ -289,7 +290,7 @@ class StepPlanner:
     ) -> None:
         self.device = attention.device
         self._attention = attention
-        self._recurrent = recurrent
+        self._kernels = kernels
         self._options = options
         self._scratch = {cache.shape: len(cache.data) - 1 for cache in caches}
         self._scratch_slot = next(
@@ -416,9 +417,7 @@ class StepPlanner:
         }
         slots = None if self._scratch_slot is None else SlotTables(*rest)
         page_size = self._attention.page_size
-        plan = CudaMetadata(
-            host, kv_slots, latent, page_size, slots, self._recurrent, padded, pieces
-        )
+        plan = CudaMetadata(host, kv_slots, latent, page_size, slots, self._kernels, padded, pieces)
         return ModelInputs(tokens, positions, rows, plan, places.view(-1, AXES), adapters=adapters)
 
     def dummy(self, size: GraphSize) -> ForwardBatch:

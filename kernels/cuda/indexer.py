@@ -8,15 +8,20 @@ Scores are kept as ranks, which are integers in the same order. Candidates stay 
 their entries, so of equals the first wins.
 """
 
+from collections.abc import Callable, Hashable
+from functools import partial
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from tailrace.kernels.cuda.latent_attention import entry_rows, tile_size
-from tailrace.kernels.cuda.launch import offset
+from tailrace.kernels.cuda.launch import blocks, offset
+from tailrace.kernels.cuda.probing import Results, passes
 from tailrace.kernels.cuda.tables import LatentTables
-from tailrace.kernels.interface.backend import NO_ENTRY, Cache
+from tailrace.kernels.interface.backend import NO_ENTRY, Cache, SequenceMetadata
+from tailrace.kernels.reference.indexer import choose_for_span
 from tailrace.kernels.reference.latent import latent_shape
 
 _FAN_IN = tl.constexpr(4)
@@ -28,11 +33,71 @@ _ABSENT = tl.constexpr(-(2**31))  # Below the rank of any score.
 _NO_ENTRY = tl.constexpr(NO_ENTRY)
 
 
-def choose_entries(
+class IndexerKernels:
+    """Our kernels for each size of indexer that they get right in the warm-up, or else torch."""
+
+    def __init__(self) -> None:
+        self._choosers: dict[Hashable, Callable[..., Tensor]] = {}
+
+    def run(
+        self,
+        q: Tensor,
+        weights: Tensor,
+        cache: Cache,
+        count: int,
+        tables: LatentTables,
+        page_size: int,
+    ) -> Tensor:
+        if (sizes := (q.shape[1], cache.shape, count)) not in self._choosers:
+            is_right = passes("indexer", partial(_compare, q.shape[1], cache, count, page_size))
+            self._choosers[sizes] = choose_entries if is_right else choose_in_torch
+        return self._choosers[sizes](q, weights, cache, count, tables, page_size)
+
+
+def _compare(heads: int, like: Cache, count: int, page_size: int) -> tuple[Results, Results]:
+    """One token, whose entries fill the room twice. Whole numbers give exact scores, which tie."""
+    shape, generator = latent_shape(like), torch.Generator().manual_seed(0)
+
+    def whole_numbers(*size: int) -> Tensor:
+        return torch.randint(-2, 3, size, generator=generator).to(like.data)
+
+    length = (_FAN_IN.value * tile_size(count) + 1) * shape.stride
+    pages = torch.arange(blocks(length, page_size), device=like.data.device).flip(0)
+    cache = Cache(shape, whole_numbers(len(pages), *like.data.shape[1:]))
+    tables = LatentTables(pages.int(), pages.new_zeros(1), pages.new_full((1,), length - 1))
+    q, weights = whole_numbers(1, heads, shape.width), whole_numbers(1, heads)
+    operands = q, weights, cache, count, tables, page_size
+    actual = [choose_entries(*operands, splits) for splits in (1, _SPLITS[0])]
+    return actual, [choose_in_torch(*operands)] * len(actual)
+
+
+def choose_in_torch(
     q: Tensor, weights: Tensor, cache: Cache, count: int, tables: LatentTables, page_size: int
 ) -> Tensor:
+    """It reads the tables on the host, so a model that needs it runs without graphs."""
+    chosen = q.new_full((len(q), count), NO_ENTRY, dtype=torch.int32)
+    tokens, first = int((tables.positions >= 0).sum()), 0
+    bases, lengths = tables.bases[:tokens].unique_consecutive(return_counts=True)
+    for base, length in zip(bases.tolist(), lengths.tolist(), strict=True):
+        own, start = slice(first, first + length), int(tables.positions[first])
+        pages = tables.pages[base : base + blocks(start + length, page_size)].tolist()
+        span = SequenceMetadata(start, length, pages)
+        chosen[own] = choose_for_span(span, q[own], weights[own], cache, count, page_size)
+        first += length
+    return chosen
+
+
+def choose_entries(
+    q: Tensor,
+    weights: Tensor,
+    cache: Cache,
+    count: int,
+    tables: LatentTables,
+    page_size: int,
+    splits: int | None = None,
+) -> Tensor:
     tokens, heads, width = q.shape
-    splits = next((x for x in _SPLITS if tokens * x <= _PROGRAMS), 1)
+    splits = splits or next((x for x in _SPLITS if tokens * x <= _PROGRAMS), 1)
     room = _FAN_IN.value * tile_size(count)
 
     def candidates(programs: int) -> tuple[Tensor, ...]:

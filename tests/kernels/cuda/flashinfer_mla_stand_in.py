@@ -8,6 +8,7 @@ import types
 
 import torch
 
+from tailrace.kernels.cuda import indexer
 from tailrace.kernels.interface.backend import SequenceMetadata
 from tailrace.kernels.reference.latent import attend_to_entries
 
@@ -159,3 +160,11 @@ def install(monkeypatch, real, library, device, bind):
         "tailrace.kernels.cuda.executor.attend_latent",
         lambda *operands: device.launch(lambda: attend_latent(*operands)),
     )
+
+    def choose_entries(q, weights, cache, count, tables, page_size, splits=None):
+        chosen = q.new_empty(len(q), count, dtype=torch.int32)
+        operands = q, weights, cache, count, tables, page_size
+        device.launch(lambda: chosen.copy_(indexer.choose_in_torch(*operands)))
+        return chosen
+
+    monkeypatch.setattr(indexer, "choose_entries", choose_entries)

@@ -29,11 +29,13 @@ pytestmark = pytest.mark.timeout(1800)  # On a card, the first use of each kerne
 
 CPU = torch.device("cpu")
 # The interpreter is slow, and these use every Triton kernel of a forward pass between them.
-INTERPRETED = ["nemotron_h", "qwen3_5_moe_text", "gpt_oss", "gemma4_text"]
+INTERPRETED = ["glm_moe_dsa", "nemotron_h", "qwen3_5_moe_text", "gpt_oss", "gemma4_text"]
 FAMILIES = ["llama", "qwen2", "qwen3", "mistral", "qwen3_moe", "qwen3_next", "qwen3_5_text", "zaya"]
 FAMILIES += ["nemotron-nas", "gemma3_text", "gemma4_unified_text"]
 FAMILIES += ["glm4_moe", "minimax_m2", "qwen3_vl", "qwen3_vl_moe"]
+FAMILIES += ["deepseek_v32"]
 CHANGES = {
+    "glm_moe_dsa": {"num_hidden_layers": 2, "indexer_types": ["full", "shared"]},
     "nemotron_h": {"layers_block_type": ["mamba", "attention", "moe"], "num_hidden_layers": 3}
     | {"mamba_num_heads": 2, "mamba_head_dim": 16},
     "gemma3_text": {"head_dim": 256, "query_pre_attn_scalar": 256},

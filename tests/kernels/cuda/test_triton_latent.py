@@ -71,18 +71,17 @@ def test_attention_equals_the_reference_among_stale_nan(on, monkeypatch, case):
 
 
 @pytest.mark.parametrize(
-    ("heads", "width", "stride", "count", "programs"),
-    [(33, 21, 1, 12, 1), (2, 3, 1, 16, 64), (32, 16, 4, 5, 16)],
+    ("heads", "width", "stride", "count", "splits"),
+    [(33, 21, 1, 12, 1), (2, 3, 1, 16, 16), (32, 16, 4, 5, 4)],
 )
 @checks("_choose_entries")
-def test_choice_equals_the_reference(on, monkeypatch, heads, width, stride, count, programs):
-    monkeypatch.setattr(indexer, "_PROGRAMS", programs)
+def test_choice_equals_the_reference(on, heads, width, stride, count, splits):
     operands = indexing([(150, 2), (2, 1)], heads, width, stride, on.dtype, on.device)
     operands.spoil_key(0, 30)
     operands.weights[1] = -operands.weights[1].abs()
     spans, q, weights, cache = operands
     tables = tables_of(spans, on.device)
-    chosen = indexer.choose_entries(padded(q), padded(weights), cache, count, tables, 16)
+    chosen = indexer.choose_entries(padded(q), padded(weights), cache, count, tables, 16, splits)
     assert torch.equal(chosen[:3], operands.expected(count))
     assert (chosen[3] == NO_ENTRY).all()
 

@@ -54,8 +54,8 @@ EXTRAS = {
     "kimi_k25": {"intermediate_size": 512},
     "glm4_moe_lite": {"intermediate_size": 512},
     # Every rank has the whole indexer.
-    "deepseek_v32": {"intermediate_size": 2560},
-    "glm_moe_dsa": {"intermediate_size": 1024},
+    "deepseek_v32": {"intermediate_size": 4096},
+    "glm_moe_dsa": {"intermediate_size": 1536},
     "idefics3": {"outer": TOWER},
     "smolvlm": {"outer": TOWER},
 }

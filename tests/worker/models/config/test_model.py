@@ -95,7 +95,7 @@ def test_field_that_is_left_out_has_transformers_default(family):
         "head_dim",
         "num_key_value_heads",
         "layer_types",
-        "mlp_layer_types",
+        "indexer_types",
         "sliding_window",
         "rope_parameters",
         "qk_rope_head_dim",
