@@ -4,6 +4,7 @@ Each entry is pooled by the program of the token that completes it, so a prompt 
 than a decode. The kernels learn a step's spans from the device alone.
 """
 
+from collections.abc import Callable
 from functools import cache, partial
 
 import torch
@@ -61,7 +62,8 @@ def _compare(device: torch.device, dtype: torch.dtype, size: torch.Size) -> tupl
     drawn = torch.randn(3, 2 * stride, series, width, generator=torch.Generator().manual_seed(0))
     (values, gates), bias = drawn[:2].to(device, dtype), drawn[2, :stride].to(device)
     results: tuple[list[Tensor], list[Tensor]] = [], []
-    for kernel, found in zip((tiled, plain.compress), results, strict=True):
+    kernels: list[Callable[..., Tensor]] = [tiled, plain.compress]
+    for kernel, found in zip(kernels, results, strict=True):
         states = bias.new_full((1, *Recurrent.of_compressor(series, width).size), torch.nan)
         for start, end, source in (0, stride - 1, NOWHERE), (stride - 1, 2 * stride, 0):
             span = SequenceMetadata(start, end - start, [], source=source, target=0)

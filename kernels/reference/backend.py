@@ -143,7 +143,8 @@ class ReferenceBackend:
         self, x: Tensor, positions: Tensor, table: Tensor, lag: int = 0, inverse: bool = False
     ) -> None:
         cos, sin = table[(positions - lag).clamp(min=0), None].chunk(2, dim=-1)
-        pairs, sin = x[..., -table.shape[-1] :].unflatten(-1, (-1, 2)), -sin if inverse else sin
+        sin = -sin if inverse else sin
+        pairs = torch.unflatten(x[..., -table.shape[-1] :], -1, (-1, 2))
         a, b = pairs.float().unbind(-1)
         pairs.copy_(torch.stack([a * cos - b * sin, b * cos + a * sin], dim=-1))
 

@@ -12,7 +12,7 @@ def collapse(
     scale, bias, norm_eps, eps, iterations = connection
     wide, count = streams.float(), streams.shape[1]
     unit = torch.rsqrt(wide.flatten(1).square().mean(-1, keepdim=True) + norm_eps)
-    logits = (products * unit * scale + bias).unflatten(1, (count + 2, count))
+    logits = (products * unit * scale + bias).view(len(products), count + 2, count)
     reads, writes = logits[:, 0].sigmoid() + eps, 2 * logits[:, 1:2].sigmoid()
     matrix = logits[:, 2:].softmax(-1) + eps
     for axis in [1] + [2, 1] * (iterations - 1):

@@ -137,7 +137,7 @@ def _compressor(
     kind = config.layer_type(index)
     bias = builder.constant(f"{name}.position_bias", config.stride(kind), _SERIES[kind] * width)
     table = builder.rope_table(config.rope, config.attention(index))
-    return Compressor(builder, name, bias.unflatten(1, (-1, width)), table)
+    return Compressor(builder, name, bias.view(len(bias), -1, width), table)
 
 
 class Indexer:
@@ -181,12 +181,12 @@ class CompressedAttention:
         self._table = builder.rope_table(config.layer_rope(index), config.attention(index))
         self._sinks = builder.of_heads(f"{name}.sinks", heads)
 
-        name_of = f"{name}.compressor"
+        compressor = f"{name}.compressor"
         self._compress = self._choose = None
         if kind != SLIDING:
-            self._compress = _compressor(config, builder, name_of, index, width)
+            self._compress = _compressor(config, builder, compressor, index, width)
         if kind == SPARSE:
-            self._choose = Indexer(config, builder, f"{name_of}.indexer", index)
+            self._choose = Indexer(config, builder, f"{compressor}.indexer", index)
 
         # Each group of heads has rows of its own in the first of two output matrices.
         groups, rank = config.o_groups, config.o_lora_rank
