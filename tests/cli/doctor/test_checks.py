@@ -142,14 +142,14 @@ def test_a_wrong_kernel_and_one_that_raises_are_named():
     raised, wrong, rest = kernels.compare(backend)
     assert raised.message == "Cannot run experts (ZeroDivisionError: division by zero)"
     assert wrong.message.startswith("Wrong results from sampling: off by ")
-    assert rest.message.endswith("attention, adapters, DeltaNet, replay")
+    assert rest.message.endswith("attention, adapters, DeltaNet, Mamba-2, replay")
 
 
 def test_an_fp8_cache_is_named_and_its_rounding_is_not_a_wrong_result():
     assert found(kernels.load, kv_cache_dtype="fp8")[-1].message.endswith("with an fp8 KV cache")
     backend = ReferenceBackend(torch.device("cpu"), torch.bfloat16, torch.float8_e4m3fn)
     (agreed,) = kernels.compare(backend)
-    assert agreed.message.endswith("attention, experts, adapters, DeltaNet, sampling, replay")
+    assert agreed.message.endswith("experts, adapters, DeltaNet, Mamba-2, sampling, replay")
 
 
 def test_a_card_is_listed_with_what_builds_its_kernels(tmp_path, monkeypatch):

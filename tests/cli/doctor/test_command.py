@@ -74,7 +74,7 @@ def test_a_sound_machine_passes_and_is_left_as_it_was(tmp_path, smol):
         "parity",
         "model",
     }
-    assert "attention, experts, adapters, DeltaNet, sampling, replay" in said["parity"]
+    assert "attention, experts, adapters, DeltaNet, Mamba-2, sampling, replay" in said["parity"]
     assert "256.6 MiB" in result.stdout
     assert not list(tmp_path.iterdir())
 

@@ -21,7 +21,7 @@ from tests.support.checkpoints import tiny_checkpoint
 from tests.support.pooling import tiny_encoder
 from tests.support.published import LAYOUTS, published_checkpoint
 from tests.support.quantized import quantized_checkpoint
-from tests.worker.models.running import cpu_backend, edit_config
+from tests.worker.models.running import cpu_backend, edit_config, edit_weights
 
 INDEX = "model.safetensors.index.json"
 TEXT_FAMILIES = [x.model_type for x in FAMILIES if x.architecture.endswith("ForCausalLM")]
@@ -123,3 +123,14 @@ def test_a_scheme_that_was_left_beside_a_plain_index_means_nothing(plain, tmp_pa
 def test_an_encoder_is_built_from_its_config_too(tmp_path):
     (tiny_encoder(tmp_path) / "model.safetensors").unlink()
     assert [x.status for x in findings(tmp_path)] == ["failure", "ok", "ok"]
+
+
+def test_a_drafting_layer_is_neither_read_nor_counted(plain, tmp_path):
+    whole = published_checkpoint(plain("llama"), tmp_path / "whole", "fp8-blocks", None)
+    expected = size(whole)
+    with edit_config(whole) as config, edit_weights(whole) as tensors:
+        config["num_nextn_predict_layers"] = 1
+        last = {name: x for name, x in tensors.items() if ".layers.1." in name}
+        tensors |= {name.replace(".1.", ".2."): x.clone() for name, x in last.items()}
+    bare = without_weights(whole, tmp_path / "bare", set)
+    assert size(whole) == size(bare, folder_source=AssumedSource) == expected

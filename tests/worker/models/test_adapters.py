@@ -68,6 +68,7 @@ def test_a_row_does_not_depend_on_its_slot_or_its_neighbours(base, adapters):
         ("nemotron_h", [*ATTENTION, "in_proj", "fc1_latent_proj", "fc2_latent_proj"]),
         ("granitemoehybrid", [*ATTENTION, "in_proj"]),
         ("zaya", [*ATTENTION, "v_proj_current", "v_proj_delayed", "fc1"]),
+        ("nemotron-nas", [*ATTENTION, "down_proj"]),
         ("qwen3_5_moe", [*ATTENTION, "shared_expert_gate"]),  # A layer with one output.
     ],
 )

@@ -53,8 +53,8 @@ def joined_matrices(files: TensorFiles, high: int, wide: int) -> Iterator[Stored
         if len(fitting) != 1 or shapes[2][1] != shapes[3][1]:
             raise files.bad_tensor(grids[0])
         (shards,) = fitting
-        of_shard = torch.arange(key_blocks + value_blocks).split([key_blocks, value_blocks])
-        blocks = torch.cat([x.view(shards, len(x) // shards) for x in of_shard], dim=1)
+        stored = torch.arange(key_blocks + value_blocks).tensor_split([key_blocks])
+        blocks = torch.cat([x.view(shards, len(x) // shards) for x in stored], dim=1)
         rows = blocks.repeat_interleave(high, dim=1)[:, : (keys + values) // shards]
         for name, grid, places in zip(
             names, grids, rows.tensor_split([keys // shards], dim=1), strict=True

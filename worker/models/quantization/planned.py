@@ -99,8 +99,8 @@ def _of_algorithm(name: str) -> Packing:
 
 
 def _grouped(codes: Codes, size: int | None, scales: torch.dtype, **more: Any) -> Packing:
-    whole_rows = size is None or size < 1
-    return Packing(codes, GROUPS[-1] if whole_rows else math.gcd(size, GROUPS[-1]), scales, **more)
+    """A whole row has no size, or -1."""
+    return Packing(codes, math.gcd(max(size or 0, 0), GROUPS[-1]), scales, **more)
 
 
 def _usual_packing(method: methods.QuantizationMethod | None) -> Packing | None:

@@ -27,6 +27,7 @@ from tailrace.worker.utils.tensor_files import MISMATCH, StoredTensor, TensorFil
 _PARTS = r"packed|scale|scale_inv|scale_2|global_scale|shape|zero_point|g_idx"
 _OF_MATRIX = re.compile(rf"(.*)\.(?:weight_(?:{_PARTS})|qweight|qzeros|scales|g_idx)")
 _OF_STACK = re.compile(rf"(.*\.experts\.\w+?_proj)_(?:weight_)?(?:{_PARTS}|blocks|scales)")
+_UNKNOWN = (0, 0)  # The shape of a listed tensor, until the model asks for it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,9 +68,9 @@ class AssumedWeights(WeightsOutline):
         for name in map(renaming(listed) if rename else str, listed):
             if scheme and (matrix := _matrix_of(name)):
                 self._with_scales.add(matrix)
-                self._assume(matrix, ())
+                self._assume(matrix, _UNKNOWN)
             elif not (name in self.stored or (scheme and methods.is_for_activations(name))):
-                self._assume(name, ())
+                self._assume(name, _UNKNOWN)
 
     @property
     def dtype(self) -> torch.dtype:
