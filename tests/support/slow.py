@@ -49,6 +49,7 @@ SLOW = [
     "worker/models/experts",
     "worker/models/families/test_families.py",
     "worker/models/families/test_gemma.py",
+    "worker/models/families/test_indexed.py",
     "worker/models/gguf",
     "worker/models/pooling/test_models.py",
     "worker/models/quantization/test_formats.py",

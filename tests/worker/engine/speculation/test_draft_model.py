@@ -10,7 +10,7 @@ from tests.worker.engine.support import Bench, finish, sampler_of, sequence
 SAMPLING = {"temperature": 1.0, "top_p": 0.9, "seed": 5}
 
 
-@pytest.fixture(scope="module", params=["llama", "mistral", "zaya"])
+@pytest.fixture(scope="module", params=["llama", "mistral", "zaya", "glm_moe_dsa"])
 def bench(request, tmp_path_factory):
     return Bench(tiny_checkpoint(tmp_path_factory.mktemp("draft"), request.param), "native")
 

@@ -1,10 +1,13 @@
 """DeepSeek V3.2 and GLM-5, whose indexers choose the tokens to attend to."""
 
 import functools
+import re
+import shutil
 
 import pytest
 import torch
 
+from tailrace.kernels.interface.packed import quantize_matrix
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model
@@ -16,6 +19,7 @@ from tests.worker.models.running import (
     adapted_logits,
     cpu_backend,
     edit_config,
+    edit_weights,
     expected_logits,
     our_logits,
 )
@@ -66,6 +70,16 @@ def test_layers_may_be_told_to_share_indexers_that_they_have(tmp_path, sharing):
         fields |= {"indexer_types": None, **sharing}
     actual = our_logits(tmp_path, cpu_backend("native"), SEQUENCES)
     assert_same(actual, expected_logits(tmp_path, SEQUENCES))
+
+
+def test_quantize_leaves_the_indexers_keys_and_weights_alone(plain, tmp_path):
+    exact = re.compile(r"\.(gate|kv_b_proj|wk|weights_proj)\.")
+    with edit_weights(rounded := shutil.copytree(plain(GLM), tmp_path / "rounded")) as tensors:
+        for name, tensor in tensors.items():
+            if tensor.ndim == 2 and not exact.search(name):
+                tensors[name] = quantize_matrix(tensor, "int8").unpack().contiguous()
+    actual = our_logits(plain(GLM), cpu_backend("reference"), SEQUENCES, quantize="int8")
+    assert_same(actual, expected_logits(rounded, SEQUENCES))
 
 
 def test_only_layers_with_an_indexer_cache_its_keys(plain):
