@@ -16,10 +16,12 @@ from tailrace.kernels.interface.backend import (
     Cache,
     Convolution,
     Decay,
+    Entries,
     Expert,
     ExpertShape,
     ForwardBatch,
     HeadMatrices,
+    LatentKV,
     ModelInputs,
     PagedKV,
     Recurrent,
@@ -170,6 +172,20 @@ def _attention(given: RandomOperands) -> Iterator[Tensor]:
             yield given.backend.plan(spans, [cache]).attend(q, k, v, cache, sinks)
 
 
+def _latent_attention(given: RandomOperands) -> Iterator[Tensor]:
+    backend, heads, key, rope = given.backend, 2, 32, 16
+    shape = LatentKV(heads, _HEAD, rope, scale=0.125)
+    cache = given.cache(shape)
+    attend = backend.latent_attention(shape, *(given.weight(heads, key, _HEAD) for _ in range(2)))
+    for spans in given.steps():
+        plan, tokens = backend.plan(spans, [cache]), _tokens(spans)
+        latent, k_rope = given.activations(tokens, shape.width).tensor_split([_HEAD], dim=1)
+        plan.append_latent(latent, k_rope, cache)
+        queries = given.activations(tokens, heads * (key + rope)).view(tokens, heads, -1)
+        q, q_rope = queries.tensor_split([key], dim=2)
+        yield attend(q, q_rope, plan, Entries(cache))
+
+
 def _experts(given: RandomOperands) -> Iterator[Tensor]:
     backend, count, inner = given.backend, 4, 32
     bank = backend.expert_bank(ExpertShape(_HEAD, inner), count)
@@ -264,6 +280,7 @@ CASES: dict[str, Callable[[RandomOperands], Iterator[Tensor]]] = {
     "GGUF products": _gguf_products,
     "norms": _norms,
     "RoPE": _rope,
+    "latent attention": _latent_attention,
     "attention": _attention,
     "experts": _experts,
     "adapters": _adapters,

@@ -291,11 +291,11 @@ class CpuBackend:
             self._runner.recording.calls.append(CollectiveCall(function, operands))
 
     def page_bytes(self, shape: State) -> int:
-        size, dtype = page_format(shape, self.page_dtype)
+        size, dtype = self._page_format(shape)
         return math.prod(size) * dtype.itemsize
 
     def allocate(self, shape: State, pages: int) -> Cache:
-        size, dtype = page_format(shape, self.page_dtype)
+        size, dtype = self._page_format(shape)
         # With huge pages, the first token would cost two megabytes in every layer.
         memory = reserve(pages * self.page_bytes(shape), huge_pages=False)
         return Cache(shape, memory.view(dtype).view(pages, *size))
@@ -335,6 +335,9 @@ class CpuBackend:
         parameters = (held.start, held.stop, router.normalize, scoring, *groups)
         self._runner.submit(KernelCall(op, [experts, weights, *inputs], fixed, parameters))
         return Routing(experts, weights)
+
+    def _page_format(self, shape: State) -> tuple[tuple[int, ...], torch.dtype]:
+        return page_format(shape, self.dtype if isinstance(shape, LatentKV) else self.page_dtype)
 
     def _map(
         self,

@@ -55,6 +55,7 @@ class Absorbed(NamedTuple):
         self, q: Tensor, q_rope: Tensor, cache: Cache, matrices: HeadMatrices, out: Tensor
     ) -> None:
         heads = q.shape[1]
+        query: tuple[Tensor, ...]
         query = project_heads(matrices.keys.mT, q[self.tokens]), aligned(q_rope[self.tokens])
         if spare := power_of_two(heads) - heads:
             query = tuple(functional.pad(x, (0, 0, 0, spare)) for x in query)
@@ -246,6 +247,7 @@ class MlaPlanner:
         if self._path.kernels == "fa3":
             blocks = group * int((-(-lengths // FA3_TILE)).sum())
             attention *= max(1, self._attention.card.sms / blocks) if group < shape.heads else 1
+        # A span's own tokens take as many products to expand as to absorb.
         expansion = int((contexts - lengths).sum()) * shape.latent * widths
         return _EXPANSION_COST * (attention + expansion) < absorbed
 

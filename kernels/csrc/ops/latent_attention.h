@@ -46,11 +46,11 @@ class LatentAttention {
       total += group.cost;
       tallest_ = std::max(tallest_, group.tokens * q_.heads);
     }
-    // A group that would hold up the other threads is shared among them, block by block.
+    // A group is shared out block by block if that keeps more threads busy than the groups would.
     std::vector<const Group*> whole, shared;
     for (const Group& group : groups) {
-      const bool large = threads > 1 && group.visits.size() > 1 && 2 * threads * group.cost > total;
-      (large ? shared : whole).push_back(&group);
+      const int64_t busy = std::min<int64_t>(threads, group.visits.size());
+      (2 * busy * group.cost > 3 * total ? shared : whole).push_back(&group);
     }
     const int64_t wave = shared.empty() ? 0 : kBlocksPerThread * threads;
     memory_ = context_.scratch.reserve<float>(threads * room_floats() + wave * tallest_ * stride_);
