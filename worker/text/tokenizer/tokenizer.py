@@ -109,7 +109,10 @@ class Tokenizer:
         decoder: PieceDecoder,
         named_tokens: dict[str, str],
         fingerprint: str,
+        *,
+        adds_bos: bool = False,
     ) -> None:
+        """`adds_bos` is for a model that wants `bos_token` first, though `backend` adds none."""
         self.backend = backend
         self.named_tokens = named_tokens  # `bos_token` and the like.
         self.fingerprint = fingerprint
@@ -127,6 +130,8 @@ class Tokenizer:
         self._swallowed = _swallowed_space(added.values())
         eos = named_tokens.get("eos_token")
         self.eos_id: int | None = backend.token_to_id(eos) if eos else None
+        bos = named_tokens.get("bos_token")
+        self._bos_id: int | None = backend.token_to_id(bos) if bos and adds_bos else None
 
         vocabulary = backend.get_vocab(with_added_tokens=False)
         self.size: int = max([*vocabulary.values(), *added], default=-1) + 1
@@ -176,7 +181,10 @@ class Tokenizer:
         added = sorted(backend.get_added_tokens_decoder().items())
         tokens = [(id, token.content, token.special) for id, token in added]
         digest.update(json.dumps([named_tokens, tokens], sort_keys=True).encode())
-        return cls(backend, decoder, named_tokens, digest.hexdigest())
+        is_framed = backend.num_special_tokens_to_add(is_pair=False) > 0
+        # DeepSeek asks for it only here, where transformers 4 looked and 5 does not.
+        adds_bos = bool(config.get("add_bos_token")) and not is_framed
+        return cls(backend, decoder, named_tokens, digest.hexdigest(), adds_bos=adds_bos)
 
     def __contains__(self, id: int) -> bool:
         return 0 <= id < self.size and self.backend.id_to_token(id) is not None
@@ -188,6 +196,8 @@ class Tokenizer:
             [well_formed(text)], add_special_tokens=add_special_tokens
         )
         ids: list[int] = encoding.ids
+        if add_special_tokens and self._bos_id is not None and ids[:1] != [self._bos_id]:
+            return [self._bos_id, *ids]
         return ids
 
     def within_text(self, text: str, encode: Callable[[str], list[int]] | None = None) -> list[int]:

@@ -32,6 +32,22 @@ def test_facts_equal_transformers(tokenizer, oracle):
     assert tokenizer.special_ids >= set(oracle.all_special_ids)
 
 
+@pytest.mark.parametrize(
+    ("asked", "is_framed", "opening"), [(True, False, (1,)), (True, True, (1,)), (False, False, ())]
+)
+def test_text_gets_one_bos_if_the_configuration_asks(tmp_path, asked, is_framed, opening):
+    path = sentencepiece(tmp_path, add_bos_token=asked) / "tokenizer.json"
+    if not is_framed:
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"post_processor": None}))
+    tokenizer = Tokenizer.load(tmp_path)
+    bare = tokenizer.encode("the", add_special_tokens=False)
+    assert 1 not in bare
+    assert tokenizer.opening == opening
+    assert tokenizer.encode("the", add_special_tokens=True) == [*opening, *bare]
+    if not is_framed:  # A client that applies the template itself has already put it there.
+        assert tokenizer.encode("<s>the", add_special_tokens=True).count(1) == 1
+
+
 def test_pieces_hold_the_parts_of_a_character(tokenizer):
     pieces = [tokenizer.piece(id) for id in tokenizer.encode("🦩", add_special_tokens=False)]
     assert len(pieces) > 1
