@@ -208,6 +208,7 @@ class Dialect:
     channels: ChannelSyntax | None = None
     headers: HeaderSyntax | None = None
     stops: tuple[str, ...] = ()  # Tokens that end a turn, whatever the model's files list.
+    stale_stop_ids: tuple[int, ...] = ()  # Ordinary tokens that some releases list by mistake.
     other_markers: tuple[str, ...] = ()
 
     @cached_property
@@ -227,9 +228,8 @@ class Dialect:
 
     def stop_ids(self, tokenizer: Tokenizer, model_stop_ids: Iterable[int]) -> frozenset[int]:
         added = tokenizer.added_tokens
-        own = {id for id, token in added.items() if token in self.stops}
-        # Beside those, an ordinary token is a stale default: MiniMax M2's NVFP4 releases list 2.
-        ids = own | {id for id in model_stop_ids if id in added or not own}
+        ids = {*model_stop_ids, *(id for id, token in added.items() if token in self.stops)}
+        ids -= {id for id in self.stale_stop_ids if id not in added}
         if self.channels or self.headers:  # There the closer ends a message, but not the turn.
             return frozenset(id for id in ids if added.get(id) != self.thinking.closer)
         return frozenset(ids)

@@ -188,6 +188,7 @@ _TABLE = (
         ),
         result=("<response>", "</response>"),
         stops=("[e~[",),
+        stale_stop_ids=(2,),  # A config class's default, saved in the NVFP4 releases.
     ),
     Dialect(
         "nemotron",

@@ -211,6 +211,7 @@ def test_minimax_stops_on_its_own_token_and_not_on_an_ordinary_one_that_its_conf
     stops = DIALECTS["minimax-m2"].stop_ids(tokenizer, [2, tokenizer.eos_id])
     assert stops == {*encode(tokenizer, "[e~["), tokenizer.eos_id}
     assert DIALECTS["hermes"].stop_ids(tokenizer, [2]) == {2}
+    assert 3 in DIALECTS["minimax-m2"].stop_ids(tokenizer, [3])
 
 
 def test_nemotron_obeys_a_command_but_not_a_path_that_holds_it():
