@@ -11,6 +11,7 @@ import os
 import secrets
 import selectors
 import socket
+from ipaddress import ip_address
 from typing import Any, Self
 
 import structlog
@@ -45,6 +46,7 @@ class Listener:
     def __init__(self, host: str, port: int, secret: Secret) -> None:
         try:
             family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+            _check_reach(host, str(address[0]))
             self._server = socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
         except (OSError, UnicodeError) as error:
             number = getattr(error, "errno", None)
@@ -120,6 +122,15 @@ class Listener:
         self._selector.unregister(connection)
         del self._unproven[connection]
         return connection
+
+
+def _check_reach(host: str, address: str) -> None:
+    """Many systems map their own name to loopback, where node 0 would wait for ever."""
+    if ip_address(address).is_loopback and host not in (address, "localhost"):
+        raise SetupError(
+            f"--master-addr {host} is {address} on this machine, which no other can reach; give "
+            "its address on the nodes' network"
+        )
 
 
 def connect(host: str, port: int, secret: Secret) -> socket.socket:

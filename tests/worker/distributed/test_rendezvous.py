@@ -153,6 +153,17 @@ def test_port_that_is_taken_is_reported(group):
         group.start(0).result(30)
 
 
+def test_name_that_means_loopback_on_node_0_alone_is_refused(group, monkeypatch):
+    """Debian and Ubuntu give a machine's own name 127.0.1.1, where no other node could call."""
+    resolve = socket.getaddrinfo
+    monkeypatch.setattr(socket, "getaddrinfo", lambda _, *x, **y: resolve("127.0.1.1", *x, **y))
+    with pytest.raises(SetupError, match=r"gpu-0 is 127\.0\.1\.1 on this machine"):
+        group.start(0, master_addr="gpu-0").result(3)
+    for host in ("localhost", "127.0.1.1"):
+        with handshake.Listener(host, 0, None) as listener:
+            assert listener.address == "127.0.1.1"
+
+
 def test_new_listener_admits_only_the_given_addresses_and_keeps_its_connections():
     def call(server, source):
         return socket.create_connection(server.getsockname(), 0.2, (source, 0))
