@@ -64,7 +64,7 @@ labels:
 {{- fail (printf "A batch might never scale the pool %s up; set its autoscaling.jobsPerWorker to %d, its max-sequences, or less" $pool.name $slots) -}}
 {{- end -}}
 {{- /* Workers on two nodes cannot share a ReadWriteOnce claim: the second would never start. */ -}}
-{{- $shared := or (le (mul $pool.most $pool.nodes) 1) (eq $pool.cache.accessMode "ReadWriteMany") -}}
+{{- $shared := or (le (max $pool.most $pool.nodes) 1) (eq $pool.cache.accessMode "ReadWriteMany") -}}
 {{- $_ = set $pool.cache "kind" (ternary "given" (ternary "shared" "perPod" $shared) (not (empty $pool.cache.volume))) -}}
 {{- $pools = append $pools $pool -}}
 {{- end -}}

@@ -215,6 +215,8 @@ def test_pool_over_nodes_is_one_group_whose_pods_find_the_first_and_share_a_secr
     assert "ephemeral" in release.pod("worker-big")["volumes"][0]
     with pytest.raises(Refused, match="at most 1 replica"):
         Release({"pools": [pool | {"replicas": 2}]})
+    with pytest.raises(Refused, match="node-secret"):  # It would be in the pods' arguments.
+        Release({"pools": [pool | {"flags": {"node-secret": "abcdefgh" * 4}}]})
 
 
 def test_pool_with_gpus_gets_them_with_the_cuda_image_and_shared_memory(full):
