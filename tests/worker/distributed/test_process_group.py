@@ -26,14 +26,15 @@ def test_rank_that_lacks_the_groups_key_is_found_out(tmp_path):
 def sum_as_two_nodes(ranks, kind, folder, network):
     distributed.destroy_process_group()
     device = torch.device(kind, ranks.rank)
-    join(ranks := Ranks(ranks.rank, 2, nodes=2), device, folder, network)
+    join(ranks := Ranks(ranks.rank, ranks.size, nodes=2), device, folder, network)
     ranks.sum(x := torch.full([3], 1.0 + ranks.rank, device=device))
     return x.tolist()
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_nccl_connects_through_our_store_and_filters(tmp_path):
     network = Network(members=["127.0.0.1", "::1"])
-    with closing(Group(tmp_path, 2, "cuda")) as group:
-        assert group.run(sum_as_two_nodes, "cuda", tmp_path, network) == [[3.0] * 3] * 2
+    size = min(2, torch.cuda.device_count())  # Even a lone rank uses both.
+    with closing(Group(tmp_path, size, "cuda")) as group:
+        sums = group.run(sum_as_two_nodes, "cuda", tmp_path, network)
+    assert sums == [[sum(range(1, size + 1))] * 3] * size
