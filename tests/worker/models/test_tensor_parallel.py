@@ -12,6 +12,7 @@ from tailrace.worker.models.config.parallel import check_size, inner_share
 from tailrace.worker.models.families import FAMILIES
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.deepseek_v4 import RELEASES, plain_checkpoint, released
+from tests.support.published import published_checkpoint
 from tests.support.quantized import quantized_checkpoint
 from tests.support.ranks import Group
 from tests.worker.models import sharing
@@ -114,6 +115,16 @@ def assert_as_on_one_rank(group, function, *arguments, **options):
 @pytest.mark.parametrize(("family", "form"), MODELS)
 def test_two_ranks_match_one(two, folder, family, form, kernels):
     assert_as_on_one_rank(two, sharing.logprobs, folder(family, form), kernels)
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"), [("deepseek_v3", "fp8-blocks"), ("kimi_k25", "int4-experts")]
+)
+def test_two_ranks_match_one_on_releases_with_latent_attention(
+    two, folder, tmp_path, family, layout
+):
+    packed = published_checkpoint(folder(family), tmp_path / "packed", layout, tmp_path / "twin")
+    assert_as_on_one_rank(two, sharing.logprobs, packed, "native")
 
 
 @pytest.mark.parametrize("release", RELEASES)
