@@ -63,7 +63,7 @@ class Escaper:
         self._separator = re.compile(_trie_pattern(cuts := set(separators)))
         # Templates obey and delete a command such as `/think`, even where it is part of a path.
         command = _trie_pattern(set(filter(_COMMAND.fullmatch, cuts)))
-        self._false_command = re.compile(rf"(?<=[\w/~]){command}|{command}\S", re.ASCII)
+        self._false_command = re.compile(rf"(?<=[\w/~]){command}|{command}\.?[\w/-]", re.ASCII)
 
     def escape(self, value: Any, tag: str) -> Any:
         """Escapes every string in a JSON value, keys included."""

@@ -218,9 +218,10 @@ def test_nemotron_obeys_a_command_but_not_a_path_that_holds_it():
     def render(text, **options):
         return template_of("nemotron").render(Chat((user(text),), **options))
 
-    assert render("Hi. /no_think") == render("Hi. ", thinking=False)
+    for after in ("", ", please", ".", "你好"):
+        assert render(f"Hi. /no_think{after}") == render(f"Hi. {after}", thinking=False)
     assert render("你好/no_think").endswith("<think></think>")
-    for path in ("src/no_think", "/no_thinking.py"):
+    for path in ("src/no_think", "/no_thinking.py", "/no_think.py", "/no_think/a"):
         assert render(path).endswith(f"{path}<SPECIAL_12><|turn|>assistant\n<think>\n")
 
 
