@@ -46,6 +46,9 @@ class WorkerSettings:
     max_model_len: int | None = None
     kv_cache_size: int | None = None  # Bytes.
     kv_cache_dtype: str = "auto"  # auto, int8 or fp8
+    host_cache_size: int | None = None  # Bytes, for all ranks together. 0 is no host tier.
+    disk_cache: Path | None = None
+    disk_cache_size: int = 32 * 2**30  # Bytes, for all that share the folder.
     expert_cache: int | None = None  # Bytes.
     max_sequences: int | None = None  # Choices that run at once.
     max_step_tokens: int | None = None

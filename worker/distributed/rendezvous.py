@@ -34,6 +34,7 @@ _SHARED_FLAGS = (
     "max_model_len",
     "kv_cache_size",
     "kv_cache_dtype",
+    "host_cache_size",
     "expert_cache",
     "max_sequences",
     "max_step_tokens",

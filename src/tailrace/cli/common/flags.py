@@ -8,6 +8,7 @@ from __future__ import annotations
 import ipaddress
 import json
 import math
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -126,6 +127,13 @@ def _parse_path(text: str) -> Path:
         raise ValueError(text) from error
 
 
+def _parse_folder(text: str) -> Path:
+    path = _parse_path(text)
+    if os.path.isfile(path):
+        raise ValueError(text)
+    return path
+
+
 NAME = matching("NAME", "a name", r"\S.*")
 ADAPTER = matching("NAME=SOURCE", "NAME=SOURCE", r"[^\s=][^=]*=.+")
 HOST = matching("HOST", "an address or a host name", r"\S+")
@@ -152,6 +160,7 @@ TOKENS = FlagType("N", "a number of tokens, 0 or more", _within(int, 0, 2**31 - 
 INDEX = FlagType("N", "a whole number, 0 or more", _within(int, 0, math.inf))
 PORT = FlagType("PORT", "a port from 1 to 65535", _within(int, 1, 65535))
 SIZE = FlagType("SIZE", "a size such as 4GiB or 500MB", _within(parse_size, 1, math.inf), show_size)
+SIZE_OR_ZERO = FlagType("SIZE", "a size such as 4GiB or 500MB, or 0", parse_size, show_size)
 SIZE_OR_SHARE = FlagType(
     "SIZE|N%",
     "a size such as 20GiB, or a share such as 40%",
@@ -167,6 +176,7 @@ SAMPLING = FlagType(
 )
 SWITCH = FlagType("[true|false]", "true or false", _parse_switch, json.dumps)
 PATH = FlagType("PATH", "a path", _parse_path)
+FOLDER = FlagType("DIR", "the path of a folder", _parse_folder)
 FILE = FlagType("FILE", "a file's path", _parse_path)
 
 
@@ -261,6 +271,16 @@ _HARDWARE = (
     Flag("speculate", one_of("off", "ngram"), "With ngram, draft tokens from the text so far."),
     Flag("draft-model", NAME, "A smaller model that drafts tokens: its hub name, or its folder."),
 )
+_TIERS = (
+    Flag(
+        "host-cache-size",
+        SIZE_OR_ZERO,
+        "Host memory for blocks that leave the KV cache, for all ranks together. Unset, a share "
+        "of what is free with a GPU, and 0 on a CPU.",
+    ),
+    Flag("disk-cache", FOLDER, "A folder that keeps KV blocks across restarts, for any worker."),
+    Flag("disk-cache-size", SIZE, "The most that the folder holds, of all its workers together."),
+)
 _NODES = (
     Flag("nnodes", COUNT, "How many machines the --tensor-parallel-size is divided among."),
     Flag("node-rank", INDEX, "Which of those machines this is. Node 0 takes the jobs."),
@@ -325,6 +345,7 @@ FLAG_GROUPS = {
     "Adapters": _ADAPTERS,
     "Answers": _ANSWERS,
     "Hardware": _HARDWARE,
+    "Cache tiers": _TIERS,
     "Nodes": _NODES,
     "Worker": _WORKER,
     "Address and access": _ADDRESS,
