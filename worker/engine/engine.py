@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from tailrace.kernels.interface.sampling import NO_TOKEN, DrawnTokens, Logprobs
 from tailrace.protocol.jobs import Priority
+from tailrace.worker.engine.cache.stats import TierStats
 from tailrace.worker.engine.recovery import Recovery
 from tailrace.worker.engine.runner import ModelRunner
 from tailrace.worker.engine.sampling import SampledBatch, Sampler
@@ -124,6 +125,10 @@ class Engine:
             **self._speculator.counters,
             "out_of_memory": self._recovery.oom_count + self._speculator.oom_count,
         }
+
+    def tier_stats(self) -> dict[str, TierStats]:
+        """For `host` and `disk`, if it has them."""
+        return {}
 
     def _schedule(self) -> tuple[Batch, Batch]:
         """A batch, and the sequences that a failure has made run one by one."""

@@ -19,6 +19,7 @@ from torch import Tensor
 from tailrace.kernels.interface.backend import Backend
 from tailrace.kernels.interface.sampling import Logprobs
 from tailrace.protocol.jobs import Priority, counted_tokens
+from tailrace.worker.engine.cache.stats import TierStats
 from tailrace.worker.engine.engine import EngineStats
 from tailrace.worker.engine.pooling.inputs import Input, InputQueue, InputSet
 from tailrace.worker.engine.recovery import Recovery
@@ -76,6 +77,10 @@ class PoolingEngine(ABC):
         """Raises only if the model itself is broken. Any other fault fails its own job."""
 
     @abstractmethod
+    def tier_stats(self) -> dict[str, TierStats]:
+        """It has none: an input is read once, and nothing waits on a long prefix of it."""
+        return {}
+
     def counters(self) -> dict[str, int]:
         """Totals since the engine's start."""
 

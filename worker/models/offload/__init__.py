@@ -1,0 +1,1 @@
+"""Moving blocks of state between a device, host memory and a folder."""
