@@ -13,6 +13,7 @@ from tailrace.worker.engine.cache.groups import SLOTS_PER_SEQUENCE, pages_for, p
 from tailrace.worker.models.interface import Capacity, Footprint
 from tailrace.worker.utils.devices import gib
 
+HOST_CACHE_SHARE = 0.25  # Of a host's free memory, by default, for all of its GPUs together.
 _FEWEST_CONVERSATIONS = 16  # To leave cache for, however few sequences may run at once.
 _SMALL_CPU_CACHE = 4 * 2**30  # Worth having for the prefix cache, however short the context.
 _CACHED_CONTEXTS = 16

@@ -76,11 +76,11 @@ class PoolingEngine(ABC):
     def step(self) -> None:
         """Raises only if the model itself is broken. Any other fault fails its own job."""
 
-    @abstractmethod
     def tier_stats(self) -> dict[str, TierStats]:
         """It has none: an input is read once, and nothing waits on a long prefix of it."""
         return {}
 
+    @abstractmethod
     def counters(self) -> dict[str, int]:
         """Totals since the engine's start."""
 
