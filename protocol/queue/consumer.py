@@ -79,6 +79,14 @@ class AdapterOffer(NamedTuple):
     in_memory: Sequence[str] = ()  # Fingerprints, perhaps of ones that have since been replaced.
 
 
+class TierOffer(NamedTuple):
+    """The tiers from which a worker can restore a prefix."""
+
+    host_size: int = 0  # Bytes.
+    host_stored: int = 0  # Since its start. A prefix is gone once `host_size` more have followed.
+    folder: str = ""  # Equal among workers that can read each other's blocks.
+
+
 class Demand(NamedTuple):
     """What a job needs of a worker."""
 
@@ -145,6 +153,7 @@ class Consumer:
         self.drain_asked = threading.Event()  # By an operator.
         self.jobs_wait = False  # The last claim left some behind, or got no reply.
         self.draining = False  # Then it claims only what no other worker can run.
+        self.tiers = TierOffer()
         self._names = names
         self._model = escape(names[0])
         self.pool = _pool_id(names[0], fingerprint)
@@ -365,6 +374,8 @@ class Consumer:
             "adapters": dict.fromkeys(adapters, True),
             "draining": self.draining,
         }
+        if (tiers := self.tiers).host_size or tiers.folder:
+            offer["tiers"] = tiers._asdict()
         return msgspec.json.encode(offer)
 
     def _hold(self, claim: Claim) -> None:

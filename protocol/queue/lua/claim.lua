@@ -96,10 +96,31 @@ local function load(member, more)
   return slots and (call('SCARD', cell .. 'held:' .. member) + more) / slots
 end
 
+-- Whether a worker with room could read the prefix of a lane's job from this folder.
+local function has_reader(lane, folder)
+  lane.readers = lane.readers or {}
+  if lane.readers[folder] == nil then
+    lane.readers[folder] = false
+    for _, other in ipairs(offers_of(offer.queues[1])) do
+      local is_able = folder_of(other) == folder and meets(other, lane.needs)
+      if is_able and (load(other.worker, 0) or 1) < 1 then
+        lane.readers[folder] = true
+        break
+      end
+    end
+  end
+  return lane.readers[folder]
+end
+
 -- A job waits for the worker that offer.lua chose. After its patience, one that is no busier may
--- take it, and any may once the chosen one has passed it for lack of room.
-local function may_take(job)
-  if not job.worker or job.worker == worker then
+-- take it, and any may once the chosen one has passed it for lack of room. One that can read its
+-- prefix needs no patience for that, and is also the one that a job waits for in a takeover.
+local function may_take(lane, job)
+  local reads = job.folder == folder_of(offer)
+  if not job.worker then
+    return reads or not job.folder or job.waited >= patience_for(job.tokens)
+      or not has_reader(lane, job.folder)
+  elseif job.worker == worker or reads and job.passed == job.worker then
     return true
   elseif job.waited < tonumber(job.patience) then
     return false
@@ -141,6 +162,12 @@ local function take(lane, id, job, alone)
   if job.worker ~= worker then
     note_prefixes(pool, get(id, 'prefixes').prefixes, worker, prefix_lifetime)
   end
+  if offer.tiers then
+    note_tiered(offer, get(id, 'prefixes').prefixes)
+    if offer.tiers.folder ~= '' then
+      set(id, 'folder', offer.tiers.folder)
+    end
+  end
   grant(id, 'running', worker, token, lease)
   local log = call('GET', cell .. 'log:' .. id) or ''
   note_writer(id)
@@ -160,7 +187,7 @@ local function front(lane)
       return nil
     end
     local job = get(id, 'choices', 'tokens', 'worker', 'since', 'patience', 'passed', 'strikes',
-      'mark', 'pictures', 'batch')
+      'mark', 'pictures', 'batch', 'folder')
     job.waited = job.since and now() - job.since
     if not job.waited then
       call('ZREM', cell .. lane.index, id)
@@ -172,7 +199,7 @@ local function front(lane)
       set(id, 'context', offer.context + 1)
       enlist(id)
       moves = moves + 1
-    elseif may_take(job) then
+    elseif may_take(lane, job) then
       return id, job
     else
       lane.place = lane.place + 1

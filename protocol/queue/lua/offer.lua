@@ -3,8 +3,7 @@
 local id, token, record, pool, class, choices, tokens, length, prefixes = unpack(ARGV, 1, 9)
 local block, adapter = tonumber(ARGV[10]), ARGV[12] ~= '' and ARGV[12]
 local TOKENS_PER_JOB = 128 -- A cached prefix of this length makes up for one more job of load.
--- Milliseconds for which the job waits for that worker: one more for each cached token.
-local SHORTEST_WAIT, LONGEST_WAIT = 100, 2000
+local STORED_WORTH = 0.5 -- Of a token that has yet to be read from a folder, against a cached one.
 
 if not holds(id, token) then
   return 0
@@ -19,36 +18,53 @@ end
 if adapter then
   set(id, 'adapter', adapter)
 end
-local unfit, context = {}, 0
+local unfit, tiers, context = {}, {}, 0
 for _, offer in ipairs(offers_of(get(id, 'queue').queue)) do
   if offer.pool == pool and offer.context < tonumber(length) then
     unfit[offer.worker], context = true, math.max(context, offer.context + 1)
   elseif not has_adapter(offer, adapter) then
     unfit[offer.worker] = true
+  elseif offer.pool == pool then
+    tiers[offer.worker] = offer.tiers
   end
 end
 set(id, 'context', context)
 requeue(id)
 
-local holder, cached = prefix_holder(pool, prefixes)
-cached = cached * block
-local members, best, lowest = call('HGETALL', cell .. 'pool:' .. pool), nil, math.huge
+local holder, cached, folder, stored = locate_prefix(pool, prefixes, tiers)
+if tiers[holder] and tiers[holder].folder ~= '' and cached > stored then -- It is about to write it.
+  folder, stored = tiers[holder].folder, cached
+end
+cached, stored = cached * block, stored * block
+local members, best, reader = call('HGETALL', cell .. 'pool:' .. pool), nil, nil
 for i = 1, #members, 2 do
-  local worker, slots = members[i], members[i + 1]
+  local worker, slots = members[i], tonumber(members[i + 1])
   if not is_alive(worker) then
     call('HDEL', cell .. 'pool:' .. pool, worker)
   elseif not unfit[worker] then
-    local credit = worker == holder and cached / TOKENS_PER_JOB or 0
-    local load = (call('SCARD', cell .. 'held:' .. worker) + 1 - credit) / slots
-    if load < lowest then
-      best, lowest = worker, load
+    local reads = tiers[worker] and tiers[worker].folder == folder
+    local saved = math.max(worker == holder and cached or 0, reads and STORED_WORTH * stored or 0)
+    local jobs = call('SCARD', cell .. 'held:' .. worker)
+    local candidate = { worker = worker, saved = saved, has_room = jobs < slots,
+      load = (jobs + 1 - saved / TOKENS_PER_JOB) / slots }
+    if not best or candidate.load < best.load then
+      best = candidate
+    end
+    if reads and candidate.has_room and (not reader or candidate.load < reader.load) then
+      reader = candidate
     end
   end
 end
+if folder and stored >= cached then -- Any worker on that folder can stand in for the holder.
+  set(id, 'folder', folder)
+  if reader and not best.has_room then
+    best = reader
+  end
+end
 if best then
-  assign(id, best)
-  set(id, 'patience', math.min(SHORTEST_WAIT + (best == holder and cached or 0), LONGEST_WAIT))
-  note_prefixes(pool, prefixes, best, ARGV[11])
+  assign(id, best.worker)
+  set(id, 'patience', patience_for(best.saved))
+  note_prefixes(pool, prefixes, best.worker, ARGV[11])
 end
 publish()
 return 1

@@ -311,7 +311,7 @@ async def test_long_prompt_finds_its_prefix_in_a_few_reads(
     await leave(ids=range(130_000))
     worker.prepare_all()
     (job_id,) = await leave(ids=[*range(shared), *[0] * (130_100 - shared)])
-    assert calls(redis_server, worker.prepare_all, "get") < 50
+    assert calls(redis_server, worker.prepare_all, "mget") == 1
     patience = int(redis_server.client.hget(producer.keys.job(job_id), "patience"))
     assert patience == min(100 + known, 2000)
 

@@ -5,10 +5,10 @@ A command has the flags whose fields its settings have, each with that field's d
 
 from __future__ import annotations
 
+import contextlib
 import ipaddress
 import json
 import math
-import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -129,8 +129,9 @@ def _parse_path(text: str) -> Path:
 
 def _parse_folder(text: str) -> Path:
     path = _parse_path(text)
-    if os.path.isfile(path):
-        raise ValueError(text)
+    with contextlib.suppress(OSError):  # The worker says why it cannot reach a folder.
+        if path.is_file():
+            raise ValueError(text)
     return path
 
 
