@@ -59,8 +59,9 @@ TAILRACE_OUTLINE void recall(float* sums, const float* rows, const HeadState& st
   store(sums, kPanelWidth, tile);
 }
 
-// Adds a finished chunk to a strip.
-TAILRACE_OUTLINE void absorb(const HeadState& state, const float* keys, int64_t column) {
+// Adds a finished chunk to a strip, and meanwhile fetches the `next`.
+TAILRACE_OUTLINE void absorb(const HeadState& state, const float* keys, int64_t column,
+                             const float* next) {
   alignas(kCacheLine) float lasting[kScanChunk * kPanelWidth];
   for (int64_t j = 0; j < kScanChunk; ++j) {
     stage_row(lasting + j * kPanelWidth, state.update(j) + column, kPanelWidth,
@@ -72,6 +73,7 @@ TAILRACE_OUTLINE void absorb(const HeadState& state, const float* keys, int64_t 
   const int64_t key_dim = state.key_dim, stride = state.key_stride;
   float* rows = state.strip(column);
   for (int64_t i = 0; i < key_dim; i += kScanRows, rows += kScanRows * kPanelWidth) {
+    prefetch_floats(next + i * kPanelWidth, kScanRows * kPanelWidth);
     Tile<kScanRows> tile;
     TAILRACE_UNROLL for (int r = 0; r < kScanRows; ++r) {
       TAILRACE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
@@ -214,6 +216,7 @@ struct Scan {
     const int64_t end = tokens.first + tokens.count;
     // A decoding step waits for memory, so each head fetches what the next needs first.
     prefetch_floats(state.memory + cache.width, kKeyMultiple);
+    prefetch_floats(state.key(tokens.first) + cache.width, stride);
     prefetch_floats(state.update(0) + cache.width, end * state.value_stride);
     for (int64_t row = tokens.row; row < tokens.row + tokens.count; ++row) {
       prefetch_floats(v.at(row, head), v.width);
@@ -225,13 +228,15 @@ struct Scan {
       const bool is_last = column + kPanelWidth >= v.width;
       const float* next =
           is_last ? state.strip(0) + cache.width : state.strip(column + kPanelWidth);
+      // `absorb` takes longer than `recall`, so it hides the wait for the next head's strip better.
+      if (end == kScanChunk) next = state.strip(column);
       alignas(kCacheLine) float recalled[kScanChunk * kReads * kPanelWidth];
       for (int64_t r = 0; r < reads; r += kScanRows) {
         const auto tile = reads - r <= kFewScanRows ? recall<kFewScanRows> : recall<kScanRows>;
         tile(recalled + r * kPanelWidth, tokens.reads + r * stride, state, column, next);
       }
       answer(tokens, weighted, recalled, state, head, column);
-      if (end == kScanChunk) absorb(state, tokens.keys, column);
+      if (end == kScanChunk) absorb(state, tokens.keys, column, next + cache.width);
     }
     state.chunk().tokens = end % kScanChunk;
     if (end < kScanChunk) {
