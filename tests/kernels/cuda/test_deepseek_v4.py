@@ -26,7 +26,7 @@ def test_release_equals_the_reference_and_is_captured_with_our_kernels(
         card = flashinfer_stand_in.install(monkeypatch, {"BATCH_SIZES": (2,), "PROMPT_SIZES": ()})
         card.capability = (8, 0)  # Later cards round activations to FP8.
         sequences, chunks = random_tokens(8), (7, 1)
-        overrides = {"num_hidden_layers": 2, "index_topk": 1}
+        overrides = {"num_hidden_layers": 2, "index_topk": 1, "hc_sinkhorn_iters": 2}
     shapes = [] if place == "cpu" else Checkpoint.open(str(folder)).shapes
     with capture_logs() as logs:
         ours = FusedBackend(torch.device(place), torch.float16, shapes)
