@@ -40,6 +40,15 @@ class _StoredCard(Struct, frozen=True, omit_defaults=True):
     adapter_expires: int = 0
 
 
+class TierReport(Struct, frozen=True, kw_only=True):
+    """A tier below a worker's KV cache. A folder's bytes include those of its other workers."""
+
+    size: int  # Bytes.
+    used: int
+    restores: bool  # False while loading from it is slower than computing.
+    folder: str | None = None  # An id that is equal for all who share it, and not its path.
+
+
 class WorkerReport(Struct, frozen=True, kw_only=True):
     """What a worker says of itself in each heartbeat. Older releases omit what has a default."""
 
@@ -61,6 +70,7 @@ class WorkerReport(Struct, frozen=True, kw_only=True):
     pages: int
     free_pages: int
     hears_drain: bool = False
+    tiers: dict[str, TierReport] = {}  # `host` and `disk`, if it has them.
 
 
 class GatewayReport(Struct, frozen=True, kw_only=True):

@@ -48,6 +48,14 @@ groups:
         expr: max by (namespace, cell, model) (rate(tailrace_expert_cache_hits_total[2m]))
       - record: fleet:tailrace_expert_cache_misses:rate2m
         expr: max by (namespace, cell, model) (rate(tailrace_expert_cache_misses_total[2m]))
+      - record: fleet:tailrace_tier_hit_tokens:rate2m
+        expr: max by (namespace, cell, model, tier) (rate(tailrace_tier_hit_tokens_total[2m]))
+      - record: fleet:tailrace_tier_evictions:rate2m
+        expr: max by (namespace, cell, model, tier) (rate(tailrace_tier_evictions_total[2m]))
+      - record: fleet:tailrace_tier_failures:rate2m
+        expr: max by (namespace, cell, model, tier) (rate(tailrace_tier_failures_total[2m]))
+      - record: fleet:tailrace_tier_dropped:rate2m
+        expr: max by (namespace, cell, model, tier) (rate(tailrace_tier_dropped_total[2m]))
       - record: fleet:tailrace_out_of_memory_steps:rate2m
         expr: max by (namespace, cell, model) (rate(tailrace_out_of_memory_steps_total[2m]))
       - record: fleet:tailrace_queue_time_seconds_bucket:rate2m
@@ -73,6 +81,10 @@ groups:
         expr: max by (namespace, cell, model) (tailrace_batch_backlog_lines)
       - record: fleet:tailrace_kv_cache_use:ratio
         expr: max by (namespace, cell, model) (tailrace_kv_cache_used_pages / (tailrace_kv_cache_pages > 0))
+      - record: fleet:tailrace_tier_used_bytes:now
+        expr: max by (namespace, cell, tier) (tailrace_tier_used_bytes)
+      - record: fleet:tailrace_tier_size_bytes:now
+        expr: max by (namespace, cell, tier) (tailrace_tier_size_bytes)
       - record: fleet:tailrace_gateways:now
         expr: max by (namespace, cell) (tailrace_gateways)
       - record: fleet:tailrace_dead_letters:now

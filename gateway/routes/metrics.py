@@ -27,6 +27,8 @@ from tailrace.protocol.metrics.totals import (
     OUTCOMES,
     SECONDS,
     TAKEOVER_CAUSES,
+    TIER_COUNTERS,
+    TIERS,
     Timing,
     Totals,
 )
@@ -47,6 +49,10 @@ _OF_WORKERS = {  # By field.
     "max_sequences": ("max_sequences", "Sequences that the workers can run at once."),
     "kv_pages": ("kv_cache_pages", "Pages in the workers' KV caches."),
     "kv_pages_used": ("kv_cache_used_pages", "Pages that running sequences hold."),
+}
+_OF_TIERS = {  # With no model, since several may share a folder.
+    "size": ("tier_size_bytes", "The most that a tier of the KV cache holds."),
+    "used": ("tier_used_bytes", "What a tier holds. A shared folder counts once."),
 }
 _OF_QUEUES = {
     "running": ("running_jobs", "Jobs that a worker is running."),
@@ -70,10 +76,17 @@ _COUNTERS = {
     "expert_cache_copied_bytes": "Bytes read for those.",
     "out_of_memory_steps": "Steps that ran out of memory.",
     "recomputed_tokens": "Tokens that transformers computed again.",
+    "tier_hit_tokens": "Tokens that were restored from a tier of the KV cache.",
+    "tier_loaded_bytes": "Bytes that were loaded from a tier.",
+    "tier_stored_bytes": "Bytes that were stored in a tier.",
+    "tier_evictions": "Blocks that a tier gave up for others.",
+    "tier_failures": "Blocks that were to be loaded, and were damaged, gone or too late.",
+    "tier_dropped": "Blocks that were to be stored, and were not.",
 }
 _COUNTER_LABELS: dict[str, Mapping[str, Sequence[str]]] = {
     "requests": {"kind": KINDS, "outcome": OUTCOMES},
     "takeovers": {"cause": TAKEOVER_CAUSES},
+    **{f"tier_{counter}": {"tier": TIERS} for counter in TIER_COUNTERS},
 }
 _COUNTER_FIELDS = {  # Where the stored total has another name than its metric.
     "expert_cache_copied_bytes": "expert_cache_bytes_copied",
@@ -135,6 +148,9 @@ def _gauges(fleet: Snapshot) -> Iterator[Metric]:
     for field, (name, help) in _OF_WORKERS.items():
         sums = (([model], sum(getattr(w, field) for w in by_model[model])) for model in by_model)
         yield gauge(name, help, ["model"], sums)
+    for field, (name, help) in _OF_TIERS.items():
+        sizes = dict.fromkeys(TIERS, 0) | {x.name: getattr(x, field) for x in fleet.tiers}
+        yield gauge(name, help, ["tier"], (([tier], size) for tier, size in sizes.items()))
 
     waiting = (
         ([queue.model, priority], jobs)

@@ -20,9 +20,11 @@ from tailrace.protocol.admin.snapshot import (
     Problem,
     Queue,
     Snapshot,
+    Tier,
     Waiting,
     Worker,
 )
+from tailrace.protocol.metrics.totals import TIERS
 from tailrace.protocol.queue.cell import escape
 from tailrace.protocol.queue.connection import why_read_only
 from tailrace.protocol.queue.storage import KeyStorage, read_storage
@@ -80,6 +82,7 @@ async def read_snapshot(admin: AdminClient, *, owner: str | None = None) -> Snap
         time=members.time,
         problems=(),
         workers=members.workers,
+        tiers=tuple(_tiers(members.workers)),
         gateways=members.gateways,
         queues=queues,
         memory=await _read_memory(admin),
@@ -138,6 +141,18 @@ def _worker(worker_id: str, report: WorkerReport) -> Worker:
         "kv_pages_used": report.pages - report.free_pages,
     }
     return msgspec.convert(msgspec.structs.asdict(report) | derived, Worker)
+
+
+def _tiers(workers: Sequence[Worker]) -> Iterator[Tier]:
+    for name in TIERS:
+        reports = {each.id: each.tiers[name] for each in workers if name in each.tiers}
+        stores: dict[str, tuple[int, int]] = {}
+        for worker, report in reports.items():
+            size, used = stores.get(store := report.folder or worker, (0, 0))
+            stores[store] = max(size, report.size), max(used, report.used)
+        if stores:
+            size, used = map(sum, zip(*stores.values(), strict=True))
+            yield Tier(name=name, workers=len(reports), size=size, used=used)
 
 
 def batch_status(fields: Mapping[str, str]) -> str:

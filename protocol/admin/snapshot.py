@@ -11,6 +11,7 @@ from typing import Literal
 from msgspec import Struct
 
 from tailrace.protocol.queue.storage import KeyStorage
+from tailrace.protocol.reports import TierReport
 
 FORMAT = 1
 
@@ -37,6 +38,16 @@ class Worker(Struct, frozen=True, kw_only=True):
     max_model_len: int | None = None
     pool: str | None = None  # Workers of one pool can continue each other's jobs.
     hears_drain: bool  # Or only SIGTERM drains it.
+    tiers: dict[str, TierReport] = {}  # `host` and `disk`, if it has them.
+
+
+class Tier(Struct, frozen=True, kw_only=True):
+    """A tier of the KV cache, over all live workers. A shared folder counts once."""
+
+    name: str  # `host` or `disk`.
+    workers: int
+    size: int  # Bytes.
+    used: int
 
 
 class Gateway(Struct, frozen=True, kw_only=True):
@@ -134,6 +145,7 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     time: float
     problems: tuple[Problem, ...]
     workers: tuple[Worker, ...]
+    tiers: tuple[Tier, ...] = ()  # Those that any worker has.
     gateways: tuple[Gateway, ...]
     queues: tuple[Queue, ...]
     memory: Memory | None  # Redis's, unless its user may not run INFO.

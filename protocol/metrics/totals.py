@@ -25,6 +25,9 @@ OUTCOMES = (
     "dead_letter",
 )
 TAKEOVER_CAUSES = ("death", "handover")
+TIERS = ("host", "disk")
+TIER_COUNTERS = ("hit_tokens", "loaded_bytes", "stored_bytes", "evictions", "failures", "dropped")
+"""Each is stored as `tier_COUNTER:TIER`."""
 
 MICROSECONDS = 10**6
 BOUNDS = tuple(step * 10**power for power in range(3, 9) for step in (1, 2, 3, 5, 7))

@@ -13,9 +13,10 @@ from tailrace.protocol.events import Text
 from tailrace.protocol.metrics.totals import Totals, bucket_fields
 from tailrace.protocol.queue.cell import Scripts
 from tailrace.protocol.records import unpack
-from tailrace.protocol.reports import CARD_LIFETIME, ModelCard, encode_cards
+from tailrace.protocol.reports import CARD_LIFETIME, ModelCard, TierReport, encode_cards
 from tests.cli.batch.support import Files
 from tests.gateway.batches.support import InboxProducer, line
+from tests.protocol.support import Hands, report
 from tests.support.browser import CHROMIUM, chromium
 from tests.support.deployment import Deployment
 from tests.support.processes import wait_until
@@ -258,6 +259,19 @@ def test_a_users_key_gets_only_the_playground_and_an_admin_sees_what_it_used(pag
     expect(page.locator("#usage-by-key")).to_contain_text("search")
     page.get_by_role("link", name="Overview").click()
     expect(page.locator("#workers")).to_contain_text("fp_")
+
+
+def test_tiers_are_shown_while_a_worker_has_any(page, redis_server):
+    worker, card = Hands(redis_server.url, CELL, lease=60), page.locator("#tiers-card")
+    worker.count({"tier_hit_tokens:disk": 6000, "tier_evictions:disk": 2})
+    worker.heartbeat(0, report(tiers={"disk": TierReport(size=2**35, used=2**30, restores=True)}))
+    page.get_by_role("link", name="Overview").click()
+    row = ["disk", "1.0 GiB / 32.0 GiB", "1", "6,000", "2", "0"]
+    try:
+        expect(card.get_by_role("cell")).to_have_text(row)
+    finally:
+        worker.heartbeat(0, alive=False)
+    expect(card).to_be_hidden()
 
 
 def test_the_policy_lets_no_string_become_markup(page):

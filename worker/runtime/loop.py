@@ -32,6 +32,7 @@ from tailrace.worker.jobs.adapters import AdapterChanged
 from tailrace.worker.jobs.pooling import PoolingJob
 from tailrace.worker.jobs.running import RunningJob
 from tailrace.worker.jobs.served import ServedModel
+from tailrace.worker.runtime.tiers import tier_counters, tier_offer, tier_reports
 from tailrace.worker.settings import WorkerSettings
 
 _POLL = 0.1  # Seconds between claims while jobs wait: another worker's may be free by now.
@@ -112,7 +113,8 @@ class WorkerLoop:
 
     def counters(self) -> dict[str, int]:
         """What no job's log shows, since this worker's start. Called from another thread."""
-        return self.engine.counters() | self._latency.fields()
+        engine = self.engine
+        return engine.counters() | tier_counters(engine.tier_stats()) | self._latency.fields()
 
     def run(self) -> None:
         """If this raises, a job may be the cause. None is handed over, so each counts a death."""
@@ -388,6 +390,7 @@ class Heartbeat:
             self._group.end_hung()
 
         slots = worker.engine.budget.sequences if worker.open_to_jobs else 0
+        queue.tiers = tier_offer(worker.engine.tier_stats())
         if queue.heartbeat(slots, self._report(), worker.engine.counters(), alive=not self._hung):
             queue.count(worker.counters())
         if time.monotonic() > self._announced + _ANNOUNCE_EVERY:
@@ -413,5 +416,6 @@ class Heartbeat:
             ranks=self._settings.tensor_parallel_size,
             draining=self._worker.draining,
             jobs=len(self._worker.runs),
+            tiers=tier_reports(engine.tier_stats()),
             **engine.stats()._asdict(),
         )

@@ -11,7 +11,7 @@ from tailrace.cli.fleet import status
 from tailrace.cli.fleet.status import render
 from tailrace.cli.main import main
 from tailrace.protocol.admin.snapshot import Batch, Snapshot
-from tailrace.protocol.reports import ModelCard
+from tailrace.protocol.reports import ModelCard, TierReport
 from tests.protocol.admin.support import beat, leave
 from tests.protocol.support import job
 from tests.support.processes import free_port
@@ -52,6 +52,17 @@ def test_long_names_fold_and_cost_no_figure_at_80_columns(operate, hands):
     assert row.split()[-6:] == ["busy", "123", "25%", "2", "h", "0.1.0"]
     assert "99%  1,000" in page
     assert "At least 2 more are unfinished" in page
+
+
+def test_tiers_are_shown_once_a_worker_has_any(operate, hands):
+    beat(hands())
+    assert "tiers" not in operate("status").stdout
+    disk = TierReport(size=2**35, used=2**30, restores=True, folder="a")
+    for _ in range(2):
+        worker = beat(hands(), tiers={"disk": disk})
+        worker.count({"tier_hit_tokens:disk": 3000, "tier_evictions:disk": 2})
+    (row,) = (line for line in drawn(snapshot(operate)).splitlines() if line.startswith("disk"))
+    assert row.split() == ["disk", "2", "1.0", "GiB", "32.0", "GiB", "6,000", "4", "0"]
 
 
 @pytest.mark.parametrize("width", [30, 45])

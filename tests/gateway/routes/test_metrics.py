@@ -5,7 +5,10 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from tailrace.protocol.metrics.totals import TIER_COUNTERS
 from tailrace.protocol.queue.producer import Producer
+from tailrace.worker.engine.cache.stats import TierStats
+from tailrace.worker.runtime.tiers import tier_counters, tier_reports
 from tests.gateway.support import CHAT, CHAT_PATH, MODEL
 from tests.gateway.worker import ScriptedWorker
 from tests.protocol.support import CARD, Hands, job, report
@@ -57,6 +60,24 @@ async def test_gauges_show_what_waits_and_what_runs(start_gateway, redis_server,
     assert [total(families, name) for name in names] == [1, 2, 8, 9, 4]
     assert total(families, "queue_bytes") > 0
     assert total(families, "redis_memory_used_bytes") > 0
+
+
+async def test_tiers_add_up_and_a_shared_folder_counts_once(start_gateway, redis_server, cell):
+    gateway = await start_gateway()
+    totals = {name: number for number, name in enumerate(TIER_COUNTERS, 1)}
+    for model, folder, used in [("m", "a", 30), ("m", "a", 31), ("n", "a", 29), ("m", "b", 5)]:
+        host = TierStats(
+            **totals, size=10, used=4, tokens=0, restores=True, shared_id="", folder_id=""
+        )
+        tiers = {"host": host, "disk": host._replace(size=100, used=used, folder_id=folder)}
+        worker = Hands(redis_server.url, cell, names=[model], lease=60)
+        worker.heartbeat(8, report(model=model, tiers=tier_reports(tiers)))
+        worker.count(tier_counters(tiers))
+    families = await scrape(gateway)
+    for tier, sizes in {"host": [16, 40], "disk": [36, 200]}.items():
+        assert [total(families, f"tier_{x}_bytes", tier=tier) for x in ("used", "size")] == sizes
+        counts = [total(families, f"tier_{x}_total", model="m", tier=tier) for x in TIER_COUNTERS]
+        assert counts == [3, 6, 9, 12, 15, 18]
 
 
 async def test_no_label_holds_a_clients_text(gateway):

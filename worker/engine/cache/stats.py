@@ -17,3 +17,4 @@ class TierStats(NamedTuple):
     evictions: int  # Blocks.
     failures: int  # Blocks that were to be loaded, and were damaged, gone or too late.
     dropped: int  # Blocks that were to be stored, and were not.
+    folder_id: str = ""  # `DiskUsage.folder_id`, which does not depend on the model.

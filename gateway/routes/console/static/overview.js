@@ -50,6 +50,9 @@ export function showSnapshot(snapshot) {
   charts.forEach((chart) => chart.show(history.points));
   patch(byId("workers"), ...tables.workers(snapshot));
   patch(byId("queues"), ...tables.queues(snapshot, (model) => hitRate(snapshot.totals[model])));
+  const { tiers = [] } = snapshot; // An older gateway may answer at the same address.
+  byId("tiers-card").hidden = !tiers.length;
+  patch(byId("tiers"), ...tables.tiers(tiers, sum(Object.values(snapshot.totals))));
   patch(byId("batches"), ...tables.batches(snapshot));
   patch(byId("dead"), ...tables.deadLetters(snapshot));
   patch(byId("about"), ...facts(about(snapshot)));

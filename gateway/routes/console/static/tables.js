@@ -1,7 +1,7 @@
 // The console's tables. Each is a list of columns: a heading, a cell for a row, and a class.
 
 import { el, prose } from "./dom.js";
-import { UNKNOWN, age, count, percent, plural } from "./format.js";
+import { UNKNOWN, age, bytes, count, percent, plural } from "./format.js";
 
 const TONES = {
   busy: "active",
@@ -63,6 +63,19 @@ export function queues({ queues }, hitRate) {
     ["Oldest wait", ({ oldest_wait }) => age(oldest_wait), "number"],
     ["Batch backlog", ({ backlog }) => count(backlog), "number"],
     ["Cache hits", ({ model }) => percent(hitRate(model)), "number"],
+  ]);
+}
+
+export function tiers(rows, totals) {
+  const counted = (counter) => (tier) => count(totals[`tier_${counter}:${tier.name}`] ?? 0);
+  const held = ({ used, size }) => gauge("Bytes held", used, size, `${bytes(used)} / ${bytes(size)}`);
+  return table(rows, "", [
+    ["Tier", ({ name }) => name, "name"],
+    ["Holds", held, "wide"],
+    ["Workers", ({ workers }) => count(workers), "number"],
+    ["Tokens restored", counted("hit_tokens"), "number"],
+    ["Evictions", counted("evictions"), "number"],
+    ["Failures", counted("failures"), "number"],
   ]);
 }
 

@@ -82,7 +82,7 @@ def render(fleet: Snapshot, earlier: Snapshot | None = None) -> Group:
     """With an earlier snapshot it shows the traffic since then, in place of all so far."""
     parts: list[RenderableType] = [_summary(fleet)]
     sections = [_problems(fleet), _queues(fleet), _traffic(fleet, earlier), _workers(fleet)]
-    for part in chain(*sections, _gateways(fleet), _batches(fleet), _storage(fleet)):
+    for part in chain(*sections, _tiers(fleet), _gateways(fleet), _batches(fleet), _storage(fleet)):
         parts += [Text(), part]
     return Group(*parts)
 
@@ -183,6 +183,26 @@ def _worker(worker: Worker) -> tuple[str, ...]:
         duration(worker.uptime),
         worker.version or NOTHING,
     )
+
+
+def _tiers(fleet: Snapshot) -> Iterator[RenderableType]:
+    def total(counter: str, tier: str) -> str:
+        return f"{sum(Totals(each).count(counter, tier) for each in fleet.totals.values()):,}"
+
+    rows = [
+        (
+            each.name,
+            f"{each.workers:,}",
+            size(each.used),
+            size(each.size),
+            *(total(f"tier_{name}", each.name) for name in ("hit_tokens", "evictions", "failures")),
+        )
+        for each in fleet.tiers
+    ]
+    if rows:
+        figures = ("Workers", "Holds", "Size", "Tokens restored", "Evictions", "Failures")
+        columns = {"Tier": "word"} | dict.fromkeys(figures, "figure")
+        yield titled("Cache tiers so far", ResponsiveTable(columns, rows))
 
 
 def _gateways(fleet: Snapshot) -> Iterator[RenderableType]:
