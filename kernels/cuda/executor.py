@@ -153,9 +153,9 @@ class CudaMetadata:
         """For a shape that the host has planned `mla` for."""
         size = torch.Size((*q.shape[:2], matrices.values.shape[1]))
         out = self._result(q, size, q.dtype)
-        if short := self.host.mla[cache.shape].short:
-            short.run(q, q_rope, cache, matrices, out)
-        self._outside(_attend_mla_prompts, q, q_rope, cache, matrices, out)
+        if graphed := self.host.mla[cache.shape].graphed:
+            graphed.run(q, q_rope, cache, matrices, out)
+        self._outside(_attend_mla, q, q_rope, cache, matrices, out)
         return out.flatten(1)
 
     def choose_entries(self, q: Tensor, weights: Tensor, cache: Cache, count: int) -> Tensor:
@@ -219,11 +219,11 @@ class CudaLatentHeads:
         return self._absorbed(q, q_rope, plan, entries)
 
 
-def _attend_mla_prompts(
+def _attend_mla(
     host: HostPlan, q: Tensor, q_rope: Tensor, cache: Cache, matrices: HeadMatrices, out: Tensor
 ) -> None:
-    if prompts := host.mla[cache.shape].prompts:
-        prompts.run(q, q_rope, cache, matrices, out)
+    for planned in host.mla[cache.shape].others:
+        planned.run(q, q_rope, cache, matrices, out)
 
 
 def _attend_prompts(
@@ -336,8 +336,7 @@ class StepPlanner:
         delta = DeltaStep() if self._scratch_slot is None else DeltaStep.of(spans.each)
         short, prompts = self._plan_attention(spans, lists, size)
         short = {shape: planned for shape, planned in short.items() if planned.tokens.stop}
-        served = ((shape, x) for shape, x in self._mla.items() if x.serves(spans))
-        mla = {shape: x.plan(spans, spans.leading_short) for shape, x in served}
+        mla = {shape: x.plan(spans, spans.leading_short) for shape, x in self._mla.items()}
         host = HostPlan(short, prompts, delta, len(spans), {}, mla, _pages_of(lists))
         if images := step.images():
             for shape in (x for x in lists if isinstance(x, PagedKV) and x.bidirectional):

@@ -7,7 +7,7 @@ expanded into keys and values, for a few heads at a time.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +25,10 @@ from tailrace.kernels.reference.latent import project_heads
 _EXPANDED_HEADS = {(128, 128), (192, 128), (256, 256)}  # The widths that there are kernels for.
 _EXPANSION_COST = 1.25  # Of its arithmetic, for the copies that come with it.
 _MOST_HEADS = 128
-_MOST_QUERIES = 2**20  # Tokens times heads. A plan holds 16,384 tiles of 128, with their splits.
+# In one plan outside a graph. A plan holds only 16,384 tiles, and the warm-up's prompts are
+# expanded, so the absorbed queries and their results must fit into the GPU's margin.
+_MOST_TOKENS = 8192
+_MOST_QUERIES = 2**16  # Tokens times heads.
 
 
 class HeadMatrices(NamedTuple):
@@ -93,8 +96,8 @@ class Expanded(NamedTuple):
 class PlannedMla(NamedTuple):
     """One shape's attention in one step."""
 
-    short: Absorbed | None  # A graph may hold it.
-    prompts: Absorbed | Expanded | None
+    graphed: Absorbed | None
+    others: list[Absorbed | Expanded]
 
 
 class _Requests(NamedTuple):
@@ -125,33 +128,41 @@ class MlaPlanner:
         self._pages = torch.empty(capacity, dtype=torch.int32, device=attention.device)
         self._graphed: dict[int, Wrapper] = {}
 
-    def serves(self, spans: Spans) -> bool:
-        """Any step that has a graph is small enough."""
-        return spans.tokens * self._heads <= _MOST_QUERIES
-
     def plan(self, spans: Spans, count: int, graphed: int | None = None) -> PlannedMla:
         """The first `count` spans are short. In a graph, they are padded to `graphed` tokens."""
-        short = prompts = None
         boundary = int(spans.token_offsets[count])
+        short, prompts = range(boundary), range(boundary, spans.tokens)
         if graphed:
-            requests = self._padded(self._requests(spans, slice(count)), graphed)
-            short = self._absorbed(self._wrapper_of_graph(graphed), requests, 0)
-        elif count:
-            short = self._absorbed(self._wrapper(), self._requests(spans, slice(count)), 0)
-        if count < len(spans):
-            requests = self._requests(spans, slice(count, None))
-            expanded = self._expanded(requests, boundary) if self._path.expands else None
-            prompts = expanded or self._absorbed(self._wrapper(), requests, boundary)
-        return PlannedMla(short, prompts)
+            requests = self._padded(self._requests(spans, short), graphed)
+            planned = PlannedMla(self._absorbed(self._wrapper_of_graph(graphed), requests, 0), [])
+        else:
+            planned = PlannedMla(None, [*self._in_turns(spans, short)])
+        expanded = None
+        if prompts and self._path.expands:
+            expanded = self._expanded(self._requests(spans, prompts), boundary)
+        planned.others.extend([expanded] if expanded else self._in_turns(spans, prompts))
+        return planned
 
-    def _requests(self, spans: Spans, some: slice) -> _Requests:
-        """The pages come from the host, since FlashInfer would wait to look at those on a card."""
-        contexts = (spans.starts + spans.lengths)[some]
-        counts = self._page_counts(contexts).tolist()
+    def _in_turns(self, spans: Spans, tokens: range) -> Iterator[Absorbed]:
+        most = min(_MOST_TOKENS, _MOST_QUERIES // self._heads)
+        for done in range(0, len(tokens), most):
+            own = tokens[done : done + most]
+            yield self._absorbed(self._wrapper(), self._requests(spans, own), own.start)
+
+    def _requests(self, spans: Spans, tokens: range) -> _Requests:
+        """The spans' parts among these tokens of the step.
+
+        The pages come from the host, since FlashInfer would wait to look at those on a card.
+        """
+        offsets = spans.token_offsets.clip(tokens.start, tokens.stop)
+        lengths = np.diff(offsets)
+        some = np.flatnonzero(lengths)
+        contexts = (spans.starts + offsets[1:] - spans.token_offsets[:-1])[some]
+        tables = spans.tables(self._shape)
         pages: list[int] = []
-        for table, count in zip(spans.tables(self._shape)[some], counts, strict=True):
-            pages += table[:count]
-        return _Requests(spans.lengths[some], contexts, indices(pages))
+        for index, count in zip(some.tolist(), self._page_counts(contexts).tolist(), strict=True):
+            pages += tables[index][:count]
+        return _Requests(lengths[some], contexts, indices(pages))
 
     def _page_counts(self, contexts: Indices) -> Indices:
         return -(-contexts // self._attention.page_size)

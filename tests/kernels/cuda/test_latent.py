@@ -144,11 +144,14 @@ def test_nan_stays_with_its_sequence_among_expanded_prompts(device):
     assert results.isnan().any(1).tolist() == [False] * 9 + [True] * 9
 
 
-def test_a_step_too_large_for_a_plan_takes_our_kernel(device, monkeypatch):
-    monkeypatch.setattr(mla, "_MOST_QUERIES", 100)
-    actual = by_heads(unprobed(SMALL, MlaPath("fa3", expands=True)), SMALL, [(40,)], graphs=False)
-    assert_close(actual, by_heads(REFERENCE, SMALL, [(40,)]), atol=0.04, rtol=0)
-    assert not device.attention
+@pytest.mark.parametrize("graphs", [True, False], ids=["graphs", "eager"])
+def test_a_step_too_large_for_one_plan_takes_several(device, monkeypatch, graphs):
+    monkeypatch.setattr(mla, "_MOST_QUERIES", 4 * 25)
+    backend, steps = unprobed(SMALL, MlaPath("fa3", expands=False)), [(30, 21, 40, 35)]
+    actual = by_heads(backend, SMALL, steps, graphs=graphs)
+    assert_close(actual, by_heads(REFERENCE, SMALL, steps), atol=0.04, rtol=0)
+    assert set(device.attention) == {"fa3 mla"}
+    assert graphs or len(device.attention) == 3 + 3  # For the short spans, and for the prompts.
 
 
 @pytest.mark.parametrize(
