@@ -14,6 +14,8 @@ from tailrace.kernels.interface.backend import (
     SequenceMetadata,
 )
 
+_LOGITS_AT_ONCE = 2**24  # A prompt's tokens take turns to stay below it.
+
 
 class AbsorbedAttention:
     """The `LatentHeads` that expands no entry.
@@ -73,6 +75,25 @@ def attend_to_entries(
     page_size: int,
 ) -> Tensor:
     """One span's part of `attend_latent`. `q` is as wide as an entry."""
+    end, shapes = span.start + span.length, [latent_shape(x.cache) for x in sources]
+    reach = sum(end // x.stride - span.first_visible(x) for x in shapes)
+    at_once = max(1, _LOGITS_AT_ONCE // (q.shape[1] * max(reach, 1)))
+    out = q.new_empty(*q.shape[:2], shapes[0].latent)
+    for first in range(0, span.length, at_once):
+        own = slice(first, first + at_once)
+        part = span._replace(start=span.start + first, length=len(q[own]))
+        lists = [Entries(cache, x if x is None else x[own]) for cache, x in sources]
+        out[own] = _attend_at_once(part, q[own], lists, sinks, page_size)
+    return out
+
+
+def _attend_at_once(
+    span: SequenceMetadata,
+    q: Tensor,
+    sources: Sequence[Entries],
+    sinks: Tensor | None,
+    page_size: int,
+) -> Tensor:
     shape = latent_shape(sources[0].cache)
     keys, masks = [], []
     for cache, chosen in sources:
@@ -92,7 +113,7 @@ def attend_to_entries(
         else sinks
     )
     logits = torch.cat([logits, sinks[:, None].expand(*q.shape[:2], 1)], dim=-1)
-    return (logits.softmax(-1)[..., :-1] @ stored[:, : shape.latent]).to(q.dtype)
+    return logits.softmax(-1)[..., :-1] @ stored[:, : shape.latent]
 
 
 def latent_shape(cache: Cache) -> LatentKV:

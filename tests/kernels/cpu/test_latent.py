@@ -42,6 +42,22 @@ def test_the_reference_is_attention_with_one_head_of_keys():
 
 
 @every_case
+def test_the_reference_holds_few_of_a_prompts_logits_at_once(monkeypatch, case):
+    inputs, most = inputs_for(case, STEPS), 4000
+    expected = attend(REFERENCE, case, inputs, STEPS)
+    monkeypatch.setattr("tailrace.kernels.reference.latent._LOGITS_AT_ONCE", most)
+    sizes = []
+
+    def softmax(logits, axis):
+        sizes.append(logits[..., :-1].numel())  # Without the sinks.
+        return torch.softmax(logits, axis)
+
+    monkeypatch.setattr(torch.Tensor, "softmax", softmax)
+    assert_close(attend(REFERENCE, case, inputs, STEPS), expected)
+    assert most / 2 < max(sizes) <= most
+
+
+@every_case
 @every_isa
 @every_dtype
 def test_mixed_steps_match_the_reference(isa, dtype, case):
