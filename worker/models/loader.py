@@ -20,6 +20,7 @@ from tailrace.worker.models.config.parallel import check_size, config_share, val
 from tailrace.worker.models.experts.stored import bank_packing, is_expert
 from tailrace.worker.models.interface import LanguageModel
 from tailrace.worker.models.layers.builder import HEAD, embedding_name, language_root
+from tailrace.worker.models.layers.latent_attention import UNPACKED
 from tailrace.worker.models.layers.lora import AdapterLayers
 from tailrace.worker.models.paged import PagedModel
 from tailrace.worker.models.weights.reader import MatrixReader, Weights
@@ -85,7 +86,7 @@ def memory_need(
 def _sizes(checkpoint: Checkpoint, matrices: MatrixReader) -> _WeightSizes:
     """Plain routers, which are small, count as if rounded."""
     weights, counts = checkpoint.weights, checkpoint.counts
-    if isinstance(checkpoint, NativeCheckpoint):
+    if is_native := isinstance(checkpoint, NativeCheckpoint):
         # A vision tower is loaded before this, and a head that drafts further tokens never.
         language = f"{language_root(weights)}.", HEAD
         counts = {
@@ -96,7 +97,9 @@ def _sizes(checkpoint: Checkpoint, matrices: MatrixReader) -> _WeightSizes:
     tables = HEAD, embedding_name(weights).removesuffix(".weight")
     banks, sizes = _bank_packings(weights, counts), Counter[bool]()
     for name, count in counts.items():
-        if packed := weights.packed.get(name):
+        if is_native and name.endswith(f".{UNPACKED}.weight"):
+            size = matrices.exact.nbytes(count)
+        elif packed := weights.packed.get(name):
             packing = banks.get(_layer(name)) or packed.packing
             size = packing.nbytes(packed.rows, packed.shape[-1])
         elif name.startswith(tables):

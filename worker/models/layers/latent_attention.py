@@ -14,6 +14,7 @@ from tailrace.worker.models.layers.builder import Builder, Projection
 from tailrace.worker.models.layers.moe import DeepseekMoeConfig
 from tailrace.worker.utils.files import Count
 
+UNPACKED = "kv_b_proj"  # Its products with each head take no packing.
 _NORM_EPS = 1e-6  # Of the latents' norms, whatever `rms_norm_eps` says.
 
 Choose = Callable[[Tensor, Tensor, ModelInputs, Sequence[Cache]], Tensor | None]
@@ -93,7 +94,7 @@ class LatentAttention:
         self._norm = replace(builder.norm(f"{name}.kv_a_layernorm", shape.latent), eps=_NORM_EPS)
         self._table = builder.rope_table(config.layer_rope(index), config.attention(index))
 
-        up = Projection(f"{name}.kv_b_proj", heads * (plain + value), shape.latent)
+        up = Projection(f"{name}.{UNPACKED}", heads * (plain + value), shape.latent)
         per_head = builder.unpacked(up.share(ranks, heads)).view(own_heads, -1, shape.latent)
         keys, values = per_head.split_with_sizes([plain, value], dim=1)
         self._attend = backend.latent_attention(replace(shape, heads=own_heads), keys, values)

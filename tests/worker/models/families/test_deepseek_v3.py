@@ -12,7 +12,9 @@ from tailrace.protocol.jobs import Chat, ImageRef, Message
 from tailrace.worker.models.checkpoint import Checkpoint, NativeCheckpoint
 from tailrace.worker.models.config.parallel import config_share
 from tailrace.worker.models.families.deepseek_v3 import DeepseekV3Config
+from tailrace.worker.models.loader import memory_need
 from tailrace.worker.models.paged import footprint_of
+from tailrace.worker.models.weights.reader import MatrixReader
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.published import published_checkpoint
@@ -87,6 +89,18 @@ def test_the_heads_matrices_may_be_four_bit_integers(plain, tmp_path, form):
     assert any("kv_b_proj" in x for x in Checkpoint.open(str(folder)).weights.packed)
     actual = our_logits(folder, cpu_backend("native"), SEQUENCES)
     assert_same(actual, expected_logits(tmp_path / "twin", SEQUENCES))
+
+
+@pytest.mark.parametrize("layout", [None, "fp8-blocks"])
+def test_the_heads_matrices_are_sized_unpacked(plain, tmp_path, layout):
+    folder, name = plain("deepseek_v3"), "model.layers.0.self_attn.kv_b_proj.weight"
+    if layout:
+        folder = published_checkpoint(folder, tmp_path / "a", layout, None)
+    checkpoint = Checkpoint.open(str(folder))
+    matrices = MatrixReader(checkpoint.weights, cpu_backend("reference"), "int8")
+    whole, count = memory_need(checkpoint, matrices, None).size, checkpoint.counts[name]
+    del checkpoint.weights.stored[name]
+    assert whole - memory_need(checkpoint, matrices, None).size == count * torch.float32.itemsize
 
 
 def test_kimi_k2_and_a_layer_that_drafts_change_nothing(plain, tmp_path):
