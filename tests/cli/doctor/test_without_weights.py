@@ -94,6 +94,7 @@ def test_the_names_in_an_index_are_held_to_the_model(plain, tmp_path, family):
         ({"num_experts_per_tok": 9}, {}, "exceeds the number of experts"),
         ({"mlp_only_layers": [0], "intermediate_size": 1}, {"tensor_parallel_size": 2}, "columns"),
         ({}, {"expert_cache": 1000}, "cannot hold one of this model's experts"),
+        ({"quantization_config": {"quant_method": "fp8", "ignore": ["re:*"]}}, {}, "expression"),
     ],
 )
 def test_what_only_building_shows_withholds_the_verdict(plain, tmp_path, fields, flags, message):

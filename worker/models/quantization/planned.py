@@ -9,6 +9,7 @@ import torch
 from msgspec import Struct
 
 from tailrace.kernels.interface.packed import GROUPS, Codes, Packing
+from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.quantization import methods
 from tailrace.worker.models.quantization.auto_round import AutoRound
 from tailrace.worker.models.quantization.awq import Awq
@@ -57,7 +58,13 @@ class QuantizationPlan:
         # Beside FP8's own settings, `ignore` lists what ModelOpt left in FP8.
         ignored = None if isinstance(method, Fp8) and self._named else layers.ignore
         patterns = [_regex(pattern) for each in (*lists, ignored) for pattern in each or ()]
-        self._excluded = re.compile("|".join(patterns) or "(?!)")
+        try:
+            self._excluded = re.compile("|".join(patterns) or "(?!)")
+        except re.error as error:
+            raise SetupError(
+                "The model's quantization_config names layers by a regular expression that is not "
+                f"valid ({error.msg}); correct it"
+            ) from error
         self._known: dict[str, Packing | None] = {}
 
     def packing(self, tensor: str) -> Packing | None:
