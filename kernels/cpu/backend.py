@@ -62,11 +62,13 @@ from tailrace.kernels.interface.backend import (
     SequenceMetadata,
     State,
 )
+from tailrace.kernels.interface.copies import Copier, Groups
 from tailrace.kernels.interface.lora import LoraBank, LoraShape
 from tailrace.kernels.interface.packed import Matrix
 from tailrace.kernels.interface.sampling import Draw, SamplerLimits, TokenSampler
 from tailrace.kernels.reference.attention import SeparateAttention
 from tailrace.kernels.reference.backend import ReferenceBackend
+from tailrace.kernels.reference.copies import MemoryCopier
 from tailrace.kernels.reference.latent import AbsorbedAttention
 from tailrace.kernels.reference.sampling import HostSampler
 
@@ -299,6 +301,13 @@ class CpuBackend:
         # With huge pages, the first token would cost two megabytes in every layer.
         memory = reserve(pages * self.page_bytes(shape), huge_pages=False)
         return Cache(shape, memory.view(dtype).view(pages, *size))
+
+    def layout(self, shape: State) -> str:
+        """The width of a vector decides the order within pages and slots."""
+        return f"{self.name} {self.isa}"
+
+    def copier(self, groups: Groups) -> Copier:
+        return MemoryCopier(groups)
 
     def plan(self, spans: Sequence[SequenceMetadata], caches: Sequence[Cache]) -> AttentionMetadata:
         return CpuMetadata(self._runner, spans)

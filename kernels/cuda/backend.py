@@ -15,6 +15,7 @@ from torch import Tensor
 
 from tailrace.kernels.cuda import toolkit
 from tailrace.kernels.cuda.attention import FA3_HEAD_DIMS, AttentionOptions, AttentionPlanner
+from tailrace.kernels.cuda.copies import StagedCopier
 from tailrace.kernels.cuda.delta_net import DeltaKernels
 from tailrace.kernels.cuda.executor import (
     ComparedKernels,
@@ -40,6 +41,7 @@ from tailrace.kernels.interface.backend import (
     Executor,
     Forward,
     ForwardBatch,
+    HeadMatrices,
     LatentHeads,
     LatentKV,
     ModelInputs,
@@ -48,6 +50,7 @@ from tailrace.kernels.interface.backend import (
     SequenceMetadata,
     State,
 )
+from tailrace.kernels.interface.copies import Copier, Groups
 from tailrace.kernels.reference.backend import ReferenceBackend
 
 log = structlog.get_logger()
@@ -111,6 +114,14 @@ class FlashInferBackend(ReferenceBackend):
     def allocate(self, shape: State, pages: int) -> Cache:
         """The page or slot past those asked for takes the writes of a graph's padding."""
         return super().allocate(shape, pages + 1)
+
+    def layout(self, shape: State) -> str:
+        if isinstance(shape, HeadMatrices) and self._kernels.delta.is_key_last(shape):
+            return f"{self.name} key last"
+        return self.name
+
+    def copier(self, groups: Groups) -> Copier:
+        return StagedCopier(groups, self.device)
 
     def plan(self, spans: Sequence[SequenceMetadata], caches: Sequence[Cache]) -> AttentionMetadata:
         tokens = [0] * sum(span.length for span in spans)

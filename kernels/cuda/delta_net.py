@@ -105,6 +105,13 @@ class DeltaKernels:
         self._choices[shape].run(x, states, slots, step, out)
         return out
 
+    def is_key_last(self, shape: Recurrent) -> bool:
+        """Whether such states lie transposed, which depends on the kernels that have passed."""
+        return any(
+            choice.key_last and shape.size == (heads, key_dim, value_dim)
+            for ((_, key_dim), (heads, value_dim)), choice in self._choices.items()
+        )
+
 
 def flashinfer_chunked(
     x: PromptOperands, states: Tensor, slots: SlotTables, prompts: Prompts, out: Tensor

@@ -15,6 +15,7 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from tailrace.kernels.interface.copies import Copier, Groups
 from tailrace.kernels.interface.lora import NO_ADAPTER, LoraBank, LoraShape
 from tailrace.kernels.interface.packed import Matrix, Packing
 from tailrace.kernels.interface.sampling import Draw, SamplerLimits, TokenSampler
@@ -622,6 +623,14 @@ class Backend(Protocol):
 
     def allocate(self, shape: State, pages: int) -> Cache:
         """Reserve pages or slots `0..pages`. On a CPU one takes no memory until it is written."""
+
+    def layout(self, shape: State) -> str:
+        """Names the order of a block's bytes, for its shape and dtype. Ask after the first step.
+
+        A block holds all that its tokens need, so any process with that layout can use it.
+        """
+
+    def copier(self, groups: Groups) -> Copier: ...
 
     def plan(
         self, spans: Sequence[SequenceMetadata], caches: Sequence[Cache]

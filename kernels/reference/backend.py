@@ -38,6 +38,7 @@ from tailrace.kernels.interface.backend import (
     SequenceMetadata,
     State,
 )
+from tailrace.kernels.interface.copies import Copier, Groups
 from tailrace.kernels.interface.lora import LoraBank, LoraShape
 from tailrace.kernels.interface.packed import Matrix, concatenate
 from tailrace.kernels.interface.sampling import Draw, SamplerLimits, TokenSampler
@@ -48,6 +49,7 @@ from tailrace.kernels.reference.attention import (
     allocate_pages,
     attend_within,
 )
+from tailrace.kernels.reference.copies import MemoryCopier, StreamCopier
 from tailrace.kernels.reference.latent import AbsorbedAttention, allocate_entries, project_heads
 from tailrace.kernels.reference.linear import ReferenceEmbedding, ReferenceExpertBank, project
 from tailrace.kernels.reference.lora import ReferenceLoraBank
@@ -239,6 +241,14 @@ class ReferenceBackend:
             slots = torch.empty(pages, *shape.size, dtype=torch.float32, device=self.device)
             return Cache(shape, slots)
         return self._allocate_pages(shape, pages, self.device)
+
+    def layout(self, shape: State) -> str:
+        return self.name
+
+    def copier(self, groups: Groups) -> Copier:
+        if self.device.type == "cuda":
+            return StreamCopier(groups, self.device)
+        return MemoryCopier(groups)
 
     def _allocate_pages(self, shape: Paged, pages: int, device: torch.device) -> Cache:
         if isinstance(shape, LatentKV):

@@ -19,6 +19,7 @@ from tailrace.kernels.interface.ranks import Ranks
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.distributed.liveness import RankProgress, cause_of
 from tailrace.worker.models.interface import Capacity, LanguageModel
+from tailrace.worker.models.offload.interface import DiskCache, Transfers
 from tailrace.worker.utils.devices import is_out_of_memory
 
 
@@ -60,6 +61,7 @@ class RankExecutor:
         capacity: Capacity,
         max_spans: int,
     ) -> None:
+        self._model = model
         self._ranks = ranks
         self._progress = ranks.progress
         self._device = device
@@ -89,6 +91,9 @@ class RankExecutor:
             raise RanksDiverged(f"a step failed on this rank and not on all: {cause}") from error
         self._progress.next_stage()
         return logits
+
+    def transfers(self, host: Capacity, disk: DiskCache | None) -> Transfers | None:
+        return self._model.transfers(self._execute, host, disk)
 
     def _from_rank_0(self, x: Tensor) -> Tensor:
         x = x.to(self._device).contiguous()

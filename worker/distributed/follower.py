@@ -4,6 +4,7 @@ import gc
 import os
 import traceback
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -19,10 +20,13 @@ from tailrace.worker.distributed.liveness import POLL_INTERVAL, RankProgress
 from tailrace.worker.distributed.placement import Node
 from tailrace.worker.distributed.process_group import join
 from tailrace.worker.distributed.steps import StepDecoder
+from tailrace.worker.distributed.transfers import Reporter
+from tailrace.worker.engine.recovery import unless_out_of_memory
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.layers.lora import AdapterLayers
 from tailrace.worker.models.loader import load_model
-from tailrace.worker.utils.devices import limit_memory
+from tailrace.worker.models.offload.interface import DiskCache
+from tailrace.worker.utils.devices import free_memory, limit_memory
 
 
 @torch.no_grad()
@@ -47,7 +51,9 @@ def follow(rank: int, leader: Channel, folder: Path) -> NoReturn:
     is_idle = torch.cuda.current_stream(device).query if device.type == "cuda" else lambda: True
     executors: dict[int, RankExecutor] = {}
     decoders: dict[int, StepDecoder] = {}
+    reporter = Reporter(leader)
     while True:
+        reporter.report()
         answer = 0
         match next_command(leader, is_idle):
             case messages.RunStep(number, step):
@@ -62,7 +68,20 @@ def follow(rank: int, leader: Channel, folder: Path) -> NoReturn:
                 adapters.load(slot, messages.decode_adapter(fingerprint, leader.receive_bytes()))
             case messages.MeasureMemory():
                 answer = model.spare_memory()
-        leader.send(answer)
+            case messages.MeasureHostMemory():
+                answer = free_memory(torch.device("cpu"))
+            case messages.CreateTransfers(number, host, identity):
+                disk = _disk_cache(node, identity)
+                reporter.transfers = unless_out_of_memory(
+                    partial(executors[number].transfers, host, disk)
+                )
+                answer = int(reporter.transfers is None)
+            case messages.DropTransfers():
+                reporter.transfers = None
+            case messages.StartTransfer() | messages.FenceCopies() as command:
+                reporter.carry_out(command)
+                continue
+        reporter.send(answer)
 
 
 def next_command(leader: Channel, is_idle: Callable[[], bool]) -> messages.Command:
@@ -100,6 +119,12 @@ def _open(node: Node, device: str, command: messages.OpenCheckpoint) -> tuple[Ch
         )
     limit_memory(backend.device, node.device_memory)
     return checkpoint, backend
+
+
+def _disk_cache(node: Node, identity: str | None) -> DiskCache | None:
+    if identity is None or node.disk_cache is None:
+        return None
+    return DiskCache(os.fsdecode(node.disk_cache), node.disk_cache_size, identity)
 
 
 def _succeeds(executor: RankExecutor, batch: ForwardBatch) -> bool:

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -31,6 +32,7 @@ from tailrace.worker.distributed.liveness import (
 )
 from tailrace.worker.distributed.placement import Node
 from tailrace.worker.distributed.rendezvous import Peer
+from tailrace.worker.models.offload.interface import Outcome
 
 # -P keeps the working folder's modules from hiding installed ones.
 FOLLOWER = [sys.executable, "-P", "-m", "tailrace.worker.distributed"]
@@ -85,6 +87,8 @@ class RankGroup:
         self._followers: list[_Follower] = []
         self._links: list[Link] = []
         self._commands: list[Channel] = []  # From rank 1 on.
+        self._answers: list[deque[int]] = []  # That have come on each, and have not been taken.
+        self._outcomes: list[Outcome] = []
         self._ending = threading.Lock()  # Never released: one thread ends the group, and says why.
 
     def __enter__(self) -> Self:
@@ -107,6 +111,7 @@ class RankGroup:
         with _starting():
             pairs = [[*map(Channel.over, socket.socketpair())] for _ in node.ranks[1:]]
             self._commands = [ours for ours, _ in pairs] + [x for y in peers for x in y.commands]
+            self._answers = [deque() for _ in self._commands]
             self._start(node, {n: theirs for n, (_, theirs) in enumerate(pairs, 1)}, peers)
 
     def follow(self, node: Node, leader: Peer) -> None:
@@ -126,10 +131,18 @@ class RankGroup:
 
     def answers(self) -> list[int]:
         """From rank 1 on."""
-        try:
-            return [channel.receive(messages.ANSWER) for channel in self._commands]
-        except (EOFError, OSError):
-            self.abandon("a follower does not answer")
+        for channel, answers in zip(self._commands, self._answers, strict=True):
+            while not answers:
+                self._receive(channel, answers)
+        return [answers.popleft() for answers in self._answers]
+
+    def outcomes(self) -> list[Outcome]:
+        """Those that followers have reported since the last call. It waits for none."""
+        for channel, answers in zip(self._commands, self._answers, strict=True):
+            while channel.poll():
+                self._receive(channel, answers)
+        outcomes, self._outcomes = self._outcomes, []
+        return outcomes
 
     def abandon(self, cause: str) -> NoReturn:
         """Ends the group. It raises nothing, as the engine would blame a request and go on."""
@@ -149,6 +162,16 @@ class RankGroup:
     @property
     def _has_started(self) -> bool:
         return bool(self._followers or self._links)
+
+    def _receive(self, channel: Channel, answers: deque[int]) -> None:
+        try:
+            answer = channel.receive(messages.ANSWER)
+        except (EOFError, OSError):
+            self.abandon("a follower does not answer")
+        if isinstance(answer, int):
+            answers.append(answer)
+        else:
+            self._outcomes += answer
 
     def _start(self, node: Node, commands: dict[int, Channel], peers: Sequence[Peer]) -> None:
         """`commands` has the channel of each follower to start, by its rank."""

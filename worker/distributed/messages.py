@@ -2,7 +2,8 @@
 
 They go over a connection of their own, not through `torch.distributed`, so that waiting for one
 takes no CPU, has no time limit, and ends if the other side dies. Each is answered with a number,
-but a step only if it raises: rank 0 must be free to run ahead of the devices.
+but a step only if it raises: rank 0 must be free to run ahead of the devices. A transfer is
+answered whenever it ends, with its outcome, and a fence never.
 """
 
 import safetensors.torch
@@ -14,6 +15,7 @@ from tailrace.worker.distributed.steps import EncodedStep
 from tailrace.worker.models.adapters import AdapterWeights
 from tailrace.worker.models.interface import Capacity
 from tailrace.worker.models.layers.lora import LoraLimits
+from tailrace.worker.models.offload.interface import Outcome, Transfer
 
 
 class _Command(Struct, tag=True, array_like=True):
@@ -70,6 +72,32 @@ class RunStep(_Command):
     step: EncodedStep
 
 
+class MeasureHostMemory(_Command):
+    """A request for the free bytes of the follower's machine."""
+
+
+class CreateTransfers(_Command):
+    """A request for `LanguageModel.transfers`. The answer is 1 if the memory cannot be had."""
+
+    executor: int
+    host: Capacity
+    identity: str | None  # The `DiskCache`'s, if there is one. Each node has its own folder.
+
+
+class DropTransfers(_Command):
+    """A request to free the host's blocks."""
+
+
+class StartTransfer(_Command):
+    """A request to move the follower's share of some blocks."""
+
+    transfer: Transfer
+
+
+class FenceCopies(_Command):
+    """A request for `Transfers.fence`."""
+
+
 Command = (
     OpenCheckpoint
     | LoadModel
@@ -78,9 +106,14 @@ Command = (
     | CreateExecutor
     | DropExecutor
     | RunStep
+    | MeasureHostMemory
+    | CreateTransfers
+    | DropTransfers
+    | StartTransfer
+    | FenceCopies
 )
 COMMAND: "msgpack.Decoder[Command]" = msgpack.Decoder(Command)
-ANSWER = msgpack.Decoder(int)
+ANSWER: "msgpack.Decoder[int | list[Outcome]]" = msgpack.Decoder(int | list[Outcome])
 
 
 def encode_adapter(weights: AdapterWeights) -> bytes:

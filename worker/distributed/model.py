@@ -16,12 +16,16 @@ from tailrace.worker.distributed.liveness import cause_of
 from tailrace.worker.distributed.placement import Network, Node
 from tailrace.worker.distributed.process_group import join
 from tailrace.worker.distributed.steps import StepEncoder
+from tailrace.worker.distributed.transfers import GroupTransfers
 from tailrace.worker.engine.build import Loader
+from tailrace.worker.engine.cache.sizing import CacheSizing
+from tailrace.worker.engine.recovery import unless_out_of_memory
 from tailrace.worker.models.adapters import AdapterWeights
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.interface import Capacity, LanguageModel
 from tailrace.worker.models.layers.lora import AdapterLayers
 from tailrace.worker.models.loader import load_model
+from tailrace.worker.models.offload.interface import DiskCache, Transfers
 from tailrace.worker.settings import WorkerSettings
 
 
@@ -92,14 +96,14 @@ class DistributedModel:
         self._sharing_memory = ranks.node_size if backend.device.type == "cpu" else 1
         self._backend = backend
         self._numbers = itertools.count()
+        self._executors = weakref.WeakKeyDictionary[Executor, tuple[int, RankExecutor]]()
         # An executor may be collected in any thread, and in the middle of another command.
         self._dropped: deque[int] = deque()
 
     def spare_memory(self) -> int:
         # First, because it collects garbage, and so may drop an executor.
         own = self._share.spare_memory()
-        self._tell(messages.MeasureMemory())
-        return min(own, *self._group.answers()) // self._sharing_memory
+        return min(own, *self._ask(messages.MeasureMemory())) // self._sharing_memory
 
     def executor(self, capacity: Capacity, max_spans: int) -> Executor:
         number = next(self._numbers)
@@ -111,7 +115,22 @@ class DistributedModel:
         self._group.answers()
         execute = partial(self._run, number, own, StepEncoder(self._backend.page_size))
         weakref.finalize(execute, self._dropped.append, number)
+        self._executors[execute] = number, own
         return execute
+
+    def transfers(self, executor: Executor, host: Capacity, disk: DiskCache | None) -> Transfers:
+        number, share = self._executors[executor]
+        self._ask(messages.DropTransfers())
+        if self._ranks.nodes > 1:  # Pinning more than a machine has would get a process killed.
+            size = CacheSizing(self.footprint, self._backend.page_size).bytes_of(host)
+            if size * self._ranks.node_size > min(self._ask(messages.MeasureHostMemory())):
+                raise MemoryError("a node has too little memory for the host cache")
+        self._tell(messages.CreateTransfers(number, host, None if disk is None else disk.identity))
+        own = unless_out_of_memory(partial(share.transfers, host, disk))
+        if any(self._group.answers()) or own is None:
+            self._ask(messages.DropTransfers())
+            raise MemoryError("a rank has too little memory for the host cache")
+        return GroupTransfers(own, self._group, self._ranks.size, self._tell)
 
     def _run(
         self, number: int, own: RankExecutor, encode: StepEncoder, batch: ForwardBatch
@@ -124,6 +143,10 @@ class DistributedModel:
         except Exception:
             self._group.answers()  # Or a follower could take our next step for a sign of success.
             raise
+
+    def _ask(self, command: messages.Command) -> list[int]:
+        self._tell(command)
+        return self._group.answers()
 
     def _tell(self, command: messages.Command) -> None:
         while self._dropped:

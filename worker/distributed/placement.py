@@ -40,12 +40,16 @@ class Node(Struct, frozen=True):
     overrides: dict[str, Any]
     fingerprint: str
     network: Network
+    disk_cache: bytes | None
+    disk_cache_size: int
 
     @classmethod
     def of(cls, settings: WorkerSettings, checkpoint: Checkpoint, network: Network) -> Self:
         hardware = rank_devices(settings), rank_threads(settings), settings.device_memory
         files = os.fsencode(checkpoint.folder), settings.hf_overrides, checkpoint.fingerprint
-        return cls(settings.node_rank, settings.nnodes, *hardware, *files, network)
+        folder = None if settings.disk_cache is None else os.fsencode(settings.disk_cache)
+        disk = folder, settings.disk_cache_size
+        return cls(settings.node_rank, settings.nnodes, *hardware, *files, network, *disk)
 
     @classmethod
     def read(cls, folder: Path) -> Self:

@@ -87,6 +87,7 @@ def terms_of(settings: WorkerSettings, fingerprint: str) -> Terms:
         "torch": str(torch.__version__),
         "the device": rank_devices(settings)[0].partition(":")[0],
         "the fingerprint of the config and weights": fingerprint,
+        "--disk-cache": "unset" if settings.disk_cache is None else "set",  # Paths may differ.
     } | {f"--{name.replace('_', '-')}": str(value or "unset") for name, value in flags.items()}
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from tailrace.kernels.interface.backend import Executor
+from tailrace.worker.models.offload.interface import DiskCache, Transfers
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,14 @@ class LanguageModel(Protocol):
 
     def executor(self, capacity: Capacity, max_spans: int) -> Executor:
         """Allocates the state."""
+
+    def transfers(
+        self, executor: Executor, host: Capacity, disk: DiskCache | None
+    ) -> Transfers | None:
+        """Allocates `host` blocks on each rank, for an executor that has run a step.
+
+        Only the last that it returned may be used. `None` means that the state cannot move.
+        """
 
     def spare_memory(self) -> int:
         """The fewest bytes that a GPU has had free since the last call, or what a CPU has now.

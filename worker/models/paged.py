@@ -2,12 +2,24 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from weakref import WeakKeyDictionary
 
-from tailrace.kernels.interface.backend import Backend, Executor, Forward, Paged, Recurrent, State
+from tailrace.kernels.interface.backend import (
+    Backend,
+    Cache,
+    Executor,
+    Forward,
+    Paged,
+    Recurrent,
+    State,
+)
+from tailrace.kernels.interface.copies import HostBlocks
 from tailrace.kernels.interface.ranks import ALONE, Ranks
 from tailrace.worker.models.experts.cache import ExpertCache
 from tailrace.worker.models.interface import Capacity, Footprint
+from tailrace.worker.models.offload.interface import BlockStore, DiskCache, Group, Transfers
+from tailrace.worker.models.offload.transfers import RankTransfers, share_of
 from tailrace.worker.utils.devices import least_free_memory
 
 
@@ -24,23 +36,27 @@ class PagedModel:
     replays: bool = True  # Whether `forward` never looks at values, apart from the expert cache.
     rope_switch: int | None = None
     batched = True
+    _caches: WeakKeyDictionary[Executor, list[Cache]] = field(
+        default_factory=WeakKeyDictionary, init=False, repr=False, compare=False
+    )
 
     @property
     def footprint(self) -> Footprint:
         return replace(footprint_of(self.state, self.backend), rope_switch=self.rope_switch)
 
     def executor(self, capacity: Capacity, max_spans: int) -> Executor:
-        counts = {
-            "page": capacity.pages,
-            "window_page": capacity.window_pages,
-            "slot": capacity.slots,
-        }
-        caches = [self.backend.allocate(shape, counts[_unit(shape)]) for shape in self.state]
-        # The cache looks at each layer's routing, so the calls cannot be recorded.
-        if self.expert_cache is not None or not self.replays:
-            return lambda step: self.forward(self.backend.inputs(step, caches), caches)
-        agree = self.ranks.agree if self.ranks.size > 1 else None
-        return self.backend.executor(self.forward, caches, max_spans, agree)
+        caches = [self.backend.allocate(x, getattr(capacity, _group(x))) for x in self.state]
+        executor = self._bind(caches, max_spans)
+        self._caches[executor] = caches
+        return executor
+
+    def transfers(self, executor: Executor, host: Capacity, disk: DiskCache | None) -> Transfers:
+        caches: dict[Group, list[Cache]] = {}
+        for cache in self._caches[executor]:
+            caches.setdefault(_group(cache.shape), []).append(cache)
+        groups = {x.value: HostBlocks(members, getattr(host, x)) for x, members in caches.items()}
+        store = disk and open_store(share_of(disk, self.ranks, self.backend, caches))
+        return RankTransfers(self.backend.copier(groups), groups, store)
 
     def spare_memory(self) -> int:
         return least_free_memory(self.backend.device)
@@ -48,16 +64,27 @@ class PagedModel:
     def counters(self) -> dict[str, int]:
         return {} if self.expert_cache is None else self.expert_cache.counters()
 
+    def _bind(self, caches: Sequence[Cache], max_spans: int) -> Executor:
+        # The cache looks at each layer's routing, so the calls cannot be recorded.
+        if self.expert_cache is not None or not self.replays:
+            return lambda step: self.forward(self.backend.inputs(step, caches), caches)
+        agree = self.ranks.agree if self.ranks.size > 1 else None
+        return self.backend.executor(self.forward, caches, max_spans, agree)
+
+
+def open_store(disk: DiskCache) -> BlockStore:
+    raise NotImplementedError
+
 
 def footprint_of(state: Sequence[State], backend: Backend) -> Footprint:
-    sizes = Counter[str]()
+    sizes = Counter[Group]()
     for shape in state:
-        sizes[_unit(shape)] += backend.page_bytes(shape)
+        sizes[_group(shape)] += backend.page_bytes(shape)
     window = max((shape.window or 0 for shape in state if isinstance(shape, Paged)), default=0)
-    return Footprint(sizes["page"], sizes["window_page"], sizes["slot"], window)
+    return Footprint(sizes[Group.PAGES], sizes[Group.WINDOW_PAGES], sizes[Group.SLOTS], window)
 
 
-def _unit(shape: State) -> str:
+def _group(shape: State) -> Group:
     if isinstance(shape, Recurrent):
-        return "slot"
-    return "page" if shape.window is None else "window_page"
+        return Group.SLOTS
+    return Group.PAGES if shape.window is None else Group.WINDOW_PAGES

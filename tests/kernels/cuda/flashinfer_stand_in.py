@@ -84,10 +84,19 @@ class Device:
 class Event:
     """All work is over once it is launched."""
 
+    def __init__(self, enable_timing=False):
+        pass
+
     def record(self):
         assert self.device.capturing is None
 
-    synchronize = record
+    synchronize = wait = record
+
+    def query(self):
+        return True
+
+    def elapsed_time(self, end):
+        return 1.0
 
 
 class Recorder(TorchDispatchMode):

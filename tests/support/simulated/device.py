@@ -165,6 +165,9 @@ class _Event:
     def wait(self, stream=None):
         pass
 
+    def elapsed_time(self, end):
+        return 1e3 * (end._time - self._time)
+
 
 class _Stream:
     cuda_stream = 0

@@ -26,6 +26,7 @@ from torch.nn import functional
 from tailrace.kernels.interface.backend import NOWHERE, Executor, ForwardBatch, SequenceMetadata
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.interface import Capacity, Footprint
+from tailrace.worker.models.offload.interface import DiskCache
 from tailrace.worker.models.transformers.batching import relative_error
 from tailrace.worker.utils.devices import least_free_memory
 from tailrace.worker.utils.files import explained
@@ -275,6 +276,9 @@ class TransformersModel:
     def executor(self, capacity: Capacity, max_spans: int) -> Executor:
         budget = capacity.pages * self.footprint.page + capacity.slots * self.footprint.slot
         return partial(self._run, CacheSlots(self.traits, budget))
+
+    def transfers(self, executor: Executor, host: Capacity, disk: DiskCache | None) -> None:
+        """The state lies in objects of transformers', not in blocks."""
 
     def spare_memory(self) -> int:
         return least_free_memory(self._runner.device)
