@@ -17,6 +17,7 @@ WORKER_ONLY = (
     "tokenizers",
     "torch",
     "transformers",
+    "xxhash",
 )
 
 pyproject = Path(__file__).parent.parent / "pyproject.toml"

@@ -18,7 +18,8 @@ from tailrace.kernels.interface.copies import HostBlocks
 from tailrace.kernels.interface.ranks import ALONE, Ranks
 from tailrace.worker.models.experts.cache import ExpertCache
 from tailrace.worker.models.interface import Capacity, Footprint
-from tailrace.worker.models.offload.interface import BlockStore, DiskCache, Group, Transfers
+from tailrace.worker.models.offload.interface import DiskCache, Group, Transfers
+from tailrace.worker.models.offload.store import DiskStore
 from tailrace.worker.models.offload.transfers import RankTransfers, share_of
 from tailrace.worker.utils.devices import least_free_memory
 
@@ -55,7 +56,7 @@ class PagedModel:
         for cache in self._caches[executor]:
             caches.setdefault(_group(cache.shape), []).append(cache)
         groups = {x.value: HostBlocks(members, getattr(host, x)) for x, members in caches.items()}
-        store = disk and open_store(share_of(disk, self.ranks, self.backend, caches))
+        store = disk and DiskStore(share_of(disk, self.ranks, self.backend, caches))
         return RankTransfers(self.backend.copier(groups), groups, store)
 
     def spare_memory(self) -> int:
@@ -70,10 +71,6 @@ class PagedModel:
             return lambda step: self.forward(self.backend.inputs(step, caches), caches)
         agree = self.ranks.agree if self.ranks.size > 1 else None
         return self.backend.executor(self.forward, caches, max_spans, agree)
-
-
-def open_store(disk: DiskCache) -> BlockStore:
-    raise NotImplementedError
 
 
 def footprint_of(state: Sequence[State], backend: Backend) -> Footprint:

@@ -6,7 +6,8 @@ Host memory is an array of blocks for each group, and the disk is reached only t
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple, Protocol
 
@@ -42,6 +43,7 @@ class Transfer:
     device: list[int]
     host: list[int]
     keys: list[bytes]
+    parents: list[bytes] = field(default_factory=list)  # See `BlockStore.write`.
 
 
 class Outcome(NamedTuple):
@@ -90,14 +92,27 @@ class BlockStore(Protocol):
     A fault of the disk raises nothing: the blocks that it concerns are reported as false.
     """
 
-    def write(self, group: Group, keys: list[bytes], blocks: list[memoryview]) -> list[bool]:
-        """Returns which are there now. One that was there already is left as it is."""
+    def write(
+        self,
+        group: Group,
+        keys: list[bytes],
+        blocks: list[memoryview],
+        parents: Sequence[bytes] = (),
+    ) -> list[bool]:
+        """Returns which are there now. One that was there already is left as it is.
+
+        A full page's parent is the key of the page before it, and empty for the first. The page is
+        evicted before its parent, and is not written without it.
+        """
 
     def read(self, group: Group, keys: list[bytes], blocks: list[memoryview]) -> list[bool]:
         """Returns which were whole. A damaged one is removed, and its buffer may hold anything."""
 
     def find(self, group: Group, keys: list[bytes]) -> list[bool]:
-        """Returns which are there, and makes those the last to be evicted."""
+        """Returns which are there, and makes those the last to be evicted.
+
+        The keys are in their sequence's order. Full pages after a long gap count as missing.
+        """
 
     def discard(self, group: Group, keys: list[bytes]) -> None: ...
 

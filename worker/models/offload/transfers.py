@@ -106,5 +106,7 @@ def _carry_out(transfer: Transfer, store: BlockStore, groups: Groups) -> list[bo
     if transfer.action is Action.DISCARD:
         store.discard(group, keys)
         return [True] * len(keys)
-    move = store.write if transfer.action is Action.WRITE else store.read
-    return move(group, keys, [groups[group].view(block) for block in transfer.host])
+    blocks = [groups[group].view(block) for block in transfer.host]
+    if transfer.action is Action.WRITE:
+        return store.write(group, keys, blocks, transfer.parents)
+    return store.read(group, keys, blocks)
