@@ -169,6 +169,9 @@ services:
       TAILRACE_MAX_MODEL_LEN: ${TAILRACE_MAX_MODEL_LEN:-}
       TAILRACE_KV_CACHE_SIZE: ${TAILRACE_KV_CACHE_SIZE:-}
       TAILRACE_KV_CACHE_DTYPE: ${TAILRACE_KV_CACHE_DTYPE:-}
+      TAILRACE_HOST_CACHE_SIZE: ${TAILRACE_HOST_CACHE_SIZE:-}
+      TAILRACE_DISK_CACHE: ${TAILRACE_DISK_CACHE:-}
+      TAILRACE_DISK_CACHE_SIZE: ${TAILRACE_DISK_CACHE_SIZE:-}
       TAILRACE_EXPERT_CACHE: ${TAILRACE_EXPERT_CACHE:-}
       TAILRACE_MAX_SEQUENCES: ${TAILRACE_MAX_SEQUENCES:-}
       TAILRACE_MAX_STEP_TOKENS: ${TAILRACE_MAX_STEP_TOKENS:-}
@@ -179,6 +182,7 @@ services:
       HF_TOKEN: ${HF_TOKEN:-}
     volumes:
       - cache:/cache
+      - kv-cache:/kv-cache
     healthcheck:
       # A ready worker touches the file about once a second. A killed or frozen one leaves it to age.
       test:
@@ -211,4 +215,5 @@ services:
 volumes:
   redis:
   cache: # Weights and compiled kernels.
+  kv-cache: # Empty, unless TAILRACE_DISK_CACHE names it. It then holds what prompts say.
   no-secrets: # Empty. It stands in for SECRETS_DIR.

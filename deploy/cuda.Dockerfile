@@ -30,7 +30,7 @@ ARG CARDS="8.0 9.0 12.0"
 RUN sh deploy/compile-kernels.sh /opt/kernels $CARDS
 ENV PYTHONPATH=/opt/kernels TRITON_CACHE_MANAGER=triton_cache:CompiledFirst
 
-RUN useradd --uid 10001 --create-home tailrace && install -d -o tailrace -g tailrace /cache
+RUN useradd --uid 10001 --create-home tailrace && install -d -o tailrace -g tailrace /cache /kv-cache
 ENV HF_HOME=/cache/huggingface FLASHINFER_WORKSPACE_BASE=/cache/flashinfer \
     TRITON_CACHE_DIR=/cache/triton CUDA_CACHE_PATH=/cache/cuda
 USER 10001

@@ -18,7 +18,7 @@ COPY . .
 RUN pip install --no-deps . && python -I -c 'import tailrace.kernels._native'
 
 FROM python:3.11-slim-bookworm
-RUN useradd --uid 10001 --create-home tailrace && install -d -o tailrace -g tailrace /cache
+RUN useradd --uid 10001 --create-home tailrace && install -d -o tailrace -g tailrace /cache /kv-cache
 COPY --from=build /opt/tailrace /opt/tailrace
 ENV PATH=/opt/tailrace/bin:$PATH HF_HOME=/cache/huggingface
 USER 10001

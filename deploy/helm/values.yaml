@@ -31,6 +31,11 @@ poolDefaults:
   nodes: 1 # With more, the pool is one worker whose model so many pods share.
   gpuResource: nvidia.com/gpu
   sharedMemory: 2Gi # /dev/shm, through which cards with no direct link talk.
+  # The KV cache's host tier in each pod, such as 32Gi, or 0. It is added to the pod's memory.
+  # Unset, a GPU worker takes a share of its memory limit, or with no limit 4Gi for each GPU.
+  hostCache: ""
+  # With a size, such as 200Gi, the cache volume grows by that and keeps computed prompts.
+  diskCache: ""
   flags: {} # Of `tailrace worker`, such as {max-model-len: 8192}. Null unsets one.
   gracePeriod: 20 # Seconds that jobs run on after SIGTERM, before they are handed over.
   finishSeconds: 1800 # Beyond that, for jobs that workers with other weights cannot continue.

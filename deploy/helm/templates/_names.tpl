@@ -66,6 +66,7 @@ labels:
 {{- /* Workers on two nodes cannot share a ReadWriteOnce claim: the second would never start. */ -}}
 {{- $shared := or (le (max $pool.most $pool.nodes) 1) (eq $pool.cache.accessMode "ReadWriteMany") -}}
 {{- $_ = set $pool.cache "kind" (ternary "given" (ternary "shared" "perPod" $shared) (not (empty $pool.cache.volume))) -}}
+{{- include "tailrace.addTiers" $pool -}}
 {{- $pools = append $pools $pool -}}
 {{- end -}}
 {{- toJson $pools -}}

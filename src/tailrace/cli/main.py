@@ -14,6 +14,7 @@ from tailrace.cli.bench.arguments import bench
 from tailrace.cli.chat.arguments import chat
 from tailrace.cli.common import options
 from tailrace.cli.common.exits import CommandGroup, require_torch
+from tailrace.cli.common.flags import NO_DISK_CACHE
 from tailrace.cli.common.options import Values, build_settings
 from tailrace.cli.common.settings import BatchSettings, LogSettings, ServeSettings
 from tailrace.cli.fleet.arguments import dead, drain, retire, status, usage
@@ -91,6 +92,8 @@ def worker(values: Values) -> None:
     from tailrace.protocol.tracing.export import exporting_spans
     from tailrace.version import version
 
+    if "disk_cache_size" in values and "disk_cache" not in values:
+        raise click.UsageError(NO_DISK_CACHE)
     require_torch()
     with capture_output(), exporting_spans("tailrace-worker", version()):
         from tailrace.worker.main import run

@@ -51,6 +51,18 @@ def test_a_demand_counts_weights_drafts_and_the_cache_that_was_asked_for(tmp_pat
     assert free == {"cpu": 2**20}
 
 
+def test_host_tiers_come_out_of_what_the_workers_on_the_cpu_divide(tmp_path, monkeypatch):
+    def left(*sizes):
+        each = [{"served_names": (f"m{n}",), "host_cache_size": x} for n, x in enumerate(sizes)]
+        return measure([WorkerSettings(model=model, device="cpu", **x) for x in each], None)[1]
+
+    model = str(tiny_checkpoint(tmp_path))
+    monkeypatch.setattr("tailrace.cli.serve.demands.free_memory", lambda _: 16 * GIB)
+    assert left(None, 0)["cpu"] - left(GIB, 2 * GIB)["cpu"] == 3 * GIB
+    with pytest.raises(SetupError, match=r"16\.0 GiB .*: 9\.0 GiB for m0, 9\.0 GiB for m1"):
+        left(9 * GIB, 9 * GIB)
+
+
 def test_an_adapter_demands_its_base_and_room_for_itself(tmp_path):
     base = tiny_checkpoint(tmp_path / "base")
     adapter = save_adapter(base, tmp_path / "adapter", r=8)
@@ -76,5 +88,6 @@ def test_on_a_gpu_each_model_also_needs_a_context_and_a_share_is_of_the_whole_ca
         demands, free = measure([WorkerSettings(model=model, **each) for each in options], 0.5)
     assert [each.devices for each in demands] == [("cuda:0",), ("cuda:0",), ("cpu",)]
     assert demands[0].least > GIB > demands[2].least
+    assert [each.host_cache for each in demands] == [None, None, 0]
     assert free["cuda:0"] == 40 * GIB
     assert divide(demands, free)[:2] == [20 * GIB, 20 * GIB]

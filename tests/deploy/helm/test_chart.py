@@ -251,6 +251,40 @@ def test_workers_share_a_claim_only_if_all_can_mount_it(full):
     assert "hostPath" in cache(full, "fixed")
 
 
+def memory(**sizes):
+    return {"resources": {kind: {"memory": size} for kind, size in sizes.items()}}
+
+
+@pytest.mark.parametrize(
+    ("pool", "size", "expected"),
+    [
+        ({}, None, {}),
+        ({"gpus": 1} | memory(limits="9Gi"), None, {"limits": "9Gi"}),
+        ({"gpus": 1, "hostCache": 0}, 0, {}),
+        ({"gpus": 2}, 2**33, {"requests": str(2**33)}),
+        ({"gpus": 1, "nodes": 2} | memory(requests=10**9), 2**33, {"requests": "5294967296"}),
+        (
+            {"hostCache": "2G"} | memory(requests="500M", limits="1.5Gi"),
+            2 * 10**9,
+            {"requests": "2500000000", "limits": "3610612736"},
+        ),
+    ],
+)
+def test_host_tier_is_within_what_its_pod_asks_for(pool, size, expected):
+    release = Release({"pools": [{"name": "a", "model": "m"} | pool]})
+    assert release.settings("worker-a").host_cache_size == size
+    resources = release.container("worker-a")["resources"]
+    assert {kind: x["memory"] for kind, x in resources.items() if "memory" in x} == expected
+
+
+def test_disk_tier_gets_room_on_the_cache_volume():
+    release = Release({"poolDefaults": {"diskCache": "200Gi"}})
+    settings, (claim,) = release.settings("smol"), release.all("PersistentVolumeClaim")
+    assert (str(settings.disk_cache), settings.disk_cache_size) == ("/cache/kv", 200 * 2**30)
+    assert claim["spec"]["resources"]["requests"]["storage"] == "260Gi"
+    assert Release({}).settings("smol").disk_cache is None
+
+
 def test_worker_has_hours_to_start_and_passes_its_probes_only_while_its_file_is_fresh(tmp_path):
     release, file = Release({}), tmp_path / "ready"
     container, path = release.container("smol"), str(release.settings("smol").health_file)

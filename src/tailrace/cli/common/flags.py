@@ -27,6 +27,7 @@ SAMPLING_RANGES = {
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
 }
+NO_DISK_CACHE = "--disk-cache-size: Name the folder with --disk-cache, or leave its size out"
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from tailrace.cli.common.flags import FILE
+from tailrace.cli.common.flags import FILE, NO_DISK_CACHE
 from tailrace.cli.common.options import FlagOption, GroupedCommand, Values, build_settings, given
 from tailrace.cli.common.terminal import escape_controls
 from tailrace.cli.serve.spellings import (
@@ -194,6 +194,12 @@ def _workers(
     for model in models:
         own = {OURS[x].field: y for x, y in sections.get(model, {}).items() if x in _FOR_ANY_MODEL}
         workers.append(given(overlay(shared, own) | {"model": model}))
+    if any("disk_cache" in each for each in workers):
+        for each in workers:
+            if "disk_cache" not in each:
+                each.pop("disk_cache_size", None)
+    elif any("disk_cache_size" in each for each in workers):
+        report.problems.append(NO_DISK_CACHE)
     if len(workers) > 1 and not values.keys() & {"served_names", "loras"}:
         names = Counter(name for each in workers for name in _names(each))
         report.problems += [

@@ -16,7 +16,7 @@ from tailrace.kernels.select import BackendError, select_backend
 from tailrace.logs import configure_logging
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.distributed.placement import rank_devices
-from tailrace.worker.engine.cache.sizing import CacheSizing, wanted_context
+from tailrace.worker.engine.cache.sizing import HOST_CACHE_SHARE, CacheSizing, wanted_context
 from tailrace.worker.engine.profiling import GPU_MARGIN
 from tailrace.worker.loading import check_pooling_options, describe
 from tailrace.worker.models.checkpoint import Checkpoint, NativeCheckpoint
@@ -27,7 +27,7 @@ from tailrace.worker.models.loader import memory_need, state_on
 from tailrace.worker.models.paged import footprint_of
 from tailrace.worker.models.weights.reader import MatrixReader
 from tailrace.worker.settings import WorkerSettings
-from tailrace.worker.utils.devices import CUDA_OVERHEAD, bytes_of, free_memory
+from tailrace.worker.utils.devices import CUDA_OVERHEAD, bytes_of, free_memory, gib
 
 _SMALLEST_STEP = 256 * 2**20
 _INTERPRETER = 256 * 2**20  # What a worker holds of a CPU's memory before its limit applies.
@@ -45,13 +45,29 @@ def measure(
             problems.append(f"Cannot serve {settings.model}: {error}")
     if problems:
         raise SetupError(". ".join(problems))
-    free = {}
+    free, for_tiers = {}, _host_tiers(demands)
     for name in {name for demand in demands for name in demand.devices}:
         size = free_memory(device := torch.device(name))
         if device.type == "cpu":
-            size = max(0, size - _INTERPRETER * (len(workers) - 1))  # This process stands for one.
+            interpreters = _INTERPRETER * (len(workers) - 1)  # This process stands for one.
+            size = max(0, size - interpreters - for_tiers)
         free[name] = size if shared is None else min(size, bytes_of(shared, device))
     return demands, free
+
+
+def _host_tiers(demands: Sequence[MemoryDemand]) -> int:
+    """What they take together. Workers with no size of their own divide one share by their GPUs."""
+    free = free_memory(torch.device("cpu"))
+    asked = {demand.model: demand.host_cache for demand in demands if demand.host_cache}
+    has_default = any(demand.host_cache is None for demand in demands)
+    share = int(HOST_CACHE_SHARE * free) if has_default else 0
+    if sum(asked.values()) > free - share:
+        sizes = ", ".join(f"{gib(size)} for {model}" for model, size in asked.items())
+        raise SetupError(
+            f"The host tiers need more than the {gib(free - share)} that are free: {sizes}; lower "
+            "--host-cache-size, which each model takes, or give each its own in --config"
+        )
+    return sum(asked.values()) + share
 
 
 def _demand(settings: WorkerSettings) -> MemoryDemand:
@@ -74,9 +90,13 @@ def _demand(settings: WorkerSettings) -> MemoryDemand:
     weights = _weights(settings, checkpoint, backend)
     if adapters:
         weights += _adapter_values(checkpoint, adapters.layers.limits) * backend.dtype.itemsize
+    name, host_cache = settings.names[0], settings.host_cache_size
+    if checkpoint.task != "generate" or (host_cache is None and not on_gpu):
+        host_cache = 0
+    host_cache = host_cache and host_cache // settings.nnodes
     if settings.device_memory is not None:
         limit = bytes_of(settings.device_memory, backend.device)
-        return MemoryDemand(settings.names[0], devices, weights, limit, grows=False, fixed=True)
+        return MemoryDemand(name, devices, weights, limit, False, fixed=True, host_cache=host_cache)
 
     wanted_context(checkpoint.max_positions, settings.max_model_len)
     state = state_on(backend, checkpoint.description, ranks)
@@ -88,7 +108,7 @@ def _demand(settings: WorkerSettings) -> MemoryDemand:
     least = weights + cache + _SMALLEST_STEP
     least = least + CUDA_OVERHEAD + GPU_MARGIN if on_gpu else least * settings.node_size
     grows = bool(state) and settings.kv_cache_size is None
-    return MemoryDemand(settings.names[0], devices, weights, least, grows)
+    return MemoryDemand(name, devices, weights, least, grows, host_cache=host_cache)
 
 
 def _weights(settings: WorkerSettings, checkpoint: Checkpoint, backend: Backend) -> int:

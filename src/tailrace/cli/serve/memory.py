@@ -34,6 +34,7 @@ class MemoryDemand:
     least: int  # With less, it would not start.
     grows: bool  # Its KV cache takes whatever it is given.
     fixed: bool = False  # It has a limit of its own, which is `least`.
+    host_cache: int | None = 0  # Beside its limit, on this machine. None is the default share.
 
 
 def divide(demands: Sequence[MemoryDemand], free: dict[str, int]) -> list[int]:

@@ -98,6 +98,11 @@ def _utilization(text: str) -> Own:
     return {"device-memory": f"{100 * float(text):.12g}%"}
 
 
+def _host_cache(text: str) -> Own:
+    _require(re.fullmatch(r"\d+\.?\d*|\.\d+", text))
+    return {"host-cache-size": str(int(Fraction(text) * 2**30))}
+
+
 def _kv_cache_dtype(text: str) -> Own:
     _require(text in ("auto", "int8", "fp8", "fp8_e4m3"))
     return {"kv-cache-dtype": text.removesuffix("_e4m3")}
@@ -246,6 +251,19 @@ TABLE = (
     VllmFlags(
         "kv-cache-memory-bytes=", KEPT, "It is `--kv-cache-size`", _to("kv-cache-size", count)
     ),
+    VllmFlags("kv-offloading-size=", KEPT, "It is `--host-cache-size`, in GiB", _host_cache),
+    VllmFlags(
+        "swap-space=",
+        KEPT,
+        "It is `--host-cache-size`, in GiB, and here for all ranks together",
+        _host_cache,
+    ),
+    VllmFlags(
+        "kv-offloading-backend=",
+        KEPT,
+        "`native` is the host tier. In place of any other, use `--disk-cache`",
+        _only("native"),
+    ),
     VllmFlags("max-num-seqs=", KEPT, "It is `--max-sequences`", _to("max-sequences")),
     VllmFlags(
         "max-num-batched-tokens=", KEPT, "It is `--max-step-tokens`", _to("max-step-tokens", count)
@@ -340,7 +358,7 @@ TABLE = (
         "Tailrace picks its own kernels and graphs; see `--kernels`",
     ),
     VllmFlags(
-        "block-size= swap-space= num-scheduler-steps= use-v2-block-manager preemption-mode= "
+        "block-size= num-scheduler-steps= use-v2-block-manager preemption-mode= "
         "long-prefill-token-threshold= max-num-partial-prefills= prefix-caching-hash-algo= "
         "disable-hybrid-kv-cache-manager mamba-cache-mode= max-cpu-loras= fully-sharded-loras "
         "mm-processor-cache-gb= mm-processor-cache-type= disable-mm-preprocessor-cache "
@@ -428,9 +446,8 @@ TABLE = (
     ),
     _refused("cpu-offload-gb=", "Use `--quantize`, or for experts `--expert-cache`", "0"),
     _refused(
-        "num-gpu-blocks-override= kv-offloading-size= kv-offloading-backend= kv-transfer-config= "
-        "kv-events-config= calculate-kv-scales",
-        "Leave it out. A worker has one cache; see `--kv-cache-size` and `--kv-cache-dtype`",
+        "num-gpu-blocks-override= kv-transfer-config= kv-events-config= calculate-kv-scales",
+        "Leave it out, and see `--kv-cache-size`, `--kv-cache-dtype` and `--disk-cache`",
     ),
     _refused(
         "tokenizer= tokenizer-revision= code-revision= hf-config-path= skip-tokenizer-init",
