@@ -1,5 +1,6 @@
 """What a worker tells Redis of its cache's tiers."""
 
+import hashlib
 from collections.abc import Mapping
 
 from tailrace.protocol.metrics.totals import TIER_COUNTERS
@@ -13,8 +14,9 @@ def tier_offer(tiers: Mapping[str, TierStats]) -> TierOffer:
     offer = TierOffer()
     if (host := tiers.get("host")) and host.restores:
         offer = TierOffer(host.size, host.stored_bytes)
-    if (disk := tiers.get("disk")) and disk.restores:
-        offer = offer._replace(folder=disk.shared_id)
+    if (disk := tiers.get("disk")) and disk.restores and disk.shared_id:
+        # Short, since each of the router's entries repeats it.
+        offer = offer._replace(folder=hashlib.sha256(disk.shared_id.encode()).hexdigest()[:16])
     return offer
 
 
