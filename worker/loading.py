@@ -35,6 +35,7 @@ from tailrace.worker.models.checkpoint import (
 )
 from tailrace.worker.models.config.model import ModelConfig
 from tailrace.worker.models.config.parallel import check_size
+from tailrace.worker.models.digest import strict_fingerprint
 from tailrace.worker.models.loader import load_model, obstacle_to_batching
 from tailrace.worker.models.pooling.text import PoolingText
 from tailrace.worker.settings import WorkerSettings
@@ -127,7 +128,7 @@ def attend(settings: WorkerSettings) -> tuple[Node, rendezvous.Peer]:
     if checkpoint.task != "generate":
         check_pooling_options(settings, checkpoint)
     checkpoint = checkpoint.downloaded()
-    terms = rendezvous.terms_of(settings, checkpoint.fingerprint)
+    terms = rendezvous.terms_of(settings, strict_fingerprint(settings, checkpoint))
     network, leader = rendezvous.attend(settings, terms)
     return Node.of(settings, checkpoint, network), leader
 

@@ -22,6 +22,7 @@ from tailrace.worker.engine.cache.sizing import CacheSizing
 from tailrace.worker.engine.recovery import unless_out_of_memory
 from tailrace.worker.models.adapters import AdapterWeights
 from tailrace.worker.models.checkpoint import Checkpoint
+from tailrace.worker.models.digest import strict_fingerprint
 from tailrace.worker.models.interface import Capacity, LanguageModel
 from tailrace.worker.models.layers.lora import AdapterLayers
 from tailrace.worker.models.loader import load_model
@@ -40,7 +41,7 @@ def start_ranks(
     network = Network()
     peers: list[rendezvous.Peer] = []
     if settings.nnodes > 1:
-        terms = rendezvous.terms_of(settings, checkpoint.fingerprint)
+        terms = rendezvous.terms_of(settings, strict_fingerprint(settings, checkpoint))
         network, peers = rendezvous.gather(settings, terms)
     group.lead(node := Node.of(settings, checkpoint, network), peers)
     # A draft model's shapes, which only rank 0 knows, may have ruled out the faster kernels.

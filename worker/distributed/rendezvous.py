@@ -79,11 +79,11 @@ _REFUSAL: "msgpack.Decoder[str | None]" = msgpack.Decoder(str | None)
 
 
 def terms_of(settings: WorkerSettings, fingerprint: str) -> Terms:
-    """`fingerprint` is the checkpoint's."""
+    """`fingerprint` is the strict one, since every node's weights shape the blocks on a disk."""
     flags = {name: getattr(settings, name) for name in _SHARED_FLAGS}
     flags["hf_overrides"] = msgpack.decode(msgpack.encode(settings.hf_overrides, order="sorted"))
     return {
-        "the release": f"{version()} ({_source_digest()})",
+        "the release": f"{version()} ({source_digest()})",
         "torch": str(torch.__version__),
         "the device": rank_devices(settings)[0].partition(":")[0],
         "the fingerprint of the config and weights": fingerprint,
@@ -91,7 +91,7 @@ def terms_of(settings: WorkerSettings, fingerprint: str) -> Terms:
     } | {f"--{name.replace('_', '-')}": str(value or "unset") for name, value in flags.items()}
 
 
-def _source_digest() -> str:
+def source_digest() -> str:
     """All the commits between two releases have one version."""
     digest = hashlib.sha256()
     for folder in (*worker.__path__, *kernels.__path__):

@@ -144,7 +144,7 @@ class BlockFolder:
             with self._ledger(root) as ledger, suppress(KeyError):
                 self._count(root, ledger, self._uncounted.pop())
         parts: dict[str, NewFile] = {}
-        filled: set[str] = set()
+        filled: list[str] = []
         try:
             with ExitStack() as stack:
                 opened = {}
@@ -158,14 +158,21 @@ class BlockFolder:
                     content = parts[part].content()
                     while content:
                         content = content[os.write(file, content) :]
-                    filled.add(part)
+                    filled.append(part)
         finally:
-            if parts:
-                with self._ledger(root) as ledger:
-                    for part, new in parts.items():
-                        if part not in filled or not _publish(root, ledger, part, new):
-                            _delete(root, ledger, _shard(new.name), part)
+            self._finish(root, parts, filled)
         return {new.name for new in parts.values()}
+
+    def _finish(self, root: int, parts: dict[str, NewFile], filled: list[str]) -> None:
+        left = dict(parts)
+        with self._ledger(root) as ledger:
+            try:
+                for part in filled:
+                    if _publish(root, ledger, part, parts[part]):
+                        del left[part]
+            finally:
+                for part, new in left.items():
+                    _delete(root, ledger, _shard(new.name), part)
 
     @contextmanager
     def _ledger(self, root: int) -> Iterator[_Ledger]:
@@ -266,7 +273,7 @@ def _files(root: int, shard: int) -> Iterator[tuple[str, os.stat_result]]:
     """Only those that this module could have made."""
     folder, flags = f"{shard:02x}", os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
     with suppress(FileNotFoundError), _closing(os.open(folder, flags, dir_fd=root)) as opened:
-        for name in filter(_OURS.fullmatch, os.listdir(opened)):
+        for name in filter(_OURS.fullmatch, os.listdir(opened)):  # noqa: PTH208
             if (status := _status(opened, name)) and stat.S_ISREG(status.st_mode):
                 yield f"{folder}/{name}", status
 
