@@ -109,6 +109,12 @@ def test_vllms_spelling_gives_the_settings_of_ours(theirs, ours):
     assert plan(f"m {theirs}").models == plan(f"--model m {ours}").models
 
 
+def test_size_of_a_disk_cache_reaches_only_the_models_that_have_one(tmp_path):
+    (file := tmp_path / "flags").write_text("models: {a: {disk-cache: kv}}")
+    models = plan(f"a b --disk-cache-size 1GiB --config {file}").models
+    assert [each.get("disk_cache_size") for each in models] == [2**30, None]
+
+
 @pytest.mark.parametrize(
     ("line", "values"),
     [

@@ -195,9 +195,9 @@ def _workers(
         own = {OURS[x].field: y for x, y in sections.get(model, {}).items() if x in _FOR_ANY_MODEL}
         workers.append(given(overlay(shared, own) | {"model": model}))
     if any("disk_cache" in each for each in workers):
-        for each in workers:
-            if "disk_cache" not in each:
-                each.pop("disk_cache_size", None)
+        workers = [
+            x if "disk_cache" in x else given({**x, "disk_cache_size": None}) for x in workers
+        ]
     elif any("disk_cache_size" in each for each in workers):
         report.problems.append(NO_DISK_CACHE)
     if len(workers) > 1 and not values.keys() & {"served_names", "loras"}:
