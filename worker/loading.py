@@ -14,12 +14,15 @@ from tailrace.kernels.interface.backend import Backend
 from tailrace.kernels.select import BackendError, select_backend
 from tailrace.protocol.errors import SetupError
 from tailrace.protocol.jobs import Sampling
+from tailrace.worker.disk_cache import disk_cache
 from tailrace.worker.distributed import rendezvous
 from tailrace.worker.distributed.group import RankGroup
 from tailrace.worker.distributed.model import start_ranks
 from tailrace.worker.distributed.placement import Node, rank_devices, rank_threads
 from tailrace.worker.engine.adapters import AdapterSlots
 from tailrace.worker.engine.build import Drafts, Loader, build_engine
+from tailrace.worker.engine.cache.setup import TierOptions
+from tailrace.worker.engine.cache.sizing import default_host_size
 from tailrace.worker.engine.engine import Engine
 from tailrace.worker.engine.pooling.build import build_pooling_engine
 from tailrace.worker.engine.pooling.engine import PoolingEngine
@@ -42,7 +45,7 @@ from tailrace.worker.settings import WorkerSettings
 from tailrace.worker.text.grammar.matcher import GrammarCompiler
 from tailrace.worker.text.templates.template import ChatTemplate
 from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
-from tailrace.worker.utils.devices import limit_memory
+from tailrace.worker.utils.devices import bytes_of, limit_memory, total_memory
 from tailrace.worker.vision.vision import Vision, load_vision
 
 if TYPE_CHECKING:
@@ -99,6 +102,7 @@ def load(
         vision=vision,
         load=loader,
         adapters=AdapterSlots(layers) if layers else None,
+        tiers=_tiers(settings, checkpoint, backend, vision),
     )
     if adapters:
         adapters.start(settings.names[0])
@@ -212,6 +216,17 @@ def _backend(
     return backend
 
 
+def _tiers(
+    settings: WorkerSettings, checkpoint: Checkpoint, backend: Backend, vision: Vision | None
+) -> TierOptions:
+    size, device, ranks = settings.host_cache_size, backend.device, settings.tensor_parallel_size
+    if size is None and device.type == "cuda":
+        share = bytes_of(settings.device_memory or 1.0, device) / total_memory(device)
+        size = default_host_size(ranks * min(1.0, share))
+    disk = disk_cache(settings, checkpoint, backend, vision)
+    return TierOptions(size or 0, settings.host_cache_size is None, disk, ranks)
+
+
 def check_pooling_options(settings: WorkerSettings, checkpoint: Checkpoint) -> None:
     """Options of generation do no harm here, and one command may give them to all its models."""
     if settings.tensor_parallel_size > 1:
@@ -221,6 +236,8 @@ def check_pooling_options(settings: WorkerSettings, checkpoint: Checkpoint) -> N
         )
     if settings.speculate != "off" or settings.draft_model is not None:
         log.warning(f"This model's task is `{checkpoint.task}`, so it runs without drafts")
+    if settings.host_cache_size or settings.disk_cache:
+        log.warning(f"This model's task is `{checkpoint.task}`, so it runs without cache tiers")
 
 
 def check_options(settings: WorkerSettings, config: ModelConfig | Architecture) -> None:

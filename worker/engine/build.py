@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import asdict, replace
-from typing import Literal
+from typing import Any, Literal
 
 import structlog
 
 from tailrace.kernels.interface.backend import NOWHERE, Backend, Executor, SequenceMetadata
+from tailrace.kernels.interface.copies import STAGING_BYTES
 from tailrace.kernels.interface.packed import Scheme
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.engine.adapters import AdapterSlots
 from tailrace.worker.engine.cache.manager import KVCacheManager
+from tailrace.worker.engine.cache.setup import TierOptions, open_tiers
 from tailrace.worker.engine.cache.sizing import (
     CacheSizing,
     cpu_cache_size,
@@ -20,6 +22,7 @@ from tailrace.worker.engine.cache.sizing import (
     min_cache_size,
     wanted_context,
 )
+from tailrace.worker.engine.cache.tiered import TieredCacheManager
 from tailrace.worker.engine.engine import Engine
 from tailrace.worker.engine.profiling import ProfiledModel, gpu_cache_size
 from tailrace.worker.engine.runner import ModelRunner
@@ -61,6 +64,7 @@ def build_engine(
     vision: Vision | None = None,
     load: Loader = load_model,
     adapters: AdapterSlots | None = None,
+    tiers: TierOptions | None = None,
 ) -> tuple[Engine, int]:
     """Returns a warm engine, and the most tokens that one of its sequences may hold."""
     budget = step_budget(backend, max_sequences, max_step_tokens)
@@ -91,7 +95,8 @@ def build_engine(
         left, budget = gpu_cache_size(backend, profiled, vision, budget, size)
         model.spare_memory()  # Hands back what the warm-up held.
         if kv_cache_size is None:
-            size, remedy = left, "add GPU memory (see --tensor-parallel-size)"
+            size = max(left - STAGING_BYTES, left // 2) if tiers else left
+            remedy = "add GPU memory (see --tensor-parallel-size)"
     elif kv_cache_size is None:
         models = [sizing]
         models += [CacheSizing(each.model.footprint, backend.page_size) for each in profiled[1:]]
@@ -114,7 +119,9 @@ def build_engine(
         proposer = DraftModelProposer(*state, sampler, *sizes, runs_ahead=backend.runs_ahead)
     length = fit_context(sizing, size, length, remedy, required=max_model_len is not None)
 
-    scheduler, executor = allocate(model, backend, sizing, size, length, budget, "served", adapters)
+    scheduler, executor = allocate(
+        model, backend, sizing, size, length, budget, "served", adapters, tiers
+    )
     if (sequences := scheduler.budget.sequences) < budget.sequences and max_sequences:
         log.warning(f"the KV cache limits the batch; {remedy}", max_sequences=sequences)
     runner, speculator = ModelRunner(backend, executor, adapters), Speculator(scheduler, proposer)
@@ -132,20 +139,19 @@ def allocate(
     budget: StepBudget,
     role: str,
     adapters: AdapterSlots | None = None,
+    tiers: TierOptions | None = None,
 ) -> tuple[Scheduler, Executor]:
     capacity = sizing.divide(size, length, budget.sequences, budget.tokens)
-    cache = KVCacheManager(
-        capacity,
-        backend.page_size,
-        window=model.footprint.window,
-        private_pages=model.footprint.private_pages,
-        rope_switch=model.footprint.rope_switch,
-        step_tokens=budget.tokens,
-        longest_block=sizing.longest_block,
-        max_length=length,
-    )
-    scheduler = Scheduler(cache, budget, role, adapters)
-    sequences = scheduler.budget.sequences
+    options: dict[str, Any] = {
+        "window": model.footprint.window,
+        "private_pages": model.footprint.private_pages,
+        "rope_switch": model.footprint.rope_switch,
+        "step_tokens": budget.tokens,
+        "longest_block": sizing.longest_block,
+        "max_length": length,
+    }
+    cache = KVCacheManager(capacity, backend.page_size, **options)
+    sequences = min(budget.sequences, cache.max_sequences)
     log.info(
         "KV cache divided", model=role, size=gib(size), **asdict(capacity), max_sequences=sequences
     )
@@ -153,7 +159,10 @@ def allocate(
     executor = model.executor(capacity, sequences)
     for tokens in (min(length, budget.tokens, backend.page_size), 1):
         ModelRunner(backend, executor).dummy_step(SequenceMetadata(0, tokens, [0], [0], NOWHERE, 0))
-    return scheduler, executor
+    longest_step = min(length, budget.tokens)
+    if tiers and (opened := open_tiers(tiers, model, backend, executor, capacity, longest_step)):
+        cache = TieredCacheManager(opened, capacity, backend.page_size, **options)
+    return Scheduler(cache, budget, role, adapters), executor
 
 
 def step_budget(backend: Backend, sequences: int | None, tokens: int | None) -> StepBudget:

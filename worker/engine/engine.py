@@ -91,6 +91,11 @@ class Engine:
         self._attempt(batch, waits=not self._runs_ahead or self._speculator.has_drafts)
         for part in isolated:
             self._attempt(self._running([part]), waits=True)
+        self._cache.end_step(is_idle=not (batch or isolated))
+
+    def flush(self, timeout: float) -> None:
+        """Wait, for up to so many seconds, until the disk tier has what it was to get."""
+        self._cache.flush(timeout)
 
     @property
     def has_sequences(self) -> bool:
@@ -128,7 +133,7 @@ class Engine:
 
     def tier_stats(self) -> dict[str, TierStats]:
         """For `host` and `disk`, if it has them."""
-        return {}
+        return self._cache.tier_stats()
 
     def _schedule(self) -> tuple[Batch, Batch]:
         """A batch, and the sequences that a failure has made run one by one."""
@@ -137,6 +142,7 @@ class Engine:
         if self._scheduler.image_errors:
             self._recovery.handle_image_errors()
         batch = self._speculator.add_drafts(batch, self._in_flight is not None)
+        self._cache.before_forward()
         self.step_tokens = max(self.step_tokens, token_count(batch))
         if isolated := [part for part in batch if part.start < part.sequence.isolate_until]:
             batch = [part for part in batch if not part.sequence.is_isolated]
@@ -229,6 +235,8 @@ class Engine:
             if error is not None:
                 sequence.controller.fail(error)
         self._ended.clear()
+        size = token_count(sampled.batch), len(sampled.batch)
+        self._cache.record_step(*size, waited=bool(sampled.pending) or not self._runs_ahead)
 
     def _verify(
         self, part: ScheduledSequence, draws: range, sampled: SampledBatch, drawn: DrawnTokens

@@ -181,9 +181,11 @@ class Scheduler:
                 if prefix is not None:
                     # Nobody passes a sequence that does not fit, or a large one would never run.
                     admitting = self._admit(sequence, prefix)
-            if sequence not in cache.running:
+            if sequence not in cache.running or sequence in cache.restoring:
                 continue
             start = sequence.computed
+            if sequence.cached is None:
+                sequence.cached = min(start, sequence.prompt_length)
             end = min(sequence.length, start + max(1, is_running + spare.left_for(party)))
             if sequence.scores_prompt:
                 end = min(end, max(start, sequence.scored) + max(scored.left_for(party), 1))
@@ -256,8 +258,6 @@ class Scheduler:
         while len(cache.running) >= self.budget.sequences or not cache.admit(sequence, prefix):
             if not self._preempt_behind(sequence):
                 return False
-        if sequence.cached is None:
-            sequence.cached = min(sequence.computed, sequence.prompt_length)
         return True
 
     def _grow(self, sequence: Sequence) -> bool:

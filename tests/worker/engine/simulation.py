@@ -43,12 +43,12 @@ class Simulation:
     def __init__(
         self, pages=16, sequences=4, tokens=16, *, window_pages=0, window=0, slots=0, page=PAGE,
         private=False, max_length=0, proposer=None, cost=lambda rows: 1.0, runs_ahead=False,
-        **budget,
+        manager=KVCacheManager, **budget,
     ):  # fmt: skip
         budget = {"scored_tokens": 3} | budget
         self.capacity = Capacity(pages, window_pages, slots)
         self.page, self.window = page, window
-        self.cache = KVCacheManager(
+        self.cache = manager(
             self.capacity, page, window=window, private_pages=private, step_tokens=tokens,
             max_length=max_length,
         )  # fmt: skip

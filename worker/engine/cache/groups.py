@@ -10,8 +10,8 @@ from __future__ import annotations
 import sys
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Container, Iterable
-from itertools import takewhile
+from collections.abc import Callable, Container, Iterable, Iterator
+from itertools import chain, islice, takewhile
 
 from tailrace.kernels.interface.backend import NOWHERE
 from tailrace.worker.engine.sequence import Sequence
@@ -38,6 +38,8 @@ class BlockPool:
 
     def __init__(self, size: int, *, reuse_first: bool = False) -> None:
         self.size = size
+        # Told of each block that makes way for another: its key, and whether it was protected.
+        self.on_eviction: Callable[[bytes, int, bool], None] | None = None
         self._reuse_first = reuse_first
         self._ref_counts: dict[int, int] = {}
         self._free: list[int] = []
@@ -48,16 +50,33 @@ class BlockPool:
         self._idle_unprotected: OrderedDict[int, None] = OrderedDict()  # Oldest first.
         self._idle_protected: OrderedDict[int, None] = OrderedDict()
 
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._block_of
+
     @property
     def available(self) -> int:
         return self.size - len(self._ref_counts)
+
+    @property
+    def cached(self) -> int:
+        return len(self._block_of)
+
+    def block_of(self, key: bytes) -> int:
+        return self._block_of[key]
+
+    def next_evicted(self, count: int) -> Iterator[tuple[bytes, int, bool]]:
+        """What `on_eviction` would be told in the course of so many allocations."""
+        unused = len(self._free) + self.size - self._untouched
+        idle = chain(self._idle_unprotected, self._idle_protected)
+        for block in islice(idle, max(0, count - unused)):
+            yield self._hash_of[block], block, block in self._protected
 
     def count_leading(self, keys: Iterable[bytes]) -> int:
         """How many are cached, up to the first that is not."""
         return len(list(takewhile(self._block_of.__contains__, keys)))
 
     def in_use(self, key: bytes) -> bool:
-        return self._block_of[key] in self._ref_counts
+        return self._block_of.get(key) in self._ref_counts
 
     def share(self, key: bytes) -> int:
         """Use a block that is cached."""
@@ -73,6 +92,8 @@ class BlockPool:
                 self._untouched += 1
             else:
                 oldest = next(iter(self._idle_unprotected or self._idle_protected))
+                if self.on_eviction:
+                    self.on_eviction(self._hash_of[oldest], oldest, oldest in self._protected)
                 self.evict(self._hash_of[oldest])
         block = self._free.pop()
         self._ref_counts[block] = 1
@@ -104,6 +125,10 @@ class BlockPool:
             self._protected.add(block)
             if block not in self._ref_counts:
                 self._idle_protected[block] = None
+
+    def unprotect(self, key: bytes) -> None:
+        """Undo `protect`, if the block is cached. It must be in use."""
+        self._protected.discard(self._block_of.get(key, NOWHERE))
 
     def evict(self, key: bytes) -> None:
         if (block := self._block_of.pop(key, None)) is not None:

@@ -15,8 +15,10 @@ from tailrace.worker.engine.cache.groups import (
     WindowPages,
     pages_for,
 )
+from tailrace.worker.engine.cache.stats import TierStats
 from tailrace.worker.engine.sequence import Sequence
 from tailrace.worker.models.interface import Capacity
+from tailrace.worker.models.offload.interface import Group
 
 _NOMINAL_PAGES = 2**16
 
@@ -89,13 +91,17 @@ class KVCacheManager:
         self.page_size = page_size
         self.max_length = max_length or UNLIMITED
         self.running: set[Sequence] = set()
+        self.restoring: Container[Sequence] = ()  # Running, but waiting for blocks from a tier.
         self._checkpoints = CheckpointBoundaries(page_size)
-        self._groups: list[CacheGroup] = []
+        self._movable: dict[Group, CacheGroup] = {}  # Those whose blocks hold state.
         if capacity.slots:
-            self._groups.append(RecurrentSlots(capacity.slots, page_size, self._checkpoints))
+            self._movable[Group.SLOTS] = RecurrentSlots(
+                capacity.slots, page_size, self._checkpoints
+            )
         if capacity.window_pages:
             sizes = page_size, window, step_tokens, longest_block
-            self._groups.append(WindowPages(capacity.window_pages, *sizes))
+            self._movable[Group.WINDOW_PAGES] = WindowPages(capacity.window_pages, *sizes)
+        self._groups = list(self._movable.values())
         if private_pages:
             self._groups.append(PrivatePages(capacity.pages, page_size))
         self.pools = [group.pool for group in self._groups]
@@ -106,6 +112,8 @@ class KVCacheManager:
             longest = pages_for(max_length, page_size)
             self._pages = BlockPool(max(_NOMINAL_PAGES, capacity.pages, longest))
         self._groups.append(FullPages(self._pages, page_size))  # Last: the slowest to ask.
+        if self._pages in self.pools:
+            self._movable[Group.PAGES] = self._groups[-1]
         self.max_sequences = min(group.max_sequences for group in self._groups)
         self._added: list[Sequence] = []
         self._rope_switch = rope_switch
@@ -156,12 +164,8 @@ class KVCacheManager:
 
         `None` if another sequence is computing one of the pages after it: wait for that.
         """
-        limit = sequence.first_wanted // self.page_size
-        matched = self._pages.count_leading(sequence.page_hashes(range(limit), self.page_size))
-        boundary = matched
-        while not all(group.can_restore(sequence, boundary) for group in self._groups):
-            boundary -= 1
-        ahead = range(boundary, min(matched + 1, limit))
+        matched, boundary = self._resident(sequence)
+        ahead = range(boundary, min(matched + 1, sequence.first_wanted // self.page_size))
         if any(page in filling for page in sequence.page_hashes(ahead, self.page_size)):
             return None
         self._checkpoints.mark(sequence, matched)  # An earlier request diverged here.
@@ -169,15 +173,15 @@ class KVCacheManager:
 
     def admit(self, sequence: Sequence, boundary: int) -> bool:
         """Start a sequence at a boundary from `cached_prefix`, unless there is no room."""
-        needs = [(group, group.keys(sequence, boundary)) for group in self._groups]
-        for group, keys in needs:
+        needs = {group: group.keys(sequence, boundary) for group in self._groups}
+        for group, keys in needs.items():
             if group.required(sequence) - sum(map(group.pool.in_use, keys)) > group.free:
                 return False
         self.running.add(sequence)
         sequence.renew_tables()
         sequence.computed = boundary * self.page_size
-        for group, keys in needs:
-            group.restore(sequence, [group.pool.share(key) for key in keys])
+        for group, blocks in zip(needs, self._take(sequence, needs), strict=True):
+            group.restore(sequence, blocks)
             group.protect(sequence, boundary)
             group.grow(sequence)
         return True
@@ -194,8 +198,7 @@ class KVCacheManager:
     def extend(self, sequence: Sequence, end: int) -> int:
         """Prepare a step up to `end`, or to a nearer position, which is returned."""
         if end > sequence.computed + 1:
-            for group in self._groups:
-                end = group.limit_step(sequence, end)
+            end = self._limit_step(sequence, end)
             if sequence.media is not None:
                 end = max(sequence.computed, sequence.media.block_around(end).start)
             for group in self._groups:
@@ -258,6 +261,39 @@ class KVCacheManager:
         for page in sequence.page_hashes(pages, self.page_size):
             for group in self._groups:
                 group.pool.evict(page)
+
+    def before_forward(self) -> None:
+        """A step has all of its blocks. Like the three below, this is of use only with tiers."""
+
+    def record_step(self, tokens: int, sequences: int, *, waited: bool) -> None:
+        """Every step that was advanced has been read, and what went wrong in it is evicted."""
+
+    def end_step(self, *, is_idle: bool) -> None:
+        """`is_idle` if there was nothing to compute."""
+
+    def flush(self, timeout: float) -> None:
+        """Wait, for up to so many seconds, until the disk has what it was to get."""
+
+    def tier_stats(self) -> dict[str, TierStats]:
+        return {}
+
+    def _resident(self, sequence: Sequence) -> tuple[int, int]:
+        """How many of its pages are cached, and the last boundary that every group can restore."""
+        limit = sequence.first_wanted // self.page_size
+        matched = self._pages.count_leading(sequence.page_hashes(range(limit), self.page_size))
+        boundary = matched
+        while not all(group.can_restore(sequence, boundary) for group in self._groups):
+            boundary -= 1
+        return matched, boundary
+
+    def _take(self, sequence: Sequence, needs: dict[CacheGroup, list[bytes]]) -> list[list[int]]:
+        """Each group's blocks for these keys."""
+        return [[group.pool.share(key) for key in keys] for group, keys in needs.items()]
+
+    def _limit_step(self, sequence: Sequence, end: int) -> int:
+        for group in self._groups:
+            end = group.limit_step(sequence, end)
+        return end
 
     def _protect(self, sequence: Sequence, boundary: int) -> None:
         for group in self._groups:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import bisect
 from dataclasses import dataclass
+from pathlib import Path
 
+import psutil
 import structlog
 import torch
 
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.engine.cache.groups import SLOTS_PER_SEQUENCE, pages_for, pages_per_window
 from tailrace.worker.models.interface import Capacity, Footprint
-from tailrace.worker.utils.devices import gib
+from tailrace.worker.utils.devices import free_memory, gib
 
 HOST_CACHE_SHARE = 0.25  # Of a host's free memory, by default, for all of its GPUs together.
 _FEWEST_CONVERSATIONS = 16  # To leave cache for, however few sequences may run at once.
@@ -105,6 +107,18 @@ def cpu_cache_size(free: int, models: list[CacheSizing], length: int, *, require
     needed = sum(sizing.bytes_for(tokens) for sizing in models)
     useful = max(_SMALL_CPU_CACHE, _CACHED_CONTEXTS * sum(s.bytes_for(length) for s in models))
     return max(min(useful, free // 4), min(needed, free // 2))
+
+
+def default_host_size(gpus: float, root: Path = Path("/")) -> int:
+    """The bytes of host tier for so many of this host's GPUs, or such a part of one.
+
+    Pinned memory is never given back, and workers that start together count the same bytes as
+    free. So a GPU gets only its part: of the host, and of a control group that sees fewer GPUs.
+    """
+    visible = max(1, torch.cuda.device_count())
+    installed = max(visible, len(list(root.glob("proc/driver/nvidia/gpus/*"))))
+    own, whole = free_memory(torch.device("cpu"), root), psutil.virtual_memory().available
+    return int(HOST_CACHE_SHARE * gpus * min(own / visible, whole / installed))
 
 
 def wanted_context(max_positions: int, max_model_len: int | None) -> int:
