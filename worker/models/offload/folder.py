@@ -51,14 +51,15 @@ class NewFile(NamedTuple):
 
 
 class _Ledger:
-    """What all processes know of each shard. Only the holder of the lock has one."""
+    """What all processes know of each shard. Only the holder of the lock may save it."""
 
     def __init__(self, file: int) -> None:
         self._file = file
         data = os.pread(file, _LEDGER.size + 8, 0)
         self.is_new = xxh3_64_digest(data[: _LEDGER.size]) != data[_LEDGER.size :]
         if self.is_new:
-            data = secrets.token_bytes(16).ljust(_LEDGER.size, b"\0")
+            epoch = secrets.randbits(62)  # No list from an earlier ledger holds.
+            data = _LEDGER.pack(secrets.token_bytes(16), *[0] * 2 * _SHARDS, *[epoch] * _SHARDS)
         self.id, *numbers = _LEDGER.unpack_from(data)
         self.sizes: list[int] = numbers[:_SHARDS]
         # A file that is stamped below its shard's horizon is missing from some process's list of
@@ -100,8 +101,19 @@ class BlockFolder:
     def create(self) -> None:
         """Unless it is there."""
         make_private(self.path)
-        with self.open() as root, self._ledger(root):
-            pass
+        with self.open() as root:
+            if not self.refresh_usage(root):
+                with self._ledger(root):
+                    pass
+
+    def refresh_usage(self, root: int) -> bool:
+        """Without the lock, which a frozen process may hold. Returns whether there is a ledger."""
+        flags = os.O_RDONLY | os.O_NOFOLLOW
+        with suppress(FileNotFoundError), _closing(os.open("ledger", flags, dir_fd=root)) as file:
+            if not (ledger := _Ledger(file)).is_new:
+                self._note_usage(ledger)
+                return True
+        return False
 
     @contextmanager
     def open(self) -> Iterator[int]:
@@ -181,8 +193,6 @@ class BlockFolder:
         with self._lock, _closing(os.open("ledger", flags, 0o600, dir_fd=root)) as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             ledger = _Ledger(file)
-            if ledger.id.hex() != self.usage.folder_id:
-                self._oldest = [_Oldest() for _ in range(_SHARDS)]
             if ledger.is_new:
                 os.fchmod(file, 0o600)
                 for shard in range(_SHARDS):
@@ -191,7 +201,10 @@ class BlockFolder:
                 yield ledger
             finally:
                 ledger.save()
-                self.usage = DiskUsage(ledger.id.hex(), sum(ledger.sizes), self._evictions)
+                self._note_usage(ledger)
+
+    def _note_usage(self, ledger: _Ledger) -> None:
+        self.usage = DiskUsage(ledger.id.hex(), sum(ledger.sizes), self._evictions)
 
     def _make_room(self, root: int, ledger: _Ledger, new: NewFile) -> bool:
         if new.size > self._size:

@@ -58,7 +58,8 @@ class DiskStore:
                 # A later window or snapshot saves more than an earlier one, and needs none of them.
                 age = index if group is Group.PAGES else len(keys) - index
                 if self._touch(root, self._name(group, key), now - age * _PAGE_AGE_NS):
-                    found[last := index] = True
+                    found[index], last = True, index
+            self._folder.refresh_usage(root)
         return found
 
     def write(

@@ -1,6 +1,7 @@
 """The folder of blocks: what it gives back, what it evicts, and how it meets faults."""
 
 import errno
+import fcntl
 import os
 import random
 import shutil
@@ -54,6 +55,11 @@ def files(folder):
 
 def held(folder):
     return sum(path.stat().st_size for path in files(folder))
+
+
+def locked(folder):
+    fcntl.flock(ledger := (folder / "tailrace-blocks-1/ledger").open("r+b"), fcntl.LOCK_EX)
+    return ledger
 
 
 def test_blocks_are_found_only_by_the_same_identity_and_group(tmp_path):
@@ -155,6 +161,7 @@ for _ in sys.stdin:
 
 
 def test_folder_keeps_its_size_while_its_writers_are_killed(tmp_path):
+    open_store(tmp_path)
     choose, command = random.Random(0), [sys.executable, "-c", WRITER, tmp_path, str(40 * FILE)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
     with subprocess.Popen(command, **pipes) as parent:
@@ -164,11 +171,18 @@ def test_folder_keeps_its_size_while_its_writers_are_killed(tmp_path):
             for pid in writers:
                 time.sleep(choose.uniform(0.01, 0.03))
                 os.kill(pid, signal.SIGKILL)
-            charged = open_store(tmp_path, 40).usage().used  # Once the dead have left the lock.
-            assert held(tmp_path) <= charged <= 40 * FILE
+            with locked(tmp_path):  # Once the dead have left it.
+                assert held(tmp_path) <= open_store(tmp_path, 40).usage().used <= 40 * FILE
     store, keys = open_store(tmp_path, 40), chain("a", 40)
     assert all(write(store, keys) + read(store, keys))
     assert held(tmp_path) == store.usage().used == 40 * FILE
+
+
+def test_frozen_writer_holds_up_no_start_and_no_load(tmp_path):
+    write(open_store(tmp_path), keys := chain("a", 3))
+    with locked(tmp_path):
+        store = open_store(tmp_path)
+        assert all(store.find(Group.PAGES, keys) + read(store, keys))
 
 
 def test_what_a_dead_writer_left_is_removed(tmp_path):
