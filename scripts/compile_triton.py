@@ -90,6 +90,7 @@ def launch_kernels(folder, quantize, page_dtype):
     for tokens in TOKENS:
         rows = list(range(min(tokens, budget.sequences)))
         execute(ForwardBatch([0] * tokens, [SequenceMetadata(0, tokens, pages, pages)], rows))
+    model.transfers(execute, Capacity(1), None)
 
 
 def main():

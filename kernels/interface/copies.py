@@ -1,16 +1,11 @@
 """Copies of pages and slots between a device's caches and host memory."""
 
-from __future__ import annotations
-
 from bisect import bisect
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-
-if TYPE_CHECKING:
-    from tailrace.kernels.interface.backend import Cache
 
 STAGING_BYTES = 32 * 2**20
 """The most device memory that a `Copier` takes for blocks on their way."""
@@ -19,24 +14,24 @@ _LARGEST_SLAB = 4 * 2**30
 
 
 class HostBlocks:
-    """Host memory for `count` blocks of some caches, pinned if those are on a GPU.
+    """Host memory for `count` blocks of some caches' tensors, pinned if those are on a GPU.
 
     A block is the bytes at one index of each of the `pieces`, end to end.
     """
 
-    def __init__(self, caches: Sequence[Cache], count: int) -> None:
-        tensors = [x for cache in caches for x in (cache.data, cache.scales) if x is not None]
+    def __init__(self, tensors: Sequence[Tensor], count: int) -> None:
         self.pieces = [x.view(len(x), -1).view(torch.uint8) for x in tensors if x.numel()]
         self.widths = [piece.shape[1] for piece in self.pieces]
         self.block_bytes = size = sum(self.widths)
+        if pinned := tensors[0].is_cuda:
+            torch._C._host_emptyCache()  # Or what a larger attempt has pinned would stay so.
         self._slabs: list[Tensor] = []  # `[blocks, block_bytes]`.
         self._starts = [0]  # The first block of each, and then `count`.
         while left := count - self._starts[-1]:
             # torch rounds pinned memory up to a power of two, so each slab nearly fills one.
             room = min(1 << (left * size).bit_length() - 1, _LARGEST_SLAB)
             blocks = max(room // size, 1)
-            slab = torch.empty(blocks, size, dtype=torch.uint8, pin_memory=tensors[0].is_cuda)
-            self._slabs.append(slab)
+            self._slabs.append(torch.empty(blocks, size, dtype=torch.uint8, pin_memory=pinned))
             self._starts.append(self._starts[-1] + blocks)
         self._views = [slab.view(-1).numpy().data for slab in self._slabs]
 

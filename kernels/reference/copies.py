@@ -11,7 +11,7 @@ from torch import Tensor
 from tailrace.kernels.interface.copies import Copy, Groups
 
 # Of calls to the driver. A launch makes the host wait once about a thousand are queued.
-_CALLS_AHEAD = 256
+_CALLS_AHEAD = 512
 _CALLS_IN_A_BURST = 64
 _EVENT_CALLS = 3  # Around a burst.
 
@@ -81,13 +81,13 @@ class StreamCopier:
         self._groups = groups
         self._device = device
         with torch.cuda.device(device):
-            self._stream = torch.cuda.Stream()
+            self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
         self._waiting: deque[_Pending] = deque()
         self._bursts: deque[_Burst] = deque()
 
     def start(self, copy: Copy) -> None:
         with torch.cuda.device(self._device):
-            after = torch.cuda.Event()
+            after = _event()
             after.record()
         self._waiting.append(_Pending(copy.number, after, self._parts(copy)))
         self._feed()
@@ -101,7 +101,7 @@ class StreamCopier:
 
     def poll(self) -> dict[int, float]:
         ended = {}
-        while self._bursts and self._bursts[0].end.query():
+        while self._bursts and self._bursts[0].end.query():  # type: ignore[no-untyped-call]
             burst = self._bursts.popleft()
             burst.copy.seconds += burst.start.elapsed_time(burst.end) / 1e3
             if burst.is_last:
@@ -116,7 +116,7 @@ class StreamCopier:
     def _enqueue_burst(self) -> None:
         copy, calls = self._waiting[0], 0
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start, end = _event(), _event()
             copy.after.wait()
             start.record()
             while calls < _CALLS_IN_A_BURST and (more := next(copy.parts, 0)):
@@ -130,9 +130,14 @@ class StreamCopier:
         blocks = self._groups[copy.group]
         for index, host in zip(copy.device, copy.host, strict=True):
             (block,) = blocks.runs([host])
-            for piece, part in zip(blocks.pieces, block[0].split(blocks.widths), strict=True):
+            parts = block[0].split_with_sizes(blocks.widths)
+            for piece, part in zip(blocks.pieces, parts, strict=True):
                 move(piece[index], part, copy.to_host)
             yield len(blocks.pieces)
+
+
+def _event() -> torch.cuda.Event:
+    return torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
 
 
 def move(device: Tensor, host: Tensor, to_host: bool) -> None:

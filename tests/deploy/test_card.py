@@ -97,6 +97,13 @@ def test_bench_measures_and_profiles_each_target_of_a_server(tmp_path):
 
 
 @pytest.mark.usefixtures("no_nvcc")
+def test_bench_measures_the_host_tiers_copies(tmp_path):
+    assert main(["bench", "--device=cpu", "--only=copies", f"--out={tmp_path}"]) == 0
+    figures = r"^- measured: .* [\d.]+ GB/s to the host .* to the device; .* [\d.]+ meanwhile"
+    assert re.search(figures, (tmp_path / "gpu-bench.md").read_text(), re.M)
+
+
+@pytest.mark.usefixtures("no_nvcc")
 def test_served_tokens_are_transformers_own(tmp_path):
     arguments = ["tests", "--device=cpu", "--tests=", "--serve=--threads 1", f"--out={tmp_path}"]
     assert main(arguments) == 0

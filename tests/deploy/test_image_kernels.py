@@ -33,7 +33,7 @@ def test_model_launches_its_kernels_with_no_card_and_none_gives_way(tmp_path, mo
     shapes.write(tmp_path, "Qwen3-8B", toy=True)
     with compile_triton.only_compiling((9, 0)) as launched:
         compile_triton.launch_kernels(tmp_path, *compile_triton.FORMATS[-1])
-    assert {"_rope_and_append", "_fp8_product", "_race"} <= launched
+    assert {"_rope_and_append", "_fp8_product", "_race", "_stage"} <= launched
 
 
 def test_libraries_take_what_was_compiled_for_their_card_alone(tmp_path):

@@ -55,8 +55,10 @@ class PagedModel:
         caches: dict[Group, list[Cache]] = {}
         for cache in self._caches[executor]:
             caches.setdefault(_group(cache.shape), []).append(cache)
-        groups = {x.value: HostBlocks(members, getattr(host, x)) for x, members in caches.items()}
-        store = disk and DiskStore(share_of(disk, self.ranks, self.backend, caches))
+        groups = {x.value: _host_blocks(own, getattr(host, x)) for x, own in caches.items()}
+        store = None
+        if disk is not None:
+            store = DiskStore(share_of(disk, self.ranks, self.backend, caches))
         return RankTransfers(self.backend.copier(groups), groups, store)
 
     def spare_memory(self) -> int:
@@ -79,6 +81,10 @@ def footprint_of(state: Sequence[State], backend: Backend) -> Footprint:
         sizes[_group(shape)] += backend.page_bytes(shape)
     window = max((shape.window or 0 for shape in state if isinstance(shape, Paged)), default=0)
     return Footprint(sizes[Group.PAGES], sizes[Group.WINDOW_PAGES], sizes[Group.SLOTS], window)
+
+
+def _host_blocks(caches: Sequence[Cache], count: int) -> HostBlocks:
+    return HostBlocks([x for y in caches for x in (y.data, y.scales) if x is not None], count)
 
 
 def _group(shape: State) -> Group:

@@ -12,7 +12,7 @@ from tailrace.kernels.cuda import copies, delta_net
 from tailrace.kernels.cuda.backend import FlashInferBackend
 from tailrace.kernels.cuda.copies import StagedCopier
 from tailrace.kernels.cuda.fused import FusedBackend
-from tailrace.kernels.interface.backend import NOWHERE, Cache, Decay, Recurrent, SequenceMetadata
+from tailrace.kernels.interface.backend import NOWHERE, Decay, Recurrent, SequenceMetadata
 from tailrace.kernels.interface.copies import STAGING_BYTES, Copy, HostBlocks
 from tailrace.kernels.reference.copies import StreamCopier
 from tailrace.worker.models.checkpoint import Checkpoint
@@ -20,6 +20,7 @@ from tailrace.worker.models.loader import load_model
 from tests.kernels.cuda import flashinfer_stand_in, streams_stand_in
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.processes import wait_until
+from tests.support.simulated.device import SimulatedDevice
 from tests.support.transfers import Mover
 
 pytestmark = pytest.mark.timeout(1800)  # On a card, the first use of each kernel compiles it.
@@ -38,7 +39,7 @@ class Blocks:
             for width in widths
         ]
         self.before = self.on_device()
-        self.host = HostBlocks([Cache(Recurrent(()), piece) for piece in self.pieces], count)
+        self.host = HostBlocks(self.pieces, count)
         self.copier = kind({"pages": self.host}, device)
 
     def start(self, device, host, *, to_host, number=0):
@@ -126,8 +127,23 @@ def test_long_copy_never_fills_the_queue_of_launches(streams):
     blocks.start(range(400), range(400), to_host=True)
     ended, most = finish(streams, blocks)
     assert list(ended) == [0]
-    assert most < 400
+    assert most < 700
     assert torch.equal(blocks.on_host(range(400)), blocks.before)
+
+
+def test_host_makes_three_calls_for_each_full_buffer_and_never_waits():
+    with SimulatedDevice().installed() as device:
+        layers = [torch.empty(64, 2**15, dtype=torch.uint8, device=CUDA) for _ in range(32)]
+        host = HostBlocks(layers, 64)
+        copier = StagedCopier({"pages": host}, CUDA)
+        device.calls.clear()
+        device.waits.clear()
+        for number in range(2):
+            copier.start(Copy(number, "pages", range(63, -1, -1), range(64), to_host=not number))
+        copier.fence()
+        assert list(copier.poll()) == [0, 1]
+    assert device.calls.total() == 3 * 2 * 64 * host.block_bytes // STAGING_BYTES
+    assert not device.waits
 
 
 @pytest.mark.cuda

@@ -4,7 +4,7 @@ With no command, it runs the GPU tests and serves real weights. The others need 
 network, and end within --minutes:
 
   tests     the GPU tests, and served tokens against transformers'
-  bench     each target of speed, and a profile of the steps behind it
+  bench     each target of speed, a profile of the steps behind it, and the host tier's copies
   tune      each choice of kernel and tile, side by side
   rehearse  those three at toy sizes, with no card
 """
@@ -63,13 +63,13 @@ def main(arguments=None):
     add("--serve", action="append", metavar="=FLAGS", help="of a server to check; repeatable")
     add("--bench", default="", metavar="=FLAGS", help="of `tailrace bench`, with no command")
     add("--tests", default="-m cuda", metavar="=FLAGS", help="of pytest; empty runs no test")
-    add("--only", action="append", metavar="NAME", help="a server of bench, or an area of tune")
+    add("--only", action="append", metavar="NAME", help="a part of bench, or an area of tune")
     add("--device", default="cuda", choices=["cuda", "cpu"], help="cpu takes toy sizes")
     add("--minutes", type=float, help=f"for each command (default on a card: {MINUTES})")
     add("--out", type=Path, default=Path(), metavar="FOLDER", help="for gpu-COMMAND.md")
     add("--report", type=Path, metavar="FILE", help="in its place (default: gpu-report.md)")
     options = parser.parse_args(arguments)
-    known = {"bench": targets.SERVERS, "tune": tuning.areas()}.get(options.command, [])
+    known = {"bench": targets.NAMES, "tune": tuning.areas()}.get(options.command, [])
     if unknown := set(options.only or []) - set(known):
         parser.error(f"--only takes {', '.join(known) or 'nothing here'}, not {min(unknown)}")
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import re
 import statistics
 import time
 from concurrent.futures import Future, wait
@@ -15,7 +16,8 @@ from tailrace.cli.bench.measure import BenchTarget, measure
 from tailrace.cli.bench.workloads import WORKLOADS, Workload, words
 from tests.support.card import shapes
 from tests.support.card.profiler import Profiler, summary
-from tests.support.card.runner import Server, complete
+from tests.support.card.report import abridged
+from tests.support.card.runner import Server, complete, module
 
 _BANDWIDTH = {"H100": 0.7, "H200": 1.0}
 _PATIENCE = 60  # Seconds for which a server may be silent.
@@ -107,11 +109,17 @@ SERVERS = {
 }
 
 
+COPIES, _COPIED_SHAPE = "copies", "SmolLM2-1.7B"
+NAMES = [*SERVERS, COPIES]
+
+
 def measure_all(runner, names):
-    chosen = [SERVERS[name] for name in names or SERVERS]
+    names = names or NAMES
+    chosen = [SERVERS[name] for name in names if name != COPIES]
     models = {
         shape: runner.submit(shapes.write, runner.folder(), shape, runner.toy)
         for shape in {served.shape for served in chosen}
+        | ({_COPIED_SHAPE} if COPIES in names else set())
     }
     sharing = [served for served in chosen if "--kv-cache-size" in served.flags]
     for group in [sharing, *([served] for served in chosen if served not in sharing)]:
@@ -136,6 +144,16 @@ def measure_all(runner, names):
                         verdict, _, table = check(runner, each, target).partition("\n")
                         note = f"{verdict} {notes}" if check is _measure else verdict
                         runner.report.add(title, table, True, note, success="measured")
+        if group is sharing and COPIES in names:  # Its kernels are compiled by now.
+            _measure_copies(runner, models[_COPIED_SHAPE])
+
+
+def _measure_copies(runner, model):
+    with runner.going_on(title := f"{_COPIED_SHAPE}, copies of the host tier"):
+        command = module("tests.support.card.copies", model.result(), runner.device)
+        passed, output = runner.run(command, runner.left / 2)
+        verdict = "".join(re.findall(r"^At least .*", output, re.MULTILINE))
+        runner.report.add(title, abridged(output, 40), passed, verdict, success="measured")
 
 
 def _title(served, target):

@@ -99,6 +99,7 @@ class SimulatedDevice:
         with (
             mock.patch.multiple(torch.cuda, **_Cuda(self).names()),
             mock.patch.object(torch, "Generator", _Generator),
+            mock.patch.object(torch._C, "_host_emptyCache", _always(None), create=True),
             mock.patch.object(JITFunction, "run", launch_triton),
             mock.patch.object(flashinfer.jit.core.JitSpec, "build_and_load", load_module),
             mock.patch.object(wrapper, "plan", plan),

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tailrace.kernels.interface.backend import PagedKV, Recurrent
+from tailrace.kernels.interface.backend import PagedKV
 from tailrace.kernels.interface.copies import HostBlocks
 from tailrace.kernels.interface.ranks import ALONE, Ranks
 from tailrace.kernels.reference.backend import ReferenceBackend
@@ -60,8 +60,7 @@ def test_sequence_goes_on_from_other_blocks_with_the_same_logits(checkpoint, ker
 
 @pytest.mark.parametrize("count", [0, 1, 2, 7, 100])
 def test_host_blocks_do_not_overlap_and_runs_cover_them_in_order(count):
-    backend = ReferenceBackend(CPU, torch.float32)
-    blocks = HostBlocks([backend.allocate(Recurrent((size,)), 1) for size in (3, 0, 8)], count)
+    blocks = HostBlocks([torch.empty(1, size) for size in (3, 0, 8)], count)
     for block in range(count):
         blocks.view(block)[:] = bytes([block]) * 44
     wanted = [*range(count), *reversed(range(0, count, 3))]
@@ -92,7 +91,7 @@ def test_write_that_hangs_holds_up_nothing_else_and_a_store_that_raises_is_a_mis
     released = threading.Event()
     store = SimpleNamespace(write=lambda *arguments: [released.wait(60)], read=read)
     backend = ReferenceBackend(CPU, torch.float32)
-    groups = {Group.SLOTS: HostBlocks([backend.allocate(Recurrent((3,)), 1)], 3)}
+    groups = {Group.SLOTS: HostBlocks([torch.zeros(1, 3)], 3)}
     transfers, ended = RankTransfers(backend.copier(groups), groups, store), {}
 
     def have_ended(count):
