@@ -163,6 +163,10 @@ INDEX = FlagType("N", "a whole number, 0 or more", _within(int, 0, math.inf))
 PORT = FlagType("PORT", "a port from 1 to 65535", _within(int, 1, 65535))
 SIZE = FlagType("SIZE", "a size such as 4GiB or 500MB", _within(parse_size, 1, math.inf), show_size)
 SIZE_OR_ZERO = FlagType("SIZE", "a size such as 4GiB or 500MB, or 0", parse_size, show_size)
+# A folder's own structure takes 260 KiB, which must stay a small part of it.
+FOLDER_SIZE = FlagType(
+    "SIZE", "a size of 8MiB or more", _within(parse_size, 8 * 2**20, math.inf), show_size
+)
 SIZE_OR_SHARE = FlagType(
     "SIZE|N%",
     "a size such as 20GiB, or a share such as 40%",
@@ -281,7 +285,7 @@ _TIERS = (
         "of what is free with a GPU, and 0 on a CPU.",
     ),
     Flag("disk-cache", FOLDER, "A folder that keeps KV blocks across restarts, for any worker."),
-    Flag("disk-cache-size", SIZE, "The most that the folder holds, of all its workers together."),
+    Flag("disk-cache-size", FOLDER_SIZE, "The most that the folder holds, for all its workers."),
 )
 _NODES = (
     Flag("nnodes", COUNT, "How many machines the --tensor-parallel-size is divided among."),
