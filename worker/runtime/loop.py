@@ -36,6 +36,7 @@ from tailrace.worker.runtime.tiers import tier_counters, tier_offer, tier_report
 from tailrace.worker.settings import WorkerSettings
 
 _POLL = 0.1  # Seconds between claims while jobs wait: another worker's may be free by now.
+_FLUSH = 1.0  # Seconds that a worker which stops gives to its disk tier.
 _SLOW_POLL = 0.5  # The same while none does, in case a notification gets lost.
 _STARVATION = 5.0  # Seconds after which a job that does not fit may be taken all the same.
 _OUTAGE = 60.0  # Seconds for which a worker that was needed waits for a Redis that is away.
@@ -285,6 +286,7 @@ class WorkerLoop:
         for run in self.runs:
             log.info("job handed over", **run.summary())
             run.stop()
+        self.engine.flush(_FLUSH)  # So that the next worker finds their state on the disk.
         self.queue.release(run.claim for run in self.runs)
         self.runs = []
 

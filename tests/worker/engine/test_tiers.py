@@ -6,12 +6,14 @@ import time
 
 import pytest
 
+from tailrace.protocol.errors import SetupError
 from tailrace.protocol.jobs import Priority
 from tailrace.worker.engine.build import build_engine
 from tailrace.worker.engine.cache.setup import TierOptions
 from tailrace.worker.engine.cache.sizing import CacheSizing
 from tailrace.worker.models.loader import load_model
 from tailrace.worker.models.offload.interface import DiskCache
+from tailrace.worker.models.paged import PagedModel
 from tests.support.checkpoints import tiny_checkpoint
 from tests.worker.engine.support import finish, open_model, sequence
 
@@ -37,8 +39,10 @@ def builder(tmp_path_factory):
         model = load_model(checkpoint, backend, LENGTH)
         context = CacheSizing(model.footprint, backend.page_size).bytes_for(LENGTH)
 
-        def start(contexts, host=0, disk=None, **options):
-            tiers = TierOptions(host * context, disk=disk and DiskCache(str(disk), 2**30, family))
+        def start(contexts, host=0, disk=None, is_default=False, **options):
+            tiers = TierOptions(
+                host * context, is_default, disk and DiskCache(str(disk), 2**30, family)
+            )
             sizes = {"max_model_len": LENGTH, "kv_cache_size": contexts * context}
             return build_engine(
                 checkpoint, backend, **sizes, max_step_tokens=56, load=lambda *_: model,
@@ -131,3 +135,20 @@ def test_eight_conversations_in_a_quarter_of_the_room_reuse_their_prompts(
                 cached, prompts = cached + turn.cached, prompts + turn.prompt_length
     assert sum(map(len, histories)) == 8 * LENGTH
     assert cached / prompts > 0.85 if tier else cached / prompts < 0.3
+
+
+def test_a_default_host_tier_gives_way_where_memory_is_short(builder, monkeypatch):
+    def transfers(model, executor, host, disk, granted=PagedModel.transfers):
+        if host.pages * model.footprint.page > room:
+            raise MemoryError
+        return granted(model, executor, host, disk)
+
+    start = builder("llama")
+    room = start(1, host=3).tier_stats()["host"].size
+    monkeypatch.setattr(PagedModel, "transfers", transfers)
+    monkeypatch.setattr("tailrace.worker.engine.cache.setup._LEAST_STAGING", 0)
+    assert start(2, host=100, is_default=True).tier_stats()["host"].size == room * 2 // 3
+    with pytest.raises(SetupError, match="lower --host-cache-size"):
+        start(2, host=4)
+    room = 0
+    assert start(2, host=100, is_default=True).tier_stats() == {}

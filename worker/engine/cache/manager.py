@@ -173,10 +173,9 @@ class KVCacheManager:
 
     def admit(self, sequence: Sequence, boundary: int) -> bool:
         """Start a sequence at a boundary from `cached_prefix`, unless there is no room."""
+        if not self._has_room(sequence, boundary):
+            return False
         needs = {group: group.keys(sequence, boundary) for group in self._groups}
-        for group, keys in needs.items():
-            if group.required(sequence) - sum(map(group.pool.in_use, keys)) > group.free:
-                return False
         self.running.add(sequence)
         sequence.renew_tables()
         sequence.computed = boundary * self.page_size
@@ -285,6 +284,13 @@ class KVCacheManager:
         while not all(group.can_restore(sequence, boundary) for group in self._groups):
             boundary -= 1
         return matched, boundary
+
+    def _has_room(self, sequence: Sequence, boundary: int) -> bool:
+        for group in self._groups:
+            shared = sum(map(group.pool.in_use, group.keys(sequence, boundary)))
+            if group.required(sequence) - shared > group.free:
+                return False
+        return True
 
     def _take(self, sequence: Sequence, needs: dict[CacheGroup, list[bytes]]) -> list[list[int]]:
         """Each group's blocks for these keys."""

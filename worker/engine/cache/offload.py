@@ -50,10 +50,9 @@ class TransferQueue:
     def __bool__(self) -> bool:
         return bool(self._open)
 
-    @property
-    def silence(self) -> float:
+    def silence(self, now: float) -> float:
         """For how many seconds the disk has owed an answer, and given none."""
-        return self._clock() - self._answered if self._awaited else 0.0
+        return now - self._answered if self._awaited else 0.0
 
     def start(
         self,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from dataclasses import astuple, dataclass
+from functools import partial
 
 import structlog
 import torch
@@ -20,9 +21,10 @@ from tailrace.worker.engine.cache.groups import pages_for
 from tailrace.worker.engine.cache.sizing import CacheSizing
 from tailrace.worker.engine.cache.speed import PrefillCost
 from tailrace.worker.engine.cache.tiered import Tiers
+from tailrace.worker.engine.recovery import unless_out_of_memory
 from tailrace.worker.models.interface import Capacity, LanguageModel
 from tailrace.worker.models.offload.interface import DiskCache
-from tailrace.worker.utils.devices import gib, is_out_of_memory
+from tailrace.worker.utils.devices import gib
 
 # With no host tier, the memory that leads to the disk holds a few steps, within these bytes.
 _STAGED_STEPS, _LEAST_STAGING, _MOST_STAGING = 4, 256 * 2**20, 2**30
@@ -55,33 +57,30 @@ def open_tiers(
     longest_step: int,
 ) -> Tiers | None:
     """For an executor that has run a step, and whose state holds nothing yet."""
+    if not model.batched:
+        if options.disk or not options.host_is_default:
+            log.warning("This model runs one sequence at a time, and so without cache tiers")
+        return None
     sizing = CacheSizing(model.footprint, backend.page_size)
     size = options.host_size // options.ranks
     if options.host_is_default:
         size = min(size, _MOST_CACHES * sizing.bytes_of(capacity))
-    if not (size or options.disk):
-        return None
     staging = min(
         max(_STAGED_STEPS * sizing.bytes_for(longest_step), _LEAST_STAGING), _MOST_STAGING
     )
-    host = _host_capacity(sizing, capacity, size or staging)
-    try:
-        transfers = model.transfers(executor, host, options.disk)
-    except Exception as error:
-        if not is_out_of_memory(error):
-            raise
+    while True:
+        if not (size or options.disk):
+            return None
+        host = _host_capacity(sizing, capacity, size or staging)
+        transfers = unless_out_of_memory(partial(model.transfers, executor, host, options.disk))
+        if transfers is not None:
+            break
         if not (options.host_is_default and size):
             raise SetupError(
                 f"The cache's tiers need {gib(sizing.bytes_of(host) * options.ranks)} of host "
                 "memory, which is not to be had; free some, or lower --host-cache-size"
-            ) from error
-        smaller = size // 2 * options.ranks if size > staging else 0
-        options = TierOptions(smaller, True, options.disk, options.ranks)
-        return open_tiers(options, model, backend, executor, capacity, longest_step)
-    if transfers is None:
-        if options.disk or not options.host_is_default:
-            log.warning("This model runs one sequence at a time, and so without cache tiers")
-        return None
+            )
+        size = size // 2 if size > staging else 0
     log.info(
         "cache tiers opened",
         host=gib(sizing.bytes_of(host) * options.ranks) if size else None,

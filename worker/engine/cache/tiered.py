@@ -15,6 +15,8 @@ from functools import partial
 from itertools import takewhile
 from typing import Any
 
+import structlog
+
 from tailrace.worker.engine.cache.groups import CacheGroup, pages_for
 from tailrace.worker.engine.cache.manager import KVCacheManager
 from tailrace.worker.engine.cache.offload import Load, Offloader, Tier, TransferQueue
@@ -30,6 +32,8 @@ _NAP = 0.0005  # Seconds between polls, while there is nothing else to do.
 _TRIAL_TOKENS = 256  # See `TransferCost`.
 # Snapshots and windows go to the disk this many times in a sequence, and so many tokens apart.
 _STOPS, _CLOSEST_STOPS = 16, 512
+
+log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
@@ -51,10 +55,14 @@ class Tiers:
 class _DiskView:
     """Which of a sequence's blocks the disk has, or has been given."""
 
-    deadline: float  # For the answers.
+    patience: float  # Seconds that the sequence waits for an answer.
+    asked_at: float
     unanswered: int = 0
     keys: defaultdict[Group, set[bytes]] = field(default_factory=lambda: defaultdict(set))
     last_stop: int = 0  # The last boundary that the disk can restore.
+
+    def is_awaited(self, now: float) -> bool:
+        return self.unanswered > 0 and now < self.asked_at + self.patience
 
     def answer(self, group: Group, keys: set[bytes]) -> None:
         self.unanswered -= 1
@@ -100,7 +108,9 @@ class TieredCacheManager(KVCacheManager):
         self._views: dict[Sequence, _DiskView] = {}
         self._restores: dict[Sequence, _Restore] = {}
         self.restoring = self._restores.keys()
-        self._disk_hangs = False
+        self._disk_hangs = self._has_warned = False
+        # A rank answers only between its steps, so lateness is judged as of the step before.
+        self._step_start = self._previous_start = tiers.clock()
 
     def remove(self, sequence: Sequence) -> None:
         pages = sequence.page_hashes(range(sequence.computed // self.page_size), self.page_size)
@@ -112,6 +122,7 @@ class TieredCacheManager(KVCacheManager):
 
     def begin_step(self, sequences: Iterable[Sequence] = ()) -> None:
         super().begin_step(sequences)
+        self._previous_start, self._step_start = self._step_start, self._clock()
         if len(self.running) == len(self._restores):
             self._prefill.restart()
         self._poll()
@@ -122,25 +133,27 @@ class TieredCacheManager(KVCacheManager):
         """Also `None` while the disk is being asked, or another sequence loads the same blocks."""
         if (resident := super().cached_prefix(sequence, filling)) is None:
             return None
-        view, limit = self._view(sequence, resident), sequence.first_wanted // self.page_size
-        boundary = self._furthest(sequence, resident, {}) if self._host else resident
-        if view and boundary < limit and not self._disk_hangs:
-            if view.unanswered and self._clock() < view.deadline:
+        view = self._view(sequence, resident)
+        if view and view.is_awaited(self._previous_start) and not self._disk_hangs:
+            return None
+        size = self.page_size
+        for other in self._restores if resident < sequence.first_wanted // size else ():
+            is_ahead = resident < other.computed // size
+            if is_ahead and other.page_hash(resident, size) == sequence.page_hash(resident, size):
                 return None
-            boundary = self._furthest(sequence, boundary, view.keys)
-        for restore in self._restores.values() if boundary > resident else ():
-            for group, offloader in self._offloaders.items():
-                coming = restore.loads[offloader].missing.keys()
-                if not coming.isdisjoint(group.keys(sequence, boundary)):
-                    return None
-        return boundary
+        return resident
 
     def admit(self, sequence: Sequence, boundary: int) -> bool:
-        if not super().admit(sequence, boundary):
+        """Starts it further on, if the tiers can restore that."""
+        if not self._has_room(sequence, boundary):  # Asked at every step, and quick to answer.
             return False
-        if view := self._views.get(sequence):
+        if self._host:
+            boundary = self._furthest(sequence, boundary, {})
+        if (view := self._views.get(sequence)) and not self._disk_hangs:
+            boundary = self._furthest(sequence, boundary, view.keys)
+        if view:
             view.last_stop = boundary
-        return True
+        return super().admit(sequence, boundary)
 
     def advance(self, sequence: Sequence, end: int) -> None:
         filled = range(sequence.computed // self.page_size, end // self.page_size)
@@ -236,7 +249,15 @@ class TieredCacheManager(KVCacheManager):
         self._queue.poll()
         read = max(each.chunk * each.block_bytes for each in self._offloaders.values())
         worth = min(read / self._token_bytes, self._step_pages * self.page_size)
-        self._disk_hangs = self._queue.silence > _PATIENCE + self._prefill.of(worth)
+        silence = self._queue.silence(self._previous_start)
+        self._disk_hangs = silence > _PATIENCE + self._prefill.of(worth)
+        if self._disk_hangs:
+            self._warn_of_slow_disk()
+
+    def _warn_of_slow_disk(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning("The disk cache is slower than computing, and is passed over while it is")
 
     def _view(self, sequence: Sequence, resident: int) -> _DiskView | None:
         """The first call asks the disk, even for a prefix that the device has: that is a use."""
@@ -244,7 +265,8 @@ class TieredCacheManager(KVCacheManager):
             limit = sequence.first_wanted // self.page_size
             keys = sequence.page_hashes(range(limit), self.page_size)
             waits = self._is_quicker(self._queue.lookups.of(limit), limit - resident)
-            view = self._views[sequence] = _DiskView(self._clock() + _PATIENCE * waits)
+            patience = _PATIENCE if waits and resident < limit else 0.0
+            view = self._views[sequence] = _DiskView(patience, self._clock())
             if keys and not self._disk_hangs:
                 view.unanswered = 1
                 if self._full_pages:
@@ -263,8 +285,9 @@ class TieredCacheManager(KVCacheManager):
             if wanted := keys[group.restored_from(min(resident, reach)).start : reach]:
                 view.unanswered += 1
                 offloader.find(wanted, partial(view.answer, offloader.group))
+        view.asked_at = self._clock()
         if reach <= resident:
-            view.deadline = 0.0
+            view.patience = 0.0
 
     def _leading_pages(self, keys: list[bytes], on_disk: Container[bytes]) -> int:
         if not self._full_pages:
@@ -333,6 +356,7 @@ class TieredCacheManager(KVCacheManager):
                 self._write_pages(sequence, view, range(boundary))
         elif self._disk and view and self._is_too_slow(sequence, restore, self._disk):
             self._disk.failures += sum(load.owed for _, load in loads)
+            self._warn_of_slow_disk()
             view.keys.clear()
             self.release(sequence)
         else:

@@ -76,6 +76,9 @@ class PoolingEngine(ABC):
     def step(self) -> None:
         """Raises only if the model itself is broken. Any other fault fails its own job."""
 
+    def flush(self, timeout: float) -> None:  # noqa: B027
+        """It has no disk tier to wait for."""
+
     def tier_stats(self) -> dict[str, TierStats]:
         """It has none: an input is read once, and nothing waits on a long prefix of it."""
         return {}

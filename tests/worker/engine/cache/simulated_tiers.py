@@ -24,6 +24,8 @@ class SimulatedTransfers:
         self.seconds = dict.fromkeys(Action, 0.0)  # For each block.
         self.started = []
         self.fences = 0
+        self.delay = 1  # Only one poll in so many sees anything.
+        self._polls = 0
         self._copies, self._writes, self._reads = deque(), deque(), deque()
         self._ended = []
         self._random, self._eagerness = random.Random(seed), eagerness
@@ -42,6 +44,9 @@ class SimulatedTransfers:
             self._run(self._copies.popleft())
 
     def poll(self):
+        self._polls += 1
+        if self._polls % self.delay:
+            return []
         for queue in (self._copies, self._writes, self._reads):
             while queue and queue[0].action not in self.hung:
                 if self._random.random() >= self._eagerness:

@@ -1,8 +1,10 @@
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from tailrace.worker.engine.cache.sizing import CacheSizing, cpu_cache_size
+from tailrace.worker.engine.cache.sizing import CacheSizing, cpu_cache_size, default_host_size
 from tailrace.worker.models.interface import Capacity, Footprint
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
@@ -59,3 +61,30 @@ def test_model_with_only_windows_gives_them_everything():
 def test_cpu_cache_follows_the_free_memory_and_the_context(free, length, required, size):
     sizing = CacheSizing(Footprint(page=2 * MIB), 16)  # 8,192 tokens in each GiB.
     assert cpu_cache_size(free * GIB, [sizing], length, required=required) == size * GIB
+
+
+@pytest.mark.parametrize(
+    ("gpus", "visible", "installed", "limit", "expected"),
+    [
+        (1, 1, 1, None, 64),
+        (0.5, 1, 1, None, 32),  # Two workers on one card.
+        (4, 8, 8, None, 32),
+        (1, 1, 8, None, 8),  # Seven more workers may each see one of the others.
+        (1, 1, 8, 16, 4),
+        (1, 2, 8, 16, 2),
+    ],
+)
+def test_a_default_host_tier_leaves_room_for_the_other_gpus(
+    gpus, visible, installed, limit, expected, tmp_path, monkeypatch
+):
+    for gpu in range(installed):
+        (tmp_path / f"proc/driver/nvidia/gpus/{gpu}").mkdir(parents=True)
+    (group := tmp_path / "sys/fs/cgroup").mkdir(parents=True)
+    (tmp_path / "proc/self").mkdir()
+    (tmp_path / "proc/self/cgroup").write_text("0::/\n")
+    (group / "memory.max").write_text(str(limit * GIB) if limit else "max")
+    (group / "memory.current").write_text("0")
+    (group / "memory.stat").write_text("")
+    monkeypatch.setattr("torch.cuda.device_count", lambda: visible)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=256 * GIB))
+    assert default_host_size(gpus, tmp_path) == expected * GIB

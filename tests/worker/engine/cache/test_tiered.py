@@ -229,3 +229,15 @@ def test_the_host_tier_adds_to_the_device():
         cached = [world.ask(text(33, seed)).cached for seed in range(5)]
     assert cached == [32] * 5
     assert (world.stats("host").evictions, world.stats("host").dropped) == (0, 0)
+
+
+def test_steps_longer_than_the_wait_for_the_disk_cost_no_prefix():
+    world = TieredWorld(ALL, disk=disk_with(text(41), ALL), staging=64)
+    world.transfers.delay = 3  # Polls, as for a rank that answers after its step.
+    world.add(text(3), 60)
+    world.step()
+    waiting = world.add(text(41))
+    while waiting.cached is None:
+        world.step()
+        world.now += 5
+    assert waiting.cached == 40
