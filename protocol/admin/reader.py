@@ -15,12 +15,12 @@ from tailrace.protocol.admin.client import AdminClient, text
 from tailrace.protocol.admin.dead_letters import DeadLetters
 from tailrace.protocol.admin.snapshot import (
     Batch,
+    FleetTier,
     Gateway,
     Memory,
     Problem,
     Queue,
     Snapshot,
-    Tier,
     Waiting,
     Worker,
 )
@@ -143,7 +143,7 @@ def _worker(worker_id: str, report: WorkerReport) -> Worker:
     return msgspec.convert(msgspec.structs.asdict(report) | derived, Worker)
 
 
-def _tiers(workers: Sequence[Worker]) -> Iterator[Tier]:
+def _tiers(workers: Sequence[Worker]) -> Iterator[FleetTier]:
     for name in TIERS:
         reports = {each.id: each.tiers[name] for each in workers if name in each.tiers}
         stores: dict[str, tuple[int, int]] = {}
@@ -152,7 +152,7 @@ def _tiers(workers: Sequence[Worker]) -> Iterator[Tier]:
             stores[store] = max(size, report.size), max(used, report.used)
         if stores:
             size, used = map(sum, zip(*stores.values(), strict=True))
-            yield Tier(name=name, workers=len(reports), size=size, used=used)
+            yield FleetTier(name=name, workers=len(reports), size=size, used=used)
 
 
 def batch_status(fields: Mapping[str, str]) -> str:

@@ -41,7 +41,7 @@ class Worker(Struct, frozen=True, kw_only=True):
     tiers: dict[str, TierReport] = {}  # `host` and `disk`, if it has them.
 
 
-class Tier(Struct, frozen=True, kw_only=True):
+class FleetTier(Struct, frozen=True, kw_only=True):
     """A tier of the KV cache, over all live workers. A shared folder counts once."""
 
     name: str  # `host` or `disk`.
@@ -145,7 +145,7 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     time: float
     problems: tuple[Problem, ...]
     workers: tuple[Worker, ...]
-    tiers: tuple[Tier, ...] = ()  # Those that any worker has.
+    tiers: tuple[FleetTier, ...] = ()  # Those that any worker has.
     gateways: tuple[Gateway, ...]
     queues: tuple[Queue, ...]
     memory: Memory | None  # Redis's, unless its user may not run INFO.
