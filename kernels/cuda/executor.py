@@ -31,7 +31,7 @@ from tailrace.kernels.cuda.indexer import IndexerKernels
 from tailrace.kernels.cuda.latent_attention import attend as attend_latent
 from tailrace.kernels.cuda.launch import blocks
 from tailrace.kernels.cuda.mamba import MambaKernels, ScanOperands
-from tailrace.kernels.cuda.mla import HeadMatrices, MlaPlanner, PlannedMla
+from tailrace.kernels.cuda.mla import MlaPlanner, PlannedMla, UpProjections
 from tailrace.kernels.cuda.page_tables import PageLists, PageTable
 from tailrace.kernels.cuda.probing import summary
 from tailrace.kernels.cuda.recurrent import DeltaOperands, convolve
@@ -149,7 +149,9 @@ class CudaMetadata:
         attend_latent(q, q_rope, sources, tables, sinks, out, self.page_size)
         return out
 
-    def attend_mla(self, q: Tensor, q_rope: Tensor, cache: Cache, matrices: HeadMatrices) -> Tensor:
+    def attend_mla(
+        self, q: Tensor, q_rope: Tensor, cache: Cache, matrices: UpProjections
+    ) -> Tensor:
         """For a shape that the host has planned `mla` for."""
         size = torch.Size((*q.shape[:2], matrices.values.shape[1]))
         out = self._result(q, size, q.dtype)
@@ -207,7 +209,7 @@ class CudaLatentHeads:
     """The GPU's `LatentHeads`: FlashInfer where the step has a plan for it, or else our kernel."""
 
     def __init__(self, backend: Backend, keys: Tensor, values: Tensor) -> None:
-        self._matrices = HeadMatrices(keys, values)
+        self._matrices = UpProjections(keys, values)
         self._absorbed = AbsorbedAttention(backend, keys, values)
 
     def __call__(
@@ -220,7 +222,7 @@ class CudaLatentHeads:
 
 
 def _attend_mla(
-    host: HostPlan, q: Tensor, q_rope: Tensor, cache: Cache, matrices: HeadMatrices, out: Tensor
+    host: HostPlan, q: Tensor, q_rope: Tensor, cache: Cache, matrices: UpProjections, out: Tensor
 ) -> None:
     for planned in host.mla[cache.shape].others:
         planned.run(q, q_rope, cache, matrices, out)

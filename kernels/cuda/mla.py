@@ -31,7 +31,7 @@ _MOST_TOKENS = 8192
 _MOST_QUERIES = 2**16  # Tokens times heads.
 
 
-class HeadMatrices(NamedTuple):
+class UpProjections(NamedTuple):
     """Those of `Backend.latent_attention`."""
 
     keys: Tensor
@@ -55,7 +55,7 @@ class Absorbed(NamedTuple):
     tokens: slice
 
     def run(
-        self, q: Tensor, q_rope: Tensor, cache: Cache, matrices: HeadMatrices, out: Tensor
+        self, q: Tensor, q_rope: Tensor, cache: Cache, matrices: UpProjections, out: Tensor
     ) -> None:
         heads = q.shape[1]
         query: tuple[Tensor, ...]
@@ -76,7 +76,7 @@ class Expanded(NamedTuple):
     heads: Tensor  # `[slots, heads, key + rope + value]`: room for the heads of one run.
 
     def run(
-        self, q: Tensor, q_rope: Tensor, cache: Cache, matrices: HeadMatrices, out: Tensor
+        self, q: Tensor, q_rope: Tensor, cache: Cache, matrices: UpProjections, out: Tensor
     ) -> None:
         group, key, rope = self.heads.shape[1], q.shape[2], q_rope.shape[2]
         torch.index_select(cache.data.flatten(0, 1), 0, self.slots, out=self.entries)

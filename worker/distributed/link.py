@@ -15,7 +15,7 @@ from msgspec import Struct, msgpack
 
 from tailrace.worker.distributed.channel import Channel
 from tailrace.worker.distributed.liveness import RankProgress
-from tailrace.worker.distributed.store import Entries
+from tailrace.worker.distributed.store import StoreFiles
 
 CUT_AFTER = 10  # Seconds without a packet. The kernel answers for a process that is merely busy.
 FROZEN_AFTER = 120.0  # Seconds without a pulse, from a node whose kernel still answers.
@@ -45,7 +45,7 @@ class Link:
 
     def __init__(self, channel: Channel, folder: Path, progress: RankProgress) -> None:
         self._channel = channel
-        self._entries = Entries(folder)
+        self._entries = StoreFiles(folder)
         self._progress = progress
         self._shared: set[bytes] = set()
         self._sending = threading.Lock()

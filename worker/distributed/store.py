@@ -11,7 +11,7 @@ from typing import Self
 from torch import distributed
 
 
-class Entries:
+class StoreFiles:
     """A store's values, as files in a node's private folder. Each is named by its key's hash."""
 
     def __init__(self, folder: Path) -> None:
@@ -40,7 +40,7 @@ class FolderStore(distributed.Store):  # type: ignore[name-defined, misc]
 
     def __init__(self, folder: Path, before_set: Callable[[], None]) -> None:
         super().__init__()
-        self._entries = Entries(folder)
+        self._entries = StoreFiles(folder)
         self._before_set = before_set
 
     def set(self, key: str, value: str | bytes) -> None:

@@ -164,7 +164,7 @@ class Gemma4Tower(_BudgetTower):
         half, theta = encoder.head_dim // 2, (encoder.rope_parameters or _PatchRope()).rope_theta
         self._frequencies = 1 / theta ** (torch.arange(0, half, 2, device=source.device) / half)
         self._blocks = [
-            _Block(source, f"{_TOWER}.encoder.layers.{index}", encoder)
+            _VisionLayer(source, f"{_TOWER}.encoder.layers.{index}", encoder)
             for index in range(encoder.num_hidden_layers)
         ]
         names = ("std_bias", "std_scale") if encoder.standardize else ()
@@ -231,7 +231,7 @@ class _ClippedLinear:
         return self._linear(x.clamp(*self._bounds[0])).clamp_(*self._bounds[1])
 
 
-class _Block:
+class _VisionLayer:
     """One layer, which is as the language model's, but in which every patch attends to all."""
 
     def __init__(self, source: TowerSource, name: str, config: _VisionConfig) -> None:

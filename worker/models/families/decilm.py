@@ -32,7 +32,7 @@ class _Half(Struct, frozen=True):
         return self.no_op or not any(others)
 
 
-class _Layer(Struct, frozen=True):
+class _BlockConfig(Struct, frozen=True):
     attention: _Half
     ffn: _Half
 
@@ -45,7 +45,7 @@ class DeciLMConfig(LlamaConfig, frozen=True, kw_only=True):
     }
 
     intermediate_size: Count | None = None  # type: ignore[assignment]
-    block_configs: tuple[_Layer, ...] = ()
+    block_configs: tuple[_BlockConfig, ...] = ()
 
     def layer_state(self, index: int) -> tuple[State, ...]:
         return () if self.block_configs[index].attention.no_op else super().layer_state(index)

@@ -140,7 +140,7 @@ def _compressor(
     return Compressor(builder, name, bias.view(len(bias), -1, width), table)
 
 
-class Indexer:
+class CompressedIndexer:
     """Chooses the entries that each token attends to, by small keys of its own."""
 
     def __init__(self, config: CompressedConfig, builder: Builder, name: str, index: int) -> None:
@@ -186,7 +186,7 @@ class CompressedAttention:
         if kind != SLIDING:
             self._compress = _compressor(config, builder, compressor, index, width)
         if kind == SPARSE:
-            self._choose = Indexer(config, builder, f"{compressor}.indexer", index)
+            self._choose = CompressedIndexer(config, builder, f"{compressor}.indexer", index)
 
         # Each group of heads has rows of its own in the first of two output matrices.
         groups, rank = config.o_groups, config.o_lora_rank

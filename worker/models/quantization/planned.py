@@ -29,7 +29,7 @@ _PLAIN = re.compile(
 )
 
 
-class _Layers(Struct):
+class _Exceptions(Struct):
     """The names under which writers list the layers that differ from the rest."""
 
     modules_to_not_convert: list[str] | None = None
@@ -44,7 +44,7 @@ class QuantizationPlan:
 
     def __init__(self, scheme: methods.QuantizationConfig, expert_dtype: object = None) -> None:
         """DeepSeek V4 has its `expert_dtype` beside the scheme."""
-        layers = convert(scheme, _Layers, "The model's quantization_config", "correct it")
+        layers = convert(scheme, _Exceptions, "The model's quantization_config", "correct it")
         method = methods.parse(scheme)
         self.usual = _usual_packing(method)
         self._named = {

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tailrace.kernels.interface.backend import AXES
-from tailrace.worker.models.transformers.graph import Graph, Node
+from tailrace.worker.models.transformers.graph import Graph, GraphNode
 from tailrace.worker.models.transformers.kernels import (
     Add,
     Attend,
@@ -41,7 +41,7 @@ def fuse(graph: Graph, places: int, device: torch.device) -> None:
     _join_products(graph)
 
 
-def _operands(node: Node | None, name: str) -> tuple[Tensor, Tensor] | None:
+def _operands(node: GraphNode | None, name: str) -> tuple[Tensor, Tensor] | None:
     if node is None or node.name != name or node.kwargs or node.writes or len(node.inputs) != 2:
         return None
     return node.inputs[0], node.inputs[1]
@@ -54,13 +54,13 @@ def _are_alike(graph: Graph, x: Tensor, y: Tensor, result: Tensor) -> bool:
     return fits and bool(graph.direct(x) and graph.direct(y))
 
 
-def _whole_maker(graph: Graph, value: Tensor) -> Node | None:
+def _whole_maker(graph: Graph, value: Tensor) -> GraphNode | None:
     """The call whose result is this very value."""
     node = graph.maker(value)
     return node if node and node.outputs[0] is value else None
 
 
-def _fuse_gate(graph: Graph, node: Node, gate: Tensor, up: Tensor) -> None:
+def _fuse_gate(graph: Graph, node: GraphNode, gate: Tensor, up: Tensor) -> None:
     silu = _whole_maker(graph, gate)
     if (
         silu is None
@@ -85,7 +85,7 @@ def _projection(graph: Graph, value: Tensor) -> tuple[Tensor, Part] | None:
 
 def _join_products(graph: Graph) -> None:
     """Those of one input become one, as a layer's queries, keys and values do."""
-    firsts: dict[object, Node] = {}
+    firsts: dict[object, GraphNode] = {}
     nodes = []
     for node in graph.nodes:
         first = node
@@ -110,7 +110,7 @@ class _RopeFinder:
         self._device = device
         self._tables: dict[object, tuple[Tensor, bool] | None] = {}
 
-    def fuse(self, node: Node, attend: Attend) -> None:
+    def fuse(self, node: GraphNode, attend: Attend) -> None:
         q, k = (self._unrotated(x) for x in node.args[:2])
         if q is None or k is None:
             return

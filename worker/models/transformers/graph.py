@@ -29,7 +29,7 @@ class Fixed(int):
 
 
 @dataclass(eq=False)
-class Node:
+class GraphNode:
     """One call, of torch or of a kernel. The tensors that it took and gave stand for its values."""
 
     function: Callable[..., Any] | Kernel
@@ -65,10 +65,10 @@ class Graph:
     def __init__(self, tokens: Tensor, positions: Tensor, places: Tensor) -> None:
         self.rows = len(tokens)
         self.inputs = {"tokens": tokens, "positions": positions, "places": places}
-        self.nodes: list[Node] = []
+        self.nodes: list[GraphNode] = []
         self.logits = tokens  # Until the pass has ended.
         self._values: dict[int, Tensor] = {}
-        self._makers: dict[int, Node] = {}
+        self._makers: dict[int, GraphNode] = {}
         self._owners: dict[int, Tensor] = {}  # Of each storage, the first value.
         self._holders: dict[int, Tensor] = {}
         self._written: set[int] = set()
@@ -93,10 +93,10 @@ class Graph:
         if not all(map(self.varies, writes)):
             raise Unbatchable("it keeps state outside attention")
         if writes or not all(map(self.varies, outputs)):
-            self.add(Node(function, args, kwargs, outputs, writes))
+            self.add(GraphNode(function, args, kwargs, outputs, writes))
         return result
 
-    def add(self, node: Node) -> None:
+    def add(self, node: GraphNode) -> None:
         self.nodes.append(node)
         self._written.update(map(_storage, node.writes))
         for value in node.outputs:
@@ -128,7 +128,7 @@ class Graph:
             return None
         return Columns(id(owner), int(value.storage_offset()), value[0].numel())
 
-    def maker(self, value: object) -> Node | None:
+    def maker(self, value: object) -> GraphNode | None:
         """The call that computed what `value` views, unless something changes that later."""
         if not isinstance(value, Tensor) or _storage(value) in self._written:
             return None
@@ -139,7 +139,7 @@ class Graph:
         maker = self.maker(value)
         return self.columns(value) if maker is None or isinstance(maker.function, Kernel) else None
 
-    def reads(self, node: Node) -> list[Tensor]:
+    def reads(self, node: GraphNode) -> list[Tensor]:
         """The values that must exist for a call: a kernel needs no view to be taken."""
         if isinstance(node.function, Kernel):
             return [self.source(x) for x in node.inputs]
@@ -148,7 +148,7 @@ class Graph:
     def source(self, value: Tensor) -> Tensor:
         return self._values[found.owner] if (found := self.direct(value)) else value
 
-    def needed_for(self, value: Tensor) -> list[Node]:
+    def needed_for(self, value: Tensor) -> list[GraphNode]:
         values, storages, needed = {id(value)}, {_storage(value)}, []
         for node in reversed(self.nodes):
             if values.isdisjoint(map(id, node.outputs)) and storages.isdisjoint(
@@ -167,7 +167,7 @@ class Graph:
         if pooling := next(filter(self._pools_tokens, self.nodes), None):
             raise Unbatchable(f"it looks at the whole batch, through `{pooling.name}`")
 
-    def _pools_tokens(self, node: Node) -> bool:
+    def _pools_tokens(self, node: GraphNode) -> bool:
         """Whether a result has no part for each token. A trial's values might not show that."""
         if node.name.startswith("new") or not (node.inputs and self.varies(node.inputs[0])):
             return False

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from tailrace.kernels.interface.backend import Backend, Cache, Forward, ModelInputs
-from tailrace.worker.models.transformers.graph import Columns, Graph, Node, tensors_in
+from tailrace.worker.models.transformers.graph import Columns, Graph, GraphNode, tensors_in
 from tailrace.worker.models.transformers.kernels import Attend, Bound, Head, Kernel, Layers
 
 Values = dict[int, Any]  # By the `id` of the tensor that was recorded.
@@ -29,7 +29,7 @@ class Replay:
     def __init__(
         self,
         graph: Graph,
-        nodes: Sequence[Node],
+        nodes: Sequence[GraphNode],
         device: torch.device,
         kept: Container[int],
         constants: dict[int, Tensor] | None = None,
@@ -202,7 +202,10 @@ class _Compiler:
     def __init__(self, graph: Graph, device: torch.device) -> None:
         self._graph = graph
         self._device = device
-        self._nodes = [*graph.nodes, Node(_Result(), (graph.logits,), {}, [graph.logits.clone()])]
+        self._nodes = [
+            *graph.nodes,
+            GraphNode(_Result(), (graph.logits,), {}, [graph.logits.clone()]),
+        ]
         self._places: dict[int, _ColumnRange] = {}
         kernels = (node for node in self._nodes if isinstance(node.function, Kernel))
         for outputs in (*([x] for x in graph.inputs.values()), *(x.outputs for x in kernels)):
@@ -218,7 +221,7 @@ class _Compiler:
         self._copies = 0
 
     def steps(self) -> list[_Step]:
-        groups: list[list[Node]] = [[]]
+        groups: list[list[GraphNode]] = [[]]
         for node in self._nodes:
             groups[-1].append(node)
             if isinstance(node.function, Kernel):
@@ -241,7 +244,7 @@ class _Compiler:
             live |= used
         return steps[::-1]
 
-    def _operand(self, node: Node, index: int, exports: list[_Export]) -> _ColumnRange:
+    def _operand(self, node: GraphNode, index: int, exports: list[_Export]) -> _ColumnRange:
         value = node.args[index]
         if (found := self._graph.direct(value)) and not self._would_spoil(node, index, found):
             place = self._places[found.owner]
@@ -251,13 +254,15 @@ class _Compiler:
         exports.append(_Export(id(value), operand, value.dtype))
         return operand
 
-    def _would_spoil(self, node: Node, index: int, found: Columns) -> bool:
+    def _would_spoil(self, node: GraphNode, index: int, found: Columns) -> bool:
         """Whether a kernel would overwrite an input that something else reads."""
         assert isinstance(node.function, Kernel)
         twice = [*map(self._graph.direct, node.args)].count(found) > 1
         return index < node.function.overwrites and (twice or self._readers[found.owner] > 1)
 
-    def _stretch(self, calls: list[Node], kernel: Node, exports: list[_Export]) -> _Stretch:
+    def _stretch(
+        self, calls: list[GraphNode], kernel: GraphNode, exports: list[_Export]
+    ) -> _Stretch:
         graph, exported = self._graph, {x.value for x in exports}
         reads = {id(x): x for node in calls for x in graph.reads(node)}
         reads |= {id(x): x for x in kernel.args if id(x) in exported}

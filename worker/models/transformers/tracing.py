@@ -24,7 +24,7 @@ from tailrace.worker.models.transformers.experts import expert_layers, use_exper
 from tailrace.worker.models.transformers.graph import (
     Fixed,
     Graph,
-    Node,
+    GraphNode,
     Unbatchable,
     leaves,
     name_of,
@@ -226,7 +226,7 @@ class Tracer(Interceptor):
         with self.paused():
             dtype = torch.float32 if isinstance(kernel, Head) else self.dtype
             result = torch.randn(shape, generator=self._random, dtype=dtype)
-            self.graph.add(Node(kernel, inputs, {}, [result]))
+            self.graph.add(GraphNode(kernel, inputs, {}, [result]))
         return result
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -13,7 +13,7 @@ from pathlib import Path
 import click
 
 from tailrace.cli.batch.files import OutputFiles, open_input
-from tailrace.cli.batch.transfer import ProgressDisplay, Transfer
+from tailrace.cli.batch.transfer import InboxTransfer, ProgressDisplay
 from tailrace.cli.common.exits import INTERRUPTED, PARTLY_FAILED
 from tailrace.cli.common.flags import FLAGS
 from tailrace.cli.common.options import Values, build_settings, typed
@@ -58,7 +58,7 @@ def _complete(files: OutputFiles, given: Values) -> None:
                 _say(f"Loading {settings.model}.")
                 url = _start_deployment(given, resources, supervisor)
             with ProgressDisplay(files) as display:
-                asyncio.run(Transfer(files, display, url, settings.cell).run(supervisor))
+                asyncio.run(InboxTransfer(files, display, url, settings.cell).run(supervisor))
 
 
 def _start_deployment(given: Values, resources: ExitStack, supervisor: Supervisor) -> str:

@@ -92,7 +92,7 @@ class ProgressDisplay(contextlib.ExitStack):
         return ", ".join(parts)
 
 
-class Transfer:
+class InboxTransfer:
     """One run's exchange with the inbox, which also says what the run is waiting for."""
 
     def __init__(
