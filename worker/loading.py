@@ -21,12 +21,12 @@ from tailrace.worker.distributed.model import start_ranks
 from tailrace.worker.distributed.placement import Node, rank_devices, rank_threads
 from tailrace.worker.engine.adapters import AdapterSlots
 from tailrace.worker.engine.build import Drafts, Loader, build_engine
-from tailrace.worker.engine.cache.setup import TierOptions
 from tailrace.worker.engine.cache.sizing import default_host_size
 from tailrace.worker.engine.engine import Engine
 from tailrace.worker.engine.pooling.build import build_pooling_engine
 from tailrace.worker.engine.pooling.engine import PoolingEngine
 from tailrace.worker.engine.preflight import preflight
+from tailrace.worker.engine.tiers import TierOptions
 from tailrace.worker.jobs.adapters import AdapterCatalog, base_of
 from tailrace.worker.jobs.served import ServedModel
 from tailrace.worker.models.adapters import is_adapter

@@ -14,7 +14,6 @@ from tailrace.kernels.interface.packed import Scheme
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.engine.adapters import AdapterSlots
 from tailrace.worker.engine.cache.manager import KVCacheManager
-from tailrace.worker.engine.cache.setup import TierOptions, open_tiers
 from tailrace.worker.engine.cache.sizing import (
     CacheSizing,
     cpu_cache_size,
@@ -31,6 +30,7 @@ from tailrace.worker.engine.scheduler import Scheduler, StepBudget
 from tailrace.worker.engine.speculation.draft_model import DraftModelProposer
 from tailrace.worker.engine.speculation.proposer import NgramProposer, Proposer
 from tailrace.worker.engine.speculation.speculator import Speculator
+from tailrace.worker.engine.tiers import TierOptions, open_tiers
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.interface import LanguageModel
 from tailrace.worker.models.loader import load_model

@@ -9,8 +9,8 @@ import pytest
 from tailrace.protocol.errors import SetupError
 from tailrace.protocol.jobs import Priority
 from tailrace.worker.engine.build import build_engine
-from tailrace.worker.engine.cache.setup import TierOptions
 from tailrace.worker.engine.cache.sizing import CacheSizing
+from tailrace.worker.engine.tiers import TierOptions
 from tailrace.worker.models.loader import load_model
 from tailrace.worker.models.offload.interface import DiskCache
 from tailrace.worker.models.paged import PagedModel
@@ -146,7 +146,7 @@ def test_a_default_host_tier_gives_way_where_memory_is_short(builder, monkeypatc
     start = builder("llama")
     room = start(1, host=3).tier_stats()["host"].size
     monkeypatch.setattr(PagedModel, "transfers", transfers)
-    monkeypatch.setattr("tailrace.worker.engine.cache.setup._LEAST_STAGING", 0)
+    monkeypatch.setattr("tailrace.worker.engine.tiers._LEAST_STAGING", 0)
     assert start(2, host=100, is_default=True).tier_stats()["host"].size == room * 2 // 3
     with pytest.raises(SetupError, match="lower --host-cache-size"):
         start(2, host=4)
