@@ -6,6 +6,7 @@ import uuid
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.cluster import RedisCluster
 from tests.support.models import download
 from tests.support.processes import RedisServer
 
@@ -54,6 +55,13 @@ def redis_server(tmp_path_factory):
     """One Redis for all tests that leave it running. Each keeps to a `cell` of its own."""
     with RedisServer(tmp_path_factory.mktemp("redis")) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def redis_cluster(tmp_path_factory):
+    """Three masters, for all tests that leave them running. A test may move its shards' slots."""
+    with RedisCluster(tmp_path_factory.mktemp("cluster")) as cluster:
+        yield cluster
 
 
 @pytest.fixture

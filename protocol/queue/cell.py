@@ -52,12 +52,19 @@ SWEEP_ARGUMENTS = (
 class Keys:
     """The names of the keys and channels that Python uses. The scripts have the rest."""
 
-    def __init__(self, cell: str) -> None:
+    def __init__(self, cell: str, shard: int = 0) -> None:
         self.cell = cell
-        self.prefix = f"tailrace:{{{cell}}}:"
+        self.tag = self.tag_of(cell, shard)
+        self.prefix = f"tailrace:{{{self.tag}}}:"
+        self.shards = f"{self.prefix}shards:1"  # Only a cluster's home shard has it.
         self.models = f"{self.prefix}models"
         self.workers = f"{self.prefix}workers"
         self.dead_letters = f"{self.prefix}dead"
+
+    @staticmethod
+    def tag_of(cell: str, shard: int) -> str:
+        """The hash tag of a shard. The home shard, number 0, has the cell's own name."""
+        return f"{cell}#{shard}" if shard else cell
 
     def queue(self, model: str) -> str:
         """A model's stream, and the channel that announces its new entries."""

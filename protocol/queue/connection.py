@@ -1,4 +1,4 @@
-"""Connections to Redis or Valkey, directly or through Sentinel."""
+"""Connections to Redis or Valkey, directly, through Sentinel or in a cluster."""
 
 from __future__ import annotations
 
@@ -14,7 +14,9 @@ import redis.asyncio
 import structlog
 
 from tailrace.protocol.errors import SetupError
+from tailrace.protocol.queue import cluster
 from tailrace.protocol.queue.cell import Keys
+from tailrace.protocol.queue.cluster import Node, Topology
 
 TIMEOUT = 3.0
 """Seconds after which a silent Redis counts as away."""
@@ -22,14 +24,68 @@ TIMEOUT = 3.0
 _STEPS = 16  # Of `patience`.
 _STARTUP_WAIT = 5.0
 _LOADING_WAIT = 600.0
+_NODE_TIMEOUT = 1.0  # For the map of a cluster, which other nodes also have.
 _SENTINEL_TIMEOUTS = {"socket_timeout": 0.5, "socket_connect_timeout": 0.5}  # There are others.
 _WRITE_REFUSALS = {
     "MISCONF": "Redis cannot write to its disk, which may be full; make room, and read its log",
     "NOREPLICAS": "Redis has fewer replicas than its min-replicas-to-write; bring them back",
 }
+_INVALID_URL = (  # The library's message may quote the password.
+    "--redis-url is not valid; write redis://HOST:PORT, rediss://HOST:PORT, unix://PATH "
+    "or redis+sentinel://HOST:PORT,HOST:PORT/SERVICE"
+)
 _OUTAGES = {*_WRITE_REFUSALS, "BUSY", "CLUSTERDOWN", "MASTERDOWN"}
 
 log = structlog.get_logger()
+
+
+class Servers:
+    """What a URL leads to. It makes clients that follow a slot, and itself connects to nothing.
+
+    A `redis://` or `rediss://` URL may name one Redis, or nodes of a cluster with commas between.
+    """
+
+    def __init__(self, url: str) -> None:
+        self._url, seeds = _split_seeds(url)
+        self._topology = Topology(seeds, self._ask) if seeds else None
+
+    @property
+    def is_cluster(self) -> bool:
+        return bool(self._topology and self._topology.is_cluster)
+
+    def refresh(self) -> list[Node | None]:
+        """The master of each slot, or nothing for one Redis."""
+        if not self._topology:
+            return []
+        self._topology.refresh().result()
+        return self._topology.masters if self.is_cluster else []
+
+    def master(self, slot: int) -> str:
+        if not self._topology:
+            return address(self._url).partition("://")[2]
+        return str(self._topology.masters[slot] or "")
+
+    def connect(self, slot: int) -> redis.Redis:
+        client = connect(self._url)
+        return cluster.Client.from_pool(self._follow(client, slot)) if self._topology else client
+
+    def connect_async(self, slot: int, connect_timeout: float) -> redis.asyncio.Redis:
+        client = connect_async(self._url, connect_timeout)
+        if not self._topology:
+            return client
+        return cluster.AsyncClient.from_pool(self._follow(client, slot))
+
+    def _follow(self, client: Any, slot: int) -> Any:
+        pool = client.connection_pool
+        pool.connection_class = cluster.FOLLOWERS[pool.connection_class]
+        pool.connection_kwargs |= {"topology": self._topology, "slot": slot}
+        return pool
+
+    def _ask(self, node: Node) -> redis.Redis:
+        timeout = _NODE_TIMEOUT if self.is_cluster else TIMEOUT
+        client = _client(redis, self._url, socket_timeout=timeout, socket_connect_timeout=timeout)
+        client.connection_pool.connection_kwargs |= node._asdict()
+        return cast(redis.Redis, client)
 
 
 def connect(url: str) -> redis.Redis:
@@ -152,6 +208,20 @@ def _info(url: str) -> dict[str, Any]:
                 time.sleep(0.2)
 
 
+def _split_seeds(url: str) -> tuple[str, list[Node]]:
+    """The URL with only its first host, and all of its hosts. Sockets and Sentinels have none."""
+    if not url.startswith(("redis://", "rediss://")):
+        return url, []
+    try:
+        parts = urlsplit(url)
+        credentials, at, hosts = parts.netloc.rpartition("@")
+        urls = [parts._replace(netloc=credentials + at + x).geturl() for x in hosts.split(",")]
+        found = map(redis.connection.parse_url, urls)
+        return urls[0], [Node(x.get("host", "localhost"), int(x.get("port", 6379))) for x in found]
+    except ValueError:
+        raise SetupError(_INVALID_URL) from None
+
+
 def _client(library: Any, url: str, **options: Any) -> Any:
     if url.startswith("rediss"):
         options["ssl_check_hostname"] = True  # The library leaves this off.
@@ -167,11 +237,7 @@ def _client(library: Any, url: str, **options: Any) -> Any:
             "--redis-url has an option that its scheme does not take; check what follows the `?`"
         ) from None
     except ValueError:
-        # The library's message may quote the password.
-        raise SetupError(
-            "--redis-url is not valid; write redis://HOST:PORT, rediss://HOST:PORT, unix://PATH "
-            "or redis+sentinel://HOST:PORT,HOST:PORT/SERVICE"
-        ) from None
+        raise SetupError(_INVALID_URL) from None
 
 
 def _through_sentinel(library: Any, url: str, options: dict[str, Any]) -> Any:

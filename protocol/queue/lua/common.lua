@@ -10,6 +10,16 @@ local TOTALS_LIFETIME = 24 * 3600 -- As long as a model's card outlives its work
 
 local accounts = {} -- accounts.lua follows this file, and fills it.
 
+-- Publishes on one of the shard's channels. A cluster would send PUBLISH to every node.
+local publisher
+local function signal(channel, message)
+  if not publisher then
+    local sharded = string.find(cell, '#', 1, true) or call('EXISTS', cell .. 'shards:1') == 1
+    publisher = sharded and 'SPUBLISH' or 'PUBLISH'
+  end
+  call(publisher, cell .. channel, message)
+end
+
 local function wall_micros()
   local time = call('TIME')
   return time[1] * 1000000 + time[2]
@@ -186,10 +196,10 @@ local function requeue(id)
   enlist(id)
   if job.pool then
     set(id, 'state', 'ready', 'since', now())
-    call('PUBLISH', cell .. 'ready:' .. job.pool, '')
+    signal('ready:' .. job.pool, '')
   else
     set(id, 'state', 'queued')
-    call('PUBLISH', cell .. 'queue:' .. job.queue, '')
+    signal('queue:' .. job.queue, '')
   end
 end
 
@@ -218,7 +228,7 @@ end
 -- Sends what `append` logged, as one frame per gateway.
 local function publish()
   for gateway, deliveries in pairs(frames) do
-    call('PUBLISH', cell .. 'frames:' .. gateway, table.concat(deliveries))
+    signal('frames:' .. gateway, table.concat(deliveries))
   end
 end
 

@@ -65,5 +65,5 @@ if gateway ~= '' then
   call('SADD', cell .. 'tied:' .. gateway, id)
   call('ZADD', cell .. 'gateways', now() + gateway_lease, gateway)
 end
-call('PUBLISH', cell .. 'queue:' .. queue, '')
+signal('queue:' .. queue, '')
 return reply('queued', 0)

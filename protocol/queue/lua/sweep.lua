@@ -85,7 +85,7 @@ local function hand_on(pool, successor)
     set(id, 'pool', successor)
     enlist(id)
   end
-  call('PUBLISH', cell .. 'ready:' .. successor, '')
+  signal('ready:' .. successor, '')
 end
 
 local function end_as_replaced(id)

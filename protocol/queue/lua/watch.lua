@@ -2,7 +2,7 @@
 -- Returns two numbers for each: its log's length, and 1 while it goes on, else 0.
 local gateway, lease = ARGV[1], ARGV[2]
 call('ZADD', cell .. 'gateways', now() + lease, gateway)
-call('PUBLISH', cell .. 'frames:' .. gateway, '') -- A dead subscription raises nothing by itself.
+signal('frames:' .. gateway, '') -- A dead subscription raises nothing by itself.
 local found = {}
 for i = 3, #ARGV do
   local id = ARGV[i]

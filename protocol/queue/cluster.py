@@ -1,0 +1,241 @@
+"""Redis Cluster: which master has each slot, and plain connections that follow one slot."""
+
+from __future__ import annotations
+
+import asyncio
+import binascii
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+import redis
+import redis.asyncio
+
+SLOTS = 16384
+
+_FRESH = 0.2  # Seconds for which a map is not asked for again, whatever fails.
+_REDIRECTIONS = 3
+_AWAY = {"ASK", "TRYAGAIN", "CLUSTERDOWN"}
+
+
+class Node(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class Moved(redis.ConnectionError):
+    """The command did not run, because another master has its slot."""
+
+
+def slot_of(tag: str) -> int:
+    return binascii.crc_hqx(tag.encode(), 0) % SLOTS
+
+
+class Topology:
+    """What a process knows of the servers behind a URL. Any thread may use it.
+
+    One Redis has every slot, and is asked only once.
+    """
+
+    def __init__(self, seeds: Sequence[Node], connect: Callable[[Node], redis.Redis]) -> None:
+        self.is_cluster: bool | None = None
+        self.masters: list[Node | None] = [None] * SLOTS
+        self._seeds = seeds
+        self._nodes = list(seeds)
+        self._connect = connect
+        self._suspects: set[Node] = set()
+        self._lock = threading.Lock()
+        self._lookup: Future[None] | None = None
+        self._fresh_until = 0.0
+
+    def refresh(self) -> Future[None]:
+        """Ask for the map again, on a thread that all who ask meanwhile share."""
+        with self._lock:
+            if not self._lookup or (self._lookup.done() and self.is_cluster is not False):
+                self._lookup = lookup = Future()
+                lookup.set_running_or_notify_cancel()  # So that no waiter can cancel it.
+                threading.Thread(target=self._run, args=[lookup], name="slots", daemon=True).start()
+            return self._lookup
+
+    def is_doubtful(self, slot: int) -> bool:
+        """Whether to `refresh` before connecting to the slot's master."""
+        if not self.is_cluster:
+            return self.is_cluster is None
+        master = self.masters[slot]
+        return (not master or master in self._suspects) and time.monotonic() > self._fresh_until
+
+    def master(self, slot: int) -> Node:
+        if master := self.masters[slot]:
+            return master
+        raise redis.ConnectionError(f"CLUSTERDOWN No master has slot {slot}")
+
+    def explain(self, error: BaseException, node: Node) -> None:
+        """Learn from a node's error. Raises a `ConnectionError` if its slot is not served there."""
+        if not isinstance(error, redis.ResponseError):
+            self._suspects.add(node)  # A task is also cancelled when its master is silent.
+            return
+        code, _, detail = str(error).partition(" ")
+        if code == "MOVED":
+            slot, _, endpoint = detail.partition(" ")
+            host, _, port = endpoint.rpartition(":")
+            self.masters[int(slot)] = Node(host or node.host, int(port))
+            raise Moved(str(error)) from None
+        if code == "CLUSTERDOWN" or isinstance(error, redis.ReadOnlyError):
+            self._suspects.add(node)
+        # ASK is not followed: a script's other keys may not have arrived yet.
+        if code in _AWAY:
+            raise redis.ConnectionError(str(error)) from None
+
+    def _run(self, lookup: Future[None]) -> None:
+        try:
+            self._look_up()
+        except Exception as error:
+            lookup.set_exception(error)
+        else:
+            lookup.set_result(None)
+
+    def _look_up(self) -> None:
+        """Believe the first node that is in touch with most masters, or else any that answers."""
+        errors: list[redis.RedisError] = []
+        nodes = sorted(self._nodes, key=self._suspects.__contains__)
+        for node in nodes:
+            try:
+                if self._ask(node):
+                    break
+            except redis.RedisError as error:
+                errors.append(error)
+            self._nodes.sort(key=node.__eq__)
+        self._suspects = set()
+        self._fresh_until = time.monotonic() + _FRESH
+        if len(errors) == len(nodes):
+            raise errors[0]
+
+    def _ask(self, node: Node) -> bool:
+        with self._connect(node) as client:
+            try:
+                ranges = client.execute_command("CLUSTER", "SLOTS")  # type: ignore[no-untyped-call]
+            except redis.ResponseError as error:
+                if self.is_cluster or str(error).startswith("BUSY"):
+                    raise
+                self.masters, self.is_cluster = [node] * SLOTS, False
+                return True
+            state = client.execute_command("CLUSTER", "INFO")  # type: ignore[no-untyped-call]
+        masters: list[Node | None] = [None] * SLOTS
+        members = []
+        for first, last, *servers in ranges:
+            # A node that announces no endpoint is reached at the host that was asked.
+            found = [Node((host or b"").decode() or node.host, port) for host, port, *_ in servers]
+            masters[first : last + 1] = [found[0]] * (last + 1 - first)
+            members += found
+        if members:  # A node that has been reset, or has yet to join, knows nothing.
+            known = dict.fromkeys([*members, *self._seeds])
+            self._nodes = list({old: None for old in self._nodes if old in known} | known)
+            self.masters = masters
+        self.is_cluster = True
+        return b"cluster_state:ok" in state
+
+
+class _Follower:
+    """What makes one of the library's connections follow a slot."""
+
+    host: str
+    port: int
+
+    def __init__(self, *, topology: Topology, slot: int, **options: Any) -> None:
+        super().__init__(**options)
+        self._topology = topology
+        self._slot = slot
+
+    @property
+    def is_misplaced(self) -> bool:
+        return self._topology.masters[self._slot] != (self.host, self.port)
+
+    def _explain(self, error: BaseException) -> None:
+        self._topology.explain(error, Node(self.host, self.port))
+
+
+class Connection(_Follower, redis.Connection):
+    """The pool calls `connect` whenever it lends one."""
+
+    def connect(self) -> None:
+        if self._sock and not self.is_misplaced:
+            return
+        self.disconnect()  # type: ignore[no-untyped-call]
+        if self._topology.is_doubtful(self._slot):
+            self._topology.refresh().result()
+        self.host, self.port = self._topology.master(self._slot)
+        try:
+            super().connect()  # type: ignore[no-untyped-call]
+        except BaseException as error:
+            self._explain(error)
+            raise
+
+    def read_response(self, *arguments: Any, **options: Any) -> Any:
+        try:
+            return super().read_response(*arguments, **options)
+        except BaseException as error:
+            self._explain(error)
+            raise
+
+
+class AsyncConnection(_Follower, redis.asyncio.Connection):
+    async def connect(self) -> None:
+        if self.is_connected:
+            if not self.is_misplaced:
+                return
+            await self.disconnect(nowait=True)
+        if self._topology.is_doubtful(self._slot):
+            await asyncio.wrap_future(self._topology.refresh())
+        self.host, self.port = self._topology.master(self._slot)
+        try:
+            await super().connect()  # type: ignore[no-untyped-call]
+        except BaseException as error:
+            self._explain(error)
+            raise
+
+    async def read_response(self, *arguments: Any, **options: Any) -> Any:
+        try:
+            return await super().read_response(*arguments, **options)
+        except BaseException as error:
+            self._explain(error)
+            raise
+
+
+class TlsConnection(Connection, redis.SSLConnection):
+    pass
+
+
+class AsyncTlsConnection(AsyncConnection, redis.asyncio.SSLConnection):
+    pass
+
+
+FOLLOWERS: dict[type, type] = {
+    redis.Connection: Connection,
+    redis.SSLConnection: TlsConnection,
+    redis.asyncio.Connection: AsyncConnection,
+    redis.asyncio.SSLConnection: AsyncTlsConnection,
+}
+
+
+class Client(redis.Redis):
+    """Sends a command again after MOVED. A pipeline fails instead, as part of it may have run."""
+
+    def execute_command(self, *arguments: Any, **options: Any) -> Any:
+        for _ in range(_REDIRECTIONS):
+            with contextlib.suppress(Moved):
+                return super().execute_command(*arguments, **options)  # type: ignore[no-untyped-call]
+        return super().execute_command(*arguments, **options)  # type: ignore[no-untyped-call]
+
+
+class AsyncClient(redis.asyncio.Redis):
+    async def execute_command(self, *arguments: Any, **options: Any) -> Any:
+        for _ in range(_REDIRECTIONS):
+            with contextlib.suppress(Moved):
+                return await super().execute_command(*arguments, **options)  # type: ignore[no-untyped-call]
+        return await super().execute_command(*arguments, **options)  # type: ignore[no-untyped-call]
