@@ -142,7 +142,7 @@ class Engine:
         if self._scheduler.image_errors:
             self._recovery.handle_image_errors()
         batch = self._speculator.add_drafts(batch, self._in_flight is not None)
-        self._cache.before_forward()
+        self._cache.before_forward(batch)
         self.step_tokens = max(self.step_tokens, token_count(batch))
         if isolated := [part for part in batch if part.start < part.sequence.isolate_until]:
             batch = [part for part in batch if not part.sequence.is_isolated]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -122,6 +123,7 @@ class Recovery:
         """Overwrites the sequence's last pages. Nobody shares those, as they are not computed."""
         pages = sequence.pages[-1:], sequence.window_pages[-1:]
         span = SequenceMetadata(0, 1, *pages, NOWHERE, sequence.target)
+        self._cache.before_forward([(sequence, 0, sys.maxsize)])
         try:
             self._runner.dummy_step(span)
         except Exception as error:

@@ -65,9 +65,8 @@ def open_tiers(
     size = options.host_size // options.ranks
     if options.host_is_default:
         size = min(size, _MOST_CACHES * sizing.bytes_of(capacity))
-    staging = min(
-        max(_STAGED_STEPS * sizing.bytes_for(longest_step), _LEAST_STAGING), _MOST_STAGING
-    )
+    staging = _STAGED_STEPS * sizing.bytes_for(longest_step)
+    staging = min(max(staging, _LEAST_STAGING), _MOST_STAGING)
     while True:
         if not (size or options.disk):
             return None

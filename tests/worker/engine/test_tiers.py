@@ -6,19 +6,22 @@ import time
 
 import pytest
 
+from tailrace.kernels.select import select_backend
 from tailrace.protocol.errors import SetupError
 from tailrace.protocol.jobs import Priority
 from tailrace.worker.engine.build import build_engine
 from tailrace.worker.engine.cache.sizing import CacheSizing
 from tailrace.worker.engine.tiers import TierOptions
+from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model
 from tailrace.worker.models.offload.interface import DiskCache
 from tailrace.worker.models.paged import PagedModel
 from tests.support.checkpoints import tiny_checkpoint
-from tests.worker.engine.support import finish, open_model, sequence
+from tests.worker.engine.support import finish, sequence
 
 FAMILIES = ["llama", "gemma3_text", "qwen3_next", "deepseek_v3", "deepseek_v4"]
 LENGTH = 192
+ON_A_CARD = [pytest.mark.cuda, pytest.mark.timeout(1800)]  # Each kernel compiles at its first use.
 
 
 @pytest.fixture(autouse=True)
@@ -33,9 +36,16 @@ def builder(tmp_path_factory):
     """For a family, what starts engines with a KV cache of so many contexts."""
 
     @functools.cache
-    def of(family):
-        folder = tiny_checkpoint(tmp_path_factory.mktemp(family), family)
-        checkpoint, backend = open_model(folder, "native")
+    def of(family, device="cpu"):
+        checkpoint = Checkpoint.open(str(tiny_checkpoint(tmp_path_factory.mktemp(family), family)))
+        backend = select_backend(
+            device=device,
+            dtype="float32",
+            kernels="auto",
+            threads=1,
+            stored_dtype=checkpoint.dtype,
+            shapes=checkpoint.shapes,
+        )
         model = load_model(checkpoint, backend, LENGTH)
         context = CacheSizing(model.footprint, backend.page_size).bytes_for(LENGTH)
 
@@ -85,9 +95,10 @@ def damage(folder, rng):
         path.write_bytes(rng.choice([flipped, data[: len(data) // 2], blocks[0].read_bytes()]))
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=ON_A_CARD)])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_output_is_that_of_an_engine_without_tiers(builder, family, tmp_path):
-    start, rng = builder(family), random.Random(0)
+def test_output_is_that_of_an_engine_without_tiers(builder, family, device, tmp_path):
+    start, rng = builder(family, device), random.Random(0)
     histories = [rng.choices(range(256), k=rng.randint(60, 100)) for _ in range(6)]
     turns, preemptions = [], []
 

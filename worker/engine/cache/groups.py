@@ -191,6 +191,10 @@ class CacheGroup(ABC):
     def extend(self, sequence: Sequence, end: int) -> None:  # noqa: B027
         """Allocate what this step needs beyond the blocks that are `required`."""
 
+    def written(self, sequence: Sequence, pages: slice) -> list[int]:
+        """The blocks that a step over these of a sequence's pages writes."""
+        return []
+
     def draft_room(self, sequence: Sequence) -> int:
         """How many drafted tokens may follow the known ones in this step, in free blocks."""
         return 0
@@ -255,6 +259,9 @@ class FullPages(_SharedPages):
     def grow(self, sequence: Sequence) -> None:
         for _ in range(len(sequence.pages), self.required(sequence)):
             sequence.pages.append(self.pool.allocate())
+
+    def written(self, sequence: Sequence, pages: slice) -> list[int]:
+        return sequence.pages[pages]
 
     def draft_room(self, sequence: Sequence) -> int:
         return (len(sequence.pages) + self.free) * self.page_size - sequence.length
@@ -360,6 +367,9 @@ class WindowPages(_SharedPages):
             sequence.window_pages.append(self.pool.allocate())
             self._margin_left -= 1
 
+    def written(self, sequence: Sequence, pages: slice) -> list[int]:
+        return sequence.window_pages[pages]
+
     def draft_room(self, sequence: Sequence) -> int:
         return self.limit_step(sequence, UNLIMITED) - sequence.length
 
@@ -426,6 +436,9 @@ class RecurrentSlots(CacheGroup):
             if boundary == last or sequence.page_hash(boundary - 1, size) in self._checkpoints:
                 return boundary * size
         return end
+
+    def written(self, sequence: Sequence, pages: slice) -> list[int]:
+        return [sequence.target]
 
     def draft_room(self, sequence: Sequence) -> int:
         """A draft stops at the next boundary, so that every boundary still gets its snapshot."""

@@ -261,8 +261,10 @@ class KVCacheManager:
             for group in self._groups:
                 group.pool.evict(page)
 
-    def before_forward(self) -> None:
-        """A step has all of its blocks. Like the three below, this is of use only with tiers."""
+    # A cache with tiers has work to do around each step.
+
+    def before_forward(self, batch: Iterable[tuple[Sequence, int, int]]) -> None:
+        """These positions of these sequences are about to be written."""
 
     def record_step(self, tokens: int, sequences: int, *, waited: bool) -> None:
         """Every step that was advanced has been read, and what went wrong in it is evicted."""

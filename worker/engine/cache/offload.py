@@ -7,7 +7,7 @@ repeating it. The disk takes a block as soon as it is full, since a worker may d
 from __future__ import annotations
 
 import itertools
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,6 +18,7 @@ from tailrace.worker.models.offload.interface import Action, Group, Outcome, Tra
 
 _CHUNK = 32 * 2**20  # Bytes of one read or write.
 _MOST_READING, _MOST_WRITING = 8, 32  # Chunks. A lookup waits behind the reads.
+_EVICTED_AT_ONCE = 4  # Chunks in one copy, so that its first blocks are soon known to be free.
 _TRIAL_KEYS = 256
 
 
@@ -38,7 +39,6 @@ class TransferQueue:
     """The transfers that are under way, and what follows each."""
 
     def __init__(self, transfers: Transfers, clock: Clock) -> None:
-        self.must_fence = False  # The next step may write a block that a copy still uses.
         self.lookups = TransferCost(_TRIAL_KEYS, clock)
         self._transfers = transfers
         self._clock = clock
@@ -82,11 +82,6 @@ class TransferQueue:
                     self._answered = self._clock()
                 self._open.pop(outcome.number)(outcome)
 
-    def fence(self) -> None:
-        if self.must_fence:
-            self.must_fence = False
-            self._transfers.fence()
-
 
 @dataclass(eq=False)
 class Load:
@@ -98,7 +93,6 @@ class Load:
     failed: set[bytes] = field(default_factory=set)
     from_host: int = 0  # Bytes that have arrived.
     from_disk: int = 0
-    copies: int = 0  # Under way.
     is_cancelled: bool = False
 
 
@@ -124,10 +118,11 @@ class Offloader:
         self.host = BlockPool(host_blocks)
         self.block_bytes = block_bytes
         self.chunk = max(1, _CHUNK // block_bytes)
+        self.reused: set[int] = set()  # Device blocks that were let go while a copy uses them.
         self._queue = queue
         self._host_tier, self._disk_tier = host_tier, disk_tier
-        self._leaving: list[tuple[bytes, int, int]] = []  # Key, device block, host block.
-        self._copying = Counter[int]()  # Device blocks that are being copied out.
+        self._leaving: deque[tuple[bytes, int, int]] = deque()  # Key, device block, host block.
+        self._copying = Counter[int]()  # Device blocks that copies use.
         self._evicted = 0  # Since the last copies ahead of eviction.
         # Blocks for the disk, in order, each with the key of the page before it.
         self._unconfirmed: dict[bytes, bytes] = {}
@@ -146,8 +141,8 @@ class Offloader:
 
     def copy_out(self) -> None:
         """Start the copies of the blocks that were evicted, before anything overwrites them."""
-        if self._leaving:
-            (keys, device, host), self._leaving = zip(*self._leaving, strict=True), []
+        while count := min(len(self._leaving), _EVICTED_AT_ONCE * self.chunk):
+            keys, device, host = zip(*(self._leaving.popleft() for _ in range(count)), strict=True)
             then = partial(self._kept, keys, device, host)
             self._queue.start(Action.TO_HOST, self.group, then, device=device, host=host)
 
@@ -199,6 +194,7 @@ class Offloader:
 
     def load(self, keys: list[bytes]) -> tuple[list[int], Load]:
         """A device block for each key. Those that the device lacks are filled from a tier."""
+        self.copy_out()  # Until its copy starts, a block may yet be taken from the host tier.
         # All are held first, or making room for one could evict another.
         blocks = {key: self.device.share(key) for key in keys if key in self.device}
         lacking = [key for key in keys if key not in blocks]
@@ -224,7 +220,7 @@ class Offloader:
     def cancel(self, load: Load) -> None:
         """Its device blocks may be reused from now on."""
         load.is_cancelled = True
-        self._queue.must_fence |= load.copies > 0
+        self.reused.update(block for block in load.missing.values() if block in self._copying)
 
     def discard(self, keys: list[bytes]) -> None:
         for key in keys:
@@ -240,7 +236,8 @@ class Offloader:
             del self._unwritten[key]
             self._disk_tier.dropped += 1
         self._keep(key, block, is_protected)
-        self._queue.must_fence |= block in self._copying
+        if block in self._copying:
+            self.reused.add(block)
 
     def _leave_host(self, key: bytes, block: int, is_protected: bool) -> None:
         assert self._host_tier
@@ -253,7 +250,13 @@ class Offloader:
         if key not in self.host:
             if not self.host.available:
                 self._host_tier.dropped += 1
-                return
+                if not self._leaving:
+                    return
+                # A prefix leaves from its end, which is of no use without the rest.
+                earliest, source, target = self._leaving.popleft()
+                self._end_copy([source])
+                self.host.evict(earliest)
+                self.host.release([target])
             self._leaving.append((key, block, self.host.insert(self.host.allocate(), key)))
             self._copying[block] += 1
         self.host.protect(key)
@@ -262,12 +265,19 @@ class Offloader:
         self, keys: Sequence[bytes], device: Sequence[int], host: Sequence[int], outcome: Outcome
     ) -> None:
         assert self._host_tier
-        self._copying -= Counter(device)
+        self._end_copy(device)
         self._host_tier.stored_bytes += sum(outcome.done) * self.block_bytes
         for key in _failed(keys, outcome):
             self.host.evict(key)
             self._host_tier.dropped += 1
         self.host.release(host)
+
+    def _end_copy(self, device: Iterable[int]) -> None:
+        for block in device:
+            self._copying[block] -= 1
+            if not self._copying[block]:
+                del self._copying[block]
+                self.reused.discard(block)
 
     def _room(self, action: Action, chunks: int) -> int:
         """Reads and writes each keep to half of host memory, so neither can stop the other."""
@@ -285,7 +295,7 @@ class Offloader:
     def _write_staged(
         self, parents: dict[bytes, bytes], device: list[int], host: list[int], outcome: Outcome
     ) -> None:
-        self._copying -= Counter(device)
+        self._end_copy(device)
         copied = itertools.compress(zip(parents, host, strict=True), outcome.done)
         sound = {key: block for key, block in copied if self._writing.get(key) == block}
         then = partial(self._written, list(parents), host)
@@ -320,9 +330,8 @@ class Offloader:
             self._copy_in(load, keys, host, from_disk=True)
 
     def _copy_in(self, load: Load, keys: list[bytes], host: list[int], *, from_disk: bool) -> None:
-        load.copies += 1
+        self._copying.update(device := [load.missing[key] for key in keys])
         then = partial(self._arrived, load, keys, host, from_disk)
-        device = [load.missing[key] for key in keys]
         self._queue.start(Action.TO_DEVICE, self.group, then, device=device, host=host)
 
     def _arrived(
@@ -330,7 +339,7 @@ class Offloader:
     ) -> None:
         tier, size = self._disk_tier if from_disk else self._host_tier, self.block_bytes
         assert tier
-        load.copies -= 1
+        self._end_copy(load.missing[key] for key in keys)
         # A read has counted these bytes already, and the copy adds to their time.
         tier.cost.record(0 if from_disk else len(keys) * size, outcome.seconds)
         tier.failures += len(failed := _failed(keys, outcome))

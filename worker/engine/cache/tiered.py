@@ -182,10 +182,22 @@ class TieredCacheManager(KVCacheManager):
                 load = restore.loads[offloader]
                 load.failed |= load.missing.keys() & keys
 
-    def before_forward(self) -> None:
+    def before_forward(self, batch: Iterable[tuple[Sequence, int, int]]) -> None:
+        """A long prompt takes all its pages at once, and a step waits only for its own."""
         for offloader in self._offloaders.values():
             offloader.copy_out()
-        self._queue.fence()
+        if not any(offloader.reused for offloader in self._offloaders.values()):
+            return
+        size = self.page_size
+        spans = [(s, slice(start // size, pages_for(end, size))) for s, start, end in batch]
+        if any(
+            not offloader.reused.isdisjoint(group.written(*span))
+            for group, offloader in self._offloaders.items()
+            for span in spans
+        ):
+            self._tiers.transfers.fence()
+            for offloader in self._offloaders.values():
+                offloader.reused.clear()
 
     def record_step(self, tokens: int, sequences: int, *, waited: bool) -> None:
         self._prefill.record(tokens, sequences, waited=waited)

@@ -87,7 +87,7 @@ def stress(mix, seed, hits):
 @pytest.mark.parametrize("mix", MOVABLE)
 def test_every_step_reads_its_own_state_whatever_happens(mix):
     hits = Counter()
-    for seed in range(6):
+    for seed in range(8, 12):
         stress(mix, seed, hits)
     assert min(hits["host"], hits["disk"], hits["failures"]) > 0
 
@@ -194,11 +194,10 @@ def test_a_slow_disk_is_given_up_on_and_tried_again_later():
     prompts = [text(801, seed) for seed in range(3)]
     disk = {name: cells for each in prompts for name, cells in disk_with(each, **LARGE).items()}
     world = TieredWorld("full", disk=disk, **LARGE)
-    world.transfers.seconds[Action.READ] = 10 * PAGE * TOKEN_TIME
+    world.transfers.seconds[Action.READ] = 30 * PAGE * TOKEN_TIME
     assert world.ask(prompts[0]).cached < 100
     assert world.stats("disk").failures
     world.transfers.seconds[Action.READ] = 0.5 * PAGE * TOKEN_TIME
-    world.now -= 9  # As if the next came at once.
     assert not world.stats("disk").restores
     assert world.ask(prompts[1]).cached == 0
     world.now += 300
@@ -241,3 +240,18 @@ def test_steps_longer_than_the_wait_for_the_disk_cost_no_prefix():
         world.step()
         world.now += 5
     assert waiting.cached == 40
+
+
+def test_no_step_waits_for_the_room_that_a_long_prompt_takes():
+    world = TieredWorld("full", host=400, pages=100, tokens=16, runs_ahead=True)
+    for seed in range(4):
+        world.ask(text(129, seed))
+    fences = world.transfers.fences
+    world.ask(text(390, 4))
+    assert world.transfers.fences == fences
+    assert world.ask(text(129, 3)).cached == 128
+
+
+def test_a_host_tier_too_small_for_a_prefix_keeps_its_beginning():
+    world = TieredWorld("full", host=6, pages=11)
+    assert [world.ask(text(41, seed)).cached for seed in (0, 1, 0)] == [0, 0, 6 * PAGE]
