@@ -10,7 +10,7 @@ from __future__ import annotations
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, get_args
+from typing import get_args
 
 import msgspec
 
@@ -35,7 +35,7 @@ _decode_tags = msgspec.msgpack.Decoder(list[_Tagged]).decode
 _TERMINAL_TAGS = {kind.__struct_config__.tag for kind in get_args(Terminal)}
 
 
-class Record(NamedTuple):
+class Record(msgspec.Struct, frozen=True, gc=False):
     """The events of one step of a job, as its log holds them."""
 
     events: tuple[Event, ...]
@@ -60,24 +60,35 @@ def final_record(failure: Failed) -> bytes:
 
 def unpack(data: bytes, previous: int = 0) -> list[Record]:
     """Read whole records that follow one with checksum `previous`."""
-    return list(iter_records(data, previous))
+    records, position = [], 0
+    while position < len(data):
+        record, position = _read_record(data, position, previous)
+        records.append(record)
+        previous = record.checksum
+    return records
 
 
 def iter_records(data: bytes | bytearray, previous: int = 0) -> Iterator[Record]:
     """`unpack`, a record at a time: a long log is millions of objects."""
     position = 0
     while position < len(data):
-        try:
-            length, checksum = _HEADER.unpack_from(data, position)
-            position += _HEADER.size + length
-            payload = data[position - length : position]
-            events = _decode(payload)
-        except (struct.error, msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise BrokenLog(str(error)) from error
-        if checksum != zlib.crc32(payload, previous) and not _is_final_record(events):
-            raise BrokenLog("a record's checksum does not follow from the one before")
-        yield Record(events, checksum)
-        previous = checksum
+        record, position = _read_record(data, position, previous)
+        yield record
+        previous = record.checksum
+
+
+def _read_record(data: bytes | bytearray, start: int, previous: int) -> tuple[Record, int]:
+    """The record at `start`, and where it ends."""
+    try:
+        length, checksum = _HEADER.unpack_from(data, start)
+        end = start + _HEADER.size + length
+        payload = data[end - length : end]
+        events = _decode(payload)
+    except (struct.error, msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise BrokenLog(str(error)) from error
+    if checksum != zlib.crc32(payload, previous) and not _is_final_record(events):
+        raise BrokenLog("a record's checksum does not follow from the one before")
+    return Record(events, checksum), end
 
 
 def record_ends(data: bytes | bytearray) -> Iterator[int]:
@@ -100,6 +111,11 @@ def ends_job(records: bytes) -> bool:
         return _decode_tags(memoryview(records)[start:])[-1].tag in _TERMINAL_TAGS
     except (msgspec.DecodeError, IndexError):
         return True
+
+
+def delivery(job_id: bytes, offset: int, records: bytes) -> bytes:
+    """A job's part of a frame."""
+    return _DELIVERY.pack(len(job_id), offset, len(records)) + job_id + records
 
 
 def deliveries(frame: bytes) -> Iterator[tuple[bytes, int, bytes]]:

@@ -7,11 +7,12 @@ import contextlib
 import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import msgspec
 import structlog
 from aiohttp import web
+from aiohttp.http import StreamWriter
 from msgspec import Struct
 
 from tailrace.gateway.apis.common.api import Api, ReplyMeta, ReplyStream
@@ -140,13 +141,11 @@ class Framer:
     def render(self, records: Sequence[Record]) -> bytes:
         output: list[bytes] = []
         for record in records:
-            frames = [frame for event in record.events for frame in self.stream.frames(event)]
-            self._advance(record)
-            first = self._seen(record, len(frames)) if self.is_skipping else 0
-            if not self._tag:
-                output += frames[first:]
-            else:
-                output += [self._label(frames[at], at) for at in range(first, len(frames))]
+            start = len(output)
+            for event in record.events:
+                output += self.stream.frames(event)
+            if self._tag or self.is_skipping:
+                output[start:] = self._place(record, output[start:])
         if self._workers and output and self._workers.worker != self._worker:
             self._worker = self._workers.worker
             output.insert(0, b": worker %b\n" % self._worker)  # No blank line; see `ping`.
@@ -157,11 +156,16 @@ class Framer:
         # Once they have seen an id, some SDKs take a comment's blank line for an empty event.
         return ping[:-1] if self._tag and ping.startswith(b":") else ping
 
-    def _advance(self, record: Record) -> None:
+    def _place(self, record: Record, frames: list[bytes]) -> list[bytes]:
+        """Those of a record's frames that the client lacks, with any ids."""
         self._index += 1
         # A failure may come from a script, whose checksum does not cover the records before it.
         earlier = self._checksum if type(record.events[0]) is Failed else 0
         self._checksum = record.checksum ^ earlier
+        first = self._seen(record, len(frames)) if self.is_skipping else 0
+        if not self._tag:
+            return frames[first:]
+        return [self._label(frames[at], at) for at in range(first, len(frames))]
 
     def _label(self, frame: bytes, at: int) -> bytes:
         """The id comes last, so that a client which has it has the whole event."""
@@ -208,10 +212,21 @@ class _StreamReader:
         self._save = save if spec.is_stored else None
         self._owner = owner
 
+    @property
+    def is_echoed(self) -> bool:
+        return isinstance(self.first, Accepted) and self.first.reporting.echo
+
+    def render_now(self, records: list[Record]) -> bytes:
+        """For a few records that are not the last, in a stream that has no echo."""
+        if self._save:
+            self._events += [event for record in records for event in record.events]
+        return self.framer.render(records)
+
     async def next(self, timeout: float | None) -> bytes:
-        job_log, start = self.job_log, self.job_log.offset
+        job_log = self.job_log
         if not (records := await job_log.next(timeout)):
             return b""
+        start = job_log.start
         self.first = self.first or records[0].events[0]
         self.last = last = records[-1].events[-1]
         if isinstance(last, Failed) and not job_log.saw_job_end:
@@ -219,8 +234,7 @@ class _StreamReader:
         if self._save:
             await self._keep(records, self._save)
         # An echo, and the last frames of a response, are made of earlier records too.
-        is_echoed = isinstance(self.first, Accepted) and self.first.reporting.echo
-        if is_echoed or (job_log.ended and self._spec.path == RESPONSES):
+        if self.is_echoed or (job_log.ended and self._spec.path == RESPONSES):
             start = 0
         if (size := (job_log.offset - start) * repeats(self.first)) > _PIECE:
             return await compute(size, self.framer.render, records)
@@ -325,7 +339,7 @@ class Relay:
         await response.prepare(request)
         try:
             async with self._until_shutdown():
-                data = await _forward(data, reader, response)
+                data = await _Forwarder(request, response, reader).run(data)
         except ConnectionError:
             raise
         except Exception as error:
@@ -361,17 +375,53 @@ class Relay:
             self._timers.discard(timer)
 
 
-async def _forward(data: bytes, reader: _StreamReader, response: web.StreamResponse) -> bytes:
-    """Send `data` and what follows. Returns the last part unsent, to go with the EOF."""
-    ping_at = time.monotonic() + PING_INTERVAL
-    while not reader.job_log.ended:
-        now = time.monotonic()
-        if data or now >= ping_at:  # Tokens may keep coming and still show nothing.
-            await _write(response, data or reader.framer.ping())
-            ping_at = now + PING_INTERVAL
-        # All that has arrived goes in one write, so a busy gateway catches up.
-        data = await reader.next(ping_at - now)
-    return data
+class _Forwarder:
+    """Sends a stream's bytes to its client, and pings it while there are none.
+
+    Records for a client that keeps up are written as they are delivered. Only the others, and the
+    last, wake the request's task.
+    """
+
+    def __init__(
+        self, request: web.Request, response: web.StreamResponse, reader: _StreamReader
+    ) -> None:
+        self._connection = request.protocol
+        self._writer = cast(StreamWriter, request.writer)
+        self._response = response
+        self._reader = reader
+        self._written_at = time.monotonic()
+
+    async def run(self, data: bytes) -> bytes:
+        """Send `data` and what follows. Returns the last part unsent, to go with the EOF."""
+        reader, job_log = self._reader, self._reader.job_log
+        if not (reader.is_echoed or job_log.tracker):  # Rendering those may have to wait.
+            job_log.forward = self._write_now
+        try:
+            while not job_log.ended:
+                if data or self._until_ping() <= 0:  # Tokens may keep coming and show nothing.
+                    await _write(self._response, data or reader.framer.ping())
+                    self._written_at = time.monotonic()
+                # All that has arrived goes in one write, so a busy gateway catches up.
+                data = await reader.next(self._until_ping())
+        finally:
+            job_log.forward = None
+        return data
+
+    def _until_ping(self) -> float:
+        return self._written_at + PING_INTERVAL - time.monotonic()
+
+    def _write_now(self, records: list[Record]) -> bool:
+        """What `StreamResponse.write` does, which cannot be called outside a task."""
+        transport = self._connection.transport
+        if not transport or transport.is_closing() or self._connection.writing_paused:
+            return False
+        if data := self._reader.render_now(records):
+            if self._writer.chunked:
+                data = b"%x\r\n%b\r\n" % (len(data), data)
+            transport.write(data)
+            self._writer.output_size += len(data)
+            self._written_at = time.monotonic()
+        return True
 
 
 async def _write(response: web.StreamResponse, data: bytes | bytearray) -> None:

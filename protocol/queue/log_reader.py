@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from typing import get_args
 
 import redis.asyncio
 import structlog
@@ -19,11 +20,13 @@ _BUFFER = 32 * 1024  # Bytes held for a slow reader. The rest stays in the log u
 _RETRY = 0.1
 _LOOKS = (2, 3, 5, 9)  # Ticks of silence at which a log is looked at, and then every `_RARELY`.
 _RARELY = 16
+_TERMINAL = frozenset(get_args(Terminal))
 LOST = Failed(503, "stream_lost", "Redis lost this request's state, so its answer cannot go on.")
 
 log = structlog.get_logger()
 
 ReadLog = Callable[[int, int], Awaitable[bytes | None]]  # From an offset, at most so many bytes.
+Forward = Callable[[list[Record]], bool]  # Deals with records at once, or else returns false.
 
 
 class WorkerTracker:
@@ -67,7 +70,9 @@ class LogReader(AsyncIterator[list[Record]]):
         self.ended = False
         self.saw_job_end = False  # The terminal record came from the log, not from this reader.
         self.behind = False  # The log has records that no frame will bring.
+        self.start = 0  # The offset of the records that `next` last gave.
         self.tracker: WorkerTracker | None = None  # If set, `next` never mixes workers' records.
+        self.forward: Forward | None = None  # See `deliver`.
         self._read_log = read_log
         self._silence = 0  # Ticks since anything arrived.
         self._buffer = bytearray()
@@ -94,6 +99,7 @@ class LogReader(AsyncIterator[list[Record]]):
             return self._end_with(self._failure)
         if self.tracker and size:
             size = await self.tracker.of_one_worker(self.offset, size)
+        self.start = self.offset
         return self._drain(size)
 
     async def read_whole(self, hold: Callable[[int], None]) -> bytearray:
@@ -113,9 +119,15 @@ class LogReader(AsyncIterator[list[Record]]):
         return whole
 
     def deliver(self, offset: int, records: bytes) -> None:
-        """Take a frame's part. This never waits for the reader."""
+        """Take a frame's part. This never waits for the reader.
+
+        While the reader waits, `forward` is offered any records but the last in its place, because
+        waking a task costs more than all else that a token needs. Its errors go to the reader.
+        """
         if not records:
             self.recheck_worker()
+        elif offset == self._received and self._forwards(records):
+            return
         if offset > self._received or len(self._buffer) > _BUFFER:
             self.fall_behind()
         else:
@@ -166,6 +178,25 @@ class LogReader(AsyncIterator[list[Record]]):
             else:
                 await self._wait(loop, deadline)
         return size
+
+    def _forwards(self, data: bytes) -> bool:
+        waiter = self._waiter
+        if not (self.forward and waiter) or waiter.done() or self._buffer or len(data) > _BUFFER:
+            return False
+        try:
+            records = unpack(data, self._checksum)
+            last = records[-1]
+            if type(last.events[-1]) in _TERMINAL or not self.forward(records):
+                return False
+        except BrokenLog:
+            return False
+        except Exception as error:
+            waiter.set_exception(error)
+            return False
+        self._checksum = last.checksum
+        self._received += len(data)
+        self._silence = 0
+        return True
 
     def _extend(self, offset: int, records: bytes) -> None:
         if fresh := records[self._received - offset :]:

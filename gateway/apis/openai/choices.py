@@ -38,6 +38,7 @@ from tailrace.protocol.jobs import Generate, Prompt, Steering
 from tailrace.protocol.reports import system_fingerprint
 
 _END = b"data: [DONE]\n\n"
+_MARK = "\0"  # Stands for the text in a chunk.
 
 Delta = Text | Reasoning | CallStart | Arguments
 
@@ -212,6 +213,8 @@ class ChoicesReply(ReplyStream):
         self.buffers: list[ChoiceBuffer] = []
         self.prompt_scores: dict[int, tuple[Scored, ...]] = {}
         self._after = b'],"usage":null}\n\n' if view.include_usage else b"]}\n\n"
+        self._is_plain = False  # Its chunks say nothing of tokens.
+        self._around: dict[tuple[type, int], list[bytes]] = {}  # A chunk before and after its text.
 
     @abstractmethod
     def chunks(self, buffer: ChoiceBuffer) -> list[Json]:
@@ -222,6 +225,24 @@ class ChoicesReply(ReplyStream):
         """Empty a finished buffer into a choice of the whole reply."""
 
     def frames(self, event: Event) -> Sequence[bytes]:
+        if self._is_plain:
+            if type(event) is Tokens:
+                return ()
+            if type(event) is Text or type(event) is Reasoning:
+                return self._text_frames(event)
+        return self._frames(event)
+
+    def _text_frames(self, event: Text | Reasoning) -> Sequence[bytes]:
+        """After a choice's first, its chunks of one kind differ only in their text."""
+        kind = type(event), event.choice
+        if around := self._around.get(kind):
+            return (orjson.dumps(event.text).join(around),)
+        if frames := self._frames(event):
+            [sample] = self._frames(structs.replace(event, text=_MARK))
+            self._around[kind] = sample.rsplit(orjson.dumps(_MARK), 1)
+        return frames
+
+    def _frames(self, event: Event) -> Sequence[bytes]:
         if (buffer := self._add(event)) is not None:
             return [self._frame(choice) for choice in self.chunks(buffer)]
         if type(event) is Done:
@@ -306,6 +327,7 @@ class ChoicesReply(ReplyStream):
             return buffer
         elif type(event) is Accepted:
             self.accepted = event
+            self._is_plain = event.reporting.logprobs is None and not self.view.token_ids
             # Chunks differ only in their choice, so the rest is encoded once.
             envelope = self._envelope(self.CHUNK_OBJECT)
             self._before, self._usual_before = (
