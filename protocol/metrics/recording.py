@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from bisect import bisect_left
 from collections.abc import Sequence
 
@@ -72,6 +73,13 @@ class JobUsage:
                 entry += "first 1 "
             self.generated_tokens += tokens
         return entry
+
+
+@functools.lru_cache(maxsize=256)
+def plain_tokens(entries: str) -> int | None:
+    """How many generated tokens these entries of `JobUsage.add` count, if they count no more."""
+    words = entries.split()
+    return sum(map(int, words[1::2])) if set(words[::2]) <= {"generated_tokens"} else None
 
 
 def _outcome(last: Terminal) -> str:

@@ -28,6 +28,7 @@ _LOAN = 0.5  # Seconds. Only the pool notices that a connection was closed, or t
 CANCELLED = final_record(Failed(499, "cancelled", "The request was cancelled."))
 
 _PRELUDE = "common", "placement", "accounts"
+_SHORTCUTS = {"commit": ["append"]}  # These precede the prelude, and may return without its cost.
 
 _TIMED_OUT = "No worker took the request within the queue timeout."
 _STRANDED = (
@@ -106,9 +107,9 @@ def escape(name: str) -> str:
 class Scripts:
     """The scripts in a package's `lua` folder, bound to a client and a cell.
 
-    Each is preceded by the queue's common.lua, placement.lua and accounts.lua, and then by the
-    package's own `libraries`. It runs even in a full Redis, which could otherwise never empty,
-    unless it has a `#!lua` line that gives other flags.
+    Each is preceded by the queue's base.lua, common.lua, placement.lua and accounts.lua, and then
+    by the package's own `libraries`. It runs even in a full Redis, which could otherwise never
+    empty, unless it has a `#!lua` line that gives other flags.
     """
 
     def __init__(
@@ -128,7 +129,8 @@ class Scripts:
         return self._script(name)([self._prefix, *keys], arguments)
 
     def source(self, name: str) -> str:
-        files = [resources.files(__package__) / "lua" / f"{part}.lua" for part in _PRELUDE]
+        parts = "base", *_SHORTCUTS.get(name, ()), *_PRELUDE
+        files = [resources.files(__package__) / "lua" / f"{part}.lua" for part in parts]
         files += [self._folder / f"{part}.lua" for part in (*self._libraries, name)]
         *libraries, script = (file.read_text() for file in files)
         if not script.startswith("#!"):

@@ -38,6 +38,7 @@ from tailrace.protocol.queue.cell import (
     milliseconds,
 )
 from tailrace.protocol.queue.claim import Claim
+from tailrace.protocol.queue.commit import Commit, Committer
 from tailrace.protocol.queue.connection import connect
 from tailrace.protocol.records import final_record
 from tailrace.protocol.reports import CARD_LIFETIME, ModelCard, WorkerReport, encode_cards
@@ -169,7 +170,8 @@ class Consumer:
         self._commit_script = PipelinedScript(
             self._client.connection_pool, self._scripts.source("commit"), self._keys.prefix
         )
-        self._unsettled: dict[Claim, int] = {}  # How long each log was when it was sent.
+        self._committer = Committer(self._model, self.id)
+        self._unsettled: Commit | None = None
         self._held: set[Claim] = set()
         self._away = False
         self._given_up = threading.Event()
@@ -276,14 +278,14 @@ class Consumer:
     def commit(self, claims: Sequence[Claim]) -> None:
         """Store and publish what was added to each claim, or mark it lost."""
         while claims:
-            lengths = self._run_with_retries("commit", *self._additions(claims))
-            claims = self._unwritten(claims, lengths or [-1] * len(claims))
+            commit = self._committer.prepare(claims)
+            claims = self._unwritten(commit, self._run_with_retries("commit", *commit.arguments))
 
     def start_commit(self, claims: Sequence[Claim]) -> None:
         """Like `commit`, but leaves the reply for `settle`. One thread calls both, in turn."""
         if claims:
-            self._commit_script.send(self._additions(claims))
-            self._unsettled = {claim: len(claim.log) for claim in claims}
+            self._unsettled = self._committer.prepare(claims)
+            self._commit_script.send(self._unsettled.arguments)
 
     def is_committing(self) -> bool:
         """Whether `settle` would have to wait for Redis's reply."""
@@ -291,12 +293,11 @@ class Consumer:
 
     def settle(self) -> bool:
         """Finish the commit that is under way, or return false. One with no reply is repeated."""
-        sent, self._unsettled = self._unsettled, {}
-        if claims := list(sent):
-            if (lengths := self._commit_script.receive()) is not None:
-                claims = [c for c in self._unwritten(claims, lengths) if c.committed < sent[c]]
-            self.commit(claims)
-        return bool(sent)
+        commit, self._unsettled = self._unsettled, None
+        if commit:
+            reply = self._commit_script.receive()
+            self.commit(commit.claims if reply is None else self._unwritten(commit, reply))
+        return bool(commit)
 
     def release(self, claims: Iterable[Claim], *, context: int | None = None) -> None:
         """Hand jobs over at once, to workers with at least this `context`.
@@ -386,27 +387,13 @@ class Consumer:
         self._held.discard(claim)
         claim.trace.end(claim.usage, how)
 
-    def _additions(self, claims: Sequence[Claim]) -> list[object]:
-        arguments: list[object] = [self._model]
-        for claim in claims:
-            fresh = bytes(claim.log[claim.committed :])
-            arguments += (claim.job_id, claim.token, claim.committed, fresh)
-            arguments += (claim.uncounted, claim.usage.outcome)
-        return arguments
-
-    def _unwritten(self, claims: Sequence[Claim], lengths: list[int]) -> list[Claim]:
-        """Take a commit's reply. Returns the claims whose logs Redis still lacks a part of."""
-        unwritten = []
-        for claim, length in zip(claims, lengths, strict=True):
-            if 0 <= length <= len(claim.log):
-                claim.committed = length
-            else:
-                claim.lost = True
+    def _unwritten(self, commit: Commit, reply: Any) -> list[Claim]:
+        """Take a commit's reply, if it has one. Returns the claims to commit again."""
+        again = commit.apply(reply)
+        for claim in commit.claims:
             if claim.is_over:
                 self._let_go(claim)
-            elif length < len(claim.log):  # As when it has lost its end in a restart or a failover.
-                unwritten.append(claim)
-        return unwritten
+        return again
 
     def _run_with_retries(self, name: str, *arguments: object) -> Any:
         while (reply := self._run(name, *arguments)) is None and not self._given_up.wait(_RETRY):

@@ -137,8 +137,9 @@ async def test_totals_that_cannot_be_written_cost_no_job(submit, producer, hands
 
 def test_scripts_and_python_have_the_same_buckets(redis_server):
     def bound_of(micros):
-        common = resources.files("tailrace.protocol.queue") / "lua" / "common.lua"
-        script = f"{common.read_text()}\nreturn bound_of({micros})"
+        folder = resources.files("tailrace.protocol.queue") / "lua"
+        prelude = "".join((folder / name).read_text() for name in ("base.lua", "common.lua"))
+        script = f"{prelude}\nreturn bound_of({micros})"
         return redis_server.client.eval(script, 1, "unused").decode()
 
     assert [bound_of(bound) for bound in BOUNDS] == list(map(str, BOUNDS))

@@ -8,9 +8,9 @@ local touched, spent = {}, {}
 -- Here, and not as its log grows, a line counts once however many jobs it has taken.
 local function count_usage(job_id, side, first)
   local job = get(job_id, 'key', 'queue')
-  accounts.count(job.key, job.queue, 'requests', side == 'output' and 1 or 0)
+  add_usage(job.key, job.queue, 'requests', side == 'output' and 1 or 0)
   for offset, counter in ipairs(COUNTERS) do
-    accounts.count(job.key, job.queue, counter, tonumber(ARGV[first + offset - 1]))
+    add_usage(job.key, job.queue, counter, tonumber(ARGV[first + offset - 1]))
   end
 end
 

@@ -1,4 +1,4 @@
--- Each key's accounts: the memory that it holds, its rates and its usage. This follows common.lua
+-- Each key's accounts: the memory that it holds, and its rates. This follows common.lua
 -- in every script. The 1 in the names of its keys is the version of their contents.
 
 local HELD = cell .. 'storage:1:held' -- Bytes, by owner.
@@ -179,6 +179,11 @@ function accounts.job_refusal(owner, size, limit)
   return accounts.refusal(owner, size + JOB_OVERHEAD, limit)
 end
 
+-- The length at which a log is next measured.
+function accounts.next_measure(length)
+  return length - length % LOG_STEP + LOG_STEP
+end
+
 local outgrown = {}
 
 -- Whether the job's log has just grown, and taken its key too far beyond its bound.
@@ -232,26 +237,6 @@ function accounts.spend_tokens(id, tokens)
   end
 end
 
--- Usage -------------------------------------------------------------------------------------------
-
-local USAGE_DAYS = 400
-local today
-
--- Adds to a key's usage: see protocol/metrics/usage.py. An earlier release's job names no key.
-function accounts.count(name, queue, counter, amount)
-  if amount == 0 then
-    return
-  end
-  today = today or math.floor(wall_millis() / 86400000)
-  local field = counter .. ':' .. queue .. ':' .. (name or 'unknown')
-  local day, total = cell .. 'usage:1:' .. today, cell .. 'usage:1:total'
-  call('HINCRBY', total, field, amount)
-  if call('HINCRBY', day, field, amount) == amount then
-    call('EXPIREAT', day, (today + USAGE_DAYS) * 86400)
-    call('EXPIREAT', total, (today + USAGE_DAYS) * 86400)
-  end
-end
-
 -- What common.lua calls ---------------------------------------------------------------------------
 
 function accounts.enqueued(id, owner)
@@ -260,7 +245,7 @@ function accounts.enqueued(id, owner)
 end
 
 function accounts.appended(id, bytes, offset)
-  if offset % LOG_STEP + bytes >= LOG_STEP then
+  if offset + bytes >= accounts.next_measure(offset) then
     outgrown[id] = accounts.hold_job(id)
   end
 end

@@ -1,6 +1,12 @@
 -- Appends to each job's log, behind the fence, if the log is as long as its worker believes.
--- Returns each log's real length, or -1 where the claim no longer holds.
-local queue, lengths = ARGV[1], {}
+-- This continues append.lua, and adds to its reply each log's real length, or -1 where the claim no
+-- longer holds, and any permit.
+local STAMP_LIFETIME = 600 -- Seconds.
+if not stamp then
+  stamp = string.format('%d', wall_micros()) -- A counter would repeat after a failover.
+  call('SET', permits_key(worker), stamp, 'EX', STAMP_LIFETIME)
+end
+local reply = { stamp, refused }
 local USAGE = { requests = 'requests', prompt_tokens = 'prompt_tokens',
   cached_tokens = 'cached_tokens', generated_tokens = 'completion_tokens' }
 local BATCHES = {} -- In place of a key's name. A line's usage is counted with its result.
@@ -30,15 +36,17 @@ local function out_of_storage()
   return struct.pack('>I4I4', #payload, 0) .. payload
 end
 
-for i = 2, #ARGV, 6 do
+for i = 6, #ARGV, 6 do
   local id, token, offset, records, entries, outcome = unpack(ARGV, i, i + 5)
-  local claim, key, batch, token_rate =
-    unpack(call('HMGET', cell .. 'job:' .. id, 'claim', 'key', 'batch', 'token_rate'))
+  local claim, key, batch, token_rate, routes =
+    unpack(call('HMGET', cell .. 'job:' .. id, 'claim', 'key', 'batch', 'token_rate', 'routes'))
   local length = claim == token and log_length(id) or -1
+  local result = { length }
   if length == tonumber(offset) and #records > 0 then
-    append(id, length, records)
+    append(id, length, records, routes)
     length = length + #records
-    key = batch and BATCHES or key
+    result[1] = length
+    key = batch and BATCHES or key or UNKNOWN_KEY
     local sum = sums[key] or { requests = 0 }
     sums[key] = sum
     local tokens = enter(id, entries, sum)
@@ -50,10 +58,12 @@ for i = 2, #ARGV, 6 do
       finish(id, outcome) -- XACK ignores ownership, so it too runs behind the fence.
     elseif accounts.must_stop(id) then
       abort(id, out_of_storage(), 'rejected')
-      length = -1
+      result[1] = -1
+    elseif not token_rate then -- Each token of such a job is taken from its key's bucket.
+      result = { length, accounts.next_measure(length), routes or '', not batch and key }
     end
   end
-  table.insert(lengths, length)
+  table.insert(reply, result)
 end
 publish()
 for key, sum in pairs(sums) do
@@ -62,8 +72,8 @@ for key, sum in pairs(sums) do
       tally(queue, name, amount)
     end
     if USAGE[name] and key ~= BATCHES then
-      accounts.count(key, queue, USAGE[name], amount)
+      add_usage(key, queue, USAGE[name], amount)
     end
   end
 end
-return lengths
+return reply

@@ -1,29 +1,12 @@
--- Precedes every script. docs/architecture.md lists the keys and a job's states.
+-- Follows base.lua in every script. docs/architecture.md lists a job's states.
 -- Payloads stay opaque here: Lua's JSON and MessagePack codecs do not preserve them.
 
-local call = redis.call
-local cell = KEYS[1] -- The prefix of every key. Its hash tag keeps them all in one slot.
 local GROUP = 'workers'
 local LONGEST_TICK = 750
 local LARGEST_DELIVERY = 2 ^ 20 -- Redis drops a subscriber that has 32 times this pending.
 local TOTALS_LIFETIME = 24 * 3600 -- As long as a model's card outlives its workers.
 
 local accounts = {} -- accounts.lua follows this file, and fills it.
-
--- Publishes on one of the shard's channels. A cluster would send PUBLISH to every node.
-local publisher
-local function signal(channel, message)
-  if not publisher then
-    local sharded = string.find(cell, '#', 1, true) or call('EXISTS', cell .. 'shards:1') == 1
-    publisher = sharded and 'SPUBLISH' or 'PUBLISH'
-  end
-  call(publisher, cell .. channel, message)
-end
-
-local function wall_micros()
-  local time = call('TIME')
-  return time[1] * 1000000 + time[2]
-end
 
 -- Milliseconds on the clock of leases and deadlines. Heartbeats wind it twice a second, and it
 -- skips any longer gap, so a Redis that stalls, restarts or fails over expires nobody.
@@ -48,10 +31,6 @@ end
 
 local function set(id, ...)
   call('HSET', cell .. 'job:' .. id, ...)
-end
-
-local function totals_key(queue)
-  return cell .. 'totals:1:' .. queue
 end
 
 local renewed = {}
@@ -101,7 +80,7 @@ end
 
 -- Counts a job towards one worker's load, or towards nobody's.
 local function assign(id, worker)
-  local previous = get(id, 'worker').worker
+  local previous, has_run = unpack(call('HMGET', cell .. 'job:' .. id, 'worker', 'shifts'))
   if previous then
     call('SREM', cell .. 'held:' .. previous, id)
     call('HDEL', cell .. 'job:' .. id, 'worker')
@@ -109,6 +88,9 @@ local function assign(id, worker)
   if worker then
     call('SADD', cell .. 'held:' .. worker, id)
     set(id, 'worker', worker)
+    if has_run then -- The worker may have a permit from an earlier claim.
+      call('DEL', permits_key(worker))
+    end
   end
 end
 
@@ -212,14 +194,16 @@ end
 
 local frames = {}
 
-local function append(id, offset, records)
+-- `routes` are the job's, if the caller has read them.
+local function append(id, offset, records, routes)
   call('APPEND', cell .. 'log:' .. id, records)
   accounts.appended(id, #records, offset)
   if #records > LARGEST_DELIVERY then -- Show a gap instead, which its reader fills from the log.
     offset, records = offset + #records, ''
   end
   local delivery = struct.pack('>BI4I4', #id, offset, #records) .. id .. records
-  for gateway in string.gmatch(call('HGET', cell .. 'job:' .. id, 'routes') or '', '%S+') do
+  routes = routes or call('HGET', cell .. 'job:' .. id, 'routes') or ''
+  for gateway in string.gmatch(routes, '%S+') do
     frames[gateway] = frames[gateway] or {}
     table.insert(frames[gateway], delivery)
   end

@@ -1,0 +1,47 @@
+-- Begins every script. docs/architecture.md lists the keys.
+-- A script defines its functions anew at each call, so this has only what append.lua needs.
+
+local call = redis.call
+local cell = KEYS[1] -- The prefix of every key. Its hash tag keeps them all in one slot.
+
+-- Publishes on one of the shard's channels. A cluster would send PUBLISH to every node.
+local publisher
+local function signal(channel, message)
+  if not publisher then
+    local sharded = string.find(cell, '#', 1, true) or call('EXISTS', cell .. 'shards:1') == 1
+    publisher = sharded and 'SPUBLISH' or 'PUBLISH'
+  end
+  call(publisher, cell .. channel, message)
+end
+
+local function wall_micros()
+  local time = call('TIME')
+  return time[1] * 1000000 + time[2]
+end
+
+local function totals_key(queue)
+  return cell .. 'totals:1:' .. queue
+end
+
+-- The stamp of a worker's permits: see protocol/queue/commit.py. To delete it ends them all.
+local function permits_key(worker)
+  return cell .. 'permits:' .. worker
+end
+
+local USAGE_DAYS, UNKNOWN_KEY = 400, 'unknown'
+local today
+
+-- Adds to a key's usage: see protocol/metrics/usage.py. An earlier release's job names no key.
+local function add_usage(name, queue, counter, amount)
+  if amount == 0 then
+    return
+  end
+  today = today or math.floor(call('TIME')[1] / 86400)
+  local field = counter .. ':' .. queue .. ':' .. (name or UNKNOWN_KEY)
+  local day, total = cell .. 'usage:1:' .. today, cell .. 'usage:1:total'
+  call('HINCRBY', total, field, amount)
+  if call('HINCRBY', day, field, amount) == tonumber(amount) then
+    call('EXPIREAT', day, (today + USAGE_DAYS) * 86400)
+    call('EXPIREAT', total, (today + USAGE_DAYS) * 86400)
+  end
+end
