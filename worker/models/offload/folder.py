@@ -162,10 +162,11 @@ class BlockFolder:
                 opened = {}
                 with self._ledger(root) as ledger:
                     for new in files:
-                        if self._make_room(root, ledger, new):
-                            part = f"{_path(new.name)}.{secrets.token_hex(8)}.part"
+                        part = f"{_path(new.name)}.{secrets.token_hex(8)}.part"
+                        if self._make_room(root, ledger, part, new):
                             parts[part] = new
-                            opened[part] = stack.enter_context(_reserve(root, ledger, part, new))
+                            reserved = _reserve(root, ledger, part, new.size)
+                            opened[part] = stack.enter_context(reserved)
                 for part, file in opened.items():
                     content = parts[part].content()
                     while content:
@@ -176,15 +177,15 @@ class BlockFolder:
         return {new.name for new in parts.values()}
 
     def _finish(self, root: int, parts: dict[str, NewFile], filled: list[str]) -> None:
-        left = dict(parts)
+        left = set(parts)
         with self._ledger(root) as ledger:
             try:
                 for part in filled:
                     if _publish(root, ledger, part, parts[part]):
-                        del left[part]
+                        left.remove(part)
             finally:
-                for part, new in left.items():
-                    _delete(root, ledger, _shard(new.name), part)
+                for part in left:
+                    _delete(root, ledger, part)
 
     @contextmanager
     def _ledger(self, root: int) -> Iterator[_Ledger]:
@@ -206,10 +207,12 @@ class BlockFolder:
     def _note_usage(self, ledger: _Ledger) -> None:
         self.usage = DiskUsage(ledger.id.hex(), sum(ledger.sizes), self._evictions)
 
-    def _make_room(self, root: int, ledger: _Ledger, new: NewFile) -> bool:
+    def _make_room(self, root: int, ledger: _Ledger, part: str, new: NewFile) -> bool:
+        """An evicted file of the right size becomes the part, which halves a write's cost."""
         if new.size > self._size:
             return False
-        while sum(ledger.sizes) + new.size > self._size:
+        _make_shard(root, _shard(new.name))
+        while (excess := sum(ledger.sizes) + new.size - self._size) > 0:
             stamps = [
                 oldest.stamp if oldest.epoch == epoch else -1
                 for oldest, epoch in zip(self._oldest, ledger.epochs, strict=True)
@@ -223,10 +226,17 @@ class BlockFolder:
             _, path = heapq.heappop(oldest.files)
             if (status := _status(root, path)) is None:
                 continue
-            if (stamp := _stamp(status)) <= lowest:
-                self._evictions += _delete(root, ledger, shard, path)
-            elif stamp < oldest.horizon:
-                heapq.heappush(oldest.files, (stamp, path))
+            if (stamp := _stamp(status)) > lowest:  # It has been used since.
+                if stamp < oldest.horizon:
+                    heapq.heappush(oldest.files, (stamp, path))
+                continue
+            self._evictions += 1
+            is_spare = status.st_nlink == 1 and not path.endswith(".part")
+            if is_spare and excess <= new.size == status.st_size:
+                with suppress(FileNotFoundError):  # A reader may have found it damaged.
+                    _reuse(root, ledger, path, part, new.size)
+                    break
+            _delete(root, ledger, path)
         return True
 
     def _count(self, root: int, ledger: _Ledger, shard: int) -> None:
@@ -263,6 +273,7 @@ def _owner_of_new_files(folder: Path) -> int:
 
 
 def _shard(name: str) -> int:
+    """Of a name, or of a path."""
     return int(name[:2], 16) % _SHARDS
 
 
@@ -291,23 +302,39 @@ def _files(root: int, shard: int) -> Iterator[tuple[str, os.stat_result]]:
                 yield f"{folder}/{name}", status
 
 
+def _make_shard(root: int, shard: int) -> None:
+    with suppress(FileExistsError):
+        os.mkdir(f"{shard:02x}", 0o700, dir_fd=root)
+        os.chmod(f"{shard:02x}", 0o700, dir_fd=root)
+
+
 @contextmanager
-def _reserve(root: int, ledger: _Ledger, part: str, new: NewFile) -> Iterator[int]:
-    """An empty file that already has its size, so that any count of its shard includes it."""
-    shard = _shard(new.name)
-    if not _status(root, f"{shard:02x}"):
-        with suppress(FileExistsError):
-            os.mkdir(f"{shard:02x}", 0o700, dir_fd=root)
-            os.chmod(f"{shard:02x}", 0o700, dir_fd=root)
-    with _closing(os.open(part, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=root)) as file:
-        os.fchmod(file, 0o600)
-        ledger.sizes[shard] += new.size
-        try:
-            ledger.save()
-            os.ftruncate(file, new.size)
-        except OSError:
-            ledger.sizes[shard] -= new.size
-            raise
+def _charging(ledger: _Ledger, path: str, size: int) -> Iterator[None]:
+    """Around whatever makes a file of that size."""
+    ledger.sizes[_shard(path)] += size
+    try:
+        ledger.save()
+        yield
+    except OSError:
+        ledger.sizes[_shard(path)] -= size
+        raise
+
+
+def _reuse(root: int, ledger: _Ledger, path: str, part: str, size: int) -> None:
+    with _charging(ledger, part, size):
+        os.utime(path, dir_fd=root)  # Or it would pass for the part of a dead writer.
+        os.rename(path, part, src_dir_fd=root, dst_dir_fd=root)
+    ledger.sizes[_shard(path)] -= size
+
+
+@contextmanager
+def _reserve(root: int, ledger: _Ledger, part: str, size: int) -> Iterator[int]:
+    """A part has its size from the start, so that any count of its shard includes it."""
+    with _closing(os.open(part, os.O_WRONLY | os.O_CREAT, 0o600, dir_fd=root)) as file:
+        if not os.fstat(file).st_size:
+            os.fchmod(file, 0o600)
+            with _charging(ledger, part, size):
+                os.ftruncate(file, size)
         _bypass_page_cache(file)
         yield file
 
@@ -328,18 +355,15 @@ def _publish(root: int, ledger: _Ledger, part: str, new: NewFile) -> bool:
     return True
 
 
-def _delete(root: int, ledger: _Ledger, shard: int, path: str) -> bool:
-    try:
+def _delete(root: int, ledger: _Ledger, path: str) -> None:
+    with suppress(FileNotFoundError):
         size = os.stat(path, dir_fd=root, follow_symlinks=False).st_size
         os.unlink(path, dir_fd=root)
-    except FileNotFoundError:
-        return False
-    ledger.sizes[shard] -= size
-    return True
+        ledger.sizes[_shard(path)] -= size
 
 
 def _bypass_page_cache(file: int) -> None:
-    """Where the system can. That halves a write's processor time, and evicts no weights."""
+    """Where the system can. Fresh pages of that cache cost several times the write itself."""
     with suppress(OSError):
         fcntl.fcntl(file, fcntl.F_SETFL, getattr(os, "O_DIRECT", 0))
 

@@ -131,9 +131,10 @@ class DiskStore:
             size = 0
         if size == _file_size(block) and _decode(name, block, buffer[:size]):
             return True
-        self._log_once(errno.EBADMSG, "A block was damaged, and is computed again")
-        with self._tolerating():
-            self._folder.remove(root, name)
+        if self._folder.stamp(root, name) is not None:  # Or it was evicted during the read.
+            self._log_once(errno.EBADMSG, "A block was damaged")
+            with self._tolerating():
+                self._folder.remove(root, name)
         return False
 
     @contextmanager

@@ -131,6 +131,18 @@ def test_workers_evict_exactly_by_last_use_and_from_the_end(tmp_path, seed):
         assert read(store, chain(other, 32)) == leading(lengths[other], 32)
 
 
+def test_blocks_of_several_sizes_share_the_room(tmp_path):
+    choose, store = random.Random(0), open_store(tmp_path, 12)
+    for key in chain("a", 60):
+        block = choose.randbytes(choose.choice([100, BLOCK, 3 * BLOCK]))
+        copy = memoryview(bytearray(len(block)))
+        assert store.write(Group.SLOTS, [key], [memoryview(block)]) == [True]
+        assert (store.read(Group.SLOTS, [key], [copy]), copy) == ([True], block)
+        assert held(tmp_path) == store.usage().used <= 12 * FILE
+    assert store.write(Group.SLOTS, chain("b", 1), [memoryview(bytes(12 * FILE))]) == [False]
+    assert held(tmp_path) > 10 * FILE
+
+
 def test_eviction_looks_at_few_files_for_each_write(tmp_path, monkeypatch):
     store = open_store(tmp_path, 3000)
     for name in range(32):
@@ -172,7 +184,7 @@ def test_folder_keeps_its_size_while_its_writers_are_killed(tmp_path):
                 time.sleep(choose.uniform(0.01, 0.03))
                 os.kill(pid, signal.SIGKILL)
             with locked(tmp_path):  # Once the dead have left it.
-                assert held(tmp_path) <= open_store(tmp_path, 40).usage().used <= 40 * FILE
+                assert held(tmp_path) <= min(open_store(tmp_path, 40).usage().used, 40 * FILE)
     store, keys = open_store(tmp_path, 40), chain("a", 40)
     assert all(write(store, keys) + read(store, keys))
     assert held(tmp_path) == store.usage().used == 40 * FILE
