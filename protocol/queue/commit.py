@@ -11,22 +11,19 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import msgspec
-
 from tailrace.protocol.metrics.recording import plain_tokens
 from tailrace.protocol.queue.claim import Claim
 from tailrace.protocol.records import delivery
 
-_MOST_PERMITTED = 4096  # Lua passes fewer than 8,000 arguments to a command.
-_APPEND = struct.Struct(">IH")
-_FRAME = struct.Struct(">I")
-_encode = msgspec.msgpack.Encoder().encode
+_MOST_PERMITTED = 2048  # Each is three values on Lua's stack, which holds 8,000.
+_BYTE, _SHORT, _INT = (struct.Struct(f">{code}").pack for code in "BHI")
 
 
 class _Permit(NamedTuple):
     """What Redis has said of a job, so that it need not look again."""
 
     token: str  # Of the claim.
+    job_id: bytes
     limit: int  # The log is measured when it reaches this length.
     gateways: list[bytes]
     key: bytes | None  # The name under which usage is counted. A batch's line has none.
@@ -59,38 +56,47 @@ class _Permitted:
 
     def __init__(self) -> None:
         self.ends: dict[Claim, int] = {}
+        self._ids: list[bytes] = []
         self._appends: list[bytes] = []
         self._deliveries: defaultdict[bytes, list[bytes]] = defaultdict(list)
         self._tokens: defaultdict[bytes | None, int] = defaultdict(int)
 
     def add(self, claim: Claim, permit: _Permit) -> bool:
         """Returns whether the permit covers what Redis lacks of this claim's log."""
+        token, job_id, limit, gateways, key = permit
         end, tokens = len(claim.log), plain_tokens(claim.uncounted)
-        if tokens is None or end >= permit.limit or claim.complete or claim.token != permit.token:
+        if tokens is None or end >= limit or claim.complete or claim.token != token:
             return False
         if len(self.ends) == _MOST_PERMITTED:
             return False
         records = bytes(claim.log[claim.committed :])
         self.ends[claim] = end
-        self._appends += _APPEND.pack(end, len(records)), records
+        self._ids += _BYTE(len(job_id)), job_id
+        self._appends += _SHORT(len(records)), records, _INT(end)
+        if tokens:
+            self._tokens[key] += tokens
         if records:
-            self._tokens[permit.key] += tokens
-            part = delivery(claim.job_id.encode(), claim.committed, records)
-            for gateway in permit.gateways:
+            part = delivery(job_id, claim.committed, records)
+            for gateway in gateways:
                 self._deliveries[gateway].append(part)
         return True
 
-    def arguments(self) -> tuple[bytes, bytes]:
-        """Two, however many records there are: an argument costs Redis half as much as a record.
+    def pack(self) -> bytes:
+        """One argument for all: Redis spends half as long on each argument as on an append.
 
-        Amounts are text, which Lua would otherwise have to make of them.
+        Amounts are in digits, which Lua is slow to make of a number.
         """
-        usage = {key.decode(): str(n) for key, n in self._tokens.items() if key is not None and n}
-        ids = [claim.job_id for claim in self.ends]
-        gateways = [gateway.decode() for gateway in self._deliveries]
-        plan = _encode((ids, gateways, str(sum(self._tokens.values())), usage))
-        frames = map(b"".join, self._deliveries.values())
-        return plan, b"".join([*self._appends, *(_FRAME.pack(len(x)) + x for x in frames)])
+        if not self.ends:
+            return b""
+        usage = {key: b"%d" % n for key, n in self._tokens.items() if key is not None}
+        parts = [_SHORT(len(counted)) for counted in (self.ends, self._deliveries, usage)]
+        parts += self._ids + self._appends
+        for gateway, deliveries in self._deliveries.items():
+            frame = b"".join(deliveries)
+            parts += _SHORT(len(gateway)), gateway, _INT(len(frame)), frame
+        for key, amount in usage.items():
+            parts += _INT(len(key)), key, _BYTE(len(amount)), amount
+        return b"".join(parts) + b"%d" % sum(self._tokens.values())
 
 
 class Commit:
@@ -110,8 +116,7 @@ class Commit:
                 in_full += claim.job_id, claim.token, claim.committed, records
                 in_full += claim.uncounted, claim.usage.outcome
         self._permitted = permitted.ends
-        self.arguments: list[object] = [committer.queue, committer.worker, stamp]
-        self.arguments += *permitted.arguments(), *in_full
+        self.arguments = [committer.queue, committer.worker, stamp, permitted.pack(), *in_full]
 
     def apply(self, reply: Any) -> list[Claim]:
         """Note what Redis has, and which claims are lost: all, if the reply is `None`.
@@ -122,14 +127,16 @@ class Commit:
             for claim in self.claims:
                 claim.lost = True
             return []
+        if not (reply and reply[1]):
+            for claim, end in self._permitted.items():
+                claim.committed = end
+        if not reply:  # Permits covered everything.
+            return []
         stamp, refused, *results = reply
-        permits = self._committer.permits_under(stamp or b"")
+        permits = self._committer.permits_under(stamp)
         again = list(self._permitted) if refused else []
         for place in refused:
             permits.pop(again[place - 1].job_id, None)
-        if not refused:
-            for claim, end in self._permitted.items():
-                claim.committed = end
         for (claim, end), (length, *permit) in zip(self._others.items(), results, strict=True):
             permits.pop(claim.job_id, None)
             if not 0 <= length <= len(claim.log):
@@ -140,5 +147,6 @@ class Commit:
                 again.append(claim)
             elif permit:
                 limit, routes, key = permit
-                permits[claim.job_id] = _Permit(claim.token, limit, routes.split(), key)
+                job_id = claim.job_id
+                permits[job_id] = _Permit(claim.token, job_id.encode(), limit, routes.split(), key)
         return again

@@ -19,7 +19,8 @@ local HEADROOM = 1 / 8 -- Of a bound, which a key's lines leave to its online re
 local LINES_FLOOR = 2 ^ 20 -- However full Redis is, lines run while their key holds less.
 local CHARGE_OVERHEAD = 384 -- Bytes of a charge itself.
 local JOB_OVERHEAD = 2048 -- Bytes of a job's hash, its places in indexes, and its log's first step.
-local LOG_STEP = 1024 -- A log is measured each time that it has grown by this much.
+local KEY_OVERHEAD = 128 -- More bytes than a string has besides its name and its room.
+local LOG_STEP = 1024 -- A log is measured when it passes a multiple of this.
 local LONGEST_AUDIT, STREAM_AUDIT = 600000, 250 -- Milliseconds.
 
 local function held_by(owner)
@@ -162,12 +163,15 @@ function accounts.is_within_share(owner, bytes, quota)
   return held_by(owner) + bytes <= share_of(quota / 2, owner)
 end
 
+local log_sizes = {}
+
 -- A job is charged to its `tenant` if it is a batch's, and is charged at least what it `reserved`.
 -- Returns the owner of a job that has outgrown that.
 function accounts.hold_job(id)
   local job = get(id, 'owner', 'tenant', 'state', 'size', 'reserved')
   local key, owner = cell .. 'job:' .. id, job.tenant or job.owner
-  local bytes = accounts.measure(cell .. 'log:' .. id)
+  log_sizes[id] = accounts.measure(cell .. 'log:' .. id)
+  local bytes = log_sizes[id]
     + (job.state == 'ended' and accounts.measure(key) or job.size + JOB_OVERHEAD)
   local reserved = tonumber(job.reserved or 0)
   accounts.hold(owner, key, math.max(bytes, reserved))
@@ -179,9 +183,12 @@ function accounts.job_refusal(owner, size, limit)
   return accounts.refusal(owner, size + JOB_OVERHEAD, limit)
 end
 
--- The length at which a log is next measured.
-function accounts.next_measure(length)
-  return length - length % LOG_STEP + LOG_STEP
+-- The length, at most `most` further on, at which a log has to be measured again. Redis doubles a
+-- string's room as it grows, and the room that has just been charged for can be filled unwatched.
+function accounts.next_measure(id, length, most)
+  local room = (log_sizes[id] or 0) - #cell - #id - KEY_OVERHEAD
+  local limit = math.min(math.max(room, length + LOG_STEP), length + most)
+  return limit - limit % LOG_STEP
 end
 
 local outgrown = {}
@@ -245,7 +252,7 @@ function accounts.enqueued(id, owner)
 end
 
 function accounts.appended(id, bytes, offset)
-  if offset + bytes >= accounts.next_measure(offset) then
+  if offset % LOG_STEP + bytes >= LOG_STEP then
     outgrown[id] = accounts.hold_job(id)
   end
 end

@@ -28,7 +28,7 @@ local function permits_key(worker)
   return cell .. 'permits:' .. worker
 end
 
-local USAGE_DAYS, UNKNOWN_KEY = 400, 'unknown'
+local MICROS_A_DAY, USAGE_DAYS, UNKNOWN_KEY = 86400e6, 400, 'unknown'
 local today
 
 -- Adds to a key's usage: see protocol/metrics/usage.py. An earlier release's job names no key.
@@ -36,7 +36,7 @@ local function add_usage(name, queue, counter, amount)
   if amount == 0 then
     return
   end
-  today = today or math.floor(call('TIME')[1] / 86400)
+  today = today or math.floor(wall_micros() / MICROS_A_DAY)
   local field = counter .. ':' .. queue .. ':' .. (name or UNKNOWN_KEY)
   local day, total = cell .. 'usage:1:' .. today, cell .. 'usage:1:total'
   call('HINCRBY', total, field, amount)

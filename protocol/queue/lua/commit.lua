@@ -1,12 +1,15 @@
 -- Appends to each job's log, behind the fence, if the log is as long as its worker believes.
--- This continues append.lua, and adds to its reply each log's real length, or -1 where the claim no
--- longer holds, and any permit.
-local STAMP_LIFETIME = 600 -- Seconds.
+-- This continues append.lua. Returns the stamp, what that script refused, and for each job here its
+-- log's real length, or -1 where the claim no longer holds, and any permit.
+local STAMP_LIFETIME = 5e6 -- Microseconds. An earlier release adds a route and leaves the stamp.
+local LONGEST_PERMIT = 2 ^ 15 -- Bytes.
 if not stamp then
-  stamp = string.format('%d', wall_micros()) -- A counter would repeat after a failover.
-  call('SET', permits_key(worker), stamp, 'EX', STAMP_LIFETIME)
+  local start = wall_micros() -- A counter would repeat after a failover.
+  local left = math.min(STAMP_LIFETIME, MICROS_A_DAY - start % MICROS_A_DAY)
+  stamp = string.format('%d', start)
+  call('SET', permits_key(worker), stamp, 'PX', math.ceil(left / 1000))
 end
-local reply = { stamp, refused }
+local reply = { stamp, refused or {} }
 local USAGE = { requests = 'requests', prompt_tokens = 'prompt_tokens',
   cached_tokens = 'cached_tokens', generated_tokens = 'completion_tokens' }
 local BATCHES = {} -- In place of a key's name. A line's usage is counted with its result.
@@ -36,7 +39,7 @@ local function out_of_storage()
   return struct.pack('>I4I4', #payload, 0) .. payload
 end
 
-for i = 6, #ARGV, 6 do
+for i = 5, #ARGV, 6 do
   local id, token, offset, records, entries, outcome = unpack(ARGV, i, i + 5)
   local claim, key, batch, token_rate, routes =
     unpack(call('HMGET', cell .. 'job:' .. id, 'claim', 'key', 'batch', 'token_rate', 'routes'))
@@ -60,7 +63,8 @@ for i = 6, #ARGV, 6 do
       abort(id, out_of_storage(), 'rejected')
       result[1] = -1
     elseif not token_rate then -- Each token of such a job is taken from its key's bucket.
-      result = { length, accounts.next_measure(length), routes or '', not batch and key }
+      local limit = accounts.next_measure(id, length, LONGEST_PERMIT)
+      result = { length, limit, routes or '', not batch and key }
     end
   end
   table.insert(reply, result)
