@@ -18,6 +18,8 @@ import arq
 import msgspec
 import redis
 import structlog
+from arq.constants import abort_jobs_ss
+from redis.asyncio.client import Pipeline
 
 from tailrace.gateway.batches.concurrency import cancel_all, paced
 from tailrace.gateway.batches.lines import ParsedLine, broken, read_line
@@ -35,9 +37,10 @@ from tailrace.gateway.http.bodies import decode, dump
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.batchfile import BatchFileReader, InputLine
 from tailrace.protocol.errors import RequestError
-from tailrace.protocol.queue.cell import CANCELLED, Keys, milliseconds
-from tailrace.protocol.queue.connection import TIMEOUT, connect_async
+from tailrace.protocol.queue.cell import CANCELLED, milliseconds
+from tailrace.protocol.queue.connection import TIMEOUT
 from tailrace.protocol.queue.producer import REDIS_UNAVAILABLE
+from tailrace.protocol.queue.shards import Shards
 
 BatchTask = Callable[[str, int], Awaitable[None]]
 """Takes the id of a batch or a file, and the number of the attempt."""
@@ -57,28 +60,46 @@ _PIECE = CHUNK // 4  # Bytes that are split into lines without a pause.
 log = structlog.get_logger()
 
 
+class _Pipeline(Pipeline):
+    """Leaves out arq's set of aborted jobs. We abort none, and a cluster has it in another slot."""
+
+    def zrem(self, name: Any, *values: Any) -> Any:
+        return self if name == abort_jobs_ss else super().zrem(name, *values)
+
+
+class _Arq(arq.ArqRedis):
+    def pipeline(self, transaction: bool = True, shard_hint: str | None = None) -> Pipeline:
+        return _Pipeline(self.connection_pool, self.response_callbacks, transaction, shard_hint)
+
+
 class TaskRunner:
     """Runs tasks on arq, or in this process while arq cannot use Redis."""
 
     def __init__(self, redis_url: str, cell: str, tasks: Mapping[str, BatchTask]) -> None:
         """`tasks` has one for each stage of a batch that has work to do, and `expire`."""
+        self._shards = Shards(redis_url, cell)
         self._cell = cell
         self._tasks = tasks
-        self._queue = f"{Keys(cell).prefix}tasks"
-        self._connections = connect_async(redis_url).connection_pool
+        self._queue = f"{self._shards.home.keys.prefix}tasks"
+        self._connections = self._shards.home.connect_async().connection_pool
         self._connections.connection_kwargs["socket_timeout"] = TIMEOUT  # arq sets none.
-        self._arq = arq.ArqRedis(self._connections, default_queue_name=self._queue, **_CODEC)
+        self._arq = _Arq(self._connections, default_queue_name=self._queue, **_CODEC)
         self._is_up: bool | None = None
         self._local: set[asyncio.Task[None]] = set()
         self._slots = asyncio.Semaphore(_AT_ONCE)
         logging.getLogger("arq").setLevel(logging.CRITICAL)  # `_perform` logs what matters.
+
+    @property
+    def _stem(self) -> str:
+        """How a job's id begins. arq names keys after it, which a cluster needs in one slot."""
+        return f"{{{self._cell}}}:" if self._shards.is_cluster else f"{self._cell}:"
 
     async def assign(self, subject: str, stage: str, attempt: int) -> None:
         name = stage if stage in self._tasks else "expire"
         arguments = (name, subject, attempt)
         if self._is_up:
             with contextlib.suppress(redis.RedisError, OSError):
-                job_id = f"{self._cell}:{name}:{subject}:{secrets.token_hex(4)}"
+                job_id = f"{self._stem}{name}:{subject}:{secrets.token_hex(4)}"
                 await self._arq.enqueue_job(name, *arguments, _job_id=job_id, _expires=_STALE)
                 return
         # arq cannot write to a full Redis, and these tasks are what empties one.
@@ -124,6 +145,9 @@ class TaskRunner:
             await cancel_all(worker.tasks.values())
 
     async def _note_start(self, ctx: dict[Any, Any]) -> None:
+        if self._shards.is_cluster:  # Jobs that came from one Redis have their keys elsewhere.
+            async for job_id, _ in self._arq.zscan_iter(self._queue, f"{self._cell}:*"):
+                await self._arq.zrem(self._queue, job_id)
         self._is_up = True
 
     async def _perform(self, ctx: dict[Any, Any], name: str, subject: str, attempt: int) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import binascii
 import contextlib
+import random
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -29,6 +30,12 @@ class Node(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
+class SlotRange(NamedTuple):
+    slots: range
+    master: Node
+    replicas: list[Node]
+
+
 class Moved(redis.ConnectionError):
     """The command did not run, because another master has its slot."""
 
@@ -45,10 +52,12 @@ class Topology:
 
     def __init__(self, seeds: Sequence[Node], connect: Callable[[Node], redis.Redis]) -> None:
         self.is_cluster: bool | None = None
+        self.ranges: list[SlotRange] = []  # As one node gave them. `masters` also heeds MOVED.
         self.masters: list[Node | None] = [None] * SLOTS
         self._seeds = seeds
-        self._nodes = list(seeds)
+        self._nodes = list(seeds)  # In the order in which they are asked.
         self._connect = connect
+        self._informant: tuple[Node, redis.Redis] | None = None
         self._suspects: set[Node] = set()
         self._lock = threading.Lock()
         self._lookup: Future[None] | None = None
@@ -110,6 +119,7 @@ class Topology:
                     break
             except redis.RedisError as error:
                 errors.append(error)
+                self._hang_up()
             self._nodes.sort(key=node.__eq__)
         self._suspects = set()
         self._fresh_until = time.monotonic() + _FRESH
@@ -117,28 +127,49 @@ class Topology:
             raise errors[0]
 
     def _ask(self, node: Node) -> bool:
-        with self._connect(node) as client:
-            try:
-                ranges = client.execute_command("CLUSTER", "SLOTS")  # type: ignore[no-untyped-call]
-            except redis.ResponseError as error:
-                if self.is_cluster or str(error).startswith("BUSY"):
-                    raise
-                self.masters, self.is_cluster = [node] * SLOTS, False
-                return True
-            state = client.execute_command("CLUSTER", "INFO")  # type: ignore[no-untyped-call]
-        masters: list[Node | None] = [None] * SLOTS
-        members = []
-        for first, last, *servers in ranges:
+        if not self._informant or self._informant[0] != node:
+            self._hang_up()
+            self._informant = node, self._connect(node)
+        client: Any = self._informant[1]
+        if not self.is_cluster and not _is_cluster(client):
+            self.masters, self.is_cluster = [node] * SLOTS, False
+            self._hang_up()
+            return True
+        ranges = []
+        for first, last, *servers in client.execute_command("CLUSTER", "SLOTS"):
             # A node that announces no endpoint is reached at the host that was asked.
-            found = [Node((host or b"").decode() or node.host, port) for host, port, *_ in servers]
-            masters[first : last + 1] = [found[0]] * (last + 1 - first)
-            members += found
-        if members:  # A node that has been reset, or has yet to join, knows nothing.
-            known = dict.fromkeys([*members, *self._seeds])
-            self._nodes = list({old: None for old in self._nodes if old in known} | known)
-            self.masters = masters
+            master, *replicas = (Node((x[0] or b"").decode() or node.host, x[1]) for x in servers)
+            ranges.append(SlotRange(range(first, last + 1), master, replicas))
+        is_up = b"cluster_state:ok" in client.execute_command("CLUSTER", "INFO")
+        if ranges:  # A node that has been reset, or has yet to join, knows nothing.
+            self._adopt(ranges)
         self.is_cluster = True
-        return b"cluster_state:ok" in state
+        return is_up and bool(ranges)
+
+    def _adopt(self, ranges: list[SlotRange]) -> None:
+        masters: list[Node | None] = [None] * SLOTS
+        known = set(self._seeds)
+        for slots, master, replicas in ranges:
+            masters[slots.start : slots.stop] = [master] * len(slots)
+            known |= {master, *replicas}
+        if known != set(self._nodes):  # Shuffled, so that a fleet does not ask one node.
+            self._nodes = random.sample(list(known), len(known))
+        self.ranges, self.masters = ranges, masters
+
+    def _hang_up(self) -> None:
+        if self._informant:
+            self._informant[1].close()
+            self._informant = None
+
+
+def _is_cluster(client: Any) -> bool:
+    """Every user may say HELLO."""
+    try:
+        return b"cluster" in client.execute_command("HELLO")
+    except redis.ResponseError as error:
+        if "HELLO" in str(error):  # Too old to know the command, as `check_server` will say.
+            return False
+        raise
 
 
 class _Follower:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import re
 import time
 from collections.abc import AsyncIterator
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 import redis
@@ -16,10 +17,13 @@ import structlog
 from tailrace.protocol.errors import SetupError
 from tailrace.protocol.queue import cluster
 from tailrace.protocol.queue.cell import Keys
-from tailrace.protocol.queue.cluster import Node, Topology
+from tailrace.protocol.queue.cluster import Node, SlotRange, Topology
 
 TIMEOUT = 3.0
 """Seconds after which a silent Redis counts as away."""
+
+FULL_COVERAGE = "cluster-require-full-coverage"
+"""A setting that `check_server` adds to a node's INFO, if the user may read it."""
 
 _STEPS = 16  # Of `patience`.
 _STARTUP_WAIT = 5.0
@@ -46,19 +50,19 @@ class Servers:
     """
 
     def __init__(self, url: str) -> None:
-        self._url, seeds = _split_seeds(url)
-        self._topology = Topology(seeds, self._ask) if seeds else None
+        self._url, self.seeds = _split_seeds(url)
+        self._topology = Topology(self.seeds, self.connect_node) if self.seeds else None
 
     @property
     def is_cluster(self) -> bool:
         return bool(self._topology and self._topology.is_cluster)
 
-    def refresh(self) -> list[Node | None]:
-        """The master of each slot, or nothing for one Redis."""
+    def refresh(self) -> list[SlotRange]:
+        """Who has which slots, or nothing for one Redis."""
         if not self._topology:
             return []
         self._topology.refresh().result()
-        return self._topology.masters if self.is_cluster else []
+        return self._topology.ranges
 
     def master(self, slot: int) -> str:
         if not self._topology:
@@ -75,17 +79,25 @@ class Servers:
             return client
         return cluster.AsyncClient.from_pool(self._follow(client, slot))
 
+    def connect_node(self, node: Node) -> redis.Redis:
+        """For questions about the node itself."""
+        timeout = _NODE_TIMEOUT if self.is_cluster else TIMEOUT
+        client = _client(redis, self._url, socket_timeout=timeout, socket_connect_timeout=timeout)
+        client.connection_pool.connection_kwargs |= node._asdict() | {"protocol": 2}
+        return cast(redis.Redis, client)
+
     def _follow(self, client: Any, slot: int) -> Any:
         pool = client.connection_pool
         pool.connection_class = cluster.FOLLOWERS[pool.connection_class]
         pool.connection_kwargs |= {"topology": self._topology, "slot": slot}
         return pool
 
-    def _ask(self, node: Node) -> redis.Redis:
-        timeout = _NODE_TIMEOUT if self.is_cluster else TIMEOUT
-        client = _client(redis, self._url, socket_timeout=timeout, socket_connect_timeout=timeout)
-        client.connection_pool.connection_kwargs |= node._asdict()
-        return cast(redis.Redis, client)
+
+class Server(NamedTuple):
+    """One Redis, or one node of a cluster."""
+
+    address: str
+    info: dict[str, Any]
 
 
 def connect(url: str) -> redis.Redis:
@@ -125,23 +137,48 @@ async def patience(seconds: float) -> AsyncIterator[None]:
             timer.cancel()
 
 
-def check_server(url: str) -> dict[str, Any]:
-    """Raise `SetupError` unless Redis answers and is fit to hold the queue. Returns its INFO."""
-    info = _info(url)
-    version = str(info.get("redis_version", "7"))
-    if int(version.split(".")[0]) < 7:
-        raise SetupError(f"Redis {version} is too old; Tailrace needs 7.0 or later")
-    if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
-        raise SetupError(
-            f"Redis's maxmemory-policy is {policy}, which would drop live streams; "
-            "set it to noeviction"
-        )
-    if info.get("aof_enabled") == 0:
+def check_server(url: str) -> list[Server]:
+    """Raise `SetupError` unless Redis answers and is fit to hold the queue.
+
+    Returns the servers that gave their INFO. A cluster's replicas are checked too, since any may
+    become a master, but a node that is away stops nobody from starting.
+    """
+    servers = Servers(url)
+    try:
+        found = _reach(servers, url)
+    except redis.exceptions.NoPermissionError:
         log.warning(
-            "Redis has no append-only file, so its restart would end every open request; "
-            "set appendonly to yes"
+            "this Redis user may not run INFO, so the server goes unchecked; grant it +info"
         )
-    return info
+        return []
+    if not servers.is_cluster and found[0].info.get("cluster_enabled"):
+        raise SetupError("This Redis is a node of a cluster; give its redis:// or rediss:// URL")
+    if not servers.is_cluster and len(servers.seeds) > 1:
+        raise SetupError(
+            "--redis-url has several hosts, but they are no cluster; "
+            "name one Redis, or use redis+sentinel://"
+        )
+    for where, info in found:
+        name = f"Redis at {where}" if servers.is_cluster else "Redis"
+        version = str(info.get("redis_version", "7"))
+        if int(version.split(".")[0]) < 7:
+            raise SetupError(f"Redis {version} is too old; Tailrace needs 7.0 or later")
+        if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
+            raise SetupError(
+                f"The maxmemory-policy of {name} is {policy}, which would drop live streams; "
+                "set it to noeviction"
+            )
+        if info.get("aof_enabled") == 0:
+            log.warning(
+                f"{name} has no append-only file, so its restart would end every open request; "
+                "set appendonly to yes"
+            )
+    if any(server.info.get(FULL_COVERAGE) == "yes" for server in found):
+        log.warning(
+            f"with {FULL_COVERAGE}, every shard stops while any master is lost and not "
+            "yet replaced; set it to no on every node"
+        )
+    return found
 
 
 async def why_read_only(client: redis.asyncio.Redis) -> str | None:
@@ -182,44 +219,72 @@ def address(url: str) -> str:
     return f"{scheme}://{rest.rpartition('@')[2].partition('?')[0]}"
 
 
-def _info(url: str) -> dict[str, Any]:
+def _reach(servers: Servers, url: str) -> list[Server]:
     started = time.monotonic()
-    with connect(url) as client:
-        while True:
-            try:
-                client.ping()
-                return cast(dict[str, Any], client.info())
-            except redis.AuthenticationError:
+    while True:
+        try:
+            return _survey(servers, url)
+        except redis.AuthenticationError:
+            raise SetupError(
+                f"Redis at {address(url)} refused the user or password; check --redis-url"
+            ) from None
+        except redis.exceptions.NoPermissionError:
+            raise
+        except redis.RedisError as error:
+            loading = isinstance(error, redis.BusyLoadingError)
+            if time.monotonic() - started > (_LOADING_WAIT if loading else _STARTUP_WAIT):
                 raise SetupError(
-                    f"Redis at {address(url)} refused the user or password; check --redis-url"
+                    f"Cannot reach Redis at {address(url)} ({str(error).rstrip('.')}); "
+                    "start it, or check --redis-url"
                 ) from None
-            except redis.exceptions.NoPermissionError:
-                log.warning(
-                    "this Redis user may not run INFO, so the server goes unchecked; grant it +info"
-                )
-                return {}
-            except redis.RedisError as error:
-                loading = isinstance(error, redis.BusyLoadingError)
-                if time.monotonic() - started > (_LOADING_WAIT if loading else _STARTUP_WAIT):
-                    raise SetupError(
-                        f"Cannot reach Redis at {address(url)} ({str(error).rstrip('.')}); "
-                        "start it, or check --redis-url"
-                    ) from None
-                time.sleep(0.2)
+            time.sleep(0.2)
+
+
+def _survey(servers: Servers, url: str) -> list[Server]:
+    try:
+        ranges = servers.refresh()
+    except redis.exceptions.NoPermissionError:
+        raise SetupError(
+            "This Redis user may not read the cluster's map; grant it +cluster|slots +cluster|info"
+        ) from None
+    if not servers.is_cluster:
+        with servers.connect(0) as client:
+            client.ping()
+            return [Server(address(url), cast(dict[str, Any], client.info()))]
+    if not ranges:
+        raise redis.ConnectionError("its cluster has not been created: no master has a slot")
+    found, away = [], {}
+    for node in sorted({node for x in ranges for node in (x.master, *x.replicas)}):
+        try:
+            with servers.connect_node(node) as client:
+                info: Any = client.info()
+                with contextlib.suppress(redis.ResponseError):  # CONFIG is often withheld.
+                    info |= client.config_get(FULL_COVERAGE)
+            found.append(Server(str(node), info))
+        except (redis.ConnectionError, redis.TimeoutError) as error:
+            away[node] = error
+    if not found:
+        node, cause = away.popitem()
+        raise type(cause)(f"its cluster announces {node}: {cause}")
+    for node, cause in away.items():
+        log.warning(f"the cluster's node {node} is away; bring it back", cause=str(cause))
+    return found
 
 
 def _split_seeds(url: str) -> tuple[str, list[Node]]:
     """The URL with only its first host, and all of its hosts. Sockets and Sentinels have none."""
-    if not url.startswith(("redis://", "rediss://")):
+    if not (parts := re.fullmatch(r"(rediss?://(?:[^/?#]*@)?)([^/?#]*)(.*)", url, re.S)):
         return url, []
+    start, hosts, end = parts.groups()
+    urls = [start + host + end for host in hosts.split(",")]
     try:
-        parts = urlsplit(url)
-        credentials, at, hosts = parts.netloc.rpartition("@")
-        urls = [parts._replace(netloc=credentials + at + x).geturl() for x in hosts.split(",")]
-        found = map(redis.connection.parse_url, urls)
-        return urls[0], [Node(x.get("host", "localhost"), int(x.get("port", 6379))) for x in found]
+        found = [redis.connection.parse_url(each) for each in urls]  # type: ignore[no-untyped-call]
+        seeds = [Node(x.get("host", "localhost"), int(x.get("port", 6379))) for x in found]
     except ValueError:
         raise SetupError(_INVALID_URL) from None
+    if len(found) > 1 and not all("host" in x for x in found):
+        raise SetupError(_INVALID_URL)
+    return urls[0], seeds
 
 
 def _client(library: Any, url: str, **options: Any) -> Any:

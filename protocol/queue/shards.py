@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import threading
 from typing import cast
@@ -10,7 +11,7 @@ import redis
 import redis.asyncio
 
 from tailrace.protocol.queue.cell import Keys
-from tailrace.protocol.queue.cluster import slot_of
+from tailrace.protocol.queue.cluster import SlotRange, slot_of
 from tailrace.protocol.queue.connection import TIMEOUT, Servers
 
 # Adds ARGV[2..] unless the list has changed from its length ARGV[1], and returns the list.
@@ -73,19 +74,26 @@ class Shards:
         It blocks, except on one Redis after the first time. It raises `RedisError` while the home
         shard is away, and `all` then stays as it was.
         """
-        if masters := self._servers.refresh():
-            with self._lock, self.home.connect() as client:
-                listed = self._adopt(client.smembers(self.home.keys.shards))
-                served = {masters[shard.slot] for shard in self.all}
-                tops = {master: slot for slot, master in enumerate(masters) if master not in served}
-                # A resharding takes a master's lowest slots first, so its highest seldom moves.
-                wanted = {self._number_in(slot) for master, slot in tops.items() if master}
-                wanted |= {shard.number for shard in self.all}  # A failover may have lost some.
-                if extend and wanted - listed:
-                    self._adopt(
-                        client.eval(_EXTEND, 1, self.home.keys.shards, len(listed), *wanted)
-                    )  # type: ignore[arg-type]
+        if ranges := self._servers.refresh():
+            with self._lock:
+                key = self.home.keys.shards
+                listed = self._adopt(self._client.smembers(key))
+                if extend and (wanted := self._wanted(ranges)) - listed:
+                    numbers = map(str, (len(listed), *wanted))
+                    self._adopt(self._client.eval(_EXTEND, 1, key, *numbers))
         return self.all
+
+    @functools.cached_property
+    def _client(self) -> redis.Redis:
+        return self.home.connect()
+
+    def _wanted(self, ranges: list[SlotRange]) -> set[int]:
+        """Every known shard, as a failover may have lost some, and one for each other master."""
+        served = {x.master for x in ranges if any(shard.slot in x.slots for shard in self.all)}
+        # A resharding takes a master's lowest slots first, so its highest seldom moves.
+        highest = {x.master: x.slots[-1] for x in sorted(ranges, key=lambda x: x.slots.start)}
+        new = {self._number_in(slot) for master, slot in highest.items() if master not in served}
+        return new | {shard.number for shard in self.all}
 
     def _adopt(self, reply: object) -> set[int]:
         listed = set(map(int, cast(list[bytes], reply)))

@@ -109,6 +109,11 @@ class RedisCluster(contextlib.ExitStack):
         wait_until(lambda: replica.is_master)
         return replica
 
+    def move_slot_atomically(self, slot, target):
+        """As Valkey 9 can."""
+        self.master_of(slot).cluster("MIGRATESLOTS", "SLOTSRANGE", slot, slot, "NODE", target.id)
+        wait_until(lambda: all(node.owner(slot) == target.id for node in self.masters))
+
     def move_slot(self, slot, target):
         with self.moving_slot(slot, target):
             pass

@@ -14,8 +14,8 @@ from redis import exceptions
 
 from tailrace.client.errors import TailraceError, Unreachable
 from tailrace.protocol.errors import SetupError
-from tailrace.protocol.queue.cell import Keys
-from tailrace.protocol.queue.connection import TIMEOUT, address, connect_async
+from tailrace.protocol.queue.connection import TIMEOUT, address
+from tailrace.protocol.queue.shards import Shards
 
 _GROUP_LINES, _GROUP_SIZE = 256, 2**17
 
@@ -113,13 +113,14 @@ class InboxClient:
 
     def __init__(self, url: str, cell: str, patience: float) -> None:
         try:
-            self._redis = connect_async(url)
+            home = Shards(url, cell).home
+            self._redis = home.connect_async()
         except SetupError as error:
             raise ValueError(str(error).replace("--redis-url", "The URL of Redis")) from None
         self.patience = patience
         self.trouble: str | None = None  # Why a call is being repeated.
         self.where = f"Redis at {address(url)}"
-        self._keys = Keys(cell)
+        self._keys = home.keys
         self._inbox = f"{self._keys.prefix}inbox"
         self._producer = f"{self._keys.prefix}producer:{secrets.token_hex(16)}"
         self._calls = 0

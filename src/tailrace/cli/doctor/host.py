@@ -24,7 +24,7 @@ from tailrace.cli.serve.private_redis import find_server, is_locked, unusable_fo
 from tailrace.gateway.http.access import check_settings
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.errors import SetupError
-from tailrace.protocol.queue.connection import address, check_server
+from tailrace.protocol.queue.connection import FULL_COVERAGE, Server, check_server
 from tailrace.worker.settings import WorkerSettings
 
 _NEARLY_FULL = 0.8
@@ -38,24 +38,44 @@ def redis(values: Values) -> Findings:
         program, version = find_server()
         yield Finding("ok", f"{program} {version}, to run with an append-only file and no eviction")
         return
-    if not (info := check_server(url)):
-        return
-    server = f"Valkey {info['valkey_version']}" if "valkey_version" in info else None
-    server = server or f"Redis {info.get('redis_version', 'of an unknown version')}"
+    servers = check_server(url)
+    for server in servers:
+        yield from _judge(server)
+    nodes = [server for server in servers if server.info.get("cluster_enabled")]
+    masters = [node for node in nodes if node.info["role"] == "master"]
+    if alone := [master.address for master in masters if not master.info["connected_slaves"]]:
+        message = f"No replica can take over from {', '.join(alone)}"
+        yield Finding("warning", message, "give each master one, on another machine")
+    if not all(FULL_COVERAGE in node.info for node in nodes):
+        yield Finding(
+            "skipped",
+            f"This user may not read {FULL_COVERAGE}. Unless it is no, every shard stops while any "
+            "master is lost and not yet replaced",
+        )
+
+
+def _judge(server: Server) -> Findings:
+    where, info = server
+    is_node = info.get("cluster_enabled")
+    name = f"Redis at {where}" if is_node else "Redis"
+    kind = f"Valkey {info['valkey_version']}" if "valkey_version" in info else None
+    kind = kind or f"Redis {info.get('redis_version', 'of an unknown version')}"
+    if is_node:
+        where += ", a master," if info["role"] == "master" else ", a replica,"
     used, limit = info.get("used_memory", 0), info.get("maxmemory", 0)
     memory = f"{used / 2**20:,.0f} MiB" + (f" of {limit / 2**20:,.0f}" if limit else ", no limit")
-    yield Finding("ok", f"{server} at {address(url)} evicts nothing, and uses {memory}")
+    yield Finding("ok", f"{kind} at {where} evicts nothing, and uses {memory}")
     if limit and used > _NEARLY_FULL * limit:
         remedy = "raise its maxmemory, or delete files and batches"
         yield Finding(
-            "warning", "Redis is nearly full, and new requests are refused when it is", remedy
+            "warning", f"{name} is nearly full, and new requests are refused when it is", remedy
         )
-    if info.get("role") == "slave":
+    if info.get("role") == "slave" and not is_node:
         yield Finding("warning", "This Redis is a replica", "point --redis-url at its primary")
     if "err" in (info.get("aof_last_write_status"), info.get("rdb_last_bgsave_status")):
         yield Finding(
             "warning",
-            "Redis could not write to its disk, and may refuse new requests",
+            f"{name} could not write to its disk, and may refuse new requests",
             "make room in its folder, and read its log",
         )
 

@@ -33,8 +33,8 @@ from tailrace.gateway.http.access import check_settings
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.errors import SetupError
 from tailrace.protocol.jobs import ModelTask
-from tailrace.protocol.queue.cell import Keys
-from tailrace.protocol.queue.connection import connect, forget_models
+from tailrace.protocol.queue.connection import forget_models
+from tailrace.protocol.queue.shards import Shards
 from tailrace.protocol.reports import read_cards
 from tailrace.worker.settings import WorkerSettings
 
@@ -107,8 +107,9 @@ def _worker_services(models: Sequence[Values], resources: contextlib.ExitStack) 
 
 
 def _task_of(model: str, url: str, cell: str) -> ModelTask:
-    with contextlib.suppress(RedisError), connect(url) as client:  # It only picks an example.
-        if card := read_cards(cast(list[bytes], client.hvals(Keys(cell).models))).get(model):
+    home = Shards(url, cell).home
+    with contextlib.suppress(RedisError), home.connect() as client:  # It only picks an example.
+        if card := read_cards(cast(list[bytes], client.hvals(home.keys.models))).get(model):
             return card.task or "generate"
     return "generate"
 
