@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import threading
+from collections.abc import Iterable
 from typing import cast
 
 import redis
@@ -83,6 +84,16 @@ class Shards:
                     self._adopt(self._client.eval(_EXTEND, 1, key, *numbers))
         return self.all
 
+    def presume(self) -> tuple[Shard, ...]:
+        """For a reader while the home shard is away: take each master to have its usual shard.
+
+        It blocks, and writes nothing. Shards that a resharding has moved stay unknown.
+        """
+        ranges = self._servers.refresh()
+        with self._lock:
+            self._adopt(self._wanted(ranges))
+        return self.all
+
     @functools.cached_property
     def _client(self) -> redis.Redis:
         return self.home.connect()
@@ -96,7 +107,7 @@ class Shards:
         return new | {shard.number for shard in self.all}
 
     def _adopt(self, reply: object) -> set[int]:
-        listed = set(map(int, cast(list[bytes], reply)))
+        listed = set(map(int, cast(Iterable[bytes | int], reply)))
         known = {shard.number: shard for shard in self.all}
         self.all = tuple(
             known.get(number) or Shard(self._servers, self._cell, number)

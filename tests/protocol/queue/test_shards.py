@@ -45,8 +45,9 @@ def succeeds(function, *arguments):
     try:
         function(*arguments)
     except redis.RedisError as error:
-        assert is_outage(error)
-        return False
+        if is_outage(error):
+            return False
+        raise
     return True
 
 
@@ -88,6 +89,7 @@ def test_every_node_leads_to_the_same_shard_on_each_master(redis_cluster, cell):
     with ThreadPoolExecutor(len(urls)) as threads:
         first, *others = threads.map(lambda url: Shards(url, cell).refresh(), urls)
     assert all(names(shards) == names(first) for shards in others)
+    assert names(Shards(urls[0], cell).presume()) == names(first)
     assert first[0].name == cell
     assert sorted(x.master for x in first) == sorted(x.endpoint for x in redis_cluster.masters)
 
@@ -215,7 +217,8 @@ async def test_clients_leave_a_demoted_master_a_silent_one_and_a_dead_first_node
     second.cluster("FAILOVER", "TAKEOVER")
     wait_until(lambda: succeeds(watch, idle, shard, "g"))
     assert watchers(idle, shard) == 7
-    assert len(check_server(f"{first.url},{second.endpoint}")) == 3
+    checked = {server.address for server in check_server(f"{first.url},{second.endpoint}")}
+    assert checked & {first.endpoint, second.endpoint} == {second.endpoint}
 
 
 async def test_tls_announced_hostnames_and_a_confined_user_work_together(clusters, cell):
