@@ -27,7 +27,7 @@ _LOAN = 0.5  # Seconds. Only the pool notices that a connection was closed, or t
 
 CANCELLED = final_record(Failed(499, "cancelled", "The request was cancelled."))
 
-_PRELUDE = "common", "placement", "accounts"
+_PRELUDE = "common", "roster", "placement", "accounts"
 _SHORTCUTS = {"commit": ["append"]}  # These precede the prelude, and may return without its cost.
 
 _TIMED_OUT = "No worker took the request within the queue timeout."
@@ -68,12 +68,16 @@ class Keys:
         return f"{cell}#{shard}" if shard else cell
 
     def queue(self, model: str) -> str:
-        """A model's stream, and the channel that announces its new entries."""
+        """A model's stream, and the channel that wakes all of its workers to take jobs."""
         return f"{self.prefix}queue:{escape(model)}"
 
     def ready(self, pool: str) -> str:
-        """The channel that announces a pool's prepared jobs."""
+        """The channel that wakes all of a pool's workers to claim jobs."""
         return f"{self.prefix}ready:{pool}"
+
+    def wake(self, worker_id: str) -> str:
+        """The channel that wakes one worker. A message is `queued` or `prepared`."""
+        return f"{self.prefix}wake:{worker_id}"
 
     def frames(self, gateway: str) -> str:
         return f"{self.prefix}frames:{gateway}"
@@ -107,9 +111,9 @@ def escape(name: str) -> str:
 class Scripts:
     """The scripts in a package's `lua` folder, bound to a client and a cell.
 
-    Each is preceded by the queue's base.lua, common.lua, placement.lua and accounts.lua, and then
-    by the package's own `libraries`. It runs even in a full Redis, which could otherwise never
-    empty, unless it has a `#!lua` line that gives other flags.
+    Each is preceded by the queue's base.lua and `_PRELUDE`, and then by the package's own
+    `libraries`. It runs even in a full Redis, which could otherwise never empty, unless it has a
+    `#!lua` line that gives other flags.
     """
 
     def __init__(

@@ -16,7 +16,6 @@ import msgspec
 import redis
 import structlog
 from msgspec.structs import replace
-from redis.client import PubSub
 
 from tailrace.protocol.events import Accepted, Event, Failed
 from tailrace.protocol.jobs import (
@@ -40,6 +39,7 @@ from tailrace.protocol.queue.cell import (
 from tailrace.protocol.queue.claim import Claim
 from tailrace.protocol.queue.commit import Commit, Committer
 from tailrace.protocol.queue.connection import connect
+from tailrace.protocol.queue.subscription import subscribe
 from tailrace.protocol.records import final_record
 from tailrace.protocol.reports import CARD_LIFETIME, ModelCard, WorkerReport, encode_cards
 
@@ -50,6 +50,7 @@ _ANSWER_ALLOWANCE = 64  # Tokens. More would idle the pool; less would preempt a
 _PREFIX_LIFETIME = milliseconds(600)
 _RUN_AGAIN = 1  # A reply of take.lua.
 _RETRY = 0.1
+_SILENCE = 30  # Seconds, after which a subscription is made anew.
 
 log = structlog.get_logger()
 
@@ -186,18 +187,24 @@ class Consumer:
 
     def listen(self) -> None:
         """Set the three events on signals, until `give_up`. Poll too: a signal can get lost."""
-        signals = {self._keys.queue(name).encode(): self.queued for name in self._names}
-        signals[self._keys.ready(self.pool).encode()] = self.prepared
-        signals[self._keys.drain(self.id).encode()] = self.drain_asked
-        pool = self._client.connection_pool
+        keys, wake = self._keys, self._keys.wake(self.id).encode()
+        # Only while release 63162d4 runs does anything wake all workers at once.
+        signals = {(keys.queue(name).encode(), b""): self.queued for name in self._names}
+        signals[keys.ready(self.pool).encode(), b""] = self.prepared
+        signals |= {(wake, b"queued"): self.queued, (wake, b"prepared"): self.prepared}
+        drain = keys.drain(self.id).encode()
+        channels = {drain, *(channel for channel, _ in signals)}
         while not self._given_up.is_set():
-            with contextlib.suppress(redis.RedisError), PubSub(pool) as channel:
-                channel.subscribe(*signals)  # type: ignore[no-untyped-call]
-                # A dead link raises nothing, so a long silence ends in a new subscription.
-                while not self._given_up.is_set() and (message := channel.get_message(timeout=30)):
-                    signal = signals[message["channel"]]
-                    # A new subscription stands for the signals that were missed, except to drain.
-                    if message["type"] == "message" or signal is not self.drain_asked:
+            with contextlib.suppress(redis.RedisError):
+                for channel, message in subscribe(self._client, channels, _SILENCE):
+                    if self._given_up.is_set():
+                        return
+                    if message is None:  # A new subscription stands for the signals it missed.
+                        self.queued.set()
+                        self.prepared.set()
+                    elif channel == drain:
+                        self.drain_asked.set()
+                    elif signal := signals.get((channel, message)):
                         signal.set()
             self._given_up.wait(_RETRY)
 
@@ -338,13 +345,14 @@ class Consumer:
         reply = self._run("heartbeat", self._offer(), lease, slots, about, *_fences(claims))
         if reply is None:
             return False
-        largest, held = reply
+        largest, held, is_sweep_due = reply
         self._largest_context = largest or self._max_model_len
         for claim, still in zip(claims, held, strict=True):
             if not still:
                 claim.lost = True
                 self._let_go(claim)
-        self._run("sweep", *SWEEP_ARGUMENTS)
+        if is_sweep_due:
+            self._run("sweep", *SWEEP_ARGUMENTS)
         return True
 
     def count(self, counters: Mapping[str, int]) -> None:

@@ -24,6 +24,6 @@ for i = 6, #ARGV, 11 do
   started[#started + 1] = starts and 1 or 0
 end
 if count > 0 then
-  signal('queue:' .. queue, '')
+  roster.wake_takers(queue, count)
 end
 return started

@@ -6,7 +6,7 @@ local stream = cell .. 'queue:' .. queue
 
 for _, worker in ipairs(call('ZRANGE', cell .. 'workers', 0, -1)) do
   local report = cjson.decode(call('GET', cell .. 'worker:' .. worker) or 'null')
-  local takes_its_jobs = call('HEXISTS', cell .. 'offers:' .. queue, worker) == 1 -- As an alias's.
+  local takes_its_jobs = roster.offer_of(worker, roster.kinds_of('queue', queue)) -- As an alias's.
   if type(report) == 'table' and (report.model == model or takes_its_jobs) then
     return nil
   end

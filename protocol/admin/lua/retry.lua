@@ -16,5 +16,5 @@ set(id, 'gateway', '', 'retention', lifetime, 'letter', entry)
 -- It has killed workers before: it starts alone, and the next death ends it. See sweep.lua.
 set(id, 'strikes', ONE_LEFT, 'mark', NEVER)
 call('SET', cell .. 'retry:' .. entry, id, 'PX', lifetime)
-signal('queue:' .. queue, '')
+roster.wake_takers(queue, 1)
 return id

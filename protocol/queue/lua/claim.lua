@@ -1,7 +1,7 @@
 -- Claims prepared jobs while they fit, each from the owner that holds the least of this worker.
 -- The high class orders only its own owner's jobs, as any request may ask for it. The lowest class
 -- makes way for everyone's. worker/engine/scheduler.py puts sequences in the same order.
--- Returns the claimed jobs, and a count that is 0 if no other waits.
+-- Returns the claimed jobs, and a count that is 0 if no other waits that it should come back for.
 local offer, token, lease = cjson.decode(ARGV[1]), ARGV[2], ARGV[3]
 local prefix_lifetime, probation = ARGV[4], tonumber(ARGV[5])
 local free, occupancy = cjson.decode(ARGV[6]), cjson.decode(ARGV[7]) -- As consumer.py has them.
@@ -91,9 +91,9 @@ local function is_overdue(lane, job)
   return #claimed == 0 and overdue ~= cjson.null and job.waited >= 1000 * overdue
 end
 
-local function load(member, more)
-  local slots = call('HGET', cell .. 'pool:' .. pool, member)
-  return slots and (call('SCARD', cell .. 'held:' .. member) + more) / slots
+local function load(other, more)
+  local slots = call('HGET', cell .. 'pool:' .. pool, other)
+  return slots and (roster.jobs_of(other) + more) / slots
 end
 
 -- Whether a worker with room could read the prefix of a lane's job from this folder.
@@ -101,11 +101,11 @@ local function has_reader(lane, folder)
   lane.readers = lane.readers or {}
   if lane.readers[folder] == nil then
     lane.readers[folder] = false
-    for _, other in ipairs(offers_of(offer.queues[1])) do
-      local is_able = folder_of(other) == folder and meets(other, lane.needs)
-      if is_able and (load(other.worker, 0) or 1) < 1 then
-        lane.readers[folder] = true
-        break
+    for _, kind in ipairs(roster.kinds_of('pool', pool)) do
+      for _, other in ipairs(roster.least_busy(kind, lane.needs.context, folder)) do
+        if meets(other, lane.needs) and other.jobs < other.slots then
+          lane.readers[folder] = true
+        end
       end
     end
   end
@@ -131,8 +131,9 @@ local function may_take(lane, job)
 end
 
 local function pass(id, job)
-  if job.worker == worker then
+  if job.worker == worker and job.passed ~= worker then
     set(id, 'passed', worker)
+    wake_claimers(id)
   end
 end
 
@@ -223,10 +224,31 @@ local function follows(a, b)
   return false
 end
 
--- The lanes that this worker may serve. The next is the last.
-local function open_lanes()
-  local lanes, turns = {}, {}
+-- The classes in which any job waits. Those kept for this worker, or for too long, go into lanes.
+local function waiting_classes()
+  local classes, own = {}, call('LRANGE', kept_for(worker), 0, -1)
+  if own[1] then
+    call('DEL', kept_for(worker))
+  end
   for class = 0, LOWEST_CLASS do
+    local index = ready_index(pool, class)
+    if call('EXISTS', cell .. index) == 1 then
+      table.insert(classes, class)
+      for _, id in ipairs(own) do
+        if stop_keeping(index, id) then
+          enlist(id)
+        end
+      end
+      open_kept(index)
+    end
+  end
+  return classes
+end
+
+-- The lanes that this worker may serve. The next is the last.
+local function open_lanes(classes)
+  local lanes, turns = {}, {}
+  for _, class in ipairs(classes) do
     for _, lane in ipairs(complete_lanes(ready_index(pool, class))) do
       lane.class, lane.place = class, 0
       if meets(offer, lane.needs) and (not offer.draining or depends_on(offer, lane.needs)) then
@@ -265,7 +287,8 @@ for _, holding in ipairs(holdings) do
   hold(unpack(holding))
 end
 -- No job passes an earlier one of its owner that does not fit, or a large one would never run.
-local lanes, blocked = open_lanes(), {}
+local classes = waiting_classes()
+local lanes, blocked = open_lanes(classes), {}
 while #lanes > 0 do
   local lane = lanes[#lanes]
   local id, job = front(lane)
@@ -288,8 +311,17 @@ while #lanes > 0 do
   end
 end
 publish()
-local left = 0
-for class = 0, LOWEST_CLASS do
-  left = left + call('ZCARD', cell .. ready_index(pool, class))
+
+local left, kept = 0, 0
+for _, class in ipairs(classes) do
+  local index = ready_index(pool, class)
+  left, kept = left + call('ZCARD', cell .. index), kept + call('ZCARD', kept_key(index))
 end
-return { claimed, left }
+local lookout = lookout_of(pool)
+if kept > 0 and (lookout or worker) == worker then
+  appoint_lookout(pool, worker)
+  return { claimed, left }
+elseif lookout == worker then
+  call('DEL', lookout_key(pool))
+end
+return { claimed, math.max(0, left - kept) }

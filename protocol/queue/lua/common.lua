@@ -6,7 +6,7 @@ local LONGEST_TICK = 750
 local LARGEST_DELIVERY = 2 ^ 20 -- Redis drops a subscriber that has 32 times this pending.
 local TOTALS_LIFETIME = 24 * 3600 -- As long as a model's card outlives its workers.
 
-local accounts = {} -- accounts.lua follows this file, and fills it.
+local accounts, roster = {}, {} -- The files of these names follow this one, and fill them.
 
 -- Milliseconds on the clock of leases and deadlines. Heartbeats wind it twice a second, and it
 -- skips any longer gap, so a Redis that stalls, restarts or fails over expires nobody.
@@ -81,16 +81,18 @@ end
 -- Counts a job towards one worker's load, or towards nobody's.
 local function assign(id, worker)
   local previous, has_run = unpack(call('HMGET', cell .. 'job:' .. id, 'worker', 'shifts'))
-  if previous then
+  if previous and previous ~= worker then
     call('SREM', cell .. 'held:' .. previous, id)
     call('HDEL', cell .. 'job:' .. id, 'worker')
+    roster.recount(previous)
   end
-  if worker then
+  if worker and previous ~= worker then
     call('SADD', cell .. 'held:' .. worker, id)
     set(id, 'worker', worker)
-    if has_run then -- The worker may have a permit from an earlier claim.
-      call('DEL', permits_key(worker))
-    end
+    roster.recount(worker)
+  end
+  if worker and has_run then -- The worker may have a permit from an earlier claim.
+    call('DEL', permits_key(worker))
   end
 end
 
@@ -124,8 +126,9 @@ local function owner_of(id)
   return job.tenant or job.owner
 end
 
--- A waiting job is in one index, and in one of that index's lanes. A lane holds the jobs of one
--- owner that have the same needs, so a worker looks only at the front of those that it can serve.
+-- A waiting job is in one index, and in one of that index's lanes unless placement.lua keeps it for
+-- a worker. A lane holds the jobs of one owner that have the same needs, so a worker looks only at
+-- the front of those that it can serve.
 local function lane_key(index, name)
   return cell .. 'lane:' .. index .. ':' .. name
 end
@@ -143,6 +146,7 @@ local function delist(id)
   call('ZREM', cell .. 'deferred:' .. job.queue, id)
   if job.pool then
     call('ZREM', cell .. 'ready:' .. job.pool .. ':' .. job.class, id)
+    call('ZREM', cell .. 'kept:ready:' .. job.pool .. ':' .. job.class, id)
   end
   if job.lane then
     leave_lane(id, job.index, job.lane)
@@ -164,25 +168,6 @@ local function enlist(id)
   call('ZADD', lane_key(index, name), job.arrival, id)
   call('ZADD', cell .. 'lanes:' .. index, 'NX', wall_micros(), name)
   set(id, 'index', index, 'lane', name)
-end
-
--- Takes a job from its holder, and lets it wait for the next one until its queue timeout.
-local function requeue(id)
-  local job = get(id, 'queue', 'pool', 'timeout')
-  assign(id, nil)
-  if call('HDEL', cell .. 'job:' .. id, 'claim') == 1 then
-    local lease_end = tonumber(call('ZSCORE', cell .. 'due', id) or 0)
-    note_stage(id, lease_end <= now() and 'expired' or 'waiting')
-  end
-  call('ZADD', cell .. 'due', now() + job.timeout, id)
-  enlist(id)
-  if job.pool then
-    set(id, 'state', 'ready', 'since', now())
-    signal('ready:' .. job.pool, '')
-  else
-    set(id, 'state', 'queued')
-    signal('queue:' .. job.queue, '')
-  end
 end
 
 -- Returns the job, and the bytes of its images.

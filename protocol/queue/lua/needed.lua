@@ -2,20 +2,22 @@
 local offer = cjson.decode(ARGV[1])
 
 -- Before the next heartbeat, or two workers that drain together would each count on the other.
-call('HDEL', cell .. 'pool:' .. offer.pool, offer.worker)
-for _, queue in ipairs(offer.queues) do
-  if call('HEXISTS', cell .. 'offers:' .. queue, offer.worker) == 1 then
-    call('HSET', cell .. 'offers:' .. queue, offer.worker, ARGV[1])
-  end
+if roster.member(offer.worker) then
+  roster.enrol(offer, 0)
+end
+if roster.member(offer.worker .. ELSEWHERE) then
+  roster.enrol_elsewhere(offer)
+end
+
+local function depends_on_it(id)
+  local needs = needs_of(id)
+  needs.context = length_of(id)
+  return depends_on(offer, needs)
 end
 
 for _, id in ipairs(call('SMEMBERS', cell .. 'held:' .. offer.worker)) do
-  if get(id, 'claim').claim then
-    local needs = needs_of(id)
-    needs.context = length_of(id)
-    if depends_on(offer, needs) then
-      return 1
-    end
+  if get(id, 'claim').claim and depends_on_it(id) then
+    return 1
   end
 end
 
@@ -37,6 +39,11 @@ local function hides_long_jobs(lane)
 end
 
 for class = 0, LOWEST_CLASS do
+  for _, id in ipairs(call('ZRANGE', kept_key(ready_index(offer.pool, class)), 0, -1)) do
+    if call('ZSCORE', cell .. ready_index(offer.pool, class), id) and depends_on_it(id) then
+      return 1
+    end
+  end
   for _, lane in ipairs(lanes_of(ready_index(offer.pool, class))) do
     if depends_on(offer, lane.needs) or hides_long_jobs(lane) then
       return 1

@@ -18,53 +18,85 @@ end
 if adapter then
   set(id, 'adapter', adapter)
 end
-local unfit, tiers, context = {}, {}, 0
-for _, offer in ipairs(offers_of(get(id, 'queue').queue)) do
-  if offer.pool == pool and offer.context < tonumber(length) then
-    unfit[offer.worker], context = true, math.max(context, offer.context + 1)
-  elseif not has_adapter(offer, adapter) then
-    unfit[offer.worker] = true
-  elseif offer.pool == pool then
-    tiers[offer.worker] = offer.tiers
+length = tonumber(length)
+local kinds, context = {}, 0
+local function note_too_small(kind)
+  context = math.max(context, (roster.context_below(kind, length) or -1) + 1)
+end
+for _, kind in ipairs(roster.kinds_of('pool', pool)) do
+  note_too_small(kind)
+  if has_adapter(kind, adapter) then
+    table.insert(kinds, kind)
+  end
+end
+for _, kind in ipairs(roster.kinds_of('elsewhere', get(id, 'queue').queue)) do
+  if kind.pool == pool then
+    note_too_small(kind)
   end
 end
 set(id, 'context', context)
-requeue(id)
+withdraw(id)
 
-local holder, cached, folder, stored = locate_prefix(pool, prefixes, tiers)
-if tiers[holder] and tiers[holder].folder ~= '' and cached > stored then -- It is about to write it.
-  folder, stored = tiers[holder].folder, cached
+local holder, cached, folder, stored = locate_prefix(pool, prefixes, kinds, length)
+local holding = roster.offer_of(holder, kinds)
+holding = holding and holding.context >= length and holding
+if holding and holding.folder and cached > stored then -- It is about to write it.
+  folder, stored = holding.folder, cached
 end
 cached, stored = cached * block, stored * block
-local members, best, reader = call('HGETALL', cell .. 'pool:' .. pool), nil, nil
-for i = 1, #members, 2 do
-  local worker, slots = members[i], tonumber(members[i + 1])
-  if not is_alive(worker) then
-    call('HDEL', cell .. 'pool:' .. pool, worker)
-  elseif not unfit[worker] then
-    local reads = tiers[worker] and tiers[worker].folder == folder
-    local saved = math.max(worker == holder and cached or 0, reads and STORED_WORTH * stored or 0)
-    local jobs = call('SCARD', cell .. 'held:' .. worker)
-    local candidate = { worker = worker, saved = saved, has_room = jobs < slots,
-      load = (jobs + 1 - saved / TOKENS_PER_JOB) / slots }
-    if not best or candidate.load < best.load then
-      best = candidate
+
+local candidates = {}
+local function consider(offer)
+  local reads, jobs = folder and offer.folder == folder, offer.jobs or roster.jobs_of(offer.worker)
+  local saved = math.max(offer.worker == holder and cached or 0,
+    reads and STORED_WORTH * stored or 0)
+  table.insert(candidates, { worker = offer.worker, saved = saved, reads = reads,
+    has_room = jobs < offer.slots, load = (jobs + 1 - saved / TOKENS_PER_JOB) / offer.slots })
+end
+if holding and holding.slots > 0 then
+  consider(holding)
+end
+for _, kind in ipairs(kinds) do
+  if kind.slots > 0 then
+    for _, offer in ipairs(roster.least_busy(kind, length)) do
+      consider(offer)
     end
-    if reads and candidate.has_room and (not reader or candidate.load < reader.load) then
-      reader = candidate
+    for _, offer in ipairs(folder and roster.least_busy(kind, length, folder) or {}) do
+      consider(offer)
     end
   end
 end
+for worker, slots in pairs(roster.strangers_in(pool)) do
+  consider({ worker = worker, slots = slots })
+end
+
+local function least_loaded(qualifies)
+  local best
+  for _, candidate in ipairs(candidates) do
+    if qualifies(candidate) and (not best or candidate.load < best.load) then
+      best = candidate
+    end
+  end
+  return best
+end
+
+local best = least_loaded(function() return true end)
 if folder and stored >= cached then -- Any worker on that folder can stand in for the holder.
   set(id, 'folder', folder)
-  if reader and not best.has_room then
-    best = reader
+  if best and not best.has_room then
+    best = least_loaded(function(other) return other.reads and other.has_room end) or best
   end
 end
 if best then
-  assign(id, best.worker)
-  set(id, 'patience', patience_for(best.saved))
+  keep(id, best.worker, patience_for(best.saved))
   note_prefixes(pool, prefixes, best.worker, ARGV[11])
+  local second = least_loaded(function(other) return other.worker ~= best.worker end)
+  if second and (lookout_of(pool) or best.worker) == best.worker then
+    appoint_lookout(pool, second.worker)
+    roster.wake(second.worker, 'prepared')
+  end
+else
+  advertise(id)
 end
 publish()
 return 1

@@ -1,9 +1,10 @@
--- Who may take a job, and whose turn it is. Follows common.lua in every script.
+-- Who may take a job, and whose turn it is. Follows roster.lua in every script.
 -- A job has needs (`needs_of`), a worker makes an offer (protocol/queue/consumer.py), and `meets`
 -- is the one rule between them. A prepared job also stays within its pool.
 
 local LOWEST_CLASS = 2
 local NO_NEEDS = { format = 0, images = false, context = 0, refusers = '' }
+local MOST_REFUSERS = 3 -- Workers that try to continue a job before it fails.
 local MOST_MOVES = 256 -- Jobs that one script sorts into lanes, so that it holds up no other.
 local moves = 0
 
@@ -19,19 +20,19 @@ end
 
 local known_offers = {}
 
--- The offers of a model's live workers.
+-- Offers that stand for all of a model's live workers, here and in other shards: of each kind, the
+-- largest that is left whichever have refused a job, and whichever is asking.
 local function offers_of(queue)
   if not known_offers[queue] then
-    local key, offers = cell .. 'offers:' .. queue, {}
-    for _, stored in ipairs(call('HVALS', key)) do
-      local offer = cjson.decode(stored)
-      if is_alive(offer.worker) then
-        table.insert(offers, offer)
-      else
-        call('HDEL', key, offer.worker)
+    known_offers[queue] = {}
+    for _, list in ipairs({ 'queue', 'elsewhere' }) do
+      for _, kind in ipairs(roster.kinds_of(list, queue)) do
+        for _, offer in ipairs(roster.largest_of(kind, MOST_REFUSERS + 1)) do
+          offer.is_elsewhere = list == 'elsewhere'
+          table.insert(known_offers[queue], offer)
+        end
       end
     end
-    known_offers[queue] = offers
   end
   return known_offers[queue]
 end
@@ -44,6 +45,13 @@ local function is_offered(queue, adapter)
     end
   end
   return false
+end
+
+-- Workers without vision leave a job with images alone while one with vision may come for it.
+local function note_vision(offer, queue)
+  if offer.vision then
+    call('SET', cell .. 'vision:' .. queue, '', 'EX', 30)
+  end
 end
 
 -- Among the workers that take new jobs, and that meet these needs in all else.
@@ -87,6 +95,128 @@ local function ready_index(pool, class)
   return 'ready:' .. pool .. ':' .. class
 end
 
+local function first_ready(pool, count)
+  for class = 0, LOWEST_CLASS do
+    local ids = call('ZRANGE', cell .. ready_index(pool, class), 0, count - 1)
+    if ids[1] then
+      return ids
+    end
+  end
+  return {}
+end
+
+-- The queue of a pool's waiting jobs, if it has any.
+local function queue_of(pool)
+  local first = first_ready(pool, 1)[1]
+  return first and get(first, 'queue').queue
+end
+
+-- For a prepared job that any worker may take. Its folder's workers go first: see claim.lua.
+local function wake_claimers(id)
+  local job, needs, length = get(id, 'pool', 'folder'), needs_of(id), length_of(id)
+  for _, kind in ipairs(roster.kinds_of('pool', job.pool)) do
+    if (kind.slots > 0 or kind.draining) and has_adapter(kind, needs.adapter) then
+      for _, offer in ipairs(roster.least_busy(kind, length)) do
+        roster.wake(offer.worker, 'prepared')
+      end
+      for _, offer in ipairs(job.folder and roster.least_busy(kind, length, job.folder) or {}) do
+        roster.wake(offer.worker, 'prepared')
+      end
+      -- The least busy would be the same for all of a dead worker's jobs.
+      for _, worker in ipairs(roster.sample(kind.id, length, 1)) do
+        roster.wake(worker, 'prepared')
+      end
+    end
+  end
+  roster.wake_strangers('ready:' .. job.pool)
+end
+
+-- Takes a job from its holder, and lets it wait for the next one until its queue timeout.
+local function withdraw(id)
+  local job = get(id, 'pool', 'timeout')
+  assign(id, nil)
+  if call('HDEL', cell .. 'job:' .. id, 'claim') == 1 then
+    local lease_end = tonumber(call('ZSCORE', cell .. 'due', id) or 0)
+    note_stage(id, lease_end <= now() and 'expired' or 'waiting')
+  end
+  call('ZADD', cell .. 'due', now() + job.timeout, id)
+  if job.pool then
+    set(id, 'state', 'ready', 'since', now())
+  else
+    set(id, 'state', 'queued')
+  end
+end
+
+local function advertise(id)
+  local job = get(id, 'queue', 'pool', 'context')
+  enlist(id)
+  if job.pool then
+    wake_claimers(id)
+  else
+    roster.wake_takers(job.queue, 1, tonumber(job.context))
+  end
+end
+
+local function requeue(id)
+  withdraw(id)
+  advertise(id)
+end
+
+-- A job that only one worker may take yet is kept: it is in its index, but in no lane until that
+-- worker looks or its patience ends. So no claim has to step over all that is meant for others.
+local function kept_key(index)
+  return cell .. 'kept:' .. index
+end
+
+local function kept_for(worker)
+  return ROSTER .. 'kept:' .. worker
+end
+
+local function keep(id, worker, patience)
+  local job = get(id, 'pool', 'class', 'arrival')
+  local index = ready_index(job.pool, job.class)
+  assign(id, worker)
+  set(id, 'patience', patience)
+  call('ZADD', cell .. 'pools', 'NX', now(), job.pool)
+  call('ZADD', cell .. index, job.arrival, id)
+  call('ZADD', kept_key(index), now() + patience, id)
+  call('RPUSH', kept_for(worker), id)
+  call('EXPIRE', kept_for(worker), 10)
+  roster.wake(worker, 'prepared')
+  roster.wake_strangers('ready:' .. job.pool)
+end
+
+-- Whether the job was kept, and still waits. An earlier release takes jobs from the index alone.
+local function stop_keeping(index, id)
+  return call('ZREM', kept_key(index), id) == 1 and call('ZSCORE', cell .. index, id)
+    and get(id, 'state').state
+end
+
+-- Opens to all workers the jobs whose patience has ended.
+local function open_kept(index)
+  local ids = call('ZRANGE', kept_key(index), 0, now(), 'BYSCORE', 'LIMIT', 0, MOST_MOVES)
+  for _, id in ipairs(ids) do
+    if stop_keeping(index, id) then
+      advertise(id)
+    end
+  end
+end
+
+-- While a pool has kept jobs, one worker claims often, so that their patience ends on time.
+local function lookout_key(pool)
+  return ROSTER .. 'lookout:' .. pool
+end
+
+local function lookout_of(pool)
+  local worker, lease_end = (call('GET', lookout_key(pool)) or ''):match('(%S+) (%d+)')
+  return worker and tonumber(lease_end) > now() and worker
+end
+
+local function appoint_lookout(pool, worker)
+  local LEASE = 250 -- Milliseconds, in which a worker that is told of waiting jobs claims twice.
+  call('SET', lookout_key(pool), string.format('%s %d', worker, now() + LEASE), 'EX', 10)
+end
+
 -- An index's lanes, from the one that has waited longest for its turn.
 local function lanes_of(index)
   local lanes, listed = {}, call('ZRANGE', cell .. 'lanes:' .. index, 0, -1, 'WITHSCORES')
@@ -103,9 +233,11 @@ end
 
 -- The same, after finding lanes for the jobs that an earlier release has put in the index alone.
 local function complete_lanes(index)
-  local lanes, keys, unsorted = lanes_of(index), { cell .. index }, call('ZCARD', cell .. index)
+  local lanes, keys = lanes_of(index), { cell .. index, kept_key(index) }
+  local unsorted = call('ZCARD', keys[1])
+  unsorted = unsorted > 0 and unsorted - call('ZCARD', keys[2]) or 0
   for i, lane in ipairs(lanes) do
-    keys[i + 1], unsorted = lane.key, unsorted - lane.size
+    keys[i + 2], unsorted = lane.key, unsorted - lane.size
   end
   if unsorted <= 0 then
     return lanes
@@ -121,6 +253,37 @@ local function complete_lanes(index)
     end
   end
   return lanes_of(index)
+end
+
+local function undelivered(stream)
+  local read = redis.pcall('XREADGROUP', 'GROUP', GROUP, 'any', 'COUNT', 1, 'STREAMS', stream, '>')
+  if read and read.err then
+    call('XGROUP', 'CREATE', stream, GROUP, '0', 'MKSTREAM')
+    return undelivered(stream)
+  end
+  return read and read[1] and read[1][2][1]
+end
+
+-- A stream gives its entries only in order, so all go into lanes before any is chosen.
+local function sort_new_jobs(queue)
+  local MOST_BYTES = 2 ^ 22
+  local stream, bytes = cell .. 'queue:' .. queue, 0
+  while moves < MOST_MOVES do
+    local entry = undelivered(stream)
+    if not entry then
+      return
+    end
+    local id = entry[2][2]
+    local job = get(id, 'entry', 'size')
+    if job.entry == entry[1] then
+      enlist(id)
+      bytes = bytes + job.size
+    else -- Not written by `enqueue`, so nobody waits for it.
+      call('XACK', stream, GROUP, entry[1])
+      call('XDEL', stream, entry[1])
+    end
+    moves = bytes > MOST_BYTES and MOST_MOVES or moves + 1
+  end
 end
 
 -- The job at this place in a lane. An earlier release takes jobs from the index alone.
@@ -219,32 +382,46 @@ local function note_tiered(offer, prefixes)
 end
 
 -- Returns the worker that has the longest prefix in memory, and the folder that has the longest,
--- each with that length in blocks. `tiers` has those of the pool's workers that have any.
-local function locate_prefix(pool, prefixes, tiers)
+-- each with that length in blocks. Only the tiers of workers of these kinds and this context count.
+local function locate_prefix(pool, prefixes, kinds, context)
   local hashes, lengths = probes(prefixes, 4, 1)
   local holder, cached, folder, stored = nil, 0, nil, 0
   if not hashes[1] then
     return holder, cached, folder, stored
   end
-  local keys, seen, newer, older = {}, {}, {}, {}
+  local keys, newer, older, has_tiers = {}, {}, {}, false
   for i, hash in ipairs(hashes) do
     keys[i] = prefix_key(pool, hash)
   end
-  for _, own in pairs(tiers) do
-    seen[own.folder] = own.folder ~= ''
+  for _, kind in ipairs(kinds) do
+    has_tiers = has_tiers or kind.has_tiers
   end
-  if next(tiers) then
+  if has_tiers then
     local newer_key, older_key = tiered_keys(pool)
     newer = call('HMGET', newer_key, unpack(hashes))
     older = call('HMGET', older_key, unpack(hashes))
   end
+
+  local function host_has(worker, dropped)
+    local offer = roster.offer_of(worker, kinds)
+    return offer and offer.has_tiers and offer.context >= context
+      and tonumber(offer.host_stored) < tonumber(dropped)
+  end
+  local function is_read(its_folder)
+    for _, kind in ipairs(its_folder ~= '' and kinds or {}) do
+      local largest = roster.largest_of(kind, 1, its_folder)[1]
+      if largest and largest.context >= context then
+        return true
+      end
+    end
+  end
+
   for i, recent in ipairs(call('MGET', unpack(keys))) do
     local worker, dropped, its_folder = (newer[i] or older[i] or ''):match('(%S+) (%d+) (.*)')
-    local is_kept = tiers[worker] and tiers[worker].host_stored < tonumber(dropped)
-    if (recent or is_kept) and not holder then
+    if not holder and (recent or worker and host_has(worker, dropped)) then
       holder, cached = recent or worker, lengths[i]
     end
-    if seen[its_folder] and not folder then
+    if not folder and worker and is_read(its_folder) then
       folder, stored = its_folder, lengths[i]
     end
   end

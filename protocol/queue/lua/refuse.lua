@@ -1,6 +1,5 @@
 -- Leaves a job that a worker cannot continue to the others, or ends it if none is left to try.
 local offer, id, token, final_record = cjson.decode(ARGV[1]), unpack(ARGV, 2)
-local MOST_REFUSERS = 3
 
 if holds(id, token) then
   local needs = needs_of(id)

@@ -65,5 +65,5 @@ if gateway ~= '' then
   call('SADD', cell .. 'tied:' .. gateway, id)
   call('ZADD', cell .. 'gateways', now() + gateway_lease, gateway)
 end
-signal('queue:' .. queue, '')
+roster.wake_takers(queue, 1)
 return reply('queued', 0)

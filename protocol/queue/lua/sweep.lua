@@ -1,4 +1,4 @@
--- Acts on whatever is overdue. Every worker and gateway runs this, so none has to stay alive.
+-- Acts on whatever is overdue. Gateways and workers all run this, so none has to stay alive.
 local timed_out, stranded, replaced, poisoned, orphaned, probation = unpack(ARGV)
 local BATCH, MAX_STRIKES, MAX_DEATHS = 256, 4, 12
 local DEAD_LETTERS, DEAD_LETTER_LIFETIME = 1000, 7 * 24 * 3600 * 1000
@@ -52,22 +52,8 @@ local function is_gone(queue, has_it)
 end
 
 local function is_replaced(pool, queue)
-  for _, member in ipairs(call('HKEYS', cell .. 'pool:' .. pool)) do
-    if is_alive(member) then
-      return false
-    end
-  end
-  return is_gone(queue, function(offer) return offer.pool == pool end)
-end
-
-local function first_ready(pool, count)
-  for class = 0, LOWEST_CLASS do
-    local ids = call('ZRANGE', cell .. ready_index(pool, class), 0, count - 1)
-    if ids[1] then
-      return ids
-    end
-  end
-  return {}
+  return not roster.kinds_of('pool', pool)[1] and not next(roster.strangers_in(pool))
+    and is_gone(queue, function(offer) return offer.pool == pool end)
 end
 
 -- Workers with vision can continue the logs of those that lack nothing else.
@@ -83,9 +69,8 @@ local function hand_on(pool, successor)
   for _, id in ipairs(first_ready(pool, BATCH)) do
     delist(id)
     set(id, 'pool', successor)
-    enlist(id)
+    advertise(id)
   end
-  signal('ready:' .. successor, '')
 end
 
 local function end_as_replaced(id)
@@ -113,8 +98,10 @@ end
 
 -- A pool's score is when it was last known not to be replaced.
 local function review(pool)
-  local first = first_ready(pool, 1)[1]
-  local queue = first and get(first, 'queue').queue
+  for class = 0, LOWEST_CLASS do
+    open_kept(ready_index(pool, class))
+  end
+  local queue = queue_of(pool)
   if not queue then
     call('ZREM', cell .. 'pools', pool)
   elseif not is_replaced(pool, queue) then
@@ -144,6 +131,8 @@ for _, id in ipairs(overdue('due')) do
   end
 end
 call('ZREMRANGEBYSCORE', cell .. 'workers', '-inf', now())
+roster.drop_dead_workers()
+call('HSET', cell .. 'clock', 'swept', now())
 
 for _, pool in ipairs(call('ZRANGE', cell .. 'pools', 0, -1)) do
   review(pool)

@@ -1,40 +1,9 @@
 -- Takes one job to prepare, from the owner whose turn it is. Batch lines wait for all other jobs.
 local offer, token, lease = cjson.decode(ARGV[1]), ARGV[2], ARGV[3]
-local VISION_LIFETIME, MOST_BYTES = 30000, 2 ^ 22
 local RUN_AGAIN = 1 -- The reply if it has only sorted some jobs into lanes.
 local passed_over = {}
 for i = 4, #ARGV do
   passed_over[ARGV[i]] = true
-end
-
-local function undelivered(stream)
-  local read = redis.pcall('XREADGROUP', 'GROUP', GROUP, 'any', 'COUNT', 1, 'STREAMS', stream, '>')
-  if read and read.err then
-    call('XGROUP', 'CREATE', stream, GROUP, '0', 'MKSTREAM')
-    return undelivered(stream)
-  end
-  return read and read[1] and read[1][2][1]
-end
-
--- A stream gives its entries only in order, so all go into lanes before any is chosen.
-local function sort_new_jobs(queue)
-  local stream, bytes = cell .. 'queue:' .. queue, 0
-  while moves < MOST_MOVES do
-    local entry = undelivered(stream)
-    if not entry then
-      return
-    end
-    local id = entry[2][2]
-    local job = get(id, 'entry', 'size')
-    if job.entry == entry[1] then
-      enlist(id)
-      bytes = bytes + job.size
-    else -- Not written by `enqueue`, so nobody waits for it.
-      call('XACK', stream, GROUP, entry[1])
-      call('XDEL', stream, entry[1])
-    end
-    moves = bytes > MOST_BYTES and MOST_MOVES or moves + 1
-  end
 end
 
 -- A need that no worker meets is dropped, so that the job gets its answer: a refusal, as a rule.
@@ -62,9 +31,7 @@ local function take_from(index, queue)
 end
 
 for _, queue in ipairs(offer.queues) do
-  if offer.vision then
-    call('SET', cell .. 'vision:' .. queue, '', 'PX', VISION_LIFETIME)
-  end
+  note_vision(offer, queue)
   sort_new_jobs(queue)
 end
 if moves >= MOST_MOVES then

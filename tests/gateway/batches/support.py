@@ -90,7 +90,7 @@ class InboxProducer:
             "gateways",
             "inbox",
             "models",
-            "offers",
+            "roster",
             "pool",
             "totals",
             "usage",
