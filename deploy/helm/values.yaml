@@ -115,7 +115,7 @@ secrets:
 
 redis:
   external:
-    # HOST:PORT of a Redis, or of each sentinel. With none, the chart starts a Redis.
+    # HOST:PORT of a Redis, of each sentinel, or of nodes of a cluster. With none, the chart starts its own.
     # KEDA connects from its own namespace, so give a Service's full name.
     addresses: []
     database: 0
@@ -124,6 +124,12 @@ redis:
     caSecret: "" # A Secret whose ca.crt signed the server's certificate.
     sentinelMaster: ""
     sentinelUsername: ""
+  cluster:
+    enabled: false # Redis is a cluster, be it external or the chart's own.
+    # The chart's own is created with these. docs/deployment.md says how to change them later.
+    masters: 3
+    replicas: 1 # For each master.
+  # The rest is for each of the chart's own Redis pods.
   image: redis:7.2-alpine
   # Beyond this, new requests are refused. Leave the pod room above it to rewrite its file.
   maxMemory: 4gb

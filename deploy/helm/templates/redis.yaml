@@ -1,14 +1,29 @@
 {{- if not .Values.redis.external.addresses }}
 {{- $redis := .Values.redis }}
-{{- $component := list . "redis" }}
+{{- $isCluster := $redis.cluster.enabled }}
+{{- /* A name of its own, so that no node starts on the volume of one Redis. */}}
+{{- $component := list . (ternary "redis-cluster" "redis" $isCluster) }}
+{{- $nodes := include "tailrace.redisNodes" . | fromJsonArray }}
+{{- $placement := dict }}
+{{- if $isCluster }}
+{{- $selector := dict "matchLabels" (include "tailrace.selector" $component | fromYaml) }}
+{{- $spread := dict "maxSkew" 1 "topologyKey" "kubernetes.io/hostname" "whenUnsatisfiable" "ScheduleAnyway" "labelSelector" $selector }}
+{{- $placement = dict "topologySpreadConstraints" (list $spread) }}
+{{- end }}
 {{- $password := (include "tailrace.secrets" . | fromJson).redisPassword }}
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
   {{- include "tailrace.metadata" $component | nindent 2 }}
 spec:
+  {{- if $isCluster }}
+  replicas: {{ len $nodes }}
+  podManagementPolicy: Parallel
+  minReadySeconds: 15 # For a restarted node to rejoin, before an upgrade stops the next.
+  {{- else }}
   replicas: 1
-  serviceName: {{ include "tailrace.name" . }}-redis
+  {{- end }}
+  serviceName: {{ include "tailrace.name" . }}-{{ last $component }}
   selector:
     matchLabels:
       {{- include "tailrace.selector" $component | nindent 6 }}
@@ -19,7 +34,7 @@ spec:
       annotations:
         {{- include "tailrace.secretsChecksum" (list . "redisPassword") | nindent 8 }}
     spec:
-      {{- include "tailrace.podSpec" (list . 999 $redis.podSpec) | nindent 6 }}
+      {{- include "tailrace.podSpec" (list . 999 $placement $redis.podSpec) | nindent 6 }}
       containers:
         - name: redis
           image: {{ quote $redis.image }}
@@ -29,6 +44,13 @@ spec:
             - -c
             - |
               password=$(printenv REDISCLI_AUTH | sed 's/[\\"]/\\&/g')
+              {{- if $isCluster }}
+              host=$HOSTNAME.{{ include "tailrace.redisDomain" . }}
+              join_cluster() {
+                {{- .Files.Get "files/join-cluster.sh" | trim | nindent 16 }}
+              }
+              join_cluster {{ int $redis.cluster.replicas }} "$host:6379" {{ join " " $nodes }} &
+              {{- end }}
               exec redis-server - <<END
               requirepass "$password"
               port 6379
@@ -37,6 +59,14 @@ spec:
               save ""
               maxmemory {{ $redis.maxMemory }}
               maxmemory-policy noeviction
+              {{- if $isCluster }}
+              masterauth "$password"
+              cluster-enabled yes
+              cluster-node-timeout 5000
+              cluster-require-full-coverage no
+              cluster-announce-hostname $host
+              cluster-preferred-endpoint-type hostname
+              {{- end }}
               END
           env:
             {{- include "tailrace.secretVariable" (list "REDISCLI_AUTH" $password.name $password.key) | nindent 12 }}
@@ -67,8 +97,15 @@ metadata:
 spec:
   # Clients that start while Redis loads its file wait for it, if they can reach it.
   publishNotReadyAddresses: true
+  {{- if $isCluster }}
+  clusterIP: None
+  {{- end }}
   selector:
     {{- include "tailrace.selector" $component | nindent 4 }}
   ports:
     - {name: redis, port: 6379, targetPort: redis}
+{{- if $isCluster }}
+---
+{{ include "tailrace.disruptionBudget" (append $component (len $nodes)) }}
+{{- end }}
 {{- end }}
