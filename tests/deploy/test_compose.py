@@ -126,6 +126,19 @@ def test_the_retrieval_profile_adds_two_workers_that_take_none_of_the_chat_model
         assert service["build"]["dockerfile"] == "deploy/worker.Dockerfile"
 
 
+def test_the_cluster_file_gives_every_service_three_masters_in_place_of_redis(services):
+    found = services((*GPU, "compose.cluster.yaml"), COMPOSE_PROFILES="retrieval")
+    nodes = ["redis-1", "redis-2", "redis-3"]
+    assert sorted(name for name in found if name.startswith("redis")) == nodes
+    for name in ("gateway", "worker", "embedder", "reranker"):
+        url = found[name]["environment"]["TAILRACE_REDIS_URL"]
+        assert url == "redis://redis-1:6379,redis-2:6379,redis-3:6379"
+        assert sorted(found[name]["depends_on"]) == nodes
+    for name in nodes:
+        assert found[name]["command"] == [found[name]["volumes"][0]["source"]] == [name]
+        assert "ports" not in found[name]
+
+
 def test_variables_reach_only_the_service_that_needs_them(services):
     found = services(
         GPU, TAILRACE_MODEL="a/b", HF_TOKEN="sesame", GPUS="2", FLASHINFER_COMMIT="abc123"

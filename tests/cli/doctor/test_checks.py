@@ -60,6 +60,14 @@ def test_an_old_redis_program_fails_unless_another_redis_is_named(
     assert not problems(host.redis, redis_url=redis_server.url)
 
 
+def test_each_master_of_a_cluster_is_judged(redis_cluster):
+    *masters, alone = found(host.redis, redis_url=redis_cluster.url)
+    for node in redis_cluster.nodes:
+        assert sum(f"{node.endpoint}, a master," in x.message for x in masters) == 1
+        assert node.endpoint in alone.message
+    assert alone.message.startswith("No replica can take over")
+
+
 def test_a_redis_server_is_judged_and_its_password_is_not_shown(tmp_path):
     with RedisServer(tmp_path) as server:
         server.client.config_set("maxmemory", server.client.info()["used_memory"] * 11 // 10)
