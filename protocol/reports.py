@@ -70,6 +70,7 @@ class WorkerReport(Struct, frozen=True, kw_only=True):
     pages: int
     free_pages: int
     hears_drain: bool = False
+    visiting: bool = False  # It belongs to another shard than the one that has this report.
     tiers: dict[str, TierReport] = {}  # `host` and `disk`, if it has them.
 
 

@@ -10,11 +10,14 @@ import time
 from contextlib import nullcontext
 from typing import NoReturn
 
+import redis
 import structlog
 
 from tailrace.protocol.errors import SetupError
-from tailrace.protocol.queue.connection import check_server
-from tailrace.protocol.queue.consumer import AdapterOffer, Consumer
+from tailrace.protocol.queue.cluster_consumer import open_queue
+from tailrace.protocol.queue.connection import address, check_server
+from tailrace.protocol.queue.consumer import AdapterOffer
+from tailrace.protocol.queue.shards import Shards
 from tailrace.worker.distributed.group import RankGroup
 from tailrace.worker.distributed.liveness import DRAIN
 from tailrace.worker.loading import attend, load
@@ -34,7 +37,19 @@ def run(settings: WorkerSettings) -> None:
         if settings.node_rank:
             _follow(settings, group)
         check_server(settings.redis_url)
-        _serve(settings, group)
+        _serve(settings, group, _find_shards(settings))
+
+
+def _find_shards(settings: WorkerSettings) -> Shards:
+    shards = Shards(settings.redis_url, settings.cell)
+    try:
+        shards.refresh()
+    except redis.RedisError as error:
+        raise SetupError(
+            f"Cannot read the list of shards from {address(settings.redis_url)} "
+            f"({str(error).rstrip('.')}); see that all of the cluster's masters are up"
+        ) from None
+    return shards
 
 
 def _follow(settings: WorkerSettings, group: RankGroup) -> NoReturn:
@@ -63,11 +78,12 @@ def _follow(settings: WorkerSettings, group: RankGroup) -> NoReturn:
         time.sleep(1)
 
 
-def _serve(settings: WorkerSettings, group: RankGroup) -> None:
+def _serve(settings: WorkerSettings, group: RankGroup, shards: Shards) -> None:
     engine, model = load(settings, group)
-    queue = Consumer(
+    queue = open_queue(
         settings.redis_url,
         settings.cell,
+        shards,
         names=settings.names,
         fingerprint=model.fingerprint,
         text_fingerprint=model.text_fingerprint,

@@ -33,6 +33,7 @@ class Claim:
         self.batch = batch  # The id of the batch that the job is a line of, if any.
         self.trace = ClaimTrace(trace)
         self.owner = owner  # Whose share of the worker the job uses.
+        self.shard = ""  # The name of the one that has the job.
         self.largest_context = 0  # Among the workers that could have prepared the job.
         self.usage = JobUsage()
         self.log = bytearray(log)

@@ -30,7 +30,6 @@ from tailrace.protocol.jobs import (
 from tailrace.protocol.queue.cell import (
     PROBATION,
     SWEEP_ARGUMENTS,
-    Keys,
     PipelinedScript,
     Scripts,
     escape,
@@ -38,7 +37,7 @@ from tailrace.protocol.queue.cell import (
 )
 from tailrace.protocol.queue.claim import Claim
 from tailrace.protocol.queue.commit import Commit, Committer
-from tailrace.protocol.queue.connection import connect
+from tailrace.protocol.queue.shards import Shard, Shards
 from tailrace.protocol.queue.subscription import subscribe
 from tailrace.protocol.records import final_record
 from tailrace.protocol.reports import CARD_LIFETIME, ModelCard, WorkerReport, encode_cards
@@ -46,10 +45,12 @@ from tailrace.protocol.reports import CARD_LIFETIME, ModelCard, WorkerReport, en
 PREFIX_BLOCK = 64
 """Tokens per hash of a prompt, for finding the worker that has its prefix."""
 
+RETRY = 0.1
+"""Seconds between attempts on a Redis that is away."""
+
 _ANSWER_ALLOWANCE = 64  # Tokens. More would idle the pool; less would preempt at once.
 _PREFIX_LIFETIME = milliseconds(600)
 _RUN_AGAIN = 1  # A reply of take.lua.
-_RETRY = 0.1
 _SILENCE = 30  # Seconds, after which a subscription is made anew.
 
 log = structlog.get_logger()
@@ -128,7 +129,7 @@ def prefix_hashes(job: Accepted) -> str:
 
 
 class Consumer:
-    """A worker's connection to the queue. Several threads may call it.
+    """A worker's connection to one Redis, or to one shard. Several threads may call it.
 
     While Redis is away, calls that write a log wait for it, and the others find nothing.
     """
@@ -146,15 +147,19 @@ class Consumer:
         text_fingerprint: str | None = None,
         task: ModelTask = "generate",
         adapters: Callable[[], AdapterOffer] = AdapterOffer,
+        shard: Shard | None = None,
+        worker_id: str | None = None,
     ) -> None:
         """`text_fingerprint` is what `fingerprint` would be without vision."""
-        self.id = secrets.token_hex(8)
+        self.id = worker_id or secrets.token_hex(8)
+        self.shard = shard or Shards(redis_url, cell).home
         self.lease = lease
         self.queued = threading.Event()  # There may be a job to take.
         self.prepared = threading.Event()  # There may be a job to claim.
         self.drain_asked = threading.Event()  # By an operator.
         self.jobs_wait = False  # The last claim left some behind, or got no reply.
         self.draining = False  # Then it claims only what no other worker can run.
+        self.visiting = False  # It belongs to another shard.
         self.tiers = TierOffer()
         self._names = names
         self._model = escape(names[0])
@@ -163,10 +168,10 @@ class Consumer:
         self._has_vision = has_vision
         self._adapters = adapters
         self._task = task
-        self._max_model_len = self._largest_context = max_model_len
+        self._max_model_len = self.largest_context = max_model_len
         self._created = int(time.time())
-        self._keys = Keys(cell)
-        self._client = connect(redis_url)
+        self._keys = self.shard.keys
+        self._client = self.shard.connect()
         self._scripts = Scripts(self._client, self._keys)
         self._commit_script = PipelinedScript(
             self._client.connection_pool, self._scripts.source("commit"), self._keys.prefix
@@ -178,7 +183,7 @@ class Consumer:
         self._given_up = threading.Event()
 
     def announce(self, implementation: str = "native", *, batched: bool = True) -> None:
-        facts = self._names[0], self._created, self._largest_context, implementation, batched
+        facts = self._names[0], self._created, self.largest_context, implementation, batched
         cards = [ModelCard(name, *facts, self._task) for name in self._names]
         adapted = (replace(cards[0], name=x.name, adapter=x) for x in self._adapters().served)
         with contextlib.suppress(redis.RedisError):
@@ -206,7 +211,7 @@ class Consumer:
                         self.drain_asked.set()
                     elif signal := signals.get((channel, message)):
                         signal.set()
-            self._given_up.wait(_RETRY)
+            self._given_up.wait(RETRY)
 
     def take(self, pass_over: Collection[str] = ()) -> tuple[Claim, bytes] | None:
         """A job to prepare, of any owner but these, and its stored form.
@@ -346,7 +351,7 @@ class Consumer:
         if reply is None:
             return False
         largest, held, is_sweep_due = reply
-        self._largest_context = largest or self._max_model_len
+        self.largest_context = largest or self._max_model_len
         for claim, still in zip(claims, held, strict=True):
             if not still:
                 claim.lost = True
@@ -369,10 +374,13 @@ class Consumer:
         return milliseconds(self.lease)
 
     def _offer(self) -> bytes:
+        return msgspec.json.encode(self._terms())
+
+    def _terms(self) -> dict[str, object]:
         """What this worker can run. lua/placement.lua compares it with what a job needs."""
         served, in_memory = self._adapters()
         adapters = [*in_memory, *(key for x in served for key in (x.name, x.fingerprint))]
-        offer = {
+        offer: dict[str, object] = {
             "worker": self.id,
             "queues": [escape(name) for name in self._names],
             "pool": self.pool,
@@ -385,10 +393,13 @@ class Consumer:
         }
         if (tiers := self.tiers).host_size or tiers.folder:
             offer["tiers"] = tiers._asdict()
-        return msgspec.json.encode(offer)
+        if self.visiting:
+            offer["visiting"] = True
+        return offer
 
     def _hold(self, claim: Claim) -> None:
         claim.trace.start(claim.job_id, self._names[0])
+        claim.shard = self.shard.name
         self._held.add(claim)
 
     def _let_go(self, claim: Claim, how: str = "") -> None:
@@ -404,7 +415,7 @@ class Consumer:
         return again
 
     def _run_with_retries(self, name: str, *arguments: object) -> Any:
-        while (reply := self._run(name, *arguments)) is None and not self._given_up.wait(_RETRY):
+        while (reply := self._run(name, *arguments)) is None and not self._given_up.wait(RETRY):
             pass
         return reply
 

@@ -22,7 +22,8 @@ from tailrace.protocol.jobs import Priority
 from tailrace.protocol.metrics.recording import InterTokenLatency
 from tailrace.protocol.queue.cell import TICK
 from tailrace.protocol.queue.claim import Claim
-from tailrace.protocol.queue.consumer import Consumer, Demand, FreeCapacity, Occupancy
+from tailrace.protocol.queue.cluster_consumer import WorkerQueue
+from tailrace.protocol.queue.consumer import Demand, FreeCapacity, Occupancy
 from tailrace.protocol.reports import WorkerReport
 from tailrace.version import version
 from tailrace.worker.distributed.group import RankGroup
@@ -63,7 +64,7 @@ class WorkerLoop:
 
     def __init__(
         self,
-        queue: Consumer,
+        queue: WorkerQueue,
         engine: Engine | PoolingEngine,
         model: ServedModel,
         stream_interval: float = 0.0,
