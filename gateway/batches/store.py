@@ -16,7 +16,8 @@ from tailrace.protocol.admin.reader import ENDS, batch_status
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.queue.admission import REFUSALS, refusal
 from tailrace.protocol.queue.cell import CANCELLED, Scripts, milliseconds
-from tailrace.protocol.queue.producer import Producer
+from tailrace.protocol.queue.producer import REDIS_UNAVAILABLE, Producer
+from tailrace.protocol.queue.replicas import Replicas
 from tailrace.protocol.tenants import Tenant
 
 FORMAT = 1
@@ -66,6 +67,7 @@ class BatchStore:
         self.client = producer.client
         self.call = producer.call
         self.prefix = producer.keys.prefix
+        self._replicas = Replicas(self.client, producer.keys)
         libraries = "batch", "lines", "files"
         self._scripts = Scripts(self.client, producer.keys, __package__, libraries)
 
@@ -83,6 +85,11 @@ class BatchStore:
 
     async def record(self, kind: str, record_id: str) -> Fields:
         return (await self._records(kind, [record_id]))[0]
+
+    async def lasting_record(self, kind: str, record_id: str) -> Fields:
+        """A record as Redis's replicas have it too, so that a client can rely on it."""
+        key = f"{self.prefix}{kind}:{record_id}"
+        return as_fields(await self._replicas.confirm(self.call, "HGETALL", key))
 
     async def listing(
         self, kind: str, index: str, after: str | None, *, descending: bool
@@ -133,6 +140,8 @@ class Upload:
 
     async def complete(self, name: str, purpose: str, lifetime: int) -> Json:
         stored = await self._append(bytes(self._pending), 0, name, purpose, lifetime)
+        if await self._store.lasting_record("file", self.id) != stored:
+            raise _lost_upload()
         return _describe_file(self.id, stored)
 
     async def abandon(self) -> None:
@@ -149,8 +158,7 @@ class Upload:
         terms = (self.id, *account(self._tenant), FORMAT, quota, milliseconds(UPLOAD_TIMEOUT))
         outcome = await self._store.run("upload", *terms, self._stored, expected, chunk, *listing)
         if outcome == b"lost":
-            message = "The upload stalled, or Redis lost part of it; send it again"
-            raise RequestError(message, code="upload_lost", status=503)
+            raise _lost_upload()
         if isinstance(outcome, bytes) and outcome != b"added":
             raise no_room(outcome, quota)
         self._stored += len(chunk)
@@ -200,6 +208,11 @@ class FileStore:
 def no_such_file(file_id: str) -> RequestError:
     message = f"The file {quote(file_id)} was not found: it has expired, or was deleted"
     return RequestError(message, code="not_found", status=404)
+
+
+def _lost_upload() -> RequestError:
+    message = "The upload stalled, or Redis lost part of it; send it again"
+    return RequestError(message, code="upload_lost", status=503)
 
 
 def no_room(shortage: bytes, quota: int) -> RequestError:
@@ -253,12 +266,16 @@ class FileBatches:
             raise no_such_file(file_id)
         if isinstance(outcome, bytes):
             raise no_room(outcome, self._quota)
+        if not await self._store.lasting_record("batch", batch_id):
+            raise RequestError.from_event(REDIS_UNAVAILABLE)
         return _describe_batch(batch_id, as_fields(outcome))
 
     async def describe(self, batch_id: str, tenant: str) -> Json:
         fields = (
             await self._store.record("batch", batch_id) if _BATCH_ID.fullmatch(batch_id) else {}
         )
+        if "ended_at" in fields:  # Its client is about to ask for the files that it names.
+            fields = await self._store.lasting_record("batch", batch_id)
         if fields.get("owner") != tenant:
             raise _not_found(batch_id)
         return _describe_batch(batch_id, fields)

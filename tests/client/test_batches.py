@@ -120,7 +120,7 @@ async def test_a_lost_reply_neither_doubles_nor_loses_a_line(redis_server, cell)
 
         carrying = asyncio.create_task(carry_commands())
         while chunk := await replies.read(2**16):
-            if chunk == b"$-1\r\n" and fates and fates.pop(0) == "reply lost":
+            if chunk.endswith(b"$-1\r\n") and fates and fates.pop(0) == "reply lost":
                 break
             outgoing.write(chunk)
         outgoing.close()

@@ -7,6 +7,7 @@ import contextlib
 import secrets
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -15,6 +16,7 @@ from redis import exceptions
 from tailrace.client.errors import TailraceError, Unreachable
 from tailrace.protocol.errors import SetupError
 from tailrace.protocol.queue.connection import TIMEOUT, address
+from tailrace.protocol.queue.replicas import Attempt, Replicas
 from tailrace.protocol.queue.shards import Shards
 
 _GROUP_LINES, _GROUP_SIZE = 256, 2**17
@@ -109,7 +111,10 @@ class InboxState(NamedTuple):
 
 
 class InboxClient:
-    """A batch client's Redis commands, each repeated until it has taken effect once."""
+    """A batch client's Redis commands, each repeated until it has taken effect once.
+
+    Adding, reading and deleting wait for Redis's replicas, so a failover undoes none of them.
+    """
 
     def __init__(self, url: str, cell: str, patience: float) -> None:
         try:
@@ -121,6 +126,7 @@ class InboxClient:
         self.trouble: str | None = None  # Why a call is being repeated.
         self.where = f"Redis at {address(url)}"
         self._keys = home.keys
+        self._replicas = Replicas(self._redis, home.keys)
         self._inbox = f"{self._keys.prefix}inbox"
         self._producer = f"{self._keys.prefix}producer:{secrets.token_hex(16)}"
         self._calls = 0
@@ -159,13 +165,14 @@ class InboxClient:
     async def read(self, name: str, after: EntryId, wait: float) -> list[ResultEntry]:
         streams = ("STREAMS", self._results(name), _show(after))
         block = ("BLOCK", round(wait * 1000)) if wait else ()
-        reply = await self._call("XREAD", "COUNT", _PAGE, *block, *streams)
+        reply = await self._confirm("XREAD", "COUNT", _PAGE, *block, *streams)
         entries = reply[0][1] if reply else []
         return [ResultEntry(_parse(entry_id), fields[b"line"]) for entry_id, fields in entries]
 
     async def delete(self, name: str, entries: Sequence[ResultEntry]) -> None:
         if entries:
-            await self._call("XDEL", self._results(name), *(_show(entry.id) for entry in entries))
+            ids = (_show(entry.id) for entry in entries)
+            await self._confirm("XDEL", self._results(name), *ids)
 
     async def look(self, name: str) -> InboxState:
         keys = (self._inbox, f"{self._keys.prefix}backlog", self._results(name))
@@ -192,15 +199,22 @@ class InboxClient:
         async with self._turn:
             self._calls += 1
             arguments = (self._inbox, self._producer, self._calls, name, field, *values)
-            await self._call("EVAL", script, 2, *arguments, waits_for_room=waits_for_room)
+            await self._confirm("EVAL", script, 2, *arguments, waits_for_room=waits_for_room)
 
-    async def _call(self, *command: object, waits_for_room: bool = True) -> Any:
+    async def _call(self, *command: object) -> Any:
+        return await self._retry(partial(self._redis.execute_command, *command))
+
+    async def _confirm(self, *command: object, waits_for_room: bool = True) -> Any:
+        retry = partial(self._retry, waits_for_room=waits_for_room)
+        return await self._replicas.confirm(retry, *command)
+
+    async def _retry(self, attempt: Attempt, waits_for_room: bool = True) -> Any:
         deadline, pause, silence = time.monotonic() + self.patience, _FIRST_PAUSE, _SILENCE
         try:
             while True:
                 try:
                     async with asyncio.timeout(silence):
-                        return await self._redis.execute_command(*command)  # type: ignore[no-untyped-call]
+                        return await attempt()
                 except TimeoutError:
                     self.trouble, silence = f"{self.where} does not answer", 2 * silence
                 except (exceptions.RedisError, OSError) as error:
