@@ -29,6 +29,8 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none
+      # Ubuntu denies a user namespace its networks, which the chaos test needs.
+      - run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
       - run: .ci/run
         env:
           # The default build of torch brings gigabytes of CUDA libraries.

@@ -22,14 +22,14 @@ def _ip(words):
     subprocess.run(["ip", *words.split()], check=True, capture_output=True)
 
 
-def _enter(name):
+def enter(name):
     """Moves the calling thread."""
     with Path("/run/netns", name).open() as namespace:
         assert ctypes.CDLL(None).setns(namespace.fileno(), _CLONE_NEWNET) == 0
 
 
 def _run_in(name, main, arguments):
-    _enter(name)
+    enter(name)
     main(arguments)
 
 
@@ -43,7 +43,7 @@ class Host:
         return partial(_run_in, self.name, main)
 
     def connect(self, address, port, timeout=10):
-        with ThreadPoolExecutor(1, initializer=_enter, initargs=[self.name]) as thread:
+        with ThreadPoolExecutor(1, initializer=enter, initargs=[self.name]) as thread:
             return thread.submit(socket.create_connection, (address, port), timeout).result()
 
 

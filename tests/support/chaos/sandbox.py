@@ -1,0 +1,47 @@
+"""Starts a trial in namespaces of its own, and fetches its report."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.support.chaos.hosts import SANDBOX, build_clock
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.models import download
+from tests.support.processes import Process, clean_env
+
+_VOCABULARY = 1024  # With all of a real one, drawing tokens would take most of the time.
+
+
+def is_possible():
+    probe = subprocess.run([*SANDBOX, "ip", "link", "set", "lo", "up"], check=False)
+    return probe.returncode == 0
+
+
+def _checkpoint(folder):
+    tiny_checkpoint(folder, tokenizer=download(), vocab_size=_VOCABULARY)
+    tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
+    model = tokenizer["model"]
+    model["vocab"] = {token: n for token, n in model["vocab"].items() if n < _VOCABULARY}
+    model["merges"] = [x for x in model["merges"] if "".join(x.split()) in model["vocab"]]
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+
+
+class Sandbox(Process):
+    """A trial that is under way. With no `faults`, one of each of the `kinds`, or of all."""
+
+    def __init__(self, folder, redis, streams, lines, faults=None, kinds=None, seed=0):
+        self._folder = folder
+        _checkpoint(folder / "model")
+        terms = {"redis": redis, "streams": streams, "lines": lines}
+        terms |= {"faults": faults, "kinds": kinds, "seed": seed}
+        trial = [sys.executable, "-m", "tests.support.chaos.trial", folder, json.dumps(terms)]
+        env = clean_env(LD_PRELOAD=str(build_clock(folder)), OMP_NUM_THREADS="1")
+        env["PATH"] += f"{os.pathsep}/usr/sbin"
+        root = Path(__file__).parents[3]
+        super().__init__([*SANDBOX, *trial], folder / "faults.log", env=env, cwd=root)
+
+    def report(self):
+        assert self.popen.wait() == 0, self.output
+        return json.loads((self._folder / "report.json").read_bytes())

@@ -1,0 +1,209 @@
+"""One run, from inside the sandbox: starts the hosts, loads them, strikes, and reports."""
+
+import asyncio
+import json
+import os
+import random
+import re
+import sys
+import time
+import traceback
+from collections import Counter
+from pathlib import Path
+
+from tests.support.chaos import servers
+from tests.support.chaos.checker import batch_flaws, stream_flaws
+from tests.support.chaos.clients import KEYS, MODEL, Clients, make_line, make_request
+from tests.support.chaos.faults import FAILOVER, LEASE, Faults
+from tests.support.chaos.hosts import Network
+from tests.support.chaos.servers import Service, until
+
+_STREAMS_AT_ONCE, _BATCHES_AT_ONCE = 96, 12
+_LINES_IN_A_BATCH = 50
+_MOST_REQUESTS = 300  # Distinct ones.
+_QUIET_SHARE = 5  # One part in so many has no failover that loses writes, so its usage is exact.
+_OF_UNFINISHED_WORK = re.compile(
+    r"}:(job|log|lanes?|ready|kept|held|due|tied|ended|lines|waiting|running|dead)\b"
+)
+
+
+class Trial:
+    def __init__(self, folder, seed):
+        self._folder, self._rng = folder, random.Random(seed)
+        self._streams, self._batches = [], []
+        self._flaws = []
+        self._open_at_faults = 0
+
+    async def run(self, redis, streams, lines, faults, kinds):
+        network = Network(self._folder)
+        url, self._shards = await {"one": servers.one_redis, "cluster": servers.cluster}[redis](
+            network
+        )
+        gateways = [self._gateway(network.add(f"gateway{n}"), url) for n in range(2)]
+        workers = [self._worker(network.add(f"worker{n}"), url, 1 + n // 2) for n in range(3)]
+        self._supervisors = [asyncio.create_task(x.supervise()) for x in gateways + workers]
+        for service in gateways + workers:
+            await service.ready()
+        self._faults = Faults(network, self._shards, gateways, workers, self._rng)
+
+        distinct = range(min(_MOST_REQUESTS, max(6, streams // 8)))
+        self._clients = clients = Clients(
+            [f"http://{gateway.host.address}:8000" for gateway in gateways],
+            url,
+            [make_request(number, self._rng) for number in distinct],
+            [make_line(number, self._rng) for number in distinct],
+        )
+        await self._learn_answers(distinct)
+
+        kinds = kinds or list(self._faults.kinds)
+        names = [kinds[number % len(kinds)] for number in range(faults or len(kinds))]
+        self._rng.shuffle(names)
+        names.sort(key=lambda name: name == FAILOVER)
+        cut = min(len(names) // _QUIET_SHARE, len(names) - names.count(FAILOVER))
+        first, rest = names[:cut], self._rng.sample(names[cut:], len(names) - cut)
+        streams_first, lines_first = (total * cut // len(names) for total in (streams, lines))
+
+        started = time.monotonic()
+        await self._carry(range(streams_first), range(lines_first), first)
+        is_usage_checked = await self._check_usage()
+        await self._carry(range(streams_first, streams), range(lines_first, lines), rest)
+        seconds = round(time.monotonic() - started)
+        self._check_answers()
+        await self._check_nothing_is_left()
+
+        logs = "".join(worker.host.log.read_text(errors="replace") for worker in workers)
+        return {
+            "redis": redis,
+            "streams": len(self._streams),
+            "lines": sum(len(batch.requests) for batch in self._batches),
+            "faults": self._faults.struck,
+            "flaws": Counter(kind for kind, _ in self._flaws),
+            "first flaws": list({kind: (kind, what) for kind, what in self._flaws[::-1]}.values()),
+            "unplanned failovers": len(self._failovers),
+            "streams ended by an error": Counter(x.error for x in self._streams if x.error),
+            "streams open at faults": self._open_at_faults,
+            "usage checked": is_usage_checked,
+            "takeovers": logs.count('"job resumed"'),
+            "longest pause": round(clients.longest_pause, 1),
+            "seconds": seconds,
+            **clients.tally,
+        }
+
+    def _gateway(self, host, url):
+        keys = host.disk / "keys.toml"
+        keys.write_text("".join(f'[{name}]\nkey = "{key}"\n' for name, key in KEYS.items()))
+        options = ["--host", host.address, "--key-file", keys, "--grace-period", 1]
+        return Service(host, "gateway listening", "gateway", "--redis-url", url, *options)
+
+    def _worker(self, host, url, ranks):
+        options = ["--model", self._folder / "model", "--served-name", MODEL, "--dtype", "float32"]
+        options += ["--tensor-parallel-size", ranks, "--threads", ranks, "--max-sequences", 64]
+        options += ["--lease", LEASE, "--grace-period", 0.2, "--kv-cache-size", "8MiB"]
+        options += ["--disk-cache", host.disk / "blocks", "--disk-cache-size", "256MiB"]
+        return Service(host, "worker ready", "worker", "--redis-url", url, *options)
+
+    async def _learn_answers(self, distinct):
+        clients = self._clients
+        streams = [clients.stream(number, asyncio.Event()) for number in distinct]
+        batch, *self._expected = await asyncio.gather(
+            clients.batch(distinct, clients.run), *streams
+        )
+        self._responses = {int(x["custom_id"]): x["response"] for x in batch.results}
+        assert [self._responses[n]["status_code"] for n in distinct] == [200] * len(distinct)
+        assert not any(stream.error for stream in self._expected)
+        clients.tally.clear()
+        clients.longest_pause = 0.0
+
+    async def _carry(self, streams, lines, faults):
+        """Load and faults keep pace with each other: a fault strikes as its streams begin."""
+        rounds = len(faults)
+        batches = [
+            lines[n : n + _LINES_IN_A_BATCH] for n in range(0, len(lines), _LINES_IN_A_BATCH)
+        ]
+        stream_slots, batch_slots = map(asyncio.Semaphore, (_STREAMS_AT_ONCE, _BATCHES_AT_ONCE))
+        open_streams = set()
+
+        async def start(slots, seen, follow):
+            await slots.acquire()
+            task = tasks.create_task(follow)
+            task.add_done_callback(lambda _: slots.release())
+            task.add_done_callback(lambda _: task.cancelled() or seen.append(task.result()))
+            return task
+
+        def share(items, number):
+            return items[
+                -(-len(items) * number // rounds) : -(-len(items) * (number + 1) // rounds)
+            ]
+
+        async with asyncio.TaskGroup() as tasks:
+            for number in range(rounds):
+                fault = await self._faults.take_one_of(faults)
+                for batch in share(batches, number):
+                    await start(batch_slots, self._batches, self._clients.batch(batch))
+                speaks = asyncio.Event()
+                for stream in share(streams, number):
+                    follow = self._clients.stream(stream, speaks)
+                    open_streams.add(task := await start(stream_slots, self._streams, follow))
+                    task.add_done_callback(open_streams.discard)
+                await speaks.wait()
+                self._open_at_faults += len(open_streams)
+                tasks.create_task(fault())
+        for shard in self._shards:
+            await shard.ready()
+
+    @property
+    def _failovers(self):
+        return [span for shard in self._shards for span in shard.failovers]
+
+    def _check_answers(self):
+        for seen, sent, ended in self._clients.spans:
+            seen.met_failover = any(sent < end and start < ended for start, end in self._failovers)
+        for seen in self._streams:
+            self._flaws += stream_flaws(self._expected[seen.request], seen)
+        for seen in self._batches:
+            self._flaws += batch_flaws(self._responses, seen)
+
+    async def _check_usage(self):
+        """Returns whether it could: a failover may lose what was counted."""
+        if self._failovers:
+            return False
+        counted = Counter()
+        for shard in self._shards:
+            client = shard.master.client
+            for key in await client.keys("tailrace:*:usage:1:total"):
+                for counter in self._clients.usage:
+                    counted[counter] += int(
+                        await client.hget(key, f"{counter}:{MODEL}:streams") or 0
+                    )
+        if counted != self._clients.usage:
+            self._flaws.append(("miscounted", {"Redis": counted, "replies": self._clients.usage}))
+        return True
+
+    async def _check_nothing_is_left(self):
+        left = []
+
+        async def is_clean():
+            left.clear()
+            for shard in self._shards:
+                client = shard.master.client
+                for key in await client.keys("tailrace:*"):
+                    is_stuck = _OF_UNFINISHED_WORK.search(key) and await client.ttl(key) == -1
+                    if is_stuck or (key.endswith(f"}}:queue:{MODEL}") and await client.xlen(key)):
+                        left.append(key)
+            return not left
+
+        try:
+            await until(is_clean)
+        except TimeoutError:
+            self._flaws.append(("left in Redis", left))
+
+
+if __name__ == "__main__":
+    folder, terms = Path(sys.argv[1]), json.loads(sys.argv[2])
+    try:
+        report = asyncio.run(Trial(folder, terms.pop("seed")).run(**terms))
+        (folder / "report.json").write_text(json.dumps(report))
+        os._exit(0)  # An orderly exit would wait for the forks, which end with the sandbox.
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
