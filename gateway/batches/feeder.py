@@ -216,7 +216,9 @@ class LineFeeder:
         window = max(SMALLEST_WINDOW, 2 * self._slots[card.queue]) if card else SMALLEST_WINDOW
         queue = escape(card.queue) if card else ""
         busy = (part for place in self._prefetcher.busy() for part in place)
-        rows, paused = await self._store.run("pick", name, queue, window, *self._share, *busy)
+        elsewhere = self._producer.queued_beyond_home(card.queue) if card else (0, 0)
+        share = [whole - taken for whole, taken in zip(self._share, elsewhere, strict=True)]
+        rows, paused = await self._store.run("pick", name, queue, window, *share, *busy)
         for owner in paused:  # Its limit may have been raised since.
             await self._store.run("enrol", *account(await self._tenant(owner)))
         tenants = {owner: await self._tenant(owner) for owner in {row[-1] for row in rows}}
@@ -248,7 +250,7 @@ class LineFeeder:
         if not starts:
             return len(refusals)
         terms = (name, queue, milliseconds(self._settings.queue_timeout))
-        started: list[int] = await self._store.run("start", *terms, *self._share, *starts)
+        started: list[int] = await self._store.run("start", *terms, *share, *starts)
         self.forget(itertools.compress(places, started))
         return len(refusals) + sum(started)
 

@@ -4,12 +4,13 @@ A response is a hash of `format`, `previous`, `input`, `output` and `response`. 
 own items and names the response before it, so a chain takes room in proportion to its length.
 
 A detached job may end with no gateway attached. Until its response is stored, its log stands in,
-and whoever first needs the response stores it.
+and whoever first needs the response stores it. Responses are in the home shard, and a job in any.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
@@ -28,6 +29,7 @@ from tailrace.protocol.events import Done, Event, Failed
 from tailrace.protocol.queue.cell import Scripts, milliseconds
 from tailrace.protocol.queue.log_reader import LogReader
 from tailrace.protocol.queue.producer import Producer
+from tailrace.protocol.queue.shard_client import Argument, ShardClient
 from tailrace.protocol.tenants import ANONYMOUS, INBOX
 
 FORMAT = b"1"
@@ -43,9 +45,9 @@ class ResponseStore:
     def __init__(self, producer: Producer, settings: GatewaySettings) -> None:
         self.expiry = settings.store_expiry
         self._producer = producer
-        self._lifetimes = [milliseconds(self.expiry), milliseconds(settings.stream_retention)]
+        self._log_retention = milliseconds(settings.stream_retention)
         self._max_size = settings.max_body_size  # Bytes that a request's references may stand for.
-        self._scripts = Scripts(producer.client, producer.keys, __package__)
+        self._scripts = functools.cache(_scripts_of)
 
     async def resolve(self, parsed: ParsedRequest[Any], tenant: str) -> ParsedRequest[Any]:
         """Finish parsing a request that refers to stored responses or their items."""
@@ -114,19 +116,33 @@ class ResponseStore:
         if job and _stored_spec(job.view):  # First, so that nobody stores it afresh.
             await producer.forget(job_id, owner=tenant)
             was_in_log = not job.is_settled
-        keys = [self._key(job_id, tenant)]
-        was_stored = await producer.call(lambda: self._scripts.run("discard", keys=keys))
-        if not (was_stored or was_in_log):
+        if not (await self._discard(job_id, tenant) or was_in_log):
             raise _not_found(response_id)
 
+    async def _discard(self, job_id: str, tenant: str) -> bool:
+        keys = [self._key(job_id, tenant)]
+        return bool(await self._run(self._producer.home, "discard", keys=keys))
+
     async def _write(self, spec: ReplySpec, fields: Json, tenant: str) -> None:
+        """One script does all for a job at home. Another shard is asked before, and told after."""
+        job_id = spec.meta.id
+        if (shard := self._producer.shard_of(job_id)) is self._producer.home:
+            await self._keep(spec, fields, tenant)
+            return
+        with contextlib.suppress(RequestError):  # The response is whole without its shard.
+            if await shard.call(lambda: shard.client.hexists(shard.keys.job(job_id), "settled")):
+                return
+        await self._keep(spec, fields, tenant)
+        with contextlib.suppress(RequestError):
+            if await self._run(shard, "settle", job_id, self._log_retention):
+                await self._discard(job_id, tenant)
+
+    async def _keep(self, spec: ReplySpec, fields: Json, tenant: str) -> None:
         keys = [self._key(job_id, tenant) for job_id in (spec.meta.id, *spec.view.ancestors)]
         pairs = [part for name, value in fields.items() for part in (name, dump(value))]
-        arguments = spec.meta.id, tenant, *self._lifetimes, "format", FORMAT, *pairs
-        shortage = await self._producer.call(
-            lambda: self._scripts.run("keep", *arguments, keys=keys)
-        )
-        if shortage:
+        lifetimes = milliseconds(self.expiry), self._log_retention
+        arguments = spec.meta.id, tenant, *lifetimes, "format", FORMAT, *pairs
+        if shortage := await self._run(self._producer.home, "keep", *arguments, keys=keys):
             message = f"{_TOO_FULL[shortage]} to store the response; 'store': false needs no room."
             raise TooManyRequests(message, shortage.decode(), 1)
 
@@ -183,6 +199,9 @@ class ResponseStore:
         """With `as_is`, a response that is unfinished or has failed counts too."""
         if job_id is None:
             return None
+        # A response that is stored already needs no other shard, so none that is away hides it.
+        if self._producer.is_cluster and (stored := await self._read_stored(job_id, tenant, names)):
+            return stored
         # The job comes first: the other way round, one that settled in between would be missed.
         job = await self._producer.status(job_id, owner=tenant)
         if not job or job.is_settled or not (spec := _stored_spec(job.view)):
@@ -198,12 +217,12 @@ class ResponseStore:
         """Read an ended job's response from its log, and store it if the job succeeded."""
         async with self._producer.attach(spec.meta.id, owner=tenant) as job_log:
             events = [e async for records in job_log for record in records for e in record.events]
-        if isinstance(events[-1], Failed) and not job_log.saw_job_end:
-            raise RequestError.from_event(events[-1])
-        fields = _fields(spec, await fold_events(spec.path, spec.meta, spec.view, events))
-        if succeeded := isinstance(events[-1], Done):
-            with contextlib.suppress(RequestError):  # The log goes on standing in.
-                await self._write(spec, fields, tenant)
+            if isinstance(events[-1], Failed) and not job_log.saw_job_end:
+                raise RequestError.from_event(events[-1])
+            fields = _fields(spec, await fold_events(spec.path, spec.meta, spec.view, events))
+            if succeeded := isinstance(events[-1], Done):
+                with contextlib.suppress(RequestError):  # The log goes on standing in.
+                    await self._write(spec, fields, tenant)
         return fields, succeeded
 
     async def _read_stored(self, job_id: str, tenant: str, names: Sequence[str]) -> Json | None:
@@ -217,10 +236,19 @@ class ResponseStore:
         decoded = await compute(sum(map(len, values)), lambda: [*map(decode, values)])
         return dict(zip(names, decoded, strict=True))
 
+    async def _run(
+        self, shard: ShardClient, script: str, *arguments: Argument, keys: Sequence[str] = ()
+    ) -> Any:
+        return await shard.call(lambda: self._scripts(shard).run(script, *arguments, keys=keys))
+
     def _key(self, job_id: str, tenant: str) -> str:
         # The inbox pays for its responses, but has no way to retrieve them except with no key.
         owner = ANONYMOUS.owner if tenant == INBOX.owner else tenant
         return f"{self._producer.keys.prefix}response:{owner}:{job_id}"
+
+
+def _scripts_of(shard: ShardClient) -> Scripts:
+    return Scripts(shard.client, shard.keys, __package__, ["stored"])
 
 
 def _stored_spec(encoded: bytes) -> ReplySpec | None:

@@ -194,8 +194,9 @@ class RequestSubmitter:
     ) -> ResolvedTask:
         """A repeat only joins its job, which has the images even if their links have expired."""
         job_id, owner = request[REQUEST_ID], request[TENANT].owner
-        if may_repeat and has_links(task) and await self._producer.status(job_id, owner=owner):
-            return task, {}
+        with contextlib.suppress(RequestError):  # A shard that is away may well not be this job's.
+            if may_repeat and has_links(task) and await self._producer.status(job_id, owner=owner):
+                return task, {}
         return await self._images.resolve(task, hold)
 
     def _detach(self, spec: ReplySpec, digest: str) -> DetachOptions:

@@ -12,6 +12,10 @@ from tailrace.protocol.jobs import Embed, Generate, Job, Score
 from tailrace.protocol.tenants import Tenant
 
 _BYTES_PER_TOKEN = 4
+_SPARE_JOBS, _SPARE_BYTES = (
+    2000,
+    2**28,
+)  # More than gateways add between two summaries.
 REFUSALS = {
     "queue_full": "The model's queue is full.",
     "redis_full": "Redis is out of memory.",
@@ -34,8 +38,18 @@ class AdmissionLimits:
     key_concurrency: int = 0  # This and the next are for keys that have no limit of their own.
     key_rate: int = 0  # Requests a minute.
 
+    def restrict(self, tenant: Tenant) -> bool:
+        """Whether a key has a limit on its rates or its concurrency."""
+        own = tenant.limits
+        rates = own.requests_per_minute, own.tokens_per_minute, self.key_rate
+        return any((*rates, own.concurrency, self.key_concurrency))
+
+    def are_near(self, jobs: int, size: int) -> bool:
+        """Whether a queue that was last heard to hold this much may be full by now."""
+        return jobs + _SPARE_JOBS >= self.queue_jobs or size + _SPARE_BYTES >= self.queue_bytes
+
     def terms(self, tenant: Tenant, job: Job, body: bytes) -> tuple[str | int, ...]:
-        """The last arguments of lua/submit.lua. `body` is the job as it is stored."""
+        """The limits among the arguments of lua/submit.lua. `body` is the job as it is stored."""
         own = tenant.limits
         return (
             *(self.queue_jobs, self.queue_bytes, own.concurrency or self.key_concurrency),

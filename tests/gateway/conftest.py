@@ -12,6 +12,7 @@ from tailrace.gateway.app import RELAY
 from tailrace.gateway.server import create_producer, create_runner
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.queue.producer import Producer
+from tailrace.protocol.queue.shards import Shards
 from tests.gateway.support import MODEL
 from tests.gateway.worker import ScriptedWorker
 
@@ -19,16 +20,28 @@ _TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Or each SDK client loads every
 
 
 @pytest.fixture
-def worker(redis_server, cell):
-    with ScriptedWorker(redis_server.url, cell, MODEL) as worker:
+def deployment(request, redis_server, cell):
+    """One Redis, or under `also_on_a_cluster` one whose only worker is not in the home shard."""
+    is_cluster = getattr(request, "param", None) == "cluster"
+    url = request.getfixturevalue("redis_cluster").url if is_cluster else redis_server.url
+    home, *others = Shards(url, cell).refresh()
+    return SimpleNamespace(url=url, home=home, workers_shard=(others or [home])[-1])
+
+
+@pytest.fixture
+def worker(deployment, cell):
+    url, shard = deployment.url, deployment.workers_shard
+    if not shard.is_home:
+        ScriptedWorker(url, cell, MODEL, shard=deployment.home).announce()
+    with ScriptedWorker(url, cell, MODEL, shard=shard) as worker:
         yield worker
 
 
 @pytest.fixture
-async def start_gateway(redis_server, cell):
+async def start_gateway(deployment, cell):
     """Starts a gateway in this process, and returns a raw client and the two SDKs'."""
 
-    async def start(redis_url=redis_server.url, queue=None, port=0, **settings):
+    async def start(redis_url=deployment.url, queue=None, port=0, **settings):
         settings = GatewaySettings(redis_url=redis_url, cell=cell, grace_period=0, **settings)
         producer = Producer(redis_url, cell, **queue) if queue else create_producer(settings)
         runner = create_runner(settings, await stack.enter_async_context(producer))

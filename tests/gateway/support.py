@@ -3,6 +3,8 @@
 import asyncio
 import json
 
+import pytest
+
 MODEL = "org/model"
 CHAT = {"model": MODEL, "messages": [{"role": "user", "content": "Hi"}]}
 CHAT_PATH = "/v1/chat/completions"
@@ -14,6 +16,8 @@ BODIES = {
 }
 RESPONSES_PATH = "/v1/responses"
 RESPONSE = BODIES[RESPONSES_PATH]
+
+also_on_a_cluster = pytest.mark.parametrize("deployment", ["redis", "cluster"], indirect=True)
 
 
 def read_frames(data):

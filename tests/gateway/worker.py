@@ -10,7 +10,7 @@ from tests.protocol.support import report
 
 
 class ScriptedWorker:
-    def __init__(self, redis_url, cell, *names, task="generate"):
+    def __init__(self, redis_url, cell, *names, task="generate", shard=None):
         self.jobs = []
         self.image_data_by_job = {}  # By job id.
         self.lost = []  # The ids of jobs that were cancelled under it.
@@ -25,6 +25,7 @@ class ScriptedWorker:
             max_model_len=script.MAX_MODEL_LEN,
             lease=60,
             task=task,
+            shard=shard,
         )
         self._report = report(model=names[0], max_sequences=0)
         self._remaining = {}
@@ -32,8 +33,12 @@ class ScriptedWorker:
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run)
 
-    def __enter__(self):
+    def announce(self):
         self._queue.announce()
+
+    def __enter__(self):
+        self.announce()
+        self._queue.heartbeat(64, self._report)
         self._thread.start()
         return self
 

@@ -2,8 +2,7 @@
 -- Returns why there is no room for it, if there is none.
 local response = KEYS[2]
 local id, owner, expiry, log_retention = unpack(ARGV, 1, 4)
-local job, log = cell .. 'job:' .. id, cell .. 'log:' .. id
-if call('HEXISTS', job, 'settled') == 1 then
+if call('HEXISTS', cell .. 'job:' .. id, 'settled') == 1 then
   return
 end
 local size = 0
@@ -21,9 +20,4 @@ accounts.expires(response)
 for i = 3, #KEYS do -- A chain's start lasts as long as its end.
   call('PEXPIRE', KEYS[i], expiry, 'GT')
 end
-if call('EXISTS', job) == 1 then -- Its log no longer has to stand in for the response.
-  call('HSET', job, 'settled', 1)
-  call('PEXPIRE', job, log_retention, 'LT')
-  call('PEXPIRE', log, log_retention, 'LT')
-  accounts.expires(job)
-end
+settle(id, log_retention)

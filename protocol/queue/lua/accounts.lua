@@ -202,15 +202,17 @@ end
 -- Queues ------------------------------------------------------------------------------------------
 
 -- A queue that others have filled still takes the jobs of an `owner`, if given, that has few.
-function accounts.has_place(queue, size, max_jobs, max_bytes, owner)
-  local waiting = call('XLEN', cell .. 'queue:' .. queue)
-  local bytes = call('HGET', cell .. 'bytes', queue) or 0
+-- `elsewhere` is the sum of what queued.lua says in the other shards.
+function accounts.has_place(queue, size, max_jobs, max_bytes, owner, elsewhere)
+  local other_jobs, other_bytes, other_open = unpack(elsewhere or { 0, 0, 0 })
+  local waiting = call('XLEN', cell .. 'queue:' .. queue) + other_jobs
+  local bytes = (call('HGET', cell .. 'bytes', queue) or 0) + other_bytes
   if waiting < max_jobs and (waiting == 0 or bytes + size <= max_bytes) then
     return true
   elseif not owner then
     return false
   end
-  local open = call('SCARD', cell .. 'open:' .. owner)
+  local open = call('SCARD', cell .. 'open:' .. owner) + other_open
   return open < math.min(waiting, share_of(max_jobs / 2, owner))
     and (open + 1) * size <= share_of(max_bytes / 2, owner)
 end

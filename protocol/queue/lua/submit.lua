@@ -4,6 +4,7 @@ local owner, digest, view, timeout, retention = unpack(ARGV, 9, 13)
 local max_jobs, max_bytes, max_open = tonumber(ARGV[14]), tonumber(ARGV[15]), tonumber(ARGV[16])
 local request_rate, token_rate = tonumber(ARGV[17]), tonumber(ARGV[18])
 local likely_tokens, storage, name, trace = unpack(ARGV, 19, 22)
+local elsewhere = { unpack(ARGV, 23, 25) }
 local MINUTE = accounts.MINUTE
 
 local request_debt = request_rate > 0 and accounts.debt('rate', owner) or 0
@@ -30,7 +31,7 @@ if first then
   return reply(first == digest and 'exists' or 'differs', 0)
 end
 local size = #body + #images + #view
-if not accounts.has_place(queue, size, max_jobs, max_bytes, owner) then
+if not accounts.has_place(queue, size, max_jobs, max_bytes, owner, elsewhere) then
   return reply('queue_full', 1000)
 end
 if max_open > 0 and call('SCARD', cell .. 'open:' .. owner) >= max_open then

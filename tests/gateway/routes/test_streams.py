@@ -9,7 +9,7 @@ from tailrace.protocol.events import Failed, Text
 from tailrace.protocol.queue import log_reader as feed
 from tailrace.protocol.queue.cell import Keys
 from tests.gateway import script
-from tests.gateway.support import BODIES, CHAT, CHAT_PATH, MODEL, until
+from tests.gateway.support import BODIES, CHAT, CHAT_PATH, MODEL, also_on_a_cluster, until
 
 RESUMABLE = {"X-Resumable": "true"}
 
@@ -60,6 +60,7 @@ async def test_stream_cut_after_any_event_resumes_to_the_same_bytes(
     assert rest.status == 204
 
 
+@also_on_a_cluster
 async def test_job_goes_on_without_its_client_and_is_followed_live(gateway, start_gateway, worker):
     worker.hold_back = 3
     response, address = await start(gateway)
@@ -139,6 +140,7 @@ async def test_log_that_went_on_differently_is_an_error_and_never_a_gap(
         assert await problem(await resume(gateway, address, frame)) == (409, "stream_diverged")
 
 
+@also_on_a_cluster
 async def test_only_its_own_key_resumes_or_cancels_a_stream(worker, start_gateway):
     gateway, worker.hold_back = await start_gateway(api_keys=("own", "other")), 3
     own, other = {"x-api-key": "own"}, {"x-api-key": "other"}

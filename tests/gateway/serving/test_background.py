@@ -4,18 +4,28 @@ import openai
 import pytest
 from openai.types.responses import Response
 
-from tailrace.protocol.queue.cell import Keys
 from tests.gateway import script
-from tests.gateway.support import CHAT, CHAT_PATH, MODEL, RESPONSE, RESPONSES_PATH, until
+from tests.gateway.support import (
+    CHAT,
+    CHAT_PATH,
+    MODEL,
+    RESPONSE,
+    RESPONSES_PATH,
+    also_on_a_cluster,
+    until,
+)
 
 BACKGROUND = RESPONSE | {"background": True}
 
 
 @pytest.fixture
-def all_ended(redis_server, cell):
-    return lambda: until(lambda: not redis_server.client.xlen(Keys(cell).queue(MODEL)))
+def all_ended(deployment):
+    shard = deployment.workers_shard
+    with shard.connect() as client:
+        yield lambda: until(lambda: not client.xlen(shard.keys.queue(MODEL)))
 
 
+@also_on_a_cluster
 async def test_response_goes_from_queued_to_completed(gateway, start_gateway, worker, all_ended):
     worker.takes_jobs, worker.hold_back = False, 3
     made = await gateway.sdk.responses.create(**BACKGROUND)
@@ -36,10 +46,11 @@ async def test_response_goes_from_queued_to_completed(gateway, start_gateway, wo
     assert await responses.cancel(made.id) == done
 
 
+@also_on_a_cluster
 async def test_reply_that_nobody_saw_end_is_stored_from_its_log(
-    gateway, worker, all_ended, redis_server, cell
+    gateway, worker, all_ended, deployment
 ):
-    redis, keys = redis_server.client, Keys(cell)
+    redis, keys = deployment.workers_shard.connect(), deployment.workers_shard.keys
     made = await gateway.sdk.responses.create(**BACKGROUND)
     await all_ended()
     log = keys.log(worker.jobs[0].id)
@@ -102,6 +113,7 @@ async def test_shutdown_takes_no_sequence_number(gateway, start_gateway, worker)
 
 
 @pytest.mark.parametrize("stage", ["running", "ended", "stored"])
+@also_on_a_cluster
 async def test_no_replay_brings_back_a_deleted_response(gateway, worker, all_ended, stage):
     worker.hold_back, responses = 3 if stage == "running" else 0, gateway.sdk.responses
     request = BACKGROUND | {"extra_headers": {"Idempotency-Key": "k"}}

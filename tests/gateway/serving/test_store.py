@@ -5,7 +5,7 @@ from openai.types.responses import ResponseItemList
 from tailrace.gateway.serving.store import ResponseStore
 from tailrace.protocol.queue.cell import Keys
 from tests.gateway import script
-from tests.gateway.support import MODEL, RESPONSE, RESPONSES_PATH, steps_of
+from tests.gateway.support import MODEL, RESPONSE, RESPONSES_PATH, also_on_a_cluster, steps_of
 from tests.gateway.worker import ScriptedWorker
 from tests.support.processes import RedisServer
 
@@ -41,6 +41,7 @@ async def test_response_is_there_at_its_last_event_on_any_gateway(gateway, start
             await action(stored.id)
 
 
+@also_on_a_cluster
 async def test_chain_carries_items_but_not_instructions(gateway, worker):
     first = await gateway.sdk.responses.create(**RESPONSE, instructions="Old")
     second = await follow(gateway, first, "Two")

@@ -12,6 +12,7 @@ import structlog
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.events import Done, Text
 from tailrace.protocol.queue import producer as producer_module
+from tailrace.protocol.queue import shard_client
 from tailrace.protocol.queue.cell import Keys
 from tailrace.protocol.queue.log_reader import LogReader
 from tailrace.protocol.queue.producer import Producer
@@ -70,7 +71,7 @@ async def test_waiting_is_an_outage_only_while_redis_answers_nobody(
     redis_server, cell, monkeypatch
 ):
     producer = Producer(redis_server.url, cell)
-    monkeypatch.setattr(producer_module, "TIMEOUT", -0.7)  # A call has 0.3 s.
+    monkeypatch.setattr(shard_client, "TIMEOUT", -0.7)  # A call has 0.3 s.
     await asyncio.gather(*(producer.call(lambda: asyncio.sleep(0.01)) for _ in range(800)))
 
     sent = []
@@ -82,7 +83,7 @@ async def test_waiting_is_an_outage_only_while_redis_answers_nobody(
 
 async def test_stall_of_the_gateway_itself_is_no_outage(redis_server, cell, monkeypatch):
     producer = Producer(redis_server.url, cell)
-    monkeypatch.setattr(producer_module, "TIMEOUT", -0.2)  # A call has 0.8 s.
+    monkeypatch.setattr(shard_client, "TIMEOUT", -0.2)  # A call has 0.8 s.
     asyncio.get_running_loop().call_soon(time.sleep, 1)
     assert await producer.call(producer.client.ping)
     await producer.client.aclose()
@@ -124,4 +125,4 @@ async def test_upkeep_and_subscription_log_a_fault_and_go_on(redis_server, cell,
             redis_server.client.publish(frames, b"bad")
             await eventually(lambda: read_cards.call_count > 1)
             await eventually(lambda: redis_server.client.publish(frames, b""))
-    assert {entry.get("task") for entry in logs} >= {"upkeep", "subscription"}
+    assert {entry.get("task") for entry in logs} >= {"models", "subscription"}
