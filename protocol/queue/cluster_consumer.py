@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import random
 import secrets
 import threading
@@ -10,6 +11,7 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent import futures
+from functools import partial
 from typing import Any, NamedTuple
 
 import redis
@@ -25,8 +27,7 @@ from tailrace.protocol.queue.visits import is_wanted, look_interval
 from tailrace.protocol.reports import WorkerReport
 
 _LINGER = 10.0  # Seconds for which a visit outlasts its reason.
-_ANNOUNCE_EVERY = 2.0  # Seconds, at least, as are the next.
-_REFRESH_EVERY = 2.0
+_REFRESH_EVERY = 2.0  # Seconds, at least.
 _ARRIVALS = 3.0  # Seconds in which a master takes in as many workers as it has fewer than another.
 _PATIENCE = 1.0  # Seconds for which a worker that starts or stops waits for its shards.
 _IDLE = 0.01  # Seconds for which `settle` waits when the engine has nothing to do.
@@ -65,11 +66,12 @@ class ClusterConsumer:
         self._given_up = threading.Event()
         self._asking = threading.Lock()
         self._refresher = ErrandThread("shards", 0)
-        self._counter = ErrandThread("count", _PATIENCE)
+        self._announcer = ErrandThread("announce", 0)
+        self._counter = ErrandThread("count", 0)
         self._counts_in: ShardConsumer | None = None
         self._refreshed = time.monotonic()
         self._look_interval = 0.0
-        self._card: tuple[str, bool] | None = None
+        self._announced = -math.inf
         self._running: Sequence[Claim] = ()
         self._takes = self._claims = 0  # Whose turn it is to be asked first.
         self._add_shards()
@@ -90,10 +92,13 @@ class ClusterConsumer:
         return list(self._consumers.values())
 
     def announce(self, implementation: str = "native", *, batched: bool = True) -> None:
-        """The cards go along with the looks at each shard."""
-        is_first, self._card = self._card is None, (implementation, batched)
-        if is_first:
-            wait_for_all([c.upkeep.start(self._announce, c) for c in self._all], _PATIENCE)
+        """Only after a look at the home shard, so that a large fleet shares this work too."""
+        home = self._consumers[self._shards.home.name]
+        if home.looked_at > self._announced:
+            is_first, self._announced = self._announced == -math.inf, time.monotonic()
+            home.largest_context = (self.own or home).largest_context
+            announce = partial(home.announce, implementation, batched=batched)
+            wait_for_all([self._announcer.replace(announce)], _PATIENCE if is_first else 0)
 
     def listen(self) -> None:
         listening: set[ShardConsumer] = set()
@@ -188,7 +193,8 @@ class ClusterConsumer:
     def count(self, counters: Mapping[str, int]) -> None:
         """Always in the same shard, since only that knows how much has been counted."""
         if self._counts_in:
-            self._counter.replace(self._counts_in.count, counters)
+            errand = self._counter.replace(self._counts_in.count, counters)
+            wait_for_all([errand], _PATIENCE if self._given_up.is_set() else 0)
 
     def give_up(self) -> None:
         self._given_up.set()
@@ -245,9 +251,7 @@ class ClusterConsumer:
             consumer.look_within = 0.0
         elif consumer is self.own:
             self._look_around(consumer, beat.slots)
-        elif time.monotonic() >= consumer.looked_at + min(
-            consumer.look_within, 2 * self._look_interval
-        ):
+        elif self._is_time_to_look_at(consumer):
             self._look_at(consumer, beat.slots)
         was_open, consumer.visiting = consumer.is_open, consumer is not self.own
         is_open = not consumer.visiting or consumer.looked_at < consumer.wanted_at + _LINGER
@@ -263,36 +267,33 @@ class ClusterConsumer:
         if is_open != was_open and consumer.visiting:
             log.info("visit began" if is_open else "visit ended", shard=consumer.shard.name)
 
+    def _is_time_to_look_at(self, consumer: ShardConsumer) -> bool:
+        """Sooner than promised if the workers that shared the looking have gone."""
+        interval = min(consumer.look_within, 2 * self._look_interval)
+        return time.monotonic() >= consumer.looked_at + interval
+
     def _look_around(self, own: ShardConsumer, slots: int) -> None:
         own.looked_at = own.wanted_at = time.monotonic()
         own.look_within = 0.0
-        here = own.look()
-        self._look_interval = (
-            look_interval(here, own.own_offer(slots), len(self._all)) if here else 0.0
-        )
-        self._announce(own)
+        own.look()
+        here, shards = own.summary, len(self._all)
+        self._look_interval = look_interval(here, own.own_offer(slots), shards) if here else 0.0
 
     def _look_at(self, consumer: ShardConsumer, slots: int) -> None:
         consumer.looked_at = time.monotonic()
         consumer.look_within = self._look_interval * random.uniform(0.5, 1.5)
         self._introduce(consumer)
-        if (there := consumer.look()) is None:
+        if not (found := consumer.look()):
             return
+        offer = consumer.own_offer(slots)
         jobs = sum(other.jobs for other in self._all if other is not consumer)
-        if is_wanted(there, consumer.own_offer(slots), jobs, is_visiting=consumer.is_open):
+        if any(is_wanted(there, offer, jobs, is_visiting=consumer.is_open) for there in found):
             consumer.wanted_at = consumer.looked_at
         if slots and self._may_move_to(consumer):
             self._move_to(consumer)
-        self._announce(consumer)
 
     def _introduce(self, consumer: ShardConsumer) -> None:
         consumer.introduce(consumer.look_within + consumer.lease + _PATIENCE)
-
-    def _announce(self, consumer: ShardConsumer) -> None:
-        if self._card and time.monotonic() > consumer.announced_at + _ANNOUNCE_EVERY:
-            consumer.announced_at = time.monotonic()
-            consumer.largest_context = (self.own or consumer).largest_context
-            consumer.announce(self._card[0], batched=self._card[1])
 
     def _ask(self, consumer: ShardConsumer) -> bool | None:
         self._introduce(consumer)  # First, or two that drain together would count on each other.

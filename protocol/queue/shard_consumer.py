@@ -14,7 +14,7 @@ import msgspec
 import redis
 
 from tailrace.protocol.events import Accepted, Failed
-from tailrace.protocol.queue.cell import milliseconds
+from tailrace.protocol.queue.cell import escape, milliseconds
 from tailrace.protocol.queue.claim import Claim
 from tailrace.protocol.queue.commit import Commit
 from tailrace.protocol.queue.consumer import RETRY, Consumer, FreeCapacity, Occupancy
@@ -42,9 +42,9 @@ class ShardConsumer(Consumer):
         self.is_open = False  # The worker takes and claims jobs here.
         self.is_present = False  # It has a lease here.
         self.wanted_at = -math.inf  # When a look last found a reason to be here.
-        self.looked_at = self.announced_at = -math.inf
+        self.looked_at = -math.inf
         self.look_within = 0.0  # Seconds, as promised at the last look.
-        self.summary: Summary | None = None  # As of that look, if the shard answered.
+        self.summary: Summary | None = None  # Of the model, if the shard answered that look.
         self.upkeep = ErrandThread("upkeep", _QUESTION)
         self.questions = ErrandThread("questions", _QUESTION)
         self._takes = ErrandThread("take", _BRIEF)
@@ -74,10 +74,11 @@ class ShardConsumer(Consumer):
     def own_offer(self, slots: int) -> Offer:
         return msgspec.convert({"visiting": False, "slots": slots} | self._terms(), Offer)
 
-    def look(self) -> Summary | None:
-        reply = self._run("summary", self._model)
-        self.summary = summaries(reply)[0] if reply else None
-        return self.summary
+    def look(self) -> list[Summary]:
+        """One for each of the worker's names, or none if the shard is away."""
+        found = summaries(self._run("summary", *map(escape, self._names)) or ())
+        self.summary = found[0] if found else None
+        return found
 
     def introduce(self, seconds: float) -> None:
         """Tell the shard that this worker would come, so that it fails no job for want of one."""
