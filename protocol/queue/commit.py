@@ -82,20 +82,18 @@ class _Permitted:
         return True
 
     def pack(self) -> bytes:
-        """One argument for all: Redis spends half as long on each argument as on an append.
-
-        Amounts are in digits, which Lua is slow to make of a number.
-        """
+        """One argument for all: Redis spends half as long on each argument as on an append."""
         if not self.ends:
             return b""
-        usage = {key: b"%d" % n for key, n in self._tokens.items() if key is not None}
+        usage = {key: n for key, n in self._tokens.items() if key is not None}
         parts = [_SHORT(len(counted)) for counted in (self.ends, self._deliveries, usage)]
         parts += self._ids + self._appends
         for gateway, deliveries in self._deliveries.items():
             frame = b"".join(deliveries)
             parts += _SHORT(len(gateway)), gateway, _INT(len(frame)), frame
         for key, amount in usage.items():
-            parts += _INT(len(key)), key, _BYTE(len(amount)), amount
+            digits = b"%d" % amount
+            parts += _INT(len(key)), key, _INT(amount), _BYTE(len(digits)), digits
         return b"".join(parts) + b"%d" % sum(self._tokens.values())
 
 

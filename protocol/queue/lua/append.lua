@@ -43,15 +43,15 @@ local function append_permitted()
     end
   end
 
-  local name, value
+  today, publisher = stamp:match('^(%d+) (%u+)') -- This spares two commands.
+  local name, frame, amount, digits
   for _ = 1, gateways do
-    name, value, position = read('>Hc0Ic0', data, position)
-    signal('frames:' .. name, value)
+    name, frame, position = read('>Hc0Ic0', data, position)
+    signal('frames:' .. name, frame)
   end
-  today = math.floor(stamp / MICROS_A_DAY) -- No stamp outlives its day.
   for _ = 1, keys do
-    name, value, position = read('>Ic0Bc0', data, position)
-    add_usage(name, queue, 'completion_tokens', value)
+    name, amount, digits, position = read('>Ic0IBc0', data, position)
+    add_usage(name, queue, 'completion_tokens', amount, digits)
   end
   local tokens = data:sub(position)
   if tokens ~= '0' then -- The commits that go on to commit.lua renew this key.

@@ -4,14 +4,19 @@
 local call = redis.call
 local cell = KEYS[1] -- The prefix of every key. Its hash tag keeps them all in one slot.
 
--- Publishes on one of the shard's channels. A cluster would send PUBLISH to every node.
+-- A cluster would send PUBLISH to every node.
 local publisher
-local function signal(channel, message)
+local function publish_command()
   if not publisher then
     local sharded = string.find(cell, '#', 1, true) or call('EXISTS', cell .. 'shards:1') == 1
     publisher = sharded and 'SPUBLISH' or 'PUBLISH'
   end
-  call(publisher, cell .. channel, message)
+  return publisher
+end
+
+-- Publishes on one of the shard's channels.
+local function signal(channel, message)
+  call(publish_command(), cell .. channel, message)
 end
 
 local function wall_micros()
@@ -32,15 +37,16 @@ local MICROS_A_DAY, USAGE_DAYS, UNKNOWN_KEY = 86400e6, 400, 'unknown'
 local today
 
 -- Adds to a key's usage: see protocol/metrics/usage.py. An earlier release's job names no key.
-local function add_usage(name, queue, counter, amount)
+-- Lua is slow to make `digits` of an amount, so a caller that has them passes them too.
+local function add_usage(name, queue, counter, amount, digits)
   if amount == 0 then
     return
   end
   today = today or math.floor(wall_micros() / MICROS_A_DAY)
   local field = counter .. ':' .. queue .. ':' .. (name or UNKNOWN_KEY)
   local day, total = cell .. 'usage:1:' .. today, cell .. 'usage:1:total'
-  call('HINCRBY', total, field, amount)
-  if call('HINCRBY', day, field, amount) == tonumber(amount) then
+  call('HINCRBY', total, field, digits or amount)
+  if call('HINCRBY', day, field, digits or amount) == amount then
     call('EXPIREAT', day, (today + USAGE_DAYS) * 86400)
     call('EXPIREAT', total, (today + USAGE_DAYS) * 86400)
   end

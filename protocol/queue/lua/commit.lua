@@ -3,10 +3,10 @@
 -- log's real length, or -1 where the claim no longer holds, and any permit.
 local STAMP_LIFETIME = 5e6 -- Microseconds. An earlier release adds a route and leaves the stamp.
 local LONGEST_PERMIT = 2 ^ 15 -- Bytes.
-if not stamp then
+if not stamp then -- It names its day, and so must not outlive it.
   local start = wall_micros() -- A counter would repeat after a failover.
   local left = math.min(STAMP_LIFETIME, MICROS_A_DAY - start % MICROS_A_DAY)
-  stamp = string.format('%d', start)
+  stamp = string.format('%d %s %d', start / MICROS_A_DAY, publish_command(), start)
   call('SET', permits_key(worker), stamp, 'PX', math.ceil(left / 1000))
 end
 local reply = { stamp, refused or {} }
