@@ -58,7 +58,7 @@ def final_record(failure: Failed) -> bytes:
     return pack([failure], 0)[0]
 
 
-def unpack(data: bytes, previous: int = 0) -> list[Record]:
+def unpack(data: bytes | bytearray, previous: int = 0) -> list[Record]:
     """Read whole records that follow one with checksum `previous`."""
     records, position = [], 0
     while position < len(data):

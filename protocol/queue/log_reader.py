@@ -14,6 +14,7 @@ from tailrace.protocol.errors import RequestError
 from tailrace.protocol.events import Failed, Terminal
 from tailrace.protocol.queue.background import repeat
 from tailrace.protocol.queue.connection import TIMEOUT
+from tailrace.protocol.queue.subscription import subscribe_async
 from tailrace.protocol.records import BrokenLog, Record, deliveries, ends_job, unpack, whole_length
 
 _BUFFER = 32 * 1024  # Bytes held for a slow reader. The rest stays in the log until it is due.
@@ -72,7 +73,7 @@ class LogReader(AsyncIterator[list[Record]]):
         self.behind = False  # The log has records that no frame will bring.
         self.start = 0  # The offset of the records that `next` last gave.
         self.tracker: WorkerTracker | None = None  # If set, `next` never mixes workers' records.
-        self.forward: Forward | None = None  # See `deliver`.
+        self.forward: Forward | None = None  # See `flush`.
         self._read_log = read_log
         self._silence = 0  # Ticks since anything arrived.
         self._buffer = bytearray()
@@ -119,19 +120,26 @@ class LogReader(AsyncIterator[list[Record]]):
         return whole
 
     def deliver(self, offset: int, records: bytes) -> None:
-        """Take a frame's part. This never waits for the reader.
-
-        While the reader waits, `forward` is offered any records but the last in its place, because
-        waking a task costs more than all else that a token needs. Its errors go to the reader.
-        """
+        """Take a frame's part, for the next `flush`. This never waits for the reader."""
         if not records:
             self.recheck_worker()
-        elif offset == self._received and self._forwards(records):
-            return
         if offset > self._received or len(self._buffer) > _BUFFER:
             self.fall_behind()
         else:
             self._extend(offset, records)
+
+    def flush(self) -> None:
+        """Pass on what was delivered, if the reader waits for it.
+
+        Waking its task costs more than all else that a token needs, so `forward` is first offered
+        any records but the last. Its errors go to the reader.
+        """
+        if (waiter := self._waiter) and not waiter.done() and self._buffer:
+            try:
+                if not self._forwards():
+                    waiter.set_result(None)
+            except Exception as error:
+                waiter.set_exception(error)
 
     def tick(self) -> bool:
         """Whether it is time to look at the log. Most silent jobs just wait, so ever less often.
@@ -179,23 +187,18 @@ class LogReader(AsyncIterator[list[Record]]):
                 await self._wait(loop, deadline)
         return size
 
-    def _forwards(self, data: bytes) -> bool:
-        waiter = self._waiter
-        if not (self.forward and waiter) or waiter.done() or self._buffer or len(data) > _BUFFER:
+    def _forwards(self) -> bool:
+        if not self.forward or len(self._buffer) > _BUFFER:
             return False
         try:
-            records = unpack(data, self._checksum)
-            last = records[-1]
-            if type(last.events[-1]) in _TERMINAL or not self.forward(records):
-                return False
-        except BrokenLog:
+            records = unpack(self._buffer, self._checksum)
+        except BrokenLog:  # Or it is only cut short, which `next` can tell.
             return False
-        except Exception as error:
-            waiter.set_exception(error)
+        last = records[-1]
+        if type(last.events[-1]) in _TERMINAL or not self.forward(records):
             return False
         self._checksum = last.checksum
-        self._received += len(data)
-        self._silence = 0
+        self._buffer.clear()
         return True
 
     def _extend(self, offset: int, records: bytes) -> None:
@@ -203,7 +206,6 @@ class LogReader(AsyncIterator[list[Record]]):
             self._buffer += fresh
             self._received += len(fresh)
             self._silence = 0
-            self._wake()
 
     async def _catch_up(self) -> None:
         self.behind = False
@@ -261,6 +263,7 @@ class Subscriber:
         self._client = client
         self._channel = channel
         self._readers: dict[bytes, list[LogReader]] = {}
+        self._unflushed: dict[LogReader, None] = {}  # In order.
 
     @contextlib.contextmanager
     def serving(self, reader: LogReader) -> Iterator[LogReader]:
@@ -286,16 +289,26 @@ class Subscriber:
             await self._listen()
 
     async def _listen(self) -> None:
-        async with self._client.pubsub() as channel:
-            async with asyncio.timeout(TIMEOUT):
-                await channel.subscribe(self._channel)
-            # lua/watch.lua sends an empty frame at every tick, so silence is a dead link.
-            while message := await channel.get_message(timeout=TIMEOUT):
+        # lua/watch.lua sends an empty frame at every tick, so silence is a dead link.
+        messages = subscribe_async(self._client, [self._channel], TIMEOUT)
+        async with contextlib.aclosing(messages):
+            async for _, frame in messages:
                 self.subscribed.set()
-                if message["type"] == "message":
-                    for job_id, offset, records in deliveries(message["data"]):
-                        for reader in self._readers.get(job_id, ()):
-                            reader.deliver(offset, records)
-                else:  # The subscription is new.
+                if frame is None:  # The subscription is new.
                     for reader in self.open_readers():
                         reader.suspect_gap()
+                elif frame:
+                    self._deliver(frame)
+
+    def _deliver(self, frame: bytes) -> None:
+        if not self._unflushed:  # After every frame that is here, so a busy gateway catches up.
+            asyncio.get_running_loop().call_soon(self._flush)
+        for job_id, offset, records in deliveries(frame):
+            for reader in self._readers.get(job_id, ()):
+                reader.deliver(offset, records)
+                self._unflushed[reader] = None
+
+    def _flush(self) -> None:
+        readers, self._unflushed = self._unflushed, {}
+        for reader in readers:
+            reader.flush()
