@@ -36,6 +36,14 @@ class SlotRange(NamedTuple):
     replicas: list[Node]
 
 
+class _View(NamedTuple):
+    """What one node says of its cluster."""
+
+    epoch: int
+    is_up: bool  # It is in touch with most masters.
+    ranges: list[SlotRange]
+
+
 class Moved(redis.ConnectionError):
     """The command did not run, because another master has its slot."""
 
@@ -54,6 +62,7 @@ class Topology:
         self.is_cluster: bool | None = None
         self.ranges: list[SlotRange] = []  # As one node gave them. `masters` also heeds MOVED.
         self.masters: list[Node | None] = [None] * SLOTS
+        self._epoch = 0
         self._seeds = seeds
         self._nodes = list(seeds)  # In the order in which they are asked.
         self._connect = connect
@@ -110,12 +119,17 @@ class Topology:
             lookup.set_result(None)
 
     def _look_up(self) -> None:
-        """Believe the first node that is in touch with most masters, or else any that answers."""
-        errors: list[redis.RedisError] = []
-        nodes = sorted(self._nodes, key=self._suspects.__contains__)
-        for node in nodes:
+        """Ask until a node is up and has missed no failover that we know of."""
+        views, errors = [], []
+        for node in sorted(self._nodes, key=self._suspects.__contains__):
             try:
-                if self._ask(node):
+                if not (view := self._ask(node)):
+                    self.masters, self.is_cluster = [node] * SLOTS, False
+                    self._hang_up()
+                    return
+                views.append(view)
+                if view.is_up and view.ranges and view.epoch >= self._epoch:
+                    views = [view]
                     break
             except redis.RedisError as error:
                 errors.append(error)
@@ -123,38 +137,39 @@ class Topology:
             self._nodes.sort(key=node.__eq__)
         self._suspects = set()
         self._fresh_until = time.monotonic() + _FRESH
-        if len(errors) == len(nodes):
+        if not views:
             raise errors[0]
+        # A node that has been reset, or has yet to join, knows no slots.
+        if informed := [view for view in views if view.ranges]:
+            self._adopt(max(informed, key=lambda view: (view.epoch, view.is_up)))
+        self.is_cluster = True
 
-    def _ask(self, node: Node) -> bool:
+    def _ask(self, node: Node) -> _View | None:
+        """Nothing, if it is no node of a cluster."""
         if not self._informant or self._informant[0] != node:
             self._hang_up()
             self._informant = node, self._connect(node)
         client: Any = self._informant[1]
         if not self.is_cluster and not _is_cluster(client):
-            self.masters, self.is_cluster = [node] * SLOTS, False
-            self._hang_up()
-            return True
+            return None
+        state = dict(x.split(b":", 1) for x in client.execute_command("CLUSTER", "INFO").split())
         ranges = []
         for first, last, *servers in client.execute_command("CLUSTER", "SLOTS"):
             # A node that announces no endpoint is reached at the host that was asked.
             master, *replicas = (Node((x[0] or b"").decode() or node.host, x[1]) for x in servers)
             ranges.append(SlotRange(range(first, last + 1), master, replicas))
-        is_up = b"cluster_state:ok" in client.execute_command("CLUSTER", "INFO")
-        if ranges:  # A node that has been reset, or has yet to join, knows nothing.
-            self._adopt(ranges)
-        self.is_cluster = True
-        return is_up and bool(ranges)
+        epoch = int(state.get(b"cluster_current_epoch", 0))
+        return _View(epoch, state[b"cluster_state"] == b"ok", ranges)
 
-    def _adopt(self, ranges: list[SlotRange]) -> None:
+    def _adopt(self, view: _View) -> None:
         masters: list[Node | None] = [None] * SLOTS
         known = set(self._seeds)
-        for slots, master, replicas in ranges:
+        for slots, master, replicas in view.ranges:
             masters[slots.start : slots.stop] = [master] * len(slots)
             known |= {master, *replicas}
         if known != set(self._nodes):  # Shuffled, so that a fleet does not ask one node.
             self._nodes = random.sample(list(known), len(known))
-        self.ranges, self.masters = ranges, masters
+        self._epoch, self.ranges, self.masters = view.epoch, view.ranges, masters
 
     def _hang_up(self) -> None:
         if self._informant:
