@@ -1,4 +1,4 @@
-"""Usage by key, model and day, which the queue's lua/accounts.lua adds to.
+"""Usage by key, model and day, which the queue's lua/base.lua adds to.
 
 `usage:1:DAY` is a hash of integers for each day, counted from 1970 in UTC, and `usage:1:total` is
 their running sum. The 1 is the version. A field is `COUNTER:MODEL:KEY`, with the model escaped.
@@ -15,7 +15,7 @@ import redis.asyncio
 from msgspec import Struct
 
 RETENTION = 400
-"""Days for which a day's usage is kept. accounts.lua has the same number."""
+"""Days for which a day's usage is kept. base.lua has the same number."""
 
 _EPOCH = datetime.date(1970, 1, 1)
 _DAY = 86_400

@@ -23,6 +23,7 @@ from tailrace.protocol.events import (
     Finish,
     Reasoning,
     Text,
+    Tokens,
 )
 
 Opener = Text | Reasoning | CallStart
@@ -80,6 +81,8 @@ class BlocksReply(ReplyStream):
         return reply.body
 
     def steps(self, event: Event) -> list[Json]:
+        if type(event) is Tokens:
+            return []
         if isinstance(event, Text | Reasoning | Arguments):
             steps = []
             if not isinstance(event, Arguments) and type(event) is not self._opened_by:
