@@ -74,10 +74,10 @@ class Servers:
         return cluster.Client.from_pool(self._follow(client, slot)) if self._topology else client
 
     def connect_async(self, slot: int, connect_timeout: float) -> redis.asyncio.Redis:
-        client = connect_async(self._url, connect_timeout)
-        if not self._topology:
-            return client
-        return cluster.AsyncClient.from_pool(self._follow(client, slot))
+        client = _client(redis.asyncio, self._url, socket_connect_timeout=connect_timeout)
+        if self._topology:
+            client = cluster.AsyncClient.from_pool(self._follow(client, slot))
+        return _reporting_resets(client)
 
     def connect_node(self, node: Node) -> redis.Redis:
         """For questions about the node itself."""
@@ -108,9 +108,23 @@ def connect(url: str) -> redis.Redis:
 
 def connect_async(url: str, connect_timeout: float = TIMEOUT) -> redis.asyncio.Redis:
     """The caller sets its own timeouts: the library's can swallow a task's cancellation."""
-    return cast(
-        redis.asyncio.Redis, _client(redis.asyncio, url, socket_connect_timeout=connect_timeout)
-    )
+    return _reporting_resets(_client(redis.asyncio, url, socket_connect_timeout=connect_timeout))
+
+
+class _ReportsResets(redis.asyncio.connection.AbstractConnection):
+    """uvloop raises `RuntimeError` for a write just after a reset, which the library lets pass."""
+
+    async def send_packed_command(self, *arguments: Any, **options: Any) -> None:
+        try:
+            await super().send_packed_command(*arguments, **options)
+        except RuntimeError as error:
+            raise redis.ConnectionError("Connection reset by peer") from error
+
+
+def _reporting_resets(client: redis.asyncio.Redis) -> redis.asyncio.Redis:
+    pool = client.connection_pool
+    pool.connection_class = type("Connection", (pool.connection_class, _ReportsResets), {})
+    return client
 
 
 @contextlib.asynccontextmanager
