@@ -24,16 +24,16 @@ SCHEMA = {
 
 
 def make_request(number, rng):
-    text = " ".join(str(rng.randrange(1000)) for _ in range(rng.randint(1, 40)))
-    length = rng.randint(20, 80)
+    text = " ".join(str(rng.randrange(1000)) for _ in range(rng.randint(1, 20)))
+    length = rng.randint(12, 48)
     chat = {"messages": [{"role": "user", "content": text}], "max_tokens": length}
     seeded = {"seed": rng.getrandbits(64), "stream_options": {"include_usage": True}}
     tool = {"type": "function", "function": {"name": "f", "parameters": SCHEMA, "strict": True}}
+    call = {"tools": [tool], "tool_choice": "required"}
     form = {"type": "json_schema", "json_schema": {"name": "f", "schema": SCHEMA}}
     kinds = [
         ("/v1/chat/completions", chat | seeded | {"n": 2, "presence_penalty": 0.5}),
-        ("/v1/chat/completions", chat | seeded | {"tools": [tool], "tool_choice": "required"}),
-        ("/v1/chat/completions", chat | seeded | {"response_format": form}),
+        ("/v1/chat/completions", chat | seeded | rng.choice([{}, call, {"response_format": form}])),
         ("/v1/completions", seeded | {"prompt": text, "max_tokens": length, "top_k": 40}),
         ("/v1/messages", chat | {"temperature": 0}),
         (
@@ -74,7 +74,6 @@ class Clients:
     def __init__(self, gateway_urls, redis_url, requests, lines):
         self.tally, self.usage = Counter(), Counter()
         self.longest_pause = 0.0
-        self.spans = []  # Each stream, when it was sent and when it ended.
         self._urls, self._redis_url = gateway_urls, redis_url
         self._requests, self._lines = requests, lines
         self._streamers = [
@@ -84,7 +83,7 @@ class Clients:
         self._batches = 0
 
     async def stream(self, number, speaks):
-        seen, sent, last = SeenStream(number % len(self._requests)), time.monotonic(), None
+        seen, last = SeenStream(number % len(self._requests)), None
         stream = self._streamers[number % 2].stream(*self._requests[seen.request])
         try:
             async with asyncio.timeout(PATIENCE), stream:
@@ -101,7 +100,6 @@ class Clients:
             seen.error = f"stream {stream.id} hung"
         speaks.set()
         self.tally.update(events=len(seen.events), reconnections=stream.reconnections)
-        self.spans.append((seen, sent, time.monotonic()))
         return seen
 
     async def batch(self, numbers, way=None):
@@ -109,7 +107,7 @@ class Clients:
         self._batches += 1
         way = way or (self.run, self.submit, self.upload)[self._batches % 3]
         picks = [number % len(self._lines) for number in numbers]
-        if way == self.upload:  # A file has one endpoint, and the kinds of request take turns.
+        if way == self.upload:  # A file has one endpoint.
             kin = [n for n, x in enumerate(self._lines) if x["url"] == self._lines[picks[0]]["url"]]
             picks = [kin[pick % len(kin)] for pick in picks]
         seen = SeenBatch(dict(zip(map(str, numbers), picks, strict=True)))

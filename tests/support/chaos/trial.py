@@ -30,7 +30,8 @@ _OF_UNFINISHED_WORK = re.compile(
 class Trial:
     def __init__(self, folder, seed):
         self._folder, self._rng = folder, random.Random(seed)
-        self._streams, self._batches = [], []
+        self._carried = Counter()
+        self._cut_short = []  # Streams with an error, when each was sent and when it ended.
         self._flaws = []
         self._open_at_faults = 0
 
@@ -46,7 +47,7 @@ class Trial:
             await service.ready()
         self._faults = Faults(network, self._shards, gateways, workers, self._rng)
 
-        distinct = range(min(_MOST_REQUESTS, max(6, streams // 8)))
+        distinct = range(min(_MOST_REQUESTS, max(10, streams // 8)))
         self._clients = clients = Clients(
             [f"http://{gateway.host.address}:8000" for gateway in gateways],
             url,
@@ -68,19 +69,18 @@ class Trial:
         is_usage_checked = await self._check_usage()
         await self._carry(range(streams_first, streams), range(lines_first, lines), rest)
         seconds = round(time.monotonic() - started)
-        self._check_answers()
+        self._check_errors()
         await self._check_nothing_is_left()
 
         logs = "".join(worker.host.log.read_text(errors="replace") for worker in workers)
         return {
             "redis": redis,
-            "streams": len(self._streams),
-            "lines": sum(len(batch.requests) for batch in self._batches),
+            **self._carried,
             "faults": self._faults.struck,
             "flaws": Counter(kind for kind, _ in self._flaws),
             "first flaws": list({kind: (kind, what) for kind, what in self._flaws[::-1]}.values()),
             "unplanned failovers": len(self._failovers),
-            "streams ended by an error": Counter(x.error for x in self._streams if x.error),
+            "streams ended by an error": Counter(seen.error for seen, *_ in self._cut_short),
             "streams open at faults": self._open_at_faults,
             "usage checked": is_usage_checked,
             "takeovers": logs.count('"job resumed"'),
@@ -123,11 +123,10 @@ class Trial:
         stream_slots, batch_slots = map(asyncio.Semaphore, (_STREAMS_AT_ONCE, _BATCHES_AT_ONCE))
         open_streams = set()
 
-        async def start(slots, seen, follow):
+        async def start(slots, follow):
             await slots.acquire()
             task = tasks.create_task(follow)
             task.add_done_callback(lambda _: slots.release())
-            task.add_done_callback(lambda _: task.cancelled() or seen.append(task.result()))
             return task
 
         def share(items, number):
@@ -139,11 +138,11 @@ class Trial:
             for number in range(rounds):
                 fault = await self._faults.take_one_of(faults)
                 for batch in share(batches, number):
-                    await start(batch_slots, self._batches, self._clients.batch(batch))
+                    await start(batch_slots, self._follow_batch(batch))
                 speaks = asyncio.Event()
                 for stream in share(streams, number):
-                    follow = self._clients.stream(stream, speaks)
-                    open_streams.add(task := await start(stream_slots, self._streams, follow))
+                    follow = self._follow_stream(stream, speaks)
+                    open_streams.add(task := await start(stream_slots, follow))
                     task.add_done_callback(open_streams.discard)
                 await speaks.wait()
                 self._open_at_faults += len(open_streams)
@@ -155,13 +154,25 @@ class Trial:
     def _failovers(self):
         return [span for shard in self._shards for span in shard.failovers]
 
-    def _check_answers(self):
-        for seen, sent, ended in self._clients.spans:
-            seen.met_failover = any(sent < end and start < ended for start, end in self._failovers)
-        for seen in self._streams:
+    async def _follow_stream(self, number, speaks):
+        sent = time.monotonic()
+        seen = await self._clients.stream(number, speaks)
+        self._carried["streams"] += 1
+        if seen.error:
+            self._cut_short.append((seen, sent, time.monotonic()))
+        else:
             self._flaws += stream_flaws(self._expected[seen.request], seen)
-        for seen in self._batches:
-            self._flaws += batch_flaws(self._responses, seen)
+
+    async def _follow_batch(self, numbers):
+        seen = await self._clients.batch(numbers)
+        self._carried["lines"] += len(numbers)
+        self._flaws += batch_flaws(self._responses, seen)
+
+    def _check_errors(self):
+        """Only now is every failover known."""
+        for seen, sent, ended in self._cut_short:
+            seen.met_failover = any(sent < end and start < ended for start, end in self._failovers)
+            self._flaws += stream_flaws(self._expected[seen.request], seen)
 
     async def _check_usage(self):
         """Returns whether it could: a failover may lose what was counted."""
