@@ -112,7 +112,10 @@ class Topology:
 
     def _run(self, lookup: Future[None]) -> None:
         try:
+            is_first = self.is_cluster is None
             self._look_up()
+            if is_first and self.is_cluster:  # The URL's node may be cut off. Now others are known.
+                self._look_up()
         except Exception as error:
             lookup.set_exception(error)
         else:
