@@ -1,7 +1,9 @@
 """Today's processes take over from release 63162d4, which record.py killed in mid-work."""
 
+import contextlib
 import json
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from tests.support.deployment import Deployment
 from tests.support.processes import TAILRACE, RedisServer, clean_env, wait_until
 
 RECORDED = Path(__file__).with_name("stored.json").read_text()
+MANUAL = Path(__file__).parents[2] / "docs/deployment.md"
 INTERFACE = json.loads(Path(__file__).with_name("interface.json").read_text())
 
 
@@ -24,15 +27,26 @@ def stored():
     return json.loads(moved_to_now(RECORDED, json.loads(RECORDED)["recorded_at"]))
 
 
-@pytest.fixture(scope="module")
-def today(tmp_path_factory, stored):
+def move(server, cluster):
+    """Follows the manual."""
+    (line,) = re.findall(r"^ *redis-cli (--cluster import .*)", MANUAL.read_text(), re.M)
+    places = {"NODE": cluster.nodes[0].endpoint, "OLD": f"127.0.0.1:{server.port}"}
+    words = [places.get(word, word) for word in line.split()]
+    subprocess.run([shutil.which("redis-cli") or "valkey-cli", *words], check=True, timeout=60)
+    server.kill()
+    return cluster.url
+
+
+@pytest.fixture(scope="module", params=["one Redis", "moved to a cluster"])
+def today(request, tmp_path_factory, stored):
     folder = tmp_path_factory.mktemp("release")
-    with (
-        RedisServer(folder, "--maxmemory", "1gb") as server,
-        Deployment(folder, server.url, CELL) as today,
-    ):
+    with RedisServer(folder, "--maxmemory", "1gb") as server, contextlib.ExitStack() as stack:
         restore(server.client, stored["redis"])
-        today.url = server.url
+        url = server.url
+        if request.param == "moved to a cluster":
+            url = move(server, request.getfixturevalue("redis_cluster"))
+        today = stack.enter_context(Deployment(folder, url, CELL))
+        today.url = url
         today.port = today.gateway("--api-key", API_KEY).wait_ready().port
         today.first_totals = support.counters(today.port)
         today.worker(write_checkpoint(folder / "model"), "--dtype", "float32").wait_ready()
