@@ -44,7 +44,11 @@ def today(request, tmp_path_factory, stored):
         restore(server.client, stored["redis"])
         url = server.url
         if request.param == "moved to a cluster":
-            url = move(server, request.getfixturevalue("redis_cluster"))
+            cluster = request.getfixturevalue("redis_cluster")
+            for node in cluster.nodes:
+                node.client.config_set("maxmemory", "1gb")
+                stack.callback(node.client.config_set, "maxmemory", 0)
+            url = move(server, cluster)
         today = stack.enter_context(Deployment(folder, url, CELL))
         today.url = url
         today.port = today.gateway("--api-key", API_KEY).wait_ready().port
