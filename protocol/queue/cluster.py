@@ -76,7 +76,8 @@ class Topology:
         """Ask for the map again, on a thread that all who ask meanwhile share."""
         with self._lock:
             if not self._lookup or (self._lookup.done() and self.is_cluster is not False):
-                self._lookup = lookup = Future()
+                lookup: Future[None] = Future()
+                self._lookup = lookup
                 lookup.set_running_or_notify_cancel()  # So that no waiter can cancel it.
                 threading.Thread(target=self._run, args=[lookup], name="slots", daemon=True).start()
             return self._lookup
@@ -185,7 +186,7 @@ def _is_cluster(client: Any) -> bool:
     try:
         return b"cluster" in client.execute_command("HELLO")
     except redis.ResponseError as error:
-        if "HELLO" in str(error):  # Too old to know the command, as `check_server` will say.
+        if "hello" in str(error).lower():  # It is too old, as `check_server` will say.
             return False
         raise
 

@@ -87,6 +87,7 @@ class Servers:
         return cast(redis.Redis, client)
 
     def _follow(self, client: Any, slot: int) -> Any:
+        client.auto_close_connection_pool = False  # Another client takes the pool over.
         pool = client.connection_pool
         pool.connection_class = cluster.FOLLOWERS[pool.connection_class]
         pool.connection_kwargs |= {"topology": self._topology, "slot": slot}
