@@ -232,7 +232,8 @@ local function waiting_classes()
   end
   for class = 0, LOWEST_CLASS do
     local index = ready_index(pool, class)
-    if call('EXISTS', cell .. index) == 1 then
+    -- An earlier release empties the index alone.
+    if call('EXISTS', cell .. index, cell .. 'lanes:' .. index, kept_key(index)) > 0 then
       table.insert(classes, class)
       for _, id in ipairs(own) do
         if stop_keeping(index, id) then

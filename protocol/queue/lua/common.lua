@@ -133,6 +133,15 @@ local function lane_key(index, name)
   return cell .. 'lane:' .. index .. ':' .. name
 end
 
+local function ready_index(pool, class)
+  return 'ready:' .. pool .. ':' .. class
+end
+
+-- An index's kept jobs, by the end of their patience.
+local function kept_key(index)
+  return cell .. 'kept:' .. index
+end
+
 local function leave_lane(id, index, name)
   call('ZREM', lane_key(index, name), id)
   if call('EXISTS', lane_key(index, name)) == 0 then
@@ -145,8 +154,8 @@ local function delist(id)
   call('ZREM', cell .. 'returned:' .. job.queue, id)
   call('ZREM', cell .. 'deferred:' .. job.queue, id)
   if job.pool then
-    call('ZREM', cell .. 'ready:' .. job.pool .. ':' .. job.class, id)
-    call('ZREM', cell .. 'kept:ready:' .. job.pool .. ':' .. job.class, id)
+    call('ZREM', cell .. ready_index(job.pool, job.class), id)
+    call('ZREM', kept_key(ready_index(job.pool, job.class)), id)
   end
   if job.lane then
     leave_lane(id, job.index, job.lane)
@@ -159,7 +168,7 @@ local function enlist(id)
   local job, needs = get(id, 'queue', 'pool', 'class', 'arrival', 'batch'), needs_of(id)
   local index = (job.batch and 'deferred:' or 'returned:') .. job.queue
   if job.pool then
-    index = 'ready:' .. job.pool .. ':' .. job.class
+    index = ready_index(job.pool, job.class)
     call('ZADD', cell .. 'pools', 'NX', now(), job.pool)
   end
   local name = cjson.encode({ owner_of(id), needs.format, needs.images, needs.context,

@@ -91,10 +91,6 @@ local function depends_on(own, needs)
   return has_others and not is_provided_for and meets(own, needs)
 end
 
-local function ready_index(pool, class)
-  return 'ready:' .. pool .. ':' .. class
-end
-
 local function first_ready(pool, count)
   for class = 0, LOWEST_CLASS do
     local ids = call('ZRANGE', cell .. ready_index(pool, class), 0, count - 1)
@@ -164,14 +160,6 @@ end
 
 -- A job that only one worker may take yet is kept: it is in its index, but in no lane until that
 -- worker looks or its patience ends. So no claim has to step over all that is meant for others.
-local function kept_key(index)
-  return cell .. 'kept:' .. index
-end
-
-local function kept_for(worker)
-  return ROSTER .. 'kept:' .. worker
-end
-
 local function keep(id, worker, patience)
   local job = get(id, 'pool', 'class', 'arrival')
   local index = ready_index(job.pool, job.class)

@@ -112,6 +112,21 @@ function roster.enrol_elsewhere(offer)
   store_offer(offer.worker .. ELSEWHERE, offer, 0, lists_of(offer, 'elsewhere:'))
 end
 
+-- The jobs that have been kept for a worker since its last claim: see placement.lua.
+local function kept_for(worker)
+  return ROSTER .. 'kept:' .. worker
+end
+
+local function end_keeping_for(worker)
+  for _, id in ipairs(call('LRANGE', kept_for(worker), 0, -1)) do
+    local job = get(id, 'pool', 'class')
+    if job.pool then
+      call('ZADD', kept_key(ready_index(job.pool, job.class)), 'XX', 0, id)
+    end
+  end
+  call('DEL', kept_for(worker))
+end
+
 local is_roster_current = false
 
 function roster.drop_dead_workers()
@@ -119,6 +134,7 @@ function roster.drop_dead_workers()
     for _, worker in ipairs(call('ZRANGE', leases, '-inf', now(), 'BYSCORE')) do
       local entry = roster.member(worker)
       leave_groups(entry)
+      end_keeping_for(worker)
       call('HDEL', cell .. 'pool:' .. entry.pool, worker)
       call('HDEL', MEMBERS, worker)
       call('ZREM', leases, worker)

@@ -177,7 +177,7 @@ async def test_work_of_a_reading_does_not_grow_with_the_queue(own_redis, cell):
     async with Producer(own_redis.url, cell) as producer:
         link = AdminClient(producer.client, producer.keys)
         await queue_up(producer, *[Priority.NORMAL] * 600)
-        beat(Hands(own_redis.url, cell, lease=60)).prepare_all()
+        beat(Hands(own_redis.url, cell, lease=60)).claim_all([FreeCapacity(0, 0)] * 3)
         waiting, calls = await commands()
     assert waiting == 600
     assert calls < 250

@@ -235,6 +235,15 @@ async def test_kept_job_that_an_earlier_release_has_claimed_is_not_claimed_again
     assert [claim.job_id == job_id for claim in worker.claim(ROOMY)] == [False]
 
 
+async def test_lane_that_an_earlier_release_has_emptied_goes_with_the_next_claim(shard):
+    worker = shard.worker()
+    await shard.send()
+    worker.claim_all(FULL)
+    shard.redis.delete(f"{shard.keys.ready(worker.pool)}:1")
+    assert worker.claim(ROOMY) == []
+    assert shard.redis.keys(f"{shard.keys.prefix}lane*") == []
+
+
 async def test_roster_goes_with_the_last_worker(shard):
     shard.crowd(20)
     shard.elsewhere(shard.worker(None))
