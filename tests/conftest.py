@@ -2,10 +2,12 @@ import gc
 import os
 import sys
 import uuid
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tailrace.protocol.queue.shards import Shards
 from tests.support.cluster import RedisCluster
 from tests.support.models import download
 from tests.support.processes import RedisServer
@@ -62,6 +64,15 @@ def redis_cluster(tmp_path_factory):
     """Three masters, for all tests that leave them running. A test may move its shards' slots."""
     with RedisCluster(tmp_path_factory.mktemp("cluster")) as cluster:
         yield cluster
+
+
+@pytest.fixture
+def deployment(request, redis_server, cell):
+    """One Redis, or under `also_on_a_cluster` one whose only worker is not in the home shard."""
+    is_cluster = getattr(request, "param", None) == "cluster"
+    url = request.getfixturevalue("redis_cluster").url if is_cluster else redis_server.url
+    home, *others = Shards(url, cell).refresh()
+    return SimpleNamespace(url=url, home=home, workers_shard=(others or [home])[-1])
 
 
 @pytest.fixture

@@ -12,20 +12,10 @@ from tailrace.gateway.app import RELAY
 from tailrace.gateway.server import create_producer, create_runner
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.queue.producer import Producer
-from tailrace.protocol.queue.shards import Shards
 from tests.gateway.support import MODEL
 from tests.gateway.worker import ScriptedWorker
 
 _TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Or each SDK client loads every root certificate.
-
-
-@pytest.fixture
-def deployment(request, redis_server, cell):
-    """One Redis, or under `also_on_a_cluster` one whose only worker is not in the home shard."""
-    is_cluster = getattr(request, "param", None) == "cluster"
-    url = request.getfixturevalue("redis_cluster").url if is_cluster else redis_server.url
-    home, *others = Shards(url, cell).refresh()
-    return SimpleNamespace(url=url, home=home, workers_shard=(others or [home])[-1])
 
 
 @pytest.fixture
