@@ -22,7 +22,9 @@ _REDIRECTIONS = 3
 _AWAY = {"ASK", "TRYAGAIN", "CLUSTERDOWN"}
 
 
-class Node(NamedTuple):
+class Endpoint(NamedTuple):
+    """Where a node is reached."""
+
     host: str
     port: int
 
@@ -31,12 +33,14 @@ class Node(NamedTuple):
 
 
 class SlotRange(NamedTuple):
+    """Consecutive slots, and the nodes that have them."""
+
     slots: range
-    master: Node
-    replicas: list[Node]
+    master: Endpoint
+    replicas: list[Endpoint]
 
 
-class _View(NamedTuple):
+class _ClusterView(NamedTuple):
     """What one node says of its cluster."""
 
     epoch: int
@@ -58,16 +62,18 @@ class Topology:
     One Redis has every slot, and is asked only once.
     """
 
-    def __init__(self, seeds: Sequence[Node], connect: Callable[[Node], redis.Redis]) -> None:
+    def __init__(
+        self, seeds: Sequence[Endpoint], connect: Callable[[Endpoint], redis.Redis]
+    ) -> None:
         self.is_cluster: bool | None = None
         self.ranges: list[SlotRange] = []  # As one node gave them. `masters` also heeds MOVED.
-        self.masters: list[Node | None] = [None] * SLOTS
+        self.masters: list[Endpoint | None] = [None] * SLOTS
         self._epoch = 0
         self._seeds = seeds
         self._nodes = list(seeds)  # In the order in which they are asked.
         self._connect = connect
-        self._informant: tuple[Node, redis.Redis] | None = None
-        self._suspects: set[Node] = set()
+        self._informant: tuple[Endpoint, redis.Redis] | None = None
+        self._suspects: set[Endpoint] = set()
         self._lock = threading.Lock()
         self._lookup: Future[None] | None = None
         self._fresh_until = 0.0
@@ -89,12 +95,12 @@ class Topology:
         master = self.masters[slot]
         return (not master or master in self._suspects) and time.monotonic() > self._fresh_until
 
-    def master(self, slot: int) -> Node:
+    def master(self, slot: int) -> Endpoint:
         if master := self.masters[slot]:
             return master
         raise redis.ConnectionError(f"CLUSTERDOWN No master has slot {slot}")
 
-    def explain(self, error: BaseException, node: Node) -> None:
+    def explain(self, error: BaseException, node: Endpoint) -> None:
         """Learn from a node's error. Raises a `ConnectionError` if its slot is not served there."""
         if not isinstance(error, redis.ResponseError):
             self._suspects.add(node)  # A task is also cancelled when its master is silent.
@@ -103,7 +109,7 @@ class Topology:
         if code == "MOVED":
             slot, _, endpoint = detail.partition(" ")
             host, _, port = endpoint.rpartition(":")
-            self.masters[int(slot)] = Node(host or node.host, int(port))
+            self.masters[int(slot)] = Endpoint(host or node.host, int(port))
             raise Moved(str(error)) from None
         if code == "CLUSTERDOWN" or isinstance(error, redis.ReadOnlyError):
             self._suspects.add(node)
@@ -148,7 +154,7 @@ class Topology:
             self._adopt(max(informed, key=lambda view: (view.epoch, view.is_up)))
         self.is_cluster = True
 
-    def _ask(self, node: Node) -> _View | None:
+    def _ask(self, node: Endpoint) -> _ClusterView | None:
         """Nothing, if it is no node of a cluster."""
         if not self._informant or self._informant[0] != node:
             self._hang_up()
@@ -160,13 +166,15 @@ class Topology:
         ranges = []
         for first, last, *servers in client.execute_command("CLUSTER", "SLOTS"):
             # A node that announces no endpoint is reached at the host that was asked.
-            master, *replicas = (Node((x[0] or b"").decode() or node.host, x[1]) for x in servers)
+            master, *replicas = (
+                Endpoint((x[0] or b"").decode() or node.host, x[1]) for x in servers
+            )
             ranges.append(SlotRange(range(first, last + 1), master, replicas))
         epoch = int(state.get(b"cluster_current_epoch", 0))
-        return _View(epoch, state[b"cluster_state"] == b"ok", ranges)
+        return _ClusterView(epoch, state[b"cluster_state"] == b"ok", ranges)
 
-    def _adopt(self, view: _View) -> None:
-        masters: list[Node | None] = [None] * SLOTS
+    def _adopt(self, view: _ClusterView) -> None:
+        masters: list[Endpoint | None] = [None] * SLOTS
         known = set(self._seeds)
         for slots, master, replicas in view.ranges:
             masters[slots.start : slots.stop] = [master] * len(slots)
@@ -191,7 +199,7 @@ def _is_cluster(client: Any) -> bool:
         raise
 
 
-class _Follower:
+class _SlotFollower:
     """What makes one of the library's connections follow a slot."""
 
     host: str
@@ -207,11 +215,11 @@ class _Follower:
         return self._topology.masters[self._slot] != (self.host, self.port)
 
     def _explain(self, error: BaseException) -> None:
-        self._topology.explain(error, Node(self.host, self.port))
+        self._topology.explain(error, Endpoint(self.host, self.port))
 
 
-class Connection(_Follower, redis.Connection):
-    """The pool calls `connect` whenever it lends one."""
+class SlotConnection(_SlotFollower, redis.Connection):
+    """A connection to a slot's master. The pool calls `connect` whenever it lends one."""
 
     def connect(self) -> None:
         if self._sock and not self.is_misplaced:
@@ -228,13 +236,15 @@ class Connection(_Follower, redis.Connection):
 
     def read_response(self, *arguments: Any, **options: Any) -> Any:
         try:
-            return super().read_response(*arguments, **options)
+            return super().read_response(*arguments, **options)  # type: ignore[no-untyped-call]
         except BaseException as error:
             self._explain(error)
             raise
 
 
-class AsyncConnection(_Follower, redis.asyncio.Connection):
+class AsyncSlotConnection(_SlotFollower, redis.asyncio.Connection):
+    """A `SlotConnection` for asyncio."""
+
     async def connect(self) -> None:
         if self.is_connected:
             if not self.is_misplaced:
@@ -257,23 +267,23 @@ class AsyncConnection(_Follower, redis.asyncio.Connection):
             raise
 
 
-class TlsConnection(Connection, redis.SSLConnection):
-    pass
+class TlsSlotConnection(SlotConnection, redis.SSLConnection):
+    """A `SlotConnection` over TLS."""
 
 
-class AsyncTlsConnection(AsyncConnection, redis.asyncio.SSLConnection):
-    pass
+class AsyncTlsSlotConnection(AsyncSlotConnection, redis.asyncio.SSLConnection):
+    """An `AsyncSlotConnection` over TLS."""
 
 
 FOLLOWERS: dict[type, type] = {
-    redis.Connection: Connection,
-    redis.SSLConnection: TlsConnection,
-    redis.asyncio.Connection: AsyncConnection,
-    redis.asyncio.SSLConnection: AsyncTlsConnection,
+    redis.Connection: SlotConnection,
+    redis.SSLConnection: TlsSlotConnection,
+    redis.asyncio.Connection: AsyncSlotConnection,
+    redis.asyncio.SSLConnection: AsyncTlsSlotConnection,
 }
 
 
-class Client(redis.Redis):
+class SlotClient(redis.Redis):
     """Sends a command again after MOVED. A pipeline fails instead, as part of it may have run."""
 
     def execute_command(self, *arguments: Any, **options: Any) -> Any:
@@ -283,7 +293,9 @@ class Client(redis.Redis):
         return super().execute_command(*arguments, **options)  # type: ignore[no-untyped-call]
 
 
-class AsyncClient(redis.asyncio.Redis):
+class AsyncSlotClient(redis.asyncio.Redis):
+    """A `SlotClient` for asyncio."""
+
     async def execute_command(self, *arguments: Any, **options: Any) -> Any:
         for _ in range(_REDIRECTIONS):
             with contextlib.suppress(Moved):

@@ -17,7 +17,7 @@ import structlog
 from tailrace.protocol.errors import SetupError
 from tailrace.protocol.queue import cluster
 from tailrace.protocol.queue.cell import Keys
-from tailrace.protocol.queue.cluster import Node, SlotRange, Topology
+from tailrace.protocol.queue.cluster import Endpoint, SlotRange, Topology
 
 TIMEOUT = 3.0
 """Seconds after which a silent Redis counts as away."""
@@ -71,15 +71,17 @@ class Servers:
 
     def connect(self, slot: int) -> redis.Redis:
         client = connect(self._url)
-        return cluster.Client.from_pool(self._follow(client, slot)) if self._topology else client
+        return (
+            cluster.SlotClient.from_pool(self._follow(client, slot)) if self._topology else client
+        )
 
     def connect_async(self, slot: int, connect_timeout: float) -> redis.asyncio.Redis:
         client = _client(redis.asyncio, self._url, socket_connect_timeout=connect_timeout)
         if self._topology:
-            client = cluster.AsyncClient.from_pool(self._follow(client, slot))
+            client = cluster.AsyncSlotClient.from_pool(self._follow(client, slot))
         return _reporting_resets(client)
 
-    def connect_node(self, node: Node) -> redis.Redis:
+    def connect_node(self, node: Endpoint) -> redis.Redis:
         """For questions about the node itself."""
         timeout = _NODE_TIMEOUT if self.is_cluster else TIMEOUT
         client = _client(redis, self._url, socket_timeout=timeout, socket_connect_timeout=timeout)
@@ -286,7 +288,7 @@ def _survey(servers: Servers, url: str) -> list[Server]:
     return found
 
 
-def _split_seeds(url: str) -> tuple[str, list[Node]]:
+def _split_seeds(url: str) -> tuple[str, list[Endpoint]]:
     """The URL with only its first host, and all of its hosts. Sockets and Sentinels have none."""
     if not (parts := re.fullmatch(r"(rediss?://(?:[^/?#]*@)?)([^/?#]*)(.*)", url, re.S)):
         return url, []
@@ -294,7 +296,7 @@ def _split_seeds(url: str) -> tuple[str, list[Node]]:
     urls = [start + host + end for host in hosts.split(",")]
     try:
         found = [redis.connection.parse_url(each) for each in urls]  # type: ignore[no-untyped-call]
-        seeds = [Node(x.get("host", "localhost"), int(x.get("port", 6379))) for x in found]
+        seeds = [Endpoint(x.get("host", "localhost"), int(x.get("port", 6379))) for x in found]
     except ValueError:
         raise SetupError(_INVALID_URL) from None
     if len(found) > 1 and not all("host" in x for x in found):
