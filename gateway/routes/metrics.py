@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -20,7 +21,8 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.utils import floatToGoString
 
 from tailrace.gateway.routes.fleet import FleetRoutes
-from tailrace.protocol.admin.snapshot import Snapshot
+from tailrace.protocol.admin.client import ShardAway
+from tailrace.protocol.admin.snapshot import ShardState, Snapshot
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.metrics.totals import (
     KINDS,
@@ -59,6 +61,12 @@ _OF_QUEUES = {
     "oldest_online_wait": ("oldest_wait_seconds", "The age of the oldest waiting online job."),
     "backlog": ("batch_backlog_lines", "Batch lines that are not jobs yet."),
     "bytes": ("queue_bytes", "The size of the unfinished jobs."),
+}
+_OF_SHARDS: dict[str, tuple[str, Callable[[ShardState], object]]] = {
+    "shard_workers": ("Workers that belong to a shard.", lambda x: x.workers),
+    "shard_jobs": ("Jobs that wait or run in a shard.", lambda x: x.waiting + x.running),
+    "shard_memory_used_bytes": ("Its master's memory.", lambda x: x.memory and x.memory.used),
+    "shard_memory_limit_bytes": ("Its master's maxmemory.", lambda x: x.memory and x.memory.limit),
 }
 _COUNTERS = {
     "requests": "Jobs that have ended.",
@@ -162,12 +170,20 @@ def _gauges(fleet: Snapshot) -> Iterator[Metric]:
         values = (([queue.model], getattr(queue, field) or 0) for queue in fleet.queues)
         yield gauge(name, help, ["model"], values)
 
+    jobs = (([queue.model], queue.waiting.total + queue.running) for queue in fleet.queues)
+    yield gauge("unfinished_jobs", "Jobs that wait or run.", ["model"], jobs)
     stranded = (([queue.model], queue.too_long + queue.other_weights) for queue in fleet.queues)
     yield gauge("stranded_jobs", "Waiting jobs that no live worker can take.", ["model"], stranded)
     held = (([each.key], each.bytes) for each in fleet.storage)
     yield gauge("key_storage_bytes", "What a key holds of Redis's memory.", ["key"], held)
     full = (([each.key], each.is_full) for each in fleet.storage)
     yield gauge("key_storage_full", "Whether a key holds all that it may.", ["key"], full)
+
+    up = (([each.name], not each.is_away) for each in fleet.shards)
+    yield gauge("shard_up", "Whether this gateway could read a shard.", ["shard"], up)
+    for name, (help, read) in _OF_SHARDS.items():
+        figures = (([each.name], read(each)) for each in fleet.shards if not each.is_away)
+        yield gauge(name, help, ["shard"], ((x, n) for x, n in figures if isinstance(n, int)))
 
     memory = fleet.memory
     for name, help, value in (
@@ -214,13 +230,13 @@ class MetricsRoute:
 
     async def _of_fleet(self) -> list[Metric]:
         fleet = await self._fleet.snapshot(owner="")
-        totals = {model: Totals(fields) for model, fields in fleet.totals.items()}
-        return [
-            *_counters(self._cell, totals),
-            *_key_counters(self._cell, await self._fleet.total_usage()),
-            *_histograms(self._cell, totals),
-            *_gauges(fleet),
-        ]
+        families = list(_gauges(fleet))
+        if fleet.is_whole:  # A sum of some shards would look like a reset, too.
+            totals = {model: Totals(fields) for model, fields in fleet.totals.items()}
+            families += [*_counters(self._cell, totals), *_histograms(self._cell, totals)]
+            with contextlib.suppress(ShardAway):
+                families += _key_counters(self._cell, await self._fleet.total_usage())
+        return families
 
     def _own(self, *, redis_is_up: bool) -> Iterator[Metric]:
         up = GaugeMetricFamily(

@@ -15,7 +15,7 @@ from tailrace.protocol.jobs import FORMAT, Job, decode_job, encode_job, images_i
 from tailrace.protocol.queue.cell import CANCELLED, SWEEP_ARGUMENTS, Scripts, escape, milliseconds
 from tailrace.protocol.records import BrokenLog, unpack
 
-_NEWEST = 10
+NEWEST = 10
 _PAGE = 100
 _POLL = 0.1
 _RESULT_LIFETIME = milliseconds(7 * 86_400)  # As long as any letter lasts.
@@ -32,12 +32,13 @@ class UnusableDeadLetter(Exception):
 class DeadLetterEntry:
     """A dead letter, with its place in the stream."""
 
+    admin: AdminClient  # Of the shard where it died, which also runs its retry.
     entry: str  # In the stream. An idempotency key can give two letters one request id.
     summary: DeadLetter
 
 
 class DeadLetters:
-    """The jobs that kept killing workers, which an operator can list, retry and delete."""
+    """One shard's jobs that kept killing workers, which an operator can list, retry and delete."""
 
     def __init__(self, admin: AdminClient) -> None:
         self._admin = admin
@@ -46,17 +47,17 @@ class DeadLetters:
     async def newest(self) -> tuple[int, list[DeadLetterEntry]]:
         """How many letters there are, and a few of them, newest first."""
         known, kept = self._admin.newest_letters
-        total, stamp, rows = await self._admin.run("letters", "+", _NEWEST, known)
+        total, stamp, rows = await self._admin.run("letters", "+", NEWEST, known)
         rows = kept if stamp == known else rows
         self._admin.newest_letters = stamp, rows
-        return total, [_letter(*row) for row in rows]
+        return total, [_letter(self._admin, *row) for row in rows]
 
     async def every(self) -> list[DeadLetterEntry]:
         """Oldest first."""
         letters: list[DeadLetterEntry] = []
         before = "+"
         while rows := (await self._admin.run("letters", before, _PAGE))[2]:
-            letters += (_letter(*row) for row in rows)
+            letters += (_letter(self._admin, *row) for row in rows)
             before = f"({letters[-1].entry}"
         return letters[::-1]
 
@@ -120,11 +121,11 @@ class DeadLetters:
 
 
 def _letter(
-    entry: bytes, job_id: bytes, queue: bytes, state: bytes, deaths: bytes
+    admin: AdminClient, entry: bytes, job_id: bytes, queue: bytes, state: bytes, deaths: bytes
 ) -> DeadLetterEntry:
     cause = "workers kept dying with it"  # The stored format does not require the details.
     if state:
         cause = f"{int(deaths)} workers died while {state.decode()} it"
     time = int(entry.split(b"-")[0]) / 1000
     summary = DeadLetter(id=job_id.decode(), model=unquote(queue), time=time, cause=cause)
-    return DeadLetterEntry(entry.decode(), summary)
+    return DeadLetterEntry(admin, entry.decode(), summary)

@@ -11,15 +11,18 @@ from urllib.parse import unquote
 import msgspec
 import redis
 
-from tailrace.protocol.admin.client import AdminClient, text
-from tailrace.protocol.admin.dead_letters import DeadLetters
+from tailrace.protocol.admin.client import AdminClient, ask_each, label, text
+from tailrace.protocol.admin.counters import Fields, add_totals, read_totals
+from tailrace.protocol.admin.dead_letters import NEWEST, DeadLetters
 from tailrace.protocol.admin.snapshot import (
     Batch,
+    DeadLetter,
     FleetTier,
     Gateway,
     Memory,
     Problem,
     Queue,
+    ShardState,
     Snapshot,
     Waiting,
     Worker,
@@ -58,50 +61,81 @@ _Report = TypeVar("_Report")
 
 
 @dataclass(frozen=True, kw_only=True)
+class Roll:
+    """Who is in one shard."""
+
+    time: float  # On its master's clock.
+    workers: dict[str, WorkerReport]
+    gateways: dict[str, GatewayReport]
+    cards: list[bytes]
+    queued_bytes: dict[str, int]
+    wanted: list[bytes]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Members:
     """A cell's live processes, and the models that they know."""
 
     time: float
+    rolls: dict[AdminClient, Roll]  # Of the shards that answered.
     workers: tuple[Worker, ...]
     gateways: tuple[Gateway, ...]
     queues: dict[str, str]  # For each name that requests may use.
     expected: frozenset[str]  # The names that gateways queue for, served or not.
     default_queue: str | None  # For any other name.
-    queued_bytes: dict[str, int]  # By queue.
+    queued: frozenset[str]  # The queues that have jobs.
     wanted: tuple[str, ...]  # Names that waiting batch lines use, right or wrong.
 
 
-async def read_snapshot(admin: AdminClient, *, owner: str | None = None) -> Snapshot:
+@dataclass(frozen=True, kw_only=True)
+class _Part:
+    """One shard's part of a snapshot."""
+
+    queues: list[Queue]
+    totals: dict[str, Fields]
+    memory: Memory | None
+    storage: list[KeyStorage]
+    inbox: int
+    batches: tuple[Batch, ...]
+    letter_count: int
+    letters: list[DeadLetter]
+    why_read_only: str | None
+
+
+async def read_snapshot(admins: Sequence[AdminClient], *, owner: str | None = None) -> Snapshot:
     """With an `owner`, it holds nothing that another API key has written."""
-    members = await read_members(admin)
-    inbox, batches = await read_batches(admin, owner)
-    letter_count, letters = await DeadLetters(admin).newest()
-    queues = await _read_queues(admin, members, with_unknown=owner is None)
+    members = await read_members(admins)
+    found = await ask_each(list(members.rolls), lambda admin: _read_part(admin, members, owner))
+    parts = list(found.values())
+    letters = sorted((x for part in parts for x in part.letters), key=lambda each: -each.time)
     fleet = Snapshot(
-        cell=admin.keys.cell,
+        cell=admins[0].keys.cell,
         time=members.time,
         problems=(),
         workers=members.workers,
         tiers=tuple(_tiers(members.workers)),
         gateways=members.gateways,
-        queues=queues,
-        memory=await _read_memory(admin),
-        storage=tuple(await admin.reply(read_storage(admin.client, admin.keys))),
-        inbox=inbox,
-        batches=batches,
-        dead_letter_count=letter_count,
-        dead_letters=tuple(letter.summary for letter in letters),
-        totals=await _read_totals(admin, [queue.model for queue in queues]),
+        queues=tuple(map(_add_queues, zip(*(part.queues for part in parts), strict=True))),
+        memory=_add_memory({x.shard.master: part.memory for x, part in found.items()}.values()),
+        shards=tuple(_shard_state(admin, members, found.get(admin)) for admin in admins),
+        storage=_add_storage(held for part in parts for held in part.storage),
+        inbox=parts[0].inbox,
+        batches=parts[0].batches,
+        dead_letter_count=sum(part.letter_count for part in parts),
+        dead_letters=tuple(letters[:NEWEST]),
+        totals=add_totals(part.totals for part in parts) if len(parts) == len(admins) else {},
     )
-    problems = find_problems(fleet, await admin.reply(why_read_only(admin.client)))
-    return msgspec.structs.replace(fleet, problems=tuple(problems))
+    refusals = {x.shard.name: part.why_read_only for x, part in found.items() if part.why_read_only}
+    return msgspec.structs.replace(fleet, problems=tuple(find_problems(fleet, refusals)))
 
 
-async def read_members(admin: AdminClient) -> Members:
-    micros, of_workers, of_gateways, cards, sizes, wanted = await admin.run("members")
-    workers = [_worker(*found) for found in _reports(of_workers, WorkerReport).items()]
-    reports = _reports(of_gateways, GatewayReport)
-    running = {id: each for id, each in reports.items() if not each.has_stopped}
+async def read_members(admins: Sequence[AdminClient]) -> Members:
+    rolls = await ask_each(admins, _read_roll)
+    first = next(iter(rolls.values()))  # Every gateway is in every shard.
+    listings = [(x.shard.name, *pair) for x, roll in rolls.items() for pair in roll.workers.items()]
+    listings.sort(key=lambda listing: not listing[2].visiting)  # So a worker's own shard wins.
+    workers = {id: _worker(id, shard, report) for shard, id, report in listings}.values()
+    running = {id: each for id, each in first.gateways.items() if not each.has_stopped}
     gateways = [
         Gateway(id=id, host=each.host, port=each.port, version=each.version, uptime=each.uptime)
         for id, each in running.items()
@@ -109,22 +143,93 @@ async def read_members(admin: AdminClient) -> Members:
     expected = frozenset(name for each in running.values() for name in each.expected_models)
     queues = {name: name for name in expected}
     queues |= {worker.model: worker.model for worker in workers}
-    queues |= {name: card.queue for name, card in read_cards(cards).items()}
+    queues |= {name: card.queue for name, card in read_cards(first.cards).items()}
     defaults = (queues.get(each.default_model) for each in running.values() if each.default_model)
     return Members(
-        time=micros / 1e6,
+        time=first.time,
+        rolls=rolls,
         workers=tuple(sorted(workers, key=lambda each: (each.model, each.host, each.id))),
         gateways=tuple(sorted(gateways, key=lambda each: (each.host or "", each.id))),
         queues=queues,
         expected=expected,
         default_queue=next(defaults, None),
-        queued_bytes={
-            unquote(key): int(size)
-            for key, size in zip(sizes[::2], sizes[1::2], strict=True)
-            if int(size)
-        },
-        wanted=tuple(text(name) for name in wanted if name),
+        queued=frozenset(model for roll in rolls.values() for model in roll.queued_bytes),
+        wanted=tuple(text(name) for name in first.wanted if name),
     )
+
+
+async def _read_roll(admin: AdminClient) -> Roll:
+    micros, workers, gateways, cards, sizes, wanted = await admin.run("members")
+    pairs = zip(sizes[::2], sizes[1::2], strict=True)
+    return Roll(
+        time=micros / 1e6,
+        workers=_reports(workers, WorkerReport),
+        gateways=_reports(gateways, GatewayReport),
+        cards=cards,
+        queued_bytes={unquote(key): int(size) for key, size in pairs if int(size)},
+        wanted=wanted,
+    )
+
+
+async def _read_part(admin: AdminClient, members: Members, owner: str | None) -> _Part:
+    inbox, batches = await read_batches(admin, owner) if admin.shard.is_home else (0, ())
+    letter_count, letters = await DeadLetters(admin).newest()
+    queues = await _read_queues(admin, members, with_unknown=owner is None)
+    return _Part(
+        queues=queues,
+        memory=await _read_memory(admin),
+        storage=await admin.reply(read_storage(admin.client, admin.keys)),
+        inbox=inbox,
+        batches=batches,
+        letter_count=letter_count,
+        letters=[letter.summary for letter in letters],
+        totals=await read_totals(admin, [queue.model for queue in queues]),
+        why_read_only=await admin.reply(why_read_only(admin.client)),
+    )
+
+
+def _shard_state(admin: AdminClient, members: Members, part: _Part | None) -> ShardState:
+    name, master = admin.shard.name, admin.shard.master or None
+    if part is None:
+        return ShardState(name=name, master=master, is_away=True)
+    workers = sum(each.shard == name for each in members.workers)
+    return ShardState(
+        name=name,
+        master=master,
+        workers=workers,
+        visitors=len(members.rolls[admin].workers) - workers,
+        waiting=sum(queue.waiting.total for queue in part.queues),
+        running=sum(queue.running for queue in part.queues),
+        memory=part.memory,
+    )
+
+
+def _add_queues(parts: Sequence[Queue]) -> Queue:
+    """One model's queue, from its part in each shard."""
+    fields: dict[str, Any] = {}
+    for name in ("too_long", "other_weights", "running", "backlog", "bytes"):
+        fields[name] = sum(getattr(part, name) for part in parts)
+    for name in ("oldest_wait", "oldest_online_wait"):
+        fields[name] = max({getattr(part, name) for part in parts} - {None}, default=None)
+    classes = zip(*(msgspec.structs.astuple(part.waiting) for part in parts), strict=True)
+    return msgspec.structs.replace(parts[0], waiting=Waiting(*map(sum, classes)), **fields)
+
+
+def _add_memory(masters: Iterable[Memory | None]) -> Memory | None:
+    if not (known := [each for each in masters if each]):
+        return None
+    limits = [each.limit or 0 for each in known]
+    return Memory(used=sum(x.used for x in known), limit=sum(limits) if all(limits) else None)
+
+
+def _add_storage(parts: Iterable[KeyStorage]) -> tuple[KeyStorage, ...]:
+    sums: dict[str, KeyStorage] = {}
+    for held in parts:
+        rest = sums.get(held.key) or KeyStorage(held.key, 0, None, False)
+        sums[held.key] = KeyStorage(
+            held.key, rest.bytes + held.bytes, rest.limit or held.limit, rest.is_full or held.is_full
+        )
+    return tuple(sorted(sums.values(), key=lambda each: -each.bytes))
 
 
 def _reports(rows: list[list[bytes]], kind: type[_Report]) -> dict[str, _Report]:
@@ -132,9 +237,10 @@ def _reports(rows: list[list[bytes]], kind: type[_Report]) -> dict[str, _Report]
     return {member: report for member, report in reports.items() if report}
 
 
-def _worker(worker_id: str, report: WorkerReport) -> Worker:
+def _worker(worker_id: str, shard: str, report: WorkerReport) -> Worker:
     derived = {
         "id": worker_id,
+        "shard": shard,
         "state": "draining" if report.draining else "busy" if report.jobs else "idle",
         "system_fingerprint": report.fingerprint and system_fingerprint(report.fingerprint),
         "kv_pages": report.pages,
@@ -222,16 +328,16 @@ def _of_file(batch_id: bytes, stored: list[bytes]) -> Batch:
     )
 
 
-def find_problems(fleet: Snapshot, why_read_only: str | None = None) -> Iterator[Problem]:
-    """What is wrong with a fleet, in plain words, the gravest first."""
-    if why_read_only:
-        effect = "Until then requests get 503, and running workers and gateways may not be listed"
-        yield Problem(code="redis_read_only", message=f"{why_read_only}. {effect}.")
-    if fleet.memory:
-        yield from _of_memory(fleet.memory)
+def find_problems(fleet: Snapshot, read_only: Mapping[str, str] = {}) -> Iterator[Problem]:
+    """What is wrong with a fleet, in plain words, the gravest first.
+
+    `read_only` says, by shard, why it refuses writes.
+    """
+    for shard in fleet.shards:
+        yield from _of_shard(shard, fleet, read_only.get(shard.name))
     for held in fleet.storage:
         yield from _of_storage(held)
-    if not why_read_only:  # Or nobody can renew a lease, and so everyone seems to be gone.
+    if not read_only:  # Or nobody can renew a lease, and so everyone seems to be gone.
         if not fleet.gateways:
             yield Problem(code="no_gateway", message=_NO_GATEWAY)
         for queue in fleet.queues:
@@ -249,7 +355,24 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _of_memory(memory: Memory) -> Iterator[Problem]:
+def _of_shard(shard: ShardState, fleet: Snapshot, why_read_only: str | None) -> Iterator[Problem]:
+    name = label(shard.name, shard.master)
+    where = f"{name}: " if len(fleet.shards) > 1 else ""
+    if shard.is_away:
+        held = "batches, files, stored responses and jobs" if shard is fleet.shards[0] else "jobs"
+        message = (
+            f"{name} does not answer, so its {held} are out of reach, and no totals are shown; "
+            "unless it is failing over or moving, bring back its master or promote a replica."
+        )
+        yield Problem(code="shard_away", message=message)
+    if why_read_only:
+        effect = "Until then requests get 503, and running workers and gateways may not be listed"
+        yield Problem(code="redis_read_only", message=f"{where}{why_read_only}. {effect}.")
+    if shard.memory:
+        yield from _of_memory(shard.memory, where)
+
+
+def _of_memory(memory: Memory, where: str) -> Iterator[Problem]:
     if not memory.limit or (share := memory.used / memory.limit) < _NEARLY_FULL:
         return
     if share >= 1:
@@ -257,7 +380,7 @@ def _of_memory(memory: Memory) -> Iterator[Problem]:
     else:
         cause = f"Redis is nearly full ({int(100 * share)}%), and will then refuse new requests"
     remedy = "raise its maxmemory, or delete files and results of batches"
-    yield Problem(code="redis_memory", message=f"{cause}; {remedy}.")
+    yield Problem(code="redis_memory", message=f"{where}{cause}; {remedy}.")
 
 
 def _of_storage(held: KeyStorage) -> Iterator[Problem]:
@@ -315,8 +438,9 @@ def _of_weights(model: str, workers: Iterable[Worker]) -> Iterator[Problem]:
 
 async def _read_queues(
     admin: AdminClient, members: Members, *, with_unknown: bool
-) -> tuple[Queue, ...]:
-    names: dict[str, list[str]] = defaultdict(list, {model: [] for model in members.queued_bytes})
+) -> list[Queue]:
+    roll = members.rolls[admin]
+    names: dict[str, list[str]] = defaultdict(list, {model: [] for model in members.queued})
     for name in dict.fromkeys([*members.queues, *members.wanted]):
         model = members.queues.get(name, members.default_queue)
         if model or with_unknown:
@@ -328,7 +452,7 @@ async def _read_queues(
         {
             "key": escape(model),
             "names": names[model],
-            "workers": [each.id for each in workers],
+            "workers": [each.id for each in workers if each.id in roll.workers],
             "first": admin.first_waiting.get(model, ""),
         }
         for model, workers in workers_of.items()
@@ -339,7 +463,7 @@ async def _read_queues(
     }
 
     def since(micros: int | None) -> float | None:
-        return None if micros is None else round(max(0, members.time - micros / 1e6), 3)
+        return None if micros is None else round(max(0, roll.time - micros / 1e6), 3)
 
     def queue_of(model: str, row: list[Any]) -> Queue:
         waiting, running, oldest, online, backlog, needs = row
@@ -355,10 +479,10 @@ async def _read_queues(
             oldest_wait=since(oldest),
             oldest_online_wait=since(online),
             backlog=backlog,
-            bytes=members.queued_bytes.get(model, 0),
+            bytes=roll.queued_bytes.get(model, 0),
         )
 
-    return tuple(map(queue_of, workers_of, rows))
+    return list(map(queue_of, workers_of, rows))
 
 
 def _count_stranded(needs: list[list[Any]], workers: Sequence[Worker]) -> tuple[int, int]:
@@ -373,17 +497,6 @@ def _count_stranded(needs: list[list[Any]], workers: Sequence[Worker]) -> tuple[
         elif max(contexts) < context:
             too_long += jobs
     return too_long, other_weights
-
-
-async def _read_totals(admin: AdminClient, models: list[str]) -> dict[str, dict[str, int]]:
-    async with admin.client.pipeline(transaction=False) as pipeline:
-        for model in models:
-            pipeline.hgetall(admin.keys.totals(model))
-        stored = await admin.reply(pipeline.execute())
-    return {
-        model: {name.decode(): int(value) for name, value in fields.items()}
-        for model, fields in zip(models, stored, strict=True)
-    }
 
 
 async def _read_memory(admin: AdminClient) -> Memory | None:

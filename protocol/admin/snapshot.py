@@ -39,6 +39,7 @@ class Worker(Struct, frozen=True, kw_only=True):
     pool: str | None = None  # Workers of one pool can continue each other's jobs.
     hears_drain: bool  # Or only SIGTERM drains it.
     tiers: dict[str, TierReport] = {}  # `host` and `disk`, if it has them.
+    shard: str | None = None  # The one that it belongs to, whichever others it visits.
 
 
 class FleetTier(Struct, frozen=True, kw_only=True):
@@ -96,6 +97,19 @@ class Memory(Struct, frozen=True, kw_only=True):
     limit: int | None
 
 
+class ShardState(Struct, frozen=True, kw_only=True):
+    """One shard's part of the cell. While it is away, only its name and its master are known."""
+
+    name: str
+    master: str | None  # HOST:PORT. After a resharding, two shards may have the same.
+    is_away: bool = False
+    workers: int = 0  # That belong to it.
+    visitors: int = 0  # Workers of other shards that also take its jobs.
+    waiting: int = 0  # Jobs, of all models.
+    running: int = 0
+    memory: Memory | None = None  # Its master's.
+
+
 class Batch(Struct, frozen=True, kw_only=True):
     """The progress of a batch, or of a run."""
 
@@ -133,12 +147,13 @@ class Problem(Struct, frozen=True, kw_only=True):
         "mixed_weights",
         "no_suitable_worker",
         "storage_full",
+        "shard_away",
     ]
     message: str  # The cause, then the remedy.
 
 
 class Snapshot(Struct, frozen=True, kw_only=True):
-    """A cell at one moment."""
+    """A cell at one moment. It lacks whatever is in a shard that is away."""
 
     format: int = FORMAT
     cell: str
@@ -148,10 +163,17 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     tiers: tuple[FleetTier, ...] = ()  # Those that any worker has.
     gateways: tuple[Gateway, ...]
     queues: tuple[Queue, ...]
-    memory: Memory | None  # Redis's, unless its user may not run INFO.
+    memory: Memory | None  # Of all masters, unless Redis's user may not run INFO.
+    shards: tuple[ShardState, ...] = ()  # The home shard first. One Redis has no other.
     storage: tuple[KeyStorage, ...] = ()  # What each key holds of it, the largest first.
     inbox: int  # Entries that producers have sent and no gateway has read.
     batches: tuple[Batch, ...]  # Unfinished ones first, then the newest. Not all, if many.
     dead_letter_count: int
     dead_letters: tuple[DeadLetter, ...]  # The newest few.
-    totals: dict[str, dict[str, int]]  # Cumulative, by model. `protocol/metrics/` has the fields.
+    # Cumulative, by model. `protocol/metrics/` has the fields. Empty while a shard is away, since
+    # a sum of the others would be a fall.
+    totals: dict[str, dict[str, int]]
+
+    @property
+    def is_whole(self) -> bool:
+        return not any(each.is_away for each in self.shards)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from msgspec import Struct
 
-from tailrace.protocol.admin.client import AdminClient
-from tailrace.protocol.metrics.usage import RETENTION, Usage, read_usage
+from tailrace.protocol.admin.client import AdminClient, ask_all
+from tailrace.protocol.metrics.usage import RETENTION, Usage, add_usage, read_usage
 
 FORMAT = 1
 
@@ -19,7 +21,8 @@ class UsageReport(Struct, frozen=True, kw_only=True):
     usage: tuple[Usage, ...]  # In order of day, key and model.
 
 
-async def read_usage_report(admin: AdminClient, days: int) -> UsageReport:
+async def read_usage_report(admins: Sequence[AdminClient], days: int) -> UsageReport:
+    """Raises `ShardAway`, since somebody may bill from it."""
     days = min(days, RETENTION)
-    rows = await admin.reply(read_usage(admin.client, admin.keys.prefix, days))
-    return UsageReport(cell=admin.keys.cell, days=days, usage=tuple(rows))
+    parts = await ask_all(admins, lambda x: x.reply(read_usage(x.client, x.keys.prefix, days)))
+    return UsageReport(cell=admins[0].keys.cell, days=days, usage=tuple(add_usage(parts)))

@@ -8,17 +8,19 @@ from __future__ import annotations
 
 import collections
 import datetime
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterable, Mapping
 from urllib.parse import unquote
 
 import redis.asyncio
-from msgspec import Struct
+from msgspec import Struct, structs
 
 RETENTION = 400
 """Days for which a day's usage is kept. base.lua has the same number."""
 
 _EPOCH = datetime.date(1970, 1, 1)
 _DAY = 86_400
+_COUNTERS = "requests", "prompt_tokens", "cached_tokens", "completion_tokens"
 
 
 class Usage(Struct, frozen=True, kw_only=True):
@@ -52,6 +54,18 @@ async def read_usage(
 async def read_total_usage(client: redis.asyncio.Redis, prefix: str) -> list[Usage]:
     """Sums that only grow, as Prometheus's counters must."""
     return _rows(None, await client.hgetall(f"{prefix}usage:1:total"))  # type: ignore[misc]
+
+
+def add_usage(parts: Iterable[Iterable[Usage]]) -> list[Usage]:
+    """The sum of the shards' rows, in order of day, key and model."""
+    sums: dict[tuple[datetime.date | None, str, str], Usage] = {}
+    for row in itertools.chain.from_iterable(parts):
+        if earlier := sums.get(names := (row.day, row.key, row.model)):
+            added = {name: getattr(earlier, name) + getattr(row, name) for name in _COUNTERS}
+            sums[names] = structs.replace(row, **added)
+        else:
+            sums[names] = row
+    return [sums[names] for names in sorted(sums)]
 
 
 def _rows(day: datetime.date | None, fields: Mapping[bytes, bytes]) -> list[Usage]:

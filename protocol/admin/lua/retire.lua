@@ -1,5 +1,6 @@
 -- Withdraws the names of a model that has no live worker, and ends some of its jobs.
 -- Returns how many it ended and how many are left, or nil if the model has a worker.
+-- With no `final_record` it only looks for a worker.
 local model, queue, final_record = unpack(ARGV)
 local JOBS, BYTES = 256, 2 ^ 23 -- Of one call. Reading an entry copies its job.
 local stream = cell .. 'queue:' .. queue
@@ -10,6 +11,10 @@ for _, worker in ipairs(call('ZRANGE', cell .. 'workers', 0, -1)) do
   if type(report) == 'table' and (report.model == model or takes_its_jobs) then
     return nil
   end
+end
+
+if not final_record then
+  return 1
 end
 
 local cards = call('HGETALL', cell .. 'models')

@@ -6,6 +6,7 @@ import asyncio
 import struct
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import click
 import msgspec
@@ -16,7 +17,7 @@ from tailrace.cli.common.terminal import escape_controls
 from tailrace.cli.fleet import formatting
 from tailrace.cli.fleet.deployment import REDIS_ERRORS, Deployment
 from tailrace.protocol import events
-from tailrace.protocol.admin.client import AdminClient
+from tailrace.protocol.admin.client import ask_each, label
 from tailrace.protocol.admin.dead_letters import DeadLetterEntry, DeadLetters, UnusableDeadLetter
 from tailrace.protocol.admin.reader import counted, read_members
 from tailrace.protocol.errors import SetupError
@@ -30,11 +31,12 @@ _RESUME = "The letter is kept; the same command picks its retry up again."
 
 
 async def list_letters(deployment: Deployment, as_json: bool) -> None:
-    letters = [letter.summary for letter in await DeadLetters(deployment.admin).every()]
+    found, _ = await _every(deployment)
+    letters = [letter.summary for letter in found]
     if as_json:
         click.echo(formatting.as_json({"format": FORMAT, "dead_letters": letters}, indent=2))
     elif letters:
-        now = (await read_members(deployment.admin)).time
+        now = (await read_members([found[-1].admin])).time
         rows = (
             (each.id[:_SHORT_ID], each.model, formatting.duration(now - each.time), each.cause)
             for each in letters
@@ -46,47 +48,60 @@ async def list_letters(deployment: Deployment, as_json: bool) -> None:
 
 
 async def show(deployment: Deployment, wanted: str) -> None:
-    store = DeadLetters(deployment.admin)
-    letter = _choose(await store.every(), [wanted])[-1]
+    found, _ = await _every(deployment)
+    letter = _choose(found, [wanted])[-1]
     try:
-        job = await store.job(letter)
+        job = await DeadLetters(letter.admin).job(letter)
     except UnusableDeadLetter as error:
         raise SetupError(f"Cannot show {letter.summary.id}: {error}") from None
     click.echo(formatting.as_json(_document(letter, task=job.task), indent=2))
 
 
 async def delete(deployment: Deployment, ids: Sequence[str]) -> None:
-    store = DeadLetters(deployment.admin)
-    letters = _choose(await store.every(), ids)
+    found, is_whole = await _every(deployment)
+    letters = _choose(found, ids)
     for letter in letters:
-        await store.delete(letter)
+        await DeadLetters(letter.admin).delete(letter)
     click.echo(f"Deleted {counted(len(letters), 'dead letter')}.")
+    if not (ids or is_whole):
+        raise click.exceptions.Exit(PARTLY_FAILED)
 
 
 async def retry(
     deployment: Deployment, ids: Sequence[str], as_json: bool, queue_timeout: float
 ) -> None:
-    letters, answered = _choose(await DeadLetters(deployment.admin).every(), ids), 0
+    found, is_whole = await _every(deployment)
+    letters, answered = _choose(found, ids), 0
     for letter in letters:
         try:
-            answered += await _retry(deployment.admin, letter, as_json, queue_timeout)
+            answered += await _retry(deployment, letter, as_json, queue_timeout)
         except UnusableDeadLetter as error:
             _print(letter, [Failed(400, "cannot_retry", f"It cannot run: {error}.")], as_json)
         except (asyncio.CancelledError, *REDIS_ERRORS):
             _say(_RESUME)
             raise
     _say(f"Answered and deleted {answered:,} of {counted(len(letters), 'dead letter')}.")
-    if answered < len(letters):
+    if answered < len(letters) or not (ids or is_whole):
         raise click.exceptions.Exit(PARTLY_FAILED)
 
 
+async def _every(deployment: Deployment) -> tuple[list[DeadLetterEntry], bool]:
+    """The letters, oldest first, and whether every shard has given its own."""
+    admins = await deployment.admins()
+    found = await ask_each(admins, lambda admin: DeadLetters(admin).every())
+    for shard in (admin.shard for admin in admins if admin not in found):
+        _say(f"{label(shard.name, shard.master)} does not answer, so its letters are left out.")
+    letters = sorted(chain(*found.values()), key=lambda each: each.summary.time)
+    return letters, len(found) == len(admins)
+
+
 async def _retry(
-    admin: AdminClient, letter: DeadLetterEntry, as_json: bool, queue_timeout: float
+    deployment: Deployment, letter: DeadLetterEntry, as_json: bool, queue_timeout: float
 ) -> bool:
-    store = DeadLetters(admin)
+    store = DeadLetters(letter.admin)
     job_id, model = await store.start_retry(letter, queue_timeout), letter.summary.model
     _say(f"Retrying {letter.summary.id} as request {job_id}.")
-    members = await read_members(admin)
+    members = await read_members(await deployment.admins())
     if not any(each.model == members.queues.get(model) for each in members.workers):
         _say(f"No worker serves {model}; start one, or the retry ends at --queue-timeout.")
     log = await store.outcome(job_id)

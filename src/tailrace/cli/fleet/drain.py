@@ -5,10 +5,11 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Sequence
+from functools import partial
 
 from tailrace.cli.fleet.deployment import Deployment
 from tailrace.cli.fleet.formatting import SHORT_ID, say
-from tailrace.protocol.admin.client import AdminClient
+from tailrace.protocol.admin.client import AdminClient, ask_each
 from tailrace.protocol.admin.reader import read_members
 from tailrace.protocol.admin.snapshot import Worker
 from tailrace.protocol.errors import SetupError
@@ -19,9 +20,10 @@ _GONE_AFTER = 1.0  # Seconds. A Redis that has stalled lacks every report until 
 
 
 async def drain(deployment: Deployment, wanted: str, wait: bool) -> None:
-    workers = (await read_members(deployment.admin)).workers
+    members = await read_members(admins := await deployment.admins())
+    workers = members.workers
     chosen = _choose(workers, wanted)
-    await _request_drain(deployment.admin, chosen)
+    await _request_drain(list(members.rolls), chosen)
     for worker in chosen:
         say(f"{_label(worker)} is draining: it takes no new job, and then exits.")
     staying = {each.model for each in workers if each not in chosen and each.state != "draining"}
@@ -32,7 +34,7 @@ async def drain(deployment: Deployment, wanted: str, wait: bool) -> None:
     else:
         say("A supervisor, such as Kubernetes, Docker or `tailrace serve`, may start another.")
     if wait:
-        await _wait_until_gone(deployment.admin, chosen)
+        await _wait_until_gone(admins, chosen)
 
 
 def _choose(workers: Sequence[Worker], wanted: str) -> list[Worker]:
@@ -53,14 +55,13 @@ def _choose(workers: Sequence[Worker], wanted: str) -> list[Worker]:
     return found
 
 
-async def _request_drain(admin: AdminClient, workers: Sequence[Worker]) -> None:
+async def _request_drain(admins: Sequence[AdminClient], workers: Sequence[Worker]) -> None:
     """A message can get lost, so it is repeated until the worker's report shows that it came."""
     deadline, absent_since = time.monotonic() + _TIMEOUT, time.monotonic()
     while True:
-        for worker in workers:
-            await admin.reply(admin.client.publish(admin.keys.drain(worker.id), b""))
+        await ask_each(admins, partial(_publish, workers))
         await asyncio.sleep(_POLL)
-        states = await _states(admin)
+        states = await _states(admins, workers)
         if not (workers := [each for each in workers if states.get(each.id) != "draining"]):
             return
         if present := [each for each in workers if each.id in states]:
@@ -74,18 +75,27 @@ async def _request_drain(admin: AdminClient, workers: Sequence[Worker]) -> None:
             )
 
 
-async def _wait_until_gone(admin: AdminClient, workers: Sequence[Worker]) -> None:
+async def _wait_until_gone(admins: Sequence[AdminClient], workers: Sequence[Worker]) -> None:
     for worker in workers:
         last_seen = time.monotonic()
         while time.monotonic() < last_seen + _GONE_AFTER:
             await asyncio.sleep(_POLL)
-            if worker.id in await _states(admin):
+            if worker.id in await _states(admins, workers):
                 last_seen = time.monotonic()
         say(f"{_label(worker)} has gone.")
 
 
-async def _states(admin: AdminClient) -> dict[str, str]:
-    return {each.id: each.state for each in (await read_members(admin)).workers}
+async def _publish(workers: Sequence[Worker], admin: AdminClient) -> None:
+    for worker in workers:
+        await admin.reply(admin.client.publish(admin.keys.drain(worker.id), b""))
+
+
+async def _states(admins: Sequence[AdminClient], workers: Sequence[Worker]) -> dict[str, str]:
+    """By id. A worker has not gone just because its shard is away."""
+    members = await read_members(admins)
+    answered = {admin.shard.name for admin in members.rolls}
+    unseen = {each.id: "unknown" for each in workers if each.shard not in answered}
+    return unseen | {each.id: each.state for each in members.workers}
 
 
 def _label(worker: Worker) -> str:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Sequence
 
 from tailrace.cli.fleet.deployment import Deployment
 from tailrace.cli.fleet.formatting import say
-from tailrace.protocol.admin.client import AdminClient
+from tailrace.protocol.admin.client import AdminClient, ask_all
 from tailrace.protocol.admin.reader import counted, read_members
 from tailrace.protocol.errors import SetupError
 from tailrace.protocol.events import Failed
@@ -19,14 +20,14 @@ _RETIRED = final_record(
 
 
 async def retire(deployment: Deployment, wanted: str) -> None:
-    admin = deployment.admin
-    members = await read_members(admin)
-    model = wanted if wanted in members.queued_bytes else members.queues.get(wanted)
+    admins = await deployment.admins()
+    members = await read_members(admins)
+    model = wanted if wanted in members.queued else members.queues.get(wanted)
     if model is None:
         raise SetupError(f"No model is named {wanted!r}; see `tailrace status`")
-    ended = await _withdraw(admin, model)
+    ended = await _withdraw(admins, model)
     await asyncio.sleep(3 * TICK)  # Gateways go on admitting until they next read the names.
-    ended += await _withdraw(admin, model)
+    ended += await _withdraw(admins, model)
 
     aliases = sorted(name for name, queue in members.queues.items() if queue == model != name)
     also = f" (also named {', '.join(aliases)})" if aliases else ""
@@ -38,15 +39,20 @@ async def retire(deployment: Deployment, wanted: str) -> None:
         )
 
 
-async def _withdraw(admin: AdminClient, model: str) -> int:
+async def _withdraw(admins: Sequence[AdminClient], model: str) -> int:
     """Remove the model's names and end its jobs, which it counts."""
-    total, left = 0, True
-    while left:
-        reply = await admin.run("retire", model, escape(model), _RETIRED)
-        if reply is None:
-            raise SetupError(
-                f"{model!r} has a worker; stop its workers first, which `tailrace status` lists"
-            )
-        ended, left = reply
-        total += ended
+    in_use = SetupError(
+        f"{model!r} has a worker; stop its workers first, which `tailrace status` lists"
+    )
+    # A worker in any shard would come for the jobs of the others.
+    if not all(await ask_all(admins, lambda admin: admin.run("retire", model, escape(model)))):
+        raise in_use
+    total = 0
+    for admin in admins:
+        left = True
+        while left:
+            if (reply := await admin.run("retire", model, escape(model), _RETIRED)) is None:
+                raise in_use
+            ended, left = reply
+            total += ended
     return total

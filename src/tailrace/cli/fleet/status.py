@@ -25,7 +25,7 @@ from tailrace.cli.fleet.formatting import (
     titled,
 )
 from tailrace.protocol.admin.reader import ENDS, counted, read_snapshot
-from tailrace.protocol.admin.snapshot import Batch, Snapshot, Worker
+from tailrace.protocol.admin.snapshot import Batch, ShardState, Snapshot, Worker
 from tailrace.protocol.metrics.totals import Totals
 
 _INTERVAL = 1.0
@@ -34,7 +34,7 @@ _MOST_BATCHES, _MOST_ENDED, _MOST_KEYS = 10, 3, 5
 
 
 async def show(deployment: Deployment, as_json: bool) -> None:
-    fleet = await read_snapshot(deployment.admin)
+    fleet = await read_snapshot(await deployment.admins())
     if as_json:
         click.echo(formatting.as_json(fleet, indent=2))
     else:
@@ -58,11 +58,11 @@ async def watch(deployment: Deployment, as_json: bool) -> None:
 
 async def _readings(deployment: Deployment) -> AsyncIterator[Snapshot | str]:
     """Only the first failure is fatal: a later one is what the operator is watching for."""
-    yield await read_snapshot(deployment.admin)
+    yield await read_snapshot(await deployment.admins())
     while True:
         await asyncio.sleep(_INTERVAL)
         try:
-            yield await read_snapshot(deployment.admin)
+            yield await read_snapshot(await deployment.admins())
         except REDIS_ERRORS as error:
             yield one_line(f"{deployment.explain(error)}. Still trying.")
 
@@ -75,14 +75,16 @@ async def _pages(deployment: Deployment) -> AsyncIterator[RenderableType]:
             yield Text(reading)
         else:
             yield render(reading, recent[0] if recent else None)
-            recent.append(reading)
+            if reading.is_whole:
+                recent.append(reading)
 
 
 def render(fleet: Snapshot, earlier: Snapshot | None = None) -> Group:
     """With an earlier snapshot it shows the traffic since then, in place of all so far."""
     parts: list[RenderableType] = [_summary(fleet)]
-    sections = [_problems(fleet), _queues(fleet), _traffic(fleet, earlier), _workers(fleet)]
-    for part in chain(*sections, _tiers(fleet), _gateways(fleet), _batches(fleet), _storage(fleet)):
+    sections = [_problems(fleet), _queues(fleet), _traffic(fleet, earlier), _shards(fleet)]
+    sections += [_workers(fleet), _tiers(fleet), _gateways(fleet), _batches(fleet), _storage(fleet)]
+    for part in chain(*sections):
         parts += [Text(), part]
     return Group(*parts)
 
@@ -159,6 +161,24 @@ def _traffic(fleet: Snapshot, earlier: Snapshot | None) -> Iterator[RenderableTy
         )
 
 
+def _shards(fleet: Snapshot) -> Iterator[RenderableType]:
+    if len(fleet.shards) > 1:
+        columns = {"Shard": "name", "Master": "name"}
+        columns |= dict.fromkeys(("Workers", "Running", "Waiting", "Memory"), "figure")
+        yield titled("Shards", ResponsiveTable(columns, map(_shard, fleet.shards)))
+
+
+def _shard(shard: ShardState) -> tuple[str, ...]:
+    names = shard.name, shard.master or NOTHING
+    if shard.is_away:
+        return *names, "away", NOTHING, NOTHING, NOTHING
+    workers = f"{shard.workers:,}" + (f" +{shard.visitors:,}" if shard.visitors else "")
+    held = NOTHING
+    if memory := shard.memory:
+        held = size(memory.used) + (f" {share(memory.used, memory.limit)}" if memory.limit else "")
+    return *names, workers, f"{shard.running:,}", f"{shard.waiting:,}", held
+
+
 def _workers(fleet: Snapshot) -> Iterator[RenderableType]:
     columns = {"Id": "word", "Host": "name", "Device": "name", "State": "word"}
     columns |= dict.fromkeys(("Jobs", "KV", "Up"), "figure") | {"Version": "name"}
@@ -187,6 +207,8 @@ def _worker(worker: Worker) -> tuple[str, ...]:
 
 def _tiers(fleet: Snapshot) -> Iterator[RenderableType]:
     def total(counter: str, tier: str) -> str:
+        if not fleet.is_whole:
+            return NOTHING
         return f"{sum(Totals(each).count(counter, tier) for each in fleet.totals.values()):,}"
 
     rows = [

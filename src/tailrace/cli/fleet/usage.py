@@ -24,7 +24,7 @@ _FIELDS = {
 
 
 async def show(deployment: Deployment, days: int, as_json: bool) -> None:
-    report = await read_usage_report(deployment.admin, days)
+    report = await read_usage_report(await deployment.admins(), days)
     period = "today" if days == 1 else f"in the last {days} days"
     if as_json:
         click.echo(formatting.as_json(report, indent=2))
