@@ -29,12 +29,13 @@ from tailrace.gateway.http.connection import (
 )
 from tailrace.gateway.http.intake import Intake
 from tailrace.gateway.http.keys import RATE_HEADERS, TENANT, ApiKeys
+from tailrace.gateway.http.processes import GatewayProcess, RequestCounts
 from tailrace.gateway.http.tracing import TRACE, RequestTrace
 from tailrace.gateway.routes import health, openapi, version
 from tailrace.gateway.routes.batches import BatchRoutes
 from tailrace.gateway.routes.console import page
 from tailrace.gateway.routes.fleet import FleetRoutes
-from tailrace.gateway.routes.metrics import MetricsRoute, RequestCounts
+from tailrace.gateway.routes.metrics import MetricsRoute
 from tailrace.gateway.routes.models import ModelRoutes
 from tailrace.gateway.routes.responses import ResponseRoutes
 from tailrace.gateway.routes.roles import check_role
@@ -58,6 +59,7 @@ _GUARD = web.AppKey("guard", OriginGuard)
 
 _KEYLESS = page.PATHS | health.PATHS | {openapi.PATH, version.PATH}
 _POLLED = frozenset({"/metrics", "/v1/fleet", "/v1/usage", "/v1/models"})
+_UNKNOWN = "unknown"  # In place of a route, which is never a path of the client's.
 _CLIENT_LEFT = 499  # As nginx logs it.
 _ERROR_HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
@@ -66,11 +68,12 @@ _ERROR_HEADERS = {
 }
 
 
-def create_app(settings: GatewaySettings, producer: Producer) -> web.Application:
+def create_app(
+    settings: GatewaySettings, producer: Producer, process: GatewayProcess | None = None
+) -> web.Application:
     app = web.Application(
         middlewares=[_record, _shape_errors, _admit], client_max_size=settings.max_body_size
     )
-    app[_COUNTS] = RequestCounts()
     app[_API_KEYS] = keys = ApiKeys(settings, producer)
     if not settings.has_keys:
         app[_GUARD] = OriginGuard(settings)
@@ -83,7 +86,7 @@ def create_app(settings: GatewaySettings, producer: Producer) -> web.Application
     models = ModelResolver(producer, settings.default_model)
     responses = ResponseStore(producer, settings)
     images = ImageResolver(settings)
-    app[RELAY] = relay = Relay(responses.save)
+    app[RELAY] = relay = Relay(settings, responses.save)
     submitter = RequestSubmitter(
         producer, models, relay, responses, images, settings.stream_retention
     )
@@ -100,11 +103,13 @@ def create_app(settings: GatewaySettings, producer: Producer) -> web.Application
     ModelRoutes(producer, models).install(app)
     fleet = FleetRoutes(settings, producer)
     fleet.install(app)
-    MetricsRoute(settings.cell, fleet, app[_COUNTS]).install(app)
+    MetricsRoute(settings.cell, fleet, lambda: app[_COUNTS].read(), process).install(app)
     openapi.install(app)
     version.install(app)
     page.install(app)
     health.install(app, producer)
+    routes = [resource.canonical for resource in app.router.resources()]
+    app[_COUNTS] = RequestCounts([*routes, _UNKNOWN], process)
     return app
 
 
@@ -132,7 +137,7 @@ async def _record(request: web.Request, handler: Handler) -> web.StreamResponse:
             status = response.status
             return response
         finally:
-            request.app[_COUNTS][route or "unknown", status] += 1  # Never a path of the client's.
+            request.app[_COUNTS].add(route or _UNKNOWN, status)
             is_routine = request.path in _KEYLESS or (request.path in _POLLED and status == 200)
             if not is_routine:
                 trace.end(request[REQUEST_ID], status, request[OUTCOME])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import errno
+import os
 import resource
 import signal
 import warnings
@@ -16,11 +16,11 @@ from aiohttp import web
 from tailrace.gateway.app import RELAY, create_app
 from tailrace.gateway.http.access import check_settings
 from tailrace.gateway.http.connection import HttpRunner
+from tailrace.gateway.http.processes import GatewayProcess, cannot_listen, gateway_processes
 from tailrace.gateway.http.sharing import tune_interpreter
 from tailrace.gateway.http.tls import tls_context
 from tailrace.gateway.serving.relay import LAST_WRITE_TIMEOUT
 from tailrace.gateway.settings import GatewaySettings
-from tailrace.protocol.errors import SetupError
 from tailrace.protocol.queue.admission import AdmissionLimits
 from tailrace.protocol.queue.producer import Producer
 
@@ -30,13 +30,18 @@ _BACKLOG = 4096  # With the default of 128, a burst of clients waits out TCP's r
 _OPEN_FILES = 65_536
 
 
-def run(settings: GatewaySettings) -> None:
-    """Serve until SIGTERM or SIGINT. A second signal cuts the grace period short."""
+def run(settings: GatewaySettings, process: GatewayProcess | None = None) -> None:
+    """Serve until SIGTERM or SIGINT. A second signal cuts the grace period short.
+
+    `process` is its place in a gateway of several. Without one it binds the port itself.
+    """
     check_settings(settings)
     _raise_file_limit()
     warnings.filterwarnings("ignore", module="aiohttp.multipart")  # They quote a client's headers.
     tune_interpreter()
-    uvloop.run(_serve(settings))
+    with contextlib.ExitStack() as stack:
+        process = process or stack.enter_context(gateway_processes(settings))[0]
+        uvloop.run(_serve(settings, process))
 
 
 def _raise_file_limit() -> None:
@@ -48,12 +53,14 @@ def _raise_file_limit() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-async def _serve(settings: GatewaySettings) -> None:
+async def _serve(settings: GatewaySettings, process: GatewayProcess) -> None:
     async with create_producer(settings) as producer:
-        runner = create_runner(settings, producer)
+        runner = create_runner(settings, producer, process)
         stopping = asyncio.Event()
 
         def stop() -> None:
+            if stopping.is_set() and settings.processes > 1:
+                return  # systemd signals every process, and then so does their supervisor.
             grace_period = 0 if stopping.is_set() else settings.grace_period
             log.info("gateway draining", grace_period=grace_period)
             runner.app[RELAY].drain(grace_period)
@@ -63,7 +70,7 @@ async def _serve(settings: GatewaySettings) -> None:
             asyncio.get_running_loop().add_signal_handler(number, stop)
         await runner.setup()
         try:
-            await _listen(runner, settings)
+            await _listen(runner, settings, process)
             await stopping.wait()
         finally:
             await runner.cleanup()
@@ -86,19 +93,23 @@ def create_producer(settings: GatewaySettings) -> Producer:
     )
 
 
-def create_runner(settings: GatewaySettings, producer: Producer) -> web.AppRunner:
+def create_runner(
+    settings: GatewaySettings, producer: Producer, process: GatewayProcess | None = None
+) -> web.AppRunner:
     timeout = settings.grace_period + 2 * LAST_WRITE_TIMEOUT
-    return HttpRunner(create_app(settings, producer), shutdown_timeout=timeout)
+    return HttpRunner(create_app(settings, producer, process), shutdown_timeout=timeout)
 
 
-async def _listen(runner: web.AppRunner, settings: GatewaySettings) -> None:
-    host, port, tls = settings.host, settings.port, tls_context(settings)
+async def _listen(
+    runner: web.AppRunner, settings: GatewaySettings, process: GatewayProcess
+) -> None:
+    tls = tls_context(settings)
     try:
-        await web.TCPSite(runner, host, port, ssl_context=tls, backlog=_BACKLOG).start()
-    except (OSError, OverflowError) as error:
-        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
-            reason = "the port is in use; stop what holds it, or choose another with --port"
-        else:
-            reason = f"{error}; check --host and --port"
-        raise SetupError(f"Cannot listen on {host}:{port}: {reason}") from None
-    log.info("gateway listening", scheme=settings.scheme, host=host, port=runner.addresses[0][1])
+        for listener in process.sockets:
+            listener.listen(_BACKLOG)  # Another program may have begun to since it was bound.
+            await web.SockSite(runner, listener, ssl_context=tls, backlog=_BACKLOG).start()
+    except OSError as error:
+        raise cannot_listen(settings, error) from None
+    process.table.set_pid(process.number, os.getpid())
+    where = {"scheme": settings.scheme, "host": settings.host, "port": runner.addresses[0][1]}
+    log.info("gateway listening", **where, pid=os.getpid())

@@ -20,6 +20,7 @@ class GatewaySettings:
     cell: str = "main"
     host: str = "127.0.0.1"
     port: int = 8000
+    processes: int = 1
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     key_file: Path | None = None
     ssl_certfile: Path | None = None
@@ -56,6 +57,10 @@ class GatewaySettings:
     def has_keys(self) -> bool:
         """Whether callers need a key. A key file that lists none admits nobody."""
         return bool(self.api_keys or self.key_file)
+
+    def share(self, memory: int, least: int) -> int:
+        """One process's part of a bound on the gateway's memory. `least` holds any one request."""
+        return max(memory // self.processes, min(memory, least))
 
     @property
     def scheme(self) -> str:

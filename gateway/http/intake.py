@@ -26,7 +26,7 @@ class Intake:
     def __init__(self, settings: GatewaySettings) -> None:
         self._limit = settings.max_body_size
         self._timeout = settings.send_timeout
-        room = max(MAX_READING_BYTES, 2 * self._limit)
+        room = settings.share(max(MAX_READING_BYTES, 2 * self._limit), self._limit)
         message = "This API key has too many large requests on their way."
         self._bodies = Budget(room, room, message, "too_many_bodies")
         sockets = resource.getrlimit(resource.RLIMIT_NOFILE)[0] % 2**31  # No limit is -1.

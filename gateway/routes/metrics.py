@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
+import functools
 import itertools
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -20,6 +21,7 @@ from prometheus_client.core import (
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.utils import floatToGoString
 
+from tailrace.gateway.http.processes import GatewayProcess
 from tailrace.gateway.routes.fleet import FleetRoutes
 from tailrace.protocol.admin.client import ShardAway
 from tailrace.protocol.admin.snapshot import ShardState, Snapshot
@@ -36,7 +38,7 @@ from tailrace.protocol.metrics.totals import (
 )
 from tailrace.protocol.metrics.usage import Usage
 
-RequestCounts = collections.Counter[tuple[str, int]]  # By route and status.
+ReadCounts = Callable[[], Mapping[tuple[str, int], int]]  # Requests, by route and status.
 
 _HISTOGRAMS: dict[Timing, tuple[str, str]] = {
     "queue": ("queue_time", "From a job's arrival until a worker first claims it."),
@@ -196,6 +198,18 @@ def _gauges(fleet: Snapshot) -> Iterator[Metric]:
         yield gauge(name, help, [], [([], value)] if isinstance(value, int) else [])
 
 
+def _of_processes(pids: Sequence[int]) -> Iterable[Metric]:
+    """The usual `process_*` metrics. Several processes are told apart by a label."""
+    families: dict[str, Metric] = {}
+    for number, pid in enumerate(pids):
+        labels = {"process": str(number)} if len(pids) > 1 else {}
+        for found in ProcessCollector(pid=functools.partial(str, pid), registry=None).collect():
+            samples = [sample._replace(labels=labels) for sample in found.samples]
+            found.samples = []
+            families.setdefault(found.name, found).samples += samples
+    return families.values()
+
+
 @dataclass(frozen=True, eq=False)
 class _Scrape:
     """A collector of what has already been read, since `collect` cannot wait for Redis."""
@@ -209,11 +223,13 @@ class _Scrape:
 class MetricsRoute:
     """Prometheus's route. Each scrape reads Redis anew, so every gateway reports the same fleet."""
 
-    def __init__(self, cell: str, fleet: FleetRoutes, counts: RequestCounts) -> None:
+    def __init__(
+        self, cell: str, fleet: FleetRoutes, counts: ReadCounts, process: GatewayProcess | None
+    ) -> None:
         self._cell = cell
         self._fleet = fleet
         self._counts = counts
-        self._process = ProcessCollector(registry=None)
+        self._pids = lambda: process.table.pids if process else [os.getpid()]
 
     def install(self, app: web.Application) -> None:
         app.router.add_get("/metrics", self._get)
@@ -249,7 +265,7 @@ class MetricsRoute:
             "HTTP requests that this gateway has answered.",
             labels=["cell", "route", "status"],
         )
-        for (route, status), count in self._counts.items():
+        for (route, status), count in self._counts().items():
             counts.add_metric([self._cell, route, str(status)], count)
         yield counts
-        yield from self._process.collect()
+        yield from _of_processes(self._pids())

@@ -139,7 +139,8 @@ class ImageResolver:
         self.running = self._fetcher.running  # For the application's `cleanup_ctx`.
         self._timeout = settings.picture_timeout
         self._max_size = settings.max_body_size  # Links stand for no more than a body could hold.
-        room = max(MAX_FETCHING_BYTES, 2 * self._max_size)
+        least = 2 * self._max_size
+        room = settings.share(max(MAX_FETCHING_BYTES, least), least)
         message = "The gateway is fetching as many of this API key's images as it has room for."
         self.holding = Budget(room, room, message, "too_many_fetches").holding
 

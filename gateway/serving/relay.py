@@ -28,6 +28,7 @@ from tailrace.gateway.http.connection import (
 from tailrace.gateway.http.keys import TENANT
 from tailrace.gateway.http.sharing import Budget, Hold, compute, take_turn
 from tailrace.gateway.serving.replies import WholeReply, build_reply, events_in, repeats
+from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.errors import RequestError
 from tailrace.protocol.events import Accepted, Done, Event, Failed, Terminal
 from tailrace.protocol.json_text import escape_line_breaks
@@ -254,12 +255,13 @@ class _StreamReader:
 class Relay:
     """Sends replies to clients, and ends those that are open when the gateway shuts down."""
 
-    def __init__(self, save: SaveResponse) -> None:
+    def __init__(self, settings: GatewaySettings, save: SaveResponse) -> None:
         self._save = save
         self._deadline: float | None = None
         self._timers: set[asyncio.Timeout] = set()
         message = "This API key waits for too many large replies at once; stream them instead."
-        self._memory = Budget(_HELD, _HELD, message, "too_many_replies")
+        room = settings.share(_HELD, _HELD // 4)
+        self._memory = Budget(room, room, message, "too_many_replies")
 
     async def whole(
         self, request: web.Request, spec: ReplySpec, job_log: LogReader

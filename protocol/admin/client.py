@@ -22,7 +22,7 @@ class ShardAway(Exception):
 
 
 class AdminClient:
-    """A runner of the scripts in `lua/` on one shard. It raises `TimeoutError` if that is silent."""
+    """Runs the scripts in `lua/` on one shard. It raises `TimeoutError` if that is silent."""
 
     def __init__(self, client: redis.asyncio.Redis, shard: Shard) -> None:
         self.client = client

@@ -227,7 +227,10 @@ def _add_storage(parts: Iterable[KeyStorage]) -> tuple[KeyStorage, ...]:
     for held in parts:
         rest = sums.get(held.key) or KeyStorage(held.key, 0, None, False)
         sums[held.key] = KeyStorage(
-            held.key, rest.bytes + held.bytes, rest.limit or held.limit, rest.is_full or held.is_full
+            held.key,
+            rest.bytes + held.bytes,
+            rest.limit or held.limit,
+            rest.is_full or held.is_full,
         )
     return tuple(sorted(sums.values(), key=lambda each: -each.bytes))
 
@@ -436,9 +439,7 @@ def _of_weights(model: str, workers: Iterable[Worker]) -> Iterator[Problem]:
         yield Problem(code="mixed_weights", message=message)
 
 
-async def _read_queues(
-    admin: AdminClient, members: Members, *, with_unknown: bool
-) -> list[Queue]:
+async def _read_queues(admin: AdminClient, members: Members, *, with_unknown: bool) -> list[Queue]:
     roll = members.rolls[admin]
     names: dict[str, list[str]] = defaultdict(list, {model: [] for model in members.queued})
     for name in dict.fromkeys([*members.queues, *members.wanted]):

@@ -80,9 +80,17 @@ def gateway(values: Values) -> None:
     from tailrace.version import version
 
     with capture_output(), exporting_spans("tailrace-gateway", version()):
-        from tailrace.gateway.server import run
+        from tailrace.gateway.http.processes import GatewayProcess
 
-        run(build_settings(GatewaySettings, values))
+        settings, process = build_settings(GatewaySettings, values), GatewayProcess.inherited()
+        if settings.processes > 1 and not process:
+            from tailrace.cli.serve.processes import run as supervise
+
+            supervise(values)
+        else:
+            from tailrace.gateway.server import run
+
+            run(settings, process)
 
 
 @command(WorkerSettings)

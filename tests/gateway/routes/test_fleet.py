@@ -14,6 +14,7 @@ from tailrace.protocol.admin.reader import read_snapshot
 from tailrace.protocol.admin.snapshot import Snapshot
 from tailrace.protocol.queue.cell import Keys
 from tailrace.protocol.queue.connection import connect_async
+from tailrace.protocol.queue.shards import Shards
 from tests.gateway.batches.support import InboxProducer, line, numbered, reaching, start_batch
 from tests.gateway.support import CHAT, MODEL
 from tests.gateway.worker import ScriptedWorker
@@ -41,7 +42,8 @@ async def test_key_sees_its_own_batches_and_the_operator_sees_all(
     (own,) = (await fleet_of(gateway, "a")).batches
     assert (own.id, own.status, own.total, own.done) == (batch.id, "in_progress", 3, 0)
     async with connect_async(redis_server.url) as client, asyncio.timeout(20):
-        while len((whole := await read_snapshot(AdminClient(client, Keys(cell)))).queues) < 2:
+        admin = AdminClient(client, Shards(redis_server.url, cell).home)
+        while len((whole := await read_snapshot([admin])).queues) < 2:
             await asyncio.sleep(0.02)
     assert whole.batches == (own,)
     assert {each.model: each.backlog for each in whole.queues} == {MODEL: 0, "private-name": 3}

@@ -1,8 +1,8 @@
 import pytest
 
-from tailrace.protocol.admin.client import AdminClient
+from tests.protocol.admin.support import admins_of
 
 
 @pytest.fixture
-def link(producer):
-    return AdminClient(producer.client, producer.keys)
+def admins(producer):
+    return admins_of(producer)

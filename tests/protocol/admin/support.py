@@ -1,9 +1,14 @@
 import asyncio
 
+from tailrace.protocol.admin.client import AdminClient
 from tailrace.protocol.jobs import encode_job
 from tailrace.protocol.queue.cell import Keys
 from tailrace.protocol.queue.producer import DetachOptions, Producer
 from tests.protocol.support import CARD, report
+
+
+def admins_of(producer):
+    return [AdminClient(each.client, each.shard) for each in producer.shards]
 
 
 def beat(worker, **fields):

@@ -12,7 +12,7 @@ from tailrace.protocol.queue.connection import connect_async
 from tailrace.protocol.queue.consumer import FreeCapacity
 from tailrace.protocol.queue.producer import DetachOptions, Producer
 from tailrace.protocol.reports import ModelCard
-from tests.protocol.admin.support import beat, bury_as_released
+from tests.protocol.admin.support import admins_of, beat, bury_as_released
 from tests.protocol.support import CARD, Hands, eventually, job, report
 from tests.support.processes import RedisServer
 
@@ -40,12 +40,12 @@ def own_redis(tmp_path_factory):
         yield server
 
 
-async def test_each_job_is_counted_once_as_waiting_or_running(producer, hands, link):
+async def test_each_job_is_counted_once_as_waiting_or_running(producer, hands, admins):
     worker = beat(hands(lease=60))
     await queue_up(producer, *[Priority.HIGH] * 2, *[Priority.NORMAL] * 3, *[Priority.BATCH] * 4)
     assert len(worker.claim_all([FreeCapacity(1, 10**6)] * 3)) == 1
     await queue_up(producer, Priority.NORMAL, Priority.HIGH)
-    fleet = await read_snapshot(link)
+    fleet = await read_snapshot(admins)
     (queue,) = fleet.queues
     assert (queue.waiting, queue.running, queue.workers) == (Waiting(1, 3, 4, 2), 1, 1)
     assert 0 < queue.oldest_wait == queue.oldest_online_wait < 60
@@ -53,25 +53,25 @@ async def test_each_job_is_counted_once_as_waiting_or_running(producer, hands, l
     assert not fleet.problems
 
 
-async def test_oldest_wait_is_of_no_running_job_and_tells_batch_jobs_apart(producer, hands, link):
+async def test_oldest_wait_is_of_no_running_job_and_tells_batch_jobs_apart(producer, hands, admins):
     worker = beat(hands(lease=60))
     await queue_up(producer, Priority.NORMAL)
     worker.claim_all()
-    assert (await read_snapshot(link)).queues[0].oldest_wait is None
+    assert (await read_snapshot(admins)).queues[0].oldest_wait is None
     await queue_up(producer, Priority.BATCH)
     worker.prepare_all()
-    (queue,) = (await read_snapshot(link)).queues
+    (queue,) = (await read_snapshot(admins)).queues
     assert queue.oldest_wait is not None
     assert queue.oldest_online_wait is None
 
 
-async def test_jobs_of_a_worker_that_has_gone_wait_and_that_is_a_problem(producer, hands, link):
+async def test_jobs_of_a_worker_that_has_gone_wait_and_that_is_a_problem(producer, hands, admins):
     worker = beat(hands(lease=60))
     await queue_up(producer, Priority.NORMAL, Priority.HIGH)
     await queue_up(producer, Priority.NORMAL, card=ModelCard("a b", "a b", 0))
     worker.claim_all()
     worker.heartbeat(0, alive=False)
-    fleet = await read_snapshot(link)
+    fleet = await read_snapshot(admins)
     assert not fleet.workers
     assert [(each.model, each.waiting, each.running) for each in fleet.queues] == [
         ("a b", Waiting(unprepared=1), 0),
@@ -93,53 +93,53 @@ def serving(hands, fingerprint="f", max_model_len=4096):
     ],
 )
 async def test_jobs_that_no_worker_can_take_are_a_problem_until_one_can(
-    producer, hands, link, successor, counts, remedy
+    producer, hands, admins, successor, counts, remedy
 ):
     first = serving(hands)
     async with producer.submit(job(), CARD), producer.submit(job(), CARD):
         first.prepare_all()
         first.heartbeat(0, alive=False)
         serving(hands, **successor).claim_all()
-        fleet = await read_snapshot(link)
+        fleet = await read_snapshot(admins)
         assert (fleet.queues[0].too_long, fleet.queues[0].other_weights) == counts
         (problem,) = (each for each in fleet.problems if each.code == "no_suitable_worker")
         assert remedy in problem.message
         serving(hands)
-        assert "no_suitable_worker" not in codes(await read_snapshot(link))
+        assert "no_suitable_worker" not in codes(await read_snapshot(admins))
 
 
-async def test_two_sets_of_weights_are_named_only_under_one_name(hands, link):
+async def test_two_sets_of_weights_are_named_only_under_one_name(hands, admins):
     serving(hands, "a"), serving(hands, "a"), beat(hands(lease=60))
     beat(hands(names=["n"], lease=60), model="n", fingerprint="b")
-    assert "mixed_weights" not in codes(await read_snapshot(link))
+    assert "mixed_weights" not in codes(await read_snapshot(admins))
     serving(hands, "b")
-    message = (await read_snapshot(link)).problems[-1].message
+    message = (await read_snapshot(admins)).problems[-1].message
     assert "m has 2 sets of weights (fp_a on 2 workers, fp_b on 1 worker)" in message
 
 
-async def test_released_report_is_read_and_an_unreadable_one_left_out(hands, link, redis_server):
+async def test_released_report_is_read_and_an_unreadable_one_left_out(hands, admins, redis_server):
     released = beat(hands(lease=60))
-    redis_server.client.set(link.keys.worker(released.id), RELEASED_REPORT)
+    redis_server.client.set(producer.keys.worker(released.id), RELEASED_REPORT)
     hands(lease=60).heartbeat(8, report(host="beta", draining=True), {"from_the_future": 1})
     hands(lease=60).heartbeat(8)
-    fleet = await read_snapshot(link)
+    fleet = await read_snapshot(admins)
     first, second = fleet.workers
     assert (first.id, first.state, first.kv_pages_used) == (released.id, "idle", 25)
     assert (second.state, second.hears_drain) == ("draining", True)
     assert fleet.queues[0].workers == 1
 
 
-async def test_worker_of_the_first_release_is_listed_and_its_slots_count(hands, producer, link):
+async def test_worker_of_the_first_release_is_listed_and_its_slots_count(hands, producer, admins):
     old = beat(hands(lease=60))
-    await producer.client.set(link.keys.worker(old.id), FIRST_RELEASED_REPORT)
-    (worker,) = (await read_snapshot(link)).workers
+    await producer.client.set(producer.keys.worker(old.id), FIRST_RELEASED_REPORT)
+    (worker,) = (await read_snapshot(admins)).workers
     assert (worker.id, worker.version, worker.ranks, worker.hears_drain) == (old.id, None, 1, False)
     assert [each.max_sequences for each in await producer.reports()] == [8]
 
 
-async def test_counters_are_stored_beside_the_fields_of_a_report(hands, link, redis_server):
+async def test_counters_are_stored_beside_the_fields_of_a_report(hands, producer, redis_server):
     (worker := hands(lease=60)).heartbeat(8, report(), {"preemptions": 0})
-    stored = redis_server.client.get(link.keys.worker(worker.id))
+    stored = redis_server.client.get(producer.keys.worker(worker.id))
     assert json.loads(stored).items() >= json.loads(RELEASED_REPORT).items()
 
 
@@ -148,17 +148,18 @@ async def test_last_gateway_is_missed_although_nobody_winds_the_clock(redis_serv
         await eventually(lambda: redis_server.client.exists(f"{producer.keys.prefix}gateways"))
     await asyncio.sleep(0.25)
     async with connect_async(redis_server.url) as client:
-        assert codes(await read_snapshot(AdminClient(client, producer.keys))) == ["no_gateway"]
+        assert codes(await read_snapshot([AdminClient(client, producer.shards[0].shard)])) == ["no_gateway"]
 
 
-async def test_thresholds_of_problems(producer, hands, link):
+async def test_thresholds_of_problems(producer, hands, admins):
     beat(hands(lease=60))
     await queue_up(producer, Priority.NORMAL)
-    fleet = await read_snapshot(link)
+    fleet = await read_snapshot(admins)
 
     def said(used=0, waited=0):
         queue = replace(fleet.queues[0], oldest_online_wait=waited)
-        changed = replace(fleet, memory=Memory(used=used, limit=100), queues=(queue,))
+        shard = replace(fleet.shards[0], memory=Memory(used=used, limit=100))
+        changed = replace(fleet, shards=(shard,), queues=(queue,))
         return " ".join(problem.message for problem in find_problems(changed))
 
     assert not said(89, 29)
@@ -169,13 +170,13 @@ async def test_thresholds_of_problems(producer, hands, link):
 async def test_work_of_a_reading_does_not_grow_with_the_queue(own_redis, cell):
     async def commands():
         own_redis.client.config_resetstat()
-        fleet = await read_snapshot(link)
+        fleet = await read_snapshot(admins)
         used = own_redis.client.info("commandstats")
         assert not [name for name in used if "scan" in name or name == "cmdstat_keys"]
         return fleet.queues[0].waiting.total, sum(each["calls"] for each in used.values())
 
     async with Producer(own_redis.url, cell) as producer:
-        link = AdminClient(producer.client, producer.keys)
+        admins = admins_of(producer)
         await queue_up(producer, *[Priority.NORMAL] * 600)
         beat(Hands(own_redis.url, cell, lease=60)).claim_all([FreeCapacity(0, 0)] * 3)
         waiting, calls = await commands()
@@ -186,7 +187,7 @@ async def test_work_of_a_reading_does_not_grow_with_the_queue(own_redis, cell):
 async def test_reader_makes_redis_copy_a_job_once_yet_misses_no_change(own_redis, cell):
     async def reading():
         own_redis.client.config_resetstat()
-        fleet = await read_snapshot(link)
+        fleet = await read_snapshot(admins)
         copies = {"cmdstat_xrange", "cmdstat_xrevrange"} & own_redis.client.info(
             "commandstats"
         ).keys()
@@ -195,15 +196,15 @@ async def test_reader_makes_redis_copy_a_job_once_yet_misses_no_change(own_redis
 
     def bury(dead, lifetime):
         bury_as_released(own_redis.client, cell, dead)
-        own_redis.client.xtrim(link.keys.dead_letters, 1, approximate=False)
-        own_redis.client.expire(link.keys.dead_letters, lifetime)
+        own_redis.client.xtrim(producer.keys.dead_letters, 1, approximate=False)
+        own_redis.client.expire(producer.keys.dead_letters, lifetime)
 
     async with Producer(own_redis.url, cell) as producer:
-        link, jobs = AdminClient(producer.client, producer.keys), [job() for _ in range(3)]
+        admins, jobs = admins_of(producer), [job() for _ in range(3)]
         for each in jobs:
             async with producer.submit(each, CARD, detached=DetachOptions(view=b"", retention=60)):
                 await asyncio.sleep(0.01)
-        entries = own_redis.client.xrange(link.keys.queue("m"))
+        entries = own_redis.client.xrange(producer.keys.queue("m"))
         first, second, third = (
             pytest.approx(int(entry.split(b"-")[0]) / 1000, rel=0, abs=0.002)
             for entry, _ in entries
@@ -215,7 +216,7 @@ async def test_reader_makes_redis_copy_a_job_once_yet_misses_no_change(own_redis
         bury(jobs[1], 200)
         assert await reading() == (True, second, [jobs[1].id])
         Hands(own_redis.url, cell, lease=60).take()
-        own_redis.client.delete(link.keys.dead_letters)
+        own_redis.client.delete(producer.keys.dead_letters)
         assert await reading() == (True, third, [])
 
 
@@ -226,7 +227,7 @@ async def test_full_redis_is_read_and_named(own_redis, cell):
         own_redis.client.script_flush()
         own_redis.client.config_set("maxmemory", 1)
         try:
-            fleet = await read_snapshot(AdminClient(producer.client, producer.keys))
+            fleet = await read_snapshot(admins_of(producer))
         finally:
             own_redis.client.config_set("maxmemory", 0)
     assert codes(fleet) == ["redis_memory", "storage_full", "no_worker", "dead_letters"]
@@ -238,5 +239,5 @@ async def test_user_who_may_not_run_info_sees_all_but_memory(own_redis, cell):
     own_redis.client.execute_command(f"ACL SETUSER narrow {rights}")
     async with Producer(own_redis.url.replace("//", "//narrow:secret@"), cell) as producer:
         await queue_up(producer, Priority.NORMAL)
-        fleet = await read_snapshot(AdminClient(producer.client, producer.keys))
+        fleet = await read_snapshot(admins_of(producer))
     assert (fleet.memory, fleet.queues[0].waiting.total) == (None, 1)

@@ -14,8 +14,11 @@ from tailrace.protocol.admin import reader as batches
 from tailrace.protocol.admin.client import AdminClient
 from tailrace.protocol.queue.cell import Keys
 from tailrace.protocol.queue.connection import connect_async
+from tailrace.protocol.queue.shards import Shards
 from tests.cli.batch.support import Files
+from tailrace.protocol.queue.shards import Shards
 from tests.support.inbox import StandIn, request
+from tailrace.protocol.queue.shards import Shards
 from tests.support.processes import RedisServer, wait_until
 
 LINES = [request(number, "" if number == 1 else "secret") for number in range(10)]
@@ -46,7 +49,8 @@ def shown(redis_server, cell):
 
     async def read():
         async with connect_async(redis_server.url) as client:
-            return (await batches.read_batches(AdminClient(client, Keys(cell)), "another key"))[1]
+            admin = AdminClient(client, Shards(redis_server.url, cell).home)
+            return (await batches.read_batches(admin, "another key"))[1]
 
     return lambda: asyncio.run(read())
 

@@ -160,6 +160,7 @@ IMAGE_HOST = FlagType(
 COUNT = FlagType("N", "a whole number, 1 or more", _within(int, 1, math.inf))
 TOKENS = FlagType("N", "a number of tokens, 0 or more", _within(int, 0, 2**31 - 1))
 INDEX = FlagType("N", "a whole number, 0 or more", _within(int, 0, math.inf))
+PROCESSES = FlagType("N", "a whole number from 1 to 256", _within(int, 1, 256))
 PORT = FlagType("PORT", "a port from 1 to 65535", _within(int, 1, 65535))
 SIZE = FlagType("SIZE", "a size such as 4GiB or 500MB", _within(parse_size, 1, math.inf), show_size)
 SIZE_OR_ZERO = FlagType("SIZE", "a size such as 4GiB or 500MB, or 0", parse_size, show_size)
@@ -302,6 +303,7 @@ _WORKER = (
 _ADDRESS = (
     Flag("host", HOST, "The address to listen on."),
     Flag("port", PORT, "The port to listen on."),
+    Flag("processes", PROCESSES, "Gateway processes that share the port. Each can use one core."),
     Flag("api-key", KEY, "A key that clients must present.", repeatable=True, secret=True),
     Flag("key-file", FILE, "A TOML file of named keys, with roles and limits. Edits apply live."),
     Flag("ssl-certfile", FILE, "A PEM certificate and its chain, with which to serve HTTPS."),

@@ -30,6 +30,7 @@ from tailrace.cli.serve.supervisor import (
     describe_exit,
 )
 from tailrace.gateway.http.access import check_settings
+from tailrace.gateway.http.processes import GatewayProcess
 from tailrace.gateway.settings import GatewaySettings
 from tailrace.protocol.errors import SetupError
 from tailrace.protocol.jobs import ModelTask
@@ -138,7 +139,7 @@ def gateway_service(values: Values) -> Service:
         except OSError:
             return False
 
-    return _service(ServiceRole.GATEWAY, settings, values, listens)
+    return service(ServiceRole.GATEWAY, settings, values, listens)
 
 
 def worker_service(values: Values, *, alone: bool = True) -> Service:
@@ -152,18 +153,19 @@ def worker_service(values: Values, *, alone: bool = True) -> Service:
 
     settings = build_settings(WorkerSettings, values)
     model = None if alone else settings.model
-    return _service(
+    return service(
         ServiceRole.WORKER, settings, values, health_file.exists, remove_health_file, model
     )
 
 
-def _service(
+def service(
     role: ServiceRole,
     settings: GatewaySettings | WorkerSettings,
     values: Values,
     is_ready: Callable[[], bool],
     before_spawn: Callable[[], None] = lambda: None,
     model: str | None = None,  # For one worker of several.
+    process: GatewayProcess | None = None,  # For one of a gateway's several.
 ) -> Service:
     name = role.name.lower()
     # `values` has what a worker's variables said, unless something has overruled them.
@@ -175,7 +177,10 @@ def _service(
         arguments, variables = command_line(type(settings), values)
         # -P keeps the working folder's modules from hiding installed ones.
         command = [sys.executable, "-P", "-m", "tailrace", name, *arguments]
-        return ChildProcess(command, env=inherited | variables)
+        if process:
+            variables |= process.variables
+        descriptors = process.descriptors if process else ()
+        return ChildProcess(command, env=inherited | variables, pass_fds=descriptors)
 
     def failure(status: int) -> Exception:
         if status > 0 and model is None:  # It has said why, on the standard error that we share.
