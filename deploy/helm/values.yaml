@@ -57,6 +57,8 @@ poolDefaults:
     jobsPerWorker: 16 # Waiting and running. Keep it within a worker's max-sequences.
     pollingSeconds: 5
     cooldownSeconds: 1800 # With no jobs, before the last worker goes. Longer than a cold start.
+    # On a Redis Cluster, KEDA reads the gateways' /metrics. Unset, at NAME-gateway.NAMESPACE.svc.
+    metricsUrl: ""
   resources: {}
   env: []
   volumes: []
@@ -67,7 +69,7 @@ poolDefaults:
 
 gateway:
   replicas: 2
-  # Of `tailrace gateway`.
+  # Of `tailrace gateway`, such as {processes: 4}, with a core and 256Mi in `resources` for each.
   flags:
     queue-timeout: 900 # A request may have to wait for a pool's first worker to start.
   gracePeriod: 30 # Seconds that streams run on after SIGTERM.
@@ -103,7 +105,7 @@ secrets:
   apiKey: {value: "", existingSecret: "", key: api-key}
   # The TOML text of a key file. Gateways follow a change to it with no restart.
   keyFile: {value: "", existingSecret: "", key: keys.toml}
-  # One more API key, for the ServiceMonitor. With neither, it is generated.
+  # One more API key, for the ServiceMonitor, and KEDA on a cluster. With neither, it is generated.
   metricsKey: {value: "", existingSecret: "", key: metrics-key}
   hfToken: {value: "", existingSecret: "", key: hf-token}
   # Of pools with several nodes: 32 or more random characters. With neither, it is generated.

@@ -21,14 +21,23 @@ groups:
           summary: A gateway of cell {{ $labels.cell }} cannot read Redis.
           description: It refuses requests with 503. Check Redis, and the network to it.
 
+      - alert: TailraceShardAway
+        expr: min by (namespace, cell, shard) (tailrace_shard_up) == 0
+        for: 1m  # Longer than a failover.
+        labels: {severity: critical}
+        annotations:
+          summary: A gateway of cell {{ $labels.cell }} cannot read the shard {{ $labels.shard }}.
+          description: Its jobs wait, and the counters have a gap. `tailrace status` names its master.
+
       - alert: TailraceRedisNearlyFull
+        # One master of a cluster can fill up while the others have room.
         expr: |
-          fleet:tailrace_redis_memory_used_bytes:now
-          / fleet:tailrace_redis_memory_limit_bytes:now > 0.85
+          max by (namespace, cell, shard)
+            (tailrace_shard_memory_used_bytes / tailrace_shard_memory_limit_bytes) > 0.85
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: Redis is {{ $value | humanizePercentage }} full in cell {{ $labels.cell }}.
+          summary: Redis is {{ $value | humanizePercentage }} full in the shard {{ $labels.shard }}.
           description: A full Redis refuses new jobs. Delete files and results, or raise maxmemory.
 
       - alert: TailraceKeyStorageFull

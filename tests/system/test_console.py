@@ -274,6 +274,22 @@ def test_tiers_are_shown_while_a_worker_has_any(page, redis_server):
     expect(card).to_be_hidden()
 
 
+def test_shards_are_shown_and_one_that_is_away_is_marked(page):
+    def with_shards(route):
+        fleet = route.fetch().json()
+        away = {"name": "main#7", "master": "10.0.0.2:6379", "is_away": True}
+        route.fulfill(json=fleet | {"shards": [*fleet["shards"], away], "totals": {}})
+
+    page.get_by_role("link", name="Overview").click()
+    expect(page.locator("#workers")).to_be_visible()
+    expect(card := page.locator("#shards-card")).to_be_hidden()
+    page.route("**/v1/fleet", with_shards)
+    expect(card.locator(".badge")).to_have_text(["up", "away"])
+    expect(card).to_contain_text("10.0.0.2:6379")
+    page.unroute_all(behavior="ignoreErrors")
+    expect(card).to_be_hidden()
+
+
 def test_the_policy_lets_no_string_become_markup(page):
     page.tolerated = "TrustedHTML"
     with pytest.raises(Exception, match="TrustedHTML"):

@@ -192,8 +192,9 @@ def test_every_query_runs_and_names_only_metrics_that_exist(prometheus):
     assert {rule["health"] for rule in rules} == {"ok"}
     known = set(prometheus.get("label/__name__/values"))
     # This Redis has no limit, so the metric has no sample.
-    assert "tailrace_redis_memory_limit_bytes" in prometheus.get("metadata")
-    known |= {"tailrace_redis_memory_limit_bytes", "fleet:tailrace_redis_memory_limit_bytes:now"}
+    limits = {"tailrace_redis_memory_limit_bytes", "tailrace_shard_memory_limit_bytes"}
+    assert limits <= prometheus.get("metadata").keys()
+    known |= {*limits, "fleet:tailrace_redis_memory_limit_bytes:now"}
     for query in [*dashboard_queries(), *(rule["query"] for rule in rules)]:
         names = set(re.findall(r"[\w:]*tailrace_[\w:]+", query))
         assert names

@@ -5,6 +5,9 @@
 {{- $nodes := 1 -}}
 {{- range include "tailrace.pools" . | fromJsonArray -}}
 {{- $nodes = max $nodes .nodes -}}
+{{- if and .autoscaling.enabled (include "tailrace.isCluster" $) -}}
+{{- $_ := set $unused "metricsKey" false -}}
+{{- end -}}
 {{- end -}}
 {{- $_ := set $unused "nodeSecret" (eq $nodes 1) -}}
 {{- $places := dict -}}

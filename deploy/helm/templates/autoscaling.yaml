@@ -11,6 +11,14 @@
 {{- with $redis.caSecret }}
 {{- $credentials = append $credentials (dict "parameter" "ca" "name" . "key" "ca.crt") }}
 {{- end }}
+{{- if include "tailrace.isCluster" . }}
+{{- $credentials = list }}
+{{- with $secrets.metricsKey }}
+{{- $credentials = list (dict "parameter" "token" "name" .name "key" .key) }}
+{{- end }}
+{{- end }}
+{{- $scheme := ternary "http" "https" (empty .Values.gateway.tlsSecret) }}
+{{- $metrics := printf "%s://%s-gateway.%s.svc:%d/metrics" $scheme $name .Release.Namespace (int .Values.service.port) }}
 {{- range $pool := include "tailrace.pools" . | fromJsonArray }}
 {{- if .autoscaling.enabled }}
 {{- $component := list $ (print "worker-" .name) }}
@@ -26,6 +34,17 @@ spec:
   pollingInterval: {{ int .autoscaling.pollingSeconds }}
   cooldownPeriod: {{ int .autoscaling.cooldownSeconds }}
   triggers:
+    {{- if include "tailrace.isCluster" $ }}
+    # A cluster has a stream in each shard, and shards come with masters. The gateways add them up.
+    - type: metrics-api
+      metricType: AverageValue
+      metadata:
+        url: {{ .autoscaling.metricsUrl | default $metrics | quote }}
+        format: prometheus
+        valueLocation: {{ printf "tailrace_unfinished_jobs{model=%q}" .servedName | quote }}
+        targetValue: {{ int .autoscaling.jobsPerWorker | quote }}
+        authMode: bearer
+    {{- else }}
     - type: {{ if $redis.sentinelMaster }}redis-sentinel-streams{{ else }}redis-streams{{ end }}
       metricType: AverageValue
       # With no consumer group KEDA runs XLEN, which counts the jobs that wait or run, and is 0 for a
@@ -41,6 +60,7 @@ spec:
         {{ $field }}: {{ quote $value }}
         {{- end }}
         {{- end }}
+    {{- end }}
       {{- if $credentials }}
       authenticationRef: {name: {{ $name }}-worker-{{ .name }}}
 ---

@@ -1,7 +1,7 @@
 {{- $monitoring := .Values.monitoring }}
 {{- $metadata := include "tailrace.metadata" (list . "monitoring") | fromYaml }}
 {{- $_ := mergeOverwrite $metadata.labels $monitoring.labels }}
-{{- with (include "tailrace.secrets" . | fromJson).metricsKey }}
+{{- with and $monitoring.serviceMonitor (include "tailrace.secrets" . | fromJson).metricsKey }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor

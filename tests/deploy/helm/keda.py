@@ -1,10 +1,14 @@
 """A stand-in for KEDA. Its names and rules are those in KEDA's source: `apis/keda/v1alpha1`, and
-`redis_scaler.go` and `redis_streams_scaler.go` in `pkg/scalers`. KEDA ignores a name that it does
-not know, so this refuses one."""
+`redis_scaler.go`, `redis_streams_scaler.go` and `metrics_api_scaler.go` in `pkg/scalers`. KEDA
+ignores a name that it does not know, so this refuses one."""
 
+import json
 import math
+import re
+import urllib.request
 
 import redis
+from prometheus_client.parser import text_string_to_metric_families
 
 SPEC = {
     "scaleTargetRef": dict,
@@ -19,8 +23,9 @@ TRIGGER = {"type", "metadata", "metricType", "authenticationRef"}
 METADATA = {
     *("stream", "streamLength", "activationLagCount", "databaseIndex", "enableTLS"),
     *("address", "addresses", "username", "sentinelMaster", "sentinelUsername"),
+    *("url", "format", "valueLocation", "targetValue", "authMode"),
 }
-CREDENTIALS = {"password", "sentinelPassword", "ca"}
+CREDENTIALS = {"password", "sentinelPassword", "ca", "token"}
 TOLERANCE = 0.1  # Kubernetes leaves a pool alone that is this near its target.
 
 
@@ -45,6 +50,8 @@ class Scaler:
                 self.given[source["parameter"]] = release.secret(source)
 
     def length(self):
+        if self.type == "metrics-api":
+            return self._scrape()
         with self._connect() as client:
             return client.xlen(self.given["stream"])
 
@@ -55,10 +62,20 @@ class Scaler:
         """How many workers there will be, once any cooldown is over."""
         if not self.is_active():
             return self.spec["minReplicaCount"]
-        wanted = self.length() / int(self.given["streamLength"])
+        wanted = self.length() / int(self.given.get("targetValue") or self.given["streamLength"])
         if current and abs(wanted / current - 1) <= TOLERANCE:
             return current
         return min(math.ceil(wanted), self.spec["maxReplicaCount"])
+
+    def _scrape(self):
+        """The first sample that the selector matches. With none, KEDA fails too."""
+        given = self.given
+        assert (given["format"], given["authMode"]) == ("prometheus", "bearer")
+        name, label, value = re.fullmatch(r"(\w+)\{(\w+)=(.+)\}", given["valueLocation"]).groups()
+        headers = {"Authorization": f"Bearer {given['token']}"}
+        with urllib.request.urlopen(urllib.request.Request(given["url"], headers=headers)) as reply:
+            families = {x.name: x for x in text_string_to_metric_families(reply.read().decode())}
+        return next(x.value for x in families[name].samples if x.labels[label] == json.loads(value))
 
     def _connect(self):
         get = self.given.get

@@ -14,11 +14,14 @@ import redis
 from tailrace.protocol.queue import connection
 from tailrace.protocol.queue.cell import Keys
 from tailrace.protocol.queue.consumer import Consumer
+from tailrace.protocol.queue.producer import Producer
 from tests.deploy.helm.keda import Scaler
 from tests.deploy.helm.support import SCALING, Release, needs_helm
 from tests.gateway.batches.support import InboxProducer, finish, numbered, start_batch
+from tests.gateway.conftest import start_gateway  # noqa: F401
 from tests.gateway.support import CHAT, until
 from tests.gateway.worker import ScriptedWorker
+from tests.protocol.admin.support import admins_of, enqueue
 from tests.protocol.support import report
 from tests.support.processes import TAILRACE, Process, RedisServer, clean_env, free_port
 
@@ -131,6 +134,25 @@ async def test_batch_through_http_wakes_the_whole_pool_until_it_is_done(fresh, s
         _, output, _ = await finish(sdk, batch)
     assert len(output) == BACKLOG
     assert fresh.scaler.replicas(4) == 0
+
+
+async def test_jobs_in_any_shard_of_a_cluster_wake_a_pool(redis_cluster, cell, start_gateway):
+    release = Release(VALUES | {"cell": cell, "redis": {"cluster": {"enabled": True}}})
+    scaler, settings = Scaler(release, "pool"), release.settings("gateway")
+    service = release.get("Service", "gateway")["metadata"]
+    assert scaler.given["url"] == f"http://{service['name']}.{service['namespace']}.svc:8000/metrics"
+    assert "ServiceMonitor" not in {item["kind"] for item in release.objects}
+    gateway = await start_gateway(
+        redis_cluster.url, api_keys=settings.api_keys, expect_models=settings.expect_models
+    )
+    scaler.given["url"] = f"{gateway.url}/metrics"
+    assert await asyncio.to_thread(scaler.replicas, 1) == 0
+    async with Producer(redis_cluster.url, cell) as producer:
+        _, second, third = admins_of(producer)
+        for admin, jobs, replicas in ((third, 1, 1), (second, 16, 2)):
+            for _ in range(jobs):
+                await enqueue(admin, MODEL)
+            assert await asyncio.to_thread(scaler.replicas, 0) == replicas
 
 
 async def test_long_backlog_asks_for_more_workers_than_there_are(fresh, monkeypatch):

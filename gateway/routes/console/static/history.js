@@ -13,13 +13,15 @@ export class History {
   #steps = []; // Since the last gap.
   #last = null;
 
+  /** Null `totals` leave a gap. */
   add({ time, totals }) {
     const last = this.#last;
     if (time === last?.time) return;
     if (time < last?.time) this.points = []; // Another Redis has taken over, with another clock.
     this.#last = { time, totals };
     const seconds = time - last?.time;
-    const grown = seconds > 0 && seconds <= LONGEST_STEP && growth(last.totals, totals);
+    const isStep = seconds > 0 && seconds <= LONGEST_STEP && last.totals && totals;
+    const grown = isStep && growth(last.totals, totals);
     this.#steps = grown ? [...this.#steps, { time, seconds, grown }] : [];
     this.#steps = this.#steps.filter((step) => step.time > time - 60);
     this.points.push({ time, recent: grown ? this.#recent() : undefined });

@@ -7,6 +7,7 @@ import { History, hitRate, sum } from "./history.js";
 import * as tables from "./tables.js";
 
 const history = new History();
+let totals = {}; // The last that were whole. There are none while a shard is away.
 
 const throughput = (title, fields) => {
   const series = Object.entries(fields).map(([name, field]) => [name, (at) => at.recent?.[field]]);
@@ -41,7 +42,10 @@ const charts = [
 byId("charts").append(...charts.map((chart) => chart.element));
 
 export function showSnapshot(snapshot) {
-  history.add(snapshot);
+  const { tiers = [], shards = [] } = snapshot; // An older gateway may answer at the same address.
+  const isWhole = !shards.some((shard) => shard.is_away);
+  history.add({ time: snapshot.time, totals: isWhole ? snapshot.totals : null });
+  if (isWhole) totals = snapshot.totals;
   showOutage("");
   byId("fleet").hidden = false;
   const problem = ({ message }) => el("p.problem.warn", {}, ...prose(message));
@@ -49,10 +53,11 @@ export function showSnapshot(snapshot) {
   patch(byId("figures"), ...figures(snapshot).map(figure));
   charts.forEach((chart) => chart.show(history.points));
   patch(byId("workers"), ...tables.workers(snapshot));
-  patch(byId("queues"), ...tables.queues(snapshot, (model) => hitRate(snapshot.totals[model])));
-  const { tiers = [] } = snapshot; // An older gateway may answer at the same address.
+  patch(byId("queues"), ...tables.queues(snapshot, (model) => hitRate(totals[model])));
+  byId("shards-card").hidden = shards.length < 2;
+  patch(byId("shards"), ...tables.shards(shards));
   byId("tiers-card").hidden = !tiers.length;
-  patch(byId("tiers"), ...tables.tiers(tiers, sum(Object.values(snapshot.totals))));
+  patch(byId("tiers"), ...tables.tiers(tiers, sum(Object.values(totals))));
   patch(byId("batches"), ...tables.batches(snapshot));
   patch(byId("dead"), ...tables.deadLetters(snapshot));
   patch(byId("about"), ...facts(about(snapshot)));
@@ -70,7 +75,7 @@ function figure([name, value, note]) {
   return el("div", {}, el("dt", {}, name), el("dd", {}, value), el("dd.note", {}, note));
 }
 
-function figures({ workers, queues, totals }) {
+function figures({ workers, queues }) {
   const total = (read) => queues.reduce((all, queue) => all + read(queue), 0);
   const states = sum(workers.map(({ state }) => ({ [state]: 1 })));
   const byState = Object.entries(states).map(([state, number]) => `${number} ${state}`);

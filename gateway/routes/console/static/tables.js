@@ -13,6 +13,8 @@ const TONES = {
   cancelling: "warn",
   expired: "warn",
   failed: "bad",
+  up: "good",
+  away: "bad",
 };
 
 const badge = (state) => el(`span.badge.${TONES[state] ?? "plain"}`, {}, state.replace("_", " "));
@@ -63,6 +65,23 @@ export function queues({ queues }, hitRate) {
     ["Oldest wait", ({ oldest_wait }) => age(oldest_wait), "number"],
     ["Batch backlog", ({ backlog }) => count(backlog), "number"],
     ["Cache hits", ({ model }) => percent(hitRate(model)), "number"],
+  ]);
+}
+
+export function shards(rows) {
+  const known = (read) => (shard) => (shard.is_away ? UNKNOWN : read(shard));
+  const workers = ({ workers, visitors }) =>
+    count(workers) + (visitors ? ` + ${count(visitors)} visiting` : "");
+  const memory = ({ memory: { used, limit } }) =>
+    limit ? gauge("Memory in use", used, limit, `${bytes(used)} / ${bytes(limit)}`) : bytes(used);
+  return table(rows, "", [
+    ["Shard", ({ name }) => name, "name.half"],
+    ["State", ({ is_away }) => badge(is_away ? "away" : "up")],
+    ["Master", ({ master }) => master ?? UNKNOWN, "name.half"],
+    ["Workers", known(workers), "number"],
+    ["Running", known(({ running }) => count(running)), "number"],
+    ["Waiting", known(({ waiting }) => count(waiting)), "number"],
+    ["Memory", (shard) => (shard.memory ? memory(shard) : UNKNOWN), "wide"],
   ]);
 }
 
