@@ -80,7 +80,7 @@ async def test_processes_serve_as_one_gateway_through_a_death_and_a_drain(
                 assert used == ([{"process": "0"}, {"process": "1"}] if psutil.LINUX else [])
 
             worker.hold_back = 3
-            resumable = {"Idempotency-Key": "k"}
+            resumable = {"X-Resumable": "true"}
             cut = await alone(first, http.post(CHAT_PATH, json=STREAM, headers=resumable))
             begun = (await cut.content.readuntil(b"\n\n")).decode()
             first.kill()

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -61,8 +62,7 @@ async def site(redis_cluster, cell):
 def answer_next(worker):
     (claim,) = wait_until(lambda: worker.prepare_all() or worker.claim(ROOMY))
     claim.replay()
-    claim.add([Text(0, "Hello"), Finish(0, "stop"), Done(3, 0, 1)])
-    worker.commit([claim])
+    worker.say(claim, Text(0, "Hello"), Finish(0, "stop"), Done(3, 0, 1))
 
 
 async def test_status_adds_up_the_shards_and_counts_a_visitor_once(site):
@@ -71,7 +71,9 @@ async def test_status_adds_up_the_shards_and_counts_a_visitor_once(site):
     for number in (0, 2, 2):
         await enqueue(site.admins[number])
     fleet = await site.read("status")
-    assert [(each["id"], each["shard"]) for each in fleet["workers"]] == [(worker.id, site.names[1])]
+    assert [(each["id"], each["shard"]) for each in fleet["workers"]] == [
+        (worker.id, site.names[1])
+    ]
     (queue,) = fleet["queues"]
     assert (queue["workers"], queue["waiting"]["unprepared"]) == (1, 3)
     shards = fleet["shards"]
@@ -105,7 +107,7 @@ async def test_one_full_master_is_a_problem_though_the_others_have_room(site):
     assert "nearly full (95%)" in problem.message
 
 
-async def test_counters_and_usage_are_sums_and_never_partial(site, start_gateway, redis_cluster):
+async def test_counters_and_usage_are_sums_and_never_partial(site, start_gateway, redis_cluster):  # noqa: F811
     async def figures():
         families = text_string_to_metric_families(await (await http.get("/metrics")).text())
         samples = [sample for family in families for sample in family.samples]
@@ -144,12 +146,14 @@ async def test_totals_last_as_long_in_a_shard_that_a_model_has_left(site):
 
 
 async def test_drain_reaches_a_worker_while_the_home_shard_is_away(site):
-    (worker := beat(site.hands(2))).listen()
+    worker = beat(site.hands(2))
+    threading.Thread(target=worker.listen, daemon=True).start()
     with site.away(0):
         draining = asyncio.create_task(site.operate("drain", worker.id))
         assert await asyncio.to_thread(worker.drain_asked.wait, 20)
         worker.heartbeat(0, report(draining=True))
         assert "is draining" in (await draining).stdout
+    worker.give_up()
 
 
 async def test_retire_ends_the_jobs_of_every_shard_or_of_none(site):

@@ -136,11 +136,13 @@ async def test_batch_through_http_wakes_the_whole_pool_until_it_is_done(fresh, s
     assert fresh.scaler.replicas(4) == 0
 
 
-async def test_jobs_in_any_shard_of_a_cluster_wake_a_pool(redis_cluster, cell, start_gateway):
+async def test_jobs_in_any_shard_of_a_cluster_wake_a_pool(redis_cluster, cell, start_gateway):  # noqa: F811
     release = Release(VALUES | {"cell": cell, "redis": {"cluster": {"enabled": True}}})
     scaler, settings = Scaler(release, "pool"), release.settings("gateway")
     service = release.get("Service", "gateway")["metadata"]
-    assert scaler.given["url"] == f"http://{service['name']}.{service['namespace']}.svc:8000/metrics"
+    assert (
+        scaler.given["url"] == f"http://{service['name']}.{service['namespace']}.svc:8000/metrics"
+    )
     assert "ServiceMonitor" not in {item["kind"] for item in release.objects}
     gateway = await start_gateway(
         redis_cluster.url, api_keys=settings.api_keys, expect_models=settings.expect_models

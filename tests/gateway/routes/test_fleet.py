@@ -12,7 +12,6 @@ from tailrace.cli.main import main
 from tailrace.protocol.admin.client import AdminClient
 from tailrace.protocol.admin.reader import read_snapshot
 from tailrace.protocol.admin.snapshot import Snapshot
-from tailrace.protocol.queue.cell import Keys
 from tailrace.protocol.queue.connection import connect_async
 from tailrace.protocol.queue.shards import Shards
 from tests.gateway.batches.support import InboxProducer, line, numbered, reaching, start_batch

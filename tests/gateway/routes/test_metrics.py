@@ -100,7 +100,9 @@ async def test_with_redis_away_the_fleets_figures_are_absent_not_zero(
     assert all(family.name.startswith("tailrace_gateway_") for family in families)
 
 
-async def test_manual_lists_each_metric_with_its_labels(gateway):
+async def test_manual_lists_each_metric_with_its_labels(gateway, redis_server, request):
+    redis_server.client.config_set("maxmemory", 2**40)  # Or a limit has no sample.
+    request.addfinalizer(lambda: redis_server.client.config_set("maxmemory", 0))
     await gateway.sdk.chat.completions.create(**CHAT)  # A key's series begin with its first.
     await scrape(gateway)
     exposed = {}

@@ -26,7 +26,9 @@ async def enqueue(admin, model="m"):
     """Queue a job in this very shard, which a gateway might not choose, as a retry does."""
     stream, waiting = admin.keys.dead_letters, job()
     entry = await admin.client.xadd(stream, {"id": waiting.id})
-    await admin.run("retry", entry, waiting.id, escape(model), 1, encode_job(waiting), 60_000, 60_000)
+    await admin.run(
+        "retry", entry, waiting.id, escape(model), 1, encode_job(waiting), 60_000, 60_000
+    )
     await admin.client.xdel(stream, entry)
 
 

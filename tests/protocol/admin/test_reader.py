@@ -119,7 +119,7 @@ async def test_two_sets_of_weights_are_named_only_under_one_name(hands, admins):
 
 async def test_released_report_is_read_and_an_unreadable_one_left_out(hands, admins, redis_server):
     released = beat(hands(lease=60))
-    redis_server.client.set(producer.keys.worker(released.id), RELEASED_REPORT)
+    redis_server.client.set(admins[0].keys.worker(released.id), RELEASED_REPORT)
     hands(lease=60).heartbeat(8, report(host="beta", draining=True), {"from_the_future": 1})
     hands(lease=60).heartbeat(8)
     fleet = await read_snapshot(admins)
@@ -148,7 +148,9 @@ async def test_last_gateway_is_missed_although_nobody_winds_the_clock(redis_serv
         await eventually(lambda: redis_server.client.exists(f"{producer.keys.prefix}gateways"))
     await asyncio.sleep(0.25)
     async with connect_async(redis_server.url) as client:
-        assert codes(await read_snapshot([AdminClient(client, producer.shards[0].shard)])) == ["no_gateway"]
+        assert codes(await read_snapshot([AdminClient(client, producer.shards[0].shard)])) == [
+            "no_gateway"
+        ]
 
 
 async def test_thresholds_of_problems(producer, hands, admins):

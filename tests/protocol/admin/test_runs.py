@@ -12,13 +12,10 @@ from tailrace import AsyncBatchClient, BatchClient
 from tailrace.cli.batch.files import OutputFiles
 from tailrace.protocol.admin import reader as batches
 from tailrace.protocol.admin.client import AdminClient
-from tailrace.protocol.queue.cell import Keys
 from tailrace.protocol.queue.connection import connect_async
 from tailrace.protocol.queue.shards import Shards
 from tests.cli.batch.support import Files
-from tailrace.protocol.queue.shards import Shards
 from tests.support.inbox import StandIn, request
-from tailrace.protocol.queue.shards import Shards
 from tests.support.processes import RedisServer, wait_until
 
 LINES = [request(number, "" if number == 1 else "secret") for number in range(10)]
