@@ -23,7 +23,7 @@ from tailrace.protocol.queue.cell import CANCELLED, TICK, escape, milliseconds
 from tailrace.protocol.queue.connection import TIMEOUT, check_server, is_outage, why_read_only
 from tailrace.protocol.queue.log_reader import LogReader, WorkerTracker
 from tailrace.protocol.queue.pins import pin, review_pins
-from tailrace.protocol.queue.routing import Router, rendezvous
+from tailrace.protocol.queue.routing import ShardRouter, rendezvous
 from tailrace.protocol.queue.shard_client import COMMAND_FAILED, Argument, ShardClient, poll, search
 from tailrace.protocol.queue.shard_client import REDIS_UNAVAILABLE as REDIS_UNAVAILABLE
 from tailrace.protocol.queue.shards import Shard, Shards
@@ -90,7 +90,7 @@ class Producer:
         self.home = self._connect(self._listing.home)
         self.shards = [self.home]
         self.client, self.keys, self.call = self.home.client, self.home.keys, self.home.call
-        self._router = Router(self.shards)
+        self._router = ShardRouter(self.shards)
         self._cancelling: set[asyncio.Task[None]] = set()
 
     async def __aenter__(self) -> Self:
@@ -188,6 +188,8 @@ class Producer:
             del job, image_data, stored, arguments  # This frame lasts as long as the stream.
             try:
                 note(admission := await asyncio.shield(submission))
+                if admission.outcome in ("redis_full", "storage") and not tenant.limits.storage:
+                    self._router.shun(shard)
                 admission.check()
                 reader.exists = True
                 if detached:
@@ -273,10 +275,7 @@ class Producer:
         self, shard: ShardClient, arguments: Sequence[Argument], asked_at: float
     ) -> Admission:
         reply = await shard.send(lambda: shard.scripts.run("submit", *arguments), asked_at)
-        admission = Admission.from_reply(reply)
-        if admission.outcome == "redis_full":
-            self._router.shun(shard)
-        return admission
+        return Admission.from_reply(reply)
 
     async def _abandon(
         self, shard: ShardClient, job_id: str, owner: str, submission: asyncio.Task[Admission]

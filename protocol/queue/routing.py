@@ -73,7 +73,7 @@ def _lengths(blocks: int, count: int) -> set[int]:
 
 
 @dataclass
-class Load:
+class ShardLoad:
     """A model in a shard: its last summary, and what this gateway has added and ended since."""
 
     jobs: int = 0
@@ -95,7 +95,7 @@ def rendezvous(shards: Iterable[ShardClient], key: bytes) -> ShardClient:
     return max(shards, key=lambda x: hashlib.blake2b(key + x.shard.name.encode()).digest())
 
 
-class Router:
+class ShardRouter:
     """What a gateway knows of its shards' loads, and the choice that it makes from them.
 
     A choice reads one summary for each shard, and makes one call, however many workers there are.
@@ -103,7 +103,7 @@ class Router:
 
     def __init__(self, shards: Sequence[ShardClient]) -> None:
         self._shards = shards  # It grows with the cluster.
-        self._loads: dict[str, dict[ShardClient, Load]] = {}
+        self._loads: dict[str, dict[ShardClient, ShardLoad]] = {}
         self._sent: dict[bytes, set[int]] = {}  # The numbers of shards, by digest.
         self._surveyed: set[str] = set()
         self._first_survey = asyncio.Lock()
@@ -113,7 +113,9 @@ class Router:
         reply = await shard.run("summary", *map(escape, queues), turns=turns)
         for queue, summary in zip(queues, summaries(reply), strict=True):
             offers = [offer for offer in summary.offers if offer.slots and not offer.visiting]
-            load = Load(summary.jobs, summary.online, summary.bytes, summary.resident_slots, offers)
+            load = ShardLoad(
+                summary.jobs, summary.online, summary.bytes, summary.resident_slots, offers
+            )
             self._loads.setdefault(queue, {})[shard] = load
 
     def count(self, shard: ShardClient, queue: str, jobs: int, size: int) -> None:
@@ -156,8 +158,8 @@ class Router:
             directory.start(directory.run("note_route", chosen.shard.number, *prefixes.noted))
         return chosen
 
-    def _load(self, shard: ShardClient, queue: str) -> Load:
-        return self._loads.setdefault(queue, {}).setdefault(shard, Load())
+    def _load(self, shard: ShardClient, queue: str) -> ShardLoad:
+        return self._loads.setdefault(queue, {}).setdefault(shard, ShardLoad())
 
     def _reachable(self) -> Sequence[ShardClient]:
         return [shard for shard in self._shards if not shard.is_away] or self._shards

@@ -151,6 +151,29 @@ async def test_a_queues_limit_counts_every_shard_and_spares_a_key_with_few(shard
     await send(gateways[0], job(), tenant=Tenant(owner="other", name="other"))
 
 
+async def test_retry_avoids_a_shard_that_is_out_of_memory(redis_cluster, shards, start):
+    gateway = await start()
+    full = await send(gateway, as_text([SYSTEM]))
+    node = redis_cluster.master_of(next(x.slot for x in shards if x.name == full))
+    with contextlib.ExitStack() as stack:
+        node.client.config_set("maxmemory", 1)
+        stack.callback(node.client.config_set, "maxmemory", 0)
+        assert await refusal(send(gateway, as_text([SYSTEM]))) == "redis_full"
+        assert await send(gateway, as_text([SYSTEM])) != full
+
+
+async def test_job_is_found_in_a_shard_that_this_gateway_has_yet_to_hear_of(
+    redis_cluster, shards, settle, start
+):
+    early, request = await start(), job()
+    await early.client.sadd(early.keys.shards, 1)
+    late = await start()
+    (new,) = (each.shard for each in late.shards if each.shard.number == 1)
+    settle(new)
+    assert await send(late, request, IDEMPOTENT) == new.name
+    assert (await early.status(request.id)).state == "queued"
+
+
 async def test_repeats_from_two_gateways_make_one_job(shards, start):
     gateways, requests = [await start(), await start()], [job() for _ in range(10)]
     await asyncio.gather(*(send(x, each, IDEMPOTENT) for each in requests for x in gateways * 2))
