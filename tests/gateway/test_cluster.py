@@ -29,7 +29,9 @@ async def test_batch_lines_continue_responses_that_any_shard_made(workers, start
     made = []
     while not all(worker.jobs for worker in workers):
         made.append(await first.responses.create(**RESPONSE))
-    lines = [line(each.id, RESPONSES_PATH, previous_response_id=each.id) for each in made]
+    lines = [
+        line(each.id, RESPONSES_PATH, previous_response_id=each.id, store=True) for each in made
+    ]
     _, output, _ = await finish(second, await start_batch(first, lines, RESPONSES_PATH))
     assert outcomes(output) == {each.id: 200 for each in made}
     stored = await second.responses.retrieve(output[0]["response"]["body"]["id"])

@@ -151,7 +151,9 @@ async def test_a_queues_limit_counts_every_shard_and_spares_a_key_with_few(shard
     await send(gateways[0], job(), tenant=Tenant(owner="other", name="other"))
 
 
-async def test_retry_avoids_a_shard_that_is_out_of_memory(redis_cluster, shards, start):
+async def test_retry_avoids_a_shard_that_is_out_of_memory(redis_cluster, shards, settle, start):
+    for shard in shards:
+        settle(shard)
     gateway = await start()
     full = await send(gateway, as_text([SYSTEM]))
     node = redis_cluster.master_of(next(x.slot for x in shards if x.name == full))
