@@ -161,16 +161,15 @@ def test_visit_lasts_until_its_last_job_has_ended(start, shards, monkeypatch):
     assert ask(empty, "GET", empty.keys.log(job_id)) == claim.log
 
 
-def test_job_of_a_shards_last_worker_goes_on_at_the_first_beat_after_its_lease(start):
-    dying, heir = start(lease=0.3), start()
+def test_job_of_a_shards_last_worker_goes_on_elsewhere_when_its_lease_ends(start):
+    dying, heir = start(), start()
     put(dying.own.shard, job())
     (first,) = dying.get()
     first.add(TOKEN)
     dying.flush([first])
-    time.sleep(0.35)
-    heir.beat()
-    (second,) = wait_until(lambda: heir.claim(ROOMY, Occupancy()), 10)
-    assert second.log == first.log
+    dying.own.lease = 0.01
+    dying.beat()
+    assert heir.get()[0].log == first.log
 
 
 @pytest.mark.parametrize(
@@ -258,7 +257,8 @@ def test_job_goes_on_through_the_migration_of_its_slot(start, shards, redis_clus
     assert ask(own, "GET", own.keys.log(claims[0].job_id)) == claims[0].log
 
 
-def test_lines_call_every_worker_home_and_are_committed_rarely_but_whole(start, shards):
+def test_lines_call_every_worker_home_and_are_committed_rarely_but_whole(start, shards, monkeypatch):
+    monkeypatch.setattr("tailrace.protocol.queue.shard_consumer._LINES_EVERY", math.inf)
     workers = [start() for _ in range(3)]
     put(shards.home, job(priority=Priority.BATCH), batch="b")
     for worker in workers:
