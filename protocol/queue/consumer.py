@@ -426,12 +426,12 @@ class Consumer:
             if isinstance(error, redis.ReadOnlyError):  # The address may lead to a new master.
                 self._client.connection_pool.disconnect(inuse_connections=False)
             if not self._away:
-                log.warning("Redis is away", script=name, cause=repr(error))
+                log.warning("Redis is away", shard=self.shard.name, script=name, cause=repr(error))
             self._away = True
             return None
         if self._away:
             self._away = False
-            log.info("Redis is back")
+            log.info("Redis is back", shard=self.shard.name)
         return reply
 
 

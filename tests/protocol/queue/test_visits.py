@@ -257,7 +257,9 @@ def test_job_goes_on_through_the_migration_of_its_slot(start, shards, redis_clus
     assert ask(own, "GET", own.keys.log(claims[0].job_id)) == claims[0].log
 
 
-def test_lines_call_every_worker_home_and_are_committed_rarely_but_whole(start, shards, monkeypatch):
+def test_lines_call_every_worker_home_and_are_committed_rarely_but_whole(
+    start, shards, monkeypatch
+):
     monkeypatch.setattr("tailrace.protocol.queue.shard_consumer._LINES_EVERY", math.inf)
     workers = [start() for _ in range(3)]
     put(shards.home, job(priority=Priority.BATCH), batch="b")
