@@ -10,9 +10,6 @@ from functools import partial
 
 import psutil
 
-from tests.support.chaos.servers import NODE_TIMEOUT
-
-LEASE = 1.5
 FAILOVER = "fail over, losing writes"
 RESHARD = "move a slot"
 _AT_ONCE = 3
@@ -24,7 +21,7 @@ class Faults:
     """Strikes up to three victims at a time, never one that has yet to recover."""
 
     def __init__(self, network, shards, gateways, workers, rng):
-        """The last worker has two ranks."""
+        """The first worker has a disk cache, and the last has two ranks."""
         self.struck = Counter()
         self._network, self._rng = network, rng
         self._busy, self._running = set(), 0
@@ -39,7 +36,7 @@ class Faults:
             "freeze a worker": (self._freeze, each_worker),
             "kill a rank": (partial(self._end_rank, signal.SIGKILL), each_worker[-1:]),
             "stop a rank": (partial(self._end_rank, signal.SIGSTOP), each_worker[-1:]),
-            "fill a worker's disk": (self._fill_disk, each_worker),
+            "fill a worker's disk": (self._fill_disk, each_worker[:1]),
             "skew a worker's clock": (partial(self._skew_clock, _SKEWS), each_worker),
             "kill a gateway": (partial(self._end, signal.SIGKILL), each_gateway),
             "drain a gateway": (partial(self._end, signal.SIGTERM), each_gateway),
@@ -94,8 +91,8 @@ class Faults:
         self._recovered.set()
 
     async def _last(self):
-        """From less than a lease to more than any timeout."""
-        await asyncio.sleep(self._rng.triangular(LEASE - 1, NODE_TIMEOUT + 2.5, LEASE - 0.5))
+        """Mostly short, but up to more than a lease and every timeout of Redis's."""
+        await asyncio.sleep(self._rng.triangular(0.5, 5.5, 0.5))
 
     async def _end(self, number, *services):
         for service in services:

@@ -18,7 +18,7 @@ from tests.support.forks import Fork
 from tests.support.restarting import run_once
 
 PATIENCE = 240  # Seconds, for anything to recover.
-NODE_TIMEOUT = 2
+_NODE_TIMEOUT = 2000  # Milliseconds.
 _STEP = 0.05  # Seconds. A tiny model would otherwise end most streams between two faults.
 _PORT = 6379
 _PROGRAM = shutil.which("redis-server") or "valkey-server"
@@ -218,7 +218,7 @@ class ClusterShard(Shard):
     """One of a cluster's shards, whose failovers the cluster makes itself."""
 
     def __init__(self, network, number):
-        options = f"--cluster-enabled yes --cluster-node-timeout {NODE_TIMEOUT * 1000}"
+        options = f"--cluster-enabled yes --cluster-node-timeout {_NODE_TIMEOUT}"
         options += " --cluster-require-full-coverage no --cluster-allow-replica-migration no"
         options += " --cluster-replica-validity-factor 0"
         hosts = (network.add(f"redis{2 * number + offset}") for offset in range(2))

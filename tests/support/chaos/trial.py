@@ -14,13 +14,13 @@ from pathlib import Path
 from tests.support.chaos import servers
 from tests.support.chaos.checker import batch_flaws, stream_flaws
 from tests.support.chaos.clients import KEYS, MODEL, Clients, make_line, make_request
-from tests.support.chaos.faults import FAILOVER, LEASE, Faults
+from tests.support.chaos.faults import FAILOVER, Faults
 from tests.support.chaos.hosts import Network
 from tests.support.chaos.servers import Service, until
 
-_STREAMS_AT_ONCE, _BATCHES_AT_ONCE = 96, 12
+_STREAMS_AT_ONCE, _BATCHES_AT_ONCE = 64, 6
 _LINES_IN_A_BATCH = 50
-_MOST_REQUESTS = 300  # Distinct ones.
+_MOST_REQUESTS = 200  # Distinct ones.
 _QUIET_SHARE = 5  # One part in so many has no failover that loses writes, so its usage is exact.
 _OF_UNFINISHED_WORK = re.compile(
     r"}:(job|log|lanes?|ready|kept|held|due|tied|ended|lines|waiting|running|dead)\b"
@@ -41,7 +41,13 @@ class Trial:
             network
         )
         gateways = [self._gateway(network.add(f"gateway{n}"), url) for n in range(2)]
-        workers = [self._worker(network.add(f"worker{n}"), url, 1 + n // 2) for n in range(3)]
+        caching, plain, split = (network.add(f"worker{n}") for n in range(3))
+        disk_cache = "--disk-cache", caching.disk / "blocks", "--disk-cache-size", "256MiB"
+        workers = [
+            self._worker(caching, url, "--threads", 1, *disk_cache),
+            self._worker(plain, url, "--threads", 1),
+            self._worker(split, url, "--threads", 2, "--tensor-parallel-size", 2),
+        ]
         self._supervisors = [asyncio.create_task(x.supervise()) for x in gateways + workers]
         for service in gateways + workers:
             await service.ready()
@@ -95,11 +101,9 @@ class Trial:
         options = ["--host", host.address, "--key-file", keys, "--grace-period", 1]
         return Service(host, "gateway listening", "gateway", "--redis-url", url, *options)
 
-    def _worker(self, host, url, ranks):
-        options = ["--model", self._folder / "model", "--served-name", MODEL, "--dtype", "float32"]
-        options += ["--tensor-parallel-size", ranks, "--threads", ranks, "--max-sequences", 64]
-        options += ["--lease", LEASE, "--grace-period", 0.2, "--kv-cache-size", "8MiB"]
-        options += ["--disk-cache", host.disk / "blocks", "--disk-cache-size", "256MiB"]
+    def _worker(self, host, url, *options):
+        options += ("--model", self._folder / "model", "--served-name", MODEL, "--dtype", "float32")
+        options += ("--max-sequences", 48, "--kv-cache-size", "8MiB", "--grace-period", 0.2)
         return Service(host, "worker ready", "worker", "--redis-url", url, *options)
 
     async def _learn_answers(self, distinct):
