@@ -8,6 +8,7 @@ from tests.support.chaos.faults import FAILOVER, RESHARD
 from tests.support.chaos.sandbox import Sandbox, is_possible
 
 
+@pytest.mark.timeout(900)
 def test_streams_and_batches_come_through_one_fault_of_each_kind_unchanged(tmp_path):
     if not shutil.which("unshare") or not is_possible():
         pytest.skip("needs the privilege to make a user namespace, and networks in it")

@@ -13,6 +13,7 @@ import psutil
 FAILOVER = "fail over, losing writes"
 RESHARD = "move a slot"
 _AT_ONCE = 3
+_AHEAD = 8  # Faults that may pass one which waits for its victims.
 _SKEWS = (2, 45, 3600, 12 * 3600)  # Seconds.
 _SKEWS_OF_REDIS = (2, 45, 300)  # A jump of over --stream-retention expires streams that just ended.
 
@@ -26,6 +27,7 @@ class Faults:
         self._network, self._rng = network, rng
         self._busy, self._running = set(), 0
         self._recovered = asyncio.Event()
+        self._election = asyncio.Lock()  # With two of three masters dead, there could be none.
         each_worker, each_gateway, each_shard = (
             [[victim] for victim in group] for group in (workers, gateways, shards)
         )
@@ -66,7 +68,7 @@ class Faults:
     async def take_one_of(self, names):
         """Removes the first whose victims are free, once there is one, and returns it to be run."""
         while True:
-            for name in names if self._running < _AT_ONCE else ():
+            for name in names[:_AHEAD] if self._running < _AT_ONCE else ():
                 fault, choices = self.kinds[name]
                 if free := [victims for victims in choices if self._busy.isdisjoint(victims)]:
                     victims = self._rng.choice(free)
@@ -157,11 +159,12 @@ class Faults:
 
     async def _fail_over(self, shard):
         """The replica misses the master's last writes."""
-        with self._network.cut([shard.host], [shard.replica.host]):
-            await asyncio.sleep(self._rng.uniform(0.1, 1))
-            shard.master.kill()
-            await self._reset_connections(shard.replica)  # Or they would arrive late.
-        await shard.replace_dead_master()
+        async with self._election:
+            with self._network.cut([shard.host], [shard.replica.host]):
+                await asyncio.sleep(self._rng.uniform(0.1, 1))
+                shard.master.kill()
+                await self._reset_connections(shard.replica)  # Or they would arrive late.
+            await shard.replace_dead_master()
 
     async def _reshard(self, *shards):
         """From the master that has the most slots in use to the one that has the fewest."""

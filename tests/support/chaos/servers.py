@@ -263,9 +263,6 @@ class ClusterShard(Shard):
 
     async def _roles(self):
         for node in self.nodes:
-            view = await node.call("CLUSTER", "NODES")
-            if "fail" in view or "handshake" in view:
-                return None
             if "cluster_state:ok" not in await node.call("CLUSTER", "INFO"):
                 return None
         return await super()._roles()
@@ -296,8 +293,14 @@ async def cluster(network, masters=3):
             master_id = await shard.master.call("CLUSTER", "MYID")
             return await shard.replica.call("CLUSTER", "REPLICATE", master_id)
 
+    async def knows_all(node):
+        slots = await node.call("CLUSTER", "SLOTS")
+        return sum(len(servers) for _, _, *servers in slots) == len(nodes)
+
     for shard in shards:
         await until(partial(follows, shard))
+    for node in nodes:
+        await until(partial(knows_all, node))
     for shard in shards:
         await shard.ready()
     return f"redis://{nodes[0].host.address}", shards

@@ -21,7 +21,7 @@ from tests.support.chaos.servers import Service, until
 _STREAMS_AT_ONCE, _BATCHES_AT_ONCE = 64, 6
 _LINES_IN_A_BATCH = 50
 _MOST_REQUESTS = 200  # Distinct ones.
-_QUIET_SHARE = 5  # One part in so many has no failover that loses writes, so its usage is exact.
+_FAULTS_A_FAILOVER = 8  # In a run's last part. The first loses no write, so its usage is exact.
 _OF_UNFINISHED_WORK = re.compile(
     r"}:(job|log|lanes?|ready|kept|held|due|tied|ended|lines|waiting|running|dead)\b"
 )
@@ -66,7 +66,8 @@ class Trial:
         names = [kinds[number % len(kinds)] for number in range(faults or len(kinds))]
         self._rng.shuffle(names)
         names.sort(key=lambda name: name == FAILOVER)
-        cut = min(len(names) // _QUIET_SHARE, len(names) - names.count(FAILOVER))
+        failovers = names.count(FAILOVER)
+        cut = max(len(names) - _FAULTS_A_FAILOVER * failovers, (len(names) - failovers + 1) // 2)
         first, rest = names[:cut], self._rng.sample(names[cut:], len(names) - cut)
         streams_first, lines_first = (total * cut // len(names) for total in (streams, lines))
 
