@@ -38,7 +38,7 @@ _INVALID_URL = (  # The library's message may quote the password.
     "--redis-url is not valid; write redis://HOST:PORT, rediss://HOST:PORT, unix://PATH "
     "or redis+sentinel://HOST:PORT,HOST:PORT/SERVICE"
 )
-_OUTAGES = {*_WRITE_REFUSALS, "BUSY", "CLUSTERDOWN", "MASTERDOWN"}
+_OUTAGES = {*_WRITE_REFUSALS, "BUSY", "CLUSTERDOWN", "MASTERDOWN", "UNBLOCKED"}
 
 log = structlog.get_logger()
 
@@ -219,6 +219,8 @@ def is_outage(error: Exception) -> bool:
     if isinstance(
         error, OSError | redis.ConnectionError | redis.TimeoutError | redis.ReadOnlyError
     ):
+        return True
+    if isinstance(error, redis.exceptions.NoScriptError):  # Its master changed since it was loaded.
         return True
     # A pipeline puts words of its own before the server's.
     return str(error).rpartition("caused error: ")[2].partition(" ")[0] in _OUTAGES

@@ -181,6 +181,9 @@ class Shard:
             and states[master].get("slave0", {}).get("state") == "online"
             and states[replica].get("master_link_status") == "up"
             and all(state["aof_last_write_status"] == "ok" for state in states.values())
+            # A replica's file is whole only once it has been rewritten.
+            and not states[replica]["aof_rewrite_in_progress"]
+            and not states[replica]["aof_rewrite_scheduled"]
         )
         return is_whole and (master, replica)
 

@@ -4,7 +4,7 @@ import pytest
 import redis
 import uvloop
 
-from tailrace.protocol.queue.connection import connect_async
+from tailrace.protocol.queue.connection import connect_async, is_outage
 from tailrace.protocol.queue.shards import Shards
 
 
@@ -22,3 +22,9 @@ def test_a_write_to_a_connection_that_uvloop_has_just_closed_is_an_outage(redis_
             assert await client.ping()
 
     uvloop.run(write_after_a_reset())
+
+
+def test_a_script_that_a_new_master_lacks_is_an_outage(redis_server):
+    with pytest.raises(redis.RedisError) as caught:
+        redis_server.client.evalsha("0" * 40, 0)
+    assert is_outage(caught.value)
