@@ -265,6 +265,7 @@ TABLE = (
         _only("native"),
     ),
     VllmFlags("max-num-seqs=", KEPT, "It is `--max-sequences`", _to("max-sequences")),
+    VllmFlags("api-server-count=", KEPT, "It is `--processes`", _to("processes")),
     VllmFlags(
         "max-num-batched-tokens=", KEPT, "It is `--max-step-tokens`", _to("max-step-tokens", count)
     ),
@@ -368,7 +369,7 @@ TABLE = (
     ),
     VllmFlags(
         "distributed-executor-backend= enable-expert-parallel all2all-backend= mm-encoder-tp-mode= "
-        "api-server-count= disable-frontend-multiprocessing max-parallel-loading-workers= "
+        "disable-frontend-multiprocessing max-parallel-loading-workers= "
         "safetensors-load-strategy= use-tqdm-on-load",
         NEEDLESS,
         "Tailrace arranges its own processes and loading, from `--tensor-parallel-size`",
