@@ -10,17 +10,19 @@ from tailrace.protocol.jobs import Priority, decode_job
 from tailrace.protocol.queue.cell import Keys
 from tailrace.protocol.queue.consumer import Consumer, FreeCapacity
 from tests.gateway import script
-from tests.gateway.support import CHAT, CHAT_PATH, MODEL, until
+from tests.gateway.support import CHAT, CHAT_PATH, MODEL, also_on_a_cluster, until
 
 SHOWN = {"X-Show-Workers": "true"}
 MARK = re.compile(rb": worker (\w+)\n")
 
 
 @pytest.fixture
-def workers(redis_server, cell):
+def workers(deployment, cell):
     options = {"names": [MODEL], "fingerprint": "scripted", "max_model_len": 512, "lease": 60}
-    pair = [Consumer(redis_server.url, cell, **options) for _ in range(2)]
-    pair[0].announce()
+    pair = [Consumer(deployment.url, cell, shard=deployment.workers_shard, **options) for _ in "ab"]
+    Consumer(deployment.url, cell, shard=deployment.home, **options).announce()
+    if not deployment.workers_shard.is_home:
+        pair[0].heartbeat(1)  # Or the gateway would not know where the workers are.
     return pair
 
 
@@ -51,6 +53,7 @@ def story(data):
     return [(worker or text).decode() for worker, text in found]
 
 
+@also_on_a_cluster
 @pytest.mark.parametrize("is_read_at_once", [True, False])
 async def test_each_worker_is_named_before_its_first_event(start_gateway, workers, is_read_at_once):
     (first, second), gateway = workers, await start_gateway()
