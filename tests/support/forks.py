@@ -5,9 +5,15 @@ import os
 import subprocess
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(
-    ["tailrace.cli.main", "tailrace.gateway.server", "tailrace.worker.main"]
-)
+
+
+def preload(*modules):
+    """Before the first fork: what else each would have to import."""
+    entries = ["tailrace.cli.main", "tailrace.gateway.server", "tailrace.worker.main"]
+    _FORKS.set_forkserver_preload([*entries, *modules])
+
+
+preload()
 
 
 class Fork:

@@ -31,9 +31,10 @@ def make_request(number, rng):
     tool = {"type": "function", "function": {"name": "f", "parameters": SCHEMA, "strict": True}}
     call = {"tools": [tool], "tool_choice": "required"}
     form = {"type": "json_schema", "json_schema": {"name": "f", "schema": SCHEMA}}
+    constraint = {1: call, 6: {"response_format": form}}.get(number % 30, {})  # They cost most.
     kinds = [
         ("/v1/chat/completions", chat | seeded | {"n": 2, "presence_penalty": 0.5}),
-        ("/v1/chat/completions", chat | seeded | rng.choice([{}, call, {"response_format": form}])),
+        ("/v1/chat/completions", chat | seeded | constraint),
         ("/v1/completions", seeded | {"prompt": text, "max_tokens": length, "top_k": 40}),
         ("/v1/messages", chat | {"temperature": 0}),
         (

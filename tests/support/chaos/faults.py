@@ -94,7 +94,7 @@ class Faults:
 
     async def _last(self):
         """Mostly short, but up to more than a lease and every timeout of Redis's."""
-        await asyncio.sleep(self._rng.triangular(0.5, 5.5, 0.5))
+        await asyncio.sleep(self._rng.triangular(0.3, 5, 0.3))
 
     async def _end(self, number, *services):
         for service in services:

@@ -17,6 +17,7 @@ from tests.support.chaos.clients import KEYS, MODEL, Clients, make_line, make_re
 from tests.support.chaos.faults import FAILOVER, Faults
 from tests.support.chaos.hosts import Network
 from tests.support.chaos.servers import Service, until
+from tests.support.forks import preload
 
 _STREAMS_AT_ONCE, _BATCHES_AT_ONCE = 64, 6
 _LINES_IN_A_BATCH = 50
@@ -216,6 +217,7 @@ class Trial:
 
 if __name__ == "__main__":
     folder, terms = Path(sys.argv[1]), json.loads(sys.argv[2])
+    preload(__spec__.name, "llguidance", "tailrace.worker.distributed.follower")
     try:
         report = asyncio.run(Trial(folder, terms.pop("seed")).run(**terms))
         (folder / "report.json").write_text(json.dumps(report))
