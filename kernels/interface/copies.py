@@ -10,7 +10,7 @@ from torch import Tensor
 STAGING_BYTES = 32 * 2**20
 """The most device memory that a `Copier` takes for blocks on their way."""
 
-_LARGEST_SLAB = 4 * 2**30
+_LARGEST_SLAB = 2**30  # Some drivers refuse to pin more than 2 GiB in one piece.
 
 
 class HostBlocks:
@@ -31,7 +31,7 @@ class HostBlocks:
             # torch rounds pinned memory up to a power of two, so each slab nearly fills one.
             room = min(1 << (left * size).bit_length() - 1, _LARGEST_SLAB)
             blocks = max(room // size, 1)
-            self._slabs.append(torch.empty(blocks, size, dtype=torch.uint8, pin_memory=pinned))
+            self._slabs.append(_slab(blocks, size, pinned))
             self._starts.append(self._starts[-1] + blocks)
         self._views = [slab.view(-1).numpy().data for slab in self._slabs]
 
@@ -53,6 +53,13 @@ class HostBlocks:
     def _locate(self, block: int) -> tuple[int, int]:
         slab = bisect(self._starts, block) - 1
         return slab, block - self._starts[slab]
+
+
+def _slab(blocks: int, size: int, pinned: bool) -> Tensor:
+    try:
+        return torch.empty(blocks, size, dtype=torch.uint8, pin_memory=pinned)
+    except RuntimeError as error:  # A driver may call its refusal an invalid argument.
+        raise MemoryError(str(error)) from error
 
 
 Groups = Mapping[str, HostBlocks]

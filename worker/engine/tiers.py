@@ -69,6 +69,7 @@ def open_tiers(
     staging = min(max(staging, _LEAST_STAGING), _MOST_STAGING)
     while True:
         if not (size or options.disk):
+            log.warning("Running without a host tier, since no memory could be pinned for it")
             return None
         host = _host_capacity(sizing, capacity, size or staging)
         transfers = unless_out_of_memory(partial(model.transfers, executor, host, options.disk))
@@ -102,7 +103,7 @@ def _time_step(backend: Backend, executor: Executor, tokens: int) -> float:
     """So that the first prefix after a start is loaded only if that pays. It writes block 0."""
     pages = [0] * pages_for(tokens, backend.page_size)
     span = SequenceMetadata(0, tokens, pages, pages, NOWHERE, 0)
-    for _ in range(1 + backend.runs_ahead):  # A GPU captures a graph the first time.
+    for _ in range(1 + backend.runs_ahead):  # A GPU may load kernels the first time.
         started = time.monotonic()
         executor(ForwardBatch([0] * tokens, [span], [tokens - 1]))[0, 0].item()
     return time.monotonic() - started

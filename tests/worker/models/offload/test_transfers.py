@@ -105,3 +105,17 @@ def test_write_that_hangs_holds_up_nothing_else_and_a_store_that_raises_is_a_mis
     released.set()
     wait_until(lambda: have_ended(3))
     assert ended[0] == [True]
+
+
+def test_memory_is_pinned_in_pieces_that_drivers_grant_and_a_refusal_is_a_shortage(monkeypatch):
+    def empty(blocks, size, plain=torch.empty, **options):
+        asked.append(blocks * size)
+        if sum(asked) > 6 * 2**30:
+            raise RuntimeError("CUDA error: invalid argument")
+        return plain(0, size, dtype=torch.uint8)
+
+    asked, pages = [], [torch.empty(1, 2**20)]
+    monkeypatch.setattr(torch, "empty", empty)
+    with pytest.raises(MemoryError):
+        HostBlocks(pages, 2**12)
+    assert max(asked) < 2 * 2**30
