@@ -45,7 +45,7 @@ from tailrace.worker.settings import WorkerSettings
 from tailrace.worker.text.grammar.matcher import GrammarCompiler
 from tailrace.worker.text.templates.template import ChatTemplate
 from tailrace.worker.text.tokenizer.tokenizer import Tokenizer
-from tailrace.worker.utils.devices import bytes_of, limit_memory, total_memory
+from tailrace.worker.utils.devices import bytes_of, has_own_memory, limit_memory, total_memory
 from tailrace.worker.vision.vision import Vision, load_vision
 
 if TYPE_CHECKING:
@@ -220,7 +220,7 @@ def _tiers(
     settings: WorkerSettings, checkpoint: Checkpoint, backend: Backend, vision: Vision | None
 ) -> TierOptions:
     size, device, ranks = settings.host_cache_size, backend.device, settings.tensor_parallel_size
-    if size is None and device.type == "cuda":
+    if size is None and has_own_memory(device):
         share = bytes_of(settings.device_memory or 1.0, device) / total_memory(device)
         size = default_host_size(ranks * min(1.0, share))
     disk = disk_cache(settings, checkpoint, backend, vision)

@@ -47,6 +47,11 @@ def bytes_of(limit: int | float, device: torch.device) -> int:
     return limit if isinstance(limit, int) else int(limit * total_memory(device))
 
 
+def has_own_memory(device: torch.device) -> bool:
+    """An integrated GPU's is the host's, as a CPU's is."""
+    return device.type == "cuda" and not torch.cuda.get_device_properties(device).is_integrated
+
+
 def total_memory(device: torch.device, root: Path = Path("/")) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[1]

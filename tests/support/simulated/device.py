@@ -216,6 +216,7 @@ class _Cuda:
             name="simulated", major=9, minor=0, multi_processor_count=132, total_memory=MEMORY
         )
         card.shared_memory_per_multiprocessor = 228 * 2**10
+        card.is_integrated = 0
         answers = {
             "is_available": True,
             "device_count": 1,
