@@ -111,9 +111,7 @@ class Sequence:
 
     # Set by the scheduler and by recovery.
     in_engine: bool = False
-    cached: int | None = (
-        None  # Tokens that the cache and its tiers had when the sequence first ran.
-    )
+    cached: int | None = None  # Tokens that the cache and its tiers had when it first ran.
     arrival: int = 0
     last_step: int = 0
     isolate_until: int = 0  # The end of its part in a step that raised. Up to there it runs alone.

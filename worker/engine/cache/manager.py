@@ -7,7 +7,6 @@ from collections.abc import Container, Iterable
 
 from tailrace.worker.engine.cache.groups import (
     UNLIMITED,
-    BlockPool,
     CacheGroup,
     FullPages,
     PrivatePages,
@@ -15,6 +14,7 @@ from tailrace.worker.engine.cache.groups import (
     WindowPages,
     pages_for,
 )
+from tailrace.worker.engine.cache.pool import BlockPool
 from tailrace.worker.engine.cache.stats import TierStats
 from tailrace.worker.engine.sequence import Sequence
 from tailrace.worker.models.interface import Capacity

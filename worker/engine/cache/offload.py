@@ -12,7 +12,7 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from tailrace.worker.engine.cache.groups import BlockPool
+from tailrace.worker.engine.cache.pool import BlockPool
 from tailrace.worker.engine.cache.speed import Clock, TransferCost
 from tailrace.worker.models.offload.interface import Action, Group, Outcome, Transfer, Transfers
 
