@@ -12,10 +12,7 @@ from tailrace.protocol.jobs import Embed, Generate, Job, Score
 from tailrace.protocol.tenants import Tenant
 
 _BYTES_PER_TOKEN = 4
-_SPARE_JOBS, _SPARE_BYTES = (
-    2000,
-    2**28,
-)  # More than gateways add between two summaries.
+_SPARE_JOBS, _SPARE_BYTES = 2000, 2**28  # More than gateways add between two summaries.
 REFUSALS = {
     "queue_full": "The model's queue is full.",
     "redis_full": "Redis is out of memory.",

@@ -109,11 +109,6 @@ def connect(url: str) -> redis.Redis:
     )
 
 
-def connect_async(url: str, connect_timeout: float = TIMEOUT) -> redis.asyncio.Redis:
-    """The caller sets its own timeouts: the library's can swallow a task's cancellation."""
-    return _reporting_resets(_client(redis.asyncio, url, socket_connect_timeout=connect_timeout))
-
-
 class _ReportsResets(redis.asyncio.connection.AbstractConnection):
     """uvloop raises `RuntimeError` for a write just after a reset, which the library lets pass."""
 

@@ -12,7 +12,7 @@ from tailrace.gateway.http import keys
 from tailrace.protocol.events import Text
 from tailrace.protocol.metrics.usage import read_total_usage
 from tailrace.protocol.queue.cell import Keys
-from tailrace.protocol.queue.connection import connect_async
+from tailrace.protocol.queue.shards import Shards
 from tailrace.protocol.queue.storage import read_storage
 from tests.gateway import script
 from tests.gateway.batches.support import (
@@ -37,7 +37,7 @@ class Deployment:
     """Two keys, of which `a` may have a limit on storage."""
 
     def __init__(self, url, cell, path):
-        self.client, self.keys, self.path = connect_async(url), Keys(cell), path
+        self.client, self.keys, self.path = Shards(url, cell).home.connect_async(), Keys(cell), path
 
     def limit(self, storage=None):
         limit = f'storage = "{storage}"' if storage else ""

@@ -12,7 +12,6 @@ from tailrace.cli.main import main
 from tailrace.protocol.admin.client import AdminClient
 from tailrace.protocol.admin.reader import read_snapshot
 from tailrace.protocol.admin.snapshot import Snapshot
-from tailrace.protocol.queue.connection import connect_async
 from tailrace.protocol.queue.shards import Shards
 from tests.gateway.batches.support import InboxProducer, line, numbered, reaching, start_batch
 from tests.gateway.support import CHAT, MODEL
@@ -40,8 +39,9 @@ async def test_key_sees_its_own_batches_and_the_operator_sees_all(
 
     (own,) = (await fleet_of(gateway, "a")).batches
     assert (own.id, own.status, own.total, own.done) == (batch.id, "in_progress", 3, 0)
-    async with connect_async(redis_server.url) as client, asyncio.timeout(20):
-        admin = AdminClient(client, Shards(redis_server.url, cell).home)
+    home = Shards(redis_server.url, cell).home
+    async with home.connect_async() as client, asyncio.timeout(20):
+        admin = AdminClient(client, home)
         while len((whole := await read_snapshot([admin])).queues) < 2:
             await asyncio.sleep(0.02)
     assert whole.batches == (own,)

@@ -8,7 +8,6 @@ from tailrace.protocol.admin.client import AdminClient
 from tailrace.protocol.admin.reader import find_problems, read_snapshot
 from tailrace.protocol.admin.snapshot import Memory, Waiting
 from tailrace.protocol.jobs import Priority
-from tailrace.protocol.queue.connection import connect_async
 from tailrace.protocol.queue.consumer import FreeCapacity
 from tailrace.protocol.queue.producer import DetachOptions, Producer
 from tailrace.protocol.reports import ModelCard
@@ -147,10 +146,9 @@ async def test_last_gateway_is_missed_although_nobody_winds_the_clock(redis_serv
     async with Producer(redis_server.url, cell, lease=0.2) as producer:
         await eventually(lambda: redis_server.client.exists(f"{producer.keys.prefix}gateways"))
     await asyncio.sleep(0.25)
-    async with connect_async(redis_server.url) as client:
-        assert codes(await read_snapshot([AdminClient(client, producer.shards[0].shard)])) == [
-            "no_gateway"
-        ]
+    home = producer.home.shard
+    async with home.connect_async() as client:
+        assert codes(await read_snapshot([AdminClient(client, home)])) == ["no_gateway"]
 
 
 async def test_thresholds_of_problems(producer, hands, admins):

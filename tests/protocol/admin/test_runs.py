@@ -12,7 +12,6 @@ from tailrace import AsyncBatchClient, BatchClient
 from tailrace.cli.batch.files import OutputFiles
 from tailrace.protocol.admin import reader as batches
 from tailrace.protocol.admin.client import AdminClient
-from tailrace.protocol.queue.connection import connect_async
 from tailrace.protocol.queue.shards import Shards
 from tests.cli.batch.support import Files
 from tests.support.inbox import StandIn, request
@@ -45,8 +44,9 @@ def shown(redis_server, cell):
     """The batches, newest first, as a key that made none of them sees them."""
 
     async def read():
-        async with connect_async(redis_server.url) as client:
-            admin = AdminClient(client, Shards(redis_server.url, cell).home)
+        home = Shards(redis_server.url, cell).home
+        async with home.connect_async() as client:
+            admin = AdminClient(client, home)
             return (await batches.read_batches(admin, "another key"))[1]
 
     return lambda: asyncio.run(read())

@@ -4,16 +4,13 @@ import pytest
 import redis
 import uvloop
 
-from tailrace.protocol.queue.connection import connect_async, is_outage
+from tailrace.protocol.queue.connection import is_outage
 from tailrace.protocol.queue.shards import Shards
 
 
-@pytest.mark.parametrize(
-    "connect", [connect_async, lambda url: Shards(url, "main").home.connect_async()]
-)
-def test_a_write_to_a_connection_that_uvloop_has_just_closed_is_an_outage(redis_server, connect):
+def test_a_write_to_a_connection_that_uvloop_has_just_closed_is_an_outage(redis_server):
     async def write_after_a_reset():
-        async with connect(redis_server.url) as client:
+        async with Shards(redis_server.url, "main").home.connect_async() as client:
             connection = await client.connection_pool.get_connection()
             connection._writer.transport.abort()
             await asyncio.sleep(0)
