@@ -30,6 +30,7 @@ _IMBALANCE = 1.25  # Times the lightest load, up to which a shard keeps its pref
 _LEAD = 5  # Jobs that it may have on top of that,
 _BLOCKS_PER_JOB = 128  # and one more for each so many blocks that it has cached.
 _BYTES_PER_TOKEN = 2  # Few texts have less.
+_LIKE_CONTEXT = 0.875  # Of the largest. Like workers differ a little, with their free memory.
 _SHUNNED = 5.0  # Seconds for which a shard that lacked memory gets no job that could go elsewhere.
 
 
@@ -168,14 +169,15 @@ class ShardRouter:
         """The shards whose own workers suit the job best. Visitors serve one that has none."""
         adapter = job.adapter.name if job.adapter else ""
         need = Need("", stored.format, bool(stored.image_data), 0, adapter, False, False, 1)
-        enough, now = _likely_length(job, stored), time.monotonic()
+        contexts = {x: self._load(x, queue).context_for(need) for x in self._reachable()}
+        enough = min(_likely_length(job, stored), _LIKE_CONTEXT * max(contexts.values()))
+        now = time.monotonic()
 
-        def fitness(shard: ShardClient) -> tuple[bool, int, bool]:
-            load = self._load(shard, queue)
+        def fitness(shard: ShardClient) -> tuple[bool, float, bool]:
             has_memory = self._shunned_until.get(shard, 0) <= now
-            return has_memory, min(load.context_for(need), enough), load.slots > 0
+            return has_memory, min(contexts[shard], enough), self._load(shard, queue).slots > 0
 
-        ranks = {shard: fitness(shard) for shard in self._reachable()}
+        ranks = {shard: fitness(shard) for shard in contexts}
         best = max(ranks.values())
         return [shard for shard, rank in ranks.items() if rank == best]
 

@@ -118,6 +118,15 @@ async def test_job_goes_where_its_needs_are_met(shards, settle, start):
         assert await send(gateway, as_text([words(5000, n)])) == shards[2].name
 
 
+async def test_long_jobs_spread_over_workers_whose_contexts_differ_a_little(shards, settle, start):
+    for shard, context in zip(shards, [4000, 4048, 4096], strict=True):
+        settle(shard, max_model_len=context)
+    gateway = await start()
+    for n in range(24):
+        await send(gateway, as_text([words(2000, n)]))
+    assert min(queued(shards)) > 0
+
+
 @pytest.mark.parametrize(
     ("limits", "code"),
     [
