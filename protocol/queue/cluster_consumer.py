@@ -28,6 +28,7 @@ from tailrace.protocol.reports import WorkerReport
 
 _LINGER = 10.0  # Seconds for which a visit outlasts its reason.
 _REFRESH_EVERY = 2.0  # Seconds, at least.
+_INTRODUCTIONS = 2 * _REFRESH_EVERY  # Seconds in which a new shard hears of every kind of worker.
 _ARRIVALS = 3.0  # Seconds in which a master takes in as many workers as it has fewer than another.
 _PATIENCE = 1.0  # Seconds for which a worker that starts or stops waits for its shards.
 _IDLE = 0.01  # Seconds for which `settle` waits when the engine has nothing to do.
@@ -74,7 +75,7 @@ class ClusterConsumer:
         self._announced = -math.inf
         self._running: Sequence[Claim] = ()
         self._takes = self._claims = 0  # Whose turn it is to be asked first.
-        self._add_shards()
+        self._add_shards(opens_at=-math.inf)
         self.pool = self._all[0].pool
 
     @property
@@ -209,14 +210,14 @@ class ClusterConsumer:
     def _refresh(self) -> None:
         with contextlib.suppress(redis.RedisError):
             self._shards.refresh()
-        self._add_shards()
+        self._add_shards(opens_at=time.monotonic() + _INTRODUCTIONS)
 
-    def _add_shards(self) -> None:
+    def _add_shards(self, opens_at: float) -> None:
         for shard in self._shards.all:
             if shard.name not in self._consumers:
                 new = ShardConsumer(*self._address, shard, worker_id=self.id, **self._terms)
                 new.queued, new.prepared = self.queued, self.prepared
-                new.drain_asked, new.visiting = self.drain_asked, True
+                new.drain_asked, new.visiting, new.opens_at = self.drain_asked, True, opens_at
                 self._consumers = self._consumers | {shard.name: new}
                 new.draining = self._draining
 
@@ -275,15 +276,16 @@ class ClusterConsumer:
     def _look_around(self, own: ShardConsumer, slots: int) -> None:
         own.looked_at = own.wanted_at = time.monotonic()
         own.look_within = 0.0
-        own.look()
-        here, shards = own.summary, len(self._all)
-        self._look_interval = look_interval(here, own.own_offer(slots), shards) if here else 0.0
+        offer, shards = own.own_offer(slots), len(self._all)
+        intervals = [look_interval(here, offer, shards) for here in own.look()]
+        self._look_interval = min(intervals, default=0.0)  # Few may share one of its names.
 
     def _look_at(self, consumer: ShardConsumer, slots: int) -> None:
         consumer.looked_at = time.monotonic()
         consumer.look_within = self._look_interval * random.uniform(0.5, 1.5)
         self._introduce(consumer)
-        if not (found := consumer.look()):
+        # A shard refuses a job that no worker it has heard of can run, so a new one must wait.
+        if not (found := consumer.look()) or consumer.looked_at < consumer.opens_at:
             return
         offer = consumer.own_offer(slots)
         jobs = sum(other.jobs for other in self._all if other is not consumer)

@@ -41,6 +41,7 @@ class ShardConsumer(Consumer):
         super().__init__(redis_url, cell, shard=shard, **terms)
         self.is_open = False  # The worker takes and claims jobs here.
         self.is_present = False  # It has a lease here.
+        self.opens_at = -math.inf  # It takes and claims none before.
         self.wanted_at = -math.inf  # When a look last found a reason to be here.
         self.looked_at = -math.inf
         self.look_within = 0.0  # Seconds, as promised at the last look.
@@ -177,7 +178,8 @@ class ShardConsumer(Consumer):
         """It blocks, so call it through `upkeep`."""
         # Jobs that came late, and that nobody is going to collect.
         late = [claim for claim, _ in _drained(self._taken)] if self.draining else []
-        late += [] if alive else [claim for claims in _drained(self._claimed) for claim in claims]
+        if not (alive and (slots or self.draining)):  # As while a job runs alone.
+            late += [claim for claims in _drained(self._claimed) for claim in claims]
         if late:
             super().release(late)
         self.is_present = alive

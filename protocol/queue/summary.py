@@ -34,6 +34,7 @@ class Offer(msgspec.Struct, frozen=True):
     slots: int  # Of them all.
     context: int = 0  # The largest.
     workers: int = 1
+    largest_workers: int = 1  # Those of them that have that context.
 
     def meets(self, need: Need) -> bool:
         """The rule of lua/placement.lua."""
@@ -74,11 +75,6 @@ class Summary(NamedTuple):
     def resident_slots(self) -> int:
         return sum(offer.slots for offer in self.offers if not offer.visiting)
 
-    @property
-    def load(self) -> float:
-        """Jobs for each slot, which is infinite where there is none."""
-        return self.jobs / self.slots if self.slots else float("inf")
-
 
 def summaries(reply: Any) -> list[Summary]:
     """Read the reply of lua/summary.lua, whose arguments are the models' escaped names."""
@@ -88,9 +84,11 @@ def summaries(reply: Any) -> list[Summary]:
     ]
 
 
-def _offer(kind: bytes, context: int, workers: int) -> Offer:
+def _offer(kind: bytes, context: int, workers: int, largest: int) -> Offer:
     one = msgspec.json.decode(kind, type=Offer)
-    return msgspec.structs.replace(one, slots=workers * one.slots, context=context, workers=workers)
+    return msgspec.structs.replace(
+        one, slots=workers * one.slots, context=context, workers=workers, largest_workers=largest
+    )
 
 
 def _needs(lanes: list[Any]) -> list[Need]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tailrace.protocol.queue.summary import Offer, Summary
 
 LOOKS = 50
-"""How many times a second the workers of one kind look at a shard, all together, at most."""
+"""How many times a second the workers that share the looking look at a shard, all together."""
 
 _OVERLOAD = 2  # A shard calls for help if its workers each have so many times a visitor's jobs,
 _MARGIN = 2  # and so many more.
@@ -35,14 +35,15 @@ def is_wanted(there: Summary, own: Offer, jobs: int, *, is_visiting: bool) -> bo
 def look_interval(here: Summary, own: Offer, shards: int) -> float:
     """Seconds between a worker's looks at other shards, given the summary of its own.
 
-    Workers that can run the same share the looking, so one that has no like looks at every beat.
+    Like workers share the looking, so one that has no like looks at every beat. Those with the
+    largest context share it only with each other, since no smaller one can stand in for them.
     """
-    like = sum(
-        offer.workers
-        for offer in here.offers
-        if not offer.visiting and _abilities(offer) == _abilities(own)
-    )
-    return like * shards / LOOKS
+    like = [x for x in here.offers if not x.visiting and _abilities(x) == _abilities(own)]
+    if any(offer.context > own.context for offer in like):
+        sharers = sum(offer.workers for offer in like)
+    else:
+        sharers = sum(offer.largest_workers for offer in like if offer.context == own.context)
+    return sharers * shards / LOOKS
 
 
 def _abilities(offer: Offer) -> tuple[object, ...]:

@@ -3,7 +3,9 @@
 local function offers_in(queue)
   local offers = {}
   for i, kind in ipairs(roster.kinds_of('queue', queue)) do
-    offers[i] = { cjson.encode(kind), roster.largest_of(kind, 1)[1].context, roster.size_of(kind) }
+    local context = roster.largest_of(kind, 1)[1].context
+    local largest = call('ZCOUNT', ROSTER .. 'contexts:' .. kind.id, context, '+inf')
+    offers[i] = { cjson.encode(kind), context, roster.size_of(kind), largest }
   end
   return offers
 end

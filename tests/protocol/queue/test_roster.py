@@ -262,8 +262,9 @@ async def test_summary_has_the_load_and_the_needs_that_no_resident_meets(shard):
     shard.elsewhere(shard.worker(None, has_vision=True))
     await shard.send(with_images(), image_data=IMAGE_DATA)
     summary = shard.summary()
-    assert (summary.online, summary.workers, summary.slots, summary.load) == (2, 3, 24, 2 / 24)
-    assert sorted((x.workers, x.context) for x in summary.offers) == [(1, 4096), (3, 4098)]
+    assert (summary.online, summary.workers, summary.slots) == (2, 3, 24)
+    sizes = sorted((x.workers, x.context, x.largest_workers) for x in summary.offers)
+    assert sizes == [(1, 4096, 1), (3, 4098, 1)]
     assert sorted((x.images, x.met) for x in summary.needs) == [(False, True), (True, False)]
     for need in summary.needs:
         assert any(offer.meets(need) for offer in summary.offers) == need.met

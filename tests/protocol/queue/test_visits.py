@@ -136,7 +136,10 @@ def test_workers_that_start_at_once_spread_evenly_and_even_out_after_a_loss(star
     wait_until(lambda: spread([w for w in workers if w not in lost]) == [1, 1, 2], 10)
 
 
-def test_workers_leave_a_master_that_a_resharding_gave_two_shards(start, shards, redis_cluster):
+def test_workers_leave_a_master_that_a_resharding_gave_two_shards(
+    start, shards, redis_cluster, monkeypatch
+):
+    monkeypatch.setattr(cluster_consumer, "_INTRODUCTIONS", 0)
     workers = [start() for _ in range(3)]
     assert spread(workers) == [1, 1, 1]
     redis_cluster.move_slot(shards.all[1].slot, redis_cluster.master_of(shards.home.slot))
@@ -144,6 +147,33 @@ def test_workers_leave_a_master_that_a_resharding_gave_two_shards(start, shards,
         worker._refresh()
     assert len(shards.all) == 4
     wait_until(lambda: spread(workers) == [1, 1, 1], 10)
+
+
+def test_new_shard_gives_out_no_job_before_it_can_have_heard_of_every_worker(
+    start, shards, monkeypatch
+):
+    monkeypatch.setattr(cluster_consumer, "_REFRESH_EVERY", math.inf)
+    monkeypatch.setattr(cluster_consumer, "_INTRODUCTIONS", math.inf)
+    lacking, having = start(), start(adapters=lambda: AdapterOffer([ADAPTER]))
+    ask(shards.home, "SADD", shards.home.keys.shards, 1)
+    lacking._refresh()
+    new = shards.all[1]
+    job_id = put(new, job(adapter=ADAPTER))
+    lacking.beat()
+    assert new.name not in lacking.attended
+    monkeypatch.setattr(cluster_consumer, "_INTRODUCTIONS", 0)
+    having._refresh()
+    assert having.get()[0].job_id == job_id
+
+
+def test_jobs_that_came_late_are_handed_back_while_another_runs_alone(start):
+    worker = start()
+    own = worker.own
+    job_id = put(own.shard, job())
+    own.offer(wait_until(worker.take, 10)[0], ACCEPTED)
+    wait_until(lambda: own.ask_for_claims(ROOMY, Occupancy()) or own._claimed, 10)
+    own.heartbeat(0)
+    assert ask(own.shard, "HGET", own.shard.keys.job(job_id), "state") == b"ready"
 
 
 def test_visit_lasts_until_its_last_job_has_ended(start, shards, monkeypatch):
@@ -310,7 +340,12 @@ def test_worker_is_wanted_where_it_would_help(there, own, jobs, is_visiting, exp
 
 @pytest.mark.parametrize("workers", [100, 1000])
 def test_looks_at_a_master_do_not_grow_with_the_fleet_but_a_rare_worker_looks_often(workers):
-    rare = replace(OWN, vision=True)
-    here = summary(0, 0, 0, [replace(OWN, workers=workers // 4), rare], [])
+    many, rare = workers // 4, replace(OWN, vision=True)
+    here = summary(0, 0, 0, [replace(OWN, workers=many, largest_workers=many), rare], [])
     assert workers / look_interval(here, OWN, 4) == pytest.approx(LOOKS)
     assert look_interval(here, rare, 4) < 0.1
+
+    large = replace(OWN, context=1000)
+    here = summary(0, 0, 0, [replace(large, workers=many)], [])
+    assert workers / look_interval(here, OWN, 4) == pytest.approx(LOOKS)
+    assert look_interval(here, large, 4) < 0.1
