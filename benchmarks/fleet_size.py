@@ -15,13 +15,16 @@ import contextlib
 import json
 import math
 import random
+import re
 import resource
 import tempfile
 import threading
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import redis
 
 from tailrace.protocol.events import Accepted, Done
 from tailrace.protocol.jobs import (
@@ -48,6 +51,7 @@ SLOTS, CARDS_PER_FOLDER, PROMPT = 16, 8, 1024
 # In milliseconds. The polls are those of worker/runtime/.
 INSTANT, STEP, JOB, POLL, SLOW_POLL, ANNOUNCE = 10, 30, 500, 100, 500, 2000
 BEAT = round(1000 * TICK)
+COUNTERS = re.compile(rb"\n(?:total_commands_processed|used_cpu_sys|used_cpu_user):(\S+)")
 KEPT = DetachOptions(view=b"", retention=600)
 
 
@@ -56,10 +60,13 @@ class Meter:
 
     def __init__(self, server: RedisServer) -> None:
         self.now = 0
-        self.costs: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        self._client = server.client
+        self.costs: defaultdict[str, defaultdict[str, float]] = defaultdict(
+            lambda: defaultdict(float)
+        )
+        self._client = redis.Redis.from_url(server.url)
+        self._client.set_response_callback("INFO", bytes)  # Parsing it all would double a run.
         self._last = self._read()
-        self._own = Counter[str]()
+        self._own = dict.fromkeys(self._last, 0.0)
         for _ in range(200):
             with self.charging("meter"):
                 pass
@@ -73,21 +80,21 @@ class Meter:
         for unit, amount in self._last.items():
             self.costs[name][unit] += amount - before[unit] - self._own[unit]
 
-    def mean(self, name: str) -> Any:
+    def mean(self, name: str) -> dict[str, float]:
         cost = self.costs[name]
         return {unit: cost[unit] / cost["calls"] for unit in self._last}
 
     def total(self) -> dict[str, float]:
         return {unit: sum(cost[unit] for cost in self.costs.values()) for unit in self._last}
 
-    def _read(self) -> dict[str, Any]:
+    def _read(self) -> dict[str, float]:
         pipeline = self._client.pipeline(transaction=False)
         # A time in the future makes the clock stand still for the next script.
         pipeline.hset(f"{Keys(CELL).prefix}clock", mapping={"now": self.now, "wall": 2**50})
         pipeline.execute_command("INFO", "stats", "cpu")
         info = pipeline.execute()[1]
-        cpu = info["used_cpu_sys"] + info["used_cpu_user"]
-        return {"commands": info["total_commands_processed"], "cpu_us": 1e6 * cpu}
+        commands, system, user = map(float, COUNTERS.findall(info))
+        return {"commands": commands, "cpu_us": 1e6 * (system + user)}
 
 
 class Worker(Consumer):
