@@ -91,7 +91,7 @@ class Meter:
         pipeline = self._client.pipeline(transaction=False)
         # A time in the future makes the clock stand still for the next script.
         pipeline.hset(f"{Keys(CELL).prefix}clock", mapping={"now": self.now, "wall": 2**50})
-        pipeline.execute_command("INFO", "stats", "cpu")
+        pipeline.info("stats", "cpu")
         info = pipeline.execute()[1]
         commands, system, user = map(float, COUNTERS.findall(info))
         return {"commands": commands, "cpu_us": 1e6 * (system + user)}
@@ -200,7 +200,7 @@ async def measure(server: RedisServer, size: int, jobs: int, rate: float = 1.0) 
     """A job's cost is all that Redis does beyond what the same workers cost it when idle."""
 
     def used_kib() -> float:
-        memory = server.client.info("memory")
+        memory: Any = server.client.info("memory")
         return float(memory["used_memory"] - memory["mem_not_counted_for_evict"]) / 1024
 
     empty = used_kib()
