@@ -133,8 +133,8 @@ class Commit:
         stamp, refused, *results = reply
         permits = self._committer.permits_under(stamp)
         again = list(self._permitted) if refused else []
-        for place in refused:
-            permits.pop(again[place - 1].job_id, None)
+        for claim in again:  # Or each job that is cancelled meanwhile would hold them up once more.
+            permits.pop(claim.job_id, None)
         for (claim, end), (length, *permit) in zip(self._others.items(), results, strict=True):
             permits.pop(claim.job_id, None)
             if not 0 <= length <= len(claim.log):

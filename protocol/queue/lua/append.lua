@@ -3,8 +3,11 @@
 local queue, worker, data = ARGV[1], ARGV[2], ARGV[4]
 local stamp = call('GET', permits_key(worker))
 
--- Returns the places of the jobs whose permits no longer hold, if any, and then changes nothing.
+-- Returns false, having changed nothing, if any of the permits no longer holds.
 local function append_permitted()
+  if stamp ~= ARGV[3] then
+    return false
+  end
   local read, logs = struct.unpack, cell .. 'log:'
   local jobs, gateways, keys, position = read('>HHH', data)
   -- Every job's id, and then for each its new records and the length that they give its log.
@@ -13,15 +16,10 @@ local function append_permitted()
 
   -- The fence. A job leaves this set with its claim, and drops the stamp if it comes back.
   local held = call('SMISMEMBER', cell .. 'held:' .. worker, unpack(fields, 1, jobs))
-  local is_current, refused = stamp == ARGV[3], nil
   for i = 1, jobs do
-    if held[i] == 0 or not is_current then
-      refused = refused or {}
-      table.insert(refused, i)
+    if held[i] == 0 then
+      return false
     end
-  end
-  if refused then
-    return refused
   end
 
   for i = 1, jobs do
@@ -35,11 +33,7 @@ local function append_permitted()
           call('SET', log, call('GET', log):sub(1, -#records - 1), 'KEEPTTL')
         end
       end
-      refused = {}
-      for j = 1, jobs do
-        refused[j] = j
-      end
-      return refused
+      return false
     end
   end
 
@@ -57,9 +51,10 @@ local function append_permitted()
   if tokens ~= '0' then -- The commits that go on to commit.lua renew this key.
     redis.pcall('HINCRBY', totals_key(queue), 'generated_tokens', tokens)
   end
+  return true
 end
 
-local refused = data ~= '' and append_permitted()
+local refused = data ~= '' and not append_permitted()
 if data ~= '' and not (refused or ARGV[5]) then
   return 0
 end

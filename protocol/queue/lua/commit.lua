@@ -1,5 +1,5 @@
 -- Appends to each job's log, behind the fence, if the log is as long as its worker believes.
--- This continues append.lua. Returns the stamp, what that script refused, and for each job here its
+-- This continues append.lua. Returns the stamp, 1 if that script refused, and for each job here its
 -- log's real length, or -1 where the claim no longer holds, and any permit.
 local STAMP_LIFETIME = 5e6 -- Microseconds. An earlier release adds a route and leaves the stamp.
 local LONGEST_PERMIT = 2 ^ 15 -- Bytes.
@@ -9,7 +9,7 @@ if not stamp then -- It names its day, and so must not outlive it.
   stamp = string.format('%d %s %d', start / MICROS_A_DAY, publish_command(), start)
   call('SET', permits_key(worker), stamp, 'PX', math.ceil(left / 1000))
 end
-local reply = { stamp, refused or {} }
+local reply = { stamp, refused and 1 or 0 }
 local USAGE = { requests = 'requests', prompt_tokens = 'prompt_tokens',
   cached_tokens = 'cached_tokens', generated_tokens = 'completion_tokens' }
 local BATCHES = {} -- In place of a key's name. A line's usage is counted with its result.

@@ -99,7 +99,7 @@ async def test_log_that_has_lost_its_end_is_mended_and_spoils_no_other(rig, is_i
     assert rig.have_their_logs(rig.claims)
 
 
-async def test_cancelled_job_is_lost_and_the_others_keep_their_permits(rig):
+async def test_cancelled_job_is_lost_and_the_others_get_new_permits(rig):
     cancelled, *others = rig.claims
     assert await rig.producer.cancel(cancelled.job_id, owner=cancelled.owner)
     ended = rig.stored(cancelled)
@@ -108,6 +108,15 @@ async def test_cancelled_job_is_lost_and_the_others_keep_their_permits(rig):
     assert rig.have_their_logs(others)
     assert is_permitted(rig.step(others))
     assert await rig.counted() == (5, 5)
+
+
+async def test_cancellations_in_a_row_hold_another_job_up_only_once(rig):
+    *cancelled, survivor = rig.claims
+    for claim in cancelled:
+        await rig.producer.cancel(claim.job_id, owner=claim.owner)
+        commit = rig.step()
+        commit.apply(rig.send(commit))  # As in a cluster, where the rest waits for the next step.
+    assert rig.have_their_logs([survivor])
 
 
 @pytest.mark.parametrize("is_same_worker", [False, True])
