@@ -114,19 +114,21 @@ end
 
 -- A job waits for the worker that offer.lua chose. After its patience, one that is no busier may
 -- take it, and any may once the chosen one has passed it for lack of room. One that can read its
--- prefix needs no patience for that, and is also the one that a job waits for in a takeover.
+-- prefix needs no patience for that, and is also the one that a job waits for in a takeover, or
+-- once the chosen one takes no jobs.
 local function may_take(lane, job)
   local reads = job.folder == folder_of(offer)
-  if not job.worker then
+  if job.worker == worker or reads and job.passed == job.worker then
+    return true
+  end
+  local theirs = is_alive(job.worker) and load(job.worker, 0)
+  if not theirs then
     return reads or not job.folder or job.waited >= patience_for(job.tokens)
       or not has_reader(lane, job.folder)
-  elseif job.worker == worker or reads and job.passed == job.worker then
-    return true
   elseif job.waited < tonumber(job.patience) then
     return false
   end
-  local theirs = is_alive(job.worker) and load(job.worker, 0)
-  return not theirs or job.passed == job.worker or job.waited >= LONGEST_RESERVATION
+  return job.passed == job.worker or job.waited >= LONGEST_RESERVATION
     or (load(worker, 1) or 0) <= theirs
 end
 

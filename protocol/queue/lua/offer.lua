@@ -12,7 +12,8 @@ append(id, 0, record)
 set(id, 'pool', pool, 'class', class, 'choices', choices, 'tokens', tokens, 'length', length,
   'prefixes', prefixes)
 -- Workers from before format 3 claim without a look at the format, but pass what is too long.
-if tonumber(get(id, 'format').format) >= 3 then
+local suits_strangers = tonumber(get(id, 'format').format) < 3
+if not suits_strangers then
   set(id, 'true_length', length, 'length', '1e18')
 end
 if adapter then
@@ -66,7 +67,7 @@ for _, kind in ipairs(kinds) do
     end
   end
 end
-for worker, slots in pairs(roster.strangers_in(pool)) do
+for worker, slots in pairs(suits_strangers and roster.strangers_in(pool) or {}) do
   consider({ worker = worker, slots = slots })
 end
 

@@ -165,6 +165,9 @@ local function keep(id, worker, patience)
   local index = ready_index(job.pool, job.class)
   assign(id, worker)
   set(id, 'patience', patience)
+  if not roster.member(worker) then -- A stranger would take the job, and leave it listed as kept.
+    return advertise(id)
+  end
   call('ZADD', cell .. 'pools', 'NX', now(), job.pool)
   call('ZADD', cell .. index, job.arrival, id)
   call('ZADD', kept_key(index), now() + patience, id)

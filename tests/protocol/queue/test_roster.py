@@ -53,6 +53,11 @@ class Shard:
         worker.id, worker._max_model_len = f"{number:016}", context + number
         worker.tiers = TierOffer(2**30, 0, f"folder{number // 8}")
 
+    def stranger(self, pool, slots):
+        """What a heartbeat of release 63162d4 leaves, for a worker with the id 'old'."""
+        self.redis.zadd(self.keys.workers, {"old": 10**9})
+        self.redis.hset(f"{self.keys.prefix}pool:{pool}", "old", slots)
+
     def elsewhere(self, worker, seconds=3):
         self.scripts.run("elsewhere", worker._offer(), 1000 * seconds)
 
@@ -211,10 +216,24 @@ async def test_job_that_its_worker_cannot_run_wakes_the_neighbour_on_its_folder(
     assert neighbour.id in shard.woken("prepared")
 
 
+@pytest.mark.parametrize("alive", [True, False], ids=["drains", "has gone"])
+async def test_job_does_not_wait_for_a_worker_that_takes_no_more(shard, alive):
+    chosen, other = shard.worker(16), shard.worker(8)
+    shard.set_clock(0)
+    await shard.send()
+    chosen.prepare_all()
+    assert other.claim(ROOMY) == []
+    chosen.draining = True
+    chosen.heartbeat(0, alive=alive)
+    if alive:
+        assert chosen.claim(ROOMY) == []
+    shard.set_clock(0)
+    assert len(other.claim(ROOMY)) == 1
+
+
 async def test_worker_of_release_63162d4_is_woken_and_gets_its_share(shard):
-    new, prefix = shard.worker(), shard.keys.prefix
-    shard.redis.zadd(shard.keys.workers, {"old": 10**9})
-    shard.redis.hset(f"{prefix}pool:{new.pool}", "old", 24)
+    new = shard.worker()
+    shard.stranger(new.pool, 24)
     ids = [await shard.send() for _ in range(8)]
     assert shard.woken("queued") == {new.id, "all"}
     new.prepare_all()
@@ -225,6 +244,24 @@ async def test_worker_of_release_63162d4_is_woken_and_gets_its_share(shard):
     job_id = await shard.send()
     new.prepare_all()
     assert (shard.woken("prepared"), shard.field(job_id, "worker")) == ({new.id}, new.id)
+
+
+async def test_worker_of_release_63162d4_is_given_no_job_that_it_cannot_run(shard):
+    adapter = Adapter("a", "weights")
+    new = shard.worker(adapters=lambda: AdapterOffer([adapter]))
+    shard.stranger(new.pool, 24)
+    await shard.send(job(adapter=adapter))
+    assert len(new.claim_all()) == 1
+
+
+async def test_job_that_release_63162d4_has_run_leaves_nothing_to_hide_another(shard):
+    new, first = shard.worker(), await shard.send()
+    shard.stranger(new.pool, 24)
+    new.prepare_all()
+    shard.redis.zrem(f"{shard.keys.ready(new.pool)}:1", first)
+    shard.set_clock(0)
+    assert new.claim(ROOMY) == []
+    assert shard.redis.keys(f"{shard.keys.prefix}*kept:*") == []
 
 
 async def test_kept_job_that_an_earlier_release_has_claimed_is_not_claimed_again(shard):
