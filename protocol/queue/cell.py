@@ -27,7 +27,7 @@ _LOAN = 0.5  # Seconds. Only the pool notices that a connection was closed, or t
 
 CANCELLED = final_record(Failed(499, "cancelled", "The request was cancelled."))
 
-_PRELUDE = "common", "roster", "placement", "accounts"
+_PRELUDE = "common", "roster", "lanes", "placement", "prefixes", "accounts"
 _SHORTCUTS = {"commit": ["append"]}  # These precede the prelude, and may return without its cost.
 
 _TIMED_OUT = "No worker took the request within the queue timeout."
