@@ -110,6 +110,27 @@ async def test_another_gateway_takes_over_halfway_through_a_file(
     assert f"{cell}:feed:{batch.id}" in {job.rpartition(":")[0] for job in arq_jobs}
 
 
+async def test_leases_from_before_the_clock_went_back_hold_up_no_batch(
+    start_gateway, worker, producer, monkeypatch
+):
+    assigned = []
+
+    async def dropping(runner, subject, *_):
+        assigned.append(subject)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(tasks.TaskRunner, "assign", dropping)
+        first = await start_gateway()
+        batch = await start_batch(first.sdk, numbered(3))
+        await until(lambda: assigned)
+        await first.stop()
+    hour = 3600 * 1000
+    producer.redis.set(f"{producer.prefix}pump", "a gateway that has gone", px=hour)
+    producer.redis.zincrby(f"{producer.prefix}agenda", hour, batch.id)
+    _, output, _ = await finish((await start_gateway()).sdk, batch)
+    assert outcomes(output) == all_answered(3)
+
+
 async def test_arq_comes_back_after_redis_does(start_gateway, tmp_path, cell, arq_jobs):
     socket = tmp_path / "s"
     with RedisServer(tmp_path, "--appendonly", "yes", "--unixsocket", socket) as server:
