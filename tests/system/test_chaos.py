@@ -1,17 +1,16 @@
 import contextlib
-import shutil
 
 import pytest
 
 from tests.support.chaos.checker import SeenBatch, SeenStream, batch_flaws, stream_flaws
 from tests.support.chaos.faults import FAILOVER, RESHARD
-from tests.support.chaos.sandbox import Sandbox, is_possible
+from tests.support.chaos.sandbox import NEEDS, Sandbox, is_possible
 
 
 @pytest.mark.timeout(900)
 def test_streams_and_batches_come_through_one_fault_of_each_kind_unchanged(tmp_path):
-    if not shutil.which("unshare") or not is_possible():
-        pytest.skip("needs the privilege to make a user namespace, and networks in it")
+    if not is_possible():
+        pytest.skip(NEEDS)
     with contextlib.ExitStack() as trials:
         one = trials.enter_context(Sandbox(tmp_path / "one", "one", 150, 300))
         cluster = trials.enter_context(

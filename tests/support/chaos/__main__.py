@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.support.chaos.sandbox import Sandbox
+from tests.support.chaos.sandbox import NEEDS, Sandbox, is_possible
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--redis", choices=["one", "cluster"], help="unset, one and then the other")
@@ -19,6 +19,10 @@ parser.add_argument("--faults", type=int, default=500)
 parser.add_argument("--kinds", nargs="+", help="only these kinds of fault, as faults.py names them")
 parser.add_argument("--seed", type=int, default=0)
 terms = vars(parser.parse_args())
+if terms["streams"] < terms["faults"]:
+    parser.error("each fault needs a stream to strike")
+if not is_possible():
+    sys.exit(f"This {NEEDS}; see docs/performance.md")
 
 has_flaws = False
 for redis in [terms["redis"]] if terms["redis"] else ["one", "cluster"]:

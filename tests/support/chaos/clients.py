@@ -9,7 +9,7 @@ from collections import Counter
 import aiohttp
 import msgspec
 
-from tailrace import ApiError, AsyncBatchClient, AsyncClient
+from tailrace import ApiError, AsyncBatchClient, AsyncClient, TailraceError
 from tests.support.chaos.checker import SeenBatch, SeenStream
 from tests.support.chaos.servers import PATIENCE
 
@@ -65,8 +65,8 @@ def usage_in(event):
     }
 
 
-class _Gone(Exception):
-    """A gateway has answered 404."""
+class _Refused(Exception):
+    """A gateway's answer that no retry would change."""
 
 
 class Clients:
@@ -113,10 +113,12 @@ class Clients:
             picks = [kin[pick % len(kin)] for pick in picks]
         seen = SeenBatch(dict(zip(map(str, numbers), picks, strict=True)))
         lines = [self._lines[pick] | {"custom_id": name} for name, pick in seen.requests.items()]
-        with contextlib.suppress(TimeoutError):  # The checker names the lines that are missing.
-            async with asyncio.timeout(2 * PATIENCE):
+        try:
+            async with asyncio.timeout(PATIENCE):
                 async for result in way(f"batch-{self._batches}", lines):
                     seen.results.append(msgspec.to_builtins(result))
+        except (TimeoutError, TailraceError, _Refused) as error:  # The checker finds its lines.
+            print(f"Lines {numbers} by {way.__name__} ended with: {error!r}", flush=True)
         self.tally[f"lines by {way.__name__}"] += len(lines)
         return seen
 
@@ -137,13 +139,7 @@ class Clients:
         headers = {"Authorization": f"Bearer {KEYS['files']}"}
         timeout = aiohttp.ClientTimeout(sock_connect=3, sock_read=10)
         async with aiohttp.ClientSession(headers=headers, timeout=timeout) as http:
-            while True:
-                try:
-                    files = await self._through_http(http, lines)
-                    break
-                except _Gone as error:
-                    print(f"{name} is sent again: {error}", flush=True)
-                    self.tally["files sent again after a 404"] += 1
+            files = await self._through_http(http, lines)
         for line in b"".join(files).splitlines():
             yield json.loads(line)
 
@@ -173,9 +169,8 @@ class Clients:
                     request = http.request(method, f"{url}/v1/{path}", data=form(), **options)
                     async with request as response:
                         body = await response.read()
-                    if response.status == 404:
-                        raise _Gone(body)
-                    if response.status not in (408, 429) and response.status < 500:
-                        assert response.ok, body
+                    if response.ok:
                         return body
+                    if response.status not in (408, 429) and response.status < 500:
+                        raise _Refused(body)
             await asyncio.sleep(0.2)

@@ -8,8 +8,6 @@ import subprocess
 from collections import Counter
 from functools import partial
 
-import psutil
-
 FAILOVER = "fail over, losing writes"
 RESHARD = "move a slot"
 _AT_ONCE = 3
@@ -97,15 +95,10 @@ class Faults:
         await asyncio.sleep(self._rng.triangular(0.3, 5, 0.3))
 
     async def _end(self, number, *services):
-        for service in services:
-            service.signal(number)
-        await asyncio.gather(*(service.restarted() for service in services))
+        await asyncio.gather(*(service.end(number) for service in services))
 
     async def _end_rank(self, number, worker):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            (follower,) = psutil.Process(worker.process.pid).children()
-            follower.send_signal(number)
-            await worker.restarted()
+        await worker.end(number, in_follower=True)
 
     async def _freeze(self, victim):
         victim.signal(signal.SIGSTOP)

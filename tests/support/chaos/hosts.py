@@ -15,9 +15,11 @@ from pathlib import Path
 from tests.support.namespaces import enter
 from tests.support.processes import clean_env
 
-# The end of the command's process ends every other.
-SANDBOX = ["unshare", "--map-root-user", "--net", "--mount", "--pid", "--kill-child"]
-SANDBOX += ["--mount-proc"]
+# All that a command starts in it ends with that command, which ends with its caller.
+SANDBOX = [
+    *("setpriv", "--pdeathsig", "KILL"),
+    *("unshare", "--map-root-user", "--net", "--mount", "--pid", "--mount-proc", "--kill-child"),
+]
 
 _ROUTER = "router"
 _LINK = "address 02:00:00:00:00:01 arp off"  # On every end, so that a frame is valid on any.

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,12 +12,19 @@ from tests.support.checkpoints import tiny_checkpoint
 from tests.support.models import download
 from tests.support.processes import Process, clean_env
 
+NEEDS = "needs Linux, iproute2, and the privilege to make networks in a user namespace"
+_TRIAL = "import sys; from tests.support.chaos.trial import main; main(*sys.argv[1:])"
 _VOCABULARY = 1024  # With all of a real one, drawing tokens would take most of the time.
 
 
 def is_possible():
-    probe = subprocess.run([*SANDBOX, "ip", "link", "set", "lo", "up"], check=False)
-    return probe.returncode == 0
+    probe = [*SANDBOX, "ip", "link", "set", "lo", "up"]
+    return shutil.which(probe[0]) and not subprocess.run(probe, env=_env(), check=False).returncode
+
+
+def _env(**extra):
+    """Only root has `ip` on its path everywhere."""
+    return clean_env(PATH=f"{os.environ['PATH']}:/usr/sbin", **extra)
 
 
 def _checkpoint(folder):
@@ -36,9 +44,8 @@ class Sandbox(Process):
         _checkpoint(folder / "model")
         terms = {"redis": redis, "streams": streams, "lines": lines}
         terms |= {"faults": faults, "kinds": kinds, "seed": seed}
-        trial = [sys.executable, "-m", "tests.support.chaos.trial", folder, json.dumps(terms)]
-        env = clean_env(LD_PRELOAD=str(build_clock(folder)), OMP_NUM_THREADS="1")
-        env["PATH"] += f"{os.pathsep}/usr/sbin"
+        trial = [sys.executable, "-c", _TRIAL, folder, json.dumps(terms)]
+        env = _env(LD_PRELOAD=str(build_clock(folder)), OMP_NUM_THREADS="1")
         root = Path(__file__).parents[3]
         super().__init__([*SANDBOX, *trial], folder / "faults.log", env=env, cwd=root)
 

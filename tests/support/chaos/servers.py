@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from functools import partial
 
+import psutil
 import redis.asyncio
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
@@ -99,8 +100,13 @@ class Service:
 
         await until(has_said_so)
 
-    async def restarted(self):
+    async def end(self, number, in_follower=False):
+        """Signals the process, or its second rank, and waits for the next."""
         process = self.process
+        with contextlib.suppress(psutil.NoSuchProcess):
+            leader = psutil.Process(process.pid)
+            for victim in leader.children() if in_follower else [leader]:
+                victim.send_signal(number)
 
         async def is_replaced():
             return self.process is not process
@@ -265,7 +271,12 @@ class ClusterShard(Shard):
         return (await self.replica.client.info("replication"))["role"] == "master"
 
     async def _roles(self):
+        """A master that is thought to have failed may yet be replaced."""
+        own = [f" {node.host.address}:" for node in self.nodes]
         for node in self.nodes:
+            for line in (await node.call("CLUSTER", "NODES")).splitlines():
+                if "fail" in line and any(address in line for address in own):
+                    return None
             if "cluster_state:ok" not in await node.call("CLUSTER", "INFO"):
                 return None
         return await super()._roles()

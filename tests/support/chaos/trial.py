@@ -5,7 +5,7 @@ import json
 import os
 import random
 import re
-import sys
+import signal
 import time
 import traceback
 from collections import Counter
@@ -37,40 +37,10 @@ class Trial:
         self._open_at_faults = 0
 
     async def run(self, redis, streams, lines, faults, kinds):
-        network = Network(self._folder)
-        url, self._shards = await {"one": servers.one_redis, "cluster": servers.cluster}[redis](
-            network
-        )
-        gateways = [self._gateway(network.add(f"gateway{n}"), url) for n in range(2)]
-        caching, plain, split = (network.add(f"worker{n}") for n in range(3))
-        disk_cache = "--disk-cache", caching.disk / "blocks", "--disk-cache-size", "256MiB"
-        workers = [
-            self._worker(caching, url, "--threads", 1, *disk_cache),
-            self._worker(plain, url, "--threads", 1),
-            self._worker(split, url, "--threads", 2, "--tensor-parallel-size", 2),
-        ]
-        self._supervisors = [asyncio.create_task(x.supervise()) for x in gateways + workers]
-        for service in gateways + workers:
-            await service.ready()
-        self._faults = Faults(network, self._shards, gateways, workers, self._rng)
-
-        distinct = range(min(_MOST_REQUESTS, max(10, streams // 8)))
-        self._clients = clients = Clients(
-            [f"http://{gateway.host.address}:8000" for gateway in gateways],
-            url,
-            [make_request(number, self._rng) for number in distinct],
-            [make_line(number, self._rng) for number in distinct],
-        )
-        await self._learn_answers(distinct)
-
-        kinds = kinds or list(self._faults.kinds)
-        names = [kinds[number % len(kinds)] for number in range(faults or len(kinds))]
-        self._rng.shuffle(names)
-        names.sort(key=lambda name: name == FAILOVER)
-        failovers = names.count(FAILOVER)
-        cut = max(len(names) - _FAULTS_A_FAILOVER * failovers, (len(names) - failovers + 1) // 2)
-        first, rest = names[:cut], self._rng.sample(names[cut:], len(names) - cut)
-        streams_first, lines_first = (total * cut // len(names) for total in (streams, lines))
+        await self._deploy({"one": servers.one_redis, "cluster": servers.cluster}[redis])
+        await self._learn_answers(range(min(_MOST_REQUESTS, max(10, streams // 8))))
+        first, rest = self._plan(kinds or list(self._faults.kinds), faults)
+        streams_first, lines_first = (n * len(first) // len(first + rest) for n in (streams, lines))
 
         started = time.monotonic()
         await self._carry(range(streams_first), range(lines_first), first)
@@ -80,22 +50,39 @@ class Trial:
         self._check_errors()
         await self._check_nothing_is_left()
 
-        logs = "".join(worker.host.log.read_text(errors="replace") for worker in workers)
+        logs = (worker.host.log.read_bytes() for worker in self._workers)
         return {
             "redis": redis,
             **self._carried,
             "faults": self._faults.struck,
             "flaws": Counter(kind for kind, _ in self._flaws),
-            "first flaws": list({kind: (kind, what) for kind, what in self._flaws[::-1]}.values()),
+            "first flaws": dict(reversed(self._flaws)),
             "unplanned failovers": len(self._failovers),
             "streams ended by an error": Counter(seen.error for seen, *_ in self._cut_short),
             "streams open at faults": self._open_at_faults,
             "usage checked": is_usage_checked,
-            "takeovers": logs.count('"job resumed"'),
-            "longest pause": round(clients.longest_pause, 1),
+            "takeovers": sum(log.count(b'"job resumed"') for log in logs),
+            "longest pause": round(self._clients.longest_pause, 1),
             "seconds": seconds,
-            **clients.tally,
+            **self._clients.tally,
         }
+
+    async def _deploy(self, start_redis):
+        network = Network(self._folder)
+        url, self._shards = await start_redis(network)
+        gateways = [self._gateway(network.add(f"gateway{n}"), url) for n in range(2)]
+        caching, plain, split = (network.add(f"worker{n}") for n in range(3))
+        disk_cache = "--disk-cache", caching.disk / "blocks", "--disk-cache-size", "256MiB"
+        self._workers = workers = [
+            self._worker(caching, url, "--threads", 1, *disk_cache),
+            self._worker(plain, url, "--threads", 1),
+            self._worker(split, url, "--threads", 2, "--tensor-parallel-size", 2),
+        ]
+        self._supervisors = [asyncio.create_task(x.supervise()) for x in gateways + workers]
+        for service in gateways + workers:
+            await service.ready()
+        self._faults = Faults(network, self._shards, gateways, workers, self._rng)
+        self._urls = [f"http://{gateway.host.address}:8000" for gateway in gateways], url
 
     def _gateway(self, host, url):
         keys = host.disk / "keys.toml"
@@ -109,7 +96,9 @@ class Trial:
         return Service(host, "worker ready", "worker", "--redis-url", url, *options)
 
     async def _learn_answers(self, distinct):
-        clients = self._clients
+        requests = [make_request(number, self._rng) for number in distinct]
+        lines = [make_line(number, self._rng) for number in distinct]
+        self._clients = clients = Clients(*self._urls, requests, lines)
         streams = [clients.stream(number, asyncio.Event()) for number in distinct]
         batch, *self._expected = await asyncio.gather(
             clients.batch(distinct, clients.run), *streams
@@ -119,6 +108,15 @@ class Trial:
         assert not any(stream.error for stream in self._expected)
         clients.tally.clear()
         clients.longest_pause = 0.0
+
+    def _plan(self, kinds, count):
+        """The faults of the run's two parts."""
+        names = [kinds[number % len(kinds)] for number in range(count or len(kinds))]
+        self._rng.shuffle(names)
+        names.sort(key=lambda name: name == FAILOVER)
+        failovers = names.count(FAILOVER)
+        cut = max(len(names) - _FAULTS_A_FAILOVER * failovers, (len(names) - failovers + 1) // 2)
+        return names[:cut], self._rng.sample(names[cut:], len(names) - cut)
 
     async def _carry(self, streams, lines, faults):
         """Load and faults keep pace with each other: a fault strikes as its streams begin."""
@@ -136,9 +134,7 @@ class Trial:
             return task
 
         def share(items, number):
-            return items[
-                -(-len(items) * number // rounds) : -(-len(items) * (number + 1) // rounds)
-            ]
+            return items[len(items) * number // rounds : len(items) * (number + 1) // rounds]
 
         async with asyncio.TaskGroup() as tasks:
             for number in range(rounds):
@@ -153,6 +149,8 @@ class Trial:
                 await speaks.wait()
                 self._open_at_faults += len(open_streams)
                 tasks.create_task(fault())
+                if number % 25 == 0:
+                    print(f"So far: {dict(self._carried)}, {len(self._flaws)} flaws", flush=True)
         for shard in self._shards:
             await shard.ready()
 
@@ -189,9 +187,8 @@ class Trial:
             client = shard.master.client
             for key in await client.keys("tailrace:*:usage:1:total"):
                 for counter in self._clients.usage:
-                    counted[counter] += int(
-                        await client.hget(key, f"{counter}:{MODEL}:streams") or 0
-                    )
+                    amount = await client.hget(key, f"{counter}:{MODEL}:streams")
+                    counted[counter] += int(amount or 0)
         if counted != self._clients.usage:
             self._flaws.append(("miscounted", {"Redis": counted, "replies": self._clients.usage}))
         return True
@@ -215,13 +212,15 @@ class Trial:
             self._flaws.append(("left in Redis", left))
 
 
-if __name__ == "__main__":
-    folder, terms = Path(sys.argv[1]), json.loads(sys.argv[2])
-    preload(__spec__.name, "llguidance", "tailrace.worker.distributed.follower")
+def main(folder, terms):
+    """This is the sandbox's first process, so every other ends with it."""
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(1))  # Which it would otherwise ignore.
+    preload(__name__, "llguidance", "tailrace.worker.distributed.follower")
+    folder, terms = Path(folder), json.loads(terms)
     try:
         report = asyncio.run(Trial(folder, terms.pop("seed")).run(**terms))
         (folder / "report.json").write_text(json.dumps(report))
-        os._exit(0)  # An orderly exit would wait for the forks, which end with the sandbox.
+        os._exit(0)  # An orderly exit would wait for the forks.
     except BaseException:
         traceback.print_exc()
         os._exit(1)
