@@ -229,7 +229,7 @@ class MetricsRoute:
         self._cell = cell
         self._fleet = fleet
         self._counts = counts
-        self._pids = lambda: process.table.pids if process else [os.getpid()]
+        self._process = process
 
     def install(self, app: web.Application) -> None:
         app.router.add_get("/metrics", self._get)
@@ -268,4 +268,4 @@ class MetricsRoute:
         for (route, status), count in self._counts().items():
             counts.add_metric([self._cell, route, str(status)], count)
         yield counts
-        yield from _of_processes(self._pids())
+        yield from _of_processes(self._process.table.pids if self._process else [os.getpid()])

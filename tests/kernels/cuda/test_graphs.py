@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 
 import pytest
 import torch
@@ -155,8 +156,9 @@ def test_decode_never_reaches_the_host_and_has_no_loop_over_sequences_or_experts
 ):
     # No kernel runs, so none can pass its probe.
     monkeypatch.setattr(FusedBackend, "_check_triton", lambda self: None)
-    for module in ("fused", "matrices", "delta_net"):
-        monkeypatch.setattr(f"tailrace.kernels.cuda.{module}.passes", lambda *comparison: True)
+    for name, module in list(sys.modules.items()):
+        if name.startswith("tailrace.kernels.cuda.") and hasattr(module, "passes"):
+            monkeypatch.setattr(module, "passes", lambda *comparison: True)
     backend = FusedBackend(CPU, torch.bfloat16, [])
     counted = []
     for experts, sequences in [(8, 2), (8, 7), (3, 2)][: 3 if family in MIXTURES else 2]:

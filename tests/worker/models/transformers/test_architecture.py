@@ -107,7 +107,7 @@ def test_config_names_no_kernels(gpt2):
         ({"architectures": ["GPT2ForTokenClassification"]}, "not a causal language model"),
         ({"architectures": None, "model_type": "t5"}, "unknown to Tailrace"),
         ({"architectures": ["BartForCausalLM"], "model_type": "bart"}, "not a causal"),
-        ({"architectures": ["NextYearForCausalLM"]}, "upgrade transformers"),
+        ({"architectures": ["NextYearForCausalLM"]}, "which names GPT2LMHeadModel"),
         ({"model_type": "next_year"}, "upgrade transformers"),
         ({"n_embd": "wide"}, "cannot read the model's config.json"),
         ({"n_head": 5}, "divisible"),
