@@ -20,7 +20,7 @@ from tests.support.restarting import run_once
 
 PATIENCE = 240  # Seconds, for anything to recover.
 _NODE_TIMEOUT = 2000  # Milliseconds.
-_STEP = 0.05  # Seconds. A tiny model would otherwise end most streams between two faults.
+_STEP = 0.04  # Seconds. A tiny model would otherwise end most streams between two faults.
 _PORT = 6379
 _PROGRAM = shutil.which("redis-server") or "valkey-server"
 

@@ -19,7 +19,7 @@ from tests.support.chaos.hosts import Network
 from tests.support.chaos.servers import Service, until
 from tests.support.forks import preload
 
-_STREAMS_AT_ONCE, _BATCHES_AT_ONCE = 64, 6
+_STREAMS_AT_ONCE, _BATCHES_AT_ONCE = 160, 16
 _LINES_IN_A_BATCH = 50
 _MOST_REQUESTS = 200  # Distinct ones.
 _FAULTS_A_FAILOVER = 8  # In a run's last part. The first loses no write, so its usage is exact.
@@ -92,7 +92,7 @@ class Trial:
 
     def _worker(self, host, url, *options):
         options += ("--model", self._folder / "model", "--served-name", MODEL, "--dtype", "float32")
-        options += ("--max-sequences", 48, "--kv-cache-size", "8MiB", "--grace-period", 0.2)
+        options += ("--max-sequences", 96, "--kv-cache-size", "16MiB", "--grace-period", 0.2)
         return Service(host, "worker ready", "worker", "--redis-url", url, *options)
 
     async def _learn_answers(self, distinct):
