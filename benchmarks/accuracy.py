@@ -31,7 +31,8 @@ import torch
 from torch import Tensor
 
 from tailrace.kernels.cpu.host import usable_cores
-from tailrace.kernels.interface.backend import NOWHERE, ForwardBatch, SequenceMetadata
+from tailrace.kernels.interface.backend import ForwardBatch
+from tailrace.kernels.interface.state import NOWHERE, SequenceMetadata
 from tailrace.kernels.reference.fp8 import Fp8ReferenceBackend
 from tailrace.kernels.select import select_backend
 from tailrace.worker.models.checkpoint import Checkpoint

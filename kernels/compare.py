@@ -10,29 +10,29 @@ from torch import Tensor
 from torch.nn import functional
 
 from tailrace.kernels.interface.backend import (
-    NOWHERE,
     AttentionWeights,
     Backend,
-    Cache,
     Convolution,
     Decay,
-    Entries,
-    Expert,
-    ExpertShape,
     ForwardBatch,
-    HeadMatrices,
-    LatentKV,
     ModelInputs,
-    PagedKV,
-    Recurrent,
-    Router,
-    SequenceMetadata,
-    State,
 )
 from tailrace.kernels.interface.blocks import BLOCK_TYPES, from_blocks
+from tailrace.kernels.interface.experts import Expert, ExpertShape, Router
 from tailrace.kernels.interface.lora import NO_ADAPTER, LoraShape, LowRank
 from tailrace.kernels.interface.packed import PACKINGS, Packed, quantize_matrix
 from tailrace.kernels.interface.sampling import SamplerLimits
+from tailrace.kernels.interface.state import (
+    NOWHERE,
+    Cache,
+    Entries,
+    HeadMatrices,
+    LatentKV,
+    PagedKV,
+    Recurrent,
+    SequenceMetadata,
+    State,
+)
 from tailrace.kernels.reference.backend import ReferenceBackend
 from tailrace.kernels.reference.sampling import HostSampler
 from tailrace.kernels.reference.trial import trial

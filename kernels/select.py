@@ -7,7 +7,8 @@ import structlog
 import torch
 
 from tailrace.kernels.cpu.host import usable_cores
-from tailrace.kernels.interface.backend import Backend, LatentKV, Recurrent, State
+from tailrace.kernels.interface.backend import Backend
+from tailrace.kernels.interface.state import LatentKV, Recurrent, State
 from tailrace.kernels.reference.backend import ReferenceBackend
 
 log = structlog.get_logger()

@@ -19,7 +19,8 @@ from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
 from tailrace.kernels.cuda.fused import FusedBackend
-from tailrace.kernels.interface.backend import ForwardBatch, SequenceMetadata
+from tailrace.kernels.interface.backend import ForwardBatch
+from tailrace.kernels.interface.state import SequenceMetadata
 from tailrace.worker.engine.build import step_budget
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.interface import Capacity

@@ -18,10 +18,9 @@ from tailrace.kernels.cpu.calls import (
 )
 from tailrace.kernels.cpu.indexer import choose_entries
 from tailrace.kernels.cpu.latent import append_latent, attend_latent, entry_format
-from tailrace.kernels.interface.backend import (
+from tailrace.kernels.interface.backend import Convolution, Decay
+from tailrace.kernels.interface.state import (
     Cache,
-    Convolution,
-    Decay,
     Entries,
     HeadMatrices,
     LatentKV,

@@ -41,31 +41,23 @@ from tailrace.kernels.interface.backend import (
     Agree,
     AttentionMetadata,
     AttentionWeights,
-    Cache,
     EmbeddingTable,
     EncoderAttention,
     Executor,
-    ExpertBank,
-    ExpertShape,
     Forward,
     ForwardBatch,
     HyperConnection,
     LatentHeads,
-    LatentKV,
     Linear,
     ModelInputs,
-    PagedKV,
-    Router,
-    Routing,
-    Scoring,
     SelfAttention,
-    SequenceMetadata,
-    State,
 )
 from tailrace.kernels.interface.copies import Copier, Groups
+from tailrace.kernels.interface.experts import ExpertBank, ExpertShape, Router, Routing, Scoring
 from tailrace.kernels.interface.lora import LoraBank, LoraShape
 from tailrace.kernels.interface.packed import Matrix
 from tailrace.kernels.interface.sampling import Draw, SamplerLimits, TokenSampler
+from tailrace.kernels.interface.state import Cache, LatentKV, PagedKV, SequenceMetadata, State
 from tailrace.kernels.reference.attention import SeparateAttention
 from tailrace.kernels.reference.backend import ReferenceBackend
 from tailrace.kernels.reference.copies import MemoryCopier

@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 
 import tailrace.kernels._native as extension
-from tailrace.kernels.interface.backend import Activation, SequenceMetadata
+from tailrace.kernels.interface.backend import Activation
 from tailrace.kernels.interface.packed import PACKINGS, Codes, Packing
 from tailrace.kernels.interface.sampling import Draw
+from tailrace.kernels.interface.state import SequenceMetadata
 
 PAGE_SIZE = 16
 NO_SLOT = -1

@@ -30,14 +30,8 @@ from tailrace.kernels.cpu.calls import (
 )
 from tailrace.kernels.cpu.linear import flat_embeddings
 from tailrace.kernels.cpu.memory import reserve
-from tailrace.kernels.interface.backend import (
-    AXES,
-    Cache,
-    Forward,
-    ForwardBatch,
-    ModelInputs,
-    SequenceMetadata,
-)
+from tailrace.kernels.interface.backend import AXES, Forward, ForwardBatch, ModelInputs
+from tailrace.kernels.interface.state import Cache, SequenceMetadata
 
 # The step that is recorded. Its two row counts differ, which tells the two kinds of slot apart.
 _SAMPLE_SPAN = SequenceMetadata(start=0, length=3, pages=[0])

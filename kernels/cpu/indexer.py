@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tailrace.kernels.cpu.calls import KernelCall, KernelRunner, Op, check
 from tailrace.kernels.cpu.latent import entry_format
-from tailrace.kernels.interface.backend import Cache
+from tailrace.kernels.interface.state import Cache
 from tailrace.kernels.reference.latent import latent_shape
 
 

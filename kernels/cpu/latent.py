@@ -8,7 +8,7 @@ from torch import Tensor
 from tailrace.kernels.cpu.calls import PAGE_SIZE, KernelCall, KernelRunner, Op, check, optional
 from tailrace.kernels.cpu.linear import layout_of
 from tailrace.kernels.cpu.memory import WeightMemory
-from tailrace.kernels.interface.backend import Cache, Entries, LatentKV
+from tailrace.kernels.interface.state import Cache, Entries, LatentKV
 from tailrace.kernels.reference.latent import latent_shape
 
 

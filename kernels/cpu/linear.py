@@ -24,8 +24,8 @@ from tailrace.kernels.cpu.calls import (
     encode_packing,
 )
 from tailrace.kernels.cpu.memory import WeightMemory, reserve
-from tailrace.kernels.interface.backend import Expert, ExpertShape
 from tailrace.kernels.interface.blocks import BLOCK_TYPES
+from tailrace.kernels.interface.experts import Expert, ExpertShape
 from tailrace.kernels.interface.packed import BLOCK, GROUPS, Matrix, Packed, Packing, packing_of
 
 _LANE_BYTES = 4

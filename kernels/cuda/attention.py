@@ -23,7 +23,7 @@ from tailrace.kernels.cuda.launch import Card
 from tailrace.kernels.cuda.page_tables import PageLists
 from tailrace.kernels.cuda.staging import Staged
 from tailrace.kernels.cuda.tables import Spans
-from tailrace.kernels.interface.backend import Cache, LatentKV, Paged, PagedKV
+from tailrace.kernels.interface.state import Cache, LatentKV, Paged, PagedKV
 
 FA3_HEAD_DIMS = (64, 128, 256)
 FA3_TILE = 128  # Queries.

@@ -37,20 +37,22 @@ from tailrace.kernels.interface.backend import (
     Agree,
     AttentionMetadata,
     Backend,
-    Cache,
     Executor,
     Forward,
     ForwardBatch,
-    HeadMatrices,
     LatentHeads,
-    LatentKV,
     ModelInputs,
+)
+from tailrace.kernels.interface.copies import Copier, Groups
+from tailrace.kernels.interface.state import (
+    Cache,
+    HeadMatrices,
+    LatentKV,
     PagedKV,
     Recurrent,
     SequenceMetadata,
     State,
 )
-from tailrace.kernels.interface.copies import Copier, Groups
 from tailrace.kernels.reference.backend import ReferenceBackend
 
 log = structlog.get_logger()

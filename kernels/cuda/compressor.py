@@ -15,7 +15,7 @@ from torch import Tensor
 from tailrace.kernels.cuda.launch import blocks, offset, power_of_two
 from tailrace.kernels.cuda.probing import Results, passes
 from tailrace.kernels.cuda.tables import SlotTables, slot_columns, upload
-from tailrace.kernels.interface.backend import NOWHERE, Recurrent, SequenceMetadata
+from tailrace.kernels.interface.state import NOWHERE, Recurrent, SequenceMetadata
 from tailrace.kernels.reference import compressor as plain
 
 _LOWEST = tl.constexpr(plain.LOWEST)

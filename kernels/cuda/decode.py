@@ -28,7 +28,7 @@ from tailrace.kernels.cuda.launch import (
 from tailrace.kernels.cuda.page_tables import PageLists
 from tailrace.kernels.cuda.staging import Staged
 from tailrace.kernels.cuda.tables import Indices, Spans, offsets_of
-from tailrace.kernels.interface.backend import Cache, PagedKV
+from tailrace.kernels.interface.state import Cache, PagedKV
 
 _LEAST_ROWS = 16  # Of queries: what the tensor cores take at once.
 _MERGED = 4096  # The elements of partial results that a program reads at once.

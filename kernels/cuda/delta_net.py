@@ -20,7 +20,8 @@ from tailrace.kernels.cuda.launch import blocks
 from tailrace.kernels.cuda.probing import passes
 from tailrace.kernels.cuda.recurrent import DeltaOperands, delta_rule
 from tailrace.kernels.cuda.tables import SlotTables, slot_columns, upload
-from tailrace.kernels.interface.backend import NOWHERE, Cache, Decay, Recurrent, SequenceMetadata
+from tailrace.kernels.interface.backend import Decay
+from tailrace.kernels.interface.state import NOWHERE, Cache, Recurrent, SequenceMetadata
 from tailrace.kernels.reference.attention import ReferenceMetadata
 
 HEAD_DIM = 128  # Of keys and of values. FlashInfer's prefill has no other.

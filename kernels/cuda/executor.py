@@ -48,18 +48,20 @@ from tailrace.kernels.cuda.tables import (
 )
 from tailrace.kernels.interface.backend import (
     AXES,
-    NOWHERE,
     Agree,
     AttentionMetadata,
     Backend,
-    Cache,
     Convolution,
     Decay,
-    Entries,
     Forward,
     ForwardBatch,
-    LatentKV,
     ModelInputs,
+)
+from tailrace.kernels.interface.state import (
+    NOWHERE,
+    Cache,
+    Entries,
+    LatentKV,
     Paged,
     PagedKV,
     Recurrent,

@@ -30,7 +30,7 @@ from tailrace.kernels.cuda.product import (
     tile_for,
 )
 from tailrace.kernels.cuda.rounding import rounded
-from tailrace.kernels.interface.backend import NO_EXPERT, Expert, ExpertShape, Router, Routing
+from tailrace.kernels.interface.experts import NO_EXPERT, Expert, ExpertShape, Router, Routing
 from tailrace.kernels.interface.packed import Matrix, Packed, Packing, copy_matrix, empty_matrix
 
 _NO_EXPERT = tl.constexpr(NO_EXPERT)

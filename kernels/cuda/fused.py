@@ -27,19 +27,15 @@ from tailrace.kernels.interface.backend import (
     AttentionWeights,
     EmbeddingTable,
     EncoderAttention,
-    ExpertBank,
-    ExpertShape,
     HyperConnection,
     Linear,
-    PagedKV,
-    Router,
-    Routing,
     SelfAttention,
-    State,
 )
+from tailrace.kernels.interface.experts import ExpertBank, ExpertShape, Router, Routing
 from tailrace.kernels.interface.lora import LoraBank, LoraShape
 from tailrace.kernels.interface.packed import Matrix, Packed, require_plain
 from tailrace.kernels.interface.sampling import Draw, SamplerLimits, TokenSampler
+from tailrace.kernels.interface.state import PagedKV, State
 from tailrace.kernels.reference.backend import ReferenceBackend
 
 log = structlog.get_logger()

@@ -18,8 +18,9 @@ from tailrace.kernels.cuda.launch import (
     wait_for_inputs,
 )
 from tailrace.kernels.cuda.probing import Results
-from tailrace.kernels.interface.backend import AXES, AttentionWeights, Cache, ModelInputs, PagedKV
+from tailrace.kernels.interface.backend import AXES, AttentionWeights, ModelInputs
 from tailrace.kernels.interface.packed import FP8_MAX, LEAST_SCALE
+from tailrace.kernels.interface.state import Cache, PagedKV
 from tailrace.kernels.reference.attention import SeparateAttention, cached, positions_for
 from tailrace.kernels.reference.backend import ReferenceBackend
 

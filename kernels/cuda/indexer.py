@@ -20,7 +20,7 @@ from tailrace.kernels.cuda.latent_attention import entry_rows, tile_size
 from tailrace.kernels.cuda.launch import blocks, offset
 from tailrace.kernels.cuda.probing import Results, passes
 from tailrace.kernels.cuda.tables import LatentTables
-from tailrace.kernels.interface.backend import NO_ENTRY, Cache, SequenceMetadata
+from tailrace.kernels.interface.state import NO_ENTRY, Cache, SequenceMetadata
 from tailrace.kernels.reference.indexer import choose_for_span
 from tailrace.kernels.reference.latent import latent_shape
 

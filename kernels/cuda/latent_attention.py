@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tailrace.kernels.cuda.launch import blocks, offset, power_of_two
 from tailrace.kernels.cuda.tables import LatentTables
-from tailrace.kernels.interface.backend import Entries
+from tailrace.kernels.interface.state import Entries
 from tailrace.kernels.reference.latent import latent_shape
 
 LEAST_TILE = 16  # Along each axis of a product on the tensor cores.

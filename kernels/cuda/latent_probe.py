@@ -6,16 +6,8 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface.backend import (
-    Backend,
-    Cache,
-    Entries,
-    Executor,
-    ForwardBatch,
-    LatentKV,
-    ModelInputs,
-    SequenceMetadata,
-)
+from tailrace.kernels.interface.backend import Backend, Executor, ForwardBatch, ModelInputs
+from tailrace.kernels.interface.state import Cache, Entries, LatentKV, SequenceMetadata
 
 # A prompt that is worth expanding, drafts and single tokens, and then a prompt that is not.
 STEPS = ((400, 3), (1, 5), (9, 1), (34, 2))

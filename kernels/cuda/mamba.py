@@ -20,7 +20,8 @@ from tailrace.kernels.cuda.launch import blocks, offset, power_of_two
 from tailrace.kernels.cuda.probing import passes
 from tailrace.kernels.cuda.recurrent import state_cells, time_step
 from tailrace.kernels.cuda.tables import SlotTables, slot_columns, upload
-from tailrace.kernels.interface.backend import Cache, Decay, HeadMatrices, SequenceMetadata
+from tailrace.kernels.interface.backend import Decay
+from tailrace.kernels.interface.state import Cache, HeadMatrices, SequenceMetadata
 from tailrace.kernels.reference.attention import ReferenceMetadata
 
 _CHUNK = 64

@@ -11,7 +11,8 @@ from tailrace.kernels.cuda.fp8 import CUBLAS_FROM, TILES, Fp8Linear
 from tailrace.kernels.cuda.linear import PackedLinear, interleave
 from tailrace.kernels.cuda.probing import PROBE_TOLERANCE, Comparison, passes
 from tailrace.kernels.cuda.product import Tiles
-from tailrace.kernels.interface.backend import NO_EXPERT, Expert, ExpertBank, ExpertShape, Linear
+from tailrace.kernels.interface.backend import Linear
+from tailrace.kernels.interface.experts import NO_EXPERT, Expert, ExpertBank, ExpertShape
 from tailrace.kernels.interface.packed import CODINGS, Matrix, Packed, Packing
 from tailrace.kernels.reference.backend import ReferenceBackend
 from tailrace.kernels.reference.fp8 import Fp8ReferenceBackend

@@ -19,7 +19,7 @@ from tailrace.kernels.cuda.attention import FA3_TILE, AttentionPlanner, MlaPath,
 from tailrace.kernels.cuda.launch import power_of_two
 from tailrace.kernels.cuda.staging import Staged
 from tailrace.kernels.cuda.tables import Indices, Spans, indices, offsets_of, padded
-from tailrace.kernels.interface.backend import Cache, LatentKV
+from tailrace.kernels.interface.state import Cache, LatentKV
 from tailrace.kernels.reference.latent import project_heads
 
 _EXPANDED_HEADS = {(128, 128), (192, 128), (256, 256)}  # The widths that there are kernels for.

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from tailrace.kernels.cuda.staging import Staged
 from tailrace.kernels.cuda.tables import Indices, Spans, indices, offsets_of
-from tailrace.kernels.interface.backend import Paged
+from tailrace.kernels.interface.state import Paged
 
 _BLOCK = 2048
 

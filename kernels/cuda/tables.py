@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tailrace.kernels.cuda.staging import Column, Staged
-from tailrace.kernels.interface.backend import AXES, ForwardBatch, Paged, SequenceMetadata
+from tailrace.kernels.interface.backend import AXES, ForwardBatch
 from tailrace.kernels.interface.lora import NO_ADAPTER
+from tailrace.kernels.interface.state import Paged, SequenceMetadata
 from tailrace.kernels.reference.attention import slot_columns as slot_columns
 
 Indices = NDArray[np.int64]

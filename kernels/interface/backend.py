@@ -1,4 +1,4 @@
-"""What a model may ask of a back end, and how a step says where each sequence's state lies.
+"""What a model may ask of a back end.
 
 Activations are tensors with one row per token of the step. A back end picks their dtype, and may
 record a step's calls and replay them. So between calls a model takes views (`view`, `split`,
@@ -16,228 +16,23 @@ import torch
 from torch import Tensor
 
 from tailrace.kernels.interface.copies import Copier, Groups
-from tailrace.kernels.interface.lora import NO_ADAPTER, LoraBank, LoraShape
-from tailrace.kernels.interface.packed import Matrix, Packing
+from tailrace.kernels.interface.experts import (
+    ExpertBank,
+    ExpertShape,
+    Router,
+    Routing,
+)
+from tailrace.kernels.interface.lora import LoraBank, LoraShape
+from tailrace.kernels.interface.packed import Matrix
 from tailrace.kernels.interface.sampling import Draw, SamplerLimits, TokenSampler
-
-
-@dataclass(frozen=True)
-class PagedKV:
-    """The state of an attention layer: a key and a value for past tokens, in pages."""
-
-    heads: int
-    kv_heads: int
-    head_dim: int
-    scale: float
-    window: int | None = None  # A token sees this many, itself included.
-    sinks: bool = False  # Each head has a logit of its own, which takes a share of the softmax.
-    bidirectional: bool = False  # A token of an image also sees the rest of that image.
-
-
-@dataclass(frozen=True)
-class LatentKV:
-    """The state of latent attention: one entry for past tokens, which all heads share, in pages.
-
-    All of an entry is its key, and its first `latent` elements are also its value. Entry `e` stands
-    for the `stride` tokens from `e * stride` on. The last of them writes it to that token's own
-    page, and is the first to see it.
-    """
-
-    heads: int
-    latent: int
-    rope: int  # The elements that are only a key.
-    scale: float
-    window: int | None = None  # As in `PagedKV`. Only with a stride of one.
-    stride: int = 1  # A power of two.
-    # The widths of the key and the value that a head makes of a latent, if every token sees all the
-    # entries before it. A back end may then expand them, where that is cheaper.
-    expanded: tuple[int, int] | None = None
-
-    @property
-    def width(self) -> int:
-        return self.latent + self.rope
-
-    def page_entries(self, page_size: int) -> int:
-        return max(page_size // self.stride, 1)
-
-
-@dataclass(frozen=True)
-class Recurrent:
-    """State of a fixed size, in float32. Each copy of it takes a slot."""
-
-    size: tuple[int, ...]
-
-    @classmethod
-    def of_convolution(cls, channels: int, taps: int) -> Recurrent:
-        """The inputs before the current one, oldest first."""
-        return cls((taps - 1, channels))
-
-    @classmethod
-    def of_compressor(cls, series: int, width: int) -> Recurrent:
-        """The entries that have begun, each as a softmax under way."""
-        return cls((series, 3, width))
-
-    @classmethod
-    def of_delta_rule(cls, value_heads: int, key_dim: int, value_dim: int) -> Recurrent:
-        return HeadMatrices((value_heads, key_dim, value_dim))
-
-
-@dataclass(frozen=True)
-class HeadMatrices(Recurrent):
-    """The state of DeltaNet or Mamba-2, whose size is `[heads, key_dim, value_dim]`."""
-
-
-Paged = PagedKV | LatentKV
-State = Paged | Recurrent
-
-
-@dataclass(frozen=True)
-class Cache:
-    """The pages or slots of one state. Only the back end that allocated them knows their layout.
-
-    What has not been written for a sequence may hold anything, NaN included.
-    """
-
-    shape: State
-    data: Tensor
-    scales: Tensor | None = None  # Of pages in FP8.
-
-
-NO_ENTRY = -1
-
-
-class Entries(NamedTuple):
-    """A cache of `LatentKV` to attend to: all that a token sees of it, or only those `chosen`.
-
-    `chosen` is `[tokens, count]`, int32, and names no entry twice. Those that are negative, or that
-    the token cannot see yet, are passed over. A cache with a window has none.
-    """
-
-    cache: Cache
-    chosen: Tensor | None = None
-
-
-NOWHERE = -1
-"""A page that is out of every window's reach, or the source of a sequence that has no past."""
-
-
-class SequenceMetadata(NamedTuple):
-    """One sequence's part in a step: `length` new tokens, after `start` that are in the cache.
-
-    Position `p` lies in page `p // page_size` of a table, which reaches at least to the span's end.
-    A model may leave a table or the slots unused, and must then not look at them.
-    """
-
-    start: int
-    length: int
-    pages: Sequence[int]  # For layers with no window.
-    window_pages: Sequence[int] = ()  # For those with one. Pages before its reach are not read.
-    # Recurrent state is read from one slot and written to another, or to the same. Spans may share
-    # a source, but no span's target is another's source or target.
-    source: int = NOWHERE
-    target: int = NOWHERE
-    # Lets a device keep the tables. Those of two successive spans with one key are the same before
-    # the page of the lower `start`, apart from pages that a window has left behind.
-    key: int | None = None
-    adapter: int = NO_ADAPTER  # Its slot in every `LoraBank`.
-
-    def table(self, shape: Paged) -> Sequence[int]:
-        return self.pages if shape.window is None else self.window_pages
-
-    def first_visible(self, shape: Paged) -> int:
-        """The first position that any of the new tokens attends to."""
-        return 0 if shape.window is None else max(0, self.start + 1 - shape.window)
-
-
-NO_EXPERT = -1
-
-Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
-
-
-@dataclass(frozen=True)
-class Router:
-    """A layer's rule for picking experts: the `top_k` highest of `scoring(logits) + bias`.
-
-    Of equals, the first wins. A pick's weight is its score, without the bias. Logits past the
-    first `experts` stand for skipping the layer, and give `NO_EXPERT`.
-
-    Neighbouring logits may form `groups` of one size. Picks then come only from the `top_groups`
-    whose two highest, with the bias, add up to the most.
-
-    Where a device has only the experts `held`, they are numbered from the first of these. Any other
-    pick is `NO_EXPERT`, and still counts when the weights are normalised.
-    """
-
-    experts: int
-    top_k: int
-    normalize: bool  # Makes the weights of the picks add up to one.
-    bias: Tensor | None = None  # Float32.
-    held: range | None = None
-    scales: Tensor | None = None  # Float32. Each multiplies its expert's weight, at the very end.
-    scoring: Scoring = "softmax"
-    groups: int = 1
-    top_groups: int = 1
-
-    @property
-    def local(self) -> range:
-        return range(self.experts) if self.held is None else self.held
-
-
-class Routing(NamedTuple):
-    """The experts that each token picked, and their weights."""
-
-    experts: Tensor  # `[tokens, top_k]`, int32, best first. In range even where logits are NaN.
-    weights: Tensor  # `[tokens, top_k]`, float32.
-
-
-class Clamped(NamedTuple):
-    """The activation `g * sigmoid(alpha * g) * (u + shift)`, with `g` and `|u|` clamped."""
-
-    limit: float
-    alpha: float
-    shift: float = 1.0
-
-
-@dataclass(frozen=True)
-class ExpertShape:
-    """The sizes and format that all experts of a bank share."""
-
-    hidden: int
-    inner: int
-    bias: bool = False
-    clamped: Clamped | None = None  # In place of `silu(g) * u`.
-    packing: Packing | tuple[Packing | None, ...] | None = None  # Of all three matrices, or each.
-    gelu: bool = False  # `gelu_tanh` in place of `silu`.
-    gated: bool = True  # Otherwise there is no gate and no bias, and the activation is `relu2`.
-
-    @property
-    def packings(self) -> tuple[Packing | None, ...]:
-        """Of the gate, the up matrix and the down one."""
-        return self.packing if isinstance(self.packing, tuple) else (self.packing,) * 3
-
-
-class Expert(NamedTuple):
-    """One expert's weights. `gate` and `up` are `[inner, hidden]`, `down` is `[hidden, inner]`."""
-
-    gate: Matrix | None
-    up: Matrix
-    down: Matrix
-    biases: tuple[Tensor, Tensor, Tensor] | None = None  # In the same order.
-
-
-class ExpertBank(Protocol):
-    """Slots on the device, each of which holds one expert in the back end's own format."""
-
-    def load(self, slot: int, expert: Expert) -> None:
-        """Copies from any device and any floating dtype. The packing must be the shape's."""
-
-    def __call__(self, x: Tensor, slots: Tensor, out: Tensor | None = None) -> Tensor:
-        """Row `[t, k]` of the result is what the expert in `slots[t, k]` makes of `x[t]`.
-
-        Rows of `NO_EXPERT` are not written, so several calls can fill one `out`. A row does not
-        depend on the slot that its expert is in, nor on the other experts of the call.
-        """
-
+from tailrace.kernels.interface.state import (
+    Cache,
+    Entries,
+    LatentKV,
+    PagedKV,
+    SequenceMetadata,
+    State,
+)
 
 AXES = 3
 """A token's place has a time, a row and a column. They differ only inside an image."""

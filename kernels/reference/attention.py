@@ -9,18 +9,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from tailrace.kernels.interface.backend import (
-    NOWHERE,
     AttentionWeights,
     Backend,
-    Cache,
     Convolution,
     Decay,
-    Entries,
     ModelInputs,
-    PagedKV,
-    SequenceMetadata,
 )
 from tailrace.kernels.interface.packed import round_to_fp8
+from tailrace.kernels.interface.state import NOWHERE, Cache, Entries, PagedKV, SequenceMetadata
 from tailrace.kernels.reference import compressor
 from tailrace.kernels.reference.indexer import choose_for_span
 from tailrace.kernels.reference.latent import append_entries, attend_to_entries, joined

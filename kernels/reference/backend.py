@@ -10,38 +10,42 @@ from torch.nn import functional
 
 from tailrace.kernels.interface.backend import (
     AXES,
-    NO_EXPERT,
     Activation,
     Agree,
     AttentionMetadata,
     AttentionWeights,
-    Cache,
     EmbeddingTable,
     EncoderAttention,
     Executor,
-    ExpertBank,
-    ExpertShape,
     Forward,
     ForwardBatch,
     HyperConnection,
     LatentHeads,
-    LatentKV,
     Linear,
     ModelInputs,
-    Paged,
-    PagedKV,
-    Recurrent,
+    SelfAttention,
+)
+from tailrace.kernels.interface.copies import Copier, Groups
+from tailrace.kernels.interface.experts import (
+    NO_EXPERT,
+    ExpertBank,
+    ExpertShape,
     Router,
     Routing,
     Scoring,
-    SelfAttention,
-    SequenceMetadata,
-    State,
 )
-from tailrace.kernels.interface.copies import Copier, Groups
 from tailrace.kernels.interface.lora import LoraBank, LoraShape
 from tailrace.kernels.interface.packed import Matrix, concatenate
 from tailrace.kernels.interface.sampling import Draw, SamplerLimits, TokenSampler
+from tailrace.kernels.interface.state import (
+    Cache,
+    LatentKV,
+    Paged,
+    PagedKV,
+    Recurrent,
+    SequenceMetadata,
+    State,
+)
 from tailrace.kernels.reference import hyper, sampling
 from tailrace.kernels.reference.attention import (
     ReferenceMetadata,

@@ -3,7 +3,8 @@
 from torch import Tensor
 from torch.nn import functional
 
-from tailrace.kernels.interface.backend import ExpertBank, ExpertShape, Linear
+from tailrace.kernels.interface.backend import Linear
+from tailrace.kernels.interface.experts import ExpertBank, ExpertShape
 from tailrace.kernels.interface.packed import Matrix, packing_of, round_to_fp8
 from tailrace.kernels.reference.backend import ReferenceBackend
 from tailrace.kernels.reference.linear import ReferenceExpertBank, project

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface.backend import NO_ENTRY, Cache, SequenceMetadata
+from tailrace.kernels.interface.state import NO_ENTRY, Cache, SequenceMetadata
 from tailrace.kernels.reference.latent import entry_slots, latent_shape
 
 _PRODUCTS_AT_ONCE = 2**24  # Of a head with a key. A prompt's tokens take turns to stay below it.

@@ -5,14 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface.backend import (
-    AttentionMetadata,
-    Backend,
-    Cache,
-    Entries,
-    LatentKV,
-    SequenceMetadata,
-)
+from tailrace.kernels.interface.backend import AttentionMetadata, Backend
+from tailrace.kernels.interface.state import Cache, Entries, LatentKV, SequenceMetadata
 
 _LOGITS_AT_ONCE = 2**24  # A prompt's tokens take turns to stay below it.
 

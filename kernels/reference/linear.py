@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tailrace.kernels.interface.backend import NO_EXPERT, Expert, ExpertShape
+from tailrace.kernels.interface.experts import NO_EXPERT, Expert, ExpertShape
 from tailrace.kernels.interface.packed import Matrix, Packed, copy_matrix, empty_matrix
 
 _UNPACKED_AT_ONCE = 1 << 22  # Weights. A vocabulary unpacked whole would take gigabytes.

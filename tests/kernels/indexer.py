@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface.backend import Cache, LatentKV, SequenceMetadata
+from tailrace.kernels.interface.state import Cache, LatentKV, SequenceMetadata
 from tailrace.kernels.reference.backend import ReferenceBackend
 from tailrace.kernels.reference.latent import allocate_entries, append_entries
 

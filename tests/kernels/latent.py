@@ -6,13 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from tailrace.kernels.interface.backend import (
-    NOWHERE,
-    Entries,
-    ForwardBatch,
-    LatentKV,
-    SequenceMetadata,
-)
+from tailrace.kernels.interface.backend import ForwardBatch
+from tailrace.kernels.interface.state import NOWHERE, Entries, LatentKV, SequenceMetadata
 
 
 class Source(NamedTuple):

@@ -5,7 +5,7 @@ import pytest
 import torch
 from structlog.testing import capture_logs
 
-from tailrace.kernels.interface.backend import PagedKV, Recurrent
+from tailrace.kernels.interface.state import PagedKV, Recurrent
 from tailrace.kernels.select import BackendError, select_backend
 
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tailrace.kernels.interface.backend import Expert, ExpertShape
 from tailrace.kernels.interface.blocks import BLOCK_TYPES, from_blocks
+from tailrace.kernels.interface.experts import Expert, ExpertShape
 from tailrace.kernels.interface.packed import packing_of
 
 every_block_type = pytest.mark.parametrize("kind", BLOCK_TYPES)

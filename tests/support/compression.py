@@ -2,7 +2,7 @@
 
 import torch
 
-from tailrace.kernels.interface.backend import NOWHERE, Recurrent, SequenceMetadata
+from tailrace.kernels.interface.state import NOWHERE, Recurrent, SequenceMetadata
 
 SIZES = [(4, 2, 70), (32, 1, 24)]  # The stride, the series and the width.
 LENGTH = 41

@@ -2,7 +2,8 @@
 
 import itertools
 
-from tailrace.kernels.interface.backend import NOWHERE, ForwardBatch, SequenceMetadata
+from tailrace.kernels.interface.backend import ForwardBatch
+from tailrace.kernels.interface.state import NOWHERE, SequenceMetadata
 from tailrace.worker.models.interface import Capacity
 from tailrace.worker.models.offload.interface import Action, Group, Transfer
 from tests.support.processes import wait_until

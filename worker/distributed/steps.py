@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from tailrace.kernels.interface.backend import NOWHERE, ForwardBatch, SequenceMetadata
+from tailrace.kernels.interface.backend import ForwardBatch
+from tailrace.kernels.interface.state import NOWHERE, SequenceMetadata
 
 # A span whose tables lack their first entries, then how many of them that is, and how many pages
 # its window has left behind. It is a plain tuple because those are made several times faster.

@@ -8,9 +8,10 @@ from typing import Any, Literal
 
 import structlog
 
-from tailrace.kernels.interface.backend import NOWHERE, Backend, Executor, SequenceMetadata
+from tailrace.kernels.interface.backend import Backend, Executor
 from tailrace.kernels.interface.copies import STAGING_BYTES
 from tailrace.kernels.interface.packed import Scheme
+from tailrace.kernels.interface.state import NOWHERE, SequenceMetadata
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.engine.adapters import AdapterSlots
 from tailrace.worker.engine.cache.manager import KVCacheManager

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import structlog
 
-from tailrace.kernels.interface.backend import NOWHERE, Backend
+from tailrace.kernels.interface.backend import Backend
 from tailrace.kernels.interface.sampling import Logprobs
+from tailrace.kernels.interface.state import NOWHERE
 from tailrace.protocol.errors import SetupError
 from tailrace.protocol.jobs import Sampling
 from tailrace.worker.engine.cache.groups import pages_for

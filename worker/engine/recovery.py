@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import structlog
 import torch
 
-from tailrace.kernels.interface.backend import NOWHERE, SequenceMetadata
+from tailrace.kernels.interface.state import NOWHERE, SequenceMetadata
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.engine.runner import ModelRunner
 from tailrace.worker.engine.scheduler import Batch, Scheduler, token_count

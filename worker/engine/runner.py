@@ -8,14 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface.backend import (
-    AXES,
-    Backend,
-    Executor,
-    ForwardBatch,
-    SequenceMetadata,
-)
+from tailrace.kernels.interface.backend import AXES, Backend, Executor, ForwardBatch
 from tailrace.kernels.interface.sampling import Draw, PendingTokens
+from tailrace.kernels.interface.state import SequenceMetadata
 from tailrace.worker.engine.adapters import AdapterSlots
 from tailrace.worker.engine.scheduler import Batch
 from tailrace.worker.engine.sequence import Sequence

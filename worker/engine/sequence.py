@@ -11,8 +11,9 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from tailrace.kernels.interface.backend import NOWHERE, ForwardBatch, SequenceMetadata
+from tailrace.kernels.interface.backend import ForwardBatch
 from tailrace.kernels.interface.sampling import Logprobs, TokenFilter
+from tailrace.kernels.interface.state import NOWHERE, SequenceMetadata
 from tailrace.protocol.jobs import Priority, Sampling
 from tailrace.worker.engine.penalties import TokenCounts, has_penalties
 from tailrace.worker.models.adapters import AdapterWeights

@@ -9,13 +9,8 @@ from functools import partial
 import structlog
 import torch
 
-from tailrace.kernels.interface.backend import (
-    NOWHERE,
-    Backend,
-    Executor,
-    ForwardBatch,
-    SequenceMetadata,
-)
+from tailrace.kernels.interface.backend import Backend, Executor, ForwardBatch
+from tailrace.kernels.interface.state import NOWHERE, SequenceMetadata
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.engine.cache.groups import pages_for
 from tailrace.worker.engine.cache.sizing import CacheSizing

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Self
 import msgspec
 import torch
 
-from tailrace.kernels.interface.backend import State
+from tailrace.kernels.interface.state import State
 from tailrace.protocol.errors import SetupError
 from tailrace.protocol.jobs import ModelTask
 from tailrace.worker.models.config.encoder import ENCODERS, BertConfig

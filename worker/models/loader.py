@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import structlog
 import torch
 
-from tailrace.kernels.interface.backend import Backend, State
+from tailrace.kernels.interface.backend import Backend
 from tailrace.kernels.interface.packed import PACKINGS, Packing, Scheme
 from tailrace.kernels.interface.ranks import ALONE, Ranks
+from tailrace.kernels.interface.state import State
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.checkpoint import Checkpoint, NativeCheckpoint, TransformersCheckpoint
 from tailrace.worker.models.config.model import ModelConfig

@@ -5,17 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary
 
-from tailrace.kernels.interface.backend import (
-    Backend,
-    Cache,
-    Executor,
-    Forward,
-    Paged,
-    Recurrent,
-    State,
-)
+from tailrace.kernels.interface.backend import Backend, Executor, Forward
 from tailrace.kernels.interface.copies import HostBlocks
 from tailrace.kernels.interface.ranks import ALONE, Ranks
+from tailrace.kernels.interface.state import Cache, Paged, Recurrent, State
 from tailrace.worker.models.experts.cache import ExpertCache
 from tailrace.worker.models.interface import Capacity, Footprint
 from tailrace.worker.models.offload.interface import DiskCache, Group, Transfers

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from tailrace.kernels.cpu.host import usable_cores
-from tailrace.kernels.interface.backend import Backend, PagedKV
+from tailrace.kernels.interface.backend import Backend
+from tailrace.kernels.interface.state import PagedKV
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.utils.files import read_json, read_settings

@@ -48,7 +48,7 @@ void pick_highest(int32_t* picks, int64_t count, const float* values, int64_t wi
   }
 }
 
-// `Router` of interface/backend.py.
+// `Router` of interface/experts.py.
 struct Router {
   const float *bias, *scales;  // Either may be null.
   int64_t first, end;          // Of the experts held, which are numbered from `first`.

@@ -5,7 +5,7 @@ import random
 import torch
 from torch.testing import assert_close
 
-from tailrace.kernels.interface.backend import NOWHERE, PagedKV, SequenceMetadata
+from tailrace.kernels.interface.state import NOWHERE, PagedKV, SequenceMetadata
 from tests.kernels.native_backends import (
     REFERENCE,
     noise,

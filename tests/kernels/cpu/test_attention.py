@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tailrace.kernels.interface.backend import ForwardBatch, PagedKV, SequenceMetadata
+from tailrace.kernels.interface.backend import ForwardBatch
+from tailrace.kernels.interface.state import PagedKV, SequenceMetadata
 from tests.kernels.cpu.support import (
     SHAPES,
     SMALL,

@@ -13,8 +13,8 @@ import torch
 
 from tailrace.kernels.cpu import calls
 from tailrace.kernels.cpu.backend import CpuBackend, instruction_sets
-from tailrace.kernels.interface.backend import PagedKV, SequenceMetadata
 from tailrace.kernels.interface.sampling import Draw
+from tailrace.kernels.interface.state import PagedKV, SequenceMetadata
 from tests.kernels.native_backends import FLAGS, SOURCES, native, noise
 
 MIB = 2**20

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tailrace.kernels.interface.backend import NO_EXPERT, Clamped
 from tailrace.kernels.interface.blocks import BLOCK_TYPES
+from tailrace.kernels.interface.experts import NO_EXPERT, Clamped
 from tailrace.kernels.interface.packed import Packed
 from tests.kernels.native_backends import (
     ARM,

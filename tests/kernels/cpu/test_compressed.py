@@ -4,13 +4,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tailrace.kernels.interface.backend import (
-    NOWHERE,
-    HyperConnection,
-    Recurrent,
-    Router,
-    SequenceMetadata,
-)
+from tailrace.kernels.interface.backend import HyperConnection
+from tailrace.kernels.interface.experts import Router
+from tailrace.kernels.interface.state import NOWHERE, Recurrent, SequenceMetadata
 from tests.kernels.native_backends import ARM, REFERENCE, arm_cases, every_isa, native, noise
 from tests.support import compression
 

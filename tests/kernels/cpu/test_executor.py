@@ -2,18 +2,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tailrace.kernels.interface.backend import (
-    NOWHERE,
-    Convolution,
-    Decay,
-    Expert,
-    ExpertShape,
-    ForwardBatch,
-    PagedKV,
-    Recurrent,
-    Router,
-    SequenceMetadata,
-)
+from tailrace.kernels.interface.backend import Convolution, Decay, ForwardBatch
+from tailrace.kernels.interface.experts import Expert, ExpertShape, Router
+from tailrace.kernels.interface.state import NOWHERE, PagedKV, Recurrent, SequenceMetadata
 from tests.kernels.native_backends import REFERENCE, every_dtype, every_isa, native, noise
 
 SHAPE = PagedKV(heads=4, kv_heads=2, head_dim=10, scale=0.3)

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tailrace.kernels.interface.backend import (
+from tailrace.kernels.interface.experts import (
     NO_EXPERT,
     Clamped,
     Expert,

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tailrace.kernels.interface.backend import NO_ENTRY, SequenceMetadata
+from tailrace.kernels.interface.state import NO_ENTRY, SequenceMetadata
 from tailrace.kernels.reference.latent import cached_entries
 from tests.kernels.indexer import indexing
 from tests.kernels.native_backends import ARM, arm_cases, every_dtype, every_isa, native, noise

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tailrace.kernels.interface.backend import Entries, LatentKV, SequenceMetadata
+from tailrace.kernels.interface.state import Entries, LatentKV, SequenceMetadata
 from tests.kernels.latent import Case, Source, attend, tokens_of
 from tests.kernels.native_backends import (
     ARM,

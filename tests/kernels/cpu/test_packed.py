@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tailrace.kernels.interface.backend import NO_EXPERT, Clamped, Expert, ExpertShape
+from tailrace.kernels.interface.experts import NO_EXPERT, Clamped, Expert, ExpertShape
 from tailrace.kernels.interface.packed import CODINGS, PACKINGS, Packed, Packing, quantize_matrix
 from tests.kernels.native_backends import ARM, REFERENCE, arm_cases, every_isa, native, noise
 

@@ -2,14 +2,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tailrace.kernels.interface.backend import (
-    NOWHERE,
-    Convolution,
-    Decay,
-    HeadMatrices,
-    Recurrent,
-    SequenceMetadata,
-)
+from tailrace.kernels.interface.backend import Convolution, Decay
+from tailrace.kernels.interface.state import NOWHERE, HeadMatrices, Recurrent, SequenceMetadata
 from tests.kernels.native_backends import ARM, REFERENCE, arm_cases, every_isa, native, noise
 
 SLOTS = 5

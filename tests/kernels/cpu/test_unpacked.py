@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tailrace.kernels.interface.backend import NO_EXPERT, Clamped, Expert, ExpertShape
+from tailrace.kernels.interface.experts import NO_EXPERT, Clamped, Expert, ExpertShape
 from tailrace.kernels.interface.packed import Packed, Packing, quantize_matrix
 from tests.kernels.native_backends import ARM, REFERENCE, arm_cases, every_isa, native, noise
 

@@ -9,7 +9,7 @@ import types
 import torch
 
 from tailrace.kernels.cuda import indexer
-from tailrace.kernels.interface.backend import SequenceMetadata
+from tailrace.kernels.interface.state import SequenceMetadata
 from tailrace.kernels.reference.latent import attend_to_entries
 
 SMS = 8

@@ -12,8 +12,9 @@ from tailrace.kernels.cuda import copies, delta_net
 from tailrace.kernels.cuda.backend import FlashInferBackend
 from tailrace.kernels.cuda.copies import StagedCopier
 from tailrace.kernels.cuda.fused import FusedBackend
-from tailrace.kernels.interface.backend import NOWHERE, Decay, Recurrent, SequenceMetadata
+from tailrace.kernels.interface.backend import Decay
 from tailrace.kernels.interface.copies import STAGING_BYTES, Copy, HostBlocks
+from tailrace.kernels.interface.state import NOWHERE, Recurrent, SequenceMetadata
 from tailrace.kernels.reference.copies import StreamCopier
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model

@@ -15,13 +15,8 @@ from tailrace.kernels.cuda.backend import FlashInferBackend
 from tailrace.kernels.cuda.delta_net import DeltaKernels, DeltaStep
 from tailrace.kernels.cuda.recurrent import DeltaOperands
 from tailrace.kernels.cuda.tables import SlotTables, slot_columns, upload
-from tailrace.kernels.interface.backend import (
-    NOWHERE,
-    Decay,
-    ForwardBatch,
-    Recurrent,
-    SequenceMetadata,
-)
+from tailrace.kernels.interface.backend import Decay, ForwardBatch
+from tailrace.kernels.interface.state import NOWHERE, Recurrent, SequenceMetadata
 from tests.kernels.cuda import flashinfer_delta_stand_in, flashinfer_stand_in
 from tests.kernels.cuda.triton_operands import Operands
 

@@ -12,8 +12,9 @@ pytest.importorskip("triton", reason="Triton is built for Linux only")
 from tailrace.kernels.cuda import executor, graphs, page_tables
 from tailrace.kernels.cuda.attention import AttentionOptions
 from tailrace.kernels.cuda.backend import FlashInferBackend
-from tailrace.kernels.interface.backend import ForwardBatch, PagedKV, SequenceMetadata
+from tailrace.kernels.interface.backend import ForwardBatch
 from tailrace.kernels.interface.sampling import NO_TOKEN
+from tailrace.kernels.interface.state import PagedKV, SequenceMetadata
 from tailrace.kernels.reference.backend import ReferenceBackend
 from tests.kernels.cuda import flashinfer_stand_in
 

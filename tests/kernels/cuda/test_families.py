@@ -11,13 +11,8 @@ pytest.importorskip("triton", reason="Triton is built for Linux only")
 from tailrace.kernels.cuda.attention import PlannedImages
 from tailrace.kernels.cuda.backend import FlashInferBackend, FlashInferUnavailable
 from tailrace.kernels.cuda.fused import FusedBackend
-from tailrace.kernels.interface.backend import (
-    NOWHERE,
-    ForwardBatch,
-    PagedKV,
-    Recurrent,
-    SequenceMetadata,
-)
+from tailrace.kernels.interface.backend import ForwardBatch
+from tailrace.kernels.interface.state import NOWHERE, PagedKV, Recurrent, SequenceMetadata
 from tailrace.kernels.reference.backend import ReferenceBackend
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model

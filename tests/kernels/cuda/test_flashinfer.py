@@ -17,7 +17,8 @@ pytest.importorskip("triton", reason="Triton is built for Linux only")
 from tailrace.kernels.cuda.backend import FlashInferBackend, FlashInferUnavailable
 from tailrace.kernels.cuda.page_tables import PageTable
 from tailrace.kernels.cuda.tables import Spans
-from tailrace.kernels.interface.backend import NOWHERE, ForwardBatch, PagedKV, SequenceMetadata
+from tailrace.kernels.interface.backend import ForwardBatch
+from tailrace.kernels.interface.state import NOWHERE, PagedKV, SequenceMetadata
 from tailrace.kernels.reference.backend import ReferenceBackend
 from tailrace.kernels.select import select_backend
 from tailrace.worker.models.checkpoint import Checkpoint

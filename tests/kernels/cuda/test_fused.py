@@ -15,13 +15,8 @@ from triton.runtime.jit import JITFunction
 from tailrace.kernels.cuda import fused, heads, narrow
 from tailrace.kernels.cuda.fused import FusedBackend
 from tailrace.kernels.cuda.probing import passes
-from tailrace.kernels.interface.backend import (
-    AttentionWeights,
-    ForwardBatch,
-    HeadNorms,
-    PagedKV,
-    SequenceMetadata,
-)
+from tailrace.kernels.interface.backend import AttentionWeights, ForwardBatch, HeadNorms
+from tailrace.kernels.interface.state import PagedKV, SequenceMetadata
 from tailrace.kernels.reference.attention import FP8
 from tailrace.kernels.reference.backend import ReferenceBackend
 from tailrace.kernels.reference.fp8 import Fp8ReferenceBackend

@@ -15,13 +15,8 @@ pytest.importorskip("triton", reason="Triton is built for Linux only")
 from tailrace.kernels.cuda import graphs
 from tailrace.kernels.cuda.backend import FlashInferBackend
 from tailrace.kernels.cuda.fused import FusedBackend
-from tailrace.kernels.interface.backend import (
-    NOWHERE,
-    Cache,
-    ForwardBatch,
-    PagedKV,
-    SequenceMetadata,
-)
+from tailrace.kernels.interface.backend import ForwardBatch
+from tailrace.kernels.interface.state import NOWHERE, Cache, PagedKV, SequenceMetadata
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.families import FAMILIES
 from tailrace.worker.models.loader import load_model

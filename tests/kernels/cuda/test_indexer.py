@@ -9,7 +9,8 @@ pytest.importorskip("triton", reason="Triton is built for Linux only")
 from tailrace.kernels.cuda import indexer
 from tailrace.kernels.cuda.backend import FlashInferBackend
 from tailrace.kernels.cuda.indexer import choose_entries
-from tailrace.kernels.interface.backend import ForwardBatch, LatentKV, SequenceMetadata
+from tailrace.kernels.interface.backend import ForwardBatch
+from tailrace.kernels.interface.state import LatentKV, SequenceMetadata
 from tailrace.kernels.reference.backend import ReferenceBackend
 from tests.kernels.cuda import flashinfer_stand_in
 

@@ -14,7 +14,8 @@ from tailrace.kernels.cuda import mla
 from tailrace.kernels.cuda.attention import MlaPath
 from tailrace.kernels.cuda.backend import FlashInferBackend, FlashInferUnavailable
 from tailrace.kernels.cuda.fused import FusedBackend
-from tailrace.kernels.interface.backend import Entries, ForwardBatch, LatentKV, SequenceMetadata
+from tailrace.kernels.interface.backend import ForwardBatch
+from tailrace.kernels.interface.state import Entries, LatentKV, SequenceMetadata
 from tailrace.kernels.reference.backend import ReferenceBackend
 from tailrace.worker.models.checkpoint import Checkpoint
 from tests.kernels.cuda import flashinfer_stand_in

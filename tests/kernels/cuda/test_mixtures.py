@@ -8,7 +8,9 @@ pytest.importorskip("triton", reason="Triton is built for Linux only")
 
 from tailrace.kernels.cuda import fused
 from tailrace.kernels.cuda.backend import FlashInferBackend
-from tailrace.kernels.interface.backend import ForwardBatch, Router, Routing, SequenceMetadata
+from tailrace.kernels.interface.backend import ForwardBatch
+from tailrace.kernels.interface.experts import Router, Routing
+from tailrace.kernels.interface.state import SequenceMetadata
 from tailrace.kernels.reference.backend import ReferenceBackend
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.interface import Capacity

@@ -12,7 +12,7 @@ from tailrace.kernels.cuda import sample as sampler
 from tailrace.kernels.cuda.elementwise import gate, rms_norm, rope
 from tailrace.kernels.cuda.experts import GroupedExpertBank, group, mix, route
 from tailrace.kernels.cuda.rounding import rounded
-from tailrace.kernels.interface.backend import (
+from tailrace.kernels.interface.experts import (
     NO_EXPERT,
     Clamped,
     Expert,

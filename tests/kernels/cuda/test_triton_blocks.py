@@ -10,7 +10,7 @@ from tailrace.kernels.cuda.experts import GroupedExpertBank
 from tailrace.kernels.cuda.linear import PackedEmbedding, PackedLinear
 from tailrace.kernels.cuda.matrices import MatrixKernels
 from tailrace.kernels.cuda.probing import passes
-from tailrace.kernels.interface.backend import NO_EXPERT, Clamped
+from tailrace.kernels.interface.experts import NO_EXPERT, Clamped
 from tests.kernels.cuda.triton_operands import checks
 from tests.support.blocks import block_experts, block_matrix, every_block_type, with_values
 

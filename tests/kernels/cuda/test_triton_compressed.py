@@ -9,12 +9,9 @@ pytest.importorskip("triton", reason="Triton is built for Linux only")
 from tailrace.kernels.cuda import compressor, hyper, rope_pairs
 from tailrace.kernels.cuda.experts import route_by_token
 from tailrace.kernels.cuda.tables import SlotTables, slot_columns, upload
-from tailrace.kernels.interface.backend import (
-    NOWHERE,
-    HyperConnection,
-    Router,
-    SequenceMetadata,
-)
+from tailrace.kernels.interface.backend import HyperConnection
+from tailrace.kernels.interface.experts import Router
+from tailrace.kernels.interface.state import NOWHERE, SequenceMetadata
 from tailrace.kernels.reference import compressor as plain
 from tests.kernels.cuda.triton_operands import checks
 from tests.support import compression

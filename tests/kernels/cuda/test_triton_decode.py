@@ -11,7 +11,7 @@ from tailrace.kernels.cuda.decode import DecodeAttention, DecodeTile, cut
 from tailrace.kernels.cuda.launch import Card
 from tailrace.kernels.cuda.page_tables import PageTable
 from tailrace.kernels.cuda.tables import Spans
-from tailrace.kernels.interface.backend import PagedKV, SequenceMetadata
+from tailrace.kernels.interface.state import PagedKV, SequenceMetadata
 from tailrace.kernels.reference.attention import FP8, allocate_pages, append
 from tests.kernels.cuda.triton_operands import checks
 

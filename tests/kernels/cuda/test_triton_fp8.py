@@ -14,7 +14,7 @@ from tailrace.kernels.cuda.fp8 import Fp8Linear
 from tailrace.kernels.cuda.linear import interleave
 from tailrace.kernels.cuda.matrices import MatrixKernels
 from tailrace.kernels.cuda.rounding import gate_and_round, rounded
-from tailrace.kernels.interface.backend import NO_EXPERT, Expert, ExpertShape
+from tailrace.kernels.interface.experts import NO_EXPERT, Expert, ExpertShape
 from tailrace.kernels.interface.packed import PACKINGS, Packing, quantize_matrix, round_to_fp8
 from tailrace.kernels.reference.fp8 import Fp8ReferenceBackend
 from tests.kernels.cuda import cublas_stand_in

@@ -6,7 +6,8 @@ import torch
 pytest.importorskip("triton", reason="Triton is built for Linux only")
 
 from tailrace.kernels.cuda import heads, narrow
-from tailrace.kernels.interface.backend import AttentionWeights, HeadNorms, PagedKV
+from tailrace.kernels.interface.backend import AttentionWeights, HeadNorms
+from tailrace.kernels.interface.state import PagedKV
 from tailrace.kernels.reference.attention import (
     FP8,
     SeparateAttention,

@@ -9,7 +9,7 @@ pytest.importorskip("triton", reason="Triton is built for Linux only")
 
 from tailrace.kernels.cuda import indexer, latent_attention
 from tailrace.kernels.cuda.tables import LatentTables
-from tailrace.kernels.interface.backend import NO_ENTRY, Entries, LatentKV, SequenceMetadata
+from tailrace.kernels.interface.state import NO_ENTRY, Entries, LatentKV, SequenceMetadata
 from tests.kernels.cuda.triton_operands import checks
 from tests.kernels.indexer import indexing
 from tests.kernels.latent import Case, Source

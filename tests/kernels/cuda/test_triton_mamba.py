@@ -11,13 +11,8 @@ from tailrace.kernels.cuda.backend import FlashInferBackend
 from tailrace.kernels.cuda.delta_chunks import Prompts
 from tailrace.kernels.cuda.delta_net import DeltaStep
 from tailrace.kernels.cuda.tables import SlotTables, slot_columns, upload
-from tailrace.kernels.interface.backend import (
-    NOWHERE,
-    Cache,
-    Decay,
-    HeadMatrices,
-    SequenceMetadata,
-)
+from tailrace.kernels.interface.backend import Decay
+from tailrace.kernels.interface.state import NOWHERE, Cache, HeadMatrices, SequenceMetadata
 from tests.kernels.cuda import flashinfer_stand_in
 from tests.kernels.cuda.triton_operands import checks
 

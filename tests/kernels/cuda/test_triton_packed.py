@@ -11,7 +11,7 @@ pytest.importorskip("triton", reason="Triton is built for Linux only")
 from tailrace.kernels.cuda import linear
 from tailrace.kernels.cuda.experts import BASIC_PLAN, PLAN, GroupedExpertBank
 from tailrace.kernels.cuda.linear import PackedEmbedding, PackedLinear
-from tailrace.kernels.interface.backend import NO_EXPERT, Clamped, Expert, ExpertShape
+from tailrace.kernels.interface.experts import NO_EXPERT, Clamped, Expert, ExpertShape
 from tailrace.kernels.interface.packed import (
     CODINGS,
     GROUPS,

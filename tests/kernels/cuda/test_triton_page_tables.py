@@ -9,7 +9,7 @@ pytest.importorskip("triton", reason="Triton is built for Linux only")
 from tailrace.kernels.cuda import page_tables
 from tailrace.kernels.cuda.page_tables import PageTable
 from tailrace.kernels.cuda.tables import Spans
-from tailrace.kernels.interface.backend import NOWHERE, PagedKV, SequenceMetadata
+from tailrace.kernels.interface.state import NOWHERE, PagedKV, SequenceMetadata
 from tests.kernels.cuda.triton_operands import checks
 
 PAGE = 4

@@ -8,13 +8,8 @@ pytest.importorskip("triton", reason="Triton is built for Linux only")
 from tailrace.kernels.cuda.delta_chunks import Prompts, chunked_delta_rule, prepare
 from tailrace.kernels.cuda.recurrent import DeltaOperands, convolve, delta_rule
 from tailrace.kernels.cuda.tables import SlotTables, slot_columns, upload
-from tailrace.kernels.interface.backend import (
-    NOWHERE,
-    Convolution,
-    Decay,
-    Recurrent,
-    SequenceMetadata,
-)
+from tailrace.kernels.interface.backend import Convolution, Decay
+from tailrace.kernels.interface.state import NOWHERE, Recurrent, SequenceMetadata
 from tests.kernels.cuda.triton_operands import checks
 
 SLOTS = 6

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tailrace.kernels.interface.backend import PagedKV
+from tailrace.kernels.interface.state import PagedKV
 from tailrace.kernels.reference.backend import ReferenceBackend
 from tests.kernels.cpu.support import SMALL, attend, sequences
 from tests.kernels.native_backends import REFERENCE

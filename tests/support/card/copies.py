@@ -8,7 +8,8 @@ import time
 
 import torch
 
-from tailrace.kernels.interface.backend import ForwardBatch, SequenceMetadata
+from tailrace.kernels.interface.backend import ForwardBatch
+from tailrace.kernels.interface.state import SequenceMetadata
 from tailrace.kernels.select import select_backend
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.interface import Capacity

@@ -4,7 +4,8 @@ import pytest
 import torch
 from msgspec import msgpack
 
-from tailrace.kernels.interface.backend import NOWHERE, ForwardBatch, SequenceMetadata
+from tailrace.kernels.interface.backend import ForwardBatch
+from tailrace.kernels.interface.state import NOWHERE, SequenceMetadata
 from tailrace.worker.distributed.steps import EncodedStep, StepDecoder, StepEncoder
 
 PAGE = 4

@@ -7,8 +7,8 @@ from unittest.mock import Mock
 import torch
 from hypothesis import strategies as st
 
-from tailrace.kernels.interface.backend import NOWHERE
 from tailrace.kernels.interface.sampling import NO_TOKEN, DrawnTokens
+from tailrace.kernels.interface.state import NOWHERE
 from tailrace.protocol.jobs import Priority
 from tailrace.worker.engine.cache.manager import KVCacheManager
 from tailrace.worker.engine.engine import Engine

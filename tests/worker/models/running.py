@@ -9,8 +9,9 @@ import pytest
 import torch
 from safetensors.torch import load, save_file
 
-from tailrace.kernels.interface.backend import NOWHERE, ForwardBatch, SequenceMetadata
+from tailrace.kernels.interface.backend import ForwardBatch
 from tailrace.kernels.interface.lora import NO_ADAPTER
+from tailrace.kernels.interface.state import NOWHERE, SequenceMetadata
 from tailrace.kernels.reference.backend import ReferenceBackend
 from tailrace.worker.models.adapters import read_adapter
 from tailrace.worker.models.checkpoint import Checkpoint

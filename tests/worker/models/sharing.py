@@ -5,7 +5,8 @@ from unittest import mock
 import pytest
 import torch
 
-from tailrace.kernels.interface.backend import NOWHERE, ForwardBatch, SequenceMetadata
+from tailrace.kernels.interface.backend import ForwardBatch
+from tailrace.kernels.interface.state import NOWHERE, SequenceMetadata
 from tailrace.kernels.reference.backend import ReferenceBackend
 from tailrace.kernels.select import select_backend
 from tailrace.protocol.errors import SetupError

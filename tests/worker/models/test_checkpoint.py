@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tailrace.kernels.interface.backend import PagedKV
+from tailrace.kernels.interface.state import PagedKV
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.families.idefics3 import Idefics3Config

@@ -8,7 +8,8 @@ import sys
 import pytest
 import torch
 
-from tailrace.kernels.interface.backend import ForwardBatch, SequenceMetadata
+from tailrace.kernels.interface.backend import ForwardBatch
+from tailrace.kernels.interface.state import SequenceMetadata
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.vision import tower
 from tests.support.checkpoints import tiny_checkpoint

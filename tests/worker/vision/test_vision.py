@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tailrace.kernels.interface.backend import ForwardBatch, SequenceMetadata
+from tailrace.kernels.interface.backend import ForwardBatch
+from tailrace.kernels.interface.state import SequenceMetadata
 from tailrace.worker.vision import encoder, tower
 from tailrace.worker.vision import vision as limits
 from tailrace.worker.vision.images import ImageError

@@ -11,7 +11,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Container
 
-from tailrace.kernels.interface.backend import NOWHERE
+from tailrace.kernels.interface.state import NOWHERE
 from tailrace.worker.engine.cache.pool import BlockPool
 from tailrace.worker.engine.sequence import Sequence
 

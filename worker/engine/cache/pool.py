@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice, takewhile
 
-from tailrace.kernels.interface.backend import NOWHERE
+from tailrace.kernels.interface.state import NOWHERE
 
 
 class BlockPool:

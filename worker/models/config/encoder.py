@@ -2,7 +2,8 @@
 
 from typing import Any, ClassVar
 
-from tailrace.kernels.interface.backend import Activation, State
+from tailrace.kernels.interface.backend import Activation
+from tailrace.kernels.interface.state import State
 from tailrace.worker.models.config.model import ModelConfig, invalid, unsupported_field
 from tailrace.worker.utils.files import Count, Positive
 

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Self
 
 from msgspec import Struct
 
-from tailrace.kernels.interface.backend import PagedKV, State
+from tailrace.kernels.interface.state import PagedKV, State
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.config.rope import ROPE_TYPES, ProportionalRope, Rope
 from tailrace.worker.utils.files import Count, Positive, convert

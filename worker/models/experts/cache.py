@@ -8,7 +8,8 @@ import structlog
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface.backend import NO_EXPERT, Backend
+from tailrace.kernels.interface.backend import Backend
+from tailrace.kernels.interface.experts import NO_EXPERT
 from tailrace.kernels.interface.ranks import Ranks
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.experts.ordered import ReorderingBank

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface.backend import Backend, Expert, ExpertShape
+from tailrace.kernels.interface.backend import Backend
+from tailrace.kernels.interface.experts import Expert, ExpertShape
 from tailrace.worker.models.quantization.columns import Reordered, Weight
 from tailrace.worker.models.quantization.matrix import unsupported
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor
 
-from tailrace.kernels.interface.backend import ExpertShape
+from tailrace.kernels.interface.experts import ExpertShape
 from tailrace.kernels.interface.packed import Packing, common_packing
 from tailrace.kernels.interface.ranks import ALONE, Ranks
 from tailrace.protocol.errors import SetupError

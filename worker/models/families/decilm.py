@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from msgspec import Struct
 
-from tailrace.kernels.interface.backend import PagedKV, State
+from tailrace.kernels.interface.state import PagedKV, State
 from tailrace.worker.models.config.model import NotNative, invalid
 from tailrace.worker.models.families.llama import LlamaConfig
 from tailrace.worker.models.layers.builder import Builder

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, Self
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface.backend import Clamped, ExpertShape, Router
+from tailrace.kernels.interface.experts import Clamped, ExpertShape, Router
 from tailrace.worker.models.config.model import invalid
 from tailrace.worker.models.layers.builder import Builder
 from tailrace.worker.models.layers.compressed_attention import CompressedAttention, CompressedConfig

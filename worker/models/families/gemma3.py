@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from tailrace.kernels.interface.backend import PagedKV
+from tailrace.kernels.interface.state import PagedKV
 from tailrace.worker.models.config.model import (
     FULL,
     SLIDING,

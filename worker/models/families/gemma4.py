@@ -11,7 +11,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from msgspec import Meta
 from torch import Tensor
 
-from tailrace.kernels.interface.backend import ExpertShape, PagedKV, Router, State
+from tailrace.kernels.interface.experts import ExpertShape, Router
+from tailrace.kernels.interface.state import PagedKV, State
 from tailrace.worker.models.config.model import (
     FULL,
     REMEDY,

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from tailrace.kernels.interface.backend import Clamped, ExpertShape, Router
+from tailrace.kernels.interface.experts import Clamped, ExpertShape, Router
 from tailrace.worker.models.config.model import FULL, SLIDING, ModelConfig
 from tailrace.worker.models.config.rope import Rope
 from tailrace.worker.models.layers.builder import Builder, Projection

@@ -3,7 +3,9 @@
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
-from tailrace.kernels.interface.backend import ExpertShape, Forward, PagedKV, Router, State
+from tailrace.kernels.interface.backend import Forward
+from tailrace.kernels.interface.experts import ExpertShape, Router
+from tailrace.kernels.interface.state import PagedKV, State
 from tailrace.worker.models.config.model import FULL, ModelConfig, NotNative, invalid
 from tailrace.worker.models.config.parallel import inner_share
 from tailrace.worker.models.layers.builder import Builder, Projection

@@ -2,7 +2,8 @@
 
 from typing import Any, ClassVar, Self
 
-from tailrace.kernels.interface.backend import ExpertShape, State
+from tailrace.kernels.interface.experts import ExpertShape
+from tailrace.kernels.interface.state import State
 from tailrace.worker.models.config.model import FULL, REMEDY, SOURCE
 from tailrace.worker.models.config.parallel import inner_share
 from tailrace.worker.models.layers.builder import Builder, Projection

@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 
-from tailrace.kernels.interface.backend import Router
+from tailrace.kernels.interface.experts import Router
 from tailrace.worker.models.config.model import ModelConfig
 from tailrace.worker.models.layers.builder import Builder
 from tailrace.worker.models.layers.decoder import MLP, Attention, FeedForward, TransformerDecoder

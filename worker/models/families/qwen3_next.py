@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from tailrace.kernels.interface.backend import Router
+from tailrace.kernels.interface.experts import Router
 from tailrace.worker.models.families.qwen3_moe import is_sparse
 from tailrace.worker.models.layers.builder import Builder, Projection
 from tailrace.worker.models.layers.decoder import (

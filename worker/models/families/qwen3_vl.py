@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Self
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tailrace.kernels.interface.backend import Router
+from tailrace.kernels.interface.experts import Router
 from tailrace.worker.models.config.axes import interleaved_axes
 from tailrace.worker.models.config.model import REMEDY, SOURCE, ModelConfig, NotNative
 from tailrace.worker.models.families.qwen3_moe import is_sparse

@@ -5,14 +5,9 @@ from typing import Any, ClassVar, Self
 
 from torch import Tensor
 
-from tailrace.kernels.interface.backend import (
-    Cache,
-    ExpertShape,
-    Linear,
-    ModelInputs,
-    Router,
-    State,
-)
+from tailrace.kernels.interface.backend import Linear, ModelInputs
+from tailrace.kernels.interface.experts import ExpertShape, Router
+from tailrace.kernels.interface.state import Cache, State
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.config.model import (
     ModelConfig,

@@ -12,13 +12,13 @@ from tailrace.kernels.interface.backend import (
     AttentionWeights,
     Backend,
     EmbeddingTable,
-    ExpertShape,
     Linear,
     ModelInputs,
-    PagedKV,
     SelfAttention,
 )
+from tailrace.kernels.interface.experts import ExpertShape
 from tailrace.kernels.interface.ranks import ALONE, Ranks
+from tailrace.kernels.interface.state import PagedKV
 from tailrace.worker.models.config.model import ModelConfig
 from tailrace.worker.models.config.parallel import head_share
 from tailrace.worker.models.config.rope import Rope

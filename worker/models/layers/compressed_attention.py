@@ -10,14 +10,8 @@ from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 
-from tailrace.kernels.interface.backend import (
-    Cache,
-    Entries,
-    LatentKV,
-    ModelInputs,
-    Recurrent,
-    State,
-)
+from tailrace.kernels.interface.backend import ModelInputs
+from tailrace.kernels.interface.state import Cache, Entries, LatentKV, Recurrent, State
 from tailrace.worker.models.config.model import REMEDY, SLIDING, ModelConfig, invalid
 from tailrace.worker.models.config.parallel import head_share
 from tailrace.worker.models.config.rope import Rope

@@ -5,16 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface.backend import (
-    AttentionWeights,
-    Cache,
-    Convolution,
-    Linear,
-    ModelInputs,
-    PagedKV,
-    Recurrent,
-    State,
-)
+from tailrace.kernels.interface.backend import AttentionWeights, Convolution, Linear, ModelInputs
+from tailrace.kernels.interface.state import Cache, PagedKV, Recurrent, State
 from tailrace.worker.models.config.parallel import head_share
 from tailrace.worker.models.config.rope import Rope
 from tailrace.worker.models.layers.builder import Builder, Projection

@@ -13,7 +13,8 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface.backend import AttentionWeights, Cache, HeadNorms, ModelInputs
+from tailrace.kernels.interface.backend import AttentionWeights, HeadNorms, ModelInputs
+from tailrace.kernels.interface.state import Cache
 from tailrace.worker.models.config.model import ModelConfig
 from tailrace.worker.models.config.parallel import head_share, inner_share
 from tailrace.worker.models.layers import linears

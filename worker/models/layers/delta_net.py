@@ -7,14 +7,8 @@ import torch
 from msgspec import Meta
 from torch import Tensor
 
-from tailrace.kernels.interface.backend import (
-    Cache,
-    Convolution,
-    Decay,
-    ModelInputs,
-    Recurrent,
-    State,
-)
+from tailrace.kernels.interface.backend import Convolution, Decay, ModelInputs
+from tailrace.kernels.interface.state import Cache, Recurrent, State
 from tailrace.worker.models.config.model import FULL, ModelConfig, invalid
 from tailrace.worker.models.config.parallel import config_share, head_share
 from tailrace.worker.models.layers.builder import Builder, Projection, RMSNorm

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tailrace.kernels.interface.backend import Cache, HyperConnection, ModelInputs
+from tailrace.kernels.interface.backend import HyperConnection, ModelInputs
+from tailrace.kernels.interface.state import Cache
 from tailrace.worker.models.layers.builder import Builder
 from tailrace.worker.models.layers.decoder import Mixer, cache_slices
 

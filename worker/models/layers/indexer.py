@@ -6,7 +6,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface.backend import Cache, LatentKV, ModelInputs, State
+from tailrace.kernels.interface.backend import ModelInputs
+from tailrace.kernels.interface.state import Cache, LatentKV, State
 from tailrace.worker.models.config.model import invalid
 from tailrace.worker.models.layers.builder import Builder, Projection
 from tailrace.worker.models.layers.latent_attention import Choose, LatentConfig

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface.backend import Cache, ModelInputs
+from tailrace.kernels.interface.backend import ModelInputs
+from tailrace.kernels.interface.state import Cache
 from tailrace.worker.models.config.parallel import head_share
 from tailrace.worker.models.layers.builder import Builder
 from tailrace.worker.models.layers.decoder import Attention

@@ -7,7 +7,8 @@ from typing import ClassVar, Literal
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface.backend import Cache, Entries, LatentKV, ModelInputs, PagedKV, State
+from tailrace.kernels.interface.backend import ModelInputs
+from tailrace.kernels.interface.state import Cache, Entries, LatentKV, PagedKV, State
 from tailrace.worker.models.config.model import invalid
 from tailrace.worker.models.config.parallel import head_share
 from tailrace.worker.models.layers.builder import Builder, Projection

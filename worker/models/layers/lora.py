@@ -9,15 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface.backend import (
-    Backend,
-    Cache,
-    EmbeddingTable,
-    Forward,
-    Linear,
-    ModelInputs,
-)
+from tailrace.kernels.interface.backend import Backend, EmbeddingTable, Forward, Linear, ModelInputs
 from tailrace.kernels.interface.lora import LoraBank, LoraShape, LowRank
+from tailrace.kernels.interface.state import Cache
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.adapters import HEAD, MERGE, AdapterWeights, module_key
 from tailrace.worker.models.layers.linears import Projection

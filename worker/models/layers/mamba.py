@@ -9,15 +9,8 @@ import torch
 from msgspec import Meta
 from torch import Tensor
 
-from tailrace.kernels.interface.backend import (
-    Cache,
-    Convolution,
-    Decay,
-    HeadMatrices,
-    ModelInputs,
-    Recurrent,
-    State,
-)
+from tailrace.kernels.interface.backend import Convolution, Decay, ModelInputs
+from tailrace.kernels.interface.state import Cache, HeadMatrices, Recurrent, State
 from tailrace.worker.models.config.model import FULL, ModelConfig, NotNative, invalid
 from tailrace.worker.models.config.parallel import head_share
 from tailrace.worker.models.layers.builder import Builder, Projection

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface.backend import ExpertShape, Router, Routing, Scoring
+from tailrace.kernels.interface.experts import ExpertShape, Router, Routing, Scoring
 from tailrace.worker.models.config.model import ModelConfig, invalid
 from tailrace.worker.models.layers.builder import Builder, Projection
 from tailrace.worker.models.layers.decoder import MLP, FeedForward

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface.backend import Cache, ModelInputs
+from tailrace.kernels.interface.backend import ModelInputs
+from tailrace.kernels.interface.state import Cache
 from tailrace.worker.models.layers.builder import Builder, Projection
 from tailrace.worker.models.layers.shared_attention import KeysAndValues
 

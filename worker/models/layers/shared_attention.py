@@ -6,7 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface.backend import AttentionWeights, Cache, HeadNorms, ModelInputs
+from tailrace.kernels.interface.backend import AttentionWeights, HeadNorms, ModelInputs
+from tailrace.kernels.interface.state import Cache
 from tailrace.worker.models.config.parallel import head_share
 from tailrace.worker.models.layers.builder import Builder, Projection
 

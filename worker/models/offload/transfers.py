@@ -10,9 +10,10 @@ from queue import SimpleQueue
 
 import structlog
 
-from tailrace.kernels.interface.backend import Backend, Cache
+from tailrace.kernels.interface.backend import Backend
 from tailrace.kernels.interface.copies import Copier, Copy, Groups
 from tailrace.kernels.interface.ranks import Ranks
+from tailrace.kernels.interface.state import Cache
 from tailrace.version import version
 from tailrace.worker.models.offload.interface import (
     Action,

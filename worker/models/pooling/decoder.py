@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from tailrace.kernels.interface.backend import NOWHERE, Backend, ForwardBatch, SequenceMetadata
+from tailrace.kernels.interface.backend import Backend, ForwardBatch
+from tailrace.kernels.interface.state import NOWHERE, SequenceMetadata
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.interface import Capacity, LanguageModel
 from tailrace.worker.models.pooling.interface import Chunk, Progress

@@ -19,16 +19,8 @@ import transformers
 from torch import Tensor, nn
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from tailrace.kernels.interface.backend import (
-    AXES,
-    Backend,
-    EmbeddingTable,
-    ForwardBatch,
-    Linear,
-    PagedKV,
-    SequenceMetadata,
-    State,
-)
+from tailrace.kernels.interface.backend import AXES, Backend, EmbeddingTable, ForwardBatch, Linear
+from tailrace.kernels.interface.state import PagedKV, SequenceMetadata, State
 from tailrace.kernels.reference.backend import ReferenceBackend
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.transformers.architecture import Architecture

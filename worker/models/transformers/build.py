@@ -5,7 +5,8 @@ from __future__ import annotations
 import structlog
 import torch
 
-from tailrace.kernels.interface.backend import ForwardBatch, SequenceMetadata
+from tailrace.kernels.interface.backend import ForwardBatch
+from tailrace.kernels.interface.state import SequenceMetadata
 from tailrace.worker.models.interface import LanguageModel
 from tailrace.worker.models.paged import PagedModel
 from tailrace.worker.models.transformers.architecture import Architecture

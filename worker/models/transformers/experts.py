@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tailrace.kernels.interface.backend import ExpertShape, Linear
+from tailrace.kernels.interface.backend import Linear
+from tailrace.kernels.interface.experts import ExpertShape
 from tailrace.worker.models.transformers.kernels import ExpertLayer, MixExperts
 
 

@@ -14,12 +14,11 @@ from torch import Tensor
 from tailrace.kernels.interface.backend import (
     AttentionWeights,
     Backend,
-    Cache,
     EmbeddingTable,
     Linear,
     ModelInputs,
-    PagedKV,
 )
+from tailrace.kernels.interface.state import Cache, PagedKV
 
 Bound = Callable[..., Tensor]
 """Takes the `ModelInputs`, the caches, and then the kernel's own inputs."""

@@ -23,7 +23,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tailrace.kernels.interface.backend import NOWHERE, Executor, ForwardBatch, SequenceMetadata
+from tailrace.kernels.interface.backend import Executor, ForwardBatch
+from tailrace.kernels.interface.state import NOWHERE, SequenceMetadata
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.interface import Capacity, Footprint
 from tailrace.worker.models.offload.interface import DiskCache

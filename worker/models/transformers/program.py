@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tailrace.kernels.interface.backend import Backend, Cache, Forward, ModelInputs
+from tailrace.kernels.interface.backend import Backend, Forward, ModelInputs
+from tailrace.kernels.interface.state import Cache
 from tailrace.worker.models.transformers.graph import Columns, Graph, GraphNode, tensors_in
 from tailrace.worker.models.transformers.kernels import Attend, Bound, Head, Kernel, Layers
 

@@ -18,7 +18,8 @@ from torch.overrides import TorchFunctionMode
 from transformers import AttentionMaskInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from tailrace.kernels.interface.backend import AXES, PagedKV
+from tailrace.kernels.interface.backend import AXES
+from tailrace.kernels.interface.state import PagedKV
 from tailrace.worker.models.transformers.architecture import Architecture
 from tailrace.worker.models.transformers.experts import expert_layers, use_experts
 from tailrace.worker.models.transformers.graph import (

@@ -20,12 +20,8 @@ from torch.nn.utils import parametrize
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from tailrace.kernels.interface.backend import (
-    EmbeddingTable,
-    ExpertShape,
-    Linear,
-    Routing,
-)
+from tailrace.kernels.interface.backend import EmbeddingTable, Linear
+from tailrace.kernels.interface.experts import ExpertShape, Routing
 from tailrace.kernels.interface.packed import Matrix, Packed, Packing, common_packing, packing_of
 from tailrace.kernels.interface.ranks import ALONE
 from tailrace.protocol.errors import SetupError

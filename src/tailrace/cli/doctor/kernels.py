@@ -17,7 +17,8 @@ from tailrace.cli.common.options import Values
 from tailrace.cli.doctor.host import worker_settings
 from tailrace.cli.doctor.runner import Finding, Findings, MoreTime
 from tailrace.kernels.compare import CASES, TOLERANCE, difference
-from tailrace.kernels.interface.backend import Backend, PagedKV, State
+from tailrace.kernels.interface.backend import Backend
+from tailrace.kernels.interface.state import PagedKV, State
 from tailrace.kernels.select import BackendError, select_backend
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.distributed.placement import rank_devices, rank_threads

@@ -2,8 +2,8 @@ import torch
 
 from tailrace.kernels.cuda.experts import GroupedExpertBank
 from tailrace.kernels.cuda.linear import PackedLinear
-from tailrace.kernels.interface.backend import ExpertShape
 from tailrace.kernels.interface.blocks import BLOCK_TYPES
+from tailrace.kernels.interface.experts import ExpertShape
 from tailrace.kernels.interface.packed import Packed
 from tests.kernels.cuda.launches import CPU, DTYPES, FEW, MANY, activations
 

@@ -2,7 +2,9 @@ import torch
 
 from tailrace.kernels.cuda import compressor, experts, hyper, rope_pairs
 from tailrace.kernels.cuda.tables import slot_columns, upload
-from tailrace.kernels.interface.backend import HyperConnection, Router, SequenceMetadata
+from tailrace.kernels.interface.backend import HyperConnection
+from tailrace.kernels.interface.experts import Router
+from tailrace.kernels.interface.state import SequenceMetadata
 from tests.kernels.cuda.launches import CPU, FEW, activations
 
 

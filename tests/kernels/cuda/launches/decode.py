@@ -4,7 +4,7 @@ import torch
 
 from tailrace.kernels.cuda import decode
 from tailrace.kernels.cuda.launch import Card
-from tailrace.kernels.interface.backend import PagedKV
+from tailrace.kernels.interface.state import PagedKV
 from tailrace.kernels.reference.attention import FP8, allocate_pages
 from tests.kernels.cuda.launches import CPU, DTYPES, FEW, activations
 

@@ -3,7 +3,8 @@ from functools import partial
 import torch
 
 from tailrace.kernels.cuda import elementwise, heads, narrow
-from tailrace.kernels.interface.backend import AttentionWeights, HeadNorms, PagedKV
+from tailrace.kernels.interface.backend import AttentionWeights, HeadNorms
+from tailrace.kernels.interface.state import PagedKV
 from tailrace.kernels.reference.attention import FP8, allocate_pages
 from tests.kernels.cuda.launches import CPU, DTYPES, FEW, activations
 

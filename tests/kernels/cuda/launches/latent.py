@@ -5,7 +5,7 @@ import torch
 
 from tailrace.kernels.cuda import indexer, latent_attention
 from tailrace.kernels.cuda.tables import LatentTables
-from tailrace.kernels.interface.backend import Entries, LatentKV
+from tailrace.kernels.interface.state import Entries, LatentKV
 from tailrace.kernels.reference.latent import allocate_entries
 from tests.kernels.cuda.launches import CPU, DTYPES, FEW, activations
 

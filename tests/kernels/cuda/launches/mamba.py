@@ -5,13 +5,9 @@ from tailrace.kernels.cuda.delta_chunks import Prompts
 from tailrace.kernels.cuda.experts import ExpertPlan, GroupedExpertBank
 from tailrace.kernels.cuda.product import SMALL
 from tailrace.kernels.cuda.tables import SlotTables, slot_columns, upload
-from tailrace.kernels.interface.backend import (
-    AttentionWeights,
-    Decay,
-    ExpertShape,
-    PagedKV,
-    SequenceMetadata,
-)
+from tailrace.kernels.interface.backend import AttentionWeights, Decay
+from tailrace.kernels.interface.experts import ExpertShape
+from tailrace.kernels.interface.state import PagedKV, SequenceMetadata
 from tailrace.kernels.reference.attention import allocate_pages
 from tests.kernels.cuda.launches import CPU, DTYPES, FEW, activations
 from tests.kernels.cuda.launches.products import NVFP4

@@ -6,7 +6,7 @@ from tailrace.kernels.cuda.experts import FP8_PLAN, PLAN, GroupedExpertBank, mix
 from tailrace.kernels.cuda.fp8 import Fp8Linear
 from tailrace.kernels.cuda.linear import PackedEmbedding, PackedLinear
 from tailrace.kernels.cuda.rounding import gate_and_round
-from tailrace.kernels.interface.backend import Clamped, ExpertShape, Router
+from tailrace.kernels.interface.experts import Clamped, ExpertShape, Router
 from tailrace.kernels.interface.packed import PACKINGS, Packed, Packing
 from tests.kernels.cuda.launches import CPU, DTYPES, FEW, MANY, activations
 

@@ -2,7 +2,8 @@ import torch
 
 from tailrace.kernels.cuda import delta_chunks, recurrent
 from tailrace.kernels.cuda.tables import SlotTables, slot_columns, upload
-from tailrace.kernels.interface.backend import Convolution, Decay, SequenceMetadata
+from tailrace.kernels.interface.backend import Convolution, Decay
+from tailrace.kernels.interface.state import SequenceMetadata
 from tests.kernels.cuda.launches import CPU, FEW, activations
 
 

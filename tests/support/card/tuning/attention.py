@@ -12,7 +12,7 @@ from tailrace.kernels.cuda.graphs import BATCH_SIZES
 from tailrace.kernels.cuda.launch import Card, blocks
 from tailrace.kernels.cuda.page_tables import PageTable
 from tailrace.kernels.cuda.tables import Spans
-from tailrace.kernels.interface.backend import Cache, PagedKV, SequenceMetadata
+from tailrace.kernels.interface.state import Cache, PagedKV, SequenceMetadata
 from tailrace.kernels.reference.attention import FP8
 
 PAGE = 16

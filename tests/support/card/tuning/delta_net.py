@@ -9,7 +9,8 @@ from tailrace.kernels.cuda import delta_net
 from tailrace.kernels.cuda.delta_chunks import Prompts, ScanTile, chunked_delta_rule, prepare
 from tailrace.kernels.cuda.recurrent import DeltaOperands, convolve, delta_rule
 from tailrace.kernels.cuda.tables import SlotTables, slot_columns, upload
-from tailrace.kernels.interface.backend import Convolution, Decay, SequenceMetadata
+from tailrace.kernels.interface.backend import Convolution, Decay
+from tailrace.kernels.interface.state import SequenceMetadata
 
 DIM = delta_net.HEAD_DIM
 TILES = [ScanTile(), ScanTile(16), ScanTile(64), ScanTile(32, 4, 3)]

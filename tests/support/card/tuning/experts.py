@@ -6,7 +6,7 @@ import torch
 
 from tailrace.kernels.cuda.experts import FP8_PLAN, PLAN, GroupedExpertBank, group, mix, route
 from tailrace.kernels.cuda.product import LARGE, MEDIUM, Tile
-from tailrace.kernels.interface.backend import Clamped, Expert, ExpertShape, Router
+from tailrace.kernels.interface.experts import Clamped, Expert, ExpertShape, Router
 from tailrace.kernels.interface.packed import PACKINGS, Packed, Packing, quantize_matrix
 
 MXFP4 = Packing("fp4", 32, torch.float8_e8m0fnu)

@@ -7,7 +7,8 @@ import torch
 from tailrace.kernels.cuda import elementwise
 from tailrace.kernels.cuda.heads import TILE, HeadTile, rope_and_append
 from tailrace.kernels.cuda.rounding import gate_and_round
-from tailrace.kernels.interface.backend import AttentionWeights, HeadNorms, PagedKV
+from tailrace.kernels.interface.backend import AttentionWeights, HeadNorms
+from tailrace.kernels.interface.state import PagedKV
 from tailrace.kernels.reference.attention import FP8, allocate_pages
 
 

@@ -10,7 +10,8 @@ from tailrace.kernels.cuda import launch
 from tailrace.kernels.cuda.elementwise import gate, rms_norm
 from tailrace.kernels.cuda.heads import rope_and_append
 from tailrace.kernels.cuda.narrow import TILES, NarrowLinear
-from tailrace.kernels.interface.backend import AttentionWeights, PagedKV
+from tailrace.kernels.interface.backend import AttentionWeights
+from tailrace.kernels.interface.state import PagedKV
 from tests.support.card.tuning.attention import SHAPES, Step
 
 LAYERS = 4

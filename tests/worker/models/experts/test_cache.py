@@ -5,7 +5,7 @@ import pytest
 import torch
 from structlog.testing import capture_logs
 
-from tailrace.kernels.interface.backend import NO_EXPERT, ExpertShape
+from tailrace.kernels.interface.experts import NO_EXPERT, ExpertShape
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.engine.build import build_engine
 from tailrace.worker.models.checkpoint import Checkpoint

@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from tailrace.kernels.interface.backend import NO_EXPERT
+from tailrace.kernels.interface.experts import NO_EXPERT
 from tailrace.protocol.errors import SetupError
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from tailrace.kernels.interface.backend import LatentKV
+from tailrace.kernels.interface.state import LatentKV
 from tailrace.protocol.errors import SetupError
 from tailrace.protocol.jobs import Chat, ImageRef, Message
 from tailrace.worker.models.checkpoint import Checkpoint, NativeCheckpoint

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tailrace.kernels.interface.backend import PagedKV
 from tailrace.kernels.interface.copies import HostBlocks
 from tailrace.kernels.interface.ranks import ALONE, Ranks
+from tailrace.kernels.interface.state import PagedKV
 from tailrace.kernels.reference.backend import ReferenceBackend
 from tailrace.worker.models.checkpoint import Checkpoint
 from tailrace.worker.models.loader import load_model

@@ -8,7 +8,8 @@ import random
 import pytest
 import torch
 
-from tailrace.kernels.interface.backend import NOWHERE, ForwardBatch, SequenceMetadata
+from tailrace.kernels.interface.backend import ForwardBatch
+from tailrace.kernels.interface.state import NOWHERE, SequenceMetadata
 from tailrace.kernels.reference.backend import ReferenceBackend
 from tailrace.worker.models.interface import Capacity
 from tailrace.worker.models.transformers.model import (
