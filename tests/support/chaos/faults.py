@@ -55,7 +55,7 @@ class Faults:
             "reset Redis's connections": (self._reset_connections, each_shard),
             "restart Redis": (self._restart_redis, each_shard),
             "freeze Redis": (self._freeze, each_shard),
-            "fill Redis's disk": (self._fill_disk, each_shard),
+            "fill Redis's disk": (self._fill_disk_of_redis, each_shard),
             "skew Redis's clock": (partial(self._skew_clock, _SKEWS_OF_REDIS), each_shard),
             "hand over to a replica": (self._hand_over, each_shard),
             FAILOVER: (self._fail_over, each_shard),
@@ -108,6 +108,11 @@ class Faults:
     async def _fill_disk(self, victim):
         with victim.host.full_disk():
             await self._last()
+
+    async def _fill_disk_of_redis(self, shard):
+        master = shard.master
+        await self._fill_disk(shard)
+        await master.rewrite_file()
 
     async def _skew_clock(self, skews, victim):
         """It jumps, and later jumps back."""

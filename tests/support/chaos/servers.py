@@ -153,6 +153,19 @@ class RedisNode:
         self._process.send_signal(signal.SIGKILL)
         self._process.wait()
 
+    async def rewrite_file(self):
+        """Redis 7.0 leaves a hole where a write was cut short, and would not start again."""
+
+        async def is_written():
+            state = await self.client.info("persistence")
+            is_busy = state["aof_rewrite_in_progress"] or state["aof_rewrite_scheduled"]
+            return state["aof_last_write_status"] == "ok" and not is_busy
+
+        await until(is_written)
+        with contextlib.suppress(redis.ResponseError):  # It has just begun one itself.
+            await self.client.bgrewriteaof()
+        await until(is_written)
+
     async def call(self, *words):
         return await self.client.execute_command(*words)
 
