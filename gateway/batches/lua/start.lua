@@ -17,7 +17,6 @@ for i = 6, #ARGV, 11 do
     set(id, 'tenant', tenant, 'key', name, 'reserved', reserved)
     enqueue(id, queue, format, body, image_data, view, 'batch:' .. queue, timeout)
     set(id, 'gateway', '', 'batch', batch, 'line', key, 'model', model, 'custom_id', custom_id)
-    set(id, 'arrival', wall_micros() + count) -- A tie would lose the order of the lines.
     call('SADD', cell .. 'running:' .. batch, id)
     count = count + 1
   end

@@ -163,9 +163,21 @@ local function delist(id)
   end
 end
 
+-- Jobs wait in order of arrival, which a tie or a clock that goes back must not upset.
+local function next_place()
+  local place = math.max(wall_micros(), (call('HGET', cell .. 'clock', 'place') or 0) + 1)
+  call('HSET', cell .. 'clock', 'place', place)
+  return place
+end
+
+local function place_of(id)
+  local job = get(id, 'place', 'arrival')
+  return job.place or job.arrival -- An earlier release's job has only that.
+end
+
 local function enlist(id)
   delist(id)
-  local job, needs = get(id, 'queue', 'pool', 'class', 'arrival', 'batch'), needs_of(id)
+  local job, needs, place = get(id, 'queue', 'pool', 'class', 'batch'), needs_of(id), place_of(id)
   local index = (job.batch and 'deferred:' or 'returned:') .. job.queue
   if job.pool then
     index = ready_index(job.pool, job.class)
@@ -173,8 +185,8 @@ local function enlist(id)
   end
   local name = cjson.encode({ owner_of(id), needs.format, needs.images, needs.context,
     needs.refusers, needs.adapter or nil })
-  call('ZADD', cell .. index, job.arrival, id)
-  call('ZADD', lane_key(index, name), job.arrival, id)
+  call('ZADD', cell .. index, place, id)
+  call('ZADD', lane_key(index, name), place, id)
   call('ZADD', cell .. 'lanes:' .. index, 'NX', wall_micros(), name)
   set(id, 'index', index, 'lane', name)
 end
@@ -256,7 +268,8 @@ local function enqueue(id, queue, format, body, images, view, owner, timeout)
   end
   local entry = call('XADD', stream, '*', unpack(fields))
   set(id, 'state', 'queued', 'queue', queue, 'entry', entry, 'format', format, 'size', size,
-    'arrival', wall_micros(), 'owner', owner, 'view', view, 'timeout', timeout)
+    'arrival', wall_micros(), 'place', next_place(), 'owner', owner, 'view', view,
+    'timeout', timeout)
   call('ZADD', cell .. 'due', now() + timeout, id)
   call('HINCRBY', cell .. 'bytes', queue, size)
   accounts.enqueued(id, owner, size)

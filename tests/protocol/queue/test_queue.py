@@ -7,6 +7,7 @@ import pytest
 
 from tailrace.protocol.events import Done, Text
 from tailrace.protocol.jobs import Priority
+from tailrace.protocol.queue.cell import Keys
 from tailrace.protocol.queue.claim import Claim
 from tailrace.protocol.queue.connection import forget_models
 from tailrace.protocol.queue.consumer import FreeCapacity
@@ -108,6 +109,16 @@ async def test_claims_follow_priority_then_arrival_within_the_room(submit, hands
     ids = [(await submit(job(priority=priority))).job_id for priority in order]
     claims = hands().claim_all([FreeCapacity(2, 1000)] * 3)
     assert [claim.job_id for claim in claims] == [ids[2], ids[1]]
+
+
+async def test_job_keeps_its_place_when_the_clock_of_redis_goes_back(
+    submit, hands, redis_server, cell
+):
+    first, prefix, hour = (await submit(job())).job_id, Keys(cell).prefix, 3600 * 10**6
+    for key, field in ((f"job:{first}", "arrival"), (f"job:{first}", "place"), ("clock", "place")):
+        redis_server.client.hincrby(prefix + key, field, hour)
+    await submit(job())
+    assert [claim.job_id for claim in hands().claim_all([FreeCapacity(1, 1000)] * 3)] == [first]
 
 
 async def test_job_too_large_for_the_room_is_not_passed_but_taken_when_overdue(submit, hands):
