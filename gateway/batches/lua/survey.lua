@@ -4,7 +4,6 @@ local gateway, lease, task_lease = ARGV[1], ARGV[2], ARGV[3]
 local format, longest_line = tonumber(ARGV[4]), tonumber(ARGV[5])
 local COUNT, BYTES, TASKS, UNSERVED = 256, 2 ^ 20, 16, 64
 local READS, READERS, READERS_PAUSE = { validate = true, feed = true }, 2, 20
-local LEASED = AGENDA .. ':leased' -- The batches whose time on the agenda is a lease.
 
 -- A lease that has more than its length left was given before Redis's clock went back, and is void.
 local is_anothers = (call('GET', cell .. 'pump') or gateway) ~= gateway
@@ -102,28 +101,24 @@ local function may_read(id, owner)
   return call('SCARD', reading) < READERS and call('SADD', reading, id)
 end
 
-local function is_leased(stage)
-  return READS[stage] or stage == 'finalise'
-end
-
-local function end_void_leases(time)
-  for _, id in ipairs(call('SMEMBERS', LEASED)) do
-    if not is_leased(read(batch_key(id), 'stage').stage) then
-      call('SREM', LEASED, id)
-    elseif tonumber(call('ZSCORE', AGENDA, id) or 0) > time + task_lease then
-      call('ZADD', AGENDA, time, id)
-    end
-  end
-end
-
 -- Each is put off by a lease, so it falls due again unless its task makes progress.
 local function tasks()
   local rows, time = {}, wall_millis()
-  end_void_leases(time)
+  local leased = AGENDA .. ':leased' -- The batches whose time on the agenda is a lease.
+  local function is_leased(stage)
+    return READS[stage] or stage == 'finalise'
+  end
+  for _, id in ipairs(call('SMEMBERS', leased)) do
+    if not is_leased(read(batch_key(id), 'stage').stage) then
+      call('SREM', leased, id)
+    elseif tonumber(call('ZSCORE', AGENDA, id) or 0) > time + task_lease then -- It is void.
+      call('ZADD', AGENDA, time, id)
+    end
+  end
   for _, id in ipairs(call('ZRANGE', AGENDA, '-inf', time, 'BYSCORE', 'LIMIT', 0, TASKS)) do
     local stage, owner = unpack(call('HMGET', batch_key(id), 'stage', 'owner'))
     if is_leased(stage) then
-      call('SADD', LEASED, id)
+      call('SADD', leased, id)
     end
     if READS[stage] and not may_read(id, owner) then
       call('ZADD', AGENDA, time + READERS_PAUSE, id)

@@ -163,21 +163,10 @@ local function delist(id)
   end
 end
 
--- Jobs wait in order of arrival, which a tie or a clock that goes back must not upset.
-local function next_place()
-  local place = math.max(wall_micros(), (call('HGET', cell .. 'clock', 'place') or 0) + 1)
-  call('HSET', cell .. 'clock', 'place', place)
-  return place
-end
-
-local function place_of(id)
-  local job = get(id, 'place', 'arrival')
-  return job.place or job.arrival -- An earlier release's job has only that.
-end
-
 local function enlist(id)
   delist(id)
-  local job, needs, place = get(id, 'queue', 'pool', 'class', 'batch'), needs_of(id), place_of(id)
+  local job, needs = get(id, 'queue', 'pool', 'class', 'place', 'arrival', 'batch'), needs_of(id)
+  local place = job.place or job.arrival -- An earlier release's job has only that.
   local index = (job.batch and 'deferred:' or 'returned:') .. job.queue
   if job.pool then
     index = ready_index(job.pool, job.class)
@@ -266,10 +255,12 @@ local function enqueue(id, queue, format, body, images, view, owner, timeout)
     fields[7], fields[8] = 'pictures', images
     set(id, 'pictures', 1)
   end
+  -- Jobs wait in order of arrival, which neither a tie nor a clock that goes back may upset.
+  local place = math.max(wall_micros(), (call('HGET', cell .. 'clock', 'place') or 0) + 1)
+  call('HSET', cell .. 'clock', 'place', place)
   local entry = call('XADD', stream, '*', unpack(fields))
   set(id, 'state', 'queued', 'queue', queue, 'entry', entry, 'format', format, 'size', size,
-    'arrival', wall_micros(), 'place', next_place(), 'owner', owner, 'view', view,
-    'timeout', timeout)
+    'arrival', wall_micros(), 'place', place, 'owner', owner, 'view', view, 'timeout', timeout)
   call('ZADD', cell .. 'due', now() + timeout, id)
   call('HINCRBY', cell .. 'bytes', queue, size)
   accounts.enqueued(id, owner, size)

@@ -142,7 +142,7 @@ end
 -- A job that only one worker may take yet is kept: it is in its index, but in no lane until that
 -- worker looks or its patience ends. So no claim has to step over all that is meant for others.
 local function keep(id, worker, patience)
-  local job = get(id, 'pool', 'class')
+  local job = get(id, 'pool', 'class', 'place', 'arrival')
   local index = ready_index(job.pool, job.class)
   assign(id, worker)
   set(id, 'patience', patience)
@@ -150,7 +150,7 @@ local function keep(id, worker, patience)
     return advertise(id)
   end
   call('ZADD', cell .. 'pools', 'NX', now(), job.pool)
-  call('ZADD', cell .. index, place_of(id), id)
+  call('ZADD', cell .. index, job.place or job.arrival, id)
   call('ZADD', kept_key(index), now() + patience, id)
   call('RPUSH', kept_for(worker), id)
   call('EXPIRE', kept_for(worker), 10)
