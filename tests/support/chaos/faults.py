@@ -8,6 +8,8 @@ import subprocess
 from collections import Counter
 from functools import partial
 
+from tests.support.chaos.servers import until
+
 FAILOVER = "fail over, losing writes"
 RESHARD = "move a slot"
 _AT_ONCE = 3
@@ -19,10 +21,15 @@ _SKEWS_OF_REDIS = (2, 45, 300)  # A jump of over --stream-retention expires stre
 class Faults:
     """Strikes up to three victims at a time, never one that has yet to recover."""
 
-    def __init__(self, network, shards, gateways, workers, rng):
-        """The first worker has a disk cache, and the last has two ranks."""
+    def __init__(self, network, shards, gateways, workers, rng, spares_suspects):
+        """The first worker has a disk cache, and the last has two ranks.
+
+        Four workers that die under one job make it a dead letter, as if it had killed them. With
+        `spares_suspects`, no worker is struck while a job is halfway there.
+        """
         self.struck = Counter()
         self._network, self._rng = network, rng
+        self._shards, self._spared = shards, set(workers if spares_suspects else ())
         self._busy, self._running = set(), 0
         self._recovered = asyncio.Event()
         self._election = asyncio.Lock()  # With two of three masters dead, there could be none.
@@ -80,6 +87,8 @@ class Faults:
     async def _strike(self, name, fault, victims):
         for victim in victims:
             await victim.ready()
+        if self._spared.intersection(victims):
+            await until(self._has_no_suspect)
         note(name, victims, "strikes")
         await fault(*victims)
         for victim in victims:
@@ -89,6 +98,15 @@ class Faults:
         self._busy.difference_update(victims)
         self._running -= 1
         self._recovered.set()
+
+    async def _has_no_suspect(self):
+        for shard in self._shards:
+            client = shard.master.client
+            for key in await client.keys("tailrace:*:job:*"):
+                strikes, state = await client.hmget(key, "strikes", "state")
+                if int(strikes or 0) >= 2 and state != "ended":
+                    return False
+        return True
 
     async def _last(self):
         """Mostly short, but up to more than a lease and every timeout of Redis's."""

@@ -37,13 +37,16 @@ def _checkpoint(folder):
 
 
 class Sandbox(Process):
-    """A trial that is under way. With no `faults`, one of each of the `kinds`, or of all."""
+    """A trial that is under way. With no `faults`, one of each of the `kinds`, or of all.
+
+    That is for the tests, so it leaves no dead letter to chance.
+    """
 
     def __init__(self, folder, redis, streams, lines, faults=None, kinds=None, seed=0):
         self._folder = folder
         _checkpoint(folder / "model")
         terms = {"redis": redis, "streams": streams, "lines": lines}
-        terms |= {"faults": faults, "kinds": kinds, "seed": seed}
+        terms |= {"faults": faults, "kinds": kinds, "seed": seed, "spares_suspects": not faults}
         trial = [sys.executable, "-c", _TRIAL, folder, json.dumps(terms)]
         env = _env(LD_PRELOAD=str(build_clock(folder)), OMP_NUM_THREADS="1")
         root = Path(__file__).parents[3]

@@ -29,7 +29,8 @@ _OF_UNFINISHED_WORK = re.compile(
 
 
 class Trial:
-    def __init__(self, folder, seed):
+    def __init__(self, folder, seed, spares_suspects):
+        self._spares_suspects = spares_suspects
         self._folder, self._rng = folder, random.Random(seed)
         self._carried = Counter()
         self._cut_short = []  # Streams with an error, when each was sent and when it ended.
@@ -81,7 +82,9 @@ class Trial:
         self._supervisors = [asyncio.create_task(x.supervise()) for x in gateways + workers]
         for service in gateways + workers:
             await service.ready()
-        self._faults = Faults(network, self._shards, gateways, workers, self._rng)
+        self._faults = Faults(
+            network, self._shards, gateways, workers, self._rng, self._spares_suspects
+        )
         self._urls = [f"http://{gateway.host.address}:8000" for gateway in gateways], url
 
     def _gateway(self, host, url):
@@ -218,7 +221,8 @@ def main(folder, terms):
     preload(__name__, "llguidance", "tailrace.worker.distributed.follower")
     folder, terms = Path(folder), json.loads(terms)
     try:
-        report = asyncio.run(Trial(folder, terms.pop("seed")).run(**terms))
+        trial = Trial(folder, terms.pop("seed"), terms.pop("spares_suspects"))
+        report = asyncio.run(trial.run(**terms))
         (folder / "report.json").write_text(json.dumps(report))
         os._exit(0)  # An orderly exit would wait for the forks.
     except BaseException:
