@@ -259,6 +259,7 @@ class Consumer:
     def offer(self, claim: Claim, job: Accepted) -> None:
         """Log that a job is accepted, and let any worker of this pool claim it."""
         claim.add([job])
+        self._held.discard(claim)  # Or a heartbeat could find it offered, and take that for a loss.
         self._run_with_retries(
             "offer",
             *(claim.job_id, claim.token, bytes(claim.log), self.pool, int(job.priority)),
@@ -353,7 +354,7 @@ class Consumer:
         largest, held, is_sweep_due = reply
         self.largest_context = largest or self._max_model_len
         for claim, still in zip(claims, held, strict=True):
-            if not still:
+            if not still and claim in self._held:
                 claim.lost = True
                 self._let_go(claim)
         if is_sweep_due:
