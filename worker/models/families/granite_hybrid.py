@@ -26,6 +26,7 @@ class GraniteHybridConfig(ModelConfig, frozen=True, kw_only=True):
     known_layer_types: ClassVar[tuple[str, ...]] = (FULL, LINEAR)
     split_fields: ClassVar[tuple[str, ...]] = ("num_attention_heads", "mamba_n_heads")
     kv_head_fields: ClassVar[tuple[str, ...]] = ("mamba_n_groups",)
+    aliases: ClassVar[dict[str, str]] = {"layers_block_type": "layer_types"}
     fixed_fields: ClassVar[dict[str, tuple[Any, ...]]] = {
         name: values for name, values in ModelConfig.fixed_fields.items() if name not in _FACTORS
     }
@@ -42,6 +43,7 @@ class GraniteHybridConfig(ModelConfig, frozen=True, kw_only=True):
     num_experts_per_tok: int = 2
     mamba_n_heads: Count = 128
     mamba_d_head: Count | Literal["auto"] = "auto"
+    mamba_expand: Count = 2
     mamba_n_groups: Count = 1
     mamba_d_state: Count = 256
     mamba_d_conv: Taps = 4
@@ -51,8 +53,10 @@ class GraniteHybridConfig(ModelConfig, frozen=True, kw_only=True):
 
     @property
     def mamba(self) -> MambaShape:
-        assert isinstance(self.mamba_d_head, int)
-        sizes = self.mamba_n_heads, self.mamba_d_head, self.mamba_n_groups, self.mamba_d_state
+        heads, width = self.mamba_n_heads, self.mamba_d_head
+        if width == "auto":
+            width = self.mamba_expand * self.hidden_size // heads
+        sizes = heads, width, self.mamba_n_groups, self.mamba_d_state
         return MambaShape(*sizes, self.mamba_d_conv, self.mamba_conv_bias, self.mamba_proj_bias)
 
     @property
@@ -71,8 +75,6 @@ class GraniteHybridConfig(ModelConfig, frozen=True, kw_only=True):
     def check(self) -> None:
         if self.position_embedding_type == "rope":
             raise NotNative("RoPE is not supported in this family; use a model with Mamba-2")
-        if self.mamba_d_head == "auto":
-            raise NotNative('A mamba_d_head of "auto" is not supported; give its size')
         super().check()
         self.mamba.check(self.hidden_act, self.time_step_limit)
         if self.num_local_experts > 0 and self.num_experts_per_tok < 1:

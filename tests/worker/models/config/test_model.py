@@ -37,7 +37,10 @@ FOR_TRAINING = {
     "pad_token_id",
     "router_aux_loss_coef",
     "router_jitter_noise",
+    "rescale_prenorm_residual",
+    *("time_step_floor", "time_step_max", "time_step_min"),  # Of the first weights.
 }
+FOR_SPEED = {"use_cache", "kv_sharing_modes", "chunk_size", "mamba_chunk_size", "use_mamba_kernels"}
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +77,7 @@ def test_every_field_that_transformers_reads_is_known(saved, family, monkeypatch
     fields = {x for x in asked if not x.startswith("_") and not hasattr(PreTrainedConfig, x)}
     assert "hidden_size" in fields
     known = {*ours.__struct_fields__, *ours.fixed_fields, *ours.aliases, *Rope.__struct_fields__}
-    assert sorted(fields - known - FOR_TRAINING - {"use_cache", "kv_sharing_modes"}) == []
+    assert sorted(fields - known - FOR_TRAINING - FOR_SPEED) == []
 
 
 @pytest.mark.parametrize("family", [x for x in TEXT_FAMILIES if x != "nemotron-nas"])
@@ -101,6 +104,8 @@ def test_field_that_is_left_out_has_transformers_default(family):
         "qk_rope_head_dim",
         "compress_rates",
         "mlp_layer_types",
+        "mamba_d_head",
+        "time_step_limit",  # None, or from zero to infinity.
     }
     for name in {*kind.__struct_fields__} - derived - {"eos_token_id", "num_local_experts"}:
         assert (getattr(bare, name) or None) == (getattr(full, name) or None), name
