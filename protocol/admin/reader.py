@@ -88,7 +88,7 @@ class Members:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Part:
+class _ShardReading:
     """One shard's part of a snapshot."""
 
     queues: list[Queue]
@@ -171,11 +171,11 @@ async def _read_roll(admin: AdminClient) -> Roll:
     )
 
 
-async def _read_part(admin: AdminClient, members: Members, owner: str | None) -> _Part:
+async def _read_part(admin: AdminClient, members: Members, owner: str | None) -> _ShardReading:
     inbox, batches = await read_batches(admin, owner) if admin.shard.is_home else (0, ())
     letter_count, letters = await DeadLetters(admin).newest()
     queues = await _read_queues(admin, members, with_unknown=owner is None)
-    return _Part(
+    return _ShardReading(
         queues=queues,
         memory=await _read_memory(admin),
         storage=await admin.reply(read_storage(admin.client, admin.keys)),
@@ -188,7 +188,7 @@ async def _read_part(admin: AdminClient, members: Members, owner: str | None) ->
     )
 
 
-def _shard_state(admin: AdminClient, members: Members, part: _Part | None) -> ShardState:
+def _shard_state(admin: AdminClient, members: Members, part: _ShardReading | None) -> ShardState:
     name, master = admin.shard.name, admin.shard.master or None
     if part is None:
         return ShardState(name=name, master=master, is_away=True)

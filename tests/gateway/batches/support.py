@@ -91,6 +91,8 @@ class InboxProducer:
             "inbox",
             "models",
             "roster",
+            "permits",
+            "pools",
             "pool",
             "totals",
             "usage",

@@ -18,7 +18,7 @@ from tests.support.adapters import save_adapter
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.vision import image, tiny_vision_checkpoint
 from tests.worker.engine.support import finish, open_model
-from tests.worker.engine.test_tiers import patient, request  # noqa: F401
+from tests.worker.engine.tiers import patient, request  # noqa: F401
 from tests.worker.models.transformers.support import CONFIGS
 
 PROMPT = random.Random(0).choices(range(200), k=52)  # Three pages, and a little.

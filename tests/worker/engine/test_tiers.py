@@ -17,18 +17,12 @@ from tailrace.worker.models.loader import load_model
 from tailrace.worker.models.offload.interface import DiskCache
 from tailrace.worker.models.paged import PagedModel
 from tests.support.checkpoints import tiny_checkpoint
-from tests.worker.engine.support import finish, sequence
+from tests.worker.engine.support import finish
+from tests.worker.engine.tiers import patient, request  # noqa: F401
 
 FAMILIES = ["llama", "gemma3_text", "qwen3_next", "deepseek_v3", "deepseek_v4"]
 LENGTH = 192
 ON_A_CARD = [pytest.mark.cuda, pytest.mark.timeout(1800)]  # Each kernel compiles at its first use.
-
-
-@pytest.fixture(autouse=True)
-def patient(monkeypatch):
-    """These models compute faster than any disk loads, and a busy machine must not decide."""
-    monkeypatch.setattr("tailrace.worker.engine.cache.tiered._SLACK", 60)
-    monkeypatch.setattr("tailrace.worker.engine.cache.tiered._PATIENCE", 60)
 
 
 @pytest.fixture(scope="module")
@@ -62,10 +56,6 @@ def builder(tmp_path_factory):
         return start
 
     return of
-
-
-def request(prompt, count, **fields):
-    return sequence(prompt, count, logprobs=0, sampling={"temperature": 1.0, "seed": 3}, **fields)
 
 
 def converse(engine, histories, rng):

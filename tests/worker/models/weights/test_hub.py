@@ -138,7 +138,7 @@ def test_wrong_name_is_explained(hub, name, revision, cause):
 
 @pytest.mark.parametrize(
     ("absent", "cause"),
-    [("config.json", "GGUF"), ("model.safetensors.index.json", ".bin"), (SHARD, "is missing")],
+    [("config.json", "GGUF"), ("model.safetensors.index.json", ".bin"), (SHARD, SHARD)],
 )
 def test_repository_without_a_needed_file_is_explained(hub, absent, cause):
     del hub.files[absent]
