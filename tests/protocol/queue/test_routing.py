@@ -72,7 +72,7 @@ def queued(shards):
 
 @pytest.mark.parametrize("prompt", [as_text, as_chat])
 async def test_conversations_with_one_system_prompt_spread_and_each_keeps_its_shard(
-    shards, settle, start, prompt
+    shards, settle, start, prompt, monkeypatch
 ):
     for shard in shards:
         settle(shard)
@@ -80,6 +80,8 @@ async def test_conversations_with_one_system_prompt_spread_and_each_keeps_its_sh
     talks = [[SYSTEM, words(100, client)] for client in range(24)]
     first = await asyncio.gather(*(send(gateways[0], prompt(talk)) for talk in talks))
     assert max(Counter(first).values()) <= 0.45 * len(talks)
+    # These jobs never end, so the turns would pile up until their load moved a conversation.
+    monkeypatch.setattr("tailrace.protocol.queue.routing.ShardRouter._is_overloaded", lambda *_: 0)
     for turn in range(1, 4):
         await asyncio.sleep(0.05)  # A reply takes longer than the note of its route.
         talks = [[*talk, words(32, turn, *talk), words(100, *talk)] for talk in talks]
