@@ -14,7 +14,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from tailrace.cli.main import main
 from tailrace.protocol.admin.client import AdminClient
 from tailrace.protocol.admin.counters import align_expiry
-from tailrace.protocol.admin.reader import find_problems, read_snapshot
+from tailrace.protocol.admin.problems import find_problems
+from tailrace.protocol.admin.reader import read_snapshot
 from tailrace.protocol.admin.snapshot import Memory
 from tailrace.protocol.events import Done, Finish, Text
 from tailrace.protocol.queue.shards import Shards

@@ -5,7 +5,8 @@ import pytest
 from msgspec.structs import replace
 
 from tailrace.protocol.admin.client import AdminClient
-from tailrace.protocol.admin.reader import find_problems, read_snapshot
+from tailrace.protocol.admin.problems import find_problems
+from tailrace.protocol.admin.reader import read_snapshot
 from tailrace.protocol.admin.snapshot import Memory, Waiting
 from tailrace.protocol.jobs import Priority
 from tailrace.protocol.queue.consumer import FreeCapacity

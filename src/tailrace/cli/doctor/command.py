@@ -15,7 +15,7 @@ from tailrace.cli.common.exits import FAILED
 from tailrace.cli.common.options import Values
 from tailrace.cli.common.terminal import escape_controls
 from tailrace.cli.doctor.runner import Check, CheckRunner, Finding, Status
-from tailrace.protocol.admin.reader import counted
+from tailrace.protocol.admin.problems import counted
 from tailrace.version import version
 
 _HERE = "tailrace.cli.doctor"

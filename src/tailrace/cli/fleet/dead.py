@@ -19,7 +19,8 @@ from tailrace.cli.fleet.deployment import REDIS_ERRORS, Deployment
 from tailrace.protocol import events
 from tailrace.protocol.admin.client import ask_each, label
 from tailrace.protocol.admin.dead_letters import DeadLetterEntry, DeadLetters, UnusableDeadLetter
-from tailrace.protocol.admin.reader import counted, read_members
+from tailrace.protocol.admin.problems import counted
+from tailrace.protocol.admin.reader import read_members
 from tailrace.protocol.errors import SetupError
 from tailrace.protocol.events import Event, Failed
 

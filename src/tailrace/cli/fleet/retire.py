@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from tailrace.cli.fleet.deployment import Deployment
 from tailrace.cli.fleet.formatting import say
 from tailrace.protocol.admin.client import AdminClient, ask_all
-from tailrace.protocol.admin.reader import counted, read_members
+from tailrace.protocol.admin.problems import counted
+from tailrace.protocol.admin.reader import read_members
 from tailrace.protocol.errors import SetupError
 from tailrace.protocol.events import Failed
 from tailrace.protocol.queue.cell import TICK, escape

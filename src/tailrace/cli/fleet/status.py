@@ -24,7 +24,8 @@ from tailrace.cli.fleet.formatting import (
     size,
     titled,
 )
-from tailrace.protocol.admin.reader import ENDS, counted, read_snapshot
+from tailrace.protocol.admin.problems import counted
+from tailrace.protocol.admin.reader import ENDS, read_snapshot
 from tailrace.protocol.admin.snapshot import Batch, ShardState, Snapshot, Worker
 from tailrace.protocol.metrics.totals import Totals
 
