@@ -34,7 +34,7 @@ class NemotronHConfig(DeepseekMoeConfig, frozen=True, kw_only=True):
     activations: ClassVar[tuple[str, ...]] = ("relu2",)
     split_fields: ClassVar[tuple[str, ...]] = ("num_attention_heads", "mamba_num_heads")
     kv_head_fields: ClassVar[tuple[str, ...]] = ("n_groups",)
-    aliases: ClassVar[dict[str, str]] = _SPELLINGS | {"num_local_experts": "n_routed_experts"}
+    aliases: ClassVar[dict[str, str]] = _SPELLINGS | DeepseekMoeConfig.aliases
 
     num_key_value_heads: Count | None = 8
     head_dim: Count | None = 128
